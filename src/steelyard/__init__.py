@@ -1,0 +1,36 @@
+"""Fine-tune and evaluate Hugging Face models with a weight on every token."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["Example", "SteelyardError", "encode", "load", "logprobs", "loss", "train"]
+
+if TYPE_CHECKING:
+    from steelyard.data.encoding import encode
+    from steelyard.errors import SteelyardError
+    from steelyard.example import Example
+    from steelyard.model.loading import load
+    from steelyard.objective import logprobs, loss
+    from steelyard.training.run import train
+
+# Names are imported on first use, so that `steelyard --help` does not wait for torch.
+_HOMES = {
+    "Example": "example",
+    "SteelyardError": "errors",
+    "encode": "data.encoding",
+    "load": "model.loading",
+    "logprobs": "objective",
+    "loss": "objective",
+    "train": "training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'steelyard' has no attribute {name!r}")
+    return getattr(import_module(f"steelyard.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

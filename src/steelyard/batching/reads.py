@@ -1,0 +1,70 @@
+"""What a batch asks of the model, and the only shift."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steelyard.example import Example
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """One example as the model meets it: the output at `inputs[position[i]]` predicts `target[i]`."""
+
+    owner: int
+    inputs: Ints  # [length]
+    position: Ints  # [reads], ascending
+    target: Ints  # [reads]
+    weight: Floats  # [reads], never 0
+    full_length: int  # before the unread tail was left off
+
+
+def shift(example: Example, owner: int, *, keep_tail: bool = False) -> Shifted:
+    """Pair each weighted token with the position before it.
+
+    Tokens after the last read cannot affect a causal model's reads, so they are left off unless `keep_tail`.
+    """
+    tokens = np.asarray(example.tokens, dtype=np.int64)
+    weights = np.asarray(example.weights, dtype=np.float64)
+    position = np.flatnonzero(weights[1:]).astype(np.int64)
+    needed = position[-1] + 1 if len(position) else 0
+    inputs = tokens if keep_tail else tokens[:needed]
+    return Shifted(owner, inputs, position, tokens[position + 1], weights[position + 1], len(tokens))
+
+
+def summed_weight(rows: Iterable[Shifted]) -> float:
+    """`sum(|w|)`, the denominator of the loss."""
+    return float(sum(np.abs(row.weight).sum() for row in rows))
+
+
+@dataclass(frozen=True)
+class Reads:
+    """A batch's reads, flat, since one position of a shared prefix may predict several targets."""
+
+    position: Ints  # [reads], into the batch's flattened tokens
+    target: Ints  # [reads]
+    weight: Floats  # [reads]
+    owner: Ints  # [reads]; one owner's reads are adjacent and in the order of its tokens
+
+    @classmethod
+    def of(cls, rows: Sequence[Shifted], positions: Sequence[Ints]) -> "Reads":
+        """`positions[i]` tells where the reads of `rows[i]` lie in the batch."""
+        return cls(
+            position=np.concatenate(positions),
+            target=np.concatenate([row.target for row in rows]),
+            weight=np.concatenate([row.weight for row in rows]),
+            owner=np.repeat([row.owner for row in rows], [len(row.target) for row in rows]),
+        )
+
+    @cached_property
+    def slots(self) -> tuple[Ints, Ints]:
+        """Equal reads share a slot, one row of the head: a read of each slot, and each read's slot."""
+        pair = self.position * (self.target.max() + 1) + self.target
+        _, read_of_slot, slot_of_read = np.unique(pair, return_index=True, return_inverse=True)
+        return read_of_slot, slot_of_read

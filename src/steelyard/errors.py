@@ -1,0 +1,25 @@
+"""The one exception for mistakes that a user can mend, and help in wording it."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class SteelyardError(ValueError):
+    """Bad input. The message names the place and the remedy; the command prints it and exits with 2."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest known name; empty if none is near."""
+    nearest = get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's exception says, short enough to quote in a message."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 row`, `2,500 rows`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,60 @@
+"""The one data type: tokens, each with a signed weight."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from steelyard.errors import SteelyardError
+
+Number = TypeVar("Number", int, float)
+
+
+@dataclass
+class Example:
+    """Tokens with one signed weight each. Arrays and tensors are accepted, and kept as lists.
+
+    Attributes:
+        tokens: Token ids, without padding.
+        weights: `weights[i]` belongs to `tokens[i]`, unshifted. A positive weight makes the token more
+            likely, a negative one less likely, and 0 makes it context. Nothing predicts a causal model's
+            first token, so its weight counts as 0.
+        source: The encoder's tokens, for an encoder-decoder model.
+        meta: The row's other columns. They never reach the model.
+    """
+
+    tokens: list[int]
+    weights: list[float]
+    source: list[int] | None = None
+    meta: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.tokens = _token_ids(self.tokens, "tokens")
+        self.weights = _numbers(self.weights, float, "weights", "numbers")
+        if self.source is not None:
+            self.source = _token_ids(self.source, "source")
+        if len(self.tokens) != len(self.weights):
+            raise SteelyardError(
+                f"There are {len(self.tokens)} tokens but {len(self.weights)} weights. "
+                "Give one weight for each token, unshifted."
+            )
+        if not all(map(math.isfinite, self.weights)):
+            index = next(i for i, weight in enumerate(self.weights) if not math.isfinite(weight))
+            raise SteelyardError(f"weights[{index}] is {self.weights[index]}. Give a finite number.")
+
+
+def _token_ids(values: Iterable[Any], name: str) -> list[int]:
+    ids = _numbers(values, operator.index, name, "whole numbers")
+    if ids and min(ids) < 0:
+        raise SteelyardError(
+            f"{name} holds {min(ids)}, which is no token id. To leave a token untrained, give it weight 0."
+        )
+    return ids
+
+
+def _numbers(values: Any, convert: Callable[[Any], Number], name: str, kind: str) -> list[Number]:
+    try:
+        return list(map(convert, values.tolist() if hasattr(values, "tolist") else values))
+    except (TypeError, ValueError, OverflowError):
+        raise SteelyardError(f"{name} must be a flat list of {kind}.") from None
