@@ -1,8 +1,9 @@
 """What a batch asks of the model, and the only shift."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +62,12 @@ class Reads:
             weight=np.concatenate([row.weight for row in rows]),
             owner=np.repeat([row.owner for row in rows], [len(row.target) for row in rows]),
         )
+
+    def by_owner(self) -> Iterator[tuple[int, slice]]:
+        """Each owner, with the range of its reads."""
+        starts = np.flatnonzero(np.diff(self.owner, prepend=-1)).tolist()
+        for start, stop in pairwise([*starts, len(self.owner)]):
+            yield int(self.owner[start]), slice(start, stop)
 
     @cached_property
     def slots(self) -> tuple[Ints, Ints]:

@@ -1,0 +1,56 @@
+"""Cuts a forest's attention into blocks, so that its cost follows the trees and not the square of the pack."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from steelyard.batching.layouts import Forest
+from steelyard.batching.reads import Ints
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive queries, and every key that any of them may see."""
+
+    queries: Ints  # [queries], nodes
+    keys: Ints  # [keys], nodes
+    causal: bool  # a plain row from its first token, which needs no mask
+
+
+def attention_blocks(forest: Forest, size: int, window: int | None = None) -> list[Block]:
+    """Blocks that cover the nodes in order. Short branches are joined up to `size` queries.
+
+    With a `window`, keys further back than that are left out.
+    """
+    blocks = []
+    for start, stop, causal in _spans(forest, size, window):
+        queries = np.arange(start, stop)
+        # In depth-first order, whatever a block sees before itself is an ancestor of its first node.
+        ancestors = np.flatnonzero(forest.reach[:start] > start)
+        if window is not None:
+            ancestors = ancestors[forest.depth[ancestors] >= forest.depth[queries].min() - window]
+        blocks.append(Block(queries, np.concatenate([ancestors, queries]), causal))
+    return blocks
+
+
+def _spans(forest: Forest, size: int, window: int | None) -> list[tuple[int, int, bool]]:
+    spans: list[tuple[int, int, bool]] = []
+    for start, stop in pairwise([*forest.branch_starts, len(forest.depth)]):
+        length, depth = stop - start, int(forest.depth[start])
+        if depth == 0 and length >= size // 2 and (window is None or length <= window):
+            spans.append((start, stop, True))
+            continue
+        # Each block keeps a copy of its keys for the backward pass; blocks grow with depth to bound those.
+        step = max(size, min(depth + length, window or depth + length) // 4)
+        if spans and not spans[-1][2] and stop - spans[-1][0] <= step:
+            spans[-1] = (spans[-1][0], stop, False)
+        else:
+            spans += [(cut, min(cut + step, stop), False) for cut in range(start, stop, step)]
+    return spans
+
+
+def visible(forest: Forest, block: Block) -> "np.typing.NDArray[np.bool_]":
+    """`[queries, keys]`: whether the key is the query or one of its ancestors."""
+    queries = block.queries[:, None]
+    return (block.keys <= queries) & (queries < forest.reach[block.keys])

@@ -1,0 +1,1 @@
+"""Loading, the chunked head, attention and self-checks: the only code that knows transformers inside."""

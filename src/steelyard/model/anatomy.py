@@ -1,0 +1,105 @@
+"""What can be told about a model without running it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from transformers import PreTrainedModel
+
+from steelyard.errors import SteelyardError
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside DDP and `torch.compile`. A PEFT model stays one."""
+    if isinstance(model, DataParallel):
+        raise SteelyardError("DataParallel cannot split a packed batch. Use one GPU for each process.")
+    if isinstance(model, DistributedDataParallel):
+        return unwrap(model.module)
+    return unwrap(model._modules["_orig_mod"]) if "_orig_mod" in model._modules else model  # type: ignore[arg-type]
+
+
+def transformer_of(model: nn.Module) -> PreTrainedModel:
+    """The transformers model under every wrapper."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    for module in modules:
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise SteelyardError(f"Expected a transformers model, not {type(model).__name__}. Load one with sy.load.")
+
+
+def text_config(model: nn.Module) -> Any:
+    return transformer_of(model).config.get_text_config(decoder=True)
+
+
+def head_of(model: nn.Module) -> nn.Module | None:
+    return transformer_of(model).get_output_embeddings()
+
+
+def is_plain_linear(head: nn.Module) -> bool:
+    """Whether calling `head` does nothing but multiply by its weight and add its bias."""
+    hooks = (head._forward_hooks, head._forward_pre_hooks, head._backward_hooks, head._backward_pre_hooks)
+    return (
+        type(head) is nn.Linear
+        and type(head.weight) is nn.Parameter
+        and "forward" not in vars(head)
+        and not any(hooks)
+    )
+
+
+def auxiliary_coefficient(model: nn.Module) -> float:
+    """The factor of a mixture-of-experts model's balancing loss; 0 unless its config enables that."""
+    config = text_config(model)
+    if not getattr(config, "output_router_logits", False):
+        return 0.0
+    owners, names = (transformer_of(model), config), ("router_aux_loss_coef", "aux_loss_coef")
+    return next((getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)), 0.0)
+
+
+def stable_rope_length(model: nn.Module) -> float:
+    """The length past which the model's rotary frequencies depend on the longest row of the batch."""
+    config = text_config(model)
+    parameters = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
+    limit = math.inf
+    for rope in by_layer_type or [parameters]:
+        if "dynamic" in rope.get("rope_type", ""):
+            # At exactly this length it keeps the frequencies of an earlier, longer batch.
+            limit = min(limit, config.max_position_embeddings - 1)
+        elif rope.get("rope_type") == "longrope":
+            limit = min(limit, rope.get("original_max_position_embeddings", config.max_position_embeddings))
+    return limit
+
+
+def obstacle_to_forest(model: nn.Module) -> str | None:
+    """Why the model cannot take a forest, among the reasons that a short probe might miss."""
+    transformer, config = transformer_of(model), text_config(model)
+    other_layers = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
+    decoder_modules = transformer.get_decoder().modules()
+    if other_layers or transformer._is_stateful or any(isinstance(m, nn.Conv1d) for m in decoder_modules):
+        return "some of its layers mix tokens without attention"
+    if not transformer._can_set_attn_implementation():
+        return "its attention cannot be replaced"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "it scales attention by a token's place in the batch"
+    return None
+
+
+@contextmanager
+def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Train or eval mode inside; afterwards each module is in the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    for module, _ in modes:
+        # On some CPUs bitsandbytes repacks 4-bit weights for good in eval mode, which spoils later gradients.
+        if "support_avx512bf16_for_cpu" in vars(module):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode

@@ -1,0 +1,55 @@
+"""Devices and precision."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from steelyard.errors import SteelyardError
+
+_HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def to_device(array: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A host array as a tensor on `device`, without waiting for the device."""
+    tensor = torch.as_tensor(array, dtype=dtype)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def input_device(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Whether bf16 products are faster there than fp32 ones."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu":
+        return False
+    # Intel's AVX512-BF16 without AMX is no faster than fp32; AMD's is.
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("amx_bf16") or (features.get("avx512_bf16") and "AMD" in features["cpu_name"]))
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    """`fp32`, `bf16` or `fp16`. `auto` takes the fastest that the device has."""
+    if precision == "auto":
+        return "bf16" if has_native_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+    if precision == "bf16" and device.type == "cuda" and not has_native_bf16(device):
+        raise SteelyardError("precision: this GPU has no bf16. Use fp16 or auto.")
+    return precision
+
+
+def mixed_precision(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    """The context in which forward passes run, for a resolved precision."""
+    if precision not in _HALF_DTYPES:
+        return nullcontext()
+    return torch.autocast(device.type, _HALF_DTYPES[precision])

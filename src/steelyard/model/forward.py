@@ -1,0 +1,116 @@
+"""Runs a model's own forward pass on a batch, with the head's work taken over."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from steelyard.batching.layouts import Batch
+from steelyard.batching.micro_batches import Packing
+from steelyard.model import anatomy
+from steelyard.model.attention import forest_attention
+from steelyard.model.devices import input_device, to_device
+from steelyard.model.head import HeadOutput, LogitTransform, SlotLoss, any_head, linear_head
+
+
+@dataclass(frozen=True)
+class Route:
+    """The shortcuts that a model may take.
+
+    `head` is `fused` for a plain linear head, `module` for a head that has to be called chunk by chunk, and
+    `dense` where only the model's own logits will do.
+    """
+
+    packing: Packing
+    head: Literal["fused", "module", "dense"] = "dense"
+    transform: LogitTransform | None = None
+
+
+class Readout(NamedTuple):
+    log_odds: Tensor  # [reads]; differentiable only where no loss was asked for
+    on_top: Tensor  # [reads], whether no other token is more likely than the target
+    loss: Tensor | None
+    auxiliary_loss: Tensor | None  # times the model's own coefficient
+
+
+def read(model: nn.Module, batch: Batch, route: Route, slot_loss: SlotLoss | None = None) -> Readout:
+    """The log-odds of a batch's reads and, if `slot_loss` is given, its sum over the batch's slots."""
+    inner, device = anatomy.unwrap(model), input_device(model)
+    head = anatomy.head_of(model)
+    # The mask is passed even where it is all ones: without it, transformers waits for the device to see
+    # whether the position ids restart.
+    inputs = {"input_ids": batch.tokens, "attention_mask": batch.mask}
+    with ExitStack() as stack:
+        if batch.forest is not None:
+            inputs["position_ids"] = batch.forest.depth[None]
+            stack.enter_context(forest_attention(inner, batch.forest))
+        takeover = _Takeover(batch, route, slot_loss)
+        if head is not None and route.head != "dense":
+            stack.enter_context(takeover.holding_back(head))
+        # As the first hook on the model, the head's work runs inside the forward of DDP and FSDP.
+        stack.enter_context(inner.register_forward_hook(takeover.finish, prepend=True))
+        caller = inner if "_orig_mod" in model._modules else model  # hooks would only break a compiled graph
+        tensors = {name: to_device(array, device) for name, array in inputs.items()}
+        return Readout(*caller(**tensors, use_cache=False, return_dict=True))
+
+
+class _Takeover:
+    """Keeps the head's input and hands the head nothing; then turns the model's output into a `Readout`."""
+
+    def __init__(self, batch: Batch, route: Route, slot_loss: SlotLoss | None) -> None:
+        self.batch, self.route, self.slot_loss = batch, route, slot_loss
+        self.hidden: Tensor | None = None
+        self.autocast_dtype: torch.dtype | None = None
+
+    @contextmanager
+    def holding_back(self, head: nn.Module) -> Iterator[None]:
+        with head.register_forward_pre_hook(self._keep_input, prepend=True):
+            yield
+
+    def _keep_input(self, head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        if self.hidden is not None:  # our own calls of the head
+            return None
+        self.hidden, device = args[0], args[0].device.type
+        # Accelerate puts autocast inside the model's forward, so it is over by the time of `finish`.
+        if torch.is_autocast_enabled(device) and self.hidden.dtype != torch.float64:
+            self.autocast_dtype = torch.get_autocast_dtype(device)
+        return (self.hidden[:, :0], *args[1:])
+
+    def finish(self, model: nn.Module, _: Any, output: Any) -> Readout:
+        reads = self.batch.reads
+        read_of_slot, slot_of_read = reads.slots
+        states = output.logits if self.route.head == "dense" else self.hidden
+        if states is None:
+            raise NotImplementedError("its head is never called")
+        # Prompt tuning puts tokens of its own in front.
+        states = states[:, -self.batch.tokens.shape[1] :].flatten(0, 1)
+        states = states.index_select(0, to_device(reads.position[read_of_slot], states.device))
+        result = self._run_head(model, states, to_device(reads.target[read_of_slot], states.device))
+        self.hidden = None
+        slots = to_device(slot_of_read, result.log_odds.device)
+        coefficient, auxiliary = anatomy.auxiliary_coefficient(model), getattr(output, "aux_loss", None)
+        auxiliary = coefficient * auxiliary if coefficient and isinstance(auxiliary, Tensor) else None
+        return Readout(result.log_odds[slots], result.on_top[slots], result.loss, auxiliary)
+
+    def _run_head(self, model: nn.Module, states: Tensor, targets: Tensor) -> HeadOutput:
+        transform, head = self.route.transform, anatomy.head_of(model)
+        if transform is None or head is None:
+            return any_head(lambda logits: logits, states, targets, states.shape[-1], self.slot_loss)
+        late_bias = getattr(anatomy.transformer_of(model), "final_logits_bias", None)
+        if self.route.head == "fused" and (self.slot_loss or not torch.is_grad_enabled()):
+            assert isinstance(head, nn.Linear)
+            bias = head.bias
+            if late_bias is not None:
+                bias = late_bias[0] if bias is None else bias + late_bias[0]
+            hidden = states.to(self.autocast_dtype or head.weight.dtype)
+            return linear_head(hidden, head.weight, bias, targets, transform, self.slot_loss)
+
+        def logits_of(hidden: Tensor) -> Tensor:
+            logits = head(hidden[None])[0]
+            return transform(logits if late_bias is None else logits + late_bias)
+
+        with torch.autocast(states.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
+            return any_head(logits_of, states, targets, transform.width, self.slot_loss)

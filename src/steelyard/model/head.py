@@ -1,0 +1,201 @@
+"""The chunked head: hidden states to each target's log-odds, never holding tokens x vocabulary.
+
+The log-odds `s = z[target] - logsumexp(the other logits)` give both `log p = logsigmoid(s)` and
+`log(1 - p) = logsigmoid(-s)`, exactly, however sure the model is.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+# The summed loss of the slots in a range, given their log-odds.
+SlotLoss = Callable[[Tensor, slice], Tensor]
+
+_CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**27, 2**29
+# The softmax takes several passes, so it works through a chunk in parts that stay in a CPU's cache.
+_CPU_PART_BYTES = 2**21
+# Lifts probabilities near 1 / vocabulary out of fp16's subnormal range.
+_FP16_LIFT = 2.0**10
+
+
+class HeadOutput(NamedTuple):
+    log_odds: Tensor  # [slots], fp32 or wider
+    on_top: Tensor  # [slots], whether no other token is more likely than the target
+    loss: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does after its head: `cap * tanh(scale * logits[:width] / cap)`."""
+
+    width: int
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits[..., : self.width]
+        if self.cap is not None:
+            return torch.tanh(logits * (self.scale / self.cap)) * self.cap
+        return logits if self.scale == 1 else logits * self.scale
+
+
+def score_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def linear_head(
+    hidden: Tensor,  # [slots, width], in the dtype of the products
+    weight: Tensor,  # [vocabulary, width]
+    bias: Tensor | None,
+    targets: Tensor,  # [slots]
+    transform: LogitTransform,
+    slot_loss: SlotLoss | None,
+) -> HeadOutput:
+    """A plain linear head. Only `loss` is differentiable; it costs three products, two if `weight` is frozen."""
+    if len(weight) > transform.width:
+        weight, bias = weight[: transform.width], None if bias is None else bias[: transform.width]
+    with torch.autocast(hidden.device.type, enabled=False):
+        loss, log_odds, on_top = _LinearHead.apply(
+            hidden, weight, bias, targets, transform, slot_loss, torch.is_grad_enabled()
+        )
+    return HeadOutput(log_odds, on_top, loss if slot_loss else None)
+
+
+def any_head(
+    logits_of: Callable[[Tensor], Tensor],
+    hidden: Tensor,  # [slots, width]
+    targets: Tensor,
+    vocabulary: int,
+    slot_loss: SlotLoss | None,
+) -> HeadOutput:
+    """Any function as the head. The log-odds are differentiable; the backward pass makes each chunk again."""
+
+    def read(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits = logits_of(hidden)
+        logits = logits.to(score_dtype(logits.dtype))
+        own = logits.gather(1, targets[:, None])[:, 0]
+        others = logits.scatter(1, targets[:, None], -torch.inf)
+        return own - others.logsumexp(dim=1), own >= others.detach().amax(dim=1)
+
+    # Autograd holds about four copies of a chunk's logits.
+    size = _rows_in(_chunk_bytes(hidden.device) // 4, vocabulary, score_dtype(hidden.dtype))
+    chunks = [
+        checkpoint(read, *chunk, use_reentrant=False) if torch.is_grad_enabled() else read(*chunk)
+        for chunk in zip(hidden.split(size), targets.split(size), strict=True)
+    ]
+    log_odds, on_top = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+    return HeadOutput(log_odds, on_top, slot_loss(log_odds, slice(None)) if slot_loss else None)
+
+
+class _LinearHead(torch.autograd.Function):
+    """Makes the gradients during the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        slot_loss: SlotLoss | None,
+        grad_enabled: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        wanted = [grad_enabled and slot_loss is not None and need for need in ctx.needs_input_grad[:3]]
+        exact = score_dtype(hidden.dtype)
+        grad_hidden, grad_weight, grad_bias = (
+            torch.zeros_like(tensor, dtype=exact) if want and tensor is not None else None
+            for tensor, want in zip((hidden, weight, bias), wanted, strict=True)
+        )
+        weight = weight.to(hidden.dtype)
+        lift = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0
+        loss = hidden.new_zeros((), dtype=exact)
+        log_odds = hidden.new_empty(len(hidden), dtype=exact)
+        on_top = hidden.new_empty(len(hidden), dtype=torch.bool)
+        size = _even_chunk(len(hidden), _rows_in(_chunk_bytes(hidden.device), len(weight), exact))
+        buffer = hidden.new_empty(size, len(weight))
+
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            chunk = hidden[rows]
+            logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
+            log_odds[rows], on_top[rows] = _softmax_in_place(
+                logits, bias, targets[rows], transform, lift if any(wanted) else None
+            )
+            if slot_loss is None:
+                continue
+            with torch.enable_grad():
+                leaf = log_odds[rows].clone().requires_grad_()
+                chunk_loss = slot_loss(leaf, rows)
+                (slope,) = torch.autograd.grad(chunk_loss, leaf)
+            loss += chunk_loss.detach()
+            # `logits` now holds lift * d(log-odds) / d(logits). The loss's slope may be tiny, so it is
+            # applied in full precision, outside the products.
+            slope = slope[:, None] / lift
+            if grad_hidden is not None:
+                grad_hidden[rows] = (logits @ weight).to(exact) * slope
+            if grad_weight is not None:
+                _add_product(grad_weight, logits.T, chunk * slope)
+            if grad_bias is not None:
+                _add_product(grad_bias[:, None], logits.T, slope)
+
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        ctx.mark_non_differentiable(log_odds, on_top)
+        return loss, log_odds, on_top
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [None if grad is None else grad * grad_loss for grad in ctx.saved_tensors]
+        return (*grads, None, None, None, None)
+
+
+def _softmax_in_place(
+    logits: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, lift: float | None
+) -> tuple[Tensor, Tensor]:
+    """The log-odds and `on_top`. With a `lift`, leaves `lift * d(log-odds) / d(logits)` in `logits`."""
+    exact = score_dtype(logits.dtype)
+    size = _rows_in(_CPU_PART_BYTES, logits.shape[1], exact) if logits.is_cpu else len(logits)
+    log_odds, on_top = [], []
+    for part, target in zip(logits.split(size), targets[:, None].split(size), strict=True):
+        scores = transform(part.to(exact) if bias is None else part.to(exact).add_(bias))
+        cap_slope = None if transform.cap is None or lift is None else 1 - (scores / transform.cap) ** 2
+        own = scores.gather(1, target)
+        best = scores.scatter_(1, target, -torch.inf).amax(dim=1, keepdim=True)
+        total = scores.sub_(best).exp_().sum(dim=1, keepdim=True)
+        log_odds.append(own - best - total.log())
+        on_top.append(own >= best)
+        if lift is not None:
+            # The derivative is 1 at the target, and minus the softmax over the others elsewhere.
+            factor = lift * transform.scale
+            scores.mul_(-factor / total).scatter_(1, target, factor)
+            part.copy_(scores if cap_slope is None else scores.mul_(cap_slope))
+    return torch.cat(log_odds)[:, 0], torch.cat(on_top)[:, 0]
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, multiplied in the dtype of `left`. The other two are in full precision."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+        return
+    # Dividing by the largest column sum keeps an fp16 result within the size of `left`'s entries.
+    norm = right.abs().sum(dim=0).amax().clamp_min(torch.finfo(right.dtype).tiny)
+    total.addcmul_(left @ (right / norm).to(left.dtype), norm)
+
+
+def _chunk_bytes(device: torch.device) -> int:
+    return _CPU_CHUNK_BYTES if device.type == "cpu" else _ACCELERATOR_CHUNK_BYTES
+
+
+def _rows_in(budget: int, vocabulary: int, dtype: torch.dtype) -> int:
+    return max(1, budget // (vocabulary * dtype.itemsize))
+
+
+def _even_chunk(rows: int, most: int) -> int:
+    """A size that leaves no small last chunk, whose products would be slow."""
+    chunks = -(-rows // most)
+    return -(-rows // chunks)

@@ -1,0 +1,68 @@
+"""What a model and a device can take."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from steelyard.batching.reads import Shifted
+from steelyard.errors import SteelyardError
+from steelyard.model import anatomy
+from steelyard.model.devices import input_device
+
+# Past these, larger forward passes are no faster.
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 16384
+_FEWEST_TOKENS = 256
+
+
+def check_rows(model: nn.Module, rows: Sequence[Shifted]) -> None:
+    """Refuses on the host what would be an index error, or a dead device, in the model."""
+    transformer = anatomy.transformer_of(model)
+    embeddings = transformer.get_input_embeddings()
+    vocabulary = getattr(embeddings, "num_embeddings", None) or anatomy.text_config(model).vocab_size
+    longest = _position_table_size(model)
+    for row in rows:
+        highest = max(row.inputs.max(initial=0), row.target.max(initial=0))
+        if highest >= vocabulary:
+            raise SteelyardError(
+                f"Example {row.owner} holds token {highest}, but the model has {vocabulary:,} tokens. Use the "
+                "model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer)) after adding some."
+            )
+        if longest is not None and len(row.inputs) > longest:
+            raise SteelyardError(
+                f"Example {row.owner} has {row.full_length:,} tokens, but the model has {longest:,} positions. "
+                "Pass model= or max_length= to sy.encode."
+            )
+
+
+def _position_table_size(model: nn.Module) -> int | None:
+    """The hard limit of a model with learned positions. Other models only get worse past their length."""
+    length = getattr(anatomy.text_config(model), "max_position_embeddings", None)
+    tables = (name for name, module in model.named_modules() if isinstance(module, nn.Embedding))
+    learned = any(name.endswith(("wpe", "embed_positions", "position_embeddings")) for name in tables)
+    return length if learned else None
+
+
+def micro_batch_tokens(model: nn.Module, *, training: bool, checkpointing: bool = False) -> int:
+    """Tokens for one forward pass.
+
+    It goes by the device's total memory and not by what is free, so that it is the same from run to run.
+    """
+    device = input_device(model)
+    if device.type == "cpu":
+        return _CPU_TOKENS
+    if device.type != "cuda":
+        return 2 * _CPU_TOKENS
+    # A trained parameter has an fp32 gradient, two moments and a half-precision copy.
+    held = sum(p.nbytes + 14 * p.numel() * (training and p.requires_grad) for p in model.parameters())
+    room = 0.8 * torch.cuda.get_device_properties(device).total_memory - held - 3 * 2**30  # 3 GiB: the head
+    config = anatomy.text_config(model)
+    width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
+    layer_bytes = 80 * width  # one token's activations in one layer, under mixed precision
+    if not training:
+        token_bytes = 2 * layer_bytes
+    elif checkpointing:
+        token_bytes = 2 * layer_bytes + 4 * width * layers
+    else:
+        token_bytes = layer_bytes * layers
+    return int(min(max(room // token_bytes, _FEWEST_TOKENS), _ACCELERATOR_TOKENS))

@@ -1,0 +1,187 @@
+"""Chooses a model's shortcuts by holding each against the model's own forward pass."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steelyard.batching.layouts import Batch
+from steelyard.batching.micro_batches import Layout, Packing, micro_batches
+from steelyard.batching.reads import Shifted, shift
+from steelyard.errors import SteelyardError, first_line
+from steelyard.example import Example
+from steelyard.model import anatomy
+from steelyard.model.devices import input_device
+from steelyard.model.forward import Route, read
+from steelyard.model.head import LogitTransform
+from steelyard.notices import notice_once
+
+# The mean error that rounding may cause in log-odds, as a share of their size.
+_TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_routes: WeakKeyDictionary[nn.Module, tuple[Hashable, Route]] = WeakKeyDictionary()
+
+
+def route_for(model: nn.Module) -> Route:
+    """The fastest route that gives the model's own results. Checked once, and again if the model changes."""
+    anatomy.transformer_of(model)
+    model = anatomy.unwrap(model)
+    signature = _signature(model)
+    if model not in _routes or _routes[model][0] != signature:
+        device = input_device(model)
+        with (
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+            torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+            anatomy.in_mode(model, training=False),
+        ):
+            _routes[model] = signature, _Probe(model).best_route()
+    return _routes[model][1]
+
+
+def _signature(model: nn.Module) -> Hashable:
+    """Whatever a user may change on a model that would change its route."""
+    transformer, head = anatomy.transformer_of(model), anatomy.head_of(model)
+    parameter = next(model.parameters())
+    return (
+        repr([item for item in vars(anatomy.text_config(model)).items() if item[0] != "use_cache"]),
+        (parameter.dtype, parameter.device),
+        (id(head), head is not None and anatomy.is_plain_linear(head)),
+        (id(vars(transformer).get("forward")), id(type(transformer).forward), *transformer._forward_hooks),
+    )
+
+
+class _Probe:
+    """A few short rows, some with a shared prefix, and what the model makes of each alone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.transformer = model, anatomy.transformer_of(model)
+        self.name = type(self.transformer).__name__
+        if self.transformer.config.is_encoder_decoder:
+            raise SteelyardError(f"{self.name} is an encoder-decoder. Steelyard takes causal models only.")
+        self.device = input_device(model)
+        dtypes = {parameter.dtype for parameter in model.parameters()}
+        self.tolerance = max(_TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
+        if self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            self.tolerance = max(self.tolerance, _TOLERANCE[torch.float16])
+
+        vocabulary = min(anatomy.text_config(model).vocab_size, 1000)
+        a, b, c, d = np.random.RandomState(0).randint(vocabulary // 4, vocabulary, size=(4, 4)).tolist()
+        self.tokens = [a + b, a + c[:3], [vocabulary - 1, *d]]
+        own = self._own_logits(self.tokens[0])
+        if own is None:
+            raise SteelyardError(
+                f"{self.name} gives no logits. Load the model with sy.load or AutoModelForCausalLM."
+            )
+        self.logits = own
+        self.expected = self._log_odds(Route(Packing("single", keep_tail=True)))
+
+    def best_route(self) -> Route:
+        route = Route(Packing("single", keep_tail=True))
+        if not self.expected.isfinite().all():
+            raise SteelyardError(
+                f"{self.name} gives non-finite logits on a few ordinary tokens. "
+                "Check its weights, or load it in bf16 or fp32."
+            )
+        head = anatomy.head_of(self.model)
+        if fault := _fault(lambda: self._check_head(route, head)):
+            notice_once(f"{self.name}: {fault}, so it makes all its logits at once, which takes more memory.")
+        else:
+            route = self._with_head(route, head)
+
+        keep_tail = bool(anatomy.auxiliary_coefficient(self.model))
+        stable_length = anatomy.stable_rope_length(self.model)
+        keep_tail |= np.isfinite(stable_length).item()
+
+        def laid(layout: Layout) -> Route:
+            return replace(route, packing=Packing(layout, stable_length, keep_tail))
+
+        fault = anatomy.obstacle_to_forest(self.model) or _fault(lambda: self._check_forest(laid("forest")))
+        if not fault:
+            return laid("forest")
+        if padding_fault := _fault(lambda: self._compare(laid("padded"), "padding changes its results")):
+            notice_once(f"{self.name}: {padding_fault}, so rows run one at a time, which is slower.")
+            return route
+        notice_once(f"{self.name}: {fault}, so rows are padded instead of packed, which is slower.")
+        return laid("padded")
+
+    def _check_head(self, route: Route, head: nn.Module | None) -> None:
+        self._compare(self._with_head(route, head), "its logits do not follow from its head")
+
+    def _with_head(self, route: Route, head: nn.Module | None) -> Route:
+        if head is None:
+            raise NotImplementedError("it names no head")
+        kind = "fused" if anatomy.is_plain_linear(head) else "module"
+        return replace(route, head=kind, transform=self._fit_transform(head))  # type: ignore[arg-type]
+
+    def _fit_transform(self, head: nn.Module) -> LogitTransform:
+        """Feeds made-up logits through whatever follows the head. Real ones may be too small to show a cap."""
+        dtype = torch.float32 if self.device.type == "mps" else torch.float64
+        levels = torch.tensor([0, 2**-20, 2**40, -300, -20, 1, 7, 60], dtype=dtype, device=self.device)
+
+        def inject(_: nn.Module, __: object, logits: Tensor) -> Tensor:
+            made_up = logits.new_zeros(logits.shape, dtype=dtype)
+            made_up[0, -len(levels) :] = levels[:, None]
+            return made_up
+
+        with head.register_forward_hook(inject):
+            seen = self._own_logits(self.tokens[0])
+        assert seen is not None
+        seen = seen[-len(levels) :].to(dtype) - getattr(self.transformer, "final_logits_bias", 0)
+        scale, top = (seen[1, 0] / levels[1]).item(), seen[2, 0].item()
+        transform = LogitTransform(seen.shape[1], scale, top if top < scale * levels[2] / 2 else None)
+        if not torch.allclose(seen, transform(levels[:, None]).to(seen.device), rtol=1e-5, atol=1e-7):
+            raise NotImplementedError("it changes its logits in an unknown way")
+        return transform
+
+    def _check_forest(self, route: Route) -> None:
+        self._compare(route, "packing changes its results")
+        # Rounding in half precision can hide a leak or a wrong position, so look for each by itself.
+        (batch,) = micro_batches(self._rows(route), route.packing)
+        assert batch.forest is not None
+        before = read(self.model, batch, route).log_odds
+        stretched = replace(batch, forest=replace(batch.forest, depth=batch.forest.depth * 2))
+        if torch.equal(before, read(self.model, stretched, route).log_odds):
+            raise NotImplementedError("it ignores position ids")
+        first_tree = batch.forest.reach[0]
+        tokens = np.where(np.arange(batch.tokens.shape[1]) < first_tree, batch.tokens // 2, batch.tokens)
+        moved = read(self.model, replace(batch, tokens=tokens), route).log_odds - before
+        elsewhere = torch.as_tensor(batch.reads.position >= first_tree, device=moved.device)
+        if moved[elsewhere].abs().mean() > 0.05 * moved[~elsewhere].abs().mean():
+            raise NotImplementedError("packed rows affect each other")
+
+    def _compare(self, route: Route, complaint: str) -> None:
+        error = (self._log_odds(route) - self.expected).abs().mean()
+        if not error <= self.tolerance * (self.expected.abs().mean() + self.logits.abs().amax()):
+            raise NotImplementedError(complaint)
+
+    def _rows(self, route: Route) -> list[Shifted]:
+        examples = (Example(tokens, [0.0] + [1.0] * (len(tokens) - 1)) for tokens in self.tokens)
+        return [shift(example, i, keep_tail=route.packing.keep_tail) for i, example in enumerate(examples)]
+
+    def _log_odds(self, route: Route) -> Tensor:
+        batches: list[Batch] = list(micro_batches(self._rows(route), route.packing))
+        values = torch.cat([read(self.model, batch, route).log_odds for batch in batches])
+        order = np.concatenate([batch.reads.owner for batch in batches]).argsort(kind="stable")
+        return values[torch.as_tensor(order, device=values.device)]
+
+    def _own_logits(self, tokens: list[int]) -> Tensor | None:
+        ids = torch.tensor([tokens], device=self.device)
+        output = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True)
+        logits = getattr(output, "logits", None)
+        return logits[0] if isinstance(logits, Tensor) and logits.ndim == 3 else None
+
+
+def _fault(check: Callable[[], None]) -> str | None:
+    """Why a shortcut fails its check. Model code that meets a shortcut may raise anything."""
+    try:
+        check()
+    except torch.OutOfMemoryError:
+        raise
+    except NotImplementedError as refusal:
+        return first_line(refusal)
+    except Exception as error:
+        return f"a shortcut fails in it ({type(error).__name__}: {first_line(error)})"
+    return None

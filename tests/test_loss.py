@@ -1,0 +1,181 @@
+"""`sy.loss` and `sy.logprobs` against the model's own forward pass, row by row."""
+
+import copy
+import random
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from tiny import (
+    FAMILIES,
+    assert_matches_dense,
+    assert_same_gradients,
+    dense_loss,
+    dense_weighted_logprobs,
+    gradients,
+    random_examples,
+    tiny_model,
+)
+
+import steelyard as sy
+from steelyard.batching.micro_batches import Packing, micro_batches
+from steelyard.batching.reads import shift, summed_weight
+from steelyard.model import attention, head
+from steelyard.model.forward import Route
+from steelyard.model.selfcheck import route_for
+from steelyard.objective import batch_loss
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients_equal_the_dense_reference(family):
+    assert_matches_dense(tiny_model(family), random_examples(1))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2"])
+def test_rows_that_span_many_attention_blocks(family):
+    assert_matches_dense(tiny_model(family), random_examples(2, count=8, longest=400))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("grad", [True, False])
+def test_logprobs_equal_the_models_own(family, grad):
+    model, examples = tiny_model(family), random_examples(3)
+    with torch.set_grad_enabled(grad):
+        results = sy.logprobs(model, examples)
+    for result, example in zip(results, examples, strict=True):
+        expected = dense_weighted_logprobs(model, example)
+        torch.testing.assert_close(result.double(), expected, atol=1e-5, rtol=0)
+
+
+def test_logprobs_are_differentiable():
+    model, examples = tiny_model("gemma2"), random_examples(4)
+    actual = gradients(model, sum(values.sum().exp() + values.mean() for values in sy.logprobs(model, examples)))
+    rows = (dense_weighted_logprobs(model, example) for example in examples)
+    assert_same_gradients(actual, gradients(model, sum(row.sum().exp() + row.mean() for row in rows)), 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_layout_and_any_sizes_give_one_gradient(seed, monkeypatch):
+    rng = random.Random(seed)
+    model = tiny_model(rng.choice(["llama", "gpt2", "mistral", "gemma2", "phi"]))
+    examples = random_examples(seed, count=rng.randint(1, 10))
+    monkeypatch.setattr(attention, "_CPU_BLOCK", rng.choice([2, 5, 16, 128]))
+    monkeypatch.setattr(head, "_CPU_CHUNK_BYTES", rng.choice([1, 20_000, 10**8]))
+    monkeypatch.setattr(head, "_CPU_PART_BYTES", rng.choice([1, 8_000, 10**8]))
+    packing = Packing(["forest", "forest", "padded", "single"][seed % 4], keep_tail=rng.random() < 0.5)
+    kind = ["fused", "module", "dense"][seed % 3]
+    route = Route(packing, kind, None if kind == "dense" else route_for(model).transform)
+
+    rows = [shift(example, i, keep_tail=packing.keep_tail) for i, example in enumerate(examples)]
+    batches = micro_batches(rows, packing, rng.choice([1, 30, 80, 1000]))
+    actual = sum(batch_loss(model, batch, route, summed_weight(rows)) for batch in batches)
+
+    expected = dense_loss(model, examples)
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-6)
+    assert_same_gradients(gradients(model, actual), gradients(model, expected), 1e-5)
+
+
+def test_accumulating_with_total_weight_is_no_mean_of_means():
+    model, rng = tiny_model(), random.Random(0)
+    examples = [sy.Example(rng.choices(range(300), k=n + 1), [0] + [1] * n) for n in (1, 3, 20, 100)]
+    weightless = sy.Example([4, 5], [0, 0])
+    parts = sum(sy.loss(model, [example], total_weight=124) for example in [*examples, weightless])
+    assert_same_gradients(gradients(model, parts), gradients(model, dense_loss(model, examples)), 1e-5)
+
+
+def test_a_five_token_row_has_four_targets(caplog):
+    model, example = tiny_model(), sy.Example([5, 6, 7, 8, 9], [1] * 5)
+    tokens = torch.tensor([example.tokens])
+    assert len(sy.logprobs(model, [example])[0]) == 4
+    assert sy.loss(model, [example]).item() == pytest.approx(model(tokens, labels=tokens).loss.item(), rel=1e-6)
+    assert "first token" in caplog.text
+
+
+def test_a_row_without_weight_has_no_logprobs():
+    examples = [sy.Example([1, 2], [0, 0]), sy.Example([], []), sy.Example([1, 2, 3], [0, 0, -1])]
+    assert [len(values) for values in sy.logprobs(tiny_model(), examples)] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_only_the_ratios_of_weights_matter(scale):
+    model, examples = tiny_model(dtype=torch.float32), random_examples(5)
+    scaled = [sy.Example(e.tokens, [scale * weight for weight in e.weights]) for e in examples]
+    assert sy.loss(model, scaled).item() == pytest.approx(sy.loss(model, examples).item(), rel=1e-6)
+
+
+def test_a_negative_token_that_the_model_is_sure_of_still_has_a_gradient():
+    model = tiny_model("phi", torch.float32)
+    with torch.no_grad():
+        model.lm_head.bias[7] = 200
+    examples = [sy.Example([3, 4, 7], [0, 0, -1])]
+    assert_matches_dense(model, examples, tolerance=1e-4)
+    assert model.lm_head.bias.grad[7].item() == pytest.approx(1)
+
+
+def test_the_auxiliary_loss_is_the_models_own_on_a_single_row():
+    model = tiny_model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    tokens = torch.tensor([[5, 9, 200, 31, 77, 8, 120]])
+    labels = tokens.masked_fill(torch.tensor([1, 1, 0, 0, 0, 1, 1]).bool(), -100)
+    example = sy.Example(tokens[0], (labels[0] >= 0).float())
+    actual, expected = sy.loss(model, [example]), model(tokens, labels=labels).loss
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-6)
+    assert actual.item() > dense_loss(model, [example]).item() + 0.5
+    assert_same_gradients(gradients(model, actual), gradients(model, expected), 1e-5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_activation_checkpointing(family, reentrant):
+    model = tiny_model(family).train()
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant})
+    assert_matches_dense(model, random_examples(6))
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize(("targets", "path"), [(["q_proj", "v_proj"], "fused"), (["q_proj", "lm_head"], "module")])
+def test_lora_also_on_the_head(targets, path):
+    model = get_peft_model(tiny_model(), LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
+    assert route_for(model).head == path
+    assert_matches_dense(model, random_examples(7))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.05), (torch.float16, 0.005)])
+@pytest.mark.parametrize("family", ["llama", "phi"])
+def test_mixed_precision_is_as_close_as_its_rounding(family, dtype, tolerance):
+    model, examples = tiny_model(family, torch.float32), random_examples(8)
+    reference = copy.deepcopy(model).double()
+    with torch.autocast("cpu", dtype):
+        actual = sy.loss(model, examples)
+    expected = dense_loss(reference, examples)
+    assert actual.item() == pytest.approx(expected.item(), rel=tolerance / 10)
+    actual, expected = (
+        torch.cat([gradient.flatten() for gradient in gradients(*pair).values()])
+        for pair in ((model, actual), (reference, expected))
+    )
+    assert (actual - expected).norm() <= tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom", "mamba", "lfm2"])
+def test_changing_one_row_does_not_move_another(family):
+    model, other = tiny_model(family), sy.Example([200, 5, 6, 7, 8], [0, 1, 1, 1, 1])
+    first, second = (
+        sy.logprobs(model, [sy.Example(tokens, [0, 1, 1, 1]), other])[1] for tokens in ([1, 2, 3, 4], [9, 8, 7, 6])
+    )
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize(
+    ("examples", "message"),
+    [
+        ([sy.Example([1, 2], [0, 0])], "No example has a weighted token"),
+        ([], "No example has a weighted token"),
+        ([sy.Example([1, 2], [0, 1]), sy.Example([1, 300], [0, 1])], "Example 1 holds token 300"),
+        ([sy.Example([1] * 600, [0] * 599 + [1])], "600 tokens, but the model has 512 positions"),
+        ([{"text": "a"}], "sy.encode"),
+        (sy.Example([1, 2], [0, 1]), "a list of examples"),
+    ],
+)
+def test_bad_examples_are_named(examples, message):
+    with pytest.raises(sy.SteelyardError, match=message):
+        sy.loss(tiny_model("gpt2"), examples)
