@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,11 @@ from steelyard.model.head import SlotLoss, score_dtype
 from steelyard.model.limits import check_rows, micro_batch_tokens
 from steelyard.model.selfcheck import route_for
 from steelyard.notices import notice_once
+
+
+class BatchLoss(NamedTuple):
+    loss: Tensor  # this batch's part of the step's loss
+    log_odds: Tensor  # [reads], detached
 
 
 def loss(model: nn.Module, examples: Iterable[Example], *, total_weight: float | None = None) -> Tensor:
@@ -43,7 +49,7 @@ def loss(model: nn.Module, examples: Iterable[Example], *, total_weight: float |
         # Other ranks may have weight and be waiting, so there is still a forward and a backward pass.
         return 0 * loss(model, [Example([0, 0], [0.0, 1.0])])
     batches = micro_batches(rows, route.packing, _tokens_per_pass(model))
-    return torch.stack([batch_loss(model, batch, route, denominator) for batch in batches]).sum()
+    return torch.stack([batch_loss(model, batch, route, denominator).loss for batch in batches]).sum()
 
 
 def logprobs(model: nn.Module, examples: Iterable[Example]) -> list[Tensor]:
@@ -64,14 +70,15 @@ def logprobs(model: nn.Module, examples: Iterable[Example]) -> list[Tensor]:
 
 def batch_loss(
     model: nn.Module, batch: Batch, route: Route, total_weight: float, denominator: float | None = None
-) -> Tensor:
-    """One batch's part of a step's loss. `total_weight` is the step's `sum(|w|)`, the default denominator."""
+) -> BatchLoss:
+    """`total_weight` is the whole step's `sum(|w|)`, which is also the default denominator."""
     readout = read(model, batch, route, _weighted_loss(batch.reads, denominator or total_weight))
     assert readout.loss is not None
     if readout.auxiliary_loss is None:
-        return readout.loss
+        return BatchLoss(readout.loss, readout.log_odds.detach())
     weight_share = float(np.abs(batch.reads.weight).sum()) / total_weight
-    return readout.loss + weight_share * readout.auxiliary_loss.to(readout.loss)
+    auxiliary = weight_share * readout.auxiliary_loss.to(readout.loss)
+    return BatchLoss(readout.loss + auxiliary, readout.log_odds.detach())
 
 
 def shifted_rows(model: nn.Module, examples: Iterable[Example], route: Route) -> list[Shifted]:

@@ -80,7 +80,7 @@ def obstacle_to_forest(model: nn.Module) -> str | None:
     transformer, config = transformer_of(model), text_config(model)
     other_layers = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
     decoder_modules = transformer.get_decoder().modules()
-    if other_layers or transformer._is_stateful or any(isinstance(m, nn.Conv1d) for m in decoder_modules):
+    if other_layers or any(isinstance(module, nn.Conv1d) for module in decoder_modules):
         return "some of its layers mix tokens without attention"
     if not transformer._can_set_attn_implementation():
         return "its attention cannot be replaced"

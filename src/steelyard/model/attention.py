@@ -35,7 +35,9 @@ class ForestMask:
         self, forest: Forest, device: torch.device, window: int | None, local_rule: Callable[..., Tensor]
     ) -> None:
         self.forest, self.device, self.window, self.local_rule = forest, device, window, local_rule
-        self.blocks = attention_blocks(forest, _CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK, window)
+        self.blocks = attention_blocks(
+            forest, _CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK, window
+        )
         self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
 
     def split_queries(self, query: Tensor) -> tuple[Tensor, ...]:

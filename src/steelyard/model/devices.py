@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from steelyard.errors import SteelyardError
 
-_HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def to_device(array: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -50,6 +50,6 @@ def resolve_precision(precision: str, device: torch.device) -> str:
 
 def mixed_precision(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     """The context in which forward passes run, for a resolved precision."""
-    if precision not in _HALF_DTYPES:
+    if precision not in HALF_DTYPES:
         return nullcontext()
-    return torch.autocast(device.type, _HALF_DTYPES[precision])
+    return torch.autocast(device.type, HALF_DTYPES[precision])

@@ -50,8 +50,9 @@ def read(model: nn.Module, batch: Batch, route: Route, slot_loss: SlotLoss | Non
         takeover = _Takeover(batch, route, slot_loss)
         if head is not None and route.head != "dense":
             stack.enter_context(takeover.holding_back(head))
-        # As the first hook on the model, the head's work runs inside the forward of DDP and FSDP.
-        stack.enter_context(inner.register_forward_hook(takeover.finish, prepend=True))
+        # As a hook, the head's work runs inside DDP's forward. It must come before FSDP's own hook, which
+        # frees the head's weight, and otherwise after a user's, which may change the logits.
+        stack.enter_context(inner.register_forward_hook(takeover.finish, prepend=hasattr(inner, "unshard")))
         caller = inner if "_orig_mod" in model._modules else model  # hooks would only break a compiled graph
         tensors = {name: to_device(array, device) for name, array in inputs.items()}
         return Readout(*caller(**tensors, use_cache=False, return_dict=True))

@@ -169,7 +169,9 @@ class _Probe:
 
     def _own_logits(self, tokens: list[int]) -> Tensor | None:
         ids = torch.tensor([tokens], device=self.device)
-        output = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True)
+        output = self.model(
+            input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True
+        )
         logits = getattr(output, "logits", None)
         return logits[0] if isinstance(logits, Tensor) and logits.ndim == 3 else None
 

@@ -1,0 +1,46 @@
+"""The `steelyard` command. Heavy libraries are imported only once a command has its settings."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+import steelyard
+from steelyard.errors import SteelyardError
+from steelyard.notices import logger
+
+_COMMANDS = {
+    "train": "Fine-tune a model.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status: 2 for bad input."""
+    parser = argparse.ArgumentParser(
+        prog="steelyard",
+        description=steelyard.__doc__,
+        epilog="commands:\n" + "\n".join(f"  {name:<9} {summary}" for name, summary in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"steelyard {steelyard.__version__}")
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of those below")
+    parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="see steelyard COMMAND --help")
+    chosen = parser.parse_args((sys.argv[1:] if arguments is None else arguments) or ["--help"])
+
+    from steelyard.cli import commands
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("note: %(message)s"))
+    logger.addHandler(handler)
+    try:
+        getattr(commands, f"run_{chosen.command}")(chosen.rest, _COMMANDS[chosen.command])
+    except SteelyardError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `steelyard inspect --json | head`
+        sys.stdout = None
+    finally:
+        logger.removeHandler(handler)
+    return 0

@@ -1,0 +1,1 @@
+"""Files to rows to pieces to examples, without torch."""

@@ -1,0 +1,64 @@
+"""What happens to a row that is longer than the limit."""
+
+from typing import Any
+
+from steelyard.data.rows import RowError
+from steelyard.data.tokenising import Tokenised
+from steelyard.errors import SteelyardError
+from steelyard.notices import notice
+
+_NO_LIMIT = 10**8  # tokenizers without a limit claim a huge one
+
+
+def length_limit(max_length: int | None, tokenizer: Any, config: Any) -> int | None:
+    """The setting, checked against the model; or else the model's limit; or else the tokenizer's."""
+    if config is None:
+        stated = getattr(tokenizer, "model_max_length", _NO_LIMIT)
+        return max_length or (stated if stated < _NO_LIMIT else None)
+    config = config.get_text_config(decoder=True)
+    positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not positions or positions < 0:
+        return max_length
+    if max_length and max_length > positions:
+        message = f"max_length is {max_length:,}, but the model has {positions:,} positions."
+        if not getattr(config, "rope_parameters", None):
+            raise SteelyardError(f"{message} Lower it.")
+        notice(f"{message} It will do badly beyond them unless its RoPE is scaled.")
+    return max_length or positions
+
+
+def fit(row: Tokenised, limit: int, policy: str, bos: int | None) -> tuple[list[Tokenised], str]:
+    """The parts that a long row becomes, and the policy that made them. Each part keeps the row's BOS."""
+    if policy == "error":
+        raise RowError(
+            f"it has {len(row.tokens):,} tokens. Raise max_length ({limit:,}), or change long_rows."
+        )
+    if policy == "drop":
+        return [], policy
+    weighted = [index for index, weight in enumerate(row.weights) if weight]
+    if policy == "cut_end" or not weighted:
+        return [Tokenised(row.tokens[:limit], row.weights[:limit])], "cut_end"
+    kept = int(row.tokens[0] == bos)
+    room, end = limit - kept, weighted[-1] + 1
+
+    def part(start: int, first_target: int, stop: int) -> Tokenised:
+        context = [0.0] * (kept + first_target - start)
+        return Tokenised(row.tokens[:kept] + row.tokens[start:stop], context + row.weights[first_target:stop])
+
+    if end <= limit:
+        return [Tokenised(row.tokens[:limit], row.weights[:limit])], "cut_end"
+    if policy != "split" and end - weighted[0] < room:
+        return [part(end - room, weighted[0], end)], "cut_prompt"
+    if policy == "cut_prompt":
+        raise RowError(
+            f"its weighted tokens span {end - weighted[0]:,}, which leaves no prompt within max_length "
+            f"({limit:,}). Raise that, or set long_rows to split."
+        )
+    # Each later part repeats a little as context, so that no target is lost to being a part's first token.
+    overlap, parts, stop = max(1, room // 8), [], 0
+    for index in weighted:
+        if index >= stop:
+            start = kept if index < limit else min(index - overlap, end - room)
+            stop = start + room
+            parts.append(part(start, index, stop))
+    return parts, "split"

@@ -1,0 +1,77 @@
+"""Models and tokenizers from a name or a folder."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from steelyard.errors import SteelyardError, first_line
+from steelyard.model.adapters import adapter_base, add_lora, load_adapter
+from steelyard.model.devices import HALF_DTYPES, default_device, resolve_precision
+from steelyard.settings import ModelSettings, parse
+
+
+def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:
+    """A model and its tokenizer as plain transformers or PEFT objects, on the best device, in eval mode.
+
+    Args:
+        name: A hub name, or the folder of a model or an adapter.
+        **settings: `lora`, `lora_alpha`, `lora_dropout`, `lora_targets`, `precision`, `trust_remote_code`.
+            Weights are fp32, except that the frozen base of an adapter is held in `precision`.
+    """
+    checked, name = parse(ModelSettings, settings), os.fspath(name)
+    _, tokenizer = load_description(name, checked)
+    model = load_weights(name, checked)
+    return (add_lora(model, checked) if checked.lora else model).eval(), tokenizer
+
+
+def load_description(name: str, settings: ModelSettings) -> tuple[Any, Any]:
+    """The config and the tokenizer, without touching the weights."""
+    base, trust = adapter_base(name) or name, settings.trust_remote_code
+    with _explained(base):
+        config = AutoConfig.from_pretrained(base, trust_remote_code=trust)
+        own_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
+        tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, trust_remote_code=trust)
+    if config.is_encoder_decoder:
+        raise SteelyardError(f"model: {name!r} is an encoder-decoder. Steelyard takes causal models only.")
+    # Given no files, transformers builds a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise SteelyardError(f"model: {name!r} has no tokenizer. Add one with tokenizer.save_pretrained.")
+    return config, tokenizer
+
+
+def load_weights(name: str, settings: ModelSettings) -> Any:
+    """The model as it was saved, with no new adapter."""
+    device, base = default_device(), adapter_base(name)
+    precision = resolve_precision(settings.precision, device)
+    dtype = HALF_DTYPES.get(precision, torch.float32) if settings.lora or base else torch.float32
+    with _explained(base or name):
+        model = AutoModelForCausalLM.from_pretrained(
+            base or name, dtype=dtype, trust_remote_code=settings.trust_remote_code
+        )
+        return (load_adapter(model, name) if base else model).to(device)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # the hub, safetensors and each tokenizer have exceptions of their own
+        if "trust_remote_code" in str(error):
+            problem = "needs code from its repository. If you trust that, set trust_remote_code."
+        elif Path(name).is_dir() and (Path(name) / "config.yaml").is_file():
+            problem = f"is a run's folder. Its model is in {Path(name) / 'model'}."
+        elif Path(name).exists():
+            problem = f"cannot be loaded ({first_line(error)}). Give a folder that save_pretrained wrote."
+        else:
+            problem = (
+                f"is not a folder, and the hub did not supply it ({first_line(error)}). "
+                "Check the spelling; for a gated or private model, run `hf auth login`."
+            )
+        raise SteelyardError(f"model: {name!r} {problem}") from error

@@ -1,0 +1,22 @@
+"""Progress on stderr."""
+
+import sys
+from typing import Any
+
+from tqdm.auto import tqdm
+
+
+def progress_bar(total: int, description: str, unit: str, *, shown: bool, leave: bool = True) -> "tqdm[Any]":
+    """A bar with the time left. In a log file, where every redraw stays, it redraws seldom."""
+    interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(
+        total=total,
+        desc=description,
+        unit=unit,
+        disable=not shown,
+        leave=leave,
+        dynamic_ncols=True,
+        mininterval=0.2 if interactive else 15,
+        maxinterval=60,
+        smoothing=0.1,
+    )

@@ -1,0 +1,79 @@
+"""One optimizer step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from steelyard.batching.micro_batches import micro_batches
+from steelyard.batching.reads import summed_weight
+from steelyard.example import Example
+from steelyard.model.devices import input_device, mixed_precision
+from steelyard.model.selfcheck import route_for
+from steelyard.objective import batch_loss, shifted_rows
+from steelyard.settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    grad_norm: float  # before clipping
+    applied: bool
+
+
+class Stepper:
+    """Owns the optimizer. `settings` are resolved: none is left to be chosen."""
+
+    def __init__(self, model: nn.Module, accelerator: Accelerator, settings: TrainSettings) -> None:
+        self.model, self.accelerator, self.settings = model, accelerator, settings
+        self.device, self.route = input_device(model), route_for(model)
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=settings.precision == "fp16")
+        self.optimizer = torch.optim.AdamW(
+            [
+                {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
+                {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
+            ],
+            betas=(settings.adam_beta1, settings.adam_beta2),
+            fused=self.device.type in ("cpu", "cuda"),
+        )
+        self.optimizer.zero_grad()
+
+    def step(self, examples: Sequence[Example], lr: float) -> StepResult:
+        """Updates the model, unless the loss or the gradient is not finite."""
+        settings = self.settings
+        rows = shifted_rows(self.model, examples, self.route)
+        # One denominator for the whole step: micro-batches only split the sum.
+        total_weight = summed_weight(rows)
+        denominator = total_weight if settings.divide_by == "weight" else sum(len(row.target) for row in rows)
+        losses = []
+        for batch in micro_batches(rows, self.route.packing, settings.micro_batch_tokens or math.inf):
+            with mixed_precision(settings.precision, self.device):
+                part = batch_loss(self.model, batch, self.route, total_weight, denominator)
+            self.accelerator.backward(self.scaler.scale(part.loss))
+            losses.append(part.loss.detach())
+
+        self.scaler.unscale_(self.optimizer)
+        norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+        summed = torch.stack(losses).sum()
+        loss, grad_norm = torch.stack(
+            [summed, norm.to(summed)]
+        ).tolist()  # the step's one wait for the device
+        applied = math.isfinite(loss) and math.isfinite(grad_norm)
+        if applied:
+            if 0 < settings.max_grad_norm < grad_norm:
+                nn.utils.clip_grads_with_norm_(self.parameters, settings.max_grad_norm, norm)
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr
+            self.optimizer.step()
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return StepResult(loss, grad_norm, applied)
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether an overflow is only fp16 finding its loss scale."""
+        return self.scaler.is_enabled() and self.scaler.get_scale() >= 1
