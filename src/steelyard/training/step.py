@@ -12,6 +12,7 @@ from steelyard.batching.micro_batches import micro_batches
 from steelyard.batching.reads import summed_weight
 from steelyard.example import Example
 from steelyard.model.devices import input_device, mixed_precision
+from steelyard.model.products import fastest_products
 from steelyard.model.selfcheck import route_for
 from steelyard.objective import batch_loss, shifted_rows
 from steelyard.settings import TrainSettings
@@ -51,9 +52,10 @@ class Stepper:
         denominator = total_weight if settings.divide_by == "weight" else sum(len(row.target) for row in rows)
         losses = []
         for batch in micro_batches(rows, self.route.packing, settings.micro_batch_tokens or math.inf):
-            with mixed_precision(settings.precision, self.device):
-                part = batch_loss(self.model, batch, self.route, total_weight, denominator)
-            self.accelerator.backward(self.scaler.scale(part.loss))
+            with fastest_products(settings.precision, self.device):
+                with mixed_precision(settings.precision, self.device):
+                    part = batch_loss(self.model, batch, self.route, total_weight, denominator)
+                self.accelerator.backward(self.scaler.scale(part.loss))
             losses.append(part.loss.detach())
 
         self.scaler.unscale_(self.optimizer)

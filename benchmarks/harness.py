@@ -1,0 +1,74 @@
+"""What the benchmarks share: a fresh process for each contestant, memory readings, and tables."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+Result = TypeVar("Result")
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+# Makes glibc keep freed memory, as the steelyard command does. Every contestant in a race gets it.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+_QUIET = {"TQDM_DISABLE": "1", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "--data", type=Path, required=True, help="the folder of data sets; see docs/benchmarks.md"
+    )
+    parser.add_argument("--model", default=MODEL)
+    return parser
+
+
+def isolated(work: Callable[..., Result], *args: Any, keep_freed_memory: bool = True) -> Result:
+    """`work(*args)` in a process of its own."""
+    with (
+        patch.dict(os.environ, _QUIET | (_KEEP_FREED_MEMORY if keep_freed_memory else {})),
+        ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool,
+    ):
+        return pool.submit(work, *args).result()
+
+
+def memory_mb(field: str = "VmHWM") -> float:
+    """This process's peak resident memory, or with `VmRSS` its present one. Linux only."""
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) * 1024 / 1e6
+
+
+def reset_peak_memory() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def json_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def gsm8k(data: Path, split: str, working: float = 1, result: float = 1) -> list[dict[str, Any]]:
+    """Rows of pieces: the question as context, then the working and the `#### 18` line with these weights."""
+    rows = []
+    for row in json_lines(data / "gsm8k" / f"{split}.jsonl"):
+        steps, mark, number = row["answer"].rpartition("####")
+        texts, weights = (row["question"] + "\n", steps, mark + number), (0, working, result)
+        rows.append({"pieces": [{"text": t, "weight": w} for t, w in zip(texts, weights, strict=True)]})
+    return rows
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Markdown, under a line that names the machine."""
+    import torch
+
+    device = (
+        torch.cuda.get_device_name()
+        if torch.cuda.is_available()
+        else torch.cpu.get_capabilities()["cpu_name"]
+    )
+    print(f"\n{device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    for cells in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
