@@ -1,12 +1,63 @@
+import json
+
 import pytest
 import torch
+from hypothesis import settings
+from tiny import tiny_model
+from tokenizers_made import CHATML, tiny_tokenizer
 
+from steelyard.cli import commands, main
 from steelyard.notices import notice_once
 
 # Tiny models are faster on one thread.
 torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def fresh_notices():
+def isolation(tmp_path, monkeypatch):
     notice_once.cache_clear()
+    monkeypatch.setenv("STEELYARD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(commands, "prepare_process", lambda: None)
+
+
+@pytest.fixture
+def tokenizer():
+    return tiny_tokenizer("bos", CHATML)
+
+
+@pytest.fixture
+def model():
+    return tiny_model(dtype=torch.float32)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny_model(dtype=torch.float32).save_pretrained(folder)
+    tiny_tokenizer("bos", CHATML).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    """Writes rows to a file and returns its path."""
+
+    def write(rows, name="data.jsonl"):
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+        return str(tmp_path / name)
+
+    return write
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command in this process and returns its status, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
