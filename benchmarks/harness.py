@@ -20,9 +20,7 @@ _QUIET = {"TQDM_DISABLE": "1", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABL
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument(
-        "--data", type=Path, required=True, help="the folder of data sets; see docs/benchmarks.md"
-    )
+    parser.add_argument("--data", type=Path, required=True, help="the folder of data sets; see docs/benchmarks.md")
     parser.add_argument("--model", default=MODEL)
     return parser
 
@@ -64,11 +62,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Markdown, under a line that names the machine."""
     import torch
 
-    device = (
-        torch.cuda.get_device_name()
-        if torch.cuda.is_available()
-        else torch.cpu.get_capabilities()["cpu_name"]
-    )
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else torch.cpu.get_capabilities()["cpu_name"]
     print(f"\n{device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     for cells in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)

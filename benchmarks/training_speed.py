@@ -74,12 +74,7 @@ def make_peer(peer: str, name: str, examples: list[sy.Example], precision: str, 
 
 
 def run_peer(peer: str, name: str, examples: list[sy.Example], precision: str) -> Measured:
-    arguments = {
-        "learning_rate": LR,
-        "lr_scheduler_type": "constant",
-        "num_train_epochs": 1,
-        "logging_steps": 1,
-    }
+    arguments = {"learning_rate": LR, "lr_scheduler_type": "constant", "num_train_epochs": 1, "logging_steps": 1}
     arguments |= {"gradient_accumulation_steps": BATCH // int(peer.split(":")[1])}
     trainer = make_peer(peer, name, examples, precision, train_sampling_strategy="sequential", **arguments)
     trainer.add_callback(clock := Clock())

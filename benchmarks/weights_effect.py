@@ -22,9 +22,7 @@ def main() -> None:
         with torch.no_grad():
             losses = [-values.cpu() for values in sy.logprobs(model, held_out)]
         in_result = [torch.tensor([w == 4 for w in example.weights if w]) for example in held_out]
-        result_losses.append(
-            torch.stack([row[mask].mean() for row, mask in zip(losses, in_result, strict=True)])
-        )
+        result_losses.append(torch.stack([row[mask].mean() for row, mask in zip(losses, in_result, strict=True)]))
         working = torch.cat(losses)[~torch.cat(in_result)].mean()
         rows.append((weight, f"{result_losses[-1].mean():.4f}", f"{working:.4f}"))
     print_table(("Weight of the result", "Held-out loss on the result", "On the working"), rows)

@@ -34,9 +34,7 @@ def cross_entropy(weights):
     return lambda log_odds, slots: -(weights[slots] * F.logsigmoid(log_odds)).sum()
 
 
-@pytest.mark.parametrize(
-    "transform", [LogitTransform(50), LogitTransform(45, 0.5), LogitTransform(50, 3.0, 2.0)]
-)
+@pytest.mark.parametrize("transform", [LogitTransform(50), LogitTransform(45, 0.5), LogitTransform(50, 3.0, 2.0)])
 def test_gradients_of_hidden_states_weight_and_bias(transform):
     hidden, weight, targets = problem(4, 8, 50)
     targets, bias, weights = targets % 45, torch.randn(50, requires_grad=True), torch.tensor([0, 2, 0.5, 1])
@@ -45,9 +43,7 @@ def test_gradients_of_hidden_states_weight_and_bias(transform):
     expected = (F.cross_entropy(logits, targets, reduction="none") * weights).sum()
     output = linear_head(hidden, weight, bias, targets, transform, cross_entropy(weights))
     torch.testing.assert_close(output.loss, expected)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(3 * x, (hidden, weight, bias)) for x in (output.loss, expected))
-    )
+    torch.testing.assert_close(*(torch.autograd.grad(3 * x, (hidden, weight, bias)) for x in (output.loss, expected)))
     assert torch.equal(output.on_top, logits.argmax(dim=1) == targets)
 
 
@@ -57,9 +53,7 @@ def test_three_products_or_two_and_never_tokens_by_vocabulary(trained, products,
     hidden, weight, targets = problem(200, 8, 1000)
     weight.requires_grad_(trained)
     with Watch() as watch:
-        output = linear_head(
-            hidden, weight, None, targets, LogitTransform(1000), cross_entropy(torch.ones(200))
-        )
+        output = linear_head(hidden, weight, None, targets, LogitTransform(1000), cross_entropy(torch.ones(200)))
         output.loss.backward()
     assert watch.multiplications == products * 200 * 8 * 1000
     assert watch.largest == 20 * 1000
@@ -69,13 +63,8 @@ def test_any_head_keeps_no_logits_for_the_backward_pass(monkeypatch):
     monkeypatch.setattr(head, "_CPU_CHUNK_BYTES", 80 * 1000 * 4)
     hidden, weight, targets = problem(200, 8, 1000)
     kept = []
-    with (
-        Watch() as watch,
-        torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x),
-    ):
-        any_head(
-            lambda x: x @ weight.T, hidden, targets, 1000, cross_entropy(torch.ones(200))
-        ).loss.backward()
+    with Watch() as watch, torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        any_head(lambda x: x @ weight.T, hidden, targets, 1000, cross_entropy(torch.ones(200))).loss.backward()
     assert watch.largest == 20 * 1000
     assert sum(tensor.numel() for tensor in kept) < 10 * 1000
 
@@ -83,9 +72,7 @@ def test_any_head_keeps_no_logits_for_the_backward_pass(monkeypatch):
 def test_fp16_gradients_do_not_underflow_with_a_large_vocabulary():
     hidden, weight, targets = problem(16, 8, 128_256)
     weights = torch.full((16,), 1e-5)  # a step of 100,000 tokens
-    loss = linear_head(
-        hidden.half(), weight, None, targets, LogitTransform(128_256), cross_entropy(weights)
-    ).loss
+    loss = linear_head(hidden.half(), weight, None, targets, LogitTransform(128_256), cross_entropy(weights)).loss
     expected = (F.cross_entropy(hidden @ weight.T, targets, reduction="none") * weights).sum()
     actual, expected = (torch.autograd.grad(2**16 * x, (hidden, weight)) for x in (loss, expected))
     others = torch.ones(128_256, dtype=torch.bool).index_fill(0, targets, False)

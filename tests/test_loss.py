@@ -49,9 +49,7 @@ def test_logprobs_equal_the_models_own(family, grad):
 
 def test_logprobs_are_differentiable():
     model, examples = tiny_model("gemma2"), random_examples(4)
-    actual = gradients(
-        model, sum(values.sum().exp() + values.mean() for values in sy.logprobs(model, examples))
-    )
+    actual = gradients(model, sum(values.sum().exp() + values.mean() for values in sy.logprobs(model, examples)))
     rows = (dense_weighted_logprobs(model, example) for example in examples)
     assert_same_gradients(actual, gradients(model, sum(row.sum().exp() + row.mean() for row in rows)), 1e-5)
 
@@ -89,9 +87,7 @@ def test_a_five_token_row_has_four_targets(caplog):
     model, example = tiny_model(), sy.Example([5, 6, 7, 8, 9], [1] * 5)
     tokens = torch.tensor([example.tokens])
     assert len(sy.logprobs(model, [example])[0]) == 4
-    assert sy.loss(model, [example]).item() == pytest.approx(
-        model(tokens, labels=tokens).loss.item(), rel=1e-6
-    )
+    assert sy.loss(model, [example]).item() == pytest.approx(model(tokens, labels=tokens).loss.item(), rel=1e-6)
     assert "first token" in caplog.text
 
 
@@ -137,9 +133,7 @@ def test_activation_checkpointing(family, reentrant):
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
-@pytest.mark.parametrize(
-    ("targets", "path"), [(["q_proj", "v_proj"], "fused"), (["q_proj", "lm_head"], "module")]
-)
+@pytest.mark.parametrize(("targets", "path"), [(["q_proj", "v_proj"], "fused"), (["q_proj", "lm_head"], "module")])
 def test_lora_also_on_the_head(targets, path):
     model = get_peft_model(tiny_model(), LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
     assert route_for(model).head == path
@@ -166,8 +160,7 @@ def test_mixed_precision_is_as_close_as_its_rounding(family, dtype, tolerance):
 def test_changing_one_row_does_not_move_another(family):
     model, other = tiny_model(family), sy.Example([200, 5, 6, 7, 8], [0, 1, 1, 1, 1])
     first, second = (
-        sy.logprobs(model, [sy.Example(tokens, [0, 1, 1, 1]), other])[1]
-        for tokens in ([1, 2, 3, 4], [9, 8, 7, 6])
+        sy.logprobs(model, [sy.Example(tokens, [0, 1, 1, 1]), other])[1] for tokens in ([1, 2, 3, 4], [9, 8, 7, 6])
     )
     assert torch.equal(first, second)
 

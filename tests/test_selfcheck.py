@@ -129,9 +129,7 @@ def test_the_model_is_left_as_it_was():
     sy.loss(model, random_examples(0)).backward()
     assert state() == before
     prompt = torch.tensor([[5, 6, 7]])
-    outputs = [
-        m.eval().generate(prompt, max_new_tokens=5, pad_token_id=0) for m in (model, tiny_model("gpt2"))
-    ]
+    outputs = [m.eval().generate(prompt, max_new_tokens=5, pad_token_id=0) for m in (model, tiny_model("gpt2"))]
     assert torch.equal(*outputs)
 
 

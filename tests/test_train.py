@@ -24,9 +24,7 @@ def losses(result):
 
 
 @pytest.mark.parametrize(
-    "variant",
-    [{}, {"micro_batch_tokens": 1}, {"micro_batch_tokens": 50}, {"activation_checkpointing": True}],
-    ids=str,
+    "variant", [{}, {"micro_batch_tokens": 1}, {"micro_batch_tokens": 50}, {"activation_checkpointing": True}], ids=str
 )
 def test_the_loop_equals_a_plain_one(variant, tokenizer):
     model, examples = tiny_model(), random_examples(0, count=7)
@@ -55,7 +53,7 @@ def test_a_short_last_step_has_the_same_loss(model, tokenizer):
 
 
 def test_dividing_by_tokens_keeps_a_rows_weight(model, tokenizer, caplog):
-    rows, settings = [ROWS[0], {**ROWS[0], "weight": 3}], {"batch_size": 1, "lr": 0, "shuffle": False, **QUIET}
+    rows, settings = ([ROWS[0], {**ROWS[0], "weight": 3}], {"batch_size": 1, "lr": 0, "shuffle": False, **QUIET})
     plain, heavy = losses(sy.train(model, tokenizer, rows, divide_by="tokens", **settings))
     assert heavy == pytest.approx(3 * plain)
     assert "cancels" not in caplog.text

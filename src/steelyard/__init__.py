@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["Example", "SteelyardError", "encode", "load", "logprobs", "loss", "train"]
+__all__ = ["Example", "SteelyardError", "encode", "evaluate", "load", "logprobs", "loss", "score_choices", "train"]
 
 if TYPE_CHECKING:
     from steelyard.data.encoding import encode
     from steelyard.errors import SteelyardError
+    from steelyard.evals.running import evaluate, score_choices
     from steelyard.example import Example
     from steelyard.model.loading import load
     from steelyard.objective import logprobs, loss
@@ -19,6 +20,8 @@ _HOMES = {
     "Example": "example",
     "SteelyardError": "errors",
     "encode": "data.encoding",
+    "evaluate": "evals.running",
+    "score_choices": "evals.running",
     "load": "model.loading",
     "logprobs": "objective",
     "loss": "objective",

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from steelyard.colours import tokens_html
 from steelyard.errors import SteelyardError
 
 Number = TypeVar("Number", int, float)
@@ -42,6 +43,14 @@ class Example:
         if not all(map(math.isfinite, self.weights)):
             index = next(i for i, weight in enumerate(self.weights) if not math.isfinite(weight))
             raise SteelyardError(f"weights[{index}] is {self.weights[index]}. Give a finite number.")
+
+    def _repr_html_(self) -> str:
+        # `encode` lends its examples the tokenizer's decoder; others show their ids.
+        decode = vars(self).get("_decode", lambda token: f"{token} ")
+        return tokens_html([decode(token) for token in self.tokens], self.weights)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_decode"}
 
 
 def _token_ids(values: Iterable[Any], name: str) -> list[int]:

@@ -4,12 +4,18 @@ They are warnings of the `steelyard` logger, which Python prints to stderr unles
 """
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 logger = logging.getLogger("steelyard")
+_record: ContextVar[list[str] | None] = ContextVar("notices", default=None)
 
 
 def notice(message: str) -> None:
+    if (record := _record.get()) is not None:
+        record.append(message)
     logger.warning(message)
 
 
@@ -17,3 +23,13 @@ def notice(message: str) -> None:
 def notice_once(message: str) -> None:
     """For code that a user's loop calls at every step."""
     notice(message)
+
+
+@contextmanager
+def recording(record: list[str]) -> Iterator[None]:
+    """Notices given inside are also added to `record`."""
+    token = _record.set(record)
+    try:
+        yield
+    finally:
+        _record.reset(token)

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from steelyard.batching.layouts import Batch
 from steelyard.batching.micro_batches import micro_batches
-from steelyard.batching.reads import Reads, Shifted, shift, summed_weight
+from steelyard.batching.reads import Floats, Reads, Shifted, shift, summed_weight
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
 from steelyard.model.devices import input_device, to_device
-from steelyard.model.forward import Route, read
+from steelyard.model.forward import Route, read, read_rows
 from steelyard.model.head import SlotLoss, score_dtype
 from steelyard.model.limits import check_rows, micro_batch_tokens
 from steelyard.model.selfcheck import route_for
@@ -61,8 +61,8 @@ def logprobs(model: nn.Module, examples: Iterable[Example]) -> list[Tensor]:
     rows = shifted_rows(model, examples, route)
     dtype = score_dtype(next(model.parameters()).dtype)
     results = [torch.zeros(0, dtype=dtype, device=input_device(model))] * len(rows)
-    for batch in micro_batches(rows, route.packing, _tokens_per_pass(model)):
-        values = F.logsigmoid(read(model, batch, route).log_odds)
+    for batch, readout in read_rows(model, rows, route, _tokens_per_pass(model)):
+        values = F.logsigmoid(readout.log_odds)
         for owner, span in batch.reads.by_owner():
             results[owner] = values[span]
     return results
@@ -79,6 +79,11 @@ def batch_loss(
     weight_share = float(np.abs(batch.reads.weight).sum()) / total_weight
     auxiliary = weight_share * readout.auxiliary_loss.to(readout.loss)
     return BatchLoss(readout.loss + auxiliary, readout.log_odds.detach())
+
+
+def token_losses(log_odds: Floats, weights: Floats) -> Floats:
+    """Each read's `l`, on the host."""
+    return np.logaddexp(0, -np.sign(weights) * log_odds)
 
 
 def shifted_rows(model: nn.Module, examples: Iterable[Example], route: Route) -> list[Shifted]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from steelyard.batching.layouts import Forest
 from steelyard.batching.reads import Ints
@@ -50,7 +51,7 @@ def _spans(forest: Forest, size: int, window: int | None) -> list[tuple[int, int
     return spans
 
 
-def visible(forest: Forest, block: Block) -> "np.typing.NDArray[np.bool_]":
+def visible(forest: Forest, block: Block) -> NDArray[np.bool_]:
     """`[queries, keys]`: whether the key is the query or one of its ancestors."""
     queries = block.queries[:, None]
     return (block.keys <= queries) & (queries < forest.reach[block.keys])

@@ -18,6 +18,10 @@ class Forest:
     depth: Ints  # [nodes], which is also the position id
     reach: Ints  # [nodes], one past the node's last descendant
     branch_starts: list[int]  # the nodes that do not continue the node before them
+    # When scoring, a prefix outlives its batch. The first `carried` nodes are not among the batch's tokens:
+    # their keys and values come from the batch before, which named them in `kept`.
+    carried: int
+    kept: Ints
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,11 @@ def in_prefix_order(rows: Sequence[Shifted]) -> list[Shifted]:
     return sorted(rows, key=lambda row: row.inputs.astype(">u4").tobytes())
 
 
-def lay_forest(rows: Sequence[Shifted]) -> Batch:
-    """Lay rows, given in prefix order, so that each shared token appears once."""
+def lay_forest(rows: Sequence[Shifted], carried: int = 0, keep: int = 0) -> Batch:
+    """Lay rows, given in prefix order, so that each shared token appears once.
+
+    The first row's first `carried` tokens are already computed; the last row's first `keep` will be needed again.
+    """
     capacity = sum(len(row.inputs) for row in rows)
     tokens, depth, reach = np.zeros((3, capacity), dtype=np.int64)
     previous = path = np.zeros(0, dtype=np.int64)  # the last row's tokens, and their nodes
@@ -53,16 +60,17 @@ def lay_forest(rows: Sequence[Shifted]) -> Batch:
         shared = shared_length(previous, row.inputs)
         fresh = np.arange(size, size + len(row.inputs) - shared)
         if len(fresh) and (shared < len(previous) or not size):
-            branch_starts.append(size)
+            branch_starts.append(size or carried)
         path = np.concatenate([path[:shared], fresh])
         size += len(fresh)
         tokens[fresh] = row.inputs[shared:]
         depth[fresh] = np.arange(shared, len(path))
         reach[path] = size
-        positions.append(path[row.position])
+        positions.append(path[row.position] - carried)
         previous = row.inputs
-    forest = Forest(depth[:size], reach[:size], branch_starts)
-    return Batch(tokens[None, :size], np.ones((1, size), dtype=np.int64), Reads.of(rows, positions), forest)
+    forest = Forest(depth[:size], reach[:size], branch_starts, carried, path[:keep])
+    row_of_tokens = tokens[None, carried:size]
+    return Batch(row_of_tokens, np.ones_like(row_of_tokens), Reads.of(rows, positions), forest)
 
 
 def lay_padded(rows: Sequence[Shifted]) -> Batch:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 from steelyard.batching.layouts import Batch, in_prefix_order, lay_forest, lay_padded, shared_length
@@ -22,14 +23,21 @@ class Packing:
     keep_tail: bool = False
 
 
-def micro_batches(rows: Sequence[Shifted], packing: Packing, max_tokens: float = math.inf) -> Iterator[Batch]:
-    """Every row that has a read, once, in batches of at most `max_tokens`. A longer row gets its own."""
+def micro_batches(
+    rows: Sequence[Shifted], packing: Packing, max_tokens: float = math.inf, *, carry: bool = False
+) -> Iterator[Batch]:
+    """Every row that has a read, once, in batches of about `max_tokens` at most. A longer row gets its own.
+
+    With `carry`, a forest takes over the prefix that it shares with the one before. That passes no gradient.
+    """
     limit = 0 if packing.layout == "single" else packing.alone_above
     rows = [row for row in rows if len(row.position)]
     together = [row for row in rows if row.full_length <= limit]
     alone = [row for row in rows if row.full_length > limit]
     if packing.layout == "forest":
-        yield from map(lay_forest, _forest_groups(together, max_tokens))
+        groups = list(_forest_groups(together, max_tokens, carry))
+        carried = [0, *(_carriable(before[-1], group) if carry else 0 for before, group in pairwise(groups)), 0]
+        yield from map(lay_forest, groups, carried, carried[1:])
     else:
         yield from map(lay_padded, _padded_groups(together, max_tokens))
     # Shortest first: dynamic RoPE keeps the frequencies of the longest row that it has seen.
@@ -37,20 +45,32 @@ def micro_batches(rows: Sequence[Shifted], packing: Packing, max_tokens: float =
         yield lay_padded([row])
 
 
-def _forest_groups(rows: Sequence[Shifted], max_tokens: float) -> Iterator[list[Shifted]]:
+def _forest_groups(rows: Sequence[Shifted], max_tokens: float, carry: bool) -> Iterator[list[Shifted]]:
     group: list[Shifted] = []
-    size = 0
+    size, limit = 0, max_tokens
     for row in in_prefix_order(rows):
         fresh = len(row.inputs) - (shared_length(group[-1].inputs, row.inputs) if group else 0)
-        # A row that is mostly shared stays with a prefix that is over the limit by itself, up to a point.
-        limit = max(max_tokens, 1.25 * len(group[0].inputs)) if group else math.inf
-        if size + fresh > limit:
+        if group and size + fresh > limit:
             yield group
-            group, size, fresh = [], 0, len(row.inputs)
+            fresh = len(row.inputs) - (_carriable(group[-1], [row]) if carry else 0)
+            group, size = [], 0
+        if not group:
+            # A prefix that is over the limit by itself is worth sharing with a few more rows.
+            limit = max_tokens if fresh <= max_tokens else 1.25 * fresh
         group.append(row)
         size += fresh
     if group:
         yield group
+
+
+def _carriable(before: Shifted, group: Sequence[Shifted]) -> int:
+    """How many tokens `group` can take over from a row: those it shares, up to the first that it reads."""
+    length = shared_length(before.inputs, group[0].inputs)
+    for row in group:
+        first_read = int(row.position[0])
+        if first_read < length and shared_length(before.inputs, row.inputs) > first_read:
+            length = first_read
+    return length
 
 
 def _padded_groups(rows: Sequence[Shifted], max_tokens: float) -> Iterator[list[Shifted]]:

@@ -1,4 +1,4 @@
-"""Which examples make each step: a pure function of the data's size, the seed and the step."""
+"""Which examples make each step: a pure function of the sets' sizes, the seed and the step."""
 
 import math
 from dataclasses import dataclass
@@ -11,26 +11,47 @@ from steelyard.batching.reads import Ints
 
 @dataclass(frozen=True)
 class Plan:
-    """An epoch visits each of `size` examples once; its last step may be short."""
+    """An epoch has as many examples as all sets together; its last step may be short.
 
-    size: int
+    Without `shares` it visits each example once. With them it draws from each set in proportion, and a set is
+    used up before any of its examples comes again.
+    """
+
+    sizes: tuple[int, ...]
     batch_size: int
     seed: int
     shuffle: bool
+    shares: tuple[float, ...] | None = None
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.size / self.batch_size)
+        return math.ceil(sum(self.sizes) / self.batch_size)
 
-    def indices(self, step: int) -> list[int]:
-        """The examples of a step. Steps count from 1."""
+    @property
+    def counts(self) -> list[int]:
+        """How many examples each set gives to an epoch."""
+        borders = np.cumsum([0, *(self.shares or self.sizes)])
+        return np.diff(np.round(borders / borders[-1] * sum(self.sizes)).astype(np.int64)).tolist()
+
+    def members(self, step: int) -> list[tuple[int, int]]:
+        """The set and the index of each example of a step. Steps count from 1."""
         epoch, within = divmod(step - 1, self.steps_per_epoch)
-        return _order(self, epoch)[within * self.batch_size : (within + 1) * self.batch_size].tolist()
+        chosen = _epoch(self, epoch)[within * self.batch_size : (within + 1) * self.batch_size]
+        return [(which, index) for which, index in chosen.tolist()]
+
+    def _order(self, size: int, *stream: int) -> Ints:
+        # numpy promises that RandomState's stream never changes, which it does not promise of Generator.
+        return np.random.RandomState([self.seed, *stream]).permutation(size) if self.shuffle else np.arange(size)
 
 
 @lru_cache(maxsize=1)
-def _order(plan: Plan, epoch: int) -> Ints:
-    if not plan.shuffle:
-        return np.arange(plan.size)
-    # numpy promises that RandomState's stream never changes, which it does not promise of Generator.
-    return np.random.RandomState([plan.seed, epoch]).permutation(plan.size)
+def _epoch(plan: Plan, epoch: int) -> Ints:
+    """`[examples, 2]`: sets and indices."""
+    members, moments = [], []
+    for which, (size, count) in enumerate(zip(plan.sizes, plan.counts, strict=True)):
+        first_pass, skipped = divmod(epoch * count, size)
+        passes = range(first_pass, first_pass + (skipped + count) // size + 1)
+        indices = np.concatenate([plan._order(size, which, number) for number in passes])
+        members.append(np.stack([np.full(count, which), indices[skipped : skipped + count]], axis=1))
+        moments.append((np.arange(count) + 0.5) / max(count, 1))  # spreads each set evenly over the epoch
+    return np.concatenate(members)[np.argsort(np.concatenate(moments), kind="stable")]

@@ -4,14 +4,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.example import Example
-
-Ints = NDArray[np.int64]
+Ints = NDArray[np.signedinteger[Any]]
 Floats = NDArray[np.float64]
+
+
+class Weighted(Protocol):
+    """An `Example`, or a view of a stored one."""
+
+    @property
+    def tokens(self) -> Any: ...
+    @property
+    def weights(self) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -26,12 +34,12 @@ class Shifted:
     full_length: int  # before the unread tail was left off
 
 
-def shift(example: Example, owner: int, *, keep_tail: bool = False) -> Shifted:
+def shift(example: Weighted, owner: int, *, keep_tail: bool = False) -> Shifted:
     """Pair each weighted token with the position before it.
 
     Tokens after the last read cannot affect a causal model's reads, so they are left off unless `keep_tail`.
     """
-    tokens = np.asarray(example.tokens, dtype=np.int64)
+    tokens = np.asarray(example.tokens, dtype=np.int32)
     weights = np.asarray(example.weights, dtype=np.float64)
     position = np.flatnonzero(weights[1:]).astype(np.int64)
     needed = position[-1] + 1 if len(position) else 0
@@ -58,7 +66,7 @@ class Reads:
         """`positions[i]` tells where the reads of `rows[i]` lie in the batch."""
         return cls(
             position=np.concatenate(positions),
-            target=np.concatenate([row.target for row in rows]),
+            target=np.concatenate([row.target for row in rows], dtype=np.int64),
             weight=np.concatenate([row.weight for row in rows]),
             owner=np.repeat([row.owner for row in rows], [len(row.target) for row in rows]),
         )

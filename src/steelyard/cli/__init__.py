@@ -11,6 +11,9 @@ from steelyard.notices import logger
 
 _COMMANDS = {
     "train": "Fine-tune a model.",
+    "inspect": "Show what a model would learn from some data, without loading its weights.",
+    "eval": "Evaluate a model, or compare two.",
+    "predict": "Write each row with the model's choice or class, and the probabilities.",
 }
 
 

@@ -1,20 +1,14 @@
-"""What each command does."""
+"""Reads each command's settings, and only then imports what does its work."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from steelyard.cli.flags import read_settings
+from steelyard.cli.options import EvalCommand, InspectCommand, PredictCommand, TrainCommand
 from steelyard.cli.process import prepare_process
 from steelyard.errors import SteelyardError
-from steelyard.settings import PathText, TrainSettings, part_of
-
-
-class TrainCommand(TrainSettings):
-    """What to train."""
-
-    model: PathText
-    """A hub name, or the folder of a model or an adapter."""
-    data: PathText
-    """The training data."""
+from steelyard.settings.base import part_of
+from steelyard.settings.groups import TrainSettings
 
 
 def run_train(arguments: Sequence[str], summary: str) -> None:
@@ -26,10 +20,38 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     from steelyard.training.run import Run
 
     config, tokenizer = load_description(command.model, command)
-    run = Run(command.model, config, tokenizer, command.data, part_of(command, TrainSettings))
+    run = Run(command.model, config, tokenizer, command.data, command.evals, part_of(command, TrainSettings))
     result = run.train(load_weights(command.model, command))
-    last = result.history[-1]
-    print(
-        f"Trained {last['step']:,} steps in {last['elapsed']:,.0f} s; the last loss was {last['loss']:.4f}."
-    )
+    last = result.metrics
+    print(f"Trained {last['step']:,} steps in {last['elapsed']:,.0f} s; the last loss was {last['loss']:.4f}.")
+    if result.best_step is not None:
+        print(f"The best model was that of step {result.best_step:,}.")
     print(f"The {'model and the metrics are' if command.save_model else 'metrics are'} in {result.out}.")
+
+
+def run_inspect(arguments: Sequence[str], summary: str) -> None:
+    command = read_settings(InspectCommand, arguments, "inspect", summary)
+    prepare_process()
+    from steelyard.cli.inspecting import inspect
+
+    inspect(command)
+
+
+def run_eval(arguments: Sequence[str], summary: str) -> None:
+    command = read_settings(EvalCommand, arguments, "eval", summary)
+    if not command.evals and command.data is None:
+        raise SteelyardError("There is nothing to evaluate. Add a set, as in --eval val=val.jsonl.")
+    prepare_process()
+    from steelyard.cli.evaluating import evaluate
+
+    evaluate(command)
+
+
+def run_predict(arguments: Sequence[str], summary: str) -> None:
+    command = read_settings(PredictCommand, arguments, "predict", summary)
+    if command.out and Path(command.out).exists():
+        raise SteelyardError(f"out: {command.out} exists. Name a new file.")
+    prepare_process()
+    from steelyard.cli.evaluating import predict
+
+    predict(command)

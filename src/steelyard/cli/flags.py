@@ -1,20 +1,25 @@
 """A command's settings from its YAML file and its flags, which are made from the same fields."""
 
 import argparse
+import re
 from collections.abc import Sequence
+from glob import glob
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from steelyard.cli.options import TrainCommand
 from steelyard.errors import SteelyardError, did_you_mean
-from steelyard.settings import AnySettings, Settings, parse
+from steelyard.settings.base import AnySettings, Settings, parse
 from steelyard.training.config_file import read_config
 
+_REPEATABLE = ("model", "data", "evals", "shares", "weight_rules")
+_ALIASES = {"as_json": "--json", "evals": "--eval", "shares": "--share", "weight_rules": "--weight-rule"}
+_ESCAPED = ("prompt", "completion", "separator")
 
-def read_settings(
-    kind: type[AnySettings], arguments: Sequence[str], command: str, summary: str
-) -> AnySettings:
+
+def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: str, summary: str) -> AnySettings:
     """Flags override the file."""
     parser = argparse.ArgumentParser(
         prog=f"steelyard {command}",
@@ -23,9 +28,7 @@ def read_settings(
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    parser.add_argument(
-        "file", nargs="?", default=None, help="settings in YAML, named as the flags with _ for -"
-    )
+    parser.add_argument("file", nargs="?", default=None, help="settings in YAML, named as the flags with _ for -")
     _add_flags(parser, kind)
     parsed, unknown = parser.parse_known_args([_dashed(argument) for argument in arguments])
     if unknown:
@@ -35,9 +38,22 @@ def read_settings(
     flags = vars(parsed)
     file = flags.pop("file")
     values, places = read_config(Path(file)) if file else ({}, {})
-    for name in ("model", "data"):
+    flags = {name: _from_flag(name, value) for name, value in flags.items()}
+    for name in ("model", "data", "evals", "chat_template", "shots_data"):
         if name in values:
             values[name] = _beside(values[name], Path(file).parent)
+    # A run's config serves the other commands too: they pass over the settings that only training has.
+    values = {
+        name: value
+        for name, value in values.items()
+        if name in kind.model_fields or name not in TrainCommand.model_fields
+    }
+    if command != "train":
+        values.pop("out", None)
+    if command == "eval" and "data" in flags and "evals" not in flags:
+        values.pop("evals", None)
+    elif command == "eval" and "data" in flags:
+        raise SteelyardError("Give the sets either with --eval or with --data.")
     return parse(kind, values | flags, {name: place for name, place in places.items() if name not in flags})
 
 
@@ -48,7 +64,9 @@ def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
         if own := [name for name in vars(owner).get("__annotations__", {}) if name in remaining]:
             group = parser.add_argument_group((owner.__doc__ or "").rstrip("."))
             for name in own:
-                group.add_argument(_flag(name), dest=name, **_options(remaining.pop(name)))
+                flags = [_ALIASES[name], _flag(name)] if name in _ALIASES else [_flag(name)]
+                repeat = {"action": "append"} if name in _REPEATABLE else {}
+                group.add_argument(*flags, dest=name, **_options(remaining.pop(name)), **repeat)
 
 
 def _options(field: FieldInfo) -> dict[str, Any]:
@@ -59,6 +77,12 @@ def _options(field: FieldInfo) -> dict[str, Any]:
         text += f" [{field.default}]"
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     return {"help": text, "metavar": "|".join(choices) or "X"}
+
+
+def _from_flag(name: str, value: Any) -> Any:
+    if name in _ESCAPED:  # a line break is hard to type in a shell
+        return re.sub(r"\\[nt\\]", lambda match: {"n": "\n", "t": "\t"}.get(match.group()[1], "\\"), value)
+    return value[0] if name in _REPEATABLE and len(value) == 1 else value
 
 
 def _flag(name: str) -> str:
@@ -73,6 +97,11 @@ def _dashed(argument: str) -> str:
 
 def _beside(value: Any, folder: Path) -> Any:
     """A path in a file of settings may be relative to that file, if the working folder does not have it."""
-    if isinstance(value, str) and not Path(value).exists() and (folder / value).exists():
+    if isinstance(value, dict):
+        keys = ("data", "shots_data", "chat_template") if "data" in value else value
+        return {key: _beside(item, folder) if key in keys else item for key, item in value.items()}
+    if isinstance(value, list):
+        return [_beside(item, folder) for item in value]
+    if isinstance(value, str) and len(value) < 256 and not glob(value) and glob(str(folder / value)):  # noqa: PTH207
         return str(folder / value)
     return value

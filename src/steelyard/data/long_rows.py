@@ -1,5 +1,6 @@
 """What happens to a row that is longer than the limit."""
 
+from dataclasses import replace
 from typing import Any
 
 from steelyard.data.rows import RowError
@@ -7,6 +8,12 @@ from steelyard.data.tokenising import Tokenised
 from steelyard.errors import SteelyardError
 from steelyard.notices import notice
 
+OUTCOMES = {
+    "cut_prompt": "cut at the start of the prompt",
+    "cut_end": "cut at the end",
+    "split": "split into parts",
+    "drop": "dropped",
+}
 _NO_LIMIT = 10**8  # tokenizers without a limit claim a huge one
 
 
@@ -30,28 +37,30 @@ def length_limit(max_length: int | None, tokenizer: Any, config: Any) -> int | N
 def fit(row: Tokenised, limit: int, policy: str, bos: int | None) -> tuple[list[Tokenised], str]:
     """The parts that a long row becomes, and the policy that made them. Each part keeps the row's BOS."""
     if policy == "error":
-        raise RowError(
-            f"it has {len(row.tokens):,} tokens. Raise max_length ({limit:,}), or change long_rows."
-        )
+        raise RowError(f"it has {len(row.tokens):,} tokens. Raise max_length ({limit:,}), or change long_rows.")
     if policy == "drop":
         return [], policy
     weighted = [index for index, weight in enumerate(row.weights) if weight]
-    if policy == "cut_end" or not weighted:
-        return [Tokenised(row.tokens[:limit], row.weights[:limit])], "cut_end"
+    beginning = replace(row, tokens=row.tokens[:limit], weights=row.weights[:limit])
+    if policy == "cut_end" or not weighted or weighted[-1] < limit:
+        return [beginning], "cut_end"
     kept = int(row.tokens[0] == bos)
     room, end = limit - kept, weighted[-1] + 1
 
     def part(start: int, first_target: int, stop: int) -> Tokenised:
         context = [0.0] * (kept + first_target - start)
-        return Tokenised(row.tokens[:kept] + row.tokens[start:stop], context + row.weights[first_target:stop])
+        tokens, weights = row.tokens[:kept] + row.tokens[start:stop], context + row.weights[first_target:stop]
+        answer = row.answer_start
+        answer = answer - start + kept if answer is not None and first_target <= answer < stop else None
+        return Tokenised(tokens, weights, answer, row.end_tokens)
 
-    if end <= limit:
-        return [Tokenised(row.tokens[:limit], row.weights[:limit])], "cut_end"
-    if policy != "split" and end - weighted[0] < room:
-        return [part(end - room, weighted[0], end)], "cut_prompt"
+    # A weighted prompt gives way only where the user asked for it to be cut.
+    first = row.answer_start if policy == "cut_prompt" and row.answer_start else weighted[0]
+    if policy != "split" and end - first < room:
+        return [part(end - room, max(weighted[0], end - room + 1), end)], "cut_prompt"
     if policy == "cut_prompt":
         raise RowError(
-            f"its weighted tokens span {end - weighted[0]:,}, which leaves no prompt within max_length "
+            f"its weighted tokens span {end - first:,}, which leaves no prompt within max_length "
             f"({limit:,}). Raise that, or set long_rows to split."
         )
     # Each later part repeats a little as context, so that no target is lost to being a part's first token.

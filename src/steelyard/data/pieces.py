@@ -1,11 +1,12 @@
 """Text in weighted pieces, and how weights combine."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from steelyard.data.rows import RowError, as_text, as_weight, shown
-from steelyard.errors import did_you_mean
+from steelyard.data.rows import RowError, as_list, as_text, as_weight, near_miss, shown
+from steelyard.example import Example
 
 
 class Piece(NamedTuple):
@@ -22,7 +23,7 @@ class Draft:
     pieces: list[Piece]
     chat: bool = False  # then the text holds its own special tokens
     rejected: bool = False  # the whole answer was negated
-    meta: dict[str, Any] = field(default_factory=dict)
+    given: Example | None = None  # instead of pieces, where the user has tokenised the row
 
     @property
     def text(self) -> str:
@@ -41,9 +42,8 @@ class Draft:
 
 def parse_pieces(value: Any, name: str) -> list[Piece]:
     """Pieces from `{"text", "weight"}` objects, `[text, weight]` pairs or strings. The default weight is 1."""
-    if not isinstance(value, list | tuple):
-        raise RowError(f'{name} is {shown(value)}. Give a list such as [{{"text": "...", "weight": 1}}].')
-    return [_parse_piece(item, f"{name}[{index}]") for index, item in enumerate(value)]
+    items = as_list(value, name, '[{"text": "...", "weight": 1}]')
+    return [_parse_piece(item, f"{name}[{index}]") for index, item in enumerate(items)]
 
 
 def _parse_piece(item: Any, name: str) -> Piece:
@@ -54,38 +54,51 @@ def _parse_piece(item: Any, name: str) -> Piece:
     elif not isinstance(item, Mapping):
         raise RowError(f'{name} is {shown(item)}. Give an object such as {{"text": "...", "weight": 1}}.')
     if item.get("type") not in (None, "text"):
-        raise RowError(
-            f"{name} has the type {shown(item['type'])}. Only text can be trained; remove the part."
-        )
-    for key, value in item.items():
-        if (
-            key not in ("text", "weight")
-            and value is not None
-            and (hint := did_you_mean(str(key).lower(), ("text", "weight")))
-        ):
-            raise RowError(f"{name} has the unknown field {shown(key)}.{hint}")
+        raise RowError(f"{name} has the type {shown(item['type'])}. Only text can be trained; remove the part.")
+    for key in item.keys() - {"text", "weight", "type"}:
+        if item[key] is not None and (meant := near_miss(key, ("text", "weight"))):
+            raise RowError(f"{name} has the unknown field {shown(key)}. Did you mean {meant!r}?")
     return Piece(as_text(item.get("text"), f"{name}.text"), as_weight(item.get("weight"), f"{name}.weight"))
 
 
 def scaled(pieces: Sequence[Piece], factor: float) -> list[Piece]:
-    """Applies the weight of a row or a message.
+    """Applies the weight of a row or a message. A prompt is never negated."""
+    if factor == 1:
+        return list(pieces)
+    weights = [0.0 if factor < 0 and piece.role == "prompt" else piece.weight for piece in pieces]
+    return [Piece(p.text, w, p.role) for p, w in zip(pieces, scaled_weights(weights, factor), strict=True)]
 
-    A negative factor never makes anything positive: where spans are already marked negative, they stay so
-    and the rest becomes context.
-    """
-    if factor >= 0:
-        return [piece._replace(weight=piece.weight * factor) for piece in pieces]
-    marked = any(piece.weight < 0 for piece in pieces)
 
-    def negated(piece: Piece) -> float:
-        if piece.role == "prompt":
-            return 0.0
-        return (min(piece.weight, 0.0) * -factor if marked else piece.weight * factor) or 0.0
-
-    return [piece._replace(weight=negated(piece)) for piece in pieces]
+def scaled_weights(weights: Sequence[float], factor: float) -> list[float]:
+    """A negative factor never makes anything positive: where spans are already marked negative, they stay
+    so and the rest becomes context."""
+    if factor < 0 and min(weights, default=0) < 0:
+        weights, factor = [min(weight, 0.0) for weight in weights], -factor
+    products = [weight * factor or 0.0 for weight in weights]
+    if not all(map(math.isfinite, products)):
+        raise RowError("its weights overflow when multiplied. Use smaller ones; only their ratios matter.")
+    return products
 
 
 def end_weight(pieces: Sequence[Piece]) -> float:
     """The weight of an end marker after `pieces`: stopping after bad text is not itself bad."""
     last = next((piece for piece in reversed(pieces) if piece.text.strip()), None)
     return max(last.weight, 0.0) if last else 0.0
+
+
+def with_ends_settled(pieces: Sequence[Piece]) -> list[Piece]:
+    """Gives each end marker its weight, once those of the text are final."""
+    settled: list[Piece] = []
+    for piece in pieces:
+        settled.append(piece._replace(weight=end_weight(settled)) if piece.role == "end" else piece)
+    return settled
+
+
+def part_of_text(pieces: Sequence[Piece], start: int, stop: int) -> list[Piece]:
+    """The pieces of `text[start:stop]`."""
+    parts, offset = [], 0
+    for piece in pieces:
+        if text := piece.text[max(start - offset, 0) : max(stop - offset, 0)]:
+            parts.append(piece._replace(text=text))
+        offset += len(piece.text)
+    return parts

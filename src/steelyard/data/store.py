@@ -1,8 +1,9 @@
 """Examples in flat arrays, in memory or mapped from disk."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,10 @@ INDEX = np.dtype(
         ("start", "<i8"),
         ("length", "<i4"),
         ("row", "<i8"),  # counted from 0; a row may make several examples
+        ("digest", "<u8"),  # of the tokens
+        ("prompt", "<u8"),  # a digest of the prompt's text, or 0
+        ("answer_start", "<i4"),  # -1 where no answer begins in the example
+        ("rejected", "?"),  # whether its whole answer was negated
         ("positive", "<i4"),  # tokens
         ("negative", "<i4"),
         ("top_weight", "<f8"),  # the largest |w|
@@ -48,6 +53,7 @@ class Examples(Sequence[Example]):
     ) -> None:
         self._index, self._tokens, self._weights = index, tokens, weights
         self._records, self._tally = records, tally
+        self._decode: Callable[[int], str] | None = None  # for notebooks
 
     def __len__(self) -> int:
         return len(self._index)
@@ -61,7 +67,11 @@ class Examples(Sequence[Example]):
             return select(self, key)
         entry = self._index[key]
         span = slice(entry["start"], entry["start"] + entry["length"])
-        return Example(self._tokens[span], self._weights[span], meta=dict(self._records[entry["row"]][1]))  # type: ignore[arg-type]
+        meta = dict(self._records[entry["row"]][1])
+        example = Example(self._tokens[span].tolist(), self._weights[span].tolist(), meta=meta)
+        if self._decode:
+            vars(example)["_decode"] = self._decode
+        return example
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
@@ -80,15 +90,23 @@ class Examples(Sequence[Example]):
     def __repr__(self) -> str:
         return f"<{len(self):,} examples, {self._index['length'].sum():,} tokens>"
 
+    def _repr_html_(self) -> str:
+        return f"<p>{repr(self)[1:-1]}</p>" + "".join(example._repr_html_() for example in self[:5])
+
 
 # The rest of the package goes through these, which keeps them off the surface that users see.
 
 
 def select(examples: Examples, chosen: Any) -> Examples:
     """Some of the examples, by a slice, a mask or indices, without copying tokens."""
-    return Examples(
-        examples._index[chosen], examples._tokens, examples._weights, examples._records, examples._tally
-    )
+    selection = copy.copy(examples)
+    selection._index = examples._index[chosen]
+    return selection
+
+
+def decoded_by(examples: Examples, tokenizer: Any) -> Examples:
+    examples._decode = tokenizer.decode
+    return examples
 
 
 def index_of(examples: Examples) -> NDArray[Any]:
@@ -99,35 +117,20 @@ def tally_of(examples: Examples) -> Tally:
     return examples._tally
 
 
+class View(NamedTuple):
+    tokens: NDArray[np.int32]
+    weights: NDArray[np.float64]
+
+
+def view_of(examples: Examples, position: int) -> View:
+    """An example's tokens and weights, without a copy."""
+    start, length = examples._index["start"][position], examples._index["length"][position]
+    return View(examples._tokens[start : start + length], examples._weights[start : start + length])
+
+
+def meta_of(examples: Examples, position: int) -> dict[str, Any]:
+    return examples._records[examples._index[position]["row"]][1]
+
+
 def place_of(examples: Examples, position: int) -> str:
     return examples._records[examples._index[position]["row"]][0]
-
-
-class Builder:
-    """Gathers examples in memory."""
-
-    def __init__(self) -> None:
-        self._index, self._tokens, self._weights = bytearray(), bytearray(), bytearray()
-        self._records: list[tuple[str, dict[str, Any]]] = []
-        self._size = 0
-
-    def add_row(self, place: str, meta: dict[str, Any]) -> None:
-        self._records.append((place, meta))
-
-    def add_example(self, tokens: list[int], weights: list[float], stop_tokens: Sequence[int]) -> None:
-        """An example of the row that was added last."""
-        ids, values = np.array(tokens, dtype="<i4"), np.array(weights, dtype="<f8")
-        values[:1] = 0
-        positive = values > 0
-        stops = any((positive & (ids == token)).any() for token in stop_tokens)
-        counts = np.count_nonzero(positive), np.count_nonzero(values < 0)
-        entry = (self._size, len(ids), len(self._records) - 1, *counts, np.abs(values).max(initial=0), stops)
-        self._index += np.array(entry, dtype=INDEX).tobytes()
-        self._tokens += ids.tobytes()
-        self._weights += values.tobytes()
-        self._size += len(ids)
-
-    def finish(self, tally: Tally) -> Examples:
-        arrays = (self._index, INDEX), (self._tokens, "<i4"), (self._weights, "<f8")
-        index, tokens, weights = (np.frombuffer(*pair) for pair in arrays)
-        return Examples(index, tokens, weights, self._records, tally)

@@ -7,7 +7,7 @@ from typing import Any
 from transformers.pytorch_utils import Conv1D
 
 from steelyard.errors import SteelyardError, did_you_mean, first_line
-from steelyard.settings import ModelSettings
+from steelyard.settings.groups import ModelSettings
 
 
 def has_adapter(model: Any) -> bool:

@@ -44,10 +44,7 @@ def is_plain_linear(head: nn.Module) -> bool:
     """Whether calling `head` does nothing but multiply by its weight and add its bias."""
     hooks = (head._forward_hooks, head._forward_pre_hooks, head._backward_hooks, head._backward_pre_hooks)
     return (
-        type(head) is nn.Linear
-        and type(head.weight) is nn.Parameter
-        and "forward" not in vars(head)
-        and not any(hooks)
+        type(head) is nn.Linear and type(head.weight) is nn.Parameter and "forward" not in vars(head) and not any(hooks)
     )
 
 

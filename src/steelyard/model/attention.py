@@ -5,6 +5,7 @@ function. Ours returns a `ForestMask`, which is no tensor: code that tries to us
 instead of letting rows see each other.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -25,20 +26,36 @@ _NAME = "steelyard_forest"
 # Small blocks waste less on masked pairs; an accelerator would rather have few kernels to launch.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 1024
 _CHECKPOINT_ATTRIBUTES = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers', torch's
-_current_forest: ContextVar[Forest] = ContextVar("forest")
+_current: ContextVar[tuple[Forest, "Carried"]] = ContextVar("forest")
+# For each call of attention, in order, the keys and values that one forest leaves to the next.
+Carried = deque[tuple[Tensor, Tensor]]
 
 
 class ForestMask:
     """Who sees whom in one kind of layer. `local_rule` is the model's own rule for a window or a chunk."""
 
     def __init__(
-        self, forest: Forest, device: torch.device, window: int | None, local_rule: Callable[..., Tensor]
+        self,
+        forest: Forest,
+        carried: Carried,
+        device: torch.device,
+        window: int | None,
+        local_rule: Callable[..., Tensor],
     ) -> None:
         self.forest, self.device, self.window, self.local_rule = forest, device, window, local_rule
-        self.blocks = attention_blocks(
-            forest, _CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK, window
-        )
+        self.blocks = attention_blocks(forest, _CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK, window)
+        self._carried = carried
         self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
+
+    def with_carried(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Puts this layer's carried keys and values in front, and leaves those that the next forest needs."""
+        if self.forest.carried:
+            old_key, old_value = self._carried.popleft()
+            key, value = torch.cat([old_key, key], dim=2), torch.cat([old_value, value], dim=2)
+        if len(self.forest.kept):
+            kept = to_device(self.forest.kept, key.device)
+            self._carried.append((key.index_select(2, kept), value.index_select(2, kept)))
+        return key, value
 
     def split_queries(self, query: Tensor) -> tuple[Tensor, ...]:
         """`[1, heads, nodes, width]`, cut along the nodes into the blocks' queries."""
@@ -47,7 +64,7 @@ class ForestMask:
     def split_keys(self, key: Tensor) -> tuple[Tensor, ...]:
         """The same for keys or values. One gather and one split keep the backward pass linear."""
         sizes = [len(block.keys) for block in self.blocks]
-        if sum(sizes) > key.shape[2]:
+        if self.forest.carried or sum(sizes) > key.shape[2]:
             key = key.index_select(2, self._gathered_keys.to(key.device))
         return key.split(sizes, dim=2)
 
@@ -70,14 +87,14 @@ class ForestMask:
 
 
 @contextmanager
-def forest_attention(model: nn.Module, forest: Forest) -> Iterator[None]:
+def forest_attention(model: nn.Module, forest: Forest, carried: Carried) -> Iterator[None]:
     """Inside, `model` reads its one row as `forest`. Afterwards it is as it was."""
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _make_mask)
     held = (vars(module).get("config") for module in model.modules())
     configs = list({id(config): config for config in held if isinstance(config, PreTrainedConfig)}.values())
     with ExitStack() as stack:
-        stack.callback(_current_forest.reset, _current_forest.set(forest))
+        stack.callback(_current.reset, _current.set((forest, carried)))
         stack.enter_context(_switched(configs))
         # A checkpointed layer runs again during the backward pass, when this context is long closed.
         for attributes in map(vars, model.modules()):
@@ -115,7 +132,7 @@ def _checkpoint_switched(
 def _make_mask(
     *, mask_function: Callable[..., Tensor], device: torch.device, local_size: int | None = None, **_: Any
 ) -> ForestMask:
-    return ForestMask(_current_forest.get(), torch.device(device), local_size, mask_function)
+    return ForestMask(*_current.get(), torch.device(device), local_size, mask_function)
 
 
 def _attend(
@@ -134,6 +151,7 @@ def _attend(
         raise NotImplementedError("its attention makes a mask of its own")
     if any(extras.get(name) is not None for name in ("s_aux", "position_bias")):
         raise NotImplementedError("its attention has sinks or a position bias")
+    key, value = mask.with_carried(key, value)
     device, output_dtype = query.device.type, value.dtype
     # A CPU's half-precision attention is slower than its fp32 one, by far in the backward pass.
     dtype = torch.promote_types(output_dtype, torch.float32) if device == "cpu" else output_dtype
@@ -150,13 +168,7 @@ def _attend(
 
 
 def _attend_block(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor | None,
-    scale: float,
-    dropout: float,
-    softcap: float | None,
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float, dropout: float, softcap: float | None
 ) -> Tensor:
     groups = query.shape[1] // key.shape[1]
     # Accelerators' fast kernels take grouped heads only in some cases, and fall back to the slowest one.

@@ -1,6 +1,6 @@
 """Runs a model's own forward pass on a batch, with the head's work taken over."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from steelyard.batching.layouts import Batch
-from steelyard.batching.micro_batches import Packing
+from steelyard.batching.micro_batches import Packing, micro_batches
+from steelyard.batching.reads import Shifted
 from steelyard.model import anatomy
-from steelyard.model.attention import forest_attention
+from steelyard.model.attention import Carried, forest_attention
 from steelyard.model.devices import input_device, to_device
 from steelyard.model.head import HeadOutput, LogitTransform, SlotLoss, any_head, linear_head
 
@@ -36,7 +37,9 @@ class Readout(NamedTuple):
     auxiliary_loss: Tensor | None  # times the model's own coefficient
 
 
-def read(model: nn.Module, batch: Batch, route: Route, slot_loss: SlotLoss | None = None) -> Readout:
+def read(
+    model: nn.Module, batch: Batch, route: Route, slot_loss: SlotLoss | None = None, carried: Carried | None = None
+) -> Readout:
     """The log-odds of a batch's reads and, if `slot_loss` is given, its sum over the batch's slots."""
     inner, device = anatomy.unwrap(model), input_device(model)
     head = anatomy.head_of(model)
@@ -45,8 +48,8 @@ def read(model: nn.Module, batch: Batch, route: Route, slot_loss: SlotLoss | Non
     inputs = {"input_ids": batch.tokens, "attention_mask": batch.mask}
     with ExitStack() as stack:
         if batch.forest is not None:
-            inputs["position_ids"] = batch.forest.depth[None]
-            stack.enter_context(forest_attention(inner, batch.forest))
+            inputs["position_ids"] = batch.forest.depth[None, batch.forest.carried :]
+            stack.enter_context(forest_attention(inner, batch.forest, Carried() if carried is None else carried))
         takeover = _Takeover(batch, route, slot_loss)
         if head is not None and route.head != "dense":
             stack.enter_context(takeover.holding_back(head))
@@ -56,6 +59,15 @@ def read(model: nn.Module, batch: Batch, route: Route, slot_loss: SlotLoss | Non
         caller = inner if "_orig_mod" in model._modules else model  # hooks would only break a compiled graph
         tensors = {name: to_device(array, device) for name, array in inputs.items()}
         return Readout(*caller(**tensors, use_cache=False, return_dict=True))
+
+
+def read_rows(
+    model: nn.Module, rows: Sequence[Shifted], route: Route, max_tokens: float
+) -> Iterator[tuple[Batch, Readout]]:
+    """Reads any number of rows. Without gradients, a prefix is computed once however many batches share it."""
+    carried = Carried()
+    for batch in micro_batches(rows, route.packing, max_tokens, carry=not torch.is_grad_enabled()):
+        yield batch, read(model, batch, route, carried=carried)
 
 
 class _Takeover:

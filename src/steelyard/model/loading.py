@@ -12,7 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from steelyard.errors import SteelyardError, first_line
 from steelyard.model.adapters import adapter_base, add_lora, load_adapter
 from steelyard.model.devices import HALF_DTYPES, default_device, resolve_precision
-from steelyard.settings import ModelSettings, parse
+from steelyard.settings.base import parse
+from steelyard.settings.groups import ModelSettings
 
 
 def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:
@@ -44,11 +45,13 @@ def load_description(name: str, settings: ModelSettings) -> tuple[Any, Any]:
     return config, tokenizer
 
 
-def load_weights(name: str, settings: ModelSettings) -> Any:
+def load_weights(name: str, settings: ModelSettings, *, to_evaluate: bool = False) -> Any:
     """The model as it was saved, with no new adapter."""
     device, base = default_device(), adapter_base(name)
     precision = resolve_precision(settings.precision, device)
     dtype = HALF_DTYPES.get(precision, torch.float32) if settings.lora or base else torch.float32
+    if to_evaluate:
+        dtype = torch.float32 if device.type == "cpu" else HALF_DTYPES.get(precision, torch.float32)
     with _explained(base or name):
         model = AutoModelForCausalLM.from_pretrained(
             base or name, dtype=dtype, trust_remote_code=settings.trust_remote_code

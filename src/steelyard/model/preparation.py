@@ -1,5 +1,6 @@
 """Readies a model for training, and saves it afterwards."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,9 +61,12 @@ def stop_on(model: nn.Module, tokenizer: Any, stop_tokens: Sequence[int]) -> Non
         )
 
 
-def save(model: Any, tokenizer: Any, folder: Path) -> None:
+def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None) -> None:
     """Writes a model or an adapter as plain transformers or PEFT load it."""
     model.save_pretrained(folder)
+    if chat_template is not None:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
     if has_adapter(model) and (generation := anatomy.transformer_of(model).generation_config):
         generation.save_pretrained(folder)

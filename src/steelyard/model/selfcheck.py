@@ -1,5 +1,6 @@
 """Chooses a model's shortcuts by holding each against the model's own forward pass."""
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from weakref import WeakKeyDictionary
@@ -8,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from steelyard.batching.layouts import Batch
 from steelyard.batching.micro_batches import Layout, Packing, micro_batches
 from steelyard.batching.reads import Shifted, shift
 from steelyard.errors import SteelyardError, first_line
 from steelyard.example import Example
 from steelyard.model import anatomy
 from steelyard.model.devices import input_device
-from steelyard.model.forward import Route, read
+from steelyard.model.forward import Route, read, read_rows
 from steelyard.model.head import LogitTransform
 from steelyard.notices import notice_once
 
@@ -69,12 +69,10 @@ class _Probe:
 
         vocabulary = min(anatomy.text_config(model).vocab_size, 1000)
         a, b, c, d = np.random.RandomState(0).randint(vocabulary // 4, vocabulary, size=(4, 4)).tolist()
-        self.tokens = [a + b, a + c[:3], [vocabulary - 1, *d]]
+        self.tokens = [a + b, a + c[:3], [vocabulary - 1, *d, *a[:2]]]
         own = self._own_logits(self.tokens[0])
         if own is None:
-            raise SteelyardError(
-                f"{self.name} gives no logits. Load the model with sy.load or AutoModelForCausalLM."
-            )
+            raise SteelyardError(f"{self.name} gives no logits. Load the model with sy.load or AutoModelForCausalLM.")
         self.logits = own
         self.expected = self._log_odds(Route(Packing("single", keep_tail=True)))
 
@@ -93,7 +91,7 @@ class _Probe:
 
         keep_tail = bool(anatomy.auxiliary_coefficient(self.model))
         stable_length = anatomy.stable_rope_length(self.model)
-        keep_tail |= np.isfinite(stable_length).item()
+        keep_tail |= math.isfinite(stable_length)
 
         def laid(layout: Layout) -> Route:
             return replace(route, packing=Packing(layout, stable_length, keep_tail))
@@ -138,6 +136,7 @@ class _Probe:
 
     def _check_forest(self, route: Route) -> None:
         self._compare(route, "packing changes its results")
+        self._compare(route, "a prefix cannot be carried between its batches", max_tokens=1)
         # Rounding in half precision can hide a leak or a wrong position, so look for each by itself.
         (batch,) = micro_batches(self._rows(route), route.packing)
         assert batch.forest is not None
@@ -152,26 +151,25 @@ class _Probe:
         if moved[elsewhere].abs().mean() > 0.05 * moved[~elsewhere].abs().mean():
             raise NotImplementedError("packed rows affect each other")
 
-    def _compare(self, route: Route, complaint: str) -> None:
-        error = (self._log_odds(route) - self.expected).abs().mean()
+    def _compare(self, route: Route, complaint: str, max_tokens: float = math.inf) -> None:
+        error = (self._log_odds(route, max_tokens) - self.expected).abs().mean()
         if not error <= self.tolerance * (self.expected.abs().mean() + self.logits.abs().amax()):
             raise NotImplementedError(complaint)
 
     def _rows(self, route: Route) -> list[Shifted]:
-        examples = (Example(tokens, [0.0] + [1.0] * (len(tokens) - 1)) for tokens in self.tokens)
+        # The first two rows read nothing in the start that they share, so that it can be carried.
+        examples = (Example(tokens, [0.0] * 3 + [1.0] * (len(tokens) - 3)) for tokens in self.tokens)
         return [shift(example, i, keep_tail=route.packing.keep_tail) for i, example in enumerate(examples)]
 
-    def _log_odds(self, route: Route) -> Tensor:
-        batches: list[Batch] = list(micro_batches(self._rows(route), route.packing))
-        values = torch.cat([read(self.model, batch, route).log_odds for batch in batches])
-        order = np.concatenate([batch.reads.owner for batch in batches]).argsort(kind="stable")
+    def _log_odds(self, route: Route, max_tokens: float = math.inf) -> Tensor:
+        results = list(read_rows(self.model, self._rows(route), route, max_tokens))
+        values = torch.cat([readout.log_odds for _, readout in results])
+        order = np.concatenate([batch.reads.owner for batch, _ in results]).argsort(kind="stable")
         return values[torch.as_tensor(order, device=values.device)]
 
     def _own_logits(self, tokens: list[int]) -> Tensor | None:
         ids = torch.tensor([tokens], device=self.device)
-        output = self.model(
-            input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True
-        )
+        output = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True)
         logits = getattr(output, "logits", None)
         return logits[0] if isinstance(logits, Tensor) and logits.ndim == 3 else None
 

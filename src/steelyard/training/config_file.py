@@ -35,7 +35,5 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         places[key.value] = place
     values.pop("versions", None)
     if (found := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise SteelyardError(
-            f"{path} has format {found}, and this Steelyard reads {FORMAT_VERSION}. Upgrade it."
-        )
+        raise SteelyardError(f"{path} has format {found}, and this Steelyard reads {FORMAT_VERSION}. Upgrade it.")
     return {str(name): value for name, value in values.items()}, places

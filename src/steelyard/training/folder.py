@@ -1,7 +1,5 @@
 """A run's folder: what it holds, and that no other run is lost to it."""
 
-import json
-import math
 import platform
 import shutil
 from collections.abc import Iterator, Mapping
@@ -14,9 +12,10 @@ import yaml
 
 import steelyard
 from steelyard.errors import SteelyardError
+from steelyard.json_lines import json_line
 
 FORMAT_VERSION = 1
-_ENTRIES = ("config.yaml", "metrics.jsonl", "model", "evals", "checkpoints", "report.html")
+_ENTRIES = ("config.yaml", "metrics.jsonl", "model", "best", "evals", "checkpoints", "report.html")
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft")
 
 
@@ -50,10 +49,8 @@ class RunFolder:
             (self.path / "config.yaml").write_text(text, encoding="utf-8")
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        """Appends a line to `metrics.jsonl`. JSON has no infinity and no NaN, so they become null."""
-        line = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
         with self.writing(), (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
+            file.write(json_line(metrics))
 
     @contextmanager
     def whole(self, name: str) -> Iterator[Path]:

@@ -3,31 +3,36 @@
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
-from steelyard.batching.plan import Plan
-from steelyard.data.encoding import examples_of
-from steelyard.data.store import Examples, index_of, place_of, select, tally_of
-from steelyard.errors import SteelyardError, counted
+from steelyard.data.chat.rendering import template_text
+from steelyard.data.sets import paths_in, recorded
+from steelyard.data.store import tally_of
+from steelyard.errors import SteelyardError
+from steelyard.evals.running import Outcome, write_rows
+from steelyard.example import Example
 from steelyard.model import anatomy, preparation
 from steelyard.model.adapters import add_lora, has_adapter
 from steelyard.model.devices import input_device, resolve_precision
 from steelyard.model.limits import micro_batch_tokens
 from steelyard.notices import notice
-from steelyard.report.progress import progress_bar
-from steelyard.settings import DataSettings, TrainSettings, parse, part_of
+from steelyard.progress import progress_bar, show
+from steelyard.report.summary import short_form
+from steelyard.settings.base import parse
+from steelyard.settings.groups import TrainSettings
 from steelyard.training.folder import RunFolder
+from steelyard.training.material import Material, encode_sets
 from steelyard.training.schedule import learning_rate
-from steelyard.training.step import Stepper
+from steelyard.training.step import Stepper, StepResult
+from steelyard.training.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -37,43 +42,50 @@ class TrainResult:
     Attributes:
         model: The trained model: the one given, or the PEFT model around it if `lora` was set.
         history: The lines of `metrics.jsonl`.
+        metrics: The last of them, which holds the final evaluations.
+        best_step: The step with the best `best_metric`, where one is watched.
         out: The run's folder, if it has one.
     """
 
     model: Any = field(repr=False)
     history: list[dict[str, Any]] = field(repr=False)
+    metrics: dict[str, Any]
+    best_step: int | None
     out: Path | None
 
 
-def train(model: Any, tokenizer: Any, data: Any, **settings: Any) -> TrainResult:
+def train(
+    model: Any, tokenizer: Any, data: Any, *, evals: Mapping[str, Any] | None = None, **settings: Any
+) -> TrainResult:
     """Fine-tunes `model` in place.
 
     Args:
-        data: Whatever `encode` takes, or examples.
-        **settings: Those of `steelyard train`, such as `out`, `epochs`, `batch_size` and `lr`.
+        data: Whatever `encode` takes, or examples, or a dict of several such sets by name.
+        evals: Sets to evaluate while training, as `evaluate` takes them.
+        **settings: Those in docs/settings.md, such as `out`, `epochs`, `batch_size` and `lr`.
             Without `out`, nothing is written.
     """
     config = anatomy.transformer_of(model).config
-    return Run(config.name_or_path, config, tokenizer, data, parse(TrainSettings, settings)).train(model)
+    return Run(config.name_or_path, config, tokenizer, data, evals, parse(TrainSettings, settings)).train(model)
 
 
 class Run:
     """Making one checks the folder and the data, which needs no weights and so fails early."""
 
-    def __init__(self, name: str, config: Any, tokenizer: Any, data: Any, settings: TrainSettings) -> None:
+    def __init__(self, name: str, config: Any, tokenizer: Any, data: Any, evals: Any, settings: TrainSettings) -> None:
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise SteelyardError("Steelyard trains in one process. Start it without torchrun.")
-        self.tokenizer, self.settings = tokenizer, settings
-        self.inputs = {"model": _recorded(name), "data": _recorded(data)}
-        paths = [path for path in self.inputs.values() if path]
-        self.folder = (
-            RunFolder(settings.out, overwrite=settings.overwrite, inputs=paths) if settings.out else None
-        )
-        self.examples = _trainable(
-            examples_of(data, tokenizer, config, part_of(settings, DataSettings)), settings
-        )
-        self.plan = Plan(len(self.examples), settings.batch_size, settings.seed, settings.shuffle)
-        self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.plan.steps_per_epoch)
+        self.tokenizer, self.settings, self.folder = tokenizer, settings, None
+        self.inputs = {"model": recorded(name), "data": recorded(data), "evals": recorded(evals or {})}
+        if settings.out:
+            self.folder = RunFolder(settings.out, overwrite=settings.overwrite, inputs=paths_in(self.inputs))
+        elif settings.keep_best:
+            raise SteelyardError("keep_best saves to the run's folder. Set out.")
+        self.material = Material(encode_sets(data, tokenizer, config, settings), evals, tokenizer, config, settings)
+        self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.material.plan.steps_per_epoch)
+        self.history: list[dict[str, Any]] = []
+        if settings.progress:
+            show(short_form(self.material.summaries()))
 
     def train(self, model: Any) -> TrainResult:
         with _own_accelerator() as accelerator, _seeded(self.settings.seed, accelerator.device):
@@ -82,7 +94,8 @@ class Run:
             if not any(parameter.requires_grad for parameter in model.parameters()):
                 raise SteelyardError("Every parameter of the model is frozen. Unfreeze some, or set lora.")
             prepared = accelerator.prepare_model(model, device_placement=input_device(model).type == "cpu")
-            settings = self._resolved(model)
+            settings = self.settings = self._resolved(model)
+            watch = Watch(self.material.eval_sets, self.material.plan.steps_per_epoch, settings)
             preparation.keep_fp32_masters(model, settings.precision)
             stepper = Stepper(prepared, accelerator, settings)
             with (
@@ -90,84 +103,89 @@ class Run:
                 anatomy.in_mode(model, training=True),
                 torch.enable_grad(),
             ):
-                preparation.stop_on(model, self.tokenizer, tally_of(self.examples).stop_tokens)
+                preparation.stop_on(model, self.tokenizer, self.material.stop_tokens)
+                # Step 0 may still refuse a setting, so an earlier run is replaced only after it.
+                outcomes = watch.evaluate(model, self.tokenizer, 0, everything=True)
                 if self.folder:
                     self.folder.begin(self.inputs | settings.model_dump(mode="json", exclude={"overwrite"}))
-                history = self._loop(stepper, settings)
-        if self.folder and settings.save_model:
-            with self.folder.whole("model") as destination:
-                preparation.save(model, self.tokenizer, destination)
-        return TrainResult(model, history, self.folder.path if self.folder else None)
+                if outcomes:
+                    self._record({"step": 0}, outcomes, model, watch)
+                self._loop(model, stepper, watch)
+        if settings.save_model:
+            self._save(model, "model")
+        return TrainResult(model, self.history, self.history[-1], watch.best_step, self.folder and self.folder.path)
 
-    def _loop(self, stepper: Stepper, settings: TrainSettings) -> list[dict[str, Any]]:
-        history, seen, start = [], 0, time.perf_counter()
-        with progress_bar(
-            self.total_steps, settings.run_name or "train", "step", shown=settings.progress
-        ) as bar:
+    def _loop(self, model: Any, stepper: Stepper, watch: Watch) -> None:
+        settings, seen, busy, start = self.settings, 0, 0.0, time.perf_counter()
+        with progress_bar(self.total_steps, settings.run_name or "train", "step", shown=settings.progress) as bar:
             for step in range(1, self.total_steps + 1):
-                indices = self.plan.indices(step)
-                examples = [self.examples[index] for index in indices]
-                lr = learning_rate(step, self.total_steps, settings)
-                result = stepper.step(examples, lr)
-                if not result.applied and not stepper.may_skip:
-                    places = "; ".join(place_of(self.examples, index) for index in indices[:16])
-                    raise SteelyardError(
-                        f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, and was not "
-                        f"applied. Lower lr, use bf16 or fp32, or check its rows: {places}."
-                    )
-                tokens = sum(len(example.tokens) for example in examples)
-                elapsed, seen = time.perf_counter() - start, seen + tokens
-                line = {"step": step, "loss": result.loss, "grad_norm": result.grad_norm, "lr": lr}
-                line |= {"tokens": tokens, "elapsed": elapsed} | ({} if result.applied else {"skipped": True})
-                history.append(line)
-                if self.folder:
-                    self.folder.log(line)
-                bar.set_postfix_str(f"loss {result.loss:.4f}, {seen / elapsed:,.0f} tokens/s", refresh=False)
+                began = time.perf_counter()
+                line = self._step(step, stepper)
+                line["elapsed"] = time.perf_counter() - start
+                seen, busy = seen + line["tokens"], busy + time.perf_counter() - began
+                bar.set_postfix_str(f"loss {line['loss']:.4f}, {seen / busy:,.0f} tokens/s", refresh=False)
                 bar.update()
-        return history
+                outcomes: dict[str, Outcome] = {}
+                try:
+                    outcomes = watch.evaluate(model, self.tokenizer, step, everything=step == self.total_steps)
+                    if watch.out_of_patience:
+                        outcomes |= watch.evaluate(model, self.tokenizer, step, everything=True)
+                finally:
+                    self._record(line, outcomes, model, watch)
+                if watch.out_of_patience and step < self.total_steps:
+                    notice(f"Stopped after step {step:,}: {watch.metric} was best at step {watch.best_step}.")
+                    return
+
+    def _step(self, step: int, stepper: Stepper) -> dict[str, Any]:
+        members, lr = self.material.step(step), learning_rate(step, self.total_steps, self.settings)
+        several = len(self.material.sets) > 1
+        result = stepper.step([example for _, example in members], lr, by_example=several)
+        if not result.applied and not stepper.may_skip:
+            raise SteelyardError(
+                f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, and was not applied. "
+                f"Lower lr, use bf16 or fp32, or check its rows: {'; '.join(self.material.places(step)[:16])}."
+            )
+        line = {"step": step, "loss": result.loss, "grad_norm": result.grad_norm, "lr": lr}
+        line["tokens"] = sum(len(example.tokens) for _, example in members)
+        return line | ({} if result.applied else {"skipped": True}) | (_by_set(members, result) if several else {})
+
+    def _record(self, line: dict[str, Any], outcomes: dict[str, Outcome], model: Any, watch: Watch) -> None:
+        for outcome in outcomes.values():
+            line |= outcome.metrics
+        self.history.append(line)
+        if self.folder:
+            self.folder.log(line)
+            for name, outcome in outcomes.items():
+                write_rows(outcome, self.folder.path / "evals" / name / f"step-{line['step']:06d}.jsonl")
+        if watch.keeps_best and watch.best_step == line["step"]:
+            self._save(model, "best")
+
+    def _save(self, model: Any, name: str) -> None:
+        if self.folder:
+            with self.folder.whole(name) as destination:
+                preparation.save(model, self.tokenizer, destination, template_text(self.settings.chat_template))
 
     def _resolved(self, model: Any) -> TrainSettings:
         """The settings with every choice made that was left to Steelyard."""
         given = self.settings
         tokens = micro_batch_tokens(model, training=True, checkpointing=given.activation_checkpointing)
+        limits = {tally_of(examples).max_length for examples in self.material.sets.values()}
         chosen = {
             "precision": resolve_precision(given.precision, input_device(model)),
             "lr": (2e-4 if has_adapter(model) else 2e-5) if given.lr is None else given.lr,
             "micro_batch_tokens": given.micro_batch_tokens or tokens,
-            "max_length": tally_of(self.examples).max_length,
+            "max_length": limits.pop() if list(self.material.sets) == ["train"] else given.max_length,
             "run_name": given.run_name or (self.folder.path.resolve().name if self.folder else None),
         }
         return given.model_copy(update=chosen)
 
 
-def _trainable(examples: Examples, settings: TrainSettings) -> Examples:
-    """Leaves out the examples without weight, and warns of what would surprise the user."""
-    index = index_of(examples)
-    weighted = index["top_weight"] > 0
-    if not weighted.any():
-        raise SteelyardError(
-            "No row has a weighted token, so there is nothing to train. Check the weights and max_length; "
-            "a row's first token cannot be trained."
-        )
-    if not weighted.all():
-        first = place_of(examples, int(weighted.argmin()))
-        notice(f"Left out {counted(int((~weighted).sum()), 'row')} with no weight (the first: {first}).")
-    if not index["stops"].any():
-        notice("No EOS is trained, so the model will not learn to stop. Give the end of some rows a weight.")
-    alone = settings.batch_size == 1 and settings.divide_by == "weight"
-    if alone and np.any(index["top_weight"][weighted] != 1):
-        notice(
-            "With batch_size 1 a row's own weight cancels out, since weights are relative within a step. "
-            "Raise batch_size, or set divide_by to tokens."
-        )
-    return select(examples, weighted)
-
-
-def _recorded(given: Any) -> str | None:
-    """A model or data as `config.yaml` names it: paths are absolute, and objects cannot be named."""
-    if not isinstance(given, str | os.PathLike) or not given:
-        return None
-    return str(Path(given).resolve() if Path(given).exists() else given)
+def _by_set(members: list[tuple[str, Example]], result: StepResult) -> dict[str, float]:
+    sums: dict[str, list[float]] = {}
+    for (name, example), loss in zip(members, result.example_losses.tolist(), strict=True):
+        own = sums.setdefault(name, [0.0, 0.0])
+        own[0], own[1] = own[0] + loss, own[1] + sum(map(abs, example.weights))
+    return {f"{name}/train_loss": loss / weight for name, (loss, weight) in sums.items()}
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 
-from steelyard.settings import LoopSettings
+from steelyard.settings.groups import LoopSettings
 
 
 def learning_rate(step: int, total_steps: int, settings: LoopSettings) -> float:

@@ -4,18 +4,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import nn
 
 from steelyard.batching.micro_batches import micro_batches
-from steelyard.batching.reads import summed_weight
+from steelyard.batching.reads import Floats, summed_weight
 from steelyard.example import Example
 from steelyard.model.devices import input_device, mixed_precision
 from steelyard.model.products import fastest_products
 from steelyard.model.selfcheck import route_for
-from steelyard.objective import batch_loss, shifted_rows
-from steelyard.settings import TrainSettings
+from steelyard.objective import batch_loss, shifted_rows, token_losses
+from steelyard.settings.groups import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class StepResult:
     loss: float
     grad_norm: float  # before clipping
     applied: bool
+    example_losses: Floats  # each example's sum(|w| * l); empty unless asked for
 
 
 class Stepper:
@@ -43,27 +45,26 @@ class Stepper:
         )
         self.optimizer.zero_grad()
 
-    def step(self, examples: Sequence[Example], lr: float) -> StepResult:
+    def step(self, examples: Sequence[Example], lr: float, *, by_example: bool = False) -> StepResult:
         """Updates the model, unless the loss or the gradient is not finite."""
         settings = self.settings
         rows = shifted_rows(self.model, examples, self.route)
         # One denominator for the whole step: micro-batches only split the sum.
         total_weight = summed_weight(rows)
         denominator = total_weight if settings.divide_by == "weight" else sum(len(row.target) for row in rows)
-        losses = []
+        losses, details = [], []
         for batch in micro_batches(rows, self.route.packing, settings.micro_batch_tokens or math.inf):
             with fastest_products(settings.precision, self.device):
                 with mixed_precision(settings.precision, self.device):
                     part = batch_loss(self.model, batch, self.route, total_weight, denominator)
                 self.accelerator.backward(self.scaler.scale(part.loss))
             losses.append(part.loss.detach())
+            details.append((batch.reads, part.log_odds))
 
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
         summed = torch.stack(losses).sum()
-        loss, grad_norm = torch.stack(
-            [summed, norm.to(summed)]
-        ).tolist()  # the step's one wait for the device
+        loss, grad_norm = torch.stack([summed, norm.to(summed)]).tolist()  # the step's one wait for the device
         applied = math.isfinite(loss) and math.isfinite(grad_norm)
         if applied:
             if 0 < settings.max_grad_norm < grad_norm:
@@ -73,7 +74,11 @@ class Stepper:
             self.optimizer.step()
         self.scaler.update()
         self.optimizer.zero_grad()
-        return StepResult(loss, grad_norm, applied)
+        example_losses = np.zeros(len(examples) * by_example)
+        for reads, log_odds in details if by_example else ():
+            weighted = np.abs(reads.weight) * token_losses(log_odds.cpu().numpy(), reads.weight)
+            np.add.at(example_losses, reads.owner, weighted)
+        return StepResult(loss, grad_norm, applied, example_losses)
 
     @property
     def may_skip(self) -> bool:

@@ -20,3 +20,8 @@ def progress_bar(total: int, description: str, unit: str, *, shown: bool, leave:
         maxinterval=60,
         smoothing=0.1,
     )
+
+
+def show(text: str) -> None:
+    """A line on stderr that does not break a bar."""
+    tqdm.write(text, file=sys.stderr)

@@ -1,0 +1,95 @@
+"""distilgpt2 writing MNLI labels: examples/mnli/run.yaml, beside the usual recipe with the same settings.
+
+The usual recipe joins the rows into 512-token blocks and trains every token with `Trainer`, with pad = EOS.
+Its steps hold about as many tokens as Steelyard's.
+"""
+
+import csv
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from datasets import Dataset
+from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
+from transformers.trainer_callback import PrinterCallback
+
+import steelyard as sy
+from benchmarks.harness import isolated, parser_for, print_table
+
+CONFIG = Path(__file__).parents[1] / "examples" / "mnli" / "run.yaml"
+BLOCK, LABELS = 512, ("entailment", "neutral", "contradiction")
+
+
+def train_on_blocks(model: Any, tokenizer: Any, data: Path, settings: dict[str, Any]) -> None:
+    examples = sy.encode(data, tokenizer, prompt=settings["prompt"], label_column="label")
+    stream = [token for example in examples for token in example.tokens]
+    blocks = [stream[start : start + BLOCK] for start in range(0, len(stream) - BLOCK + 1, BLOCK)]
+    tokenizer.pad_token = tokenizer.eos_token
+    arguments = TrainingArguments(
+        tempfile.mkdtemp(),
+        per_device_train_batch_size=max(1, round(settings["batch_size"] * len(blocks) / len(examples))),
+        num_train_epochs=settings["epochs"],
+        learning_rate=settings["lr"],
+        warmup_steps=0.03,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        use_cpu=not torch.cuda.is_available(),
+    )
+    collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    trainer = Trainer(model, arguments, collator, Dataset.from_dict({"input_ids": blocks}))
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+
+
+def clean_share(model: Any, tokenizer: Any, prompts: list[str]) -> float:
+    """How many greedy outputs are exactly a label and then EOS."""
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
+    wanted, prompts, clean = {f" {label}" for label in LABELS}, sorted(prompts, key=len), 0
+    for start in range(0, len(prompts), 25):
+        batch = tokenizer(prompts[start : start + 25], padding=True, return_tensors="pt").to(model.device)
+        outputs = model.generate(**batch, max_new_tokens=4, do_sample=False, pad_token_id=tokenizer.eos_token_id)
+        for text in tokenizer.batch_decode(outputs[:, batch.input_ids.shape[1] :]):
+            answer, stopped, _ = text.partition(tokenizer.eos_token)
+            clean += bool(stopped) and answer in wanted
+    return clean / len(prompts)
+
+
+def measure(recipe: str, name: str, folder: Path, settings: dict[str, Any]) -> tuple[str, ...]:
+    model, tokenizer = sy.load(name)
+    start = time.perf_counter()
+    if recipe == "labels":
+        sy.train(model, tokenizer, folder / "train.tsv", precision="fp32", progress=False, **settings)
+    else:
+        train_on_blocks(model, tokenizer, folder / "train.tsv", settings)
+    seconds, validation = time.perf_counter() - start, folder / "validation.tsv"
+    reading = {"prompt": settings["prompt"], "label_column": "label"}
+    metrics = sy.evaluate(model.eval(), tokenizer, {"val": validation}, progress=False, **reading)
+    with validation.open(encoding="utf-8", newline="") as file:
+        prompts = [settings["prompt"].format(**row) for row in csv.DictReader(file, delimiter="\t")]
+    accuracy = f"{metrics['val/acc']:.1%} ± {metrics['val/acc_stderr']:.1%}"
+    return accuracy, f"{clean_share(model, tokenizer, prompts[:200]):.1%}", f"{seconds:.0f}"
+
+
+def main() -> None:
+    settings = yaml.safe_load(CONFIG.read_text(encoding="utf-8"))
+    parser = parser_for(__doc__)
+    parser.set_defaults(model=settings.pop("model"))
+    parser.add_argument("--recipes", default="labels,blocks")
+    parser.add_argument("--lr", default=str(settings["lr"]), help="several, separated by commas")
+    parser.add_argument("--epochs", type=float, default=settings["epochs"])
+    args = parser.parse_args()
+    del settings["out"]
+    rows = []
+    for lr in map(float, args.lr.split(",")):
+        for recipe in args.recipes.split(","):
+            own = settings | {"lr": lr, "epochs": args.epochs}
+            rows.append((recipe, lr, args.epochs, *isolated(measure, recipe, args.model, args.data / "mnli", own)))
+    print_table(("Recipe", "lr", "Epochs", "Accuracy", "A label, then EOS", "Seconds to train"), rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""`steelyard inspect`."""
+
+import sys
+
+import numpy as np
+
+from steelyard.batching.micro_batches import Packing, micro_batches
+from steelyard.batching.reads import shift
+from steelyard.cli.options import InspectCommand
+from steelyard.data.store import Examples, index_of, place_of
+from steelyard.json_lines import json_line
+from steelyard.model.loading import load_description
+from steelyard.report.summary import long_form
+from steelyard.report.terminal import batch_table, coloured, heading, make_console, shift_table, table
+from steelyard.training.material import Material, encode_sets
+
+_PACK_TOKENS = 1024
+
+
+def inspect(command: InspectCommand) -> None:
+    config, tokenizer = load_description(command.model, command)
+    encoded = encode_sets(command.data, tokenizer, config, command)
+    if command.as_json:
+        for name, examples in encoded.items():
+            for example in examples:
+                line = {"tokens": example.tokens, "weights": example.weights, "meta": example.meta}
+                sys.stdout.write(json_line(line | ({"set": name} if len(encoded) > 1 else {})))
+        return
+
+    console, decode = make_console(), tokenizer.decode
+    for examples in encoded.values():
+        for position in _worth_showing(examples, command.show):
+            console.print(heading(place_of(examples, position)), coloured(examples[position], decode), sep="\n")
+        if command.show:
+            console.print(heading(f"What predicts what in {place_of(examples, 0)}"), shift_table(examples[0], decode))
+    material = Material(encoded, command.evals, tokenizer, config, command)
+    rows = [shift(example, index) for index, (_, example) in enumerate(material.step(1))]
+    batch = next(micro_batches(rows, Packing(), command.micro_batch_tokens or _PACK_TOKENS))
+    console.print(heading("The first packed batch"), batch_table(batch, decode))
+    for name, summary in material.summaries().items():
+        console.print(heading(f"Summary of {name}"), table((), long_form(summary).items()))
+
+
+def _worth_showing(examples: Examples, count: int) -> list[int]:
+    """The first ones, with the first negative one among them."""
+    chosen = list(range(min(count, len(examples))))
+    negative = np.flatnonzero(index_of(examples)["negative"])
+    if count > 1 and len(negative) and negative[0] not in chosen:
+        chosen[-1] = int(negative[0])
+    return chosen

@@ -1,0 +1,75 @@
+"""The settings of each command."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from steelyard.settings.base import PathText, named
+from steelyard.settings.groups import EvaluateSettings, TrainSettings
+
+
+def _one_or_named(data: Any) -> Any:
+    """One path stays one set. Several, or `NAME=FILE`, are sets by name."""
+    if data is None:
+        raise ValueError("Input should be a path or a hub name")
+    if isinstance(data, str) and (Path(data[:255]).exists() or not re.match(r"[\w.-]+=", data)):
+        return data
+    return named(data)
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Data = Annotated[Any, BeforeValidator(_one_or_named)]
+Sets = Annotated[dict[str, Any], BeforeValidator(named)]
+
+
+class TrainCommand(TrainSettings):
+    """The model and the data."""
+
+    model: PathText
+    """A hub name, or the folder of a model or an adapter."""
+    data: Data
+    """A file, folder, glob or hub name. Repeat it, as NAME=FILE, for several sets."""
+    evals: Sets = Field(default_factory=dict)
+    """NAME=FILE, repeatable: a set to evaluate."""
+
+
+class InspectCommand(TrainCommand):
+    """What to show."""
+
+    show: Annotated[int, Field(ge=0)] = 3
+    """How many examples of each set to show."""
+    as_json: bool = False
+    """Instead write a line for every example, with its tokens, weights and meta."""
+
+
+class PredictCommand(EvaluateSettings):
+    """The model and the data."""
+
+    model: PathText
+    """A hub name, or the folder of a model or an adapter."""
+    data: PathText
+    """Rows with choices, or rows to classify."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own code."""
+    out: PathText | None = None
+    """A new file for the rows, instead of stdout."""
+
+
+class EvalCommand(EvaluateSettings):
+    """The models and the data."""
+
+    model: Annotated[list[PathText], BeforeValidator(_listed), Field(min_length=1, max_length=2)]
+    """A hub name, or the folder of a model or an adapter. Give two for their paired difference."""
+    evals: Sets = Field(default_factory=dict)
+    """NAME=FILE, repeatable: a set to evaluate."""
+    data: Data = None
+    """The same, where no other set is given."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own code."""
+    as_json: bool = False
+    """Write the metrics as JSON."""

@@ -1,0 +1,107 @@
+"""Gathers examples into flat arrays, in memory or in a folder."""
+
+import io
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from hashlib import blake2b
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steelyard.data.rejected import mute_shared_starts
+from steelyard.data.store import INDEX, Examples, Tally
+from steelyard.data.tokenising import Tokenised
+
+_COLUMNS: dict[str, Any] = {"index": INDEX, "tokens": "<i4", "weights": "<f8", "records": "u1", "record_ends": "<i8"}
+
+
+def digest(content: bytes) -> int:
+    return int.from_bytes(blake2b(content, digest_size=8).digest(), "little")
+
+
+def prompt_digest(prompt: str) -> int:
+    return digest(prompt.rstrip().encode()) if prompt.strip() else 0
+
+
+class Builder:
+    """With a `folder`, nothing is held in memory, and meta must be JSON."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._files: dict[str, IO[bytes]] = {
+            name: (folder / name).open("wb") if folder else io.BytesIO() for name in _COLUMNS
+        }
+        self._records: list[tuple[str, dict[str, Any]]] = []
+        self._rows = self._tokens = 0
+
+    def add_row(self, place: str, meta: dict[str, Any]) -> None:
+        self._rows += 1
+        if self._folder:
+            self._files["records"].write(json.dumps([place, meta]).encode())
+            self._files["record_ends"].write(self._files["records"].tell().to_bytes(8, "little"))
+        else:
+            self._records.append((place, meta))
+
+    def add_example(self, example: Tokenised, prompt: int = 0, *, rejected: bool = False) -> None:
+        """An example of the row that was added last."""
+        weights = [0.0, *example.weights[1:]][: len(example.weights)]
+        tokens, values = np.array(example.tokens, dtype="<i4").tobytes(), np.array(weights, dtype="<f8")
+        ends = example.end_tokens
+        stops = any(w > 0 and t in ends for t, w in zip(reversed(example.tokens), reversed(weights), strict=True))
+        entry = (
+            *(self._tokens, len(weights), self._rows - 1, digest(tokens), prompt),
+            *(-1 if example.answer_start is None else example.answer_start, rejected),
+            *(np.count_nonzero(values > 0), np.count_nonzero(values < 0), np.abs(values).max(initial=0), stops),
+        )
+        self._files["index"].write(np.array(entry, dtype=INDEX).tobytes())
+        self._files["tokens"].write(tokens)
+        self._files["weights"].write(values.tobytes())
+        self._tokens += len(weights)
+
+    def finish(self, tally: Tally) -> Examples | None:
+        """The examples; or None where they are in the folder, for `open_stored`."""
+        if self._folder is None:
+            buffers = {name: file.getbuffer() for name, file in self._files.items()}  # type: ignore[attr-defined]
+            index, tokens, weights = (np.frombuffer(buffers[n], _COLUMNS[n]) for n in ("index", "tokens", "weights"))
+            mute_shared_starts(index, tokens, weights)
+            return Examples(index, tokens, weights, self._records, tally)
+        self.close()
+        mute_shared_starts(*(_mapped(self._folder, name, "r+") for name in ("index", "tokens", "weights")))
+        sizes = {name: (self._folder / name).stat().st_size for name in _COLUMNS}
+        (self._folder / "tally.json").write_text(json.dumps({"tally": asdict(tally), "sizes": sizes}))
+        return None
+
+    def close(self) -> None:
+        for file in self._files.values() if self._folder else ():
+            file.close()
+
+
+def open_stored(folder: Path) -> Examples | None:
+    """The examples in a folder, memory-mapped; None unless it is whole."""
+    try:
+        stored = json.loads((folder / "tally.json").read_text())
+        if any((folder / name).stat().st_size != stored["sizes"][name] for name in _COLUMNS):
+            return None
+        index, tokens, weights, records, ends = (_mapped(folder, name, "r") for name in _COLUMNS)
+        return Examples(index, tokens, weights, _StoredRecords(records, ends), Tally(**stored["tally"]))
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _mapped(folder: Path, name: str, mode: Any) -> NDArray[Any]:
+    empty = (folder / name).stat().st_size == 0  # which cannot be mapped
+    return np.zeros(0, _COLUMNS[name]) if empty else np.asarray(np.memmap(folder / name, _COLUMNS[name], mode))
+
+
+class _StoredRecords(Sequence[Any]):
+    def __init__(self, records: NDArray[np.uint8], ends: NDArray[np.int64]) -> None:
+        self._records, self._ends = records, ends
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, row: Any) -> Any:
+        return json.loads(self._records[self._ends[row - 1] if row else 0 : self._ends[row]].tobytes())

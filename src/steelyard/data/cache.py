@@ -1,0 +1,82 @@
+"""Tokenised data on disk, under a fingerprint of everything that it depends on."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from steelyard.data.building import Builder, open_stored
+from steelyard.data.sources import Source
+from steelyard.data.store import Examples, Tally, tally_of
+from steelyard.notices import notice
+
+# Less than this is tokenised about as fast as it is fingerprinted.
+_SMALLEST_CACHED_BYTES = 2**20
+
+
+def fingerprint(source: Source, tokenizer: Any, *settings: Any) -> str | None:
+    """None where the data is not worth caching, or where a change to it or the tokenizer could go unseen."""
+    size = source.fingerprint[1] if source.fingerprint else sum(file.stat().st_size for file in source.files)
+    if size < _SMALLEST_CACHED_BYTES or not getattr(tokenizer, "is_fast", False):
+        return None
+    described = (
+        (type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens),
+        (tokenizer.chat_template, tokenizer.backend_tokenizer.to_str()),
+        (version("transformers"), version("tokenizers"), source.fingerprint, source.files, settings),
+    )
+    hasher = hashlib.sha256(repr(described).encode())
+    # The code that makes the examples counts too, so that no upgrade meets a stale cache.
+    for path in [*sorted(Path(__file__).parent.rglob("*.py")), *source.files]:
+        try:
+            with path.open("rb") as file:
+                while block := file.read(2**22):
+                    hasher.update(block)
+                hasher.update(file.tell().to_bytes(8, "little"))
+        except OSError:  # the reader will say what is wrong
+            return None
+    return hasher.hexdigest()[:32]
+
+
+def cached(key: str | None, fill: Callable[[Builder], Tally]) -> Examples:
+    """The examples under `key`, made by `fill` if they are not there yet. Without a key they stay in memory."""
+    if key is not None:
+        folder = _cache_folder() / key
+        if (examples := open_stored(folder)) is not None:
+            for message in tally_of(examples).notices:
+                notice(message)
+            return examples
+        try:
+            _store(folder, fill)
+        except OSError as error:
+            notice(f"Cannot cache the data in {folder.parent} ({error.strerror}). Set STEELYARD_CACHE to a folder.")
+        if (examples := open_stored(folder)) is not None:
+            return examples
+    builder = Builder()
+    examples = builder.finish(fill(builder))
+    assert examples is not None
+    return examples
+
+
+def _store(folder: Path, fill: Callable[[Builder], Tally]) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    partial = Path(tempfile.mkdtemp(prefix="partial-", dir=folder.parent))
+    try:
+        builder = Builder(partial)
+        try:
+            builder.finish(fill(builder))
+        finally:
+            builder.close()
+        if open_stored(folder) is None:  # else another process was faster
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "steelyard"
+    return Path(os.environ.get("STEELYARD_CACHE") or default)

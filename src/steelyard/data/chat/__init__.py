@@ -1,0 +1,1 @@
+"""Chats: messages, and where a template puts the turns that are trained."""

@@ -1,0 +1,123 @@
+"""Finds each message's text in a rendered chat, by rendering it again between marks.
+
+Searching for the text itself would go wrong wherever a user quotes the reply.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from steelyard.data.chat.messages import Message
+from steelyard.data.pieces import Piece, part_of_text
+
+# Templates trim content and cut it at tags like these, so marks go inside both.
+_SECTION_TAGS = re.compile(
+    r"(<[^<>\s]{0,12}(?:think|thought|reasoning|channel|tool_response)[^<>\s]{0,12}>|\[/?THINK\])"
+)
+
+
+class Dialect(NamedTuple):
+    """One of the forms in which templates expect messages."""
+
+    content_as_parts: bool = False
+    arguments_as_json: bool = False
+    empty_as_null: bool = False
+
+
+DIALECTS = (
+    Dialect(),
+    Dialect(arguments_as_json=True),
+    Dialect(empty_as_null=True),
+    Dialect(arguments_as_json=True, empty_as_null=True),
+    Dialect(content_as_parts=True),
+)
+
+
+@dataclass(slots=True)
+class Anchor:
+    """A stretch of one message that a template copies as it is, if at all."""
+
+    number: int
+    message: int
+    kind: Literal["content", "reasoning", "call"]
+    pieces: list[Piece]
+    weight_after: float  # of the space or tag that follows it in the message
+    start: int = -1  # in the rendered text; -1 if the template left it out
+    stop: int = -1
+
+
+class Marked:
+    """A chat's messages as a template takes them, plain and with marks. Marks are letters and digits, which
+    survive `tojson`."""
+
+    def __init__(self, messages: Sequence[Message], dialect: Dialect, taken: str = "") -> None:
+        self.dialect, self.stem = dialect, "qzjx"
+        while self.stem in taken:
+            self.stem += "q"
+        self.anchors: list[Anchor] = []
+        self._marks = re.compile(rf"{self.stem}(\d+)([oc])")
+        self.marked = [self._message(message, index) for index, message in enumerate(messages)]
+
+    def locate(self, rendered: str) -> str:
+        """Notes where each anchor first stands in a marked rendering, and returns that without its marks."""
+        removed = 0
+        for match in self._marks.finditer(rendered):
+            anchor, position = self.anchors[int(match.group(1))], match.start() - removed
+            removed += len(match.group())
+            if match.group(2) == "o" and anchor.stop < 0:
+                anchor.start = position
+            elif anchor.start >= 0 and anchor.stop < 0:
+                anchor.stop = position
+        return self._marks.sub("", rendered)
+
+    def after(self, anchor: Anchor | None, rendered: str) -> str | None:
+        """What follows an anchor in a marked rendering, without marks."""
+        if anchor is not None:
+            _, found, rendered = rendered.partition(f"{self.stem}{anchor.number}c")
+            if not found:
+                return None
+        return self._marks.sub("", rendered)
+
+    def _message(self, message: Message, index: int) -> dict[str, Any]:
+        reasoning = {k: self._text([Piece(t, 1.0)], index, "reasoning") for k, t in message.reasoning.items()}
+        content = self._text(message.pieces, index, "content")
+        names = [self._text([Piece(call["function"]["name"], 1.0)], index, "call") for call in message.calls]
+        return for_template(message, self.dialect, content, reasoning, names)
+
+    def _text(self, pieces: list[Piece], message: int, kind: Any) -> str:
+        sections = _SECTION_TAGS.split("".join(piece.text for piece in pieces))
+        offset = 0
+        for index, section in enumerate(sections):
+            if index % 2 == 0 and (core := section.strip()):
+                lead = section.index(core)
+                start, stop, number = offset + lead, offset + lead + len(core), len(self.anchors)
+                inside, following = part_of_text(pieces, start, stop), part_of_text(pieces, stop, stop + 1)
+                self.anchors.append(Anchor(number, message, kind, inside, (following or inside)[-1].weight))
+                marked = f"{self.stem}{number}o{core}{self.stem}{number}c"
+                sections[index] = section[:lead] + marked + section[lead + len(core) :]
+            offset += len(section)
+        return "".join(sections)
+
+
+def plain(messages: Sequence[Message], dialect: Dialect) -> list[dict[str, Any]]:
+    """The messages as a template takes them, without marks."""
+    return [
+        for_template(m, dialect, m.text, m.reasoning, [call["function"]["name"] for call in m.calls]) for m in messages
+    ]
+
+
+def for_template(
+    message: Message, dialect: Dialect, content: str, reasoning: dict[str, str], call_names: list[str]
+) -> dict[str, Any]:
+    result: dict[str, Any] = {**message.extras, "role": message.role, "content": content, **reasoning}
+    if dialect.content_as_parts:
+        result["content"] = [{"type": "text", "text": content}]
+    elif dialect.empty_as_null and message.calls and not content:
+        result["content"] = None
+    for call, name in zip(message.calls, call_names, strict=True):
+        arguments = call["function"]["arguments"]
+        arguments = json.dumps(arguments, ensure_ascii=False) if dialect.arguments_as_json else arguments
+        result.setdefault("tool_calls", []).append(call | {"function": {"name": name, "arguments": arguments}})
+    return result

@@ -1,0 +1,120 @@
+"""OpenAI and ShareGPT messages, in one form."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from steelyard.data.pieces import Piece, parse_pieces
+from steelyard.data.rows import Remarks, RowError, as_list, as_text, as_weight, near_miss, shown, unpacked
+from steelyard.data.spans import with_spans
+
+_ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
+    **{role: role for role in ("system", "developer")},
+}
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
+
+@dataclass(slots=True)
+class Message:
+    role: str
+    pieces: list[Piece]  # the content, before the message's own weight
+    weight: float | None  # None for a part of the prompt
+    calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form, with parsed arguments
+    reasoning: dict[str, str] = field(default_factory=dict)  # under the field that it came in
+    extras: dict[str, Any] = field(default_factory=dict)  # passed to the template as they are
+
+    @property
+    def text(self) -> str:
+        return "".join(piece.text for piece in self.pieces)
+
+
+def message_of(role: str, text: str) -> Message:
+    return Message(role, [Piece(text, 1.0)], 1.0 if role == "assistant" else None)
+
+
+def is_chat(value: Any) -> bool:
+    """Whether a prompt or an answer is given as messages. A table may hold them as JSON."""
+    if isinstance(value, str):
+        items = unpacked(value) if value.startswith("[") else None
+        return bool(items) and isinstance(items, list) and all(_is_message(item) for item in items)
+    return isinstance(value, Mapping | list | tuple) and len(value) > 0
+
+
+def parse_messages(value: Any, name: str, remarks: Remarks, *, trained: bool = True) -> list[Message]:
+    """By default an assistant's turn has weight 1, or none unless `trained`."""
+    items = as_list(value, name, '[{"role": "user", "content": "..."}]')
+    return [_parse_message(item, f"{name}[{index}]", remarks, trained) for index, item in enumerate(items)]
+
+
+def parse_tools(value: Any) -> list[dict[str, Any]] | None:
+    """Tool schemas in OpenAI's form."""
+    if isinstance(value, str) and not value.strip():
+        return None
+    tools = [unpacked(tool) for tool in as_list(value, "tools", '[{"name": "...", "parameters": {}}]')]
+    if not all(isinstance(tool, Mapping) for tool in tools):
+        raise RowError(f"tools is {shown(value)}. Give a list of JSON schemas.")
+    return [dict(t) if "function" in t else {"type": "function", "function": t} for t in tools] or None
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, Mapping) and bool({"role", "content"} <= item.keys() or {"from", "value"} <= item.keys())
+
+
+def _parse_message(item: Any, name: str, remarks: Remarks, trained: bool) -> Message:
+    if not isinstance(item, Mapping):
+        raise RowError(f'{name} is {shown(item)}. Give an object such as {{"role": "user", "content": "..."}}.')
+    rest = {key: value for key, value in item.items() if value is not None}
+    speaker = as_text(rest.pop("role" if "role" in rest else "from", None), f"{name}.role").strip().lower()
+    if speaker not in _ROLES:
+        raise RowError(f"{name} has the role {shown(speaker)}. Use system, user, assistant or tool.")
+    role = _ROLES[speaker]
+    content = next((rest.pop(key) for key in ("content", "value", "pieces") if key in rest), None)
+    calls = rest.pop("tool_calls", None) or rest.pop("function_call", None) or []
+    if speaker == "function_call":
+        calls, content = content, None
+    calls = [unpacked(calls)] if isinstance(unpacked(calls), Mapping) else as_list(calls, f"{name}.tool_calls", "[{}]")
+    reasoning = {key: as_text(rest.pop(key), f"{name}.{key}") for key in _REASONING_FIELDS if key in rest}
+    if content is None and not calls and not reasoning:
+        raise RowError(f"{name} has no content. Give it content or tool_calls.")
+    pieces = with_spans(_content(content, f"{name}.content", role), rest.pop("spans", None), f"{name}.spans")
+
+    weighted_pieces = isinstance(content, list) and any(piece.weight != 1 for piece in pieces)
+    weight = 1.0 if trained and (role == "assistant" or weighted_pieces) else None
+    if weighted_pieces and role != "assistant":
+        # Outside the assistant's turns only what asks for a weight is trained.
+        asked = [
+            not isinstance(p, str) and (not isinstance(p, Mapping) or p.get("weight") is not None) for p in content
+        ]  # type: ignore[union-attr]
+        if "weight" not in rest and len(asked) == len(pieces):
+            pieces = [piece if own else piece._replace(weight=0.0) for piece, own in zip(pieces, asked, strict=True)]
+    if "weight" in rest:
+        weight = as_weight(rest.pop("weight"), f"{name}.weight")
+    for key in rest:
+        if meant := near_miss(key, ("weight", "spans", "tool_calls")) if key != "tool_call_id" else None:
+            remarks.add(f"A message's field {key!r} is not {meant!r}, so it has no effect on weights.")
+    parsed_calls = [_parse_call(call, f"{name}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    return Message(role, pieces, weight, parsed_calls, reasoning, rest)
+
+
+def _content(content: Any, name: str, role: str) -> list[Piece]:
+    if content is None:
+        return []
+    is_parts = isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content)
+    if role == "tool" and not isinstance(content, str) and not (is_parts and content):
+        return [Piece(json.dumps(content, ensure_ascii=False, default=str), 1.0)]
+    return parse_pieces(content, name) if isinstance(content, list | tuple) else [Piece(as_text(content, name), 1.0)]
+
+
+def _parse_call(call: Any, name: str) -> dict[str, Any]:
+    function = unpacked(call.get("function") or call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise RowError(f"{name} is {shown(call)}. Give an object with name and arguments.")
+    arguments = unpacked(function.get("arguments") or {})
+    if not isinstance(arguments, Mapping):
+        raise RowError(f"{name} has the arguments {shown(arguments)}. Give an object, or its JSON.")
+    parsed = {"name": as_text(function.get("name"), f"{name}.name"), "arguments": dict(arguments)}
+    return {"type": "function", "function": parsed} | ({"id": call["id"]} if call.get("id") else {})

@@ -1,0 +1,104 @@
+"""Renders a chat by the tokenizer's template, in a form that the template takes, and says what it lost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from steelyard.data.chat.anchors import DIALECTS, Anchor, Dialect, Marked, plain
+from steelyard.data.chat.messages import Message
+from steelyard.data.rows import Remarks, RowError, as_text
+from steelyard.errors import SteelyardError, first_line
+
+_REMEDY = "Mend the row, or supply another template with chat_template."
+
+
+def template_text(setting: str | None) -> str | None:
+    """The `chat_template` setting, which is a file or the text itself."""
+    if setting is None or "{%" in setting or "{{" in setting:
+        return setting
+    try:
+        return Path(setting).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SteelyardError(f"chat_template: cannot read {setting} ({error}). Give a Jinja file.") from None
+
+
+@dataclass
+class Rendering:
+    text: str
+    marks: Marked
+    anchors: list[Anchor]  # those that are in the text, in its order
+    lost: list[Anchor]
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, template: str | None) -> None:
+        self.tokenizer, self.template = tokenizer, template
+
+    @property
+    def available(self) -> bool:
+        return bool(self.template or getattr(self.tokenizer, "chat_template", None))
+
+    def __call__(self, messages: list[dict[str, Any]], tools: Any, *, prompt: bool = False) -> str:
+        """With `prompt`, the text goes on to where the assistant would begin."""
+        if not self.available:
+            raise SteelyardError(
+                "The data holds chats, but the tokenizer has no chat template. Use the model's chat variant, or "
+                "supply one with chat_template (--chat-template FILE.jinja)."
+            )
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, chat_template=self.template, tokenize=False, add_generation_prompt=prompt
+            )
+        except TemplateSyntaxError as error:
+            raise SteelyardError(f"The chat template is not valid Jinja, line {error.lineno}: {error}") from None
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise RowError(f"the chat template refuses it ({first_line(error)[:200]}). {_REMEDY}") from None
+
+    def anchored(self, messages: Sequence[Message], tools: Any, remarks: Remarks) -> Rendering:
+        """The rendering in the first dialect that keeps every reply and every tool call."""
+        faults = []
+        for dialect in DIALECTS:
+            try:
+                rendering = self._in_dialect(messages, tools, dialect)
+            except RowError as error:
+                faults.append(error)
+                continue
+            _remark_on_losses(rendering, messages, tools, remarks)
+            return rendering
+        raise faults[0]
+
+    def _in_dialect(self, messages: Sequence[Message], tools: Any, dialect: Dialect) -> Rendering:
+        text = as_text(self(plain(messages, dialect), tools), "the chat")
+        marks = Marked(messages, dialect, taken=text)
+        if marks.locate(self(marks.marked, tools)) != text:
+            raise RowError(f"the chat template rewrites its text, so the turns cannot be found. {_REMEDY}")
+        found = sorted((anchor for anchor in marks.anchors if anchor.stop >= 0), key=lambda anchor: anchor.start)
+        lost = [anchor for anchor in marks.anchors if anchor.stop < 0]
+        shown = {anchor.message for anchor in found}
+        for anchor in lost:
+            if anchor.kind == "call" and messages[anchor.message].weight:
+                raise RowError(f"the chat template leaves out the tool call of message {anchor.message}. {_REMEDY}")
+        if lost and not any(messages[index].role in ("user", "assistant") for index in shown):
+            raise RowError(f"the chat template leaves out its messages. {_REMEDY}")
+        if not dialect.arguments_as_json:
+            for arguments in (call["function"]["arguments"] for message in messages for call in message.calls):
+                if arguments and repr(arguments) in text and not any(repr(arguments) in m.text for m in messages):
+                    raise RowError(f"the chat template prints a tool's arguments as Python. {_REMEDY}")
+        return Rendering(text, marks, found, lost)
+
+
+def _remark_on_losses(rendering: Rendering, messages: Sequence[Message], tools: Any, remarks: Remarks) -> None:
+    for anchor in rendering.lost:
+        message = messages[anchor.message]
+        if message.weight and any(piece.weight for piece in anchor.pieces):
+            remarks.add(
+                "The chat template removes weighted text, such as the reasoning of an earlier turn, so that is "
+                "not trained. To train it, make a row that ends at that turn."
+            )
+        elif message.role != "assistant":
+            remarks.add(f"The chat template leaves out text of a {message.role} message.")
+    if tools and str(tools[0]["function"].get("name", "")) not in rendering.text:
+        remarks.add("The chat template does not show the tools.")

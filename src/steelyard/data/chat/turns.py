@@ -1,0 +1,142 @@
+"""Tells the assistant's turns from the rest of a rendered chat, in any template.
+
+Anchors give the messages' own text. A turn reaches back from its first anchor to where the generation prompt
+ends, and on from its last anchor through the end marker. Both are found by rendering the chat only as far as
+that turn, and comparing the text beside the anchor, which holds even where a template rewrites earlier turns.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+from steelyard.data.chat.anchors import Anchor
+from steelyard.data.chat.messages import Message, message_of
+from steelyard.data.chat.rendering import Renderer, Rendering
+from steelyard.data.pieces import Piece, scaled
+from steelyard.data.rows import Remarks, RowError
+
+_TAG = r"<[^<>\s]+>|\[/?[A-Z_|]+\]"
+_UNIT = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
+_CLOSING_TAGS = re.compile(rf"(?:\s*(?:{_TAG})){{1,4}}\Z")
+_REMEMBERED_GAPS = 10_000
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Any, template: str | None) -> None:
+        self.render = Renderer(tokenizer, template)
+        self.available = self.render.available
+        self.final_markers: set[str] = set()  # what has ended the last reply of a chat
+        self._eos: str | None = tokenizer.eos_token
+        # The template's own text between two anchors repeats from row to row, and so does its division.
+        self._cuts: dict[tuple[Any, ...], int] = {}
+
+    def pieces(self, messages: list[Message], tools: Any, prompt_weight: float, remarks: Remarks) -> list[Piece]:
+        """The template's own rendering, in pieces. End markers do not have their final weights yet."""
+        if not messages:
+            raise RowError("the chat has no messages. Add some, or remove the row.")
+        rendering = self.render.anchored(messages, tools, remarks)
+        text, anchors = rendering.text, rendering.anchors
+        runs = [list(run) for _, run in groupby(anchors, key=lambda anchor: anchor.message)]
+        spoken = {anchor.message for anchor in rendering.marks.anchors}
+        if any(message.weight and index not in spoken for index, message in enumerate(messages)):
+            remarks.add("A weighted turn is empty, so nothing of it is trained.")
+        pieces, done = [], 0
+        for number, run in enumerate(runs):
+            message = messages[run[0].message]
+            if message.weight is None:
+                continue
+            start, stop = run[0].start, run[-1].stop
+            if message.role == "assistant":
+                before = runs[number - 1][-1] if number else None
+                limit = runs[number + 1][0].start if number + 1 < len(runs) else len(text)
+                start = max(done, self._turn_start(rendering, messages, tools, before, run[0]))
+                stop += self._tail_length(rendering, tools, run[-1], limit)
+            turn = _turn_pieces(text, run, start, stop)
+            if run[-1].kind == "content" and turn[-1].role == "end" and run[0].message == len(messages) - 1:
+                self.final_markers.add(turn[-1].text)
+            pieces += [Piece(text[done:start], prompt_weight, "prompt"), *scaled(turn, message.weight)]
+            done = stop
+        return [*pieces, Piece(text[done:], prompt_weight, "prompt")]
+
+    def _turn_start(
+        self, rendering: Rendering, messages: Sequence[Message], tools: Any, before: Anchor | None, first: Anchor
+    ) -> int:
+        origin = before.stop if before else 0
+        gap = rendering.text[origin : first.start]
+        key = ("start", gap, before and messages[before.message].role, first.kind, bool(tools))
+        if key not in self._cuts:
+            cut, earlier = len(gap), rendering.marks.marked[: first.message]
+            with suppress(RowError):
+                prompted = self.render(earlier, tools, prompt=True)
+                header = rendering.marks.after(before, prompted)
+                # Without a generation prompt, whatever precedes a reply is taken for its header.
+                if header is not None and (first.kind != "content" or prompted != self.render(earlier, tools)):
+                    cut = len(_common_start(header, gap))
+            self._remember(key, cut)
+        return origin + self._cuts[key]
+
+    def _tail_length(self, rendering: Rendering, tools: Any, last: Anchor, limit: int) -> int:
+        gap = rendering.text[last.stop : limit]
+        key = ("end", gap, last.kind, limit == len(rendering.text))
+        if key not in self._cuts:
+            own = None
+            with suppress(RowError):
+                own = rendering.marks.after(last, self.render(rendering.marks.marked[: last.message + 1], tools))
+            tail = _common_start(gap if own is None else own, gap).rstrip()
+            for marker in filter(None, (self._end_marker, self._eos)):
+                if marker in tail:
+                    tail = tail[: tail.index(marker) + len(marker)]
+                    break
+            else:
+                # The marker differs once a turn is not the last; or the next turn's header is all there is.
+                next_tag = re.compile(_TAG).match(gap, len(tail))
+                if next_tag and (not tail or not self._end_marker):
+                    tail = gap[: next_tag.end()]
+            self._remember(key, len(tail))
+        return self._cuts[key]
+
+    @cached_property
+    def _end_marker(self) -> str:
+        """What follows a plain reply, both when it is the last and when it is not."""
+        chat = [message_of(role, f"Turn {n}") for n, role in enumerate(("user", "assistant", "user"))]
+        try:
+            tails = [self.render.anchored(chat[:n], None, Remarks()).text.partition("Turn 1")[2] for n in (2, 3)]
+        except RowError:
+            return ""
+        return _common_start(*tails).strip()
+
+    def _remember(self, key: tuple[Any, ...], cut: int) -> None:
+        if len(self._cuts) >= _REMEMBERED_GAPS:
+            self._cuts.clear()
+        self._cuts[key] = cut
+
+
+def _turn_pieces(text: str, run: list[Anchor], start: int, stop: int) -> list[Piece]:
+    """What the template adds inside a turn takes the weight of the message's text beside it."""
+    pieces, weight = [], run[0].pieces[0].weight
+    for anchor in run:
+        own = text[anchor.start : anchor.stop]
+        verbatim = own == "".join(piece.text for piece in anchor.pieces)
+        if not verbatim and len({piece.weight for piece in anchor.pieces}) > 1:
+            raise RowError("the chat template escapes text that has several weights. Give the message one.")
+        pieces.append(Piece(text[start : anchor.start], 1.0 if anchor.kind == "call" else weight))
+        pieces += anchor.pieces if verbatim else [Piece(own, anchor.pieces[0].weight)]
+        start, weight = anchor.stop, anchor.weight_after
+    tail = text[start:stop]
+    closing = _CLOSING_TAGS.search(tail)
+    body = 0 if run[-1].kind == "content" else closing.start() if closing else len(tail)
+    pieces += [Piece(tail[:body], weight), Piece(tail[body:], 0.0, "end")]
+    return [piece for piece in pieces if piece.text]
+
+
+def _common_start(first: str, second: str) -> str:
+    """In whole tags and words, since `<think>` and `<tool_call>` have nothing in common."""
+    length = 0
+    for one, other in zip(_UNIT.finditer(first), _UNIT.finditer(second), strict=False):
+        if one.group() != other.group():
+            break
+        length = one.end()
+    return first[:length]

@@ -1,0 +1,145 @@
+"""Rows of a query and its choices, in the shapes that people have them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from steelyard.data.chat.messages import is_chat
+from steelyard.data.rows import RowError, as_list, as_text, flag_in, shown, unpacked
+from steelyard.data.shapes import Fields
+from steelyard.data.templates import Template, label_text
+from steelyard.settings.groups import EvalSetSettings
+
+CHOICE_FIELDS = ("choices", "options", "endings", "mc1_targets")
+_QUERY_FIELDS = ("query", "question", "prompt", "ctx", "text")
+_ANSWER_FIELDS = ("answer", "answerkey", "label", "gold")
+
+
+@dataclass(frozen=True)
+class Question:
+    query: Any  # text, or messages
+    choices: list[str]
+    right: list[int]  # empty where the row has no answer
+
+
+class QuestionReader:
+    """Reads multiple-choice rows."""
+
+    brings_separator = False
+
+    def __init__(self, settings: EvalSetSettings, label_names: Mapping[str, Sequence[str]]) -> None:
+        self.settings, self.label_names = settings, label_names
+        self.prompt = None if settings.prompt is None else Template(settings.prompt, "prompt", label_names)
+
+    def __call__(self, row: Mapping[str, Any]) -> Question:
+        fields = Fields(row)
+        name = self.settings.choices_column or next(filter(fields.has, CHOICE_FIELDS), "choices")
+        if not fields.has(name):
+            raise RowError(f"{name} is missing or null. Give a list of choices, or to classify, set labels.")
+        choices, letters, marked = _choices(unpacked(fields.get(name)), name)
+        given = self.settings.answer_column or next((n for n in _ANSWER_FIELDS if _is_given(fields.get(n))), "")
+        if self.settings.answer_column and not fields.knows(given):
+            raise RowError(f"answer_column is {given!r}, but the row has {shown(list(row))}. Name one of them.")
+        if _is_given(answer := fields.get(given)):
+            marked = [self._index_of(answer, given, choices, letters)]
+        return Question(self.query(row), choices, marked)
+
+    def query(self, row: Mapping[str, Any]) -> Any:
+        if self.prompt:
+            return self.prompt.render(row)
+        fields = Fields(row)
+        name = next(filter(fields.has, _QUERY_FIELDS), None)
+        if name is None:
+            raise RowError(f"it has no query among {shown(list(row))}. Add one, or set prompt to a template.")
+        if is_chat(query := fields.get(name)):
+            return query
+        passage = fields.get("passage") if name == "question" else None
+        return (f"{as_text(passage, 'passage')}\n" if passage else "") + as_text(query, name)
+
+    def _index_of(self, answer: Any, name: str, choices: list[str], letters: list[str]) -> int:
+        if isinstance(answer, bool) or not isinstance(answer, str | Real):
+            raise RowError(f"{name} is {shown(answer)}. Give the right choice's index, letter or text.")
+        text = str(answer).strip()
+        number = text.removesuffix(".0")
+        letter = re.sub(r"^\(|[.)]$", "", text).upper()
+        readings = {
+            "index": int(number) if number.isdecimal() and int(number) < len(choices) else None,
+            "letter": letters.index(letter) if letter in letters else None,
+            "text": next((i for i, choice in enumerate(choices) if choice.strip() in (text, number)), None),
+        }
+        if self.settings.answer_as != "auto":
+            readings = {self.settings.answer_as: readings[self.settings.answer_as]}
+        elif readings["letter"] is not None and letters[0] != "A" and isinstance(answer, str):
+            return readings["letter"]  # the row's own labels, such as ARC's 1 to 4
+        elif readings["letter"] is not None and name == "answerkey":
+            return readings["letter"]
+        found = {way: index for way, index in readings.items() if index is not None}
+        if not found:
+            raise RowError(
+                f"{name} is {shown(answer)}, which names none of the {len(choices)} choices. "
+                "Give an index from 0, a letter or the text."
+            )
+        if len(set(found.values())) > 1:
+            ways = " but ".join(f"{shown(choices[index])} as {way}" for way, index in found.items())
+            raise RowError(f"{name} {shown(answer)} is ambiguous: {ways}. Set answer_as to one of the two.")
+        return next(iter(found.values()))
+
+
+class ClassReader(QuestionReader):
+    """Reads a row with a label as a question whose choices are all the labels."""
+
+    def __init__(self, settings: EvalSetSettings, label_names: Mapping[str, Sequence[str]]) -> None:
+        super().__init__(settings, label_names)
+        self.column = settings.label_column or "label"
+        self.labels = list(settings.labels or label_names.get(self.column, ()))
+        template = settings.completion
+        self.brings_separator = template is not None
+        self._completion = None if template is None else Template(template, "completion", {})
+
+    def label_of(self, row: Mapping[str, Any]) -> str | None:
+        value = Fields(row).get(self.column)
+        return label_text(value, self.label_names.get(self.column), self.column) if _is_given(value) else None
+
+    def __call__(self, row: Mapping[str, Any]) -> Question:
+        label = self.label_of(row)
+        if label is not None and label not in self.labels:
+            raise RowError(f"{self.column} is {shown(label)}, which is not among {shown(self.labels)}. Mend labels.")
+        choices = self.labels
+        if self._completion:
+            choices = [self._completion.render({**row, self.column: label}) for label in self.labels]
+        return Question(self.query(row), choices, [] if label is None else [self.labels.index(label)])
+
+
+def _is_given(value: Any) -> bool:
+    """-1 is how a test set withholds its answers."""
+    return value is not None and str(value).strip() not in ("", "-1", "nan")
+
+
+def _choices(value: Any, name: str) -> tuple[list[str], list[str], list[int]]:
+    """The texts, their letters, and those that the row itself marks as right."""
+    letters, marks = None, None
+    if isinstance(value, Mapping):
+        if isinstance(value.get("text"), list):  # ARC
+            value, letters = value["text"], value.get("label")
+        elif isinstance(value.get("choices"), list):  # TruthfulQA on the hub
+            value, marks = value["choices"], value.get("labels")
+        elif all(isinstance(mark, int) and flag_in(mark) is not None for mark in value.values()):  # as published
+            value, marks = list(value), list(value.values())
+        else:
+            value, letters = list(value.values()), list(value)
+    items = as_list(value, name, '["yes", "no"]')
+    if items and all(isinstance(item, Mapping) for item in items):
+        labelled = all("label" in item for item in items)
+        items, letters = ([item.get("text") for item in items], [item["label"] for item in items] if labelled else None)
+    texts = [str(item) if isinstance(item, Real) else as_text(item, f"{name}[{i}]") for i, item in enumerate(items)]
+    if not texts:
+        raise RowError(f"{name} is empty. Give at least one choice.")
+    for index, text in enumerate(texts):
+        if not text.strip():
+            raise RowError(f"{name}[{index}] is empty, so it would always win. Remove it, or give it text.")
+    if len(letters or marks or texts) != len(texts):
+        raise RowError(f"{name} has {len(texts)} texts but another number of labels. Give one for each.")
+    letters = [str(letter).upper() for letter in letters or map(chr, range(65, 65 + min(len(texts), 26)))]
+    return texts, letters, [index for index, mark in enumerate(marks or ()) if flag_in(mark)]

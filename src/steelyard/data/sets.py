@@ -1,0 +1,85 @@
+"""Named sets of data, each with settings of its own if it needs them."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic
+
+import numpy as np
+
+from steelyard.data.store import Examples, index_of, select
+from steelyard.errors import SteelyardError
+from steelyard.settings.base import AnySettings, Settings, parse
+
+
+@dataclass(frozen=True)
+class DataSet(Generic[AnySettings]):
+    data: Any
+    settings: AnySettings
+
+
+def data_set(
+    name: str, given: Any, shared: Settings, kind: type[AnySettings], not_inherited: Collection[str] = ()
+) -> DataSet[AnySettings]:
+    """`given` is data, or a dict of `data` and the settings in which this set differs from `shared`."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
+        raise SteelyardError(f"{name!r} cannot name a set. Use letters, digits, _, - and dots.")
+    own = dict(given) if type(given) is dict else {"data": given}
+    if own.get("data") is None:
+        raise SteelyardError(f"The set {name!r} has no data. Give it as data, beside the set's settings.")
+    data = own.pop("data")
+    inherited = shared.model_dump(include=set(kind.model_fields) - set(not_inherited))
+    return DataSet(data, parse(kind, inherited | own, dict.fromkeys(own, f"set {name}")))
+
+
+def named_sets(data: Any) -> Mapping[str, Any]:
+    """Training data by name. A plain dict holds several sets; anything else is the one set `train`."""
+    if type(data) is not dict:
+        return {"train": data}
+    if not data or any(
+        isinstance(v, list) and v and isinstance(v[0], str) and not Path(v[0][:200]).exists() for v in data.values()
+    ):
+        raise SteelyardError("A dict as data maps names to sets. Give rows as a list of dicts, or a Dataset.")
+    return data
+
+
+def recorded(given: Any) -> Any:
+    """A model or data as `config.yaml` names it: paths are absolute, and objects cannot be named."""
+    if type(given) is dict:
+        if "data" in given and type(given["data"]) is not dict:
+            paths = {key: os.fspath(value) for key, value in given.items() if isinstance(value, os.PathLike)}
+            return json.loads(json.dumps({**given, **paths, "data": recorded(given["data"])}, default=str))
+        return {name: recorded(value) for name, value in given.items()}
+    if isinstance(given, list | tuple) and given and all(isinstance(item, str | os.PathLike) for item in given):
+        return [recorded(item) for item in given]
+    if not isinstance(given, str | os.PathLike) or not given:
+        return None
+    local = Path(given).exists() or re.search(r"[*?]", str(given))
+    return str(Path(given).resolve() if local else given)
+
+
+def paths_in(record: Any) -> list[str]:
+    """The paths in what `recorded` gave."""
+    if isinstance(record, dict):
+        record = list(record.values())
+    if isinstance(record, list):
+        return [path for item in record for path in paths_in(item)]
+    return [record] if isinstance(record, str) and Path(record).is_absolute() else []
+
+
+def held_out(examples: Examples, share: float, seed: int) -> tuple[Examples, Examples]:
+    """The examples to train on, and those held out.
+
+    The parts of a row stay together, and so do the right and the rejected answers to one prompt.
+    """
+    index = index_of(examples)
+    contested = (index["prompt"] != 0) & np.isin(index["prompt"], index["prompt"][index["rejected"]])
+    keys, group = np.unique(np.where(contested, index["prompt"], index["row"].astype("<u8")), return_inverse=True)
+    count = max(round(share * len(keys)), 1)
+    if count >= len(keys):
+        raise SteelyardError(f"holdout {share:g} leaves nothing to train on. Lower it, or add rows.")
+    held = np.random.RandomState(seed).permutation(len(keys))[group] < count
+    return select(examples, ~held), select(examples, held)

@@ -1,0 +1,79 @@
+"""Weights laid over text that is already there: character spans, and rules of a regular expression."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, groupby, pairwise
+from typing import Any
+
+from steelyard.data.pieces import Piece
+from steelyard.data.rows import RowError, as_list, as_weight, shown
+from steelyard.notices import notice
+from steelyard.settings.groups import WeightRule
+
+Span = tuple[int, int, float]
+
+
+def with_spans(pieces: list[Piece], value: Any, name: str) -> list[Piece]:
+    """Applies a row's or a message's `spans`, which count characters of the joined `pieces`."""
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return pieces
+    length, spans = sum(len(piece.text) for piece in pieces), []
+    for index, item in enumerate(as_list(value, name, '[{"start": 0, "end": 5, "weight": 2}]')):
+        parts = [item.get(key) for key in ("start", "end", "weight")] if isinstance(item, Mapping) else item
+        if not isinstance(parts, list | tuple) or len(parts) != 3 or None in parts:
+            raise RowError(f"{name}[{index}] is {shown(item)}. Give start, end and weight.")
+        start, end, weight = (as_weight(part, f"{name}[{index}]") for part in parts)
+        if not (0 <= start < end <= length and start.is_integer() and end.is_integer()):
+            raise RowError(
+                f"{name}[{index}] runs from {start:g} to {end:g} in a text of {length} characters. "
+                "Count characters from 0, with end past the last."
+            )
+        spans.append((int(start), int(end), weight))
+    return _multiplied(pieces, spans)
+
+
+class Rules:
+    """Each stretch of weighted text is searched by itself, so `^` and `$` are the ends of an answer."""
+
+    def __init__(self, rules: Sequence[WeightRule]) -> None:
+        self._rules = [(re.compile(rule.pattern), rule.weight) for rule in rules]
+        self._unused = {pattern for pattern, _ in self._rules}
+
+    def __call__(self, pieces: list[Piece]) -> list[Piece]:
+        if not self._rules:
+            return pieces
+        result = []
+        for (weighted, role), group in groupby(pieces, key=lambda piece: (piece.weight != 0, piece.role)):
+            stretch, spans = list(group), []
+            text = "".join(piece.text for piece in stretch)
+            for pattern, weight in self._rules if weighted and role != "end" else ():
+                if found := [(*match.span(), weight) for match in pattern.finditer(text) if match.group()]:
+                    spans += found
+                    self._unused.discard(pattern)
+            result += _multiplied(stretch, spans)
+        return result
+
+    def give_notices(self) -> None:
+        for pattern, _ in self._rules:
+            if pattern in self._unused:
+                notice(f"The weight rule {pattern.pattern!r} matches no weighted text. Context stays context.")
+
+
+def _multiplied(pieces: list[Piece], spans: Sequence[Span]) -> list[Piece]:
+    """Where spans overlap, the later one counts. Two negatives stay negative."""
+    if not spans:
+        return pieces
+    text = "".join(piece.text for piece in pieces)
+    ends = list(accumulate(len(piece.text) for piece in pieces))
+    borders = sorted({0, *ends, *(border for span in spans for border in span[:2])})
+    slot = {border: index for index, border in enumerate(borders)}
+    factors = [1.0] * (len(borders) - 1)
+    for start, stop, weight in spans:
+        factors[slot[start] : slot[stop]] = [weight] * (slot[stop] - slot[start])
+    result, index = [], 0
+    for (start, stop), factor in zip(pairwise(borders), factors, strict=True):
+        while ends[index] < stop:
+            index += 1
+        _, weight, role = pieces[index]
+        result.append(Piece(text[start:stop], weight * (abs(factor) if weight < 0 else factor) or 0.0, role))
+    return result

@@ -1,0 +1,91 @@
+"""Templates such as `Question: {question}`. They substitute, and run no code."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+from steelyard.data.rows import RowError, as_text, plain_name, shown, unpacked
+from steelyard.errors import SteelyardError, did_you_mean
+
+_PARTS = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
+_STEPS = re.compile(r"[^.\[\]]+")
+
+
+class Template:
+    """`{a}` is a column, `{a.b}` a field in it and `{a[0]}` an item. `{{` and `}}` are plain braces."""
+
+    def __init__(self, text: str, setting: str, label_names: Mapping[str, Sequence[str]]) -> None:
+        self._text, self._setting = text, setting
+        self._label_names = {plain_name(column): names for column, names in label_names.items()}
+        self.paths = []
+        for match in _PARTS.finditer(text):
+            if match.group() in ("{{", "}}"):
+                continue
+            if not _STEPS.search(match.group(1) or ""):
+                raise SteelyardError(
+                    f"{setting}: the brace at character {match.start()} of {text!r} names no column. "
+                    "Write {column}, or double a plain brace."
+                )
+            self.paths.append(match.group(1))
+        self.columns = {plain_name(name) for path in self.paths for name in (path, _STEPS.findall(path)[0])}
+
+    def render(self, fields: Mapping[str, Any]) -> str:
+        def fill(match: re.Match[str]) -> str:
+            path = match.group(1)
+            return match.group()[0] if path is None else self._as_text(self.value(fields, path), path)
+
+        return _PARTS.sub(fill, self._text)
+
+    def value(self, fields: Mapping[str, Any], path: str) -> Any:
+        if path in fields:
+            return fields[path]
+        value: Any = fields
+        for step in _STEPS.findall(path):
+            value = unpacked(value)
+            if isinstance(value, Mapping):
+                key = step if step in value else next((k for k in value if plain_name(k) == plain_name(step)), None)
+                if key is None:
+                    names = list(map(str, value))
+                    raise RowError(
+                        f"{self._setting} uses {{{path}}}, but there is no {step!r} among {shown(names)}."
+                        + (did_you_mean(step, names) or " Name a column, or double a plain brace.")
+                    )
+                value = value[key]
+            elif isinstance(value, list | tuple) and re.fullmatch(r"-?\d+", step):
+                if not -len(value) <= int(step) < len(value):
+                    raise RowError(f"{self._setting} uses {{{path}}}, but the list has {len(value)} items.")
+                value = value[int(step)]
+            else:
+                raise RowError(f"{self._setting} uses {{{path}}}, but {shown(value)} has no {step!r}.")
+        return value
+
+    def _as_text(self, value: Any, path: str) -> str:
+        if names := self._label_names.get(plain_name(path)):
+            return _label_name(value, names, path)
+        if isinstance(value, list | tuple) and not any(isinstance(item, list | tuple) for item in value):
+            return " ".join(self._as_text(item, path).strip() for item in value)
+        if isinstance(value, Mapping | list | tuple):
+            raise RowError(f"{path} is {shown(value)}. Name a part of it, as in {{{path}.key}} or {{{path}[0]}}.")
+        return label_text(value, None, path)
+
+
+def label_text(value: Any, names: Sequence[str] | None, path: str) -> str:
+    """A single value as a template writes it."""
+    if names:
+        return _label_name(value, names, path)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, Real) and not math.isnan(value) else as_text(value, path)
+
+
+def _label_name(value: Any, names: Sequence[str], path: str) -> str:
+    text = str(int(value) if isinstance(value, bool) else value).strip().removesuffix(".0")
+    if isinstance(value, str) and value in names and not text.isdecimal():
+        return value
+    if value is None or text in ("-1", ""):
+        raise RowError(f"{path} is {shown(value)}, which means that the row has no label. Use a labelled split.")
+    if not text.isdecimal() or int(text) >= len(names):
+        raise RowError(f"{path} is {shown(value)}. Give a number from 0 to {len(names) - 1}, or mend label_names.")
+    return names[int(text)]

@@ -1,0 +1,1 @@
+"""Loss sets, multiple choice and classes, behind one small protocol."""

@@ -1,0 +1,105 @@
+"""Multiple choice, and classification as its special case."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from steelyard.batching.reads import Floats
+from steelyard.data.store import Examples, view_of
+from steelyard.evals.protocol import Evaluation, Scorer
+from steelyard.evals.questions import Asked
+from steelyard.evals.scoring import token_details
+
+
+class ChoiceSet:
+    """Choices that tie for first place share the point, so that their order never matters."""
+
+    def __init__(self, asked: list[Asked], examples: Examples, decode: Callable[[int], str] | None) -> None:
+        """`decode` is given where each token's score is wanted."""
+        self.asked, self.examples, self._decode = asked, examples, decode
+
+    def __call__(self, score: Scorer) -> Evaluation:
+        flat, details = np.zeros(len(self.examples)), {}
+        for index, scored in score(self.examples):
+            flat[index] = scored.logprobs.sum()
+            if self._decode:
+                tokens, weights = view_of(self.examples, index)
+                details[index] = token_details(tokens[weights != 0], scored, self._decode)
+        logliks = [flat[row.first : row.first + len(row.lengths)] for row in self.asked]
+
+        def results() -> Iterator[tuple[Mapping[str, Any], dict[str, Any]]]:
+            for row, own in zip(self.asked, logliks, strict=True):
+                extra = {"token_details": [details[row.first + i] for i in range(len(own))]} if details else {}
+                yield row.fields, {"choice_logliks": own.tolist(), **self._results(row, own), **extra}
+
+        terms = np.array([self._terms(row, own) for row, own in zip(self.asked, logliks, strict=True)])
+        return Evaluation(terms, self._metrics, results, self._tables(logliks))
+
+    def _results(self, row: Asked, logliks: Floats) -> dict[str, Any]:
+        own = {"prediction": int(logliks.argmax()), "probabilities": _softmax(logliks).tolist()}
+        return own | ({"correct": _winners(logliks)[row.right].sum()} if row.right else {})
+
+    def _terms(self, row: Asked, logliks: Floats) -> list[float]:
+        plain, normed = (_winners(values)[row.right].sum() for values in (logliks, logliks / row.lengths))
+        return [bool(row.right), plain, plain**2, normed, normed**2]
+
+    def _metrics(self, sums: Floats) -> dict[str, float]:
+        return _mean_and_error("acc", sums[0], *sums[1:3]) | _mean_and_error("acc_norm", sums[0], *sums[3:5])
+
+    def _tables(self, logliks: list[Floats]) -> dict[str, Any]:
+        return {}
+
+
+class ClassSet(ChoiceSet):
+    def __init__(
+        self, asked: list[Asked], examples: Examples, decode: Callable[[int], str] | None, labels: list[str]
+    ) -> None:
+        super().__init__(asked, examples, decode)
+        self.labels = labels
+
+    def _results(self, row: Asked, logliks: Floats) -> dict[str, Any]:
+        own = super()._results(row, logliks)
+        probabilities = dict(zip(self.labels, own["probabilities"], strict=True))
+        return own | {"prediction": self.labels[own["prediction"]], "probabilities": probabilities}
+
+    def _terms(self, row: Asked, logliks: Floats) -> list[float]:
+        truth = np.bincount(row.right, minlength=len(self.labels))
+        predicted = _winners(logliks) * bool(row.right)
+        credit = predicted @ truth
+        return [bool(row.right), credit, credit**2, *(predicted * truth), *(predicted + truth)]
+
+    def _metrics(self, sums: Floats) -> dict[str, float]:
+        if not sums[0]:
+            return {}
+        hits, mentions = sums[3:].reshape(2, -1)
+        f1 = 2 * hits[mentions > 0] / mentions[mentions > 0]
+        return _mean_and_error("acc", *sums[:3]) | {"macro_f1": float(f1.mean())}
+
+    def _tables(self, logliks: list[Floats]) -> dict[str, Any]:
+        """`confusion[true label][predicted label]` counts rows."""
+        counts = np.zeros((len(self.labels),) * 2)
+        for row, own in zip(self.asked, logliks, strict=True):
+            counts[row.right] += _winners(own)
+        rows = (dict(zip(self.labels, row, strict=True)) for row in counts.tolist())
+        return {"confusion": dict(zip(self.labels, rows, strict=True))} if counts.any() else {}
+
+
+def _winners(values: Floats) -> Floats:
+    """Each choice's share of the point. A score that is not a number wins nothing."""
+    top = values == values.max()
+    return top / max(top.sum(), 1)
+
+
+def _softmax(values: Floats) -> Floats:
+    return np.exp(values - np.logaddexp.reduce(values))
+
+
+def _mean_and_error(name: str, count: float, total: float, squares: float) -> dict[str, float]:
+    if not count:
+        return {}
+    metrics = {name: float(total / count)}
+    if count > 1:
+        metrics[f"{name}_stderr"] = math.sqrt(max(squares - total**2 / count, 0) / (count - 1) / count)
+    return metrics

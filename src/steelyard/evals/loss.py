@@ -1,0 +1,81 @@
+"""Loss sets."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from steelyard.batching.reads import Floats
+from steelyard.data.store import Examples, View, index_of, meta_of, place_of, view_of
+from steelyard.evals.protocol import Evaluation, Scorer
+from steelyard.evals.scoring import token_details
+from steelyard.objective import token_losses
+
+
+class LossSet:
+    def __init__(self, examples: Examples, tokenizer: Any, *, details: bool, with_places: bool) -> None:
+        """`with_places` is for examples whose meta is not their whole row."""
+        self.examples, self._tokenizer = examples, tokenizer
+        self._details, self._with_places = details, with_places
+        _, self._firsts, self._row_of = np.unique(index_of(examples)["row"], return_index=True, return_inverse=True)
+        added = getattr(tokenizer, "added_tokens_decoder", {})
+        self._special = [*tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)]
+        self._bytes = [self._text_bytes(view_of(examples, index)) for index in range(len(examples))]
+
+    def __call__(self, score: Scorer) -> Evaluation:
+        terms = np.zeros((len(self._firsts), 9))
+        details: dict[int, list[dict[str, object]]] = {}
+        for index, scored in score(self.examples):
+            tokens, weights = view_of(self.examples, index)
+            tokens, weights = tokens[weights != 0], weights[weights != 0]
+            losses, positive = token_losses(scored.log_odds, weights), weights > 0
+            in_text = positive & ~np.isin(tokens, self._special)
+            terms[self._row_of[index]] += (
+                *(weights[positive] @ losses[positive], weights[positive].sum()),
+                *(-weights[~positive] @ losses[~positive], -weights[~positive].sum()),
+                *(losses[positive].sum(), scored.on_top[positive].sum(), positive.sum()),
+                *(losses[in_text].sum(), self._bytes[index]),
+            )
+            if self._details:
+                details[index] = token_details(tokens, scored, self._tokenizer.decode)
+
+        def results() -> Iterator[tuple[Mapping[str, Any], dict[str, Any]]]:
+            for row, first in enumerate(self._firsts.tolist()):
+                own: dict[str, Any] = {"loss": None, **_metrics(terms[row]), "total_weight": terms[row, [1, 3]].sum()}
+                if self._with_places:
+                    own["place"] = place_of(self.examples, first)
+                if self._details:
+                    stop = self._firsts[row + 1] if row + 1 < len(self._firsts) else len(self.examples)
+                    own["token_details"] = [token for i in range(first, stop) for token in details.get(i, ())]
+                yield meta_of(self.examples, first), own
+
+        return Evaluation(terms, _metrics, results)
+
+    def _text_bytes(self, example: View) -> int:
+        """The UTF-8 length of the positive tokens' text."""
+        counted = (example.weights > 0) & ~np.isin(example.tokens, self._special)
+        borders = np.flatnonzero(np.diff(counted, prepend=False, append=False)).reshape(-1, 2)
+
+        def length(start: int, stop: int) -> int:
+            tokens = example.tokens[start:stop].tolist()
+            return len(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False).encode())
+
+        # Decoding from the token before keeps a leading space, which some decoders drop.
+        return sum(length(start - 1, stop) - length(start - 1, start) for start, stop in borders)
+
+
+def _metrics(sums: Floats) -> dict[str, float]:
+    positive, positive_weight, negative, negative_weight, nats, hits, count, text_nats, size = sums.tolist()
+    metrics = {}
+    if positive_weight or negative_weight:
+        metrics["loss"] = (positive + negative) / (positive_weight + negative_weight)
+    if positive_weight:
+        metrics["positive_loss"] = positive / positive_weight
+        metrics["perplexity"] = math.inf if nats / count > 700 else math.exp(nats / count)
+        metrics["token_accuracy"] = hits / count
+    if size > 0:
+        metrics["bits_per_byte"] = text_nats / math.log(2) / size
+    if negative_weight:
+        metrics["negative_loss"] = negative / negative_weight
+    return metrics

@@ -1,0 +1,183 @@
+"""Reads, checks and tokenises evaluation sets, once, and tells their kinds apart."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from steelyard.data.encoding import examples_of
+from steelyard.data.questions import CHOICE_FIELDS, ClassReader, QuestionReader
+from steelyard.data.rows import BadRow, Row, RowError, plain_name, shown
+from steelyard.data.sets import data_set
+from steelyard.data.shapes import SHAPE_FIELDS, Fields, completion_template, label_names_of
+from steelyard.data.sources import Source, open_source
+from steelyard.data.store import Examples, index_of, meta_of, select
+from steelyard.data.templates import Template
+from steelyard.errors import SteelyardError, counted, did_you_mean
+from steelyard.evals.choices import ChoiceSet, ClassSet
+from steelyard.evals.loss import LossSet
+from steelyard.evals.protocol import Evaluator
+from steelyard.evals.questions import QuestionEncoder
+from steelyard.example import Example
+from steelyard.notices import notice
+from steelyard.settings.base import Settings, named
+from steelyard.settings.groups import EvalSetSettings
+
+_TEMPLATE_SETTINGS = ("prompt", "completion", "label_column")
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    """One of `evaluator` and `function`, a user's own `function(model, tokenizer)`."""
+
+    name: str
+    settings: EvalSetSettings
+    evaluator: Evaluator | None = None
+    function: Callable[[Any, Any], Any] | None = None
+
+
+def prepare(evals: Any, tokenizer: Any, config: Any, shared: Settings, seed: int) -> list[EvalSet]:
+    """`evals` maps names to data, to dicts of `data` and settings, or to functions."""
+    with _naming("evals"):
+        evals = named(evals) if evals else {}
+    if not isinstance(evals, Mapping):
+        raise SteelyardError('evals must map names to data, as in {"val": "val.jsonl"}.')
+    sets = []
+    for name, given in evals.items():
+        # The split that is trained on is no default for evaluation.
+        own = data_set(name, given, shared, EvalSetSettings, ("split",) if hasattr(shared, "epochs") else ())
+        if callable(own.data):
+            sets.append(EvalSet(name, own.settings, function=own.data))
+            continue
+        with _naming(f"Evaluation set {name}"):
+            inherited = [key for key in _TEMPLATE_SETTINGS if type(given) is not dict or key not in given]
+            sets.append(_prepared(name, own.data, own.settings, inherited, tokenizer, config, seed))
+    return sets
+
+
+def loss_set(
+    name: str, examples: Examples, settings: EvalSetSettings, tokenizer: Any, seed: int, *, whole_rows: bool = False
+) -> EvalSet:
+    index = index_of(examples)
+    if settings.eval_sample:
+        rows = np.unique(index["row"])
+        examples = select(examples, np.isin(index["row"], rows[_sample(len(rows), settings, seed)]))
+    weightless = int((index_of(examples)["top_weight"] == 0).sum())
+    if weightless == len(examples):
+        raise SteelyardError("No row has a weighted token, so there is no loss. Check the weights and max_length.")
+    if weightless:
+        notice(f"Evaluation set {name} has {counted(weightless, 'row')} with no weight, and so with no loss.")
+    _check_group(settings, (meta_of(examples, i) for i in range(len(examples))))
+    return EvalSet(
+        name, settings, LossSet(examples, tokenizer, details=settings.token_details, with_places=not whole_rows)
+    )
+
+
+def _prepared(
+    name: str, data: Any, settings: EvalSetSettings, inherited: list[str], tokenizer: Any, config: Any, seed: int
+) -> EvalSet:
+    if isinstance(data, Sequence) and len(data) and isinstance(data[0], Example):
+        return loss_set(name, examples_of(data, tokenizer, config, settings), settings, tokenizer, seed)
+    source = open_source(data, settings)
+    expected = {*SHAPE_FIELDS, *CHOICE_FIELDS, "query", *_template_columns(settings)}
+    rows = list(source.rows(expected, settings))
+    first = next((row.fields for row in rows if isinstance(row, Row)), {})
+    fields = Fields(first)
+    has_choices = fields.has(*CHOICE_FIELDS) or settings.choices_column is not None
+    has_shape = has_choices or fields.has(*SHAPE_FIELDS)
+    # Templates that were written for the training data pass over a set that has a shape of its own.
+    needed = _template_columns(settings) - {plain_name(settings.label_column or "label")}
+    if has_shape and not all(map(fields.knows, {column.partition(".")[0].partition("[")[0] for column in needed})):
+        settings = settings.model_copy(update=dict.fromkeys(inherited))
+    kind = settings.eval_kind
+    if kind == "auto":
+        kind = "choices" if has_choices else "classes" if settings.label_column or settings.labels else "loss"
+    if not rows:
+        raise SteelyardError(f"There are no rows in {source.name}.")
+    if kind == "loss":
+        read_once = replace(source, read=lambda _: rows)
+        examples = examples_of(read_once, tokenizer, config, settings, whole_rows=True)
+        return loss_set(name, examples, settings, tokenizer, seed, whole_rows=True)
+    return EvalSet(name, settings, _question_set(kind, source, rows, expected, settings, tokenizer, config, seed))
+
+
+def _question_set(
+    kind: str,
+    source: Source,
+    rows: list[Row | BadRow],
+    expected: set[str],
+    settings: EvalSetSettings,
+    tokenizer: Any,
+    config: Any,
+    seed: int,
+) -> ChoiceSet:
+    reader = (ClassReader if kind == "classes" else QuestionReader)(settings, label_names_of(source, settings))
+    if isinstance(reader, ClassReader):
+        _settle_labels(reader, rows)
+    if settings.shots_data:
+        shots = list(islice(open_source(settings.shots_data, settings).read(expected), settings.shots))
+    else:
+        shots, rows = rows[: settings.shots], rows[settings.shots :]
+    if len(shots) < settings.shots or not rows or (settings.shots_data and not shots):
+        raise SteelyardError(f"shots is {settings.shots}, which does not fit the rows that there are. Change it.")
+    rows = [rows[index] for index in _sample(len(rows), settings, seed)]
+    asked, examples = QuestionEncoder(reader, tokenizer, config, settings)(rows, shots)
+    _check_group(settings, (row.fields for row in asked))
+    if 0 < (unanswered := sum(not row.right for row in asked)) < len(asked):
+        notice(f"{source.name} has {counted(unanswered, 'row')} with no answer, which accuracy leaves out.")
+    decode = tokenizer.decode if settings.token_details else None
+    if isinstance(reader, ClassReader):
+        return ClassSet(asked, examples, decode, reader.labels)
+    return ChoiceSet(asked, examples, decode)
+
+
+def _settle_labels(reader: ClassReader, rows: list[Row | BadRow]) -> None:
+    if not reader.labels:
+        found = set()
+        for row in rows:
+            try:
+                found.add(reader.label_of(row.fields) if isinstance(row, Row) else None)
+            except RowError:  # reported with the row's other faults
+                continue
+        reader.labels = sorted(label for label in found if label is not None)
+    if len(set(reader.labels)) < max(len(reader.labels), 2) or not all(map(str.strip, reader.labels)):
+        raise SteelyardError(
+            f"The classes in the column {reader.column!r} are {shown(reader.labels)}. "
+            "Name two or more different ones with labels, or mend label_column."
+        )
+    for label in reader.labels:
+        if longer := next((other for other in reader.labels if other.startswith(f"{label} ")), None):
+            notice(f"The label {longer!r} begins with the label {label!r}, so it can never score higher. Rename one.")
+
+
+def _template_columns(settings: EvalSetSettings) -> set[str]:
+    texts = {"prompt": settings.prompt, "completion": completion_template(settings)}
+    return {column for name, text in texts.items() if text for column in Template(text, name, {}).columns}
+
+
+def _sample(count: int, settings: EvalSetSettings, seed: int) -> list[int]:
+    return sorted(np.random.RandomState(seed).permutation(count)[: settings.eval_sample].tolist())
+
+
+def _check_group(settings: EvalSetSettings, rows: Iterator[Mapping[str, Any]]) -> None:
+    names: set[str] = set()
+    for fields in rows if settings.group_by else ():
+        if settings.group_by in fields:
+            return
+        names.update(map(str, fields))
+    if settings.group_by:
+        hint = did_you_mean(settings.group_by, names) or " Name a column, or set it for one set alone."
+        raise SteelyardError(f"group_by is {settings.group_by!r}, which no row has.{hint}")
+
+
+@contextmanager
+def _naming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if type(error) is not ValueError and not isinstance(error, SteelyardError):
+            raise
+        raise SteelyardError(f"{what}: {error}") from error.__cause__

@@ -1,0 +1,115 @@
+"""Turns a set of questions into one example for each choice."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from steelyard.data.building import Builder, prompt_digest
+from steelyard.data.chat.anchors import Dialect, plain
+from steelyard.data.chat.messages import Message, is_chat, message_of, parse_messages
+from steelyard.data.chat.rendering import Renderer, template_text
+from steelyard.data.long_rows import fit, length_limit
+from steelyard.data.pieces import Draft, Piece
+from steelyard.data.questions import Question, QuestionReader
+from steelyard.data.rows import BadRow, BadRows, Remarks, Row, RowError
+from steelyard.data.store import Examples, Tally
+from steelyard.data.tokenising import Tokenised, Tokeniser
+from steelyard.errors import SteelyardError, counted
+from steelyard.notices import notice
+from steelyard.settings.groups import EvalSetSettings
+
+_SHOT_SEPARATOR = "\n\n"
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A row, whose choices are the examples from `first` on."""
+
+    fields: dict[str, Any]
+    first: int
+    lengths: list[int]  # of the choices, in characters
+    right: list[int]
+
+
+class QuestionEncoder:
+    def __init__(self, reader: QuestionReader, tokenizer: Any, config: Any, settings: EvalSetSettings) -> None:
+        self.reader, self.settings = reader, settings
+        self.tokeniser = Tokeniser(tokenizer, with_eos=False)
+        self.render = Renderer(tokenizer, template_text(settings.chat_template))
+        self.max_length = length_limit(settings.max_length, tokenizer, config)
+        self.remarks, self.bad = Remarks(), BadRows()
+        # A completion template holds its own space.
+        self.separator = "" if reader.brings_separator else settings.separator
+
+    def __call__(self, rows: Sequence[Row | BadRow], shot_rows: Sequence[Row | BadRow]) -> tuple[list[Asked], Examples]:
+        shots = list(self._questions(shot_rows))
+        for row, shot in shots:
+            if not shot.right:
+                self.bad.add(row.place, "it is a shot, but has no answer. Give it one, or set shots_data.")
+        if self.bad.count:
+            raise SteelyardError(f"The shots cannot be used:\n{self.bad.listing()}")
+        builder, asked, count = Builder(), [], 0
+        for row, question in self._questions(rows):
+            self.remarks.place = row.place
+            try:
+                examples = self._examples(question, [shot for _, shot in shots])
+            except RowError as error:
+                self.bad.add(row.place, error)
+                continue
+            asked.append(Asked(row.fields, count, list(map(len, question.choices)), question.right))
+            builder.add_row(row.place, row.fields)
+            for example in examples:
+                builder.add_example(example, prompt_digest(str(question.query)))
+            count += len(examples)
+        if not asked or (self.bad.count and not self.settings.skip_bad_rows):
+            raise self.bad.error(len(rows))
+        if self.bad.count:
+            notice(f"Skipped {counted(self.bad.count, 'bad row')}:\n{self.bad.listing()}")
+        self.remarks.give()
+        examples_made = builder.finish(Tally(rows=len(rows), skipped=self.bad.count, max_length=self.max_length))
+        assert examples_made is not None
+        return asked, examples_made
+
+    def _questions(self, rows: Iterable[Row | BadRow]) -> Iterator[tuple[Row, Question]]:
+        for row in rows:
+            try:
+                if isinstance(row, BadRow):
+                    raise RowError(row.problem)
+                yield row, self.reader(row.fields)
+            except RowError as error:
+                self.bad.add(row.place, error)
+
+    def _examples(self, question: Question, shots: list[Question]) -> list[Tokenised]:
+        chat = bool(self.settings.chat) or is_chat(question.query)
+        if chat:
+            messages: list[Message] = []
+            for shot in shots:
+                messages += [*self._asking(shot), message_of("assistant", shot.choices[shot.right[0]])]
+            query, separator = (self.render(plain(messages + self._asking(question), Dialect()), None, prompt=True), "")
+        else:
+            answered = [f"{shot.query}{self.separator}{shot.choices[shot.right[0]]}" for shot in shots]
+            query, separator = _SHOT_SEPARATOR.join([*answered, question.query]), self.separator
+        # As in lm-eval, whitespace at the end of the query is scored with the choice.
+        context = query.rstrip()
+        lead = query[len(context) :] + separator
+        drafts = [Draft([Piece(context, 0.0), Piece(lead + choice, 1.0)], chat) for choice in question.choices]
+        return [self._fitted(example, index) for index, example in enumerate(self.tokeniser(drafts))]
+
+    def _asking(self, question: Question) -> list[Message]:
+        if is_chat(question.query):
+            return parse_messages(question.query, "query", self.remarks, trained=False)
+        return [message_of("user", question.query)]
+
+    def _fitted(self, example: Tokenised, index: int) -> Tokenised:
+        if not any(example.weights):
+            raise RowError(f"choice {index} makes no token that can be scored. Give it text, and a query.")
+        if not self.max_length or len(example.tokens) <= self.max_length:
+            return example
+        self.remarks.add(f"The start of the query is cut to fit {self.max_length:,} tokens.")
+        try:
+            policy = "error" if self.settings.long_rows == "error" else "cut_prompt"
+            return fit(example, self.max_length, policy, self.tokeniser.bos)[0][0]
+        except RowError:
+            raise RowError(
+                f"with choice {index} it has {len(example.tokens):,} tokens. Raise max_length ({self.max_length:,})."
+            ) from None

@@ -1,0 +1,67 @@
+"""Runs a model over stored examples, leaving no trace."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+from steelyard.batching.reads import shift
+from steelyard.data.store import Examples, view_of
+from steelyard.evals.protocol import TokenScores
+from steelyard.model import anatomy
+from steelyard.model.devices import input_device, mixed_precision
+from steelyard.model.forward import read_rows
+from steelyard.model.limits import check_rows, micro_batch_tokens
+from steelyard.model.products import fastest_products
+from steelyard.model.selfcheck import route_for
+from steelyard.settings.groups import ComputeSettings
+
+
+@contextmanager
+def without_trace(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards the modes, the cache setting and the random states are as before."""
+    device, config = input_device(model), anatomy.text_config(model)
+    states, use_cache = (random.getstate(), np.random.get_state()), getattr(config, "use_cache", None)
+    try:
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+            anatomy.in_mode(model, training=False),
+        ):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if use_cache is not None:
+            config.use_cache = use_cache
+
+
+def scores(
+    model: nn.Module, examples: Examples, settings: ComputeSettings, advance: Callable[[int], object]
+) -> Iterator[tuple[int, TokenScores]]:
+    """Each example's index and scores, batch by batch. Call it inside `without_trace`.
+
+    The precision `auto` runs the model as it is.
+    """
+    route, device = route_for(model), input_device(model)
+    rows = [shift(view_of(examples, i), i, keep_tail=route.packing.keep_tail) for i in range(len(examples))]
+    check_rows(model, rows)
+    max_tokens = settings.micro_batch_tokens or micro_batch_tokens(model, training=False)
+    batches = read_rows(anatomy.unwrap(model), rows, route, max_tokens)
+    while True:
+        with fastest_products(settings.precision, device), mixed_precision(settings.precision, device):
+            if (result := next(batches, None)) is None:
+                return
+        batch, readout = result
+        log_odds, on_top = readout.log_odds.cpu().double().numpy(), readout.on_top.cpu().numpy()
+        for owner, span in batch.reads.by_owner():
+            yield owner, TokenScores(log_odds[span], on_top[span])
+            advance(1)
+
+
+def token_details(tokens: np.ndarray, scored: TokenScores, decode: Callable[[int], str]) -> list[dict[str, object]]:
+    pairs = zip(tokens.tolist(), scored.logprobs.tolist(), strict=True)
+    return [{"id": token, "text": decode(token), "logprob": logprob} for token, logprob in pairs]

@@ -1,0 +1,80 @@
+"""An lm-eval back end: `lm_eval.simple_evaluate(model=SteelyardLM(model, tokenizer), tasks=[...])`.
+
+`python -m steelyard.lm_eval` is lm-eval's own command, with `--model steelyard` added.
+"""
+
+import copy
+from typing import Any
+
+from steelyard.data.building import Builder
+from steelyard.data.store import Tally
+from steelyard.data.tokenising import Tokenised
+from steelyard.errors import SteelyardError
+from steelyard.evals.scoring import scores, without_trace
+from steelyard.notices import notice_once
+from steelyard.progress import progress_bar
+from steelyard.settings.base import parse
+from steelyard.settings.groups import ComputeSettings
+
+try:
+    from lm_eval.api.registry import register_model
+    from lm_eval.models.huggingface import HFLM
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("The lm-eval back end needs: pip install 'steelyard[lm-eval]'") from error
+
+__all__ = ["SteelyardLM"]
+
+
+@register_model("steelyard")
+class SteelyardLM(HFLM):
+    """lm-eval's Hugging Face back end, with log-likelihoods from Steelyard's scorer.
+
+    Tokenisation, truncation and generation remain lm-eval's own. A live model keeps its mode and random state.
+
+    Args:
+        pretrained: A model, or a name.
+        **options: Those of `HFLM`, and Steelyard's `precision` and `micro_batch_tokens`.
+    """
+
+    def __init__(self, pretrained: Any, tokenizer: Any = None, **options: Any) -> None:
+        own = {name: options.pop(name) for name in ("precision", "micro_batch_tokens") if name in options}
+        self._settings = parse(ComputeSettings, own)
+        tokenizer = copy.deepcopy(tokenizer)  # lm-eval gives it a pad token
+        if isinstance(pretrained, str):
+            super().__init__(pretrained, tokenizer=tokenizer, **options)
+        else:
+            with without_trace(pretrained):
+                super().__init__(pretrained, tokenizer=tokenizer, **options)
+        if self.backend != "causal":
+            raise SteelyardError("The lm-eval back end takes causal models only. Use lm-eval's own `hf`.")
+
+    def generate_until(self, *args: Any, **kwargs: Any) -> list[str]:
+        with without_trace(self.model):
+            return super().generate_until(*args, **kwargs)
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, override_bs: Any = None
+    ) -> list[tuple[float, bool]]:
+        builder, limit = Builder(), self.max_length + 1
+        for _, context, continuation in requests:
+            if not continuation:
+                notice_once("lm-eval's tokenisation leaves a continuation without tokens. It scores 0.")
+            weights = [0.0] * len(context) + [1.0] * len(continuation)
+            builder.add_row("", {})
+            builder.add_example(Tokenised((context + continuation)[-limit:], weights[-limit:]))
+        examples = builder.finish(Tally())
+        assert examples is not None
+        results = [(0.0, True)] * len(requests)
+        bar = progress_bar(len(requests), "Scoring", "request", shown=not disable_tqdm)
+        with bar, without_trace(self.model):
+            for index, scored in scores(self.model, examples, self._settings, bar.update):
+                results[index] = (float(scored.logprobs.sum()), bool(scored.on_top.all()))
+                if requests[index][0] is not None:
+                    self.cache_hook.add_partial("loglikelihood", requests[index][0], results[index])
+        return results
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()

@@ -1,0 +1,24 @@
+"""Metrics as text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from steelyard.colours import printable
+
+
+def number(value: float) -> str:
+    return f"{value:.4f}" if abs(value) < 1e5 else f"{value:.4g}"
+
+
+def metrics_line(name: str, metrics: Mapping[str, Any]) -> str:
+    """One set's main metrics, with its cost."""
+    own = {key.removeprefix(f"{name}/"): value for key, value in metrics.items() if isinstance(value, float)}
+    seconds = own.pop("seconds")
+    if "negative_loss" not in own:
+        own.pop("positive_loss", None)  # the same as the loss
+    parts = [
+        f"{metric} {number(value)}" + (f" ± {own[f'{metric}_stderr']:.4f}" if f"{metric}_stderr" in own else "")
+        for metric, value in own.items()
+        if "/" not in metric and not metric.endswith("_stderr")
+    ]
+    return printable(f"{name}: {', '.join(parts) or 'scored'} ({seconds:.1f} s)")

@@ -1,0 +1,105 @@
+"""What a training set amounts to, in numbers and in words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from steelyard.batching.micro_batches import Packing, micro_batches
+from steelyard.batching.plan import Plan
+from steelyard.batching.reads import shift
+from steelyard.data.long_rows import OUTCOMES
+from steelyard.data.store import Examples, index_of, tally_of, view_of
+from steelyard.errors import counted
+
+_SAMPLED_STEPS = 20
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: int
+    skipped: int
+    weightless: int
+    # The rest describes the examples that are trained on.
+    examples: int
+    tokens: int
+    lengths: list[int]  # the least, the median, the 95th percentile and the most
+    weighted_share: float
+    negative_share: float
+    max_length: int | None
+    long_rows: dict[str, int]
+    stopping: int
+    shared_share: float
+    duplicates: int
+    overlaps: dict[str, int]  # by evaluation set
+
+
+def summarise(encoded: Examples, trained: Examples, eval_sets: Mapping[str, Examples], plan: Plan) -> Summary:
+    index, tally = index_of(trained), tally_of(encoded)
+    tokens = int(index["length"].sum())
+    return Summary(
+        rows=tally.rows,
+        skipped=tally.skipped,
+        weightless=int((index_of(encoded)["top_weight"] == 0).sum()),
+        examples=len(index),
+        tokens=tokens,
+        lengths=np.percentile(index["length"], [0, 50, 95, 100]).round().astype(int).tolist(),
+        weighted_share=int(index["positive"].sum() + index["negative"].sum()) / tokens,
+        negative_share=int(index["negative"].sum()) / tokens,
+        max_length=tally.max_length,
+        long_rows=tally.long_rows,
+        stopping=int(index["stops"].sum()),
+        shared_share=_shared_share(trained, plan),
+        duplicates=len(index) - len(np.unique(index["digest"])),
+        overlaps={name: count for name, other in eval_sets.items() if (count := _overlap(trained, other))},
+    )
+
+
+def long_form(summary: Summary) -> dict[str, str]:
+    """Each fact under its heading."""
+    least, median, high, most = summary.lengths
+    left_out = [f"{n:,} {why}" for n, why in ((summary.skipped, "bad"), (summary.weightless, "with no weight")) if n]
+    cuts = ", ".join(f"{count:,} {OUTCOMES[outcome]}" for outcome, count in summary.long_rows.items())
+    overlaps = ", ".join(f"{count:,} in {name}" for name, count in summary.overlaps.items())
+    return {
+        "rows": f"{summary.rows:,}" + (f" (left out: {', '.join(left_out)})" if left_out else ""),
+        "trained on": f"{counted(summary.examples, 'example')}, {counted(summary.tokens, 'token')}",
+        "lengths": f"{least:,} to {most:,}; median {median:,}; 95% within {high:,}",
+        "weighted": f"{summary.weighted_share:.1%} of tokens; {summary.negative_share:.1%} negative",
+        "too long": (cuts or "none") + (f" (limit {summary.max_length:,})" if summary.max_length else ""),
+        "EOS": f"trained in {summary.stopping:,} of {counted(summary.examples, 'example')}",
+        "shared prefixes": f"save {summary.shared_share:.1%} of a step's tokens",
+        "duplicates": f"{summary.duplicates:,}",
+        "also evaluated": overlaps or "none",
+    }
+
+
+def short_form(summaries: Mapping[str, Summary]) -> str:
+    lines = []
+    for name, summary in summaries.items():
+        facts = long_form(summary)
+        lines.append(f"{name}: {facts['trained on']}; lengths {facts['lengths']}")
+        lines.append(f"  weighted: {facts['weighted']}. EOS: {facts['EOS']}")
+        unusual = {"too long": summary.long_rows, "duplicates": summary.duplicates, "also evaluated": summary.overlaps}
+        lines += [f"  {heading}: {facts[heading]}" for heading, present in unusual.items() if present]
+    return "\n".join(lines)
+
+
+def _shared_share(examples: Examples, plan: Plan) -> float:
+    """Estimated on the first steps of this set alone."""
+    own = Plan((len(examples),), plan.batch_size, plan.seed, plan.shuffle)
+    apart = together = 0
+    for step in range(1, min(own.steps_per_epoch, _SAMPLED_STEPS) + 1):
+        rows = [shift(view_of(examples, index), index) for _, index in own.members(step)]
+        apart += sum(len(row.inputs) for row in rows)
+        together += sum(batch.tokens.size for batch in micro_batches(rows, Packing()))
+    return 1 - together / apart
+
+
+def _overlap(trained: Examples, evaluated: Examples) -> int:
+    """Training rows with the tokens of an evaluated one, or with the query of an evaluated question."""
+    ours, theirs = index_of(trained), index_of(evaluated)
+    same = np.isin(ours["digest"], theirs["digest"])
+    if not theirs["stops"].any():
+        same |= (ours["prompt"] != 0) & np.isin(ours["prompt"], theirs["prompt"])
+    return len(np.unique(ours["row"][same]))

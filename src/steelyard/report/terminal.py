@@ -1,0 +1,112 @@
+"""Tables and coloured tokens. Users' text is always passed as `Text`, which is never read as markup."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from steelyard.batching.layouts import Batch
+from steelyard.colours import printable, shade
+from steelyard.example import Example
+from steelyard.report.metrics import number
+
+Decode = Callable[[int], str]
+_SHOWN_TOKENS, _SHOWN_POSITIONS, _SHOWN_BRANCHES = 600, 6, 24
+
+
+def make_console() -> Console:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 160
+    return console
+
+
+def heading(text: str) -> Text:
+    return Text(f"\n{printable(text)}", style="bold")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
+    """Without a header where that is empty."""
+    result = Table(box=box.SIMPLE_HEAD if header else None, show_header=bool(header), show_edge=False)
+    for title in header:
+        result.add_column(Text(printable(title)), overflow="fold")
+    for row in rows:
+        result.add_row(*(cell if isinstance(cell, Text) else Text(printable(str(cell))) for cell in row))
+    return result
+
+
+def coloured(example: Example, decode: Decode) -> Text:
+    """Tokens on their shades. Each change of weight is also written, so that it shows without colour."""
+    text, heaviest, length = Text(), max(map(abs, example.weights), default=0), len(example.tokens)
+    hidden = range(_SHOWN_TOKENS // 2, length - _SHOWN_TOKENS // 2)
+    previous = None
+    for position, (token, weight) in enumerate(zip(example.tokens, example.weights, strict=True)):
+        if position in hidden:
+            if position == hidden.start:
+                text.append(f" [... {len(hidden):,} tokens ...] ", style="cyan")
+            previous = None
+            continue
+        if weight != previous:
+            text.append(f"«{weight:g}»", style="cyan")
+        colour, piece, previous = shade(weight, heaviest), decode(token), weight
+        text.append(printable(piece), style=f"black on {colour}" if colour else "dim")
+        text.append("\n" * piece.endswith("\n"))
+    return text
+
+
+def shift_table(example: Example, decode: Decode) -> Table:
+    """Which input predicts which target, around each change of weight and at the end."""
+    weights, last = example.weights[1:], len(example.tokens) - 2
+    changes = [i for i in range(1, len(weights)) if weights[i] != weights[i - 1]][:_SHOWN_POSITIONS]
+    near = {position for centre in (1, *changes, last) for position in range(centre - 2, centre + 2)}
+    rows: list[Sequence[Any]] = []
+    for position in sorted(near & set(range(last + 1))):
+        if rows and rows[-1][0] != position - 1:
+            rows.append(("...", "", "", ""))
+        given, target = (f'"{decode(token)}"' for token in example.tokens[position : position + 2])
+        rows.append((position, given, target, f"{weights[position]:g}"))
+    return table(("position", "input", "target", "weight"), rows)
+
+
+def batch_table(batch: Batch, decode: Decode) -> Table:
+    """A forest branch by branch. A token sees its own branch, and those that it continues."""
+    assert batch.forest is not None
+    starts, depth, reach = batch.forest.branch_starts, batch.forest.depth, batch.forest.reach
+    rows: list[Sequence[Any]] = []
+    for start, stop in list(zip(starts, [*starts[1:], len(depth)], strict=True))[:_SHOWN_BRANCHES]:
+        parent = next((node for node in range(start - 1, -1, -1) if reach[node] > start), None)
+        texts = [decode(token) for token in batch.tokens[0, start:stop].tolist()]
+        text = "".join(texts) if len(texts) <= 14 else f"{''.join(texts[:8])} ... {''.join(texts[-6:])}"
+        sees = "nothing: a border" if parent is None else f"the prefix up to {parent}"
+        rows.append((f"{start}-{stop - 1}", f"{depth[start]}-{depth[stop - 1]}", sees, text))
+    if len(starts) > _SHOWN_BRANCHES:
+        rows.append(("...", "", "", ""))
+    return table(("in the pack", "position ids", "continues", "text"), rows)
+
+
+def metrics_tables(
+    models: Sequence[str], metrics: Sequence[Mapping[str, Any]], differences: Mapping[str, Any]
+) -> list[Any]:
+    """A column for each model, and for two the paired differences; then any confusion matrices."""
+    rows, matrices = [], []
+    for key, value in metrics[0].items():
+        if isinstance(value, dict):
+            for model, own in zip(models, metrics, strict=True):
+                counts = ((label, *(f"{n:g}" for n in row.values())) for label, row in own[key].items())
+                matrices += [heading(f"{key} of {model}"), table(("true \\ predicted", *value), counts)]
+        elif "_stderr" not in key:
+            name, _, rest = key.partition("/")
+            metric, slash, group = rest.partition("/")
+            error_key = f"{name}/{metric}_stderr{slash}{group}"
+            cells = [
+                number(own[key]) + (f" ± {own[error_key]:.4f}" if error_key in own else "") if key in own else ""
+                for own in metrics
+            ]
+            paired = differences.get(key)
+            extra = ["{:+.4f} [{:+.4f}, {:+.4f}]".format(*paired) if paired else ""] * (len(models) > 1)
+            rows.append((key, *cells, *extra))
+    header = ("", *models, *["second - first [95% interval]"] * (len(models) > 1))
+    return [table(header, rows), *matrices]

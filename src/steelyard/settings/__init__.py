@@ -1,0 +1,1 @@
+"""Settings: `groups` declares them, and `base` checks them."""

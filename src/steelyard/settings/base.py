@@ -1,0 +1,110 @@
+"""Kinds of values, and how settings are checked."""
+
+import codecs
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from steelyard.errors import SteelyardError, did_you_mean
+
+
+def not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _split_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def _path_as_text(value: Any) -> Any:
+    return value.__fspath__() if hasattr(value, "__fspath__") else value
+
+
+def _names_by_column(value: Any) -> Any:
+    return value if isinstance(value, Mapping) else {"label": value}
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("Input should be a text encoding, such as utf-8 or cp1252") from None
+    return codecs.lookup(name).name
+
+
+def _valid_pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"Input should be a regular expression ({error})") from None
+    return pattern
+
+
+def named(value: Any) -> Any:
+    """`NAME=VALUE` texts as a mapping. A path without a name is named after its file."""
+    items = [value] if isinstance(value, str | PurePath) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str | PurePath) for item in items):
+        return value
+    mapping = {}
+    for item in map(str, items):
+        match = re.fullmatch(r"([\w.-]+)=(.+)", item)
+        name, given = match.groups() if match else (PurePath(item).name.partition(".")[0], item)
+        if name in mapping:
+            raise ValueError(f"Two are named {name!r}. Name them apart, as in NAME={given}")
+        mapping[name] = given
+    return mapping
+
+
+Count = Annotated[int, BeforeValidator(not_a_flag), Field(ge=1)]
+Number = Annotated[float, BeforeValidator(not_a_flag)]
+Names = Annotated[list[str], BeforeValidator(_split_commas), Field(min_length=1)]
+PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+LabelNames = Annotated[dict[str, Names], BeforeValidator(_names_by_column)]
+Pattern = Annotated[str, AfterValidator(_valid_pattern)]
+TextEncoding = Annotated[str, AfterValidator(_known_encoding)]
+
+
+class Settings(BaseModel):
+    """A docstring under a field is its help text."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
+def parse(kind: type[AnySettings], values: Mapping[str, Any], places: Mapping[str, str] | None = None) -> AnySettings:
+    """Checked settings, or one error that lists every fault. `places` tell where each value was written."""
+    try:
+        return kind.model_validate(dict(values))
+    except ValidationError as error:
+        lines = []
+        for fault in error.errors():
+            place = (places or {}).get(str(fault["loc"][0])) if fault["loc"] else None
+            lines.append((f"{place}: " if place else "") + _explain(kind, fault))
+        raise SteelyardError("\n".join(lines)) from None
+
+
+def part_of(settings: Settings, kind: type[AnySettings]) -> AnySettings:
+    """The settings of one of the groups that `settings` is made of."""
+    return kind.model_construct(**{name: getattr(settings, name) for name in kind.model_fields})
+
+
+def _explain(kind: type[Settings], fault: Any) -> str:
+    name = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "extra_forbidden":
+        hint = did_you_mean(name, kind.model_fields) or f" The settings are: {', '.join(kind.model_fields)}."
+        return f"{name!r} is not a setting.{hint}"
+    message = fault["msg"].removeprefix("Value error, ")
+    if not name:
+        return f"{message}."
+    if fault["type"] == "missing":
+        return f"{name} is missing. Set it as a flag or in the file of settings."
+    return f"{name} is {fault['input']!r}. {message.replace('Input should', 'It should')}."

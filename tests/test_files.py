@@ -1,0 +1,228 @@
+"""Files as people save them, other sources, and the cache."""
+
+import csv
+import gzip
+import io
+import json
+
+import pandas as pd
+import pytest
+import torch
+from datasets import Dataset, DatasetDict
+from tokenizers_made import tiny_tokenizer
+
+import steelyard as sy
+from steelyard.data import cache
+from steelyard.data.tokenising import Tokeniser
+
+ROWS = [
+    {"prompt": "Café, s'il vous plaît", "completion": " None", "weight": 0.5, "negative": False, "id": "007"},
+    {"prompt": 'He said "NA";\nthen left', "completion": " null", "weight": 2, "negative": True, "id": "NA"},
+    {"prompt": "Größe – “three”", "completion": " 007", "weight": 1.125, "negative": False, "id": "null"},
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=None, **changes):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+    writer.writerow(header or ROWS[0])
+    writer.writerows([changes.get(name, str)(value) for name, value in row.items()] for row in ROWS)
+    return text.getvalue()
+
+
+SAVED = {
+    "a.jsonl": JSONL.encode(),
+    "bom.jsonl": JSONL.encode("utf-8-sig"),
+    "wide.jsonl": JSONL.encode("utf-16"),
+    "wide-without-mark.jsonl": JSONL.encode("utf-16-be"),
+    "windows.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("cp1252"),
+    "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
+    "zipped-unnamed.jsonl": gzip.compress(JSONL.encode()),
+    "array.json": json.dumps(ROWS, indent=2).encode(),
+    "one-line.json": json.dumps(ROWS).encode(),
+    "wrapped.json": json.dumps({"data": ROWS}, indent=1).encode(),
+    "columns.json": pd.DataFrame(ROWS).to_json().encode(),
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+    "array-misnamed.jsonl": json.dumps(ROWS, indent=2).encode(),
+    "lines-misnamed.json": JSONL.encode(),
+    "lines-misnamed.csv": JSONL.encode(),
+    "a.csv": table().encode(),
+    "a.tsv": table("\t").encode(),
+    "excel.csv": table(";", weight=lambda w: str(w).replace(".", ",")).replace("\n", "\r\n").encode("cp1252"),
+    "unicode-text.txt": table("\t").replace("\n", "\r\n").encode("utf-16"),
+    "stated.csv": ("sep=;\n" + table(";")).encode("utf-8-sig"),
+    "titled.csv": ("Export, March\n,,,,\n" + table() + ",,,,\n\n").encode(),
+    "header-case.csv": table(header=["Prompt", "COMPLETION ", "Weight", "Negative", "id"]).encode(),
+    "flags.csv": table(negative={True: "TRUE", False: "no"}.get).encode(),
+    "flags-as-numbers.csv": table(negative={True: "1", False: ""}.get).encode(),
+    "table-misnamed.json": table().encode(),
+    "a.parquet": pd.DataFrame(ROWS).to_parquet(),
+    "parquet-misnamed.csv": pd.DataFrame(ROWS).to_parquet(),
+}
+
+
+@pytest.fixture
+def read(tmp_path, tokenizer):
+    def encode(name, content, **settings):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return sy.encode(tmp_path / name, tokenizer, **settings)
+
+    return encode
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_gives_the_same_examples_however_it_was_saved(name, read, tokenizer):
+    assert read(name, SAVED[name]) == sy.encode(ROWS, tokenizer)
+
+
+class TorchRows(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, index):
+        return ROWS[index % len(ROWS)]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pd.DataFrame,
+        Dataset.from_list,
+        lambda rows: Dataset.from_list(rows).to_iterable_dataset(),
+        lambda rows: DatasetDict(train=Dataset.from_list(rows), test=Dataset.from_list(rows[:1])),
+        lambda rows: TorchRows(),
+        iter,
+    ],
+)
+def test_other_sources(make, tokenizer):
+    assert sy.encode(make(ROWS), tokenizer) == sy.encode(ROWS, tokenizer)
+
+
+def test_folders_globs_lists_and_saved_datasets(tmp_path, jsonl, tokenizer, caplog):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts" / "README.md").write_text("About")
+    files = [jsonl(ROWS[:2], "parts/1.jsonl"), jsonl(ROWS[2:], "parts/2.jsonl")]
+    Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
+    for data in (tmp_path / "parts", tmp_path / "parts" / "*.jsonl", files, tmp_path / "saved"):
+        assert sy.encode(data, tokenizer) == sy.encode(ROWS, tokenizer)
+    assert "README.md" in caplog.text
+    assert len(sy.encode(files, tokenizer, max_rows=1)) == 1
+
+
+def test_a_hub_name_goes_to_datasets(monkeypatch, tokenizer):
+    asked = []
+    splits = DatasetDict(test=Dataset.from_list(ROWS))
+    monkeypatch.setattr("datasets.load_dataset", lambda *arguments: asked.append(arguments) or splits)
+    assert sy.encode("someone/rows", tokenizer, subset="main", split="test") == sy.encode(ROWS, tokenizer)
+    with pytest.raises(sy.SteelyardError, match="Set split to one of: test"):
+        sy.encode("someone/rows", tokenizer)
+    with pytest.raises(sy.SteelyardError, match="no such file"):
+        sy.encode("someone/rows.jsonl", tokenizer)
+    assert asked == [("someone/rows", "main"), ("someone/rows", None)]
+
+
+@pytest.mark.parametrize(
+    ("unit", "texts"), [("line", ["[a], b", "c", "d"]), ("paragraph", ["[a], b\nc", "d"]), ("file", ["[a], b\nc\n\nd"])]
+)
+def test_plain_text(unit, texts, read, tokenizer):
+    assert read("a.txt", "[a], b\r\nc\r\n\r\nd\r\n", text_rows=unit) == sy.encode(
+        [{"text": t} for t in texts], tokenizer
+    )
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Сегодня утром мы долго гуляли по городу и говорили о погоде."),
+        ("cp1250", "Zażółć gęślą jaźń, powiedział młody człowiek, który właśnie wrócił."),
+        ("cp932", "今日は天気がとても良いので、友達と公園へ散歩に行きました。"),
+    ],
+)
+def test_other_code_pages_are_detected_and_told(encoding, text, read, tokenizer, caplog):
+    assert read("a.txt", text.encode(encoding)) == sy.encode([{"text": text}], tokenizer)
+    assert f"is read as {encoding}" in caplog.text
+
+
+def test_a_tsv_that_does_not_quote(read, tokenizer):
+    rows = [{"prompt": '"One', "completion": "a"}, {"prompt": '"Two" he said', "completion": "b"}]
+    assert read("a.tsv", 'prompt\tcompletion\n"One\ta\n"Two" he said\tb\n') == sy.encode(rows, tokenizer)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_very_long_cell_and_a_field_first_set_on_the_last_line(name, read):
+    long = "one " * 80_000
+    lines = {
+        "a.csv": f"text,weight\n{long},\ntwo,3",
+        "a.jsonl": f'{{"text": "{long}"}}\n{{"text": "two", "weight": 3}}',
+    }
+    limit = csv.field_size_limit()
+    first, last = read(name, lines[name])
+    assert (len(first.tokens) > 80_000, last.weights[-1], csv.field_size_limit()) == (True, 3, limit)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "b\n[1]\n', r"2 of 3 rows(.|\n)*line 2: this is not JSON(.|\n)*line 3"),
+        ("a.jsonl", '{"text": "a\n{"text": "b"}\n', "1 of 2 rows"),
+        ("a.jsonl", '{"text": "a", "text": "b"}\n', "'text' is given twice"),
+        ("a.jsonl", '{"text": "é é"}\n'.encode() + b'{"text": "\xff"}\n', "line 2: the byte 0xff is not utf-8"),
+        ("a.jsonl", '{"text": "a", "b": ' + "[" * 100 + "]" * 100 + "}\n", "nested deeper than 64"),
+        ("a.jsonl", '{"text": ' + "[" * 100_000 + "\n", "nested deeper than 64"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "' + "a" * 2**24, "line 2: the line has over 16,777,216"),
+        ("a.json", '[\n{"text": "a"},\n{"text": 5}\n]', "line 3: text is 5"),
+        ("a.json", '[\n{"text": "a"},\n', "never closed"),
+        ("a.csv", 'text,id\n"a\nb",1\nc, d,2\n', "line 4: it has 3 cells for 2 columns"),
+        ("a.csv", 'text,id\na,1\n"b,2\nc,3\n', "line 3: its quotes do not pair up"),
+        ("a.csv", "text,text\na,b\n", "two columns are named 'text'"),
+        ("a.csv", "text,id\n", "no rows"),
+        ("a.csv", b"PK\x03\x04", "Unpack it, or save it as CSV"),
+        ("a.jsonl", "", "no rows"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "cannot be read"),
+        ("a.parquet", SAVED["a.parquet"][:-20], "cannot be read"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_file_is_named_by_line_and_cause(name, content, message, read):
+    with pytest.raises(sy.SteelyardError, match=message) as caught:
+        read(name, content)
+    assert name in str(caught.value)
+
+
+@pytest.fixture
+def tokenised(monkeypatch):
+    """Caches even small files, and lists the drafts that get tokenised."""
+    monkeypatch.setattr(cache, "_SMALLEST_CACHED_BYTES", 0)
+    drafts, original = [], Tokeniser.__call__
+    monkeypatch.setattr(Tokeniser, "__call__", lambda self, chunk: drafts.extend(chunk) or original(self, chunk))
+    return drafts
+
+
+def test_a_second_start_reads_the_cache_and_repeats_the_notices(tokenised, jsonl, tokenizer, caplog):
+    rows = [*ROWS, {"prompt": "a", "chosen": " one two", "rejected": " one three", "wieght": 1}]
+    first, second = (
+        sy.encode(jsonl(rows), tokenizer),
+        sy.encode(jsonl(rows), tiny_tokenizer("bos", tokenizer.chat_template)),
+    )
+    assert len(tokenised) == 5
+    assert caplog.text.count("wieght") == 2
+    assert first == second == sy.encode(rows, tokenizer)
+
+
+def test_any_change_misses_the_cache(tokenised, jsonl, tokenizer):
+    sy.encode(jsonl(ROWS), tokenizer)
+    sy.encode(jsonl(ROWS), tokenizer, prompt_weight=1)
+    sy.encode(jsonl(ROWS[::-1]), tokenizer)
+    tokenizer.add_tokens(["Café"])
+    sy.encode(jsonl(ROWS), tokenizer)
+    assert len(tokenised) == 4 * len(ROWS)
+
+
+def test_a_damaged_or_unwritable_cache_costs_only_time(tokenised, jsonl, tokenizer, tmp_path, monkeypatch, caplog):
+    expected = list(sy.encode(jsonl(ROWS), tokenizer))
+    next((tmp_path / "cache").glob("*/tokens")).write_bytes(b"1234")
+    assert sy.encode(jsonl(ROWS), tokenizer) == expected
+    monkeypatch.setenv("STEELYARD_CACHE", jsonl([], "a-file"))
+    assert sy.encode(jsonl(ROWS), tokenizer) == expected
+    assert "Cannot cache" in caplog.text
