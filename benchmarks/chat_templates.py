@@ -7,6 +7,7 @@ Each token is one byte, so a mask is checked character by character. Where a tem
 import logging
 import re
 from collections import Counter
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,10 @@ CHATS: dict[str, dict[str, Any]] = {
     },
 }
 # What may stand around a reply's own text: tags, the names of channels and recipients, and space.
-_MARKUP = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]|\b(final|analysis|thought|to=\w+)\b|\s")
-_HEADER = re.compile(r"assistant|model|chatbot|user|system|INST|start_of_turn|im_start", re.IGNORECASE)
+_MARKUP = re.compile(r"<\|start\|>assistant|<[^<>]+>|\[/?[A-Z_]+\]|\b(final|analysis|thought|to=\w+)\b|\s")
+
+
+_OPENERS = ("<|start|>", "<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<|START_OF_TURN_TOKEN|>")
 
 
 def trl_templates() -> dict[str, str]:
@@ -92,23 +95,26 @@ def verdict(tokenizer: Any, template: str, kind: str) -> str:
     wanted = [phrase for phrase in (*filter(None, replies), "Thought one", "Thought two", "Oslo") if phrase in text]
     if "ASKED" in trained or any(trained.count(phrase) != 1 for phrase in wanted) or "Reply one" not in wanted:
         return f"wrong text in {runs}"
-    if "{% generation" in template.replace("{%-", "{%") and (own := _own_runs(tokenizer, row, text)) is not None:
-        return "right" if _same_turns(runs, own) else f"{runs} differ from the template's own {own}"
-    for run in runs:
-        if _HEADER.search(
-            re.sub(
-                r"<\|(user|observation)\|>$|<\|start\|>assistant(?=.)",
-                "",
-                run.partition("Reply")[0] if kind != "tools" else "",
-            )
-        ):
-            return f"a header in {runs}"
-        if kind != "tools" and _MARKUP.sub("", re.sub(r"(Reply|Thought) \w\w\w|<\|start\|>assistant", "", run)):
-            return f"more than markup in {runs}"
+    header = _generation_prompt(tokenizer)
+    if any(run.startswith(header.strip()) or run.endswith(_OPENERS) for run in runs):
+        return f"the generation prompt in {runs}"
+    if re.search(r"{%-?\s*generation", template) and (own := _own_runs(tokenizer, row, text)) is not None:
+        return "right" if _same_turns(runs, own, header) else f"{runs} differ from the template's own {own}"
+    if kind != "tools" and _MARKUP.sub("", re.sub(r"(Reply|Thought) \w\w\w", "", trained)):
+        return f"more than markup in {runs}"
     # A turn must end on a marker, unless the template has none.
     if any(not run.rstrip().endswith((">", "]")) and not text.rstrip().endswith(run.rstrip()) for run in runs):
         return f"no end marker in {runs}"
     return "right"
+
+
+def _generation_prompt(tokenizer: Any) -> str:
+    """What follows a question. Templates for images take content only in parts."""
+    for content in ("ASKED", [{"type": "text", "text": "ASKED"}]):
+        with suppress(Exception):
+            chat = [{"role": "user", "content": content}]
+            return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True).split("ASKED")[1]
+    raise AssertionError("the template renders no question")
 
 
 def _own_runs(tokenizer: Any, row: dict[str, Any], text: str) -> list[str] | None:
@@ -123,9 +129,16 @@ def _own_runs(tokenizer: Any, row: dict[str, Any], text: str) -> list[str] | Non
     return None
 
 
-def _same_turns(ours: list[str], theirs: list[str]) -> bool:
-    """Space after an end marker is not the model's to write."""
-    return [run.strip() for run in ours] == [run.strip() for run in theirs]
+def _same_turns(ours: list[str], theirs: list[str], header: str) -> bool:
+    """Some templates also mark what a model is never asked to write: the generation prompt, an empty thought
+    that replaces it, and space or a second EOS after the end marker. Nothing else may differ."""
+    for mine, own in zip(ours, theirs, strict=False):
+        before, found, after = own.partition(mine.strip())
+        if not found or after.strip() not in ("", "<eos>"):
+            return False
+        if re.sub(r"</?think>|\s", "", before) not in re.sub(r"\s", "", header):
+            return False
+    return len(ours) == len(theirs)
 
 
 def verdicts() -> dict[str, dict[str, str]]:
@@ -142,7 +155,7 @@ def main() -> None:
         for name, own in results.items():
             if own[kind] not in ("right", "refused") or (kind, own[kind]) == ("plain", "refused"):
                 print(f"{name}, {kind}: {own[kind]}")
-    print_table(("Chat", "Right", "Refused", "Wrong"), rows)
+    print_table(("Chat", "Right", "Refused", "Otherwise"), rows)
 
 
 if __name__ == "__main__":

@@ -176,7 +176,7 @@ def test_shots_and_chat_templates(model, tokenizer, jsonl):
     turns = [("user", "the cat is"), ("assistant", "good"), ("user", last["query"])]
     messages = [{"role": role, "content": content} for role, content in turns]
     prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    expected = [loglik(model, tokenizer, prompt, choice, add_special_tokens=False) for choice in last["choices"]]
+    expected = [loglik(model, tokenizer, prompt[:-1], f"\n{c}", add_special_tokens=False) for c in last["choices"]]
     assert sy.score_choices(model, tokenizer, QUESTIONS, shots=1, chat=True)[2] == pytest.approx(expected)
 
 

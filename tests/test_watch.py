@@ -2,6 +2,7 @@
 
 import json
 import random
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -72,10 +73,11 @@ def test_the_best_model_is_kept_and_patience_stops(model, tokenizer, tmp_path):
 
 
 def test_the_default_is_the_lowest_loss_on_positive_tokens(model, tokenizer, tmp_path):
-    evals = {"quiz": QUIZ, "val": [{"q": "1:", "a": " yes"}, {"q": "2:", "a": " yes", "negative": True, "weight": 99}]}
-    result = sy.train(model, tokenizer, ROWS, evals=evals, keep_best=True, out=tmp_path, **SETTINGS)
-    assert result.history[0]["val/loss"] < result.metrics["val/loss"]
-    assert result.best_step == 3
+    evals = {"quiz": QUIZ, "val": [ROWS[1], ROWS[2] | {"weight": -99}]}
+    result = sy.train(model, tokenizer, ROWS, evals=evals, keep_best=True, epochs=8, out=tmp_path, **SETTINGS)
+    lines = [line for line in result.history if "val/loss" in line]
+    positive, overall = (min(lines, key=itemgetter(key))["step"] for key in ("val/positive_loss", "val/loss"))
+    assert result.best_step == positive != overall
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,9 @@ class SteelyardLM(HFLM):
     """
 
     def __init__(self, pretrained: Any, tokenizer: Any = None, **options: Any) -> None:
-        own = {name: options.pop(name) for name in ("precision", "micro_batch_tokens") if name in options}
+        own: dict[str, Any] = {
+            name: options.pop(name) for name in ("precision", "micro_batch_tokens") if name in options
+        }
         self._settings = parse(ComputeSettings, own)
         tokenizer = copy.deepcopy(tokenizer)  # lm-eval gives it a pad token
         if isinstance(pretrained, str):

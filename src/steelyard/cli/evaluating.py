@@ -67,7 +67,7 @@ def _loading(command: EvalCommand | PredictCommand) -> ModelSettings:
 
 
 def _differences(first: dict[str, Outcome], second: dict[str, Outcome], seed: int) -> dict[str, Difference]:
-    differences = {}
+    differences: dict[str, Difference] = {}
     for name, outcome in first.items():
         one, other = outcome.evaluation, second[name].evaluation
         assert one is not None

@@ -14,7 +14,7 @@ from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.settings.base import AnySettings, Settings, parse
 from steelyard.training.config_file import read_config
 
-_REPEATABLE = ("model", "data", "evals", "shares", "weight_rules")
+_REPEATABLE = ("data", "evals", "shares", "weight_rules")
 _ALIASES = {"as_json": "--json", "evals": "--eval", "shares": "--share", "weight_rules": "--weight-rule"}
 _ESCAPED = ("prompt", "completion", "separator")
 
@@ -65,7 +65,8 @@ def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
             group = parser.add_argument_group((owner.__doc__ or "").rstrip("."))
             for name in own:
                 flags = [_ALIASES[name], _flag(name)] if name in _ALIASES else [_flag(name)]
-                repeat = {"action": "append"} if name in _REPEATABLE else {}
+                several = name in _REPEATABLE or (name == "model" and remaining[name].annotation is not str)
+                repeat: dict[str, Any] = {"action": "append"} if several else {}
                 group.add_argument(*flags, dest=name, **_options(remaining.pop(name)), **repeat)
 
 

@@ -51,7 +51,7 @@ def fit(row: Tokenised, limit: int, policy: str, bos: int | None) -> tuple[list[
         context = [0.0] * (kept + first_target - start)
         tokens, weights = row.tokens[:kept] + row.tokens[start:stop], context + row.weights[first_target:stop]
         answer = row.answer_start
-        answer = answer - start + kept if answer is not None and first_target <= answer < stop else None
+        answer = answer - start + kept if answer is not None and start <= answer < stop else None
         return Tokenised(tokens, weights, answer, row.end_tokens)
 
     # A weighted prompt gives way only where the user asked for it to be cut.

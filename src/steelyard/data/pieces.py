@@ -40,13 +40,13 @@ class Draft:
         return "".join(texts).rstrip()
 
 
-def parse_pieces(value: Any, name: str) -> list[Piece]:
-    """Pieces from `{"text", "weight"}` objects, `[text, weight]` pairs or strings. The default weight is 1."""
+def parse_pieces(value: Any, name: str, default_weight: float = 1.0) -> list[Piece]:
+    """Pieces from `{"text", "weight"}` objects, `[text, weight]` pairs or strings."""
     items = as_list(value, name, '[{"text": "...", "weight": 1}]')
-    return [_parse_piece(item, f"{name}[{index}]") for index, item in enumerate(items)]
+    return [_parse_piece(item, f"{name}[{index}]", default_weight) for index, item in enumerate(items)]
 
 
-def _parse_piece(item: Any, name: str) -> Piece:
+def _parse_piece(item: Any, name: str, default_weight: float) -> Piece:
     if isinstance(item, str):
         item = {"text": item}
     elif isinstance(item, list | tuple) and len(item) == 2:
@@ -58,7 +58,9 @@ def _parse_piece(item: Any, name: str) -> Piece:
     for key in item.keys() - {"text", "weight", "type"}:
         if item[key] is not None and (meant := near_miss(key, ("text", "weight"))):
             raise RowError(f"{name} has the unknown field {shown(key)}. Did you mean {meant!r}?")
-    return Piece(as_text(item.get("text"), f"{name}.text"), as_weight(item.get("weight"), f"{name}.weight"))
+    return Piece(
+        as_text(item.get("text"), f"{name}.text"), as_weight(item.get("weight"), f"{name}.weight", default_weight)
+    )
 
 
 def scaled(pieces: Sequence[Piece], factor: float) -> list[Piece]:

@@ -19,7 +19,7 @@ from steelyard.notices import notice
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 64
 TOO_LONG = f"over {MAX_ROW_CHARACTERS:,} characters, the limit for a row. Split it."
-_SHOWN_BAD_ROWS = 10
+_SHOWN_PROBLEMS, _SHOWN_PLACES = 10, 8
 _FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True)
 _FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False)
 
@@ -45,16 +45,26 @@ class BadRows:
 
     def __init__(self) -> None:
         self.count = 0
-        self._shown: list[str] = []
+        self._places: dict[str, list[str]] = {}  # the first few, for each of the first few problems
+        self._counts: Counter[str] = Counter()
 
     def add(self, place: str, problem: object) -> None:
         self.count += 1
-        if self.count <= _SHOWN_BAD_ROWS:
-            self._shown.append(f"{place}: {problem}")
+        if (text := str(problem)) in self._places or len(self._places) < _SHOWN_PROBLEMS:
+            self._counts[text] += 1
+            if self._counts[text] <= _SHOWN_PLACES:
+                self._places.setdefault(text, []).append(place)
 
     def listing(self) -> str:
-        rest = self.count - len(self._shown)
-        return "\n".join(f"  {line}" for line in self._shown + [f"... and {rest:,} more."] * bool(rest))
+        lines = []
+        for problem, (first, *others) in self._places.items():
+            lines.append(f"  {first}: {problem}")
+            if others:
+                unnamed = self._counts[problem] - len(others) - 1
+                named = "; ".join(place.removeprefix(first.rpartition(", ")[0] + ", ") for place in others)
+                lines.append(f"    Likewise {named}" + (f"; and {unnamed:,} more." if unnamed else "."))
+        rest = self.count - self._counts.total()
+        return "\n".join(lines + [f"  ... and {rest:,} more."] * bool(rest))
 
     def error(self, total: int) -> SteelyardError:
         remedy = "Mend them, or leave them out with skip_bad_rows." if self.count < total else ""

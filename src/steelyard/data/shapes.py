@@ -3,6 +3,8 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 from steelyard.data.chat.messages import Message, is_chat, message_of, parse_messages, parse_tools
@@ -39,7 +41,7 @@ class Fields:
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self.rest = dict(fields)
-        self._keys = {plain_name(key): key for key in fields} | {key: key for key in fields}
+        self._keys = _keys_by_name(tuple(fields))
 
     def get(self, name: str) -> Any:
         return self.rest.get(self._keys.get(name, name))
@@ -80,13 +82,9 @@ class Shaper:
         fields = Fields(row)
         factor = self._factor(fields)
         drafts = self._from_templates(fields, row) if self.templates else self._from_fields(fields)
-        for name, value in fields.rest.items():
-            unread = value not in (None, "") if isinstance(value, str | None) else True
-            if (
-                unread
-                and plain_name(name) not in self._templated | {"label"}
-                and (meant := near_miss(name, _CONTROL_FIELDS))
-            ):
+        for name, meant in _near_misses(tuple(fields.rest)):
+            blank = isinstance(fields.rest[name], str | None) and not fields.rest[name]
+            if not blank and plain_name(name) not in self._templated:
                 hint = "does not apply to this shape" if meant == plain_name(name) else f"is not {meant!r}"
                 self.remarks.add(f"The column {name!r} {hint}, so it is only kept as meta.")
         return [self._weighed(draft, factor) for draft in drafts], fields.rest
@@ -256,13 +254,24 @@ def label_names_of(source: Source, settings: DataSettings) -> dict[str, list[str
     return source.label_names | given
 
 
+@lru_cache(maxsize=256)
+def _keys_by_name(keys: tuple[str, ...]) -> dict[str, str]:
+    return {plain_name(key): key for key in keys} | {key: key for key in keys}
+
+
+@lru_cache(maxsize=256)
+def _near_misses(names: tuple[str, ...]) -> list[tuple[str, str]]:
+    candidates = ((name, near_miss(name, _CONTROL_FIELDS)) for name in names if plain_name(name) != "label")
+    return [(name, meant) for name, meant in candidates if meant]
+
+
 def _shared_start(chosen: Any, rejected: Any) -> int:
     """How much two answers share: whole messages, or whole words. Some of each is left."""
     if type(chosen) is not type(rejected) or not isinstance(chosen, str | list):
         return 0
     if isinstance(chosen, list):
         pairs = zip(chosen[:-1], rejected[:-1], strict=False)
-        return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(chosen), len(rejected)) - 1)
+        return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
     shared = os.path.commonprefix([chosen, rejected])
     return max(shared.rfind(" "), shared.rfind("\n"), 0)
 

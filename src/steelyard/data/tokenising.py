@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from steelyard.data.alignment import weights_by_offsets, weights_by_prefixes
@@ -12,7 +13,7 @@ from steelyard.data.pieces import Draft, Piece, end_weight
 class Tokenised:
     tokens: list[int]
     weights: list[float]
-    answer_start: int | None = None  # the first weighted token after the prompt, where the row has one
+    answer_start: int | None = None  # the first token after the prompt, where the row has an answer
     end_tokens: list[int] = field(default_factory=list)  # those that end its turns
 
 
@@ -25,7 +26,8 @@ class Tokeniser:
         self.eos: int | None = tokenizer.eos_token_id
         self.has_offsets: bool = getattr(tokenizer, "is_fast", False)
         self.leading = self._leading_tokens()
-        self._last_tokens: dict[str, list[int]] = {}
+        self.last_token = cache(lambda marker: self.plain(marker)[-1:])
+        self._is_blank = cache(lambda token: not tokenizer.decode(token).strip())
 
     def __call__(self, drafts: Sequence[Draft]) -> list[Tokenised]:
         batch = self._tokenise([draft.text for draft in drafts]) if drafts else None
@@ -34,11 +36,6 @@ class Tokeniser:
     def plain(self, text: str) -> list[int]:
         """The tokens of `text` alone, with nothing added."""
         return self._tokenise(text)["input_ids"]
-
-    def last_token(self, marker: str) -> list[int]:
-        if marker not in self._last_tokens:
-            self._last_tokens[marker] = self.plain(marker)[-1:]
-        return self._last_tokens[marker]
 
     def _tokenise(self, text: str | list[str]) -> Any:
         return self.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
@@ -58,23 +55,14 @@ class Tokeniser:
             answers = [piece._replace(weight=0.0) if piece.role == "prompt" else piece for piece in pieces]
             of_answers = self._weights(answers, tokens, batch, index)
         start = next((i for i, weight in enumerate(of_answers) if weight), None)
+        # Space at the join may lie on either side of it.
+        while start and self._is_blank(tokens[start - 1]):
+            start -= 1
 
-        repeated = 0
-        while tokens[repeated : repeated + 2] == [self.bos] * 2:
-            repeated += 1
-        tokens, weights, added = tokens[repeated:], weights[repeated:], -repeated
-        if not draft.chat:
-            if tokens[: len(self.leading)] != self.leading:
-                tokens, weights = self.leading + tokens, [0.0] * len(self.leading) + weights
-                added += len(self.leading)
-        if (
-            not self.with_eos
-            and weights
-            and weights[0]
-            and (opener := self.eos if self.bos is None else self.bos) is not None
-        ):
-            # A scored token needs something before it.
-            tokens, weights, added = [opener, *tokens], [0.0, *weights], added + 1
+        # Counted from the end, the answer's start does not move when tokens come and go in front.
+        after_start = None if start is None else len(tokens) - start
+        tokens, weights = self._opened(tokens, weights, draft.chat)
+        start = None if after_start is None else max(len(tokens) - after_start, 0)
         if self.with_eos and not draft.chat:
             while len(tokens) > len(self.leading) and tokens[-1] == self.eos:
                 del tokens[-1], weights[-1]
@@ -82,7 +70,16 @@ class Tokeniser:
         if weights:
             weights[0] = 0.0
         markers = {token for piece in pieces if piece.role == "end" for token in self.last_token(piece.text)}
-        return Tokenised(tokens, weights, None if start is None else max(start + added, 0), [*eos, *markers])
+        return Tokenised(tokens, weights, start, [*eos, *markers])
+
+    def _opened(self, tokens: list[int], weights: list[float], chat: bool) -> tuple[list[int], list[float]]:
+        """With at most one BOS. A chat has the template's; other text gets the tokenizer's."""
+        while tokens[:2] == [self.bos] * 2:
+            tokens, weights = tokens[1:], weights[1:]
+        opening = [] if chat or tokens[: len(self.leading)] == self.leading else self.leading
+        if not self.with_eos and not opening and weights and weights[0]:  # a scored token needs one before it
+            opening = [token for token in (self.bos, self.eos) if token is not None][:1]
+        return opening + tokens, [0.0] * len(opening) + weights
 
     def _weights(self, pieces: list[Piece], tokens: list[int], batch: Any, index: int) -> list[float]:
         if len({piece.weight for piece in pieces}) <= 1:

@@ -42,7 +42,7 @@ class ChoiceSet:
         return own | ({"correct": _winners(logliks)[row.right].sum()} if row.right else {})
 
     def _terms(self, row: Asked, logliks: Floats) -> list[float]:
-        plain, normed = (_winners(values)[row.right].sum() for values in (logliks, logliks / row.lengths))
+        plain, normed = (float(_winners(values)[row.right].sum()) for values in (logliks, logliks / row.lengths))
         return [bool(row.right), plain, plain**2, normed, normed**2]
 
     def _metrics(self, sums: Floats) -> dict[str, float]:

@@ -31,7 +31,7 @@ def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any], **settings: A
             and results are written to `out/NAME.jsonl`.
     """
     checked = parse(EvaluateSettings, settings)
-    metrics = {}
+    metrics: dict[str, Any] = {}
     for eval_set in prepare(evals, tokenizer, anatomy.transformer_of(model).config, checked, checked.seed):
         outcome = run_set(model, tokenizer, eval_set, checked)
         if checked.out:

@@ -179,6 +179,7 @@ def _attend_block(
         return F.scaled_dot_product_attention(
             query, key, value, bias, dropout, is_causal=bias is None, scale=scale, enable_gqa=grouped
         )
+    assert bias is not None
     scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + bias
     attention = scores.softmax(dim=-1, dtype=torch.promote_types(scores.dtype, torch.float32))
     return F.dropout(attention.to(value.dtype), dropout) @ value

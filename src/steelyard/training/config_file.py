@@ -23,7 +23,7 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         raise SteelyardError(
             f"{place}: this is not YAML ({problem}). Write `name: value` lines, and quote values with {{ or :."
         ) from None
-    if values is None:
+    if root is None or values is None:
         return {}, {}
     if not isinstance(values, dict):
         raise SteelyardError(f"{path}: expected `name: value` lines. Pass a data file with --data.")

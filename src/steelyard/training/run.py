@@ -113,7 +113,9 @@ class Run:
                 self._loop(model, stepper, watch)
         if settings.save_model:
             self._save(model, "model")
-        return TrainResult(model, self.history, self.history[-1], watch.best_step, self.folder and self.folder.path)
+        return TrainResult(
+            model, self.history, self.history[-1], watch.best_step, self.folder.path if self.folder else None
+        )
 
     def _loop(self, model: Any, stepper: Stepper, watch: Watch) -> None:
         settings, seen, busy, start = self.settings, 0, 0.0, time.perf_counter()

@@ -13,7 +13,7 @@ from steelyard.data.chat.messages import Message
 from steelyard.data.pieces import Piece, part_of_text
 
 # Templates trim content and cut it at tags like these, so marks go inside both.
-_SECTION_TAGS = re.compile(
+SECTION_TAGS = re.compile(
     r"(<[^<>\s]{0,12}(?:think|thought|reasoning|channel|tool_response)[^<>\s]{0,12}>|\[/?THINK\])"
 )
 
@@ -87,7 +87,7 @@ class Marked:
         return for_template(message, self.dialect, content, reasoning, names)
 
     def _text(self, pieces: list[Piece], message: int, kind: Any) -> str:
-        sections = _SECTION_TAGS.split("".join(piece.text for piece in pieces))
+        sections = SECTION_TAGS.split("".join(piece.text for piece in pieces))
         offset = 0
         for index, section in enumerate(sections):
             if index % 2 == 0 and (core := section.strip()):

@@ -80,33 +80,28 @@ def _parse_message(item: Any, name: str, remarks: Remarks, trained: bool) -> Mes
     reasoning = {key: as_text(rest.pop(key), f"{name}.{key}") for key in _REASONING_FIELDS if key in rest}
     if content is None and not calls and not reasoning:
         raise RowError(f"{name} has no content. Give it content or tool_calls.")
-    pieces = with_spans(_content(content, f"{name}.content", role), rest.pop("spans", None), f"{name}.spans")
-
-    weighted_pieces = isinstance(content, list) and any(piece.weight != 1 for piece in pieces)
-    weight = 1.0 if trained and (role == "assistant" or weighted_pieces) else None
-    if weighted_pieces and role != "assistant":
-        # Outside the assistant's turns only what asks for a weight is trained.
-        asked = [
-            not isinstance(p, str) and (not isinstance(p, Mapping) or p.get("weight") is not None) for p in content
-        ]  # type: ignore[union-attr]
-        if "weight" not in rest and len(asked) == len(pieces):
-            pieces = [piece if own else piece._replace(weight=0.0) for piece, own in zip(pieces, asked, strict=True)]
-    if "weight" in rest:
-        weight = as_weight(rest.pop("weight"), f"{name}.weight")
+    weight = as_weight(rest.pop("weight"), f"{name}.weight") if "weight" in rest else None
+    # Outside the assistant's turns, only text that is given a weight is trained.
+    answers = weight is not None or (trained and role == "assistant")
+    pieces = _content(content, f"{name}.content", role, default_weight=float(answers))
+    pieces = with_spans(pieces, rest.pop("spans") if answers and "spans" in rest else None, f"{name}.spans")
+    if weight is None and (answers or any(piece.weight for piece in pieces)):
+        weight = 1.0
     for key in rest:
         if meant := near_miss(key, ("weight", "spans", "tool_calls")) if key != "tool_call_id" else None:
-            remarks.add(f"A message's field {key!r} is not {meant!r}, so it has no effect on weights.")
+            remarks.add(f"A message's field {key!r} has no effect on weights. Use {meant!r}, on a weighted turn.")
     parsed_calls = [_parse_call(call, f"{name}.tool_calls[{index}]") for index, call in enumerate(calls)]
     return Message(role, pieces, weight, parsed_calls, reasoning, rest)
 
 
-def _content(content: Any, name: str, role: str) -> list[Piece]:
+def _content(content: Any, name: str, role: str, default_weight: float) -> list[Piece]:
     if content is None:
         return []
-    is_parts = isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content)
-    if role == "tool" and not isinstance(content, str) and not (is_parts and content):
-        return [Piece(json.dumps(content, ensure_ascii=False, default=str), 1.0)]
-    return parse_pieces(content, name) if isinstance(content, list | tuple) else [Piece(as_text(content, name), 1.0)]
+    listed = isinstance(content, list | tuple)
+    in_parts = listed and content and all(isinstance(part, Mapping) and "text" in part for part in content)
+    if role == "tool" and not isinstance(content, str) and not in_parts:
+        content, listed = json.dumps(content, ensure_ascii=False, default=str), False
+    return parse_pieces(content, name, default_weight) if listed else [Piece(as_text(content, name), default_weight)]
 
 
 def _parse_call(call: Any, name: str) -> dict[str, Any]:

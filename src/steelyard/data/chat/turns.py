@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from steelyard.data.chat.anchors import Anchor
+from steelyard.data.chat.anchors import SECTION_TAGS, Anchor
 from steelyard.data.chat.messages import Message, message_of
 from steelyard.data.chat.rendering import Renderer, Rendering
 from steelyard.data.pieces import Piece, scaled
@@ -72,9 +72,12 @@ class ChatFormat:
             with suppress(RowError):
                 prompted = self.render(earlier, tools, prompt=True)
                 header = rendering.marks.after(before, prompted)
-                # Without a generation prompt, whatever precedes a reply is taken for its header.
-                if header is not None and (first.kind != "content" or prompted != self.render(earlier, tools)):
+                if header is not None and first.kind == "call":
                     cut = len(_common_start(header, gap))
+                elif header is not None and gap.startswith(header):
+                    # Without a generation prompt, what precedes a reply is its header, unless it opens a thought.
+                    thinks = SECTION_TAGS.match(gap[len(header) :].lstrip())
+                    cut = len(header) if thinks or prompted != self.render(earlier, tools) else cut
             self._remember(key, cut)
         return origin + self._cuts[key]
 
@@ -93,20 +96,25 @@ class ChatFormat:
             else:
                 # The marker differs once a turn is not the last; or the next turn's header is all there is.
                 next_tag = re.compile(_TAG).match(gap, len(tail))
-                if next_tag and (not tail or not self._end_marker):
+                if next_tag and (not tail or self._end_marker is None):
                     tail = gap[: next_tag.end()]
             self._remember(key, len(tail))
         return self._cuts[key]
 
     @cached_property
-    def _end_marker(self) -> str:
-        """What follows a plain reply, both when it is the last and when it is not."""
+    def _end_marker(self) -> str | None:
+        """What follows a plain reply, both when it is the last and when not. None if nothing ends the last."""
         chat = [message_of(role, f"Turn {n}") for n, role in enumerate(("user", "assistant", "user"))]
         try:
-            tails = [self.render.anchored(chat[:n], None, Remarks()).text.partition("Turn 1")[2] for n in (2, 3)]
+            last, inner = (self.render.anchored(chat[:n], None, Remarks()) for n in (2, 3))
+            always_prompts = self.render(last.marks.marked, None) == self.render(last.marks.marked, None, prompt=True)
         except RowError:
             return ""
-        return _common_start(*tails).strip()
+        tail = last.text.partition("Turn 1")[2]
+        marker = _common_start(tail, inner.text.partition("Turn 1")[2]).strip()
+        if always_prompts and marker != tail.strip() and (first_tag := re.match(_TAG, marker)):
+            return first_tag.group()  # the rest opens the next header
+        return marker if tail.strip() else None
 
     def _remember(self, key: tuple[Any, ...], cut: int) -> None:
         if len(self._cuts) >= _REMEMBERED_GAPS:
