@@ -82,8 +82,12 @@ def _row(cells: list[str], names: list[str], delimiter: str, file: TextFile, pla
     if len(cells) < len(names) / 2 or (len(cells) == 1 and len(names) > 1):
         problem = f"it has {counted(len(cells), 'cell')} for {len(names)} columns."
         return BadRow(f"{problem} Remove it, or put double quotes around a cell that spans lines.", place)
-    if delimiter == ";":  # where semicolons separate cells, commas mark decimals
-        fields |= {name: fields[name].replace(",", ".") for name in names if plain_name(name) == "weight"}
+    # Where semicolons separate cells, commas mark decimals, and points may mark thousands.
+    for name in (name for name in names if delimiter == ";" and plain_name(name) == "weight"):
+        if re.fullmatch(r"\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*", fields[name]):
+            problem = f"{name} is {shown(fields[name])}, whose point may mark decimals or thousands."
+            return BadRow(f"{problem} Write it with a decimal comma, or as plain digits.", place)
+        fields[name] = fields[name].replace(",", ".")
     return Row(fields, place)
 
 
