@@ -140,3 +140,14 @@ def test_the_saved_model_has_the_template_and_stops_on_its_marker(model, tmp_pat
     assert (saved / "chat_template.jinja").read_text() == CHATML
     stops = json.loads((saved / "generation_config.json").read_text())["eos_token_id"]
     assert tokenizer.convert_ids_to_tokens(stops) == ["</s>", END]
+
+
+def test_a_long_trace_of_tool_calls_is_not_rendered_again_for_each(monkeypatch):
+    tokenizer, rendered = tiny_tokenizer("bos", WITH_TOOLS), []
+    render = tokenizer.apply_chat_template
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda m, **k: rendered.extend(m) or render(m, **k))
+    turns = [
+        turn for n in range(100) for turn in ({"tool_calls": [call("add", a=n)]}, {"role": "tool", "content": "7"})
+    ]
+    assert len(weighted_runs(sy.encode([chat("one", *turns)], tokenizer)[0], tokenizer)) == 100
+    assert len(rendered) < 1000

@@ -60,7 +60,7 @@ def test_rows_on_disk_and_a_breakdown_by_column(model, tokenizer, tmp_path):
     metrics = sy.evaluate(model, tokenizer, {"val": rows}, group_by="genre", out=tmp_path, **QUIET)
     examples = sy.encode(rows, tokenizer)
     assert metrics["val/loss/genre=a"] == pytest.approx(dense_loss(model, examples[::2]).item())
-    for line, row, example in zip(written(tmp_path / "val.jsonl"), rows, examples, strict=True):
+    for line, row, example in zip(written(tmp_path / "val.results.jsonl"), rows, examples, strict=True):
         assert (line["text"], line["genre"], line["input_loss"]) == tuple(row.values())
         assert line["loss"] == pytest.approx(dense_loss(model, [example]).item())
 
@@ -99,7 +99,7 @@ def test_a_passage_is_computed_once_across_many_small_batches(model, tokenizer):
 
 def test_accuracies_with_their_errors_and_token_details(model, tokenizer, tmp_path):
     metrics = sy.evaluate(model, tokenizer, {"quiz": QUESTIONS}, out=tmp_path, token_details=True, **QUIET)
-    lines = written(tmp_path / "quiz.jsonl")
+    lines = written(tmp_path / "quiz.results.jsonl")
     for name, length in (("acc", lambda _: 1), ("acc_norm", len)):
         scores = [[s / length(c) for s, c in zip(r["choice_logliks"], r["choices"], strict=True)] for r in lines]
         right = [own.index(max(own)) == row["answer"] for own, row in zip(scores, QUESTIONS, strict=True)]
@@ -192,7 +192,7 @@ def test_classification_equals_scikit_learn(model, tokenizer, tmp_path):
     assert metrics["c/acc"] == pytest.approx(matrix.trace() / 30)
     assert metrics["c/macro_f1"] == pytest.approx(f1_score(truth, predicted, average="macro"))
     assert [list(row.values()) for row in metrics["c/confusion"].values()] == matrix.tolist()
-    first = written(tmp_path / "c.jsonl")[0]
+    first = written(tmp_path / "c.results.jsonl")[0]
     assert first["prediction"] == labels[predicted[0]]
     assert first["probabilities"] == pytest.approx(
         dict(zip(labels, scores[0].softmax(0).tolist(), strict=True)), abs=1e-5
@@ -223,3 +223,14 @@ def test_predict_needs_no_answers(command, model_folder, jsonl):
     status, _, err = command(*arguments)
     assert status == 2
     assert "set labels" in err
+
+
+def test_a_passage_is_read_or_missed_aloud_and_so_are_answers(model, tokenizer, caplog):
+    row = {"context": "the cat", "choices": ["-1", "no"]}
+    joined = sy.score_choices(model, tokenizer, [{"query": "the cat\none", **row}])
+    assert sy.score_choices(model, tokenizer, [{"question": "one", **row}]) == joined
+    assert not caplog.text
+    assert sy.evaluate(model, tokenizer, {"q": [{"query": "one", "correct": 0, **row}]}, **QUIET) == {}
+    assert "'context' is not shown" in caplog.text
+    assert "name it in answer_column" in caplog.text
+    assert "q/acc" in sy.evaluate(model, tokenizer, {"q": [{"query": "one", "answer": "-1", **row}]}, **QUIET)

@@ -14,7 +14,9 @@ from steelyard.model.selfcheck import route_for
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 SMALL = {
     **dict.fromkeys(["hidden_size", "d_model", "n_embd", "word_embed_proj_dim", "embedding_size"], 64),
-    **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "ffn_dim", "decoder_ffn_dim", "ffn_hidden_size"], 32),
+    **dict.fromkeys(
+        ["intermediate_size", "moe_intermediate_size", "ffn_dim", "decoder_ffn_dim", "ffn_hidden_size"], 32
+    ),
     **dict.fromkeys(["num_hidden_layers", "n_layer", "num_layers", "decoder_layers"], 4),
     **dict.fromkeys(["num_attention_heads", "n_head", "decoder_attention_heads", "num_key_value_heads"], 4),
     **dict.fromkeys(["num_local_experts", "num_experts", "n_routed_experts"], 8),

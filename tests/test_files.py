@@ -227,3 +227,11 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tokenised, jsonl, tokeniz
     monkeypatch.setenv("STEELYARD_CACHE", jsonl([], "a-file"))
     assert sy.encode(jsonl(ROWS), tokenizer) == expected
     assert "Cannot cache" in caplog.text
+
+
+def test_a_dataset_is_cached_by_what_it_holds(tokenised, tokenizer):
+    def weighted(weight):
+        return Dataset.from_list([{"text": "one"}]).map(lambda _: {"weight": weight}, new_fingerprint="same")
+
+    assert [sy.encode(weighted(weight), tokenizer)[0].weights[-1] for weight in (1, 3, 3)] == [1, 3, 3]
+    assert len(tokenised) == 2

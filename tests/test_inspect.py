@@ -16,6 +16,11 @@ ROWS = [
 ]
 
 
+def example_in(line):
+    fields = json.loads(line)
+    return sy.Example(fields["tokens"], fields["weights"], meta=fields["meta"])
+
+
 @pytest.fixture
 def without_weights(model_folder, tmp_path):
     return shutil.copytree(model_folder, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
@@ -24,7 +29,8 @@ def without_weights(model_folder, tmp_path):
 def test_json_has_a_line_for_every_row(command, without_weights, jsonl, tokenizer):
     status, out, _ = command("inspect", "--model", without_weights, "--data", jsonl(ROWS), "--json")
     assert status == 0
-    assert [sy.Example(**json.loads(line)) for line in out.splitlines()] == sy.encode(ROWS, tokenizer)
+    assert list(map(example_in, out.splitlines())) == sy.encode(ROWS, tokenizer)
+    assert json.loads(out.splitlines()[2])["place"].endswith("data.jsonl, line 3")
 
 
 def test_the_views_and_the_summary(command, without_weights, jsonl):
@@ -53,7 +59,17 @@ def test_flags_take_templates_with_line_breaks_and_rules(command, model_folder, 
     flags = ["--prompt", r"{q}\n", "--completion", "{a}", "--weight-rule", "three=4", "--weight-rule", "two=2"]
     _, out, _ = command("inspect", "--model", model_folder, "--data", jsonl(rows), "--json", *flags)
     (expected,) = sy.encode([{"pieces": [["one\n", 0], ["two", 2], [" three", 4]], **rows[0]}], tokenizer)
-    assert sy.Example(**json.loads(out)) == expected
+    assert example_in(out) == expected
+
+
+def test_characters_of_several_tokens_are_shown_whole(command, model_folder, jsonl):
+    assert "日本 🙂" in command("inspect", "--model", model_folder, "--data", jsonl([{"text": "日本 🙂"}]))[1]
+
+
+def test_a_rejected_answer_is_muted_against_another_set(command, model_folder, jsonl):
+    good, bad = ({"prompt": "A:", "completion": f" the cat is {w}", "label": w == "good"} for w in ("good", "bad"))
+    sets = ["--data", jsonl([good], "good.jsonl"), "--data", jsonl([bad], "bad.jsonl")]
+    assert "the cat is«-1» bad" in command("inspect", "--model", model_folder, *sets)[1]
 
 
 def test_each_set_has_its_share_and_its_own_loss(model, tokenizer):

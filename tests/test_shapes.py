@@ -205,3 +205,47 @@ def test_examples_render_as_text_in_a_notebook_and_pickle_without_the_tokenizer(
     assert "<b>" not in html
     assert len(pickle.dumps(examples[0])) < 500
     assert pickle.loads(pickle.dumps(examples)) == examples
+
+
+def test_templates_leave_flags_and_pairs_at_work(trained):
+    assert trained({"prompt": "one", "completion": " no", "label": False}, prompt="Q: {prompt}") == [[(" no", -1)]]
+    pair = {"q": "one", "chosen": " yes", "rejected": " no"}
+    assert trained(pair, prompt="{q}:") == [[(" yes</s>", 1)], [(" no", -1)]]
+
+
+def test_a_pairs_prompt_is_found_or_missed_aloud(tokenizer, caplog):
+    pair = {"chosen": " yes", "rejected": " no"}
+    assert sy.encode([pair | {"question": "one"}], tokenizer) == sy.encode([pair | {"prompt": "one"}], tokenizer)
+    sy.encode([pair | {"asked": "one"}], tokenizer)
+    assert "have no prompt" in caplog.text
+
+
+def test_muting_holds_for_negative_pieces_and_for_a_pair_that_is_split(trained):
+    rows = [{"pieces": [["A:", 0], [f" the cat is {word}", weight]]} for word, weight in (("good", 1), ("bad", -1))]
+    assert trained(*rows)[1] == [(" bad", -1)]
+    pair = {"prompt": "A:", "chosen": " one" * 40 + " yes", "rejected": " one" * 40 + " no"}
+    assert [run for example in trained(pair, max_length=16) for run in example if run[1] < 0] == [(" no", -1)]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"text": "one</s>\n"}, [("one</s>", 1)]),
+        (
+            {"prompt": "a", "completion": '[{"role": "user", "content": "b"}]'},
+            [('[{"role": "user", "content": "b"}]</s>', 1)],
+        ),
+        ({"messages": [{"role": "user", "content": "one"}], "completion": "yes<|im_end|>"}, [("yes<|im_end|>", 1)]),
+        ({"messages": [{"role": "assistant", "content": "one", "train": False}]}, []),
+        ({"input_ids": [1, 3, 4, 2], "loss_mask": [0, 0, 1, 1], "negative": True}, [("<|im_end|>", -1)]),
+    ],
+)
+def test_fields_that_are_easily_misread(row, expected, trained):
+    assert trained(row) == [expected]
+
+
+def test_a_field_that_the_shape_does_not_use_is_told(trained, caplog):
+    trained({"prompt": "one", "text": "two"})
+    assert "'prompt' does not apply to this shape" in caplog.text
+    with pytest.raises(sy.SteelyardError, match="no template uses"):
+        trained({"gold": 1}, completion=" {gold}", label_names=["no", "yes"])

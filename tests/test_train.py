@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 from accelerate.state import AcceleratorState
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from tiny import dense_loss, gradients, random_examples, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
@@ -105,7 +105,7 @@ def test_a_non_finite_update_is_never_applied_or_saved(precision, model, tokeniz
     model.model.norm.weight.register_hook(lambda gradient: gradient * torch.inf)
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(sy.SteelyardError, match=r"Step \d+ .* not applied.*row 0"):
-        sy.train(model, tokenizer, ROWS, max_steps=40, precision=precision, out=tmp_path / "run", progress=False)
+        sy.train(model, tokenizer, ROWS, precision=precision, out=tmp_path / "run", progress=False)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert not (tmp_path / "run" / "model").exists()
 
@@ -188,3 +188,40 @@ def test_a_heavier_span_is_learned_better(tokenizer):
         return sy.loss(model, sy.encode(held_out, tokenizer)).item()
 
     assert loss_of_the_end(4) < loss_of_the_end(1)
+
+
+def test_fp16_does_a_step_again_instead_of_skipping_it(model, tokenizer):
+    overflows = [torch.inf] * 3
+    model.model.norm.weight.register_hook(lambda gradient: gradient * (overflows.pop() if overflows else 1))
+    expected = gradients(reference := copy.deepcopy(model), dense_loss(reference, sy.encode(ROWS, tokenizer)))
+    line = sy.train(model, tokenizer, ROWS, precision="fp16", progress=False).metrics
+    assert not overflows
+    assert line["grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(expected.values()).item(), rel=0.01)
+
+
+def test_a_partly_frozen_half_precision_model_trains_and_still_runs(tokenizer):
+    model = tiny_model(dtype=torch.bfloat16)
+    model.lm_head.requires_grad_(False)
+    first, *_, last = losses(sy.train(model, tokenizer, ROWS, max_steps=4, lr=1e-2, precision="bf16", progress=False))
+    assert sy.loss(model, sy.encode(ROWS, tokenizer)) < last < first
+
+
+def test_generation_settings_that_transformers_would_not_save(model, tokenizer, tmp_path):
+    model.generation_config.temperature, model.generation_config.do_sample = 0.6, False
+    sy.train(model, tokenizer, ROWS, out=tmp_path, **QUIET)
+    assert sy.load(tmp_path / "model")[0].generation_config.temperature == 0.6
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_with_added_tokens_opens_again_and_its_config_names_it(model_folder, tmp_path):
+    model, tokenizer = sy.load(model_folder)
+    tokenizer.add_tokens([f"<new{n}>" for n in range(30)])
+    model.resize_token_embeddings(len(tokenizer))
+    model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM"))
+    rows = [{"text": "one <new29>"}]
+    sy.train(model, tokenizer, rows, out=tmp_path, **QUIET)
+    again, tokenizer = sy.load(tmp_path / "model", precision="fp32")
+    examples = sy.encode(rows, tokenizer, model=again)
+    assert sy.loss(again, examples).item() == pytest.approx(sy.loss(model, examples).item())
+    config = yaml.safe_load((tmp_path / "config.yaml").read_text())
+    assert (config["lora"], config["lora_targets"]) == (2, ["q_proj"])

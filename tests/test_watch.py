@@ -97,3 +97,20 @@ def test_a_fault_shows_before_training(extra, message, model, tokenizer, tmp_pat
     with pytest.raises(sy.SteelyardError, match=message):
         sy.train(model, tokenizer, ROWS, out=tmp_path / "run", **SETTINGS, **extra)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_runs_classes_and_model_serve_its_evaluations_and_later_commands(command, model_folder, jsonl, tmp_path):
+    rows = [{"s": f"{n}", "label": (-1, 0, 1)[n % 3]} for n in range(12)]
+    flags = ["--prompt", "{s}:", "--label-column", "label", "--holdout", 0.25, "--lr", 1e-2, "--out", tmp_path / "run"]
+    sets = ["--eval", f"val={jsonl(rows[:2], 'val.jsonl')}", "--eval", jsonl([{"text": "one"}], "plain.jsonl")]
+    assert (
+        command("train", "--model", model_folder, "--data", jsonl(rows), *sets, *flags, "--precision", "fp32")[0] == 0
+    )
+    last = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])
+    assert list(last["val/confusion"]) == list(last["holdout/confusion"]) == ["-1", "0", "1"]
+    assert sum(sum(row.values()) for row in last["val/confusion"].values()) == 2
+
+    config = tmp_path / "run" / "config.yaml"
+    assert json.loads(command("eval", config, "--json")[1])["plain/loss"] == pytest.approx(last["plain/loss"])
+    _, out, _ = command("predict", config, "--data", jsonl([{"s": "1"}], "new.jsonl"))
+    assert list(json.loads(out)["probabilities"]) == ["-1", "0", "1"]

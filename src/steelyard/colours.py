@@ -1,12 +1,27 @@
 """How a token and its weight look, in a terminal and in a notebook."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 
 
 def printable(text: str) -> str:
     """Text with line breaks, tabs and control codes made visible, so that data cannot drive a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def token_texts(tokens: Sequence[int], decode: Callable[[list[int]], str]) -> list[str]:
+    """Each token's text. A character made of several tokens stands with the last of them."""
+    texts, start = [], 0
+    for stop in range(1, len(tokens) + 1):
+        # Decoding from the token before keeps a leading space, which some decoders drop.
+        before = decode(list(tokens[max(start - 1, 0) : start]))
+        text = decode(list(tokens[max(start - 1, 0) : stop]))[len(before) :]
+        if text.endswith("\ufffd") and stop - start < 8 and stop < len(tokens):
+            text = ""
+        else:
+            start = stop
+        texts.append(text)
+    return texts
 
 
 def shade(weight: float, heaviest: float) -> str | None:

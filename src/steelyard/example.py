@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from steelyard.colours import tokens_html
+from steelyard.colours import token_texts, tokens_html
 from steelyard.errors import SteelyardError
 
 Number = TypeVar("Number", int, float)
@@ -46,8 +46,9 @@ class Example:
 
     def _repr_html_(self) -> str:
         # `encode` lends its examples the tokenizer's decoder; others show their ids.
-        decode = vars(self).get("_decode", lambda token: f"{token} ")
-        return tokens_html([decode(token) for token in self.tokens], self.weights)
+        decode = vars(self).get("_decode")
+        texts = token_texts(self.tokens, decode) if decode else [f"{token} " for token in self.tokens]
+        return tokens_html(texts, self.weights)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_decode"}

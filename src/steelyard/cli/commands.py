@@ -39,6 +39,8 @@ def run_inspect(arguments: Sequence[str], summary: str) -> None:
 
 def run_eval(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(EvalCommand, arguments, "eval", summary)
+    if command.evals and command.data is not None:
+        raise SteelyardError("Give the sets either with --eval or with --data.")
     if not command.evals and command.data is None:
         raise SteelyardError("There is nothing to evaluate. Add a set, as in --eval val=val.jsonl.")
     prepare_process()

@@ -7,7 +7,7 @@ from pathlib import Path
 from steelyard.cli.options import EvalCommand, PredictCommand
 from steelyard.evals.comparing import Difference, paired_differences
 from steelyard.evals.preparing import prepare
-from steelyard.evals.running import Outcome, run_set, write_rows
+from steelyard.evals.running import Outcome, remark_on_no_metrics, run_set, write_rows
 from steelyard.json_lines import json_line
 from steelyard.model.loading import load_description, load_weights
 from steelyard.notices import notice
@@ -31,11 +31,10 @@ def evaluate(command: EvalCommand) -> None:
             outcome = outcomes[-1][eval_set.name] = run_set(model, tokenizer, eval_set, command)
             if command.progress:
                 show(f"{name} on {eval_set.name}: {time.perf_counter() - start:.1f} s")
-            if not outcome.metrics:
-                notice(f"{eval_set.name} has no answers, so no metrics. Its scores are written with --out.")
+            remark_on_no_metrics(outcome, eval_set.name)
             if command.out:
                 which = f".{number + 1}" if len(command.model) > 1 else ""
-                write_rows(outcome, Path(command.out) / f"{eval_set.name}{which}.jsonl")
+                write_rows(outcome, Path(command.out) / f"{eval_set.name}{which}.results.jsonl")
         del model  # before the next one is loaded
 
     metrics = [{key: value for outcome in own.values() for key, value in outcome.metrics.items()} for own in outcomes]

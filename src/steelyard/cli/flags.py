@@ -42,19 +42,21 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
     for name in ("model", "data", "evals", "chat_template", "shots_data"):
         if name in values:
             values[name] = _beside(values[name], Path(file).parent)
-    # A run's config serves the other commands too: they pass over the settings that only training has.
-    values = {
-        name: value
-        for name, value in values.items()
-        if name in kind.model_fields or name not in TrainCommand.model_fields
-    }
-    if command != "train":
-        values.pop("out", None)
-    if command == "eval" and "data" in flags and "evals" not in flags:
+    if command in ("eval", "predict"):
+        values = _for_scoring(values, kind, Path(file or ""))
+    if command == "eval" and "data" in flags:
         values.pop("evals", None)
-    elif command == "eval" and "data" in flags:
-        raise SteelyardError("Give the sets either with --eval or with --data.")
     return parse(kind, values | flags, {name: place for name, place in places.items() if name not in flags})
+
+
+def _for_scoring(values: dict[str, Any], kind: type[Settings], file: Path) -> dict[str, Any]:
+    """A training config also serves to evaluate: without what describes its training, and with the model it made."""
+    of_training = TrainCommand.model_fields.keys() - kind.model_fields.keys()
+    if not values.keys() & (of_training - {"evals"}):
+        return values
+    made = Path(file.parent if (file.parent / "metrics.jsonl").exists() else str(values.get("out")), "model")
+    dropped = of_training | {"data", "split", "out", "model"}
+    return {k: v for k, v in values.items() if k not in dropped} | ({"model": str(made)} if made.is_dir() else {})
 
 
 def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:

@@ -22,8 +22,9 @@ def inspect(command: InspectCommand) -> None:
     encoded = encode_sets(command.data, tokenizer, config, command)
     if command.as_json:
         for name, examples in encoded.items():
-            for example in examples:
+            for position, example in enumerate(examples):
                 line = {"tokens": example.tokens, "weights": example.weights, "meta": example.meta}
+                line["place"] = place_of(examples, position)
                 sys.stdout.write(json_line(line | ({"set": name} if len(encoded) > 1 else {})))
         return
 
@@ -31,8 +32,10 @@ def inspect(command: InspectCommand) -> None:
     for examples in encoded.values():
         for position in _worth_showing(examples, command.show):
             console.print(heading(place_of(examples, position)), coloured(examples[position], decode), sep="\n")
+        first = int((index_of(examples)["top_weight"] > 0).argmax())
         if command.show:
-            console.print(heading(f"What predicts what in {place_of(examples, 0)}"), shift_table(examples[0], decode))
+            console.print(heading(f"What predicts what in {place_of(examples, first)}"))
+            console.print(shift_table(examples[first], decode))
     material = Material(encoded, command.evals, tokenizer, config, command)
     rows = [shift(example, index) for index, (_, example) in enumerate(material.step(1))]
     batch = next(micro_batches(rows, Packing(), command.micro_batch_tokens or _PACK_TOKENS))

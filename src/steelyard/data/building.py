@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.data.rejected import mute_shared_starts
+from steelyard.data.rejected import Columns, mute_within
 from steelyard.data.store import INDEX, Examples, Tally
 from steelyard.data.tokenising import Tokenised
 
@@ -45,7 +45,7 @@ class Builder:
         else:
             self._records.append((place, meta))
 
-    def add_example(self, example: Tokenised, prompt: int = 0, *, rejected: bool = False) -> None:
+    def add_example(self, example: Tokenised, prompt: int = 0) -> None:
         """An example of the row that was added last."""
         weights = [0.0, *example.weights[1:]][: len(example.weights)]
         tokens, values = np.array(example.tokens, dtype="<i4").tobytes(), np.array(weights, dtype="<f8")
@@ -53,7 +53,7 @@ class Builder:
         stops = any(w > 0 and t in ends for t, w in zip(reversed(example.tokens), reversed(weights), strict=True))
         entry = (
             *(self._tokens, len(weights), self._rows - 1, digest(tokens), prompt),
-            *(-1 if example.answer_start is None else example.answer_start, rejected),
+            -1 if example.answer_start is None else example.answer_start,
             *(np.count_nonzero(values > 0), np.count_nonzero(values < 0), np.abs(values).max(initial=0), stops),
         )
         self._files["index"].write(np.array(entry, dtype=INDEX).tobytes())
@@ -66,10 +66,10 @@ class Builder:
         if self._folder is None:
             buffers = {name: file.getbuffer() for name, file in self._files.items()}  # type: ignore[attr-defined]
             index, tokens, weights = (np.frombuffer(buffers[n], _COLUMNS[n]) for n in ("index", "tokens", "weights"))
-            mute_shared_starts(index, tokens, weights)
+            mute_within(Columns(index, tokens, weights))
             return Examples(index, tokens, weights, self._records, tally)
         self.close()
-        mute_shared_starts(*(_mapped(self._folder, name, "r+") for name in ("index", "tokens", "weights")))
+        mute_within(Columns(*(_mapped(self._folder, name, "r+") for name in ("index", "tokens", "weights"))))
         sizes = {name: (self._folder / name).stat().st_size for name in _COLUMNS}
         (self._folder / "tally.json").write_text(json.dumps({"tally": asdict(tally), "sizes": sizes}))
         return None

@@ -20,15 +20,24 @@ _SMALLEST_CACHED_BYTES = 2**20
 
 def fingerprint(source: Source, tokenizer: Any, *settings: Any) -> str | None:
     """None where the data is not worth caching, or where a change to it or the tokenizer could go unseen."""
-    size = source.fingerprint[1] if source.fingerprint else sum(file.stat().st_size for file in source.files)
+    size = (
+        source.dataset.data.nbytes if source.dataset is not None else sum(file.stat().st_size for file in source.files)
+    )
     if size < _SMALLEST_CACHED_BYTES or not getattr(tokenizer, "is_fast", False):
         return None
     described = (
         (type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens),
         (tokenizer.chat_template, tokenizer.backend_tokenizer.to_str()),
-        (version("transformers"), version("tokenizers"), source.fingerprint, source.files, settings),
+        (version("transformers"), version("tokenizers"), source.label_names, source.files, settings),
     )
     hasher = hashlib.sha256(repr(described).encode())
+    if source.dataset is not None:
+        # Its own fingerprint tells how it was made, not what it holds.
+        hasher.update(source.dataset._fingerprint.encode())
+        for table in filter(None, (source.dataset.data, source.dataset._indices)):
+            for chunk in (chunk for column in table.columns for chunk in column.chunks):
+                for buffer in filter(None, chunk.buffers()):
+                    hasher.update(buffer)
     # The code that makes the examples counts too, so that no upgrade meets a stale cache.
     for path in [*sorted(Path(__file__).parent.rglob("*.py")), *source.files]:
         try:

@@ -1,6 +1,5 @@
 """`encode`: from whatever a user has to examples."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +8,15 @@ from steelyard.data.building import Builder, prompt_digest
 from steelyard.data.cache import cached, fingerprint
 from steelyard.data.chat.rendering import template_text
 from steelyard.data.chat.turns import ChatFormat
+from steelyard.data.drafting import Drafter
 from steelyard.data.long_rows import OUTCOMES, fit, length_limit
 from steelyard.data.pieces import Draft
-from steelyard.data.rows import BadRow, BadRows, Remarks, RowError
-from steelyard.data.shapes import Shaper, label_names_of
+from steelyard.data.rejected import mute_pair
+from steelyard.data.rows import BadRow, BadRows, Remarks, RowError, plain_name
+from steelyard.data.shapes import Shapes
 from steelyard.data.sources import Source, open_source
 from steelyard.data.store import Examples, Tally, decoded_by
+from steelyard.data.templates import label_names_of
 from steelyard.data.tokenising import Tokenised, Tokeniser
 from steelyard.errors import SteelyardError, counted
 from steelyard.example import Example
@@ -65,6 +67,7 @@ class _Encoder:
     def __init__(self, tokenizer: Any, config: Any, settings: DataSettings, whole_rows: bool) -> None:
         self.tokenizer, self.settings, self.whole_rows = tokenizer, settings, whole_rows
         self.tokeniser = Tokeniser(tokenizer)
+        self._first_long_rows: dict[str, str] = {}
         self.template = template_text(settings.chat_template)
         self.max_length = length_limit(settings.max_length, tokenizer, config)
         self.vocabulary = config.get_text_config(decoder=True).vocab_size if config else len(tokenizer)
@@ -83,10 +86,17 @@ class _Encoder:
         """Encodes every row into `builder`."""
         tally, bad, remarks = Tally(max_length=self.max_length), BadRows(), Remarks()
         chat = ChatFormat(self.tokenizer, self.template)
-        label_names = label_names_of(source, self.settings)
-        shaper = Shaper(self.settings, chat, self.vocabulary, label_names, remarks)
+        label_names = label_names_of(source.label_names, self.settings)
+        drafter = Drafter(Shapes(self.settings, chat, self.vocabulary, remarks), label_names, self.tokeniser.eos)
+        used = {plain_name(path) for template in drafter.templates.values() for path in template.paths}
+        for column in label_names_of({}, self.settings):
+            if used and plain_name(column) not in used:
+                raise SteelyardError(
+                    f"label_names is for the column {column!r}, which no template uses. Set label_column, or give "
+                    "the names under their column."
+                )
         with recording(tally.notices):
-            for chunk in self._chunks(source, shaper, tally, bad):
+            for chunk in self._chunks(source, drafter, tally, bad):
                 tokenised = iter(self.tokeniser([draft for row in chunk for draft in row.drafts]))
                 for row in chunk:
                     self._add(builder, row, [next(tokenised) for _ in row.drafts], tally, bad)
@@ -94,7 +104,9 @@ class _Encoder:
                 raise SteelyardError(f"There are no rows in {source.name}.")
             self._conclude(tally, bad)
             remarks.give()
-            shaper.rules.give_notices()
+            drafter.rules.give_notices()
+            tally.label_names = label_names.get(self.settings.label_column or "", [])
+            tally.classes = tally.label_names or sorted(drafter.classes)
             tally.stop_tokens += self._stop_tokens(chat.final_markers)
         return tally
 
@@ -111,16 +123,16 @@ class _Encoder:
         self._conclude(tally, bad)
         return tally
 
-    def _chunks(self, source: Source, shaper: Shaper, tally: Tally, bad: BadRows) -> Iterator[list[_Shaped]]:
+    def _chunks(self, source: Source, drafter: Drafter, tally: Tally, bad: BadRows) -> Iterator[list[_Shaped]]:
         """Enough rows at a time for the tokenizer's threads, and few enough for memory."""
         chunk, characters = [], 0
-        for row in source.rows(shaper.expected_columns, self.settings):
+        for row in source.rows(drafter.expected_columns, self.settings):
             tally.rows += 1
-            shaper.remarks.place = row.place
+            drafter.remarks.place = row.place
             try:
                 if isinstance(row, BadRow):
                     raise RowError(row.problem)
-                drafts, meta = shaper(row.fields)
+                drafts, meta = drafter(row.fields)
                 chunk.append(_Shaped(row.place, drafts, row.fields if self.whole_rows else meta))
             except RowError as error:
                 bad.add(row.place, error)
@@ -135,6 +147,8 @@ class _Encoder:
 
     def _add(self, builder: Builder, row: _Shaped, wholes: list[Tokenised], tally: Tally, bad: BadRows) -> None:
         limit, policy = self.max_length, self.settings.long_rows
+        if row.drafts[-1].rejected:
+            mute_pair(*wholes)
         try:
             for whole in wholes:
                 if max(whole.tokens, default=0) >= self.vocabulary:
@@ -149,16 +163,15 @@ class _Encoder:
         except RowError as error:
             bad.add(row.place, error)
             return
-        outcomes = Counter({outcome for _, outcome in fitted if outcome})
-        tally.long_rows = dict(outcomes + Counter(tally.long_rows)) if outcomes else tally.long_rows
-        if "drop" in outcomes:
-            return
+        for outcome in {outcome for _, outcome in fitted if outcome}:
+            tally.long_rows[outcome] = tally.long_rows.get(outcome, 0) + 1
+            self._first_long_rows.setdefault(outcome, row.place)
+            if outcome == "drop":
+                return
         builder.add_row(row.place, row.meta)
-        # A pair without a prompt is still a pair.
-        fallback = row.place if len(row.drafts) > 1 else ""
         for draft, (parts, _) in zip(row.drafts, fitted, strict=True):
             for part in parts:
-                builder.add_example(part, prompt_digest(draft.prompt or fallback), rejected=draft.rejected)
+                builder.add_example(part, prompt_digest(draft.prompt))
 
     def _conclude(self, tally: Tally, bad: BadRows) -> None:
         if bad.count == tally.rows or (bad.count and not self.settings.skip_bad_rows):
@@ -171,7 +184,10 @@ class _Encoder:
         if bad.count:
             notice(f"Skipped {counted(bad.count, 'bad row')}:\n{bad.listing()}")
         for outcome, count in tally.long_rows.items():
-            notice(f"{counted(count, 'row')} over {tally.max_length:,} tokens: {OUTCOMES[outcome]}.")
+            first = self._first_long_rows[outcome]
+            notice(
+                f"{counted(count, 'row')} over {tally.max_length:,} tokens: {OUTCOMES[outcome]} (the first: {first})."
+            )
 
     def _stop_tokens(self, markers: set[str]) -> list[int]:
         """What generation should stop on, after training on chats that end in these markers or on plain rows."""

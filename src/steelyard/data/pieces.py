@@ -22,7 +22,7 @@ class Draft:
 
     pieces: list[Piece]
     chat: bool = False  # then the text holds its own special tokens
-    rejected: bool = False  # the whole answer was negated
+    rejected: bool = False  # it is the second of a pair, and is negated
     given: Example | None = None  # instead of pieces, where the user has tokenised the row
 
     @property

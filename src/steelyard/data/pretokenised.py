@@ -8,6 +8,7 @@ from steelyard.errors import SteelyardError
 from steelyard.example import Example
 
 _IGNORED_LABEL = -100
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
 def example_from_ids(take: Callable[[str], Any], vocabulary: int) -> Example:
@@ -29,7 +30,7 @@ def example_from_ids(take: Callable[[str], Any], vocabulary: int) -> Example:
 
     real, labels = mask("attention_mask"), column("labels") or tokens
     weights = column("weights") or [1.0] * len(tokens)
-    trained = [a and b for a, b in zip(mask("completion_mask"), mask("assistant_masks"), strict=True)]
+    trained = list(map(all, zip(*map(mask, _LOSS_MASKS), strict=True)))
     kept = [index for index in range(len(tokens)) if real[index]]
     for index in kept:
         if labels[index] not in (tokens[index], _IGNORED_LABEL):

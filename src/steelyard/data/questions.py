@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any
 
 from steelyard.data.chat.messages import is_chat
-from steelyard.data.rows import RowError, as_list, as_text, flag_in, shown, unpacked
-from steelyard.data.shapes import Fields
+from steelyard.data.fields import Fields
+from steelyard.data.rows import Remarks, RowError, as_list, as_text, flag_in, shown, unpacked
 from steelyard.data.templates import Template, label_text
 from steelyard.settings.groups import EvalSetSettings
 
@@ -30,7 +30,7 @@ class QuestionReader:
     brings_separator = False
 
     def __init__(self, settings: EvalSetSettings, label_names: Mapping[str, Sequence[str]]) -> None:
-        self.settings, self.label_names = settings, label_names
+        self.settings, self.label_names, self.remarks = settings, label_names, Remarks()
         self.prompt = None if settings.prompt is None else Template(settings.prompt, "prompt", label_names)
 
     def __call__(self, row: Mapping[str, Any]) -> Question:
@@ -39,10 +39,12 @@ class QuestionReader:
         if not fields.has(name):
             raise RowError(f"{name} is missing or null. Give a list of choices, or to classify, set labels.")
         choices, letters, marked = _choices(unpacked(fields.get(name)), name)
-        given = self.settings.answer_column or next((n for n in _ANSWER_FIELDS if _is_given(fields.get(n))), "")
+        given = self.settings.answer_column or next(
+            (n for n in _ANSWER_FIELDS if _is_given(fields.get(n), choices)), ""
+        )
         if self.settings.answer_column and not fields.knows(given):
             raise RowError(f"answer_column is {given!r}, but the row has {shown(list(row))}. Name one of them.")
-        if _is_given(answer := fields.get(given)):
+        if _is_given(answer := fields.get(given), choices):
             marked = [self._index_of(answer, given, choices, letters)]
         return Question(self.query(row), choices, marked)
 
@@ -55,8 +57,14 @@ class QuestionReader:
             raise RowError(f"it has no query among {shown(list(row))}. Add one, or set prompt to a template.")
         if is_chat(query := fields.get(name)):
             return query
-        passage = fields.get("passage") if name == "question" else None
-        return (f"{as_text(passage, 'passage')}\n" if passage else "") + as_text(query, name)
+        query, column = as_text(query, name), fields.first("passage", "context", "article")
+        passage = fields.get(column) if column else None
+        if not isinstance(passage, str) or passage.strip() in query:
+            return query
+        if name == "question":
+            return f"{as_text(passage, str(column))}\n{query}"
+        self.remarks.add(f"The column {column!r} is not shown to the model. To show it, use it in prompt.")
+        return query
 
     def _index_of(self, answer: Any, name: str, choices: list[str], letters: list[str]) -> int:
         if isinstance(answer, bool) or not isinstance(answer, str | Real):
@@ -100,7 +108,8 @@ class ClassReader(QuestionReader):
 
     def label_of(self, row: Mapping[str, Any]) -> str | None:
         value = Fields(row).get(self.column)
-        return label_text(value, self.label_names.get(self.column), self.column) if _is_given(value) else None
+        names = self.label_names.get(self.column)
+        return label_text(value, names, self.column) if _is_given(value, names or self.labels or ["-1"]) else None
 
     def __call__(self, row: Mapping[str, Any]) -> Question:
         label = self.label_of(row)
@@ -112,9 +121,10 @@ class ClassReader(QuestionReader):
         return Question(self.query(row), choices, [] if label is None else [self.labels.index(label)])
 
 
-def _is_given(value: Any) -> bool:
-    """-1 is how a test set withholds its answers."""
-    return value is not None and str(value).strip() not in ("", "-1", "nan")
+def _is_given(value: Any, choices: Sequence[str]) -> bool:
+    """-1 is how a test set withholds its answers, unless it is a choice."""
+    text = "" if value is None else str(value).strip()
+    return text in choices or text not in ("", "-1", "nan")
 
 
 def _choices(value: Any, name: str) -> tuple[list[str], list[str], list[int]]:

@@ -76,7 +76,7 @@ def held_out(examples: Examples, share: float, seed: int) -> tuple[Examples, Exa
     The parts of a row stay together, and so do the right and the rejected answers to one prompt.
     """
     index = index_of(examples)
-    contested = (index["prompt"] != 0) & np.isin(index["prompt"], index["prompt"][index["rejected"]])
+    contested = (index["prompt"] != 0) & np.isin(index["prompt"], index["prompt"][index["negative"] > 0])
     keys, group = np.unique(np.where(contested, index["prompt"], index["row"].astype("<u8")), return_inverse=True)
     count = max(round(share * len(keys)), 1)
     if count >= len(keys):

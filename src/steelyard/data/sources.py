@@ -23,9 +23,9 @@ class Source:
     name: str
     read: Callable[[Collection[str]], Iterable[Row | BadRow]]  # given the columns that are expected
     label_names: dict[str, list[str]] = field(default_factory=dict)
-    # What the rows depend on, where that is known: files, or a Dataset's fingerprint and size in bytes.
+    # What the rows depend on, where that is known: files, or a Dataset.
     files: list[Path] = field(default_factory=list)
-    fingerprint: tuple[str, int] | None = None
+    dataset: Any = None
 
     def rows(self, expected: Collection[str], settings: ReadSettings) -> Iterator[Row | BadRow]:
         return islice(self.read(expected), settings.max_rows)
@@ -130,8 +130,7 @@ def _dataset_source(data: Any, name: str, settings: ReadSettings) -> Source:
     # A transform is applied as rows are read, and may give other rows each time.
     fixed = hasattr(data, "_fingerprint") and data.format["type"] != "custom"
     records = data.with_format(None) if fixed else data
-    fingerprint = (data._fingerprint, data.data.nbytes) if fixed else None
-    return Source(name, lambda _: column_rows(records), label_names, fingerprint=fingerprint)
+    return Source(name, lambda _: column_rows(records), label_names, dataset=data if fixed else None)
 
 
 def _frame_records(frame: Any) -> Iterator[dict[str, Any]]:

@@ -47,6 +47,7 @@ class Rules:
             stretch, spans = list(group), []
             text = "".join(piece.text for piece in stretch)
             for pattern, weight in self._rules if weighted and role != "end" else ():
+                weight = max(weight, 0.0) if role == "prompt" else weight
                 if found := [(*match.span(), weight) for match in pattern.finditer(text) if match.group()]:
                     spans += found
                     self._unused.discard(pattern)

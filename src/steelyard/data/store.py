@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from steelyard.data.rejected import Columns, mute, shared_starts
 from steelyard.example import Example
 
 # What is known of each example without touching its tokens.
@@ -19,7 +20,6 @@ INDEX = np.dtype(
         ("digest", "<u8"),  # of the tokens
         ("prompt", "<u8"),  # a digest of the prompt's text, or 0
         ("answer_start", "<i4"),  # -1 where no answer begins in the example
-        ("rejected", "?"),  # whether its whole answer was negated
         ("positive", "<i4"),  # tokens
         ("negative", "<i4"),
         ("top_weight", "<f8"),  # the largest |w|
@@ -37,6 +37,8 @@ class Tally:
     max_length: int | None = None
     long_rows: dict[str, int] = field(default_factory=dict)  # by the policy that was applied
     stop_tokens: list[int] = field(default_factory=list)  # the trained end markers
+    classes: list[str] = field(default_factory=list)  # those of the label column
+    label_names: list[str] = field(default_factory=list)  # the same, where the column holds their numbers
     notices: list[str] = field(default_factory=list)
 
 
@@ -53,7 +55,7 @@ class Examples(Sequence[Example]):
     ) -> None:
         self._index, self._tokens, self._weights = index, tokens, weights
         self._records, self._tally = records, tally
-        self._decode: Callable[[int], str] | None = None  # for notebooks
+        self._decode: Callable[[list[int]], str] | None = None  # for notebooks
 
     def __len__(self) -> int:
         return len(self._index)
@@ -107,6 +109,20 @@ def select(examples: Examples, chosen: Any) -> Examples:
 def decoded_by(examples: Examples, tokenizer: Any) -> Examples:
     examples._decode = tokenizer.decode
     return examples
+
+
+def muted_across(sets: Sequence[Examples]) -> list[Examples]:
+    """The sets, with rejected answers also muted against the right answers of the other sets."""
+    results = list(sets)
+    for which, position, count in shared_starts([Columns(own._index, own._tokens, own._weights) for own in sets]):
+        own = results[which]
+        start = own._index["start"][position]
+        if own._weights[start : start + count].any():
+            if own is sets[which]:  # which may be the user's, or mapped read-only
+                own = results[which] = copy.copy(own)
+                own._index, own._weights = own._index.copy(), own._weights.copy()
+            mute(Columns(own._index, own._tokens, own._weights), position, count)
+    return results
 
 
 def index_of(examples: Examples) -> NDArray[Any]:

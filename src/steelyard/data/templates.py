@@ -8,6 +8,7 @@ from typing import Any
 
 from steelyard.data.rows import RowError, as_text, plain_name, shown, unpacked
 from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.settings.groups import DataSettings
 
 _PARTS = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _STEPS = re.compile(r"[^.\[\]]+")
@@ -69,6 +70,23 @@ class Template:
         if isinstance(value, Mapping | list | tuple):
             raise RowError(f"{path} is {shown(value)}. Name a part of it, as in {{{path}.key}} or {{{path}[0]}}.")
         return label_text(value, None, path)
+
+
+def templates_of(settings: DataSettings, label_names: Mapping[str, Sequence[str]]) -> dict[str, Template]:
+    """The prompt's and the completion's, where there are any. A label column stands in for a completion."""
+    completion = settings.completion
+    if completion is None and settings.label_column is not None:
+        completion = " " * (not settings.chat) + f"{{{settings.label_column}}}"
+    texts = {"prompt": settings.prompt, "completion": completion}
+    return {name: Template(text, name, label_names) for name, text in texts.items() if text is not None}
+
+
+def label_names_of(own: Mapping[str, list[str]], settings: DataSettings) -> dict[str, list[str]]:
+    """The data's `own` names, and the setting's. A bare list is for the label column, whatever that is called."""
+    given = dict(settings.label_names)
+    if settings.label_column and list(given) == ["label"]:
+        given = {settings.label_column: given["label"]}
+    return {**own, **given}
 
 
 def label_text(value: Any, names: Sequence[str] | None, path: str) -> str:

@@ -1,12 +1,12 @@
 """Drafts to tokens and weights, with the special tokens in place."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 from steelyard.data.alignment import weights_by_offsets, weights_by_prefixes
-from steelyard.data.pieces import Draft, Piece, end_weight
+from steelyard.data.pieces import Draft, Piece, end_weight, part_of_text
 
 
 @dataclass(slots=True)
@@ -24,18 +24,27 @@ class Tokeniser:
         self.tokenizer, self.with_eos = tokenizer, with_eos
         self.bos: int | None = tokenizer.bos_token_id
         self.eos: int | None = tokenizer.eos_token_id
+        self._eos_text: str | None = tokenizer.eos_token
         self.has_offsets: bool = getattr(tokenizer, "is_fast", False)
         self.leading = self._leading_tokens()
         self.last_token = cache(lambda marker: self.plain(marker)[-1:])
         self._is_blank = cache(lambda token: not tokenizer.decode(token).strip())
 
     def __call__(self, drafts: Sequence[Draft]) -> list[Tokenised]:
+        drafts = [self._ending_at_its_eos(draft) for draft in drafts] if self.with_eos else drafts
         batch = self._tokenise([draft.text for draft in drafts]) if drafts else None
         return [self._finish(draft, batch, index) for index, draft in enumerate(drafts)]
 
     def plain(self, text: str) -> list[int]:
         """The tokens of `text` alone, with nothing added."""
         return self._tokenise(text)["input_ids"]
+
+    def _ending_at_its_eos(self, draft: Draft) -> Draft:
+        """Space after a row's own EOS would hide that from the rule of exactly one."""
+        text = draft.text
+        if draft.chat or not self._eos_text or not text[-1:].isspace() or not text.rstrip().endswith(self._eos_text):
+            return draft
+        return replace(draft, pieces=part_of_text(draft.pieces, 0, len(text.rstrip())))
 
     def _tokenise(self, text: str | list[str]) -> Any:
         return self.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from steelyard.data.encoding import examples_of
+from steelyard.data.fields import SHAPE_FIELDS, Fields
 from steelyard.data.questions import CHOICE_FIELDS, ClassReader, QuestionReader
 from steelyard.data.rows import BadRow, Row, RowError, plain_name, shown
 from steelyard.data.sets import data_set
-from steelyard.data.shapes import SHAPE_FIELDS, Fields, completion_template, label_names_of
 from steelyard.data.sources import Source, open_source
-from steelyard.data.store import Examples, index_of, meta_of, select
-from steelyard.data.templates import Template
+from steelyard.data.store import Examples, index_of, meta_of, place_of, select, tally_of
+from steelyard.data.templates import label_names_of, templates_of
 from steelyard.errors import SteelyardError, counted, did_you_mean
 from steelyard.evals.choices import ChoiceSet, ClassSet
 from steelyard.evals.loss import LossSet
@@ -26,7 +26,7 @@ from steelyard.notices import notice
 from steelyard.settings.base import Settings, named
 from steelyard.settings.groups import EvalSetSettings
 
-_TEMPLATE_SETTINGS = ("prompt", "completion", "label_column")
+_TEMPLATE_SETTINGS = ("prompt", "completion", "label_column", "labels")
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,24 @@ def prepare(evals: Any, tokenizer: Any, config: Any, shared: Settings, seed: int
     return sets
 
 
-def loss_set(
+def derived_set(
+    name: str, examples: Examples, settings: EvalSetSettings, tokenizer: Any, config: Any, seed: int
+) -> EvalSet:
+    """A part of the training data as an evaluation set: of classes where it has a label column, or else of loss."""
+    with _naming(f"Evaluation set {name}"):
+        if (
+            settings.eval_kind == "loss"
+            or not settings.label_column
+            or settings.label_column not in meta_of(examples, 0)
+        ):
+            return _loss_set(name, examples, settings, tokenizer, seed)
+        firsts = np.unique(index_of(examples)["row"], return_index=True)[1].tolist()
+        rows: list[Row | BadRow] = [Row(meta_of(examples, i), place_of(examples, i)) for i in firsts]
+        source = Source(name, lambda _: rows, {settings.label_column: tally_of(examples).label_names})
+        return EvalSet(name, settings, _question_set("classes", source, rows, set(), settings, tokenizer, config, seed))
+
+
+def _loss_set(
     name: str, examples: Examples, settings: EvalSetSettings, tokenizer: Any, seed: int, *, whole_rows: bool = False
 ) -> EvalSet:
     index = index_of(examples)
@@ -80,7 +97,7 @@ def _prepared(
     name: str, data: Any, settings: EvalSetSettings, inherited: list[str], tokenizer: Any, config: Any, seed: int
 ) -> EvalSet:
     if isinstance(data, Sequence) and len(data) and isinstance(data[0], Example):
-        return loss_set(name, examples_of(data, tokenizer, config, settings), settings, tokenizer, seed)
+        return _loss_set(name, examples_of(data, tokenizer, config, settings), settings, tokenizer, seed)
     source = open_source(data, settings)
     expected = {*SHAPE_FIELDS, *CHOICE_FIELDS, "query", *_template_columns(settings)}
     rows = list(source.rows(expected, settings))
@@ -98,9 +115,11 @@ def _prepared(
     if not rows:
         raise SteelyardError(f"There are no rows in {source.name}.")
     if kind == "loss":
+        if settings.shots:
+            notice(f"shots does not apply to {name}, which is a loss set.")
         read_once = replace(source, read=lambda _: rows)
         examples = examples_of(read_once, tokenizer, config, settings, whole_rows=True)
-        return loss_set(name, examples, settings, tokenizer, seed, whole_rows=True)
+        return _loss_set(name, examples, settings, tokenizer, seed, whole_rows=True)
     return EvalSet(name, settings, _question_set(kind, source, rows, expected, settings, tokenizer, config, seed))
 
 
@@ -114,7 +133,9 @@ def _question_set(
     config: Any,
     seed: int,
 ) -> ChoiceSet:
-    reader = (ClassReader if kind == "classes" else QuestionReader)(settings, label_names_of(source, settings))
+    reader = (ClassReader if kind == "classes" else QuestionReader)(
+        settings, label_names_of(source.label_names, settings)
+    )
     if isinstance(reader, ClassReader):
         _settle_labels(reader, rows)
     if settings.shots_data:
@@ -154,8 +175,7 @@ def _settle_labels(reader: ClassReader, rows: list[Row | BadRow]) -> None:
 
 
 def _template_columns(settings: EvalSetSettings) -> set[str]:
-    texts = {"prompt": settings.prompt, "completion": completion_template(settings)}
-    return {column for name, text in texts.items() if text for column in Template(text, name, {}).columns}
+    return {column for template in templates_of(settings, {}).values() for column in template.columns}
 
 
 def _sample(count: int, settings: EvalSetSettings, seed: int) -> list[int]:

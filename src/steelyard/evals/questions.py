@@ -11,7 +11,7 @@ from steelyard.data.chat.rendering import Renderer, template_text
 from steelyard.data.long_rows import fit, length_limit
 from steelyard.data.pieces import Draft, Piece
 from steelyard.data.questions import Question, QuestionReader
-from steelyard.data.rows import BadRow, BadRows, Remarks, Row, RowError
+from steelyard.data.rows import BadRow, BadRows, Row, RowError
 from steelyard.data.store import Examples, Tally
 from steelyard.data.tokenising import Tokenised, Tokeniser
 from steelyard.errors import SteelyardError, counted
@@ -37,7 +37,7 @@ class QuestionEncoder:
         self.tokeniser = Tokeniser(tokenizer, with_eos=False)
         self.render = Renderer(tokenizer, template_text(settings.chat_template))
         self.max_length = length_limit(settings.max_length, tokenizer, config)
-        self.remarks, self.bad = Remarks(), BadRows()
+        self.remarks, self.bad = reader.remarks, BadRows()
         # A completion template holds its own space.
         self.separator = "" if reader.brings_separator else settings.separator
 
@@ -50,7 +50,6 @@ class QuestionEncoder:
             raise SteelyardError(f"The shots cannot be used:\n{self.bad.listing()}")
         builder, asked, count = Builder(), [], 0
         for row, question in self._questions(rows):
-            self.remarks.place = row.place
             try:
                 examples = self._examples(question, [shot for _, shot in shots])
             except RowError as error:
@@ -72,6 +71,7 @@ class QuestionEncoder:
 
     def _questions(self, rows: Iterable[Row | BadRow]) -> Iterator[tuple[Row, Question]]:
         for row in rows:
+            self.remarks.place = row.place
             try:
                 if isinstance(row, BadRow):
                     raise RowError(row.problem)

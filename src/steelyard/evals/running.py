@@ -11,6 +11,7 @@ from steelyard.evals.protocol import Evaluation
 from steelyard.evals.scoring import scores, without_trace
 from steelyard.json_lines import json_line
 from steelyard.model import anatomy
+from steelyard.notices import notice_once
 from steelyard.progress import progress_bar
 from steelyard.settings.base import parse
 from steelyard.settings.groups import ComputeSettings, EvaluateSettings
@@ -28,15 +29,16 @@ def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any], **settings: A
         evals: For each name: data as `encode` takes it, or a dict of `data` and that set's own settings, or a
             function `(model, tokenizer)` that returns a number or a dict of numbers.
         **settings: Those on data and evaluation in docs/settings.md, for all sets. With `out`, each set's rows
-            and results are written to `out/NAME.jsonl`.
+            and results are written to `out/NAME.results.jsonl`.
     """
     checked = parse(EvaluateSettings, settings)
     metrics: dict[str, Any] = {}
     for eval_set in prepare(evals, tokenizer, anatomy.transformer_of(model).config, checked, checked.seed):
         outcome = run_set(model, tokenizer, eval_set, checked)
         if checked.out:
-            write_rows(outcome, Path(checked.out) / f"{eval_set.name}.jsonl")
+            write_rows(outcome, Path(checked.out) / f"{eval_set.name}.results.jsonl")
         metrics |= outcome.metrics
+        remark_on_no_metrics(outcome, eval_set.name)
     return metrics
 
 
@@ -53,7 +55,7 @@ def score_choices(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> lis
     (eval_set,) = prepare({"choices": {"data": rows}}, tokenizer, config, checked, checked.seed)
     outcome = run_set(model, tokenizer, eval_set, checked)
     if checked.out:
-        write_rows(outcome, Path(checked.out) / "choices.jsonl")
+        write_rows(outcome, Path(checked.out) / "choices.results.jsonl")
     assert outcome.evaluation is not None
     return [results["choice_logliks"] for _, results in outcome.evaluation.results()]
 
@@ -69,6 +71,14 @@ def run_set(model: Any, tokenizer: Any, eval_set: EvalSet, settings: ComputeSett
                 evaluation = evaluator(lambda examples: scores(model, examples, settings, bar.update))
             metrics = evaluation.metrics(eval_set.settings.group_by)
     return Outcome({f"{name}/{metric}": value for metric, value in metrics.items()}, evaluation)
+
+
+def remark_on_no_metrics(outcome: Outcome, name: str) -> None:
+    if outcome.evaluation is not None and not outcome.metrics:
+        notice_once(
+            f"No row of {name} has an answer, so it has scores for each row but no metrics. "
+            "If a column holds the answers, name it in answer_column or label_column."
+        )
 
 
 def write_rows(outcome: Outcome, path: Path) -> None:

@@ -10,9 +10,10 @@ from torch import nn
 
 from steelyard.batching.reads import shift
 from steelyard.data.store import Examples, view_of
+from steelyard.errors import SteelyardError
 from steelyard.evals.protocol import TokenScores
 from steelyard.model import anatomy
-from steelyard.model.devices import input_device, mixed_precision
+from steelyard.model.devices import HALF_DTYPES, input_device, mixed_precision
 from steelyard.model.forward import read_rows
 from steelyard.model.limits import check_rows, micro_batch_tokens
 from steelyard.model.products import fastest_products
@@ -47,6 +48,8 @@ def scores(
     The precision `auto` runs the model as it is.
     """
     route, device = route_for(model), input_device(model)
+    if settings.precision == "fp32" and next(model.parameters()).dtype in HALF_DTYPES.values():
+        raise SteelyardError("precision is fp32, but the model's weights are in half precision. Call model.float().")
     rows = [shift(view_of(examples, i), i, keep_tail=route.packing.keep_tail) for i in range(len(examples))]
     check_rows(model, rows)
     max_tokens = settings.micro_batch_tokens or micro_batch_tokens(model, training=False)

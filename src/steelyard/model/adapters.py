@@ -1,17 +1,32 @@
 """LoRA through PEFT, which is imported only where it is needed."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
 from transformers.pytorch_utils import Conv1D
 
 from steelyard.errors import SteelyardError, did_you_mean, first_line
 from steelyard.settings.groups import ModelSettings
 
+_EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|embed_in|lm_head)(\.base_layer)?\.weight$")
+
 
 def has_adapter(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None))
+
+
+def lora_settings(model: Any) -> dict[str, Any]:
+    """The settings that give a model's LoRA adapter; empty if it has none."""
+    config = next(iter(getattr(model, "peft_config", {}).values()), None)
+    if not hasattr(config, "lora_alpha"):
+        return {}
+    assert config is not None
+    targets = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "lora_A")}
+    described = {"lora_alpha": float(config.lora_alpha), "lora_dropout": float(config.lora_dropout)}
+    return {"lora": config.r, **described, "lora_targets": sorted(targets)}
 
 
 def adapter_base(name: str) -> str | None:
@@ -28,9 +43,21 @@ def adapter_base(name: str) -> str | None:
     return base
 
 
+def adapter_vocabulary(folder: str) -> int | None:
+    """The size of the embedding that was saved with an adapter, as it is after tokens were added."""
+    path = Path(folder) / "adapter_model.safetensors"
+    if not path.is_file():
+        return None
+    with safe_open(path, "pt") as weights:
+        names = [name for name in weights.keys() if _EMBEDDING.search(name)]  # noqa: SIM118
+        return weights.get_slice(names[0]).get_shape()[0] if names else None
+
+
 def load_adapter(model: Any, folder: str) -> Any:
     from peft import PeftModel
 
+    if (size := adapter_vocabulary(folder)) and size != model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(size, mean_resizing=False)
     return PeftModel.from_pretrained(model, folder, is_trainable=True)
 
 

@@ -57,12 +57,12 @@ def auxiliary_coefficient(model: nn.Module) -> float:
     return next((getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)), 0.0)
 
 
-def stable_rope_length(model: nn.Module) -> float:
-    """The length past which the model's rotary frequencies depend on the longest row of the batch."""
+def stable_length(model: nn.Module) -> float:
+    """The length past which a row's results depend on the length of its batch, as with some kinds of RoPE."""
     config = text_config(model)
     parameters = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
-    limit = math.inf
+    limit = getattr(config, "keep_window_size", None) or math.inf  # Doge attends to the top keys of the whole row
     for rope in by_layer_type or [parameters]:
         if "dynamic" in rope.get("rope_type", ""):
             # At exactly this length it keeps the frequencies of an earlier, longer batch.

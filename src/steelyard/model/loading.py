@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from steelyard.errors import SteelyardError, first_line
-from steelyard.model.adapters import adapter_base, add_lora, load_adapter
+from steelyard.model.adapters import adapter_base, adapter_vocabulary, add_lora, load_adapter
 from steelyard.model.devices import HALF_DTYPES, default_device, resolve_precision
 from steelyard.settings.base import parse
 from steelyard.settings.groups import ModelSettings
@@ -37,6 +37,8 @@ def load_description(name: str, settings: ModelSettings) -> tuple[Any, Any]:
         config = AutoConfig.from_pretrained(base, trust_remote_code=trust)
         own_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
         tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, trust_remote_code=trust)
+        if base != name and (size := adapter_vocabulary(name)):
+            config.get_text_config(decoder=True).vocab_size = size
     if config.is_encoder_decoder:
         raise SteelyardError(f"model: {name!r} is an encoder-decoder. Steelyard takes causal models only.")
     # Given no files, transformers builds a tokenizer of special tokens alone.
@@ -49,9 +51,9 @@ def load_weights(name: str, settings: ModelSettings, *, to_evaluate: bool = Fals
     """The model as it was saved, with no new adapter."""
     device, base = default_device(), adapter_base(name)
     precision = resolve_precision(settings.precision, device)
-    dtype = HALF_DTYPES.get(precision, torch.float32) if settings.lora or base else torch.float32
+    dtype: Any = HALF_DTYPES.get(precision, torch.float32) if settings.lora or base else torch.float32
     if to_evaluate:
-        dtype = torch.float32 if device.type == "cpu" else HALF_DTYPES.get(precision, torch.float32)
+        dtype = torch.float32 if device.type == "cpu" or precision == "fp32" else "auto"  # as it was saved
     with _explained(base or name):
         model = AutoModelForCausalLM.from_pretrained(
             base or name, dtype=dtype, trust_remote_code=settings.trust_remote_code

@@ -6,22 +6,30 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
+from transformers import GenerationConfig
 
 from steelyard.errors import SteelyardError
 from steelyard.model import anatomy
-from steelyard.model.adapters import has_adapter
+from steelyard.model.devices import HALF_DTYPES
 from steelyard.notices import notice
 
 
-def keep_fp32_masters(model: nn.Module, precision: str) -> None:
-    """Small updates vanish in half-precision weights. In an fp32 run the frozen weights are widened too."""
-    for parameter in model.parameters():
-        half = parameter.dtype in (torch.float16, torch.bfloat16) and type(parameter) is nn.Parameter
-        if half and (parameter.requires_grad or precision == "fp32"):
-            parameter.grad = None
-            parameter.data = parameter.data.float()
+@contextmanager
+def fp32_masters(model: nn.Module, precision: str) -> Iterator[None]:
+    """Small updates vanish in half-precision weights. In an fp32 run the frozen weights are widened too.
+
+    They stay wide afterwards, unless that would leave the model in two dtypes that cannot run together.
+    """
+    half = [p for p in model.parameters() if p.dtype in HALF_DTYPES.values() and type(p) is nn.Parameter]
+    widened = [(p, p.dtype) for p in half if p.requires_grad or precision == "fp32"]
+    for parameter, _ in widened:
+        parameter.grad, parameter.data = None, parameter.data.float()
+    try:
+        yield
+    finally:
+        for parameter, dtype in widened if len(widened) < len(half) else ():
+            parameter.grad, parameter.data = None, parameter.data.to(dtype)
 
 
 @contextmanager
@@ -63,10 +71,17 @@ def stop_on(model: nn.Module, tokenizer: Any, stop_tokens: Sequence[int]) -> Non
 
 def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None) -> None:
     """Writes a model or an adapter as plain transformers or PEFT load it."""
-    model.save_pretrained(folder)
+    transformer = anatomy.transformer_of(model)
+    generation = getattr(transformer, "generation_config", None)
+    # transformers loads generation settings that it refuses to save, which must not cost the weights.
+    transformer.generation_config = GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        transformer.generation_config = generation
+    if generation is not None:
+        generation.to_json_file(folder / "generation_config.json")
     if chat_template is not None:
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
-    if has_adapter(model) and (generation := anatomy.transformer_of(model).generation_config):
-        generation.save_pretrained(folder)

@@ -14,7 +14,7 @@ from steelyard.batching.reads import Shifted, shift
 from steelyard.errors import SteelyardError, first_line
 from steelyard.example import Example
 from steelyard.model import anatomy
-from steelyard.model.devices import input_device
+from steelyard.model.devices import HALF_DTYPES, input_device
 from steelyard.model.forward import Route, read, read_rows
 from steelyard.model.head import LogitTransform
 from steelyard.notices import notice_once
@@ -31,9 +31,12 @@ def route_for(model: nn.Module) -> Route:
     signature = _signature(model)
     if model not in _routes or _routes[model][0] != signature:
         device = input_device(model)
+        # Masters in fp32 beside frozen weights in half precision run only under autocast.
+        dtypes = {parameter.dtype for parameter in model.parameters()}
+        half = next((dtype for dtype in HALF_DTYPES.values() if dtype in dtypes and torch.float32 in dtypes), None)
         with (
             torch.no_grad(),
-            torch.autocast(device.type, enabled=False),
+            torch.autocast(device.type, half, enabled=half is not None),
             torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
             anatomy.in_mode(model, training=False),
         ):
@@ -90,7 +93,7 @@ class _Probe:
             route = self._with_head(route, head)
 
         keep_tail = bool(anatomy.auxiliary_coefficient(self.model))
-        stable_length = anatomy.stable_rope_length(self.model)
+        stable_length = anatomy.stable_length(self.model)
         keep_tail |= math.isfinite(stable_length)
 
         def laid(layout: Layout) -> Route:

@@ -9,11 +9,11 @@ from rich.table import Table
 from rich.text import Text
 
 from steelyard.batching.layouts import Batch
-from steelyard.colours import printable, shade
+from steelyard.colours import printable, shade, token_texts
 from steelyard.example import Example
 from steelyard.report.metrics import number
 
-Decode = Callable[[int], str]
+Decode = Callable[[list[int]], str]
 _SHOWN_TOKENS, _SHOWN_POSITIONS, _SHOWN_BRANCHES = 600, 6, 24
 
 
@@ -43,7 +43,7 @@ def coloured(example: Example, decode: Decode) -> Text:
     text, heaviest, length = Text(), max(map(abs, example.weights), default=0), len(example.tokens)
     hidden = range(_SHOWN_TOKENS // 2, length - _SHOWN_TOKENS // 2)
     previous = None
-    for position, (token, weight) in enumerate(zip(example.tokens, example.weights, strict=True)):
+    for position, (piece, weight) in enumerate(zip(token_texts(example.tokens, decode), example.weights, strict=True)):
         if position in hidden:
             if position == hidden.start:
                 text.append(f" [... {len(hidden):,} tokens ...] ", style="cyan")
@@ -51,7 +51,7 @@ def coloured(example: Example, decode: Decode) -> Text:
             continue
         if weight != previous:
             text.append(f"«{weight:g}»", style="cyan")
-        colour, piece, previous = shade(weight, heaviest), decode(token), weight
+        colour, previous = shade(weight, heaviest), weight
         text.append(printable(piece), style=f"black on {colour}" if colour else "dim")
         text.append("\n" * piece.endswith("\n"))
     return text
@@ -59,6 +59,7 @@ def coloured(example: Example, decode: Decode) -> Text:
 
 def shift_table(example: Example, decode: Decode) -> Table:
     """Which input predicts which target, around each change of weight and at the end."""
+    texts = token_texts(example.tokens, decode)
     weights, last = example.weights[1:], len(example.tokens) - 2
     changes = [i for i in range(1, len(weights)) if weights[i] != weights[i - 1]][:_SHOWN_POSITIONS]
     near = {position for centre in (1, *changes, last) for position in range(centre - 2, centre + 2)}
@@ -66,7 +67,7 @@ def shift_table(example: Example, decode: Decode) -> Table:
     for position in sorted(near & set(range(last + 1))):
         if rows and rows[-1][0] != position - 1:
             rows.append(("...", "", "", ""))
-        given, target = (f'"{decode(token)}"' for token in example.tokens[position : position + 2])
+        given, target = (f'"{text}"' if text else "(part of a character)" for text in texts[position : position + 2])
         rows.append((position, given, target, f"{weights[position]:g}"))
     return table(("position", "input", "target", "weight"), rows)
 
@@ -78,7 +79,7 @@ def batch_table(batch: Batch, decode: Decode) -> Table:
     rows: list[Sequence[Any]] = []
     for start, stop in list(zip(starts, [*starts[1:], len(depth)], strict=True))[:_SHOWN_BRANCHES]:
         parent = next((node for node in range(start - 1, -1, -1) if reach[node] > start), None)
-        texts = [decode(token) for token in batch.tokens[0, start:stop].tolist()]
+        texts = token_texts(batch.tokens[0, start:stop].tolist(), decode)
         text = "".join(texts) if len(texts) <= 14 else f"{''.join(texts[:8])} ... {''.join(texts[-6:])}"
         sees = "nothing: a border" if parent is None else f"the prefix up to {parent}"
         rows.append((f"{start}-{stop - 1}", f"{depth[start]}-{depth[stop - 1]}", sees, text))

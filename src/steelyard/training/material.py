@@ -7,9 +7,9 @@ import numpy as np
 from steelyard.batching.plan import Plan
 from steelyard.data.encoding import examples_of
 from steelyard.data.sets import data_set, held_out, named_sets
-from steelyard.data.store import Examples, index_of, place_of, select, tally_of
+from steelyard.data.store import Examples, index_of, muted_across, place_of, select, tally_of
 from steelyard.errors import SteelyardError, counted
-from steelyard.evals.preparing import EvalSet, loss_set, prepare
+from steelyard.evals.preparing import EvalSet, derived_set, prepare
 from steelyard.example import Example
 from steelyard.notices import notice
 from steelyard.report.summary import Summary, summarise
@@ -20,7 +20,8 @@ from steelyard.settings.groups import DataSettings, EvalSetSettings, TrainSettin
 def encode_sets(data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> dict[str, Examples]:
     """Every row of each training set."""
     sets = {name: data_set(name, given, settings, DataSettings) for name, given in named_sets(data).items()}
-    return {name: examples_of(own.data, tokenizer, config, own.settings) for name, own in sets.items()}
+    encoded = [examples_of(own.data, tokenizer, config, own.settings) for own in sets.values()]
+    return dict(zip(sets, muted_across(encoded) if len(sets) > 1 else encoded, strict=True))
 
 
 class Material:
@@ -28,6 +29,10 @@ class Material:
         self, encoded: dict[str, Examples], evals: Any, tokenizer: Any, config: Any, settings: TrainSettings
     ) -> None:
         self.encoded = encoded
+        # A class that an evaluation set happens to lack must still compete there.
+        classes = dict.fromkeys(label for examples in encoded.values() for label in tally_of(examples).classes)
+        self.labels = settings.labels or list(classes) or None
+        settings = settings.model_copy(update={"labels": self.labels})
         self.sets: dict[str, Examples] = {}  # what is trained on
         self._own_data: set[str] = set()  # the evaluation sets that are training data on purpose
         self.eval_sets: list[EvalSet] = prepare(evals, tokenizer, config, settings, settings.seed)
@@ -45,7 +50,7 @@ class Material:
                     raise SteelyardError(f"Two evaluation sets would be named {eval_name}. Rename yours.")
                 self._own_data |= {eval_name} if role == "train" else set()
                 own_settings = part_of(settings, EvalSetSettings)
-                self.eval_sets.append(loss_set(eval_name, own, own_settings, tokenizer, settings.seed))
+                self.eval_sets.append(derived_set(eval_name, own, own_settings, tokenizer, config, settings.seed))
         self._warn_of_surprises(settings)
         if settings.shares and set(settings.shares) != set(self.sets):
             raise SteelyardError(

@@ -20,7 +20,7 @@ from steelyard.errors import SteelyardError
 from steelyard.evals.running import Outcome, write_rows
 from steelyard.example import Example
 from steelyard.model import anatomy, preparation
-from steelyard.model.adapters import add_lora, has_adapter
+from steelyard.model.adapters import adapter_base, add_lora, has_adapter, lora_settings
 from steelyard.model.devices import input_device, resolve_precision
 from steelyard.model.limits import micro_batch_tokens
 from steelyard.notices import notice
@@ -96,13 +96,13 @@ class Run:
             prepared = accelerator.prepare_model(model, device_placement=input_device(model).type == "cpu")
             settings = self.settings = self._resolved(model)
             watch = Watch(self.material.eval_sets, self.material.plan.steps_per_epoch, settings)
-            preparation.keep_fp32_masters(model, settings.precision)
-            stepper = Stepper(prepared, accelerator, settings)
             with (
+                preparation.fp32_masters(model, settings.precision),
                 preparation.activation_checkpointing(model, settings.activation_checkpointing),
                 anatomy.in_mode(model, training=True),
                 torch.enable_grad(),
             ):
+                stepper = Stepper(prepared, accelerator, settings)
                 preparation.stop_on(model, self.tokenizer, self.material.stop_tokens)
                 # Step 0 may still refuse a setting, so an earlier run is replaced only after it.
                 outcomes = watch.evaluate(model, self.tokenizer, 0, everything=True)
@@ -142,14 +142,14 @@ class Run:
         members, lr = self.material.step(step), learning_rate(step, self.total_steps, self.settings)
         several = len(self.material.sets) > 1
         result = stepper.step([example for _, example in members], lr, by_example=several)
-        if not result.applied and not stepper.may_skip:
+        if not result.applied:
             raise SteelyardError(
                 f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, and was not applied. "
                 f"Lower lr, use bf16 or fp32, or check its rows: {'; '.join(self.material.places(step)[:16])}."
             )
         line = {"step": step, "loss": result.loss, "grad_norm": result.grad_norm, "lr": lr}
         line["tokens"] = sum(len(example.tokens) for _, example in members)
-        return line | ({} if result.applied else {"skipped": True}) | (_by_set(members, result) if several else {})
+        return line | (_by_set(members, result) if several else {})
 
     def _record(self, line: dict[str, Any], outcomes: dict[str, Outcome], model: Any, watch: Watch) -> None:
         for outcome in outcomes.values():
@@ -179,7 +179,9 @@ class Run:
             "max_length": limits.pop() if list(self.material.sets) == ["train"] else given.max_length,
             "run_name": given.run_name or (self.folder.path.resolve().name if self.folder else None),
         }
-        return given.model_copy(update=chosen)
+        # A saved adapter brings its own settings when the config is run again.
+        adapter = {} if adapter_base(self.inputs["model"] or "") else lora_settings(model)
+        return given.model_copy(update=chosen | adapter | {"labels": self.material.labels})
 
 
 def _by_set(members: list[tuple[str, Example]], result: StepResult) -> dict[str, float]:

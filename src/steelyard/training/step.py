@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
 
 from steelyard.batching.micro_batches import micro_batches
-from steelyard.batching.reads import Floats, summed_weight
+from steelyard.batching.reads import Floats, Reads, Shifted, summed_weight
 from steelyard.example import Example
 from steelyard.model.devices import input_device, mixed_precision
 from steelyard.model.products import fastest_products
@@ -47,12 +47,37 @@ class Stepper:
 
     def step(self, examples: Sequence[Example], lr: float, *, by_example: bool = False) -> StepResult:
         """Updates the model, unless the loss or the gradient is not finite."""
-        settings = self.settings
         rows = shifted_rows(self.model, examples, self.route)
+        while True:
+            summed, details = self._accumulate(rows)
+            self.scaler.unscale_(self.optimizer)
+            norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+            loss, grad_norm = torch.stack([summed, norm.to(summed)]).tolist()  # the step's one wait for the device
+            if applied := math.isfinite(loss) and math.isfinite(grad_norm):
+                if 0 < self.settings.max_grad_norm < grad_norm:
+                    nn.utils.clip_grads_with_norm_(self.parameters, self.settings.max_grad_norm, norm)
+                for group in self.optimizer.param_groups:
+                    group["lr"] = lr
+                self.optimizer.step()
+            scale = 0.0 if applied or not self.scaler.is_enabled() else self.scaler.get_scale()
+            self.scaler.update(scale / 2 if scale else None)
+            self.optimizer.zero_grad()
+            # Where fp16's loss scale was too high, the step is done again with half of it, and not skipped.
+            if scale <= 1 or not math.isfinite(loss):
+                break
+
+        example_losses = np.zeros(len(examples) * by_example)
+        for reads, log_odds in details if by_example else ():
+            weighted = np.abs(reads.weight) * token_losses(log_odds.cpu().numpy(), reads.weight)
+            np.add.at(example_losses, reads.owner, weighted)
+        return StepResult(loss, grad_norm, applied, example_losses)
+
+    def _accumulate(self, rows: Sequence[Shifted]) -> tuple[Tensor, list[tuple[Reads, Tensor]]]:
+        """Adds up the gradient. Returns the loss, and each micro-batch's reads with their log-odds."""
+        settings, losses, details = self.settings, [], []
         # One denominator for the whole step: micro-batches only split the sum.
         total_weight = summed_weight(rows)
         denominator = total_weight if settings.divide_by == "weight" else sum(len(row.target) for row in rows)
-        losses, details = [], []
         for batch in micro_batches(rows, self.route.packing, settings.micro_batch_tokens or math.inf):
             with fastest_products(settings.precision, self.device):
                 with mixed_precision(settings.precision, self.device):
@@ -60,27 +85,4 @@ class Stepper:
                 self.accelerator.backward(self.scaler.scale(part.loss))
             losses.append(part.loss.detach())
             details.append((batch.reads, part.log_odds))
-
-        self.scaler.unscale_(self.optimizer)
-        norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
-        summed = torch.stack(losses).sum()
-        loss, grad_norm = torch.stack([summed, norm.to(summed)]).tolist()  # the step's one wait for the device
-        applied = math.isfinite(loss) and math.isfinite(grad_norm)
-        if applied:
-            if 0 < settings.max_grad_norm < grad_norm:
-                nn.utils.clip_grads_with_norm_(self.parameters, settings.max_grad_norm, norm)
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
-            self.optimizer.step()
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        example_losses = np.zeros(len(examples) * by_example)
-        for reads, log_odds in details if by_example else ():
-            weighted = np.abs(reads.weight) * token_losses(log_odds.cpu().numpy(), reads.weight)
-            np.add.at(example_losses, reads.owner, weighted)
-        return StepResult(loss, grad_norm, applied, example_losses)
-
-    @property
-    def may_skip(self) -> bool:
-        """Whether an overflow is only fp16 finding its loss scale."""
-        return self.scaler.is_enabled() and self.scaler.get_scale() >= 1
+        return torch.stack(losses).sum(), details

@@ -7,7 +7,7 @@ from typing import Any
 
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.evals.preparing import EvalSet
-from steelyard.evals.running import Outcome, run_set
+from steelyard.evals.running import Outcome, remark_on_no_metrics, run_set
 from steelyard.progress import show
 from steelyard.report.metrics import metrics_line
 from steelyard.settings.groups import TrainSettings
@@ -38,6 +38,7 @@ class Watch:
             if (everything or step % period == 0) and self._evaluated.get(eval_set.name) != step:
                 start = time.perf_counter()
                 outcome = outcomes[eval_set.name] = run_set(model, tokenizer, eval_set, self.settings)
+                remark_on_no_metrics(outcome, eval_set.name)
                 outcome.metrics[f"{eval_set.name}/seconds"] = time.perf_counter() - start
                 self._evaluated[eval_set.name] = step
                 if self.settings.progress:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from steelyard.data.pieces import Piece, parse_pieces
-from steelyard.data.rows import Remarks, RowError, as_list, as_text, as_weight, near_miss, shown, unpacked
+from steelyard.data.rows import Remarks, RowError, as_flag, as_list, as_text, as_weight, near_miss, shown, unpacked
 from steelyard.data.spans import with_spans
 
 _ROLES = {
@@ -55,7 +55,7 @@ def parse_tools(value: Any) -> list[dict[str, Any]] | None:
     if isinstance(value, str) and not value.strip():
         return None
     tools = [unpacked(tool) for tool in as_list(value, "tools", '[{"name": "...", "parameters": {}}]')]
-    if not all(isinstance(tool, Mapping) for tool in tools):
+    if not all(isinstance(tool, Mapping) and isinstance(tool.get("function", {}), Mapping) for tool in tools):
         raise RowError(f"tools is {shown(value)}. Give a list of JSON schemas.")
     return [dict(t) if "function" in t else {"type": "function", "function": t} for t in tools] or None
 
@@ -81,6 +81,8 @@ def _parse_message(item: Any, name: str, remarks: Remarks, trained: bool) -> Mes
     if content is None and not calls and not reasoning:
         raise RowError(f"{name} has no content. Give it content or tool_calls.")
     weight = as_weight(rest.pop("weight"), f"{name}.weight") if "weight" in rest else None
+    if not all(as_flag(rest.pop(key), f"{name}.{key}") for key in ("train", "training") if key in rest):
+        weight = 0.0
     # Outside the assistant's turns, only text that is given a weight is trained.
     answers = weight is not None or (trained and role == "assistant")
     pieces = _content(content, f"{name}.content", role, default_weight=float(answers))

@@ -8,20 +8,21 @@ that turn, and comparing the text beside the anchor, which holds even where a te
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from steelyard.data.chat.anchors import SECTION_TAGS, Anchor
 from steelyard.data.chat.messages import Message, message_of
 from steelyard.data.chat.rendering import Renderer, Rendering
-from steelyard.data.pieces import Piece, scaled
+from steelyard.data.pieces import Piece, part_of_text, scaled
 from steelyard.data.rows import Remarks, RowError
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_|]+\]"
 _UNIT = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
 _CLOSING_TAGS = re.compile(rf"(?:\s*(?:{_TAG})){{1,4}}\Z")
-_REMEMBERED_GAPS = 10_000
+_REMEMBERED_GAPS, _LONGEST_MARKER = 10_000, 200
 
 
 class ChatFormat:
@@ -37,6 +38,7 @@ class ChatFormat:
         """The template's own rendering, in pieces. End markers do not have their final weights yet."""
         if not messages:
             raise RowError("the chat has no messages. Add some, or remove the row.")
+        messages = [self._without_own_marker(m) if m.role == "assistant" else m for m in messages]
         rendering = self.render.anchored(messages, tools, remarks)
         text, anchors = rendering.text, rendering.anchors
         runs = [list(run) for _, run in groupby(anchors, key=lambda anchor: anchor.message)]
@@ -60,6 +62,16 @@ class ChatFormat:
             pieces += [Piece(text[done:start], prompt_weight, "prompt"), *scaled(turn, message.weight)]
             done = stop
         return [*pieces, Piece(text[done:], prompt_weight, "prompt")]
+
+    def _without_own_marker(self, reply: Message) -> Message:
+        """The template adds the end marker, so a reply that already ends in one would have two."""
+        text = reply.text.rstrip()
+        for marker in filter(
+            None, (self._end_marker, self._eos) if text.endswith((">", "]")) and self._end_marker else ()
+        ):
+            if text.endswith(marker):
+                return replace(reply, pieces=part_of_text(reply.pieces, 0, len(text) - len(marker)))
+        return reply
 
     def _turn_start(
         self, rendering: Rendering, messages: Sequence[Message], tools: Any, before: Anchor | None, first: Anchor
@@ -85,9 +97,12 @@ class ChatFormat:
         gap = rendering.text[last.stop : limit]
         key = ("end", gap, last.kind, limit == len(rendering.text))
         if key not in self._cuts:
-            own = None
-            with suppress(RowError):
-                own = rendering.marks.after(last, self.render(rendering.marks.marked[: last.message + 1], tools))
+            own, chat = None, rendering.marks.marked[: last.message + 1]
+            opening = list(takewhile(lambda message: message["role"] != "assistant", chat))
+            # How a turn ends seldom depends on the turns between, and rendering them all would take quadratic time.
+            for shortened in ([*opening, chat[-1]], chat):
+                with suppress(RowError):
+                    own = own if own is not None else rendering.marks.after(last, self.render(shortened, tools))
             tail = _common_start(gap if own is None else own, gap).rstrip()
             for marker in filter(None, (self._end_marker, self._eos)):
                 if marker in tail:
@@ -134,7 +149,7 @@ def _turn_pieces(text: str, run: list[Anchor], start: int, stop: int) -> list[Pi
         pieces += anchor.pieces if verbatim else [Piece(own, anchor.pieces[0].weight)]
         start, weight = anchor.stop, anchor.weight_after
     tail = text[start:stop]
-    closing = _CLOSING_TAGS.search(tail)
+    closing = _CLOSING_TAGS.search(tail, max(len(tail) - _LONGEST_MARKER, 0))
     body = 0 if run[-1].kind == "content" else closing.start() if closing else len(tail)
     pieces += [Piece(tail[:body], weight), Piece(tail[body:], 0.0, "end")]
     return [piece for piece in pieces if piece.text]

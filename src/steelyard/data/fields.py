@@ -1,0 +1,41 @@
+"""A row's fields, found by their plain names."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from steelyard.data.rows import plain_name
+
+SHAPE_FIELDS = (
+    *("input_ids", "pieces", "chosen", "rejected", "messages", "conversations"),
+    *("prompt", "completion", "instruction", "output", "text"),
+)
+
+
+class Fields:
+    """What is never taken is the row's meta."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self.rest = dict(fields)
+        self._keys = _keys_by_name(tuple(fields))
+
+    def get(self, name: str) -> Any:
+        return self.rest.get(self._keys.get(name, name))
+
+    def take(self, name: str) -> Any:
+        return self.rest.pop(self._keys.get(name, name), None)
+
+    def knows(self, name: str) -> bool:
+        return name in self._keys
+
+    def has(self, *names: str) -> bool:
+        """Whether any of them is there and not null."""
+        return any(self.get(name) is not None for name in names)
+
+    def first(self, *names: str) -> str | None:
+        return next(filter(self.has, names), None)
+
+
+@lru_cache(maxsize=256)
+def _keys_by_name(keys: tuple[str, ...]) -> dict[str, str]:
+    return {plain_name(key): key for key in keys} | {key: key for key in keys}
