@@ -38,15 +38,18 @@ def shared_starts(sets: Sequence[Columns]) -> Iterator[tuple[int, int, int]]:
     members = np.flatnonzero((rejected | right) & np.isin(index["prompt"], contested))
     members = members[np.argsort(index["prompt"][members], kind="stable")]
 
+    def set_of(member: int) -> int:
+        return int(np.searchsorted(firsts, member, "right")) - 1
+
     def answer_of(member: int) -> list[int]:
-        entry, tokens = index[member], sets[np.searchsorted(firsts, member, "right") - 1].tokens
+        entry, tokens = index[member], sets[set_of(member)].tokens
         return tokens[entry["start"] + entry["answer_start"] : entry["start"] + entry["length"]].tolist()
 
     for _, same_prompt in groupby(members.tolist(), key=lambda member: index["prompt"][member]):
         group = list(same_prompt)
         rights = sorted(answer_of(member) for member in group if right[member])
         for member in (member for member in group if rejected[member]):
-            own, which = answer_of(member), int(np.searchsorted(firsts, member, "right")) - 1
+            own, which = answer_of(member), set_of(member)
             place = bisect_left(rights, own)  # the longest shared start is with a neighbour in sorted order
             shared = max(len(os.path.commonprefix([own, other])) for other in rights[max(place - 1, 0) : place + 1])
             yield which, member - firsts[which], index["answer_start"][member] + shared

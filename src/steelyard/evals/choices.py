@@ -67,7 +67,7 @@ class ClassSet(ChoiceSet):
     def _terms(self, row: Asked, logliks: Floats) -> list[float]:
         truth = np.bincount(row.right, minlength=len(self.labels))
         predicted = _winners(logliks) * bool(row.right)
-        credit = predicted @ truth
+        credit = float(predicted @ truth)
         return [bool(row.right), credit, credit**2, *(predicted * truth), *(predicted + truth)]
 
     def _metrics(self, sums: Floats) -> dict[str, float]:
