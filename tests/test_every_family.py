@@ -25,7 +25,14 @@ SMALL = {
     **dict.fromkeys(["n_group", "topk_group", "bos_token_id", "pad_token_id"], 1),
     **dict.fromkeys(["mamba_n_heads", "mamba_num_heads", "mamba_d_state", "ssm_state_size", "state_size"], 8),
     **dict.fromkeys(["mamba_d_head", "mamba_head_dim", "mamba_chunk_size", "chunk_size"], 16),
-    **{"mamba_d_ssm": 128, "linear_key_head_dim": 8, "linear_value_head_dim": 8, "n_groups": 1},
+    **{
+        "linear_head_dim": 8,
+        "linear_num_heads": 4,
+        "mamba_d_ssm": 128,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "n_groups": 1,
+    },
     **{"num_experts_per_tok": 2, "eos_token_id": 2, "head_dim": 16, "rotary_dim": 8},
 }
 

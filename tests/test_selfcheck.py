@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import PromptTuningConfig, get_peft_model
 from tiny import assert_matches_dense, dense_weighted_logprobs, random_examples, tiny_model
-from transformers import AutoModel
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import steelyard as sy
 from steelyard.model.selfcheck import route_for
@@ -32,6 +32,20 @@ def test_families_that_would_leak_are_padded_and_told_once(family, dtype, caplog
         sy.loss(model, random_examples(0))
     assert path(model) == ("padded", "fused")
     assert caplog.text.count("padded instead of packed") == 1
+
+
+def test_gemma_4_with_shared_keys_and_gemma_3_inside_its_image_model():
+    shape = {"head_dim": 8, "sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    shape |= {"num_hidden_layers": 4}
+    sharing = {"num_kv_shared_layers": 2, "global_head_dim": 8, "vocab_size_per_layer_input": 300}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = tiny_model("gemma3_text", **shape).config
+    with_images = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("gemma3", text_config=text, vision_config=vision)
+    )
+    for model in (tiny_model("gemma4_text", **shape, **sharing, pad_token_id=0), with_images.double().eval()):
+        assert path(model) == ("forest", "fused")
+        assert_matches_dense(model, random_examples(0), tolerance=1e-4)
 
 
 def test_a_cap_too_wide_to_show_on_real_logits_is_found():

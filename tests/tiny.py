@@ -71,7 +71,12 @@ def random_examples(seed, count=6, longest=40, weights=(0, 0, 1, 1, 0.5, 4, -1, 
 def dense_logprobs(model, example):
     """`[tokens - 1, vocabulary]`, from the model's own forward pass on this row alone."""
     tokens = torch.tensor([example.tokens], device=model.device)
-    return model(input_ids=tokens, use_cache=False).logits[0, -len(example.tokens) : -1].double().log_softmax(-1)
+    return (
+        model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
+        .logits[0, -len(example.tokens) : -1]
+        .double()
+        .log_softmax(-1)
+    )
 
 
 def dense_weighted_logprobs(model, example):

@@ -47,6 +47,12 @@ class ForestMask:
         self._carried = carried
         self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
 
+    def __getitem__(self, index: Any) -> "ForestMask":
+        """Some models slice their mask even when they keep all of it."""
+        if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
+            raise NotImplementedError("it cuts its attention mask")
+        return self
+
     def with_carried(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Puts this layer's carried keys and values in front, and leaves those that the next forest needs."""
         if self.forest.carried:
