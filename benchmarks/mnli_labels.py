@@ -58,7 +58,7 @@ def clean_share(model: Any, tokenizer: Any, prompts: list[str]) -> float:
     return clean / len(prompts)
 
 
-def measure(recipe: str, name: str, folder: Path, settings: dict[str, Any]) -> tuple[str, ...]:
+def measure(recipe: str, name: str, folder: Path, settings: dict[str, Any], judged: bool) -> tuple[str, ...]:
     model, tokenizer = sy.load(name)
     start = time.perf_counter()
     if recipe == "labels":
@@ -66,6 +66,8 @@ def measure(recipe: str, name: str, folder: Path, settings: dict[str, Any]) -> t
     else:
         train_on_blocks(model, tokenizer, folder / "train.tsv", settings)
     seconds, validation = time.perf_counter() - start, folder / "validation.tsv"
+    if not judged:
+        return "", "", f"{seconds:.0f}"
     reading = {"prompt": settings["prompt"], "label_column": "label"}
     metrics = sy.evaluate(model.eval(), tokenizer, {"val": validation}, progress=False, **reading)
     with validation.open(encoding="utf-8", newline="") as file:
@@ -81,13 +83,21 @@ def main() -> None:
     parser.add_argument("--recipes", default="labels,blocks")
     parser.add_argument("--lr", default=str(settings["lr"]), help="several, separated by commas")
     parser.add_argument("--epochs", type=float, default=settings["epochs"])
+    parser.add_argument("--time-only", action="store_true", help="skip the evaluation")
     args = parser.parse_args()
     del settings["out"]
     rows = []
     for lr in map(float, args.lr.split(",")):
         for recipe in args.recipes.split(","):
             own = settings | {"lr": lr, "epochs": args.epochs}
-            rows.append((recipe, lr, args.epochs, *isolated(measure, recipe, args.model, args.data / "mnli", own)))
+            rows.append(
+                (
+                    recipe,
+                    lr,
+                    args.epochs,
+                    *isolated(measure, recipe, args.model, args.data / "mnli", own, not args.time_only),
+                )
+            )
     print_table(("Recipe", "lr", "Epochs", "Accuracy", "A label, then EOS", "Seconds to train"), rows)
 
 

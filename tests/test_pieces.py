@@ -125,6 +125,7 @@ def test_a_negative_row_negates_or_keeps_its_marked_spans(sign, tokenizer):
         ([1, 2], [0, float("nan")], r"weights\[1\] is nan"),
         ([1, -100], [0, 1], "weight 0"),
         ([1.5], [0], "whole numbers"),
+        ([2**40], [0], "no token id"),
     ],
 )
 def test_a_bad_example_is_refused(tokens, weights, message):

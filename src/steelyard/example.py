@@ -56,6 +56,8 @@ class Example:
 
 def _token_ids(values: Iterable[Any], name: str) -> list[int]:
     ids = _numbers(values, operator.index, name, "whole numbers")
+    if ids and max(ids) >= 2**31:
+        raise SteelyardError(f"{name} holds {max(ids)}, which is no token id. Give the ids that the tokenizer made.")
     if ids and min(ids) < 0:
         raise SteelyardError(
             f"{name} holds {min(ids)}, which is no token id. To leave a token untrained, give it weight 0."

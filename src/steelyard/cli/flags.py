@@ -4,6 +4,7 @@ import argparse
 import re
 from collections.abc import Sequence
 from glob import glob
+from inspect import get_annotations
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -63,7 +64,7 @@ def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
     """One group of flags for each group of settings."""
     remaining = dict(kind.model_fields)
     for owner in kind.__mro__:
-        if own := [name for name in vars(owner).get("__annotations__", {}) if name in remaining]:
+        if own := [name for name in get_annotations(owner) if name in remaining]:
             group = parser.add_argument_group((owner.__doc__ or "").rstrip("."))
             for name in own:
                 flags = [_ALIASES[name], _flag(name)] if name in _ALIASES else [_flag(name)]

@@ -114,8 +114,8 @@ class _Probe:
     def _with_head(self, route: Route, head: nn.Module | None) -> Route:
         if head is None:
             raise NotImplementedError("it names no head")
-        kind = "fused" if anatomy.is_plain_linear(head) else "module"
-        return replace(route, head=kind, transform=self._fit_transform(head))  # type: ignore[arg-type]
+        transform = self._fit_transform(head)
+        return replace(route, head="fused" if anatomy.is_plain_linear(head) else "module", transform=transform)
 
     def _fit_transform(self, head: nn.Module) -> LogitTransform:
         """Feeds made-up logits through whatever follows the head. Real ones may be too small to show a cap."""

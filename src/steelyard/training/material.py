@@ -9,7 +9,7 @@ from steelyard.data.encoding import examples_of
 from steelyard.data.sets import data_set, held_out, named_sets
 from steelyard.data.store import Examples, index_of, muted_across, place_of, select, tally_of
 from steelyard.errors import SteelyardError, counted
-from steelyard.evals.preparing import EvalSet, derived_set, prepare
+from steelyard.evals.preparing import derived_set, prepare
 from steelyard.example import Example
 from steelyard.notices import notice
 from steelyard.report.summary import Summary, summarise
@@ -25,44 +25,38 @@ def encode_sets(data: Any, tokenizer: Any, config: Any, settings: TrainSettings)
 
 
 class Material:
+    """The sets of a run, and the plan of its steps.
+
+    Attributes:
+        encoded: Every row of each training set.
+        sets: Those of them that are trained on: the ones that have weight and are not held out.
+        labels: The classes. One that an evaluation set happens to lack must still compete there.
+    """
+
     def __init__(
         self, encoded: dict[str, Examples], evals: Any, tokenizer: Any, config: Any, settings: TrainSettings
     ) -> None:
-        self.encoded = encoded
-        # A class that an evaluation set happens to lack must still compete there.
         classes = dict.fromkeys(label for examples in encoded.values() for label in tally_of(examples).classes)
-        self.labels = settings.labels or list(classes) or None
+        self.encoded, self.labels = encoded, settings.labels or list(classes) or None
         settings = settings.model_copy(update={"labels": self.labels})
-        self.sets: dict[str, Examples] = {}  # what is trained on
-        self._own_data: set[str] = set()  # the evaluation sets that are training data on purpose
-        self.eval_sets: list[EvalSet] = prepare(evals, tokenizer, config, settings, settings.seed)
+        self.sets: dict[str, Examples] = {}
+        held, seen = {}, {}  # evaluation sets that are made of the training data
         for name, examples in encoded.items():
-            examples = _weighted(examples, name if len(encoded) > 1 else "the data")
-            derived = {}
+            prefix = f"{name}-" if len(encoded) > 1 else ""
+            self.sets[name] = _weighted(examples, name if prefix else "the data")
             if settings.holdout:
-                examples, derived["holdout"] = held_out(examples, settings.holdout, settings.seed)
+                self.sets[name], held[f"{prefix}holdout"] = held_out(self.sets[name], settings.holdout, settings.seed)
             if settings.eval_train:
-                derived["train"] = examples
-            self.sets[name] = examples
-            for role, own in derived.items():
-                eval_name = f"{name}-{role}" if len(encoded) > 1 else role
-                if any(eval_set.name == eval_name for eval_set in self.eval_sets):
-                    raise SteelyardError(f"Two evaluation sets would be named {eval_name}. Rename yours.")
-                self._own_data |= {eval_name} if role == "train" else set()
-                own_settings = part_of(settings, EvalSetSettings)
-                self.eval_sets.append(derived_set(eval_name, own, own_settings, tokenizer, config, settings.seed))
+                seen[f"{prefix}train"] = self.sets[name]
+        self._seen = set(seen)
+        self.eval_sets = prepare(evals, tokenizer, config, settings, settings.seed)
+        for name, examples in (held | seen).items():
+            if any(eval_set.name == name for eval_set in self.eval_sets):
+                raise SteelyardError(f"Two evaluation sets would be named {name}. Rename yours.")
+            own_settings = part_of(settings, EvalSetSettings)
+            self.eval_sets.append(derived_set(name, examples, own_settings, tokenizer, config, settings.seed))
         self._warn_of_surprises(settings)
-        if settings.shares and set(settings.shares) != set(self.sets):
-            raise SteelyardError(
-                f"shares names {', '.join(settings.shares)}, but the sets are {', '.join(self.sets)}. "
-                "Give a share for each."
-            )
-        shares = tuple(settings.shares[name] for name in self.sets) if settings.shares else None
-        sizes = tuple(map(len, self.sets.values()))
-        self.plan = Plan(sizes, settings.batch_size, settings.seed, settings.shuffle, shares)
-        for name, count in zip(self.sets, self.plan.counts, strict=True):
-            if not count:
-                raise SteelyardError(f"The share of {name} is too small for a single example. Raise it.")
+        self.plan = _plan(self.sets, settings)
 
     def step(self, step: int) -> list[tuple[str, Example]]:
         """A step's examples, each with the name of its set."""
@@ -81,7 +75,7 @@ class Material:
         others = {
             eval_set.name: eval_set.evaluator.examples
             for eval_set in self.eval_sets
-            if eval_set.evaluator and eval_set.name not in self._own_data
+            if eval_set.evaluator and eval_set.name not in self._seen
         }
         return {name: summarise(self.encoded[name], own, others, self.plan) for name, own in self.sets.items()}
 
@@ -95,6 +89,19 @@ class Material:
                 "With batch_size 1 a row's own weight cancels out, since weights are relative within a step. "
                 "Raise batch_size, or set divide_by to tokens."
             )
+
+
+def _plan(sets: dict[str, Examples], settings: TrainSettings) -> Plan:
+    if settings.shares and set(settings.shares) != set(sets):
+        raise SteelyardError(
+            f"shares names {', '.join(settings.shares)}, but the sets are {', '.join(sets)}. Give a share for each."
+        )
+    shares = tuple(settings.shares[name] for name in sets) if settings.shares else None
+    plan = Plan(tuple(map(len, sets.values())), settings.batch_size, settings.seed, settings.shuffle, shares)
+    for name, count in zip(sets, plan.counts, strict=True):
+        if not count:
+            raise SteelyardError(f"The share of {name} is too small for a single example. Raise it.")
+    return plan
 
 
 def _weighted(examples: Examples, name: str) -> Examples:

@@ -66,9 +66,9 @@ class ChatFormat:
     def _without_own_marker(self, reply: Message) -> Message:
         """The template adds the end marker, so a reply that already ends in one would have two."""
         text = reply.text.rstrip()
-        for marker in filter(
-            None, (self._end_marker, self._eos) if text.endswith((">", "]")) and self._end_marker else ()
-        ):
+        if not text.endswith((">", "]")) or not self._end_marker:
+            return reply
+        for marker in filter(None, (self._end_marker, self._eos)):
             if text.endswith(marker):
                 return replace(reply, pieces=part_of_text(reply.pieces, 0, len(text) - len(marker)))
         return reply

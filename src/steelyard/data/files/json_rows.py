@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from steelyard.data.files.decoding import TextFile
@@ -18,8 +20,7 @@ _BETWEEN_ROWS = re.compile(r"[\s,]*")
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        seen: set[str] = set()
-        repeated = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+        ((repeated, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise RowError(f"the field {shown(repeated)} is given twice. Remove one.")
     return fields
 
@@ -33,22 +34,20 @@ def looks_like_json(sample: str, *, claimed: bool) -> bool:
 
 
 def json_rows(file: TextFile) -> Iterator[Row | BadRow]:
-    lines = [line.strip() for line in file.sample().split("\n") if line.strip()]
-    # In a document that spans lines, the first line opens more than it closes.
-    opens = lines[0].startswith("[") or (lines[0].startswith("{") and not lines[0].rstrip(",").endswith("}"))
-    others_are_rows = len(lines) > 1 and lines[1].startswith("{") and lines[-1].endswith("}")
-    if lines[0].startswith("[") and not (lines[0].endswith("]") and len(lines) > 1):
-        return _document_rows(file)
-    if lines[0].startswith("{") and (len(lines) == 1 or opens) and not others_are_rows and not _second_line(file):
-        return _document_rows(file)
-    return _line_rows(file)
+    return _line_rows(file) if _has_a_row_a_line(file) else _document_rows(file)
 
 
-def _second_line(file: TextFile) -> bool:
-    """Whether the first line is a whole row that is longer than the sample, with another after it."""
+def _has_a_row_a_line(file: TextFile) -> bool:
+    """Judged by the first two lines, of which the first may be broken."""
     with file.open() as text:
-        first = text.readline(MAX_ROW_CHARACTERS)
-        return first.endswith("\n") and first.rstrip().endswith("}") and bool(text.read(4096).strip())
+        lines = (line.lstrip("\ufeff") for line in iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""))
+        first, second = [*islice(filter(str.strip, lines), 2), "", ""][:2]
+    if not second or not first.endswith("\n"):
+        return False
+    first = first.strip().rstrip(",")
+    if first.startswith("["):
+        return first.endswith("]")
+    return first.endswith("}") or not first.startswith("{") or (second.startswith("{") and not first.endswith("["))
 
 
 def _line_rows(file: TextFile) -> Iterator[Row | BadRow]:
