@@ -18,6 +18,8 @@ from benchmarks.harness import isolated, json_lines, parser_for, print_table
 Rows = list[dict[str, Any]]
 Scorer = Callable[[Rows], list[list[float]]]
 LABELS = ["entailment", "neutral", "contradiction"]
+# lm-eval's batch sizes to try, and on how many rows. Past a few thousand tokens a batch, a CPU only gets slower.
+BATCH_SIZES = {"arc": ((8, 16, 32), 32), "arc-5-shot": ((2, 4, 8), 4), "lsat": ((1, 2, 5), 1), "mnli": ((4, 16), 32)}
 
 
 def workloads(data: Path, count: int) -> dict[str, Rows]:
@@ -86,19 +88,23 @@ def loop_scorer(model: Any, tokenizer: Any) -> Scorer:
     return lambda rows: [question(row) for row in rows]
 
 
-def measure(contestant: str | int, name: str, rows: Rows) -> tuple[float, list[list[float]]]:
-    """`contestant` is `steelyard`, `loop`, or a batch size for lm-eval."""
-    model, tokenizer = sy.load(name)
-    if isinstance(contestant, int):
-        score = lm_eval_scorer(model, tokenizer, contestant)
-    else:
-        score = (
-            loop_scorer(model, tokenizer) if contestant == "loop" else lambda r: sy.score_choices(model, tokenizer, r)
-        )
+def timed(score: Scorer, rows: Rows) -> tuple[float, list[list[float]]]:
     score([{"query": "Is this warm?", "choices": ["Yes it is", "No"]}])
     start = time.perf_counter()
     scores = score(rows)
     return time.perf_counter() - start, scores
+
+
+def race(name: str, work: str, rows: Rows) -> tuple[Any, ...]:
+    model, tokenizer = sy.load(name)
+    seconds, ours = timed(lambda rows: sy.score_choices(model, tokenizer, rows), rows)
+    sizes, tried_rows = BATCH_SIZES[work]
+    size = min(sizes, key=lambda size: timed(lm_eval_scorer(model, tokenizer, size), rows[:tried_rows])[0])
+    peer, theirs = timed(lm_eval_scorer(model, tokenizer, size), rows)
+    loop, _ = timed(loop_scorer(model, tokenizer), rows)
+    gap = np.abs(np.concatenate(ours) - np.concatenate(theirs)).max()
+    times = f"{seconds:.1f}", f"{peer:.1f} (batch {size})", f"{peer / seconds:.1f}x", f"{loop / seconds:.1f}x"
+    return work, len(rows), *times, f"{gap:.0e}", f"{accuracy(rows, ours):.3f}, {accuracy(rows, theirs):.3f}"
 
 
 def accuracy(rows: Rows, scores: list[list[float]]) -> float:
@@ -108,20 +114,10 @@ def accuracy(rows: Rows, scores: list[list[float]]) -> float:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--rows", type=int, default=64)
-    # Past a few thousand tokens in a batch, lm-eval only gets slower on a CPU.
-    parser.add_argument("--work", default="arc:8:32,arc-5-shot:2:8,lsat:1:2,mnli:8:32", help="with batch sizes")
+    parser.add_argument("--work", default=",".join(BATCH_SIZES))
     args = parser.parse_args()
-    available, table = workloads(args.data, args.rows), []
-    for work, *sizes in (item.split(":") for item in args.work.split(",")):
-        rows = available[work]
-        seconds, ours = isolated(measure, "steelyard", args.model, rows)
-        (peer, theirs), size = min((isolated(measure, int(size), args.model, rows), size) for size in sizes)
-        loop, _ = isolated(measure, "loop", args.model, rows)
-        gap = np.abs(np.concatenate(ours) - np.concatenate(theirs)).max()
-        times = (f"{seconds:.1f}", f"{peer:.1f} (batch {size})", f"{peer / seconds:.1f}x", f"{loop / seconds:.1f}x")
-        table.append(
-            (work, len(rows), *times, f"{gap:.0e}", f"{accuracy(rows, ours):.3f}, {accuracy(rows, theirs):.3f}")
-        )
+    available = workloads(args.data, args.rows)
+    table = [isolated(race, args.model, work, available[work]) for work in args.work.split(",")]
     header = ("Work", "Rows", "Steelyard, s", "lm-eval, s", "Against lm-eval", "Against the loop")
     print_table((*header, "Largest difference", "Accuracies"), table)
 

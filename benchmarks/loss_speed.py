@@ -29,7 +29,7 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--precision", choices=("bf16", "fp32"), default="fp32")
     parser.add_argument("--rows", type=int, default=32)
-    parser.add_argument("--peers", default="trainer:1,trainer:4,trl:4", help="each with its batch size")
+    parser.add_argument("--peers", default="trainer:2,trainer:4,trl:4", help="each with its batch size")
     args = parser.parse_args()
     encoded = sy.encode(gsm8k(args.data, "test")[: args.rows], AutoTokenizer.from_pretrained(args.model))
     examples = sorted(encoded, key=lambda example: len(example.tokens))  # spares Trainer most of its padding

@@ -20,11 +20,12 @@ import steelyard as sy
 from benchmarks.harness import isolated, parser_for, print_table
 
 CONFIG = Path(__file__).parents[1] / "examples" / "mnli" / "run.yaml"
+READING = ("prompt", "label_column", "max_length")
 BLOCK, LABELS = 512, ("entailment", "neutral", "contradiction")
 
 
 def train_on_blocks(model: Any, tokenizer: Any, data: Path, settings: dict[str, Any]) -> None:
-    examples = sy.encode(data, tokenizer, prompt=settings["prompt"], label_column="label")
+    examples = sy.encode(data, tokenizer, **{name: settings[name] for name in READING})
     stream = [token for example in examples for token in example.tokens]
     blocks = [stream[start : start + BLOCK] for start in range(0, len(stream) - BLOCK + 1, BLOCK)]
     tokenizer.pad_token = tokenizer.eos_token
@@ -59,16 +60,16 @@ def clean_share(model: Any, tokenizer: Any, prompts: list[str]) -> float:
 
 
 def measure(recipe: str, name: str, folder: Path, settings: dict[str, Any], judged: bool) -> tuple[str, ...]:
-    model, tokenizer = sy.load(name)
+    model, tokenizer = sy.load(name, lora=None if recipe == "labels" else settings["lora"], precision="fp32")
     start = time.perf_counter()
     if recipe == "labels":
-        sy.train(model, tokenizer, folder / "train.tsv", precision="fp32", progress=False, **settings)
+        model = sy.train(model, tokenizer, folder / "train.tsv", precision="fp32", progress=False, **settings).model
     else:
         train_on_blocks(model, tokenizer, folder / "train.tsv", settings)
     seconds, validation = time.perf_counter() - start, folder / "validation.tsv"
     if not judged:
         return "", "", f"{seconds:.0f}"
-    reading = {"prompt": settings["prompt"], "label_column": "label"}
+    reading = {name: settings[name] for name in READING}
     metrics = sy.evaluate(model.eval(), tokenizer, {"val": validation}, progress=False, **reading)
     with validation.open(encoding="utf-8", newline="") as file:
         prompts = [settings["prompt"].format(**row) for row in csv.DictReader(file, delimiter="\t")]
@@ -83,13 +84,22 @@ def main() -> None:
     parser.add_argument("--recipes", default="labels,blocks")
     parser.add_argument("--lr", default=str(settings["lr"]), help="several, separated by commas")
     parser.add_argument("--epochs", type=float, default=settings["epochs"])
+    parser.add_argument("--batch-size", type=int, default=settings["batch_size"])
+    parser.add_argument("--max-length", type=int, default=settings["max_length"])
+    parser.add_argument("--lora", type=int, default=settings["lora"], help="0 trains the whole model")
     parser.add_argument("--time-only", action="store_true", help="skip the evaluation")
     args = parser.parse_args()
     del settings["out"]
     rows = []
     for lr in map(float, args.lr.split(",")):
         for recipe in args.recipes.split(","):
-            own = settings | {"lr": lr, "epochs": args.epochs}
+            own = settings | {
+                "lr": lr,
+                "epochs": args.epochs,
+                "batch_size": args.batch_size,
+                "lora": args.lora or None,
+                "max_length": args.max_length,
+            }
             rows.append(
                 (
                     recipe,

@@ -4,6 +4,8 @@ model: distilbert/distilgpt2
 out: runs/mnli
 prompt: "mnli premise: {prem} hypothesis: {hyp} target:"
 label_column: label
-epochs: 1
-batch_size: 32
-lr: 2.0e-4
+max_length: 48  # cuts the start of long premises
+lora: 16
+epochs: 2
+batch_size: 16
+lr: 1.0e-3
