@@ -54,7 +54,7 @@ def run_trl(name: str, path: Path, processes: int | None) -> Measured:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.set_defaults(model="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--sizes", default="100000,1000000")
+    parser.add_argument("--sizes", type=int, nargs="*", default=[100_000, 1_000_000])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         rows = []
@@ -67,7 +67,7 @@ def main() -> None:
             )
         print_table(("20,000 rows", "Steelyard, s", "TRL, s", "Ratio", "Same number of tokens"), rows)
         rows = []
-        for count in map(int, args.sizes.split(",")):
+        for count in args.sizes:
             path = write_rows(args.data, Path(scratch) / "scale.jsonl", count)
             first, second = (isolated(run_steelyard, args.model, path) for _ in range(2))
             rows.append((f"{count:,}", f"{first[0]:.1f}", f"{first[2]:,.0f}", f"{second[0]:.1f}"))

@@ -151,3 +151,10 @@ def test_a_long_trace_of_tool_calls_is_not_rendered_again_for_each(monkeypatch):
     ]
     assert len(weighted_runs(sy.encode([chat("one", *turns)], tokenizer)[0], tokenizer)) == 100
     assert len(rendered) < 1000
+
+
+def test_a_row_is_encoded_the_same_after_others_as_alone():
+    tokenizer = tiny_tokenizer("bos", FORGETFUL)
+    texts = ["yes", " yes ", "<think>a</think>no", "<|im_start|>user\nyes", "assistant"]
+    rows = [chat(first, second, "two", first) for first in texts for second in texts] * 25
+    assert sy.encode(rows, tokenizer) == [sy.encode([row], tokenizer)[0] for row in rows[:25]] * 25

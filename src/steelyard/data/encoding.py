@@ -1,7 +1,9 @@
 """`encode`: from whatever a user has to examples."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import Any
 
 from steelyard.data.building import Builder, prompt_digest
@@ -96,10 +98,8 @@ class _Encoder:
                     "the names under their column."
                 )
         with recording(tally.notices):
-            for chunk in self._chunks(source, drafter, tally, bad):
-                tokenised = iter(self.tokeniser([draft for row in chunk for draft in row.drafts]))
-                for row in chunk:
-                    self._add(builder, row, [next(tokenised) for _ in row.drafts], tally, bad)
+            for row, wholes in self._tokenised(self._chunks(source, drafter, tally, bad)):
+                self._add(builder, row, wholes, tally, bad)
             if not tally.rows:
                 raise SteelyardError(f"There are no rows in {source.name}.")
             self._conclude(tally, bad)
@@ -144,6 +144,14 @@ class _Encoder:
                 yield chunk
                 chunk, characters = [], 0
         yield chunk
+
+    def _tokenised(self, chunks: Iterator[list[_Shaped]]) -> Iterator[tuple[_Shaped, list[Tokenised]]]:
+        """The tokenizer lets go of the GIL, so it takes each chunk while the next one is read."""
+        with ThreadPoolExecutor(1) as worker:
+            jobs = ((rows, worker.submit(self.tokeniser, [d for row in rows for d in row.drafts])) for rows in chunks)
+            for (rows, job), _ in pairwise(chain(jobs, [([], Future[list[Tokenised]]())])):
+                wholes = iter(job.result())
+                yield from ((row, [next(wholes) for _ in row.drafts]) for row in rows)
 
     def _add(self, builder: Builder, row: _Shaped, wholes: list[Tokenised], tally: Tally, bad: BadRows) -> None:
         limit, policy = self.max_length, self.settings.long_rows

@@ -72,6 +72,26 @@ class Marked:
                 anchor.stop = position
         return self._marks.sub("", rendered)
 
+    def frame(self, text: str) -> list[str] | None:
+        """The text around the located anchors; None unless all are there, in their own order."""
+        borders = [0, *(border for anchor in self.anchors for border in (anchor.start, anchor.stop)), len(text)]
+        if borders != sorted(borders):
+            return None
+        return [text[start:stop] for start, stop in zip(borders[::2], borders[1::2], strict=True)]
+
+    def fit(self, frame: list[str] | None, text: str) -> bool:
+        """Locates the anchors by another chat's frame, if `text` is exactly that frame around them."""
+        if frame is None:
+            return False
+        owns = ["".join(piece.text for piece in anchor.pieces) for anchor in self.anchors]
+        if "".join(gap + own for gap, own in zip(frame, [*owns, ""], strict=True)) != text:
+            return False
+        position = 0
+        for anchor, gap, own in zip(self.anchors, frame, owns, strict=False):
+            anchor.start = position + len(gap)
+            anchor.stop = position = anchor.start + len(own)
+        return True
+
     def after(self, anchor: Anchor | None, rendered: str) -> str | None:
         """What follows an anchor in a marked rendering, without marks."""
         if anchor is not None:

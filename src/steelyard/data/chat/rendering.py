@@ -12,6 +12,7 @@ from steelyard.data.chat.messages import Message
 from steelyard.data.rows import Remarks, RowError, as_text
 from steelyard.errors import SteelyardError, first_line
 
+_REMEMBERED_FRAMES = 256
 _REMEDY = "Mend the row, or supply another template with chat_template."
 
 
@@ -36,6 +37,7 @@ class Rendering:
 class Renderer:
     def __init__(self, tokenizer: Any, template: str | None) -> None:
         self.tokenizer, self.template = tokenizer, template
+        self._frames: dict[tuple[Any, ...], list[str] | None] = {}
 
     @property
     def available(self) -> bool:
@@ -73,8 +75,13 @@ class Renderer:
     def _in_dialect(self, messages: Sequence[Message], tools: Any, dialect: Dialect) -> Rendering:
         text = as_text(self(plain(messages, dialect), tools), "the chat")
         marks = Marked(messages, dialect, taken=text)
-        if marks.locate(self(marks.marked, tools)) != text:
-            raise RowError(f"the chat template rewrites its text, so the turns cannot be found. {_REMEDY}")
+        # Most chats differ from an earlier one only in their anchors' text, which spares the second rendering.
+        shape = (dialect, *(message.role for message in messages), *((a.message, a.kind) for a in marks.anchors))
+        if not marks.fit(self._frames.get(shape), text):
+            if marks.locate(self(marks.marked, tools)) != text:
+                raise RowError(f"the chat template rewrites its text, so the turns cannot be found. {_REMEDY}")
+            if shape in self._frames or len(self._frames) < _REMEMBERED_FRAMES:
+                self._frames[shape] = marks.frame(text)
         found = sorted((anchor for anchor in marks.anchors if anchor.stop >= 0), key=lambda anchor: anchor.start)
         lost = [anchor for anchor in marks.anchors if anchor.stop < 0]
         shown = {anchor.message for anchor in found}
