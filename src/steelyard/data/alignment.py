@@ -42,6 +42,10 @@ def weights_by_offsets(pieces: Sequence[Piece], offsets: Sequence[tuple[int, int
     for piece, stop in zip(pieces, firsts[1:], strict=True):
         weights += [piece.weight] * (stop - len(weights))
     for border, first in zip(borders[1:-1], firsts[1:-1], strict=True):
+        if 0 < first < len(offsets):
+            (start, stop), (next_start, next_stop) = offsets[first - 1 : first + 1]
+            if start < stop == border == next_start < next_stop:  # it falls between two tokens
+                continue
         low, high = max(first - 1, 0), min(first + 1, len(offsets))
         while low > 0 and offsets[low - 1][1] >= border:
             low -= 1

@@ -30,10 +30,13 @@ class Fields:
 
     def has(self, *names: str) -> bool:
         """Whether any of them is there and not null."""
-        return any(self.get(name) is not None for name in names)
+        return self.first(*names) is not None
 
     def first(self, *names: str) -> str | None:
-        return next(filter(self.has, names), None)
+        for name in names:
+            if name in self._keys and self.rest.get(self._keys[name]) is not None:
+                return name
+        return None
 
 
 @lru_cache(maxsize=256)

@@ -98,6 +98,9 @@ def with_ends_settled(pieces: Sequence[Piece]) -> list[Piece]:
 
 def part_of_text(pieces: Sequence[Piece], start: int, stop: int) -> list[Piece]:
     """The pieces of `text[start:stop]`."""
+    if len(pieces) == 1:
+        text, weight, role = pieces[0]
+        return [Piece(text[start:stop], weight, role)] if text[start:stop] else []
     parts, offset = [], 0
     for piece in pieces:
         if text := piece.text[max(start - offset, 0) : max(stop - offset, 0)]:

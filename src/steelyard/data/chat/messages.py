@@ -76,7 +76,8 @@ def _parse_message(item: Any, name: str, remarks: Remarks, trained: bool) -> Mes
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None) or []
     if speaker == "function_call":
         calls, content = content, None
-    calls = [unpacked(calls)] if isinstance(unpacked(calls), Mapping) else as_list(calls, f"{name}.tool_calls", "[{}]")
+    if calls := unpacked(calls):
+        calls = [calls] if isinstance(calls, Mapping) else as_list(calls, f"{name}.tool_calls", "[{}]")
     reasoning = {key: as_text(rest.pop(key), f"{name}.{key}") for key in _REASONING_FIELDS if key in rest}
     if content is None and not calls and not reasoning:
         raise RowError(f"{name} has no content. Give it content or tool_calls.")
@@ -92,7 +93,7 @@ def _parse_message(item: Any, name: str, remarks: Remarks, trained: bool) -> Mes
     for key in rest:
         if meant := near_miss(key, ("weight", "spans", "tool_calls")) if key != "tool_call_id" else None:
             remarks.add(f"A message's field {key!r} has no effect on weights. Use {meant!r}, on a weighted turn.")
-    parsed_calls = [_parse_call(call, f"{name}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    parsed_calls = [_parse_call(call, f"{name}.tool_calls[{index}]") for index, call in enumerate(calls or ())]
     return Message(role, pieces, weight, parsed_calls, reasoning, rest)
 
 
