@@ -35,7 +35,7 @@ def has_native_bf16(device: torch.device) -> bool:
     if device.type != "cpu":
         return False
     # Intel's AVX512-BF16 without AMX is no faster than fp32; AMD's is.
-    features = getattr(torch.cpu, "get_capabilities", dict)()  # older versions of torch cannot tell
+    features: Any = getattr(torch.cpu, "get_capabilities", dict)()  # older versions of torch cannot tell
     return bool(features.get("amx_bf16") or (features.get("avx512_bf16") and "AMD" in features["cpu_name"]))
 
 
