@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
+from transformers.utils.logging import disable_progress_bar
 
 import steelyard as sy
 
@@ -24,5 +25,6 @@ def show(name: str) -> None:
 
 
 if __name__ == "__main__":
+    disable_progress_bar()
     for model_name in sys.argv[1:]:
         show(model_name)
