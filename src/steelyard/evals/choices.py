@@ -1,6 +1,5 @@
 """Multiple choice, and classification as its special case."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from steelyard.batching.reads import Floats
 from steelyard.data.store import Examples, view_of
-from steelyard.evals.protocol import Evaluation, Scorer
+from steelyard.evals.protocol import Evaluation, Scorer, mean_and_error
 from steelyard.evals.questions import Asked
 from steelyard.evals.scoring import token_details
 
@@ -46,7 +45,7 @@ class ChoiceSet:
         return [bool(row.right), plain, plain**2, normed, normed**2]
 
     def _metrics(self, sums: Floats) -> dict[str, float]:
-        return _mean_and_error("acc", sums[0], *sums[1:3]) | _mean_and_error("acc_norm", sums[0], *sums[3:5])
+        return mean_and_error("acc", sums[0], *sums[1:3]) | mean_and_error("acc_norm", sums[0], *sums[3:5])
 
     def _tables(self, logliks: list[Floats]) -> dict[str, Any]:
         return {}
@@ -75,7 +74,7 @@ class ClassSet(ChoiceSet):
             return {}
         hits, mentions = sums[3:].reshape(2, -1)
         f1 = 2 * hits[mentions > 0] / mentions[mentions > 0]
-        return _mean_and_error("acc", *sums[:3]) | {"macro_f1": float(f1.mean())}
+        return mean_and_error("acc", *sums[:3]) | {"macro_f1": float(f1.mean())}
 
     def _tables(self, logliks: list[Floats]) -> dict[str, Any]:
         """`confusion[true label][predicted label]` counts rows."""
@@ -94,12 +93,3 @@ def _winners(values: Floats) -> Floats:
 
 def _softmax(values: Floats) -> Floats:
     return np.exp(values - np.logaddexp.reduce(values))
-
-
-def _mean_and_error(name: str, count: float, total: float, squares: float) -> dict[str, float]:
-    if not count:
-        return {}
-    metrics = {name: float(total / count)}
-    if count > 1:
-        metrics[f"{name}_stderr"] = math.sqrt(max(squares - total**2 / count, 0) / (count - 1) / count)
-    return metrics

@@ -3,6 +3,7 @@
 Since metrics depend on sums alone, the same code breaks any of them down by a column or resamples them.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -56,3 +57,13 @@ class Evaluator(Protocol):
     examples: Examples
 
     def __call__(self, score: Scorer) -> Evaluation: ...
+
+
+def mean_and_error(name: str, count: float, total: float, squares: float) -> dict[str, float]:
+    """A mean over rows and its standard error, from the sums of the values and of their squares."""
+    if not count:
+        return {}
+    metrics = {name: float(total / count)}
+    if count > 1:
+        metrics[f"{name}_stderr"] = math.sqrt(max(squares - total**2 / count, 0) / (count - 1) / count)
+    return metrics
