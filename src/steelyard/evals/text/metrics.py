@@ -1,0 +1,126 @@
+"""Text metrics as terms for each row, whose sums over any rows give the metric of those rows."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal, Protocol
+
+import regex
+
+from steelyard.batching.reads import Floats
+from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.evals.protocol import mean_and_error
+from steelyard.evals.text.exact_match import answer_pattern, matches
+from steelyard.evals.text.rouge import ROUGE_NAMES, row_rouge
+from steelyard.evals.text.words import UNSPACED
+
+if TYPE_CHECKING:
+    from sacrebleu.metrics.base import Metric
+
+
+class TextMetric(Protocol):
+    size: int  # how many terms a row has
+
+    def terms(self, prediction: str, references: Sequence[str]) -> list[float]:
+        """All zero for a row without a reference."""
+
+    def metrics(self, sums: Floats) -> dict[str, float]:
+        """From the terms summed over any rows, a resample too. Empty if none of the rows has a reference."""
+
+    def row_results(self, terms: Floats) -> dict[str, float]:
+        """What is written beside one row. Empty if it has no reference."""
+
+
+def text_metric(
+    name: Literal["rouge", "bleu", "chrf", "exact_match"],
+    references: Sequence[Sequence[str]],
+    pattern: str | None = None,
+) -> TextMetric:
+    """A metric from 0 to 1 for the set whose rows have these references.
+
+    `bleu` and `chrf` are sacrebleu's corpus scores over 100, and its sentence scores beside a row. The references
+    choose BLEU's tokenizer. Only `exact_match` reads `pattern`, which finds the answer in a text.
+    """
+    match name:
+        case "rouge":
+            return _Means(ROUGE_NAMES, row_rouge)
+        case "exact_match":
+            compiled = None if pattern is None else answer_pattern(pattern)
+            return _Means([name], lambda prediction, own: {name: float(matches(prediction, own, compiled))})
+        case "bleu":
+            from sacrebleu.metrics.bleu import BLEU
+
+            bleu = BLEU(tokenize=_bleu_tokenizer(references))
+            return _Corpus(name, 2 + 2 * bleu.max_ngram_order, bleu, BLEU(effective_order=True))
+        case "chrf":
+            from sacrebleu.metrics.chrf import CHRF
+
+            chrf = CHRF()
+            return _Corpus(name, 3 * chrf.order, chrf, chrf)
+    known = ["rouge", "bleu", "chrf", "exact_match"]
+    raise SteelyardError(f"There is no metric {name!r}.{did_you_mean(name, known)} Use one of {', '.join(known)}.")
+
+
+class _Means:
+    """Means of row scores. The terms are 1, then each score and its square."""
+
+    def __init__(self, names: Sequence[str], score: Callable[[str, Sequence[str]], dict[str, float]]) -> None:
+        self.size, self._names, self._score = 1 + 2 * len(names), names, score
+
+    def terms(self, prediction: str, references: Sequence[str]) -> list[float]:
+        if not references:
+            return [0.0] * self.size
+        scores = self._score(prediction, references)
+        return [1.0, *(scores[name] ** power for name in self._names for power in (1, 2))]
+
+    def metrics(self, sums: Floats) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for name, total, squares in zip(self._names, sums[1::2], sums[2::2], strict=True):
+            metrics |= mean_and_error(name, sums[0], total, squares)
+        return metrics
+
+    def row_results(self, terms: Floats) -> dict[str, float]:
+        return self.metrics(terms)
+
+
+class _Corpus:
+    """A score of sacrebleu's. The terms are 1, then its counts of n-grams.
+
+    chrF's counts have no public way in or out; these two methods are what sacrebleu's own bootstrap uses.
+    """
+
+    def __init__(self, name: str, counts: int, of_corpus: "Metric", of_row: "Metric") -> None:
+        self.size, self._name, self._of_corpus, self._of_row = 1 + counts, name, of_corpus, of_row
+
+    def terms(self, prediction: str, references: Sequence[str]) -> list[float]:
+        if not references:
+            return [0.0] * self.size
+        (counts,) = self._of_corpus._extract_corpus_statistics([prediction], [[text] for text in references])
+        return [1.0, *map(float, counts)]
+
+    def metrics(self, sums: Floats) -> dict[str, float]:
+        return self._score(self._of_corpus, sums)
+
+    def row_results(self, terms: Floats) -> dict[str, float]:
+        return self._score(self._of_row, terms)
+
+    def _score(self, metric: "Metric", sums: Floats) -> dict[str, float]:
+        if not sums[0]:
+            return {}
+        score = metric._compute_score_from_stats([round(count) for count in sums[1:]]).score
+        # A perfect BLEU rounds to just over 100.
+        return {self._name: min(score / 100, 1.0)}
+
+
+def _bleu_tokenizer(references: Sequence[Sequence[str]]) -> str:
+    """`zh` for Chinese, `char` for other scripts without spaces, and else sacrebleu's default, `13a`.
+
+    Its tokenizer for Japanese needs a dictionary that is not installed with it.
+    """
+    text = " ".join(text for own in references for text in own)
+
+    def count(pattern: str) -> int:
+        return sum(1 for _ in regex.finditer(pattern, text, regex.V1))
+
+    unspaced = count(UNSPACED)
+    if unspaced <= count(rf"(?:[\p{{L}}--{UNSPACED}]\p{{M}}*)+"):
+        return "13a"
+    return "zh" if count(r"\p{Han}") > 0.9 * unspaced else "char"
