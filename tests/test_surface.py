@@ -22,9 +22,11 @@ BLOCKS = {
 def test_public_names_and_their_parameters():
     functions = {name: getattr(sy, name) for name in sy.__all__ if name != "SteelyardError"}
     assert {name: list(inspect.signature(function).parameters) for name, function in functions.items()} == {
-        "Example": ["tokens", "weights", "source", "meta"],
+        "Example": ["tokens", "weights", "source", "meta", "global_attention_mask"],
         "encode": ["data", "tokenizer", "model", "settings"],
         "evaluate": ["model", "tokenizer", "evals", "settings"],
+        "generate": ["model", "tokenizer", "prompts", "settings"],
+        "rouge": ["predictions", "references"],
         "load": ["name", "settings"],
         "logprobs": ["model", "examples"],
         "loss": ["model", "examples", "total_weight"],

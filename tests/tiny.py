@@ -4,7 +4,7 @@ import copy
 import random
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import steelyard as sy
 
@@ -38,16 +38,32 @@ FAMILIES = {
     "phi": _DECODER,  # its head has a bias
     "lfm2": {**_DECODER, "layer_types": ["conv", "full_attention"]},
 }
+_T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
+_BART = {"d_model": 32} | {
+    f"{stack}_{name}": size
+    for stack in ("encoder", "decoder")
+    for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))
+}
+PAIRED = {
+    "t5": _T5,
+    "flan-t5": {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+    "longt5": {**_T5, "local_radius": 5, "global_block_size": 4, "encoder_attention_type": "transient-global"},
+    "bart": {**_BART, "max_position_embeddings": 128},
+    "pegasus": {**_BART, "max_position_embeddings": 128, "decoder_start_token_id": 0},
+    "led": {**_BART, "attention_window": 8, "max_encoder_position_embeddings": 1024},
+}
 
 
 def tiny_model(family="llama", dtype=torch.float64, **overrides):
     """In eval mode, with weights large enough that a wrong mask or position shows."""
     special = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    settings = {"vocab_size": VOCABULARY, **special, **FAMILIES.get(family, _DECODER), **overrides}
+    shape = PAIRED[family] | {"pad_token_id": 0} if family in PAIRED else FAMILIES.get(family, _DECODER)
+    settings = {"vocab_size": VOCABULARY, **special, **shape, **overrides}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+    kind = AutoModelForSeq2SeqLM if family in PAIRED else AutoModelForCausalLM
+    model = kind.from_config(AutoConfig.for_model(family.removeprefix("flan-"), **settings))
     with torch.no_grad():
-        for parameter in model.parameters():
+        for parameter in [*model.parameters(), getattr(model, "final_logits_bias", torch.zeros(0))]:
             parameter.add_(torch.randn_like(parameter), alpha=0.15)
     return model.to(dtype).eval()
 
@@ -68,9 +84,32 @@ def random_examples(seed, count=6, longest=40, weights=(0, 0, 1, 1, 0.5, 4, -1, 
     return examples
 
 
+def random_pairs(seed, count=7):
+    """Sources of uneven lengths, most of them with several targets, whose first tokens are weighted too."""
+    rng = random.Random(seed)
+    sources = [[rng.randrange(3, VOCABULARY) for _ in range(length)] for length in (37, 9, 21, 10)]
+    rows = random_examples(seed, count, longest=14)
+    return [sy.Example(row.tokens, [0.5, *row.weights[1:]], sources[i % 4]) for i, row in enumerate(rows)]
+
+
+def source_inputs(model, source, global_attention_mask=None):
+    inputs = {"input_ids": source, "attention_mask": [1] * len(source)}
+    if model.config.model_type == "led":
+        inputs["global_attention_mask"] = global_attention_mask or [1] + [0] * (len(source) - 1)
+    return {name: torch.tensor([values], device=model.device) for name, values in inputs.items()}
+
+
+def predicted(example):
+    """The tokens that a model predicts, with their weights."""
+    return list(zip(example.tokens, example.weights, strict=True))[example.source is None :]
+
+
 def dense_logprobs(model, example):
-    """`[tokens - 1, vocabulary]`, from the model's own forward pass on this row alone."""
+    """`[predicted tokens, vocabulary]`, from the model's own forward pass on this row alone."""
     tokens = torch.tensor([example.tokens], device=model.device)
+    if example.source is not None:
+        inputs = source_inputs(model, example.source, example.global_attention_mask)
+        return model(**inputs, labels=tokens, use_cache=False).logits[0].double().log_softmax(-1)
     return (
         model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
         .logits[0, -len(example.tokens) : -1]
@@ -81,19 +120,19 @@ def dense_logprobs(model, example):
 
 def dense_weighted_logprobs(model, example):
     table = dense_logprobs(model, example)
-    return torch.stack([table[i - 1, t] for i, t in enumerate(example.tokens) if i and example.weights[i]])
+    return torch.stack([table[i, token] for i, (token, weight) in enumerate(predicted(example)) if weight])
 
 
 def dense_loss(model, examples):
     total = 0
     for example in examples:
         table = dense_logprobs(model, example)
-        for row, token, weight in zip(table, example.tokens[1:], example.weights[1:], strict=True):
+        for row, (token, weight) in zip(table, predicted(example), strict=True):
             if weight > 0:
                 total = total - weight * row[token]
             elif weight < 0:
                 total = total + weight * torch.cat([row[:token], row[token + 1 :]]).logsumexp(0)
-    return total / sum(abs(weight) for example in examples for weight in example.weights[1:])
+    return total / sum(abs(weight) for example in examples for _, weight in predicted(example))
 
 
 def gradients(model, loss):

@@ -4,12 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["Example", "SteelyardError", "encode", "evaluate", "load", "logprobs", "loss", "score_choices", "train"]
+__all__ = [
+    "Example",
+    "SteelyardError",
+    "encode",
+    "evaluate",
+    "generate",
+    "load",
+    "logprobs",
+    "loss",
+    "rouge",
+    "score_choices",
+    "train",
+]
 
 if TYPE_CHECKING:
     from steelyard.data.encoding import encode
     from steelyard.errors import SteelyardError
-    from steelyard.evals.running import evaluate, score_choices
+    from steelyard.evals.running import evaluate, generate, score_choices
+    from steelyard.evals.text.rouge import rouge
     from steelyard.example import Example
     from steelyard.model.loading import load
     from steelyard.objective import logprobs, loss
@@ -21,7 +34,9 @@ _HOMES = {
     "SteelyardError": "errors",
     "encode": "data.encoding",
     "evaluate": "evals.running",
+    "generate": "evals.running",
     "score_choices": "evals.running",
+    "rouge": "evals.text.rouge",
     "load": "model.loading",
     "logprobs": "objective",
     "loss": "objective",

@@ -21,20 +21,27 @@ class Example:
         weights: `weights[i]` belongs to `tokens[i]`, unshifted. A positive weight makes the token more
             likely, a negative one less likely, and 0 makes it context. Nothing predicts a causal model's
             first token, so its weight counts as 0.
-        source: The encoder's tokens, for an encoder-decoder model.
+        source: The encoder's tokens, for an encoder-decoder model. `tokens` is then the target, without the
+            decoder's start token.
         meta: The row's other columns. They never reach the model.
+        global_attention_mask: For LED, 1 at each source token that attends globally. By default, the first does.
     """
 
     tokens: list[int]
     weights: list[float]
     source: list[int] | None = None
     meta: dict[str, Any] = field(default_factory=dict)
+    global_attention_mask: list[int] | None = None
 
     def __post_init__(self) -> None:
         self.tokens = _token_ids(self.tokens, "tokens")
         self.weights = _numbers(self.weights, float, "weights", "numbers")
         if self.source is not None:
             self.source = _token_ids(self.source, "source")
+            if not self.source:
+                raise SteelyardError("source is empty. Give the encoder at least one token.")
+        if self.global_attention_mask is not None:
+            self.global_attention_mask = global_mask(self.global_attention_mask, len(self.source or ()))
         if len(self.tokens) != len(self.weights):
             raise SteelyardError(
                 f"There are {len(self.tokens)} tokens but {len(self.weights)} weights. "
@@ -47,11 +54,24 @@ class Example:
     def _repr_html_(self) -> str:
         # `encode` lends its examples the tokenizer's decoder; others show their ids.
         decode = vars(self).get("_decode")
-        texts = token_texts(self.tokens, decode) if decode else [f"{token} " for token in self.tokens]
-        return tokens_html(texts, self.weights)
+        parts = [(self.source, [0.0] * len(self.source))] if self.source else []
+        return "".join(
+            tokens_html(token_texts(tokens, decode) if decode else [f"{token} " for token in tokens], weights)
+            for tokens, weights in [*parts, (self.tokens, self.weights)]
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_decode"}
+
+
+def global_mask(values: Any, length: int) -> list[int]:
+    """A checked `global_attention_mask` for a source of `length` tokens."""
+    mask = _numbers(values, float, "global_attention_mask", "0 and 1")
+    if len(mask) != length or not set(mask) <= {0, 1}:
+        raise SteelyardError(
+            f"global_attention_mask has {len(mask):,} items for {length:,} source tokens. Give a 0 or 1 for each."
+        )
+    return list(map(int, mask))
 
 
 def _token_ids(values: Iterable[Any], name: str) -> list[int]:

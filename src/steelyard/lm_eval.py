@@ -65,7 +65,6 @@ class SteelyardLM(HFLM):
             builder.add_row("", {})
             builder.add_example(Tokenised((context + continuation)[-limit:], weights[-limit:]))
         examples = builder.finish(Tally())
-        assert examples is not None
         results = [(0.0, True)] * len(requests)
         bar = progress_bar(len(requests), "Scoring", "request", shown=not disable_tqdm)
         with bar, without_trace(self.model):

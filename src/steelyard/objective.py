@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from steelyard.batching.layouts import Batch
 from steelyard.batching.micro_batches import micro_batches
-from steelyard.batching.reads import Floats, Reads, Shifted, shift, summed_weight
+from steelyard.batching.reads import Floats, Reads, Shifted, summed_weight
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
+from steelyard.model.anatomy import has_encoder
 from steelyard.model.devices import input_device, to_device
 from steelyard.model.forward import Route, read, read_rows
 from steelyard.model.head import SlotLoss, score_dtype
@@ -47,7 +48,7 @@ def loss(model: nn.Module, examples: Iterable[Example], *, total_weight: float |
         raise SteelyardError(f"total_weight is {denominator}. Pass the step's sum of absolute weights.")
     if not weight:
         # Other ranks may have weight and be waiting, so there is still a forward and a backward pass.
-        return 0 * loss(model, [Example([0, 0], [0.0, 1.0])])
+        return 0 * loss(model, [filler(model)])
     batches = micro_batches(rows, route.packing, _tokens_per_pass(model))
     return torch.stack([batch_loss(model, batch, route, denominator).loss for batch in batches]).sum()
 
@@ -96,13 +97,16 @@ def shifted_rows(model: nn.Module, examples: Iterable[Example], route: Route) ->
             raise SteelyardError(
                 f"Example {index} is a {type(example).__name__}, not an sy.Example. Pass rows through sy.encode."
             )
-        if example.source is not None:
-            raise SteelyardError(f"Example {index} has a source, but the model has no encoder.")
-        if example.weights and example.weights[0]:
+        if example.source is None and example.weights and example.weights[0]:
             notice_once("Nothing predicts an example's first token, so its weight counts as 0.")
-        rows.append(shift(example, index, keep_tail=route.packing.keep_tail))
+        rows.append(route.packing.shift(example, index))
     check_rows(model, rows)
     return rows
+
+
+def filler(model: nn.Module) -> Example:
+    """The least that makes a forward and a backward pass."""
+    return Example([0, 0], [0.0, 1.0], [0, 0] if has_encoder(model) else None)
 
 
 def _weighted_loss(reads: Reads, denominator: float) -> SlotLoss:

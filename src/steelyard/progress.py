@@ -6,8 +6,10 @@ from typing import Any
 from tqdm.auto import tqdm
 
 
-def progress_bar(total: int, description: str, unit: str, *, shown: bool, leave: bool = True) -> "tqdm[Any]":
-    """A bar with the time left. In a log file, where every redraw stays, it redraws seldom."""
+def progress_bar(
+    total: int, description: str, unit: str, *, shown: bool, leave: bool = True, brisk: bool = False
+) -> "tqdm[Any]":
+    """A bar with the time left. In a log file, where every redraw stays, it redraws seldom, or if `brisk` less so."""
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
     return tqdm(
         total=total,
@@ -16,7 +18,8 @@ def progress_bar(total: int, description: str, unit: str, *, shown: bool, leave:
         disable=not shown,
         leave=leave,
         dynamic_ncols=True,
-        mininterval=0.2 if interactive else 15,
+        mininterval=0.2 if interactive else 3 if brisk else 15,
+        miniters=0,
         maxinterval=60,
         smoothing=0.1,
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steelyard.batching.reads import Ints, Reads, Shifted
+from steelyard.batching.reads import Ints, Reads, Shifted, Source
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,16 @@ class Forest:
 
 
 @dataclass(frozen=True)
+class Sources:
+    """An encoder's rows. One that several targets share is there once."""
+
+    tokens: Ints  # [sources, length]
+    mask: Ints  # [sources, length], 0 on padding
+    attends_globally: Ints  # [sources, length]
+    of_row: Ints  # [rows], the source of each of the decoder's rows
+
+
+@dataclass(frozen=True)
 class Batch:
     """One forward pass."""
 
@@ -32,6 +42,7 @@ class Batch:
     mask: Ints  # [rows, length], 0 on padding
     reads: Reads
     forest: Forest | None = None
+    sources: Sources | None = None
 
 
 def shared_length(first: Ints, second: Ints) -> int:
@@ -75,10 +86,24 @@ def lay_forest(rows: Sequence[Shifted], carried: int = 0, keep: int = 0) -> Batc
 
 def lay_padded(rows: Sequence[Shifted]) -> Batch:
     """Lay rows side by side. Padding goes on the right, where no causal model can see it."""
-    width = max(len(row.inputs) for row in rows)
-    tokens, mask = np.zeros((2, len(rows), width), dtype=np.int64)
-    for index, row in enumerate(rows):
-        tokens[index, : len(row.inputs)] = row.inputs
-        mask[index, : len(row.inputs)] = 1
-    positions = [index * width + row.position for index, row in enumerate(rows)]
-    return Batch(tokens, mask, Reads.of(rows, positions))
+    tokens, mask = padded([row.inputs for row in rows])
+    positions = [index * tokens.shape[1] + row.position for index, row in enumerate(rows)]
+    sources = [row.source for row in rows if row.source is not None]
+    return Batch(tokens, mask, Reads.of(rows, positions), sources=lay_sources(sources) if sources else None)
+
+
+def lay_sources(sources: Sequence[Source]) -> Sources:
+    distinct = {source.key: source for source in sources}
+    numbers = {key: number for number, key in enumerate(distinct)}
+    tokens, mask = padded([source.tokens for source in distinct.values()])
+    attends_globally, _ = padded([source.attends_globally for source in distinct.values()])
+    return Sources(tokens, mask, attends_globally, np.array([numbers[source.key] for source in sources]))
+
+
+def padded(rows: Sequence[Ints], *, on_left: bool = False) -> tuple[Ints, Ints]:
+    """`[rows, longest]`, filled up with zeros, and a mask that is 0 there."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max())[:: -1 if on_left else 1] < lengths[:, None]
+    values = np.zeros(mask.shape, dtype=np.int64)
+    values[mask] = np.concatenate(rows)
+    return values, mask.astype(np.int64)

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Literal
 
 from steelyard.batching.layouts import Batch, in_prefix_order, lay_forest, lay_padded, shared_length
-from steelyard.batching.reads import Shifted
+from steelyard.batching.reads import Shifted, Weighted, shift
 
 Layout = Literal["forest", "padded", "single"]
 
@@ -21,6 +21,10 @@ class Packing:
     alone_above: float = math.inf
     # Whether tokens after a row's last read still matter, as they do to an auxiliary loss.
     keep_tail: bool = False
+    start_token: int = 0  # a decoder's first input
+
+    def shift(self, example: Weighted, owner: int) -> Shifted:
+        return shift(example, owner, keep_tail=self.keep_tail, start_token=self.start_token)
 
 
 def micro_batches(
@@ -34,7 +38,9 @@ def micro_batches(
     rows = [row for row in rows if len(row.position)]
     together = [row for row in rows if row.full_length <= limit]
     alone = [row for row in rows if row.full_length > limit]
-    if packing.layout == "forest":
+    if together and together[0].source is not None:
+        yield from map(lay_padded, _source_groups(together, max_tokens))
+    elif packing.layout == "forest":
         groups = list(_forest_groups(together, max_tokens, carry))
         carried = [0, *(_carriable(before[-1], group) if carry else 0 for before, group in pairwise(groups)), 0]
         yield from map(lay_forest, groups, carried, carried[1:])
@@ -73,12 +79,34 @@ def _carriable(before: Shifted, group: Sequence[Shifted]) -> int:
     return length
 
 
-def _padded_groups(rows: Sequence[Shifted], max_tokens: float) -> Iterator[list[Shifted]]:
+def _padded_groups(rows: Sequence[Shifted], max_tokens: float, overhead: int = 0) -> Iterator[list[Shifted]]:
     group: list[Shifted] = []
     for row in sorted(rows, key=lambda row: -len(row.inputs)):
-        if group and (len(group) + 1) * len(group[0].inputs) > max_tokens:
+        if group and (len(group) + 1) * (len(group[0].inputs) + overhead) > max_tokens:
             yield group
             group = []
         group.append(row)
+    if group:
+        yield group
+
+
+def _source_groups(rows: Sequence[Shifted], max_tokens: float) -> Iterator[list[Shifted]]:
+    """Longest source first. The targets of a source stay together while they cost no more than a batch or it."""
+
+    def source_of(row: Shifted) -> tuple[int, bytes]:
+        assert row.source is not None
+        return -len(row.source.tokens), row.source.key
+
+    group: list[Shifted] = []
+    sources = source_width = target_width = 0
+    for (minus_length, _), same in groupby(sorted(rows, key=source_of), key=source_of):
+        # Each target has its own keys and values of the source, at about an eighth of the encoder's cost.
+        for targets in _padded_groups(list(same), max(max_tokens, -minus_length), -minus_length // 8):
+            target_width = max(target_width, len(targets[0].inputs))
+            if group and (sources + 1) * source_width + (len(group) + len(targets)) * target_width > max_tokens:
+                yield group
+                group, sources, target_width = [], 0, len(targets[0].inputs)
+            source_width = source_width if group else -minus_length
+            group, sources = group + targets, sources + 1
     if group:
         yield group

@@ -20,6 +20,27 @@ class Weighted(Protocol):
     def tokens(self) -> Any: ...
     @property
     def weights(self) -> Any: ...
+    @property
+    def source(self) -> Any: ...
+    @property
+    def global_attention_mask(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Source:
+    """What an encoder reads. Equal sources have equal keys."""
+
+    tokens: Ints  # [length]
+    attends_globally: Ints  # [length], 0 or 1; only LED reads it
+
+    @classmethod
+    def of(cls, tokens: Any, global_attention_mask: Any = None) -> "Source":
+        mask = np.arange(len(tokens)) == 0 if global_attention_mask is None else global_attention_mask
+        return cls(np.asarray(tokens, dtype=np.int32), np.asarray(mask, dtype=np.int8))
+
+    @cached_property
+    def key(self) -> bytes:
+        return self.tokens.tobytes() + self.attends_globally.tobytes()
 
 
 @dataclass(frozen=True)
@@ -32,19 +53,23 @@ class Shifted:
     target: Ints  # [reads]
     weight: Floats  # [reads], never 0
     full_length: int  # before the unread tail was left off
+    source: Source | None = None
 
 
-def shift(example: Weighted, owner: int, *, keep_tail: bool = False) -> Shifted:
-    """Pair each weighted token with the position before it.
+def shift(example: Weighted, owner: int, *, keep_tail: bool = False, start_token: int = 0) -> Shifted:
+    """Pair each weighted token with the position before it. Before a target stands the decoder's `start_token`.
 
     Tokens after the last read cannot affect a causal model's reads, so they are left off unless `keep_tail`.
     """
     tokens = np.asarray(example.tokens, dtype=np.int32)
     weights = np.asarray(example.weights, dtype=np.float64)
+    source = None if example.source is None else Source.of(example.source, example.global_attention_mask)
+    if source is not None:
+        tokens, weights = np.insert(tokens, 0, start_token), np.insert(weights, 0, 0.0)
     position = np.flatnonzero(weights[1:]).astype(np.int64)
     needed = position[-1] + 1 if len(position) else 0
-    inputs = tokens if keep_tail else tokens[:needed]
-    return Shifted(owner, inputs, position, tokens[position + 1], weights[position + 1], len(tokens))
+    inputs = tokens[: len(tokens) - (source is not None) if keep_tail else needed]
+    return Shifted(owner, inputs, position, tokens[position + 1], weights[position + 1], len(tokens), source)
 
 
 def summed_weight(rows: Iterable[Shifted]) -> float:

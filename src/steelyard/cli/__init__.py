@@ -13,7 +13,8 @@ _COMMANDS = {
     "train": "Fine-tune a model.",
     "inspect": "Show what a model would learn from some data, without loading its weights.",
     "eval": "Evaluate a model, or compare two.",
-    "predict": "Write each row with the model's choice or class, and the probabilities.",
+    "predict": "Write each row with the model's choice, class or generated text.",
+    "export": "Merge an adapter into a model that plain transformers loads.",
 }
 
 

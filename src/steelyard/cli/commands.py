@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from steelyard.cli.flags import read_settings
-from steelyard.cli.options import EvalCommand, InspectCommand, PredictCommand, TrainCommand
+from steelyard.cli.options import EvalCommand, ExportCommand, InspectCommand, PredictCommand, TrainCommand
 from steelyard.cli.process import prepare_process
 from steelyard.errors import SteelyardError
 from steelyard.settings.base import part_of
@@ -57,3 +57,12 @@ def run_predict(arguments: Sequence[str], summary: str) -> None:
     from steelyard.cli.evaluating import predict
 
     predict(command)
+
+
+def run_export(arguments: Sequence[str], summary: str) -> None:
+    command = read_settings(ExportCommand, arguments, "export", summary)
+    prepare_process()
+    from steelyard.cli.exporting import export
+
+    export(command)
+    print(f"The merged model is in {command.out}.")

@@ -2,12 +2,16 @@
 
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from steelyard.cli.options import EvalCommand, PredictCommand
 from steelyard.evals.comparing import Difference, paired_differences
-from steelyard.evals.preparing import prepare
-from steelyard.evals.running import Outcome, remark_on_no_metrics, run_set, write_rows
+from steelyard.evals.files import Sink
+from steelyard.evals.generated import GenerationSet
+from steelyard.evals.preparing import prepare, remark_on_unused_generation
+from steelyard.evals.running import Outcome, remark_on_no_metrics, results_path, run_and_write, run_set
 from steelyard.json_lines import json_line
 from steelyard.model.loading import load_description, load_weights
 from steelyard.notices import notice
@@ -20,6 +24,7 @@ def evaluate(command: EvalCommand) -> None:
     loading, evals = _loading(command), command.evals or command.data
     described = [load_description(name, loading) for name in command.model]
     prepared = [prepare(evals, tokenizer, config, command, command.seed) for config, tokenizer in described]
+    remark_on_unused_generation(prepared[0], command)
     if len(described) > 1 and described[0][1].get_vocab() != described[1][1].get_vocab():
         notice("The two models have different tokenizers: of a loss set's metrics, only bits_per_byte compares.")
     outcomes: list[dict[str, Outcome]] = []
@@ -28,13 +33,11 @@ def evaluate(command: EvalCommand) -> None:
         outcomes.append({})
         for eval_set in sets:
             start = time.perf_counter()
-            outcome = outcomes[-1][eval_set.name] = run_set(model, tokenizer, eval_set, command)
+            path = results_path(command.out, eval_set.name + (f".{number + 1}" if len(command.model) > 1 else ""))
+            outcome = outcomes[-1][eval_set.name] = run_and_write(model, tokenizer, eval_set, command, path)
             if command.progress:
                 show(f"{name} on {eval_set.name}: {time.perf_counter() - start:.1f} s")
             remark_on_no_metrics(outcome, eval_set.name)
-            if command.out:
-                which = f".{number + 1}" if len(command.model) > 1 else ""
-                write_rows(outcome, Path(command.out) / f"{eval_set.name}{which}.results.jsonl")
         del model  # before the next one is loaded
 
     metrics = [{key: value for outcome in own.values() for key, value in outcome.metrics.items()} for own in outcomes]
@@ -50,19 +53,43 @@ def evaluate(command: EvalCommand) -> None:
 
 def predict(command: PredictCommand) -> None:
     config, tokenizer = load_description(command.model, _loading(command))
-    classes = command.label_column or command.labels or command.label_names
-    kind = {"eval_kind": "classes" if classes else "choices"} if command.eval_kind in ("auto", "loss") else {}
-    (eval_set,) = prepare({"data": {"data": command.data, **kind}}, tokenizer, config, command, command.seed)
-    outcome = run_set(load_weights(command.model, _loading(command), to_evaluate=True), tokenizer, eval_set, command)
-    assert outcome.evaluation is not None
+    plain = "classes" if command.label_names else "generate"
+    data = {"data": command.data} | ({"eval_kind": "auto"} if command.eval_kind == "loss" else {})
+    (eval_set,) = prepare({"data": data}, tokenizer, config, command, command.seed, plain)
+    remark_on_unused_generation([eval_set], command)
+    model = load_weights(command.model, _loading(command), to_evaluate=True)
     if command.out:
-        write_rows(outcome, Path(command.out))
+        run_and_write(model, tokenizer, eval_set, command, Path(command.out))
+    elif isinstance(eval_set.evaluator, GenerationSet):
+        waiting: dict[int, Mapping[str, Any]] = {}
+        try:
+            run_set(model, tokenizer, eval_set, command, _in_order(waiting))
+        finally:  # rows that are still behind a gap, when time ran out or something failed
+            sys.stdout.writelines(json_line(waiting[number]) for number in sorted(waiting))
     else:
-        sys.stdout.writelines(map(json_line, outcome.evaluation.rows()))
+        evaluation = run_set(model, tokenizer, eval_set, command).evaluation
+        assert evaluation is not None
+        sys.stdout.writelines(map(json_line, evaluation.rows()))
+
+
+def _in_order(waiting: dict[int, Mapping[str, Any]]) -> Sink:
+    """Writes each row to stdout as soon as all before it are there."""
+    written = 0
+
+    def add(number: int, row: Mapping[str, Any]) -> None:
+        nonlocal written
+        waiting[number] = row
+        while written in waiting:
+            print(json_line(waiting.pop(written)), end="", flush=True)
+            written += 1
+
+    return add
 
 
 def _loading(command: EvalCommand | PredictCommand) -> ModelSettings:
-    return ModelSettings(precision=command.precision, trust_remote_code=command.trust_remote_code)
+    return ModelSettings(
+        precision=command.precision, quantize=command.quantize, trust_remote_code=command.trust_remote_code
+    )
 
 
 def _differences(first: dict[str, Outcome], second: dict[str, Outcome], seed: int) -> dict[str, Difference]:
@@ -71,5 +98,7 @@ def _differences(first: dict[str, Outcome], second: dict[str, Outcome], seed: in
         one, other = outcome.evaluation, second[name].evaluation
         assert one is not None
         assert other is not None
+        if one.tables.get("partial") or other.tables.get("partial"):
+            continue  # they have not written the same rows
         differences |= {f"{name}/{key}": value for key, value in paired_differences(one, other, seed).items()}
     return differences

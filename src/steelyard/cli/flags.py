@@ -15,9 +15,9 @@ from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.settings.base import AnySettings, Settings, parse
 from steelyard.training.config_file import read_config
 
-_REPEATABLE = ("data", "evals", "shares", "weight_rules")
+_REPEATABLE = ("data", "evals", "shares", "weight_rules", "stop_strings")
 _ALIASES = {"as_json": "--json", "evals": "--eval", "shares": "--share", "weight_rules": "--weight-rule"}
-_ESCAPED = ("prompt", "completion", "separator")
+_ESCAPED = ("prompt", "completion", "separator", "stop_strings")
 
 
 def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: str, summary: str) -> AnySettings:
@@ -84,6 +84,8 @@ def _options(field: FieldInfo) -> dict[str, Any]:
 
 
 def _from_flag(name: str, value: Any) -> Any:
+    if name in _ESCAPED and isinstance(value, list):
+        return [_from_flag(name, item) for item in value]
     if name in _ESCAPED:  # a line break is hard to type in a shell
         return re.sub(r"\\[nt\\]", lambda match: {"n": "\n", "t": "\t"}.get(match.group()[1], "\\"), value)
     return value[0] if name in _REPEATABLE and len(value) == 1 else value

@@ -9,6 +9,7 @@ from steelyard.batching.reads import shift
 from steelyard.cli.options import InspectCommand
 from steelyard.data.store import Examples, index_of, place_of
 from steelyard.json_lines import json_line
+from steelyard.model.adapters import add_tokens, with_room_for
 from steelyard.model.loading import load_description
 from steelyard.report.summary import long_form
 from steelyard.report.terminal import batch_table, coloured, heading, make_console, shift_table, table
@@ -19,11 +20,14 @@ _PACK_TOKENS = 1024
 
 def inspect(command: InspectCommand) -> None:
     config, tokenizer = load_description(command.model, command)
+    config = with_room_for(config, add_tokens(tokenizer, command.add_tokens))
     encoded = encode_sets(command.data, tokenizer, config, command)
     if command.as_json:
         for name, examples in encoded.items():
             for position, example in enumerate(examples):
                 line = {"tokens": example.tokens, "weights": example.weights, "meta": example.meta}
+                for key in ("source", "global_attention_mask"):
+                    line |= {key: value} if (value := getattr(example, key)) else {}
                 line["place"] = place_of(examples, position)
                 sys.stdout.write(json_line(line | ({"set": name} if len(encoded) > 1 else {})))
         return
@@ -39,7 +43,8 @@ def inspect(command: InspectCommand) -> None:
     material = Material(encoded, command.evals, tokenizer, config, command)
     rows = [shift(example, index) for index, (_, example) in enumerate(material.step(1))]
     batch = next(micro_batches(rows, Packing(), command.micro_batch_tokens or _PACK_TOKENS))
-    console.print(heading("The first packed batch"), batch_table(batch, decode))
+    if batch.forest:
+        console.print(heading("The first packed batch"), batch_table(batch, decode))
     for name, summary in material.summaries().items():
         console.print(heading(f"Summary of {name}"), table((), long_form(summary).items()))
 

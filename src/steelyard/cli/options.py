@@ -2,12 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from steelyard.settings.base import PathText, named
-from steelyard.settings.groups import EvaluateSettings, TrainSettings
+from steelyard.settings.base import PathText, Settings, named
+from steelyard.settings.groups import EvaluateSettings, TrainSettings, WeightsSettings
 
 
 def _one_or_named(data: Any) -> Any:
@@ -47,20 +47,18 @@ class InspectCommand(TrainCommand):
     """Instead write a line for every example, with its tokens, weights and meta."""
 
 
-class PredictCommand(EvaluateSettings):
+class PredictCommand(WeightsSettings, EvaluateSettings):
     """The model and the data."""
 
     model: PathText
     """A hub name, or the folder of a model or an adapter."""
     data: PathText
-    """Rows with choices, or rows to classify."""
-    trust_remote_code: bool = False
-    """Let the model's repository run its own code."""
+    """Rows with choices, rows to classify, or prompts."""
     out: PathText | None = None
     """A new file for the rows, instead of stdout."""
 
 
-class EvalCommand(EvaluateSettings):
+class EvalCommand(WeightsSettings, EvaluateSettings):
     """The models and the data."""
 
     model: Annotated[list[PathText], BeforeValidator(_listed), Field(min_length=1, max_length=2)]
@@ -69,7 +67,18 @@ class EvalCommand(EvaluateSettings):
     """NAME=FILE, repeatable: a set to evaluate."""
     data: Data = None
     """The same, where no other set is given."""
-    trust_remote_code: bool = False
-    """Let the model's repository run its own code."""
     as_json: bool = False
     """Write the metrics as JSON."""
+
+
+class ExportCommand(Settings):
+    """The model and where it goes."""
+
+    model: PathText
+    """The folder of an adapter, or of a run that trained one."""
+    out: PathText
+    """A new folder for the merged model."""
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """That of the saved weights. The merge is in fp32; saving in half precision rounds small updates away."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own code."""

@@ -47,12 +47,16 @@ class Builder:
 
     def add_example(self, example: Tokenised, prompt: int = 0) -> None:
         """An example of the row that was added last."""
-        weights = [0.0, *example.weights[1:]][: len(example.weights)]
-        tokens, values = np.array(example.tokens, dtype="<i4").tobytes(), np.array(weights, dtype="<f8")
+        source = example.source or []
+        weights = example.weights if source else [0.0, *example.weights[1:]][: len(example.weights)]
+        tokens, values = np.array(source + example.tokens, dtype="<i4").tobytes(), np.array(weights, dtype="<f8")
+        if source:
+            self._files["weights"].write(np.array(example.global_attention_mask or [-1] * len(source), "<f8").tobytes())
+            self._tokens += len(source)
         ends = example.end_tokens
         stops = any(w > 0 and t in ends for t, w in zip(reversed(example.tokens), reversed(weights), strict=True))
         entry = (
-            *(self._tokens, len(weights), self._rows - 1, digest(tokens), prompt),
+            *(self._tokens, len(weights), len(source), self._rows - 1, digest(tokens), prompt),
             -1 if example.answer_start is None else example.answer_start,
             *(np.count_nonzero(values > 0), np.count_nonzero(values < 0), np.abs(values).max(initial=0), stops),
         )
@@ -61,18 +65,20 @@ class Builder:
         self._files["weights"].write(values.tobytes())
         self._tokens += len(weights)
 
-    def finish(self, tally: Tally) -> Examples | None:
-        """The examples; or None where they are in the folder, for `open_stored`."""
-        if self._folder is None:
-            buffers = {name: file.getbuffer() for name, file in self._files.items()}  # type: ignore[attr-defined]
-            index, tokens, weights = (np.frombuffer(buffers[n], _COLUMNS[n]) for n in ("index", "tokens", "weights"))
-            mute_within(Columns(index, tokens, weights))
-            return Examples(index, tokens, weights, self._records, tally)
+    def finish(self, tally: Tally) -> Examples:
+        """The examples that were gathered in memory."""
+        buffers = {name: file.getbuffer() for name, file in self._files.items()}  # type: ignore[attr-defined]
+        index, tokens, weights = (np.frombuffer(buffers[n], _COLUMNS[n]) for n in ("index", "tokens", "weights"))
+        mute_within(Columns(index, tokens, weights))
+        return Examples(index, tokens, weights, self._records, tally)
+
+    def seal(self, tally: Tally) -> None:
+        """Completes the folder, for `open_stored`."""
+        assert self._folder is not None
         self.close()
         mute_within(Columns(*(_mapped(self._folder, name, "r+") for name in ("index", "tokens", "weights"))))
         sizes = {name: (self._folder / name).stat().st_size for name in _COLUMNS}
         (self._folder / "tally.json").write_text(json.dumps({"tally": asdict(tally), "sizes": sizes}))
-        return None
 
     def close(self) -> None:
         for file in self._files.values() if self._folder else ():

@@ -65,9 +65,7 @@ def cached(key: str | None, fill: Callable[[Builder], Tally]) -> Examples:
         if (examples := open_stored(folder)) is not None:
             return examples
     builder = Builder()
-    examples = builder.finish(fill(builder))
-    assert examples is not None
-    return examples
+    return builder.finish(fill(builder))
 
 
 def _store(folder: Path, fill: Callable[[Builder], Tally]) -> None:
@@ -76,7 +74,7 @@ def _store(folder: Path, fill: Callable[[Builder], Tally]) -> None:
     try:
         builder = Builder(partial)
         try:
-            builder.finish(fill(builder))
+            builder.seal(fill(builder))
         finally:
             builder.close()
         if open_stored(folder) is None:  # else another process was faster

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from steelyard.data.fields import SHAPE_FIELDS, Fields
+from steelyard.data.paired import is_paired, takes_global_attention, with_source
 from steelyard.data.pieces import Draft, scaled, scaled_weights, with_ends_settled
 from steelyard.data.rows import RowError, as_flag, as_weight, flag_in, near_miss, plain_name, shown
 from steelyard.data.shapes import Shapes
@@ -13,7 +14,7 @@ from steelyard.data.spans import Rules
 from steelyard.data.templates import label_text, templates_of
 from steelyard.errors import SteelyardError
 
-_CONTROL_FIELDS = ("weight", "negative", "spans", "tools", "labels", "attention_mask")
+_CONTROL_FIELDS = ("weight", "negative", "spans", "tools", "labels", "attention_mask", "global_attention_mask")
 _CONTENT_FIELDS = ("prompt", "completion", "chosen", "rejected", "pieces", "messages", "system")
 _MOST_CLASSES = 10_000
 
@@ -38,6 +39,9 @@ class Drafter:
         fields = Fields(row)
         factor = self._factor(fields)
         drafts = self._from_templates(fields, row) if self.templates else self.shapes.recognised(fields)
+        if is_paired(self.shapes.config):
+            mask = fields.take("global_attention_mask") if takes_global_attention(self.shapes.config) else None
+            drafts = [with_source(draft, mask, self.remarks) for draft in drafts]
         if (column := self.settings.label_column) and fields.has(column) and len(self.classes) < _MOST_CLASSES:
             self.classes.add(label_text(fields.get(column), self._class_names, column))
         for name, meant in _suspect_columns(tuple(fields.rest)):

@@ -9,15 +9,15 @@ from typing import Any
 from steelyard.data.building import Builder, prompt_digest
 from steelyard.data.cache import cached, fingerprint
 from steelyard.data.chat.rendering import template_text
-from steelyard.data.chat.turns import ChatFormat
 from steelyard.data.drafting import Drafter
-from steelyard.data.long_rows import OUTCOMES, fit, length_limit
+from steelyard.data.long_rows import OUTCOMES, fit, limits_of
+from steelyard.data.paired import PairTokeniser, fit_pair, is_paired
 from steelyard.data.pieces import Draft
 from steelyard.data.rejected import mute_pair
 from steelyard.data.rows import BadRow, BadRows, Remarks, RowError, plain_name
-from steelyard.data.shapes import Shapes
+from steelyard.data.shapes import Shapes, vocabulary_size
 from steelyard.data.sources import Source, open_source
-from steelyard.data.store import Examples, Tally, decoded_by
+from steelyard.data.store import Examples, Tally, decoded_by, index_of
 from steelyard.data.templates import label_names_of
 from steelyard.data.tokenising import Tokenised, Tokeniser
 from steelyard.errors import SteelyardError, counted
@@ -34,7 +34,7 @@ def encode(data: Any, tokenizer: Any, *, model: Any = None, **settings: Any) -> 
 
     Args:
         data: A file, folder or glob, a hub name, a `Dataset`, a `DataFrame`, or any sequence of dicts.
-        model: The model or its config, for its limits.
+        model: The model or its config, for its limits. An encoder-decoder takes each prompt as its source.
         **settings: Those on data in docs/settings.md, such as `prompt`, `completion` and `max_length`.
     """
     return examples_of(data, tokenizer, getattr(model, "config", model), parse(DataSettings, settings))
@@ -46,15 +46,13 @@ def examples_of(
     """With `whole_rows`, each example's meta is its row as it was read."""
     if not hasattr(tokenizer, "eos_token_id"):
         raise SteelyardError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
-    if getattr(config, "is_encoder_decoder", False):
-        raise SteelyardError("The model is an encoder-decoder. Steelyard takes causal models only.")
     encoder = _Encoder(tokenizer, config, part_of(settings, DataSettings), whole_rows)
     if isinstance(data, Sequence) and len(data) and isinstance(data[0], Example):
         return encoder.adopted(data)
     source = data if isinstance(data, Source) else open_source(data, settings)
-    key = settings.cache and fingerprint(
-        source, tokenizer, encoder.settings, whole_rows, encoder.template, encoder.max_length, encoder.vocabulary
-    )
+    of_model = (encoder.limits, encoder.vocabulary, is_paired(config) and config.model_type)
+    template = template_text(settings.chat_template)
+    key = settings.cache and fingerprint(source, tokenizer, encoder.settings, whole_rows, template, of_model)
     return decoded_by(cached(key or None, lambda builder: encoder.fill(builder, source)), tokenizer)
 
 
@@ -67,12 +65,13 @@ class _Shaped:
 
 class _Encoder:
     def __init__(self, tokenizer: Any, config: Any, settings: DataSettings, whole_rows: bool) -> None:
-        self.tokenizer, self.settings, self.whole_rows = tokenizer, settings, whole_rows
-        self.tokeniser = Tokeniser(tokenizer)
+        self.tokenizer, self.config, self.settings, self.whole_rows = tokenizer, config, settings, whole_rows
+        self.paired = is_paired(config)
+        if self.paired and settings.prompt_weight:
+            raise SteelyardError("prompt_weight: an encoder-decoder cannot be trained on its source. Leave it out.")
+        self.tokeniser = (PairTokeniser if self.paired else Tokeniser)(tokenizer)
         self._first_long_rows: dict[str, str] = {}
-        self.template = template_text(settings.chat_template)
-        self.max_length = length_limit(settings.max_length, tokenizer, config)
-        self.vocabulary = config.get_text_config(decoder=True).vocab_size if config else len(tokenizer)
+        self.limits, self.vocabulary = limits_of(settings, tokenizer, config), vocabulary_size(tokenizer, config)
 
     def adopted(self, examples: Sequence[Example]) -> Examples:
         """Examples that are already made: only `max_rows` and the length limit still apply."""
@@ -80,16 +79,19 @@ class _Encoder:
             if getattr(self.settings, name):
                 notice(f"{name} does not apply to examples that are already encoded. Pass it to sy.encode.")
         examples = examples[: self.settings.max_rows]
-        if isinstance(examples, Examples) and examples._index["length"].max() <= (self.max_length or 2**31):
-            return examples
+        if isinstance(examples, Examples):
+            longest = [index_of(examples)[name].max() for name in ("length", "source_length")]
+            fits = all(length <= (limit or length) for length, limit in zip(longest, self.limits, strict=True))
+            if fits and bool(longest[1]) == self.paired:
+                return examples
         return decoded_by(cached(None, lambda builder: self._adopt(builder, examples)), self.tokenizer)
 
     def fill(self, builder: Builder, source: Source) -> Tally:
         """Encodes every row into `builder`."""
-        tally, bad, remarks = Tally(max_length=self.max_length), BadRows(), Remarks()
-        chat = ChatFormat(self.tokenizer, self.template)
+        tally, bad, remarks = Tally(), BadRows(), Remarks()
+        shapes = Shapes(self.settings, self.tokenizer, self.config, remarks)
         label_names = label_names_of(source.label_names, self.settings)
-        drafter = Drafter(Shapes(self.settings, chat, self.vocabulary, remarks), label_names, self.tokeniser.eos)
+        drafter = Drafter(shapes, label_names, self.tokeniser.eos)
         used = {plain_name(path) for template in drafter.templates.values() for path in template.paths}
         for column in label_names_of({}, self.settings):
             if used and plain_name(column) not in used:
@@ -107,18 +109,19 @@ class _Encoder:
             drafter.rules.give_notices()
             tally.label_names = label_names.get(self.settings.label_column or "", [])
             tally.classes = tally.label_names or sorted(drafter.classes)
-            tally.stop_tokens += self._stop_tokens(chat.final_markers)
+            tally.stop_tokens += self._stop_tokens(shapes.chat.final_markers)
         return tally
 
     def _adopt(self, builder: Builder, examples: Sequence[Example]) -> Tally:
-        tally, bad = Tally(rows=len(examples), max_length=self.max_length), BadRows()
+        tally, bad = Tally(rows=len(examples)), BadRows()
         ends = list(self.tokenizer.added_tokens_decoder)  # whichever of them the user's chats end on
         for number, example in enumerate(examples):
-            if not isinstance(example, Example) or example.source is not None:
-                bad.add(f"row {number}", "it is not an sy.Example without a source. Pass rows through sy.encode.")
+            if not isinstance(example, Example) or (example.source is not None) != self.paired:
+                wanted = f"an sy.Example {'with' if self.paired else 'without'} a source"
+                bad.add(f"row {number}", f"it is not {wanted}. Pass rows through sy.encode, with model=.")
                 continue
-            whole = Tokenised(example.tokens, [0.0, *example.weights[1:]], end_tokens=ends)
-            del whole.weights[len(whole.tokens) :]
+            weights = example.weights if self.paired else [0.0, *example.weights[1:]][: len(example.tokens)]
+            whole = Tokenised(example.tokens, weights, None, ends, example.source, example.global_attention_mask)
             self._add(builder, _Shaped(f"row {number}", [Draft([])], example.meta), [whole], tally, bad)
         self._conclude(tally, bad)
         return tally
@@ -154,24 +157,14 @@ class _Encoder:
                 yield from ((row, [next(wholes) for _ in row.drafts]) for row in rows)
 
     def _add(self, builder: Builder, row: _Shaped, wholes: list[Tokenised], tally: Tally, bad: BadRows) -> None:
-        limit, policy = self.max_length, self.settings.long_rows
         if row.drafts[-1].rejected:
             mute_pair(*wholes)
         try:
-            for whole in wholes:
-                if max(whole.tokens, default=0) >= self.vocabulary:
-                    raise RowError(
-                        f"it holds token {max(whole.tokens)}, but the model has {self.vocabulary:,}. After adding "
-                        "tokens, call model.resize_token_embeddings(len(tokenizer))."
-                    )
-            fitted = [
-                fit(whole, limit, policy, self.tokeniser.bos) if limit and len(whole.tokens) > limit else ([whole], "")
-                for whole in wholes
-            ]
+            fitted = [self._fitted(whole) for whole in wholes]
         except RowError as error:
             bad.add(row.place, error)
             return
-        for outcome in {outcome for _, outcome in fitted if outcome}:
+        for outcome in sorted({outcome for _, outcomes in fitted for outcome in outcomes}):
             tally.long_rows[outcome] = tally.long_rows.get(outcome, 0) + 1
             self._first_long_rows.setdefault(outcome, row.place)
             if outcome == "drop":
@@ -181,21 +174,28 @@ class _Encoder:
             for part in parts:
                 builder.add_example(part, prompt_digest(draft.prompt))
 
-    def _conclude(self, tally: Tally, bad: BadRows) -> None:
-        if bad.count == tally.rows or (bad.count and not self.settings.skip_bad_rows):
-            raise bad.error(tally.rows)
-        if bad.count + tally.long_rows.get("drop", 0) == tally.rows:
-            raise SteelyardError(
-                f"Every row is longer than max_length ({tally.max_length}). Raise it, or change long_rows."
+    def _fitted(self, whole: Tokenised) -> tuple[list[Tokenised], list[str]]:
+        """The row's parts, and what was done to it."""
+        if (highest := max(whole.tokens + (whole.source or []), default=0)) >= self.vocabulary:
+            raise RowError(
+                f"it holds token {highest}, but the model has {self.vocabulary:,}. After adding "
+                "tokens, call model.resize_token_embeddings(len(tokenizer))."
             )
-        tally.skipped = bad.count
-        if bad.count:
-            notice(f"Skipped {counted(bad.count, 'bad row')}:\n{bad.listing()}")
+        if self.paired:
+            return fit_pair(whole, self.limits, self.settings.long_rows, self.tokeniser)
+        if not self.limits.tokens or len(whole.tokens) <= self.limits.tokens:
+            return [whole], []
+        parts, outcome = fit(whole, self.limits.tokens, self.settings.long_rows, self.tokeniser.bos)
+        return parts, [outcome]
+
+    def _conclude(self, tally: Tally, bad: BadRows) -> None:
+        bad.conclude(tally.rows, skip=self.settings.skip_bad_rows)
+        if bad.count + tally.long_rows.get("drop", 0) == tally.rows:
+            raise SteelyardError(f"Every row is longer than max_length ({self.limits}). Raise it, or change long_rows.")
+        tally.skipped, (tally.max_length, tally.max_source_length) = bad.count, self.limits
         for outcome, count in tally.long_rows.items():
             first = self._first_long_rows[outcome]
-            notice(
-                f"{counted(count, 'row')} over {tally.max_length:,} tokens: {OUTCOMES[outcome]} (the first: {first})."
-            )
+            notice(f"{counted(count, 'row')} over {self.limits}: {OUTCOMES[outcome]} (the first: {first}).")
 
     def _stop_tokens(self, markers: set[str]) -> list[int]:
         """What generation should stop on, after training on chats that end in these markers or on plain rows."""

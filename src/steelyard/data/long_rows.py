@@ -1,27 +1,62 @@
 """What happens to a row that is longer than the limit."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from steelyard.data.rows import RowError
 from steelyard.data.tokenising import Tokenised
 from steelyard.errors import SteelyardError
 from steelyard.notices import notice
+from steelyard.settings.groups import DataSettings
 
 OUTCOMES = {
     "cut_prompt": "cut at the start of the prompt",
     "cut_end": "cut at the end",
+    "cut_source": "cut at the end of the source",
     "split": "split into parts",
     "drop": "dropped",
 }
 _NO_LIMIT = 10**8  # tokenizers without a limit claim a huge one
 
 
-def length_limit(max_length: int | None, tokenizer: Any, config: Any) -> int | None:
-    """The setting, checked against the model; or else the model's limit; or else the tokenizer's."""
-    if config is None:
-        stated = getattr(tokenizer, "model_max_length", _NO_LIMIT)
-        return max_length or (stated if stated < _NO_LIMIT else None)
+class Limits(NamedTuple):
+    tokens: int | None  # of a causal model's row, or of a target
+    source: int | None = None
+
+    def __str__(self) -> str:
+        if self.source is None:
+            return f"{self.tokens:,} tokens"
+        return f"{self.source:,} source tokens" + (f" or {self.tokens:,} target tokens" if self.tokens else "")
+
+
+def limits_of(settings: DataSettings, tokenizer: Any, config: Any) -> Limits:
+    """The settings, checked against the model; or else the model's limits; or else the tokenizer's."""
+    stated = getattr(tokenizer, "model_max_length", _NO_LIMIT)
+    stated = stated if stated < _NO_LIMIT else None
+    if getattr(config, "is_encoder_decoder", False):
+        target, source = (_stack_limit(settings, config, side) for side in ("target", "source"))
+        return Limits(target, source or stated)
+    for name in ("max_source_length", "max_target_length"):
+        if getattr(settings, name):
+            raise SteelyardError(f"{name} is for encoder-decoders. Pass one as the model, or set max_length.")
+    return Limits(settings.max_length or stated if config is None else _causal_limit(settings.max_length, config))
+
+
+def stack_positions(config: Any, side: str) -> int | None:
+    """How many positions an encoder-decoder has for its `source` or its `target`; None if they are relative."""
+    stack = "encoder" if side == "source" else "decoder"
+    own = getattr(config, stack, config)  # a model that is made of two has a config for each
+    return getattr(own, f"max_{stack}_position_embeddings", None) or getattr(own, "max_position_embeddings", None)
+
+
+def _stack_limit(settings: DataSettings, config: Any, side: str) -> int | None:
+    given, positions = getattr(settings, f"max_{side}_length"), stack_positions(config, side)
+    if given and positions and given > positions:
+        raise SteelyardError(f"max_{side}_length is {given:,}, but the model has {positions:,} positions. Lower it.")
+    return given or min(filter(None, (settings.max_length, positions)), default=None)
+
+
+def _causal_limit(max_length: int | None, config: Any) -> int | None:
     config = config.get_text_config(decoder=True)
     positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if not positions or positions < 0:

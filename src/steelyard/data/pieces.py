@@ -24,6 +24,8 @@ class Draft:
     chat: bool = False  # then the text holds its own special tokens
     rejected: bool = False  # it is the second of a pair, and is negated
     given: Example | None = None  # instead of pieces, where the user has tokenised the row
+    source: str | None = None  # for an encoder-decoder; the pieces are then its target
+    global_attention_mask: list[int] | None = None
 
     @property
     def text(self) -> str:
@@ -32,12 +34,24 @@ class Draft:
     @property
     def prompt(self) -> str:
         """The text before the first that is trained as an answer."""
+        if self.source is not None:
+            return self.source
         texts = []
         for piece in self.pieces:
             if piece.weight and piece.role != "prompt":
                 break
             texts.append(piece.text)
         return "".join(texts).rstrip()
+
+
+def split_at_answer(pieces: Sequence[Piece]) -> tuple[list[Piece], list[Piece]]:
+    """What comes before a row's last answer, and that answer. Without a marked prompt, it starts with the weights."""
+    pieces = list(pieces)
+    while len(pieces) > 1 and pieces[-1].role == "prompt":  # what a template writes after the last turn
+        pieces.pop()
+    after_prompts = [index + 1 for index, piece in enumerate(pieces) if piece.role == "prompt"]
+    start = after_prompts[-1] if after_prompts else next((i for i, p in enumerate(pieces) if p.weight), len(pieces))
+    return pieces[:start], pieces[start:]
 
 
 def parse_pieces(value: Any, name: str, default_weight: float = 1.0) -> list[Piece]:

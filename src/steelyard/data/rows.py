@@ -66,6 +66,13 @@ class BadRows:
         rest = self.count - self._counts.total()
         return "\n".join(lines + [f"  ... and {rest:,} more."] * bool(rest))
 
+    def conclude(self, total: int, *, skip: bool) -> None:
+        """Stops if there are bad rows, or with `skip` only if there are no others."""
+        if self.count == total or (self.count and not skip):
+            raise self.error(total)
+        if self.count:
+            notice(f"Skipped {counted(self.count, 'bad row')}:\n{self.listing()}")
+
     def error(self, total: int) -> SteelyardError:
         remedy = "Mend them, or leave them out with skip_bad_rows." if self.count < total else ""
         heading = f"{self.count:,} of {counted(total, 'row')} cannot be used:"

@@ -7,25 +7,34 @@ from itertools import takewhile
 from typing import Any
 
 from steelyard.data.chat.messages import Message, is_chat, message_of, parse_messages, parse_tools
+from steelyard.data.chat.rendering import template_text
 from steelyard.data.chat.turns import ChatFormat
 from steelyard.data.fields import SHAPE_FIELDS, Fields
+from steelyard.data.paired import is_paired
 from steelyard.data.pieces import Draft, Piece, parse_pieces
-from steelyard.data.pretokenised import example_from_ids
+from steelyard.data.pretokenised import example_from_ids, pair_from_ids
 from steelyard.data.rows import Remarks, RowError, as_list, as_text, near_miss, plain_name, shown
 from steelyard.data.spans import with_spans
 from steelyard.data.templates import label_text
 from steelyard.settings.groups import DataSettings
 
 
+def vocabulary_size(tokenizer: Any, config: Any) -> int:
+    return config.get_text_config(decoder=True).vocab_size if config else len(tokenizer)
+
+
 class Shapes:
     """Each method takes the fields that it uses out of `fields`."""
 
-    def __init__(self, settings: DataSettings, chat: ChatFormat, vocabulary: int, remarks: Remarks) -> None:
-        self.settings, self.chat, self.vocabulary, self.remarks = settings, chat, vocabulary, remarks
+    def __init__(self, settings: DataSettings, tokenizer: Any, config: Any, remarks: Remarks) -> None:
+        self.settings, self.config, self.remarks = settings, config, remarks
+        self.chat = ChatFormat(tokenizer, template_text(settings.chat_template))
+        self.vocabulary = vocabulary_size(tokenizer, config)
 
     def recognised(self, fields: Fields) -> list[Draft]:
         if fields.has("input_ids"):
-            return [Draft([], given=example_from_ids(fields.take, self.vocabulary))]
+            from_ids = pair_from_ids if is_paired(self.config) else example_from_ids
+            return [Draft([], given=from_ids(fields.take, self.vocabulary))]
         if fields.has("pieces"):
             return [Draft(with_spans(parse_pieces(fields.take("pieces"), "pieces"), fields.take("spans"), "spans"))]
         if fields.has("chosen", "rejected") and not fields.has("completion"):

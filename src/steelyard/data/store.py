@@ -16,6 +16,8 @@ INDEX = np.dtype(
     [
         ("start", "<i8"),
         ("length", "<i4"),
+        # A source lies just before `start`. In place of weights it has its global attention mask, or -1.
+        ("source_length", "<i4"),
         ("row", "<i8"),  # counted from 0; a row may make several examples
         ("digest", "<u8"),  # of the tokens
         ("prompt", "<u8"),  # a digest of the prompt's text, or 0
@@ -35,6 +37,7 @@ class Tally:
     rows: int = 0
     skipped: int = 0
     max_length: int | None = None
+    max_source_length: int | None = None
     long_rows: dict[str, int] = field(default_factory=dict)  # by the policy that was applied
     stop_tokens: list[int] = field(default_factory=list)  # the trained end markers
     classes: list[str] = field(default_factory=list)  # those of the label column
@@ -67,10 +70,8 @@ class Examples(Sequence[Example]):
     def __getitem__(self, key: int | slice) -> "Example | Examples":
         if isinstance(key, slice):
             return select(self, key)
-        entry = self._index[key]
-        span = slice(entry["start"], entry["start"] + entry["length"])
-        meta = dict(self._records[entry["row"]][1])
-        example = Example(self._tokens[span].tolist(), self._weights[span].tolist(), meta=meta)
+        view: Any = view_of(self, key)
+        example = Example(view.tokens, view.weights, view.source, dict(meta_of(self, key)), view.global_attention_mask)
         if self._decode:
             vars(example)["_decode"] = self._decode
         return example
@@ -90,7 +91,7 @@ class Examples(Sequence[Example]):
         return len(self) == len(other) and all(a == b for a, b in zip(self, other, strict=True))
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} examples, {self._index['length'].sum():,} tokens>"
+        return f"<{len(self):,} examples, {lengths_of(self).sum():,} tokens>"
 
     def _repr_html_(self) -> str:
         return f"<p>{repr(self)[1:-1]}</p>" + "".join(example._repr_html_() for example in self[:5])
@@ -136,12 +137,21 @@ def tally_of(examples: Examples) -> Tally:
 class View(NamedTuple):
     tokens: NDArray[np.int32]
     weights: NDArray[np.float64]
+    source: NDArray[np.int32] | None
+    global_attention_mask: NDArray[np.float64] | None
+
+
+def lengths_of(examples: Examples) -> NDArray[np.int64]:
+    """Each example's tokens, with those of its source."""
+    return examples._index["length"].astype(np.int64) + examples._index["source_length"]
 
 
 def view_of(examples: Examples, position: int) -> View:
     """An example's tokens and weights, without a copy."""
-    start, length = examples._index["start"][position], examples._index["length"][position]
-    return View(examples._tokens[start : start + length], examples._weights[start : start + length])
+    start, length, source_length, *_ = examples._index[position].item()
+    own, before = slice(start, start + length), slice(start - source_length, start)
+    source, mask = (examples._tokens[before], examples._weights[before]) if source_length else (None, None)
+    return View(examples._tokens[own], examples._weights[own], source, None if mask is None or mask[0] < 0 else mask)
 
 
 def meta_of(examples: Examples, position: int) -> dict[str, Any]:

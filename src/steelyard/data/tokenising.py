@@ -15,6 +15,8 @@ class Tokenised:
     weights: list[float]
     answer_start: int | None = None  # the first token after the prompt, where the row has an answer
     end_tokens: list[int] = field(default_factory=list)  # those that end its turns
+    source: list[int] | None = None
+    global_attention_mask: list[int] | None = None
 
 
 class Tokeniser:
@@ -46,12 +48,12 @@ class Tokeniser:
             return draft
         return replace(draft, pieces=part_of_text(draft.pieces, 0, len(text.rstrip())))
 
-    def _tokenise(self, text: str | list[str]) -> Any:
-        return self.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
+    def _tokenise(self, text: str | list[str], *, special: bool = False) -> Any:
+        return self.tokenizer(text, add_special_tokens=special, return_attention_mask=False, verbose=False)
 
     def _leading_tokens(self) -> list[int]:
         """What the tokenizer puts before any text: a BOS, or nothing."""
-        bare, full = self.plain("a"), self.tokenizer("a")["input_ids"]
+        bare, full = self.plain("a"), self._tokenise("a", special=True)["input_ids"]
         return next((full[:i] for i in range(len(full)) if full[i : i + len(bare)] == bare), [])
 
     def _finish(self, draft: Draft, batch: Any, index: int) -> Tokenised:
@@ -70,22 +72,22 @@ class Tokeniser:
 
         # Counted from the end, the answer's start does not move when tokens come and go in front.
         after_start = None if start is None else len(tokens) - start
-        tokens, weights = self._opened(tokens, weights, draft.chat)
+        tokens, weights = self._opened(tokens, weights, draft)
         start = None if after_start is None else max(len(tokens) - after_start, 0)
         if self.with_eos and not draft.chat:
             while len(tokens) > len(self.leading) and tokens[-1] == self.eos:
                 del tokens[-1], weights[-1]
             tokens, weights = tokens + eos, weights + [end_weight(pieces)] * len(eos)
-        if weights:
+        if weights and draft.source is None:
             weights[0] = 0.0
         markers = {token for piece in pieces if piece.role == "end" for token in self.last_token(piece.text)}
         return Tokenised(tokens, weights, start, [*eos, *markers])
 
-    def _opened(self, tokens: list[int], weights: list[float], chat: bool) -> tuple[list[int], list[float]]:
+    def _opened(self, tokens: list[int], weights: list[float], draft: Draft) -> tuple[list[int], list[float]]:
         """With at most one BOS. A chat has the template's; other text gets the tokenizer's."""
         while tokens[:2] == [self.bos] * 2:
             tokens, weights = tokens[1:], weights[1:]
-        opening = [] if chat or tokens[: len(self.leading)] == self.leading else self.leading
+        opening = [] if draft.chat or tokens[: len(self.leading)] == self.leading else self.leading
         if not self.with_eos and not opening and weights and weights[0]:  # a scored token needs one before it
             opening = [token for token in (self.bos, self.eos) if token is not None][:1]
         return opening + tokens, [0.0] * len(opening) + weights

@@ -7,7 +7,7 @@ import numpy as np
 
 from steelyard.batching.reads import Floats
 from steelyard.data.store import Examples, view_of
-from steelyard.evals.protocol import Evaluation, Scorer, mean_and_error
+from steelyard.evals.protocol import Evaluation, Runner, mean_and_error
 from steelyard.evals.questions import Asked
 from steelyard.evals.scoring import token_details
 
@@ -19,12 +19,12 @@ class ChoiceSet:
         """`decode` is given where each token's score is wanted."""
         self.asked, self.examples, self._decode = asked, examples, decode
 
-    def __call__(self, score: Scorer) -> Evaluation:
+    def __call__(self, runner: Runner) -> Evaluation:
         flat, details = np.zeros(len(self.examples)), {}
-        for index, scored in score(self.examples):
+        for index, scored in runner.scores(self.examples):
             flat[index] = scored.logprobs.sum()
             if self._decode:
-                tokens, weights = view_of(self.examples, index)
+                tokens, weights, *_ = view_of(self.examples, index)
                 details[index] = token_details(tokens[weights != 0], scored, self._decode)
         logliks = [flat[row.first : row.first + len(row.lengths)] for row in self.asked]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from steelyard.batching.reads import Floats
 from steelyard.data.store import Examples, View, index_of, meta_of, place_of, view_of
-from steelyard.evals.protocol import Evaluation, Scorer
+from steelyard.evals.protocol import Evaluation, Runner
 from steelyard.evals.scoring import token_details
 from steelyard.objective import token_losses
 
@@ -23,11 +23,11 @@ class LossSet:
         self._special = [*tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)]
         self._bytes = [self._text_bytes(view_of(examples, index)) for index in range(len(examples))]
 
-    def __call__(self, score: Scorer) -> Evaluation:
+    def __call__(self, runner: Runner) -> Evaluation:
         terms = np.zeros((len(self._firsts), 9))
         details: dict[int, list[dict[str, object]]] = {}
-        for index, scored in score(self.examples):
-            tokens, weights = view_of(self.examples, index)
+        for index, scored in runner.scores(self.examples):
+            tokens, weights, *_ = view_of(self.examples, index)
             tokens, weights = tokens[weights != 0], weights[weights != 0]
             losses, positive = token_losses(scored.log_odds, weights), weights > 0
             in_text = positive & ~np.isin(tokens, self._special)
@@ -62,7 +62,7 @@ class LossSet:
             return len(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False).encode())
 
         # Decoding from the token before keeps a leading space, which some decoders drop.
-        return sum(length(start - 1, stop) - length(start - 1, start) for start, stop in borders)
+        return sum(length(max(start - 1, 0), stop) - length(max(start - 1, 0), start) for start, stop in borders)
 
 
 def _metrics(sums: Floats) -> dict[str, float]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from steelyard.data.encoding import examples_of
 from steelyard.data.fields import SHAPE_FIELDS, Fields
+from steelyard.data.prompts import PromptEncoder, row_of_example
 from steelyard.data.questions import CHOICE_FIELDS, ClassReader, QuestionReader
 from steelyard.data.rows import BadRow, Row, RowError, plain_name, shown
 from steelyard.data.sets import data_set
@@ -18,15 +19,16 @@ from steelyard.data.store import Examples, index_of, meta_of, place_of, select, 
 from steelyard.data.templates import label_names_of, templates_of
 from steelyard.errors import SteelyardError, counted, did_you_mean
 from steelyard.evals.choices import ChoiceSet, ClassSet
+from steelyard.evals.generated import GenerationSet
 from steelyard.evals.loss import LossSet
 from steelyard.evals.protocol import Evaluator
 from steelyard.evals.questions import QuestionEncoder
 from steelyard.example import Example
 from steelyard.notices import notice
 from steelyard.settings.base import Settings, named
-from steelyard.settings.groups import EvalSetSettings
+from steelyard.settings.groups import EvalSetSettings, GenerateSettings
 
-_TEMPLATE_SETTINGS = ("prompt", "completion", "label_column", "labels")
+_TEMPLATE_SETTINGS = ("prompt", "completion", "label_column", "labels", "reference_column")
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,11 @@ class EvalSet:
     function: Callable[[Any, Any], Any] | None = None
 
 
-def prepare(evals: Any, tokenizer: Any, config: Any, shared: Settings, seed: int) -> list[EvalSet]:
-    """`evals` maps names to data, to dicts of `data` and settings, or to functions."""
+def prepare(evals: Any, tokenizer: Any, config: Any, shared: Settings, seed: int, plain: str = "loss") -> list[EvalSet]:
+    """`evals` maps names to data, to dicts of `data` and settings, or to functions.
+
+    `plain` is the kind of a set that shows no sign of another.
+    """
     with _naming("evals"):
         evals = named(evals) if evals else {}
     if not isinstance(evals, Mapping):
@@ -54,15 +59,37 @@ def prepare(evals: Any, tokenizer: Any, config: Any, shared: Settings, seed: int
             continue
         with _naming(f"Evaluation set {name}"):
             inherited = [key for key in _TEMPLATE_SETTINGS if type(given) is not dict or key not in given]
-            sets.append(_prepared(name, own.data, own.settings, inherited, tokenizer, config, seed))
+            sets.append(_prepared(name, own.data, own.settings, inherited, tokenizer, config, seed, plain))
     return sets
+
+
+def remark_on_unused_generation(sets: Sequence[EvalSet], shared: Settings) -> None:
+    """For settings of generation that were given to all sets, or to one, and that no set will follow."""
+    generating = any(isinstance(eval_set.evaluator, GenerationSet) for eval_set in sets)
+    for name in (*GenerateSettings.model_fields, "time_budget"):
+        common = getattr(shared, name)
+        others = (getattr(own.settings, name) for own in sets if not isinstance(own.evaluator, GenerationSet))
+        if (common is not None and not generating) or any(value != common for value in others):
+            notice(f"{name} has no effect on a set that does not generate. Give it metrics, such as rouge.")
+
+
+def prompt_rows(data: Any, settings: EvalSetSettings) -> tuple[list[Row | BadRow], dict[str, list[str]]]:
+    """Rows to generate for, and the names of their labels."""
+    if _is_encoded(data):
+        return [row_of_example(example, f"row {i}") for i, example in enumerate(data[: settings.max_rows])], {}
+    source = open_source(data, settings)
+    return list(source.rows(_expected_columns(settings), settings)), label_names_of(source.label_names, settings)
 
 
 def derived_set(
     name: str, examples: Examples, settings: EvalSetSettings, tokenizer: Any, config: Any, seed: int
 ) -> EvalSet:
-    """A part of the training data as an evaluation set: of classes where it has a label column, or else of loss."""
+    """A part of the training data as an evaluation set: generated or of classes as the settings say, or of loss."""
     with _naming(f"Evaluation set {name}"):
+        if _generates(settings):
+            right = np.flatnonzero(index_of(examples)["positive"]).tolist()
+            encoded: list[Row | BadRow] = [row_of_example(examples[i], place_of(examples, i)) for i in right]
+            return _generation_set(name, encoded, {}, settings, tokenizer, config, seed)
         if (
             settings.eval_kind == "loss"
             or not settings.label_column
@@ -94,12 +121,21 @@ def _loss_set(
 
 
 def _prepared(
-    name: str, data: Any, settings: EvalSetSettings, inherited: list[str], tokenizer: Any, config: Any, seed: int
+    name: str,
+    data: Any,
+    settings: EvalSetSettings,
+    inherited: list[str],
+    tokenizer: Any,
+    config: Any,
+    seed: int,
+    plain: str,
 ) -> EvalSet:
-    if isinstance(data, Sequence) and len(data) and isinstance(data[0], Example):
+    if _is_encoded(data):
+        if _generates(settings):
+            return _generation_set(name, *prompt_rows(data, settings), settings, tokenizer, config, seed)
         return _loss_set(name, examples_of(data, tokenizer, config, settings), settings, tokenizer, seed)
     source = open_source(data, settings)
-    expected = {*SHAPE_FIELDS, *CHOICE_FIELDS, "query", *_template_columns(settings)}
+    expected = _expected_columns(settings)
     rows = list(source.rows(expected, settings))
     first = next((row.fields for row in rows if isinstance(row, Row)), {})
     fields = Fields(first)
@@ -109,18 +145,42 @@ def _prepared(
     needed = _template_columns(settings) - {plain_name(settings.label_column or "label")}
     if has_shape and not all(map(fields.knows, {column.partition(".")[0].partition("[")[0] for column in needed})):
         settings = settings.model_copy(update=dict.fromkeys(inherited))
-    kind = settings.eval_kind
+    kind: str = settings.eval_kind
     if kind == "auto":
-        kind = "choices" if has_choices else "classes" if settings.label_column or settings.labels else "loss"
+        has_classes = settings.label_column or settings.labels
+        kind = "choices" if has_choices else "generate" if _generates(settings) else "classes" if has_classes else plain
     if not rows:
         raise SteelyardError(f"There are no rows in {source.name}.")
+    if kind in ("loss", "generate") and settings.shots:
+        notice(f"shots does not apply to {name}, which is a {'loss' if kind == 'loss' else 'generation'} set.")
+    if kind == "generate":
+        label_names = label_names_of(source.label_names, settings)
+        return _generation_set(name, rows, label_names, settings, tokenizer, config, seed)
     if kind == "loss":
-        if settings.shots:
-            notice(f"shots does not apply to {name}, which is a loss set.")
         read_once = replace(source, read=lambda _: rows)
         examples = examples_of(read_once, tokenizer, config, settings, whole_rows=True)
         return _loss_set(name, examples, settings, tokenizer, seed, whole_rows=True)
     return EvalSet(name, settings, _question_set(kind, source, rows, expected, settings, tokenizer, config, seed))
+
+
+def _generation_set(
+    name: str,
+    rows: list[Row | BadRow],
+    label_names: dict[str, list[str]],
+    settings: EvalSetSettings,
+    tokenizer: Any,
+    config: Any,
+    seed: int,
+) -> EvalSet:
+    rows = [rows[index] for index in _sample(len(rows), settings, seed)]
+    prompts = PromptEncoder(tokenizer, config, settings, label_names)(rows)
+    _check_group(settings, (meta_of(prompts.examples, i) for i in range(len(prompts.examples))))
+    lacking = sum(not own for own in prompts.references)
+    if lacking == len(prompts.references) and any(isinstance(metric, str) for metric in settings.metrics):
+        raise SteelyardError("No row has a reference to judge its output by. Name the column in reference_column.")
+    if 0 < lacking < len(prompts.references):
+        notice(f"{name} has {counted(lacking, 'row')} with no reference, which the metrics leave out.")
+    return EvalSet(name, settings, GenerationSet(prompts, settings))
 
 
 def _question_set(
@@ -172,6 +232,19 @@ def _settle_labels(reader: ClassReader, rows: list[Row | BadRow]) -> None:
     for label in reader.labels:
         if longer := next((other for other in reader.labels if other.startswith(f"{label} ")), None):
             notice(f"The label {longer!r} begins with the label {label!r}, so it can never score higher. Rename one.")
+
+
+def _generates(settings: EvalSetSettings) -> bool:
+    asks_for_text = settings.metrics or settings.reference_column or settings.answer_pattern
+    return settings.eval_kind == "generate" or (settings.eval_kind == "auto" and bool(asks_for_text))
+
+
+def _is_encoded(data: Any) -> bool:
+    return isinstance(data, Sequence) and len(data) > 0 and isinstance(data[0], Example)
+
+
+def _expected_columns(settings: EvalSetSettings) -> set[str]:
+    return {*SHAPE_FIELDS, *CHOICE_FIELDS, "query", *_template_columns(settings)}
 
 
 def _template_columns(settings: EvalSetSettings) -> set[str]:

@@ -6,12 +6,16 @@ Since metrics depend on sums alone, the same code breaks any of them down by a c
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from steelyard.batching.reads import Floats
 from steelyard.data.store import Examples
+from steelyard.errors import SteelyardError
+from steelyard.generation.search import Output
+from steelyard.settings.groups import EvalSetSettings
 
 
 class TokenScores(NamedTuple):
@@ -25,8 +29,16 @@ class TokenScores(NamedTuple):
         return -np.logaddexp(0, -self.log_odds)
 
 
-# Scores the examples, and gives each one's index with its scores, in any order.
-Scorer = Callable[[Examples], Iterable[tuple[int, TokenScores]]]
+class Runner(Protocol):
+    """What an evaluator may ask of a model."""
+
+    def scores(self, examples: Examples) -> Iterable[tuple[int, TokenScores]]:
+        """Each example's index with its scores, in any order."""
+
+    def outputs(
+        self, prompts: Examples, settings: EvalSetSettings, as_row: Callable[[int, Output], dict[str, Any]]
+    ) -> dict[int, Output]:
+        """Each prompt's output, unless time ran out. `as_row` makes the line that is written as it comes."""
 
 
 @dataclass
@@ -34,7 +46,7 @@ class Evaluation:
     terms: Floats  # [rows, terms]
     metrics_of: Callable[[Floats], dict[str, float]]  # from the terms' sums over some rows
     results: Callable[[], Iterator[tuple[Mapping[str, Any], dict[str, Any]]]]  # each row's fields and results
-    tables: dict[str, Any] = field(default_factory=dict)
+    tables: dict[str, Any] = field(default_factory=dict)  # and whatever else is no function of the sums
 
     def metrics(self, group_by: str | None = None) -> dict[str, Any]:
         metrics: dict[str, Any] = self.metrics_of(self.terms.sum(axis=0)) | self.tables
@@ -46,9 +58,12 @@ class Evaluation:
         return metrics
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """Each input row with its results added. A field that a result would hide gets the prefix `input_`."""
-        for fields, results in self.results():
-            yield {f"input_{name}" if name in results else name: value for name, value in fields.items()} | results
+        return (with_results(fields, results) for fields, results in self.results())
+
+
+def with_results(fields: Mapping[str, Any], results: dict[str, Any]) -> dict[str, Any]:
+    """An input row with its results added. A field that a result would hide gets the prefix `input_`."""
+    return {f"input_{name}" if name in results else name: value for name, value in fields.items()} | results
 
 
 class Evaluator(Protocol):
@@ -56,7 +71,7 @@ class Evaluator(Protocol):
 
     examples: Examples
 
-    def __call__(self, score: Scorer) -> Evaluation: ...
+    def __call__(self, runner: Runner) -> Evaluation: ...
 
 
 def mean_and_error(name: str, count: float, total: float, squares: float) -> dict[str, float]:
@@ -67,3 +82,12 @@ def mean_and_error(name: str, count: float, total: float, squares: float) -> dic
     if count > 1:
         metrics[f"{name}_stderr"] = math.sqrt(max(squares - total**2 / count, 0) / (count - 1) / count)
     return metrics
+
+
+def as_numbers(result: Any, giver: str, default_name: str) -> dict[str, float]:
+    """What a user's function returned, as metrics."""
+    values = dict(result) if isinstance(result, Mapping) else {default_name: result}
+    for metric, value in values.items():
+        if not isinstance(value, Real) and getattr(value, "shape", None) != ():
+            raise SteelyardError(f"{giver} gave {value!r} as {metric}. Return a number, or a dict of them.")
+    return {metric: float(value) for metric, value in values.items()}

@@ -8,14 +8,14 @@ from steelyard.data.building import Builder, prompt_digest
 from steelyard.data.chat.anchors import Dialect, plain
 from steelyard.data.chat.messages import Message, is_chat, message_of, parse_messages
 from steelyard.data.chat.rendering import Renderer, template_text
-from steelyard.data.long_rows import fit, length_limit
+from steelyard.data.long_rows import fit, limits_of
+from steelyard.data.paired import PairTokeniser, fit_pair, is_paired, takes_global_attention, with_source
 from steelyard.data.pieces import Draft, Piece
 from steelyard.data.questions import Question, QuestionReader
 from steelyard.data.rows import BadRow, BadRows, Row, RowError
 from steelyard.data.store import Examples, Tally
 from steelyard.data.tokenising import Tokenised, Tokeniser
-from steelyard.errors import SteelyardError, counted
-from steelyard.notices import notice
+from steelyard.errors import SteelyardError
 from steelyard.settings.groups import EvalSetSettings
 
 _SHOT_SEPARATOR = "\n\n"
@@ -34,9 +34,10 @@ class Asked:
 class QuestionEncoder:
     def __init__(self, reader: QuestionReader, tokenizer: Any, config: Any, settings: EvalSetSettings) -> None:
         self.reader, self.settings = reader, settings
-        self.tokeniser = Tokeniser(tokenizer, with_eos=False)
+        self.config, self.paired = config, is_paired(config)
+        self.tokeniser = (PairTokeniser if self.paired else Tokeniser)(tokenizer, with_eos=False)
         self.render = Renderer(tokenizer, template_text(settings.chat_template))
-        self.max_length = length_limit(settings.max_length, tokenizer, config)
+        self.limits = limits_of(settings, tokenizer, config)
         self.remarks, self.bad = reader.remarks, BadRows()
         # A completion template holds its own space.
         self.separator = "" if reader.brings_separator else settings.separator
@@ -51,7 +52,7 @@ class QuestionEncoder:
         builder, asked, count = Builder(), [], 0
         for row, question in self._questions(rows):
             try:
-                examples = self._examples(question, [shot for _, shot in shots])
+                examples = self._examples(question, [shot for _, shot in shots], row)
             except RowError as error:
                 self.bad.add(row.place, error)
                 continue
@@ -60,14 +61,9 @@ class QuestionEncoder:
             for example in examples:
                 builder.add_example(example, prompt_digest(str(question.query)))
             count += len(examples)
-        if not asked or (self.bad.count and not self.settings.skip_bad_rows):
-            raise self.bad.error(len(rows))
-        if self.bad.count:
-            notice(f"Skipped {counted(self.bad.count, 'bad row')}:\n{self.bad.listing()}")
+        self.bad.conclude(len(rows), skip=self.settings.skip_bad_rows)
         self.remarks.give()
-        examples_made = builder.finish(Tally(rows=len(rows), skipped=self.bad.count, max_length=self.max_length))
-        assert examples_made is not None
-        return asked, examples_made
+        return asked, builder.finish(Tally(len(rows), self.bad.count, *self.limits))
 
     def _questions(self, rows: Iterable[Row | BadRow]) -> Iterator[tuple[Row, Question]]:
         for row in rows:
@@ -79,7 +75,7 @@ class QuestionEncoder:
             except RowError as error:
                 self.bad.add(row.place, error)
 
-    def _examples(self, question: Question, shots: list[Question]) -> list[Tokenised]:
+    def _examples(self, question: Question, shots: list[Question], row: Row) -> list[Tokenised]:
         chat = bool(self.settings.chat) or is_chat(question.query)
         if chat:
             messages: list[Message] = []
@@ -93,6 +89,9 @@ class QuestionEncoder:
         context = query.rstrip()
         lead = query[len(context) :] + separator
         drafts = [Draft([Piece(context, 0.0), Piece(lead + choice, 1.0)], chat) for choice in question.choices]
+        if self.paired:
+            mask = row.fields.get("global_attention_mask") if takes_global_attention(self.config) else None
+            drafts = [with_source(draft, mask, self.remarks) for draft in drafts]
         return [self._fitted(example, index) for index, example in enumerate(self.tokeniser(drafts))]
 
     def _asking(self, question: Question) -> list[Message]:
@@ -103,13 +102,18 @@ class QuestionEncoder:
     def _fitted(self, example: Tokenised, index: int) -> Tokenised:
         if not any(example.weights):
             raise RowError(f"choice {index} makes no token that can be scored. Give it text, and a query.")
-        if not self.max_length or len(example.tokens) <= self.max_length:
+        # The question stands at the end of the query, so that is kept.
+        limit, policy = self.limits.tokens, "error" if self.settings.long_rows == "error" else "cut_prompt"
+        if self.paired:
+            (example,), cuts = fit_pair(example, self.limits, policy, self.tokeniser)
+            if cuts:
+                self.remarks.add(f"The start of the query is cut to fit {self.limits.source:,} tokens.")
+        if not limit or len(example.tokens) <= limit:
             return example
-        self.remarks.add(f"The start of the query is cut to fit {self.max_length:,} tokens.")
+        self.remarks.add(f"The start of the query is cut to fit {limit:,} tokens.")
         try:
-            policy = "error" if self.settings.long_rows == "error" else "cut_prompt"
-            return fit(example, self.max_length, policy, self.tokeniser.bos)[0][0]
+            return fit(example, limit, policy, self.tokeniser.bos)[0][0]
         except RowError:
             raise RowError(
-                f"with choice {index} it has {len(example.tokens):,} tokens. Raise max_length ({self.max_length:,})."
+                f"with choice {index} it has {len(example.tokens):,} tokens. Raise max_length ({limit:,})."
             ) from None

@@ -1,20 +1,22 @@
-"""`evaluate` and `score_choices`."""
+"""`evaluate`, `score_choices` and `generate`."""
 
 from collections.abc import Mapping
-from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
+from steelyard.data.prompts import PromptEncoder
 from steelyard.errors import SteelyardError
-from steelyard.evals.preparing import EvalSet, prepare
-from steelyard.evals.protocol import Evaluation
-from steelyard.evals.scoring import scores, without_trace
-from steelyard.json_lines import json_line
+from steelyard.evals.files import Sink, rows_so_far, write_rows
+from steelyard.evals.preparing import EvalSet, prepare, prompt_rows, remark_on_unused_generation
+from steelyard.evals.protocol import Evaluation, as_numbers
+from steelyard.evals.runner import ModelRunner
+from steelyard.evals.scoring import without_trace
 from steelyard.model import anatomy
 from steelyard.notices import notice_once
-from steelyard.progress import progress_bar
 from steelyard.settings.base import parse
-from steelyard.settings.groups import ComputeSettings, EvaluateSettings
+from steelyard.settings.groups import ComputeSettings, EvalSetSettings, EvaluateSettings, GenerateCall
 
 
 class Outcome(NamedTuple):
@@ -33,10 +35,10 @@ def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any], **settings: A
     """
     checked = parse(EvaluateSettings, settings)
     metrics: dict[str, Any] = {}
-    for eval_set in prepare(evals, tokenizer, anatomy.transformer_of(model).config, checked, checked.seed):
-        outcome = run_set(model, tokenizer, eval_set, checked)
-        if checked.out:
-            write_rows(outcome, Path(checked.out) / f"{eval_set.name}.results.jsonl")
+    sets = prepare(evals, tokenizer, anatomy.transformer_of(model).config, checked, checked.seed)
+    remark_on_unused_generation(sets, checked)
+    for eval_set in sets:
+        outcome = run_and_write(model, tokenizer, eval_set, checked, results_path(checked.out, eval_set.name))
         metrics |= outcome.metrics
         remark_on_no_metrics(outcome, eval_set.name)
     return metrics
@@ -53,24 +55,66 @@ def score_choices(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> lis
     checked = parse(EvaluateSettings, {"progress": False, "eval_kind": "choices"} | settings)
     config = anatomy.transformer_of(model).config
     (eval_set,) = prepare({"choices": {"data": rows}}, tokenizer, config, checked, checked.seed)
-    outcome = run_set(model, tokenizer, eval_set, checked)
-    if checked.out:
-        write_rows(outcome, Path(checked.out) / "choices.results.jsonl")
+    outcome = run_and_write(model, tokenizer, eval_set, checked, results_path(checked.out, "choices"))
     assert outcome.evaluation is not None
     return [results["choice_logliks"] for _, results in outcome.evaluation.results()]
 
 
-def run_set(model: Any, tokenizer: Any, eval_set: EvalSet, settings: ComputeSettings) -> Outcome:
+def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[str]:
+    """The text that the model writes after each prompt, in order, without the prompt and without special tokens.
+
+    Args:
+        prompts: A list of strings, chats (lists of messages), rows (dicts) or examples; or a `Dataset` of rows.
+        **settings: Those on generation and data in docs/settings.md, such as `max_new_tokens` and `num_beams`.
+            Without `seed`, sampling draws on torch's random state.
+    """
+    if isinstance(prompts, str):
+        raise SteelyardError("prompts is one string. Pass a list: [prompt].")
+    checked = parse(GenerateCall, settings)
+    if checked.skip_bad_rows or checked.long_rows == "drop":
+        raise SteelyardError("generate gives an output for every prompt, so it can neither skip nor drop a row.")
+    if isinstance(prompts, list | tuple):
+        if not prompts:
+            return []
+        prompts = [{"prompt": item} if isinstance(item, str | list | tuple) else item for item in prompts]
+    own = EvalSetSettings(**checked.model_dump(include=set(EvalSetSettings.model_fields)))
+    transformer = anatomy.transformer_of(model)
+    rows, label_names = prompt_rows(prompts, own)
+    examples = PromptEncoder(tokenizer, transformer.config, own, label_names)(rows).examples
+    samples = getattr(transformer.generation_config, "do_sample", False) if own.do_sample is None else own.do_sample
+    if samples and "seed" not in settings:
+        checked = checked.model_copy(update={"seed": int(torch.randint(2**32, ()))})
+    with without_trace(model):
+        outputs = ModelRunner(model, tokenizer, "generate", checked).outputs(examples, own, lambda *_: {})
+    return [outputs[index].text for index in range(len(examples))]
+
+
+def run_set(
+    model: Any, tokenizer: Any, eval_set: EvalSet, settings: ComputeSettings, sink: Sink | None = None
+) -> Outcome:
     name, evaluator, evaluation = eval_set.name, eval_set.evaluator, None
     with without_trace(model):
         if evaluator is None:
             assert eval_set.function is not None
-            metrics = _numbers(eval_set.function(model, tokenizer), name)
+            metrics = as_numbers(eval_set.function(model, tokenizer), f"The evaluator {name}", "score")
         else:
-            with progress_bar(len(evaluator.examples), name, "example", shown=settings.progress, leave=False) as bar:
-                evaluation = evaluator(lambda examples: scores(model, examples, settings, bar.update))
+            evaluation = evaluator(ModelRunner(model, tokenizer, name, settings, sink))
             metrics = evaluation.metrics(eval_set.settings.group_by)
     return Outcome({f"{name}/{metric}": value for metric, value in metrics.items()}, evaluation)
+
+
+def run_and_write(
+    model: Any, tokenizer: Any, eval_set: EvalSet, settings: ComputeSettings, path: Path | None
+) -> Outcome:
+    with rows_so_far(path) as sink:
+        outcome = run_set(model, tokenizer, eval_set, settings, sink)
+        if path and outcome.evaluation:
+            write_rows(outcome.evaluation.rows(), path)
+    return outcome
+
+
+def results_path(out: str | None, name: str) -> Path | None:
+    return Path(out) / f"{name}.results.jsonl" if out else None
 
 
 def remark_on_no_metrics(outcome: Outcome, name: str) -> None:
@@ -79,28 +123,3 @@ def remark_on_no_metrics(outcome: Outcome, name: str) -> None:
             f"No row of {name} has an answer, so it has scores for each row but no metrics. "
             "If a column holds the answers, name it in answer_column or label_column."
         )
-
-
-def write_rows(outcome: Outcome, path: Path) -> None:
-    if outcome.evaluation is None:
-        return
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8") as file:
-            file.writelines(map(json_line, outcome.evaluation.rows()))
-        partial.replace(path)
-    except OSError as error:
-        raise SteelyardError(
-            f"out: cannot write {path} ({error.strerror}). Check its space and permissions."
-        ) from error
-
-
-def _numbers(result: Any, name: str) -> dict[str, float]:
-    values = dict(result) if isinstance(result, Mapping) else {"score": result}
-    for metric, value in values.items():
-        if not isinstance(value, Real) and getattr(value, "shape", None) != ():
-            raise SteelyardError(
-                f"The evaluator {name} gave {value!r} as {metric}. Return a number, or a dict of them."
-            )
-    return {metric: float(value) for metric, value in values.items()}

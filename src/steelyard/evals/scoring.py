@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from steelyard.batching.reads import shift
 from steelyard.data.store import Examples, view_of
 from steelyard.errors import SteelyardError
 from steelyard.evals.protocol import TokenScores
 from steelyard.model import anatomy
-from steelyard.model.devices import HALF_DTYPES, input_device, mixed_precision
+from steelyard.model.devices import HALF_DTYPES, input_device, mixed_precision, own_random_state
 from steelyard.model.forward import read_rows
 from steelyard.model.limits import check_rows, micro_batch_tokens
 from steelyard.model.products import fastest_products
@@ -29,7 +28,7 @@ def without_trace(model: nn.Module) -> Iterator[None]:
     try:
         with (
             torch.no_grad(),
-            torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+            own_random_state(device),
             anatomy.in_mode(model, training=False),
         ):
             yield
@@ -48,9 +47,8 @@ def scores(
     The precision `auto` runs the model as it is.
     """
     route, device = route_for(model), input_device(model)
-    if settings.precision == "fp32" and next(model.parameters()).dtype in HALF_DTYPES.values():
-        raise SteelyardError("precision is fp32, but the model's weights are in half precision. Call model.float().")
-    rows = [shift(view_of(examples, i), i, keep_tail=route.packing.keep_tail) for i in range(len(examples))]
+    check_precision(model, settings)
+    rows = [route.packing.shift(view_of(examples, i), i) for i in range(len(examples))]
     check_rows(model, rows)
     max_tokens = settings.micro_batch_tokens or micro_batch_tokens(model, training=False)
     batches = read_rows(anatomy.unwrap(model), rows, route, max_tokens)
@@ -63,6 +61,11 @@ def scores(
         for owner, span in batch.reads.by_owner():
             yield owner, TokenScores(log_odds[span], on_top[span])
             advance(1)
+
+
+def check_precision(model: nn.Module, settings: ComputeSettings) -> None:
+    if settings.precision == "fp32" and next(model.parameters()).dtype in HALF_DTYPES.values():
+        raise SteelyardError("precision is fp32, but the model's weights are in half precision. Call model.float().")
 
 
 def token_details(tokens: np.ndarray, scored: TokenScores, decode: Callable[[int], str]) -> list[dict[str, object]]:

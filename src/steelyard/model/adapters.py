@@ -1,17 +1,23 @@
 """LoRA through PEFT, which is imported only where it is needed."""
 
+import copy
 import json
 import re
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
+from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from steelyard.errors import SteelyardError, did_you_mean, first_line
+from steelyard.model import anatomy
+from steelyard.notices import notice_once
 from steelyard.settings.groups import ModelSettings
 
-_EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|embed_in|lm_head)(\.base_layer)?\.weight$")
+_EMBEDDING = re.compile(
+    r"(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
+)
 
 
 def has_adapter(model: Any) -> bool:
@@ -58,11 +64,37 @@ def load_adapter(model: Any, folder: str) -> Any:
 
     if (size := adapter_vocabulary(folder)) and size != model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(size, mean_resizing=False)
+    if (Path(folder) / "generation_config.json").is_file():  # it knows the end markers that were trained
+        model.generation_config = GenerationConfig.from_pretrained(folder)
     return PeftModel.from_pretrained(model, folder, is_trainable=True)
 
 
-def add_lora(model: Any, settings: ModelSettings) -> Any:
-    """`model` inside a PEFT model with a new adapter."""
+def add_tokens(tokenizer: Any, tokens: list[str] | None) -> list[int]:
+    """Makes each text one token, and returns their ids."""
+    if tokens and not all(tokens):
+        raise SteelyardError("add_tokens holds an empty text. Remove it.")
+    tokenizer.add_tokens(tokens or [])
+    return [tokenizer.convert_tokens_to_ids(token) for token in tokens or ()]
+
+
+def with_room_for(config: Any, new_tokens: list[int]) -> Any:
+    """The config that the model will have once it is `adapted`."""
+    config = copy.deepcopy(config)
+    if new_tokens and max(new_tokens) >= config.get_text_config(decoder=True).vocab_size:
+        config.get_text_config(decoder=True).vocab_size = config.vocab_size = max(new_tokens) + 1
+    return config
+
+
+def adapted(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
+    """The model with embeddings for the new tokens, inside a PEFT model if `lora` is set."""
+    if new_tokens and max(new_tokens) >= anatomy.text_config(model).vocab_size:
+        if has_adapter(model):
+            raise SteelyardError("add_tokens: the model's adapter cannot train new tokens. Export it first.")
+        model.resize_token_embeddings(max(new_tokens) + 1)
+    return _add_lora(model, new_tokens, settings) if settings.lora else model
+
+
+def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
     from peft import LoraConfig, get_peft_model
 
     assert settings.lora is not None
@@ -70,17 +102,44 @@ def add_lora(model: Any, settings: ModelSettings) -> Any:
         raise SteelyardError("lora: the model already has an adapter. Leave lora out to go on training that.")
     _check_targets(model, settings.lora_targets or [])
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="SEQ_2_SEQ_LM" if anatomy.has_encoder(model) else "CAUSAL_LM",
         r=settings.lora,
         lora_alpha=settings.lora_alpha or 2 * settings.lora,
         lora_dropout=settings.lora_dropout,
         target_modules=settings.lora_targets or "all-linear",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        trainable_token_indices=_token_rows(model, new_tokens),
     )
     try:
-        return get_peft_model(model, config)
+        model = get_peft_model(model, config)
     except ValueError as error:
         raise SteelyardError(f"lora_targets: {first_line(error)[:300]}. Name linear layers.") from error
+    remark_on_frozen_stacks(model)
+    return model
+
+
+def _token_rows(model: Any, tokens: list[int]) -> Any:
+    """PEFT follows the input embedding's ties by itself. A head of its own has to be named."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not tokens or head is None or head.weight is embedding.weight:
+        return tokens or None
+    return {name: tokens for name, module in model.named_modules() if module is embedding or module is head}
+
+
+def remark_on_frozen_stacks(model: Any) -> None:
+    """Names that suit a decoder may miss the whole encoder, as `q_proj` does in LED."""
+    if not has_adapter(model) or not anatomy.has_encoder(model):
+        return
+    transformer = anatomy.transformer_of(model)
+    for name, stack in (("encoder", transformer.get_encoder()), ("decoder", transformer.get_decoder())):
+        if not any(hasattr(module, "lora_A") for module in stack.modules()) and lora_settings(model):
+            layers = {
+                path.rpartition(".")[2] for path, module in stack.named_modules() if hasattr(module, "in_features")
+            }
+            notice_once(
+                f"The adapter misses the whole {name}, whose linear layers are {', '.join(sorted(layers))}. "
+                "Add them to lora_targets, or leave that out to adapt every one."
+            )
 
 
 def _check_targets(model: Any, targets: list[str]) -> None:

@@ -10,6 +10,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from transformers import PreTrainedModel
 
 from steelyard.errors import SteelyardError
+from steelyard.model.quantisation import keep_trainable_through
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -33,7 +34,14 @@ def transformer_of(model: nn.Module) -> PreTrainedModel:
 
 
 def text_config(model: nn.Module) -> Any:
-    return transformer_of(model).config.get_text_config(decoder=True)
+    config = transformer_of(model).config
+    # For an encoder-decoder with one flat config, transformers would make a copy at each call.
+    flat = config.is_encoder_decoder and not config.sub_configs
+    return config if flat else config.get_text_config(decoder=True)
+
+
+def has_encoder(model: nn.Module) -> bool:
+    return bool(transformer_of(model).config.is_encoder_decoder)
 
 
 def head_of(model: nn.Module) -> nn.Module | None:
@@ -90,10 +98,7 @@ def obstacle_to_forest(model: nn.Module) -> str | None:
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Train or eval mode inside; afterwards each module is in the mode that it had."""
     modes = [(module, module.training) for module in model.modules()]
-    for module, _ in modes:
-        # On some CPUs bitsandbytes repacks 4-bit weights for good in eval mode, which spoils later gradients.
-        if "support_avx512bf16_for_cpu" in vars(module):
-            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+    keep_trainable_through(model)
     model.train(training)
     try:
         yield

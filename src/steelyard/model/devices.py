@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from steelyard.errors import SteelyardError
+from steelyard.notices import notice_once
 
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -39,10 +40,13 @@ def has_native_bf16(device: torch.device) -> bool:
     return bool(features.get("amx_bf16") or (features.get("avx512_bf16") and "AMD" in features["cpu_name"]))
 
 
-def resolve_precision(precision: str, device: torch.device) -> str:
-    """`fp32`, `bf16` or `fp16`. `auto` takes the fastest that the device has."""
+def resolve_precision(precision: str, device: torch.device, config: Any = None) -> str:
+    """`fp32`, `bf16` or `fp16`. `auto` takes the fastest that the device has, and the model can bear."""
+    overflows = "t5" in getattr(config, "model_type", "")  # its activations exceed fp16's range
     if precision == "auto":
-        return "bf16" if has_native_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+        return "bf16" if has_native_bf16(device) else "fp16" if device.type == "cuda" and not overflows else "fp32"
+    if precision == "fp16" and overflows:
+        notice_once("T5 models often overflow in fp16. If the loss is not finite, use bf16 or fp32.")
     if precision == "bf16" and device.type == "cuda" and not has_native_bf16(device):
         raise SteelyardError("precision: this GPU has no bf16. Use fp16 or auto.")
     return precision
@@ -53,3 +57,16 @@ def mixed_precision(precision: str, device: torch.device) -> AbstractContextMana
     if precision not in HALF_DTYPES:
         return nullcontext()
     return torch.autocast(device.type, HALF_DTYPES[precision])
+
+
+def own_random_state(device: torch.device) -> AbstractContextManager[Any]:
+    """A context after which torch's random state is as before, on the host and on `device`."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has an exception of its own for accelerators only."""
+    signs = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)

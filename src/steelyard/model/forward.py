@@ -14,6 +14,7 @@ from steelyard.batching.reads import Shifted
 from steelyard.model import anatomy
 from steelyard.model.attention import Carried, forest_attention
 from steelyard.model.devices import input_device, to_device
+from steelyard.model.encoder import each_source_once, encoder_inputs
 from steelyard.model.head import HeadOutput, LogitTransform, SlotLoss, any_head, linear_head
 
 
@@ -50,6 +51,10 @@ def read(
         if batch.forest is not None:
             inputs["position_ids"] = batch.forest.depth[None, batch.forest.carried :]
             stack.enter_context(forest_attention(inner, batch.forest, Carried() if carried is None else carried))
+        if (sources := batch.sources) is not None:
+            inputs = {name: array[sources.of_row] for name, array in encoder_inputs(model, sources).items()}
+            inputs |= {"decoder_input_ids": batch.tokens, "decoder_attention_mask": batch.mask}
+            stack.enter_context(each_source_once(model, sources))
         takeover = _Takeover(batch, route, slot_loss)
         if head is not None and route.head != "dense":
             stack.enter_context(takeover.holding_back(head))

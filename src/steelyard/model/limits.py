@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from steelyard.batching.reads import Shifted
+from steelyard.data.long_rows import stack_positions
 from steelyard.errors import SteelyardError
 from steelyard.model import anatomy
 from steelyard.model.devices import input_device
@@ -13,6 +14,7 @@ from steelyard.model.devices import input_device
 # Past these, larger forward passes are no faster.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 16384
 _FEWEST_TOKENS = 256
+_HOST_CACHE_BYTES = 2**30
 
 
 def check_rows(model: nn.Module, rows: Sequence[Shifted]) -> None:
@@ -20,9 +22,20 @@ def check_rows(model: nn.Module, rows: Sequence[Shifted]) -> None:
     transformer = anatomy.transformer_of(model)
     embeddings = transformer.get_input_embeddings()
     vocabulary = getattr(embeddings, "num_embeddings", None) or anatomy.text_config(model).vocab_size
-    longest = _position_table_size(model)
+    paired = anatomy.has_encoder(model)
+    longest = stack_positions(transformer.config, "target") if paired else _position_table_size(model)
+    longest_source = stack_positions(transformer.config, "source") if paired else None
     for row in rows:
-        highest = max(row.inputs.max(initial=0), row.target.max(initial=0))
+        if (row.source is not None) != paired:
+            problem = "no source, but the model has an encoder" if paired else "a source, but the model has no encoder"
+            raise SteelyardError(f"Example {row.owner} has {problem}. Pass model= to sy.encode.")
+        source = row.inputs[:0] if row.source is None else row.source.tokens
+        if longest_source and len(source) > longest_source:
+            raise SteelyardError(
+                f"The source of example {row.owner} has {len(source):,} tokens, but the encoder has "
+                f"{longest_source:,} positions. Pass model= to sy.encode."
+            )
+        highest = max(tokens.max(initial=0) for tokens in (row.inputs, row.target, source))
         if highest >= vocabulary:
             raise SteelyardError(
                 f"Example {row.owner} holds token {highest}, but the model has {vocabulary:,} tokens. Use the "
@@ -30,8 +43,8 @@ def check_rows(model: nn.Module, rows: Sequence[Shifted]) -> None:
             )
         if longest is not None and len(row.inputs) > longest:
             raise SteelyardError(
-                f"Example {row.owner} has {row.full_length:,} tokens, but the model has {longest:,} positions. "
-                "Pass model= or max_length= to sy.encode."
+                f"Example {row.owner} has {row.full_length - paired:,} tokens, but the "
+                f"{'decoder' if paired else 'model'} has {longest:,} positions. Pass model= or max_length= to sy.encode."
             )
 
 
@@ -58,6 +71,7 @@ def micro_batch_tokens(model: nn.Module, *, training: bool, checkpointing: bool 
     room = 0.8 * torch.cuda.get_device_properties(device).total_memory - held - 3 * 2**30  # 3 GiB: the head
     config = anatomy.text_config(model)
     width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
+    layers *= 1 + anatomy.has_encoder(model)
     layer_bytes = 80 * width  # one token's activations in one layer, under mixed precision
     if not training:
         token_bytes = 2 * layer_bytes
@@ -66,3 +80,16 @@ def micro_batch_tokens(model: nn.Module, *, training: bool, checkpointing: bool 
     else:
         token_bytes = layer_bytes * layers
     return int(min(max(room // token_bytes, _FEWEST_TOKENS), _ACCELERATOR_TOKENS))
+
+
+def cache_tokens(model: nn.Module, tokens_per_pass: int) -> int:
+    """How many tokens' keys and values one batch may hold while it generates."""
+    device, config = input_device(model), anatomy.text_config(model)
+    room = _HOST_CACHE_BYTES
+    if device.type == "cuda":
+        held = sum(p.nbytes * (4 if p.requires_grad else 1) for p in model.parameters())  # it may be in training
+        room = max(torch.cuda.get_device_properties(device).total_memory - held, 2**31) // 4
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "hidden_size", 4096) * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    token_bytes = 2 * width * getattr(config, "num_hidden_layers", 32) * (2 if device.type == "cuda" else 4)
+    return min(32 * tokens_per_pass, room // token_bytes)

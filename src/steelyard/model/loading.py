@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from steelyard.errors import SteelyardError, first_line
-from steelyard.model.adapters import adapter_base, adapter_vocabulary, add_lora, load_adapter
+from steelyard.model.adapters import adapted, adapter_base, adapter_vocabulary, add_tokens, load_adapter
 from steelyard.model.devices import HALF_DTYPES, default_device, resolve_precision
+from steelyard.model.quantisation import keep_trainable_through, quantisation_config, quantisation_of
 from steelyard.settings.base import parse
-from steelyard.settings.groups import ModelSettings
+from steelyard.settings.groups import ModelSettings, WeightsSettings
 
 
 def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:
@@ -21,44 +22,55 @@ def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:
 
     Args:
         name: A hub name, or the folder of a model or an adapter.
-        **settings: `lora`, `lora_alpha`, `lora_dropout`, `lora_targets`, `precision`, `trust_remote_code`.
-            Weights are fp32, except that the frozen base of an adapter is held in `precision`.
+        **settings: `lora`, `lora_alpha`, `lora_dropout`, `lora_targets`, `quantize`, `add_tokens`, `precision`,
+            `trust_remote_code`. Weights are fp32, except that a frozen base is held in `precision`.
     """
     checked, name = parse(ModelSettings, settings), os.fspath(name)
     _, tokenizer = load_description(name, checked)
-    model = load_weights(name, checked)
-    return (add_lora(model, checked) if checked.lora else model).eval(), tokenizer
+    new_tokens = add_tokens(tokenizer, checked.add_tokens)
+    return adapted(load_weights(name, checked), new_tokens, checked).eval(), tokenizer
 
 
-def load_description(name: str, settings: ModelSettings) -> tuple[Any, Any]:
+def load_description(name: str, settings: WeightsSettings) -> tuple[Any, Any]:
     """The config and the tokenizer, without touching the weights."""
-    base, trust = adapter_base(name) or name, settings.trust_remote_code
+    config, trust = _load_config(name, settings), settings.trust_remote_code
+    base = adapter_base(name) or name
     with _explained(base):
-        config = AutoConfig.from_pretrained(base, trust_remote_code=trust)
         own_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
         tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, trust_remote_code=trust)
         if base != name and (size := adapter_vocabulary(name)):
-            config.get_text_config(decoder=True).vocab_size = size
-    if config.is_encoder_decoder:
-        raise SteelyardError(f"model: {name!r} is an encoder-decoder. Steelyard takes causal models only.")
+            config.get_text_config(decoder=True).vocab_size = config.vocab_size = size
     # Given no files, transformers builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise SteelyardError(f"model: {name!r} has no tokenizer. Add one with tokenizer.save_pretrained.")
     return config, tokenizer
 
 
-def load_weights(name: str, settings: ModelSettings, *, to_evaluate: bool = False) -> Any:
+def load_weights(
+    name: str, settings: ModelSettings, *, to_evaluate: bool = False, device: torch.device | None = None
+) -> Any:
     """The model as it was saved, with no new adapter."""
-    device, base = default_device(), adapter_base(name)
-    precision = resolve_precision(settings.precision, device)
-    dtype: Any = HALF_DTYPES.get(precision, torch.float32) if settings.lora or base else torch.float32
-    if to_evaluate:
+    config, device, base = _load_config(name, settings), device or default_device(), adapter_base(name)
+    precision = resolve_precision(settings.precision, device, config)
+    frozen = settings.lora or base or settings.quantize
+    dtype: Any = HALF_DTYPES.get(precision, torch.float32) if frozen else torch.float32
+    if to_evaluate and not settings.quantize:
         dtype = torch.float32 if device.type == "cpu" or precision == "fp32" else "auto"  # as it was saved
+    options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
+    if settings.quantize:
+        options |= {"quantization_config": quantisation_config(settings.quantize, dtype), "device_map": {"": device}}
     with _explained(base or name):
-        model = AutoModelForCausalLM.from_pretrained(
-            base or name, dtype=dtype, trust_remote_code=settings.trust_remote_code
-        )
-        return (load_adapter(model, name) if base else model).to(device)
+        kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        model = kind.from_pretrained(base or name, **options)
+        keep_trainable_through(model)
+        model = load_adapter(model, name) if base else model
+        return model if quantisation_of(model) else model.to(device)
+
+
+def _load_config(name: str, settings: WeightsSettings) -> Any:
+    base = adapter_base(name) or name
+    with _explained(base):
+        return AutoConfig.from_pretrained(base, trust_remote_code=settings.trust_remote_code)
 
 
 @contextmanager

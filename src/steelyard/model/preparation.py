@@ -11,8 +11,27 @@ from transformers import GenerationConfig
 
 from steelyard.errors import SteelyardError
 from steelyard.model import anatomy
+from steelyard.model.adapters import has_adapter, remark_on_frozen_stacks
 from steelyard.model.devices import HALF_DTYPES
+from steelyard.model.quantisation import is_repacked, quantisation_of
 from steelyard.notices import notice
+
+
+def check_trainable(model: nn.Module, quantize: str | None) -> None:
+    if quantize and quantisation_of(model) != quantize:
+        raise SteelyardError(
+            f"quantize: the model is already loaded. Load it with sy.load(..., quantize={quantize!r})."
+        )
+    if quantisation_of(model) and not has_adapter(model):
+        raise SteelyardError("Quantised weights cannot be trained. Set lora to a rank, such as 16.")
+    if is_repacked(model):
+        raise SteelyardError(
+            "bitsandbytes has repacked this model's 4-bit weights for inference, which spoils their gradients. "
+            "Load it again, with sy.load."
+        )
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise SteelyardError("Every parameter of the model is frozen. Unfreeze some, or set lora.")
+    remark_on_frozen_stacks(model)
 
 
 @contextmanager
@@ -69,7 +88,23 @@ def stop_on(model: nn.Module, tokenizer: Any, stop_tokens: Sequence[int]) -> Non
         )
 
 
-def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None) -> None:
+def merged(model: Any) -> Any:
+    """The transformers model with its adapter's effect in its own weights."""
+    transformer = anatomy.transformer_of(model)
+    if quantisation_of(model):
+        raise SteelyardError("The adapter's base is stored quantised. Name its original in adapter_config.json.")
+    if not hasattr(model, "merge_and_unload"):
+        raise SteelyardError("This kind of adapter cannot be merged. Keep it beside its base.")
+    # An adapter on one of two tied matrices must not be merged into the other.
+    tied = [module for module in (transformer.get_input_embeddings(), anatomy.head_of(model)) if module is not None]
+    if len({id(module.weight) for module in tied}) == 1 and any(hasattr(module, "lora_A") for module in tied):
+        head = getattr(tied[-1], "base_layer", tied[-1])
+        head.weight = nn.Parameter(head.weight.detach().clone())
+        anatomy.text_config(model).tie_word_embeddings = transformer.config.tie_word_embeddings = False
+    return model.merge_and_unload()
+
+
+def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = None) -> None:
     """Writes a model or an adapter as plain transformers or PEFT load it."""
     transformer = anatomy.transformer_of(model)
     generation = getattr(transformer, "generation_config", None)

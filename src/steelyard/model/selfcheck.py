@@ -1,8 +1,10 @@
 """Chooses a model's shortcuts by holding each against the model's own forward pass."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from steelyard.batching.micro_batches import Layout, Packing, micro_batches
-from steelyard.batching.reads import Shifted, shift
+from steelyard.batching.reads import Shifted
 from steelyard.errors import SteelyardError, first_line
 from steelyard.example import Example
 from steelyard.model import anatomy
-from steelyard.model.devices import HALF_DTYPES, input_device
+from steelyard.model.devices import HALF_DTYPES, input_device, is_out_of_memory, own_random_state
+from steelyard.model.encoder import start_token
 from steelyard.model.forward import Route, read, read_rows
 from steelyard.model.head import LogitTransform
 from steelyard.notices import notice_once
@@ -28,23 +31,38 @@ def route_for(model: nn.Module) -> Route:
     """The fastest route that gives the model's own results. Checked once, and again if the model changes."""
     anatomy.transformer_of(model)
     model = anatomy.unwrap(model)
-    signature = _signature(model)
+    signature = signature_of(model)
     if model not in _routes or _routes[model][0] != signature:
-        device = input_device(model)
-        # Masters in fp32 beside frozen weights in half precision run only under autocast.
-        dtypes = {parameter.dtype for parameter in model.parameters()}
-        half = next((dtype for dtype in HALF_DTYPES.values() if dtype in dtypes and torch.float32 in dtypes), None)
-        with (
-            torch.no_grad(),
-            torch.autocast(device.type, half, enabled=half is not None),
-            torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
-            anatomy.in_mode(model, training=False),
-        ):
+        with probing(model):
             _routes[model] = signature, _Probe(model).best_route()
     return _routes[model][1]
 
 
-def _signature(model: nn.Module) -> Hashable:
+@contextmanager
+def probing(model: nn.Module) -> Iterator[None]:
+    """Inside, the model can be run on made-up tokens without a trace."""
+    device = input_device(model)
+    # Masters in fp32 beside frozen weights in half precision run only under autocast.
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    half = next((dtype for dtype in HALF_DTYPES.values() if dtype in dtypes and torch.float32 in dtypes), None)
+    with (
+        torch.no_grad(),
+        torch.autocast(device.type, half, enabled=half is not None),
+        own_random_state(device),
+        anatomy.in_mode(model, training=False),
+    ):
+        yield
+
+
+def rounding_tolerance(model: nn.Module) -> float:
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    dtypes |= {getattr(module, "compute_dtype", None) or torch.float64 for module in model.modules()}  # 4-bit layers
+    if input_device(model).type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        dtypes.add(torch.float16)
+    return max(_TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
+
+
+def signature_of(model: nn.Module) -> Hashable:
     """Whatever a user may change on a model that would change its route."""
     transformer, head = anatomy.transformer_of(model), anatomy.head_of(model)
     parameter = next(model.parameters())
@@ -62,60 +80,59 @@ class _Probe:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.transformer = model, anatomy.transformer_of(model)
         self.name = type(self.transformer).__name__
-        if self.transformer.config.is_encoder_decoder:
-            raise SteelyardError(f"{self.name} is an encoder-decoder. Steelyard takes causal models only.")
-        self.device = input_device(model)
-        dtypes = {parameter.dtype for parameter in model.parameters()}
-        self.tolerance = max(_TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
-        if self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            self.tolerance = max(self.tolerance, _TOLERANCE[torch.float16])
+        self.device, self.tolerance = input_device(model), rounding_tolerance(model)
+        self.paired = anatomy.has_encoder(model)
+        self.safest = Packing("single", keep_tail=True, start_token=start_token(model) if self.paired else 0)
 
         vocabulary = min(anatomy.text_config(model).vocab_size, 1000)
         a, b, c, d = np.random.RandomState(0).randint(vocabulary // 4, vocabulary, size=(4, 4)).tolist()
         self.tokens = [a + b, a + c[:3], [vocabulary - 1, *d, *a[:2]]]
+        # Long enough for LongT5's blocks of global tokens.
+        self.sources: list[Any] = [(b + c) * 3, (b + c) * 3, (d + a) * 5] if self.paired else [None] * 3
         own = self._own_logits(self.tokens[0])
         if own is None:
             raise SteelyardError(f"{self.name} gives no logits. Load the model with sy.load or AutoModelForCausalLM.")
         self.logits = own
-        self.expected = self._log_odds(Route(Packing("single", keep_tail=True)))
+        self.expected = self._log_odds(Route(self.safest))
 
     def best_route(self) -> Route:
-        route = Route(Packing("single", keep_tail=True))
+        route = Route(self.safest)
         if not self.expected.isfinite().all():
             raise SteelyardError(
                 f"{self.name} gives non-finite logits on a few ordinary tokens. "
                 "Check its weights, or load it in bf16 or fp32."
             )
-        head = anatomy.head_of(self.model)
-        if fault := _fault(lambda: self._check_head(route, head)):
+        with_head: list[Route] = []
+        if fault := fault_of(lambda: with_head.append(self._with_head(route))):
             notice_once(f"{self.name}: {fault}, so it makes all its logits at once, which takes more memory.")
         else:
-            route = self._with_head(route, head)
+            (route,) = with_head
 
         keep_tail = bool(anatomy.auxiliary_coefficient(self.model))
         stable_length = anatomy.stable_length(self.model)
         keep_tail |= math.isfinite(stable_length)
 
         def laid(layout: Layout) -> Route:
-            return replace(route, packing=Packing(layout, stable_length, keep_tail))
+            return replace(route, packing=Packing(layout, stable_length, keep_tail, self.safest.start_token))
 
-        fault = anatomy.obstacle_to_forest(self.model) or _fault(lambda: self._check_forest(laid("forest")))
-        if not fault:
-            return laid("forest")
-        if padding_fault := _fault(lambda: self._compare(laid("padded"), "padding changes its results")):
+        if not self.paired:
+            fault = anatomy.obstacle_to_forest(self.model) or fault_of(lambda: self._check_forest(laid("forest")))
+            if not fault:
+                return laid("forest")
+        if padding_fault := fault_of(lambda: self._compare(laid("padded"), "padding changes its results")):
             notice_once(f"{self.name}: {padding_fault}, so rows run one at a time, which is slower.")
             return route
-        notice_once(f"{self.name}: {fault}, so rows are padded instead of packed, which is slower.")
+        if not self.paired:
+            notice_once(f"{self.name}: {fault}, so rows are padded instead of packed, which is slower.")
         return laid("padded")
 
-    def _check_head(self, route: Route, head: nn.Module | None) -> None:
-        self._compare(self._with_head(route, head), "its logits do not follow from its head")
-
-    def _with_head(self, route: Route, head: nn.Module | None) -> Route:
-        if head is None:
+    def _with_head(self, route: Route) -> Route:
+        if (head := anatomy.head_of(self.model)) is None:
             raise NotImplementedError("it names no head")
         transform = self._fit_transform(head)
-        return replace(route, head="fused" if anatomy.is_plain_linear(head) else "module", transform=transform)
+        route = replace(route, head="fused" if anatomy.is_plain_linear(head) else "module", transform=transform)
+        self._compare(route, "its logits do not follow from its head")
+        return route
 
     def _fit_transform(self, head: nn.Module) -> LogitTransform:
         """Feeds made-up logits through whatever follows the head. Real ones may be too small to show a cap."""
@@ -161,8 +178,9 @@ class _Probe:
 
     def _rows(self, route: Route) -> list[Shifted]:
         # The first two rows read nothing in the start that they share, so that it can be carried.
-        examples = (Example(tokens, [0.0] * 3 + [1.0] * (len(tokens) - 3)) for tokens in self.tokens)
-        return [shift(example, i, keep_tail=route.packing.keep_tail) for i, example in enumerate(examples)]
+        pairs = zip(self.tokens, self.sources, strict=True)
+        examples = (Example(tokens, [0.0] * 3 + [1.0] * (len(tokens) - 3), source) for tokens, source in pairs)
+        return [route.packing.shift(example, i) for i, example in enumerate(examples)]
 
     def _log_odds(self, route: Route, max_tokens: float = math.inf) -> Tensor:
         results = list(read_rows(self.model, self._rows(route), route, max_tokens))
@@ -172,19 +190,22 @@ class _Probe:
 
     def _own_logits(self, tokens: list[int]) -> Tensor | None:
         ids = torch.tensor([tokens], device=self.device)
-        output = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True)
+        decoder = {"decoder_input_ids": ids} if self.paired else {}
+        output = self.model(
+            input_ids=ids, attention_mask=torch.ones_like(ids), **decoder, use_cache=False, return_dict=True
+        )
         logits = getattr(output, "logits", None)
         return logits[0] if isinstance(logits, Tensor) and logits.ndim == 3 else None
 
 
-def _fault(check: Callable[[], None]) -> str | None:
+def fault_of(check: Callable[[], None]) -> str | None:
     """Why a shortcut fails its check. Model code that meets a shortcut may raise anything."""
     try:
         check()
-    except torch.OutOfMemoryError:
-        raise
     except NotImplementedError as refusal:
         return first_line(refusal)
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         return f"a shortcut fails in it ({type(error).__name__}: {first_line(error)})"
     return None

@@ -7,6 +7,8 @@ from steelyard.colours import printable
 
 
 def number(value: float) -> str:
+    if isinstance(value, int):
+        return str(value).lower()
     return f"{value:.4f}" if abs(value) < 1e5 else f"{value:.4g}"
 
 
@@ -21,4 +23,6 @@ def metrics_line(name: str, metrics: Mapping[str, Any]) -> str:
         for metric, value in own.items()
         if "/" not in metric and not metric.endswith("_stderr")
     ]
+    if metrics.get(f"{name}/partial"):
+        parts.append(f"PARTIAL: {metrics[f'{name}/rows']:,} rows")
     return printable(f"{name}: {', '.join(parts) or 'scored'} ({seconds:.1f} s)")

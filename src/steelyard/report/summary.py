@@ -8,8 +8,8 @@ import numpy as np
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.plan import Plan
 from steelyard.batching.reads import shift
-from steelyard.data.long_rows import OUTCOMES
-from steelyard.data.store import Examples, index_of, tally_of, view_of
+from steelyard.data.long_rows import OUTCOMES, Limits
+from steelyard.data.store import Examples, index_of, lengths_of, tally_of, view_of
 from steelyard.errors import counted
 
 _SAMPLED_STEPS = 20
@@ -26,7 +26,7 @@ class Summary:
     lengths: list[int]  # the least, the median, the 95th percentile and the most
     weighted_share: float
     negative_share: float
-    max_length: int | None
+    limits: Limits
     long_rows: dict[str, int]
     stopping: int
     shared_share: float
@@ -36,17 +36,17 @@ class Summary:
 
 def summarise(encoded: Examples, trained: Examples, eval_sets: Mapping[str, Examples], plan: Plan) -> Summary:
     index, tally = index_of(trained), tally_of(encoded)
-    tokens = int(index["length"].sum())
+    tokens = int(lengths_of(trained).sum())
     return Summary(
         rows=tally.rows,
         skipped=tally.skipped,
         weightless=int((index_of(encoded)["top_weight"] == 0).sum()),
         examples=len(index),
         tokens=tokens,
-        lengths=np.percentile(index["length"], [0, 50, 95, 100]).round().astype(int).tolist(),
+        lengths=np.percentile(lengths_of(trained), [0, 50, 95, 100]).round().astype(int).tolist(),
         weighted_share=int(index["positive"].sum() + index["negative"].sum()) / tokens,
         negative_share=int(index["negative"].sum()) / tokens,
-        max_length=tally.max_length,
+        limits=Limits(tally.max_length, tally.max_source_length),
         long_rows=tally.long_rows,
         stopping=int(index["stops"].sum()),
         shared_share=_shared_share(trained, plan),
@@ -66,7 +66,7 @@ def long_form(summary: Summary) -> dict[str, str]:
         "trained on": f"{counted(summary.examples, 'example')}, {counted(summary.tokens, 'token')}",
         "lengths": f"{least:,} to {most:,}; median {median:,}; 95% within {high:,}",
         "weighted": f"{summary.weighted_share:.1%} of tokens; {summary.negative_share:.1%} negative",
-        "too long": (cuts or "none") + (f" (limit {summary.max_length:,})" if summary.max_length else ""),
+        "too long": (cuts or "none") + (f" (limit {summary.limits})" if any(summary.limits) else ""),
         "EOS": f"trained in {summary.stopping:,} of {counted(summary.examples, 'example')}",
         "shared prefixes": f"save {summary.shared_share:.1%} of a step's tokens",
         "duplicates": f"{summary.duplicates:,}",
@@ -91,8 +91,9 @@ def _shared_share(examples: Examples, plan: Plan) -> float:
     apart = together = 0
     for step in range(1, min(own.steps_per_epoch, _SAMPLED_STEPS) + 1):
         rows = [shift(view_of(examples, index), index) for _, index in own.members(step)]
-        apart += sum(len(row.inputs) for row in rows)
-        together += sum(batch.tokens.size for batch in micro_batches(rows, Packing()))
+        apart += sum(len(row.inputs) + (len(row.source.tokens) if row.source else 0) for row in rows)
+        for batch in micro_batches(rows, Packing()):
+            together += int(batch.mask.sum() + (batch.sources.mask.sum() if batch.sources else 0))
     return 1 - together / apart
 
 

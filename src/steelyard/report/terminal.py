@@ -40,6 +40,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
 
 def coloured(example: Example, decode: Decode) -> Text:
     """Tokens on their shades. Each change of weight is also written, so that it shows without colour."""
+    if example.source is not None:
+        source, target = Example(example.source, [0.0] * len(example.source)), Example(example.tokens, example.weights)
+        return Text.assemble(
+            ("source ", "cyan"), coloured(source, decode), ("\ntarget ", "cyan"), coloured(target, decode)
+        )
     text, heaviest, length = Text(), max(map(abs, example.weights), default=0), len(example.tokens)
     hidden = range(_SHOWN_TOKENS // 2, length - _SHOWN_TOKENS // 2)
     previous = None
@@ -59,8 +64,8 @@ def coloured(example: Example, decode: Decode) -> Text:
 
 def shift_table(example: Example, decode: Decode) -> Table:
     """Which input predicts which target, around each change of weight and at the end."""
-    texts = token_texts(example.tokens, decode)
-    weights, last = example.weights[1:], len(example.tokens) - 2
+    texts = ["(start)"] * (example.source is not None) + token_texts(example.tokens, decode)
+    weights, last = example.weights[example.source is None :], len(texts) - 2
     changes = [i for i in range(1, len(weights)) if weights[i] != weights[i - 1]][:_SHOWN_POSITIONS]
     near = {position for centre in (1, *changes, last) for position in range(centre - 2, centre + 2)}
     rows: list[Sequence[Any]] = []

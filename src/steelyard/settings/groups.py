@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, WrapValidator, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator, model_validator
 
 from steelyard.settings.base import (
     Count,
@@ -85,7 +85,11 @@ class DataSettings(ReadSettings):
     chat_template: PathText | None = None
     """A Jinja file, or its text, to use instead of the tokenizer's chat template."""
     max_length: Annotated[Count, Field(ge=3)] | None = None
-    """Most tokens in an example. By default, the model's limit."""
+    """Most tokens in an example; for an encoder-decoder, in its source and in its target. By default, the model's."""
+    max_source_length: Annotated[Count, Field(ge=3)] | None = None
+    """Most tokens in an encoder-decoder's source. A longer one loses its end."""
+    max_target_length: Annotated[Count, Field(ge=3)] | None = None
+    """Most tokens in an encoder-decoder's target."""
     long_rows: Literal["auto", "cut_prompt", "cut_end", "split", "drop", "error"] = "auto"
     """What happens to a longer row. auto keeps every weighted token: it cuts the prompt, or else splits."""
     cache: bool = True
@@ -108,8 +112,8 @@ class PlanSettings(Settings):
 class ScoreSettings(Settings):
     """How a set is evaluated."""
 
-    eval_kind: Literal["auto", "loss", "choices", "classes"] = "auto"
-    """By default choices if the rows have some, classes if label_column or labels is set, and else loss."""
+    eval_kind: Literal["auto", "loss", "choices", "classes", "generate"] = "auto"
+    """By default choices if the rows have some, generate if metrics is set, classes if labels are, and else loss."""
     eval_sample: Count | None = None
     """Evaluate a fixed sample of this many rows, drawn by the seed."""
     eval_every: Annotated[Literal["epoch", "end"] | Count, WrapValidator(_one_complaint)] = "epoch"
@@ -134,7 +138,69 @@ class ScoreSettings(Settings):
     """Write each scored token's id, text and log-probability with its row."""
 
 
-class EvalSetSettings(ScoreSettings, DataSettings):
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) or callable(value) else value
+
+
+def _listed_metrics(value: Any) -> Any:
+    items = [part.strip() for part in value.split(",")] if isinstance(value, str) else _listed(value)
+    if not isinstance(items, list | tuple) or not all(callable(item) or item in _METRICS for item in items):
+        raise ValueError(f"Input should list some of {', '.join(_METRICS)}, or in Python a function")
+    return items
+
+
+def _named_metrics(metrics: list[Any]) -> list[str]:
+    return [metric for metric in metrics if isinstance(metric, str)]
+
+
+_METRICS = ("rouge", "bleu", "chrf", "exact_match")
+_Whole = Annotated[int, BeforeValidator(not_a_flag), Field(ge=0)]
+_Metrics = Annotated[list[Any], BeforeValidator(_listed_metrics), PlainSerializer(_named_metrics, when_used="json")]
+
+
+class GenerateSettings(Settings):
+    """How text is generated; what is not set comes from the model's generation config."""
+
+    max_new_tokens: Count | None = None
+    """Most tokens to write for a row. By default the config's, or 256."""
+    min_new_tokens: _Whole | None = None
+    """Allow no EOS before this many tokens."""
+    num_beams: Count | None = None
+    """Beams to search with; 1 is greedy."""
+    length_penalty: Number | None = None
+    """A finished beam's log-probability is divided by its length to this power."""
+    early_stopping: bool | Literal["never"] | None = None
+    """Stop a row once num_beams beams have ended (true), or once no better one is likely (false) or possible."""
+    no_repeat_ngram_size: _Whole | None = None
+    """Write no run of this many tokens twice; 0 allows all."""
+    repetition_penalty: Annotated[Number, Field(gt=0)] | None = None
+    """Above 1, makes tokens less likely that have appeared."""
+    do_sample: bool | None = None
+    """Draw each token by its probability."""
+    temperature: Annotated[Number, Field(gt=0)] | None = None
+    """Divides the logits when sampling."""
+    top_k: _Whole | None = None
+    """Sample among this many tokens; 0 for all. By default 50, as in transformers."""
+    top_p: Annotated[Number, Field(gt=0, le=1)] | None = None
+    """Sample among the most likely tokens that have this much probability."""
+    stop_strings: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] | None = None
+    """Repeatable: an output ends before the first of these."""
+
+
+class MetricSettings(Settings):
+    """How generated text is judged."""
+
+    metrics: _Metrics = Field(default_factory=list)
+    """Some of rouge, bleu, chrf and exact_match; in Python also functions (predictions, references)."""
+    reference_column: str | None = None
+    """The column of a row's reference, or of a list of them. By default, its completion is the reference."""
+    answer_pattern: Pattern | None = None
+    """For exact_match: compare the last match of this regular expression, or its first group."""
+    time_budget: Annotated[Number, Field(gt=0)] | None = None
+    """Stop generating for a set after this many seconds, with a result that is marked as partial."""
+
+
+class EvalSetSettings(MetricSettings, GenerateSettings, ScoreSettings, DataSettings):
     """All that one evaluation set may have of its own."""
 
 
@@ -158,8 +224,21 @@ class EvaluateSettings(ComputeSettings, EvalSetSettings):
     """A folder for each set's rows with their results."""
 
 
-class ModelSettings(Settings):
-    """How a model is loaded."""
+class GenerateCall(ComputeSettings, GenerateSettings, DataSettings):
+    """All that `generate` takes."""
+
+
+class WeightsSettings(Settings):
+    """How weights are loaded."""
+
+    quantize: Literal["4bit", "8bit"] | None = None
+    """Hold the linear layers in NF4 or in 8 bits, through bitsandbytes. Training them needs lora."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own code."""
+
+
+class ModelSettings(WeightsSettings):
+    """How a model is readied for training."""
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """bf16 and fp16 are mixed precision, with fp32 masters. auto takes the fastest on the device."""
@@ -171,8 +250,8 @@ class ModelSettings(Settings):
     """Dropout on the adapter's input."""
     lora_targets: Names | None = None
     """Layers to adapt, separated by commas. By default, every linear layer but the head."""
-    trust_remote_code: bool = False
-    """Let the model's repository run its own code."""
+    add_tokens: Names | None = None
+    """New tokens, separated by commas. Their embeddings are trained, with lora too."""
 
     @model_validator(mode="after")
     def _lora_settings_need_a_rank(self) -> "ModelSettings":
@@ -203,6 +282,8 @@ class LoopSettings(Settings):
     """How the learning rate falls after the warm-up."""
     warmup: Annotated[Number, Field(ge=0)] = 0.03
     """Steps of warm-up, or below 1 their share of all steps."""
+    optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
+    """adamw_8bit keeps its two moments in a quarter of the memory, through bitsandbytes."""
     weight_decay: Annotated[Number, Field(ge=0)] = 0.0
     """AdamW's decay. Biases and norms are exempt."""
     adam_beta1: Annotated[Number, Field(ge=0, lt=1)] = 0.9
@@ -225,7 +306,7 @@ class WatchSettings(Settings):
     keep_best: bool = False
     """Save the best model so far in the run's folder, beside the final one."""
     best_metric: str | None = None
-    """NAME/METRIC to judge by. It implies keep_best. By default the first set's positive_loss, or its acc."""
+    """NAME/METRIC to judge by. It implies keep_best. By default a positive_loss, or else an acc or a rougeL."""
     best_is: Literal["auto", "lowest", "highest"] = "auto"
     """auto takes the lowest of a loss, a perplexity or bits, and the highest of anything else."""
     patience: Count | None = None

@@ -41,7 +41,7 @@ class RunFolder:
         versions = {"steelyard": steelyard.__version__, "python": platform.python_version()}
         versions |= {name: version(name) for name in _LIBRARIES}
         document = {"format_version": FORMAT_VERSION, **config, "versions": versions}
-        with self.writing():
+        with _writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             for entry in self._earlier:
                 shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
@@ -49,25 +49,27 @@ class RunFolder:
             (self.path / "config.yaml").write_text(text, encoding="utf-8")
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        with self.writing(), (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        with _writing(self.path), (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json_line(metrics))
 
-    @contextmanager
-    def whole(self, name: str) -> Iterator[Path]:
-        """A folder to fill, which appears under `name` only once it is complete."""
-        partial, final = self.path / f"{name}.partial", self.path / name
-        with self.writing():
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            yield partial
-            shutil.rmtree(final, ignore_errors=True)
-            partial.rename(final)
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise SteelyardError(
-                f"out: cannot write to {self.path} ({error.strerror or error}). Check its space and permissions."
-            ) from error
+@contextmanager
+def whole_folder(final: Path) -> Iterator[Path]:
+    """A folder to fill, which appears as `final` only once it is complete."""
+    partial = final.with_name(f"{final.name}.partial")
+    with _writing(final.parent):
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        yield partial
+        shutil.rmtree(final, ignore_errors=True)
+        partial.rename(final)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SteelyardError(
+            f"out: cannot write to {folder} ({error.strerror or error}). Check its space and permissions."
+        ) from error

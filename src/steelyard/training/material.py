@@ -9,7 +9,7 @@ from steelyard.data.encoding import examples_of
 from steelyard.data.sets import data_set, held_out, named_sets
 from steelyard.data.store import Examples, index_of, muted_across, place_of, select, tally_of
 from steelyard.errors import SteelyardError, counted
-from steelyard.evals.preparing import derived_set, prepare
+from steelyard.evals.preparing import derived_set, prepare, remark_on_unused_generation
 from steelyard.example import Example
 from steelyard.notices import notice
 from steelyard.report.summary import Summary, summarise
@@ -55,6 +55,7 @@ class Material:
                 raise SteelyardError(f"Two evaluation sets would be named {name}. Rename yours.")
             own_settings = part_of(settings, EvalSetSettings)
             self.eval_sets.append(derived_set(name, examples, own_settings, tokenizer, config, settings.seed))
+        remark_on_unused_generation(self.eval_sets, settings)
         self._warn_of_surprises(settings)
         self.plan = _plan(self.sets, settings)
 

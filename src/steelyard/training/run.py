@@ -17,18 +17,20 @@ from steelyard.data.chat.rendering import template_text
 from steelyard.data.sets import paths_in, recorded
 from steelyard.data.store import tally_of
 from steelyard.errors import SteelyardError
-from steelyard.evals.running import Outcome, write_rows
+from steelyard.evals.files import write_rows
+from steelyard.evals.running import Outcome
 from steelyard.example import Example
 from steelyard.model import anatomy, preparation
-from steelyard.model.adapters import adapter_base, add_lora, has_adapter, lora_settings
-from steelyard.model.devices import input_device, resolve_precision
+from steelyard.model.adapters import adapted, adapter_base, add_tokens, has_adapter, lora_settings, with_room_for
+from steelyard.model.devices import input_device, own_random_state, resolve_precision
 from steelyard.model.limits import micro_batch_tokens
+from steelyard.model.quantisation import quantisation_of
 from steelyard.notices import notice
 from steelyard.progress import progress_bar, show
 from steelyard.report.summary import short_form
 from steelyard.settings.base import parse
 from steelyard.settings.groups import TrainSettings
-from steelyard.training.folder import RunFolder
+from steelyard.training.folder import RunFolder, whole_folder
 from steelyard.training.material import Material, encode_sets
 from steelyard.training.schedule import learning_rate
 from steelyard.training.step import Stepper, StepResult
@@ -81,6 +83,8 @@ class Run:
             self.folder = RunFolder(settings.out, overwrite=settings.overwrite, inputs=paths_in(self.inputs))
         elif settings.keep_best:
             raise SteelyardError("keep_best saves to the run's folder. Set out.")
+        self.new_tokens = add_tokens(tokenizer, settings.add_tokens)
+        config = with_room_for(config, self.new_tokens)
         self.material = Material(encode_sets(data, tokenizer, config, settings), evals, tokenizer, config, settings)
         self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.material.plan.steps_per_epoch)
         self.history: list[dict[str, Any]] = []
@@ -89,13 +93,13 @@ class Run:
 
     def train(self, model: Any) -> TrainResult:
         with _own_accelerator() as accelerator, _seeded(self.settings.seed, accelerator.device):
-            if self.settings.lora:
-                model = add_lora(model, self.settings)
-            if not any(parameter.requires_grad for parameter in model.parameters()):
-                raise SteelyardError("Every parameter of the model is frozen. Unfreeze some, or set lora.")
+            model = adapted(model, self.new_tokens, self.settings)
+            preparation.check_trainable(model, self.settings.quantize)
             prepared = accelerator.prepare_model(model, device_placement=input_device(model).type == "cpu")
             settings = self.settings = self._resolved(model)
-            watch = Watch(self.material.eval_sets, self.material.plan.steps_per_epoch, settings)
+            watch = Watch(
+                self.material.eval_sets, self.material.plan.steps_per_epoch, settings, self.folder and self.folder.path
+            )
             with (
                 preparation.fp32_masters(model, settings.precision),
                 preparation.activation_checkpointing(model, settings.activation_checkpointing),
@@ -148,7 +152,7 @@ class Run:
                 f"Lower lr, use bf16 or fp32, or check its rows: {'; '.join(self.material.places(step)[:16])}."
             )
         line = {"step": step, "loss": result.loss, "grad_norm": result.grad_norm, "lr": lr}
-        line["tokens"] = sum(len(example.tokens) for _, example in members)
+        line["tokens"] = sum(len(example.tokens) + len(example.source or ()) for _, example in members)
         return line | (_by_set(members, result) if several else {})
 
     def _record(self, line: dict[str, Any], outcomes: dict[str, Outcome], model: Any, watch: Watch) -> None:
@@ -158,27 +162,33 @@ class Run:
         if self.folder:
             self.folder.log(line)
             for name, outcome in outcomes.items():
-                write_rows(outcome, self.folder.path / "evals" / name / f"step-{line['step']:06d}.jsonl")
+                if outcome.evaluation:
+                    write_rows(
+                        outcome.evaluation.rows(), self.folder.path / "evals" / name / f"step-{line['step']:06d}.jsonl"
+                    )
         if watch.keeps_best and watch.best_step == line["step"]:
             self._save(model, "best")
 
     def _save(self, model: Any, name: str) -> None:
         if self.folder:
-            with self.folder.whole(name) as destination:
+            with whole_folder(self.folder.path / name) as destination:
                 preparation.save(model, self.tokenizer, destination, template_text(self.settings.chat_template))
 
     def _resolved(self, model: Any) -> TrainSettings:
         """The settings with every choice made that was left to Steelyard."""
         given = self.settings
         tokens = micro_batch_tokens(model, training=True, checkpointing=given.activation_checkpointing)
-        limits = {tally_of(examples).max_length for examples in self.material.sets.values()}
         chosen = {
-            "precision": resolve_precision(given.precision, input_device(model)),
+            "precision": resolve_precision(given.precision, input_device(model), anatomy.text_config(model)),
+            "quantize": quantisation_of(model),
             "lr": (2e-4 if has_adapter(model) else 2e-5) if given.lr is None else given.lr,
             "micro_batch_tokens": given.micro_batch_tokens or tokens,
-            "max_length": limits.pop() if list(self.material.sets) == ["train"] else given.max_length,
             "run_name": given.run_name or (self.folder.path.resolve().name if self.folder else None),
         }
+        if list(self.material.sets) == ["train"]:
+            tally = tally_of(self.material.sets["train"])
+            of_pairs = {"max_source_length": tally.max_source_length, "max_target_length": tally.max_length}
+            chosen |= of_pairs if anatomy.has_encoder(model) else {"max_length": tally.max_length}
         # A saved adapter brings its own settings when the config is run again.
         adapter = {} if adapter_base(self.inputs["model"] or "") else lora_settings(model)
         return given.model_copy(update=chosen | adapter | {"labels": self.material.labels})
@@ -208,6 +218,6 @@ def _own_accelerator() -> Iterator[Accelerator]:
 
 @contextmanager
 def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+    with own_random_state(device):
         torch.manual_seed(seed)
         yield

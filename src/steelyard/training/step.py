@@ -14,6 +14,7 @@ from steelyard.batching.reads import Floats, Reads, Shifted, summed_weight
 from steelyard.example import Example
 from steelyard.model.devices import input_device, mixed_precision
 from steelyard.model.products import fastest_products
+from steelyard.model.quantisation import bitsandbytes_for
 from steelyard.model.selfcheck import route_for
 from steelyard.objective import batch_loss, shifted_rows, token_losses
 from steelyard.settings.groups import TrainSettings
@@ -35,14 +36,15 @@ class Stepper:
         self.device, self.route = input_device(model), route_for(model)
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=settings.precision == "fp16")
-        self.optimizer = torch.optim.AdamW(
-            [
-                {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
-                {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
-            ],
-            betas=(settings.adam_beta1, settings.adam_beta2),
-            fused=self.device.type in ("cpu", "cuda"),
-        )
+        groups = [
+            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        betas = (settings.adam_beta1, settings.adam_beta2)
+        if settings.optimizer == "adamw_8bit":
+            self.optimizer = bitsandbytes_for("optimizer adamw_8bit").optim.AdamW8bit(groups, betas=betas)
+        else:
+            self.optimizer = torch.optim.AdamW(groups, betas=betas, fused=self.device.type in ("cpu", "cuda"))
         self.optimizer.zero_grad()
 
     def step(self, examples: Sequence[Example], lr: float, *, by_example: bool = False) -> StepResult:

@@ -3,9 +3,11 @@
 import math
 import re
 import time
+from pathlib import Path
 from typing import Any
 
 from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.evals.files import rows_so_far
 from steelyard.evals.preparing import EvalSet
 from steelyard.evals.running import Outcome, remark_on_no_metrics, run_set
 from steelyard.progress import show
@@ -14,8 +16,8 @@ from steelyard.settings.groups import TrainSettings
 
 
 class Watch:
-    def __init__(self, sets: list[EvalSet], steps_per_epoch: int, settings: TrainSettings) -> None:
-        self.sets, self.steps_per_epoch, self.settings = sets, steps_per_epoch, settings
+    def __init__(self, sets: list[EvalSet], steps_per_epoch: int, settings: TrainSettings, out: Path | None) -> None:
+        self.sets, self.steps_per_epoch, self.settings, self.out = sets, steps_per_epoch, settings, out
         self.keeps_best = settings.keep_best or settings.best_metric is not None
         self.judges = self.keeps_best or settings.patience is not None
         if self.judges and not sets:
@@ -37,7 +39,8 @@ class Watch:
             period = self.steps_per_epoch if every == "epoch" else math.inf if every == "end" else every
             if (everything or step % period == 0) and self._evaluated.get(eval_set.name) != step:
                 start = time.perf_counter()
-                outcome = outcomes[eval_set.name] = run_set(model, tokenizer, eval_set, self.settings)
+                with rows_so_far(self.out and self.out / f"{eval_set.name}.jsonl") as sink:
+                    outcome = outcomes[eval_set.name] = run_set(model, tokenizer, eval_set, self.settings, sink)
                 remark_on_no_metrics(outcome, eval_set.name)
                 outcome.metrics[f"{eval_set.name}/seconds"] = time.perf_counter() - start
                 self._evaluated[eval_set.name] = step
@@ -50,9 +53,9 @@ class Watch:
     def _judge(self, metrics: dict[str, Any], step: int) -> None:
         if step == 0:
             self.metric = _chosen_metric(self.metric, [k for k, v in metrics.items() if isinstance(v, float)])
-        if self.metric not in metrics:
+        # A partial result is of other rows than the rest, and so compares with none.
+        if self.metric is None or self.metric not in metrics or metrics.get(f"{self.metric.split('/')[0]}/partial"):
             return
-        assert self.metric is not None
         lowest = bool(re.search("loss|perplexity|bits|error", self.metric.split("/")[1]))
         lowest = lowest if self.settings.best_is == "auto" else self.settings.best_is == "lowest"
         badness = metrics[self.metric] * (1 if lowest else -1)
@@ -62,7 +65,12 @@ class Watch:
 
 
 def _chosen_metric(given: str | None, known: list[str]) -> str:
-    usual = (name for end in ("/positive_loss", "/acc") for name in known if name.endswith(end))
+    usual = (
+        name
+        for end in ("/positive_loss", "/acc", "/rougeL", "/exact_match", "/chrf", "/bleu")
+        for name in known
+        if name.endswith(end)
+    )
     chosen = given or next(usual, None)
     if chosen is None or chosen not in known:
         hint = did_you_mean(given or "", known) or f" Set it to one of: {', '.join(known)}."

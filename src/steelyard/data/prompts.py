@@ -1,0 +1,190 @@
+"""Rows as prompts to generate from, each with the references that its output is held against."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from steelyard.data.building import Builder, prompt_digest
+from steelyard.data.chat.anchors import Dialect, plain
+from steelyard.data.chat.messages import is_chat, message_of, parse_messages, parse_tools
+from steelyard.data.fields import Fields
+from steelyard.data.long_rows import OUTCOMES, Limits, limits_of
+from steelyard.data.paired import PairTokeniser, fit_pair, is_paired, listed_mask, takes_global_attention
+from steelyard.data.pieces import Draft, Piece, split_at_answer
+from steelyard.data.rows import BadRow, BadRows, Remarks, Row, RowError, as_text, unpacked
+from steelyard.data.shapes import Shapes
+from steelyard.data.store import Examples, Tally
+from steelyard.data.templates import Template, label_text, templates_of
+from steelyard.data.tokenising import Tokenised, Tokeniser
+from steelyard.errors import SteelyardError
+from steelyard.example import Example
+from steelyard.settings.groups import EvalSetSettings
+
+DEFAULT_NEW_TOKENS = 256
+_ANSWER_FIELDS = ("references", "reference", "completion", "chosen", "output")
+# Stands in for the answer, to see which of a prompt's last spaces training would have joined to that.
+_ANY_WORD = "the"
+
+
+class Prompts(NamedTuple):
+    examples: Examples  # each prompt as tokens without weights, or as a source; the meta is its row
+    references: list[list[str]]
+
+
+def row_of_example(example: Example, place: str) -> Row:
+    """An encoded example as a row that `PromptEncoder` takes."""
+    return Row({**example.meta, Example: example}, place)  # type: ignore[dict-item]
+
+
+class PromptEncoder:
+    """Never lets a reference near the prompt: a row gives the same tokens with and without one."""
+
+    def __init__(
+        self, tokenizer: Any, config: Any, settings: EvalSetSettings, label_names: Mapping[str, Sequence[str]]
+    ) -> None:
+        self.tokenizer, self.config, self.settings, self.remarks = tokenizer, config, settings, Remarks()
+        self.paired = is_paired(config)
+        self.tokeniser = (PairTokeniser if self.paired else Tokeniser)(tokenizer, with_eos=False)
+        self.shapes = Shapes(settings, tokenizer, config, self.remarks)
+        self.templates = templates_of(settings, label_names)
+        self.limits = limits_of(settings, tokenizer, config)
+        if not self.paired:
+            self.limits = Limits(self._causal_room())
+
+    def __call__(self, rows: Sequence[Row | BadRow]) -> Prompts:
+        builder, references, bad = Builder(), [], BadRows()
+        for row in rows:
+            self.remarks.place = row.place
+            try:
+                if isinstance(row, BadRow):
+                    raise RowError(row.problem)
+                fields: dict[Any, Any] = dict(row.fields)
+                given = fields.pop(Example, None)
+                draft, own = self._from_example(given) if given else self._read(fields)
+                own, fitted = self._references(fields, own, templated=not given), self._fitted(self._tokenised(draft))
+            except RowError as error:
+                bad.add(row.place, error)
+                continue
+            for prompt in fitted:
+                builder.add_row(row.place, fields)
+                builder.add_example(prompt, prompt_digest(draft.text))
+                references.append(own)
+        bad.conclude(len(rows), skip=self.settings.skip_bad_rows)
+        self.remarks.give()
+        if not references:
+            raise SteelyardError(f"Every prompt is over {self.limits}. Raise the limit, or change long_rows.")
+        return Prompts(builder.finish(Tally(len(rows), bad.count, *self.limits)), references)
+
+    def _read(self, row: Mapping[str, Any]) -> tuple[Draft, list[str]]:
+        """The prompt, and the answers that the row's shape holds."""
+        fields, answers = Fields(row), []
+        if "prompt" in self.templates:
+            draft = self._asking(self.templates["prompt"].render(row), fields)
+        elif name := fields.first("prompt", "query"):
+            draft = self._asking(fields.get(name), fields)
+        elif name := fields.first("messages", "conversations"):
+            messages = parse_messages(fields.get(name), name, self.remarks)
+            if messages and messages[-1].role == "assistant":
+                answers = [messages.pop().text]
+            draft = self._chat(messages, fields)
+        elif fields.has("text") and not fields.has("pieces", "input_ids"):
+            draft = Draft([Piece(as_text(fields.get("text"), "text"), 0.0)])
+        else:
+            unanswered = fields.has("instruction") and not fields.has("output", "instances")
+            whole = self.shapes.recognised(Fields({**row, "output": _ANY_WORD}) if unanswered else fields)[0]
+            if whole.given:
+                return self._from_example(whole.given)
+            before, answer = split_at_answer(whole.pieces)
+            draft = Draft([Piece("".join(piece.text for piece in before), 0.0)], whole.chat)
+            answers = [] if unanswered else ["".join(piece.text for piece in answer if piece.role != "end")]
+        mask = listed_mask(row.get("global_attention_mask")) if takes_global_attention(self.config) else None
+        return replace(draft, global_attention_mask=mask), answers
+
+    def _asking(self, prompt: Any, fields: Fields) -> Draft:
+        if is_chat(prompt):
+            return self._chat(parse_messages(prompt, "prompt", self.remarks, trained=False), fields)
+        if self.settings.chat:
+            return self._chat([message_of("user", as_text(prompt, "prompt"))], fields)
+        return Draft([Piece(as_text(prompt, "prompt"), 0.0)])
+
+    def _chat(self, messages: list[Any], fields: Fields) -> Draft:
+        if fields.get("system") and not any(message.role == "system" for message in messages[:1]):
+            messages = [message_of("system", as_text(fields.get("system"), "system")), *messages]
+        tools = parse_tools(fields.get("tools")) if fields.has("tools") else None
+        return Draft([Piece(self.shapes.chat.render(plain(messages, Dialect()), tools, prompt=True), 0.0)], chat=True)
+
+    def _from_example(self, example: Example) -> tuple[Draft, list[str]]:
+        if (example.source is not None) != self.paired:
+            raise RowError("it was encoded for another kind of model. Pass model= to sy.encode.")
+        weighted = [index for index, weight in enumerate(example.weights) if weight]
+        # A row that is weighted from its start has no answer of its own: it is a prompt as it stands.
+        start = 0 if self.paired else weighted[0] if weighted and weighted[0] > 1 else len(example.tokens)
+        answer = self.tokenizer.decode(example.tokens[start:], skip_special_tokens=True)
+        prompt = Example(example.tokens[:start], [0.0] * start, example.source, {}, example.global_attention_mask)
+        return Draft([], given=prompt), [answer] if max(example.weights, default=0) > 0 else []
+
+    def _references(self, row: Mapping[str, Any], own: list[str], *, templated: bool) -> list[str]:
+        fields, template = Fields(row), self.templates.get("completion") if templated else None
+        if column := self.settings.reference_column:
+            own = _texts(Template("", "reference_column", {}).value(row, column), column)
+        elif template and any(map(fields.has, template.columns)):
+            own = [template.render(row)]
+        elif name := fields.first(*_ANSWER_FIELDS):
+            own = _texts(fields.get(name), name)
+        if own and (fields.get("negative") is True or fields.get("label") is False) and not column:
+            self.remarks.add("The answer of a negative row is no reference, so its output is not judged.")
+            return []
+        return [text.strip() for text in own if text.strip()]
+
+    def _tokenised(self, draft: Draft) -> Tokenised:
+        text = draft.text
+        if self.paired:
+            if not draft.given and not text.strip():
+                raise RowError("its prompt is empty. Give the encoder some text.")
+            (row,) = self.tokeniser([replace(draft, pieces=[], source=text.rstrip())])
+            return replace(row, tokens=[], weights=[])
+        if not draft.given and (not text or text[-1].isspace()):
+            (row,) = self.tokeniser([replace(draft, pieces=[Piece(text, 0.0), Piece(_ANY_WORD, 1.0)])])
+            tokens = row.tokens[: row.weights.index(1.0)] if 1.0 in row.weights else []
+        else:
+            tokens = self.tokeniser([draft])[0].tokens
+        if not tokens:
+            raise RowError("its prompt has no tokens, and the tokenizer has no BOS to start from. Give it text.")
+        return Tokenised(tokens, [0.0] * len(tokens))
+
+    def _fitted(self, row: Tokenised) -> list[Tokenised]:
+        policy, limit = self.settings.long_rows, self.limits.tokens
+        if self.paired:
+            rows, outcomes = fit_pair(row, self.limits, policy, self.tokeniser)
+            for outcome in outcomes:
+                self.remarks.add(f"A source over {self.limits.source:,} tokens is {OUTCOMES[outcome]}.")
+            return rows
+        if not limit or len(row.tokens) <= limit:
+            return [row]
+        if policy == "error":
+            raise RowError(
+                f"its prompt has {len(row.tokens):,} tokens, and there is room for {limit:,}. "
+                "Lower max_new_tokens, raise max_length, or change long_rows."
+            )
+        self.remarks.add(f"A prompt over {limit:,} tokens {'is dropped' if policy == 'drop' else 'loses its start'}.")
+        kept = int(row.tokens[0] == self.tokeniser.bos and limit > 1)
+        return [] if policy == "drop" else [Tokenised(row.tokens[:kept] + row.tokens[kept - limit :], [0.0] * limit)]
+
+    def _causal_room(self) -> int | None:
+        """The longest prompt that leaves the model room to write."""
+        positions = limits_of(self.settings.model_copy(update={"max_length": None}), self.tokenizer, self.config).tokens
+        if not positions or (self.settings.max_length or 0) > positions:
+            return self.limits.tokens
+        new = self.settings.max_new_tokens or min(DEFAULT_NEW_TOKENS, positions // 2)
+        if new >= positions:
+            raise SteelyardError(f"max_new_tokens is {new:,}, but the model has {positions:,} positions. Lower it.")
+        return min(self.limits.tokens or positions, positions - new)
+
+
+def _texts(value: Any, name: str) -> list[str]:
+    """One reference or a list of them. Of messages, the last one counts."""
+    if is_chat(value) and (isinstance(value, str) or not all(isinstance(item, str | int | float) for item in value)):
+        return [parse_messages([value] if isinstance(value, Mapping) else value, name, Remarks())[-1].text]
+    items = unpacked(value) if isinstance(value, str) and value.startswith('["') else value
+    items = items if isinstance(items, list | tuple) else [value]
+    return [label_text(item, None, name) for item in items if item is not None]

@@ -1,0 +1,1 @@
+"""Text from a model: the rules that apply, the search, and its batches."""

@@ -1,0 +1,139 @@
+"""What a generation follows: the user's settings, over the model's generation config, over the defaults."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from steelyard.data.long_rows import stack_positions
+from steelyard.data.prompts import DEFAULT_NEW_TOKENS
+from steelyard.errors import SteelyardError
+from steelyard.model import anatomy
+from steelyard.model.devices import input_device
+from steelyard.notices import notice_once
+from steelyard.settings.groups import GenerateSettings
+
+_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("max_new_tokens", "max_length", "stop_strings", "sequence_bias", "bad_words_ids", "min_p")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens")),
+    **dict.fromkeys(("length_penalty", "repetition_penalty", "temperature", "top_p", "typical_p"), 1.0),
+    **dict.fromkeys(("min_new_tokens", "min_length", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("do_sample", "early_stopping", "renormalize_logits"), False),
+    **{"num_beams": 1, "top_k": 50},
+}
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+# Each with the value at which it does nothing.
+_UNSUPPORTED = {
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "penalty_alpha", "top_h")),
+    **dict.fromkeys(("guidance_scale", "encoder_repetition_penalty", "num_beam_groups", "num_return_sequences"), 1),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("force_words_ids", "dola_layers", "max_time")),
+}
+_OLD_DEFAULT_MAX_LENGTH = 20  # many configs carry it without meaning it
+
+
+class Rules:
+    """`rules[name]` is a setting under transformers' name."""
+
+    def __init__(self, model: nn.Module, tokenizer: Any, settings: GenerateSettings) -> None:
+        transformer = anatomy.transformer_of(model)
+        self.tokenizer, self.paired, self._device = tokenizer, anatomy.has_encoder(model), input_device(model)
+        config = transformer.generation_config.to_dict() if transformer.generation_config else {}
+        given = settings.model_dump(include=set(GenerateSettings.model_fields), exclude_none=True)
+        self._values = _DEFAULTS | _from_config(config, given, self.paired) | given
+        ends = config.get("eos_token_id")
+        ends = tokenizer.eos_token_id if ends is None else ends
+        self.ends: list[int] = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+        stops = self["stop_strings"] or []
+        self.stop_strings: list[str] = [stops] if isinstance(stops, str) else list(stops)
+        self.positions = math.inf
+        if positions := stack_positions(anatomy.text_config(model), "target"):
+            self.positions = positions
+        if self.paired and (given.get("max_new_tokens") or 0) > self.positions:
+            raise SteelyardError(
+                f"max_new_tokens is {given['max_new_tokens']:,}, but the decoder has {positions:,} positions. Lower it."
+            )
+        if self["do_sample"] and self["num_beams"] > 1:
+            raise SteelyardError("do_sample and num_beams exclude each other. Set one of them.")
+        if unused := [name for name in _SAMPLING if name in given and not self["do_sample"]]:
+            notice_once(f"Without do_sample, {' and '.join(unused)} can have no effect.")
+        self.processors = cache(self._processors)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def cap(self, prompt_length: int) -> int:
+        """The most new tokens after this many, which for an encoder-decoder is its one start token."""
+        wanted = self["max_new_tokens"] or (self["max_length"] - 1 if self["max_length"] else DEFAULT_NEW_TOKENS)
+        room = self.positions - prompt_length + 1
+        return int(min(wanted, room)) if room > 0 else wanted  # the user has allowed longer prompts
+
+    def _processors(self, prompt_length: int) -> transformers.LogitsProcessorList:
+        return transformers.LogitsProcessorList([*self._constraints(prompt_length), *self._warpers()])
+
+    def _constraints(self, prompt_length: int) -> Iterator[Any]:
+        """In transformers' order."""
+        ends = torch.tensor(self.ends, device=self._device)
+        if self["sequence_bias"]:
+            yield transformers.SequenceBiasLogitsProcessor(self["sequence_bias"])
+        if self["repetition_penalty"] != 1:
+            yield transformers.RepetitionPenaltyLogitsProcessor(float(self["repetition_penalty"]))
+        if self["no_repeat_ngram_size"]:
+            yield transformers.NoRepeatNGramLogitsProcessor(self["no_repeat_ngram_size"])
+        if self["bad_words_ids"]:
+            yield transformers.NoBadWordsLogitsProcessor(self["bad_words_ids"], ends if self.ends else None)
+        least = prompt_length + self["min_new_tokens"] if self["min_new_tokens"] else self["min_length"]
+        if least and self.ends:
+            yield transformers.MinLengthLogitsProcessor(least, ends, self._device)
+        if self["forced_bos_token_id"] is not None:
+            yield transformers.ForcedBOSTokenLogitsProcessor(self["forced_bos_token_id"])
+        if self["forced_eos_token_id"] is not None:
+            longest = prompt_length + self.cap(prompt_length)
+            yield transformers.ForcedEOSTokenLogitsProcessor(longest, self["forced_eos_token_id"], self._device)
+        if self["suppress_tokens"]:
+            yield transformers.SuppressTokensLogitsProcessor(self["suppress_tokens"], self._device)
+        if self["begin_suppress_tokens"]:
+            begin = prompt_length + (prompt_length == 1 and self["forced_bos_token_id"] is not None)
+            yield transformers.SuppressTokensAtBeginLogitsProcessor(self["begin_suppress_tokens"], begin, self._device)
+
+    def _warpers(self) -> Iterator[Any]:
+        if self["do_sample"]:
+            yield transformers.TemperatureLogitsWarper(float(self["temperature"]))
+            if self["top_k"]:
+                yield transformers.TopKLogitsWarper(self["top_k"])
+            if self["top_p"] < 1:
+                yield transformers.TopPLogitsWarper(self["top_p"])
+            if self["min_p"]:
+                yield transformers.MinPLogitsWarper(self["min_p"])
+            if self["typical_p"] < 1:
+                yield transformers.TypicalLogitsWarper(self["typical_p"])
+        if self["renormalize_logits"]:
+            yield transformers.LogitNormalization()
+
+
+def _from_config(config: dict[str, Any], given: dict[str, Any], paired: bool) -> dict[str, Any]:
+    """The config's settings that the user's leave in force. Says which those are, and which cannot be followed."""
+    found = {name: config[name] for name, default in _DEFAULTS.items() if config.get(name) not in (None, default)}
+    overridden = {
+        *given,
+        *("max_length",) * ("max_new_tokens" in given or found.get("max_length") == _OLD_DEFAULT_MAX_LENGTH),
+        *("min_length",) * ("min_new_tokens" in given),
+        *("num_beams",)
+        * bool(given.get("do_sample") or (found.get("do_sample") and not given.keys() & {"do_sample", "num_beams"})),
+        *("do_sample",) * (given.get("num_beams", 1) > 1),
+    }
+    found = {name: value for name, value in found.items() if name not in overridden}
+    if not (given | found).get("do_sample"):
+        found = {name: value for name, value in found.items() if name not in _SAMPLING}
+    ignored = [name for name, idle in _UNSUPPORTED.items() if config.get(name) not in (None, idle)]
+    if not paired and found.pop("max_length", None):  # it would count the prompt
+        ignored.append("max_length")
+    if shown := [f"{name} {value}" for name, value in found.items() if not isinstance(value, list | dict)]:
+        notice_once(f"From the model's generation config: {', '.join(shown)}.")
+    if ignored:
+        notice_once(f"The model's generation config sets {', '.join(ignored)}, which Steelyard does not follow.")
+    return found

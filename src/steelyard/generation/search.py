@@ -1,0 +1,136 @@
+"""Greedy search, sampling and beam search over one batch. Each row gets what it would get alone."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steelyard.generation.rules import Rules
+from steelyard.model.decoders import Decoder
+from steelyard.model.devices import to_device
+
+# Taking a finished row out copies the cache, so that waits until this share of the batch has finished.
+_IDLE_SHARE = 1 / 8
+
+
+class Output(NamedTuple):
+    text: str
+    length: int  # in tokens, with the EOS
+    hit_cap: bool
+
+
+class _Beam(NamedTuple):
+    tokens: list[int]
+    score: float = 0.0
+    parent: int = 0  # among the row's beams before the last token
+
+
+class Row:
+    """One prompt's search. `prompt` is what the decoder starts from."""
+
+    def __init__(self, prompt: list[int], rules: Rules, seed: Sequence[int]) -> None:
+        self.prompt, self.rules, self.cap = prompt, rules, rules.cap(len(prompt))
+        self.random = np.random.RandomState(seed) if rules["do_sample"] else None
+        self.beams = [_Beam([])]
+        self.output: Output | None = None
+        self._ended: list[_Beam] = []  # the best first
+
+    def extend(self, candidates: Sequence[tuple[float, int, int]]) -> None:
+        """`candidates` are the best continuations, the best first, each a total score, a beam and a token."""
+        width, length = self.rules["num_beams"], len(self.beams[0].tokens) + 1
+        running = []
+        for rank, (score, parent, token) in enumerate(candidates):
+            beam = _Beam([*self.beams[parent].tokens, token], score, parent)
+            if length < self.cap and token not in self.rules.ends and not self._has_stop_string(beam.tokens):
+                running.append(beam)
+            elif rank < width and (score > -np.inf or not rank):
+                self._ended.append(beam._replace(score=score / length ** self.rules["length_penalty"]))
+            if len(running) == width:
+                break
+        self._ended = sorted(self._ended, key=lambda beam: -beam.score)[:width]
+        if not running or self._is_settled(running[0], length):
+            self.output = self._output(self._ended[0].tokens)
+        # A row keeps its width, even where that takes beams that can never win.
+        spare = (running or [beam])[0]._replace(score=-np.inf)
+        self.beams = (running + [spare] * width)[:width]
+
+    def _is_settled(self, best: _Beam, length: int) -> bool:
+        """By transformers' rule, which at its default takes a beam's present length for its last."""
+        early, penalty = self.rules["early_stopping"], self.rules["length_penalty"]
+        if len(self._ended) < self.rules["num_beams"]:
+            return False
+        hoped_length = self.cap if early == "never" and penalty > 0 else length
+        return early is True or best.score / hoped_length**penalty <= self._ended[-1].score
+
+    def _has_stop_string(self, tokens: list[int]) -> bool:
+        if not (stops := self.rules.stop_strings):
+            return False
+        tail = self.rules.tokenizer.decode(tokens[-max(len(stop.encode()) for stop in stops) - 1 :])
+        return any(stop in tail for stop in stops)
+
+    def _output(self, tokens: list[int]) -> Output:
+        ended, decode = tokens[-1] in self.rules.ends, self.rules.tokenizer.decode
+        text = decode(tokens[: len(tokens) - ended], skip_special_tokens=True)
+        text = text[: min((text.index(stop) for stop in self.rules.stop_strings if stop in text), default=None)]
+        by_itself = self._has_stop_string(tokens) or (ended and self.rules["forced_eos_token_id"] is None)
+        return Output(text, len(tokens), len(tokens) == self.cap and not by_itself)
+
+
+def search(decoder: Decoder, rows: list[Row], after_step: Callable[[int], bool]) -> None:
+    """Gives each row its output. `after_step(tokens so far)` ends the search early by returning False."""
+    logits, step = decoder.start(), 1
+    while True:
+        width = len(logits) // len(rows)
+        for row, candidates in zip(rows, _candidates(logits, rows), strict=True):
+            if row.output is None:
+                row.extend(candidates)
+        running = [index for index, row in enumerate(rows) if row.output is None]
+        if not after_step(step) or not running:
+            return
+        # A finished row that stays repeats its last token, and must not run past the model's positions.
+        leave = len(running) <= (1 - _IDLE_SHARE) * len(rows) or any(row.cap <= step for row in rows)
+        kept = running if leave else list(range(len(rows)))
+        rows, step = [rows[index] for index in kept], step + 1
+        parents = [index * width + beam.parent for index, row in zip(kept, rows, strict=True) for beam in row.beams]
+        tokens = [beam.tokens[-1] for row in rows for beam in row.beams]
+        logits = decoder.advance(np.array(kept), np.array(parents), np.array(tokens))
+
+
+def _candidates(logits: Tensor, rows: list[Row]) -> list[list[tuple[float, int, int]]]:
+    """For each row, as `Row.extend` takes them. This is a step's one wait for the device."""
+    rules, vocabulary = rows[0].rules, logits.shape[1]
+    scores = _processed(logits.float().log_softmax(-1) if rules["num_beams"] > 1 else logits.float(), rows)
+    if rules["num_beams"] > 1:
+        so_far = np.array([[beam.score] for row in rows for beam in row.beams], dtype=np.float32)
+        scores = (scores + to_device(so_far, scores.device)).view(len(rows), -1)
+        best, chosen = scores.topk(min(max(2, 1 + len(rules.ends)) * rules["num_beams"], scores.shape[1]))
+    elif rules["do_sample"]:
+        # Each row draws from its own stream, so that its sample does not depend on the batch.
+        draws = np.array([[row.random.random() if row.random else 0] for row in rows], dtype=np.float32)
+        summed = scores.softmax(-1).cumsum(-1)
+        thresholds = (to_device(draws, scores.device) * summed[:, -1:]).clamp_min(torch.finfo(summed.dtype).tiny)
+        chosen = torch.searchsorted(summed, thresholds).clamp_max(vocabulary - 1)
+        best = scores.gather(1, chosen)
+    else:
+        best, chosen = scores.max(dim=1, keepdim=True)
+    if best[:, 0].isnan().any():
+        raise FloatingPointError
+    return [
+        [(score, *divmod(index, vocabulary)) for score, index in zip(*row, strict=True)]
+        for row in zip(best.tolist(), chosen.tolist(), strict=True)
+    ]
+
+
+def _processed(scores: Tensor, rows: list[Row]) -> Tensor:
+    """transformers' processors would take padding for text, so they get the rows of one length at a time."""
+    start, width = 0, len(scores) // len(rows)
+    for (length, _), group in groupby(rows, key=lambda row: (len(row.prompt), len(row.beams[0].tokens))):
+        same = list(group)
+        own, start = slice(start, start + width * len(same)), start + width * len(same)
+        if processors := same[0].rules.processors(length):
+            sequences = np.array([row.prompt + beam.tokens for row in same for beam in row.beams])
+            scores[own] = processors(to_device(sequences, scores.device, torch.long), scores[own])
+    return scores

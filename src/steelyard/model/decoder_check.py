@@ -1,0 +1,71 @@
+"""Chooses how a model generates, by holding each way against its plain forward pass."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steelyard.batching.reads import Source
+from steelyard.model import anatomy
+from steelyard.model.decoders import CausalDecoder, Decoder, PairDecoder, SharingPairDecoder, UncachedDecoder
+from steelyard.model.selfcheck import fault_of, probing, rounding_tolerance, signature_of
+from steelyard.notices import notice_once
+
+
+class DecoderRoute(NamedTuple):
+    decoder: type[Decoder]
+    pads: bool  # whether prompts of different lengths may share a batch
+
+
+_routes: WeakKeyDictionary[nn.Module, tuple[Hashable, DecoderRoute]] = WeakKeyDictionary()
+
+
+def decoder_route_for(model: nn.Module) -> DecoderRoute:
+    """The fastest that gives the model's own logits. Checked once, and again if the model changes."""
+    signature = signature_of(model)
+    if model not in _routes or _routes[model][0] != signature:
+        with probing(model):
+            _routes[model] = signature, _best_route(model)
+    return _routes[model][1]
+
+
+def _best_route(model: nn.Module) -> DecoderRoute:
+    name, paired = type(anatomy.transformer_of(model)).__name__, anatomy.has_encoder(model)
+    first, *others = (SharingPairDecoder, PairDecoder) if paired else (CausalDecoder,)
+    best, routes = DecoderRoute(first, True), [DecoderRoute(kind, True) for kind in others]
+    if not (fault := fault_of(partial(_check, model, best))):
+        return best
+    for route in [*routes, *(DecoderRoute(kind, False) for kind in (first, *others))]:
+        if not fault_of(partial(_check, model, route)):
+            cost = "each beam copies its source" if route.pads else "only prompts of one length share a batch"
+            notice_once(f"{name}: {fault}, so {cost}.")
+            return route
+    notice_once(f"{name}: {fault}, so it generates without a cache, which is much slower.")
+    return DecoderRoute(UncachedDecoder, True)
+
+
+def _check(model: nn.Module, route: DecoderRoute) -> None:
+    vocabulary = min(anatomy.text_config(model).vocab_size, 1000)
+    tokens = np.random.RandomState(0).randint(vocabulary // 4, vocabulary, size=(3, 40))
+    lengths = (40, 24, 33) if anatomy.has_encoder(model) else (9, 3, 6)
+    prompts = [Source.of(row[: n if route.pads else lengths[0]]) for row, n in zip(tokens, lengths, strict=True)]
+    actual, expected = (_logits(kind, model, prompts, tokens[0]) for kind in (route.decoder, UncachedDecoder))
+    # The worst sequence counts, since one wrong row among several would vanish in a mean.
+    error = (actual.log_softmax(-1) - expected.log_softmax(-1)).abs().mean(dim=-1).max()
+    if not error <= rounding_tolerance(model) * (expected.log_softmax(-1).abs().mean() + expected.abs().amax()):
+        raise NotImplementedError("its cache changes its results in a batch")
+
+
+def _logits(kind: type[Decoder], model: nn.Module, prompts: Sequence[Source], tokens: np.ndarray) -> Tensor:
+    """Three rows branch into two beams; then one leaves, and the beams of another change places."""
+    decoder = kind(model, prompts, 1024)
+    logits = [
+        decoder.start(),
+        decoder.advance(np.arange(3), np.arange(3).repeat(2), tokens[-6:]),
+        decoder.advance(np.array([1, 2]), np.array([3, 2, 4, 4]), tokens[-10:-6]),
+    ]
+    return torch.cat(logits).to(torch.promote_types(logits[0].dtype, torch.float32))

@@ -1,0 +1,241 @@
+"""Generation, held against `model.generate` on each row alone."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+from peft import PromptTuningConfig, get_peft_model
+from tiny import PAIRED, source_inputs, tiny_model
+from tokenizers_made import tiny_tokenizer
+
+import steelyard as sy
+from steelyard.model.decoder_check import decoder_route_for
+from steelyard.model.decoders import CausalDecoder, SharingPairDecoder
+
+WORDS = ["one", "two", "three", "the", "cat", "is", "good", "football"]
+PROMPTS = [" ".join(WORDS[(i * n) % 8] for i in range(n)) for n in (2, 39, 7, 8, 20, 3, 11, 5, 9, 13, 7)]
+SEARCHES = {
+    "greedy": {},
+    "two beams": {"num_beams": 2},
+    "penalties": {"num_beams": 3, "length_penalty": 2.0, "no_repeat_ngram_size": 2, "min_new_tokens": 3},
+    "early": {"num_beams": 3, "early_stopping": True, "length_penalty": 0.5},
+    "never": {"num_beams": 2, "early_stopping": "never"},
+    "repetition": {"repetition_penalty": 1.5, "no_repeat_ngram_size": 3},
+}
+
+
+def ending(family, **overrides):
+    """A model that has many end tokens, so that its rows end at different times."""
+    model = tiny_model(family, torch.float32, **overrides)
+    model.generation_config.eos_token_id = [2, *range(20, 300, 14)]
+    model.generation_config.pad_token_id = 0
+    return model
+
+
+def alone(model, tokenizer, prompt, **settings):
+    tokens = tokenizer(prompt).input_ids if isinstance(prompt, str) else prompt
+    output = model.generate(**source_inputs(model, tokens), **settings)[0].tolist()
+    new = output[1 if model.config.is_encoder_decoder else len(tokens) :]
+    ends = model.generation_config.eos_token_id
+    return tokenizer.decode(new[:-1] if new[-1] in (ends if isinstance(ends, list) else [ends]) else new, True)
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+@pytest.mark.parametrize("family", ["llama", "t5", "bart"])
+def test_each_search_equals_generate_row_by_row(family, search, tokenizer):
+    model, settings = ending(family), {"max_new_tokens": 12, **SEARCHES[search]}
+    expected = [alone(model, tokenizer, prompt, **settings) for prompt in PROMPTS]
+    assert sy.generate(model, tokenizer, PROMPTS, **settings) == expected
+    assert len(set(expected)) > 1
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2", "bloom", "mamba", "lfm2", *PAIRED])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_each_family_equals_generate_row_by_row(family, beams, tokenizer):
+    model, settings = ending(family), {"max_new_tokens": 8, "num_beams": beams}
+    expected = [alone(model, tokenizer, prompt, **settings) for prompt in PROMPTS[:5]]
+    assert sy.generate(model, tokenizer, PROMPTS[:5], **settings) == expected
+    assert decoder_route_for(model) == (SharingPairDecoder if family in PAIRED else CausalDecoder, True)
+
+
+def test_a_model_that_fails_the_check_generates_without_a_cache(model, tokenizer, caplog):
+    tuned = get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+    (text,) = sy.generate(tuned, tokenizer, ["one two"], max_new_tokens=5)
+    tokens = tokenizer("one two").input_ids
+    for _ in range(5):
+        tokens.append(int(tuned(input_ids=torch.tensor([tokens])).logits[0, -1].argmax()))
+    assert text == tokenizer.decode(tokens[-5:])
+    assert "without a cache" in caplog.text
+
+
+def test_the_models_config_is_honoured_or_reported(tokenizer, caplog):
+    model = ending("bart")
+    model.generation_config.update(num_beams=2, min_length=5, max_length=9, forced_bos_token_id=7, suppress_tokens=[9])
+    assert sy.generate(model, tokenizer, PROMPTS[:4]) == [alone(model, tokenizer, prompt) for prompt in PROMPTS[:4]]
+    assert "num_beams 2" in caplog.text
+    model.generation_config.encoder_no_repeat_ngram_size = 3
+    sy.generate(model, tokenizer, PROMPTS[:1])
+    assert "sets encoder_no_repeat_ngram_size, which Steelyard does not follow" in caplog.text
+
+
+def test_there_is_no_hidden_cap_and_the_share_at_the_cap_is_reported(tokenizer):
+    model, rows = tiny_model("t5", torch.float32), [{"prompt": "one", "completion": "two"}]
+    model.generation_config.max_length = 20
+    metrics = sy.evaluate(model, tokenizer, {"a": rows}, metrics="rouge", min_new_tokens=60)
+    assert metrics["a/output_tokens"] > 60
+    metrics = sy.evaluate(model, tokenizer, {"a": rows}, metrics="rouge", min_new_tokens=5, max_new_tokens=5)
+    assert (metrics["a/output_tokens"], metrics["a/hit_cap"]) == (5, 1)
+
+
+def test_samples_follow_the_probabilities_and_not_the_batch(model, tokenizer):
+    settings = {"do_sample": True, "top_k": 3, "temperature": 0.2, "seed": 1}
+    counts = Counter(sy.generate(model, tokenizer, ["one two"] * 1000, max_new_tokens=1, **settings))
+    logits, tokens = model(torch.tensor([tokenizer("one two").input_ids])).logits[0, -1].topk(3)
+    expected = Counter()
+    for token, share in zip(tokens.tolist(), (logits / 0.2).softmax(0).tolist(), strict=True):
+        expected[tokenizer.decode(token, True)] += share
+    assert {text: count / 1000 for text, count in counts.items()} == pytest.approx(expected, abs=0.05)
+    together = sy.generate(model, tokenizer, PROMPTS, max_new_tokens=6, **settings)
+    assert together == sy.generate(model, tokenizer, PROMPTS, max_new_tokens=6, micro_batch_tokens=1, **settings)
+    unseeded = [sy.generate(model, tokenizer, ["one"], max_new_tokens=9, do_sample=True) for _ in range(2)]
+    assert unseeded[0] != unseeded[1]
+
+
+def test_an_output_ends_before_a_stop_string(model, tokenizer):
+    (whole,) = sy.generate(model, tokenizer, ["one two"], max_new_tokens=30)
+    stop = next(pair for i in range(4, len(whole)) if (pair := whole[i : i + 2]).isascii())
+    assert sy.generate(model, tokenizer, ["one two"], max_new_tokens=30, stop_strings=stop) == [whole.split(stop)[0]]
+
+
+@pytest.mark.parametrize("kind", ["plain", "bos", "metaspace"])
+@pytest.mark.parametrize("prompt", ["Answer:", "Answer: ", "Answer:  ", "Answer:\n"])
+def test_generation_continues_from_what_training_saw(kind, prompt, model):
+    tokenizer, seen = tiny_tokenizer(kind), []
+    (example,) = sy.encode([{"prompt": prompt, "completion": " " * prompt.endswith(":") + "the cat"}], tokenizer)
+    decoder_route_for(model)
+    model.model.embed_tokens.register_forward_hook(lambda _, args, __: seen.append(args[0][0].tolist()))
+    sy.generate(model, tokenizer, [prompt], max_new_tokens=1)
+    assert seen == [example.tokens[: example.weights.index(1)]]
+
+
+def test_chats_rows_and_examples_are_prompts_and_the_reference_never_matters(model, tokenizer):
+    chat = [{"role": "user", "content": "one two"}]
+    answered = {"messages": [*chat, {"role": "assistant", "content": "three"}]}
+    tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    prompts = [chat, answered, {"instruction": "one two"}, {"instruction": "one two", "output": "cat"}]
+    expected = alone(model, tokenizer, tokens, max_new_tokens=5)
+    assert sy.generate(model, tokenizer, prompts, max_new_tokens=5) == [expected] * 4
+    assert sy.generate(model, tokenizer, sy.encode([answered], tokenizer), max_new_tokens=5) == [expected]
+
+
+@pytest.mark.parametrize("family", ["llama", "led"])
+def test_under_checkpointing_the_decoder_gets_one_token_a_step_and_finished_rows_leave(family, tokenizer):
+    model, shapes = ending(family), []
+    rows = [{"prompt": prompt, "completion": " one"} for prompt in PROMPTS[2:8]]
+    model.config.use_cache = model.generation_config.use_cache = False
+    decoder_route_for(model)
+
+    def note(module, args, _):
+        if not module.training and args[0].shape[1] == 1:
+            shapes.append(len(args[0]))
+
+    model.get_decoder().layers[0].register_forward_hook(note)
+    settings = {"metrics": "rouge", "max_new_tokens": 20, "activation_checkpointing": True, "lr": 0}
+    first, _ = sy.train(model, tokenizer, rows, evals={"a": rows}, precision="fp32", **settings).history
+    # A causal model's first token comes from its pass over the prompt.
+    assert sum(shapes) / 2 == pytest.approx(6 * (first["a/output_tokens"] - (family == "llama")))
+
+
+def test_beams_share_the_keys_of_their_source(tokenizer):
+    model, seen = ending("led"), set()
+    decoder_route_for(model)
+    attention = model.get_decoder().layers[0].encoder_attn
+    attention.register_forward_hook(
+        lambda _, __, kwargs, ___: seen.add(len(kwargs["key_value_states"])), with_kwargs=True
+    )
+    sy.generate(model, tokenizer, ["one two"], num_beams=4, max_new_tokens=4)
+    assert seen == {1}
+
+
+def test_a_long_prompt_loses_its_start_and_says_so(tokenizer, caplog):
+    model = tiny_model("gpt2", torch.float32, n_positions=32)
+    tokens = tokenizer(PROMPTS[1]).input_ids
+    expected = alone(model, tokenizer, tokens[:1] + tokens[-23:], max_new_tokens=8)
+    assert sy.generate(model, tokenizer, [PROMPTS[1]], max_new_tokens=8) == [expected]
+    assert "A prompt over 24 tokens loses its start" in caplog.text
+
+
+def test_out_of_memory_halves_the_batch_and_names_a_row_that_cannot_fit(model, tokenizer):
+    expected = sy.generate(model, tokenizer, PROMPTS, max_new_tokens=4)
+
+    def limited(_, args):
+        if args[0].numel() > most:
+            raise torch.OutOfMemoryError
+
+    model.model.embed_tokens.register_forward_pre_hook(limited)
+    most = 90
+    assert sy.generate(model, tokenizer, PROMPTS, max_new_tokens=4) == expected
+    most = 35
+    with pytest.raises(sy.SteelyardError, match="row 1 does not fit in memory"):
+        sy.generate(model, tokenizer, PROMPTS, max_new_tokens=4)
+
+
+def test_metrics_of_a_set_are_those_of_its_outputs(model, tokenizer, tmp_path):
+    outputs = sy.generate(model, tokenizer, PROMPTS[:4], max_new_tokens=6)
+    references = [[outputs[0], "one"], ["two"], [outputs[2][:-1] + " cat"], ["the cat"]]
+    rows = [{"q": q, "refs": refs, "part": i % 2} for i, (q, refs) in enumerate(zip(PROMPTS, references, strict=False))]
+
+    def longest(predictions, references):
+        return {"longest": max(map(len, predictions)), "most": max(map(len, references))}
+
+    settings = {"prompt": "{q}", "reference_column": "refs", "max_new_tokens": 6, "group_by": "part", "out": tmp_path}
+    metrics = sy.evaluate(model, tokenizer, {"a": rows}, metrics=["rouge", "exact_match", longest], **settings)
+    assert {name: metrics[f"a/{name}"] for name in ("rouge1", "rouge2", "rougeL", "rougeLsum")} == pytest.approx(
+        sy.rouge(outputs, references)
+    )
+    assert (metrics["a/exact_match"], metrics["a/exact_match/part=0"], metrics["a/most"]) == (0.25, 0.5, 2)
+    lines = [json.loads(line) for line in (tmp_path / "a.results.jsonl").read_text(encoding="utf-8").split("\n")[:-1]]
+    assert [line["prediction"] for line in lines] == outputs
+    assert not list(tmp_path.glob("*.so-far"))
+
+
+def test_predictions_are_on_disk_as_they_come_and_a_time_budget_marks_the_result(
+    model, tokenizer, tmp_path, monkeypatch
+):
+    rows, clock = [{"prompt": prompt, "completion": "one"} for prompt in PROMPTS], [0.0]
+    so_far, settings = tmp_path / "a.results.jsonl.so-far", {"micro_batch_tokens": 1, "max_new_tokens": 20}
+
+    def tick(*_):
+        if so_far.exists() and so_far.read_bytes().count(b"\n") == 3:
+            clock[0] = 100.0
+
+    model.model.register_forward_hook(tick)
+    monkeypatch.setattr("steelyard.generation.batches.time.perf_counter", lambda: clock[0])
+    metrics = sy.evaluate(model, tokenizer, {"a": rows}, metrics="chrf", time_budget=60, out=tmp_path, **settings)
+    assert (metrics["a/partial"], metrics["a/rows"]) == (True, 3)
+
+
+def test_predict_writes_generated_rows_in_order(command, model_folder, jsonl):
+    data = jsonl([{"prompt": prompt, "id": number} for number, prompt in enumerate(PROMPTS)])
+    flags = ["--max-new-tokens", 5, "--num-beams", 2, "--stop-strings", r"\n", "--stop-strings", "END"]
+    status, out, _ = command("predict", "--model", model_folder, "--data", data, *flags)
+    lines = [json.loads(line) for line in out.split("\n")[:-1]]
+    assert (status, [line["id"] for line in lines]) == (0, list(range(len(PROMPTS))))
+    expected = sy.generate(*sy.load(model_folder), PROMPTS, max_new_tokens=5, num_beams=2, stop_strings=["\n", "END"])
+    assert [line["prediction"] for line in lines] == expected
+
+
+@pytest.mark.parametrize(
+    ("prompts", "settings", "message"),
+    [
+        ("one", {}, "Pass a list"),
+        (["one"], {"do_sample": True, "num_beams": 2}, "exclude each other"),
+        (["one"], {"max_new_tokens": 600}, "the model has 512 positions"),
+        (["one"], {"max_tokens": 5}, "Did you mean 'max_new_tokens'"),
+        (["one", {"question": "two"}], {}, "row 1: "),
+    ],
+)
+def test_bad_input_is_refused(prompts, settings, message, model, tokenizer):
+    with pytest.raises(sy.SteelyardError, match=message):
+        sy.generate(model, tokenizer, prompts, **settings)
