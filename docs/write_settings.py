@@ -16,6 +16,7 @@ TAKEN_BY = {
     groups.WeightsSettings: "`load`, `train`, and the commands `eval` and `predict`",
     groups.ModelSettings: "`load` and `train`",
     groups.PlanSettings: "`train`",
+    groups.ObjectiveSettings: "`train` and the bridge",
     groups.LoopSettings: "`train`",
     groups.WatchSettings: "`train`",
 }

@@ -40,6 +40,14 @@ def model_folder(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(scope="session")
+def t5_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("t5")
+    tiny_model("t5", torch.float32).save_pretrained(folder)
+    tiny_tokenizer("metaspace").save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture
 def jsonl(tmp_path):
     """Writes rows to a file and returns its path."""

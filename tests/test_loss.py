@@ -21,9 +21,9 @@ import steelyard as sy
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.reads import shift, summed_weight
 from steelyard.model import attention, head
-from steelyard.model.forward import Route
+from steelyard.model.forward import Route, read
 from steelyard.model.selfcheck import route_for
-from steelyard.objective import batch_loss
+from steelyard.objective.terms import by_token
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -68,7 +68,7 @@ def test_any_layout_and_any_sizes_give_one_gradient(seed, monkeypatch):
 
     rows = [shift(example, i, keep_tail=packing.keep_tail) for i, example in enumerate(examples)]
     batches = micro_batches(rows, packing, rng.choice([1, 30, 80, 1000]))
-    actual = sum(batch_loss(model, batch, route, summed_weight(rows)).loss for batch in batches)
+    actual = sum(read(model, b, route, by_token(b.reads, b.reads.weight / summed_weight(rows))).loss for b in batches)
 
     expected = dense_loss(model, examples)
     assert actual.item() == pytest.approx(expected.item(), rel=1e-6)

@@ -29,15 +29,16 @@ def test_public_names_and_their_parameters():
         "rouge": ["predictions", "references"],
         "load": ["name", "settings"],
         "logprobs": ["model", "examples"],
-        "loss": ["model", "examples", "total_weight"],
+        "loss": ["model", "examples", "total_weight", "negatives", "negative_strength"],
         "score_choices": ["model", "tokenizer", "rows", "settings"],
         "train": ["model", "tokenizer", "data", "evals", "settings"],
     }
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_the_manuals_code_runs_on_a_tiny_model(name, model_folder, tmp_path, monkeypatch):
+def test_the_manuals_code_runs_on_a_tiny_model(name, model_folder, t5_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    model_folder = t5_folder if re.search(r'load\("[^"]*(t5|led)', BLOCKS[name]) else model_folder
     monkeypatch.setattr(sy, "load", lambda _, **settings: loading.load(model_folder, **settings), raising=False)
     variables = {}
     exec(BLOCKS[name], variables)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from steelyard.evals.text.rouge import rouge
     from steelyard.example import Example
     from steelyard.model.loading import load
-    from steelyard.objective import logprobs, loss
+    from steelyard.objective.functions import logprobs, loss
     from steelyard.training.run import train
 
 # Names are imported on first use, so that `steelyard --help` does not wait for torch.
@@ -38,8 +38,8 @@ _HOMES = {
     "score_choices": "evals.running",
     "rouge": "evals.text.rouge",
     "load": "model.loading",
-    "logprobs": "objective",
-    "loss": "objective",
+    "logprobs": "objective.functions",
+    "loss": "objective.functions",
     "train": "training.run",
 }
 

@@ -7,12 +7,13 @@ from tqdm.auto import tqdm
 
 
 def progress_bar(
-    total: int, description: str, unit: str, *, shown: bool, leave: bool = True, brisk: bool = False
+    total: int, description: str, unit: str, *, shown: bool, leave: bool = True, brisk: bool = False, done: int = 0
 ) -> "tqdm[Any]":
     """A bar with the time left. In a log file, where every redraw stays, it redraws seldom, or if `brisk` less so."""
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
     return tqdm(
         total=total,
+        initial=done,
         desc=description,
         unit=unit,
         disable=not shown,

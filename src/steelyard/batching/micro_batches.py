@@ -110,3 +110,29 @@ def _source_groups(rows: Sequence[Shifted], max_tokens: float) -> Iterator[list[
             group, sources = group + targets, sources + 1
     if group:
         yield group
+
+
+def whole_groups(groups: Sequence[Sequence[Shifted]], packing: Packing, max_tokens: float) -> Iterator[list[Batch]]:
+    """For a loss that needs all rows of a group at once: micro-batches that never split one.
+
+    Each is one forward pass, unless the model has to take some rows alone.
+    """
+    firsts = in_prefix_order([group[0] for group in groups])
+    by_first = {id(group[0]): group for group in groups}
+    rows: list[Shifted] = []
+    for group in (by_first[id(first)] for first in firsts):
+        if rows and computed_tokens([*rows, *group], packing) > max_tokens:
+            yield list(micro_batches(rows, packing))
+            rows = []
+        rows += group
+    if rows:
+        yield list(micro_batches(rows, packing))
+
+
+def computed_tokens(rows: Sequence[Shifted], packing: Packing) -> int:
+    """How many tokens the rows cost in one batch."""
+    if packing.layout == "forest":
+        shared = (shared_length(a.inputs, b.inputs) for a, b in pairwise(in_prefix_order(rows)))
+        return sum(len(row.inputs) for row in rows) - sum(shared)
+    sources = {row.source.key: len(row.source.tokens) for row in rows if row.source}
+    return len(rows) * max(len(row.inputs) for row in rows) + len(sources) * max(sources.values(), default=0)

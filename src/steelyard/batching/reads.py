@@ -51,7 +51,7 @@ class Shifted:
     inputs: Ints  # [length]
     position: Ints  # [reads], ascending
     target: Ints  # [reads]
-    weight: Floats  # [reads], never 0
+    weight: Floats  # [reads]; 0 only where a contrast reads a whole answer
     full_length: int  # before the unread tail was left off
     source: Source | None = None
 

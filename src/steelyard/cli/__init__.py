@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -35,6 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("note: %(message)s"))
+    if os.environ.get("RANK", "0") != "0":  # the main process gives the same notices
+        handler.setLevel(logging.ERROR)
     logger.addHandler(handler)
     try:
         getattr(commands, f"run_{chosen.command}")(chosen.rest, _COMMANDS[chosen.command])

@@ -16,12 +16,16 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     if command.out is None:
         raise SteelyardError("out is missing. Name the run's folder, as in --out runs/a.")
     prepare_process()
+    import torch
+
     from steelyard.model.loading import load_description, load_weights
     from steelyard.training.run import Run
 
     config, tokenizer = load_description(command.model, command)
     run = Run(command.model, config, tokenizer, command.data, command.evals, part_of(command, TrainSettings))
-    result = run.train(load_weights(command.model, command))
+    result = run.train(load_weights(command.model, command, device=torch.device("cpu") if run.sharded else None))
+    if not run.ranks.is_main:
+        return
     last = result.metrics
     print(f"Trained {last['step']:,} steps in {last['elapsed']:,.0f} s; the last loss was {last['loss']:.4f}.")
     if result.best_step is not None:

@@ -14,6 +14,7 @@ from steelyard.evals.preparing import prepare, remark_on_unused_generation
 from steelyard.evals.running import Outcome, remark_on_no_metrics, results_path, run_and_write, run_set
 from steelyard.json_lines import json_line
 from steelyard.model.loading import load_description, load_weights
+from steelyard.model.ranks import launched_ranks
 from steelyard.notices import notice
 from steelyard.progress import show
 from steelyard.report.terminal import make_console, metrics_tables
@@ -21,7 +22,7 @@ from steelyard.settings.groups import ModelSettings
 
 
 def evaluate(command: EvalCommand) -> None:
-    loading, evals = _loading(command), command.evals or command.data
+    ranks, loading, evals = launched_ranks(), _loading(command), command.evals or command.data
     described = [load_description(name, loading) for name in command.model]
     prepared = [prepare(evals, tokenizer, config, command, command.seed) for config, tokenizer in described]
     remark_on_unused_generation(prepared[0], command)
@@ -34,11 +35,13 @@ def evaluate(command: EvalCommand) -> None:
         for eval_set in sets:
             start = time.perf_counter()
             path = results_path(command.out, eval_set.name + (f".{number + 1}" if len(command.model) > 1 else ""))
-            outcome = outcomes[-1][eval_set.name] = run_and_write(model, tokenizer, eval_set, command, path)
-            if command.progress:
+            outcome = outcomes[-1][eval_set.name] = run_and_write(model, tokenizer, eval_set, command, path, ranks)
+            if command.progress and ranks.is_main:
                 show(f"{name} on {eval_set.name}: {time.perf_counter() - start:.1f} s")
             remark_on_no_metrics(outcome, eval_set.name)
         del model  # before the next one is loaded
+    if not ranks.is_main:
+        return
 
     metrics = [{key: value for outcome in own.values() for key, value in outcome.metrics.items()} for own in outcomes]
     differences = _differences(outcomes[0], outcomes[1], command.seed) if len(outcomes) > 1 else {}
@@ -53,21 +56,22 @@ def evaluate(command: EvalCommand) -> None:
 
 def predict(command: PredictCommand) -> None:
     config, tokenizer = load_description(command.model, _loading(command))
+    ranks = launched_ranks()
     plain = "classes" if command.label_names else "generate"
     data = {"data": command.data} | ({"eval_kind": "auto"} if command.eval_kind == "loss" else {})
     (eval_set,) = prepare({"data": data}, tokenizer, config, command, command.seed, plain)
     remark_on_unused_generation([eval_set], command)
     model = load_weights(command.model, _loading(command), to_evaluate=True)
-    if command.out:
-        run_and_write(model, tokenizer, eval_set, command, Path(command.out))
+    if command.out or not ranks.is_main:
+        run_and_write(model, tokenizer, eval_set, command, Path(command.out or ""), ranks)
     elif isinstance(eval_set.evaluator, GenerationSet):
         waiting: dict[int, Mapping[str, Any]] = {}
         try:
-            run_set(model, tokenizer, eval_set, command, _in_order(waiting))
+            run_set(model, tokenizer, eval_set, command, _in_order(waiting), ranks)
         finally:  # rows that are still behind a gap, when time ran out or something failed
             sys.stdout.writelines(json_line(waiting[number]) for number in sorted(waiting))
     else:
-        evaluation = run_set(model, tokenizer, eval_set, command).evaluation
+        evaluation = run_set(model, tokenizer, eval_set, command, ranks=ranks).evaluation
         assert evaluation is not None
         sys.stdout.writelines(map(json_line, evaluation.rows()))
 

@@ -11,7 +11,7 @@ from steelyard.model.devices import HALF_DTYPES
 from steelyard.model.loading import load_description, load_weights
 from steelyard.model.preparation import merged, save
 from steelyard.settings.groups import ModelSettings
-from steelyard.training.folder import whole_folder
+from steelyard.training.disk import whole_folder
 
 
 def export(command: ExportCommand) -> None:

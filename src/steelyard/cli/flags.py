@@ -43,6 +43,8 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
     for name in ("model", "data", "evals", "chat_template", "shots_data"):
         if name in values:
             values[name] = _beside(values[name], Path(file).parent)
+    if flags.get("resume") and file and (Path(file).parent / "metrics.jsonl").exists():
+        values["out"] = str(Path(file).parent)  # a run's own config, wherever its folder has gone
     if command in ("eval", "predict"):
         values = _for_scoring(values, kind, Path(file or ""))
     if command == "eval" and "data" in flags:

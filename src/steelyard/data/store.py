@@ -1,6 +1,7 @@
 """Examples in flat arrays, in memory or mapped from disk."""
 
 import copy
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, overload
@@ -152,6 +153,19 @@ def view_of(examples: Examples, position: int) -> View:
     own, before = slice(start, start + length), slice(start - source_length, start)
     source, mask = (examples._tokens[before], examples._weights[before]) if source_length else (None, None)
     return View(examples._tokens[own], examples._weights[own], source, None if mask is None or mask[0] < 0 else mask)
+
+
+def fingerprint_of(examples: Examples) -> str:
+    """A digest of the tokens and weights, in order."""
+    index, hasher = examples._index, hashlib.sha256()
+    for name in ("length", "source_length"):
+        hasher.update(np.ascontiguousarray(index[name]))
+    starts, stops = index["start"] - index["source_length"], index["start"] + index["length"]
+    breaks = np.flatnonzero(starts[1:] != stops[:-1])  # neighbours are taken in one piece
+    for column in (examples._tokens, examples._weights):
+        for start, stop in zip(starts[np.append(0, breaks + 1)], stops[np.append(breaks, -1)], strict=True):
+            hasher.update(column[start:stop])
+    return hasher.hexdigest()[:16]
 
 
 def meta_of(examples: Examples, position: int) -> dict[str, Any]:

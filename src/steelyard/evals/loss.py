@@ -10,7 +10,7 @@ from steelyard.batching.reads import Floats
 from steelyard.data.store import Examples, View, index_of, meta_of, place_of, view_of
 from steelyard.evals.protocol import Evaluation, Runner
 from steelyard.evals.scoring import token_details
-from steelyard.objective import token_losses
+from steelyard.objective.terms import token_losses
 
 
 class LossSet:

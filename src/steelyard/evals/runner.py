@@ -2,18 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
+import numpy as np
+
+from steelyard.batching.balance import balanced
 from steelyard.batching.reads import Source, shift
-from steelyard.data.store import Examples, place_of, view_of
+from steelyard.data.store import Examples, index_of, lengths_of, place_of, select, view_of
 from steelyard.evals.files import Sink
 from steelyard.evals.protocol import TokenScores
 from steelyard.evals.scoring import check_precision, scores
 from steelyard.generation.batches import Generator, Listener
 from steelyard.generation.rules import Rules
 from steelyard.generation.search import Output
-from steelyard.model import anatomy
+from steelyard.model import anatomy, sharding
 from steelyard.model.limits import check_rows
+from steelyard.model.ranks import ALONE, Ranks
 from steelyard.notices import notice, notice_once
 from steelyard.progress import progress_bar
 from steelyard.settings.groups import ComputeSettings, EvalSetSettings
@@ -28,10 +34,17 @@ class ModelRunner:
     name: str
     settings: ComputeSettings
     sink: Sink | None = None  # takes generated rows as they come
+    ranks: Ranks = ALONE
 
     def scores(self, examples: Examples) -> Iterator[tuple[int, TokenScores]]:
-        with progress_bar(len(examples), self.name, "example", shown=self.settings.progress, leave=False) as bar:
-            yield from scores(self.model, examples, self.settings, bar.update)
+        own, model = self._share(examples), anatomy.unwrap(self.model)
+        with self._bar(len(own), "example") as bar, sharding.in_lockstep(model, self.ranks):
+            scored = ((own[i], values) for i, values in scores(model, select(examples, own), self.settings, bar.update))
+            if self.ranks.size == 1:
+                yield from scored
+                return
+            share = list(scored)
+        yield from chain.from_iterable(self.ranks.gathered(share))
 
     def outputs(
         self, prompts: Examples, settings: EvalSetSettings, as_row: Callable[[int, Output], dict[str, Any]]
@@ -41,24 +54,39 @@ class ModelRunner:
         views = [view_of(prompts, index) for index in range(len(prompts))]
         check_rows(model, [shift(view, index, keep_tail=True) for index, view in enumerate(views)])
         sources = [Source.of(v.tokens if v.source is None else v.source, v.global_attention_mask) for v in views]
-        rules = Rules(model, self.tokenizer, settings)
-        with progress_bar(len(prompts), self.name, "row", shown=self.settings.progress, leave=False, brisk=True) as bar:
+        rules, own = Rules(model, self.tokenizer, settings), self._share(prompts)
 
-            def take(index: int, output: Output) -> None:
-                outputs[index] = output
-                if self.sink:
-                    self.sink(index, as_row(index, output))
-                bar.update()
+        def take(index: int, output: Output) -> None:
+            outputs[index] = output
+            if self.sink:
+                self.sink(index, as_row(index, output))
+
+        with self._bar(len(own), "row", brisk=True) as bar, sharding.in_lockstep(model, self.ranks):
 
             def show_step(step: int) -> None:
                 bar.set_postfix_str(f"token {step}", refresh=False)
-                bar.update(0)
+                bar.update(len(outputs) - bar.n)
 
-            listener = Listener(take, show_step, lambda index: place_of(prompts, index))
-            Generator(model, rules, self.settings, listener)(dict(enumerate(sources)), settings.time_budget)
+            generator = Generator(model, rules, self.settings, Listener(take, show_step, partial(place_of, prompts)))
+            generator({index: sources[index] for index in own}, settings.time_budget)
+        for share in self.ranks.gathered(outputs):
+            for index in sorted(share.keys() - outputs.keys()):
+                take(index, share[index])
         if len(outputs) < len(prompts):
             notice(f"time_budget ended {self.name} after {len(outputs):,} of {len(prompts):,} rows: it is partial.")
         if not settings.max_new_tokens and any(output.hit_cap for output in outputs.values()):
             cap = max(output.length for output in outputs.values())
             notice_once(f"Some outputs were cut off after {cap:,} tokens. To allow more, set max_new_tokens.")
         return outputs
+
+    def _share(self, examples: Examples) -> list[int]:
+        """This process's examples. Those of one row stay together, since they share its start."""
+        if self.ranks.size == 1:
+            return list(range(len(examples)))
+        row_of = np.unique(index_of(examples)["row"], return_inverse=True)[1]
+        rows = balanced(np.bincount(row_of, lengths_of(examples)).tolist(), self.ranks.size)[self.ranks.rank]
+        return np.flatnonzero(np.isin(row_of, rows)).tolist()
+
+    def _bar(self, total: int, unit: str, *, brisk: bool = False) -> Any:
+        shown = self.settings.progress and self.ranks.is_main
+        return progress_bar(total, self.name, unit, shown=shown, leave=False, brisk=brisk)

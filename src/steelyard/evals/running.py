@@ -14,6 +14,7 @@ from steelyard.evals.protocol import Evaluation, as_numbers
 from steelyard.evals.runner import ModelRunner
 from steelyard.evals.scoring import without_trace
 from steelyard.model import anatomy
+from steelyard.model.ranks import ALONE, Ranks
 from steelyard.notices import notice_once
 from steelyard.settings.base import parse
 from steelyard.settings.groups import ComputeSettings, EvalSetSettings, EvaluateSettings, GenerateCall
@@ -90,24 +91,31 @@ def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[
 
 
 def run_set(
-    model: Any, tokenizer: Any, eval_set: EvalSet, settings: ComputeSettings, sink: Sink | None = None
+    model: Any,
+    tokenizer: Any,
+    eval_set: EvalSet,
+    settings: ComputeSettings,
+    sink: Sink | None = None,
+    ranks: Ranks = ALONE,
 ) -> Outcome:
+    """With several `ranks`, each takes a share of the rows, and all get the whole outcome."""
     name, evaluator, evaluation = eval_set.name, eval_set.evaluator, None
     with without_trace(model):
         if evaluator is None:
             assert eval_set.function is not None
             metrics = as_numbers(eval_set.function(model, tokenizer), f"The evaluator {name}", "score")
         else:
-            evaluation = evaluator(ModelRunner(model, tokenizer, name, settings, sink))
+            evaluation = evaluator(ModelRunner(model, tokenizer, name, settings, sink, ranks))
             metrics = evaluation.metrics(eval_set.settings.group_by)
     return Outcome({f"{name}/{metric}": value for metric, value in metrics.items()}, evaluation)
 
 
 def run_and_write(
-    model: Any, tokenizer: Any, eval_set: EvalSet, settings: ComputeSettings, path: Path | None
+    model: Any, tokenizer: Any, eval_set: EvalSet, settings: ComputeSettings, path: Path | None, ranks: Ranks = ALONE
 ) -> Outcome:
+    path = path if ranks.is_main else None
     with rows_so_far(path) as sink:
-        outcome = run_set(model, tokenizer, eval_set, settings, sink)
+        outcome = run_set(model, tokenizer, eval_set, settings, sink, ranks)
         if path and outcome.evaluation:
             write_rows(outcome.evaluation.rows(), path)
     return outcome

@@ -8,15 +8,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from steelyard.data.store import Examples, view_of
+from steelyard.batching.layouts import Batch
+from steelyard.batching.micro_batches import micro_batches
+from steelyard.batching.reads import Shifted
+from steelyard.data.store import Examples, place_of, view_of
 from steelyard.errors import SteelyardError
 from steelyard.evals.protocol import TokenScores
-from steelyard.model import anatomy
-from steelyard.model.devices import HALF_DTYPES, input_device, mixed_precision, own_random_state
-from steelyard.model.forward import read_rows
+from steelyard.model import anatomy, sharding
+from steelyard.model.devices import HALF_DTYPES, input_device, is_out_of_memory, mixed_precision, own_random_state
+from steelyard.model.forward import Readout, Route, read_rows
 from steelyard.model.limits import check_rows, micro_batch_tokens
 from steelyard.model.products import fastest_products
 from steelyard.model.selfcheck import route_for
+from steelyard.notices import notice_once
 from steelyard.settings.groups import ComputeSettings
 
 
@@ -46,21 +50,43 @@ def scores(
 
     The precision `auto` runs the model as it is.
     """
-    route, device = route_for(model), input_device(model)
+    model = anatomy.unwrap(model)
+    route = route_for(model)
     check_precision(model, settings)
     rows = [route.packing.shift(view_of(examples, i), i) for i in range(len(examples))]
     check_rows(model, rows)
     max_tokens = settings.micro_batch_tokens or micro_batch_tokens(model, training=False)
-    batches = read_rows(anatomy.unwrap(model), rows, route, max_tokens)
+    pending = {row.owner: row for row in rows if len(row.target)}
+    while pending:
+        try:
+            for batch, readout in _read(model, list(pending.values()), route, max_tokens, settings.precision):
+                log_odds, on_top = readout.log_odds.cpu().double().numpy(), readout.on_top.cpu().numpy()
+                for owner, span in batch.reads.by_owner():
+                    del pending[owner]
+                    yield owner, TokenScores(log_odds[span], on_top[span])
+                    advance(1)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or sharding.is_sharded(model):
+                raise
+            if max_tokens == 1:
+                failed = next(micro_batches(list(pending.values()), route.packing, 1)).reads.owner[0]
+                raise SteelyardError(
+                    f"{place_of(examples, failed)} does not fit in memory by itself. Lower max_length, or set quantize."
+                ) from None
+            notice_once("Memory ran out while scoring, so the batches are halved.")
+            max_tokens //= 2
+
+
+def _read(
+    model: nn.Module, rows: list[Shifted], route: Route, max_tokens: int, precision: str
+) -> Iterator[tuple[Batch, Readout]]:
+    """The precision holds for each forward pass, and not for the caller between them."""
+    batches, device = read_rows(model, rows, route, max_tokens), input_device(model)
     while True:
-        with fastest_products(settings.precision, device), mixed_precision(settings.precision, device):
+        with fastest_products(precision, device), mixed_precision(precision, device):
             if (result := next(batches, None)) is None:
                 return
-        batch, readout = result
-        log_odds, on_top = readout.log_odds.cpu().double().numpy(), readout.on_top.cpu().numpy()
-        for owner, span in batch.reads.by_owner():
-            yield owner, TokenScores(log_odds[span], on_top[span])
-            advance(1)
+        yield result
 
 
 def check_precision(model: nn.Module, settings: ComputeSettings) -> None:

@@ -12,7 +12,7 @@ from steelyard.batching.reads import Source
 from steelyard.errors import SteelyardError
 from steelyard.generation.rules import Rules
 from steelyard.generation.search import Output, Row, search
-from steelyard.model import anatomy
+from steelyard.model import anatomy, sharding
 from steelyard.model.decoder_check import decoder_route_for
 from steelyard.model.decoders import SharingPairDecoder
 from steelyard.model.devices import input_device, is_out_of_memory, mixed_precision
@@ -60,7 +60,7 @@ class Generator:
                     "Check its weights, or use bf16 or fp32."
                 ) from None
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+                if not is_out_of_memory(error) or sharding.is_sharded(self.model):
                     raise
             if len(batch) == 1:
                 raise SteelyardError(

@@ -51,9 +51,8 @@ def head_of(model: nn.Module) -> nn.Module | None:
 def is_plain_linear(head: nn.Module) -> bool:
     """Whether calling `head` does nothing but multiply by its weight and add its bias."""
     hooks = (head._forward_hooks, head._forward_pre_hooks, head._backward_hooks, head._backward_pre_hooks)
-    return (
-        type(head) is nn.Linear and type(head.weight) is nn.Parameter and "forward" not in vars(head) and not any(hooks)
-    )
+    plain_weight = type(head) is nn.Linear and type(head.weight).__name__ in ("Parameter", "DTensor")  # FSDP's
+    return plain_weight and "forward" not in vars(head) and not any(hooks)
 
 
 def auxiliary_coefficient(model: nn.Module) -> float:

@@ -16,6 +16,7 @@ from steelyard.model.attention import Carried, forest_attention
 from steelyard.model.devices import input_device, to_device
 from steelyard.model.encoder import each_source_once, encoder_inputs
 from steelyard.model.head import HeadOutput, LogitTransform, SlotLoss, any_head, linear_head
+from steelyard.model.two_pass_head import two_pass_head
 
 
 @dataclass(frozen=True)
@@ -118,12 +119,14 @@ class _Takeover:
         if transform is None or head is None:
             return any_head(lambda logits: logits, states, targets, states.shape[-1], self.slot_loss)
         late_bias = getattr(anatomy.transformer_of(model), "final_logits_bias", None)
-        if self.route.head == "fused" and (self.slot_loss or not torch.is_grad_enabled()):
+        if self.route.head == "fused":
             assert isinstance(head, nn.Linear)
             bias = head.bias
             if late_bias is not None:
                 bias = late_bias[0] if bias is None else bias + late_bias[0]
             hidden = states.to(self.autocast_dtype or head.weight.dtype)
+            if self.slot_loss is None and torch.is_grad_enabled():
+                return two_pass_head(hidden, head.weight, bias, targets, transform)
             return linear_head(hidden, head.weight, bias, targets, transform, self.slot_loss)
 
         def logits_of(hidden: Tensor) -> Tensor:

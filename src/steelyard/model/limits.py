@@ -27,8 +27,8 @@ def check_rows(model: nn.Module, rows: Sequence[Shifted]) -> None:
     longest_source = stack_positions(transformer.config, "source") if paired else None
     for row in rows:
         if (row.source is not None) != paired:
-            problem = "no source, but the model has an encoder" if paired else "a source, but the model has no encoder"
-            raise SteelyardError(f"Example {row.owner} has {problem}. Pass model= to sy.encode.")
+            has, lacks = ("no source", "an encoder") if paired else ("a source", "no encoder")
+            raise SteelyardError(f"Example {row.owner} has {has}, but the model has {lacks}. Pass model= to sy.encode.")
         source = row.inputs[:0] if row.source is None else row.source.tokens
         if longest_source and len(source) > longest_source:
             raise SteelyardError(
@@ -44,7 +44,7 @@ def check_rows(model: nn.Module, rows: Sequence[Shifted]) -> None:
         if longest is not None and len(row.inputs) > longest:
             raise SteelyardError(
                 f"Example {row.owner} has {row.full_length - paired:,} tokens, but the "
-                f"{'decoder' if paired else 'model'} has {longest:,} positions. Pass model= or max_length= to sy.encode."
+                f"{'decoder' if paired else 'model'} has {longest:,} positions. Pass model= to sy.encode."
             )
 
 
@@ -56,18 +56,25 @@ def _position_table_size(model: nn.Module) -> int | None:
     return length if learned else None
 
 
-def micro_batch_tokens(model: nn.Module, *, training: bool, checkpointing: bool = False) -> int:
+def micro_batch_tokens(
+    model: nn.Module,
+    *,
+    training: bool,
+    checkpointing: bool = False,
+    device: torch.device | None = None,
+    shards: int = 1,
+) -> int:
     """Tokens for one forward pass.
 
     It goes by the device's total memory and not by what is free, so that it is the same from run to run.
     """
-    device = input_device(model)
+    device = device or input_device(model)
     if device.type == "cpu":
         return _CPU_TOKENS
     if device.type != "cuda":
         return 2 * _CPU_TOKENS
     # A trained parameter has an fp32 gradient, two moments and a half-precision copy.
-    held = sum(p.nbytes + 14 * p.numel() * (training and p.requires_grad) for p in model.parameters())
+    held = sum(p.nbytes + 14 * p.numel() * (training and p.requires_grad) for p in model.parameters()) // shards
     room = 0.8 * torch.cuda.get_device_properties(device).total_memory - held - 3 * 2**30  # 3 GiB: the head
     config = anatomy.text_config(model)
     width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)

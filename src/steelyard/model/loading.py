@@ -13,6 +13,7 @@ from steelyard.errors import SteelyardError, first_line
 from steelyard.model.adapters import adapted, adapter_base, adapter_vocabulary, add_tokens, load_adapter
 from steelyard.model.devices import HALF_DTYPES, default_device, resolve_precision
 from steelyard.model.quantisation import keep_trainable_through, quantisation_config, quantisation_of
+from steelyard.model.ranks import take_own_gpu
 from steelyard.settings.base import parse
 from steelyard.settings.groups import ModelSettings, WeightsSettings
 
@@ -50,6 +51,7 @@ def load_weights(
     name: str, settings: ModelSettings, *, to_evaluate: bool = False, device: torch.device | None = None
 ) -> Any:
     """The model as it was saved, with no new adapter."""
+    take_own_gpu()
     config, device, base = _load_config(name, settings), device or default_device(), adapter_base(name)
     precision = resolve_precision(settings.precision, device, config)
     frozen = settings.lora or base or settings.quantize

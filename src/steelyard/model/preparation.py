@@ -35,10 +35,10 @@ def check_trainable(model: nn.Module, quantize: str | None) -> None:
 
 
 @contextmanager
-def fp32_masters(model: nn.Module, precision: str) -> Iterator[None]:
+def fp32_masters(model: nn.Module, precision: str, *, for_good: bool = False) -> Iterator[None]:
     """Small updates vanish in half-precision weights. In an fp32 run the frozen weights are widened too.
 
-    They stay wide afterwards, unless that would leave the model in two dtypes that cannot run together.
+    They stay wide afterwards if `for_good`, or if that does not leave two dtypes that cannot run together.
     """
     half = [p for p in model.parameters() if p.dtype in HALF_DTYPES.values() and type(p) is nn.Parameter]
     widened = [(p, p.dtype) for p in half if p.requires_grad or precision == "fp32"]
@@ -47,7 +47,7 @@ def fp32_masters(model: nn.Module, precision: str) -> Iterator[None]:
     try:
         yield
     finally:
-        for parameter, dtype in widened if len(widened) < len(half) else ():
+        for parameter, dtype in widened if len(widened) < len(half) and not for_good else ():
             parameter.grad, parameter.data = None, parameter.data.to(dtype)
 
 
@@ -104,14 +104,14 @@ def merged(model: Any) -> Any:
     return model.merge_and_unload()
 
 
-def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = None) -> None:
-    """Writes a model or an adapter as plain transformers or PEFT load it."""
+def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = None, weights: Any = None) -> None:
+    """Writes a model or an adapter as plain transformers or PEFT load it. `weights` stand in for sharded ones."""
     transformer = anatomy.transformer_of(model)
     generation = getattr(transformer, "generation_config", None)
     # transformers loads generation settings that it refuses to save, which must not cost the weights.
     transformer.generation_config = GenerationConfig()
     try:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=weights)
     finally:
         transformer.generation_config = generation
     if generation is not None:

@@ -1,5 +1,6 @@
 """Every setting, under the one name that it has in Python, in YAML and as a flag."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -56,6 +57,14 @@ def _one_complaint(value: Any, validate: Callable[[Any], Any]) -> Any:
         return validate(value)
     except ValueError:
         raise ValueError("Input should be epoch, end, or a number of steps") from None
+
+
+def _steps_or_time(value: Any, _: Any) -> Any:
+    if re.fullmatch(r"[1-9]\d*", str(value)):
+        return int(value)
+    if not isinstance(value, str) or not re.fullmatch(r"never|\d+(\.\d+)?[smh]", value):
+        raise ValueError("Input should be a number of steps, a time such as 30m, or never")
+    return value
 
 
 def _listed_rules(value: Any) -> Any:
@@ -261,6 +270,17 @@ class ModelSettings(WeightsSettings):
         return self
 
 
+class ObjectiveSettings(Settings):
+    """What is minimised."""
+
+    negatives: Literal["tokens", "rows", "contrast"] = "tokens"
+    """Push down each negative token, each row's negative tokens as a whole, or wrong answers against right ones."""
+    negative_strength: Annotated[Number, Field(ge=0)] = 1.0
+    """Multiplies the negatives' part of the loss."""
+    divide_by: Literal["weight", "tokens"] = "weight"
+    """Divide a step's loss by its sum of absolute weights, or by its number of weighted tokens."""
+
+
 class LoopSettings(Settings):
     """How a model is trained, and what is kept."""
 
@@ -270,6 +290,12 @@ class LoopSettings(Settings):
     """The run's name. By default, that of its folder."""
     overwrite: bool = False
     """Replace a run that is already in the folder."""
+    resume: bool = False
+    """Go on from the folder's last whole checkpoint, or start afresh if it has none."""
+    save_every: Annotated[int | str, WrapValidator(_steps_or_time)] = "30m"
+    """How often to write a checkpoint: a number of steps, a time such as 90s, 30m or 2h, or never."""
+    keep_checkpoints: Count = 2
+    """How many of the last checkpoints to keep. The best one stays too."""
     save_model: bool = True
     """Write the trained model to the run's folder."""
     epochs: Annotated[Number, Field(gt=0)] = 1.0
@@ -292,10 +318,10 @@ class LoopSettings(Settings):
     """AdamW's decay of the mean squared gradient."""
     max_grad_norm: Annotated[Number, Field(ge=0)] = 1.0
     """Clip the gradient to this norm; 0 turns clipping off."""
-    divide_by: Literal["weight", "tokens"] = "weight"
-    """Divide a step's loss by its sum of absolute weights, or by its number of weighted tokens."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""
+    parallel: Literal["auto", "ddp", "fsdp"] = "auto"
+    """Whether each of several processes holds the whole model or a slice. auto is ddp, or as the launcher says."""
 
 
 class WatchSettings(Settings):
@@ -313,5 +339,7 @@ class WatchSettings(Settings):
     """Stop once this many evaluations in a row have not improved best_metric."""
 
 
-class TrainSettings(LoopSettings, PlanSettings, ComputeSettings, ModelSettings, WatchSettings, EvalSetSettings):
+class TrainSettings(
+    LoopSettings, ObjectiveSettings, PlanSettings, ComputeSettings, ModelSettings, WatchSettings, EvalSetSettings
+):
     """All that `train` takes."""

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from steelyard.batching.contests import contests_in, inseparable
 from steelyard.batching.plan import Plan
 from steelyard.data.encoding import examples_of
 from steelyard.data.sets import data_set, held_out, named_sets
-from steelyard.data.store import Examples, index_of, muted_across, place_of, select, tally_of
+from steelyard.data.store import Examples, index_of, muted_across, place_of, select, tally_of, view_of
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.preparing import derived_set, prepare, remark_on_unused_generation
 from steelyard.example import Example
@@ -15,6 +16,8 @@ from steelyard.notices import notice
 from steelyard.report.summary import Summary, summarise
 from steelyard.settings.base import part_of
 from steelyard.settings.groups import DataSettings, EvalSetSettings, TrainSettings
+
+Member = tuple[str, int]  # a set, and an index in it
 
 
 def encode_sets(data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> dict[str, Examples]:
@@ -57,16 +60,25 @@ class Material:
             self.eval_sets.append(derived_set(name, examples, own_settings, tokenizer, config, settings.seed))
         remark_on_unused_generation(self.eval_sets, settings)
         self._warn_of_surprises(settings)
-        self.plan = _plan(self.sets, settings)
+        self._groups = _contest_groups(self.sets) if settings.negatives == "contrast" else None
+        self.plan = _plan(self.sets, self._groups, settings)
+        self.has_negatives = any(index_of(examples)["negative"].any() for examples in self.sets.values())
+        if not self.has_negatives and (settings.negatives != "tokens" or settings.negative_strength != 1):
+            notice("No token has a negative weight, so negatives and negative_strength have no effect.")
 
     def step(self, step: int) -> list[tuple[str, Example]]:
         """A step's examples, each with the name of its set."""
-        names = list(self.sets)
-        return [(names[which], self.sets[names[which]][index]) for which, index in self.plan.members(step)]
+        return [(name, self.sets[name][index]) for name, index in self._members(step)]
 
-    def places(self, step: int) -> list[str]:
-        sets = list(self.sets.values())
-        return [place_of(sets[which], index) for which, index in self.plan.members(step)]
+    def place(self, step: int, number: int) -> str:
+        """Where the row of one of a step's examples is."""
+        name, index = self._members(step)[number]
+        return place_of(self.sets[name], index)
+
+    def _members(self, step: int) -> list[Member]:
+        names = list(self._groups or self.sets)
+        drawn = [(names[which], index) for which, index in self.plan.members(step)]
+        return [member for name, index in drawn for member in self._groups[name][index]] if self._groups else drawn
 
     @property
     def stop_tokens(self) -> list[int]:
@@ -84,6 +96,10 @@ class Material:
         indices = [index_of(examples) for examples in self.sets.values()]
         if not any(index["stops"].any() for index in indices):
             notice("No EOS is trained, so the model will not learn to stop. Give the end of some rows a weight.")
+        if not any(index["positive"].any() for index in indices):
+            notice(
+                "No token has a positive weight. Negatives alone will ruin a model: add rows of what it should write."
+            )
         alone = settings.batch_size == 1 and settings.divide_by == "weight"
         if alone and any(np.any(index["top_weight"] != 1) for index in indices):
             notice(
@@ -92,14 +108,33 @@ class Material:
             )
 
 
-def _plan(sets: dict[str, Examples], settings: TrainSettings) -> Plan:
+def _contest_groups(sets: dict[str, Examples]) -> dict[str, list[list[Member]]]:
+    """The answers to one prompt are drawn together, from the set of its first right one."""
+    members = [(name, index) for name, examples in sets.items() for index in range(len(examples))]
+    contests = contests_in([view_of(sets[name], index) for name, index in members])
+    negative = sum(int(np.count_nonzero(index_of(examples)["negative"])) for examples in sets.values())
+    if unpaired := negative - sum(len(contest.wrong) for contest in contests):
+        notice(
+            f"{unpaired:,} of {counted(negative, 'example')} with negative weights are no wrong answer to a prompt "
+            "that has a right one. They are trained as with negatives rows."
+        )
+    groups: dict[str, list[list[Member]]] = {}
+    for group in inseparable(len(members), contests):
+        groups.setdefault(members[group[0]][0], []).append([members[index] for index in group])
+    return groups
+
+
+def _plan(sets: dict[str, Examples], groups: dict[str, list[list[Member]]] | None, settings: TrainSettings) -> Plan:
     if settings.shares and set(settings.shares) != set(sets):
         raise SteelyardError(
             f"shares names {', '.join(settings.shares)}, but the sets are {', '.join(sets)}. Give a share for each."
         )
-    shares = tuple(settings.shares[name] for name in sets) if settings.shares else None
-    plan = Plan(tuple(map(len, sets.values())), settings.batch_size, settings.seed, settings.shuffle, shares)
-    for name, count in zip(sets, plan.counts, strict=True):
+    sizes = {name: len(own) for name, own in (groups or sets).items()}
+    # As many groups as have batch_size examples on average.
+    per_step = max(round(settings.batch_size * sum(sizes.values()) / sum(map(len, sets.values()))), 1)
+    shares = tuple(settings.shares[name] for name in sizes) if settings.shares else None
+    plan = Plan(tuple(sizes.values()), per_step, settings.seed, settings.shuffle, shares)
+    for name, count in zip(sizes, plan.counts, strict=True):
         if not count:
             raise SteelyardError(f"The share of {name} is too small for a single example. Raise it.")
     return plan

@@ -2,38 +2,35 @@
 
 import math
 import os
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 
-from steelyard.data.chat.rendering import template_text
 from steelyard.data.sets import paths_in, recorded
 from steelyard.data.store import tally_of
 from steelyard.errors import SteelyardError
-from steelyard.evals.files import write_rows
-from steelyard.evals.running import Outcome
-from steelyard.example import Example
-from steelyard.model import anatomy, preparation
+from steelyard.evals.generated import GenerationSet
+from steelyard.model import anatomy, preparation, sharding
 from steelyard.model.adapters import adapted, adapter_base, add_tokens, has_adapter, lora_settings, with_room_for
-from steelyard.model.devices import input_device, own_random_state, resolve_precision
+from steelyard.model.devices import default_device, input_device, own_random_state, resolve_precision, seed_torch
 from steelyard.model.limits import micro_batch_tokens
 from steelyard.model.quantisation import quantisation_of
-from steelyard.notices import notice
-from steelyard.progress import progress_bar, show
+from steelyard.model.ranks import launched_ranks
+from steelyard.progress import show
 from steelyard.report.summary import short_form
 from steelyard.settings.base import parse
 from steelyard.settings.groups import TrainSettings
-from steelyard.training.folder import RunFolder, whole_folder
+from steelyard.training.checkpoints import Checkpoint, Checkpoints
+from steelyard.training.folder import RunFolder
+from steelyard.training.identity import check_same, identity_of
+from steelyard.training.loop import Loop
 from steelyard.training.material import Material, encode_sets
-from steelyard.training.schedule import learning_rate
-from steelyard.training.step import Stepper, StepResult
+from steelyard.training.record import Record
+from steelyard.training.step import Stepper
 from steelyard.training.watch import Watch
 
 
@@ -75,111 +72,103 @@ class Run:
     """Making one checks the folder and the data, which needs no weights and so fails early."""
 
     def __init__(self, name: str, config: Any, tokenizer: Any, data: Any, evals: Any, settings: TrainSettings) -> None:
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise SteelyardError("Steelyard trains in one process. Start it without torchrun.")
-        self.tokenizer, self.settings, self.folder = tokenizer, settings, None
+        self.ranks, self.tokenizer, self.folder = launched_ranks(), tokenizer, None
+        self.settings = settings if self.ranks.is_main else settings.model_copy(update={"progress": False})
         self.inputs = {"model": recorded(name), "data": recorded(data), "evals": recorded(evals or {})}
         if settings.out:
-            self.folder = RunFolder(settings.out, overwrite=settings.overwrite, inputs=paths_in(self.inputs))
-        elif settings.keep_best:
-            raise SteelyardError("keep_best saves to the run's folder. Set out.")
+            inputs = paths_in(self.inputs)
+            self.folder = RunFolder(settings.out, overwrite=settings.overwrite, resume=settings.resume, inputs=inputs)
+        elif wanted := [name for name in ("keep_best", "resume") if getattr(settings, name)]:
+            raise SteelyardError(f"{wanted[0]} needs the run's folder. Set out.")
         self.new_tokens = add_tokens(tokenizer, settings.add_tokens)
         config = with_room_for(config, self.new_tokens)
         self.material = Material(encode_sets(data, tokenizer, config, settings), evals, tokenizer, config, settings)
         self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.material.plan.steps_per_epoch)
-        self.history: list[dict[str, Any]] = []
-        if settings.progress:
+        asked_of_launcher = settings.parallel == "auto" and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+        self.sharded = self.ranks.size > 1 and (settings.parallel == "fsdp" or asked_of_launcher)
+        if self.sharded:
+            self._check_shardable(config)
+        if self.settings.progress:
             show(short_form(self.material.summaries()))
 
     def train(self, model: Any) -> TrainResult:
-        with _own_accelerator() as accelerator, _seeded(self.settings.seed, accelerator.device):
+        ranks, material, out = self.ranks, self.material, self.folder.path if self.folder else None
+        device = default_device() if input_device(model).type == "cpu" else input_device(model)
+        ranks.any(True)  # every process has looked at the folder before the main one writes to it
+        with ExitStack() as stack:
+            if self.folder and ranks.is_main:
+                stack.enter_context(self.folder.locked())
+            stack.enter_context(own_random_state(device))
+            seed_torch([self.settings.seed], device)
             model = adapted(model, self.new_tokens, self.settings)
             preparation.check_trainable(model, self.settings.quantize)
-            prepared = accelerator.prepare_model(model, device_placement=input_device(model).type == "cpu")
-            settings = self.settings = self._resolved(model)
-            watch = Watch(
-                self.material.eval_sets, self.material.plan.steps_per_epoch, settings, self.folder and self.folder.path
-            )
-            with (
-                preparation.fp32_masters(model, settings.precision),
-                preparation.activation_checkpointing(model, settings.activation_checkpointing),
-                anatomy.in_mode(model, training=True),
-                torch.enable_grad(),
-            ):
-                stepper = Stepper(prepared, accelerator, settings)
-                preparation.stop_on(model, self.tokenizer, self.material.stop_tokens)
-                # Step 0 may still refuse a setting, so an earlier run is replaced only after it.
-                outcomes = watch.evaluate(model, self.tokenizer, 0, everything=True)
-                if self.folder:
-                    self.folder.begin(self.inputs | settings.model_dump(mode="json", exclude={"overwrite"}))
-                if outcomes:
-                    self._record({"step": 0}, outcomes, model, watch)
-                self._loop(model, stepper, watch)
-        if settings.save_model:
-            self._save(model, "model")
-        return TrainResult(
-            model, self.history, self.history[-1], watch.best_step, self.folder.path if self.folder else None
-        )
+            settings = self._resolved(model, device)
+            watch = Watch(material.eval_sets, material.plan.steps_per_epoch, settings, out, ranks)
+            identity = identity_of(model, material, settings)
+            checkpoint = self._checkpoint(identity) if settings.resume else None
+            self._make_ready(model, device, settings, stack)
+            record = Record(self.folder, Stepper(model, ranks, settings), watch, self.tokenizer, identity)
+            loop = Loop(material, record, self.total_steps)
+            if checkpoint:
+                loop.resume(checkpoint)
+            else:
+                loop.begin(self.inputs | settings.model_dump(mode="json", exclude={"overwrite", "resume"}))
+        ranks.any(True)  # the files are there for every process that returns
+        return TrainResult(model, record.history, record.history[-1], watch.progress.best_step, out)
 
-    def _loop(self, model: Any, stepper: Stepper, watch: Watch) -> None:
-        settings, seen, busy, start = self.settings, 0, 0.0, time.perf_counter()
-        with progress_bar(self.total_steps, settings.run_name or "train", "step", shown=settings.progress) as bar:
-            for step in range(1, self.total_steps + 1):
-                began = time.perf_counter()
-                line = self._step(step, stepper)
-                line["elapsed"] = time.perf_counter() - start
-                seen, busy = seen + line["tokens"], busy + time.perf_counter() - began
-                bar.set_postfix_str(f"loss {line['loss']:.4f}, {seen / busy:,.0f} tokens/s", refresh=False)
-                bar.update()
-                outcomes: dict[str, Outcome] = {}
-                try:
-                    outcomes = watch.evaluate(model, self.tokenizer, step, everything=step == self.total_steps)
-                    if watch.out_of_patience:
-                        outcomes |= watch.evaluate(model, self.tokenizer, step, everything=True)
-                finally:
-                    self._record(line, outcomes, model, watch)
-                if watch.out_of_patience and step < self.total_steps:
-                    notice(f"Stopped after step {step:,}: {watch.metric} was best at step {watch.best_step}.")
-                    return
+    def _make_ready(self, model: Any, device: torch.device, settings: TrainSettings, stack: ExitStack) -> None:
+        """`stack` undoes what is for the length of the run."""
+        if not self.sharded and input_device(model) != device:
+            model.to(device)
+        stack.enter_context(preparation.fp32_masters(model, settings.precision, for_good=self.sharded))
+        stack.enter_context(preparation.activation_checkpointing(model, settings.activation_checkpointing))
+        stack.enter_context(anatomy.in_mode(model, training=True))
+        stack.enter_context(torch.enable_grad())
+        # An adapter or an embedding that was made before the run may have begun differently in each process.
+        rows = anatomy.text_config(model).vocab_size
+        self.ranks.copy_from_main([p for p in model.parameters() if p.requires_grad or p.shape[:1] == (rows,)])
+        if self.sharded:
+            sharding.shard(model, device, self.ranks)
+        preparation.stop_on(model, self.tokenizer, self.material.stop_tokens)
 
-    def _step(self, step: int, stepper: Stepper) -> dict[str, Any]:
-        members, lr = self.material.step(step), learning_rate(step, self.total_steps, self.settings)
-        several = len(self.material.sets) > 1
-        result = stepper.step([example for _, example in members], lr, by_example=several)
-        if not result.applied:
+    def _checkpoint(self, identity: dict[str, Any]) -> Checkpoint | None:
+        assert self.folder is not None
+        checkpoints = Checkpoints(self.folder.path / "checkpoints", self.ranks)
+        checkpoint = self.ranks.of_main(checkpoints.last_whole() if self.ranks.is_main else None)
+        if checkpoint is not None:
+            check_same(checkpoint.state, identity)
+            if not checkpoint.path.is_dir():
+                raise SteelyardError(f"resume: this machine has no {checkpoint.path}. Share the folder, or copy it.")
+        elif (self.folder.path / "model").exists() and not self.settings.overwrite:
             raise SteelyardError(
-                f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, and was not applied. "
-                f"Lower lr, use bf16 or fp32, or check its rows: {'; '.join(self.material.places(step)[:16])}."
+                f"resume: the run in {self.settings.out} is finished, and has no checkpoint. Choose another folder, "
+                "or replace it with overwrite."
             )
-        line = {"step": step, "loss": result.loss, "grad_norm": result.grad_norm, "lr": lr}
-        line["tokens"] = sum(len(example.tokens) + len(example.source or ()) for _, example in members)
-        return line | (_by_set(members, result) if several else {})
+        return checkpoint
 
-    def _record(self, line: dict[str, Any], outcomes: dict[str, Outcome], model: Any, watch: Watch) -> None:
-        for outcome in outcomes.values():
-            line |= outcome.metrics
-        self.history.append(line)
-        if self.folder:
-            self.folder.log(line)
-            for name, outcome in outcomes.items():
-                if outcome.evaluation:
-                    write_rows(
-                        outcome.evaluation.rows(), self.folder.path / "evals" / name / f"step-{line['step']:06d}.jsonl"
-                    )
-        if watch.keeps_best and watch.best_step == line["step"]:
-            self._save(model, "best")
+    def _check_shardable(self, config: Any) -> None:
+        generates = any(isinstance(own.evaluator, GenerationSet) for own in self.material.eval_sets)
+        obstacles = {
+            "quantised weights": self.settings.quantize or getattr(config, "quantization_config", None),
+            "adamw_8bit": self.settings.optimizer == "adamw_8bit",
+            "generation with an encoder-decoder": generates and config.is_encoder_decoder,
+        }
+        for name, present in obstacles.items():
+            if present:
+                raise SteelyardError(f"parallel: fsdp does not work with {name}. Use ddp.")
 
-    def _save(self, model: Any, name: str) -> None:
-        if self.folder:
-            with whole_folder(self.folder.path / name) as destination:
-                preparation.save(model, self.tokenizer, destination, template_text(self.settings.chat_template))
-
-    def _resolved(self, model: Any) -> TrainSettings:
+    def _resolved(self, model: Any, device: torch.device) -> TrainSettings:
         """The settings with every choice made that was left to Steelyard."""
         given = self.settings
-        tokens = micro_batch_tokens(model, training=True, checkpointing=given.activation_checkpointing)
+        tokens = micro_batch_tokens(
+            model,
+            training=True,
+            checkpointing=given.activation_checkpointing,
+            device=device,
+            shards=self.ranks.size if self.sharded else 1,
+        )
         chosen = {
-            "precision": resolve_precision(given.precision, input_device(model), anatomy.text_config(model)),
+            "precision": resolve_precision(given.precision, device, anatomy.text_config(model)),
             "quantize": quantisation_of(model),
             "lr": (2e-4 if has_adapter(model) else 2e-5) if given.lr is None else given.lr,
             "micro_batch_tokens": given.micro_batch_tokens or tokens,
@@ -192,32 +181,3 @@ class Run:
         # A saved adapter brings its own settings when the config is run again.
         adapter = {} if adapter_base(self.inputs["model"] or "") else lora_settings(model)
         return given.model_copy(update=chosen | adapter | {"labels": self.material.labels})
-
-
-def _by_set(members: list[tuple[str, Example]], result: StepResult) -> dict[str, float]:
-    sums: dict[str, list[float]] = {}
-    for (name, example), loss in zip(members, result.example_losses.tolist(), strict=True):
-        own = sums.setdefault(name, [0.0, 0.0])
-        own[0], own[1] = own[0] + loss, own[1] + sum(map(abs, example.weights))
-    return {f"{name}/train_loss": loss / weight for name, (loss, weight) in sums.items()}
-
-
-@contextmanager
-def _own_accelerator() -> Iterator[Accelerator]:
-    """Accelerate keeps its state for the whole process, where it would bind a later `Trainer`."""
-    existed = bool(AcceleratorState._shared_state)
-    accelerator = Accelerator()
-    # Precision and accumulation are Steelyard's, whatever the environment or an earlier Trainer has set.
-    accelerator.native_amp, accelerator.scaler, accelerator.gradient_accumulation_steps = False, None, 1
-    try:
-        yield accelerator
-    finally:
-        if not existed:
-            AcceleratorState._reset_state(reset_partial_state=True)
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    with own_random_state(device):
-        torch.manual_seed(seed)
-        yield

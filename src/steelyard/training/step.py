@@ -1,23 +1,28 @@
 """One optimizer step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 
-from steelyard.batching.micro_batches import micro_batches
-from steelyard.batching.reads import Floats, Reads, Shifted, summed_weight
+from steelyard.batching.micro_batches import computed_tokens
+from steelyard.batching.reads import Floats
+from steelyard.errors import SteelyardError
 from steelyard.example import Example
-from steelyard.model.devices import input_device, mixed_precision
+from steelyard.model import sharding
+from steelyard.model.devices import input_device, is_out_of_memory, mixed_precision, seed_torch
 from steelyard.model.products import fastest_products
 from steelyard.model.quantisation import bitsandbytes_for
-from steelyard.model.selfcheck import route_for
-from steelyard.objective import batch_loss, shifted_rows, token_losses
+from steelyard.model.ranks import Ranks
+from steelyard.notices import notice
+from steelyard.objective.step_loss import Part, StepLoss, example_losses, idle_loss
 from steelyard.settings.groups import TrainSettings
+
+_FIRST_FP16_SCALE, _STEPS_TO_DOUBLE_SCALE = 2.0**16, 2000
+_SAVERS = "set activation_checkpointing, lora or quantize"
 
 
 @dataclass(frozen=True)
@@ -25,20 +30,43 @@ class StepResult:
     loss: float
     grad_norm: float  # before clipping
     applied: bool
-    example_losses: Floats  # each example's sum(|w| * l); empty unless asked for
+    example_losses: Floats  # [examples, 2]: sum(|w| * l) over positive tokens, and over negative ones
+
+    @property
+    def suspects(self) -> list[int]:
+        """The examples whose loss is not finite; all of them, if the fault is in the gradient alone."""
+        faulty = ~np.isfinite(self.example_losses).all(axis=1)
+        return np.flatnonzero(faulty | ~faulty.any()).tolist()
+
+
+@dataclass
+class Adjustments:
+    """What a run has learnt about its machine and its gradients."""
+
+    micro_batch_tokens: int
+    loss_scale: float  # above 1 only in fp16
+    steps_at_scale: int = 0
+
+
+class _TooLarge(Exception):
+    def __init__(self, part: Part) -> None:
+        self.owners = sorted({int(owner) for batch in part for owner in batch.reads.owner})
 
 
 class Stepper:
     """Owns the optimizer. `settings` are resolved: none is left to be chosen."""
 
-    def __init__(self, model: nn.Module, accelerator: Accelerator, settings: TrainSettings) -> None:
-        self.model, self.accelerator, self.settings = model, accelerator, settings
-        self.device, self.route = input_device(model), route_for(model)
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=settings.precision == "fp16")
+    def __init__(self, model: nn.Module, ranks: Ranks, settings: TrainSettings) -> None:
+        assert settings.micro_batch_tokens is not None
+        self.model, self.ranks, self.settings = model, ranks, settings
+        self.device, self.sharded = input_device(model), sharding.is_sharded(model)
+        self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.adjustments = Adjustments(
+            settings.micro_batch_tokens, _FIRST_FP16_SCALE if settings.precision == "fp16" else 1.0
+        )
         groups = [
-            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": [p for p in self.parameters.values() if p.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in self.parameters.values() if p.ndim <= 1], "weight_decay": 0.0},
         ]
         betas = (settings.adam_beta1, settings.adam_beta2)
         if settings.optimizer == "adamw_8bit":
@@ -47,44 +75,93 @@ class Stepper:
             self.optimizer = torch.optim.AdamW(groups, betas=betas, fused=self.device.type in ("cpu", "cuda"))
         self.optimizer.zero_grad()
 
-    def step(self, examples: Sequence[Example], lr: float, *, by_example: bool = False) -> StepResult:
-        """Updates the model, unless the loss or the gradient is not finite."""
-        rows = shifted_rows(self.model, examples, self.route)
+    def step(self, number: int, examples: Sequence[Example], lr: float, place: Callable[[int], str]) -> StepResult:
+        """Updates the model, unless the loss or the gradient is not finite. `place` names an example by its index."""
+        step_loss, parameters, state = (
+            StepLoss(self.model, examples, self.settings),
+            [*self.parameters.values()],
+            self.adjustments,
+        )
         while True:
-            summed, details = self._accumulate(rows)
-            self.scaler.unscale_(self.optimizer)
-            norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
-            loss, grad_norm = torch.stack([summed, norm.to(summed)]).tolist()  # the step's one wait for the device
-            if applied := math.isfinite(loss) and math.isfinite(grad_norm):
-                if 0 < self.settings.max_grad_norm < grad_norm:
-                    nn.utils.clip_grads_with_norm_(self.parameters, self.settings.max_grad_norm, norm)
-                for group in self.optimizer.param_groups:
-                    group["lr"] = lr
-                self.optimizer.step()
-            scale = 0.0 if applied or not self.scaler.is_enabled() else self.scaler.get_scale()
-            self.scaler.update(scale / 2 if scale else None)
-            self.optimizer.zero_grad()
-            # Where fp16's loss scale was too high, the step is done again with half of it, and not skipped.
-            if scale <= 1 or not math.isfinite(loss):
+            parts, results = self._accumulate_within_memory(number, step_loss, place)
+            if not self.sharded:
+                self.ranks.sum_gradients(parameters)
+            gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+            norm = sharding.whole(nn.utils.get_total_norm(gradients))
+            own = torch.cat([norm.to(results)[None], results]).cpu().double().numpy()  # the step's one wait
+            sums = self.ranks.summed(np.append(example_losses(parts, own[2:], len(examples)), own[1]))
+            loss, grad_norm = float(sums[-1]), float(own[0]) / state.loss_scale
+            if math.isfinite(grad_norm) or not math.isfinite(loss) or state.loss_scale <= 1:
                 break
+            # fp16's loss scale was too high. The step is done again with half of it, and not skipped.
+            state.loss_scale, state.steps_at_scale = state.loss_scale / 2, 0
+        if applied := math.isfinite(loss) and math.isfinite(grad_norm):
+            self._update(gradients, grad_norm, lr)
+        self.optimizer.zero_grad()
+        return StepResult(loss, grad_norm, applied, sums[:-1].reshape(-1, 2))
 
-        example_losses = np.zeros(len(examples) * by_example)
-        for reads, log_odds in details if by_example else ():
-            weighted = np.abs(reads.weight) * token_losses(log_odds.cpu().numpy(), reads.weight)
-            np.add.at(example_losses, reads.owner, weighted)
-        return StepResult(loss, grad_norm, applied, example_losses)
+    def _update(self, gradients: list[Tensor], grad_norm: float, lr: float) -> None:
+        state, most = self.adjustments, self.settings.max_grad_norm
+        if (factor := (most / (grad_norm + 1e-6) if 0 < most < grad_norm else 1.0) / state.loss_scale) != 1:
+            torch._foreach_mul_(gradients, factor)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        try:
+            self.optimizer.step()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise SteelyardError(
+                "The optimizer does not fit in memory. Set lora, or optimizer to adamw_8bit."
+            ) from None
+        state.steps_at_scale += 1
+        if self.settings.precision == "fp16" and state.steps_at_scale >= _STEPS_TO_DOUBLE_SCALE:
+            state.loss_scale, state.steps_at_scale = state.loss_scale * 2, 0
 
-    def _accumulate(self, rows: Sequence[Shifted]) -> tuple[Tensor, list[tuple[Reads, Tensor]]]:
-        """Adds up the gradient. Returns the loss, and each micro-batch's reads with their log-odds."""
-        settings, losses, details = self.settings, [], []
-        # One denominator for the whole step: micro-batches only split the sum.
-        total_weight = summed_weight(rows)
-        denominator = total_weight if settings.divide_by == "weight" else sum(len(row.target) for row in rows)
-        for batch in micro_batches(rows, self.route.packing, settings.micro_batch_tokens or math.inf):
-            with fastest_products(settings.precision, self.device):
-                with mixed_precision(settings.precision, self.device):
-                    part = batch_loss(self.model, batch, self.route, total_weight, denominator)
-                self.accelerator.backward(self.scaler.scale(part.loss))
-            losses.append(part.loss.detach())
-            details.append((batch.reads, part.log_odds))
-        return torch.stack(losses).sum(), details
+    def _accumulate_within_memory(
+        self, number: int, step_loss: StepLoss, place: Callable[[int], str]
+    ) -> tuple[list[Part], Tensor]:
+        """This process's share of the gradient. No other process is involved, unless the model is sharded."""
+        groups, state = step_loss.shares(self.ranks.size)[self.ranks.rank], self.adjustments
+        while True:
+            self.optimizer.zero_grad()
+            # Dropout is a function of the seed, the step and the rank, so no random state has to be kept.
+            seed_torch((self.settings.seed, number, self.ranks.rank), self.device)
+            parts = step_loss.parts(state.micro_batch_tokens, groups)
+            try:
+                return parts, self._accumulate(step_loss, parts)
+            except _TooLarge as failure:
+                owners = failure.owners
+            if state.micro_batch_tokens == 1 or any(set(owners) <= {row.owner for row in group} for group in groups):
+                raise SteelyardError(
+                    f"Step {number}: {place(owners[0])} does not fit in memory by itself. "
+                    f"Lower max_length, or {_SAVERS}."
+                )
+            if self.sharded:  # the others are inside a collective, which cannot be taken back
+                raise SteelyardError(
+                    f"Step {number} ran out of memory. Lower micro_batch_tokens and resume, or {_SAVERS}."
+                )
+            tokens = computed_tokens([step_loss.rows[owner] for owner in owners], step_loss.route.packing)
+            state.micro_batch_tokens = max(min(state.micro_batch_tokens, tokens) // 2, 1)
+            notice(f"Step {number} ran out of memory, so micro_batch_tokens is now {state.micro_batch_tokens:,}.")
+
+    def _accumulate(self, step_loss: StepLoss, parts: list[Part]) -> Tensor:
+        """Adds up the gradient. Returns the loss, followed by the log-odds of every read."""
+        precision, losses, log_odds = self.settings.precision, [], []
+        # FSDP averages its gradients, and needs as many passes from each process as from any other.
+        scale = self.adjustments.loss_scale * (self.ranks.size if self.sharded else 1)
+        idle = max(self.ranks.gathered(len(parts))) - len(parts) if self.sharded else 0
+        for part in [*parts, *[[]] * idle]:
+            try:
+                with fastest_products(precision, self.device):
+                    with mixed_precision(precision, self.device):
+                        loss, odds = step_loss(part, step_loss.totals) if part else (idle_loss(self.model), None)
+                    (loss * scale).backward()
+            except (RuntimeError, MemoryError) as error:
+                if not part or not is_out_of_memory(error):
+                    raise
+                raise _TooLarge(part) from None
+            losses.append(loss.detach())
+            log_odds += [] if odds is None else [odds]
+        total = torch.stack(losses).sum() if losses else torch.zeros((), device=self.device)
+        return torch.cat([total[None], *log_odds])

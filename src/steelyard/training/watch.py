@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,68 +11,87 @@ from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.evals.files import rows_so_far
 from steelyard.evals.preparing import EvalSet
 from steelyard.evals.running import Outcome, remark_on_no_metrics, run_set
+from steelyard.model.ranks import Ranks
 from steelyard.progress import show
 from steelyard.report.metrics import metrics_line
 from steelyard.settings.groups import TrainSettings
 
 
+@dataclass
+class Progress:
+    """What a checkpoint keeps of the watch."""
+
+    metric: str | None
+    best_step: int | None = None
+    best_badness: float | None = None
+    waited: int = 0
+
+
 class Watch:
-    def __init__(self, sets: list[EvalSet], steps_per_epoch: int, settings: TrainSettings, out: Path | None) -> None:
-        self.sets, self.steps_per_epoch, self.settings, self.out = sets, steps_per_epoch, settings, out
+    def __init__(
+        self, sets: list[EvalSet], steps_per_epoch: int, settings: TrainSettings, out: Path | None, ranks: Ranks
+    ) -> None:
+        self.sets, self.steps_per_epoch, self.settings, self.ranks = sets, steps_per_epoch, settings, ranks
+        self.out = out if ranks.is_main else None
         self.keeps_best = settings.keep_best or settings.best_metric is not None
         self.judges = self.keeps_best or settings.patience is not None
         if self.judges and not sets:
             raise SteelyardError("keep_best, best_metric and patience need an evaluation set. Add one, or holdout.")
-        self.metric = settings.best_metric
-        self.best_step: int | None = None
-        self._best, self._waited = math.inf, 0
+        self.progress = Progress(settings.best_metric)
         self._evaluated: dict[str, int] = {}
 
     @property
     def out_of_patience(self) -> bool:
-        return self._waited >= (self.settings.patience or math.inf)
+        return self.progress.waited >= (self.settings.patience or math.inf)
+
+    def due(self, step: int, *, everything: bool) -> list[EvalSet]:
+        def is_due(every: int | str) -> bool:
+            return everything or (
+                every != "end" and step % int(self.steps_per_epoch if every == "epoch" else every) == 0
+            )
+
+        return [own for own in self.sets if is_due(own.settings.eval_every) and self._evaluated.get(own.name) != step]
 
     def evaluate(self, model: Any, tokenizer: Any, step: int, *, everything: bool) -> dict[str, Outcome]:
         """The outcomes of the sets that are due after `step`, each with its cost in seconds."""
         outcomes = {}
-        for eval_set in self.sets:
-            every = eval_set.settings.eval_every
-            period = self.steps_per_epoch if every == "epoch" else math.inf if every == "end" else every
-            if (everything or step % period == 0) and self._evaluated.get(eval_set.name) != step:
-                start = time.perf_counter()
-                with rows_so_far(self.out and self.out / f"{eval_set.name}.jsonl") as sink:
-                    outcome = outcomes[eval_set.name] = run_set(model, tokenizer, eval_set, self.settings, sink)
-                remark_on_no_metrics(outcome, eval_set.name)
-                outcome.metrics[f"{eval_set.name}/seconds"] = time.perf_counter() - start
-                self._evaluated[eval_set.name] = step
-                if self.settings.progress:
-                    show(f"step {step:,}  {metrics_line(eval_set.name, outcome.metrics)}")
+        for eval_set in self.due(step, everything=everything):
+            start = time.perf_counter()
+            with rows_so_far(self.out and self.out / f"{eval_set.name}.jsonl") as sink:
+                outcome = outcomes[eval_set.name] = run_set(model, tokenizer, eval_set, self.settings, sink, self.ranks)
+            remark_on_no_metrics(outcome, eval_set.name)
+            outcome.metrics[f"{eval_set.name}/seconds"] = time.perf_counter() - start
+            self._evaluated[eval_set.name] = step
+            if self.settings.progress:
+                show(f"step {step:,}  {metrics_line(eval_set.name, outcome.metrics)}")
         if self.judges:
-            self._judge({name: value for own in outcomes.values() for name, value in own.metrics.items()}, step)
+            # The processes must agree on when to stop, which a user's own evaluator might not.
+            self._judge(self.ranks.of_main({k: v for own in outcomes.values() for k, v in own.metrics.items()}), step)
         return outcomes
 
     def _judge(self, metrics: dict[str, Any], step: int) -> None:
-        if step == 0:
-            self.metric = _chosen_metric(self.metric, [k for k, v in metrics.items() if isinstance(v, float)])
+        progress = self.progress
+        if step == 0 and not any(value for name, value in metrics.items() if name.endswith("/partial")):
+            progress.metric = _chosen_metric(progress.metric, [k for k, v in metrics.items() if isinstance(v, float)])
+        metric = progress.metric = progress.metric or _usual_metric(list(metrics))
         # A partial result is of other rows than the rest, and so compares with none.
-        if self.metric is None or self.metric not in metrics or metrics.get(f"{self.metric.split('/')[0]}/partial"):
+        if metric is None or metric not in metrics or metrics.get(f"{metric.split('/')[0]}/partial"):
             return
-        lowest = bool(re.search("loss|perplexity|bits|error", self.metric.split("/")[1]))
+        lowest = bool(re.search("loss|perplexity|bits|error", metric.split("/")[1]))
         lowest = lowest if self.settings.best_is == "auto" else self.settings.best_is == "lowest"
-        badness = metrics[self.metric] * (1 if lowest else -1)
-        self._waited += 1
-        if badness < self._best:
-            self._best, self.best_step, self._waited = badness, step, 0
+        badness = metrics[metric] * (1 if lowest else -1)
+        progress.waited += 1
+        if badness < (math.inf if progress.best_badness is None else progress.best_badness):
+            progress.best_badness, progress.best_step, progress.waited = badness, step, 0
+
+
+def _usual_metric(known: list[str]) -> str | None:
+    ends = ("/positive_loss", "/acc", "/rougeL", "/exact_match", "/chrf", "/bleu")
+    return next((name for end in ends for name in known if name.endswith(end)), None)
 
 
 def _chosen_metric(given: str | None, known: list[str]) -> str:
-    usual = (
-        name
-        for end in ("/positive_loss", "/acc", "/rougeL", "/exact_match", "/chrf", "/bleu")
-        for name in known
-        if name.endswith(end)
-    )
-    chosen = given or next(usual, None)
+    chosen = given or _usual_metric(known)
     if chosen is None or chosen not in known:
         hint = did_you_mean(given or "", known) or f" Set it to one of: {', '.join(known)}."
         raise SteelyardError(f"best_metric is {given!r}, which no evaluation gives.{hint}")

@@ -1,0 +1,1 @@
+"""Log-probabilities and weights to a loss."""

@@ -1,0 +1,157 @@
+"""Checkpoints: folders of safetensors and JSON, so that loading one runs no code.
+
+Tensors are stored whole, whatever the number of processes that wrote them.
+"""
+
+import json
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from steelyard.errors import SteelyardError
+from steelyard.model import sharding
+from steelyard.model.ranks import Ranks
+from steelyard.notices import notice
+from steelyard.training.disk import remove, whole_folder, writing
+
+FORMAT_VERSION = 1
+_FILE_BYTES = 2**31  # as much is held on the host at once
+_STATE = "state.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: dict[str, Any]
+
+    def load(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        own, loaded = _changing_tensors(model), set()
+        for name, values in self.state["optimizer"].items():
+            if name in own:
+                optimizer.state[own[name]] = dict(values)
+        for key, tensor in self._tensors():
+            name, _, moment = key.partition("/")
+            if name not in own or (not moment and own[name].shape != tensor.shape):
+                raise SteelyardError(f"{self.path} holds {name}, which this model lacks or has in another shape.")
+            if moment:
+                on_host = moment == "step" and not optimizer.defaults.get("fused")
+                optimizer.state[own[name]][moment] = (
+                    tensor.clone() if on_host else sharding.sliced_like(tensor, own[name])
+                )
+            else:
+                own[name].detach().copy_(sharding.sliced_like(tensor, own[name]))
+                loaded.add(name)
+        if missing := sorted(own.keys() - loaded):
+            raise SteelyardError(
+                f"{self.path} lacks {missing[0]}, which this model trains. Resume with the run's model."
+            )
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for name in self.state["files"]:
+            with safe_open(self.path / name, "pt") as file:
+                yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
+
+
+class Checkpoints:
+    """Those of one run."""
+
+    def __init__(self, path: Path, ranks: Ranks) -> None:
+        self.path, self.ranks = path, ranks
+
+    def last_whole(self) -> Checkpoint | None:
+        """A damaged one is passed over with a notice. If all are damaged, a fresh start would destroy them."""
+        for step in sorted(self._steps(), reverse=True):
+            if (checkpoint := _read(self._folder(step))) is not None:
+                return checkpoint
+            notice(f"{self._folder(step)} is damaged, so it is passed over.")
+        if self._steps():
+            raise SteelyardError(f"Every checkpoint in {self.path} is damaged. Remove that folder to start afresh.")
+        return None
+
+    def save(self, state: Mapping[str, Any], model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Every process must call it. The main one writes."""
+        tensors, numbers = _changing_tensors(model), {}
+        for name, parameter in list(tensors.items()):
+            moments = optimizer.state.get(parameter, {})
+            tensors |= {f"{name}/{key}": value for key, value in moments.items() if isinstance(value, Tensor)}
+            if plain := {key: value for key, value in moments.items() if not isinstance(value, Tensor)}:
+                numbers[name] = plain
+        with whole_folder(self._folder(state["step"])) if self.ranks.is_main else nullcontext() as folder:
+            files = {}
+            for number, group in enumerate(_in_files(tensors)):
+                gathered = {key: sharding.whole(tensors[key].detach()) for key in group}
+                if folder is not None:
+                    path = folder / f"tensors-{number:05d}.safetensors"
+                    save_file({key: tensor.to("cpu", copy=True).contiguous() for key, tensor in gathered.items()}, path)
+                    files[path.name] = _checksum(path)
+            if folder is not None:
+                document = {"format_version": FORMAT_VERSION, **state, "optimizer": numbers, "files": files}
+                (folder / _STATE).write_text(json.dumps(document, indent=1), encoding="utf-8")
+
+    def keep(self, count: int, best_step: int | None, *, up_to: int) -> None:
+        """Removes all but the last `count` and the best, and whatever lies after the step `up_to`."""
+        steps = sorted(step for step in self._steps() if step <= up_to)
+        with writing(self.path):
+            for step in set(self._steps()) - {*steps[-count:], best_step} if self.ranks.is_main else ():
+                remove(self._folder(step))
+            for leftover in self.path.glob("step-*.*") if self.ranks.is_main else ():
+                remove(leftover)
+
+    def _steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("step-*"))
+        return [int(match[1]) for match in names if match]
+
+    def _folder(self, step: int) -> Path:
+        return self.path / f"step-{step:06d}"
+
+
+def _changing_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Trained weights, and the buffers that are saved with a model, which a forward pass may update."""
+    tensors: dict[str, Tensor] = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    for prefix, module in model.named_modules():
+        buffers = module.named_buffers(prefix, recurse=False)
+        tensors |= {k: b for k, b in buffers if k.rpartition(".")[2] not in module._non_persistent_buffers_set}
+    return tensors
+
+
+def _in_files(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
+    group: list[str] = []
+    size = 0
+    for key, tensor in tensors.items():
+        if group and size + tensor.numel() * tensor.itemsize > _FILE_BYTES:
+            yield group
+            group, size = [], 0
+        group.append(key)
+        size += tensor.numel() * tensor.itemsize
+    yield group
+
+
+def _read(folder: Path) -> Checkpoint | None:
+    try:
+        state = json.loads((folder / _STATE).read_text(encoding="utf-8"))
+        version = state["format_version"]
+        if version == FORMAT_VERSION:
+            whole = all(
+                Path(name).name == name and _checksum(folder / name) == own for name, own in state["files"].items()
+            )
+            return Checkpoint(folder, state) if whole else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    raise SteelyardError(f"{folder} has format {version}, and this Steelyard reads {FORMAT_VERSION}. Upgrade it.")
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

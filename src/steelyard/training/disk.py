@@ -1,0 +1,90 @@
+"""Writing that a crash, a power cut or a full disk cannot leave half done, by POSIX's rules and by Windows'."""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from steelyard.errors import SteelyardError, first_line
+
+_RENAME_WAITS = (0.05, 0.2, 1, 3)
+
+
+@contextmanager
+def whole_folder(final: Path) -> Iterator[Path]:
+    """A folder to fill, which appears as `final` only once it is complete and on the disk."""
+    partial, old = (final.with_name(f"{final.name}.{suffix}") for suffix in ("partial", "old"))
+    with writing(final.parent):
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            yield partial
+            for path in (*partial.rglob("*"), partial):
+                flush(path)
+            if final.exists():  # Windows renames nothing onto a folder
+                shutil.rmtree(old, ignore_errors=True)
+                _rename(final, old)
+            _rename(partial, final)
+            flush(final.parent)
+            shutil.rmtree(old, ignore_errors=True)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_whole(path: Path, text: str) -> None:
+    partial = path.with_name(f"{path.name}.partial")
+    with writing(path.parent):
+        partial.write_bytes(text.encode(errors="backslashreplace"))
+        flush(partial)
+        _rename(partial, path)
+
+
+def remove(path: Path) -> None:
+    """A folder loses its name first, so that half of it is never taken for all."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    if path.suffix != ".old":
+        shutil.rmtree(old := path.with_name(f"{path.name}.old"), ignore_errors=True)
+        _rename(path, old)
+        path = old
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def flush(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":  # which cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems refuse it for a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # safetensors and tokenizers report the system's errors as exceptions of their own.
+        if not isinstance(error, OSError) and not re.search(r"os error \d+|IoError", str(error)):
+            raise
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise SteelyardError(f"out: cannot write to {folder} ({reason}). Check its space and permissions.") from error
+
+
+def _rename(source: Path, target: Path) -> None:
+    """On Windows a virus scanner or a viewer may hold a file for a moment."""
+    for wait in _RENAME_WAITS:
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(wait)
+    source.replace(target)

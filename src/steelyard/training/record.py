@@ -1,0 +1,117 @@
+"""All that a run keeps: its history and, if it has a folder, its files. Only the main process writes."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+from steelyard.data.chat.rendering import template_text
+from steelyard.evals.files import write_rows
+from steelyard.evals.running import Outcome
+from steelyard.model import preparation, sharding
+from steelyard.model.ranks import Ranks
+from steelyard.settings.groups import TrainSettings
+from steelyard.training.checkpoints import Checkpoint, Checkpoints
+from steelyard.training.disk import whole_folder
+from steelyard.training.folder import RunFolder
+from steelyard.training.step import Adjustments, Stepper
+from steelyard.training.watch import Watch
+
+
+class Record:
+    """Every process calls every method."""
+
+    def __init__(
+        self, folder: RunFolder | None, stepper: Stepper, watch: Watch, tokenizer: Any, identity: dict[str, Any]
+    ) -> None:
+        self.folder, self.stepper, self.watch, self.tokenizer, self.identity = (
+            folder,
+            stepper,
+            watch,
+            tokenizer,
+            identity,
+        )
+        self.model: Any = stepper.model
+        self.settings: TrainSettings = stepper.settings
+        self.ranks: Ranks = stepper.ranks
+        self.history: list[dict[str, Any]] = []
+        self.checkpoints = folder and Checkpoints(folder.path / "checkpoints", self.ranks)
+        self.saved_step: int | None = None
+        self._saved_at = time.monotonic()
+
+    def begin(self, config: dict[str, Any]) -> None:
+        if self.folder and self.ranks.is_main:
+            self.folder.begin(config)
+
+    def resume(self, checkpoint: Checkpoint) -> dict[str, Any] | None:
+        """Puts everything back as it was. Returns the line of a step whose evaluations were interrupted."""
+        assert self.folder is not None
+        assert self.checkpoints is not None
+        state = checkpoint.state
+        checkpoint.load(self.model, self.stepper.optimizer)
+        adjustments = Adjustments(**state["adjustments"][self.ranks.rank % len(state["adjustments"])])
+        if state["micro_batch_tokens"] != self.settings.micro_batch_tokens:  # another machine, or the user's choice
+            adjustments.micro_batch_tokens = self.stepper.adjustments.micro_batch_tokens
+        self.stepper.adjustments, self.watch.progress = adjustments, type(self.watch.progress)(**state["watch"])
+        step, unrecorded = state["step"], state["unrecorded"]
+        self.history = self.ranks.of_main(self.folder.rewind(step - bool(unrecorded)) if self.ranks.is_main else [])
+        self.checkpoints.keep(self.settings.keep_checkpoints, self.watch.progress.best_step, up_to=step)
+        self.saved_step = None if unrecorded else step
+        if self.watch.keeps_best and self.watch.progress.best_step == step:
+            self.save_model("best")
+        return unrecorded
+
+    def add(self, line: dict[str, Any], outcomes: dict[str, Outcome]) -> None:
+        for outcome in outcomes.values():
+            line |= outcome.metrics
+        self.history.append(line)
+        if self.folder and self.ranks.is_main:
+            self.folder.log(line)
+            for name, outcome in outcomes.items():
+                if outcome.evaluation:
+                    path = self.folder.path / "evals" / name / f"step-{line['step']:06d}.jsonl"
+                    write_rows(outcome.evaluation.rows(), path)
+
+    def after_step(self, step: int, *, last: bool, stopping: bool) -> None:
+        """Saves what is due."""
+        every, is_best = self.settings.save_every, self.watch.keeps_best and self.watch.progress.best_step == step
+        if isinstance(every, int):
+            due = step % every == 0 or last
+        else:
+            late = every != "never" and time.monotonic() - self._saved_at >= _seconds(every)
+            due = self.ranks.any(late) or (
+                last and every != "never" and (self.settings.resume or self.saved_step is not None)
+            )
+        # `best/` must never be ahead of the last checkpoint, or a resumed run would not know what it holds.
+        if step and (due or stopping or (is_best and self.saved_step is not None)):
+            self.save_checkpoint(step)
+        if is_best:
+            self.save_model("best")
+
+    def save_checkpoint(self, step: int, unrecorded: dict[str, Any] | None = None) -> None:
+        if not self.folder or not self.checkpoints:
+            return
+        if self.ranks.is_main:
+            self.folder.flush_log()
+        state = {
+            "step": step,
+            "unrecorded": unrecorded,
+            "watch": asdict(self.watch.progress),
+            "micro_batch_tokens": self.settings.micro_batch_tokens,
+            "adjustments": self.ranks.gathered(asdict(self.stepper.adjustments)),
+            **self.identity,
+        }
+        self.checkpoints.save(state, self.model, self.stepper.optimizer)
+        self.checkpoints.keep(self.settings.keep_checkpoints, self.watch.progress.best_step, up_to=step)
+        self.saved_step, self._saved_at = step, time.monotonic()
+
+    def save_model(self, name: str) -> None:
+        if self.folder:
+            weights = sharding.gathered_weights(self.model, self.ranks)
+            if self.ranks.is_main:
+                with whole_folder(self.folder.path / name) as destination:
+                    template = template_text(self.settings.chat_template)
+                    preparation.save(self.model, self.tokenizer, destination, template, weights)
+
+
+def _seconds(duration: str) -> float:
+    return float(duration[:-1]) * {"s": 1, "m": 60, "h": 3600}[duration[-1]]

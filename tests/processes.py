@@ -1,0 +1,76 @@
+"""Real processes that start at once: they are forked from a server that has the libraries loaded."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from steelyard.cli import main
+
+_context = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
+_context.set_forkserver_preload(
+    [
+        *("steelyard.training.run", "steelyard.cli.evaluating", "peft", "torch.distributed.fsdp", "torch._dynamo"),
+        *(f"transformers.models.{family}.modeling_{family}" for family in ("llama", "gpt2", "t5")),
+    ]
+)
+
+
+class Child:
+    """`function(*args)` in a new process. The function must be importable."""
+
+    def __init__(self, function, *args, environment=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._path = Path(self._folder.name)
+        self.process = _context.Process(target=_run, args=(function, args, environment or {}, self._path), daemon=True)
+        self.process.start()
+
+    def wait(self, seconds=240):
+        """Its exit status. One that hangs is killed, and fails the test."""
+        self.process.join(seconds)
+        hung = self.process.is_alive()
+        self.process.kill()
+        assert not hung, f"It hangs:\n{self.output}"
+        return self.process.exitcode
+
+    @property
+    def output(self):
+        return (self._path / "output").read_text(encoding="utf-8", errors="replace")
+
+    @property
+    def result(self):
+        assert self.wait() == 0, self.output
+        return pickle.loads((self._path / "result").read_bytes())
+
+
+def start_ranks(count, function, *args):
+    """With the environment that torchrun gives, on the CPU and over loopback."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "CUDA_VISIBLE_DEVICES": ""}
+    shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "GLOO_SOCKET_IFNAME": "lo"}
+    return [Child(function, *args, environment=shared | {"RANK": r, "LOCAL_RANK": r}) for r in range(count)]
+
+
+def on_ranks(count, function, *args):
+    """Each rank's result."""
+    return [child.result for child in start_ranks(count, function, *args)]
+
+
+def steelyard(*arguments):
+    """The command, as a child's function."""
+    sys.exit(main([str(argument) for argument in arguments]))
+
+
+def _run(function, args, environment, folder):
+    os.environ.update({name: str(value) for name, value in environment.items()})
+    torch.set_num_threads(1)
+    with (folder / "output").open("w") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    (folder / "result").write_bytes(pickle.dumps(function(*args)))
