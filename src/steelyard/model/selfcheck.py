@@ -15,7 +15,7 @@ from steelyard.batching.micro_batches import Layout, Packing, micro_batches
 from steelyard.batching.reads import Shifted
 from steelyard.errors import SteelyardError, first_line
 from steelyard.example import Example
-from steelyard.model import anatomy
+from steelyard.model import anatomy, sharding
 from steelyard.model.devices import HALF_DTYPES, input_device, is_out_of_memory, own_random_state
 from steelyard.model.encoder import start_token
 from steelyard.model.forward import Route, read, read_rows
@@ -24,6 +24,7 @@ from steelyard.notices import notice_once
 
 # The mean error that rounding may cause in log-odds, as a share of their size.
 _TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_IDLE_KEYS = ("use_cache", "architectures", "dtype", "transformers_version")  # saving sets some of them
 _routes: WeakKeyDictionary[nn.Module, tuple[Hashable, Route]] = WeakKeyDictionary()
 
 
@@ -32,7 +33,8 @@ def route_for(model: nn.Module) -> Route:
     anatomy.transformer_of(model)
     model = anatomy.unwrap(model)
     signature = signature_of(model)
-    if model not in _routes or _routes[model][0] != signature:
+    # Processes that share a model must not check it one without the other.
+    if model not in _routes or (_routes[model][0] != signature and not sharding.is_sharded(model)):
         with probing(model):
             _routes[model] = signature, _Probe(model).best_route()
     return _routes[model][1]
@@ -67,7 +69,7 @@ def signature_of(model: nn.Module) -> Hashable:
     transformer, head = anatomy.transformer_of(model), anatomy.head_of(model)
     parameter = next(model.parameters())
     return (
-        repr([item for item in vars(anatomy.text_config(model)).items() if item[0] != "use_cache"]),
+        repr([item for item in vars(anatomy.text_config(model)).items() if item[0] not in _IDLE_KEYS]),
         (parameter.dtype, parameter.device),
         (id(head), head is not None and anatomy.is_plain_linear(head)),
         (id(vars(transformer).get("forward")), id(type(transformer).forward), *transformer._forward_hooks),

@@ -14,10 +14,10 @@ _WINDOW = 10
 
 
 def step_line(
-    members: Sequence[tuple[str, Example]], result: StepResult, *, by_sign: bool, by_set: bool
+    members: Sequence[tuple[str, Example]], result: StepResult, lr: float, *, by_sign: bool, by_set: bool
 ) -> dict[str, Any]:
     """`members` are the step's examples, each with the name of its set."""
-    line: dict[str, Any] = {"loss": result.loss, "grad_norm": result.grad_norm}
+    line: dict[str, Any] = {"loss": result.loss, "grad_norm": result.grad_norm, "lr": lr}
     line["tokens"] = sum(len(example.tokens) + len(example.source or ()) for _, example in members)
     if not by_sign and not by_set:
         return line

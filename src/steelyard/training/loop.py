@@ -80,10 +80,10 @@ class Loop:
             )
         line = {
             "step": step,
-            **step_line(members, result, by_sign=material.has_negatives, by_set=len(material.sets) > 1),
+            **step_line(members, result, lr, by_sign=material.has_negatives, by_set=len(material.sets) > 1),
         }
         self.alarm.see(line)
-        return line | {"lr": lr}
+        return line
 
     def _finish_step(self, line: dict[str, Any]) -> None:
         step, progress = line["step"], replace(self.watch.progress)

@@ -1,0 +1,140 @@
+"""The objectives for negative examples, held against their formulas on the model's own logits."""
+
+import copy
+import math
+import random
+
+import pytest
+import torch
+from tiny import assert_same_gradients, dense_logprobs, gradients, predicted, random_examples, tiny_model
+
+import steelyard as sy
+from steelyard.model.selfcheck import route_for
+
+
+def answers(seed, paired=False):
+    """Groups of examples: prompts with right and wrong answers, and rows that belong to none."""
+    rng, groups = random.Random(seed), []
+    for rights, wrongs in ((1, 2), (2, 1), (1, 0), (0, 1), (1, 3)):
+        prompt, group = [rng.randrange(3, 300) for _ in range(rng.randint(3, 12))], []
+        for sign in [1] * rights + [-1] * wrongs:
+            # They all begin alike, so a wrong one has no weight there, and none on its EOS.
+            tokens, weight = [7, *(rng.randrange(8, 300) for _ in range(rng.randint(1, 5))), 2], rng.choice([1, 0.5, 3])
+            weights = [weight] * len(tokens) if sign > 0 else [0, *[-weight] * (len(tokens) - 2), 0]
+            group.append(
+                sy.Example(tokens, weights, prompt)
+                if paired
+                else sy.Example(prompt + tokens, [0] * len(prompt) + weights)
+            )
+        groups.append((0 if paired else len(prompt) - 1, group[:rights], group[rights:]))
+    return groups
+
+
+def formula(model, groups, negatives, strength):
+    def logprobs(example):
+        table = dense_logprobs(model, example)
+        pairs = predicted(example)
+        return torch.stack([table[i, t] for i, (t, _) in enumerate(pairs)]), torch.tensor(
+            [w for _, w in pairs]
+        ).double()
+
+    total = weight = contrast = contested = 0
+    for start, rights, wrongs in groups:
+        paired = negatives == "contrast" and rights and wrongs
+        for example in rights + ([] if paired else wrongs):
+            values, weights = logprobs(example)
+            positive, negative = weights.clamp_min(0), (-weights).clamp_min(0)
+            total, weight = total - positive @ values, weight + weights.abs().sum()
+            if negatives == "tokens":
+                total = total - strength * negative @ (-values.exp()).log1p()
+            elif negative.any():
+                total = total - strength * negative.sum() * (1 - (negative @ values / negative.sum()).exp()).log()
+        for right in rights if paired else ():
+            own, *rivals = (max(map(abs, e.weights)) * logprobs(e)[0][start:].sum().exp() for e in (right, *wrongs))
+            contrast, contested = (
+                contrast - max(right.weights) * (own / (own + sum(rivals))).log(),
+                contested + max(right.weights),
+            )
+    return total / weight + (strength * contrast / contested if contested else 0)
+
+
+def flat(groups):
+    examples = [example for _, rights, wrongs in groups for example in rights + wrongs]
+    random.Random(0).shuffle(examples)
+    return examples
+
+
+@pytest.mark.parametrize("negatives", ["tokens", "rows", "contrast"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "bloom", "bart"])
+def test_loss_and_gradients_follow_the_formula(family, negatives):
+    model, groups = tiny_model(family), answers(0, paired=family == "bart")
+    groups += [] if family == "bart" else [(0, [], random_examples(1))]  # rows of both signs
+    actual = sy.loss(model, flat(groups), negatives=negatives, negative_strength=0.7)
+    expected = formula(model, groups, negatives, 0.7)
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-6)
+    assert_same_gradients(gradients(model, actual), gradients(model, expected), 1e-5)
+
+
+@pytest.mark.parametrize("negatives", ["rows", "contrast"])
+@pytest.mark.parametrize("tokens", [1, 40, 4000])
+def test_a_step_does_not_depend_on_its_micro_batches(negatives, tokens, tokenizer):
+    model, groups = tiny_model(), answers(1)
+    (expected := formula(reference := copy.deepcopy(model), groups, negatives, 2)).backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in reference.parameters()])
+    settings = {"negatives": negatives, "negative_strength": 2, "micro_batch_tokens": tokens, "precision": "fp32"}
+    (line,) = sy.train(model, tokenizer, flat(groups), **settings).history
+    assert [line["loss"], line["grad_norm"]] == pytest.approx([expected.item(), norm.item()], rel=1e-5)
+
+
+def test_a_row_that_the_model_is_sure_of_still_has_a_gradient():
+    model = tiny_model("phi", torch.float32)
+    model.lm_head.bias.data[9] = 200
+    loss = sy.loss(model, [sy.Example([5, 9, 9], [0, -1, -1])], negatives="rows")
+    assert 150 < loss.item() < 250
+    assert gradients(model, loss)["lm_head.bias"][9].item() == pytest.approx(1, rel=1e-4)
+
+
+def test_the_answers_to_a_prompt_stay_in_one_pass_and_share_it(model, tokenizer):
+    rows = [
+        {"prompt": f"{n} the football is", "completion": f" {word}", "label": word == "good"}
+        for word in ("good", "bad", "three")
+        for n in range(5)
+    ]
+    sets, passes = {"right": rows[:5], "wrong": rows[5:]}, []
+    route_for(model)
+    model.model.embed_tokens.register_forward_hook(lambda _, args, __: passes.append(args[0].numel()))
+    history = sy.train(model, tokenizer, sets, negatives="contrast", batch_size=6, micro_batch_tokens=1).history
+    assert [line["negative_tokens"] for line in history] == [4, 4, 2]
+    assert passes == [len(tokenizer(rows[0]["prompt"]).input_ids) + 3] * 5
+
+
+def test_positive_and_negative_tokens_are_logged_apart(model, tokenizer):
+    examples = random_examples(0)
+    expected = sy.evaluate(model, tokenizer, {"a": examples})
+    line = sy.train(model, tokenizer, examples, precision="fp32").metrics
+    for name, sign in (("positive", 1), ("negative", -1)):
+        assert line[f"{name}_loss"] == pytest.approx(expected[f"a/{name}_loss"], rel=1e-5)
+        assert line[f"{name}_tokens"] == sum(sign * weight > 0 for example in examples for weight in example.weights)
+
+
+def test_gpt2_on_text_and_negative_needs_no_setting(tokenizer):
+    model = tiny_model("gpt2", torch.float32)
+    rows = [{"text": "the cat is good", "negative": False}, {"text": "the football is bad", "negative": True}] * 8
+    last = sy.encode(rows[:2], tokenizer)
+    before = [values.sum().item() for values in sy.logprobs(model, last)]
+    history = sy.train(model, tokenizer, rows, epochs=20).history
+    after = [values.sum().item() for values in sy.logprobs(model, last)]
+    assert after[0] > before[0]
+    assert after[1] - before[1] < after[0] - before[0]
+    assert all(math.isfinite(line["loss"]) for line in history)
+
+
+def test_the_warnings(model, tokenizer, caplog):
+    sy.train(model, tokenizer, [{"text": "the cat is bad", "negative": True}])
+    assert "No token has a positive weight" in caplog.text
+    rows = [{"text": "the cat is good"}, {"text": "the cat is good", "negative": True}]
+    sy.train(model, tokenizer, rows[:1], max_steps=30, lr=0.01)
+    assert "running away" not in caplog.text
+    sy.train(model, tokenizer, rows, max_steps=40, lr=0.002, warmup=20, negative_strength=100, negatives="contrast")
+    assert "1 of 1 example with negative weights" in caplog.text
+    assert caplog.text.count("The loss on positive tokens is running away") == 1

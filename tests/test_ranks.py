@@ -1,0 +1,115 @@
+"""Two real processes over gloo give what one gives."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+import trials
+from processes import Child, on_ranks, start_ranks, steelyard
+from trials import ROWS, lines_of, weights_of
+
+from steelyard.batching.balance import balanced
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's loopback and signals")
+
+
+def assert_close_runs(one, other):
+    for ours, theirs in zip(lines_of(one), lines_of(other), strict=True):
+        assert ours == pytest.approx({name: theirs[name] for name in ours}, rel=1e-4, abs=1e-7)
+    # Adam turns rounding in a gradient that is nearly 0 into a step of its own.
+    torch.testing.assert_close(weights_of(one / "model"), weights_of(other / "model"), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"keep_best": True}),
+        ("llama", {"lora": 2, "activation_checkpointing": True}),
+        ("cohere", {"negatives": "contrast"}),  # its head is tied
+        ("t5", {}),
+    ],
+)
+def test_two_ranks_give_the_results_of_one(family, settings, parallel, tmp_path):
+    alone = Child(trials.trained, family, {**settings, "out": tmp_path / "one"})
+    on_ranks(2, trials.trained, family, {**settings, "parallel": parallel, "out": tmp_path / "two"})
+    assert alone.wait() == 0
+    assert_close_runs(tmp_path / "two", tmp_path / "one")
+    assert len((tmp_path / "two/evals/seven/step-000000.jsonl").read_text().splitlines()) == 7
+
+
+@pytest.mark.parametrize(
+    ("first", "then"), [((2, "fsdp"), (1, "auto")), ((1, "auto"), (2, "fsdp")), ((2, "ddp"), (3, "ddp"))]
+)
+def test_a_run_resumes_on_another_number_of_ranks(first, then, tmp_path):
+    on_ranks(first[0], trials.trained, "llama", {"parallel": first[1], "save_every": 2, "out": tmp_path / "a"})
+    shutil.copytree(tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns("step-000004", "model"))
+    on_ranks(then[0], trials.trained, "llama", {"parallel": then[1], "resume": True, "out": tmp_path / "b"})
+    assert_close_runs(tmp_path / "b", tmp_path / "a")
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_when_one_rank_dies_the_other_exits(parallel):
+    survivor, victim = start_ranks(2, trials.one_rank_fails, "dies", parallel)
+    assert (victim.wait(), survivor.wait(60)) == (-signal.SIGKILL, 1)
+
+
+def test_one_rank_out_of_memory_recovers_under_ddp_and_ends_all_under_fsdp():
+    expected = Child(trials.one_rank_fails, "not at all", "auto")
+    assert on_ranks(2, trials.one_rank_fails, "memory", "ddp")[0] == pytest.approx(expected.result, rel=1e-4)
+    children = start_ranks(2, trials.one_rank_fails, "memory", "fsdp")
+    assert [child.wait(60) for child in children] == [1, 1]
+    assert "Lower micro_batch_tokens" in children[1].output
+
+
+def test_a_signal_to_one_rank_saves_and_stops_both(tmp_path):
+    children = start_ranks(2, trials.signalled, signal.SIGTERM, False, tmp_path / "a")
+    assert [child.wait() for child in children] == [143, 143]
+    for name in "ab":
+        on_ranks(2, trials.signalled, 0, False, tmp_path / name)
+    assert lines_of(tmp_path / "a") == lines_of(tmp_path / "b")
+
+
+def test_predict_gives_each_row_once_from_one_writer(command, model_folder, jsonl):
+    arguments = ["predict", "--model", model_folder, "--data", jsonl(ROWS[2:7]), "--max-new-tokens", 4, "--no-progress"]
+    children = start_ranks(2, steelyard, *arguments)
+    assert [child.wait() for child in children] == [0, 0]
+    rows = [[line for line in child.output.split("\n") if line.startswith("{")] for child in children]
+    assert rows == [command(*arguments)[1].split("\n")[:-1], []]
+
+
+def test_what_is_not_supported_is_refused_at_the_start(command, model_folder, jsonl, tmp_path, monkeypatch):
+    arguments = ["train", "--model", model_folder, "--data", jsonl(ROWS), "--out", tmp_path / "run", "--lora", 2]
+    children = start_ranks(2, steelyard, *arguments, "--parallel", "fsdp", "--quantize", "4bit")
+    assert [(child.wait(), "Use ddp" in child.output) for child in children] == [(2, True)] * 2
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    assert "DeepSpeed is not supported" in command(*arguments)[2]
+    assert not (tmp_path / "run").exists()
+
+
+def test_work_is_balanced_by_tokens():
+    assert balanced([100, 10, 30, 30, 30], 2) == [[0], [1, 2, 3, 4]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1",
+        "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1",
+        "accelerate.commands.launch --use_fsdp --fsdp_version 2 --num_processes 2 --main_process_ip 127.0.0.1",
+    ],
+)
+def test_the_real_launchers(launcher, command, model_folder, jsonl, tmp_path):
+    arguments = ["train", "--model", model_folder, "--data", jsonl(ROWS), "--batch-size", "4", "--out"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    launch = [sys.executable, "-m", *launcher.split(), "-m", "steelyard", *arguments, tmp_path / "two"]
+    assert (
+        subprocess.run(launch, env=environment, check=True, capture_output=True, text=True).stdout.count("Trained") == 1
+    )
+    command(*arguments, tmp_path / "one")
+    assert_close_runs(tmp_path / "two", tmp_path / "one")

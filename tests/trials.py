@@ -1,0 +1,142 @@
+"""What the tests of recovery and of several processes run in a child process."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from processes import steelyard
+from safetensors.torch import load_file
+from tiny import tiny_model
+from tokenizers_made import tiny_tokenizer
+
+import steelyard as sy
+from steelyard.training import checkpoints
+
+WORDS = ["one", "two", "three", "the cat", "is good", "football"]
+ROWS = [
+    {"prompt": f"{n // 2} " + " ".join(WORDS[: 1 + n // 2 % 5]), "completion": f" {WORDS[n % 6]}" * (1 + n % 4)}
+    | {"negative": n % 6 == 1}
+    for n in range(13)
+]
+
+
+def lines_of(out):
+    """Without the times."""
+    lines = map(json.loads, (Path(out) / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
+    return [{key: value for key, value in line.items() if not key.endswith(("elapsed", "seconds"))} for line in lines]
+
+
+def weights_of(folder):
+    (path,) = Path(folder).glob("*.safetensors")
+    return load_file(path)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def killed_while_saving(count, *arguments):
+    """The command, killed once the tensors of its `count`th checkpoint are half written."""
+    save, saves = checkpoints.save_file, iter(range(1, 1000))
+
+    def save_half(tensors, path):
+        save(tensors, path)
+        if next(saves) == count:
+            os.truncate(path, path.stat().st_size // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    checkpoints.save_file = save_half
+    steelyard(*arguments)
+
+
+def with_file_limit(size, *arguments):
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    steelyard(*arguments)
+
+
+def signalled(number, in_evaluation, out, family="gpt2"):
+    """Gets the signal in step 3, or in the evaluation after it. With no number, it runs to the end."""
+    model, calls = tiny_model(family, torch.float32), []
+
+    def evaluator(*_):
+        calls.append(1)
+        if number and in_evaluation and len(calls) == 4:
+            os.kill(os.getpid(), number)
+            time.sleep(600)
+        return 1.0
+
+    def in_step(module, *_):
+        if number and not in_evaluation and module.training and len(calls) == 3 and os.environ.get("RANK") != "0":
+            os.kill(os.getpid(), number)
+
+    model.register_forward_pre_hook(in_step)
+    settings = {"max_steps": 6, "batch_size": 4, "eval_every": 1, "resume": True, "micro_batch_tokens": 4000}
+    try:
+        sy.train(model, tiny_tokenizer(), ROWS, evals={"own": evaluator, "val": ROWS}, out=out, **settings)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+def under_memory_cap(spare_bytes, work):
+    """Wide layers make activations, and not weights, the bulk of the memory."""
+    import resource
+
+    model, tokenizer = tiny_model(dtype=torch.float32, intermediate_size=8192, num_hidden_layers=1), tiny_tokenizer()
+    rows = [{"prompt": f"{n} " + "one two " * 60, "completion": " three"} for n in range(10, 26)]
+    settings = {"micro_batch_tokens": 100_000, "progress": False, "precision": "fp32"}
+    sy.train(model, tokenizer, [{"text": "one two"}], lr=0, **settings)
+    if spare_bytes:
+        pages = int(Path("/proc/self/statm").read_text().split()[0])
+        resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + spare_bytes, resource.RLIM_INFINITY))
+    if work == "generate":
+        return sy.generate(model, tokenizer, rows, max_new_tokens=3, **settings)
+    if work == "score":
+        return sy.evaluate(model, tokenizer, {"a": rows}, **settings)["a/loss"]
+    return [
+        (line["loss"], line["grad_norm"]) for line in sy.train(model, tokenizer, rows, max_steps=2, **settings).history
+    ]
+
+
+def trained(family, settings):
+    """13 rows in steps of 4 leave one for the last step, so that a second process has none."""
+    model, tokenizer = tiny_model(family, torch.float32, dropout_rate=0.0), tiny_tokenizer()
+    quiz = [{"query": row["prompt"], "choices": WORDS[:3], "answer": 0} for row in ROWS[:7]]
+    evals = {"seven": ROWS[:7], "one": ROWS[:1], "quiz": quiz}
+    if family != "t5" or settings.get("parallel") != "fsdp":
+        evals["text"] = {"data": ROWS[2:7], "metrics": "chrf", "max_new_tokens": 6, "num_beams": 2}
+    usual = {"batch_size": 4, "lr": 1e-3, "micro_batch_tokens": 24, "precision": "fp32", "eval_every": 2}
+    sy.train(model, tokenizer, ROWS, evals=evals, **usual | settings)
+
+
+def one_rank_fails(how, parallel):
+    model = tiny_model(dtype=torch.float32)
+
+    def fail(module, args):
+        if module.training and os.environ.get("RANK") == "1":
+            if how == "dies":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if args[0].numel() > 25:
+                raise torch.OutOfMemoryError
+
+    model.model.embed_tokens.register_forward_pre_hook(fail)
+    return [
+        line["grad_norm"] for line in sy.train(model, tiny_tokenizer(), ROWS, max_steps=3, parallel=parallel).history
+    ]
+
+
+def resident_memory(steps):
+    def megabytes(*_):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+    evals = {"val": ROWS, "text": {"data": ROWS[2:5], "metrics": "rouge", "max_new_tokens": 4}, "memory": megabytes}
+    settings = {"max_steps": steps, "batch_size": 4, "eval_every": steps // 40, "progress": False}
+    history = sy.train(tiny_model("gpt2", torch.float32), tiny_tokenizer(), ROWS, evals=evals, **settings).history
+    return [line["memory/score"] for line in history if "memory/score" in line]
