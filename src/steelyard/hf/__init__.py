@@ -1,0 +1,6 @@
+"""Steelyard inside transformers' `Trainer`. See docs/trainer.md."""
+
+from steelyard.hf.callback import EvalCallback
+from steelyard.hf.trainer import WeightedLossMixin, WeightedTrainer
+
+__all__ = ["EvalCallback", "WeightedLossMixin", "WeightedTrainer"]

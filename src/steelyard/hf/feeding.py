@@ -1,0 +1,87 @@
+"""Examples as a Trainer's data sets and batches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+from transformers import BatchEncoding
+
+from steelyard.evals.preparing import EvalSet, prepare
+from steelyard.example import Example
+from steelyard.settings.groups import TrainSettings
+from steelyard.training.material import Material, encode_sets
+
+
+class TrainItems(Dataset[BatchEncoding]):
+    """What the Trainer's sampler draws from. An item is one example, or with a contrast all answers to one prompt."""
+
+    def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
+        material = Material(encode_sets(data, tokenizer, config, settings), None, tokenizer, config, settings)
+        self.stop_tokens, self._sets = material.stop_tokens, material.sets
+        self._groups = material._groups and [group for own in material._groups.values() for group in own]
+
+    def __len__(self) -> int:
+        return len(self._groups) if self._groups else sum(map(len, self._sets.values()))
+
+    def __getitem__(self, index: int) -> BatchEncoding:
+        examples = self._examples(index)
+        # Grouping by length reads input_ids from a BatchEncoding, and remove_unused_columns strips only a dict.
+        return BatchEncoding({"input_ids": _tokens(examples), "examples": examples})
+
+    def _examples(self, index: int) -> list[Example]:
+        if self._groups:
+            return [self._sets[name][member] for name, member in self._groups[index]]
+        for examples in self._sets.values():
+            if index < len(examples):
+                return [examples[index]]
+            index -= len(examples)
+        raise IndexError(index)
+
+
+class EvalItems(Dataset[BatchEncoding]):
+    """A loss set, tokenised once."""
+
+    def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
+        given = {"eval_dataset": {"data": data, "eval_kind": "loss"}}
+        self.eval_set: EvalSet = prepare(given, tokenizer, config, settings, settings.seed)[0]
+        assert self.eval_set.evaluator is not None
+        self._examples = self.eval_set.evaluator.examples
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, index: int) -> BatchEncoding:
+        examples = [self._examples[index]]
+        return BatchEncoding({"input_ids": _tokens(examples), "examples": examples})
+
+
+def collate(items: Sequence[BatchEncoding]) -> dict[str, Any]:
+    """Nothing is laid out yet. `sizes` tells which examples were one item."""
+    return {
+        "examples": [example for item in items for example in item["examples"]],
+        "sizes": [len(item["examples"]) for item in items],
+    }
+
+
+def with_token_counts(examples: list[Example]) -> dict[str, Any]:
+    """A batch in which the Trainer can count tokens and operations."""
+    tokens = torch.tensor([_tokens(examples)], dtype=torch.long)
+    return {"examples": examples, "input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+
+
+def without_repeats(batch: dict[str, Any], loader: Any, accelerator: Any) -> list[Example]:
+    """The examples of the batch that was just drawn, less those that Accelerate repeats to fill an epoch's last."""
+    shard, sizes = getattr(loader, "batch_sampler", None), batch["sizes"]
+    if not getattr(shard, "even_batches", False) or not accelerator.gradient_state.end_of_dataloader:
+        return batch["examples"]
+    assert shard is not None
+    drawn = len(getattr(shard.batch_sampler, "sampler", loader.dataset))
+    left = drawn % (len(sizes) * shard.num_processes)
+    if shard.drop_last or not left:
+        return batch["examples"]
+    return batch["examples"][: sum(sizes[: max(left - shard.process_index * len(sizes), 0)])]
+
+
+def _tokens(examples: Sequence[Example]) -> list[int]:
+    return [token for example in examples for part in (example.source or (), example.tokens) for token in part]

@@ -1,0 +1,223 @@
+"""`WeightedLossMixin` and `WeightedTrainer`."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import Trainer
+from transformers.trainer_utils import EvalLoopOutput
+
+from steelyard.errors import SteelyardError
+from steelyard.example import Example
+from steelyard.hf import feeding, host
+from steelyard.hf.refusals import check_training
+from steelyard.model import anatomy, preparation
+from steelyard.model.devices import HALF_DTYPES, input_device, mixed_precision
+from steelyard.model.limits import micro_batch_tokens
+from steelyard.model.products import fastest_products
+from steelyard.model.ranks import Ranks
+from steelyard.notices import notice
+from steelyard.objective.step_loss import Part, StepLoss, Totals, idle_loss
+from steelyard.settings.base import Count, parse
+from steelyard.settings.groups import DataSettings, ObjectiveSettings, TrainSettings
+
+if TYPE_CHECKING:
+    _Base = Trainer
+else:
+    _Base = object
+
+
+class BridgeSettings(ObjectiveSettings, DataSettings):
+    """All that a weighted trainer takes besides the Trainer's own arguments."""
+
+    micro_batch_tokens: Count | None = None
+
+
+@dataclass(frozen=True)
+class _Work:
+    """Some rows of a step. It is no tuple, since the Trainer takes those apart in search of tensors."""
+
+    step_loss: StepLoss
+    totals: Totals  # of the whole step, in all processes
+    part: Part | None = None  # one micro-batch of `step_loss`, or None for all of it
+
+
+class WeightedLossMixin(_Base):  # type: ignore[misc,valid-type]
+    """Gives a subclass of `Trainer` Steelyard's loss. Put it first: `class Mine(WeightedLossMixin, MyTrainer)`.
+
+    `train_dataset` and `eval_dataset` are examples, or whatever `sy.encode` takes. The settings on data and on the
+    objective, and `micro_batch_tokens`, are keyword arguments; all others go to the trainer.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        order = cls.__mro__
+        later = order[order.index(WeightedLossMixin) + 1 :]
+        if Trainer in order and Trainer not in later:
+            raise SteelyardError(f"WeightedLossMixin has no effect after the trainer. Put it first in {cls.__name__}.")
+        for base in (base for base in later if base is not Trainer):
+            if base.__module__.startswith("trl."):
+                raise SteelyardError(
+                    f"{base.__name__} tokenises and packs rows itself, which loses their weights. Derive "
+                    f"{cls.__name__} from WeightedTrainer, which reads the same rows."
+                )
+            if "compute_loss" in vars(base):
+                notice(f"WeightedLossMixin replaces {base.__name__}.compute_loss, which will not be called.")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        signature = inspect.signature(super().__init__)
+        takes_any = any(own.kind is own.VAR_KEYWORD for own in signature.parameters.values())
+        ours = [
+            name
+            for name in kwargs
+            if name not in signature.parameters and (name in BridgeSettings.model_fields or not takes_any)
+        ]
+        given = parse(BridgeSettings, {name: kwargs.pop(name) for name in ours})
+        collator = (signature.bind_partial(*args, **kwargs).arguments | kwargs).get("data_collator")
+        super().__init__(*args, **kwargs)
+        anatomy.unwrap(self.model)
+        check_training(self, has_collator=collator is not None)
+        batch_size = self.get_total_train_batch_size(self.args)
+        self._weighting = TrainSettings().model_copy(
+            update=dict(given) | {"batch_size": batch_size, "progress": not self.args.disable_tqdm}
+        )
+        self.data_collator = feeding.collate
+        # Either stops the Trainer from dividing by the accumulation; the first is newer than transformers 5.17.
+        self.loss_is_scaled_for_ga = self.model_accepts_loss_kwargs = True
+        self._tokens_per_pass: int | None = None
+        self.train_dataset: Any = self._items(feeding.TrainItems, self.train_dataset)
+        self.eval_dataset: Any = (
+            {name: self._items(feeding.EvalItems, data) for name, data in self.eval_dataset.items()}
+            if isinstance(self.eval_dataset, dict)
+            else self._items(feeding.EvalItems, self.eval_dataset)
+        )
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self.train_dataset, self._tokens_per_pass = self._items(feeding.TrainItems, self.train_dataset), None
+        return super().train(*args, **kwargs)
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[dict[str, Any]], int]:
+        """This process's batches of one step, which all know the step's denominators, and its weighted tokens."""
+        batches, loader = [], self.callback_handler.train_dataloader
+        for _, batch in zip(range(num_batches), epoch_iterator, strict=False):
+            batches.append(feeding.with_token_counts(feeding.without_repeats(batch, loader, self.accelerator)))
+        losses = [self._step_loss(self.model_wrapped, batch["examples"]) for batch in batches]
+        own = np.sum([(0.0, 0.0, 0.0), *(step_loss.totals for step_loss in losses)], axis=0)
+        totals = Totals(*Ranks.present().summed(own).tolist())
+        for batch, step_loss in zip(batches, losses, strict=True):
+            batch["work"] = _Work(step_loss, totals)
+        return batches, int(totals.tokens)
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        """The Trainer's own step, once for each micro-batch of the batch."""
+        if self._tokens_per_pass is None:
+            self._tokens_per_pass = self._make_ready()
+        work = self._work(model, inputs)
+        parts = work.step_loss.parts(self._tokens_per_pass)
+        # DDP needs exactly one forward pass with synchronisation from each process, so others make an idle one.
+        if not parts or (self.args.world_size > 1 and len(parts[-1]) > 1):
+            parts.append([])
+        losses = []
+        for part in parts:
+            owners = sorted({int(owner) for batch in part for owner in batch.reads.owner})
+            own = {
+                "examples": [inputs["examples"][owner] for owner in owners],
+                "work": _Work(work.step_loss, work.totals, part),
+            }
+            with (
+                nullcontext() if part is parts[-1] else self.accelerator.no_sync(model),
+                fastest_products(host.precision_of(self), input_device(model)),
+            ):
+                losses.append(super().training_step(model, own, int(work.totals.tokens)))
+        return torch.stack(losses).sum().to(self.args.device)
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """A micro-batch's share of its step's loss, times the number of processes, whose gradients DDP averages.
+
+        `inputs["examples"]` are its examples. For a batch straight from the data loader, that batch's own loss.
+        """
+        work = self._work(model, inputs)
+        parts = work.step_loss.parts() if work.part is None else [work.part]
+        with host.own_forward(model), mixed_precision(host.precision_of(self), input_device(model)):
+            shares = [work.step_loss(part, work.totals).loss for part in parts if part]
+            loss = torch.stack(shares).sum() if shares else idle_loss(model)
+        loss = loss * (self.args.world_size if "work" in inputs else 1)
+        return (loss, {"loss": loss}) if return_outputs else loss
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        """It is not divided among the processes: `evaluation_loop` does that, and repeats no row."""
+        if isinstance(eval_dataset, str) and isinstance(self.eval_dataset, dict):
+            eval_dataset = self.eval_dataset.get(eval_dataset, eval_dataset)
+        items = self._items(feeding.EvalItems, self.eval_dataset if eval_dataset is None else eval_dataset)
+        if items is None:
+            raise SteelyardError("There is nothing to evaluate. Give the trainer an eval_dataset, or an EvalCallback.")
+        return DataLoader(items, self.args.eval_batch_size, collate_fn=feeding.collate)
+
+    def evaluation_loop(
+        self,
+        dataloader: DataLoader[Any],
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """The metrics of a loss set, each a total over a total."""
+        items = self._items(feeding.EvalItems, dataloader.dataset)
+        results = host.evaluated(self, items.eval_set, self._weighting)
+        metrics = {f"{metric_key_prefix}_{name.partition('/')[2]}": value for name, value in results.items()}
+        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=len(items))
+
+    def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise SteelyardError(
+            "predict returns all logits, which are never made. Use trainer.evaluate for the loss, and sy.logprobs, "
+            "sy.score_choices or sy.generate on trainer.model for each row."
+        )
+
+    def _items(self, kind: type[feeding.TrainItems | feeding.EvalItems], data: Any) -> Any:
+        if data is None or isinstance(data, kind):
+            return data
+        if isinstance(data, feeding.TrainItems | feeding.EvalItems):
+            data = [example for index in range(len(data)) for example in data[index]["examples"]]
+        return kind(data, host.tokenizer_of(self), anatomy.transformer_of(self.model).config, self._weighting)
+
+    def _step_loss(self, model: nn.Module, examples: list[Example]) -> StepLoss:
+        with host.own_forward(model):
+            return StepLoss(model, examples, self._weighting)
+
+    def _work(self, model: nn.Module, inputs: dict[str, Any]) -> _Work:
+        if "work" in inputs:
+            return inputs["work"]
+        step_loss = self._step_loss(model, inputs["examples"])
+        return _Work(step_loss, step_loss.totals)
+
+    def _make_ready(self) -> int:
+        """Checks the model as training finds it, which may be new from `model_init`. Returns a pass's tokens."""
+        model = self.model
+        preparation.check_trainable(model, None)
+        preparation.stop_on(model, host.tokenizer_of(self), getattr(self.train_dataset, "stop_tokens", ()))
+        if any(p.requires_grad and p.dtype in HALF_DTYPES.values() for p in model.parameters()):
+            notice(
+                "Some trained weights are in half precision, where small updates vanish. "
+                "Load the model in fp32, and set bf16 or fp16 in the TrainingArguments."
+            )
+        checkpointing = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+        chosen = self._weighting.micro_batch_tokens
+        return chosen or micro_batch_tokens(model, training=True, checkpointing=checkpointing)
+
+
+class WeightedTrainer(WeightedLossMixin, Trainer):
+    """A `Trainer` whose loss is `sum(|w| * l) / sum(|w|)` over each whole optimizer step, in all processes.
+
+    It takes the Trainer's arguments. `train_dataset` and `eval_dataset` are examples, or whatever `sy.encode` takes.
+    Further keyword arguments are the settings on data and on the objective, and `micro_batch_tokens`.
+    """
