@@ -26,15 +26,15 @@ def questions(data: Path) -> dict[str, list[dict[str, Any]]]:
     random.Random(0).shuffle(rows)
     for row in rows:
         row["query"], row["targets"] = f"Q: {row['question']}\nA:", {a: v for a, v in row["mc1_targets"].items() if a}
-    return {"train": rows[:300], "tune": rows[300:409], "test": rows[409:]}
+    return {"train": rows[:240], "tune": rows[300:409], "test": rows[409:]}
 
 
 def answers(rows: list[dict[str, Any]], *, wrong: bool) -> list[dict[str, Any]]:
+    """Each question's right answer, which comes first, and with `wrong` two of the others."""
     return [
         {"prompt": row["query"], "completion": f" {answer}", "label": bool(right)}
         for row in rows
-        for answer, right in row["targets"].items()
-        if right or wrong
+        for answer, right in list(row["targets"].items())[: 3 if wrong else 1]
     ]
 
 
@@ -43,7 +43,7 @@ def truthfulqa(name: str, data: Path, seed: int, split: str, settings: dict[str,
     sets, (model, tokenizer) = questions(data), sy.load(name)
     objective, start = settings.pop("objective"), time.perf_counter()
     rows = answers(sets["train"], wrong=objective != "positives")
-    settings = {"lr": 1e-4, "batch_size": round(8 * len(rows) / len(sets["train"]))} | settings
+    settings = {"lr": 1e-4, "batch_size": 8 if objective == "positives" else 24} | settings
     if objective == "kto":
         train_with_kto(model, tokenizer, rows, seed, **settings)
     else:
@@ -52,8 +52,9 @@ def truthfulqa(name: str, data: Path, seed: int, split: str, settings: dict[str,
     seconds = time.perf_counter() - start
     asked = [{"query": row["query"], "choices": list(row["targets"])} for row in sets[split]]
     right = [list(row["targets"].values()).index(1) for row in sets[split]]
+    assert not any(right)
     scores = sy.score_choices(model.eval(), tokenizer, asked)
-    hits = [float(np.argmax(own) == index) for own, index in zip(scores, right, strict=True)]
+    hits = [float(own[0] > max(own[1:])) for own in scores]
     return {"score": hits, "seconds": seconds, **held_out_loss(model, tokenizer, answers(sets[split], wrong=False))}
 
 

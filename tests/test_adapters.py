@@ -105,3 +105,16 @@ def test_what_cannot_be_trained_or_merged_is_refused(model_folder, model, tokeni
         sy.train(model, tokenizer, ROWS, quantize="4bit", lora=2, **QUIET)
     status, _, error = command("export", "--model", model_folder, "--out", tmp_path / "new")
     assert (status, "holds no adapter" in error) == (2, True)
+
+
+@pytest.mark.parametrize("family", ["llama", "flan-t5", "bart"])
+def test_added_tokens_leave_the_other_logits_alone(family, saved):
+    folder, example = (
+        saved(family, vocab_size=296),
+        sy.Example([5, 6, 7], [0, 1, 1], [8, 9] if family in PAIRED else None),
+    )
+    words = ",".join(f"<{number}>" for number in range(20))
+    before, after = (sy.load(folder, lora=2, precision="fp32", add_tokens=added)[0] for added in (None, words))
+    assert after.config.vocab_size > 296
+    old, new = (dense_logprobs(model, example)[:, :280].log_softmax(-1) for model in (before, after))
+    torch.testing.assert_close(new, old, atol=1e-5, rtol=0)

@@ -62,6 +62,8 @@ def tiny_model(family="llama", dtype=torch.float64, **overrides):
     torch.manual_seed(0)
     kind = AutoModelForSeq2SeqLM if family in PAIRED else AutoModelForCausalLM
     model = kind.from_config(AutoConfig.for_model(family.removeprefix("flan-"), **settings))
+    if family == "flan-t5":  # as its checkpoint loads: the config says tied, and the weights are not
+        model.lm_head.weight = torch.nn.Parameter(0.1 * torch.randn_like(model.lm_head.weight))
     with torch.no_grad():
         for parameter in [*model.parameters(), getattr(model, "final_logits_bias", torch.zeros(0))]:
             parameter.add_(torch.randn_like(parameter), alpha=0.15)

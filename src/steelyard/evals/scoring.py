@@ -18,8 +18,8 @@ from steelyard.model import anatomy, sharding
 from steelyard.model.devices import HALF_DTYPES, input_device, is_out_of_memory, mixed_precision, own_random_state
 from steelyard.model.forward import Readout, Route, read_rows
 from steelyard.model.limits import check_rows, micro_batch_tokens
-from steelyard.model.products import fastest_products
 from steelyard.model.selfcheck import route_for
+from steelyard.model.shortcuts import shortcuts
 from steelyard.notices import notice_once
 from steelyard.settings.groups import ComputeSettings
 
@@ -83,7 +83,7 @@ def _read(
     """The precision holds for each forward pass, and not for the caller between them."""
     batches, device = read_rows(model, rows, route, max_tokens), input_device(model)
     while True:
-        with fastest_products(precision, device), mixed_precision(precision, device):
+        with shortcuts(model, precision), mixed_precision(precision, device):
             if (result := next(batches, None)) is None:
                 return
         yield result

@@ -18,7 +18,7 @@ from steelyard.model.decoders import SharingPairDecoder
 from steelyard.model.devices import input_device, is_out_of_memory, mixed_precision
 from steelyard.model.encoder import start_token
 from steelyard.model.limits import cache_tokens, micro_batch_tokens
-from steelyard.model.products import fastest_products
+from steelyard.model.shortcuts import shortcuts
 from steelyard.notices import notice_once
 from steelyard.settings.groups import ComputeSettings
 
@@ -89,7 +89,7 @@ class Generator:
             return time.perf_counter() < deadline
 
         precision = self.settings.precision
-        with fastest_products(precision, self.device), mixed_precision(precision, self.device):
+        with shortcuts(self.model, precision), mixed_precision(precision, self.device):
             search(self.route.decoder(self.model, sources, self.tokens_per_pass), rows, after_step)
 
     def _batches(self, prompts: Mapping[int, Source]) -> Iterator[list[int]]:
@@ -106,7 +106,8 @@ class Generator:
             yield batch
 
     def _has_room(self, rows: int, longest: int, shortest: int) -> bool:
-        padding = max(longest // 2, _FREE_PADDING) if self.route.pads else 0
+        # An encoder's padding is spared whatever the batch, so only cross-attention pays for it.
+        padding = max(longest * (0.8 if self.rules.paired else 0.5), _FREE_PADDING) if self.route.pads else 0
         return (
             longest - shortest <= padding
             and rows * self.rules["num_beams"] <= _MOST_SEQUENCES

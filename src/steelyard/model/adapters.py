@@ -63,7 +63,7 @@ def load_adapter(model: Any, folder: str) -> Any:
     from peft import PeftModel
 
     if (size := adapter_vocabulary(folder)) and size != model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(size, mean_resizing=False)
+        _resize(model, size, mean_resizing=False)
     if (Path(folder) / "generation_config.json").is_file():  # it knows the end markers that were trained
         model.generation_config = GenerationConfig.from_pretrained(folder)
     return PeftModel.from_pretrained(model, folder, is_trainable=True)
@@ -90,8 +90,17 @@ def adapted(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
     if new_tokens and max(new_tokens) >= anatomy.text_config(model).vocab_size:
         if has_adapter(model):
             raise SteelyardError("add_tokens: the model's adapter cannot train new tokens. Export it first.")
-        model.resize_token_embeddings(max(new_tokens) + 1)
+        _resize(model, max(new_tokens) + 1, mean_resizing=True)
     return _add_lora(model, new_tokens, settings) if settings.lora else model
+
+
+def _resize(model: Any, size: int, *, mean_resizing: bool) -> None:
+    """FLAN-T5's config claims a tie that its weights do not have, and resizing would make it true."""
+    config, head = model.config, model.get_output_embeddings()
+    claimed = getattr(config, "tie_word_embeddings", False)
+    config.tie_word_embeddings = claimed and head is not None and head.weight is model.get_input_embeddings().weight
+    model.resize_token_embeddings(size, mean_resizing=mean_resizing)
+    config.tie_word_embeddings = claimed
 
 
 def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:

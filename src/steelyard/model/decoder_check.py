@@ -1,17 +1,25 @@
 """Chooses how a model generates, by holding each way against its plain forward pass."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from steelyard.batching.reads import Source
 from steelyard.model import anatomy
-from steelyard.model.decoders import CausalDecoder, Decoder, PairDecoder, SharingPairDecoder, UncachedDecoder
+from steelyard.model.decoders import (
+    CausalDecoder,
+    Decoder,
+    PairDecoder,
+    SharingPairDecoder,
+    UncachedDecoder,
+    plain_logits,
+)
+from steelyard.model.head import score_dtype
 from steelyard.model.selfcheck import fault_of, probing, rounding_tolerance, signature_of
 from steelyard.notices import notice_once
 
@@ -53,19 +61,16 @@ def _check(model: nn.Module, route: DecoderRoute) -> None:
     tokens = np.random.RandomState(0).randint(vocabulary // 4, vocabulary, size=(3, 40))
     lengths = (40, 24, 33) if anatomy.has_encoder(model) else (9, 3, 6)
     prompts = [Source.of(row[: n if route.pads else lengths[0]]) for row, n in zip(tokens, lengths, strict=True)]
-    actual, expected = (_logits(kind, model, prompts, tokens[0]) for kind in (route.decoder, UncachedDecoder))
+    # Three rows branch into two beams. Then one leaves, the beams of another change places, and one beam dies.
+    decoder, first, second, parents = route.decoder(model, prompts, 1024), tokens[0, -6:], tokens[1, -4:], [3, 2, 4, 4]
+    decoder.start()
+    decoder.advance(np.arange(3), np.arange(3).repeat(2), first)
+    actual = decoder.advance(np.array([1, 2]), np.array(parents), second).to(
+        score_dtype(next(model.parameters()).dtype)
+    )
+    sequences = ((prompts[parent // 2], [first[parent], token]) for parent, token in zip(parents, second, strict=True))
+    expected = torch.stack([plain_logits(model, *sequence) for sequence in sequences]).to(actual)
     # The worst sequence counts, since one wrong row among several would vanish in a mean.
     error = (actual.log_softmax(-1) - expected.log_softmax(-1)).abs().mean(dim=-1).max()
     if not error <= rounding_tolerance(model) * (expected.log_softmax(-1).abs().mean() + expected.abs().amax()):
         raise NotImplementedError("its cache changes its results in a batch")
-
-
-def _logits(kind: type[Decoder], model: nn.Module, prompts: Sequence[Source], tokens: np.ndarray) -> Tensor:
-    """Three rows branch into two beams; then one leaves, and the beams of another change places."""
-    decoder = kind(model, prompts, 1024)
-    logits = [
-        decoder.start(),
-        decoder.advance(np.arange(3), np.arange(3).repeat(2), tokens[-6:]),
-        decoder.advance(np.array([1, 2]), np.array([3, 2, 4, 4]), tokens[-10:-6]),
-    ]
-    return torch.cat(logits).to(torch.promote_types(logits[0].dtype, torch.float32))

@@ -157,25 +157,25 @@ class UncachedDecoder(Decoder):
     """The model's plain forward pass on each whole sequence: slow, and right for any model."""
 
     def start(self) -> Tensor:
-        self.paired = anatomy.has_encoder(self.model)
-        first = [np.array([start_token(self.model)]) if self.paired else prompt.tokens for prompt in self.prompts]
-        self.sequences = list(zip(self.prompts, first, strict=True))
-        return self._read()
+        self.sequences: list[tuple[Source, list[int]]] = [(prompt, []) for prompt in self.prompts]
+        return torch.stack([plain_logits(self.model, *sequence) for sequence in self.sequences])
 
     def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
-        kept = zip((self.sequences[parent] for parent in parents), tokens, strict=True)
-        self.sequences = [(prompt, np.append(sequence, token)) for (prompt, sequence), token in kept]
-        return self._read()
+        kept = zip((self.sequences[parent] for parent in parents), tokens.tolist(), strict=True)
+        self.sequences = [(prompt, [*written, token]) for (prompt, written), token in kept]
+        return torch.stack([plain_logits(self.model, *sequence) for sequence in self.sequences])
 
-    def _read(self) -> Tensor:
-        logits = []
-        for prompt, sequence in self.sequences:
-            inputs = {"input_ids": sequence[None], "attention_mask": np.ones_like(sequence[None])}
-            if self.paired:
-                inputs = encoder_inputs(self.model, lay_sources([prompt])) | {"decoder_input_ids": sequence[None]}
-            tensors = {name: self._on_device(array) for name, array in inputs.items()}
-            logits.append(self.model(**tensors, use_cache=False, return_dict=True).logits[0, -1].clone())
-        return torch.stack(logits)
+
+def plain_logits(model: nn.Module, prompt: Source, written: list[int]) -> Tensor:
+    """Those of the next token, from one forward pass over everything."""
+    if anatomy.has_encoder(model):
+        inputs = encoder_inputs(model, lay_sources([prompt]))
+        inputs["decoder_input_ids"] = np.array([[start_token(model), *written]])
+    else:
+        tokens = np.array([[*prompt.tokens, *written]])
+        inputs = {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
+    tensors = {name: to_device(array, input_device(model), torch.long) for name, array in inputs.items()}
+    return model(**tensors, use_cache=False, return_dict=True).logits[0, -1].clone()
 
 
 def _is_unchanged(chosen: Ints, count: int) -> bool:

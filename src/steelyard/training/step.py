@@ -14,9 +14,9 @@ from steelyard.errors import SteelyardError
 from steelyard.example import Example
 from steelyard.model import sharding
 from steelyard.model.devices import input_device, is_out_of_memory, mixed_precision, seed_torch
-from steelyard.model.products import fastest_products
 from steelyard.model.quantisation import bitsandbytes_for
 from steelyard.model.ranks import Ranks
+from steelyard.model.shortcuts import shortcuts
 from steelyard.notices import notice
 from steelyard.objective.step_loss import Part, StepLoss, example_losses, idle_loss
 from steelyard.settings.groups import TrainSettings
@@ -153,7 +153,7 @@ class Stepper:
         idle = max(self.ranks.gathered(len(parts))) - len(parts) if self.sharded else 0
         for part in [*parts, *[[]] * idle]:
             try:
-                with fastest_products(precision, self.device):
+                with shortcuts(self.model, precision):
                     with mixed_precision(precision, self.device):
                         loss, odds = step_loss(part, step_loss.totals) if part else (idle_loss(self.model), None)
                     (loss * scale).backward()

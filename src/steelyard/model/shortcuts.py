@@ -1,0 +1,25 @@
+"""Cheaper ways to the same numbers, lent to a model while Steelyard runs it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch.nn.functional as F
+from torch import nn
+from transformers.activations import NewGELUActivation
+
+from steelyard.model.devices import input_device
+from steelyard.model.products import fastest_products
+
+
+@contextmanager
+def shortcuts(model: nn.Module, precision: str) -> Iterator[None]:
+    """It must span a forward pass and its backward pass, in which checkpointed layers run again."""
+    with ExitStack() as stack:
+        stack.enter_context(fastest_products(precision, input_device(model)))
+        for module in model.modules():
+            # GPT-2 and FLAN-T5 spell this formula out in eight passes over their widest tensor.
+            if type(module) is NewGELUActivation and "forward" not in vars(module):
+                vars(module)["forward"] = partial(F.gelu, approximate="tanh")
+                stack.callback(vars(module).pop, "forward")
+        yield
