@@ -70,25 +70,22 @@ class EvalCallback(TrainerCallback):
         if self._trainer.args.eval_strategy == "no" and any(map(self._judges, due)):
             control.should_evaluate = True  # which makes the trainer look for its best model
 
-    def _evaluate(
-        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval", **kwargs: Any
-    ) -> dict[str, float]:
+    def _evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
         """`trainer.evaluate`: the sets are added to the trainer's own, and not to another that it is given."""
         trainer, handler = self._trainer, self._trainer.callback_handler
-        arguments = {"ignore_keys": ignore_keys, "metric_key_prefix": metric_key_prefix, **kwargs}
         if eval_dataset is not None or self not in handler.callbacks:
-            return self._trainers_evaluate(eval_dataset, **arguments)
+            return self._trainers_evaluate(eval_dataset, *args, **kwargs)
         due = self._sets
         if trainer.is_in_train:
             due = [own for own in due if own.name not in self._scheduled or self._judges(own) or self._is_current(own)]
-        results = self._run(due, metric_key_prefix)
+        results = self._run(due, args[1] if len(args) > 1 else kwargs.get("metric_key_prefix", "eval"))
         courier, metrics = _Courier(results), {}
         handler.callbacks.insert(0, courier)
         try:
             # Another EvalCallback's wrapper has sets even where the trainer has none.
             wraps_another = isinstance(getattr(self._trainers_evaluate, "__self__", None), EvalCallback)
             if trainer.eval_dataset is not None or wraps_another:
-                metrics = self._trainers_evaluate(**arguments)
+                metrics = self._trainers_evaluate(None, *args, **kwargs)
             if courier.results is not None:
                 trainer.control = handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)
         finally:

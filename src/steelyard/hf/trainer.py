@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
@@ -27,10 +27,7 @@ from steelyard.objective.step_loss import Part, StepLoss, Totals, idle_loss
 from steelyard.settings.base import Count, parse
 from steelyard.settings.groups import DataSettings, ObjectiveSettings, TrainSettings
 
-if TYPE_CHECKING:
-    _Base = Trainer
-else:
-    _Base = object
+_Base: Any = object  # so that a type checker allows what the mixin takes from the trainer after it
 
 
 class BridgeSettings(ObjectiveSettings, DataSettings):
@@ -48,7 +45,7 @@ class _Work:
     part: Part | None = None  # one micro-batch of `step_loss`, or None for all of it
 
 
-class WeightedLossMixin(_Base):  # type: ignore[misc,valid-type]
+class WeightedLossMixin(_Base):
     """Gives a subclass of `Trainer` Steelyard's loss. Put it first: `class Mine(WeightedLossMixin, MyTrainer)`.
 
     `train_dataset` and `eval_dataset` are examples, or whatever `sy.encode` takes. The settings on data and on the
@@ -83,6 +80,11 @@ class WeightedLossMixin(_Base):  # type: ignore[misc,valid-type]
         super().__init__(*args, **kwargs)
         anatomy.unwrap(self.model)
         check_training(self, has_collator=collator is not None)
+        if type(self.args).__module__.startswith("trl."):
+            notice(
+                f"Of {type(self.args).__name__}, only the fields of TrainingArguments apply. "
+                "Give max_length and other settings on data to the trainer itself."
+            )
         batch_size = self.get_total_train_batch_size(self.args)
         self._weighting = TrainSettings().model_copy(
             update=dict(given) | {"batch_size": batch_size, "progress": not self.args.disable_tqdm}
@@ -188,6 +190,8 @@ class WeightedLossMixin(_Base):  # type: ignore[misc,valid-type]
             return data
         if isinstance(data, feeding.TrainItems | feeding.EvalItems):
             data = [example for index in range(len(data)) for example in data[index]["examples"]]
+        if isinstance(data, IterableDataset) and not self._weighting.max_rows:
+            raise SteelyardError("A stream is read to its end before training, and may have none. Set max_rows.")
         return kind(data, host.tokenizer_of(self), anatomy.transformer_of(self.model).config, self._weighting)
 
     def _step_loss(self, model: nn.Module, examples: list[Example]) -> StepLoss:

@@ -1,0 +1,111 @@
+"""What the bridge's tests share, and what they run in several processes."""
+
+import random
+
+import torch
+from tiny import random_examples, random_pairs, tiny_model
+from tokenizers_made import CHATML, tiny_tokenizer
+from transformers import TrainerCallback, TrainingArguments
+
+import steelyard as sy
+from steelyard.hf import EvalCallback, WeightedTrainer
+
+QUIZ = [
+    {"query": f"the {word} is", "choices": ["red", "a blue one"], "answer": len(word) % 2}
+    for word in ["a", "bc", "def"]
+]
+TEXTS = [{"text": "the cat sat " * count} for count in (1, 4, 2, 7, 1, 3, 5)]
+
+
+def arguments(folder, kind=TrainingArguments, **changes):
+    """The optimizer of `sy.train(lr=1e-2, schedule="constant", warmup=0, shuffle=False)`, and a log of each step."""
+    usual = {
+        "learning_rate": 1e-2,
+        "lr_scheduler_type": "constant",
+        "train_sampling_strategy": "sequential",
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": 2,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+        "use_cpu": True,
+        "bf16": False,
+    }
+    return kind(output_dir=str(folder), **usual | changes)
+
+
+def made(family):
+    """A model without dropout, and its tokenizer."""
+    if family in ("t5", "led"):
+        dropout = {"dropout_rate": 0.0} if family == "t5" else {"dropout": 0.0}
+        return tiny_model(family, torch.float32, **dropout), tiny_tokenizer("metaspace")
+    if family == "one-by-one":
+        model, tokenizer = made("llama")
+        model.register_forward_pre_hook(_only_single_rows, with_kwargs=True)
+        return model, tokenizer
+    return tiny_model(family, torch.float32), tiny_tokenizer("bos", CHATML)
+
+
+def _only_single_rows(model, args, kwargs):
+    if len(kwargs["input_ids"]) > 1 or "position_ids" in kwargs:
+        raise ValueError("one plain row at a time")
+
+
+def examples_for(family, count):
+    return random_pairs(1, count) if family in ("t5", "led") else random_examples(1, count)
+
+
+def contests(count):
+    """A right and a wrong answer to each prompt, with the wrong ones at the far end."""
+    rng = random.Random(0)
+    prompts = [[rng.randrange(3, 300) for _ in range(rng.randint(3, 9))] for _ in range(count)]
+    return [
+        sy.Example([*prompt, first, *prompt[:2]], [0] * len(prompt) + [sign * (1 + number % 2)] * 3)
+        for first, sign in ((5, 1), (6, -1))
+        for number, prompt in enumerate(prompts)
+    ]
+
+
+class Gradients(TrainerCallback):
+    """Keeps each step's gradient."""
+
+    def __init__(self):
+        self.steps = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        self.steps.append({name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None})
+
+
+def logged(trainer, name="loss"):
+    return {line["step"]: line[name] for line in trainer.state.log_history if name in line}
+
+
+def still_steps(folder, model, tokenizer, data, changes, settings, kind=WeightedTrainer, resume=None):
+    """Each step's loss and gradient, with the weights held still."""
+    args, seen = arguments(folder, learning_rate=0.0, max_grad_norm=0.0, **changes), Gradients()
+    trainer = kind(model=model, args=args, train_dataset=data, processing_class=tokenizer, callbacks=[seen], **settings)
+    trainer.train(resume)
+    return list(logged(trainer).values()), seen.steps
+
+
+def steps_on_ranks(folder, cases):
+    return [
+        still_steps(folder, *made(family), data, changes, settings, resume=resume)
+        for family, data, changes, settings, resume in cases
+    ]
+
+
+def evaluation_on_ranks(folder):
+    model, tokenizer = made("llama")
+    args = arguments(folder, eval_strategy="steps", eval_steps=1, per_device_eval_batch_size=2)
+    trainer = WeightedTrainer(
+        model=model,
+        args=args,
+        train_dataset=TEXTS,
+        eval_dataset={"a": TEXTS, "b": TEXTS[:1]},
+        processing_class=tokenizer,
+    )
+    trainer.add_callback(EvalCallback(trainer, {"quiz": QUIZ, "rank": lambda *_: args.process_index}))
+    trainer.train()
+    return trainer.evaluate(), model.state_dict()

@@ -1,0 +1,168 @@
+"""EvalCallback, in trainers that know nothing of Steelyard."""
+
+import copy
+import json
+
+import pytest
+import torch
+from datasets import Dataset
+from hf_ranks import QUIZ, TEXTS, arguments, logged, made
+from tiny import tiny_model
+from transformers import (
+    DataCollatorForSeq2Seq,
+    EarlyStoppingCallback,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    Trainer,
+    TrainerCallback,
+)
+from transformers.integrations.integration_utils import rewrite_logs
+from trl import SFTConfig, SFTTrainer
+
+import steelyard as sy
+from steelyard.hf import EvalCallback, WeightedTrainer
+
+ROWS = [{"input_ids": [n, 5, 6, 7], "labels": [n, 5, 6, 7]} for n in range(10, 16)]  # three steps an epoch
+PAIRS = [{"prompt": "the cat sat " * n, "completion": "a cat"} for n in (1, 2, 3)]
+
+
+class Tracker(TrainerCallback):
+    """Names metrics as the callbacks of W&B and TensorBoard do."""
+
+    def __init__(self):
+        self.points = {}
+
+    def on_log(self, args, state, control, logs, **kwargs):
+        self.points |= {(name, state.global_step): value for name, value in rewrite_logs(logs).items()}
+
+
+def stock(folder, eval_dataset=None, callbacks=None, **changes):
+    model, tokenizer = made("llama")
+    given = {"train_dataset": ROWS, "eval_dataset": eval_dataset, "callbacks": callbacks}
+    tokenizer.pad_token = tokenizer.eos_token
+    return Trainer(model, arguments(folder, **changes), processing_class=tokenizer, **given)
+
+
+def scripted(trainer, scores):
+    return lambda *_: scores[trainer.state.global_step]
+
+
+def build(kind, folder):
+    if kind is Seq2SeqTrainer:
+        model, tokenizer = tiny_model("t5", torch.float32), made("t5")[1]
+        tokenizer.pad_token = tokenizer.eos_token
+        args = arguments(folder, Seq2SeqTrainingArguments, eval_strategy="epoch", predict_with_generate=True)
+        given = {"train_dataset": ROWS, "eval_dataset": ROWS[:1], "processing_class": tokenizer}
+        trainer = kind(model, args, DataCollatorForSeq2Seq(tokenizer), **given)
+        return trainer, {"val": PAIRS, "gen": {"data": PAIRS, "metrics": "chrf", "max_new_tokens": 3, "num_beams": 2}}
+    model, tokenizer = tiny_model(dtype=torch.float32, attention_dropout=0.2), made("llama")[1]
+    tokenizer.pad_token = tokenizer.eos_token
+    args = arguments(folder, SFTConfig) if kind is SFTTrainer else arguments(folder)
+    data = ROWS if kind is Trainer else Dataset.from_list(TEXTS[:6])
+    return kind(model, args, train_dataset=data, processing_class=tokenizer), {"val": TEXTS, "quiz": QUIZ}
+
+
+@pytest.mark.parametrize("kind", [Trainer, Seq2SeqTrainer, SFTTrainer, WeightedTrainer])
+def test_metrics_reach_the_log_and_the_trackers_and_leave_no_trace(kind, tmp_path, caplog):
+    untrained, plain = build(kind, tmp_path)[0].model, build(kind, tmp_path)[0]
+    plain.train()
+    (trainer, evals), tracker = build(kind, tmp_path), Tracker()
+    trainer.add_callback(EvalCallback(trainer, evals))
+    trainer.add_callback(tracker)
+    trainer.train()
+    for step, model in ((0, untrained), (3, trainer.model)):
+        for name, value in sy.evaluate(model, trainer.processing_class, evals).items():
+            assert logged(trainer, f"eval_{name}")[step] == tracker.points[f"eval/{name}", step] == pytest.approx(value)
+    torch.testing.assert_close(trainer.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
+    assert [line for line in trainer.state.log_history if "loss" in line] == [
+        line for line in plain.state.log_history if "loss" in line
+    ]
+    assert trainer.evaluate()["eval_val/loss"] == pytest.approx(tracker.points["eval/val/loss", 3])
+    assert "slower" not in caplog.text and "more memory" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "followed"),
+    [
+        ({}, [0, 3, 6, 7]),
+        ({"eval_strategy": "steps", "eval_steps": 4, "eval_dataset": ROWS, "eval_on_start": True}, [0, 4, 7]),
+        ({"eval_strategy": "epoch", "eval_dataset": {"a": ROWS, "b": ROWS}}, [0, 3, 6, 7]),
+    ],
+)
+def test_each_set_is_evaluated_once_when_it_is_due(changes, followed, tmp_path):
+    trainer = stock(tmp_path, max_steps=7, **changes)
+    periods = {"two": 2, "epoch": "epoch", "end": "end"}
+    evals = {name: {"data": QUIZ, "eval_every": every} for name, every in periods.items()}
+    trainer.add_callback(EvalCallback(trainer, evals | {"usual": QUIZ}))
+    trainer.train()
+    for name, steps in {"two": [0, 2, 4, 6, 7], "epoch": [0, 3, 6, 7], "end": [0, 7], "usual": followed}.items():
+        assert [line["step"] for line in trainer.state.log_history if f"eval_{name}/acc" in line] == steps
+    assert list(logged(trainer)) == [1, 2, 3, 4, 5, 6, 7]
+    rows = map(json.loads, (tmp_path / "evals" / "two" / "step-000004.jsonl").read_text().splitlines())
+    assert [len(row["choice_logliks"]) for row in rows] == [2] * len(QUIZ)
+
+
+@pytest.mark.parametrize("own", [{}, ROWS, {"a": ROWS, "b": ROWS}], ids=["none", "one", "two"])
+def test_a_metric_selects_the_best_model_and_stops_early(own, tmp_path):
+    changes = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1, "max_steps": 9}
+    changes |= {"load_best_model_at_end": True, "metric_for_best_model": "mine/score"}
+    trainer = stock(tmp_path, own, [EarlyStoppingCallback(2)], **changes)
+    evals = {"mine": scripted(trainer, [0, 1, 3, 2, 2, 9]), "val": TEXTS, "last": {"data": TEXTS, "eval_every": "end"}}
+    trainer.add_callback(EvalCallback(trainer, evals))
+    trainer.train()
+    assert (trainer.state.global_step, trainer.state.best_global_step) == (4, 2)
+    losses = logged(trainer, "eval_val/loss")
+    assert logged(trainer, "eval_last/loss") == {0: losses[0], 4: losses[4]}
+    assert trainer.evaluate()["eval_val/loss"] == losses[2] != losses[4]
+
+
+def test_the_best_model_of_a_trainer_that_never_evaluates(tmp_path):
+    trainer = stock(tmp_path, save_strategy="best", load_best_model_at_end=True, metric_for_best_model="mine/score")
+    trainer.add_callback(EvalCallback(trainer, {"val": TEXTS}, eval_every=1))
+    trainer.add_callback(EvalCallback(trainer, {"mine": scripted(trainer, [0, 1, 3, 2])}, eval_every=1))
+    trainer.train()
+    losses = logged(trainer, "eval_val/loss")
+    assert trainer.evaluate()["eval_val/loss"] == losses[2] != losses[3]
+
+
+def test_an_sft_trainer_without_a_set_of_its_own_stops_early(model, tokenizer, tmp_path):
+    args = arguments(tmp_path, SFTConfig, eval_strategy="steps", eval_steps=1, metric_for_best_model="mine/score")
+    data = {"train_dataset": Dataset.from_list(TEXTS), "eval_dataset": {}, "processing_class": tokenizer}
+    trainer = SFTTrainer(model, args, callbacks=[EarlyStoppingCallback(1)], **data)
+    trainer.add_callback(EvalCallback(trainer, {"mine": scripted(trainer, [0, 2, 1, 9])}))
+    trainer.train()
+    assert (trainer.state.global_step, trainer.state.best_metric) == (2, 2)
+
+
+def test_bf16_keeps_the_shortcuts(tmp_path, caplog):
+    trainer = stock(tmp_path, bf16=True)
+    expected = sy.evaluate(copy.deepcopy(trainer.model), trainer.processing_class, {"val": TEXTS}, precision="bf16")
+    trainer.add_callback(EvalCallback(trainer, {"val": TEXTS}))
+    trainer.train()
+    assert logged(trainer, "eval_val/loss")[0] == expected["val/loss"]
+    assert "LlamaForCausalLM" not in caplog.text
+
+
+def test_another_data_set_and_other_trainers_are_left_alone(tmp_path):
+    trainer, evaluate = stock(tmp_path, ROWS), Trainer.evaluate
+    trainer.add_callback(EvalCallback(trainer, {"quiz": QUIZ}))
+    assert {"eval_loss", "eval_quiz/acc"} <= set(trainer.evaluate())
+    assert "eval_quiz/acc" not in trainer.evaluate(ROWS)
+    trainer.remove_callback(EvalCallback)
+    assert "eval_quiz/acc" not in trainer.evaluate()
+    assert Trainer.evaluate is evaluate
+
+
+def test_mistakes_are_refused_before_training(tmp_path):
+    trainer = stock(tmp_path, metric_for_best_model="quiz/accc")
+    with pytest.raises(sy.SteelyardError, match="Give the trainer first"):
+        EvalCallback(trainer.model, {"quiz": QUIZ})
+    with pytest.raises(sy.SteelyardError, match="Did you mean 'eval_every'"):
+        EvalCallback(trainer, {"quiz": QUIZ}, eval_evry=2)
+    trainer.add_callback(EvalCallback(trainer, {"quiz": QUIZ}))
+    with pytest.raises(sy.SteelyardError, match="Did you mean 'quiz/acc'"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+    trainer.is_deepspeed_enabled = True
+    with pytest.raises(sy.SteelyardError, match=r"DeepSpeed.*sy\.train"):
+        EvalCallback(trainer, {"quiz": QUIZ})
