@@ -126,9 +126,12 @@ def test_with_all_weights_1_it_is_a_stock_trainer(sampling, tmp_path):
 def test_two_processes_take_the_step_of_one(tmp_path):
     # With 9 rows the last batch has one row, and the second process only repeats; with 11 it has one of its own.
     nine, eleven, pairs, rivals = random_examples(1, 9), random_examples(1, 11), examples_for("t5", 7), contests(5)
-    twice, saving = {"gradient_accumulation_steps": 2}, {"save_strategy": "steps", "save_steps": 1}
+    twice = {"gradient_accumulation_steps": 2}
+    # transformers 5.17 cannot load an optimizer's state into several CPU processes.
+    saving = {"save_strategy": "steps", "save_steps": 1, "save_only_model": True}
     cases = [
         ("llama", nine, twice | {"num_train_epochs": 2}, {"micro_batch_tokens": 30}, None),
+        ("llama", nine, {"gradient_accumulation_steps": 3, "train_sampling_strategy": "random"}, {}, None),
         ("llama", eleven, saving | {CHECKPOINTING: True}, {}, None),
         ("llama", eleven, {}, {}, str(tmp_path / "checkpoint-1")),
         ("llama", eleven, {"dataloader_drop_last": True}, {}, None),
@@ -138,7 +141,9 @@ def test_two_processes_take_the_step_of_one(tmp_path):
         ("one-by-one", rivals, {}, {"negatives": "contrast"}, None),
     ]
     llama, t5 = made("llama")[0], made("t5")[0]
-    for split, saved, resumed, dropped, halved, paired, *contested in on_ranks(2, steps_on_ranks, tmp_path, cases):
+    for results in on_ranks(2, steps_on_ranks, tmp_path, cases):
+        split, shuffled, saved, resumed, dropped, halved, paired, *contested = results
+        assert_steps(shuffled, llama, [nine])
         assert_steps(split, llama, in_steps(nine, 8) * 2)
         assert_steps(saved, llama, in_steps(eleven, 4))
         assert_steps((resumed[0][1:], resumed[1]), llama, in_steps(eleven, 4)[1:])
