@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 import steelyard as sy
 from benchmarks.harness import gsm8k, isolated, parser_for, print_table
-from benchmarks.training_speed import labelled, make_peer
+from benchmarks.training import Work, labelled, make_peer
 
 
 def run_steelyard(name: str, examples: list[sy.Example], precision: str) -> tuple[float, float]:
@@ -18,7 +18,7 @@ def run_steelyard(name: str, examples: list[sy.Example], precision: str) -> tupl
 
 
 def run_peer(peer: str, name: str, examples: list[sy.Example], precision: str) -> tuple[float, float]:
-    trainer = make_peer(peer, name, examples, precision, prediction_loss_only=True)
+    trainer = make_peer(peer, Work(name, [], precision), examples, prediction_loss_only=True)
     trainer.evaluate(labelled(examples[:2]))
     start = time.perf_counter()
     loss = trainer.evaluate()["eval_loss"]

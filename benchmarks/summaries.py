@@ -1,4 +1,4 @@
-"""Summaries with flan-t5-small on SciTLDR: what LoRA gains in ROUGE, and generation against Seq2SeqTrainer."""
+"""What LoRA gains in ROUGE with flan-t5-small on SciTLDR; and the contestants of the race in generation."""
 
 import tempfile
 import time
@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 import steelyard as sy
-from benchmarks.harness import isolated, json_lines, memory_mb, parser_for, print_table
+from benchmarks.harness import memory_mb, parser_for, print_table
 
 DATA_SETTINGS = {"prompt": "summarize: {source}", "completion": "{target[0]}"}
-NEW_TOKENS = 64
+MODEL, NEW_TOKENS = "google/flan-t5-small", 64
 METRICS = ("rouge1", "rouge2", "rougeL", "rougeL_stderr", "output_tokens", "hit_cap")
 
 
@@ -23,17 +23,19 @@ def quality(name: str, data: Path, quantize: str | None, steps: int, rows: int) 
     return [result.history[0], result.metrics]
 
 
-def ours(name: str, rows: list[dict[str, Any]], beams: int) -> tuple[list[str], float, float]:
-    model, tokenizer = sy.load(name)
+def run_steelyard(rows: list[dict[str, Any]], beams: int) -> tuple[list[str], float, float]:
+    model, tokenizer = sy.load(MODEL)
     start = time.perf_counter()
-    texts = sy.generate(model, tokenizer, rows, max_new_tokens=NEW_TOKENS, num_beams=beams, **DATA_SETTINGS)
+    texts = sy.generate(
+        model, tokenizer, rows, max_new_tokens=NEW_TOKENS, num_beams=beams, progress=False, **DATA_SETTINGS
+    )
     return texts, time.perf_counter() - start, memory_mb()
 
 
-def peer(name: str, rows: list[dict[str, Any]], beams: int, batch_size: int) -> tuple[list[str], float, float]:
+def run_trainer(rows: list[dict[str, Any]], beams: int, batch_size: int) -> tuple[list[str], float, float]:
     from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
 
-    model, tokenizer = sy.load(name)
+    model, tokenizer = sy.load(MODEL)
     examples = sy.encode(rows, tokenizer, model=model, **DATA_SETTINGS)
     arguments = Seq2SeqTrainingArguments(
         tempfile.mkdtemp(),
@@ -52,29 +54,13 @@ def peer(name: str, rows: list[dict[str, Any]], beams: int, batch_size: int) -> 
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.set_defaults(model="google/flan-t5-small")
-    parser.add_argument("what", choices=("quality", "speed"))
+    parser.set_defaults(model=MODEL)
     parser.add_argument("--quantize", choices=("4bit", "8bit"))
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--rows", type=int, help="to generate for: by default 150 for quality and 48 for speed")
-    parser.add_argument("--batch-sizes", default="8,16,48", help="the peer's")
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--rows", type=int, default=100, help="to evaluate")
     args = parser.parse_args()
-    if args.what == "quality":
-        lines = quality(args.model, args.data, args.quantize, args.steps, args.rows or 150)
-        print_table(
-            ("Step", *METRICS), ([line["step"], *(f"{line[f'val/{m}']:.4f}" for m in METRICS)] for line in lines)
-        )
-        return
-    rows, table = json_lines(args.data / "scitldr" / "dev.jsonl")[: args.rows or 48], []
-    for beams in (1, 2):
-        texts, seconds, peak = isolated(ours, args.model, rows, beams)
-        table.append((beams, "Steelyard", f"{seconds:.1f}", "", f"{peak:,.0f}", ""))
-        for size in map(int, args.batch_sizes.split(",")):
-            theirs, their_seconds, peak = isolated(peer, args.model, rows, beams, size)
-            same = sum(a == b for a, b in zip(texts, theirs, strict=True))
-            ratio = f"{their_seconds / seconds:.2f}x"
-            table.append((beams, f"Seq2SeqTrainer, {size}", f"{their_seconds:.1f}", ratio, f"{peak:,.0f}", same))
-    print_table(("Beams", "", "Seconds", "Steelyard is", "Peak MB", f"Same outputs of {len(rows)}"), table)
+    lines = quality(args.model, args.data, args.quantize, args.steps, args.rows)
+    print_table(("Step", *METRICS), ([line["step"], *(f"{line[f'val/{m}']:.4f}" for m in METRICS)] for line in lines))
 
 
 if __name__ == "__main__":

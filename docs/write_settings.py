@@ -1,11 +1,14 @@
-"""Writes settings.md from the settings' own descriptions: `python docs/write_settings.py`."""
+"""Writes settings.md and config.schema.json from the settings' own descriptions: `python docs/write_settings.py`."""
 
+import json
 from pathlib import Path
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
+from steelyard.cli.options import TrainCommand
 from steelyard.settings import groups
 
 PAGE = Path(__file__).with_name("settings.md")
+SCHEMA = PAGE.with_name("config.schema.json")
 TAKEN_BY = {
     groups.ReadSettings: "`encode`, `evaluate`, `train`, and each set",
     groups.DataSettings: "`encode`, `evaluate`, `train`, and each set",
@@ -19,12 +22,14 @@ TAKEN_BY = {
     groups.ObjectiveSettings: "`train` and the bridge",
     groups.LoopSettings: "`train`",
     groups.WatchSettings: "`train`",
+    groups.SharingSettings: "`train`",
 }
 
 
 def page() -> str:
     lines = ["# Settings", "", "A setting has one name in Python and in YAML. Its flag has dashes: `--batch-size 8`,"]
     lines.append("`--no-shuffle`. The commands add `model`, `data` and `evals` (`--eval`); see their `--help`.")
+    lines.append("[config.schema.json](config.schema.json) lets an editor check and complete a file of them.")
     for group, takers in TAKEN_BY.items():
         lines += ["", f"## {str(group.__doc__).rstrip('.')}", "", f"For {takers}.", ""]
         lines += ["| Setting | Default | Meaning |", "|---|---|---|"]
@@ -38,5 +43,22 @@ def page() -> str:
     return "\n".join(lines) + "\n"
 
 
+def schema() -> str:
+    """Lists and mappings have short forms, and YAML reads a number such as 2e-4 as text."""
+    document = TrainCommand.model_json_schema() | {"title": "Steelyard", "description": "A file of settings."}
+    document.pop("required")  # a flag may give them
+    for name, field in document["properties"].items():
+        kinds = {own.get("type") for own in field.get("anyOf", [field])}
+        short: list[dict[str, Any]] = [{"type": "string", "pattern": r"^\d+[eE]-?\d+$"}] if "number" in kinds else []
+        short += [{"type": ["string", "array", "object"]}] if kinds & {"array", "object"} else []
+        field.pop("title", None)
+        if short:
+            notes = {key: field.pop(key) for key in ("description", "default") if key in field}
+            document["properties"][name] = notes | {"anyOf": [*field.get("anyOf", [field]), *short]}
+    document["properties"] |= {"format_version": {"const": 1}, "versions": {"type": "object"}}
+    return json.dumps(document, indent=1) + "\n"
+
+
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
+    SCHEMA.write_text(schema(), encoding="utf-8")

@@ -15,7 +15,14 @@ from steelyard.cli import main
 _context = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
 _context.set_forkserver_preload(
     [
-        *("steelyard.training.run", "steelyard.cli.evaluating", "peft", "torch.distributed.fsdp", "torch._dynamo"),
+        *(
+            "steelyard.training.run",
+            "steelyard.cli.evaluating",
+            "peft",
+            "matplotlib.figure",
+            "torch.distributed.fsdp",
+            "torch._dynamo",
+        ),
         *(f"transformers.models.{family}.modeling_{family}" for family in ("llama", "gpt2", "t5")),
     ]
 )

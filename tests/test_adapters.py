@@ -50,6 +50,7 @@ def test_names_that_miss_a_stack_are_a_warning_and_those_that_miss_all_an_error(
         ("t5", True, []),
         ("flan-t5", False, []),
         ("llama", True, ["--lora-targets", "q_proj,lm_head"]),
+        ("bart", True, ["--lora-targets", "q_proj,lm_head"]),
     ],
 )
 def test_train_merge_and_reload_with_plain_transformers(family, tied, flags, saved, command, jsonl, tmp_path):
@@ -118,3 +119,13 @@ def test_added_tokens_leave_the_other_logits_alone(family, saved):
     assert after.config.vocab_size > 296
     old, new = (dense_logprobs(model, example)[:, :280].log_softmax(-1) for model in (before, after))
     torch.testing.assert_close(new, old, atol=1e-5, rtol=0)
+
+
+def test_added_tokens_are_trained_or_refused_in_whatever_order(model_folder):
+    model, tokenizer = sy.load(model_folder, add_tokens="<ok>")
+    trained = sy.train(model, tokenizer, ROWS, lora=2, **QUIET).model
+    assert any("trainable_tokens" in name for name, weight in trained.named_parameters() if weight.requires_grad)
+    with pytest.raises(sy.SteelyardError, match="together with lora"):
+        sy.train(*sy.load(model_folder, lora=2), ROWS, add_tokens="<ok>")
+    with pytest.raises(sy.SteelyardError, match="out of lora_targets"):
+        sy.load(model_folder, lora=2, lora_targets="q_proj,lm_head", add_tokens="<ok>")

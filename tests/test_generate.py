@@ -123,9 +123,16 @@ def test_chats_rows_and_examples_are_prompts_and_the_reference_never_matters(mod
     chat = [{"role": "user", "content": "one two"}]
     answered = {"messages": [*chat, {"role": "assistant", "content": "three"}]}
     tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    prompts = [chat, answered, {"instruction": "one two"}, {"instruction": "one two", "output": "cat"}]
+    reply = answered["messages"][1:]
+    as_in_training = [
+        {"instruction": "one two", "output": "cat", "text": "one two cat", "query": "three"},
+        {"prompt": "one two", **answered},
+        {"prompt": "one two", "completion": reply},
+        {"prompt": "one two", "chosen": reply, "rejected": reply},
+    ]
+    prompts = [*as_in_training, chat, answered, {"instruction": "one two"}, {"instruction": "one two", "output": "cat"}]
     expected = alone(model, tokenizer, tokens, max_new_tokens=5)
-    assert sy.generate(model, tokenizer, prompts, max_new_tokens=5) == [expected] * 4
+    assert sy.generate(model, tokenizer, prompts, max_new_tokens=5) == [expected] * 8
     assert sy.generate(model, tokenizer, sy.encode([answered], tokenizer), max_new_tokens=5) == [expected]
 
 
@@ -239,3 +246,32 @@ def test_predict_writes_generated_rows_in_order(command, model_folder, jsonl):
 def test_bad_input_is_refused(prompts, settings, message, model, tokenizer):
     with pytest.raises(sy.SteelyardError, match=message):
         sy.generate(model, tokenizer, prompts, **settings)
+
+
+def test_training_rows_are_judged_as_the_same_rows_in_a_set_of_their_own(model, tokenizer):
+    turns = [
+        {"role": role, "content": f"{word} ё"} for role, word in zip(["user", "assistant"] * 2, WORDS, strict=False)
+    ]
+    rows, seen = [{"messages": turns}, {"prompt": "one", "completion": " two\nthree"}], []
+    settings = {"metrics": lambda *pair: seen.append(pair) or 0, "max_new_tokens": 4, "prompt_weight": 0.1, "lr": 0}
+    sy.train(model, tokenizer, rows, evals={"own": rows}, eval_train=True, **settings)
+    assert seen[0] == seen[1]
+    assert seen[0][1] == ["the ё", "two\nthree"]
+
+
+def test_predict_applies_its_prompt_to_rows_without_an_answer(command, model_folder, jsonl):
+    flags = ["--model", model_folder, "--data", jsonl([{"text": "cat"}]), "--max-new-tokens", 4]
+    out = command("predict", *flags, "--prompt", "the {text} is", "--completion", "{summary}")[1]
+    assert [json.loads(out)["prediction"]] == sy.generate(*sy.load(model_folder), ["the cat is"], max_new_tokens=4)
+    assert "Did you mean 'text'" in command("predict", *flags, "--prompt", "the {txet} is")[2]
+    misspelt = jsonl([{"query": "one", "choises": ["a", "b"]}])
+    assert "is not 'choices'" in command("predict", "--model", model_folder, "--data", misspelt)[2]
+
+
+def test_settings_on_the_models_own_config_are_followed_and_saved(tokenizer, tmp_path):
+    model = ending("bart")
+    expected = sy.generate(model, tokenizer, PROMPTS[:3], num_beams=3, max_new_tokens=4)
+    model.config.num_beams, model.config.max_length = 3, 5
+    assert sy.generate(model, tokenizer, iter(PROMPTS[:3])) == expected
+    sy.train(model, tokenizer, [{"prompt": "one", "completion": "two"}], lr=0, out=tmp_path / "a")
+    assert sy.generate(*sy.load(tmp_path / "a" / "model"), PROMPTS[:3]) == expected

@@ -138,3 +138,11 @@ def test_the_warnings(model, tokenizer, caplog):
     sy.train(model, tokenizer, rows, max_steps=40, lr=0.002, warmup=20, negative_strength=100, negatives="contrast")
     assert "1 of 1 example with negative weights" in caplog.text
     assert caplog.text.count("The loss on positive tokens is running away") == 1
+
+
+def test_a_contrast_refuses_what_it_would_train_badly(model, tokenizer):
+    rows = [{"prompt": "one two", "completion": f" {n}", "negative": n > 0} for n in range(100)]
+    with pytest.raises(sy.SteelyardError, match="100 answers have the prompt of row 0"):
+        sy.train(model, tokenizer, rows, negatives="contrast")
+    with pytest.raises(sy.SteelyardError, match="shares cannot apply"):
+        sy.train(model, tokenizer, {"a": rows[:1], "b": rows[1:3]}, negatives="contrast", shares={"a": 1, "b": 1})

@@ -149,7 +149,14 @@ def test_a_run_is_replaced_only_on_request_and_other_files_stay(model, tokenizer
         sy.train(*sy.load(tmp_path / "model"), ROWS, out=tmp_path, overwrite=True, **QUIET)
     assert (tmp_path / "model").is_dir()
     sy.train(model, tokenizer, ROWS, out=tmp_path, overwrite=True, save_model=False, **QUIET)
-    assert sorted(path.name for path in tmp_path.iterdir()) == [".lock", "config.yaml", "metrics.jsonl", "notes.txt"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        ".lock",
+        "config.yaml",
+        "metrics.jsonl",
+        "notes.txt",
+        "overview.json",
+        "report.html",
+    ]
 
 
 def test_lora_trains_an_adapter_that_peft_and_load_open(model_folder, tmp_path):

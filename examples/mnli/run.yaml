@@ -1,6 +1,8 @@
-# Teaches distilgpt2 to write an MNLI label and stop. The tables have the columns prem, hyp and label:
-#   steelyard train examples/mnli/run.yaml --data train.tsv --eval val=validation.tsv
+# yaml-language-server: $schema=../../docs/config.schema.json
+# A label as generated text. Teaches distilgpt2 to write a label and stop, on a few made-up pairs.
 model: distilbert/distilgpt2
+data: train.tsv
+evals: {val: validation.tsv}
 out: runs/mnli
 prompt: "mnli premise: {prem} hypothesis: {hyp} target:"
 label_column: label
@@ -9,3 +11,7 @@ lora: 16
 epochs: 2
 batch_size: 16
 lr: 1.0e-3
+# For MultiNLI, replace data, evals and prompt with:
+#   data: nyu-mll/multi_nli
+#   evals: {val: {data: nyu-mll/multi_nli, split: validation_matched, eval_sample: 1000}}
+#   prompt: "mnli premise: {premise} hypothesis: {hypothesis} target:"

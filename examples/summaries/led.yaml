@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../../docs/config.schema.json
 # Long summaries with the real checkpoint, which has not been run: docs/benchmarks.md measures its shape.
 model: allenai/led-base-16384
 data: {train: {data: ccdv/arxiv-summarization, subset: document}}

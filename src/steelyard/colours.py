@@ -9,6 +9,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def harmless(message: str) -> str:
+    """A message of several lines that may quote data."""
+    return "\n".join(map(printable, message.split("\n")))
+
+
 def token_texts(tokens: Sequence[int], decode: Callable[[list[int]], str]) -> list[str]:
     """Each token's text. A character made of several tokens stands with the last of them."""
     texts, start = [], 0

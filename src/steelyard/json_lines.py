@@ -2,7 +2,9 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 
@@ -10,6 +12,18 @@ def json_line(record: Mapping[str, Any]) -> str:
     """JSON has no infinity and no NaN, so they become null. Objects that it does not know become text."""
     line = json.dumps(_plain(record), ensure_ascii=False)
     return line.encode(errors="backslashreplace").decode() + "\n"
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole lines of a file that Steelyard wrote, if it is there. A kill may have left half of one."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for text in file:
+            try:
+                line = json.loads(text)
+            except ValueError:
+                continue
+            if isinstance(line, dict):
+                yield line
 
 
 def _plain(value: Any) -> Any:

@@ -9,14 +9,16 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 
+from steelyard.colours import harmless
+
 logger = logging.getLogger("steelyard")
-_record: ContextVar[list[str] | None] = ContextVar("notices", default=None)
+_records: ContextVar[tuple[list[str], ...]] = ContextVar("notices", default=())
 
 
 def notice(message: str) -> None:
-    if (record := _record.get()) is not None:
+    for record in _records.get():
         record.append(message)
-    logger.warning(message)
+    logger.warning(harmless(message))
 
 
 @cache
@@ -28,8 +30,8 @@ def notice_once(message: str) -> None:
 @contextmanager
 def recording(record: list[str]) -> Iterator[None]:
     """Notices given inside are also added to `record`."""
-    token = _record.set(record)
+    token = _records.set((*_records.get(), record))
     try:
         yield
     finally:
-        _record.reset(token)
+        _records.reset(token)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import steelyard
+from steelyard.colours import harmless
 from steelyard.errors import SteelyardError
 from steelyard.notices import logger
 
@@ -15,6 +16,7 @@ _COMMANDS = {
     "inspect": "Show what a model would learn from some data, without loading its weights.",
     "eval": "Evaluate a model, or compare two.",
     "predict": "Write each row with the model's choice, class or generated text.",
+    "report": "Write the report of a run, or of several side by side.",
     "export": "Merge an adapter into a model that plain transformers loads.",
 }
 
@@ -36,13 +38,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("note: %(message)s"))
-    if os.environ.get("RANK", "0") != "0":  # the main process gives the same notices
-        handler.setLevel(logging.ERROR)
+    if os.environ.get("RANK", "0") != "0":  # the main process gives the same notices, but for those on memory
+        handler.addFilter(lambda record: "memory" in record.getMessage().lower())
     logger.addHandler(handler)
     try:
         getattr(commands, f"run_{chosen.command}")(chosen.rest, _COMMANDS[chosen.command])
     except SteelyardError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {harmless(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -1,5 +1,6 @@
 """Reads each command's settings, and only then imports what does its work."""
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     print(f"Trained {last['step']:,} steps in {last['elapsed']:,.0f} s; the last loss was {last['loss']:.4f}.")
     if result.best_step is not None:
         print(f"The best model was that of step {result.best_step:,}.")
-    print(f"The {'model and the metrics are' if command.save_model else 'metrics are'} in {result.out}.")
+    print(f"The {'model, the ' * command.save_model}metrics and report.html are in {result.out}.")
 
 
 def run_inspect(arguments: Sequence[str], summary: str) -> None:
@@ -61,6 +62,24 @@ def run_predict(arguments: Sequence[str], summary: str) -> None:
     from steelyard.cli.evaluating import predict
 
     predict(command)
+
+
+def run_report(arguments: Sequence[str], summary: str) -> None:
+    parser = argparse.ArgumentParser(prog="steelyard report", description=summary)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
+    parser.add_argument("--out", type=Path, help="by default RUN/report.html, or for several runs comparison.html")
+    command = parser.parse_args(arguments)
+    from steelyard.disk import write_whole
+    from steelyard.report.page import page
+    from steelyard.report.runs import read_run
+
+    names_differ = len({path.resolve().name for path in command.runs}) == len(command.runs)
+    runs = [read_run(path, None if names_differ else str(path)) for path in command.runs]
+    out = command.out or (command.runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
+    if out.suffix not in (".html", ".htm"):
+        raise SteelyardError(f"out: {out} is no page. Give a name that ends in .html.")
+    write_whole(out, page(runs))
+    print(out)
 
 
 def run_export(arguments: Sequence[str], summary: str) -> None:

@@ -10,7 +10,7 @@ from steelyard.cli.options import EvalCommand, PredictCommand
 from steelyard.evals.comparing import Difference, paired_differences
 from steelyard.evals.files import Sink
 from steelyard.evals.generated import GenerationSet
-from steelyard.evals.preparing import prepare, remark_on_unused_generation
+from steelyard.evals.preparing import generates, prepare, remark_on_unused_generation
 from steelyard.evals.running import Outcome, remark_on_no_metrics, results_path, run_and_write, run_set
 from steelyard.json_lines import json_line
 from steelyard.model.loading import load_description, load_weights
@@ -57,9 +57,11 @@ def evaluate(command: EvalCommand) -> None:
 def predict(command: PredictCommand) -> None:
     config, tokenizer = load_description(command.model, _loading(command))
     ranks = launched_ranks()
-    plain = "classes" if command.label_names else "generate"
-    data = {"data": command.data} | ({"eval_kind": "auto"} if command.eval_kind == "loss" else {})
-    (eval_set,) = prepare({"data": data}, tokenizer, config, command, command.seed, plain)
+    classes = (command.label_column or command.labels or command.label_names) and not generates(command)
+    kind = {"eval_kind": "classes" if classes else "auto"} if command.eval_kind in ("auto", "loss") else {}
+    (eval_set,) = prepare(
+        {"data": {"data": command.data, **kind}}, tokenizer, config, command, command.seed, "generate"
+    )
     remark_on_unused_generation([eval_set], command)
     model = load_weights(command.model, _loading(command), to_evaluate=True)
     if command.out or not ranks.is_main:

@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 
 from steelyard.cli.options import ExportCommand
+from steelyard.disk import whole_folder
 from steelyard.errors import SteelyardError
 from steelyard.model.adapters import adapter_base
 from steelyard.model.devices import HALF_DTYPES
 from steelyard.model.loading import load_description, load_weights
 from steelyard.model.preparation import merged, save
 from steelyard.settings.groups import ModelSettings
-from steelyard.training.disk import whole_folder
 
 
 def export(command: ExportCommand) -> None:

@@ -43,7 +43,11 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
     for name in ("model", "data", "evals", "chat_template", "shots_data"):
         if name in values:
             values[name] = _beside(values[name], Path(file).parent)
-    if flags.get("resume") and file and (Path(file).parent / "metrics.jsonl").exists():
+    if (
+        flags.get("resume")
+        and Path(file or "").name == "config.yaml"
+        and Path(file).with_name("metrics.jsonl").exists()
+    ):
         values["out"] = str(Path(file).parent)  # a run's own config, wherever its folder has gone
     if command in ("eval", "predict"):
         values = _for_scoring(values, kind, Path(file or ""))
@@ -72,13 +76,17 @@ def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
                 flags = [_ALIASES[name], _flag(name)] if name in _ALIASES else [_flag(name)]
                 several = name in _REPEATABLE or (name == "model" and remaining[name].annotation is not str)
                 repeat: dict[str, Any] = {"action": "append"} if several else {}
-                group.add_argument(*flags, dest=name, **_options(remaining.pop(name)), **repeat)
+                group.add_argument(*flags, dest=name, **_options(field := remaining.pop(name)), **repeat)
+                if bool in get_args(field.annotation):
+                    group.add_argument(_flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
 
 
 def _options(field: FieldInfo) -> dict[str, Any]:
     text = (field.description or "").replace("%", "%%")
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction, "help": text}
+    if bool in get_args(field.annotation):  # it may stand alone, or have a value
+        return {"nargs": "?", "const": True, "help": text, "metavar": "true|false"}
     if not field.is_required() and field.default not in (None, [], {}):
         text += f" [{field.default}]"
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()

@@ -40,12 +40,12 @@ def inspect(command: InspectCommand) -> None:
         if command.show:
             console.print(heading(f"What predicts what in {place_of(examples, first)}"))
             console.print(shift_table(examples[first], decode))
-    material = Material(encoded, command.evals, tokenizer, config, command)
+    material = Material(encoded, command.data, command.evals, tokenizer, config, command)
     rows = [shift(example, index) for index, (_, example) in enumerate(material.step(1))]
     batch = next(micro_batches(rows, Packing(), command.micro_batch_tokens or _PACK_TOKENS))
     if batch.forest:
         console.print(heading("The first packed batch"), batch_table(batch, decode))
-    for name, summary in material.summaries().items():
+    for name, summary in material.summaries.items():
         console.print(heading(f"Summary of {name}"), table((), long_form(summary).items()))
 
 

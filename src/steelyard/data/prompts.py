@@ -11,7 +11,7 @@ from steelyard.data.fields import Fields
 from steelyard.data.long_rows import OUTCOMES, Limits, limits_of
 from steelyard.data.paired import PairTokeniser, fit_pair, is_paired, listed_mask, takes_global_attention
 from steelyard.data.pieces import Draft, Piece, split_at_answer
-from steelyard.data.rows import BadRow, BadRows, Remarks, Row, RowError, as_text, unpacked
+from steelyard.data.rows import BadRow, BadRows, Remarks, Row, RowError, as_text, shown, unpacked
 from steelyard.data.shapes import Shapes
 from steelyard.data.store import Examples, Tally
 from steelyard.data.templates import Template, label_text, templates_of
@@ -21,7 +21,6 @@ from steelyard.example import Example
 from steelyard.settings.groups import EvalSetSettings
 
 DEFAULT_NEW_TOKENS = 256
-_ANSWER_FIELDS = ("references", "reference", "completion", "chosen", "output")
 # Stands in for the answer, to see which of a prompt's last spaces training would have joined to that.
 _ANY_WORD = "the"
 
@@ -78,27 +77,39 @@ class PromptEncoder:
     def _read(self, row: Mapping[str, Any]) -> tuple[Draft, list[str]]:
         """The prompt, and the answers that the row's shape holds."""
         fields, answers = Fields(row), []
+        # In the order in which training tells shapes apart.
         if "prompt" in self.templates:
             draft = self._asking(self.templates["prompt"].render(row), fields)
-        elif name := fields.first("prompt", "query"):
-            draft = self._asking(fields.get(name), fields)
+        elif fields.has("input_ids", "pieces", "chosen", "completion"):
+            draft, answers = self._as_in_training(row)
         elif name := fields.first("messages", "conversations"):
             messages = parse_messages(fields.get(name), name, self.remarks)
             if messages and messages[-1].role == "assistant":
                 answers = [messages.pop().text]
             draft = self._chat(messages, fields)
-        elif fields.has("text") and not fields.has("pieces", "input_ids"):
+        elif fields.has("instruction"):
+            answered = fields.has("output", "instances")
+            draft, answers = self._as_in_training(row if answered else {**row, "output": _ANY_WORD})
+            answers *= answered
+        elif name := fields.first("prompt", "query"):
+            draft = self._asking(fields.get(name), fields)
+        elif fields.has("text"):
             draft = Draft([Piece(as_text(fields.get("text"), "text"), 0.0)])
         else:
-            unanswered = fields.has("instruction") and not fields.has("output", "instances")
-            whole = self.shapes.recognised(Fields({**row, "output": _ANY_WORD}) if unanswered else fields)[0]
-            if whole.given:
-                return self._from_example(whole.given)
-            before, answer = split_at_answer(whole.pieces)
-            draft = Draft([Piece("".join(piece.text for piece in before), 0.0)], whole.chat)
-            answers = [] if unanswered else ["".join(piece.text for piece in answer if piece.role != "end")]
+            raise RowError(
+                f"its fields {shown(list(map(str, row)))} hold no prompt. Name one, as in --prompt '{{question}}'."
+            )
         mask = listed_mask(row.get("global_attention_mask")) if takes_global_attention(self.config) else None
         return replace(draft, global_attention_mask=mask), answers
+
+    def _as_in_training(self, row: Mapping[str, Any]) -> tuple[Draft, list[str]]:
+        several = isinstance(answer := row.get("completion"), list | tuple) and all(isinstance(a, str) for a in answer)
+        whole = self.shapes.recognised(Fields({**row, "completion": _ANY_WORD} if several else row))[0]
+        if whole.given:
+            return self._from_example(whole.given)
+        before, pieces = split_at_answer(whole.pieces)
+        draft = Draft([Piece("".join(piece.text for piece in before), 0.0)], whole.chat)
+        return draft, ["".join(piece.text for piece in pieces if piece.role != "end")]
 
     def _asking(self, prompt: Any, fields: Fields) -> Draft:
         if is_chat(prompt):
@@ -116,9 +127,11 @@ class PromptEncoder:
     def _from_example(self, example: Example) -> tuple[Draft, list[str]]:
         if (example.source is not None) != self.paired:
             raise RowError("it was encoded for another kind of model. Pass model= to sy.encode.")
-        weighted = [index for index, weight in enumerate(example.weights) if weight]
-        # A row that is weighted from its start has no answer of its own: it is a prompt as it stands.
-        start = 0 if self.paired else weighted[0] if weighted and weighted[0] > 1 else len(example.tokens)
+        # The answer is the last run of weighted tokens.
+        starts = [
+            i for i in range(1, len(example.weights)) if example.weights[i] and (i == 1 or not example.weights[i - 1])
+        ]
+        start = 0 if self.paired else starts[-1] if starts else len(example.tokens)
         answer = self.tokenizer.decode(example.tokens[start:], skip_special_tokens=True)
         prompt = Example(example.tokens[:start], [0.0] * start, example.source, {}, example.global_attention_mask)
         return Draft([], given=prompt), [answer] if max(example.weights, default=0) > 0 else []
@@ -127,9 +140,11 @@ class PromptEncoder:
         fields, template = Fields(row), self.templates.get("completion") if templated else None
         if column := self.settings.reference_column:
             own = _texts(Template("", "reference_column", {}).value(row, column), column)
+        elif name := fields.first("references", "reference"):
+            own = _texts(fields.get(name), name)
         elif template and any(map(fields.has, template.columns)):
             own = [template.render(row)]
-        elif name := fields.first(*_ANSWER_FIELDS):
+        elif templated and (name := fields.first("completion", "chosen", "output")):
             own = _texts(fields.get(name), name)
         if own and (fields.get("negative") is True or fields.get("label") is False) and not column:
             self.remarks.add("The answer of a negative row is no reference, so its output is not judged.")

@@ -1,6 +1,6 @@
 """Multiple choice, and classification as its special case."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ class ChoiceSet:
     def __init__(self, asked: list[Asked], examples: Examples, decode: Callable[[int], str] | None) -> None:
         """`decode` is given where each token's score is wanted."""
         self.asked, self.examples, self._decode = asked, examples, decode
+        self.answers: Sequence[Any] = [list(map(int, row.right)) for row in asked]
 
     def __call__(self, runner: Runner) -> Evaluation:
         flat, details = np.zeros(len(self.examples)), {}

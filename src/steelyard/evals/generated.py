@@ -1,6 +1,6 @@
 """Sets whose rows are judged by the text that a model writes for them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -21,6 +21,8 @@ _OWN_TERMS = 3  # 1, the output's length, and whether it hit the cap
 class GenerationSet:
     def __init__(self, prompts: Prompts, settings: EvalSetSettings) -> None:
         self.examples, self.references, self.settings = *prompts, settings
+        self.answers: Sequence[Any] = self.references
+        self._referenced = [own for own in self.references if own]
         wanted = settings.metrics or ["exact_match" if settings.answer_pattern else "rouge"]
         if settings.answer_pattern and "exact_match" not in wanted:
             raise SteelyardError("answer_pattern is for exact_match. Add that to metrics.")
@@ -42,7 +44,10 @@ class GenerationSet:
             own = {"prediction": output.text, "output_tokens": output.length, "hit_cap": output.hit_cap}
             for metric, columns in zip(self._metrics, self._columns, strict=True):
                 own |= metric.row_results(terms_of(index, output)[columns]) if self.references[index] else {}
-            return meta_of(self.examples, index), own
+            fields = meta_of(self.examples, index)
+            return fields, own | (
+                {"references": self.references[index]} if self.references[index] and "references" not in fields else {}
+            )
 
         outputs = runner.outputs(self.examples, self.settings, lambda *row: with_results(*result_of(*row)))
         outputs = dict(sorted(outputs.items()))
@@ -71,12 +76,13 @@ class GenerationSet:
         return metrics | {"output_tokens": tokens / rows, "hit_cap": capped / rows} if rows else {}
 
     def _of_functions(self, outputs: dict[int, Output]) -> dict[str, Any]:
-        """A user's metric gets a string for each row where every row has one reference, and else lists."""
-        predictions, references = [o.text.strip() for o in outputs.values()], [self.references[i] for i in outputs]
-        single = all(len(own) == 1 for own in self.references)
+        """A user's metric gets a string for each row, or lists if any row has several references."""
+        judged = [index for index in outputs if self.references[index] or not self._referenced]
+        single = self._referenced and all(len(own) == 1 for own in self._referenced)
         metrics: dict[str, Any] = {}
-        for function in self._functions if outputs else ():
+        for number, function in enumerate(self._functions if judged else ()):
             name = getattr(function, "__name__", "score").replace("<lambda>", "score")
-            result = function(list(predictions), [own[0] if single else list(own) for own in references])
-            metrics |= as_numbers(result, f"The metric {name}", name)
+            references = [self.references[i][0] if single else list(self.references[i]) for i in judged]
+            result = function([outputs[index].text.strip() for index in judged], references)
+            metrics |= as_numbers(result, f"The metric {name}", f"{name}_{number + 1}" if name in metrics else name)
         return metrics

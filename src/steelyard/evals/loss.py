@@ -1,30 +1,40 @@
 """Loss sets."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from steelyard.batching.reads import Floats
+from steelyard.colours import token_texts
 from steelyard.data.store import Examples, View, index_of, meta_of, place_of, view_of
-from steelyard.evals.protocol import Evaluation, Runner
+from steelyard.evals.protocol import Evaluation, Runner, TokenScores
 from steelyard.evals.scoring import token_details
 from steelyard.objective.terms import token_losses
+
+_SAMPLES, _SAMPLE_TOKENS = 4, 240
 
 
 class LossSet:
     def __init__(self, examples: Examples, tokenizer: Any, *, details: bool, with_places: bool) -> None:
         """`with_places` is for examples whose meta is not their whole row."""
         self.examples, self._tokenizer = examples, tokenizer
+        self.answers: Sequence[Any] = ()
         self._details, self._with_places = details, with_places
         _, self._firsts, self._row_of = np.unique(index_of(examples)["row"], return_index=True, return_inverse=True)
+        index = index_of(examples)
+        negative = np.flatnonzero(index["negative"])[: _SAMPLES // 2].tolist()
+        self._sampled = list(dict.fromkeys([*negative, *np.flatnonzero(index["top_weight"])[:_SAMPLES].tolist()]))[
+            :_SAMPLES
+        ]
         added = getattr(tokenizer, "added_tokens_decoder", {})
         self._special = [*tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)]
         self._bytes = [self._text_bytes(view_of(examples, index)) for index in range(len(examples))]
 
     def __call__(self, runner: Runner) -> Evaluation:
         terms = np.zeros((len(self._firsts), 9))
+        samples: dict[int, dict[str, Any]] = {}
         details: dict[int, list[dict[str, object]]] = {}
         for index, scored in runner.scores(self.examples):
             tokens, weights, *_ = view_of(self.examples, index)
@@ -37,6 +47,8 @@ class LossSet:
                 *(losses[positive].sum(), scored.on_top[positive].sum(), positive.sum()),
                 *(losses[in_text].sum(), self._bytes[index]),
             )
+            if index in self._sampled:
+                samples[index] = self._sample(index, scored)
             if self._details:
                 details[index] = token_details(tokens, scored, self._tokenizer.decode)
 
@@ -50,7 +62,18 @@ class LossSet:
                     own["token_details"] = [token for i in range(first, stop) for token in details.get(i, ())]
                 yield meta_of(self.examples, first), own
 
-        return Evaluation(terms, _metrics, results)
+        return Evaluation(terms, _metrics, results, samples=[samples[index] for index in sorted(samples)])
+
+    def _sample(self, index: int, scored: TokenScores) -> dict[str, Any]:
+        """A stretch of one example, from a little before its first weight. Context has no log-probability."""
+        tokens, weights, *_ = view_of(self.examples, index)
+        logprobs = np.full(len(tokens), None)
+        logprobs[weights != 0] = scored.logprobs.tolist()
+        start = max(int(np.flatnonzero(weights)[0]) - _SAMPLE_TOKENS // 4, 0)
+        shown = slice(start, start + _SAMPLE_TOKENS)
+        texts = token_texts(tokens[shown].tolist(), self._tokenizer.decode)
+        columns = {"texts": texts, "weights": weights[shown].tolist(), "logprobs": logprobs[shown].tolist()}
+        return {"place": place_of(self.examples, index), **columns}
 
     def _text_bytes(self, example: View) -> int:
         """The UTF-8 length of the positive tokens' text."""

@@ -12,7 +12,7 @@ from steelyard.data.encoding import examples_of
 from steelyard.data.fields import SHAPE_FIELDS, Fields
 from steelyard.data.prompts import PromptEncoder, row_of_example
 from steelyard.data.questions import CHOICE_FIELDS, ClassReader, QuestionReader
-from steelyard.data.rows import BadRow, Row, RowError, plain_name, shown
+from steelyard.data.rows import BadRow, Row, RowError, near_miss, plain_name, shown
 from steelyard.data.sets import data_set
 from steelyard.data.sources import Source, open_source
 from steelyard.data.store import Examples, index_of, meta_of, place_of, select, tally_of
@@ -75,21 +75,37 @@ def remark_on_unused_generation(sets: Sequence[EvalSet], shared: Settings) -> No
 
 def prompt_rows(data: Any, settings: EvalSetSettings) -> tuple[list[Row | BadRow], dict[str, list[str]]]:
     """Rows to generate for, and the names of their labels."""
-    if _is_encoded(data):
+    if is_encoded(data):
         return [row_of_example(example, f"row {i}") for i, example in enumerate(data[: settings.max_rows])], {}
     source = open_source(data, settings)
     return list(source.rows(_expected_columns(settings), settings)), label_names_of(source.label_names, settings)
 
 
 def derived_set(
-    name: str, examples: Examples, settings: EvalSetSettings, tokenizer: Any, config: Any, seed: int
+    name: str,
+    examples: Examples,
+    settings: EvalSetSettings,
+    tokenizer: Any,
+    config: Any,
+    seed: int,
+    *,
+    whole_rows: bool,
 ) -> EvalSet:
-    """A part of the training data as an evaluation set: generated or of classes as the settings say, or of loss."""
+    """A part of the training data as an evaluation set: generated or of classes as the settings say, or of loss.
+
+    `whole_rows` tells that each example's meta is its row, whose own text is then the prompt and the reference.
+    """
     with _naming(f"Evaluation set {name}"):
-        if _generates(settings):
-            right = np.flatnonzero(index_of(examples)["positive"]).tolist()
-            encoded: list[Row | BadRow] = [row_of_example(examples[i], place_of(examples, i)) for i in right]
-            return _generation_set(name, encoded, {}, settings, tokenizer, config, seed)
+        if generates(settings):
+            right = np.flatnonzero(index_of(examples)["positive"])
+            asked: list[Row | BadRow] = [
+                Row(meta_of(examples, i), place_of(examples, i))
+                if whole_rows
+                else row_of_example(examples[i], place_of(examples, i))
+                for i in right[np.unique(index_of(examples)["row"][right], return_index=True)[1]].tolist()
+            ]
+            names = label_names_of({settings.label_column or "": tally_of(examples).label_names}, settings)
+            return _generation_set(name, asked, names, settings, tokenizer, config, seed)
         if (
             settings.eval_kind == "loss"
             or not settings.label_column
@@ -130,8 +146,8 @@ def _prepared(
     seed: int,
     plain: str,
 ) -> EvalSet:
-    if _is_encoded(data):
-        if _generates(settings):
+    if is_encoded(data):
+        if generates(settings):
             return _generation_set(name, *prompt_rows(data, settings), settings, tokenizer, config, seed)
         return _loss_set(name, examples_of(data, tokenizer, config, settings), settings, tokenizer, seed)
     source = open_source(data, settings)
@@ -143,12 +159,25 @@ def _prepared(
     has_shape = has_choices or fields.has(*SHAPE_FIELDS)
     # Templates that were written for the training data pass over a set that has a shape of its own.
     needed = _template_columns(settings) - {plain_name(settings.label_column or "label")}
-    if has_shape and not all(map(fields.knows, {column.partition(".")[0].partition("[")[0] for column in needed})):
+    writes = not has_choices and (generates(settings) or plain == "generate")
+    if writes and settings.prompt:  # a row to generate for need have no answer
+        needed = _template_columns(settings.model_copy(update={"completion": None, "label_column": None}))
+    if (
+        has_shape
+        and not (writes and plain == "generate")
+        and not all(map(fields.knows, {column.partition(".")[0].partition("[")[0] for column in needed}))
+    ):
         settings = settings.model_copy(update=dict.fromkeys(inherited))
     kind: str = settings.eval_kind
     if kind == "auto":
         has_classes = settings.label_column or settings.labels
-        kind = "choices" if has_choices else "generate" if _generates(settings) else "classes" if has_classes else plain
+        kind = "choices" if has_choices else "generate" if generates(settings) else "classes" if has_classes else plain
+    if kind == "generate" and not generates(settings):
+        for column, meant in ((str(column), near_miss(column, CHOICE_FIELDS)) for column in first):
+            if meant:
+                raise SteelyardError(
+                    f"The column {column!r} is not {meant!r}. Rename it, or set eval_kind to generate."
+                )
     if not rows:
         raise SteelyardError(f"There are no rows in {source.name}.")
     if kind in ("loss", "generate") and settings.shots:
@@ -234,12 +263,12 @@ def _settle_labels(reader: ClassReader, rows: list[Row | BadRow]) -> None:
             notice(f"The label {longer!r} begins with the label {label!r}, so it can never score higher. Rename one.")
 
 
-def _generates(settings: EvalSetSettings) -> bool:
+def generates(settings: EvalSetSettings) -> bool:
     asks_for_text = settings.metrics or settings.reference_column or settings.answer_pattern
     return settings.eval_kind == "generate" or (settings.eval_kind == "auto" and bool(asks_for_text))
 
 
-def _is_encoded(data: Any) -> bool:
+def is_encoded(data: Any) -> bool:
     return isinstance(data, Sequence) and len(data) > 0 and isinstance(data[0], Example)
 
 

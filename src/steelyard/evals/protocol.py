@@ -4,7 +4,7 @@ Since metrics depend on sums alone, the same code breaks any of them down by a c
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple, Protocol
@@ -47,6 +47,7 @@ class Evaluation:
     metrics_of: Callable[[Floats], dict[str, float]]  # from the terms' sums over some rows
     results: Callable[[], Iterator[tuple[Mapping[str, Any], dict[str, Any]]]]  # each row's fields and results
     tables: dict[str, Any] = field(default_factory=dict)  # and whatever else is no function of the sums
+    samples: list[dict[str, Any]] = field(default_factory=list)  # a few rows token by token, for the report
 
     def metrics(self, group_by: str | None = None) -> dict[str, Any]:
         metrics: dict[str, Any] = self.metrics_of(self.terms.sum(axis=0)) | self.tables
@@ -70,6 +71,7 @@ class Evaluator(Protocol):
     """A set that has been read, checked and tokenised."""
 
     examples: Examples
+    answers: Sequence[Any]  # what it judges by, beyond its tokens
 
     def __call__(self, runner: Runner) -> Evaluation: ...
 

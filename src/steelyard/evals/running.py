@@ -1,6 +1,6 @@
 """`evaluate`, `score_choices` and `generate`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,10 +74,16 @@ def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[
     checked = parse(GenerateCall, settings)
     if checked.skip_bad_rows or checked.long_rows == "drop":
         raise SteelyardError("generate gives an output for every prompt, so it can neither skip nor drop a row.")
-    if isinstance(prompts, list | tuple):
+    # A table's column is as good as a list; the table itself is read as rows.
+    if (
+        isinstance(prompts, Iterable)
+        and not isinstance(prompts, Mapping)
+        and not hasattr(prompts, "columns")
+        and not hasattr(prompts, "column_names")
+    ):
+        prompts = [{"prompt": item} if isinstance(item, str | list | tuple) else item for item in prompts]
         if not prompts:
             return []
-        prompts = [{"prompt": item} if isinstance(item, str | list | tuple) else item for item in prompts]
     own = EvalSetSettings(**checked.model_dump(include=set(EvalSetSettings.model_fields)))
     transformer = anatomy.transformer_of(model)
     rows, label_names = prompt_rows(prompts, own)

@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from torch import nn
@@ -31,6 +32,10 @@ class Listener:
     output: Callable[[int, Output], None]  # a prompt's number and its output, as soon as that is complete
     step: Callable[[int], None]  # how many tokens the present batch has written
     place: Callable[[int], str]  # names a prompt in a message
+
+
+class _OutOfTime(Exception):
+    pass
 
 
 class Generator:
@@ -80,17 +85,18 @@ class Generator:
             for number, source in zip(batch, sources, strict=True)
         ]
 
-        def after_step(step: int) -> bool:
+        def after_step(step: int = 0) -> None:
             for number, row in zip(batch, rows, strict=True):
                 if row.output is not None and number in pending:
                     del pending[number]
                     self.listener.output(number, row.output)
             self.listener.step(step)
-            return time.perf_counter() < deadline
+            if time.perf_counter() >= deadline:
+                raise _OutOfTime
 
         precision = self.settings.precision
-        with shortcuts(self.model, precision), mixed_precision(precision, self.device):
-            search(self.route.decoder(self.model, sources, self.tokens_per_pass), rows, after_step)
+        with shortcuts(self.model, precision), mixed_precision(precision, self.device), suppress(_OutOfTime):
+            search(self.route.decoder(self.model, sources, self.tokens_per_pass, after_step), rows, after_step)
 
     def _batches(self, prompts: Mapping[int, Source]) -> Iterator[list[int]]:
         batch: list[int] = []

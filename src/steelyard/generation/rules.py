@@ -43,6 +43,7 @@ class Rules:
         transformer = anatomy.transformer_of(model)
         self.tokenizer, self.paired, self._device = tokenizer, anatomy.has_encoder(model), input_device(model)
         config = transformer.generation_config.to_dict() if transformer.generation_config else {}
+        config |= anatomy.misplaced_generation_settings(model)
         given = settings.model_dump(include=set(GenerateSettings.model_fields), exclude_none=True)
         self._values = _DEFAULTS | _from_config(config, given, self.paired) | given
         ends = config.get("eos_token_id")

@@ -79,8 +79,8 @@ class Row:
         return Output(text, len(tokens), len(tokens) == self.cap and not by_itself)
 
 
-def search(decoder: Decoder, rows: list[Row], after_step: Callable[[int], bool]) -> None:
-    """Gives each row its output. `after_step(tokens so far)` ends the search early by returning False."""
+def search(decoder: Decoder, rows: list[Row], after_step: Callable[[int], None]) -> None:
+    """Gives each row its output. `after_step` is told how many tokens have been written."""
     logits, step = decoder.start(), 1
     while True:
         width = len(logits) // len(rows)
@@ -88,7 +88,8 @@ def search(decoder: Decoder, rows: list[Row], after_step: Callable[[int], bool])
             if row.output is None:
                 row.extend(candidates)
         running = [index for index, row in enumerate(rows) if row.output is None]
-        if not after_step(step) or not running:
+        after_step(step)
+        if not running:
             return
         # A finished row that stays repeats its last token, and must not run past the model's positions.
         leave = len(running) <= (1 - _IDLE_SHARE) * len(rows) or any(row.cap <= step for row in rows)

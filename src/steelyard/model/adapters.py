@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from safetensors import safe_open
 from transformers import GenerationConfig
@@ -18,6 +19,8 @@ from steelyard.settings.groups import ModelSettings
 _EMBEDDING = re.compile(
     r"(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
 )
+# So that an adapter which comes later trains them.
+_added_tokens: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
 
 
 def has_adapter(model: Any) -> bool:
@@ -87,11 +90,20 @@ def with_room_for(config: Any, new_tokens: list[int]) -> Any:
 
 def adapted(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
     """The model with embeddings for the new tokens, inside a PEFT model if `lora` is set."""
+    known = _added_tokens.get(model, [])
+    if has_adapter(model) and not set(new_tokens) <= {*known, *_trainable_tokens(model)}:
+        raise SteelyardError(
+            "add_tokens: the model's adapter cannot train new tokens. Give add_tokens together with lora."
+        )
     if new_tokens and max(new_tokens) >= anatomy.text_config(model).vocab_size:
-        if has_adapter(model):
-            raise SteelyardError("add_tokens: the model's adapter cannot train new tokens. Export it first.")
         _resize(model, max(new_tokens) + 1, mean_resizing=True)
-    return _add_lora(model, new_tokens, settings) if settings.lora else model
+    _added_tokens[model] = list(dict.fromkeys([*known, *new_tokens]))
+    return _add_lora(model, _added_tokens[model], settings) if settings.lora else model
+
+
+def _trainable_tokens(model: Any) -> list[int]:
+    rows = getattr(next(iter(model.peft_config.values())), "trainable_token_indices", None) or []
+    return next(iter(rows.values())) if isinstance(rows, dict) else rows
 
 
 def _resize(model: Any, size: int, *, mean_resizing: bool) -> None:
@@ -110,6 +122,8 @@ def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any
     if has_adapter(model):
         raise SteelyardError("lora: the model already has an adapter. Leave lora out to go on training that.")
     _check_targets(model, settings.lora_targets or [])
+    if new_tokens and any(_EMBEDDING.search(f"{target}.weight") for target in settings.lora_targets or ()):
+        raise SteelyardError("add_tokens trains rows of the embeddings and the head. Take those out of lora_targets.")
     config = LoraConfig(
         task_type="SEQ_2_SEQ_LM" if anatomy.has_encoder(model) else "CAUSAL_LM",
         r=settings.lora,

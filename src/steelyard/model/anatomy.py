@@ -44,6 +44,12 @@ def has_encoder(model: nn.Module) -> bool:
     return bool(transformer_of(model).config.is_encoder_decoder)
 
 
+def misplaced_generation_settings(model: nn.Module) -> dict[str, Any]:
+    """Those that a user has set on the model's config, as older recipes do. transformers no longer takes them."""
+    config = transformer_of(model).config
+    return {name: getattr(config, name) for name in config._get_generation_parameters()}
+
+
 def head_of(model: nn.Module) -> nn.Module | None:
     return transformer_of(model).get_output_embeddings()
 

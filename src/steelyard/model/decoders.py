@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -23,8 +23,11 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the version of
 class Decoder(ABC):
     """Every row has as many sequences as any other, side by side. Both methods return `[sequences, vocabulary]`."""
 
-    def __init__(self, model: nn.Module, prompts: Sequence[Source], max_tokens: int) -> None:
-        """`max_tokens` bounds one pass of an encoder."""
+    def __init__(
+        self, model: nn.Module, prompts: Sequence[Source], max_tokens: int, tick: Callable[[], object] = lambda: None
+    ) -> None:
+        """`max_tokens` bounds one pass of an encoder, and `tick` is called after each."""
+        self.tick = tick
         self.model, self.prompts, self.max_tokens = model, prompts, max_tokens
         self.device, self.transformer = input_device(model), anatomy.transformer_of(model)
         self.accepted = inspect.signature(type(self.transformer).forward).parameters
@@ -112,6 +115,7 @@ class PairDecoder(Decoder):
             inputs = {name: self._on_device(array) for name, array in encoder_inputs(self.model, sources).items()}
             states = self.transformer.get_encoder()(**inputs, return_dict=True).last_hidden_state
             parts.append(nn.functional.pad(states[self._on_device(sources.of_row)], (0, 0, 0, width - states.shape[1])))
+            self.tick()
         return torch.cat(parts)
 
 

@@ -1,5 +1,6 @@
 """4-bit and 8-bit weights, and 8-bit optimizer states, through bitsandbytes."""
 
+import logging
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ def bitsandbytes_for(setting: str) -> Any:
 def quantisation_config(quantize: str, dtype: torch.dtype) -> BitsAndBytesConfig:
     bitsandbytes_for("quantize")
     if quantize == "8bit":
+        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
@@ -42,3 +44,8 @@ def keep_trainable_through(model: nn.Module) -> None:
 def is_repacked(model: nn.Module) -> bool:
     states = (getattr(parameter, "quant_state", None) for parameter in model.parameters())
     return any(getattr(state, "packing_format_for_cpu", False) for state in states)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """bitsandbytes reports at every product that it takes its input in fp16."""
+    return "inputs will be cast" not in record.getMessage()

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ from steelyard.model.devices import default_device, is_out_of_memory
 
 Value = TypeVar("Value")
 _BUCKET_BYTES = 2**26
+_PATIENCE = timedelta(hours=6)  # the others wait while the main process writes a checkpoint
 _UNSUPPORTED = {"ACCELERATE_USE_DEEPSPEED": "DeepSpeed", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
 
 
@@ -101,9 +103,12 @@ def launched_ranks() -> Ranks:
         if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
             raise SteelyardError(f"WORLD_SIZE is set, but {missing[0]} is not. Start the processes with torchrun.")
         take_own_gpu()
-        dist.init_process_group("nccl" if default_device().type == "cuda" and dist.is_nccl_available() else "gloo")
-        # The group stays to the end, since a program may train again, and a sharded model needs it.
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        dist.init_process_group(
+            "nccl" if default_device().type == "cuda" and dist.is_nccl_available() else "gloo", timeout=_PATIENCE
+        )
+        # The group stays to the end, since a program may train again, and a sharded model needs it. Closing
+        # NCCL's would wait for the others, also where this process alone has failed.
+        atexit.register(lambda: dist.is_initialized() and dist.get_backend() == "gloo" and dist.destroy_process_group())
     return Ranks.present()
 
 

@@ -17,7 +17,7 @@ def not_a_flag(value: Any) -> Any:
     return value
 
 
-def _split_commas(value: Any) -> Any:
+def split_commas(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
@@ -62,7 +62,7 @@ def named(value: Any) -> Any:
 
 Count = Annotated[int, BeforeValidator(not_a_flag), Field(ge=1)]
 Number = Annotated[float, BeforeValidator(not_a_flag)]
-Names = Annotated[list[str], BeforeValidator(_split_commas), Field(min_length=1)]
+Names = Annotated[list[str], BeforeValidator(split_commas), Field(min_length=1)]
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 LabelNames = Annotated[dict[str, Names], BeforeValidator(_names_by_column)]
 Pattern = Annotated[str, AfterValidator(_valid_pattern)]

@@ -17,6 +17,7 @@ from steelyard.settings.base import (
     TextEncoding,
     named,
     not_a_flag,
+    split_commas,
 )
 
 
@@ -324,6 +325,19 @@ class LoopSettings(Settings):
     """Whether each of several processes holds the whole model or a slice. auto is ddp, or as the launcher says."""
 
 
+class SharingSettings(Settings):
+    """Where a run is shown, besides its own report."""
+
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(split_commas)] = Field(
+        default_factory=list
+    )
+    """Any of tensorboard and wandb, separated by commas. Each gets every line of metrics."""
+    project: str = "steelyard"
+    """The project in Weights & Biases."""
+    push_to_hub: Annotated[str, Field(pattern=r"^[\w.-]+(/[\w.-]+)?$")] | None = None
+    """Upload the final model to this repository, as USER/NAME. A new one is private."""
+
+
 class WatchSettings(Settings):
     """What evaluation does during training."""
 
@@ -340,6 +354,13 @@ class WatchSettings(Settings):
 
 
 class TrainSettings(
-    LoopSettings, ObjectiveSettings, PlanSettings, ComputeSettings, ModelSettings, WatchSettings, EvalSetSettings
+    LoopSettings,
+    ObjectiveSettings,
+    PlanSettings,
+    ComputeSettings,
+    ModelSettings,
+    WatchSettings,
+    SharingSettings,
+    EvalSetSettings,
 ):
     """All that `train` takes."""

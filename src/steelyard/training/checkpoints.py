@@ -17,11 +17,11 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from steelyard.disk import LEFTOVERS, remove, whole_folder, write_whole, writing
 from steelyard.errors import SteelyardError
 from steelyard.model import sharding
 from steelyard.model.ranks import Ranks
 from steelyard.notices import notice
-from steelyard.training.disk import remove, whole_folder, writing
 
 FORMAT_VERSION = 1
 _FILE_BYTES = 2**31  # as much is held on the host at once
@@ -94,8 +94,19 @@ class Checkpoints:
                     save_file({key: tensor.to("cpu", copy=True).contiguous() for key, tensor in gathered.items()}, path)
                     files[path.name] = _checksum(path)
             if folder is not None:
-                document = {"format_version": FORMAT_VERSION, **state, "optimizer": numbers, "files": files}
-                (folder / _STATE).write_text(json.dumps(document, indent=1), encoding="utf-8")
+                _write_state(folder, {"format_version": FORMAT_VERSION, **state, "optimizer": numbers, "files": files})
+
+    def restate(self, state: Mapping[str, Any]) -> None:
+        """For a step that is already saved: its tensors stay."""
+        if self.ranks.is_main:
+            with writing(folder := self._folder(state["step"])):
+                _write_state(folder, json.loads((folder / _STATE).read_bytes()) | dict(state))
+
+    def at(self, step: int) -> Checkpoint | None:
+        return _read(self._folder(step))
+
+    def has_later(self, step: int) -> bool:
+        return max(self._steps(), default=0) > step
 
     def keep(self, count: int, best_step: int | None, *, up_to: int) -> None:
         """Removes all but the last `count` and the best, and whatever lies after the step `up_to`."""
@@ -103,8 +114,9 @@ class Checkpoints:
         with writing(self.path):
             for step in set(self._steps()) - {*steps[-count:], best_step} if self.ranks.is_main else ():
                 remove(self._folder(step))
-            for leftover in self.path.glob("step-*.*") if self.ranks.is_main else ():
-                remove(leftover)
+            for path in self.path.glob("step-*") if self.ranks.is_main else ():
+                if path.suffix in LEFTOVERS:
+                    remove(path)
 
     def _steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("step-*"))
@@ -135,18 +147,27 @@ def _in_files(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
     yield group
 
 
+def _write_state(folder: Path, state: dict[str, Any]) -> None:
+    write_whole(folder / _STATE, json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
+
+
 def _read(folder: Path) -> Checkpoint | None:
     try:
-        state = json.loads((folder / _STATE).read_text(encoding="utf-8"))
-        version = state["format_version"]
-        if version == FORMAT_VERSION:
-            whole = all(
+        state = json.loads((folder / _STATE).read_bytes())
+        if (version := state["format_version"]) == FORMAT_VERSION:
+            files = (
                 Path(name).name == name and _checksum(folder / name) == own for name, own in state["files"].items()
             )
-            return Checkpoint(folder, state) if whole else None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return Checkpoint(folder, state) if state["checksum"] == _state_checksum(state) and all(files) else None
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         return None
+    except OSError as error:  # it may be whole, and would be deleted if it were passed over
+        raise SteelyardError(f"resume: cannot read {folder} ({error.strerror}). Try again, or remove it.") from error
     raise SteelyardError(f"{folder} has format {version}, and this Steelyard reads {FORMAT_VERSION}. Upgrade it.")
+
+
+def _state_checksum(state: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: value for key, value in state.items() if key != "checksum"}).encode())
 
 
 def _checksum(path: Path) -> int:

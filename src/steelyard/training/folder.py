@@ -1,6 +1,5 @@
 """A run's folder: what it holds, and that no other run is lost to it."""
 
-import json
 import platform
 import re
 from collections.abc import Iterator, Mapping
@@ -13,14 +12,25 @@ import yaml
 from filelock import FileLock, Timeout
 
 import steelyard
+from steelyard.disk import flush, remove, write_whole, writing
 from steelyard.errors import SteelyardError
 from steelyard.json_lines import json_line
 from steelyard.notices import notice
-from steelyard.training.disk import flush, remove, write_whole, writing
+from steelyard.report.runs import read_metrics, read_run
 
 FORMAT_VERSION = 1
 # In the order in which they are removed: what is left of a run must never look resumable.
-_ENTRIES = ("checkpoints", "model", "best", "evals", "report.html", "metrics.jsonl", "config.yaml")
+_ENTRIES = (
+    "checkpoints",
+    "model",
+    "best",
+    "evals",
+    "tensorboard",
+    "overview.json",
+    "report.html",
+    "metrics.jsonl",
+    "config.yaml",
+)
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft")
 
 
@@ -33,11 +43,17 @@ class RunFolder:
         if any(part.exists() and not part.is_dir() for part in (self.path, *self.path.parents)):
             raise SteelyardError(f"out: {out} is a file, or lies under one. Name a folder.")
         self._check_unused()
-        if resume and self._entries() and not (self.path / "config.yaml").exists():
+        if resume and self._entries() and not self.earlier_config:
             raise SteelyardError(f"out: {out} has {self._entries()[0].name}, but is no run's folder. Choose another.")
         for name in inputs:
             if any(Path(name).resolve().is_relative_to(entry.resolve()) for entry in self._entries()):
                 raise SteelyardError(f"out: overwriting {out} would delete {name}. Choose another folder.")
+
+    @property
+    def earlier_config(self) -> dict[str, Any]:
+        """That of the run which is in the folder; empty if Steelyard wrote none."""
+        config = read_run(self.path).config if (self.path / "config.yaml").is_file() else {}
+        return config if "format_version" in config and "steelyard" in (config.get("versions") or ()) else {}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -74,7 +90,7 @@ class RunFolder:
         lines = [line for line in read_metrics(self.path) if line["step"] <= step]
         if len({line["step"] for line in lines} - {0}) < step:
             notice(f"{self.path / 'metrics.jsonl'} has lost lines before step {step:,}. They cannot be made again.")
-        write_whole(self.path / "metrics.jsonl", "".join(map(json_line, lines)))
+        write_whole(self.path / "metrics.jsonl", map(json_line, lines))
         with writing(self.path):
             for path in self.path.glob("evals/*/step-*"):
                 if (match := re.match(r"step-(\d+)", path.name)) and int(match[1]) > step:
@@ -99,14 +115,3 @@ class RunFolder:
                 f"out: {self.out} already holds a run ({self._entries()[-1].name}). "
                 "Choose another folder, continue it with resume, or replace it with overwrite."
             )
-
-
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The whole lines of `metrics.jsonl`. A run that was killed may have left half of one."""
-    lines = []
-    with suppress(FileNotFoundError), (folder / "metrics.jsonl").open("rb") as file:
-        for text in file:
-            with suppress(ValueError):
-                if isinstance(line := json.loads(text), dict) and isinstance(line.get("step"), int):
-                    lines.append(line)
-    return lines

@@ -1,5 +1,6 @@
 """What makes a run the same run, so that it is never resumed as another."""
 
+import json
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -8,28 +9,46 @@ from torch import nn
 
 from steelyard.data.store import fingerprint_of
 from steelyard.errors import SteelyardError
-from steelyard.settings.groups import TrainSettings
+from steelyard.model import anatomy
+from steelyard.settings.groups import DataSettings, TrainSettings
 from steelyard.training.material import Material
 
 # These change time, memory or files, and not the result; or they are paths, whose content the fingerprints cover.
 _FREE_SETTINGS = {
     *("out", "run_name", "overwrite", "resume", "save_model", "save_every", "keep_checkpoints", "progress", "cache"),
     *("micro_batch_tokens", "activation_checkpointing", "parallel", "trust_remote_code", "time_budget"),
-    *("chat_template", "shots_data"),
+    *("trackers", "project", "push_to_hub", "chat_template", "shots_data"),
 }
+_FREE_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 
 
 def identity_of(model: nn.Module, material: Material, settings: TrainSettings) -> dict[str, dict[str, Any]]:
     """`settings` are resolved. Take it before the model is sharded."""
-    data = {f"the training set {name}": fingerprint_of(examples) for name, examples in material.sets.items()}
+    marks: dict[str, Any] = {f"the training set {name}": fingerprint_of(own) for name, own in material.sets.items()}
+    marks["the order of the training sets"] = list(material.sets)
     for own in material.eval_sets:
-        data[f"the evaluation set {own.name}"] = own.evaluator and fingerprint_of(own.evaluator.examples)
+        # How its rows are read shows in its tokens.
+        rules = own.settings.model_dump(
+            mode="json", exclude_defaults=True, exclude={*_FREE_SETTINGS, *DataSettings.model_fields}
+        )
+        answers = own.evaluator and zlib.crc32(json.dumps(own.evaluator.answers).encode())
+        marks[f"the evaluation set {own.name}"] = own.evaluator and [
+            fingerprint_of(own.evaluator.examples),
+            answers,
+            rules,
+        ]
     checksum = 0
     for name, weight in model.named_parameters():  # the start of each frozen one tells models apart
         start = [] if weight.requires_grad else weight.detach().flatten()[:16].float().tolist()
         checksum = zlib.crc32(repr((name, tuple(weight.shape), start)).encode(), checksum)
-    described = settings.model_dump(mode="json", exclude=_FREE_SETTINGS)
-    return {"settings": described, "fingerprints": {**data, "the model": checksum}}
+    config = anatomy.text_config(model).to_dict().items()
+    return {
+        "settings": settings.model_dump(mode="json", exclude=_FREE_SETTINGS),
+        "config": {
+            key: value for key, value in config if isinstance(value, str | int | float) and key not in _FREE_CONFIG
+        },
+        "fingerprints": {**marks, "the model": checksum},
+    }
 
 
 def check_same(then: Mapping[str, Mapping[str, Any]], now: Mapping[str, Mapping[str, Any]]) -> None:
@@ -40,6 +59,9 @@ def check_same(then: Mapping[str, Mapping[str, Any]], now: Mapping[str, Mapping[
         for name, value in now["settings"].items()
         if before[name] != value
     ]
+    for name, value in now["config"].items():
+        if then["config"].get(name, value) != value:
+            changes.append(f"the model's {name} was {then['config'][name]!r} and is {value!r}")
     for name in dict.fromkeys([*then["fingerprints"], *now["fingerprints"]]):
         if name not in now["fingerprints"] or name not in then["fingerprints"]:
             changes.append(f"{name} is {'new' if name in now['fingerprints'] else 'gone'}")

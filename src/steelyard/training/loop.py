@@ -1,11 +1,13 @@
 """The loop: step, evaluate, record, save."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn
 
 from steelyard.errors import SteelyardError
 from steelyard.evals.running import Outcome
+from steelyard.model.devices import input_device, seed_torch
 from steelyard.notices import notice
 from steelyard.progress import progress_bar
 from steelyard.training.checkpoints import Checkpoint
@@ -21,12 +23,8 @@ _NAMED_ROWS = 16
 class Loop:
     def __init__(self, material: Material, record: Record, total_steps: int) -> None:
         self.material, self.record, self.total_steps = material, record, total_steps
-        self.stepper, self.watch, self.settings, self.ranks = (
-            record.stepper,
-            record.watch,
-            record.settings,
-            record.ranks,
-        )
+        self.stepper, self.watch = record.stepper, record.watch
+        self.settings, self.ranks = record.settings, record.ranks
         self.stop, self.alarm = StopRequest(), RunawayAlarm()
 
     def begin(self, config: dict[str, Any]) -> None:
@@ -38,12 +36,14 @@ class Loop:
             self.record.after_step(0, last=False, stopping=False)
         self._run(0, None)
 
-    def resume(self, checkpoint: Checkpoint) -> None:
+    def resume(self, checkpoint: Checkpoint, config: dict[str, Any]) -> None:
         notice(f"Resuming after step {checkpoint.state['step']:,}.")
-        self._run(checkpoint.state["step"], self.record.resume(checkpoint))
+        self._run(checkpoint.state["step"], self.record.resume(checkpoint, config))
 
     def _run(self, done: int, unrecorded: dict[str, Any] | None) -> None:
         settings, history = self.settings, self.record.history
+        for line in history:
+            self.alarm.see(line)
         before = (unrecorded or (history[-1] if history else {})).get("elapsed", 0.0)
         seen, busy, start = 0, 0.0, time.perf_counter() - before
         with (
@@ -67,6 +67,8 @@ class Loop:
                 self._finish_step(line)
             if settings.save_model:
                 self.record.save_model("model")
+        if self._asked_to_stop():  # too late to stop the run, but not whatever would follow it
+            self.stop.leave()
 
     def _step(self, step: int) -> dict[str, Any]:
         material = self.material
@@ -101,6 +103,10 @@ class Loop:
             self.record.save_checkpoint(step, unrecorded=line)
             self._leave(step)
         except Exception:
+            if self.ranks.size == 1:  # several could not agree on it
+                self.watch.progress = progress
+                with suppress(SteelyardError):
+                    self.record.save_checkpoint(step, unrecorded=line)
             self.record.add(line, {})
             raise
         self.record.add(line, outcomes)
@@ -112,6 +118,7 @@ class Loop:
 
     def _evaluate(self, step: int) -> dict[str, Outcome]:
         model, tokenizer = self.stepper.model, self.record.tokenizer
+        seed_torch((self.settings.seed, step), input_device(model))  # a user's evaluator draws alike in every process
         outcomes = self.watch.evaluate(model, tokenizer, step, everything=step in (0, self.total_steps))
         if self.watch.out_of_patience:
             outcomes |= self.watch.evaluate(model, tokenizer, step, everything=True)
@@ -121,6 +128,6 @@ class Loop:
         return self.ranks.any(bool(self.stop.number))
 
     def _leave(self, step: int) -> NoReturn:
-        notice(f"Stopped and saved after step {step:,}. To go on, run it again with resume.")
+        notice(f"Stopped and saved after step {step:,}. To go on, load the model and train again, with resume.")
         self.ranks.any(True)  # a launcher ends all processes once one has left
         self.stop.leave()

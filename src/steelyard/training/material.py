@@ -1,5 +1,6 @@
 """A run's data, encoded and checked. None of it needs the model's weights."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,20 +11,21 @@ from steelyard.data.encoding import examples_of
 from steelyard.data.sets import data_set, held_out, named_sets
 from steelyard.data.store import Examples, index_of, muted_across, place_of, select, tally_of, view_of
 from steelyard.errors import SteelyardError, counted
-from steelyard.evals.preparing import derived_set, prepare, remark_on_unused_generation
+from steelyard.evals.preparing import derived_set, generates, is_encoded, prepare, remark_on_unused_generation
 from steelyard.example import Example
 from steelyard.notices import notice
 from steelyard.report.summary import Summary, summarise
-from steelyard.settings.base import part_of
 from steelyard.settings.groups import DataSettings, EvalSetSettings, TrainSettings
 
+_MOST_ANSWERS = 64
 Member = tuple[str, int]  # a set, and an index in it
 
 
 def encode_sets(data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> dict[str, Examples]:
     """Every row of each training set."""
     sets = {name: data_set(name, given, settings, DataSettings) for name, given in named_sets(data).items()}
-    encoded = [examples_of(own.data, tokenizer, config, own.settings) for own in sets.values()]
+    whole = _evaluates_text(settings)
+    encoded = [examples_of(own.data, tokenizer, config, own.settings, whole_rows=whole) for own in sets.values()]
     return dict(zip(sets, muted_across(encoded) if len(sets) > 1 else encoded, strict=True))
 
 
@@ -37,16 +39,18 @@ class Material:
     """
 
     def __init__(
-        self, encoded: dict[str, Examples], evals: Any, tokenizer: Any, config: Any, settings: TrainSettings
+        self, encoded: dict[str, Examples], data: Any, evals: Any, tokenizer: Any, config: Any, settings: TrainSettings
     ) -> None:
         classes = dict.fromkeys(label for examples in encoded.values() for label in tally_of(examples).classes)
         self.encoded, self.labels = encoded, settings.labels or list(classes) or None
         settings = settings.model_copy(update={"labels": self.labels})
         self.sets: dict[str, Examples] = {}
+        origins: dict[str, str] = {}
         held, seen = {}, {}  # evaluation sets that are made of the training data
         for name, examples in encoded.items():
             prefix = f"{name}-" if len(encoded) > 1 else ""
             self.sets[name] = _weighted(examples, name if prefix else "the data")
+            origins |= {f"{prefix}holdout": name, f"{prefix}train": name}
             if settings.holdout:
                 self.sets[name], held[f"{prefix}holdout"] = held_out(self.sets[name], settings.holdout, settings.seed)
             if settings.eval_train:
@@ -56,11 +60,14 @@ class Material:
         for name, examples in (held | seen).items():
             if any(eval_set.name == name for eval_set in self.eval_sets):
                 raise SteelyardError(f"Two evaluation sets would be named {name}. Rename yours.")
-            own_settings = part_of(settings, EvalSetSettings)
-            self.eval_sets.append(derived_set(name, examples, own_settings, tokenizer, config, settings.seed))
+            own = data_set(origins[name], named_sets(data)[origins[name]], settings, EvalSetSettings)
+            whole = _evaluates_text(settings) and not is_encoded(own.data)
+            self.eval_sets.append(
+                derived_set(name, examples, own.settings, tokenizer, config, settings.seed, whole_rows=whole)
+            )
         remark_on_unused_generation(self.eval_sets, settings)
         self._warn_of_surprises(settings)
-        self._groups = _contest_groups(self.sets) if settings.negatives == "contrast" else None
+        self._groups = _contest_groups(self.sets, settings) if settings.negatives == "contrast" else None
         self.plan = _plan(self.sets, self._groups, settings)
         self.has_negatives = any(index_of(examples)["negative"].any() for examples in self.sets.values())
         if not self.has_negatives and (settings.negatives != "tokens" or settings.negative_strength != 1):
@@ -84,6 +91,7 @@ class Material:
     def stop_tokens(self) -> list[int]:
         return list(dict.fromkeys(token for own in self.sets.values() for token in tally_of(own).stop_tokens))
 
+    @cached_property
     def summaries(self) -> dict[str, Summary]:
         others = {
             eval_set.name: eval_set.evaluator.examples
@@ -108,7 +116,12 @@ class Material:
             )
 
 
-def _contest_groups(sets: dict[str, Examples]) -> dict[str, list[list[Member]]]:
+def _evaluates_text(settings: TrainSettings) -> bool:
+    """Whether a part of the training data will be generated for, which takes its rows and not their tokens."""
+    return generates(settings) and bool(settings.holdout or settings.eval_train)
+
+
+def _contest_groups(sets: dict[str, Examples], settings: TrainSettings) -> dict[str, list[list[Member]]]:
     """The answers to one prompt are drawn together, from the set of its first right one."""
     members = [(name, index) for name, examples in sets.items() for index in range(len(examples))]
     contests = contests_in([view_of(sets[name], index) for name, index in members])
@@ -120,7 +133,17 @@ def _contest_groups(sets: dict[str, Examples]) -> dict[str, list[list[Member]]]:
         )
     groups: dict[str, list[list[Member]]] = {}
     for group in inseparable(len(members), contests):
-        groups.setdefault(members[group[0]][0], []).append([members[index] for index in group])
+        name, index = members[group[0]]
+        if len(group) > max(_MOST_ANSWERS, settings.batch_size):
+            raise SteelyardError(
+                f"negatives: {len(group):,} answers have the prompt of {place_of(sets[name], index)}, and a contrast "
+                "would take them in one pass. Use negatives rows, or raise batch_size."
+            )
+        if settings.shares and any(members[other][0] != name for other in group):
+            raise SteelyardError(
+                "shares cannot apply where a contrast joins answers from several sets. Make them one set."
+            )
+        groups.setdefault(name, []).append([members[index] for index in group])
     return groups
 
 

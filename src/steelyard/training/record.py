@@ -5,14 +5,15 @@ from dataclasses import asdict
 from typing import Any
 
 from steelyard.data.chat.rendering import template_text
+from steelyard.disk import whole_folder
 from steelyard.evals.files import write_rows
 from steelyard.evals.running import Outcome
 from steelyard.model import preparation, sharding
 from steelyard.model.ranks import Ranks
 from steelyard.settings.groups import TrainSettings
 from steelyard.training.checkpoints import Checkpoint, Checkpoints
-from steelyard.training.disk import whole_folder
 from steelyard.training.folder import RunFolder
+from steelyard.training.showing import Showing
 from steelyard.training.step import Adjustments, Stepper
 from steelyard.training.watch import Watch
 
@@ -21,15 +22,16 @@ class Record:
     """Every process calls every method."""
 
     def __init__(
-        self, folder: RunFolder | None, stepper: Stepper, watch: Watch, tokenizer: Any, identity: dict[str, Any]
+        self,
+        folder: RunFolder | None,
+        stepper: Stepper,
+        watch: Watch,
+        tokenizer: Any,
+        identity: dict[str, Any],
+        showing: Showing | None,
     ) -> None:
-        self.folder, self.stepper, self.watch, self.tokenizer, self.identity = (
-            folder,
-            stepper,
-            watch,
-            tokenizer,
-            identity,
-        )
+        self.folder, self.stepper, self.watch = folder, stepper, watch
+        self.tokenizer, self.identity, self.showing = tokenizer, identity, showing
         self.model: Any = stepper.model
         self.settings: TrainSettings = stepper.settings
         self.ranks: Ranks = stepper.ranks
@@ -41,12 +43,20 @@ class Record:
     def begin(self, config: dict[str, Any]) -> None:
         if self.folder and self.ranks.is_main:
             self.folder.begin(config)
+        if self.showing:
+            self.showing.begin(config, 0)
 
-    def resume(self, checkpoint: Checkpoint) -> dict[str, Any] | None:
+    def resume(self, checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any] | None:
         """Puts everything back as it was. Returns the line of a step whose evaluations were interrupted."""
         assert self.folder is not None
         assert self.checkpoints is not None
         state = checkpoint.state
+        best_step = state["watch"]["best_step"] if self.watch.keeps_best else None
+        # After a damaged checkpoint, `best/` may be from a step that is about to be forgotten.
+        behind = self.ranks.is_main and best_step is not None and self.checkpoints.has_later(state["step"])
+        if best := self.ranks.of_main(self.checkpoints.at(best_step or 0) if behind else None):
+            best.load(self.model, self.stepper.optimizer)
+            self.save_model("best")
         checkpoint.load(self.model, self.stepper.optimizer)
         adjustments = Adjustments(**state["adjustments"][self.ranks.rank % len(state["adjustments"])])
         if state["micro_batch_tokens"] != self.settings.micro_batch_tokens:  # another machine, or the user's choice
@@ -55,8 +65,10 @@ class Record:
         step, unrecorded = state["step"], state["unrecorded"]
         self.history = self.ranks.of_main(self.folder.rewind(step - bool(unrecorded)) if self.ranks.is_main else [])
         self.checkpoints.keep(self.settings.keep_checkpoints, self.watch.progress.best_step, up_to=step)
-        self.saved_step = None if unrecorded else step
-        if self.watch.keeps_best and self.watch.progress.best_step == step:
+        self.saved_step = step
+        if self.showing:
+            self.showing.begin(config, step + (not unrecorded))
+        if best_step == step:
             self.save_model("best")
         return unrecorded
 
@@ -70,6 +82,8 @@ class Record:
                 if outcome.evaluation:
                     path = self.folder.path / "evals" / name / f"step-{line['step']:06d}.jsonl"
                     write_rows(outcome.evaluation.rows(), path)
+        if self.showing:
+            self.showing.add(line, outcomes)
 
     def after_step(self, step: int, *, last: bool, stopping: bool) -> None:
         """Saves what is due."""
@@ -100,7 +114,10 @@ class Record:
             "adjustments": self.ranks.gathered(asdict(self.stepper.adjustments)),
             **self.identity,
         }
-        self.checkpoints.save(state, self.model, self.stepper.optimizer)
+        if step == self.saved_step:
+            self.checkpoints.restate(state)
+        else:
+            self.checkpoints.save(state, self.model, self.stepper.optimizer)
         self.checkpoints.keep(self.settings.keep_checkpoints, self.watch.progress.best_step, up_to=step)
         self.saved_step, self._saved_at = step, time.monotonic()
 
@@ -111,6 +128,8 @@ class Record:
                 with whole_folder(self.folder.path / name) as destination:
                     template = template_text(self.settings.chat_template)
                     preparation.save(self.model, self.tokenizer, destination, template, weights)
+                    if self.showing:
+                        self.showing.write_card(destination)
 
 
 def _seconds(duration: str) -> float:

@@ -20,7 +20,9 @@ from steelyard.model.devices import default_device, input_device, own_random_sta
 from steelyard.model.limits import micro_batch_tokens
 from steelyard.model.quantisation import quantisation_of
 from steelyard.model.ranks import launched_ranks
+from steelyard.notices import recording
 from steelyard.progress import show
+from steelyard.report.runs import read_overview
 from steelyard.report.summary import short_form
 from steelyard.settings.base import parse
 from steelyard.settings.groups import TrainSettings
@@ -30,7 +32,9 @@ from steelyard.training.identity import check_same, identity_of
 from steelyard.training.loop import Loop
 from steelyard.training.material import Material, encode_sets
 from steelyard.training.record import Record
+from steelyard.training.showing import Showing
 from steelyard.training.step import Stepper
+from steelyard.training.trackers import check_installed
 from steelyard.training.watch import Watch
 
 
@@ -78,26 +82,36 @@ class Run:
         if settings.out:
             inputs = paths_in(self.inputs)
             self.folder = RunFolder(settings.out, overwrite=settings.overwrite, resume=settings.resume, inputs=inputs)
-        elif wanted := [name for name in ("keep_best", "resume") if getattr(settings, name)]:
+        elif wanted := [name for name in ("keep_best", "resume", "push_to_hub") if getattr(settings, name)]:
             raise SteelyardError(f"{wanted[0]} needs the run's folder. Set out.")
+        if settings.push_to_hub and not settings.save_model:
+            raise SteelyardError("push_to_hub uploads the saved model. Leave save_model on.")
+        check_installed(settings)
+        self.notices: list[str] = []
         self.new_tokens = add_tokens(tokenizer, settings.add_tokens)
         config = with_room_for(config, self.new_tokens)
-        self.material = Material(encode_sets(data, tokenizer, config, settings), evals, tokenizer, config, settings)
+        with recording(self.notices):
+            self.material = Material(
+                encode_sets(data, tokenizer, config, settings), data, evals, tokenizer, config, settings
+            )
         self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.material.plan.steps_per_epoch)
         asked_of_launcher = settings.parallel == "auto" and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
         self.sharded = self.ranks.size > 1 and (settings.parallel == "fsdp" or asked_of_launcher)
         if self.sharded:
             self._check_shardable(config)
         if self.settings.progress:
-            show(short_form(self.material.summaries()))
+            show(short_form(self.material.summaries))
 
     def train(self, model: Any) -> TrainResult:
         ranks, material, out = self.ranks, self.material, self.folder.path if self.folder else None
+        if sharding.is_sharded(model):
+            raise SteelyardError("The model is already sharded. Load it again; parallel fsdp shards it.")
         device = default_device() if input_device(model).type == "cpu" else input_device(model)
         ranks.any(True)  # every process has looked at the folder before the main one writes to it
         with ExitStack() as stack:
             if self.folder and ranks.is_main:
                 stack.enter_context(self.folder.locked())
+            stack.enter_context(recording(self.notices))
             stack.enter_context(own_random_state(device))
             seed_torch([self.settings.seed], device)
             model = adapted(model, self.new_tokens, self.settings)
@@ -107,12 +121,16 @@ class Run:
             identity = identity_of(model, material, settings)
             checkpoint = self._checkpoint(identity) if settings.resume else None
             self._make_ready(model, device, settings, stack)
-            record = Record(self.folder, Stepper(model, ranks, settings), watch, self.tokenizer, identity)
+            showing = Showing(out, settings, material, self.total_steps, self.notices) if ranks.is_main else None
+            if showing:
+                stack.push(lambda _, error, __: showing.end(error))
+            record = Record(self.folder, Stepper(model, ranks, settings), watch, self.tokenizer, identity, showing)
+            config = self.inputs | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
             loop = Loop(material, record, self.total_steps)
             if checkpoint:
-                loop.resume(checkpoint)
+                loop.resume(checkpoint, config)
             else:
-                loop.begin(self.inputs | settings.model_dump(mode="json", exclude={"overwrite", "resume"}))
+                loop.begin(config)
         ranks.any(True)  # the files are there for every process that returns
         return TrainResult(model, record.history, record.history[-1], watch.progress.best_step, out)
 
@@ -139,17 +157,21 @@ class Run:
             check_same(checkpoint.state, identity)
             if not checkpoint.path.is_dir():
                 raise SteelyardError(f"resume: this machine has no {checkpoint.path}. Share the folder, or copy it.")
-        elif (self.folder.path / "model").exists() and not self.settings.overwrite:
-            raise SteelyardError(
-                f"resume: the run in {self.settings.out} is finished, and has no checkpoint. Choose another folder, "
-                "or replace it with overwrite."
-            )
+        elif (earlier := self.folder.earlier_config) and not self.settings.overwrite:
+            # A fresh start replaces what is there, which must be an unfinished attempt at this very run.
+            if (self.folder.path / "model").exists() or read_overview(self.folder.path).get("ended") == "finished":
+                raise SteelyardError(
+                    f"resume: the run in {self.settings.out} is finished, and has no checkpoint. Choose another "
+                    "folder, or replace it with overwrite."
+                )
+            check_same(identity | {"settings": earlier}, identity)
         return checkpoint
 
     def _check_shardable(self, config: Any) -> None:
         generates = any(isinstance(own.evaluator, GenerationSet) for own in self.material.eval_sets)
         obstacles = {
             "quantised weights": self.settings.quantize or getattr(config, "quantization_config", None),
+            "layerdrop": any(value for name, value in vars(config).items() if name.endswith("layerdrop")),
             "adamw_8bit": self.settings.optimizer == "adamw_8bit",
             "generation with an encoder-decoder": generates and config.is_encoder_decoder,
         }

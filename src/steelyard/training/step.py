@@ -150,7 +150,12 @@ class Stepper:
         precision, losses, log_odds = self.settings.precision, [], []
         # FSDP averages its gradients, and needs as many passes from each process as from any other.
         scale = self.adjustments.loss_scale * (self.ranks.size if self.sharded else 1)
-        idle = max(self.ranks.gathered(len(parts))) - len(parts) if self.sharded else 0
+        passes = self.ranks.gathered([len(part) for part in parts]) if self.sharded else []
+        if any(count > 1 for own in passes for count in own):
+            raise SteelyardError(
+                "parallel: fsdp cannot contrast answers that this model has to read one by one. Use ddp."
+            )
+        idle = max(map(len, passes), default=len(parts)) - len(parts)
         for part in [*parts, *[[]] * idle]:
             try:
                 with shortcuts(self.model, precision):

@@ -12,6 +12,7 @@ from steelyard.evals.files import rows_so_far
 from steelyard.evals.preparing import EvalSet
 from steelyard.evals.running import Outcome, remark_on_no_metrics, run_set
 from steelyard.model.ranks import Ranks
+from steelyard.notices import notice_once
 from steelyard.progress import show
 from steelyard.report.metrics import metrics_line
 from steelyard.settings.groups import TrainSettings
@@ -75,7 +76,10 @@ class Watch:
             progress.metric = _chosen_metric(progress.metric, [k for k, v in metrics.items() if isinstance(v, float)])
         metric = progress.metric = progress.metric or _usual_metric(list(metrics))
         # A partial result is of other rows than the rest, and so compares with none.
-        if metric is None or metric not in metrics or metrics.get(f"{metric.split('/')[0]}/partial"):
+        if metric is not None and metrics.get(f"{metric.split('/')[0]}/partial"):
+            notice_once(f"A partial result chooses no best model. For {metric} to count, raise time_budget.")
+            return
+        if metric is None or metric not in metrics:
             return
         lowest = bool(re.search("loss|perplexity|bits|error", metric.split("/")[1]))
         lowest = lowest if self.settings.best_is == "auto" else self.settings.best_is == "lowest"

@@ -4,19 +4,20 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from steelyard.errors import SteelyardError, first_line
 
+LEFTOVERS = _PARTIAL, _OLD = ".being-written", ".being-removed"
 _RENAME_WAITS = (0.05, 0.2, 1, 3)
 
 
 @contextmanager
 def whole_folder(final: Path) -> Iterator[Path]:
     """A folder to fill, which appears as `final` only once it is complete and on the disk."""
-    partial, old = (final.with_name(f"{final.name}.{suffix}") for suffix in ("partial", "old"))
+    partial, old = (final.with_name(final.name + suffix) for suffix in LEFTOVERS)
     with writing(final.parent):
         try:
             shutil.rmtree(partial, ignore_errors=True)
@@ -34,10 +35,13 @@ def whole_folder(final: Path) -> Iterator[Path]:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(f"{path.name}.partial")
+def write_whole(path: Path, texts: Iterable[str]) -> None:
+    """The same for a file of text, in UTF-8."""
+    partial = path.with_name(path.name + _PARTIAL)
     with writing(path.parent):
-        partial.write_bytes(text.encode(errors="backslashreplace"))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            file.writelines([texts] if isinstance(texts, str) else texts)
         flush(partial)
         _rename(partial, path)
 
@@ -47,8 +51,8 @@ def remove(path: Path) -> None:
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
         return
-    if path.suffix != ".old":
-        shutil.rmtree(old := path.with_name(f"{path.name}.old"), ignore_errors=True)
+    if path.suffix not in LEFTOVERS:
+        shutil.rmtree(old := path.with_name(path.name + _OLD), ignore_errors=True)
         _rename(path, old)
         path = old
     shutil.rmtree(path, ignore_errors=True)

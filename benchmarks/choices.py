@@ -1,4 +1,4 @@
-"""Multiple choice in fp32, against lm-eval at its best batch size and a loop of one padded pass a question.
+"""Multiple choice in fp32, against lm-eval at its best batch size.
 
 Everyone is timed from text to scores, after one question to warm up.
 """
@@ -9,20 +9,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 import steelyard as sy
-from benchmarks.harness import isolated, json_lines, parser_for, print_table
+from benchmarks.harness import MODEL, json_lines, memory_mb
 
 Rows = list[dict[str, Any]]
 Scorer = Callable[[Rows], list[list[float]]]
 LABELS = ["entailment", "neutral", "contradiction"]
 # lm-eval's batch sizes to try, and on how many rows. Past a few thousand tokens a batch, a CPU only gets slower.
-BATCH_SIZES = {"arc": ((8, 16, 32), 32), "arc-5-shot": ((2, 4, 8), 4), "lsat": ((1, 2, 5), 1), "mnli": ((4, 16), 32)}
+BATCH_SIZES = {
+    "arc": ((8, 16, 32), 32),
+    "arc-5-shot": ((2, 4, 8), 4),
+    "lsat": ((1, 2, 5), 1),
+    "mnli-choices": ((4, 16), 32),
+}
 
 
-def workloads(data: Path, count: int) -> dict[str, Rows]:
+def workloads(data: Path, count: int = 64) -> dict[str, Rows]:
     arc = [
         {
             "query": f"Question: {row['question']}\nAnswer:",
@@ -48,7 +50,7 @@ def workloads(data: Path, count: int) -> dict[str, Rows]:
             for row in lsat
             if row["passage"] in passages
         ],
-        "mnli": [
+        "mnli-choices": [
             {
                 "query": f"{row['prem']}\nQuestion: {row['hyp']} True, False or Neither?\nAnswer:",
                 "choices": ["True", "Neither", "False"],
@@ -74,20 +76,6 @@ def lm_eval_scorer(model: Any, tokenizer: Any, batch_size: int) -> Scorer:
     return score
 
 
-def loop_scorer(model: Any, tokenizer: Any) -> Scorer:
-    tokenizer.pad_token = tokenizer.eos_token
-
-    @torch.no_grad()
-    def question(row: dict[str, Any]) -> list[float]:
-        texts = [f"{row['query']} {choice}" for choice in row["choices"]]
-        batch = tokenizer(texts, padding=True, return_tensors="pt").to(model.device)
-        table = model(**batch, use_cache=False).logits[:, :-1].log_softmax(dim=-1)
-        own = table.gather(2, batch.input_ids[:, 1:, None])[..., 0] * batch.attention_mask[:, 1:]
-        return own[:, len(tokenizer.encode(row["query"])) - 1 :].sum(dim=1).tolist()
-
-    return lambda rows: [question(row) for row in rows]
-
-
 def timed(score: Scorer, rows: Rows) -> tuple[float, list[list[float]]]:
     score([{"query": "Is this warm?", "choices": ["Yes it is", "No"]}])
     start = time.perf_counter()
@@ -95,32 +83,16 @@ def timed(score: Scorer, rows: Rows) -> tuple[float, list[list[float]]]:
     return time.perf_counter() - start, scores
 
 
-def race(name: str, work: str, rows: Rows) -> tuple[Any, ...]:
-    model, tokenizer = sy.load(name)
-    seconds, ours = timed(lambda rows: sy.score_choices(model, tokenizer, rows), rows)
+def run_steelyard(rows: Rows) -> tuple[list[float], list[list[float]], float]:
+    """Seconds of three runs, the scores, and the peak memory."""
+    model, tokenizer = sy.load(MODEL)
+    runs = [timed(lambda rows: sy.score_choices(model, tokenizer, rows), rows) for _ in range(3)]
+    return [seconds for seconds, _ in runs], runs[0][1], memory_mb()
+
+
+def run_lm_eval(work: str, rows: Rows) -> tuple[int, float, list[list[float]], float]:
+    """Its best batch size, seconds, the scores, and the peak memory."""
+    model, tokenizer = sy.load(MODEL)
     sizes, tried_rows = BATCH_SIZES[work]
     size = min(sizes, key=lambda size: timed(lm_eval_scorer(model, tokenizer, size), rows[:tried_rows])[0])
-    peer, theirs = timed(lm_eval_scorer(model, tokenizer, size), rows)
-    loop, _ = timed(loop_scorer(model, tokenizer), rows)
-    gap = np.abs(np.concatenate(ours) - np.concatenate(theirs)).max()
-    times = f"{seconds:.1f}", f"{peer:.1f} (batch {size})", f"{peer / seconds:.1f}x", f"{loop / seconds:.1f}x"
-    return work, len(rows), *times, f"{gap:.0e}", f"{accuracy(rows, ours):.3f}, {accuracy(rows, theirs):.3f}"
-
-
-def accuracy(rows: Rows, scores: list[list[float]]) -> float:
-    return float(np.mean([np.argmax(own) == row["answer"] for row, own in zip(rows, scores, strict=True)]))
-
-
-def main() -> None:
-    parser = parser_for(__doc__)
-    parser.add_argument("--rows", type=int, default=64)
-    parser.add_argument("--work", default=",".join(BATCH_SIZES))
-    args = parser.parse_args()
-    available = workloads(args.data, args.rows)
-    table = [isolated(race, args.model, work, available[work]) for work in args.work.split(",")]
-    header = ("Work", "Rows", "Steelyard, s", "lm-eval, s", "Against lm-eval", "Against the loop")
-    print_table((*header, "Largest difference", "Accuracies"), table)
-
-
-if __name__ == "__main__":
-    main()
+    return size, *timed(lm_eval_scorer(model, tokenizer, size), rows), memory_mb()

@@ -1,0 +1,167 @@
+"""Steelyard and its peers, in turn, on this machine: `python -m benchmarks.speed --data DATA [WORK]...`."""
+
+import csv
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoTokenizer
+
+import steelyard as sy
+from benchmarks import choices, head, summaries
+from benchmarks.harness import MODEL, gsm8k, isolated, json_lines, parser_for, print_table
+from benchmarks.training import Measured, Work, length, run_peer, run_steelyard
+
+BATCH = 16
+# Each peer with its rows in one forward pass.
+PEERS = {
+    **dict.fromkeys(("gsm8k-bf16", "gsm8k-fp32", "gsm8k-lora"), "trainer:2,trl:2"),
+    "mnli": "trainer:4,trainer:16,trl:4,trl:16",
+    "chats": "trainer:1,trl:1",
+    "scitldr": "seq2seq:2,seq2seq:4,seq2seq:16",
+}
+HEADER = ("Work", "Contestant", "Median (range)", "Steelyard is", "Peak MB", "Differs by", "Of the ceiling")
+Line = tuple[Any, ...]
+
+
+def product_rate() -> float:
+    """FLOP/s of the best of several large products, in fp32 and in bf16."""
+    rates = []
+    for dtype in (torch.float32, torch.bfloat16):
+        left, right = torch.randn(2, 2048, 2048).to(dtype)
+        for _ in range(8):
+            start = time.perf_counter()
+            torch.nn.functional.linear(left, right)
+            rates.append(2 * 2048**3 / (time.perf_counter() - start))
+    return max(rates)
+
+
+def training_work(name: str, data: Path, steps: int) -> Work:
+    model, settings = MODEL, {}
+    if name.startswith("gsm8k"):
+        rows: list[dict[str, Any]] = gsm8k(data, "train")
+    elif name == "mnli":
+        with (data / "mnli" / "train.tsv").open(encoding="utf-8", newline="") as file:
+            rows = list(csv.DictReader(file, delimiter="\t"))
+        model, steps = "distilbert/distilgpt2", 2 * steps
+        settings = {"prompt": "mnli premise: {prem} hypothesis: {hyp} target:", "label_column": "label"}
+    elif name == "chats":
+        model, tokenizer = f"{MODEL}-Instruct", AutoTokenizer.from_pretrained(MODEL)
+        text = " ".join(row["question"] for row in json_lines(data / "gsm8k" / "test.jsonl")[:30])
+        system = {"role": "system", "content": tokenizer.decode(tokenizer.encode(text)[:495])}
+        chats = json_lines(data / "taskmaster4" / "plain_chats.jsonl")
+        rows = [{"messages": [system, *row["messages"][:4]]} for row in chats]
+    else:
+        model, settings = "google/flan-t5-small", summaries.DATA_SETTINGS
+        rows = json_lines(data / "scitldr" / "train.jsonl")
+    config = AutoConfig.from_pretrained(model)
+    examples = list(sy.encode(rows[: BATCH * steps], AutoTokenizer.from_pretrained(model), model=config, **settings))
+    batches = [examples[start : start + BATCH] for start in range(0, len(examples), BATCH)]
+    return Work(model, batches, "bf16" if name == "gsm8k-bf16" else "fp32", 16 if name == "gsm8k-lora" else None)
+
+
+def training_lines(name: str, work: Work, peers: str, ceiling: float) -> Iterator[Line]:
+    tokens = np.array([sum(map(length, step)) for step in work.steps])
+    ours = isolated(run_steelyard, work)
+
+    def line(who: str, own: Measured) -> Line:
+        ratio, gap = median(np.divide(own.seconds, ours.seconds)), np.abs(np.divide(own.losses, ours.losses) - 1).max()
+        cells = (
+            ("", "", f"{own.flop / sum(own.seconds) / ceiling:.0%}")
+            if own is ours
+            else (f"{ratio:.2f}x", f"{gap:.0e}", "")
+        )
+        return name, who, f"{_spread(tokens / own.seconds)} tokens/s", cells[0], f"{own.peak_mb:,.0f}", *cells[1:]
+
+    yield line("Steelyard", ours)
+    for peer in peers.split(","):
+        yield line(peer, isolated(run_peer, peer, work))
+
+
+def weights_lines(data: Path, repeats: int) -> Iterator[Line]:
+    """One process takes the same rows in turn with and without weights."""
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    plain, signed = (list(sy.encode(gsm8k(data, "train", *pair)[:4], tokenizer)) for pair in ((1, 1), (-0.5, 4)))
+    seconds = isolated(run_steelyard, Work(MODEL, [plain, signed] * 2 * repeats)).seconds
+    tokens, ratio = sum(map(length, plain)), median(np.divide(seconds[::2], seconds[1::2]))
+    yield "weights", "-0.5 and 4", f"{_spread(np.divide(tokens, seconds[1::2]))} tokens/s", "", "", "", ""
+    yield "weights", "all 1", f"{_spread(np.divide(tokens, seconds[::2]))} tokens/s", f"{ratio:.2f}x", "", "", ""
+
+
+def head_lines(ceiling: float) -> Iterator[Line]:
+    seconds, added, loss = isolated(head.measure, "Steelyard", keep_freed_memory=False)
+    yield "head", "Steelyard", f"{seconds:.1f} s", "", f"+{added:,.0f}", "", f"{head.FLOP / seconds / ceiling:.0%}"
+    for peer in ("dense", "linear_cross_entropy"):
+        theirs, added, other = isolated(head.measure, peer, keep_freed_memory=False)
+        yield (
+            "head",
+            peer,
+            f"{theirs:.1f} s",
+            f"{theirs / seconds:.2f}x",
+            f"+{added:,.0f}",
+            f"{abs(other / loss - 1):.0e}",
+            "",
+        )
+
+
+def choices_lines(name: str, data: Path) -> Iterator[Line]:
+    rows = choices.workloads(data)[name]
+    seconds, scores, peak = isolated(choices.run_steelyard, rows)
+    yield name, "Steelyard", f"{_spread(seconds, 1)} s", "", f"{peak:,.0f}", "", ""
+    size, theirs, others, peak = isolated(choices.run_lm_eval, name, rows)
+    gap = np.abs(np.concatenate(scores) - np.concatenate(others)).max()
+    yield (
+        name,
+        f"lm-eval:{size}",
+        f"{theirs:.1f} s",
+        f"{theirs / median(seconds):.2f}x",
+        f"{peak:,.0f}",
+        f"{gap:.0e}",
+        "",
+    )
+
+
+def generation_lines(name: str, data: Path, sizes: str) -> Iterator[Line]:
+    rows, beams = json_lines(data / "scitldr" / "dev.jsonl")[:48], 2 if name == "beams" else 1
+    texts, seconds, peak = isolated(summaries.run_steelyard, rows, beams)
+    yield name, "Steelyard", f"{seconds:.1f} s", "", f"{peak:,.0f}", "", ""
+    for size in sizes.split(","):
+        others, theirs, peak = isolated(summaries.run_trainer, rows, beams, int(size))
+        differing = f"{sum(a != b for a, b in zip(texts, others, strict=True))} texts"
+        yield name, f"seq2seq:{size}", f"{theirs:.1f} s", f"{theirs / seconds:.2f}x", f"{peak:,.0f}", differing, ""
+
+
+def _spread(values: Any, digits: int = 0) -> str:
+    return f"{median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+
+
+def main() -> None:
+    known = [*PEERS, "weights", "head", *choices.BATCH_SIZES, "greedy", "beams"]
+    parser = parser_for(__doc__, with_model=False)
+    parser.add_argument("work", nargs="*", help=f"by default all: {' '.join(known)}")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps of training")
+    parser.add_argument("--peers", help="instead of the usual ones: as trl:2,trainer:4, or for generation as 8,16")
+    args = parser.parse_args()
+    if unknown := set(args.work) - set(known):
+        parser.error(f"no such work: {' '.join(unknown)}")
+    ceiling = isolated(product_rate)
+
+    def lines(name: str) -> Iterator[Line]:
+        if name in PEERS:
+            return training_lines(name, training_work(name, args.data, args.steps), args.peers or PEERS[name], ceiling)
+        if name in choices.BATCH_SIZES:
+            return choices_lines(name, args.data)
+        if name in ("greedy", "beams"):
+            return generation_lines(name, args.data, args.peers or "8,16,48")
+        return head_lines(ceiling) if name == "head" else weights_lines(args.data, args.steps)
+
+    print(f"The ceiling: {ceiling / 1e9:,.0f} GFLOP/s")
+    print_table(HEADER, (line for name in args.work or known for line in lines(name)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""Training races: Steelyard, `Trainer` and TRL take the same steps, each in a process of its own.
+
+All get the same tokens, optimizer and precision, and no dropout, so that their losses can be compared. A first step of
+a few tokens is not timed.
+"""
+
+import tempfile
+import time
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from datasets import Dataset
+from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
+from transformers.pytorch_utils import Conv1D
+from transformers.trainer_callback import PrinterCallback
+
+import steelyard as sy
+from benchmarks.harness import memory_mb
+
+LR = 2e-5
+
+
+@dataclass(frozen=True)
+class Work:
+    model: str
+    steps: list[list[sy.Example]]  # the timed ones
+    precision: str = "fp32"
+    lora: int | None = None
+
+    @property
+    def examples(self) -> list[sy.Example]:
+        """Each step is sorted by length, which spares the peers most of their padding."""
+        short = [
+            sy.Example(e.tokens[-4:], [bool(e.source), 1, 1, 1], e.source and e.source[-4:]) for e in self.steps[0]
+        ]
+        return [example for step in (short, *self.steps) for example in sorted(step, key=length)]
+
+    def load(self) -> tuple[Any, Any]:
+        torch.manual_seed(0)
+        model, tokenizer = sy.load(self.model, lora=self.lora, precision=self.precision)
+        for module in model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+            elif isinstance(getattr(module, "dropout", None), float):
+                module.dropout = 0.0
+        return model, tokenizer
+
+
+class Measured(NamedTuple):
+    seconds: list[float]  # of each timed step
+    losses: list[float]
+    peak_mb: float
+    flop: float = 0.0  # in the matrix products of linear layers and the head
+
+
+def length(example: sy.Example) -> int:
+    return len(example.tokens) + len(example.source or ())
+
+
+def run_steelyard(work: Work) -> Measured:
+    model, tokenizer = work.load()
+    head, counts = model.get_output_embeddings(), []
+
+    def count(module: Any, args: Any, _: Any) -> None:
+        if module.training:
+            counts.append(_flop_for_each_token(module.weight) * args[0][..., 0].numel())
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head:
+            module.register_forward_hook(count)
+    settings = {"batch_size": len(work.steps[0]), "lr": LR, "schedule": "constant", "warmup": 0, "shuffle": False}
+    history = sy.train(model, tokenizer, work.examples, precision=work.precision, progress=False, **settings).history
+    reads = sum(weight != 0 for step in work.steps for example in step for weight in example.weights)
+    seconds = [after["elapsed"] - before["elapsed"] for before, after in pairwise(history)]
+    flop = sum(counts) + _flop_for_each_token(head.weight) * reads
+    return Measured(seconds, [line["loss"] for line in history[1:]], memory_mb(), flop)
+
+
+def _flop_for_each_token(weight: torch.Tensor) -> int:
+    return (6 if weight.requires_grad else 4) * weight.numel()
+
+
+class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+
+
+def labelled(examples: list[sy.Example]) -> Dataset:
+    """The examples as the peers take them."""
+    labels = [[t if w else -100 for t, w in zip(e.tokens, e.weights, strict=True)] for e in examples]
+    return Dataset.from_dict({"input_ids": [e.source or e.tokens for e in examples], "labels": labels})
+
+
+def make_peer(peer: str, work: Work, examples: list[sy.Example], **arguments: Any) -> Trainer:
+    """`peer` is a trainer and its rows in one forward pass, such as `trl:2`."""
+    (kind, rows), (model, tokenizer) = peer.split(":"), work.load()
+    model.config.use_cache, tokenizer.pad_token = False, tokenizer.pad_token or tokenizer.eos_token
+    arguments |= {
+        "output_dir": tempfile.mkdtemp(),
+        "per_device_train_batch_size": int(rows),
+        "per_device_eval_batch_size": int(rows),
+        "bf16": work.precision == "bf16",
+        "use_cpu": not torch.cuda.is_available(),
+        "activation_checkpointing": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    data = labelled(examples)
+    shared = {"model": model, "processing_class": tokenizer, "train_dataset": data, "eval_dataset": data}
+    if kind == "trl":
+        from trl import SFTConfig, SFTTrainer
+
+        trainer = SFTTrainer(args=SFTConfig(padding_free=True, max_length=None, **arguments), **shared)
+    elif kind == "seq2seq":
+        from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
+
+        trainer = Seq2SeqTrainer(
+            args=Seq2SeqTrainingArguments(**arguments), data_collator=DataCollatorForSeq2Seq(tokenizer), **shared
+        )
+    else:
+        trainer = Trainer(
+            args=TrainingArguments(**arguments), data_collator=DataCollatorForSeq2Seq(tokenizer), **shared
+        )
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def run_peer(peer: str, work: Work) -> Measured:
+    arguments = {"learning_rate": LR, "lr_scheduler_type": "constant", "num_train_epochs": 1, "logging_steps": 1}
+    arguments |= {"gradient_accumulation_steps": len(work.steps[0]) // int(peer.split(":")[1])}
+    trainer = make_peer(peer, work, work.examples, train_sampling_strategy="sequential", **arguments)
+    trainer.add_callback(clock := Clock())
+    trainer.train()
+    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    return Measured([after - before for before, after in pairwise(clock.ends)], losses[1:], memory_mb())

@@ -1,0 +1,70 @@
+"""`report.html`: one file with no script, which asks for nothing outside itself."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+from itertools import groupby
+from typing import Any
+
+import jinja2
+import yaml
+
+from steelyard.colours import printable
+from steelyard.report import findings
+from steelyard.report.plots import COLOURS, plots
+from steelyard.report.runs import RunFiles
+
+
+def page(runs: Sequence[RunFiles]) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"printable": lambda value: printable(str(value)), "duration": duration}
+    drawn, left_out = plots(runs)
+    return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).render(
+        runs=[_described(run, COLOURS[number % len(COLOURS)]) for number, run in enumerate(runs)],
+        results=findings.results(runs),
+        differences=_differences(runs),
+        plots=[(group, list(own)) for group, own in groupby(drawn, key=lambda plot: plot.group)],
+        left_out=left_out,
+    )
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds:.1f} s"
+        if seconds < 100
+        else f"{seconds / 60:.0f} min"
+        if seconds < 6000
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+def _described(run: RunFiles, colour: str) -> dict[str, Any]:
+    spent, total = findings.time_spent(run), run.overview.get("total_steps")
+    done = run.steps[-1]["step"] if run.steps else 0
+    ended = run.overview.get("ended") or ("finished" if (run.path / "model").is_dir() else "running, or killed")
+    sets = [
+        {"name": own.name, "steps": own.steps, "heat_maps": findings.heat_maps(run, own.name)}
+        | {"tables": list(findings.tables(run, own))}
+        for own in run.sets
+    ]
+    return {
+        "name": run.name,
+        "colour": colour,
+        "model": run.config.get("model") or "",
+        "progress": f"{done:,}" + (f" of {total:,}" if total else "") + " steps",
+        "ended": ended,
+        "spent": [(what, seconds, seconds / (sum(s for _, s in spent) or 1)) for what, seconds in spent],
+        "sets": sets,
+        "data": run.overview.get("data", {}),
+        "notices": run.overview.get("notices", []),
+        "settings": yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True),
+    }
+
+
+def _differences(runs: Sequence[RunFiles]) -> findings.Table:
+    names = dict.fromkeys(name for run in runs for name in run.config if name not in ("out", "run_name"))
+    rows = [[str(name), *(str(run.config.get(name))[:200] for run in runs)] for name in names]
+    return findings.Table(
+        "Settings that differ", ["", *(run.name for run in runs)], [r for r in rows if len(set(r[1:])) > 1]
+    )

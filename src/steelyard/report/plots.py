@@ -1,0 +1,90 @@
+"""Curves, drawn by matplotlib. No user's text goes into a picture: titles and legends are the page's."""
+
+import base64
+import io
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steelyard.report.runs import RunFiles
+
+COLOURS = ("#1f6fb5", "#d9730d", "#2e8b57", "#b03a7a", "#6f54c9", "#7a6a53", "#168f9c", "#c23b32")
+_MOST_POINTS, _MOST_MARKED, _MOST_PLOTS = 300, 40, 60
+_NOT_DRAWN = ("step", "elapsed", "tokens", "positive_tokens", "negative_tokens")
+
+
+class Plot(NamedTuple):
+    group: str  # the set, or nothing for training
+    title: str
+    picture: str  # an address that holds the picture itself
+
+
+def plots(runs: Sequence[RunFiles]) -> tuple[list[Plot], int]:
+    """A plot for each metric with a curve for each run, and how many metrics were too many."""
+    names = list(dict.fromkeys(name for run in runs for name in _metrics(run)))
+    chosen = sorted(names, key=lambda name: name.count("/"))[:_MOST_PLOTS]  # those by a column's value come last
+    drawn = (
+        Plot(name.partition("/")[0] * ("/" in name), name.split("/", 1)[-1], _picture(runs, name)) for name in chosen
+    )
+    return sorted(drawn, key=lambda plot: plot.group), len(names) - len(chosen)
+
+
+def error_name(metric: str) -> str:
+    name, _, rest = metric.partition("/")
+    own, slash, group = rest.partition("/")
+    return f"{name}/{own}_stderr{slash}{group}"
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _metrics(run: RunFiles) -> Iterator[str]:
+    names = dict.fromkeys(name for line in run.lines for name, value in line.items() if is_number(value))
+    for name in names:
+        same_as_loss = name.endswith("/positive_loss") and name.replace("/positive", "/negative") not in names
+        if name not in _NOT_DRAWN and "_stderr" not in name and not name.endswith("/seconds") and not same_as_loss:
+            yield name
+
+
+def _picture(runs: Sequence[RunFiles], metric: str) -> str:
+    # pyplot is avoided, since its figures and its back end belong to the user's program.
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "steelyard", "font.size": 9, "text.usetex": False}):
+        figure = Figure(figsize=(3.6, 2.1))
+        axes = figure.add_axes((0.16, 0.13, 0.81, 0.79))
+        for number, run in enumerate(runs):
+            _draw(axes, run, metric, COLOURS[number % len(COLOURS)])
+        axes.set_xlim(left=-0.02 * max(axes.get_xlim()[1], 1))
+        axes.xaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=EngFormatter(sep=""))
+        axes.yaxis.set_major_locator(MaxNLocator(4))
+        axes.ticklabel_format(axis="y", scilimits=(-3, 4), useOffset=False)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(color="#e8e8e8")
+        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def _draw(axes: Any, run: RunFiles, metric: str, colour: str) -> None:
+    error = error_name(metric)
+    points = [(line["step"], line[metric], line.get(error) or 0) for line in run.lines if is_number(line.get(metric))]
+    if not points:
+        return
+    steps, values, errors = np.array(points, dtype=float).T
+    if len(points) <= _MOST_MARKED:
+        axes.errorbar(
+            steps, values, errors if errors.any() else None, color=colour, marker="o", ms=3, lw=1.3, capsize=2
+        )
+        return
+    # Neighbours are averaged. The band keeps their extremes, so that a spike still shows.
+    starts = np.arange(0, len(points), math.ceil(len(points) / _MOST_POINTS))
+    counts = np.diff(starts, append=len(points))
+    centres = np.add.reduceat(steps, starts) / counts
+    low, high = np.minimum.reduceat(values - errors, starts), np.maximum.reduceat(values + errors, starts)
+    axes.fill_between(centres, low, high, color=colour, alpha=0.2, lw=0)
+    axes.plot(centres, np.add.reduceat(values, starts) / counts, color=colour, lw=1.3)

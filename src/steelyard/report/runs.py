@@ -1,0 +1,79 @@
+"""Reads a run's folder for the report. The run may be going on, broken, or from an earlier version."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from steelyard.errors import SteelyardError
+from steelyard.json_lines import read_lines
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """One set's files of rows, from its first evaluation and from its last."""
+
+    name: str
+    first: Path
+    last: Path
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        return _step_of(self.first), _step_of(self.last)
+
+    def pairs(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        """Each row before and after. Where time cut an evaluation short, the rows do not pair up."""
+        same_rows = sum(1 for _ in read_lines(self.first)) == sum(1 for _ in read_lines(self.last))
+        if self.first == self.last or not same_rows:
+            return (({}, row) for row in read_lines(self.last))
+        return zip(read_lines(self.first), read_lines(self.last), strict=False)
+
+
+@dataclass(frozen=True)
+class RunFiles:
+    name: str
+    path: Path
+    config: dict[str, Any]
+    lines: list[dict[str, Any]]
+    overview: dict[str, Any]  # the data's summary, the notices, and sample tokens
+    sets: list[Evaluated]
+
+    @property
+    def steps(self) -> list[dict[str, Any]]:
+        return [line for line in self.lines if line["step"]]
+
+    def latest(self, metric: str) -> Any:
+        return next((line[metric] for line in reversed(self.lines) if metric in line), None)
+
+
+def read_run(path: Path, name: str | None = None) -> RunFiles:
+    if not (path / "config.yaml").is_file() and not (path / "metrics.jsonl").is_file():
+        raise SteelyardError(f"{path} holds no run: it has no config.yaml. Name the folder that train wrote to.")
+    config = None
+    with suppress(OSError, yaml.YAMLError):
+        config = yaml.safe_load((path / "config.yaml").read_bytes())
+    sets = []
+    for folder in sorted(path.glob("evals/*")):
+        if files := sorted((file for file in folder.glob("step-*.jsonl") if file.stem[5:].isdecimal()), key=_step_of):
+            sets.append(Evaluated(folder.name, files[0], files[-1]))
+    config = config if isinstance(config, dict) else {}
+    return RunFiles(name or path.resolve().name, path, config, read_metrics(path), read_overview(path), sets)
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    return [line for line in read_lines(folder / "metrics.jsonl") if isinstance(line.get("step"), int)]
+
+
+def read_overview(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        if isinstance(overview := json.loads((folder / "overview.json").read_bytes()), dict):
+            return overview
+    return {}
+
+
+def _step_of(file: Path) -> int:
+    return int(file.stem.removeprefix("step-"))
