@@ -19,6 +19,7 @@ _context.set_forkserver_preload(
             "steelyard.training.run",
             "steelyard.cli.evaluating",
             "peft",
+            "steelyard.hf",
             "matplotlib.figure",
             "torch.distributed.fsdp",
             "torch._dynamo",

@@ -27,7 +27,7 @@ ROWS = [
 CLASSES = {"data": [{"text": "the cat is", "topic": "good"}], "prompt": "{text}", "label_column": "topic"}
 EVALS = {
     "val": ROWS,
-    "quiz": [{"query": "the cat is", "choices": [word, "good"], "answer": 1} for word in ("bad", "one", "two", "cat")],
+    "quiz": [{"query": "the cat is", "choices": [word, "good football"], "answer": 1} for word in ("bad", "one")],
     "topic": CLASSES | {"labels": ["good", "<b>"]},
     "text": {"data": ROWS[2:], "metrics": "chrf", "max_new_tokens": 12},
 }

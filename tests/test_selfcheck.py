@@ -150,3 +150,9 @@ def test_the_model_is_left_as_it_was():
 def test_a_model_without_a_head_is_refused():
     with pytest.raises(sy.SteelyardError, match="AutoModelForCausalLM"):
         sy.loss(AutoModel.from_config(tiny_model().config), random_examples(0))
+
+
+def test_the_autocast_that_accelerate_puts_into_a_model_is_no_fault(model, caplog):
+    model._original_forward = model.forward
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    assert (route_for(model).packing.layout, route_for(model).head, caplog.text) == ("forest", "fused", "")

@@ -17,9 +17,9 @@ class TrainItems(Dataset[BatchEncoding]):
     """What the Trainer's sampler draws from. An item is one example, or with a contrast all answers to one prompt."""
 
     def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
-        material = Material(encode_sets(data, tokenizer, config, settings), None, tokenizer, config, settings)
+        material = Material(encode_sets(data, tokenizer, config, settings), data, None, tokenizer, config, settings)
         self.stop_tokens, self._sets = material.stop_tokens, material.sets
-        self._groups = material._groups and [group for own in material._groups.values() for group in own]
+        self._groups = material.groups and [group for own in material.groups.values() for group in own]
 
     def __len__(self) -> int:
         return len(self._groups) if self._groups else sum(map(len, self._sets.values()))

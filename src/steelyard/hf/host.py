@@ -1,11 +1,7 @@
 """What the bridge takes from the trainer that it lives in: its tokenizer, its precision and its model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-from torch import nn
 
 from steelyard.errors import SteelyardError
 from steelyard.evals.preparing import EvalSet
@@ -30,23 +26,6 @@ def precision_of(trainer: Any) -> str:
     return str(accelerator.mixed_precision) if mixed else "auto"
 
 
-@contextmanager
-def own_forward(model: nn.Module) -> Iterator[None]:
-    """Inside, the model's forward is without the autocast that Accelerate puts into it.
-
-    The self-check cannot turn that one off, and would take its rounding for a fault in every shortcut.
-    """
-    attributes = vars(anatomy.unwrap(model))
-    if "_original_forward" not in attributes:
-        yield
-        return
-    wrapped, attributes["forward"] = attributes["forward"], attributes["_original_forward"]
-    try:
-        yield
-    finally:
-        attributes["forward"] = wrapped
-
-
 def evaluated(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, path: Path | None = None) -> dict[str, float]:
     """A set's numbers as `NAME/METRIC`, the same in every process. Trackers take no tables, so those are left out."""
     if callable(getattr(trainer.optimizer, "eval", None)):
@@ -54,7 +33,7 @@ def evaluated(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, path: 
     if settings.precision == "auto":
         settings = settings.model_copy(update={"precision": precision_of(trainer)})
     ranks = Ranks.present()
-    with own_forward(trainer.model):
+    with anatomy.own_forward(trainer.model):
         outcome = run_and_write(trainer.model, tokenizer_of(trainer), eval_set, settings, path, ranks)
     remark_on_no_metrics(outcome, eval_set.name)
     # The processes must agree on the best model and on when to stop, which a user's own evaluator might not.

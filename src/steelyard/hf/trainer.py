@@ -14,14 +14,13 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
 from steelyard.errors import SteelyardError
-from steelyard.example import Example
 from steelyard.hf import feeding, host
 from steelyard.hf.refusals import check_training
 from steelyard.model import anatomy, preparation
 from steelyard.model.devices import HALF_DTYPES, input_device, mixed_precision
 from steelyard.model.limits import micro_batch_tokens
-from steelyard.model.products import fastest_products
 from steelyard.model.ranks import Ranks
+from steelyard.model.shortcuts import shortcuts
 from steelyard.notices import notice
 from steelyard.objective.step_loss import Part, StepLoss, Totals, idle_loss
 from steelyard.settings.base import Count, parse
@@ -111,7 +110,7 @@ class WeightedLossMixin(_Base):
         batches, loader = [], self.callback_handler.train_dataloader
         for _, batch in zip(range(num_batches), epoch_iterator, strict=False):
             batches.append(feeding.with_token_counts(feeding.without_repeats(batch, loader, self.accelerator)))
-        losses = [self._step_loss(self.model_wrapped, batch["examples"]) for batch in batches]
+        losses = [StepLoss(self.model_wrapped, batch["examples"], self._weighting) for batch in batches]
         own = np.sum([(0.0, 0.0, 0.0), *(step_loss.totals for step_loss in losses)], axis=0)
         totals = Totals(*Ranks.present().summed(own).tolist())
         for batch, step_loss in zip(batches, losses, strict=True):
@@ -136,7 +135,7 @@ class WeightedLossMixin(_Base):
             }
             with (
                 nullcontext() if part is parts[-1] else self.accelerator.no_sync(model),
-                fastest_products(host.precision_of(self), input_device(model)),
+                shortcuts(model, host.precision_of(self)),
             ):
                 losses.append(super().training_step(model, own, int(work.totals.tokens)))
         return torch.stack(losses).sum().to(self.args.device)
@@ -150,7 +149,7 @@ class WeightedLossMixin(_Base):
         """
         work = self._work(model, inputs)
         parts = work.step_loss.parts() if work.part is None else [work.part]
-        with host.own_forward(model), mixed_precision(host.precision_of(self), input_device(model)):
+        with anatomy.own_forward(model), mixed_precision(host.precision_of(self), input_device(model)):
             shares = [work.step_loss(part, work.totals).loss for part in parts if part]
             loss = torch.stack(shares).sum() if shares else idle_loss(model)
         loss = loss * (self.args.world_size if "work" in inputs else 1)
@@ -194,14 +193,10 @@ class WeightedLossMixin(_Base):
             raise SteelyardError("A stream is read to its end before training, and may have none. Set max_rows.")
         return kind(data, host.tokenizer_of(self), anatomy.transformer_of(self.model).config, self._weighting)
 
-    def _step_loss(self, model: nn.Module, examples: list[Example]) -> StepLoss:
-        with host.own_forward(model):
-            return StepLoss(model, examples, self._weighting)
-
     def _work(self, model: nn.Module, inputs: dict[str, Any]) -> _Work:
         if "work" in inputs:
             return inputs["work"]
-        step_loss = self._step_loss(model, inputs["examples"])
+        step_loss = StepLoss(model, inputs["examples"], self._weighting)
         return _Work(step_loss, step_loss.totals)
 
     def _make_ready(self) -> int:

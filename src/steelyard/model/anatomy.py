@@ -110,3 +110,20 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
+
+
+@contextmanager
+def own_forward(model: nn.Module) -> Iterator[None]:
+    """Inside, the model's forward is without the autocast that Accelerate puts into it.
+
+    The self-check cannot turn that one off, and would take its rounding for a fault in every shortcut.
+    """
+    attributes = vars(unwrap(model))
+    if "_original_forward" not in attributes:
+        yield
+        return
+    wrapped, attributes["forward"] = attributes["forward"], attributes["_original_forward"]
+    try:
+        yield
+    finally:
+        attributes["forward"] = wrapped

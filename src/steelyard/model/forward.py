@@ -62,7 +62,7 @@ def read(
         # As a hook, the head's work runs inside DDP's forward. It must come before FSDP's own hook, which
         # frees the head's weight, and otherwise after a user's, which may change the logits.
         stack.enter_context(inner.register_forward_hook(takeover.finish, prepend=hasattr(inner, "unshard")))
-        caller = inner if "_orig_mod" in model._modules else model  # hooks would only break a compiled graph
+        caller = model._modules.get("_orig_mod") or model  # hooks would only break a compiled graph
         tensors = {name: to_device(array, device) for name, array in inputs.items()}
         return Readout(*caller(**tensors, use_cache=False, return_dict=True))
 

@@ -51,6 +51,7 @@ def probing(model: nn.Module) -> Iterator[None]:
         torch.no_grad(),
         torch.autocast(device.type, half, enabled=half is not None),
         own_random_state(device),
+        anatomy.own_forward(model),
         anatomy.in_mode(model, training=False),
     ):
         yield
@@ -67,12 +68,16 @@ def rounding_tolerance(model: nn.Module) -> float:
 def signature_of(model: nn.Module) -> Hashable:
     """Whatever a user may change on a model that would change its route."""
     transformer, head = anatomy.transformer_of(model), anatomy.head_of(model)
-    parameter = next(model.parameters())
+    parameter, own = next(model.parameters()), vars(transformer)
     return (
         repr([item for item in vars(anatomy.text_config(model)).items() if item[0] not in _IDLE_KEYS]),
         (parameter.dtype, parameter.device),
         (id(head), head is not None and anatomy.is_plain_linear(head)),
-        (id(vars(transformer).get("forward")), id(type(transformer).forward), *transformer._forward_hooks),
+        (
+            id(own.get("_original_forward") or own.get("forward")),
+            id(type(transformer).forward),
+            *transformer._forward_hooks,
+        ),
     )
 
 

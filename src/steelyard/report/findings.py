@@ -99,6 +99,8 @@ def _flips(evaluated: Evaluated, before: str, after: str) -> Iterator[Table]:
             counts[kind] += 1
             if counts[kind] <= _ROWS // 2:
                 flips[kind].append([_row_text(new), _choice(old), _choice(new)])
+    if not any(counts.values()):
+        yield Table("No choice flipped", [], [])
     for kind, lines in flips.items():
         if lines:
             yield Table(f"Choices that {kind}: {counts[kind]:,}", ["Row", before, after], lines)

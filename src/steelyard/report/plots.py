@@ -12,6 +12,7 @@ from steelyard.report.runs import RunFiles
 
 COLOURS = ("#1f6fb5", "#d9730d", "#2e8b57", "#b03a7a", "#6f54c9", "#7a6a53", "#168f9c", "#c23b32")
 _MOST_POINTS, _MOST_MARKED, _MOST_PLOTS = 300, 40, 60
+_ROUND = (1, 2, 5, 10)
 _NOT_DRAWN = ("step", "elapsed", "tokens", "positive_tokens", "negative_tokens")
 
 
@@ -61,8 +62,8 @@ def _picture(runs: Sequence[RunFiles], metric: str) -> str:
         for number, run in enumerate(runs):
             _draw(axes, run, metric, COLOURS[number % len(COLOURS)])
         axes.set_xlim(left=-0.02 * max(axes.get_xlim()[1], 1))
-        axes.xaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=EngFormatter(sep=""))
-        axes.yaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set(major_locator=MaxNLocator(5, steps=_ROUND, integer=True), major_formatter=EngFormatter(sep=""))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=_ROUND))
         axes.ticklabel_format(axis="y", scilimits=(-3, 4), useOffset=False)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(color="#e8e8e8")

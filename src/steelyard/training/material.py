@@ -36,6 +36,7 @@ class Material:
         encoded: Every row of each training set.
         sets: Those of them that are trained on: the ones that have weight and are not held out.
         labels: The classes. One that an evaluation set happens to lack must still compete there.
+        groups: With a contrast, the answers to each prompt, which are drawn together.
     """
 
     def __init__(
@@ -67,8 +68,8 @@ class Material:
             )
         remark_on_unused_generation(self.eval_sets, settings)
         self._warn_of_surprises(settings)
-        self._groups = _contest_groups(self.sets, settings) if settings.negatives == "contrast" else None
-        self.plan = _plan(self.sets, self._groups, settings)
+        self.groups = _contest_groups(self.sets, settings) if settings.negatives == "contrast" else None
+        self.plan = _plan(self.sets, self.groups, settings)
         self.has_negatives = any(index_of(examples)["negative"].any() for examples in self.sets.values())
         if not self.has_negatives and (settings.negatives != "tokens" or settings.negative_strength != 1):
             notice("No token has a negative weight, so negatives and negative_strength have no effect.")
@@ -83,9 +84,9 @@ class Material:
         return place_of(self.sets[name], index)
 
     def _members(self, step: int) -> list[Member]:
-        names = list(self._groups or self.sets)
+        names = list(self.groups or self.sets)
         drawn = [(names[which], index) for which, index in self.plan.members(step)]
-        return [member for name, index in drawn for member in self._groups[name][index]] if self._groups else drawn
+        return [member for name, index in drawn for member in self.groups[name][index]] if self.groups else drawn
 
     @property
     def stop_tokens(self) -> list[int]:
