@@ -1,14 +1,87 @@
 """The core equivalences on a GPU. They are skipped where there is none."""
 
 import copy
+from contextlib import contextmanager
 
 import pytest
 import torch
-from tiny import assert_matches_dense, dense_loss, random_examples, tiny_model
+import torch.distributed as dist
+import torch.nn.functional as F
+from peft import LoraConfig, get_peft_model
+from tiny import (
+    assert_matches_dense,
+    assert_same_gradients,
+    dense_loss,
+    dense_weighted_logprobs,
+    gradients,
+    random_examples,
+    tiny_model,
+)
+from torch._dynamo.utils import counters
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import steelyard as sy
+from steelyard import notices, objective
+from steelyard.batching.layouts import lay_forest
+from steelyard.batching.reads import shift
+from steelyard.model import head, preparation
+from steelyard.model.cuda import flash
+from steelyard.model.cuda.layers import compiled_layers
+from steelyard.model.head import LogitTransform, linear_head
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+needs_flash = pytest.mark.skipif(
+    not (torch.cuda.is_available() and flash.has_flash(torch.device("cuda"))), reason="there is no flash attention"
+)
+LOSS_SCALE = 256  # keeps fp16's gradients in range
+
+
+@pytest.fixture
+def said():
+    with notices.recording(record := []):
+        yield record
+
+
+@pytest.fixture
+def flash_calls(monkeypatch):
+    calls, options = [], flash._options
+    monkeypatch.setattr(flash, "_options", lambda *given: calls.append(given) or options(*given))
+    return calls
+
+
+@contextmanager
+def no_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def with_lora(model, **settings):
+    return get_peft_model(model, LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False, **settings))
+
+
+def mixed_gradients(model, loss_of, examples, dtype):
+    model.zero_grad()  # after the forward pass, FSDP has put other parameters in their place
+    with torch.autocast("cuda", dtype):
+        loss = loss_of(model, examples)
+    found = gradients(model, LOSS_SCALE * loss)
+    return loss.item(), {name: getattr(g, "full_tensor", g.clone)() / LOSS_SCALE for name, g in found.items()}
+
+
+def assert_rounds_like_the_model(model, plain, examples, dtype):
+    """Against float64, no gradient is off by more than twice the worst of `plain`'s own in the same precision."""
+    exact = copy.deepcopy(plain).double()
+    expected_loss = dense_loss(exact, examples)
+    expected = gradients(exact, expected_loss)
+    floor = 1e-3 * max(gradient.norm() for gradient in expected.values())
+    _, own = mixed_gradients(plain, dense_loss, examples, dtype)
+    worst = max((own[name] - gradient).norm() / max(gradient.norm(), floor) for name, gradient in expected.items())
+    loss, actual = mixed_gradients(model, sy.loss, examples, dtype)
+    assert loss == pytest.approx(expected_loss.item(), rel=torch.finfo(dtype).eps)
+    assert_same_gradients({name.removeprefix("module."): g for name, g in actual.items()}, expected, 2 * worst)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2", "bloom"])
@@ -16,15 +89,152 @@ def test_loss_and_gradients_equal_the_dense_reference(family):
     assert_matches_dense(tiny_model(family, torch.float32).cuda(), random_examples(2, count=12, longest=400), 1e-4)
 
 
-def test_a_micro_batch_never_waits_for_the_gpu(model):
-    model, examples = model.cuda(), random_examples(0)
-    expected = sy.loss(model, examples)  # the self-check does wait
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+@needs_flash
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2", "phi"])
+def test_half_precision(family, dtype, flash_calls, said):
+    model = tiny_model(family, torch.float32).cuda()
+    assert_rounds_like_the_model(model, model, random_examples(2, count=6, longest=300), dtype)
+    assert bool(flash_calls) == (family != "gemma2")
+    assert not [message for message in said if "Going without" in message]
+
+
+@needs_flash
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_scoring_carries_a_prefix_through_flash_attention(family, flash_calls, monkeypatch, said):
+    model = tiny_model(family, torch.float16).cuda()
+    exact = copy.deepcopy(model).double()
+    examples = [sy.Example([*range(5, 205), *range(i, 2 * i)], [0] * 201 + [1] * (i - 1)) for i in range(2, 12)]
+    monkeypatch.setattr(objective, "micro_batch_tokens", lambda *_, **__: 8)
+    with torch.inference_mode():
+        for values, example in zip(sy.logprobs(model, examples), examples, strict=True):
+            torch.testing.assert_close(values.double(), dense_weighted_logprobs(exact, example), rtol=0, atol=5e-3)
+    assert flash_calls
+    assert not said
+
+
+@needs_flash
+def test_attention_dropout_drops_the_same_pairs_in_both_passes():
+    """The output is linear in the values, so with one mask `<grad, output> = <grad of the values, values>`."""
+    torch.manual_seed(0)
+    rows = ([1] * 50, [1] * 20 + [2] * 10)
+    forest = lay_forest([shift(sy.Example([*row, 0], [0] * len(row) + [1]), 0) for row in rows]).forest
+    branches = flash.branches_of(forest, None, torch.device("cuda"))
+    query, key, value = torch.randn(3, 1, 4, 60, 16, device="cuda", dtype=torch.float16).unbind()
+    output = flash.attend(query, key, value.requires_grad_(), branches, 0.25, 0.5)
+    (grad,) = torch.autograd.grad(output, value, output.detach())
+    assert (grad.float() * value).sum().item() == pytest.approx(output.float().square().sum().item(), rel=2e-3)
+    assert (output - flash.attend(query, key, value, branches, 0.25, 0.0)).norm() > 0.3 * output.norm()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 3e-3), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize(
+    ("transform", "biased"), [(LogitTransform(128_256), False), (LogitTransform(50_257, 0.5, 2.0), True)], ids=str
+)
+def test_the_fused_head_equals_the_dense_one(transform, biased, dtype, tolerance, monkeypatch, said):
+    if dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("there is no bf16")
+    monkeypatch.setattr(head, "_FUSED_CHUNK_BYTES", 2**23)
+    torch.manual_seed(0)
+    hidden, weight, bias = (torch.randn(*shape, device="cuda") for shape in ((150, 32), (128_256, 32), (128_256,)))
+    inputs = [tensor.requires_grad_() for tensor in (hidden.to(dtype), 0.2 * weight, bias)[: 2 + biased]]
+    logits = transform(F.linear(*(tensor.double() for tensor in inputs)))
+    targets = torch.randint(transform.width, (150,), device="cuda")
+    weights = 1e-5 * torch.randn(150, device="cuda")  # signed, and as small as in a step of 100,000 tokens
+
+    def slot_loss(log_odds, slots):
+        return -(weights[slots].abs() * F.logsigmoid(weights[slots].sign() * log_odds)).sum()
+
+    output = linear_head(*inputs[:2], bias if biased else None, targets, transform, slot_loss)
+    log_p = logits.log_softmax(1).gather(1, targets[:, None])[:, 0]
+    expected = -(weights.abs() * torch.where(weights > 0, log_p, (-log_p.exp()).log1p())).sum()
+    actual, wanted = (torch.autograd.grad(2**16 * loss, inputs) for loss in (output.loss, expected))
+    for got, reference in zip((F.logsigmoid(output.log_odds), *actual), (log_p, *wanted), strict=True):
+        assert (got.double() - reference).norm() <= tolerance * reference.norm()
+    assert not said
+
+
+def test_the_fused_head_is_exact_where_the_model_is_sure():
+    logits = torch.tensor([[90.0, 0, 1, -torch.inf], [-90, 0, 1, -torch.inf]], device="cuda")
+    hidden, targets = torch.eye(2, device="cuda"), torch.zeros(2, dtype=torch.long, device="cuda")
+    bias = logits[0].where(logits[0].isinf(), 0)
+    output = linear_head(hidden, logits.nan_to_num(neginf=0).T, bias, targets, LogitTransform(4), None)
+    torch.testing.assert_close(output.log_odds, logits[:, 0] - logits[:, 1:].logsumexp(1))
+    assert output.on_top.tolist() == [True, False]
+
+
+def test_a_broken_softmax_gives_way_with_one_notice(model, monkeypatch, said):
+    def broken(*_):
+        raise ModuleNotFoundError("No module named 'triton'")
+
+    monkeypatch.setattr(head, "_fused_softmax_in_place", broken)
+    monkeypatch.setattr(head, "_fusing_is_proven", head.cache(head._fusing_is_proven.__wrapped__))
+    assert_matches_dense(model.cuda(), random_examples(0), 1e-4)
+    assert ["fused softmax" in message for message in said] == [True]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+def test_a_micro_batch_never_waits_for_the_gpu(family, dtype):
+    model, examples = tiny_model(family, dtype).cuda(), random_examples(0)
+    expected = sy.loss(model, examples)  # the self-checks do wait
+    with no_waiting():
         (loss := sy.loss(model, examples)).backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert loss.item() == pytest.approx(expected.item())
+
+
+@needs_flash
+@pytest.mark.parametrize(
+    ("family", "lora", "checkpointing", "dtype"),
+    [
+        ("llama", False, False, torch.bfloat16),
+        ("mistral", True, True, torch.float16),
+        ("gpt2", False, True, torch.float16),
+    ],
+    ids=str,
+)
+def test_compiled_layers_need_one_graph_and_no_waiting(family, lora, checkpointing, dtype, said):
+    model = tiny_model(family, torch.float32, resid_pdrop=0, attn_pdrop=0, embd_pdrop=0).cuda().train()
+    model = with_lora(model) if lora else model
+    plain, before = copy.deepcopy(model), counters["stats"]["unique_graphs"]
+    with preparation.activation_checkpointing(model, checkpointing), compiled_layers(model, "bf16", True):
+        for seed in range(2):
+            assert_rounds_like_the_model(model, plain, random_examples(seed, longest=100), dtype)
+        with no_waiting(), torch.autocast("cuda", dtype):
+            losses = [sy.loss(model, random_examples(3, count, 500)) for count in (1, 100)]
+        with no_waiting():
+            sum(losses).backward()
+    assert counters["stats"]["unique_graphs"] - before == 1
+    assert not said
+
+
+@needs_flash
+def test_compiling_changes_no_draw_of_dropout(tokenizer, said):
+    settings = {"max_steps": 4, "lr": 1e-3, "precision": "fp16", "progress": False, "activation_checkpointing": True}
+    runs = []
+    for compiled in (False, True):
+        model = with_lora(tiny_model(dtype=torch.float32, attention_dropout=0.3), lora_dropout=0.3)
+        history = sy.train(model, tokenizer, random_examples(0), compile=compiled, **settings).history
+        runs.append([line[name] for line in history for name in ("loss", "grad_norm")])
+    assert runs[1] == pytest.approx(runs[0], rel=5e-3)
+    assert not [message for message in said if "compile" in message or "Going without" in message]
+
+
+@needs_flash
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_compiled_layers_inside_a_wrapper(wrapper, model, said):
+    plain = copy.deepcopy(model.cuda().train())
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for module in (*model.model.layers, model) if wrapper == "fsdp2" else ():
+            fully_shard(module)
+        wrapped = DistributedDataParallel(model) if wrapper == "ddp" else model
+        with compiled_layers(model, "bf16", True):
+            for seed in range(2):
+                assert_rounds_like_the_model(wrapped, plain, random_examples(seed), torch.bfloat16)
+    finally:
+        dist.destroy_process_group()
+    assert not said
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 2e-3), ("auto", 1e-2)])
@@ -36,3 +246,4 @@ def test_training_and_evaluation(precision, tolerance, model, tokenizer):
     assert model.device.type == "cuda"
     assert [before["val/loss"], first["loss"]] == pytest.approx([expected] * 2, rel=tolerance)
     assert last["val/loss"] < before["val/loss"]
+    assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -55,3 +55,17 @@ def visible(forest: Forest, block: Block) -> NDArray[np.bool_]:
     """`[queries, keys]`: whether the key is the query or one of its ancestors."""
     queries = block.queries[:, None]
     return (block.keys <= queries) & (queries < forest.reach[block.keys])
+
+
+def branch_borders(forest: Forest) -> Ints:
+    """`[branches + 1]`: branch `i` is the nodes from `borders[i]` up to `borders[i + 1]`."""
+    return np.array([*forest.branch_starts, len(forest.depth)])
+
+
+def branch_paths(forest: Forest) -> list[Ints]:
+    """For each branch, the nodes from its root to its end."""
+    paths: list[Ints] = [np.arange(forest.carried)]
+    for start, stop in pairwise(branch_borders(forest)):
+        ancestors = paths[-1][forest.reach[paths[-1]] > start]
+        paths.append(np.concatenate([ancestors, np.arange(start, stop)]))
+    return paths[1:]

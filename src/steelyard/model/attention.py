@@ -18,9 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from steelyard.batching.blocks import attention_blocks, visible
+from steelyard.batching.blocks import Block, attention_blocks, visible
 from steelyard.batching.layouts import Forest
+from steelyard.model.cuda import flash
 from steelyard.model.devices import to_device
+from steelyard.model.products import without_cudnn_attention
 
 _NAME = "steelyard_forest"
 # Small blocks waste less on masked pairs; an accelerator would rather have few kernels to launch.
@@ -43,7 +45,6 @@ class ForestMask:
         local_rule: Callable[..., Tensor],
     ) -> None:
         self.forest, self.device, self.window, self.local_rule = forest, device, window, local_rule
-        self.blocks = attention_blocks(forest, _CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK, window)
         self._carried = carried
         self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
 
@@ -52,6 +53,20 @@ class ForestMask:
         if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
             raise NotImplementedError("it cuts its attention mask")
         return self
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        size = _CPU_BLOCK if self.device.type == "cpu" else _ACCELERATOR_BLOCK
+        return attention_blocks(self.forest, size, self.window)
+
+    @cached_property
+    def branches(self) -> flash.Branches | None:
+        """The mask as flash attention takes it, if it does."""
+        if not flash.has_flash(self.device):
+            return None
+        if self.window is None or self.forest.depth.max() < self.window:
+            return flash.branches_of(self.forest, None, self.device)
+        return flash.branches_of(self.forest, self.window, self.device) if self._slides(self.window) else None
 
     def with_carried(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Puts this layer's carried keys and values in front, and leaves those that the next forest needs."""
@@ -86,6 +101,16 @@ class ForestMask:
             bias = torch.full(allowed.shape, -torch.inf, dtype=like.dtype, device=self.device)
             self._biases[index, like.dtype] = bias.masked_fill_(allowed, 0)
         return self._biases[index, like.dtype].to(like.device)
+
+    def _slides(self, window: int) -> bool:
+        """Whether the model's rule is a plain sliding window. It is asked on the host, which needs no wait."""
+        keys = torch.arange(int(self.forest.depth.max()) + 1, device="cpu")[None]
+        queries, first = keys[0, [window - 1, window, -1], None], keys[:, :1]
+        try:
+            seen = self.local_rule(first, first, queries, keys)
+        except RuntimeError:  # a rule that holds tensors on the device, as that for chunks does
+            return False
+        return seen.is_cpu and torch.equal(seen, (keys <= queries) & (keys > queries - window))
 
     @cached_property
     def _gathered_keys(self) -> Tensor:
@@ -153,24 +178,38 @@ def _attend(
     **extras: Any,
 ) -> tuple[Tensor, None]:
     mask = attention_mask
-    if not isinstance(mask, ForestMask):
+    if not isinstance(mask, ForestMask | flash.Branches):
         raise NotImplementedError("its attention makes a mask of its own")
     if any(extras.get(name) is not None for name in ("s_aux", "position_bias")):
         raise NotImplementedError("its attention has sinks or a position bias")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if isinstance(mask, flash.Branches):  # in a compiled layer
+        if softcap is not None:
+            raise NotImplementedError("flash attention has no soft cap")
+        return flash.attend(query, key, value, mask, scale, dropout), None
     key, value = mask.with_carried(key, value)
+    # A model that is spread over several GPUs has its mask on the first.
+    branches = mask.branches if softcap is None and query.device == mask.device else None
+    if branches is not None and flash.takes(query, key, value, dropout):
+        return flash.attend(query, key, value, branches, scale, dropout), None
+    return _attend_in_blocks(query, key, value, mask, scale, dropout, softcap), None
+
+
+def _attend_in_blocks(
+    query: Tensor, key: Tensor, value: Tensor, mask: ForestMask, scale: float, dropout: float, softcap: float | None
+) -> Tensor:
     device, output_dtype = query.device.type, value.dtype
     # A CPU's half-precision attention is slower than its fp32 one, by far in the backward pass.
     dtype = torch.promote_types(output_dtype, torch.float32) if device == "cpu" else output_dtype
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     parts = zip(mask.split_queries(query), mask.split_keys(key), mask.split_keys(value), strict=True)
     outputs = []
-    with torch.autocast(device, enabled=False):
+    with torch.autocast(device, enabled=False), without_cudnn_attention(query.device):
         for index, (block_query, block_key, block_value) in enumerate(parts):
             bias = None if mask.blocks[index].causal and softcap is None else mask.bias(index, query)
             output = _attend_block(block_query, block_key, block_value, bias, scale, dropout, softcap)
             outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1).to(output_dtype), None  # [1, nodes, heads, width]
+    return torch.cat(outputs, dim=1).to(output_dtype)  # [1, nodes, heads, width]
 
 
 def _attend_block(

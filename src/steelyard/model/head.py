@@ -5,12 +5,16 @@ The log-odds `s = z[target] - logsumexp(the other logits)` give both `log p = lo
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from steelyard.model.cuda.proofs import TOLERANCE, close, proves
 
 # The summed loss of the slots in a range, given their log-odds.
 SlotLoss = Callable[[Tensor, slice], Tensor]
@@ -18,6 +22,10 @@ SlotLoss = Callable[[Tensor, slice], Tensor]
 _CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**27, 2**29
 # The softmax takes several passes, so it works through a chunk in parts that stay in a CPU's cache.
 _CPU_PART_BYTES = 2**21
+# The fused softmax makes no copies of a chunk, which can therefore be larger.
+_FUSED_CHUNK_BYTES = 2**30
+# A GPU's fastest products need rows that start at aligned addresses, which an odd vocabulary would spoil.
+_ALIGNMENT = 16
 # Lifts probabilities near 1 / vocabulary out of fp16's subnormal range.
 _FP16_LIFT = 2.0**10
 
@@ -59,8 +67,10 @@ def linear_head(
     if len(weight) > transform.width:
         weight, bias = weight[: transform.width], None if bias is None else bias[: transform.width]
     with torch.autocast(hidden.device.type, enabled=False):
+        kind = (hidden.device, hidden.dtype, bias is not None, transform.cap is not None)
+        fused = hidden.is_cuda and hidden.dtype in TOLERANCE and _fusing_is_proven(*kind)
         loss, log_odds, on_top = _LinearHead.apply(
-            hidden, weight, bias, targets, transform, slot_loss, torch.is_grad_enabled()
+            hidden, weight, bias, targets, transform, slot_loss, torch.is_grad_enabled(), fused
         )
     return HeadOutput(log_odds, on_top, loss if slot_loss else None)
 
@@ -104,27 +114,31 @@ class _LinearHead(torch.autograd.Function):
         transform: LogitTransform,
         slot_loss: SlotLoss | None,
         grad_enabled: bool,
+        fused: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         wanted = [grad_enabled and slot_loss is not None and need for need in ctx.needs_input_grad[:3]]
-        exact = score_dtype(hidden.dtype)
+        exact, vocabulary = score_dtype(hidden.dtype), len(weight)
+        weight = weight.to(hidden.dtype)
+        if fused and vocabulary % _ALIGNMENT:
+            weight = F.pad(weight, (0, 0, 0, -vocabulary % _ALIGNMENT))
         grad_hidden, grad_weight, grad_bias = (
             torch.zeros_like(tensor, dtype=exact) if want and tensor is not None else None
             for tensor, want in zip((hidden, weight, bias), wanted, strict=True)
         )
-        weight = weight.to(hidden.dtype)
         lift = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0
         loss = hidden.new_zeros((), dtype=exact)
         log_odds = hidden.new_empty(len(hidden), dtype=exact)
         on_top = hidden.new_empty(len(hidden), dtype=torch.bool)
-        size = _even_chunk(len(hidden), _rows_in(_chunk_bytes(hidden.device), len(weight), exact))
+        budget, counted_in = (_FUSED_CHUNK_BYTES, hidden.dtype) if fused else (_chunk_bytes(hidden.device), exact)
+        size = _even_chunk(len(hidden), _rows_in(budget, len(weight), counted_in))
         buffer = hidden.new_empty(size, len(weight))
 
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             chunk = hidden[rows]
             logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
-            log_odds[rows], on_top[rows] = _softmax_in_place(
-                logits, bias, targets[rows], transform, lift if any(wanted) else None
+            log_odds[rows], on_top[rows] = (_fused_softmax_in_place if fused else _softmax_in_place)(
+                logits, bias, targets[rows], replace(transform, width=vocabulary), lift if any(wanted) else None
             )
             if slot_loss is None:
                 continue
@@ -139,11 +153,11 @@ class _LinearHead(torch.autograd.Function):
             if grad_hidden is not None:
                 grad_hidden[rows] = (logits @ weight).to(exact) * slope
             if grad_weight is not None:
-                _add_product(grad_weight, logits.T, chunk * slope)
+                _add_product(grad_weight, logits.T, chunk * slope, in_one_kernel=fused)
             if grad_bias is not None:
-                _add_product(grad_bias[:, None], logits.T, slope)
+                _add_product(grad_bias[:, None], logits.T[:vocabulary], slope)
 
-        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight[:vocabulary], grad_bias)
         ctx.mark_non_differentiable(log_odds, on_top)
         return loss, log_odds, on_top
 
@@ -151,7 +165,7 @@ class _LinearHead(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         grads = [None if grad is None else grad * grad_loss for grad in ctx.saved_tensors]
-        return (*grads, None, None, None, None)
+        return (*grads, None, None, None, None, None)
 
 
 def _softmax_in_place(
@@ -177,10 +191,41 @@ def _softmax_in_place(
     return torch.cat(log_odds)[:, 0], torch.cat(on_top)[:, 0]
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _fused_softmax_in_place(
+    logits: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, lift: float | None
+) -> tuple[Tensor, Tensor]:
+    from steelyard.model.cuda.softmax import softmax_in_place
+
+    return softmax_in_place(logits, bias, targets, transform.width, transform.scale, transform.cap, lift)
+
+
+@cache
+def _fusing_is_proven(device: torch.device, dtype: torch.dtype, biased: bool, capped: bool) -> bool:
+    """Holds the fused head against the plain one, on a vocabulary that is odd and takes the kernel several blocks."""
+
+    def results(fused: bool) -> list[Tensor]:
+        draws = torch.Generator().manual_seed(0)
+        hidden, weight, bias = (
+            (torch.randn(shape, generator=draws, device="cpu") / 2).to(device, dtype).requires_grad_()
+            for shape in ((8, 16), (20_001, 16), (20_001,))
+        )
+        targets = torch.arange(8, device=device) * 2857
+        transform = LogitTransform(len(weight), 1.5, 4.0 if capped else None)
+        loss, log_odds, _ = _LinearHead.apply(
+            hidden, weight, bias if biased else None, targets, transform, lambda s, _: s.square().mean(), True, fused
+        )
+        return [log_odds, *torch.autograd.grad(loss, (hidden, weight, bias)[: 2 + biased])]
+
+    return proves("the fused softmax", lambda: close(results(True), results(False), TOLERANCE[dtype]), device)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, *, in_one_kernel: bool = False) -> None:
     """`total += left @ right`, multiplied in the dtype of `left`. The other two are in full precision."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
+        return
+    if in_one_kernel and left.dtype == torch.bfloat16 and torch.cuda.is_bf16_supported(including_emulation=False):
+        torch.addmm(total, left, right.to(left.dtype), out_dtype=total.dtype, out=total)
         return
     # Dividing by the largest column sum keeps an fp16 result within the size of `left`'s entries.
     norm = right.abs().sum(dim=0).amax().clamp_min(torch.finfo(right.dtype).tiny)

@@ -1,6 +1,7 @@
-"""Half-precision matrix products on a CPU that has no fast instructions for them."""
+"""Steers PyTorch away from kernels that are slow for this work, for the length of a pass."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,10 +14,25 @@ _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
 
 def fastest_products(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     """A context for forward and backward passes. The choice depends on the processor alone."""
+    if device.type == "cuda":
+        return without_cudnn_attention(device)
     native = precision == "bf16" and has_native_bf16(device)
     if device.type != "cpu" or precision not in HALF_DTYPES or native:
         return nullcontext()
     return _ThroughFp32()
+
+
+@contextmanager
+def without_cudnn_attention(device: torch.device) -> Iterator[None]:
+    """cuDNN's attention builds a plan for each new length, which takes far longer than the attention itself."""
+    if device.type != "cuda" or not torch.backends.cuda.cudnn_sdp_enabled():
+        yield
+        return
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 class _ThroughFp32(TorchDispatchMode):

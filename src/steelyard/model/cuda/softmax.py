@@ -1,0 +1,84 @@
+# mypy: ignore-errors
+"""The head's softmax and its gradient as one Triton kernel. Importing this needs Triton.
+
+It is written out because `torch.compile` would add many seconds to the first call of `sy.loss`.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BLOCK, _WARPS = 8192, 16
+
+
+def softmax_in_place(
+    logits: Tensor,  # [slots, columns], contiguous; columns past `width` are padding
+    bias: Tensor | None,
+    targets: Tensor,
+    width: int,
+    scale: float,
+    cap: float | None,
+    lift: float | None,
+) -> tuple[Tensor, Tensor]:
+    """The log-odds and `on_top`. With a `lift`, leaves `lift * d(log-odds) / d(logits)` in `logits`."""
+    log_odds = logits.new_empty(len(logits), dtype=torch.float32)
+    on_top = logits.new_empty(len(logits), dtype=torch.bool)
+    tensors = (logits, None if bias is None else bias.contiguous(), targets.contiguous(), log_odds, on_top)
+    numbers = (logits.shape[1], width, float(scale), None if cap is None else float(cap), lift)
+    with torch.cuda.device_of(logits):
+        _row[(len(logits),)](*tensors, *numbers, block=_BLOCK, num_warps=_WARPS)
+    return log_odds, on_top
+
+
+@triton.jit
+def _scores(
+    logits: tl.tensor, bias: tl.tensor, at: tl.tensor, width: tl.tensor, scale: tl.tensor, cap: tl.tensor
+) -> tl.tensor:
+    scores = logits.to(tl.float32)
+    if bias is not None:
+        scores += tl.load(bias + at, at < width, 0.0).to(tl.float32)
+    scores *= scale
+    if cap is not None:
+        scores = cap * (2 * tl.sigmoid(scores * (2 / cap)) - 1)  # cap * tanh(scores / cap)
+    return scores
+
+
+@triton.jit(do_not_specialize_on_alignment=["targets"])
+def _row(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    targets: tl.tensor,
+    log_odds: tl.tensor,
+    on_top: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    lift: tl.tensor,
+    block: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * columns
+    target = tl.load(targets + row).to(tl.int32)
+    own = _scores(tl.load(logits + target, target < width, float("nan")), bias, target, width, scale, cap)
+    best, total = -3e38, 0.0  # finite, so that a block of forbidden tokens gives no NaN
+    for start in range(0, columns, block):
+        at = start + tl.arange(0, block)
+        scores = _scores(tl.load(logits + at, at < columns, 0.0), bias, at, width, scale, cap)
+        others = tl.where((at < width) & (at != target), scores, float("-inf"))
+        higher = tl.maximum(best, tl.max(others))
+        total = total * tl.exp(best - higher) + tl.sum(tl.exp(others - higher))
+        best = higher
+    tl.store(log_odds + row, own - best - tl.log(total))
+    tl.store(on_top + row, own >= best)
+    if lift is not None:
+        tl.debug_barrier()  # every thread has read the target's logit
+        blocks = tl.cdiv(columns, block)
+        for index in range(blocks):
+            at = (blocks - 1 - index) * block + tl.arange(0, block)  # backwards: the end is still in the cache
+            scores = _scores(tl.load(logits + at, at < columns, 0.0), bias, at, width, scale, cap)
+            slope = tl.where(at == target, 1.0, tl.exp(scores - best) * (-1 / total)) * (lift * scale)
+            if cap is not None:
+                slope *= 1 - (scores / cap) * (scores / cap)
+            tl.store(logits + at, tl.where(at < width, slope, 0.0), at < columns)

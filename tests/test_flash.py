@@ -1,0 +1,199 @@
+"""What a CPU can test of flash attention and compiled layers. A dense stand-in takes the kernel's place."""
+
+import copy
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from tiny import assert_same_gradients, dense_loss, dense_weighted_logprobs, gradients, random_examples, tiny_model
+
+import steelyard as sy
+from steelyard import notices, objective
+from steelyard.batching.blocks import branch_borders, branch_paths
+from steelyard.batching.micro_batches import Packing, micro_batches
+from steelyard.batching.reads import shift
+from steelyard.model import preparation
+from steelyard.model.cuda import flash, layers
+from steelyard.model.cuda.layers import compiled_layers, worth_compiling
+
+
+def attention_weights(query, key, query_starts, key_starts, scale, window_size_left, window_size_right):
+    """`[heads, queries, keys]`. In each sequence the last query lines up with the last key."""
+    seen = torch.zeros(len(query), len(key), dtype=torch.bool)
+    for (q0, q1), (k0, k1) in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
+        ahead = torch.arange(k0 - k1, 0) - torch.arange(q0 - q1, 0)[:, None]
+        seen[q0:q1, k0:k1] = (ahead <= window_size_right) & ((window_size_left < 0) | (-ahead <= window_size_left))
+    return (torch.einsum("qhw,khw->hqk", query, key) * scale).masked_fill(~seen, -torch.inf).softmax(-1)
+
+
+def widened(query, key, value):
+    return query.float(), *(part.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
+
+
+@pytest.fixture
+def said():
+    with notices.recording(record := []):
+        yield record
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    """Makes the CPU pass for a GPU, with fp32 for its half precision. Gives the queries of each call."""
+    calls = []
+
+    def forward(query, key, value, query_starts, key_starts, most_queries, most_keys, *_, **options):
+        assert query_starts.diff().max() <= most_queries
+        assert key_starts.diff().max() <= most_keys
+        calls.append(len(query))
+        q, k, v = widened(query, key, value)
+        with torch.autocast("cpu", enabled=False):
+            output = torch.einsum("hqk,khw->qhw", attention_weights(q, k, query_starts, key_starts, **options), v)
+        state = torch.zeros(2, dtype=torch.uint64)
+        return output.to(query.dtype).contiguous(), q.new_zeros(q.shape[1], len(q)), state, state, state
+
+    def backward(grad, query, key, value, output, log_sums, query_starts, key_starts, *_, **options):
+        (q, k, v), grad = widened(query, key, value), grad.float()
+        p = attention_weights(q, k, query_starts, key_starts, **options)
+        dp = torch.einsum("qhw,khw->hqk", grad, v)
+        ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * options["scale"]
+        dk, dv = (
+            torch.einsum("hqk,qhw->khw", *x).unflatten(1, (key.shape[1], -1)).sum(2) for x in ((ds, q), (p, grad))
+        )
+        return tuple(x.to(query.dtype).contiguous() for x in (torch.einsum("hqk,khw->qhw", ds, k), dk, dv))
+
+    monkeypatch.setattr(flash, "has_flash", lambda device: True)
+    monkeypatch.setattr(flash, "HALF_DTYPES", {"fp32": torch.float32})
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_flash_attention_forward", forward, "CPU")
+    library.impl("_flash_attention_backward", backward, "CPU")
+    yield calls
+    library._destroy()
+    flash._proven.cache_clear()
+
+
+@pytest.fixture
+def graphs(kernel, monkeypatch):
+    """Traces as the compiler does, but makes no machine code. Gives the graphs."""
+    made, compile_ = [], torch.compile
+
+    def backend(graph, inputs, options):
+        made.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
+    return made
+
+
+def assert_equals_dense(model, examples, reference=None):
+    reference = reference or copy.deepcopy(model).double()
+    actual, expected = sy.loss(model, examples), dense_loss(reference, examples)
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert_same_gradients(gradients(model, actual), gradients(reference, expected), 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_branchs_path_is_what_its_last_node_sees(seed):
+    rows = [shift(example, i) for i, example in enumerate(random_examples(seed, 12, weights=(0,) * 9 + (1,)))]
+    for batch in micro_batches(rows, Packing(), 30, carry=True):
+        forest = batch.forest
+        for stop, path in zip(branch_borders(forest)[1:], branch_paths(forest), strict=True):
+            assert path.tolist() == np.flatnonzero(forest.reach[:stop] >= stop).tolist()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "granite"])
+def test_loss_and_gradients_through_the_kernel(family, kernel, said):
+    model, examples = tiny_model(family, torch.float32), random_examples(1)
+    sy.loss(model, examples)
+    kernel.clear()
+    assert_equals_dense(model, examples)
+    assert len(kernel) == 2
+    assert not said
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_carried_prefixes_through_the_kernel(family, kernel, monkeypatch):
+    model = tiny_model(family, torch.float32)
+    examples = [sy.Example([*range(5, 35), i, i + 1, 7], [0] * 31 + [1, 1]) for i in range(40, 50)]
+    monkeypatch.setattr(objective, "micro_batch_tokens", lambda *_, **__: 8)
+    with torch.no_grad():
+        for values, example in zip(sy.logprobs(model, examples), examples, strict=True):
+            torch.testing.assert_close(values, dense_weighted_logprobs(model, example).float())
+    assert kernel[-1] <= 8
+
+
+def test_soft_caps_chunks_and_bushy_forests_go_in_blocks(kernel, monkeypatch):
+    assert_equals_dense(tiny_model("gemma2", torch.float32), random_examples(1))
+    assert not kernel
+    chunks = {"attention_chunk_size": 12, "attn_temperature_tuning": False, "no_rope_layers": [1, 1]}
+    chunked = tiny_model("llama4_text", torch.float32, head_dim=8, moe_layers=[], intermediate_size_mlp=48, **chunks)
+    assert_equals_dense(chunked, random_examples(1))
+    model = tiny_model(dtype=torch.float32)
+    bushy = [sy.Example([*range(5, 65), i, 7], [0] * 61 + [1]) for i in range(100, 120)]
+    sy.loss(model, bushy)
+    kernel.clear()
+    monkeypatch.setattr(flash, "_MOST_KEYS", 0)
+    assert_equals_dense(model, bushy)
+    assert not kernel
+
+
+def test_a_wrong_kernel_gives_way_with_one_notice(kernel, model, monkeypatch, said):
+    options = flash._options
+    monkeypatch.setattr(flash, "_options", lambda *given: options(*given) | {"window_size_right": 1})
+    for seed in range(2):
+        assert_equals_dense(model, random_examples(seed))
+    assert ["flash attention" in message for message in said] == [True]
+
+
+def test_the_trial_may_fall_inside_a_checkpointed_layer(kernel, model):
+    reference = copy.deepcopy(model).double()
+    with preparation.activation_checkpointing(model.train(), True):
+        sy.loss(model, random_examples(0))
+        flash._proven.cache_clear()
+        assert_equals_dense(model, random_examples(1), reference)
+
+
+@pytest.mark.parametrize(("family", "lora", "checkpointing"), [("mistral", False, False), ("llama", True, True)])
+def test_one_graph_serves_every_layer_and_length(family, lora, checkpointing, graphs, said):
+    model = tiny_model(family, torch.float32).train()
+    if lora:
+        model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    reference, names = copy.deepcopy(model).double(), list(model.state_dict())
+    # The first has as many tokens as the model is wide, and the second has one branch.
+    batches = [[sy.Example(list(range(n)), [0] + [1] * (n - 1))] for n in (33, 3)] + [random_examples(0)]
+    with preparation.activation_checkpointing(model, checkpointing), compiled_layers(model, "bf16", True):
+        for examples in batches:
+            assert_equals_dense(model, examples, reference)
+    assert len(graphs) == 1
+    assert not said
+    assert list(model.state_dict()) == names
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_wrong_graph_gives_way_with_one_notice(kernel, model, monkeypatch, said):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: lambda *args: 2 * function(*args))
+    reference = copy.deepcopy(model).double()
+    with compiled_layers(model.train(), "bf16", True):
+        for seed in range(2):
+            assert_equals_dense(model, random_examples(seed), reference)
+    assert ["compiled layers" in message for message in said] == [True]
+
+
+def test_compiling_is_chosen_by_the_size_of_the_run(model, monkeypatch):
+    enough = layers._BREAK_EVEN / (2 * 32)
+    assert not worth_compiling(model, "bf16", enough)
+    monkeypatch.setattr(flash, "has_flash", lambda device: True)
+    assert worth_compiling(model, "bf16", enough)
+    assert not worth_compiling(model, "bf16", enough / 2)
+    assert not worth_compiling(model, "fp32", enough)
+    for family in ("gemma2", "mixtral", "mamba"):
+        assert not worth_compiling(tiny_model(family), "bf16", enough)
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    assert not worth_compiling(model, "bf16", enough)
+
+
+def test_asking_to_compile_on_a_cpu_gives_a_notice(model, said):
+    with compiled_layers(model.train(), "bf16", True):
+        assert_equals_dense(model, random_examples(0))
+    assert ["uncompiled" in message for message in said] == [True]
