@@ -1,0 +1,117 @@
+"""Steelyard and its peers on one GPU, with no download. Peers that are not installed are skipped.
+
+All get the same weights, the same rows in the same steps, fused AdamW, and bf16 with fp32 masters.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import sys
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, wait
+from functools import partial
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from benchmarks import gpu_head, gpu_training
+from benchmarks.gpu_training import Measured, trl
+from benchmarks.gpu_work import Work
+from benchmarks.harness import print_table
+
+SMALL_CARD = "Steelyard, LoRA in fp16, 2 x 2,048 weighted tokens"
+# Each with the packages that it needs.
+RUNS: dict[str, tuple[Callable[[Work], Measured], tuple[str, ...]]] = {
+    "Steelyard, compiled": (partial(gpu_training.steelyard, compiled=True), ()),
+    "Steelyard, uncompiled": (partial(gpu_training.steelyard, compiled=False), ()),
+    "TRL, padded rows": (partial(trl, attention="sdpa", rows=8), ("trl",)),
+    "TRL, flash attention": (partial(trl, attention="varlen"), ("trl",)),
+    "TRL, flash attention, compiled": (partial(trl, attention="varlen", layers="compiled"), ("trl",)),
+    "TRL, flash attention, Liger's layers": (partial(trl, attention="varlen", layers="liger"), ("trl", "liger_kernel")),
+    "Trainer, flash attention, all of Liger": (gpu_training.trainer_with_liger, ("liger_kernel",)),
+    SMALL_CARD: (gpu_training.steelyard_on_a_small_card, ()),
+}
+LOSS_TOLERANCE = 2e-3
+
+
+def in_turn(jobs: dict[str, Callable[[], Any]], packages: list[str]) -> dict[str, Any]:
+    """Each job in a process of its own. All start and import together; then one works while the rest sleep."""
+    pools = {name: ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) for name in jobs}
+    wait([pool.submit(_import, packages) for pool in pools.values()])
+    results = {}
+    for name, pool in pools.items():
+        print(f"{name} ...", file=sys.stderr, flush=True)
+        with pool:
+            try:
+                results[name] = pool.submit(jobs[name]).result()
+            except Exception:  # one contestant's failure should not cost the others' results
+                traceback.print_exc()
+    return results
+
+
+def _import(packages: list[str]) -> None:
+    for package in packages:
+        import_module({"trl": "trl.trainer.sft_trainer", "liger_kernel": "liger_kernel.transformers"}[package])
+
+
+def spread(values: list[float], digits: int = 0) -> str:
+    return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+
+
+def print_runs(runs: dict[str, Measured], work: Work, ceiling: float) -> None:
+    examples = work.examples()
+    tokens, operations = sum(len(example.tokens) for example in examples), work.operations(examples)
+    rows = []
+    for name, run in runs.items():
+        seconds = statistics.median(run.seconds[1:])
+        rates = spread([tokens / epoch for epoch in run.seconds[1:]])
+        share, start_up = f"{operations / seconds / ceiling:.1%}", f"{run.seconds[0] - seconds:.1f}"
+        rows.append(
+            (name, rates, share, start_up, f"{run.allocated:.1f}", f"{run.losses[0]:.4f}, {run.losses[-1]:.4f}")
+        )
+    title = f"{tokens // work.steps:,} tokens a step"
+    print_table((title, "Tokens/s", "Of the ceiling", "Start-up s", "Peak GB", "Loss, first and last epoch"), rows)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="run the rows whose names hold one of these words, such as TRL,head")
+    words = parser.parse_args().only.split(",")
+    if not torch.cuda.is_available():
+        parser.error("there is no GPU")
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+    work, packages = Work(), [package for package in ("trl", "liger_kernel") if find_spec(package)]
+    jobs: dict[str, Callable[[], Any]] = {"head": partial(gpu_head.heads, work)}
+    jobs |= {name: partial(run, work) for name, (run, needs) in RUNS.items() if set(needs) <= set(packages)}
+    jobs = {name: job for name, job in jobs.items() if any(word in name for word in words)}
+    results = in_turn({"ceilings": gpu_head.ceilings} | jobs, packages)
+    failed = jobs.keys() - results.keys()
+
+    burst, sustained = results.pop("ceilings")
+    print(", ".join(f"{name} {version(name)}" for name in ("transformers", *packages)))
+    print(f"bf16 products: {burst / 1e12:.0f} TFLOP/s in bursts, which is the ceiling; {sustained / 1e12:.0f} kept up")
+    if heads := results.pop("head", None):
+        rows = ((name, spread(times, 1), f"{gb:.1f}", f"{loss:.4f}") for name, (times, gb, loss) in heads.items())
+        print_table((f"Head and loss, {gpu_head.TOKENS:,} tokens", "ms", "GB added", "Loss"), rows)
+    if small := results.pop(SMALL_CARD, None):
+        rates = spread([2 * work.longest * work.steps / epoch for epoch in small.seconds[1:]])
+        print(f"\n{SMALL_CARD}: {small.allocated:.1f} GB allocated, {small.reserved:.1f} reserved, {rates} tokens/s")
+    if results:
+        print_runs(results, work, burst)
+        losses = torch.tensor([run.losses for run in results.values()])
+        difference = (losses / losses[0] - 1).abs().max().item()
+        print(f"\nThe epochs' losses differ by {difference:.3%} at most.")
+        if not difference <= LOSS_TOLERANCE:
+            failed.add("the losses' agreement")
+    if failed:
+        print(f"Failed: {'; '.join(sorted(failed))}", file=sys.stderr)
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,86 @@
+"""The head and the loss alone on a GPU, and the card's best rate of matrix products."""
+
+import statistics
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.gpu_work import Work
+from steelyard.model.head import LogitTransform, linear_head
+
+TOKENS = 8192
+
+
+def milliseconds(call: Callable[[], object], repeats: int, pause: float = 0.0) -> list[float]:
+    """Each of `repeats` calls, after two that are not timed."""
+    times = []
+    for _ in range(2 + repeats):
+        torch.cuda.synchronize()
+        time.sleep(pause)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return times[2:]
+
+
+def ceilings(size: int = 8192) -> tuple[float, float]:
+    """Operations per second of bf16 products: in short bursts, and kept up until the card's power limit tells."""
+    left, right = torch.randn(2, size, size, device="cuda", dtype=torch.bfloat16)
+
+    def rate(count: int, repeats: int, pause: float) -> float:
+        times = milliseconds(lambda: [(left @ right).shape for _ in range(count)], repeats, pause)
+        return count * 2 * size**3 / statistics.median(times) * 1e3
+
+    return rate(10, 7, 0.1), rate(200, 5, 0.0)
+
+
+def liger_loss(hidden: Tensor, weight: Tensor, targets: Tensor, reduction: str = "mean", **_: Any) -> Tensor:
+    """Liger's fused loss at its fastest: no ignored token, one cast of the weight, and chunks as large as ours."""
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction as Fused
+
+    kept = (targets != -100).nonzero()[:, 0]
+    options = (None, None, -100, 0.0, 0.0, reduction, None, False, torch.float32, False, False, False, None, None, 32)
+    return Fused.apply(hidden[kept].bfloat16(), weight.bfloat16(), targets[kept], *options)[0]
+
+
+def heads(work: Work) -> dict[str, tuple[list[float], float, float]]:
+    """For each contestant: milliseconds forward and backward, the most GB added, and the loss."""
+    torch.manual_seed(0)
+    hidden = torch.randn(TOKENS, work.width, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    weight = (0.02 * torch.randn(work.vocabulary, work.width, device="cuda")).requires_grad_()
+    targets = torch.randint(work.vocabulary, (TOKENS,), device="cuda")
+    shares = torch.full((TOKENS,), 1 / TOKENS, device="cuda")
+
+    def weighted(log_odds: Tensor, slots: slice) -> Tensor:
+        return -(shares[slots] * F.logsigmoid(log_odds)).sum()
+
+    losses: dict[str, Callable[[], Any]] = {
+        "Steelyard": lambda: linear_head(hidden, weight, None, targets, LogitTransform(len(weight)), weighted).loss,
+        "All logits at once": lambda: F.cross_entropy(F.linear(hidden, weight).float(), targets),
+    }
+    if find_spec("liger_kernel"):
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+        losses["Liger, tuned"] = lambda: liger_loss(hidden, weight, targets)
+        losses["Liger, as it comes"] = lambda: LigerFusedLinearCrossEntropyLoss()(weight, hidden, targets)
+
+    def measure(loss_of: Callable[[], Tensor]) -> tuple[list[float], float, float]:
+        def step() -> Tensor:
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = loss_of()
+            torch.autograd.grad(loss, (hidden, weight))
+            return loss.detach()
+
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return milliseconds(step, 15), (torch.cuda.max_memory_allocated() - before) / 1e9, step().item()
+
+    return {name: measure(loss_of) for name, loss_of in losses.items()}

@@ -1,0 +1,79 @@
+"""What every contestant on a GPU gets: a random model of Llama-3.2-1B's shape, and generated rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, models
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+import steelyard as sy
+
+BOS, EOS = 1, 2
+LR = 2e-5
+
+
+@dataclass(frozen=True)
+class Work:
+    vocabulary: int = 128_256
+    width: int = 2048
+    inner_width: int = 8192
+    layers: int = 16
+    heads: int = 32
+    key_heads: int = 8
+    median_length: int = 400
+    longest: int = 2048
+    batch_size: int = 16
+    steps: int = 8  # in one epoch
+    epochs: int = 4  # the first holds the start-up, and is timed apart
+    device: str = "cuda"
+
+    def model(self, dtype: torch.dtype = torch.float32, attention: str = "sdpa") -> Any:
+        config = LlamaConfig(
+            vocab_size=self.vocabulary,
+            hidden_size=self.width,
+            intermediate_size=self.inner_width,
+            num_hidden_layers=self.layers,
+            num_attention_heads=self.heads,
+            num_key_value_heads=self.key_heads,
+            max_position_embeddings=131_072,
+            tie_word_embeddings=True,
+            use_cache=False,
+        )
+        torch.manual_seed(0)
+        with torch.device(self.device):
+            return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+
+    def examples(self) -> list[sy.Example]:
+        """Log-normal lengths; the first third of a row is its prompt. Rows share nothing but their BOS."""
+        draws = np.random.RandomState(0)
+        lengths = draws.lognormal(np.log(self.median_length), 0.7, (self.steps, self.batch_size))
+        # Sorting each step by length spares the peers that pad most of their padding.
+        lengths = np.sort(lengths.clip(8, self.longest).astype(int)).ravel().tolist()
+        weights = ([0.0] * (length // 3) + [1.0] * (length - length // 3) for length in lengths)
+        return [sy.Example(self._tokens(len(row), draws), row) for row in weights]
+
+    def weighted_examples(self) -> list[sy.Example]:
+        """Two rows a step of the greatest length, with a weight on every token that can have one."""
+        draws = np.random.RandomState(0)
+        weights = ([0.0, *draws.choice([0.5, 1, 4], self.longest - 1).tolist()] for _ in range(2 * self.steps))
+        return [sy.Example(self._tokens(len(row), draws), row) for row in weights]
+
+    def operations(self, examples: list[sy.Example]) -> float:
+        """What a forward and a backward pass must multiply and add: no padding, no masked pair, nothing twice."""
+        lengths = np.array([len(example.tokens) - 1 for example in examples], dtype=float)
+        weighted = sum(np.count_nonzero(example.weights) for example in examples)
+        layer = self.width * (2 * self.width * (1 + self.key_heads / self.heads) + 3 * self.inner_width)
+        body = self.layers * (layer * lengths.sum() + self.width * (lengths**2).sum())
+        return 6 * (body + self.vocabulary * self.width * float(weighted))
+
+    def _tokens(self, length: int, draws: np.random.RandomState) -> list[int]:
+        # Zipf's law gives the model something to learn, so that the contestants' losses can disagree.
+        ranks = (self.vocabulary - 3) ** draws.uniform(size=length - 2)
+        return [BOS, *(ranks.astype(int) + 2).tolist(), EOS]
+
+
+def tokenizer() -> Any:
+    words = Tokenizer(models.WordLevel({"<pad>": 0, "<s>": BOS, "</s>": EOS}, unk_token="<pad>"))
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
