@@ -45,10 +45,10 @@ def in_turn(jobs: dict[str, Callable[[], Any]], packages: list[str]) -> dict[str
     wait([pool.submit(_import, packages) for pool in pools.values()])
     results = {}
     for name, pool in pools.items():
-        print(f"{name} ...", file=sys.stderr, flush=True)
         with pool:
             try:
                 results[name] = pool.submit(jobs[name]).result()
+                print(f"{name}: {results[name]}", file=sys.stderr, flush=True)
             except Exception:  # one contestant's failure should not cost the others' results
                 traceback.print_exc()
     return results

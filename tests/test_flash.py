@@ -10,11 +10,11 @@ from peft import LoraConfig, get_peft_model
 from tiny import assert_same_gradients, dense_loss, dense_weighted_logprobs, gradients, random_examples, tiny_model
 
 import steelyard as sy
-from steelyard import notices, objective
+from steelyard import notices
 from steelyard.batching.blocks import branch_borders, branch_paths
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.reads import shift
-from steelyard.model import preparation
+from steelyard.model import limits, preparation
 from steelyard.model.cuda import flash, layers
 from steelyard.model.cuda.layers import compiled_layers, worth_compiling
 
@@ -116,7 +116,7 @@ def test_loss_and_gradients_through_the_kernel(family, kernel, said):
 def test_carried_prefixes_through_the_kernel(family, kernel, monkeypatch):
     model = tiny_model(family, torch.float32)
     examples = [sy.Example([*range(5, 35), i, i + 1, 7], [0] * 31 + [1, 1]) for i in range(40, 50)]
-    monkeypatch.setattr(objective, "micro_batch_tokens", lambda *_, **__: 8)
+    monkeypatch.setattr(limits, "_CPU_TOKENS", 8)
     with torch.no_grad():
         for values, example in zip(sy.logprobs(model, examples), examples, strict=True):
             torch.testing.assert_close(values, dense_weighted_logprobs(model, example).float())

@@ -22,10 +22,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import steelyard as sy
-from steelyard import notices, objective
+from steelyard import notices
 from steelyard.batching.layouts import lay_forest
 from steelyard.batching.reads import shift
-from steelyard.model import head, preparation
+from steelyard.model import head, limits, preparation
 from steelyard.model.cuda import flash
 from steelyard.model.cuda.layers import compiled_layers
 from steelyard.model.head import LogitTransform, linear_head
@@ -105,7 +105,7 @@ def test_scoring_carries_a_prefix_through_flash_attention(family, flash_calls, m
     model = tiny_model(family, torch.float16).cuda()
     exact = copy.deepcopy(model).double()
     examples = [sy.Example([*range(5, 205), *range(i, 2 * i)], [0] * 201 + [1] * (i - 1)) for i in range(2, 12)]
-    monkeypatch.setattr(objective, "micro_batch_tokens", lambda *_, **__: 8)
+    monkeypatch.setattr(limits, "_ACCELERATOR_TOKENS", 8)
     with torch.inference_mode():
         for values, example in zip(sy.logprobs(model, examples), examples, strict=True):
             torch.testing.assert_close(values.double(), dense_weighted_logprobs(exact, example), rtol=0, atol=5e-3)
