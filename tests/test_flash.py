@@ -181,16 +181,16 @@ def test_a_wrong_graph_gives_way_with_one_notice(kernel, model, monkeypatch, sai
 
 
 def test_compiling_is_chosen_by_the_size_of_the_run(model, monkeypatch):
-    enough = layers._BREAK_EVEN / (2 * 32)
-    assert not worth_compiling(model, "bf16", enough)
+    device, enough = model.device, layers._BREAK_EVEN / (2 * 32)
+    assert not worth_compiling(model, device, "bf16", enough)
     monkeypatch.setattr(flash, "has_flash", lambda device: True)
-    assert worth_compiling(model, "bf16", enough)
-    assert not worth_compiling(model, "bf16", enough / 2)
-    assert not worth_compiling(model, "fp32", enough)
+    assert worth_compiling(model, device, "bf16", enough)
+    assert not worth_compiling(model, device, "bf16", enough / 2)
+    assert not worth_compiling(model, device, "fp32", enough)
     for family in ("gemma2", "mixtral", "mamba"):
-        assert not worth_compiling(tiny_model(family), "bf16", enough)
+        assert not worth_compiling(tiny_model(family), device, "bf16", enough)
     model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
-    assert not worth_compiling(model, "bf16", enough)
+    assert not worth_compiling(model, device, "bf16", enough)
 
 
 def test_asking_to_compile_on_a_cpu_gives_a_notice(model, said):

@@ -34,19 +34,19 @@ _TOLERANCE, _FLOOR = 0.1, 0.01
 _MOST_GRAPHS = 4
 
 
-def worth_compiling(model: nn.Module, precision: str, tokens: float) -> bool:
+def worth_compiling(model: nn.Module, device: torch.device, precision: str, tokens: float) -> bool:
     """Whether a run over this many tokens gains by it. No clock is asked, so the answer is the same each time."""
     work = tokens * len(_layers(model)) * getattr(anatomy.text_config(model), "hidden_size", 0)
     # Quantised weights and experts seldom compile into one graph.
-    plain = all(type(p).__name__ in ("Parameter", "DTensor") and p.ndim <= 2 for p in model.parameters())
-    return work >= _BREAK_EVEN and plain and _obstacle(model, precision) is None
+    plain = all(type(p) is nn.Parameter and p.ndim <= 2 for p in model.parameters())
+    return work >= _BREAK_EVEN and plain and _obstacle(model, device, precision) is None
 
 
 @contextmanager
 def compiled_layers(model: nn.Module, precision: str, enabled: bool | None) -> Iterator[None]:
     """Inside, training passes run compiled layers. Enter it after any wrapping; afterwards the model is as it was."""
     with ExitStack() as stack:
-        if enabled and (obstacle := _obstacle(model, precision)):
+        if enabled and (obstacle := _obstacle(model, input_device(model), precision)):
             notice_once(f"compile: {obstacle}, so the layers run uncompiled.")
         elif enabled:
             compiler = _Compiler()
@@ -61,8 +61,8 @@ def _layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def _obstacle(model: nn.Module, precision: str) -> str | None:
-    if not flash.has_flash(input_device(model)) or precision not in HALF_DTYPES:
+def _obstacle(model: nn.Module, device: torch.device, precision: str) -> str | None:
+    if not flash.has_flash(device) or precision not in HALF_DTYPES:
         return "it needs bf16 or fp16 on a GPU with flash attention"
     layers = _layers(model)
     if not layers or anatomy.transformer_of(model).config.is_encoder_decoder or anatomy.obstacle_to_forest(model):
