@@ -17,6 +17,7 @@ from steelyard.batching.reads import shift
 from steelyard.model import limits, preparation
 from steelyard.model.cuda import flash, layers
 from steelyard.model.cuda.layers import compiled_layers, worth_compiling
+from steelyard.model.shortcuts import shortcuts
 
 
 def attention_weights(query, key, query_starts, key_starts, scale, window_size_left, window_size_right):
@@ -156,7 +157,7 @@ def test_the_trial_may_fall_inside_a_checkpointed_layer(kernel, model):
 
 @pytest.mark.parametrize(("family", "lora", "checkpointing"), [("mistral", False, False), ("llama", True, True)])
 def test_one_graph_serves_every_layer_and_length(family, lora, checkpointing, graphs, said):
-    model = tiny_model(family, torch.float32).train()
+    model = tiny_model(family, torch.float32, resid_pdrop=0, attn_pdrop=0, embd_pdrop=0).train()
     if lora:
         model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
     reference, names = copy.deepcopy(model).double(), list(model.state_dict())
@@ -164,7 +165,8 @@ def test_one_graph_serves_every_layer_and_length(family, lora, checkpointing, gr
     batches = [[sy.Example(list(range(n)), [0] + [1] * (n - 1))] for n in (33, 3)] + [random_examples(0)]
     with preparation.activation_checkpointing(model, checkpointing), compiled_layers(model, "bf16", True):
         for examples in batches:
-            assert_equals_dense(model, examples, reference)
+            with shortcuts(model, "fp32"):
+                assert_equals_dense(model, examples, reference)
     assert len(graphs) == 1
     assert not said
     assert list(model.state_dict()) == names

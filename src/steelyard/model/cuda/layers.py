@@ -22,7 +22,7 @@ from steelyard.model.cuda.proofs import close, proves, same_draws
 from steelyard.model.devices import HALF_DTYPES, input_device
 from steelyard.notices import notice_once
 
-# Tokens x layers x width from which the time saved exceeds the time to compile; see docs/gpu.md.
+# Tokens x layers x width from which the time saved should exceed the time to compile. It is an estimate.
 _BREAK_EVEN = 2e11
 _OPTIONS = {
     "deterministic": True,  # no kernel that affects rounding is chosen by timing it
