@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/steelyard train examples/tickets/run.yaml --overwrite
@@ -14,6 +14,10 @@ test: $(VENV)/installed-dev
 
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -m slow
+
+test-gpu: $(VENV)/installed-dev
+	$(BIN)/pytest --numprocesses 8 tests/test_gpu.py
+	$(BIN)/python -m benchmarks.gpu
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -155,7 +155,9 @@ def test_the_trial_may_fall_inside_a_checkpointed_layer(kernel, model):
         assert_equals_dense(model, random_examples(1), reference)
 
 
-@pytest.mark.parametrize(("family", "lora", "checkpointing"), [("mistral", False, False), ("llama", True, True)])
+@pytest.mark.parametrize(
+    ("family", "lora", "checkpointing"), [("mistral", False, False), ("llama", True, True), ("gpt2", False, True)]
+)
 def test_one_graph_serves_every_layer_and_length(family, lora, checkpointing, graphs, said):
     model = tiny_model(family, torch.float32, resid_pdrop=0, attn_pdrop=0, embd_pdrop=0).train()
     if lora:

@@ -1,6 +1,7 @@
 """The core equivalences on a GPU. They are skipped where there is none."""
 
 import copy
+import shutil
 from contextlib import contextmanager
 
 import pytest
@@ -247,3 +248,29 @@ def test_training_and_evaluation(precision, tolerance, model, tokenizer):
     assert [before["val/loss"], first["loss"]] == pytest.approx([expected] * 2, rel=tolerance)
     assert last["val/loss"] < before["val/loss"]
     assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "led"])
+def test_an_encoder_decoders_loss_and_gradients(family):
+    assert_matches_dense(tiny_model(family, torch.float32).cuda(), random_pairs(0), 1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "t5", "led"])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_generation_equals_the_cpus(family, beams, tokenizer):
+    model, prompts = tiny_model(family, torch.float32), ["one", "the cat is good " * 9, "two three"]
+    settings = {"max_new_tokens": 8, "num_beams": beams, "no_repeat_ngram_size": 2}
+    expected = sy.generate(model, tokenizer, prompts, **settings)
+    assert sy.generate(model.cuda(), tokenizer, prompts, **settings) == expected
+
+
+@pytest.mark.parametrize("settings", [{"precision": "fp32"}, {"negatives": "rows", "lora": 2}, {"precision": "fp16"}])
+def test_a_resumed_run_agrees_with_an_unbroken_one(settings, tokenizer, tmp_path):
+    def run():
+        shared = {"max_steps": 4, "save_every": 2, "lr": 1e-3, "resume": True, "out": tmp_path / "a"}
+        result = sy.train(tiny_model("gpt2", torch.float32), tokenizer, random_examples(0), **shared, **settings)
+        return [line["loss"] for line in result.history]
+
+    whole = run()
+    shutil.rmtree(tmp_path / "a" / "checkpoints" / "step-000004")
+    assert run() == pytest.approx(whole, rel=1e-3)

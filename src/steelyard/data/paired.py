@@ -81,26 +81,25 @@ class PairTokeniser(Tokeniser):
 
 def fit_pair(row: Tokenised, limits: Limits, policy: str, tokeniser: Tokeniser) -> tuple[list[Tokenised], list[str]]:
     """The row within its limits, or nothing where it is dropped; and what was done to it."""
-    assert row.source is not None
-    outcomes, mask = [], row.global_attention_mask
+    outcomes, source, mask = [], row.source or [], row.global_attention_mask
     if mask is not None:
-        if any(mask[len(row.source) :]):
-            raise RowError(f"global_attention_mask marks a token beyond the source's {len(row.source):,}. Mend it.")
-        mask = (mask + [0] * len(row.source))[: len(row.source)]
+        if any(mask[len(source) :]):
+            raise RowError(f"global_attention_mask marks a token beyond the source's {len(source):,}. Mend it.")
+        mask = (mask + [0] * len(source))[: len(source)]
         row = replace(row, global_attention_mask=mask)
-    if limits.source and len(row.source) > limits.source:
+    if limits.source and len(source) > limits.source:
         if policy == "error":
             raise RowError(
-                f"its source has {len(row.source):,} tokens. Raise max_source_length ({limits.source:,}), "
+                f"its source has {len(source):,} tokens. Raise max_source_length ({limits.source:,}), "
                 "or change long_rows."
             )
         # The cut spares the special token at that end.
         if policy == "cut_prompt":
-            first = int(row.source[0] == tokeniser.bos)
+            first = int(source[0] == tokeniser.bos)
         else:
-            first = limits.source - int(row.source[-1] == tokeniser.eos)
-        rest = len(row.source) - (limits.source - first)
-        source, mask = row.source[:first] + row.source[rest:], mask and mask[:first] + mask[rest:]
+            first = limits.source - int(source[-1] == tokeniser.eos)
+        rest = len(source) - (limits.source - first)
+        source, mask = source[:first] + source[rest:], mask and mask[:first] + mask[rest:]
         row = replace(row, source=source, global_attention_mask=mask)
         outcomes.append("cut_prompt" if policy == "cut_prompt" else "cut_source")
     if limits.tokens and len(row.tokens) > limits.tokens:

@@ -76,7 +76,8 @@ class PromptEncoder:
 
     def _read(self, row: Mapping[str, Any]) -> tuple[Draft, list[str]]:
         """The prompt, and the answers that the row's shape holds."""
-        fields, answers = Fields(row), []
+        fields = Fields(row)
+        answers: list[str] = []
         # In the order in which training tells shapes apart.
         if "prompt" in self.templates:
             draft = self._asking(self.templates["prompt"].render(row), fields)

@@ -159,12 +159,12 @@ def fingerprint_of(examples: Examples) -> str:
     """A digest of the tokens and weights, in order."""
     index, hasher = examples._index, hashlib.sha256()
     for name in ("length", "source_length"):
-        hasher.update(np.ascontiguousarray(index[name]))
+        hasher.update(index[name].tobytes())
     starts, stops = index["start"] - index["source_length"], index["start"] + index["length"]
     breaks = np.flatnonzero(starts[1:] != stops[:-1])  # neighbours are taken in one piece
     for column in (examples._tokens, examples._weights):
         for start, stop in zip(starts[np.append(0, breaks + 1)], stops[np.append(breaks, -1)], strict=True):
-            hasher.update(column[start:stop])
+            hasher.update(column[start:stop].data)
     return hasher.hexdigest()[:16]
 
 

@@ -11,6 +11,9 @@ from transformers.activations import NewGELUActivation
 from steelyard.model.devices import input_device
 from steelyard.model.products import fastest_products
 
+# One object for all layers and passes, since a compiled layer is compiled again for each new one.
+_fused_gelu = partial(F.gelu, approximate="tanh")
+
 
 @contextmanager
 def shortcuts(model: nn.Module, precision: str) -> Iterator[None]:
@@ -20,6 +23,6 @@ def shortcuts(model: nn.Module, precision: str) -> Iterator[None]:
         for module in model.modules():
             # GPT-2 and FLAN-T5 spell this formula out in eight passes over their widest tensor.
             if type(module) is NewGELUActivation and "forward" not in vars(module):
-                vars(module)["forward"] = partial(F.gelu, approximate="tanh")
+                vars(module)["forward"] = _fused_gelu
                 stack.callback(vars(module).pop, "forward")
         yield

@@ -34,6 +34,8 @@ class _TwoPasses(torch.autograd.Function):
             tensor if tensor is None else tensor.detach().requires_grad_(wanted)
             for tensor, wanted in zip(inputs, ctx.needs_input_grad, strict=False)
         )
+        assert hidden is not None
+        assert weight is not None
         with torch.enable_grad():
             loss = linear_head(hidden, weight, bias, targets, ctx.transform, lambda odds, own: odds @ slope[own]).loss
         assert loss is not None

@@ -321,6 +321,8 @@ class LoopSettings(Settings):
     """Clip the gradient to this norm; 0 turns clipping off."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""
+    compile: bool | None = None
+    """Compile the layers on a GPU. By default, if the run is long enough to gain by it."""
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
     """Whether each of several processes holds the whole model or a slice. auto is ddp, or as the launcher says."""
 

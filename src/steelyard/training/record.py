@@ -36,7 +36,7 @@ class Record:
         self.settings: TrainSettings = stepper.settings
         self.ranks: Ranks = stepper.ranks
         self.history: list[dict[str, Any]] = []
-        self.checkpoints = folder and Checkpoints(folder.path / "checkpoints", self.ranks)
+        self.checkpoints = Checkpoints(folder.path / "checkpoints", self.ranks) if folder else None
         self.saved_step: int | None = None
         self._saved_at = time.monotonic()
 

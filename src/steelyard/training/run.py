@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from steelyard.data.sets import paths_in, recorded
-from steelyard.data.store import tally_of
+from steelyard.data.store import index_of, tally_of
 from steelyard.errors import SteelyardError
 from steelyard.evals.generated import GenerationSet
 from steelyard.model import anatomy, preparation, sharding
 from steelyard.model.adapters import adapted, adapter_base, add_tokens, has_adapter, lora_settings, with_room_for
+from steelyard.model.cuda.layers import compiled_layers, worth_compiling
 from steelyard.model.devices import default_device, input_device, own_random_state, resolve_precision, seed_torch
 from steelyard.model.limits import micro_batch_tokens
 from steelyard.model.quantisation import quantisation_of
@@ -147,6 +148,7 @@ class Run:
         self.ranks.copy_from_main([p for p in model.parameters() if p.requires_grad or p.shape[:1] == (rows,)])
         if self.sharded:
             sharding.shard(model, device, self.ranks)
+        stack.enter_context(compiled_layers(model, settings.precision, settings.compile))
         preparation.stop_on(model, self.tokenizer, self.material.stop_tokens)
 
     def _checkpoint(self, identity: dict[str, Any]) -> Checkpoint | None:
@@ -189,8 +191,14 @@ class Run:
             device=device,
             shards=self.ranks.size if self.sharded else 1,
         )
+        precision, plan = resolve_precision(given.precision, device, anatomy.text_config(model)), self.material.plan
+        lengths = (float(index_of(examples)["length"].mean()) for examples in self.material.sets.values())
+        epoch_tokens = sum(length * count for length, count in zip(lengths, plan.counts, strict=True))
+        epochs = self.total_steps / plan.steps_per_epoch
+        long_run = worth_compiling(model, device, precision, epochs * epoch_tokens / self.ranks.size)
         chosen = {
-            "precision": resolve_precision(given.precision, device, anatomy.text_config(model)),
+            "precision": precision,
+            "compile": long_run if given.compile is None else given.compile,
             "quantize": quantisation_of(model),
             "lr": (2e-4 if has_adapter(model) else 2e-5) if given.lr is None else given.lr,
             "micro_batch_tokens": given.micro_batch_tokens or tokens,

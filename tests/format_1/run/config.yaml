@@ -1,0 +1,103 @@
+format_version: 1
+model: base
+data: data.jsonl
+evals:
+  val: data.jsonl
+max_rows: null
+skip_bad_rows: false
+encoding: null
+text_rows: line
+split: null
+subset: null
+prompt: null
+completion: null
+label_column: null
+label_names: {}
+prompt_weight: 0.0
+weight_rules: []
+chat: null
+chat_template: null
+max_length: 512
+max_source_length: null
+max_target_length: null
+long_rows: auto
+cache: true
+eval_kind: auto
+eval_sample: null
+eval_every: epoch
+group_by: null
+labels: null
+choices_column: null
+answer_column: null
+answer_as: auto
+separator: ' '
+shots: 0
+shots_data: null
+token_details: false
+max_new_tokens: null
+min_new_tokens: null
+num_beams: null
+length_penalty: null
+early_stopping: null
+no_repeat_ngram_size: null
+repetition_penalty: null
+do_sample: null
+temperature: null
+top_k: null
+top_p: null
+stop_strings: null
+metrics: []
+reference_column: null
+answer_pattern: null
+time_budget: null
+trackers: []
+project: steelyard
+push_to_hub: null
+eval_train: false
+keep_best: false
+best_metric: null
+best_is: auto
+patience: 5
+quantize: null
+trust_remote_code: false
+precision: fp32
+lora: null
+lora_alpha: null
+lora_dropout: 0.0
+lora_targets: null
+add_tokens: null
+micro_batch_tokens: 1024
+seed: 0
+progress: false
+batch_size: 4
+shuffle: true
+shares: {}
+holdout: 0.0
+negatives: tokens
+negative_strength: 1.0
+divide_by: weight
+out: run
+run_name: run
+save_every: 2
+keep_checkpoints: 2
+save_model: true
+epochs: 1.0
+max_steps: 4
+lr: 0.01
+schedule: linear
+warmup: 0.03
+optimizer: adamw
+weight_decay: 0.0
+adam_beta1: 0.9
+adam_beta2: 0.999
+max_grad_norm: 1.0
+activation_checkpointing: false
+compile: false
+parallel: auto
+versions:
+  steelyard: 0.1.0
+  python: 3.11.7
+  torch: 2.13.0+cpu
+  transformers: 5.27.1
+  accelerate: 1.16.0
+  peft: 0.22.0
