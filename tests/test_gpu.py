@@ -16,6 +16,7 @@ from tiny import (
     dense_weighted_logprobs,
     gradients,
     random_examples,
+    random_pairs,
     tiny_model,
 )
 from torch._dynamo.utils import counters
