@@ -62,7 +62,7 @@ def main() -> None:
         isolated(save_model, folder, args.tokenizer)
         for work, count in (("Evaluate, train a step, evaluate", 1), ("Evaluate", 2), ("Evaluate", 4)):
             peak, seconds, loss = isolated(
-                measure, folder, long_rows(args.data, count), count == 1, keep_freed_memory=False
+                measure, folder, long_rows(args.data, count), count == 1
             )
             table.append((work, count, f"{peak:,.0f}", f"{seconds:.0f}", loss))
             print(table[-1], flush=True)

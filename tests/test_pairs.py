@@ -5,12 +5,23 @@ import json
 
 import pytest
 import torch
-from tiny import PAIRED, assert_matches_dense, dense_loss, dense_weighted_logprobs, random_pairs, tiny_model
+from tiny import (
+    PAIRED,
+    assert_matches_dense,
+    assert_same_gradients,
+    dense_loss,
+    dense_weighted_logprobs,
+    gradients,
+    random_pairs,
+    tiny_model,
+)
 from tokenizers_made import runs, tiny_tokenizer
 
 import steelyard as sy
 from steelyard.model.devices import resolve_precision
+from steelyard.model.preparation import activation_checkpointing
 from steelyard.model.selfcheck import route_for
+from steelyard.model.shortcuts import shortcuts
 
 ROWS = [{"prompt": "the cat is " * n, "completion": " one two"[: 4 * (n % 2 + 1)]} for n in (1, 2, 5, 3)]
 
@@ -156,3 +167,18 @@ def test_the_commands_take_an_encoder_decoder(command, jsonl, tokenizer, tmp_pat
     status, out, _ = command("eval", tmp_path / "run" / "config.yaml", "--json")
     last = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])
     assert (status, json.loads(out)["val/output_tokens"]) == (0, last["val/output_tokens"])
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_leds_attention_in_blocks_gives_its_own_loss_and_gradients(checkpointing):
+    model, examples = tiny_model("led", torch.float32, attention_window=[4, 8], dropout=0.0), random_pairs(0)
+    for example, marked in zip(examples, ([0, 5, 6, 36], [], [3]), strict=False):
+        example.global_attention_mask = [int(i in marked) for i in range(len(example.source))]
+    # In float64, LED's own gradients are NaN for a row without a global token.
+    expected = dense_loss(reference := copy.deepcopy(model), examples)
+    with activation_checkpointing(model.train(), checkpointing), shortcuts(model, "fp32"):
+        assert "forward" in vars(model.get_encoder().layers[1].self_attn.longformer_self_attn)
+        actual = gradients(model, loss := sy.loss(model, examples))
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert_same_gradients(actual, gradients(reference, expected), 1e-5)
+    assert not any("forward" in vars(module) for module in model.modules())

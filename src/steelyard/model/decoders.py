@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from steelyard.batching.layouts import lay_sources, padded
@@ -24,9 +25,9 @@ class Decoder(ABC):
     """Every row has as many sequences as any other, side by side. Both methods return `[sequences, vocabulary]`."""
 
     def __init__(
-        self, model: nn.Module, prompts: Sequence[Source], max_tokens: int, tick: Callable[[], object] = lambda: None
+        self, model: nn.Module, prompts: Sequence[Source], max_tokens: int, tick: Callable[[], None] = lambda: None
     ) -> None:
-        """`max_tokens` bounds one pass of an encoder, and `tick` is called after each."""
+        """`max_tokens` bounds one pass of an encoder, and `tick` is called after each of its layers."""
         self.tick = tick
         self.model, self.prompts, self.max_tokens = model, prompts, max_tokens
         self.device, self.transformer = input_device(model), anatomy.transformer_of(model)
@@ -82,7 +83,11 @@ class PairDecoder(Decoder):
 
     def start(self) -> Tensor:
         self.mask = self._on_device(padded([prompt.tokens for prompt in self.prompts])[1])
-        self.states = self._encoded()
+        with ExitStack() as stack:
+            for layer in self.transformer.get_encoder().modules():
+                if isinstance(layer, GradientCheckpointingLayer):
+                    stack.enter_context(layer.register_forward_hook(lambda *_: self.tick()))
+            self.states = self._encoded()
         self.of_sequence = np.arange(len(self.prompts))  # each sequence's prompt
         return self._read(np.full(len(self.prompts), start_token(self.model)))
 
@@ -115,7 +120,6 @@ class PairDecoder(Decoder):
             inputs = {name: self._on_device(array) for name, array in encoder_inputs(self.model, sources).items()}
             states = self.transformer.get_encoder()(**inputs, return_dict=True).last_hidden_state
             parts.append(nn.functional.pad(states[self._on_device(sources.of_row)], (0, 0, 0, width - states.shape[1])))
-            self.tick()
         return torch.cat(parts)
 
 

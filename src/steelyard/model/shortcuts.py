@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.activations import NewGELUActivation
 
+from steelyard.model import led
 from steelyard.model.devices import input_device
 from steelyard.model.products import fastest_products
 
@@ -20,9 +21,12 @@ def shortcuts(model: nn.Module, precision: str) -> Iterator[None]:
     """It must span a forward pass and its backward pass, in which checkpointed layers run again."""
     with ExitStack() as stack:
         stack.enter_context(fastest_products(precision, input_device(model)))
-        for module in model.modules():
-            # GPT-2 and FLAN-T5 spell this formula out in eight passes over their widest tensor.
-            if type(module) is NewGELUActivation and "forward" not in vars(module):
-                vars(module)["forward"] = _fused_gelu
-                stack.callback(vars(module).pop, "forward")
+        # GPT-2 and FLAN-T5 spell this formula out in eight passes over their widest tensor.
+        plain_gelus = (m for m in model.modules() if type(m) is NewGELUActivation and "forward" not in vars(m))
+        forwards = dict.fromkeys(plain_gelus, _fused_gelu) | {
+            m: partial(led.attend, m) for m in led.replaceable_attentions(model)
+        }
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+            stack.callback(vars(module).pop, "forward")
         yield
