@@ -10,7 +10,7 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/tickets/compare.py HuggingFaceTB/SmolLM2-135M runs/tickets/model
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -m slow

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import steelyard as sy
-from benchmarks.choices_speed import workloads
+from benchmarks.choices import workloads
 from benchmarks.harness import gsm8k, isolated, memory_mb, parser_for, print_table
 
 

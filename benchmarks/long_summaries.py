@@ -12,7 +12,7 @@ import torch
 from transformers import AutoTokenizer, LEDConfig, LEDForConditionalGeneration
 
 import steelyard as sy
-from benchmarks.harness import isolated, json_lines, memory_mb, parser_for, print_table
+from benchmarks.harness import isolated, json_lines, memory_mb, parser_for, print_table, reset_peak_memory
 
 SOURCE_TOKENS = 16_384
 GENERATION = {"metrics": "rouge", "num_beams": 2, "max_new_tokens": 16, "min_new_tokens": 16}
@@ -41,32 +41,31 @@ def long_rows(data: Path, count: int) -> list[dict[str, str]]:
     return rows
 
 
-def measure(folder: str, rows: list[dict[str, str]], training: bool) -> tuple[float, float, Any]:
+def measure(folder: str, rows: list[dict[str, str]]) -> None:
+    """One process takes a step, and then evaluates two rows and four."""
     model, tokenizer = sy.load(folder, quantize="4bit", lora=16)
     assert {len(example.source) for example in sy.encode(rows, tokenizer, model=model)} == {SOURCE_TOKENS}
-    start = time.perf_counter()
-    if training:
-        evals = {"val": {"data": rows, **GENERATION}}
-        result = sy.train(model, tokenizer, rows, evals=evals, activation_checkpointing=True, batch_size=1).metrics
-    else:
-        result = sy.evaluate(model, tokenizer, {"val": rows}, micro_batch_tokens=1024, **GENERATION)
-    peak = torch.cuda.max_memory_reserved() / 1e6 if torch.cuda.is_available() else memory_mb()
-    return peak, time.perf_counter() - start, result.get("loss", "")
+
+    def line(count: int) -> tuple[Any, ...]:
+        start, on_gpu = time.perf_counter(), torch.cuda.is_available()
+        torch.cuda.reset_peak_memory_stats() if on_gpu else reset_peak_memory()
+        if count == 1:
+            sy.train(model, tokenizer, rows[:1], activation_checkpointing=True, progress=False)
+        else:
+            sy.evaluate(model, tokenizer, {"val": rows[:count]}, micro_batch_tokens=1024, progress=False, **GENERATION)
+        peak = torch.cuda.max_memory_allocated() / 1e6 if on_gpu else memory_mb()
+        return "Evaluation" if count > 1 else "A step", count, f"{peak:,.0f}", f"{time.perf_counter() - start:.0f}"
+
+    print_table(("Work", "Rows", "Peak MB", "Seconds"), map(line, (1, 2, 4)))
 
 
 def main() -> None:
-    parser = parser_for(__doc__)
+    parser = parser_for(__doc__, with_model=False)
     parser.add_argument("--tokenizer", default="facebook/bart-large-cnn")
-    args, table = parser.parse_args(), []
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         isolated(save_model, folder, args.tokenizer)
-        for work, count in (("Evaluate, train a step, evaluate", 1), ("Evaluate", 2), ("Evaluate", 4)):
-            peak, seconds, loss = isolated(
-                measure, folder, long_rows(args.data, count), count == 1
-            )
-            table.append((work, count, f"{peak:,.0f}", f"{seconds:.0f}", loss))
-            print(table[-1], flush=True)
-    print_table(("Work", "Rows", "Peak MB", "Seconds", "Loss"), table)
+        isolated(measure, folder, long_rows(args.data, 4), keep_freed_memory=False)
 
 
 if __name__ == "__main__":

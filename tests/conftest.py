@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 def isolation(tmp_path, monkeypatch):
     notice_once.cache_clear()
     monkeypatch.setenv("STEELYARD_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(commands, "prepare_process", lambda: None)
+    monkeypatch.setattr(commands, "prepare_process", lambda _: None)
 
 
 @pytest.fixture

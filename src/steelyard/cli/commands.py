@@ -16,7 +16,7 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(TrainCommand, arguments, "train", summary)
     if command.out is None:
         raise SteelyardError("out is missing. Name the run's folder, as in --out runs/a.")
-    prepare_process()
+    prepare_process(command)
     import torch
 
     from steelyard.model.loading import load_description, load_weights
@@ -36,7 +36,7 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
 
 def run_inspect(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(InspectCommand, arguments, "inspect", summary)
-    prepare_process()
+    prepare_process(command)
     from steelyard.cli.inspecting import inspect
 
     inspect(command)
@@ -48,7 +48,7 @@ def run_eval(arguments: Sequence[str], summary: str) -> None:
         raise SteelyardError("Give the sets either with --eval or with --data.")
     if not command.evals and command.data is None:
         raise SteelyardError("There is nothing to evaluate. Add a set, as in --eval val=val.jsonl.")
-    prepare_process()
+    prepare_process(command)
     from steelyard.cli.evaluating import evaluate
 
     evaluate(command)
@@ -58,7 +58,7 @@ def run_predict(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(PredictCommand, arguments, "predict", summary)
     if command.out and Path(command.out).exists():
         raise SteelyardError(f"out: {command.out} exists. Name a new file.")
-    prepare_process()
+    prepare_process(command)
     from steelyard.cli.evaluating import predict
 
     predict(command)
@@ -84,7 +84,7 @@ def run_report(arguments: Sequence[str], summary: str) -> None:
 
 def run_export(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(ExportCommand, arguments, "export", summary)
-    prepare_process()
+    prepare_process(command)
     from steelyard.cli.exporting import export
 
     export(command)

@@ -173,7 +173,7 @@ class PromptEncoder:
         if self.paired:
             rows, outcomes = fit_pair(row, self.limits, policy, self.tokeniser)
             for outcome in outcomes:
-                self.remarks.add(f"A source over {self.limits.source:,} tokens is {OUTCOMES[outcome]}.")
+                self.remarks.add(f"A row over {self.limits.source:,} source tokens is {OUTCOMES[outcome]}.")
             return rows
         if not limit or len(row.tokens) <= limit:
             return [row]
