@@ -154,30 +154,7 @@ def _prepared(
     expected = _expected_columns(settings)
     rows = list(source.rows(expected, settings))
     first = next((row.fields for row in rows if isinstance(row, Row)), {})
-    fields = Fields(first)
-    has_choices = fields.has(*CHOICE_FIELDS) or settings.choices_column is not None
-    has_shape = has_choices or fields.has(*SHAPE_FIELDS)
-    # Templates that were written for the training data pass over a set that has a shape of its own.
-    needed = _template_columns(settings) - {plain_name(settings.label_column or "label")}
-    writes = not has_choices and (generates(settings) or plain == "generate")
-    if writes and settings.prompt:  # a row to generate for need have no answer
-        needed = _template_columns(settings.model_copy(update={"completion": None, "label_column": None}))
-    if (
-        has_shape
-        and not (writes and plain == "generate")
-        and not all(map(fields.knows, {column.partition(".")[0].partition("[")[0] for column in needed}))
-    ):
-        settings = settings.model_copy(update=dict.fromkeys(inherited))
-    kind: str = settings.eval_kind
-    if kind == "auto":
-        has_classes = settings.label_column or settings.labels
-        kind = "choices" if has_choices else "generate" if generates(settings) else "classes" if has_classes else plain
-    if kind == "generate" and not generates(settings):
-        for column, meant in ((str(column), near_miss(column, CHOICE_FIELDS)) for column in first):
-            if meant:
-                raise SteelyardError(
-                    f"The column {column!r} is not {meant!r}. Rename it, or set eval_kind to generate."
-                )
+    kind, settings = _kind_of(first, settings, inherited, plain)
     if not rows:
         raise SteelyardError(f"There are no rows in {source.name}.")
     if kind in ("loss", "generate") and settings.shots:
@@ -190,6 +167,32 @@ def _prepared(
         examples = examples_of(read_once, tokenizer, config, settings, whole_rows=True)
         return _loss_set(name, examples, settings, tokenizer, seed, whole_rows=True)
     return EvalSet(name, settings, _question_set(kind, source, rows, expected, settings, tokenizer, config, seed))
+
+
+def _kind_of(
+    row: Mapping[str, Any], settings: EvalSetSettings, inherited: list[str], plain: str
+) -> tuple[str, EvalSetSettings]:
+    """A set's kind, by its first row, and the settings that apply to it."""
+    fields = Fields(row)
+    has_choices = fields.has(*CHOICE_FIELDS) or settings.choices_column is not None
+    writes = not has_choices and (generates(settings) or plain == "generate")
+    # Templates that were written for the training data pass over a set that has a shape of its own. A row to
+    # generate for need have no answer, and `predict` always means its prompt.
+    answerless = {"completion": None, "label_column": None} if writes and settings.prompt else {}
+    needed = _template_columns(settings.model_copy(update=answerless)) - {plain_name(settings.label_column or "label")}
+    fits = all(fields.knows(column.partition(".")[0].partition("[")[0]) for column in needed)
+    if (has_choices or fields.has(*SHAPE_FIELDS)) and not fits and not (writes and plain == "generate"):
+        settings = settings.model_copy(update=dict.fromkeys(inherited))
+    if settings.eval_kind != "auto":
+        return settings.eval_kind, settings
+    if has_choices or generates(settings):
+        return "choices" if has_choices else "generate", settings
+    if settings.label_column or settings.labels:
+        return "classes", settings
+    for column in map(str, row) if plain == "generate" else ():
+        if meant := near_miss(column, CHOICE_FIELDS):
+            raise SteelyardError(f"The column {column!r} is not {meant!r}. Rename it, or set eval_kind to generate.")
+    return plain, settings
 
 
 def _generation_set(

@@ -120,14 +120,14 @@ def _from_config(config: dict[str, Any], given: dict[str, Any], paired: bool) ->
     """The config's settings that the user's leave in force. Says which those are, and which cannot be followed."""
     found = {name: config[name] for name, default in _DEFAULTS.items() if config.get(name) not in (None, default)}
     overridden = {
-        *given,
-        *("max_length",) * ("max_new_tokens" in given or found.get("max_length") == _OLD_DEFAULT_MAX_LENGTH),
-        *("min_length",) * ("min_new_tokens" in given),
-        *("num_beams",)
-        * bool(given.get("do_sample") or (found.get("do_sample") and not given.keys() & {"do_sample", "num_beams"})),
-        *("do_sample",) * (given.get("num_beams", 1) > 1),
+        "max_length": "max_new_tokens" in given or found.get("max_length") == _OLD_DEFAULT_MAX_LENGTH,
+        "min_length": "min_new_tokens" in given,
+        "num_beams": (found | given).get("do_sample"),
+        "do_sample": given.get("num_beams", 1) > 1,
     }
-    found = {name: value for name, value in found.items() if name not in overridden}
+    if overridden["num_beams"] and "num_beams" in found and "num_beams" not in given:
+        notice_once("The model's generation config sets num_beams, which is left out while sampling.")
+    found = {name: value for name, value in found.items() if name not in given and not overridden.get(name)}
     if not (given | found).get("do_sample"):
         found = {name: value for name, value in found.items() if name not in _SAMPLING}
     ignored = [name for name, idle in _UNSUPPORTED.items() if config.get(name) not in (None, idle)]

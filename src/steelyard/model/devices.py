@@ -77,7 +77,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def seed_torch(key: Sequence[int], device: torch.device) -> None:
     """Seeds the two generators that `own_random_state` restores, and no other."""
-    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    seed = key[0] if len(key) == 1 else int(np.random.SeedSequence(key).generate_state(1)[0])
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)

@@ -68,4 +68,6 @@ def check_same(then: Mapping[str, Mapping[str, Any]], now: Mapping[str, Mapping[
         elif then["fingerprints"][name] != now["fingerprints"][name]:
             changes.append(f"{name} has changed")
     if changes:
-        raise SteelyardError(f"resume: {'; '.join(changes)}. Undo that, or start a new run in another folder.")
+        raise SteelyardError(
+            f"resume: {'; '.join(changes)}. Undo that, or start anew: in another folder, or with overwrite for resume."
+        )

@@ -60,13 +60,13 @@ class Stepper:
         assert settings.micro_batch_tokens is not None
         self.model, self.ranks, self.settings = model, ranks, settings
         self.device, self.sharded = input_device(model), sharding.is_sharded(model)
-        self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.adjustments = Adjustments(
             settings.micro_batch_tokens, _FIRST_FP16_SCALE if settings.precision == "fp16" else 1.0
         )
         groups = [
-            {"params": [p for p in self.parameters.values() if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in self.parameters.values() if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
         ]
         betas = (settings.adam_beta1, settings.adam_beta2)
         if settings.optimizer == "adamw_8bit":
@@ -77,16 +77,12 @@ class Stepper:
 
     def step(self, number: int, examples: Sequence[Example], lr: float, place: Callable[[int], str]) -> StepResult:
         """Updates the model, unless the loss or the gradient is not finite. `place` names an example by its index."""
-        step_loss, parameters, state = (
-            StepLoss(self.model, examples, self.settings),
-            [*self.parameters.values()],
-            self.adjustments,
-        )
+        step_loss, state = StepLoss(self.model, examples, self.settings), self.adjustments
         while True:
             parts, results = self._accumulate_within_memory(number, step_loss, place)
             if not self.sharded:
-                self.ranks.sum_gradients(parameters)
-            gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+                self.ranks.sum_gradients(self.parameters)
+            gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
             norm = sharding.whole(nn.utils.get_total_norm(gradients))
             own = torch.cat([norm.to(results)[None], results]).cpu().double().numpy()  # the step's one wait
             sums = self.ranks.summed(np.append(example_losses(parts, own[2:], len(examples)), own[1]))

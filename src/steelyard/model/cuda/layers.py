@@ -18,8 +18,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from steelyard.model import anatomy
 from steelyard.model.attention import ForestMask
 from steelyard.model.cuda import flash
-from steelyard.model.cuda.proofs import close, proves, same_draws
-from steelyard.model.devices import HALF_DTYPES, input_device
+from steelyard.model.cuda.proofs import close, proves
+from steelyard.model.devices import HALF_DTYPES, input_device, own_random_state
 from steelyard.notices import notice_once
 
 # Tokens x layers x width from which the time saved should exceed the time to compile. It is an estimate.
@@ -126,7 +126,7 @@ class _Compiler:
         inputs = [hidden, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
 
         def results(run: Callable[..., Any]) -> list[Tensor]:
-            with same_draws(hidden.device):
+            with own_random_state(hidden.device):  # so that both draw the same numbers
                 output = tree_leaves(run(own, layer, (hidden, *args[1:]), kwargs))[0]
                 grad = torch.randn(output.shape, device=output.device) / 64  # small enough for fp16
             with torch.autocast(hidden.device.type, enabled=False):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from steelyard.errors import first_line
+from steelyard.model.devices import own_random_state
 from steelyard.notices import notice_once
 
 # The error that rounding may cause in one operation's result, as a share of its norm.
@@ -36,19 +37,12 @@ def close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float
 
 
 @contextmanager
-def same_draws(device: torch.device) -> Iterator[None]:
-    """Afterwards the random state is as before, so two such blocks draw the same numbers."""
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        yield
-
-
-@contextmanager
 def _apart(device: torch.device) -> Iterator[None]:
     # A checkpointed layer must save the same tensors both times that it runs, so it may not see the trial's.
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-        same_draws(device),
+        own_random_state(device),
     ):
         yield
