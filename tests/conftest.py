@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 from hypothesis import settings
 from tiny import tiny_model
 from tokenizers_made import CHATML, tiny_tokenizer
@@ -18,6 +19,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def isolation(tmp_path, monkeypatch):
     notice_once.cache_clear()
+    AcceleratorState._reset_state(reset_partial_state=True)  # a Trainer leaves it set
     monkeypatch.setenv("STEELYARD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(commands, "prepare_process", lambda _: None)
 

@@ -78,7 +78,7 @@ def test_choice_logliks_equal_one_forward_pass_each(family, size, tokenizer):
 @pytest.mark.parametrize("seed", range(8))
 def test_carried_prefixes_change_nothing(seed, tokenizer, monkeypatch):
     model, examples = (tiny_model(["llama", "mistral"][seed % 2]), random_examples(seed, 12, weights=[0] * 9 + [1]))
-    monkeypatch.setattr("steelyard.objective.micro_batch_tokens", lambda *_, **__: 1 + 5 * seed)
+    monkeypatch.setattr("steelyard.objective.functions.micro_batch_tokens", lambda *_, **__: 1 + 5 * seed)
     with torch.no_grad():
         for actual, example in zip(sy.logprobs(model, examples), examples, strict=True):
             torch.testing.assert_close(actual, dense_weighted_logprobs(model, example), atol=1e-5, rtol=0)
@@ -220,9 +220,7 @@ def test_predict_needs_no_answers(command, model_folder, jsonl):
     line = json.loads(out)
     assert (status, line["id"], list(line["probabilities"])) == (0, 7, ["yes", "no"])
     assert line["prediction"] == max(line["probabilities"], key=line["probabilities"].get)
-    status, _, err = command(*arguments)
-    assert status == 2
-    assert "set labels" in err
+    assert "output_tokens" in json.loads(command(*arguments, "--max-new-tokens", 2)[1])  # without labels it writes
 
 
 def test_a_passage_is_read_or_missed_aloud_and_so_are_answers(model, tokenizer, caplog):

@@ -2,6 +2,7 @@
 
 import unicodedata
 
+import hypothesis
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -68,6 +69,7 @@ def test_each_weight_follows_the_rule_character_by_character(pieces):
 
 
 @given(pieces=PIECES)
+@hypothesis.example(pieces=[("ball", 0), ("\u0301", 1)])
 def test_no_weighted_character_is_lost_to_normalisation_or_trimmed_offsets(pieces):
     tokenizer, pieces = TOKENIZERS["trimmed"], [("the\n", 0), *pieces]
     example = encoded(tokenizer, *pieces)

@@ -65,6 +65,7 @@ def with_file_limit(size, *arguments):
 def signalled(number, in_evaluation, out, family="gpt2"):
     """Gets the signal in step 3, or in the evaluation after it. With no number, it runs to the end."""
     model, calls = tiny_model(family, torch.float32), []
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
     def evaluator(*_):
         calls.append(1)

@@ -29,7 +29,9 @@ def weights_by_offsets(pieces: Sequence[Piece], offsets: Sequence[tuple[int, int
         # space that was trimmed to the token after it.
         start, stop = offsets[token]
         earlier = offsets[token - 1][1] if token else 0
-        later = offsets[token + 1][0] if token + 1 < len(offsets) else len(text)
+        # The bytes of one character may be several tokens with the same offsets.
+        others = (offsets[other] for other in range(token + 1, len(offsets)) if offsets[other] != offsets[token])
+        later, _ = next(others, (len(text), 0))
         return _strongest(
             holders(start if token else 0, max(stop, later), solid=True)
             or holders(min(start, earlier), stop, solid=False)

@@ -7,15 +7,17 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from steelyard.batching.reads import Floats
 from steelyard.data.store import Examples
 from steelyard.errors import SteelyardError
-from steelyard.generation.search import Output
 from steelyard.settings.groups import EvalSetSettings
+
+if TYPE_CHECKING:  # it imports torch, which the metrics of text do without
+    from steelyard.generation.search import Output
 
 
 class TokenScores(NamedTuple):
@@ -36,8 +38,8 @@ class Runner(Protocol):
         """Each example's index with its scores, in any order."""
 
     def outputs(
-        self, prompts: Examples, settings: EvalSetSettings, as_row: Callable[[int, Output], dict[str, Any]]
-    ) -> dict[int, Output]:
+        self, prompts: Examples, settings: EvalSetSettings, as_row: Callable[[int, "Output"], dict[str, Any]]
+    ) -> dict[int, "Output"]:
         """Each prompt's output, unless time ran out. `as_row` makes the line that is written as it comes."""
 
 

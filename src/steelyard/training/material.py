@@ -89,6 +89,10 @@ class Material:
         return [member for name, index in drawn for member in self.groups[name][index]] if self.groups else drawn
 
     @property
+    def mean_length(self) -> float:
+        return float(np.concatenate([index_of(examples)["length"] for examples in self.sets.values()]).mean())
+
+    @property
     def stop_tokens(self) -> list[int]:
         return list(dict.fromkeys(token for own in self.sets.values() for token in tally_of(own).stop_tokens))
 

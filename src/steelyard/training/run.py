@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from steelyard.data.sets import paths_in, recorded
-from steelyard.data.store import index_of, tally_of
+from steelyard.data.store import tally_of
 from steelyard.errors import SteelyardError
 from steelyard.evals.generated import GenerationSet
 from steelyard.model import anatomy, preparation, sharding
@@ -191,11 +191,9 @@ class Run:
             device=device,
             shards=self.ranks.size if self.sharded else 1,
         )
-        precision, plan = resolve_precision(given.precision, device, anatomy.text_config(model)), self.material.plan
-        lengths = (float(index_of(examples)["length"].mean()) for examples in self.material.sets.values())
-        epoch_tokens = sum(length * count for length, count in zip(lengths, plan.counts, strict=True))
-        epochs = self.total_steps / plan.steps_per_epoch
-        long_run = worth_compiling(model, device, precision, epochs * epoch_tokens / self.ranks.size)
+        precision = resolve_precision(given.precision, device, anatomy.text_config(model))
+        run_tokens = self.total_steps * given.batch_size * self.material.mean_length
+        long_run = worth_compiling(model, device, precision, run_tokens / self.ranks.size)
         chosen = {
             "precision": precision,
             "compile": long_run if given.compile is None else given.compile,
