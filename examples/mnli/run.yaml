@@ -8,7 +8,7 @@ prompt: "mnli premise: {prem} hypothesis: {hyp} target:"
 label_column: label
 max_length: 48  # cuts the start of long premises
 lora: 16
-epochs: 2
+epochs: 2  # suits thousands of pairs; these few need many more
 batch_size: 16
 lr: 1.0e-3
 # For MultiNLI, replace data, evals and prompt with:

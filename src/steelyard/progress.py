@@ -18,6 +18,7 @@ def progress_bar(
         unit=unit,
         disable=not shown,
         leave=leave,
+        position=None if interactive else 0,  # a second line would take escape codes
         dynamic_ncols=True,
         mininterval=0.2 if interactive else 3 if brisk else 15,
         miniters=0,

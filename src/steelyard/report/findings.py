@@ -4,6 +4,7 @@ import heapq
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from steelyard.colours import printable, shade
@@ -63,7 +64,7 @@ def heat_maps(run: RunFiles, name: str) -> list[tuple[str, list[Token]]]:
     """For each sample row of a loss set, its place and its tokens."""
     samples = run.overview.get("samples", {}).get(name, {})
     rows = zip(samples.get("first", ()), samples.get("last", ()), strict=False)
-    return [(printable(after["place"]), list(_tokens(before, after))) for before, after in rows]
+    return [(printable(PurePath(after["place"]).name), list(_tokens(before, after))) for before, after in rows]
 
 
 def tables(run: RunFiles, evaluated: Evaluated) -> Iterator[Table]:
