@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument("--lora", type=int, default=settings["lora"], help="0 trains the whole model")
     parser.add_argument("--time-only", action="store_true", help="skip the evaluation")
     args = parser.parse_args()
-    del settings["out"]
+    del settings["out"], settings["data"], settings["evals"]
     rows = []
     for lr in map(float, args.lr.split(",")):
         for recipe in args.recipes.split(","):
