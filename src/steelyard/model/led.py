@@ -43,8 +43,8 @@ def attend(
     real, index = is_global.gather(1, places), places[..., None].expand(-1, -1, hidden_states.shape[2])
 
     def attention(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor) -> Tensor:
-        heads = (own.unflatten(2, (module.num_heads, -1)).transpose(1, 2) for own in (query, key, value))
-        return F.scaled_dot_product_attention(*heads, allowed[:, None], dropout).transpose(1, 2).flatten(2)  # type: ignore[arg-type]
+        query, key, value = (own.unflatten(2, (module.num_heads, -1)).transpose(1, 2) for own in (query, key, value))
+        return F.scaled_dot_product_attention(query, key, value, allowed[:, None], dropout).transpose(1, 2).flatten(2)
 
     key, value = module.key(hidden_states), module.value(hidden_states)
     global_key, global_value = key.gather(1, index), value.gather(1, index)
