@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from steelyard.batching.layouts import Batch
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.reads import Shifted
-from steelyard.model import anatomy
+from steelyard.model import anatomy, sharding
 from steelyard.model.attention import Carried, forest_attention
 from steelyard.model.devices import input_device, to_device
 from steelyard.model.encoder import each_source_once, encoder_inputs
@@ -61,7 +61,7 @@ def read(
             stack.enter_context(takeover.holding_back(head))
         # As a hook, the head's work runs inside DDP's forward. It must come before FSDP's own hook, which
         # frees the head's weight, and otherwise after a user's, which may change the logits.
-        stack.enter_context(inner.register_forward_hook(takeover.finish, prepend=hasattr(inner, "unshard")))
+        stack.enter_context(inner.register_forward_hook(takeover.finish, prepend=sharding.is_sharded(inner)))
         caller = model._modules.get("_orig_mod") or model  # hooks would only break a compiled graph
         tensors = {name: to_device(array, device) for name, array in inputs.items()}
         return Readout(*caller(**tensors, use_cache=False, return_dict=True))

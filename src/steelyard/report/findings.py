@@ -8,8 +8,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from steelyard.colours import printable, shade
-from steelyard.report.metrics import number
-from steelyard.report.plots import error_name, is_number
+from steelyard.report.metrics import error_name, is_number, number
 from steelyard.report.runs import Evaluated, RunFiles
 
 _ROWS, _CHARACTERS = 8, 500

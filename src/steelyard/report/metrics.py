@@ -1,9 +1,20 @@
 """Metrics as text."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from steelyard.colours import printable
+
+
+def error_name(metric: str) -> str:
+    name, _, rest = metric.partition("/")
+    own, slash, group = rest.partition("/")
+    return f"{name}/{own}_stderr{slash}{group}"
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def number(value: float) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from steelyard.report.metrics import error_name, is_number
 from steelyard.report.runs import RunFiles
 
 COLOURS = ("#1f6fb5", "#d9730d", "#2e8b57", "#b03a7a", "#6f54c9", "#7a6a53", "#168f9c", "#c23b32")
@@ -30,16 +31,6 @@ def plots(runs: Sequence[RunFiles]) -> tuple[list[Plot], int]:
         Plot(name.partition("/")[0] * ("/" in name), name.split("/", 1)[-1], _picture(runs, name)) for name in chosen
     )
     return sorted(drawn, key=lambda plot: plot.group), len(names) - len(chosen)
-
-
-def error_name(metric: str) -> str:
-    name, _, rest = metric.partition("/")
-    own, slash, group = rest.partition("/")
-    return f"{name}/{own}_stderr{slash}{group}"
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def _metrics(run: RunFiles) -> Iterator[str]:

@@ -153,7 +153,7 @@ def _listed(value: Any) -> Any:
 
 
 def _listed_metrics(value: Any) -> Any:
-    items = [part.strip() for part in value.split(",")] if isinstance(value, str) else _listed(value)
+    items = _listed(split_commas(value))
     if not isinstance(items, list | tuple) or not all(callable(item) or item in _METRICS for item in items):
         raise ValueError(f"Input should list some of {', '.join(_METRICS)}, or in Python a function")
     return items

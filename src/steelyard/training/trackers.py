@@ -10,7 +10,7 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker
 
 from steelyard.errors import SteelyardError, first_line
 from steelyard.notices import notice
-from steelyard.report.plots import is_number
+from steelyard.report.metrics import is_number
 from steelyard.settings.groups import TrainSettings
 
 
