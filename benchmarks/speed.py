@@ -19,7 +19,7 @@ from benchmarks.training import Measured, Work, length, run_peer, run_steelyard
 BATCH = 16
 # Each peer with its rows in one forward pass.
 PEERS = {
-    **dict.fromkeys(("gsm8k-bf16", "gsm8k-fp32", "gsm8k-lora"), "trainer:2,trl:2"),
+    **dict.fromkeys(("gsm8k-bf16", "gsm8k-fp32", "gsm8k-lora-bf16", "gsm8k-lora-fp32"), "trainer:2,trl:2"),
     "mnli": "trainer:4,trainer:16,trl:4,trl:16",
     "chats": "trainer:1,trl:1",
     "scitldr": "seq2seq:2,seq2seq:4,seq2seq:16",
@@ -61,7 +61,7 @@ def training_work(name: str, data: Path, steps: int) -> Work:
     config = AutoConfig.from_pretrained(model)
     examples = list(sy.encode(rows[: BATCH * steps], AutoTokenizer.from_pretrained(model), model=config, **settings))
     batches = [examples[start : start + BATCH] for start in range(0, len(examples), BATCH)]
-    return Work(model, batches, "bf16" if name == "gsm8k-bf16" else "fp32", 16 if name == "gsm8k-lora" else None)
+    return Work(model, batches, "bf16" if name.endswith("bf16") else "fp32", 16 if "lora" in name else None)
 
 
 def training_lines(name: str, work: Work, peers: str, ceiling: float) -> Iterator[Line]:
@@ -85,8 +85,8 @@ def training_lines(name: str, work: Work, peers: str, ceiling: float) -> Iterato
 def weights_lines(data: Path, repeats: int) -> Iterator[Line]:
     """One process takes the same rows in turn with and without weights."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    plain, signed = (list(sy.encode(gsm8k(data, "train", *pair)[:4], tokenizer)) for pair in ((1, 1), (-0.5, 4)))
-    seconds = isolated(run_steelyard, Work(MODEL, [plain, signed] * 2 * repeats)).seconds
+    plain, signed = (list(sy.encode(gsm8k(data, "train", *pair)[:2], tokenizer)) for pair in ((1, 1), (-0.5, 4)))
+    seconds = isolated(run_steelyard, Work(MODEL, [plain, signed] * 8 * repeats)).seconds
     tokens, ratio = sum(map(length, plain)), median(np.divide(seconds[::2], seconds[1::2]))
     yield "weights", "-0.5 and 4", f"{_spread(np.divide(tokens, seconds[1::2]))} tokens/s", "", "", "", ""
     yield "weights", "all 1", f"{_spread(np.divide(tokens, seconds[::2]))} tokens/s", f"{ratio:.2f}x", "", "", ""

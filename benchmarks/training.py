@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
+from peft.tuners.lora import LoraLayer
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
 from transformers.pytorch_utils import Conv1D
 from transformers.trainer_callback import PrinterCallback
@@ -65,21 +66,22 @@ def run_steelyard(work: Work) -> Measured:
 
     def count(module: Any, args: Any, _: Any) -> None:
         if module.training:
-            counts.append(_flop_for_each_token(module.weight) * args[0][..., 0].numel())
+            counts.append(_flop_for_each_token(module) * args[0][..., 0].numel())
 
+    # Hooks inside a LoRA layer would turn its shortcut off.
     for module in model.modules():
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head:
+        if isinstance(module, LoraLayer if work.lora else torch.nn.Linear | Conv1D) and module is not head:
             module.register_forward_hook(count)
     settings = {"batch_size": len(work.steps[0]), "lr": LR, "schedule": "constant", "warmup": 0, "shuffle": False}
     history = sy.train(model, tokenizer, work.examples, precision=work.precision, progress=False, **settings).history
     reads = sum(weight != 0 for step in work.steps for example in step for weight in example.weights)
     seconds = [after["elapsed"] - before["elapsed"] for before, after in pairwise(history)]
-    flop = sum(counts) + _flop_for_each_token(head.weight) * reads
+    flop = sum(counts) + _flop_for_each_token(head) * reads
     return Measured(seconds, [line["loss"] for line in history[1:]], memory_mb(), flop)
 
 
-def _flop_for_each_token(weight: torch.Tensor) -> int:
-    return (6 if weight.requires_grad else 4) * weight.numel()
+def _flop_for_each_token(layer: Any) -> int:
+    return sum((6 if p.requires_grad else 4) * p.numel() for p in layer.parameters() if p.ndim == 2)
 
 
 class Clock(TrainerCallback):

@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 import steelyard as sy
-from steelyard.model.products import _ThroughFp32
 
 ROWS = [{"prompt": f"{n} Answer:", "completion": " yes" if n % 2 else " no"} for n in range(8)]
 QUIET = {"progress": False, "precision": "fp32"}
@@ -90,14 +89,6 @@ def test_mixed_precision_keeps_fp32_masters_and_follows_fp32(precision, tokenize
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
     assert history[0]["loss"] != exact[0] == pytest.approx(history[0]["loss"], rel=0.01)
     assert history[-1]["loss"] < 0.8 * history[0]["loss"]
-
-
-def test_products_through_fp32_are_bf16_products():
-    left, right = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
-    with _ThroughFp32():
-        product = left @ right
-    assert product.dtype == torch.bfloat16
-    torch.testing.assert_close(product, (left.double() @ right.double()).bfloat16(), atol=1e-5, rtol=2**-7)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -95,7 +95,11 @@ class Generator:
                 raise _OutOfTime
 
         precision = self.settings.precision
-        with shortcuts(self.model, precision), mixed_precision(precision, self.device), suppress(_OutOfTime):
+        with (
+            shortcuts(self.model, precision, decoding=True),
+            mixed_precision(precision, self.device),
+            suppress(_OutOfTime),
+        ):
             search(self.route.decoder(self.model, sources, self.tokens_per_pass, after_step), rows, after_step)
 
     def _batches(self, prompts: Mapping[int, Source]) -> Iterator[list[int]]:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from steelyard.errors import SteelyardError
 from steelyard.model.quantisation import keep_trainable_through
@@ -54,11 +55,26 @@ def head_of(model: nn.Module) -> nn.Module | None:
     return transformer_of(model).get_output_embeddings()
 
 
+def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    decoder = transformer_of(model).get_decoder()
+    return [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def is_checkpointed(model: nn.Module) -> bool:
+    """Whether layers run again in the backward pass, by transformers' means or by torch's."""
+    return any(getattr(m, "gradient_checkpointing", False) or "checkpoint_fn" in vars(m) for m in model.modules())
+
+
+def is_untouched(module: nn.Module) -> bool:
+    """Whether calling `module` runs its class's `forward` and nothing else."""
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return "forward" not in vars(module) and not any(hooks)
+
+
 def is_plain_linear(head: nn.Module) -> bool:
     """Whether calling `head` does nothing but multiply by its weight and add its bias."""
-    hooks = (head._forward_hooks, head._forward_pre_hooks, head._backward_hooks, head._backward_pre_hooks)
     plain_weight = type(head) is nn.Linear and type(head.weight).__name__ in ("Parameter", "DTensor")  # FSDP's
-    return plain_weight and "forward" not in vars(head) and not any(hooks)
+    return plain_weight and is_untouched(head)
 
 
 def auxiliary_coefficient(model: nn.Module) -> float:

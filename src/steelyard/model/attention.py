@@ -21,8 +21,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from steelyard.batching.blocks import Block, attention_blocks, visible
 from steelyard.batching.layouts import Forest
 from steelyard.model.cuda import flash
-from steelyard.model.devices import to_device
-from steelyard.model.products import without_cudnn_attention
+from steelyard.model.devices import to_device, without_cudnn_attention
 
 _NAME = "steelyard_forest"
 # Small blocks waste less on masked pairs; an accelerator would rather have few kernels to launch.

@@ -1,7 +1,7 @@
 """Devices and precision."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from steelyard.errors import SteelyardError
 from steelyard.notices import notice_once
 
+CPU = torch.device("cpu")
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -24,12 +25,17 @@ def to_device(array: NDArray[Any], device: torch.device, dtype: torch.dtype | No
 
 
 def default_device() -> torch.device:
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device = torch.accelerator.current_accelerator(check_available=True) or CPU
     return torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else device
 
 
 def input_device(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
+
+
+def processor() -> Mapping[str, Any]:
+    """The CPU's name and features. Older versions of torch cannot tell, and give none."""
+    return getattr(torch.cpu, "get_capabilities", dict)()
 
 
 def has_native_bf16(device: torch.device) -> bool:
@@ -39,7 +45,7 @@ def has_native_bf16(device: torch.device) -> bool:
     if device.type != "cpu":
         return False
     # Intel's AVX512-BF16 without AMX is no faster than fp32; AMD's is.
-    features: Any = getattr(torch.cpu, "get_capabilities", dict)()  # older versions of torch cannot tell
+    features = processor()
     return bool(features.get("amx_bf16") or (features.get("avx512_bf16") and "AMD" in features["cpu_name"]))
 
 
@@ -60,6 +66,19 @@ def mixed_precision(precision: str, device: torch.device) -> AbstractContextMana
     if precision not in HALF_DTYPES:
         return nullcontext()
     return torch.autocast(device.type, HALF_DTYPES[precision])
+
+
+@contextmanager
+def without_cudnn_attention(device: torch.device) -> Iterator[None]:
+    """cuDNN's attention builds a plan for each new length, which takes far longer than the attention itself."""
+    if device.type != "cuda" or not torch.backends.cuda.cudnn_sdp_enabled():
+        yield
+        return
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def own_random_state(device: torch.device) -> AbstractContextManager[Any]:

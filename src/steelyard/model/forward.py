@@ -13,6 +13,7 @@ from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.reads import Shifted
 from steelyard.model import anatomy, sharding
 from steelyard.model.attention import Carried, forest_attention
+from steelyard.model.cpu.last_layer import only_where_read
 from steelyard.model.devices import input_device, to_device
 from steelyard.model.encoder import each_source_once, encoder_inputs
 from steelyard.model.head import HeadOutput, LogitTransform, SlotLoss, any_head, linear_head
@@ -24,12 +25,13 @@ class Route:
     """The shortcuts that a model may take.
 
     `head` is `fused` for a plain linear head, `module` for a head that has to be called chunk by chunk, and
-    `dense` where only the model's own logits will do.
+    `dense` where only the model's own logits will do. With `trims`, the last MLP skips what is not read.
     """
 
     packing: Packing
     head: Literal["fused", "module", "dense"] = "dense"
     transform: LogitTransform | None = None
+    trims: bool = False
 
 
 class Readout(NamedTuple):
@@ -52,6 +54,8 @@ def read(
         if batch.forest is not None:
             inputs["position_ids"] = batch.forest.depth[None, batch.forest.carried :]
             stack.enter_context(forest_attention(inner, batch.forest, Carried() if carried is None else carried))
+            if route.trims:
+                stack.enter_context(only_where_read(inner, batch))
         if (sources := batch.sources) is not None:
             inputs = {name: array[sources.of_row] for name, array in encoder_inputs(model, sources).items()}
             inputs |= {"decoder_input_ids": batch.tokens, "decoder_attention_mask": batch.mask}

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from steelyard.model.cuda.proofs import TOLERANCE, close, proves
+from steelyard.model.proofs import TOLERANCE, close, proves
 
 # The summed loss of the slots in a range, given their log-odds.
 SlotLoss = Callable[[Tensor, slice], Tensor]
@@ -157,14 +157,18 @@ class _LinearHead(torch.autograd.Function):
             if grad_bias is not None:
                 _add_product(grad_bias[:, None], logits.T[:vocabulary], slope)
 
-        ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight[:vocabulary], grad_bias)
+        if grad_weight is not None and len(grad_weight) > vocabulary:
+            grad_weight = grad_weight[:vocabulary]
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         ctx.mark_non_differentiable(log_odds, on_top)
         return loss, log_odds, on_top
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [None if grad is None else grad * grad_loss for grad in ctx.saved_tensors]
+        # The weight's gradient is the largest tensor here, so it is copied only for a graph that is used again.
+        times = Tensor.mul if torch._C._autograd._get_current_graph_task_keep_graph() else Tensor.mul_
+        grads = [None if grad is None else times(grad, grad_loss) for grad in ctx.saved_tensors]
         return (*grads, None, None, None, None, None)
 
 

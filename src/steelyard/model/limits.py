@@ -63,6 +63,7 @@ def micro_batch_tokens(
     checkpointing: bool = False,
     device: torch.device | None = None,
     shards: int = 1,
+    shared_prefix: float = 0,
 ) -> int:
     """Tokens for one forward pass.
 
@@ -70,7 +71,8 @@ def micro_batch_tokens(
     """
     device = device or input_device(model)
     if device.type == "cpu":
-        return _CPU_TOKENS
+        # Each pass of a step computes a shared prefix again, which a longer pass does less often.
+        return _CPU_TOKENS * (2 if shared_prefix >= _CPU_TOKENS / 4 else 1)
     if device.type != "cuda":
         return 2 * _CPU_TOKENS
     # A trained parameter has an fp32 gradient, two moments and a half-precision copy.

@@ -55,7 +55,7 @@ def fp32_masters(model: nn.Module, precision: str, *, for_good: bool = False) ->
 def activation_checkpointing(model: nn.Module, enabled: bool) -> Iterator[None]:
     """Turns checkpointing on inside, unless the user already has."""
     transformer = anatomy.transformer_of(model)
-    if not enabled or any(getattr(module, "gradient_checkpointing", False) for module in model.modules()):
+    if not enabled or anatomy.is_checkpointed(model):
         yield
         return
     if not transformer.supports_gradient_checkpointing:

@@ -16,6 +16,7 @@ from steelyard.batching.reads import Shifted
 from steelyard.errors import SteelyardError, first_line
 from steelyard.example import Example
 from steelyard.model import anatomy, sharding
+from steelyard.model.cpu.last_layer import last_mlp
 from steelyard.model.devices import HALF_DTYPES, input_device, is_out_of_memory, own_random_state
 from steelyard.model.encoder import start_token
 from steelyard.model.forward import Route, read, read_rows
@@ -125,7 +126,7 @@ class _Probe:
         if not self.paired:
             fault = anatomy.obstacle_to_forest(self.model) or fault_of(lambda: self._check_forest(laid("forest")))
             if not fault:
-                return laid("forest")
+                return self._trimmed(laid("forest"))
         if padding_fault := fault_of(lambda: self._compare(laid("padded"), "padding changes its results")):
             notice_once(f"{self.name}: {padding_fault}, so rows run one at a time, which is slower.")
             return route
@@ -177,6 +178,24 @@ class _Probe:
         elsewhere = torch.as_tensor(batch.reads.position >= first_tree, device=moved.device)
         if moved[elsewhere].abs().mean() > 0.05 * moved[~elsewhere].abs().mean():
             raise NotImplementedError("packed rows affect each other")
+
+    def _trimmed(self, route: Route) -> Route:
+        """On a GPU the last layer stays as the others, with which it shares a compiled graph."""
+        if self.device.type != "cpu" or (mlp := last_mlp(self.model)) is None:
+            return route
+        trimmed, (batch,) = replace(route, trims=True), micro_batches(self._rows(route), route.packing)
+        unread = torch.as_tensor(np.setdiff1d(np.arange(batch.tokens.shape[1]), batch.reads.position))
+
+        def check() -> None:
+            # A faint effect of the other positions would pass for rounding. A NaN does not.
+            with mlp.register_forward_hook(lambda _, __, output: output.index_fill(-2, unread, torch.nan)):
+                if read(self.model, batch, route).log_odds.isnan().any():
+                    raise NotImplementedError("its last layer's work affects other positions")
+            self._compare(trimmed, "its last layer mixes positions")
+
+        if fault := fault_of(check):
+            notice_once(f"{self.name}: {fault}, so that layer runs at every position, which is a little slower.")
+        return route if fault else trimmed
 
     def _compare(self, route: Route, complaint: str, max_tokens: float = math.inf) -> None:
         error = (self._log_odds(route, max_tokens) - self.expected).abs().mean()

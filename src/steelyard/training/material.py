@@ -1,11 +1,13 @@
 """A run's data, encoded and checked. None of it needs the model's weights."""
 
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from steelyard.batching.contests import contests_in, inseparable
+from steelyard.batching.layouts import shared_length
 from steelyard.batching.plan import Plan
 from steelyard.data.encoding import examples_of
 from steelyard.data.sets import data_set, held_out, named_sets
@@ -91,6 +93,12 @@ class Material:
     @property
     def mean_length(self) -> float:
         return float(np.concatenate([index_of(examples)["length"] for examples in self.sets.values()]).mean())
+
+    @property
+    def shared_prefix(self) -> float:
+        """How many leading tokens an example of the first step typically has in common with the next."""
+        rows = [np.asarray(example.tokens) for _, example in self.step(1)]
+        return float(np.median([shared_length(*pair) for pair in pairwise(rows)] or [0]))
 
     @property
     def stop_tokens(self) -> list[int]:

@@ -189,6 +189,7 @@ class Run:
             training=True,
             checkpointing=given.activation_checkpointing,
             device=device,
+            shared_prefix=self.material.shared_prefix,
             shards=self.ranks.size if self.sharded else 1,
         )
         precision = resolve_precision(given.precision, device, anatomy.text_config(model))

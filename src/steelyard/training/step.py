@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,8 @@ from steelyard.batching.micro_batches import computed_tokens
 from steelyard.batching.reads import Floats
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
-from steelyard.model import sharding
+from steelyard.model import anatomy, sharding
+from steelyard.model.cpu.embeddings import sparse_gradients
 from steelyard.model.devices import input_device, is_out_of_memory, mixed_precision, seed_torch
 from steelyard.model.quantisation import bitsandbytes_for
 from steelyard.model.ranks import Ranks
@@ -152,17 +154,21 @@ class Stepper:
                 "parallel: fsdp cannot contrast answers that this model has to read one by one. Use ddp."
             )
         idle = max(map(len, passes), default=len(parts)) - len(parts)
-        for part in [*parts, *[[]] * idle]:
-            try:
-                with shortcuts(self.model, precision):
+        # autocast keeps its casts of the weights until its outermost context ends, so one set serves every part.
+        # Sharded weights must not stay whole, and a checkpointed layer may cast them without gradients.
+        keeps_casts = precision != "fp32" and not self.sharded and not anatomy.is_checkpointed(self.model)
+        outermost = torch.autocast(self.device.type, enabled=False) if keeps_casts else nullcontext()
+        with shortcuts(self.model, precision), sparse_gradients(self.model), outermost:
+            for part in [*parts, *[[]] * idle]:
+                try:
                     with mixed_precision(precision, self.device):
                         loss, odds = step_loss(part, step_loss.totals) if part else (idle_loss(self.model), None)
                     (loss * scale).backward()
-            except (RuntimeError, MemoryError) as error:
-                if not part or not is_out_of_memory(error):
-                    raise
-                raise _TooLarge(part) from None
-            losses.append(loss.detach())
-            log_odds += [] if odds is None else [odds]
+                except (RuntimeError, MemoryError) as error:
+                    if not part or not is_out_of_memory(error):
+                        raise
+                    raise _TooLarge(part) from None
+                losses.append(loss.detach())
+                log_odds += [] if odds is None else [odds]
         total = torch.stack(losses).sum() if losses else torch.zeros((), device=self.device)
         return torch.cat([total[None], *log_odds])

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from steelyard.batching.blocks import branch_borders, branch_paths
 from steelyard.batching.layouts import Forest
-from steelyard.model.cuda.proofs import TOLERANCE, close, proves
 from steelyard.model.devices import HALF_DTYPES, to_device
+from steelyard.model.proofs import TOLERANCE, close, proves
 
 # Many short branches on a long prefix would each read a copy of it. Past both limits, masked blocks are faster.
 _MOST_KEYS, _MOST_KEYS_PER_NODE = 2**16, 4

@@ -13,13 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from steelyard.model import anatomy
 from steelyard.model.attention import ForestMask
 from steelyard.model.cuda import flash
-from steelyard.model.cuda.proofs import close, proves
 from steelyard.model.devices import HALF_DTYPES, input_device, own_random_state
+from steelyard.model.proofs import close, proves
 from steelyard.notices import notice_once
 
 # Tokens x layers x width from which the time saved should exceed the time to compile. It is an estimate.
@@ -36,7 +35,7 @@ _MOST_GRAPHS = 4
 
 def worth_compiling(model: nn.Module, device: torch.device, precision: str, tokens: float) -> bool:
     """Whether a run over this many tokens gains by it. No clock is asked, so the answer is the same each time."""
-    work = tokens * len(_layers(model)) * getattr(anatomy.text_config(model), "hidden_size", 0)
+    work = tokens * len(anatomy.decoder_layers(model)) * getattr(anatomy.text_config(model), "hidden_size", 0)
     # Quantised weights and experts seldom compile into one graph.
     plain = all(type(p) is nn.Parameter and p.ndim <= 2 for p in model.parameters())
     return work >= _BREAK_EVEN and plain and _obstacle(model, device, precision) is None
@@ -50,29 +49,24 @@ def compiled_layers(model: nn.Module, precision: str, enabled: bool | None) -> I
             notice_once(f"compile: {obstacle}, so the layers run uncompiled.")
         elif enabled:
             compiler = _Compiler()
-            for layer in _layers(model):
+            for layer in anatomy.decoder_layers(model):
                 vars(layer)["forward"] = partial(compiler.forward, layer)
                 stack.callback(vars(layer).pop, "forward")
         yield
 
 
-def _layers(model: nn.Module) -> list[nn.Module]:
-    decoder = anatomy.transformer_of(model).get_decoder()
-    return [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
-
-
 def _obstacle(model: nn.Module, device: torch.device, precision: str) -> str | None:
     if not flash.has_flash(device) or precision not in HALF_DTYPES:
         return "it needs bf16 or fp16 on a GPU with flash attention"
-    layers = _layers(model)
+    layers = anatomy.decoder_layers(model)
     if not layers or anatomy.transformer_of(model).config.is_encoder_decoder or anatomy.obstacle_to_forest(model):
         return "this model's rows cannot be packed"
     if getattr(anatomy.text_config(model), "attn_logit_softcapping", None):
         return "flash attention has no soft cap"
     parts = [part for layer in layers for part in layer.modules()]
-    hooked = (part for part in parts if part._forward_hooks or part._forward_pre_hooks or part._backward_hooks)
     # A layer's own hooks, FSDP's among them, run outside its forward.
-    if set(hooked) - set(layers) or any("forward" in vars(part) or part._compiled_call_impl for part in parts):
+    hooked = not all(map(anatomy.is_untouched, set(parts) - set(layers)))
+    if hooked or any("forward" in vars(part) or part._compiled_call_impl for part in parts):
         return "other code has hooked or replaced parts of the layers"
     return None
 

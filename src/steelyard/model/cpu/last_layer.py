@@ -1,0 +1,41 @@
+"""Spares the last layer's feed-forward network the positions that nobody reads. No attention follows it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steelyard.batching.layouts import Batch
+from steelyard.model import anatomy
+
+
+def last_mlp(model: nn.Module) -> nn.Module | None:
+    """None where the model has no such part, or experts, whose routing may depend on the other tokens."""
+    layers = anatomy.decoder_layers(model)
+    mlp = layers[-1]._modules.get("mlp") if layers else None
+    if mlp is None or any("expert" in name or "router" in name for name, _ in mlp.named_modules()):
+        return None
+    return mlp
+
+
+@contextmanager
+def only_where_read(model: nn.Module, batch: Batch) -> Iterator[None]:
+    """Inside, the last MLP gives zeros at the positions of a forest that have no read."""
+    mlp, length = last_mlp(model), batch.tokens.shape[1]
+    read = torch.as_tensor(np.unique(batch.reads.position))
+    # A checkpointed layer runs again when the hooks are gone.
+    if mlp is None or len(read) == length or (torch.is_grad_enabled() and anatomy.is_checkpointed(model)):
+        yield
+        return
+
+    def gather(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return args[0].index_select(-2, read), *args[1:]
+
+    def scatter(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        return output.new_zeros(*output.shape[:-2], length, output.shape[-1]).index_copy(-2, read, output)
+
+    with mlp.register_forward_pre_hook(gather), mlp.register_forward_hook(scatter, prepend=True):
+        yield

@@ -1,0 +1,164 @@
+"""The shortcuts for a CPU give the model's own losses and gradients, and leave no trace."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from tiny import assert_same_gradients, dense_loss, gradients, random_examples, random_pairs, tiny_model
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+import steelyard as sy
+from steelyard.model.cpu import embeddings, lora, norms, products
+from steelyard.model.preparation import activation_checkpointing
+from steelyard.model.selfcheck import route_for
+from steelyard.model.shortcuts import shortcuts
+
+
+def with_lora(model, **options):
+    config = LoraConfig(r=4, lora_alpha=6, target_modules="all-linear", init_lora_weights=False, **options)
+    return get_peft_model(model, config).eval()
+
+
+def assert_shortcuts_match_dense(model, examples, precision="fp32", tolerance=1e-4):
+    reference = copy.deepcopy(model).double()
+    expected = dense_loss(reference, examples)
+    route_for(model)
+    with shortcuts(model, precision):
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
+            loss = sy.loss(model, examples)
+        actual = gradients(model, loss)
+    assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
+    assert_same_gradients(actual, gradients(reference, expected), tolerance)
+    assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
+
+
+def spy(monkeypatch, owner, name):
+    calls, own = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(args) or own(*args, **kwargs))
+    return calls
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "flan-t5"])
+def test_fused_norms(family, monkeypatch):
+    calls = spy(monkeypatch, norms, "_forward")
+    examples = random_pairs(0) if family == "flan-t5" else random_examples(0)
+    assert_shortcuts_match_dense(tiny_model(family, torch.float32), examples)
+    assert len(calls) >= 5
+
+
+def test_a_norm_with_another_formula_keeps_its_own(caplog):
+    class OffsetRMSNorm(LlamaRMSNorm):
+        def forward(self, hidden_states):
+            return super().forward(hidden_states) + hidden_states / 100
+
+    model = tiny_model(dtype=torch.float32)
+    model.model.norm = OffsetRMSNorm(32)
+    assert_shortcuts_match_dense(model, random_examples(0))
+    assert "Going without fused norms" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {}), ("gpt2", {}), ("phi", {"use_rslora": True}), ("llama", {"use_dora": True})],
+)
+def test_fused_lora(family, options, monkeypatch):
+    calls = spy(monkeypatch, lora, "_forward")
+    assert_shortcuts_match_dense(with_lora(tiny_model(family, torch.float32), **options), random_examples(1))
+    assert len(calls) >= 8
+
+
+def test_fused_lora_and_norms_on_a_base_in_half_precision():
+    model = with_lora(tiny_model(dtype=torch.bfloat16))
+    assert_shortcuts_match_dense(model, random_examples(1), "bf16", tolerance=0.1)
+
+
+def test_fused_lora_obeys_a_switch_between_passes():
+    model, examples = with_lora(base := tiny_model()), random_examples(2)
+    with model.disable_adapter():
+        expected = dense_loss(base, examples).item()
+    with shortcuts(model, "fp32"), model.disable_adapter():
+        assert sy.loss(model, examples).item() == pytest.approx(expected)
+    assert sy.loss(model, examples).item() != pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
+@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+def test_products_through_onednn(adapted, precision, tolerance, monkeypatch):
+    monkeypatch.setattr(products, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(products, "has_native_bf16", lambda _: False)
+    monkeypatch.setattr(products, "_THINNEST", 2)
+    monkeypatch.setattr(products, "_NARROWEST_MODEL", 2)
+    calls, model = spy(monkeypatch, products, "_onednn_product"), tiny_model("phi", torch.float32)
+    assert_shortcuts_match_dense(with_lora(model) if adapted else model, random_examples(3), precision, tolerance)
+    assert len(calls) >= 3 * 12
+
+
+def test_products_through_fp32_are_bf16_products(monkeypatch):
+    monkeypatch.setattr(products, "has_native_bf16", lambda _: False)
+    left, right = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with products.fastest_products("bf16", 64):
+        product = left @ right
+    assert product.dtype == torch.bfloat16
+    torch.testing.assert_close(product, (left.double() @ right.double()).bfloat16(), atol=1e-5, rtol=2**-7)
+
+
+@pytest.mark.parametrize(("checkpointing", "positions"), [(False, 2), (True, 19)])
+def test_the_last_mlp_skips_unread_positions(checkpointing, positions):
+    model, examples, seen = tiny_model().train(), [sy.Example(list(range(20)), [0] * 18 + [1, -1])], []
+    expected = gradients(model, dense_loss(model, examples))
+    route_for(model)
+    model.model.layers[-1].mlp.up_proj.register_forward_hook(lambda _, args, __: seen.append(args[0].shape[1]))
+    with activation_checkpointing(model, checkpointing):
+        assert_same_gradients(gradients(model, sy.loss(model, examples)), expected, 1e-5)
+    assert set(seen) == {positions}
+
+
+def test_a_last_layer_that_attention_follows_runs_everywhere(caplog):
+    model = tiny_model(dtype=torch.bfloat16, num_hidden_layers=3)
+    model.model.layers[2] = model.model.layers[0]
+    route = route_for(model)
+    assert (route.packing.layout, route.trims) == ("forest", False)
+    assert "runs at every position" in caplog.text
+
+
+@pytest.mark.parametrize(("family", "tied"), [("llama", False), ("llama", True), ("t5", True), ("bart", True)])
+def test_sparse_embedding_gradients_end_as_the_dense_ones(family, tied, monkeypatch):
+    monkeypatch.setattr(embeddings, "_FEWEST_ROWS", 200)
+    model = tiny_model(family, tie_word_embeddings=tied)
+    examples = random_examples(4) if family == "llama" else random_pairs(4)
+    expected = gradients(model, 2 * dense_loss(model, examples))
+    model.zero_grad()
+    with embeddings.sparse_gradients(model):
+        assert model.get_input_embeddings().sparse
+        for _ in range(2):
+            sy.loss(model, examples).backward()
+    assert_same_gradients({n: p.grad for n, p in model.named_parameters() if p.grad is not None}, expected, 1e-5)
+    assert not model.get_input_embeddings().sparse
+
+
+def test_a_retained_graph_gives_its_gradients_again():
+    model, examples = tiny_model(), random_examples(5)
+    loss, weight = 3 * sy.loss(model, examples), model.lm_head.weight
+    first, second = (torch.autograd.grad(loss, weight, retain_graph=keep)[0] for keep in (True, False))
+    torch.testing.assert_close(first, second)
+    torch.testing.assert_close(first, torch.autograd.grad(3 * dense_loss(model, examples), weight)[0])
+
+
+def test_micro_batches_share_their_casts_of_the_weights(tokenizer):
+    def grad_norms(tokens):
+        settings = {"batch_size": 6, "epochs": 3, "lr": 1e-2, "precision": "bf16", "progress": False}
+        model = tiny_model(dtype=torch.float32)
+        history = sy.train(model, tokenizer, random_examples(6), micro_batch_tokens=tokens, **settings).history
+        return [line["grad_norm"] for line in history]
+
+    assert grad_norms(30) == pytest.approx(grad_norms(1000), rel=0.05)
+
+
+@pytest.mark.parametrize(("shared", "tokens"), [(20, 1024), (300, 2048)])
+def test_a_long_shared_prefix_gets_longer_passes(shared, tokens, tokenizer, tmp_path):
+    examples = [sy.Example([5] * shared + [token], [0] * shared + [1]) for token in range(4)]
+    sy.train(tiny_model(), tokenizer, examples, out=tmp_path / "run", save_model=False, progress=False)
+    assert f"micro_batch_tokens: {tokens}" in (tmp_path / "run" / "config.yaml").read_text()
