@@ -14,7 +14,7 @@ from steelyard.model.devices import input_device
 # Past these, larger forward passes are no faster.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 16384
 _FEWEST_TOKENS = 256
-_HOST_CACHE_BYTES = 2**30
+_HOST_BYTES = 2**30  # for the activations of one pass, or for the cache of one batch
 
 
 def check_rows(model: nn.Module, rows: Sequence[Shifted]) -> None:
@@ -70,31 +70,35 @@ def micro_batch_tokens(
     It goes by the device's total memory and not by what is free, so that it is the same from run to run.
     """
     device = device or input_device(model)
+    token_bytes = _activation_bytes(model, training=training, checkpointing=checkpointing)
     if device.type == "cpu":
         # Each pass of a step computes a shared prefix again, which a longer pass does less often.
-        return _CPU_TOKENS * (2 if shared_prefix >= _CPU_TOKENS / 4 else 1)
+        if shared_prefix >= _CPU_TOKENS / 4:
+            return 2 * _CPU_TOKENS
+        return min(max(_HOST_BYTES // token_bytes, _CPU_TOKENS // 2), _CPU_TOKENS)
     if device.type != "cuda":
         return 2 * _CPU_TOKENS
     # A trained parameter has an fp32 gradient, two moments and a half-precision copy.
     held = sum(p.nbytes + 14 * p.numel() * (training and p.requires_grad) for p in model.parameters()) // shards
     room = 0.8 * torch.cuda.get_device_properties(device).total_memory - held - 3 * 2**30  # 3 GiB: the head
+    return int(min(max(room // token_bytes, _FEWEST_TOKENS), _ACCELERATOR_TOKENS))
+
+
+def _activation_bytes(model: nn.Module, *, training: bool, checkpointing: bool) -> int:
+    """About what one token of a pass costs under mixed precision."""
     config = anatomy.text_config(model)
     width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
     layers *= 1 + anatomy.has_encoder(model)
-    layer_bytes = 80 * width  # one token's activations in one layer, under mixed precision
+    layer_bytes = 80 * width
     if not training:
-        token_bytes = 2 * layer_bytes
-    elif checkpointing:
-        token_bytes = 2 * layer_bytes + 4 * width * layers
-    else:
-        token_bytes = layer_bytes * layers
-    return int(min(max(room // token_bytes, _FEWEST_TOKENS), _ACCELERATOR_TOKENS))
+        return 2 * layer_bytes
+    return 2 * layer_bytes + 4 * width * layers if checkpointing else layer_bytes * layers
 
 
 def cache_tokens(model: nn.Module, tokens_per_pass: int) -> int:
     """How many tokens' keys and values one batch may hold while it generates."""
     device, config = input_device(model), anatomy.text_config(model)
-    room = _HOST_CACHE_BYTES
+    room = _HOST_BYTES
     if device.type == "cuda":
         held = sum(p.nbytes * (4 if p.requires_grad else 1) for p in model.parameters())  # it may be in training
         room = max(torch.cuda.get_device_properties(device).total_memory - held, 2**31) // 4

@@ -35,7 +35,7 @@ class _Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, options = operation.overloadpacket, dict(kwargs or {})
-        if kind not in _PRODUCTS or types:
+        if kind not in _PRODUCTS or types or not args[0].is_cpu:
             return operation(*args, **options)
         out = options.pop("out", args[0] if kind is _aten.addmm_ else None)
         onednn = self.through_onednn and kind is not _aten.bmm and not options and _suits_onednn(*args[-2:])
@@ -52,7 +52,7 @@ class _Products(TorchDispatchMode):
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     dense = right.is_contiguous() or right.T.is_contiguous()
-    return left.is_cpu and dense and min(len(left), *right.shape) >= _THINNEST
+    return dense and min(len(left), *right.shape) >= _THINNEST
 
 
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
