@@ -83,7 +83,7 @@ def main() -> None:
     parser.set_defaults(model=settings.pop("model"))
     parser.add_argument("--recipes", default="labels,blocks")
     parser.add_argument("--lr", default=str(settings["lr"]), help="several, separated by commas")
-    parser.add_argument("--epochs", type=float, default=settings["epochs"])
+    parser.add_argument("--epochs", type=float, default=2)
     parser.add_argument("--batch-size", type=int, default=settings["batch_size"])
     parser.add_argument("--max-length", type=int, default=settings["max_length"])
     parser.add_argument("--lora", type=int, default=settings["lora"], help="0 trains the whole model")

@@ -5,24 +5,24 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from steelyard.cli.options import TrainCommand
-from steelyard.settings import groups
+from steelyard.settings import data, evaluation, model, training
 
 PAGE = Path(__file__).with_name("settings.md")
 SCHEMA = PAGE.with_name("config.schema.json")
 TAKEN_BY = {
-    groups.ReadSettings: "`encode`, `evaluate`, `train`, and each set",
-    groups.DataSettings: "`encode`, `evaluate`, `train`, and each set",
-    groups.ScoreSettings: "`evaluate`, `score_choices`, `train`, and each evaluation set",
-    groups.GenerateSettings: "`generate`, `evaluate`, `train`, and each evaluation set",
-    groups.MetricSettings: "`evaluate`, `train`, and each evaluation set",
-    groups.ComputeSettings: "`evaluate`, `score_choices`, `generate` and `train`",
-    groups.WeightsSettings: "`load`, `train`, and the commands `eval` and `predict`",
-    groups.ModelSettings: "`load` and `train`",
-    groups.PlanSettings: "`train`",
-    groups.ObjectiveSettings: "`train` and the bridge",
-    groups.LoopSettings: "`train`",
-    groups.WatchSettings: "`train`",
-    groups.SharingSettings: "`train`",
+    data.ReadSettings: "`encode`, `evaluate`, `train`, and each set",
+    data.DataSettings: "`encode`, `evaluate`, `train`, and each set",
+    evaluation.ScoreSettings: "`evaluate`, `score_choices`, `train`, and each evaluation set",
+    evaluation.GenerateSettings: "`generate`, `evaluate`, `train`, and each evaluation set",
+    evaluation.MetricSettings: "`evaluate`, `train`, and each evaluation set",
+    evaluation.ComputeSettings: "`evaluate`, `score_choices`, `generate` and `train`",
+    model.WeightsSettings: "`load`, `train`, and the commands `eval` and `predict`",
+    model.ModelSettings: "`load` and `train`",
+    training.PlanSettings: "`train`",
+    training.ObjectiveSettings: "`train` and the bridge",
+    training.LoopSettings: "`train`",
+    training.WatchSettings: "`train`",
+    training.SharingSettings: "`train`",
 }
 
 

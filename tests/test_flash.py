@@ -83,6 +83,9 @@ def graphs(kernel, monkeypatch):
         made.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
+    # A GPU has none of the CPU's shortcuts.
+    for name in ("cpu.norms.faster_forward", "cpu.lora.faster_forward", "selfcheck.last_mlp"):
+        monkeypatch.setattr(f"steelyard.model.{name}", lambda _: None)
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
     return made
 

@@ -37,7 +37,7 @@ import steelyard as sy
 from steelyard import hf
 from steelyard.hf import WeightedLossMixin, WeightedTrainer
 from steelyard.hf.trainer import BridgeSettings
-from steelyard.settings.groups import DataSettings
+from steelyard.settings.data import DataSettings
 
 # transformers renamed it between the supported versions.
 CHECKPOINTING = (

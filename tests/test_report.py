@@ -1,4 +1,4 @@
-"""The report, the model card, trackers and the hub."""
+"""The report."""
 
 import base64
 import json
@@ -11,12 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import ModelCard
 from tiny import tiny_model
-from tokenizers_made import CHATML, tiny_tokenizer
-from transformers import pipeline
+from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
+from steelyard.json_lines import json_line
+from steelyard.report.page import page
+from steelyard.report.runs import read_run
 
 NASTY = '<script>document.title="broken"</script><img src=x onerror=alert(1)>\x1b[31m'
 ROWS = [
@@ -96,11 +97,11 @@ def test_a_long_broken_run_beside_another(run, command, tmp_path):
     (long / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": 1000')
     (long / "config.yaml").write_text("lr: 0.5")
     assert command("report", long, run.out, "--out", tmp_path / "both.html")[0] == 0
-    page = (tmp_path / "both.html").read_text(encoding="utf-8")
-    assert len(page) < 1e6
-    assert "100,000 steps · running, or killed" in page
-    assert "<td>lr</td><td>0.5</td><td>0.01</td>" in page
-    loss = base64.b64decode(re.search(r'alt="loss by step" src="[^,]*,([^"]*)', page)[1]).decode()
+    both = (tmp_path / "both.html").read_text(encoding="utf-8")
+    assert len(both) < 1e6
+    assert "100,000 steps · running, or killed" in both
+    assert "<td>lr</td><td>0.5</td><td>0.01</td>" in both
+    loss = base64.b64decode(re.search(r'alt="loss by step" src="[^,]*,([^"]*)', both)[1]).decode()
     assert re.search(r">4\d</text>", loss)  # the spike sets the scale
     assert "holds no run" in command("report", tmp_path)[2]
 
@@ -112,63 +113,44 @@ def test_a_run_that_fails_has_a_report(model, tokenizer, tmp_path):
     assert "failed: The evaluator own gave" in (tmp_path / "a" / "report.html").read_text(encoding="utf-8")
 
 
-def test_the_model_card_has_results_and_settings_and_no_folder(command, model_folder, jsonl, tmp_path):
-    given = ["--model", model_folder, "--data", data := jsonl(ROWS), "--eval", f"val={data}", "--lora", 2]
-    command("train", *given, "--out", tmp_path / "a")
-    card = ModelCard.load(tmp_path / "a" / "model" / "README.md")
-    last = json.loads((tmp_path / "a" / "metrics.jsonl").read_text().splitlines()[-1])
-    assert (card.data.library_name, f"→ {last['val/loss']:.4f} |" in card.text) == ("peft", True)
-    assert "data: data.jsonl" in card.text
-    assert str(tmp_path.parent) not in card.content
+def page_of(folder, lines, evals=(), **overview):
+    """The page of a made-up run. `evals` maps files under `evals/` to their rows."""
+    for name, rows in {"metrics": lines, **{f"evals/{name}": rows for name, rows in dict(evals).items()}}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.jsonl").write_text("".join(map(json_line, rows)))
+    (folder / "overview.json").write_text(json.dumps(overview))
+    return unescape(page([read_run(folder)]))
 
 
-def test_the_saved_model_stops_in_a_pipeline_where_it_was_taught_to(model, tmp_path):
-    chat = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two three"}]
-    sy.train(
-        model, tiny_tokenizer(), [{"messages": chat}], chat_template=CHATML, epochs=40, lr=0.01, out=tmp_path / "a"
-    )
-    (output,) = pipeline("text-generation", tmp_path / "a" / "model")(chat[:1], do_sample=False)
-    assert output["generated_text"] == chat
+def test_a_result_that_is_not_finite_or_partial_says_so(tmp_path):
+    lines = [{"step": step, "val/loss": loss} for step, loss in enumerate((3.0, 1.0, math.nan))]
+    lines[0] |= {"text/rougeL": 0.2, "text/partial": False, "text/rows": 500}
+    lines[2] |= {"text/rougeL": 0.6, "text/partial": True, "text/rows": 3}
+    rows = [{"id": name, "loss": loss, "total_weight": 1} for name, loss in (("fine", 9.0), ("broken", math.nan))]
+    text = page_of(tmp_path, lines, {"val/step-2": rows})
+    assert "3.0000 → not finite" in text
+    assert "0.2000 → 0.6000 (partial: 3 rows)" in text
+    assert "<th>Row</th><th>Step 2</th></tr>\n<tr><td>id: broken</td><td>not finite</td></tr>" in text
 
 
-def test_the_real_trackers_get_every_line(model, tokenizer, tmp_path, monkeypatch):
-    import wandb
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    for name, value in {"MODE": "offline", "DIR": tmp_path, "ERROR_REPORTING": "false", "CONSOLE": "off"}.items():
-        monkeypatch.setenv(f"WANDB_{name}", str(value))
-    settings = {"trackers": "tensorboard,wandb", "max_steps": 3, "out": tmp_path / "a", "project": "trial"}
-    history = sy.train(model, tokenizer, ROWS, evals={"val": ROWS}, **settings).history
-    wandb.teardown()
-    events = EventAccumulator(str(tmp_path / "a" / "tensorboard")).Reload()
-    for name in ("loss", "val/loss"):
-        expected = {line["step"]: line[name] for line in history if name in line}
-        assert {event.step: event.value for event in events.Scalars(name)} == pytest.approx(expected)
-    recorded = next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
-    assert [repr(line["loss"])[:10].encode() in recorded for line in history[1:]] == [True] * 3
-    assert b"trial" in recorded
+def test_rows_are_shown_by_what_tells_them_apart(tmp_path):
+    turns = [("system", "Be kind. " * 99), ("user", "Why?"), ("assistant", "Because.")]
+    chat = {"messages": [{"role": role, "content": text} for role, text in turns], "loss": 1.0, "total_weight": 1}
+    asked = {
+        "choices": {"text": ["Oslo", "Rome"], "label": ["A", "B"]},
+        "choice_logliks": [],
+        "probabilities": [0.4, 0.6],
+    }
+    evals = {f"{name}/step-{step}": [asked | {"prediction": step}] for name, step in (("a", 0), ("a", 1), ("b", 0))}
+    text = page_of(tmp_path, [{"step": 0}], evals | {"chats/step-0": [chat]})
+    assert "Why? | Because." in text
+    assert "<td>Oslo (40%)</td><td>Rome (60%)</td>" in text
+    assert "No choice flipped" not in text
 
 
-def test_neither_a_tracker_nor_the_hub_can_end_a_run(model, tokenizer, tmp_path, monkeypatch, caplog):
-    def refuse(*_, **__):
-        raise ConnectionError("no route")
-
-    monkeypatch.setattr("accelerate.tracking.TensorBoardTracker.log", refuse)
-    monkeypatch.setattr("huggingface_hub.HfApi.create_repo", refuse)
-    result = sy.train(
-        model, tokenizer, ROWS, trackers="tensorboard", push_to_hub="a/b", max_steps=2, out=tmp_path / "a"
-    )
-    assert (result.metrics["step"], caplog.text.count("The tracker tensorboard failed")) == (2, 1)
-    assert "The model is safe; try: hf upload a/b" in caplog.text
-
-
-def test_the_model_is_pushed_on_request_to_a_private_repository(model, tokenizer, tmp_path, monkeypatch):
-    calls = []
-    monkeypatch.setattr(
-        "huggingface_hub.HfApi.create_repo",
-        lambda _, name, **options: calls.append(options) or SimpleNamespace(repo_id=name),
-    )
-    monkeypatch.setattr("huggingface_hub.HfApi.upload_folder", lambda _, **options: calls.append(options))
-    sy.train(model, tokenizer, ROWS, out=tmp_path / "a")
-    sy.train(model, tokenizer, ROWS, push_to_hub="a/b", out=tmp_path / "b")
-    assert calls == [{"private": True, "exist_ok": True}, {"repo_id": "a/b", "folder_path": tmp_path / "b" / "model"}]
+def test_many_sets_keep_the_page_small(tmp_path):
+    row = {"place": "row 0", "texts": [" word"] * 240, "weights": [1.5] * 240, "logprobs": [-1.234] * 240}
+    samples = {f"set{n}": {"first": [row] * 4, "last": [row] * 4} for n in range(40)}
+    text = page_of(tmp_path, [{"step": 0}], {f"{name}/step-0": [] for name in samples}, samples=samples)
+    assert text.count("Did the weights do their job?") == 40
+    assert len(text.encode()) < 2.5e6

@@ -14,6 +14,8 @@ from steelyard.evals.text.metrics import text_metric
 from steelyard.evals.text.rouge import ROUGE_NAMES, rouge
 from steelyard.evals.text.sentences import sentences
 from steelyard.evals.text.words import words
+from steelyard.settings.base import parse
+from steelyard.settings.evaluation import MetricSettings
 
 ENGLISH = (
     "the The a cat cats running runs ran was generously generous it’s “quoted” well-known state—of 3.14 1,000 50% "
@@ -221,10 +223,10 @@ def test_a_row_without_a_reference_has_no_metrics(name):
 
 
 def test_bad_names_and_patterns():
-    with pytest.raises(SteelyardError, match="Did you mean 'bleu'"):
-        text_metric("blue", [])
-    with pytest.raises(SteelyardError, match="not a regular expression"):
-        text_metric("exact_match", [], "(")
+    with pytest.raises(SteelyardError, match="some of rouge, bleu"):
+        parse(MetricSettings, {"metrics": "blue"})
+    with pytest.raises(SteelyardError, match="a regular expression"):
+        parse(MetricSettings, {"answer_pattern": "("})
 
 
 def test_imports_are_light_and_the_root_logger_is_left_alone():

@@ -10,6 +10,6 @@ negatives: contrast  # the unpaired ones are pushed down row by row
 epochs: 3
 batch_size: 8
 lr: 1.0e-4
-# For public pairs, replace data and evals with:
+# For public pairs, replace these:
 #   data: Anthropic/hh-rlhf
 #   evals: {test: {data: Anthropic/hh-rlhf, eval_sample: 500}}

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../docs/config.schema.json
-# A label as generated text. Teaches distilgpt2 to write a label and stop, on a few made-up pairs.
+# A label as generated text. Teaches distilgpt2 to write a label and stop; to choose it well takes more pairs.
 model: distilbert/distilgpt2
 data: train.tsv
 evals: {val: validation.tsv}
@@ -8,10 +8,12 @@ prompt: "mnli premise: {prem} hypothesis: {hyp} target:"
 label_column: label
 max_length: 48  # cuts the start of long premises
 lora: 16
-epochs: 2  # suits thousands of pairs; these few need many more
+epochs: 15
+eval_every: end
 batch_size: 16
 lr: 1.0e-3
-# For MultiNLI, replace data, evals and prompt with:
+# For MultiNLI, replace these:
 #   data: nyu-mll/multi_nli
 #   evals: {val: {data: nyu-mll/multi_nli, split: validation_matched, eval_sample: 1000}}
 #   prompt: "mnli premise: {premise} hypothesis: {hypothesis} target:"
+#   epochs: 2

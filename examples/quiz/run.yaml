@@ -11,6 +11,7 @@ out: runs/quiz
 epochs: 4
 batch_size: 8
 lr: 2.0e-4
-# For ARC, and curves in Weights & Biases, add to evals and below it:
-#   arc: {data: allenai/ai2_arc, subset: ARC-Easy, prompt: "Question: {question}\nAnswer:", eval_sample: 500}
-# trackers: wandb
+# For ARC, and curves in Weights & Biases, replace or add these:
+#   evals:
+#     arc: {data: allenai/ai2_arc, subset: ARC-Easy, prompt: "Question: {question}\nAnswer:", eval_sample: 500}
+#   trackers: wandb

@@ -14,3 +14,8 @@ lora: 16
 epochs: 4
 batch_size: 6
 lr: 2.0e-3
+# For the BillSum summaries, replace these:
+#   data: FiscalNote/billsum
+#   evals: {val: {data: FiscalNote/billsum, eval_sample: 100}}
+#   prompt: "summarize: {text}"
+#   max_new_tokens: 256

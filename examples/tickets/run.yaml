@@ -8,8 +8,9 @@ out: runs/tickets
 epochs: 4
 batch_size: 6
 lr: 2.0e-4
-# For GSM8K with its final number at weight 4, replace data and evals with:
+# For GSM8K with its final number at weight 4, replace or add these:
 #   data: openai/gsm8k
+#   evals: {test: openai/gsm8k}
 #   subset: main
 #   prompt: "{question}\n"
 #   completion: "{answer}"

@@ -14,7 +14,7 @@ from steelyard.evals.scoring import scores, without_trace
 from steelyard.notices import notice_once
 from steelyard.progress import progress_bar
 from steelyard.settings.base import parse
-from steelyard.settings.groups import ComputeSettings
+from steelyard.settings.evaluation import ComputeSettings
 
 try:
     from lm_eval.api.registry import register_model

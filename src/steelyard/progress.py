@@ -5,6 +5,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from steelyard.colours import harmless, printable
+
 
 def progress_bar(
     total: int, description: str, unit: str, *, shown: bool, leave: bool = True, brisk: bool = False, done: int = 0
@@ -14,7 +16,7 @@ def progress_bar(
     return tqdm(
         total=total,
         initial=done,
-        desc=description,
+        desc=printable(description),
         unit=unit,
         disable=not shown,
         leave=leave,
@@ -29,4 +31,4 @@ def progress_bar(
 
 def show(text: str) -> None:
     """A line on stderr that does not break a bar."""
-    tqdm.write(text, file=sys.stderr)
+    tqdm.write(harmless(text), file=sys.stderr)

@@ -31,9 +31,8 @@ def contests_in(examples: Sequence[Weighted]) -> list[Contest]:
         if (weights[weighted] < 0).all():
             wrong.append((index, first))
         elif (weights[weighted] > 0).all() and (paired or first > 1):  # plain text has no prompt
-            prompts.setdefault((sources[index], tokens[index][:first].tobytes()), Contest(first, [], [])).right.append(
-                index
-            )
+            prompt = sources[index], tokens[index][:first].tobytes()
+            prompts.setdefault(prompt, Contest(first, [], [])).right.append(index)
     starts = sorted({contest.start for contest in prompts.values()}, reverse=True)
     for index, first in wrong:
         found = (prompts.get((sources[index], tokens[index][:start].tobytes())) for start in starts if start <= first)

@@ -9,7 +9,7 @@ from steelyard.cli.options import EvalCommand, ExportCommand, InspectCommand, Pr
 from steelyard.cli.process import prepare_process
 from steelyard.errors import SteelyardError
 from steelyard.settings.base import part_of
-from steelyard.settings.groups import TrainSettings
+from steelyard.settings.training import TrainSettings
 
 
 def run_train(arguments: Sequence[str], summary: str) -> None:

@@ -10,8 +10,8 @@ from steelyard.errors import SteelyardError
 from steelyard.model.adapters import adapter_base
 from steelyard.model.devices import HALF_DTYPES
 from steelyard.model.loading import load_description, load_weights
-from steelyard.model.preparation import merged, save
-from steelyard.settings.groups import ModelSettings
+from steelyard.model.saving import merged, save
+from steelyard.settings.model import ModelSettings
 
 
 def export(command: ExportCommand) -> None:

@@ -9,8 +9,8 @@ from steelyard.batching.reads import shift
 from steelyard.cli.options import InspectCommand
 from steelyard.data.store import Examples, index_of, place_of
 from steelyard.json_lines import json_line
-from steelyard.model.adapters import add_tokens, with_room_for
 from steelyard.model.loading import load_description
+from steelyard.model.vocabulary import add_tokens, with_room_for
 from steelyard.report.summary import long_form
 from steelyard.report.terminal import batch_table, coloured, heading, make_console, shift_table, table
 from steelyard.training.material import Material, encode_sets

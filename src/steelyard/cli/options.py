@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from steelyard.settings.base import PathText, Settings, named
-from steelyard.settings.groups import EvaluateSettings, TrainSettings, WeightsSettings
+from steelyard.settings.evaluation import EvaluateSettings
+from steelyard.settings.model import WeightsSettings
+from steelyard.settings.training import TrainSettings
 
 
 def _one_or_named(data: Any) -> Any:

@@ -8,10 +8,11 @@ from typing import Any
 from steelyard.data.fields import SHAPE_FIELDS, Fields
 from steelyard.data.paired import is_paired, takes_global_attention, with_source
 from steelyard.data.pieces import Draft, scaled, scaled_weights, with_ends_settled
-from steelyard.data.rows import RowError, as_flag, as_weight, flag_in, near_miss, plain_name, shown
+from steelyard.data.rows import RowError, near_miss, plain_name, shown
 from steelyard.data.shapes import Shapes
 from steelyard.data.spans import Rules
 from steelyard.data.templates import label_text, templates_of
+from steelyard.data.values import as_flag, as_weight, flag_in
 from steelyard.errors import SteelyardError
 
 _CONTROL_FIELDS = ("weight", "negative", "spans", "tools", "labels", "attention_mask", "global_attention_mask")

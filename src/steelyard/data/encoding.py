@@ -24,7 +24,7 @@ from steelyard.errors import SteelyardError, counted
 from steelyard.example import Example
 from steelyard.notices import notice, recording
 from steelyard.settings.base import parse, part_of
-from steelyard.settings.groups import DataSettings
+from steelyard.settings.data import DataSettings
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**20
 

@@ -7,7 +7,7 @@ from steelyard.data.rows import RowError
 from steelyard.data.tokenising import Tokenised
 from steelyard.errors import SteelyardError
 from steelyard.notices import notice
-from steelyard.settings.groups import DataSettings
+from steelyard.settings.data import DataSettings
 
 OUTCOMES = {
     "cut_prompt": "cut at the start of the prompt",

@@ -6,8 +6,9 @@ from typing import Any
 
 from steelyard.data.long_rows import Limits
 from steelyard.data.pieces import Draft, end_weight, part_of_text, split_at_answer
-from steelyard.data.rows import Remarks, RowError, as_list
+from steelyard.data.rows import Remarks, RowError
 from steelyard.data.tokenising import Tokenised, Tokeniser
+from steelyard.data.values import as_list
 from steelyard.errors import SteelyardError
 from steelyard.example import global_mask
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from steelyard.data.rows import RowError, as_list, as_text, as_weight, near_miss, shown
+from steelyard.data.rows import RowError, near_miss, shown
+from steelyard.data.values import as_list, as_text, as_weight
 from steelyard.example import Example
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from steelyard.data.rows import RowError, as_list
+from steelyard.data.rows import RowError
+from steelyard.data.values import as_list
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
 

@@ -11,14 +11,15 @@ from steelyard.data.fields import Fields
 from steelyard.data.long_rows import OUTCOMES, Limits, limits_of
 from steelyard.data.paired import PairTokeniser, fit_pair, is_paired, listed_mask, takes_global_attention
 from steelyard.data.pieces import Draft, Piece, split_at_answer
-from steelyard.data.rows import BadRow, BadRows, Remarks, Row, RowError, as_text, shown, unpacked
+from steelyard.data.rows import BadRow, BadRows, Remarks, Row, RowError, shown
 from steelyard.data.shapes import Shapes
 from steelyard.data.store import Examples, Tally
 from steelyard.data.templates import Template, label_text, templates_of
 from steelyard.data.tokenising import Tokenised, Tokeniser
+from steelyard.data.values import as_text, unpacked
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
-from steelyard.settings.groups import EvalSetSettings
+from steelyard.settings.evaluation import EvalSetSettings
 
 DEFAULT_NEW_TOKENS = 256
 # Stands in for the answer, to see which of a prompt's last spaces training would have joined to that.

@@ -8,9 +8,10 @@ from typing import Any
 
 from steelyard.data.chat.messages import is_chat
 from steelyard.data.fields import Fields
-from steelyard.data.rows import Remarks, RowError, as_list, as_text, flag_in, shown, unpacked
+from steelyard.data.rows import Remarks, RowError, shown
 from steelyard.data.templates import Template, label_text
-from steelyard.settings.groups import EvalSetSettings
+from steelyard.data.values import as_list, as_text, flag_in, unpacked
+from steelyard.settings.evaluation import EvalSetSettings
 
 CHOICE_FIELDS = ("choices", "options", "endings", "mc1_targets")
 _QUERY_FIELDS = ("query", "question", "prompt", "ctx", "text")
@@ -35,10 +36,7 @@ class QuestionReader:
 
     def __call__(self, row: Mapping[str, Any]) -> Question:
         fields = Fields(row)
-        name = self.settings.choices_column or next(filter(fields.has, CHOICE_FIELDS), "choices")
-        if not fields.has(name):
-            raise RowError(f"{name} is missing or null. Give a list of choices, or to classify, set labels.")
-        choices, letters, marked = _choices(unpacked(fields.get(name)), name)
+        choices, letters, marked = choices_in(row, self.settings.choices_column)
         given = self.settings.answer_column or next(
             (n for n in _ANSWER_FIELDS if _is_given(fields.get(n), choices)), ""
         )
@@ -127,8 +125,13 @@ def _is_given(value: Any, choices: Sequence[str]) -> bool:
     return text in choices or text not in ("", "-1", "nan")
 
 
-def _choices(value: Any, name: str) -> tuple[list[str], list[str], list[int]]:
+def choices_in(row: Mapping[str, Any], column: str | None) -> tuple[list[str], list[str], list[int]]:
     """The texts, their letters, and those that the row itself marks as right."""
+    fields = Fields(row)
+    name = column or fields.first(*CHOICE_FIELDS) or "choices"
+    if not fields.has(name):
+        raise RowError(f"{name} is missing or null. Give a list of choices, or to classify, set labels.")
+    value: Any = unpacked(fields.get(name))
     letters, marks = None, None
     if isinstance(value, Mapping):
         if isinstance(value.get("text"), list):  # ARC

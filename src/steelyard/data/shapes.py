@@ -13,10 +13,11 @@ from steelyard.data.fields import SHAPE_FIELDS, Fields
 from steelyard.data.paired import is_paired
 from steelyard.data.pieces import Draft, Piece, parse_pieces
 from steelyard.data.pretokenised import example_from_ids, pair_from_ids
-from steelyard.data.rows import Remarks, RowError, as_list, as_text, near_miss, plain_name, shown
+from steelyard.data.rows import Remarks, RowError, near_miss, plain_name, shown
 from steelyard.data.spans import with_spans
 from steelyard.data.templates import label_text
-from steelyard.settings.groups import DataSettings
+from steelyard.data.values import as_list, as_text
+from steelyard.settings.data import DataSettings
 
 
 def vocabulary_size(tokenizer: Any, config: Any) -> int:

@@ -8,14 +8,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from steelyard.data.files import DATA_SUFFIXES, file_rows, suffix_of
 from steelyard.data.files.arrow import column_rows, parquet_label_names
 from steelyard.data.rows import BadRow, Row, row_of, shown
 from steelyard.errors import SteelyardError, did_you_mean, first_line
 from steelyard.notices import notice
-from steelyard.settings.groups import EvalSetSettings, ReadSettings
+from steelyard.settings.data import ReadSettings
+from steelyard.settings.evaluation import EvalSetSettings
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def _files(name: str) -> list[Path]:
     return [match for match in matches if match.is_file()]
 
 
-def _missing(name: str) -> list[Path]:
+def _missing(name: str) -> NoReturn:
     siblings = glob.glob(str(Path(glob.escape(name)).parent / "*"))  # noqa: PTH207
     hint = did_you_mean(name, siblings) or ' Check the path; text itself is given as [{"text": "..."}].'
     raise SteelyardError(f"{name[:300]}: there is no such file.{hint}")

@@ -6,9 +6,10 @@ from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 from steelyard.data.pieces import Piece
-from steelyard.data.rows import RowError, as_list, as_weight, shown
+from steelyard.data.rows import RowError, shown
+from steelyard.data.values import as_list, as_weight
 from steelyard.notices import notice
-from steelyard.settings.groups import WeightRule
+from steelyard.settings.data import WeightRule
 
 Span = tuple[int, int, float]
 

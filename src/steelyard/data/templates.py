@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from steelyard.data.rows import RowError, as_text, plain_name, shown, unpacked
+from steelyard.data.rows import RowError, plain_name, shown
+from steelyard.data.values import as_text, unpacked
 from steelyard.errors import SteelyardError, did_you_mean
-from steelyard.settings.groups import DataSettings
+from steelyard.settings.data import DataSettings
 
 _PARTS = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _STEPS = re.compile(r"[^.\[\]]+")

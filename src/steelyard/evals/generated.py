@@ -13,7 +13,7 @@ from steelyard.errors import SteelyardError
 from steelyard.evals.protocol import Evaluation, Runner, as_numbers, with_results
 from steelyard.evals.text.metrics import text_metric
 from steelyard.generation.search import Output
-from steelyard.settings.groups import EvalSetSettings
+from steelyard.settings.evaluation import EvalSetSettings
 
 _OWN_TERMS = 3  # 1, the output's length, and whether it hit the cap
 

@@ -14,7 +14,7 @@ import numpy as np
 from steelyard.batching.reads import Floats
 from steelyard.data.store import Examples
 from steelyard.errors import SteelyardError
-from steelyard.settings.groups import EvalSetSettings
+from steelyard.settings.evaluation import EvalSetSettings
 
 if TYPE_CHECKING:  # it imports torch, which the metrics of text do without
     from steelyard.generation.search import Output

@@ -16,7 +16,7 @@ from steelyard.data.rows import BadRow, BadRows, Row, RowError
 from steelyard.data.store import Examples, Tally
 from steelyard.data.tokenising import Tokenised, Tokeniser
 from steelyard.errors import SteelyardError
-from steelyard.settings.groups import EvalSetSettings
+from steelyard.settings.evaluation import EvalSetSettings
 
 _SHOT_SEPARATOR = "\n\n"
 

@@ -22,7 +22,7 @@ from steelyard.model.limits import check_rows
 from steelyard.model.ranks import ALONE, Ranks
 from steelyard.notices import notice, notice_once
 from steelyard.progress import progress_bar
-from steelyard.settings.groups import ComputeSettings, EvalSetSettings
+from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings
 
 
 @dataclass(frozen=True)

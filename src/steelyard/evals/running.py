@@ -8,8 +8,9 @@ import torch
 
 from steelyard.data.prompts import PromptEncoder
 from steelyard.errors import SteelyardError
+from steelyard.evals.building import EvalSet
 from steelyard.evals.files import Sink, rows_so_far, write_rows
-from steelyard.evals.preparing import EvalSet, prepare, prompt_rows, remark_on_unused_generation
+from steelyard.evals.preparing import prepare, prompt_rows, remark_on_unused_generation
 from steelyard.evals.protocol import Evaluation, as_numbers
 from steelyard.evals.runner import ModelRunner
 from steelyard.evals.scoring import without_trace
@@ -17,7 +18,7 @@ from steelyard.model import anatomy
 from steelyard.model.ranks import ALONE, Ranks
 from steelyard.notices import notice_once
 from steelyard.settings.base import parse
-from steelyard.settings.groups import ComputeSettings, EvalSetSettings, EvaluateSettings, GenerateCall
+from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings, EvaluateSettings, GenerateCall
 
 
 class Outcome(NamedTuple):

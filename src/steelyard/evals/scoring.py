@@ -21,7 +21,7 @@ from steelyard.model.limits import check_rows, micro_batch_tokens
 from steelyard.model.selfcheck import route_for
 from steelyard.model.shortcuts import shortcuts
 from steelyard.notices import notice_once
-from steelyard.settings.groups import ComputeSettings
+from steelyard.settings.evaluation import ComputeSettings
 
 
 @contextmanager

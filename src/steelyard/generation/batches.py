@@ -21,7 +21,7 @@ from steelyard.model.encoder import start_token
 from steelyard.model.limits import cache_tokens, micro_batch_tokens
 from steelyard.model.shortcuts import shortcuts
 from steelyard.notices import notice_once
-from steelyard.settings.groups import ComputeSettings
+from steelyard.settings.evaluation import ComputeSettings
 
 _MOST_SEQUENCES = 256  # past this, a step is no cheaper for each of them, and their logits grow large
 _FREE_PADDING = 64

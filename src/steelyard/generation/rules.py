@@ -15,7 +15,7 @@ from steelyard.errors import SteelyardError
 from steelyard.model import anatomy
 from steelyard.model.devices import input_device
 from steelyard.notices import notice_once
-from steelyard.settings.groups import GenerateSettings
+from steelyard.settings.evaluation import GenerateSettings
 
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("max_new_tokens", "max_length", "stop_strings", "sequence_bias", "bad_words_ids", "min_p")),

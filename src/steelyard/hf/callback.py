@@ -8,13 +8,14 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from steelyard.errors import SteelyardError, did_you_mean
-from steelyard.evals.preparing import EvalSet, prepare, remark_on_unused_generation
+from steelyard.evals.building import EvalSet
+from steelyard.evals.preparing import prepare, remark_on_unused_generation
 from steelyard.evals.running import results_path
 from steelyard.hf import host
 from steelyard.hf.refusals import check_whole_model
 from steelyard.model import anatomy
 from steelyard.settings.base import parse
-from steelyard.settings.groups import EvaluateSettings
+from steelyard.settings.evaluation import EvaluateSettings
 
 
 class EvalCallback(TrainerCallback):

@@ -7,9 +7,10 @@ import torch
 from torch.utils.data import Dataset
 from transformers import BatchEncoding
 
-from steelyard.evals.preparing import EvalSet, prepare
+from steelyard.evals.building import EvalSet
+from steelyard.evals.preparing import prepare
 from steelyard.example import Example
-from steelyard.settings.groups import TrainSettings
+from steelyard.settings.training import TrainSettings
 from steelyard.training.material import Material, encode_sets
 
 

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.errors import SteelyardError
-from steelyard.evals.preparing import EvalSet
+from steelyard.evals.building import EvalSet
 from steelyard.evals.running import remark_on_no_metrics, run_and_write
 from steelyard.model import anatomy
 from steelyard.model.devices import HALF_DTYPES
 from steelyard.model.ranks import Ranks
-from steelyard.settings.groups import ComputeSettings
+from steelyard.settings.evaluation import ComputeSettings
 
 
 def tokenizer_of(trainer: Any) -> Any:

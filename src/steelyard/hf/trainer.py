@@ -24,7 +24,8 @@ from steelyard.model.shortcuts import shortcuts
 from steelyard.notices import notice
 from steelyard.objective.step_loss import Part, StepLoss, Totals, idle_loss
 from steelyard.settings.base import Count, parse
-from steelyard.settings.groups import DataSettings, ObjectiveSettings, TrainSettings
+from steelyard.settings.data import DataSettings
+from steelyard.settings.training import ObjectiveSettings, TrainSettings
 
 _Base: Any = object  # so that a type checker allows what the mixin takes from the trainer after it
 
@@ -209,9 +210,8 @@ class WeightedLossMixin(_Base):
                 "Some trained weights are in half precision, where small updates vanish. "
                 "Load the model in fp32, and set bf16 or fp16 in the TrainingArguments."
             )
-        checkpointing = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
         chosen = self._weighting.micro_batch_tokens
-        return chosen or micro_batch_tokens(model, training=True, checkpointing=checkpointing)
+        return chosen or micro_batch_tokens(model, training=True, checkpointing=anatomy.is_checkpointed(model))
 
 
 class WeightedTrainer(WeightedLossMixin, Trainer):

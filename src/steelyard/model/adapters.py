@@ -1,6 +1,5 @@
 """LoRA through PEFT, which is imported only where it is needed."""
 
-import copy
 import json
 import re
 from pathlib import Path
@@ -13,8 +12,9 @@ from transformers.pytorch_utils import Conv1D
 
 from steelyard.errors import SteelyardError, did_you_mean, first_line
 from steelyard.model import anatomy
+from steelyard.model.vocabulary import resize_embeddings
 from steelyard.notices import notice_once
-from steelyard.settings.groups import ModelSettings
+from steelyard.settings.model import ModelSettings
 
 _EMBEDDING = re.compile(
     r"(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
@@ -66,26 +66,10 @@ def load_adapter(model: Any, folder: str) -> Any:
     from peft import PeftModel
 
     if (size := adapter_vocabulary(folder)) and size != model.get_input_embeddings().num_embeddings:
-        _resize(model, size, mean_resizing=False)
+        resize_embeddings(model, size, mean_resizing=False)
     if (Path(folder) / "generation_config.json").is_file():  # it knows the end markers that were trained
         model.generation_config = GenerationConfig.from_pretrained(folder)
     return PeftModel.from_pretrained(model, folder, is_trainable=True)
-
-
-def add_tokens(tokenizer: Any, tokens: list[str] | None) -> list[int]:
-    """Makes each text one token, and returns their ids."""
-    if tokens and not all(tokens):
-        raise SteelyardError("add_tokens holds an empty text. Remove it.")
-    tokenizer.add_tokens(tokens or [])
-    return [tokenizer.convert_tokens_to_ids(token) for token in tokens or ()]
-
-
-def with_room_for(config: Any, new_tokens: list[int]) -> Any:
-    """The config that the model will have once it is `adapted`."""
-    config = copy.deepcopy(config)
-    if new_tokens and max(new_tokens) >= config.get_text_config(decoder=True).vocab_size:
-        config.get_text_config(decoder=True).vocab_size = config.vocab_size = max(new_tokens) + 1
-    return config
 
 
 def adapted(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
@@ -96,7 +80,7 @@ def adapted(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
             "add_tokens: the model's adapter cannot train new tokens. Give add_tokens together with lora."
         )
     if new_tokens and max(new_tokens) >= anatomy.text_config(model).vocab_size:
-        _resize(model, max(new_tokens) + 1, mean_resizing=True)
+        resize_embeddings(model, max(new_tokens) + 1, mean_resizing=True)
     _added_tokens[model] = list(dict.fromkeys([*known, *new_tokens]))
     return _add_lora(model, _added_tokens[model], settings) if settings.lora else model
 
@@ -104,15 +88,6 @@ def adapted(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
 def _trainable_tokens(model: Any) -> list[int]:
     rows = getattr(next(iter(model.peft_config.values())), "trainable_token_indices", None) or []
     return next(iter(rows.values())) if isinstance(rows, dict) else rows
-
-
-def _resize(model: Any, size: int, *, mean_resizing: bool) -> None:
-    """FLAN-T5's config claims a tie that its weights do not have, and resizing would make it true."""
-    config, head = model.config, model.get_output_embeddings()
-    claimed = getattr(config, "tie_word_embeddings", False)
-    config.tie_word_embeddings = claimed and head is not None and head.weight is model.get_input_embeddings().weight
-    model.resize_token_embeddings(size, mean_resizing=mean_resizing)
-    config.tie_word_embeddings = claimed
 
 
 def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:

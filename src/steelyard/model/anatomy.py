@@ -1,7 +1,7 @@
 """What can be told about a model without running it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -126,6 +126,19 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
+
+
+@contextmanager
+def lent_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Inside, each of these modules runs the function that it maps to."""
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, forward in forwards.items():
+            if vars(module).get("forward") is forward:  # a change of mode lets hub kernels remove or replace it
+                del vars(module)["forward"]
 
 
 @contextmanager

@@ -1,9 +1,7 @@
 """Chooses how a model generates, by holding each way against its plain forward pass."""
 
-from collections.abc import Hashable
 from functools import partial
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -20,7 +18,7 @@ from steelyard.model.decoders import (
     plain_logits,
 )
 from steelyard.model.head import score_dtype
-from steelyard.model.selfcheck import fault_of, probing, rounding_tolerance, signature_of
+from steelyard.model.selfcheck import checked_once, fault_of, rounding_tolerance
 from steelyard.notices import notice_once
 
 
@@ -29,19 +27,9 @@ class DecoderRoute(NamedTuple):
     pads: bool  # whether prompts of different lengths may share a batch
 
 
-_routes: WeakKeyDictionary[nn.Module, tuple[Hashable, DecoderRoute]] = WeakKeyDictionary()
-
-
+@checked_once
 def decoder_route_for(model: nn.Module) -> DecoderRoute:
-    """The fastest that gives the model's own logits. Checked once, and again if the model changes."""
-    signature = signature_of(model)
-    if model not in _routes or _routes[model][0] != signature:
-        with probing(model):
-            _routes[model] = signature, _best_route(model)
-    return _routes[model][1]
-
-
-def _best_route(model: nn.Module) -> DecoderRoute:
+    """The fastest that gives the model's own logits."""
     name, paired = type(anatomy.transformer_of(model)).__name__, anatomy.has_encoder(model)
     first, *others = (SharingPairDecoder, PairDecoder) if paired else (CausalDecoder,)
     best, routes = DecoderRoute(first, True), [DecoderRoute(kind, True) for kind in others]

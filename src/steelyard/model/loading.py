@@ -10,12 +10,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from steelyard.errors import SteelyardError, first_line
-from steelyard.model.adapters import adapted, adapter_base, adapter_vocabulary, add_tokens, load_adapter
+from steelyard.model.adapters import adapted, adapter_base, adapter_vocabulary, load_adapter
 from steelyard.model.devices import HALF_DTYPES, default_device, resolve_precision
 from steelyard.model.quantisation import keep_trainable_through, quantisation_config, quantisation_of
 from steelyard.model.ranks import take_own_gpu
+from steelyard.model.vocabulary import add_tokens
 from steelyard.settings.base import parse
-from steelyard.settings.groups import ModelSettings, WeightsSettings
+from steelyard.settings.model import ModelSettings, WeightsSettings
 
 
 def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:

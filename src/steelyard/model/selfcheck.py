@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -26,19 +27,31 @@ from steelyard.notices import notice_once
 # The mean error that rounding may cause in log-odds, as a share of their size.
 _TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _IDLE_KEYS = ("use_cache", "architectures", "dtype", "transformers_version")  # saving sets some of them
-_routes: WeakKeyDictionary[nn.Module, tuple[Hashable, Route]] = WeakKeyDictionary()
+Choice = TypeVar("Choice")
 
 
+def checked_once(choose: Callable[[nn.Module], Choice]) -> Callable[[nn.Module], Choice]:
+    """Runs `choose` without a trace on first use with a model, and again if that changes."""
+    choices: WeakKeyDictionary[nn.Module, tuple[Hashable, Choice]] = WeakKeyDictionary()
+
+    @wraps(choose)
+    def chosen(model: nn.Module) -> Choice:
+        anatomy.transformer_of(model)
+        model = anatomy.unwrap(model)
+        signature = _signature_of(model)
+        # Processes that share a model must not check it one without the other.
+        if model not in choices or (choices[model][0] != signature and not sharding.is_sharded(model)):
+            with probing(model):
+                choices[model] = signature, choose(model)
+        return choices[model][1]
+
+    return chosen
+
+
+@checked_once
 def route_for(model: nn.Module) -> Route:
-    """The fastest route that gives the model's own results. Checked once, and again if the model changes."""
-    anatomy.transformer_of(model)
-    model = anatomy.unwrap(model)
-    signature = signature_of(model)
-    # Processes that share a model must not check it one without the other.
-    if model not in _routes or (_routes[model][0] != signature and not sharding.is_sharded(model)):
-        with probing(model):
-            _routes[model] = signature, _Probe(model).best_route()
-    return _routes[model][1]
+    """The fastest route that gives the model's own results."""
+    return _Probe(model).best_route()
 
 
 @contextmanager
@@ -66,7 +79,7 @@ def rounding_tolerance(model: nn.Module) -> float:
     return max(_TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
 
 
-def signature_of(model: nn.Module) -> Hashable:
+def _signature_of(model: nn.Module) -> Hashable:
     """Whatever a user may change on a model that would change its route."""
     transformer, head = anatomy.transformer_of(model), anatomy.head_of(model)
     parameter, own = next(model.parameters()), vars(transformer)

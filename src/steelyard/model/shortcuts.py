@@ -27,9 +27,7 @@ def shortcuts(model: nn.Module, precision: str, *, decoding: bool = False) -> It
     device = input_device(model)
     with ExitStack() as stack:
         stack.enter_context(without_cudnn_attention(device))
-        for module, forward in _faster_forwards(model).items():
-            vars(module)["forward"] = forward
-            stack.callback(vars(module).pop, "forward")
+        stack.enter_context(anatomy.lent_forwards(_faster_forwards(model)))
         if device.type == "cpu":
             width = 0 if decoding else getattr(anatomy.text_config(model), "hidden_size", 0)
             stack.enter_context(fastest_products(precision, width))

@@ -16,7 +16,7 @@ from steelyard.model.limits import micro_batch_tokens
 from steelyard.model.selfcheck import route_for
 from steelyard.objective.step_loss import StepLoss, idle_loss, listed, shifted_rows
 from steelyard.settings.base import parse
-from steelyard.settings.groups import ObjectiveSettings
+from steelyard.settings.training import ObjectiveSettings
 
 
 def loss(

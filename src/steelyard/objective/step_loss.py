@@ -22,7 +22,7 @@ from steelyard.model.limits import check_rows
 from steelyard.model.selfcheck import route_for
 from steelyard.notices import notice_once
 from steelyard.objective import terms
-from steelyard.settings.groups import ObjectiveSettings
+from steelyard.settings.training import ObjectiveSettings
 
 Part = list[Batch]  # a micro-batch: forward passes that end in one backward pass
 

@@ -1,5 +1,6 @@
 """The model card of a trained model."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path, PurePath
@@ -10,6 +11,8 @@ import yaml
 from steelyard.colours import printable
 from steelyard.report.findings import results
 from steelyard.report.runs import RunFiles
+
+_FILES = ("chat_template", "shots_data")  # unlike data, they are recorded as they were given
 
 
 def model_card(run: RunFiles, changed: Mapping[str, Any], *, adapter: bool) -> str:
@@ -39,10 +42,15 @@ def model_card(run: RunFiles, changed: Mapping[str, Any], *, adapter: bool) -> s
 
 def _without_folders(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_folders(item) for key, item in value.items()}
+        return {key: _file_name(item) if key in _FILES else _without_folders(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_without_folders, value))
     return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value
+
+
+def _file_name(value: Any) -> Any:
+    """A template's own text and a hub name stay whole."""
+    return PurePath(value).name if isinstance(value, str) and os.path.exists(value) else value  # noqa: PTH110
 
 
 def _plain(text: str) -> str:

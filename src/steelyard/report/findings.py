@@ -4,14 +4,19 @@ import heapq
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from steelyard.colours import printable, shade
-from steelyard.report.metrics import error_name, is_number, number
+from steelyard.data.questions import choices_in
+from steelyard.data.rows import RowError
+from steelyard.errors import counted
+from steelyard.report.metrics import is_number, says_nothing_new, with_error
 from steelyard.report.runs import Evaluated, RunFiles
 
-_ROWS, _CHARACTERS = 8, 500
+_ROWS, _CHARACTERS, _CLASSES = 8, 500, 50
 _RESULTS = {
     *("loss", "positive_loss", "negative_loss", "perplexity", "token_accuracy", "bits_per_byte", "total_weight"),
     *("token_details", "choice_logliks", "prediction", "probabilities", "correct", "output_tokens", "hit_cap"),
@@ -34,15 +39,12 @@ class Token(NamedTuple):
 
 def results(runs: Sequence[RunFiles]) -> Table:
     """Each set's metrics at its first evaluation and at its last."""
-    names = (name for run in runs for line in run.lines[:1] + run.lines[-1:] for name in line if name.count("/") == 1)
+    ends = (line for run in runs for line in run.lines[:1] + run.lines[-1:])
+    names = {name: None for line in ends for name, value in line.items() if not isinstance(value, bool | dict)}
     rows = []
-    for name in dict.fromkeys(names):
-        series = [[line for line in run.lines if is_number(line.get(name))] for run in runs]
-        same_as_loss = name.endswith("/positive_loss") and not any(
-            run.latest(name.replace("/positive", "/negative")) for run in runs
-        )
-        if any(series) and not name.endswith(("_stderr", "/seconds")) and not same_as_loss:
-            rows.append([name, *(" → ".join(_value(line, name) for line in own[:1] + own[1:][-1:]) for own in series)])
+    for name in (name for name in names if name.count("/") == 1 and not says_nothing_new(name, names)):
+        series = [[line for line in run.lines if name in line] for run in runs]
+        rows.append([name, *(" → ".join(_result(line, name) for line in own[:1] + own[1:][-1:]) for own in series)])
     return Table("Results", ["", *(run.name for run in runs)], rows)
 
 
@@ -59,37 +61,51 @@ def time_spent(run: RunFiles) -> list[tuple[str, float]]:
     return [("training and saving", max((run.latest("elapsed") or 0.0) - between, 0.0)), *spent.items()]
 
 
-def heat_maps(run: RunFiles, name: str) -> list[tuple[str, list[Token]]]:
-    """For each sample row of a loss set, its place and its tokens."""
-    samples = run.overview.get("samples", {}).get(name, {})
-    rows = zip(samples.get("first", ()), samples.get("last", ()), strict=False)
-    return [(printable(PurePath(after["place"]).name), list(_tokens(before, after))) for before, after in rows]
+def heat_maps(run: RunFiles, name: str, most_tokens: int) -> list[tuple[str, list[Token]]]:
+    """For sample rows of a loss set, each one's place and its tokens. The last row may be cut to `most_tokens`."""
+    samples, maps = run.overview.get("samples", {}).get(name, {}), []
+    for before, after in zip(samples.get("first", ()), samples.get("last", ()), strict=False):
+        if tokens := list(islice(_tokens(before, after), most_tokens)):
+            maps.append((printable(PurePath(after["place"]).name), tokens))
+            most_tokens -= len(tokens)
+    return maps
 
 
 def tables(run: RunFiles, evaluated: Evaluated) -> Iterator[Table]:
-    """By the kind of the set, which shows in its rows."""
+    """By the kind of the set, which shows in its rows. A set that was evaluated once has one column of results."""
     _, row = next(evaluated.pairs(), ({}, {}))
-    before, after = (f"Step {step:,}" for step in evaluated.steps)
+    steps = [f"Step {step:,}" for step in dict.fromkeys(evaluated.steps)]
     if "total_weight" in row:
-        scored = (pair for pair in evaluated.pairs() if is_number(pair[1].get("loss")))
-        worst = heapq.nlargest(_ROWS, scored, key=lambda pair: pair[1]["loss"])
-        lines = [[_row_text(new), _value(old, "loss"), _value(new, "loss")] for old, new in worst]
-        yield Table("The rows with the worst loss", ["Row", before, after], lines)
+        # A loss that is not finite is stored as null, and is the worst of all.
+        scored = (pair for pair in evaluated.pairs() if pair[1].get("total_weight"))
+        worst = heapq.nlargest(_ROWS, scored, key=lambda pair: math.inf if pair[1]["loss"] is None else pair[1]["loss"])
+        lines = [[_row_text(pair[1]), *(with_error(own, "loss") for own in pair[-len(steps) :])] for pair in worst]
+        yield Table("The rows with the worst loss", ["Row", *steps], lines)
     elif "choice_logliks" in row:
-        yield from _flips(evaluated, before, after)
+        if len(steps) > 1:
+            yield from _flips(evaluated, steps, run.setting(evaluated.name, "choices_column"))
         if isinstance(counts := run.latest(f"{evaluated.name}/confusion"), dict):
-            lines = [[_text(label), *(f"{n:g}" for n in own.values())] for label, own in counts.items()]
-            yield Table("Confusion", ["true \\ predicted", *map(_text, counts)], lines[:50])
+            yield _confusion(counts)
     elif "output_tokens" in row:
-        shown = (pair for pair, _ in zip(evaluated.pairs(), range(_ROWS), strict=False))
         lines = [
-            [_row_text(new), *map(_text, (new.get("references", ""), old.get("prediction", ""), new["prediction"]))]
-            for old, new in shown
+            [
+                _row_text(pair[1]),
+                _text(pair[1].get("references", "")),
+                *(_text(own.get("prediction", "")) for own in pair[-len(steps) :]),
+            ]
+            for pair in islice(evaluated.pairs(), _ROWS)
         ]
-        yield Table("Generated text", ["Row", "Reference", before, after], lines)
+        yield Table("Generated text", ["Row", "Reference", *steps], lines)
 
 
-def _flips(evaluated: Evaluated, before: str, after: str) -> Iterator[Table]:
+def _confusion(counts: Mapping[str, Mapping[str, float]]) -> Table:
+    labels = list(counts)[:_CLASSES]
+    lines = [[_text(true), *(f"{counts[true].get(predicted, 0):g}" for predicted in labels)] for true in labels]
+    cut = f", among the first {len(labels)} of {len(counts):,} classes" if len(counts) > len(labels) else ""
+    return Table(f"Confusion{cut}", ["true \\ predicted", *map(_text, labels)], lines)
+
+
+def _flips(evaluated: Evaluated, steps: Sequence[str], column: str | None) -> Iterator[Table]:
     flips: dict[str, list[list[str]]] = {"became right": [], "became wrong": [], "changed": []}
     counts = dict.fromkeys(flips, 0)
     for old, new in evaluated.pairs():
@@ -98,12 +114,12 @@ def _flips(evaluated: Evaluated, before: str, after: str) -> Iterator[Table]:
             kind = "became right" if gain > 0 else "became wrong" if gain < 0 else "changed"
             counts[kind] += 1
             if counts[kind] <= _ROWS // 2:
-                flips[kind].append([_row_text(new), _choice(old), _choice(new)])
+                flips[kind].append([_row_text(new), _choice(old, column), _choice(new, column)])
     if not any(counts.values()):
         yield Table("No choice flipped", [], [])
     for kind, lines in flips.items():
         if lines:
-            yield Table(f"Choices that {kind}: {counts[kind]:,}", ["Row", before, after], lines)
+            yield Table(f"Choices that {kind}: {counts[kind]:,}", ["Row", *steps], lines)
 
 
 def _tokens(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[Token]:
@@ -122,16 +138,19 @@ def _tokens(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[Tok
         )
 
 
-def _choice(row: Mapping[str, Any]) -> str:
+def _choice(row: Mapping[str, Any], column: str | None) -> str:
     chosen, shares = row["prediction"], row["probabilities"]
-    choices = next((row[key] for key in ("choices", "options", "endings") if isinstance(row.get(key), list)), None)
-    text = choices[chosen] if isinstance(chosen, int) and choices and chosen < len(choices) else chosen
+    text = chosen
+    if isinstance(chosen, int):
+        with suppress(RowError, IndexError):
+            text = choices_in(row, column)[0][chosen]
     return _text(text) + (f" ({shares[chosen]:.0%})" if is_number(shares[chosen]) else "")
 
 
-def _value(line: Mapping[str, Any], name: str) -> str:
-    error = line.get(error_name(name))
-    return (number(line[name]) if is_number(line.get(name)) else "") + (f" ± {error:.4f}" if error else "")
+def _result(line: Mapping[str, Any], name: str) -> str:
+    of_set = name.partition("/")[0]
+    partial = line.get(f"{of_set}/partial") and name != f"{of_set}/rows"
+    return with_error(line, name) + (f" (partial: {counted(line[f'{of_set}/rows'], 'row')})" if partial else "")
 
 
 def _row_text(row: Mapping[str, Any]) -> str:
@@ -144,5 +163,8 @@ def _text(value: Any, most: int = _CHARACTERS) -> str:
         value = " | ".join(value)
     elif isinstance(value, list) and all(isinstance(item, dict) and "text" in item for item in value):
         value = "".join(str(item["text"]) for item in value)
+    elif isinstance(value, list) and all(isinstance(item, dict) and {"content", "value"} & {*item} for item in value):
+        value = " | ".join(str(item.get("content") or item.get("value") or "") for item in value[-2:])
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return printable(text if len(text) <= most else f"{text[: most - 1]}…")
+    # Rows often share their start, and differ at their end.
+    return printable(text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}")

@@ -13,15 +13,18 @@ from steelyard.report import findings
 from steelyard.report.plots import COLOURS, plots
 from steelyard.report.runs import RunFiles
 
+_HEAT_MAP_TOKENS = 10_000  # on the whole page, where each takes about 190 bytes
+
 
 def page(runs: Sequence[RunFiles]) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"printable": lambda value: printable(str(value)), "duration": duration}
+    environment.filters |= {"printable": lambda value: printable(str(value)), "duration": _duration}
     drawn, left_out = plots(runs)
+    tokens = _HEAT_MAP_TOKENS // max(sum(len(run.overview.get("samples", ())) for run in runs), 1)
     return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).render(
-        runs=[_described(run, COLOURS[number % len(COLOURS)]) for number, run in enumerate(runs)],
+        runs=[_described(run, COLOURS[number % len(COLOURS)], tokens) for number, run in enumerate(runs)],
         results=findings.results(runs),
         differences=_differences(runs),
         plots=[(group, list(own)) for group, own in groupby(drawn, key=lambda plot: plot.group)],
@@ -29,22 +32,18 @@ def page(runs: Sequence[RunFiles]) -> str:
     )
 
 
-def duration(seconds: float) -> str:
-    return (
-        f"{seconds:.1f} s"
-        if seconds < 100
-        else f"{seconds / 60:.0f} min"
-        if seconds < 6000
-        else f"{seconds / 3600:.1f} h"
-    )
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def _described(run: RunFiles, colour: str) -> dict[str, Any]:
+def _described(run: RunFiles, colour: str, tokens_of_set: int) -> dict[str, Any]:
     spent, total = findings.time_spent(run), run.overview.get("total_steps")
     done = run.steps[-1]["step"] if run.steps else 0
     ended = run.overview.get("ended") or ("finished" if (run.path / "model").is_dir() else "running, or killed")
     sets = [
-        {"name": own.name, "steps": own.steps, "heat_maps": findings.heat_maps(run, own.name)}
+        {"name": own.name, "steps": own.steps, "heat_maps": findings.heat_maps(run, own.name, tokens_of_set)}
         | {"tables": list(findings.tables(run, own))}
         for own in run.sets
     ]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steelyard.report.metrics import error_name, is_number
+from steelyard.report.metrics import error_name, is_number, says_nothing_new
 from steelyard.report.runs import RunFiles
 
 COLOURS = ("#1f6fb5", "#d9730d", "#2e8b57", "#b03a7a", "#6f54c9", "#7a6a53", "#168f9c", "#c23b32")
@@ -35,10 +35,7 @@ def plots(runs: Sequence[RunFiles]) -> tuple[list[Plot], int]:
 
 def _metrics(run: RunFiles) -> Iterator[str]:
     names = dict.fromkeys(name for line in run.lines for name, value in line.items() if is_number(value))
-    for name in names:
-        same_as_loss = name.endswith("/positive_loss") and name.replace("/positive", "/negative") not in names
-        if name not in _NOT_DRAWN and "_stderr" not in name and not name.endswith("/seconds") and not same_as_loss:
-            yield name
+    return (name for name in names if name not in _NOT_DRAWN and not says_nothing_new(name, names))
 
 
 def _picture(runs: Sequence[RunFiles], metric: str) -> str:

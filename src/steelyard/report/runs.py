@@ -46,13 +46,22 @@ class RunFiles:
     def steps(self) -> list[dict[str, Any]]:
         return [line for line in self.lines if line["step"]]
 
+    def setting(self, of_set: str, name: str) -> Any:
+        """An evaluation set's own, or else the run's."""
+        evals = self.config.get("evals")
+        own = evals.get(of_set) if isinstance(evals, dict) else None
+        return (own if isinstance(own, dict) and name in own else self.config).get(name)
+
     def latest(self, metric: str) -> Any:
         return next((line[metric] for line in reversed(self.lines) if metric in line), None)
 
 
 def read_run(path: Path, name: str | None = None) -> RunFiles:
     if not (path / "config.yaml").is_file() and not (path / "metrics.jsonl").is_file():
-        raise SteelyardError(f"{path} holds no run: it has no config.yaml. Name the folder that train wrote to.")
+        raise SteelyardError(
+            f"{path} holds no run: it has no config.yaml, which train writes once step 0 is evaluated. "
+            "Name a run's folder, or wait for that."
+        )
     config = None
     with suppress(OSError, yaml.YAMLError):
         config = yaml.safe_load((path / "config.yaml").read_bytes())

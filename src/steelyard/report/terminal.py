@@ -11,7 +11,7 @@ from rich.text import Text
 from steelyard.batching.layouts import Batch
 from steelyard.colours import printable, shade, token_texts
 from steelyard.example import Example
-from steelyard.report.metrics import error_name, number
+from steelyard.report.metrics import with_error
 
 Decode = Callable[[list[int]], str]
 _SHOWN_TOKENS, _SHOWN_POSITIONS, _SHOWN_BRANCHES = 600, 6, 24
@@ -104,11 +104,7 @@ def metrics_tables(
                 counts = ((label, *(f"{n:g}" for n in row.values())) for label, row in own[key].items())
                 matrices += [heading(f"{key} of {model}"), table(("true \\ predicted", *value), counts)]
         elif "_stderr" not in key:
-            error_key = error_name(key)
-            cells = [
-                number(own[key]) + (f" ± {own[error_key]:.4f}" if error_key in own else "") if key in own else ""
-                for own in metrics
-            ]
+            cells = [with_error(own, key) for own in metrics]
             paired = differences.get(key)
             extra = ["{:+.4f} [{:+.4f}, {:+.4f}]".format(*paired) if paired else ""] * (len(models) > 1)
             rows.append((key, *cells, *extra))

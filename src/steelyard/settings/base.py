@@ -61,6 +61,7 @@ def named(value: Any) -> Any:
 
 
 Count = Annotated[int, BeforeValidator(not_a_flag), Field(ge=1)]
+Whole = Annotated[int, BeforeValidator(not_a_flag), Field(ge=0)]
 Number = Annotated[float, BeforeValidator(not_a_flag)]
 Names = Annotated[list[str], BeforeValidator(split_commas), Field(min_length=1)]
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]

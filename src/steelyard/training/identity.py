@@ -10,7 +10,8 @@ from torch import nn
 from steelyard.data.store import fingerprint_of
 from steelyard.errors import SteelyardError
 from steelyard.model import anatomy
-from steelyard.settings.groups import DataSettings, TrainSettings
+from steelyard.settings.data import DataSettings
+from steelyard.settings.training import TrainSettings
 from steelyard.training.material import Material
 
 # These change time, memory or files, and not the result; or they are paths, whose content the fingerprints cover.

@@ -13,11 +13,14 @@ from steelyard.data.encoding import examples_of
 from steelyard.data.sets import data_set, held_out, named_sets
 from steelyard.data.store import Examples, index_of, muted_across, place_of, select, tally_of, view_of
 from steelyard.errors import SteelyardError, counted
-from steelyard.evals.preparing import derived_set, generates, is_encoded, prepare, remark_on_unused_generation
+from steelyard.evals.kinds import generates
+from steelyard.evals.preparing import derived_set, is_encoded, prepare, remark_on_unused_generation
 from steelyard.example import Example
 from steelyard.notices import notice
 from steelyard.report.summary import Summary, summarise
-from steelyard.settings.groups import DataSettings, EvalSetSettings, TrainSettings
+from steelyard.settings.data import DataSettings
+from steelyard.settings.evaluation import EvalSetSettings
+from steelyard.settings.training import TrainSettings
 
 _MOST_ANSWERS = 64
 Member = tuple[str, int]  # a set, and an index in it

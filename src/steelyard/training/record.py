@@ -8,14 +8,15 @@ from steelyard.data.chat.rendering import template_text
 from steelyard.disk import whole_folder
 from steelyard.evals.files import write_rows
 from steelyard.evals.running import Outcome
-from steelyard.model import preparation, sharding
+from steelyard.model import sharding
 from steelyard.model.ranks import Ranks
-from steelyard.settings.groups import TrainSettings
+from steelyard.model.saving import save
+from steelyard.settings.training import TrainSettings
 from steelyard.training.checkpoints import Checkpoint, Checkpoints
 from steelyard.training.folder import RunFolder
 from steelyard.training.showing import Showing
 from steelyard.training.step import Adjustments, Stepper
-from steelyard.training.watch import Watch
+from steelyard.training.watch import Progress, Watch
 
 
 class Record:
@@ -61,7 +62,7 @@ class Record:
         adjustments = Adjustments(**state["adjustments"][self.ranks.rank % len(state["adjustments"])])
         if state["micro_batch_tokens"] != self.settings.micro_batch_tokens:  # another machine, or the user's choice
             adjustments.micro_batch_tokens = self.stepper.adjustments.micro_batch_tokens
-        self.stepper.adjustments, self.watch.progress = adjustments, type(self.watch.progress)(**state["watch"])
+        self.stepper.adjustments, self.watch.progress = adjustments, Progress(**state["watch"])
         step, unrecorded = state["step"], state["unrecorded"]
         self.history = self.ranks.of_main(self.folder.rewind(step - bool(unrecorded)) if self.ranks.is_main else [])
         self.checkpoints.keep(self.settings.keep_checkpoints, self.watch.progress.best_step, up_to=step)
@@ -127,7 +128,7 @@ class Record:
             if self.ranks.is_main:
                 with whole_folder(self.folder.path / name) as destination:
                     template = template_text(self.settings.chat_template)
-                    preparation.save(self.model, self.tokenizer, destination, template, weights)
+                    save(self.model, self.tokenizer, destination, template, weights)
                     if self.showing:
                         self.showing.write_card(destination)
 

@@ -15,18 +15,19 @@ from steelyard.data.store import tally_of
 from steelyard.errors import SteelyardError
 from steelyard.evals.generated import GenerationSet
 from steelyard.model import anatomy, preparation, sharding
-from steelyard.model.adapters import adapted, adapter_base, add_tokens, has_adapter, lora_settings, with_room_for
+from steelyard.model.adapters import adapted, adapter_base, has_adapter, lora_settings
 from steelyard.model.cuda.layers import compiled_layers, worth_compiling
 from steelyard.model.devices import default_device, input_device, own_random_state, resolve_precision, seed_torch
 from steelyard.model.limits import micro_batch_tokens
 from steelyard.model.quantisation import quantisation_of
 from steelyard.model.ranks import launched_ranks
+from steelyard.model.vocabulary import add_tokens, with_room_for
 from steelyard.notices import recording
 from steelyard.progress import show
 from steelyard.report.runs import read_overview
 from steelyard.report.summary import short_form
 from steelyard.settings.base import parse
-from steelyard.settings.groups import TrainSettings
+from steelyard.settings.training import TrainSettings
 from steelyard.training.checkpoints import Checkpoint, Checkpoints
 from steelyard.training.folder import RunFolder
 from steelyard.training.identity import check_same, identity_of

@@ -2,7 +2,7 @@
 
 import math
 
-from steelyard.settings.groups import LoopSettings
+from steelyard.settings.training import LoopSettings
 
 
 def learning_rate(step: int, total_steps: int, settings: LoopSettings) -> float:

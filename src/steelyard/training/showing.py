@@ -15,7 +15,7 @@ from steelyard.report.card import model_card
 from steelyard.report.page import page
 from steelyard.report.runs import read_overview, read_run
 from steelyard.report.summary import long_form
-from steelyard.settings.groups import TrainSettings
+from steelyard.settings.training import TrainSettings
 from steelyard.training.material import Material
 from steelyard.training.trackers import Trackers
 
@@ -69,24 +69,17 @@ class Showing:
             (folder / "README.md").write_text(card, encoding="utf-8")
 
     def end(self, error: BaseException | None) -> None:
+        """The report comes first, since a network may take long and be given up on."""
         if not self._begun:
             return
+        if self.out:
+            self._write_overview(ended=_ending(error))
+            with _sparing_the_run("write report.html"):
+                write_whole(self.out / "report.html", page([read_run(self.out, self.settings.run_name)]))
         if self._trackers:
-            self._trackers.finish()
-        if self.out is None:
-            return
-        if error is None and self.settings.push_to_hub:
+            self._trackers.finish(failed=error is not None)
+        if self.out and error is None and self.settings.push_to_hub:
             self._push(self.settings.push_to_hub, self.out / "model")
-        ended = (
-            "finished"
-            if error is None
-            else f"failed: {first_line(error)}"
-            if isinstance(error, Exception)
-            else "stopped"
-        )
-        self._write_overview(ended=ended)
-        with _sparing_the_run("write report.html"):
-            write_whole(self.out / "report.html", page([read_run(self.out, self.settings.run_name)]))
 
     def _push(self, repository: str, folder: Path) -> None:
         from huggingface_hub import HfApi
@@ -101,6 +94,12 @@ class Showing:
             notices = list(dict.fromkeys(self.notices))[:_MOST_NOTICES]
             with _sparing_the_run("write overview.json"):
                 write_whole(self.out / "overview.json", json_line(self._overview | {"notices": notices} | more))
+
+
+def _ending(error: BaseException | None) -> str:
+    if error is None:
+        return "finished"
+    return f"failed: {first_line(error)}" if isinstance(error, Exception) else "stopped"
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from steelyard.model.ranks import Ranks
 from steelyard.model.shortcuts import shortcuts
 from steelyard.notices import notice
 from steelyard.objective.step_loss import Part, StepLoss, example_losses, idle_loss
-from steelyard.settings.groups import TrainSettings
+from steelyard.settings.training import TrainSettings
 
 _FIRST_FP16_SCALE, _STEPS_TO_DOUBLE_SCALE = 2.0**16, 2000
 _SAVERS = "set activation_checkpointing, lora or quantize"

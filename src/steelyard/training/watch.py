@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.evals.building import EvalSet
 from steelyard.evals.files import rows_so_far
-from steelyard.evals.preparing import EvalSet
 from steelyard.evals.running import Outcome, remark_on_no_metrics, run_set
 from steelyard.model.ranks import Ranks
 from steelyard.notices import notice_once
 from steelyard.progress import show
 from steelyard.report.metrics import metrics_line
-from steelyard.settings.groups import TrainSettings
+from steelyard.settings.training import TrainSettings
 
 
 @dataclass

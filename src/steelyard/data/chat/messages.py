@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from steelyard.data.pieces import Piece, parse_pieces
-from steelyard.data.rows import Remarks, RowError, as_flag, as_list, as_text, as_weight, near_miss, shown, unpacked
+from steelyard.data.rows import Remarks, RowError, near_miss, shown
 from steelyard.data.spans import with_spans
+from steelyard.data.values import as_flag, as_list, as_text, as_weight, unpacked
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),

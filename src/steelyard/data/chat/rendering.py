@@ -9,7 +9,8 @@ from jinja2 import TemplateSyntaxError
 
 from steelyard.data.chat.anchors import DIALECTS, Anchor, Dialect, Marked, plain
 from steelyard.data.chat.messages import Message
-from steelyard.data.rows import Remarks, RowError, as_text
+from steelyard.data.rows import Remarks, RowError
+from steelyard.data.values import as_text
 from steelyard.errors import SteelyardError, first_line
 
 _REMEMBERED_FRAMES = 256

@@ -12,7 +12,7 @@ from steelyard.data.files.tables import find_layout, table_rows
 from steelyard.data.files.text_rows import text_rows
 from steelyard.data.rows import BadRow, Row
 from steelyard.errors import SteelyardError, first_line
-from steelyard.settings.groups import ReadSettings
+from steelyard.settings.data import ReadSettings
 
 _JSON, _TABLE, _TEXT = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab"), (".txt", ".text")
 DATA_SUFFIXES = (*_JSON, *_TABLE, *_TEXT, ".parquet")

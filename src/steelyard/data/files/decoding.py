@@ -19,19 +19,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_CODE_PAGES = [
-    "cp1250",
-    "cp1251",
-    "cp1252",
-    "cp1253",
-    "cp1254",
-    "cp1255",
-    "cp1256",
-    "cp932",
-    "cp949",
-    "cp950",
-    "gb18030",
-]
+_CODE_PAGES = [*(f"cp{number}" for number in (*range(1250, 1257), 932, 949, 950)), "gb18030"]
 _BLOCK = 2**20
 _UNDECODED = re.compile("[\udc80-\udcff]")
 

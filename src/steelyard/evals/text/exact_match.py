@@ -5,20 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
 
-from steelyard.errors import SteelyardError, first_line
-
 # Commas must group thousands, or the list "1,2" would be 12. A pattern often takes the sentence's punctuation along.
 _NUMBER = re.compile(r"([-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+))[.,]*")
-
-
-def answer_pattern(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(unicodedata.normalize("NFC", pattern))
-    except re.error as error:
-        raise SteelyardError(
-            f"The pattern `{pattern}` is not a regular expression: {first_line(error)}. "
-            "Put a backslash before a bracket or other sign that is meant literally."
-        ) from None
 
 
 def matches(prediction: str, references: Sequence[str], pattern: re.Pattern[str] | None) -> bool:

@@ -1,14 +1,15 @@
 """Text metrics as terms for each row, whose sums over any rows give the metric of those rows."""
 
+import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import regex
 
 from steelyard.batching.reads import Floats
-from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.evals.protocol import mean_and_error
-from steelyard.evals.text.exact_match import answer_pattern, matches
+from steelyard.evals.text.exact_match import matches
 from steelyard.evals.text.rouge import ROUGE_NAMES, row_rouge
 from steelyard.evals.text.words import UNSPACED
 
@@ -43,7 +44,7 @@ def text_metric(
         case "rouge":
             return _Means(ROUGE_NAMES, row_rouge)
         case "exact_match":
-            compiled = None if pattern is None else answer_pattern(pattern)
+            compiled = None if pattern is None else re.compile(unicodedata.normalize("NFC", pattern))
             return _Means([name], lambda prediction, own: {name: float(matches(prediction, own, compiled))})
         case "bleu":
             from sacrebleu.metrics.bleu import BLEU
@@ -55,8 +56,6 @@ def text_metric(
 
             chrf = CHRF()
             return _Corpus(name, 3 * chrf.order, chrf, chrf)
-    known = ["rouge", "bleu", "chrf", "exact_match"]
-    raise SteelyardError(f"There is no metric {name!r}.{did_you_mean(name, known)} Use one of {', '.join(known)}.")
 
 
 class _Means:

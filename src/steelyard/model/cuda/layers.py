@@ -5,7 +5,7 @@ and any pass without gradients, runs the model's own code.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -44,14 +44,13 @@ def worth_compiling(model: nn.Module, device: torch.device, precision: str, toke
 @contextmanager
 def compiled_layers(model: nn.Module, precision: str, enabled: bool | None) -> Iterator[None]:
     """Inside, training passes run compiled layers. Enter it after any wrapping; afterwards the model is as it was."""
-    with ExitStack() as stack:
-        if enabled and (obstacle := _obstacle(model, input_device(model), precision)):
-            notice_once(f"compile: {obstacle}, so the layers run uncompiled.")
-        elif enabled:
-            compiler = _Compiler()
-            for layer in anatomy.decoder_layers(model):
-                vars(layer)["forward"] = partial(compiler.forward, layer)
-                stack.callback(vars(layer).pop, "forward")
+    forwards = {}
+    if enabled and (obstacle := _obstacle(model, input_device(model), precision)):
+        notice_once(f"compile: {obstacle}, so the layers run uncompiled.")
+    elif enabled:
+        compiler = _Compiler()
+        forwards = {layer: partial(compiler.forward, layer) for layer in anatomy.decoder_layers(model)}
+    with anatomy.lent_forwards(forwards):
         yield
 
 

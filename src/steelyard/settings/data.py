@@ -1,0 +1,85 @@
+"""Settings for reading rows and making examples of them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from steelyard.settings.base import (
+    Count,
+    LabelNames,
+    Number,
+    PathText,
+    Pattern,
+    Settings,
+    TextEncoding,
+)
+
+
+class ReadSettings(Settings):
+    """How rows are read."""
+
+    max_rows: Count | None = None
+    """Take only the first rows of each set."""
+    skip_bad_rows: bool = False
+    """Leave out and count the rows that cannot be used, instead of stopping."""
+    encoding: TextEncoding | None = None
+    """The files' text encoding, such as cp1251. By default it is detected."""
+    text_rows: Literal["line", "paragraph", "file"] = "line"
+    """What makes one row of a plain text file."""
+    split: str | None = None
+    """The split of a hub data set or a DatasetDict. By default train, or to evaluate, validation or test."""
+    subset: str | None = None
+    """The configuration of a hub data set."""
+
+
+class WeightRule(Settings):
+    pattern: Pattern
+    weight: Number
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_short_forms(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            if "=" not in value:
+                raise ValueError("Input should be PATTERN=WEIGHT")
+            value = value.rsplit("=", 1)
+        pair = isinstance(value, list | tuple) and len(value) == 2
+        return {"pattern": value[0], "weight": value[1]} if pair else value
+
+
+def _listed_rules(value: Any) -> Any:
+    """One rule, or patterns mapped to weights, as a list of rules."""
+    if isinstance(value, dict) and set(value) != {"pattern", "weight"}:
+        return list(value.items())
+    return [value] if isinstance(value, str | dict) else value
+
+
+class DataSettings(ReadSettings):
+    """How rows become examples."""
+
+    prompt: str | None = None
+    """A template for the prompt, with columns in braces: 'Question: {question}'."""
+    completion: str | None = None
+    """A template for the text that is trained: ' {answer}'."""
+    label_column: str | None = None
+    """The column of a row's class. Training writes it after the prompt; evaluation scores each class there."""
+    label_names: LabelNames = Field(default_factory=dict)
+    """Names for the integers of the label column, separated by commas; or a list for each column."""
+    prompt_weight: Annotated[Number, Field(ge=0)] = 0.0
+    """Weight of the prompt's tokens."""
+    weight_rules: Annotated[list[WeightRule], BeforeValidator(_listed_rules)] = Field(default_factory=list)
+    """PATTERN=WEIGHT, repeatable: multiplies the weight of text that the regular expression matches."""
+    chat: bool | None = None
+    """Put prompt and completion through the chat template. By default, only Alpaca rows are."""
+    chat_template: PathText | None = None
+    """A Jinja file, or its text, to use instead of the tokenizer's chat template."""
+    max_length: Annotated[Count, Field(ge=3)] | None = None
+    """Most tokens in an example; for an encoder-decoder, in its source and in its target. By default, the model's."""
+    max_source_length: Annotated[Count, Field(ge=3)] | None = None
+    """Most tokens in an encoder-decoder's source. A longer one loses its end."""
+    max_target_length: Annotated[Count, Field(ge=3)] | None = None
+    """Most tokens in an encoder-decoder's target."""
+    long_rows: Literal["auto", "cut_prompt", "cut_end", "split", "drop", "error"] = "auto"
+    """What happens to a longer row. auto keeps every weighted token: it cuts the prompt, or else splits."""
+    cache: bool = True
+    """Keep large data on disk once it is tokenised."""

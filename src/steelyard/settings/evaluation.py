@@ -1,0 +1,144 @@
+"""Settings for scoring, generating and judging."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator
+
+from steelyard.settings.base import (
+    Count,
+    Names,
+    Number,
+    PathText,
+    Pattern,
+    Settings,
+    Whole,
+    not_a_flag,
+    split_commas,
+)
+from steelyard.settings.data import DataSettings
+
+
+def _one_complaint(value: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(value)
+    except ValueError:
+        raise ValueError("Input should be epoch, end, or a number of steps") from None
+
+
+class ScoreSettings(Settings):
+    """How a set is evaluated."""
+
+    eval_kind: Literal["auto", "loss", "choices", "classes", "generate"] = "auto"
+    """By default choices if the rows have some, generate if metrics is set, classes if labels are, and else loss."""
+    eval_sample: Count | None = None
+    """Evaluate a fixed sample of this many rows, drawn by the seed."""
+    eval_every: Annotated[Literal["epoch", "end"] | Count, WrapValidator(_one_complaint)] = "epoch"
+    """Besides step 0 and the end: every N steps, each epoch, or never (end)."""
+    group_by: str | None = None
+    """Also give every metric for each value of this column."""
+    labels: Names | None = None
+    """The classes, separated by commas. By default label_names, or the values in the label column."""
+    choices_column: str | None = None
+    """The column of a row's choices. By default choices, options, endings or mc1_targets."""
+    answer_column: str | None = None
+    """The column of the right choice. By default answer, answerKey, label or gold."""
+    answer_as: Literal["auto", "index", "letter", "text"] = "auto"
+    """How the answer names a choice; an index counts from 0. auto refuses an answer that reads two ways."""
+    separator: str = " "
+    """What stands between a query and a choice."""
+    shots: Whole = 0
+    """Answered rows to put before each query: the set's first ones, which are then not scored."""
+    shots_data: PathText | None = None
+    """Take the shots from this data instead."""
+    token_details: bool = False
+    """Write each scored token's id, text and log-probability with its row."""
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) or callable(value) else value
+
+
+def _listed_metrics(value: Any) -> Any:
+    items = _listed(split_commas(value))
+    if not isinstance(items, list | tuple) or not all(callable(item) or item in _METRICS for item in items):
+        raise ValueError(f"Input should list some of {', '.join(_METRICS)}, or in Python a function")
+    return items
+
+
+def _named_metrics(metrics: list[Any]) -> list[str]:
+    return [metric for metric in metrics if isinstance(metric, str)]
+
+
+_METRICS = ("rouge", "bleu", "chrf", "exact_match")
+_Metrics = Annotated[list[Any], BeforeValidator(_listed_metrics), PlainSerializer(_named_metrics, when_used="json")]
+
+
+class GenerateSettings(Settings):
+    """How text is generated; what is not set comes from the model's generation config."""
+
+    max_new_tokens: Count | None = None
+    """Most tokens to write for a row. By default the config's, or 256."""
+    min_new_tokens: Whole | None = None
+    """Allow no EOS before this many tokens."""
+    num_beams: Count | None = None
+    """Beams to search with; 1 is greedy."""
+    length_penalty: Number | None = None
+    """A finished beam's log-probability is divided by its length to this power."""
+    early_stopping: bool | Literal["never"] | None = None
+    """Stop a row once num_beams beams have ended (true), or once no better one is likely (false) or possible."""
+    no_repeat_ngram_size: Whole | None = None
+    """Write no run of this many tokens twice; 0 allows all."""
+    repetition_penalty: Annotated[Number, Field(gt=0)] | None = None
+    """Above 1, makes tokens less likely that have appeared."""
+    do_sample: bool | None = None
+    """Draw each token by its probability."""
+    temperature: Annotated[Number, Field(gt=0)] | None = None
+    """Divides the logits when sampling."""
+    top_k: Whole | None = None
+    """Sample among this many tokens; 0 for all. By default 50, as in transformers."""
+    top_p: Annotated[Number, Field(gt=0, le=1)] | None = None
+    """Sample among the most likely tokens that have this much probability."""
+    stop_strings: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] | None = None
+    """Repeatable: an output ends before the first of these."""
+
+
+class MetricSettings(Settings):
+    """How generated text is judged."""
+
+    metrics: _Metrics = Field(default_factory=list)
+    """Some of rouge, bleu, chrf and exact_match; in Python also functions (predictions, references)."""
+    reference_column: str | None = None
+    """The column of a row's reference, or of a list of them. By default, its completion is the reference."""
+    answer_pattern: Pattern | None = None
+    """For exact_match: compare the last match of this regular expression, or its first group."""
+    time_budget: Annotated[Number, Field(gt=0)] | None = None
+    """Stop generating for a set after this many seconds, with a result that is marked as partial."""
+
+
+class EvalSetSettings(MetricSettings, GenerateSettings, ScoreSettings, DataSettings):
+    """All that one evaluation set may have of its own."""
+
+
+class ComputeSettings(Settings):
+    """How a model is run."""
+
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """bf16 and fp16 are mixed precision, with fp32 masters. auto trains in the fastest on the device."""
+    micro_batch_tokens: Count | None = None
+    """Most tokens in one forward pass; it changes time and memory only. By default, chosen for the device."""
+    seed: Annotated[int, BeforeValidator(not_a_flag), Field(ge=0, lt=2**32)] = 0
+    """Decides the order of the data, samples, held-out rows, dropout, and an adapter's first weights."""
+    progress: bool = True
+    """Show the data's summary and progress bars."""
+
+
+class EvaluateSettings(ComputeSettings, EvalSetSettings):
+    """All that `evaluate` takes."""
+
+    out: PathText | None = None
+    """A folder for each set's rows with their results."""
+
+
+class GenerateCall(ComputeSettings, GenerateSettings, DataSettings):
+    """All that `generate` takes."""

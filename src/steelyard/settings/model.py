@@ -1,0 +1,45 @@
+"""Settings for loading a model."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, model_validator
+
+from steelyard.settings.base import (
+    Count,
+    Names,
+    Number,
+    Settings,
+)
+
+
+class WeightsSettings(Settings):
+    """How weights are loaded."""
+
+    quantize: Literal["4bit", "8bit"] | None = None
+    """Hold the linear layers in NF4 or in 8 bits, through bitsandbytes. Training them needs lora."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own code."""
+
+
+class ModelSettings(WeightsSettings):
+    """How a model is readied for training."""
+
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """bf16 and fp16 are mixed precision, with fp32 masters. auto takes the fastest on the device."""
+    lora: Count | None = None
+    """Train a LoRA adapter of this rank instead of the whole model."""
+    lora_alpha: Annotated[Number, Field(gt=0)] | None = None
+    """The adapter is scaled by alpha / rank. By default, twice the rank."""
+    lora_dropout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    """Dropout on the adapter's input."""
+    lora_targets: Names | None = None
+    """Layers to adapt, separated by commas. By default, every linear layer but the head."""
+    add_tokens: Names | None = None
+    """New tokens, separated by commas. Their embeddings are trained, with lora too."""
+
+    @model_validator(mode="after")
+    def _lora_settings_need_a_rank(self) -> "ModelSettings":
+        for name in ("lora_alpha", "lora_dropout", "lora_targets"):
+            if self.lora is None and getattr(self, name):
+                raise ValueError(f"{name} has no effect without lora. Set lora to a rank, such as 16")
+        return self

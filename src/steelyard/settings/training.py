@@ -1,0 +1,138 @@
+"""Settings for training."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, WrapValidator
+
+from steelyard.settings.base import (
+    Count,
+    Number,
+    PathText,
+    Settings,
+    named,
+    split_commas,
+)
+from steelyard.settings.evaluation import (
+    ComputeSettings,
+    EvalSetSettings,
+)
+from steelyard.settings.model import ModelSettings
+
+
+def _steps_or_time(value: Any, _: Any) -> Any:
+    if re.fullmatch(r"[1-9]\d*", str(value)):
+        return int(value)
+    if not isinstance(value, str) or not re.fullmatch(r"never|\d+(\.\d+)?[smh]", value):
+        raise ValueError("Input should be a number of steps, a time such as 30m, or never")
+    return value
+
+
+class PlanSettings(Settings):
+    """Which examples make a step."""
+
+    batch_size: Count = 16
+    """Examples in one optimizer step."""
+    shuffle: bool = True
+    """Take the examples in a new order in each epoch."""
+    shares: Annotated[dict[str, Annotated[Number, Field(gt=0)]], BeforeValidator(named)] = Field(default_factory=dict)
+    """NAME=SHARE, for each training set: how often it is drawn from. By default, by its size."""
+    holdout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    """The share of the rows to keep out of training and to evaluate as the set holdout."""
+
+
+class ObjectiveSettings(Settings):
+    """What is minimised."""
+
+    negatives: Literal["tokens", "rows", "contrast"] = "tokens"
+    """Push down each negative token, each row's negative tokens as a whole, or wrong answers against right ones."""
+    negative_strength: Annotated[Number, Field(ge=0)] = 1.0
+    """Multiplies the negatives' part of the loss."""
+    divide_by: Literal["weight", "tokens"] = "weight"
+    """Divide a step's loss by its sum of absolute weights, or by its number of weighted tokens."""
+
+
+class LoopSettings(Settings):
+    """How a model is trained, and what is kept."""
+
+    out: PathText | None = None
+    """The run's folder."""
+    run_name: str | None = None
+    """The run's name. By default, that of its folder."""
+    overwrite: bool = False
+    """Replace a run that is already in the folder."""
+    resume: bool = False
+    """Go on from the folder's last whole checkpoint, or start afresh if it has none."""
+    save_every: Annotated[int | str, WrapValidator(_steps_or_time)] = "30m"
+    """How often to write a checkpoint: a number of steps, a time such as 90s, 30m or 2h, or never."""
+    keep_checkpoints: Count = 2
+    """How many of the last checkpoints to keep. The best one stays too."""
+    save_model: bool = True
+    """Write the trained model to the run's folder."""
+    epochs: Annotated[Number, Field(gt=0)] = 1.0
+    """Passes over the data."""
+    max_steps: Count | None = None
+    """Optimizer steps in all. It overrides epochs."""
+    lr: Annotated[Number, Field(ge=0)] | None = None
+    """Peak learning rate. By default 2e-5, or 2e-4 for an adapter."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the learning rate falls after the warm-up."""
+    warmup: Annotated[Number, Field(ge=0)] = 0.03
+    """Steps of warm-up, or below 1 their share of all steps."""
+    optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
+    """adamw_8bit keeps its two moments in a quarter of the memory, through bitsandbytes."""
+    weight_decay: Annotated[Number, Field(ge=0)] = 0.0
+    """AdamW's decay. Biases and norms are exempt."""
+    adam_beta1: Annotated[Number, Field(ge=0, lt=1)] = 0.9
+    """AdamW's decay of the mean gradient."""
+    adam_beta2: Annotated[Number, Field(ge=0, lt=1)] = 0.999
+    """AdamW's decay of the mean squared gradient."""
+    max_grad_norm: Annotated[Number, Field(ge=0)] = 1.0
+    """Clip the gradient to this norm; 0 turns clipping off."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
+    compile: bool | None = None
+    """Compile the layers on a GPU. By default, if the run is long enough to gain by it."""
+    parallel: Literal["auto", "ddp", "fsdp"] = "auto"
+    """Whether each of several processes holds the whole model or a slice. auto is ddp, or as the launcher says."""
+
+
+class SharingSettings(Settings):
+    """Where a run is shown, besides its own report."""
+
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(split_commas)] = Field(
+        default_factory=list
+    )
+    """Any of tensorboard and wandb, separated by commas. Each gets every line of metrics."""
+    project: str = "steelyard"
+    """The project in Weights & Biases."""
+    push_to_hub: Annotated[str, Field(pattern=r"^[\w.-]+(/[\w.-]+)?$")] | None = None
+    """Upload the final model to this repository, as USER/NAME. A new one is private."""
+
+
+class WatchSettings(Settings):
+    """What evaluation does during training."""
+
+    eval_train: bool = False
+    """Also evaluate the training data, as the set train."""
+    keep_best: bool = False
+    """Save the best model so far in the run's folder, beside the final one."""
+    best_metric: str | None = None
+    """NAME/METRIC to judge by. It implies keep_best. By default a positive_loss, or else an acc or a rougeL."""
+    best_is: Literal["auto", "lowest", "highest"] = "auto"
+    """auto takes the lowest of a loss, a perplexity or bits, and the highest of anything else."""
+    patience: Count | None = None
+    """Stop once this many evaluations in a row have not improved best_metric."""
+
+
+class TrainSettings(
+    LoopSettings,
+    ObjectiveSettings,
+    PlanSettings,
+    ComputeSettings,
+    ModelSettings,
+    WatchSettings,
+    SharingSettings,
+    EvalSetSettings,
+):
+    """All that `train` takes."""
