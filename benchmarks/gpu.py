@@ -4,6 +4,7 @@ All get the same weights, the same rows in the same steps, fused AdamW, and bf16
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import statistics
@@ -92,7 +93,7 @@ def main() -> int:
     results = in_turn({"ceilings": gpu_head.ceilings} | jobs, packages)
     failed = jobs.keys() - results.keys()
 
-    burst, sustained = results.pop("ceilings")
+    burst, sustained = results.pop("ceilings", (math.nan, math.nan))
     print(", ".join(f"{name} {version(name)}" for name in ("transformers", *packages)))
     print(f"bf16 products: {burst / 1e12:.0f} TFLOP/s in bursts, which is the ceiling; {sustained / 1e12:.0f} kept up")
     if heads := results.pop("head", None):

@@ -47,6 +47,18 @@ def test_fused_norms(family, monkeypatch):
     assert len(calls) >= 5
 
 
+def test_fused_norms_have_a_second_derivative():
+    def penalty_gradients(model):
+        loss = dense_loss(model, random_examples(0, count=1))
+        (first,) = torch.autograd.grad(loss, model.model.embed_tokens.weight, create_graph=True)
+        return gradients(model, first.square().sum())
+
+    model = tiny_model(dtype=torch.float32, attn_implementation="eager")
+    expected = penalty_gradients(copy.deepcopy(model).double())
+    with shortcuts(model, "fp32"):
+        assert_same_gradients(penalty_gradients(model), expected, 1e-4)
+
+
 def test_a_norm_with_another_formula_keeps_its_own(caplog):
     class OffsetRMSNorm(LlamaRMSNorm):
         def forward(self, hidden_states):
@@ -116,6 +128,19 @@ def test_the_last_mlp_skips_unread_positions(checkpointing, positions):
     assert set(seen) == {positions}
 
 
+@pytest.mark.parametrize("part", ["model.norm", "model.layers.1", "model.layers.1.mlp"])
+@pytest.mark.parametrize("checked_before", [False, True])
+def test_a_users_hook_sees_every_position(part, checked_before):
+    model, example, seen = tiny_model(), sy.Example(list(range(20)), [0] * 19 + [1]), []
+    if checked_before:
+        route_for(model)
+    model.get_submodule(part).register_forward_hook(lambda _, __, output: seen.append(output))
+    sy.loss(model, [example])
+    model(torch.tensor([example.tokens[:-1]]))
+    torch.testing.assert_close(seen[-2], seen[-1])
+    assert all(output.isfinite().all() for output in seen)
+
+
 def test_a_last_layer_that_attention_follows_runs_everywhere(caplog):
     model = tiny_model(dtype=torch.bfloat16, num_hidden_layers=3)
     model.model.layers[2] = model.model.layers[0]
@@ -137,6 +162,14 @@ def test_sparse_embedding_gradients_end_as_the_dense_ones(family, tied, monkeypa
             sy.loss(model, examples).backward()
     assert_same_gradients({n: p.grad for n, p in model.named_parameters() if p.grad is not None}, expected, 1e-5)
     assert not model.get_input_embeddings().sparse
+
+
+def test_a_trained_table_under_an_adapter_stays_dense(monkeypatch):
+    monkeypatch.setattr(embeddings, "_FEWEST_ROWS", 200)
+    model = get_peft_model(tiny_model(), LoraConfig(target_modules=["embed_tokens"])).requires_grad_()
+    expected = gradients(model, dense_loss(model, random_examples(4)))
+    with embeddings.sparse_gradients(model):
+        assert_same_gradients(gradients(model, sy.loss(model, random_examples(4))), expected, 1e-5)
 
 
 def test_a_retained_graph_gives_its_gradients_again():

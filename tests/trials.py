@@ -92,7 +92,7 @@ def under_memory_cap(spare_bytes, work):
 
     model, tokenizer = tiny_model(dtype=torch.float32, intermediate_size=8192, num_hidden_layers=1), tiny_tokenizer()
     rows = [{"prompt": f"{n} " + "one two " * 60, "completion": " three"} for n in range(10, 26)]
-    settings = {"micro_batch_tokens": 100_000, "progress": False, "precision": "fp32"}
+    settings = {"micro_batch_tokens": 100_000, "prompt_weight": 1, "progress": False, "precision": "fp32"}
     sy.train(model, tokenizer, [{"text": "one two"}], lr=0, **settings)
     if spare_bytes:
         pages = int(Path("/proc/self/statm").read_text().split()[0])

@@ -65,10 +65,13 @@ def is_checkpointed(model: nn.Module) -> bool:
     return any(getattr(m, "gradient_checkpointing", False) or "checkpoint_fn" in vars(m) for m in model.modules())
 
 
+def is_hooked(module: nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
 def is_untouched(module: nn.Module) -> bool:
     """Whether calling `module` runs its class's `forward` and nothing else."""
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return "forward" not in vars(module) and not any(hooks)
+    return "forward" not in vars(module) and not is_hooked(module)
 
 
 def is_plain_linear(head: nn.Module) -> bool:

@@ -73,15 +73,15 @@ def micro_batch_tokens(
     token_bytes = _activation_bytes(model, training=training, checkpointing=checkpointing)
     if device.type == "cpu":
         # Each pass of a step computes a shared prefix again, which a longer pass does less often.
-        if shared_prefix >= _CPU_TOKENS / 4:
-            return 2 * _CPU_TOKENS
-        return min(max(_HOST_BYTES // token_bytes, _CPU_TOKENS // 2), _CPU_TOKENS)
+        shares = shared_prefix >= _CPU_TOKENS / 4 and anatomy.obstacle_to_forest(model) is None
+        room, most = (3 * _HOST_BYTES, 2 * _CPU_TOKENS) if shares else (_HOST_BYTES, _CPU_TOKENS)
+        return min(max(room // token_bytes, _CPU_TOKENS // 2), most)
     if device.type != "cuda":
         return 2 * _CPU_TOKENS
     # A trained parameter has an fp32 gradient, two moments and a half-precision copy.
     held = sum(p.nbytes + 14 * p.numel() * (training and p.requires_grad) for p in model.parameters()) // shards
-    room = 0.8 * torch.cuda.get_device_properties(device).total_memory - held - 3 * 2**30  # 3 GiB: the head
-    return int(min(max(room // token_bytes, _FEWEST_TOKENS), _ACCELERATOR_TOKENS))
+    room = int(0.8 * torch.cuda.get_device_properties(device).total_memory) - held - 3 * 2**30  # 3 GiB: the head
+    return min(max(room // token_bytes, _FEWEST_TOKENS), _ACCELERATOR_TOKENS)
 
 
 def _activation_bytes(model: nn.Module, *, training: bool, checkpointing: bool) -> int:

@@ -158,12 +158,13 @@ class Stepper:
         # Sharded weights must not stay whole, and a checkpointed layer may cast them without gradients.
         keeps_casts = precision != "fp32" and not self.sharded and not anatomy.is_checkpointed(self.model)
         outermost = torch.autocast(self.device.type, enabled=False) if keeps_casts else nullcontext()
-        with shortcuts(self.model, precision), sparse_gradients(self.model), outermost:
+        with shortcuts(self.model, precision), outermost:
             for part in [*parts, *[[]] * idle]:
                 try:
-                    with mixed_precision(precision, self.device):
-                        loss, odds = step_loss(part, step_loss.totals) if part else (idle_loss(self.model), None)
-                    (loss * scale).backward()
+                    with sparse_gradients(self.model):
+                        with mixed_precision(precision, self.device):
+                            loss, odds = step_loss(part, step_loss.totals) if part else (idle_loss(self.model), None)
+                        (loss * scale).backward()
                 except (RuntimeError, MemoryError) as error:
                     if not part or not is_out_of_memory(error):
                         raise

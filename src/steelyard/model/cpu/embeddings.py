@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 _FEWEST_ROWS = 8192
 
 
 @contextmanager
 def sparse_gradients(model: nn.Module) -> Iterator[None]:
-    """Inside, token embeddings add up sparse gradients. Afterwards the sums are dense."""
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding) and _gains(module)]
+    """Inside, token embeddings give sparse gradients. Afterwards the sums of those are dense."""
+    # DDP has chosen dense buckets already, and an adapter would hand the flag on to its own matrices.
+    adapted = {module._modules.get("base_layer") for module in model.modules()}
+    modules = () if isinstance(model, DistributedDataParallel) else model.modules()
+    tables = [m for m in modules if isinstance(m, nn.Embedding) and m not in adapted and _gains(m)]
     for table in tables:
         table.sparse = True
     try:

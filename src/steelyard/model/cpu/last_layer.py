@@ -13,12 +13,15 @@ from steelyard.model import anatomy
 
 
 def last_mlp(model: nn.Module) -> nn.Module | None:
-    """None where the model has no such part, or experts, whose routing may depend on the other tokens."""
-    layers = anatomy.decoder_layers(model)
+    """None where the model has no such part; where it has experts, whose routing may depend on the other tokens;
+    and where a hook would see the positions that are left out."""
+    transformer, layers = anatomy.transformer_of(model), anatomy.decoder_layers(model)
     mlp = layers[-1]._modules.get("mlp") if layers else None
     if mlp is None or any("expert" in name or "router" in name for name, _ in mlp.named_modules()):
         return None
-    return mlp
+    around = (transformer, transformer.get_decoder(), layers[-1])
+    later = (part for whole in around for part in whole.children() if not isinstance(part, nn.Embedding))
+    return None if any(map(anatomy.is_hooked, (*around, *later))) else mlp
 
 
 @contextmanager

@@ -42,7 +42,7 @@ def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
     result = F.linear(rows, base.weight.T if isinstance(base, Conv1D) else base.weight, base.bias)
     narrow = down(layer.lora_dropout[names[0]](rows)) * layer.scaling[names[0]]
-    return result.addmm_(narrow, up.weight.to(result.dtype).T).view(*x.shape[:-1], result.shape[1])
+    return torch.addmm(result, narrow, up.weight.T).view(*x.shape[:-1], result.shape[1])
 
 
 @cache

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from steelyard.model.anatomy import is_hooked
 from steelyard.model.devices import CPU
 from steelyard.model.proofs import TOLERANCE, close, proves
 
@@ -18,6 +19,8 @@ _proven: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 def faster_forward(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
     """For a norm that is written as Llama's or T5's is, and agrees with `_RMSNorm`."""
     if "variance_epsilon" not in vars(module) or not type(module).__name__.endswith(("RMSNorm", "T5LayerNorm")):
+        return None
+    if is_hooked(module):  # the trial would show its hooks made-up values
         return None
     if module not in _proven:
         plain = [*module._parameters] == ["weight"] and len(inspect.signature(module.forward).parameters) == 1
@@ -38,14 +41,19 @@ class _RMSNorm(torch.autograd.Function):
         wide = hidden.float()
         scale = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_() / len(weight) + epsilon).rsqrt_()
         ctx.save_for_backward(hidden, weight, scale)
+        ctx.epsilon = epsilon
         return (wide * scale).to(hidden.dtype).mul_(weight)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         """That of a layer norm whose mean is 0, less the term that comes from subtracting the mean."""
         hidden, weight, scale = (tensor.float().contiguous() for tensor in ctx.saved_tensors)
         grad, wanted = grad.float().contiguous(), [True, ctx.needs_input_grad[1], False]
+        if torch.is_grad_enabled():  # for a second derivative
+            scale = (hidden.square().mean(-1, keepdim=True) + ctx.epsilon).rsqrt()
+            normed, pulled = hidden * scale, grad * weight
+            grad_hidden = scale * (pulled - normed * (pulled * normed).mean(-1, keepdim=True))
+            return grad_hidden, (grad * normed).sum_to_size(weight.shape), None
         with torch.autocast("cpu", enabled=False):
             grad_hidden, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
                 grad, hidden, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted

@@ -35,7 +35,7 @@ class _Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, options = operation.overloadpacket, dict(kwargs or {})
-        if kind not in _PRODUCTS or types or not args[0].is_cpu:
+        if kind not in _PRODUCTS or types or not all(own.is_cpu and own.layout == torch.strided for own in args):
             return operation(*args, **options)
         out = options.pop("out", args[0] if kind is _aten.addmm_ else None)
         onednn = self.through_onednn and kind is not _aten.bmm and not options and _suits_onednn(*args[-2:])

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
+from steelyard.errors import first_line
 from steelyard.model import anatomy
 from steelyard.model.attention import ForestMask
 from steelyard.model.cuda import flash
@@ -97,7 +98,11 @@ class _Compiler:
                 agrees = partial(self._agrees, own, layer, args, kwargs)
                 self.proven[layer] = all(self.proven.values()) and proves("compiled layers", agrees, args[0].device)
             if self.proven[layer]:
-                return self._compiled(own, layer, args, kwargs)
+                try:
+                    return self._compiled(own, layer, args, kwargs)
+                except torch._dynamo.exc.TorchDynamoException as error:  # a later batch needed another graph
+                    notice_once(f"Going without compiled layers, which is slower ({first_line(error)}).")
+                    self.proven = dict.fromkeys(self.proven, False)
         return own(layer, *args, **kwargs)
 
     def _compiled(self, own: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -107,7 +112,7 @@ class _Compiler:
         for leaf in tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor) and hidden.shape[1] in leaf.shape:
                 torch._dynamo.mark_dynamic(leaf, leaf.shape.index(hidden.shape[1]))
-        args, kwargs = tree_map_only(ForestMask, _symbolic_branches, (args, kwargs))
+        args, kwargs = tuple(map(_symbolic, args)), {name: _symbolic(value) for name, value in kwargs.items()}
         # A model that needs a graph for each layer fails its trial; a proven layer must never meet the limit.
         # DDP would cut the graph up to overlap its work, which one graph for each layer does already.
         limit = 256 if layer in self.proven else _MOST_GRAPHS
@@ -139,7 +144,10 @@ def _suits_the_graph(mask: ForestMask) -> bool:
     return len(forest.depth) > 1 and not forest.carried and not len(forest.kept) and mask.branches is not None
 
 
-def _symbolic_branches(mask: ForestMask) -> flash.Branches:
+def _symbolic(mask: Any) -> Any:
+    """A forest's mask as its branches, of any number. Other arguments stay the objects that they are."""
+    if not isinstance(mask, ForestMask):
+        return mask
     assert mask.branches is not None
     for tensor in (mask.branches.query_starts, mask.branches.key_starts, mask.branches.keys):
         torch._dynamo.mark_dynamic(tensor, 0)
