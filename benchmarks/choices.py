@@ -4,13 +4,14 @@ Everyone is timed from text to scores, after one question to warm up.
 """
 
 import csv
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import steelyard as sy
-from benchmarks.harness import MODEL, json_lines, memory_mb
+from benchmarks.harness import MODEL, Turn, json_lines, memory_mb
 
 Rows = list[dict[str, Any]]
 Scorer = Callable[[Rows], list[list[float]]]
@@ -22,6 +23,14 @@ BATCH_SIZES = {
     "lsat": ((1, 2, 5), 1),
     "mnli-choices": ((4, 16), 32),
 }
+ROUNDS = 3
+WARM_UP = [{"query": "Is this warm?", "choices": ["Yes it is", "No"]}]
+
+
+class Scored(NamedTuple):
+    seconds: list[float]
+    scores: list[list[float]]
+    peak_mb: float
 
 
 def workloads(data: Path, count: int = 64) -> dict[str, Rows]:
@@ -76,23 +85,36 @@ def lm_eval_scorer(model: Any, tokenizer: Any, batch_size: int) -> Scorer:
     return score
 
 
-def timed(score: Scorer, rows: Rows) -> tuple[float, list[list[float]]]:
-    score([{"query": "Is this warm?", "choices": ["Yes it is", "No"]}])
+def timed(score: Scorer, rows: Rows) -> float:
+    score(WARM_UP)
     start = time.perf_counter()
-    scores = score(rows)
-    return time.perf_counter() - start, scores
+    score(rows)
+    return time.perf_counter() - start
 
 
-def run_steelyard(rows: Rows) -> tuple[list[float], list[list[float]], float]:
-    """Seconds of three runs, the scores, and the peak memory."""
+def run_steelyard(rows: Rows, turn: Turn) -> Scored:
     model, tokenizer = sy.load(MODEL)
-    runs = [timed(lambda rows: sy.score_choices(model, tokenizer, rows), rows) for _ in range(3)]
-    return [seconds for seconds, _ in runs], runs[0][1], memory_mb()
+    sy.score_choices(model, tokenizer, WARM_UP)
+    turn()
+    for _ in range(ROUNDS):
+        scores = sy.score_choices(model, tokenizer, rows)
+        turn()
+    return Scored(turn.seconds, scores, memory_mb())
 
 
-def run_lm_eval(work: str, rows: Rows) -> tuple[int, float, list[list[float]], float]:
-    """Its best batch size, seconds, the scores, and the peak memory."""
+def best_batch_size(work: str, rows: Rows) -> int:
     model, tokenizer = sy.load(MODEL)
     sizes, tried_rows = BATCH_SIZES[work]
-    size = min(sizes, key=lambda size: timed(lm_eval_scorer(model, tokenizer, size), rows[:tried_rows])[0])
-    return size, *timed(lm_eval_scorer(model, tokenizer, size), rows), memory_mb()
+    return min(sizes, key=lambda size: timed(lm_eval_scorer(model, tokenizer, size), rows[:tried_rows]))
+
+
+def run_lm_eval(work: str, size: int, rows: Rows, turn: Turn) -> Scored:
+    """It shares nothing between rows, so a long work is dealt out over the turns, and their seconds are added up."""
+    score, long = lm_eval_scorer(*sy.load(MODEL), size), work in ("arc-5-shot", "lsat")
+    step, scores = math.ceil(len(rows) / ROUNDS), []
+    score(WARM_UP)
+    turn()
+    for number in range(ROUNDS):
+        scores = scores + score(rows[number * step : (number + 1) * step]) if long else score(rows)
+        turn()
+    return Scored([sum(turn.seconds)] if long else turn.seconds, scores, memory_mb())

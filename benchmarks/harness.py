@@ -5,8 +5,9 @@ import json
 import multiprocessing
 import os
 import re
+import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,6 +35,43 @@ def isolated(work: Callable[..., Result], *args: Any, keep_freed_memory: bool = 
         ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool,
     ):
         return pool.submit(work, *args).result()
+
+
+class Turn:
+    """One contestant's place in a race. While it works, all others wait."""
+
+    def __init__(self, barrier: Any, place: int, contestants: int, rounds: int) -> None:
+        self.barrier, self.place, self.contestants, self.rounds = barrier, place, contestants, rounds
+        self.seconds: list[float] = []  # of each turn
+        self._start: float | None = None
+
+    def __call__(self, *_: Any) -> float:
+        """Call it once when ready, and then at the end of each turn. It returns when the next is due."""
+        waits = 1 + self.place
+        if self._start is not None:
+            self.seconds.append(time.perf_counter() - self._start)
+            waits = self.contestants - (self.place if len(self.seconds) == self.rounds else 0)
+        for _wait in range(waits):
+            self.barrier.wait()
+        self._start = time.perf_counter()
+        return 0.0  # so that it can serve as an evaluator
+
+
+def race(contestants: Sequence[Callable[[Turn], Result]], rounds: int) -> list[Result]:
+    """Each in a process of its own. They alternate, so that a drift in the machine's speed meets all alike."""
+    context, count = multiprocessing.get_context("spawn"), len(contestants)
+    with (
+        patch.dict(os.environ, _QUIET | _KEEP_FREED_MEMORY),
+        context.Manager() as manager,
+        ProcessPoolExecutor(count, mp_context=context) as pool,
+    ):
+        barrier = manager.Barrier(count)
+        jobs = [pool.submit(own, Turn(barrier, place, count, rounds)) for place, own in enumerate(contestants)]
+        done, _ = wait(jobs, return_when=FIRST_EXCEPTION)
+        barrier.abort()
+        for job in done:  # a failure, before the broken barrier that it causes
+            job.result()
+        return [job.result() for job in jobs]
 
 
 def memory_mb(field: str = "VmHWM") -> float:

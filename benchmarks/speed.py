@@ -1,8 +1,10 @@
 """Steelyard and its peers, in turn, on this machine: `python -m benchmarks.speed --data DATA [WORK]...`."""
 
 import csv
+import math
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -13,14 +15,14 @@ from transformers import AutoConfig, AutoTokenizer
 
 import steelyard as sy
 from benchmarks import choices, head, summaries
-from benchmarks.harness import MODEL, gsm8k, isolated, json_lines, parser_for, print_table
+from benchmarks.harness import MODEL, gsm8k, isolated, json_lines, parser_for, print_table, race
 from benchmarks.training import Measured, Work, length, run_peer, run_steelyard
 
 BATCH = 16
 # Each peer with its rows in one forward pass.
 PEERS = {
     **dict.fromkeys(("gsm8k-bf16", "gsm8k-fp32", "gsm8k-lora-bf16", "gsm8k-lora-fp32"), "trainer:2,trl:2"),
-    "mnli": "trainer:4,trainer:16,trl:4,trl:16",
+    "mnli": "trainer:4,trainer:8,trl:4,trl:8",
     "chats": "trainer:1,trl:1",
     "scitldr": "seq2seq:2,seq2seq:4,seq2seq:16",
 }
@@ -66,27 +68,28 @@ def training_work(name: str, data: Path, steps: int) -> Work:
 
 def training_lines(name: str, work: Work, peers: str, ceiling: float) -> Iterator[Line]:
     tokens = np.array([sum(map(length, step)) for step in work.steps])
-    ours = isolated(run_steelyard, work)
+    contestants = [partial(run_steelyard, work), *(partial(run_peer, peer, work) for peer in peers.split(","))]
+    ours, *others = race(contestants, len(work.steps))
 
     def line(who: str, own: Measured) -> Line:
         ratio, gap = median(np.divide(own.seconds, ours.seconds)), np.abs(np.divide(own.losses, ours.losses) - 1).max()
         cells = (
-            ("", "", f"{own.flop / sum(own.seconds) / ceiling:.0%}")
+            ("", "", _share(own.flop / sum(own.seconds), ceiling))
             if own is ours
             else (f"{ratio:.2f}x", f"{gap:.0e}", "")
         )
         return name, who, f"{_spread(tokens / own.seconds)} tokens/s", cells[0], f"{own.peak_mb:,.0f}", *cells[1:]
 
     yield line("Steelyard", ours)
-    for peer in peers.split(","):
-        yield line(peer, isolated(run_peer, peer, work))
+    yield from map(line, peers.split(","), others)
 
 
 def weights_lines(data: Path, repeats: int) -> Iterator[Line]:
     """One process takes the same rows in turn with and without weights."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     plain, signed = (list(sy.encode(gsm8k(data, "train", *pair)[:2], tokenizer)) for pair in ((1, 1), (-0.5, 4)))
-    seconds = isolated(run_steelyard, Work(MODEL, [plain, signed] * 8 * repeats)).seconds
+    work = Work(MODEL, [plain, signed] * 8 * repeats)
+    seconds = race([partial(run_steelyard, work)], len(work.steps))[0].seconds
     tokens, ratio = sum(map(length, plain)), median(np.divide(seconds[::2], seconds[1::2]))
     yield "weights", "-0.5 and 4", f"{_spread(np.divide(tokens, seconds[1::2]))} tokens/s", "", "", "", ""
     yield "weights", "all 1", f"{_spread(np.divide(tokens, seconds[::2]))} tokens/s", f"{ratio:.2f}x", "", "", ""
@@ -94,7 +97,7 @@ def weights_lines(data: Path, repeats: int) -> Iterator[Line]:
 
 def head_lines(ceiling: float) -> Iterator[Line]:
     seconds, added, loss = isolated(head.measure, "Steelyard", keep_freed_memory=False)
-    yield "head", "Steelyard", f"{seconds:.1f} s", "", f"+{added:,.0f}", "", f"{head.FLOP / seconds / ceiling:.0%}"
+    yield "head", "Steelyard", f"{seconds:.1f} s", "", f"+{added:,.0f}", "", _share(head.FLOP / seconds, ceiling)
     for peer in ("dense", "linear_cross_entropy"):
         theirs, added, other = isolated(head.measure, peer, keep_freed_memory=False)
         yield (
@@ -110,19 +113,13 @@ def head_lines(ceiling: float) -> Iterator[Line]:
 
 def choices_lines(name: str, data: Path) -> Iterator[Line]:
     rows = choices.workloads(data)[name]
-    seconds, scores, peak = isolated(choices.run_steelyard, rows)
-    yield name, "Steelyard", f"{_spread(seconds, 1)} s", "", f"{peak:,.0f}", "", ""
-    size, theirs, others, peak = isolated(choices.run_lm_eval, name, rows)
-    gap = np.abs(np.concatenate(scores) - np.concatenate(others)).max()
-    yield (
-        name,
-        f"lm-eval:{size}",
-        f"{theirs:.1f} s",
-        f"{theirs / median(seconds):.2f}x",
-        f"{peak:,.0f}",
-        f"{gap:.0e}",
-        "",
-    )
+    size = isolated(choices.best_batch_size, name, rows)
+    contestants = [partial(choices.run_steelyard, rows), partial(choices.run_lm_eval, name, size, rows)]
+    ours, peer = race(contestants, choices.ROUNDS)
+    ratio = f"{np.mean(peer.seconds) / np.mean(ours.seconds):.2f}x"
+    gap = f"{np.abs(np.concatenate(ours.scores) - np.concatenate(peer.scores)).max():.0e}"
+    yield name, "Steelyard", f"{_spread(ours.seconds, 1)} s", "", f"{ours.peak_mb:,.0f}", "", ""
+    yield name, f"lm-eval:{size}", f"{_spread(peer.seconds, 1)} s", ratio, f"{peer.peak_mb:,.0f}", gap, ""
 
 
 def generation_lines(name: str, data: Path, sizes: str) -> Iterator[Line]:
@@ -135,8 +132,13 @@ def generation_lines(name: str, data: Path, sizes: str) -> Iterator[Line]:
         yield name, f"seq2seq:{size}", f"{theirs:.1f} s", f"{theirs / seconds:.2f}x", f"{peak:,.0f}", differing, ""
 
 
+def _share(rate: float, ceiling: float) -> str:
+    return f"{rate / ceiling:.0%} of {ceiling / 1e9:,.0f} GFLOP/s"
+
+
 def _spread(values: Any, digits: int = 0) -> str:
-    return f"{median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+    spread = f" ({min(values):,.{digits}f} to {max(values):,.{digits}f})" if len(values) > 1 else ""
+    return f"{median(values):,.{digits}f}{spread}"
 
 
 def main() -> None:
@@ -148,9 +150,9 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.work) - set(known):
         parser.error(f"no such work: {' '.join(unknown)}")
-    ceiling = isolated(product_rate)
 
     def lines(name: str) -> Iterator[Line]:
+        ceiling = isolated(product_rate) if name in PEERS or name == "head" else math.nan
         if name in PEERS:
             return training_lines(name, training_work(name, args.data, args.steps), args.peers or PEERS[name], ceiling)
         if name in choices.BATCH_SIZES:
@@ -159,7 +161,6 @@ def main() -> None:
             return generation_lines(name, args.data, args.peers or "8,16,48")
         return head_lines(ceiling) if name == "head" else weights_lines(args.data, args.steps)
 
-    print(f"The ceiling: {ceiling / 1e9:,.0f} GFLOP/s")
     print_table(HEADER, (line for name in args.work or known for line in lines(name)))
 
 

@@ -5,9 +5,8 @@ a few tokens is not timed.
 """
 
 import tempfile
-import time
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.trainer_callback import PrinterCallback
 
 import steelyard as sy
-from benchmarks.harness import memory_mb
+from benchmarks.harness import Turn, memory_mb
 
 LR = 2e-5
 
@@ -60,7 +59,7 @@ def length(example: sy.Example) -> int:
     return len(example.tokens) + len(example.source or ())
 
 
-def run_steelyard(work: Work) -> Measured:
+def run_steelyard(work: Work, turn: Turn) -> Measured:
     model, tokenizer = work.load()
     head, counts = model.get_output_embeddings(), []
 
@@ -73,25 +72,17 @@ def run_steelyard(work: Work) -> Measured:
         if isinstance(module, LoraLayer if work.lora else torch.nn.Linear | Conv1D) and module is not head:
             module.register_forward_hook(count)
     settings = {"batch_size": len(work.steps[0]), "lr": LR, "schedule": "constant", "warmup": 0, "shuffle": False}
-    history = sy.train(model, tokenizer, work.examples, precision=work.precision, progress=False, **settings).history
+    # An evaluator is called at step 0, after the step that is not timed, and after each one that is.
+    calls = chain([lambda: 0.0], repeat(turn))
+    settings |= {"evals": {"turn": lambda *_: next(calls)()}, "eval_every": 1, "precision": work.precision}
+    history = sy.train(model, tokenizer, work.examples, progress=False, **settings).history
     reads = sum(weight != 0 for step in work.steps for example in step for weight in example.weights)
-    seconds = [after["elapsed"] - before["elapsed"] for before, after in pairwise(history)]
     flop = sum(counts) + _flop_for_each_token(head) * reads
-    return Measured(seconds, [line["loss"] for line in history[1:]], memory_mb(), flop)
+    return Measured(turn.seconds, [line["loss"] for line in history[2:]], memory_mb(), flop)
 
 
 def _flop_for_each_token(layer: Any) -> int:
     return sum((6 if p.requires_grad else 4) * p.numel() for p in layer.parameters() if p.ndim == 2)
-
-
-class Clock(TrainerCallback):
-    def __init__(self) -> None:
-        self.ends: list[float] = []
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self.ends.append(time.perf_counter())
 
 
 def labelled(examples: list[sy.Example]) -> Dataset:
@@ -135,11 +126,19 @@ def make_peer(peer: str, work: Work, examples: list[sy.Example], **arguments: An
     return trainer
 
 
-def run_peer(peer: str, work: Work) -> Measured:
+class _TakesTurns(TrainerCallback):
+    def __init__(self, turn: Turn) -> None:
+        self.turn = turn
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.turn()
+
+
+def run_peer(peer: str, work: Work, turn: Turn) -> Measured:
     arguments = {"learning_rate": LR, "lr_scheduler_type": "constant", "num_train_epochs": 1, "logging_steps": 1}
     arguments |= {"gradient_accumulation_steps": len(work.steps[0]) // int(peer.split(":")[1])}
     trainer = make_peer(peer, work, work.examples, train_sampling_strategy="sequential", **arguments)
-    trainer.add_callback(clock := Clock())
+    trainer.add_callback(_TakesTurns(turn))
     trainer.train()
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    return Measured([after - before for before, after in pairwise(clock.ends)], losses[1:], memory_mb())
+    return Measured(turn.seconds, losses[1:], memory_mb())
