@@ -22,9 +22,9 @@ BATCH = 16
 # Each peer with its rows in one forward pass.
 PEERS = {
     **dict.fromkeys(("gsm8k-bf16", "gsm8k-fp32", "gsm8k-lora-bf16", "gsm8k-lora-fp32"), "trainer:2,trl:2"),
-    "mnli": "trainer:4,trainer:8,trl:4,trl:8",
+    "mnli": "trainer:4,trl:4",
     "chats": "trainer:1,trl:1",
-    "scitldr": "seq2seq:2,seq2seq:4,seq2seq:16",
+    "scitldr": "seq2seq:2,seq2seq:4",
 }
 HEADER = ("Work", "Contestant", "Median (range)", "Steelyard is", "Peak MB", "Differs by", "Of the ceiling")
 Line = tuple[Any, ...]

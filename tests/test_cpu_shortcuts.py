@@ -192,6 +192,6 @@ def test_micro_batches_share_their_casts_of_the_weights(tokenizer):
 
 @pytest.mark.parametrize(("shared", "tokens"), [(20, 1024), (300, 2048)])
 def test_a_long_shared_prefix_gets_longer_passes(shared, tokens, tokenizer, tmp_path):
-    examples = [sy.Example([5] * shared + [token], [0] * shared + [1]) for token in range(4)]
-    sy.train(tiny_model(), tokenizer, examples, out=tmp_path / "run", save_model=False, progress=False)
+    examples = [sy.Example([5] * n + [token], [0] * n + [1]) for n in (1, shared) for token in range(16)]
+    sy.train(tiny_model(), tokenizer, examples, out=tmp_path / "run", save_model=False, shuffle=False)
     assert f"micro_batch_tokens: {tokens}" in (tmp_path / "run" / "config.yaml").read_text()

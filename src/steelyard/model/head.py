@@ -121,10 +121,8 @@ class _LinearHead(torch.autograd.Function):
         weight = weight.to(hidden.dtype)
         if fused and vocabulary % _ALIGNMENT:
             weight = F.pad(weight, (0, 0, 0, -vocabulary % _ALIGNMENT))
-        grad_hidden, grad_weight, grad_bias = (
-            torch.zeros_like(tensor, dtype=exact) if want and tensor is not None else None
-            for tensor, want in zip((hidden, weight, bias), wanted, strict=True)
-        )
+        grad_hidden = torch.empty_like(hidden, dtype=exact) if wanted[0] else None
+        grad_weight = grad_bias = None
         lift = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0
         loss = hidden.new_zeros((), dtype=exact)
         log_odds = hidden.new_empty(len(hidden), dtype=exact)
@@ -152,14 +150,14 @@ class _LinearHead(torch.autograd.Function):
             slope = slope[:, None] / lift
             if grad_hidden is not None:
                 grad_hidden[rows] = (logits @ weight).to(exact) * slope
-            if grad_weight is not None:
-                _add_product(grad_weight, logits.T, chunk * slope, in_one_kernel=fused)
-            if grad_bias is not None:
-                _add_product(grad_bias[:, None], logits.T[:vocabulary], slope)
+            if wanted[1]:
+                grad_weight = _plus_product(grad_weight, logits.T, chunk * slope, in_one_kernel=fused)
+            if wanted[2]:
+                grad_bias = _plus_product(grad_bias, logits.T[:vocabulary], slope)
 
         if grad_weight is not None and len(grad_weight) > vocabulary:
             grad_weight = grad_weight[:vocabulary]
-        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        ctx.save_for_backward(grad_hidden, grad_weight, None if grad_bias is None else grad_bias[:, 0])
         ctx.mark_non_differentiable(log_odds, on_top)
         return loss, log_odds, on_top
 
@@ -223,17 +221,16 @@ def _fusing_is_proven(device: torch.device, dtype: torch.dtype, biased: bool, ca
     return proves("the fused softmax", lambda: close(results(True), results(False), TOLERANCE[dtype]), device)
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor, *, in_one_kernel: bool = False) -> None:
+def _plus_product(total: Tensor | None, left: Tensor, right: Tensor, *, in_one_kernel: bool = False) -> Tensor:
     """`total += left @ right`, multiplied in the dtype of `left`. The other two are in full precision."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-        return
+    if left.dtype == right.dtype:
+        return left @ right if total is None else total.addmm_(left, right)
+    total = right.new_zeros(len(left), right.shape[1]) if total is None else total
     if in_one_kernel and left.dtype == torch.bfloat16 and torch.cuda.is_bf16_supported(including_emulation=False):
-        torch.addmm(total, left, right.to(left.dtype), out_dtype=total.dtype, out=total)
-        return
+        return torch.addmm(total, left, right.to(left.dtype), out_dtype=total.dtype, out=total)
     # Dividing by the largest column sum keeps an fp16 result within the size of `left`'s entries.
     norm = right.abs().sum(dim=0).amax().clamp_min(torch.finfo(right.dtype).tiny)
-    total.addcmul_(left @ (right / norm).to(left.dtype), norm)
+    return total.addcmul_(left @ (right / norm).to(left.dtype), norm)
 
 
 def _chunk_bytes(device: torch.device) -> int:

@@ -99,9 +99,13 @@ class Material:
 
     @property
     def shared_prefix(self) -> float:
-        """How many leading tokens an example of the first step typically has in common with the next."""
-        rows = [np.asarray(example.tokens) for _, example in self.step(1)]
-        return float(np.median([shared_length(*pair) for pair in pairwise(rows)] or [0]))
+        """How many leading tokens an example typically shares with another, in the most alike of a few steps."""
+
+        def typical(step: int) -> float:
+            rows = map(np.asarray, sorted(example.tokens for _, example in self.step(step)))
+            return float(np.median([shared_length(*pair) for pair in pairwise(rows)] or [0]))
+
+        return max(map(typical, range(1, self.plan.steps_per_epoch + 1, self.plan.steps_per_epoch // 8 + 1)))
 
     @property
     def stop_tokens(self) -> list[int]:
