@@ -122,3 +122,10 @@ def test_progress_redraws_on_a_terminal_and_stays_plain_in_a_log(terminal, capsy
     assert "200/200" in written
     assert "\x1b" not in written
     assert (written.count("\r") > 20) == terminal
+
+
+def test_an_empty_flag_turns_a_files_trackers_off(command, model_folder, jsonl, tmp_path):
+    (tmp_path / "run.yaml").write_text("trackers: tensorboard")
+    given = ["--model", model_folder, "--data", jsonl(ROWS), "--out", tmp_path / "a", "--trackers", ""]
+    assert command("train", tmp_path / "run.yaml", *given)[1].startswith("Trained 1 step in")
+    assert not (tmp_path / "a" / "tensorboard").exists()

@@ -7,7 +7,7 @@ from pathlib import Path
 from steelyard.cli.flags import read_settings
 from steelyard.cli.options import EvalCommand, ExportCommand, InspectCommand, PredictCommand, TrainCommand
 from steelyard.cli.process import prepare_process
-from steelyard.errors import SteelyardError
+from steelyard.errors import SteelyardError, counted
 from steelyard.settings.base import part_of
 from steelyard.settings.training import TrainSettings
 
@@ -28,7 +28,7 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     if not run.ranks.is_main:
         return
     last = result.metrics
-    print(f"Trained {last['step']:,} steps in {last['elapsed']:,.0f} s; the last loss was {last['loss']:.4f}.")
+    print(f"Trained {counted(last['step'], 'step')} in {last['elapsed']:,.0f} s; the last loss was {last['loss']:.4f}.")
     if result.best_step is not None:
         print(f"The best model was that of step {result.best_step:,}.")
     print(f"The {'model, the ' * command.save_model}metrics and report.html are in {result.out}.")

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from steelyard.colours import printable
+from steelyard.errors import counted
 from steelyard.report.findings import results
 from steelyard.report.runs import RunFiles
 
@@ -24,7 +25,7 @@ def model_card(run: RunFiles, changed: Mapping[str, Any], *, adapter: bool) -> s
     )
     done = run.steps[-1]["step"] if run.steps else 0
     lines = ["---", yaml.safe_dump(head).strip(), "---", "", f"# {_plain(run.name)}", ""]
-    lines += [f"{_plain(_without_folders(base) or 'A model')}, fine-tuned with Steelyard for {done:,} steps."]
+    lines += [f"{_plain(_without_folders(base) or 'A model')}, fine-tuned with Steelyard for {counted(done, 'step')}."]
     if rows := results([run]).rows:
         lines += ["", "## Results", "", "| Metric | Before → after |", "|---|---|"]
         lines += [f"| {_plain(name)} | {value} |" for name, value in rows]

@@ -18,7 +18,10 @@ def not_a_flag(value: Any) -> Any:
 
 
 def split_commas(value: Any) -> Any:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+    """An empty text is an empty list, so that a flag can turn off what a file has set."""
+    if not isinstance(value, str):
+        return value
+    return [part.strip() for part in value.split(",")] if value else []
 
 
 def _path_as_text(value: Any) -> Any:
