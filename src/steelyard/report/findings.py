@@ -154,8 +154,10 @@ def _result(line: Mapping[str, Any], name: str) -> str:
 
 
 def _row_text(row: Mapping[str, Any]) -> str:
-    fields = [(name, value) for name, value in row.items() if name not in _RESULTS][:8]
-    return "\n".join(f"{_text(name, 40)}: {_text(value, _CHARACTERS // 2)}" for name, value in fields)
+    """Lists of numbers are left out, unless the row has nothing else."""
+    fields = [(name, value) for name, value in row.items() if name not in _RESULTS]
+    worded = [(name, value) for name, value in fields if not (isinstance(value, list) and any(map(is_number, value)))]
+    return "\n".join(f"{_text(name, 40)}: {_text(value, _CHARACTERS // 2)}" for name, value in (worded or fields)[:8])
 
 
 def _text(value: Any, most: int = _CHARACTERS) -> str:
