@@ -7,8 +7,9 @@ from hypothesis import settings
 from tiny import tiny_model
 from tokenizers_made import CHATML, tiny_tokenizer
 
+import steelyard as sy
 from steelyard.cli import commands, main
-from steelyard.notices import notice_once
+from steelyard.notices import given_outside_runs
 
 # Tiny models are faster on one thread.
 torch.set_num_threads(1)
@@ -18,7 +19,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def isolation(tmp_path, monkeypatch):
-    notice_once.cache_clear()
+    given_outside_runs.clear()
     AcceleratorState._reset_state(reset_partial_state=True)  # a Trainer leaves it set
     monkeypatch.setenv("STEELYARD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(commands, "prepare_process", lambda _: None)
@@ -59,6 +60,17 @@ def jsonl(tmp_path):
         return str(tmp_path / name)
 
     return write
+
+
+@pytest.fixture
+def read(tmp_path, tokenizer):
+    """Writes a file and encodes it."""
+
+    def encode(name, content, **settings):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return sy.encode(tmp_path / name, tokenizer, **settings)
+
+    return encode
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ def trained(row, template=CHATML, **settings):
 
 def test_only_replies_and_their_end_markers_are_weighted(tokenizer):
     row = chat(f"Say: yes{END}\n<|im_start|>assistant\nyes", "yes", "yes", "assistant")
-    (example,) = sy.encode([row], tokenizer)
+    (example,) = sy.encode([row], tokenizer, allow_turn_markers=True)
     assert example.tokens == tokenizer.apply_chat_template(row["messages"], return_dict=False)
     assert weighted_runs(example, tokenizer) == [(f"yes{END}", 1), (f"assistant{END}", 1)]
     assert runs(example, tokenizer)[0][0].count("yes") == 2

@@ -6,13 +6,16 @@ import io
 import json
 
 import pandas as pd
+import pyarrow
 import pytest
 import torch
 from datasets import Dataset, DatasetDict
+from filelock import FileLock
 from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
 from steelyard.data import cache
+from steelyard.data.files import decoding
 from steelyard.data.tokenising import Tokeniser
 
 ROWS = [
@@ -29,6 +32,17 @@ def table(delimiter=",", header=None, **changes):
     writer.writerow(header or ROWS[0])
     writer.writerows([changes.get(name, str)(value) for name, value in row.items()] for row in ROWS)
     return text.getvalue()
+
+
+def written(write):
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+def arrow_stream(file):
+    rows = pyarrow.Table.from_pylist(ROWS)
+    with pyarrow.ipc.new_stream(file, rows.schema) as writer:
+        writer.write_table(rows)
 
 
 SAVED = {
@@ -58,17 +72,15 @@ SAVED = {
     "flags-as-numbers.csv": table(negative={True: "1", False: ""}.get).encode(),
     "table-misnamed.json": table().encode(),
     "a.parquet": pd.DataFrame(ROWS).to_parquet(),
+    "lists.json": json.dumps(pd.DataFrame(ROWS).to_dict("list")).encode(),
+    "by-index.json": pd.DataFrame(ROWS).to_json(orient="index").encode(),
+    "split.json": pd.DataFrame(ROWS).to_json(orient="split").encode(),
+    "a.xlsx": written(lambda file: pd.DataFrame(ROWS).to_excel(file, index=False)),
+    "workbook-misnamed.csv": written(lambda file: pd.DataFrame(ROWS).to_excel(file, index=False, startrow=2)),
+    "a.feather": written(pd.DataFrame(ROWS).to_feather),
+    "a.arrow": written(arrow_stream),
     "parquet-misnamed.csv": pd.DataFrame(ROWS).to_parquet(),
 }
-
-
-@pytest.fixture
-def read(tmp_path, tokenizer):
-    def encode(name, content, **settings):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return sy.encode(tmp_path / name, tokenizer, **settings)
-
-    return encode
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -144,6 +156,22 @@ def test_other_code_pages_are_detected_and_told(encoding, text, read, tokenizer,
     assert f"is read as {encoding}" in caplog.text
 
 
+def test_encoding_overrides_the_detection_and_names_a_byte_that_does_not_fit(read, tokenizer, caplog):
+    assert read("a.txt", "Größe".encode("cp850"), encoding="cp850") == sy.encode([{"text": "Größe"}], tokenizer)
+    assert not caplog.text
+    with pytest.raises(sy.SteelyardError, match="line 2: the byte 0xff is not utf-8"):
+        read("a.jsonl", '{"text": "é é"}\n'.encode() + b'{"text": "\xff"}\n', encoding="utf-8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("shift", range(3))
+def test_unicode_is_known_wherever_the_sample_ends(encoding, shift, read, tokenizer, caplog, monkeypatch):
+    monkeypatch.setattr(decoding, "_SAMPLE_BYTES", 1000)
+    lines = ["a" * shift + "今日は天気がとても良いので🙂、友達と公園へ散歩に行きました。"] * 40
+    assert read("a.txt", "\n".join(lines).encode(encoding)) == sy.encode([{"text": line} for line in lines], tokenizer)
+    assert not caplog.text
+
+
 def test_a_tsv_that_does_not_quote(read, tokenizer):
     rows = [{"prompt": '"One', "completion": "a"}, {"prompt": '"Two" he said', "completion": "b"}]
     assert read("a.tsv", 'prompt\tcompletion\n"One\ta\n"Two" he said\tb\n') == sy.encode(rows, tokenizer)
@@ -167,7 +195,6 @@ def test_a_very_long_cell_and_a_field_first_set_on_the_last_line(name, read):
         ("a.jsonl", '{"text": "a"}\n{"text": "b\n[1]\n', r"2 of 3 rows(.|\n)*line 2: this is not JSON(.|\n)*line 3"),
         ("a.jsonl", '{"text": "a\n{"text": "b"}\n', "1 of 2 rows"),
         ("a.jsonl", '{"text": "a", "text": "b"}\n', "'text' is given twice"),
-        ("a.jsonl", '{"text": "é é"}\n'.encode() + b'{"text": "\xff"}\n', "line 2: the byte 0xff is not utf-8"),
         ("a.jsonl", '{"text": "a", "b": ' + "[" * 100 + "]" * 100 + "}\n", "nested deeper than 64"),
         ("a.jsonl", '{"text": ' + "[" * 100_000 + "\n", "nested deeper than 64"),
         ("a.jsonl", '{"text": "a"}\n{"text": "' + "a" * 2**24, "line 2: the line has over 16,777,216"),
@@ -180,7 +207,7 @@ def test_a_very_long_cell_and_a_field_first_set_on_the_last_line(name, read):
         ("a.csv", "text,id\n", "no rows"),
         ("a.csv", b"PK\x03\x04", "Unpack it, or save it as CSV"),
         ("a.jsonl", "", "no rows"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-20], "cannot be read"),
         ("a.parquet", SAVED["a.parquet"][:-20], "cannot be read"),
     ],
     ids=lambda value: str(value)[:20],
@@ -227,6 +254,36 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tokenised, jsonl, tokeniz
     monkeypatch.setenv("STEELYARD_CACHE", jsonl([], "a-file"))
     assert sy.encode(jsonl(ROWS), tokenizer) == expected
     assert "Cannot cache" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["tokens", "weights", "index", "records"])
+def test_a_cache_file_that_is_zeroed_at_its_size_is_rebuilt(name, tokenised, jsonl, tokenizer, tmp_path):
+    expected = list(sy.encode(jsonl(ROWS), tokenizer))
+    path = next((tmp_path / "cache").glob(f"*/{name}"))
+    path.write_bytes(bytes(path.stat().st_size))
+    assert sy.encode(jsonl(ROWS), tokenizer) == expected
+    assert any(path.read_bytes())
+
+
+def test_the_cache_keeps_to_its_limit_and_deletes_only_its_own(tokenised, jsonl, tokenizer, tmp_path, monkeypatch):
+    folder = tmp_path / "cache"
+    for path in ("partial-killed/entry/tokens", "partial-busy/entry/tokens", "partial-mine/notes", f"{'a' * 32}/notes"):
+        (folder / path).parent.mkdir(parents=True)
+        (folder / path).write_text("x")
+    with FileLock(folder / "partial-busy" / ".lock"):
+        sy.encode(jsonl(ROWS), tokenizer)
+    assert sorted(path.name for path in folder.glob("partial-*")) == ["partial-busy", "partial-mine"]
+    size = sum(path.stat().st_size for path in next(folder.glob("*/tally.json")).parent.iterdir())
+    monkeypatch.setenv("STEELYARD_CACHE_GB", str(2.5 * size / 1e9))
+    for weight in (1, 2, 1, 3):  # the entry of 1 is used again, and so outlasts that of 2
+        sy.encode(jsonl(ROWS), tokenizer, prompt_weight=weight)
+    tokenised.clear()
+    sy.encode(jsonl(ROWS), tokenizer, prompt_weight=1)
+    assert (len(list(folder.glob("*/tally.json"))), tokenised, (folder / ("a" * 32) / "notes").exists()) == (
+        2,
+        [],
+        True,
+    )
 
 
 def test_a_dataset_is_cached_by_what_it_holds(tokenised, tokenizer):

@@ -2,10 +2,12 @@
 
 import lm_eval
 import pytest
+import torch
 from datasets import Dataset, DatasetDict
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from tiny import tiny_model
 
 import steelyard as sy
 from steelyard.lm_eval import SteelyardLM
@@ -53,3 +55,15 @@ def test_truncation_greediness_and_rolling_windows(model, tokenizer):
     theirs, ours = (kind(model, tokenizer=tokenizer, max_length=16) for kind in (HFLM, SteelyardLM))
     assert ours.loglikelihood(requests) == [(pytest.approx(s, abs=1e-4), g) for s, g in theirs.loglikelihood(requests)]
     assert ours.loglikelihood_rolling(rolling) == pytest.approx(theirs.loglikelihood_rolling(rolling), abs=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{"add_tokens": "the cat"}, {"lora_targets": "q_proj,lm_head"}])
+def test_a_tied_model_whose_adapter_reaches_the_head(settings, tokenizer, tmp_path):
+    tiny_model(dtype=torch.float32, tie_word_embeddings=True).save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    model, tokenizer = sy.load(tmp_path / "base", lora=2, precision="fp32", **settings)
+    sy.train(model, tokenizer, [{"text": "the cat is good"}], lr=0.01, precision="fp32", out=tmp_path / "a")
+    ((expected,),) = sy.score_choices(model, tokenizer, [{"query": "the cat is", "choices": ["good"]}])
+    request = Instance("loglikelihood", {}, ("the cat is", " good"), 0)
+    for scorer in (SteelyardLM(model, tokenizer), SteelyardLM(str(tmp_path / "a" / "model"))):
+        assert scorer.loglikelihood([request])[0][0] == pytest.approx(expected, rel=1e-5)

@@ -67,6 +67,17 @@ def test_wandb_gets_every_line_and_a_users_own_run_stays_open(users_own, wandb, 
     assert b"trial" in recorded
 
 
+def test_wandb_gets_every_line_of_two_runs_after_the_user_has_logged(wandb, model, tokenizer, tmp_path):
+    own = wandb.init(project="trial")
+    for _ in range(5):
+        own.log({"mine": 1})
+    runs = [sy.train(model, tokenizer, ROWS, evals={"val": ROWS}, trackers="wandb", max_steps=2) for _ in range(2)]
+    assert own.step == 5 + sum(len(run.history) for run in runs)
+    own.finish()
+    (recorded,) = (path.read_bytes() for path in tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert all(repr(run.history[0]["val/loss"])[:10].encode() in recorded for run in runs)
+
+
 def test_giving_up_on_an_upload_leaves_the_report(model, tokenizer, tmp_path, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt

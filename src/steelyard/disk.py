@@ -4,9 +4,11 @@ import os
 import re
 import shutil
 import time
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from steelyard.errors import SteelyardError, first_line
 
@@ -20,17 +22,18 @@ def whole_folder(final: Path) -> Iterator[Path]:
     partial, old = (final.with_name(final.name + suffix) for suffix in LEFTOVERS)
     with writing(final.parent):
         try:
-            shutil.rmtree(partial, ignore_errors=True)
+            remove(partial)
             partial.mkdir(parents=True)
             yield partial
             for path in (*partial.rglob("*"), partial):
-                flush(path)
+                if not path.is_symlink():
+                    flush(path)
             if final.exists():  # Windows renames nothing onto a folder
-                shutil.rmtree(old, ignore_errors=True)
+                remove(old)
                 _rename(final, old)
             _rename(partial, final)
             flush(final.parent)
-            shutil.rmtree(old, ignore_errors=True)
+            remove(old)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
@@ -40,10 +43,16 @@ def write_whole(path: Path, texts: Iterable[str]) -> None:
     partial = path.with_name(path.name + _PARTIAL)
     with writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        with new_file(partial) as file:
             file.writelines([texts] if isinstance(texts, str) else texts)
         flush(partial)
         _rename(partial, path)
+
+
+def new_file(path: Path) -> IO[str]:
+    """Opens a temporary file for UTF-8 text. A link that has its name is removed, and never followed."""
+    path.unlink(missing_ok=True)
+    return path.open("x", encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def remove(path: Path) -> None:
@@ -52,10 +61,19 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
         return
     if path.suffix not in LEFTOVERS:
-        shutil.rmtree(old := path.with_name(path.name + _OLD), ignore_errors=True)
+        remove(old := path.with_name(path.name + _OLD))
         _rename(path, old)
         path = old
     shutil.rmtree(path, ignore_errors=True)
+
+
+def checksum(path: Path) -> int:
+    """A file's CRC-32."""
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return value
 
 
 def flush(path: Path) -> None:

@@ -1,6 +1,5 @@
 """The one data type: tokens, each with a signed weight."""
 
-import math
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from steelyard.colours import token_texts, tokens_html
 from steelyard.errors import SteelyardError
 
 Number = TypeVar("Number", int, float)
+MAX_WEIGHT = 1e250  # so that no sum of weights and losses overflows a float64
 
 
 @dataclass
@@ -47,9 +47,11 @@ class Example:
                 f"There are {len(self.tokens)} tokens but {len(self.weights)} weights. "
                 "Give one weight for each token, unshifted."
             )
-        if not all(map(math.isfinite, self.weights)):
-            index = next(i for i, weight in enumerate(self.weights) if not math.isfinite(weight))
-            raise SteelyardError(f"weights[{index}] is {self.weights[index]}. Give a finite number.")
+        if not within_weight_limit(self.weights):
+            index = next(i for i, weight in enumerate(self.weights) if not within_weight_limit([weight]))
+            raise SteelyardError(
+                f"weights[{index}] is {self.weights[index]}. Give a finite number, of at most {MAX_WEIGHT:g} in size."
+            )
 
     def _repr_html_(self) -> str:
         # `encode` lends its examples the tokenizer's decoder; others show their ids.
@@ -62,6 +64,11 @@ class Example:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_decode"}
+
+
+def within_weight_limit(weights: Iterable[float]) -> bool:
+    """Whether every weight is a number of at most `MAX_WEIGHT` in size."""
+    return all(map(MAX_WEIGHT.__ge__, map(abs, weights)))
 
 
 def global_mask(values: Any, length: int) -> list[int]:

@@ -4,6 +4,8 @@
 """
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from steelyard.data.building import Builder
@@ -11,10 +13,13 @@ from steelyard.data.store import Tally
 from steelyard.data.tokenising import Tokenised
 from steelyard.errors import SteelyardError
 from steelyard.evals.scoring import scores, without_trace
+from steelyard.model.adapter_files import adapter_base, located
+from steelyard.model.loading import load_description, load_weights
 from steelyard.notices import notice_once
 from steelyard.progress import progress_bar
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import ComputeSettings
+from steelyard.settings.model import ModelSettings
 
 try:
     from lm_eval.api.registry import register_model
@@ -42,10 +47,14 @@ class SteelyardLM(HFLM):
         }
         self._settings = parse(ComputeSettings, own)
         tokenizer = copy.deepcopy(tokenizer)  # lm-eval gives it a pad token
+        if isinstance(pretrained, str) and adapter_base(located(pretrained)):
+            loading = ModelSettings(trust_remote_code=bool(options.get("trust_remote_code")))
+            tokenizer = tokenizer or load_description(pretrained, loading)[1]
+            pretrained = load_weights(pretrained, loading, to_evaluate=True)
         if isinstance(pretrained, str):
             super().__init__(pretrained, tokenizer=tokenizer, **options)
         else:
-            with without_trace(pretrained):
+            with without_trace(pretrained), _without_tying(pretrained):
                 super().__init__(pretrained, tokenizer=tokenizer, **options)
         if self.backend != "causal":
             raise SteelyardError("The lm-eval back end takes causal models only. Use lm-eval's own `hf`.")
@@ -73,6 +82,16 @@ class SteelyardLM(HFLM):
                 if requests[index][0] is not None:
                     self.cache_hook.add_partial("loglikelihood", requests[index][0], results[index])
         return results
+
+
+@contextmanager
+def _without_tying(model: Any) -> Iterator[None]:
+    """lm-eval ties the weights of any model again, which fails on an adapted head and would undo an untied one."""
+    vars(model)["tie_weights"] = lambda: None
+    try:
+        yield
+    finally:
+        del vars(model)["tie_weights"]
 
 
 if __name__ == "__main__":

@@ -1,37 +1,84 @@
-"""Things a user should know that do not stop the work.
-
-They are warnings of the `steelyard` logger, which Python prints to stderr unless told otherwise.
-"""
+"""Warnings of the `steelyard` logger, which Python prints to stderr unless told otherwise."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, wraps
+from typing import Any, Generic, TypeVar
 
 from steelyard.colours import harmless
 
+Result = TypeVar("Result")
+
 logger = logging.getLogger("steelyard")
-_records: ContextVar[tuple[list[str], ...]] = ContextVar("notices", default=())
+_records: ContextVar[tuple[list[str], ...]] = ContextVar("records", default=())
+_given_in_run: ContextVar[set[str]] = ContextVar("given_in_run")
+given_outside_runs: set[str] = set()
 
 
 def notice(message: str) -> None:
-    for record in _records.get():
-        record.append(message)
+    _record(message)
     logger.warning(harmless(message))
 
 
-@cache
 def notice_once(message: str) -> None:
-    """For code that a user's loop calls at every step."""
-    notice(message)
+    """Warns once in each run, for code that is called at every step. Outside a run, once in the process."""
+    given = _given_in_run.get(given_outside_runs)
+    if message in given:
+        _record(message)
+    else:
+        given.add(message)
+        notice(message)
+
+
+@contextmanager
+def run_scope() -> Iterator[None]:
+    """Marks one run for `notice_once`. A run inside another, as from a user's evaluator, is a part of that."""
+    token = _given_in_run.set(_given_in_run.get(set()))
+    try:
+        yield
+    finally:
+        _given_in_run.reset(token)
 
 
 @contextmanager
 def recording(record: list[str]) -> Iterator[None]:
-    """Notices given inside are also added to `record`."""
+    """Adds the warnings that are given inside to `record`, each once."""
     token = _records.set((*_records.get(), record))
     try:
         yield
     finally:
         _records.reset(token)
+
+
+class Remembered(Generic[Result]):
+    """A result with the warnings that computing it gave, so that a later run which uses it is warned too."""
+
+    def __init__(self, compute: Callable[[], Result]) -> None:
+        self._warnings: list[str] = []
+        with recording(self._warnings):
+            self._result = compute()
+
+    def get(self) -> Result:
+        for message in self._warnings:
+            notice_once(message)
+        return self._result
+
+
+def cache_with_notices(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`functools.cache` for a function that may call `notice_once`."""
+    remembered = cache(lambda *args: Remembered(lambda: function(*args)))
+
+    @wraps(function)
+    def cached(*args: Any) -> Result:
+        return remembered(*args).get()
+
+    vars(cached)["cache_clear"] = remembered.cache_clear
+    return cached
+
+
+def _record(message: str) -> None:
+    for record in _records.get():
+        if message not in record:
+            record.append(message)

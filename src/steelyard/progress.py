@@ -8,19 +8,40 @@ from tqdm.auto import tqdm
 from steelyard.colours import harmless, printable
 
 
+class _LogLines(tqdm):  # type: ignore[type-arg]
+    """Progress as whole lines, with no carriage return."""
+
+    def __init__(self, **options: Any) -> None:
+        self._shown: tuple[Any, Any] = options["initial"], None
+        super().__init__(**options, bar_format="{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]")
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        # tqdm also draws after each line that another writer puts above it.
+        if msg is None and self._shown != (self.n, self.postfix):
+            self._shown = self.n, self.postfix
+            print(self, file=sys.stderr, flush=True)
+
+    def clear(self, nolock: bool = False) -> None:
+        pass
+
+    def close(self) -> None:
+        if not self.disable and self.leave:
+            self.display()
+        self.disable = True
+
+
 def progress_bar(
     total: int, description: str, unit: str, *, shown: bool, leave: bool = True, brisk: bool = False, done: int = 0
 ) -> "tqdm[Any]":
-    """A bar with the time left. In a log file, where every redraw stays, it redraws seldom, or if `brisk` less so."""
+    """A bar with the time left. A log file gets a plain line now and then instead, more often if `brisk`."""
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(
+    return (tqdm if interactive else _LogLines)(
         total=total,
         initial=done,
         desc=printable(description),
         unit=unit,
         disable=not shown,
         leave=leave,
-        position=None if interactive else 0,  # a second line would take escape codes
         dynamic_ncols=True,
         mininterval=0.2 if interactive else 3 if brisk else 15,
         miniters=0,

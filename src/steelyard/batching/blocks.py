@@ -51,6 +51,11 @@ def _spans(forest: Forest, size: int, window: int | None) -> list[tuple[int, int
     return spans
 
 
+def is_one_path(forest: Forest, block: Block) -> bool:
+    """Whether each of the block's keys is the parent of the next, so that its mask is a plain causal one."""
+    return bool((np.diff(forest.depth[block.keys]) == 1).all())
+
+
 def visible(forest: Forest, block: Block) -> NDArray[np.bool_]:
     """`[queries, keys]`: whether the key is the query or one of its ancestors."""
     queries = block.queries[:, None]

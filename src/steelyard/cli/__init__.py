@@ -1,6 +1,7 @@
 """The `steelyard` command. Heavy libraries are imported only once a command has its settings."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -8,8 +9,8 @@ from collections.abc import Sequence
 
 import steelyard
 from steelyard.colours import harmless
-from steelyard.errors import SteelyardError
-from steelyard.notices import logger
+from steelyard.errors import SteelyardError, first_line
+from steelyard.notices import logger, run_scope
 
 _COMMANDS = {
     "train": "Fine-tune a model.",
@@ -23,6 +24,8 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status: 2 for bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has a code page, which lacks most characters
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="steelyard",
         description=steelyard.__doc__,
@@ -42,7 +45,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         handler.addFilter(lambda record: "memory" in record.getMessage().lower())
     logger.addHandler(handler)
     try:
-        getattr(commands, f"run_{chosen.command}")(chosen.rest, _COMMANDS[chosen.command])
+        with run_scope():
+            getattr(commands, f"run_{chosen.command}")(chosen.rest, _COMMANDS[chosen.command])
+        sys.stdout.flush()
     except SteelyardError as error:
         print(f"error: {harmless(str(error))}", file=sys.stderr)
         return 2
@@ -50,6 +55,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:  # as in `steelyard inspect --json | head`
         sys.stdout = None
+    except OSError as error:
+        # Steelyard names the files that it writes, so what has no name is its output.
+        problem = f"{error.filename or 'stdout'}: {error.strerror}" if error.strerror else first_line(error)
+        print(f"error: {harmless(problem)}. Check the path, its space and its permissions.", file=sys.stderr)
+        _drop_unwritable_output()
+        return 2
     finally:
         logger.removeHandler(handler)
     return 0
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try to flush it again at exit, and print a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        sys.stdout = None

@@ -1,13 +1,14 @@
 """Reads each command's settings, and only then imports what does its work."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from steelyard.cli.flags import read_settings
 from steelyard.cli.options import EvalCommand, ExportCommand, InspectCommand, PredictCommand, TrainCommand
 from steelyard.cli.process import prepare_process
-from steelyard.errors import SteelyardError, counted
+from steelyard.errors import SteelyardError, counted, first_line
 from steelyard.settings.base import part_of
 from steelyard.settings.training import TrainSettings
 
@@ -19,11 +20,13 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     prepare_process(command)
     import torch
 
+    from steelyard.model.adapter_files import adapter_base, located
     from steelyard.model.loading import load_description, load_weights
     from steelyard.training.run import Run
 
     config, tokenizer = load_description(command.model, command)
-    run = Run(command.model, config, tokenizer, command.data, command.evals, part_of(command, TrainSettings))
+    settings, base = part_of(command, TrainSettings), adapter_base(located(command.model))
+    run = Run(command.model, config, tokenizer, command.data, command.evals, settings, base)
     result = run.train(load_weights(command.model, command, device=torch.device("cpu") if run.sharded else None))
     if not run.ranks.is_main:
         return
@@ -56,7 +59,7 @@ def run_eval(arguments: Sequence[str], summary: str) -> None:
 
 def run_predict(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(PredictCommand, arguments, "predict", summary)
-    if command.out and Path(command.out).exists():
+    if command.out and os.path.lexists(Path(command.out).expanduser()):
         raise SteelyardError(f"out: {command.out} exists. Name a new file.")
     prepare_process(command)
     from steelyard.cli.evaluating import predict
@@ -70,7 +73,7 @@ def run_report(arguments: Sequence[str], summary: str) -> None:
     parser.add_argument("--out", type=Path, help="by default RUN/report.html, or for several runs comparison.html")
     command = parser.parse_args(arguments)
     from steelyard.disk import write_whole
-    from steelyard.report.page import page
+    from steelyard.report.page import is_report, page
     from steelyard.report.runs import read_run
 
     names_differ = len({path.resolve().name for path in command.runs}) == len(command.runs)
@@ -78,7 +81,16 @@ def run_report(arguments: Sequence[str], summary: str) -> None:
     out = command.out or (command.runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
     if out.suffix not in (".html", ".htm"):
         raise SteelyardError(f"out: {out} is no page. Give a name that ends in .html.")
-    write_whole(out, page(runs))
+    if out.is_symlink() or (out.exists() and not is_report(out)):
+        raise SteelyardError(f"out: {out} exists, and is no report of Steelyard's. Name another file.")
+    try:
+        text = page(runs)
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        raise SteelyardError(
+            f"A value in metrics.jsonl, overview.json or evals of {', '.join(map(str, command.runs))} is not as "
+            f"Steelyard wrote it ({type(error).__name__}: {first_line(error)}). Restore that file, or remove it."
+        ) from error
+    write_whole(out, text)
     print(out)
 
 

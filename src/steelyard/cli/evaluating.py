@@ -66,7 +66,7 @@ def predict(command: PredictCommand) -> None:
     remark_on_unused_generation([eval_set], command)
     model = load_weights(command.model, _loading(command), to_evaluate=True)
     if command.out or not ranks.is_main:
-        run_and_write(model, tokenizer, eval_set, command, Path(command.out or ""), ranks)
+        run_and_write(model, tokenizer, eval_set, command, Path(command.out or "").expanduser(), ranks)
     elif isinstance(eval_set.evaluator, GenerationSet):
         waiting: dict[int, Mapping[str, Any]] = {}
         try:

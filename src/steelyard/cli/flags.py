@@ -8,10 +8,12 @@ from inspect import get_annotations
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from steelyard.cli.options import TrainCommand
 from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.notices import notice
 from steelyard.settings.base import AnySettings, Settings, parse
 from steelyard.training.config_file import read_config
 
@@ -38,7 +40,7 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
         raise SteelyardError(f"{flag} is not a setting.{hint}")
     flags = vars(parsed)
     file = flags.pop("file")
-    values, places = read_config(Path(file)) if file else ({}, {})
+    values, places = read_config(Path(file).expanduser()) if file else ({}, {})
     flags = {name: _from_flag(name, value) for name, value in flags.items()}
     for name in ("model", "data", "evals", "chat_template", "shots_data"):
         if name in values:
@@ -49,11 +51,24 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
         and Path(file).with_name("metrics.jsonl").exists()
     ):
         values["out"] = str(Path(file).parent)  # a run's own config, wherever its folder has gone
+    if "trust_remote_code" not in flags and _is_true(values.get("trust_remote_code", False)):
+        notice(
+            f"{places['trust_remote_code']} sets trust_remote_code, so the model's repository may run its own code. "
+            "To forbid that, add --no-trust-remote-code."
+        )
     if command in ("eval", "predict"):
         values = _for_scoring(values, kind, Path(file or ""))
     if command == "eval" and "data" in flags:
         values.pop("evals", None)
     return parse(kind, values | flags, {name: place for name, place in places.items() if name not in flags})
+
+
+def _is_true(value: Any) -> bool:
+    """Whether the settings will read `value` as true."""
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        return False
 
 
 def _for_scoring(values: dict[str, Any], kind: type[Settings], file: Path) -> dict[str, Any]:
@@ -87,7 +102,7 @@ def _options(field: FieldInfo) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction, "help": text}
     if bool in get_args(field.annotation):  # it may stand alone, or have a value
         return {"nargs": "?", "const": True, "help": text, "metavar": "true|false"}
-    if not field.is_required() and field.default not in (None, [], {}):
+    if not field.is_required() and field.default_factory is None and field.default is not None:
         text += f" [{field.default}]"
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     return {"help": text, "metavar": "|".join(choices) or "X"}

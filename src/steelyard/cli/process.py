@@ -12,6 +12,7 @@ def prepare_process(settings: object) -> None:
     """Call before transformers is imported."""
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     # glibc hands large blocks back at once, so that every step pays the page faults for them again.
     # Keeping them can double the peak, which would undo the settings that are there to save memory.
     frugal = any(getattr(settings, name, None) for name in ("quantize", "activation_checkpointing"))

@@ -11,11 +11,14 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from steelyard.corrections import recording_corrections
 from steelyard.data.rejected import Columns, mute_within
 from steelyard.data.store import INDEX, Examples, Tally
 from steelyard.data.tokenising import Tokenised
+from steelyard.disk import checksum
 
 _COLUMNS: dict[str, Any] = {"index": INDEX, "tokens": "<i4", "weights": "<f8", "records": "u1", "record_ends": "<i8"}
+STORED_FILES = (*_COLUMNS, "tally.json")
 
 
 def digest(content: bytes) -> int:
@@ -59,6 +62,7 @@ class Builder:
             *(self._tokens, len(weights), len(source), self._rows - 1, digest(tokens), prompt),
             -1 if example.answer_start is None else example.answer_start,
             *(np.count_nonzero(values > 0), np.count_nonzero(values < 0), np.abs(values).max(initial=0), stops),
+            example.exact_weights,
         )
         self._files["index"].write(np.array(entry, dtype=INDEX).tobytes())
         self._files["tokens"].write(tokens)
@@ -69,16 +73,18 @@ class Builder:
         """The examples that were gathered in memory."""
         buffers = {name: file.getbuffer() for name, file in self._files.items()}  # type: ignore[attr-defined]
         index, tokens, weights = (np.frombuffer(buffers[n], _COLUMNS[n]) for n in ("index", "tokens", "weights"))
-        mute_within(Columns(index, tokens, weights))
+        with recording_corrections(tally.corrections):
+            mute_within(Columns(index, tokens, weights))
         return Examples(index, tokens, weights, self._records, tally)
 
     def seal(self, tally: Tally) -> None:
         """Completes the folder, for `open_stored`."""
         assert self._folder is not None
         self.close()
-        mute_within(Columns(*(_mapped(self._folder, name, "r+") for name in ("index", "tokens", "weights"))))
-        sizes = {name: (self._folder / name).stat().st_size for name in _COLUMNS}
-        (self._folder / "tally.json").write_text(json.dumps({"tally": asdict(tally), "sizes": sizes}))
+        with recording_corrections(tally.corrections):
+            mute_within(Columns(*(_mapped(self._folder, name, "r+") for name in ("index", "tokens", "weights"))))
+        checksums = {name: checksum(self._folder / name) for name in _COLUMNS}
+        (self._folder / "tally.json").write_text(json.dumps({"tally": asdict(tally), "checksums": checksums}))
 
     def close(self) -> None:
         for file in self._files.values() if self._folder else ():
@@ -89,7 +95,7 @@ def open_stored(folder: Path) -> Examples | None:
     """The examples in a folder, memory-mapped; None unless it is whole."""
     try:
         stored = json.loads((folder / "tally.json").read_text())
-        if any((folder / name).stat().st_size != stored["sizes"][name] for name in _COLUMNS):
+        if any(checksum(folder / name) != stored["checksums"][name] for name in _COLUMNS):
             return None
         index, tokens, weights, records, ends = (_mapped(folder, name, "r") for name in _COLUMNS)
         return Examples(index, tokens, weights, _StoredRecords(records, ends), Tally(**stored["tally"]))

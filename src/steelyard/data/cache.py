@@ -2,20 +2,27 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from steelyard.data.building import Builder, open_stored
+from filelock import FileLock, Timeout
+
+import steelyard
+from steelyard.data.building import STORED_FILES, Builder, open_stored
 from steelyard.data.sources import Source
 from steelyard.data.store import Examples, Tally, tally_of
+from steelyard.errors import SteelyardError
 from steelyard.notices import notice
 
 # Less than this is tokenised about as fast as it is fingerprinted.
 _SMALLEST_CACHED_BYTES = 2**20
+_DEFAULT_GIGABYTES = 20
 
 
 def fingerprint(source: Source, tokenizer: Any, *settings: Any) -> str | None:
@@ -39,7 +46,7 @@ def fingerprint(source: Source, tokenizer: Any, *settings: Any) -> str | None:
                 for buffer in filter(None, chunk.buffers()):
                     hasher.update(buffer)
     # The code that makes the examples counts too, so that no upgrade meets a stale cache.
-    for path in [*sorted(Path(__file__).parent.rglob("*.py")), *source.files]:
+    for path in [*sorted(Path(steelyard.__file__).parent.rglob("*.py")), *source.files]:
         try:
             with path.open("rb") as file:
                 while block := file.read(2**22):
@@ -55,6 +62,8 @@ def cached(key: str | None, fill: Callable[[Builder], Tally]) -> Examples:
     if key is not None:
         folder = _cache_folder() / key
         if (examples := open_stored(folder)) is not None:
+            with suppress(OSError):  # the least recently used entry is the first to go
+                os.utime(folder)
             for message in tally_of(examples).notices:
                 notice(message)
             return examples
@@ -69,21 +78,53 @@ def cached(key: str | None, fill: Callable[[Builder], Tally]) -> Examples:
 
 
 def _store(folder: Path, fill: Callable[[Builder], Tally]) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    partial = Path(tempfile.mkdtemp(prefix="partial-", dir=folder.parent))
-    try:
+    """A partial entry is locked for as long as its writer lives, which tells it from one that a kill has left."""
+    cache, limit = folder.parent, _size_limit()
+    cache.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        with FileLock(cache / ".lock"):
+            _remove_abandoned(cache)
+            holder = Path(tempfile.mkdtemp(prefix="partial-", dir=cache))
+            stack.callback(shutil.rmtree, holder, ignore_errors=True)
+            stack.enter_context(FileLock(holder / ".lock"))
+        (partial := holder / "entry").mkdir()
         builder = Builder(partial)
-        try:
-            builder.seal(fill(builder))
-        finally:
-            builder.close()
+        stack.callback(builder.close)
+        builder.seal(fill(builder))
         if open_stored(folder) is None:  # else another process was faster
             shutil.rmtree(folder, ignore_errors=True)
             partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with suppress(OSError):  # another process may be evicting too
+        _evict(cache, limit, keep=folder)
+
+
+def _remove_abandoned(cache: Path) -> None:
+    for holder in cache.glob("partial-*"):
+        if holder.is_dir() and all(path.name in (".lock", "entry", *STORED_FILES) for path in holder.iterdir()):
+            with suppress(Timeout, OSError):
+                FileLock(holder / ".lock", timeout=0).acquire().lock.release()
+                shutil.rmtree(holder, ignore_errors=True)
+
+
+def _evict(cache: Path, limit: float, keep: Path) -> None:
+    """Removes the least recently used entries until all fit in `limit` bytes. Other files are never touched."""
+    entries = [path for path in cache.iterdir() if re.fullmatch("[0-9a-f]{32}", path.name) and path.is_dir()]
+    entries = [entry for entry in entries if all(path.name in STORED_FILES for path in entry.iterdir())]
+    total = 0
+    for entry in sorted(entries, key=lambda entry: (entry == keep, entry.stat().st_mtime), reverse=True):
+        total += sum(path.stat().st_size for path in entry.iterdir())
+        if total > limit and entry != keep:
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def _size_limit() -> float:
+    given = os.environ.get("STEELYARD_CACHE_GB") or _DEFAULT_GIGABYTES
+    try:
+        return float(given) * 1e9
+    except ValueError:
+        raise SteelyardError(f"STEELYARD_CACHE_GB is {given!r}. Give a number of gigabytes, such as 20.") from None
 
 
 def _cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "steelyard"
-    return Path(os.environ.get("STEELYARD_CACHE") or default)
+    return Path(os.environ.get("STEELYARD_CACHE") or default).expanduser()

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import date
 from itertools import chain, pairwise
 from typing import Any
 
+from steelyard.corrections import corrected, is_resuming_0_1, recording_corrections
 from steelyard.data.building import Builder, prompt_digest
 from steelyard.data.cache import cached, fingerprint
-from steelyard.data.chat.rendering import template_text
+from steelyard.data.chat.rendering import prints_the_date, template_text
 from steelyard.data.drafting import Drafter
 from steelyard.data.long_rows import OUTCOMES, fit, limits_of
 from steelyard.data.paired import PairTokeniser, fit_pair, is_paired
@@ -17,18 +19,20 @@ from steelyard.data.rejected import mute_pair
 from steelyard.data.rows import BadRow, BadRows, Remarks, RowError, plain_name
 from steelyard.data.shapes import Shapes, vocabulary_size
 from steelyard.data.sources import Source, open_source
-from steelyard.data.store import Examples, Tally, decoded_by, index_of
+from steelyard.data.store import Examples, Tally, decoded_by, index_of, tally_of
 from steelyard.data.templates import label_names_of
 from steelyard.data.tokenising import Tokenised, Tokeniser
+from steelyard.data.unknown_tokens import warn_of_unknown_tokens
 from steelyard.errors import SteelyardError, counted
 from steelyard.example import Example
-from steelyard.notices import notice, recording
+from steelyard.notices import notice, recording, run_scope
 from steelyard.settings.base import parse, part_of
 from steelyard.settings.data import DataSettings
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**20
 
 
+@run_scope()
 def encode(data: Any, tokenizer: Any, *, model: Any = None, **settings: Any) -> Examples:
     """Rows as a sequence of examples, in order.
 
@@ -46,14 +50,23 @@ def examples_of(
     """With `whole_rows`, each example's meta is its row as it was read."""
     if not hasattr(tokenizer, "eos_token_id"):
         raise SteelyardError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
-    encoder = _Encoder(tokenizer, config, part_of(settings, DataSettings), whole_rows)
-    if isinstance(data, Sequence) and len(data) and isinstance(data[0], Example):
-        return encoder.adopted(data)
-    source = data if isinstance(data, Source) else open_source(data, settings)
-    of_model = (encoder.limits, encoder.vocabulary, is_paired(config) and config.model_type)
+    # Opened first, since the kind of the settings tells which split is the default.
+    is_encoded = isinstance(data, Sequence) and len(data) and isinstance(data[0], Example)
+    source = data if is_encoded or isinstance(data, Source) else open_source(data, settings)
     template = template_text(settings.chat_template)
-    key = settings.cache and fingerprint(source, tokenizer, encoder.settings, whole_rows, template, of_model)
-    return decoded_by(cached(key or None, lambda builder: encoder.fill(builder, source)), tokenizer)
+    today = (settings.chat_date or date.today()) if prints_the_date(tokenizer, template) else None
+    settings = part_of(settings, DataSettings).model_copy(update={"chat_template": template, "chat_date": today})
+    encoder = _Encoder(tokenizer, config, settings, whole_rows)
+    if is_encoded:
+        examples = encoder.adopted(data)
+    else:
+        of_model = (encoder.limits, encoder.vocabulary, is_paired(config) and config.model_type)
+        key = settings.cache and fingerprint(source, tokenizer, settings, whole_rows, of_model, is_resuming_0_1())
+        examples = cached(key or None, lambda builder: encoder.fill(builder, source))
+    for name in tally_of(examples).corrections:
+        corrected(name)
+    warn_of_unknown_tokens(examples, tokenizer)
+    return decoded_by(examples, tokenizer)
 
 
 @dataclass(slots=True)
@@ -75,7 +88,7 @@ class _Encoder:
 
     def adopted(self, examples: Sequence[Example]) -> Examples:
         """Examples that are already made: only `max_rows` and the length limit still apply."""
-        for name in ("prompt", "completion", "prompt_weight", "weight_rules", "chat"):
+        for name in ("prompt", "completion", "prompt_weight", "weight_rules", "chat", "split"):
             if getattr(self.settings, name):
                 notice(f"{name} does not apply to examples that are already encoded. Pass it to sy.encode.")
         examples = examples[: self.settings.max_rows]
@@ -84,7 +97,7 @@ class _Encoder:
             fits = all(length <= (limit or length) for length, limit in zip(longest, self.limits, strict=True))
             if fits and bool(longest[1]) == self.paired:
                 return examples
-        return decoded_by(cached(None, lambda builder: self._adopt(builder, examples)), self.tokenizer)
+        return cached(None, lambda builder: self._adopt(builder, examples))
 
     def fill(self, builder: Builder, source: Source) -> Tally:
         """Encodes every row into `builder`."""
@@ -99,11 +112,12 @@ class _Encoder:
                     f"label_names is for the column {column!r}, which no template uses. Set label_column, or give "
                     "the names under their column."
                 )
-        with recording(tally.notices):
+        with recording(tally.notices), recording_corrections(tally.corrections):
             for row, wholes in self._tokenised(self._chunks(source, drafter, tally, bad)):
                 self._add(builder, row, wholes, tally, bad)
             if not tally.rows:
                 raise SteelyardError(f"There are no rows in {source.name}.")
+            drafter.numbering.conclude()
             self._conclude(tally, bad)
             remarks.give()
             drafter.rules.give_notices()
@@ -122,6 +136,7 @@ class _Encoder:
                 continue
             weights = example.weights if self.paired else [0.0, *example.weights[1:]][: len(example.tokens)]
             whole = Tokenised(example.tokens, weights, None, ends, example.source, example.global_attention_mask)
+            whole.exact_weights = max(weights, default=0) > 0
             self._add(builder, _Shaped(f"row {number}", [Draft([])], example.meta), [whole], tally, bad)
         self._conclude(tally, bad)
         return tally

@@ -13,17 +13,29 @@ SHAPE_FIELDS = (
 
 
 class Fields:
-    """What is never taken is the row's meta."""
+    """The fields of a row, a message or a piece. Whoever uses one takes it, so `rest` holds those that nothing used."""
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self.rest = dict(fields)
         self._keys = _keys_by_name(tuple(fields))
+
+    def key(self, name: str) -> str:
+        """The field's name as the user spelt it."""
+        return self._keys.get(name, name)
 
     def get(self, name: str) -> Any:
         return self.rest.get(self._keys.get(name, name))
 
     def take(self, name: str) -> Any:
         return self.rest.pop(self._keys.get(name, name), None)
+
+    def put(self, name: str, value: Any) -> None:
+        self._keys = self._keys | {name: self.key(name)}
+        self.rest[self._keys[name]] = value
+
+    def alias(self, name: str, other: str) -> None:
+        """Makes `name` find the field `other`."""
+        self._keys = self._keys | {name: self.key(other)}
 
     def knows(self, name: str) -> bool:
         return name in self._keys

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from steelyard.data.chat.markers import has_escapes
 from steelyard.data.long_rows import Limits
 from steelyard.data.pieces import Draft, end_weight, part_of_text, split_at_answer
 from steelyard.data.rows import Remarks, RowError
 from steelyard.data.tokenising import Tokenised, Tokeniser
-from steelyard.data.values import as_list
+from steelyard.data.values import as_list, is_blank
 from steelyard.errors import SteelyardError
 from steelyard.example import global_mask
 
@@ -33,7 +34,7 @@ def with_source(draft: Draft, mask: Any, remarks: Remarks) -> Draft:
 
 def listed_mask(value: Any) -> list[int] | None:
     """A row's `global_attention_mask`, where it has one."""
-    if value is None or (isinstance(value, str) and not value.strip()):
+    if is_blank(value):
         return None
     items = as_list(value, "global_attention_mask", "[1, 0, 0]")
     try:
@@ -52,6 +53,9 @@ class PairTokeniser(Tokeniser):
     def __call__(self, drafts: Sequence[Draft]) -> list[Tokenised]:
         texts = list(dict.fromkeys(draft.source for draft in drafts if draft.source is not None))
         sources = dict(zip(texts, self._sources(texts), strict=True))
+        for text in {draft.source or "" for draft in drafts if draft.chat and self.has_offsets}:
+            if has_escapes(text):
+                sources[text], _ = self._with_escapes(text, special=True)
         rows = super().__call__(drafts)
         for draft, row in zip(drafts, rows, strict=True):
             if draft.given:

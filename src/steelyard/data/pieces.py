@@ -1,13 +1,18 @@
 """Text in weighted pieces, and how weights combine."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from steelyard.data.rows import RowError, near_miss, shown
-from steelyard.data.values import as_list, as_text, as_weight
-from steelyard.example import Example
+from steelyard.corrections import corrected
+from steelyard.data.fields import Fields
+from steelyard.data.marks import take_marks
+from steelyard.data.rows import Remarks, RowError, near_miss, shown
+from steelyard.data.unused import remark_on_unused_keys
+from steelyard.data.values import as_list, as_text
+from steelyard.example import MAX_WEIGHT, Example, within_weight_limit
+
+UNTRAINED_NEGATIVE = "Text that is marked as negative is context, so the mark has no effect. Give it a weight too."
 
 
 class Piece(NamedTuple):
@@ -24,6 +29,7 @@ class Draft:
     pieces: list[Piece]
     chat: bool = False  # then the text holds its own special tokens
     rejected: bool = False  # it is the second of a pair, and is negated
+    has_earlier_replies: bool = False  # a mark that the row is bad is then about its last one
     given: Example | None = None  # instead of pieces, where the user has tokenised the row
     source: str | None = None  # for an encoder-decoder; the pieces are then its target
     global_attention_mask: list[int] | None = None
@@ -55,27 +61,41 @@ def split_at_answer(pieces: Sequence[Piece]) -> tuple[list[Piece], list[Piece]]:
     return pieces[:start], pieces[start:]
 
 
-def parse_pieces(value: Any, name: str, default_weight: float = 1.0) -> list[Piece]:
+def parse_pieces(value: Any, name: str, remarks: Remarks, default_weight: float = 1.0) -> list[Piece]:
     """Pieces from `{"text", "weight"}` objects, `[text, weight]` pairs or strings."""
     items = as_list(value, name, '[{"text": "...", "weight": 1}]')
-    return [_parse_piece(item, f"{name}[{index}]", default_weight) for index, item in enumerate(items)]
+    return [_parse_piece(item, f"{name}[{index}]", remarks, default_weight) for index, item in enumerate(items)]
 
 
-def _parse_piece(item: Any, name: str, default_weight: float) -> Piece:
+def _parse_piece(item: Any, name: str, remarks: Remarks, default_weight: float) -> Piece:
     if isinstance(item, str):
         item = {"text": item}
     elif isinstance(item, list | tuple) and len(item) == 2:
         item = {"text": item[0], "weight": item[1]}
     elif not isinstance(item, Mapping):
         raise RowError(f'{name} is {shown(item)}. Give an object such as {{"text": "...", "weight": 1}}.')
-    if item.get("type") not in (None, "text"):
-        raise RowError(f"{name} has the type {shown(item['type'])}. Only text can be trained; remove the part.")
-    for key in item.keys() - {"text", "weight", "type"}:
-        if item[key] is not None and (meant := near_miss(key, ("text", "weight"))):
+    fields = Fields(item)
+    if (kind := fields.take("type")) not in (None, "text"):
+        raise RowError(f"{name} has the type {shown(kind)}. Only text can be trained; remove the part.")
+    text, marks = fields.take("text"), take_marks(fields, "piece", f"{name}.")
+    for key, value in fields.rest.items():
+        if value is not None and (meant := near_miss(key, ("text", "weight"))):
             raise RowError(f"{name} has the unknown field {shown(key)}. Did you mean {meant!r}?")
-    return Piece(
-        as_text(item.get("text"), f"{name}.text"), as_weight(item.get("weight"), f"{name}.weight", default_weight)
-    )
+    remark_on_unused_keys(fields.rest, "piece", remarks)
+    if marks.negative and marks.weight is None and not default_weight:
+        remarks.add(UNTRAINED_NEGATIVE)
+    return Piece(as_text(text, f"{name}.text"), marks.signed_weight(default_weight))
+
+
+def last_reply_only(pieces: Sequence[Piece]) -> list[Piece]:
+    """A conversation with the replies before its last weighted one as context."""
+    weighted = [index for index, piece in enumerate(pieces) if piece.weight and piece.role != "prompt"]
+    start = weighted[-1] if weighted else 0
+    while start and pieces[start - 1].role != "prompt":
+        start -= 1
+    if weighted and weighted[0] < start:
+        corrected("last_reply")
+    return [piece._replace(weight=0.0) for piece in pieces[:start]] + list(pieces[start:])
 
 
 def scaled(pieces: Sequence[Piece], factor: float) -> list[Piece]:
@@ -92,9 +112,13 @@ def scaled_weights(weights: Sequence[float], factor: float) -> list[float]:
     if factor < 0 and min(weights, default=0) < 0:
         weights, factor = [min(weight, 0.0) for weight in weights], -factor
     products = [weight * factor or 0.0 for weight in weights]
-    if not all(map(math.isfinite, products)):
-        raise RowError("its weights overflow when multiplied. Use smaller ones; only their ratios matter.")
+    check_weights(products)
     return products
+
+
+def check_weights(weights: Iterable[float]) -> None:
+    if not within_weight_limit(weights):
+        raise RowError(f"its weights overflow the limit of {MAX_WEIGHT:g}. Use smaller ones; only their ratios matter.")
 
 
 def end_weight(pieces: Sequence[Piece]) -> float:

@@ -3,76 +3,135 @@
 from collections.abc import Callable
 from typing import Any
 
-from steelyard.data.rows import RowError
-from steelyard.data.values import as_list
+from steelyard.corrections import corrected
+from steelyard.data.fields import Fields
+from steelyard.data.rows import Remarks, RowError
+from steelyard.data.values import as_list, as_scalar, is_blank
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
 
 _IGNORED_LABEL = -100
+_WEIGHT_COLUMNS = ("weights", "loss_weights", "token_weights", "loss_weight", "loss_scale")
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
-def example_from_ids(take: Callable[[str], Any], vocabulary: int) -> Example:
-    """The tokens stay as given, less their padding. `take` removes a field from the row."""
-    tokens = as_list(take("input_ids"), "input_ids", "[1, 2, 3]")
-    return _checked(lambda: _causal(tokens, take), vocabulary)
+class TokenRows:
+    """Makes examples of tokenised rows. The tokens stay as given, less their padding."""
 
+    def __init__(self, tokenizer: Any, vocabulary: int, remarks: Remarks) -> None:
+        self._vocabulary, self._remarks = vocabulary, remarks
+        self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+        self._pad = self._eos if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
-def pair_from_ids(take: Callable[[str], Any], vocabulary: int) -> Example:
-    """The same for an encoder-decoder: `input_ids` are the source, and `labels` the target."""
-    source, labels = as_list(take("input_ids"), "input_ids", "[1, 2, 3]"), take("labels")
-    real, attends = (_column(take, name, source, "input_ids") for name in ("attention_mask", "global_attention_mask"))
-    kept = [index for index in range(len(source)) if real is None or real[index]]
-    target = [] if labels is None else as_list(labels, "labels", "[1, 2, 3]")
-    weights = _column(take, "weights", target, "labels") or [1.0] * len(target)
-    while target[-1:] == [_IGNORED_LABEL]:
-        target = target[:-1]
-    if _IGNORED_LABEL in target:
-        raise RowError("labels holds -100 before its end, which hides a token from the decoder. Use weights of 0.")
-    mask = attends and [attends[index] for index in kept]
-    return _checked(lambda: Example(target, weights[: len(target)], [source[i] for i in kept], {}, mask), vocabulary)
+    def causal(self, fields: Fields) -> Example:
+        tokens = _flat_list(fields.take("input_ids"), "input_ids")
+        has_attention_mask = not is_blank(fields.get("attention_mask"))
+        real = _mask(fields, "attention_mask", tokens, "input_ids", default=1)
+        labels = _column(fields, "labels", tokens, "input_ids") or tokens
+        weights = self._weights(fields, tokens, "input_ids")
+        for index, (token, label) in enumerate(zip(tokens, labels, strict=True)):
+            if real[index] and label not in (token, _IGNORED_LABEL):
+                raise RowError(
+                    f"labels[{index}] is {label}, but input_ids[{index}] is {token}. "
+                    "Give labels unshifted: the token itself, or -100."
+                )
+            if label == _IGNORED_LABEL:
+                weights[index] = 0.0
+        kept = [index for index in range(len(tokens)) if real[index]]
+        if not has_attention_mask:
+            kept = self._without_trained_padding(tokens, weights)
+        return self._checked(lambda: Example([tokens[i] for i in kept], [weights[i] for i in kept]))
 
+    def seq2seq(self, fields: Fields) -> Example:
+        """`input_ids` are the source, and `labels` the target."""
+        source, labels = _flat_list(fields.take("input_ids"), "input_ids"), fields.take("labels")
+        real, attends = (
+            _column(fields, name, source, "input_ids") for name in ("attention_mask", "global_attention_mask")
+        )
+        kept = [index for index in range(len(source)) if real is None or real[index]]
+        target = [] if labels is None else _flat_list(labels, "labels")
+        weights = self._weights(fields, target, "labels")
+        while target[-1:] == [_IGNORED_LABEL]:
+            target.pop()
+        if _IGNORED_LABEL in target:
+            raise RowError("labels holds -100 before its end, which hides a token from the decoder. Use weights of 0.")
+        end = max(self._without_trained_padding(target, weights), default=-1) + 1
+        mask = attends and [attends[index] for index in kept]
+        return self._checked(lambda: Example(target[:end], weights[:end], [source[i] for i in kept], {}, mask))
 
-def _causal(tokens: list[Any], take: Callable[[str], Any]) -> Example:
-    def column(name: str) -> list[Any] | None:
-        return _column(take, name, tokens, "input_ids")
+    def _weights(self, fields: Fields, tokens: list[Any], tokens_name: str) -> list[float]:
+        """The product of the row's per-token weights and masks, negative under its `negative_mask`."""
+        weights = [1.0] * len(tokens)
+        for name in filter(fields.has, _WEIGHT_COLUMNS):
+            factors = _column(fields, name, tokens, tokens_name) or weights
+            try:
+                weights = [weight * float(factor) for weight, factor in zip(weights, factors, strict=True)]
+            except (TypeError, ValueError, OverflowError):
+                raise RowError(f"{name} must be a flat list of numbers.") from None
+            if name != "weights":
+                corrected("marks")
+        for name in filter(fields.has, _LOSS_MASKS):
+            trained = _mask(fields, name, tokens, tokens_name, default=1)
+            weights = [weight if is_trained else 0.0 for weight, is_trained in zip(weights, trained, strict=True)]
+        negative = _mask(fields, "negative_mask", tokens, tokens_name, default=0)
+        if any(negative):
+            corrected("marks")
+            # As in a negative row, stopping after bad text is not itself bad.
+            ends = (self._eos, self._pad)
+            weights = [
+                (0.0 if token in ends else -abs(weight)) if is_negative else weight
+                for token, weight, is_negative in zip(tokens, weights, negative, strict=True)
+            ]
+        return weights
 
-    def mask(name: str) -> list[Any]:
-        values = column(name) or [1] * len(tokens)
-        if any(value not in (0, 1) for value in values):
-            raise RowError(f"{name} may hold only 0 and 1. Put other numbers in weights.")
-        return values
+    def _without_trained_padding(self, tokens: list[Any], weights: list[float]) -> list[int]:
+        """The indices to keep of a row that has no attention mask. A pad token that is also BOS or EOS stays once."""
+        start, stop = 0, len(tokens)
+        while start < stop and tokens[start] == self._pad:
+            start += 1
+        while start < stop and tokens[stop - 1] == self._pad:
+            stop -= 1
+        if start == stop:
+            return list(range(len(tokens)))
+        start = max(start - (self._pad in (self._bos, self._eos)), 0)
+        stop = min(stop + (self._pad == self._eos), len(tokens))
+        if not any(weights[1:start]) and not any(weights[stop : len(tokens)]):
+            return list(range(len(tokens)))
+        corrected("padding")
+        self._remarks.add("Pad tokens at a row's ends are left out. To train them, give an attention_mask of ones.")
+        return list(range(start, stop))
 
-    real, labels = mask("attention_mask"), column("labels") or tokens
-    weights = column("weights") or [1.0] * len(tokens)
-    trained = list(map(all, zip(*map(mask, _LOSS_MASKS), strict=True)))
-    kept = [index for index in range(len(tokens)) if real[index]]
-    for index in kept:
-        if labels[index] not in (tokens[index], _IGNORED_LABEL):
+    def _checked(self, make: Callable[[], Example]) -> Example:
+        try:
+            example = make()
+        except SteelyardError as error:
+            raise RowError(str(error).replace("tokens", "input_ids", 1)) from None
+        if (highest := max(example.tokens + (example.source or []), default=0)) >= self._vocabulary:
             raise RowError(
-                f"labels[{index}] is {labels[index]}, but input_ids[{index}] is {tokens[index]}. "
-                "Give labels unshifted: the token itself, or -100."
+                f"input_ids holds {highest}, but there are {self._vocabulary:,} tokens. "
+                "Tokenise with this model's tokenizer."
             )
-    return Example(
-        [tokens[i] for i in kept], [weights[i] if trained[i] and labels[i] != _IGNORED_LABEL else 0.0 for i in kept]
-    )
+        return example
 
 
-def _column(take: Callable[[str], Any], name: str, tokens: list[Any], tokens_name: str) -> list[Any] | None:
-    if (value := take(name)) is None:
+def _flat_list(value: Any, name: str) -> list[Any]:
+    """A tokenizer's `return_tensors` gives a batch of one, `[1, length]`. `list(tensor)` gives scalar tensors."""
+    items = as_list(value, name, "[1, 2, 3]")
+    if len(items) == 1 and isinstance(items[0], list | tuple):
+        items = list(items[0])
+    return list(map(as_scalar, items)) if items and hasattr(items[0], "tolist") else items
+
+
+def _column(fields: Fields, name: str, tokens: list[Any], tokens_name: str) -> list[Any] | None:
+    if is_blank(value := fields.take(name)):
         return None
-    if len(values := as_list(value, name, "[0, 1, 1]")) != len(tokens):
+    if len(values := _flat_list(value, name)) != len(tokens):
         raise RowError(f"{name} has {len(values)} items for {len(tokens)} {tokens_name}. Give one for each.")
     return values
 
 
-def _checked(make: Callable[[], Example], vocabulary: int) -> Example:
-    try:
-        example = make()
-    except SteelyardError as error:
-        raise RowError(str(error).replace("tokens", "input_ids", 1)) from None
-    if (highest := max(example.tokens + (example.source or []), default=0)) >= vocabulary:
-        raise RowError(
-            f"input_ids holds {highest}, but there are {vocabulary:,} tokens. Tokenise with this model's tokenizer."
-        )
-    return example
+def _mask(fields: Fields, name: str, tokens: list[Any], tokens_name: str, *, default: int) -> list[Any]:
+    values = _column(fields, name, tokens, tokens_name) or [default] * len(tokens)
+    if any(value not in (0, 1) for value in values):
+        raise RowError(f"{name} may hold only 0 and 1. Put other numbers in weights.")
+    return values

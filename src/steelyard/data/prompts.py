@@ -1,22 +1,28 @@
 """Rows as prompts to generate from, each with the references that its output is held against."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from steelyard.corrections import corrected
 from steelyard.data.building import Builder, prompt_digest
-from steelyard.data.chat.anchors import Dialect, plain
-from steelyard.data.chat.messages import is_chat, message_of, parse_messages, parse_tools
+from steelyard.data.chat.markers import unescaped
+from steelyard.data.chat.messages import is_chat, message_of, parse_messages
 from steelyard.data.fields import Fields
 from steelyard.data.long_rows import OUTCOMES, Limits, limits_of
+from steelyard.data.marks import take_marks
 from steelyard.data.paired import PairTokeniser, fit_pair, is_paired, listed_mask, takes_global_attention
 from steelyard.data.pieces import Draft, Piece, split_at_answer
 from steelyard.data.rows import BadRow, BadRows, Remarks, Row, RowError, shown
 from steelyard.data.shapes import Shapes
+from steelyard.data.spellings import resolve_spellings
 from steelyard.data.store import Examples, Tally
 from steelyard.data.templates import Template, label_text, templates_of
 from steelyard.data.tokenising import Tokenised, Tokeniser
-from steelyard.data.values import as_text, unpacked
+from steelyard.data.unknown_tokens import warn_of_unknown_tokens
+from steelyard.data.unused import check_media
+from steelyard.data.values import as_text, flag_in, is_true_or_false, unpacked
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
 from steelyard.settings.evaluation import EvalSetSettings
@@ -73,25 +79,34 @@ class PromptEncoder:
         self.remarks.give()
         if not references:
             raise SteelyardError(f"Every prompt is over {self.limits}. Raise the limit, or change long_rows.")
-        return Prompts(builder.finish(Tally(len(rows), bad.count, *self.limits)), references)
+        examples = builder.finish(Tally(len(rows), bad.count, *self.limits))
+        warn_of_unknown_tokens(examples, self.tokenizer)
+        return Prompts(examples, references)
 
     def _read(self, row: Mapping[str, Any]) -> tuple[Draft, list[str]]:
         """The prompt, and the answers that the row's shape holds."""
         fields = Fields(row)
+        resolve_spellings(fields, find_answers="prompt" not in self.templates)
+        check_media(fields, self.remarks, refuse=False)
         answers: list[str] = []
         # In the order in which training tells shapes apart.
         if "prompt" in self.templates:
+            for column in self.templates["prompt"].columns:
+                fields.take(column)
             draft = self._asking(self.templates["prompt"].render(row), fields)
         elif fields.has("input_ids", "pieces", "chosen", "completion"):
-            draft, answers = self._as_in_training(row)
+            draft, answers = self._as_in_training(fields)
         elif name := fields.first("messages", "conversations"):
             messages = parse_messages(fields.get(name), name, self.remarks)
             if messages and messages[-1].role == "assistant":
-                answers = [messages.pop().text]
+                reply = messages.pop()
+                answers = [] if (reply.weight or 0) < 0 else [reply.text]
             draft = self._chat(messages, fields)
         elif fields.has("instruction"):
             answered = fields.has("output", "instances")
-            draft, answers = self._as_in_training(row if answered else {**row, "output": _ANY_WORD})
+            if not answered:
+                fields.put("output", _ANY_WORD)
+            draft, answers = self._as_in_training(fields)
             answers *= answered
         elif name := fields.first("prompt", "query"):
             draft = self._asking(fields.get(name), fields)
@@ -104,27 +119,31 @@ class PromptEncoder:
         mask = listed_mask(row.get("global_attention_mask")) if takes_global_attention(self.config) else None
         return replace(draft, global_attention_mask=mask), answers
 
-    def _as_in_training(self, row: Mapping[str, Any]) -> tuple[Draft, list[str]]:
-        several = isinstance(answer := row.get("completion"), list | tuple) and all(isinstance(a, str) for a in answer)
-        whole = self.shapes.recognised(Fields({**row, "completion": _ANY_WORD} if several else row))[0]
+    def _as_in_training(self, fields: Fields) -> tuple[Draft, list[str]]:
+        answer = fields.get("completion")
+        if isinstance(answer, list | tuple) and all(isinstance(item, str) for item in answer):
+            fields.put("completion", _ANY_WORD)
+        if fields.has("input_ids"):  # or a flag for the row would be taken for a mask of its tokens
+            take_marks(fields, "row")
+        whole = self.shapes.recognised(fields)[0]
         if whole.given:
             return self._from_example(whole.given)
         before, pieces = split_at_answer(whole.pieces)
         draft = Draft([Piece("".join(piece.text for piece in before), 0.0)], whole.chat)
-        return draft, ["".join(piece.text for piece in pieces if piece.role != "end")]
+        return draft, [unescaped("".join(piece.text for piece in pieces if piece.role != "end"))]
 
     def _asking(self, prompt: Any, fields: Fields) -> Draft:
         if is_chat(prompt):
             return self._chat(parse_messages(prompt, "prompt", self.remarks, trained=False), fields)
         if self.settings.chat:
             return self._chat([message_of("user", as_text(prompt, "prompt"))], fields)
-        return Draft([Piece(as_text(prompt, "prompt"), 0.0)])
+        return Draft([Piece(self.shapes.plain_prompt(prompt, fields), 0.0)])
 
     def _chat(self, messages: list[Any], fields: Fields) -> Draft:
-        if fields.get("system") and not any(message.role == "system" for message in messages[:1]):
-            messages = [message_of("system", as_text(fields.get("system"), "system")), *messages]
-        tools = parse_tools(fields.get("tools")) if fields.has("tools") else None
-        return Draft([Piece(self.shapes.chat.render(plain(messages, Dialect()), tools, prompt=True), 0.0)], chat=True)
+        if any(message.role == "system" for message in messages[:1]) and fields.get("system"):
+            corrected("columns")
+        text = self.shapes.chat.prompt(*self.shapes.in_context(messages, fields), self.remarks)
+        return Draft([Piece(text, 0.0)], chat=True)
 
     def _from_example(self, example: Example) -> tuple[Draft, list[str]]:
         if (example.source is not None) != self.paired:
@@ -148,10 +167,23 @@ class PromptEncoder:
             own = [template.render(row)]
         elif templated and (name := fields.first("completion", "chosen", "output")):
             own = _texts(fields.get(name), name)
-        if own and (fields.get("negative") is True or fields.get("label") is False) and not column:
+        if own and not column and self._is_negative(fields):
             self.remarks.add("The answer of a negative row is no reference, so its output is not judged.")
             return []
         return [text.strip() for text in own if text.strip()]
+
+    def _is_negative(self, fields: Fields) -> bool:
+        as_in_0_1 = fields.get("negative") is True or fields.get("label") is False
+        for template in self.templates.values():
+            for column in template.columns:
+                fields.take(column)
+        label, negative = fields.get("label"), False
+        with suppress(RowError):  # these columns need not be marks in a set that is only generated for
+            negative = take_marks(fields, "row").signed_weight(1.0) < 0
+        negative |= is_true_or_false(label) and not flag_in(label)
+        if negative != as_in_0_1:
+            corrected("marks")
+        return negative
 
     def _tokenised(self, draft: Draft) -> Tokenised:
         text = draft.text
@@ -202,6 +234,8 @@ def _texts(value: Any, name: str) -> list[str]:
     """One reference or a list of them. Of messages, the last one counts."""
     if is_chat(value) and (isinstance(value, str) or not all(isinstance(item, str | int | float) for item in value)):
         return [parse_messages([value] if isinstance(value, Mapping) else value, name, Remarks())[-1].text]
-    items = unpacked(value) if isinstance(value, str) and value.startswith('["') else value
+    # A completion that looks like a Python list may be the very text to write.
+    starts = ('["',) if name in ("completion", "chosen", "output") else ('["', "['")
+    items = unpacked(value) if isinstance(value, str) and value.startswith(starts) else value
     items = items if isinstance(items, list | tuple) else [value]
     return [label_text(item, None, name) for item in items if item is not None]

@@ -3,19 +3,25 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import takewhile
 from numbers import Real
+from string import ascii_lowercase, digits
 from typing import Any
 
 from steelyard.data.chat.messages import is_chat
 from steelyard.data.fields import Fields
-from steelyard.data.rows import Remarks, RowError, shown
+from steelyard.data.numbering import NumberingCheck, whole_number
+from steelyard.data.rows import Remarks, RowError, plain_name, shown
 from steelyard.data.templates import Template, label_text
-from steelyard.data.values import as_list, as_text, flag_in, unpacked
+from steelyard.data.unused import check_media
+from steelyard.data.values import as_list, as_scalar, as_text, flag_in, is_blank, unpacked
 from steelyard.settings.evaluation import EvalSetSettings
 
 CHOICE_FIELDS = ("choices", "options", "endings", "mc1_targets")
-_QUERY_FIELDS = ("query", "question", "prompt", "ctx", "text")
+QUERY_FIELDS = ("query", "question", "prompt", "ctx", "text")
 _ANSWER_FIELDS = ("answer", "answerkey", "label", "gold")
+_CHOICE_COLUMN = re.compile(r"(?P<prefix>choice|option|opt|op|ending|answer|sol)?_?(?P<mark>[a-z\d])")
 
 
 @dataclass(frozen=True)
@@ -32,17 +38,19 @@ class QuestionReader:
 
     def __init__(self, settings: EvalSetSettings, label_names: Mapping[str, Sequence[str]]) -> None:
         self.settings, self.label_names, self.remarks = settings, label_names, Remarks()
+        self.numbering = NumberingCheck(settings.count_from)
         self.prompt = None if settings.prompt is None else Template(settings.prompt, "prompt", label_names)
 
     def __call__(self, row: Mapping[str, Any]) -> Question:
         fields = Fields(row)
+        check_media(fields, self.remarks, refuse=False)
         choices, letters, marked = choices_in(row, self.settings.choices_column)
         given = self.settings.answer_column or next(
             (n for n in _ANSWER_FIELDS if _is_given(fields.get(n), choices)), ""
         )
         if self.settings.answer_column and not fields.knows(given):
             raise RowError(f"answer_column is {given!r}, but the row has {shown(list(row))}. Name one of them.")
-        if _is_given(answer := fields.get(given), choices):
+        if _is_given(answer := as_scalar(fields.get(given)), choices):
             marked = [self._index_of(answer, given, choices, letters)]
         return Question(self.query(row), choices, marked)
 
@@ -50,7 +58,7 @@ class QuestionReader:
         if self.prompt:
             return self.prompt.render(row)
         fields = Fields(row)
-        name = next(filter(fields.has, _QUERY_FIELDS), None)
+        name = next(filter(fields.has, QUERY_FIELDS), None)
         if name is None:
             raise RowError(f"it has no query among {shown(list(row))}. Add one, or set prompt to a template.")
         if is_chat(query := fields.get(name)):
@@ -68,10 +76,12 @@ class QuestionReader:
         if isinstance(answer, bool) or not isinstance(answer, str | Real):
             raise RowError(f"{name} is {shown(answer)}. Give the right choice's index, letter or text.")
         text = str(answer).strip()
-        number = text.removesuffix(".0")
+        number, first = text.removesuffix(".0"), self.settings.count_from or 0
+        index = whole_number(text)
+        index = index - first if index is not None and 0 <= index - first < len(choices) else None
         letter = re.sub(r"^\(|[.)]$", "", text).upper()
         readings = {
-            "index": int(number) if number.isdecimal() and int(number) < len(choices) else None,
+            "index": index,
             "letter": letters.index(letter) if letter in letters else None,
             "text": next((i for i, choice in enumerate(choices) if choice.strip() in (text, number)), None),
         }
@@ -82,10 +92,12 @@ class QuestionReader:
         elif readings["letter"] is not None and name == "answerkey":
             return readings["letter"]
         found = {way: index for way, index in readings.items() if index is not None}
+        if not found or "index" in found:
+            self.numbering.see(whole_number(text), len(choices), name, self.remarks.place)
         if not found:
             raise RowError(
                 f"{name} is {shown(answer)}, which names none of the {len(choices)} choices. "
-                "Give an index from 0, a letter or the text."
+                f"Give an index from {first}, a letter or the text."
             )
         if len(set(found.values())) > 1:
             ways = " but ".join(f"{shown(choices[index])} as {way}" for way, index in found.items())
@@ -105,8 +117,10 @@ class ClassReader(QuestionReader):
         self._completion = None if template is None else Template(template, "completion", {})
 
     def label_of(self, row: Mapping[str, Any]) -> str | None:
-        value = Fields(row).get(self.column)
+        value = as_scalar(Fields(row).get(self.column))
         names = self.label_names.get(self.column)
+        if names:
+            self.numbering.see(whole_number(value), len(names), self.column, self.remarks.place)
         return label_text(value, names, self.column) if _is_given(value, names or self.labels or ["-1"]) else None
 
     def __call__(self, row: Mapping[str, Any]) -> Question:
@@ -125,10 +139,29 @@ def _is_given(value: Any, choices: Sequence[str]) -> bool:
     return text in choices or text not in ("", "-1", "nan")
 
 
+@lru_cache(maxsize=64)
+def choice_columns(names: tuple[str, ...]) -> list[str]:
+    """Columns that hold one choice each, such as `A`, `B`, `C` or `option1`, `option2`, in their order."""
+    by_prefix: dict[str, dict[str, str]] = {}
+    for name in names:
+        if match := _CHOICE_COLUMN.fullmatch(plain_name(name)):
+            by_prefix.setdefault(match["prefix"] or "", {})[match["mark"]] = name
+    for prefix, columns in by_prefix.items():
+        for marks in [ascii_lowercase, *([digits, digits[1:]] if prefix else [])]:
+            if len(run := [columns[mark] for mark in takewhile(columns.__contains__, marks)]) > 1:
+                return run
+    return []
+
+
 def choices_in(row: Mapping[str, Any], column: str | None) -> tuple[list[str], list[str], list[int]]:
     """The texts, their letters, and those that the row itself marks as right."""
     fields = Fields(row)
     name = column or fields.first(*CHOICE_FIELDS) or "choices"
+    if not fields.has(name) and not column and (columns := choice_columns(tuple(row))):
+        cells = [row[key] for key in columns]
+        while cells and is_blank(cells[-1]):  # a row may have fewer choices than the table has columns
+            cells.pop()
+        fields.put(name, cells)
     if not fields.has(name):
         raise RowError(f"{name} is missing or null. Give a list of choices, or to classify, set labels.")
     value: Any = unpacked(fields.get(name))

@@ -1,8 +1,8 @@
-"""Keeps a rejected answer from pushing down the tokens that it shares with a right one."""
+"""Keeps negative text from pushing down the tokens that positive text pulls up."""
 
 import os
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from steelyard.corrections import corrected
 from steelyard.data.tokenising import Tokenised
+
+_CHUNK_TOKENS = 2**20
 
 
 @dataclass(frozen=True)
@@ -55,14 +58,77 @@ def shared_starts(sets: Sequence[Columns]) -> Iterator[tuple[int, int, int]]:
             yield which, member - firsts[which], index["answer_start"][member] + shared
 
 
-def mute(columns: Columns, position: int, count: int) -> None:
-    """Makes an example's first tokens context."""
-    entry = columns.index[position]
-    weights = columns.weights[entry["start"] : entry["start"] + entry["length"]]
-    weights[:count] = 0
-    entry["negative"], entry["top_weight"] = np.count_nonzero(weights), np.abs(weights).max(initial=0)
+def mask_conflicts(sets: Sequence[Columns], make_writable: Callable[[int], Columns]) -> None:
+    """Gives weight 0 to the negative tokens that are positive in another example, of the same set or of another.
+
+    `make_writable` gives the columns to change, for a set's index.
+    """
+    if not any(columns.index["negative"].any() for columns in sets):
+        return
+    sets = list(sets)
+    for which, position, count in list(shared_starts(sets)):
+        start = sets[which].index["start"][position]
+        if sets[which].weights[start : start + count].any():
+            sets[which] = make_writable(which)
+            sets[which].weights[start : start + count] = 0
+            _recount(sets[which], [position])
+    for which, offsets in _pulled_both_ways(sets):
+        corrected("shared_start")
+        columns = make_writable(which)
+        columns.weights[offsets] = 0
+        order = np.argsort(columns.index["start"])
+        _recount(columns, np.unique(order[np.searchsorted(columns.index["start"][order], offsets, "right") - 1]))
+
+
+def _pulled_both_ways(sets: Sequence[Columns]) -> list[tuple[int, NDArray[np.int64]]]:
+    """For each set, the offsets of its negative tokens that are positive somewhere after the very same tokens."""
+    negatives = [(which, *chunk) for which, columns in enumerate(sets) for chunk in _prefix_hashes(columns, -1)]
+    if not negatives:
+        return []
+    wanted = np.unique(np.concatenate([hashes for _, _, hashes in negatives]))
+    is_positive = np.zeros(len(wanted), dtype=bool)
+    for columns in sets:
+        for _, hashes in _prefix_hashes(columns, 1):
+            places = np.searchsorted(wanted, hashes) % len(wanted)
+            is_positive[places[wanted[places] == hashes]] = True
+    found = ((which, offsets[is_positive[np.searchsorted(wanted, hashes)]]) for which, offsets, hashes in negatives)
+    return [(which, offsets) for which, offsets in found if len(offsets)]
+
+
+def _prefix_hashes(columns: Columns, sign: int) -> Iterator[tuple[NDArray[np.int64], NDArray[np.uint64]]]:
+    """In chunks: the offset of each token with this sign, and a hash of its example up to and including it.
+
+    The hash is a running sum of scrambled (token, position) pairs. It starts at the source, if there is one.
+    """
+    index = columns.index
+    index = index[index["positive"] > 0] if sign > 0 else index[(index["negative"] > 0) & ~index["exact_weights"]]
+    ends = np.cumsum(index["length"].astype(np.int64) + index["source_length"])
+    for chunk in np.split(index, np.flatnonzero(np.diff(ends // _CHUNK_TOKENS)) + 1) if len(index) else ():
+        lengths = chunk["length"].astype(np.int64) + chunk["source_length"]
+        firsts = np.cumsum(lengths) - lengths
+        positions = np.arange(lengths.sum()) - np.repeat(firsts + chunk["source_length"], lengths)  # < 0 in a source
+        offsets = np.repeat(chunk["start"], lengths) + positions
+        terms = _scrambled((positions << 32) + columns.tokens[offsets])
+        sums = np.cumsum(terms)
+        hashes = sums - np.repeat(sums[firsts] - terms[firsts], lengths)
+        chosen = (positions >= 0) & (sign * columns.weights[offsets] > 0)
+        yield offsets[chosen], hashes[chosen]
+
+
+def _scrambled(values: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function."""
+    bits = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def _recount(columns: Columns, positions: Iterable[int]) -> None:
+    for position in positions:
+        entry = columns.index[position]
+        weights = columns.weights[entry["start"] : entry["start"] + entry["length"]]
+        entry["negative"], entry["top_weight"] = np.count_nonzero(weights < 0), np.abs(weights).max(initial=0)
 
 
 def mute_within(columns: Columns) -> None:
-    for _, position, count in shared_starts([columns]):
-        mute(columns, position, count)
+    mask_conflicts([columns], lambda _: columns)

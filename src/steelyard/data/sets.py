@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
 
-import numpy as np
-
-from steelyard.data.store import Examples, index_of, select
+from steelyard.data.sources import has_splits
 from steelyard.errors import SteelyardError
 from steelyard.settings.base import AnySettings, Settings, parse
 
@@ -35,6 +33,18 @@ def data_set(
     return DataSet(data, parse(kind, inherited | own, dict.fromkeys(own, f"set {name}")))
 
 
+def data_sets(
+    given: Mapping[str, Any], shared: Settings, kind: type[AnySettings], not_inherited: Collection[str] = ()
+) -> dict[str, DataSet[AnySettings]]:
+    """Several sets. A `split` that they share is for those that have splits, if any has."""
+    sets = {name: data_set(name, own, shared, kind, not_inherited) for name, own in given.items()}
+    if getattr(shared, "split", None) and len(sets) > 1:
+        unsplit = [name for name, own in sets.items() if not has_splits(own.data)]
+        if len(unsplit) < len(sets):
+            sets |= {name: data_set(name, given[name], shared, kind, ("split", *not_inherited)) for name in unsplit}
+    return sets
+
+
 def named_sets(data: Any) -> Mapping[str, Any]:
     """Training data by name. A plain dict holds several sets; anything else is the one set `train`."""
     if type(data) is not dict:
@@ -50,36 +60,22 @@ def recorded(given: Any) -> Any:
     """A model or data as `config.yaml` names it: paths are absolute, and objects cannot be named."""
     if type(given) is dict:
         if "data" in given and type(given["data"]) is not dict:
-            paths = {key: os.fspath(value) for key, value in given.items() if isinstance(value, os.PathLike)}
+            paths = {key: recorded(given[key]) for key in ("shots_data", "chat_template") if given.get(key)}
             return json.loads(json.dumps({**given, **paths, "data": recorded(given["data"])}, default=str))
         return {name: recorded(value) for name, value in given.items()}
     if isinstance(given, list | tuple) and given and all(isinstance(item, str | os.PathLike) for item in given):
         return [recorded(item) for item in given]
     if not isinstance(given, str | os.PathLike) or not given:
         return None
-    local = Path(given).exists() or re.search(r"[*?]", str(given))
-    return str(Path(given).resolve() if local else given)
+    path = os.path.expanduser(given)  # noqa: PTH111
+    local = os.path.exists(path) or (re.search(r"[*?]", path) and "{" not in path)  # noqa: PTH110
+    return str(Path(path).resolve() if local else given)
 
 
 def paths_in(record: Any) -> list[str]:
     """The paths in what `recorded` gave."""
     if isinstance(record, dict):
-        record = list(record.values())
+        record = [value for key, value in record.items() if key != "chat_template"]  # which is read at the start
     if isinstance(record, list):
         return [path for item in record for path in paths_in(item)]
     return [record] if isinstance(record, str) and Path(record).is_absolute() else []
-
-
-def held_out(examples: Examples, share: float, seed: int) -> tuple[Examples, Examples]:
-    """The examples to train on, and those held out.
-
-    The parts of a row stay together, and so do the right and the rejected answers to one prompt.
-    """
-    index = index_of(examples)
-    contested = (index["prompt"] != 0) & np.isin(index["prompt"], index["prompt"][index["negative"] > 0])
-    keys, group = np.unique(np.where(contested, index["prompt"], index["row"].astype("<u8")), return_inverse=True)
-    count = max(round(share * len(keys)), 1)
-    if count >= len(keys):
-        raise SteelyardError(f"holdout {share:g} leaves nothing to train on. Lower it, or add rows.")
-    held = np.random.RandomState(seed).permutation(len(keys))[group] < count
-    return select(examples, ~held), select(examples, held)

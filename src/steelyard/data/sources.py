@@ -10,13 +10,18 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NoReturn
 
-from steelyard.data.files import DATA_SUFFIXES, file_rows, suffix_of
-from steelyard.data.files.arrow import column_rows, parquet_label_names
+from steelyard.corrections import corrected
+from steelyard.data.files import DATA_SUFFIXES, OTHER_DATA_SUFFIXES, file_rows, suffix_of
+from steelyard.data.files.arrow import column_rows, stored_label_names
 from steelyard.data.rows import BadRow, Row, row_of, shown
+from steelyard.data.splits import check_without_splits, files_of_split, splits_in
 from steelyard.errors import SteelyardError, did_you_mean, first_line
 from steelyard.notices import notice
 from steelyard.settings.data import ReadSettings
 from steelyard.settings.evaluation import EvalSetSettings
+
+_MAX_UNREADABLE = 10_000
+_SHOT_SPLITS = ("train", "dev", "validation", "test")
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,15 @@ class Source:
     dataset: Any = None
 
     def rows(self, expected: Collection[str], settings: ReadSettings) -> Iterator[Row | BadRow]:
-        return islice(self.read(expected), settings.max_rows)
+        unreadable = 0
+        for row in islice(self.read(expected), settings.max_rows):
+            unreadable = unreadable + 1 if isinstance(row, BadRow) else 0
+            if isinstance(row, BadRow) and unreadable == _MAX_UNREADABLE:
+                raise SteelyardError(
+                    f"{unreadable:,} rows one after another cannot be read, the limit. The last is {row.place}: "
+                    f"{row.problem}"
+                )
+            yield row
 
 
 def open_source(data: Any, settings: ReadSettings) -> Source:
@@ -37,11 +50,14 @@ def open_source(data: Any, settings: ReadSettings) -> Source:
         return _named_source(os.fspath(data), settings)
     if _is_a(data, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
         return _dataset_source(data, "the data set", settings)
+    if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
+        names = list(map(os.fspath, data))
+        files = [file for name in names for file in _data_files(name) or _missing(name)]
+        listed = all(Path(name).expanduser().is_file() for name in names)
+        return _file_source(", ".join(names), files, settings, listed=listed)
+    check_without_splits(settings.split, "the data")
     if _is_a(data, "pandas", "DataFrame"):
         return Source("the data frame", lambda _: column_rows(_frame_records(data)))
-    if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
-        files = [file for item in data for file in _files(os.fspath(item)) or _missing(os.fspath(item))]
-        return _file_source(", ".join(map(str, data)), files, settings)
     if not isinstance(data, Mapping | bytes):
         # A torch Dataset has a length and items, and need not stop at its end.
         if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, Iterable):
@@ -54,6 +70,31 @@ def open_source(data: Any, settings: ReadSettings) -> Source:
     )
 
 
+def has_splits(data: Any) -> bool:
+    """Whether `split` chooses among several parts of this data."""
+    if not isinstance(data, str | os.PathLike):
+        return isinstance(data, Mapping)
+    name = os.fspath(data)
+    if _is_saved_dataset(name):
+        return (Path(name).expanduser() / "dataset_dict.json").exists()
+    files, _ = _files(name)
+    return len(splits_in(files)) > 1 if files else _is_hub_name(name)
+
+
+def open_shots(name: str, settings: ReadSettings) -> Source:
+    """Shots come from the train split, whichever is scored. MMLU and its like keep them in `dev`."""
+    if not has_splits(name):
+        return _named_source(name, settings.model_copy(update={"split": None}))
+    corrected("shots")
+    files, _ = _files(name)
+    if files and not _is_saved_dataset(name):
+        first = next(split for split in _SHOT_SPLITS if split in splits_in(files))
+        return _named_source(name, settings.model_copy(update={"split": first}))
+    splits = _loaded(name, settings.subset)
+    split = next((split for split in _SHOT_SPLITS if split in splits), settings.split)
+    return _dataset_source(splits, name, settings.model_copy(update={"split": split}))
+
+
 def _numbered(items: Iterable[Any]) -> Iterator[Row | BadRow]:
     return (row_of(item, f"row {index}") for index, item in enumerate(items))
 
@@ -64,35 +105,51 @@ def _is_a(data: Any, library: str, *classes: str) -> bool:
 
 
 def _named_source(name: str, settings: ReadSettings) -> Source:
-    if any((Path(name) / marker).exists() for marker in ("state.json", "dataset_dict.json") if Path(name).is_dir()):
-        return _dataset_source(_loaded("load_from_disk", name), name, settings)
-    if files := _files(name):
-        return _file_source(name, files, settings)
-    is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and suffix_of(Path(name)) not in DATA_SUFFIXES
-    if not is_hub_name or ("/" in name and Path(name).parent.is_dir()):
-        _missing(name)
-    return _dataset_source(_loaded("load_dataset", name, settings.subset), name, settings)
+    if not _is_saved_dataset(name):
+        if files := _data_files(name):
+            return _file_source(name, files, settings, listed=False)
+        if not _is_hub_name(name):
+            _missing(name)
+    return _dataset_source(_loaded(name, settings.subset), name, settings)
 
 
-def _files(name: str) -> list[Path]:
-    path = Path(name).expanduser()
+def _is_saved_dataset(name: str) -> bool:
+    folder = os.path.expanduser(name)  # noqa: PTH111
+    return any(os.path.isfile(f"{folder}/{marker}") for marker in ("state.json", "dataset_dict.json"))  # noqa: PTH113
+
+
+def _is_hub_name(name: str) -> bool:
+    if not re.fullmatch(r"\w[\w.-]{0,95}(/[\w.-]{1,96})?", name) or ("/" in name and Path(name).parent.is_dir()):
+        return False
+    return suffix_of(Path(name)) not in (*DATA_SUFFIXES, *OTHER_DATA_SUFFIXES)
+
+
+def _data_files(name: str) -> list[Path]:
+    files, others = _files(name)
+    if others:
+        notice(f"{name}: not read as data: {shown([path.name for path in others])}.")
+    return files
+
+
+def _files(name: str) -> tuple[list[Path], list[Path]]:
+    """The data files that a path or a glob names, and the other files of a folder."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
     try:
         is_folder, exists = path.is_dir(), path.exists()
     except OSError:  # such as text, given where a path was expected
-        return []
+        return [], []
     if is_folder:
         inside = [p for p in sorted(path.rglob("*")) if p.is_file()]
-        inside = [p for p in inside if not any(part.startswith(".") for part in p.relative_to(path).parts)]
-        files = [p for p in inside if suffix_of(p) in DATA_SUFFIXES]
-        if not files:
-            raise SteelyardError(f"{name} holds no data files. Give files that end in {', '.join(DATA_SUFFIXES)}.")
-        if others := [p.name for p in inside if suffix_of(p) not in DATA_SUFFIXES]:
-            notice(f"{name}: not read as data: {shown(others)}.")
-        return files
+        inside = [p for p in inside if not any(part.startswith((".", "~$")) for part in p.relative_to(path).parts)]
+        for suffixes in (DATA_SUFFIXES, OTHER_DATA_SUFFIXES):
+            if files := [p for p in inside if suffix_of(p) in suffixes]:
+                return files, [p for p in inside if suffix_of(p) not in suffixes]
+        known = ", ".join((*DATA_SUFFIXES, *OTHER_DATA_SUFFIXES))
+        raise SteelyardError(f"{name} holds no data files. Give files that end in {known}.")
     if exists and not path.is_file():
         raise SteelyardError(f"{name} is a pipe or a device, and can be read only once. Save it to a file.")
     matches = [path] if exists else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    return [match for match in matches if match.is_file()]
+    return [match for match in matches if match.is_file()], []
 
 
 def _missing(name: str) -> NoReturn:
@@ -101,18 +158,25 @@ def _missing(name: str) -> NoReturn:
     raise SteelyardError(f"{name[:300]}: there is no such file.{hint}")
 
 
-def _file_source(name: str, files: list[Path], settings: ReadSettings) -> Source:
+def _file_source(name: str, files: list[Path], settings: ReadSettings, *, listed: bool) -> Source:
+    files = files_of_split(files, settings.split, name, listed=listed)
+    if settings.subset and not any(suffix_of(file) == ".xlsx" for file in files):
+        notice(f"subset does not apply to {name}, which is no hub data set and no workbook.")
+
     def read(expected: Collection[str]) -> Iterator[Row | BadRow]:
         return chain.from_iterable(file_rows(file, settings, expected) for file in files)
 
-    return Source(name, read, parquet_label_names(files[0]) if suffix_of(files[0]) == ".parquet" else {}, files)
+    has_schema = suffix_of(files[0]) in (".parquet", ".arrow", ".feather")
+    return Source(name, read, stored_label_names(files[0]) if has_schema else {}, files)
 
 
-def _loaded(loader: str, name: str, *arguments: Any) -> Any:
+def _loaded(name: str, subset: str | None) -> Any:
     import datasets
 
     try:
-        return getattr(datasets, loader)(name, *arguments)
+        if _is_saved_dataset(name):
+            return datasets.load_from_disk(str(Path(name).expanduser()))
+        return datasets.load_dataset(name, subset)
     except Exception as error:  # the hub, the network and each format have exceptions of their own
         raise SteelyardError(
             f"{name} is not a file, and `datasets` cannot load it ({first_line(error)[:300]}). "
@@ -127,6 +191,8 @@ def _dataset_source(data: Any, name: str, settings: ReadSettings) -> Source:
         if split not in data:
             raise SteelyardError(f"{name} has no split {split!r}. Set split to one of: {', '.join(data)}.")
         data = data[split]
+    elif settings.split != str(data.split).partition("[")[0]:
+        check_without_splits(settings.split, name)
     label_names = {column: kind.names for column, kind in (data.features or {}).items() if hasattr(kind, "names")}
     # A transform is applied as rows are read, and may give other rows each time.
     fixed = hasattr(data, "_fingerprint") and data.format["type"] != "custom"

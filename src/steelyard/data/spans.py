@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, groupby, pairwise
 from typing import Any
 
+from steelyard.corrections import corrected
 from steelyard.data.pieces import Piece
 from steelyard.data.rows import RowError, shown
-from steelyard.data.values import as_list, as_weight
+from steelyard.data.values import as_flag, as_list, as_weight, is_blank
 from steelyard.notices import notice
 from steelyard.settings.data import WeightRule
 
@@ -16,7 +17,7 @@ Span = tuple[int, int, float]
 
 def with_spans(pieces: list[Piece], value: Any, name: str) -> list[Piece]:
     """Applies a row's or a message's `spans`, which count characters of the joined `pieces`."""
-    if value is None or (isinstance(value, str) and not value.strip()):
+    if is_blank(value):
         return pieces
     length, spans = sum(len(piece.text) for piece in pieces), []
     for index, item in enumerate(as_list(value, name, '[{"start": 0, "end": 5, "weight": 2}]')):
@@ -31,6 +32,19 @@ def with_spans(pieces: list[Piece], value: Any, name: str) -> list[Piece]:
             )
         spans.append((int(start), int(end), weight))
     return _multiplied(pieces, spans)
+
+
+def with_train_detail(pieces: list[Piece], value: Any, name: str) -> list[Piece]:
+    """Applies Axolotl's ranges, which include their last character. Text outside the trained ones is context."""
+    length = sum(len(piece.text) for piece in pieces)
+    spans = [(0, length, 0.0)] if length else []
+    for index, item in enumerate(as_list(value, name, '[{"begin_offset": 0, "end_offset": 4, "train": true}]')):
+        if not isinstance(item, Mapping) or not {"begin_offset", "end_offset", "train"} <= item.keys():
+            raise RowError(f"{name}[{index}] is {shown(item)}. Give begin_offset, end_offset and train.")
+        start, last = (int(as_weight(item[key], f"{name}[{index}].{key}")) for key in ("begin_offset", "end_offset"))
+        spans.append((start, min(last + 1, length), float(as_flag(item["train"], f"{name}[{index}].train"))))
+    corrected("marks")
+    return with_spans(pieces, spans, name)
 
 
 class Rules:

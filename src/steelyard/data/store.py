@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.data.rejected import Columns, mute, shared_starts
+from steelyard.data.rejected import Columns, mask_conflicts
 from steelyard.example import Example
 
 # What is known of each example without touching its tokens.
@@ -27,6 +27,7 @@ INDEX = np.dtype(
         ("negative", "<i4"),
         ("top_weight", "<f8"),  # the largest |w|
         ("stops", "?"),  # whether an EOS or an end marker is trained
+        ("exact_weights", "?"),
     ]
 )
 
@@ -44,6 +45,7 @@ class Tally:
     classes: list[str] = field(default_factory=list)  # those of the label column
     label_names: list[str] = field(default_factory=list)  # the same, where the column holds their numbers
     notices: list[str] = field(default_factory=list)
+    corrections: list[str] = field(default_factory=list)  # names in `CORRECTIONS`
 
 
 class Examples(Sequence[Example]):
@@ -116,15 +118,26 @@ def decoded_by(examples: Examples, tokenizer: Any) -> Examples:
 def muted_across(sets: Sequence[Examples]) -> list[Examples]:
     """The sets, with rejected answers also muted against the right answers of the other sets."""
     results = list(sets)
-    for which, position, count in shared_starts([Columns(own._index, own._tokens, own._weights) for own in sets]):
-        own = results[which]
-        start = own._index["start"][position]
-        if own._weights[start : start + count].any():
-            if own is sets[which]:  # which may be the user's, or mapped read-only
-                own = results[which] = copy.copy(own)
-                own._index, own._weights = own._index.copy(), own._weights.copy()
-            mute(Columns(own._index, own._tokens, own._weights), position, count)
+
+    def make_writable(which: int) -> Columns:
+        if results[which] is sets[which]:  # which may be the user's, or mapped read-only
+            results[which] = copy.copy(sets[which])
+            results[which]._index, results[which]._weights = sets[which]._index.copy(), sets[which]._weights.copy()
+        return _columns_of(results[which])
+
+    mask_conflicts([_columns_of(examples) for examples in sets], make_writable)
     return results
+
+
+def _columns_of(examples: Examples) -> Columns:
+    return Columns(examples._index, examples._tokens, examples._weights)
+
+
+def count_token(examples: Examples, token: int) -> NDArray[np.int64]:
+    """How often each example holds a token, with its source."""
+    index, offsets = examples._index, np.flatnonzero(examples._tokens == token)
+    starts, stops = index["start"] - index["source_length"], index["start"] + index["length"]
+    return np.searchsorted(offsets, stops) - np.searchsorted(offsets, starts)
 
 
 def index_of(examples: Examples) -> NDArray[Any]:

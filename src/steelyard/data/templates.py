@@ -1,13 +1,12 @@
 """Templates such as `Question: {question}`. They substitute, and run no code."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from typing import Any
 
+from steelyard.data.numbering import LabelNames, whole_number
 from steelyard.data.rows import RowError, plain_name, shown
-from steelyard.data.values import as_text, unpacked
+from steelyard.data.values import as_answer, as_scalar, unpacked
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.settings.data import DataSettings
 
@@ -87,24 +86,23 @@ def label_names_of(own: Mapping[str, list[str]], settings: DataSettings) -> dict
     given = dict(settings.label_names)
     if settings.label_column and list(given) == ["label"]:
         given = {settings.label_column: given["label"]}
-    return {**own, **given}
+    return {**own, **{column: LabelNames(names, settings.count_from or 0) for column, names in given.items()}}
 
 
 def label_text(value: Any, names: Sequence[str] | None, path: str) -> str:
     """A single value as a template writes it."""
-    if names:
-        return _label_name(value, names, path)
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value) if isinstance(value, Real) and not math.isnan(value) else as_text(value, path)
+    return _label_name(value, names, path) if names else as_answer(value, path)
 
 
 def _label_name(value: Any, names: Sequence[str], path: str) -> str:
-    text = str(int(value) if isinstance(value, bool) else value).strip().removesuffix(".0")
-    if isinstance(value, str) and value in names and not text.isdecimal():
+    value = as_scalar(value)
+    number = whole_number(int(value) if isinstance(value, bool) else value)
+    if isinstance(value, str) and value in names and number is None:
         return value
-    if value is None or text in ("-1", ""):
+    if value is None or str(value).strip().removesuffix(".0") in ("-1", ""):
         raise RowError(f"{path} is {shown(value)}, which means that the row has no label. Use a labelled split.")
-    if not text.isdecimal() or int(text) >= len(names):
-        raise RowError(f"{path} is {shown(value)}. Give a number from 0 to {len(names) - 1}, or mend label_names.")
-    return names[int(text)]
+    first = names.first if isinstance(names, LabelNames) else 0
+    if number is None or not 0 <= number - first < len(names):
+        last = first + len(names) - 1
+        raise RowError(f"{path} is {shown(value)}. Give a number from {first} to {last}, or mend label_names.")
+    return names[number - first]

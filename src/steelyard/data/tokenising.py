@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from steelyard.data.alignment import weights_by_offsets, weights_by_prefixes
+from steelyard.data.chat.markers import EscapeTokenizer, has_escapes
 from steelyard.data.pieces import Draft, Piece, end_weight, part_of_text
 
 
@@ -17,6 +18,7 @@ class Tokenised:
     end_tokens: list[int] = field(default_factory=list)  # those that end its turns
     source: list[int] | None = None
     global_attention_mask: list[int] | None = None
+    exact_weights: bool = False  # the user has set each token's weight and sign, so none is masked
 
 
 class Tokeniser:
@@ -29,6 +31,7 @@ class Tokeniser:
         self._eos_text: str | None = tokenizer.eos_token
         self.has_offsets: bool = getattr(tokenizer, "is_fast", False)
         self.leading = self._leading_tokens()
+        self._with_escapes = EscapeTokenizer(tokenizer)
         self.last_token = cache(lambda marker: self.plain(marker)[-1:])
         self._is_blank = cache(lambda token: not tokenizer.decode(token).strip())
 
@@ -61,10 +64,13 @@ class Tokeniser:
         if draft.given:
             return Tokenised(draft.given.tokens, draft.given.weights, end_tokens=eos)
         pieces, tokens = [piece for piece in draft.pieces if piece.text], batch["input_ids"][index]
-        weights = of_answers = self._weights(pieces, tokens, batch, index)
+        offsets = batch.encodings[index].offsets if self.has_offsets and len(pieces) > 1 else []
+        if draft.chat and self.has_offsets and has_escapes(text := draft.text):
+            tokens, offsets = self._with_escapes(text)
+        weights = of_answers = self._weights(pieces, tokens, offsets)
         if any(piece.role == "prompt" and piece.weight for piece in pieces):
             answers = [piece._replace(weight=0.0) if piece.role == "prompt" else piece for piece in pieces]
-            of_answers = self._weights(answers, tokens, batch, index)
+            of_answers = self._weights(answers, tokens, offsets)
         start = next((i for i, weight in enumerate(of_answers) if weight), None)
         # Space at the join may lie on either side of it.
         while start and self._is_blank(tokens[start - 1]):
@@ -92,9 +98,9 @@ class Tokeniser:
             opening = [token for token in (self.bos, self.eos) if token is not None][:1]
         return opening + tokens, [0.0] * len(opening) + weights
 
-    def _weights(self, pieces: list[Piece], tokens: list[int], batch: Any, index: int) -> list[float]:
+    def _weights(self, pieces: list[Piece], tokens: list[int], offsets: list[tuple[int, int]]) -> list[float]:
         if len({piece.weight for piece in pieces}) <= 1:
             return [pieces[0].weight if pieces else 0.0] * len(tokens)
         if self.has_offsets:
-            return weights_by_offsets(pieces, batch.encodings[index].offsets)
+            return weights_by_offsets(pieces, offsets)
         return weights_by_prefixes(pieces, tokens, self.plain)

@@ -3,18 +3,35 @@
 import json
 import math
 import re
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
+from steelyard.data.python_repr import parse_repr
 from steelyard.data.rows import (
     MAX_ROW_CHARACTERS,
     TOO_LONG,
     RowError,
     shown,
 )
+from steelyard.example import MAX_WEIGHT
 
 _FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True)
 _FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False)
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a value is null, or a table's empty cell."""
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def as_scalar(value: Any) -> Any:
+    """The Python value in a tensor, a NumPy scalar or a list of one. Any other value is returned as it is."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    while isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    return value
 
 
 def as_text(value: Any, name: str) -> str:
@@ -31,8 +48,21 @@ def as_text(value: Any, name: str) -> str:
     return value
 
 
+def as_answer(value: Any, name: str) -> str:
+    """Text that may also be given as a number or a flag, as in `"completion": 4`."""
+    if isinstance(value, str):
+        return as_text(value, name)
+    scalar = as_scalar(value)
+    if isinstance(scalar, bool):
+        return str(scalar).lower()
+    if isinstance(scalar, Real) and scalar == scalar:  # NaN is pandas' missing value
+        return str(scalar)
+    return as_text(scalar if isinstance(scalar, str) else value, name)
+
+
 def as_weight(value: Any, name: str, default: float = 1.0) -> float:
     """A finite number, also where a table holds it as text. A missing value gives `default`."""
+    value = as_scalar(value)
     number = value.strip().replace("\N{MINUS SIGN}", "-") if isinstance(value, str) else value
     if number is None or (isinstance(number, str) and not number):
         return default
@@ -46,17 +76,25 @@ def as_weight(value: Any, name: str, default: float = 1.0) -> float:
         weight = math.nan
     if not math.isfinite(weight):
         raise RowError(f"{name} is {shown(value)}. Give a finite number, such as 0, 1, 2.5 or -1.")
+    if abs(weight) > MAX_WEIGHT:
+        raise RowError(f"{name} is {shown(value)}, and the limit is {MAX_WEIGHT:g}. Only the weights' ratios matter.")
     return weight
 
 
 def flag_in(value: Any) -> bool | None:
     """What `TRUE`, `no`, `1` and the like say; None for anything else."""
+    value = as_scalar(value)
     return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | Real) else None
+
+
+def is_true_or_false(value: Any) -> bool:
+    """Whether a value is a flag that cannot be a class or a count, as `0` and `no` can."""
+    return str(as_scalar(value)).strip().lower() in ("true", "false")
 
 
 def as_flag(value: Any, name: str) -> bool:
     """A missing value is false."""
-    if value is None or (isinstance(value, str) and not value.strip()):
+    if is_blank(value):
         return False
     if (flag := flag_in(value)) is None:
         raise RowError(f"{name} is {shown(value)}. Give true or false.")
@@ -64,7 +102,7 @@ def as_flag(value: Any, name: str) -> bool:
 
 
 def as_list(value: Any, name: str, example: str) -> list[Any]:
-    """A list, also where it is an array, or where a table's cell holds it as JSON."""
+    """A list, also where it is an array, or where a table's cell holds it as text."""
     items = unpacked(value)
     items = items.tolist() if hasattr(items, "tolist") else items
     if not isinstance(items, list | tuple):
@@ -73,10 +111,9 @@ def as_list(value: Any, name: str, example: str) -> list[Any]:
 
 
 def unpacked(value: Any) -> Any:
-    """The list or object in a string of JSON; any other value as it is."""
+    """The list or object in a string, as JSON has it or as pandas writes it. Any other value is returned as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            pass
+        for parse in (json.loads, parse_repr):
+            with suppress(ValueError, RecursionError):
+                return parse(value)
     return value

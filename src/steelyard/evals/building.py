@@ -10,7 +10,7 @@ import numpy as np
 from steelyard.data.prompts import PromptEncoder
 from steelyard.data.questions import ClassReader, QuestionReader
 from steelyard.data.rows import BadRow, Row, RowError, shown
-from steelyard.data.sources import Source, open_source
+from steelyard.data.sources import Source, open_shots
 from steelyard.data.store import Examples, index_of, meta_of, select
 from steelyard.data.templates import label_names_of
 from steelyard.errors import SteelyardError, counted, did_you_mean
@@ -87,10 +87,11 @@ def question_set(
     if isinstance(reader, ClassReader):
         _settle_labels(reader, rows)
     if settings.shots_data:
-        shots = list(islice(open_source(settings.shots_data, settings).read(expected), settings.shots))
+        # One more, to stand in for a shot that is itself scored.
+        shots = list(islice(open_shots(settings.shots_data, settings).read(expected), min(settings.shots, 2**31) + 1))
     else:
         shots, rows = rows[: settings.shots], rows[settings.shots :]
-    if len(shots) < settings.shots or not rows or (settings.shots_data and not shots):
+    if len(shots) < settings.shots or not rows or (settings.shots_data and not settings.shots):
         raise SteelyardError(f"shots is {settings.shots}, which does not fit the rows that there are. Change it.")
     rows = [rows[index] for index in _sample(len(rows), settings, seed)]
     asked, examples = QuestionEncoder(reader, tokenizer, config, settings)(rows, shots)
@@ -117,8 +118,10 @@ def _settle_labels(reader: ClassReader, rows: list[Row | BadRow]) -> None:
             f"The classes in the column {reader.column!r} are {shown(reader.labels)}. "
             "Name two or more different ones with labels, or mend label_column."
         )
-    for label in reader.labels:
-        if longer := next((other for other in reader.labels if other.startswith(f"{label} ")), None):
+    known = set(reader.labels)
+    for longer in reader.labels:
+        starts = (longer[:end] for end, character in enumerate(longer) if character == " ")
+        if label := next((start for start in starts if start in known), None):
             notice(f"The label {longer!r} begins with the label {label!r}, so it can never score higher. Rename one.")
 
 

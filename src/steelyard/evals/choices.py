@@ -1,6 +1,8 @@
 """Multiple choice, and classification as its special case."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from steelyard.data.store import Examples, view_of
 from steelyard.evals.protocol import Evaluation, Runner, mean_and_error
 from steelyard.evals.questions import Asked
 from steelyard.evals.scoring import token_details
+
+_MOST_IN_FULL_TABLE = 100
 
 
 class ChoiceSet:
@@ -78,12 +82,16 @@ class ClassSet(ChoiceSet):
         return mean_and_error("acc", *sums[:3]) | {"macro_f1": float(f1.mean())}
 
     def _tables(self, logliks: list[Floats]) -> dict[str, Any]:
-        """`confusion[true label][predicted label]` counts rows."""
-        counts = np.zeros((len(self.labels),) * 2)
+        """`confusion[true label][predicted label]` counts rows. Of many classes, it lists only the pairs that occur."""
+        zeros = dict.fromkeys(self.labels if len(self.labels) <= _MOST_IN_FULL_TABLE else (), 0.0)
+        confusion = {label: defaultdict(float, zeros) for label in self.labels}
         for row, own in zip(self.asked, logliks, strict=True):
-            counts[row.right] += _winners(own)
-        rows = (dict(zip(self.labels, row, strict=True)) for row in counts.tolist())
-        return {"confusion": dict(zip(self.labels, rows, strict=True))} if counts.any() else {}
+            shares = _winners(own)
+            for true, predicted in product(row.right, np.flatnonzero(shares)):
+                confusion[self.labels[true]][self.labels[predicted]] += float(shares[predicted])
+        if not any(any(counts.values()) for counts in confusion.values()):
+            return {}
+        return {"confusion": {label: dict(counts) if zeros else counts for label, counts in confusion.items()}}
 
 
 def _winners(values: Floats) -> Floats:

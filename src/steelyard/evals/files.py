@@ -1,11 +1,11 @@
 """Evaluated rows on disk."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from steelyard.disk import write_whole, writing
+from steelyard.disk import new_file, write_whole, writing
 from steelyard.json_lines import json_line
 
 # Takes a row's number, and the row with its results.
@@ -23,16 +23,19 @@ def rows_so_far(path: Path | None) -> Iterator[Sink | None]:
     if path is None:
         yield None
         return
-    so_far, mode = path.with_name(f"{path.name}.so-far"), "w"
+    so_far = path.with_name(f"{path.name}.so-far")
+    file: IO[str] | None = None
 
     def add(number: int, row: Mapping[str, Any]) -> None:
-        nonlocal mode
+        nonlocal file
         with writing(so_far.parent):
-            so_far.parent.mkdir(parents=True, exist_ok=True)
-            with so_far.open(mode, encoding="utf-8") as file:
-                file.write(json_line({"row_number": number, **row}))
-        mode = "a"
+            if file is None:
+                so_far.parent.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(new_file(so_far))
+            file.write(json_line({"row_number": number, **row}))
+            file.flush()
 
-    yield add
-    if mode == "a":
+    with ExitStack() as stack:
+        yield add
+    if file is not None:
         so_far.unlink(missing_ok=True)

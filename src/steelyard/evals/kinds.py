@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from steelyard.data.fields import SHAPE_FIELDS, Fields
-from steelyard.data.questions import CHOICE_FIELDS
+from steelyard.data.questions import CHOICE_FIELDS, QUERY_FIELDS, choice_columns
 from steelyard.data.rows import near_miss, plain_name
 from steelyard.data.templates import templates_of
 from steelyard.errors import SteelyardError
@@ -16,7 +16,9 @@ def kind_of(
 ) -> tuple[str, EvalSetSettings]:
     """A set's kind, by its first row, and the settings that apply to it."""
     fields = Fields(row)
-    has_choices = fields.has(*CHOICE_FIELDS) or settings.choices_column is not None
+    has_choices = (
+        fields.has(*CHOICE_FIELDS) or settings.choices_column is not None or _has_choice_columns(row, settings)
+    )
     writes = not has_choices and (generates(settings) or plain == "generate")
     # Templates that were written for the training data pass over a set that has a shape of its own. A row to
     # generate for need have no answer, and `predict` always means its prompt.
@@ -37,13 +39,25 @@ def kind_of(
     return plain, settings
 
 
+def _has_choice_columns(row: Mapping[str, Any], settings: EvalSetSettings) -> bool:
+    """Columns such as `a` and `b` may be anything, so they are choices only if the row could be nothing else."""
+    fields, columns = Fields(row), choice_columns(tuple(row))
+    if not columns or generates(settings) or fields.has(*set(SHAPE_FIELDS) - {"prompt"}):
+        return False
+    used = _template_columns(settings)
+    templates_fit = bool(used) and all(map(fields.knows, used))
+    if templates_fit and (settings.completion or settings.label_column or used & set(map(plain_name, columns))):
+        return False
+    return not settings.labels and (templates_fit or fields.has(*QUERY_FIELDS))
+
+
 def generates(settings: EvalSetSettings) -> bool:
     asks_for_text = settings.metrics or settings.reference_column or settings.answer_pattern
     return settings.eval_kind == "generate" or (settings.eval_kind == "auto" and bool(asks_for_text))
 
 
 def expected_columns_of(settings: EvalSetSettings) -> set[str]:
-    return {*SHAPE_FIELDS, *CHOICE_FIELDS, "query", *_template_columns(settings)}
+    return {*SHAPE_FIELDS, *CHOICE_FIELDS, "query", "question", *_template_columns(settings)}
 
 
 def _template_columns(settings: EvalSetSettings) -> set[str]:

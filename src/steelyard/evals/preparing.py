@@ -10,7 +10,7 @@ import numpy as np
 from steelyard.data.encoding import examples_of
 from steelyard.data.prompts import row_of_example
 from steelyard.data.rows import BadRow, Row
-from steelyard.data.sets import data_set
+from steelyard.data.sets import data_sets
 from steelyard.data.sources import Source, open_source
 from steelyard.data.store import Examples, index_of, meta_of, place_of, tally_of
 from steelyard.data.templates import label_names_of
@@ -37,9 +37,10 @@ def prepare(evals: Any, tokenizer: Any, config: Any, shared: Settings, seed: int
     if not isinstance(evals, Mapping):
         raise SteelyardError('evals must map names to data, as in {"val": "val.jsonl"}.')
     sets = []
-    for name, given in evals.items():
-        # The split that is trained on is no default for evaluation.
-        own = data_set(name, given, shared, EvalSetSettings, ("split",) if isinstance(shared, TrainSettings) else ())
+    # The split that is trained on is no default for evaluation.
+    not_inherited = ("split",) if isinstance(shared, TrainSettings) else ()
+    for name, own in data_sets(evals, shared, EvalSetSettings, not_inherited).items():
+        given = evals[name]
         if callable(own.data):
             sets.append(EvalSet(name, own.settings, function=own.data))
             continue

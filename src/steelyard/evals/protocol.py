@@ -12,12 +12,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from steelyard.batching.reads import Floats
+from steelyard.data.fields import Fields
 from steelyard.data.store import Examples
+from steelyard.data.values import as_scalar
 from steelyard.errors import SteelyardError
 from steelyard.settings.evaluation import EvalSetSettings
 
 if TYPE_CHECKING:  # it imports torch, which the metrics of text do without
     from steelyard.generation.search import Output
+
+_LONGEST_LIST = 64
 
 
 class TokenScores(NamedTuple):
@@ -66,7 +70,16 @@ class Evaluation:
 
 def with_results(fields: Mapping[str, Any], results: dict[str, Any]) -> dict[str, Any]:
     """An input row with its results added. A field that a result would hide gets the prefix `input_`."""
+    if Fields(fields).has("input_ids"):
+        fields = {name: _abridged(value) for name, value in fields.items()}
     return {f"input_{name}" if name in results else name: value for name, value in fields.items()} | results
+
+
+def _abridged(value: Any) -> Any:
+    """A tokenised row has several long lists of numbers, which every evaluation would write again."""
+    items = value.flatten() if hasattr(value, "flatten") else value
+    is_long = not isinstance(items, str | Mapping) and hasattr(items, "__len__") and len(items) > _LONGEST_LIST
+    return f"({len(items):,} numbers)" if is_long and isinstance(as_scalar(items[0]), Real) else value
 
 
 class Evaluator(Protocol):

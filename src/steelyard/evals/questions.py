@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from steelyard.corrections import corrected
 from steelyard.data.building import Builder, prompt_digest
-from steelyard.data.chat.anchors import Dialect, plain
 from steelyard.data.chat.messages import Message, is_chat, message_of, parse_messages
-from steelyard.data.chat.rendering import Renderer, template_text
+from steelyard.data.chat.turns import ChatFormat
 from steelyard.data.long_rows import fit, limits_of
 from steelyard.data.paired import PairTokeniser, fit_pair, is_paired, takes_global_attention, with_source
 from steelyard.data.pieces import Draft, Piece
@@ -15,6 +15,7 @@ from steelyard.data.questions import Question, QuestionReader
 from steelyard.data.rows import BadRow, BadRows, Row, RowError
 from steelyard.data.store import Examples, Tally
 from steelyard.data.tokenising import Tokenised, Tokeniser
+from steelyard.data.unknown_tokens import warn_of_unknown_tokens
 from steelyard.errors import SteelyardError
 from steelyard.settings.evaluation import EvalSetSettings
 
@@ -36,36 +37,54 @@ class QuestionEncoder:
         self.reader, self.settings = reader, settings
         self.config, self.paired = config, is_paired(config)
         self.tokeniser = (PairTokeniser if self.paired else Tokeniser)(tokenizer, with_eos=False)
-        self.render = Renderer(tokenizer, template_text(settings.chat_template))
+        self.chat = ChatFormat(tokenizer, settings)
         self.limits = limits_of(settings, tokenizer, config)
         self.remarks, self.bad = reader.remarks, BadRows()
         # A completion template holds its own space.
         self.separator = "" if reader.brings_separator else settings.separator
 
     def __call__(self, rows: Sequence[Row | BadRow], shot_rows: Sequence[Row | BadRow]) -> tuple[list[Asked], Examples]:
-        shots = list(self._questions(shot_rows))
+        """Of `shot_rows`, those past the number of shots are spares."""
+        count = self.settings.shots
+        shots = list(self._questions(shot_rows[:count], self.bad))
         for row, shot in shots:
             if not shot.right:
                 self.bad.add(row.place, "it is a shot, but has no answer. Give it one, or set shots_data.")
-        if self.bad.count:
-            raise SteelyardError(f"The shots cannot be used:\n{self.bad.listing()}")
-        builder, asked, count = Builder(), [], 0
-        for row, question in self._questions(rows):
+        bad_shots = self.bad.count and self.bad.listing()
+        shots += [(row, shot) for row, shot in self._questions(shot_rows[count:], BadRows()) if shot.right]
+        questions = list(self._questions(rows, self.bad))
+        self.reader.numbering.conclude()
+        if bad_shots:
+            raise SteelyardError(f"The shots cannot be used:\n{bad_shots}")
+        builder, asked, first = Builder(), [], 0
+        for row, question in questions:
+            self.remarks.place = row.place
             try:
-                examples = self._examples(question, [shot for _, shot in shots], row)
+                examples = self._examples(question, self._shots_for(question, [shot for _, shot in shots]), row)
             except RowError as error:
                 self.bad.add(row.place, error)
                 continue
-            asked.append(Asked(row.fields, count, list(map(len, question.choices)), question.right))
+            asked.append(Asked(row.fields, first, list(map(len, question.choices)), question.right))
             builder.add_row(row.place, row.fields)
             for example in examples:
                 builder.add_example(example, prompt_digest(str(question.query)))
-            count += len(examples)
+            first += len(examples)
         self.bad.conclude(len(rows), skip=self.settings.skip_bad_rows)
         self.remarks.give()
-        return asked, builder.finish(Tally(len(rows), self.bad.count, *self.limits))
+        stored = builder.finish(Tally(len(rows), self.bad.count, *self.limits))
+        warn_of_unknown_tokens(stored, self.tokeniser.tokenizer)
+        return asked, stored
 
-    def _questions(self, rows: Iterable[Row | BadRow]) -> Iterator[tuple[Row, Question]]:
+    def _shots_for(self, question: Question, shots: list[Question]) -> list[Question]:
+        """A row is never its own shot, which would show the model its answer."""
+        count = self.settings.shots
+        others = [shot for shot in shots if (shot.query, shot.choices) != (question.query, question.choices)]
+        if others[:count] != shots[:count]:
+            self.remarks.add("A scored row is also among the shots, so that shot is left out for it.")
+            corrected("shots")
+        return others[:count]
+
+    def _questions(self, rows: Iterable[Row | BadRow], bad: BadRows) -> Iterator[tuple[Row, Question]]:
         for row in rows:
             self.remarks.place = row.place
             try:
@@ -73,7 +92,7 @@ class QuestionEncoder:
                     raise RowError(row.problem)
                 yield row, self.reader(row.fields)
             except RowError as error:
-                self.bad.add(row.place, error)
+                bad.add(row.place, error)
 
     def _examples(self, question: Question, shots: list[Question], row: Row) -> list[Tokenised]:
         chat = bool(self.settings.chat) or is_chat(question.query)
@@ -81,18 +100,27 @@ class QuestionEncoder:
             messages: list[Message] = []
             for shot in shots:
                 messages += [*self._asking(shot), message_of("assistant", shot.choices[shot.right[0]])]
-            query, separator = (self.render(plain(messages + self._asking(question), Dialect()), None, prompt=True), "")
+            query, separator = self.chat.prompt(messages + self._asking(question), None, self.remarks), ""
+            choices = [self.chat.reply(choice, self.remarks) for choice in question.choices]
         else:
             answered = [f"{shot.query}{self.separator}{shot.choices[shot.right[0]]}" for shot in shots]
             query, separator = _SHOT_SEPARATOR.join([*answered, question.query]), self.separator
+            choices = question.choices
+            if query.endswith(" ") and (separator + choices[0]).startswith(" "):
+                self.remarks.add("The query ends in a space, which makes two spaces before each choice. Remove it.")
         # As in lm-eval, whitespace at the end of the query is scored with the choice.
         context = query.rstrip()
         lead = query[len(context) :] + separator
-        drafts = [Draft([Piece(context, 0.0), Piece(lead + choice, 1.0)], chat) for choice in question.choices]
+        drafts = [Draft([Piece(context, 0.0), Piece(lead + choice, 1.0)], chat) for choice in choices]
         if self.paired:
             mask = row.fields.get("global_attention_mask") if takes_global_attention(self.config) else None
             drafts = [with_source(draft, mask, self.remarks) for draft in drafts]
-        return [self._fitted(example, index) for index, example in enumerate(self.tokeniser(drafts))]
+        examples = [self._fitted(example, index) for index, example in enumerate(self.tokeniser(drafts))]
+        if len({tuple(example.tokens) for example in examples}) < len(set(choices)):
+            self.remarks.add(
+                "Different choices have the same tokens, so they always tie. The tokenizer lacks some text."
+            )
+        return examples
 
     def _asking(self, question: Question) -> list[Message]:
         if is_chat(question.query):

@@ -16,7 +16,7 @@ from steelyard.evals.runner import ModelRunner
 from steelyard.evals.scoring import without_trace
 from steelyard.model import anatomy
 from steelyard.model.ranks import ALONE, Ranks
-from steelyard.notices import notice_once
+from steelyard.notices import notice_once, run_scope
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings, EvaluateSettings, GenerateCall
 
@@ -26,6 +26,7 @@ class Outcome(NamedTuple):
     evaluation: Evaluation | None  # None for a user's function
 
 
+@run_scope()
 def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any], **settings: Any) -> dict[str, Any]:
     """Metrics as `{"NAME/METRIC": value}`. The model, its mode and the random state are left as they were.
 
@@ -46,6 +47,7 @@ def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any], **settings: A
     return metrics
 
 
+@run_scope()
 def score_choices(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> list[list[float]]:
     """For each row of `{"query", "choices"}`, the log-likelihood of each choice.
 
@@ -62,6 +64,7 @@ def score_choices(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> lis
     return [results["choice_logliks"] for _, results in outcome.evaluation.results()]
 
 
+@run_scope()
 def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[str]:
     """The text that the model writes after each prompt, in order, without the prompt and without special tokens.
 
@@ -129,7 +132,7 @@ def run_and_write(
 
 
 def results_path(out: str | None, name: str) -> Path | None:
-    return Path(out) / f"{name}.results.jsonl" if out else None
+    return Path(out).expanduser() / f"{name}.results.jsonl" if out else None
 
 
 def remark_on_no_metrics(outcome: Outcome, name: str) -> None:

@@ -21,7 +21,7 @@ from steelyard.model.devices import HALF_DTYPES, input_device, mixed_precision
 from steelyard.model.limits import micro_batch_tokens
 from steelyard.model.ranks import Ranks
 from steelyard.model.shortcuts import shortcuts
-from steelyard.notices import notice
+from steelyard.notices import notice, run_scope
 from steelyard.objective.step_loss import Part, StepLoss, Totals, idle_loss
 from steelyard.settings.base import Count, parse
 from steelyard.settings.data import DataSettings
@@ -100,6 +100,7 @@ class WeightedLossMixin(_Base):
             else self._items(feeding.EvalItems, self.eval_dataset)
         )
 
+    @run_scope()
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self.train_dataset, self._tokens_per_pass = self._items(feeding.TrainItems, self.train_dataset), None
         return super().train(*args, **kwargs)

@@ -1,26 +1,20 @@
 """LoRA through PEFT, which is imported only where it is needed."""
 
-import json
-import re
+from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from safetensors import safe_open
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from steelyard.errors import SteelyardError, did_you_mean, first_line
 from steelyard.model import anatomy
+from steelyard.model.adapter_files import EMBEDDING, adapter_vocabulary
 from steelyard.model.vocabulary import resize_embeddings
 from steelyard.notices import notice_once
 from steelyard.settings.model import ModelSettings
 
-_EMBEDDING = re.compile(
-    r"(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
-)
-# So that an adapter which comes later trains them.
-_added_tokens: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
+_ADDED_TOKENS, _PEFT_MODEL = "steelyard_added_tokens", "steelyard_peft_model"  # attributes of a user's model
 
 
 def has_adapter(model: Any) -> bool:
@@ -33,33 +27,39 @@ def lora_settings(model: Any) -> dict[str, Any]:
     if not hasattr(config, "lora_alpha"):
         return {}
     assert config is not None
-    targets = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "lora_A")}
     described = {"lora_alpha": float(config.lora_alpha), "lora_dropout": float(config.lora_dropout)}
-    return {"lora": config.r, **described, "lora_targets": sorted(targets)}
+    return {"lora": config.r, **described, "lora_targets": _targets_of(model)}
 
 
-def adapter_base(name: str) -> str | None:
-    """The base model's name, if `name` is the folder of an adapter."""
-    path = Path(name) / "adapter_config.json"
-    if not path.is_file():
+def _targets_of(model: Any) -> list[str] | None:
+    """The shortest names that select the adapted layers. Fused experts have none, and only the default reaches them."""
+    modules = dict(anatomy.transformer_of(model).named_modules())
+    paths = [path for path, module in modules.items() if hasattr(module, "lora_A")]
+    names = {path.rpartition(".")[2] for path in paths}
+    if names & {"base_layer", "experts"}:
         return None
+    selected = [path for path in modules if path.rpartition(".")[2] in names]
+    return sorted(names if selected == paths else paths)
+
+
+def link_to_adapter(model: Any, peft_model: Any) -> None:
+    """PEFT puts its layers into the model that it wraps, and that model's `save_pretrained` would then write
+    weights under names that nothing loads. This makes it save the adapter, and lets `adapted` find the wrapper."""
+    vars(model)[_PEFT_MODEL] = peft_model
+    vars(model)["save_pretrained"] = partial(save_pretrained, model)
+
+
+def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
+    """The model's own method. A transformers model into which PEFT has put layers saves them as an adapter."""
+    attributes = vars(model)
+    is_bare = isinstance(model, PreTrainedModel) and has_adapter(model) and not model._hf_peft_config_loaded
+    if is_bare:
+        attributes["_hf_peft_config_loaded"] = True
     try:
-        base = json.loads(path.read_text(encoding="utf-8"))["base_model_name_or_path"]
-    except (ValueError, KeyError, TypeError):
-        base = None
-    if not base:
-        raise SteelyardError(f"{path} names no base model. Set base_model_name_or_path in it.")
-    return base
-
-
-def adapter_vocabulary(folder: str) -> int | None:
-    """The size of the embedding that was saved with an adapter, as it is after tokens were added."""
-    path = Path(folder) / "adapter_model.safetensors"
-    if not path.is_file():
-        return None
-    with safe_open(path, "pt") as weights:
-        names = [name for name in weights.keys() if _EMBEDDING.search(name)]  # noqa: SIM118
-        return weights.get_slice(names[0]).get_shape()[0] if names else None
+        type(model).save_pretrained(model, *args, **kwargs)
+    finally:
+        if is_bare:
+            attributes["_hf_peft_config_loaded"] = False
 
 
 def load_adapter(model: Any, folder: str) -> Any:
@@ -69,20 +69,45 @@ def load_adapter(model: Any, folder: str) -> Any:
         resize_embeddings(model, size, mean_resizing=False)
     if (Path(folder) / "generation_config.json").is_file():  # it knows the end markers that were trained
         model.generation_config = GenerationConfig.from_pretrained(folder)
-    return PeftModel.from_pretrained(model, folder, is_trainable=True)
+    adapter = PeftModel.from_pretrained(model, folder, is_trainable=True)
+    adapter.active_peft_config.base_model_name_or_path = model.name_or_path
+    return adapter
 
 
 def adapted(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
-    """The model with embeddings for the new tokens, inside a PEFT model if `lora` is set."""
-    known = _added_tokens.get(model, [])
-    if has_adapter(model) and not set(new_tokens) <= {*known, *_trainable_tokens(model)}:
+    """The model with embeddings for the new tokens, inside a PEFT model if `lora` is set or was before."""
+    attributes = vars(anatomy.transformer_of(model))
+    wrapper = vars(model).get(_PEFT_MODEL)
+    if wrapper is not None and has_adapter(model) and wrapper.peft_config is model.peft_config:
+        model = wrapper
+    known = attributes.get(_ADDED_TOKENS, [])
+    if has_adapter(model) and not set(new_tokens) <= set(_trainable_tokens(model)):
         raise SteelyardError(
             "add_tokens: the model's adapter cannot train new tokens. Give add_tokens together with lora."
         )
     if new_tokens and max(new_tokens) >= anatomy.text_config(model).vocab_size:
         resize_embeddings(model, max(new_tokens) + 1, mean_resizing=True)
-    _added_tokens[model] = list(dict.fromkeys([*known, *new_tokens]))
-    return _add_lora(model, _added_tokens[model], settings) if settings.lora else model
+    tokens = list(dict.fromkeys([*known, *new_tokens]))
+    if tokens:  # so that an adapter which comes later trains them
+        attributes[_ADDED_TOKENS] = tokens
+    if not settings.lora:
+        return model
+    if has_adapter(model):
+        _check_same_adapter(model, settings)
+        notice_once("The model already has this adapter, so training goes on from it. To start afresh, load it again.")
+        return model
+    return _add_lora(model, tokens, settings)
+
+
+def _check_same_adapter(model: Any, settings: ModelSettings) -> None:
+    present = lora_settings(model)
+    for name in ("lora", "lora_alpha", "lora_dropout", "lora_targets"):
+        given = getattr(settings, name)
+        if given and (sorted(given) if name == "lora_targets" else given) != present.get(name):
+            raise SteelyardError(
+                f"{name} is {given}, but the model already has an adapter with {present.get(name)}. Leave the lora "
+                "settings out to go on training that, or load the model again."
+            )
 
 
 def _trainable_tokens(model: Any) -> list[int]:
@@ -94,10 +119,8 @@ def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any
     from peft import LoraConfig, get_peft_model
 
     assert settings.lora is not None
-    if has_adapter(model):
-        raise SteelyardError("lora: the model already has an adapter. Leave lora out to go on training that.")
     _check_targets(model, settings.lora_targets or [])
-    if new_tokens and any(_EMBEDDING.search(f"{target}.weight") for target in settings.lora_targets or ()):
+    if new_tokens and any(EMBEDDING.search(f"{target}.weight") for target in settings.lora_targets or ()):
         raise SteelyardError("add_tokens trains rows of the embeddings and the head. Take those out of lora_targets.")
     config = LoraConfig(
         task_type="SEQ_2_SEQ_LM" if anatomy.has_encoder(model) else "CAUSAL_LM",
@@ -112,6 +135,9 @@ def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any
         model = get_peft_model(model, config)
     except ValueError as error:
         raise SteelyardError(f"lora_targets: {first_line(error)[:300]}. Name linear layers.") from error
+    base = model.active_peft_config.base_model_name_or_path
+    if base and Path(base).is_dir():  # or the adapter would find it only from this working folder
+        model.active_peft_config.base_model_name_or_path = str(Path(base).absolute())
     remark_on_frozen_stacks(model)
     return model
 

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from steelyard.batching.blocks import Block, attention_blocks, visible
+from steelyard.batching.blocks import Block, attention_blocks, is_one_path, visible
 from steelyard.batching.layouts import Forest
 from steelyard.model.cuda import flash
 from steelyard.model.devices import to_device, without_cudnn_attention
@@ -26,6 +26,7 @@ from steelyard.model.devices import to_device, without_cudnn_attention
 _NAME = "steelyard_forest"
 # Small blocks waste less on masked pairs; an accelerator would rather have few kernels to launch.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 1024
+_LARGEST_DENSE_MASK = 2**18
 _CHECKPOINT_ATTRIBUTES = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers', torch's
 _current: ContextVar[tuple[Forest, "Carried"]] = ContextVar("forest")
 # For each call of attention, in order, the keys and values that one forest leaves to the next.
@@ -100,6 +101,21 @@ class ForestMask:
             bias = torch.full(allowed.shape, -torch.inf, dtype=like.dtype, device=self.device)
             self._biases[index, like.dtype] = bias.masked_fill_(allowed, 0)
         return self._biases[index, like.dtype].to(like.device)
+
+    def reversed_causal_bias(self, index: int, like: Tensor) -> Tensor | None:
+        """For a large block on one path: its mask for the queries in reverse order, in linear memory.
+
+        Entry `[i, j]` then depends on `i + j` alone, so the mask is a view of one vector. Only the CPU's kernel reads
+        a mask by its strides.
+        """
+        block = self.blocks[index]
+        queries, keys = len(block.queries), len(block.keys)
+        is_plain = self.window is None or self.forest.depth[block.queries[-1]] < self.window
+        if queries * keys <= _LARGEST_DENSE_MASK or not (like.is_cpu and is_plain and is_one_path(self.forest, block)):
+            return None
+        vector = like.new_zeros(queries + keys - 1)
+        vector[keys:] = -torch.inf
+        return vector.as_strided((queries, keys), (1, 1))
 
     def _slides(self, window: int) -> bool:
         """Whether the model's rule is a plain sliding window. It is asked on the host, which needs no wait."""
@@ -205,8 +221,15 @@ def _attend_in_blocks(
     outputs = []
     with torch.autocast(device, enabled=False), without_cudnn_attention(query.device):
         for index, (block_query, block_key, block_value) in enumerate(parts):
-            bias = None if mask.blocks[index].causal and softcap is None else mask.bias(index, query)
-            output = _attend_block(block_query, block_key, block_value, bias, scale, dropout, softcap)
+            attend = partial(
+                _attend_block, key=block_key, value=block_value, scale=scale, dropout=dropout, softcap=softcap
+            )
+            if mask.blocks[index].causal and softcap is None:
+                output = attend(block_query, bias=None)
+            elif (bias := mask.reversed_causal_bias(index, query)) is not None:
+                output = attend(block_query.flip(2), bias=bias).flip(2)
+            else:
+                output = attend(block_query, bias=mask.bias(index, query))
             outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1).to(output_dtype)  # [1, nodes, heads, width]
 

@@ -6,7 +6,6 @@ The log-odds `s = z[target] - logsumexp(the other logits)` give both `log p = lo
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from steelyard.model.proofs import TOLERANCE, close, proves
+from steelyard.notices import cache_with_notices
 
 # The summed loss of the slots in a range, given their log-odds.
 SlotLoss = Callable[[Tensor, slice], Tensor]
@@ -201,7 +201,7 @@ def _fused_softmax_in_place(
     return softmax_in_place(logits, bias, targets, transform.width, transform.scale, transform.cap, lift)
 
 
-@cache
+@cache_with_notices
 def _fusing_is_proven(device: torch.device, dtype: torch.dtype, biased: bool, capped: bool) -> bool:
     """Holds the fused head against the plain one, on a vocabulary that is odd and takes the kernel several blocks."""
 

@@ -12,7 +12,7 @@ from steelyard.model.devices import input_device
 from steelyard.model.selfcheck import fault_of, probing, rounding_tolerance
 from steelyard.notices import notice_once
 
-_proven: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+_faults: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
 
 
 def replaceable_attentions(model: nn.Module) -> list[nn.Module]:
@@ -20,13 +20,13 @@ def replaceable_attentions(model: nn.Module) -> list[nn.Module]:
     found = [m for m in model.modules() if type(m).__name__ == "LEDEncoderSelfAttention" and "forward" not in vars(m)]
     if not found or sharding.is_sharded(model):  # a sharded layer cannot be tried by itself
         return []
-    if found[0] not in _proven:
+    if found[0] not in _faults:
         with probing(model):
-            fault = fault_of(lambda: _check(model, found[0]))
-        if fault:
-            notice_once(f"LED: {fault}, so its encoder keeps its own attention, which is slower.")
-        _proven[found[0]] = not fault
-    return found if _proven[found[0]] else []
+            _faults[found[0]] = fault_of(lambda: _check(model, found[0]))
+    if fault := _faults[found[0]]:
+        notice_once(f"LED: {fault}, so its encoder keeps its own attention, which is slower.")
+        return []
+    return found
 
 
 def attend(

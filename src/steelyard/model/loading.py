@@ -10,15 +10,18 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from steelyard.errors import SteelyardError, first_line
-from steelyard.model.adapters import adapted, adapter_base, adapter_vocabulary, load_adapter
+from steelyard.model.adapter_files import adapter_base, adapter_vocabulary, located
+from steelyard.model.adapters import adapted, load_adapter
 from steelyard.model.devices import HALF_DTYPES, default_device, resolve_precision
 from steelyard.model.quantisation import keep_trainable_through, quantisation_config, quantisation_of
 from steelyard.model.ranks import take_own_gpu
 from steelyard.model.vocabulary import add_tokens
+from steelyard.notices import run_scope
 from steelyard.settings.base import parse
 from steelyard.settings.model import ModelSettings, WeightsSettings
 
 
+@run_scope()
 def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:
     """A model and its tokenizer as plain transformers or PEFT objects, on the best device, in eval mode.
 
@@ -35,6 +38,7 @@ def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:
 
 def load_description(name: str, settings: WeightsSettings) -> tuple[Any, Any]:
     """The config and the tokenizer, without touching the weights."""
+    name = located(name)
     config, trust = _load_config(name, settings), settings.trust_remote_code
     base = adapter_base(name) or name
     with _explained(base):
@@ -53,6 +57,7 @@ def load_weights(
 ) -> Any:
     """The model as it was saved, with no new adapter."""
     take_own_gpu()
+    name = located(name)
     config, device, base = _load_config(name, settings), device or default_device(), adapter_base(name)
     precision = resolve_precision(settings.precision, device, config)
     frozen = settings.lora or base or settings.quantize

@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 
 from steelyard.errors import SteelyardError
 from steelyard.model import anatomy
+from steelyard.model.adapters import save_pretrained
 from steelyard.model.quantisation import quantisation_of
 
 
@@ -40,7 +41,7 @@ def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = N
     for name in misplaced:
         delattr(transformer.config, name)
     try:
-        model.save_pretrained(folder, state_dict=weights)
+        save_pretrained(model, folder, state_dict=weights)
     finally:
         transformer.generation_config = generation
         vars(transformer.config).update(misplaced)

@@ -22,7 +22,7 @@ from steelyard.model.devices import HALF_DTYPES, input_device, is_out_of_memory,
 from steelyard.model.encoder import start_token
 from steelyard.model.forward import Route, read, read_rows
 from steelyard.model.head import LogitTransform
-from steelyard.notices import notice_once
+from steelyard.notices import Remembered, notice_once
 
 # The mean error that rounding may cause in log-odds, as a share of their size.
 _TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -32,7 +32,7 @@ Choice = TypeVar("Choice")
 
 def checked_once(choose: Callable[[nn.Module], Choice]) -> Callable[[nn.Module], Choice]:
     """Runs `choose` without a trace on first use with a model, and again if that changes."""
-    choices: WeakKeyDictionary[nn.Module, tuple[Hashable, Choice]] = WeakKeyDictionary()
+    choices: WeakKeyDictionary[nn.Module, tuple[Hashable, Remembered[Choice]]] = WeakKeyDictionary()
 
     @wraps(choose)
     def chosen(model: nn.Module) -> Choice:
@@ -42,8 +42,8 @@ def checked_once(choose: Callable[[nn.Module], Choice]) -> Callable[[nn.Module],
         # Processes that share a model must not check it one without the other.
         if model not in choices or (choices[model][0] != signature and not sharding.is_sharded(model)):
             with probing(model):
-                choices[model] = signature, choose(model)
-        return choices[model][1]
+                choices[model] = signature, Remembered(lambda: choose(model))
+        return choices[model][1].get()
 
     return chosen
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from importlib.resources import files
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -30,6 +31,12 @@ def page(runs: Sequence[RunFiles]) -> str:
         plots=[(group, list(own)) for group, own in groupby(drawn, key=lambda plot: plot.group)],
         left_out=left_out,
     )
+
+
+def is_report(path: Path) -> bool:
+    """Whether a file begins as `page` does."""
+    with path.open("rb") as file:
+        return b"""content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">""" in file.read(1000)
 
 
 def _duration(seconds: float) -> str:

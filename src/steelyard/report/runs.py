@@ -7,10 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
+from pydantic import BaseModel
 
 from steelyard.errors import SteelyardError
 from steelyard.json_lines import read_lines
+from steelyard.yaml_file import read_yaml
+
+_NUMBERS = ("loss", "positive_loss", "negative_loss", "elapsed")
+
+
+class _Overview(BaseModel):
+    id: str = ""
+    total_steps: int = 0
+    data: dict[str, dict[str, str]] = {}
+    samples: dict[str, dict[str, list[dict[str, Any]]]] = {}
+    notices: list[str] = []
+    ended: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,25 +74,38 @@ def read_run(path: Path, name: str | None = None) -> RunFiles:
             f"{path} holds no run: it has no config.yaml, which train writes once step 0 is evaluated. "
             "Name a run's folder, or wait for that."
         )
-    config = None
-    with suppress(OSError, yaml.YAMLError):
-        config = yaml.safe_load((path / "config.yaml").read_bytes())
     sets = []
     for folder in sorted(path.glob("evals/*")):
         if files := sorted((file for file in folder.glob("step-*.jsonl") if file.stem[5:].isdecimal()), key=_step_of):
             sets.append(Evaluated(folder.name, files[0], files[-1]))
-    config = config if isinstance(config, dict) else {}
+    config = read_run_config(path)
     return RunFiles(name or path.resolve().name, path, config, read_metrics(path), read_overview(path), sets)
 
 
+def read_run_config(folder: Path) -> dict[str, Any]:
+    with suppress(SteelyardError):
+        return read_yaml(folder / "config.yaml")[0]
+    return {}
+
+
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    return [line for line in read_lines(folder / "metrics.jsonl") if isinstance(line.get("step"), int)]
+    path = folder / "metrics.jsonl"
+    lines = [line for line in read_lines(path) if isinstance(line.get("step"), int)]
+    for line in lines:
+        for name in _NUMBERS:
+            if not isinstance(line.get(name, 0.0), int | float) and (line[name] is not None or name == "elapsed"):
+                raise SteelyardError(
+                    f"{path}: {name} of step {line['step']:,} is no number. Mend that line, or remove it."
+                )
+    return lines
 
 
 def read_overview(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        if isinstance(overview := json.loads((folder / "overview.json").read_bytes()), dict):
-            return overview
+    """Empty if it is missing or damaged, since a run can do without."""
+    with suppress(OSError, ValueError, RecursionError):
+        overview = json.loads((folder / "overview.json").read_bytes())
+        _Overview.model_validate(overview, strict=True)
+        return overview
     return {}
 
 

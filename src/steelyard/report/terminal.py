@@ -14,7 +14,7 @@ from steelyard.example import Example
 from steelyard.report.metrics import with_error
 
 Decode = Callable[[list[int]], str]
-_SHOWN_TOKENS, _SHOWN_POSITIONS, _SHOWN_BRANCHES = 600, 6, 24
+_SHOWN_TOKENS, _SHOWN_POSITIONS, _SHOWN_BRANCHES, _SHOWN_CLASSES = 600, 6, 24, 20
 
 
 def make_console() -> Console:
@@ -101,8 +101,7 @@ def metrics_tables(
     for key, value in metrics[0].items():
         if isinstance(value, dict):
             for model, own in zip(models, metrics, strict=True):
-                counts = ((label, *(f"{n:g}" for n in row.values())) for label, row in own[key].items())
-                matrices += [heading(f"{key} of {model}"), table(("true \\ predicted", *value), counts)]
+                matrices += [heading(f"{key} of {model}"), _confusion_table(own[key])]
         elif "_stderr" not in key:
             cells = [with_error(own, key) for own in metrics]
             paired = differences.get(key)
@@ -110,3 +109,13 @@ def metrics_tables(
             rows.append((key, *cells, *extra))
     header = ("", *models, *["second - first [95% interval]"] * (len(models) > 1))
     return [table(header, rows), *matrices]
+
+
+def _confusion_table(counts: Mapping[str, Mapping[str, float]]) -> Table:
+    """The matrix; or where that would be too wide, the commonest mistakes."""
+    if len(counts) <= _SHOWN_CLASSES:
+        rows = ((label, *(f"{count:g}" for count in row.values())) for label, row in counts.items())
+        return table(("true \\ predicted", *counts), rows)
+    mistakes = [(n, true, other) for true, row in counts.items() for other, n in row.items() if n and other != true]
+    commonest = sorted(mistakes, reverse=True)[:_SHOWN_CLASSES]
+    return table(("true", "predicted", "rows"), ((true, other, f"{n:g}") for n, true, other in commonest))

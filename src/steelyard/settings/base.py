@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, TypeVar
@@ -9,6 +10,8 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from steelyard.errors import SteelyardError, did_you_mean
+
+_LONGEST_QUOTE = 200
 
 
 def not_a_flag(value: Any) -> Any:
@@ -22,6 +25,14 @@ def split_commas(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     return [part.strip() for part in value.split(",")] if value else []
+
+
+def _as_names(value: Any) -> Any:
+    """YAML reads the labels in `[0, 1]` and `[true, false]` as numbers and flags. They are written as in a row."""
+    items = split_commas(value)
+    if not isinstance(items, list | tuple):
+        return items
+    return [str(item).lower() if isinstance(item, int | float) else item for item in items]
 
 
 def _path_as_text(value: Any) -> Any:
@@ -63,10 +74,11 @@ def named(value: Any) -> Any:
     return mapping
 
 
-Count = Annotated[int, BeforeValidator(not_a_flag), Field(ge=1)]
-Whole = Annotated[int, BeforeValidator(not_a_flag), Field(ge=0)]
+Integer = Annotated[int, BeforeValidator(not_a_flag)]
+Count = Annotated[Integer, Field(ge=1, le=sys.maxsize)]
+Whole = Annotated[Integer, Field(ge=0, le=sys.maxsize)]
 Number = Annotated[float, BeforeValidator(not_a_flag)]
-Names = Annotated[list[str], BeforeValidator(split_commas), Field(min_length=1)]
+Names = Annotated[list[str], BeforeValidator(_as_names), Field(min_length=1)]
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 LabelNames = Annotated[dict[str, Names], BeforeValidator(_names_by_column)]
 Pattern = Annotated[str, AfterValidator(_valid_pattern)]
@@ -111,4 +123,7 @@ def _explain(kind: type[Settings], fault: Any) -> str:
         return f"{message}."
     if fault["type"] == "missing":
         return f"{name} is missing. Set it as a flag or in the file of settings."
-    return f"{name} is {fault['input']!r}. {message.replace('Input should', 'It should')}."
+    given = repr(fault["input"])
+    if len(given) > _LONGEST_QUOTE:
+        given = given[:_LONGEST_QUOTE] + "..."
+    return f"{name} is {given}. {message.replace('Input should', 'It should')}."

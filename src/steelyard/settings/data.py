@@ -1,12 +1,15 @@
 """Settings for reading rows and making examples of them."""
 
+from datetime import date
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from steelyard.settings.base import (
     Count,
+    Integer,
     LabelNames,
+    Names,
     Number,
     PathText,
     Pattern,
@@ -24,12 +27,14 @@ class ReadSettings(Settings):
     """Leave out and count the rows that cannot be used, instead of stopping."""
     encoding: TextEncoding | None = None
     """The files' text encoding, such as cp1251. By default it is detected."""
+    columns: Names | None = None
+    """The names of a table's columns, separated by commas, where it has no header."""
     text_rows: Literal["line", "paragraph", "file"] = "line"
     """What makes one row of a plain text file."""
     split: str | None = None
-    """The split of a hub data set or a DatasetDict. By default train, or to evaluate, validation or test."""
+    """The split of a folder, a hub data set or a DatasetDict. The last two have train or validation as the default."""
     subset: str | None = None
-    """The configuration of a hub data set."""
+    """The configuration of a hub data set, or the sheet of a workbook."""
 
 
 class WeightRule(Settings):
@@ -65,6 +70,8 @@ class DataSettings(ReadSettings):
     """The column of a row's class. Training writes it after the prompt; evaluation scores each class there."""
     label_names: LabelNames = Field(default_factory=dict)
     """Names for the integers of the label column, separated by commas; or a list for each column."""
+    count_from: Annotated[Integer, Field(ge=0, le=1)] | None = None
+    """Whether numbered answers and labels count from 0 or 1. By default 0, with a check that they seem to."""
     prompt_weight: Annotated[Number, Field(ge=0)] = 0.0
     """Weight of the prompt's tokens."""
     weight_rules: Annotated[list[WeightRule], BeforeValidator(_listed_rules)] = Field(default_factory=list)
@@ -73,7 +80,11 @@ class DataSettings(ReadSettings):
     """Put prompt and completion through the chat template. By default, only Alpaca rows are."""
     chat_template: PathText | None = None
     """A Jinja file, or its text, to use instead of the tokenizer's chat template."""
-    max_length: Annotated[Count, Field(ge=3)] | None = None
+    chat_date: date | None = None
+    """The day, as YYYY-MM-DD, that a chat template takes for today. By default, the day on which the run began."""
+    allow_turn_markers: bool = False
+    """Let the chat template's markers inside a message become special tokens, instead of staying text."""
+    max_length: Annotated[Integer, Field(ge=3)] | None = None
     """Most tokens in an example; for an encoder-decoder, in its source and in its target. By default, the model's."""
     max_source_length: Annotated[Count, Field(ge=3)] | None = None
     """Most tokens in an encoder-decoder's source. A longer one loses its end."""

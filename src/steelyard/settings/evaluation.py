@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator
 
 from steelyard.settings.base import (
     Count,
+    Integer,
     Names,
     Number,
     PathText,
@@ -44,13 +45,13 @@ class ScoreSettings(Settings):
     answer_column: str | None = None
     """The column of the right choice. By default answer, answerKey, label or gold."""
     answer_as: Literal["auto", "index", "letter", "text"] = "auto"
-    """How the answer names a choice; an index counts from 0. auto refuses an answer that reads two ways."""
+    """How the answer names a choice; see also count_from. auto refuses an answer that reads two ways."""
     separator: str = " "
     """What stands between a query and a choice."""
     shots: Whole = 0
     """Answered rows to put before each query: the set's first ones, which are then not scored."""
     shots_data: PathText | None = None
-    """Take the shots from this data instead."""
+    """Take the shots from this data instead; from its train split, if it has splits."""
     token_details: bool = False
     """Write each scored token's id, text and log-probability with its row."""
 
@@ -81,9 +82,9 @@ class GenerateSettings(Settings):
     """Most tokens to write for a row. By default the config's, or 256."""
     min_new_tokens: Whole | None = None
     """Allow no EOS before this many tokens."""
-    num_beams: Count | None = None
+    num_beams: Annotated[Integer, Field(ge=1, le=1024)] | None = None
     """Beams to search with; 1 is greedy."""
-    length_penalty: Number | None = None
+    length_penalty: Annotated[Number, Field(ge=-20, le=20)] | None = None
     """A finished beam's log-probability is divided by its length to this power."""
     early_stopping: bool | Literal["never"] | None = None
     """Stop a row once num_beams beams have ended (true), or once no better one is likely (false) or possible."""

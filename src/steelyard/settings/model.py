@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, model_validator
 
 from steelyard.settings.base import (
-    Count,
+    Integer,
     Names,
     Number,
     Settings,
@@ -26,7 +26,7 @@ class ModelSettings(WeightsSettings):
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """bf16 and fp16 are mixed precision, with fp32 masters. auto takes the fastest on the device."""
-    lora: Count | None = None
+    lora: Annotated[Integer, Field(ge=1, le=8192)] | None = None
     """Train a LoRA adapter of this rank instead of the whole model."""
     lora_alpha: Annotated[Number, Field(gt=0)] | None = None
     """The adapter is scaled by alpha / rank. By default, twice the rank."""

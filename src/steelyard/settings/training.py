@@ -21,7 +21,7 @@ from steelyard.settings.model import ModelSettings
 
 
 def _steps_or_time(value: Any, _: Any) -> Any:
-    if re.fullmatch(r"[1-9]\d*", str(value)):
+    if re.fullmatch(r"[1-9]\d{0,15}", str(value)):
         return int(value)
     if not isinstance(value, str) or not re.fullmatch(r"never|\d+(\.\d+)?[smh]", value):
         raise ValueError("Input should be a number of steps, a time such as 30m, or never")
@@ -69,15 +69,15 @@ class LoopSettings(Settings):
     """How many of the last checkpoints to keep. The best one stays too."""
     save_model: bool = True
     """Write the trained model to the run's folder."""
-    epochs: Annotated[Number, Field(gt=0)] = 1.0
+    epochs: Annotated[Number, Field(gt=0, le=1e9)] = 1.0
     """Passes over the data."""
     max_steps: Count | None = None
     """Optimizer steps in all. It overrides epochs."""
-    lr: Annotated[Number, Field(ge=0)] | None = None
+    lr: Annotated[Number, Field(ge=0, le=100)] | None = None
     """Peak learning rate. By default 2e-5, or 2e-4 for an adapter."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate falls after the warm-up."""
-    warmup: Annotated[Number, Field(ge=0)] = 0.03
+    warmup: Annotated[Number, Field(ge=0, le=1e15)] = 0.03
     """Steps of warm-up, or below 1 their share of all steps."""
     optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
     """adamw_8bit keeps its two moments in a quarter of the memory, through bitsandbytes."""
@@ -120,7 +120,7 @@ class WatchSettings(Settings):
     best_metric: str | None = None
     """NAME/METRIC to judge by. It implies keep_best. By default a positive_loss, or else an acc or a rougeL."""
     best_is: Literal["auto", "lowest", "highest"] = "auto"
-    """auto takes the lowest of a loss, a perplexity or bits, and the highest of anything else."""
+    """auto takes the lowest of a loss, a perplexity or an error such as wer, and the highest of anything else."""
     patience: Count | None = None
     """Stop once this many evaluations in a row have not improved best_metric."""
 

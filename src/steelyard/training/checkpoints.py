@@ -17,11 +17,12 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from steelyard.disk import LEFTOVERS, remove, whole_folder, write_whole, writing
+from steelyard.disk import LEFTOVERS, checksum, remove, write_whole, writing
 from steelyard.errors import SteelyardError
 from steelyard.model import sharding
 from steelyard.model.ranks import Ranks
-from steelyard.notices import notice
+from steelyard.notices import notice, notice_once
+from steelyard.training.own_files import OwnFiles
 
 FORMAT_VERSION = 1
 _FILE_BYTES = 2**31  # as much is held on the host at once
@@ -64,8 +65,8 @@ class Checkpoint:
 class Checkpoints:
     """Those of one run."""
 
-    def __init__(self, path: Path, ranks: Ranks) -> None:
-        self.path, self.ranks = path, ranks
+    def __init__(self, own_files: OwnFiles, ranks: Ranks) -> None:
+        self.path, self.own_files, self.ranks = own_files.folder / "checkpoints", own_files, ranks
 
     def last_whole(self) -> Checkpoint | None:
         """A damaged one is passed over with a notice. If all are damaged, a fresh start would destroy them."""
@@ -85,14 +86,14 @@ class Checkpoints:
             tensors |= {f"{name}/{key}": value for key, value in moments.items() if isinstance(value, Tensor)}
             if plain := {key: value for key, value in moments.items() if not isinstance(value, Tensor)}:
                 numbers[name] = plain
-        with whole_folder(self._folder(state["step"])) if self.ranks.is_main else nullcontext() as folder:
+        with self.own_files.replacing(self._folder(state["step"])) if self.ranks.is_main else nullcontext() as folder:
             files = {}
             for number, group in enumerate(_in_files(tensors)):
                 gathered = {key: sharding.whole(tensors[key].detach()) for key in group}
                 if folder is not None:
                     path = folder / f"tensors-{number:05d}.safetensors"
                     save_file({key: tensor.to("cpu", copy=True).contiguous() for key, tensor in gathered.items()}, path)
-                    files[path.name] = _checksum(path)
+                    files[path.name] = checksum(path)
             if folder is not None:
                 _write_state(folder, {"format_version": FORMAT_VERSION, **state, "optimizer": numbers, "files": files})
 
@@ -113,7 +114,10 @@ class Checkpoints:
         steps = sorted(step for step in self._steps() if step <= up_to)
         with writing(self.path):
             for step in set(self._steps()) - {*steps[-count:], best_step} if self.ranks.is_main else ():
-                remove(self._folder(step))
+                if foreign := self.own_files.foreign(self._folder(step)):
+                    notice_once(f"{foreign[0]} is no file of Steelyard's, so its checkpoint is not removed.")
+                else:
+                    remove(self._folder(step))
             for path in self.path.glob("step-*") if self.ranks.is_main else ():
                 if path.suffix in LEFTOVERS:
                     remove(path)
@@ -155,9 +159,7 @@ def _read(folder: Path) -> Checkpoint | None:
     try:
         state = json.loads((folder / _STATE).read_bytes())
         if (version := state["format_version"]) == FORMAT_VERSION:
-            files = (
-                Path(name).name == name and _checksum(folder / name) == own for name, own in state["files"].items()
-            )
+            files = (Path(name).name == name and checksum(folder / name) == own for name, own in state["files"].items())
             return Checkpoint(folder, state) if state["checksum"] == _state_checksum(state) and all(files) else None
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         return None
@@ -168,11 +170,3 @@ def _read(folder: Path) -> Checkpoint | None:
 
 def _state_checksum(state: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps({key: value for key, value in state.items() if key != "checksum"}).encode())
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum

@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from steelyard.corrections import CORRECTIONS
 from steelyard.data.store import fingerprint_of
 from steelyard.errors import SteelyardError
 from steelyard.model import anatomy
+from steelyard.notices import notice
 from steelyard.settings.data import DataSettings
 from steelyard.settings.training import TrainSettings
 from steelyard.training.material import Material
@@ -18,7 +20,7 @@ from steelyard.training.material import Material
 _FREE_SETTINGS = {
     *("out", "run_name", "overwrite", "resume", "save_model", "save_every", "keep_checkpoints", "progress", "cache"),
     *("micro_batch_tokens", "activation_checkpointing", "parallel", "trust_remote_code", "time_budget"),
-    *("trackers", "project", "push_to_hub", "compile", "chat_template", "shots_data"),
+    *("trackers", "project", "push_to_hub", "compile", "chat_template", "chat_date", "shots_data"),
 }
 _FREE_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 
@@ -50,6 +52,37 @@ def identity_of(model: nn.Module, material: Material, settings: TrainSettings) -
         },
         "fingerprints": {**marks, "the model": checksum},
     }
+
+
+def is_of_0_1(state: Mapping[str, Any]) -> bool:
+    """Whether Steelyard 0.1 wrote a checkpoint. Later ones name their version."""
+    return "steelyard" not in state
+
+
+def check_resumable(state: Mapping[str, Any], now: Mapping[str, Mapping[str, Any]], corrections: list[str]) -> None:
+    """As `check_same`, but a checkpoint of 0.1 may differ in the data that these corrections applied to."""
+    if not is_of_0_1(state):
+        check_same(state, now)
+        return
+    # 0.1 recorded an adapter's targets loosely. The model's fingerprint has the name of each of its weights.
+    settings = state["settings"] | {"lora_targets": now["settings"]["lora_targets"]}
+    fingerprints, changed = dict(state["fingerprints"]), []
+    if corrections:
+        settings["labels"] = now["settings"]["labels"]  # they are taken from the data
+        for name, fingerprint in now["fingerprints"].items():
+            if name.startswith(("the training set", "the evaluation set")) and fingerprints.get(name) not in (
+                None,
+                fingerprint,
+            ):
+                fingerprints[name] = fingerprint
+                changed.append(name)
+    check_same({**state, "settings": settings, "fingerprints": fingerprints}, now)
+    if changed:
+        notice(
+            f"Steelyard 0.1 began this run, and corrections since then have changed the tokens or weights of "
+            f"{' and '.join(changed)}: {'; '.join(CORRECTIONS[name] for name in corrections)}. The run goes on with "
+            "the corrected data. A change of your own to that data cannot be told from these."
+        )
 
 
 def check_same(then: Mapping[str, Mapping[str, Any]], now: Mapping[str, Mapping[str, Any]]) -> None:

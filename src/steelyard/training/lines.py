@@ -41,7 +41,7 @@ class RunawayAlarm:
         self._lowest, self._given = float("inf"), False
 
     def see(self, line: dict[str, Any]) -> None:
-        if self._given or "positive_loss" not in line:
+        if self._given or line.get("positive_loss") is None:
             return
         self._recent = [*self._recent[1 - _WINDOW :], line["positive_loss"]]
         mean = fmean(self._recent)

@@ -65,8 +65,10 @@ class Loop:
                 bar.set_postfix_str(f"loss {line['loss']:.4f}, {seen / busy:,.0f} tokens/s", refresh=False)
                 bar.update()
                 self._finish_step(line)
-            if settings.save_model:
+            if settings.save_model and self.record.folder:
                 self.record.save_model("model")
+            else:
+                self.stepper.check_weights()
         if self._asked_to_stop():  # too late to stop the run, but not whatever would follow it
             self.stop.leave()
 

@@ -10,7 +10,8 @@ from steelyard.batching.contests import contests_in, inseparable
 from steelyard.batching.layouts import shared_length
 from steelyard.batching.plan import Plan
 from steelyard.data.encoding import examples_of
-from steelyard.data.sets import data_set, held_out, named_sets
+from steelyard.data.holdout import held_out
+from steelyard.data.sets import data_set, data_sets, named_sets
 from steelyard.data.store import Examples, index_of, muted_across, place_of, select, tally_of, view_of
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.kinds import generates
@@ -28,7 +29,7 @@ Member = tuple[str, int]  # a set, and an index in it
 
 def encode_sets(data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> dict[str, Examples]:
     """Every row of each training set."""
-    sets = {name: data_set(name, given, settings, DataSettings) for name, given in named_sets(data).items()}
+    sets = data_sets(named_sets(data), settings, DataSettings)
     whole = _evaluates_text(settings)
     encoded = [examples_of(own.data, tokenizer, config, own.settings, whole_rows=whole) for own in sets.values()]
     return dict(zip(sets, muted_across(encoded) if len(sets) > 1 else encoded, strict=True))
@@ -50,15 +51,15 @@ class Material:
         classes = dict.fromkeys(label for examples in encoded.values() for label in tally_of(examples).classes)
         self.encoded, self.labels = encoded, settings.labels or list(classes) or None
         settings = settings.model_copy(update={"labels": self.labels})
-        self.sets: dict[str, Examples] = {}
+        self.sets = {name: _weighted(own, name if len(encoded) > 1 else "the data") for name, own in encoded.items()}
+        sides = held_out(self.sets, settings.holdout, settings.seed) if settings.holdout else {}
         origins: dict[str, str] = {}
         held, seen = {}, {}  # evaluation sets that are made of the training data
-        for name, examples in encoded.items():
+        for name in encoded:
             prefix = f"{name}-" if len(encoded) > 1 else ""
-            self.sets[name] = _weighted(examples, name if prefix else "the data")
             origins |= {f"{prefix}holdout": name, f"{prefix}train": name}
-            if settings.holdout:
-                self.sets[name], held[f"{prefix}holdout"] = held_out(self.sets[name], settings.holdout, settings.seed)
+            if name in sides and len(sides[name][1]):
+                self.sets[name], held[f"{prefix}holdout"] = sides[name]
             if settings.eval_train:
                 seen[f"{prefix}train"] = self.sets[name]
         self._seen = set(seen)

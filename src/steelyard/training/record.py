@@ -4,16 +4,17 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from steelyard.data.chat.rendering import template_text
-from steelyard.disk import whole_folder
+import steelyard
 from steelyard.evals.files import write_rows
 from steelyard.evals.running import Outcome
 from steelyard.model import sharding
 from steelyard.model.ranks import Ranks
 from steelyard.model.saving import save
+from steelyard.report.runs import read_metrics
 from steelyard.settings.training import TrainSettings
 from steelyard.training.checkpoints import Checkpoint, Checkpoints
 from steelyard.training.folder import RunFolder
+from steelyard.training.identity import is_of_0_1
 from steelyard.training.showing import Showing
 from steelyard.training.step import Adjustments, Stepper
 from steelyard.training.watch import Progress, Watch
@@ -37,7 +38,7 @@ class Record:
         self.settings: TrainSettings = stepper.settings
         self.ranks: Ranks = stepper.ranks
         self.history: list[dict[str, Any]] = []
-        self.checkpoints = Checkpoints(folder.path / "checkpoints", self.ranks) if folder else None
+        self.checkpoints = Checkpoints(folder.own_files, self.ranks) if folder else None
         self.saved_step: int | None = None
         self._saved_at = time.monotonic()
 
@@ -62,7 +63,8 @@ class Record:
         adjustments = Adjustments(**state["adjustments"][self.ranks.rank % len(state["adjustments"])])
         if state["micro_batch_tokens"] != self.settings.micro_batch_tokens:  # another machine, or the user's choice
             adjustments.micro_batch_tokens = self.stepper.adjustments.micro_batch_tokens
-        self.stepper.adjustments, self.watch.progress = adjustments, Progress(**state["watch"])
+        self.stepper.adjustments = adjustments
+        self.watch.resume(Progress(**state["watch"]), from_0_1=is_of_0_1(state))
         step, unrecorded = state["step"], state["unrecorded"]
         self.history = self.ranks.of_main(self.folder.rewind(step - bool(unrecorded)) if self.ranks.is_main else [])
         self.checkpoints.keep(self.settings.keep_checkpoints, self.watch.progress.best_step, up_to=step)
@@ -72,6 +74,13 @@ class Record:
         if best_step == step:
             self.save_model("best")
         return unrecorded
+
+    def read_finished(self, checkpoint: Checkpoint) -> None:
+        """Gives the model and the history the final state of a finished run, and writes nothing."""
+        assert self.folder is not None
+        checkpoint.load(self.model, self.stepper.optimizer)
+        self.watch.progress = Progress(**checkpoint.state["watch"])
+        self.history = self.ranks.of_main(read_metrics(self.folder.path) if self.ranks.is_main else [])
 
     def add(self, line: dict[str, Any], outcomes: dict[str, Outcome]) -> None:
         for outcome in outcomes.values():
@@ -105,9 +114,11 @@ class Record:
     def save_checkpoint(self, step: int, unrecorded: dict[str, Any] | None = None) -> None:
         if not self.folder or not self.checkpoints:
             return
+        self.stepper.check_weights()
         if self.ranks.is_main:
             self.folder.flush_log()
         state = {
+            "steelyard": steelyard.__version__,
             "step": step,
             "unrecorded": unrecorded,
             "watch": asdict(self.watch.progress),
@@ -124,11 +135,11 @@ class Record:
 
     def save_model(self, name: str) -> None:
         if self.folder:
+            self.stepper.check_weights()
             weights = sharding.gathered_weights(self.model, self.ranks)
             if self.ranks.is_main:
-                with whole_folder(self.folder.path / name) as destination:
-                    template = template_text(self.settings.chat_template)
-                    save(self.model, self.tokenizer, destination, template, weights)
+                with self.folder.own_files.replacing(self.folder.path / name) as destination:
+                    save(self.model, self.tokenizer, destination, self.settings.chat_template, weights)
                     if self.showing:
                         self.showing.write_card(destination)
 

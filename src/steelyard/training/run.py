@@ -5,24 +5,27 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from steelyard.corrections import recording_corrections
+from steelyard.data.chat.rendering import template_text
 from steelyard.data.sets import paths_in, recorded
 from steelyard.data.store import tally_of
 from steelyard.errors import SteelyardError
 from steelyard.evals.generated import GenerationSet
 from steelyard.model import anatomy, preparation, sharding
-from steelyard.model.adapters import adapted, adapter_base, has_adapter, lora_settings
+from steelyard.model.adapters import adapted, has_adapter, link_to_adapter, lora_settings
 from steelyard.model.cuda.layers import compiled_layers, worth_compiling
 from steelyard.model.devices import default_device, input_device, own_random_state, resolve_precision, seed_torch
 from steelyard.model.limits import micro_batch_tokens
 from steelyard.model.quantisation import quantisation_of
 from steelyard.model.ranks import launched_ranks
 from steelyard.model.vocabulary import add_tokens, with_room_for
-from steelyard.notices import recording
+from steelyard.notices import notice, recording, run_scope
 from steelyard.progress import show
 from steelyard.report.runs import read_overview
 from steelyard.report.summary import short_form
@@ -30,7 +33,7 @@ from steelyard.settings.base import parse
 from steelyard.settings.training import TrainSettings
 from steelyard.training.checkpoints import Checkpoint, Checkpoints
 from steelyard.training.folder import RunFolder
-from steelyard.training.identity import check_same, identity_of
+from steelyard.training.identity import check_resumable, check_same, identity_of
 from steelyard.training.loop import Loop
 from steelyard.training.material import Material, encode_sets
 from steelyard.training.record import Record
@@ -59,10 +62,14 @@ class TrainResult:
     out: Path | None
 
 
+@run_scope()
 def train(
     model: Any, tokenizer: Any, data: Any, *, evals: Mapping[str, Any] | None = None, **settings: Any
 ) -> TrainResult:
     """Fine-tunes `model` in place.
+
+    With `lora`, the adapter's layers are put into `model` itself. A later call goes on training them, and
+    `model.save_pretrained` saves the adapter.
 
     Args:
         data: Whatever `encode` takes, or examples, or a dict of several such sets by name.
@@ -77,26 +84,52 @@ def train(
 class Run:
     """Making one checks the folder and the data, which needs no weights and so fails early."""
 
-    def __init__(self, name: str, config: Any, tokenizer: Any, data: Any, evals: Any, settings: TrainSettings) -> None:
+    def __init__(
+        self,
+        name: str,
+        config: Any,
+        tokenizer: Any,
+        data: Any,
+        evals: Any,
+        settings: TrainSettings,
+        base: str | None = None,
+    ) -> None:
+        """`base` is given where the model that `name` names is an adapter."""
         self.ranks, self.tokenizer, self.folder = launched_ranks(), tokenizer, None
-        self.settings = settings if self.ranks.is_main else settings.model_copy(update={"progress": False})
         self.inputs = {"model": recorded(name), "data": recorded(data), "evals": recorded(evals or {})}
+        self.base = base
         if settings.out:
-            inputs = paths_in(self.inputs)
-            self.folder = RunFolder(settings.out, overwrite=settings.overwrite, resume=settings.resume, inputs=inputs)
+            read = [self.inputs, recorded(self.base), recorded(settings.shots_data)]
+            self.folder = RunFolder(
+                settings.out, overwrite=settings.overwrite, resume=settings.resume, inputs=paths_in(read)
+            )
         elif wanted := [name for name in ("keep_best", "resume", "push_to_hub") if getattr(settings, name)]:
             raise SteelyardError(f"{wanted[0]} needs the run's folder. Set out.")
         if settings.push_to_hub and not settings.save_model:
             raise SteelyardError("push_to_hub uploads the saved model. Leave save_model on.")
         check_installed(settings)
+        resumed = self.folder if settings.resume else None
+        today = settings.chat_date or (resumed and resumed.earlier_date) or date.today()
+        fixed = {"chat_template": template_text(settings.chat_template), "chat_date": self.ranks.of_main(today)}
+        settings = settings.model_copy(update=fixed)
+        self.settings = settings if self.ranks.is_main else settings.model_copy(update={"progress": False})
         self.notices: list[str] = []
+        self.corrections: list[str] = []
         self.new_tokens = add_tokens(tokenizer, settings.add_tokens)
         config = with_room_for(config, self.new_tokens)
-        with recording(self.notices):
+        resuming_0_1 = bool(resumed and resumed.has_checkpoints_of_0_1)
+        with recording(self.notices), recording_corrections(self.corrections, resuming_0_1=resuming_0_1):
             self.material = Material(
                 encode_sets(data, tokenizer, config, settings), data, evals, tokenizer, config, settings
             )
-        self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.material.plan.steps_per_epoch)
+            self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.material.plan.steps_per_epoch)
+            if resumed and resuming_0_1:  # corrected data may have another size, and the schedule must not jump
+                self.total_steps = read_overview(resumed.path).get("total_steps", self.total_steps)
+            if settings.warmup > self.total_steps:
+                notice(
+                    f"warmup is {settings.warmup:g} steps, but the run has {self.total_steps:,}, so the learning rate "
+                    "never reaches lr. Lower warmup; below 1 it is a share of the steps."
+                )
         asked_of_launcher = settings.parallel == "auto" and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
         self.sharded = self.ranks.size > 1 and (settings.parallel == "fsdp" or asked_of_launcher)
         if self.sharded:
@@ -116,7 +149,9 @@ class Run:
             stack.enter_context(recording(self.notices))
             stack.enter_context(own_random_state(device))
             seed_torch([self.settings.seed], device)
-            model = adapted(model, self.new_tokens, self.settings)
+            given, model = model, adapted(model, self.new_tokens, self.settings)
+            if model is not given:
+                link_to_adapter(given, model)
             preparation.check_trainable(model, self.settings.quantize)
             settings = self._resolved(model, device)
             watch = Watch(material.eval_sets, material.plan.steps_per_epoch, settings, out, ranks)
@@ -129,11 +164,22 @@ class Run:
             record = Record(self.folder, Stepper(model, ranks, settings), watch, self.tokenizer, identity, showing)
             config = self.inputs | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
             loop = Loop(material, record, self.total_steps)
-            if checkpoint:
+            if checkpoint and self._is_finished(checkpoint):
+                notice(f"The run in {out} is finished, so nothing is trained or written.")
+                record.read_finished(checkpoint)
+                if showing:
+                    showing.push()
+            elif checkpoint:
                 loop.resume(checkpoint, config)
             else:
                 loop.begin(config)
         ranks.any(True)  # the files are there for every process that returns
+        last = record.history[-1] if record.history else {}
+        if checkpoint and (last.get("step", 0) < checkpoint.state["step"] or not {"loss", "elapsed"} <= last.keys()):
+            raise SteelyardError(
+                f"resume: {out}/metrics.jsonl lacks the line of the last step, so the run's results are lost. Its "
+                "model is whole. Restore that file, or evaluate the model again."
+            )
         return TrainResult(model, record.history, record.history[-1], watch.progress.best_step, out)
 
     def _make_ready(self, model: Any, device: torch.device, settings: TrainSettings, stack: ExitStack) -> None:
@@ -154,10 +200,10 @@ class Run:
 
     def _checkpoint(self, identity: dict[str, Any]) -> Checkpoint | None:
         assert self.folder is not None
-        checkpoints = Checkpoints(self.folder.path / "checkpoints", self.ranks)
+        checkpoints = Checkpoints(self.folder.own_files, self.ranks)
         checkpoint = self.ranks.of_main(checkpoints.last_whole() if self.ranks.is_main else None)
         if checkpoint is not None:
-            check_same(checkpoint.state, identity)
+            check_resumable(checkpoint.state, identity, self.corrections)
             if not checkpoint.path.is_dir():
                 raise SteelyardError(f"resume: this machine has no {checkpoint.path}. Share the folder, or copy it.")
         elif (earlier := self.folder.earlier_config) and not self.settings.overwrite:
@@ -168,7 +214,18 @@ class Run:
                     "folder, or replace it with overwrite."
                 )
             check_same(identity | {"settings": earlier}, identity)
+        if checkpoint is None and self.ranks.is_main:
+            self.folder.check_replaceable()
         return checkpoint
+
+    def _is_finished(self, checkpoint: Checkpoint) -> bool:
+        assert self.folder is not None
+        state, path = checkpoint.state, self.folder.path
+        is_last = state["step"] >= self.total_steps or state["watch"]["waited"] >= (self.settings.patience or math.inf)
+        has_model = (path / "model").is_dir() or not self.settings.save_model
+        # An overview that says nothing is of a run that was killed while it saved. One that is gone tells nothing.
+        has_ended = (read_overview(path) or {"ended": "finished"}).get("ended") == "finished"
+        return self.ranks.of_main(is_last and not state["unrecorded"] and has_model and has_ended)
 
     def _check_shardable(self, config: Any) -> None:
         generates = any(isinstance(own.evaluator, GenerationSet) for own in self.material.eval_sets)
@@ -209,5 +266,5 @@ class Run:
             of_pairs = {"max_source_length": tally.max_source_length, "max_target_length": tally.max_length}
             chosen |= of_pairs if anatomy.has_encoder(model) else {"max_length": tally.max_length}
         # A saved adapter brings its own settings when the config is run again.
-        adapter = {} if adapter_base(self.inputs["model"] or "") else lora_settings(model)
+        adapter = {} if self.base else lora_settings(model)
         return given.model_copy(update=chosen | adapter | {"labels": self.material.labels})

@@ -20,7 +20,7 @@ from steelyard.training.material import Material
 from steelyard.training.trackers import Trackers
 
 _MOST_NOTICES = 100
-_NOT_IN_CARD = {"out", "run_name", "overwrite", "resume", "progress", "push_to_hub", "trackers", "project"}
+_NOT_IN_CARD = {"out", "run_name", "overwrite", "resume", "progress", "push_to_hub", "trackers", "project", "chat_date"}
 
 
 class Showing:
@@ -78,12 +78,15 @@ class Showing:
                 write_whole(self.out / "report.html", page([read_run(self.out, self.settings.run_name)]))
         if self._trackers:
             self._trackers.finish(failed=error is not None)
-        if self.out and error is None and self.settings.push_to_hub:
-            self._push(self.settings.push_to_hub, self.out / "model")
+        if error is None:
+            self.push()
 
-    def _push(self, repository: str, folder: Path) -> None:
+    def push(self) -> None:
+        if not self.out or not (repository := self.settings.push_to_hub):
+            return
         from huggingface_hub import HfApi
 
+        folder = self.out / "model"
         with _sparing_the_run("push to the hub", f" The model is safe; try: hf upload {repository} {folder}"):
             created = HfApi().create_repo(repository, private=True, exist_ok=True)
             HfApi().upload_folder(repo_id=created.repo_id, folder_path=folder)

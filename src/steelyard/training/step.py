@@ -98,6 +98,12 @@ class Stepper:
         self.optimizer.zero_grad()
         return StepResult(loss, grad_norm, applied, sums[:-1].reshape(-1, 2))
 
+    def check_weights(self) -> None:
+        """A finite gradient can still make a weight overflow. The next step would show that, but the last has none."""
+        largest = nn.utils.get_total_norm([parameter.detach() for parameter in self.parameters], math.inf)
+        if not sharding.whole(largest).isfinite():
+            raise SteelyardError("The weights are no longer finite, so they are not saved. Lower lr or weight_decay.")
+
     def _update(self, gradients: list[Tensor], grad_norm: float, lr: float) -> None:
         state, most = self.adjustments, self.settings.max_grad_norm
         if (factor := (most / (grad_norm + 1e-6) if 0 < most < grad_norm else 1.0) / state.loss_scale) != 1:

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases, through Accelerate's trackers. A tracker's failure never ends a run."""
+"""Sends each line of metrics to TensorBoard and Weights & Biases. A tracker's failure never ends a run."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -8,15 +8,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
-from accelerate.tracking import TensorBoardTracker, WandBTracker
-
 from steelyard.errors import SteelyardError, first_line
 from steelyard.notices import notice
 from steelyard.report.metrics import is_number
 from steelyard.settings.training import TrainSettings
 
 _UPLOAD_SECONDS = 300  # Weights & Biases would wait for ever; what is left stays on disk for `wandb sync`
+_WANDB_AXIS = "steelyard_step"
 
 
 def check_installed(settings: TrainSettings) -> None:
@@ -28,59 +26,29 @@ def check_installed(settings: TrainSettings) -> None:
 
 
 class Trackers:
-    """For the main process alone."""
+    """For the main process alone. `first_step` is the first that will be logged."""
 
     def __init__(
         self, settings: TrainSettings, out: Path | None, config: dict[str, Any], run_id: str, first_step: int
     ) -> None:
-        """What TensorBoard has from `first_step` on is of a run that was killed, and is hidden."""
-        # Trackers log through Accelerate's state, which would bind a later Trainer if it stayed.
-        self._own_state = not PartialState._shared_state
-        self._trackers: dict[str, Any] = {}
-        self._borrowed: set[str] = set()
+        self._trackers: dict[str, _TensorBoard | _WandB] = {}
         for name in settings.trackers:
             with self._dropping_on_failure(name):
-                PartialState()
                 if name == "tensorboard":
-                    tracker = TensorBoardTracker("tensorboard", str(out), purge_step=first_step or None)
+                    self._trackers[name] = _TensorBoard(Path(out or "") / "tensorboard", first_step)
                 else:
-                    tracker = self._wandb(settings, config, run_id)
-                tracker.start()
-                self._trackers[name] = tracker
+                    self._trackers[name] = _WandB(settings, config, run_id, first_step)
 
     def log(self, line: Mapping[str, Any]) -> None:
         values = {name: value for name, value in line.items() if name != "step" and is_number(value)}
         for name, tracker in list(self._trackers.items()):
             with self._dropping_on_failure(name):
-                tracker.log(values, step=line["step"])
+                tracker.log(values, line["step"])
 
     def finish(self, *, failed: bool) -> None:
-        try:
-            for name in list(self._trackers):
-                with self._dropping_on_failure(name):
-                    self._close(name, failed=failed)
-        finally:
-            if self._own_state:
-                PartialState._reset_state()
-
-    def _wandb(self, settings: TrainSettings, config: dict[str, Any], run_id: str) -> Any:
-        """A run that the user has opened takes the metrics, and stays open."""
-        wandb = import_module("wandb")
-        if wandb.run is not None:
-            self._borrowed.add("wandb")
-            return WandBTracker(settings.project, reinit="return_previous")
-        can_give_up = "finish_timeout" in getattr(wandb.Settings, "model_fields", ())
-        limit = {"finish_timeout": _UPLOAD_SECONDS} if can_give_up and "WANDB_FINISH_TIMEOUT" not in os.environ else {}
-        return WandBTracker(
-            settings.project, name=settings.run_name, config=config, id=run_id, resume="allow", settings=limit
-        )
-
-    def _close(self, name: str, *, failed: bool) -> None:
-        tracker = self._trackers.pop(name)
-        if name == "tensorboard":
-            tracker.finish()
-        elif name not in self._borrowed:
-            tracker.run.finish(exit_code=int(failed))  # Accelerate's own would call every run a success
+        for name in list(self._trackers):
+            with self._dropping_on_failure(name):
+                self._trackers.pop(name).finish(failed=failed)
 
     @contextmanager
     def _dropping_on_failure(self, name: str) -> Iterator[None]:
@@ -89,4 +57,46 @@ class Trackers:
         except Exception as error:  # another library and a network, which may fail in any way
             notice(f"The tracker {name} failed ({first_line(error)}). The run goes on without it.")
             with suppress(Exception):
-                self._close(name, failed=True)
+                self._trackers.pop(name).finish(failed=True)
+
+
+class _TensorBoard:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # What the folder has from `first_step` on is of a run that was killed, and is hidden.
+        self._writer = SummaryWriter(folder, purge_step=first_step or None)
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def finish(self, *, failed: bool) -> None:
+        self._writer.close()
+
+
+class _WandB:
+    """W&B drops a line whose step is below its own counter. Where that counter may be ahead, as in a run that the
+    user has opened or one that resumes, the step is logged as a metric and made the others' axis."""
+
+    def __init__(self, settings: TrainSettings, config: dict[str, Any], run_id: str, first_step: int) -> None:
+        wandb = import_module("wandb")
+        self._is_users = wandb.run is not None
+        self._sets_counter = not self._is_users and not first_step
+        self._defined: set[str] = set()
+        can_give_up = "finish_timeout" in getattr(wandb.Settings, "model_fields", ())
+        limit = {"finish_timeout": _UPLOAD_SECONDS} if can_give_up and "WANDB_FINISH_TIMEOUT" not in os.environ else {}
+        self._run = wandb.run or wandb.init(
+            project=settings.project, name=settings.run_name, config=config, id=run_id, resume="allow", settings=limit
+        )
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        for name in values.keys() - self._defined:
+            self._run.define_metric(name.replace("*", "_"), step_metric=_WANDB_AXIS)
+        self._defined.update(values)
+        self._run.log(values | {_WANDB_AXIS: step}, step=step if self._sets_counter else None, commit=True)
+
+    def finish(self, *, failed: bool) -> None:
+        if not self._is_users:
+            self._run.finish(exit_code=int(failed))

@@ -12,10 +12,20 @@ from steelyard.evals.building import EvalSet
 from steelyard.evals.files import rows_so_far
 from steelyard.evals.running import Outcome, remark_on_no_metrics, run_set
 from steelyard.model.ranks import Ranks
-from steelyard.notices import notice_once
+from steelyard.notices import notice, notice_once
 from steelyard.progress import show
 from steelyard.report.metrics import metrics_line
 from steelyard.settings.training import TrainSettings
+
+_LOWEST_BEST_IN_0_1 = re.compile("loss|perplexity|bits|error")
+_LOWEST_BEST_WORDS = {
+    *("wer", "cer", "ter", "mer", "err", "mae", "mse", "rmse", "mape", "nll", "ppl", "bpb", "ece", "brier"),
+    *("kl", "entropy", "distance", "divergence", "cost", "latency"),
+}
+_OWN_METRICS = {
+    *("loss", "positive_loss", "negative_loss", "perplexity", "bits_per_byte", "token_accuracy"),
+    *("acc", "acc_norm", "macro_f1", "rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "chrf", "exact_match"),
+}
 
 
 @dataclass
@@ -70,10 +80,35 @@ class Watch:
             self._judge(self.ranks.of_main({k: v for own in outcomes.values() for k, v in own.metrics.items()}), step)
         return outcomes
 
+    def resume(self, progress: Progress, *, from_0_1: bool) -> None:
+        self.progress, metric = progress, progress.metric
+        if not from_0_1 or metric is None or progress.best_badness is None or self.settings.best_is != "auto":
+            return
+        if self._is_lowest_best(metric) and not _LOWEST_BEST_IN_0_1.search(metric.split("/")[1]):
+            progress.best_badness, progress.waited = -progress.best_badness, 0
+            notice(f"Steelyard 0.1 took the highest {metric} for the best. From here on it is the lowest.")
+
+    def _is_lowest_best(self, metric: str) -> bool:
+        if self.settings.best_is != "auto":
+            return self.settings.best_is == "lowest"
+        name = metric.split("/")[1]
+        words = re.findall("[a-z]+", name.lower())
+        return bool(_LOWEST_BEST_IN_0_1.search(name.lower()) or _LOWEST_BEST_WORDS.intersection(words))
+
+    def _announce(self, metric: str) -> None:
+        """The direction of a user's own metric is a guess, and so a warning."""
+        direction, other = ("lowest", "highest") if self._is_lowest_best(metric) else ("highest", "lowest")
+        message = f"The best model is the one with the {direction} {metric}."
+        if self.settings.best_is == "auto" and metric.split("/")[1] not in _OWN_METRICS:
+            notice(f"{message} If it should be the {other}, set best_is.")
+        elif self.settings.progress:
+            show(message)
+
     def _judge(self, metrics: dict[str, Any], step: int) -> None:
         progress = self.progress
         if step == 0 and not any(value for name, value in metrics.items() if name.endswith("/partial")):
             progress.metric = _chosen_metric(progress.metric, [k for k, v in metrics.items() if isinstance(v, float)])
+            self._announce(progress.metric)
         metric = progress.metric = progress.metric or _usual_metric(list(metrics))
         # A partial result is of other rows than the rest, and so compares with none.
         if metric is not None and metrics.get(f"{metric.split('/')[0]}/partial"):
@@ -81,9 +116,7 @@ class Watch:
             return
         if metric is None or metric not in metrics:
             return
-        lowest = bool(re.search("loss|perplexity|bits|error", metric.split("/")[1]))
-        lowest = lowest if self.settings.best_is == "auto" else self.settings.best_is == "lowest"
-        badness = metrics[metric] * (1 if lowest else -1)
+        badness = metrics[metric] * (1 if self._is_lowest_best(metric) else -1)
         progress.waited += 1
         if badness < (math.inf if progress.best_badness is None else progress.best_badness):
             progress.best_badness, progress.best_step, progress.waited = badness, step, 0

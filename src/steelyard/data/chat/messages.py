@@ -2,13 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from steelyard.data.pieces import Piece, parse_pieces
-from steelyard.data.rows import Remarks, RowError, near_miss, shown
-from steelyard.data.spans import with_spans
-from steelyard.data.values import as_flag, as_list, as_text, as_weight, unpacked
+from steelyard.corrections import corrected
+from steelyard.data.fields import Fields
+from steelyard.data.marks import take_marks
+from steelyard.data.pieces import UNTRAINED_NEGATIVE, Piece, parse_pieces, scaled_weights
+from steelyard.data.rows import Remarks, RowError, shown
+from steelyard.data.spans import with_spans, with_train_detail
+from steelyard.data.unused import remark_on_unused_keys
+from steelyard.data.values import as_answer, as_list, as_text, as_weight, unpacked
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -17,6 +21,8 @@ _ROLES = {
     **{role: role for role in ("system", "developer")},
 }
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_PAIR_ROLES = ("user", "assistant")
+_DETAIL_FIELDS = ("train_detail", "training_detail")
 
 
 @dataclass(slots=True)
@@ -38,7 +44,7 @@ def message_of(role: str, text: str) -> Message:
 
 
 def is_chat(value: Any) -> bool:
-    """Whether a prompt or an answer is given as messages. A table may hold them as JSON."""
+    """Whether a prompt or an answer is given as messages. A table may hold them as text."""
     if isinstance(value, str):
         items = unpacked(value) if value.startswith("[") else None
         return bool(items) and isinstance(items, list) and all(_is_message(item) for item in items)
@@ -49,6 +55,37 @@ def parse_messages(value: Any, name: str, remarks: Remarks, *, trained: bool = T
     """By default an assistant's turn has weight 1, or none unless `trained`."""
     items = as_list(value, name, '[{"role": "user", "content": "..."}]')
     return [_parse_message(item, f"{name}[{index}]", remarks, trained) for index, item in enumerate(items)]
+
+
+def parse_history(value: Any, remarks: Remarks) -> list[Message] | None:
+    """Earlier turns as context, from pairs of question and answer or from messages. None for any other value."""
+    items = unpacked(value)
+    if not isinstance(items, list | tuple):
+        return None
+    if all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
+        items = [
+            {"role": role, "content": text} for pair in items for role, text in zip(_PAIR_ROLES, pair, strict=True)
+        ]
+    if not all(map(_is_message, items)):
+        return None
+    return parse_messages(items, "history", remarks, trained=False)
+
+
+def with_loss_mask(messages: list[Message], value: Any, name: str) -> list[Message]:
+    """Applies a row's mask that has a number for each message."""
+    mask = as_list(value, name, "[0, 1]")
+    if len(mask) != len(messages):
+        raise RowError(f"{name} has {len(mask):,} items for {len(messages):,} messages. Give one for each.")
+    corrected("marks")
+    masked = []
+    for index, (message, item) in enumerate(zip(messages, mask, strict=True)):
+        factor = as_weight(item, f"{name}[{index}]")
+        if message.weight is not None:
+            message = replace(message, weight=scaled_weights([message.weight], factor)[0])
+        elif factor:
+            message = replace(message, pieces=[Piece(message.text, 1.0)], weight=factor)
+        masked.append(message)
+    return masked
 
 
 def parse_tools(value: Any) -> list[dict[str, Any]] | None:
@@ -82,38 +119,45 @@ def _parse_message(item: Any, name: str, remarks: Remarks, trained: bool) -> Mes
     reasoning = {key: as_text(rest.pop(key), f"{name}.{key}") for key in _REASONING_FIELDS if key in rest}
     if content is None and not calls and not reasoning:
         raise RowError(f"{name} has no content. Give it content or tool_calls.")
-    weight = as_weight(rest.pop("weight"), f"{name}.weight") if "weight" in rest else None
-    if not all(as_flag(rest.pop(key), f"{name}.{key}") for key in ("train", "training") if key in rest):
-        weight = 0.0
+    fields = Fields(rest)
+    marks = take_marks(fields, "message", f"{name}.")
     # Outside the assistant's turns, only text that is given a weight is trained.
-    answers = weight is not None or (trained and role == "assistant")
-    pieces = _content(content, f"{name}.content", role, default_weight=float(answers))
-    pieces = with_spans(pieces, rest.pop("spans") if answers and "spans" in rest else None, f"{name}.spans")
-    if weight is None and (answers or any(piece.weight for piece in pieces)):
-        weight = 1.0
-    for key in rest:
-        if meant := near_miss(key, ("weight", "spans", "tool_calls")) if key != "tool_call_id" else None:
-            remarks.add(f"A message's field {key!r} has no effect on weights. Use {meant!r}, on a weighted turn.")
-    parsed_calls = [_parse_call(call, f"{name}.tool_calls[{index}]") for index, call in enumerate(calls or ())]
-    return Message(role, pieces, weight, parsed_calls, reasoning, rest)
+    is_trained = marks.weight is not None or fields.has(*_DETAIL_FIELDS) or (trained and role == "assistant")
+    pieces = _content(content, f"{name}.content", role, remarks, default_weight=float(is_trained))
+    if is_trained:
+        pieces = with_spans(pieces, fields.take("spans"), f"{name}.spans")
+    if detail := fields.first(*_DETAIL_FIELDS):
+        pieces = with_train_detail(pieces, fields.take(detail), f"{name}.{detail}")
+    weight = marks.signed_weight(1.0) if is_trained or any(piece.weight for piece in pieces) else None
+    if weight is None and marks.negative:
+        remarks.add(UNTRAINED_NEGATIVE)
+    if weight and role != "assistant" and "weight" not in rest and marks.weight:
+        corrected("marks")
+    remark_on_unused_keys(fields.rest, "message", remarks)
+    parsed_calls = [_parse_call(call, f"{name}.tool_calls[{i}]", remarks) for i, call in enumerate(calls or ())]
+    return Message(role, pieces, weight, parsed_calls, reasoning, fields.rest)
 
 
-def _content(content: Any, name: str, role: str, default_weight: float) -> list[Piece]:
+def _content(content: Any, name: str, role: str, remarks: Remarks, default_weight: float) -> list[Piece]:
     if content is None:
         return []
     listed = isinstance(content, list | tuple)
     in_parts = listed and content and all(isinstance(part, Mapping) and "text" in part for part in content)
     if role == "tool" and not isinstance(content, str) and not in_parts:
         content, listed = json.dumps(content, ensure_ascii=False, default=str), False
-    return parse_pieces(content, name, default_weight) if listed else [Piece(as_text(content, name), default_weight)]
+    if listed:
+        return parse_pieces(content, name, remarks, default_weight)
+    return [Piece(as_answer(content, name), default_weight)]
 
 
-def _parse_call(call: Any, name: str) -> dict[str, Any]:
+def _parse_call(call: Any, name: str, remarks: Remarks) -> dict[str, Any]:
     function = unpacked(call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
         raise RowError(f"{name} is {shown(call)}. Give an object with name and arguments.")
     arguments = unpacked(function.get("arguments") or {})
     if not isinstance(arguments, Mapping):
         raise RowError(f"{name} has the arguments {shown(arguments)}. Give an object, or its JSON.")
+    unused = {key: value for key, value in {**call, **function}.items() if key not in ("function", "name", "arguments")}
+    remark_on_unused_keys(unused, "tool call", remarks)
     parsed = {"name": as_text(function.get("name"), f"{name}.name"), "arguments": dict(arguments)}
     return {"type": "function", "function": parsed} | ({"id": call["id"]} if call.get("id") else {})

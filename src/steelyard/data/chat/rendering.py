@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
+from steelyard.corrections import corrected
 from steelyard.data.chat.anchors import DIALECTS, Anchor, Dialect, Marked, plain
 from steelyard.data.chat.messages import Message
 from steelyard.data.rows import Remarks, RowError
@@ -22,9 +24,14 @@ def template_text(setting: str | None) -> str | None:
     if setting is None or "{%" in setting or "{{" in setting:
         return setting
     try:
-        return Path(setting).read_text(encoding="utf-8-sig")
+        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise SteelyardError(f"chat_template: cannot read {setting} ({error}). Give a Jinja file.") from None
+
+
+def prints_the_date(tokenizer: Any, template: str | None) -> bool:
+    """Whether the template that applies asks for today's date, as those of Llama 3.2 and gpt-oss do."""
+    return "strftime_now" in str(template or getattr(tokenizer, "chat_template", None))
 
 
 @dataclass
@@ -36,8 +43,10 @@ class Rendering:
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, template: str | None) -> None:
+    def __init__(self, tokenizer: Any, template: str | None, today: date | None) -> None:
         self.tokenizer, self.template = tokenizer, template
+        self._variables = {} if today is None else {"strftime_now": today.strftime}
+        self._prints_the_date = prints_the_date(tokenizer, template)
         self._frames: dict[tuple[Any, ...], list[str] | None] = {}
 
     @property
@@ -51,9 +60,16 @@ class Renderer:
                 "The data holds chats, but the tokenizer has no chat template. Use the model's chat variant, or "
                 "supply one with chat_template (--chat-template FILE.jinja)."
             )
+        if self._prints_the_date:
+            corrected("date")
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=self.template, tokenize=False, add_generation_prompt=prompt
+                messages,
+                tools=tools,
+                chat_template=self.template,
+                tokenize=False,
+                add_generation_prompt=prompt,
+                **self._variables,
             )
         except TemplateSyntaxError as error:
             raise SteelyardError(f"The chat template is not valid Jinja, line {error.lineno}: {error}") from None

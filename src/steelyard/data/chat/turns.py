@@ -13,11 +13,14 @@ from functools import cached_property
 from itertools import groupby, takewhile
 from typing import Any
 
-from steelyard.data.chat.anchors import SECTION_TAGS, Anchor
+from steelyard.corrections import corrected, refuse_in_new_runs
+from steelyard.data.chat.anchors import SECTION_TAGS, Anchor, Dialect, plain
+from steelyard.data.chat.markers import MarkerEscaper
 from steelyard.data.chat.messages import Message, message_of
-from steelyard.data.chat.rendering import Renderer, Rendering
+from steelyard.data.chat.rendering import Renderer, Rendering, template_text
 from steelyard.data.pieces import Piece, part_of_text, scaled
 from steelyard.data.rows import Remarks, RowError
+from steelyard.settings.data import DataSettings
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_|]+\]"
 _UNIT = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
@@ -26,8 +29,9 @@ _REMEMBERED_GAPS, _LONGEST_MARKER = 10_000, 200
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, template: str | None) -> None:
-        self.render = Renderer(tokenizer, template)
+    def __init__(self, tokenizer: Any, settings: DataSettings) -> None:
+        self.render = Renderer(tokenizer, template_text(settings.chat_template), settings.chat_date)
+        self._tokenizer, self._allow_markers = tokenizer, settings.allow_turn_markers
         self.available = self.render.available
         self.final_markers: set[str] = set()  # what has ended the last reply of a chat
         self._eos: str | None = tokenizer.eos_token
@@ -39,6 +43,7 @@ class ChatFormat:
         if not messages:
             raise RowError("the chat has no messages. Add some, or remove the row.")
         messages = [self._without_own_marker(m) if m.role == "assistant" else m for m in messages]
+        messages, tools = self._with_markers_as_text(messages, tools, remarks)
         rendering = self.render.anchored(messages, tools, remarks)
         text, anchors = rendering.text, rendering.anchors
         runs = [list(run) for _, run in groupby(anchors, key=lambda anchor: anchor.message)]
@@ -62,6 +67,59 @@ class ChatFormat:
             pieces += [Piece(text[done:start], prompt_weight, "prompt"), *scaled(turn, message.weight)]
             done = stop
         return [*pieces, Piece(text[done:], prompt_weight, "prompt")]
+
+    def prompt(self, messages: list[Message], tools: Any, remarks: Remarks) -> str:
+        """The rendering up to where the assistant's next turn would begin."""
+        messages, tools = self._with_markers_as_text(messages, tools, remarks)
+        return self.render(plain(messages, Dialect()), tools, prompt=True)
+
+    def reply(self, text: str, remarks: Remarks) -> str:
+        """Text that follows `prompt`, such as a choice."""
+        (message,), _ = self._with_markers_as_text([message_of("assistant", text)], None, remarks)
+        return message.text
+
+    def _with_markers_as_text(self, messages: list[Message], tools: Any, remarks: Remarks) -> tuple[list[Message], Any]:
+        if self._allow_markers or not self.available:
+            return messages, tools
+        escape = self._escaper
+        if not escape.finds_any([tools, [(m.text, m.calls, m.reasoning, m.extras) for m in messages]]):
+            return messages, tools
+        if not getattr(self._tokenizer, "is_fast", False):
+            refuse_in_new_runs(
+                RowError(
+                    "a message holds a turn marker, which this tokenizer cannot keep as text. Remove it, or set "
+                    "allow_turn_markers."
+                )
+            )
+            return messages, tools
+        remarks.add(
+            "A message holds a turn marker of the chat template, which stays text. To make it the special token, "
+            "set allow_turn_markers."
+        )
+        corrected("markers")
+        escaped = []
+        for message in messages:
+            text, pieces = escape(message.text), []
+            for piece in message.pieces:  # a marker may lie across two pieces
+                pieces.append(piece._replace(text=text[: len(piece.text)]))
+                text = text[len(piece.text) :]
+            parts = escape({"calls": message.calls, "reasoning": message.reasoning, "extras": message.extras})
+            escaped.append(replace(message, pieces=pieces, **parts))
+        return escaped, escape(tools)
+
+    @cached_property
+    def _escaper(self) -> MarkerEscaper:
+        """Turn markers are the added tokens around plain turns. Others, such as `<think>`, belong in a message."""
+        frames = [self._tokenizer.bos_token or "", self._eos or ""]
+        for roles in (("user", "assistant"), ("system", "user", "assistant", "user")):
+            for prompt in (False, True):
+                with suppress(RowError):
+                    frames.append(
+                        self.render(plain([message_of(r, "a") for r in roles], Dialect()), None, prompt=prompt)
+                    )
+        frame = "".join(frames)
+        added = (token.content for token in self._tokenizer.added_tokens_decoder.values())
+        return MarkerEscaper(text for text in added if text in frame and not SECTION_TAGS.fullmatch(text))
 
     def _without_own_marker(self, reply: Message) -> Message:
         """The template adds the end marker, so a reply that already ends in one would have two."""

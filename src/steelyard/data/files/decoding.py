@@ -1,4 +1,4 @@
-"""Bytes to lines of text: gzip, byte-order marks, UTF-16 and Windows code pages."""
+"""Bytes to lines of text, through gzip and in the file's encoding."""
 
 import codecs
 import gzip
@@ -8,19 +8,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from charset_normalizer import from_bytes
+
+from steelyard.corrections import corrected
 from steelyard.data.rows import MAX_ROW_CHARACTERS, TOO_LONG
 from steelyard.errors import SteelyardError
 from steelyard.notices import notice
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_CODE_PAGES = [*(f"cp{number}" for number in (*range(1250, 1257), 932, 949, 950)), "gb18030"]
-_BLOCK = 2**20
+# Unicode, and the code pages in which Windows saves text. ASCII is left out, so that it counts as UTF-8.
+_ENCODINGS = [
+    *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030"),
+    *(f"cp{number}" for number in (*range(1250, 1257), 932, 949, 950)),
+]
+_SAMPLE_BYTES = 2**22
+_GZIP = b"\x1f\x8b"
+_MAX_EXPANSION, _ALWAYS_ALLOWED_BYTES, _CHECKED_BYTES = 200, 2**25, 2**23
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -36,7 +38,7 @@ class TextFile:
 
     def sample(self) -> str:
         with self.open() as file:
-            return file.read(_BLOCK // 4).lstrip("\ufeff")
+            return file.read(2**18).lstrip("\ufeff")
 
     def lines(self) -> Iterator[str]:
         with self.open() as file:
@@ -59,7 +61,7 @@ class TextFile:
 
 def open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
+        zipped = file.read(2) == _GZIP
     return gzip.open(path) if zipped else path.open("rb")  # type: ignore[return-value]
 
 
@@ -68,50 +70,36 @@ def first_bytes(path: Path, count: int) -> bytes:
         return file.read(count)
 
 
+def check_expansion(path: Path) -> None:
+    """Refuses a gzip file whose start unpacks to far more than any data does, before a row of it is read."""
+    with path.open("rb") as packed:
+        if packed.read(2) != _GZIP:
+            return
+        packed.seek(0)
+        size = 0
+        with gzip.open(packed) as file:
+            while packed.tell() < _CHECKED_BYTES and (block := file.read(_SAMPLE_BYTES)):
+                size += len(block)
+                check_unpacked_size(path, packed.tell(), size)
+
+
+def check_unpacked_size(path: Path, packed: int, unpacked: int) -> None:
+    if unpacked > max(_MAX_EXPANSION * packed, _ALWAYS_ALLOWED_BYTES):
+        raise SteelyardError(
+            f"{path} unpacks to over {_MAX_EXPANSION} times its size, the limit. If it is meant so, unpack it first."
+        )
+
+
 def _detect(path: Path) -> str:
-    start = first_bytes(path, 4096)
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(len(start) // 50, 8 * min(even, odd), 1):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if even + odd > max(len(start) // 50, 1):
-        raise SteelyardError(f"{path} is not text. Give JSON Lines, JSON, CSV, TSV, Parquet or plain text.")
-    sample = _first_lines_beyond_ascii(path)
-    as_utf8 = sample.decode("utf-8", errors="surrogateescape")
-    undecoded = len(_UNDECODED.findall(as_utf8))
-    decoded = len(as_utf8) - len(as_utf8.encode("ascii", errors="ignore")) - undecoded
-    # Text in a code page is seldom valid UTF-8 by chance, so a mix is UTF-8 with some damaged rows.
-    if undecoded <= 2 * decoded:
-        return "utf-8"
-    encoding = _code_page(sample, path)
-    word = re.findall(r"\w{0,12}[^\x00-\x7f]\S{0,12}", sample.decode(encoding, errors="replace"))[0]
-    notice(f"{path} is not UTF-8, and is read as {encoding}, which gives {word!r}. If that is wrong, set encoding.")
-    return encoding
-
-
-def _first_lines_beyond_ascii(path: Path) -> bytes:
-    sample = b""
-    with open_bytes(path) as file:
-        # Reading on to the line's end keeps a character from being cut in two.
-        while len(sample) < _BLOCK // 8 and (block := file.read(_BLOCK) + file.readline(_BLOCK)):
-            if not block.isascii():
-                sample += b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
-            elif len(block) == 2 * _BLOCK:  # no rows here; the reader will refuse the line or stream it
-                break
-    return sample
-
-
-def _code_page(sample: bytes, path: Path) -> str:
-    from charset_normalizer import from_bytes
-
-    # Western text has single accented letters among plain ones, and statistics on so few are unreliable.
-    runs = re.findall(rb"[\x80-\xff]+", sample)
-    western = sample.decode("cp1252", errors="replace")
-    foreign = re.search(r"\ufffd|[a-z][¹³¿¾¼¥£][a-z]", western)  # such as Polish letters, misread
-    if sum(map(len, runs)) < 1.6 * len(runs) and not foreign:
-        return "cp1252"
-    if (best := from_bytes(sample, cp_isolation=_CODE_PAGES).best()) is None:
-        raise SteelyardError(f"{path} is not UTF-8, and its encoding is unclear. Set encoding, as in cp1251.")
-    return best.encoding
+    sample = first_bytes(path, _SAMPLE_BYTES)
+    if len(sample) == _SAMPLE_BYTES:  # cut it between two characters: a byte below "0" continues none
+        sample = sample[: next((end for end in range(len(sample) - 4, 0, -4) if sample[end] < 0x30), None)]
+    best = from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if best is None:
+        raise SteelyardError(f"{path} is not text in a known encoding. If it is text, set encoding, as in cp1251.")
+    if not best.encoding.startswith("utf"):
+        word = "".join(re.findall(r"\w{0,12}[^\x00-\x7f]\S{0,12}", str(best))[:1])
+        reading = f"is read as {best.encoding}, which gives {word!r}"
+        notice(f"{path} is not UTF-8, and {reading}. If that is wrong, set encoding.")
+        corrected("file")
+    return codecs.lookup(best.encoding).name

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from steelyard.data.files.decoding import TextFile
-from steelyard.data.rows import BadRow, Row
+from steelyard.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Row
+from steelyard.errors import SteelyardError
 
 
 def text_rows(file: TextFile, unit: str) -> Iterator[Row | BadRow]:
@@ -15,7 +16,13 @@ def text_rows(file: TextFile, unit: str) -> Iterator[Row | BadRow]:
         return {"line": number, "paragraph": bool(line.strip()), "file": 0}[unit]
 
     for _, group in groupby(enumerate(file.lines(), start=1), key=group_of):
-        numbers, lines = zip(*group, strict=True)
-        text, place = "".join(lines).rstrip("\n"), file.place(numbers[0])
+        lines, length, place = [], 0, ""
+        for number, line in group:
+            place = place or file.place(number)
+            lines.append(line)
+            length += len(line)
+            if length > MAX_ROW_CHARACTERS + 1:
+                raise SteelyardError(f"{place}: the {unit} has {TOO_LONG}")
+        text = "".join(lines).rstrip("\n")
         if text.strip():
             yield (BadRow(problem, place) if (problem := file.undecodable(text)) else Row({"text": text}, place))

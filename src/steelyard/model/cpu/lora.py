@@ -5,7 +5,7 @@ casts of its input.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from steelyard.model.anatomy import is_untouched
 from steelyard.model.devices import CPU
 from steelyard.model.proofs import TOLERANCE, close, proves
+from steelyard.notices import cache_with_notices
 
 
 def faster_forward(layer: Any) -> Callable[..., Tensor] | None:
@@ -45,7 +46,7 @@ def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return torch.addmm(result, narrow, up.weight.T).view(*x.shape[:-1], result.shape[1])
 
 
-@cache
+@cache_with_notices
 def _is_proven() -> bool:
     """Holds `_forward` against the installed PEFT's own, on a layer made for the purpose."""
     from peft import LoraConfig, inject_adapter_in_model

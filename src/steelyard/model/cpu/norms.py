@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from steelyard.model.anatomy import is_hooked
 from steelyard.model.devices import CPU
 from steelyard.model.proofs import TOLERANCE, close, proves
+from steelyard.notices import Remembered
 
-_proven: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+_proven: WeakKeyDictionary[nn.Module, Remembered[bool]] = WeakKeyDictionary()
 
 
 def faster_forward(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
@@ -24,8 +25,8 @@ def faster_forward(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
         return None
     if module not in _proven:
         plain = [*module._parameters] == ["weight"] and len(inspect.signature(module.forward).parameters) == 1
-        _proven[module] = plain and proves("fused norms", partial(_agrees, module), CPU)
-    return partial(_forward, module) if _proven[module] else None
+        _proven[module] = Remembered(lambda: plain and proves("fused norms", partial(_agrees, module), CPU))
+    return partial(_forward, module) if _proven[module].get() else None
 
 
 def _forward(module: Any, hidden_states: Tensor) -> Tensor:

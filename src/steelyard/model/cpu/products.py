@@ -1,7 +1,6 @@
 """Sends matrix products to the processor's faster kernels. No clock is asked, so the choice never varies."""
 
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from steelyard.model.devices import CPU, HALF_DTYPES, has_native_bf16, processor
 from steelyard.model.proofs import TOLERANCE, close, proves
+from steelyard.notices import cache_with_notices
 
 _aten = torch.ops.aten
 _PRODUCTS = (_aten.mm, _aten.addmm, _aten.addmm_, _aten.bmm)
@@ -59,7 +59,7 @@ def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 
-@cache
+@cache_with_notices
 def _onednn_is_faster() -> bool:
     """On AMD's processors MKL leaves AVX-512 unused, and oneDNN does not."""
     amd = "AMD" in processor().get("cpu_name", "") and processor().get("avx512_f")

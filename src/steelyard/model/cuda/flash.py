@@ -4,7 +4,6 @@ Each branch is a sequence. Its queries are its own nodes, and its keys are the w
 kernel's causal mask, which lines up the last query with the last key, is the forest's mask.
 """
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from steelyard.batching.blocks import branch_borders, branch_paths
 from steelyard.batching.layouts import Forest
 from steelyard.model.devices import HALF_DTYPES, to_device
 from steelyard.model.proofs import TOLERANCE, close, proves
+from steelyard.notices import cache_with_notices
 
 # Many short branches on a long prefix would each read a copy of it. Past both limits, masked blocks are faster.
 _MOST_KEYS, _MOST_KEYS_PER_NODE = 2**16, 4
@@ -144,7 +144,7 @@ def _gradients(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
 _forward.register_autograd(_gradients, setup_context=_keep)
 
 
-@cache
+@cache_with_notices
 def _proven(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int, dropout: bool) -> bool:
     # A trunk of 140 nodes with branches of 150 and 3, then a tree of 7: longer and shorter than the kernel's tiles.
     depth = np.concatenate([np.arange(290), np.arange(140, 143), np.arange(7)])

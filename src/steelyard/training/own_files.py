@@ -1,0 +1,93 @@
+"""Tells the files that Steelyard wrote in a run's folder from a user's, so that only the former are ever deleted."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from steelyard.disk import checksum, whole_folder, write_whole
+from steelyard.json_lines import read_lines
+from steelyard.notices import notice_once
+
+MANIFEST = ".files.jsonl"
+# These names are ours alone. Those in a model's folder depend on the model, so the manifest lists them.
+_OWN_NAMES = re.compile(
+    r"config\.yaml|metrics\.jsonl|overview\.json|report\.html"
+    r"|checkpoints/step-\d+/(state\.json|tensors-\d+\.safetensors)"
+    r"|evals/[^/]+/step-\d+\.jsonl"
+    r"|tensorboard/events\.out\.tfevents\.[^/]+"
+    r"|.*\.being-(written|removed)(/.*)?"
+)
+_MODEL_FILES_OF_0_1 = re.compile(
+    r"(model|best)/(README\.md|(adapter_|generation_|tokenizer_)?config\.json"
+    r"|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    r"|tokenizer\.(json|model)|special_tokens_map\.json|added_tokens\.json|vocab\.(json|txt)|merges\.txt"
+    r"|spiece\.model|sentencepiece\.bpe\.model|(source|target)\.spm|(modeling|configuration|tokenization)_\w+\.py"
+    r"|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja)"
+)
+_FILE_BROWSERS_OWN = (".DS_Store", "Thumbs.db")
+_LARGEST_EDITED_BYTES = 2**20
+
+
+class OwnFiles:
+    def __init__(self, folder: Path, version: str | None) -> None:
+        """`version` is that of the Steelyard which began the run; None if the folder holds no run."""
+        self.folder, self.version = folder, version
+
+    def foreign(self, entry: Path) -> list[Path]:
+        """The files and links at or under `entry` that Steelyard did not write, or that were edited since."""
+        listed = self._listed()
+        return [path for path in _files_at(entry) if not self._is_own(path, listed)]
+
+    @contextmanager
+    def replacing(self, entry: Path) -> Iterator[Path]:
+        """As `whole_folder`. What a user has put into the old folder is carried over to the new one."""
+        with whole_folder(entry) as new:
+            yield new
+            foreign = self.foreign(entry)
+            if entry.parent == self.folder:
+                written = {(f"{entry.name}/{path.relative_to(new).as_posix()}", _mark(path)) for path in _files_at(new)}
+                lines = (
+                    json.dumps({"path": path, "mark": mark}) + "\n" for path, mark in sorted(self._listed() | written)
+                )
+                write_whole(self.folder / MANIFEST, lines)
+            for path in foreign:
+                kept = _free_name(entry if path == entry else new / path.relative_to(entry))
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(path, kept, follow_symlinks=False)
+                if kept.name != path.name:
+                    notice_once(f"{path} is not as Steelyard wrote it, so it is kept as {kept.name}.")
+
+    def _listed(self) -> set[tuple[str, str]]:
+        return {(str(line.get("path")), str(line.get("mark"))) for line in read_lines(self.folder / MANIFEST)}
+
+    def _is_own(self, path: Path, listed: set[tuple[str, str]]) -> bool:
+        name = path.relative_to(self.folder).as_posix()
+        if path.name in _FILE_BROWSERS_OWN:
+            return True
+        if self.version is None or path.is_symlink():
+            return False
+        if _OWN_NAMES.fullmatch(name) or (self.version == "0.1.0" and _MODEL_FILES_OF_0_1.fullmatch(name)):
+            return True
+        return (name, _mark(path)) in listed
+
+
+def _files_at(entry: Path) -> list[Path]:
+    if entry.is_symlink() or not entry.is_dir():
+        return [entry] if os.path.lexists(entry) else []
+    return [file for child in sorted(entry.iterdir()) for file in _files_at(child)]
+
+
+def _mark(path: Path) -> str:
+    """The size, and for a file that is small enough to be edited by hand also its checksum."""
+    size = path.stat().st_size
+    return f"{size}-{checksum(path)}" if path.is_file() and size <= _LARGEST_EDITED_BYTES else str(size)
+
+
+def _free_name(path: Path) -> Path:
+    while os.path.lexists(path):
+        path = path.with_name(f"{path.name}.kept")
+    return path

@@ -1,0 +1,152 @@
+"""Only Steelyard's own files are deleted or replaced, and a damaged run's folder gets a message."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from tokenizers_made import CHATML
+from transformers import AutoTokenizer
+from trials import ROWS
+
+import steelyard as sy
+
+
+@pytest.fixture
+def train(command, model_folder, jsonl, tmp_path):
+    given = ["--model", model_folder, "--data", data := jsonl(ROWS), "--eval", f"val={data}", "--max-steps", 2]
+    return lambda *more: command("train", *given, "--save-every", 1, "--out", tmp_path / "run", *more)
+
+
+def snapshot(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def write(path, text="mine"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    ["model/notes.txt", "model/README.md", "evals/mine.jsonl", "best/a/b", "checkpoints/step-000001/x", "tensorboard"],
+)
+def test_overwrite_refuses_to_delete_a_users_file(name, has_run, train, tmp_path):
+    if has_run:
+        train()
+    path = write(tmp_path / "run" / name)
+    before = snapshot(tmp_path / "run")
+    status, _, error = train("--overwrite")
+    assert (status, name.split("/")[0] in error, snapshot(tmp_path / "run")) == (2, True, before)
+    path.unlink()
+    beside = write(tmp_path / "run" / "notes.txt")
+    assert (train("--overwrite")[0], beside.read_text()) == (0, "mine")
+
+
+def test_overwrite_refuses_to_delete_an_input(train, command, jsonl, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    train()
+    before, data = snapshot(tmp_path / "run"), ["--data", jsonl(ROWS)]
+    assert (
+        command("train", "--model", tmp_path / "run/model", *data, "--lora", 2, "--out", tmp_path / "adapter")[0] == 0
+    )
+    for flags in (
+        ["--model", tmp_path / "adapter/model"],
+        ["--model", "~/run/model"],
+        ["--eval", "more=~/run/evals/val/step-000000.jsonl"],
+        ["--shots-data", "~/run/evals/val/step-000000.jsonl"],
+    ):
+        status, _, error = train("--overwrite", *flags)
+        assert (status, "would delete" in error, snapshot(tmp_path / "run")) == (2, True, before)
+
+
+def test_resuming_a_finished_run_touches_nothing(train, tmp_path):
+    train("--keep-best")
+    write(tmp_path / "run/model/model.gguf")
+    before = snapshot(tmp_path / "run")
+    status, output, error = train("--keep-best", "--resume")
+    assert (status, "is finished" in error, "Trained 2 steps" in output) == (0, True, True)
+    assert snapshot(tmp_path / "run") == before
+
+
+def test_a_users_files_outlast_a_better_model_and_a_newer_checkpoint(model, tokenizer, tmp_path):
+    out, scores = tmp_path / "run", iter(range(9))
+
+    def score(*_):
+        if (step := next(scores)) == 2:
+            [write(out / name) for name in ("best/a/notes.txt", "best/README.md", "checkpoints/step-000001/notes.txt")]
+        return step
+
+    settings = {"best_metric": "own/score", "eval_every": 1, "save_every": 1, "keep_checkpoints": 1, "max_steps": 4}
+    sy.train(model, tokenizer, ROWS, evals={"own": score}, out=out, **settings)
+    kept = ("best/a/notes.txt", "best/README.md.kept", "checkpoints/step-000001/notes.txt")
+    assert [(out / name).read_text() for name in kept] == ["mine"] * 3
+    assert sorted(path.name for path in out.glob("checkpoints/*")) == ["step-000001", "step-000004"]
+
+
+def test_a_link_at_a_temporary_name_is_never_followed(train, tmp_path):
+    target, out = write(tmp_path / "precious" / "file"), tmp_path / "run"
+    out.mkdir()
+    for name in ("report.html.being-written", "config.yaml.being-written", "val.jsonl.so-far"):
+        (out / name).symlink_to(target)
+    for name in ("model.being-written", "model.being-removed"):
+        (out / name).symlink_to(target.parent)
+    assert train("--metrics", "rouge", "--max-new-tokens", 1)[0] == 0
+    assert (target.read_text(), list(target.parent.iterdir())) == ("mine", [target])
+
+
+def test_report_replaces_only_a_report(train, command, tmp_path):
+    train()
+    assert command("report", tmp_path / "run")[0] == 0
+    assert command("report", tmp_path / "run", "--out", page := write(tmp_path / "index.html"))[0] == 2
+    assert page.read_text() == "mine"
+
+
+def test_the_chat_template_is_read_once(model, tokenizer, tmp_path):
+    def run(path, **settings):
+        evals = {"edit": lambda *_: path.unlink(missing_ok=True) or 0}
+        sy.train(model, tokenizer, ROWS, evals=evals, chat_template=path, out=tmp_path / "run", **settings)
+        return AutoTokenizer.from_pretrained(tmp_path / "run/model").chat_template
+
+    assert run(write(tmp_path / "a.jinja", template := f"A{CHATML}")) == template
+    assert run(tmp_path / "run/model/chat_template.jinja", overwrite=True) == template
+    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["chat_template"] == template
+
+
+@pytest.mark.parametrize("size", [0, 10, -30])
+def test_metrics_that_are_cut_short(size, train, tmp_path):
+    train()
+    path = tmp_path / "run/metrics.jsonl"
+    path.write_bytes(path.read_bytes()[:size])
+    status, _, error = train("--resume")
+    assert (status, "metrics.jsonl lacks the line of the last step" in error) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "overview.json", "metrics.jsonl", "evals/val/step-000002.jsonl"])
+def test_wrongly_typed_run_files_end_in_a_result_or_a_message(name, train, command, tmp_path, monkeypatch):
+    monkeypatch.setattr("steelyard.report.plots._picture", lambda *_: "")
+    train()
+    shutil.rmtree(tmp_path / "run/model")
+    whole, path = shutil.copytree(tmp_path / "run", tmp_path / "whole"), tmp_path / "run" / name
+    *others, last = [path.read_text()] if name == "config.yaml" else path.read_text().splitlines()
+    values = yaml.safe_load(last) if name == "config.yaml" else json.loads(last)
+    statuses = set()
+    for key in values.keys() & {"versions", "evals", "samples", "notices", "data", "loss", "elapsed", "val/loss"}:
+        for wrong in ("text", [[1]]):
+            shutil.rmtree(tmp_path / "run")
+            shutil.copytree(whole, tmp_path / "run")
+            path.write_text("\n".join([*others, json.dumps(values | {key: wrong})]) + "\n")
+            statuses |= {command("report", tmp_path / "run")[0], train("--resume")[0]}
+    assert statuses in ({0}, {2}, {0, 2})
+
+
+def test_export_into_the_working_folder(train, command, tmp_path, monkeypatch):
+    train("--lora", 2)
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    status, _, error = command("export", "--model", tmp_path / "run", "--out", ".")
+    assert (status, "Name a new folder" in error, Path.cwd().exists()) == (2, True, True)

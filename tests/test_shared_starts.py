@@ -1,0 +1,54 @@
+"""No token is pulled both ways: negative text has weight 0 for as long as it runs along positive text."""
+
+import random
+
+import pytest
+from tiny import tiny_model
+from tokenizers_made import weighted_runs
+
+import steelyard as sy
+from steelyard.data import rejected
+
+GOOD, BAD = "the cat is good", "the cat is bad"
+
+
+def test_plain_text_pieces_and_a_later_turn(tokenizer):
+    turns = [
+        {"role": role, "content": text}
+        for role, text in zip(["user", "assistant"] * 2, ["Q", "Y", "R", GOOD], strict=True)
+    ]
+    for good, bad in [
+        ({"text": GOOD}, {"text": BAD}),
+        ({"text": GOOD}, {"prompt": "the", "completion": " cat is bad"}),
+        ({"pieces": ["the cat", " is good"]}, {"text": BAD}),
+        ({"messages": turns}, {"messages": [*turns[:3], {"role": "assistant", "content": BAD}]}),
+    ]:
+        negative, positive = sy.encode([bad | {"negative": True}, good], tokenizer)
+        assert weighted_runs(negative, tokenizer) == [(" bad", -1)]
+        assert positive == sy.encode([good], tokenizer)[0]
+
+
+def test_across_sets_and_for_examples_that_are_wholly_negative(model, tokenizer):
+    good, bad = sy.encode([{"text": GOOD}], tokenizer), sy.encode([{"text": BAD, "negative": True}], tokenizer)
+    before = list(bad)
+    for data in ({"good": good, "bad": bad}, good + bad):
+        assert sy.train(model, tokenizer, data).metrics["negative_tokens"] == 1
+    assert bad == before
+
+
+@pytest.mark.parametrize("seq2seq", [False, True])
+def test_random_tokenised_rows_against_a_set_of_prefixes(seq2seq, tokenizer, monkeypatch):
+    monkeypatch.setattr(rejected, "_CHUNK_TOKENS", 50)
+    rng, rows = random.Random(0), []
+    for _ in range(200):
+        tokens = [rng.choice((50, 51)) for _ in range(rng.randint(2, 9))]
+        weights = [rng.choice((-1, 0, 1, 1)) * (seq2seq or i > 0) for i in range(len(tokens))]
+        source = [rng.choice((50, 51)) for _ in range(rng.randint(1, 2))] if seq2seq else []
+        rows.append((source, tokens, weights))
+    positive = {(*s, None, *t[: i + 1]) for s, t, weights in rows for i, weight in enumerate(weights) if weight > 0}
+    expected = [
+        [0 if w < 0 and (*s, None, *t[: i + 1]) in positive else w for i, w in enumerate(ws)] for s, t, ws in rows
+    ]
+    given = [({"input_ids": s, "labels": t} if seq2seq else {"input_ids": t}) | {"weights": w} for s, t, w in rows]
+    examples = sy.encode(given, tokenizer, model=tiny_model("t5" if seq2seq else "llama"))
+    assert [example.weights for example in examples] == expected != [weights for _, _, weights in rows]

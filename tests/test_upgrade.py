@@ -1,0 +1,64 @@
+"""Runs of Steelyard 0.1 resume, also where their data is now read otherwise.
+
+Each edit to the stored run's data is one that 0.1 ignored, so its checkpoints are still those that 0.1 would write.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from trials import lines_of
+
+from steelyard.model.ranks import ALONE
+from steelyard.settings.training import TrainSettings
+from steelyard.training.watch import Progress, Watch
+
+
+@pytest.fixture
+def resume(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "format_1"))
+
+    def run(after_step, *flags, **first_row):
+        for name in ("model", *(f"checkpoints/step-{step:06d}" for step in range(after_step + 1, 5))):
+            shutil.rmtree(Path("run", name), ignore_errors=True)
+        first, *rest = Path("data.jsonl").read_text().splitlines()
+        Path("data.jsonl").write_text("\n".join([json.dumps(json.loads(first) | first_row), *rest]))
+        status, _, error = command("train", "run/config.yaml", "--resume", *flags)
+        return status, error
+
+    return run
+
+
+def test_a_correction_is_named_and_later_changes_are_refused_again(resume):
+    status, error = resume(2, "--save-every", 1, negative_mask=1)
+    assert (status, "the training set train and the evaluation set val: marks that were ignored" in error) == (0, True)
+    assert [line["step"] for line in lines_of("run")] == [0, 1, 2, 3, 4]
+    status, error = resume(3)
+    assert (status, "corrections" in error) == (0, False)
+    status, error = resume(3, weight=5)
+    assert (status, "the training set train has changed" in error) == (2, True)
+
+
+def test_a_change_without_a_correction_is_refused(resume):
+    status, error = resume(2, weight=5)
+    assert (status, "the training set train has changed" in error) == (2, True)
+
+
+def test_data_that_is_now_refused_goes_on_with_a_warning(resume, command):
+    status, error = resume(2, images=["a.jpg"])
+    assert (status, "a new one would be refused" in error) == (0, True)
+    assert command("train", "run/config.yaml", "--out", "new")[0] == 2
+
+
+def test_a_stored_run_can_be_replaced_but_not_a_users_file_in_it(resume, command):
+    Path("run/model/model.gguf").write_text("mine")
+    assert command("train", "run/config.yaml", "--out", "run", "--overwrite")[0] == 2
+    Path("run/model/model.gguf").unlink()
+    assert command("train", "run/config.yaml", "--out", "run", "--overwrite")[0] == 0
+
+
+def test_a_best_error_rate_changes_direction(caplog):
+    watch = Watch([], 1, TrainSettings(), None, ALONE)
+    watch.resume(Progress("val/wer", 3, -0.9, 2), from_0_1=True)
+    assert (watch.progress, "From here on it is the lowest" in caplog.text) == (Progress("val/wer", 3, 0.9, 0), True)
