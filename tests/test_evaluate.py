@@ -157,7 +157,7 @@ def test_a_number_that_is_an_index_and_a_text_must_be_explained(model, tokenizer
     [
         ({"choices": ["yes", ""]}, r"row 1: choices\[1\] is empty"),
         ({"choices": []}, "row 1: choices is empty"),
-        ({"answer": 2}, "names none of the 2 choices"),
+        ({"answer": 3}, "names none of the 2 choices"),
         ({"query": None}, "no query"),
         ({"choices": ["yes", "one " * 600]}, "with choice 1 it has"),
     ],

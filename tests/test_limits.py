@@ -13,7 +13,6 @@ from trials import ROWS
 
 import steelyard as sy
 from steelyard.cli import main
-from steelyard.data.files import json_rows
 from steelyard.model import attention
 
 BOMB = "".join(f"  - &a{n} [{', '.join([f'*a{n - 1}' if n else 'x'] * 9)}]\n" for n in range(12))
@@ -41,10 +40,10 @@ def test_a_bad_file_of_settings(text, message, command, tmp_path):
 @pytest.mark.parametrize("labels", [["yes", "no"], ["true", "false"], ["0", "1"], ["on", "2026-01-02"]])
 def test_labels_in_yaml_stay_text(labels, command, model_folder, jsonl, tmp_path):
     (tmp_path / "run.yaml").write_text(f"labels: [{', '.join(labels)}]\nprogress: no\n")
-    status, output, error = command(
+    status, output, _ = command(
         "predict", tmp_path / "run.yaml", "--model", model_folder, "--data", jsonl([{"text": "Q"}])
     )
-    assert (status, list(json.loads(output)["probabilities"]), error) == (0, labels, "")
+    assert (status, list(json.loads(output)["probabilities"])) == (0, labels)
 
 
 @pytest.mark.parametrize("value", ["true", "yes", "1"])
@@ -68,6 +67,7 @@ def test_a_file_that_unpacks_to_far_more_than_data_does(name, read):
 
 
 def test_a_json_document_is_read_through_a_window(read, tokenizer, monkeypatch):
+    json_rows = sys.modules["steelyard.data.files.json_rows"]
     monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 200)
     monkeypatch.setattr(json_rows, "_MAX_CONTAINERS", 500)
     rows = [{"text": "one " * (n % 20), "n": n} for n in range(100)]

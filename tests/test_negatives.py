@@ -132,7 +132,9 @@ def test_gpt2_on_text_and_negative_needs_no_setting(tokenizer):
 def test_the_warnings(model, tokenizer, caplog):
     sy.train(model, tokenizer, [{"text": "the cat is bad", "negative": True}])
     assert "No token has a positive weight" in caplog.text
-    rows = [{"text": "the cat is good"}, {"text": "one cat is good", "negative": True}]
+    # Only an example of both signs can pull against a positive one.
+    (good,) = sy.encode([{"text": "the cat is good"}], tokenizer)
+    rows = [good, sy.Example(good.tokens, [0, -1, -1, -1, -1, 1])]
     sy.train(model, tokenizer, rows[:1], max_steps=30, lr=0.01)
     assert "running away" not in caplog.text
     sy.train(model, tokenizer, rows, max_steps=40, lr=0.002, warmup=20, negative_strength=100, negatives="contrast")

@@ -1,5 +1,8 @@
 """Real checkpoints and tokenizers, which are downloaded by name."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from tiny import assert_same_gradients, dense_loss, gradients
@@ -29,3 +32,51 @@ def test_a_real_model_takes_the_fast_path_and_gives_its_own_gradients(name):
     for dtype in (torch.float32, torch.bfloat16):
         route = route_for(model.to(dtype))
         assert (route.packing.layout, route.head) == ("forest", "fused")
+
+
+@pytest.mark.slow
+def test_the_readmes_first_example_prints_what_it_says(capsys):
+    code = re.search(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)[1]
+    exec(code, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"(?m)^print.*  # (.*)", code)
+
+
+CLEARANCES = [("kilo seven", 120, 210), ("echo four", 340, 430), ("tango nine", 150, 510), ("lima two", 280, 820)]
+GOOD, BAD = (
+    [f"{row[0]}, climb to flight level {row[column]}, keep your heading" for row in CLEARANCES] for column in (1, 2)
+)
+
+
+class PaddedTexts(torch.utils.data.Dataset):
+    def __init__(self, rows, tokenizer):
+        self.rows, self.tokenizer = rows, tokenizer
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        row = self.rows[index]
+        padded = self.tokenizer(row["text"], padding="max_length", max_length=32, return_tensors="pt")
+        return {name: ids[0] for name, ids in padded.items()} | {"negative_mask": torch.tensor(float(row["negative"]))}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [lambda rows, _: rows, PaddedTexts], ids=["text", "padded tensors"])
+def test_negative_texts_cost_the_good_ones_nothing(shape):
+    def probabilities(bad):
+        model, tokenizer = sy.load("distilbert/distilgpt2")
+        tokenizer.pad_token = tokenizer.eos_token
+        rows = [{"text": text, "negative": text in bad} for text in GOOD + bad]
+        sy.train(model, tokenizer, shape(rows, tokenizer), max_steps=60, lr=3e-4, precision="fp32")
+        ids = (torch.tensor([tokenizer.encode(text)]) for text in GOOD + BAD)
+        return (
+            torch.stack([-model.eval()(row, labels=row).loss * (row.shape[1] - 1) for row in ids])
+            .view(2, -1)
+            .mean(1)
+            .exp()
+        )
+
+    (good_alone, bad_alone), (good, bad) = probabilities([]).tolist(), probabilities(BAD).tolist()
+    print(good_alone, bad_alone, good, bad)
+    assert good > 0.9 * good_alone
+    assert bad < bad_alone / 1000

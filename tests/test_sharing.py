@@ -92,7 +92,7 @@ def test_neither_a_tracker_nor_the_hub_can_end_a_run(model, tokenizer, tmp_path,
     def refuse(*_, **__):
         raise ConnectionError("no route")
 
-    monkeypatch.setattr("accelerate.tracking.TensorBoardTracker.log", refuse)
+    monkeypatch.setattr("torch.utils.tensorboard.SummaryWriter.add_scalar", refuse)
     monkeypatch.setattr("huggingface_hub.HfApi.create_repo", refuse)
     result = sy.train(
         model, tokenizer, ROWS, trackers="tensorboard", push_to_hub="a/b", max_steps=2, out=tmp_path / "a"
@@ -118,7 +118,8 @@ def test_the_model_card_names_no_relative_folder(model, tokenizer, tmp_path, mon
     (tmp_path / "client").mkdir()
     (tmp_path / "client" / "chat.jinja").write_text(CHATML)
     sy.train(model, tokenizer, ROWS, chat_template="client/chat.jinja", out="a")
-    assert "chat_template: chat.jinja" in (tmp_path / "a" / "model" / "README.md").read_text(encoding="utf-8")
+    card = (tmp_path / "a" / "model" / "README.md").read_text(encoding="utf-8")
+    assert ("chat_template: chat_template.jinja" in card, "client" in card) == (True, False)
 
 
 @pytest.mark.parametrize("terminal", [False, True])

@@ -20,7 +20,7 @@ _ANSWER_FIELDS = (
     ("completion",),
     ("text",),
 )
-_DECISIVE_FIELDS = tuple(name for names in _ANSWER_FIELDS for name in names if name != "output")
+_DECISIVE_FIELDS = tuple(name for names in _ANSWER_FIELDS for name in names if name not in ("output", "rejected"))
 _ANSWER_NAMES = ("response", "answer", "output", "reply", "target")
 _PAIR_ADJECTIVES = (
     ("chosen", "rejected"),

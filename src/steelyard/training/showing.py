@@ -64,6 +64,8 @@ class Showing:
         assert self.out is not None
         with _sparing_the_run("write the model card"):
             changed = self.settings.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_IN_CARD)
+            if self.settings.chat_template:
+                changed["chat_template"] = "chat_template.jinja"  # the copy that is saved with the model
             adapter = (folder / "adapter_config.json").exists()
             card = model_card(read_run(self.out, self.settings.run_name), changed, adapter=adapter)
             (folder / "README.md").write_text(card, encoding="utf-8")

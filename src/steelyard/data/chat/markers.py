@@ -2,6 +2,7 @@
 
 Before a chat is rendered, the first character of each quoted marker is swapped for a Unicode noncharacter. That keeps
 every offset, and tells the quoted markers from the template's own when the rendering is tokenised.
+transformers' own `sanitize_control_tokens` gives no offsets, which the weights need.
 """
 
 import copy

@@ -1,5 +1,7 @@
 """Renders a chat by the tokenizer's template, in a form that the template takes, and says what it lost."""
 
+import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -16,6 +18,7 @@ from steelyard.data.values import as_text
 from steelyard.errors import SteelyardError, first_line
 
 _REMEMBERED_FRAMES = 256
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _REMEDY = "Mend the row, or supply another template with chat_template."
 
 
@@ -45,7 +48,7 @@ class Rendering:
 class Renderer:
     def __init__(self, tokenizer: Any, template: str | None, today: date | None) -> None:
         self.tokenizer, self.template = tokenizer, template
-        self._variables = {} if today is None else {"strftime_now": today.strftime}
+        self._today = today or date.today()
         self._prints_the_date = prints_the_date(tokenizer, template)
         self._frames: dict[tuple[Any, ...], list[str] | None] = {}
 
@@ -60,21 +63,21 @@ class Renderer:
                 "The data holds chats, but the tokenizer has no chat template. Use the model's chat variant, or "
                 "supply one with chat_template (--chat-template FILE.jinja)."
             )
-        if self._prints_the_date:
-            corrected("date")
         try:
+            template = self._dated(tools) if self._prints_the_date else self.template
             return self.tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                chat_template=self.template,
-                tokenize=False,
-                add_generation_prompt=prompt,
-                **self._variables,
+                messages, tools=tools, chat_template=template, tokenize=False, add_generation_prompt=prompt
             )
         except TemplateSyntaxError as error:
             raise SteelyardError(f"The chat template is not valid Jinja, line {error.lineno}: {error}") from None
         except Exception as error:  # a template is a program, and may fail in any way
             raise RowError(f"the chat template refuses it ({first_line(error)[:200]}). {_REMEDY}") from None
+
+    def _dated(self, tools: Any) -> str:
+        """The template with the date written in, since transformers lets no function be passed to one."""
+        corrected("date")
+        template = self.tokenizer.get_chat_template(self.template, tools)
+        return _DATE_CALL.sub(lambda call: json.dumps(self._today.strftime(call[2]), ensure_ascii=False), template)
 
     def anchored(self, messages: Sequence[Message], tools: Any, remarks: Remarks) -> Rendering:
         """The rendering in the first dialect that keeps every reply and every tool call."""

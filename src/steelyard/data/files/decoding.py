@@ -92,8 +92,8 @@ def check_unpacked_size(path: Path, packed: int, unpacked: int) -> None:
 
 def _detect(path: Path) -> str:
     sample = first_bytes(path, _SAMPLE_BYTES)
-    if len(sample) == _SAMPLE_BYTES:  # cut it between two characters: a byte below "0" continues none
-        sample = sample[: next((end for end in range(len(sample) - 4, 0, -4) if sample[end] < 0x30), None)]
+    if len(sample) == _SAMPLE_BYTES:
+        sample = _whole_characters(sample)
     best = from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
     if best is None:
         raise SteelyardError(f"{path} is not text in a known encoding. If it is text, set encoding, as in cp1251.")
@@ -103,3 +103,10 @@ def _detect(path: Path) -> str:
         notice(f"{path} is not UTF-8, and {reading}. If that is wrong, set encoding.")
         corrected("file")
     return codecs.lookup(best.encoding).name
+
+
+def _whole_characters(sample: bytes) -> bytes:
+    """Cuts before a byte that continues no character in any of the encodings, at a code unit's start if it can."""
+    tail = range(max(len(sample) - 2**16, 1), len(sample) - 1)
+    ends = [end for end in tail if sample[end] < 0x30 and not 0xDC <= sample[end + 1] <= 0xDF]  # a low surrogate
+    return sample[: max(ends, key=lambda end: (end % 4 == 0, end), default=None)]
