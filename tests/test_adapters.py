@@ -74,9 +74,10 @@ def test_train_merge_and_reload_with_plain_transformers(family, tied, flags, sav
 
 @pytest.mark.parametrize("quantize", ["4bit", "8bit"])
 def test_a_quantised_base_trains_with_evaluation_between_steps(quantize, saved):
-    model, tokenizer = sy.load(saved("llama", hidden_size=64, intermediate_size=128), quantize=quantize, lora=4)
+    folder = saved("llama", hidden_size=64, intermediate_size=128)
+    model, tokenizer = sy.load(folder, quantize=quantize, lora=4, precision="fp32")
     evals = {"val": ROWS, "text": {"data": ROWS, "metrics": "chrf", "max_new_tokens": 3}}
-    settings = {"max_steps": 6, "lr": 0.01, "eval_every": 1, "progress": False, "optimizer": "adamw_8bit"}
+    settings = {"max_steps": 6, "lr": 0.01, "eval_every": 1, "optimizer": "adamw_8bit", **QUIET}
     history = sy.train(model, tokenizer, ROWS, evals=evals, **settings).history
     assert history[-1]["val/loss"] < 0.8 * history[0]["val/loss"]
     assert history[2]["loss"] == pytest.approx(history[1]["val/loss"], rel=1e-2)

@@ -27,7 +27,7 @@ def test_flags_override_yaml_and_the_saved_config_runs_again(command, model_fold
     jsonl(ROWS)
     (tmp_path / "run.yaml").write_text(f"model: {model_folder}\ndata: data.jsonl\nlr: 1e-3\nbatch_size: 6\nlora: 2\n")
     status, out, err = command(
-        "train", tmp_path / "run.yaml", "--out", tmp_path / "a", "--batch_size=2", "--no-shuffle"
+        "train", tmp_path / "run.yaml", "--out", tmp_path / "a", "--batch_size=2", "--no-shuffle", "--precision=fp32"
     )
     assert status == 0
     assert "Trained 3 steps" in out

@@ -201,7 +201,7 @@ def test_classification_equals_scikit_learn(model, tokenizer, tmp_path):
 
 def test_the_eval_command_compares_two_models(command, model_folder, model, tokenizer, jsonl, tmp_path):
     rows = [{"prompt": f"{n}", "completion": " yes"} for n in range(12)]
-    sy.train(model, tokenizer, rows, out=tmp_path / "run", max_steps=5, lr=1e-2, **QUIET)
+    sy.train(model, tokenizer, rows, out=tmp_path / "run", max_steps=5, lr=1e-2, precision="fp32", **QUIET)
     arguments = ["eval", "--model", model_folder, "--model", tmp_path / "run" / "model", "--eval", f"val={jsonl(rows)}"]
     status, out, _ = command(*arguments, "--eval", jsonl(QUESTIONS, "quiz.jsonl"), "--json")
     report = json.loads(out)

@@ -14,7 +14,8 @@ from steelyard.model.decoder_check import decoder_route_for
 from steelyard.model.decoders import CausalDecoder, SharingPairDecoder
 
 WORDS = ["one", "two", "three", "the", "cat", "is", "good", "football"]
-PROMPTS = [" ".join(WORDS[(i * n) % 8] for i in range(n)) for n in (2, 39, 7, 8, 20, 3, 11, 5, 9, 13, 7)]
+# Beam scores are fp32 whatever the model is, so a prompt must not lead to a near tie, as that of 8 words does.
+PROMPTS = [" ".join(WORDS[(i * n) % 8] for i in range(n)) for n in (2, 39, 7, 10, 20, 3, 11, 5, 9, 13, 7)]
 SEARCHES = {
     "greedy": {},
     "two beams": {"num_beams": 2},
@@ -44,7 +45,7 @@ def alone(model, tokenizer, prompt, **settings):
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.parametrize("family", ["llama", "t5", "bart"])
 def test_each_search_equals_generate_row_by_row(family, search, tokenizer):
-    model, settings = ending(family), {"max_new_tokens": 12, **SEARCHES[search]}
+    model, settings = ending(family).double(), {"max_new_tokens": 12, **SEARCHES[search]}
     expected = [alone(model, tokenizer, prompt, **settings) for prompt in PROMPTS]
     assert sy.generate(model, tokenizer, PROMPTS, **settings) == expected
     assert len(set(expected)) > 1
@@ -254,7 +255,7 @@ def test_training_rows_are_judged_as_the_same_rows_in_a_set_of_their_own(model, 
     ]
     rows, seen = [{"messages": turns}, {"prompt": "one", "completion": " two\nthree"}], []
     settings = {"metrics": lambda *pair: seen.append(pair) or 0, "max_new_tokens": 4, "prompt_weight": 0.1, "lr": 0}
-    sy.train(model, tokenizer, rows, evals={"own": rows}, eval_train=True, **settings)
+    sy.train(model, tokenizer, rows, evals={"own": rows}, eval_train=True, precision="fp32", **settings)
     assert seen[0] == seen[1]
     assert seen[0][1] == ["the ё", "two\nthree"]
 

@@ -122,7 +122,7 @@ def test_gpt2_on_text_and_negative_needs_no_setting(tokenizer):
     rows = [{"text": "the cat is good", "negative": False}, {"text": "the football is bad", "negative": True}] * 8
     last = sy.encode(rows[:2], tokenizer)
     before = [values.sum().item() for values in sy.logprobs(model, last)]
-    history = sy.train(model, tokenizer, rows, epochs=20).history
+    history = sy.train(model, tokenizer, rows, epochs=20, precision="fp32").history
     after = [values.sum().item() for values in sy.logprobs(model, last)]
     assert after[0] > before[0]
     assert after[1] - before[1] < after[0] - before[0]
@@ -135,9 +135,10 @@ def test_the_warnings(model, tokenizer, caplog):
     # Only an example of both signs can pull against a positive one.
     (good,) = sy.encode([{"text": "the cat is good"}], tokenizer)
     rows = [good, sy.Example(good.tokens, [0, -1, -1, -1, -1, 1])]
-    sy.train(model, tokenizer, rows[:1], max_steps=30, lr=0.01)
+    sy.train(model, tokenizer, rows[:1], max_steps=30, lr=0.01, precision="fp32")
     assert "running away" not in caplog.text
-    sy.train(model, tokenizer, rows, max_steps=40, lr=0.002, warmup=20, negative_strength=100, negatives="contrast")
+    settings = {"max_steps": 40, "lr": 0.002, "warmup": 20, "precision": "fp32"}
+    sy.train(model, tokenizer, rows, negative_strength=100, negatives="contrast", **settings)
     assert "1 of 1 example with negative weights" in caplog.text
     assert caplog.text.count("The loss on positive tokens is running away") == 1
 

@@ -105,7 +105,7 @@ def test_work_is_balanced_by_tokens():
     ],
 )
 def test_the_real_launchers(launcher, command, model_folder, jsonl, tmp_path):
-    arguments = ["train", "--model", model_folder, "--data", jsonl(ROWS), "--batch-size", "4", "--out"]
+    arguments = ["train", "--model", model_folder, "--data", jsonl(ROWS), "--batch-size=4", "--precision=fp32", "--out"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     launch = [sys.executable, "-m", *launcher.split(), "-m", "steelyard", *arguments, tmp_path / "two"]
     assert (

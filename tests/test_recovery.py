@@ -30,7 +30,7 @@ def train(jsonl, tokenizer, tmp_path):
     given = ["--model", tmp_path / "gpt2", "--data", data := jsonl(ROWS), "--eval", f"val={data}", "--eval-every", 3]
     return lambda out, *more: [
         *("train", *given, "--batch-size", 4, "--lr", 0.003, "--max-steps", 8, "--save-every", 2, "--no-progress"),
-        *("--out", tmp_path / out, *more),
+        *("--precision", "fp32", "--out", tmp_path / out, *more),
     ]
 
 
@@ -75,6 +75,7 @@ def test_killed_at_random_moments_it_ends_as_an_unbroken_run(kills, train, tmp_p
         ["--lora", 2, "--lora-dropout", 0.1, "--add-tokens", "the cat"],
         ["--optimizer", "adamw_8bit"],
         ["--precision", "fp16"],
+        ["--precision", "bf16"],
     ],
 )
 def test_a_moved_folder_resumes_from_its_own_config(flags, train, command, tmp_path):

@@ -42,9 +42,8 @@ def run(tmp_path_factory):
         tiny_tokenizer("bos"),
     )
     before = sy.logprobs(model, examples := sy.encode(ROWS[:1], tokenizer))[0][0].item()
-    sy.train(
-        model, tokenizer, [*ROWS, {"text": "one", "weight": 0}], evals=EVALS, out=out, epochs=30, lr=0.01, eval_every=10
-    )
+    settings = {"epochs": 30, "lr": 0.01, "eval_every": 10, "precision": "fp32"}
+    sy.train(model, tokenizer, [*ROWS, {"text": "one", "weight": 0}], evals=EVALS, out=out, **settings)
     moved = math.exp(before), math.exp(sy.logprobs(model, examples)[0][0].item())
     return SimpleNamespace(out=out, moved=moved, page=(out / "report.html").read_text(encoding="utf-8"))
 

@@ -38,9 +38,8 @@ def test_the_model_card_has_results_and_settings_and_no_folder(command, model_fo
 
 def test_the_saved_model_stops_in_a_pipeline_where_it_was_taught_to(model, tmp_path):
     chat = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two three"}]
-    sy.train(
-        model, tiny_tokenizer(), [{"messages": chat}], chat_template=CHATML, epochs=40, lr=0.01, out=tmp_path / "a"
-    )
+    settings = {"chat_template": CHATML, "epochs": 40, "lr": 0.01, "precision": "fp32"}
+    sy.train(model, tiny_tokenizer(), [{"messages": chat}], out=tmp_path / "a", **settings)
     (output,) = pipeline("text-generation", tmp_path / "a" / "model")(chat[:1], do_sample=False)
     assert output["generated_text"] == chat
 

@@ -80,6 +80,7 @@ def signalled(number, in_evaluation, out, family="gpt2"):
 
     model.register_forward_pre_hook(in_step)
     settings = {"max_steps": 6, "batch_size": 4, "eval_every": 1, "resume": True, "micro_batch_tokens": 4000}
+    settings |= {"precision": "fp32"}
     try:
         sy.train(model, tiny_tokenizer(), ROWS, evals={"own": evaluator, "val": ROWS}, out=out, **settings)
     except KeyboardInterrupt:
@@ -128,9 +129,8 @@ def one_rank_fails(how, parallel):
                 raise torch.OutOfMemoryError
 
     model.model.embed_tokens.register_forward_pre_hook(fail)
-    return [
-        line["grad_norm"] for line in sy.train(model, tiny_tokenizer(), ROWS, max_steps=3, parallel=parallel).history
-    ]
+    history = sy.train(model, tiny_tokenizer(), ROWS, max_steps=3, parallel=parallel, precision="fp32").history
+    return [line["grad_norm"] for line in history]
 
 
 def resident_memory(steps):
