@@ -14,7 +14,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 import steelyard as sy
-from benchmarks import choices, head, summaries
+from benchmarks import choices, generation, head, summaries
 from benchmarks.harness import MODEL, gsm8k, isolated, json_lines, parser_for, print_table, race
 from benchmarks.training import Measured, Work, length, run_peer, run_steelyard
 
@@ -124,12 +124,13 @@ def choices_lines(name: str, data: Path) -> Iterator[Line]:
 
 def generation_lines(name: str, data: Path, sizes: str) -> Iterator[Line]:
     rows, beams = json_lines(data / "scitldr" / "dev.jsonl")[:48], 2 if name == "beams" else 1
-    texts, seconds, peak = isolated(summaries.run_steelyard, rows, beams)
-    yield name, "Steelyard", f"{seconds:.1f} s", "", f"{peak:,.0f}", "", ""
-    for size in sizes.split(","):
-        others, theirs, peak = isolated(summaries.run_trainer, rows, beams, int(size))
-        differing = f"{sum(a != b for a, b in zip(texts, others, strict=True))} texts"
-        yield name, f"seq2seq:{size}", f"{theirs:.1f} s", f"{theirs / seconds:.2f}x", f"{peak:,.0f}", differing, ""
+    size = isolated(generation.best_batch_size, rows, beams, [int(size) for size in sizes.split(",")])
+    contestants = [partial(generation.run_steelyard, rows, beams), partial(generation.run_generate, rows, beams, size)]
+    ours, peer = race(contestants, generation.ROUNDS)
+    ratio = f"{median(np.divide(peer.seconds, ours.seconds)):.2f}x"
+    differing = f"{sum(a != b for a, b in zip(ours.texts, peer.texts, strict=True))} texts"
+    yield name, "Steelyard", f"{_spread(ours.seconds, 1)} s", "", f"{ours.peak_mb:,.0f}", "", ""
+    yield name, f"generate:{size}", f"{_spread(peer.seconds, 1)} s", ratio, f"{peer.peak_mb:,.0f}", differing, ""
 
 
 def _share(rate: float, ceiling: float) -> str:
@@ -158,7 +159,7 @@ def main() -> None:
         if name in choices.BATCH_SIZES:
             return choices_lines(name, args.data)
         if name in ("greedy", "beams"):
-            return generation_lines(name, args.data, args.peers or "8,16,48")
+            return generation_lines(name, args.data, args.peers or "4,8,16,24,48")
         return head_lines(ceiling) if name == "head" else weights_lines(args.data, args.steps)
 
     print_table(HEADER, (line for name in args.work or known for line in lines(name)))

@@ -1,14 +1,10 @@
-"""What LoRA gains in ROUGE with flan-t5-small on SciTLDR; and the contestants of the race in generation."""
+"""What LoRA gains in ROUGE with flan-t5-small on SciTLDR."""
 
-import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import steelyard as sy
-from benchmarks.harness import memory_mb, parser_for, print_table
+from benchmarks.harness import parser_for, print_table
 
 DATA_SETTINGS = {"prompt": "summarize: {source}", "completion": "{target[0]}"}
 MODEL, NEW_TOKENS = "google/flan-t5-small", 64
@@ -21,35 +17,6 @@ def quality(name: str, data: Path, quantize: str | None, steps: int, rows: int) 
     settings = {"max_steps": steps, "batch_size": 8, "lr": 1e-3, "max_new_tokens": NEW_TOKENS, "eval_every": "end"}
     result = sy.train(model, tokenizer, data / "scitldr" / "train.jsonl", evals=evals, **DATA_SETTINGS, **settings)
     return [result.history[0], result.metrics]
-
-
-def run_steelyard(rows: list[dict[str, Any]], beams: int) -> tuple[list[str], float, float]:
-    model, tokenizer = sy.load(MODEL)
-    start = time.perf_counter()
-    texts = sy.generate(
-        model, tokenizer, rows, max_new_tokens=NEW_TOKENS, num_beams=beams, progress=False, **DATA_SETTINGS
-    )
-    return texts, time.perf_counter() - start, memory_mb()
-
-
-def run_trainer(rows: list[dict[str, Any]], beams: int, batch_size: int) -> tuple[list[str], float, float]:
-    from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
-
-    model, tokenizer = sy.load(MODEL)
-    examples = sy.encode(rows, tokenizer, model=model, **DATA_SETTINGS)
-    arguments = Seq2SeqTrainingArguments(
-        tempfile.mkdtemp(),
-        predict_with_generate=True,
-        per_device_eval_batch_size=batch_size,
-        use_cpu=not torch.cuda.is_available(),
-        report_to="none",
-    )
-    collator = DataCollatorForSeq2Seq(tokenizer, model)
-    trainer = Seq2SeqTrainer(model, arguments, data_collator=collator, processing_class=tokenizer)
-    start = time.perf_counter()
-    features = [{"input_ids": example.source, "labels": example.tokens} for example in examples]
-    ids = trainer.predict(features, max_new_tokens=NEW_TOKENS, num_beams=beams).predictions
-    return tokenizer.batch_decode(ids.clip(0), skip_special_tokens=True), time.perf_counter() - start, memory_mb()
 
 
 def main() -> None:
