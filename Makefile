@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+MINIMUM_VENV ?= .venv-minimum
+MINIMUM_TORCH ?= $(shell sed -n 's/^torch==//p' constraints-minimum.txt)
+MINIMUM_PIP := $(MINIMUM_VENV)/bin/python -m pip install --quiet --constraint $(MINIMUM_VENV)/constraints.txt
 
-.PHONY: demo test test-slow test-gpu lint
+.PHONY: demo test test-minimum test-slow test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/steelyard train examples/tickets/run.yaml --overwrite
@@ -11,6 +14,13 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest --numprocesses 2
+
+test-minimum:
+	$(PYTHON) -m venv $(MINIMUM_VENV)
+	sed 's/^torch==.*/torch==$(MINIMUM_TORCH)/' constraints-minimum.txt > $(MINIMUM_VENV)/constraints.txt
+	$(MINIMUM_PIP) torch
+	$(MINIMUM_PIP) --editable '.[dev]'
+	$(MINIMUM_VENV)/bin/pytest --numprocesses 2
 
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -m slow

@@ -4,6 +4,8 @@ import pytest
 
 from benchmarks.chat_templates import byte_tokenizer, trl_templates, verdict
 
+pytest.importorskip("trl", minversion="1.20")  # the versions that go with older libraries lack these templates
+
 
 @pytest.mark.parametrize(("kind", "allowed"), [("plain", ["right"]), ("tools", ["right", "refused"])])
 def test_each_template_gives_the_right_mask_or_a_clear_refusal(kind, allowed):

@@ -29,6 +29,7 @@ FAMILIES = {
         "sliding_window": 12,
         "attn_logit_softcapping": 2.0,
         "final_logit_softcapping": 3.0,
+        "attn_implementation": "eager",  # transformers 5.17 would take SDPA, which leaves the cap out
     },
     "cohere": {**_DECODER, "logit_scale": 0.3},
     "granite": {**_DECODER, "logits_scaling": 3.0, "attention_multiplier": 0.2},
