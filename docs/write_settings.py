@@ -9,6 +9,7 @@ from steelyard.settings import data, evaluation, model, training
 
 PAGE = Path(__file__).with_name("settings.md")
 SCHEMA = PAGE.with_name("config.schema.json")
+BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 TAKEN_BY = {
     data.ReadSettings: "`encode`, `evaluate`, `train`, and each set",
     data.DataSettings: "`encode`, `evaluate`, `train`, and each set",
@@ -52,6 +53,8 @@ def schema() -> str:
         short: list[dict[str, Any]] = [{"type": "string", "pattern": r"^\d+[eE]-?\d+$"}] if "number" in kinds else []
         short += [{"type": ["string", "array", "object"]}] if kinds & {"array", "object"} else []
         field.pop("title", None)
+        for own in field.get("anyOf", [field]):  # pydantic keeps its own names for bounds that follow a validator
+            own |= {keyword: own.pop(bound) for bound, keyword in BOUNDS.items() if bound in own}
         if short:
             notes = {key: field.pop(key) for key in ("description", "default") if key in field}
             document["properties"][name] = notes | {"anyOf": [*field.get("anyOf", [field]), *short]}

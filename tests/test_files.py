@@ -172,6 +172,11 @@ def test_unicode_is_known_wherever_the_sample_ends(encoding, shift, read, tokeni
     assert not caplog.text
 
 
+@pytest.mark.parametrize("text", ["Lufi 👨‍🎨 ✅", "\x1b[32mCafé\x1b[0m", "Café Goë Dînâ-Leçsöfä", "é"])
+def test_utf_8_is_never_taken_for_a_code_page(text, read, tokenizer):
+    assert read("a.txt", text) == sy.encode([{"text": text}], tokenizer)
+
+
 def test_a_tsv_that_does_not_quote(read, tokenizer):
     rows = [{"prompt": '"One', "completion": "a"}, {"prompt": '"Two" he said', "completion": "b"}]
     assert read("a.tsv", 'prompt\tcompletion\n"One\ta\n"Two" he said\tb\n') == sy.encode(rows, tokenizer)

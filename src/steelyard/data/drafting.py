@@ -96,7 +96,7 @@ class Drafter:
             )
         if flag is not None:
             fields.take("label")
-        if flag is False and not (isinstance(label, bool) and fields.has("completion")):
+        if flag is False and not (isinstance(label, bool) and fields.has("completion", "messages", "conversations")):
             self.remarks.add(f"label {shown(label)} marks a negative row. If it is a class, rename the column.")
         return flag is False
 

@@ -231,12 +231,13 @@ def _template_hint(fields: Mapping[str, Any]) -> str:
     answer = next((usable[name] for name in _ANSWER_NAMES if name in usable), None)
     prompts = [usable[name] for name in _PROMPT_NAMES if name in usable] + list(usable.values())
     prompt = next((name for name in prompts if name != answer), None)
+    answer = answer or next((name for plain, name in usable.items() if plain.endswith(_ANSWER_NAMES)), None)
     answer = answer or next((name for name in reversed(usable.values()) if name != prompt), None)
     if prompt is None or answer is None:
         only = answer or prompt or "answer"
         return "Give the row an answer." if only == "prompt" else f"Name its text: --completion '{{{only}}}'."
     hint = f"Name the columns in templates: --prompt '{{{prompt}}}' --completion ' {{{answer}}}'."
-    return hint + " Name a good and a bad answer chosen and rejected." * (len(usable) > 2)
+    return hint + " If two are a good and a bad answer, rename them chosen and rejected." * (len(usable) == 3)
 
 
 def _fits_a_template(value: Any) -> bool:

@@ -5,6 +5,7 @@ import gzip
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -15,9 +16,9 @@ from steelyard.data.rows import MAX_ROW_CHARACTERS, TOO_LONG
 from steelyard.errors import SteelyardError
 from steelyard.notices import notice
 
-# Unicode, and the code pages in which Windows saves text. ASCII is left out, so that it counts as UTF-8.
+# Unicode's other forms, and the code pages in which Windows saves text.
 _ENCODINGS = [
-    *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030"),
+    *("utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030"),
     *(f"cp{number}" for number in (*range(1250, 1257), 932, 949, 950)),
 ]
 _SAMPLE_BYTES = 2**22
@@ -31,7 +32,7 @@ class TextFile:
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path = path
-        self.encoding = encoding or _detect(path)
+        self.encoding = encoding or _encoding_of(path)
 
     def open(self) -> IO[str]:
         return io.TextIOWrapper(open_bytes(self.path), self.encoding, errors="surrogateescape")
@@ -90,23 +91,18 @@ def check_unpacked_size(path: Path, packed: int, unpacked: int) -> None:
         )
 
 
-def _detect(path: Path) -> str:
-    sample = first_bytes(path, _SAMPLE_BYTES)
-    if len(sample) == _SAMPLE_BYTES:
-        sample = _whole_characters(sample)
-    best = from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+def _encoding_of(path: Path) -> str:
+    """Valid UTF-8 is UTF-8: charset-normalizer takes some that has emoji or colour codes for a code page."""
+    start = first_bytes(path, _SAMPLE_BYTES)
+    with suppress(UnicodeDecodeError):
+        if "\0" not in codecs.getincrementaldecoder("utf-8")().decode(start)[:2]:  # as UTF-16 begins
+            return "utf-8"
+    best = from_bytes(first_bytes(path, -1), cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
     if best is None:
         raise SteelyardError(f"{path} is not text in a known encoding. If it is text, set encoding, as in cp1251.")
     if not best.encoding.startswith("utf"):
-        word = "".join(re.findall(r"\w{0,12}[^\x00-\x7f]\S{0,12}", str(best))[:1])
+        word = "".join(re.findall(r"\w{0,12}[^\x00-\x7f]\S{0,12}", str(best)[:_SAMPLE_BYTES])[:1])
         reading = f"is read as {best.encoding}, which gives {word!r}"
         notice(f"{path} is not UTF-8, and {reading}. If that is wrong, set encoding.")
         corrected("file")
     return codecs.lookup(best.encoding).name
-
-
-def _whole_characters(sample: bytes) -> bytes:
-    """Cuts before a byte that continues no character in any of the encodings, at a code unit's start if it can."""
-    tail = range(max(len(sample) - 2**16, 1), len(sample) - 1)
-    ends = [end for end in tail if sample[end] < 0x30 and not 0xDC <= sample[end + 1] <= 0xDF]  # a low surrogate
-    return sample[: max(ends, key=lambda end: (end % 4 == 0, end), default=None)]
