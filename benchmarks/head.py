@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.harness import memory_mb, reset_peak_memory
-from steelyard.model.head import LogitTransform, linear_head
+from steelyard.model.lm_head import LogitTransform, linear_head
 
 TOKENS, WIDTH, VOCABULARY = 4096, 512, 128_256
 FLOP = 6 * TOKENS * WIDTH * VOCABULARY

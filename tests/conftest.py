@@ -9,7 +9,7 @@ from tokenizers_made import CHATML, tiny_tokenizer
 
 import steelyard as sy
 from steelyard.cli import commands, main
-from steelyard.notices import given_outside_runs
+from steelyard.logging import given_outside_runs
 
 # Tiny models are faster on one thread.
 torch.set_num_threads(1)

@@ -16,7 +16,7 @@ _context = multiprocessing.get_context("forkserver" if os.name == "posix" else "
 _context.set_forkserver_preload(
     [
         *(
-            "steelyard.training.run",
+            "steelyard.training.api",
             "steelyard.cli.evaluating",
             "peft",
             "steelyard.hf",

@@ -7,8 +7,8 @@ from tiny import random_examples
 import steelyard as sy
 from steelyard.batching.blocks import attention_blocks
 from steelyard.batching.micro_batches import Packing, micro_batches
-from steelyard.batching.plan import Plan
-from steelyard.batching.reads import shift
+from steelyard.batching.sampler import Plan
+from steelyard.batching.targets import shift
 
 
 def rows_of(examples):

@@ -9,10 +9,10 @@ from tiny import assert_same_gradients, dense_loss, gradients, random_examples, 
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import steelyard as sy
-from steelyard.model.cpu import embeddings, lora, norms, products
+from steelyard.model.fast_paths import route_for
+from steelyard.model.kernels import cpu_embeddings, cpu_matmuls
+from steelyard.model.patches import shortcuts
 from steelyard.model.preparation import activation_checkpointing
-from steelyard.model.selfcheck import route_for
-from steelyard.model.shortcuts import shortcuts
 
 
 def with_lora(model, **options):
@@ -41,7 +41,7 @@ def spy(monkeypatch, owner, name):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "flan-t5"])
 def test_fused_norms(family, monkeypatch):
-    calls = spy(monkeypatch, norms, "_forward")
+    calls = spy(monkeypatch, cpu_norms, "_forward")
     examples = random_pairs(0) if family == "flan-t5" else random_examples(0)
     assert_shortcuts_match_dense(tiny_model(family, torch.float32), examples)
     assert len(calls) >= 5
@@ -76,7 +76,7 @@ def test_a_norm_with_another_formula_keeps_its_own(caplog):
     [("llama", {}), ("gpt2", {}), ("phi", {"use_rslora": True}), ("llama", {"use_dora": True})],
 )
 def test_fused_lora(family, options, monkeypatch):
-    calls = spy(monkeypatch, lora, "_forward")
+    calls = spy(monkeypatch, cpu_lora, "_forward")
     assert_shortcuts_match_dense(with_lora(tiny_model(family, torch.float32), **options), random_examples(1))
     assert len(calls) >= 8
 
@@ -99,19 +99,19 @@ def test_fused_lora_obeys_a_switch_between_passes():
 @pytest.mark.parametrize("adapted", [False, True])
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
 def test_products_through_onednn(adapted, precision, tolerance, monkeypatch):
-    monkeypatch.setattr(products, "_onednn_is_faster", lambda: True)
-    monkeypatch.setattr(products, "has_native_bf16", lambda _: False)
-    monkeypatch.setattr(products, "_THINNEST", 2)
-    monkeypatch.setattr(products, "_NARROWEST_MODEL", 2)
-    calls, model = spy(monkeypatch, products, "_onednn_product"), tiny_model("phi", torch.float32)
+    monkeypatch.setattr(cpu_matmuls, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(cpu_matmuls, "has_native_bf16", lambda _: False)
+    monkeypatch.setattr(cpu_matmuls, "_THINNEST", 2)
+    monkeypatch.setattr(cpu_matmuls, "_NARROWEST_MODEL", 2)
+    calls, model = spy(monkeypatch, cpu_matmuls, "_onednn_product"), tiny_model("phi", torch.float32)
     assert_shortcuts_match_dense(with_lora(model) if adapted else model, random_examples(3), precision, tolerance)
     assert len(calls) >= 3 * 12
 
 
 def test_products_through_fp32_are_bf16_products(monkeypatch):
-    monkeypatch.setattr(products, "has_native_bf16", lambda _: False)
+    monkeypatch.setattr(cpu_matmuls, "has_native_bf16", lambda _: False)
     left, right = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
-    with products.fastest_products("bf16", 64):
+    with cpu_matmuls.fastest_products("bf16", 64):
         product = left @ right
     assert product.dtype == torch.bfloat16
     torch.testing.assert_close(product, (left.double() @ right.double()).bfloat16(), atol=1e-5, rtol=2**-7)
@@ -151,12 +151,12 @@ def test_a_last_layer_that_attention_follows_runs_everywhere(caplog):
 
 @pytest.mark.parametrize(("family", "tied"), [("llama", False), ("llama", True), ("t5", True), ("bart", True)])
 def test_sparse_embedding_gradients_end_as_the_dense_ones(family, tied, monkeypatch):
-    monkeypatch.setattr(embeddings, "_FEWEST_ROWS", 200)
+    monkeypatch.setattr(cpu_embeddings, "_FEWEST_ROWS", 200)
     model = tiny_model(family, tie_word_embeddings=tied)
     examples = random_examples(4) if family == "llama" else random_pairs(4)
     expected = gradients(model, 2 * dense_loss(model, examples))
     model.zero_grad()
-    with embeddings.sparse_gradients(model):
+    with cpu_embeddings.sparse_gradients(model):
         assert model.get_input_embeddings().sparse
         for _ in range(2):
             sy.loss(model, examples).backward()
@@ -165,10 +165,10 @@ def test_sparse_embedding_gradients_end_as_the_dense_ones(family, tied, monkeypa
 
 
 def test_a_trained_table_under_an_adapter_stays_dense(monkeypatch):
-    monkeypatch.setattr(embeddings, "_FEWEST_ROWS", 200)
+    monkeypatch.setattr(cpu_embeddings, "_FEWEST_ROWS", 200)
     model = get_peft_model(tiny_model(), LoraConfig(target_modules=["embed_tokens"])).requires_grad_()
     expected = gradients(model, dense_loss(model, random_examples(4)))
-    with embeddings.sparse_gradients(model):
+    with cpu_embeddings.sparse_gradients(model):
         assert_same_gradients(gradients(model, sy.loss(model, random_examples(4))), expected, 1e-5)
 
 

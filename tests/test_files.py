@@ -15,8 +15,8 @@ from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
 from steelyard.data import cache
-from steelyard.data.files import decoding
-from steelyard.data.tokenising import Tokeniser
+from steelyard.data.readers import decoding
+from steelyard.data.tokenize import Tokeniser
 
 ROWS = [
     {"prompt": "Café, s'il vous plaît", "completion": " None", "weight": 0.5, "negative": False, "id": "007"},

@@ -10,14 +10,14 @@ from peft import LoraConfig, get_peft_model
 from tiny import assert_same_gradients, dense_loss, dense_weighted_logprobs, gradients, random_examples, tiny_model
 
 import steelyard as sy
-from steelyard import notices
+from steelyard import logging
 from steelyard.batching.blocks import branch_borders, branch_paths
 from steelyard.batching.micro_batches import Packing, micro_batches
-from steelyard.batching.reads import shift
-from steelyard.model import limits, preparation
-from steelyard.model.cuda import flash, layers
-from steelyard.model.cuda.layers import compiled_layers, worth_compiling
-from steelyard.model.shortcuts import shortcuts
+from steelyard.batching.targets import shift
+from steelyard.model import memory, preparation
+from steelyard.model.kernels import compiled, flash
+from steelyard.model.kernels.compiled import compiled_layers, worth_compiling
+from steelyard.model.patches import shortcuts
 
 
 def attention_weights(query, key, query_starts, key_starts, scale, window_size_left, window_size_right):
@@ -35,7 +35,7 @@ def widened(query, key, value):
 
 @pytest.fixture
 def said():
-    with notices.recording(record := []):
+    with logging.recording(record := []):
         yield record
 
 
@@ -84,7 +84,7 @@ def graphs(kernel, monkeypatch):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     # A GPU has none of the CPU's shortcuts.
-    for name in ("cpu.norms.faster_forward", "cpu.lora.faster_forward", "selfcheck.last_mlp"):
+    for name in ("kernels.cpu_norms.faster_forward", "kernels.cpu_lora.faster_forward", "fast_paths.last_mlp"):
         monkeypatch.setattr(f"steelyard.model.{name}", lambda _: None)
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
     return made
@@ -120,7 +120,7 @@ def test_loss_and_gradients_through_the_kernel(family, kernel, said):
 def test_carried_prefixes_through_the_kernel(family, kernel, monkeypatch):
     model = tiny_model(family, torch.float32)
     examples = [sy.Example([*range(5, 35), i, i + 1, 7], [0] * 31 + [1, 1]) for i in range(40, 50)]
-    monkeypatch.setattr(limits, "_CPU_TOKENS", 8)
+    monkeypatch.setattr(memory, "_CPU_TOKENS", 8)
     with torch.no_grad():
         for values, example in zip(sy.logprobs(model, examples), examples, strict=True):
             torch.testing.assert_close(values, dense_weighted_logprobs(model, example).float())
@@ -188,7 +188,7 @@ def test_a_wrong_graph_gives_way_with_one_notice(kernel, model, monkeypatch, sai
 
 
 def test_compiling_is_chosen_by_the_size_of_the_run(model, monkeypatch):
-    device, enough = model.device, layers._BREAK_EVEN / (2 * 32)
+    device, enough = model.device, compiled._BREAK_EVEN / (2 * 32)
     assert not worth_compiling(model, device, "bf16", enough)
     monkeypatch.setattr(flash, "has_flash", lambda device: True)
     assert worth_compiling(model, device, "bf16", enough)

@@ -10,8 +10,8 @@ from tiny import PAIRED, source_inputs, tiny_model
 from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
-from steelyard.model.decoder_check import decoder_route_for
-from steelyard.model.decoders import CausalDecoder, SharingPairDecoder
+from steelyard.generation.decoder_check import decoder_route_for
+from steelyard.generation.decoders import CausalDecoder, SharingPairDecoder
 
 WORDS = ["one", "two", "three", "the", "cat", "is", "good", "football"]
 # Beam scores are fp32 whatever the model is, so a prompt must not lead to a near tie, as that of 8 words does.

@@ -24,13 +24,13 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import steelyard as sy
-from steelyard import notices
+from steelyard import logging
 from steelyard.batching.layouts import lay_forest
-from steelyard.batching.reads import shift
-from steelyard.model import head, limits, preparation
-from steelyard.model.cuda import flash
-from steelyard.model.cuda.layers import compiled_layers
-from steelyard.model.head import LogitTransform, linear_head
+from steelyard.batching.targets import shift
+from steelyard.model import lm_head, memory, preparation
+from steelyard.model.kernels import flash
+from steelyard.model.kernels.compiled import compiled_layers
+from steelyard.model.lm_head import LogitTransform, linear_head
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 needs_flash = pytest.mark.skipif(
@@ -41,7 +41,7 @@ LOSS_SCALE = 256  # keeps fp16's gradients in range
 
 @pytest.fixture
 def said():
-    with notices.recording(record := []):
+    with logging.recording(record := []):
         yield record
 
 
@@ -107,7 +107,7 @@ def test_scoring_carries_a_prefix_through_flash_attention(family, flash_calls, m
     model = tiny_model(family, torch.float16).cuda()
     exact = copy.deepcopy(model).double()
     examples = [sy.Example([*range(5, 205), *range(i, 2 * i)], [0] * 201 + [1] * (i - 1)) for i in range(2, 12)]
-    monkeypatch.setattr(limits, "_ACCELERATOR_TOKENS", 8)
+    monkeypatch.setattr(memory, "_ACCELERATOR_TOKENS", 8)
     with torch.inference_mode():
         for values, example in zip(sy.logprobs(model, examples), examples, strict=True):
             torch.testing.assert_close(values.double(), dense_weighted_logprobs(exact, example), rtol=0, atol=5e-3)
@@ -136,7 +136,7 @@ def test_attention_dropout_drops_the_same_pairs_in_both_passes():
 def test_the_fused_head_equals_the_dense_one(transform, biased, dtype, tolerance, monkeypatch, said):
     if dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("there is no bf16")
-    monkeypatch.setattr(head, "_FUSED_CHUNK_BYTES", 2**23)
+    monkeypatch.setattr(lm_head, "_FUSED_CHUNK_BYTES", 2**23)
     torch.manual_seed(0)
     hidden, weight, bias = (torch.randn(*shape, device="cuda") for shape in ((150, 32), (128_256, 32), (128_256,)))
     inputs = [tensor.requires_grad_() for tensor in (hidden.to(dtype), 0.2 * weight, bias)[: 2 + biased]]
@@ -169,8 +169,8 @@ def test_a_broken_softmax_gives_way_with_one_notice(model, monkeypatch, said):
     def broken(*_):
         raise ModuleNotFoundError("No module named 'triton'")
 
-    monkeypatch.setattr(head, "_fused_softmax_in_place", broken)
-    monkeypatch.setattr(head, "_fusing_is_proven", head.cache(head._fusing_is_proven.__wrapped__))
+    monkeypatch.setattr(lm_head, "_fused_softmax_in_place", broken)
+    monkeypatch.setattr(lm_head, "_fusing_is_proven", lm_head.cache_with_notices(lm_head._fusing_is_proven.__wrapped__))
     assert_matches_dense(model.cuda(), random_examples(0), 1e-4)
     assert ["fused softmax" in message for message in said] == [True]
 

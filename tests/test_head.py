@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from steelyard.model import head
-from steelyard.model.head import LogitTransform, any_head, linear_head
+from steelyard.model import lm_head
+from steelyard.model.lm_head import LogitTransform, any_head, linear_head
 
 
 class Watch(TorchDispatchMode):
@@ -49,7 +49,7 @@ def test_gradients_of_hidden_states_weight_and_bias(transform):
 
 @pytest.mark.parametrize(("trained", "products"), [(True, 3), (False, 2)])
 def test_three_products_or_two_and_never_tokens_by_vocabulary(trained, products, monkeypatch):
-    monkeypatch.setattr(head, "_CPU_CHUNK_BYTES", 20 * 1000 * 4)
+    monkeypatch.setattr(lm_head, "_CPU_CHUNK_BYTES", 20 * 1000 * 4)
     hidden, weight, targets = problem(200, 8, 1000)
     weight.requires_grad_(trained)
     with Watch() as watch:
@@ -60,7 +60,7 @@ def test_three_products_or_two_and_never_tokens_by_vocabulary(trained, products,
 
 
 def test_any_head_keeps_no_logits_for_the_backward_pass(monkeypatch):
-    monkeypatch.setattr(head, "_CPU_CHUNK_BYTES", 80 * 1000 * 4)
+    monkeypatch.setattr(lm_head, "_CPU_CHUNK_BYTES", 80 * 1000 * 4)
     hidden, weight, targets = problem(200, 8, 1000)
     kept = []
     with Watch() as watch, torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):

@@ -13,7 +13,7 @@ from trials import ROWS
 
 import steelyard as sy
 from steelyard.cli import main
-from steelyard.model import attention
+from steelyard.model import tree_attention
 
 BOMB = "".join(f"  - &a{n} [{', '.join([f'*a{n - 1}' if n else 'x'] * 9)}]\n" for n in range(12))
 
@@ -67,7 +67,7 @@ def test_a_file_that_unpacks_to_far_more_than_data_does(name, read):
 
 
 def test_a_json_document_is_read_through_a_window(read, tokenizer, monkeypatch):
-    json_rows = sys.modules["steelyard.data.files.json_rows"]
+    json_rows = sys.modules["steelyard.data.readers.json_files"]
     monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 200)
     monkeypatch.setattr(json_rows, "_MAX_CONTAINERS", 500)
     rows = [{"text": "one " * (n % 20), "n": n} for n in range(100)]
@@ -126,7 +126,7 @@ def test_many_classes_and_tokenised_rows_take_linear_space(model, tokenizer, tmp
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_long_rows_with_a_shared_start_equal_the_dense_loss(family, monkeypatch):
-    monkeypatch.setattr(attention, "_LARGEST_DENSE_MASK", 0)
+    monkeypatch.setattr(tree_attention, "_LARGEST_DENSE_MASK", 0)
     tokens = torch.randint(300, (3, 300), generator=torch.Generator().manual_seed(0)).tolist()
     rows = [tokens[0], tokens[0][:1] + tokens[1], tokens[0][:150] + tokens[2], tokens[0][:150] + tokens[1][:9]]
     assert_matches_dense(tiny_model(family), [sy.Example(row, [0] + [1] * (len(row) - 1)) for row in rows])

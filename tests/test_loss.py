@@ -19,11 +19,11 @@ from tiny import (
 
 import steelyard as sy
 from steelyard.batching.micro_batches import Packing, micro_batches
-from steelyard.batching.reads import shift, summed_weight
-from steelyard.model import attention, head
+from steelyard.batching.targets import shift, summed_weight
+from steelyard.losses.terms import by_token
+from steelyard.model import lm_head, tree_attention
+from steelyard.model.fast_paths import route_for
 from steelyard.model.forward import Route, read
-from steelyard.model.selfcheck import route_for
-from steelyard.objective.terms import by_token
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -59,9 +59,9 @@ def test_any_layout_and_any_sizes_give_one_gradient(seed, monkeypatch):
     rng = random.Random(seed)
     model = tiny_model(rng.choice(["llama", "gpt2", "mistral", "gemma2", "phi"]))
     examples = random_examples(seed, count=rng.randint(1, 10))
-    monkeypatch.setattr(attention, "_CPU_BLOCK", rng.choice([2, 5, 16, 128]))
-    monkeypatch.setattr(head, "_CPU_CHUNK_BYTES", rng.choice([1, 20_000, 10**8]))
-    monkeypatch.setattr(head, "_CPU_PART_BYTES", rng.choice([1, 8_000, 10**8]))
+    monkeypatch.setattr(tree_attention, "_CPU_BLOCK", rng.choice([2, 5, 16, 128]))
+    monkeypatch.setattr(lm_head, "_CPU_CHUNK_BYTES", rng.choice([1, 20_000, 10**8]))
+    monkeypatch.setattr(lm_head, "_CPU_PART_BYTES", rng.choice([1, 8_000, 10**8]))
     packing = Packing(["forest", "forest", "padded", "single"][seed % 4], keep_tail=rng.random() < 0.5)
     kind = ["fused", "module", "dense"][seed % 3]
     route = Route(packing, kind, None if kind == "dense" else route_for(model).transform)

@@ -16,7 +16,7 @@ from datasets import ClassLabel, Dataset, DatasetDict
 import steelyard as sy
 from steelyard.cli import commands
 from steelyard.cli.options import TrainCommand
-from steelyard.data.sets import data_set, named_sets
+from steelyard.data.mixture import data_set, named_sets
 from steelyard.model import loading
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import EvalSetSettings

@@ -9,7 +9,7 @@ import torch
 from tiny import assert_same_gradients, dense_logprobs, gradients, predicted, random_examples, tiny_model
 
 import steelyard as sy
-from steelyard.model.selfcheck import route_for
+from steelyard.model.fast_paths import route_for
 
 
 def answers(seed, paired=False):

@@ -18,10 +18,10 @@ from tiny import (
 from tokenizers_made import runs, tiny_tokenizer
 
 import steelyard as sy
-from steelyard.model.devices import resolve_precision
+from steelyard.devices import resolve_precision
+from steelyard.model.fast_paths import route_for
+from steelyard.model.patches import shortcuts
 from steelyard.model.preparation import activation_checkpointing
-from steelyard.model.selfcheck import route_for
-from steelyard.model.shortcuts import shortcuts
 
 ROWS = [{"prompt": "the cat is " * n, "completion": " one two"[: 4 * (n % 2 + 1)]} for n in (1, 2, 5, 3)]
 

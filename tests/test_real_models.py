@@ -9,7 +9,7 @@ from tiny import assert_same_gradients, dense_loss, gradients
 from tokenizers_made import weighted_runs
 
 import steelyard as sy
-from steelyard.model.selfcheck import route_for
+from steelyard.model.fast_paths import route_for
 
 pytestmark = pytest.mark.slow
 ROWS = [

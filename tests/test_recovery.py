@@ -17,7 +17,7 @@ from tiny import tiny_model
 from trials import ROWS, lines_of, wait_for, weights_of
 
 import steelyard as sy
-from steelyard import disk
+from steelyard import fileio
 
 posix = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's signals and limits")
 
@@ -180,7 +180,7 @@ def test_it_keeps_to_windows_rules_for_renames(train, command, tmp_path, monkeyp
         return replace(source, target)
 
     monkeypatch.setattr(Path, "replace", strict)
-    monkeypatch.setattr(disk, "_RENAME_WAITS", (0,))
+    monkeypatch.setattr(fileio, "_RENAME_WAITS", (0,))
     assert command(*train("ü 模型", "--keep-best"))[0] == command(*train("ü 模型", "--keep-best", "--resume"))[0] == 0
     assert sorted(path.name for path in (tmp_path / "ü 模型").glob("[!.]*") if path.is_dir()) == [
         "best",

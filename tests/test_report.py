@@ -15,7 +15,7 @@ from tiny import tiny_model
 from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
-from steelyard.json_lines import json_line
+from steelyard.fileio import json_line
 from steelyard.report.page import page
 from steelyard.report.runs import read_run
 

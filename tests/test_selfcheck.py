@@ -7,7 +7,7 @@ from tiny import assert_matches_dense, dense_weighted_logprobs, random_examples,
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import steelyard as sy
-from steelyard.model.selfcheck import route_for
+from steelyard.model.fast_paths import route_for
 
 FAST = ["llama", "qwen3", "gpt2", "mistral", "gemma2", "cohere", "granite", "mixtral", "phi"]
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from trials import lines_of
 
-from steelyard.model.ranks import ALONE
+from steelyard.distributed.process_group import ALONE
 from steelyard.settings.training import TrainSettings
-from steelyard.training.watch import Progress, Watch
+from steelyard.training.evaluation import Progress, Watch
 
 
 @pytest.fixture

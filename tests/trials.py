@@ -13,7 +13,7 @@ from tiny import tiny_model
 from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
-from steelyard.training import checkpoints
+from steelyard.training import checkpoint
 
 WORDS = ["one", "two", "three", "the cat", "is good", "football"]
 ROWS = [
@@ -43,7 +43,7 @@ def wait_for(condition):
 
 def killed_while_saving(count, *arguments):
     """The command, killed once the tensors of its `count`th checkpoint are half written."""
-    save, saves = checkpoints.save_file, iter(range(1, 1000))
+    save, saves = checkpoint.save_file, iter(range(1, 1000))
 
     def save_half(tensors, path):
         save(tensors, path)
@@ -51,7 +51,7 @@ def killed_while_saving(count, *arguments):
             os.truncate(path, path.stat().st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    checkpoints.save_file = save_half
+    checkpoint.save_file = save_half
     steelyard(*arguments)
 
 

@@ -19,28 +19,28 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from steelyard.data.encoding import encode
+    from steelyard.data.encode import encode
     from steelyard.errors import SteelyardError
-    from steelyard.evals.running import evaluate, generate, score_choices
+    from steelyard.evals.api import evaluate, generate, score_choices
     from steelyard.evals.text.rouge import rouge
     from steelyard.example import Example
+    from steelyard.losses.api import logprobs, loss
     from steelyard.model.loading import load
-    from steelyard.objective.functions import logprobs, loss
-    from steelyard.training.run import train
+    from steelyard.training.api import train
 
 # Names are imported on first use, so that `steelyard --help` does not wait for torch.
 _HOMES = {
     "Example": "example",
     "SteelyardError": "errors",
-    "encode": "data.encoding",
-    "evaluate": "evals.running",
-    "generate": "evals.running",
-    "score_choices": "evals.running",
+    "encode": "data.encode",
+    "evaluate": "evals.api",
+    "generate": "evals.api",
+    "score_choices": "evals.api",
     "rouge": "evals.text.rouge",
     "load": "model.loading",
-    "logprobs": "objective.functions",
-    "loss": "objective.functions",
-    "train": "training.run",
+    "logprobs": "losses.api",
+    "loss": "losses.api",
+    "train": "training.api",
 }
 
 

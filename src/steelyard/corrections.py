@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from steelyard.errors import SteelyardError
-from steelyard.notices import notice_once
+from steelyard.logging import notice_once
 
 CORRECTIONS = {
     "marks": "marks that were ignored, such as negative_mask, or loss on a message, now set weights",

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from steelyard.data.building import Builder
-from steelyard.data.store import Tally
-from steelyard.data.tokenising import Tokenised
+from steelyard.data.dataset import Tally
+from steelyard.data.tokenize import Tokenised
 from steelyard.errors import SteelyardError
 from steelyard.evals.scoring import scores, without_trace
+from steelyard.logging import notice_once
 from steelyard.model.adapter_files import adapter_base, located
 from steelyard.model.loading import load_description, load_weights
-from steelyard.notices import notice_once
 from steelyard.progress import progress_bar
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import ComputeSettings

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.batching.layouts import Forest
-from steelyard.batching.reads import Ints
+from steelyard.batching.targets import Ints
 
 
 @dataclass(frozen=True)

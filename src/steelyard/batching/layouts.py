@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steelyard.batching.reads import Ints, Reads, Shifted, Source
+from steelyard.batching.targets import Ints, Reads, Shifted, Source
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 from typing import Literal
 
 from steelyard.batching.layouts import Batch, in_prefix_order, lay_forest, lay_padded, shared_length
-from steelyard.batching.reads import Shifted, Weighted, shift
+from steelyard.batching.targets import Shifted, Weighted, shift
 
 Layout = Literal["forest", "padded", "single"]
 

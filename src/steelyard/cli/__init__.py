@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import steelyard
 from steelyard.colours import harmless
 from steelyard.errors import SteelyardError, first_line
-from steelyard.notices import logger, run_scope
+from steelyard.logging import logger, run_scope
 
 _COMMANDS = {
     "train": "Fine-tune a model.",

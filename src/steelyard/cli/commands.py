@@ -22,7 +22,7 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
 
     from steelyard.model.adapter_files import adapter_base, located
     from steelyard.model.loading import load_description, load_weights
-    from steelyard.training.run import Run
+    from steelyard.training.api import Run
 
     config, tokenizer = load_description(command.model, command)
     settings, base = part_of(command, TrainSettings), adapter_base(located(command.model))
@@ -72,7 +72,7 @@ def run_report(arguments: Sequence[str], summary: str) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
     parser.add_argument("--out", type=Path, help="by default RUN/report.html, or for several runs comparison.html")
     command = parser.parse_args(arguments)
-    from steelyard.disk import write_whole
+    from steelyard.fileio import write_whole
     from steelyard.report.page import is_report, page
     from steelyard.report.runs import read_run
 

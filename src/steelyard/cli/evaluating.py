@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.cli.options import EvalCommand, PredictCommand
+from steelyard.distributed.process_group import launched_ranks
+from steelyard.evals.api import Outcome, remark_on_no_metrics, results_path, run_and_write, run_set
 from steelyard.evals.comparing import Difference, paired_differences
 from steelyard.evals.files import Sink
 from steelyard.evals.generated import GenerationSet
 from steelyard.evals.kinds import generates
 from steelyard.evals.preparing import prepare, remark_on_unused_generation
-from steelyard.evals.running import Outcome, remark_on_no_metrics, results_path, run_and_write, run_set
-from steelyard.json_lines import json_line
+from steelyard.fileio import json_line
+from steelyard.logging import notice
 from steelyard.model.loading import load_description, load_weights
-from steelyard.model.ranks import launched_ranks
-from steelyard.notices import notice
 from steelyard.progress import show
 from steelyard.report.terminal import make_console, metrics_tables
 from steelyard.settings.model import ModelSettings

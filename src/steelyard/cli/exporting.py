@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 
 from steelyard.cli.options import ExportCommand
-from steelyard.disk import whole_folder
+from steelyard.devices import HALF_DTYPES
 from steelyard.errors import SteelyardError
+from steelyard.fileio import whole_folder
 from steelyard.model.adapter_files import adapter_base, located
-from steelyard.model.devices import HALF_DTYPES
 from steelyard.model.loading import load_description, load_weights
 from steelyard.model.saving import merged, save
 from steelyard.settings.model import ModelSettings

@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from steelyard.cli.options import TrainCommand
 from steelyard.errors import SteelyardError, did_you_mean
-from steelyard.notices import notice
+from steelyard.logging import notice
 from steelyard.settings.base import AnySettings, Settings, parse
 from steelyard.training.config_file import read_config
 

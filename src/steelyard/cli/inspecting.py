@@ -5,15 +5,15 @@ import sys
 import numpy as np
 
 from steelyard.batching.micro_batches import Packing, micro_batches
-from steelyard.batching.reads import shift
+from steelyard.batching.targets import shift
 from steelyard.cli.options import InspectCommand
-from steelyard.data.store import Examples, index_of, place_of
-from steelyard.json_lines import json_line
+from steelyard.data.dataset import Examples, index_of, place_of
+from steelyard.fileio import json_line
 from steelyard.model.loading import load_description
 from steelyard.model.vocabulary import add_tokens, with_room_for
 from steelyard.report.summary import long_form
 from steelyard.report.terminal import batch_table, coloured, heading, make_console, shift_table, table
-from steelyard.training.material import Material, encode_sets
+from steelyard.training.train_data import Material, encode_sets
 
 _PACK_TOKENS = 1024
 

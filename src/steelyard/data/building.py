@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.corrections import recording_corrections
-from steelyard.data.rejected import Columns, mute_within
-from steelyard.data.store import INDEX, Examples, Tally
-from steelyard.data.tokenising import Tokenised
-from steelyard.disk import checksum
+from steelyard.data.dataset import INDEX, Examples, Tally
+from steelyard.data.masking import Columns, mute_within
+from steelyard.data.tokenize import Tokenised
+from steelyard.fileio import checksum
 
 _COLUMNS: dict[str, Any] = {"index": INDEX, "tokens": "<i4", "weights": "<f8", "records": "u1", "record_ends": "<i8"}
 STORED_FILES = (*_COLUMNS, "tally.json")

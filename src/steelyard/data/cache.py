@@ -8,17 +8,17 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-import steelyard
 from steelyard.data.building import STORED_FILES, Builder, open_stored
+from steelyard.data.dataset import Examples, Tally, tally_of
 from steelyard.data.sources import Source
-from steelyard.data.store import Examples, Tally, tally_of
 from steelyard.errors import SteelyardError
-from steelyard.notices import notice
+from steelyard.logging import notice
 
 # Less than this is tokenised about as fast as it is fingerprinted.
 _SMALLEST_CACHED_BYTES = 2**20
@@ -46,7 +46,7 @@ def fingerprint(source: Source, tokenizer: Any, *settings: Any) -> str | None:
                 for buffer in filter(None, chunk.buffers()):
                     hasher.update(buffer)
     # The code that makes the examples counts too, so that no upgrade meets a stale cache.
-    for path in [*sorted(Path(steelyard.__file__).parent.rglob("*.py")), *source.files]:
+    for path in [*sorted(Path(str(files("steelyard"))).rglob("*.py")), *source.files]:
         try:
             with path.open("rb") as file:
                 while block := file.read(2**22):

@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from steelyard.corrections import corrected
-from steelyard.data.fields import SHAPE_FIELDS, Fields
 from steelyard.data.marks import Marks, take_marks
 from steelyard.data.numbering import NumberingCheck, whole_number
-from steelyard.data.paired import is_paired, takes_global_attention, with_source
 from steelyard.data.pieces import Draft, check_weights, last_reply_only, scaled, scaled_weights, with_ends_settled
-from steelyard.data.rows import RowError, plain_name, shown
+from steelyard.data.rows import SHAPE_FIELDS, Fields, RowError, plain_name, shown
+from steelyard.data.seq2seq import is_paired, takes_global_attention, with_source
 from steelyard.data.shapes import Shapes
 from steelyard.data.spans import Rules
 from steelyard.data.spellings import resolve_spellings

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from steelyard.corrections import corrected
 from steelyard.data.building import digest
-from steelyard.data.store import Examples, index_of, select, view_of
+from steelyard.data.dataset import Examples, index_of, select, view_of
 from steelyard.errors import SteelyardError
-from steelyard.notices import notice
+from steelyard.logging import notice
 
 
 def held_out(sets: Mapping[str, Examples], share: float, seed: int) -> dict[str, tuple[Examples, Examples]]:

@@ -6,8 +6,7 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from steelyard.corrections import corrected
-from steelyard.data.fields import Fields
-from steelyard.data.rows import RowError
+from steelyard.data.rows import Fields, RowError
 from steelyard.data.values import as_flag, as_scalar, as_weight, flag_in, is_blank, is_true_or_false, unpacked
 
 Level = Literal["row", "message", "piece"]

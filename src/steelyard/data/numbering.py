@@ -6,7 +6,7 @@ from typing import Any
 from steelyard.corrections import refuse_in_new_runs
 from steelyard.data.values import as_scalar
 from steelyard.errors import SteelyardError
-from steelyard.notices import notice
+from steelyard.logging import notice
 
 _ENOUGH_TO_SUSPECT = 50
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from steelyard.corrections import corrected
-from steelyard.data.fields import Fields
 from steelyard.data.marks import take_marks
-from steelyard.data.rows import Remarks, RowError, near_miss, shown
+from steelyard.data.rows import Fields, Remarks, RowError, near_miss, shown
 from steelyard.data.unused import remark_on_unused_keys
 from steelyard.data.values import as_list, as_text
 from steelyard.example import MAX_WEIGHT, Example, within_weight_limit

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from steelyard.corrections import corrected
-from steelyard.data.fields import Fields
-from steelyard.data.rows import Remarks, RowError
+from steelyard.data.rows import Fields, Remarks, RowError
 from steelyard.data.values import as_list, as_scalar, is_blank
 from steelyard.errors import SteelyardError
 from steelyard.example import Example

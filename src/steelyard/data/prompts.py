@@ -9,17 +9,16 @@ from steelyard.corrections import corrected
 from steelyard.data.building import Builder, prompt_digest
 from steelyard.data.chat.markers import unescaped
 from steelyard.data.chat.messages import is_chat, message_of, parse_messages
-from steelyard.data.fields import Fields
-from steelyard.data.long_rows import OUTCOMES, Limits, limits_of
+from steelyard.data.dataset import Examples, Tally
 from steelyard.data.marks import take_marks
-from steelyard.data.paired import PairTokeniser, fit_pair, is_paired, listed_mask, takes_global_attention
 from steelyard.data.pieces import Draft, Piece, split_at_answer
-from steelyard.data.rows import BadRow, BadRows, Remarks, Row, RowError, shown
+from steelyard.data.rows import BadRow, BadRows, Fields, Remarks, Row, RowError, shown
+from steelyard.data.seq2seq import PairTokeniser, fit_pair, is_paired, listed_mask, takes_global_attention
 from steelyard.data.shapes import Shapes
 from steelyard.data.spellings import resolve_spellings
-from steelyard.data.store import Examples, Tally
 from steelyard.data.templates import Template, label_text, templates_of
-from steelyard.data.tokenising import Tokenised, Tokeniser
+from steelyard.data.tokenize import Tokenised, Tokeniser
+from steelyard.data.truncation import OUTCOMES, Limits, limits_of
 from steelyard.data.unknown_tokens import warn_of_unknown_tokens
 from steelyard.data.unused import check_media
 from steelyard.data.values import as_text, flag_in, is_true_or_false, unpacked

@@ -10,9 +10,8 @@ from string import ascii_lowercase, digits
 from typing import Any
 
 from steelyard.data.chat.messages import is_chat
-from steelyard.data.fields import Fields
 from steelyard.data.numbering import NumberingCheck, whole_number
-from steelyard.data.rows import Remarks, RowError, plain_name, shown
+from steelyard.data.rows import Fields, Remarks, RowError, plain_name, shown
 from steelyard.data.templates import Template, label_text
 from steelyard.data.unused import check_media
 from steelyard.data.values import as_list, as_scalar, as_text, flag_in, is_blank, unpacked

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from steelyard.errors import SteelyardError, counted
-from steelyard.notices import notice
+from steelyard.logging import notice
 
 # Far above real rows, and low enough that a wrong file is refused at once.
 MAX_ROW_CHARACTERS = 16 * 2**20
@@ -114,3 +114,53 @@ def near_miss(name: object, known: tuple[str, ...]) -> str | None:
 def shown(value: Any) -> str:
     """A value as a message quotes it: short, and with control characters escaped."""
     return "null" if value is None else reprlib.repr(value)
+
+
+SHAPE_FIELDS = (
+    *("input_ids", "pieces", "chosen", "rejected", "messages", "conversations"),
+    *("prompt", "completion", "instruction", "output", "text"),
+)
+
+
+class Fields:
+    """The fields of a row, a message or a piece. Whoever uses one takes it, so `rest` holds those that nothing used."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self.rest = dict(fields)
+        self._keys = _keys_by_name(tuple(fields))
+
+    def key(self, name: str) -> str:
+        """The field's name as the user spelt it."""
+        return self._keys.get(name, name)
+
+    def get(self, name: str) -> Any:
+        return self.rest.get(self._keys.get(name, name))
+
+    def take(self, name: str) -> Any:
+        return self.rest.pop(self._keys.get(name, name), None)
+
+    def put(self, name: str, value: Any) -> None:
+        self._keys = self._keys | {name: self.key(name)}
+        self.rest[self._keys[name]] = value
+
+    def alias(self, name: str, other: str) -> None:
+        """Makes `name` find the field `other`."""
+        self._keys = self._keys | {name: self.key(other)}
+
+    def knows(self, name: str) -> bool:
+        return name in self._keys
+
+    def has(self, *names: str) -> bool:
+        """Whether any of them is there and not null."""
+        return self.first(*names) is not None
+
+    def first(self, *names: str) -> str | None:
+        for name in names:
+            if name in self._keys and self.rest.get(self._keys[name]) is not None:
+                return name
+        return None
+
+
+@lru_cache(maxsize=256)
+def _keys_by_name(keys: tuple[str, ...]) -> dict[str, str]:
+    return {plain_name(key): key for key in keys} | {key: key for key in keys}

@@ -19,11 +19,10 @@ from steelyard.data.chat.messages import (
     with_loss_mask,
 )
 from steelyard.data.chat.turns import ChatFormat
-from steelyard.data.fields import SHAPE_FIELDS, Fields
-from steelyard.data.paired import is_paired
 from steelyard.data.pieces import Draft, Piece, parse_pieces
 from steelyard.data.pretokenised import TokenRows
-from steelyard.data.rows import Remarks, RowError, near_miss, plain_name, shown
+from steelyard.data.rows import SHAPE_FIELDS, Fields, Remarks, RowError, near_miss, plain_name, shown
+from steelyard.data.seq2seq import is_paired
 from steelyard.data.spans import with_spans
 from steelyard.data.templates import label_text
 from steelyard.data.values import as_answer, as_list, as_scalar, as_text, is_blank

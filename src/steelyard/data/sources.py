@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from steelyard.corrections import corrected
-from steelyard.data.files import DATA_SUFFIXES, OTHER_DATA_SUFFIXES, file_rows, suffix_of
-from steelyard.data.files.arrow import column_rows, stored_label_names
+from steelyard.data.readers import DATA_SUFFIXES, OTHER_DATA_SUFFIXES, file_rows, suffix_of
+from steelyard.data.readers.arrow_files import column_rows, stored_label_names
 from steelyard.data.rows import BadRow, Row, row_of, shown
 from steelyard.data.splits import check_without_splits, files_of_split, splits_in
 from steelyard.errors import SteelyardError, did_you_mean, first_line
-from steelyard.notices import notice
+from steelyard.logging import notice
 from steelyard.settings.data import ReadSettings
 from steelyard.settings.evaluation import EvalSetSettings
 

@@ -9,7 +9,7 @@ from steelyard.corrections import corrected
 from steelyard.data.pieces import Piece
 from steelyard.data.rows import RowError, shown
 from steelyard.data.values import as_flag, as_list, as_weight, is_blank
-from steelyard.notices import notice
+from steelyard.logging import notice
 from steelyard.settings.data import WeightRule
 
 Span = tuple[int, int, float]

@@ -6,7 +6,7 @@ from typing import Any
 
 from steelyard.corrections import corrected
 from steelyard.data.chat.messages import is_chat
-from steelyard.data.fields import Fields
+from steelyard.data.rows import Fields
 from steelyard.data.values import as_list, is_blank, unpacked
 
 # The fields that hold what is trained, for each shape.

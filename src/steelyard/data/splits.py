@@ -8,7 +8,7 @@ from pathlib import Path
 from steelyard.corrections import corrected, refuse_in_new_runs
 from steelyard.data.rows import shown
 from steelyard.errors import SteelyardError
-from steelyard.notices import notice
+from steelyard.logging import notice
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from steelyard.data.store import Examples, count_token, place_of
+from steelyard.data.dataset import Examples, count_token, place_of
 from steelyard.errors import counted
-from steelyard.notices import notice
+from steelyard.logging import notice
 
 
 def warn_of_unknown_tokens(examples: Examples, tokenizer: Any) -> None:

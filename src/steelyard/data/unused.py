@@ -7,8 +7,7 @@ from numbers import Real
 from typing import Any
 
 from steelyard.corrections import refuse_in_new_runs
-from steelyard.data.fields import Fields
-from steelyard.data.rows import Remarks, RowError, near_miss, plain_name
+from steelyard.data.rows import Fields, Remarks, RowError, near_miss, plain_name
 from steelyard.data.values import as_scalar, is_blank, is_true_or_false
 
 _CONTROL_FIELDS = ("weight", "negative", "spans", "tools", "labels", "attention_mask", "global_attention_mask")

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from steelyard.data.choices import QuestionEncoder
+from steelyard.data.dataset import Examples, index_of, meta_of, select
 from steelyard.data.prompts import PromptEncoder
 from steelyard.data.questions import ClassReader, QuestionReader
 from steelyard.data.rows import BadRow, Row, RowError, shown
 from steelyard.data.sources import Source, open_shots
-from steelyard.data.store import Examples, index_of, meta_of, select
 from steelyard.data.templates import label_names_of
 from steelyard.errors import SteelyardError, counted, did_you_mean
 from steelyard.evals.choices import ChoiceSet, ClassSet
 from steelyard.evals.generated import GenerationSet
 from steelyard.evals.loss import LossSet
 from steelyard.evals.protocol import Evaluator
-from steelyard.evals.questions import QuestionEncoder
-from steelyard.notices import notice
+from steelyard.logging import notice
 from steelyard.settings.evaluation import EvalSetSettings
 
 

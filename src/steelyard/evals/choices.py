@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.batching.reads import Floats
-from steelyard.data.store import Examples, view_of
+from steelyard.batching.targets import Floats
+from steelyard.data.choices import Asked
+from steelyard.data.dataset import Examples, view_of
 from steelyard.evals.protocol import Evaluation, Runner, mean_and_error
-from steelyard.evals.questions import Asked
 from steelyard.evals.scoring import token_details
 
 _MOST_IN_FULL_TABLE = 100

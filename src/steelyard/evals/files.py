@@ -5,8 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from steelyard.disk import new_file, write_whole, writing
-from steelyard.json_lines import json_line
+from steelyard.fileio import json_line, new_file, write_whole, writing
 
 # Takes a row's number, and the row with its results.
 Sink = Callable[[int, Mapping[str, Any]], None]

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.batching.reads import Floats
+from steelyard.batching.targets import Floats
+from steelyard.data.dataset import meta_of
 from steelyard.data.prompts import Prompts
-from steelyard.data.store import meta_of
 from steelyard.errors import SteelyardError
 from steelyard.evals.protocol import Evaluation, Runner, as_numbers, with_results
 from steelyard.evals.text.metrics import text_metric

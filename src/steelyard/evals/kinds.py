@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from steelyard.data.fields import SHAPE_FIELDS, Fields
 from steelyard.data.questions import CHOICE_FIELDS, QUERY_FIELDS, choice_columns
-from steelyard.data.rows import near_miss, plain_name
+from steelyard.data.rows import SHAPE_FIELDS, Fields, near_miss, plain_name
 from steelyard.data.templates import templates_of
 from steelyard.errors import SteelyardError
 from steelyard.settings.evaluation import EvalSetSettings

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.batching.reads import Floats
+from steelyard.batching.targets import Floats
 from steelyard.colours import token_texts
-from steelyard.data.store import Examples, View, index_of, meta_of, place_of, view_of
+from steelyard.data.dataset import Examples, View, index_of, meta_of, place_of, view_of
 from steelyard.evals.protocol import Evaluation, Runner, TokenScores
 from steelyard.evals.scoring import token_details
-from steelyard.objective.terms import token_losses
+from steelyard.losses.terms import token_losses
 
 _SAMPLES, _SAMPLE_TOKENS = 4, 240
 

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.data.encoding import examples_of
+from steelyard.data.dataset import Examples, index_of, meta_of, place_of, tally_of
+from steelyard.data.encode import examples_of
+from steelyard.data.mixture import data_sets
 from steelyard.data.prompts import row_of_example
 from steelyard.data.rows import BadRow, Row
-from steelyard.data.sets import data_sets
 from steelyard.data.sources import Source, open_source
-from steelyard.data.store import Examples, index_of, meta_of, place_of, tally_of
 from steelyard.data.templates import label_names_of
 from steelyard.errors import SteelyardError
 from steelyard.evals.building import EvalSet, generation_set, loss_set, question_set
 from steelyard.evals.generated import GenerationSet
 from steelyard.evals.kinds import expected_columns_of, generates, kind_of
 from steelyard.example import Example
-from steelyard.notices import notice
+from steelyard.logging import notice
 from steelyard.settings.base import Settings, named
 from steelyard.settings.evaluation import EvalSetSettings, GenerateSettings
 from steelyard.settings.training import TrainSettings

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from steelyard.batching.reads import Floats
-from steelyard.data.fields import Fields
-from steelyard.data.store import Examples
+from steelyard.batching.targets import Floats
+from steelyard.data.dataset import Examples
+from steelyard.data.rows import Fields
 from steelyard.data.values import as_scalar
 from steelyard.errors import SteelyardError
 from steelyard.settings.evaluation import EvalSetSettings

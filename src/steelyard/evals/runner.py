@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.batching.balance import balanced
-from steelyard.batching.reads import Source, shift
-from steelyard.data.store import Examples, index_of, lengths_of, place_of, select, view_of
+from steelyard.batching.targets import Source, shift
+from steelyard.data.dataset import Examples, index_of, lengths_of, place_of, select, view_of
+from steelyard.distributed import fsdp
+from steelyard.distributed.balance import balanced
+from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.evals.files import Sink
 from steelyard.evals.protocol import TokenScores
 from steelyard.evals.scoring import check_precision, scores
 from steelyard.generation.batches import Generator, Listener
 from steelyard.generation.rules import Rules
 from steelyard.generation.search import Output
-from steelyard.model import anatomy, sharding
-from steelyard.model.limits import check_rows
-from steelyard.model.ranks import ALONE, Ranks
-from steelyard.notices import notice, notice_once
+from steelyard.logging import notice, notice_once
+from steelyard.model import introspect
+from steelyard.model.memory import check_rows
 from steelyard.progress import progress_bar
 from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings
 
@@ -37,8 +38,8 @@ class ModelRunner:
     ranks: Ranks = ALONE
 
     def scores(self, examples: Examples) -> Iterator[tuple[int, TokenScores]]:
-        own, model = self._share(examples), anatomy.unwrap(self.model)
-        with self._bar(len(own), "example") as bar, sharding.in_lockstep(model, self.ranks):
+        own, model = self._share(examples), introspect.unwrap(self.model)
+        with self._bar(len(own), "example") as bar, fsdp.in_lockstep(model, self.ranks):
             scored = ((own[i], values) for i, values in scores(model, select(examples, own), self.settings, bar.update))
             if self.ranks.size == 1:
                 yield from scored
@@ -49,7 +50,7 @@ class ModelRunner:
     def outputs(
         self, prompts: Examples, settings: EvalSetSettings, as_row: Callable[[int, Output], dict[str, Any]]
     ) -> dict[int, Output]:
-        model, outputs = anatomy.unwrap(self.model), {}
+        model, outputs = introspect.unwrap(self.model), {}
         check_precision(model, self.settings)
         views = [view_of(prompts, index) for index in range(len(prompts))]
         check_rows(model, [shift(view, index, keep_tail=True) for index, view in enumerate(views)])
@@ -61,7 +62,7 @@ class ModelRunner:
             if self.sink:
                 self.sink(index, as_row(index, output))
 
-        with self._bar(len(own), "row", brisk=True) as bar, sharding.in_lockstep(model, self.ranks):
+        with self._bar(len(own), "row", brisk=True) as bar, fsdp.in_lockstep(model, self.ranks):
 
             def show_step(step: int) -> None:
                 bar.set_postfix_str(f"token {step}", refresh=False)

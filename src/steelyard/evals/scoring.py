@@ -10,30 +10,31 @@ from torch import nn
 
 from steelyard.batching.layouts import Batch
 from steelyard.batching.micro_batches import micro_batches
-from steelyard.batching.reads import Shifted
-from steelyard.data.store import Examples, place_of, view_of
+from steelyard.batching.targets import Shifted
+from steelyard.data.dataset import Examples, place_of, view_of
+from steelyard.devices import HALF_DTYPES, input_device, is_out_of_memory, mixed_precision, own_random_state
+from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
 from steelyard.evals.protocol import TokenScores
-from steelyard.model import anatomy, sharding
-from steelyard.model.devices import HALF_DTYPES, input_device, is_out_of_memory, mixed_precision, own_random_state
+from steelyard.logging import notice_once
+from steelyard.model import introspect
+from steelyard.model.fast_paths import route_for
 from steelyard.model.forward import Readout, Route, read_rows
-from steelyard.model.limits import check_rows, micro_batch_tokens
-from steelyard.model.selfcheck import route_for
-from steelyard.model.shortcuts import shortcuts
-from steelyard.notices import notice_once
+from steelyard.model.memory import check_rows, micro_batch_tokens
+from steelyard.model.patches import shortcuts
 from steelyard.settings.evaluation import ComputeSettings
 
 
 @contextmanager
 def without_trace(model: nn.Module) -> Iterator[None]:
     """Eval mode without gradients. Afterwards the modes, the cache setting and the random states are as before."""
-    device, config = input_device(model), anatomy.text_config(model)
+    device, config = input_device(model), introspect.text_config(model)
     states, use_cache = (random.getstate(), np.random.get_state()), getattr(config, "use_cache", None)
     try:
         with (
             torch.no_grad(),
             own_random_state(device),
-            anatomy.in_mode(model, training=False),
+            introspect.in_mode(model, training=False),
         ):
             yield
     finally:
@@ -50,7 +51,7 @@ def scores(
 
     The precision `auto` runs the model as it is.
     """
-    model = anatomy.unwrap(model)
+    model = introspect.unwrap(model)
     route = route_for(model)
     check_precision(model, settings)
     rows = [route.packing.shift(view_of(examples, i), i) for i in range(len(examples))]
@@ -66,7 +67,7 @@ def scores(
                     yield owner, TokenScores(log_odds[span], on_top[span])
                     advance(1)
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or sharding.is_sharded(model):
+            if not is_out_of_memory(error) or fsdp.is_sharded(model):
                 raise
             if max_tokens == 1:
                 failed = next(micro_batches(list(pending.values()), route.packing, 1)).reads.owner[0]

@@ -9,18 +9,19 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from steelyard.batching.reads import Source
+from steelyard.batching.targets import Source
+from steelyard.devices import input_device, is_out_of_memory, mixed_precision
+from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
+from steelyard.generation.decoder_check import decoder_route_for
+from steelyard.generation.decoders import SharingPairDecoder
 from steelyard.generation.rules import Rules
 from steelyard.generation.search import Output, Row, search
-from steelyard.model import anatomy, sharding
-from steelyard.model.decoder_check import decoder_route_for
-from steelyard.model.decoders import SharingPairDecoder
-from steelyard.model.devices import input_device, is_out_of_memory, mixed_precision
+from steelyard.logging import notice_once
+from steelyard.model import introspect
 from steelyard.model.encoder import start_token
-from steelyard.model.limits import cache_tokens, micro_batch_tokens
-from steelyard.model.shortcuts import shortcuts
-from steelyard.notices import notice_once
+from steelyard.model.memory import cache_tokens, micro_batch_tokens
+from steelyard.model.patches import shortcuts
 from steelyard.settings.evaluation import ComputeSettings
 
 _MOST_SEQUENCES = 256  # past this, a step is no cheaper for each of them, and their logits grow large
@@ -46,7 +47,7 @@ class Generator:
         self.route, self.device = decoder_route_for(model), input_device(model)
         self.tokens_per_pass = settings.micro_batch_tokens or micro_batch_tokens(model, training=False)
         self.cache_tokens = cache_tokens(model, self.tokens_per_pass)
-        self.stable_length = anatomy.stable_length(model)
+        self.stable_length = introspect.stable_length(model)
         self.start = [start_token(model)] if rules.paired else None
 
     def __call__(self, prompts: Mapping[int, Source], time_budget: float | None = None) -> None:
@@ -65,7 +66,7 @@ class Generator:
                     "Check its weights, or use bf16 or fp32."
                 ) from None
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or sharding.is_sharded(self.model):
+                if not is_out_of_memory(error) or fsdp.is_sharded(self.model):
                     raise
             if len(batch) == 1:
                 raise SteelyardError(

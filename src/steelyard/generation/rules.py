@@ -9,12 +9,12 @@ import torch
 import transformers
 from torch import nn
 
-from steelyard.data.long_rows import stack_positions
 from steelyard.data.prompts import DEFAULT_NEW_TOKENS
+from steelyard.data.truncation import stack_positions
+from steelyard.devices import input_device
 from steelyard.errors import SteelyardError
-from steelyard.model import anatomy
-from steelyard.model.devices import input_device
-from steelyard.notices import notice_once
+from steelyard.logging import notice_once
+from steelyard.model import introspect
 from steelyard.settings.evaluation import GenerateSettings
 
 _DEFAULTS: dict[str, Any] = {
@@ -40,10 +40,10 @@ class Rules:
     """`rules[name]` is a setting under transformers' name."""
 
     def __init__(self, model: nn.Module, tokenizer: Any, settings: GenerateSettings) -> None:
-        transformer = anatomy.transformer_of(model)
-        self.tokenizer, self.paired, self._device = tokenizer, anatomy.has_encoder(model), input_device(model)
+        transformer = introspect.transformer_of(model)
+        self.tokenizer, self.paired, self._device = tokenizer, introspect.has_encoder(model), input_device(model)
         config = transformer.generation_config.to_dict() if transformer.generation_config else {}
-        config |= anatomy.misplaced_generation_settings(model)
+        config |= introspect.misplaced_generation_settings(model)
         given = settings.model_dump(include=set(GenerateSettings.model_fields), exclude_none=True)
         self._values = _DEFAULTS | _from_config(config, given, self.paired) | given
         ends = config.get("eos_token_id")
@@ -52,7 +52,7 @@ class Rules:
         stops = self["stop_strings"] or []
         self.stop_strings: list[str] = [stops] if isinstance(stops, str) else list(stops)
         self.positions = math.inf
-        if positions := stack_positions(anatomy.text_config(model), "target"):
+        if positions := stack_positions(introspect.text_config(model), "target"):
             self.positions = positions
         if self.paired and (given.get("max_new_tokens") or 0) > self.positions:
             raise SteelyardError(

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from steelyard.devices import to_device
+from steelyard.generation.decoders import Decoder
 from steelyard.generation.rules import Rules
-from steelyard.model.decoders import Decoder
-from steelyard.model.devices import to_device
 
 # Taking a finished row out copies the cache, so that waits until this share of the batch has finished.
 _IDLE_SHARE = 1 / 8

@@ -8,12 +8,12 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.evals.api import results_path
 from steelyard.evals.building import EvalSet
 from steelyard.evals.preparing import prepare, remark_on_unused_generation
-from steelyard.evals.running import results_path
 from steelyard.hf import host
 from steelyard.hf.refusals import check_whole_model
-from steelyard.model import anatomy
+from steelyard.model import introspect
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import EvaluateSettings
 
@@ -36,7 +36,7 @@ class EvalCallback(TrainerCallback):
         check_whole_model(trainer)
         defaults = {"out": Path(trainer.args.output_dir) / "evals", "progress": not trainer.args.disable_tqdm}
         self._trainer, self._settings = trainer, parse(EvaluateSettings, defaults | settings)
-        config = anatomy.transformer_of(trainer.model).config
+        config = introspect.transformer_of(trainer.model).config
         self._sets = prepare(evals, host.tokenizer_of(trainer), config, self._settings, self._settings.seed)
         if not self._sets:
             raise SteelyardError('evals is empty. Map names to data, as in {"val": "val.jsonl"}.')
@@ -112,7 +112,7 @@ class EvalCallback(TrainerCallback):
         if fresh:
             # Logging clears should_log, and in training mode TRL's log hands over its means of training.
             should_log = trainer.control.should_log
-            with anatomy.in_mode(trainer.model, training=False):
+            with introspect.in_mode(trainer.model, training=False):
                 trainer.log({f"{prefix}_{name}": value for name, value in fresh.items()})
             trainer.control.should_log = should_log
         return {f"{prefix}_{name}": value for name, value in results.items()}

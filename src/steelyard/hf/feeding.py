@@ -11,7 +11,7 @@ from steelyard.evals.building import EvalSet
 from steelyard.evals.preparing import prepare
 from steelyard.example import Example
 from steelyard.settings.training import TrainSettings
-from steelyard.training.material import Material, encode_sets
+from steelyard.training.train_data import Material, encode_sets
 
 
 class TrainItems(Dataset[BatchEncoding]):

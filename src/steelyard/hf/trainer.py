@@ -13,16 +13,16 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
+from steelyard.devices import HALF_DTYPES, input_device, mixed_precision
+from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.hf import feeding, host
 from steelyard.hf.refusals import check_training
-from steelyard.model import anatomy, preparation
-from steelyard.model.devices import HALF_DTYPES, input_device, mixed_precision
-from steelyard.model.limits import micro_batch_tokens
-from steelyard.model.ranks import Ranks
-from steelyard.model.shortcuts import shortcuts
-from steelyard.notices import notice, run_scope
-from steelyard.objective.step_loss import Part, StepLoss, Totals, idle_loss
+from steelyard.logging import notice, run_scope
+from steelyard.losses.step import Part, StepLoss, Totals, idle_loss
+from steelyard.model import introspect, preparation
+from steelyard.model.memory import micro_batch_tokens
+from steelyard.model.patches import shortcuts
 from steelyard.settings.base import Count, parse
 from steelyard.settings.data import DataSettings
 from steelyard.settings.training import ObjectiveSettings, TrainSettings
@@ -78,7 +78,7 @@ class WeightedLossMixin(_Base):
         given = parse(BridgeSettings, {name: kwargs.pop(name) for name in ours})
         collator = (signature.bind_partial(*args, **kwargs).arguments | kwargs).get("data_collator")
         super().__init__(*args, **kwargs)
-        anatomy.unwrap(self.model)
+        introspect.unwrap(self.model)
         check_training(self, has_collator=collator is not None)
         if type(self.args).__module__.startswith("trl."):
             notice(
@@ -151,7 +151,7 @@ class WeightedLossMixin(_Base):
         """
         work = self._work(model, inputs)
         parts = work.step_loss.parts() if work.part is None else [work.part]
-        with anatomy.own_forward(model), mixed_precision(host.precision_of(self), input_device(model)):
+        with introspect.own_forward(model), mixed_precision(host.precision_of(self), input_device(model)):
             shares = [work.step_loss(part, work.totals).loss for part in parts if part]
             loss = torch.stack(shares).sum() if shares else idle_loss(model)
         loss = loss * (self.args.world_size if "work" in inputs else 1)
@@ -193,7 +193,7 @@ class WeightedLossMixin(_Base):
             data = [example for index in range(len(data)) for example in data[index]["examples"]]
         if isinstance(data, IterableDataset) and not self._weighting.max_rows:
             raise SteelyardError("A stream is read to its end before training, and may have none. Set max_rows.")
-        return kind(data, host.tokenizer_of(self), anatomy.transformer_of(self.model).config, self._weighting)
+        return kind(data, host.tokenizer_of(self), introspect.transformer_of(self.model).config, self._weighting)
 
     def _work(self, model: nn.Module, inputs: dict[str, Any]) -> _Work:
         if "work" in inputs:
@@ -212,7 +212,7 @@ class WeightedLossMixin(_Base):
                 "Load the model in fp32, and set bf16 or fp16 in the TrainingArguments."
             )
         chosen = self._weighting.micro_batch_tokens
-        return chosen or micro_batch_tokens(model, training=True, checkpointing=anatomy.is_checkpointed(model))
+        return chosen or micro_batch_tokens(model, training=True, checkpointing=introspect.is_checkpointed(model))
 
 
 class WeightedTrainer(WeightedLossMixin, Trainer):

@@ -10,8 +10,8 @@ from pathlib import Path
 from safetensors import safe_open
 
 from steelyard.errors import SteelyardError
-from steelyard.notices import notice_once
-from steelyard.yaml_file import read_yaml
+from steelyard.fileio import read_yaml
+from steelyard.logging import notice_once
 
 EMBEDDING = re.compile(
     r"(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from steelyard.batching.layouts import Sources
-from steelyard.batching.reads import Ints
+from steelyard.batching.targets import Ints
+from steelyard.devices import to_device
 from steelyard.errors import SteelyardError
-from steelyard.model import anatomy
-from steelyard.model.devices import to_device
+from steelyard.model import introspect
 
 
 def start_token(model: nn.Module) -> int:
     """The decoder's first input, as the model's own training has it."""
-    transformer = anatomy.transformer_of(model)
+    transformer = introspect.transformer_of(model)
     name = type(transformer).__name__
-    owners = (transformer.config, transformer.generation_config, anatomy.text_config(model))
+    owners = (transformer.config, transformer.generation_config, introspect.text_config(model))
     found = (getattr(owner, key, None) for key in ("decoder_start_token_id", "bos_token_id") for owner in owners)
     token = next((token for token in found if token is not None), None)
     if token is None:
@@ -37,7 +37,7 @@ def start_token(model: nn.Module) -> int:
 def encoder_inputs(model: nn.Module, sources: Sources) -> dict[str, Ints]:
     """The encoder's arguments, with a row for each distinct source."""
     inputs = {"input_ids": sources.tokens, "attention_mask": sources.mask}
-    if "global_attention_mask" in inspect.signature(type(anatomy.transformer_of(model)).forward).parameters:
+    if "global_attention_mask" in inspect.signature(type(introspect.transformer_of(model)).forward).parameters:
         inputs["global_attention_mask"] = sources.attends_globally
     return inputs
 
@@ -59,7 +59,7 @@ def each_source_once(model: nn.Module, sources: Sources) -> Iterator[None]:
 
     with ExitStack() as stack:
         if len(firsts) < len(sources.of_row):
-            encoder = anatomy.transformer_of(model).get_encoder()
+            encoder = introspect.transformer_of(model).get_encoder()
             stack.enter_context(encoder.register_forward_pre_hook(narrow, with_kwargs=True))
             stack.enter_context(encoder.register_forward_hook(widen))
         yield

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from steelyard.batching.layouts import Batch
 from steelyard.batching.micro_batches import Packing, micro_batches
-from steelyard.batching.reads import Shifted
-from steelyard.model import anatomy, sharding
-from steelyard.model.attention import Carried, forest_attention
-from steelyard.model.cpu.last_layer import only_where_read
-from steelyard.model.devices import input_device, to_device
+from steelyard.batching.targets import Shifted
+from steelyard.devices import input_device, to_device
+from steelyard.distributed import fsdp
+from steelyard.model import introspect
 from steelyard.model.encoder import each_source_once, encoder_inputs
-from steelyard.model.head import HeadOutput, LogitTransform, SlotLoss, any_head, linear_head
+from steelyard.model.kernels.cpu_last_layer import only_where_read
+from steelyard.model.lm_head import HeadOutput, LogitTransform, SlotLoss, any_head, linear_head
+from steelyard.model.tree_attention import Carried, forest_attention
 from steelyard.model.two_pass_head import two_pass_head
 
 
@@ -45,8 +46,8 @@ def read(
     model: nn.Module, batch: Batch, route: Route, slot_loss: SlotLoss | None = None, carried: Carried | None = None
 ) -> Readout:
     """The log-odds of a batch's reads and, if `slot_loss` is given, its sum over the batch's slots."""
-    inner, device = anatomy.unwrap(model), input_device(model)
-    head = anatomy.head_of(model)
+    inner, device = introspect.unwrap(model), input_device(model)
+    head = introspect.head_of(model)
     # The mask is passed even where it is all ones: without it, transformers waits for the device to see
     # whether the position ids restart.
     inputs = {"input_ids": batch.tokens, "attention_mask": batch.mask}
@@ -65,7 +66,7 @@ def read(
             stack.enter_context(takeover.holding_back(head))
         # As a hook, the head's work runs inside DDP's forward. It must come before FSDP's own hook, which
         # frees the head's weight, and otherwise after a user's, which may change the logits.
-        stack.enter_context(inner.register_forward_hook(takeover.finish, prepend=sharding.is_sharded(inner)))
+        stack.enter_context(inner.register_forward_hook(takeover.finish, prepend=fsdp.is_sharded(inner)))
         caller = model._modules.get("_orig_mod") or model  # hooks would only break a compiled graph
         tensors = {name: to_device(array, device) for name, array in inputs.items()}
         return Readout(*caller(**tensors, use_cache=False, return_dict=True))
@@ -114,15 +115,15 @@ class _Takeover:
         result = self._run_head(model, states, to_device(reads.target[read_of_slot], states.device))
         self.hidden = None
         slots = to_device(slot_of_read, result.log_odds.device)
-        coefficient, auxiliary = anatomy.auxiliary_coefficient(model), getattr(output, "aux_loss", None)
+        coefficient, auxiliary = introspect.auxiliary_coefficient(model), getattr(output, "aux_loss", None)
         auxiliary = coefficient * auxiliary if coefficient and isinstance(auxiliary, Tensor) else None
         return Readout(result.log_odds[slots], result.on_top[slots], result.loss, auxiliary)
 
     def _run_head(self, model: nn.Module, states: Tensor, targets: Tensor) -> HeadOutput:
-        transform, head = self.route.transform, anatomy.head_of(model)
+        transform, head = self.route.transform, introspect.head_of(model)
         if transform is None or head is None:
             return any_head(lambda logits: logits, states, targets, states.shape[-1], self.slot_loss)
-        late_bias = getattr(anatomy.transformer_of(model), "final_logits_bias", None)
+        late_bias = getattr(introspect.transformer_of(model), "final_logits_bias", None)
         if self.route.head == "fused":
             assert isinstance(head, nn.Linear)
             bias = head.bias

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steelyard.model import sharding
-from steelyard.model.devices import input_device
-from steelyard.model.selfcheck import fault_of, probing, rounding_tolerance
-from steelyard.notices import notice_once
+from steelyard.devices import input_device
+from steelyard.distributed import fsdp
+from steelyard.logging import notice_once
+from steelyard.model.fast_paths import fault_of, probing, rounding_tolerance
 
 _faults: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
 
@@ -18,7 +18,7 @@ _faults: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
 def replaceable_attentions(model: nn.Module) -> list[nn.Module]:
     """The modules whose `forward` may give way to `attend`, which is first held against one of them."""
     found = [m for m in model.modules() if type(m).__name__ == "LEDEncoderSelfAttention" and "forward" not in vars(m)]
-    if not found or sharding.is_sharded(model):  # a sharded layer cannot be tried by itself
+    if not found or fsdp.is_sharded(model):  # a sharded layer cannot be tried by itself
         return []
     if found[0] not in _faults:
         with probing(model):

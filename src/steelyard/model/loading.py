@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
+from steelyard.devices import HALF_DTYPES, default_device, resolve_precision
+from steelyard.distributed.process_group import take_own_gpu
 from steelyard.errors import SteelyardError, first_line
+from steelyard.logging import run_scope
 from steelyard.model.adapter_files import adapter_base, adapter_vocabulary, located
-from steelyard.model.adapters import adapted, load_adapter
-from steelyard.model.devices import HALF_DTYPES, default_device, resolve_precision
+from steelyard.model.lora import adapted, load_adapter
 from steelyard.model.quantisation import keep_trainable_through, quantisation_config, quantisation_of
-from steelyard.model.ranks import take_own_gpu
 from steelyard.model.vocabulary import add_tokens
-from steelyard.notices import run_scope
 from steelyard.settings.base import parse
 from steelyard.settings.model import ModelSettings, WeightsSettings
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from steelyard.devices import HALF_DTYPES
 from steelyard.errors import SteelyardError
-from steelyard.model import anatomy
-from steelyard.model.adapters import has_adapter, remark_on_frozen_stacks
-from steelyard.model.devices import HALF_DTYPES
+from steelyard.logging import notice
+from steelyard.model import introspect
+from steelyard.model.lora import has_adapter, remark_on_frozen_stacks
 from steelyard.model.quantisation import is_repacked, quantisation_of
-from steelyard.notices import notice
 
 
 def check_trainable(model: nn.Module, quantize: str | None) -> None:
@@ -51,8 +51,8 @@ def fp32_masters(model: nn.Module, precision: str, *, for_good: bool = False) ->
 @contextmanager
 def activation_checkpointing(model: nn.Module, enabled: bool) -> Iterator[None]:
     """Turns checkpointing on inside, unless the user already has."""
-    transformer = anatomy.transformer_of(model)
-    if not enabled or anatomy.is_checkpointed(model):
+    transformer = introspect.transformer_of(model)
+    if not enabled or introspect.is_checkpointed(model):
         yield
         return
     if not transformer.supports_gradient_checkpointing:
@@ -69,7 +69,7 @@ def activation_checkpointing(model: nn.Module, enabled: bool) -> Iterator[None]:
 
 def stop_on(model: nn.Module, tokenizer: Any, stop_tokens: Sequence[int]) -> None:
     """Makes generation stop on the end markers that training teaches."""
-    generation = getattr(anatomy.transformer_of(model), "generation_config", None)
+    generation = getattr(introspect.transformer_of(model), "generation_config", None)
     if generation is None:
         return
     known = generation.eos_token_id
@@ -77,7 +77,7 @@ def stop_on(model: nn.Module, tokenizer: Any, stop_tokens: Sequence[int]) -> Non
     if not (new := [token for token in stop_tokens if token not in known]):
         return
     generation.eos_token_id = known + new
-    head = anatomy.head_of(model)
+    head = introspect.head_of(model)
     if head is not None and not any(parameter.requires_grad for parameter in head.parameters()):
         notice(
             f"The data ends its answers with {tokenizer.decode(new)!r}, which this model does not stop on, and "

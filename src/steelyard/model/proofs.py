@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from steelyard.devices import own_random_state
 from steelyard.errors import first_line
-from steelyard.model.devices import own_random_state
-from steelyard.notices import notice_once
+from steelyard.logging import notice_once
 
 # The error that rounding may cause in one operation's result, as a share of its norm.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}

@@ -8,14 +8,14 @@ from torch import nn
 from transformers import GenerationConfig
 
 from steelyard.errors import SteelyardError
-from steelyard.model import anatomy
-from steelyard.model.adapters import save_pretrained
+from steelyard.model import introspect
+from steelyard.model.lora import save_pretrained
 from steelyard.model.quantisation import quantisation_of
 
 
 def merged(model: Any) -> Any:
     """The transformers model with its adapter's effect in its own weights."""
-    transformer = anatomy.transformer_of(model)
+    transformer = introspect.transformer_of(model)
     if quantisation_of(model):
         raise SteelyardError("The adapter's base is stored quantised. Name its original in adapter_config.json.")
     if not hasattr(model, "merge_and_unload"):
@@ -28,16 +28,16 @@ def merged(model: Any) -> Any:
     ):
         for module in tied:
             module.weight = nn.Parameter(shared.detach().clone())
-        anatomy.text_config(model).tie_word_embeddings = transformer.config.tie_word_embeddings = False
+        introspect.text_config(model).tie_word_embeddings = transformer.config.tie_word_embeddings = False
     return model.merge_and_unload()
 
 
 def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = None, weights: Any = None) -> None:
     """Writes a model or an adapter as plain transformers or PEFT load it. `weights` stand in for sharded ones."""
-    transformer = anatomy.transformer_of(model)
+    transformer = introspect.transformer_of(model)
     generation = getattr(transformer, "generation_config", None)
     # transformers loads generation settings that it refuses to save, which must not cost the weights.
-    transformer.generation_config, misplaced = GenerationConfig(), anatomy.misplaced_generation_settings(model)
+    transformer.generation_config, misplaced = GenerationConfig(), introspect.misplaced_generation_settings(model)
     for name in misplaced:
         delattr(transformer.config, name)
     try:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steelyard.model.head import HeadOutput, LogitTransform, linear_head
+from steelyard.model.lm_head import HeadOutput, LogitTransform, linear_head
 
 
 def two_pass_head(

@@ -10,8 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from steelyard.errors import SteelyardError
-from steelyard.json_lines import read_lines
-from steelyard.yaml_file import read_yaml
+from steelyard.fileio import read_lines, read_yaml
 
 _NUMBERS = ("loss", "positive_loss", "negative_loss", "elapsed")
 

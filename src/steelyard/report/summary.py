@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from steelyard.batching.micro_batches import Packing, micro_batches
-from steelyard.batching.plan import Plan
-from steelyard.batching.reads import shift
-from steelyard.data.long_rows import OUTCOMES, Limits
-from steelyard.data.store import Examples, index_of, lengths_of, tally_of, view_of
+from steelyard.batching.sampler import Plan
+from steelyard.batching.targets import shift
+from steelyard.data.dataset import Examples, index_of, lengths_of, tally_of, view_of
+from steelyard.data.truncation import OUTCOMES, Limits
 from steelyard.errors import counted
 
 _SAMPLED_STEPS = 20

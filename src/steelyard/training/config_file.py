@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.errors import SteelyardError
-from steelyard.training.folder import FORMAT_VERSION
-from steelyard.yaml_file import read_yaml
+from steelyard.fileio import read_yaml
+from steelyard.training.run_dir import FORMAT_VERSION
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:

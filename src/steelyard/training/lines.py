@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from steelyard.example import Example
-from steelyard.notices import notice
+from steelyard.logging import notice
 from steelyard.training.step import StepResult
 
 _WINDOW = 10

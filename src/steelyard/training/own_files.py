@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from steelyard.disk import checksum, whole_folder, write_whole
-from steelyard.json_lines import read_lines
-from steelyard.notices import notice_once
+from steelyard.fileio import checksum, read_lines, whole_folder, write_whole
+from steelyard.logging import notice_once
 
 MANIFEST = ".files.jsonl"
 # These names are ours alone. Those in a model's folder depend on the model, so the manifest lists them.

@@ -5,19 +5,19 @@ from dataclasses import asdict
 from typing import Any
 
 import steelyard
+from steelyard.distributed import fsdp
+from steelyard.distributed.process_group import Ranks
+from steelyard.evals.api import Outcome
 from steelyard.evals.files import write_rows
-from steelyard.evals.running import Outcome
-from steelyard.model import sharding
-from steelyard.model.ranks import Ranks
 from steelyard.model.saving import save
 from steelyard.report.runs import read_metrics
 from steelyard.settings.training import TrainSettings
-from steelyard.training.checkpoints import Checkpoint, Checkpoints
-from steelyard.training.folder import RunFolder
-from steelyard.training.identity import is_of_0_1
-from steelyard.training.showing import Showing
+from steelyard.training.checkpoint import Checkpoint, Checkpoints
+from steelyard.training.evaluation import Progress, Watch
+from steelyard.training.loggers import Showing
+from steelyard.training.resume import is_of_0_1
+from steelyard.training.run_dir import RunFolder
 from steelyard.training.step import Adjustments, Stepper
-from steelyard.training.watch import Progress, Watch
 
 
 class Record:
@@ -136,7 +136,7 @@ class Record:
     def save_model(self, name: str) -> None:
         if self.folder:
             self.stepper.check_weights()
-            weights = sharding.gathered_weights(self.model, self.ranks)
+            weights = fsdp.gathered_weights(self.model, self.ranks)
             if self.ranks.is_main:
                 with self.folder.own_files.replacing(self.folder.path / name) as destination:
                     save(self.model, self.tokenizer, destination, self.settings.chat_template, weights)

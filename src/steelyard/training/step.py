@@ -10,17 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from steelyard.batching.micro_batches import computed_tokens
-from steelyard.batching.reads import Floats
+from steelyard.batching.targets import Floats
+from steelyard.devices import input_device, is_out_of_memory, mixed_precision, seed_torch
+from steelyard.distributed import fsdp
+from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
-from steelyard.model import anatomy, sharding
-from steelyard.model.cpu.embeddings import sparse_gradients
-from steelyard.model.devices import input_device, is_out_of_memory, mixed_precision, seed_torch
+from steelyard.logging import notice
+from steelyard.losses.step import Part, StepLoss, example_losses, idle_loss
+from steelyard.model import introspect
+from steelyard.model.kernels.cpu_embeddings import sparse_gradients
+from steelyard.model.patches import shortcuts
 from steelyard.model.quantisation import bitsandbytes_for
-from steelyard.model.ranks import Ranks
-from steelyard.model.shortcuts import shortcuts
-from steelyard.notices import notice
-from steelyard.objective.step_loss import Part, StepLoss, example_losses, idle_loss
 from steelyard.settings.training import TrainSettings
 
 _FIRST_FP16_SCALE, _STEPS_TO_DOUBLE_SCALE = 2.0**16, 2000
@@ -61,7 +62,7 @@ class Stepper:
     def __init__(self, model: nn.Module, ranks: Ranks, settings: TrainSettings) -> None:
         assert settings.micro_batch_tokens is not None
         self.model, self.ranks, self.settings = model, ranks, settings
-        self.device, self.sharded = input_device(model), sharding.is_sharded(model)
+        self.device, self.sharded = input_device(model), fsdp.is_sharded(model)
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.adjustments = Adjustments(
             settings.micro_batch_tokens, _FIRST_FP16_SCALE if settings.precision == "fp16" else 1.0
@@ -85,7 +86,7 @@ class Stepper:
             if not self.sharded:
                 self.ranks.sum_gradients(self.parameters)
             gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-            norm = sharding.whole(nn.utils.get_total_norm(gradients))
+            norm = fsdp.whole(nn.utils.get_total_norm(gradients))
             own = torch.cat([norm.to(results)[None], results]).cpu().double().numpy()  # the step's one wait
             sums = self.ranks.summed(np.append(example_losses(parts, own[2:], len(examples)), own[1]))
             loss, grad_norm = float(sums[-1]), float(own[0]) / state.loss_scale
@@ -101,7 +102,7 @@ class Stepper:
     def check_weights(self) -> None:
         """A finite gradient can still make a weight overflow. The next step would show that, but the last has none."""
         largest = nn.utils.get_total_norm([parameter.detach() for parameter in self.parameters], math.inf)
-        if not sharding.whole(largest).isfinite():
+        if not fsdp.whole(largest).isfinite():
             raise SteelyardError("The weights are no longer finite, so they are not saved. Lower lr or weight_decay.")
 
     def _update(self, gradients: list[Tensor], grad_norm: float, lr: float) -> None:
@@ -162,7 +163,7 @@ class Stepper:
         idle = max(map(len, passes), default=len(parts)) - len(parts)
         # autocast keeps its casts of the weights until its outermost context ends, so one set serves every part.
         # Sharded weights must not stay whole, and a checkpointed layer may cast them without gradients.
-        keeps_casts = precision != "fp32" and not self.sharded and not anatomy.is_checkpointed(self.model)
+        keeps_casts = precision != "fp32" and not self.sharded and not introspect.is_checkpointed(self.model)
         outermost = torch.autocast(self.device.type, enabled=False) if keeps_casts else nullcontext()
         with shortcuts(self.model, precision), outermost:
             for part in [*parts, *[[]] * idle]:

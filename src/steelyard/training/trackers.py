@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.errors import SteelyardError, first_line
-from steelyard.notices import notice
+from steelyard.logging import notice
 from steelyard.report.metrics import is_number
 from steelyard.settings.training import TrainSettings
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from steelyard.corrections import corrected
-from steelyard.data.fields import Fields
 from steelyard.data.marks import take_marks
 from steelyard.data.pieces import UNTRAINED_NEGATIVE, Piece, parse_pieces, scaled_weights
-from steelyard.data.rows import Remarks, RowError, shown
+from steelyard.data.rows import Fields, Remarks, RowError, shown
 from steelyard.data.spans import with_spans, with_train_detail
 from steelyard.data.unused import remark_on_unused_keys
 from steelyard.data.values import as_answer, as_list, as_text, as_weight, unpacked

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 
 import regex
 
-from steelyard.batching.reads import Floats
+from steelyard.batching.targets import Floats
 from steelyard.evals.protocol import mean_and_error
 from steelyard.evals.text.exact_match import matches
 from steelyard.evals.text.rouge import ROUGE_NAMES, row_rouge

@@ -1,0 +1,104 @@
+"""Devices and precision."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from steelyard.errors import SteelyardError
+from steelyard.logging import notice_once
+
+CPU = torch.device("cpu")
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def to_device(array: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A host array as a tensor on `device`, without waiting for the device."""
+    tensor = torch.as_tensor(array, dtype=dtype)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def default_device() -> torch.device:
+    device = torch.accelerator.current_accelerator(check_available=True) or CPU
+    return torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else device
+
+
+def input_device(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def processor() -> Mapping[str, Any]:
+    """The CPU's name and features. Older versions of torch cannot tell, and give none."""
+    return getattr(torch.cpu, "get_capabilities", dict)()
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Whether bf16 products are faster there than fp32 ones."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu":
+        return False
+    # Intel's AVX512-BF16 without AMX is no faster than fp32; AMD's is.
+    features = processor()
+    return bool(features.get("amx_bf16") or (features.get("avx512_bf16") and "AMD" in features["cpu_name"]))
+
+
+def resolve_precision(precision: str, device: torch.device, config: Any = None) -> str:
+    """`fp32`, `bf16` or `fp16`. `auto` takes the fastest that the device has, and the model can bear."""
+    overflows = "t5" in getattr(config, "model_type", "")  # its activations exceed fp16's range
+    if precision == "auto":
+        return "bf16" if has_native_bf16(device) else "fp16" if device.type == "cuda" and not overflows else "fp32"
+    if precision == "fp16" and overflows:
+        notice_once("T5 models often overflow in fp16. If the loss is not finite, use bf16 or fp32.")
+    if precision == "bf16" and device.type == "cuda" and not has_native_bf16(device):
+        raise SteelyardError("precision: this GPU has no bf16. Use fp16 or auto.")
+    return precision
+
+
+def mixed_precision(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    """The context in which forward passes run, for a resolved precision."""
+    if precision not in HALF_DTYPES:
+        return nullcontext()
+    return torch.autocast(device.type, HALF_DTYPES[precision])
+
+
+@contextmanager
+def without_cudnn_attention(device: torch.device) -> Iterator[None]:
+    """cuDNN's attention builds a plan for each new length, which takes far longer than the attention itself."""
+    if device.type != "cuda" or not torch.backends.cuda.cudnn_sdp_enabled():
+        yield
+        return
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+def own_random_state(device: torch.device) -> AbstractContextManager[Any]:
+    """A context after which torch's random state is as before, on the host and on `device`."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has an exception of its own for accelerators only."""
+    signs = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+def seed_torch(key: Sequence[int], device: torch.device) -> None:
+    """Seeds the two generators that `own_random_state` restores, and no other."""
+    seed = key[0] if len(key) == 1 else int(np.random.SeedSequence(key).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    elif device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

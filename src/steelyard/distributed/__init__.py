@@ -1,0 +1,1 @@
+"""Several ranks: the process group, balancing their work, and FSDP2."""

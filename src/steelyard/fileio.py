@@ -1,0 +1,222 @@
+"""Atomic writes, by POSIX's rules and by Windows', and the JSON Lines and YAML files that Steelyard keeps."""
+
+import json
+import math
+import os
+import re
+import shutil
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import yaml
+
+from steelyard.errors import SteelyardError, first_line
+
+LEFTOVERS = _PARTIAL, _OLD = ".being-written", ".being-removed"
+_RENAME_WAITS = (0.05, 0.2, 1, 3)
+
+
+@contextmanager
+def whole_folder(final: Path) -> Iterator[Path]:
+    """A folder to fill, which appears as `final` only once it is complete and on the disk."""
+    partial, old = (final.with_name(final.name + suffix) for suffix in LEFTOVERS)
+    with writing(final.parent):
+        try:
+            remove(partial)
+            partial.mkdir(parents=True)
+            yield partial
+            for path in (*partial.rglob("*"), partial):
+                if not path.is_symlink():
+                    flush(path)
+            if final.exists():  # Windows renames nothing onto a folder
+                remove(old)
+                _rename(final, old)
+            _rename(partial, final)
+            flush(final.parent)
+            remove(old)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_whole(path: Path, texts: Iterable[str]) -> None:
+    """The same for a file of text, in UTF-8."""
+    partial = path.with_name(path.name + _PARTIAL)
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with new_file(partial) as file:
+            file.writelines([texts] if isinstance(texts, str) else texts)
+        flush(partial)
+        _rename(partial, path)
+
+
+def new_file(path: Path) -> IO[str]:
+    """Opens a temporary file for UTF-8 text. A link that has its name is removed, and never followed."""
+    path.unlink(missing_ok=True)
+    return path.open("x", encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def remove(path: Path) -> None:
+    """A folder loses its name first, so that half of it is never taken for all."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    if path.suffix not in LEFTOVERS:
+        remove(old := path.with_name(path.name + _OLD))
+        _rename(path, old)
+        path = old
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def checksum(path: Path) -> int:
+    """A file's CRC-32."""
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def flush(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":  # which cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems refuse it for a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # safetensors and tokenizers report the system's errors as exceptions of their own.
+        if not isinstance(error, OSError) and not re.search(r"os error \d+|IoError", str(error)):
+            raise
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise SteelyardError(f"out: cannot write to {folder} ({reason}). Check its space and permissions.") from error
+
+
+def _rename(source: Path, target: Path) -> None:
+    """On Windows a virus scanner or a viewer may hold a file for a moment."""
+    for wait in _RENAME_WAITS:
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(wait)
+    source.replace(target)
+
+
+def json_line(record: Mapping[str, Any]) -> str:
+    """JSON has no infinity and no NaN, so they become null. Objects that it does not know become text."""
+    line = json.dumps(_plain(record), ensure_ascii=False)
+    return line.encode(errors="backslashreplace").decode() + "\n"
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole lines of a file that Steelyard wrote, if it is there. A kill may have left half of one."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for text in file:
+            try:
+                line = json.loads(text)
+            except (ValueError, RecursionError):
+                continue
+            if isinstance(line, dict):
+                yield line
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+_MAX_BYTES, _MAX_VALUES = 2**22, 200_000
+
+
+class _Loader(yaml.SafeLoader):
+    """As in YAML 1.2, `yes`, `no` and dates stay text. A setting that is a flag still takes `yes` and `no`."""
+
+    def construct_flag_or_text(self, node: yaml.ScalarNode) -> bool | str:
+        text = str(node.value)
+        return {"true": True, "false": False}.get(text.lower(), text)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_flag_or_text)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_flag_or_text)
+
+
+def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The mapping in a file, and the place of each of its keys."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise SteelyardError(f"{path}: {error.strerror}. Give a YAML file of settings.") from None
+    if len(content) > _MAX_BYTES:
+        raise SteelyardError(f"{path} has over {_MAX_BYTES:,} bytes, the limit for settings. Pass data with --data.")
+    try:
+        loader = _Loader(content)
+        root = loader.get_single_node()
+        if root is None:
+            return {}, {}
+        _check(root, path, {})
+        values = loader.construct_document(root)
+    except SteelyardError:
+        raise
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or first_line(error)
+        raise SteelyardError(
+            f"{place}: this is not YAML ({problem}). Write `name: value` lines, and quote values with {{ or :."
+        ) from None
+    if values is None:
+        return {}, {}
+    if not isinstance(values, dict):
+        raise SteelyardError(f"{path}: expected `name: value` lines. Pass a data file with --data.")
+    places = {str(key.value): _place(key, path) for key, _ in root.value}
+    return {str(name): value for name, value in values.items()}, places
+
+
+def _check(node: yaml.Node, path: Path, sizes: dict[yaml.Node, int | None]) -> int:
+    """Counts the values under a node with every alias expanded, and refuses repeated keys and cycles."""
+    if node in sizes:
+        if (size := sizes[node]) is None:
+            raise SteelyardError(f"{_place(node, path)}: an anchor is used inside itself. Remove that alias.")
+        return size
+    sizes[node] = None
+    children = node.value if isinstance(node, yaml.SequenceNode) else []
+    if isinstance(node, yaml.MappingNode):
+        children = [child for pair in node.value for child in pair]
+        names = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
+            if key.value in names:
+                raise SteelyardError(f"{_place(key, path)}: {key.value} is set twice. Rename or remove one of them.")
+            names.add(key.value)
+    size = sizes[node] = 1 + sum(_check(child, path, sizes) for child in children)
+    if size > _MAX_VALUES:
+        raise SteelyardError(
+            f"{_place(node, path)}: with its aliases it holds over {_MAX_VALUES:,} values, the limit for settings. "
+            "Use fewer aliases, and keep data in a file of its own."
+        )
+    return size
+
+
+def _place(node: yaml.Node, path: Path) -> str:
+    return f"{path}, line {node.start_mark.line + 1}"

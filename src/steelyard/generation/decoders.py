@@ -1,0 +1,194 @@
+"""Runs a model one token at a time, for rows that branch into beams and leave once they are done."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutput
+
+from steelyard.batching.layouts import lay_sources, padded
+from steelyard.batching.targets import Ints, Source
+from steelyard.devices import input_device, to_device
+from steelyard.model import introspect
+from steelyard.model.encoder import encoder_inputs, start_token
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the version of transformers, and the family
+
+
+class Decoder(ABC):
+    """Every row has as many sequences as any other, side by side. Both methods return `[sequences, vocabulary]`."""
+
+    def __init__(
+        self, model: nn.Module, prompts: Sequence[Source], max_tokens: int, tick: Callable[[], None] = lambda: None
+    ) -> None:
+        """`max_tokens` bounds one pass of an encoder, and `tick` is called after each of its layers."""
+        self.tick = tick
+        self.model, self.prompts, self.max_tokens = model, prompts, max_tokens
+        self.device, self.transformer = input_device(model), introspect.transformer_of(model)
+        self.accepted = inspect.signature(type(self.transformer).forward).parameters
+        self.cache: Any = None
+
+    @abstractmethod
+    def start(self) -> Tensor:
+        """The logits of the first new token, for one sequence of each row."""
+
+    @abstractmethod
+    def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
+        """Keeps these `rows`. New sequence `i` is the present sequence `parents[i]` and then `tokens[i]`."""
+
+    def _forward(self, **inputs: Any) -> Tensor:
+        name = next((name for name in _CACHE_NAMES if name in self.accepted), None)
+        if name is None:
+            raise NotImplementedError("it keeps no cache")
+        if "logits_to_keep" in self.accepted:
+            inputs["logits_to_keep"] = 1
+        output = self.model(**inputs, **{name: self.cache}, use_cache=True, return_dict=True)
+        self.cache = next(output[name] for name in _CACHE_NAMES if name in output)
+        return output.logits[:, -1]
+
+    def _on_device(self, array: Ints) -> Tensor:
+        return to_device(array, self.device, torch.long)
+
+
+class CausalDecoder(Decoder):
+    """Prompts are padded on the left, and positions skip the padding."""
+
+    def start(self) -> Tensor:
+        tokens, self.mask = padded([prompt.tokens for prompt in self.prompts], on_left=True)
+        return self._read(tokens)
+
+    def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
+        if not _is_unchanged(parents, len(self.mask)):
+            self.cache.reorder_cache(self._on_device(parents))
+        self.mask = np.pad(self.mask[parents], ((0, 0), (0, 1)), constant_values=1)
+        return self._read(tokens[:, None])
+
+    def _read(self, tokens: Ints) -> Tensor:
+        inputs = {"input_ids": tokens, "attention_mask": self.mask}
+        if self.cache is not None and not hasattr(introspect.text_config(self.model), "num_attention_heads"):
+            del inputs["attention_mask"]  # a purely recurrent model multiplies its one new token by it
+        if "position_ids" in self.accepted:
+            inputs["position_ids"] = np.maximum(self.mask.cumsum(axis=1) - 1, 0)[:, -tokens.shape[1] :]
+        return self._forward(**{name: self._on_device(array) for name, array in inputs.items()})
+
+
+class PairDecoder(Decoder):
+    """For an encoder-decoder. Each beam has its own copy of the source's keys and values."""
+
+    def start(self) -> Tensor:
+        self.mask = self._on_device(padded([prompt.tokens for prompt in self.prompts])[1])
+        with ExitStack() as stack:
+            for layer in self.transformer.get_encoder().modules():
+                if isinstance(layer, GradientCheckpointingLayer):
+                    stack.enter_context(layer.register_forward_hook(lambda *_: self.tick()))
+            self.states = self._encoded()
+        self.of_sequence = np.arange(len(self.prompts))  # each sequence's prompt
+        return self._read(np.full(len(self.prompts), start_token(self.model)))
+
+    def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
+        if not _is_unchanged(parents, len(self.of_sequence)):
+            self.cache.self_attention_cache.reorder_cache(self._on_device(parents))
+        if not np.array_equal(self.of_sequence[parents], self.of_sequence):
+            kept = self._kept_sources(rows, parents)
+            if not _is_unchanged(kept, len(self.states)):
+                self.cache.cross_attention_cache.reorder_cache(index := self._on_device(kept))
+                self.states, self.mask = self.states[index], self.mask[index]
+        self.of_sequence = self.of_sequence[parents]
+        return self._read(tokens)
+
+    def _kept_sources(self, rows: Ints, parents: Ints) -> Ints:
+        return parents
+
+    def _read(self, tokens: Ints) -> Tensor:
+        return self._forward(
+            encoder_outputs=BaseModelOutput(last_hidden_state=self.states),
+            attention_mask=self.mask,
+            decoder_input_ids=self._on_device(tokens[:, None]),
+        )
+
+    def _encoded(self) -> Tensor:
+        """`[rows, length, width]`. The encoder gets a few rows at a time, with only the padding that those need."""
+        size, width, parts = max(self.max_tokens // self.mask.shape[1], 1), self.mask.shape[1], []
+        for start in range(0, len(self.prompts), size):
+            sources = lay_sources(self.prompts[start : start + size])
+            inputs = {name: self._on_device(array) for name, array in encoder_inputs(self.model, sources).items()}
+            states = self.transformer.get_encoder()(**inputs, return_dict=True).last_hidden_state
+            parts.append(nn.functional.pad(states[self._on_device(sources.of_row)], (0, 0, 0, width - states.shape[1])))
+        return torch.cat(parts)
+
+
+class SharingPairDecoder(PairDecoder):
+    """The beams of a row share its source's keys and values: to cross-attention they are one row's queries."""
+
+    def _kept_sources(self, rows: Ints, parents: Ints) -> Ints:
+        return rows
+
+    def start(self) -> Tensor:
+        takes_source = [module for module in self.transformer.get_decoder().modules() if _takes_source(module)]
+        self._attentions = [module for module in takes_source if not any(map(_takes_source, module.children()))]
+        return super().start()
+
+    def _read(self, tokens: Ints) -> Tensor:
+        with self._beams_as_queries(len(tokens) // len(self.states)):
+            return super()._read(tokens)
+
+    @contextmanager
+    def _beams_as_queries(self, beams: int) -> Iterator[None]:
+        def folded(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.ndim == 4:  # a mask: [rows, 1, 1, length]
+                return value.expand(-1, -1, beams, -1)
+            is_query = isinstance(value, Tensor) and len(value) == beams * len(self.states)  # [sequences, 1, width]
+            return value.reshape(len(self.states), beams, -1) if is_query else value
+
+        def fold(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+            if kwargs.get("key_value_states") is None:  # the same class serves as self-attention
+                return None
+            return tuple(map(folded, args)), {name: folded(value) for name, value in kwargs.items()}
+
+        def unfold(_: nn.Module, __: Any, output: tuple[Any, ...]) -> tuple[Any, ...]:
+            return (output[0].flatten(0, 1)[:, None], *output[1:])
+
+        with ExitStack() as stack:
+            for module in self._attentions if beams > 1 else ():
+                stack.enter_context(module.register_forward_pre_hook(fold, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(unfold))
+            yield
+
+
+class UncachedDecoder(Decoder):
+    """The model's plain forward pass on each whole sequence: slow, and right for any model."""
+
+    def start(self) -> Tensor:
+        self.sequences: list[tuple[Source, list[int]]] = [(prompt, []) for prompt in self.prompts]
+        return torch.stack([plain_logits(self.model, *sequence) for sequence in self.sequences])
+
+    def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
+        kept = zip((self.sequences[parent] for parent in parents), tokens.tolist(), strict=True)
+        self.sequences = [(prompt, [*written, token]) for (prompt, written), token in kept]
+        return torch.stack([plain_logits(self.model, *sequence) for sequence in self.sequences])
+
+
+def plain_logits(model: nn.Module, prompt: Source, written: list[int]) -> Tensor:
+    """Those of the next token, from one forward pass over everything."""
+    if introspect.has_encoder(model):
+        inputs = encoder_inputs(model, lay_sources([prompt]))
+        inputs["decoder_input_ids"] = np.array([[start_token(model), *written]])
+    else:
+        tokens = np.array([[*prompt.tokens, *written]])
+        inputs = {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
+    tensors = {name: to_device(array, input_device(model), torch.long) for name, array in inputs.items()}
+    return model(**tensors, use_cache=False, return_dict=True).logits[0, -1].clone()
+
+
+def _is_unchanged(chosen: Ints, count: int) -> bool:
+    return np.array_equal(chosen, np.arange(count))
+
+
+def _takes_source(module: nn.Module) -> bool:
+    return "key_value_states" in inspect.signature(type(module).forward).parameters

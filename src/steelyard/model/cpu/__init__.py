@@ -1,1 +1,0 @@
-"""Shortcuts for a CPU."""

@@ -1,0 +1,251 @@
+"""Chooses a model's shortcuts by holding each against the model's own forward pass."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import wraps
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steelyard.batching.micro_batches import Layout, Packing, micro_batches
+from steelyard.batching.targets import Shifted
+from steelyard.devices import HALF_DTYPES, input_device, is_out_of_memory, own_random_state
+from steelyard.distributed import fsdp
+from steelyard.errors import SteelyardError, first_line
+from steelyard.example import Example
+from steelyard.logging import Remembered, notice_once
+from steelyard.model import introspect
+from steelyard.model.encoder import start_token
+from steelyard.model.forward import Route, read, read_rows
+from steelyard.model.kernels.cpu_last_layer import last_mlp
+from steelyard.model.lm_head import LogitTransform
+
+# The mean error that rounding may cause in log-odds, as a share of their size.
+_TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_IDLE_KEYS = ("use_cache", "architectures", "dtype", "transformers_version")  # saving sets some of them
+Choice = TypeVar("Choice")
+
+
+def checked_once(choose: Callable[[nn.Module], Choice]) -> Callable[[nn.Module], Choice]:
+    """Runs `choose` without a trace on first use with a model, and again if that changes."""
+    choices: WeakKeyDictionary[nn.Module, tuple[Hashable, Remembered[Choice]]] = WeakKeyDictionary()
+
+    @wraps(choose)
+    def chosen(model: nn.Module) -> Choice:
+        introspect.transformer_of(model)
+        model = introspect.unwrap(model)
+        signature = _signature_of(model)
+        # Processes that share a model must not check it one without the other.
+        if model not in choices or (choices[model][0] != signature and not fsdp.is_sharded(model)):
+            with probing(model):
+                choices[model] = signature, Remembered(lambda: choose(model))
+        return choices[model][1].get()
+
+    return chosen
+
+
+@checked_once
+def route_for(model: nn.Module) -> Route:
+    """The fastest route that gives the model's own results."""
+    return _Probe(model).best_route()
+
+
+@contextmanager
+def probing(model: nn.Module) -> Iterator[None]:
+    """Inside, the model can be run on made-up tokens without a trace."""
+    device = input_device(model)
+    # Masters in fp32 beside frozen weights in half precision run only under autocast.
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    half = next((dtype for dtype in HALF_DTYPES.values() if dtype in dtypes and torch.float32 in dtypes), None)
+    with (
+        torch.no_grad(),
+        torch.autocast(device.type, half, enabled=half is not None),
+        own_random_state(device),
+        introspect.own_forward(model),
+        introspect.in_mode(model, training=False),
+    ):
+        yield
+
+
+def rounding_tolerance(model: nn.Module) -> float:
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    dtypes |= {getattr(module, "compute_dtype", None) or torch.float64 for module in model.modules()}  # 4-bit layers
+    if input_device(model).type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        dtypes.add(torch.float16)
+    return max(_TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
+
+
+def _signature_of(model: nn.Module) -> Hashable:
+    """Whatever a user may change on a model that would change its route."""
+    transformer, head = introspect.transformer_of(model), introspect.head_of(model)
+    parameter, own = next(model.parameters()), vars(transformer)
+    return (
+        repr([item for item in vars(introspect.text_config(model)).items() if item[0] not in _IDLE_KEYS]),
+        (parameter.dtype, parameter.device),
+        (id(head), head is not None and introspect.is_plain_linear(head)),
+        (
+            id(own.get("_original_forward") or own.get("forward")),
+            id(type(transformer).forward),
+            *transformer._forward_hooks,
+        ),
+    )
+
+
+class _Probe:
+    """A few short rows, some with a shared prefix, and what the model makes of each alone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.transformer = model, introspect.transformer_of(model)
+        self.name = type(self.transformer).__name__
+        self.device, self.tolerance = input_device(model), rounding_tolerance(model)
+        self.paired = introspect.has_encoder(model)
+        self.safest = Packing("single", keep_tail=True, start_token=start_token(model) if self.paired else 0)
+
+        vocabulary = min(introspect.text_config(model).vocab_size, 1000)
+        a, b, c, d = np.random.RandomState(0).randint(vocabulary // 4, vocabulary, size=(4, 4)).tolist()
+        self.tokens = [a + b, a + c[:3], [vocabulary - 1, *d, *a[:2]]]
+        # Long enough for LongT5's blocks of global tokens.
+        self.sources: list[Any] = [(b + c) * 3, (b + c) * 3, (d + a) * 5] if self.paired else [None] * 3
+        own = self._own_logits(self.tokens[0])
+        if own is None:
+            raise SteelyardError(f"{self.name} gives no logits. Load the model with sy.load or AutoModelForCausalLM.")
+        self.logits = own
+        self.expected = self._log_odds(Route(self.safest))
+
+    def best_route(self) -> Route:
+        route = Route(self.safest)
+        if not self.expected.isfinite().all():
+            raise SteelyardError(
+                f"{self.name} gives non-finite logits on a few ordinary tokens. "
+                "Check its weights, or load it in bf16 or fp32."
+            )
+        with_head: list[Route] = []
+        if fault := fault_of(lambda: with_head.append(self._with_head(route))):
+            notice_once(f"{self.name}: {fault}, so it makes all its logits at once, which takes more memory.")
+        else:
+            (route,) = with_head
+
+        keep_tail = bool(introspect.auxiliary_coefficient(self.model))
+        stable_length = introspect.stable_length(self.model)
+        keep_tail |= math.isfinite(stable_length)
+
+        def laid(layout: Layout) -> Route:
+            return replace(route, packing=Packing(layout, stable_length, keep_tail, self.safest.start_token))
+
+        if not self.paired:
+            fault = introspect.obstacle_to_forest(self.model) or fault_of(lambda: self._check_forest(laid("forest")))
+            if not fault:
+                return self._trimmed(laid("forest"))
+        if padding_fault := fault_of(lambda: self._compare(laid("padded"), "padding changes its results")):
+            notice_once(f"{self.name}: {padding_fault}, so rows run one at a time, which is slower.")
+            return route
+        if not self.paired:
+            notice_once(f"{self.name}: {fault}, so rows are padded instead of packed, which is slower.")
+        return laid("padded")
+
+    def _with_head(self, route: Route) -> Route:
+        if (head := introspect.head_of(self.model)) is None:
+            raise NotImplementedError("it names no head")
+        transform = self._fit_transform(head)
+        route = replace(route, head="fused" if introspect.is_plain_linear(head) else "module", transform=transform)
+        self._compare(route, "its logits do not follow from its head")
+        return route
+
+    def _fit_transform(self, head: nn.Module) -> LogitTransform:
+        """Feeds made-up logits through whatever follows the head. Real ones may be too small to show a cap."""
+        dtype = torch.float32 if self.device.type == "mps" else torch.float64
+        levels = torch.tensor([0, 2**-20, 2**40, -300, -20, 1, 7, 60], dtype=dtype, device=self.device)
+
+        def inject(_: nn.Module, __: object, logits: Tensor) -> Tensor:
+            made_up = logits.new_zeros(logits.shape, dtype=dtype)
+            made_up[0, -len(levels) :] = levels[:, None]
+            return made_up
+
+        with head.register_forward_hook(inject):
+            seen = self._own_logits(self.tokens[0])
+        assert seen is not None
+        seen = seen[-len(levels) :].to(dtype) - getattr(self.transformer, "final_logits_bias", 0)
+        scale, top = (seen[1, 0] / levels[1]).item(), seen[2, 0].item()
+        transform = LogitTransform(seen.shape[1], scale, top if top < scale * levels[2] / 2 else None)
+        if not torch.allclose(seen, transform(levels[:, None]).to(seen.device), rtol=1e-5, atol=1e-7):
+            raise NotImplementedError("it changes its logits in an unknown way")
+        return transform
+
+    def _check_forest(self, route: Route) -> None:
+        self._compare(route, "packing changes its results")
+        self._compare(route, "a prefix cannot be carried between its batches", max_tokens=1)
+        # Rounding in half precision can hide a leak or a wrong position, so look for each by itself.
+        (batch,) = micro_batches(self._rows(route), route.packing)
+        assert batch.forest is not None
+        before = read(self.model, batch, route).log_odds
+        stretched = replace(batch, forest=replace(batch.forest, depth=batch.forest.depth * 2))
+        if torch.equal(before, read(self.model, stretched, route).log_odds):
+            raise NotImplementedError("it ignores position ids")
+        first_tree = batch.forest.reach[0]
+        tokens = np.where(np.arange(batch.tokens.shape[1]) < first_tree, batch.tokens // 2, batch.tokens)
+        moved = read(self.model, replace(batch, tokens=tokens), route).log_odds - before
+        elsewhere = torch.as_tensor(batch.reads.position >= first_tree, device=moved.device)
+        if moved[elsewhere].abs().mean() > 0.05 * moved[~elsewhere].abs().mean():
+            raise NotImplementedError("packed rows affect each other")
+
+    def _trimmed(self, route: Route) -> Route:
+        """On a GPU the last layer stays as the others, with which it shares a compiled graph."""
+        if self.device.type != "cpu" or (mlp := last_mlp(self.model)) is None:
+            return route
+        trimmed, (batch,) = replace(route, trims=True), micro_batches(self._rows(route), route.packing)
+        unread = torch.as_tensor(np.setdiff1d(np.arange(batch.tokens.shape[1]), batch.reads.position))
+
+        def check() -> None:
+            # A faint effect of the other positions would pass for rounding. A NaN does not.
+            with mlp.register_forward_hook(lambda _, __, output: output.index_fill(-2, unread, torch.nan)):
+                if read(self.model, batch, route).log_odds.isnan().any():
+                    raise NotImplementedError("its last layer's work affects other positions")
+            self._compare(trimmed, "its last layer mixes positions")
+
+        if fault := fault_of(check):
+            notice_once(f"{self.name}: {fault}, so that layer runs at every position, which is a little slower.")
+        return route if fault else trimmed
+
+    def _compare(self, route: Route, complaint: str, max_tokens: float = math.inf) -> None:
+        error = (self._log_odds(route, max_tokens) - self.expected).abs().mean()
+        if not error <= self.tolerance * (self.expected.abs().mean() + self.logits.abs().amax()):
+            raise NotImplementedError(complaint)
+
+    def _rows(self, route: Route) -> list[Shifted]:
+        # The first two rows read nothing in the start that they share, so that it can be carried.
+        pairs = zip(self.tokens, self.sources, strict=True)
+        examples = (Example(tokens, [0.0] * 3 + [1.0] * (len(tokens) - 3), source) for tokens, source in pairs)
+        return [route.packing.shift(example, i) for i, example in enumerate(examples)]
+
+    def _log_odds(self, route: Route, max_tokens: float = math.inf) -> Tensor:
+        results = list(read_rows(self.model, self._rows(route), route, max_tokens))
+        values = torch.cat([readout.log_odds for _, readout in results])
+        order = np.concatenate([batch.reads.owner for batch, _ in results]).argsort(kind="stable")
+        return values[torch.as_tensor(order, device=values.device)]
+
+    def _own_logits(self, tokens: list[int]) -> Tensor | None:
+        ids = torch.tensor([tokens], device=self.device)
+        decoder = {"decoder_input_ids": ids} if self.paired else {}
+        output = self.model(
+            input_ids=ids, attention_mask=torch.ones_like(ids), **decoder, use_cache=False, return_dict=True
+        )
+        logits = getattr(output, "logits", None)
+        return logits[0] if isinstance(logits, Tensor) and logits.ndim == 3 else None
+
+
+def fault_of(check: Callable[[], None]) -> str | None:
+    """Why a shortcut fails its check. Model code that meets a shortcut may raise anything."""
+    try:
+        check()
+    except NotImplementedError as refusal:
+        return first_line(refusal)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"a shortcut fails in it ({type(error).__name__}: {first_line(error)})"
+    return None

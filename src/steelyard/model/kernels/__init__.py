@@ -1,0 +1,1 @@
+"""Faster equivalents of single operations, for a CPU or a GPU."""

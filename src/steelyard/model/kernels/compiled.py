@@ -1,0 +1,154 @@
+"""Compiles a model's decoder layers for the length of a training run.
+
+All layers share one graph, in which the number of tokens is a symbol. A pass that flash attention does not serve,
+and any pass without gradients, runs the model's own code.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from steelyard.devices import HALF_DTYPES, input_device, own_random_state
+from steelyard.errors import first_line
+from steelyard.logging import notice_once
+from steelyard.model import introspect
+from steelyard.model.kernels import flash
+from steelyard.model.proofs import close, proves
+from steelyard.model.tree_attention import ForestMask
+
+# Tokens x layers x width from which the time saved should exceed the time to compile. It is an estimate.
+_BREAK_EVEN = 2e11
+_OPTIONS = {
+    "deterministic": True,  # no kernel that affects rounding is chosen by timing it
+    "fallback_random": True,  # dropout draws what it would draw uncompiled
+    "triton.mix_order_reduction": False,  # it would compile again for some lengths
+}
+# A fused layer rounds less often than a plain one, and a layer's gradients pass through many roundings.
+_TOLERANCE, _FLOOR = 0.1, 0.01
+_MOST_GRAPHS = 4
+
+
+def worth_compiling(model: nn.Module, device: torch.device, precision: str, tokens: float) -> bool:
+    """Whether a run over this many tokens gains by it. No clock is asked, so the answer is the same each time."""
+    work = tokens * len(introspect.decoder_layers(model)) * getattr(introspect.text_config(model), "hidden_size", 0)
+    # Quantised weights and experts seldom compile into one graph.
+    plain = all(type(p) is nn.Parameter and p.ndim <= 2 for p in model.parameters())
+    return work >= _BREAK_EVEN and plain and _obstacle(model, device, precision) is None
+
+
+@contextmanager
+def compiled_layers(model: nn.Module, precision: str, enabled: bool | None) -> Iterator[None]:
+    """Inside, training passes run compiled layers. Enter it after any wrapping; afterwards the model is as it was."""
+    forwards = {}
+    if enabled and (obstacle := _obstacle(model, input_device(model), precision)):
+        notice_once(f"compile: {obstacle}, so the layers run uncompiled.")
+    elif enabled:
+        compiler = _Compiler()
+        forwards = {layer: partial(compiler.forward, layer) for layer in introspect.decoder_layers(model)}
+    with introspect.lent_forwards(forwards):
+        yield
+
+
+def _obstacle(model: nn.Module, device: torch.device, precision: str) -> str | None:
+    if not flash.has_flash(device) or precision not in HALF_DTYPES:
+        return "it needs bf16 or fp16 on a GPU with flash attention"
+    layers = introspect.decoder_layers(model)
+    if not layers or introspect.transformer_of(model).config.is_encoder_decoder or introspect.obstacle_to_forest(model):
+        return "this model's rows cannot be packed"
+    if getattr(introspect.text_config(model), "attn_logit_softcapping", None):
+        return "flash attention has no soft cap"
+    parts = [part for layer in layers for part in layer.modules()]
+    # A layer's own hooks, FSDP's among them, run outside its forward.
+    hooked = not all(map(introspect.is_untouched, set(parts) - set(layers)))
+    if hooked or any("forward" in vars(part) or part._compiled_call_impl for part in parts):
+        return "other code has hooked or replaced parts of the layers"
+    return None
+
+
+class _Compiler:
+    """Stands in for the layers' `forward`. Each layer is held against its own code on its first batch."""
+
+    def __init__(self) -> None:
+        # torch keeps its graphs, and counts them against a limit, on the code object. A copy keeps runs apart.
+        fresh = FunctionType(_call.__code__.replace(), _call.__globals__)
+        self.graph = torch.compile(fresh, fullgraph=True, dynamic=False, options=dict(_OPTIONS))
+        self.proven: dict[nn.Module, bool] = {}
+
+    def forward(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (layer.training and torch.is_grad_enabled()):
+            return type(layer).forward(layer, *args, **kwargs)
+        # Later versions of transformers checkpoint inside `forward`. That must stay outside the graph.
+        own = type(layer).forward
+        while own.__code__.co_name == "forward_with_checkpointing":
+            own = own.__wrapped__
+        if own is not type(layer).forward and layer.gradient_checkpointing:
+            return layer._gradient_checkpointing_func(partial(self._run, own, layer, **kwargs), *args)
+        return self._run(own, layer, *args, **kwargs)
+
+    def _run(self, own: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        masks = [leaf for leaf in (*args, *kwargs.values()) if isinstance(leaf, ForestMask)]
+        if args and masks and all(map(_suits_the_graph, masks)):
+            if layer not in self.proven:
+                agrees = partial(self._agrees, own, layer, args, kwargs)
+                self.proven[layer] = all(self.proven.values()) and proves("compiled layers", agrees, args[0].device)
+            if self.proven[layer]:
+                try:
+                    return self._compiled(own, layer, args, kwargs)
+                except torch._dynamo.exc.TorchDynamoException as error:  # a later batch needed another graph
+                    notice_once(f"Going without compiled layers, which is slower ({first_line(error)}).")
+                    self.proven = dict.fromkeys(self.proven, False)
+        return own(layer, *args, **kwargs)
+
+    def _compiled(self, own: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any) -> Any:
+        hidden, *rest = args
+        # Above frozen embeddings, the first layer would otherwise need a graph of its own.
+        args = (hidden if hidden.requires_grad else hidden.detach().requires_grad_(), *rest)
+        for leaf in tree_leaves((args, kwargs)):
+            if isinstance(leaf, Tensor) and hidden.shape[1] in leaf.shape:
+                torch._dynamo.mark_dynamic(leaf, leaf.shape.index(hidden.shape[1]))
+        args, kwargs = tuple(map(_symbolic, args)), {name: _symbolic(value) for name, value in kwargs.items()}
+        # A model that needs a graph for each layer fails its trial; a proven layer must never meet the limit.
+        # DDP would cut the graph up to overlap its work, which one graph for each layer does already.
+        limit = 256 if layer in self.proven else _MOST_GRAPHS
+        with torch._dynamo.config.patch(recompile_limit=limit, optimize_ddp=False):
+            return self.graph(own, layer, args, kwargs)
+
+    def _agrees(self, own: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any) -> bool:
+        hidden = args[0].detach().requires_grad_()
+        inputs = [hidden, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
+
+        def results(run: Callable[..., Any]) -> list[Tensor]:
+            with own_random_state(hidden.device):  # so that both draw the same numbers
+                output = tree_leaves(run(own, layer, (hidden, *args[1:]), kwargs))[0]
+                grad = torch.randn(output.shape, device=output.device) / 64  # small enough for fp16
+            with torch.autocast(hidden.device.type, enabled=False):
+                grads = torch.autograd.grad(output, inputs, grad.to(output), materialize_grads=True)
+            return [output.detach(), *grads]
+
+        actual, expected = results(self._compiled), results(_call)
+        return close(actual[:1], expected[:1], _TOLERANCE) and close(actual[1:], expected[1:], _TOLERANCE, _FLOOR)
+
+
+def _call(forward: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    return forward(layer, *args, **kwargs)
+
+
+def _suits_the_graph(mask: ForestMask) -> bool:
+    forest = mask.forest
+    return len(forest.depth) > 1 and not forest.carried and not len(forest.kept) and mask.branches is not None
+
+
+def _symbolic(mask: Any) -> Any:
+    """A forest's mask as its branches, of any number. Other arguments stay the objects that they are."""
+    if not isinstance(mask, ForestMask):
+        return mask
+    assert mask.branches is not None
+    for tensor in (mask.branches.query_starts, mask.branches.key_starts, mask.branches.keys):
+        torch._dynamo.mark_dynamic(tensor, 0)
+    return mask.branches

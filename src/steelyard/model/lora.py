@@ -1,0 +1,179 @@
+"""LoRA through PEFT, which is imported only where it is needed."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from steelyard.errors import SteelyardError, did_you_mean, first_line
+from steelyard.logging import notice_once
+from steelyard.model import introspect
+from steelyard.model.adapter_files import EMBEDDING, adapter_vocabulary
+from steelyard.model.vocabulary import resize_embeddings
+from steelyard.settings.model import ModelSettings
+
+_ADDED_TOKENS, _PEFT_MODEL = "steelyard_added_tokens", "steelyard_peft_model"  # attributes of a user's model
+
+
+def has_adapter(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def lora_settings(model: Any) -> dict[str, Any]:
+    """The settings that give a model's LoRA adapter; empty if it has none."""
+    config = next(iter(getattr(model, "peft_config", {}).values()), None)
+    if not hasattr(config, "lora_alpha"):
+        return {}
+    assert config is not None
+    described = {"lora_alpha": float(config.lora_alpha), "lora_dropout": float(config.lora_dropout)}
+    return {"lora": config.r, **described, "lora_targets": _targets_of(model)}
+
+
+def _targets_of(model: Any) -> list[str] | None:
+    """The shortest names that select the adapted layers. Fused experts have none, and only the default reaches them."""
+    modules = dict(introspect.transformer_of(model).named_modules())
+    paths = [path for path, module in modules.items() if hasattr(module, "lora_A")]
+    names = {path.rpartition(".")[2] for path in paths}
+    if names & {"base_layer", "experts"}:
+        return None
+    selected = [path for path in modules if path.rpartition(".")[2] in names]
+    return sorted(names if selected == paths else paths)
+
+
+def link_to_adapter(model: Any, peft_model: Any) -> None:
+    """PEFT puts its layers into the model that it wraps, and that model's `save_pretrained` would then write
+    weights under names that nothing loads. This makes it save the adapter, and lets `adapted` find the wrapper."""
+    vars(model)[_PEFT_MODEL] = peft_model
+    vars(model)["save_pretrained"] = partial(save_pretrained, model)
+
+
+def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
+    """The model's own method. A transformers model into which PEFT has put layers saves them as an adapter."""
+    attributes = vars(model)
+    is_bare = isinstance(model, PreTrainedModel) and has_adapter(model) and not model._hf_peft_config_loaded
+    if is_bare:
+        attributes["_hf_peft_config_loaded"] = True
+    try:
+        type(model).save_pretrained(model, *args, **kwargs)
+    finally:
+        if is_bare:
+            attributes["_hf_peft_config_loaded"] = False
+
+
+def load_adapter(model: Any, folder: str) -> Any:
+    from peft import PeftModel
+
+    if (size := adapter_vocabulary(folder)) and size != model.get_input_embeddings().num_embeddings:
+        resize_embeddings(model, size, mean_resizing=False)
+    if (Path(folder) / "generation_config.json").is_file():  # it knows the end markers that were trained
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    adapter = PeftModel.from_pretrained(model, folder, is_trainable=True)
+    adapter.active_peft_config.base_model_name_or_path = model.name_or_path
+    return adapter
+
+
+def adapted(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
+    """The model with embeddings for the new tokens, inside a PEFT model if `lora` is set or was before."""
+    attributes = vars(introspect.transformer_of(model))
+    wrapper = vars(model).get(_PEFT_MODEL)
+    if wrapper is not None and has_adapter(model) and wrapper.peft_config is model.peft_config:
+        model = wrapper
+    known = attributes.get(_ADDED_TOKENS, [])
+    if has_adapter(model) and not set(new_tokens) <= set(_trainable_tokens(model)):
+        raise SteelyardError(
+            "add_tokens: the model's adapter cannot train new tokens. Give add_tokens together with lora."
+        )
+    if new_tokens and max(new_tokens) >= introspect.text_config(model).vocab_size:
+        resize_embeddings(model, max(new_tokens) + 1, mean_resizing=True)
+    tokens = list(dict.fromkeys([*known, *new_tokens]))
+    if tokens:  # so that an adapter which comes later trains them
+        attributes[_ADDED_TOKENS] = tokens
+    if not settings.lora:
+        return model
+    if has_adapter(model):
+        _check_same_adapter(model, settings)
+        notice_once("The model already has this adapter, so training goes on from it. To start afresh, load it again.")
+        return model
+    return _add_lora(model, tokens, settings)
+
+
+def _check_same_adapter(model: Any, settings: ModelSettings) -> None:
+    present = lora_settings(model)
+    for name in ("lora", "lora_alpha", "lora_dropout", "lora_targets"):
+        given = getattr(settings, name)
+        if given and (sorted(given) if name == "lora_targets" else given) != present.get(name):
+            raise SteelyardError(
+                f"{name} is {given}, but the model already has an adapter with {present.get(name)}. Leave the lora "
+                "settings out to go on training that, or load the model again."
+            )
+
+
+def _trainable_tokens(model: Any) -> list[int]:
+    rows = getattr(next(iter(model.peft_config.values())), "trainable_token_indices", None) or []
+    return next(iter(rows.values())) if isinstance(rows, dict) else rows
+
+
+def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    assert settings.lora is not None
+    _check_targets(model, settings.lora_targets or [])
+    if new_tokens and any(EMBEDDING.search(f"{target}.weight") for target in settings.lora_targets or ()):
+        raise SteelyardError("add_tokens trains rows of the embeddings and the head. Take those out of lora_targets.")
+    config = LoraConfig(
+        task_type="SEQ_2_SEQ_LM" if introspect.has_encoder(model) else "CAUSAL_LM",
+        r=settings.lora,
+        lora_alpha=settings.lora_alpha or 2 * settings.lora,
+        lora_dropout=settings.lora_dropout,
+        target_modules=settings.lora_targets or "all-linear",
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        trainable_token_indices=_token_rows(model, new_tokens),
+    )
+    try:
+        model = get_peft_model(model, config)
+    except ValueError as error:
+        raise SteelyardError(f"lora_targets: {first_line(error)[:300]}. Name linear layers.") from error
+    base = model.active_peft_config.base_model_name_or_path
+    if base and Path(base).is_dir():  # or the adapter would find it only from this working folder
+        model.active_peft_config.base_model_name_or_path = str(Path(base).absolute())
+    remark_on_frozen_stacks(model)
+    return model
+
+
+def _token_rows(model: Any, tokens: list[int]) -> Any:
+    """PEFT follows the input embedding's ties by itself. A head of its own has to be named."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not tokens or head is None or head.weight is embedding.weight:
+        return tokens or None
+    return {name: tokens for name, module in model.named_modules() if module is embedding or module is head}
+
+
+def remark_on_frozen_stacks(model: Any) -> None:
+    """Names that suit a decoder may miss the whole encoder, as `q_proj` does in LED."""
+    if not has_adapter(model) or not introspect.has_encoder(model):
+        return
+    transformer = introspect.transformer_of(model)
+    for name, stack in (("encoder", transformer.get_encoder()), ("decoder", transformer.get_decoder())):
+        if not any(hasattr(module, "lora_A") for module in stack.modules()) and lora_settings(model):
+            layers = {
+                path.rpartition(".")[2] for path, module in stack.named_modules() if hasattr(module, "in_features")
+            }
+            notice_once(
+                f"The adapter misses the whole {name}, whose linear layers are {', '.join(sorted(layers))}. "
+                "Add them to lora_targets, or leave that out to adapt every one."
+            )
+
+
+def _check_targets(model: Any, targets: list[str]) -> None:
+    """PEFT complains only when no name matches at all."""
+    names = [name for name, _ in model.named_modules()]
+    matrices = (name for name, weight in model.named_parameters(remove_duplicate=False) if weight.ndim == 2)
+    layers = sorted({name.removesuffix(".weight").rpartition(".")[2] for name in matrices})
+    for target in targets:
+        if not any(name == target or name.endswith(f".{target}") for name in names):
+            raise SteelyardError(
+                f"lora_targets: no layer is named {target!r}.{did_you_mean(target, layers)} "
+                f"The model has: {', '.join(layers)}."
+            )

@@ -1,0 +1,271 @@
+"""`train`: checks everything, then runs the loop."""
+
+import math
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from steelyard.corrections import recording_corrections
+from steelyard.data.chat.rendering import template_text
+from steelyard.data.dataset import tally_of
+from steelyard.data.mixture import paths_in, recorded
+from steelyard.devices import default_device, input_device, own_random_state, resolve_precision, seed_torch
+from steelyard.distributed import fsdp
+from steelyard.distributed.process_group import launched_ranks
+from steelyard.errors import SteelyardError
+from steelyard.evals.generated import GenerationSet
+from steelyard.logging import notice, recording, run_scope
+from steelyard.model import introspect, preparation
+from steelyard.model.kernels.compiled import compiled_layers, worth_compiling
+from steelyard.model.lora import adapted, has_adapter, link_to_adapter, lora_settings
+from steelyard.model.memory import micro_batch_tokens
+from steelyard.model.quantisation import quantisation_of
+from steelyard.model.vocabulary import add_tokens, with_room_for
+from steelyard.progress import show
+from steelyard.report.runs import read_overview
+from steelyard.report.summary import short_form
+from steelyard.settings.base import parse
+from steelyard.settings.training import TrainSettings
+from steelyard.training.checkpoint import Checkpoint, Checkpoints
+from steelyard.training.evaluation import Watch
+from steelyard.training.loggers import Showing
+from steelyard.training.record import Record
+from steelyard.training.resume import check_resumable, check_same, identity_of
+from steelyard.training.run_dir import RunFolder
+from steelyard.training.step import Stepper
+from steelyard.training.trackers import check_installed
+from steelyard.training.train_data import Material, encode_sets
+from steelyard.training.trainer import Loop
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """What `train` returns.
+
+    Attributes:
+        model: The trained model: the one given, or the PEFT model around it if `lora` was set.
+        history: The lines of `metrics.jsonl`.
+        metrics: The last of them, which holds the final evaluations.
+        best_step: The step with the best `best_metric`, where one is watched.
+        out: The run's folder, if it has one.
+    """
+
+    model: Any = field(repr=False)
+    history: list[dict[str, Any]] = field(repr=False)
+    metrics: dict[str, Any]
+    best_step: int | None
+    out: Path | None
+
+
+@run_scope()
+def train(
+    model: Any, tokenizer: Any, data: Any, *, evals: Mapping[str, Any] | None = None, **settings: Any
+) -> TrainResult:
+    """Fine-tunes `model` in place.
+
+    With `lora`, the adapter's layers are put into `model` itself. A later call goes on training them, and
+    `model.save_pretrained` saves the adapter.
+
+    Args:
+        data: Whatever `encode` takes, or examples, or a dict of several such sets by name.
+        evals: Sets to evaluate while training, as `evaluate` takes them.
+        **settings: Those in docs/settings.md, such as `out`, `epochs`, `batch_size` and `lr`.
+            Without `out`, nothing is written.
+    """
+    config = introspect.transformer_of(model).config
+    return Run(config.name_or_path, config, tokenizer, data, evals, parse(TrainSettings, settings)).train(model)
+
+
+class Run:
+    """Making one checks the folder and the data, which needs no weights and so fails early."""
+
+    def __init__(
+        self,
+        name: str,
+        config: Any,
+        tokenizer: Any,
+        data: Any,
+        evals: Any,
+        settings: TrainSettings,
+        base: str | None = None,
+    ) -> None:
+        """`base` is given where the model that `name` names is an adapter."""
+        self.ranks, self.tokenizer, self.folder = launched_ranks(), tokenizer, None
+        self.inputs = {"model": recorded(name), "data": recorded(data), "evals": recorded(evals or {})}
+        self.base = base
+        if settings.out:
+            read = [self.inputs, recorded(self.base), recorded(settings.shots_data)]
+            self.folder = RunFolder(
+                settings.out, overwrite=settings.overwrite, resume=settings.resume, inputs=paths_in(read)
+            )
+        elif wanted := [name for name in ("keep_best", "resume", "push_to_hub") if getattr(settings, name)]:
+            raise SteelyardError(f"{wanted[0]} needs the run's folder. Set out.")
+        if settings.push_to_hub and not settings.save_model:
+            raise SteelyardError("push_to_hub uploads the saved model. Leave save_model on.")
+        check_installed(settings)
+        resumed = self.folder if settings.resume else None
+        today = settings.chat_date or (resumed and resumed.earlier_date) or date.today()
+        fixed = {"chat_template": template_text(settings.chat_template), "chat_date": self.ranks.of_main(today)}
+        settings = settings.model_copy(update=fixed)
+        self.settings = settings if self.ranks.is_main else settings.model_copy(update={"progress": False})
+        self.notices: list[str] = []
+        self.corrections: list[str] = []
+        self.new_tokens = add_tokens(tokenizer, settings.add_tokens)
+        config = with_room_for(config, self.new_tokens)
+        resuming_0_1 = bool(resumed and resumed.has_checkpoints_of_0_1)
+        with recording(self.notices), recording_corrections(self.corrections, resuming_0_1=resuming_0_1):
+            self.material = Material(
+                encode_sets(data, tokenizer, config, settings), data, evals, tokenizer, config, settings
+            )
+            self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.material.plan.steps_per_epoch)
+            if resumed and resuming_0_1:  # corrected data may have another size, and the schedule must not jump
+                self.total_steps = read_overview(resumed.path).get("total_steps", self.total_steps)
+            if settings.warmup > self.total_steps:
+                notice(
+                    f"warmup is {settings.warmup:g} steps, but the run has {self.total_steps:,}, so the learning rate "
+                    "never reaches lr. Lower warmup; below 1 it is a share of the steps."
+                )
+        asked_of_launcher = settings.parallel == "auto" and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+        self.sharded = self.ranks.size > 1 and (settings.parallel == "fsdp" or asked_of_launcher)
+        if self.sharded:
+            self._check_shardable(config)
+        if self.settings.progress:
+            show(short_form(self.material.summaries))
+
+    def train(self, model: Any) -> TrainResult:
+        ranks, material, out = self.ranks, self.material, self.folder.path if self.folder else None
+        if fsdp.is_sharded(model):
+            raise SteelyardError("The model is already sharded. Load it again; parallel fsdp shards it.")
+        device = default_device() if input_device(model).type == "cpu" else input_device(model)
+        ranks.any(True)  # every process has looked at the folder before the main one writes to it
+        with ExitStack() as stack:
+            if self.folder and ranks.is_main:
+                stack.enter_context(self.folder.locked())
+            stack.enter_context(recording(self.notices))
+            stack.enter_context(own_random_state(device))
+            seed_torch([self.settings.seed], device)
+            given, model = model, adapted(model, self.new_tokens, self.settings)
+            if model is not given:
+                link_to_adapter(given, model)
+            preparation.check_trainable(model, self.settings.quantize)
+            settings = self._resolved(model, device)
+            watch = Watch(material.eval_sets, material.plan.steps_per_epoch, settings, out, ranks)
+            identity = identity_of(model, material, settings)
+            checkpoint = self._checkpoint(identity) if settings.resume else None
+            self._make_ready(model, device, settings, stack)
+            showing = Showing(out, settings, material, self.total_steps, self.notices) if ranks.is_main else None
+            if showing:
+                stack.push(lambda _, error, __: showing.end(error))
+            record = Record(self.folder, Stepper(model, ranks, settings), watch, self.tokenizer, identity, showing)
+            config = self.inputs | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
+            loop = Loop(material, record, self.total_steps)
+            if checkpoint and self._is_finished(checkpoint):
+                notice(f"The run in {out} is finished, so nothing is trained or written.")
+                record.read_finished(checkpoint)
+                if showing:
+                    showing.push()
+            elif checkpoint:
+                loop.resume(checkpoint, config)
+            else:
+                loop.begin(config)
+        ranks.any(True)  # the files are there for every process that returns
+        last = record.history[-1] if record.history else {}
+        if checkpoint and (last.get("step", 0) < checkpoint.state["step"] or not {"loss", "elapsed"} <= last.keys()):
+            raise SteelyardError(
+                f"resume: {out}/metrics.jsonl lacks the line of the last step, so the run's results are lost. Its "
+                "model is whole. Restore that file, or evaluate the model again."
+            )
+        return TrainResult(model, record.history, record.history[-1], watch.progress.best_step, out)
+
+    def _make_ready(self, model: Any, device: torch.device, settings: TrainSettings, stack: ExitStack) -> None:
+        """`stack` undoes what is for the length of the run."""
+        if not self.sharded and input_device(model) != device:
+            model.to(device)
+        stack.enter_context(preparation.fp32_masters(model, settings.precision, for_good=self.sharded))
+        stack.enter_context(preparation.activation_checkpointing(model, settings.activation_checkpointing))
+        stack.enter_context(introspect.in_mode(model, training=True))
+        stack.enter_context(torch.enable_grad())
+        # An adapter or an embedding that was made before the run may have begun differently in each process.
+        rows = introspect.text_config(model).vocab_size
+        self.ranks.copy_from_main([p for p in model.parameters() if p.requires_grad or p.shape[:1] == (rows,)])
+        if self.sharded:
+            fsdp.shard(model, device, self.ranks)
+        stack.enter_context(compiled_layers(model, settings.precision, settings.compile))
+        preparation.stop_on(model, self.tokenizer, self.material.stop_tokens)
+
+    def _checkpoint(self, identity: dict[str, Any]) -> Checkpoint | None:
+        assert self.folder is not None
+        checkpoints = Checkpoints(self.folder.own_files, self.ranks)
+        checkpoint = self.ranks.of_main(checkpoints.last_whole() if self.ranks.is_main else None)
+        if checkpoint is not None:
+            check_resumable(checkpoint.state, identity, self.corrections)
+            if not checkpoint.path.is_dir():
+                raise SteelyardError(f"resume: this machine has no {checkpoint.path}. Share the folder, or copy it.")
+        elif (earlier := self.folder.earlier_config) and not self.settings.overwrite:
+            # A fresh start replaces what is there, which must be an unfinished attempt at this very run.
+            if (self.folder.path / "model").exists() or read_overview(self.folder.path).get("ended") == "finished":
+                raise SteelyardError(
+                    f"resume: the run in {self.settings.out} is finished, and has no checkpoint. Choose another "
+                    "folder, or replace it with overwrite."
+                )
+            check_same(identity | {"settings": earlier}, identity)
+        if checkpoint is None and self.ranks.is_main:
+            self.folder.check_replaceable()
+        return checkpoint
+
+    def _is_finished(self, checkpoint: Checkpoint) -> bool:
+        assert self.folder is not None
+        state, path = checkpoint.state, self.folder.path
+        is_last = state["step"] >= self.total_steps or state["watch"]["waited"] >= (self.settings.patience or math.inf)
+        has_model = (path / "model").is_dir() or not self.settings.save_model
+        # An overview that says nothing is of a run that was killed while it saved. One that is gone tells nothing.
+        has_ended = (read_overview(path) or {"ended": "finished"}).get("ended") == "finished"
+        return self.ranks.of_main(is_last and not state["unrecorded"] and has_model and has_ended)
+
+    def _check_shardable(self, config: Any) -> None:
+        generates = any(isinstance(own.evaluator, GenerationSet) for own in self.material.eval_sets)
+        obstacles = {
+            "quantised weights": self.settings.quantize or getattr(config, "quantization_config", None),
+            "layerdrop": any(value for name, value in vars(config).items() if name.endswith("layerdrop")),
+            "adamw_8bit": self.settings.optimizer == "adamw_8bit",
+            "generation with an encoder-decoder": generates and config.is_encoder_decoder,
+        }
+        for name, present in obstacles.items():
+            if present:
+                raise SteelyardError(f"parallel: fsdp does not work with {name}. Use ddp.")
+
+    def _resolved(self, model: Any, device: torch.device) -> TrainSettings:
+        """The settings with every choice made that was left to Steelyard."""
+        given = self.settings
+        tokens = micro_batch_tokens(
+            model,
+            training=True,
+            checkpointing=given.activation_checkpointing,
+            device=device,
+            shared_prefix=self.material.shared_prefix,
+            shards=self.ranks.size if self.sharded else 1,
+        )
+        precision = resolve_precision(given.precision, device, introspect.text_config(model))
+        run_tokens = self.total_steps * given.batch_size * self.material.mean_length
+        long_run = worth_compiling(model, device, precision, run_tokens / self.ranks.size)
+        chosen = {
+            "precision": precision,
+            "compile": long_run if given.compile is None else given.compile,
+            "quantize": quantisation_of(model),
+            "lr": (2e-4 if has_adapter(model) else 2e-5) if given.lr is None else given.lr,
+            "micro_batch_tokens": given.micro_batch_tokens or tokens,
+            "run_name": given.run_name or (self.folder.path.resolve().name if self.folder else None),
+        }
+        if list(self.material.sets) == ["train"]:
+            tally = tally_of(self.material.sets["train"])
+            of_pairs = {"max_source_length": tally.max_source_length, "max_target_length": tally.max_length}
+            chosen |= of_pairs if introspect.has_encoder(model) else {"max_length": tally.max_length}
+        # A saved adapter brings its own settings when the config is run again.
+        adapter = {} if self.base else lora_settings(model)
+        return given.model_copy(update=chosen | adapter | {"labels": self.material.labels})

@@ -1,0 +1,170 @@
+"""Checkpoints: folders of safetensors and JSON, so that loading one runs no code.
+
+Tensors are stored whole, whatever the number of processes that wrote them.
+"""
+
+import json
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from steelyard.distributed import fsdp
+from steelyard.distributed.process_group import Ranks
+from steelyard.errors import SteelyardError
+from steelyard.fileio import LEFTOVERS, checksum, remove, write_whole, writing
+from steelyard.logging import notice, notice_once
+from steelyard.training.own_files import OwnFiles
+
+FORMAT_VERSION = 1
+_FILE_BYTES = 2**31  # as much is held on the host at once
+_STATE = "state.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: dict[str, Any]
+
+    def load(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        own, loaded = _changing_tensors(model), set()
+        for name, values in self.state["optimizer"].items():
+            if name in own:
+                optimizer.state[own[name]] = dict(values)
+        for key, tensor in self._tensors():
+            name, _, moment = key.partition("/")
+            if name not in own or (not moment and own[name].shape != tensor.shape):
+                raise SteelyardError(f"{self.path} holds {name}, which this model lacks or has in another shape.")
+            if moment:
+                on_host = moment == "step" and not optimizer.defaults.get("fused")
+                optimizer.state[own[name]][moment] = tensor.clone() if on_host else fsdp.sliced_like(tensor, own[name])
+            else:
+                own[name].detach().copy_(fsdp.sliced_like(tensor, own[name]))
+                loaded.add(name)
+        if missing := sorted(own.keys() - loaded):
+            raise SteelyardError(
+                f"{self.path} lacks {missing[0]}, which this model trains. Resume with the run's model."
+            )
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for name in self.state["files"]:
+            with safe_open(self.path / name, "pt") as file:
+                yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
+
+
+class Checkpoints:
+    """Those of one run."""
+
+    def __init__(self, own_files: OwnFiles, ranks: Ranks) -> None:
+        self.path, self.own_files, self.ranks = own_files.folder / "checkpoints", own_files, ranks
+
+    def last_whole(self) -> Checkpoint | None:
+        """A damaged one is passed over with a notice. If all are damaged, a fresh start would destroy them."""
+        for step in sorted(self._steps(), reverse=True):
+            if (checkpoint := _read(self._folder(step))) is not None:
+                return checkpoint
+            notice(f"{self._folder(step)} is damaged, so it is passed over.")
+        if self._steps():
+            raise SteelyardError(f"Every checkpoint in {self.path} is damaged. Remove that folder to start afresh.")
+        return None
+
+    def save(self, state: Mapping[str, Any], model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Every process must call it. The main one writes."""
+        tensors, numbers = _changing_tensors(model), {}
+        for name, parameter in list(tensors.items()):
+            moments = optimizer.state.get(parameter, {})
+            tensors |= {f"{name}/{key}": value for key, value in moments.items() if isinstance(value, Tensor)}
+            if plain := {key: value for key, value in moments.items() if not isinstance(value, Tensor)}:
+                numbers[name] = plain
+        with self.own_files.replacing(self._folder(state["step"])) if self.ranks.is_main else nullcontext() as folder:
+            files = {}
+            for number, group in enumerate(_in_files(tensors)):
+                gathered = {key: fsdp.whole(tensors[key].detach()) for key in group}
+                if folder is not None:
+                    path = folder / f"tensors-{number:05d}.safetensors"
+                    save_file({key: tensor.to("cpu", copy=True).contiguous() for key, tensor in gathered.items()}, path)
+                    files[path.name] = checksum(path)
+            if folder is not None:
+                _write_state(folder, {"format_version": FORMAT_VERSION, **state, "optimizer": numbers, "files": files})
+
+    def restate(self, state: Mapping[str, Any]) -> None:
+        """For a step that is already saved: its tensors stay."""
+        if self.ranks.is_main:
+            with writing(folder := self._folder(state["step"])):
+                _write_state(folder, json.loads((folder / _STATE).read_bytes()) | dict(state))
+
+    def at(self, step: int) -> Checkpoint | None:
+        return _read(self._folder(step))
+
+    def has_later(self, step: int) -> bool:
+        return max(self._steps(), default=0) > step
+
+    def keep(self, count: int, best_step: int | None, *, up_to: int) -> None:
+        """Removes all but the last `count` and the best, and whatever lies after the step `up_to`."""
+        steps = sorted(step for step in self._steps() if step <= up_to)
+        with writing(self.path):
+            for step in set(self._steps()) - {*steps[-count:], best_step} if self.ranks.is_main else ():
+                if foreign := self.own_files.foreign(self._folder(step)):
+                    notice_once(f"{foreign[0]} is no file of Steelyard's, so its checkpoint is not removed.")
+                else:
+                    remove(self._folder(step))
+            for path in self.path.glob("step-*") if self.ranks.is_main else ():
+                if path.suffix in LEFTOVERS:
+                    remove(path)
+
+    def _steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("step-*"))
+        return [int(match[1]) for match in names if match]
+
+    def _folder(self, step: int) -> Path:
+        return self.path / f"step-{step:06d}"
+
+
+def _changing_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Trained weights, and the buffers that are saved with a model, which a forward pass may update."""
+    tensors: dict[str, Tensor] = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    for prefix, module in model.named_modules():
+        buffers = module.named_buffers(prefix, recurse=False)
+        tensors |= {k: b for k, b in buffers if k.rpartition(".")[2] not in module._non_persistent_buffers_set}
+    return tensors
+
+
+def _in_files(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
+    group: list[str] = []
+    size = 0
+    for key, tensor in tensors.items():
+        if group and size + tensor.numel() * tensor.itemsize > _FILE_BYTES:
+            yield group
+            group, size = [], 0
+        group.append(key)
+        size += tensor.numel() * tensor.itemsize
+    yield group
+
+
+def _write_state(folder: Path, state: dict[str, Any]) -> None:
+    write_whole(folder / _STATE, json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
+
+
+def _read(folder: Path) -> Checkpoint | None:
+    try:
+        state = json.loads((folder / _STATE).read_bytes())
+        if (version := state["format_version"]) == FORMAT_VERSION:
+            files = (Path(name).name == name and checksum(folder / name) == own for name, own in state["files"].items())
+            return Checkpoint(folder, state) if state["checksum"] == _state_checksum(state) and all(files) else None
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    except OSError as error:  # it may be whole, and would be deleted if it were passed over
+        raise SteelyardError(f"resume: cannot read {folder} ({error.strerror}). Try again, or remove it.") from error
+    raise SteelyardError(f"{folder} has format {version}, and this Steelyard reads {FORMAT_VERSION}. Upgrade it.")
+
+
+def _state_checksum(state: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: value for key, value in state.items() if key != "checksum"}).encode())

@@ -1,0 +1,114 @@
+"""What shows a run to people: its report, its model card, trackers and the hub. None of it can end the run."""
+
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from steelyard.errors import first_line
+from steelyard.evals.api import Outcome
+from steelyard.fileio import json_line, write_whole
+from steelyard.logging import notice
+from steelyard.report.card import model_card
+from steelyard.report.page import page
+from steelyard.report.runs import read_overview, read_run
+from steelyard.report.summary import long_form
+from steelyard.settings.training import TrainSettings
+from steelyard.training.trackers import Trackers
+from steelyard.training.train_data import Material
+
+_MOST_NOTICES = 100
+_NOT_IN_CARD = {"out", "run_name", "overwrite", "resume", "progress", "push_to_hub", "trackers", "project", "chat_date"}
+
+
+class Showing:
+    """For the main process alone. `notices` is a list that grows as they are given."""
+
+    def __init__(
+        self, out: Path | None, settings: TrainSettings, material: Material, total_steps: int, notices: list[str]
+    ) -> None:
+        self.out, self.settings, self.notices = out, settings, notices
+        data = {name: long_form(summary) for name, summary in material.summaries.items()} if out else {}
+        self._overview: dict[str, Any] = {
+            "id": uuid.uuid4().hex[:12],
+            "total_steps": total_steps,
+            "data": data,
+            "samples": {},
+        }
+        self._trackers: Trackers | None = None
+        self._begun = False
+
+    def begin(self, config: dict[str, Any], first_step: int) -> None:
+        """Once the folder is this run's."""
+        if first_step and self.out:
+            earlier = read_overview(self.out)
+            self._overview |= {key: earlier[key] for key in ("id", "samples") if key in earlier}
+            self.notices[:0] = earlier.get("notices", [])
+        self._begun = True
+        self._write_overview()
+        if self.settings.trackers:
+            self._trackers = Trackers(self.settings, self.out, config, self._overview["id"], first_step)
+
+    def add(self, line: Mapping[str, Any], outcomes: Mapping[str, Outcome]) -> None:
+        if self._trackers:
+            self._trackers.log(line)
+        for name, outcome in outcomes.items():
+            if outcome.evaluation and (rows := outcome.evaluation.samples):
+                self._overview["samples"].setdefault(name, {"first": rows})["last"] = rows
+        if outcomes:
+            self._write_overview()
+
+    def write_card(self, folder: Path) -> None:
+        assert self.out is not None
+        with _sparing_the_run("write the model card"):
+            changed = self.settings.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_IN_CARD)
+            if self.settings.chat_template:
+                changed["chat_template"] = "chat_template.jinja"  # the copy that is saved with the model
+            adapter = (folder / "adapter_config.json").exists()
+            card = model_card(read_run(self.out, self.settings.run_name), changed, adapter=adapter)
+            (folder / "README.md").write_text(card, encoding="utf-8")
+
+    def end(self, error: BaseException | None) -> None:
+        """The report comes first, since a network may take long and be given up on."""
+        if not self._begun:
+            return
+        if self.out:
+            self._write_overview(ended=_ending(error))
+            with _sparing_the_run("write report.html"):
+                write_whole(self.out / "report.html", page([read_run(self.out, self.settings.run_name)]))
+        if self._trackers:
+            self._trackers.finish(failed=error is not None)
+        if error is None:
+            self.push()
+
+    def push(self) -> None:
+        if not self.out or not (repository := self.settings.push_to_hub):
+            return
+        from huggingface_hub import HfApi
+
+        folder = self.out / "model"
+        with _sparing_the_run("push to the hub", f" The model is safe; try: hf upload {repository} {folder}"):
+            created = HfApi().create_repo(repository, private=True, exist_ok=True)
+            HfApi().upload_folder(repo_id=created.repo_id, folder_path=folder)
+            notice(f"Pushed the model to {created}.")
+
+    def _write_overview(self, **more: Any) -> None:
+        if self.out:
+            notices = list(dict.fromkeys(self.notices))[:_MOST_NOTICES]
+            with _sparing_the_run("write overview.json"):
+                write_whole(self.out / "overview.json", json_line(self._overview | {"notices": notices} | more))
+
+
+def _ending(error: BaseException | None) -> str:
+    if error is None:
+        return "finished"
+    return f"failed: {first_line(error)}" if isinstance(error, Exception) else "stopped"
+
+
+@contextmanager
+def _sparing_the_run(what: str, remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        notice(f"Could not {what} ({type(error).__name__}: {first_line(error)}).{remedy}")

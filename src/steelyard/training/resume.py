@@ -1,0 +1,107 @@
+"""What makes a run the same run, so that it is never resumed as another."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from steelyard.corrections import CORRECTIONS
+from steelyard.data.dataset import fingerprint_of
+from steelyard.errors import SteelyardError
+from steelyard.logging import notice
+from steelyard.model import introspect
+from steelyard.settings.data import DataSettings
+from steelyard.settings.training import TrainSettings
+from steelyard.training.train_data import Material
+
+# These change time, memory or files, and not the result; or they are paths, whose content the fingerprints cover.
+_FREE_SETTINGS = {
+    *("out", "run_name", "overwrite", "resume", "save_model", "save_every", "keep_checkpoints", "progress", "cache"),
+    *("micro_batch_tokens", "activation_checkpointing", "parallel", "trust_remote_code", "time_budget"),
+    *("trackers", "project", "push_to_hub", "compile", "chat_template", "chat_date", "shots_data"),
+}
+_FREE_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
+
+
+def identity_of(model: nn.Module, material: Material, settings: TrainSettings) -> dict[str, dict[str, Any]]:
+    """`settings` are resolved. Take it before the model is sharded."""
+    marks: dict[str, Any] = {f"the training set {name}": fingerprint_of(own) for name, own in material.sets.items()}
+    marks["the order of the training sets"] = list(material.sets)
+    for own in material.eval_sets:
+        # How its rows are read shows in its tokens.
+        rules = own.settings.model_dump(
+            mode="json", exclude_defaults=True, exclude={*_FREE_SETTINGS, *DataSettings.model_fields}
+        )
+        answers = own.evaluator and zlib.crc32(json.dumps(own.evaluator.answers).encode())
+        marks[f"the evaluation set {own.name}"] = own.evaluator and [
+            fingerprint_of(own.evaluator.examples),
+            answers,
+            rules,
+        ]
+    checksum = 0
+    for name, weight in model.named_parameters():  # the start of each frozen one tells models apart
+        start = [] if weight.requires_grad else weight.detach().flatten()[:16].float().tolist()
+        checksum = zlib.crc32(repr((name, tuple(weight.shape), start)).encode(), checksum)
+    config = introspect.text_config(model).to_dict().items()
+    return {
+        "settings": settings.model_dump(mode="json", exclude=_FREE_SETTINGS),
+        "config": {
+            key: value for key, value in config if isinstance(value, str | int | float) and key not in _FREE_CONFIG
+        },
+        "fingerprints": {**marks, "the model": checksum},
+    }
+
+
+def is_of_0_1(state: Mapping[str, Any]) -> bool:
+    """Whether Steelyard 0.1 wrote a checkpoint. Later ones name their version."""
+    return "steelyard" not in state
+
+
+def check_resumable(state: Mapping[str, Any], now: Mapping[str, Mapping[str, Any]], corrections: list[str]) -> None:
+    """As `check_same`, but a checkpoint of 0.1 may differ in the data that these corrections applied to."""
+    if not is_of_0_1(state):
+        check_same(state, now)
+        return
+    # 0.1 recorded an adapter's targets loosely. The model's fingerprint has the name of each of its weights.
+    settings = state["settings"] | {"lora_targets": now["settings"]["lora_targets"]}
+    fingerprints, changed = dict(state["fingerprints"]), []
+    if corrections:
+        settings["labels"] = now["settings"]["labels"]  # they are taken from the data
+        for name, fingerprint in now["fingerprints"].items():
+            if name.startswith(("the training set", "the evaluation set")) and fingerprints.get(name) not in (
+                None,
+                fingerprint,
+            ):
+                fingerprints[name] = fingerprint
+                changed.append(name)
+    check_same({**state, "settings": settings, "fingerprints": fingerprints}, now)
+    if changed:
+        notice(
+            f"Steelyard 0.1 began this run, and corrections since then have changed the tokens or weights of "
+            f"{' and '.join(changed)}: {'; '.join(CORRECTIONS[name] for name in corrections)}. The run goes on with "
+            "the corrected data. A change of your own to that data cannot be told from these."
+        )
+
+
+def check_same(then: Mapping[str, Mapping[str, Any]], now: Mapping[str, Mapping[str, Any]]) -> None:
+    """A setting that an earlier version did not have counts as its default."""
+    before = TrainSettings().model_dump(mode="json") | dict(then["settings"])
+    changes = [
+        f"{name} was {before[name]!r} and is {value!r}"
+        for name, value in now["settings"].items()
+        if before[name] != value
+    ]
+    for name, value in now["config"].items():
+        if then["config"].get(name, value) != value:
+            changes.append(f"the model's {name} was {then['config'][name]!r} and is {value!r}")
+    for name in dict.fromkeys([*then["fingerprints"], *now["fingerprints"]]):
+        if name not in now["fingerprints"] or name not in then["fingerprints"]:
+            changes.append(f"{name} is {'new' if name in now['fingerprints'] else 'gone'}")
+        elif then["fingerprints"][name] != now["fingerprints"][name]:
+            changes.append(f"{name} has changed")
+    if changes:
+        raise SteelyardError(
+            f"resume: {'; '.join(changes)}. Undo that, or start anew: in another folder, or with overwrite for resume."
+        )

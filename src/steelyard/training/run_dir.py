@@ -1,0 +1,154 @@
+"""A run's folder: what it holds, and that no other run is lost to it."""
+
+import os
+import platform
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import date
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+import steelyard
+from steelyard.errors import SteelyardError, counted
+from steelyard.fileio import flush, json_line, remove, write_whole, writing
+from steelyard.logging import notice
+from steelyard.report.runs import read_metrics, read_run_config
+from steelyard.training.own_files import MANIFEST, OwnFiles
+
+FORMAT_VERSION = 1
+# In the order in which they are removed: what is left of a run must never look resumable.
+_ENTRIES = (
+    "checkpoints",
+    "model",
+    "best",
+    "evals",
+    "tensorboard",
+    "overview.json",
+    "report.html",
+    "metrics.jsonl",
+    "config.yaml",
+)
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft")
+
+
+class RunFolder:
+    """Checks the folder when made, and first changes what is in it in `begin` or `rewind`."""
+
+    def __init__(self, out: str, *, overwrite: bool, resume: bool, inputs: list[str]) -> None:
+        """`inputs` are the paths that the run reads."""
+        self.out, self.path, self._reusable = out, Path(out).expanduser(), overwrite or resume
+        if any(part.exists() and not part.is_dir() for part in (self.path, *self.path.parents)):
+            raise SteelyardError(f"out: {out} is a file, or lies under one. Name a folder.")
+        self.earlier_config = _own_config(self.path)
+        self.own_files = OwnFiles(self.path, self.earlier_config.get("versions", {}).get("steelyard"))
+        if (entries := self._entries()) and not self.earlier_config and (resume or self.own_files.foreign(entries[0])):
+            raise SteelyardError(f"out: {out} has {entries[0].name}, but is no run's folder. Choose another.")
+        self._check_unused()
+        for name in inputs:
+            if any(Path(name).resolve().is_relative_to(entry.resolve()) for entry in entries):
+                raise SteelyardError(f"out: overwriting {out} would delete {name}. Choose another folder.")
+        if not resume:
+            self.check_replaceable()
+
+    @property
+    def has_checkpoints_of_0_1(self) -> bool:
+        """Whether the run in the folder can be resumed, and was begun by Steelyard 0.1."""
+        return self.own_files.version == "0.1.0" and any(self.path.glob("checkpoints/step-*"))
+
+    @property
+    def earlier_date(self) -> date | None:
+        """The day on which the run in the folder began. 0.1 did not record it, but wrote its config then."""
+        if not self.earlier_config:
+            return None
+        recorded = self.earlier_config.get("chat_date")
+        with suppress(ValueError):
+            return date.fromisoformat(str(recorded))
+        return date.fromtimestamp((self.path / "config.yaml").stat().st_mtime)
+
+    def check_replaceable(self) -> None:
+        """Refuses a folder in which a new run would delete a file of the user's."""
+        if foreign := [path for entry in self._entries() for path in self.own_files.foreign(entry)]:
+            others = f" and {counted(len(foreign) - 1, 'other file')}" * (len(foreign) > 1)
+            raise SteelyardError(
+                f"out: replacing the run in {self.out} would delete {foreign[0]}{others}, which Steelyard did not "
+                "write or which changed since. Move that away, or choose another folder."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system lets go of the lock when its process ends, in whatever way."""
+        new = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        with ExitStack() as stack:
+            with writing(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(FileLock(self.path / ".lock", timeout=0))
+                except Timeout:
+                    raise SteelyardError(f"out: another run is writing to {self.out}. Choose another folder.") from None
+            self._check_unused()  # another run may have begun since
+            try:
+                yield
+            finally:
+                if new and not self._entries():  # a run that was refused leaves nothing
+                    with suppress(OSError):
+                        (self.path / ".lock").unlink()
+                        for folder in new:
+                            folder.rmdir()
+
+    def begin(self, config: Mapping[str, Any]) -> None:
+        versions = {"steelyard": steelyard.__version__, "python": platform.python_version()}
+        versions |= {name: version(name) for name in _LIBRARIES}
+        document = {"format_version": FORMAT_VERSION, **config, "versions": versions}
+        self.check_replaceable()
+        with writing(self.path):
+            for entry in (*self._entries(), self.path / MANIFEST):
+                remove(entry)
+        self.own_files.version = steelyard.__version__
+        write_whole(self.path / "config.yaml", yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Forgets what was recorded after `step`, and returns the lines that stay."""
+        lines = [line for line in read_metrics(self.path) if line["step"] <= step]
+        if len({line["step"] for line in lines} - {0}) < step:
+            notice(f"{self.path / 'metrics.jsonl'} has lost lines before step {step:,}. They cannot be made again.")
+        write_whole(self.path / "metrics.jsonl", map(json_line, lines))
+        with writing(self.path):
+            for path in self.path.glob("evals/*/step-*"):
+                if (
+                    (match := re.match(r"step-(\d+)", path.name))
+                    and int(match[1]) > step
+                    and not self.own_files.foreign(path)
+                ):
+                    remove(path)
+        return lines
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        with writing(self.path), (self.path / "metrics.jsonl").open("ab") as file:
+            file.write(json_line(metrics).encode())
+
+    def flush_log(self) -> None:
+        """A checkpoint must not reach the disk before the lines that lead up to it."""
+        with writing(self.path), suppress(FileNotFoundError):
+            flush(self.path / "metrics.jsonl")
+
+    def _entries(self) -> list[Path]:
+        return [self.path / name for name in _ENTRIES if os.path.lexists(self.path / name)]
+
+    def _check_unused(self) -> None:
+        if self._entries() and not self._reusable:
+            raise SteelyardError(
+                f"out: {self.out} already holds a run ({self._entries()[-1].name}). "
+                "Choose another folder, continue it with resume, or replace it with overwrite."
+            )
+
+
+def _own_config(folder: Path) -> dict[str, Any]:
+    """The config of the run in a folder; empty if Steelyard wrote none."""
+    config = read_run_config(folder)
+    versions = config.get("versions")
+    return config if "format_version" in config and isinstance(versions, dict) and "steelyard" in versions else {}
