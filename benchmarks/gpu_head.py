@@ -59,8 +59,8 @@ def heads(work: Work) -> dict[str, tuple[list[float], float, float]]:
     targets = torch.randint(work.vocabulary, (TOKENS,), device="cuda")
     shares = torch.full((TOKENS,), 1 / TOKENS, device="cuda")
 
-    def weighted(log_odds: Tensor, slots: slice) -> Tensor:
-        return -(shares[slots] * F.logsigmoid(log_odds)).sum()
+    def weighted(log_odds: Tensor, unique: slice) -> Tensor:
+        return -(shares[unique] * F.logsigmoid(log_odds)).sum()
 
     losses: dict[str, Callable[[], Any]] = {
         "Steelyard": lambda: linear_head(hidden, weight, None, targets, LogitTransform(len(weight)), weighted).loss,

@@ -76,8 +76,8 @@ def run_steelyard(work: Work, turn: Turn) -> Measured:
     calls = chain([lambda: 0.0], repeat(turn))
     settings |= {"evals": {"turn": lambda *_: next(calls)()}, "eval_every": 1, "precision": work.precision}
     history = sy.train(model, tokenizer, work.examples, progress=False, **settings).history
-    reads = sum(weight != 0 for step in work.steps for example in step for weight in example.weights)
-    flop = sum(counts) + _flop_for_each_token(head) * reads
+    targets = sum(weight != 0 for step in work.steps for example in step for weight in example.weights)
+    flop = sum(counts) + _flop_for_each_token(head) * targets
     return Measured(turn.seconds, [line["loss"] for line in history[2:]], memory_mb(), flop)
 
 

@@ -19,11 +19,11 @@ TAKEN_BY = {
     evaluation.ComputeSettings: "`evaluate`, `score_choices`, `generate` and `train`",
     model.WeightsSettings: "`load`, `train`, and the commands `eval` and `predict`",
     model.ModelSettings: "`load` and `train`",
-    training.PlanSettings: "`train`",
+    training.SamplerSettings: "`train`",
     training.ObjectiveSettings: "`train` and the bridge",
     training.LoopSettings: "`train`",
-    training.WatchSettings: "`train`",
-    training.SharingSettings: "`train`",
+    training.BestModelSettings: "`train`",
+    training.TrackingSettings: "`train`",
 }
 
 

@@ -7,7 +7,7 @@ from tiny import random_examples
 import steelyard as sy
 from steelyard.batching.blocks import attention_blocks
 from steelyard.batching.micro_batches import Packing, micro_batches
-from steelyard.batching.sampler import Plan
+from steelyard.batching.sampler import Sampler
 from steelyard.batching.targets import shift
 
 
@@ -19,38 +19,38 @@ def test_a_shared_prefix_lies_in_the_forest_once():
     examples = [sy.Example([1, 2, 3, *end], [0, 0, 0, 1, 1]) for end in ([4, 5], [6, 7])]
     (batch,) = micro_batches(rows_of(examples), Packing())
     assert batch.tokens.tolist() == [[1, 2, 3, 4, 6]]
-    assert batch.forest.depth.tolist() == [0, 1, 2, 3, 3]
-    assert batch.reads.position.tolist() == [2, 3, 2, 4]
-    assert batch.reads.target.tolist() == [4, 5, 6, 7]
+    assert batch.tree.depth.tolist() == [0, 1, 2, 3, 3]
+    assert batch.targets.position.tolist() == [2, 3, 2, 4]
+    assert batch.targets.target.tolist() == [4, 5, 6, 7]
 
 
-@pytest.mark.parametrize("layout", ["forest", "padded"])
+@pytest.mark.parametrize("layout", ["tree", "padded"])
 def test_micro_batches_keep_their_limit_and_hold_each_row_once(layout):
     batches = list(micro_batches(rows_of(random_examples(0, count=50)), Packing(layout), 100))
     assert max(batch.tokens.size for batch in batches) <= 100
-    assert sorted(owner for batch in batches for owner, _ in batch.reads.by_owner()) == list(range(50))
+    assert sorted(owner for batch in batches for owner, _ in batch.targets.by_example()) == list(range(50))
 
 
 def test_attention_costs_grow_with_the_trees_not_with_the_square_of_the_pack():
     def pairs(count):
         examples = [sy.Example([row] * 41, [0] + [1] * 40) for row in range(count)]
         (batch,) = micro_batches(rows_of(examples), Packing())
-        return sum(len(block.queries) * len(block.keys) for block in attention_blocks(batch.forest, 128))
+        return sum(len(block.queries) * len(block.keys) for block in attention_blocks(batch.tree, 128))
 
     assert pairs(300) == 10 * pairs(30)
 
 
 def test_each_epoch_visits_each_example_once_in_its_own_order():
-    plan = Plan((7,), batch_size=3, seed=1, shuffle=True)
+    plan = Sampler((7,), batch_size=3, seed=1, shuffle=True)
     epochs = [[i for step in steps for _, i in plan.members(step)] for steps in ((1, 2, 3), (4, 5, 6))]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(7))
     assert epochs[0] != epochs[1]
-    assert plan.members(2) == Plan((7,), batch_size=3, seed=1, shuffle=True).members(2)
+    assert plan.members(2) == Sampler((7,), batch_size=3, seed=1, shuffle=True).members(2)
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_sets_are_drawn_by_their_shares_and_each_is_used_up_before_it_repeats(shuffle):
-    plan = Plan((90, 10), batch_size=10, seed=0, shuffle=shuffle, shares=(1, 3))
+    plan = Sampler((90, 10), batch_size=10, seed=0, shuffle=shuffle, shares=(1, 3))
     drawn = np.array([member for step in range(1, 41) for member in plan.members(step)])
     assert np.bincount(drawn[:, 0]).tolist() == [100, 300]
     assert sorted(drawn[drawn[:, 0] == 0][:90, 1]) == list(range(90))

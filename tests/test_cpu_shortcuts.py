@@ -9,9 +9,9 @@ from tiny import assert_same_gradients, dense_loss, gradients, random_examples, 
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import steelyard as sy
-from steelyard.model.fast_paths import route_for
-from steelyard.model.kernels import cpu_embeddings, cpu_matmuls
-from steelyard.model.patches import shortcuts
+from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.kernels import cpu_embeddings, cpu_lora, cpu_matmuls, cpu_norms
+from steelyard.model.patches import fast_forwards
 from steelyard.model.preparation import activation_checkpointing
 
 
@@ -23,8 +23,8 @@ def with_lora(model, **options):
 def assert_shortcuts_match_dense(model, examples, precision="fp32", tolerance=1e-4):
     reference = copy.deepcopy(model).double()
     expected = dense_loss(reference, examples)
-    route_for(model)
-    with shortcuts(model, precision):
+    fast_paths_for(model)
+    with fast_forwards(model, precision):
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
             loss = sy.loss(model, examples)
         actual = gradients(model, loss)
@@ -55,7 +55,7 @@ def test_fused_norms_have_a_second_derivative():
 
     model = tiny_model(dtype=torch.float32, attn_implementation="eager")
     expected = penalty_gradients(copy.deepcopy(model).double())
-    with shortcuts(model, "fp32"):
+    with fast_forwards(model, "fp32"):
         assert_same_gradients(penalty_gradients(model), expected, 1e-4)
 
 
@@ -90,7 +90,7 @@ def test_fused_lora_obeys_a_switch_between_passes():
     model, examples = with_lora(base := tiny_model()), random_examples(2)
     with model.disable_adapter():
         expected = dense_loss(base, examples).item()
-    with shortcuts(model, "fp32"), model.disable_adapter():
+    with fast_forwards(model, "fp32"), model.disable_adapter():
         assert sy.loss(model, examples).item() == pytest.approx(expected)
     assert sy.loss(model, examples).item() != pytest.approx(expected)
 
@@ -121,7 +121,7 @@ def test_products_through_fp32_are_bf16_products(monkeypatch):
 def test_the_last_mlp_skips_unread_positions(checkpointing, positions):
     model, examples, seen = tiny_model().train(), [sy.Example(list(range(20)), [0] * 18 + [1, -1])], []
     expected = gradients(model, dense_loss(model, examples))
-    route_for(model)
+    fast_paths_for(model)
     model.model.layers[-1].mlp.up_proj.register_forward_hook(lambda _, args, __: seen.append(args[0].shape[1]))
     with activation_checkpointing(model, checkpointing):
         assert_same_gradients(gradients(model, sy.loss(model, examples)), expected, 1e-5)
@@ -133,7 +133,7 @@ def test_the_last_mlp_skips_unread_positions(checkpointing, positions):
 def test_a_users_hook_sees_every_position(part, checked_before):
     model, example, seen = tiny_model(), sy.Example(list(range(20)), [0] * 19 + [1]), []
     if checked_before:
-        route_for(model)
+        fast_paths_for(model)
     model.get_submodule(part).register_forward_hook(lambda _, __, output: seen.append(output))
     sy.loss(model, [example])
     model(torch.tensor([example.tokens[:-1]]))
@@ -144,8 +144,8 @@ def test_a_users_hook_sees_every_position(part, checked_before):
 def test_a_last_layer_that_attention_follows_runs_everywhere(caplog):
     model = tiny_model(dtype=torch.bfloat16, num_hidden_layers=3)
     model.model.layers[2] = model.model.layers[0]
-    route = route_for(model)
-    assert (route.packing.layout, route.trims) == ("forest", False)
+    paths = fast_paths_for(model)
+    assert (paths.packing.layout, paths.trims) == ("tree", False)
     assert "runs at every position" in caplog.text
 
 

@@ -206,10 +206,10 @@ def test_the_eval_command_compares_two_models(command, model_folder, model, toke
     status, out, _ = command(*arguments, "--eval", jsonl(QUESTIONS, "quiz.jsonl"), "--json")
     report = json.loads(out)
     before, after = (metrics["val/loss"] for metrics in report["metrics"])
-    paired = report["differences"]["val/loss"]
+    seq2seq = report["differences"]["val/loss"]
     assert status == 0
-    assert paired["low"] < paired["difference"] == pytest.approx(after - before)
-    assert paired["difference"] < paired["high"] < 0
+    assert seq2seq["low"] < seq2seq["difference"] == pytest.approx(after - before)
+    assert seq2seq["difference"] < seq2seq["high"] < 0
     assert "quiz/acc" in report["differences"]
     assert f"{after - before:+.4f} [" in command(*arguments)[1]
 

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import steelyard as sy
-from steelyard.model.fast_paths import route_for
+from steelyard.model.fast_paths import fast_paths_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 SMALL = {
@@ -63,8 +63,8 @@ def test_logprobs_equal_the_models_own(family, record_property):
         expected = torch.cat([dense_weighted_logprobs(model, example) for example in examples])
     if expected is None or not expected.isfinite().all():
         pytest.skip("it does not run when shrunk by the usual names")
-    route = route_for(model)
-    record_property("path", f"{route.packing.layout} {route.head}")
+    paths = fast_paths_for(model)
+    record_property("path", f"{paths.packing.layout} {paths.head}")
     with torch.no_grad():
         torch.testing.assert_close(torch.cat(sy.logprobs(model, examples)).double(), expected, atol=2e-4, rtol=0)
     weights = torch.tensor([weight for example in examples for weight in example.weights if weight]).double()

@@ -16,7 +16,7 @@ from tokenizers_made import tiny_tokenizer
 import steelyard as sy
 from steelyard.data import cache
 from steelyard.data.readers import decoding
-from steelyard.data.tokenize import Tokeniser
+from steelyard.data.tokenize import ExampleTokenizer
 
 ROWS = [
     {"prompt": "Café, s'il vous plaît", "completion": " None", "weight": 0.5, "negative": False, "id": "007"},
@@ -227,8 +227,8 @@ def test_a_bad_file_is_named_by_line_and_cause(name, content, message, read):
 def tokenised(monkeypatch):
     """Caches even small files, and lists the drafts that get tokenised."""
     monkeypatch.setattr(cache, "_SMALLEST_CACHED_BYTES", 0)
-    drafts, original = [], Tokeniser.__call__
-    monkeypatch.setattr(Tokeniser, "__call__", lambda self, chunk: drafts.extend(chunk) or original(self, chunk))
+    drafts, original = [], ExampleTokenizer.__call__
+    monkeypatch.setattr(ExampleTokenizer, "__call__", lambda self, chunk: drafts.extend(chunk) or original(self, chunk))
     return drafts
 
 

@@ -17,7 +17,7 @@ from steelyard.batching.targets import shift
 from steelyard.model import memory, preparation
 from steelyard.model.kernels import compiled, flash
 from steelyard.model.kernels.compiled import compiled_layers, worth_compiling
-from steelyard.model.patches import shortcuts
+from steelyard.model.patches import fast_forwards
 
 
 def attention_weights(query, key, query_starts, key_starts, scale, window_size_left, window_size_right):
@@ -35,7 +35,7 @@ def widened(query, key, value):
 
 @pytest.fixture
 def said():
-    with logging.recording(record := []):
+    with logging.recording_warnings(record := []):
         yield record
 
 
@@ -101,9 +101,9 @@ def assert_equals_dense(model, examples, reference=None):
 def test_a_branchs_path_is_what_its_last_node_sees(seed):
     rows = [shift(example, i) for i, example in enumerate(random_examples(seed, 12, weights=(0,) * 9 + (1,)))]
     for batch in micro_batches(rows, Packing(), 30, carry=True):
-        forest = batch.forest
-        for stop, path in zip(branch_borders(forest)[1:], branch_paths(forest), strict=True):
-            assert path.tolist() == np.flatnonzero(forest.reach[:stop] >= stop).tolist()
+        tree = batch.tree
+        for stop, path in zip(branch_borders(tree)[1:], branch_paths(tree), strict=True):
+            assert path.tolist() == np.flatnonzero(tree.reach[:stop] >= stop).tolist()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "granite"])
@@ -170,7 +170,7 @@ def test_one_graph_serves_every_layer_and_length(family, lora, checkpointing, gr
     batches = [[sy.Example(list(range(n)), [0] + [1] * (n - 1))] for n in (33, 3)] + [random_examples(0)]
     with preparation.activation_checkpointing(model, checkpointing), compiled_layers(model, "bf16", True):
         for examples in batches:
-            with shortcuts(model, "fp32"):
+            with fast_forwards(model, "fp32"):
                 assert_equals_dense(model, examples, reference)
     assert len(graphs) == 1
     assert not said

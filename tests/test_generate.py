@@ -10,7 +10,7 @@ from tiny import PAIRED, source_inputs, tiny_model
 from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
-from steelyard.generation.decoder_check import decoder_route_for
+from steelyard.generation.decoder_check import decoder_for
 from steelyard.generation.decoders import CausalDecoder, SharingPairDecoder
 
 WORDS = ["one", "two", "three", "the", "cat", "is", "good", "football"]
@@ -57,7 +57,7 @@ def test_each_family_equals_generate_row_by_row(family, beams, tokenizer):
     model, settings = ending(family), {"max_new_tokens": 8, "num_beams": beams}
     expected = [alone(model, tokenizer, prompt, **settings) for prompt in PROMPTS[:5]]
     assert sy.generate(model, tokenizer, PROMPTS[:5], **settings) == expected
-    assert decoder_route_for(model) == (SharingPairDecoder if family in PAIRED else CausalDecoder, True)
+    assert decoder_for(model) == (SharingPairDecoder if family in PAIRED else CausalDecoder, True)
 
 
 def test_a_model_that_fails_the_check_generates_without_a_cache(model, tokenizer, caplog):
@@ -114,7 +114,7 @@ def test_an_output_ends_before_a_stop_string(model, tokenizer):
 def test_generation_continues_from_what_training_saw(kind, prompt, model):
     tokenizer, seen = tiny_tokenizer(kind), []
     (example,) = sy.encode([{"prompt": prompt, "completion": " " * prompt.endswith(":") + "the cat"}], tokenizer)
-    decoder_route_for(model)
+    decoder_for(model)
     model.model.embed_tokens.register_forward_hook(lambda _, args, __: seen.append(args[0][0].tolist()))
     sy.generate(model, tokenizer, [prompt], max_new_tokens=1)
     assert seen == [example.tokens[: example.weights.index(1)]]
@@ -142,7 +142,7 @@ def test_under_checkpointing_the_decoder_gets_one_token_a_step_and_finished_rows
     model, shapes = ending(family), []
     rows = [{"prompt": prompt, "completion": " one"} for prompt in PROMPTS[2:8]]
     model.config.use_cache = model.generation_config.use_cache = False
-    decoder_route_for(model)
+    decoder_for(model)
 
     def note(module, args, _):
         if not module.training and args[0].shape[1] == 1:
@@ -157,7 +157,7 @@ def test_under_checkpointing_the_decoder_gets_one_token_a_step_and_finished_rows
 
 def test_beams_share_the_keys_of_their_source(tokenizer):
     model, seen = ending("led"), set()
-    decoder_route_for(model)
+    decoder_for(model)
     attention = model.get_decoder().layers[0].encoder_attn
     attention.register_forward_hook(
         lambda _, __, kwargs, ___: seen.add(len(kwargs["key_value_states"])), with_kwargs=True

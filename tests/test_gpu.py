@@ -25,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import steelyard as sy
 from steelyard import logging
-from steelyard.batching.layouts import lay_forest
+from steelyard.batching.layouts import collate_tree
 from steelyard.batching.targets import shift
 from steelyard.model import lm_head, memory, preparation
 from steelyard.model.kernels import flash
@@ -41,7 +41,7 @@ LOSS_SCALE = 256  # keeps fp16's gradients in range
 
 @pytest.fixture
 def said():
-    with logging.recording(record := []):
+    with logging.recording_warnings(record := []):
         yield record
 
 
@@ -120,8 +120,8 @@ def test_attention_dropout_drops_the_same_pairs_in_both_passes():
     """The output is linear in the values, so with one mask `<grad, output> = <grad of the values, values>`."""
     torch.manual_seed(0)
     rows = ([1] * 50, [1] * 20 + [2] * 10)
-    forest = lay_forest([shift(sy.Example([*row, 0], [0] * len(row) + [1]), 0) for row in rows]).forest
-    branches = flash.branches_of(forest, None, torch.device("cuda"))
+    tree = collate_tree([shift(sy.Example([*row, 0], [0] * len(row) + [1]), 0) for row in rows]).tree
+    branches = flash.branches_of(tree, None, torch.device("cuda"))
     query, key, value = torch.randn(3, 1, 4, 60, 16, device="cuda", dtype=torch.float16).unbind()
     output = flash.attend(query, key, value.requires_grad_(), branches, 0.25, 0.5)
     (grad,) = torch.autograd.grad(output, value, output.detach())
@@ -144,10 +144,10 @@ def test_the_fused_head_equals_the_dense_one(transform, biased, dtype, tolerance
     targets = torch.randint(transform.width, (150,), device="cuda")
     weights = 1e-5 * torch.randn(150, device="cuda")  # signed, and as small as in a step of 100,000 tokens
 
-    def slot_loss(log_odds, slots):
-        return -(weights[slots].abs() * F.logsigmoid(weights[slots].sign() * log_odds)).sum()
+    def target_loss(log_odds, unique):
+        return -(weights[unique].abs() * F.logsigmoid(weights[unique].sign() * log_odds)).sum()
 
-    output = linear_head(*inputs[:2], bias if biased else None, targets, transform, slot_loss)
+    output = linear_head(*inputs[:2], bias if biased else None, targets, transform, target_loss)
     log_p = logits.log_softmax(1).gather(1, targets[:, None])[:, 0]
     expected = -(weights.abs() * torch.where(weights > 0, log_p, (-log_p.exp()).log1p())).sum()
     actual, wanted = (torch.autograd.grad(2**16 * loss, inputs) for loss in (output.loss, expected))
@@ -170,7 +170,9 @@ def test_a_broken_softmax_gives_way_with_one_notice(model, monkeypatch, said):
         raise ModuleNotFoundError("No module named 'triton'")
 
     monkeypatch.setattr(lm_head, "_fused_softmax_in_place", broken)
-    monkeypatch.setattr(lm_head, "_fusing_is_proven", lm_head.cache_with_notices(lm_head._fusing_is_proven.__wrapped__))
+    monkeypatch.setattr(
+        lm_head, "_fusing_is_proven", lm_head.cache_with_warnings(lm_head._fusing_is_proven.__wrapped__)
+    )
     assert_matches_dense(model.cuda(), random_examples(0), 1e-4)
     assert ["fused softmax" in message for message in said] == [True]
 

@@ -23,15 +23,15 @@ class Watch(TorchDispatchMode):
         return result
 
 
-def problem(slots, width, vocabulary):
+def problem(unique, width, vocabulary):
     torch.manual_seed(0)
-    hidden = torch.randn(slots, width, requires_grad=True)
+    hidden = torch.randn(unique, width, requires_grad=True)
     weight = (0.1 * torch.randn(vocabulary, width)).requires_grad_()
-    return hidden, weight, torch.randint(vocabulary, (slots,))
+    return hidden, weight, torch.randint(vocabulary, (unique,))
 
 
 def cross_entropy(weights):
-    return lambda log_odds, slots: -(weights[slots] * F.logsigmoid(log_odds)).sum()
+    return lambda log_odds, unique: -(weights[unique] * F.logsigmoid(log_odds)).sum()
 
 
 @pytest.mark.parametrize("transform", [LogitTransform(50), LogitTransform(45, 0.5), LogitTransform(50, 3.0, 2.0)])

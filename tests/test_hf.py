@@ -36,7 +36,7 @@ from trl import SFTConfig, SFTTrainer
 import steelyard as sy
 from steelyard import hf
 from steelyard.hf import WeightedLossMixin, WeightedTrainer
-from steelyard.hf.trainer import BridgeSettings
+from steelyard.hf.trainer import TrainerSettings
 from steelyard.settings.data import DataSettings
 
 # transformers renamed it between the supported versions.
@@ -70,8 +70,8 @@ def test_public_names_and_their_parameters():
     assert hf.__all__ == ["EvalCallback", "WeightedLossMixin", "WeightedTrainer"]
     assert list(inspect.signature(hf.EvalCallback).parameters) == ["trainer", "evals", "settings"]
     others = {"negatives", "negative_strength", "divide_by", "micro_batch_tokens"}
-    assert set(BridgeSettings.model_fields) == set(DataSettings.model_fields) | others
-    assert not set(BridgeSettings.model_fields) & set(inspect.signature(Trainer).parameters)
+    assert set(TrainerSettings.model_fields) == set(DataSettings.model_fields) | others
+    assert not set(TrainerSettings.model_fields) & set(inspect.signature(Trainer).parameters)
     assert {name for name in vars(WeightedLossMixin) if not name.startswith("_")} <= set(vars(Trainer))
     assert {name for name in vars(WeightedLossMixin) if name[0] == "_" != name[1]}.isdisjoint(dir(Trainer))
 
@@ -142,14 +142,14 @@ def test_two_processes_take_the_step_of_one(tmp_path):
     ]
     llama, t5 = made("llama")[0], made("t5")[0]
     for results in on_ranks(2, steps_on_ranks, tmp_path, cases):
-        split, shuffled, saved, resumed, dropped, halved, paired, *contested = results
+        split, shuffled, saved, resumed, dropped, halved, seq2seq, *contested = results
         assert_steps(shuffled, llama, [nine])
         assert_steps(split, llama, in_steps(nine, 8) * 2)
         assert_steps(saved, llama, in_steps(eleven, 4))
         assert_steps((resumed[0][1:], resumed[1]), llama, in_steps(eleven, 4)[1:])
         assert_steps(dropped, llama, in_steps(eleven[:8], 4))
         assert_steps(halved, llama, in_steps(eleven, 4))
-        assert_steps(paired, t5, in_steps(pairs, 4))
+        assert_steps(seq2seq, t5, in_steps(pairs, 4))
         for own in contested:
             assert_steps(own, llama, by_prompts(rivals, 4), contrast)
 

@@ -22,8 +22,8 @@ from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift, summed_weight
 from steelyard.losses.terms import by_token
 from steelyard.model import lm_head, tree_attention
-from steelyard.model.fast_paths import route_for
-from steelyard.model.forward import Route, read
+from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.forward import FastPaths, read
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -62,13 +62,15 @@ def test_any_layout_and_any_sizes_give_one_gradient(seed, monkeypatch):
     monkeypatch.setattr(tree_attention, "_CPU_BLOCK", rng.choice([2, 5, 16, 128]))
     monkeypatch.setattr(lm_head, "_CPU_CHUNK_BYTES", rng.choice([1, 20_000, 10**8]))
     monkeypatch.setattr(lm_head, "_CPU_PART_BYTES", rng.choice([1, 8_000, 10**8]))
-    packing = Packing(["forest", "forest", "padded", "single"][seed % 4], keep_tail=rng.random() < 0.5)
+    packing = Packing(["tree", "tree", "padded", "single"][seed % 4], keep_tail=rng.random() < 0.5)
     kind = ["fused", "module", "dense"][seed % 3]
-    route = Route(packing, kind, None if kind == "dense" else route_for(model).transform)
+    paths = FastPaths(packing, kind, None if kind == "dense" else fast_paths_for(model).transform)
 
     rows = [shift(example, i, keep_tail=packing.keep_tail) for i, example in enumerate(examples)]
     batches = micro_batches(rows, packing, rng.choice([1, 30, 80, 1000]))
-    actual = sum(read(model, b, route, by_token(b.reads, b.reads.weight / summed_weight(rows))).loss for b in batches)
+    actual = sum(
+        read(model, b, paths, by_token(b.targets, b.targets.weight / summed_weight(rows))).loss for b in batches
+    )
 
     expected = dense_loss(model, examples)
     assert actual.item() == pytest.approx(expected.item(), rel=1e-6)
@@ -136,7 +138,7 @@ def test_activation_checkpointing(family, reentrant):
 @pytest.mark.parametrize(("targets", "path"), [(["q_proj", "v_proj"], "fused"), (["q_proj", "lm_head"], "module")])
 def test_lora_also_on_the_head(targets, path):
     model = get_peft_model(tiny_model(), LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
-    assert route_for(model).head == path
+    assert fast_paths_for(model).head == path
     assert_matches_dense(model, random_examples(7))
 
 

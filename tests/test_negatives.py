@@ -9,10 +9,10 @@ import torch
 from tiny import assert_same_gradients, dense_logprobs, gradients, predicted, random_examples, tiny_model
 
 import steelyard as sy
-from steelyard.model.fast_paths import route_for
+from steelyard.model.fast_paths import fast_paths_for
 
 
-def answers(seed, paired=False):
+def answers(seed, seq2seq=False):
     """Groups of examples: prompts with right and wrong answers, and rows that belong to none."""
     rng, groups = random.Random(seed), []
     for rights, wrongs in ((1, 2), (2, 1), (1, 0), (0, 1), (1, 3)):
@@ -23,10 +23,10 @@ def answers(seed, paired=False):
             weights = [weight] * len(tokens) if sign > 0 else [0, *[-weight] * (len(tokens) - 2), 0]
             group.append(
                 sy.Example(tokens, weights, prompt)
-                if paired
+                if seq2seq
                 else sy.Example(prompt + tokens, [0] * len(prompt) + weights)
             )
-        groups.append((0 if paired else len(prompt) - 1, group[:rights], group[rights:]))
+        groups.append((0 if seq2seq else len(prompt) - 1, group[:rights], group[rights:]))
     return groups
 
 
@@ -40,8 +40,8 @@ def formula(model, groups, negatives, strength):
 
     total = weight = contrast = contested = 0
     for start, rights, wrongs in groups:
-        paired = negatives == "contrast" and rights and wrongs
-        for example in rights + ([] if paired else wrongs):
+        seq2seq = negatives == "contrast" and rights and wrongs
+        for example in rights + ([] if seq2seq else wrongs):
             values, weights = logprobs(example)
             positive, negative = weights.clamp_min(0), (-weights).clamp_min(0)
             total, weight = total - positive @ values, weight + weights.abs().sum()
@@ -49,7 +49,7 @@ def formula(model, groups, negatives, strength):
                 total = total - strength * negative @ (-values.exp()).log1p()
             elif negative.any():
                 total = total - strength * negative.sum() * (1 - (negative @ values / negative.sum()).exp()).log()
-        for right in rights if paired else ():
+        for right in rights if seq2seq else ():
             own, *rivals = (max(map(abs, e.weights)) * logprobs(e)[0][start:].sum().exp() for e in (right, *wrongs))
             contrast, contested = (
                 contrast - max(right.weights) * (own / (own + sum(rivals))).log(),
@@ -67,7 +67,7 @@ def flat(groups):
 @pytest.mark.parametrize("negatives", ["tokens", "rows", "contrast"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "bloom", "bart"])
 def test_loss_and_gradients_follow_the_formula(family, negatives):
-    model, groups = tiny_model(family), answers(0, paired=family == "bart")
+    model, groups = tiny_model(family), answers(0, seq2seq=family == "bart")
     groups += [] if family == "bart" else [(0, [], random_examples(1))]  # rows of both signs
     actual = sy.loss(model, flat(groups), negatives=negatives, negative_strength=0.7)
     expected = formula(model, groups, negatives, 0.7)
@@ -101,7 +101,7 @@ def test_the_answers_to_a_prompt_stay_in_one_pass_and_share_it(model, tokenizer)
         for n in range(5)
     ]
     sets, passes = {"right": rows[:5], "wrong": rows[5:]}, []
-    route_for(model)
+    fast_paths_for(model)
     model.model.embed_tokens.register_forward_hook(lambda _, args, __: passes.append(args[0].numel()))
     history = sy.train(model, tokenizer, sets, negatives="contrast", batch_size=6, micro_batch_tokens=1).history
     assert [line["negative_tokens"] for line in history] == [4, 4, 2]

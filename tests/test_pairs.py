@@ -19,8 +19,8 @@ from tokenizers_made import runs, tiny_tokenizer
 
 import steelyard as sy
 from steelyard.devices import resolve_precision
-from steelyard.model.fast_paths import route_for
-from steelyard.model.patches import shortcuts
+from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.patches import fast_forwards
 from steelyard.model.preparation import activation_checkpointing
 
 ROWS = [{"prompt": "the cat is " * n, "completion": " one two"[: 4 * (n % 2 + 1)]} for n in (1, 2, 5, 3)]
@@ -35,7 +35,7 @@ def tokenizer():
 def test_loss_and_gradients_equal_the_dense_reference(family, caplog):
     model = tiny_model(family)
     assert_matches_dense(model, random_pairs(0))
-    assert (route_for(model).packing.layout, route_for(model).head) == ("padded", "fused")
+    assert (fast_paths_for(model).packing.layout, fast_paths_for(model).head) == ("padded", "fused")
     assert not [record for record in caplog.records if record.name == "steelyard"]
 
 
@@ -51,7 +51,7 @@ def test_logprobs_are_the_models_own_and_a_target_of_five_has_five(family):
 
 def test_a_shared_source_is_encoded_once():
     model, seen = tiny_model("bart"), []
-    route_for(model)
+    fast_paths_for(model)
     model.get_encoder().layers[0].register_forward_hook(lambda _, args, __: seen.append(len(args[0])))
     sy.loss(model, random_pairs(0, count=12))
     assert seen == [4]
@@ -176,7 +176,7 @@ def test_leds_attention_in_blocks_gives_its_own_loss_and_gradients(checkpointing
         example.global_attention_mask = [int(i in marked) for i in range(len(example.source))]
     # In float64, LED's own gradients are NaN for a row without a global token.
     expected = dense_loss(reference := copy.deepcopy(model), examples)
-    with activation_checkpointing(model.train(), checkpointing), shortcuts(model, "fp32"):
+    with activation_checkpointing(model.train(), checkpointing), fast_forwards(model, "fp32"):
         assert "forward" in vars(model.get_encoder().layers[1].self_attn.longformer_self_attn)
         actual = gradients(model, loss := sy.loss(model, examples))
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)

@@ -9,7 +9,7 @@ from tiny import assert_same_gradients, dense_loss, gradients
 from tokenizers_made import weighted_runs
 
 import steelyard as sy
-from steelyard.model.fast_paths import route_for
+from steelyard.model.fast_paths import fast_paths_for
 
 pytestmark = pytest.mark.slow
 ROWS = [
@@ -30,8 +30,8 @@ def test_a_real_model_takes_the_fast_path_and_gives_its_own_gradients(name):
     assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
     assert_same_gradients(gradients(model, actual), gradients(model, expected), 1e-3)
     for dtype in (torch.float32, torch.bfloat16):
-        route = route_for(model.to(dtype))
-        assert (route.packing.layout, route.head) == ("forest", "fused")
+        paths = fast_paths_for(model.to(dtype))
+        assert (paths.packing.layout, paths.head) == ("tree", "fused")
 
 
 @pytest.mark.slow

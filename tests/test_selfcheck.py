@@ -7,20 +7,20 @@ from tiny import assert_matches_dense, dense_weighted_logprobs, random_examples,
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import steelyard as sy
-from steelyard.model.fast_paths import route_for
+from steelyard.model.fast_paths import fast_paths_for
 
 FAST = ["llama", "qwen3", "gpt2", "mistral", "gemma2", "cohere", "granite", "mixtral", "phi"]
 
 
 def path(model):
-    route = route_for(model)
-    return route.packing.layout, route.head
+    paths = fast_paths_for(model)
+    return paths.packing.layout, paths.head
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", FAST)
 def test_common_families_take_the_fast_path(family, dtype, caplog):
-    assert path(tiny_model(family, dtype)) == ("forest", "fused")
+    assert path(tiny_model(family, dtype)) == ("tree", "fused")
     assert not [record for record in caplog.records if record.name == "steelyard"]
 
 
@@ -44,17 +44,17 @@ def test_gemma_4_with_shared_keys_and_gemma_3_inside_its_image_model():
         AutoConfig.for_model("gemma3", text_config=text, vision_config=vision)
     )
     for model in (tiny_model("gemma4_text", **shape, **sharing, pad_token_id=0), with_images.double().eval()):
-        assert path(model) == ("forest", "fused")
+        assert path(model) == ("tree", "fused")
         assert_matches_dense(model, random_examples(0), tolerance=1e-4)
 
 
 def test_a_cap_too_wide_to_show_on_real_logits_is_found():
-    assert route_for(tiny_model("gemma2", final_logit_softcapping=5000.0)).transform.cap == 5000
+    assert fast_paths_for(tiny_model("gemma2", final_logit_softcapping=5000.0)).transform.cap == 5000
 
 
 def test_unknown_work_after_the_head_gets_dense_logits(caplog):
     model = tiny_model()
-    assert path(model) == ("forest", "fused")
+    assert path(model) == ("tree", "fused")
     forward = model.forward
 
     def clamped(**inputs):
@@ -63,14 +63,14 @@ def test_unknown_work_after_the_head_gets_dense_logits(caplog):
         return output
 
     model.forward = clamped
-    assert path(model) == ("forest", "dense")
+    assert path(model) == ("tree", "dense")
     assert "unknown way" in caplog.text
 
 
 def test_a_hook_on_the_head_is_honoured():
     model = tiny_model()
     model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.sin())
-    assert path(model) == ("forest", "module")
+    assert path(model) == ("tree", "module")
     assert_matches_dense(model, random_examples(0))
 
 
@@ -120,7 +120,7 @@ def test_rope_that_depends_on_the_length(rope):
     for _ in range(2):
         for actual, example in zip(sy.logprobs(model, examples), examples, strict=True):
             torch.testing.assert_close(actual, dense_weighted_logprobs(fresh(), example), atol=1e-5, rtol=0)
-    assert path(model) == ("forest", "fused")
+    assert path(model) == ("tree", "fused")
 
 
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
@@ -138,7 +138,7 @@ def test_the_model_is_left_as_it_was():
         return modules, model.config.to_dict(), model.config._attn_implementation
 
     before, random_state = state(), torch.get_rng_state()
-    route_for(model)
+    fast_paths_for(model)
     assert torch.equal(torch.get_rng_state(), random_state)
     sy.loss(model, random_examples(0)).backward()
     assert state() == before
@@ -155,4 +155,4 @@ def test_a_model_without_a_head_is_refused():
 def test_the_autocast_that_accelerate_puts_into_a_model_is_no_fault(model, caplog):
     model._original_forward = model.forward
     model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
-    assert (route_for(model).packing.layout, route_for(model).head, caplog.text) == ("forest", "fused", "")
+    assert (fast_paths_for(model).packing.layout, fast_paths_for(model).head, caplog.text) == ("tree", "fused", "")

@@ -185,10 +185,10 @@ def test_no_weighted_token_is_lost_or_doubled(weights, limit, policy, first):
     parts = sy.encode([{"input_ids": tokens, "weights": weights}], tiny_tokenizer(), max_length=limit, long_rows=policy)
     assert all(len(part.tokens) <= limit and part.weights[0] == 0 for part in parts)
 
-    def reads(tokens, weights):
+    def targets(tokens, weights):
         return [read for read in zip(tokens, tokens[1:], weights[1:], strict=False) if read[2]]
 
-    assert [read for part in parts for read in reads(part.tokens, part.weights)] == reads(tokens, weights)
+    assert [read for part in parts for read in targets(part.tokens, part.weights)] == targets(tokens, weights)
 
 
 def test_the_model_gives_the_limit(tokenizer):

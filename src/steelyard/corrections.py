@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from steelyard.errors import SteelyardError
-from steelyard.logging import notice_once
+from steelyard.logging import warn_once
 
 CORRECTIONS = {
     "marks": "marks that were ignored, such as negative_mask, or loss on a message, now set weights",
@@ -57,4 +57,4 @@ def refuse_in_new_runs(error: SteelyardError) -> None:
     """Raises an error for data that 0.1 accepted. A run that 0.1 began gets it as a warning, and goes on."""
     if not is_resuming_0_1():
         raise error
-    notice_once(f"This run goes on as it began, but a new one would be refused: {error}")
+    warn_once(f"This run goes on as it began, but a new one would be refused: {error}")

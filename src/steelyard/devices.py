@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from steelyard.errors import SteelyardError
-from steelyard.logging import notice_once
+from steelyard.logging import warn_once
 
 CPU = torch.device("cpu")
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -55,7 +55,7 @@ def resolve_precision(precision: str, device: torch.device, config: Any = None) 
     if precision == "auto":
         return "bf16" if has_native_bf16(device) else "fp16" if device.type == "cuda" and not overflows else "fp32"
     if precision == "fp16" and overflows:
-        notice_once("T5 models often overflow in fp16. If the loss is not finite, use bf16 or fp32.")
+        warn_once("T5 models often overflow in fp16. If the loss is not finite, use bf16 or fp32.")
     if precision == "bf16" and device.type == "cuda" and not has_native_bf16(device):
         raise SteelyardError("precision: this GPU has no bf16. Use fp16 or auto.")
     return precision

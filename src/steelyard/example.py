@@ -1,9 +1,13 @@
 """The one data type: tokens, each with a signed weight."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from steelyard.colours import token_texts, tokens_html
 from steelyard.errors import SteelyardError
@@ -64,6 +68,25 @@ class Example:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_decode"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """The encoder's side of a seq2seq example."""
+
+    tokens: NDArray[np.int32]  # [length]
+    inputs: Mapping[str, NDArray[Any]]  # further arguments of the encoder, each [length]
+
+    @classmethod
+    def of(cls, tokens: Any, **inputs: Any) -> "Source":
+        arrays = {name: np.asarray(values, dtype=np.int8) for name, values in inputs.items() if values is not None}
+        return cls(np.asarray(tokens, dtype=np.int32), arrays)
+
+    @cached_property
+    def key(self) -> bytes:
+        """Equal for equal sources, which the encoder then reads once."""
+        arrays = [np.int64(len(self.tokens)), self.tokens, *self.inputs.values()]
+        return b"".join(array.tobytes() for array in arrays)
 
 
 def within_weight_limit(weights: Iterable[float]) -> bool:

@@ -21,7 +21,7 @@ _RENAME_WAITS = (0.05, 0.2, 1, 3)
 
 
 @contextmanager
-def whole_folder(final: Path) -> Iterator[Path]:
+def atomic_folder(final: Path) -> Iterator[Path]:
     """A folder to fill, which appears as `final` only once it is complete and on the disk."""
     partial, old = (final.with_name(final.name + suffix) for suffix in LEFTOVERS)
     with writing(final.parent):
@@ -42,7 +42,7 @@ def whole_folder(final: Path) -> Iterator[Path]:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def write_whole(path: Path, texts: Iterable[str]) -> None:
+def write_atomic(path: Path, texts: Iterable[str]) -> None:
     """The same for a file of text, in UTF-8."""
     partial = path.with_name(path.name + _PARTIAL)
     with writing(path.parent):

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from steelyard.data.building import Builder
-from steelyard.data.dataset import Tally
-from steelyard.data.tokenize import Tokenised
+from steelyard.data.building import ExamplesBuilder
+from steelyard.data.dataset import EncodingStats
+from steelyard.data.tokenize import TokenizedExample
 from steelyard.errors import SteelyardError
-from steelyard.evals.scoring import scores, without_trace
-from steelyard.logging import notice_once
+from steelyard.evals.scoring import evaluation_mode, scores
+from steelyard.logging import warn_once
 from steelyard.model.adapter_files import adapter_base, located
 from steelyard.model.loading import load_description, load_weights
 from steelyard.progress import progress_bar
@@ -54,29 +54,29 @@ class SteelyardLM(HFLM):
         if isinstance(pretrained, str):
             super().__init__(pretrained, tokenizer=tokenizer, **options)
         else:
-            with without_trace(pretrained), _without_tying(pretrained):
+            with evaluation_mode(pretrained), _without_tying(pretrained):
                 super().__init__(pretrained, tokenizer=tokenizer, **options)
         if self.backend != "causal":
             raise SteelyardError("The lm-eval back end takes causal models only. Use lm-eval's own `hf`.")
 
     def generate_until(self, *args: Any, **kwargs: Any) -> list[str]:
-        with without_trace(self.model):
+        with evaluation_mode(self.model):
             return super().generate_until(*args, **kwargs)
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, override_bs: Any = None
     ) -> list[tuple[float, bool]]:
-        builder, limit = Builder(), self.max_length + 1
+        builder, limit = ExamplesBuilder(), self.max_length + 1
         for _, context, continuation in requests:
             if not continuation:
-                notice_once("lm-eval's tokenisation leaves a continuation without tokens. It scores 0.")
+                warn_once("lm-eval's tokenisation leaves a continuation without tokens. It scores 0.")
             weights = [0.0] * len(context) + [1.0] * len(continuation)
             builder.add_row("", {})
-            builder.add_example(Tokenised((context + continuation)[-limit:], weights[-limit:]))
-        examples = builder.finish(Tally())
+            builder.add_example(TokenizedExample((context + continuation)[-limit:], weights[-limit:]))
+        examples = builder.finish(EncodingStats())
         results = [(0.0, True)] * len(requests)
         bar = progress_bar(len(requests), "Scoring", "request", shown=not disable_tqdm)
-        with bar, without_trace(self.model):
+        with bar, evaluation_mode(self.model):
             for index, scored in scores(self.model, examples, self._settings, bar.update):
                 results[index] = (float(scored.logprobs.sum()), bool(scored.on_top.all()))
                 if requests[index][0] is not None:

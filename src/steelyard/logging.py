@@ -17,24 +17,24 @@ _given_in_run: ContextVar[set[str]] = ContextVar("given_in_run")
 given_outside_runs: set[str] = set()
 
 
-def notice(message: str) -> None:
+def warn(message: str) -> None:
     _record(message)
     logger.warning(harmless(message))
 
 
-def notice_once(message: str) -> None:
+def warn_once(message: str) -> None:
     """Warns once in each run, for code that is called at every step. Outside a run, once in the process."""
     given = _given_in_run.get(given_outside_runs)
     if message in given:
         _record(message)
     else:
         given.add(message)
-        notice(message)
+        warn(message)
 
 
 @contextmanager
 def run_scope() -> Iterator[None]:
-    """Marks one run for `notice_once`. A run inside another, as from a user's evaluator, is a part of that."""
+    """Marks one run for `warn_once`. A run inside another, as from a user's evaluator, is a part of that."""
     token = _given_in_run.set(_given_in_run.get(set()))
     try:
         yield
@@ -43,7 +43,7 @@ def run_scope() -> Iterator[None]:
 
 
 @contextmanager
-def recording(record: list[str]) -> Iterator[None]:
+def recording_warnings(record: list[str]) -> Iterator[None]:
     """Adds the warnings that are given inside to `record`, each once."""
     token = _records.set((*_records.get(), record))
     try:
@@ -57,17 +57,17 @@ class Remembered(Generic[Result]):
 
     def __init__(self, compute: Callable[[], Result]) -> None:
         self._warnings: list[str] = []
-        with recording(self._warnings):
+        with recording_warnings(self._warnings):
             self._result = compute()
 
     def get(self) -> Result:
         for message in self._warnings:
-            notice_once(message)
+            warn_once(message)
         return self._result
 
 
-def cache_with_notices(function: Callable[..., Result]) -> Callable[..., Result]:
-    """`functools.cache` for a function that may call `notice_once`."""
+def cache_with_warnings(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`functools.cache` for a function that may call `warn_once`."""
     remembered = cache(lambda *args: Remembered(lambda: function(*args)))
 
     @wraps(function)

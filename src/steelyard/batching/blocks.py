@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.batching.layouts import Forest
+from steelyard.batching.layouts import PrefixTree
 from steelyard.batching.targets import Ints
 
 
@@ -19,26 +19,26 @@ class Block:
     causal: bool  # a plain row from its first token, which needs no mask
 
 
-def attention_blocks(forest: Forest, size: int, window: int | None = None) -> list[Block]:
+def attention_blocks(tree: PrefixTree, size: int, window: int | None = None) -> list[Block]:
     """Blocks that cover the nodes in order. Short branches are joined up to `size` queries.
 
     With a `window`, keys further back than that are left out.
     """
     blocks = []
-    for start, stop, causal in _spans(forest, size, window):
+    for start, stop, causal in _spans(tree, size, window):
         queries = np.arange(start, stop)
         # In depth-first order, whatever a block sees before itself is an ancestor of its first node.
-        ancestors = np.flatnonzero(forest.reach[:start] > start)
+        ancestors = np.flatnonzero(tree.reach[:start] > start)
         if window is not None:
-            ancestors = ancestors[forest.depth[ancestors] >= forest.depth[queries].min() - window]
+            ancestors = ancestors[tree.depth[ancestors] >= tree.depth[queries].min() - window]
         blocks.append(Block(queries, np.concatenate([ancestors, queries]), causal))
     return blocks
 
 
-def _spans(forest: Forest, size: int, window: int | None) -> list[tuple[int, int, bool]]:
+def _spans(tree: PrefixTree, size: int, window: int | None) -> list[tuple[int, int, bool]]:
     spans: list[tuple[int, int, bool]] = []
-    for start, stop in pairwise([*forest.branch_starts, len(forest.depth)]):
-        length, depth = stop - start, int(forest.depth[start])
+    for start, stop in pairwise([*tree.branch_starts, len(tree.depth)]):
+        length, depth = stop - start, int(tree.depth[start])
         if depth == 0 and length >= size // 2 and (window is None or length <= window):
             spans.append((start, stop, True))
             continue
@@ -51,26 +51,26 @@ def _spans(forest: Forest, size: int, window: int | None) -> list[tuple[int, int
     return spans
 
 
-def is_one_path(forest: Forest, block: Block) -> bool:
+def is_one_path(tree: PrefixTree, block: Block) -> bool:
     """Whether each of the block's keys is the parent of the next, so that its mask is a plain causal one."""
-    return bool((np.diff(forest.depth[block.keys]) == 1).all())
+    return bool((np.diff(tree.depth[block.keys]) == 1).all())
 
 
-def visible(forest: Forest, block: Block) -> NDArray[np.bool_]:
+def visible(tree: PrefixTree, block: Block) -> NDArray[np.bool_]:
     """`[queries, keys]`: whether the key is the query or one of its ancestors."""
     queries = block.queries[:, None]
-    return (block.keys <= queries) & (queries < forest.reach[block.keys])
+    return (block.keys <= queries) & (queries < tree.reach[block.keys])
 
 
-def branch_borders(forest: Forest) -> Ints:
+def branch_borders(tree: PrefixTree) -> Ints:
     """`[branches + 1]`: branch `i` is the nodes from `borders[i]` up to `borders[i + 1]`."""
-    return np.array([*forest.branch_starts, len(forest.depth)])
+    return np.array([*tree.branch_starts, len(tree.depth)])
 
 
-def branch_paths(forest: Forest) -> list[Ints]:
+def branch_paths(tree: PrefixTree) -> list[Ints]:
     """For each branch, the nodes from its root to its end."""
-    paths: list[Ints] = [np.arange(forest.carried)]
-    for start, stop in pairwise(branch_borders(forest)):
-        ancestors = paths[-1][forest.reach[paths[-1]] > start]
+    paths: list[Ints] = [np.arange(tree.carried)]
+    for start, stop in pairwise(branch_borders(tree)):
+        ancestors = paths[-1][tree.reach[paths[-1]] > start]
         paths.append(np.concatenate([ancestors, np.arange(start, stop)]))
     return paths[1:]

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steelyard.batching.targets import Ints, Reads, Shifted, Source
+from steelyard.batching.targets import Ints, ShiftedExample, Targets
+from steelyard.example import Source
 
 
 @dataclass(frozen=True)
-class Forest:
+class PrefixTree:
     """Tokens as nodes of prefix trees, in depth-first order.
 
     Node `i` attends to node `j` exactly when `j <= i < reach[j]`.
@@ -30,7 +31,7 @@ class Sources:
 
     tokens: Ints  # [sources, length]
     mask: Ints  # [sources, length], 0 on padding
-    attends_globally: Ints  # [sources, length]
+    distinct: list[Source]
     of_row: Ints  # [rows], the source of each of the decoder's rows
 
 
@@ -40,8 +41,8 @@ class Batch:
 
     tokens: Ints  # [rows, length]; a forest is one row
     mask: Ints  # [rows, length], 0 on padding
-    reads: Reads
-    forest: Forest | None = None
+    targets: Targets
+    tree: PrefixTree | None = None
     sources: Sources | None = None
 
 
@@ -52,12 +53,12 @@ def shared_length(first: Ints, second: Ints) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def in_prefix_order(rows: Sequence[Shifted]) -> list[Shifted]:
+def in_prefix_order(rows: Sequence[ShiftedExample]) -> list[ShiftedExample]:
     """Sorted so that each row's longest shared prefix is with a neighbour."""
     return sorted(rows, key=lambda row: row.inputs.astype(">u4").tobytes())
 
 
-def lay_forest(rows: Sequence[Shifted], carried: int = 0, keep: int = 0) -> Batch:
+def collate_tree(rows: Sequence[ShiftedExample], carried: int = 0, keep: int = 0) -> Batch:
     """Lay rows, given in prefix order, so that each shared token appears once.
 
     The first row's first `carried` tokens are already computed; the last row's first `keep` will be needed again.
@@ -79,25 +80,24 @@ def lay_forest(rows: Sequence[Shifted], carried: int = 0, keep: int = 0) -> Batc
         reach[path] = size
         positions.append(path[row.position] - carried)
         previous = row.inputs
-    forest = Forest(depth[:size], reach[:size], branch_starts, carried, path[:keep])
+    tree = PrefixTree(depth[:size], reach[:size], branch_starts, carried, path[:keep])
     row_of_tokens = tokens[None, carried:size]
-    return Batch(row_of_tokens, np.ones_like(row_of_tokens), Reads.of(rows, positions), forest)
+    return Batch(row_of_tokens, np.ones_like(row_of_tokens), Targets.of(rows, positions), tree)
 
 
-def lay_padded(rows: Sequence[Shifted]) -> Batch:
+def collate_padded(rows: Sequence[ShiftedExample]) -> Batch:
     """Lay rows side by side. Padding goes on the right, where no causal model can see it."""
     tokens, mask = padded([row.inputs for row in rows])
     positions = [index * tokens.shape[1] + row.position for index, row in enumerate(rows)]
     sources = [row.source for row in rows if row.source is not None]
-    return Batch(tokens, mask, Reads.of(rows, positions), sources=lay_sources(sources) if sources else None)
+    return Batch(tokens, mask, Targets.of(rows, positions), sources=collate_sources(sources) if sources else None)
 
 
-def lay_sources(sources: Sequence[Source]) -> Sources:
+def collate_sources(sources: Sequence[Source]) -> Sources:
     distinct = {source.key: source for source in sources}
     numbers = {key: number for number, key in enumerate(distinct)}
     tokens, mask = padded([source.tokens for source in distinct.values()])
-    attends_globally, _ = padded([source.attends_globally for source in distinct.values()])
-    return Sources(tokens, mask, attends_globally, np.array([numbers[source.key] for source in sources]))
+    return Sources(tokens, mask, list(distinct.values()), np.array([numbers[source.key] for source in sources]))
 
 
 def padded(rows: Sequence[Ints], *, on_left: bool = False) -> tuple[Ints, Ints]:

@@ -6,29 +6,29 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Literal
 
-from steelyard.batching.layouts import Batch, in_prefix_order, lay_forest, lay_padded, shared_length
-from steelyard.batching.targets import Shifted, Weighted, shift
+from steelyard.batching.layouts import Batch, collate_padded, collate_tree, in_prefix_order, shared_length
+from steelyard.batching.targets import ShiftedExample, Weighted, shift
 
-Layout = Literal["forest", "padded", "single"]
+Layout = Literal["tree", "padded", "single"]
 
 
 @dataclass(frozen=True)
 class Packing:
     """How one model's rows may be put together."""
 
-    layout: Layout = "forest"
+    layout: Layout = "tree"
     # Some position encodings change with the length of the batch; rows past this length run alone.
     alone_above: float = math.inf
     # Whether tokens after a row's last read still matter, as they do to an auxiliary loss.
     keep_tail: bool = False
     start_token: int = 0  # a decoder's first input
 
-    def shift(self, example: Weighted, owner: int) -> Shifted:
+    def shift(self, example: Weighted, owner: int) -> ShiftedExample:
         return shift(example, owner, keep_tail=self.keep_tail, start_token=self.start_token)
 
 
 def micro_batches(
-    rows: Sequence[Shifted], packing: Packing, max_tokens: float = math.inf, *, carry: bool = False
+    rows: Sequence[ShiftedExample], packing: Packing, max_tokens: float = math.inf, *, carry: bool = False
 ) -> Iterator[Batch]:
     """Every row that has a read, once, in batches of about `max_tokens` at most. A longer row gets its own.
 
@@ -39,20 +39,20 @@ def micro_batches(
     together = [row for row in rows if row.full_length <= limit]
     alone = [row for row in rows if row.full_length > limit]
     if together and together[0].source is not None:
-        yield from map(lay_padded, _source_groups(together, max_tokens))
-    elif packing.layout == "forest":
-        groups = list(_forest_groups(together, max_tokens, carry))
+        yield from map(collate_padded, _source_groups(together, max_tokens))
+    elif packing.layout == "tree":
+        groups = list(_tree_groups(together, max_tokens, carry))
         carried = [0, *(_carriable(before[-1], group) if carry else 0 for before, group in pairwise(groups)), 0]
-        yield from map(lay_forest, groups, carried, carried[1:])
+        yield from map(collate_tree, groups, carried, carried[1:])
     else:
-        yield from map(lay_padded, _padded_groups(together, max_tokens))
+        yield from map(collate_padded, _padded_groups(together, max_tokens))
     # Shortest first: dynamic RoPE keeps the frequencies of the longest row that it has seen.
     for row in sorted(alone, key=lambda row: row.full_length):
-        yield lay_padded([row])
+        yield collate_padded([row])
 
 
-def _forest_groups(rows: Sequence[Shifted], max_tokens: float, carry: bool) -> Iterator[list[Shifted]]:
-    group: list[Shifted] = []
+def _tree_groups(rows: Sequence[ShiftedExample], max_tokens: float, carry: bool) -> Iterator[list[ShiftedExample]]:
+    group: list[ShiftedExample] = []
     size, limit = 0, max_tokens
     for row in in_prefix_order(rows):
         fresh = len(row.inputs) - (shared_length(group[-1].inputs, row.inputs) if group else 0)
@@ -69,7 +69,7 @@ def _forest_groups(rows: Sequence[Shifted], max_tokens: float, carry: bool) -> I
         yield group
 
 
-def _carriable(before: Shifted, group: Sequence[Shifted]) -> int:
+def _carriable(before: ShiftedExample, group: Sequence[ShiftedExample]) -> int:
     """How many tokens `group` can take over from a row: those it shares, up to the first that it reads."""
     length = shared_length(before.inputs, group[0].inputs)
     for row in group:
@@ -79,8 +79,10 @@ def _carriable(before: Shifted, group: Sequence[Shifted]) -> int:
     return length
 
 
-def _padded_groups(rows: Sequence[Shifted], max_tokens: float, overhead: int = 0) -> Iterator[list[Shifted]]:
-    group: list[Shifted] = []
+def _padded_groups(
+    rows: Sequence[ShiftedExample], max_tokens: float, overhead: int = 0
+) -> Iterator[list[ShiftedExample]]:
+    group: list[ShiftedExample] = []
     for row in sorted(rows, key=lambda row: -len(row.inputs)):
         if group and (len(group) + 1) * (len(group[0].inputs) + overhead) > max_tokens:
             yield group
@@ -90,14 +92,14 @@ def _padded_groups(rows: Sequence[Shifted], max_tokens: float, overhead: int = 0
         yield group
 
 
-def _source_groups(rows: Sequence[Shifted], max_tokens: float) -> Iterator[list[Shifted]]:
+def _source_groups(rows: Sequence[ShiftedExample], max_tokens: float) -> Iterator[list[ShiftedExample]]:
     """Longest source first. The targets of a source stay together while they cost no more than a batch or it."""
 
-    def source_of(row: Shifted) -> tuple[int, bytes]:
+    def source_of(row: ShiftedExample) -> tuple[int, bytes]:
         assert row.source is not None
         return -len(row.source.tokens), row.source.key
 
-    group: list[Shifted] = []
+    group: list[ShiftedExample] = []
     sources = source_width = target_width = 0
     for (minus_length, _), same in groupby(sorted(rows, key=source_of), key=source_of):
         # Each target has its own keys and values of the source, at about an eighth of the encoder's cost.
@@ -112,14 +114,16 @@ def _source_groups(rows: Sequence[Shifted], max_tokens: float) -> Iterator[list[
         yield group
 
 
-def whole_groups(groups: Sequence[Sequence[Shifted]], packing: Packing, max_tokens: float) -> Iterator[list[Batch]]:
+def whole_groups(
+    groups: Sequence[Sequence[ShiftedExample]], packing: Packing, max_tokens: float
+) -> Iterator[list[Batch]]:
     """For a loss that needs all rows of a group at once: micro-batches that never split one.
 
     Each is one forward pass, unless the model has to take some rows alone.
     """
     firsts = in_prefix_order([group[0] for group in groups])
     by_first = {id(group[0]): group for group in groups}
-    rows: list[Shifted] = []
+    rows: list[ShiftedExample] = []
     for group in (by_first[id(first)] for first in firsts):
         if rows and computed_tokens([*rows, *group], packing) > max_tokens:
             yield list(micro_batches(rows, packing))
@@ -129,9 +133,9 @@ def whole_groups(groups: Sequence[Sequence[Shifted]], packing: Packing, max_toke
         yield list(micro_batches(rows, packing))
 
 
-def computed_tokens(rows: Sequence[Shifted], packing: Packing) -> int:
+def computed_tokens(rows: Sequence[ShiftedExample], packing: Packing) -> int:
     """How many tokens the rows cost in one batch."""
-    if packing.layout == "forest":
+    if packing.layout == "tree":
         shared = (shared_length(a.inputs, b.inputs) for a, b in pairwise(in_prefix_order(rows)))
         return sum(len(row.inputs) for row in rows) - sum(shared)
     sources = {row.source.key: len(row.source.tokens) for row in rows if row.source}

@@ -10,7 +10,7 @@ from steelyard.batching.targets import Ints
 
 
 @dataclass(frozen=True)
-class Plan:
+class Sampler:
     """An epoch has as many examples as all sets together; its last step may be short.
 
     Without `shares` it visits each example once. With them it draws from each set in proportion, and a set is
@@ -45,7 +45,7 @@ class Plan:
 
 
 @lru_cache(maxsize=1)
-def _epoch(plan: Plan, epoch: int) -> Ints:
+def _epoch(plan: Sampler, epoch: int) -> Ints:
     """`[examples, 2]`: sets and indices."""
     members, moments = [], []
     for which, (size, count) in enumerate(zip(plan.sizes, plan.counts, strict=True)):

@@ -72,7 +72,7 @@ def run_report(arguments: Sequence[str], summary: str) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
     parser.add_argument("--out", type=Path, help="by default RUN/report.html, or for several runs comparison.html")
     command = parser.parse_args(arguments)
-    from steelyard.fileio import write_whole
+    from steelyard.fileio import write_atomic
     from steelyard.report.page import is_report, page
     from steelyard.report.runs import read_run
 
@@ -90,7 +90,7 @@ def run_report(arguments: Sequence[str], summary: str) -> None:
             f"A value in metrics.jsonl, overview.json or evals of {', '.join(map(str, command.runs))} is not as "
             f"Steelyard wrote it ({type(error).__name__}: {first_line(error)}). Restore that file, or remove it."
         ) from error
-    write_whole(out, text)
+    write_atomic(out, text)
     print(out)
 
 

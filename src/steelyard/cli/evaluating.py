@@ -8,14 +8,14 @@ from typing import Any
 
 from steelyard.cli.options import EvalCommand, PredictCommand
 from steelyard.distributed.process_group import launched_ranks
-from steelyard.evals.api import Outcome, remark_on_no_metrics, results_path, run_and_write, run_set
+from steelyard.evals.api import EvalResult, remark_on_no_metrics, results_path, run_and_write, run_set
 from steelyard.evals.comparing import Difference, paired_differences
 from steelyard.evals.files import Sink
 from steelyard.evals.generated import GenerationSet
 from steelyard.evals.kinds import generates
 from steelyard.evals.preparing import prepare, remark_on_unused_generation
 from steelyard.fileio import json_line
-from steelyard.logging import notice
+from steelyard.logging import warn
 from steelyard.model.loading import load_description, load_weights
 from steelyard.progress import show
 from steelyard.report.terminal import make_console, metrics_tables
@@ -28,8 +28,8 @@ def evaluate(command: EvalCommand) -> None:
     prepared = [prepare(evals, tokenizer, config, command, command.seed) for config, tokenizer in described]
     remark_on_unused_generation(prepared[0], command)
     if len(described) > 1 and described[0][1].get_vocab() != described[1][1].get_vocab():
-        notice("The two models have different tokenizers: of a loss set's metrics, only bits_per_byte compares.")
-    outcomes: list[dict[str, Outcome]] = []
+        warn("The two models have different tokenizers: of a loss set's metrics, only bits_per_byte compares.")
+    outcomes: list[dict[str, EvalResult]] = []
     for number, (name, (_, tokenizer), sets) in enumerate(zip(command.model, described, prepared, strict=True)):
         model = load_weights(name, loading, to_evaluate=True)
         outcomes.append({})
@@ -51,8 +51,8 @@ def evaluate(command: EvalCommand) -> None:
     elif len(metrics) == 1:
         sys.stdout.write(json_line(metrics[0]))
     else:
-        paired = {key: difference._asdict() for key, difference in differences.items()}
-        sys.stdout.write(json_line({"models": command.model, "metrics": metrics, "differences": paired}))
+        seq2seq = {key: difference._asdict() for key, difference in differences.items()}
+        sys.stdout.write(json_line({"models": command.model, "metrics": metrics, "differences": seq2seq}))
 
 
 def predict(command: PredictCommand) -> None:
@@ -99,7 +99,7 @@ def _loading(command: EvalCommand | PredictCommand) -> ModelSettings:
     )
 
 
-def _differences(first: dict[str, Outcome], second: dict[str, Outcome], seed: int) -> dict[str, Difference]:
+def _differences(first: dict[str, EvalResult], second: dict[str, EvalResult], seed: int) -> dict[str, Difference]:
     differences: dict[str, Difference] = {}
     for name, outcome in first.items():
         one, other = outcome.evaluation, second[name].evaluation

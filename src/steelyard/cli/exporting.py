@@ -7,7 +7,7 @@ import torch
 from steelyard.cli.options import ExportCommand
 from steelyard.devices import HALF_DTYPES
 from steelyard.errors import SteelyardError
-from steelyard.fileio import whole_folder
+from steelyard.fileio import atomic_folder
 from steelyard.model.adapter_files import adapter_base, located
 from steelyard.model.loading import load_description, load_weights
 from steelyard.model.saving import merged, save
@@ -25,5 +25,5 @@ def export(command: ExportCommand) -> None:
     settings = ModelSettings(precision="fp32", trust_remote_code=command.trust_remote_code)
     _, tokenizer = load_description(name, settings)
     model = merged(load_weights(name, settings, device=torch.device("cpu")))
-    with whole_folder(out) as destination:
+    with atomic_folder(out) as destination:
         save(model.to(HALF_DTYPES.get(command.dtype, torch.float32)), tokenizer, destination)

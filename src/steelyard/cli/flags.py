@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from steelyard.cli.options import TrainCommand
 from steelyard.errors import SteelyardError, did_you_mean
-from steelyard.logging import notice
+from steelyard.logging import warn
 from steelyard.settings.base import AnySettings, Settings, parse
 from steelyard.training.config_file import read_config
 
@@ -52,7 +52,7 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
     ):
         values["out"] = str(Path(file).parent)  # a run's own config, wherever its folder has gone
     if "trust_remote_code" not in flags and _is_true(values.get("trust_remote_code", False)):
-        notice(
+        warn(
             f"{places['trust_remote_code']} sets trust_remote_code, so the model's repository may run its own code. "
             "To forbid that, add --no-trust-remote-code."
         )

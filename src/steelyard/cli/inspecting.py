@@ -7,13 +7,13 @@ import numpy as np
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift
 from steelyard.cli.options import InspectCommand
-from steelyard.data.dataset import Examples, index_of, place_of
+from steelyard.data.dataset import Examples, columns_of, place_of
 from steelyard.fileio import json_line
 from steelyard.model.loading import load_description
 from steelyard.model.vocabulary import add_tokens, with_room_for
 from steelyard.report.summary import long_form
 from steelyard.report.terminal import batch_table, coloured, heading, make_console, shift_table, table
-from steelyard.training.train_data import Material, encode_sets
+from steelyard.training.train_data import TrainData, encode_sets
 
 _PACK_TOKENS = 1024
 
@@ -36,23 +36,23 @@ def inspect(command: InspectCommand) -> None:
     for examples in encoded.values():
         for position in _worth_showing(examples, command.show):
             console.print(heading(place_of(examples, position)), coloured(examples[position], decode), sep="\n")
-        first = int((index_of(examples)["top_weight"] > 0).argmax())
+        first = int((columns_of(examples)["top_weight"] > 0).argmax())
         if command.show:
             console.print(heading(f"What predicts what in {place_of(examples, first)}"))
             console.print(shift_table(examples[first], decode))
-    material = Material(encoded, command.data, command.evals, tokenizer, config, command)
-    rows = [shift(example, index) for index, (_, example) in enumerate(material.step(1))]
+    train_data = TrainData(encoded, command.data, command.evals, tokenizer, config, command)
+    rows = [shift(example, index) for index, (_, example) in enumerate(train_data.step(1))]
     batch = next(micro_batches(rows, Packing(), command.micro_batch_tokens or _PACK_TOKENS))
-    if batch.forest:
+    if batch.tree:
         console.print(heading("The first packed batch"), batch_table(batch, decode))
-    for name, summary in material.summaries.items():
+    for name, summary in train_data.summaries.items():
         console.print(heading(f"Summary of {name}"), table((), long_form(summary).items()))
 
 
 def _worth_showing(examples: Examples, count: int) -> list[int]:
     """The first ones, with the first negative one among them."""
     chosen = list(range(min(count, len(examples))))
-    negative = np.flatnonzero(index_of(examples)["negative"])
+    negative = np.flatnonzero(columns_of(examples)["negative"])
     if count > 1 and len(negative) and negative[0] not in chosen:
         chosen[-1] = int(negative[0])
     return chosen

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.corrections import recording_corrections
-from steelyard.data.dataset import INDEX, Examples, Tally
+from steelyard.data.dataset import INDEX, EncodingStats, Examples
 from steelyard.data.masking import Columns, mute_within
-from steelyard.data.tokenize import Tokenised
+from steelyard.data.tokenize import TokenizedExample
 from steelyard.fileio import checksum
 
 _COLUMNS: dict[str, Any] = {"index": INDEX, "tokens": "<i4", "weights": "<f8", "records": "u1", "record_ends": "<i8"}
@@ -29,7 +29,7 @@ def prompt_digest(prompt: str) -> int:
     return digest(prompt.rstrip().encode()) if prompt.strip() else 0
 
 
-class Builder:
+class ExamplesBuilder:
     """With a `folder`, nothing is held in memory, and meta must be JSON."""
 
     def __init__(self, folder: Path | None = None) -> None:
@@ -48,7 +48,7 @@ class Builder:
         else:
             self._records.append((place, meta))
 
-    def add_example(self, example: Tokenised, prompt: int = 0) -> None:
+    def add_example(self, example: TokenizedExample, prompt: int = 0) -> None:
         """An example of the row that was added last."""
         source = example.source or []
         weights = example.weights if source else [0.0, *example.weights[1:]][: len(example.weights)]
@@ -69,22 +69,22 @@ class Builder:
         self._files["weights"].write(values.tobytes())
         self._tokens += len(weights)
 
-    def finish(self, tally: Tally) -> Examples:
+    def finish(self, stats: EncodingStats) -> Examples:
         """The examples that were gathered in memory."""
         buffers = {name: file.getbuffer() for name, file in self._files.items()}  # type: ignore[attr-defined]
         index, tokens, weights = (np.frombuffer(buffers[n], _COLUMNS[n]) for n in ("index", "tokens", "weights"))
-        with recording_corrections(tally.corrections):
+        with recording_corrections(stats.corrections):
             mute_within(Columns(index, tokens, weights))
-        return Examples(index, tokens, weights, self._records, tally)
+        return Examples(index, tokens, weights, self._records, stats)
 
-    def seal(self, tally: Tally) -> None:
+    def seal(self, stats: EncodingStats) -> None:
         """Completes the folder, for `open_stored`."""
         assert self._folder is not None
         self.close()
-        with recording_corrections(tally.corrections):
+        with recording_corrections(stats.corrections):
             mute_within(Columns(*(_mapped(self._folder, name, "r+") for name in ("index", "tokens", "weights"))))
         checksums = {name: checksum(self._folder / name) for name in _COLUMNS}
-        (self._folder / "tally.json").write_text(json.dumps({"tally": asdict(tally), "checksums": checksums}))
+        (self._folder / "tally.json").write_text(json.dumps({"tally": asdict(stats), "checksums": checksums}))
 
     def close(self) -> None:
         for file in self._files.values() if self._folder else ():
@@ -98,7 +98,7 @@ def open_stored(folder: Path) -> Examples | None:
         if any(checksum(folder / name) != stored["checksums"][name] for name in _COLUMNS):
             return None
         index, tokens, weights, records, ends = (_mapped(folder, name, "r") for name in _COLUMNS)
-        return Examples(index, tokens, weights, _StoredRecords(records, ends), Tally(**stored["tally"]))
+        return Examples(index, tokens, weights, _StoredRecords(records, ends), EncodingStats(**stored["tally"]))
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -14,11 +14,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from steelyard.data.building import STORED_FILES, Builder, open_stored
-from steelyard.data.dataset import Examples, Tally, tally_of
+from steelyard.data.building import STORED_FILES, ExamplesBuilder, open_stored
+from steelyard.data.dataset import EncodingStats, Examples, stats_of
 from steelyard.data.sources import Source
 from steelyard.errors import SteelyardError
-from steelyard.logging import notice
+from steelyard.logging import warn
 
 # Less than this is tokenised about as fast as it is fingerprinted.
 _SMALLEST_CACHED_BYTES = 2**20
@@ -57,27 +57,27 @@ def fingerprint(source: Source, tokenizer: Any, *settings: Any) -> str | None:
     return hasher.hexdigest()[:32]
 
 
-def cached(key: str | None, fill: Callable[[Builder], Tally]) -> Examples:
+def cached(key: str | None, fill: Callable[[ExamplesBuilder], EncodingStats]) -> Examples:
     """The examples under `key`, made by `fill` if they are not there yet. Without a key they stay in memory."""
     if key is not None:
         folder = _cache_folder() / key
         if (examples := open_stored(folder)) is not None:
             with suppress(OSError):  # the least recently used entry is the first to go
                 os.utime(folder)
-            for message in tally_of(examples).notices:
-                notice(message)
+            for message in stats_of(examples).notices:
+                warn(message)
             return examples
         try:
             _store(folder, fill)
         except OSError as error:
-            notice(f"Cannot cache the data in {folder.parent} ({error.strerror}). Set STEELYARD_CACHE to a folder.")
+            warn(f"Cannot cache the data in {folder.parent} ({error.strerror}). Set STEELYARD_CACHE to a folder.")
         if (examples := open_stored(folder)) is not None:
             return examples
-    builder = Builder()
+    builder = ExamplesBuilder()
     return builder.finish(fill(builder))
 
 
-def _store(folder: Path, fill: Callable[[Builder], Tally]) -> None:
+def _store(folder: Path, fill: Callable[[ExamplesBuilder], EncodingStats]) -> None:
     """A partial entry is locked for as long as its writer lives, which tells it from one that a kill has left."""
     cache, limit = folder.parent, _size_limit()
     cache.mkdir(parents=True, exist_ok=True)
@@ -88,7 +88,7 @@ def _store(folder: Path, fill: Callable[[Builder], Tally]) -> None:
             stack.callback(shutil.rmtree, holder, ignore_errors=True)
             stack.enter_context(FileLock(holder / ".lock"))
         (partial := holder / "entry").mkdir()
-        builder = Builder(partial)
+        builder = ExamplesBuilder(partial)
         stack.callback(builder.close)
         builder.seal(fill(builder))
         if open_stored(folder) is None:  # else another process was faster

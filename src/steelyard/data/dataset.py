@@ -33,7 +33,7 @@ INDEX = np.dtype(
 
 
 @dataclass
-class Tally:
+class EncodingStats:
     """What encoding did, beyond what the examples show."""
 
     rows: int = 0
@@ -57,10 +57,10 @@ class Examples(Sequence[Example]):
         tokens: NDArray[np.int32],
         weights: NDArray[np.float64],
         records: Sequence[tuple[str, dict[str, Any]]],  # for each row, its place and meta
-        tally: Tally,
+        stats: EncodingStats,
     ) -> None:
         self._index, self._tokens, self._weights = index, tokens, weights
-        self._records, self._tally = records, tally
+        self._records, self._tally = records, stats
         self._decode: Callable[[list[int]], str] | None = None  # for notebooks
 
     def __len__(self) -> int:
@@ -73,7 +73,7 @@ class Examples(Sequence[Example]):
     def __getitem__(self, key: int | slice) -> "Example | Examples":
         if isinstance(key, slice):
             return select(self, key)
-        view: Any = view_of(self, key)
+        view: Any = arrays_of(self, key)
         example = Example(view.tokens, view.weights, view.source, dict(meta_of(self, key)), view.global_attention_mask)
         if self._decode:
             vars(example)["_decode"] = self._decode
@@ -140,15 +140,15 @@ def count_token(examples: Examples, token: int) -> NDArray[np.int64]:
     return np.searchsorted(offsets, stops) - np.searchsorted(offsets, starts)
 
 
-def index_of(examples: Examples) -> NDArray[Any]:
+def columns_of(examples: Examples) -> NDArray[Any]:
     return examples._index
 
 
-def tally_of(examples: Examples) -> Tally:
+def stats_of(examples: Examples) -> EncodingStats:
     return examples._tally
 
 
-class View(NamedTuple):
+class ExampleArrays(NamedTuple):
     tokens: NDArray[np.int32]
     weights: NDArray[np.float64]
     source: NDArray[np.int32] | None
@@ -160,12 +160,14 @@ def lengths_of(examples: Examples) -> NDArray[np.int64]:
     return examples._index["length"].astype(np.int64) + examples._index["source_length"]
 
 
-def view_of(examples: Examples, position: int) -> View:
+def arrays_of(examples: Examples, position: int) -> ExampleArrays:
     """An example's tokens and weights, without a copy."""
     start, length, source_length, *_ = examples._index[position].item()
     own, before = slice(start, start + length), slice(start - source_length, start)
     source, mask = (examples._tokens[before], examples._weights[before]) if source_length else (None, None)
-    return View(examples._tokens[own], examples._weights[own], source, None if mask is None or mask[0] < 0 else mask)
+    return ExampleArrays(
+        examples._tokens[own], examples._weights[own], source, None if mask is None or mask[0] < 0 else mask
+    )
 
 
 def fingerprint_of(examples: Examples) -> str:

@@ -7,9 +7,9 @@ from typing import Any
 from steelyard.corrections import corrected
 from steelyard.data.marks import Marks, take_marks
 from steelyard.data.numbering import NumberingCheck, whole_number
-from steelyard.data.pieces import Draft, check_weights, last_reply_only, scaled, scaled_weights, with_ends_settled
+from steelyard.data.pieces import TextExample, check_weights, last_reply_only, scaled, scaled_weights, with_ends_settled
 from steelyard.data.rows import SHAPE_FIELDS, Fields, RowError, plain_name, shown
-from steelyard.data.seq2seq import is_paired, takes_global_attention, with_source
+from steelyard.data.seq2seq import is_seq2seq, takes_global_attention, with_source
 from steelyard.data.shapes import Shapes
 from steelyard.data.spans import Rules
 from steelyard.data.spellings import resolve_spellings
@@ -24,7 +24,7 @@ _MOST_CLASSES = 10_000
 
 class Drafter:
     def __init__(self, shapes: Shapes, label_names: Mapping[str, Sequence[str]], eos: int | None) -> None:
-        self.shapes, self.settings, self.remarks, self.eos = shapes, shapes.settings, shapes.remarks, eos
+        self.shapes, self.settings, self.warnings, self.eos = shapes, shapes.settings, shapes.warnings, eos
         self.rules = Rules(self.settings.weight_rules)
         self.templates = templates_of(self.settings, label_names)
         self._templated = {column for template in self.templates.values() for column in template.columns}
@@ -39,11 +39,11 @@ class Drafter:
         """Names by which a table's header can be told from its other rows."""
         return self._templated or set(SHAPE_FIELDS)
 
-    def __call__(self, row: Mapping[str, Any]) -> tuple[list[Draft], dict[str, Any]]:
+    def __call__(self, row: Mapping[str, Any]) -> tuple[list[TextExample], dict[str, Any]]:
         """A row's drafts, and its meta."""
         fields = Fields(row)
         for name in self._templated & self._label_names.keys():
-            self.numbering.see(whole_number(fields.get(name)), len(self._label_names[name]), name, self.remarks.place)
+            self.numbering.see(whole_number(fields.get(name)), len(self._label_names[name]), name, self.warnings.place)
         texts = {name: template.render(row) for name, template in self.templates.items()}
         if (column := self.settings.label_column) and fields.has(column) and len(self.classes) < _MOST_CLASSES:
             self.classes.add(label_text(fields.get(column), self._class_names, column))
@@ -53,16 +53,16 @@ class Drafter:
         marks = take_marks(fields, "row")
         marks = marks._replace(negative=self._label_is_false(fields) | marks.negative)
         drafts = self._from_templates(fields, texts) if texts else self.shapes.recognised(fields)
-        if is_paired(self.shapes.config):
+        if is_seq2seq(self.shapes.config):
             mask = fields.take("global_attention_mask") if takes_global_attention(self.shapes.config) else None
-            drafts = [with_source(draft, mask, self.remarks) for draft in drafts]
+            drafts = [with_source(draft, mask, self.warnings) for draft in drafts]
         is_an_answer = any(piece.role == "prompt" for piece in drafts[0].pieces) or drafts[0].source is not None
-        check_media(fields, self.remarks, refuse=is_an_answer and not texts)
-        remark_on_unused_columns(fields.rest, self.remarks, is_pair=drafts[-1].rejected)
+        check_media(fields, self.warnings, refuse=is_an_answer and not texts)
+        remark_on_unused_columns(fields.rest, self.warnings, is_pair=drafts[-1].rejected)
         meta = {key: value for key, value in row.items() if key in used or key in fields.rest}
         return [self._weighed(draft, marks) for draft in drafts], meta
 
-    def _from_templates(self, fields: Fields, texts: Mapping[str, str]) -> list[Draft]:
+    def _from_templates(self, fields: Fields, texts: Mapping[str, str]) -> list[TextExample]:
         if "completion" in texts or fields.has("completion"):
             completion = texts["completion"] if "completion" in texts else fields.take("completion")
             prompt = texts["prompt"] if "prompt" in texts else fields.take("prompt") or ""
@@ -80,26 +80,26 @@ class Drafter:
             if fields.has("completion") and flag_in(label) is False:
                 corrected("class_label")
             if len(names) == 2 and _VERDICTS.intersection(map(str.lower, names)):
-                self.remarks.add(f"label holds the classes {shown(names)}, so it marks no row as bad. Use negative.")
+                self.warnings.add(f"label holds the classes {shown(names)}, so it marks no row as bad. Use negative.")
             return False
         flag = flag_in(label)
         if not fields.has("completion") and not is_true_or_false(label):
             if flag is False and fields.has("messages", "conversations", "pieces", "input_ids"):
-                self.remarks.add(f"label {shown(label)} is only kept as meta. To mark a bad row, write false.")
+                self.warnings.add(f"label {shown(label)} is only kept as meta. To mark a bad row, write false.")
             return False
         self._label_kinds[flag is None] = label
         if len(self._label_kinds) > 1:
             raise SteelyardError(
-                f"{self.remarks.place}: label holds both {' and '.join(map(shown, self._label_kinds.values()))}, "
+                f"{self.warnings.place}: label holds both {' and '.join(map(shown, self._label_kinds.values()))}, "
                 "so it is unclear whether it marks bad completions or classes. If classes, rename the column."
             )
         if flag is not None:
             fields.take("label")
         if flag is False and not (isinstance(label, bool) and fields.has("completion", "messages", "conversations")):
-            self.remarks.add(f"label {shown(label)} marks a negative row. If it is a class, rename the column.")
+            self.warnings.add(f"label {shown(label)} marks a negative row. If it is a class, rename the column.")
         return flag is False
 
-    def _weighed(self, draft: Draft, marks: Marks) -> Draft:
+    def _weighed(self, draft: TextExample, marks: Marks) -> TextExample:
         factor = marks.signed_weight(1.0)
         if draft.given:
             weights = scaled_weights(draft.given.weights, factor)

@@ -23,14 +23,14 @@ def contests_in(examples: Sequence[Weighted]) -> list[Contest]:
     prompts: dict[tuple[bytes, bytes], Contest] = {}
     wrong = []
     for index, example in enumerate(examples):
-        weights, paired = np.asarray(example.weights), example.source is not None
-        weighted = np.flatnonzero(weights[not paired :]) + (not paired)
+        weights, seq2seq = np.asarray(example.weights), example.source is not None
+        weighted = np.flatnonzero(weights[not seq2seq :]) + (not seq2seq)
         if not len(weighted):
             continue
         first = int(weighted[0])
         if (weights[weighted] < 0).all():
             wrong.append((index, first))
-        elif (weights[weighted] > 0).all() and (paired or first > 1):  # plain text has no prompt
+        elif (weights[weighted] > 0).all() and (seq2seq or first > 1):  # plain text has no prompt
             prompt = sources[index], tokens[index][:first].tobytes()
             prompts.setdefault(prompt, Contest(first, [], [])).right.append(index)
     starts = sorted({contest.start for contest in prompts.values()}, reverse=True)

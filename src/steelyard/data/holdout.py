@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from steelyard.corrections import corrected
 from steelyard.data.building import digest
-from steelyard.data.dataset import Examples, index_of, select, view_of
+from steelyard.data.dataset import Examples, arrays_of, columns_of, select
 from steelyard.errors import SteelyardError
-from steelyard.logging import notice
+from steelyard.logging import warn
 
 
 def held_out(sets: Mapping[str, Examples], share: float, seed: int) -> dict[str, tuple[Examples, Examples]]:
@@ -33,7 +33,7 @@ def held_out(sets: Mapping[str, Examples], share: float, seed: int) -> dict[str,
         if held.all() or len(sizes) == 1:
             raise SteelyardError(f"holdout {share:g} leaves nothing to train on. Lower it, or add rows.")
         if not held.any():
-            notice(f"No row of {name} is held out, since every one of its prompts is trained in another set.")
+            warn(f"No row of {name} is held out, since every one of its prompts is trained in another set.")
         result[name] = select(examples, ~held), select(examples, held)
         held_prompts = np.append(held_prompts, prompts[held])
         trained_prompts = np.append(trained_prompts, prompts[~held])
@@ -42,10 +42,10 @@ def held_out(sets: Mapping[str, Examples], share: float, seed: int) -> dict[str,
 
 def _prompt_digests(examples: Examples) -> NDArray[np.uint64]:
     """A tokenised row's prompt is what precedes its first weight. Plain text is its own prompt."""
-    index = index_of(examples)
+    index = columns_of(examples)
     prompts = np.where(index["prompt"] != 0, index["prompt"], index["digest"])
     for position in np.flatnonzero((index["prompt"] == 0) & (index["answer_start"] <= 0)).tolist():
-        tokens, weights, source, _ = view_of(examples, position)
+        tokens, weights, source, _ = arrays_of(examples, position)
         first = int(np.flatnonzero(weights)[0])
         if source is not None or first > 1:
             prompts[position] = digest((tokens[:first] if source is None else source).tobytes())
@@ -54,14 +54,14 @@ def _prompt_digests(examples: Examples) -> NDArray[np.uint64]:
 
 def _groups(examples: Examples, prompts: NDArray[np.uint64]) -> NDArray[np.int64]:
     """For each example, the number of its group: examples are joined by a common row or a common prompt."""
-    index = index_of(examples)
+    index = columns_of(examples)
     row, prompt = (np.unique(values, return_inverse=True)[1] for values in (index["row"], prompts))
     first_row, before = row, row + 1
     while not np.array_equal(first_row, before):
         before = first_row
         first_row = _least_in_group(_least_in_group(first_row, prompt), row)
     if not first_row.any() and row.any():
-        notice("All rows have the same prompt, so holdout has to put that on both sides.")
+        warn("All rows have the same prompt, so holdout has to put that on both sides.")
         return row
     # The order of the groups decides which are drawn. Those with negative answers come last, by their prompts.
     has_negative = (index["prompt"] != 0) & np.isin(index["prompt"], index["prompt"][index["negative"] > 0])

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.corrections import corrected
-from steelyard.data.tokenize import Tokenised
+from steelyard.data.tokenize import TokenizedExample
 
 _CHUNK_TOKENS = 2**20
 
@@ -23,7 +23,7 @@ class Columns:
     weights: NDArray[np.float64]
 
 
-def mute_pair(chosen: Tokenised, rejected: Tokenised) -> None:
+def mute_pair(chosen: TokenizedExample, rejected: TokenizedExample) -> None:
     """For the two answers of one row, before either is cut."""
     shared = len(os.path.commonprefix([chosen.tokens, rejected.tokens]))
     rejected.weights[:shared] = [0.0] * shared

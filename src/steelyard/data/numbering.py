@@ -6,7 +6,7 @@ from typing import Any
 from steelyard.corrections import refuse_in_new_runs
 from steelyard.data.values import as_scalar
 from steelyard.errors import SteelyardError
-from steelyard.logging import notice
+from steelyard.logging import warn
 
 _ENOUGH_TO_SUSPECT = 50
 
@@ -51,4 +51,4 @@ class NumberingCheck:
                 SteelyardError(f"{self._past_the_end}, and none is 0, so the answers seem to count from 1. {remedy}")
             )
         elif self._seen >= _ENOUGH_TO_SUSPECT:
-            notice(f"None of {self._seen:,} numbered answers is 0, so they may count from 1. {remedy}")
+            warn(f"None of {self._seen:,} numbered answers is 0, so they may count from 1. {remedy}")

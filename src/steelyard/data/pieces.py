@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from steelyard.corrections import corrected
 from steelyard.data.marks import take_marks
-from steelyard.data.rows import Fields, Remarks, RowError, near_miss, shown
+from steelyard.data.rows import Fields, RowError, RowWarnings, near_miss, shown
 from steelyard.data.unused import remark_on_unused_keys
 from steelyard.data.values import as_list, as_text
 from steelyard.example import MAX_WEIGHT, Example, within_weight_limit
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(slots=True)
-class Draft:
+class TextExample:
     """One example before it is tokenised."""
 
     pieces: list[Piece]
@@ -60,13 +60,13 @@ def split_at_answer(pieces: Sequence[Piece]) -> tuple[list[Piece], list[Piece]]:
     return pieces[:start], pieces[start:]
 
 
-def parse_pieces(value: Any, name: str, remarks: Remarks, default_weight: float = 1.0) -> list[Piece]:
+def parse_pieces(value: Any, name: str, warnings: RowWarnings, default_weight: float = 1.0) -> list[Piece]:
     """Pieces from `{"text", "weight"}` objects, `[text, weight]` pairs or strings."""
     items = as_list(value, name, '[{"text": "...", "weight": 1}]')
-    return [_parse_piece(item, f"{name}[{index}]", remarks, default_weight) for index, item in enumerate(items)]
+    return [_parse_piece(item, f"{name}[{index}]", warnings, default_weight) for index, item in enumerate(items)]
 
 
-def _parse_piece(item: Any, name: str, remarks: Remarks, default_weight: float) -> Piece:
+def _parse_piece(item: Any, name: str, warnings: RowWarnings, default_weight: float) -> Piece:
     if isinstance(item, str):
         item = {"text": item}
     elif isinstance(item, list | tuple) and len(item) == 2:
@@ -80,9 +80,9 @@ def _parse_piece(item: Any, name: str, remarks: Remarks, default_weight: float) 
     for key, value in fields.rest.items():
         if value is not None and (meant := near_miss(key, ("text", "weight"))):
             raise RowError(f"{name} has the unknown field {shown(key)}. Did you mean {meant!r}?")
-    remark_on_unused_keys(fields.rest, "piece", remarks)
+    remark_on_unused_keys(fields.rest, "piece", warnings)
     if marks.negative and marks.weight is None and not default_weight:
-        remarks.add(UNTRAINED_NEGATIVE)
+        warnings.add(UNTRAINED_NEGATIVE)
     return Piece(as_text(text, f"{name}.text"), marks.signed_weight(default_weight))
 
 

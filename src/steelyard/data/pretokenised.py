@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from steelyard.corrections import corrected
-from steelyard.data.rows import Fields, Remarks, RowError
+from steelyard.data.rows import Fields, RowError, RowWarnings
 from steelyard.data.values import as_list, as_scalar, is_blank
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
@@ -17,8 +17,8 @@ _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 class TokenRows:
     """Makes examples of tokenised rows. The tokens stay as given, less their padding."""
 
-    def __init__(self, tokenizer: Any, vocabulary: int, remarks: Remarks) -> None:
-        self._vocabulary, self._remarks = vocabulary, remarks
+    def __init__(self, tokenizer: Any, vocabulary: int, warnings: RowWarnings) -> None:
+        self._vocabulary, self._remarks = vocabulary, warnings
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._pad = self._eos if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 

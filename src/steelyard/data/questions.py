@@ -11,7 +11,7 @@ from typing import Any
 
 from steelyard.data.chat.messages import is_chat
 from steelyard.data.numbering import NumberingCheck, whole_number
-from steelyard.data.rows import Fields, Remarks, RowError, plain_name, shown
+from steelyard.data.rows import Fields, RowError, RowWarnings, plain_name, shown
 from steelyard.data.templates import Template, label_text
 from steelyard.data.unused import check_media
 from steelyard.data.values import as_list, as_scalar, as_text, flag_in, is_blank, unpacked
@@ -36,13 +36,13 @@ class QuestionReader:
     brings_separator = False
 
     def __init__(self, settings: EvalSetSettings, label_names: Mapping[str, Sequence[str]]) -> None:
-        self.settings, self.label_names, self.remarks = settings, label_names, Remarks()
+        self.settings, self.label_names, self.warnings = settings, label_names, RowWarnings()
         self.numbering = NumberingCheck(settings.count_from)
         self.prompt = None if settings.prompt is None else Template(settings.prompt, "prompt", label_names)
 
     def __call__(self, row: Mapping[str, Any]) -> Question:
         fields = Fields(row)
-        check_media(fields, self.remarks, refuse=False)
+        check_media(fields, self.warnings, refuse=False)
         choices, letters, marked = choices_in(row, self.settings.choices_column)
         given = self.settings.answer_column or next(
             (n for n in _ANSWER_FIELDS if _is_given(fields.get(n), choices)), ""
@@ -68,7 +68,7 @@ class QuestionReader:
             return query
         if name == "question":
             return f"{as_text(passage, str(column))}\n{query}"
-        self.remarks.add(f"The column {column!r} is not shown to the model. To show it, use it in prompt.")
+        self.warnings.add(f"The column {column!r} is not shown to the model. To show it, use it in prompt.")
         return query
 
     def _index_of(self, answer: Any, name: str, choices: list[str], letters: list[str]) -> int:
@@ -92,7 +92,7 @@ class QuestionReader:
             return readings["letter"]
         found = {way: index for way, index in readings.items() if index is not None}
         if not found or "index" in found:
-            self.numbering.see(whole_number(text), len(choices), name, self.remarks.place)
+            self.numbering.see(whole_number(text), len(choices), name, self.warnings.place)
         if not found:
             raise RowError(
                 f"{name} is {shown(answer)}, which names none of the {len(choices)} choices. "
@@ -119,7 +119,7 @@ class ClassReader(QuestionReader):
         value = as_scalar(Fields(row).get(self.column))
         names = self.label_names.get(self.column)
         if names:
-            self.numbering.see(whole_number(value), len(names), self.column, self.remarks.place)
+            self.numbering.see(whole_number(value), len(names), self.column, self.warnings.place)
         return label_text(value, names, self.column) if _is_given(value, names or self.labels or ["-1"]) else None
 
     def __call__(self, row: Mapping[str, Any]) -> Question:

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from steelyard.errors import SteelyardError, counted
-from steelyard.logging import notice
+from steelyard.logging import warn
 
 # Far above real rows, and low enough that a wrong file is refused at once.
 MAX_ROW_CHARACTERS = 16 * 2**20
@@ -66,7 +66,7 @@ class BadRows:
         if self.count == total or (self.count and not skip):
             raise self.error(total)
         if self.count:
-            notice(f"Skipped {counted(self.count, 'bad row')}:\n{self.listing()}")
+            warn(f"Skipped {counted(self.count, 'bad row')}:\n{self.listing()}")
 
     def error(self, total: int) -> SteelyardError:
         remedy = "Mend them, or leave them out with skip_bad_rows." if self.count < total else ""
@@ -74,7 +74,7 @@ class BadRows:
         return SteelyardError(f"{heading}\n{self.listing()}\n{remedy}".rstrip())
 
 
-class Remarks:
+class RowWarnings:
     """Counts what is worth a notice in single rows, to say each thing once."""
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ class Remarks:
 
     def give(self) -> None:
         for message, count in self._counts.items():
-            notice(f"{message} ({counted(count, 'row')}; the first: {self._first[message]})")
+            warn(f"{message} ({counted(count, 'row')}; the first: {self._first[message]})")
 
 
 def row_of(item: Any, place: str) -> Row | BadRow:

@@ -5,20 +5,20 @@ from dataclasses import replace
 from typing import Any
 
 from steelyard.data.chat.markers import has_escapes
-from steelyard.data.pieces import Draft, end_weight, part_of_text, split_at_answer
-from steelyard.data.rows import Remarks, RowError
-from steelyard.data.tokenize import Tokenised, Tokeniser
+from steelyard.data.pieces import TextExample, end_weight, part_of_text, split_at_answer
+from steelyard.data.rows import RowError, RowWarnings
+from steelyard.data.tokenize import ExampleTokenizer, TokenizedExample
 from steelyard.data.truncation import Limits
 from steelyard.data.values import as_list, is_blank
 from steelyard.errors import SteelyardError
 from steelyard.example import global_mask
 
 
-def is_paired(config: Any) -> bool:
+def is_seq2seq(config: Any) -> bool:
     return bool(getattr(config, "is_encoder_decoder", False))
 
 
-def with_source(draft: Draft, mask: Any, remarks: Remarks) -> Draft:
+def with_source(draft: TextExample, mask: Any, warnings: RowWarnings) -> TextExample:
     """The draft with its prompt as the source. Space at the join belongs to neither side."""
     if draft.given:
         return draft
@@ -27,7 +27,7 @@ def with_source(draft: Draft, mask: Any, remarks: Remarks) -> Draft:
     if not source:
         raise RowError("it has no prompt, which an encoder-decoder takes as its source. Give prompt and completion.")
     if any(piece.weight for piece in before):
-        remarks.add("Only a row's last answer is an encoder-decoder's target. Earlier ones are part of the source.")
+        warnings.add("Only a row's last answer is an encoder-decoder's target. Earlier ones are part of the source.")
     pieces = part_of_text(answer, len(text) - len(text.lstrip()), len(text))
     return replace(draft, pieces=pieces, source=source, global_attention_mask=listed_mask(mask))
 
@@ -44,13 +44,13 @@ def listed_mask(value: Any) -> list[int] | None:
 
 
 def takes_global_attention(config: Any) -> bool:
-    return is_paired(config) and hasattr(config, "attention_window")
+    return is_seq2seq(config) and hasattr(config, "attention_window")
 
 
-class PairTokeniser(Tokeniser):
+class Seq2SeqTokenizer(ExampleTokenizer):
     """Tokenises source and target apart, each as the tokenizer would."""
 
-    def __call__(self, drafts: Sequence[Draft]) -> list[Tokenised]:
+    def __call__(self, drafts: Sequence[TextExample]) -> list[TokenizedExample]:
         texts = list(dict.fromkeys(draft.source for draft in drafts if draft.source is not None))
         sources = dict(zip(texts, self._sources(texts), strict=True))
         for text in {draft.source or "" for draft in drafts if draft.chat and self.has_offsets}:
@@ -77,14 +77,16 @@ class PairTokeniser(Tokeniser):
     def _tokenise(self, text: str | list[str], *, special: bool = False) -> Any:
         return self.tokenizer(text_target=text, add_special_tokens=special, return_attention_mask=False, verbose=False)
 
-    def _opened(self, tokens: list[int], weights: list[float], draft: Draft) -> tuple[list[int], list[float]]:
+    def _opened(self, tokens: list[int], weights: list[float], draft: TextExample) -> tuple[list[int], list[float]]:
         """The decoder has to write its BOS, so that is trained with a right answer. It is no part of a choice."""
         opening = [] if tokens[: len(self.leading)] == self.leading else self.leading
         weight = end_weight(draft.pieces[::-1]) if self.with_eos else 0.0
         return opening + tokens, [weight] * len(opening) + weights
 
 
-def fit_pair(row: Tokenised, limits: Limits, policy: str, tokeniser: Tokeniser) -> tuple[list[Tokenised], list[str]]:
+def truncate_seq2seq(
+    row: TokenizedExample, limits: Limits, policy: str, example_tokenizer: ExampleTokenizer
+) -> tuple[list[TokenizedExample], list[str]]:
     """The row within its limits, or nothing where it is dropped; and what was done to it."""
     outcomes, source, mask = [], row.source or [], row.global_attention_mask
     if mask is not None:
@@ -100,9 +102,9 @@ def fit_pair(row: Tokenised, limits: Limits, policy: str, tokeniser: Tokeniser) 
             )
         # The cut spares the special token at that end.
         if policy == "cut_prompt":
-            first = int(source[0] == tokeniser.bos)
+            first = int(source[0] == example_tokenizer.bos)
         else:
-            first = limits.source - int(source[-1] == tokeniser.eos)
+            first = limits.source - int(source[-1] == example_tokenizer.eos)
         rest = len(source) - (limits.source - first)
         source, mask = source[:first] + source[rest:], mask and mask[:first] + mask[rest:]
         row = replace(row, source=source, global_attention_mask=mask)

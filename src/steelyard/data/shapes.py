@@ -19,10 +19,10 @@ from steelyard.data.chat.messages import (
     with_loss_mask,
 )
 from steelyard.data.chat.turns import ChatFormat
-from steelyard.data.pieces import Draft, Piece, parse_pieces
+from steelyard.data.pieces import Piece, TextExample, parse_pieces
 from steelyard.data.pretokenised import TokenRows
-from steelyard.data.rows import SHAPE_FIELDS, Fields, Remarks, RowError, near_miss, plain_name, shown
-from steelyard.data.seq2seq import is_paired
+from steelyard.data.rows import SHAPE_FIELDS, Fields, RowError, RowWarnings, near_miss, plain_name, shown
+from steelyard.data.seq2seq import is_seq2seq
 from steelyard.data.spans import with_spans
 from steelyard.data.templates import label_text
 from steelyard.data.values import as_answer, as_list, as_scalar, as_text, is_blank
@@ -40,23 +40,23 @@ def vocabulary_size(tokenizer: Any, config: Any) -> int:
 class Shapes:
     """Each method takes the fields that it uses out of `fields`."""
 
-    def __init__(self, settings: DataSettings, tokenizer: Any, config: Any, remarks: Remarks) -> None:
-        self.settings, self.config, self.remarks = settings, config, remarks
+    def __init__(self, settings: DataSettings, tokenizer: Any, config: Any, warnings: RowWarnings) -> None:
+        self.settings, self.config, self.warnings = settings, config, warnings
         self.chat = ChatFormat(tokenizer, settings)
-        self._token_rows = TokenRows(tokenizer, vocabulary_size(tokenizer, config), remarks)
+        self._token_rows = TokenRows(tokenizer, vocabulary_size(tokenizer, config), warnings)
 
-    def recognised(self, fields: Fields) -> list[Draft]:
+    def recognised(self, fields: Fields) -> list[TextExample]:
         if fields.has("input_ids"):
-            from_ids = self._token_rows.seq2seq if is_paired(self.config) else self._token_rows.causal
-            return [Draft([], given=from_ids(fields))]
+            from_ids = self._token_rows.seq2seq if is_seq2seq(self.config) else self._token_rows.causal
+            return [TextExample([], given=from_ids(fields))]
         if fields.has("pieces"):
-            pieces = parse_pieces(fields.take("pieces"), "pieces", self.remarks)
-            return [Draft(with_spans(pieces, fields.take("spans"), "spans"))]
+            pieces = parse_pieces(fields.take("pieces"), "pieces", self.warnings)
+            return [TextExample(with_spans(pieces, fields.take("spans"), "spans"))]
         if fields.has("chosen", "rejected") and not fields.has("completion"):
             return self.preference(fields, None)
         turns = fields.first("messages", "conversations")
         if turns and not fields.has("completion"):
-            messages = parse_messages(fields.take(turns), turns, self.remarks)
+            messages = parse_messages(fields.take(turns), turns, self.warnings)
             if not is_blank(fields.get("loss_mask")):
                 messages = with_loss_mask(messages, fields.take("loss_mask"), "loss_mask")
             draft = self._chat(*self.in_context(messages, fields))
@@ -69,10 +69,10 @@ class Shapes:
             prompt = fields.take(fields.first("prompt") or turns or "prompt")
             return self.answered(prompt, {"completion": fields.take("completion")}, fields)
         if fields.has("text"):
-            return [Draft(_answer(as_text(fields.take("text"), "text"), "text", fields.take("spans")))]
+            return [TextExample(_answer(as_text(fields.take("text"), "text"), "text", fields.take("spans")))]
         raise RowError(_unknown_shape(fields.rest))
 
-    def answered(self, prompt: Any, answers: Mapping[str, Any], fields: Fields) -> list[Draft]:
+    def answered(self, prompt: Any, answers: Mapping[str, Any], fields: Fields) -> list[TextExample]:
         """A draft for each answer to a prompt. Each of them is a string or messages."""
         spans = fields.take("spans") if len(answers) == 1 else None
         # A string that merely looks like messages may well be the text to train.
@@ -80,19 +80,21 @@ class Shapes:
             asked = Piece(self.plain_prompt(prompt, fields), self.settings.prompt_weight, "prompt")
             for answer in (answer for answer in answers.values() if isinstance(answer, str)):
                 if asked.text.endswith(" ") and answer.startswith(" ") and not answer.startswith("  "):
-                    self.remarks.add(DOUBLE_SPACE)
+                    self.warnings.add(DOUBLE_SPACE)
                 if is_chat(answer):
-                    self.remarks.add("An answer looks like messages but its prompt does not, so it is trained as text.")
-            return [Draft([asked, *_answer(answer, name, spans)]) for name, answer in answers.items()]
+                    self.warnings.add(
+                        "An answer looks like messages but its prompt does not, so it is trained as text."
+                    )
+            return [TextExample([asked, *_answer(answer, name, spans)]) for name, answer in answers.items()]
         if is_chat(prompt) or prompt == []:
-            before = parse_messages(prompt, "prompt", self.remarks, trained=False)
+            before = parse_messages(prompt, "prompt", self.warnings, trained=False)
         else:
             before = [message_of("user", as_text(prompt, "prompt"))]
         context, tools = self.in_context(before, fields)
         drafts = []
         for name, answer in answers.items():
             if _is_turns(answer) or (isinstance(prompt, str) and is_chat(prompt) and is_chat(answer)):
-                replies = parse_messages([answer] if isinstance(answer, Mapping) else answer, name, self.remarks)
+                replies = parse_messages([answer] if isinstance(answer, Mapping) else answer, name, self.warnings)
             else:
                 replies = [Message("assistant", _answer(answer, name, spans), 1.0)]
             # Preference data often repeats the prompt in front of each answer.
@@ -115,7 +117,7 @@ class Shapes:
         return earlier + as_text(prompt, "prompt")
 
     def _history(self, fields: Fields) -> list[Message]:
-        history = parse_history(fields.get("history"), self.remarks) if fields.has("history") else None
+        history = parse_history(fields.get("history"), self.warnings) if fields.has("history") else None
         if history is None:
             return []
         fields.take("history")
@@ -123,7 +125,7 @@ class Shapes:
             corrected("columns")
         return history
 
-    def preference(self, fields: Fields, prompt: Any) -> list[Draft]:
+    def preference(self, fields: Fields, prompt: Any) -> list[TextExample]:
         """`prompt` is None unless a template made it."""
         chosen, rejected = fields.take("chosen"), fields.take("rejected")
         for name, answer in (("chosen", chosen), ("rejected", rejected)):
@@ -142,11 +144,11 @@ class Shapes:
             prompt = chosen[:shared] if shared else ""
             chosen, rejected = (chosen[shared:], rejected[shared:]) if shared else (chosen, rejected)
             if not shared:
-                self.remarks.add("chosen and rejected have no prompt. If a column holds it, name that in prompt.")
+                self.warnings.add("chosen and rejected have no prompt. If a column holds it, name that in prompt.")
         good, bad = self.answered(prompt, {"chosen": chosen, "rejected": rejected}, fields)
         return [good, replace(bad, rejected=True)]
 
-    def _alpaca(self, fields: Fields) -> list[Draft]:
+    def _alpaca(self, fields: Fields) -> list[TextExample]:
         instruction, system = as_text(fields.take("instruction"), "instruction"), fields.take("system")
         history = as_list(fields.take("history") or [], "history", '[["question", "answer"]]')
         if any(not isinstance(pair, list | tuple) or len(pair) != 2 for pair in history):
@@ -162,7 +164,7 @@ class Shapes:
         )
         return [replace(self._instructed(system, [*earlier, turn]), has_earlier_replies=True) for turn in last_turns]
 
-    def _instructed(self, system: Any, turns: list[tuple[str, str, list[Piece]]]) -> Draft:
+    def _instructed(self, system: Any, turns: list[tuple[str, str, list[Piece]]]) -> TextExample:
         """Turns of an instruction, its input and an output: as a chat if there is a template for one."""
         if self.chat.available if self.settings.chat is None else self.settings.chat:
             messages = []
@@ -175,10 +177,10 @@ class Shapes:
             prompt = f"{before}### Instruction:\n{instruction}\n\n" + f"### Input:\n{given}\n\n" * bool(given)
             pieces += [Piece(f"{prompt}### Response:\n", self.settings.prompt_weight, "prompt"), *output]
             before = "\n\n"
-        return Draft(pieces)
+        return TextExample(pieces)
 
-    def _chat(self, messages: list[Message], tools: Any) -> Draft:
-        return Draft(self.chat.pieces(messages, tools, self.settings.prompt_weight, self.remarks), chat=True)
+    def _chat(self, messages: list[Message], tools: Any) -> TextExample:
+        return TextExample(self.chat.pieces(messages, tools, self.settings.prompt_weight, self.warnings), chat=True)
 
 
 def _with_system(messages: list[Message], system: Any) -> list[Message]:

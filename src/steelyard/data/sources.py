@@ -16,7 +16,7 @@ from steelyard.data.readers.arrow_files import column_rows, stored_label_names
 from steelyard.data.rows import BadRow, Row, row_of, shown
 from steelyard.data.splits import check_without_splits, files_of_split, splits_in
 from steelyard.errors import SteelyardError, did_you_mean, first_line
-from steelyard.logging import notice
+from steelyard.logging import warn
 from steelyard.settings.data import ReadSettings
 from steelyard.settings.evaluation import EvalSetSettings
 
@@ -127,7 +127,7 @@ def _is_hub_name(name: str) -> bool:
 def _data_files(name: str) -> list[Path]:
     files, others = _files(name)
     if others:
-        notice(f"{name}: not read as data: {shown([path.name for path in others])}.")
+        warn(f"{name}: not read as data: {shown([path.name for path in others])}.")
     return files
 
 
@@ -161,7 +161,7 @@ def _missing(name: str) -> NoReturn:
 def _file_source(name: str, files: list[Path], settings: ReadSettings, *, listed: bool) -> Source:
     files = files_of_split(files, settings.split, name, listed=listed)
     if settings.subset and not any(suffix_of(file) == ".xlsx" for file in files):
-        notice(f"subset does not apply to {name}, which is no hub data set and no workbook.")
+        warn(f"subset does not apply to {name}, which is no hub data set and no workbook.")
 
     def read(expected: Collection[str]) -> Iterator[Row | BadRow]:
         return chain.from_iterable(file_rows(file, settings, expected) for file in files)

@@ -9,7 +9,7 @@ from steelyard.corrections import corrected
 from steelyard.data.pieces import Piece
 from steelyard.data.rows import RowError, shown
 from steelyard.data.values import as_flag, as_list, as_weight, is_blank
-from steelyard.logging import notice
+from steelyard.logging import warn
 from steelyard.settings.data import WeightRule
 
 Span = tuple[int, int, float]
@@ -69,10 +69,10 @@ class Rules:
             result += _multiplied(stretch, spans)
         return result
 
-    def give_notices(self) -> None:
+    def warn_of_unused(self) -> None:
         for pattern, _ in self._rules:
             if pattern in self._unused:
-                notice(f"The weight rule {pattern.pattern!r} matches no weighted text. Context stays context.")
+                warn(f"The weight rule {pattern.pattern!r} matches no weighted text. Context stays context.")
 
 
 def _multiplied(pieces: list[Piece], spans: Sequence[Span]) -> list[Piece]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from steelyard.corrections import corrected, refuse_in_new_runs
 from steelyard.data.rows import shown
 from steelyard.errors import SteelyardError
-from steelyard.logging import notice
+from steelyard.logging import warn
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -40,7 +40,7 @@ def files_of_split(files: list[Path], split: str | None, name: str, *, listed: b
     if not chosen:
         return files
     if unnamed := [file.name for file in files if file not in chosen and not _split_of(words[file])]:
-        notice(f"{name}: not read, since their names hold no split: {shown(unnamed)}.")
+        warn(f"{name}: not read, since their names hold no split: {shown(unnamed)}.")
     if chosen != files:
         corrected("split")
     return chosen
@@ -49,7 +49,7 @@ def files_of_split(files: list[Path], split: str | None, name: str, *, listed: b
 def check_without_splits(split: str | None, name: str) -> None:
     """For data that has no splits. To `datasets` all of it is `train`, so that alone is let through."""
     if split == "train":
-        notice(f"split is train, but {name} has no splits, so all of it is read.")
+        warn(f"split is train, but {name} has no splits, so all of it is read.")
     elif split is not None:
         remedy = "Leave split out, and give the rows of that split alone."
         refuse_in_new_runs(SteelyardError(f"split is {split!r}, but {name} has no splits. {remedy}"))

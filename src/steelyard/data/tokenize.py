@@ -7,11 +7,11 @@ from typing import Any
 
 from steelyard.data.alignment import weights_by_offsets, weights_by_prefixes
 from steelyard.data.chat.markers import EscapeTokenizer, has_escapes
-from steelyard.data.pieces import Draft, Piece, end_weight, part_of_text
+from steelyard.data.pieces import Piece, TextExample, end_weight, part_of_text
 
 
 @dataclass(slots=True)
-class Tokenised:
+class TokenizedExample:
     tokens: list[int]
     weights: list[float]
     answer_start: int | None = None  # the first token after the prompt, where the row has an answer
@@ -21,7 +21,7 @@ class Tokenised:
     exact_weights: bool = False  # the user has set each token's weight and sign, so none is masked
 
 
-class Tokeniser:
+class ExampleTokenizer:
     """Tokenises each draft's whole text once, as the tokenizer would alone."""
 
     def __init__(self, tokenizer: Any, *, with_eos: bool = True) -> None:
@@ -35,7 +35,7 @@ class Tokeniser:
         self.last_token = cache(lambda marker: self.plain(marker)[-1:])
         self._is_blank = cache(lambda token: not tokenizer.decode(token).strip())
 
-    def __call__(self, drafts: Sequence[Draft]) -> list[Tokenised]:
+    def __call__(self, drafts: Sequence[TextExample]) -> list[TokenizedExample]:
         drafts = [self._ending_at_its_eos(draft) for draft in drafts] if self.with_eos else drafts
         batch = self._tokenise([draft.text for draft in drafts]) if drafts else None
         return [self._finish(draft, batch, index) for index, draft in enumerate(drafts)]
@@ -44,7 +44,7 @@ class Tokeniser:
         """The tokens of `text` alone, with nothing added."""
         return self._tokenise(text)["input_ids"]
 
-    def _ending_at_its_eos(self, draft: Draft) -> Draft:
+    def _ending_at_its_eos(self, draft: TextExample) -> TextExample:
         """Space after a row's own EOS would hide that from the rule of exactly one."""
         text = draft.text
         if draft.chat or not self._eos_text or not text[-1:].isspace() or not text.rstrip().endswith(self._eos_text):
@@ -59,10 +59,10 @@ class Tokeniser:
         bare, full = self.plain("a"), self._tokenise("a", special=True)["input_ids"]
         return next((full[:i] for i in range(len(full)) if full[i : i + len(bare)] == bare), [])
 
-    def _finish(self, draft: Draft, batch: Any, index: int) -> Tokenised:
+    def _finish(self, draft: TextExample, batch: Any, index: int) -> TokenizedExample:
         eos = [] if self.eos is None else [self.eos]
         if draft.given:
-            return Tokenised(draft.given.tokens, draft.given.weights, end_tokens=eos)
+            return TokenizedExample(draft.given.tokens, draft.given.weights, end_tokens=eos)
         pieces, tokens = [piece for piece in draft.pieces if piece.text], batch["input_ids"][index]
         offsets = batch.encodings[index].offsets if self.has_offsets and len(pieces) > 1 else []
         if draft.chat and self.has_offsets and has_escapes(text := draft.text):
@@ -87,9 +87,9 @@ class Tokeniser:
         if weights and draft.source is None:
             weights[0] = 0.0
         markers = {token for piece in pieces if piece.role == "end" for token in self.last_token(piece.text)}
-        return Tokenised(tokens, weights, start, [*eos, *markers])
+        return TokenizedExample(tokens, weights, start, [*eos, *markers])
 
-    def _opened(self, tokens: list[int], weights: list[float], draft: Draft) -> tuple[list[int], list[float]]:
+    def _opened(self, tokens: list[int], weights: list[float], draft: TextExample) -> tuple[list[int], list[float]]:
         """With at most one BOS. A chat has the template's; other text gets the tokenizer's."""
         while tokens[:2] == [self.bos] * 2:
             tokens, weights = tokens[1:], weights[1:]

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from steelyard.data.rows import RowError
-from steelyard.data.tokenize import Tokenised
+from steelyard.data.tokenize import TokenizedExample
 from steelyard.errors import SteelyardError
-from steelyard.logging import notice
+from steelyard.logging import warn
 from steelyard.settings.data import DataSettings
 
 OUTCOMES = {
@@ -65,11 +65,11 @@ def _causal_limit(max_length: int | None, config: Any) -> int | None:
         message = f"max_length is {max_length:,}, but the model has {positions:,} positions."
         if not getattr(config, "rope_parameters", None):
             raise SteelyardError(f"{message} Lower it.")
-        notice(f"{message} It will do badly beyond them unless its RoPE is scaled.")
+        warn(f"{message} It will do badly beyond them unless its RoPE is scaled.")
     return max_length or positions
 
 
-def fit(row: Tokenised, limit: int, policy: str, bos: int | None) -> tuple[list[Tokenised], str]:
+def fit(row: TokenizedExample, limit: int, policy: str, bos: int | None) -> tuple[list[TokenizedExample], str]:
     """The parts that a long row becomes, and the policy that made them. Each part keeps the row's BOS."""
     if policy == "error":
         raise RowError(f"it has {len(row.tokens):,} tokens. Raise max_length ({limit:,}), or change long_rows.")
@@ -82,12 +82,12 @@ def fit(row: Tokenised, limit: int, policy: str, bos: int | None) -> tuple[list[
     kept = int(row.tokens[0] == bos)
     room, end = limit - kept, weighted[-1] + 1
 
-    def part(start: int, first_target: int, stop: int) -> Tokenised:
+    def part(start: int, first_target: int, stop: int) -> TokenizedExample:
         context = [0.0] * (kept + first_target - start)
         tokens, weights = row.tokens[:kept] + row.tokens[start:stop], context + row.weights[first_target:stop]
         answer = row.answer_start
         answer = answer - start + kept if answer is not None and start <= answer < stop else None
-        return Tokenised(tokens, weights, answer, row.end_tokens)
+        return TokenizedExample(tokens, weights, answer, row.end_tokens)
 
     # A weighted prompt gives way only where the user asked for it to be cut.
     first = row.answer_start if policy == "cut_prompt" and row.answer_start else weighted[0]

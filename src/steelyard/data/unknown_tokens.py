@@ -4,7 +4,7 @@ from typing import Any
 
 from steelyard.data.dataset import Examples, count_token, place_of
 from steelyard.errors import counted
-from steelyard.logging import notice
+from steelyard.logging import warn
 
 
 def warn_of_unknown_tokens(examples: Examples, tokenizer: Any) -> None:
@@ -16,7 +16,7 @@ def warn_of_unknown_tokens(examples: Examples, tokenizer: Any) -> None:
     if counts.any():
         first = place_of(examples, int(counts.nonzero()[0][0]))
         total = counted(int(counts.sum()), "unknown token")
-        notice(
+        warn(
             f"The tokenizer has no token for some of the text, which makes {total} ({tokenizer.unk_token}; the first: "
             f"{first}). The model can neither read nor write that text. Add its characters with add_tokens, or use "
             "another model."

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from steelyard.corrections import refuse_in_new_runs
-from steelyard.data.rows import Fields, Remarks, RowError, near_miss, plain_name
+from steelyard.data.rows import Fields, RowError, RowWarnings, near_miss, plain_name
 from steelyard.data.values import as_scalar, is_blank, is_true_or_false
 
 _CONTROL_FIELDS = ("weight", "negative", "spans", "tools", "labels", "attention_mask", "global_attention_mask")
@@ -18,7 +18,7 @@ _ORDINARY = ("special_tokens_mask", "label")
 _IDENTIFIERS = {"id", "index", "idx"}
 
 
-def remark_on_unused_keys(rest: Mapping[str, Any], owner: str, remarks: Remarks) -> None:
+def remark_on_unused_keys(rest: Mapping[str, Any], owner: str, warnings: RowWarnings) -> None:
     """For a message, a piece or a tool call. `owner` is that noun."""
     for key, value in rest.items():
         words = _words(key)
@@ -32,17 +32,17 @@ def remark_on_unused_keys(rest: Mapping[str, Any], owner: str, remarks: Remarks)
                 remedy += " on the message"
             elif meant:
                 remedy = f"Use {meant!r}, on weighted text"
-            remarks.add(f"A {owner}'s field {key!r} has no effect on weights. {remedy}.")
+            warnings.add(f"A {owner}'s field {key!r} has no effect on weights. {remedy}.")
 
 
-def remark_on_unused_columns(rest: Mapping[str, Any], remarks: Remarks, *, is_pair: bool) -> None:
+def remark_on_unused_columns(rest: Mapping[str, Any], warnings: RowWarnings, *, is_pair: bool) -> None:
     """`is_pair` says that the row's chosen and rejected answers have been found."""
     for name, message in _suspect_columns(tuple(rest), is_pair):
         if not _is_empty(rest[name]):
-            remarks.add(message)
+            warnings.add(message)
 
 
-def check_media(fields: Fields, remarks: Remarks, *, refuse: bool) -> None:
+def check_media(fields: Fields, warnings: RowWarnings, *, refuse: bool) -> None:
     """An answer about an image must not be trained without it. Elsewhere the column may be beside the point."""
     if not fields.has(*_MEDIA_FIELDS):
         return
@@ -53,7 +53,7 @@ def check_media(fields: Fields, remarks: Remarks, *, refuse: bool) -> None:
         if refuse:
             refuse_in_new_runs(RowError(f"its {problem} Remove the column if the text stands by itself."))
         else:
-            remarks.add(f"The {problem}")
+            warnings.add(f"The {problem}")
 
 
 @lru_cache(maxsize=256)

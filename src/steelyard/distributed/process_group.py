@@ -39,7 +39,7 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def summed(self, values: Floats | Sequence[float]) -> Floats:
+    def all_reduce(self, values: Floats | Sequence[float]) -> Floats:
         if self.size == 1:
             return np.asarray(values, dtype=np.float64)
         total = torch.tensor(values, dtype=torch.float64, device=self._device)
@@ -47,10 +47,13 @@ class Ranks:
             dist.all_reduce(total)
         return total.cpu().numpy()
 
-    def any(self, flag: bool) -> bool:
-        return bool(self.summed([flag])[0])
+    def barrier(self) -> None:
+        self.all_reduce([0.0])
 
-    def gathered(self, value: Value) -> list[Value]:
+    def any(self, flag: bool) -> bool:
+        return bool(self.all_reduce([flag])[0])
+
+    def all_gather(self, value: Value) -> list[Value]:
         """Every process's value, by rank."""
         if self.size == 1:
             return [value]
@@ -59,8 +62,8 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
-    def of_main(self, value: Value) -> Value:
-        return self.gathered(value if self.is_main else None)[0]  # type: ignore[return-value]
+    def broadcast(self, value: Value) -> Value:
+        return self.all_gather(value if self.is_main else None)[0]  # type: ignore[return-value]
 
     def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
@@ -73,7 +76,7 @@ class Ranks:
         """A parameter that no process has used keeps no gradient, as it would in one process."""
         if self.size == 1:
             return
-        used = self.summed([parameter.grad is not None for parameter in parameters])
+        used = self.all_reduce([parameter.grad is not None for parameter in parameters])
         bucket: list[Tensor] = []
         for parameter in (parameter for parameter, count in zip(parameters, used, strict=True) if count):
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad

@@ -14,14 +14,14 @@ from steelyard.evals.files import Sink, rows_so_far, write_rows
 from steelyard.evals.preparing import prepare, prompt_rows, remark_on_unused_generation
 from steelyard.evals.protocol import Evaluation, as_numbers
 from steelyard.evals.runner import ModelRunner
-from steelyard.evals.scoring import without_trace
-from steelyard.logging import notice_once, run_scope
+from steelyard.evals.scoring import evaluation_mode
+from steelyard.logging import run_scope, warn_once
 from steelyard.model import introspect
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings, EvaluateSettings, GenerateCall
 
 
-class Outcome(NamedTuple):
+class EvalResult(NamedTuple):
     metrics: dict[str, Any]  # as NAME/METRIC
     evaluation: Evaluation | None  # None for a user's function
 
@@ -95,7 +95,7 @@ def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[
     samples = getattr(transformer.generation_config, "do_sample", False) if own.do_sample is None else own.do_sample
     if samples and "seed" not in settings:
         checked = checked.model_copy(update={"seed": int(torch.randint(2**32, ()))})
-    with without_trace(model):
+    with evaluation_mode(model):
         outputs = ModelRunner(model, tokenizer, "generate", checked).outputs(examples, own, lambda *_: {})
     return [outputs[index].text for index in range(len(examples))]
 
@@ -107,22 +107,22 @@ def run_set(
     settings: ComputeSettings,
     sink: Sink | None = None,
     ranks: Ranks = ALONE,
-) -> Outcome:
+) -> EvalResult:
     """With several `ranks`, each takes a share of the rows, and all get the whole outcome."""
     name, evaluator, evaluation = eval_set.name, eval_set.evaluator, None
-    with without_trace(model):
+    with evaluation_mode(model):
         if evaluator is None:
             assert eval_set.function is not None
             metrics = as_numbers(eval_set.function(model, tokenizer), f"The evaluator {name}", "score")
         else:
             evaluation = evaluator(ModelRunner(model, tokenizer, name, settings, sink, ranks))
             metrics = evaluation.metrics(eval_set.settings.group_by)
-    return Outcome({f"{name}/{metric}": value for metric, value in metrics.items()}, evaluation)
+    return EvalResult({f"{name}/{metric}": value for metric, value in metrics.items()}, evaluation)
 
 
 def run_and_write(
     model: Any, tokenizer: Any, eval_set: EvalSet, settings: ComputeSettings, path: Path | None, ranks: Ranks = ALONE
-) -> Outcome:
+) -> EvalResult:
     path = path if ranks.is_main else None
     with rows_so_far(path) as sink:
         outcome = run_set(model, tokenizer, eval_set, settings, sink, ranks)
@@ -135,9 +135,9 @@ def results_path(out: str | None, name: str) -> Path | None:
     return Path(out).expanduser() / f"{name}.results.jsonl" if out else None
 
 
-def remark_on_no_metrics(outcome: Outcome, name: str) -> None:
+def remark_on_no_metrics(outcome: EvalResult, name: str) -> None:
     if outcome.evaluation is not None and not outcome.metrics:
-        notice_once(
+        warn_once(
             f"No row of {name} has an answer, so it has scores for each row but no metrics. "
             "If a column holds the answers, name it in answer_column or label_column."
         )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from steelyard.data.choices import QuestionEncoder
-from steelyard.data.dataset import Examples, index_of, meta_of, select
+from steelyard.data.dataset import Examples, columns_of, meta_of, select
 from steelyard.data.prompts import PromptEncoder
 from steelyard.data.questions import ClassReader, QuestionReader
 from steelyard.data.rows import BadRow, Row, RowError, shown
@@ -19,7 +19,7 @@ from steelyard.evals.choices import ChoiceSet, ClassSet
 from steelyard.evals.generated import GenerationSet
 from steelyard.evals.loss import LossSet
 from steelyard.evals.protocol import Evaluator
-from steelyard.logging import notice
+from steelyard.logging import warn
 from steelyard.settings.evaluation import EvalSetSettings
 
 
@@ -36,15 +36,15 @@ class EvalSet:
 def loss_set(
     name: str, examples: Examples, settings: EvalSetSettings, tokenizer: Any, seed: int, *, whole_rows: bool = False
 ) -> EvalSet:
-    index = index_of(examples)
+    index = columns_of(examples)
     if settings.eval_sample:
         rows = np.unique(index["row"])
         examples = select(examples, np.isin(index["row"], rows[_sample(len(rows), settings, seed)]))
-    weightless = int((index_of(examples)["top_weight"] == 0).sum())
+    weightless = int((columns_of(examples)["top_weight"] == 0).sum())
     if weightless == len(examples):
         raise SteelyardError("No row has a weighted token, so there is no loss. Check the weights and max_length.")
     if weightless:
-        notice(f"Evaluation set {name} has {counted(weightless, 'row')} with no weight, and so with no loss.")
+        warn(f"Evaluation set {name} has {counted(weightless, 'row')} with no weight, and so with no loss.")
     _check_group(settings, (meta_of(examples, i) for i in range(len(examples))))
     return EvalSet(
         name, settings, LossSet(examples, tokenizer, details=settings.token_details, with_places=not whole_rows)
@@ -67,7 +67,7 @@ def generation_set(
     if lacking == len(prompts.references) and any(isinstance(metric, str) for metric in settings.metrics):
         raise SteelyardError("No row has a reference to judge its output by. Name the column in reference_column.")
     if 0 < lacking < len(prompts.references):
-        notice(f"{name} has {counted(lacking, 'row')} with no reference, which the metrics leave out.")
+        warn(f"{name} has {counted(lacking, 'row')} with no reference, which the metrics leave out.")
     return EvalSet(name, settings, GenerationSet(prompts, settings))
 
 
@@ -97,7 +97,7 @@ def question_set(
     asked, examples = QuestionEncoder(reader, tokenizer, config, settings)(rows, shots)
     _check_group(settings, (row.fields for row in asked))
     if 0 < (unanswered := sum(not row.right for row in asked)) < len(asked):
-        notice(f"{source.name} has {counted(unanswered, 'row')} with no answer, which accuracy leaves out.")
+        warn(f"{source.name} has {counted(unanswered, 'row')} with no answer, which accuracy leaves out.")
     decode = tokenizer.decode if settings.token_details else None
     if isinstance(reader, ClassReader):
         return ClassSet(asked, examples, decode, reader.labels)
@@ -122,7 +122,7 @@ def _settle_labels(reader: ClassReader, rows: list[Row | BadRow]) -> None:
     for longer in reader.labels:
         starts = (longer[:end] for end, character in enumerate(longer) if character == " ")
         if label := next((start for start in starts if start in known), None):
-            notice(f"The label {longer!r} begins with the label {label!r}, so it can never score higher. Rename one.")
+            warn(f"The label {longer!r} begins with the label {label!r}, so it can never score higher. Rename one.")
 
 
 def _sample(count: int, settings: EvalSetSettings, seed: int) -> list[int]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from steelyard.batching.targets import Floats
-from steelyard.data.choices import Asked
-from steelyard.data.dataset import Examples, view_of
+from steelyard.data.choices import EncodedQuestion
+from steelyard.data.dataset import Examples, arrays_of
 from steelyard.evals.protocol import Evaluation, Runner, mean_and_error
 from steelyard.evals.scoring import token_details
 
@@ -19,7 +19,7 @@ _MOST_IN_FULL_TABLE = 100
 class ChoiceSet:
     """Choices that tie for first place share the point, so that their order never matters."""
 
-    def __init__(self, asked: list[Asked], examples: Examples, decode: Callable[[int], str] | None) -> None:
+    def __init__(self, asked: list[EncodedQuestion], examples: Examples, decode: Callable[[int], str] | None) -> None:
         """`decode` is given where each token's score is wanted."""
         self.asked, self.examples, self._decode = asked, examples, decode
         self.answers: Sequence[Any] = [list(map(int, row.right)) for row in asked]
@@ -29,7 +29,7 @@ class ChoiceSet:
         for index, scored in runner.scores(self.examples):
             flat[index] = scored.logprobs.sum()
             if self._decode:
-                tokens, weights, *_ = view_of(self.examples, index)
+                tokens, weights, *_ = arrays_of(self.examples, index)
                 details[index] = token_details(tokens[weights != 0], scored, self._decode)
         logliks = [flat[row.first : row.first + len(row.lengths)] for row in self.asked]
 
@@ -41,11 +41,11 @@ class ChoiceSet:
         terms = np.array([self._terms(row, own) for row, own in zip(self.asked, logliks, strict=True)])
         return Evaluation(terms, self._metrics, results, self._tables(logliks))
 
-    def _results(self, row: Asked, logliks: Floats) -> dict[str, Any]:
+    def _results(self, row: EncodedQuestion, logliks: Floats) -> dict[str, Any]:
         own = {"prediction": int(logliks.argmax()), "probabilities": _softmax(logliks).tolist()}
         return own | ({"correct": _winners(logliks)[row.right].sum()} if row.right else {})
 
-    def _terms(self, row: Asked, logliks: Floats) -> list[float]:
+    def _terms(self, row: EncodedQuestion, logliks: Floats) -> list[float]:
         plain, normed = (float(_winners(values)[row.right].sum()) for values in (logliks, logliks / row.lengths))
         return [bool(row.right), plain, plain**2, normed, normed**2]
 
@@ -58,17 +58,17 @@ class ChoiceSet:
 
 class ClassSet(ChoiceSet):
     def __init__(
-        self, asked: list[Asked], examples: Examples, decode: Callable[[int], str] | None, labels: list[str]
+        self, asked: list[EncodedQuestion], examples: Examples, decode: Callable[[int], str] | None, labels: list[str]
     ) -> None:
         super().__init__(asked, examples, decode)
         self.labels = labels
 
-    def _results(self, row: Asked, logliks: Floats) -> dict[str, Any]:
+    def _results(self, row: EncodedQuestion, logliks: Floats) -> dict[str, Any]:
         own = super()._results(row, logliks)
         probabilities = dict(zip(self.labels, own["probabilities"], strict=True))
         return own | {"prediction": self.labels[own["prediction"]], "probabilities": probabilities}
 
-    def _terms(self, row: Asked, logliks: Floats) -> list[float]:
+    def _terms(self, row: EncodedQuestion, logliks: Floats) -> list[float]:
         truth = np.bincount(row.right, minlength=len(self.labels))
         predicted = _winners(logliks) * bool(row.right)
         credit = float(predicted @ truth)

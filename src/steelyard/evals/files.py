@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from steelyard.fileio import json_line, new_file, write_whole, writing
+from steelyard.fileio import json_line, new_file, write_atomic, writing
 
 # Takes a row's number, and the row with its results.
 Sink = Callable[[int, Mapping[str, Any]], None]
@@ -13,7 +13,7 @@ Sink = Callable[[int, Mapping[str, Any]], None]
 
 def write_rows(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
     """The file appears only once it is whole."""
-    write_whole(path, map(json_line, rows))
+    write_atomic(path, map(json_line, rows))
 
 
 @contextmanager

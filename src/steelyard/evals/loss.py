@@ -8,7 +8,7 @@ import numpy as np
 
 from steelyard.batching.targets import Floats
 from steelyard.colours import token_texts
-from steelyard.data.dataset import Examples, View, index_of, meta_of, place_of, view_of
+from steelyard.data.dataset import ExampleArrays, Examples, arrays_of, columns_of, meta_of, place_of
 from steelyard.evals.protocol import Evaluation, Runner, TokenScores
 from steelyard.evals.scoring import token_details
 from steelyard.losses.terms import token_losses
@@ -22,22 +22,22 @@ class LossSet:
         self.examples, self._tokenizer = examples, tokenizer
         self.answers: Sequence[Any] = ()
         self._details, self._with_places = details, with_places
-        _, self._firsts, self._row_of = np.unique(index_of(examples)["row"], return_index=True, return_inverse=True)
-        index = index_of(examples)
+        _, self._firsts, self._row_of = np.unique(columns_of(examples)["row"], return_index=True, return_inverse=True)
+        index = columns_of(examples)
         negative = np.flatnonzero(index["negative"])[: _SAMPLES // 2].tolist()
         self._sampled = list(dict.fromkeys([*negative, *np.flatnonzero(index["top_weight"])[:_SAMPLES].tolist()]))[
             :_SAMPLES
         ]
         added = getattr(tokenizer, "added_tokens_decoder", {})
         self._special = [*tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)]
-        self._bytes = [self._text_bytes(view_of(examples, index)) for index in range(len(examples))]
+        self._bytes = [self._text_bytes(arrays_of(examples, index)) for index in range(len(examples))]
 
     def __call__(self, runner: Runner) -> Evaluation:
         terms = np.zeros((len(self._firsts), 9))
         samples: dict[int, dict[str, Any]] = {}
         details: dict[int, list[dict[str, object]]] = {}
         for index, scored in runner.scores(self.examples):
-            tokens, weights, *_ = view_of(self.examples, index)
+            tokens, weights, *_ = arrays_of(self.examples, index)
             tokens, weights = tokens[weights != 0], weights[weights != 0]
             losses, positive = token_losses(scored.log_odds, weights), weights > 0
             in_text = positive & ~np.isin(tokens, self._special)
@@ -66,7 +66,7 @@ class LossSet:
 
     def _sample(self, index: int, scored: TokenScores) -> dict[str, Any]:
         """A stretch of one example, from a little before its first weight. Context has no log-probability."""
-        tokens, weights, *_ = view_of(self.examples, index)
+        tokens, weights, *_ = arrays_of(self.examples, index)
         logprobs = np.full(len(tokens), None)
         logprobs[weights != 0] = scored.logprobs.tolist()
         start = max(int(np.flatnonzero(weights)[0]) - _SAMPLE_TOKENS // 4, 0)
@@ -75,7 +75,7 @@ class LossSet:
         columns = {"texts": texts, "weights": weights[shown].tolist(), "logprobs": logprobs[shown].tolist()}
         return {"place": place_of(self.examples, index), **columns}
 
-    def _text_bytes(self, example: View) -> int:
+    def _text_bytes(self, example: ExampleArrays) -> int:
         """The UTF-8 length of the positive tokens' text."""
         counted = (example.weights > 0) & ~np.isin(example.tokens, self._special)
         borders = np.flatnonzero(np.diff(counted, prepend=False, append=False)).reshape(-1, 2)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.data.dataset import Examples, index_of, meta_of, place_of, tally_of
+from steelyard.data.dataset import Examples, columns_of, meta_of, place_of, stats_of
 from steelyard.data.encode import examples_of
 from steelyard.data.mixture import data_sets
 from steelyard.data.prompts import row_of_example
@@ -19,7 +19,7 @@ from steelyard.evals.building import EvalSet, generation_set, loss_set, question
 from steelyard.evals.generated import GenerationSet
 from steelyard.evals.kinds import expected_columns_of, generates, kind_of
 from steelyard.example import Example
-from steelyard.logging import notice
+from steelyard.logging import warn
 from steelyard.settings.base import Settings, named
 from steelyard.settings.evaluation import EvalSetSettings, GenerateSettings
 from steelyard.settings.training import TrainSettings
@@ -57,7 +57,7 @@ def remark_on_unused_generation(sets: Sequence[EvalSet], shared: Settings) -> No
         common = getattr(shared, name)
         others = (getattr(own.settings, name) for own in sets if not isinstance(own.evaluator, GenerationSet))
         if (common is not None and not generating) or any(value != common for value in others):
-            notice(f"{name} has no effect on a set that does not generate. Give it metrics, such as rouge.")
+            warn(f"{name} has no effect on a set that does not generate. Give it metrics, such as rouge.")
 
 
 def prompt_rows(data: Any, settings: EvalSetSettings) -> tuple[list[Row | BadRow], dict[str, list[str]]]:
@@ -84,14 +84,14 @@ def derived_set(
     """
     with _naming(f"Evaluation set {name}"):
         if generates(settings):
-            right = np.flatnonzero(index_of(examples)["positive"])
+            right = np.flatnonzero(columns_of(examples)["positive"])
             asked: list[Row | BadRow] = [
                 Row(meta_of(examples, i), place_of(examples, i))
                 if whole_rows
                 else row_of_example(examples[i], place_of(examples, i))
-                for i in right[np.unique(index_of(examples)["row"][right], return_index=True)[1]].tolist()
+                for i in right[np.unique(columns_of(examples)["row"][right], return_index=True)[1]].tolist()
             ]
-            names = label_names_of({settings.label_column or "": tally_of(examples).label_names}, settings)
+            names = label_names_of({settings.label_column or "": stats_of(examples).label_names}, settings)
             return generation_set(name, asked, names, settings, tokenizer, config, seed)
         if (
             settings.eval_kind == "loss"
@@ -99,9 +99,9 @@ def derived_set(
             or settings.label_column not in meta_of(examples, 0)
         ):
             return loss_set(name, examples, settings, tokenizer, seed)
-        firsts = np.unique(index_of(examples)["row"], return_index=True)[1].tolist()
+        firsts = np.unique(columns_of(examples)["row"], return_index=True)[1].tolist()
         rows: list[Row | BadRow] = [Row(meta_of(examples, i), place_of(examples, i)) for i in firsts]
-        source = Source(name, lambda _: rows, {settings.label_column: tally_of(examples).label_names})
+        source = Source(name, lambda _: rows, {settings.label_column: stats_of(examples).label_names})
         return EvalSet(name, settings, question_set("classes", source, rows, set(), settings, tokenizer, config, seed))
 
 
@@ -127,7 +127,7 @@ def _prepared(
     if not rows:
         raise SteelyardError(f"There are no rows in {source.name}.")
     if kind in ("loss", "generate") and settings.shots:
-        notice(f"shots does not apply to {name}, which is a {'loss' if kind == 'loss' else 'generation'} set.")
+        warn(f"shots does not apply to {name}, which is a {'loss' if kind == 'loss' else 'generation'} set.")
     if kind == "generate":
         label_names = label_names_of(source.label_names, settings)
         return generation_set(name, rows, label_names, settings, tokenizer, config, seed)

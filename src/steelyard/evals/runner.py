@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.batching.targets import Source, shift
-from steelyard.data.dataset import Examples, index_of, lengths_of, place_of, select, view_of
+from steelyard.batching.targets import shift
+from steelyard.data.dataset import Examples, arrays_of, columns_of, lengths_of, place_of, select
 from steelyard.distributed import fsdp
 from steelyard.distributed.balance import balanced
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.evals.files import Sink
 from steelyard.evals.protocol import TokenScores
 from steelyard.evals.scoring import check_precision, scores
+from steelyard.example import Source
 from steelyard.generation.batches import Generator, Listener
 from steelyard.generation.rules import Rules
 from steelyard.generation.search import Output
-from steelyard.logging import notice, notice_once
+from steelyard.logging import warn, warn_once
 from steelyard.model import introspect
 from steelyard.model.memory import check_rows
 from steelyard.progress import progress_bar
@@ -28,7 +29,7 @@ from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings
 
 @dataclass(frozen=True)
 class ModelRunner:
-    """Use it inside `without_trace`."""
+    """Use it inside `evaluation_mode`."""
 
     model: Any
     tokenizer: Any
@@ -45,16 +46,19 @@ class ModelRunner:
                 yield from scored
                 return
             share = list(scored)
-        yield from chain.from_iterable(self.ranks.gathered(share))
+        yield from chain.from_iterable(self.ranks.all_gather(share))
 
     def outputs(
         self, prompts: Examples, settings: EvalSetSettings, as_row: Callable[[int, Output], dict[str, Any]]
     ) -> dict[int, Output]:
         model, outputs = introspect.unwrap(self.model), {}
         check_precision(model, self.settings)
-        views = [view_of(prompts, index) for index in range(len(prompts))]
+        views = [arrays_of(prompts, index) for index in range(len(prompts))]
         check_rows(model, [shift(view, index, keep_tail=True) for index, view in enumerate(views)])
-        sources = [Source.of(v.tokens if v.source is None else v.source, v.global_attention_mask) for v in views]
+        sources = [
+            Source.of(v.tokens if v.source is None else v.source, global_attention_mask=v.global_attention_mask)
+            for v in views
+        ]
         rules, own = Rules(model, self.tokenizer, settings), self._share(prompts)
 
         def take(index: int, output: Output) -> None:
@@ -70,21 +74,21 @@ class ModelRunner:
 
             generator = Generator(model, rules, self.settings, Listener(take, show_step, partial(place_of, prompts)))
             generator({index: sources[index] for index in own}, settings.time_budget)
-        for share in self.ranks.gathered(outputs):
+        for share in self.ranks.all_gather(outputs):
             for index in sorted(share.keys() - outputs.keys()):
                 take(index, share[index])
         if len(outputs) < len(prompts):
-            notice(f"time_budget ended {self.name} after {len(outputs):,} of {len(prompts):,} rows: it is partial.")
+            warn(f"time_budget ended {self.name} after {len(outputs):,} of {len(prompts):,} rows: it is partial.")
         if not settings.max_new_tokens and any(output.hit_cap for output in outputs.values()):
             cap = max(output.length for output in outputs.values())
-            notice_once(f"Some outputs were cut off after {cap:,} tokens. To allow more, set max_new_tokens.")
+            warn_once(f"Some outputs were cut off after {cap:,} tokens. To allow more, set max_new_tokens.")
         return outputs
 
     def _share(self, examples: Examples) -> list[int]:
         """This process's examples. Those of one row stay together, since they share its start."""
         if self.ranks.size == 1:
             return list(range(len(examples)))
-        row_of = np.unique(index_of(examples)["row"], return_inverse=True)[1]
+        row_of = np.unique(columns_of(examples)["row"], return_inverse=True)[1]
         rows = balanced(np.bincount(row_of, lengths_of(examples)).tolist(), self.ranks.size)[self.ranks.rank]
         return np.flatnonzero(np.isin(row_of, rows)).tolist()
 

@@ -10,23 +10,23 @@ from torch import nn
 
 from steelyard.batching.layouts import Batch
 from steelyard.batching.micro_batches import micro_batches
-from steelyard.batching.targets import Shifted
-from steelyard.data.dataset import Examples, place_of, view_of
+from steelyard.batching.targets import ShiftedExample
+from steelyard.data.dataset import Examples, arrays_of, place_of
 from steelyard.devices import HALF_DTYPES, input_device, is_out_of_memory, mixed_precision, own_random_state
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
 from steelyard.evals.protocol import TokenScores
-from steelyard.logging import notice_once
+from steelyard.logging import warn_once
 from steelyard.model import introspect
-from steelyard.model.fast_paths import route_for
-from steelyard.model.forward import Readout, Route, read_rows
+from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.forward import FastPaths, ForwardOutput, forward_examples
 from steelyard.model.memory import check_rows, micro_batch_tokens
-from steelyard.model.patches import shortcuts
+from steelyard.model.patches import fast_forwards
 from steelyard.settings.evaluation import ComputeSettings
 
 
 @contextmanager
-def without_trace(model: nn.Module) -> Iterator[None]:
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """Eval mode without gradients. Afterwards the modes, the cache setting and the random states are as before."""
     device, config = input_device(model), introspect.text_config(model)
     states, use_cache = (random.getstate(), np.random.get_state()), getattr(config, "use_cache", None)
@@ -47,22 +47,22 @@ def without_trace(model: nn.Module) -> Iterator[None]:
 def scores(
     model: nn.Module, examples: Examples, settings: ComputeSettings, advance: Callable[[int], object]
 ) -> Iterator[tuple[int, TokenScores]]:
-    """Each example's index and scores, batch by batch. Call it inside `without_trace`.
+    """Each example's index and scores, batch by batch. Call it inside `evaluation_mode`.
 
     The precision `auto` runs the model as it is.
     """
     model = introspect.unwrap(model)
-    route = route_for(model)
+    paths = fast_paths_for(model)
     check_precision(model, settings)
-    rows = [route.packing.shift(view_of(examples, i), i) for i in range(len(examples))]
+    rows = [paths.packing.shift(arrays_of(examples, i), i) for i in range(len(examples))]
     check_rows(model, rows)
     max_tokens = settings.micro_batch_tokens or micro_batch_tokens(model, training=False)
-    pending = {row.owner: row for row in rows if len(row.target)}
+    pending = {row.example_index: row for row in rows if len(row.target)}
     while pending:
         try:
-            for batch, readout in _read(model, list(pending.values()), route, max_tokens, settings.precision):
-                log_odds, on_top = readout.log_odds.cpu().double().numpy(), readout.on_top.cpu().numpy()
-                for owner, span in batch.reads.by_owner():
+            for batch, output in _read(model, list(pending.values()), paths, max_tokens, settings.precision):
+                log_odds, on_top = output.log_odds.cpu().double().numpy(), output.on_top.cpu().numpy()
+                for owner, span in batch.targets.by_example():
                     del pending[owner]
                     yield owner, TokenScores(log_odds[span], on_top[span])
                     advance(1)
@@ -70,21 +70,21 @@ def scores(
             if not is_out_of_memory(error) or fsdp.is_sharded(model):
                 raise
             if max_tokens == 1:
-                failed = next(micro_batches(list(pending.values()), route.packing, 1)).reads.owner[0]
+                failed = next(micro_batches(list(pending.values()), paths.packing, 1)).targets.example_index[0]
                 raise SteelyardError(
                     f"{place_of(examples, failed)} does not fit in memory by itself. Lower max_length, or set quantize."
                 ) from None
-            notice_once("Memory ran out while scoring, so the batches are halved.")
+            warn_once("Memory ran out while scoring, so the batches are halved.")
             max_tokens //= 2
 
 
 def _read(
-    model: nn.Module, rows: list[Shifted], route: Route, max_tokens: int, precision: str
-) -> Iterator[tuple[Batch, Readout]]:
+    model: nn.Module, rows: list[ShiftedExample], paths: FastPaths, max_tokens: int, precision: str
+) -> Iterator[tuple[Batch, ForwardOutput]]:
     """The precision holds for each forward pass, and not for the caller between them."""
-    batches, device = read_rows(model, rows, route, max_tokens), input_device(model)
+    batches, device = forward_examples(model, rows, paths, max_tokens), input_device(model)
     while True:
-        with shortcuts(model, precision), mixed_precision(precision, device):
+        with fast_forwards(model, precision), mixed_precision(precision, device):
             if (result := next(batches, None)) is None:
                 return
         yield result

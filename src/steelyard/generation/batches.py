@@ -9,19 +9,19 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from steelyard.batching.targets import Source
 from steelyard.devices import input_device, is_out_of_memory, mixed_precision
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
-from steelyard.generation.decoder_check import decoder_route_for
+from steelyard.example import Source
+from steelyard.generation.decoder_check import decoder_for
 from steelyard.generation.decoders import SharingPairDecoder
 from steelyard.generation.rules import Rules
 from steelyard.generation.search import Output, Row, search
-from steelyard.logging import notice_once
+from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.encoder import start_token
 from steelyard.model.memory import cache_tokens, micro_batch_tokens
-from steelyard.model.patches import shortcuts
+from steelyard.model.patches import fast_forwards
 from steelyard.settings.evaluation import ComputeSettings
 
 _MOST_SEQUENCES = 256  # past this, a step is no cheaper for each of them, and their logits grow large
@@ -44,11 +44,11 @@ class Generator:
 
     def __init__(self, model: nn.Module, rules: Rules, settings: ComputeSettings, listener: Listener) -> None:
         self.model, self.rules, self.settings, self.listener = model, rules, settings, listener
-        self.route, self.device = decoder_route_for(model), input_device(model)
+        self.paths, self.device = decoder_for(model), input_device(model)
         self.tokens_per_pass = settings.micro_batch_tokens or micro_batch_tokens(model, training=False)
         self.cache_tokens = cache_tokens(model, self.tokens_per_pass)
         self.stable_length = introspect.stable_length(model)
-        self.start = [start_token(model)] if rules.paired else None
+        self.start = [start_token(model)] if rules.seq2seq else None
 
     def __call__(self, prompts: Mapping[int, Source], time_budget: float | None = None) -> None:
         """Rows that are unfinished when the budget of seconds ends get no output."""
@@ -73,7 +73,7 @@ class Generator:
                     f"{self.listener.place(batch[0])} does not fit in memory by itself. Lower num_beams, "
                     "max_new_tokens or the length of prompts, or set quantize."
                 )
-            notice_once("Memory ran out while generating, so the batches are halved.")
+            warn_once("Memory ran out while generating, so the batches are halved.")
             self.cache_tokens = min(self.cache_tokens, self._cost(len(prompts[batch[0]].tokens)) * len(batch)) // 2
             self.tokens_per_pass = max(self.tokens_per_pass // 2, 1)
             queue = deque(sorted(self._batches(pending), key=min))
@@ -97,11 +97,11 @@ class Generator:
 
         precision = self.settings.precision
         with (
-            shortcuts(self.model, precision, decoding=True),
+            fast_forwards(self.model, precision, decoding=True),
             mixed_precision(precision, self.device),
             suppress(_OutOfTime),
         ):
-            search(self.route.decoder(self.model, sources, self.tokens_per_pass, after_step), rows, after_step)
+            search(self.paths.decoder(self.model, sources, self.tokens_per_pass, after_step), rows, after_step)
 
     def _batches(self, prompts: Mapping[int, Source]) -> Iterator[list[int]]:
         batch: list[int] = []
@@ -118,17 +118,17 @@ class Generator:
 
     def _has_room(self, rows: int, longest: int, shortest: int) -> bool:
         # An encoder's padding is spared whatever the batch, so only cross-attention pays for it.
-        padding = max(longest * (0.8 if self.rules.paired else 0.5), _FREE_PADDING) if self.route.pads else 0
+        padding = max(longest * (0.8 if self.rules.seq2seq else 0.5), _FREE_PADDING) if self.paths.pads else 0
         return (
             longest - shortest <= padding
             and rows * self.rules["num_beams"] <= _MOST_SEQUENCES
             and rows * self._cost(longest) <= self.cache_tokens
             # A causal model reads all of a batch's prompts in one pass.
-            and (self.rules.paired or rows * longest <= 4 * self.tokens_per_pass)
-            and (self.rules.paired or longest + self.rules.cap(longest) <= self.stable_length)
+            and (self.rules.seq2seq or rows * longest <= 4 * self.tokens_per_pass)
+            and (self.rules.seq2seq or longest + self.rules.cap(longest) <= self.stable_length)
         )
 
     def _cost(self, length: int) -> int:
         """The tokens that one row may come to hold in the cache."""
-        beams, cap = self.rules["num_beams"], self.rules.cap(1 if self.rules.paired else length)
-        return length * (1 if self.route.decoder is SharingPairDecoder else beams) + beams * cap
+        beams, cap = self.rules["num_beams"], self.rules.cap(1 if self.rules.seq2seq else length)
+        return length * (1 if self.paths.decoder is SharingPairDecoder else beams) + beams * cap

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutput
 
-from steelyard.batching.layouts import lay_sources, padded
-from steelyard.batching.targets import Ints, Source
+from steelyard.batching.layouts import collate_sources, padded
+from steelyard.batching.targets import Ints
 from steelyard.devices import input_device, to_device
+from steelyard.example import Source
 from steelyard.model import introspect
 from steelyard.model.encoder import encoder_inputs, start_token
 
@@ -116,7 +117,7 @@ class PairDecoder(Decoder):
         """`[rows, length, width]`. The encoder gets a few rows at a time, with only the padding that those need."""
         size, width, parts = max(self.max_tokens // self.mask.shape[1], 1), self.mask.shape[1], []
         for start in range(0, len(self.prompts), size):
-            sources = lay_sources(self.prompts[start : start + size])
+            sources = collate_sources(self.prompts[start : start + size])
             inputs = {name: self._on_device(array) for name, array in encoder_inputs(self.model, sources).items()}
             states = self.transformer.get_encoder()(**inputs, return_dict=True).last_hidden_state
             parts.append(nn.functional.pad(states[self._on_device(sources.of_row)], (0, 0, 0, width - states.shape[1])))
@@ -177,7 +178,7 @@ class UncachedDecoder(Decoder):
 def plain_logits(model: nn.Module, prompt: Source, written: list[int]) -> Tensor:
     """Those of the next token, from one forward pass over everything."""
     if introspect.has_encoder(model):
-        inputs = encoder_inputs(model, lay_sources([prompt]))
+        inputs = encoder_inputs(model, collate_sources([prompt]))
         inputs["decoder_input_ids"] = np.array([[start_token(model), *written]])
     else:
         tokens = np.array([[*prompt.tokens, *written]])

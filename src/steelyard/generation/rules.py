@@ -13,7 +13,7 @@ from steelyard.data.prompts import DEFAULT_NEW_TOKENS
 from steelyard.data.truncation import stack_positions
 from steelyard.devices import input_device
 from steelyard.errors import SteelyardError
-from steelyard.logging import notice_once
+from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.settings.evaluation import GenerateSettings
 
@@ -41,11 +41,11 @@ class Rules:
 
     def __init__(self, model: nn.Module, tokenizer: Any, settings: GenerateSettings) -> None:
         transformer = introspect.transformer_of(model)
-        self.tokenizer, self.paired, self._device = tokenizer, introspect.has_encoder(model), input_device(model)
+        self.tokenizer, self.seq2seq, self._device = tokenizer, introspect.has_encoder(model), input_device(model)
         config = transformer.generation_config.to_dict() if transformer.generation_config else {}
         config |= introspect.misplaced_generation_settings(model)
         given = settings.model_dump(include=set(GenerateSettings.model_fields), exclude_none=True)
-        self._values = _DEFAULTS | _from_config(config, given, self.paired) | given
+        self._values = _DEFAULTS | _from_config(config, given, self.seq2seq) | given
         ends = config.get("eos_token_id")
         ends = tokenizer.eos_token_id if ends is None else ends
         self.ends: list[int] = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
@@ -54,14 +54,14 @@ class Rules:
         self.positions = math.inf
         if positions := stack_positions(introspect.text_config(model), "target"):
             self.positions = positions
-        if self.paired and (given.get("max_new_tokens") or 0) > self.positions:
+        if self.seq2seq and (given.get("max_new_tokens") or 0) > self.positions:
             raise SteelyardError(
                 f"max_new_tokens is {given['max_new_tokens']:,}, but the decoder has {positions:,} positions. Lower it."
             )
         if self["do_sample"] and self["num_beams"] > 1:
             raise SteelyardError("do_sample and num_beams exclude each other. Set one of them.")
         if unused := [name for name in _SAMPLING if name in given and not self["do_sample"]]:
-            notice_once(f"Without do_sample, {' and '.join(unused)} can have no effect.")
+            warn_once(f"Without do_sample, {' and '.join(unused)} can have no effect.")
         self.processors = cache(self._processors)
 
     def __getitem__(self, name: str) -> Any:
@@ -116,7 +116,7 @@ class Rules:
             yield transformers.LogitNormalization()
 
 
-def _from_config(config: dict[str, Any], given: dict[str, Any], paired: bool) -> dict[str, Any]:
+def _from_config(config: dict[str, Any], given: dict[str, Any], seq2seq: bool) -> dict[str, Any]:
     """The config's settings that the user's leave in force. Says which those are, and which cannot be followed."""
     found = {name: config[name] for name, default in _DEFAULTS.items() if config.get(name) not in (None, default)}
     overridden = {
@@ -126,15 +126,15 @@ def _from_config(config: dict[str, Any], given: dict[str, Any], paired: bool) ->
         "do_sample": given.get("num_beams", 1) > 1,
     }
     if overridden["num_beams"] and "num_beams" in found and "num_beams" not in given:
-        notice_once("The model's generation config sets num_beams, which is left out while sampling.")
+        warn_once("The model's generation config sets num_beams, which is left out while sampling.")
     found = {name: value for name, value in found.items() if name not in given and not overridden.get(name)}
     if not (given | found).get("do_sample"):
         found = {name: value for name, value in found.items() if name not in _SAMPLING}
     ignored = [name for name, idle in _UNSUPPORTED.items() if config.get(name) not in (None, idle)]
-    if not paired and found.pop("max_length", None):  # it would count the prompt
+    if not seq2seq and found.pop("max_length", None):  # it would count the prompt
         ignored.append("max_length")
     if shown := [f"{name} {value}" for name, value in found.items() if not isinstance(value, list | dict)]:
-        notice_once(f"From the model's generation config: {', '.join(shown)}.")
+        warn_once(f"From the model's generation config: {', '.join(shown)}.")
     if ignored:
-        notice_once(f"The model's generation config sets {', '.join(ignored)}, which Steelyard does not follow.")
+        warn_once(f"The model's generation config sets {', '.join(ignored)}, which Steelyard does not follow.")
     return found

@@ -111,9 +111,11 @@ def _candidates(logits: Tensor, rows: list[Row]) -> list[list[tuple[float, int, 
     elif rules["do_sample"]:
         # Each row draws from its own stream, so that its sample does not depend on the batch.
         draws = np.array([[row.random.random() if row.random else 0] for row in rows], dtype=np.float32)
-        summed = scores.softmax(-1).cumsum(-1)
-        thresholds = (to_device(draws, scores.device) * summed[:, -1:]).clamp_min(torch.finfo(summed.dtype).tiny)
-        chosen = torch.searchsorted(summed, thresholds).clamp_max(vocabulary - 1)
+        cumulative = scores.softmax(-1).cumsum(-1)
+        thresholds = (to_device(draws, scores.device) * cumulative[:, -1:]).clamp_min(
+            torch.finfo(cumulative.dtype).tiny
+        )
+        chosen = torch.searchsorted(cumulative, thresholds).clamp_max(vocabulary - 1)
         best = scores.gather(1, chosen)
     else:
         best, chosen = scores.max(dim=1, keepdim=True)

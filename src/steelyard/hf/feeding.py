@@ -11,16 +11,16 @@ from steelyard.evals.building import EvalSet
 from steelyard.evals.preparing import prepare
 from steelyard.example import Example
 from steelyard.settings.training import TrainSettings
-from steelyard.training.train_data import Material, encode_sets
+from steelyard.training.train_data import TrainData, encode_sets
 
 
 class TrainItems(Dataset[BatchEncoding]):
     """What the Trainer's sampler draws from. An item is one example, or with a contrast all answers to one prompt."""
 
     def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
-        material = Material(encode_sets(data, tokenizer, config, settings), data, None, tokenizer, config, settings)
-        self.stop_tokens, self._sets = material.stop_tokens, material.sets
-        self._groups = material.groups and [group for own in material.groups.values() for group in own]
+        train_data = TrainData(encode_sets(data, tokenizer, config, settings), data, None, tokenizer, config, settings)
+        self.stop_tokens, self._sets = train_data.stop_tokens, train_data.sets
+        self._groups = train_data.groups and [group for own in train_data.groups.values() for group in own]
 
     def __len__(self) -> int:
         return len(self._groups) if self._groups else sum(map(len, self._sets.values()))

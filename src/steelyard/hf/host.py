@@ -37,4 +37,4 @@ def evaluated(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, path: 
         outcome = run_and_write(trainer.model, tokenizer_of(trainer), eval_set, settings, path, ranks)
     remark_on_no_metrics(outcome, eval_set.name)
     # The processes must agree on the best model and on when to stop, which a user's own evaluator might not.
-    return ranks.of_main({name: value for name, value in outcome.metrics.items() if isinstance(value, int | float)})
+    return ranks.broadcast({name: value for name, value in outcome.metrics.items() if isinstance(value, int | float)})

@@ -18,11 +18,11 @@ from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.hf import feeding, host
 from steelyard.hf.refusals import check_training
-from steelyard.logging import notice, run_scope
-from steelyard.losses.step import Part, StepLoss, Totals, idle_loss
+from steelyard.logging import run_scope, warn
+from steelyard.losses.step import MicroBatch, StepLoss, Totals, idle_loss
 from steelyard.model import introspect, preparation
 from steelyard.model.memory import micro_batch_tokens
-from steelyard.model.patches import shortcuts
+from steelyard.model.patches import fast_forwards
 from steelyard.settings.base import Count, parse
 from steelyard.settings.data import DataSettings
 from steelyard.settings.training import ObjectiveSettings, TrainSettings
@@ -30,7 +30,7 @@ from steelyard.settings.training import ObjectiveSettings, TrainSettings
 _Base: Any = object  # so that a type checker allows what the mixin takes from the trainer after it
 
 
-class BridgeSettings(ObjectiveSettings, DataSettings):
+class TrainerSettings(ObjectiveSettings, DataSettings):
     """All that a weighted trainer takes besides the Trainer's own arguments."""
 
     micro_batch_tokens: Count | None = None
@@ -42,7 +42,7 @@ class _Work:
 
     step_loss: StepLoss
     totals: Totals  # of the whole step, in all processes
-    part: Part | None = None  # one micro-batch of `step_loss`, or None for all of it
+    part: MicroBatch | None = None  # one micro-batch of `step_loss`, or None for all of it
 
 
 class WeightedLossMixin(_Base):
@@ -65,7 +65,7 @@ class WeightedLossMixin(_Base):
                     f"{cls.__name__} from WeightedTrainer, which reads the same rows."
                 )
             if "compute_loss" in vars(base):
-                notice(f"WeightedLossMixin replaces {base.__name__}.compute_loss, which will not be called.")
+                warn(f"WeightedLossMixin replaces {base.__name__}.compute_loss, which will not be called.")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         signature = inspect.signature(super().__init__)
@@ -73,15 +73,15 @@ class WeightedLossMixin(_Base):
         ours = [
             name
             for name in kwargs
-            if name not in signature.parameters and (name in BridgeSettings.model_fields or not takes_any)
+            if name not in signature.parameters and (name in TrainerSettings.model_fields or not takes_any)
         ]
-        given = parse(BridgeSettings, {name: kwargs.pop(name) for name in ours})
+        given = parse(TrainerSettings, {name: kwargs.pop(name) for name in ours})
         collator = (signature.bind_partial(*args, **kwargs).arguments | kwargs).get("data_collator")
         super().__init__(*args, **kwargs)
         introspect.unwrap(self.model)
         check_training(self, has_collator=collator is not None)
         if type(self.args).__module__.startswith("trl."):
-            notice(
+            warn(
                 f"Of {type(self.args).__name__}, only the fields of TrainingArguments apply. "
                 "Give max_length and other settings on data to the trainer itself."
             )
@@ -114,7 +114,7 @@ class WeightedLossMixin(_Base):
             batches.append(feeding.with_token_counts(feeding.without_repeats(batch, loader, self.accelerator)))
         losses = [StepLoss(self.model_wrapped, batch["examples"], self._weighting) for batch in batches]
         own = np.sum([(0.0, 0.0, 0.0), *(step_loss.totals for step_loss in losses)], axis=0)
-        totals = Totals(*Ranks.present().summed(own).tolist())
+        totals = Totals(*Ranks.present().all_reduce(own).tolist())
         for batch, step_loss in zip(batches, losses, strict=True):
             batch["work"] = _Work(step_loss, totals)
         return batches, int(totals.tokens)
@@ -130,14 +130,14 @@ class WeightedLossMixin(_Base):
             parts.append([])
         losses = []
         for part in parts:
-            owners = sorted({int(owner) for batch in part for owner in batch.reads.owner})
+            owners = sorted({int(owner) for batch in part for owner in batch.targets.example_index})
             own = {
                 "examples": [inputs["examples"][owner] for owner in owners],
                 "work": _Work(work.step_loss, work.totals, part),
             }
             with (
                 nullcontext() if part is parts[-1] else self.accelerator.no_sync(model),
-                shortcuts(model, host.precision_of(self)),
+                fast_forwards(model, host.precision_of(self)),
             ):
                 losses.append(super().training_step(model, own, int(work.totals.tokens)))
         return torch.stack(losses).sum().to(self.args.device)
@@ -207,7 +207,7 @@ class WeightedLossMixin(_Base):
         preparation.check_trainable(model, None)
         preparation.stop_on(model, host.tokenizer_of(self), getattr(self.train_dataset, "stop_tokens", ()))
         if any(p.requires_grad and p.dtype in HALF_DTYPES.values() for p in model.parameters()):
-            notice(
+            warn(
                 "Some trained weights are in half precision, where small updates vanish. "
                 "Load the model in fp32, and set bf16 or fp16 in the TrainingArguments."
             )

@@ -11,8 +11,8 @@ from steelyard.devices import input_device
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
 from steelyard.losses.step import StepLoss, idle_loss, listed, shifted_rows
-from steelyard.model.fast_paths import route_for
-from steelyard.model.forward import read_rows
+from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.forward import forward_examples
 from steelyard.model.lm_head import score_dtype
 from steelyard.model.memory import micro_batch_tokens
 from steelyard.settings.base import parse
@@ -59,13 +59,13 @@ def logprobs(model: nn.Module, examples: Iterable[Example]) -> list[Tensor]:
 
     They are differentiable. Under `torch.no_grad()` any number of examples fits in memory.
     """
-    route = route_for(model)
-    rows = shifted_rows(model, listed(examples), route)
+    paths = fast_paths_for(model)
+    rows = shifted_rows(model, listed(examples), paths)
     dtype = score_dtype(next(model.parameters()).dtype)
     results = [torch.zeros(0, dtype=dtype, device=input_device(model))] * len(rows)
-    for batch, readout in read_rows(model, rows, route, _tokens_per_pass(model)):
-        values = F.logsigmoid(readout.log_odds)
-        for owner, span in batch.reads.by_owner():
+    for batch, output in forward_examples(model, rows, paths, _tokens_per_pass(model)):
+        values = F.logsigmoid(output.log_odds)
+        for owner, span in batch.targets.by_example():
             results[owner] = values[span]
     return results
 

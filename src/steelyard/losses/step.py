@@ -11,20 +11,20 @@ from torch import Tensor, nn
 
 from steelyard.batching.layouts import Batch
 from steelyard.batching.micro_batches import computed_tokens, micro_batches, whole_groups
-from steelyard.batching.targets import Floats, Ints, Shifted, summed_weight
+from steelyard.batching.targets import Floats, Ints, ShiftedExample, summed_weight
 from steelyard.data.groups import Contest, contests_in, inseparable
 from steelyard.distributed.balance import balanced
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
-from steelyard.logging import notice_once
+from steelyard.logging import warn_once
 from steelyard.losses import terms
-from steelyard.model.fast_paths import route_for
-from steelyard.model.forward import Readout, Route, read
+from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.forward import FastPaths, ForwardOutput, read
 from steelyard.model.introspect import has_encoder
 from steelyard.model.memory import check_rows
 from steelyard.settings.training import ObjectiveSettings
 
-Part = list[Batch]  # a micro-batch: forward passes that end in one backward pass
+MicroBatch = list[Batch]  # a micro-batch: forward passes that end in one backward pass
 
 
 class Totals(NamedTuple):
@@ -44,15 +44,15 @@ class StepLoss:
     """Some examples, checked and shifted for a model. A row's owner is its example's index."""
 
     def __init__(self, model: nn.Module, examples: Iterable[Example], settings: ObjectiveSettings) -> None:
-        self.model, self.settings, self.route = model, settings, route_for(model)
+        self.model, self.settings, self.paths = model, settings, fast_paths_for(model)
         examples = listed(examples)
-        self.rows = shifted_rows(model, examples, self.route)
+        self.rows = shifted_rows(model, examples, self.paths)
         self.contests = contests_in(examples) if settings.negatives == "contrast" else []
         self._contest_of = {owner: contest for contest in self.contests for owner in (*contest.right, *contest.wrong)}
         # An answer weighs as much as its heaviest token.
         self._heaviest = {owner: float(np.abs(self.rows[owner].weight).max()) for owner in self._contest_of}
         rivals = {owner for contest in self.contests for owner in contest.wrong}
-        counted = [row for row in self.rows if row.owner not in rivals]
+        counted = [row for row in self.rows if row.example_index not in rivals]
         contested = sum(self._heaviest[owner] for contest in self.contests for owner in contest.right)
         self.totals = Totals(summed_weight(counted), sum(len(row.target) for row in counted), contested)
         for owner, contest in self._contest_of.items():
@@ -60,47 +60,49 @@ class StepLoss:
         if contested:
             check_rows(model, self.rows)
 
-    def shares(self, count: int) -> list[list[list[Shifted]]]:
+    def shares(self, count: int) -> list[list[list[ShiftedExample]]]:
         """For each of `count` processes, groups of rows that cost it about as many tokens as any other."""
         members = inseparable(len(self.rows), self.contests)
         groups = [[self.rows[owner] for owner in own] for own in members if len(self.rows[own[0]].target)]
         if count == 1:
             return [groups]
-        costs = [computed_tokens(group, self.route.packing) for group in groups]
+        costs = [computed_tokens(group, self.paths.packing) for group in groups]
         return [[groups[index] for index in share] for share in balanced(costs, count)]
 
-    def parts(self, max_tokens: float = math.inf, groups: Sequence[Sequence[Shifted]] | None = None) -> list[Part]:
+    def parts(
+        self, max_tokens: float = math.inf, groups: Sequence[Sequence[ShiftedExample]] | None = None
+    ) -> list[MicroBatch]:
         """Micro-batches of one of the `shares`, or of all rows."""
         groups = self.shares(1)[0] if groups is None else groups
         if self.contests:
-            return list(whole_groups(groups, self.route.packing, max_tokens))
+            return list(whole_groups(groups, self.paths.packing, max_tokens))
         rows = [row for group in groups for row in group]
-        return [[batch] for batch in micro_batches(rows, self.route.packing, max_tokens)]
+        return [[batch] for batch in micro_batches(rows, self.paths.packing, max_tokens)]
 
-    def __call__(self, part: Part, totals: Totals) -> PartLoss:
+    def __call__(self, part: MicroBatch, totals: Totals) -> PartLoss:
         """Runs the model. `totals` are those of the whole step."""
         # Dividing on the host, in float64, makes the scale of the weights irrelevant.
-        signed = np.concatenate([batch.reads.weight for batch in part])
-        owner = np.concatenate([batch.reads.owner for batch in part])
+        signed = np.concatenate([batch.targets.weight for batch in part])
+        owner = np.concatenate([batch.targets.example_index for batch in part])
         signed[(signed < 0) & np.isin(owner, list(self._contest_of))] = 0
         share = float(np.abs(signed).sum()) / totals.weight
         weight = signed / (totals.weight if self.settings.divide_by == "weight" else totals.tokens)
         weight = np.where(weight < 0, self.settings.negative_strength * weight, weight)
         needs_rows = self.settings.negatives != "tokens" and (weight < 0).any()
         if len(part) == 1 and not needs_rows and not self._contest_of.keys() & set(owner.tolist()):
-            readouts = [read(self.model, part[0], self.route, terms.by_token(part[0].reads, weight))]
-            loss, log_odds = readouts[0].loss, readouts[0].log_odds
+            outputs = [read(self.model, part[0], self.paths, terms.by_token(part[0].targets, weight))]
+            loss, log_odds = outputs[0].loss, outputs[0].log_odds
             assert loss is not None
         else:
-            readouts = [read(self.model, batch, self.route) for batch in part]
-            log_odds = torch.cat([readout.log_odds for readout in readouts])
+            outputs = [read(self.model, batch, self.paths) for batch in part]
+            log_odds = torch.cat([output.log_odds for output in outputs])
             loss = self._by_row(log_odds, weight, owner, totals)
-        return PartLoss(_with_auxiliary(loss, readouts, share), log_odds.detach())
+        return PartLoss(_with_auxiliary(loss, outputs, share), log_odds.detach())
 
     def _by_row(self, log_odds: Tensor, weight: Floats, owner: Ints, totals: Totals) -> Tensor:
         loss = terms.likelihood(log_odds, np.maximum(weight, 0))
         runs = np.split(np.arange(len(owner)), np.flatnonzero(np.diff(owner)) + 1)
-        reads_of = {int(owner[reads[0]]): reads for reads in runs}
+        reads_of = {int(owner[targets[0]]): targets for targets in runs}
         if negative := [own[weight[own] < 0] for own in reads_of.values() if (weight[own] < 0).any()]:
             loss = loss + terms.row_unlikelihood(log_odds, negative, np.maximum(-weight, 0))
         if answers := [owner for owner in reads_of if owner in self._contest_of]:
@@ -112,18 +114,21 @@ class StepLoss:
             loss = loss + terms.contrast(log_odds, [reads_of[owner] for owner in answers], rivalry, strength)
         return loss
 
-    def _whole_answer(self, example: Example, owner: int, contest: Contest) -> Shifted:
+    def _whole_answer(self, example: Example, owner: int, contest: Contest) -> ShiftedExample:
         """The row with a read for every token after the prompt, each with its own weight, which may be 0."""
         everything = [0.0] * contest.start + [1.0] * (len(example.tokens) - contest.start)
-        row = self.route.packing.shift(replace(example, weights=everything), owner)
+        row = self.paths.packing.shift(replace(example, weights=everything), owner)
         return replace(row, weight=np.array(example.weights[contest.start :]))
 
 
-def example_losses(parts: Sequence[Part], log_odds: Floats, count: int) -> Floats:
+def example_losses(parts: Sequence[MicroBatch], log_odds: Floats, count: int) -> Floats:
     """`[count, 2]`: each example's `sum(|w| * l)` over its positive tokens, and over its negative ones."""
-    sums, reads = np.zeros((count, 2)), [batch.reads for part in parts for batch in part]
-    if reads:
-        weight, owner = np.concatenate([own.weight for own in reads]), np.concatenate([own.owner for own in reads])
+    sums, targets = np.zeros((count, 2)), [batch.targets for part in parts for batch in part]
+    if targets:
+        weight, owner = (
+            np.concatenate([own.weight for own in targets]),
+            np.concatenate([own.example_index for own in targets]),
+        )
         with np.errstate(invalid="ignore"):
             np.add.at(sums, (owner, (weight < 0).astype(int)), np.abs(weight) * terms.token_losses(log_odds, weight))
     return sums
@@ -147,15 +152,15 @@ def listed(examples: Iterable[Example]) -> list[Example]:
     return examples
 
 
-def shifted_rows(model: nn.Module, examples: Sequence[Example], route: Route) -> list[Shifted]:
+def shifted_rows(model: nn.Module, examples: Sequence[Example], paths: FastPaths) -> list[ShiftedExample]:
     """The examples as `model` meets them, checked against its limits."""
     if any(example.source is None and example.weights and example.weights[0] for example in examples):
-        notice_once("Nothing predicts an example's first token, so its weight counts as 0.")
-    rows = [route.packing.shift(example, index) for index, example in enumerate(examples)]
+        warn_once("Nothing predicts an example's first token, so its weight counts as 0.")
+    rows = [paths.packing.shift(example, index) for index, example in enumerate(examples)]
     check_rows(model, rows)
     return rows
 
 
-def _with_auxiliary(loss: Tensor, readouts: Sequence[Readout], weight_share: float) -> Tensor:
-    auxiliary = [readout.auxiliary_loss.to(loss) for readout in readouts if readout.auxiliary_loss is not None]
+def _with_auxiliary(loss: Tensor, outputs: Sequence[ForwardOutput], weight_share: float) -> Tensor:
+    auxiliary = [output.auxiliary_loss.to(loss) for output in outputs if output.auxiliary_loss is not None]
     return loss + weight_share * torch.stack(auxiliary).mean() if auxiliary else loss

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelyard.batching.layouts import padded
-from steelyard.batching.targets import Floats, Ints, Reads
+from steelyard.batching.targets import Floats, Ints, Targets
 from steelyard.devices import to_device
-from steelyard.model.lm_head import SlotLoss
+from steelyard.model.lm_head import TargetLoss
 
 # Beyond these, log(softplus(-s)) is -s and log(1 - exp(-x)) is log(x), to the last bit of a float64.
 _SURE, _TINY_LOG = 40.0, -40.0
@@ -21,15 +21,15 @@ def token_losses(log_odds: Floats, weights: Floats) -> Floats:
     return np.logaddexp(0, -np.sign(weights) * log_odds)
 
 
-def by_token(reads: Reads, weight: Floats) -> SlotLoss:
+def by_token(targets: Targets, weight: Floats) -> TargetLoss:
     """`sum(|weight| * l)`, with one signed weight for each read."""
-    strengths = np.stack([np.bincount(reads.slots[1], np.maximum(sign * weight, 0)) for sign in (1, -1)])
+    strengths = np.stack([np.bincount(targets.unique[1], np.maximum(sign * weight, 0)) for sign in (1, -1)])
 
-    def slot_loss(log_odds: Tensor, slots: slice) -> Tensor:
-        toward, away = to_device(strengths[:, slots], log_odds.device, log_odds.dtype)
+    def target_loss(log_odds: Tensor, unique: slice) -> Tensor:
+        toward, away = to_device(strengths[:, unique], log_odds.device, log_odds.dtype)
         return -(toward * F.logsigmoid(log_odds) + away * F.logsigmoid(-log_odds)).sum()
 
-    return slot_loss
+    return target_loss
 
 
 def likelihood(log_odds: Tensor, weight: Floats) -> Tensor:

@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from steelyard.errors import SteelyardError
 from steelyard.fileio import read_yaml
-from steelyard.logging import notice_once
+from steelyard.logging import warn_once
 
 EMBEDDING = re.compile(
     r"(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
@@ -67,7 +67,7 @@ def _found(base: str, adapter: Path) -> str:
         tails = [Path(*given.parts[start:]) for start in range(given.is_absolute(), len(given.parts))]
         for folder in (parent / tail for tail in tails for parent in adapter.parents):
             if _is_model(folder):
-                notice_once(f"The adapter's base is no longer at {base}, so {folder} is taken for it.")
+                warn_once(f"The adapter's base is no longer at {base}, so {folder} is taken for it.")
                 return str(folder)
         raise SteelyardError(
             f"The base of the adapter {adapter} is not at {base}. Set base_model_name_or_path in its {_CONFIG}."

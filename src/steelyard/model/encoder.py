@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from steelyard.batching.layouts import Sources
+from steelyard.batching.layouts import Sources, padded
 from steelyard.batching.targets import Ints
 from steelyard.devices import to_device
 from steelyard.errors import SteelyardError
@@ -38,7 +38,8 @@ def encoder_inputs(model: nn.Module, sources: Sources) -> dict[str, Ints]:
     """The encoder's arguments, with a row for each distinct source."""
     inputs = {"input_ids": sources.tokens, "attention_mask": sources.mask}
     if "global_attention_mask" in inspect.signature(type(introspect.transformer_of(model)).forward).parameters:
-        inputs["global_attention_mask"] = sources.attends_globally
+        masks = [s.inputs.get("global_attention_mask", np.arange(len(s.tokens)) == 0) for s in sources.distinct]
+        inputs["global_attention_mask"], _ = padded(masks)
     return inputs
 
 

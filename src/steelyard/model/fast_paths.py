@@ -13,15 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from steelyard.batching.micro_batches import Layout, Packing, micro_batches
-from steelyard.batching.targets import Shifted
+from steelyard.batching.targets import ShiftedExample
 from steelyard.devices import HALF_DTYPES, input_device, is_out_of_memory, own_random_state
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError, first_line
 from steelyard.example import Example
-from steelyard.logging import Remembered, notice_once
+from steelyard.logging import Remembered, warn_once
 from steelyard.model import introspect
 from steelyard.model.encoder import start_token
-from steelyard.model.forward import Route, read, read_rows
+from steelyard.model.forward import FastPaths, forward_examples, read
 from steelyard.model.kernels.cpu_last_layer import last_mlp
 from steelyard.model.lm_head import LogitTransform
 
@@ -50,7 +50,7 @@ def checked_once(choose: Callable[[nn.Module], Choice]) -> Callable[[nn.Module],
 
 
 @checked_once
-def route_for(model: nn.Module) -> Route:
+def fast_paths_for(model: nn.Module) -> FastPaths:
     """The fastest route that gives the model's own results."""
     return _Probe(model).best_route()
 
@@ -82,7 +82,7 @@ def rounding_tolerance(model: nn.Module) -> float:
 
 def _signature_of(model: nn.Module) -> Hashable:
     """Whatever a user may change on a model that would change its route."""
-    transformer, head = introspect.transformer_of(model), introspect.head_of(model)
+    transformer, head = introspect.transformer_of(model), introspect.lm_head_of(model)
     parameter, own = next(model.parameters()), vars(transformer)
     return (
         repr([item for item in vars(introspect.text_config(model)).items() if item[0] not in _IDLE_KEYS]),
@@ -103,58 +103,58 @@ class _Probe:
         self.model, self.transformer = model, introspect.transformer_of(model)
         self.name = type(self.transformer).__name__
         self.device, self.tolerance = input_device(model), rounding_tolerance(model)
-        self.paired = introspect.has_encoder(model)
-        self.safest = Packing("single", keep_tail=True, start_token=start_token(model) if self.paired else 0)
+        self.seq2seq = introspect.has_encoder(model)
+        self.safest = Packing("single", keep_tail=True, start_token=start_token(model) if self.seq2seq else 0)
 
         vocabulary = min(introspect.text_config(model).vocab_size, 1000)
         a, b, c, d = np.random.RandomState(0).randint(vocabulary // 4, vocabulary, size=(4, 4)).tolist()
         self.tokens = [a + b, a + c[:3], [vocabulary - 1, *d, *a[:2]]]
         # Long enough for LongT5's blocks of global tokens.
-        self.sources: list[Any] = [(b + c) * 3, (b + c) * 3, (d + a) * 5] if self.paired else [None] * 3
+        self.sources: list[Any] = [(b + c) * 3, (b + c) * 3, (d + a) * 5] if self.seq2seq else [None] * 3
         own = self._own_logits(self.tokens[0])
         if own is None:
             raise SteelyardError(f"{self.name} gives no logits. Load the model with sy.load or AutoModelForCausalLM.")
         self.logits = own
-        self.expected = self._log_odds(Route(self.safest))
+        self.expected = self._log_odds(FastPaths(self.safest))
 
-    def best_route(self) -> Route:
-        route = Route(self.safest)
+    def best_route(self) -> FastPaths:
+        paths = FastPaths(self.safest)
         if not self.expected.isfinite().all():
             raise SteelyardError(
                 f"{self.name} gives non-finite logits on a few ordinary tokens. "
                 "Check its weights, or load it in bf16 or fp32."
             )
-        with_head: list[Route] = []
-        if fault := fault_of(lambda: with_head.append(self._with_head(route))):
-            notice_once(f"{self.name}: {fault}, so it makes all its logits at once, which takes more memory.")
+        with_head: list[FastPaths] = []
+        if fault := fault_of(lambda: with_head.append(self._with_head(paths))):
+            warn_once(f"{self.name}: {fault}, so it makes all its logits at once, which takes more memory.")
         else:
-            (route,) = with_head
+            (paths,) = with_head
 
         keep_tail = bool(introspect.auxiliary_coefficient(self.model))
         stable_length = introspect.stable_length(self.model)
         keep_tail |= math.isfinite(stable_length)
 
-        def laid(layout: Layout) -> Route:
-            return replace(route, packing=Packing(layout, stable_length, keep_tail, self.safest.start_token))
+        def laid(layout: Layout) -> FastPaths:
+            return replace(paths, packing=Packing(layout, stable_length, keep_tail, self.safest.start_token))
 
-        if not self.paired:
-            fault = introspect.obstacle_to_forest(self.model) or fault_of(lambda: self._check_forest(laid("forest")))
+        if not self.seq2seq:
+            fault = introspect.obstacle_to_tree(self.model) or fault_of(lambda: self._check_tree(laid("tree")))
             if not fault:
-                return self._trimmed(laid("forest"))
+                return self._trimmed(laid("tree"))
         if padding_fault := fault_of(lambda: self._compare(laid("padded"), "padding changes its results")):
-            notice_once(f"{self.name}: {padding_fault}, so rows run one at a time, which is slower.")
-            return route
-        if not self.paired:
-            notice_once(f"{self.name}: {fault}, so rows are padded instead of packed, which is slower.")
+            warn_once(f"{self.name}: {padding_fault}, so rows run one at a time, which is slower.")
+            return paths
+        if not self.seq2seq:
+            warn_once(f"{self.name}: {fault}, so rows are padded instead of packed, which is slower.")
         return laid("padded")
 
-    def _with_head(self, route: Route) -> Route:
-        if (head := introspect.head_of(self.model)) is None:
+    def _with_head(self, paths: FastPaths) -> FastPaths:
+        if (head := introspect.lm_head_of(self.model)) is None:
             raise NotImplementedError("it names no head")
         transform = self._fit_transform(head)
-        route = replace(route, head="fused" if introspect.is_plain_linear(head) else "module", transform=transform)
-        self._compare(route, "its logits do not follow from its head")
-        return route
+        paths = replace(paths, head="fused" if introspect.is_plain_linear(head) else "module", transform=transform)
+        self._compare(paths, "its logits do not follow from its head")
+        return paths
 
     def _fit_transform(self, head: nn.Module) -> LogitTransform:
         """Feeds made-up logits through whatever follows the head. Real ones may be too small to show a cap."""
@@ -176,61 +176,61 @@ class _Probe:
             raise NotImplementedError("it changes its logits in an unknown way")
         return transform
 
-    def _check_forest(self, route: Route) -> None:
-        self._compare(route, "packing changes its results")
-        self._compare(route, "a prefix cannot be carried between its batches", max_tokens=1)
+    def _check_tree(self, paths: FastPaths) -> None:
+        self._compare(paths, "packing changes its results")
+        self._compare(paths, "a prefix cannot be carried between its batches", max_tokens=1)
         # Rounding in half precision can hide a leak or a wrong position, so look for each by itself.
-        (batch,) = micro_batches(self._rows(route), route.packing)
-        assert batch.forest is not None
-        before = read(self.model, batch, route).log_odds
-        stretched = replace(batch, forest=replace(batch.forest, depth=batch.forest.depth * 2))
-        if torch.equal(before, read(self.model, stretched, route).log_odds):
+        (batch,) = micro_batches(self._rows(paths), paths.packing)
+        assert batch.tree is not None
+        before = read(self.model, batch, paths).log_odds
+        stretched = replace(batch, tree=replace(batch.tree, depth=batch.tree.depth * 2))
+        if torch.equal(before, read(self.model, stretched, paths).log_odds):
             raise NotImplementedError("it ignores position ids")
-        first_tree = batch.forest.reach[0]
+        first_tree = batch.tree.reach[0]
         tokens = np.where(np.arange(batch.tokens.shape[1]) < first_tree, batch.tokens // 2, batch.tokens)
-        moved = read(self.model, replace(batch, tokens=tokens), route).log_odds - before
-        elsewhere = torch.as_tensor(batch.reads.position >= first_tree, device=moved.device)
+        moved = read(self.model, replace(batch, tokens=tokens), paths).log_odds - before
+        elsewhere = torch.as_tensor(batch.targets.position >= first_tree, device=moved.device)
         if moved[elsewhere].abs().mean() > 0.05 * moved[~elsewhere].abs().mean():
             raise NotImplementedError("packed rows affect each other")
 
-    def _trimmed(self, route: Route) -> Route:
+    def _trimmed(self, paths: FastPaths) -> FastPaths:
         """On a GPU the last layer stays as the others, with which it shares a compiled graph."""
         if self.device.type != "cpu" or (mlp := last_mlp(self.model)) is None:
-            return route
-        trimmed, (batch,) = replace(route, trims=True), micro_batches(self._rows(route), route.packing)
-        unread = torch.as_tensor(np.setdiff1d(np.arange(batch.tokens.shape[1]), batch.reads.position))
+            return paths
+        trimmed, (batch,) = replace(paths, trims=True), micro_batches(self._rows(paths), paths.packing)
+        unread = torch.as_tensor(np.setdiff1d(np.arange(batch.tokens.shape[1]), batch.targets.position))
 
         def check() -> None:
             # A faint effect of the other positions would pass for rounding. A NaN does not.
             with mlp.register_forward_hook(lambda _, __, output: output.index_fill(-2, unread, torch.nan)):
-                if read(self.model, batch, route).log_odds.isnan().any():
+                if read(self.model, batch, paths).log_odds.isnan().any():
                     raise NotImplementedError("its last layer's work affects other positions")
             self._compare(trimmed, "its last layer mixes positions")
 
         if fault := fault_of(check):
-            notice_once(f"{self.name}: {fault}, so that layer runs at every position, which is a little slower.")
-        return route if fault else trimmed
+            warn_once(f"{self.name}: {fault}, so that layer runs at every position, which is a little slower.")
+        return paths if fault else trimmed
 
-    def _compare(self, route: Route, complaint: str, max_tokens: float = math.inf) -> None:
-        error = (self._log_odds(route, max_tokens) - self.expected).abs().mean()
+    def _compare(self, paths: FastPaths, complaint: str, max_tokens: float = math.inf) -> None:
+        error = (self._log_odds(paths, max_tokens) - self.expected).abs().mean()
         if not error <= self.tolerance * (self.expected.abs().mean() + self.logits.abs().amax()):
             raise NotImplementedError(complaint)
 
-    def _rows(self, route: Route) -> list[Shifted]:
+    def _rows(self, paths: FastPaths) -> list[ShiftedExample]:
         # The first two rows read nothing in the start that they share, so that it can be carried.
         pairs = zip(self.tokens, self.sources, strict=True)
         examples = (Example(tokens, [0.0] * 3 + [1.0] * (len(tokens) - 3), source) for tokens, source in pairs)
-        return [route.packing.shift(example, i) for i, example in enumerate(examples)]
+        return [paths.packing.shift(example, i) for i, example in enumerate(examples)]
 
-    def _log_odds(self, route: Route, max_tokens: float = math.inf) -> Tensor:
-        results = list(read_rows(self.model, self._rows(route), route, max_tokens))
-        values = torch.cat([readout.log_odds for _, readout in results])
-        order = np.concatenate([batch.reads.owner for batch, _ in results]).argsort(kind="stable")
+    def _log_odds(self, paths: FastPaths, max_tokens: float = math.inf) -> Tensor:
+        results = list(forward_examples(self.model, self._rows(paths), paths, max_tokens))
+        values = torch.cat([output.log_odds for _, output in results])
+        order = np.concatenate([batch.targets.example_index for batch, _ in results]).argsort(kind="stable")
         return values[torch.as_tensor(order, device=values.device)]
 
     def _own_logits(self, tokens: list[int]) -> Tensor | None:
         ids = torch.tensor([tokens], device=self.device)
-        decoder = {"decoder_input_ids": ids} if self.paired else {}
+        decoder = {"decoder_input_ids": ids} if self.seq2seq else {}
         output = self.model(
             input_ids=ids, attention_mask=torch.ones_like(ids), **decoder, use_cache=False, return_dict=True
         )

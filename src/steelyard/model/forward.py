@@ -10,19 +10,19 @@ from torch import Tensor, nn
 
 from steelyard.batching.layouts import Batch
 from steelyard.batching.micro_batches import Packing, micro_batches
-from steelyard.batching.targets import Shifted
+from steelyard.batching.targets import ShiftedExample
 from steelyard.devices import input_device, to_device
 from steelyard.distributed import fsdp
 from steelyard.model import introspect
 from steelyard.model.encoder import each_source_once, encoder_inputs
 from steelyard.model.kernels.cpu_last_layer import only_where_read
-from steelyard.model.lm_head import HeadOutput, LogitTransform, SlotLoss, any_head, linear_head
-from steelyard.model.tree_attention import Carried, forest_attention
+from steelyard.model.lm_head import HeadOutput, LogitTransform, TargetLoss, any_head, linear_head
+from steelyard.model.tree_attention import Carried, tree_attention_on
 from steelyard.model.two_pass_head import two_pass_head
 
 
 @dataclass(frozen=True)
-class Route:
+class FastPaths:
     """The shortcuts that a model may take.
 
     `head` is `fused` for a plain linear head, `module` for a head that has to be called chunk by chunk, and
@@ -35,7 +35,7 @@ class Route:
     trims: bool = False
 
 
-class Readout(NamedTuple):
+class ForwardOutput(NamedTuple):
     log_odds: Tensor  # [reads]; differentiable only where no loss was asked for
     on_top: Tensor  # [reads], whether no other token is more likely than the target
     loss: Tensor | None
@@ -43,49 +43,53 @@ class Readout(NamedTuple):
 
 
 def read(
-    model: nn.Module, batch: Batch, route: Route, slot_loss: SlotLoss | None = None, carried: Carried | None = None
-) -> Readout:
-    """The log-odds of a batch's reads and, if `slot_loss` is given, its sum over the batch's slots."""
+    model: nn.Module,
+    batch: Batch,
+    paths: FastPaths,
+    target_loss: TargetLoss | None = None,
+    carried: Carried | None = None,
+) -> ForwardOutput:
+    """The log-odds of a batch's reads and, if `target_loss` is given, its sum over the batch's slots."""
     inner, device = introspect.unwrap(model), input_device(model)
-    head = introspect.head_of(model)
+    head = introspect.lm_head_of(model)
     # The mask is passed even where it is all ones: without it, transformers waits for the device to see
     # whether the position ids restart.
     inputs = {"input_ids": batch.tokens, "attention_mask": batch.mask}
     with ExitStack() as stack:
-        if batch.forest is not None:
-            inputs["position_ids"] = batch.forest.depth[None, batch.forest.carried :]
-            stack.enter_context(forest_attention(inner, batch.forest, Carried() if carried is None else carried))
-            if route.trims:
+        if batch.tree is not None:
+            inputs["position_ids"] = batch.tree.depth[None, batch.tree.carried :]
+            stack.enter_context(tree_attention_on(inner, batch.tree, Carried() if carried is None else carried))
+            if paths.trims:
                 stack.enter_context(only_where_read(inner, batch))
         if (sources := batch.sources) is not None:
             inputs = {name: array[sources.of_row] for name, array in encoder_inputs(model, sources).items()}
             inputs |= {"decoder_input_ids": batch.tokens, "decoder_attention_mask": batch.mask}
             stack.enter_context(each_source_once(model, sources))
-        takeover = _Takeover(batch, route, slot_loss)
-        if head is not None and route.head != "dense":
+        takeover = _Takeover(batch, paths, target_loss)
+        if head is not None and paths.head != "dense":
             stack.enter_context(takeover.holding_back(head))
         # As a hook, the head's work runs inside DDP's forward. It must come before FSDP's own hook, which
         # frees the head's weight, and otherwise after a user's, which may change the logits.
         stack.enter_context(inner.register_forward_hook(takeover.finish, prepend=fsdp.is_sharded(inner)))
         caller = model._modules.get("_orig_mod") or model  # hooks would only break a compiled graph
         tensors = {name: to_device(array, device) for name, array in inputs.items()}
-        return Readout(*caller(**tensors, use_cache=False, return_dict=True))
+        return ForwardOutput(*caller(**tensors, use_cache=False, return_dict=True))
 
 
-def read_rows(
-    model: nn.Module, rows: Sequence[Shifted], route: Route, max_tokens: float
-) -> Iterator[tuple[Batch, Readout]]:
+def forward_examples(
+    model: nn.Module, rows: Sequence[ShiftedExample], paths: FastPaths, max_tokens: float
+) -> Iterator[tuple[Batch, ForwardOutput]]:
     """Reads any number of rows. Without gradients, a prefix is computed once however many batches share it."""
     carried = Carried()
-    for batch in micro_batches(rows, route.packing, max_tokens, carry=not torch.is_grad_enabled()):
-        yield batch, read(model, batch, route, carried=carried)
+    for batch in micro_batches(rows, paths.packing, max_tokens, carry=not torch.is_grad_enabled()):
+        yield batch, read(model, batch, paths, carried=carried)
 
 
 class _Takeover:
-    """Keeps the head's input and hands the head nothing; then turns the model's output into a `Readout`."""
+    """Keeps the head's input and hands the head nothing; then turns the model's output into a `ForwardOutput`."""
 
-    def __init__(self, batch: Batch, route: Route, slot_loss: SlotLoss | None) -> None:
-        self.batch, self.route, self.slot_loss = batch, route, slot_loss
+    def __init__(self, batch: Batch, paths: FastPaths, target_loss: TargetLoss | None) -> None:
+        self.batch, self.paths, self.target_loss = batch, paths, target_loss
         self.hidden: Tensor | None = None
         self.autocast_dtype: torch.dtype | None = None
 
@@ -103,40 +107,40 @@ class _Takeover:
             self.autocast_dtype = torch.get_autocast_dtype(device)
         return (self.hidden[:, :0], *args[1:])
 
-    def finish(self, model: nn.Module, _: Any, output: Any) -> Readout:
-        reads = self.batch.reads
-        read_of_slot, slot_of_read = reads.slots
-        states = output.logits if self.route.head == "dense" else self.hidden
+    def finish(self, model: nn.Module, _: Any, output: Any) -> ForwardOutput:
+        targets = self.batch.targets
+        first_of_unique, unique_of_target = targets.unique
+        states = output.logits if self.paths.head == "dense" else self.hidden
         if states is None:
             raise NotImplementedError("its head is never called")
         # Prompt tuning puts tokens of its own in front.
         states = states[:, -self.batch.tokens.shape[1] :].flatten(0, 1)
-        states = states.index_select(0, to_device(reads.position[read_of_slot], states.device))
-        result = self._run_head(model, states, to_device(reads.target[read_of_slot], states.device))
+        states = states.index_select(0, to_device(targets.position[first_of_unique], states.device))
+        result = self._run_head(model, states, to_device(targets.target[first_of_unique], states.device))
         self.hidden = None
-        slots = to_device(slot_of_read, result.log_odds.device)
+        unique = to_device(unique_of_target, result.log_odds.device)
         coefficient, auxiliary = introspect.auxiliary_coefficient(model), getattr(output, "aux_loss", None)
         auxiliary = coefficient * auxiliary if coefficient and isinstance(auxiliary, Tensor) else None
-        return Readout(result.log_odds[slots], result.on_top[slots], result.loss, auxiliary)
+        return ForwardOutput(result.log_odds[unique], result.on_top[unique], result.loss, auxiliary)
 
     def _run_head(self, model: nn.Module, states: Tensor, targets: Tensor) -> HeadOutput:
-        transform, head = self.route.transform, introspect.head_of(model)
+        transform, head = self.paths.transform, introspect.lm_head_of(model)
         if transform is None or head is None:
-            return any_head(lambda logits: logits, states, targets, states.shape[-1], self.slot_loss)
+            return any_head(lambda logits: logits, states, targets, states.shape[-1], self.target_loss)
         late_bias = getattr(introspect.transformer_of(model), "final_logits_bias", None)
-        if self.route.head == "fused":
+        if self.paths.head == "fused":
             assert isinstance(head, nn.Linear)
             bias = head.bias
             if late_bias is not None:
                 bias = late_bias[0] if bias is None else bias + late_bias[0]
             hidden = states.to(self.autocast_dtype or head.weight.dtype)
-            if self.slot_loss is None and torch.is_grad_enabled():
+            if self.target_loss is None and torch.is_grad_enabled():
                 return two_pass_head(hidden, head.weight, bias, targets, transform)
-            return linear_head(hidden, head.weight, bias, targets, transform, self.slot_loss)
+            return linear_head(hidden, head.weight, bias, targets, transform, self.target_loss)
 
         def logits_of(hidden: Tensor) -> Tensor:
             logits = head(hidden[None])[0]
             return transform(logits if late_bias is None else logits + late_bias)
 
         with torch.autocast(states.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
-            return any_head(logits_of, states, targets, transform.width, self.slot_loss)
+            return any_head(logits_of, states, targets, transform.width, self.target_loss)

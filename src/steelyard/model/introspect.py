@@ -51,7 +51,7 @@ def misplaced_generation_settings(model: nn.Module) -> dict[str, Any]:
     return {name: getattr(config, name) for name in config._get_generation_parameters()}
 
 
-def head_of(model: nn.Module) -> nn.Module | None:
+def lm_head_of(model: nn.Module) -> nn.Module | None:
     return transformer_of(model).get_output_embeddings()
 
 
@@ -104,7 +104,7 @@ def stable_length(model: nn.Module) -> float:
     return limit
 
 
-def obstacle_to_forest(model: nn.Module) -> str | None:
+def obstacle_to_tree(model: nn.Module) -> str | None:
     """Why the model cannot take a forest, among the reasons that a short probe might miss."""
     transformer, config = transformer_of(model), text_config(model)
     other_layers = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS

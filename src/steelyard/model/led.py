@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from steelyard.devices import input_device
 from steelyard.distributed import fsdp
-from steelyard.logging import notice_once
+from steelyard.logging import warn_once
 from steelyard.model.fast_paths import fault_of, probing, rounding_tolerance
 
 _faults: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
@@ -24,7 +24,7 @@ def replaceable_attentions(model: nn.Module) -> list[nn.Module]:
         with probing(model):
             _faults[found[0]] = fault_of(lambda: _check(model, found[0]))
     if fault := _faults[found[0]]:
-        notice_once(f"LED: {fault}, so its encoder keeps its own attention, which is slower.")
+        warn_once(f"LED: {fault}, so its encoder keeps its own attention, which is slower.")
         return []
     return found
 

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from steelyard.logging import cache_with_notices
+from steelyard.logging import cache_with_warnings
 from steelyard.model.proofs import TOLERANCE, close, proves
 
 # The summed loss of the slots in a range, given their log-odds.
-SlotLoss = Callable[[Tensor, slice], Tensor]
+TargetLoss = Callable[[Tensor, slice], Tensor]
 
 _CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**27, 2**29
 # The softmax takes several passes, so it works through a chunk in parts that stay in a CPU's cache.
@@ -61,7 +61,7 @@ def linear_head(
     bias: Tensor | None,
     targets: Tensor,  # [slots]
     transform: LogitTransform,
-    slot_loss: SlotLoss | None,
+    target_loss: TargetLoss | None,
 ) -> HeadOutput:
     """A plain linear head. Only `loss` is differentiable; it costs three products, two if `weight` is frozen."""
     if len(weight) > transform.width:
@@ -70,9 +70,9 @@ def linear_head(
         kind = (hidden.device, hidden.dtype, bias is not None, transform.cap is not None)
         fused = hidden.is_cuda and hidden.dtype in TOLERANCE and _fusing_is_proven(*kind)
         loss, log_odds, on_top = _LinearHead.apply(
-            hidden, weight, bias, targets, transform, slot_loss, torch.is_grad_enabled(), fused
+            hidden, weight, bias, targets, transform, target_loss, torch.is_grad_enabled(), fused
         )
-    return HeadOutput(log_odds, on_top, loss if slot_loss else None)
+    return HeadOutput(log_odds, on_top, loss if target_loss else None)
 
 
 def any_head(
@@ -80,7 +80,7 @@ def any_head(
     hidden: Tensor,  # [slots, width]
     targets: Tensor,
     vocabulary: int,
-    slot_loss: SlotLoss | None,
+    target_loss: TargetLoss | None,
 ) -> HeadOutput:
     """Any function as the head. The log-odds are differentiable; the backward pass makes each chunk again."""
 
@@ -98,7 +98,7 @@ def any_head(
         for chunk in zip(hidden.split(size), targets.split(size), strict=True)
     ]
     log_odds, on_top = (torch.cat(parts) for parts in zip(*chunks, strict=True))
-    return HeadOutput(log_odds, on_top, slot_loss(log_odds, slice(None)) if slot_loss else None)
+    return HeadOutput(log_odds, on_top, target_loss(log_odds, slice(None)) if target_loss else None)
 
 
 class _LinearHead(torch.autograd.Function):
@@ -112,11 +112,11 @@ class _LinearHead(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         transform: LogitTransform,
-        slot_loss: SlotLoss | None,
+        target_loss: TargetLoss | None,
         grad_enabled: bool,
         fused: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        wanted = [grad_enabled and slot_loss is not None and need for need in ctx.needs_input_grad[:3]]
+        wanted = [grad_enabled and target_loss is not None and need for need in ctx.needs_input_grad[:3]]
         exact, vocabulary = score_dtype(hidden.dtype), len(weight)
         weight = weight.to(hidden.dtype)
         if fused and vocabulary % _ALIGNMENT:
@@ -138,11 +138,11 @@ class _LinearHead(torch.autograd.Function):
             log_odds[rows], on_top[rows] = (_fused_softmax_in_place if fused else _softmax_in_place)(
                 logits, bias, targets[rows], replace(transform, width=vocabulary), lift if any(wanted) else None
             )
-            if slot_loss is None:
+            if target_loss is None:
                 continue
             with torch.enable_grad():
                 leaf = log_odds[rows].clone().requires_grad_()
-                chunk_loss = slot_loss(leaf, rows)
+                chunk_loss = target_loss(leaf, rows)
                 (slope,) = torch.autograd.grad(chunk_loss, leaf)
             loss += chunk_loss.detach()
             # `logits` now holds lift * d(log-odds) / d(logits). The loss's slope may be tiny, so it is
@@ -201,7 +201,7 @@ def _fused_softmax_in_place(
     return softmax_in_place(logits, bias, targets, transform.width, transform.scale, transform.cap, lift)
 
 
-@cache_with_notices
+@cache_with_warnings
 def _fusing_is_proven(device: torch.device, dtype: torch.dtype, biased: bool, capped: bool) -> bool:
     """Holds the fused head against the plain one, on a vocabulary that is odd and takes the kernel several blocks."""
 

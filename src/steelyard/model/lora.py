@@ -8,7 +8,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from steelyard.errors import SteelyardError, did_you_mean, first_line
-from steelyard.logging import notice_once
+from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.adapter_files import EMBEDDING, adapter_vocabulary
 from steelyard.model.vocabulary import resize_embeddings
@@ -94,7 +94,7 @@ def adapted(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
         return model
     if has_adapter(model):
         _check_same_adapter(model, settings)
-        notice_once("The model already has this adapter, so training goes on from it. To start afresh, load it again.")
+        warn_once("The model already has this adapter, so training goes on from it. To start afresh, load it again.")
         return model
     return _add_lora(model, tokens, settings)
 
@@ -160,7 +160,7 @@ def remark_on_frozen_stacks(model: Any) -> None:
             layers = {
                 path.rpartition(".")[2] for path, module in stack.named_modules() if hasattr(module, "in_features")
             }
-            notice_once(
+            warn_once(
                 f"The adapter misses the whole {name}, whose linear layers are {', '.join(sorted(layers))}. "
                 "Add them to lora_targets, or leave that out to adapt every one."
             )

@@ -1,50 +1,65 @@
 """What a model and a device can take."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import nn
 
-from steelyard.batching.targets import Shifted
+from steelyard.batching.targets import ShiftedExample
 from steelyard.data.truncation import stack_positions
-from steelyard.devices import input_device
+from steelyard.devices import input_device, is_out_of_memory
 from steelyard.errors import SteelyardError
 from steelyard.model import introspect
 
+Result = TypeVar("Result")
 # Past these, larger forward passes are no faster.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 16384
 _FEWEST_TOKENS = 256
 _HOST_BYTES = 2**30  # for the activations of one pass, or for the cache of one batch
 
 
-def check_rows(model: nn.Module, rows: Sequence[Shifted]) -> None:
+def retry_out_of_memory(work: Callable[[], Result], shrink: Callable[[], None]) -> Result:
+    """Calls `work` until it fits. `shrink` is called after each failure, and raises if the work can get no smaller."""
+    while True:
+        try:
+            return work()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        shrink()  # outside the handler, whose traceback keeps the failed attempt's tensors alive
+
+
+def check_rows(model: nn.Module, rows: Sequence[ShiftedExample]) -> None:
     """Refuses on the host what would be an index error, or a dead device, in the model."""
     transformer = introspect.transformer_of(model)
     embeddings = transformer.get_input_embeddings()
     vocabulary = getattr(embeddings, "num_embeddings", None) or introspect.text_config(model).vocab_size
-    paired = introspect.has_encoder(model)
-    longest = stack_positions(transformer.config, "target") if paired else _position_table_size(model)
-    longest_source = stack_positions(transformer.config, "source") if paired else None
+    seq2seq = introspect.has_encoder(model)
+    longest = stack_positions(transformer.config, "target") if seq2seq else _position_table_size(model)
+    longest_source = stack_positions(transformer.config, "source") if seq2seq else None
     for row in rows:
-        if (row.source is not None) != paired:
-            has, lacks = ("no source", "an encoder") if paired else ("a source", "no encoder")
-            raise SteelyardError(f"Example {row.owner} has {has}, but the model has {lacks}. Pass model= to sy.encode.")
+        if (row.source is not None) != seq2seq:
+            has, lacks = ("no source", "an encoder") if seq2seq else ("a source", "no encoder")
+            raise SteelyardError(
+                f"Example {row.example_index} has {has}, but the model has {lacks}. Pass model= to sy.encode."
+            )
         source = row.inputs[:0] if row.source is None else row.source.tokens
         if longest_source and len(source) > longest_source:
             raise SteelyardError(
-                f"The source of example {row.owner} has {len(source):,} tokens, but the encoder has "
+                f"The source of example {row.example_index} has {len(source):,} tokens, but the encoder has "
                 f"{longest_source:,} positions. Pass model= to sy.encode."
             )
         highest = max(tokens.max(initial=0) for tokens in (row.inputs, row.target, source))
         if highest >= vocabulary:
             raise SteelyardError(
-                f"Example {row.owner} holds token {highest}, but the model has {vocabulary:,} tokens. Use the "
+                f"Example {row.example_index} holds token {highest}, but the model has {vocabulary:,} tokens. Use the "
                 "model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer)) after adding some."
             )
         if longest is not None and len(row.inputs) > longest:
             raise SteelyardError(
-                f"Example {row.owner} has {row.full_length - paired:,} tokens, but the "
-                f"{'decoder' if paired else 'model'} has {longest:,} positions. Pass model= to sy.encode."
+                f"Example {row.example_index} has {row.full_length - seq2seq:,} tokens, but the "
+                f"{'decoder' if seq2seq else 'model'} has {longest:,} positions. Pass model= to sy.encode."
             )
 
 
@@ -73,7 +88,7 @@ def micro_batch_tokens(
     token_bytes = _activation_bytes(model, training=training, checkpointing=checkpointing)
     if device.type == "cpu":
         # Each pass of a step computes a shared prefix again, which a longer pass does less often.
-        shares = shared_prefix >= _CPU_TOKENS / 4 and introspect.obstacle_to_forest(model) is None
+        shares = shared_prefix >= _CPU_TOKENS / 4 and introspect.obstacle_to_tree(model) is None
         room, most = (3 * _HOST_BYTES, 2 * _CPU_TOKENS) if shares else (_HOST_BYTES, _CPU_TOKENS)
         return min(max(room // token_bytes, _CPU_TOKENS // 2), most)
     if device.type != "cuda":

@@ -20,7 +20,7 @@ _fused_gelu = partial(F.gelu, approximate="tanh")
 
 
 @contextmanager
-def shortcuts(model: nn.Module, precision: str, *, decoding: bool = False) -> Iterator[None]:
+def fast_forwards(model: nn.Module, precision: str, *, decoding: bool = False) -> Iterator[None]:
     """It must span a forward pass and its backward pass, in which checkpointed layers run again.
 
     `decoding` says that the passes have one token for each row.

@@ -8,7 +8,7 @@ from torch import nn
 
 from steelyard.devices import HALF_DTYPES
 from steelyard.errors import SteelyardError
-from steelyard.logging import notice
+from steelyard.logging import warn
 from steelyard.model import introspect
 from steelyard.model.lora import has_adapter, remark_on_frozen_stacks
 from steelyard.model.quantisation import is_repacked, quantisation_of
@@ -77,9 +77,9 @@ def stop_on(model: nn.Module, tokenizer: Any, stop_tokens: Sequence[int]) -> Non
     if not (new := [token for token in stop_tokens if token not in known]):
         return
     generation.eos_token_id = known + new
-    head = introspect.head_of(model)
+    head = introspect.lm_head_of(model)
     if head is not None and not any(parameter.requires_grad for parameter in head.parameters()):
-        notice(
+        warn(
             f"The data ends its answers with {tokenizer.decode(new)!r}, which this model does not stop on, and "
             "its head is frozen. It may never learn to: add the head to lora_targets, or start from a chat model."
         )

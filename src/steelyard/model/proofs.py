@@ -8,7 +8,7 @@ from torch import Tensor
 
 from steelyard.devices import own_random_state
 from steelyard.errors import first_line
-from steelyard.logging import notice_once
+from steelyard.logging import warn_once
 
 # The error that rounding may cause in one operation's result, as a share of its norm.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -25,7 +25,7 @@ def proves(kernel: str, agrees: Callable[[], bool], device: torch.device) -> boo
         raise
     except Exception as error:  # a driver, a compiler or a missing package may raise anything
         fault = f"{type(error).__name__}: {first_line(error)}"
-    notice_once(f"Going without {kernel}, which is slower ({fault}).")
+    warn_once(f"Going without {kernel}, which is slower ({fault}).")
     return False
 
 

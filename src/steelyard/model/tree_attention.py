@@ -1,7 +1,7 @@
 """Attention over a prefix forest, lent to a model for the length of one forward pass.
 
 transformers asks a registered function for each kind of mask and hands the result to each layer's attention
-function. Ours returns a `ForestMask`, which is no tensor: code that tries to use it as one fails loudly
+function. Ours returns a `TreeMask`, which is no tensor: code that tries to use it as one fails loudly
 instead of letting rows see each other.
 """
 
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from steelyard.batching.blocks import Block, attention_blocks, is_one_path, visible
-from steelyard.batching.layouts import Forest
+from steelyard.batching.layouts import PrefixTree
 from steelyard.devices import to_device, without_cudnn_attention
 from steelyard.model.kernels import flash
 
@@ -28,27 +28,27 @@ _NAME = "steelyard_forest"
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 1024
 _LARGEST_DENSE_MASK = 2**18
 _CHECKPOINT_ATTRIBUTES = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers', torch's
-_current: ContextVar[tuple[Forest, "Carried"]] = ContextVar("forest")
+_current: ContextVar[tuple[PrefixTree, "Carried"]] = ContextVar("tree")
 # For each call of attention, in order, the keys and values that one forest leaves to the next.
 Carried = deque[tuple[Tensor, Tensor]]
 
 
-class ForestMask:
+class TreeMask:
     """Who sees whom in one kind of layer. `local_rule` is the model's own rule for a window or a chunk."""
 
     def __init__(
         self,
-        forest: Forest,
+        tree: PrefixTree,
         carried: Carried,
         device: torch.device,
         window: int | None,
         local_rule: Callable[..., Tensor],
     ) -> None:
-        self.forest, self.device, self.window, self.local_rule = forest, device, window, local_rule
+        self.tree, self.device, self.window, self.local_rule = tree, device, window, local_rule
         self._carried = carried
         self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
 
-    def __getitem__(self, index: Any) -> "ForestMask":
+    def __getitem__(self, index: Any) -> "TreeMask":
         """Some models slice their mask even when they keep all of it."""
         if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
             raise NotImplementedError("it cuts its attention mask")
@@ -57,24 +57,24 @@ class ForestMask:
     @cached_property
     def blocks(self) -> list[Block]:
         size = _CPU_BLOCK if self.device.type == "cpu" else _ACCELERATOR_BLOCK
-        return attention_blocks(self.forest, size, self.window)
+        return attention_blocks(self.tree, size, self.window)
 
     @cached_property
     def branches(self) -> flash.Branches | None:
         """The mask as flash attention takes it, if it does."""
         if not flash.has_flash(self.device):
             return None
-        if self.window is None or self.forest.depth.max() < self.window:
-            return flash.branches_of(self.forest, None, self.device)
-        return flash.branches_of(self.forest, self.window, self.device) if self._slides(self.window) else None
+        if self.window is None or self.tree.depth.max() < self.window:
+            return flash.branches_of(self.tree, None, self.device)
+        return flash.branches_of(self.tree, self.window, self.device) if self._slides(self.window) else None
 
     def with_carried(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Puts this layer's carried keys and values in front, and leaves those that the next forest needs."""
-        if self.forest.carried:
+        if self.tree.carried:
             old_key, old_value = self._carried.popleft()
             key, value = torch.cat([old_key, key], dim=2), torch.cat([old_value, value], dim=2)
-        if len(self.forest.kept):
-            kept = to_device(self.forest.kept, key.device)
+        if len(self.tree.kept):
+            kept = to_device(self.tree.kept, key.device)
             self._carried.append((key.index_select(2, kept), value.index_select(2, kept)))
         return key, value
 
@@ -85,7 +85,7 @@ class ForestMask:
     def split_keys(self, key: Tensor) -> tuple[Tensor, ...]:
         """The same for keys or values. One gather and one split keep the backward pass linear."""
         sizes = [len(block.keys) for block in self.blocks]
-        if self.forest.carried or sum(sizes) > key.shape[2]:
+        if self.tree.carried or sum(sizes) > key.shape[2]:
             key = key.index_select(2, self._gathered_keys.to(key.device))
         return key.split(sizes, dim=2)
 
@@ -93,9 +93,9 @@ class ForestMask:
         """A block's additive mask, `[queries, keys]`, made once for all layers."""
         if (index, like.dtype) not in self._biases:
             block = self.blocks[index]
-            allowed = to_device(visible(self.forest, block), self.device)
+            allowed = to_device(visible(self.tree, block), self.device)
             if self.window is not None:
-                depths = (to_device(self.forest.depth[n], self.device) for n in (block.queries, block.keys))
+                depths = (to_device(self.tree.depth[n], self.device) for n in (block.queries, block.keys))
                 first = torch.zeros((1, 1), dtype=torch.long, device=self.device)
                 allowed = allowed & self.local_rule(first, first, next(depths)[:, None], next(depths)[None])
             bias = torch.full(allowed.shape, -torch.inf, dtype=like.dtype, device=self.device)
@@ -110,8 +110,8 @@ class ForestMask:
         """
         block = self.blocks[index]
         queries, keys = len(block.queries), len(block.keys)
-        is_plain = self.window is None or self.forest.depth[block.queries[-1]] < self.window
-        if queries * keys <= _LARGEST_DENSE_MASK or not (like.is_cpu and is_plain and is_one_path(self.forest, block)):
+        is_plain = self.window is None or self.tree.depth[block.queries[-1]] < self.window
+        if queries * keys <= _LARGEST_DENSE_MASK or not (like.is_cpu and is_plain and is_one_path(self.tree, block)):
             return None
         vector = like.new_zeros(queries + keys - 1)
         vector[keys:] = -torch.inf
@@ -119,7 +119,7 @@ class ForestMask:
 
     def _slides(self, window: int) -> bool:
         """Whether the model's rule is a plain sliding window. It is asked on the host, which needs no wait."""
-        keys = torch.arange(int(self.forest.depth.max()) + 1, device="cpu")[None]
+        keys = torch.arange(int(self.tree.depth.max()) + 1, device="cpu")[None]
         queries, first = keys[0, [window - 1, window, -1], None], keys[:, :1]
         try:
             seen = self.local_rule(first, first, queries, keys)
@@ -133,14 +133,14 @@ class ForestMask:
 
 
 @contextmanager
-def forest_attention(model: nn.Module, forest: Forest, carried: Carried) -> Iterator[None]:
-    """Inside, `model` reads its one row as `forest`. Afterwards it is as it was."""
+def tree_attention_on(model: nn.Module, tree: PrefixTree, carried: Carried) -> Iterator[None]:
+    """Inside, `model` reads its one row as `tree`. Afterwards it is as it was."""
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _make_mask)
     held = (vars(module).get("config") for module in model.modules())
     configs = list({id(config): config for config in held if isinstance(config, PreTrainedConfig)}.values())
     with ExitStack() as stack:
-        stack.callback(_current.reset, _current.set((forest, carried)))
+        stack.callback(_current.reset, _current.set((tree, carried)))
         stack.enter_context(_switched(configs))
         # A checkpointed layer runs again during the backward pass, when this context is long closed.
         for attributes in map(vars, model.modules()):
@@ -177,8 +177,8 @@ def _checkpoint_switched(
 
 def _make_mask(
     *, mask_function: Callable[..., Tensor], device: torch.device, local_size: int | None = None, **_: Any
-) -> ForestMask:
-    return ForestMask(*_current.get(), torch.device(device), local_size, mask_function)
+) -> TreeMask:
+    return TreeMask(*_current.get(), torch.device(device), local_size, mask_function)
 
 
 def _attend(
@@ -193,7 +193,7 @@ def _attend(
     **extras: Any,
 ) -> tuple[Tensor, None]:
     mask = attention_mask
-    if not isinstance(mask, ForestMask | flash.Branches):
+    if not isinstance(mask, TreeMask | flash.Branches):
         raise NotImplementedError("its attention makes a mask of its own")
     if any(extras.get(name) is not None for name in ("s_aux", "position_bias")):
         raise NotImplementedError("its attention has sinks or a position bias")
@@ -211,7 +211,7 @@ def _attend(
 
 
 def _attend_in_blocks(
-    query: Tensor, key: Tensor, value: Tensor, mask: ForestMask, scale: float, dropout: float, softcap: float | None
+    query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float, dropout: float, softcap: float | None
 ) -> Tensor:
     device, output_dtype = query.device.type, value.dtype
     # A CPU's half-precision attention is slower than its fp32 one, by far in the backward pass.

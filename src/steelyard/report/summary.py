@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from steelyard.batching.micro_batches import Packing, micro_batches
-from steelyard.batching.sampler import Plan
+from steelyard.batching.sampler import Sampler
 from steelyard.batching.targets import shift
-from steelyard.data.dataset import Examples, index_of, lengths_of, tally_of, view_of
+from steelyard.data.dataset import Examples, arrays_of, columns_of, lengths_of, stats_of
 from steelyard.data.truncation import OUTCOMES, Limits
 from steelyard.errors import counted
 
@@ -34,20 +34,20 @@ class Summary:
     overlaps: dict[str, int]  # by evaluation set
 
 
-def summarise(encoded: Examples, trained: Examples, eval_sets: Mapping[str, Examples], plan: Plan) -> Summary:
-    index, tally = index_of(trained), tally_of(encoded)
+def summarise(encoded: Examples, trained: Examples, eval_sets: Mapping[str, Examples], plan: Sampler) -> Summary:
+    index, stats = columns_of(trained), stats_of(encoded)
     tokens = int(lengths_of(trained).sum())
     return Summary(
-        rows=tally.rows,
-        skipped=tally.skipped,
-        weightless=int((index_of(encoded)["top_weight"] == 0).sum()),
+        rows=stats.rows,
+        skipped=stats.skipped,
+        weightless=int((columns_of(encoded)["top_weight"] == 0).sum()),
         examples=len(index),
         tokens=tokens,
         lengths=np.percentile(lengths_of(trained), [0, 50, 95, 100]).round().astype(int).tolist(),
         weighted_share=int(index["positive"].sum() + index["negative"].sum()) / tokens,
         negative_share=int(index["negative"].sum()) / tokens,
-        limits=Limits(tally.max_length, tally.max_source_length),
-        long_rows=tally.long_rows,
+        limits=Limits(stats.max_length, stats.max_source_length),
+        long_rows=stats.long_rows,
         stopping=int(index["stops"].sum()),
         shared_share=_shared_share(trained, plan),
         duplicates=len(index) - len(np.unique(index["digest"])),
@@ -85,12 +85,12 @@ def short_form(summaries: Mapping[str, Summary]) -> str:
     return "\n".join(lines)
 
 
-def _shared_share(examples: Examples, plan: Plan) -> float:
+def _shared_share(examples: Examples, plan: Sampler) -> float:
     """Estimated on the first steps of this set alone."""
-    own = Plan((len(examples),), plan.batch_size, plan.seed, plan.shuffle)
+    own = Sampler((len(examples),), plan.batch_size, plan.seed, plan.shuffle)
     apart = together = 0
     for step in range(1, min(own.steps_per_epoch, _SAMPLED_STEPS) + 1):
-        rows = [shift(view_of(examples, index), index) for _, index in own.members(step)]
+        rows = [shift(arrays_of(examples, index), index) for _, index in own.members(step)]
         apart += sum(len(row.inputs) + (len(row.source.tokens) if row.source else 0) for row in rows)
         for batch in micro_batches(rows, Packing()):
             together += int(batch.mask.sum() + (batch.sources.mask.sum() if batch.sources else 0))
@@ -99,7 +99,7 @@ def _shared_share(examples: Examples, plan: Plan) -> float:
 
 def _overlap(trained: Examples, evaluated: Examples) -> int:
     """Training rows with the tokens of an evaluated one, or with the query of an evaluated question."""
-    ours, theirs = index_of(trained), index_of(evaluated)
+    ours, theirs = columns_of(trained), columns_of(evaluated)
     same = np.isin(ours["digest"], theirs["digest"])
     if not theirs["stops"].any():
         same |= (ours["prompt"] != 0) & np.isin(ours["prompt"], theirs["prompt"])

@@ -79,8 +79,8 @@ def shift_table(example: Example, decode: Decode) -> Table:
 
 def batch_table(batch: Batch, decode: Decode) -> Table:
     """A forest branch by branch. A token sees its own branch, and those that it continues."""
-    assert batch.forest is not None
-    starts, depth, reach = batch.forest.branch_starts, batch.forest.depth, batch.forest.reach
+    assert batch.tree is not None
+    starts, depth, reach = batch.tree.branch_starts, batch.tree.depth, batch.tree.reach
     rows: list[Sequence[Any]] = []
     for start, stop in list(zip(starts, [*starts[1:], len(depth)], strict=True))[:_SHOWN_BRANCHES]:
         parent = next((node for node in range(start - 1, -1, -1) if reach[node] > start), None)
@@ -104,8 +104,8 @@ def metrics_tables(
                 matrices += [heading(f"{key} of {model}"), _confusion_table(own[key])]
         elif "_stderr" not in key:
             cells = [with_error(own, key) for own in metrics]
-            paired = differences.get(key)
-            extra = ["{:+.4f} [{:+.4f}, {:+.4f}]".format(*paired) if paired else ""] * (len(models) > 1)
+            seq2seq = differences.get(key)
+            extra = ["{:+.4f} [{:+.4f}, {:+.4f}]".format(*seq2seq) if seq2seq else ""] * (len(models) > 1)
             rows.append((key, *cells, *extra))
     header = ("", *models, *["second - first [95% interval]"] * (len(models) > 1))
     return [table(header, rows), *matrices]

@@ -28,7 +28,7 @@ def _steps_or_time(value: Any, _: Any) -> Any:
     return value
 
 
-class PlanSettings(Settings):
+class SamplerSettings(Settings):
     """Which examples make a step."""
 
     batch_size: Count = 16
@@ -97,7 +97,7 @@ class LoopSettings(Settings):
     """Whether each of several processes holds the whole model or a slice. auto is ddp, or as the launcher says."""
 
 
-class SharingSettings(Settings):
+class TrackingSettings(Settings):
     """Where a run is shown, besides its own report."""
 
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(split_commas)] = Field(
@@ -110,7 +110,7 @@ class SharingSettings(Settings):
     """Upload the final model to this repository, as USER/NAME. A new one is private."""
 
 
-class WatchSettings(Settings):
+class BestModelSettings(Settings):
     """What evaluation does during training."""
 
     eval_train: bool = False
@@ -128,11 +128,11 @@ class WatchSettings(Settings):
 class TrainSettings(
     LoopSettings,
     ObjectiveSettings,
-    PlanSettings,
+    SamplerSettings,
     ComputeSettings,
     ModelSettings,
-    WatchSettings,
-    SharingSettings,
+    BestModelSettings,
+    TrackingSettings,
     EvalSetSettings,
 ):
     """All that `train` takes."""

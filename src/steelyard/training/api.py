@@ -13,14 +13,14 @@ import torch
 
 from steelyard.corrections import recording_corrections
 from steelyard.data.chat.rendering import template_text
-from steelyard.data.dataset import tally_of
+from steelyard.data.dataset import stats_of
 from steelyard.data.mixture import paths_in, recorded
 from steelyard.devices import default_device, input_device, own_random_state, resolve_precision, seed_torch
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import launched_ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.generated import GenerationSet
-from steelyard.logging import notice, recording, run_scope
+from steelyard.logging import recording_warnings, run_scope, warn
 from steelyard.model import introspect, preparation
 from steelyard.model.kernels.compiled import compiled_layers, worth_compiling
 from steelyard.model.lora import adapted, has_adapter, link_to_adapter, lora_settings
@@ -38,9 +38,9 @@ from steelyard.training.loggers import Showing
 from steelyard.training.record import Record
 from steelyard.training.resume import check_resumable, check_same, identity_of
 from steelyard.training.run_dir import RunFolder
-from steelyard.training.step import Stepper
+from steelyard.training.step import TrainStep
 from steelyard.training.trackers import check_installed
-from steelyard.training.train_data import Material, encode_sets
+from steelyard.training.train_data import TrainData, encode_sets
 from steelyard.training.trainer import Loop
 
 
@@ -111,7 +111,7 @@ class Run:
         check_installed(settings)
         resumed = self.folder if settings.resume else None
         today = settings.chat_date or (resumed and resumed.earlier_date) or date.today()
-        fixed = {"chat_template": template_text(settings.chat_template), "chat_date": self.ranks.of_main(today)}
+        fixed = {"chat_template": template_text(settings.chat_template), "chat_date": self.ranks.broadcast(today)}
         settings = settings.model_copy(update=fixed)
         self.settings = settings if self.ranks.is_main else settings.model_copy(update={"progress": False})
         self.notices: list[str] = []
@@ -119,15 +119,15 @@ class Run:
         self.new_tokens = add_tokens(tokenizer, settings.add_tokens)
         config = with_room_for(config, self.new_tokens)
         resuming_0_1 = bool(resumed and resumed.has_checkpoints_of_0_1)
-        with recording(self.notices), recording_corrections(self.corrections, resuming_0_1=resuming_0_1):
-            self.material = Material(
+        with recording_warnings(self.notices), recording_corrections(self.corrections, resuming_0_1=resuming_0_1):
+            self.train_data = TrainData(
                 encode_sets(data, tokenizer, config, settings), data, evals, tokenizer, config, settings
             )
-            self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.material.plan.steps_per_epoch)
+            self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.train_data.plan.steps_per_epoch)
             if resumed and resuming_0_1:  # corrected data may have another size, and the schedule must not jump
                 self.total_steps = read_overview(resumed.path).get("total_steps", self.total_steps)
             if settings.warmup > self.total_steps:
-                notice(
+                warn(
                     f"warmup is {settings.warmup:g} steps, but the run has {self.total_steps:,}, so the learning rate "
                     "never reaches lr. Lower warmup; below 1 it is a share of the steps."
                 )
@@ -136,18 +136,18 @@ class Run:
         if self.sharded:
             self._check_shardable(config)
         if self.settings.progress:
-            show(short_form(self.material.summaries))
+            show(short_form(self.train_data.summaries))
 
     def train(self, model: Any) -> TrainResult:
-        ranks, material, out = self.ranks, self.material, self.folder.path if self.folder else None
+        ranks, train_data, out = self.ranks, self.train_data, self.folder.path if self.folder else None
         if fsdp.is_sharded(model):
             raise SteelyardError("The model is already sharded. Load it again; parallel fsdp shards it.")
         device = default_device() if input_device(model).type == "cpu" else input_device(model)
-        ranks.any(True)  # every process has looked at the folder before the main one writes to it
+        ranks.barrier()  # every process has looked at the folder before the main one writes to it
         with ExitStack() as stack:
             if self.folder and ranks.is_main:
                 stack.enter_context(self.folder.locked())
-            stack.enter_context(recording(self.notices))
+            stack.enter_context(recording_warnings(self.notices))
             stack.enter_context(own_random_state(device))
             seed_torch([self.settings.seed], device)
             given, model = model, adapted(model, self.new_tokens, self.settings)
@@ -155,18 +155,18 @@ class Run:
                 link_to_adapter(given, model)
             preparation.check_trainable(model, self.settings.quantize)
             settings = self._resolved(model, device)
-            watch = Watch(material.eval_sets, material.plan.steps_per_epoch, settings, out, ranks)
-            identity = identity_of(model, material, settings)
+            watch = Watch(train_data.eval_sets, train_data.plan.steps_per_epoch, settings, out, ranks)
+            identity = identity_of(model, train_data, settings)
             checkpoint = self._checkpoint(identity) if settings.resume else None
             self._make_ready(model, device, settings, stack)
-            showing = Showing(out, settings, material, self.total_steps, self.notices) if ranks.is_main else None
+            showing = Showing(out, settings, train_data, self.total_steps, self.notices) if ranks.is_main else None
             if showing:
                 stack.push(lambda _, error, __: showing.end(error))
-            record = Record(self.folder, Stepper(model, ranks, settings), watch, self.tokenizer, identity, showing)
+            record = Record(self.folder, TrainStep(model, ranks, settings), watch, self.tokenizer, identity, showing)
             config = self.inputs | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
-            loop = Loop(material, record, self.total_steps)
+            loop = Loop(train_data, record, self.total_steps)
             if checkpoint and self._is_finished(checkpoint):
-                notice(f"The run in {out} is finished, so nothing is trained or written.")
+                warn(f"The run in {out} is finished, so nothing is trained or written.")
                 record.read_finished(checkpoint)
                 if showing:
                     showing.push()
@@ -174,7 +174,7 @@ class Run:
                 loop.resume(checkpoint, config)
             else:
                 loop.begin(config)
-        ranks.any(True)  # the files are there for every process that returns
+        ranks.barrier()  # the files are there for every process that returns
         last = record.history[-1] if record.history else {}
         if checkpoint and (last.get("step", 0) < checkpoint.state["step"] or not {"loss", "elapsed"} <= last.keys()):
             raise SteelyardError(
@@ -197,12 +197,12 @@ class Run:
         if self.sharded:
             fsdp.shard(model, device, self.ranks)
         stack.enter_context(compiled_layers(model, settings.precision, settings.compile))
-        preparation.stop_on(model, self.tokenizer, self.material.stop_tokens)
+        preparation.stop_on(model, self.tokenizer, self.train_data.stop_tokens)
 
     def _checkpoint(self, identity: dict[str, Any]) -> Checkpoint | None:
         assert self.folder is not None
         checkpoints = Checkpoints(self.folder.own_files, self.ranks)
-        checkpoint = self.ranks.of_main(checkpoints.last_whole() if self.ranks.is_main else None)
+        checkpoint = self.ranks.broadcast(checkpoints.last_whole() if self.ranks.is_main else None)
         if checkpoint is not None:
             check_resumable(checkpoint.state, identity, self.corrections)
             if not checkpoint.path.is_dir():
@@ -226,10 +226,10 @@ class Run:
         has_model = (path / "model").is_dir() or not self.settings.save_model
         # An overview that says nothing is of a run that was killed while it saved. One that is gone tells nothing.
         has_ended = (read_overview(path) or {"ended": "finished"}).get("ended") == "finished"
-        return self.ranks.of_main(is_last and not state["unrecorded"] and has_model and has_ended)
+        return self.ranks.broadcast(is_last and not state["unrecorded"] and has_model and has_ended)
 
     def _check_shardable(self, config: Any) -> None:
-        generates = any(isinstance(own.evaluator, GenerationSet) for own in self.material.eval_sets)
+        generates = any(isinstance(own.evaluator, GenerationSet) for own in self.train_data.eval_sets)
         obstacles = {
             "quantised weights": self.settings.quantize or getattr(config, "quantization_config", None),
             "layerdrop": any(value for name, value in vars(config).items() if name.endswith("layerdrop")),
@@ -248,11 +248,11 @@ class Run:
             training=True,
             checkpointing=given.activation_checkpointing,
             device=device,
-            shared_prefix=self.material.shared_prefix,
+            shared_prefix=self.train_data.shared_prefix,
             shards=self.ranks.size if self.sharded else 1,
         )
         precision = resolve_precision(given.precision, device, introspect.text_config(model))
-        run_tokens = self.total_steps * given.batch_size * self.material.mean_length
+        run_tokens = self.total_steps * given.batch_size * self.train_data.mean_length
         long_run = worth_compiling(model, device, precision, run_tokens / self.ranks.size)
         chosen = {
             "precision": precision,
@@ -262,10 +262,10 @@ class Run:
             "micro_batch_tokens": given.micro_batch_tokens or tokens,
             "run_name": given.run_name or (self.folder.path.resolve().name if self.folder else None),
         }
-        if list(self.material.sets) == ["train"]:
-            tally = tally_of(self.material.sets["train"])
-            of_pairs = {"max_source_length": tally.max_source_length, "max_target_length": tally.max_length}
-            chosen |= of_pairs if introspect.has_encoder(model) else {"max_length": tally.max_length}
+        if list(self.train_data.sets) == ["train"]:
+            stats = stats_of(self.train_data.sets["train"])
+            of_pairs = {"max_source_length": stats.max_source_length, "max_target_length": stats.max_length}
+            chosen |= of_pairs if introspect.has_encoder(model) else {"max_length": stats.max_length}
         # A saved adapter brings its own settings when the config is run again.
         adapter = {} if self.base else lora_settings(model)
-        return given.model_copy(update=chosen | adapter | {"labels": self.material.labels})
+        return given.model_copy(update=chosen | adapter | {"labels": self.train_data.labels})

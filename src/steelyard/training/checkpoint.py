@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
-from steelyard.fileio import LEFTOVERS, checksum, remove, write_whole, writing
-from steelyard.logging import notice, notice_once
+from steelyard.fileio import LEFTOVERS, checksum, remove, write_atomic, writing
+from steelyard.logging import warn, warn_once
 from steelyard.training.own_files import OwnFiles
 
 FORMAT_VERSION = 1
@@ -71,7 +71,7 @@ class Checkpoints:
         for step in sorted(self._steps(), reverse=True):
             if (checkpoint := _read(self._folder(step))) is not None:
                 return checkpoint
-            notice(f"{self._folder(step)} is damaged, so it is passed over.")
+            warn(f"{self._folder(step)} is damaged, so it is passed over.")
         if self._steps():
             raise SteelyardError(f"Every checkpoint in {self.path} is damaged. Remove that folder to start afresh.")
         return None
@@ -113,7 +113,7 @@ class Checkpoints:
         with writing(self.path):
             for step in set(self._steps()) - {*steps[-count:], best_step} if self.ranks.is_main else ():
                 if foreign := self.own_files.foreign(self._folder(step)):
-                    notice_once(f"{foreign[0]} is no file of Steelyard's, so its checkpoint is not removed.")
+                    warn_once(f"{foreign[0]} is no file of Steelyard's, so its checkpoint is not removed.")
                 else:
                     remove(self._folder(step))
             for path in self.path.glob("step-*") if self.ranks.is_main else ():
@@ -150,7 +150,7 @@ def _in_files(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
 
 
 def _write_state(folder: Path, state: dict[str, Any]) -> None:
-    write_whole(folder / _STATE, json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
+    write_atomic(folder / _STATE, json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
 
 
 def _read(folder: Path) -> Checkpoint | None:

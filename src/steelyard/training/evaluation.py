@@ -9,10 +9,10 @@ from typing import Any
 
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError, did_you_mean
-from steelyard.evals.api import Outcome, remark_on_no_metrics, run_set
+from steelyard.evals.api import EvalResult, remark_on_no_metrics, run_set
 from steelyard.evals.building import EvalSet
 from steelyard.evals.files import rows_so_far
-from steelyard.logging import notice, notice_once
+from steelyard.logging import warn, warn_once
 from steelyard.progress import show
 from steelyard.report.metrics import metrics_line
 from steelyard.settings.training import TrainSettings
@@ -63,7 +63,7 @@ class Watch:
 
         return [own for own in self.sets if is_due(own.settings.eval_every) and self._evaluated.get(own.name) != step]
 
-    def evaluate(self, model: Any, tokenizer: Any, step: int, *, everything: bool) -> dict[str, Outcome]:
+    def evaluate(self, model: Any, tokenizer: Any, step: int, *, everything: bool) -> dict[str, EvalResult]:
         """The outcomes of the sets that are due after `step`, each with its cost in seconds."""
         outcomes = {}
         for eval_set in self.due(step, everything=everything):
@@ -77,7 +77,7 @@ class Watch:
                 show(f"step {step:,}  {metrics_line(eval_set.name, outcome.metrics)}")
         if self.judges:
             # The processes must agree on when to stop, which a user's own evaluator might not.
-            self._judge(self.ranks.of_main({k: v for own in outcomes.values() for k, v in own.metrics.items()}), step)
+            self._judge(self.ranks.broadcast({k: v for own in outcomes.values() for k, v in own.metrics.items()}), step)
         return outcomes
 
     def resume(self, progress: Progress, *, from_0_1: bool) -> None:
@@ -86,7 +86,7 @@ class Watch:
             return
         if self._is_lowest_best(metric) and not _LOWEST_BEST_IN_0_1.search(metric.split("/")[1]):
             progress.best_badness, progress.waited = -progress.best_badness, 0
-            notice(f"Steelyard 0.1 took the highest {metric} for the best. From here on it is the lowest.")
+            warn(f"Steelyard 0.1 took the highest {metric} for the best. From here on it is the lowest.")
 
     def _is_lowest_best(self, metric: str) -> bool:
         if self.settings.best_is != "auto":
@@ -100,7 +100,7 @@ class Watch:
         direction, other = ("lowest", "highest") if self._is_lowest_best(metric) else ("highest", "lowest")
         message = f"The best model is the one with the {direction} {metric}."
         if self.settings.best_is == "auto" and metric.split("/")[1] not in _OWN_METRICS:
-            notice(f"{message} If it should be the {other}, set best_is.")
+            warn(f"{message} If it should be the {other}, set best_is.")
         elif self.settings.progress:
             show(message)
 
@@ -112,7 +112,7 @@ class Watch:
         metric = progress.metric = progress.metric or _usual_metric(list(metrics))
         # A partial result is of other rows than the rest, and so compares with none.
         if metric is not None and metrics.get(f"{metric.split('/')[0]}/partial"):
-            notice_once(f"A partial result chooses no best model. For {metric} to count, raise time_budget.")
+            warn_once(f"A partial result chooses no best model. For {metric} to count, raise time_budget.")
             return
         if metric is None or metric not in metrics:
             return

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from steelyard.example import Example
-from steelyard.logging import notice
+from steelyard.logging import warn
 from steelyard.training.step import StepResult
 
 _WINDOW = 10
@@ -49,7 +49,7 @@ class RunawayAlarm:
             self._lowest = min(self._lowest, mean)
         if mean > 1.5 * self._lowest + 0.5:
             self._given = True
-            notice(
+            warn(
                 f"The loss on positive tokens is running away: {mean:.2f} around step {line['step']:,}, after "
                 f"{self._lowest:.2f}. Lower negative_strength or lr."
             )

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.errors import first_line
-from steelyard.evals.api import Outcome
-from steelyard.fileio import json_line, write_whole
-from steelyard.logging import notice
+from steelyard.evals.api import EvalResult
+from steelyard.fileio import json_line, write_atomic
+from steelyard.logging import warn
 from steelyard.report.card import model_card
 from steelyard.report.page import page
 from steelyard.report.runs import read_overview, read_run
 from steelyard.report.summary import long_form
 from steelyard.settings.training import TrainSettings
 from steelyard.training.trackers import Trackers
-from steelyard.training.train_data import Material
+from steelyard.training.train_data import TrainData
 
 _MOST_NOTICES = 100
 _NOT_IN_CARD = {"out", "run_name", "overwrite", "resume", "progress", "push_to_hub", "trackers", "project", "chat_date"}
@@ -26,10 +26,10 @@ class Showing:
     """For the main process alone. `notices` is a list that grows as they are given."""
 
     def __init__(
-        self, out: Path | None, settings: TrainSettings, material: Material, total_steps: int, notices: list[str]
+        self, out: Path | None, settings: TrainSettings, train_data: TrainData, total_steps: int, notices: list[str]
     ) -> None:
         self.out, self.settings, self.notices = out, settings, notices
-        data = {name: long_form(summary) for name, summary in material.summaries.items()} if out else {}
+        data = {name: long_form(summary) for name, summary in train_data.summaries.items()} if out else {}
         self._overview: dict[str, Any] = {
             "id": uuid.uuid4().hex[:12],
             "total_steps": total_steps,
@@ -50,7 +50,7 @@ class Showing:
         if self.settings.trackers:
             self._trackers = Trackers(self.settings, self.out, config, self._overview["id"], first_step)
 
-    def add(self, line: Mapping[str, Any], outcomes: Mapping[str, Outcome]) -> None:
+    def add(self, line: Mapping[str, Any], outcomes: Mapping[str, EvalResult]) -> None:
         if self._trackers:
             self._trackers.log(line)
         for name, outcome in outcomes.items():
@@ -76,7 +76,7 @@ class Showing:
         if self.out:
             self._write_overview(ended=_ending(error))
             with _sparing_the_run("write report.html"):
-                write_whole(self.out / "report.html", page([read_run(self.out, self.settings.run_name)]))
+                write_atomic(self.out / "report.html", page([read_run(self.out, self.settings.run_name)]))
         if self._trackers:
             self._trackers.finish(failed=error is not None)
         if error is None:
@@ -91,13 +91,13 @@ class Showing:
         with _sparing_the_run("push to the hub", f" The model is safe; try: hf upload {repository} {folder}"):
             created = HfApi().create_repo(repository, private=True, exist_ok=True)
             HfApi().upload_folder(repo_id=created.repo_id, folder_path=folder)
-            notice(f"Pushed the model to {created}.")
+            warn(f"Pushed the model to {created}.")
 
     def _write_overview(self, **more: Any) -> None:
         if self.out:
             notices = list(dict.fromkeys(self.notices))[:_MOST_NOTICES]
             with _sparing_the_run("write overview.json"):
-                write_whole(self.out / "overview.json", json_line(self._overview | {"notices": notices} | more))
+                write_atomic(self.out / "overview.json", json_line(self._overview | {"notices": notices} | more))
 
 
 def _ending(error: BaseException | None) -> str:
@@ -111,4 +111,4 @@ def _sparing_the_run(what: str, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        notice(f"Could not {what} ({type(error).__name__}: {first_line(error)}).{remedy}")
+        warn(f"Could not {what} ({type(error).__name__}: {first_line(error)}).{remedy}")

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from steelyard.fileio import checksum, read_lines, whole_folder, write_whole
-from steelyard.logging import notice_once
+from steelyard.fileio import atomic_folder, checksum, read_lines, write_atomic
+from steelyard.logging import warn_once
 
 MANIFEST = ".files.jsonl"
 # These names are ours alone. Those in a model's folder depend on the model, so the manifest lists them.
@@ -43,8 +43,8 @@ class OwnFiles:
 
     @contextmanager
     def replacing(self, entry: Path) -> Iterator[Path]:
-        """As `whole_folder`. What a user has put into the old folder is carried over to the new one."""
-        with whole_folder(entry) as new:
+        """As `atomic_folder`. What a user has put into the old folder is carried over to the new one."""
+        with atomic_folder(entry) as new:
             yield new
             foreign = self.foreign(entry)
             if entry.parent == self.folder:
@@ -52,13 +52,13 @@ class OwnFiles:
                 lines = (
                     json.dumps({"path": path, "mark": mark}) + "\n" for path, mark in sorted(self._listed() | written)
                 )
-                write_whole(self.folder / MANIFEST, lines)
+                write_atomic(self.folder / MANIFEST, lines)
             for path in foreign:
                 kept = _free_name(entry if path == entry else new / path.relative_to(entry))
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(path, kept, follow_symlinks=False)
                 if kept.name != path.name:
-                    notice_once(f"{path} is not as Steelyard wrote it, so it is kept as {kept.name}.")
+                    warn_once(f"{path} is not as Steelyard wrote it, so it is kept as {kept.name}.")
 
     def _listed(self) -> set[tuple[str, str]]:
         return {(str(line.get("path")), str(line.get("mark"))) for line in read_lines(self.folder / MANIFEST)}

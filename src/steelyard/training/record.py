@@ -7,7 +7,7 @@ from typing import Any
 import steelyard
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
-from steelyard.evals.api import Outcome
+from steelyard.evals.api import EvalResult
 from steelyard.evals.files import write_rows
 from steelyard.model.saving import save
 from steelyard.report.runs import read_metrics
@@ -17,7 +17,7 @@ from steelyard.training.evaluation import Progress, Watch
 from steelyard.training.loggers import Showing
 from steelyard.training.resume import is_of_0_1
 from steelyard.training.run_dir import RunFolder
-from steelyard.training.step import Adjustments, Stepper
+from steelyard.training.step import Adjustments, TrainStep
 
 
 class Record:
@@ -26,17 +26,17 @@ class Record:
     def __init__(
         self,
         folder: RunFolder | None,
-        stepper: Stepper,
+        train_step: TrainStep,
         watch: Watch,
         tokenizer: Any,
         identity: dict[str, Any],
         showing: Showing | None,
     ) -> None:
-        self.folder, self.stepper, self.watch = folder, stepper, watch
+        self.folder, self.train_step, self.watch = folder, train_step, watch
         self.tokenizer, self.identity, self.showing = tokenizer, identity, showing
-        self.model: Any = stepper.model
-        self.settings: TrainSettings = stepper.settings
-        self.ranks: Ranks = stepper.ranks
+        self.model: Any = train_step.model
+        self.settings: TrainSettings = train_step.settings
+        self.ranks: Ranks = train_step.ranks
         self.history: list[dict[str, Any]] = []
         self.checkpoints = Checkpoints(folder.own_files, self.ranks) if folder else None
         self.saved_step: int | None = None
@@ -56,17 +56,17 @@ class Record:
         best_step = state["watch"]["best_step"] if self.watch.keeps_best else None
         # After a damaged checkpoint, `best/` may be from a step that is about to be forgotten.
         behind = self.ranks.is_main and best_step is not None and self.checkpoints.has_later(state["step"])
-        if best := self.ranks.of_main(self.checkpoints.at(best_step or 0) if behind else None):
-            best.load(self.model, self.stepper.optimizer)
+        if best := self.ranks.broadcast(self.checkpoints.at(best_step or 0) if behind else None):
+            best.load(self.model, self.train_step.optimizer)
             self.save_model("best")
-        checkpoint.load(self.model, self.stepper.optimizer)
+        checkpoint.load(self.model, self.train_step.optimizer)
         adjustments = Adjustments(**state["adjustments"][self.ranks.rank % len(state["adjustments"])])
         if state["micro_batch_tokens"] != self.settings.micro_batch_tokens:  # another machine, or the user's choice
-            adjustments.micro_batch_tokens = self.stepper.adjustments.micro_batch_tokens
-        self.stepper.adjustments = adjustments
+            adjustments.micro_batch_tokens = self.train_step.adjustments.micro_batch_tokens
+        self.train_step.adjustments = adjustments
         self.watch.resume(Progress(**state["watch"]), from_0_1=is_of_0_1(state))
         step, unrecorded = state["step"], state["unrecorded"]
-        self.history = self.ranks.of_main(self.folder.rewind(step - bool(unrecorded)) if self.ranks.is_main else [])
+        self.history = self.ranks.broadcast(self.folder.rewind(step - bool(unrecorded)) if self.ranks.is_main else [])
         self.checkpoints.keep(self.settings.keep_checkpoints, self.watch.progress.best_step, up_to=step)
         self.saved_step = step
         if self.showing:
@@ -78,11 +78,11 @@ class Record:
     def read_finished(self, checkpoint: Checkpoint) -> None:
         """Gives the model and the history the final state of a finished run, and writes nothing."""
         assert self.folder is not None
-        checkpoint.load(self.model, self.stepper.optimizer)
+        checkpoint.load(self.model, self.train_step.optimizer)
         self.watch.progress = Progress(**checkpoint.state["watch"])
-        self.history = self.ranks.of_main(read_metrics(self.folder.path) if self.ranks.is_main else [])
+        self.history = self.ranks.broadcast(read_metrics(self.folder.path) if self.ranks.is_main else [])
 
-    def add(self, line: dict[str, Any], outcomes: dict[str, Outcome]) -> None:
+    def add(self, line: dict[str, Any], outcomes: dict[str, EvalResult]) -> None:
         for outcome in outcomes.values():
             line |= outcome.metrics
         self.history.append(line)
@@ -114,7 +114,7 @@ class Record:
     def save_checkpoint(self, step: int, unrecorded: dict[str, Any] | None = None) -> None:
         if not self.folder or not self.checkpoints:
             return
-        self.stepper.check_weights()
+        self.train_step.check_weights()
         if self.ranks.is_main:
             self.folder.flush_log()
         state = {
@@ -123,19 +123,19 @@ class Record:
             "unrecorded": unrecorded,
             "watch": asdict(self.watch.progress),
             "micro_batch_tokens": self.settings.micro_batch_tokens,
-            "adjustments": self.ranks.gathered(asdict(self.stepper.adjustments)),
+            "adjustments": self.ranks.all_gather(asdict(self.train_step.adjustments)),
             **self.identity,
         }
         if step == self.saved_step:
             self.checkpoints.restate(state)
         else:
-            self.checkpoints.save(state, self.model, self.stepper.optimizer)
+            self.checkpoints.save(state, self.model, self.train_step.optimizer)
         self.checkpoints.keep(self.settings.keep_checkpoints, self.watch.progress.best_step, up_to=step)
         self.saved_step, self._saved_at = step, time.monotonic()
 
     def save_model(self, name: str) -> None:
         if self.folder:
-            self.stepper.check_weights()
+            self.train_step.check_weights()
             weights = fsdp.gathered_weights(self.model, self.ranks)
             if self.ranks.is_main:
                 with self.folder.own_files.replacing(self.folder.path / name) as destination:

@@ -10,11 +10,11 @@ from torch import nn
 from steelyard.corrections import CORRECTIONS
 from steelyard.data.dataset import fingerprint_of
 from steelyard.errors import SteelyardError
-from steelyard.logging import notice
+from steelyard.logging import warn
 from steelyard.model import introspect
 from steelyard.settings.data import DataSettings
 from steelyard.settings.training import TrainSettings
-from steelyard.training.train_data import Material
+from steelyard.training.train_data import TrainData
 
 # These change time, memory or files, and not the result; or they are paths, whose content the fingerprints cover.
 _FREE_SETTINGS = {
@@ -25,11 +25,11 @@ _FREE_SETTINGS = {
 _FREE_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 
 
-def identity_of(model: nn.Module, material: Material, settings: TrainSettings) -> dict[str, dict[str, Any]]:
+def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings) -> dict[str, dict[str, Any]]:
     """`settings` are resolved. Take it before the model is sharded."""
-    marks: dict[str, Any] = {f"the training set {name}": fingerprint_of(own) for name, own in material.sets.items()}
-    marks["the order of the training sets"] = list(material.sets)
-    for own in material.eval_sets:
+    marks: dict[str, Any] = {f"the training set {name}": fingerprint_of(own) for name, own in train_data.sets.items()}
+    marks["the order of the training sets"] = list(train_data.sets)
+    for own in train_data.eval_sets:
         # How its rows are read shows in its tokens.
         rules = own.settings.model_dump(
             mode="json", exclude_defaults=True, exclude={*_FREE_SETTINGS, *DataSettings.model_fields}
@@ -78,7 +78,7 @@ def check_resumable(state: Mapping[str, Any], now: Mapping[str, Mapping[str, Any
                 changed.append(name)
     check_same({**state, "settings": settings, "fingerprints": fingerprints}, now)
     if changed:
-        notice(
+        warn(
             f"Steelyard 0.1 began this run, and corrections since then have changed the tokens or weights of "
             f"{' and '.join(changed)}: {'; '.join(CORRECTIONS[name] for name in corrections)}. The run goes on with "
             "the corrected data. A change of your own to that data cannot be told from these."

@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 
 import steelyard
 from steelyard.errors import SteelyardError, counted
-from steelyard.fileio import flush, json_line, remove, write_whole, writing
-from steelyard.logging import notice
+from steelyard.fileio import flush, json_line, remove, write_atomic, writing
+from steelyard.logging import warn
 from steelyard.report.runs import read_metrics, read_run_config
 from steelyard.training.own_files import MANIFEST, OwnFiles
 
@@ -109,14 +109,14 @@ class RunFolder:
             for entry in (*self._entries(), self.path / MANIFEST):
                 remove(entry)
         self.own_files.version = steelyard.__version__
-        write_whole(self.path / "config.yaml", yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+        write_atomic(self.path / "config.yaml", yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Forgets what was recorded after `step`, and returns the lines that stay."""
         lines = [line for line in read_metrics(self.path) if line["step"] <= step]
         if len({line["step"] for line in lines} - {0}) < step:
-            notice(f"{self.path / 'metrics.jsonl'} has lost lines before step {step:,}. They cannot be made again.")
-        write_whole(self.path / "metrics.jsonl", map(json_line, lines))
+            warn(f"{self.path / 'metrics.jsonl'} has lost lines before step {step:,}. They cannot be made again.")
+        write_atomic(self.path / "metrics.jsonl", map(json_line, lines))
         with writing(self.path):
             for path in self.path.glob("evals/*/step-*"):
                 if (

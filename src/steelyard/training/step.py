@@ -16,11 +16,11 @@ from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
-from steelyard.logging import notice
-from steelyard.losses.step import Part, StepLoss, example_losses, idle_loss
+from steelyard.logging import warn
+from steelyard.losses.step import MicroBatch, StepLoss, example_losses, idle_loss
 from steelyard.model import introspect
 from steelyard.model.kernels.cpu_embeddings import sparse_gradients
-from steelyard.model.patches import shortcuts
+from steelyard.model.patches import fast_forwards
 from steelyard.model.quantisation import bitsandbytes_for
 from steelyard.settings.training import TrainSettings
 
@@ -52,11 +52,11 @@ class Adjustments:
 
 
 class _TooLarge(Exception):
-    def __init__(self, part: Part) -> None:
-        self.owners = sorted({int(owner) for batch in part for owner in batch.reads.owner})
+    def __init__(self, part: MicroBatch) -> None:
+        self.owners = sorted({int(owner) for batch in part for owner in batch.targets.example_index})
 
 
-class Stepper:
+class TrainStep:
     """Owns the optimizer. `settings` are resolved: none is left to be chosen."""
 
     def __init__(self, model: nn.Module, ranks: Ranks, settings: TrainSettings) -> None:
@@ -88,7 +88,7 @@ class Stepper:
             gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
             norm = fsdp.whole(nn.utils.get_total_norm(gradients))
             own = torch.cat([norm.to(results)[None], results]).cpu().double().numpy()  # the step's one wait
-            sums = self.ranks.summed(np.append(example_losses(parts, own[2:], len(examples)), own[1]))
+            sums = self.ranks.all_reduce(np.append(example_losses(parts, own[2:], len(examples)), own[1]))
             loss, grad_norm = float(sums[-1]), float(own[0]) / state.loss_scale
             if math.isfinite(grad_norm) or not math.isfinite(loss) or state.loss_scale <= 1:
                 break
@@ -125,7 +125,7 @@ class Stepper:
 
     def _accumulate_within_memory(
         self, number: int, step_loss: StepLoss, place: Callable[[int], str]
-    ) -> tuple[list[Part], Tensor]:
+    ) -> tuple[list[MicroBatch], Tensor]:
         """This process's share of the gradient. No other process is involved, unless the model is sharded."""
         groups, state = step_loss.shares(self.ranks.size)[self.ranks.rank], self.adjustments
         while True:
@@ -137,7 +137,9 @@ class Stepper:
                 return parts, self._accumulate(step_loss, parts)
             except _TooLarge as failure:
                 owners = failure.owners
-            if state.micro_batch_tokens == 1 or any(set(owners) <= {row.owner for row in group} for group in groups):
+            if state.micro_batch_tokens == 1 or any(
+                set(owners) <= {row.example_index for row in group} for group in groups
+            ):
                 raise SteelyardError(
                     f"Step {number}: {place(owners[0])} does not fit in memory by itself. "
                     f"Lower max_length, or {_SAVERS}."
@@ -146,16 +148,16 @@ class Stepper:
                 raise SteelyardError(
                     f"Step {number} ran out of memory. Lower micro_batch_tokens and resume, or {_SAVERS}."
                 )
-            tokens = computed_tokens([step_loss.rows[owner] for owner in owners], step_loss.route.packing)
+            tokens = computed_tokens([step_loss.rows[owner] for owner in owners], step_loss.paths.packing)
             state.micro_batch_tokens = max(min(state.micro_batch_tokens, tokens) // 2, 1)
-            notice(f"Step {number} ran out of memory, so micro_batch_tokens is now {state.micro_batch_tokens:,}.")
+            warn(f"Step {number} ran out of memory, so micro_batch_tokens is now {state.micro_batch_tokens:,}.")
 
-    def _accumulate(self, step_loss: StepLoss, parts: list[Part]) -> Tensor:
+    def _accumulate(self, step_loss: StepLoss, parts: list[MicroBatch]) -> Tensor:
         """Adds up the gradient. Returns the loss, followed by the log-odds of every read."""
         precision, losses, log_odds = self.settings.precision, [], []
         # FSDP averages its gradients, and needs as many passes from each process as from any other.
         scale = self.adjustments.loss_scale * (self.ranks.size if self.sharded else 1)
-        passes = self.ranks.gathered([len(part) for part in parts]) if self.sharded else []
+        passes = self.ranks.all_gather([len(part) for part in parts]) if self.sharded else []
         if any(count > 1 for own in passes for count in own):
             raise SteelyardError(
                 "parallel: fsdp cannot contrast answers that this model has to read one by one. Use ddp."
@@ -165,7 +167,7 @@ class Stepper:
         # Sharded weights must not stay whole, and a checkpointed layer may cast them without gradients.
         keeps_casts = precision != "fp32" and not self.sharded and not introspect.is_checkpointed(self.model)
         outermost = torch.autocast(self.device.type, enabled=False) if keeps_casts else nullcontext()
-        with shortcuts(self.model, precision), outermost:
+        with fast_forwards(self.model, precision), outermost:
             for part in [*parts, *[[]] * idle]:
                 try:
                     with sparse_gradients(self.model):

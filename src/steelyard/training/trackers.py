@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.errors import SteelyardError, first_line
-from steelyard.logging import notice
+from steelyard.logging import warn
 from steelyard.report.metrics import is_number
 from steelyard.settings.training import TrainSettings
 
@@ -55,7 +55,7 @@ class Trackers:
         try:
             yield
         except Exception as error:  # another library and a network, which may fail in any way
-            notice(f"The tracker {name} failed ({first_line(error)}). The run goes on without it.")
+            warn(f"The tracker {name} failed ({first_line(error)}). The run goes on without it.")
             with suppress(Exception):
                 self._trackers.pop(name).finish(failed=True)
 

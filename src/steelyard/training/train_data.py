@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from steelyard.batching.layouts import shared_length
-from steelyard.batching.sampler import Plan
-from steelyard.data.dataset import Examples, index_of, muted_across, place_of, select, tally_of, view_of
+from steelyard.batching.sampler import Sampler
+from steelyard.data.dataset import Examples, arrays_of, columns_of, muted_across, place_of, select, stats_of
 from steelyard.data.encode import examples_of
 from steelyard.data.groups import contests_in, inseparable
 from steelyard.data.holdout import held_out
@@ -17,7 +17,7 @@ from steelyard.errors import SteelyardError, counted
 from steelyard.evals.kinds import generates
 from steelyard.evals.preparing import derived_set, is_encoded, prepare, remark_on_unused_generation
 from steelyard.example import Example
-from steelyard.logging import notice
+from steelyard.logging import warn
 from steelyard.report.summary import Summary, summarise
 from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import EvalSetSettings
@@ -35,7 +35,7 @@ def encode_sets(data: Any, tokenizer: Any, config: Any, settings: TrainSettings)
     return dict(zip(sets, muted_across(encoded) if len(sets) > 1 else encoded, strict=True))
 
 
-class Material:
+class TrainData:
     """The sets of a run, and the plan of its steps.
 
     Attributes:
@@ -48,7 +48,7 @@ class Material:
     def __init__(
         self, encoded: dict[str, Examples], data: Any, evals: Any, tokenizer: Any, config: Any, settings: TrainSettings
     ) -> None:
-        classes = dict.fromkeys(label for examples in encoded.values() for label in tally_of(examples).classes)
+        classes = dict.fromkeys(label for examples in encoded.values() for label in stats_of(examples).classes)
         self.encoded, self.labels = encoded, settings.labels or list(classes) or None
         settings = settings.model_copy(update={"labels": self.labels})
         self.sets = {name: _weighted(own, name if len(encoded) > 1 else "the data") for name, own in encoded.items()}
@@ -76,9 +76,9 @@ class Material:
         self._warn_of_surprises(settings)
         self.groups = _contest_groups(self.sets, settings) if settings.negatives == "contrast" else None
         self.plan = _plan(self.sets, self.groups, settings)
-        self.has_negatives = any(index_of(examples)["negative"].any() for examples in self.sets.values())
+        self.has_negatives = any(columns_of(examples)["negative"].any() for examples in self.sets.values())
         if not self.has_negatives and (settings.negatives != "tokens" or settings.negative_strength != 1):
-            notice("No token has a negative weight, so negatives and negative_strength have no effect.")
+            warn("No token has a negative weight, so negatives and negative_strength have no effect.")
 
     def step(self, step: int) -> list[tuple[str, Example]]:
         """A step's examples, each with the name of its set."""
@@ -96,7 +96,7 @@ class Material:
 
     @property
     def mean_length(self) -> float:
-        return float(np.concatenate([index_of(examples)["length"] for examples in self.sets.values()]).mean())
+        return float(np.concatenate([columns_of(examples)["length"] for examples in self.sets.values()]).mean())
 
     @property
     def shared_prefix(self) -> float:
@@ -110,7 +110,7 @@ class Material:
 
     @property
     def stop_tokens(self) -> list[int]:
-        return list(dict.fromkeys(token for own in self.sets.values() for token in tally_of(own).stop_tokens))
+        return list(dict.fromkeys(token for own in self.sets.values() for token in stats_of(own).stop_tokens))
 
     @cached_property
     def summaries(self) -> dict[str, Summary]:
@@ -122,16 +122,14 @@ class Material:
         return {name: summarise(self.encoded[name], own, others, self.plan) for name, own in self.sets.items()}
 
     def _warn_of_surprises(self, settings: TrainSettings) -> None:
-        indices = [index_of(examples) for examples in self.sets.values()]
+        indices = [columns_of(examples) for examples in self.sets.values()]
         if not any(index["stops"].any() for index in indices):
-            notice("No EOS is trained, so the model will not learn to stop. Give the end of some rows a weight.")
+            warn("No EOS is trained, so the model will not learn to stop. Give the end of some rows a weight.")
         if not any(index["positive"].any() for index in indices):
-            notice(
-                "No token has a positive weight. Negatives alone will ruin a model: add rows of what it should write."
-            )
+            warn("No token has a positive weight. Negatives alone will ruin a model: add rows of what it should write.")
         alone = settings.batch_size == 1 and settings.divide_by == "weight"
         if alone and any(np.any(index["top_weight"] != 1) for index in indices):
-            notice(
+            warn(
                 "With batch_size 1 a row's own weight cancels out, since weights are relative within a step. "
                 "Raise batch_size, or set divide_by to tokens."
             )
@@ -145,10 +143,10 @@ def _evaluates_text(settings: TrainSettings) -> bool:
 def _contest_groups(sets: dict[str, Examples], settings: TrainSettings) -> dict[str, list[list[Member]]]:
     """The answers to one prompt are drawn together, from the set of its first right one."""
     members = [(name, index) for name, examples in sets.items() for index in range(len(examples))]
-    contests = contests_in([view_of(sets[name], index) for name, index in members])
-    negative = sum(int(np.count_nonzero(index_of(examples)["negative"])) for examples in sets.values())
+    contests = contests_in([arrays_of(sets[name], index) for name, index in members])
+    negative = sum(int(np.count_nonzero(columns_of(examples)["negative"])) for examples in sets.values())
     if unpaired := negative - sum(len(contest.wrong) for contest in contests):
-        notice(
+        warn(
             f"{unpaired:,} of {counted(negative, 'example')} with negative weights are no wrong answer to a prompt "
             "that has a right one. They are trained as with negatives rows."
         )
@@ -168,7 +166,7 @@ def _contest_groups(sets: dict[str, Examples], settings: TrainSettings) -> dict[
     return groups
 
 
-def _plan(sets: dict[str, Examples], groups: dict[str, list[list[Member]]] | None, settings: TrainSettings) -> Plan:
+def _plan(sets: dict[str, Examples], groups: dict[str, list[list[Member]]] | None, settings: TrainSettings) -> Sampler:
     if settings.shares and set(settings.shares) != set(sets):
         raise SteelyardError(
             f"shares names {', '.join(settings.shares)}, but the sets are {', '.join(sets)}. Give a share for each."
@@ -177,7 +175,7 @@ def _plan(sets: dict[str, Examples], groups: dict[str, list[list[Member]]] | Non
     # As many groups as have batch_size examples on average.
     per_step = max(round(settings.batch_size * sum(sizes.values()) / sum(map(len, sets.values()))), 1)
     shares = tuple(settings.shares[name] for name in sizes) if settings.shares else None
-    plan = Plan(tuple(sizes.values()), per_step, settings.seed, settings.shuffle, shares)
+    plan = Sampler(tuple(sizes.values()), per_step, settings.seed, settings.shuffle, shares)
     for name, count in zip(sizes, plan.counts, strict=True):
         if not count:
             raise SteelyardError(f"The share of {name} is too small for a single example. Raise it.")
@@ -185,7 +183,7 @@ def _plan(sets: dict[str, Examples], groups: dict[str, list[list[Member]]] | Non
 
 
 def _weighted(examples: Examples, name: str) -> Examples:
-    weighted = index_of(examples)["top_weight"] > 0
+    weighted = columns_of(examples)["top_weight"] > 0
     if not weighted.any():
         raise SteelyardError(
             f"No row of {name} has a weighted token, so there is nothing to train. Check the weights and "
@@ -194,5 +192,5 @@ def _weighted(examples: Examples, name: str) -> Examples:
     if weighted.all():
         return examples
     first = place_of(examples, int(weighted.argmin()))
-    notice(f"Left out {counted(int((~weighted).sum()), 'row')} with no weight (the first: {first}).")
+    warn(f"Left out {counted(int((~weighted).sum()), 'row')} with no weight (the first: {first}).")
     return select(examples, weighted)

@@ -7,23 +7,23 @@ from typing import Any, NoReturn
 
 from steelyard.devices import input_device, seed_torch
 from steelyard.errors import SteelyardError
-from steelyard.evals.api import Outcome
-from steelyard.logging import notice
+from steelyard.evals.api import EvalResult
+from steelyard.logging import warn
 from steelyard.progress import progress_bar
 from steelyard.training.checkpoint import Checkpoint
 from steelyard.training.lines import RunawayAlarm, step_line
 from steelyard.training.record import Record
 from steelyard.training.schedule import learning_rate
 from steelyard.training.signals import Interrupted, StopRequest
-from steelyard.training.train_data import Material
+from steelyard.training.train_data import TrainData
 
 _NAMED_ROWS = 16
 
 
 class Loop:
-    def __init__(self, material: Material, record: Record, total_steps: int) -> None:
-        self.material, self.record, self.total_steps = material, record, total_steps
-        self.stepper, self.watch = record.stepper, record.watch
+    def __init__(self, train_data: TrainData, record: Record, total_steps: int) -> None:
+        self.train_data, self.record, self.total_steps = train_data, record, total_steps
+        self.train_step, self.watch = record.train_step, record.watch
         self.settings, self.ranks = record.settings, record.ranks
         self.stop, self.alarm = StopRequest(), RunawayAlarm()
 
@@ -37,7 +37,7 @@ class Loop:
         self._run(0, None)
 
     def resume(self, checkpoint: Checkpoint, config: dict[str, Any]) -> None:
-        notice(f"Resuming after step {checkpoint.state['step']:,}.")
+        warn(f"Resuming after step {checkpoint.state['step']:,}.")
         self._run(checkpoint.state["step"], self.record.resume(checkpoint, config))
 
     def _run(self, done: int, unrecorded: dict[str, Any] | None) -> None:
@@ -57,7 +57,7 @@ class Loop:
             for step in range(done + 1, self.total_steps + 1):
                 if self.watch.out_of_patience:
                     best = self.watch.progress
-                    notice(f"Stopped after step {step - 1:,}: {best.metric} was best at step {best.best_step}.")
+                    warn(f"Stopped after step {step - 1:,}: {best.metric} was best at step {best.best_step}.")
                     break
                 began = time.perf_counter()
                 line = self._step(step) | {"elapsed": time.perf_counter() - start}
@@ -68,23 +68,25 @@ class Loop:
             if settings.save_model and self.record.folder:
                 self.record.save_model("model")
             else:
-                self.stepper.check_weights()
+                self.train_step.check_weights()
         if self._asked_to_stop():  # too late to stop the run, but not whatever would follow it
             self.stop.leave()
 
     def _step(self, step: int) -> dict[str, Any]:
-        material = self.material
-        members, lr = material.step(step), learning_rate(step, self.total_steps, self.settings)
-        result = self.stepper.step(step, [example for _, example in members], lr, lambda i: material.place(step, i))
+        train_data = self.train_data
+        members, lr = train_data.step(step), learning_rate(step, self.total_steps, self.settings)
+        result = self.train_step.step(
+            step, [example for _, example in members], lr, lambda i: train_data.place(step, i)
+        )
         if not result.applied:
-            places = dict.fromkeys(material.place(step, number) for number in result.suspects[:_NAMED_ROWS])
+            places = dict.fromkeys(train_data.place(step, number) for number in result.suspects[:_NAMED_ROWS])
             raise SteelyardError(
                 f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, and was not applied. "
                 f"Lower lr, use bf16 or fp32, or check its rows: {'; '.join(places)}."
             )
         line = {
             "step": step,
-            **step_line(members, result, lr, by_sign=material.has_negatives, by_set=len(material.sets) > 1),
+            **step_line(members, result, lr, by_sign=train_data.has_negatives, by_set=len(train_data.sets) > 1),
         }
         self.alarm.see(line)
         return line
@@ -118,8 +120,8 @@ class Loop:
         if stopping:
             self._leave(step)
 
-    def _evaluate(self, step: int) -> dict[str, Outcome]:
-        model, tokenizer = self.stepper.model, self.record.tokenizer
+    def _evaluate(self, step: int) -> dict[str, EvalResult]:
+        model, tokenizer = self.train_step.model, self.record.tokenizer
         seed_torch((self.settings.seed, step), input_device(model))  # a user's evaluator draws alike in every process
         outcomes = self.watch.evaluate(model, tokenizer, step, everything=step in (0, self.total_steps))
         if self.watch.out_of_patience:
@@ -130,6 +132,6 @@ class Loop:
         return self.ranks.any(bool(self.stop.number))
 
     def _leave(self, step: int) -> NoReturn:
-        notice(f"Stopped and saved after step {step:,}. To go on, load the model and train again, with resume.")
-        self.ranks.any(True)  # a launcher ends all processes once one has left
+        warn(f"Stopped and saved after step {step:,}. To go on, load the model and train again, with resume.")
+        self.ranks.barrier()  # a launcher ends all processes once one has left
         self.stop.leave()

@@ -8,7 +8,7 @@ from typing import Any
 from steelyard.corrections import corrected
 from steelyard.data.marks import take_marks
 from steelyard.data.pieces import UNTRAINED_NEGATIVE, Piece, parse_pieces, scaled_weights
-from steelyard.data.rows import Fields, Remarks, RowError, shown
+from steelyard.data.rows import Fields, RowError, RowWarnings, shown
 from steelyard.data.spans import with_spans, with_train_detail
 from steelyard.data.unused import remark_on_unused_keys
 from steelyard.data.values import as_answer, as_list, as_text, as_weight, unpacked
@@ -50,13 +50,13 @@ def is_chat(value: Any) -> bool:
     return isinstance(value, Mapping | list | tuple) and len(value) > 0
 
 
-def parse_messages(value: Any, name: str, remarks: Remarks, *, trained: bool = True) -> list[Message]:
+def parse_messages(value: Any, name: str, warnings: RowWarnings, *, trained: bool = True) -> list[Message]:
     """By default an assistant's turn has weight 1, or none unless `trained`."""
     items = as_list(value, name, '[{"role": "user", "content": "..."}]')
-    return [_parse_message(item, f"{name}[{index}]", remarks, trained) for index, item in enumerate(items)]
+    return [_parse_message(item, f"{name}[{index}]", warnings, trained) for index, item in enumerate(items)]
 
 
-def parse_history(value: Any, remarks: Remarks) -> list[Message] | None:
+def parse_history(value: Any, warnings: RowWarnings) -> list[Message] | None:
     """Earlier turns as context, from pairs of question and answer or from messages. None for any other value."""
     items = unpacked(value)
     if not isinstance(items, list | tuple):
@@ -67,7 +67,7 @@ def parse_history(value: Any, remarks: Remarks) -> list[Message] | None:
         ]
     if not all(map(_is_message, items)):
         return None
-    return parse_messages(items, "history", remarks, trained=False)
+    return parse_messages(items, "history", warnings, trained=False)
 
 
 def with_loss_mask(messages: list[Message], value: Any, name: str) -> list[Message]:
@@ -101,7 +101,7 @@ def _is_message(item: Any) -> bool:
     return isinstance(item, Mapping) and bool({"role", "content"} <= item.keys() or {"from", "value"} <= item.keys())
 
 
-def _parse_message(item: Any, name: str, remarks: Remarks, trained: bool) -> Message:
+def _parse_message(item: Any, name: str, warnings: RowWarnings, trained: bool) -> Message:
     if not isinstance(item, Mapping):
         raise RowError(f'{name} is {shown(item)}. Give an object such as {{"role": "user", "content": "..."}}.')
     rest = {key: value for key, value in item.items() if value is not None}
@@ -122,22 +122,22 @@ def _parse_message(item: Any, name: str, remarks: Remarks, trained: bool) -> Mes
     marks = take_marks(fields, "message", f"{name}.")
     # Outside the assistant's turns, only text that is given a weight is trained.
     is_trained = marks.weight is not None or fields.has(*_DETAIL_FIELDS) or (trained and role == "assistant")
-    pieces = _content(content, f"{name}.content", role, remarks, default_weight=float(is_trained))
+    pieces = _content(content, f"{name}.content", role, warnings, default_weight=float(is_trained))
     if is_trained:
         pieces = with_spans(pieces, fields.take("spans"), f"{name}.spans")
     if detail := fields.first(*_DETAIL_FIELDS):
         pieces = with_train_detail(pieces, fields.take(detail), f"{name}.{detail}")
     weight = marks.signed_weight(1.0) if is_trained or any(piece.weight for piece in pieces) else None
     if weight is None and marks.negative:
-        remarks.add(UNTRAINED_NEGATIVE)
+        warnings.add(UNTRAINED_NEGATIVE)
     if weight and role != "assistant" and "weight" not in rest and marks.weight:
         corrected("marks")
-    remark_on_unused_keys(fields.rest, "message", remarks)
-    parsed_calls = [_parse_call(call, f"{name}.tool_calls[{i}]", remarks) for i, call in enumerate(calls or ())]
+    remark_on_unused_keys(fields.rest, "message", warnings)
+    parsed_calls = [_parse_call(call, f"{name}.tool_calls[{i}]", warnings) for i, call in enumerate(calls or ())]
     return Message(role, pieces, weight, parsed_calls, reasoning, fields.rest)
 
 
-def _content(content: Any, name: str, role: str, remarks: Remarks, default_weight: float) -> list[Piece]:
+def _content(content: Any, name: str, role: str, warnings: RowWarnings, default_weight: float) -> list[Piece]:
     if content is None:
         return []
     listed = isinstance(content, list | tuple)
@@ -145,11 +145,11 @@ def _content(content: Any, name: str, role: str, remarks: Remarks, default_weigh
     if role == "tool" and not isinstance(content, str) and not in_parts:
         content, listed = json.dumps(content, ensure_ascii=False, default=str), False
     if listed:
-        return parse_pieces(content, name, remarks, default_weight)
+        return parse_pieces(content, name, warnings, default_weight)
     return [Piece(as_answer(content, name), default_weight)]
 
 
-def _parse_call(call: Any, name: str, remarks: Remarks) -> dict[str, Any]:
+def _parse_call(call: Any, name: str, warnings: RowWarnings) -> dict[str, Any]:
     function = unpacked(call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
         raise RowError(f"{name} is {shown(call)}. Give an object with name and arguments.")
@@ -157,6 +157,6 @@ def _parse_call(call: Any, name: str, remarks: Remarks) -> dict[str, Any]:
     if not isinstance(arguments, Mapping):
         raise RowError(f"{name} has the arguments {shown(arguments)}. Give an object, or its JSON.")
     unused = {key: value for key, value in {**call, **function}.items() if key not in ("function", "name", "arguments")}
-    remark_on_unused_keys(unused, "tool call", remarks)
+    remark_on_unused_keys(unused, "tool call", warnings)
     parsed = {"name": as_text(function.get("name"), f"{name}.name"), "arguments": dict(arguments)}
     return {"type": "function", "function": parsed} | ({"id": call["id"]} if call.get("id") else {})

@@ -13,7 +13,7 @@ from jinja2 import TemplateSyntaxError
 from steelyard.corrections import corrected
 from steelyard.data.chat.anchors import DIALECTS, Anchor, Dialect, Marked, plain
 from steelyard.data.chat.messages import Message
-from steelyard.data.rows import Remarks, RowError
+from steelyard.data.rows import RowError, RowWarnings
 from steelyard.data.values import as_text
 from steelyard.errors import SteelyardError, first_line
 
@@ -79,7 +79,7 @@ class Renderer:
         template = self.tokenizer.get_chat_template(self.template, tools)
         return _DATE_CALL.sub(lambda call: json.dumps(self._today.strftime(call[2]), ensure_ascii=False), template)
 
-    def anchored(self, messages: Sequence[Message], tools: Any, remarks: Remarks) -> Rendering:
+    def anchored(self, messages: Sequence[Message], tools: Any, warnings: RowWarnings) -> Rendering:
         """The rendering in the first dialect that keeps every reply and every tool call."""
         faults = []
         for dialect in DIALECTS:
@@ -88,7 +88,7 @@ class Renderer:
             except RowError as error:
                 faults.append(error)
                 continue
-            _remark_on_losses(rendering, messages, tools, remarks)
+            _remark_on_losses(rendering, messages, tools, warnings)
             return rendering
         raise faults[0]
 
@@ -117,15 +117,15 @@ class Renderer:
         return Rendering(text, marks, found, lost)
 
 
-def _remark_on_losses(rendering: Rendering, messages: Sequence[Message], tools: Any, remarks: Remarks) -> None:
+def _remark_on_losses(rendering: Rendering, messages: Sequence[Message], tools: Any, warnings: RowWarnings) -> None:
     for anchor in rendering.lost:
         message = messages[anchor.message]
         if message.weight and any(piece.weight for piece in anchor.pieces):
-            remarks.add(
+            warnings.add(
                 "The chat template removes weighted text, such as the reasoning of an earlier turn, so that is "
                 "not trained. To train it, make a row that ends at that turn."
             )
         elif message.role != "assistant":
-            remarks.add(f"The chat template leaves out text of a {message.role} message.")
+            warnings.add(f"The chat template leaves out text of a {message.role} message.")
     if tools and str(tools[0]["function"].get("name", "")) not in rendering.text:
-        remarks.add("The chat template does not show the tools.")
+        warnings.add("The chat template does not show the tools.")

@@ -19,7 +19,7 @@ from steelyard.data.chat.markers import MarkerEscaper
 from steelyard.data.chat.messages import Message, message_of
 from steelyard.data.chat.rendering import Renderer, Rendering, template_text
 from steelyard.data.pieces import Piece, part_of_text, scaled
-from steelyard.data.rows import Remarks, RowError
+from steelyard.data.rows import RowError, RowWarnings
 from steelyard.settings.data import DataSettings
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_|]+\]"
@@ -38,18 +38,18 @@ class ChatFormat:
         # The template's own text between two anchors repeats from row to row, and so does its division.
         self._cuts: dict[tuple[Any, ...], int] = {}
 
-    def pieces(self, messages: list[Message], tools: Any, prompt_weight: float, remarks: Remarks) -> list[Piece]:
+    def pieces(self, messages: list[Message], tools: Any, prompt_weight: float, warnings: RowWarnings) -> list[Piece]:
         """The template's own rendering, in pieces. End markers do not have their final weights yet."""
         if not messages:
             raise RowError("the chat has no messages. Add some, or remove the row.")
         messages = [self._without_own_marker(m) if m.role == "assistant" else m for m in messages]
-        messages, tools = self._with_markers_as_text(messages, tools, remarks)
-        rendering = self.render.anchored(messages, tools, remarks)
+        messages, tools = self._with_markers_as_text(messages, tools, warnings)
+        rendering = self.render.anchored(messages, tools, warnings)
         text, anchors = rendering.text, rendering.anchors
         runs = [list(run) for _, run in groupby(anchors, key=lambda anchor: anchor.message)]
         spoken = {anchor.message for anchor in rendering.marks.anchors}
         if any(message.weight and index not in spoken for index, message in enumerate(messages)):
-            remarks.add("A weighted turn is empty, so nothing of it is trained.")
+            warnings.add("A weighted turn is empty, so nothing of it is trained.")
         pieces, done = [], 0
         for number, run in enumerate(runs):
             message = messages[run[0].message]
@@ -68,17 +68,19 @@ class ChatFormat:
             done = stop
         return [*pieces, Piece(text[done:], prompt_weight, "prompt")]
 
-    def prompt(self, messages: list[Message], tools: Any, remarks: Remarks) -> str:
+    def prompt(self, messages: list[Message], tools: Any, warnings: RowWarnings) -> str:
         """The rendering up to where the assistant's next turn would begin."""
-        messages, tools = self._with_markers_as_text(messages, tools, remarks)
+        messages, tools = self._with_markers_as_text(messages, tools, warnings)
         return self.render(plain(messages, Dialect()), tools, prompt=True)
 
-    def reply(self, text: str, remarks: Remarks) -> str:
+    def reply(self, text: str, warnings: RowWarnings) -> str:
         """Text that follows `prompt`, such as a choice."""
-        (message,), _ = self._with_markers_as_text([message_of("assistant", text)], None, remarks)
+        (message,), _ = self._with_markers_as_text([message_of("assistant", text)], None, warnings)
         return message.text
 
-    def _with_markers_as_text(self, messages: list[Message], tools: Any, remarks: Remarks) -> tuple[list[Message], Any]:
+    def _with_markers_as_text(
+        self, messages: list[Message], tools: Any, warnings: RowWarnings
+    ) -> tuple[list[Message], Any]:
         if self._allow_markers or not self.available:
             return messages, tools
         escape = self._escaper
@@ -92,7 +94,7 @@ class ChatFormat:
                 )
             )
             return messages, tools
-        remarks.add(
+        warnings.add(
             "A message holds a turn marker of the chat template, which stays text. To make it the special token, "
             "set allow_turn_markers."
         )
@@ -179,7 +181,7 @@ class ChatFormat:
         """What follows a plain reply, both when it is the last and when not. None if nothing ends the last."""
         chat = [message_of(role, f"Turn {n}") for n, role in enumerate(("user", "assistant", "user"))]
         try:
-            last, inner = (self.render.anchored(chat[:n], None, Remarks()) for n in (2, 3))
+            last, inner = (self.render.anchored(chat[:n], None, RowWarnings()) for n in (2, 3))
             always_prompts = self.render(last.marks.marked, None) == self.render(last.marks.marked, None, prompt=True)
         except RowError:
             return ""

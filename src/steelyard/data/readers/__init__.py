@@ -14,7 +14,7 @@ from steelyard.data.readers.text_files import text_rows
 from steelyard.data.readers.xlsx_files import is_workbook, xlsx_rows
 from steelyard.data.rows import BadRow, Row
 from steelyard.errors import SteelyardError, first_line
-from steelyard.logging import notice_once
+from steelyard.logging import warn_once
 from steelyard.settings.data import ReadSettings
 
 _JSON, _TSV, _TEXT = (".jsonl", ".ndjson", ".json"), (".tsv", ".tab"), (".txt", ".text")
@@ -61,7 +61,7 @@ def _text_file_rows(file: TextFile, settings: ReadSettings, expected: Collection
         return iter(())
     if looks_like_json(sample, claimed=suffix in _JSON):
         if settings.columns:
-            notice_once(f"columns does not apply to {file.path}, which is JSON.")
+            warn_once(f"columns does not apply to {file.path}, which is JSON.")
         return json_rows(file)
     if layout := find_layout(sample, expected, settings.columns, is_tsv=suffix in _TSV):
         is_table = is_table_and_not_prose(layout) if suffix in _TEXT else layout.header.recognised

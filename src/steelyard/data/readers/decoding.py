@@ -14,7 +14,7 @@ from charset_normalizer import from_bytes
 from steelyard.corrections import corrected
 from steelyard.data.rows import MAX_ROW_CHARACTERS, TOO_LONG
 from steelyard.errors import SteelyardError
-from steelyard.logging import notice
+from steelyard.logging import warn
 
 # Unicode's other forms, and the code pages in which Windows saves text.
 _ENCODINGS = [
@@ -103,6 +103,6 @@ def _encoding_of(path: Path) -> str:
     if not best.encoding.startswith("utf"):
         word = "".join(re.findall(r"\w{0,12}[^\x00-\x7f]\S{0,12}", str(best)[:_SAMPLE_BYTES])[:1])
         reading = f"is read as {best.encoding}, which gives {word!r}"
-        notice(f"{path} is not UTF-8, and {reading}. If that is wrong, set encoding.")
+        warn(f"{path} is not UTF-8, and {reading}. If that is wrong, set encoding.")
         corrected("file")
     return codecs.lookup(best.encoding).name

@@ -21,7 +21,7 @@ from steelyard.data.rows import (
     shown,
 )
 from steelyard.errors import SteelyardError
-from steelyard.logging import notice
+from steelyard.logging import warn
 
 _TOO_DEEP = f"it is nested deeper than {MAX_NESTING} levels, the limit. Flatten it."
 _WRAPPER_KEYS = ("data", "rows", "train", "examples", "records", "items")
@@ -150,7 +150,7 @@ def _wrapped_rows(document: Any, file: TextFile) -> list[Any] | None:
     keys = [key for key in _WRAPPER_KEYS if isinstance(document.get(key), list)]
     if len(keys) == 1 and all(isinstance(item, dict) for item in document[keys[0]]):
         if len(document) > 1:
-            notice(f"{file.path}: only {keys[0]!r} is read of {shown(list(document))}.")
+            warn(f"{file.path}: only {keys[0]!r} is read of {shown(list(document))}.")
         return document[keys[0]]
     values = list(document.values())
     if all(isinstance(c, dict) and c.keys() == values[0].keys() and all(map(str.isdecimal, c)) for c in values):
@@ -164,7 +164,7 @@ def _wrapped_rows(document: Any, file: TextFile) -> list[Any] | None:
     if any(_is_one_rows_list(name, items) for name, items in document.items()):
         return None
     if len(set(map(len, values))) > 1:
-        notice(f"{file.path} holds lists of different lengths, so it is read as one row, and not as columns.")
+        warn(f"{file.path} holds lists of different lengths, so it is read as one row, and not as columns.")
         return None
     corrected("file")
     return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]

@@ -9,9 +9,9 @@ from string import ascii_uppercase
 
 from steelyard.corrections import refuse_in_new_runs
 from steelyard.data.marks import WEIGHT_KEYS
-from steelyard.data.rows import BadRow, Remarks, Row, plain_name, shown
+from steelyard.data.rows import BadRow, Row, RowWarnings, plain_name, shown
 from steelyard.errors import SteelyardError, counted
-from steelyard.logging import notice
+from steelyard.logging import warn
 
 Record = tuple[int, list[str]]  # a line's number, and its cells
 SAMPLE_ROWS = 50
@@ -65,7 +65,7 @@ def guessed_header(records: Sequence[Record], expected: Collection[str], path: P
         names = ["question", *letters, "answer"]
     elif width <= 2 and all(len(cells) == width for _, cells in records):
         names = ["text"] if width == 1 else ["prompt", "completion"]
-    notice(f"{path} seems to have no header, so its columns are read as {', '.join(names)}. To name them, set columns.")
+    warn(f"{path} seems to have no header, so its columns are read as {', '.join(names)}. To name them, set columns.")
     return Header(records[0][0], names, 0, is_in_file=False)
 
 
@@ -80,7 +80,7 @@ class TableReader:
                 raise SteelyardError(f"{path}, line {header.line}: two columns are named {name!r}. Rename one.")
         self._weight_columns = [name for name in self._names if plain_name(name) in WEIGHT_KEYS]
         self._decimal_marks: dict[str, str] = {}  # a weight with a comma, and one whose point may mark thousands
-        self._remarks, self.short_rows = Remarks(), 0
+        self._remarks, self.short_rows = RowWarnings(), 0
 
     def rows(self, records: Iterable[tuple[str, list[str] | str]]) -> Iterator[Row | BadRow]:
         """Each record is a place, with its cells or with a complaint."""
@@ -89,7 +89,7 @@ class TableReader:
             if isinstance(cells, str):
                 yield BadRow(cells, place)
             elif [cell.strip() for cell in trimmed(cells)] == self._header.names:
-                notice(f"{place} repeats the header, and is not read as a row.")
+                warn(f"{place} repeats the header, and is not read as a row.")
             elif trimmed(cells):
                 yield self._row(cells, place)
         self._remarks.give()
@@ -135,7 +135,7 @@ class TableReader:
 
 def remark_on_titles(titles: Sequence[str], path: Path) -> None:
     if titles:
-        notice(f"{path}: {counted(len(titles), 'line')} above the header not read, from {shown(titles[0])}.")
+        warn(f"{path}: {counted(len(titles), 'line')} above the header not read, from {shown(titles[0])}.")
 
 
 def trimmed(cells: list[str]) -> list[str]:

@@ -22,7 +22,7 @@ from steelyard.data.readers.tables import (
 )
 from steelyard.data.rows import BadRow, Row, shown
 from steelyard.errors import SteelyardError, first_line
-from steelyard.logging import notice
+from steelyard.logging import warn
 from steelyard.settings.data import ReadSettings
 
 
@@ -78,7 +78,7 @@ def _sheet(sheets: list[Any], name: str | None, path: Path) -> Any:
     filled = [sheet for sheet in sheets if any(map(any, sheet.iter_rows(values_only=True)))] or sheets
     if len(filled) > 1:
         others = shown([sheet.title for sheet in filled[1:]])
-        notice(f"{path}: only the sheet {filled[0].title!r} is read, and not {others}. To choose one, set subset.")
+        warn(f"{path}: only the sheet {filled[0].title!r} is read, and not {others}. To choose one, set subset.")
     return filled[0]
 
 

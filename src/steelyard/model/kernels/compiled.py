@@ -16,11 +16,11 @@ from torch.utils._pytree import tree_leaves
 
 from steelyard.devices import HALF_DTYPES, input_device, own_random_state
 from steelyard.errors import first_line
-from steelyard.logging import notice_once
+from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.kernels import flash
 from steelyard.model.proofs import close, proves
-from steelyard.model.tree_attention import ForestMask
+from steelyard.model.tree_attention import TreeMask
 
 # Tokens x layers x width from which the time saved should exceed the time to compile. It is an estimate.
 _BREAK_EVEN = 2e11
@@ -47,7 +47,7 @@ def compiled_layers(model: nn.Module, precision: str, enabled: bool | None) -> I
     """Inside, training passes run compiled layers. Enter it after any wrapping; afterwards the model is as it was."""
     forwards = {}
     if enabled and (obstacle := _obstacle(model, input_device(model), precision)):
-        notice_once(f"compile: {obstacle}, so the layers run uncompiled.")
+        warn_once(f"compile: {obstacle}, so the layers run uncompiled.")
     elif enabled:
         compiler = _Compiler()
         forwards = {layer: partial(compiler.forward, layer) for layer in introspect.decoder_layers(model)}
@@ -59,7 +59,7 @@ def _obstacle(model: nn.Module, device: torch.device, precision: str) -> str | N
     if not flash.has_flash(device) or precision not in HALF_DTYPES:
         return "it needs bf16 or fp16 on a GPU with flash attention"
     layers = introspect.decoder_layers(model)
-    if not layers or introspect.transformer_of(model).config.is_encoder_decoder or introspect.obstacle_to_forest(model):
+    if not layers or introspect.transformer_of(model).config.is_encoder_decoder or introspect.obstacle_to_tree(model):
         return "this model's rows cannot be packed"
     if getattr(introspect.text_config(model), "attn_logit_softcapping", None):
         return "flash attention has no soft cap"
@@ -92,7 +92,7 @@ class _Compiler:
         return self._run(own, layer, *args, **kwargs)
 
     def _run(self, own: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        masks = [leaf for leaf in (*args, *kwargs.values()) if isinstance(leaf, ForestMask)]
+        masks = [leaf for leaf in (*args, *kwargs.values()) if isinstance(leaf, TreeMask)]
         if args and masks and all(map(_suits_the_graph, masks)):
             if layer not in self.proven:
                 agrees = partial(self._agrees, own, layer, args, kwargs)
@@ -101,7 +101,7 @@ class _Compiler:
                 try:
                     return self._compiled(own, layer, args, kwargs)
                 except torch._dynamo.exc.TorchDynamoException as error:  # a later batch needed another graph
-                    notice_once(f"Going without compiled layers, which is slower ({first_line(error)}).")
+                    warn_once(f"Going without compiled layers, which is slower ({first_line(error)}).")
                     self.proven = dict.fromkeys(self.proven, False)
         return own(layer, *args, **kwargs)
 
@@ -139,14 +139,14 @@ def _call(forward: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any)
     return forward(layer, *args, **kwargs)
 
 
-def _suits_the_graph(mask: ForestMask) -> bool:
-    forest = mask.forest
-    return len(forest.depth) > 1 and not forest.carried and not len(forest.kept) and mask.branches is not None
+def _suits_the_graph(mask: TreeMask) -> bool:
+    tree = mask.tree
+    return len(tree.depth) > 1 and not tree.carried and not len(tree.kept) and mask.branches is not None
 
 
 def _symbolic(mask: Any) -> Any:
     """A forest's mask as its branches, of any number. Other arguments stay the objects that they are."""
-    if not isinstance(mask, ForestMask):
+    if not isinstance(mask, TreeMask):
         return mask
     assert mask.branches is not None
     for tensor in (mask.branches.query_starts, mask.branches.key_starts, mask.branches.keys):

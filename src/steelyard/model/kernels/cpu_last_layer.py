@@ -28,7 +28,7 @@ def last_mlp(model: nn.Module) -> nn.Module | None:
 def only_where_read(model: nn.Module, batch: Batch) -> Iterator[None]:
     """Inside, the last MLP gives zeros at the positions of a forest that have no read."""
     mlp, length = last_mlp(model), batch.tokens.shape[1]
-    read = torch.as_tensor(np.unique(batch.reads.position))
+    read = torch.as_tensor(np.unique(batch.targets.position))
     # A checkpointed layer runs again when the hooks are gone.
     if mlp is None or len(read) == length or (torch.is_grad_enabled() and introspect.is_checkpointed(model)):
         yield

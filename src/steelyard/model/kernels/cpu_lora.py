@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from steelyard.devices import CPU
-from steelyard.logging import cache_with_notices
+from steelyard.logging import cache_with_warnings
 from steelyard.model.introspect import is_untouched
 from steelyard.model.proofs import TOLERANCE, close, proves
 
@@ -46,7 +46,7 @@ def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return torch.addmm(result, narrow, up.weight.T).view(*x.shape[:-1], result.shape[1])
 
 
-@cache_with_notices
+@cache_with_warnings
 def _is_proven() -> bool:
     """Holds `_forward` against the installed PEFT's own, on a layer made for the purpose."""
     from peft import LoraConfig, inject_adapter_in_model

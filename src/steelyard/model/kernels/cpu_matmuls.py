@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steelyard.devices import CPU, HALF_DTYPES, has_native_bf16, processor
-from steelyard.logging import cache_with_notices
+from steelyard.logging import cache_with_warnings
 from steelyard.model.proofs import TOLERANCE, close, proves
 
 _aten = torch.ops.aten
@@ -59,7 +59,7 @@ def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 
-@cache_with_notices
+@cache_with_warnings
 def _onednn_is_faster() -> bool:
     """On AMD's processors MKL leaves AVX-512 unused, and oneDNN does not."""
     amd = "AMD" in processor().get("cpu_name", "") and processor().get("avx512_f")

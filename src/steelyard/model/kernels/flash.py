@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from steelyard.batching.blocks import branch_borders, branch_paths
-from steelyard.batching.layouts import Forest
+from steelyard.batching.layouts import PrefixTree
 from steelyard.devices import HALF_DTYPES, to_device
-from steelyard.logging import cache_with_notices
+from steelyard.logging import cache_with_warnings
 from steelyard.model.proofs import TOLERANCE, close, proves
 
 # Many short branches on a long prefix would each read a copy of it. Past both limits, masked blocks are faster.
@@ -33,19 +33,19 @@ def has_flash(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def branches_of(forest: Forest, window: int | None, device: torch.device) -> Branches | None:
+def branches_of(tree: PrefixTree, window: int | None, device: torch.device) -> Branches | None:
     """None for a forest that is too bushy. With a `window`, a query sees that many keys, itself included."""
-    borders = branch_borders(forest)
+    borders = branch_borders(tree)
     # A branch sees every node before its end, except those whose subtrees end before it starts.
-    key_counts = borders[1:] - np.searchsorted(np.sort(forest.reach), borders[:-1], side="right")
-    if key_counts.sum() > max(_MOST_KEYS, _MOST_KEYS_PER_NODE * len(forest.depth)):
+    key_counts = borders[1:] - np.searchsorted(np.sort(tree.reach), borders[:-1], side="right")
+    if key_counts.sum() > max(_MOST_KEYS, _MOST_KEYS_PER_NODE * len(tree.depth)):
         return None
     # Told of one query at most, the kernel takes a path that is meant for decoding.
     limits = [max(np.diff(borders).max(), 2), max(key_counts.max(), 2), -1 if window is None else window - 1]
     return Branches(
-        to_device(borders - forest.carried, device, torch.int32),
+        to_device(borders - tree.carried, device, torch.int32),
         to_device(np.cumsum([0, *key_counts]), device, torch.int32),
-        to_device(np.concatenate(branch_paths(forest)), device),
+        to_device(np.concatenate(branch_paths(tree)), device),
         torch.tensor(limits, device="cpu"),
     )
 
@@ -144,11 +144,11 @@ def _gradients(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
 _forward.register_autograd(_gradients, setup_context=_keep)
 
 
-@cache_with_notices
+@cache_with_warnings
 def _proven(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int, dropout: bool) -> bool:
     # A trunk of 140 nodes with branches of 150 and 3, then a tree of 7: longer and shorter than the kernel's tiles.
     depth = np.concatenate([np.arange(290), np.arange(140, 143), np.arange(7)])
-    forest = Forest(depth, np.repeat([293, 290, 293, 300], [140, 150, 3, 7]), [0, 290, 293], 0, depth[:0])
+    tree = PrefixTree(depth, np.repeat([293, 290, 293, 300], [140, 150, 3, 7]), [0, 290, 293], 0, depth[:0])
 
     def agrees(window: int | None) -> bool:
         draws = torch.Generator().manual_seed(0)
@@ -157,12 +157,12 @@ def _proven(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int
             for count in (heads, heads, key_heads, key_heads)
         )
         query, key, value = parts
-        branches = branches_of(forest, window, device)
+        branches = branches_of(tree, window, device)
         assert branches is not None
         if dropout:  # its draws cannot be compared, but some GPUs refuse it for wide heads
             attend(query, key, value, branches, 0.1, 0.5).sum().backward()
         actual = attend(query, key, value, branches, 0.1, 0.0).transpose(1, 2)
-        expected = _dense(query, key, value, forest, window, 0.1)
+        expected = _dense(query, key, value, tree, window, 0.1)
         results = ([output, *torch.autograd.grad(output, parts, grad.to(output))] for output in (actual, expected))
         return close(next(results), next(results), TOLERANCE[dtype])
 
@@ -170,10 +170,10 @@ def _proven(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int
         return proves("flash attention", lambda: agrees(None) and agrees(5), device)
 
 
-def _dense(query: Tensor, key: Tensor, value: Tensor, forest: Forest, window: int | None, scale: float) -> Tensor:
-    nodes = np.arange(len(forest.depth))
-    seen = (nodes <= nodes[:, None]) & (nodes[:, None] < forest.reach)
-    seen &= forest.depth[:, None] - forest.depth < (window or len(nodes))
+def _dense(query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, window: int | None, scale: float) -> Tensor:
+    nodes = np.arange(len(tree.depth))
+    seen = (nodes <= nodes[:, None]) & (nodes[:, None] < tree.reach)
+    seen &= tree.depth[:, None] - tree.depth < (window or len(nodes))
     key, value = (part.float().repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
     scores = (query.float() @ key.mT * scale).masked_fill(~to_device(seen, query.device), -torch.inf)
     return scores.softmax(dim=-1) @ value
