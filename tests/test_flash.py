@@ -14,10 +14,10 @@ from steelyard import logging
 from steelyard.batching.blocks import branch_borders, branch_paths
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift
-from steelyard.model import memory, preparation
+from steelyard.model import memory, patches
+from steelyard.model.fast_paths import fast_forwards
 from steelyard.model.kernels import compiled, flash
 from steelyard.model.kernels.compiled import compiled_layers, worth_compiling
-from steelyard.model.patches import fast_forwards
 
 
 def attention_weights(query, key, query_starts, key_starts, scale, window_size_left, window_size_right):
@@ -152,7 +152,7 @@ def test_a_wrong_kernel_gives_way_with_one_notice(kernel, model, monkeypatch, sa
 
 def test_the_trial_may_fall_inside_a_checkpointed_layer(kernel, model):
     reference = copy.deepcopy(model).double()
-    with preparation.activation_checkpointing(model.train(), True):
+    with patches.activation_checkpointing(model.train(), True):
         sy.loss(model, random_examples(0))
         flash._proven.cache_clear()
         assert_equals_dense(model, random_examples(1), reference)
@@ -168,7 +168,7 @@ def test_one_graph_serves_every_layer_and_length(family, lora, checkpointing, gr
     reference, names = copy.deepcopy(model).double(), list(model.state_dict())
     # The first has as many tokens as the model is wide, and the second has one branch.
     batches = [[sy.Example(list(range(n)), [0] + [1] * (n - 1))] for n in (33, 3)] + [random_examples(0)]
-    with preparation.activation_checkpointing(model, checkpointing), compiled_layers(model, "bf16", True):
+    with patches.activation_checkpointing(model, checkpointing), compiled_layers(model, "bf16", True):
         for examples in batches:
             with fast_forwards(model, "fp32"):
                 assert_equals_dense(model, examples, reference)

@@ -10,8 +10,7 @@ from tiny import PAIRED, source_inputs, tiny_model
 from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
-from steelyard.generation.decoder_check import decoder_for
-from steelyard.generation.decoders import CausalDecoder, SharingPairDecoder
+from steelyard.generation.decoders import CausalDecoder, SharingPairDecoder, decoder_for
 
 WORDS = ["one", "two", "three", "the", "cat", "is", "good", "football"]
 # Beam scores are fp32 whatever the model is, so a prompt must not lead to a near tie, as that of 8 words does.

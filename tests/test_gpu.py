@@ -27,7 +27,7 @@ import steelyard as sy
 from steelyard import logging
 from steelyard.batching.layouts import collate_tree
 from steelyard.batching.targets import shift
-from steelyard.model import lm_head, memory, preparation
+from steelyard.model import lm_head, memory, patches
 from steelyard.model.kernels import flash
 from steelyard.model.kernels.compiled import compiled_layers
 from steelyard.model.lm_head import LogitTransform, linear_head
@@ -162,7 +162,7 @@ def test_the_fused_head_is_exact_where_the_model_is_sure():
     bias = logits[0].where(logits[0].isinf(), 0)
     output = linear_head(hidden, logits.nan_to_num(neginf=0).T, bias, targets, LogitTransform(4), None)
     torch.testing.assert_close(output.log_odds, logits[:, 0] - logits[:, 1:].logsumexp(1))
-    assert output.on_top.tolist() == [True, False]
+    assert output.is_greedy.tolist() == [True, False]
 
 
 def test_a_broken_softmax_gives_way_with_one_notice(model, monkeypatch, said):
@@ -201,7 +201,7 @@ def test_compiled_layers_need_one_graph_and_no_waiting(family, lora, checkpointi
     model = tiny_model(family, torch.float32, resid_pdrop=0, attn_pdrop=0, embd_pdrop=0).cuda().train()
     model = with_lora(model) if lora else model
     plain, before = copy.deepcopy(model), counters["stats"]["unique_graphs"]
-    with preparation.activation_checkpointing(model, checkpointing), compiled_layers(model, "bf16", True):
+    with patches.activation_checkpointing(model, checkpointing), compiled_layers(model, "bf16", True):
         for seed in range(2):
             assert_rounds_like_the_model(model, plain, random_examples(seed, longest=100), dtype)
         with no_waiting(), torch.autocast("cuda", dtype):

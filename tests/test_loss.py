@@ -23,7 +23,7 @@ from steelyard.batching.targets import shift, summed_weight
 from steelyard.losses.terms import by_token
 from steelyard.model import lm_head, tree_attention
 from steelyard.model.fast_paths import fast_paths_for
-from steelyard.model.forward import FastPaths, read
+from steelyard.model.forward import FastPaths, forward_batch
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -69,7 +69,8 @@ def test_any_layout_and_any_sizes_give_one_gradient(seed, monkeypatch):
     rows = [shift(example, i, keep_tail=packing.keep_tail) for i, example in enumerate(examples)]
     batches = micro_batches(rows, packing, rng.choice([1, 30, 80, 1000]))
     actual = sum(
-        read(model, b, paths, by_token(b.targets, b.targets.weight / summed_weight(rows))).loss for b in batches
+        forward_batch(model, b, paths, by_token(b.targets, b.targets.weight / summed_weight(rows))).loss
+        for b in batches
     )
 
     expected = dense_loss(model, examples)

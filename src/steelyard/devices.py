@@ -81,7 +81,7 @@ def without_cudnn_attention(device: torch.device) -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(True)
 
 
-def own_random_state(device: torch.device) -> AbstractContextManager[Any]:
+def fork_rng(device: torch.device) -> AbstractContextManager[Any]:
     """A context after which torch's random state is as before, on the host and on `device`."""
     return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
@@ -95,7 +95,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def seed_torch(key: Sequence[int], device: torch.device) -> None:
-    """Seeds the two generators that `own_random_state` restores, and no other."""
+    """Seeds the two generators that `fork_rng` restores, and no other."""
     seed = key[0] if len(key) == 1 else int(np.random.SeedSequence(key).generate_state(1)[0])
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":

@@ -14,8 +14,7 @@ from steelyard.data.tokenize import TokenizedExample
 from steelyard.errors import SteelyardError
 from steelyard.evals.scoring import evaluation_mode, scores
 from steelyard.logging import warn_once
-from steelyard.model.adapter_files import adapter_base, located
-from steelyard.model.loading import load_description, load_weights
+from steelyard.model.loading import adapter_base, load_description, load_weights, resolve_model_path
 from steelyard.progress import progress_bar
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import ComputeSettings
@@ -47,7 +46,7 @@ class SteelyardLM(HFLM):
         }
         self._settings = parse(ComputeSettings, own)
         tokenizer = copy.deepcopy(tokenizer)  # lm-eval gives it a pad token
-        if isinstance(pretrained, str) and adapter_base(located(pretrained)):
+        if isinstance(pretrained, str) and adapter_base(resolve_model_path(pretrained)):
             loading = ModelSettings(trust_remote_code=bool(options.get("trust_remote_code")))
             tokenizer = tokenizer or load_description(pretrained, loading)[1]
             pretrained = load_weights(pretrained, loading, to_evaluate=True)

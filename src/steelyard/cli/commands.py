@@ -20,12 +20,11 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     prepare_process(command)
     import torch
 
-    from steelyard.model.adapter_files import adapter_base, located
-    from steelyard.model.loading import load_description, load_weights
+    from steelyard.model.loading import adapter_base, load_description, load_weights, resolve_model_path
     from steelyard.training.api import Run
 
     config, tokenizer = load_description(command.model, command)
-    settings, base = part_of(command, TrainSettings), adapter_base(located(command.model))
+    settings, base = part_of(command, TrainSettings), adapter_base(resolve_model_path(command.model))
     run = Run(command.model, config, tokenizer, command.data, command.evals, settings, base)
     result = run.train(load_weights(command.model, command, device=torch.device("cpu") if run.sharded else None))
     if not run.ranks.is_main:

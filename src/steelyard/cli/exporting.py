@@ -8,14 +8,13 @@ from steelyard.cli.options import ExportCommand
 from steelyard.devices import HALF_DTYPES
 from steelyard.errors import SteelyardError
 from steelyard.fileio import atomic_folder
-from steelyard.model.adapter_files import adapter_base, located
-from steelyard.model.loading import load_description, load_weights
-from steelyard.model.saving import merged, save
+from steelyard.model.loading import adapter_base, load_description, load_weights, resolve_model_path, save
+from steelyard.model.lora import merged
 from steelyard.settings.model import ModelSettings
 
 
 def export(command: ExportCommand) -> None:
-    out, name = Path(command.out).expanduser().resolve(), located(command.model)
+    out, name = Path(command.out).expanduser().resolve(), resolve_model_path(command.model)
     if out == Path.cwd().resolve() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
         raise SteelyardError(f"out: {command.out} exists. Name a new folder.")
     if adapter_base(inside := str(Path(name) / "model")):

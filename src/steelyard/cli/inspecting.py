@@ -10,7 +10,7 @@ from steelyard.cli.options import InspectCommand
 from steelyard.data.dataset import Examples, columns_of, place_of
 from steelyard.fileio import json_line
 from steelyard.model.loading import load_description
-from steelyard.model.vocabulary import add_tokens, with_room_for
+from steelyard.model.lora import add_tokens, config_with_tokens
 from steelyard.report.summary import long_form
 from steelyard.report.terminal import batch_table, coloured, heading, make_console, shift_table, table
 from steelyard.training.train_data import TrainData, encode_sets
@@ -20,7 +20,7 @@ _PACK_TOKENS = 1024
 
 def inspect(command: InspectCommand) -> None:
     config, tokenizer = load_description(command.model, command)
-    config = with_room_for(config, add_tokens(tokenizer, command.add_tokens))
+    config = config_with_tokens(config, add_tokens(tokenizer, command.add_tokens))
     encoded = encode_sets(command.data, tokenizer, config, command)
     if command.as_json:
         for name, examples in encoded.items():

@@ -32,24 +32,24 @@ def is_sharded(model: nn.Module) -> bool:
     return hasattr(type(model), "unshard")
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """All of a tensor that may be sharded. Every process must ask."""
     return tensor.full_tensor() if is_slice(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def gathered_weights(model: nn.Module, ranks: Ranks) -> dict[str, Tensor] | None:
+def full_state_dict(model: nn.Module, ranks: Ranks) -> dict[str, Tensor] | None:
     """A sharded model's state on the main process's host, with ties kept; None for a model that is whole."""
     if not is_sharded(model):
         return None
     wholes: dict[int, Tensor] = {}
     state = model.state_dict(keep_vars=True)
     for tensor in {id(tensor): tensor for tensor in state.values()}.values():
-        gathered = whole(tensor.detach())
+        gathered = full_tensor(tensor.detach())
         wholes[id(tensor)] = gathered.cpu() if ranks.is_main else gathered.new_empty(0)
     return {name: wholes[id(tensor)] for name, tensor in state.items()}
 
 
-def sliced_like(tensor: Tensor, parameter: Tensor) -> Tensor:
+def shard_like(tensor: Tensor, parameter: Tensor) -> Tensor:
     """A whole tensor on the parameter's device, and cut as that is if the two have one shape."""
     if not is_slice(parameter) or tensor.shape != parameter.shape:
         return tensor.to(parameter.device, copy=True)

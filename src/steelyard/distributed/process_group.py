@@ -1,6 +1,7 @@
 """The processes that share a piece of work. One process alone is the usual case, and costs nothing."""
 
 import atexit
+import heapq
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -144,3 +145,14 @@ def _together() -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         raise SteelyardError(f"Another process has stopped ({first_line(error)[:200]}). See its output.") from error
+
+
+def balanced(costs: Sequence[float], parts: int) -> list[list[int]]:
+    """Each index once, in `parts` ascending lists of about equal cost. The dearest are placed first."""
+    shares: list[list[int]] = [[] for _ in range(parts)]
+    loads = [(0.0, part) for part in range(parts)]
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        load, part = loads[0]
+        shares[part].append(index)
+        heapq.heapreplace(loads, (load + costs[index], part))
+    return [sorted(share) for share in shares]

@@ -11,8 +11,7 @@ import numpy as np
 from steelyard.batching.targets import shift
 from steelyard.data.dataset import Examples, arrays_of, columns_of, lengths_of, place_of, select
 from steelyard.distributed import fsdp
-from steelyard.distributed.balance import balanced
-from steelyard.distributed.process_group import ALONE, Ranks
+from steelyard.distributed.process_group import ALONE, Ranks, balanced
 from steelyard.evals.files import Sink
 from steelyard.evals.protocol import TokenScores
 from steelyard.evals.scoring import check_precision, scores

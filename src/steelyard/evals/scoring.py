@@ -12,16 +12,15 @@ from steelyard.batching.layouts import Batch
 from steelyard.batching.micro_batches import micro_batches
 from steelyard.batching.targets import ShiftedExample
 from steelyard.data.dataset import Examples, arrays_of, place_of
-from steelyard.devices import HALF_DTYPES, input_device, is_out_of_memory, mixed_precision, own_random_state
+from steelyard.devices import HALF_DTYPES, fork_rng, input_device, is_out_of_memory, mixed_precision
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
 from steelyard.evals.protocol import TokenScores
 from steelyard.logging import warn_once
-from steelyard.model import introspect
-from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model import introspect, patches
+from steelyard.model.fast_paths import fast_forwards, fast_paths_for
 from steelyard.model.forward import FastPaths, ForwardOutput, forward_examples
 from steelyard.model.memory import check_rows, micro_batch_tokens
-from steelyard.model.patches import fast_forwards
 from steelyard.settings.evaluation import ComputeSettings
 
 
@@ -33,8 +32,8 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     try:
         with (
             torch.no_grad(),
-            own_random_state(device),
-            introspect.in_mode(model, training=False),
+            fork_rng(device),
+            patches.in_mode(model, training=False),
         ):
             yield
     finally:
@@ -61,7 +60,7 @@ def scores(
     while pending:
         try:
             for batch, output in _read(model, list(pending.values()), paths, max_tokens, settings.precision):
-                log_odds, on_top = output.log_odds.cpu().double().numpy(), output.on_top.cpu().numpy()
+                log_odds, on_top = output.log_odds.cpu().double().numpy(), output.is_greedy.cpu().numpy()
                 for owner, span in batch.targets.by_example():
                     del pending[owner]
                     yield owner, TokenScores(log_odds[span], on_top[span])

@@ -13,15 +13,14 @@ from steelyard.devices import input_device, is_out_of_memory, mixed_precision
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
 from steelyard.example import Source
-from steelyard.generation.decoder_check import decoder_for
-from steelyard.generation.decoders import SharingPairDecoder
+from steelyard.generation.decoders import SharingPairDecoder, decoder_for
 from steelyard.generation.rules import Rules
 from steelyard.generation.search import Output, Row, search
 from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.encoder import start_token
+from steelyard.model.fast_paths import fast_forwards
 from steelyard.model.memory import cache_tokens, micro_batch_tokens
-from steelyard.model.patches import fast_forwards
 from steelyard.settings.evaluation import ComputeSettings
 
 _MOST_SEQUENCES = 256  # past this, a step is no cheaper for each of them, and their logits grow large

@@ -13,7 +13,7 @@ from steelyard.evals.building import EvalSet
 from steelyard.evals.preparing import prepare, remark_on_unused_generation
 from steelyard.hf import host
 from steelyard.hf.refusals import check_whole_model
-from steelyard.model import introspect
+from steelyard.model import introspect, patches
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import EvaluateSettings
 
@@ -112,7 +112,7 @@ class EvalCallback(TrainerCallback):
         if fresh:
             # Logging clears should_log, and in training mode TRL's log hands over its means of training.
             should_log = trainer.control.should_log
-            with introspect.in_mode(trainer.model, training=False):
+            with patches.in_mode(trainer.model, training=False):
                 trainer.log({f"{prefix}_{name}": value for name, value in fresh.items()})
             trainer.control.should_log = should_log
         return {f"{prefix}_{name}": value for name, value in results.items()}

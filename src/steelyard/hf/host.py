@@ -8,7 +8,7 @@ from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.api import remark_on_no_metrics, run_and_write
 from steelyard.evals.building import EvalSet
-from steelyard.model import introspect
+from steelyard.model import patches
 from steelyard.settings.evaluation import ComputeSettings
 
 
@@ -33,7 +33,7 @@ def evaluated(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, path: 
     if settings.precision == "auto":
         settings = settings.model_copy(update={"precision": precision_of(trainer)})
     ranks = Ranks.present()
-    with introspect.own_forward(trainer.model):
+    with patches.without_accelerate_autocast(trainer.model):
         outcome = run_and_write(trainer.model, tokenizer_of(trainer), eval_set, settings, path, ranks)
     remark_on_no_metrics(outcome, eval_set.name)
     # The processes must agree on the best model and on when to stop, which a user's own evaluator might not.

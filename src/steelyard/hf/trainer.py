@@ -20,9 +20,9 @@ from steelyard.hf import feeding, host
 from steelyard.hf.refusals import check_training
 from steelyard.logging import run_scope, warn
 from steelyard.losses.step import MicroBatch, StepLoss, Totals, idle_loss
-from steelyard.model import introspect, preparation
+from steelyard.model import introspect, loading, patches
+from steelyard.model.fast_paths import fast_forwards
 from steelyard.model.memory import micro_batch_tokens
-from steelyard.model.patches import fast_forwards
 from steelyard.settings.base import Count, parse
 from steelyard.settings.data import DataSettings
 from steelyard.settings.training import ObjectiveSettings, TrainSettings
@@ -151,7 +151,7 @@ class WeightedLossMixin(_Base):
         """
         work = self._work(model, inputs)
         parts = work.step_loss.parts() if work.part is None else [work.part]
-        with introspect.own_forward(model), mixed_precision(host.precision_of(self), input_device(model)):
+        with patches.without_accelerate_autocast(model), mixed_precision(host.precision_of(self), input_device(model)):
             shares = [work.step_loss(part, work.totals).loss for part in parts if part]
             loss = torch.stack(shares).sum() if shares else idle_loss(model)
         loss = loss * (self.args.world_size if "work" in inputs else 1)
@@ -204,8 +204,8 @@ class WeightedLossMixin(_Base):
     def _make_ready(self) -> int:
         """Checks the model as training finds it, which may be new from `model_init`. Returns a pass's tokens."""
         model = self.model
-        preparation.check_trainable(model, None)
-        preparation.stop_on(model, host.tokenizer_of(self), getattr(self.train_dataset, "stop_tokens", ()))
+        loading.check_trainable(model, None)
+        loading.add_stop_tokens(model, host.tokenizer_of(self), getattr(self.train_dataset, "stop_tokens", ()))
         if any(p.requires_grad and p.dtype in HALF_DTYPES.values() for p in model.parameters()):
             warn(
                 "Some trained weights are in half precision, where small updates vanish. "

@@ -13,13 +13,13 @@ from steelyard.batching.layouts import Batch
 from steelyard.batching.micro_batches import computed_tokens, micro_batches, whole_groups
 from steelyard.batching.targets import Floats, Ints, ShiftedExample, summed_weight
 from steelyard.data.groups import Contest, contests_in, inseparable
-from steelyard.distributed.balance import balanced
+from steelyard.distributed.process_group import balanced
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
 from steelyard.logging import warn_once
 from steelyard.losses import terms
 from steelyard.model.fast_paths import fast_paths_for
-from steelyard.model.forward import FastPaths, ForwardOutput, read
+from steelyard.model.forward import FastPaths, ForwardOutput, forward_batch
 from steelyard.model.introspect import has_encoder
 from steelyard.model.memory import check_rows
 from steelyard.settings.training import ObjectiveSettings
@@ -90,11 +90,11 @@ class StepLoss:
         weight = np.where(weight < 0, self.settings.negative_strength * weight, weight)
         needs_rows = self.settings.negatives != "tokens" and (weight < 0).any()
         if len(part) == 1 and not needs_rows and not self._contest_of.keys() & set(owner.tolist()):
-            outputs = [read(self.model, part[0], self.paths, terms.by_token(part[0].targets, weight))]
+            outputs = [forward_batch(self.model, part[0], self.paths, terms.by_token(part[0].targets, weight))]
             loss, log_odds = outputs[0].loss, outputs[0].log_odds
             assert loss is not None
         else:
-            outputs = [read(self.model, batch, self.paths) for batch in part]
+            outputs = [forward_batch(self.model, batch, self.paths) for batch in part]
             log_odds = torch.cat([output.log_odds for output in outputs])
             loss = self._by_row(log_odds, weight, owner, totals)
         return PartLoss(_with_auxiliary(loss, outputs, share), log_odds.detach())

@@ -1,99 +1,42 @@
 """Chooses a model's shortcuts by holding each against the model's own forward pass."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import wraps
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 
 from steelyard.batching.micro_batches import Layout, Packing, micro_batches
 from steelyard.batching.targets import ShiftedExample
-from steelyard.devices import HALF_DTYPES, input_device, is_out_of_memory, own_random_state
+from steelyard.devices import input_device, without_cudnn_attention
 from steelyard.distributed import fsdp
-from steelyard.errors import SteelyardError, first_line
+from steelyard.errors import SteelyardError
 from steelyard.example import Example
-from steelyard.logging import Remembered, warn_once
-from steelyard.model import introspect
+from steelyard.logging import warn_once
+from steelyard.model import introspect, led, patches
 from steelyard.model.encoder import start_token
-from steelyard.model.forward import FastPaths, forward_examples, read
+from steelyard.model.forward import FastPaths, forward_batch, forward_examples
+from steelyard.model.kernels import cpu_lora, cpu_norms
 from steelyard.model.kernels.cpu_last_layer import last_mlp
+from steelyard.model.kernels.cpu_matmuls import fastest_products
 from steelyard.model.lm_head import LogitTransform
+from steelyard.model.verify import checked_once, fault_of, rounding_tolerance
 
-# The mean error that rounding may cause in log-odds, as a share of their size.
-_TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_IDLE_KEYS = ("use_cache", "architectures", "dtype", "transformers_version")  # saving sets some of them
-Choice = TypeVar("Choice")
-
-
-def checked_once(choose: Callable[[nn.Module], Choice]) -> Callable[[nn.Module], Choice]:
-    """Runs `choose` without a trace on first use with a model, and again if that changes."""
-    choices: WeakKeyDictionary[nn.Module, tuple[Hashable, Remembered[Choice]]] = WeakKeyDictionary()
-
-    @wraps(choose)
-    def chosen(model: nn.Module) -> Choice:
-        introspect.transformer_of(model)
-        model = introspect.unwrap(model)
-        signature = _signature_of(model)
-        # Processes that share a model must not check it one without the other.
-        if model not in choices or (choices[model][0] != signature and not fsdp.is_sharded(model)):
-            with probing(model):
-                choices[model] = signature, Remembered(lambda: choose(model))
-        return choices[model][1].get()
-
-    return chosen
+# One object for all layers and passes, since a compiled layer is compiled again for each new one.
+_fused_gelu = partial(F.gelu, approximate="tanh")
 
 
 @checked_once
 def fast_paths_for(model: nn.Module) -> FastPaths:
     """The fastest route that gives the model's own results."""
     return _Probe(model).best_route()
-
-
-@contextmanager
-def probing(model: nn.Module) -> Iterator[None]:
-    """Inside, the model can be run on made-up tokens without a trace."""
-    device = input_device(model)
-    # Masters in fp32 beside frozen weights in half precision run only under autocast.
-    dtypes = {parameter.dtype for parameter in model.parameters()}
-    half = next((dtype for dtype in HALF_DTYPES.values() if dtype in dtypes and torch.float32 in dtypes), None)
-    with (
-        torch.no_grad(),
-        torch.autocast(device.type, half, enabled=half is not None),
-        own_random_state(device),
-        introspect.own_forward(model),
-        introspect.in_mode(model, training=False),
-    ):
-        yield
-
-
-def rounding_tolerance(model: nn.Module) -> float:
-    dtypes = {parameter.dtype for parameter in model.parameters()}
-    dtypes |= {getattr(module, "compute_dtype", None) or torch.float64 for module in model.modules()}  # 4-bit layers
-    if input_device(model).type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        dtypes.add(torch.float16)
-    return max(_TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
-
-
-def _signature_of(model: nn.Module) -> Hashable:
-    """Whatever a user may change on a model that would change its route."""
-    transformer, head = introspect.transformer_of(model), introspect.lm_head_of(model)
-    parameter, own = next(model.parameters()), vars(transformer)
-    return (
-        repr([item for item in vars(introspect.text_config(model)).items() if item[0] not in _IDLE_KEYS]),
-        (parameter.dtype, parameter.device),
-        (id(head), head is not None and introspect.is_plain_linear(head)),
-        (
-            id(own.get("_original_forward") or own.get("forward")),
-            id(type(transformer).forward),
-            *transformer._forward_hooks,
-        ),
-    )
 
 
 class _Probe:
@@ -182,13 +125,13 @@ class _Probe:
         # Rounding in half precision can hide a leak or a wrong position, so look for each by itself.
         (batch,) = micro_batches(self._rows(paths), paths.packing)
         assert batch.tree is not None
-        before = read(self.model, batch, paths).log_odds
+        before = forward_batch(self.model, batch, paths).log_odds
         stretched = replace(batch, tree=replace(batch.tree, depth=batch.tree.depth * 2))
-        if torch.equal(before, read(self.model, stretched, paths).log_odds):
+        if torch.equal(before, forward_batch(self.model, stretched, paths).log_odds):
             raise NotImplementedError("it ignores position ids")
         first_tree = batch.tree.reach[0]
         tokens = np.where(np.arange(batch.tokens.shape[1]) < first_tree, batch.tokens // 2, batch.tokens)
-        moved = read(self.model, replace(batch, tokens=tokens), paths).log_odds - before
+        moved = forward_batch(self.model, replace(batch, tokens=tokens), paths).log_odds - before
         elsewhere = torch.as_tensor(batch.targets.position >= first_tree, device=moved.device)
         if moved[elsewhere].abs().mean() > 0.05 * moved[~elsewhere].abs().mean():
             raise NotImplementedError("packed rows affect each other")
@@ -203,7 +146,7 @@ class _Probe:
         def check() -> None:
             # A faint effect of the other positions would pass for rounding. A NaN does not.
             with mlp.register_forward_hook(lambda _, __, output: output.index_fill(-2, unread, torch.nan)):
-                if read(self.model, batch, paths).log_odds.isnan().any():
+                if forward_batch(self.model, batch, paths).log_odds.isnan().any():
                     raise NotImplementedError("its last layer's work affects other positions")
             self._compare(trimmed, "its last layer mixes positions")
 
@@ -238,14 +181,29 @@ class _Probe:
         return logits[0] if isinstance(logits, Tensor) and logits.ndim == 3 else None
 
 
-def fault_of(check: Callable[[], None]) -> str | None:
-    """Why a shortcut fails its check. Model code that meets a shortcut may raise anything."""
-    try:
-        check()
-    except NotImplementedError as refusal:
-        return first_line(refusal)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        return f"a shortcut fails in it ({type(error).__name__}: {first_line(error)})"
-    return None
+@contextmanager
+def fast_forwards(model: nn.Module, precision: str, *, decoding: bool = False) -> Iterator[None]:
+    """It must span a forward pass and its backward pass, in which checkpointed layers run again.
+
+    `decoding` says that the passes have one token for each row.
+    """
+    device = input_device(model)
+    with ExitStack() as stack:
+        stack.enter_context(without_cudnn_attention(device))
+        stack.enter_context(patches.replaced_forwards(_faster_forwards(model)))
+        if device.type == "cpu":
+            width = 0 if decoding else getattr(introspect.text_config(model), "hidden_size", 0)
+            stack.enter_context(fastest_products(precision, width))
+        yield
+
+
+def _faster_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
+    modules = [module for module in model.modules() if "forward" not in vars(module)]
+    forwards: dict[nn.Module, Callable[..., Any]] = {
+        m: partial(led.attend, m) for m in led.replaceable_attentions(model)
+    }
+    # GPT-2 and FLAN-T5 spell this formula out in eight passes over their widest tensor.
+    forwards |= {module: _fused_gelu for module in modules if type(module) is NewGELUActivation}
+    if input_device(model).type == "cpu" and not fsdp.is_sharded(model):
+        forwards |= {m: own for m in modules if (own := cpu_norms.faster_forward(m) or cpu_lora.faster_forward(m))}
+    return forwards

@@ -16,9 +16,8 @@ from steelyard.distributed import fsdp
 from steelyard.model import introspect
 from steelyard.model.encoder import each_source_once, encoder_inputs
 from steelyard.model.kernels.cpu_last_layer import only_where_read
-from steelyard.model.lm_head import HeadOutput, LogitTransform, TargetLoss, any_head, linear_head
+from steelyard.model.lm_head import HeadOutput, LogitTransform, TargetLoss, any_head, linear_head, two_pass_head
 from steelyard.model.tree_attention import Carried, tree_attention_on
-from steelyard.model.two_pass_head import two_pass_head
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,12 @@ class FastPaths:
 
 class ForwardOutput(NamedTuple):
     log_odds: Tensor  # [reads]; differentiable only where no loss was asked for
-    on_top: Tensor  # [reads], whether no other token is more likely than the target
+    is_greedy: Tensor  # [reads], whether no other token is more likely than the target
     loss: Tensor | None
     auxiliary_loss: Tensor | None  # times the model's own coefficient
 
 
-def read(
+def forward_batch(
     model: nn.Module,
     batch: Batch,
     paths: FastPaths,
@@ -82,7 +81,7 @@ def forward_examples(
     """Reads any number of rows. Without gradients, a prefix is computed once however many batches share it."""
     carried = Carried()
     for batch in micro_batches(rows, paths.packing, max_tokens, carry=not torch.is_grad_enabled()):
-        yield batch, read(model, batch, paths, carried=carried)
+        yield batch, forward_batch(model, batch, paths, carried=carried)
 
 
 class _Takeover:
@@ -121,7 +120,7 @@ class _Takeover:
         unique = to_device(unique_of_target, result.log_odds.device)
         coefficient, auxiliary = introspect.auxiliary_coefficient(model), getattr(output, "aux_loss", None)
         auxiliary = coefficient * auxiliary if coefficient and isinstance(auxiliary, Tensor) else None
-        return ForwardOutput(result.log_odds[unique], result.on_top[unique], result.loss, auxiliary)
+        return ForwardOutput(result.log_odds[unique], result.is_greedy[unique], result.loss, auxiliary)
 
     def _run_head(self, model: nn.Module, states: Tensor, targets: Tensor) -> HeadOutput:
         transform, head = self.paths.transform, introspect.lm_head_of(model)

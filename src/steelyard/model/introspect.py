@@ -1,8 +1,6 @@
 """What can be told about a model without running it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -11,7 +9,6 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from steelyard.errors import SteelyardError
-from steelyard.model.quantisation import keep_trainable_through
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -116,46 +113,3 @@ def obstacle_to_tree(model: nn.Module) -> str | None:
     if getattr(config, "attn_temperature_tuning", False):
         return "it scales attention by a token's place in the batch"
     return None
-
-
-@contextmanager
-def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
-    """Train or eval mode inside; afterwards each module is in the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
-    keep_trainable_through(model)
-    model.train(training)
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
-
-
-@contextmanager
-def lent_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Inside, each of these modules runs the function that it maps to."""
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        for module, forward in forwards.items():
-            if vars(module).get("forward") is forward:  # a change of mode lets hub kernels remove or replace it
-                del vars(module)["forward"]
-
-
-@contextmanager
-def own_forward(model: nn.Module) -> Iterator[None]:
-    """Inside, the model's forward is without the autocast that Accelerate puts into it.
-
-    The self-check cannot turn that one off, and would take its rounding for a fault in every shortcut.
-    """
-    attributes = vars(unwrap(model))
-    if "_original_forward" not in attributes:
-        yield
-        return
-    wrapped, attributes["forward"] = attributes["forward"], attributes["_original_forward"]
-    try:
-        yield
-    finally:
-        attributes["forward"] = wrapped

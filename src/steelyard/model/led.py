@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from steelyard.devices import input_device
 from steelyard.distributed import fsdp
 from steelyard.logging import warn_once
-from steelyard.model.fast_paths import fault_of, probing, rounding_tolerance
+from steelyard.model.verify import fault_of, probing, rounding_tolerance
 
 _faults: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from steelyard.logging import cache_with_warnings
-from steelyard.model.proofs import TOLERANCE, close, proves
+from steelyard.model.verify import TOLERANCE, close, proves
 
 # The summed loss of the slots in a range, given their log-odds.
 TargetLoss = Callable[[Tensor, slice], Tensor]
@@ -32,7 +32,7 @@ _FP16_LIFT = 2.0**10
 
 class HeadOutput(NamedTuple):
     log_odds: Tensor  # [slots], fp32 or wider
-    on_top: Tensor  # [slots], whether no other token is more likely than the target
+    is_greedy: Tensor  # [slots], whether no other token is more likely than the target
     loss: Tensor | None = None
 
 
@@ -69,10 +69,10 @@ def linear_head(
     with torch.autocast(hidden.device.type, enabled=False):
         kind = (hidden.device, hidden.dtype, bias is not None, transform.cap is not None)
         fused = hidden.is_cuda and hidden.dtype in TOLERANCE and _fusing_is_proven(*kind)
-        loss, log_odds, on_top = _LinearHead.apply(
+        loss, log_odds, is_greedy = _LinearHead.apply(
             hidden, weight, bias, targets, transform, target_loss, torch.is_grad_enabled(), fused
         )
-    return HeadOutput(log_odds, on_top, loss if target_loss else None)
+    return HeadOutput(log_odds, is_greedy, loss if target_loss else None)
 
 
 def any_head(
@@ -97,8 +97,8 @@ def any_head(
         checkpoint(read, *chunk, use_reentrant=False) if torch.is_grad_enabled() else read(*chunk)
         for chunk in zip(hidden.split(size), targets.split(size), strict=True)
     ]
-    log_odds, on_top = (torch.cat(parts) for parts in zip(*chunks, strict=True))
-    return HeadOutput(log_odds, on_top, target_loss(log_odds, slice(None)) if target_loss else None)
+    log_odds, is_greedy = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+    return HeadOutput(log_odds, is_greedy, target_loss(log_odds, slice(None)) if target_loss else None)
 
 
 class _LinearHead(torch.autograd.Function):
@@ -126,7 +126,7 @@ class _LinearHead(torch.autograd.Function):
         lift = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0
         loss = hidden.new_zeros((), dtype=exact)
         log_odds = hidden.new_empty(len(hidden), dtype=exact)
-        on_top = hidden.new_empty(len(hidden), dtype=torch.bool)
+        is_greedy = hidden.new_empty(len(hidden), dtype=torch.bool)
         budget, counted_in = (_FUSED_CHUNK_BYTES, hidden.dtype) if fused else (_chunk_bytes(hidden.device), exact)
         size = _even_chunk(len(hidden), _rows_in(budget, len(weight), counted_in))
         buffer = hidden.new_empty(size, len(weight))
@@ -135,7 +135,7 @@ class _LinearHead(torch.autograd.Function):
             rows = slice(start, start + size)
             chunk = hidden[rows]
             logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
-            log_odds[rows], on_top[rows] = (_fused_softmax_in_place if fused else _softmax_in_place)(
+            log_odds[rows], is_greedy[rows] = (_fused_softmax_in_place if fused else _softmax_in_place)(
                 logits, bias, targets[rows], replace(transform, width=vocabulary), lift if any(wanted) else None
             )
             if target_loss is None:
@@ -158,8 +158,8 @@ class _LinearHead(torch.autograd.Function):
         if grad_weight is not None and len(grad_weight) > vocabulary:
             grad_weight = grad_weight[:vocabulary]
         ctx.save_for_backward(grad_hidden, grad_weight, None if grad_bias is None else grad_bias[:, 0])
-        ctx.mark_non_differentiable(log_odds, on_top)
-        return loss, log_odds, on_top
+        ctx.mark_non_differentiable(log_odds, is_greedy)
+        return loss, log_odds, is_greedy
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -173,10 +173,10 @@ class _LinearHead(torch.autograd.Function):
 def _softmax_in_place(
     logits: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, lift: float | None
 ) -> tuple[Tensor, Tensor]:
-    """The log-odds and `on_top`. With a `lift`, leaves `lift * d(log-odds) / d(logits)` in `logits`."""
+    """The log-odds and `is_greedy`. With a `lift`, leaves `lift * d(log-odds) / d(logits)` in `logits`."""
     exact = score_dtype(logits.dtype)
     size = _rows_in(_CPU_PART_BYTES, logits.shape[1], exact) if logits.is_cpu else len(logits)
-    log_odds, on_top = [], []
+    log_odds, is_greedy = [], []
     for part, target in zip(logits.split(size), targets[:, None].split(size), strict=True):
         scores = transform(part.to(exact) if bias is None else part.to(exact).add_(bias))
         cap_slope = None if transform.cap is None or lift is None else 1 - (scores / transform.cap) ** 2
@@ -184,13 +184,13 @@ def _softmax_in_place(
         best = scores.scatter_(1, target, -torch.inf).amax(dim=1, keepdim=True)
         total = scores.sub_(best).exp_().sum(dim=1, keepdim=True)
         log_odds.append(own - best - total.log())
-        on_top.append(own >= best)
+        is_greedy.append(own >= best)
         if lift is not None:
             # The derivative is 1 at the target, and minus the softmax over the others elsewhere.
             factor = lift * transform.scale
             scores.mul_(-factor / total).scatter_(1, target, factor)
             part.copy_(scores if cap_slope is None else scores.mul_(cap_slope))
-    return torch.cat(log_odds)[:, 0], torch.cat(on_top)[:, 0]
+    return torch.cat(log_odds)[:, 0], torch.cat(is_greedy)[:, 0]
 
 
 def _fused_softmax_in_place(
@@ -245,3 +245,38 @@ def _even_chunk(rows: int, most: int) -> int:
     """A size that leaves no small last chunk, whose products would be slow."""
     chunks = -(-rows // most)
     return -(-rows // chunks)
+
+
+def two_pass_head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+) -> HeadOutput:
+    """As `linear_head`. The backward pass makes the logits again, which is a fourth product."""
+    return HeadOutput(*_TwoPasses.apply(hidden, weight, bias, targets, transform))
+
+
+class _TwoPasses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+    ) -> tuple[Tensor, Tensor]:
+        log_odds, is_greedy, _ = linear_head(hidden, weight, bias, targets, transform, None)
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.mark_non_differentiable(is_greedy)
+        ctx.transform = transform
+        return log_odds, is_greedy
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, slope: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, targets = ctx.saved_tensors
+        hidden, weight, bias = (
+            tensor if tensor is None else tensor.detach().requires_grad_(wanted)
+            for tensor, wanted in zip(inputs, ctx.needs_input_grad, strict=False)
+        )
+        assert hidden is not None
+        assert weight is not None
+        with torch.enable_grad():
+            loss = linear_head(hidden, weight, bias, targets, ctx.transform, lambda odds, own: odds @ slope[own]).loss
+        assert loss is not None
+        loss.backward()
+        return hidden.grad, weight.grad, None if bias is None else bias.grad, None, None

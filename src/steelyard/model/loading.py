@@ -1,24 +1,38 @@
 """Models and tokenizers from a name or a folder."""
 
+import copy
+import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 from steelyard.devices import HALF_DTYPES, default_device, resolve_precision
 from steelyard.distributed.process_group import take_own_gpu
 from steelyard.errors import SteelyardError, first_line
-from steelyard.logging import run_scope
-from steelyard.model.adapter_files import adapter_base, adapter_vocabulary, located
-from steelyard.model.lora import adapted, load_adapter
-from steelyard.model.quantisation import keep_trainable_through, quantisation_config, quantisation_of
-from steelyard.model.vocabulary import add_tokens
+from steelyard.fileio import read_yaml
+from steelyard.logging import run_scope, warn, warn_once
+from steelyard.model import introspect
+from steelyard.model.lora import (
+    adapted,
+    adapter_vocabulary,
+    add_tokens,
+    has_adapter,
+    load_adapter,
+    remark_on_frozen_stacks,
+    save_pretrained,
+)
+from steelyard.model.quantisation import is_repacked, keep_trainable_through, quantisation_config, quantisation_of
 from steelyard.settings.base import parse
 from steelyard.settings.model import ModelSettings, WeightsSettings
+
+_CONFIG = "adapter_config.json"
 
 
 @run_scope()
@@ -38,7 +52,7 @@ def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:
 
 def load_description(name: str, settings: WeightsSettings) -> tuple[Any, Any]:
     """The config and the tokenizer, without touching the weights."""
-    name = located(name)
+    name = resolve_model_path(name)
     config, trust = _load_config(name, settings), settings.trust_remote_code
     base = adapter_base(name) or name
     with _explained(base):
@@ -57,7 +71,7 @@ def load_weights(
 ) -> Any:
     """The model as it was saved, with no new adapter."""
     take_own_gpu()
-    name = located(name)
+    name = resolve_model_path(name)
     config, device, base = _load_config(name, settings), device or default_device(), adapter_base(name)
     precision = resolve_precision(settings.precision, device, config)
     frozen = settings.lora or base or settings.quantize
@@ -100,3 +114,122 @@ def _explained(name: str) -> Iterator[None]:
                 "Check the spelling; for a gated or private model, run `hf auth login`."
             )
         raise SteelyardError(f"model: {name!r} {problem}") from error
+
+
+def resolve_model_path(name: str) -> str:
+    """An absolute path for a folder, or for an adapter on the hub, which is downloaded. Other names stay."""
+    folder = os.path.expanduser(name)  # noqa: PTH111
+    if os.path.isdir(folder):  # noqa: PTH112
+        return str(Path(folder).absolute())
+    return _downloaded_adapter(name) or name
+
+
+def adapter_base(folder: str) -> str | None:
+    """The base model's name or absolute path, if `folder` holds an adapter."""
+    path = Path(folder).expanduser() / _CONFIG
+    if not os.path.isfile(path):  # noqa: PTH113
+        return None
+    try:
+        base = json.loads(path.read_text(encoding="utf-8"))["base_model_name_or_path"]
+    except (ValueError, KeyError, TypeError):
+        base = None
+    if not base or not isinstance(base, str):
+        raise SteelyardError(f"{path} names no base model. Set base_model_name_or_path in it.")
+    return _found(base, path.parent.absolute())
+
+
+def _found(base: str, adapter: Path) -> str:
+    """An adapter may name its base relative to where it was trained, and both may have moved since."""
+    given, trained_on = Path(base), None
+    with suppress(SteelyardError):
+        trained_on = read_yaml(adapter.parent / "config.yaml")[0].get("model")  # a run records an absolute path
+    was_a_folder = (
+        isinstance(trained_on, str) and Path(trained_on).is_absolute() and Path(trained_on).name == given.name
+    )
+    if was_a_folder and not given.is_absolute() and _is_model(Path(str(trained_on))):
+        return str(trained_on)
+    if given.is_dir():
+        return str(given.absolute())
+    if was_a_folder or given.is_absolute() or base.startswith("."):
+        tails = [Path(*given.parts[start:]) for start in range(given.is_absolute(), len(given.parts))]
+        for folder in (parent / tail for tail in tails for parent in adapter.parents):
+            if _is_model(folder):
+                warn_once(f"The adapter's base is no longer at {base}, so {folder} is taken for it.")
+                return str(folder)
+        raise SteelyardError(
+            f"The base of the adapter {adapter} is not at {base}. Set base_model_name_or_path in its {_CONFIG}."
+        )
+    return base
+
+
+def _is_model(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and not (folder / _CONFIG).exists()
+
+
+@cache
+def _downloaded_adapter(name: str) -> str | None:
+    from huggingface_hub import snapshot_download
+    from transformers.utils import find_adapter_config_file
+
+    # Whatever is wrong with the name will be said when it is loaded as a model.
+    with suppress(OSError, ValueError):
+        if find_adapter_config_file(name):
+            return snapshot_download(name, ignore_patterns=["*/*"])
+    return None
+
+
+def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = None, weights: Any = None) -> None:
+    """Writes a model or an adapter as plain transformers or PEFT load it. `weights` stand in for sharded ones."""
+    transformer = introspect.transformer_of(model)
+    generation = getattr(transformer, "generation_config", None)
+    # transformers loads generation settings that it refuses to save, which must not cost the weights.
+    transformer.generation_config, misplaced = GenerationConfig(), introspect.misplaced_generation_settings(model)
+    for name in misplaced:
+        delattr(transformer.config, name)
+    try:
+        save_pretrained(model, folder, state_dict=weights)
+    finally:
+        transformer.generation_config = generation
+        vars(transformer.config).update(misplaced)
+    if generation is not None:
+        vars(generation := copy.copy(generation)).update(misplaced)
+        generation.to_json_file(folder / "generation_config.json")
+    if chat_template is not None:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = chat_template
+    tokenizer.save_pretrained(folder)
+
+
+def check_trainable(model: nn.Module, quantize: str | None) -> None:
+    if quantize and quantisation_of(model) != quantize:
+        raise SteelyardError(
+            f"quantize: the model is already loaded. Load it with sy.load(..., quantize={quantize!r})."
+        )
+    if quantisation_of(model) and not has_adapter(model):
+        raise SteelyardError("Quantised weights cannot be trained. Set lora to a rank, such as 16.")
+    if is_repacked(model):
+        raise SteelyardError(
+            "bitsandbytes has repacked this model's 4-bit weights for inference, which spoils their gradients. "
+            "Load it again, with sy.load."
+        )
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise SteelyardError("Every parameter of the model is frozen. Unfreeze some, or set lora.")
+    remark_on_frozen_stacks(model)
+
+
+def add_stop_tokens(model: nn.Module, tokenizer: Any, stop_tokens: Sequence[int]) -> None:
+    """Makes generation stop on the end markers that training teaches."""
+    generation = getattr(introspect.transformer_of(model), "generation_config", None)
+    if generation is None:
+        return
+    known = generation.eos_token_id
+    known = [] if known is None else [known] if isinstance(known, int) else list(known)
+    if not (new := [token for token in stop_tokens if token not in known]):
+        return
+    generation.eos_token_id = known + new
+    head = introspect.lm_head_of(model)
+    if head is not None and not any(parameter.requires_grad for parameter in head.parameters()):
+        warn(
+            f"The data ends its answers with {tokenizer.decode(new)!r}, which this model does not stop on, and "
+            "its head is frozen. It may never learn to: add the head to lora_targets, or start from a chat model."
+        )

@@ -1,19 +1,25 @@
 """LoRA through PEFT, which is imported only where it is needed."""
 
+import copy
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from steelyard.errors import SteelyardError, did_you_mean, first_line
 from steelyard.logging import warn_once
 from steelyard.model import introspect
-from steelyard.model.adapter_files import EMBEDDING, adapter_vocabulary
-from steelyard.model.vocabulary import resize_embeddings
+from steelyard.model.quantisation import quantisation_of
 from steelyard.settings.model import ModelSettings
 
+EMBEDDING = re.compile(
+    r"(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
+)
 _ADDED_TOKENS, _PEFT_MODEL = "steelyard_added_tokens", "steelyard_peft_model"  # attributes of a user's model
 
 
@@ -177,3 +183,57 @@ def _check_targets(model: Any, targets: list[str]) -> None:
                 f"lora_targets: no layer is named {target!r}.{did_you_mean(target, layers)} "
                 f"The model has: {', '.join(layers)}."
             )
+
+
+def adapter_vocabulary(folder: str) -> int | None:
+    """The size of the embedding that was saved with an adapter, as it is after tokens were added."""
+    path = Path(folder) / "adapter_model.safetensors"
+    if not path.is_file():
+        return None
+    with safe_open(path, "pt") as weights:
+        names = [name for name in weights.keys() if EMBEDDING.search(name)]  # noqa: SIM118
+        return weights.get_slice(names[0]).get_shape()[0] if names else None
+
+
+def add_tokens(tokenizer: Any, tokens: list[str] | None) -> list[int]:
+    """Makes each text one token, and returns their ids."""
+    if tokens and not all(tokens):
+        raise SteelyardError("add_tokens holds an empty text. Remove it.")
+    tokenizer.add_tokens(tokens or [])
+    return [tokenizer.convert_tokens_to_ids(token) for token in tokens or ()]
+
+
+def config_with_tokens(config: Any, new_tokens: list[int]) -> Any:
+    """The config that the model will have once it is `adapted`."""
+    config = copy.deepcopy(config)
+    if new_tokens and max(new_tokens) >= config.get_text_config(decoder=True).vocab_size:
+        config.get_text_config(decoder=True).vocab_size = config.vocab_size = max(new_tokens) + 1
+    return config
+
+
+def resize_embeddings(model: Any, size: int, *, mean_resizing: bool) -> None:
+    """FLAN-T5's config claims a tie that its weights do not have, and resizing would make it true."""
+    config, head = model.config, model.get_output_embeddings()
+    claimed = getattr(config, "tie_word_embeddings", False)
+    config.tie_word_embeddings = claimed and head is not None and head.weight is model.get_input_embeddings().weight
+    model.resize_token_embeddings(size, mean_resizing=mean_resizing)
+    config.tie_word_embeddings = claimed
+
+
+def merged(model: Any) -> Any:
+    """The transformers model with its adapter's effect in its own weights."""
+    transformer = introspect.transformer_of(model)
+    if quantisation_of(model):
+        raise SteelyardError("The adapter's base is stored quantised. Name its original in adapter_config.json.")
+    if not hasattr(model, "merge_and_unload"):
+        raise SteelyardError("This kind of adapter cannot be merged. Keep it beside its base.")
+    # An adapter on one of several tied matrices must not be merged into the others.
+    shared = transformer.get_input_embeddings().weight
+    tied = [module for module in transformer.modules() if vars(module)["_parameters"].get("weight") is shared]
+    if len(tied) > 1 and any(
+        getattr(module, "base_layer", None) in tied for module in transformer.modules() if hasattr(module, "lora_A")
+    ):
+        for module in tied:
+            module.weight = nn.Parameter(shared.detach().clone())
+        introspect.text_config(model).tie_word_embeddings = transformer.config.tie_word_embeddings = False
+    return model.merge_and_unload()

@@ -15,18 +15,17 @@ from steelyard.corrections import recording_corrections
 from steelyard.data.chat.rendering import template_text
 from steelyard.data.dataset import stats_of
 from steelyard.data.mixture import paths_in, recorded
-from steelyard.devices import default_device, input_device, own_random_state, resolve_precision, seed_torch
+from steelyard.devices import default_device, fork_rng, input_device, resolve_precision, seed_torch
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import launched_ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.generated import GenerationSet
 from steelyard.logging import recording_warnings, run_scope, warn
-from steelyard.model import introspect, preparation
+from steelyard.model import introspect, loading, patches
 from steelyard.model.kernels.compiled import compiled_layers, worth_compiling
-from steelyard.model.lora import adapted, has_adapter, link_to_adapter, lora_settings
+from steelyard.model.lora import adapted, add_tokens, config_with_tokens, has_adapter, link_to_adapter, lora_settings
 from steelyard.model.memory import micro_batch_tokens
 from steelyard.model.quantisation import quantisation_of
-from steelyard.model.vocabulary import add_tokens, with_room_for
 from steelyard.progress import show
 from steelyard.report.runs import read_overview
 from steelyard.report.summary import short_form
@@ -117,7 +116,7 @@ class Run:
         self.notices: list[str] = []
         self.corrections: list[str] = []
         self.new_tokens = add_tokens(tokenizer, settings.add_tokens)
-        config = with_room_for(config, self.new_tokens)
+        config = config_with_tokens(config, self.new_tokens)
         resuming_0_1 = bool(resumed and resumed.has_checkpoints_of_0_1)
         with recording_warnings(self.notices), recording_corrections(self.corrections, resuming_0_1=resuming_0_1):
             self.train_data = TrainData(
@@ -148,12 +147,12 @@ class Run:
             if self.folder and ranks.is_main:
                 stack.enter_context(self.folder.locked())
             stack.enter_context(recording_warnings(self.notices))
-            stack.enter_context(own_random_state(device))
+            stack.enter_context(fork_rng(device))
             seed_torch([self.settings.seed], device)
             given, model = model, adapted(model, self.new_tokens, self.settings)
             if model is not given:
                 link_to_adapter(given, model)
-            preparation.check_trainable(model, self.settings.quantize)
+            loading.check_trainable(model, self.settings.quantize)
             settings = self._resolved(model, device)
             watch = Watch(train_data.eval_sets, train_data.plan.steps_per_epoch, settings, out, ranks)
             identity = identity_of(model, train_data, settings)
@@ -187,9 +186,9 @@ class Run:
         """`stack` undoes what is for the length of the run."""
         if not self.sharded and input_device(model) != device:
             model.to(device)
-        stack.enter_context(preparation.fp32_masters(model, settings.precision, for_good=self.sharded))
-        stack.enter_context(preparation.activation_checkpointing(model, settings.activation_checkpointing))
-        stack.enter_context(introspect.in_mode(model, training=True))
+        stack.enter_context(patches.fp32_masters(model, settings.precision, permanent=self.sharded))
+        stack.enter_context(patches.activation_checkpointing(model, settings.activation_checkpointing))
+        stack.enter_context(patches.in_mode(model, training=True))
         stack.enter_context(torch.enable_grad())
         # An adapter or an embedding that was made before the run may have begun differently in each process.
         rows = introspect.text_config(model).vocab_size
@@ -197,7 +196,7 @@ class Run:
         if self.sharded:
             fsdp.shard(model, device, self.ranks)
         stack.enter_context(compiled_layers(model, settings.precision, settings.compile))
-        preparation.stop_on(model, self.tokenizer, self.train_data.stop_tokens)
+        loading.add_stop_tokens(model, self.tokenizer, self.train_data.stop_tokens)
 
     def _checkpoint(self, identity: dict[str, Any]) -> Checkpoint | None:
         assert self.folder is not None

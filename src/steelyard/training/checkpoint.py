@@ -45,9 +45,9 @@ class Checkpoint:
                 raise SteelyardError(f"{self.path} holds {name}, which this model lacks or has in another shape.")
             if moment:
                 on_host = moment == "step" and not optimizer.defaults.get("fused")
-                optimizer.state[own[name]][moment] = tensor.clone() if on_host else fsdp.sliced_like(tensor, own[name])
+                optimizer.state[own[name]][moment] = tensor.clone() if on_host else fsdp.shard_like(tensor, own[name])
             else:
-                own[name].detach().copy_(fsdp.sliced_like(tensor, own[name]))
+                own[name].detach().copy_(fsdp.shard_like(tensor, own[name]))
                 loaded.add(name)
         if missing := sorted(own.keys() - loaded):
             raise SteelyardError(
@@ -87,7 +87,7 @@ class Checkpoints:
         with self.own_files.replacing(self._folder(state["step"])) if self.ranks.is_main else nullcontext() as folder:
             files = {}
             for number, group in enumerate(_in_files(tensors)):
-                gathered = {key: fsdp.whole(tensors[key].detach()) for key in group}
+                gathered = {key: fsdp.full_tensor(tensors[key].detach()) for key in group}
                 if folder is not None:
                     path = folder / f"tensors-{number:05d}.safetensors"
                     save_file({key: tensor.to("cpu", copy=True).contiguous() for key, tensor in gathered.items()}, path)

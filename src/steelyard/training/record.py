@@ -9,7 +9,7 @@ from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
 from steelyard.evals.api import EvalResult
 from steelyard.evals.files import write_rows
-from steelyard.model.saving import save
+from steelyard.model.loading import save
 from steelyard.report.runs import read_metrics
 from steelyard.settings.training import TrainSettings
 from steelyard.training.checkpoint import Checkpoint, Checkpoints
@@ -136,7 +136,7 @@ class Record:
     def save_model(self, name: str) -> None:
         if self.folder:
             self.train_step.check_weights()
-            weights = fsdp.gathered_weights(self.model, self.ranks)
+            weights = fsdp.full_state_dict(self.model, self.ranks)
             if self.ranks.is_main:
                 with self.folder.own_files.replacing(self.folder.path / name) as destination:
                     save(self.model, self.tokenizer, destination, self.settings.chat_template, weights)

@@ -19,8 +19,8 @@ from steelyard.example import Example
 from steelyard.logging import warn
 from steelyard.losses.step import MicroBatch, StepLoss, example_losses, idle_loss
 from steelyard.model import introspect
+from steelyard.model.fast_paths import fast_forwards
 from steelyard.model.kernels.cpu_embeddings import sparse_gradients
-from steelyard.model.patches import fast_forwards
 from steelyard.model.quantisation import bitsandbytes_for
 from steelyard.settings.training import TrainSettings
 
@@ -86,7 +86,7 @@ class TrainStep:
             if not self.sharded:
                 self.ranks.sum_gradients(self.parameters)
             gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-            norm = fsdp.whole(nn.utils.get_total_norm(gradients))
+            norm = fsdp.full_tensor(nn.utils.get_total_norm(gradients))
             own = torch.cat([norm.to(results)[None], results]).cpu().double().numpy()  # the step's one wait
             sums = self.ranks.all_reduce(np.append(example_losses(parts, own[2:], len(examples)), own[1]))
             loss, grad_norm = float(sums[-1]), float(own[0]) / state.loss_scale
@@ -102,7 +102,7 @@ class TrainStep:
     def check_weights(self) -> None:
         """A finite gradient can still make a weight overflow. The next step would show that, but the last has none."""
         largest = nn.utils.get_total_norm([parameter.detach() for parameter in self.parameters], math.inf)
-        if not fsdp.whole(largest).isfinite():
+        if not fsdp.full_tensor(largest).isfinite():
             raise SteelyardError("The weights are no longer finite, so they are not saved. Lower lr or weight_decay.")
 
     def _update(self, gradients: list[Tensor], grad_norm: float, lr: float) -> None:

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from steelyard.devices import HALF_DTYPES, input_device, own_random_state
+from steelyard.devices import HALF_DTYPES, fork_rng, input_device
 from steelyard.errors import first_line
 from steelyard.logging import warn_once
-from steelyard.model import introspect
+from steelyard.model import introspect, patches
 from steelyard.model.kernels import flash
-from steelyard.model.proofs import close, proves
 from steelyard.model.tree_attention import TreeMask
+from steelyard.model.verify import close, proves
 
 # Tokens x layers x width from which the time saved should exceed the time to compile. It is an estimate.
 _BREAK_EVEN = 2e11
@@ -51,7 +51,7 @@ def compiled_layers(model: nn.Module, precision: str, enabled: bool | None) -> I
     elif enabled:
         compiler = _Compiler()
         forwards = {layer: partial(compiler.forward, layer) for layer in introspect.decoder_layers(model)}
-    with introspect.lent_forwards(forwards):
+    with patches.replaced_forwards(forwards):
         yield
 
 
@@ -124,7 +124,7 @@ class _Compiler:
         inputs = [hidden, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
 
         def results(run: Callable[..., Any]) -> list[Tensor]:
-            with own_random_state(hidden.device):  # so that both draw the same numbers
+            with fork_rng(hidden.device):  # so that both draw the same numbers
                 output = tree_leaves(run(own, layer, (hidden, *args[1:]), kwargs))[0]
                 grad = torch.randn(output.shape, device=output.device) / 64  # small enough for fp16
             with torch.autocast(hidden.device.type, enabled=False):

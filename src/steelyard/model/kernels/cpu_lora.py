@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from steelyard.devices import CPU
 from steelyard.logging import cache_with_warnings
 from steelyard.model.introspect import is_untouched
-from steelyard.model.proofs import TOLERANCE, close, proves
+from steelyard.model.verify import TOLERANCE, close, proves
 
 
 def faster_forward(layer: Any) -> Callable[..., Tensor] | None:

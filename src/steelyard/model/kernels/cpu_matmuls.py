@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from steelyard.devices import CPU, HALF_DTYPES, has_native_bf16, processor
 from steelyard.logging import cache_with_warnings
-from steelyard.model.proofs import TOLERANCE, close, proves
+from steelyard.model.verify import TOLERANCE, close, proves
 
 _aten = torch.ops.aten
 _PRODUCTS = (_aten.mm, _aten.addmm, _aten.addmm_, _aten.bmm)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from steelyard.devices import CPU
 from steelyard.logging import Remembered
 from steelyard.model.introspect import is_hooked
-from steelyard.model.proofs import TOLERANCE, close, proves
+from steelyard.model.verify import TOLERANCE, close, proves
 
 _proven: WeakKeyDictionary[nn.Module, Remembered[bool]] = WeakKeyDictionary()
 

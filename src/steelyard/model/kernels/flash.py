@@ -14,7 +14,7 @@ from steelyard.batching.blocks import branch_borders, branch_paths
 from steelyard.batching.layouts import PrefixTree
 from steelyard.devices import HALF_DTYPES, to_device
 from steelyard.logging import cache_with_warnings
-from steelyard.model.proofs import TOLERANCE, close, proves
+from steelyard.model.verify import TOLERANCE, close, proves
 
 # Many short branches on a long prefix would each read a copy of it. Past both limits, masked blocks are faster.
 _MOST_KEYS, _MOST_KEYS_PER_NODE = 2**16, 4

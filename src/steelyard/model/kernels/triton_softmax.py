@@ -21,14 +21,14 @@ def softmax_in_place(
     cap: float | None,
     lift: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """The log-odds and `on_top`. With a `lift`, leaves `lift * d(log-odds) / d(logits)` in `logits`."""
+    """The log-odds and `is_greedy`. With a `lift`, leaves `lift * d(log-odds) / d(logits)` in `logits`."""
     log_odds = logits.new_empty(len(logits), dtype=torch.float32)
-    on_top = logits.new_empty(len(logits), dtype=torch.bool)
-    tensors = (logits, None if bias is None else bias.contiguous(), targets.contiguous(), log_odds, on_top)
+    is_greedy = logits.new_empty(len(logits), dtype=torch.bool)
+    tensors = (logits, None if bias is None else bias.contiguous(), targets.contiguous(), log_odds, is_greedy)
     numbers = (logits.shape[1], width, float(scale), None if cap is None else float(cap), lift)
     with torch.cuda.device_of(logits):
         _row[(len(logits),)](*tensors, *numbers, block=_BLOCK, num_warps=_WARPS)
-    return log_odds, on_top
+    return log_odds, is_greedy
 
 
 @triton.jit
@@ -50,7 +50,7 @@ def _row(
     bias: tl.tensor,
     targets: tl.tensor,
     log_odds: tl.tensor,
-    on_top: tl.tensor,
+    is_greedy: tl.tensor,
     columns: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
@@ -71,7 +71,7 @@ def _row(
         total = total * tl.exp(best - higher) + tl.sum(tl.exp(others - higher))
         best = higher
     tl.store(log_odds + row, own - best - tl.log(total))
-    tl.store(on_top + row, own >= best)
+    tl.store(is_greedy + row, own >= best)
     if lift is not None:
         tl.debug_barrier()  # every thread has read the target's logit
         blocks = tl.cdiv(columns, block)

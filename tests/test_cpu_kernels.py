@@ -9,10 +9,9 @@ from tiny import assert_same_gradients, dense_loss, gradients, random_examples, 
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import steelyard as sy
-from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.fast_paths import fast_forwards, fast_paths_for
 from steelyard.model.kernels import cpu_embeddings, cpu_lora, cpu_matmuls, cpu_norms
-from steelyard.model.patches import fast_forwards
-from steelyard.model.preparation import activation_checkpointing
+from steelyard.model.patches import activation_checkpointing
 
 
 def with_lora(model, **options):

@@ -19,9 +19,8 @@ from tokenizers_made import runs, tiny_tokenizer
 
 import steelyard as sy
 from steelyard.devices import resolve_precision
-from steelyard.model.fast_paths import fast_paths_for
-from steelyard.model.patches import fast_forwards
-from steelyard.model.preparation import activation_checkpointing
+from steelyard.model.fast_paths import fast_forwards, fast_paths_for
+from steelyard.model.patches import activation_checkpointing
 
 ROWS = [{"prompt": "the cat is " * n, "completion": " one two"[: 4 * (n % 2 + 1)]} for n in (1, 2, 5, 3)]
 

@@ -12,7 +12,7 @@ import trials
 from processes import Child, on_ranks, start_ranks, steelyard
 from trials import ROWS, lines_of, weights_of
 
-from steelyard.distributed.balance import balanced
+from steelyard.distributed.process_group import balanced
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's loopback and signals")
 

@@ -44,7 +44,7 @@ def test_gradients_of_hidden_states_weight_and_bias(transform):
     output = linear_head(hidden, weight, bias, targets, transform, cross_entropy(weights))
     torch.testing.assert_close(output.loss, expected)
     torch.testing.assert_close(*(torch.autograd.grad(3 * x, (hidden, weight, bias)) for x in (output.loss, expected)))
-    assert torch.equal(output.on_top, logits.argmax(dim=1) == targets)
+    assert torch.equal(output.is_greedy, logits.argmax(dim=1) == targets)
 
 
 @pytest.mark.parametrize(("trained", "products"), [(True, 3), (False, 2)])
