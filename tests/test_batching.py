@@ -15,7 +15,7 @@ def rows_of(examples):
     return [shift(example, index) for index, example in enumerate(examples)]
 
 
-def test_a_shared_prefix_lies_in_the_forest_once():
+def test_a_shared_prefix_lies_in_the_tree_once():
     examples = [sy.Example([1, 2, 3, *end], [0, 0, 0, 1, 1]) for end in ([4, 5], [6, 7])]
     (batch,) = micro_batches(rows_of(examples), Packing())
     assert batch.tokens.tolist() == [[1, 2, 3, 4, 6]]
@@ -28,7 +28,7 @@ def test_a_shared_prefix_lies_in_the_forest_once():
 def test_micro_batches_keep_their_limit_and_hold_each_row_once(layout):
     batches = list(micro_batches(rows_of(random_examples(0, count=50)), Packing(layout), 100))
     assert max(batch.tokens.size for batch in batches) <= 100
-    assert sorted(owner for batch in batches for owner, _ in batch.targets.by_example()) == list(range(50))
+    assert sorted(index for batch in batches for index, _ in batch.targets.by_example()) == list(range(50))
 
 
 def test_attention_costs_grow_with_the_trees_not_with_the_square_of_the_pack():

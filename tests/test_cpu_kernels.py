@@ -1,4 +1,4 @@
-"""The shortcuts for a CPU give the model's own losses and gradients, and leave no trace."""
+"""The fast paths for a CPU give the model's own losses and gradients, and leave no trace."""
 
 import copy
 
@@ -9,6 +9,7 @@ from tiny import assert_same_gradients, dense_loss, gradients, random_examples, 
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import steelyard as sy
+from steelyard import compat
 from steelyard.model.fast_paths import fast_forwards, fast_paths_for
 from steelyard.model.kernels import cpu_embeddings, cpu_lora, cpu_matmuls, cpu_norms
 from steelyard.model.patches import activation_checkpointing
@@ -19,7 +20,7 @@ def with_lora(model, **options):
     return get_peft_model(model, config).eval()
 
 
-def assert_shortcuts_match_dense(model, examples, precision="fp32", tolerance=1e-4):
+def assert_fast_forwards_match_dense(model, examples, precision="fp32", tolerance=1e-4):
     reference = copy.deepcopy(model).double()
     expected = dense_loss(reference, examples)
     fast_paths_for(model)
@@ -33,8 +34,8 @@ def assert_shortcuts_match_dense(model, examples, precision="fp32", tolerance=1e
 
 
 def spy(monkeypatch, owner, name):
-    calls, own = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(args) or own(*args, **kwargs))
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(args) or original(*args, **kwargs))
     return calls
 
 
@@ -42,7 +43,7 @@ def spy(monkeypatch, owner, name):
 def test_fused_norms(family, monkeypatch):
     calls = spy(monkeypatch, cpu_norms, "_forward")
     examples = random_pairs(0) if family == "flan-t5" else random_examples(0)
-    assert_shortcuts_match_dense(tiny_model(family, torch.float32), examples)
+    assert_fast_forwards_match_dense(tiny_model(family, torch.float32), examples)
     assert len(calls) >= 5
 
 
@@ -65,7 +66,7 @@ def test_a_norm_with_another_formula_keeps_its_own(caplog):
 
     model = tiny_model(dtype=torch.float32)
     model.model.norm = OffsetRMSNorm(32)
-    assert_shortcuts_match_dense(model, random_examples(0))
+    assert_fast_forwards_match_dense(model, random_examples(0))
     assert "Going without fused norms" in caplog.text
 
 
@@ -76,13 +77,13 @@ def test_a_norm_with_another_formula_keeps_its_own(caplog):
 )
 def test_fused_lora(family, options, monkeypatch):
     calls = spy(monkeypatch, cpu_lora, "_forward")
-    assert_shortcuts_match_dense(with_lora(tiny_model(family, torch.float32), **options), random_examples(1))
+    assert_fast_forwards_match_dense(with_lora(tiny_model(family, torch.float32), **options), random_examples(1))
     assert len(calls) >= 8
 
 
 def test_fused_lora_and_norms_on_a_base_in_half_precision():
     model = with_lora(tiny_model(dtype=torch.bfloat16))
-    assert_shortcuts_match_dense(model, random_examples(1), "bf16", tolerance=0.1)
+    assert_fast_forwards_match_dense(model, random_examples(1), "bf16", tolerance=0.1)
 
 
 def test_fused_lora_obeys_a_switch_between_passes():
@@ -97,27 +98,27 @@ def test_fused_lora_obeys_a_switch_between_passes():
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
 @pytest.mark.parametrize("adapted", [False, True])
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
-def test_products_through_onednn(adapted, precision, tolerance, monkeypatch):
+def test_matmuls_through_onednn(adapted, precision, tolerance, monkeypatch):
     monkeypatch.setattr(cpu_matmuls, "_onednn_is_faster", lambda: True)
     monkeypatch.setattr(cpu_matmuls, "has_native_bf16", lambda _: False)
-    monkeypatch.setattr(cpu_matmuls, "_THINNEST", 2)
-    monkeypatch.setattr(cpu_matmuls, "_NARROWEST_MODEL", 2)
-    calls, model = spy(monkeypatch, cpu_matmuls, "_onednn_product"), tiny_model("phi", torch.float32)
-    assert_shortcuts_match_dense(with_lora(model) if adapted else model, random_examples(3), precision, tolerance)
+    monkeypatch.setattr(cpu_matmuls, "_MIN_DIMENSION", 2)
+    monkeypatch.setattr(cpu_matmuls, "_MIN_HIDDEN_SIZE", 2)
+    calls, model = spy(monkeypatch, compat, "onednn_matmul"), tiny_model("phi", torch.float32)
+    assert_fast_forwards_match_dense(with_lora(model) if adapted else model, random_examples(3), precision, tolerance)
     assert len(calls) >= 3 * 12
 
 
-def test_products_through_fp32_are_bf16_products(monkeypatch):
+def test_matmuls_through_fp32_are_bf16_matmuls(monkeypatch):
     monkeypatch.setattr(cpu_matmuls, "has_native_bf16", lambda _: False)
     left, right = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
-    with cpu_matmuls.fastest_products("bf16", 64):
+    with cpu_matmuls.fast_matmuls("bf16", 64):
         product = left @ right
     assert product.dtype == torch.bfloat16
     torch.testing.assert_close(product, (left.double() @ right.double()).bfloat16(), atol=1e-5, rtol=2**-7)
 
 
 @pytest.mark.parametrize(("checkpointing", "positions"), [(False, 2), (True, 19)])
-def test_the_last_mlp_skips_unread_positions(checkpointing, positions):
+def test_the_last_mlp_skips_positions_without_targets(checkpointing, positions):
     model, examples, seen = tiny_model().train(), [sy.Example(list(range(20)), [0] * 18 + [1, -1])], []
     expected = gradients(model, dense_loss(model, examples))
     fast_paths_for(model)
@@ -144,13 +145,13 @@ def test_a_last_layer_that_attention_follows_runs_everywhere(caplog):
     model = tiny_model(dtype=torch.bfloat16, num_hidden_layers=3)
     model.model.layers[2] = model.model.layers[0]
     paths = fast_paths_for(model)
-    assert (paths.packing.layout, paths.trims) == ("tree", False)
+    assert (paths.packing.layout, paths.trim_last_mlp) == ("tree", False)
     assert "runs at every position" in caplog.text
 
 
 @pytest.mark.parametrize(("family", "tied"), [("llama", False), ("llama", True), ("t5", True), ("bart", True)])
 def test_sparse_embedding_gradients_end_as_the_dense_ones(family, tied, monkeypatch):
-    monkeypatch.setattr(cpu_embeddings, "_FEWEST_ROWS", 200)
+    monkeypatch.setattr(cpu_embeddings, "_MIN_ROWS", 200)
     model = tiny_model(family, tie_word_embeddings=tied)
     examples = random_examples(4) if family == "llama" else random_pairs(4)
     expected = gradients(model, 2 * dense_loss(model, examples))
@@ -164,7 +165,7 @@ def test_sparse_embedding_gradients_end_as_the_dense_ones(family, tied, monkeypa
 
 
 def test_a_trained_table_under_an_adapter_stays_dense(monkeypatch):
-    monkeypatch.setattr(cpu_embeddings, "_FEWEST_ROWS", 200)
+    monkeypatch.setattr(cpu_embeddings, "_MIN_ROWS", 200)
     model = get_peft_model(tiny_model(), LoraConfig(target_modules=["embed_tokens"])).requires_grad_()
     expected = gradients(model, dense_loss(model, random_examples(4)))
     with cpu_embeddings.sparse_gradients(model):
@@ -190,7 +191,7 @@ def test_micro_batches_share_their_casts_of_the_weights(tokenizer):
 
 
 @pytest.mark.parametrize(("shared", "tokens"), [(20, 1024), (300, 2048)])
-def test_a_long_shared_prefix_gets_longer_passes(shared, tokens, tokenizer, tmp_path):
+def test_a_long_shared_prefix_gets_longer_micro_batches(shared, tokens, tokenizer, tmp_path):
     examples = [sy.Example([5] * n + [token], [0] * n + [1]) for n in (1, shared) for token in range(16)]
     sy.train(tiny_model(), tokenizer, examples, out=tmp_path / "run", save_model=False, shuffle=False)
     assert f"micro_batch_tokens: {tokens}" in (tmp_path / "run" / "config.yaml").read_text()

@@ -1,4 +1,6 @@
-"""Which path each model takes, and that a model which breaks a shortcut gets a safe one."""
+"""Which path each model takes, and that a model which breaks a fast path gets a safe one."""
+
+import copy
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import steelyard as sy
 from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.verify import verify_kernel
 
 FAST = ["llama", "qwen3", "gpt2", "mistral", "gemma2", "cohere", "granite", "mixtral", "phi"]
 
@@ -152,7 +155,23 @@ def test_a_model_without_a_head_is_refused():
         sy.loss(AutoModel.from_config(tiny_model().config), random_examples(0))
 
 
-def test_the_autocast_that_accelerate_puts_into_a_model_is_no_fault(model, caplog):
+def test_the_autocast_that_accelerate_puts_into_a_model_is_no_mismatch(model, caplog):
     model._original_forward = model.forward
     model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
     assert (fast_paths_for(model).packing.layout, fast_paths_for(model).head, caplog.text) == ("tree", "fused", "")
+
+
+def test_a_copy_is_verified_afresh():
+    model = tiny_model()
+    assert path(model) == ("tree", "fused")
+    leaky = copy.deepcopy(model)
+    leaky.model.layers[0].mlp.register_forward_hook(lambda module, inputs, out: out + 0.1 * out.cumsum(dim=1))
+    assert (path(leaky), path(model)) == (("padded", "fused"), ("tree", "fused"))
+
+
+def test_running_out_of_memory_in_a_check_is_no_mismatch():
+    def check():
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    with pytest.raises(RuntimeError, match="allocate"):
+        verify_kernel("a kernel", check, torch.device("cpu"))

@@ -29,12 +29,12 @@ def attention_weights(query, key, query_starts, key_starts, scale, window_size_l
     return (torch.einsum("qhw,khw->hqk", query, key) * scale).masked_fill(~seen, -torch.inf).softmax(-1)
 
 
-def widened(query, key, value):
+def upcast(query, key, value):
     return query.float(), *(part.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
 
 
 @pytest.fixture
-def said():
+def warned():
     with logging.recording_warnings(record := []):
         yield record
 
@@ -44,18 +44,18 @@ def kernel(monkeypatch):
     """Makes the CPU pass for a GPU, with fp32 for its half precision. Gives the queries of each call."""
     calls = []
 
-    def forward(query, key, value, query_starts, key_starts, most_queries, most_keys, *_, **options):
-        assert query_starts.diff().max() <= most_queries
-        assert key_starts.diff().max() <= most_keys
+    def forward(query, key, value, query_starts, key_starts, max_queries, max_keys, *_, **options):
+        assert query_starts.diff().max() <= max_queries
+        assert key_starts.diff().max() <= max_keys
         calls.append(len(query))
-        q, k, v = widened(query, key, value)
+        q, k, v = upcast(query, key, value)
         with torch.autocast("cpu", enabled=False):
             output = torch.einsum("hqk,khw->qhw", attention_weights(q, k, query_starts, key_starts, **options), v)
         state = torch.zeros(2, dtype=torch.uint64)
         return output.to(query.dtype).contiguous(), q.new_zeros(q.shape[1], len(q)), state, state, state
 
-    def backward(grad, query, key, value, output, log_sums, query_starts, key_starts, *_, **options):
-        (q, k, v), grad = widened(query, key, value), grad.float()
+    def backward(grad, query, key, value, output, logsumexp, query_starts, key_starts, *_, **options):
+        (q, k, v), grad = upcast(query, key, value), grad.float()
         p = attention_weights(q, k, query_starts, key_starts, **options)
         dp = torch.einsum("qhw,khw->hqk", grad, v)
         ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * options["scale"]
@@ -71,7 +71,7 @@ def kernel(monkeypatch):
     library.impl("_flash_attention_backward", backward, "CPU")
     yield calls
     library._destroy()
-    flash._proven.cache_clear()
+    flash._verify.cache_clear()
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def graphs(kernel, monkeypatch):
         made.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    # A GPU has none of the CPU's shortcuts.
+    # A GPU has none of the CPU's fast paths.
     for name in ("kernels.cpu_norms.faster_forward", "kernels.cpu_lora.faster_forward", "fast_paths.last_mlp"):
         monkeypatch.setattr(f"steelyard.model.{name}", lambda _: None)
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
@@ -100,24 +100,24 @@ def assert_equals_dense(model, examples, reference=None):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_branchs_path_is_what_its_last_node_sees(seed):
     rows = [shift(example, i) for i, example in enumerate(random_examples(seed, 12, weights=(0,) * 9 + (1,)))]
-    for batch in micro_batches(rows, Packing(), 30, carry=True):
+    for batch in micro_batches(rows, Packing(), 30, use_kv_cache=True):
         tree = batch.tree
         for stop, path in zip(branch_borders(tree)[1:], branch_paths(tree), strict=True):
             assert path.tolist() == np.flatnonzero(tree.reach[:stop] >= stop).tolist()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "granite"])
-def test_loss_and_gradients_through_the_kernel(family, kernel, said):
+def test_loss_and_gradients_through_the_kernel(family, kernel, warned):
     model, examples = tiny_model(family, torch.float32), random_examples(1)
     sy.loss(model, examples)
     kernel.clear()
     assert_equals_dense(model, examples)
     assert len(kernel) == 2
-    assert not said
+    assert not warned
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_carried_prefixes_through_the_kernel(family, kernel, monkeypatch):
+def test_cached_prefixes_through_the_kernel(family, kernel, monkeypatch):
     model = tiny_model(family, torch.float32)
     examples = [sy.Example([*range(5, 35), i, i + 1, 7], [0] * 31 + [1, 1]) for i in range(40, 50)]
     monkeypatch.setattr(memory, "_CPU_TOKENS", 8)
@@ -127,7 +127,7 @@ def test_carried_prefixes_through_the_kernel(family, kernel, monkeypatch):
     assert kernel[-1] <= 8
 
 
-def test_soft_caps_chunks_and_bushy_forests_go_in_blocks(kernel, monkeypatch):
+def test_soft_caps_chunks_and_bushy_trees_go_in_blocks(kernel, monkeypatch):
     assert_equals_dense(tiny_model("gemma2", torch.float32), random_examples(1))
     assert not kernel
     chunks = {"attention_chunk_size": 12, "attn_temperature_tuning": False, "no_rope_layers": [1, 1]}
@@ -137,31 +137,31 @@ def test_soft_caps_chunks_and_bushy_forests_go_in_blocks(kernel, monkeypatch):
     bushy = [sy.Example([*range(5, 65), i, 7], [0] * 61 + [1]) for i in range(100, 120)]
     sy.loss(model, bushy)
     kernel.clear()
-    monkeypatch.setattr(flash, "_MOST_KEYS", 0)
+    monkeypatch.setattr(flash, "_MAX_KEYS", 0)
     assert_equals_dense(model, bushy)
     assert not kernel
 
 
-def test_a_wrong_kernel_gives_way_with_one_notice(kernel, model, monkeypatch, said):
+def test_a_wrong_kernel_falls_back_with_one_warning(kernel, model, monkeypatch, warned):
     options = flash._options
     monkeypatch.setattr(flash, "_options", lambda *given: options(*given) | {"window_size_right": 1})
     for seed in range(2):
         assert_equals_dense(model, random_examples(seed))
-    assert ["flash attention" in message for message in said] == [True]
+    assert ["flash attention" in message for message in warned] == [True]
 
 
-def test_the_trial_may_fall_inside_a_checkpointed_layer(kernel, model):
+def test_verification_may_fall_inside_a_checkpointed_layer(kernel, model):
     reference = copy.deepcopy(model).double()
     with patches.activation_checkpointing(model.train(), True):
         sy.loss(model, random_examples(0))
-        flash._proven.cache_clear()
+        flash._verify.cache_clear()
         assert_equals_dense(model, random_examples(1), reference)
 
 
 @pytest.mark.parametrize(
     ("family", "lora", "checkpointing"), [("mistral", False, False), ("llama", True, True), ("gpt2", False, True)]
 )
-def test_one_graph_serves_every_layer_and_length(family, lora, checkpointing, graphs, said):
+def test_one_graph_serves_every_layer_and_length(family, lora, checkpointing, graphs, warned):
     model = tiny_model(family, torch.float32, resid_pdrop=0, attn_pdrop=0, embd_pdrop=0).train()
     if lora:
         model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
@@ -173,18 +173,18 @@ def test_one_graph_serves_every_layer_and_length(family, lora, checkpointing, gr
             with fast_forwards(model, "fp32"):
                 assert_equals_dense(model, examples, reference)
     assert len(graphs) == 1
-    assert not said
+    assert not warned
     assert list(model.state_dict()) == names
     assert not any("forward" in vars(module) for module in model.modules())
 
 
-def test_a_wrong_graph_gives_way_with_one_notice(kernel, model, monkeypatch, said):
+def test_a_wrong_graph_falls_back_with_one_warning(kernel, model, monkeypatch, warned):
     monkeypatch.setattr(torch, "compile", lambda function, **_: lambda *args: 2 * function(*args))
     reference = copy.deepcopy(model).double()
     with compiled_layers(model.train(), "bf16", True):
         for seed in range(2):
             assert_equals_dense(model, random_examples(seed), reference)
-    assert ["compiled layers" in message for message in said] == [True]
+    assert ["compiled layers" in message for message in warned] == [True]
 
 
 def test_compiling_is_chosen_by_the_size_of_the_run(model, monkeypatch):
@@ -200,7 +200,7 @@ def test_compiling_is_chosen_by_the_size_of_the_run(model, monkeypatch):
     assert not worth_compiling(model, device, "bf16", enough)
 
 
-def test_asking_to_compile_on_a_cpu_gives_a_notice(model, said):
+def test_asking_to_compile_on_a_cpu_warns(model, warned):
     with compiled_layers(model.train(), "bf16", True):
         assert_equals_dense(model, random_examples(0))
-    assert ["uncompiled" in message for message in said] == [True]
+    assert ["uncompiled" in message for message in warned] == [True]

@@ -1,4 +1,4 @@
-"""Generation, held against `model.generate` on each row alone."""
+"""Generation, compared with `model.generate` on each row alone."""
 
 import json
 from collections import Counter
@@ -10,7 +10,7 @@ from tiny import PAIRED, source_inputs, tiny_model
 from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
-from steelyard.generation.decoders import CausalDecoder, SharingPairDecoder, decoder_for
+from steelyard.generation.decoders import CausalDecoder, SharedSourceDecoder, decoder_for
 
 WORDS = ["one", "two", "three", "the", "cat", "is", "good", "football"]
 # Beam scores are fp32 whatever the model is, so a prompt must not lead to a near tie, as that of 8 words does.
@@ -56,7 +56,7 @@ def test_each_family_equals_generate_row_by_row(family, beams, tokenizer):
     model, settings = ending(family), {"max_new_tokens": 8, "num_beams": beams}
     expected = [alone(model, tokenizer, prompt, **settings) for prompt in PROMPTS[:5]]
     assert sy.generate(model, tokenizer, PROMPTS[:5], **settings) == expected
-    assert decoder_for(model) == (SharingPairDecoder if family in PAIRED else CausalDecoder, True)
+    assert decoder_for(model) == (SharedSourceDecoder if family in PAIRED else CausalDecoder, True)
 
 
 def test_a_model_that_fails_the_check_generates_without_a_cache(model, tokenizer, caplog):

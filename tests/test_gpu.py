@@ -40,7 +40,7 @@ LOSS_SCALE = 256  # keeps fp16's gradients in range
 
 
 @pytest.fixture
-def said():
+def warned():
     with logging.recording_warnings(record := []):
         yield record
 
@@ -79,8 +79,8 @@ def assert_rounds_like_the_model(model, plain, examples, dtype):
     expected_loss = dense_loss(exact, examples)
     expected = gradients(exact, expected_loss)
     floor = 1e-3 * max(gradient.norm() for gradient in expected.values())
-    _, own = mixed_gradients(plain, dense_loss, examples, dtype)
-    worst = max((own[name] - gradient).norm() / max(gradient.norm(), floor) for name, gradient in expected.items())
+    _, rounded = mixed_gradients(plain, dense_loss, examples, dtype)
+    worst = max((rounded[name] - gradient).norm() / max(gradient.norm(), floor) for name, gradient in expected.items())
     loss, actual = mixed_gradients(model, sy.loss, examples, dtype)
     assert loss == pytest.approx(expected_loss.item(), rel=torch.finfo(dtype).eps)
     assert_same_gradients({name.removeprefix("module."): g for name, g in actual.items()}, expected, 2 * worst)
@@ -94,16 +94,16 @@ def test_loss_and_gradients_equal_the_dense_reference(family):
 @needs_flash
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2", "phi"])
-def test_half_precision(family, dtype, flash_calls, said):
+def test_half_precision(family, dtype, flash_calls, warned):
     model = tiny_model(family, torch.float32).cuda()
     assert_rounds_like_the_model(model, model, random_examples(2, count=6, longest=300), dtype)
     assert bool(flash_calls) == (family != "gemma2")
-    assert not [message for message in said if "Going without" in message]
+    assert not [message for message in warned if "Going without" in message]
 
 
 @needs_flash
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_scoring_carries_a_prefix_through_flash_attention(family, flash_calls, monkeypatch, said):
+def test_scoring_caches_a_prefix_through_flash_attention(family, flash_calls, monkeypatch, warned):
     model = tiny_model(family, torch.float16).cuda()
     exact = copy.deepcopy(model).double()
     examples = [sy.Example([*range(5, 205), *range(i, 2 * i)], [0] * 201 + [1] * (i - 1)) for i in range(2, 12)]
@@ -112,7 +112,7 @@ def test_scoring_carries_a_prefix_through_flash_attention(family, flash_calls, m
         for values, example in zip(sy.logprobs(model, examples), examples, strict=True):
             torch.testing.assert_close(values.double(), dense_weighted_logprobs(exact, example), rtol=0, atol=5e-3)
     assert flash_calls
-    assert not said
+    assert not warned
 
 
 @needs_flash
@@ -133,7 +133,7 @@ def test_attention_dropout_drops_the_same_pairs_in_both_passes():
 @pytest.mark.parametrize(
     ("transform", "biased"), [(LogitTransform(128_256), False), (LogitTransform(50_257, 0.5, 2.0), True)], ids=str
 )
-def test_the_fused_head_equals_the_dense_one(transform, biased, dtype, tolerance, monkeypatch, said):
+def test_the_fused_head_equals_the_dense_one(transform, biased, dtype, tolerance, monkeypatch, warned):
     if dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("there is no bf16")
     monkeypatch.setattr(lm_head, "_FUSED_CHUNK_BYTES", 2**23)
@@ -141,7 +141,7 @@ def test_the_fused_head_equals_the_dense_one(transform, biased, dtype, tolerance
     hidden, weight, bias = (torch.randn(*shape, device="cuda") for shape in ((150, 32), (128_256, 32), (128_256,)))
     inputs = [tensor.requires_grad_() for tensor in (hidden.to(dtype), 0.2 * weight, bias)[: 2 + biased]]
     logits = transform(F.linear(*(tensor.double() for tensor in inputs)))
-    targets = torch.randint(transform.width, (150,), device="cuda")
+    targets = torch.randint(transform.vocab_size, (150,), device="cuda")
     weights = 1e-5 * torch.randn(150, device="cuda")  # signed, and as small as in a step of 100,000 tokens
 
     def target_loss(log_odds, unique):
@@ -153,7 +153,7 @@ def test_the_fused_head_equals_the_dense_one(transform, biased, dtype, tolerance
     actual, wanted = (torch.autograd.grad(2**16 * loss, inputs) for loss in (output.loss, expected))
     for got, reference in zip((F.logsigmoid(output.log_odds), *actual), (log_p, *wanted), strict=True):
         assert (got.double() - reference).norm() <= tolerance * reference.norm()
-    assert not said
+    assert not warned
 
 
 def test_the_fused_head_is_exact_where_the_model_is_sure():
@@ -165,23 +165,23 @@ def test_the_fused_head_is_exact_where_the_model_is_sure():
     assert output.is_greedy.tolist() == [True, False]
 
 
-def test_a_broken_softmax_gives_way_with_one_notice(model, monkeypatch, said):
+def test_a_broken_softmax_falls_back_with_one_warning(model, monkeypatch, warned):
     def broken(*_):
         raise ModuleNotFoundError("No module named 'triton'")
 
     monkeypatch.setattr(lm_head, "_fused_softmax_in_place", broken)
     monkeypatch.setattr(
-        lm_head, "_fusing_is_proven", lm_head.cache_with_warnings(lm_head._fusing_is_proven.__wrapped__)
+        lm_head, "_verify_fused_softmax", lm_head.cache_with_warnings(lm_head._verify_fused_softmax.__wrapped__)
     )
     assert_matches_dense(model.cuda(), random_examples(0), 1e-4)
-    assert ["fused softmax" in message for message in said] == [True]
+    assert ["fused softmax" in message for message in warned] == [True]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
 def test_a_micro_batch_never_waits_for_the_gpu(family, dtype):
     model, examples = tiny_model(family, dtype).cuda(), random_examples(0)
-    expected = sy.loss(model, examples)  # the self-checks do wait
+    expected = sy.loss(model, examples)  # verification does synchronise
     with no_waiting():
         (loss := sy.loss(model, examples)).backward()
     assert loss.item() == pytest.approx(expected.item())
@@ -197,7 +197,7 @@ def test_a_micro_batch_never_waits_for_the_gpu(family, dtype):
     ],
     ids=str,
 )
-def test_compiled_layers_need_one_graph_and_no_waiting(family, lora, checkpointing, dtype, said):
+def test_compiled_layers_need_one_graph_and_no_waiting(family, lora, checkpointing, dtype, warned):
     model = tiny_model(family, torch.float32, resid_pdrop=0, attn_pdrop=0, embd_pdrop=0).cuda().train()
     model = with_lora(model) if lora else model
     plain, before = copy.deepcopy(model), counters["stats"]["unique_graphs"]
@@ -209,11 +209,11 @@ def test_compiled_layers_need_one_graph_and_no_waiting(family, lora, checkpointi
         with no_waiting():
             sum(losses).backward()
     assert counters["stats"]["unique_graphs"] - before == 1
-    assert not said
+    assert not warned
 
 
 @needs_flash
-def test_compiling_changes_no_draw_of_dropout(tokenizer, said):
+def test_compiling_changes_no_draw_of_dropout(tokenizer, warned):
     settings = {"max_steps": 4, "lr": 1e-3, "precision": "fp16", "progress": False, "activation_checkpointing": True}
     runs = []
     for compiled in (False, True):
@@ -221,12 +221,12 @@ def test_compiling_changes_no_draw_of_dropout(tokenizer, said):
         history = sy.train(model, tokenizer, random_examples(0), compile=compiled, **settings).history
         runs.append([line[name] for line in history for name in ("loss", "grad_norm")])
     assert runs[1] == pytest.approx(runs[0], rel=5e-3)
-    assert not [message for message in said if "compile" in message or "Going without" in message]
+    assert not [message for message in warned if "compile" in message or "Going without" in message]
 
 
 @needs_flash
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
-def test_compiled_layers_inside_a_wrapper(wrapper, model, said):
+def test_compiled_layers_inside_a_wrapper(wrapper, model, warned):
     plain = copy.deepcopy(model.cuda().train())
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     try:
@@ -238,7 +238,7 @@ def test_compiled_layers_inside_a_wrapper(wrapper, model, said):
                 assert_rounds_like_the_model(wrapped, plain, random_examples(seed), torch.bfloat16)
     finally:
         dist.destroy_process_group()
-    assert not said
+    assert not warned
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 2e-3), ("auto", 1e-2)])

@@ -1,4 +1,4 @@
-"""The chunked head by itself."""
+"""The chunked LM head by itself."""
 
 import pytest
 import torch
@@ -9,8 +9,8 @@ from steelyard.model import lm_head
 from steelyard.model.lm_head import LogitTransform, any_head, linear_head
 
 
-class Watch(TorchDispatchMode):
-    """Counts the multiplications in matrix products, and notes the largest tensor made."""
+class OperationCounter(TorchDispatchMode):
+    """Counts the multiplications in matmuls, and notes the largest tensor made."""
 
     multiplications = largest = 0
 
@@ -23,10 +23,10 @@ class Watch(TorchDispatchMode):
         return result
 
 
-def problem(unique, width, vocabulary):
+def problem(unique, hidden_size, vocabulary):
     torch.manual_seed(0)
-    hidden = torch.randn(unique, width, requires_grad=True)
-    weight = (0.1 * torch.randn(vocabulary, width)).requires_grad_()
+    hidden = torch.randn(unique, hidden_size, requires_grad=True)
+    weight = (0.1 * torch.randn(vocabulary, hidden_size)).requires_grad_()
     return hidden, weight, torch.randint(vocabulary, (unique,))
 
 
@@ -38,7 +38,7 @@ def cross_entropy(weights):
 def test_gradients_of_hidden_states_weight_and_bias(transform):
     hidden, weight, targets = problem(4, 8, 50)
     targets, bias, weights = targets % 45, torch.randn(50, requires_grad=True), torch.tensor([0, 2, 0.5, 1])
-    logits = (F.linear(hidden, weight, bias) * transform.scale)[:, : transform.width]
+    logits = (F.linear(hidden, weight, bias) * transform.scale)[:, : transform.vocab_size]
     logits = transform.cap * torch.tanh(logits / transform.cap) if transform.cap else logits
     expected = (F.cross_entropy(logits, targets, reduction="none") * weights).sum()
     output = linear_head(hidden, weight, bias, targets, transform, cross_entropy(weights))
@@ -47,25 +47,28 @@ def test_gradients_of_hidden_states_weight_and_bias(transform):
     assert torch.equal(output.is_greedy, logits.argmax(dim=1) == targets)
 
 
-@pytest.mark.parametrize(("trained", "products"), [(True, 3), (False, 2)])
-def test_three_products_or_two_and_never_tokens_by_vocabulary(trained, products, monkeypatch):
+@pytest.mark.parametrize(("trained", "matmuls"), [(True, 3), (False, 2)])
+def test_three_matmuls_or_two_and_never_tokens_by_vocabulary(trained, matmuls, monkeypatch):
     monkeypatch.setattr(lm_head, "_CPU_CHUNK_BYTES", 20 * 1000 * 4)
     hidden, weight, targets = problem(200, 8, 1000)
     weight.requires_grad_(trained)
-    with Watch() as watch:
+    with OperationCounter() as counter:
         output = linear_head(hidden, weight, None, targets, LogitTransform(1000), cross_entropy(torch.ones(200)))
         output.loss.backward()
-    assert watch.multiplications == products * 200 * 8 * 1000
-    assert watch.largest == 20 * 1000
+    assert counter.multiplications == matmuls * 200 * 8 * 1000
+    assert counter.largest == 20 * 1000
 
 
 def test_any_head_keeps_no_logits_for_the_backward_pass(monkeypatch):
     monkeypatch.setattr(lm_head, "_CPU_CHUNK_BYTES", 80 * 1000 * 4)
     hidden, weight, targets = problem(200, 8, 1000)
     kept = []
-    with Watch() as watch, torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+    with (
+        OperationCounter() as counter,
+        torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x),
+    ):
         any_head(lambda x: x @ weight.T, hidden, targets, 1000, cross_entropy(torch.ones(200))).loss.backward()
-    assert watch.largest == 20 * 1000
+    assert counter.largest == 20 * 1000
     assert sum(tensor.numel() for tensor in kept) < 10 * 1000
 
 

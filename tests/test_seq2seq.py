@@ -34,7 +34,7 @@ def tokenizer():
 def test_loss_and_gradients_equal_the_dense_reference(family, caplog):
     model = tiny_model(family)
     assert_matches_dense(model, random_pairs(0))
-    assert (fast_paths_for(model).packing.layout, fast_paths_for(model).head) == ("padded", "fused")
+    assert (fast_paths_for(model).packing.layout, fast_paths_for(model).head) == ("seq2seq", "fused")
     assert not [record for record in caplog.records if record.name == "steelyard"]
 
 
@@ -79,7 +79,7 @@ def test_the_prompt_is_the_source_and_both_are_tokenised_as_the_tokenizer_would(
         assert set(example.weights) == {1}
 
 
-def test_a_rejected_target_is_muted_while_it_agrees_with_the_right_one(tokenizer):
+def test_a_rejected_target_is_masked_while_it_agrees_with_the_chosen_one(tokenizer):
     rows = [
         {"prompt": "one", "completion": f"the cat is {word}", "negative": word == "bad"} for word in ("good", "bad")
     ]

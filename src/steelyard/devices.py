@@ -17,7 +17,7 @@ HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def to_device(array: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A host array as a tensor on `device`, without waiting for the device."""
+    """Copies a host array to `device` without synchronising."""
     tensor = torch.as_tensor(array, dtype=dtype)
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -34,12 +34,12 @@ def input_device(model: nn.Module) -> torch.device:
 
 
 def processor() -> Mapping[str, Any]:
-    """The CPU's name and features. Older versions of torch cannot tell, and give none."""
+    """Returns the CPU's name and features. Older versions of torch give none."""
     return getattr(torch.cpu, "get_capabilities", dict)()
 
 
 def has_native_bf16(device: torch.device) -> bool:
-    """Whether bf16 products are faster there than fp32 ones."""
+    """Whether bf16 matmuls are faster than fp32 ones on this device."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type != "cpu":
@@ -50,10 +50,12 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def resolve_precision(precision: str, device: torch.device, config: Any = None) -> str:
-    """`fp32`, `bf16` or `fp16`. `auto` takes the fastest that the device has, and the model can bear."""
+    """Returns `fp32`, `bf16` or `fp16`. `auto` is the fastest that suits the device and the model."""
     overflows = "t5" in getattr(config, "model_type", "")  # its activations exceed fp16's range
     if precision == "auto":
-        return "bf16" if has_native_bf16(device) else "fp16" if device.type == "cuda" and not overflows else "fp32"
+        if has_native_bf16(device):
+            return "bf16"
+        return "fp16" if device.type == "cuda" and not overflows else "fp32"
     if precision == "fp16" and overflows:
         warn_once("T5 models often overflow in fp16. If the loss is not finite, use bf16 or fp32.")
     if precision == "bf16" and device.type == "cuda" and not has_native_bf16(device):
@@ -62,7 +64,7 @@ def resolve_precision(precision: str, device: torch.device, config: Any = None) 
 
 
 def mixed_precision(precision: str, device: torch.device) -> AbstractContextManager[Any]:
-    """The context in which forward passes run, for a resolved precision."""
+    """Returns the autocast context for a resolved precision."""
     if precision not in HALF_DTYPES:
         return nullcontext()
     return torch.autocast(device.type, HALF_DTYPES[precision])
@@ -70,7 +72,7 @@ def mixed_precision(precision: str, device: torch.device) -> AbstractContextMana
 
 @contextmanager
 def without_cudnn_attention(device: torch.device) -> Iterator[None]:
-    """cuDNN's attention builds a plan for each new length, which takes far longer than the attention itself."""
+    """Temporarily disables cuDNN's attention, whose plan for each new length takes longer than the attention."""
     if device.type != "cuda" or not torch.backends.cuda.cudnn_sdp_enabled():
         yield
         return
@@ -82,12 +84,12 @@ def without_cudnn_attention(device: torch.device) -> Iterator[None]:
 
 
 def fork_rng(device: torch.device) -> AbstractContextManager[Any]:
-    """A context after which torch's random state is as before, on the host and on `device`."""
+    """Returns a context that restores torch's random state, on the host and on `device`."""
     return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has an exception of its own for accelerators only."""
+    """Whether `error` means that memory ran out. torch has an exception class for that on accelerators only."""
     signs = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True

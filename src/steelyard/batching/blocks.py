@@ -1,4 +1,4 @@
-"""Cuts a forest's attention into blocks, so that its cost follows the trees and not the square of the pack."""
+"""Splits a prefix tree's attention into blocks, so that its cost is not quadratic in the packed length."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -20,7 +20,7 @@ class Block:
 
 
 def attention_blocks(tree: PrefixTree, size: int, window: int | None = None) -> list[Block]:
-    """Blocks that cover the nodes in order. Short branches are joined up to `size` queries.
+    """Returns blocks that cover the nodes in order. Short branches are joined, up to `size` queries.
 
     With a `window`, keys further back than that are left out.
     """
@@ -36,6 +36,7 @@ def attention_blocks(tree: PrefixTree, size: int, window: int | None = None) -> 
 
 
 def _spans(tree: PrefixTree, size: int, window: int | None) -> list[tuple[int, int, bool]]:
+    """Returns each block's first node, its end, and whether it is causal."""
     spans: list[tuple[int, int, bool]] = []
     for start, stop in pairwise([*tree.branch_starts, len(tree.depth)]):
         length, depth = stop - start, int(tree.depth[start])
@@ -57,19 +58,19 @@ def is_one_path(tree: PrefixTree, block: Block) -> bool:
 
 
 def visible(tree: PrefixTree, block: Block) -> NDArray[np.bool_]:
-    """`[queries, keys]`: whether the key is the query or one of its ancestors."""
+    """Returns `[queries, keys]`: whether the key is the query or one of its ancestors."""
     queries = block.queries[:, None]
     return (block.keys <= queries) & (queries < tree.reach[block.keys])
 
 
 def branch_borders(tree: PrefixTree) -> Ints:
-    """`[branches + 1]`: branch `i` is the nodes from `borders[i]` up to `borders[i + 1]`."""
+    """Returns `[branches + 1]`: branch `i` is the nodes from `borders[i]` up to `borders[i + 1]`."""
     return np.array([*tree.branch_starts, len(tree.depth)])
 
 
 def branch_paths(tree: PrefixTree) -> list[Ints]:
-    """For each branch, the nodes from its root to its end."""
-    paths: list[Ints] = [np.arange(tree.carried)]
+    """Returns, for each branch, the nodes from its root to its end."""
+    paths: list[Ints] = [np.arange(tree.num_cached)]
     for start, stop in pairwise(branch_borders(tree)):
         ancestors = paths[-1][tree.reach[paths[-1]] > start]
         paths.append(np.concatenate([ancestors, np.arange(start, stop)]))

@@ -1,17 +1,24 @@
-"""The two ways in which rows lie in a batch: a prefix forest, or padded rows."""
+"""The layouts in which examples can lie in a batch: a prefix tree, padded rows, seq2seq rows, or one row alone.
 
-from collections.abc import Sequence
+To add one, subclass `Layout`, list it in `LAYOUTS`, and give its model inputs in `model/forward.py`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 
 import numpy as np
 
 from steelyard.batching.targets import Ints, ShiftedExample, Targets
 from steelyard.example import Source
 
+Rows = Sequence[ShiftedExample]
+
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """Tokens as nodes of prefix trees, in depth-first order.
+    """A batch's tokens as the nodes of prefix trees, in depth-first order.
 
     Node `i` attends to node `j` exactly when `j <= i < reach[j]`.
     """
@@ -19,15 +26,13 @@ class PrefixTree:
     depth: Ints  # [nodes], which is also the position id
     reach: Ints  # [nodes], one past the node's last descendant
     branch_starts: list[int]  # the nodes that do not continue the node before them
-    # When scoring, a prefix outlives its batch. The first `carried` nodes are not among the batch's tokens:
-    # their keys and values come from the batch before, which named them in `kept`.
-    carried: int
-    kept: Ints
+    num_cached: int  # the first nodes are in the KV cache, and not among the batch's tokens
+    to_cache: Ints  # the nodes whose keys and values the next batch takes from the KV cache
 
 
 @dataclass(frozen=True)
 class Sources:
-    """An encoder's rows. One that several targets share is there once."""
+    """An encoder's padded rows. A source that several examples share appears once."""
 
     tokens: Ints  # [sources, length]
     mask: Ints  # [sources, length], 0 on padding
@@ -37,31 +42,135 @@ class Sources:
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass."""
+    """The arrays of one forward pass."""
 
-    tokens: Ints  # [rows, length]; a forest is one row
+    layout: str  # which model inputs it needs
+    tokens: Ints  # [rows, length]; a prefix tree is one row
     mask: Ints  # [rows, length], 0 on padding
     targets: Targets
     tree: PrefixTree | None = None
     sources: Sources | None = None
 
 
+class Layout(ABC):
+    """How examples are grouped and collated into batches."""
+
+    @abstractmethod
+    def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+        """Yields each row once, in batches of about `max_tokens` at most. A longer row gets a batch to itself."""
+
+    def computed_tokens(self, rows: Rows) -> int:
+        """Returns how many tokens the model computes if the rows are one batch, padding included."""
+        sources = {row.source.key: len(row.source.tokens) for row in rows if row.source}
+        return len(rows) * max(len(row.inputs) for row in rows) + len(sources) * max(sources.values(), default=0)
+
+
+class TreeLayout(Layout):
+    """One packed row in which each shared prefix appears once."""
+
+    def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+        groups = list(self._groups(rows, max_tokens, use_kv_cache))
+        num_cached = 0
+        for group, following in pairwise([*groups, []]):
+            num_to_cache = _cacheable_length(group[-1], following) if use_kv_cache and following else 0
+            yield collate_tree(group, num_cached, num_to_cache)
+            num_cached = num_to_cache
+
+    def computed_tokens(self, rows: Rows) -> int:
+        shared = sum(shared_length(a.inputs, b.inputs) for a, b in pairwise(in_prefix_order(rows)))
+        return sum(len(row.inputs) for row in rows) - shared
+
+    def _groups(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Rows]:
+        group: list[ShiftedExample] = []
+        size, limit = 0, max_tokens
+        for row in in_prefix_order(rows):
+            new_tokens = len(row.inputs) - (shared_length(group[-1].inputs, row.inputs) if group else 0)
+            if group and size + new_tokens > limit:
+                yield group
+                new_tokens = len(row.inputs) - (_cacheable_length(group[-1], [row]) if use_kv_cache else 0)
+                group, size = [], 0
+            if not group:
+                # A prefix that is over the limit by itself is worth sharing with a few more rows.
+                limit = max_tokens if new_tokens <= max_tokens else 1.25 * new_tokens
+            group.append(row)
+            size += new_tokens
+        if group:
+            yield group
+
+
+class PaddedLayout(Layout):
+    """Rows side by side, sorted by length."""
+
+    def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+        return map(collate_padded, _groups_by_length(rows, max_tokens))
+
+
+class SingleLayout(Layout):
+    """One row in each batch, which is right for any model."""
+
+    def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+        # Shortest first: dynamic RoPE keeps the frequencies of the longest row that it has seen.
+        for row in sorted(rows, key=lambda row: row.full_length):
+            yield collate_padded([row])
+
+
+class Seq2SeqLayout(Layout):
+    """Padded rows, longest source first. Rows with one source stay together, so that it is encoded once."""
+
+    def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+        group: list[ShiftedExample] = []
+        num_sources = longest_source = longest_target = 0
+        for source_length, same_source in self._by_source(rows, max_tokens):
+            longest_target = max(longest_target, len(same_source[0].inputs))
+            size = (num_sources + 1) * longest_source + (len(group) + len(same_source)) * longest_target
+            if group and size > max_tokens:
+                yield collate_padded(group)
+                group, num_sources, longest_target = [], 0, len(same_source[0].inputs)
+            if not group:
+                longest_source = source_length
+            group += same_source
+            num_sources += 1
+        if group:
+            yield collate_padded(group)
+
+    def _by_source(self, rows: Rows, max_tokens: float) -> Iterator[tuple[int, Rows]]:
+        """Yields each source's length and rows, split where those cost more than a batch and more than the source."""
+
+        def key(row: ShiftedExample) -> tuple[int, bytes]:
+            assert row.source is not None
+            return -len(row.source.tokens), row.source.key
+
+        for (negative_length, _), same_source in groupby(sorted(rows, key=key), key=key):
+            length = -negative_length
+            # Each row projects the source's keys and values again, at about an eighth of the encoder's cost.
+            for group in _groups_by_length(list(same_source), max(max_tokens, length), overhead=length // 8):
+                yield length, group
+
+
+LAYOUTS: dict[str, Layout] = {
+    "tree": TreeLayout(),
+    "padded": PaddedLayout(),
+    "seq2seq": Seq2SeqLayout(),
+    "single": SingleLayout(),
+}
+
+
 def shared_length(first: Ints, second: Ints) -> int:
-    """How many leading tokens the two have in common."""
+    """Returns the length of the two sequences' common prefix."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
 
 
-def in_prefix_order(rows: Sequence[ShiftedExample]) -> list[ShiftedExample]:
-    """Sorted so that each row's longest shared prefix is with a neighbour."""
+def in_prefix_order(rows: Rows) -> list[ShiftedExample]:
+    """Sorts rows so that each one's longest shared prefix is with a neighbour."""
     return sorted(rows, key=lambda row: row.inputs.astype(">u4").tobytes())
 
 
-def collate_tree(rows: Sequence[ShiftedExample], carried: int = 0, keep: int = 0) -> Batch:
-    """Lay rows, given in prefix order, so that each shared token appears once.
+def collate_tree(rows: Rows, num_cached: int = 0, num_to_cache: int = 0) -> Batch:
+    """Collates rows, given in prefix order, into one row in which each shared token appears once.
 
-    The first row's first `carried` tokens are already computed; the last row's first `keep` will be needed again.
+    The first row's first `num_cached` tokens are in the KV cache. The last row's first `num_to_cache` go into it.
     """
     capacity = sum(len(row.inputs) for row in rows)
     tokens, depth, reach = np.zeros((3, capacity), dtype=np.int64)
@@ -70,40 +179,65 @@ def collate_tree(rows: Sequence[ShiftedExample], carried: int = 0, keep: int = 0
     branch_starts, positions = [], []
     for row in rows:
         shared = shared_length(previous, row.inputs)
-        fresh = np.arange(size, size + len(row.inputs) - shared)
-        if len(fresh) and (shared < len(previous) or not size):
-            branch_starts.append(size or carried)
-        path = np.concatenate([path[:shared], fresh])
-        size += len(fresh)
-        tokens[fresh] = row.inputs[shared:]
-        depth[fresh] = np.arange(shared, len(path))
+        new_nodes = np.arange(size, size + len(row.inputs) - shared)
+        if len(new_nodes) and (shared < len(previous) or not size):
+            branch_starts.append(size or num_cached)
+        path = np.concatenate([path[:shared], new_nodes])
+        size += len(new_nodes)
+        tokens[new_nodes] = row.inputs[shared:]
+        depth[new_nodes] = np.arange(shared, len(path))
         reach[path] = size
-        positions.append(path[row.position] - carried)
+        positions.append(path[row.position] - num_cached)
         previous = row.inputs
-    tree = PrefixTree(depth[:size], reach[:size], branch_starts, carried, path[:keep])
-    row_of_tokens = tokens[None, carried:size]
-    return Batch(row_of_tokens, np.ones_like(row_of_tokens), Targets.of(rows, positions), tree)
+    tree = PrefixTree(depth[:size], reach[:size], branch_starts, num_cached, path[:num_to_cache])
+    packed = tokens[None, num_cached:size]
+    return Batch("tree", packed, np.ones_like(packed), Targets.of(rows, positions), tree)
 
 
-def collate_padded(rows: Sequence[ShiftedExample]) -> Batch:
-    """Lay rows side by side. Padding goes on the right, where no causal model can see it."""
+def collate_padded(rows: Rows) -> Batch:
+    """Collates rows side by side. Padding goes on the right, where no causal model can see it."""
     tokens, mask = padded([row.inputs for row in rows])
-    positions = [index * tokens.shape[1] + row.position for index, row in enumerate(rows)]
-    sources = [row.source for row in rows if row.source is not None]
-    return Batch(tokens, mask, Targets.of(rows, positions), sources=collate_sources(sources) if sources else None)
+    targets = Targets.of(rows, [index * tokens.shape[1] + row.position for index, row in enumerate(rows)])
+    if sources := [row.source for row in rows if row.source is not None]:
+        return Batch("seq2seq", tokens, mask, targets, sources=collate_sources(sources))
+    return Batch("padded", tokens, mask, targets)
 
 
 def collate_sources(sources: Sequence[Source]) -> Sources:
     distinct = {source.key: source for source in sources}
-    numbers = {key: number for number, key in enumerate(distinct)}
+    index_of = {key: index for index, key in enumerate(distinct)}
     tokens, mask = padded([source.tokens for source in distinct.values()])
-    return Sources(tokens, mask, list(distinct.values()), np.array([numbers[source.key] for source in sources]))
+    return Sources(tokens, mask, list(distinct.values()), np.array([index_of[source.key] for source in sources]))
 
 
 def padded(rows: Sequence[Ints], *, on_left: bool = False) -> tuple[Ints, Ints]:
-    """`[rows, longest]`, filled up with zeros, and a mask that is 0 there."""
+    """Pads rows with zeros to `[rows, longest]`. Also returns a mask that is 0 on the padding."""
     lengths = np.array([len(row) for row in rows])
-    mask = np.arange(lengths.max())[:: -1 if on_left else 1] < lengths[:, None]
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    if on_left:
+        mask = mask[:, ::-1].copy()
     values = np.zeros(mask.shape, dtype=np.int64)
     values[mask] = np.concatenate(rows)
     return values, mask.astype(np.int64)
+
+
+def _cacheable_length(previous: ShiftedExample, group: Rows) -> int:
+    """Returns the length of the prefix that `group` shares with `previous`, up to the first position with a target."""
+    length = shared_length(previous.inputs, group[0].inputs)
+    for row in group:
+        first_target = int(row.position[0])
+        if first_target < length and shared_length(previous.inputs, row.inputs) > first_target:
+            length = first_target
+    return length
+
+
+def _groups_by_length(rows: Rows, max_tokens: float, overhead: int = 0) -> Iterator[Rows]:
+    """Groups rows, longest first, within `max_tokens` after padding. Each row costs `overhead` tokens more."""
+    group: list[ShiftedExample] = []
+    for row in sorted(rows, key=lambda row: -len(row.inputs)):
+        if group and (len(group) + 1) * (len(group[0].inputs) + overhead) > max_tokens:
+            yield group
+            group = []
+        group.append(row)
+    if group:
+        yield group

@@ -1,1 +1,1 @@
-"""Several ranks: the process group, balancing their work, and FSDP2."""
+"""Training and evaluation on several ranks: the process group, and FSDP2."""

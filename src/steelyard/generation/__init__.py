@@ -1,1 +1,1 @@
-"""Text from a model: the rules that apply, the search, and its batches."""
+"""Text generation: its settings, the search, the KV cache, and batching."""

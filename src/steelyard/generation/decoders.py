@@ -1,4 +1,4 @@
-"""Runs a model one token at a time, for rows that branch into beams and leave once they are done."""
+"""Runs a model one token at a time with a KV cache, for rows that branch into beams and leave once they are done."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from steelyard.batching.layouts import collate_sources, padded
@@ -21,37 +20,37 @@ from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.encoder import encoder_inputs, start_token
 from steelyard.model.lm_head import score_dtype
-from steelyard.model.verify import checked_once, fault_of, rounding_tolerance
+from steelyard.model.verify import Mismatch, find_mismatch, model_tolerance, verified_once
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the version of transformers, and the family
 
 
 class Decoder(ABC):
-    """Every row has as many sequences as any other, side by side. Both methods return `[sequences, vocabulary]`."""
+    """Gives next-token logits, `[sequences, vocabulary]`. All rows have equally many sequences, side by side."""
 
     def __init__(
-        self, model: nn.Module, prompts: Sequence[Source], max_tokens: int, tick: Callable[[], None] = lambda: None
+        self, model: nn.Module, prompts: Sequence[Source], max_tokens: int, on_layer: Callable[[], None] = lambda: None
     ) -> None:
-        """`max_tokens` bounds one pass of an encoder, and `tick` is called after each of its layers."""
-        self.tick = tick
+        """`max_tokens` bounds an encoder's micro-batch, and `on_layer` is called after each of its layers."""
+        self.on_layer = on_layer
         self.model, self.prompts, self.max_tokens = model, prompts, max_tokens
         self.device, self.transformer = input_device(model), introspect.transformer_of(model)
-        self.accepted = inspect.signature(type(self.transformer).forward).parameters
+        self.arguments = inspect.signature(type(self.transformer).forward).parameters
         self.cache: Any = None
 
     @abstractmethod
     def start(self) -> Tensor:
-        """The logits of the first new token, for one sequence of each row."""
+        """Runs the prompts, and returns the logits of the first new token, for one sequence of each row."""
 
     @abstractmethod
     def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
-        """Keeps these `rows`. New sequence `i` is the present sequence `parents[i]` and then `tokens[i]`."""
+        """Appends a token, keeping only `rows`. New sequence `i` is sequence `parents[i]` and then `tokens[i]`."""
 
     def _forward(self, **inputs: Any) -> Tensor:
-        name = next((name for name in _CACHE_NAMES if name in self.accepted), None)
+        name = next((name for name in _CACHE_NAMES if name in self.arguments), None)
         if name is None:
-            raise NotImplementedError("it keeps no cache")
-        if "logits_to_keep" in self.accepted:
+            raise Mismatch("it keeps no KV cache")
+        if "logits_to_keep" in self.arguments:
             inputs["logits_to_keep"] = 1
         output = self.model(**inputs, **{name: self.cache}, use_cache=True, return_dict=True)
         self.cache = next(output[name] for name in _CACHE_NAMES if name in output)
@@ -62,74 +61,75 @@ class Decoder(ABC):
 
 
 class CausalDecoder(Decoder):
-    """Prompts are padded on the left, and positions skip the padding."""
+    """Decodes with a causal model. Prompts are padded on the left, and positions skip the padding."""
 
     def start(self) -> Tensor:
         tokens, self.mask = padded([prompt.tokens for prompt in self.prompts], on_left=True)
-        return self._read(tokens)
+        return self._step(tokens)
 
     def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
         if not _is_unchanged(parents, len(self.mask)):
             self.cache.reorder_cache(self._on_device(parents))
         self.mask = np.pad(self.mask[parents], ((0, 0), (0, 1)), constant_values=1)
-        return self._read(tokens[:, None])
+        return self._step(tokens[:, None])
 
-    def _read(self, tokens: Ints) -> Tensor:
+    def _step(self, tokens: Ints) -> Tensor:
         inputs = {"input_ids": tokens, "attention_mask": self.mask}
         if self.cache is not None and not hasattr(introspect.text_config(self.model), "num_attention_heads"):
             del inputs["attention_mask"]  # a purely recurrent model multiplies its one new token by it
-        if "position_ids" in self.accepted:
+        if "position_ids" in self.arguments:
             inputs["position_ids"] = np.maximum(self.mask.cumsum(axis=1) - 1, 0)[:, -tokens.shape[1] :]
         return self._forward(**{name: self._on_device(array) for name, array in inputs.items()})
 
 
-class PairDecoder(Decoder):
-    """For an encoder-decoder. Each beam has its own copy of the source's keys and values."""
+class Seq2SeqDecoder(Decoder):
+    """Decodes with an encoder-decoder. Each beam has a copy of the source's keys and values."""
 
     def start(self) -> Tensor:
         self.mask = self._on_device(padded([prompt.tokens for prompt in self.prompts])[1])
         with ExitStack() as stack:
-            for layer in self.transformer.get_encoder().modules():
-                if isinstance(layer, GradientCheckpointingLayer):
-                    stack.enter_context(layer.register_forward_hook(lambda *_: self.tick()))
-            self.states = self._encoded()
-        self.of_sequence = np.arange(len(self.prompts))  # each sequence's prompt
-        return self._read(np.full(len(self.prompts), start_token(self.model)))
+            for layer in introspect.layers_of(self.transformer.get_encoder()):
+                stack.enter_context(layer.register_forward_hook(lambda *_: self.on_layer()))
+            self.states = self._encode()
+        self.prompt_of_sequence = np.arange(len(self.prompts))
+        return self._step(np.full(len(self.prompts), start_token(self.model)))
 
     def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
-        if not _is_unchanged(parents, len(self.of_sequence)):
+        if not _is_unchanged(parents, len(self.prompt_of_sequence)):
             self.cache.self_attention_cache.reorder_cache(self._on_device(parents))
-        if not np.array_equal(self.of_sequence[parents], self.of_sequence):
+        if not np.array_equal(self.prompt_of_sequence[parents], self.prompt_of_sequence):
             kept = self._kept_sources(rows, parents)
             if not _is_unchanged(kept, len(self.states)):
                 self.cache.cross_attention_cache.reorder_cache(index := self._on_device(kept))
                 self.states, self.mask = self.states[index], self.mask[index]
-        self.of_sequence = self.of_sequence[parents]
-        return self._read(tokens)
+        self.prompt_of_sequence = self.prompt_of_sequence[parents]
+        return self._step(tokens)
 
     def _kept_sources(self, rows: Ints, parents: Ints) -> Ints:
         return parents
 
-    def _read(self, tokens: Ints) -> Tensor:
+    def _step(self, tokens: Ints) -> Tensor:
         return self._forward(
             encoder_outputs=BaseModelOutput(last_hidden_state=self.states),
             attention_mask=self.mask,
             decoder_input_ids=self._on_device(tokens[:, None]),
         )
 
-    def _encoded(self) -> Tensor:
-        """`[rows, length, width]`. The encoder gets a few rows at a time, with only the padding that those need."""
-        size, width, parts = max(self.max_tokens // self.mask.shape[1], 1), self.mask.shape[1], []
+    def _encode(self) -> Tensor:
+        """Encodes the prompts to `[rows, length, hidden size]`, in micro-batches with only the padding they need."""
+        length, parts = self.mask.shape[1], []
+        size = max(self.max_tokens // length, 1)
         for start in range(0, len(self.prompts), size):
             sources = collate_sources(self.prompts[start : start + size])
             inputs = {name: self._on_device(array) for name, array in encoder_inputs(self.model, sources).items()}
             states = self.transformer.get_encoder()(**inputs, return_dict=True).last_hidden_state
-            parts.append(nn.functional.pad(states[self._on_device(sources.of_row)], (0, 0, 0, width - states.shape[1])))
+            states = states[self._on_device(sources.of_row)]
+            parts.append(nn.functional.pad(states, (0, 0, 0, length - states.shape[1])))
         return torch.cat(parts)
 
 
-class SharingPairDecoder(PairDecoder):
-    """The beams of a row share its source's keys and values: to cross-attention they are one row's queries."""
+class SharedSourceDecoder(Seq2SeqDecoder):
+    """Lets a row's beams share the source's keys and values: to cross-attention they are one row's queries."""
 
     def _kept_sources(self, rows: Ints, parents: Ints) -> Ints:
         return rows
@@ -139,16 +139,21 @@ class SharingPairDecoder(PairDecoder):
         self._attentions = [module for module in takes_source if not any(map(_takes_source, module.children()))]
         return super().start()
 
-    def _read(self, tokens: Ints) -> Tensor:
-        with self._beams_as_queries(len(tokens) // len(self.states)):
-            return super()._read(tokens)
+    def _step(self, tokens: Ints) -> Tensor:
+        beams = len(tokens) // len(self.states)
+        if beams == 1:
+            return super()._step(tokens)
+        with self._beams_as_queries(beams):
+            return super()._step(tokens)
 
     @contextmanager
     def _beams_as_queries(self, beams: int) -> Iterator[None]:
         def folded(value: Any) -> Any:
             if isinstance(value, Tensor) and value.ndim == 4:  # a mask: [rows, 1, 1, length]
                 return value.expand(-1, -1, beams, -1)
-            is_query = isinstance(value, Tensor) and len(value) == beams * len(self.states)  # [sequences, 1, width]
+            is_query = isinstance(value, Tensor) and len(value) == beams * len(
+                self.states
+            )  # [sequences, 1, hidden size]
             return value.reshape(len(self.states), beams, -1) if is_query else value
 
         def fold(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
@@ -160,14 +165,14 @@ class SharingPairDecoder(PairDecoder):
             return (output[0].flatten(0, 1)[:, None], *output[1:])
 
         with ExitStack() as stack:
-            for module in self._attentions if beams > 1 else ():
+            for module in self._attentions:
                 stack.enter_context(module.register_forward_pre_hook(fold, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(unfold))
             yield
 
 
 class UncachedDecoder(Decoder):
-    """The model's plain forward pass on each whole sequence: slow, and right for any model."""
+    """Runs each whole sequence at every step, which is slow, and right for any model."""
 
     def start(self) -> Tensor:
         self.sequences: list[tuple[Source, list[int]]] = [(prompt, []) for prompt in self.prompts]
@@ -175,17 +180,17 @@ class UncachedDecoder(Decoder):
 
     def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
         kept = zip((self.sequences[parent] for parent in parents), tokens.tolist(), strict=True)
-        self.sequences = [(prompt, [*written, token]) for (prompt, written), token in kept]
+        self.sequences = [(prompt, [*generated, token]) for (prompt, generated), token in kept]
         return torch.stack([plain_logits(self.model, *sequence) for sequence in self.sequences])
 
 
-def plain_logits(model: nn.Module, prompt: Source, written: list[int]) -> Tensor:
-    """Those of the next token, from one forward pass over everything."""
+def plain_logits(model: nn.Module, prompt: Source, generated: list[int]) -> Tensor:
+    """Returns the next token's logits, `[vocabulary]`, from one forward pass without a KV cache."""
     if introspect.has_encoder(model):
         inputs = encoder_inputs(model, collate_sources([prompt]))
-        inputs["decoder_input_ids"] = np.array([[start_token(model), *written]])
+        inputs["decoder_input_ids"] = np.array([[start_token(model), *generated]])
     else:
-        tokens = np.array([[*prompt.tokens, *written]])
+        tokens = np.array([[*prompt.tokens, *generated]])
         inputs = {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
     tensors = {name: to_device(array, input_device(model), torch.long) for name, array in inputs.items()}
     return model(**tensors, use_cache=False, return_dict=True).logits[0, -1].clone()
@@ -201,41 +206,46 @@ def _takes_source(module: nn.Module) -> bool:
 
 class DecoderChoice(NamedTuple):
     decoder: type[Decoder]
-    pads: bool  # whether prompts of different lengths may share a batch
+    can_pad: bool  # whether prompts of different lengths may share a batch
 
 
-@checked_once
+@verified_once
 def decoder_for(model: nn.Module) -> DecoderChoice:
-    """The fastest that gives the model's own logits."""
-    name, seq2seq = type(introspect.transformer_of(model)).__name__, introspect.has_encoder(model)
-    first, *others = (SharingPairDecoder, PairDecoder) if seq2seq else (CausalDecoder,)
-    best, routes = DecoderChoice(first, True), [DecoderChoice(kind, True) for kind in others]
-    if not (fault := fault_of(partial(_check, model, best))):
-        return best
-    for paths in [*routes, *(DecoderChoice(kind, False) for kind in (first, *others))]:
-        if not fault_of(partial(_check, model, paths)):
-            cost = "each beam copies its source" if paths.pads else "only prompts of one length share a batch"
-            warn_once(f"{name}: {fault}, so {cost}.")
-            return paths
-    warn_once(f"{name}: {fault}, so it generates without a cache, which is much slower.")
+    """Returns the fastest decoder that gives the model's logits."""
+    name = type(introspect.transformer_of(model)).__name__
+    decoders: list[type[Decoder]] = [CausalDecoder]
+    if introspect.has_encoder(model):
+        decoders = [SharedSourceDecoder, Seq2SeqDecoder]
+    fastest, *fallbacks = (DecoderChoice(decoder, can_pad) for can_pad in (True, False) for decoder in decoders)
+    mismatch = find_mismatch(partial(_check, model, fastest))
+    if not mismatch:
+        return fastest
+    for choice in fallbacks:
+        if not find_mismatch(partial(_check, model, choice)):
+            cost = "each beam copies its source" if choice.can_pad else "only prompts of one length share a batch"
+            warn_once(f"{name}: {mismatch}, so {cost}.")
+            return choice
+    warn_once(f"{name}: {mismatch}, so it generates without a cache, which is much slower.")
     return DecoderChoice(UncachedDecoder, True)
 
 
-def _check(model: nn.Module, paths: DecoderChoice) -> None:
+def _check(model: nn.Module, choice: DecoderChoice) -> None:
     vocabulary = min(introspect.text_config(model).vocab_size, 1000)
     tokens = np.random.RandomState(0).randint(vocabulary // 4, vocabulary, size=(3, 40))
     lengths = (40, 24, 33) if introspect.has_encoder(model) else (9, 3, 6)
-    prompts = [Source.of(row[: n if paths.pads else lengths[0]]) for row, n in zip(tokens, lengths, strict=True)]
+    if not choice.can_pad:
+        lengths = (lengths[0],) * 3
+    prompts = [Source.of(row[:length]) for row, length in zip(tokens, lengths, strict=True)]
     # Three rows branch into two beams. Then one leaves, the beams of another change places, and one beam dies.
-    decoder, first, second, parents = paths.decoder(model, prompts, 1024), tokens[0, -6:], tokens[1, -4:], [3, 2, 4, 4]
+    first, second, parents = tokens[0, -6:], tokens[1, -4:], [3, 2, 4, 4]
+    decoder = choice.decoder(model, prompts, 1024)
     decoder.start()
     decoder.advance(np.arange(3), np.arange(3).repeat(2), first)
-    actual = decoder.advance(np.array([1, 2]), np.array(parents), second).to(
-        score_dtype(next(model.parameters()).dtype)
-    )
+    actual = decoder.advance(np.array([1, 2]), np.array(parents), second)
+    actual = actual.to(score_dtype(next(model.parameters()).dtype))
     sequences = ((prompts[parent // 2], [first[parent], token]) for parent, token in zip(parents, second, strict=True))
     expected = torch.stack([plain_logits(model, *sequence) for sequence in sequences]).to(actual)
     # The worst sequence counts, since one wrong row among several would vanish in a mean.
     error = (actual.log_softmax(-1) - expected.log_softmax(-1)).abs().mean(dim=-1).max()
-    if not error <= rounding_tolerance(model) * (expected.log_softmax(-1).abs().mean() + expected.abs().amax()):
-        raise NotImplementedError("its cache changes its results in a batch")
+    if not error <= model_tolerance(model) * (expected.log_softmax(-1).abs().mean() + expected.abs().amax()):
+        raise Mismatch("its KV cache changes its results in a batch")

@@ -1,4 +1,4 @@
-"""What a generation follows: the user's settings, over the model's generation config, over the defaults."""
+"""Resolves the generation settings: the user's, over the model's generation config, over the defaults."""
 
 import math
 from collections.abc import Iterator
@@ -9,12 +9,14 @@ import torch
 import transformers
 from torch import nn
 
+from steelyard import compat
 from steelyard.data.prompts import DEFAULT_NEW_TOKENS
 from steelyard.data.truncation import stack_positions
 from steelyard.devices import input_device
 from steelyard.errors import SteelyardError
 from steelyard.logging import warn_once
 from steelyard.model import introspect
+from steelyard.model.loading import as_token_list
 from steelyard.settings.evaluation import GenerateSettings
 
 _DEFAULTS: dict[str, Any] = {
@@ -33,30 +35,28 @@ _UNSUPPORTED = {
     **dict.fromkeys(("encoder_no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
     **dict.fromkeys(("force_words_ids", "dola_layers", "max_time")),
 }
-_OLD_DEFAULT_MAX_LENGTH = 20  # many configs carry it without meaning it
+_OLD_DEFAULT_MAX_LENGTH = 20  # many configs have it without meaning it
 
 
 class Rules:
-    """`rules[name]` is a setting under transformers' name."""
+    """The resolved settings and their logits processors. `rules[name]` is a setting under transformers' name."""
 
     def __init__(self, model: nn.Module, tokenizer: Any, settings: GenerateSettings) -> None:
         transformer = introspect.transformer_of(model)
         self.tokenizer, self.seq2seq, self._device = tokenizer, introspect.has_encoder(model), input_device(model)
         config = transformer.generation_config.to_dict() if transformer.generation_config else {}
-        config |= introspect.misplaced_generation_settings(model)
+        config |= compat.legacy_generation_settings(transformer.config)
         given = settings.model_dump(include=set(GenerateSettings.model_fields), exclude_none=True)
         self._values = _DEFAULTS | _from_config(config, given, self.seq2seq) | given
-        ends = config.get("eos_token_id")
-        ends = tokenizer.eos_token_id if ends is None else ends
-        self.ends: list[int] = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+        eos = config.get("eos_token_id")
+        self.eos_tokens = as_token_list(tokenizer.eos_token_id if eos is None else eos)
         stops = self["stop_strings"] or []
         self.stop_strings: list[str] = [stops] if isinstance(stops, str) else list(stops)
-        self.positions = math.inf
-        if positions := stack_positions(introspect.text_config(model), "target"):
-            self.positions = positions
+        self.positions = stack_positions(introspect.text_config(model), "target") or math.inf
         if self.seq2seq and (given.get("max_new_tokens") or 0) > self.positions:
             raise SteelyardError(
-                f"max_new_tokens is {given['max_new_tokens']:,}, but the decoder has {positions:,} positions. Lower it."
+                f"max_new_tokens is {given['max_new_tokens']:,}, but the decoder has {self.positions:,} positions. "
+                "Lower it."
             )
         if self["do_sample"] and self["num_beams"] > 1:
             raise SteelyardError("do_sample and num_beams exclude each other. Set one of them.")
@@ -67,8 +67,8 @@ class Rules:
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
 
-    def cap(self, prompt_length: int) -> int:
-        """The most new tokens after this many, which for an encoder-decoder is its one start token."""
+    def max_new_tokens(self, prompt_length: int) -> int:
+        """Returns the most new tokens after a prompt. An encoder-decoder's prompt is its one start token."""
         wanted = self["max_new_tokens"] or (self["max_length"] - 1 if self["max_length"] else DEFAULT_NEW_TOKENS)
         room = self.positions - prompt_length + 1
         return int(min(wanted, room)) if room > 0 else wanted  # the user has allowed longer prompts
@@ -77,8 +77,8 @@ class Rules:
         return transformers.LogitsProcessorList([*self._constraints(prompt_length), *self._warpers()])
 
     def _constraints(self, prompt_length: int) -> Iterator[Any]:
-        """In transformers' order."""
-        ends = torch.tensor(self.ends, device=self._device)
+        """Yields the logits processors that apply with or without sampling, in transformers' order."""
+        eos_tokens = torch.tensor(self.eos_tokens, device=self._device)
         if self["sequence_bias"]:
             yield transformers.SequenceBiasLogitsProcessor(self["sequence_bias"])
         if self["repetition_penalty"] != 1:
@@ -86,14 +86,14 @@ class Rules:
         if self["no_repeat_ngram_size"]:
             yield transformers.NoRepeatNGramLogitsProcessor(self["no_repeat_ngram_size"])
         if self["bad_words_ids"]:
-            yield transformers.NoBadWordsLogitsProcessor(self["bad_words_ids"], ends if self.ends else None)
-        least = prompt_length + self["min_new_tokens"] if self["min_new_tokens"] else self["min_length"]
-        if least and self.ends:
-            yield transformers.MinLengthLogitsProcessor(least, ends, self._device)
+            yield transformers.NoBadWordsLogitsProcessor(self["bad_words_ids"], eos_tokens if self.eos_tokens else None)
+        min_length = prompt_length + self["min_new_tokens"] if self["min_new_tokens"] else self["min_length"]
+        if min_length and self.eos_tokens:
+            yield transformers.MinLengthLogitsProcessor(min_length, eos_tokens, self._device)
         if self["forced_bos_token_id"] is not None:
             yield transformers.ForcedBOSTokenLogitsProcessor(self["forced_bos_token_id"])
         if self["forced_eos_token_id"] is not None:
-            longest = prompt_length + self.cap(prompt_length)
+            longest = prompt_length + self.max_new_tokens(prompt_length)
             yield transformers.ForcedEOSTokenLogitsProcessor(longest, self["forced_eos_token_id"], self._device)
         if self["suppress_tokens"]:
             yield transformers.SuppressTokensLogitsProcessor(self["suppress_tokens"], self._device)
@@ -117,7 +117,7 @@ class Rules:
 
 
 def _from_config(config: dict[str, Any], given: dict[str, Any], seq2seq: bool) -> dict[str, Any]:
-    """The config's settings that the user's leave in force. Says which those are, and which cannot be followed."""
+    """Returns the config's settings that the user's leave in force. Warns of those, and of the unsupported ones."""
     found = {name: config[name] for name, default in _DEFAULTS.items() if config.get(name) not in (None, default)}
     overridden = {
         "max_length": "max_new_tokens" in given or found.get("max_length") == _OLD_DEFAULT_MAX_LENGTH,
@@ -130,7 +130,7 @@ def _from_config(config: dict[str, Any], given: dict[str, Any], seq2seq: bool) -
     found = {name: value for name, value in found.items() if name not in given and not overridden.get(name)}
     if not (given | found).get("do_sample"):
         found = {name: value for name, value in found.items() if name not in _SAMPLING}
-    ignored = [name for name, idle in _UNSUPPORTED.items() if config.get(name) not in (None, idle)]
+    ignored = [name for name, neutral in _UNSUPPORTED.items() if config.get(name) not in (None, neutral)]
     if not seq2seq and found.pop("max_length", None):  # it would count the prompt
         ignored.append("max_length")
     if shown := [f"{name} {value}" for name, value in found.items() if not isinstance(value, list | dict)]:

@@ -12,7 +12,7 @@ from steelyard.devices import to_device
 from steelyard.generation.decoders import Decoder
 from steelyard.generation.rules import Rules
 
-# Taking a finished row out copies the cache, so that waits until this share of the batch has finished.
+# Taking a finished row out copies the KV cache, so that waits until this share of the batch has finished.
 _IDLE_SHARE = 1 / 8
 
 
@@ -29,40 +29,44 @@ class _Beam(NamedTuple):
 
 
 class Row:
-    """One prompt's search. `prompt` is what the decoder starts from."""
+    """The search of one prompt. `prompt` is what the decoder starts from."""
 
     def __init__(self, prompt: list[int], rules: Rules, seed: Sequence[int]) -> None:
-        self.prompt, self.rules, self.cap = prompt, rules, rules.cap(len(prompt))
+        self.prompt, self.rules, self.max_new_tokens = prompt, rules, rules.max_new_tokens(len(prompt))
         self.random = np.random.RandomState(seed) if rules["do_sample"] else None
         self.beams = [_Beam([])]
         self.output: Output | None = None
         self._ended: list[_Beam] = []  # the best first
 
     def extend(self, candidates: Sequence[tuple[float, int, int]]) -> None:
-        """`candidates` are the best continuations, the best first, each a total score, a beam and a token."""
-        width, length = self.rules["num_beams"], len(self.beams[0].tokens) + 1
+        """Advances the beams. `candidates` are the best continuations, best first: a total score, a beam, a token."""
+        num_beams, length = self.rules["num_beams"], len(self.beams[0].tokens) + 1
         running = []
         for rank, (score, parent, token) in enumerate(candidates):
             beam = _Beam([*self.beams[parent].tokens, token], score, parent)
-            if length < self.cap and token not in self.rules.ends and not self._has_stop_string(beam.tokens):
+            if (
+                length < self.max_new_tokens
+                and token not in self.rules.eos_tokens
+                and not self._has_stop_string(beam.tokens)
+            ):
                 running.append(beam)
-            elif rank < width and (score > -np.inf or not rank):
+            elif rank < num_beams and (score > -np.inf or not rank):
                 self._ended.append(beam._replace(score=score / length ** self.rules["length_penalty"]))
-            if len(running) == width:
+            if len(running) == num_beams:
                 break
-        self._ended = sorted(self._ended, key=lambda beam: -beam.score)[:width]
-        if not running or self._is_settled(running[0], length):
+        self._ended = sorted(self._ended, key=lambda beam: -beam.score)[:num_beams]
+        if not running or self._is_done(running[0], length):
             self.output = self._output(self._ended[0].tokens)
-        # A row keeps its width, even where that takes beams that can never win.
+        # A row keeps its number of beams, even where that takes beams that can never win.
         spare = (running or [beam])[0]._replace(score=-np.inf)
-        self.beams = (running + [spare] * width)[:width]
+        self.beams = (running + [spare] * num_beams)[:num_beams]
 
-    def _is_settled(self, best: _Beam, length: int) -> bool:
-        """By transformers' rule, which at its default takes a beam's present length for its last."""
+    def _is_done(self, best: _Beam, length: int) -> bool:
+        """Applies transformers' stopping rule, which by default takes a beam's current length for its final one."""
         early, penalty = self.rules["early_stopping"], self.rules["length_penalty"]
         if len(self._ended) < self.rules["num_beams"]:
             return False
-        hoped_length = self.cap if early == "never" and penalty > 0 else length
+        hoped_length = self.max_new_tokens if early == "never" and penalty > 0 else length
         return early is True or best.score / hoped_length**penalty <= self._ended[-1].score
 
     def _has_stop_string(self, tokens: list[int]) -> bool:
@@ -72,18 +76,19 @@ class Row:
         return any(stop in tail for stop in stops)
 
     def _output(self, tokens: list[int]) -> Output:
-        ended, decode = tokens[-1] in self.rules.ends, self.rules.tokenizer.decode
+        ended, decode = tokens[-1] in self.rules.eos_tokens, self.rules.tokenizer.decode
         text = decode(tokens[: len(tokens) - ended], skip_special_tokens=True)
-        text = text[: min((text.index(stop) for stop in self.rules.stop_strings if stop in text), default=None)]
-        by_itself = self._has_stop_string(tokens) or (ended and self.rules["forced_eos_token_id"] is None)
-        return Output(text, len(tokens), len(tokens) == self.cap and not by_itself)
+        if stops := [text.index(stop) for stop in self.rules.stop_strings if stop in text]:
+            text = text[: min(stops)]
+        stopped = self._has_stop_string(tokens) or (ended and self.rules["forced_eos_token_id"] is None)
+        return Output(text, len(tokens), len(tokens) == self.max_new_tokens and not stopped)
 
 
 def search(decoder: Decoder, rows: list[Row], after_step: Callable[[int], None]) -> None:
-    """Gives each row its output. `after_step` is told how many tokens have been written."""
+    """Gives each row its output. `after_step` is told how many tokens have been generated."""
     logits, step = decoder.start(), 1
     while True:
-        width = len(logits) // len(rows)
+        num_beams = len(logits) // len(rows)
         for row, candidates in zip(rows, _candidates(logits, rows), strict=True):
             if row.output is None:
                 row.extend(candidates)
@@ -92,29 +97,28 @@ def search(decoder: Decoder, rows: list[Row], after_step: Callable[[int], None])
         if not running:
             return
         # A finished row that stays repeats its last token, and must not run past the model's positions.
-        leave = len(running) <= (1 - _IDLE_SHARE) * len(rows) or any(row.cap <= step for row in rows)
+        leave = len(running) <= (1 - _IDLE_SHARE) * len(rows) or any(row.max_new_tokens <= step for row in rows)
         kept = running if leave else list(range(len(rows)))
         rows, step = [rows[index] for index in kept], step + 1
-        parents = [index * width + beam.parent for index, row in zip(kept, rows, strict=True) for beam in row.beams]
+        parents = [index * num_beams + beam.parent for index, row in zip(kept, rows, strict=True) for beam in row.beams]
         tokens = [beam.tokens[-1] for row in rows for beam in row.beams]
         logits = decoder.advance(np.array(kept), np.array(parents), np.array(tokens))
 
 
 def _candidates(logits: Tensor, rows: list[Row]) -> list[list[tuple[float, int, int]]]:
-    """For each row, as `Row.extend` takes them. This is a step's one wait for the device."""
+    """Returns each row's candidates for `Row.extend`. This is a step's one synchronisation with the device."""
     rules, vocabulary = rows[0].rules, logits.shape[1]
-    scores = _processed(logits.float().log_softmax(-1) if rules["num_beams"] > 1 else logits.float(), rows)
+    scores = _apply_processors(logits.float().log_softmax(-1) if rules["num_beams"] > 1 else logits.float(), rows)
     if rules["num_beams"] > 1:
         so_far = np.array([[beam.score] for row in rows for beam in row.beams], dtype=np.float32)
         scores = (scores + to_device(so_far, scores.device)).view(len(rows), -1)
-        best, chosen = scores.topk(min(max(2, 1 + len(rules.ends)) * rules["num_beams"], scores.shape[1]))
+        best, chosen = scores.topk(min(max(2, 1 + len(rules.eos_tokens)) * rules["num_beams"], scores.shape[1]))
     elif rules["do_sample"]:
-        # Each row draws from its own stream, so that its sample does not depend on the batch.
+        # Each row has a separate random stream, so that its sample does not depend on the batch.
         draws = np.array([[row.random.random() if row.random else 0] for row in rows], dtype=np.float32)
         cumulative = scores.softmax(-1).cumsum(-1)
-        thresholds = (to_device(draws, scores.device) * cumulative[:, -1:]).clamp_min(
-            torch.finfo(cumulative.dtype).tiny
-        )
+        thresholds = to_device(draws, scores.device) * cumulative[:, -1:]
+        thresholds = thresholds.clamp_min(torch.finfo(cumulative.dtype).tiny)
         chosen = torch.searchsorted(cumulative, thresholds).clamp_max(vocabulary - 1)
         best = scores.gather(1, chosen)
     else:
@@ -127,13 +131,14 @@ def _candidates(logits: Tensor, rows: list[Row]) -> list[list[tuple[float, int, 
     ]
 
 
-def _processed(scores: Tensor, rows: list[Row]) -> Tensor:
-    """transformers' processors would take padding for text, so they get the rows of one length at a time."""
-    start, width = 0, len(scores) // len(rows)
+def _apply_processors(scores: Tensor, rows: list[Row]) -> Tensor:
+    """Applies the logits processors to the rows of one length at a time, since they would take padding for text."""
+    start, num_beams = 0, len(scores) // len(rows)
     for (length, _), group in groupby(rows, key=lambda row: (len(row.prompt), len(row.beams[0].tokens))):
         same = list(group)
-        own, start = slice(start, start + width * len(same)), start + width * len(same)
+        span = slice(start, start + num_beams * len(same))
+        start = span.stop
         if processors := same[0].rules.processors(length):
             sequences = np.array([row.prompt + beam.tokens for row in same for beam in row.beams])
-            scores[own] = processors(to_device(sequences, scores.device, torch.long), scores[own])
+            scores[span] = processors(to_device(sequences, scores.device, torch.long), scores[span])
     return scores

@@ -1,1 +1,1 @@
-"""Loading, the chunked head, attention and self-checks: the only code that knows transformers inside."""
+"""Loads a model and runs it: the chunked LM head, tree attention, and the other verified fast paths."""

@@ -1,44 +1,56 @@
-"""Runs a model's own forward pass on a batch, with the head's work taken over."""
+"""Runs a model's forward pass on a batch, with its LM head replaced by the chunked one."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from steelyard import compat
 from steelyard.batching.layouts import Batch
 from steelyard.batching.micro_batches import Packing, micro_batches
-from steelyard.batching.targets import ShiftedExample
+from steelyard.batching.targets import Ints, ShiftedExample
 from steelyard.devices import input_device, to_device
 from steelyard.distributed import fsdp
 from steelyard.model import introspect
-from steelyard.model.encoder import each_source_once, encoder_inputs
-from steelyard.model.kernels.cpu_last_layer import only_where_read
+from steelyard.model.encoder import seq2seq_inputs
+from steelyard.model.kernels.cpu_last_layer import only_at_targets
 from steelyard.model.lm_head import HeadOutput, LogitTransform, TargetLoss, any_head, linear_head, two_pass_head
-from steelyard.model.tree_attention import Carried, tree_attention_on
+from steelyard.model.tree_attention import KVCache, tree_inputs
+from steelyard.model.verify import Mismatch
 
 
 @dataclass(frozen=True)
 class FastPaths:
-    """The shortcuts that a model may take.
-
-    `head` is `fused` for a plain linear head, `module` for a head that has to be called chunk by chunk, and
-    `dense` where only the model's own logits will do. With `trims`, the last MLP skips what is not read.
-    """
+    """The fast paths that a model has been verified for."""
 
     packing: Packing
+    # `fused`: a plain linear head. `module`: a head that is called chunk by chunk. `dense`: the model's full logits.
     head: Literal["fused", "module", "dense"] = "dense"
     transform: LogitTransform | None = None
-    trims: bool = False
+    trim_last_mlp: bool = False
 
 
 class ForwardOutput(NamedTuple):
-    log_odds: Tensor  # [reads]; differentiable only where no loss was asked for
-    is_greedy: Tensor  # [reads], whether no other token is more likely than the target
+    log_odds: Tensor  # [targets]; differentiable only if no `target_loss` was given
+    is_greedy: Tensor  # [targets], whether no other token is more likely than the target
     loss: Tensor | None
-    auxiliary_loss: Tensor | None  # times the model's own coefficient
+    auxiliary_loss: Tensor | None  # times the model's coefficient
+
+
+@contextmanager
+def _padded_inputs(model: nn.Module, batch: Batch, kv_cache: KVCache) -> Iterator[dict[str, Ints]]:
+    yield {"input_ids": batch.tokens, "attention_mask": batch.mask}
+
+
+# For each `Batch.layout`, a context that patches the model as the layout needs, and yields the model's inputs.
+_MODEL_INPUTS: dict[str, Callable[[nn.Module, Batch, KVCache], AbstractContextManager[dict[str, Ints]]]] = {
+    "tree": tree_inputs,
+    "padded": _padded_inputs,
+    "seq2seq": seq2seq_inputs,
+}
 
 
 def forward_batch(
@@ -46,92 +58,83 @@ def forward_batch(
     batch: Batch,
     paths: FastPaths,
     target_loss: TargetLoss | None = None,
-    carried: Carried | None = None,
+    kv_cache: KVCache | None = None,
 ) -> ForwardOutput:
-    """The log-odds of a batch's reads and, if `target_loss` is given, its sum over the batch's slots."""
+    """Returns the log-odds of a batch's targets and, with a `target_loss`, its sum over the unique targets."""
     inner, device = introspect.unwrap(model), input_device(model)
-    head = introspect.lm_head_of(model)
-    # The mask is passed even where it is all ones: without it, transformers waits for the device to see
-    # whether the position ids restart.
-    inputs = {"input_ids": batch.tokens, "attention_mask": batch.mask}
+    head, hooks = introspect.lm_head_of(model), _HeadHooks(batch, paths, target_loss)
+    if kv_cache is None:
+        kv_cache = KVCache()
     with ExitStack() as stack:
-        if batch.tree is not None:
-            inputs["position_ids"] = batch.tree.depth[None, batch.tree.carried :]
-            stack.enter_context(tree_attention_on(inner, batch.tree, Carried() if carried is None else carried))
-            if paths.trims:
-                stack.enter_context(only_where_read(inner, batch))
-        if (sources := batch.sources) is not None:
-            inputs = {name: array[sources.of_row] for name, array in encoder_inputs(model, sources).items()}
-            inputs |= {"decoder_input_ids": batch.tokens, "decoder_attention_mask": batch.mask}
-            stack.enter_context(each_source_once(model, sources))
-        takeover = _Takeover(batch, paths, target_loss)
+        inputs = stack.enter_context(_MODEL_INPUTS[batch.layout](inner, batch, kv_cache))
+        if paths.trim_last_mlp:
+            stack.enter_context(only_at_targets(inner, batch))
         if head is not None and paths.head != "dense":
-            stack.enter_context(takeover.holding_back(head))
-        # As a hook, the head's work runs inside DDP's forward. It must come before FSDP's own hook, which
-        # frees the head's weight, and otherwise after a user's, which may change the logits.
-        stack.enter_context(inner.register_forward_hook(takeover.finish, prepend=fsdp.is_sharded(inner)))
-        caller = model._modules.get("_orig_mod") or model  # hooks would only break a compiled graph
+            stack.enter_context(head.register_forward_pre_hook(hooks.capture_hidden, prepend=True))
+        # As a hook, the chunked head runs inside DDP's forward. It must come before FSDP's hook, which frees the
+        # head's weight, and otherwise after a user's, which may change the logits.
+        stack.enter_context(inner.register_forward_hook(hooks.compute_output, prepend=fsdp.is_sharded(inner)))
         tensors = {name: to_device(array, device) for name, array in inputs.items()}
-        return ForwardOutput(*caller(**tensors, use_cache=False, return_dict=True))
+        # The hooks would only break a compiled graph.
+        return ForwardOutput(*compat.uncompiled(model)(**tensors, use_cache=False, return_dict=True))
 
 
 def forward_examples(
     model: nn.Module, rows: Sequence[ShiftedExample], paths: FastPaths, max_tokens: float
 ) -> Iterator[tuple[Batch, ForwardOutput]]:
-    """Reads any number of rows. Without gradients, a prefix is computed once however many batches share it."""
-    carried = Carried()
-    for batch in micro_batches(rows, paths.packing, max_tokens, carry=not torch.is_grad_enabled()):
-        yield batch, forward_batch(model, batch, paths, carried=carried)
+    """Runs any number of rows in micro-batches. Without gradients, those share their prefixes through a KV cache."""
+    kv_cache = KVCache()
+    for batch in micro_batches(rows, paths.packing, max_tokens, use_kv_cache=not torch.is_grad_enabled()):
+        yield batch, forward_batch(model, batch, paths, kv_cache=kv_cache)
 
 
-class _Takeover:
-    """Keeps the head's input and hands the head nothing; then turns the model's output into a `ForwardOutput`."""
+class _HeadHooks:
+    """Captures the LM head's input and skips the head, so that `[tokens, vocabulary]` logits never exist."""
 
     def __init__(self, batch: Batch, paths: FastPaths, target_loss: TargetLoss | None) -> None:
         self.batch, self.paths, self.target_loss = batch, paths, target_loss
         self.hidden: Tensor | None = None
         self.autocast_dtype: torch.dtype | None = None
 
-    @contextmanager
-    def holding_back(self, head: nn.Module) -> Iterator[None]:
-        with head.register_forward_pre_hook(self._keep_input, prepend=True):
-            yield
-
-    def _keep_input(self, head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        if self.hidden is not None:  # our own calls of the head
+    def capture_hidden(self, head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        """The head's pre-hook: keeps the hidden states, and passes on none of their tokens."""
+        if self.hidden is not None:  # a call from `_run_head`
             return None
         self.hidden, device = args[0], args[0].device.type
-        # Accelerate puts autocast inside the model's forward, so it is over by the time of `finish`.
+        # Accelerate puts autocast inside the model's forward, so it has ended by the time of `compute_output`.
         if torch.is_autocast_enabled(device) and self.hidden.dtype != torch.float64:
             self.autocast_dtype = torch.get_autocast_dtype(device)
         return (self.hidden[:, :0], *args[1:])
 
-    def finish(self, model: nn.Module, _: Any, output: Any) -> ForwardOutput:
+    def compute_output(self, model: nn.Module, _: Any, output: Any) -> ForwardOutput:
+        """The model's hook: runs the chunked head on the unique targets, and replaces the model's output."""
         targets = self.batch.targets
         first_of_unique, unique_of_target = targets.unique
         states = output.logits if self.paths.head == "dense" else self.hidden
         if states is None:
-            raise NotImplementedError("its head is never called")
-        # Prompt tuning puts tokens of its own in front.
+            raise Mismatch("its LM head is never called")
+        # Prompt tuning puts virtual tokens in front.
         states = states[:, -self.batch.tokens.shape[1] :].flatten(0, 1)
         states = states.index_select(0, to_device(targets.position[first_of_unique], states.device))
         result = self._run_head(model, states, to_device(targets.target[first_of_unique], states.device))
         self.hidden = None
+
+        auxiliary_loss, coefficient = None, introspect.auxiliary_coefficient(model)
+        if coefficient and isinstance(getattr(output, "aux_loss", None), Tensor):
+            auxiliary_loss = coefficient * output.aux_loss
         unique = to_device(unique_of_target, result.log_odds.device)
-        coefficient, auxiliary = introspect.auxiliary_coefficient(model), getattr(output, "aux_loss", None)
-        auxiliary = coefficient * auxiliary if coefficient and isinstance(auxiliary, Tensor) else None
-        return ForwardOutput(result.log_odds[unique], result.is_greedy[unique], result.loss, auxiliary)
+        return ForwardOutput(result.log_odds[unique], result.is_greedy[unique], result.loss, auxiliary_loss)
 
     def _run_head(self, model: nn.Module, states: Tensor, targets: Tensor) -> HeadOutput:
         transform, head = self.paths.transform, introspect.lm_head_of(model)
-        if transform is None or head is None:
+        if transform is None or head is None:  # `states` are logits already
             return any_head(lambda logits: logits, states, targets, states.shape[-1], self.target_loss)
-        late_bias = getattr(introspect.transformer_of(model), "final_logits_bias", None)
+        final_bias = getattr(introspect.transformer_of(model), "final_logits_bias", None)
         if self.paths.head == "fused":
             assert isinstance(head, nn.Linear)
             bias = head.bias
-            if late_bias is not None:
-                bias = late_bias[0] if bias is None else bias + late_bias[0]
+            if final_bias is not None:
+                bias = final_bias[0] if bias is None else bias + final_bias[0]
             hidden = states.to(self.autocast_dtype or head.weight.dtype)
             if self.target_loss is None and torch.is_grad_enabled():
                 return two_pass_head(hidden, head.weight, bias, targets, transform)
@@ -139,7 +142,7 @@ class _Takeover:
 
         def logits_of(hidden: Tensor) -> Tensor:
             logits = head(hidden[None])[0]
-            return transform(logits if late_bias is None else logits + late_bias)
+            return transform(logits if final_bias is None else logits + final_bias)
 
         with torch.autocast(states.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
-            return any_head(logits_of, states, targets, transform.width, self.target_loss)
+            return any_head(logits_of, states, targets, transform.vocab_size, self.target_loss)

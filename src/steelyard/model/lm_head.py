@@ -1,7 +1,7 @@
-"""The chunked head: hidden states to each target's log-odds, never holding tokens x vocabulary.
+"""The chunked LM head: from hidden states to each target's log-odds, never holding `[tokens, vocabulary]` logits.
 
-The log-odds `s = z[target] - logsumexp(the other logits)` give both `log p = logsigmoid(s)` and
-`log(1 - p) = logsigmoid(-s)`, exactly, however sure the model is.
+The log-odds `s = z[target] - logsumexp(the other logits)` give both the cross-entropy, `-log p = -logsigmoid(s)`, and
+the unlikelihood, `-log(1 - p) = -logsigmoid(-s)`, exactly, however sure the model is.
 """
 
 from collections.abc import Callable
@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from steelyard import compat
 from steelyard.logging import cache_with_warnings
-from steelyard.model.verify import TOLERANCE, close, proves
+from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 
-# The summed loss of the slots in a range, given their log-odds.
+# The summed loss of the unique targets in a range, given their log-odds.
 TargetLoss = Callable[[Tensor, slice], Tensor]
 
 _CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**27, 2**29
@@ -24,28 +25,29 @@ _CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**27, 2**29
 _CPU_PART_BYTES = 2**21
 # The fused softmax makes no copies of a chunk, which can therefore be larger.
 _FUSED_CHUNK_BYTES = 2**30
-# A GPU's fastest products need rows that start at aligned addresses, which an odd vocabulary would spoil.
+_FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# A GPU's fastest matmuls need rows that start at aligned addresses, which an odd vocabulary would spoil.
 _ALIGNMENT = 16
-# Lifts probabilities near 1 / vocabulary out of fp16's subnormal range.
-_FP16_LIFT = 2.0**10
+# Scales probabilities near 1 / vocabulary out of fp16's subnormal range.
+_FP16_GRAD_SCALE = 2.0**10
 
 
 class HeadOutput(NamedTuple):
-    log_odds: Tensor  # [slots], fp32 or wider
-    is_greedy: Tensor  # [slots], whether no other token is more likely than the target
+    log_odds: Tensor  # [targets], fp32 or wider
+    is_greedy: Tensor  # [targets], whether no other token is more likely than the target
     loss: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does after its head: `cap * tanh(scale * logits[:width] / cap)`."""
+    """The scale and soft cap that a model applies after its head: `cap * tanh(scale * logits[:vocab_size] / cap)`."""
 
-    width: int
+    vocab_size: int
     scale: float = 1.0
     cap: float | None = None
 
     def __call__(self, logits: Tensor) -> Tensor:
-        logits = logits[..., : self.width]
+        logits = logits[..., : self.vocab_size]
         if self.cap is not None:
             return torch.tanh(logits * (self.scale / self.cap)) * self.cap
         return logits if self.scale == 1 else logits * self.scale
@@ -56,45 +58,55 @@ def score_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def linear_head(
-    hidden: Tensor,  # [slots, width], in the dtype of the products
-    weight: Tensor,  # [vocabulary, width]
+    hidden: Tensor,  # [targets, hidden size], in the dtype of the matmuls
+    weight: Tensor,  # [vocabulary, hidden size]
     bias: Tensor | None,
-    targets: Tensor,  # [slots]
+    targets: Tensor,  # [targets]
     transform: LogitTransform,
     target_loss: TargetLoss | None,
 ) -> HeadOutput:
-    """A plain linear head. Only `loss` is differentiable; it costs three products, two if `weight` is frozen."""
-    if len(weight) > transform.width:
-        weight, bias = weight[: transform.width], None if bias is None else bias[: transform.width]
+    """Runs a plain linear head. Only `loss` is differentiable. It costs three matmuls, or two if `weight` is frozen."""
+    if len(weight) > transform.vocab_size:
+        weight, bias = weight[: transform.vocab_size], None if bias is None else bias[: transform.vocab_size]
     with torch.autocast(hidden.device.type, enabled=False):
         kind = (hidden.device, hidden.dtype, bias is not None, transform.cap is not None)
-        fused = hidden.is_cuda and hidden.dtype in TOLERANCE and _fusing_is_proven(*kind)
+        fused = hidden.is_cuda and hidden.dtype in _FUSED_DTYPES and _verify_fused_softmax(*kind)
         loss, log_odds, is_greedy = _LinearHead.apply(
             hidden, weight, bias, targets, transform, target_loss, torch.is_grad_enabled(), fused
         )
     return HeadOutput(log_odds, is_greedy, loss if target_loss else None)
 
 
+def two_pass_head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+) -> HeadOutput:
+    """Runs a plain linear head with differentiable log-odds, for a loss that needs whole examples.
+
+    The backward pass recomputes the logits, which is a fourth matmul.
+    """
+    return HeadOutput(*_TwoPassHead.apply(hidden, weight, bias, targets, transform))
+
+
 def any_head(
     logits_of: Callable[[Tensor], Tensor],
-    hidden: Tensor,  # [slots, width]
+    hidden: Tensor,  # [targets, hidden size]
     targets: Tensor,
     vocabulary: int,
     target_loss: TargetLoss | None,
 ) -> HeadOutput:
-    """Any function as the head. The log-odds are differentiable; the backward pass makes each chunk again."""
+    """Runs any function as the head. The log-odds are differentiable; the backward pass recomputes each chunk."""
 
-    def read(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def chunk_log_odds(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = logits_of(hidden)
         logits = logits.to(score_dtype(logits.dtype))
-        own = logits.gather(1, targets[:, None])[:, 0]
+        target_logit = logits.gather(1, targets[:, None])[:, 0]
         others = logits.scatter(1, targets[:, None], -torch.inf)
-        return own - others.logsumexp(dim=1), own >= others.detach().amax(dim=1)
+        return target_logit - others.logsumexp(dim=1), target_logit >= others.detach().amax(dim=1)
 
     # Autograd holds about four copies of a chunk's logits.
     size = _rows_in(_chunk_bytes(hidden.device) // 4, vocabulary, score_dtype(hidden.dtype))
     chunks = [
-        checkpoint(read, *chunk, use_reentrant=False) if torch.is_grad_enabled() else read(*chunk)
+        checkpoint(chunk_log_odds, *chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk_log_odds(*chunk)
         for chunk in zip(hidden.split(size), targets.split(size), strict=True)
     ]
     log_odds, is_greedy = (torch.cat(parts) for parts in zip(*chunks, strict=True))
@@ -102,7 +114,7 @@ def any_head(
 
 
 class _LinearHead(torch.autograd.Function):
-    """Makes the gradients during the forward pass, while each chunk's logits are at hand."""
+    """Computes the gradients during the forward pass, while each chunk's logits are at hand."""
 
     @staticmethod
     def forward(
@@ -116,44 +128,50 @@ class _LinearHead(torch.autograd.Function):
         grad_enabled: bool,
         fused: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        wanted = [grad_enabled and target_loss is not None and need for need in ctx.needs_input_grad[:3]]
-        exact, vocabulary = score_dtype(hidden.dtype), len(weight)
+        needs_grad = [grad_enabled and target_loss is not None and need for need in ctx.needs_input_grad[:3]]
+        full_dtype, vocabulary = score_dtype(hidden.dtype), len(weight)
         weight = weight.to(hidden.dtype)
         if fused and vocabulary % _ALIGNMENT:
             weight = F.pad(weight, (0, 0, 0, -vocabulary % _ALIGNMENT))
-        grad_hidden = torch.empty_like(hidden, dtype=exact) if wanted[0] else None
+        grad_hidden = torch.empty_like(hidden, dtype=full_dtype) if needs_grad[0] else None
         grad_weight = grad_bias = None
-        lift = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0
-        loss = hidden.new_zeros((), dtype=exact)
-        log_odds = hidden.new_empty(len(hidden), dtype=exact)
+        grad_scale = _FP16_GRAD_SCALE if hidden.dtype == torch.float16 else 1.0
+        loss = hidden.new_zeros((), dtype=full_dtype)
+        log_odds = hidden.new_empty(len(hidden), dtype=full_dtype)
         is_greedy = hidden.new_empty(len(hidden), dtype=torch.bool)
-        budget, counted_in = (_FUSED_CHUNK_BYTES, hidden.dtype) if fused else (_chunk_bytes(hidden.device), exact)
-        size = _even_chunk(len(hidden), _rows_in(budget, len(weight), counted_in))
+        softmax, max_rows = _softmax_in_place, _rows_in(_chunk_bytes(hidden.device), len(weight), full_dtype)
+        if fused:
+            softmax, max_rows = _fused_softmax_in_place, _rows_in(_FUSED_CHUNK_BYTES, len(weight), hidden.dtype)
+        size = _even_chunk(len(hidden), max_rows)
         buffer = hidden.new_empty(size, len(weight))
 
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             chunk = hidden[rows]
             logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
-            log_odds[rows], is_greedy[rows] = (_fused_softmax_in_place if fused else _softmax_in_place)(
-                logits, bias, targets[rows], replace(transform, width=vocabulary), lift if any(wanted) else None
+            log_odds[rows], is_greedy[rows] = softmax(
+                logits,
+                bias,
+                targets[rows],
+                replace(transform, vocab_size=vocabulary),
+                grad_scale if any(needs_grad) else None,
             )
             if target_loss is None:
                 continue
             with torch.enable_grad():
                 leaf = log_odds[rows].clone().requires_grad_()
                 chunk_loss = target_loss(leaf, rows)
-                (slope,) = torch.autograd.grad(chunk_loss, leaf)
+                (grad_log_odds,) = torch.autograd.grad(chunk_loss, leaf)
             loss += chunk_loss.detach()
-            # `logits` now holds lift * d(log-odds) / d(logits). The loss's slope may be tiny, so it is
-            # applied in full precision, outside the products.
-            slope = slope[:, None] / lift
+            # `logits` now holds grad_scale * d(log-odds) / d(logits). d(loss) / d(log-odds) may be tiny, so it is
+            # applied in full precision, outside the matmuls.
+            grad_log_odds = grad_log_odds[:, None] / grad_scale
             if grad_hidden is not None:
-                grad_hidden[rows] = (logits @ weight).to(exact) * slope
-            if wanted[1]:
-                grad_weight = _plus_product(grad_weight, logits.T, chunk * slope, in_one_kernel=fused)
-            if wanted[2]:
-                grad_bias = _plus_product(grad_bias, logits.T[:vocabulary], slope)
+                grad_hidden[rows] = (logits @ weight).to(full_dtype) * grad_log_odds
+            if needs_grad[1]:
+                grad_weight = _add_matmul(grad_weight, logits.T, chunk * grad_log_odds, in_one_kernel=fused)
+            if needs_grad[2]:
+                grad_bias = _add_matmul(grad_bias, logits.T[:vocabulary], grad_log_odds)
 
         if grad_weight is not None and len(grad_weight) > vocabulary:
             grad_weight = grad_weight[:vocabulary]
@@ -165,50 +183,50 @@ class _LinearHead(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         # The weight's gradient is the largest tensor here, so it is copied only for a graph that is used again.
-        times = Tensor.mul if torch._C._autograd._get_current_graph_task_keep_graph() else Tensor.mul_
-        grads = [None if grad is None else times(grad, grad_loss) for grad in ctx.saved_tensors]
+        multiply = Tensor.mul if compat.backward_retains_graph() else Tensor.mul_
+        grads = [None if grad is None else multiply(grad, grad_loss) for grad in ctx.saved_tensors]
         return (*grads, None, None, None, None, None)
 
 
 def _softmax_in_place(
-    logits: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, lift: float | None
+    logits: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, grad_scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """The log-odds and `is_greedy`. With a `lift`, leaves `lift * d(log-odds) / d(logits)` in `logits`."""
-    exact = score_dtype(logits.dtype)
-    size = _rows_in(_CPU_PART_BYTES, logits.shape[1], exact) if logits.is_cpu else len(logits)
+    """Returns the log-odds and `is_greedy`. With a `grad_scale`, leaves that x d(log-odds) / d(logits) in `logits`."""
+    full_dtype = score_dtype(logits.dtype)
+    size = _rows_in(_CPU_PART_BYTES, logits.shape[1], full_dtype) if logits.is_cpu else len(logits)
     log_odds, is_greedy = [], []
     for part, target in zip(logits.split(size), targets[:, None].split(size), strict=True):
-        scores = transform(part.to(exact) if bias is None else part.to(exact).add_(bias))
-        cap_slope = None if transform.cap is None or lift is None else 1 - (scores / transform.cap) ** 2
-        own = scores.gather(1, target)
+        scores = transform(part.to(full_dtype) if bias is None else part.to(full_dtype).add_(bias))
+        cap_slope = None if transform.cap is None or grad_scale is None else 1 - (scores / transform.cap) ** 2
+        target_logit = scores.gather(1, target)
         best = scores.scatter_(1, target, -torch.inf).amax(dim=1, keepdim=True)
         total = scores.sub_(best).exp_().sum(dim=1, keepdim=True)
-        log_odds.append(own - best - total.log())
-        is_greedy.append(own >= best)
-        if lift is not None:
+        log_odds.append(target_logit - best - total.log())
+        is_greedy.append(target_logit >= best)
+        if grad_scale is not None:
             # The derivative is 1 at the target, and minus the softmax over the others elsewhere.
-            factor = lift * transform.scale
+            factor = grad_scale * transform.scale
             scores.mul_(-factor / total).scatter_(1, target, factor)
             part.copy_(scores if cap_slope is None else scores.mul_(cap_slope))
     return torch.cat(log_odds)[:, 0], torch.cat(is_greedy)[:, 0]
 
 
 def _fused_softmax_in_place(
-    logits: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, lift: float | None
+    logits: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, grad_scale: float | None
 ) -> tuple[Tensor, Tensor]:
     from steelyard.model.kernels.triton_softmax import softmax_in_place
 
-    return softmax_in_place(logits, bias, targets, transform.width, transform.scale, transform.cap, lift)
+    return softmax_in_place(logits, bias, targets, transform.vocab_size, transform.scale, transform.cap, grad_scale)
 
 
 @cache_with_warnings
-def _fusing_is_proven(device: torch.device, dtype: torch.dtype, biased: bool, capped: bool) -> bool:
-    """Holds the fused head against the plain one, on a vocabulary that is odd and takes the kernel several blocks."""
+def _verify_fused_softmax(device: torch.device, dtype: torch.dtype, biased: bool, capped: bool) -> bool:
+    """Verifies the Triton softmax, on a vocabulary that is odd and takes the kernel several blocks."""
 
     def results(fused: bool) -> list[Tensor]:
-        draws = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(0)
         hidden, weight, bias = (
-            (torch.randn(shape, generator=draws, device="cpu") / 2).to(device, dtype).requires_grad_()
+            (torch.randn(shape, generator=generator, device="cpu") / 2).to(device, dtype).requires_grad_()
             for shape in ((8, 16), (20_001, 16), (20_001,))
         )
         targets = torch.arange(8, device=device) * 2857
@@ -218,11 +236,14 @@ def _fusing_is_proven(device: torch.device, dtype: torch.dtype, biased: bool, ca
         )
         return [log_odds, *torch.autograd.grad(loss, (hidden, weight, bias)[: 2 + biased])]
 
-    return proves("the fused softmax", lambda: close(results(True), results(False), TOLERANCE[dtype]), device)
+    def check() -> None:
+        assert_close(results(fused=True), results(fused=False), KERNEL_TOLERANCE[dtype])
+
+    return verify_kernel("the fused softmax", check, device)
 
 
-def _plus_product(total: Tensor | None, left: Tensor, right: Tensor, *, in_one_kernel: bool = False) -> Tensor:
-    """`total += left @ right`, multiplied in the dtype of `left`. The other two are in full precision."""
+def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor, *, in_one_kernel: bool = False) -> Tensor:
+    """Computes `total += left @ right`, multiplying in the dtype of `left`. The other two are in full precision."""
     if left.dtype == right.dtype:
         return left @ right if total is None else total.addmm_(left, right)
     total = right.new_zeros(len(left), right.shape[1]) if total is None else total
@@ -242,19 +263,12 @@ def _rows_in(budget: int, vocabulary: int, dtype: torch.dtype) -> int:
 
 
 def _even_chunk(rows: int, most: int) -> int:
-    """A size that leaves no small last chunk, whose products would be slow."""
+    """Returns a chunk size that leaves no small last chunk, whose matmuls would be slow."""
     chunks = -(-rows // most)
     return -(-rows // chunks)
 
 
-def two_pass_head(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
-) -> HeadOutput:
-    """As `linear_head`. The backward pass makes the logits again, which is a fourth product."""
-    return HeadOutput(*_TwoPasses.apply(hidden, weight, bias, targets, transform))
-
-
-class _TwoPasses(torch.autograd.Function):
+class _TwoPassHead(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
@@ -267,7 +281,7 @@ class _TwoPasses(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, slope: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_log_odds: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, targets = ctx.saved_tensors
         hidden, weight, bias = (
             tensor if tensor is None else tensor.detach().requires_grad_(wanted)
@@ -276,7 +290,9 @@ class _TwoPasses(torch.autograd.Function):
         assert hidden is not None
         assert weight is not None
         with torch.enable_grad():
-            loss = linear_head(hidden, weight, bias, targets, ctx.transform, lambda odds, own: odds @ slope[own]).loss
+            loss = linear_head(
+                hidden, weight, bias, targets, ctx.transform, lambda odds, rows: odds @ grad_log_odds[rows]
+            ).loss
         assert loss is not None
         loss.backward()
         return hidden.grad, weight.grad, None if bias is None else bias.grad, None, None

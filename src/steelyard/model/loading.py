@@ -1,4 +1,4 @@
-"""Models and tokenizers from a name or a folder."""
+"""Loads a model and its tokenizer from a name or a folder, readies them for training, and saves them."""
 
 import copy
 import json
@@ -13,8 +13,9 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
+from steelyard import compat
 from steelyard.devices import HALF_DTYPES, default_device, resolve_precision
-from steelyard.distributed.process_group import take_own_gpu
+from steelyard.distributed.process_group import set_local_gpu
 from steelyard.errors import SteelyardError, first_line
 from steelyard.fileio import read_yaml
 from steelyard.logging import run_scope, warn, warn_once
@@ -25,19 +26,19 @@ from steelyard.model.lora import (
     add_tokens,
     has_adapter,
     load_adapter,
-    remark_on_frozen_stacks,
     save_pretrained,
+    warn_of_unadapted_stacks,
 )
-from steelyard.model.quantisation import is_repacked, keep_trainable_through, quantisation_config, quantisation_of
+from steelyard.model.quantisation import is_repacked, prevent_repacking, quantisation_config, quantisation_of
 from steelyard.settings.base import parse
 from steelyard.settings.model import ModelSettings, WeightsSettings
 
-_CONFIG = "adapter_config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 @run_scope()
 def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:
-    """A model and its tokenizer as plain transformers or PEFT objects, on the best device, in eval mode.
+    """Loads a model and its tokenizer as plain transformers or PEFT objects, on the best device, in eval mode.
 
     Args:
         name: A hub name, or the folder of a model or an adapter.
@@ -51,13 +52,13 @@ def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:
 
 
 def load_description(name: str, settings: WeightsSettings) -> tuple[Any, Any]:
-    """The config and the tokenizer, without touching the weights."""
+    """Loads the config and the tokenizer, without touching the weights."""
     name = resolve_model_path(name)
     config, trust = _load_config(name, settings), settings.trust_remote_code
     base = adapter_base(name) or name
-    with _explained(base):
-        own_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
-        tokenizer = AutoTokenizer.from_pretrained(name if own_tokenizer else base, trust_remote_code=trust)
+    with _explaining_errors(base):
+        has_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
+        tokenizer = AutoTokenizer.from_pretrained(name if has_tokenizer else base, trust_remote_code=trust)
         if base != name and (size := adapter_vocabulary(name)):
             config.get_text_config(decoder=True).vocab_size = config.vocab_size = size
     # Given no files, transformers builds a tokenizer of special tokens alone.
@@ -69,8 +70,8 @@ def load_description(name: str, settings: WeightsSettings) -> tuple[Any, Any]:
 def load_weights(
     name: str, settings: ModelSettings, *, to_evaluate: bool = False, device: torch.device | None = None
 ) -> Any:
-    """The model as it was saved, with no new adapter."""
-    take_own_gpu()
+    """Loads the model as it was saved, with no new adapter."""
+    set_local_gpu()
     name = resolve_model_path(name)
     config, device, base = _load_config(name, settings), device or default_device(), adapter_base(name)
     precision = resolve_precision(settings.precision, device, config)
@@ -81,27 +82,27 @@ def load_weights(
     options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
     if settings.quantize:
         options |= {"quantization_config": quantisation_config(settings.quantize, dtype), "device_map": {"": device}}
-    with _explained(base or name):
+    with _explaining_errors(base or name):
         kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         model = kind.from_pretrained(base or name, **options)
-        keep_trainable_through(model)
+        prevent_repacking(model)
         model = load_adapter(model, name) if base else model
         return model if quantisation_of(model) else model.to(device)
 
 
 def _load_config(name: str, settings: WeightsSettings) -> Any:
     base = adapter_base(name) or name
-    with _explained(base):
+    with _explaining_errors(base):
         return AutoConfig.from_pretrained(base, trust_remote_code=settings.trust_remote_code)
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explaining_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, torch.OutOfMemoryError):
         raise
-    except Exception as error:  # the hub, safetensors and each tokenizer have exceptions of their own
+    except Exception as error:  # the hub, safetensors and the tokenizers each have their exception classes
         if "trust_remote_code" in str(error):
             problem = "needs code from its repository. If you trust that, set trust_remote_code."
         elif Path(name).is_dir() and (Path(name) / "config.yaml").is_file():
@@ -117,7 +118,7 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def resolve_model_path(name: str) -> str:
-    """An absolute path for a folder, or for an adapter on the hub, which is downloaded. Other names stay."""
+    """Returns an absolute path for a folder, or for an adapter on the hub, which is downloaded. Other names stay."""
     folder = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(folder):  # noqa: PTH112
         return str(Path(folder).absolute())
@@ -125,8 +126,8 @@ def resolve_model_path(name: str) -> str:
 
 
 def adapter_base(folder: str) -> str | None:
-    """The base model's name or absolute path, if `folder` holds an adapter."""
-    path = Path(folder).expanduser() / _CONFIG
+    """Returns the base model's name or absolute path, if `folder` holds an adapter."""
+    path = Path(folder).expanduser() / _ADAPTER_CONFIG
     if not os.path.isfile(path):  # noqa: PTH113
         return None
     try:
@@ -135,11 +136,11 @@ def adapter_base(folder: str) -> str | None:
         base = None
     if not base or not isinstance(base, str):
         raise SteelyardError(f"{path} names no base model. Set base_model_name_or_path in it.")
-    return _found(base, path.parent.absolute())
+    return _find_base(base, path.parent.absolute())
 
 
-def _found(base: str, adapter: Path) -> str:
-    """An adapter may name its base relative to where it was trained, and both may have moved since."""
+def _find_base(base: str, adapter: Path) -> str:
+    """Finds an adapter's base model. Its path may be relative to where it was trained, and both may have moved."""
     given, trained_on = Path(base), None
     with suppress(SteelyardError):
         trained_on = read_yaml(adapter.parent / "config.yaml")[0].get("model")  # a run records an absolute path
@@ -157,13 +158,13 @@ def _found(base: str, adapter: Path) -> str:
                 warn_once(f"The adapter's base is no longer at {base}, so {folder} is taken for it.")
                 return str(folder)
         raise SteelyardError(
-            f"The base of the adapter {adapter} is not at {base}. Set base_model_name_or_path in its {_CONFIG}."
+            f"The base of the adapter {adapter} is not at {base}. Set base_model_name_or_path in its {_ADAPTER_CONFIG}."
         )
     return base
 
 
 def _is_model(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and not (folder / _CONFIG).exists()
+    return (folder / "config.json").is_file() and not (folder / _ADAPTER_CONFIG).exists()
 
 
 @cache
@@ -171,7 +172,7 @@ def _downloaded_adapter(name: str) -> str | None:
     from huggingface_hub import snapshot_download
     from transformers.utils import find_adapter_config_file
 
-    # Whatever is wrong with the name will be said when it is loaded as a model.
+    # Whatever is wrong with the name is reported when it is loaded as a model.
     with suppress(OSError, ValueError):
         if find_adapter_config_file(name):
             return snapshot_download(name, ignore_patterns=["*/*"])
@@ -179,20 +180,22 @@ def _downloaded_adapter(name: str) -> str | None:
 
 
 def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = None, weights: Any = None) -> None:
-    """Writes a model or an adapter as plain transformers or PEFT load it. `weights` stand in for sharded ones."""
+    """Saves a model or an adapter so that plain transformers or PEFT load it. `weights` stand in for sharded ones."""
     transformer = introspect.transformer_of(model)
     generation = getattr(transformer, "generation_config", None)
     # transformers loads generation settings that it refuses to save, which must not cost the weights.
-    transformer.generation_config, misplaced = GenerationConfig(), introspect.misplaced_generation_settings(model)
-    for name in misplaced:
+    legacy = compat.legacy_generation_settings(transformer.config)
+    transformer.generation_config = GenerationConfig()
+    for name in legacy:
         delattr(transformer.config, name)
     try:
         save_pretrained(model, folder, state_dict=weights)
     finally:
         transformer.generation_config = generation
-        vars(transformer.config).update(misplaced)
+        vars(transformer.config).update(legacy)
     if generation is not None:
-        vars(generation := copy.copy(generation)).update(misplaced)
+        generation = copy.copy(generation)
+        vars(generation).update(legacy)
         generation.to_json_file(folder / "generation_config.json")
     if chat_template is not None:
         tokenizer = copy.copy(tokenizer)
@@ -201,6 +204,7 @@ def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = N
 
 
 def check_trainable(model: nn.Module, quantize: str | None) -> None:
+    """Refuses a model that cannot be trained as it is."""
     if quantize and quantisation_of(model) != quantize:
         raise SteelyardError(
             f"quantize: the model is already loaded. Load it with sy.load(..., quantize={quantize!r})."
@@ -214,7 +218,7 @@ def check_trainable(model: nn.Module, quantize: str | None) -> None:
         )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise SteelyardError("Every parameter of the model is frozen. Unfreeze some, or set lora.")
-    remark_on_frozen_stacks(model)
+    warn_of_unadapted_stacks(model)
 
 
 def add_stop_tokens(model: nn.Module, tokenizer: Any, stop_tokens: Sequence[int]) -> None:
@@ -222,8 +226,7 @@ def add_stop_tokens(model: nn.Module, tokenizer: Any, stop_tokens: Sequence[int]
     generation = getattr(introspect.transformer_of(model), "generation_config", None)
     if generation is None:
         return
-    known = generation.eos_token_id
-    known = [] if known is None else [known] if isinstance(known, int) else list(known)
+    known = as_token_list(generation.eos_token_id)
     if not (new := [token for token in stop_tokens if token not in known]):
         return
     generation.eos_token_id = known + new
@@ -233,3 +236,10 @@ def add_stop_tokens(model: nn.Module, tokenizer: Any, stop_tokens: Sequence[int]
             f"The data ends its answers with {tokenizer.decode(new)!r}, which this model does not stop on, and "
             "its head is frozen. It may never learn to: add the head to lora_targets, or start from a chat model."
         )
+
+
+def as_token_list(ids: int | Sequence[int] | None) -> list[int]:
+    """Returns a config's `eos_token_id`, which may be one id, several or None, as a list."""
+    if ids is None:
+        return []
+    return [ids] if isinstance(ids, int) else list(ids)

@@ -1,7 +1,8 @@
-"""LoRA through PEFT, which is imported only where it is needed."""
+"""LoRA adapters and added tokens. PEFT is slow to import, so it is imported only where it is needed."""
 
 import copy
 import re
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from steelyard import compat
 from steelyard.errors import SteelyardError, did_you_mean, first_line
 from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.quantisation import quantisation_of
 from steelyard.settings.model import ModelSettings
 
-EMBEDDING = re.compile(
+_EMBEDDING = re.compile(
     r"(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
 )
 _ADDED_TOKENS, _PEFT_MODEL = "steelyard_added_tokens", "steelyard_peft_model"  # attributes of a user's model
@@ -28,7 +30,7 @@ def has_adapter(model: Any) -> bool:
 
 
 def lora_settings(model: Any) -> dict[str, Any]:
-    """The settings that give a model's LoRA adapter; empty if it has none."""
+    """Returns the settings that would give the model's LoRA adapter; empty if it has none."""
     config = next(iter(getattr(model, "peft_config", {}).values()), None)
     if not hasattr(config, "lora_alpha"):
         return {}
@@ -38,7 +40,7 @@ def lora_settings(model: Any) -> dict[str, Any]:
 
 
 def _targets_of(model: Any) -> list[str] | None:
-    """The shortest names that select the adapted layers. Fused experts have none, and only the default reaches them."""
+    """Returns the shortest names that select the adapted layers, or None for fused experts, which have no names."""
     modules = dict(introspect.transformer_of(model).named_modules())
     paths = [path for path, module in modules.items() if hasattr(module, "lora_A")]
     names = {path.rpartition(".")[2] for path in paths}
@@ -49,23 +51,19 @@ def _targets_of(model: Any) -> list[str] | None:
 
 
 def link_to_adapter(model: Any, peft_model: Any) -> None:
-    """PEFT puts its layers into the model that it wraps, and that model's `save_pretrained` would then write
-    weights under names that nothing loads. This makes it save the adapter, and lets `adapted` find the wrapper."""
+    """Makes the model inside a PEFT model save the adapter, and lets `adapted` find the wrapper.
+
+    PEFT puts its layers into the model that it wraps, whose `save_pretrained` would write names that nothing loads.
+    """
     vars(model)[_PEFT_MODEL] = peft_model
     vars(model)["save_pretrained"] = partial(save_pretrained, model)
 
 
 def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
-    """The model's own method. A transformers model into which PEFT has put layers saves them as an adapter."""
-    attributes = vars(model)
-    is_bare = isinstance(model, PreTrainedModel) and has_adapter(model) and not model._hf_peft_config_loaded
-    if is_bare:
-        attributes["_hf_peft_config_loaded"] = True
-    try:
+    """Calls the model's `save_pretrained`. A transformers model that holds PEFT's layers saves them as an adapter."""
+    is_unwrapped = isinstance(model, PreTrainedModel) and has_adapter(model)
+    with compat.saving_as_adapter(model) if is_unwrapped else nullcontext():
         type(model).save_pretrained(model, *args, **kwargs)
-    finally:
-        if is_bare:
-            attributes["_hf_peft_config_loaded"] = False
 
 
 def load_adapter(model: Any, folder: str) -> Any:
@@ -81,7 +79,7 @@ def load_adapter(model: Any, folder: str) -> Any:
 
 
 def adapted(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
-    """The model with embeddings for the new tokens, inside a PEFT model if `lora` is set or was before."""
+    """Returns the model with embeddings for the new tokens, inside a PEFT model if `lora` is set or was before."""
     attributes = vars(introspect.transformer_of(model))
     wrapper = vars(model).get(_PEFT_MODEL)
     if wrapper is not None and has_adapter(model) and wrapper.peft_config is model.peft_config:
@@ -94,7 +92,7 @@ def adapted(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
     if new_tokens and max(new_tokens) >= introspect.text_config(model).vocab_size:
         resize_embeddings(model, max(new_tokens) + 1, mean_resizing=True)
     tokens = list(dict.fromkeys([*known, *new_tokens]))
-    if tokens:  # so that an adapter which comes later trains them
+    if tokens:  # so that an adapter that is added later trains them
         attributes[_ADDED_TOKENS] = tokens
     if not settings.lora:
         return model
@@ -126,7 +124,7 @@ def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any
 
     assert settings.lora is not None
     _check_targets(model, settings.lora_targets or [])
-    if new_tokens and any(EMBEDDING.search(f"{target}.weight") for target in settings.lora_targets or ()):
+    if new_tokens and any(_EMBEDDING.search(f"{target}.weight") for target in settings.lora_targets or ()):
         raise SteelyardError("add_tokens trains rows of the embeddings and the head. Take those out of lora_targets.")
     config = LoraConfig(
         task_type="SEQ_2_SEQ_LM" if introspect.has_encoder(model) else "CAUSAL_LM",
@@ -144,20 +142,20 @@ def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any
     base = model.active_peft_config.base_model_name_or_path
     if base and Path(base).is_dir():  # or the adapter would find it only from this working folder
         model.active_peft_config.base_model_name_or_path = str(Path(base).absolute())
-    remark_on_frozen_stacks(model)
+    warn_of_unadapted_stacks(model)
     return model
 
 
 def _token_rows(model: Any, tokens: list[int]) -> Any:
-    """PEFT follows the input embedding's ties by itself. A head of its own has to be named."""
+    """Returns PEFT's `trainable_token_indices`. PEFT follows ties by itself, but an untied head has to be named."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if not tokens or head is None or head.weight is embedding.weight:
         return tokens or None
     return {name: tokens for name, module in model.named_modules() if module is embedding or module is head}
 
 
-def remark_on_frozen_stacks(model: Any) -> None:
-    """Names that suit a decoder may miss the whole encoder, as `q_proj` does in LED."""
+def warn_of_unadapted_stacks(model: Any) -> None:
+    """Warns if the adapter misses the whole encoder or decoder, as `q_proj` misses LED's encoder."""
     if not has_adapter(model) or not introspect.has_encoder(model):
         return
     transformer = introspect.transformer_of(model)
@@ -173,7 +171,7 @@ def remark_on_frozen_stacks(model: Any) -> None:
 
 
 def _check_targets(model: Any, targets: list[str]) -> None:
-    """PEFT complains only when no name matches at all."""
+    """Refuses each target that matches no layer. PEFT complains only when none matches."""
     names = [name for name, _ in model.named_modules()]
     matrices = (name for name, weight in model.named_parameters(remove_duplicate=False) if weight.ndim == 2)
     layers = sorted({name.removesuffix(".weight").rpartition(".")[2] for name in matrices})
@@ -186,12 +184,12 @@ def _check_targets(model: Any, targets: list[str]) -> None:
 
 
 def adapter_vocabulary(folder: str) -> int | None:
-    """The size of the embedding that was saved with an adapter, as it is after tokens were added."""
+    """Returns the vocabulary size of the embeddings that were saved with an adapter, if any were."""
     path = Path(folder) / "adapter_model.safetensors"
     if not path.is_file():
         return None
     with safe_open(path, "pt") as weights:
-        names = [name for name in weights.keys() if EMBEDDING.search(name)]  # noqa: SIM118
+        names = [name for name in weights.keys() if _EMBEDDING.search(name)]  # noqa: SIM118
         return weights.get_slice(names[0]).get_shape()[0] if names else None
 
 
@@ -204,7 +202,7 @@ def add_tokens(tokenizer: Any, tokens: list[str] | None) -> list[int]:
 
 
 def config_with_tokens(config: Any, new_tokens: list[int]) -> Any:
-    """The config that the model will have once it is `adapted`."""
+    """Returns a copy of the config with the vocabulary size that `adapted` will give the model."""
     config = copy.deepcopy(config)
     if new_tokens and max(new_tokens) >= config.get_text_config(decoder=True).vocab_size:
         config.get_text_config(decoder=True).vocab_size = config.vocab_size = max(new_tokens) + 1
@@ -212,7 +210,7 @@ def config_with_tokens(config: Any, new_tokens: list[int]) -> Any:
 
 
 def resize_embeddings(model: Any, size: int, *, mean_resizing: bool) -> None:
-    """FLAN-T5's config claims a tie that its weights do not have, and resizing would make it true."""
+    """Resizes the embeddings and the LM head, without tying weights that only the config calls tied, as in FLAN-T5."""
     config, head = model.config, model.get_output_embeddings()
     claimed = getattr(config, "tie_word_embeddings", False)
     config.tie_word_embeddings = claimed and head is not None and head.weight is model.get_input_embeddings().weight
@@ -221,7 +219,7 @@ def resize_embeddings(model: Any, size: int, *, mean_resizing: bool) -> None:
 
 
 def merged(model: Any) -> Any:
-    """The transformers model with its adapter's effect in its own weights."""
+    """Returns the transformers model with its adapter merged into its weights."""
     transformer = introspect.transformer_of(model)
     if quantisation_of(model):
         raise SteelyardError("The adapter's base is stored quantised. Name its original in adapter_config.json.")
@@ -229,10 +227,9 @@ def merged(model: Any) -> Any:
         raise SteelyardError("This kind of adapter cannot be merged. Keep it beside its base.")
     # An adapter on one of several tied matrices must not be merged into the others.
     shared = transformer.get_input_embeddings().weight
-    tied = [module for module in transformer.modules() if vars(module)["_parameters"].get("weight") is shared]
-    if len(tied) > 1 and any(
-        getattr(module, "base_layer", None) in tied for module in transformer.modules() if hasattr(module, "lora_A")
-    ):
+    tied = [module for module in transformer.modules() if compat.direct_parameters(module).get("weight") is shared]
+    bases = [getattr(module, "base_layer", None) for module in transformer.modules() if hasattr(module, "lora_A")]
+    if len(tied) > 1 and any(base in tied for base in bases):
         for module in tied:
             module.weight = nn.Parameter(shared.detach().clone())
         introspect.text_config(model).tie_word_embeddings = transformer.config.tie_word_embeddings = False

@@ -1,4 +1,4 @@
-"""What a model and a device can take."""
+"""The limits of a model and a device: token ids, positions, micro-batch sizes, and the out-of-memory retry."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -13,10 +13,10 @@ from steelyard.errors import SteelyardError
 from steelyard.model import introspect
 
 Result = TypeVar("Result")
-# Past these, larger forward passes are no faster.
+# Past these, larger micro-batches are no faster.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 16384
-_FEWEST_TOKENS = 256
-_HOST_BYTES = 2**30  # for the activations of one pass, or for the cache of one batch
+_MIN_TOKENS = 256
+_HOST_BYTES = 2**30  # for the activations of one micro-batch, or for the KV cache of one batch
 
 
 def retry_out_of_memory(work: Callable[[], Result], shrink: Callable[[], None]) -> Result:
@@ -31,7 +31,7 @@ def retry_out_of_memory(work: Callable[[], Result], shrink: Callable[[], None]) 
 
 
 def check_rows(model: nn.Module, rows: Sequence[ShiftedExample]) -> None:
-    """Refuses on the host what would be an index error, or a dead device, in the model."""
+    """Refuses token ids and lengths that would cause an index error in the model, which on a GPU is fatal."""
     transformer = introspect.transformer_of(model)
     embeddings = transformer.get_input_embeddings()
     vocabulary = getattr(embeddings, "num_embeddings", None) or introspect.text_config(model).vocab_size
@@ -64,7 +64,7 @@ def check_rows(model: nn.Module, rows: Sequence[ShiftedExample]) -> None:
 
 
 def _position_table_size(model: nn.Module) -> int | None:
-    """The hard limit of a model with learned positions. Other models only get worse past their length."""
+    """Returns the hard limit of a model with learned positions. Other models only get worse past their length."""
     length = getattr(introspect.text_config(model), "max_position_embeddings", None)
     tables = (name for name, module in model.named_modules() if isinstance(module, nn.Embedding))
     learned = any(name.endswith(("wpe", "embed_positions", "position_embeddings")) for name in tables)
@@ -80,44 +80,45 @@ def micro_batch_tokens(
     shards: int = 1,
     shared_prefix: float = 0,
 ) -> int:
-    """Tokens for one forward pass.
+    """Returns the default number of tokens in a micro-batch.
 
     It goes by the device's total memory and not by what is free, so that it is the same from run to run.
     """
     device = device or input_device(model)
     token_bytes = _activation_bytes(model, training=training, checkpointing=checkpointing)
     if device.type == "cpu":
-        # Each pass of a step computes a shared prefix again, which a longer pass does less often.
-        shares = shared_prefix >= _CPU_TOKENS / 4 and introspect.obstacle_to_tree(model) is None
-        room, most = (3 * _HOST_BYTES, 2 * _CPU_TOKENS) if shares else (_HOST_BYTES, _CPU_TOKENS)
-        return min(max(room // token_bytes, _CPU_TOKENS // 2), most)
+        # Each micro-batch computes a shared prefix again, so fewer and longer ones are faster.
+        budget, most = _HOST_BYTES, _CPU_TOKENS
+        if shared_prefix >= _CPU_TOKENS / 4 and introspect.obstacle_to_tree(model) is None:
+            budget, most = 3 * _HOST_BYTES, 2 * _CPU_TOKENS
+        return min(max(budget // token_bytes, _CPU_TOKENS // 2), most)
     if device.type != "cuda":
         return 2 * _CPU_TOKENS
     # A trained parameter has an fp32 gradient, two moments and a half-precision copy.
     held = sum(p.nbytes + 14 * p.numel() * (training and p.requires_grad) for p in model.parameters()) // shards
-    room = int(0.8 * torch.cuda.get_device_properties(device).total_memory) - held - 3 * 2**30  # 3 GiB: the head
-    return min(max(room // token_bytes, _FEWEST_TOKENS), _ACCELERATOR_TOKENS)
+    budget = int(0.8 * torch.cuda.get_device_properties(device).total_memory) - held - 3 * 2**30  # 3 GiB: LM head
+    return min(max(budget // token_bytes, _MIN_TOKENS), _ACCELERATOR_TOKENS)
 
 
 def _activation_bytes(model: nn.Module, *, training: bool, checkpointing: bool) -> int:
-    """About what one token of a pass costs under mixed precision."""
+    """Estimates the activation memory of one token under mixed precision."""
     config = introspect.text_config(model)
-    width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
+    hidden_size, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
     layers *= 1 + introspect.has_encoder(model)
-    layer_bytes = 80 * width
+    layer_bytes = 80 * hidden_size
     if not training:
         return 2 * layer_bytes
-    return 2 * layer_bytes + 4 * width * layers if checkpointing else layer_bytes * layers
+    return 2 * layer_bytes + 4 * hidden_size * layers if checkpointing else layer_bytes * layers
 
 
-def cache_tokens(model: nn.Module, tokens_per_pass: int) -> int:
-    """How many tokens' keys and values one batch may hold while it generates."""
+def kv_cache_tokens(model: nn.Module, max_tokens: int) -> int:
+    """Returns how many tokens the KV cache of one batch may hold during generation."""
     device, config = input_device(model), introspect.text_config(model)
-    room = _HOST_BYTES
+    budget = _HOST_BYTES
     if device.type == "cuda":
         held = sum(p.nbytes * (4 if p.requires_grad else 1) for p in model.parameters())  # it may be in training
-        room = max(torch.cuda.get_device_properties(device).total_memory - held, 2**31) // 4
+        budget = max(torch.cuda.get_device_properties(device).total_memory - held, 2**31) // 4
     heads = getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "hidden_size", 4096) * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    token_bytes = 2 * width * getattr(config, "num_hidden_layers", 32) * (2 if device.type == "cuda" else 4)
-    return min(32 * tokens_per_pass, room // token_bytes)
+    kv_size = getattr(config, "hidden_size", 4096) * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    token_bytes = 2 * kv_size * getattr(config, "num_hidden_layers", 32) * (2 if device.type == "cuda" else 4)
+    return min(32 * max_tokens, budget // token_bytes)

@@ -1,4 +1,30 @@
-"""Cheaper ways to the same numbers, lent to a model while Steelyard runs it."""
+"""Temporary patches of the user's model. This table lists them all; each is undone when its context ends.
+
+| Patch                          | Where                                     | When                                    |
+|--------------------------------|-------------------------------------------|-----------------------------------------|
+| Train or eval mode             | `in_mode`                                 | Training, evaluation, verification      |
+| fp32 master weights            | `fp32_masters`                            | `train`                                 |
+| Activation checkpointing       | `activation_checkpointing`                | `train`, if it is set                   |
+| No autocast from Accelerate    | `without_accelerate_autocast`             | Verification; evaluation in a `Trainer` |
+| Fused GELU                     | `fast_paths.fast_forwards`                | Training steps, evaluation, generation  |
+| Fused RMSNorm and LoRA         | `fast_paths.fast_forwards`                | The same, on a CPU                      |
+| LED's attention through SDPA   | `fast_paths.fast_forwards`                | The same, for LED                       |
+| Compiled decoder layers        | `kernels.compiled.compiled_layers`        | `train` on a GPU                        |
+| Sparse embedding gradients     | `kernels.cpu_embeddings.sparse_gradients` | Each micro-batch of `train` on a CPU    |
+| Hooks that replace the LM head | `forward.forward_batch`                   | Each forward pass                       |
+| Tree attention                 | `tree_attention.tree_inputs`              | Each forward pass on a prefix tree      |
+| Last MLP only at targets       | `kernels.cpu_last_layer.only_at_targets`  | The same, on a CPU                      |
+| Shared sources encoded once    | `encoder.seq2seq_inputs`                  | Each seq2seq forward pass               |
+| Beams as queries               | `generation.decoders.SharedSourceDecoder` | Each step of a seq2seq beam search      |
+| Progress hooks on the encoder  | `generation.decoders.Seq2SeqDecoder`      | The start of seq2seq generation         |
+| Hooks that inject values       | `fast_paths._Probe`                       | Verification                            |
+| Generation settings set aside  | `loading.save`                            | Saving                                  |
+| Saving as an adapter           | `lora.save_pretrained`                    | Saving                                  |
+| The config's weight tying      | `lora.resize_embeddings`                  | Adding tokens                           |
+
+These changes are permanent: LoRA layers and added tokens (`lora.adapted`, `lora.link_to_adapter`), stop tokens
+(`loading.add_stop_tokens`), FSDP's shards (`fsdp.shard`) and `quantisation.prevent_repacking`.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -6,28 +32,27 @@ from typing import Any
 
 from torch import nn
 
+from steelyard import compat
 from steelyard.devices import HALF_DTYPES
 from steelyard.errors import SteelyardError
 from steelyard.model import introspect
-from steelyard.model.quantisation import keep_trainable_through
+from steelyard.model.quantisation import prevent_repacking
 
 
 @contextmanager
-def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
-    """Train or eval mode inside; afterwards each module is in the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
-    keep_trainable_through(model)
-    model.train(training)
+def replaced_attribute(owner: object, name: str, value: Any) -> Iterator[None]:
+    """Temporarily replaces an attribute that `owner` has."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        for module, mode in modes:
-            module.training = mode
+        setattr(owner, name, original)
 
 
 @contextmanager
 def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Inside, each of these modules runs the function that it maps to."""
+    """Temporarily replaces each module's `forward` with the function that it maps to."""
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
     try:
@@ -39,42 +64,51 @@ def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
 
 
 @contextmanager
-def without_accelerate_autocast(model: nn.Module) -> Iterator[None]:
-    """Inside, the model's forward is without the autocast that Accelerate puts into it.
-
-    The self-check cannot turn that one off, and would take its rounding for a fault in every shortcut.
-    """
-    attributes = vars(introspect.unwrap(model))
-    if "_original_forward" not in attributes:
-        yield
-        return
-    wrapped, attributes["forward"] = attributes["forward"], attributes["_original_forward"]
+def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Temporarily sets train or eval mode. Each module gets back the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    prevent_repacking(model)
+    model.train(training)
     try:
         yield
     finally:
-        attributes["forward"] = wrapped
+        for module, mode in modes:
+            module.training = mode
+
+
+@contextmanager
+def without_accelerate_autocast(model: nn.Module) -> Iterator[None]:
+    """Temporarily removes the autocast in which Accelerate wraps `forward`. Its rounding would look like a mismatch."""
+    model = introspect.unwrap(model)
+    forward = compat.forward_before_accelerate(model)
+    if forward is None:
+        yield
+        return
+    with replaced_attribute(model, "forward", forward):
+        yield
 
 
 @contextmanager
 def fp32_masters(model: nn.Module, precision: str, *, permanent: bool = False) -> Iterator[None]:
-    """Small updates vanish in half-precision weights. In an fp32 run the frozen weights are widened too.
+    """Holds trained weights in fp32, since small updates vanish in half precision. An fp32 run casts frozen ones too.
 
-    They stay wide afterwards if `permanent`, or if that does not leave two dtypes that cannot run together.
+    They are cast back only if the model would otherwise be left with two dtypes, and never if `permanent`.
     """
     half = [p for p in model.parameters() if p.dtype in HALF_DTYPES.values() and type(p) is nn.Parameter]
-    widened = [(p, p.dtype) for p in half if p.requires_grad or precision == "fp32"]
-    for parameter, _ in widened:
+    upcast = [(p, p.dtype) for p in half if p.requires_grad or precision == "fp32"]
+    for parameter, _ in upcast:
         parameter.grad, parameter.data = None, parameter.data.float()
     try:
         yield
     finally:
-        for parameter, dtype in widened if len(widened) < len(half) and not permanent else ():
-            parameter.grad, parameter.data = None, parameter.data.to(dtype)
+        if len(upcast) < len(half) and not permanent:
+            for parameter, dtype in upcast:
+                parameter.grad, parameter.data = None, parameter.data.to(dtype)
 
 
 @contextmanager
 def activation_checkpointing(model: nn.Module, enabled: bool) -> Iterator[None]:
-    """Turns checkpointing on inside, unless the user already has."""
+    """Temporarily turns activation checkpointing on, unless the user already has."""
     transformer = introspect.transformer_of(model)
     if not enabled or introspect.is_checkpointed(model):
         yield

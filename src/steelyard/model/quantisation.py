@@ -13,6 +13,7 @@ _LAYERS = {"Linear4bit": "4bit", "Linear8bitLt": "8bit"}
 
 
 def bitsandbytes_for(setting: str) -> Any:
+    """Imports bitsandbytes, or says that `setting` needs it."""
     try:
         import bitsandbytes
     except ImportError as error:
@@ -23,19 +24,19 @@ def bitsandbytes_for(setting: str) -> Any:
 def quantisation_config(quantize: str, dtype: torch.dtype) -> BitsAndBytesConfig:
     bitsandbytes_for("quantize")
     if quantize == "8bit":
-        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
+        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_cast_notice)
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
 def quantisation_of(model: nn.Module) -> str | None:
-    """`4bit` or `8bit`, where bitsandbytes holds some of the model's layers."""
+    """Returns `4bit` or `8bit` if bitsandbytes holds some of the model's layers."""
     kinds = (type(module) for module in model.modules() if type(module).__module__.startswith("bitsandbytes"))
     return next((_LAYERS[kind.__name__] for kind in kinds if kind.__name__ in _LAYERS), None)
 
 
-def keep_trainable_through(model: nn.Module) -> None:
-    """On some CPUs bitsandbytes repacks 4-bit weights for good in eval mode, which spoils later gradients."""
+def prevent_repacking(model: nn.Module) -> None:
+    """Keeps bitsandbytes from repacking 4-bit weights in eval mode on some CPUs, which spoils later gradients."""
     for attributes in map(vars, model.modules()):
         if "support_avx512bf16_for_cpu" in attributes:
             attributes["support_avx512bf16_for_cpu"] = False
@@ -46,6 +47,6 @@ def is_repacked(model: nn.Module) -> bool:
     return any(getattr(state, "packing_format_for_cpu", False) for state in states)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """bitsandbytes reports at every product that it takes its input in fp16."""
+def _is_not_cast_notice(record: logging.LogRecord) -> bool:
+    """Filters out the notice, given at every matmul, that bitsandbytes takes its input in fp16."""
     return "inputs will be cast" not in record.getMessage()

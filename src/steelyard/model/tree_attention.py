@@ -1,8 +1,8 @@
-"""Attention over a prefix forest, lent to a model for the length of one forward pass.
+"""Attention over a prefix tree, through transformers' attention interface.
 
-transformers asks a registered function for each kind of mask and hands the result to each layer's attention
-function. Ours returns a `TreeMask`, which is no tensor: code that tries to use it as one fails loudly
-instead of letting rows see each other.
+transformers asks a registered function for each kind of mask, and hands the result to each layer's attention
+function. Ours returns a `TreeMask`, which is no tensor: code that tries to use it as one fails loudly instead of
+letting rows see each other.
 """
 
 from collections import deque
@@ -18,40 +18,44 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from steelyard import compat
 from steelyard.batching.blocks import Block, attention_blocks, is_one_path, visible
-from steelyard.batching.layouts import PrefixTree
+from steelyard.batching.layouts import Batch, PrefixTree
+from steelyard.batching.targets import Ints
 from steelyard.devices import to_device, without_cudnn_attention
+from steelyard.model import patches
 from steelyard.model.kernels import flash
+from steelyard.model.verify import Mismatch
 
-_NAME = "steelyard_forest"
+_NAME = "steelyard_tree"
 # Small blocks waste less on masked pairs; an accelerator would rather have few kernels to launch.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 1024
 _LARGEST_DENSE_MASK = 2**18
-_CHECKPOINT_ATTRIBUTES = ("_gradient_checkpointing_func", "checkpoint_fn")  # transformers', torch's
-_current: ContextVar[tuple[PrefixTree, "Carried"]] = ContextVar("tree")
-# For each call of attention, in order, the keys and values that one forest leaves to the next.
-Carried = deque[tuple[Tensor, Tensor]]
+_CHECKPOINT_ATTRIBUTES = (compat.TRANSFORMERS_CHECKPOINT_FUNCTION, compat.TORCH_CHECKPOINT_FUNCTION)
+_current: ContextVar[tuple[PrefixTree, "KVCache"]] = ContextVar("tree")
+# For each call of attention, in order, the keys and values that one batch leaves to the next.
+KVCache = deque[tuple[Tensor, Tensor]]
 
 
 class TreeMask:
-    """Who sees whom in one kind of layer. `local_rule` is the model's own rule for a window or a chunk."""
+    """The attention mask of one kind of layer. `local_rule` is the model's mask function for a window or a chunk."""
 
     def __init__(
         self,
         tree: PrefixTree,
-        carried: Carried,
+        kv_cache: KVCache,
         device: torch.device,
         window: int | None,
         local_rule: Callable[..., Tensor],
     ) -> None:
         self.tree, self.device, self.window, self.local_rule = tree, device, window, local_rule
-        self._carried = carried
+        self._kv_cache = kv_cache
         self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
 
     def __getitem__(self, index: Any) -> "TreeMask":
-        """Some models slice their mask even when they keep all of it."""
+        """Allows slices that keep the whole mask, which some models take."""
         if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
-            raise NotImplementedError("it cuts its attention mask")
+            raise Mismatch("it cuts its attention mask")
         return self
 
     @cached_property
@@ -61,52 +65,53 @@ class TreeMask:
 
     @cached_property
     def branches(self) -> flash.Branches | None:
-        """The mask as flash attention takes it, if it does."""
+        """The mask as flash attention takes it, or None if it cannot."""
         if not flash.has_flash(self.device):
             return None
         if self.window is None or self.tree.depth.max() < self.window:
             return flash.branches_of(self.tree, None, self.device)
-        return flash.branches_of(self.tree, self.window, self.device) if self._slides(self.window) else None
+        return flash.branches_of(self.tree, self.window, self.device) if self._is_sliding_window(self.window) else None
 
-    def with_carried(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Puts this layer's carried keys and values in front, and leaves those that the next forest needs."""
-        if self.tree.carried:
-            old_key, old_value = self._carried.popleft()
+    def with_kv_cache(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Prepends this layer's cached keys and values, and caches those that the next batch needs."""
+        if self.tree.num_cached:
+            old_key, old_value = self._kv_cache.popleft()
             key, value = torch.cat([old_key, key], dim=2), torch.cat([old_value, value], dim=2)
-        if len(self.tree.kept):
-            kept = to_device(self.tree.kept, key.device)
-            self._carried.append((key.index_select(2, kept), value.index_select(2, kept)))
+        if len(self.tree.to_cache):
+            nodes = to_device(self.tree.to_cache, key.device)
+            self._kv_cache.append((key.index_select(2, nodes), value.index_select(2, nodes)))
         return key, value
 
     def split_queries(self, query: Tensor) -> tuple[Tensor, ...]:
-        """`[1, heads, nodes, width]`, cut along the nodes into the blocks' queries."""
+        """Splits `[1, heads, nodes, head size]` along the nodes into each block's queries."""
         return query.split([len(block.queries) for block in self.blocks], dim=2)
 
     def split_keys(self, key: Tensor) -> tuple[Tensor, ...]:
-        """The same for keys or values. One gather and one split keep the backward pass linear."""
+        """Splits keys or values into each block's. One gather and one split keep the backward pass linear."""
         sizes = [len(block.keys) for block in self.blocks]
-        if self.tree.carried or sum(sizes) > key.shape[2]:
+        if self.tree.num_cached or sum(sizes) > key.shape[2]:
             key = key.index_select(2, self._gathered_keys.to(key.device))
         return key.split(sizes, dim=2)
 
     def bias(self, index: int, like: Tensor) -> Tensor:
-        """A block's additive mask, `[queries, keys]`, made once for all layers."""
+        """Returns a block's additive mask, `[queries, keys]`, which is made once for all layers."""
         if (index, like.dtype) not in self._biases:
             block = self.blocks[index]
             allowed = to_device(visible(self.tree, block), self.device)
             if self.window is not None:
-                depths = (to_device(self.tree.depth[n], self.device) for n in (block.queries, block.keys))
+                query_depth = to_device(self.tree.depth[block.queries], self.device)
+                key_depth = to_device(self.tree.depth[block.keys], self.device)
                 first = torch.zeros((1, 1), dtype=torch.long, device=self.device)
-                allowed = allowed & self.local_rule(first, first, next(depths)[:, None], next(depths)[None])
+                allowed = allowed & self.local_rule(first, first, query_depth[:, None], key_depth[None])
             bias = torch.full(allowed.shape, -torch.inf, dtype=like.dtype, device=self.device)
             self._biases[index, like.dtype] = bias.masked_fill_(allowed, 0)
         return self._biases[index, like.dtype].to(like.device)
 
     def reversed_causal_bias(self, index: int, like: Tensor) -> Tensor | None:
-        """For a large block on one path: its mask for the queries in reverse order, in linear memory.
+        """Returns the mask of a large block on one path in linear memory, for its queries in reverse order.
 
-        Entry `[i, j]` then depends on `i + j` alone, so the mask is a view of one vector. Only the CPU's kernel reads
-        a mask by its strides.
+        Entry `[i, j]` then depends on `i + j` alone, so the mask is a view of one vector. Only the CPU's kernel takes
+        a mask with such strides.
         """
         block = self.blocks[index]
         queries, keys = len(block.queries), len(block.keys)
@@ -117,8 +122,8 @@ class TreeMask:
         vector[keys:] = -torch.inf
         return vector.as_strided((queries, keys), (1, 1))
 
-    def _slides(self, window: int) -> bool:
-        """Whether the model's rule is a plain sliding window. It is asked on the host, which needs no wait."""
+    def _is_sliding_window(self, window: int) -> bool:
+        """Whether `local_rule` is a plain sliding window. It is evaluated on the host, to avoid synchronising."""
         keys = torch.arange(int(self.tree.depth.max()) + 1, device="cpu")[None]
         queries, first = keys[0, [window - 1, window, -1], None], keys[:, :1]
         try:
@@ -133,46 +138,30 @@ class TreeMask:
 
 
 @contextmanager
-def tree_attention_on(model: nn.Module, tree: PrefixTree, carried: Carried) -> Iterator[None]:
-    """Inside, `model` reads its one row as `tree`. Afterwards it is as it was."""
+def tree_inputs(model: nn.Module, batch: Batch, kv_cache: KVCache) -> Iterator[dict[str, Ints]]:
+    """Temporarily switches the model to tree attention over this batch, and yields the model's inputs."""
+    tree = batch.tree
+    assert tree is not None
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _make_mask)
-    held = (vars(module).get("config") for module in model.modules())
-    configs = list({id(config): config for config in held if isinstance(config, PreTrainedConfig)}.values())
+    found = (vars(module).get("config") for module in model.modules())
+    configs = list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
+
+    def checkpoint_on_tree(checkpoint: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(compat.attention_implementation(configs, _NAME)(layer), *args, **kwargs)
+
     with ExitStack() as stack:
-        stack.callback(_current.reset, _current.set((tree, carried)))
-        stack.enter_context(_switched(configs))
-        # A checkpointed layer runs again during the backward pass, when this context is long closed.
-        for attributes in map(vars, model.modules()):
+        stack.callback(_current.reset, _current.set((tree, kv_cache)))
+        stack.enter_context(compat.attention_implementation(configs, _NAME))
+        # A checkpointed layer runs again during the backward pass, after this context has ended.
+        for module in model.modules():
             for name in _CHECKPOINT_ATTRIBUTES:
-                if name in attributes:
-                    stack.callback(attributes.__setitem__, name, attributes[name])
-                    attributes[name] = partial(_checkpoint_switched, attributes[name], configs)
-        yield
-
-
-@contextmanager
-def _switched(configs: list[PreTrainedConfig]) -> Iterator[None]:
-    # The public setter would also overwrite sub-configs that have another implementation.
-    originals = [config._attn_implementation for config in configs]
-    for config in configs:
-        config._attn_implementation_internal = _NAME
-    try:
-        yield
-    finally:
-        for config, original in zip(configs, originals, strict=True):
-            config._attn_implementation_internal = original
-
-
-def _checkpoint_switched(
-    checkpoint: Callable[..., Any],
-    configs: list[PreTrainedConfig],
-    layer: Callable[..., Any],
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    return checkpoint(_switched(configs)(layer), *args, **kwargs)
+                if name in vars(module):
+                    checkpoint = partial(checkpoint_on_tree, vars(module)[name])
+                    stack.enter_context(patches.replaced_attribute(module, name, checkpoint))
+        # Without a mask, transformers would synchronise with the device to see whether the position ids restart.
+        positions = tree.depth[None, tree.num_cached :]
+        yield {"input_ids": batch.tokens, "attention_mask": batch.mask, "position_ids": positions}
 
 
 def _make_mask(
@@ -183,8 +172,8 @@ def _make_mask(
 
 def _attend(
     module: nn.Module,
-    query: Tensor,  # [1, heads, nodes, width]
-    key: Tensor,  # [1, key heads, nodes, width]
+    query: Tensor,  # [1, heads, nodes, head size]
+    key: Tensor,  # [1, key heads, nodes, head size]
     value: Tensor,
     attention_mask: Any,
     dropout: float = 0.0,
@@ -192,20 +181,21 @@ def _attend(
     softcap: float | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
+    """The registered attention function: flash attention where it applies, and otherwise masked blocks."""
     mask = attention_mask
     if not isinstance(mask, TreeMask | flash.Branches):
-        raise NotImplementedError("its attention makes a mask of its own")
+        raise Mismatch("its attention makes its own mask")
     if any(extras.get(name) is not None for name in ("s_aux", "position_bias")):
-        raise NotImplementedError("its attention has sinks or a position bias")
+        raise Mismatch("its attention has sinks or a position bias")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if isinstance(mask, flash.Branches):  # in a compiled layer
         if softcap is not None:
-            raise NotImplementedError("flash attention has no soft cap")
+            raise Mismatch("flash attention has no soft cap")
         return flash.attend(query, key, value, mask, scale, dropout), None
-    key, value = mask.with_carried(key, value)
+    key, value = mask.with_kv_cache(key, value)
     # A model that is spread over several GPUs has its mask on the first.
     branches = mask.branches if softcap is None and query.device == mask.device else None
-    if branches is not None and flash.takes(query, key, value, dropout):
+    if branches is not None and flash.supports(query, key, value, dropout):
         return flash.attend(query, key, value, branches, scale, dropout), None
     return _attend_in_blocks(query, key, value, mask, scale, dropout, softcap), None
 
@@ -214,8 +204,7 @@ def _attend_in_blocks(
     query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float, dropout: float, softcap: float | None
 ) -> Tensor:
     device, output_dtype = query.device.type, value.dtype
-    # A CPU's half-precision attention is slower than its fp32 one, by far in the backward pass.
-    dtype = torch.promote_types(output_dtype, torch.float32) if device == "cpu" else output_dtype
+    dtype = _attention_dtype(value)
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     parts = zip(mask.split_queries(query), mask.split_keys(key), mask.split_keys(value), strict=True)
     outputs = []
@@ -231,7 +220,12 @@ def _attend_in_blocks(
             else:
                 output = attend(block_query, bias=mask.bias(index, query))
             outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1).to(output_dtype)  # [1, nodes, heads, width]
+    return torch.cat(outputs, dim=1).to(output_dtype)  # [1, nodes, heads, head size]
+
+
+def _attention_dtype(value: Tensor) -> torch.dtype:
+    """A CPU's attention is slower in half precision than in fp32, by far in the backward pass."""
+    return torch.promote_types(value.dtype, torch.float32) if value.is_cpu else value.dtype
 
 
 def _attend_block(

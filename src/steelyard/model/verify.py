@@ -1,4 +1,8 @@
-"""Tries a kernel out, in the middle of whatever its first caller is doing."""
+"""Verifies a fast path against the plain path. Every fast path goes through here before its first use.
+
+A check is a function that raises `Mismatch` if its fast path is wrong. `find_mismatch` runs it. Around that,
+`verify_kernel` serves single operations, and `verified_once` serves paths through a whole model.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,77 +13,98 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from steelyard import compat
 from steelyard.devices import HALF_DTYPES, fork_rng, input_device, is_out_of_memory
 from steelyard.distributed import fsdp
 from steelyard.errors import first_line
 from steelyard.logging import Remembered, warn_once
 from steelyard.model import introspect, patches
 
-# The mean error that rounding may cause in log-odds, as a share of their size.
-_TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_IDLE_KEYS = ("use_cache", "architectures", "dtype", "transformers_version")  # saving sets some of them
-Choice = TypeVar("Choice")
-# The error that rounding may cause in one operation's result, as a share of its norm.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+Result = TypeVar("Result")
+
+# The relative error that rounding may cause in a model's outputs.
+TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# A kernel's check covers its gradients too, which are long sums.
+KERNEL_TOLERANCE = TOLERANCE | {torch.float32: 1e-4}
+# A compiled layer rounds less often than a plain one, and its gradients pass through many roundings.
+LAYER_TOLERANCE, LAYER_GRADIENT_FLOOR = 0.1, 0.01
+_IGNORED_CONFIG_KEYS = ("use_cache", "architectures", "dtype", "transformers_version")  # saving sets some of them
+
+# Only a cache: a module that is missing, such as a copy, is verified again with the same outcome.
+_outcomes: WeakKeyDictionary[nn.Module, dict[Hashable, tuple[Hashable, Remembered[object]]]] = WeakKeyDictionary()
 
 
-def proves(kernel: str, agrees: Callable[[], bool], device: torch.device) -> bool:
-    """Whether `agrees()` holds and raises nothing. If not, says that `kernel` is left out."""
+class Mismatch(NotImplementedError):
+    """A fast path does not give this model's results. The message says why, and becomes a part of a warning."""
+
+
+def find_mismatch(check: Callable[[], object]) -> str | None:
+    """Runs `check`, and returns why it failed, or None if it passed."""
     try:
-        with _apart(device):
-            if agrees():
-                return True
-        fault = "its results differ from the plain path's"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # a driver, a compiler or a missing package may raise anything
-        fault = f"{type(error).__name__}: {first_line(error)}"
-    warn_once(f"Going without {kernel}, which is slower ({fault}).")
-    return False
+        check()
+    except Mismatch as mismatch:
+        return str(mismatch)
+    except Exception as error:  # model code, a driver, a compiler or a missing package may raise anything
+        if is_out_of_memory(error):
+            raise
+        return f"the fast path fails with {type(error).__name__}: {first_line(error)}"
+    return None
 
 
-def close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float, floor: float = 0.0) -> bool:
-    """Whether each error is within `tolerance` of its tensor's norm, or of `floor` times the largest norm."""
+def assert_close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float, floor: float = 0.0) -> None:
+    """Raises `Mismatch` unless each error is within `tolerance` of its tensor's norm, or of `floor` x the largest."""
     errors = torch.stack([(a.float() - e.float()).norm() for a, e in zip(actual, expected, strict=True)])
     norms = torch.stack([e.float().norm() for e in expected])
-    return bool((errors <= tolerance * norms.clamp_min(floor * norms.max())).all())
+    if not (errors <= tolerance * norms.clamp_min(floor * norms.max())).all():
+        raise Mismatch("the fast path's results differ from the plain path's")
 
 
-@contextmanager
-def _apart(device: torch.device) -> Iterator[None]:
-    # A checkpointed layer must save the same tensors both times that it runs, so it may not see the trial's.
+def verify_kernel(name: str, check: Callable[[], object], device: torch.device) -> bool:
+    """Runs `check` with gradients, and warns if it fails. It may be called in the middle of a forward pass."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
+        # A checkpointed layer must save the same tensors both times that it runs, so it may not see the check's.
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
         fork_rng(device),
     ):
-        yield
+        mismatch = find_mismatch(check)
+    if mismatch:
+        warn_once(f"Going without {name}, which is slower ({mismatch}).")
+    return not mismatch
 
 
-def checked_once(choose: Callable[[nn.Module], Choice]) -> Callable[[nn.Module], Choice]:
-    """Runs `choose` without a trace on first use with a model, and again if that changes."""
-    choices: WeakKeyDictionary[nn.Module, tuple[Hashable, Remembered[Choice]]] = WeakKeyDictionary()
+def cached(module: nn.Module, name: Hashable, compute: Callable[[], Result], version: Hashable = None) -> Result:
+    """Calls `compute` once for each module, name and version. A later run repeats its warnings."""
+    outcomes = _outcomes.setdefault(module, {})
+    # The ranks that share a model cannot verify it again one without the others.
+    if name not in outcomes or (outcomes[name][0] != version and not fsdp.is_sharded(module)):
+        outcomes[name] = version, Remembered(compute)
+    return outcomes[name][1].get()  # type: ignore[return-value]
+
+
+def verified_once(choose: Callable[[nn.Module], Result]) -> Callable[[nn.Module], Result]:
+    """Decorates a function that chooses a model's fast paths. It runs on first use, and again if the model changes."""
 
     @wraps(choose)
-    def chosen(model: nn.Module) -> Choice:
-        introspect.transformer_of(model)
+    def cached_choice(model: nn.Module) -> Result:
+        introspect.transformer_of(model)  # refuses anything else
         model = introspect.unwrap(model)
-        signature = _signature_of(model)
-        # Processes that share a model must not check it one without the other.
-        if model not in choices or (choices[model][0] != signature and not fsdp.is_sharded(model)):
-            with probing(model):
-                choices[model] = signature, Remembered(lambda: choose(model))
-        return choices[model][1].get()
 
-    return chosen
+        def compute() -> Result:
+            with probing(model):
+                return choose(model)
+
+        return cached(model, choose, compute, _fingerprint(model))
+
+    return cached_choice
 
 
 @contextmanager
 def probing(model: nn.Module) -> Iterator[None]:
-    """Inside, the model can be run on made-up tokens without a trace."""
+    """Lets the model run on made-up inputs without changing its modes or the random state."""
     device = input_device(model)
-    # Masters in fp32 beside frozen weights in half precision run only under autocast.
+    # fp32 master weights beside frozen weights in half precision run only under autocast.
     dtypes = {parameter.dtype for parameter in model.parameters()}
     half = next((dtype for dtype in HALF_DTYPES.values() if dtype in dtypes and torch.float32 in dtypes), None)
     with (
@@ -92,38 +117,24 @@ def probing(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def rounding_tolerance(model: nn.Module) -> float:
+def model_tolerance(model: nn.Module) -> float:
+    """Returns the tolerance of the coarsest dtype in which the model computes."""
     dtypes = {parameter.dtype for parameter in model.parameters()}
     dtypes |= {getattr(module, "compute_dtype", None) or torch.float64 for module in model.modules()}  # 4-bit layers
     if input_device(model).type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
         dtypes.add(torch.float16)
-    return max(_TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
+    return max(TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
 
 
-def _signature_of(model: nn.Module) -> Hashable:
-    """Whatever a user may change on a model that would change its route."""
+def _fingerprint(model: nn.Module) -> Hashable:
+    """Returns a value that changes with anything that a user may change and that would affect the fast paths."""
     transformer, head = introspect.transformer_of(model), introspect.lm_head_of(model)
-    parameter, own = next(model.parameters()), vars(transformer)
+    parameter = next(model.parameters())
+    config = [item for item in vars(introspect.text_config(model)).items() if item[0] not in _IGNORED_CONFIG_KEYS]
+    forward = compat.forward_before_accelerate(transformer) or vars(transformer).get("forward")
     return (
-        repr([item for item in vars(introspect.text_config(model)).items() if item[0] not in _IDLE_KEYS]),
+        repr(config),
         (parameter.dtype, parameter.device),
         (id(head), head is not None and introspect.is_plain_linear(head)),
-        (
-            id(own.get("_original_forward") or own.get("forward")),
-            id(type(transformer).forward),
-            *transformer._forward_hooks,
-        ),
+        (id(forward), id(type(transformer).forward), compat.forward_hook_ids(transformer)),
     )
-
-
-def fault_of(check: Callable[[], None]) -> str | None:
-    """Why a shortcut fails its check. Model code that meets a shortcut may raise anything."""
-    try:
-        check()
-    except NotImplementedError as refusal:
-        return first_line(refusal)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        return f"a shortcut fails in it ({type(error).__name__}: {first_line(error)})"
-    return None

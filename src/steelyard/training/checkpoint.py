@@ -17,6 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from steelyard import compat
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
@@ -133,7 +134,7 @@ def _changing_tensors(model: nn.Module) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     for prefix, module in model.named_modules():
         buffers = module.named_buffers(prefix, recurse=False)
-        tensors |= {k: b for k, b in buffers if k.rpartition(".")[2] not in module._non_persistent_buffers_set}
+        tensors |= {k: b for k, b in buffers if compat.is_persistent_buffer(module, k.rpartition(".")[2])}
     return tensors
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from steelyard import compat
 from steelyard.batching.micro_batches import computed_tokens
 from steelyard.batching.targets import Floats
 from steelyard.devices import input_device, is_out_of_memory, mixed_precision, seed_torch
@@ -108,7 +109,7 @@ class TrainStep:
     def _update(self, gradients: list[Tensor], grad_norm: float, lr: float) -> None:
         state, most = self.adjustments, self.settings.max_grad_norm
         if (factor := (most / (grad_norm + 1e-6) if 0 < most < grad_norm else 1.0) / state.loss_scale) != 1:
-            torch._foreach_mul_(gradients, factor)
+            compat.scale_in_place(gradients, factor)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         try:

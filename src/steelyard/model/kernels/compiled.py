@@ -1,7 +1,7 @@
 """Compiles a model's decoder layers for the length of a training run.
 
 All layers share one graph, in which the number of tokens is a symbol. A pass that flash attention does not serve,
-and any pass without gradients, runs the model's own code.
+and any pass without gradients, runs uncompiled.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,30 +12,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from steelyard import compat
 from steelyard.devices import HALF_DTYPES, fork_rng, input_device
 from steelyard.errors import first_line
 from steelyard.logging import warn_once
 from steelyard.model import introspect, patches
 from steelyard.model.kernels import flash
 from steelyard.model.tree_attention import TreeMask
-from steelyard.model.verify import close, proves
+from steelyard.model.verify import LAYER_GRADIENT_FLOOR, LAYER_TOLERANCE, assert_close, verify_kernel
 
-# Tokens x layers x width from which the time saved should exceed the time to compile. It is an estimate.
+# Tokens x layers x hidden size from which the time saved should exceed the time to compile. It is an estimate.
 _BREAK_EVEN = 2e11
 _OPTIONS = {
     "deterministic": True,  # no kernel that affects rounding is chosen by timing it
     "fallback_random": True,  # dropout draws what it would draw uncompiled
     "triton.mix_order_reduction": False,  # it would compile again for some lengths
 }
-# A fused layer rounds less often than a plain one, and a layer's gradients pass through many roundings.
-_TOLERANCE, _FLOOR = 0.1, 0.01
-_MOST_GRAPHS = 4
+_MAX_GRAPHS = 4
 
 
 def worth_compiling(model: nn.Module, device: torch.device, precision: str, tokens: float) -> bool:
-    """Whether a run over this many tokens gains by it. No clock is asked, so the answer is the same each time."""
+    """Whether a run over this many tokens gains by compiling. Nothing is timed, so the answer never varies."""
     work = tokens * len(introspect.decoder_layers(model)) * getattr(introspect.text_config(model), "hidden_size", 0)
     # Quantised weights and experts seldom compile into one graph.
     plain = all(type(p) is nn.Parameter and p.ndim <= 2 for p in model.parameters())
@@ -44,7 +42,7 @@ def worth_compiling(model: nn.Module, device: torch.device, precision: str, toke
 
 @contextmanager
 def compiled_layers(model: nn.Module, precision: str, enabled: bool | None) -> Iterator[None]:
-    """Inside, training passes run compiled layers. Enter it after any wrapping; afterwards the model is as it was."""
+    """Temporarily compiles the decoder layers for training passes. Enter it after wrapping the model."""
     forwards = {}
     if enabled and (obstacle := _obstacle(model, input_device(model), precision)):
         warn_once(f"compile: {obstacle}, so the layers run uncompiled.")
@@ -64,75 +62,76 @@ def _obstacle(model: nn.Module, device: torch.device, precision: str) -> str | N
     if getattr(introspect.text_config(model), "attn_logit_softcapping", None):
         return "flash attention has no soft cap"
     parts = [part for layer in layers for part in layer.modules()]
-    # A layer's own hooks, FSDP's among them, run outside its forward.
+    # Hooks on a layer itself, FSDP's among them, run outside its forward.
     hooked = not all(map(introspect.is_untouched, set(parts) - set(layers)))
-    if hooked or any("forward" in vars(part) or part._compiled_call_impl for part in parts):
+    if hooked or any("forward" in vars(part) or compat.is_compiled_in_place(part) for part in parts):
         return "other code has hooked or replaced parts of the layers"
     return None
 
 
 class _Compiler:
-    """Stands in for the layers' `forward`. Each layer is held against its own code on its first batch."""
+    """Replaces the layers' `forward`. Each layer is verified against its uncompiled self on its first batch."""
 
     def __init__(self) -> None:
         # torch keeps its graphs, and counts them against a limit, on the code object. A copy keeps runs apart.
         fresh = FunctionType(_call.__code__.replace(), _call.__globals__)
         self.graph = torch.compile(fresh, fullgraph=True, dynamic=False, options=dict(_OPTIONS))
-        self.proven: dict[nn.Module, bool] = {}
+        self.verified: dict[nn.Module, bool] = {}
 
     def forward(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (layer.training and torch.is_grad_enabled()):
             return type(layer).forward(layer, *args, **kwargs)
         # Later versions of transformers checkpoint inside `forward`. That must stay outside the graph.
-        own = type(layer).forward
-        while own.__code__.co_name == "forward_with_checkpointing":
-            own = own.__wrapped__
-        if own is not type(layer).forward and layer.gradient_checkpointing:
-            return layer._gradient_checkpointing_func(partial(self._run, own, layer, **kwargs), *args)
-        return self._run(own, layer, *args, **kwargs)
+        forward = compat.forward_without_checkpointing(layer)
+        if forward is not type(layer).forward and layer.gradient_checkpointing:
+            checkpoint = getattr(layer, compat.TRANSFORMERS_CHECKPOINT_FUNCTION)
+            return checkpoint(partial(self._run, forward, layer, **kwargs), *args)
+        return self._run(forward, layer, *args, **kwargs)
 
-    def _run(self, own: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, forward: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         masks = [leaf for leaf in (*args, *kwargs.values()) if isinstance(leaf, TreeMask)]
         if args and masks and all(map(_suits_the_graph, masks)):
-            if layer not in self.proven:
-                agrees = partial(self._agrees, own, layer, args, kwargs)
-                self.proven[layer] = all(self.proven.values()) and proves("compiled layers", agrees, args[0].device)
-            if self.proven[layer]:
+            if layer not in self.verified:
+                check = partial(self._check, forward, layer, args, kwargs)
+                none_failed = all(self.verified.values())
+                self.verified[layer] = none_failed and verify_kernel("compiled layers", check, args[0].device)
+            if self.verified[layer]:
                 try:
-                    return self._compiled(own, layer, args, kwargs)
-                except torch._dynamo.exc.TorchDynamoException as error:  # a later batch needed another graph
+                    return self._compiled(forward, layer, args, kwargs)
+                except compat.dynamo_error() as error:  # a later batch needed another graph
                     warn_once(f"Going without compiled layers, which is slower ({first_line(error)}).")
-                    self.proven = dict.fromkeys(self.proven, False)
-        return own(layer, *args, **kwargs)
+                    self.verified = dict.fromkeys(self.verified, False)
+        return forward(layer, *args, **kwargs)
 
-    def _compiled(self, own: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _compiled(self, forward: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any) -> Any:
         hidden, *rest = args
-        # Above frozen embeddings, the first layer would otherwise need a graph of its own.
+        # Above frozen embeddings, the first layer would otherwise need a separate graph.
         args = (hidden if hidden.requires_grad else hidden.detach().requires_grad_(), *rest)
-        for leaf in tree_leaves((args, kwargs)):
+        for leaf in compat.tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor) and hidden.shape[1] in leaf.shape:
-                torch._dynamo.mark_dynamic(leaf, leaf.shape.index(hidden.shape[1]))
+                compat.mark_dynamic(leaf, leaf.shape.index(hidden.shape[1]))
         args, kwargs = tuple(map(_symbolic, args)), {name: _symbolic(value) for name, value in kwargs.items()}
-        # A model that needs a graph for each layer fails its trial; a proven layer must never meet the limit.
+        # A model that needs a graph for each layer fails verification; a verified layer must never meet the limit.
         # DDP would cut the graph up to overlap its work, which one graph for each layer does already.
-        limit = 256 if layer in self.proven else _MOST_GRAPHS
-        with torch._dynamo.config.patch(recompile_limit=limit, optimize_ddp=False):
-            return self.graph(own, layer, args, kwargs)
+        limit = 256 if layer in self.verified else _MAX_GRAPHS
+        with compat.dynamo_config(recompile_limit=limit, optimize_ddp=False):
+            return self.graph(forward, layer, args, kwargs)
 
-    def _agrees(self, own: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any) -> bool:
+    def _check(self, forward: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any) -> None:
         hidden = args[0].detach().requires_grad_()
         inputs = [hidden, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
 
         def results(run: Callable[..., Any]) -> list[Tensor]:
             with fork_rng(hidden.device):  # so that both draw the same numbers
-                output = tree_leaves(run(own, layer, (hidden, *args[1:]), kwargs))[0]
+                output = compat.tree_leaves(run(forward, layer, (hidden, *args[1:]), kwargs))[0]
                 grad = torch.randn(output.shape, device=output.device) / 64  # small enough for fp16
             with torch.autocast(hidden.device.type, enabled=False):
                 grads = torch.autograd.grad(output, inputs, grad.to(output), materialize_grads=True)
             return [output.detach(), *grads]
 
         actual, expected = results(self._compiled), results(_call)
-        return close(actual[:1], expected[:1], _TOLERANCE) and close(actual[1:], expected[1:], _TOLERANCE, _FLOOR)
+        assert_close(actual[:1], expected[:1], LAYER_TOLERANCE)
+        assert_close(actual[1:], expected[1:], LAYER_TOLERANCE, LAYER_GRADIENT_FLOOR)
 
 
 def _call(forward: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -141,14 +140,14 @@ def _call(forward: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any)
 
 def _suits_the_graph(mask: TreeMask) -> bool:
     tree = mask.tree
-    return len(tree.depth) > 1 and not tree.carried and not len(tree.kept) and mask.branches is not None
+    return len(tree.depth) > 1 and not tree.num_cached and not len(tree.to_cache) and mask.branches is not None
 
 
 def _symbolic(mask: Any) -> Any:
-    """A forest's mask as its branches, of any number. Other arguments stay the objects that they are."""
+    """Turns a `TreeMask` into its branches, with a dynamic count. Other arguments pass through."""
     if not isinstance(mask, TreeMask):
         return mask
     assert mask.branches is not None
     for tensor in (mask.branches.query_starts, mask.branches.key_starts, mask.branches.keys):
-        torch._dynamo.mark_dynamic(tensor, 0)
+        compat.mark_dynamic(tensor, 0)
     return mask.branches

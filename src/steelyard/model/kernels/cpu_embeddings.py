@@ -1,4 +1,4 @@
-"""Keeps each micro-batch from filling a whole table with zeros for the gradient of a few hundred tokens."""
+"""Sparse embedding gradients on a CPU, so that a micro-batch does not fill a whole table with zeros."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-_FEWEST_ROWS = 8192
+from steelyard import compat
+from steelyard.devices import input_device
+
+_MIN_ROWS = 8192
 
 
 @contextmanager
 def sparse_gradients(model: nn.Module) -> Iterator[None]:
-    """Inside, token embeddings give sparse gradients. Afterwards the sums of those are dense."""
-    # DDP has chosen dense buckets already, and an adapter would hand the flag on to its own matrices.
-    adapted = {module._modules.get("base_layer") for module in model.modules()}
-    modules = () if isinstance(model, DistributedDataParallel) else model.modules()
-    tables = [m for m in modules if isinstance(m, nn.Embedding) and m not in adapted and _gains(m)]
+    """Temporarily gives token embeddings sparse gradients, and makes their sums dense at the end."""
+    tables = _sparse_tables(model)
     for table in tables:
         table.sparse = True
     try:
@@ -28,9 +28,18 @@ def sparse_gradients(model: nn.Module) -> Iterator[None]:
             weight.grad = weight.grad.to_dense()
 
 
+def _sparse_tables(model: nn.Module) -> list[nn.Embedding]:
+    # DDP has chosen dense buckets already.
+    if input_device(model).type != "cpu" or isinstance(model, DistributedDataParallel):
+        return []
+    # An adapter would hand the flag on to its matrices.
+    adapted = {compat.child(module, "base_layer") for module in model.modules()}
+    return [m for m in model.modules() if isinstance(m, nn.Embedding) and m not in adapted and _gains(m)]
+
+
 def _gains(table: nn.Embedding) -> bool:
     weight = table.weight
-    # A user's hook expects a dense gradient. A small table, of positions say, is read more often than it has rows.
-    hooked = weight._backward_hooks or weight._post_accumulate_grad_hooks
+    # A user's hook expects a dense gradient. A small table, of positions say, gets more lookups than it has rows.
+    hooked = compat.has_gradient_hooks(weight)
     plain = type(weight) is nn.Parameter and weight.is_cpu and not (table.sparse or table.scale_grad_by_freq or hooked)
-    return plain and weight.requires_grad and len(weight) >= _FEWEST_ROWS
+    return plain and weight.requires_grad and len(weight) >= _MIN_ROWS

@@ -1,4 +1,4 @@
-"""A plain LoRA layer that adds its update inside the second product.
+"""A fused LoRA forward that adds its update inside the second matmul.
 
 PEFT writes the update out, scales it and adds it: three passes over the layer's output, and under mixed precision two
 casts of its input.
@@ -16,17 +16,17 @@ from transformers.pytorch_utils import Conv1D
 from steelyard.devices import CPU
 from steelyard.logging import cache_with_warnings
 from steelyard.model.introspect import is_untouched
-from steelyard.model.verify import TOLERANCE, close, proves
+from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 
 
 def faster_forward(layer: Any) -> Callable[..., Tensor] | None:
-    """For one of PEFT's layers on unquantised weights."""
+    """Returns a fused `forward` if `layer` is one of PEFT's plain LoRA layers on unquantised weights."""
     kind = (type(layer).__module__, type(layer).__name__)  # importing PEFT would slow every start
     if kind != ("peft.tuners.lora.layer", "Linear") or type(layer.base_layer) not in (nn.Linear, Conv1D):
         return None
     bypassed = (layer.base_layer, *layer.lora_B.values())
     plain = all(is_untouched(part) and type(part.weight) is nn.Parameter for part in bypassed)
-    return partial(_forward, layer) if plain and not any(layer.lora_bias.values()) and _is_proven() else None
+    return partial(_forward, layer) if plain and not any(layer.lora_bias.values()) and _verify() else None
 
 
 def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -42,22 +42,22 @@ def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return type(layer).forward(layer, x)
     rows = x.reshape(-1, x.shape[-1])
     result = F.linear(rows, base.weight.T if isinstance(base, Conv1D) else base.weight, base.bias)
-    narrow = down(layer.lora_dropout[names[0]](rows)) * layer.scaling[names[0]]
-    return torch.addmm(result, narrow, up.weight.T).view(*x.shape[:-1], result.shape[1])
+    low_rank = down(layer.lora_dropout[names[0]](rows)) * layer.scaling[names[0]]
+    return torch.addmm(result, low_rank, up.weight.T).view(*x.shape[:-1], result.shape[1])
 
 
 @cache_with_warnings
-def _is_proven() -> bool:
-    """Holds `_forward` against the installed PEFT's own, on a layer made for the purpose."""
+def _verify() -> bool:
+    """Verifies `_forward` against the installed PEFT, on a small layer that is made for the purpose."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    def agrees() -> bool:
+    def check() -> None:
         config = LoraConfig(r=2, lora_alpha=3, target_modules=["0"], init_lora_weights=False)
         layer = inject_adapter_in_model(config, nn.Sequential(nn.Linear(5, 7, device=CPU)))[0].float()
         x = torch.randn(2, 3, 5, dtype=torch.float32, device=CPU, requires_grad=True)
         inputs = [x, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
         actual, expected = ([y, *torch.autograd.grad(y.square().sum(), inputs)] for y in (_forward(layer, x), layer(x)))
-        return close(actual, expected, TOLERANCE[torch.float32])
+        assert_close(actual, expected, KERNEL_TOLERANCE[torch.float32])
 
     with torch.autocast("cpu", enabled=False):
-        return proves("fused LoRA layers", agrees, CPU)
+        return verify_kernel("fused LoRA layers", check, CPU)

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""The head's softmax and its gradient as one Triton kernel. Importing this needs Triton.
+"""The LM head's softmax and its gradient as one Triton kernel. Importing this needs Triton.
 
 It is written out because `torch.compile` would add many seconds to the first call of `sy.loss`.
 """
@@ -13,19 +13,19 @@ _BLOCK, _WARPS = 8192, 16
 
 
 def softmax_in_place(
-    logits: Tensor,  # [slots, columns], contiguous; columns past `width` are padding
+    logits: Tensor,  # [targets, columns], contiguous; columns past `vocab_size` are padding
     bias: Tensor | None,
     targets: Tensor,
-    width: int,
+    vocab_size: int,
     scale: float,
     cap: float | None,
-    lift: float | None,
+    grad_scale: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """The log-odds and `is_greedy`. With a `lift`, leaves `lift * d(log-odds) / d(logits)` in `logits`."""
+    """Returns the log-odds and `is_greedy`. With a `grad_scale`, leaves that x d(log-odds) / d(logits) in `logits`."""
     log_odds = logits.new_empty(len(logits), dtype=torch.float32)
     is_greedy = logits.new_empty(len(logits), dtype=torch.bool)
     tensors = (logits, None if bias is None else bias.contiguous(), targets.contiguous(), log_odds, is_greedy)
-    numbers = (logits.shape[1], width, float(scale), None if cap is None else float(cap), lift)
+    numbers = (logits.shape[1], vocab_size, float(scale), None if cap is None else float(cap), grad_scale)
     with torch.cuda.device_of(logits):
         _row[(len(logits),)](*tensors, *numbers, block=_BLOCK, num_warps=_WARPS)
     return log_odds, is_greedy
@@ -33,11 +33,11 @@ def softmax_in_place(
 
 @triton.jit
 def _scores(
-    logits: tl.tensor, bias: tl.tensor, at: tl.tensor, width: tl.tensor, scale: tl.tensor, cap: tl.tensor
+    logits: tl.tensor, bias: tl.tensor, at: tl.tensor, vocab_size: tl.tensor, scale: tl.tensor, cap: tl.tensor
 ) -> tl.tensor:
     scores = logits.to(tl.float32)
     if bias is not None:
-        scores += tl.load(bias + at, at < width, 0.0).to(tl.float32)
+        scores += tl.load(bias + at, at < vocab_size, 0.0).to(tl.float32)
     scores *= scale
     if cap is not None:
         scores = cap * (2 * tl.sigmoid(scores * (2 / cap)) - 1)  # cap * tanh(scores / cap)
@@ -52,33 +52,35 @@ def _row(
     log_odds: tl.tensor,
     is_greedy: tl.tensor,
     columns: tl.tensor,
-    width: tl.tensor,
+    vocab_size: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
-    lift: tl.tensor,
+    grad_scale: tl.tensor,
     block: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row * columns
     target = tl.load(targets + row).to(tl.int32)
-    own = _scores(tl.load(logits + target, target < width, float("nan")), bias, target, width, scale, cap)
+    target_logit = _scores(
+        tl.load(logits + target, target < vocab_size, float("nan")), bias, target, vocab_size, scale, cap
+    )
     best, total = -3e38, 0.0  # finite, so that a block of forbidden tokens gives no NaN
     for start in range(0, columns, block):
         at = start + tl.arange(0, block)
-        scores = _scores(tl.load(logits + at, at < columns, 0.0), bias, at, width, scale, cap)
-        others = tl.where((at < width) & (at != target), scores, float("-inf"))
+        scores = _scores(tl.load(logits + at, at < columns, 0.0), bias, at, vocab_size, scale, cap)
+        others = tl.where((at < vocab_size) & (at != target), scores, float("-inf"))
         higher = tl.maximum(best, tl.max(others))
         total = total * tl.exp(best - higher) + tl.sum(tl.exp(others - higher))
         best = higher
-    tl.store(log_odds + row, own - best - tl.log(total))
-    tl.store(is_greedy + row, own >= best)
-    if lift is not None:
-        tl.debug_barrier()  # every thread has read the target's logit
+    tl.store(log_odds + row, target_logit - best - tl.log(total))
+    tl.store(is_greedy + row, target_logit >= best)
+    if grad_scale is not None:
+        tl.debug_barrier()  # every thread has loaded the target's logit
         blocks = tl.cdiv(columns, block)
         for index in range(blocks):
             at = (blocks - 1 - index) * block + tl.arange(0, block)  # backwards: the end is still in the cache
-            scores = _scores(tl.load(logits + at, at < columns, 0.0), bias, at, width, scale, cap)
-            slope = tl.where(at == target, 1.0, tl.exp(scores - best) * (-1 / total)) * (lift * scale)
+            scores = _scores(tl.load(logits + at, at < columns, 0.0), bias, at, vocab_size, scale, cap)
+            slope = tl.where(at == target, 1.0, tl.exp(scores - best) * (-1 / total)) * (grad_scale * scale)
             if cap is not None:
                 slope *= 1 - (scores / cap) * (scores / cap)
-            tl.store(logits + at, tl.where(at < width, slope, 0.0), at < columns)
+            tl.store(logits + at, tl.where(at < vocab_size, slope, 0.0), at < columns)

@@ -1,0 +1,151 @@
+"""Every use of a private name of torch, transformers, Accelerate or PEFT. Look here first when an upgrade breaks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+
+# The attributes in which a module keeps its activation checkpointing function.
+TRANSFORMERS_CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+TORCH_CHECKPOINT_FUNCTION = "checkpoint_fn"
+
+
+# torch: modules and autograd
+
+
+def child(module: nn.Module, name: str) -> nn.Module | None:
+    """Returns a direct submodule. `getattr` on a wrapper would also find those of the module that it wraps."""
+    return module._modules.get(name)
+
+
+def direct_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def is_persistent_buffer(module: nn.Module, name: str) -> bool:
+    """Whether the module's buffer `name` is a part of its state dict."""
+    return name not in module._non_persistent_buffers_set
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
+def forward_hook_ids(module: nn.Module) -> tuple[int, ...]:
+    return tuple(module._forward_hooks)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def backward_retains_graph() -> bool:
+    """Whether the backward pass that is running was called with `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+# torch: kernels
+
+
+def scale_in_place(tensors: list[Tensor], factor: float) -> None:
+    """Multiplies all tensors by `factor`, with few kernel launches."""
+    torch._foreach_mul_(tensors, factor)
+
+
+def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+
+
+def flash_attention_forward(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    return torch.ops.aten._flash_attention_forward(*args, **kwargs)
+
+
+def flash_attention_backward(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    return torch.ops.aten._flash_attention_backward(*args, **kwargs)
+
+
+# torch.compile
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """Returns the module inside `torch.compile(module)`, and any other module as it is."""
+    inner = child(model, "_orig_mod")
+    return model if inner is None else inner
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    torch._dynamo.mark_dynamic(tensor, dim)
+
+
+def dynamo_config(**settings: Any) -> AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(**settings)
+
+
+def dynamo_error() -> type[Exception]:
+    """Returns the base class of the compiler's errors. It is a function because the compiler is slow to import."""
+    return torch._dynamo.exc.TorchDynamoException
+
+
+# transformers
+
+
+def can_replace_attention(transformer: Any) -> bool:
+    return transformer._can_set_attn_implementation()
+
+
+@contextmanager
+def attention_implementation(configs: Sequence[Any], name: str) -> Iterator[None]:
+    """Temporarily sets these configs' attention function. The public setter would overwrite their sub-configs' too."""
+    originals = [config._attn_implementation for config in configs]
+    for config in configs:
+        config._attn_implementation_internal = name
+    try:
+        yield
+    finally:
+        for config, original in zip(configs, originals, strict=True):
+            config._attn_implementation_internal = original
+
+
+def block_class_names(transformer: Any) -> Sequence[str]:
+    """Returns the classes of the blocks that must not be split over devices."""
+    return transformer._no_split_modules or ()
+
+
+def legacy_generation_settings(config: Any) -> dict[str, Any]:
+    """Returns generation settings that are set on a model's config, as in older recipes. transformers ignores them."""
+    return {name: getattr(config, name) for name in config._get_generation_parameters()}
+
+
+def forward_without_checkpointing(layer: nn.Module) -> Callable[..., Any]:
+    """Returns the layer class's `forward` without the wrapper in which later versions of transformers checkpoint."""
+    forward: Any = type(layer).forward
+    while forward.__code__.co_name == "forward_with_checkpointing":
+        forward = forward.__wrapped__
+    return forward
+
+
+# Accelerate and PEFT
+
+
+def forward_before_accelerate(model: nn.Module) -> Callable[..., Any] | None:
+    """Returns the `forward` that Accelerate has wrapped in autocast, if it has."""
+    return vars(model).get("_original_forward")
+
+
+@contextmanager
+def saving_as_adapter(transformer: Any) -> Iterator[None]:
+    """Temporarily makes a transformers model's `save_pretrained` write only the layers that PEFT put into it."""
+    original = transformer._hf_peft_config_loaded
+    transformer._hf_peft_config_loaded = True
+    try:
+        yield
+    finally:
+        transformer._hf_peft_config_loaded = original
