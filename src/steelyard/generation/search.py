@@ -44,11 +44,8 @@ class Row:
         running = []
         for rank, (score, parent, token) in enumerate(candidates):
             beam = _Beam([*self.beams[parent].tokens, token], score, parent)
-            if (
-                length < self.max_new_tokens
-                and token not in self.rules.eos_tokens
-                and not self._has_stop_string(beam.tokens)
-            ):
+            ends = length >= self.max_new_tokens or token in self.rules.eos_tokens or self._has_stop_string(beam.tokens)
+            if not ends:
                 running.append(beam)
             elif rank < num_beams and (score > -np.inf or not rank):
                 self._ended.append(beam._replace(score=score / length ** self.rules["length_penalty"]))

@@ -67,7 +67,8 @@ def linear_head(
 ) -> HeadOutput:
     """Runs a plain linear head. Only `loss` is differentiable. It costs three matmuls, or two if `weight` is frozen."""
     if len(weight) > transform.vocab_size:
-        weight, bias = weight[: transform.vocab_size], None if bias is None else bias[: transform.vocab_size]
+        weight = weight[: transform.vocab_size]
+        bias = None if bias is None else bias[: transform.vocab_size]
     with torch.autocast(hidden.device.type, enabled=False):
         kind = (hidden.device, hidden.dtype, bias is not None, transform.cap is not None)
         fused = hidden.is_cuda and hidden.dtype in _FUSED_DTYPES and _verify_fused_softmax(*kind)
@@ -144,18 +145,14 @@ class _LinearHead(torch.autograd.Function):
             softmax, max_rows = _fused_softmax_in_place, _rows_in(_FUSED_CHUNK_BYTES, len(weight), hidden.dtype)
         size = _even_chunk(len(hidden), max_rows)
         buffer = hidden.new_empty(size, len(weight))
+        transform = replace(transform, vocab_size=vocabulary)
+        softmax_grad_scale = grad_scale if any(needs_grad) else None
 
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             chunk = hidden[rows]
             logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
-            log_odds[rows], is_greedy[rows] = softmax(
-                logits,
-                bias,
-                targets[rows],
-                replace(transform, vocab_size=vocabulary),
-                grad_scale if any(needs_grad) else None,
-            )
+            log_odds[rows], is_greedy[rows] = softmax(logits, bias, targets[rows], transform, softmax_grad_scale)
             if target_loss is None:
                 continue
             with torch.enable_grad():
@@ -191,7 +188,7 @@ class _LinearHead(torch.autograd.Function):
 def _softmax_in_place(
     logits: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, grad_scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """Returns the log-odds and `is_greedy`. With a `grad_scale`, leaves that x d(log-odds) / d(logits) in `logits`."""
+    """Returns the log-odds and `is_greedy`. With a `grad_scale`, overwrites `logits` with their scaled gradient."""
     full_dtype = score_dtype(logits.dtype)
     size = _rows_in(_CPU_PART_BYTES, logits.shape[1], full_dtype) if logits.is_cpu else len(logits)
     log_odds, is_greedy = [], []

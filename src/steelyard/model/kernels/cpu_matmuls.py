@@ -38,11 +38,7 @@ class _Matmuls(compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, options = operation.overloadpacket, dict(kwargs or {})
-        if (
-            kind not in _MATMULS
-            or types
-            or not all(tensor.is_cpu and tensor.layout == torch.strided for tensor in args)
-        ):
+        if kind not in _MATMULS or types or not all(arg.is_cpu and arg.layout == torch.strided for arg in args):
             return operation(*args, **options)
         out = options.pop("out", args[0] if kind is _aten.addmm_ else None)
         onednn = self.through_onednn and kind is not _aten.bmm and not options and _suits_onednn(*args[-2:])

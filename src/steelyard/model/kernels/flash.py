@@ -54,10 +54,9 @@ def branches_of(tree: PrefixTree, window: int | None, device: torch.device) -> B
 def supports(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
     """Whether the kernel takes heads of this shape and dtype, and has been verified on them."""
     heads, head_size = query.shape[1], query.shape[3]
-    fits = (
-        value.dtype in HALF_DTYPES.values() and value.shape[3] == head_size and head_size % 8 == 0 and head_size <= 256
-    )
-    return fits and _verify(value.device, value.dtype, heads, key.shape[1], head_size, dropout > 0)
+    if value.dtype not in HALF_DTYPES.values() or value.shape[3] != head_size or head_size % 8 or head_size > 256:
+        return False
+    return _verify(value.device, value.dtype, heads, key.shape[1], head_size, dropout > 0)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, branches: Branches, scale: float, dropout: float) -> Tensor:
@@ -158,12 +157,10 @@ def _verify(
     def check_window(window: int | None) -> None:
         generator = torch.Generator().manual_seed(0)
         grad, *parts = (
-            torch.randn(1, count, len(depth), head_size, generator=generator, device="cpu")
-            .to(device, dtype)
-            .requires_grad_()
+            torch.randn(1, count, len(depth), head_size, generator=generator, device="cpu").to(device, dtype)
             for count in (heads, heads, key_heads, key_heads)
         )
-        query, key, value = parts
+        query, key, value = (part.requires_grad_() for part in parts)
         branches = branches_of(tree, window, device)
         assert branches is not None
         if dropout:  # its random mask cannot be compared, but some GPUs refuse it for wide heads

@@ -21,7 +21,7 @@ def softmax_in_place(
     cap: float | None,
     grad_scale: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the log-odds and `is_greedy`. With a `grad_scale`, leaves that x d(log-odds) / d(logits) in `logits`."""
+    """Returns the log-odds and `is_greedy`. With a `grad_scale`, overwrites `logits` with their scaled gradient."""
     log_odds = logits.new_empty(len(logits), dtype=torch.float32)
     is_greedy = logits.new_empty(len(logits), dtype=torch.bool)
     tensors = (logits, None if bias is None else bias.contiguous(), targets.contiguous(), log_odds, is_greedy)
