@@ -1,10 +1,8 @@
-"""Every causal family in transformers that can be shrunk by the usual names, whichever path it takes."""
-
-import contextlib
+"""Every causal family in transformers that can be shrunk by the usual names: its fast paths, loss and gradients."""
 
 import pytest
 import torch
-from tiny import VOCABULARY, dense_weighted_logprobs, random_examples
+from tiny import VOCABULARY, assert_same_gradients, dense_loss, dense_weighted_logprobs, gradients, random_examples
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -35,6 +33,34 @@ SMALL = {
     },
     **{"num_experts_per_tok": 2, "eos_token_id": 2, "head_dim": 16, "rotary_dim": 8},
 }
+# The layout and the LM head of each family as it is shrunk here, which leaves LFM2 without its convolutions.
+FAMILIES_BY_PATH = {
+    ("tree", "fused"): """
+        afmoe apertus apertus1p5_text arcee aria_text axk1 beam bert bert-generation biogpt bitnet codegen cohere
+        cohere2 cohere2_moe ctrl cwm deepseek_v3 diffllama electra ernie ernie4_5 ernie4_5_moe exaone exaone4
+        exaone_moe falcon flex_olmo gemma gemma2 gemma3_text glm glm4 glm4_moe glm4_moe_lite gpt-sw3 gpt2 gpt_bigcode
+        gpt_neox gptj granite granitemoe granitemoeshared helium hrm_text hy_v3 hyperclovax internlm3 iquestcoder
+        jais2 jetmoe kolibri1 laguna lfm2 llama longcat_flash mellum minicpm3 minicpm5_moe minimax_m2
+        minimax_m3_vl_text ministral3 mistral mixtral modernbert-decoder moshi nanochat olmo olmo2 olmo3 olmoe opt
+        param2moe persimmon phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_moe roc_bert sarvam_mla sarvam_moe seed_oss
+        smollm3 solar_open stablelm starcoder2 vaultgemma whisper youtu
+    """,
+    ("padded", "fused"): """
+        axk2 bailing_hybrid bamba bart big_bird bigbird_pegasus blenderbot blenderbot-small bloom camembert
+        data2vec-text doge falcon_h1 falcon_mamba flint gpt_neox_japanese gpt_oss granite_swa granitemoe_swa
+        granitemoehybrid hy_v4 inkling2_loop_text inkling2_text inkling_text jamba kimi_linear lara_mini lfm3
+        llama4_text mamba marian mbart megatron-bert minimax mpt mvp nemotron_h olmo_hybrid openai-gpt pegasus plbart
+        qwen3_5_moe_text qwen3_5_text qwen3_next qwen4_moe_text qwen4_text recurrent_gemma rembert roberta
+        roberta-prelayernorm roformer rwkv trocr xglm xlm-roberta xlm-roberta-xl xlstm
+    """,
+    ("single", "fused"): """
+        cpmant xlm xlnet
+    """,
+    ("tree", "module"): """
+        dory ergo
+    """,
+}
+PATHS = {family: path for path, families in FAMILIES_BY_PATH.items() for family in families.split()}
 
 
 def shrunk(family):
@@ -56,18 +82,24 @@ def shrunk(family):
 
 
 @pytest.mark.parametrize("family", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-def test_logprobs_equal_the_models_own(family, record_property):
-    examples, expected = random_examples(1, count=5, longest=90), None
-    with contextlib.suppress(Exception), torch.no_grad():  # then it is transformers that cannot run it
+def test_fast_paths_logprobs_loss_and_gradients(family):
+    examples = random_examples(1, count=5, longest=90)
+    try:
         model = shrunk(family)
-        expected = torch.cat([dense_weighted_logprobs(model, example) for example in examples])
-    if expected is None or not expected.isfinite().all():
-        pytest.skip("it does not run when shrunk by the usual names")
+        expected_loss = dense_loss(model, examples)
+        assert expected_loss.isfinite()
+    except Exception:
+        if family in PATHS:
+            raise
+        pytest.skip("transformers cannot run it when it is shrunk by the usual names")
+    expected_gradients = gradients(model, expected_loss)
+
     paths = fast_paths_for(model)
-    record_property("path", f"{paths.packing.layout} {paths.head}")
+    if family in PATHS:  # a family that a later transformers adds may take any path
+        assert (paths.packing.layout, paths.head) == PATHS[family]
     with torch.no_grad():
+        expected = torch.cat([dense_weighted_logprobs(model, example) for example in examples])
         torch.testing.assert_close(torch.cat(sy.logprobs(model, examples)).double(), expected, atol=2e-4, rtol=0)
-    weights = torch.tensor([weight for example in examples for weight in example.weights if weight]).double()
-    losses = torch.where(weights > 0, -expected, -(-expected.expm1()).log())
     loss = sy.loss(model, examples)
-    assert loss.item() == pytest.approx((weights.abs() @ losses / weights.abs().sum()).item(), rel=1e-4)
+    assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-4)
+    assert_same_gradients(gradients(model, loss), expected_gradients, 5e-4)  # both sides round in fp32
