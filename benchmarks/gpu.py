@@ -64,19 +64,19 @@ def spread(values: list[float], digits: int = 0) -> str:
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
-def print_runs(runs: dict[str, Measured], work: Work, ceiling: float) -> None:
+def print_runs(runs: dict[str, Measured], work: Work, peak: float) -> None:
     examples = work.examples()
     tokens, operations = sum(len(example.tokens) for example in examples), work.operations(examples)
     rows = []
     for name, run in runs.items():
         seconds = statistics.median(run.seconds[1:])
         rates = spread([tokens / epoch for epoch in run.seconds[1:]])
-        share, start_up = f"{operations / seconds / ceiling:.1%}", f"{run.seconds[0] - seconds:.1f}"
+        share, start_up = f"{operations / seconds / peak:.1%}", f"{run.seconds[0] - seconds:.1f}"
         rows.append(
             (name, rates, share, start_up, f"{run.allocated:.1f}", f"{run.losses[0]:.4f}, {run.losses[-1]:.4f}")
         )
     title = f"{tokens // work.steps:,} tokens a step"
-    print_table((title, "Tokens/s", "Of the ceiling", "Start-up s", "Peak GB", "Loss, first and last epoch"), rows)
+    print_table((title, "Tokens/s", "Of peak FLOP/s", "Start-up s", "Peak GB", "Loss, first and last epoch"), rows)
 
 
 def main() -> int:
@@ -90,12 +90,14 @@ def main() -> int:
     jobs: dict[str, Callable[[], Any]] = {"head": partial(gpu_head.heads, work)}
     jobs |= {name: partial(run, work) for name, (run, needs) in RUNS.items() if set(needs) <= set(packages)}
     jobs = {name: job for name, job in jobs.items() if any(word in name for word in words)}
-    results = in_turn({"ceilings": gpu_head.ceilings} | jobs, packages)
+    results = in_turn({"peak_flops": gpu_head.peak_flops} | jobs, packages)
     failed = jobs.keys() - results.keys()
 
-    burst, sustained = results.pop("ceilings", (math.nan, math.nan))
+    burst, sustained = results.pop("peak_flops", (math.nan, math.nan))
     print(", ".join(f"{name} {version(name)}" for name in ("transformers", *packages)))
-    print(f"bf16 products: {burst / 1e12:.0f} TFLOP/s in bursts, which is the ceiling; {sustained / 1e12:.0f} kept up")
+    print(
+        f"bf16 matmuls: {burst / 1e12:.0f} TFLOP/s in bursts, which counts as the peak; {sustained / 1e12:.0f} kept up"
+    )
     if heads := results.pop("head", None):
         rows = ((name, spread(times, 1), f"{gb:.1f}", f"{loss:.4f}") for name, (times, gb, loss) in heads.items())
         print_table((f"Head and loss, {gpu_head.TOKENS:,} tokens", "ms", "GB added", "Loss"), rows)

@@ -1,4 +1,4 @@
-"""The head and the loss alone on a GPU, and the card's best rate of matrix products."""
+"""The head and the loss alone on a GPU, and the card's best rate of matmuls."""
 
 import statistics
 import time
@@ -31,8 +31,8 @@ def milliseconds(call: Callable[[], object], repeats: int, pause: float = 0.0) -
     return times[2:]
 
 
-def ceilings(size: int = 8192) -> tuple[float, float]:
-    """Operations per second of bf16 products: in short bursts, and kept up until the card's power limit tells."""
+def peak_flops(size: int = 8192) -> tuple[float, float]:
+    """Operations per second of bf16 matmuls: in short bursts, and kept up until the card's power limit tells."""
     left, right = torch.randn(2, size, size, device="cuda", dtype=torch.bfloat16)
 
     def rate(count: int, repeats: int, pause: float) -> float:

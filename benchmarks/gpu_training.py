@@ -53,8 +53,8 @@ def trl(work: Work, attention: str, layers: str = "plain", rows: int | None = No
     model = _peer_model(work, attention)
     for layer in model.model.layers if layers == "compiled" else ():
         layer.compile(dynamic=True)
-    own = {"padding_free": attention == "varlen", "max_length": None, "use_liger_kernel": layers == "liger"}
-    arguments = SFTConfig(**own, **_arguments(work, SFTConfig, rows or work.batch_size))
+    options = {"padding_free": attention == "varlen", "max_length": None, "use_liger_kernel": layers == "liger"}
+    arguments = SFTConfig(**options, **_arguments(work, SFTConfig, rows or work.batch_size))
     return _timed(SFTTrainer(model, arguments, train_dataset=_labelled(work), processing_class=tokenizer()))
 
 
