@@ -17,7 +17,7 @@ _context.set_forkserver_preload(
     [
         *(
             "steelyard.training.api",
-            "steelyard.cli.evaluating",
+            "steelyard.cli.evaluate",
             "peft",
             "steelyard.hf",
             "matplotlib.figure",

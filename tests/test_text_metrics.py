@@ -13,7 +13,7 @@ from steelyard.errors import SteelyardError
 from steelyard.evals.text.metrics import text_metric
 from steelyard.evals.text.rouge import ROUGE_NAMES, rouge
 from steelyard.evals.text.sentences import sentences
-from steelyard.evals.text.words import words
+from steelyard.evals.text.tokenize import words
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import MetricSettings
 

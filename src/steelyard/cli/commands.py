@@ -40,7 +40,7 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
 def run_inspect(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(InspectCommand, arguments, "inspect", summary)
     prepare_process(command)
-    from steelyard.cli.inspecting import inspect
+    from steelyard.cli.inspect import inspect
 
     inspect(command)
 
@@ -52,7 +52,7 @@ def run_eval(arguments: Sequence[str], summary: str) -> None:
     if not command.evals and command.data is None:
         raise SteelyardError("There is nothing to evaluate. Add a set, as in --eval val=val.jsonl.")
     prepare_process(command)
-    from steelyard.cli.evaluating import evaluate
+    from steelyard.cli.evaluate import evaluate
 
     evaluate(command)
 
@@ -62,7 +62,7 @@ def run_predict(arguments: Sequence[str], summary: str) -> None:
     if command.out and os.path.lexists(Path(command.out).expanduser()):
         raise SteelyardError(f"out: {command.out} exists. Name a new file.")
     prepare_process(command)
-    from steelyard.cli.evaluating import predict
+    from steelyard.cli.evaluate import predict
 
     predict(command)
 

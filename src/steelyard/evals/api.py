@@ -9,12 +9,12 @@ import torch
 from steelyard.data.prompts import PromptEncoder
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
-from steelyard.evals.building import EvalSet
+from steelyard.evals.evaluator import EvalSet
 from steelyard.evals.files import Sink, rows_so_far, write_rows
-from steelyard.evals.preparing import prepare, prompt_rows, remark_on_unused_generation
-from steelyard.evals.protocol import Evaluation, as_numbers
+from steelyard.evals.results import Evaluation, as_numbers
 from steelyard.evals.runner import ModelRunner
 from steelyard.evals.scoring import evaluation_mode
+from steelyard.evals.sets import prepare, prompt_rows, remark_on_unused_generation
 from steelyard.logging import run_scope, warn_once
 from steelyard.model import introspect
 from steelyard.settings.base import parse

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from steelyard.errors import SteelyardError
-from steelyard.evals.protocol import Evaluation
+from steelyard.evals.results import Evaluation
 
 _RESAMPLES = 2000
 

@@ -14,7 +14,7 @@ from steelyard.distributed import fsdp
 from steelyard.distributed.balance import balanced
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.evals.files import Sink
-from steelyard.evals.protocol import TokenScores
+from steelyard.evals.results import TokenScores
 from steelyard.evals.scoring import check_precision, scores
 from steelyard.example import Source
 from steelyard.generation.batches import Generator, Listener

@@ -15,7 +15,7 @@ from steelyard.data.dataset import Examples, arrays_of, place_of
 from steelyard.devices import HALF_DTYPES, input_device, is_out_of_memory, mixed_precision, own_random_state
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
-from steelyard.evals.protocol import TokenScores
+from steelyard.evals.results import TokenScores
 from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.fast_paths import fast_paths_for

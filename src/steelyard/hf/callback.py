@@ -9,9 +9,9 @@ from transformers import Trainer, TrainerCallback
 
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.evals.api import results_path
-from steelyard.evals.building import EvalSet
-from steelyard.evals.preparing import prepare, remark_on_unused_generation
-from steelyard.hf import host
+from steelyard.evals.evaluator import EvalSet
+from steelyard.evals.sets import prepare, remark_on_unused_generation
+from steelyard.hf import integration
 from steelyard.hf.refusals import check_whole_model
 from steelyard.model import introspect
 from steelyard.settings.base import parse
@@ -37,7 +37,7 @@ class EvalCallback(TrainerCallback):
         defaults = {"out": Path(trainer.args.output_dir) / "evals", "progress": not trainer.args.disable_tqdm}
         self._trainer, self._settings = trainer, parse(EvaluateSettings, defaults | settings)
         config = introspect.transformer_of(trainer.model).config
-        self._sets = prepare(evals, host.tokenizer_of(trainer), config, self._settings, self._settings.seed)
+        self._sets = prepare(evals, integration.tokenizer_of(trainer), config, self._settings, self._settings.seed)
         if not self._sets:
             raise SteelyardError('evals is empty. Map names to data, as in {"val": "val.jsonl"}.')
         remark_on_unused_generation(self._sets, self._settings)
@@ -103,7 +103,7 @@ class EvalCallback(TrainerCallback):
         for own in sets:
             if not self._is_current(own):
                 start = time.perf_counter()
-                metrics = host.evaluated(trainer, own, self._settings, self._path(own))
+                metrics = integration.evaluated(trainer, own, self._settings, self._path(own))
                 metrics[f"{own.name}/seconds"] = time.perf_counter() - start
                 self._check_judge(own, metrics)
                 self._latest[own.name] = step, metrics

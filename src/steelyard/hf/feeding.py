@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import Dataset
 from transformers import BatchEncoding
 
-from steelyard.evals.building import EvalSet
-from steelyard.evals.preparing import prepare
+from steelyard.evals.evaluator import EvalSet
+from steelyard.evals.sets import prepare
 from steelyard.example import Example
 from steelyard.settings.training import TrainSettings
 from steelyard.training.train_data import TrainData, encode_sets

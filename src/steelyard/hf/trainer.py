@@ -16,7 +16,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from steelyard.devices import HALF_DTYPES, input_device, mixed_precision
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
-from steelyard.hf import feeding, host
+from steelyard.hf import feeding, integration
 from steelyard.hf.refusals import check_training
 from steelyard.logging import run_scope, warn
 from steelyard.losses.step import MicroBatch, StepLoss, Totals, idle_loss
@@ -137,7 +137,7 @@ class WeightedLossMixin(_Base):
             }
             with (
                 nullcontext() if part is parts[-1] else self.accelerator.no_sync(model),
-                fast_forwards(model, host.precision_of(self)),
+                fast_forwards(model, integration.precision_of(self)),
             ):
                 losses.append(super().training_step(model, own, int(work.totals.tokens)))
         return torch.stack(losses).sum().to(self.args.device)
@@ -151,7 +151,7 @@ class WeightedLossMixin(_Base):
         """
         work = self._work(model, inputs)
         parts = work.step_loss.parts() if work.part is None else [work.part]
-        with introspect.own_forward(model), mixed_precision(host.precision_of(self), input_device(model)):
+        with introspect.own_forward(model), mixed_precision(integration.precision_of(self), input_device(model)):
             shares = [work.step_loss(part, work.totals).loss for part in parts if part]
             loss = torch.stack(shares).sum() if shares else idle_loss(model)
         loss = loss * (self.args.world_size if "work" in inputs else 1)
@@ -176,7 +176,7 @@ class WeightedLossMixin(_Base):
     ) -> Any:
         """The metrics of a loss set, each a total over a total."""
         items = self._items(feeding.EvalItems, dataloader.dataset)
-        results = host.evaluated(self, items.eval_set, self._weighting)
+        results = integration.evaluated(self, items.eval_set, self._weighting)
         metrics = {f"{metric_key_prefix}_{name.partition('/')[2]}": value for name, value in results.items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=len(items))
 
@@ -193,7 +193,7 @@ class WeightedLossMixin(_Base):
             data = [example for index in range(len(data)) for example in data[index]["examples"]]
         if isinstance(data, IterableDataset) and not self._weighting.max_rows:
             raise SteelyardError("A stream is read to its end before training, and may have none. Set max_rows.")
-        return kind(data, host.tokenizer_of(self), introspect.transformer_of(self.model).config, self._weighting)
+        return kind(data, integration.tokenizer_of(self), introspect.transformer_of(self.model).config, self._weighting)
 
     def _work(self, model: nn.Module, inputs: dict[str, Any]) -> _Work:
         if "work" in inputs:
@@ -205,7 +205,7 @@ class WeightedLossMixin(_Base):
         """Checks the model as training finds it, which may be new from `model_init`. Returns a pass's tokens."""
         model = self.model
         preparation.check_trainable(model, None)
-        preparation.stop_on(model, host.tokenizer_of(self), getattr(self.train_dataset, "stop_tokens", ()))
+        preparation.stop_on(model, integration.tokenizer_of(self), getattr(self.train_dataset, "stop_tokens", ()))
         if any(p.requires_grad and p.dtype in HALF_DTYPES.values() for p in model.parameters()):
             warn(
                 "Some trained weights are in half precision, where small updates vanish. "

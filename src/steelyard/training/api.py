@@ -19,7 +19,7 @@ from steelyard.devices import default_device, input_device, own_random_state, re
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import launched_ranks
 from steelyard.errors import SteelyardError
-from steelyard.evals.generated import GenerationSet
+from steelyard.evals.evaluators.generate import GenerationSet
 from steelyard.logging import recording_warnings, run_scope, warn
 from steelyard.model import introspect, preparation
 from steelyard.model.kernels.compiled import compiled_layers, worth_compiling

@@ -10,7 +10,7 @@ from typing import Any
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.evals.api import EvalResult, remark_on_no_metrics, run_set
-from steelyard.evals.building import EvalSet
+from steelyard.evals.evaluator import EvalSet
 from steelyard.evals.files import rows_so_far
 from steelyard.logging import warn, warn_once
 from steelyard.progress import show

@@ -14,8 +14,8 @@ from steelyard.data.groups import contests_in, inseparable
 from steelyard.data.holdout import held_out
 from steelyard.data.mixture import data_set, data_sets, named_sets
 from steelyard.errors import SteelyardError, counted
-from steelyard.evals.kinds import generates
-from steelyard.evals.preparing import derived_set, is_encoded, prepare, remark_on_unused_generation
+from steelyard.evals.auto_kind import generates
+from steelyard.evals.sets import derived_set, is_encoded, prepare, remark_on_unused_generation
 from steelyard.example import Example
 from steelyard.logging import warn
 from steelyard.report.summary import Summary, summarise

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Literal, Protocol
 import regex
 
 from steelyard.batching.targets import Floats
-from steelyard.evals.protocol import mean_and_error
+from steelyard.evals.results import mean_and_error
 from steelyard.evals.text.exact_match import matches
 from steelyard.evals.text.rouge import ROUGE_NAMES, row_rouge
-from steelyard.evals.text.words import UNSPACED
+from steelyard.evals.text.tokenize import UNSPACED
 
 if TYPE_CHECKING:
     from sacrebleu.metrics.base import Metric

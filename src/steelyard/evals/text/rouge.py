@@ -10,7 +10,7 @@ from typing import Any
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.text.sentences import sentences
 from steelyard.evals.text.subsequences import common_length, summary_common_length
-from steelyard.evals.text.words import words
+from steelyard.evals.text.tokenize import words
 
 ROUGE_NAMES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 

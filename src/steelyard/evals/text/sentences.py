@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import regex
 
-from steelyard.evals.text.words import UNSPACED
+from steelyard.evals.text.tokenize import UNSPACED
 
 _END = regex.compile(
     rf"""

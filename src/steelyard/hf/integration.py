@@ -7,7 +7,7 @@ from steelyard.devices import HALF_DTYPES
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.api import remark_on_no_metrics, run_and_write
-from steelyard.evals.building import EvalSet
+from steelyard.evals.evaluator import EvalSet
 from steelyard.model import introspect
 from steelyard.settings.evaluation import ComputeSettings
 

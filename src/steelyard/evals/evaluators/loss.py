@@ -9,7 +9,7 @@ import numpy as np
 from steelyard.batching.targets import Floats
 from steelyard.colours import token_texts
 from steelyard.data.dataset import ExampleArrays, Examples, arrays_of, columns_of, meta_of, place_of
-from steelyard.evals.protocol import Evaluation, Runner, TokenScores
+from steelyard.evals.results import Evaluation, Runner, TokenScores
 from steelyard.evals.scoring import token_details
 from steelyard.losses.terms import token_losses
 

@@ -10,7 +10,7 @@ from steelyard.batching.targets import Floats
 from steelyard.data.dataset import meta_of
 from steelyard.data.prompts import Prompts
 from steelyard.errors import SteelyardError
-from steelyard.evals.protocol import Evaluation, Runner, as_numbers, with_results
+from steelyard.evals.results import Evaluation, Runner, as_numbers, with_results
 from steelyard.evals.text.metrics import text_metric
 from steelyard.generation.search import Output
 from steelyard.settings.evaluation import EvalSetSettings

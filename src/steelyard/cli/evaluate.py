@@ -9,11 +9,11 @@ from typing import Any
 from steelyard.cli.options import EvalCommand, PredictCommand
 from steelyard.distributed.process_group import launched_ranks
 from steelyard.evals.api import EvalResult, remark_on_no_metrics, results_path, run_and_write, run_set
+from steelyard.evals.auto_kind import generates
 from steelyard.evals.comparing import Difference, paired_differences
+from steelyard.evals.evaluators.generate import GenerationSet
 from steelyard.evals.files import Sink
-from steelyard.evals.generated import GenerationSet
-from steelyard.evals.kinds import generates
-from steelyard.evals.preparing import prepare, remark_on_unused_generation
+from steelyard.evals.sets import prepare, remark_on_unused_generation
 from steelyard.fileio import json_line
 from steelyard.logging import warn
 from steelyard.model.loading import load_description, load_weights

@@ -15,10 +15,10 @@ from steelyard.data.rows import BadRow, Row, RowError, shown
 from steelyard.data.sources import Source, open_shots
 from steelyard.data.templates import label_names_of
 from steelyard.errors import SteelyardError, counted, did_you_mean
-from steelyard.evals.choices import ChoiceSet, ClassSet
-from steelyard.evals.generated import GenerationSet
-from steelyard.evals.loss import LossSet
-from steelyard.evals.protocol import Evaluator
+from steelyard.evals.evaluators.choices import ChoiceSet, ClassSet
+from steelyard.evals.evaluators.generate import GenerationSet
+from steelyard.evals.evaluators.loss import LossSet
+from steelyard.evals.results import Evaluator
 from steelyard.logging import warn
 from steelyard.settings.evaluation import EvalSetSettings
 

@@ -10,7 +10,7 @@ import numpy as np
 from steelyard.batching.targets import Floats
 from steelyard.data.choices import EncodedQuestion
 from steelyard.data.dataset import Examples, arrays_of
-from steelyard.evals.protocol import Evaluation, Runner, mean_and_error
+from steelyard.evals.results import Evaluation, Runner, mean_and_error
 from steelyard.evals.scoring import token_details
 
 _MOST_IN_FULL_TABLE = 100

@@ -15,9 +15,9 @@ from steelyard.data.rows import BadRow, Row
 from steelyard.data.sources import Source, open_source
 from steelyard.data.templates import label_names_of
 from steelyard.errors import SteelyardError
-from steelyard.evals.building import EvalSet, generation_set, loss_set, question_set
-from steelyard.evals.generated import GenerationSet
-from steelyard.evals.kinds import expected_columns_of, generates, kind_of
+from steelyard.evals.auto_kind import expected_columns_of, generates, kind_of
+from steelyard.evals.evaluator import EvalSet, generation_set, loss_set, question_set
+from steelyard.evals.evaluators.generate import GenerationSet
 from steelyard.example import Example
 from steelyard.logging import warn
 from steelyard.settings.base import Settings, named
