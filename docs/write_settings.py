@@ -1,11 +1,12 @@
-"""Writes settings.md and config.schema.json from the settings' own descriptions: `python docs/write_settings.py`."""
+"""Writes settings.md and config.schema.json from the settings' descriptions: `python docs/write_settings.py`."""
 
 import json
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 from steelyard.cli.options import TrainCommand
 from steelyard.settings import data, evaluation, model, training
+from steelyard.settings.base import choices_of
 
 PAGE = Path(__file__).with_name("settings.md")
 SCHEMA = PAGE.with_name("config.schema.json")
@@ -20,7 +21,7 @@ TAKEN_BY = {
     model.WeightsSettings: "`load`, `train`, and the commands `eval` and `predict`",
     model.ModelSettings: "`load` and `train`",
     training.SamplerSettings: "`train`",
-    training.ObjectiveSettings: "`train` and the bridge",
+    training.ObjectiveSettings: "`train` and `WeightedTrainer`",
     training.LoopSettings: "`train`",
     training.BestModelSettings: "`train`",
     training.TrackingSettings: "`train`",
@@ -38,7 +39,7 @@ def page() -> str:
             field = group.model_fields[name]
             default = field.get_default(call_default_factory=True)
             shown = "" if default in (None, [], {}) else f"`{default!r}`"
-            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            choices = choices_of(field)
             meaning = str(field.description) + (f" One of: {', '.join(choices)}." if choices else "")
             lines.append(f"| `{name}` | {shown} | {meaning} |")
     return "\n".join(lines) + "\n"
@@ -49,12 +50,12 @@ def schema() -> str:
     document = TrainCommand.model_json_schema() | {"title": "Steelyard", "description": "A file of settings."}
     document.pop("required")  # a flag may give them
     for name, field in document["properties"].items():
-        kinds = {own.get("type") for own in field.get("anyOf", [field])}
+        kinds = {variant.get("type") for variant in field.get("anyOf", [field])}
         short: list[dict[str, Any]] = [{"type": "string", "pattern": r"^\d+[eE]-?\d+$"}] if "number" in kinds else []
         short += [{"type": ["string", "array", "object"]}] if kinds & {"array", "object"} else []
         field.pop("title", None)
-        for own in field.get("anyOf", [field]):  # pydantic keeps its own names for bounds that follow a validator
-            own |= {keyword: own.pop(bound) for bound, keyword in BOUNDS.items() if bound in own}
+        for variant in field.get("anyOf", [field]):  # pydantic keeps its own names for bounds that follow a validator
+            variant |= {keyword: variant.pop(bound) for bound, keyword in BOUNDS.items() if bound in variant}
         if short:
             notes = {key: field.pop(key) for key in ("description", "default") if key in field}
             document["properties"][name] = notes | {"anyOf": [*field.get("anyOf", [field]), *short]}

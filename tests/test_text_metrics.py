@@ -47,26 +47,26 @@ def english_rows(seed, count=40):
     return ["", *(text() for _ in range(count - 1))], [[text() for _ in range(rng.randint(1, 3))] for _ in range(count)]
 
 
-def terms_of(metric, predictions, references):
-    terms = np.array([metric.terms(*row) for row in zip(predictions, references, strict=True)])
-    assert terms.shape == (len(predictions), metric.size)
-    return terms
+def stats_of(metric, predictions, references):
+    stats = np.array([metric.stats(*row) for row in zip(predictions, references, strict=True)])
+    assert stats.shape == (len(predictions), metric.size)
+    return stats
 
 
 @pytest.mark.parametrize("seed", range(7))
 def test_rouge_equals_rouge_score_on_english(seed):
     scorer = RougeScorer(ROUGE_NAMES, tokenizer=DefaultTokenizer(use_stemmer=True))
     predictions, references = english_rows(seed)
-    expected = [scorer.score_multi(own, text) for text, own in zip(predictions, references, strict=True)]
+    expected = [scorer.score_multi(texts, text) for text, texts in zip(predictions, references, strict=True)]
     metric = text_metric("rouge", references)
-    terms = terms_of(metric, predictions, references)
-    for row, scores in zip(terms, expected, strict=True):
+    stats = stats_of(metric, predictions, references)
+    for row, scores in zip(stats, expected, strict=True):
         assert metric.row_results(row) == pytest.approx({name: scores[name].fmeasure for name in ROUGE_NAMES})
     columns = {name: np.array([scores[name].fmeasure for scores in expected]) for name in ROUGE_NAMES}
     means = {name: column.mean() for name, column in columns.items()}
     errors = {f"{name}_stderr": column.std(ddof=1) / len(column) ** 0.5 for name, column in columns.items()}
     assert rouge(predictions, references) == pytest.approx(means)
-    assert metric.metrics(terms.sum(axis=0)) == pytest.approx(means | errors)
+    assert metric.metrics(stats.sum(axis=0)) == pytest.approx(means | errors)
 
 
 def test_english_words_are_rouge_scores():
@@ -157,13 +157,13 @@ def test_rouge_refuses_bad_input(predictions, references, message):
 def test_corpus_scores_equal_sacrebleu(name, seed):
     predictions, references = english_rows(seed, count=15)
     metric = text_metric(name, references)
-    terms = terms_of(metric, predictions, references)
+    stats = stats_of(metric, predictions, references)
     for rows in (list(range(15)), random.Random(seed).choices(range(15), k=15)):
         streams = [[[*references[row], None, None][i] for row in rows] for i in range(3)]
         expected = getattr(sacrebleu, f"corpus_{name}")([predictions[row] for row in rows], streams)
-        assert metric.metrics(terms[rows].sum(axis=0)) == pytest.approx({name: expected.score / 100})
-    for row, prediction, own in zip(terms, predictions, references, strict=True):
-        expected = getattr(sacrebleu, f"sentence_{name}")(prediction, own)
+        assert metric.metrics(stats[rows].sum(axis=0)) == pytest.approx({name: expected.score / 100})
+    for row, prediction, texts in zip(stats, predictions, references, strict=True):
+        expected = getattr(sacrebleu, f"sentence_{name}")(prediction, texts)
         assert metric.row_results(row) == pytest.approx({name: expected.score / 100})
 
 
@@ -181,7 +181,7 @@ def test_references_choose_bleus_tokenizer(reference, tokenizer):
     metric, prediction = text_metric("bleu", [[reference]]), reference[:-3]
     expected = sacrebleu.corpus_bleu([prediction], [[reference]], tokenize=tokenizer).score / 100
     assert expected > 0
-    assert metric.metrics(np.array(metric.terms(prediction, [reference]))) == pytest.approx({"bleu": expected})
+    assert metric.metrics(np.array(metric.stats(prediction, [reference]))) == pytest.approx({"bleu": expected})
 
 
 @pytest.mark.parametrize(
@@ -205,21 +205,21 @@ def test_references_choose_bleus_tokenizer(reference, tokenizer):
 )
 def test_exact_match(prediction, references, pattern, right):
     metric = text_metric("exact_match", [references], pattern)
-    assert metric.row_results(np.array(metric.terms(prediction, references))) == {"exact_match": float(right)}
+    assert metric.row_results(np.array(metric.stats(prediction, references))) == {"exact_match": float(right)}
 
 
 def test_exact_match_has_a_standard_error():
     metric = text_metric("exact_match", [["a"], ["b"], []])
-    sums = terms_of(metric, ["a", "a", "a"], [["a"], ["b"], []]).sum(axis=0)
+    sums = stats_of(metric, ["a", "a", "a"], [["a"], ["b"], []]).sum(axis=0)
     assert metric.metrics(sums) == {"exact_match": 0.5, "exact_match_stderr": 0.5}
 
 
 @pytest.mark.parametrize("name", ["rouge", "bleu", "chrf", "exact_match"])
 def test_a_row_without_a_reference_has_no_metrics(name):
     metric = text_metric(name, [[]])
-    (terms,) = terms_of(metric, ["a"], [[]])
-    assert not terms.any()
-    assert metric.metrics(terms) == metric.row_results(terms) == {}
+    (stats,) = stats_of(metric, ["a"], [[]])
+    assert not stats.any()
+    assert metric.metrics(stats) == metric.row_results(stats) == {}
 
 
 def test_bad_names_and_patterns():
@@ -236,7 +236,7 @@ from steelyard.evals.text.metrics import text_metric
 assert not {"torch", "transformers", "rouge_score", "sacrebleu", "nltk"} & set(sys.modules)
 sys.modules.update(scipy=None, sklearn=None)  # nltk spends seconds on them and works without
 for name in ("rouge", "bleu", "chrf"):
-    text_metric(name, [["cats sat"]]).terms("cats sat", ["cats sat"])
+    text_metric(name, [["cats sat"]]).stats("cats sat", ["cats sat"])
 assert not logging.root.handlers and logging.root.level == logging.WARNING
 assert not {"torch", "transformers"} & set(sys.modules)
 """

@@ -1,21 +1,21 @@
-"""How a token and its weight look, in a terminal and in a notebook."""
+"""Escapes text for display, and colours tokens by their weight, for terminals and notebooks."""
 
 from collections.abc import Callable, Sequence
 from html import escape
 
 
 def printable(text: str) -> str:
-    """Text with line breaks, tabs and control codes made visible, so that data cannot drive a terminal."""
+    """Escapes line breaks, tabs and control codes, so that data cannot control a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def harmless(message: str) -> str:
-    """A message of several lines that may quote data."""
+    """Escapes a message that may quote data, keeping its line breaks."""
     return "\n".join(map(printable, message.split("\n")))
 
 
 def token_texts(tokens: Sequence[int], decode: Callable[[list[int]], str]) -> list[str]:
-    """Each token's text. A character made of several tokens stands with the last of them."""
+    """Decodes each token. A character that spans several tokens goes to the last of them."""
     texts, start = [], 0
     for stop in range(1, len(tokens) + 1):
         # Decoding from the token before keeps a leading space, which some decoders drop.
@@ -29,20 +29,20 @@ def token_texts(tokens: Sequence[int], decode: Callable[[list[int]], str]) -> li
     return texts
 
 
-def shade(weight: float, heaviest: float) -> str | None:
-    """A background for dark text: green if positive and red if negative, deeper when heavier."""
+def shade(weight: float, max_weight: float) -> str | None:
+    """Picks a background colour: green for a positive weight and red for a negative one, darker when larger."""
     if not weight:
         return None
-    light = round(225 - 110 * abs(weight) / heaviest)
+    light = round(225 - 110 * abs(weight) / max_weight)
     return f"#{light:02x}f0{light:02x}" if weight > 0 else f"#ff{light:02x}{light:02x}"
 
 
 def tokens_html(texts: Sequence[str], weights: Sequence[float]) -> str:
-    """Tokens on their shades. Pointing at one shows its position and weight."""
-    heaviest = max(map(abs, weights), default=0)
+    """Renders tokens coloured by weight, each with its position and weight as a tooltip."""
+    max_weight = max(map(abs, weights), default=0)
     spans = []
     for position, (text, weight) in enumerate(zip(texts, weights, strict=True)):
-        colour = shade(weight, heaviest)
+        colour = shade(weight, max_weight)
         style = f"background:{colour};color:#000" if colour else "opacity:.6"
         shown = escape(printable(text)) + "\n" * text.endswith("\n")
         spans.append(f'<span title="{position}: weight {weight:g}" style="{style};margin-right:1px">{shown}</span>')

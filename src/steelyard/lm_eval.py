@@ -12,11 +12,10 @@ from steelyard.data.building import ExamplesBuilder
 from steelyard.data.dataset import EncodingStats
 from steelyard.data.tokenize import TokenizedExample
 from steelyard.errors import SteelyardError
-from steelyard.evals.scoring import evaluation_mode, scores
+from steelyard.evals.runner import Runner, evaluation_mode
 from steelyard.logging import warn_once
 from steelyard.model.adapter_files import adapter_base, located
 from steelyard.model.loading import load_description, load_weights
-from steelyard.progress import progress_bar
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import ComputeSettings
 from steelyard.settings.model import ModelSettings
@@ -42,10 +41,8 @@ class SteelyardLM(HFLM):
     """
 
     def __init__(self, pretrained: Any, tokenizer: Any = None, **options: Any) -> None:
-        own: dict[str, Any] = {
-            name: options.pop(name) for name in ("precision", "micro_batch_tokens") if name in options
-        }
-        self._settings = parse(ComputeSettings, own)
+        settings = {name: options.pop(name) for name in options.keys() & {"precision", "micro_batch_tokens"}}
+        self._settings = parse(ComputeSettings, settings)
         tokenizer = copy.deepcopy(tokenizer)  # lm-eval gives it a pad token
         if isinstance(pretrained, str) and adapter_base(located(pretrained)):
             loading = ModelSettings(trust_remote_code=bool(options.get("trust_remote_code")))
@@ -75,10 +72,10 @@ class SteelyardLM(HFLM):
             builder.add_example(TokenizedExample((context + continuation)[-limit:], weights[-limit:]))
         examples = builder.finish(EncodingStats())
         results = [(0.0, True)] * len(requests)
-        bar = progress_bar(len(requests), "Scoring", "request", shown=not disable_tqdm)
-        with bar, evaluation_mode(self.model):
-            for index, scored in scores(self.model, examples, self._settings, bar.update):
-                results[index] = (float(scored.logprobs.sum()), bool(scored.on_top.all()))
+        settings = self._settings.model_copy(update={"progress": not disable_tqdm})
+        with evaluation_mode(self.model):
+            for index, scores in Runner(self.model, self.tokenizer, "Scoring", settings).score(examples):
+                results[index] = (float(scores.logprobs.sum()), bool(scores.is_argmax.all()))
                 if requests[index][0] is not None:
                     self.cache_hook.add_partial("loglikelihood", requests[index][0], results[index])
         return results
@@ -86,7 +83,7 @@ class SteelyardLM(HFLM):
 
 @contextmanager
 def _without_tying(model: Any) -> Iterator[None]:
-    """lm-eval ties the weights of any model again, which fails on an adapted head and would undo an untied one."""
+    """Disables `tie_weights`: lm-eval calls it, which fails on an lm_head with LoRA and would tie an untied one."""
     vars(model)["tie_weights"] = lambda: None
     try:
         yield

@@ -1,4 +1,4 @@
-"""Progress on stderr."""
+"""Progress bars and messages on stderr."""
 
 import sys
 from typing import Any
@@ -9,7 +9,7 @@ from steelyard.colours import harmless, printable
 
 
 class _LogLines(tqdm):  # type: ignore[type-arg]
-    """Progress as whole lines, with no carriage return."""
+    """Prints progress as whole lines, with no carriage return, for log files."""
 
     def __init__(self, **options: Any) -> None:
         self._shown: tuple[Any, Any] = options["initial"], None
@@ -31,9 +31,9 @@ class _LogLines(tqdm):  # type: ignore[type-arg]
 
 
 def progress_bar(
-    total: int, description: str, unit: str, *, shown: bool, leave: bool = True, brisk: bool = False, done: int = 0
+    total: int, description: str, unit: str, *, shown: bool, leave: bool = True, log_interval: int = 15, done: int = 0
 ) -> "tqdm[Any]":
-    """A bar with the time left. A log file gets a plain line now and then instead, more often if `brisk`."""
+    """Makes a tqdm bar. Where stderr is a file, it prints a line every `log_interval` seconds instead."""
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
     return (tqdm if interactive else _LogLines)(
         total=total,
@@ -43,7 +43,7 @@ def progress_bar(
         disable=not shown,
         leave=leave,
         dynamic_ncols=True,
-        mininterval=0.2 if interactive else 3 if brisk else 15,
+        mininterval=0.2 if interactive else log_interval,
         miniters=0,
         maxinterval=60,
         smoothing=0.1,
@@ -51,5 +51,5 @@ def progress_bar(
 
 
 def show(text: str) -> None:
-    """A line on stderr that does not break a bar."""
+    """Prints a line to stderr without breaking a progress bar."""
     tqdm.write(harmless(text), file=sys.stderr)

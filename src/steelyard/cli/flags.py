@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from glob import glob
 from inspect import get_annotations
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 from steelyard.cli.options import TrainCommand
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.logging import warn
-from steelyard.settings.base import AnySettings, Settings, parse
+from steelyard.settings.base import AnySettings, Settings, choices_of, parse
 from steelyard.training.config_file import read_config
 
 _REPEATABLE = ("data", "evals", "shares", "weight_rules", "stop_strings")
@@ -104,8 +104,7 @@ def _options(field: FieldInfo) -> dict[str, Any]:
         return {"nargs": "?", "const": True, "help": text, "metavar": "true|false"}
     if not field.is_required() and field.default_factory is None and field.default is not None:
         text += f" [{field.default}]"
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    return {"help": text, "metavar": "|".join(choices) or "X"}
+    return {"help": text, "metavar": "|".join(choices_of(field)) or "X"}
 
 
 def _from_flag(name: str, value: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Loss sets, multiple choice and classes, behind one small protocol."""
+"""Evaluation: `sets` prepares each set, its module in `evaluators` judges it, and `runner` runs the model for that."""

@@ -1,4 +1,4 @@
-"""Tells what kind of evaluation a set asks for, by its settings and its first row."""
+"""Resolves `eval_kind: auto` from a set's settings and its first row."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,52 +10,69 @@ from steelyard.errors import SteelyardError
 from steelyard.settings.evaluation import EvalSetSettings
 
 
-def kind_of(
-    row: Mapping[str, Any], settings: EvalSetSettings, inherited: list[str], plain: str
-) -> tuple[str, EvalSetSettings]:
-    """A set's kind, by its first row, and the settings that apply to it."""
-    fields = Fields(row)
-    has_choices = (
-        fields.has(*CHOICE_FIELDS) or settings.choices_column is not None or _has_choice_columns(row, settings)
-    )
-    writes = not has_choices and (generates(settings) or plain == "generate")
-    # Templates that were written for the training data pass over a set that has a shape of its own. A row to
-    # generate for need have no answer, and `predict` always means its prompt.
-    answerless = {"completion": None, "label_column": None} if writes and settings.prompt else {}
-    needed = _template_columns(settings.model_copy(update=answerless)) - {plain_name(settings.label_column or "label")}
-    fits = all(fields.knows(column.partition(".")[0].partition("[")[0]) for column in needed)
-    if (has_choices or fields.has(*SHAPE_FIELDS)) and not fits and not (writes and plain == "generate"):
-        settings = settings.model_copy(update=dict.fromkeys(inherited))
+def asks_for_generation(settings: EvalSetSettings) -> bool:
+    if settings.eval_kind == "auto":
+        return bool(settings.metrics or settings.reference_column or settings.answer_pattern)
+    return settings.eval_kind == "generate"
+
+
+def kind_of_examples(settings: EvalSetSettings, *, has_labels: bool) -> str:
+    """Chooses the evaluator for tokenised data, which has no choices."""
+    if asks_for_generation(settings):
+        return "generate"
+    if settings.eval_kind not in ("auto", "choices", "classes"):
+        return settings.eval_kind
+    return "classes" if has_labels else "loss"
+
+
+def kind_of_row(row: Mapping[str, Any], settings: EvalSetSettings, default_kind: str, *, has_choices: bool) -> str:
+    """Chooses the evaluator for rows of text."""
     if settings.eval_kind != "auto":
-        return settings.eval_kind, settings
-    if has_choices or generates(settings):
-        return "choices" if has_choices else "generate", settings
+        return settings.eval_kind
+    if has_choices:
+        return "choices"
+    if asks_for_generation(settings):
+        return "generate"
     if settings.label_column or settings.labels:
-        return "classes", settings
-    for column in map(str, row) if plain == "generate" else ():
-        if meant := near_miss(column, CHOICE_FIELDS):
-            raise SteelyardError(f"The column {column!r} is not {meant!r}. Rename it, or set eval_kind to generate.")
-    return plain, settings
+        return "classes"
+    if default_kind == "generate":
+        for column in map(str, row):
+            if meant := near_miss(column, CHOICE_FIELDS):
+                raise SteelyardError(
+                    f"The column {column!r} is not {meant!r}. Rename it, or set eval_kind to generate."
+                )
+    return default_kind
 
 
-def _has_choice_columns(row: Mapping[str, Any], settings: EvalSetSettings) -> bool:
-    """Columns such as `a` and `b` may be anything, so they are choices only if the row could be nothing else."""
-    fields, columns = Fields(row), choice_columns(tuple(row))
-    if not columns or generates(settings) or fields.has(*set(SHAPE_FIELDS) - {"prompt"}):
+def is_multiple_choice(row: Mapping[str, Any], settings: EvalSetSettings) -> bool:
+    fields = Fields(row)
+    if fields.has(*CHOICE_FIELDS) or settings.choices_column is not None:
+        return True
+    # Columns such as `a` and `b` may be anything, so they are choices only if the row could be nothing else.
+    columns = choice_columns(tuple(row))
+    if not columns or settings.labels or asks_for_generation(settings) or fields.has(*set(SHAPE_FIELDS) - {"prompt"}):
         return False
     used = _template_columns(settings)
-    templates_fit = bool(used) and all(map(fields.knows, used))
-    if templates_fit and (settings.completion or settings.label_column or used & set(map(plain_name, columns))):
-        return False
-    return not settings.labels and (templates_fit or fields.has(*QUERY_FIELDS))
+    if used and all(map(fields.knows, used)):
+        return not (settings.completion or settings.label_column or used & set(map(plain_name, columns)))
+    return fields.has(*QUERY_FIELDS)
 
 
-def generates(settings: EvalSetSettings) -> bool:
-    asks_for_text = settings.metrics or settings.reference_column or settings.answer_pattern
-    return settings.eval_kind == "generate" or (settings.eval_kind == "auto" and bool(asks_for_text))
+def inherits_templates(
+    row: Mapping[str, Any], settings: EvalSetSettings, default_kind: str, *, has_choices: bool
+) -> bool:
+    """Tells whether the shared templates apply: not to a set that is in a known format and lacks their columns."""
+    fields = Fields(row)
+    if not has_choices:
+        if default_kind == "generate" or not fields.has(*SHAPE_FIELDS):  # `predict` always means its prompt
+            return True
+        if asks_for_generation(settings) and settings.prompt:  # a row to generate for needs no answer
+            settings = settings.model_copy(update={"completion": None, "label_column": None})
+    needed = _template_columns(settings) - {plain_name(settings.label_column or "label")}
+    return all(fields.knows(column.partition(".")[0].partition("[")[0]) for column in needed)
 
 
-def expected_columns_of(settings: EvalSetSettings) -> set[str]:
+def expected_columns(settings: EvalSetSettings) -> set[str]:
     return {*SHAPE_FIELDS, *CHOICE_FIELDS, "query", "question", *_template_columns(settings)}
 
 

@@ -1,98 +1,56 @@
-"""What every kind of evaluation gives: results for each row, and metrics that are functions of sums over rows.
-
-Since metrics depend on sums alone, the same code breaks any of them down by a column or resamples them.
-"""
+"""The result of an evaluation: its metrics, its rows on disk, and its comparison with another."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from steelyard.batching.targets import Floats
-from steelyard.data.dataset import Examples
 from steelyard.data.rows import Fields
 from steelyard.data.values import as_scalar
 from steelyard.errors import SteelyardError
-from steelyard.settings.evaluation import EvalSetSettings
+from steelyard.fileio import json_line, new_file, write_atomic, writing
 
-if TYPE_CHECKING:  # it imports torch, which the metrics of text do without
-    from steelyard.generation.search import Output
+_MAX_LIST_LENGTH = 64
+_BOOTSTRAP_SAMPLES = 2000
 
-_LONGEST_LIST = 64
-
-
-class TokenScores(NamedTuple):
-    """Of one example's weighted tokens."""
-
-    log_odds: Floats
-    on_top: Any
-
-    @property
-    def logprobs(self) -> Floats:
-        return -np.logaddexp(0, -self.log_odds)
-
-
-class Runner(Protocol):
-    """What an evaluator may ask of a model."""
-
-    def scores(self, examples: Examples) -> Iterable[tuple[int, TokenScores]]:
-        """Each example's index with its scores, in any order."""
-
-    def outputs(
-        self, prompts: Examples, settings: EvalSetSettings, as_row: Callable[[int, "Output"], dict[str, Any]]
-    ) -> dict[int, "Output"]:
-        """Each prompt's output, unless time ran out. `as_row` makes the line that is written as it comes."""
+RowResult = tuple[Mapping[str, Any], dict[str, Any]]  # an input row, and the results to add to it
+Sink = Callable[[int, Mapping[str, Any]], None]  # takes a row's number, and the row with its results
 
 
 @dataclass
 class Evaluation:
-    terms: Floats  # [rows, terms]
-    metrics_of: Callable[[Floats], dict[str, float]]  # from the terms' sums over some rows
-    results: Callable[[], Iterator[tuple[Mapping[str, Any], dict[str, Any]]]]  # each row's fields and results
-    tables: dict[str, Any] = field(default_factory=dict)  # and whatever else is no function of the sums
+    """What an evaluator returns.
+
+    Metrics are functions of statistics summed over rows, so `group_by` and the bootstrap work for every evaluator.
+    """
+
+    stats: Floats  # [rows, statistics]
+    metrics_of: Callable[[Floats], dict[str, float]]  # takes `stats` summed over any rows
+    row_results: Callable[[], Iterable[RowResult]]  # in the order of `stats`
+    extra_metrics: dict[str, Any] = field(default_factory=dict)  # no function of the sums, such as a confusion matrix
     samples: list[dict[str, Any]] = field(default_factory=list)  # a few rows token by token, for the report
 
     def metrics(self, group_by: str | None = None) -> dict[str, Any]:
-        metrics: dict[str, Any] = self.metrics_of(self.terms.sum(axis=0)) | self.tables
+        metrics: dict[str, Any] = self.metrics_of(self.stats.sum(axis=0)) | self.extra_metrics
         if group_by is not None:
-            values = np.array([str(fields.get(group_by)) for fields, _ in self.results()])
-            for value in np.unique(values):
-                own = self.metrics_of(self.terms[values == value].sum(axis=0))
-                metrics |= {f"{metric}/{group_by}={value}": number for metric, number in own.items()}
+            groups = np.array([str(row.get(group_by)) for row, _ in self.row_results()])
+            for group in np.unique(groups):
+                for name, value in self.metrics_of(self.stats[groups == group].sum(axis=0)).items():
+                    metrics[f"{name}/{group_by}={group}"] = value
         return metrics
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        return (with_results(fields, results) for fields, results in self.results())
+        return (with_results(row, results) for row, results in self.row_results())
 
 
-def with_results(fields: Mapping[str, Any], results: dict[str, Any]) -> dict[str, Any]:
-    """An input row with its results added. A field that a result would hide gets the prefix `input_`."""
-    if Fields(fields).has("input_ids"):
-        fields = {name: _abridged(value) for name, value in fields.items()}
-    return {f"input_{name}" if name in results else name: value for name, value in fields.items()} | results
-
-
-def _abridged(value: Any) -> Any:
-    """A tokenised row has several long lists of numbers, which every evaluation would write again."""
-    items = value.flatten() if hasattr(value, "flatten") else value
-    is_long = not isinstance(items, str | Mapping) and hasattr(items, "__len__") and len(items) > _LONGEST_LIST
-    return f"({len(items):,} numbers)" if is_long and isinstance(as_scalar(items[0]), Real) else value
-
-
-class Evaluator(Protocol):
-    """A set that has been read, checked and tokenised."""
-
-    examples: Examples
-    answers: Sequence[Any]  # what it judges by, beyond its tokens
-
-    def __call__(self, runner: Runner) -> Evaluation: ...
-
-
-def mean_and_error(name: str, count: float, total: float, squares: float) -> dict[str, float]:
-    """A mean over rows and its standard error, from the sums of the values and of their squares."""
+def mean_and_stderr(name: str, count: float, total: float, squares: float) -> dict[str, float]:
+    """Computes a mean and its standard error from the sums of the values and of their squares."""
     if not count:
         return {}
     metrics = {name: float(total / count)}
@@ -101,10 +59,86 @@ def mean_and_error(name: str, count: float, total: float, squares: float) -> dic
     return metrics
 
 
-def as_numbers(result: Any, giver: str, default_name: str) -> dict[str, float]:
-    """What a user's function returned, as metrics."""
-    values = dict(result) if isinstance(result, Mapping) else {default_name: result}
-    for metric, value in values.items():
+def as_metrics(result: Any, function_name: str, default_name: str) -> dict[str, float]:
+    """Checks that a user's function returned a number or a dict of numbers."""
+    if not isinstance(result, Mapping):
+        result = {default_name: result}
+    for metric, value in result.items():
         if not isinstance(value, Real) and getattr(value, "shape", None) != ():
-            raise SteelyardError(f"{giver} gave {value!r} as {metric}. Return a number, or a dict of them.")
-    return {metric: float(value) for metric, value in values.items()}
+            raise SteelyardError(f"{function_name} gave {value!r} as {metric}. Return a number, or a dict of them.")
+    return {metric: float(value) for metric, value in result.items()}
+
+
+def with_results(row: Mapping[str, Any], results: dict[str, Any]) -> dict[str, Any]:
+    """Adds results to an input row. A field that a result would overwrite gets the prefix `input_`."""
+    if Fields(row).has("input_ids"):
+        row = {name: _abridged(value) for name, value in row.items()}
+    return {f"input_{name}" if name in results else name: value for name, value in row.items()} | results
+
+
+def _abridged(value: Any) -> Any:
+    """Replaces a long list of numbers by its length, since every evaluation would write it again."""
+    items = value.flatten() if hasattr(value, "flatten") else value
+    is_long = not isinstance(items, str | Mapping) and hasattr(items, "__len__") and len(items) > _MAX_LIST_LENGTH
+    if is_long and isinstance(as_scalar(items[0]), Real):
+        return f"({len(items):,} numbers)"
+    return value
+
+
+def results_path(out: str | None, name: str) -> Path | None:
+    return Path(out).expanduser() / f"{name}.results.jsonl" if out else None
+
+
+def write_rows(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
+    """Writes JSON lines atomically."""
+    write_atomic(path, map(json_line, rows))
+
+
+@contextmanager
+def rows_so_far(path: Path | None) -> Iterator[Sink | None]:
+    """Streams finished rows to `PATH.so-far`, which is deleted unless the block fails."""
+    if path is None:
+        yield None
+        return
+    so_far = path.with_name(f"{path.name}.so-far")
+    file: IO[str] | None = None
+
+    def add(number: int, row: Mapping[str, Any]) -> None:
+        nonlocal file
+        with writing(so_far.parent):
+            if file is None:
+                so_far.parent.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(new_file(so_far))
+            file.write(json_line({"row_number": number, **row}))
+            file.flush()
+
+    with ExitStack() as stack:
+        yield add
+    if file is not None:
+        so_far.unlink(missing_ok=True)
+
+
+class Difference(NamedTuple):
+    """The second model's metric minus the first's, with a 95% confidence interval."""
+
+    difference: float
+    low: float
+    high: float
+
+
+def paired_differences(first: Evaluation, second: Evaluation, seed: int) -> dict[str, Difference]:
+    """Compares two models on one set, with a percentile bootstrap that draws the same rows for both."""
+    if [row for row, _ in first.row_results()] != [row for row, _ in second.row_results()]:
+        raise SteelyardError("The two models were left with different rows. Set one max_length and long_rows auto.")
+
+    def differences(counts: np.ndarray) -> dict[str, float]:
+        old, new = first.metrics_of(counts @ first.stats), second.metrics_of(counts @ second.stats)
+        return {name: new[name] - old[name] for name in old if name in new and not name.endswith("_stderr")}
+
+    rows, rng = len(first.stats), np.random.RandomState(seed)
+    draws = [differences(np.bincount(rng.randint(rows, size=rows), minlength=rows)) for _ in range(_BOOTSTRAP_SAMPLES)]
+    result = {}
+    for name, value in differences(np.ones(rows)).items():
+        low, high = np.percentile([draw[name] for draw in draws if name in draw], [2.5, 97.5]).tolist()
+        result[name] = Difference(value, low, high)
+    return result

@@ -1,97 +1,191 @@
-"""A model at the service of one evaluation set."""
+"""Runs a model for an evaluator: scores examples or generates text, on one rank or several."""
 
+import random
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
 
-from steelyard.batching.targets import shift
+from steelyard.batching.micro_batches import micro_batches
+from steelyard.batching.targets import Floats, shift
 from steelyard.data.dataset import Examples, arrays_of, columns_of, lengths_of, place_of, select
+from steelyard.devices import HALF_DTYPES, input_device, mixed_precision, own_random_state
 from steelyard.distributed import fsdp
 from steelyard.distributed.balance import balanced
 from steelyard.distributed.process_group import ALONE, Ranks
-from steelyard.evals.files import Sink
-from steelyard.evals.results import TokenScores
-from steelyard.evals.scoring import check_precision, scores
+from steelyard.errors import SteelyardError
+from steelyard.evals.results import Sink
 from steelyard.example import Source
 from steelyard.generation.batches import Generator, Listener
 from steelyard.generation.rules import Rules
 from steelyard.generation.search import Output
 from steelyard.logging import warn, warn_once
 from steelyard.model import introspect
-from steelyard.model.memory import check_rows
+from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.forward import forward_examples
+from steelyard.model.memory import check_rows, micro_batch_tokens, retry_out_of_memory
+from steelyard.model.patches import fast_forwards
 from steelyard.progress import progress_bar
 from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings
 
 
+class TokenScores(NamedTuple):
+    """The model's scores for the weighted tokens of one example."""
+
+    log_odds: Floats  # log(p / (1 - p))
+    is_argmax: NDArray[np.bool_]
+
+    @property
+    def logprobs(self) -> Floats:
+        return -np.logaddexp(0, -self.log_odds)
+
+    def details(self, tokens: NDArray[Any], tokenizer: Any) -> list[dict[str, Any]]:
+        """Lists each of the scored `tokens` with its text and log-probability."""
+        pairs = zip(tokens.tolist(), self.logprobs.tolist(), strict=True)
+        return [{"id": token, "text": tokenizer.decode(token), "logprob": logprob} for token, logprob in pairs]
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Enters eval mode without gradients, then restores the modules' modes, `use_cache` and the random states."""
+    config = introspect.text_config(model)
+    use_cache = getattr(config, "use_cache", None)
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.no_grad(), own_random_state(input_device(model)), introspect.in_mode(model, training=False):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if use_cache is not None:
+            config.use_cache = use_cache
+
+
 @dataclass(frozen=True)
-class ModelRunner:
-    """Use it inside `evaluation_mode`."""
+class Runner:
+    """What an evaluator can ask of a model. Use it inside `evaluation_mode`.
+
+    The ranks split the rows between them, and every rank gets all results.
+    """
 
     model: Any
     tokenizer: Any
     name: str
     settings: ComputeSettings
-    sink: Sink | None = None  # takes generated rows as they come
+    sink: Sink | None = None  # takes generated rows as they finish
     ranks: Ranks = ALONE
 
-    def scores(self, examples: Examples) -> Iterator[tuple[int, TokenScores]]:
-        own, model = self._share(examples), introspect.unwrap(self.model)
-        with self._bar(len(own), "example") as bar, fsdp.in_lockstep(model, self.ranks):
-            scored = ((own[i], values) for i, values in scores(model, select(examples, own), self.settings, bar.update))
-            if self.ranks.size == 1:
-                yield from scored
-                return
-            share = list(scored)
-        yield from chain.from_iterable(self.ranks.all_gather(share))
+    def score(self, examples: Examples) -> Iterator[tuple[int, TokenScores]]:
+        """Yields the index and the scores of each example that has a weighted token, in any order."""
+        model = introspect.unwrap(self.model)
+        local = self._local_indices(examples)
+        gathered = []
+        with self._bar(len(local), "example") as bar, fsdp.in_lockstep(model, self.ranks):
+            for position, scores in _score_examples(model, select(examples, local), self.settings):
+                bar.update(1)
+                if self.ranks.size == 1:
+                    yield local[position], scores
+                else:
+                    gathered.append((local[position], scores))
+        yield from chain.from_iterable(self.ranks.all_gather(gathered))
 
-    def outputs(
-        self, prompts: Examples, settings: EvalSetSettings, as_row: Callable[[int, Output], dict[str, Any]]
+    def generate(
+        self,
+        prompts: Examples,
+        settings: EvalSetSettings,
+        as_row: Callable[[int, Output], dict[str, Any]] | None = None,
     ) -> dict[int, Output]:
-        model, outputs = introspect.unwrap(self.model), {}
-        check_precision(model, self.settings)
-        views = [arrays_of(prompts, index) for index in range(len(prompts))]
-        check_rows(model, [shift(view, index, keep_tail=True) for index, view in enumerate(views)])
-        sources = [
-            Source.of(v.tokens if v.source is None else v.source, global_attention_mask=v.global_attention_mask)
-            for v in views
-        ]
-        rules, own = Rules(model, self.tokenizer, settings), self._share(prompts)
+        """Generates for each prompt until `time_budget` runs out. `as_row` makes the row that `sink` gets."""
+        model = introspect.unwrap(self.model)
+        _check_precision(model, self.settings)
+        rows = [shift(arrays_of(prompts, index), index, keep_tail=True) for index in range(len(prompts))]
+        check_rows(model, rows)
+        rules = Rules(model, self.tokenizer, settings)
+        local = {index: rows[index].source or Source.of(rows[index].inputs) for index in self._local_indices(prompts)}
+        outputs: dict[int, Output] = {}
 
-        def take(index: int, output: Output) -> None:
+        def on_output(index: int, output: Output) -> None:
             outputs[index] = output
-            if self.sink:
+            if self.sink and as_row:
                 self.sink(index, as_row(index, output))
 
-        with self._bar(len(own), "row", brisk=True) as bar, fsdp.in_lockstep(model, self.ranks):
+        def on_step(step: int) -> None:
+            bar.set_postfix_str(f"token {step}", refresh=False)
+            bar.update(len(outputs) - bar.n)
 
-            def show_step(step: int) -> None:
-                bar.set_postfix_str(f"token {step}", refresh=False)
-                bar.update(len(outputs) - bar.n)
-
-            generator = Generator(model, rules, self.settings, Listener(take, show_step, partial(place_of, prompts)))
-            generator({index: sources[index] for index in own}, settings.time_budget)
-        for share in self.ranks.all_gather(outputs):
-            for index in sorted(share.keys() - outputs.keys()):
-                take(index, share[index])
+        with self._bar(len(local), "row", log_interval=3) as bar, fsdp.in_lockstep(model, self.ranks):
+            generator = Generator(model, rules, self.settings, Listener(on_output, on_step, partial(place_of, prompts)))
+            generator(local, settings.time_budget)
+        for rank_outputs in self.ranks.all_gather(outputs):
+            for index in sorted(rank_outputs.keys() - outputs.keys()):
+                on_output(index, rank_outputs[index])
         if len(outputs) < len(prompts):
             warn(f"time_budget ended {self.name} after {len(outputs):,} of {len(prompts):,} rows: it is partial.")
         if not settings.max_new_tokens and any(output.hit_cap for output in outputs.values()):
             cap = max(output.length for output in outputs.values())
             warn_once(f"Some outputs were cut off after {cap:,} tokens. To allow more, set max_new_tokens.")
-        return outputs
+        return dict(sorted(outputs.items()))
 
-    def _share(self, examples: Examples) -> list[int]:
-        """This process's examples. Those of one row stay together, since they share its start."""
+    def _local_indices(self, examples: Examples) -> list[int]:
+        """Picks this rank's examples. Those of one row stay together, since they share a prefix."""
         if self.ranks.size == 1:
             return list(range(len(examples)))
         row_of = np.unique(columns_of(examples)["row"], return_inverse=True)[1]
         rows = balanced(np.bincount(row_of, lengths_of(examples)).tolist(), self.ranks.size)[self.ranks.rank]
         return np.flatnonzero(np.isin(row_of, rows)).tolist()
 
-    def _bar(self, total: int, unit: str, *, brisk: bool = False) -> Any:
+    def _bar(self, total: int, unit: str, **options: Any) -> Any:
         shown = self.settings.progress and self.ranks.is_main
-        return progress_bar(total, self.name, unit, shown=shown, leave=False, brisk=brisk)
+        return progress_bar(total, self.name, unit, shown=shown, leave=False, **options)
+
+
+def _score_examples(
+    model: nn.Module, examples: Examples, settings: ComputeSettings
+) -> Iterator[tuple[int, TokenScores]]:
+    """Scores one micro-batch at a time, and halves the micro-batches when memory runs out."""
+    paths = fast_paths_for(model)
+    _check_precision(model, settings)
+    rows = [paths.packing.shift(arrays_of(examples, index), index) for index in range(len(examples))]
+    check_rows(model, rows)
+    pending = {row.example_index: row for row in rows if len(row.target)}
+    max_tokens = settings.micro_batch_tokens or micro_batch_tokens(model, training=False)
+    device, sharded = input_device(model), fsdp.is_sharded(model)
+    forwards = forward_examples(model, list(pending.values()), paths, max_tokens)
+
+    def score_next() -> dict[int, TokenScores]:
+        # Autocast and the patches cover the forward pass alone, and not the caller's code between two.
+        with fast_forwards(model, settings.precision), mixed_precision(settings.precision, device):
+            batch, output = next(forwards)
+        log_odds, is_argmax = output.log_odds.cpu().double().numpy(), output.on_top.cpu().numpy()
+        return {index: TokenScores(log_odds[span], is_argmax[span]) for index, span in batch.targets.by_example()}
+
+    def halve() -> None:
+        nonlocal forwards, max_tokens
+        remaining = list(pending.values())
+        if max_tokens == 1:
+            failed = next(micro_batches(remaining, paths.packing, 1)).targets.example_index[0]
+            raise SteelyardError(
+                f"{place_of(examples, failed)} does not fit in memory by itself. Lower max_length, or set quantize."
+            )
+        warn_once("Memory ran out while scoring, so the micro-batches are halved.")
+        max_tokens //= 2
+        forwards = forward_examples(model, remaining, paths, max_tokens)
+
+    while pending:
+        # Under FSDP, a rank that retried alone would fall out of step with the others' all-gathers.
+        scored = score_next() if sharded else retry_out_of_memory(score_next, halve)
+        for index, scores in scored.items():
+            del pending[index]
+            yield index, scores
+
+
+def _check_precision(model: nn.Module, settings: ComputeSettings) -> None:
+    if settings.precision == "fp32" and next(model.parameters()).dtype in HALF_DTYPES.values():
+        raise SteelyardError("precision is fp32, but the model's weights are in half precision. Call model.float().")

@@ -1,152 +1,228 @@
-"""Reads, checks and tokenises evaluation sets, once."""
+"""Named evaluation sets: prepared once from the user's data or the training data, then run on a model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from steelyard.data.dataset import Examples, columns_of, meta_of, place_of, stats_of
 from steelyard.data.encode import examples_of
-from steelyard.data.mixture import data_sets
+from steelyard.data.mixture import data_set, data_sets
 from steelyard.data.prompts import row_of_example
 from steelyard.data.rows import BadRow, Row
 from steelyard.data.sources import Source, open_source
-from steelyard.data.templates import label_names_of
-from steelyard.errors import SteelyardError
-from steelyard.evals.auto_kind import expected_columns_of, generates, kind_of
-from steelyard.evals.evaluator import EvalSet, generation_set, loss_set, question_set
-from steelyard.evals.evaluators.generate import GenerationSet
+from steelyard.distributed.process_group import ALONE, Ranks
+from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.evals import auto_kind
+from steelyard.evals.evaluator import EvalData, Evaluator
+from steelyard.evals.results import Evaluation, Sink, as_metrics, rows_so_far, write_rows
+from steelyard.evals.runner import Runner, evaluation_mode
 from steelyard.example import Example
-from steelyard.logging import warn
-from steelyard.settings.base import Settings, named
-from steelyard.settings.evaluation import EvalSetSettings, GenerateSettings
+from steelyard.logging import warn, warn_once
+from steelyard.plugins import EVALUATORS, load_plugin
+from steelyard.settings.base import named
+from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings, EvaluateSettings, GenerateSettings
 from steelyard.settings.training import TrainSettings
 
 _TEMPLATE_SETTINGS = ("prompt", "completion", "label_column", "labels", "reference_column")
 
 
-def prepare(evals: Any, tokenizer: Any, config: Any, shared: Settings, seed: int, plain: str = "loss") -> list[EvalSet]:
-    """`evals` maps names to data, to dicts of `data` and settings, or to functions.
+@dataclass(frozen=True)
+class EvalSet:
+    """A prepared set. It has either an `evaluator` or a user's `function(model, tokenizer)`."""
 
-    `plain` is the kind of a set that shows no sign of another.
+    name: str
+    settings: EvalSetSettings
+    evaluator: Evaluator | None = None
+    function: Callable[[Any, Any], Any] | None = None
+
+    @property
+    def generates(self) -> bool:
+        return self.evaluator is not None and self.evaluator.generates
+
+
+class EvalResult(NamedTuple):
+    metrics: dict[str, Any]  # as NAME/METRIC
+    evaluation: Evaluation | None  # None for a user's function
+
+
+def prepare_eval_sets(
+    evals: Any, tokenizer: Any, config: Any, shared: EvaluateSettings | TrainSettings, default_kind: str = "loss"
+) -> list[EvalSet]:
+    """Reads, checks and tokenises the user's sets.
+
+    Args:
+        evals: Maps each name to data, to a dict of `data` and that set's settings, or to a function.
+        default_kind: The evaluator for a set that shows no sign of needing another.
     """
-    with _naming("evals"):
+    with _errors_prefixed("evals"):
         evals = named(evals) if evals else {}
     if not isinstance(evals, Mapping):
         raise SteelyardError('evals must map names to data, as in {"val": "val.jsonl"}.')
-    sets = []
     # The split that is trained on is no default for evaluation.
     not_inherited = ("split",) if isinstance(shared, TrainSettings) else ()
-    for name, own in data_sets(evals, shared, EvalSetSettings, not_inherited).items():
-        given = evals[name]
-        if callable(own.data):
-            sets.append(EvalSet(name, own.settings, function=own.data))
+    sets = []
+    for name, given in data_sets(evals, shared, EvalSetSettings, not_inherited).items():
+        if callable(given.data):
+            sets.append(EvalSet(name, given.settings, function=given.data))
             continue
-        with _naming(f"Evaluation set {name}"):
-            inherited = [key for key in _TEMPLATE_SETTINGS if type(given) is not dict or key not in given]
-            sets.append(_prepared(name, own.data, own.settings, inherited, tokenizer, config, seed, plain))
+        with _errors_prefixed(f"Evaluation set {name}"):
+            data = read_eval_data(name, given.data, given.settings, tokenizer, config, shared.seed)
+            if not _is_encoded(given.data):
+                overridden = evals[name] if type(evals[name]) is dict else {}
+                sets.append(_from_rows(data, overridden, default_kind))
+                continue
+            kind = auto_kind.kind_of_examples(given.settings, has_labels=False)
+            if kind != "generate":
+                data = replace(data, encoded=examples_of(given.data, tokenizer, config, given.settings))
+            sets.append(_build(kind, data))
     return sets
 
 
-def remark_on_unused_generation(sets: Sequence[EvalSet], shared: Settings) -> None:
-    """For settings of generation that were given to all sets, or to one, and that no set will follow."""
-    generating = any(isinstance(eval_set.evaluator, GenerationSet) for eval_set in sets)
-    for name in (*GenerateSettings.model_fields, "time_budget"):
-        common = getattr(shared, name)
-        others = (getattr(own.settings, name) for own in sets if not isinstance(own.evaluator, GenerationSet))
-        if (common is not None and not generating) or any(value != common for value in others):
-            warn(f"{name} has no effect on a set that does not generate. Give it metrics, such as rouge.")
-
-
-def prompt_rows(data: Any, settings: EvalSetSettings) -> tuple[list[Row | BadRow], dict[str, list[str]]]:
-    """Rows to generate for, and the names of their labels."""
-    if is_encoded(data):
-        return [row_of_example(example, f"row {i}") for i, example in enumerate(data[: settings.max_rows])], {}
-    source = open_source(data, settings)
-    return list(source.rows(expected_columns_of(settings), settings)), label_names_of(source.label_names, settings)
-
-
-def derived_set(
-    name: str,
-    examples: Examples,
-    settings: EvalSetSettings,
-    tokenizer: Any,
-    config: Any,
-    seed: int,
-    *,
-    whole_rows: bool,
+def eval_set_from_training(
+    name: str, examples: Examples, given: Any, tokenizer: Any, config: Any, shared: TrainSettings
 ) -> EvalSet:
-    """A part of the training data as an evaluation set: generated or of classes as the settings say, or of loss.
+    """Makes an evaluation set of some training examples, for `holdout` or `eval_train`.
 
-    `whole_rows` tells that each example's meta is its row, whose own text is then the prompt and the reference.
+    Args:
+        examples: Encoded with `whole_rows=needs_whole_rows(shared)`.
+        given: The training set that they are from, as the user gave it: data, or a dict of `data` and settings.
     """
-    with _naming(f"Evaluation set {name}"):
-        if generates(settings):
-            right = np.flatnonzero(columns_of(examples)["positive"])
-            asked: list[Row | BadRow] = [
-                Row(meta_of(examples, i), place_of(examples, i))
-                if whole_rows
-                else row_of_example(examples[i], place_of(examples, i))
-                for i in right[np.unique(columns_of(examples)["row"][right], return_index=True)[1]].tolist()
-            ]
-            names = label_names_of({settings.label_column or "": stats_of(examples).label_names}, settings)
-            return generation_set(name, asked, names, settings, tokenizer, config, seed)
-        if (
-            settings.eval_kind == "loss"
-            or not settings.label_column
-            or settings.label_column not in meta_of(examples, 0)
-        ):
-            return loss_set(name, examples, settings, tokenizer, seed)
-        firsts = np.unique(columns_of(examples)["row"], return_index=True)[1].tolist()
-        rows: list[Row | BadRow] = [Row(meta_of(examples, i), place_of(examples, i)) for i in firsts]
-        source = Source(name, lambda _: rows, {settings.label_column: stats_of(examples).label_names})
-        return EvalSet(name, settings, question_set("classes", source, rows, set(), settings, tokenizer, config, seed))
+    training_set = data_set(name, given, shared, EvalSetSettings)
+    settings = training_set.settings
+    has_labels = bool(settings.label_column) and settings.label_column in meta_of(examples, 0)
+    kind = auto_kind.kind_of_examples(settings, has_labels=has_labels)
+    rows_are_meta = kind == "classes" or (needs_whole_rows(shared) and not _is_encoded(training_set.data))
+
+    def read_rows(_: Any) -> Iterator[Row]:
+        columns, candidates = columns_of(examples), np.arange(len(examples))
+        if kind == "generate":  # a negative example is no reference
+            candidates = np.flatnonzero(columns["positive"])
+        first_of_row = candidates[np.unique(columns["row"][candidates], return_index=True)[1]]
+        for index in first_of_row.tolist():
+            if rows_are_meta:
+                yield Row(meta_of(examples, index), place_of(examples, index))
+            else:
+                yield row_of_example(examples[index], place_of(examples, index))
+
+    with _errors_prefixed(f"Evaluation set {name}"):
+        source = Source(name, read_rows, {settings.label_column or "": stats_of(examples).label_names})
+        return _build(kind, EvalData(name, settings, tokenizer, config, shared.seed, source, encoded=examples))
 
 
-def _prepared(
-    name: str,
-    data: Any,
-    settings: EvalSetSettings,
-    inherited: list[str],
-    tokenizer: Any,
-    config: Any,
-    seed: int,
-    plain: str,
-) -> EvalSet:
-    if is_encoded(data):
-        if generates(settings):
-            return generation_set(name, *prompt_rows(data, settings), settings, tokenizer, config, seed)
-        return loss_set(name, examples_of(data, tokenizer, config, settings), settings, tokenizer, seed)
-    source = open_source(data, settings)
-    expected = expected_columns_of(settings)
-    rows = list(source.rows(expected, settings))
-    first = next((row.fields for row in rows if isinstance(row, Row)), {})
-    kind, settings = kind_of(first, settings, inherited, plain)
+def needs_whole_rows(settings: TrainSettings) -> bool:
+    """Tells whether training examples must keep their rows' text, because `eval_set_from_training` will generate."""
+    return auto_kind.asks_for_generation(settings) and bool(settings.holdout or settings.eval_train)
+
+
+def read_eval_data(name: str, data: Any, settings: EvalSetSettings, tokenizer: Any, config: Any, seed: int) -> EvalData:
+    """Reads the rows into memory, since a source may be an iterator that can be read only once."""
+    if _is_encoded(data):
+
+        def read_rows(_: Any) -> Iterator[Row]:
+            return (row_of_example(example, f"row {i}") for i, example in enumerate(data[: settings.max_rows]))
+
+        return EvalData(name, settings, tokenizer, config, seed, Source(name, read_rows))
+    source, expected = open_source(data, settings), auto_kind.expected_columns(settings)
+    rows: list[Row | BadRow] = list(source.rows(expected, settings))
+    return EvalData(name, settings, tokenizer, config, seed, replace(source, read=lambda _: rows), expected)
+
+
+def _from_rows(data: EvalData, overridden: Mapping[str, Any], default_kind: str) -> EvalSet:
+    """Chooses the evaluator by the first row. `overridden` holds the settings given for this set alone."""
+    rows, settings = data.rows(), data.settings
     if not rows:
-        raise SteelyardError(f"There are no rows in {source.name}.")
-    if kind in ("loss", "generate") and settings.shots:
-        warn(f"shots does not apply to {name}, which is a {'loss' if kind == 'loss' else 'generation'} set.")
-    if kind == "generate":
-        label_names = label_names_of(source.label_names, settings)
-        return generation_set(name, rows, label_names, settings, tokenizer, config, seed)
-    if kind == "loss":
-        read_once = replace(source, read=lambda _: rows)
-        examples = examples_of(read_once, tokenizer, config, settings, whole_rows=True)
-        return loss_set(name, examples, settings, tokenizer, seed, whole_rows=True)
-    return EvalSet(name, settings, question_set(kind, source, rows, expected, settings, tokenizer, config, seed))
+        raise SteelyardError(f"There are no rows in {data.source.name}.")
+    first = next((row.fields for row in rows if isinstance(row, Row)), {})
+    has_choices = auto_kind.is_multiple_choice(first, settings)
+    if not auto_kind.inherits_templates(first, settings, default_kind, has_choices=has_choices):
+        settings = settings.model_copy(update={name: None for name in _TEMPLATE_SETTINGS if name not in overridden})
+    kind = auto_kind.kind_of_row(first, settings, default_kind, has_choices=has_choices)
+    if settings.shots and not load_plugin(EVALUATORS, kind).EVALUATOR.uses_shots:
+        warn(f"shots does not apply to {data.name}, whose eval_kind is {kind}.")
+    return _build(kind, replace(data, settings=settings))
 
 
-def is_encoded(data: Any) -> bool:
+def _build(kind: str, data: EvalData) -> EvalSet:
+    evaluator: Evaluator = load_plugin(EVALUATORS, kind).EVALUATOR(data)
+    if data.settings.group_by:
+        _check_group_by(data.settings.group_by, evaluator.examples)
+    return EvalSet(data.name, data.settings, evaluator)
+
+
+def _check_group_by(column: str, examples: Examples) -> None:
+    columns: set[str] = set()
+    for index in range(len(examples)):
+        columns.update(map(str, meta_of(examples, index)))
+        if column in columns:
+            return
+    hint = did_you_mean(column, columns) or " Name a column, or set it for one set alone."
+    raise SteelyardError(f"group_by is {column!r}, which no row has.{hint}")
+
+
+def _is_encoded(data: Any) -> bool:
     return isinstance(data, Sequence) and len(data) > 0 and isinstance(data[0], Example)
 
 
 @contextmanager
-def _naming(what: str) -> Iterator[None]:
+def _errors_prefixed(prefix: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         if type(error) is not ValueError and not isinstance(error, SteelyardError):
             raise
-        raise SteelyardError(f"{what}: {error}") from error.__cause__
+        raise SteelyardError(f"{prefix}: {error}") from error.__cause__
+
+
+def warn_of_unused_generation(sets: Sequence[EvalSet], shared: EvalSetSettings) -> None:
+    """Warns of each generation setting that was given, to all sets or to one, and that no set will follow."""
+    others = [eval_set for eval_set in sets if not eval_set.generates]
+    for name in (*GenerateSettings.model_fields, "time_budget"):
+        value = getattr(shared, name)
+        unused_by_all = value is not None and len(others) == len(sets)
+        if unused_by_all or any(getattr(eval_set.settings, name) != value for eval_set in others):
+            warn(f"{name} has no effect on a set that does not generate. Give it metrics, such as rouge.")
+
+
+def run_set(
+    model: Any,
+    tokenizer: Any,
+    eval_set: EvalSet,
+    settings: ComputeSettings,
+    sink: Sink | None = None,
+    ranks: Ranks = ALONE,
+) -> EvalResult:
+    """Evaluates a model on one set, leaving no trace on the model or the random states."""
+    name, evaluation = eval_set.name, None
+    with evaluation_mode(model):
+        if eval_set.evaluator is None:
+            assert eval_set.function is not None
+            metrics = as_metrics(eval_set.function(model, tokenizer), f"The evaluator {name}", "score")
+        else:
+            evaluation = eval_set.evaluator(Runner(model, tokenizer, name, settings, sink, ranks))
+            metrics = evaluation.metrics(eval_set.settings.group_by)
+    return EvalResult({f"{name}/{metric}": value for metric, value in metrics.items()}, evaluation)
+
+
+def run_and_write(
+    model: Any, tokenizer: Any, eval_set: EvalSet, settings: ComputeSettings, path: Path | None, ranks: Ranks = ALONE
+) -> EvalResult:
+    """Calls `run_set`, and on the main rank writes the rows with their results to `path`."""
+    if not ranks.is_main:
+        path = None
+    with rows_so_far(path) as sink:
+        result = run_set(model, tokenizer, eval_set, settings, sink, ranks)
+        if path and result.evaluation:
+            write_rows(result.evaluation.rows(), path)
+    return result
+
+
+def warn_if_no_metrics(result: EvalResult, name: str) -> None:
+    if result.evaluation is not None and not result.metrics:
+        warn_once(
+            f"No row of {name} has an answer, so it has scores for each row but no metrics. "
+            "If a column holds the answers, name it in answer_column or label_column."
+        )

@@ -8,9 +8,8 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from steelyard.errors import SteelyardError, did_you_mean
-from steelyard.evals.api import results_path
-from steelyard.evals.evaluator import EvalSet
-from steelyard.evals.sets import prepare, remark_on_unused_generation
+from steelyard.evals.results import results_path
+from steelyard.evals.sets import EvalSet, prepare_eval_sets, warn_of_unused_generation
 from steelyard.hf import integration
 from steelyard.hf.refusals import check_whole_model
 from steelyard.model import introspect
@@ -37,10 +36,10 @@ class EvalCallback(TrainerCallback):
         defaults = {"out": Path(trainer.args.output_dir) / "evals", "progress": not trainer.args.disable_tqdm}
         self._trainer, self._settings = trainer, parse(EvaluateSettings, defaults | settings)
         config = introspect.transformer_of(trainer.model).config
-        self._sets = prepare(evals, integration.tokenizer_of(trainer), config, self._settings, self._settings.seed)
+        self._sets = prepare_eval_sets(evals, integration.tokenizer_of(trainer), config, self._settings)
         if not self._sets:
             raise SteelyardError('evals is empty. Map names to data, as in {"val": "val.jsonl"}.')
-        remark_on_unused_generation(self._sets, self._settings)
+        warn_of_unused_generation(self._sets, self._settings)
         own = {name: given for name, given in evals.items() if type(given) is dict} if type(evals) is dict else {}
         self._scheduled = {s.name for s in self._sets if "eval_every" in settings | own.get(s.name, {})}
         self._latest: dict[str, tuple[int, dict[str, float]]] = {}  # for each set, a step and its metrics

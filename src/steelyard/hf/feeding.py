@@ -7,8 +7,7 @@ import torch
 from torch.utils.data import Dataset
 from transformers import BatchEncoding
 
-from steelyard.evals.evaluator import EvalSet
-from steelyard.evals.sets import prepare
+from steelyard.evals.sets import EvalSet, prepare_eval_sets
 from steelyard.example import Example
 from steelyard.settings.training import TrainSettings
 from steelyard.training.train_data import TrainData, encode_sets
@@ -45,7 +44,7 @@ class EvalItems(Dataset[BatchEncoding]):
 
     def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
         given = {"eval_dataset": {"data": data, "eval_kind": "loss"}}
-        self.eval_set: EvalSet = prepare(given, tokenizer, config, settings, settings.seed)[0]
+        self.eval_set: EvalSet = prepare_eval_sets(given, tokenizer, config, settings)[0]
         assert self.eval_set.evaluator is not None
         self._examples = self.eval_set.evaluator.examples
 

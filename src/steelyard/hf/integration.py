@@ -6,8 +6,7 @@ from typing import Any
 from steelyard.devices import HALF_DTYPES
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
-from steelyard.evals.api import remark_on_no_metrics, run_and_write
-from steelyard.evals.evaluator import EvalSet
+from steelyard.evals.sets import EvalSet, run_and_write, warn_if_no_metrics
 from steelyard.model import introspect
 from steelyard.settings.evaluation import ComputeSettings
 
@@ -35,6 +34,6 @@ def evaluated(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, path: 
     ranks = Ranks.present()
     with introspect.own_forward(trainer.model):
         outcome = run_and_write(trainer.model, tokenizer_of(trainer), eval_set, settings, path, ranks)
-    remark_on_no_metrics(outcome, eval_set.name)
+    warn_if_no_metrics(outcome, eval_set.name)
     # The processes must agree on the best model and on when to stop, which a user's own evaluator might not.
     return ranks.broadcast({name: value for name, value in outcome.metrics.items() if isinstance(value, int | float)})

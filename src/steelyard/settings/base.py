@@ -3,11 +3,13 @@
 import codecs
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
 
 from steelyard.errors import SteelyardError, did_you_mean
 
@@ -83,6 +85,32 @@ PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 LabelNames = Annotated[dict[str, Names], BeforeValidator(_names_by_column)]
 Pattern = Annotated[str, AfterValidator(_valid_pattern)]
 TextEncoding = Annotated[str, AfterValidator(_known_encoding)]
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """In `Annotated[str, OneOf(names)]`, acts as a `Literal` of names that are known only at run time."""
+
+    names: Callable[[], Sequence[str]]
+
+    def _check(self, value: Any) -> Any:
+        if value not in self.names():
+            *others, last = map(repr, self.names())
+            raise ValueError(f"Input should be {', '.join(others)} or {last}")
+        return value
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return BeforeValidator(self._check).__get_pydantic_core_schema__(source, handler)
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> Any:
+        return handler(schema) | {"enum": list(self.names())}
+
+
+def choices_of(field: FieldInfo) -> Sequence[str]:
+    """Lists the values that a setting accepts, if it is a `Literal` or a `OneOf`."""
+    if get_origin(field.annotation) is Literal:
+        return get_args(field.annotation)
+    return next((rule.names() for rule in field.metadata if isinstance(rule, OneOf)), ())
 
 
 class Settings(BaseModel):

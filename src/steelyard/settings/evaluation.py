@@ -5,11 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator
 
+from steelyard.plugins import EVALUATORS, plugin_names
 from steelyard.settings.base import (
     Count,
     Integer,
     Names,
     Number,
+    OneOf,
     PathText,
     Pattern,
     Settings,
@@ -27,10 +29,15 @@ def _one_complaint(value: Any, validate: Callable[[Any], Any]) -> Any:
         raise ValueError("Input should be epoch, end, or a number of steps") from None
 
 
+def _eval_kinds() -> list[str]:
+    """Lists the modules of `evals/evaluators`, the usual ones first."""
+    return list(dict.fromkeys(["auto", "loss", "choices", "classes", "generate", *plugin_names(EVALUATORS)]))
+
+
 class ScoreSettings(Settings):
     """How a set is evaluated."""
 
-    eval_kind: Literal["auto", "loss", "choices", "classes", "generate"] = "auto"
+    eval_kind: Annotated[str, OneOf(_eval_kinds)] = "auto"
     """By default choices if the rows have some, generate if metrics is set, classes if labels are, and else loss."""
     eval_sample: Count | None = None
     """Evaluate a fixed sample of this many rows, drawn by the seed."""

@@ -19,7 +19,6 @@ from steelyard.devices import default_device, input_device, own_random_state, re
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import launched_ranks
 from steelyard.errors import SteelyardError
-from steelyard.evals.evaluators.generate import GenerationSet
 from steelyard.logging import recording_warnings, run_scope, warn
 from steelyard.model import introspect, preparation
 from steelyard.model.kernels.compiled import compiled_layers, worth_compiling
@@ -229,7 +228,7 @@ class Run:
         return self.ranks.broadcast(is_last and not state["unrecorded"] and has_model and has_ended)
 
     def _check_shardable(self, config: Any) -> None:
-        generates = any(isinstance(own.evaluator, GenerationSet) for own in self.train_data.eval_sets)
+        generates = any(own.generates for own in self.train_data.eval_sets)
         obstacles = {
             "quantised weights": self.settings.quantize or getattr(config, "quantization_config", None),
             "layerdrop": any(value for name, value in vars(config).items() if name.endswith("layerdrop")),

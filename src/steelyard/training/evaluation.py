@@ -9,9 +9,8 @@ from typing import Any
 
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError, did_you_mean
-from steelyard.evals.api import EvalResult, remark_on_no_metrics, run_set
-from steelyard.evals.evaluator import EvalSet
-from steelyard.evals.files import rows_so_far
+from steelyard.evals.results import rows_so_far
+from steelyard.evals.sets import EvalResult, EvalSet, run_set, warn_if_no_metrics
 from steelyard.logging import warn, warn_once
 from steelyard.progress import show
 from steelyard.report.metrics import metrics_line
@@ -70,7 +69,7 @@ class Watch:
             start = time.perf_counter()
             with rows_so_far(self.out and self.out / f"{eval_set.name}.jsonl") as sink:
                 outcome = outcomes[eval_set.name] = run_set(model, tokenizer, eval_set, self.settings, sink, self.ranks)
-            remark_on_no_metrics(outcome, eval_set.name)
+            warn_if_no_metrics(outcome, eval_set.name)
             outcome.metrics[f"{eval_set.name}/seconds"] = time.perf_counter() - start
             self._evaluated[eval_set.name] = step
             if self.settings.progress:

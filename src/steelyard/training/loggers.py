@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.errors import first_line
-from steelyard.evals.api import EvalResult
+from steelyard.evals.sets import EvalResult
 from steelyard.fileio import json_line, write_atomic
 from steelyard.logging import warn
 from steelyard.report.card import model_card

@@ -7,8 +7,8 @@ from typing import Any
 import steelyard
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
-from steelyard.evals.api import EvalResult
-from steelyard.evals.files import write_rows
+from steelyard.evals.results import write_rows
+from steelyard.evals.sets import EvalResult
 from steelyard.model.saving import save
 from steelyard.report.runs import read_metrics
 from steelyard.settings.training import TrainSettings

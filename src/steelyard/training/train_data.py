@@ -12,15 +12,13 @@ from steelyard.data.dataset import Examples, arrays_of, columns_of, muted_across
 from steelyard.data.encode import examples_of
 from steelyard.data.groups import contests_in, inseparable
 from steelyard.data.holdout import held_out
-from steelyard.data.mixture import data_set, data_sets, named_sets
+from steelyard.data.mixture import data_sets, named_sets
 from steelyard.errors import SteelyardError, counted
-from steelyard.evals.auto_kind import generates
-from steelyard.evals.sets import derived_set, is_encoded, prepare, remark_on_unused_generation
+from steelyard.evals.sets import eval_set_from_training, needs_whole_rows, prepare_eval_sets, warn_of_unused_generation
 from steelyard.example import Example
 from steelyard.logging import warn
 from steelyard.report.summary import Summary, summarise
 from steelyard.settings.data import DataSettings
-from steelyard.settings.evaluation import EvalSetSettings
 from steelyard.settings.training import TrainSettings
 
 _MOST_ANSWERS = 64
@@ -30,7 +28,7 @@ Member = tuple[str, int]  # a set, and an index in it
 def encode_sets(data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> dict[str, Examples]:
     """Every row of each training set."""
     sets = data_sets(named_sets(data), settings, DataSettings)
-    whole = _evaluates_text(settings)
+    whole = needs_whole_rows(settings)
     encoded = [examples_of(own.data, tokenizer, config, own.settings, whole_rows=whole) for own in sets.values()]
     return dict(zip(sets, muted_across(encoded) if len(sets) > 1 else encoded, strict=True))
 
@@ -63,16 +61,13 @@ class TrainData:
             if settings.eval_train:
                 seen[f"{prefix}train"] = self.sets[name]
         self._seen = set(seen)
-        self.eval_sets = prepare(evals, tokenizer, config, settings, settings.seed)
+        self.eval_sets = prepare_eval_sets(evals, tokenizer, config, settings)
         for name, examples in (held | seen).items():
             if any(eval_set.name == name for eval_set in self.eval_sets):
                 raise SteelyardError(f"Two evaluation sets would be named {name}. Rename yours.")
-            own = data_set(origins[name], named_sets(data)[origins[name]], settings, EvalSetSettings)
-            whole = _evaluates_text(settings) and not is_encoded(own.data)
-            self.eval_sets.append(
-                derived_set(name, examples, own.settings, tokenizer, config, settings.seed, whole_rows=whole)
-            )
-        remark_on_unused_generation(self.eval_sets, settings)
+            given = named_sets(data)[origins[name]]
+            self.eval_sets.append(eval_set_from_training(name, examples, given, tokenizer, config, settings))
+        warn_of_unused_generation(self.eval_sets, settings)
         self._warn_of_surprises(settings)
         self.groups = _contest_groups(self.sets, settings) if settings.negatives == "contrast" else None
         self.plan = _plan(self.sets, self.groups, settings)
@@ -133,11 +128,6 @@ class TrainData:
                 "With batch_size 1 a row's own weight cancels out, since weights are relative within a step. "
                 "Raise batch_size, or set divide_by to tokens."
             )
-
-
-def _evaluates_text(settings: TrainSettings) -> bool:
-    """Whether a part of the training data will be generated for, which takes its rows and not their tokens."""
-    return generates(settings) and bool(settings.holdout or settings.eval_train)
 
 
 def _contest_groups(sets: dict[str, Examples], settings: TrainSettings) -> dict[str, list[list[Member]]]:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from steelyard.devices import input_device, seed_torch
 from steelyard.errors import SteelyardError
-from steelyard.evals.api import EvalResult
+from steelyard.evals.sets import EvalResult
 from steelyard.logging import warn
 from steelyard.progress import progress_bar
 from steelyard.training.checkpoint import Checkpoint

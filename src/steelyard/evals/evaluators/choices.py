@@ -1,104 +1,92 @@
-"""Multiple choice, and classification as its special case."""
+"""Multiple choice: the choice with the highest log-likelihood is the prediction."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import product
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from steelyard.batching.targets import Floats
-from steelyard.data.choices import EncodedQuestion
-from steelyard.data.dataset import Examples, arrays_of
-from steelyard.evals.results import Evaluation, Runner, mean_and_error
-from steelyard.evals.scoring import token_details
+from steelyard.data.choices import EncodedQuestion, QuestionEncoder
+from steelyard.data.dataset import arrays_of
+from steelyard.data.questions import QuestionReader
+from steelyard.data.sources import open_shots
+from steelyard.errors import SteelyardError, counted
+from steelyard.evals.evaluator import EvalData, Evaluator
+from steelyard.evals.results import Evaluation, RowResult, mean_and_stderr
+from steelyard.evals.runner import Runner
+from steelyard.logging import warn
 
-_MOST_IN_FULL_TABLE = 100
 
+class ChoiceEvaluator(Evaluator):
+    uses_shots = True
 
-class ChoiceSet:
-    """Choices that tie for first place share the point, so that their order never matters."""
-
-    def __init__(self, asked: list[EncodedQuestion], examples: Examples, decode: Callable[[int], str] | None) -> None:
-        """`decode` is given where each token's score is wanted."""
-        self.asked, self.examples, self._decode = asked, examples, decode
-        self.answers: Sequence[Any] = [list(map(int, row.right)) for row in asked]
+    def __init__(self, data: EvalData) -> None:
+        settings, rows, reader = data.settings, data.rows(), self._reader(data)
+        if settings.shots_data:
+            # One spare, to replace a few-shot row that is itself being scored.
+            shot_rows = open_shots(settings.shots_data, settings).read(data.expected_columns)
+            shots = list(islice(shot_rows, min(settings.shots, 2**31) + 1))
+        else:
+            shots, rows = rows[: settings.shots], rows[settings.shots :]
+        if len(shots) < settings.shots or not rows or (settings.shots_data and not settings.shots):
+            raise SteelyardError(f"shots is {settings.shots}, which does not fit the rows that there are. Change it.")
+        encoder = QuestionEncoder(reader, data.tokenizer, data.config, settings)
+        self.questions, self.examples = encoder(data.sample(rows), shots)
+        self.answers = [list(map(int, question.right)) for question in self.questions]
+        self._with_details = settings.token_details
+        unanswered = self.answers.count([])
+        if 0 < unanswered < len(self.answers):
+            warn(f"{data.source.name} has {counted(unanswered, 'row')} with no answer, which accuracy leaves out.")
 
     def __call__(self, runner: Runner) -> Evaluation:
-        flat, details = np.zeros(len(self.examples)), {}
-        for index, scored in runner.scores(self.examples):
-            flat[index] = scored.logprobs.sum()
-            if self._decode:
+        totals, details = np.zeros(len(self.examples)), {}
+        for index, scores in runner.score(self.examples):
+            totals[index] = scores.logprobs.sum()
+            if self._with_details:
                 tokens, weights, *_ = arrays_of(self.examples, index)
-                details[index] = token_details(tokens[weights != 0], scored, self._decode)
-        logliks = [flat[row.first : row.first + len(row.lengths)] for row in self.asked]
+                details[index] = scores.details(tokens[weights != 0], runner.tokenizer)
+        scored = [(row, totals[row.first : row.first + len(row.lengths)]) for row in self.questions]
 
-        def results() -> Iterator[tuple[Mapping[str, Any], dict[str, Any]]]:
-            for row, own in zip(self.asked, logliks, strict=True):
-                extra = {"token_details": [details[row.first + i] for i in range(len(own))]} if details else {}
-                yield row.fields, {"choice_logliks": own.tolist(), **self._results(row, own), **extra}
+        def row_results() -> Iterator[RowResult]:
+            for question, logliks in scored:
+                results = self._results(question, logliks)
+                if details:
+                    results["token_details"] = [details[question.first + i] for i in range(len(logliks))]
+                yield question.fields, results
 
-        terms = np.array([self._terms(row, own) for row, own in zip(self.asked, logliks, strict=True)])
-        return Evaluation(terms, self._metrics, results, self._tables(logliks))
+        stats = np.array([self._stats(question, logliks) for question, logliks in scored])
+        return Evaluation(stats, self._metrics, row_results, self._extra_metrics(scored))
 
-    def _results(self, row: EncodedQuestion, logliks: Floats) -> dict[str, Any]:
-        own = {"prediction": int(logliks.argmax()), "probabilities": _softmax(logliks).tolist()}
-        return own | ({"correct": _winners(logliks)[row.right].sum()} if row.right else {})
+    def _reader(self, data: EvalData) -> QuestionReader:
+        return QuestionReader(data.settings, data.label_names)
 
-    def _terms(self, row: EncodedQuestion, logliks: Floats) -> list[float]:
-        plain, normed = (float(_winners(values)[row.right].sum()) for values in (logliks, logliks / row.lengths))
-        return [bool(row.right), plain, plain**2, normed, normed**2]
+    def _results(self, question: EncodedQuestion, logliks: Floats) -> dict[str, Any]:
+        results = {
+            "choice_logliks": logliks.tolist(),
+            "prediction": int(logliks.argmax()),
+            "probabilities": np.exp(logliks - np.logaddexp.reduce(logliks)).tolist(),
+        }
+        if question.right:
+            results["correct"] = argmax_shares(logliks)[question.right].sum()
+        return results
+
+    def _stats(self, question: EncodedQuestion, logliks: Floats) -> list[float]:
+        acc = float(argmax_shares(logliks)[question.right].sum())
+        acc_norm = float(argmax_shares(logliks / question.lengths)[question.right].sum())
+        return [bool(question.right), acc, acc**2, acc_norm, acc_norm**2]
 
     def _metrics(self, sums: Floats) -> dict[str, float]:
-        return mean_and_error("acc", sums[0], *sums[1:3]) | mean_and_error("acc_norm", sums[0], *sums[3:5])
+        return mean_and_stderr("acc", sums[0], *sums[1:3]) | mean_and_stderr("acc_norm", sums[0], *sums[3:5])
 
-    def _tables(self, logliks: list[Floats]) -> dict[str, Any]:
+    def _extra_metrics(self, scored: list[tuple[EncodedQuestion, Floats]]) -> dict[str, Any]:
         return {}
 
 
-class ClassSet(ChoiceSet):
-    def __init__(
-        self, asked: list[EncodedQuestion], examples: Examples, decode: Callable[[int], str] | None, labels: list[str]
-    ) -> None:
-        super().__init__(asked, examples, decode)
-        self.labels = labels
-
-    def _results(self, row: EncodedQuestion, logliks: Floats) -> dict[str, Any]:
-        own = super()._results(row, logliks)
-        probabilities = dict(zip(self.labels, own["probabilities"], strict=True))
-        return own | {"prediction": self.labels[own["prediction"]], "probabilities": probabilities}
-
-    def _terms(self, row: EncodedQuestion, logliks: Floats) -> list[float]:
-        truth = np.bincount(row.right, minlength=len(self.labels))
-        predicted = _winners(logliks) * bool(row.right)
-        credit = float(predicted @ truth)
-        return [bool(row.right), credit, credit**2, *(predicted * truth), *(predicted + truth)]
-
-    def _metrics(self, sums: Floats) -> dict[str, float]:
-        if not sums[0]:
-            return {}
-        hits, mentions = sums[3:].reshape(2, -1)
-        f1 = 2 * hits[mentions > 0] / mentions[mentions > 0]
-        return mean_and_error("acc", *sums[:3]) | {"macro_f1": float(f1.mean())}
-
-    def _tables(self, logliks: list[Floats]) -> dict[str, Any]:
-        """`confusion[true label][predicted label]` counts rows. Of many classes, it lists only the pairs that occur."""
-        zeros = dict.fromkeys(self.labels if len(self.labels) <= _MOST_IN_FULL_TABLE else (), 0.0)
-        confusion = {label: defaultdict(float, zeros) for label in self.labels}
-        for row, own in zip(self.asked, logliks, strict=True):
-            shares = _winners(own)
-            for true, predicted in product(row.right, np.flatnonzero(shares)):
-                confusion[self.labels[true]][self.labels[predicted]] += float(shares[predicted])
-        if not any(any(counts.values()) for counts in confusion.values()):
-            return {}
-        return {"confusion": {label: dict(counts) if zeros else counts for label, counts in confusion.items()}}
-
-
-def _winners(values: Floats) -> Floats:
-    """Each choice's share of the point. A score that is not a number wins nothing."""
+def argmax_shares(values: Floats) -> Floats:
+    """Splits one point among the choices that tie for first place, so their order never matters. NaN wins nothing."""
     top = values == values.max()
     return top / max(top.sum(), 1)
 
 
-def _softmax(values: Floats) -> Floats:
-    return np.exp(values - np.logaddexp.reduce(values))
+EVALUATOR = ChoiceEvaluator

@@ -1,6 +1,7 @@
-"""Sets whose rows are judged by the text that a model writes for them."""
+"""Generates a text for each row, and compares it with the row's references."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -8,81 +9,95 @@ import numpy as np
 
 from steelyard.batching.targets import Floats
 from steelyard.data.dataset import meta_of
-from steelyard.data.prompts import Prompts
-from steelyard.errors import SteelyardError
-from steelyard.evals.results import Evaluation, Runner, as_numbers, with_results
+from steelyard.data.prompts import PromptEncoder
+from steelyard.errors import SteelyardError, counted
+from steelyard.evals.evaluator import EvalData, Evaluator
+from steelyard.evals.results import Evaluation, RowResult, as_metrics, with_results
+from steelyard.evals.runner import Runner
 from steelyard.evals.text.metrics import text_metric
 from steelyard.generation.search import Output
-from steelyard.settings.evaluation import EvalSetSettings
+from steelyard.logging import warn
 
-_OWN_TERMS = 3  # 1, the output's length, and whether it hit the cap
+_OUTPUT_STATS = 3  # a row's first statistics: 1, the output's length, and whether it hit max_new_tokens
 
 
-class GenerationSet:
-    def __init__(self, prompts: Prompts, settings: EvalSetSettings) -> None:
-        self.examples, self.references, self.settings = *prompts, settings
-        self.answers: Sequence[Any] = self.references
-        self._referenced = [own for own in self.references if own]
+class GenerationEvaluator(Evaluator):
+    generates = True
+
+    def __init__(self, data: EvalData) -> None:
+        settings = self._settings = data.settings
+        encoder = PromptEncoder(data.tokenizer, data.config, settings, data.label_names)
+        self.examples, self.answers = encoder(data.sample(data.rows()))  # each row's answer is a list of references
+        missing = sum(not references for references in self.answers)
+        if missing == len(self.answers) and any(isinstance(metric, str) for metric in settings.metrics):
+            raise SteelyardError("No row has a reference to judge its output by. Name the column in reference_column.")
+        if 0 < missing < len(self.answers):
+            warn(f"{data.name} has {counted(missing, 'row')} with no reference, which the metrics leave out.")
+
         wanted = settings.metrics or ["exact_match" if settings.answer_pattern else "rouge"]
         if settings.answer_pattern and "exact_match" not in wanted:
             raise SteelyardError("answer_pattern is for exact_match. Add that to metrics.")
         self._functions = [metric for metric in wanted if callable(metric)]
         names = dict.fromkeys(metric for metric in wanted if not callable(metric))
-        self._metrics = [text_metric(name, self.references, settings.answer_pattern) for name in names]
-        borders = accumulate((metric.size for metric in self._metrics), initial=_OWN_TERMS)
-        self._columns = [slice(*pair) for pair in pairwise(borders)]
+        metrics = [text_metric(name, self.answers, settings.answer_pattern) for name in names]
+        borders = list(accumulate((metric.size for metric in metrics), initial=_OUTPUT_STATS))
+        self._columns = {metric: slice(*span) for metric, span in zip(metrics, pairwise(borders), strict=True)}
+        self._width = borders[-1]
 
     def __call__(self, runner: Runner) -> Evaluation:
-        known: dict[int, Floats] = {}
+        stats_of = cache(self._stats)  # a row is written as it finishes, and again at the end
 
-        def terms_of(index: int, output: Output) -> Floats:
-            if index not in known:
-                known[index] = self._terms(output, self.references[index])
-            return known[index]
+        def row_result(index: int, output: Output) -> RowResult:
+            row = meta_of(self.examples, index)
+            results = {"prediction": output.text, "output_tokens": output.length, "hit_cap": output.hit_cap}
+            if self.answers[index]:
+                for metric, columns in self._columns.items():
+                    results |= metric.row_results(stats_of(index, output)[columns])
+                if "references" not in row:
+                    results["references"] = self.answers[index]
+            return row, results
 
-        def result_of(index: int, output: Output) -> tuple[Mapping[str, Any], dict[str, Any]]:
-            own = {"prediction": output.text, "output_tokens": output.length, "hit_cap": output.hit_cap}
-            for metric, columns in zip(self._metrics, self._columns, strict=True):
-                own |= metric.row_results(terms_of(index, output)[columns]) if self.references[index] else {}
-            fields = meta_of(self.examples, index)
-            return fields, own | (
-                {"references": self.references[index]} if self.references[index] and "references" not in fields else {}
-            )
+        def row_results() -> Iterator[RowResult]:
+            return (row_result(index, output) for index, output in outputs.items())
 
-        outputs = runner.outputs(self.examples, self.settings, lambda *row: with_results(*result_of(*row)))
-        outputs = dict(sorted(outputs.items()))
+        outputs = runner.generate(self.examples, self._settings, lambda *done: with_results(*row_result(*done)))
+        stats = np.array([stats_of(index, output) for index, output in outputs.items()]).reshape(-1, self._width)
+        extra_metrics = self._user_metrics(outputs)
+        if self._settings.time_budget:
+            extra_metrics |= {"partial": len(outputs) < len(self.examples), "rows": len(outputs)}
+        return Evaluation(stats, self._metrics, row_results, extra_metrics)
 
-        def results() -> Iterator[tuple[Mapping[str, Any], dict[str, Any]]]:
-            return (result_of(*row) for row in outputs.items())
+    def _stats(self, index: int, output: Output) -> Floats:
+        stats: list[float] = [1, output.length, output.hit_cap]
+        for metric in self._columns:
+            stats += metric.stats(output.text, self.answers[index])
+        return np.array(stats, dtype=np.float64)
 
-        width = _OWN_TERMS + sum(metric.size for metric in self._metrics)
-        terms = np.array([terms_of(*row) for row in outputs.items()]).reshape(-1, width)
-        whole = self._of_functions(outputs)
-        if self.settings.time_budget:
-            whole |= {"partial": len(outputs) < len(self.examples), "rows": len(outputs)}
-        return Evaluation(terms, self._metrics_of, results, whole)
-
-    def _terms(self, output: Output, references: list[str]) -> Floats:
-        terms: list[float] = [1, output.length, output.hit_cap]
-        for metric in self._metrics:
-            terms += metric.terms(output.text, references) if references else [0] * metric.size
-        return np.array(terms, dtype=np.float64)
-
-    def _metrics_of(self, sums: Floats) -> dict[str, float]:
+    def _metrics(self, sums: Floats) -> dict[str, float]:
+        rows, tokens, capped = sums[:_OUTPUT_STATS].tolist()
+        if not rows:
+            return {}
         metrics: dict[str, float] = {}
-        for metric, columns in zip(self._metrics, self._columns, strict=True):
+        for metric, columns in self._columns.items():
             metrics |= metric.metrics(sums[columns])
-        rows, tokens, capped = sums[:_OWN_TERMS].tolist()
-        return metrics | {"output_tokens": tokens / rows, "hit_cap": capped / rows} if rows else {}
+        return metrics | {"output_tokens": tokens / rows, "hit_cap": capped / rows}
 
-    def _of_functions(self, outputs: dict[int, Output]) -> dict[str, Any]:
-        """A user's metric gets a string for each row, or lists if any row has several references."""
-        judged = [index for index in outputs if self.references[index] or not self._referenced]
-        single = self._referenced and all(len(own) == 1 for own in self._referenced)
+    def _user_metrics(self, outputs: dict[int, Output]) -> dict[str, Any]:
+        """Calls the user's functions, with a string as each row's reference, or lists if any row has several."""
+        most_references = max(map(len, self.answers), default=0)
+        judged = [index for index in outputs if self.answers[index] or not most_references]
+        if not judged:
+            return {}
         metrics: dict[str, Any] = {}
-        for number, function in enumerate(self._functions if judged else ()):
+        for number, function in enumerate(self._functions, start=1):
+            predictions = [outputs[index].text.strip() for index in judged]
+            references = [list(self.answers[index]) for index in judged]
+            if most_references == 1:
+                references = [texts[0] for texts in references]
             name = getattr(function, "__name__", "score").replace("<lambda>", "score")
-            references = [self.references[i][0] if single else list(self.references[i]) for i in judged]
-            result = function([outputs[index].text.strip() for index in judged], references)
-            metrics |= as_numbers(result, f"The metric {name}", f"{name}_{number + 1}" if name in metrics else name)
+            unique_name = f"{name}_{number}" if name in metrics else name
+            metrics |= as_metrics(function(predictions, references), f"The metric {name}", unique_name)
         return metrics
+
+
+EVALUATOR = GenerationEvaluator

@@ -1,4 +1,4 @@
-"""Text metrics as terms for each row, whose sums over any rows give the metric of those rows."""
+"""Text metrics as stats for each row, whose sums over any rows give the metric of those rows."""
 
 import re
 import unicodedata
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 import regex
 
 from steelyard.batching.targets import Floats
-from steelyard.evals.results import mean_and_error
+from steelyard.evals.results import mean_and_stderr
 from steelyard.evals.text.exact_match import matches
 from steelyard.evals.text.rouge import ROUGE_NAMES, row_rouge
 from steelyard.evals.text.tokenize import UNSPACED
@@ -18,15 +18,15 @@ if TYPE_CHECKING:
 
 
 class TextMetric(Protocol):
-    size: int  # how many terms a row has
+    size: int  # how many stats a row has
 
-    def terms(self, prediction: str, references: Sequence[str]) -> list[float]:
+    def stats(self, prediction: str, references: Sequence[str]) -> list[float]:
         """All zero for a row without a reference."""
 
     def metrics(self, sums: Floats) -> dict[str, float]:
-        """From the terms summed over any rows, a resample too. Empty if none of the rows has a reference."""
+        """From the stats summed over any rows, a resample too. Empty if none of the rows has a reference."""
 
-    def row_results(self, terms: Floats) -> dict[str, float]:
+    def row_results(self, stats: Floats) -> dict[str, float]:
         """What is written beside one row. Empty if it has no reference."""
 
 
@@ -45,7 +45,9 @@ def text_metric(
             return _Means(ROUGE_NAMES, row_rouge)
         case "exact_match":
             compiled = None if pattern is None else re.compile(unicodedata.normalize("NFC", pattern))
-            return _Means([name], lambda prediction, own: {name: float(matches(prediction, own, compiled))})
+            return _Means(
+                [name], lambda prediction, references: {name: float(matches(prediction, references, compiled))}
+            )
         case "bleu":
             from sacrebleu.metrics.bleu import BLEU
 
@@ -59,12 +61,12 @@ def text_metric(
 
 
 class _Means:
-    """Means of row scores. The terms are 1, then each score and its square."""
+    """Means of row scores. The stats are 1, then each score and its square."""
 
     def __init__(self, names: Sequence[str], score: Callable[[str, Sequence[str]], dict[str, float]]) -> None:
         self.size, self._names, self._score = 1 + 2 * len(names), names, score
 
-    def terms(self, prediction: str, references: Sequence[str]) -> list[float]:
+    def stats(self, prediction: str, references: Sequence[str]) -> list[float]:
         if not references:
             return [0.0] * self.size
         scores = self._score(prediction, references)
@@ -73,23 +75,23 @@ class _Means:
     def metrics(self, sums: Floats) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name, total, squares in zip(self._names, sums[1::2], sums[2::2], strict=True):
-            metrics |= mean_and_error(name, sums[0], total, squares)
+            metrics |= mean_and_stderr(name, sums[0], total, squares)
         return metrics
 
-    def row_results(self, terms: Floats) -> dict[str, float]:
-        return self.metrics(terms)
+    def row_results(self, stats: Floats) -> dict[str, float]:
+        return self.metrics(stats)
 
 
 class _Corpus:
-    """A score of sacrebleu's. The terms are 1, then its counts of n-grams.
+    """A score of sacrebleu's. The stats are 1, then its counts of n-grams.
 
-    chrF's counts have no public way in or out; these two methods are what sacrebleu's own bootstrap uses.
+    chrF's counts have no public way in or out; these two methods are what sacrebleu's references bootstrap uses.
     """
 
     def __init__(self, name: str, counts: int, of_corpus: "Metric", of_row: "Metric") -> None:
         self.size, self._name, self._of_corpus, self._of_row = 1 + counts, name, of_corpus, of_row
 
-    def terms(self, prediction: str, references: Sequence[str]) -> list[float]:
+    def stats(self, prediction: str, references: Sequence[str]) -> list[float]:
         if not references:
             return [0.0] * self.size
         (counts,) = self._of_corpus._extract_corpus_statistics([prediction], [[text] for text in references])
@@ -98,8 +100,8 @@ class _Corpus:
     def metrics(self, sums: Floats) -> dict[str, float]:
         return self._score(self._of_corpus, sums)
 
-    def row_results(self, terms: Floats) -> dict[str, float]:
-        return self._score(self._of_row, terms)
+    def row_results(self, stats: Floats) -> dict[str, float]:
+        return self._score(self._of_row, stats)
 
     def _score(self, metric: "Metric", sums: Floats) -> dict[str, float]:
         if not sums[0]:
@@ -114,7 +116,7 @@ def _bleu_tokenizer(references: Sequence[Sequence[str]]) -> str:
 
     Its tokenizer for Japanese needs a dictionary that is not installed with it.
     """
-    text = " ".join(text for own in references for text in own)
+    text = " ".join(text for references in references for text in references)
 
     def count(pattern: str) -> int:
         return sum(1 for _ in regex.finditer(pattern, text, regex.V1))

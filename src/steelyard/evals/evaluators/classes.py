@@ -1,0 +1,87 @@
+"""Classification: multiple choice in which every row's choices are all the labels."""
+
+from collections import defaultdict
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from steelyard.batching.targets import Floats
+from steelyard.data.choices import EncodedQuestion
+from steelyard.data.questions import ClassReader
+from steelyard.data.rows import Row, RowError, shown
+from steelyard.errors import SteelyardError
+from steelyard.evals.evaluator import EvalData
+from steelyard.evals.evaluators.choices import ChoiceEvaluator, argmax_shares
+from steelyard.evals.results import mean_and_stderr
+from steelyard.logging import warn
+
+_MAX_DENSE_CLASSES = 100
+
+
+class ClassEvaluator(ChoiceEvaluator):
+    def _reader(self, data: EvalData) -> ClassReader:
+        reader = ClassReader(data.settings, data.label_names)
+        if not reader.labels:
+            found = set()
+            for row in data.rows():
+                with suppress(RowError):  # the encoder reports it, with the other bad rows
+                    if isinstance(row, Row):
+                        found.add(reader.label_of(row.fields))
+            reader.labels = sorted(label for label in found if label is not None)
+        _check_labels(reader.labels, reader.column)
+        self.labels = reader.labels
+        return reader
+
+    def _results(self, question: EncodedQuestion, logliks: Floats) -> dict[str, Any]:
+        results = super()._results(question, logliks)
+        results["prediction"] = self.labels[results["prediction"]]
+        results["probabilities"] = dict(zip(self.labels, results["probabilities"], strict=True))
+        return results
+
+    def _stats(self, question: EncodedQuestion, logliks: Floats) -> list[float]:
+        truth = np.bincount(question.right, minlength=len(self.labels))
+        predicted = argmax_shares(logliks) * bool(question.right)
+        acc = float(predicted @ truth)
+        return [bool(question.right), acc, acc**2, *(predicted * truth), *(predicted + truth)]
+
+    def _metrics(self, sums: Floats) -> dict[str, float]:
+        if not sums[0]:
+            return {}
+        true_positives, predicted_plus_true = sums[3:].reshape(2, -1)
+        present = predicted_plus_true > 0
+        f1 = 2 * true_positives[present] / predicted_plus_true[present]
+        return mean_and_stderr("acc", *sums[:3]) | {"macro_f1": float(f1.mean())}
+
+    def _extra_metrics(self, scored: list[tuple[EncodedQuestion, Floats]]) -> dict[str, Any]:
+        """Counts rows as `confusion[true][predicted]`. With many classes, only the pairs that occur are listed."""
+        confusion: dict[str, dict[str, float]]
+        if len(self.labels) <= _MAX_DENSE_CLASSES:
+            confusion = {label: dict.fromkeys(self.labels, 0.0) for label in self.labels}
+        else:
+            confusion = {label: defaultdict(float) for label in self.labels}
+        for question, logliks in scored:
+            shares = argmax_shares(logliks)
+            for true, predicted in product(question.right, np.flatnonzero(shares)):
+                confusion[self.labels[true]][self.labels[predicted]] += float(shares[predicted])
+        if not any(any(counts.values()) for counts in confusion.values()):
+            return {}
+        return {"confusion": confusion}
+
+
+def _check_labels(labels: list[str], column: str) -> None:
+    known = set(labels)
+    if len(known) < max(len(labels), 2) or not all(map(str.strip, labels)):
+        raise SteelyardError(
+            f"The classes in the column {column!r} are {shown(labels)}. "
+            "Name two or more different ones with labels, or fix label_column."
+        )
+    for label in labels:
+        for end, character in enumerate(label):
+            if character == " " and (prefix := label[:end]) in known:
+                warn(f"The label {label!r} begins with the label {prefix!r}, so it can never score higher. Rename one.")
+                break
+
+
+EVALUATOR = ClassEvaluator
