@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cache
-from itertools import chain
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.text.sentences import sentences
-from steelyard.evals.text.subsequences import common_length, summary_common_length
 from steelyard.evals.text.tokenize import words
 
 ROUGE_NAMES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
@@ -44,30 +42,22 @@ def rouge(predictions: Iterable[str], references: Iterable[str | Sequence[str]])
 
 
 def row_rouge(prediction: str, references: Sequence[str]) -> dict[str, float]:
-    """Each metric's best F1 over one or more references."""
-    predicted = [words(sentence) for sentence in sentences(prediction)]
-    scores = [_scores([words(sentence) for sentence in sentences(text)], predicted) for text in references]
-    return dict(zip(ROUGE_NAMES, map(max, zip(*scores, strict=True)), strict=True))
+    """Scores one prediction. Each metric takes its best F1 over the references."""
+    scores = _scorer().score_multi(list(map(_tokenised, references)), _tokenised(prediction))
+    return {name: float(scores[name].fmeasure) for name in ROUGE_NAMES}
 
 
-def _scores(reference: list[list[str]], prediction: list[list[str]]) -> list[float]:
-    expected, predicted = list(chain(*reference)), list(chain(*prediction))
-    ngrams = _ngram_scorer().score(expected, predicted)
-    mean_length = max(len(expected) + len(predicted), 1) / 2
-    return [
-        ngrams["rouge1"].fmeasure,
-        ngrams["rouge2"].fmeasure,
-        common_length(expected, predicted) / mean_length,
-        summary_common_length(reference, prediction) / mean_length,
-    ]
+def _tokenised(text: str) -> str:
+    """Puts each sentence on a line, with spaces between its words, which is how `_scorer` takes a text."""
+    return "\n".join(" ".join(words(sentence)) for sentence in sentences(text))
 
 
 @cache
-def _ngram_scorer() -> Any:
-    """Scores lists of words. Without a tokenizer given, it would log through absl, which sets up the root logger."""
+def _scorer() -> Any:
     from rouge_score.rouge_scorer import RougeScorer
 
-    return RougeScorer(["rouge1", "rouge2"], tokenizer=SimpleNamespace(tokenize=list))
+    # Its own tokenizer drops all letters outside ASCII, and logs through absl, which configures the root logger.
+    return RougeScorer(ROUGE_NAMES, tokenizer=SimpleNamespace(tokenize=str.split))
 
 
 def _is_list(value: object) -> bool:
