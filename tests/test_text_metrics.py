@@ -12,8 +12,7 @@ from rouge_score.tokenizers import DefaultTokenizer
 from steelyard.errors import SteelyardError
 from steelyard.evals.text.metrics import text_metric
 from steelyard.evals.text.rouge import ROUGE_NAMES, rouge
-from steelyard.evals.text.sentences import sentences
-from steelyard.evals.text.tokenize import words
+from steelyard.evals.text.tokenize import sentences, words
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import MetricSettings
 

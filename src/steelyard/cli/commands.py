@@ -1,16 +1,21 @@
 """Reads each command's settings, and only then imports what does its work."""
 
 import argparse
+import ctypes
 import os
+import platform
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from steelyard.cli.flags import read_settings
 from steelyard.cli.options import EvalCommand, ExportCommand, InspectCommand, PredictCommand, TrainCommand
-from steelyard.cli.process import prepare_process
 from steelyard.errors import SteelyardError, counted, first_line
 from steelyard.settings.base import part_of
+from steelyard.settings.model import ModelSettings
 from steelyard.settings.training import TrainSettings
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def run_train(arguments: Sequence[str], summary: str) -> None:
@@ -97,7 +102,38 @@ def run_report(arguments: Sequence[str], summary: str) -> None:
 def run_export(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(ExportCommand, arguments, "export", summary)
     prepare_process(command)
-    from steelyard.cli.exporting import export
+    import torch
 
-    export(command)
+    from steelyard.devices import HALF_DTYPES
+    from steelyard.fileio import atomic_folder
+    from steelyard.model.adapter_files import adapter_base, located
+    from steelyard.model.loading import load_description, load_weights
+    from steelyard.model.saving import merged, save
+
+    out, name = Path(command.out).expanduser().resolve(), located(command.model)
+    if out == Path.cwd().resolve() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
+        raise SteelyardError(f"out: {command.out} exists. Name a new folder.")
+    if adapter_base(inside := str(Path(name) / "model")):
+        name = inside
+    if not adapter_base(name):
+        raise SteelyardError(f"model: {command.model!r} holds no adapter, so there is nothing to merge.")
+    settings = ModelSettings(precision="fp32", trust_remote_code=command.trust_remote_code)
+    _, tokenizer = load_description(name, settings)
+    model = merged(load_weights(name, settings, device=torch.device("cpu")))
+    with atomic_folder(out) as destination:
+        save(model.to(HALF_DTYPES.get(command.dtype, torch.float32)), tokenizer, destination)
     print(f"The merged model is in {command.out}.")
+
+
+def prepare_process(settings: object) -> None:
+    """Call before transformers is imported."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    # glibc hands large blocks back at once, so that every step pays the page faults for them again.
+    # Keeping them can double the peak, which would undo the settings that are there to save memory.
+    frugal = any(getattr(settings, name, None) for name in ("quantize", "activation_checkpointing"))
+    if platform.libc_ver()[0] == "glibc" and not frugal and not any(name.startswith("MALLOC_") for name in os.environ):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -11,7 +11,6 @@ from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.evals.results import results_path
 from steelyard.evals.sets import EvalSet, prepare_eval_sets, warn_of_unused_generation
 from steelyard.hf import integration
-from steelyard.hf.refusals import check_whole_model
 from steelyard.model import introspect
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import EvaluateSettings
@@ -32,7 +31,7 @@ class EvalCallback(TrainerCallback):
     def __init__(self, trainer: Any, evals: Mapping[str, Any], **settings: Any) -> None:
         if not isinstance(trainer, Trainer):
             raise SteelyardError("Give the trainer first: trainer.add_callback(EvalCallback(trainer, evals)).")
-        check_whole_model(trainer)
+        integration.check_whole_model(trainer)
         defaults = {"out": Path(trainer.args.output_dir) / "evals", "progress": not trainer.args.disable_tqdm}
         self._trainer, self._settings = trainer, parse(EvaluateSettings, defaults | settings)
         config = introspect.transformer_of(trainer.model).config

@@ -10,6 +10,9 @@ from steelyard.evals.sets import EvalSet, run_and_write, warn_if_no_metrics
 from steelyard.model import introspect
 from steelyard.settings.evaluation import ComputeSettings
 
+_NO_LOGITS = "needs all logits, which are never made"
+_PER_BACKWARD = "updates in every backward pass, and a step has several. Choose another optimizer"
+
 
 def tokenizer_of(trainer: Any) -> Any:
     given = trainer.processing_class
@@ -37,3 +40,56 @@ def evaluated(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, path: 
     warn_if_no_metrics(outcome, eval_set.name)
     # The processes must agree on the best model and on when to stop, which a user's own evaluator might not.
     return ranks.broadcast({name: value for name, value in outcome.metrics.items() if isinstance(value, int | float)})
+
+
+def check_whole_model(trainer: Any) -> None:
+    """Each process must hold all of the model, since the processes run it a different number of times."""
+    layout = getattr(trainer.accelerator, "parallelism_config", None)
+    in_slices = getattr(trainer, "is_distributed_loading_by_transformers", False) or (
+        layout is not None and layout.total_size > layout.dp_replicate_size
+    )
+    kinds = {
+        "DeepSpeed": trainer.is_deepspeed_enabled,
+        "FSDP": trainer.is_fsdp_enabled or trainer.args.fsdp,
+        "Tensor, context or shard parallelism": in_slices or (getattr(trainer.model, "tp_size", None) or 1) > 1,
+    }
+    for name, used in kinds.items():
+        if used:
+            raise SteelyardError(
+                f"{name} is not supported inside a Trainer. Launch with plain torchrun; "
+                "to shard the model, use sy.train with parallel set to fsdp."
+            )
+
+
+def check_training(trainer: Any, *, has_collator: bool) -> None:
+    """Raises one error that lists every obstacle to a weighted loss."""
+    check_whole_model(trainer)
+    args, loading = trainer.args, trainer.args.accelerator_config
+    several, optimizer = args.world_size > 1, str(getattr(args.optim, "value", args.optim))
+    obstacles = {
+        f"The Trainer would use DataParallel on {args.n_gpu} GPUs, which cannot split a packed batch. "
+        "Launch with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES": args.n_gpu > 1,
+        "data_collator would not be used, since Steelyard lays out its own batches. Leave it out, "
+        "and put labels or weights in the rows": has_collator,
+        f"compute_loss_func {_NO_LOGITS}. Leave it out, and put weights in the rows": trainer.compute_loss_func,
+        f"compute_metrics {_NO_LOGITS}. Use EvalCallback, which takes functions too": trainer.compute_metrics,
+        f"preprocess_logits_for_metrics {_NO_LOGITS}. Leave it out": trainer.preprocess_logits_for_metrics,
+        f"label_smoothing_factor {_NO_LOGITS}. Set it to 0": args.label_smoothing_factor,
+        "neftune_noise_alpha scales its noise by the length of a padded batch, and rows are packed here. "
+        "Leave it out": args.neftune_noise_alpha,
+        "use_liger_kernel replaces the head's loss, as Steelyard does. Turn it off": args.use_liger_kernel,
+        "torch_compile would be passed by, since the head is taken over with hooks. Turn it off": args.torch_compile
+        or trainer.accelerator.state.dynamo_plugin.backend != "NO",
+        "fp8 is not supported. Use bf16": trainer.accelerator.mixed_precision == "fp8",
+        f"optim {optimizer} {_PER_BACKWARD}": "lomo" in optimizer or "layerwise" in optimizer,
+        "train_sampling_strategy batch_rebalance evens out padding, and rows are packed here. "
+        "Use random": args.train_sampling_strategy == "batch_rebalance",
+        "dispatch_batches can send only tensors. Leave it out of accelerator_config": loading.dispatch_batches,
+        "Without even_batches the processes would take different numbers of steps. Turn it on: the rows that it "
+        "repeats are not counted twice": several and not loading.even_batches,
+        "Without dataloader_in_order the rows that even out the last batch cannot be told. Turn it on": several
+        and not args.dataloader_in_order,
+        "ddp_static_graph needs the same passes in every step. Turn it off": several and args.ddp_static_graph,
+    }
+    if found := [f"{message}." for message, present in obstacles.items() if present]:
+        raise SteelyardError("\n".join(found))

@@ -17,7 +17,6 @@ from steelyard.devices import HALF_DTYPES, input_device, mixed_precision
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.hf import feeding, integration
-from steelyard.hf.refusals import check_training
 from steelyard.logging import run_scope, warn
 from steelyard.losses.step import MicroBatch, StepLoss, Totals, idle_loss
 from steelyard.model import introspect, preparation
@@ -79,7 +78,7 @@ class WeightedLossMixin(_Base):
         collator = (signature.bind_partial(*args, **kwargs).arguments | kwargs).get("data_collator")
         super().__init__(*args, **kwargs)
         introspect.unwrap(self.model)
-        check_training(self, has_collator=collator is not None)
+        integration.check_training(self, has_collator=collator is not None)
         if type(self.args).__module__.startswith("trl."):
             warn(
                 f"Of {type(self.args).__name__}, only the fields of TrainingArguments apply. "

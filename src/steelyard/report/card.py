@@ -10,8 +10,8 @@ import yaml
 
 from steelyard.colours import printable
 from steelyard.errors import counted
-from steelyard.report.findings import results
 from steelyard.report.runs import RunFiles
+from steelyard.report.tables import results
 
 _FILES = ("chat_template", "shots_data")  # unlike data, they are recorded as they were given
 

@@ -10,7 +10,7 @@ import jinja2
 import yaml
 
 from steelyard.colours import printable
-from steelyard.report import findings
+from steelyard.report import tables
 from steelyard.report.plots import COLOURS, plots
 from steelyard.report.runs import RunFiles
 
@@ -26,7 +26,7 @@ def page(runs: Sequence[RunFiles]) -> str:
     tokens = _HEAT_MAP_TOKENS // max(sum(len(run.overview.get("samples", ())) for run in runs), 1)
     return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).render(
         runs=[_described(run, COLOURS[number % len(COLOURS)], tokens) for number, run in enumerate(runs)],
-        results=findings.results(runs),
+        results=tables.results(runs),
         differences=_differences(runs),
         plots=[(group, list(own)) for group, own in groupby(drawn, key=lambda plot: plot.group)],
         left_out=left_out,
@@ -46,12 +46,12 @@ def _duration(seconds: float) -> str:
 
 
 def _described(run: RunFiles, colour: str, tokens_of_set: int) -> dict[str, Any]:
-    spent, total = findings.time_spent(run), run.overview.get("total_steps")
+    spent, total = tables.time_spent(run), run.overview.get("total_steps")
     done = run.steps[-1]["step"] if run.steps else 0
     ended = run.overview.get("ended") or ("finished" if (run.path / "model").is_dir() else "running, or killed")
     sets = [
-        {"name": own.name, "steps": own.steps, "heat_maps": findings.heat_maps(run, own.name, tokens_of_set)}
-        | {"tables": list(findings.tables(run, own))}
+        {"name": own.name, "steps": own.steps, "heat_maps": tables.heat_maps(run, own.name, tokens_of_set)}
+        | {"tables": list(tables.row_tables(run, own))}
         for own in run.sets
     ]
     return {
@@ -68,9 +68,9 @@ def _described(run: RunFiles, colour: str, tokens_of_set: int) -> dict[str, Any]
     }
 
 
-def _differences(runs: Sequence[RunFiles]) -> findings.Table:
+def _differences(runs: Sequence[RunFiles]) -> tables.Table:
     names = dict.fromkeys(name for run in runs for name in run.config if name not in ("out", "run_name"))
     rows = [[str(name), *(str(run.config.get(name))[:200] for run in runs)] for name in names]
-    return findings.Table(
+    return tables.Table(
         "Settings that differ", ["", *(run.name for run in runs)], [r for r in rows if len(set(r[1:])) > 1]
     )

@@ -7,8 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from steelyard.errors import SteelyardError, counted
-from steelyard.evals.text.sentences import sentences
-from steelyard.evals.text.tokenize import words
+from steelyard.evals.text.tokenize import sentences, words
 
 ROUGE_NAMES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 

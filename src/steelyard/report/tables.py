@@ -71,7 +71,7 @@ def heat_maps(run: RunFiles, name: str, most_tokens: int) -> list[tuple[str, lis
     return maps
 
 
-def tables(run: RunFiles, evaluated: Evaluated) -> Iterator[Table]:
+def row_tables(run: RunFiles, evaluated: Evaluated) -> Iterator[Table]:
     """By the kind of the set, which shows in its rows. A set that was evaluated once has one column of results."""
     _, row = next(evaluated.pairs(), ({}, {}))
     steps = [f"Step {step:,}" for step in dict.fromkeys(evaluated.steps)]
