@@ -42,7 +42,7 @@ def test_the_views_and_the_summary(command, without_weights, jsonl):
     assert "«-1» bad«0»</s>" in out
     assert "[bold]\\x1b[31m" in out
     assert '3 " is" " good" 1' in out
-    assert "nothing: a border" in out
+    assert "nothing: a root" in out
     for fact in (
         "rows 4 (left out: 1 with no weight)",
         "duplicates 1",
@@ -66,7 +66,7 @@ def test_characters_of_several_tokens_are_shown_whole(command, model_folder, jso
     assert "日本 🙂" in command("inspect", "--model", model_folder, "--data", jsonl([{"text": "日本 🙂"}]))[1]
 
 
-def test_a_rejected_answer_is_muted_against_another_set(command, model_folder, jsonl):
+def test_a_rejected_answer_is_masked_against_another_set(command, model_folder, jsonl):
     good, bad = ({"prompt": "A:", "completion": f" the cat is {w}", "label": w == "good"} for w in ("good", "bad"))
     sets = ["--data", jsonl([good], "good.jsonl"), "--data", jsonl([bad], "bad.jsonl")]
     assert "the cat is«-1» bad" in command("inspect", "--model", model_folder, *sets)[1]

@@ -76,7 +76,7 @@ def test_choice_logliks_equal_one_forward_pass_each(family, size, tokenizer):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_carried_prefixes_change_nothing(seed, tokenizer, monkeypatch):
+def test_a_cached_prefix_changes_nothing(seed, tokenizer, monkeypatch):
     model, examples = (tiny_model(["llama", "mistral"][seed % 2]), random_examples(seed, 12, weights=[0] * 9 + [1]))
     monkeypatch.setattr("steelyard.losses.api.micro_batch_tokens", lambda *_, **__: 1 + 5 * seed)
     with torch.no_grad():
@@ -102,7 +102,7 @@ def test_accuracies_with_their_errors_and_token_details(model, tokenizer, tmp_pa
     lines = written(tmp_path / "quiz.results.jsonl")
     for name, length in (("acc", lambda _: 1), ("acc_norm", len)):
         scores = [[s / length(c) for s, c in zip(r["choice_logliks"], r["choices"], strict=True)] for r in lines]
-        right = [own.index(max(own)) == row["answer"] for own, row in zip(scores, QUESTIONS, strict=True)]
+        right = [values.index(max(values)) == row["answer"] for values, row in zip(scores, QUESTIONS, strict=True)]
         assert metrics[f"quiz/{name}"] == statistics.mean(right)
         assert metrics[f"quiz/{name}_stderr"] == pytest.approx(statistics.stdev(right) / 2)
     details = lines[0]["token_details"][2]
@@ -138,7 +138,7 @@ def test_a_token_across_the_join_is_scored(kind, query, model):
         ({"q": "n", "c": ["yes", "no"], "a": 1}, {"prompt": "o{q}e", "choices_column": "c", "answer_column": "a"}),
     ],
 )
-def test_shapes_of_questions(row, settings, model, tokenizer):
+def test_formats_of_questions(row, settings, model, tokenizer):
     yes, no = (loglik(model, tokenizer, "one", choice) for choice in (" yes", " no"))
     assert sy.score_choices(model, tokenizer, [row], **settings) == [pytest.approx([yes, no])]
     assert sy.evaluate(model, tokenizer, {"q": [row]}, **settings, **QUIET)["q/acc"] == (no > yes)
@@ -206,10 +206,10 @@ def test_the_eval_command_compares_two_models(command, model_folder, model, toke
     status, out, _ = command(*arguments, "--eval", jsonl(QUESTIONS, "quiz.jsonl"), "--json")
     report = json.loads(out)
     before, after = (metrics["val/loss"] for metrics in report["metrics"])
-    seq2seq = report["differences"]["val/loss"]
+    paired = report["differences"]["val/loss"]
     assert status == 0
-    assert seq2seq["low"] < seq2seq["difference"] == pytest.approx(after - before)
-    assert seq2seq["difference"] < seq2seq["high"] < 0
+    assert paired["low"] < paired["difference"] == pytest.approx(after - before)
+    assert paired["difference"] < paired["high"] < 0
     assert "quiz/acc" in report["differences"]
     assert f"{after - before:+.4f} [" in command(*arguments)[1]
 
@@ -223,7 +223,7 @@ def test_predict_needs_no_answers(command, model_folder, jsonl):
     assert "output_tokens" in json.loads(command(*arguments, "--max-new-tokens", 2)[1])  # without labels it writes
 
 
-def test_a_passage_is_read_or_missed_aloud_and_so_are_answers(model, tokenizer, caplog):
+def test_an_unused_passage_or_answer_column_gets_a_warning(model, tokenizer, caplog):
     row = {"context": "the cat", "choices": ["-1", "no"]}
     joined = sy.score_choices(model, tokenizer, [{"query": "the cat\none", **row}])
     assert sy.score_choices(model, tokenizer, [{"question": "one", **row}]) == joined

@@ -102,11 +102,11 @@ def test_each_set_is_evaluated_once_when_it_is_due(changes, followed, tmp_path):
     assert [len(row["choice_logliks"]) for row in rows] == [2] * len(QUIZ)
 
 
-@pytest.mark.parametrize("own", [{}, ROWS, {"a": ROWS, "b": ROWS}], ids=["none", "one", "two"])
-def test_a_metric_selects_the_best_model_and_stops_early(own, tmp_path):
+@pytest.mark.parametrize("eval_dataset", [{}, ROWS, {"a": ROWS, "b": ROWS}], ids=["none", "one", "two"])
+def test_a_metric_selects_the_best_model_and_stops_early(eval_dataset, tmp_path):
     changes = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1, "max_steps": 9}
     changes |= {"load_best_model_at_end": True, "metric_for_best_model": "mine/score"}
-    trainer = stock(tmp_path, own, [EarlyStoppingCallback(2)], **changes)
+    trainer = stock(tmp_path, eval_dataset, [EarlyStoppingCallback(2)], **changes)
     evals = {"mine": scripted(trainer, [0, 1, 3, 2, 2, 9]), "val": TEXTS, "last": {"data": TEXTS, "eval_every": "end"}}
     trainer.add_callback(EvalCallback(trainer, evals))
     trainer.train()
@@ -134,7 +134,7 @@ def test_an_sft_trainer_without_a_set_of_its_own_stops_early(model, tokenizer, t
     assert (trainer.state.global_step, trainer.state.best_metric) == (2, 2)
 
 
-def test_bf16_keeps_the_shortcuts(tmp_path, caplog):
+def test_bf16_keeps_the_fast_paths(tmp_path, caplog):
     trainer = stock(tmp_path, bf16=True)
     expected = sy.evaluate(copy.deepcopy(trainer.model), trainer.processing_class, {"val": TEXTS}, precision="bf16")
     trainer.add_callback(EvalCallback(trainer, {"val": TEXTS}))

@@ -73,7 +73,7 @@ def test_english_words_are_rouge_scores():
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_rouge_reads_every_script(script):
+def test_rouge_handles_every_script(script):
     first, second = SCRIPTS[script]
     assert rouge([first], [first]) == dict.fromkeys(ROUGE_NAMES, 1.0)
     assert rouge([unicodedata.normalize("NFD", first)], [first]) == dict.fromkeys(ROUGE_NAMES, 1.0)

@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("note: %(message)s"))
-    if os.environ.get("RANK", "0") != "0":  # the main process gives the same notices, but for those on memory
+    if os.environ.get("RANK", "0") != "0":  # rank 0 gives the same warnings, except those on memory
         handler.addFilter(lambda record: "memory" in record.getMessage().lower())
     logger.addHandler(handler)
     try:
@@ -67,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _drop_unwritable_output() -> None:
-    """Python would try to flush it again at exit, and print a traceback."""
+    """Drops a stdout that cannot be written, which Python would flush again at exit with a traceback."""
     try:
         sys.stdout.flush()
     except OSError:

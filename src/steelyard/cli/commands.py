@@ -1,4 +1,4 @@
-"""Reads each command's settings, and only then imports what does its work."""
+"""One function for each command. It parses the settings first and imports torch after, so that mistakes show fast."""
 
 import argparse
 import ctypes
@@ -126,14 +126,18 @@ def run_export(arguments: Sequence[str], summary: str) -> None:
 
 
 def prepare_process(settings: object) -> None:
-    """Call before transformers is imported."""
+    """Tunes the whole process, as a command may and a library may not. Call it before importing transformers."""
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    # glibc hands large blocks back at once, so that every step pays the page faults for them again.
+    # glibc returns large blocks to the OS at once, so that every step pays the page faults for them again.
     # Keeping them can double the peak, which would undo the settings that are there to save memory.
-    frugal = any(getattr(settings, name, None) for name in ("quantize", "activation_checkpointing"))
-    if platform.libc_ver()[0] == "glibc" and not frugal and not any(name.startswith("MALLOC_") for name in os.environ):
+    saves_memory = any(getattr(settings, name, None) for name in ("quantize", "activation_checkpointing"))
+    if (
+        platform.libc_ver()[0] == "glibc"
+        and not saves_memory
+        and not any(name.startswith("MALLOC_") for name in os.environ)
+    ):
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,4 +1,4 @@
-"""A command's settings from its YAML file and its flags, which are made from the same fields."""
+"""Parses a command's settings from its YAML file and its flags, which are generated from the same fields."""
 
 import argparse
 import re
@@ -23,7 +23,7 @@ _ESCAPED = ("prompt", "completion", "separator", "stop_strings")
 
 
 def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: str, summary: str) -> AnySettings:
-    """Flags override the file."""
+    """Parses the arguments and the file that they name. Flags override the file."""
     parser = argparse.ArgumentParser(
         prog=f"steelyard {command}",
         usage="%(prog)s [FILE.yaml] [--SETTING VALUE]...",
@@ -40,60 +40,64 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
         raise SteelyardError(f"{flag} is not a setting.{hint}")
     flags = vars(parsed)
     file = flags.pop("file")
-    values, places = read_config(Path(file).expanduser()) if file else ({}, {})
+    path = Path(file or "")
+    values, places = read_config(path.expanduser()) if file else ({}, {})
     flags = {name: _from_flag(name, value) for name, value in flags.items()}
     for name in ("model", "data", "evals", "chat_template", "shots_data"):
         if name in values:
-            values[name] = _beside(values[name], Path(file).parent)
-    if (
-        flags.get("resume")
-        and Path(file or "").name == "config.yaml"
-        and Path(file).with_name("metrics.jsonl").exists()
-    ):
-        values["out"] = str(Path(file).parent)  # a run's own config, wherever its folder has gone
+            values[name] = _resolve_paths(values[name], path.parent)
+    if flags.get("resume") and path.name == "config.yaml" and path.with_name("metrics.jsonl").exists():
+        values["out"] = str(path.parent)  # the run's folder may have been moved
     if "trust_remote_code" not in flags and _is_true(values.get("trust_remote_code", False)):
         warn(
             f"{places['trust_remote_code']} sets trust_remote_code, so the model's repository may run its own code. "
             "To forbid that, add --no-trust-remote-code."
         )
     if command in ("eval", "predict"):
-        values = _for_scoring(values, kind, Path(file or ""))
+        values = _without_training(values, kind, path)
     if command == "eval" and "data" in flags:
         values.pop("evals", None)
     return parse(kind, values | flags, {name: place for name, place in places.items() if name not in flags})
 
 
 def _is_true(value: Any) -> bool:
-    """Whether the settings will read `value` as true."""
+    """Tells whether pydantic will parse `value` as true."""
     try:
         return TypeAdapter(bool).validate_python(value)
     except ValidationError:
         return False
 
 
-def _for_scoring(values: dict[str, Any], kind: type[Settings], file: Path) -> dict[str, Any]:
-    """A training config also serves to evaluate: without what describes its training, and with the model it made."""
-    of_training = TrainCommand.model_fields.keys() - kind.model_fields.keys()
-    if not values.keys() & (of_training - {"evals"}):
+def _without_training(values: dict[str, Any], kind: type[Settings], file: Path) -> dict[str, Any]:
+    """Adapts a training config for `eval` or `predict`: drops the training settings and takes the trained model."""
+    training_only = TrainCommand.model_fields.keys() - kind.model_fields.keys()
+    if not values.keys() & (training_only - {"evals"}):
         return values
-    made = Path(file.parent if (file.parent / "metrics.jsonl").exists() else str(values.get("out")), "model")
-    dropped = of_training | {"data", "split", "out", "model"}
-    return {k: v for k, v in values.items() if k not in dropped} | ({"model": str(made)} if made.is_dir() else {})
+    run_dir = file.parent if (file.parent / "metrics.jsonl").exists() else Path(str(values.get("out")))
+    dropped = training_only | {"data", "split", "out", "model"}
+    values = {name: value for name, value in values.items() if name not in dropped}
+    if (run_dir / "model").is_dir():
+        values["model"] = str(run_dir / "model")
+    return values
 
 
 def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
-    """One group of flags for each group of settings."""
+    """Adds a group of flags for each class of settings that `kind` inherits from."""
     remaining = dict(kind.model_fields)
-    for owner in kind.__mro__:
-        if own := [name for name in get_annotations(owner) if name in remaining]:
-            group = parser.add_argument_group((owner.__doc__ or "").rstrip("."))
-            for name in own:
-                flags = [_ALIASES[name], _flag(name)] if name in _ALIASES else [_flag(name)]
-                several = name in _REPEATABLE or (name == "model" and remaining[name].annotation is not str)
-                repeat: dict[str, Any] = {"action": "append"} if several else {}
-                group.add_argument(*flags, dest=name, **_options(field := remaining.pop(name)), **repeat)
-                if bool in get_args(field.annotation):
-                    group.add_argument(_flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
+    for base in kind.__mro__:
+        names = [name for name in get_annotations(base) if name in remaining]
+        if not names:
+            continue
+        group = parser.add_argument_group((base.__doc__ or "").rstrip("."))
+        for name in names:
+            field = remaining.pop(name)
+            flags = [_ALIASES[name], _flag(name)] if name in _ALIASES else [_flag(name)]
+            options = _options(field)
+            if name in _REPEATABLE or (name == "model" and field.annotation is not str):
+                options["action"] = "append"
+            group.add_argument(*flags, dest=name, **options)
+            if bool in get_args(field.annotation):
+                group.add_argument(_flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
 
 
 def _options(field: FieldInfo) -> dict[str, Any]:
@@ -120,18 +124,18 @@ def _flag(name: str) -> str:
 
 
 def _dashed(argument: str) -> str:
-    """`--batch_size` is `--batch-size`."""
+    """Turns `--batch_size` into `--batch-size`."""
     flag, equals, value = argument.partition("=")
     return flag.replace("_", "-") + equals + value if flag.startswith("--") and " " not in flag else argument
 
 
-def _beside(value: Any, folder: Path) -> Any:
-    """A path in a file of settings may be relative to that file, if the working folder does not have it."""
+def _resolve_paths(value: Any, folder: Path) -> Any:
+    """Resolves paths against the config file's `folder`, where the working directory does not have them."""
     if isinstance(value, dict):
         keys = ("data", "shots_data", "chat_template") if "data" in value else value
-        return {key: _beside(item, folder) if key in keys else item for key, item in value.items()}
+        return {key: _resolve_paths(item, folder) if key in keys else item for key, item in value.items()}
     if isinstance(value, list):
-        return [_beside(item, folder) for item in value]
+        return [_resolve_paths(item, folder) for item in value]
     if isinstance(value, str) and len(value) < 256 and not glob(value) and glob(str(folder / value)):  # noqa: PTH207
         return str(folder / value)
     return value

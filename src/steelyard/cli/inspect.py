@@ -1,4 +1,4 @@
-"""`steelyard inspect`."""
+"""`steelyard inspect`: shows the tokens and weights that training would see."""
 
 import sys
 
@@ -15,7 +15,7 @@ from steelyard.report.summary import long_form
 from steelyard.report.terminal import batch_table, coloured, heading, make_console, shift_table, table
 from steelyard.training.train_data import TrainData, encode_sets
 
-_PACK_TOKENS = 1024
+_MICRO_BATCH_TOKENS = 1024
 
 
 def inspect(command: InspectCommand) -> None:
@@ -27,9 +27,12 @@ def inspect(command: InspectCommand) -> None:
             for position, example in enumerate(examples):
                 line = {"tokens": example.tokens, "weights": example.weights, "meta": example.meta}
                 for key in ("source", "global_attention_mask"):
-                    line |= {key: value} if (value := getattr(example, key)) else {}
+                    if getattr(example, key):
+                        line[key] = getattr(example, key)
                 line["place"] = place_of(examples, position)
-                sys.stdout.write(json_line(line | ({"set": name} if len(encoded) > 1 else {})))
+                if len(encoded) > 1:
+                    line["set"] = name
+                sys.stdout.write(json_line(line))
         return
 
     console, decode = make_console(), tokenizer.decode
@@ -42,15 +45,15 @@ def inspect(command: InspectCommand) -> None:
             console.print(shift_table(examples[first], decode))
     train_data = TrainData(encoded, command.data, command.evals, tokenizer, config, command)
     rows = [shift(example, index) for index, (_, example) in enumerate(train_data.step(1))]
-    batch = next(micro_batches(rows, Packing(), command.micro_batch_tokens or _PACK_TOKENS))
+    batch = next(micro_batches(rows, Packing(), command.micro_batch_tokens or _MICRO_BATCH_TOKENS))
     if batch.tree:
-        console.print(heading("The first packed batch"), batch_table(batch, decode))
+        console.print(heading("The prefix tree of the first micro-batch"), batch_table(batch, decode))
     for name, summary in train_data.summaries.items():
         console.print(heading(f"Summary of {name}"), table((), long_form(summary).items()))
 
 
 def _worth_showing(examples: Examples, count: int) -> list[int]:
-    """The first ones, with the first negative one among them."""
+    """Picks the first examples, and makes sure that the first negative one is among them."""
     chosen = list(range(min(count, len(examples))))
     negative = np.flatnonzero(columns_of(examples)["negative"])
     if count > 1 and len(negative) and negative[0] not in chosen:

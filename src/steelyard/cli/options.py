@@ -13,7 +13,7 @@ from steelyard.settings.training import TrainSettings
 
 
 def _one_or_named(data: Any) -> Any:
-    """One path stays one set. Several, or `NAME=FILE`, are sets by name."""
+    """Leaves a single path as it is, and turns several, or `NAME=FILE`, into named sets."""
     if data is None:
         raise ValueError("Input should be a path or a hub name")
     if isinstance(data, str) and (Path(data[:255]).exists() or not re.match(r"[\w.-]+=", data)):
@@ -21,7 +21,7 @@ def _one_or_named(data: Any) -> Any:
     return named(data)
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
@@ -63,7 +63,7 @@ class PredictCommand(WeightsSettings, EvaluateSettings):
 class EvalCommand(WeightsSettings, EvaluateSettings):
     """The models and the data."""
 
-    model: Annotated[list[PathText], BeforeValidator(_listed), Field(min_length=1, max_length=2)]
+    model: Annotated[list[PathText], BeforeValidator(_as_list), Field(min_length=1, max_length=2)]
     """A hub name, or the folder of a model or an adapter. Give two for their paired difference."""
     evals: Sets = Field(default_factory=dict)
     """NAME=FILE, repeatable: a set to evaluate."""
@@ -81,6 +81,6 @@ class ExportCommand(Settings):
     out: PathText
     """A new folder for the merged model."""
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """That of the saved weights. The merge is in fp32; saving in half precision rounds small updates away."""
+    """The saved weights' dtype. The merge is in fp32; saving in half precision rounds small updates away."""
     trust_remote_code: bool = False
     """Let the model's repository run its own code."""

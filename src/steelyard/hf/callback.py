@@ -1,4 +1,4 @@
-"""`EvalCallback`."""
+"""`EvalCallback`: evaluation sets inside a transformers Trainer."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ from steelyard.settings.evaluation import EvaluateSettings
 
 
 class EvalCallback(TrainerCallback):
-    """Steelyard's evaluators in any trainer: `trainer.add_callback(EvalCallback(trainer, evals))`.
+    """Runs Steelyard's evaluators in any trainer: `trainer.add_callback(EvalCallback(trainer, evals))`.
 
     Each set is evaluated at step 0, at the end, and between them by its `eval_every`; without one, whenever the
     trainer evaluates, or each epoch if it never does. Metrics are logged as `eval_NAME/METRIC` and are among those
@@ -39,12 +39,15 @@ class EvalCallback(TrainerCallback):
         if not self._sets:
             raise SteelyardError('evals is empty. Map names to data, as in {"val": "val.jsonl"}.')
         warn_of_unused_generation(self._sets, self._settings)
-        own = {name: given for name, given in evals.items() if type(given) is dict} if type(evals) is dict else {}
-        self._scheduled = {s.name for s in self._sets if "eval_every" in settings | own.get(s.name, {})}
+        self._scheduled = set()  # the sets that were given an eval_every
+        for eval_set in self._sets:
+            given = evals[eval_set.name] if type(evals) is dict else None
+            if "eval_every" in settings or (type(given) is dict and "eval_every" in given):
+                self._scheduled.add(eval_set.name)
         self._latest: dict[str, tuple[int, dict[str, float]]] = {}  # for each set, a step and its metrics
-        # A trainer judges by what its evaluate returns, and without an eval_dataset that method raises before any
-        # callback hears of it. So it is wrapped, on this one object.
-        self._trainers_evaluate, trainer.evaluate = trainer.evaluate, self._evaluate
+        # A trainer picks its best model by what `evaluate` returns, and without an eval_dataset that method raises
+        # before any callback runs. So it is wrapped, on this one object.
+        self._wrapped_evaluate, trainer.evaluate = trainer.evaluate, self._evaluate
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._latest.clear()
@@ -54,94 +57,103 @@ class EvalCallback(TrainerCallback):
             self._run(self._sets)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        periods = ((own, own.settings.eval_every) for own in self._sets)
-        self._run_due(
-            [own for own, every in periods if isinstance(every, int) and not state.global_step % every], control
-        )
+        due = []
+        for eval_set in self._sets:
+            every = eval_set.settings.eval_every
+            if isinstance(every, int) and state.global_step % every == 0:
+                due.append(eval_set)
+        self._run_due(due, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        by_itself = (own for own in self._sets if own.name in self._scheduled or args.eval_strategy == "no")
-        self._run_due([own for own in by_itself if own.settings.eval_every == "epoch"], control)
+        due = [eval_set for eval_set in self._sets if eval_set.settings.eval_every == "epoch"]
+        if args.eval_strategy != "no":  # a set without an eval_every then follows the trainer
+            due = [eval_set for eval_set in due if eval_set.name in self._scheduled]
+        self._run_due(due, control)
 
     def _run_due(self, due: list[EvalSet], control: Any) -> None:
-        due = [own for own in (self._sets if control.should_training_stop else due) if not self._is_current(own)]
+        if control.should_training_stop:
+            due = self._sets
+        due = [eval_set for eval_set in due if not self._is_current(eval_set)]
         self._run(due)
-        if self._trainer.args.eval_strategy == "no" and any(map(self._judges, due)):
+        if self._trainer.args.eval_strategy == "no" and any(map(self._has_best_metric, due)):
             control.should_evaluate = True  # which makes the trainer look for its best model
 
     def _evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
-        """`trainer.evaluate`: the sets are added to the trainer's own, and not to another that it is given."""
+        """Replaces `trainer.evaluate`, adding the sets' metrics unless it is called with another dataset."""
         trainer, handler = self._trainer, self._trainer.callback_handler
         if eval_dataset is not None or self not in handler.callbacks:
-            return self._trainers_evaluate(eval_dataset, *args, **kwargs)
+            return self._wrapped_evaluate(eval_dataset, *args, **kwargs)
         due = self._sets
         if trainer.is_in_train:
-            due = [own for own in due if own.name not in self._scheduled or self._judges(own) or self._is_current(own)]
+            due = list(filter(self._follows_trainer, due))
         results = self._run(due, args[1] if len(args) > 1 else kwargs.get("metric_key_prefix", "eval"))
-        courier, metrics = _Courier(results), {}
-        handler.callbacks.insert(0, courier)
+        injector, metrics = _MetricsInjector(results), {}
+        handler.callbacks.insert(0, injector)
         try:
             # Another EvalCallback's wrapper has sets even where the trainer has none.
-            wraps_another = isinstance(getattr(self._trainers_evaluate, "__self__", None), EvalCallback)
+            wraps_another = isinstance(getattr(self._wrapped_evaluate, "__self__", None), EvalCallback)
             if trainer.eval_dataset is not None or wraps_another:
-                metrics = self._trainers_evaluate(None, *args, **kwargs)
-            if courier.results is not None:
+                metrics = self._wrapped_evaluate(None, *args, **kwargs)
+            if injector.results is not None:
                 trainer.control = handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)
         finally:
-            handler.callbacks.remove(courier)
+            handler.callbacks.remove(injector)
         if trainer.is_in_train and trainer.control.should_training_stop:
             self._run(self._sets)  # on_train_end would be too late: by then the best model has been loaded
         return metrics | results
 
     def _run(self, sets: Iterable[EvalSet], prefix: str = "eval") -> dict[str, float]:
-        """The sets' metrics. In training, a set is evaluated and logged once for each step."""
+        """Returns the sets' metrics. In training, a set is evaluated and logged once for each step."""
         trainer, step = self._trainer, self._trainer.state.global_step
         results: dict[str, float] = {}
         fresh: dict[str, float] = {}
-        for own in sets:
-            if not self._is_current(own):
+        for eval_set in sets:
+            if not self._is_current(eval_set):
                 start = time.perf_counter()
-                metrics = integration.evaluated(trainer, own, self._settings, self._path(own))
-                metrics[f"{own.name}/seconds"] = time.perf_counter() - start
-                self._check_judge(own, metrics)
-                self._latest[own.name] = step, metrics
+                metrics = integration.evaluate(trainer, eval_set, self._settings, self._path(eval_set))
+                metrics[f"{eval_set.name}/seconds"] = time.perf_counter() - start
+                self._check_best_metric(eval_set, metrics)
+                self._latest[eval_set.name] = step, metrics
                 fresh |= metrics
-            results |= self._latest[own.name][1]
+            results |= self._latest[eval_set.name][1]
         if fresh:
-            # Logging clears should_log, and in training mode TRL's log hands over its means of training.
+            # Logging clears should_log, and in training mode TRL's log flushes its running training metrics.
             should_log = trainer.control.should_log
             with introspect.in_mode(trainer.model, training=False):
                 trainer.log({f"{prefix}_{name}": value for name, value in fresh.items()})
             trainer.control.should_log = should_log
         return {f"{prefix}_{name}": value for name, value in results.items()}
 
-    def _is_current(self, own: EvalSet) -> bool:
-        step = self._latest[own.name][0] if own.name in self._latest else None
+    def _follows_trainer(self, eval_set: EvalSet) -> bool:
+        return eval_set.name not in self._scheduled or self._has_best_metric(eval_set) or self._is_current(eval_set)
+
+    def _is_current(self, eval_set: EvalSet) -> bool:
+        step = self._latest[eval_set.name][0] if eval_set.name in self._latest else None
         return self._trainer.is_in_train and step == self._trainer.state.global_step
 
-    def _path(self, own: EvalSet) -> Path | None:
+    def _path(self, eval_set: EvalSet) -> Path | None:
         out = self._settings.out
         if out and self._trainer.is_in_train:
-            return Path(out) / own.name / f"step-{self._trainer.state.global_step:06}.jsonl"
-        return results_path(out, own.name)
+            return Path(out) / eval_set.name / f"step-{self._trainer.state.global_step:06}.jsonl"
+        return results_path(out, eval_set.name)
 
     @property
     def _best_metric(self) -> str:
         return (self._trainer.args.metric_for_best_model or "").removeprefix("eval_")
 
-    def _judges(self, own: EvalSet) -> bool:
-        return self._best_metric.startswith(f"{own.name}/")
+    def _has_best_metric(self, eval_set: EvalSet) -> bool:
+        return self._best_metric.startswith(f"{eval_set.name}/")
 
-    def _check_judge(self, own: EvalSet, metrics: dict[str, float]) -> None:
-        if self._judges(own) and self._best_metric not in metrics:
+    def _check_best_metric(self, eval_set: EvalSet, metrics: dict[str, float]) -> None:
+        if self._has_best_metric(eval_set) and self._best_metric not in metrics:
             hint = did_you_mean(self._best_metric, metrics) or f" Set it to one of: {', '.join(metrics)}."
-            raise SteelyardError(f"metric_for_best_model is {self._best_metric!r}, which {own.name} lacks.{hint}")
+            raise SteelyardError(f"metric_for_best_model is {self._best_metric!r}, which {eval_set.name} lacks.{hint}")
 
 
-class _Courier(TrainerCallback):
-    """Goes before all other callbacks, and adds the results to the first metrics that they hear of.
+class _MetricsInjector(TrainerCallback):
+    """Runs before all other callbacks, and adds the results to the first metrics that they get.
 
-    A trainer with several sets of its own calls for each, and early stopping would count every one.
+    A trainer with several eval datasets calls `on_evaluate` for each, and early stopping would count every one.
     """
 
     def __init__(self, results: dict[str, float]) -> None:

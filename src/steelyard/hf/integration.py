@@ -1,4 +1,4 @@
-"""What the bridge takes from the trainer that it lives in: its tokenizer, its precision and its model."""
+"""What `WeightedTrainer` and `EvalCallback` share: reading a Trainer's setup, checking it, and evaluating in it."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from steelyard.evals.sets import EvalSet, run_and_write, warn_if_no_metrics
 from steelyard.model import introspect
 from steelyard.settings.evaluation import ComputeSettings
 
-_NO_LOGITS = "needs all logits, which are never made"
+_NO_LOGITS = "needs all logits, which are never materialised"
 _PER_BACKWARD = "updates in every backward pass, and a step has several. Choose another optimizer"
 
 
@@ -22,36 +22,36 @@ def tokenizer_of(trainer: Any) -> Any:
 
 
 def precision_of(trainer: Any) -> str:
-    """The trainer's mixed precision, or `auto`, which runs the model as it is."""
+    """Returns the trainer's mixed precision, or `auto`, which runs the model as it is."""
     accelerator = trainer.accelerator
     mixed = accelerator.native_amp and accelerator.mixed_precision in HALF_DTYPES
     return str(accelerator.mixed_precision) if mixed else "auto"
 
 
-def evaluated(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, path: Path | None = None) -> dict[str, float]:
-    """A set's numbers as `NAME/METRIC`, the same in every process. Trackers take no tables, so those are left out."""
+def evaluate(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, path: Path | None = None) -> dict[str, float]:
+    """Returns a set's metrics as `NAME/METRIC`, the same on every rank. Only numbers, since trackers take no tables."""
     if callable(getattr(trainer.optimizer, "eval", None)):
         trainer.optimizer.eval()  # a schedule-free optimizer keeps other weights for evaluation
     if settings.precision == "auto":
         settings = settings.model_copy(update={"precision": precision_of(trainer)})
     ranks = Ranks.present()
     with introspect.own_forward(trainer.model):
-        outcome = run_and_write(trainer.model, tokenizer_of(trainer), eval_set, settings, path, ranks)
-    warn_if_no_metrics(outcome, eval_set.name)
-    # The processes must agree on the best model and on when to stop, which a user's own evaluator might not.
-    return ranks.broadcast({name: value for name, value in outcome.metrics.items() if isinstance(value, int | float)})
+        result = run_and_write(trainer.model, tokenizer_of(trainer), eval_set, settings, path, ranks)
+    warn_if_no_metrics(result, eval_set.name)
+    # The ranks must agree on the best model and on early stopping, and a user's function may differ between them.
+    return ranks.broadcast({name: value for name, value in result.metrics.items() if isinstance(value, int | float)})
 
 
 def check_whole_model(trainer: Any) -> None:
-    """Each process must hold all of the model, since the processes run it a different number of times."""
+    """Refuses a sharded model, since the ranks run different numbers of forward passes."""
     layout = getattr(trainer.accelerator, "parallelism_config", None)
-    in_slices = getattr(trainer, "is_distributed_loading_by_transformers", False) or (
+    sharded = getattr(trainer, "is_distributed_loading_by_transformers", False) or (
         layout is not None and layout.total_size > layout.dp_replicate_size
     )
     kinds = {
         "DeepSpeed": trainer.is_deepspeed_enabled,
         "FSDP": trainer.is_fsdp_enabled or trainer.args.fsdp,
-        "Tensor, context or shard parallelism": in_slices or (getattr(trainer.model, "tp_size", None) or 1) > 1,
+        "Tensor, context or shard parallelism": sharded or (getattr(trainer.model, "tp_size", None) or 1) > 1,
     }
     for name, used in kinds.items():
         if used:
@@ -65,11 +65,11 @@ def check_training(trainer: Any, *, has_collator: bool) -> None:
     """Raises one error that lists every obstacle to a weighted loss."""
     check_whole_model(trainer)
     args, loading = trainer.args, trainer.args.accelerator_config
-    several, optimizer = args.world_size > 1, str(getattr(args.optim, "value", args.optim))
+    distributed, optimizer = args.world_size > 1, str(getattr(args.optim, "value", args.optim))
     obstacles = {
         f"The Trainer would use DataParallel on {args.n_gpu} GPUs, which cannot split a packed batch. "
         "Launch with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES": args.n_gpu > 1,
-        "data_collator would not be used, since Steelyard lays out its own batches. Leave it out, "
+        "data_collator would not be used, since Steelyard collates its own batches. Leave it out, "
         "and put labels or weights in the rows": has_collator,
         f"compute_loss_func {_NO_LOGITS}. Leave it out, and put weights in the rows": trainer.compute_loss_func,
         f"compute_metrics {_NO_LOGITS}. Use EvalCallback, which takes functions too": trainer.compute_metrics,
@@ -77,19 +77,20 @@ def check_training(trainer: Any, *, has_collator: bool) -> None:
         f"label_smoothing_factor {_NO_LOGITS}. Set it to 0": args.label_smoothing_factor,
         "neftune_noise_alpha scales its noise by the length of a padded batch, and rows are packed here. "
         "Leave it out": args.neftune_noise_alpha,
-        "use_liger_kernel replaces the head's loss, as Steelyard does. Turn it off": args.use_liger_kernel,
-        "torch_compile would be passed by, since the head is taken over with hooks. Turn it off": args.torch_compile
+        "use_liger_kernel replaces lm_head's loss, as Steelyard does. Turn it off": args.use_liger_kernel,
+        "torch_compile would be bypassed, since hooks take over lm_head. Turn it off": args.torch_compile
         or trainer.accelerator.state.dynamo_plugin.backend != "NO",
         "fp8 is not supported. Use bf16": trainer.accelerator.mixed_precision == "fp8",
         f"optim {optimizer} {_PER_BACKWARD}": "lomo" in optimizer or "layerwise" in optimizer,
         "train_sampling_strategy batch_rebalance evens out padding, and rows are packed here. "
         "Use random": args.train_sampling_strategy == "batch_rebalance",
         "dispatch_batches can send only tensors. Leave it out of accelerator_config": loading.dispatch_batches,
-        "Without even_batches the processes would take different numbers of steps. Turn it on: the rows that it "
-        "repeats are not counted twice": several and not loading.even_batches,
-        "Without dataloader_in_order the rows that even out the last batch cannot be told. Turn it on": several
+        "Without even_batches the ranks would take different numbers of steps. Turn it on: the rows that it "
+        "repeats are not counted twice": distributed and not loading.even_batches,
+        "Without dataloader_in_order the rows that even out the last batch cannot be identified. Turn it on": distributed
         and not args.dataloader_in_order,
-        "ddp_static_graph needs the same passes in every step. Turn it off": several and args.ddp_static_graph,
+        "ddp_static_graph needs the same micro-batches in every step. Turn it off": distributed
+        and args.ddp_static_graph,
     }
     if found := [f"{message}." for message, present in obstacles.items() if present]:
         raise SteelyardError("\n".join(found))

@@ -175,7 +175,7 @@ class WeightedLossMixin(_Base):
     ) -> Any:
         """The metrics of a loss set, each a total over a total."""
         items = self._items(feeding.EvalItems, dataloader.dataset)
-        results = integration.evaluated(self, items.eval_set, self._weighting)
+        results = integration.evaluate(self, items.eval_set, self._weighting)
         metrics = {f"{metric_key_prefix}_{name.partition('/')[2]}": value for name, value in results.items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=len(items))
 

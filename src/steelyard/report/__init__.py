@@ -1,1 +1,1 @@
-"""Views for the terminal and for notebooks."""
+"""What a run shows: report.html, the model card, the data summary, and tables for the terminal."""

@@ -1,4 +1,4 @@
-"""The model card of a trained model."""
+"""Writes the model card of a trained model."""
 
 import os
 import re
@@ -17,25 +17,21 @@ _FILES = ("chat_template", "shots_data")  # unlike data, they are recorded as th
 
 
 def model_card(run: RunFiles, changed: Mapping[str, Any], *, adapter: bool) -> str:
-    """`changed` are the settings that are not at their defaults. It may be published, so it names no folder."""
+    """Renders the card, naming no local folder since it may be published. `changed` are the non-default settings."""
     base = run.config.get("model")
-    on_hub = isinstance(base, str) and not Path(base).is_absolute()
-    head = {"library_name": "peft" if adapter else "transformers", "tags": ["steelyard"]} | (
-        {"base_model": base} if on_hub else {}
-    )
-    done = run.steps[-1]["step"] if run.steps else 0
-    lines = ["---", yaml.safe_dump(head).strip(), "---", "", f"# {_plain(run.name)}", ""]
-    lines += [f"{_plain(_without_folders(base) or 'A model')}, fine-tuned with Steelyard for {counted(done, 'step')}."]
+    head = {"library_name": "peft" if adapter else "transformers", "tags": ["steelyard"]}
+    if isinstance(base, str) and not Path(base).is_absolute():
+        head["base_model"] = base
+    lines = ["---", yaml.safe_dump(head).strip(), "---", "", f"# {_escaped(run.name)}", ""]
+    lines += [
+        f"{_escaped(_without_folders(base) or 'A model')}, fine-tuned with Steelyard for {counted(run.last_step, 'step')}."
+    ]
     if rows := results([run]).rows:
         lines += ["", "## Results", "", "| Metric | Before → after |", "|---|---|"]
-        lines += [f"| {_plain(name)} | {value} |" for name, value in rows]
+        lines += [f"| {_escaped(name)} | {value} |" for name, value in rows]
     for name, facts in run.overview.get("data", {}).items():
-        lines += [
-            "",
-            f"## Data: {_plain(name)}",
-            "",
-            *(f"- {heading}: {_plain(fact)}" for heading, fact in facts.items()),
-        ]
+        lines += ["", f"## Data: {_escaped(name)}", ""]
+        lines += [f"- {heading}: {_escaped(fact)}" for heading, fact in facts.items()]
     inputs = {name: run.config[name] for name in ("data", "evals", "versions") if run.config.get(name)}
     text = yaml.safe_dump(_without_folders({**changed, **inputs}), sort_keys=False, allow_unicode=True)
     return "\n".join([*lines, "", "## Settings", "", *(f"    {line}" for line in text.splitlines()), ""])
@@ -50,9 +46,9 @@ def _without_folders(value: Any) -> Any:
 
 
 def _file_name(value: Any) -> Any:
-    """A template's own text and a hub name stay whole."""
+    """Drops a path's folders. A template's text and a hub name stay whole."""
     return PurePath(value).name if isinstance(value, str) and os.path.exists(value) else value  # noqa: PTH110
 
 
-def _plain(text: str) -> str:
+def _escaped(text: str) -> str:
     return re.sub(r"([\\`*<>\[\]|#])", r"\\\1", printable(text))

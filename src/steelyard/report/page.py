@@ -1,4 +1,4 @@
-"""`report.html`: one file with no script, which asks for nothing outside itself."""
+"""Renders `report.html`: one self-contained file with no script."""
 
 from collections.abc import Sequence
 from importlib.resources import files
@@ -25,16 +25,16 @@ def page(runs: Sequence[RunFiles]) -> str:
     drawn, left_out = plots(runs)
     tokens = _HEAT_MAP_TOKENS // max(sum(len(run.overview.get("samples", ())) for run in runs), 1)
     return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).render(
-        runs=[_described(run, COLOURS[number % len(COLOURS)], tokens) for number, run in enumerate(runs)],
+        runs=[_run_section(run, COLOURS[number % len(COLOURS)], tokens) for number, run in enumerate(runs)],
         results=tables.results(runs),
         differences=_differences(runs),
-        plots=[(group, list(own)) for group, own in groupby(drawn, key=lambda plot: plot.group)],
+        plots=[(group, list(members)) for group, members in groupby(drawn, key=lambda plot: plot.group)],
         left_out=left_out,
     )
 
 
 def is_report(path: Path) -> bool:
-    """Whether a file begins as `page` does."""
+    """Tells whether `page` wrote a file, by its header."""
     with path.open("rb") as file:
         return b"""content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">""" in file.read(1000)
 
@@ -45,25 +45,29 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def _described(run: RunFiles, colour: str, tokens_of_set: int) -> dict[str, Any]:
+def _run_section(run: RunFiles, colour: str, tokens_per_set: int) -> dict[str, Any]:
     spent, total = tables.time_spent(run), run.overview.get("total_steps")
-    done = run.steps[-1]["step"] if run.steps else 0
     ended = run.overview.get("ended") or ("finished" if (run.path / "model").is_dir() else "running, or killed")
     sets = [
-        {"name": own.name, "steps": own.steps, "heat_maps": tables.heat_maps(run, own.name, tokens_of_set)}
-        | {"tables": list(tables.row_tables(run, own))}
-        for own in run.sets
+        {
+            "name": set_files.name,
+            "steps": set_files.steps,
+            "heat_maps": tables.heat_maps(run, set_files.name, tokens_per_set),
+            "tables": list(tables.row_tables(run, set_files)),
+        }
+        for set_files in run.sets
     ]
+    progress = f"{run.last_step:,} of {total:,}" if total else f"{run.last_step:,}"
     return {
         "name": run.name,
         "colour": colour,
         "model": run.config.get("model") or "",
-        "progress": f"{done:,}" + (f" of {total:,}" if total else "") + " steps",
+        "progress": f"{progress} steps",
         "ended": ended,
         "spent": [(what, seconds, seconds / (sum(s for _, s in spent) or 1)) for what, seconds in spent],
         "sets": sets,
         "data": run.overview.get("data", {}),
-        "notices": run.overview.get("notices", []),
+        "warnings": run.overview.get("notices", []),
         "settings": yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True),
     }
 
@@ -71,6 +75,5 @@ def _described(run: RunFiles, colour: str, tokens_of_set: int) -> dict[str, Any]
 def _differences(runs: Sequence[RunFiles]) -> tables.Table:
     names = dict.fromkeys(name for run in runs for name in run.config if name not in ("out", "run_name"))
     rows = [[str(name), *(str(run.config.get(name))[:200] for run in runs)] for name in names]
-    return tables.Table(
-        "Settings that differ", ["", *(run.name for run in runs)], [r for r in rows if len(set(r[1:])) > 1]
-    )
+    differing = [row for row in rows if len(set(row[1:])) > 1]
+    return tables.Table("Settings that differ", ["", *(run.name for run in runs)], differing)

@@ -1,4 +1,4 @@
-"""Curves, drawn by matplotlib. No user's text goes into a picture: titles and legends are the page's."""
+"""Plots metrics with matplotlib. No user text goes into an image: the page has the titles and legends."""
 
 import base64
 import io
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steelyard.report.metrics import error_name, is_number, says_nothing_new
+from steelyard.report.metrics import is_number, is_redundant, stderr_name
 from steelyard.report.runs import RunFiles
 
 COLOURS = ("#1f6fb5", "#d9730d", "#2e8b57", "#b03a7a", "#6f54c9", "#7a6a53", "#168f9c", "#c23b32")
-_MOST_POINTS, _MOST_MARKED, _MOST_PLOTS = 300, 40, 60
+_MAX_POINTS, _MAX_MARKED, _MAX_PLOTS = 300, 40, 60
 _ROUND = (1, 2, 5, 10)
 _NOT_DRAWN = ("step", "elapsed", "tokens", "positive_tokens", "negative_tokens")
 
@@ -20,22 +20,23 @@ _NOT_DRAWN = ("step", "elapsed", "tokens", "positive_tokens", "negative_tokens")
 class Plot(NamedTuple):
     group: str  # the set, or nothing for training
     title: str
-    picture: str  # an address that holds the picture itself
+    picture: str  # a data URL
 
 
 def plots(runs: Sequence[RunFiles]) -> tuple[list[Plot], int]:
-    """A plot for each metric with a curve for each run, and how many metrics were too many."""
+    """Plots each metric, with a curve for each run. Also returns how many metrics were left out."""
     names = list(dict.fromkeys(name for run in runs for name in _metrics(run)))
-    chosen = sorted(names, key=lambda name: name.count("/"))[:_MOST_PLOTS]  # those by a column's value come last
-    drawn = (
-        Plot(name.partition("/")[0] * ("/" in name), name.split("/", 1)[-1], _picture(runs, name)) for name in chosen
-    )
+    chosen = sorted(names, key=lambda name: name.count("/"))[:_MAX_PLOTS]  # `group_by`'s metrics come last
+    drawn = []
+    for name in chosen:
+        group, title = name.split("/", 1) if "/" in name else ("", name)
+        drawn.append(Plot(group, title, _picture(runs, name)))
     return sorted(drawn, key=lambda plot: plot.group), len(names) - len(chosen)
 
 
 def _metrics(run: RunFiles) -> Iterator[str]:
     names = dict.fromkeys(name for line in run.lines for name, value in line.items() if is_number(value))
-    return (name for name in names if name not in _NOT_DRAWN and not says_nothing_new(name, names))
+    return (name for name in names if name not in _NOT_DRAWN and not is_redundant(name, names))
 
 
 def _picture(runs: Sequence[RunFiles], metric: str) -> str:
@@ -60,18 +61,18 @@ def _picture(runs: Sequence[RunFiles], metric: str) -> str:
 
 
 def _draw(axes: Any, run: RunFiles, metric: str, colour: str) -> None:
-    error = error_name(metric)
+    error = stderr_name(metric)
     points = [(line["step"], line[metric], line.get(error) or 0) for line in run.lines if is_number(line.get(metric))]
     if not points:
         return
     steps, values, errors = np.array(points, dtype=float).T
-    if len(points) <= _MOST_MARKED:
+    if len(points) <= _MAX_MARKED:
         axes.errorbar(
             steps, values, errors if errors.any() else None, color=colour, marker="o", ms=3, lw=1.3, capsize=2
         )
         return
     # Neighbours are averaged. The band keeps their extremes, so that a spike still shows.
-    starts = np.arange(0, len(points), math.ceil(len(points) / _MOST_POINTS))
+    starts = np.arange(0, len(points), math.ceil(len(points) / _MAX_POINTS))
     counts = np.diff(starts, append=len(points))
     centres = np.add.reduceat(steps, starts) / counts
     low, high = np.minimum.reduceat(values - errors, starts), np.maximum.reduceat(values + errors, starts)

@@ -1,4 +1,4 @@
-"""Reads a run's folder for the report. The run may be going on, broken, or from an earlier version."""
+"""Reads a run's folder for the report. The run may be still running, damaged, or from an earlier version."""
 
 import json
 from collections.abc import Iterator
@@ -25,8 +25,8 @@ class _Overview(BaseModel):
 
 
 @dataclass(frozen=True)
-class Evaluated:
-    """One set's files of rows, from its first evaluation and from its last."""
+class SetFiles:
+    """One set's result files, from its first evaluation and from its last."""
 
     name: str
     first: Path
@@ -37,7 +37,7 @@ class Evaluated:
         return _step_of(self.first), _step_of(self.last)
 
     def pairs(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-        """Each row before and after. Where time cut an evaluation short, the rows do not pair up."""
+        """Yields each row before and after. If `time_budget` cut an evaluation short, the rows do not pair up."""
         same_rows = sum(1 for _ in read_lines(self.first)) == sum(1 for _ in read_lines(self.last))
         if self.first == self.last or not same_rows:
             return (({}, row) for row in read_lines(self.last))
@@ -50,18 +50,24 @@ class RunFiles:
     path: Path
     config: dict[str, Any]
     lines: list[dict[str, Any]]
-    overview: dict[str, Any]  # the data's summary, the notices, and sample tokens
-    sets: list[Evaluated]
+    overview: dict[str, Any]  # the data's summary, the warnings (as `notices`), and sample tokens
+    sets: list[SetFiles]
 
     @property
     def steps(self) -> list[dict[str, Any]]:
         return [line for line in self.lines if line["step"]]
 
-    def setting(self, of_set: str, name: str) -> Any:
-        """An evaluation set's own, or else the run's."""
+    @property
+    def last_step(self) -> int:
+        return self.steps[-1]["step"] if self.steps else 0
+
+    def setting(self, set_name: str, name: str) -> Any:
+        """Looks a setting up for an evaluation set, falling back to the run's."""
         evals = self.config.get("evals")
-        own = evals.get(of_set) if isinstance(evals, dict) else None
-        return (own if isinstance(own, dict) and name in own else self.config).get(name)
+        given = evals.get(set_name) if isinstance(evals, dict) else None
+        if isinstance(given, dict) and name in given:
+            return given[name]
+        return self.config.get(name)
 
     def latest(self, metric: str) -> Any:
         return next((line[metric] for line in reversed(self.lines) if metric in line), None)
@@ -76,7 +82,7 @@ def read_run(path: Path, name: str | None = None) -> RunFiles:
     sets = []
     for folder in sorted(path.glob("evals/*")):
         if files := sorted((file for file in folder.glob("step-*.jsonl") if file.stem[5:].isdecimal()), key=_step_of):
-            sets.append(Evaluated(folder.name, files[0], files[-1]))
+            sets.append(SetFiles(folder.name, files[0], files[-1]))
     config = read_run_config(path)
     return RunFiles(name or path.resolve().name, path, config, read_metrics(path), read_overview(path), sets)
 
@@ -94,13 +100,13 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
         for name in _NUMBERS:
             if not isinstance(line.get(name, 0.0), int | float) and (line[name] is not None or name == "elapsed"):
                 raise SteelyardError(
-                    f"{path}: {name} of step {line['step']:,} is no number. Mend that line, or remove it."
+                    f"{path}: {name} of step {line['step']:,} is no number. Fix that line, or remove it."
                 )
     return lines
 
 
 def read_overview(folder: Path) -> dict[str, Any]:
-    """Empty if it is missing or damaged, since a run can do without."""
+    """Reads overview.json. Returns {} if it is missing or damaged, since a run can do without."""
     with suppress(OSError, ValueError, RecursionError):
         overview = json.loads((folder / "overview.json").read_bytes())
         _Overview.model_validate(overview, strict=True)

@@ -1,4 +1,4 @@
-"""What a training set amounts to, in numbers and in words."""
+"""Summarises a training set: its size, lengths, weights, shared prefixes and overlap with evaluation sets."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,11 +19,11 @@ _SAMPLED_STEPS = 20
 class Summary:
     rows: int
     skipped: int
-    weightless: int
+    unweighted: int
     # The rest describes the examples that are trained on.
     examples: int
     tokens: int
-    lengths: list[int]  # the least, the median, the 95th percentile and the most
+    lengths: list[int]  # minimum, median, 95th percentile and maximum
     weighted_share: float
     negative_share: float
     limits: Limits
@@ -40,7 +40,7 @@ def summarise(encoded: Examples, trained: Examples, eval_sets: Mapping[str, Exam
     return Summary(
         rows=stats.rows,
         skipped=stats.skipped,
-        weightless=int((columns_of(encoded)["top_weight"] == 0).sum()),
+        unweighted=int((columns_of(encoded)["top_weight"] == 0).sum()),
         examples=len(index),
         tokens=tokens,
         lengths=np.percentile(lengths_of(trained), [0, 50, 95, 100]).round().astype(int).tolist(),
@@ -56,15 +56,15 @@ def summarise(encoded: Examples, trained: Examples, eval_sets: Mapping[str, Exam
 
 
 def long_form(summary: Summary) -> dict[str, str]:
-    """Each fact under its heading."""
-    least, median, high, most = summary.lengths
-    left_out = [f"{n:,} {why}" for n, why in ((summary.skipped, "bad"), (summary.weightless, "with no weight")) if n]
+    """Formats each fact under its heading."""
+    shortest, median, p95, longest = summary.lengths
+    left_out = [f"{n:,} {why}" for n, why in ((summary.skipped, "bad"), (summary.unweighted, "with no weight")) if n]
     cuts = ", ".join(f"{count:,} {OUTCOMES[outcome]}" for outcome, count in summary.long_rows.items())
     overlaps = ", ".join(f"{count:,} in {name}" for name, count in summary.overlaps.items())
     return {
         "rows": f"{summary.rows:,}" + (f" (left out: {', '.join(left_out)})" if left_out else ""),
         "trained on": f"{counted(summary.examples, 'example')}, {counted(summary.tokens, 'token')}",
-        "lengths": f"{least:,} to {most:,}; median {median:,}; 95% within {high:,}",
+        "lengths": f"{shortest:,} to {longest:,}; median {median:,}; 95% within {p95:,}",
         "weighted": f"{summary.weighted_share:.1%} of tokens; {summary.negative_share:.1%} negative",
         "too long": (cuts or "none") + (f" (limit {summary.limits})" if any(summary.limits) else ""),
         "EOS": f"trained in {summary.stopping:,} of {counted(summary.examples, 'example')}",
@@ -86,11 +86,11 @@ def short_form(summaries: Mapping[str, Summary]) -> str:
 
 
 def _shared_share(examples: Examples, plan: Sampler) -> float:
-    """Estimated on the first steps of this set alone."""
-    own = Sampler((len(examples),), plan.batch_size, plan.seed, plan.shuffle)
+    """Estimates the share of tokens that the prefix tree saves, on the first steps of this set alone."""
+    sampler = Sampler((len(examples),), plan.batch_size, plan.seed, plan.shuffle)
     apart = together = 0
-    for step in range(1, min(own.steps_per_epoch, _SAMPLED_STEPS) + 1):
-        rows = [shift(arrays_of(examples, index), index) for _, index in own.members(step)]
+    for step in range(1, min(sampler.steps_per_epoch, _SAMPLED_STEPS) + 1):
+        rows = [shift(arrays_of(examples, index), index) for _, index in sampler.members(step)]
         apart += sum(len(row.inputs) + (len(row.source.tokens) if row.source else 0) for row in rows)
         for batch in micro_batches(rows, Packing()):
             together += int(batch.mask.sum() + (batch.sources.mask.sum() if batch.sources else 0))
@@ -98,7 +98,7 @@ def _shared_share(examples: Examples, plan: Sampler) -> float:
 
 
 def _overlap(trained: Examples, evaluated: Examples) -> int:
-    """Training rows with the tokens of an evaluated one, or with the query of an evaluated question."""
+    """Counts the training rows with the tokens of an evaluated one, or with the query of an evaluated question."""
     ours, theirs = columns_of(trained), columns_of(evaluated)
     same = np.isin(ours["digest"], theirs["digest"])
     if not theirs["stops"].any():

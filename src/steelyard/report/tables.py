@@ -1,4 +1,4 @@
-"""What is worth a look in a run's files. Everything here is plain text and numbers; the page escapes it."""
+"""Builds the report's tables and heat maps from a run's files, as plain text that the page escapes."""
 
 import heapq
 import json
@@ -13,8 +13,8 @@ from steelyard.colours import printable, shade
 from steelyard.data.questions import choices_in
 from steelyard.data.rows import RowError
 from steelyard.errors import counted
-from steelyard.report.metrics import is_number, says_nothing_new, with_error
-from steelyard.report.runs import Evaluated, RunFiles
+from steelyard.report.metrics import is_number, is_redundant, with_stderr
+from steelyard.report.runs import RunFiles, SetFiles
 
 _ROWS, _CHARACTERS, _CLASSES = 8, 500, 50
 _RESULTS = {
@@ -38,18 +38,23 @@ class Token(NamedTuple):
 
 
 def results(runs: Sequence[RunFiles]) -> Table:
-    """Each set's metrics at its first evaluation and at its last."""
+    """Tabulates each set's metrics at its first evaluation and at its last."""
     ends = (line for run in runs for line in run.lines[:1] + run.lines[-1:])
     names = {name: None for line in ends for name, value in line.items() if not isinstance(value, bool | dict)}
     rows = []
-    for name in (name for name in names if name.count("/") == 1 and not says_nothing_new(name, names)):
-        series = [[line for line in run.lines if name in line] for run in runs]
-        rows.append([name, *(" → ".join(_result(line, name) for line in own[:1] + own[1:][-1:]) for own in series)])
+    for name in names:
+        if name.count("/") != 1 or is_redundant(name, names):
+            continue
+        row = [name]
+        for run in runs:
+            lines = [line for line in run.lines if name in line]
+            row.append(" → ".join(_result(line, name) for line in lines[:1] + lines[1:][-1:]))
+        rows.append(row)
     return Table("Results", ["", *(run.name for run in runs)], rows)
 
 
 def time_spent(run: RunFiles) -> list[tuple[str, float]]:
-    """Seconds, by what they went to."""
+    """Splits the seconds of a run between training and each evaluation set."""
     spent: dict[str, float] = {}
     for line in run.lines:
         for name, value in line.items():
@@ -61,40 +66,36 @@ def time_spent(run: RunFiles) -> list[tuple[str, float]]:
     return [("training and saving", max((run.latest("elapsed") or 0.0) - between, 0.0)), *spent.items()]
 
 
-def heat_maps(run: RunFiles, name: str, most_tokens: int) -> list[tuple[str, list[Token]]]:
-    """For sample rows of a loss set, each one's place and its tokens. The last row may be cut to `most_tokens`."""
+def heat_maps(run: RunFiles, name: str, max_tokens: int) -> list[tuple[str, list[Token]]]:
+    """Lists the place and the tokens of a loss set's sample rows, up to `max_tokens` in all."""
     samples, maps = run.overview.get("samples", {}).get(name, {}), []
     for before, after in zip(samples.get("first", ()), samples.get("last", ()), strict=False):
-        if tokens := list(islice(_tokens(before, after), most_tokens)):
+        if tokens := list(islice(_tokens(before, after), max_tokens)):
             maps.append((printable(PurePath(after["place"]).name), tokens))
-            most_tokens -= len(tokens)
+            max_tokens -= len(tokens)
     return maps
 
 
-def row_tables(run: RunFiles, evaluated: Evaluated) -> Iterator[Table]:
-    """By the kind of the set, which shows in its rows. A set that was evaluated once has one column of results."""
-    _, row = next(evaluated.pairs(), ({}, {}))
-    steps = [f"Step {step:,}" for step in dict.fromkeys(evaluated.steps)]
+def row_tables(run: RunFiles, files: SetFiles) -> Iterator[Table]:
+    """Tabulates a set's notable rows. Their fields tell which evaluator wrote them."""
+    _, row = next(files.pairs(), ({}, {}))
+    steps = [f"Step {step:,}" for step in dict.fromkeys(files.steps)]
     if "total_weight" in row:
         # A loss that is not finite is stored as null, and is the worst of all.
-        scored = (pair for pair in evaluated.pairs() if pair[1].get("total_weight"))
+        scored = (pair for pair in files.pairs() if pair[1].get("total_weight"))
         worst = heapq.nlargest(_ROWS, scored, key=lambda pair: math.inf if pair[1]["loss"] is None else pair[1]["loss"])
-        lines = [[_row_text(pair[1]), *(with_error(own, "loss") for own in pair[-len(steps) :])] for pair in worst]
+        lines = [[_row_text(pair[1]), *(with_stderr(row, "loss") for row in pair[-len(steps) :])] for pair in worst]
         yield Table("The rows with the worst loss", ["Row", *steps], lines)
     elif "choice_logliks" in row:
         if len(steps) > 1:
-            yield from _flips(evaluated, steps, run.setting(evaluated.name, "choices_column"))
-        if isinstance(counts := run.latest(f"{evaluated.name}/confusion"), dict):
+            yield from _flips(files, steps, run.setting(files.name, "choices_column"))
+        if isinstance(counts := run.latest(f"{files.name}/confusion"), dict):
             yield _confusion(counts)
     elif "output_tokens" in row:
-        lines = [
-            [
-                _row_text(pair[1]),
-                _text(pair[1].get("references", "")),
-                *(_text(own.get("prediction", "")) for own in pair[-len(steps) :]),
-            ]
-            for pair in islice(evaluated.pairs(), _ROWS)
-        ]
+        lines = []
+        for pair in islice(files.pairs(), _ROWS):
+            predictions = [_text(row.get("prediction", "")) for row in pair[-len(steps) :]]
+            lines.append([_row_text(pair[1]), _text(pair[1].get("references", "")), *predictions])
         yield Table("Generated text", ["Row", "Reference", *steps], lines)
 
 
@@ -105,10 +106,10 @@ def _confusion(counts: Mapping[str, Mapping[str, float]]) -> Table:
     return Table(f"Confusion{cut}", ["true \\ predicted", *map(_text, labels)], lines)
 
 
-def _flips(evaluated: Evaluated, steps: Sequence[str], column: str | None) -> Iterator[Table]:
+def _flips(files: SetFiles, steps: Sequence[str], column: str | None) -> Iterator[Table]:
     flips: dict[str, list[list[str]]] = {"became right": [], "became wrong": [], "changed": []}
     counts = dict.fromkeys(flips, 0)
-    for old, new in evaluated.pairs():
+    for old, new in files.pairs():
         if old and old.get("prediction") != new.get("prediction"):
             gain = new.get("correct", 0) - old.get("correct", 0)
             kind = "became right" if gain > 0 else "became wrong" if gain < 0 else "changed"
@@ -123,44 +124,43 @@ def _flips(evaluated: Evaluated, steps: Sequence[str], column: str | None) -> It
 
 
 def _tokens(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[Token]:
-    heaviest = max(map(abs, after["weights"]), default=0)
+    max_weight = max(map(abs, after["weights"]), default=0)
     for text, weight, old, new in zip(
         after["texts"], after["weights"], before["logprobs"], after["logprobs"], strict=False
     ):
         shown = printable(text) + "\n" * text.endswith("\n")
         if old is None or new is None:
-            yield Token(shown, f"weight {weight:g}", shade(weight, heaviest), None)
+            yield Token(shown, f"weight {weight:g}", shade(weight, max_weight), None)
             continue
         light = round(245 - 135 * min(abs(new - old) / math.log(100), 1))  # deepest at a factor of 100
         colour = f"#{light:02x}{(light + 245) // 2:02x}ff" if new >= old else f"#ff{(light + 245) // 2:02x}{light:02x}"
-        yield Token(
-            shown, f"weight {weight:g}; p {math.exp(old):.3g} → {math.exp(new):.3g}", shade(weight, heaviest), colour
-        )
+        hint = f"weight {weight:g}; p {math.exp(old):.3g} → {math.exp(new):.3g}"
+        yield Token(shown, hint, shade(weight, max_weight), colour)
 
 
 def _choice(row: Mapping[str, Any], column: str | None) -> str:
-    chosen, shares = row["prediction"], row["probabilities"]
+    chosen, probabilities = row["prediction"], row["probabilities"]
     text = chosen
     if isinstance(chosen, int):
         with suppress(RowError, IndexError):
             text = choices_in(row, column)[0][chosen]
-    return _text(text) + (f" ({shares[chosen]:.0%})" if is_number(shares[chosen]) else "")
+    return _text(text) + (f" ({probabilities[chosen]:.0%})" if is_number(probabilities[chosen]) else "")
 
 
 def _result(line: Mapping[str, Any], name: str) -> str:
-    of_set = name.partition("/")[0]
-    partial = line.get(f"{of_set}/partial") and name != f"{of_set}/rows"
-    return with_error(line, name) + (f" (partial: {counted(line[f'{of_set}/rows'], 'row')})" if partial else "")
+    set_name = name.partition("/")[0]
+    partial = line.get(f"{set_name}/partial") and name != f"{set_name}/rows"
+    return with_stderr(line, name) + (f" (partial: {counted(line[f'{set_name}/rows'], 'row')})" if partial else "")
 
 
 def _row_text(row: Mapping[str, Any]) -> str:
-    """Lists of numbers are left out, unless the row has nothing else."""
+    """Formats a row's input fields. Lists of numbers are left out, unless the row has nothing else."""
     fields = [(name, value) for name, value in row.items() if name not in _RESULTS]
-    worded = [(name, value) for name, value in fields if not (isinstance(value, list) and any(map(is_number, value)))]
-    return "\n".join(f"{_text(name, 40)}: {_text(value, _CHARACTERS // 2)}" for name, value in (worded or fields)[:8])
+    textual = [(name, value) for name, value in fields if not (isinstance(value, list) and any(map(is_number, value)))]
+    return "\n".join(f"{_text(name, 40)}: {_text(value, _CHARACTERS // 2)}" for name, value in (textual or fields)[:8])
 
 
-def _text(value: Any, most: int = _CHARACTERS) -> str:
+def _text(value: Any, max_length: int = _CHARACTERS) -> str:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         value = " | ".join(value)
     elif isinstance(value, list) and all(isinstance(item, dict) and "text" in item for item in value):
@@ -168,5 +168,5 @@ def _text(value: Any, most: int = _CHARACTERS) -> str:
     elif isinstance(value, list) and all(isinstance(item, dict) and {"content", "value"} & {*item} for item in value):
         value = " | ".join(str(item.get("content") or item.get("value") or "") for item in value[-2:])
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    # Rows often share their start, and differ at their end.
-    return printable(text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}")
+    # Rows often share a prefix, and differ at their end.
+    return printable(text if len(text) <= max_length else f"{text[: max_length // 2]} … {text[-max_length // 2 :]}")

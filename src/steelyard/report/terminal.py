@@ -1,4 +1,4 @@
-"""Tables and coloured tokens. Users' text is always passed as `Text`, which is never read as markup."""
+"""Tables and coloured tokens for the terminal. User text is passed as `Text`, which rich never parses as markup."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from rich.text import Text
 from steelyard.batching.layouts import Batch
 from steelyard.colours import printable, shade, token_texts
 from steelyard.example import Example
-from steelyard.report.metrics import with_error
+from steelyard.report.metrics import with_stderr
 
 Decode = Callable[[list[int]], str]
 _SHOWN_TOKENS, _SHOWN_POSITIONS, _SHOWN_BRANCHES, _SHOWN_CLASSES = 600, 6, 24, 20
@@ -29,7 +29,7 @@ def heading(text: str) -> Text:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
-    """Without a header where that is empty."""
+    """Makes a table, which has no header row if `header` is empty."""
     result = Table(box=box.SIMPLE_HEAD if header else None, show_header=bool(header), show_edge=False)
     for title in header:
         result.add_column(Text(printable(title)), overflow="fold")
@@ -39,13 +39,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
 
 
 def coloured(example: Example, decode: Decode) -> Text:
-    """Tokens on their shades. Each change of weight is also written, so that it shows without colour."""
+    """Colours tokens by weight. Each change of weight is also written, so that it shows without colour."""
     if example.source is not None:
         source, target = Example(example.source, [0.0] * len(example.source)), Example(example.tokens, example.weights)
         return Text.assemble(
             ("source ", "cyan"), coloured(source, decode), ("\ntarget ", "cyan"), coloured(target, decode)
         )
-    text, heaviest, length = Text(), max(map(abs, example.weights), default=0), len(example.tokens)
+    text, max_weight, length = Text(), max(map(abs, example.weights), default=0), len(example.tokens)
     hidden = range(_SHOWN_TOKENS // 2, length - _SHOWN_TOKENS // 2)
     previous = None
     for position, (piece, weight) in enumerate(zip(token_texts(example.tokens, decode), example.weights, strict=True)):
@@ -56,14 +56,14 @@ def coloured(example: Example, decode: Decode) -> Text:
             continue
         if weight != previous:
             text.append(f"«{weight:g}»", style="cyan")
-        colour, previous = shade(weight, heaviest), weight
+        colour, previous = shade(weight, max_weight), weight
         text.append(printable(piece), style=f"black on {colour}" if colour else "dim")
         text.append("\n" * piece.endswith("\n"))
     return text
 
 
 def shift_table(example: Example, decode: Decode) -> Table:
-    """Which input predicts which target, around each change of weight and at the end."""
+    """Shows which input predicts which target, around each change of weight and at the end."""
     texts = ["(start)"] * (example.source is not None) + token_texts(example.tokens, decode)
     weights, last = example.weights[example.source is None :], len(texts) - 2
     changes = [i for i in range(1, len(weights)) if weights[i] != weights[i - 1]][:_SHOWN_POSITIONS]
@@ -78,7 +78,7 @@ def shift_table(example: Example, decode: Decode) -> Table:
 
 
 def batch_table(batch: Batch, decode: Decode) -> Table:
-    """A forest branch by branch. A token sees its own branch, and those that it continues."""
+    """Lists the branches of a prefix tree. A token attends to its branch and to the ancestors of that."""
     assert batch.tree is not None
     starts, depth, reach = batch.tree.branch_starts, batch.tree.depth, batch.tree.reach
     rows: list[Sequence[Any]] = []
@@ -86,33 +86,34 @@ def batch_table(batch: Batch, decode: Decode) -> Table:
         parent = next((node for node in range(start - 1, -1, -1) if reach[node] > start), None)
         texts = token_texts(batch.tokens[0, start:stop].tolist(), decode)
         text = "".join(texts) if len(texts) <= 14 else f"{''.join(texts[:8])} ... {''.join(texts[-6:])}"
-        sees = "nothing: a border" if parent is None else f"the prefix up to {parent}"
-        rows.append((f"{start}-{stop - 1}", f"{depth[start]}-{depth[stop - 1]}", sees, text))
+        continues = "nothing: a root" if parent is None else f"the prefix up to {parent}"
+        rows.append((f"{start}-{stop - 1}", f"{depth[start]}-{depth[stop - 1]}", continues, text))
     if len(starts) > _SHOWN_BRANCHES:
         rows.append(("...", "", "", ""))
-    return table(("in the pack", "position ids", "continues", "text"), rows)
+    return table(("in the batch", "position ids", "continues", "text"), rows)
 
 
 def metrics_tables(
     models: Sequence[str], metrics: Sequence[Mapping[str, Any]], differences: Mapping[str, Any]
 ) -> list[Any]:
-    """A column for each model, and for two the paired differences; then any confusion matrices."""
-    rows, matrices = [], []
-    for key, value in metrics[0].items():
+    """Makes a table with a column for each model and the paired differences of two, then any confusion matrices."""
+    header, rows, matrices = ["", *models], [], []
+    if len(models) > 1:
+        header.append("second - first [95% interval]")
+    for name, value in metrics[0].items():
         if isinstance(value, dict):
-            for model, own in zip(models, metrics, strict=True):
-                matrices += [heading(f"{key} of {model}"), _confusion_table(own[key])]
-        elif "_stderr" not in key:
-            cells = [with_error(own, key) for own in metrics]
-            seq2seq = differences.get(key)
-            extra = ["{:+.4f} [{:+.4f}, {:+.4f}]".format(*seq2seq) if seq2seq else ""] * (len(models) > 1)
-            rows.append((key, *cells, *extra))
-    header = ("", *models, *["second - first [95% interval]"] * (len(models) > 1))
+            for model, values in zip(models, metrics, strict=True):
+                matrices += [heading(f"{name} of {model}"), _confusion_table(values[name])]
+        elif "_stderr" not in name:
+            row = [name, *(with_stderr(values, name) for values in metrics)]
+            if name in differences:
+                row.append("{:+.4f} [{:+.4f}, {:+.4f}]".format(*differences[name]))
+            rows.append(row)
     return [table(header, rows), *matrices]
 
 
 def _confusion_table(counts: Mapping[str, Mapping[str, float]]) -> Table:
-    """The matrix; or where that would be too wide, the commonest mistakes."""
+    """Shows the confusion matrix, or the most common mistakes where that would be too wide."""
     if len(counts) <= _SHOWN_CLASSES:
         rows = ((label, *(f"{count:g}" for count in row.values())) for label, row in counts.items())
         return table(("true \\ predicted", *counts), rows)

@@ -1,1 +1,1 @@
-"""Every setting, under the one name that it has in Python, in YAML and as a flag. `base` checks them."""
+"""Every setting, under the one name that it has in Python, in YAML and as a flag. `base` validates them."""

@@ -1,4 +1,4 @@
-"""Kinds of values, and how settings are checked."""
+"""The types of settings, and `parse`, which validates them."""
 
 import codecs
 import re
@@ -16,21 +16,21 @@ from steelyard.errors import SteelyardError, did_you_mean
 _LONGEST_QUOTE = 200
 
 
-def not_a_flag(value: Any) -> Any:
+def _not_a_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("Input should be a number")
     return value
 
 
 def split_commas(value: Any) -> Any:
-    """An empty text is an empty list, so that a flag can turn off what a file has set."""
+    """Splits at commas. An empty string is an empty list, so that a flag can turn off what a file has set."""
     if not isinstance(value, str):
         return value
     return [part.strip() for part in value.split(",")] if value else []
 
 
 def _as_names(value: Any) -> Any:
-    """YAML reads the labels in `[0, 1]` and `[true, false]` as numbers and flags. They are written as in a row."""
+    """Turns labels back into text, since YAML parses `[0, 1]` and `[true, false]` as numbers and booleans."""
     items = split_commas(value)
     if not isinstance(items, list | tuple):
         return items
@@ -62,7 +62,7 @@ def _valid_pattern(pattern: str) -> str:
 
 
 def named(value: Any) -> Any:
-    """`NAME=VALUE` texts as a mapping. A path without a name is named after its file."""
+    """Parses `NAME=VALUE` strings into a mapping. A path without a name is named after its file."""
     items = [value] if isinstance(value, str | PurePath) else value
     if not isinstance(items, list | tuple) or not all(isinstance(item, str | PurePath) for item in items):
         return value
@@ -76,10 +76,10 @@ def named(value: Any) -> Any:
     return mapping
 
 
-Integer = Annotated[int, BeforeValidator(not_a_flag)]
+Integer = Annotated[int, BeforeValidator(_not_a_bool)]
 Count = Annotated[Integer, Field(ge=1, le=sys.maxsize)]
 Whole = Annotated[Integer, Field(ge=0, le=sys.maxsize)]
-Number = Annotated[float, BeforeValidator(not_a_flag)]
+Number = Annotated[float, BeforeValidator(_not_a_bool)]
 Names = Annotated[list[str], BeforeValidator(_as_names), Field(min_length=1)]
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 LabelNames = Annotated[dict[str, Names], BeforeValidator(_names_by_column)]
@@ -114,7 +114,7 @@ def choices_of(field: FieldInfo) -> Sequence[str]:
 
 
 class Settings(BaseModel):
-    """A docstring under a field is its help text."""
+    """The base of all settings. A docstring under a field is its help text."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
@@ -125,33 +125,35 @@ AnySettings = TypeVar("AnySettings", bound=Settings)
 
 
 def parse(kind: type[AnySettings], values: Mapping[str, Any], places: Mapping[str, str] | None = None) -> AnySettings:
-    """Checked settings, or one error that lists every fault. `places` tell where each value was written."""
+    """Validates settings, or raises one error that lists every problem. `places` tell where each value was set."""
     try:
         return kind.model_validate(dict(values))
     except ValidationError as error:
         lines = []
-        for fault in error.errors():
-            place = (places or {}).get(str(fault["loc"][0])) if fault["loc"] else None
-            lines.append((f"{place}: " if place else "") + _explain(kind, fault))
+        for problem in error.errors():
+            line = _explain(kind, problem)
+            if places and problem["loc"] and (place := places.get(str(problem["loc"][0]))):
+                line = f"{place}: {line}"
+            lines.append(line)
         raise SteelyardError("\n".join(lines)) from None
 
 
 def part_of(settings: Settings, kind: type[AnySettings]) -> AnySettings:
-    """The settings of one of the groups that `settings` is made of."""
+    """Extracts the settings of one base class."""
     return kind.model_construct(**{name: getattr(settings, name) for name in kind.model_fields})
 
 
-def _explain(kind: type[Settings], fault: Any) -> str:
-    name = ".".join(map(str, fault["loc"]))
-    if fault["type"] == "extra_forbidden":
+def _explain(kind: type[Settings], problem: Any) -> str:
+    name = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
         hint = did_you_mean(name, kind.model_fields) or f" The settings are: {', '.join(kind.model_fields)}."
         return f"{name!r} is not a setting.{hint}"
-    message = fault["msg"].removeprefix("Value error, ")
+    message = problem["msg"].removeprefix("Value error, ")
     if not name:
         return f"{message}."
-    if fault["type"] == "missing":
+    if problem["type"] == "missing":
         return f"{name} is missing. Set it as a flag or in the file of settings."
-    given = repr(fault["input"])
+    given = repr(problem["input"])
     if len(given) > _LONGEST_QUOTE:
         given = given[:_LONGEST_QUOTE] + "..."
     return f"{name} is {given}. {message.replace('Input should', 'It should')}."

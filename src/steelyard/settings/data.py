@@ -1,4 +1,4 @@
-"""Settings for reading rows and making examples of them."""
+"""Settings for reading rows and encoding them as examples."""
 
 from datetime import date
 from typing import Annotated, Any, Literal
@@ -32,9 +32,9 @@ class ReadSettings(Settings):
     text_rows: Literal["line", "paragraph", "file"] = "line"
     """What makes one row of a plain text file."""
     split: str | None = None
-    """The split of a folder, a hub data set or a DatasetDict. The last two have train or validation as the default."""
+    """The split of a folder, a hub dataset or a DatasetDict. The last two have train or validation as the default."""
     subset: str | None = None
-    """The configuration of a hub data set, or the sheet of a workbook."""
+    """The configuration of a hub dataset, or the sheet of a workbook."""
 
 
 class WeightRule(Settings):
@@ -53,7 +53,7 @@ class WeightRule(Settings):
 
 
 def _listed_rules(value: Any) -> Any:
-    """One rule, or patterns mapped to weights, as a list of rules."""
+    """Turns one rule, or a mapping of patterns to weights, into a list of rules."""
     if isinstance(value, dict) and set(value) != {"pattern", "weight"}:
         return list(value.items())
     return [value] if isinstance(value, str | dict) else value

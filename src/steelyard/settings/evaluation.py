@@ -1,4 +1,4 @@
-"""Settings for scoring, generating and judging."""
+"""Settings for scoring, generation and metrics."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -16,13 +16,12 @@ from steelyard.settings.base import (
     Pattern,
     Settings,
     Whole,
-    not_a_flag,
     split_commas,
 )
 from steelyard.settings.data import DataSettings
 
 
-def _one_complaint(value: Any, validate: Callable[[Any], Any]) -> Any:
+def _with_one_error(value: Any, validate: Callable[[Any], Any]) -> Any:
     try:
         return validate(value)
     except ValueError:
@@ -41,7 +40,7 @@ class ScoreSettings(Settings):
     """By default choices if the rows have some, generate if metrics is set, classes if labels are, and else loss."""
     eval_sample: Count | None = None
     """Evaluate a fixed sample of this many rows, drawn by the seed."""
-    eval_every: Annotated[Literal["epoch", "end"] | Count, WrapValidator(_one_complaint)] = "epoch"
+    eval_every: Annotated[Literal["epoch", "end"] | Count, WrapValidator(_with_one_error)] = "epoch"
     """Besides step 0 and the end: every N steps, each epoch, or never (end)."""
     group_by: str | None = None
     """Also give every metric for each value of this column."""
@@ -50,15 +49,15 @@ class ScoreSettings(Settings):
     choices_column: str | None = None
     """The column of a row's choices. By default choices, options, endings or mc1_targets."""
     answer_column: str | None = None
-    """The column of the right choice. By default answer, answerKey, label or gold."""
+    """The column of the correct choice. By default answer, answerKey, label or gold."""
     answer_as: Literal["auto", "index", "letter", "text"] = "auto"
-    """How the answer names a choice; see also count_from. auto refuses an answer that reads two ways."""
+    """How the answer names a choice; see also count_from. auto refuses an ambiguous answer."""
     separator: str = " "
     """What stands between a query and a choice."""
     shots: Whole = 0
-    """Answered rows to put before each query: the set's first ones, which are then not scored."""
+    """Few-shot examples to put before each query: the set's first ones, which are then not scored."""
     shots_data: PathText | None = None
-    """Take the shots from this data instead; from its train split, if it has splits."""
+    """Take the few-shot examples from this data instead; from its train split, if it has splits."""
     token_details: bool = False
     """Write each scored token's id, text and log-probability with its row."""
 
@@ -86,7 +85,7 @@ class GenerateSettings(Settings):
     """How text is generated; what is not set comes from the model's generation config."""
 
     max_new_tokens: Count | None = None
-    """Most tokens to write for a row. By default the config's, or 256."""
+    """Most tokens to generate for a row. By default the config's, or 256."""
     min_new_tokens: Whole | None = None
     """Allow no EOS before this many tokens."""
     num_beams: Annotated[Integer, Field(ge=1, le=1024)] | None = None
@@ -96,11 +95,11 @@ class GenerateSettings(Settings):
     early_stopping: bool | Literal["never"] | None = None
     """Stop a row once num_beams beams have ended (true), or once no better one is likely (false) or possible."""
     no_repeat_ngram_size: Whole | None = None
-    """Write no run of this many tokens twice; 0 allows all."""
+    """Generate no n-gram of this size twice; 0 allows all."""
     repetition_penalty: Annotated[Number, Field(gt=0)] | None = None
     """Above 1, makes tokens less likely that have appeared."""
     do_sample: bool | None = None
-    """Draw each token by its probability."""
+    """Sample each token instead of taking the most likely."""
     temperature: Annotated[Number, Field(gt=0)] | None = None
     """Divides the logits when sampling."""
     top_k: Whole | None = None
@@ -112,7 +111,7 @@ class GenerateSettings(Settings):
 
 
 class MetricSettings(Settings):
-    """How generated text is judged."""
+    """How generated text is scored."""
 
     metrics: _Metrics = Field(default_factory=list)
     """Some of rouge, bleu, chrf and exact_match; in Python also functions (predictions, references)."""
@@ -125,17 +124,17 @@ class MetricSettings(Settings):
 
 
 class EvalSetSettings(MetricSettings, GenerateSettings, ScoreSettings, DataSettings):
-    """All that one evaluation set may have of its own."""
+    """The settings that one evaluation set may override."""
 
 
 class ComputeSettings(Settings):
     """How a model is run."""
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """bf16 and fp16 are mixed precision, with fp32 masters. auto trains in the fastest on the device."""
+    """bf16 and fp16 are mixed precision, with fp32 master weights. auto trains in the fastest on the device."""
     micro_batch_tokens: Count | None = None
-    """Most tokens in one forward pass; it changes time and memory only. By default, chosen for the device."""
-    seed: Annotated[int, BeforeValidator(not_a_flag), Field(ge=0, lt=2**32)] = 0
+    """Most tokens in a micro-batch; it changes time and memory only. By default, chosen for the device."""
+    seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 0
     """Decides the order of the data, samples, held-out rows, dropout, and an adapter's first weights."""
     progress: bool = True
     """Show the data's summary and progress bars."""

@@ -4,28 +4,23 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from steelyard.settings.base import (
-    Integer,
-    Names,
-    Number,
-    Settings,
-)
+from steelyard.settings.base import Integer, Names, Number, Settings
 
 
 class WeightsSettings(Settings):
     """How weights are loaded."""
 
     quantize: Literal["4bit", "8bit"] | None = None
-    """Hold the linear layers in NF4 or in 8 bits, through bitsandbytes. Training them needs lora."""
+    """Quantise the linear layers to NF4 or to 8 bits, through bitsandbytes. Training them needs lora."""
     trust_remote_code: bool = False
     """Let the model's repository run its own code."""
 
 
 class ModelSettings(WeightsSettings):
-    """How a model is readied for training."""
+    """How a model is prepared for training."""
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """bf16 and fp16 are mixed precision, with fp32 masters. auto takes the fastest on the device."""
+    """bf16 and fp16 are mixed precision, with fp32 master weights. auto takes the fastest on the device."""
     lora: Annotated[Integer, Field(ge=1, le=8192)] | None = None
     """Train a LoRA adapter of this rank instead of the whole model."""
     lora_alpha: Annotated[Number, Field(gt=0)] | None = None
@@ -33,7 +28,7 @@ class ModelSettings(WeightsSettings):
     lora_dropout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
     """Dropout on the adapter's input."""
     lora_targets: Names | None = None
-    """Layers to adapt, separated by commas. By default, every linear layer but the head."""
+    """Layers to adapt, separated by commas. By default, every linear layer but lm_head."""
     add_tokens: Names | None = None
     """New tokens, separated by commas. Their embeddings are trained, with lora too."""
 

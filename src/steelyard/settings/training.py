@@ -5,18 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WrapValidator
 
-from steelyard.settings.base import (
-    Count,
-    Number,
-    PathText,
-    Settings,
-    named,
-    split_commas,
-)
-from steelyard.settings.evaluation import (
-    ComputeSettings,
-    EvalSetSettings,
-)
+from steelyard.settings.base import Count, Number, PathText, Settings, named, split_commas
+from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings
 from steelyard.settings.model import ModelSettings
 
 
@@ -32,7 +22,7 @@ class SamplerSettings(Settings):
     """Which examples make a step."""
 
     batch_size: Count = 16
-    """Examples in one optimizer step."""
+    """Examples in one optimizer step, over all ranks. Gradient accumulation is automatic."""
     shuffle: bool = True
     """Take the examples in a new order in each epoch."""
     shares: Annotated[dict[str, Annotated[Number, Field(gt=0)]], BeforeValidator(named)] = Field(default_factory=dict)
@@ -62,7 +52,7 @@ class LoopSettings(Settings):
     overwrite: bool = False
     """Replace a run that is already in the folder."""
     resume: bool = False
-    """Go on from the folder's last whole checkpoint, or start afresh if it has none."""
+    """Resume from the folder's last complete checkpoint, or start afresh if it has none."""
     save_every: Annotated[int | str, WrapValidator(_steps_or_time)] = "30m"
     """How often to write a checkpoint: a number of steps, a time such as 90s, 30m or 2h, or never."""
     keep_checkpoints: Count = 2
@@ -90,15 +80,15 @@ class LoopSettings(Settings):
     max_grad_norm: Annotated[Number, Field(ge=0)] = 1.0
     """Clip the gradient to this norm; 0 turns clipping off."""
     activation_checkpointing: bool = False
-    """Compute each layer again in the backward pass, to save memory."""
+    """Gradient checkpointing: recompute each layer in the backward pass, to save memory."""
     compile: bool | None = None
     """Compile the layers on a GPU. By default, if the run is long enough to gain by it."""
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
-    """Whether each of several processes holds the whole model or a slice. auto is ddp, or as the launcher says."""
+    """Whether each rank holds the whole model or a shard. auto is ddp, or as the launcher says."""
 
 
 class TrackingSettings(Settings):
-    """Where a run is shown, besides its own report."""
+    """Where a run is logged, besides its own report."""
 
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(split_commas)] = Field(
         default_factory=list
@@ -111,18 +101,18 @@ class TrackingSettings(Settings):
 
 
 class BestModelSettings(Settings):
-    """What evaluation does during training."""
+    """Evaluation during training, the best model and early stopping."""
 
     eval_train: bool = False
     """Also evaluate the training data, as the set train."""
     keep_best: bool = False
     """Save the best model so far in the run's folder, beside the final one."""
     best_metric: str | None = None
-    """NAME/METRIC to judge by. It implies keep_best. By default a positive_loss, or else an acc or a rougeL."""
+    """NAME/METRIC that picks the best model. It implies keep_best. By default a positive_loss, or else an acc or a rougeL."""
     best_is: Literal["auto", "lowest", "highest"] = "auto"
     """auto takes the lowest of a loss, a perplexity or an error such as wer, and the highest of anything else."""
     patience: Count | None = None
-    """Stop once this many evaluations in a row have not improved best_metric."""
+    """Early stopping: stop once this many evaluations in a row have not improved best_metric."""
 
 
 class TrainSettings(

@@ -1,4 +1,4 @@
-"""Text metrics as stats for each row, whose sums over any rows give the metric of those rows."""
+"""ROUGE, BLEU, chrF and exact match, as statistics for each row whose sums give the metric of any rows."""
 
 import re
 import unicodedata
@@ -21,16 +21,16 @@ _NUMBER = re.compile(r"([-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)
 
 
 class TextMetric(Protocol):
-    size: int  # how many stats a row has
+    size: int  # the number of statistics for one row
 
     def stats(self, prediction: str, references: Sequence[str]) -> list[float]:
-        """All zero for a row without a reference."""
+        """Computes one row's statistics, which are all zero if it has no reference."""
 
     def metrics(self, sums: Floats) -> dict[str, float]:
-        """From the stats summed over any rows, a resample too. Empty if none of the rows has a reference."""
+        """Computes the metrics from statistics summed over rows. Empty if no row has a reference."""
 
     def row_results(self, stats: Floats) -> dict[str, float]:
-        """What is written beside one row. Empty if it has no reference."""
+        """Computes the scores that are written with one row. Empty if it has no reference."""
 
 
 def text_metric(
@@ -38,19 +38,17 @@ def text_metric(
     references: Sequence[Sequence[str]],
     pattern: str | None = None,
 ) -> TextMetric:
-    """A metric from 0 to 1 for the set whose rows have these references.
+    """Makes a metric from 0 to 1 for the set whose rows have these references.
 
-    `bleu` and `chrf` are sacrebleu's corpus scores over 100, and its sentence scores beside a row. The references
-    choose BLEU's tokenizer. Only `exact_match` reads `pattern`, which finds the answer in a text.
+    `bleu` and `chrf` are sacrebleu's corpus scores over 100, and its sentence scores for a row. The references
+    choose BLEU's tokenizer. Only `exact_match` uses `pattern`, which finds the answer in a text.
     """
     match name:
         case "rouge":
             return _Means(ROUGE_NAMES, row_rouge)
         case "exact_match":
             compiled = None if pattern is None else re.compile(unicodedata.normalize("NFC", pattern))
-            return _Means(
-                [name], lambda prediction, references: {name: float(matches(prediction, references, compiled))}
-            )
+            return _Means([name], lambda prediction, texts: {name: float(_is_exact_match(prediction, texts, compiled))})
         case "bleu":
             from sacrebleu.metrics.bleu import BLEU
 
@@ -64,7 +62,7 @@ def text_metric(
 
 
 class _Means:
-    """Means of row scores. The stats are 1, then each score and its square."""
+    """Means of row scores. The statistics are 1, then each score and its square."""
 
     def __init__(self, names: Sequence[str], score: Callable[[str, Sequence[str]], dict[str, float]]) -> None:
         self.size, self._names, self._score = 1 + 2 * len(names), names, score
@@ -86,9 +84,9 @@ class _Means:
 
 
 class _Corpus:
-    """A score of sacrebleu's. The stats are 1, then its counts of n-grams.
+    """A corpus-level score from sacrebleu. The statistics are 1, then its counts of n-grams.
 
-    chrF's counts have no public way in or out; these two methods are what sacrebleu's references bootstrap uses.
+    chrF's counts have no public API; these two private methods are what sacrebleu's references bootstrap uses.
     """
 
     def __init__(self, name: str, counts: int, of_corpus: "Metric", of_row: "Metric") -> None:
@@ -115,11 +113,11 @@ class _Corpus:
 
 
 def _bleu_tokenizer(references: Sequence[Sequence[str]]) -> str:
-    """`zh` for Chinese, `char` for other scripts without spaces, and else sacrebleu's default, `13a`.
+    """Picks `zh` for Chinese, `char` for other scripts without spaces, and else sacrebleu's default, `13a`.
 
-    Its tokenizer for Japanese needs a dictionary that is not installed with it.
+    sacrebleu's tokenizer for Japanese needs a dictionary that is not installed with it.
     """
-    text = " ".join(text for references in references for text in references)
+    text = " ".join(text for texts in references for text in texts)
 
     def count(pattern: str) -> int:
         return sum(1 for _ in regex.finditer(pattern, text, regex.V1))
@@ -130,8 +128,8 @@ def _bleu_tokenizer(references: Sequence[Sequence[str]]) -> str:
     return "zh" if count(r"\p{Han}") > 0.9 * unspaced else "char"
 
 
-def matches(prediction: str, references: Sequence[str], pattern: re.Pattern[str] | None) -> bool:
-    """Whether the prediction equals any reference, as stripped text or as a number.
+def _is_exact_match(prediction: str, references: Sequence[str], pattern: re.Pattern[str] | None) -> bool:
+    """Tells whether the prediction equals any reference, as stripped text or as a number.
 
     With a pattern, a text's answer is its last match that is not blank, or that match's first group if there are
     groups. A prediction without a match is wrong; a reference without one is compared whole.

@@ -1,4 +1,4 @@
-"""ROUGE that equals rouge-score on English and also reads other scripts."""
+"""ROUGE that equals rouge-score on English and also handles other scripts."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cache
@@ -13,7 +13,7 @@ ROUGE_NAMES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 
 
 def rouge(predictions: Iterable[str], references: Iterable[str | Sequence[str]]) -> dict[str, float]:
-    """`rouge1`, `rouge2`, `rougeL` and `rougeLsum`, each the mean F1 over the rows, from 0 to 1.
+    """Computes `rouge1`, `rouge2`, `rougeL` and `rougeLsum`, each the mean F1 over the rows, from 0 to 1.
 
     A row's reference is a string or a list of strings; of several, each metric takes its best.
 
@@ -32,11 +32,10 @@ def rouge(predictions: Iterable[str], references: Iterable[str | Sequence[str]])
         )
     if not predicted:
         raise SteelyardError("rouge: `predictions` is empty. Give at least one prediction and its reference.")
-    rows = [
-        (_text(prediction, f"predictions[{index}]"), _texts(own, f"references[{index}]"))
-        for index, (prediction, own) in enumerate(zip(predicted, expected, strict=True))
+    scores = [
+        row_rouge(_text(predicted[index], f"predictions[{index}]"), _texts(expected[index], f"references[{index}]"))
+        for index in range(len(predicted))
     ]
-    scores = [row_rouge(prediction, own) for prediction, own in rows]
     return {name: fmean(row[name] for row in scores) for name in ROUGE_NAMES}
 
 

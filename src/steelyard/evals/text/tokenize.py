@@ -46,7 +46,7 @@ _BEFORE_NUMBER = regex.compile(r"\b(?i:no|nos|fig|figs|eq|eqs|sec|ch|vol|p|pp|ca
 
 
 def words(text: str) -> list[str]:
-    """The text's runs of letters and digits, in lower case, with their combining marks.
+    """Splits a text into lower-case runs of letters and digits, with their combining marks.
 
     In a script without spaces each letter is a word. Words of ASCII alone are stemmed, so a text whose letters and
     digits are all ASCII gives rouge-score's tokens.
@@ -70,7 +70,7 @@ def _english_tokenizer() -> Callable[[str], list[str]]:
 
 
 def sentences(text: str) -> list[str]:
-    """The text's lines if it has several, or else its sentences. They need not begin with a capital."""
+    """Splits a text at its line breaks, or if it has none, into sentences, which need not begin with a capital."""
     text = unicodedata.normalize("NFC", text).strip()
     if "\n" in text:
         return text.split("\n")
