@@ -18,17 +18,30 @@ ROOT = Path(__file__).parents[1]
 def versions(lines, operator):
     """Each requirement's version after this operator, or None."""
     return {
-        canonicalize_name(own.name): next((Version(s.version) for s in own.specifier if s.operator == operator), None)
-        for own in map(Requirement, lines)
+        canonicalize_name(requirement.name): next(
+            (Version(s.version) for s in requirement.specifier if s.operator == operator), None
+        )
+        for requirement in map(Requirement, lines)
     }
 
 
-def floors():
+def declared(*, with_dev):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    extras = [line for name, lines in project["optional-dependencies"].items() if name != "dev" for line in lines]
-    return versions([*project["dependencies"], *extras], ">=")
+    extras = [lines for name, lines in project["optional-dependencies"].items() if with_dev or name != "dev"]
+    return [line for lines in [project["dependencies"], *extras] for line in lines]
+
+
+def pinned(name):
+    lines = (ROOT / name).read_text(encoding="utf-8").splitlines()
+    return versions([line for line in lines if line and not line.startswith("#")], "==")
 
 
 def test_the_minimum_constraints_are_the_declared_floors():
-    lines = (ROOT / "constraints-minimum.txt").read_text(encoding="utf-8").splitlines()
-    assert versions([line for line in lines if line and not line.startswith("#")], "==") == floors()
+    assert pinned("constraints-minimum.txt") == versions(declared(with_dev=False), ">=")
+
+
+def test_every_dependency_is_capped_below_its_next_major_version():
+    caps, tested = versions(declared(with_dev=True), "<"), pinned("constraints.txt")
+    assert {name for name, cap in caps.items() if cap is None} == {"steelyard", "regex"}  # regex's versions are dates
+    for name in caps.keys() & tested.keys():
+        assert caps[name] == Version(str(tested[name].major + 1)), name
