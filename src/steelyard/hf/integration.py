@@ -87,7 +87,7 @@ def check_training(trainer: Any, *, has_collator: bool) -> None:
         "dispatch_batches can send only tensors. Leave it out of accelerator_config": loading.dispatch_batches,
         "Without even_batches the ranks would take different numbers of steps. Turn it on: the rows that it "
         "repeats are not counted twice": distributed and not loading.even_batches,
-        "Without dataloader_in_order the rows that even out the last batch cannot be identified. Turn it on": distributed
+        "Without dataloader_in_order the rows repeated in the last batch cannot be found. Turn it on": distributed
         and not args.dataloader_in_order,
         "ddp_static_graph needs the same micro-batches in every step. Turn it off": distributed
         and args.ddp_static_graph,

@@ -108,7 +108,7 @@ class BestModelSettings(Settings):
     keep_best: bool = False
     """Save the best model so far in the run's folder, beside the final one."""
     best_metric: str | None = None
-    """NAME/METRIC that picks the best model. It implies keep_best. By default a positive_loss, or else an acc or a rougeL."""
+    """NAME/METRIC that picks the best model. It implies keep_best. By default positive_loss, else acc or rougeL."""
     best_is: Literal["auto", "lowest", "highest"] = "auto"
     """auto takes the lowest of a loss, a perplexity or an error such as wer, and the highest of anything else."""
     patience: Count | None = None
