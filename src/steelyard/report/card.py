@@ -23,9 +23,8 @@ def model_card(run: RunFiles, changed: Mapping[str, Any], *, adapter: bool) -> s
     if isinstance(base, str) and not Path(base).is_absolute():
         head["base_model"] = base
     lines = ["---", yaml.safe_dump(head).strip(), "---", "", f"# {_escaped(run.name)}", ""]
-    lines += [
-        f"{_escaped(_without_folders(base) or 'A model')}, fine-tuned with Steelyard for {counted(run.last_step, 'step')}."
-    ]
+    base_name = _escaped(_without_folders(base) or "A model")
+    lines += [f"{base_name}, fine-tuned with Steelyard for {counted(run.last_step, 'step')}."]
     if rows := results([run]).rows:
         lines += ["", "## Results", "", "| Metric | Before → after |", "|---|---|"]
         lines += [f"| {_escaped(name)} | {value} |" for name, value in rows]
