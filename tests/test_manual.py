@@ -143,6 +143,6 @@ def test_the_schema_takes_the_examples_and_refuses_a_misspelt_key():
 
 def test_the_notebook_runs_on_a_tiny_model(model_folder, tmp_path):
     text = (ROOT / "examples" / "colab.ipynb").read_text(encoding="utf-8")
-    notebook = nbformat.targets(text.replace("HuggingFaceTB/SmolLM2-135M", Path(model_folder).as_posix()), 4)
+    notebook = nbformat.reads(text.replace("HuggingFaceTB/SmolLM2-135M", Path(model_folder).as_posix()), 4)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=400)
     assert "Did the weights do their job?" in notebook.cells[-1].outputs[0]["data"]["text/html"]
