@@ -11,6 +11,7 @@ from tiny import dense_logprobs, dense_loss, dense_weighted_logprobs, random_exa
 from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
+from steelyard.evals import evaluators
 
 QUIET = {"progress": False}
 QUESTIONS = [
@@ -19,6 +20,19 @@ QUESTIONS = [
     {"query": "the cat", "choices": ["is good", "is bad", "one", "three"], "answer": 2},
     {"query": "one two", "choices": ["three", "the football"], "answer": 1},
 ]
+COUNT_ROWS = """
+import numpy as np
+from steelyard.evals.evaluator import Evaluator
+from steelyard.evals.results import Evaluation
+
+class EVALUATOR(Evaluator):
+    def __init__(self, data):
+        self.examples = data.examples()
+
+    def __call__(self, runner):
+        stats = np.array([[1] for _ in runner.score(self.examples)])
+        return Evaluation(stats, lambda sums: {"count": float(sums[0])}, list)
+"""
 
 
 def loglik(model, tokenizer, context, continuation, **options):
@@ -76,7 +90,7 @@ def test_choice_logliks_equal_one_forward_pass_each(family, size, tokenizer):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_carried_prefixes_change_nothing(seed, tokenizer, monkeypatch):
+def test_a_cached_prefix_changes_nothing(seed, tokenizer, monkeypatch):
     model, examples = (tiny_model(["llama", "mistral"][seed % 2]), random_examples(seed, 12, weights=[0] * 9 + [1]))
     monkeypatch.setattr("steelyard.losses.api.micro_batch_tokens", lambda *_, **__: 1 + 5 * seed)
     with torch.no_grad():
@@ -102,7 +116,7 @@ def test_accuracies_with_their_errors_and_token_details(model, tokenizer, tmp_pa
     lines = written(tmp_path / "quiz.results.jsonl")
     for name, length in (("acc", lambda _: 1), ("acc_norm", len)):
         scores = [[s / length(c) for s, c in zip(r["choice_logliks"], r["choices"], strict=True)] for r in lines]
-        right = [own.index(max(own)) == row["answer"] for own, row in zip(scores, QUESTIONS, strict=True)]
+        right = [values.index(max(values)) == row["answer"] for values, row in zip(scores, QUESTIONS, strict=True)]
         assert metrics[f"quiz/{name}"] == statistics.mean(right)
         assert metrics[f"quiz/{name}_stderr"] == pytest.approx(statistics.stdev(right) / 2)
     details = lines[0]["token_details"][2]
@@ -138,7 +152,7 @@ def test_a_token_across_the_join_is_scored(kind, query, model):
         ({"q": "n", "c": ["yes", "no"], "a": 1}, {"prompt": "o{q}e", "choices_column": "c", "answer_column": "a"}),
     ],
 )
-def test_shapes_of_questions(row, settings, model, tokenizer):
+def test_formats_of_questions(row, settings, model, tokenizer):
     yes, no = (loglik(model, tokenizer, "one", choice) for choice in (" yes", " no"))
     assert sy.score_choices(model, tokenizer, [row], **settings) == [pytest.approx([yes, no])]
     assert sy.evaluate(model, tokenizer, {"q": [row]}, **settings, **QUIET)["q/acc"] == (no > yes)
@@ -206,10 +220,10 @@ def test_the_eval_command_compares_two_models(command, model_folder, model, toke
     status, out, _ = command(*arguments, "--eval", jsonl(QUESTIONS, "quiz.jsonl"), "--json")
     report = json.loads(out)
     before, after = (metrics["val/loss"] for metrics in report["metrics"])
-    seq2seq = report["differences"]["val/loss"]
+    paired = report["differences"]["val/loss"]
     assert status == 0
-    assert seq2seq["low"] < seq2seq["difference"] == pytest.approx(after - before)
-    assert seq2seq["difference"] < seq2seq["high"] < 0
+    assert paired["low"] < paired["difference"] == pytest.approx(after - before)
+    assert paired["difference"] < paired["high"] < 0
     assert "quiz/acc" in report["differences"]
     assert f"{after - before:+.4f} [" in command(*arguments)[1]
 
@@ -223,7 +237,7 @@ def test_predict_needs_no_answers(command, model_folder, jsonl):
     assert "output_tokens" in json.loads(command(*arguments, "--max-new-tokens", 2)[1])  # without labels it writes
 
 
-def test_a_passage_is_read_or_missed_aloud_and_so_are_answers(model, tokenizer, caplog):
+def test_an_unused_passage_or_answer_column_gets_a_warning(model, tokenizer, caplog):
     row = {"context": "the cat", "choices": ["-1", "no"]}
     joined = sy.score_choices(model, tokenizer, [{"query": "the cat\none", **row}])
     assert sy.score_choices(model, tokenizer, [{"question": "one", **row}]) == joined
@@ -232,3 +246,14 @@ def test_a_passage_is_read_or_missed_aloud_and_so_are_answers(model, tokenizer, 
     assert "'context' is not shown" in caplog.text
     assert "name it in answer_column" in caplog.text
     assert "q/acc" in sy.evaluate(model, tokenizer, {"q": [{"query": "one", "answer": "-1", **row}]}, **QUIET)
+
+
+def test_a_new_module_is_an_eval_kind_for_rows_examples_and_training_data(model, tokenizer, tmp_path, monkeypatch):
+    rows = [{"text": f"one {n}"} for n in range(4)]
+    with pytest.raises(sy.SteelyardError, match="should be 'auto', 'loss', 'choices', 'classes' or 'generate'"):
+        sy.evaluate(model, tokenizer, {"val": rows}, eval_kind="count_rows")
+    (tmp_path / "count_rows.py").write_text(COUNT_ROWS)
+    monkeypatch.setattr(evaluators, "__path__", [*evaluators.__path__, str(tmp_path)])
+    evals = {"rows": rows, "examples": sy.encode(rows[:3], tokenizer)}
+    metrics = sy.train(model, tokenizer, rows, evals=evals, holdout=0.5, eval_kind="count_rows", **QUIET).metrics
+    assert [metrics[f"{name}/count"] for name in ("rows", "examples", "holdout")] == [4, 3, 2]

@@ -1,33 +1,36 @@
-"""Text metrics as terms for each row, whose sums over any rows give the metric of those rows."""
+"""ROUGE, BLEU, chrF and exact match, as statistics for each row whose sums give the metric of any rows."""
 
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import regex
 
 from steelyard.batching.targets import Floats
-from steelyard.evals.protocol import mean_and_error
-from steelyard.evals.text.exact_match import matches
+from steelyard.evals.results import mean_and_stderr
 from steelyard.evals.text.rouge import ROUGE_NAMES, row_rouge
-from steelyard.evals.text.words import UNSPACED
+from steelyard.evals.text.tokenize import UNSPACED
 
 if TYPE_CHECKING:
     from sacrebleu.metrics.base import Metric
 
+# Commas must group thousands, or the list "1,2" would be 12. A pattern often takes the sentence's punctuation along.
+_NUMBER = re.compile(r"([-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+))[.,]*")
+
 
 class TextMetric(Protocol):
-    size: int  # how many terms a row has
+    size: int  # the number of statistics for one row
 
-    def terms(self, prediction: str, references: Sequence[str]) -> list[float]:
-        """All zero for a row without a reference."""
+    def stats(self, prediction: str, references: Sequence[str]) -> list[float]:
+        """Computes one row's statistics, which are all zero if it has no reference."""
 
     def metrics(self, sums: Floats) -> dict[str, float]:
-        """From the terms summed over any rows, a resample too. Empty if none of the rows has a reference."""
+        """Computes the metrics from statistics summed over rows. Empty if no row has a reference."""
 
-    def row_results(self, terms: Floats) -> dict[str, float]:
-        """What is written beside one row. Empty if it has no reference."""
+    def row_results(self, stats: Floats) -> dict[str, float]:
+        """Computes the scores that are written with one row. Empty if it has no reference."""
 
 
 def text_metric(
@@ -35,17 +38,17 @@ def text_metric(
     references: Sequence[Sequence[str]],
     pattern: str | None = None,
 ) -> TextMetric:
-    """A metric from 0 to 1 for the set whose rows have these references.
+    """Makes a metric from 0 to 1 for the set whose rows have these references.
 
-    `bleu` and `chrf` are sacrebleu's corpus scores over 100, and its sentence scores beside a row. The references
-    choose BLEU's tokenizer. Only `exact_match` reads `pattern`, which finds the answer in a text.
+    `bleu` and `chrf` are sacrebleu's corpus scores over 100, and its sentence scores for a row. The references
+    choose BLEU's tokenizer. Only `exact_match` uses `pattern`, which finds the answer in a text.
     """
     match name:
         case "rouge":
             return _Means(ROUGE_NAMES, row_rouge)
         case "exact_match":
             compiled = None if pattern is None else re.compile(unicodedata.normalize("NFC", pattern))
-            return _Means([name], lambda prediction, own: {name: float(matches(prediction, own, compiled))})
+            return _Means([name], lambda prediction, texts: {name: float(_is_exact_match(prediction, texts, compiled))})
         case "bleu":
             from sacrebleu.metrics.bleu import BLEU
 
@@ -59,12 +62,12 @@ def text_metric(
 
 
 class _Means:
-    """Means of row scores. The terms are 1, then each score and its square."""
+    """Means of row scores. The statistics are 1, then each score and its square."""
 
     def __init__(self, names: Sequence[str], score: Callable[[str, Sequence[str]], dict[str, float]]) -> None:
         self.size, self._names, self._score = 1 + 2 * len(names), names, score
 
-    def terms(self, prediction: str, references: Sequence[str]) -> list[float]:
+    def stats(self, prediction: str, references: Sequence[str]) -> list[float]:
         if not references:
             return [0.0] * self.size
         scores = self._score(prediction, references)
@@ -73,23 +76,23 @@ class _Means:
     def metrics(self, sums: Floats) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name, total, squares in zip(self._names, sums[1::2], sums[2::2], strict=True):
-            metrics |= mean_and_error(name, sums[0], total, squares)
+            metrics |= mean_and_stderr(name, sums[0], total, squares)
         return metrics
 
-    def row_results(self, terms: Floats) -> dict[str, float]:
-        return self.metrics(terms)
+    def row_results(self, stats: Floats) -> dict[str, float]:
+        return self.metrics(stats)
 
 
 class _Corpus:
-    """A score of sacrebleu's. The terms are 1, then its counts of n-grams.
+    """A corpus-level score from sacrebleu. The statistics are 1, then its counts of n-grams.
 
-    chrF's counts have no public way in or out; these two methods are what sacrebleu's own bootstrap uses.
+    chrF's counts have no public API; these two private methods are what sacrebleu's references bootstrap uses.
     """
 
     def __init__(self, name: str, counts: int, of_corpus: "Metric", of_row: "Metric") -> None:
         self.size, self._name, self._of_corpus, self._of_row = 1 + counts, name, of_corpus, of_row
 
-    def terms(self, prediction: str, references: Sequence[str]) -> list[float]:
+    def stats(self, prediction: str, references: Sequence[str]) -> list[float]:
         if not references:
             return [0.0] * self.size
         (counts,) = self._of_corpus._extract_corpus_statistics([prediction], [[text] for text in references])
@@ -98,8 +101,8 @@ class _Corpus:
     def metrics(self, sums: Floats) -> dict[str, float]:
         return self._score(self._of_corpus, sums)
 
-    def row_results(self, terms: Floats) -> dict[str, float]:
-        return self._score(self._of_row, terms)
+    def row_results(self, stats: Floats) -> dict[str, float]:
+        return self._score(self._of_row, stats)
 
     def _score(self, metric: "Metric", sums: Floats) -> dict[str, float]:
         if not sums[0]:
@@ -110,11 +113,11 @@ class _Corpus:
 
 
 def _bleu_tokenizer(references: Sequence[Sequence[str]]) -> str:
-    """`zh` for Chinese, `char` for other scripts without spaces, and else sacrebleu's default, `13a`.
+    """Picks `zh` for Chinese, `char` for other scripts without spaces, and else sacrebleu's default, `13a`.
 
-    Its tokenizer for Japanese needs a dictionary that is not installed with it.
+    sacrebleu's tokenizer for Japanese needs a dictionary that is not installed with it.
     """
-    text = " ".join(text for own in references for text in own)
+    text = " ".join(text for texts in references for text in texts)
 
     def count(pattern: str) -> int:
         return sum(1 for _ in regex.finditer(pattern, text, regex.V1))
@@ -123,3 +126,28 @@ def _bleu_tokenizer(references: Sequence[Sequence[str]]) -> str:
     if unspaced <= count(rf"(?:[\p{{L}}--{UNSPACED}]\p{{M}}*)+"):
         return "13a"
     return "zh" if count(r"\p{Han}") > 0.9 * unspaced else "char"
+
+
+def _is_exact_match(prediction: str, references: Sequence[str], pattern: re.Pattern[str] | None) -> bool:
+    """Tells whether the prediction equals any reference, as stripped text or as a number.
+
+    With a pattern, a text's answer is its last match that is not blank, or that match's first group if there are
+    groups. A prediction without a match is wrong; a reference without one is compared whole.
+    """
+    answer = _answer(prediction, pattern)
+    return answer is not None and any(_value(answer) == _value(_answer(text, pattern) or text) for text in references)
+
+
+def _answer(text: str, pattern: re.Pattern[str] | None) -> str | None:
+    if pattern is None:
+        return text
+    found = pattern.finditer(unicodedata.normalize("NFC", text))
+    # In `a(x)|b(y)`, the first group is the first that took part.
+    answers = [next(filter(None, match.groups() or [match[0]]), "") for match in found]
+    return next((answer for answer in reversed(answers) if answer.strip()), None)
+
+
+def _value(answer: str) -> str | Decimal:
+    answer = unicodedata.normalize("NFC", answer).strip()
+    number = _NUMBER.fullmatch(answer)
+    return Decimal(number[1].replace(",", "")) if number else answer

@@ -1,0 +1,80 @@
+"""Resolves `eval_kind: auto` from a set's settings and its first row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from steelyard.data.questions import CHOICE_FIELDS, QUERY_FIELDS, choice_columns
+from steelyard.data.rows import SHAPE_FIELDS, Fields, near_miss, plain_name
+from steelyard.data.templates import templates_of
+from steelyard.errors import SteelyardError
+from steelyard.settings.evaluation import EvalSetSettings
+
+
+def asks_for_generation(settings: EvalSetSettings) -> bool:
+    if settings.eval_kind == "auto":
+        return bool(settings.metrics or settings.reference_column or settings.answer_pattern)
+    return settings.eval_kind == "generate"
+
+
+def kind_of_examples(settings: EvalSetSettings, *, has_labels: bool) -> str:
+    """Chooses the evaluator for tokenised data, which has no choices."""
+    if asks_for_generation(settings):
+        return "generate"
+    if settings.eval_kind not in ("auto", "choices", "classes"):
+        return settings.eval_kind
+    return "classes" if has_labels else "loss"
+
+
+def kind_of_row(row: Mapping[str, Any], settings: EvalSetSettings, default_kind: str, *, has_choices: bool) -> str:
+    """Chooses the evaluator for rows of text."""
+    if settings.eval_kind != "auto":
+        return settings.eval_kind
+    if has_choices:
+        return "choices"
+    if asks_for_generation(settings):
+        return "generate"
+    if settings.label_column or settings.labels:
+        return "classes"
+    if default_kind == "generate":
+        for column in map(str, row):
+            if meant := near_miss(column, CHOICE_FIELDS):
+                raise SteelyardError(
+                    f"The column {column!r} is not {meant!r}. Rename it, or set eval_kind to generate."
+                )
+    return default_kind
+
+
+def is_multiple_choice(row: Mapping[str, Any], settings: EvalSetSettings) -> bool:
+    fields = Fields(row)
+    if fields.has(*CHOICE_FIELDS) or settings.choices_column is not None:
+        return True
+    # Columns such as `a` and `b` may be anything, so they are choices only if the row could be nothing else.
+    columns = choice_columns(tuple(row))
+    if not columns or settings.labels or asks_for_generation(settings) or fields.has(*set(SHAPE_FIELDS) - {"prompt"}):
+        return False
+    used = _template_columns(settings)
+    if used and all(map(fields.knows, used)):
+        return not (settings.completion or settings.label_column or used & set(map(plain_name, columns)))
+    return fields.has(*QUERY_FIELDS)
+
+
+def inherits_templates(
+    row: Mapping[str, Any], settings: EvalSetSettings, default_kind: str, *, has_choices: bool
+) -> bool:
+    """Tells whether the shared templates apply: not to a set that is in a known format and lacks their columns."""
+    fields = Fields(row)
+    if not has_choices:
+        if default_kind == "generate" or not fields.has(*SHAPE_FIELDS):  # `predict` always means its prompt
+            return True
+        if asks_for_generation(settings) and settings.prompt:  # a row to generate for needs no answer
+            settings = settings.model_copy(update={"completion": None, "label_column": None})
+    needed = _template_columns(settings) - {plain_name(settings.label_column or "label")}
+    return all(fields.knows(column.partition(".")[0].partition("[")[0]) for column in needed)
+
+
+def expected_columns(settings: EvalSetSettings) -> set[str]:
+    return {*SHAPE_FIELDS, *CHOICE_FIELDS, "query", "question", *_template_columns(settings)}
+
+
+def _template_columns(settings: EvalSetSettings) -> set[str]:
+    return {column for template in templates_of(settings, {}).values() for column in template.columns}

@@ -1,0 +1,75 @@
+"""The base class of the modules in `evaluators`, and the data that it is built from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from steelyard.data.dataset import Examples, columns_of, select
+from steelyard.data.encode import examples_of
+from steelyard.data.rows import BadRow, Row
+from steelyard.data.sources import Source
+from steelyard.data.templates import label_names_of
+from steelyard.evals.results import Evaluation
+from steelyard.evals.runner import Runner
+from steelyard.settings.evaluation import EvalSetSettings
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class EvalData:
+    """One evaluation set's data, which an evaluator takes as `examples()` or as `rows()`."""
+
+    name: str
+    settings: EvalSetSettings
+    tokenizer: Any
+    config: Any  # the model's
+    seed: int
+    source: Source
+    expected_columns: Collection[str] = ()  # what a reader of tables looks for in a header
+    encoded: Examples | None = None  # for data that came tokenised
+
+    @property
+    def label_names(self) -> dict[str, list[str]]:
+        """For each column of class numbers, the classes' names."""
+        return label_names_of(self.source.label_names, self.settings)
+
+    def examples(self) -> Examples:
+        """Tokenises the rows as training would, and keeps the `eval_sample` of them."""
+        examples = self.encoded
+        if examples is None:
+            examples = examples_of(self.source, self.tokenizer, self.config, self.settings, whole_rows=True)
+        if not self.settings.eval_sample:
+            return examples
+        row_of = columns_of(examples)["row"]
+        return select(examples, np.isin(row_of, self.sample(np.unique(row_of).tolist())))
+
+    def rows(self) -> list[Row | BadRow]:
+        """Returns every row as it was read. Apply `sample` to those that are to be evaluated."""
+        return list(self.source.read(self.expected_columns))
+
+    def sample(self, rows: Sequence[Item]) -> list[Item]:
+        """Draws `eval_sample` of the rows by the seed, keeping their order."""
+        chosen = np.random.RandomState(self.seed).permutation(len(rows))[: self.settings.eval_sample]
+        return [rows[index] for index in sorted(chosen.tolist())]
+
+
+class Evaluator(ABC):
+    """Judges a model on one set. It is built once, before the model's weights are loaded, and called many times."""
+
+    # A resumed run must have the same `examples` and `answers`.
+    examples: Examples
+    answers: Sequence[Any] = ()  # what it judges by, beyond the tokens, as JSON values
+    generates = False  # whether it follows the generation settings
+    uses_shots = False
+
+    @abstractmethod
+    def __init__(self, data: EvalData) -> None:
+        """Checks and tokenises the data."""
+
+    @abstractmethod
+    def __call__(self, runner: Runner) -> Evaluation:
+        """Evaluates the runner's model."""

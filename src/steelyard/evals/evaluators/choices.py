@@ -1,0 +1,92 @@
+"""Multiple choice: the choice with the highest log-likelihood is the prediction."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from steelyard.batching.targets import Floats
+from steelyard.data.choices import EncodedQuestion, QuestionEncoder
+from steelyard.data.dataset import arrays_of
+from steelyard.data.questions import QuestionReader
+from steelyard.data.sources import open_shots
+from steelyard.errors import SteelyardError, counted
+from steelyard.evals.evaluator import EvalData, Evaluator
+from steelyard.evals.results import Evaluation, RowResult, mean_and_stderr
+from steelyard.evals.runner import Runner
+from steelyard.logging import warn
+
+
+class ChoiceEvaluator(Evaluator):
+    uses_shots = True
+
+    def __init__(self, data: EvalData) -> None:
+        settings, rows, reader = data.settings, data.rows(), self._reader(data)
+        if settings.shots_data:
+            # One spare, to replace a few-shot row that is itself being scored.
+            shot_rows = open_shots(settings.shots_data, settings).read(data.expected_columns)
+            shots = list(islice(shot_rows, min(settings.shots, 2**31) + 1))
+        else:
+            shots, rows = rows[: settings.shots], rows[settings.shots :]
+        if len(shots) < settings.shots or not rows or (settings.shots_data and not settings.shots):
+            raise SteelyardError(f"shots is {settings.shots}, which does not fit the rows that there are. Change it.")
+        encoder = QuestionEncoder(reader, data.tokenizer, data.config, settings)
+        self.questions, self.examples = encoder(data.sample(rows), shots)
+        self.answers = [list(map(int, question.right)) for question in self.questions]
+        self._with_details = settings.token_details
+        unanswered = self.answers.count([])
+        if 0 < unanswered < len(self.answers):
+            warn(f"{data.source.name} has {counted(unanswered, 'row')} with no answer, which accuracy leaves out.")
+
+    def __call__(self, runner: Runner) -> Evaluation:
+        totals, details = np.zeros(len(self.examples)), {}
+        for index, scores in runner.score(self.examples):
+            totals[index] = scores.logprobs.sum()
+            if self._with_details:
+                tokens, weights, *_ = arrays_of(self.examples, index)
+                details[index] = scores.details(tokens[weights != 0], runner.tokenizer)
+        scored = [(row, totals[row.first : row.first + len(row.lengths)]) for row in self.questions]
+
+        def row_results() -> Iterator[RowResult]:
+            for question, logliks in scored:
+                results = self._results(question, logliks)
+                if details:
+                    results["token_details"] = [details[question.first + i] for i in range(len(logliks))]
+                yield question.fields, results
+
+        stats = np.array([self._stats(question, logliks) for question, logliks in scored])
+        return Evaluation(stats, self._metrics, row_results, self._extra_metrics(scored))
+
+    def _reader(self, data: EvalData) -> QuestionReader:
+        return QuestionReader(data.settings, data.label_names)
+
+    def _results(self, question: EncodedQuestion, logliks: Floats) -> dict[str, Any]:
+        results = {
+            "choice_logliks": logliks.tolist(),
+            "prediction": int(logliks.argmax()),
+            "probabilities": np.exp(logliks - np.logaddexp.reduce(logliks)).tolist(),
+        }
+        if question.right:
+            results["correct"] = argmax_shares(logliks)[question.right].sum()
+        return results
+
+    def _stats(self, question: EncodedQuestion, logliks: Floats) -> list[float]:
+        acc = float(argmax_shares(logliks)[question.right].sum())
+        acc_norm = float(argmax_shares(logliks / question.lengths)[question.right].sum())
+        return [bool(question.right), acc, acc**2, acc_norm, acc_norm**2]
+
+    def _metrics(self, sums: Floats) -> dict[str, float]:
+        return mean_and_stderr("acc", sums[0], *sums[1:3]) | mean_and_stderr("acc_norm", sums[0], *sums[3:5])
+
+    def _extra_metrics(self, scored: list[tuple[EncodedQuestion, Floats]]) -> dict[str, Any]:
+        return {}
+
+
+def argmax_shares(values: Floats) -> Floats:
+    """Splits one point among the choices that tie for first place, so their order never matters. NaN wins nothing."""
+    top = values == values.max()
+    return top / max(top.sum(), 1)
+
+
+EVALUATOR = ChoiceEvaluator
