@@ -254,14 +254,14 @@ def test_any_change_misses_the_cache(tokenised, jsonl, tokenizer):
 
 def test_a_damaged_or_unwritable_cache_costs_only_time(tokenised, jsonl, tokenizer, tmp_path, monkeypatch, caplog):
     expected = list(sy.encode(jsonl(ROWS), tokenizer))
-    next((tmp_path / "cache").glob("*/tokens")).write_bytes(b"1234")
+    next((tmp_path / "cache").glob("*/examples.arrow")).write_bytes(b"1234")
     assert sy.encode(jsonl(ROWS), tokenizer) == expected
     monkeypatch.setenv("STEELYARD_CACHE", jsonl([], "a-file"))
     assert sy.encode(jsonl(ROWS), tokenizer) == expected
     assert "Cannot cache" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["tokens", "weights", "index", "records"])
+@pytest.mark.parametrize("name", ["examples.arrow", "rows.arrow", "stats.json"])
 def test_a_cache_file_that_is_zeroed_at_its_size_is_rebuilt(name, tokenised, jsonl, tokenizer, tmp_path):
     expected = list(sy.encode(jsonl(ROWS), tokenizer))
     path = next((tmp_path / "cache").glob(f"*/{name}"))
@@ -278,13 +278,13 @@ def test_the_cache_keeps_to_its_limit_and_deletes_only_its_own(tokenised, jsonl,
     with FileLock(folder / "partial-busy" / ".lock"):
         sy.encode(jsonl(ROWS), tokenizer)
     assert sorted(path.name for path in folder.glob("partial-*")) == ["partial-busy", "partial-mine"]
-    size = sum(path.stat().st_size for path in next(folder.glob("*/tally.json")).parent.iterdir())
+    size = sum(path.stat().st_size for path in next(folder.glob("*/stats.json")).parent.iterdir())
     monkeypatch.setenv("STEELYARD_CACHE_GB", str(2.5 * size / 1e9))
     for weight in (1, 2, 1, 3):  # the entry of 1 is used again, and so outlasts that of 2
         sy.encode(jsonl(ROWS), tokenizer, prompt_weight=weight)
     tokenised.clear()
     sy.encode(jsonl(ROWS), tokenizer, prompt_weight=1)
-    assert (len(list(folder.glob("*/tally.json"))), tokenised, (folder / ("a" * 32) / "notes").exists()) == (
+    assert (len(list(folder.glob("*/stats.json"))), tokenised, (folder / ("a" * 32) / "notes").exists()) == (
         2,
         [],
         True,

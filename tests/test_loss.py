@@ -19,8 +19,8 @@ from tiny import (
 
 import steelyard as sy
 from steelyard.batching.micro_batches import Packing, micro_batches
-from steelyard.batching.targets import shift, summed_weight
-from steelyard.losses.terms import by_token
+from steelyard.batching.targets import shift
+from steelyard.losses.terms import fused_token_loss
 from steelyard.model import lm_head, tree_attention
 from steelyard.model.fast_paths import fast_paths_for
 from steelyard.model.forward import FastPaths, forward_batch
@@ -68,9 +68,9 @@ def test_any_layout_and_any_sizes_give_one_gradient(seed, monkeypatch):
 
     rows = [shift(example, i, keep_tail=packing.keep_tail) for i, example in enumerate(examples)]
     batches = micro_batches(rows, packing, rng.choice([1, 30, 80, 1000]))
+    total = sum(abs(row.weight).sum() for row in rows)
     actual = sum(
-        forward_batch(model, b, paths, by_token(b.targets, b.targets.weight / summed_weight(rows))).loss
-        for b in batches
+        forward_batch(model, b, paths, fused_token_loss(b.targets, b.targets.weight / total)).loss for b in batches
     )
 
     expected = dense_loss(model, examples)

@@ -139,7 +139,7 @@ def test_the_warnings(model, tokenizer, caplog):
     assert "running away" not in caplog.text
     settings = {"max_steps": 40, "lr": 0.002, "warmup": 20, "precision": "fp32"}
     sy.train(model, tokenizer, rows, negative_strength=100, negatives="contrast", **settings)
-    assert "1 of 1 example with negative weights" in caplog.text
+    assert "1 of 1 negative example" in caplog.text
     assert caplog.text.count("The loss on positive tokens is running away") == 1
 
 

@@ -11,7 +11,7 @@ from transformers import ByT5Tokenizer
 
 import steelyard as sy
 from steelyard.data.alignment import weights_by_offsets, weights_by_prefixes
-from steelyard.data.pieces import Piece
+from steelyard.data.text_example import Piece
 
 TOKENIZERS = {kind: tiny_tokenizer(kind) for kind in KINDS}
 FRAGMENTS = st.sampled_from(["foot", "ball", " ", "  ", "\n", "Answer:", " yes", "e", "\u0301", "日本", "🙂"])

@@ -246,6 +246,6 @@ def test_fields_that_are_easily_misread(row, expected, trained):
 
 def test_a_field_that_the_shape_does_not_use_is_told(trained, caplog):
     trained({"prompt": "one", "text": "two"})
-    assert "'prompt' does not apply to this shape" in caplog.text
+    assert "'prompt' does not apply to this format" in caplog.text
     with pytest.raises(sy.SteelyardError, match="no template uses"):
         trained({"gold": 1}, completion=" {gold}", label_names=["no", "yes"])

@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 from trials import lines_of
 
-from steelyard.distributed.process_group import ALONE
 from steelyard.settings.training import TrainSettings
-from steelyard.training.evaluation import Progress, Watch
+from steelyard.training.early_stopping import EarlyStopping
 
 
 @pytest.fixture
@@ -59,6 +58,8 @@ def test_a_stored_run_can_be_replaced_but_not_a_users_file_in_it(resume, command
 
 
 def test_a_best_error_rate_changes_direction(caplog):
-    watch = Watch([], 1, TrainSettings(), None, ALONE)
-    watch.resume(Progress("val/wer", 3, -0.9, 2), from_0_1=True)
-    assert (watch.progress, "From here on it is the lowest" in caplog.text) == (Progress("val/wer", 3, 0.9, 0), True)
+    stopping = EarlyStopping(TrainSettings(), has_eval_sets=True)
+    state = {"metric": "val/wer", "best_step": 3, "best_badness": -0.9, "waited": 2}
+    stopping.load_state_dict(state, from_0_1=True)
+    assert stopping.state_dict() == state | {"best_badness": 0.9, "waited": 0}
+    assert "From here on it is the lowest" in caplog.text

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,12 @@ from steelyard.colours import token_texts, tokens_html
 from steelyard.errors import SteelyardError
 
 Number = TypeVar("Number", int, float)
+Ints = NDArray[np.signedinteger[Any]]
+Floats = NDArray[np.float64]
+
 MAX_WEIGHT = 1e250  # so that no sum of weights and losses overflows a float64
+# The encoder's arguments that have a 0 or 1 for each source token, each with the config field of models that take it.
+SOURCE_INPUTS = {"global_attention_mask": "attention_window"}
 
 
 @dataclass
@@ -44,8 +49,8 @@ class Example:
             self.source = _token_ids(self.source, "source")
             if not self.source:
                 raise SteelyardError("source is empty. Give the encoder at least one token.")
-        if self.global_attention_mask is not None:
-            self.global_attention_mask = global_mask(self.global_attention_mask, len(self.source or ()))
+        for name, values in source_inputs_of(self).items():
+            setattr(self, name, _source_mask(values, name, len(self.source or ())))
         if len(self.tokens) != len(self.weights):
             raise SteelyardError(
                 f"There are {len(self.tokens)} tokens but {len(self.weights)} weights. "
@@ -58,13 +63,15 @@ class Example:
             )
 
     def _repr_html_(self) -> str:
-        # `encode` lends its examples the tokenizer's decoder; others show their ids.
-        decode = vars(self).get("_decode")
-        parts = [(self.source, [0.0] * len(self.source))] if self.source else []
-        return "".join(
-            tokens_html(token_texts(tokens, decode) if decode else [f"{token} " for token in tokens], weights)
-            for tokens, weights in [*parts, (self.tokens, self.weights)]
-        )
+        decode = vars(self).get("_decode")  # `encode` gives its examples the tokenizer's; others show their ids
+        parts = [(self.tokens, self.weights)]
+        if self.source:
+            parts.insert(0, (self.source, [0.0] * len(self.source)))
+        html = ""
+        for tokens, weights in parts:
+            texts = token_texts(tokens, decode) if decode else [f"{token} " for token in tokens]
+            html += tokens_html(texts, weights)
+        return html
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_decode"}
@@ -75,7 +82,7 @@ class Source:
     """The encoder's side of a seq2seq example."""
 
     tokens: NDArray[np.int32]  # [length]
-    inputs: Mapping[str, NDArray[Any]]  # further arguments of the encoder, each [length]
+    inputs: Mapping[str, NDArray[Any]]  # some of `SOURCE_INPUTS`, each [length]
 
     @classmethod
     def of(cls, tokens: Any, **inputs: Any) -> "Source":
@@ -89,18 +96,45 @@ class Source:
         return b"".join(array.tobytes() for array in arrays)
 
 
+class ExampleArrays(NamedTuple):
+    """An example as it travels from the dataset to the batch. A causal one's first weight is 0."""
+
+    tokens: NDArray[np.int32]  # [length]
+    weights: Floats  # [length]
+    source: Source | None = None
+    columns: Mapping[str, NDArray[Any]] = {}  # any further value of each token, [length]
+    group: int | None = None  # examples of one group share a micro-batch; -1 for none, None if not worked out
+    is_target: NDArray[np.bool_] | None = None  # [length], the tokens to score; by default those with a weight
+
+
+def as_arrays(example: Example | ExampleArrays) -> ExampleArrays:
+    if isinstance(example, ExampleArrays):
+        return example
+    source = None if example.source is None else Source.of(example.source, **source_inputs_of(example))
+    weights = trainable_weights(example.weights, has_source=source is not None)
+    return ExampleArrays(np.array(example.tokens, dtype=np.int32), np.array(weights, dtype=np.float64), source)
+
+
+def trainable_weights(weights: list[float], *, has_source: bool) -> list[float]:
+    """Zeroes the weight of a causal example's first token, which nothing predicts."""
+    if has_source or not weights:
+        return weights
+    return [0.0, *weights[1:]]
+
+
+def source_inputs_of(example: Example) -> dict[str, list[int]]:
+    return {name: getattr(example, name) for name in SOURCE_INPUTS if getattr(example, name) is not None}
+
+
 def within_weight_limit(weights: Iterable[float]) -> bool:
     """Whether every weight is a number of at most `MAX_WEIGHT` in size."""
     return all(map(MAX_WEIGHT.__ge__, map(abs, weights)))
 
 
-def global_mask(values: Any, length: int) -> list[int]:
-    """A checked `global_attention_mask` for a source of `length` tokens."""
-    mask = _numbers(values, float, "global_attention_mask", "0 and 1")
+def _source_mask(values: Any, name: str, length: int) -> list[int]:
+    mask = _numbers(values, float, name, "0 and 1")
     if len(mask) != length or not set(mask) <= {0, 1}:
-        raise SteelyardError(
-            f"global_attention_mask has {len(mask):,} items for {length:,} source tokens. Give a 0 or 1 for each."
-        )
+        raise SteelyardError(f"{name} has {len(mask):,} items for {length:,} source tokens. Give a 0 or 1 for each.")
     return list(map(int, mask))
 
 

@@ -8,9 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from steelyard.data.building import ExamplesBuilder
-from steelyard.data.dataset import EncodingStats
-from steelyard.data.tokenize import TokenizedExample
+from steelyard.data.dataset import EncodingStats, ExamplesBuilder, TokenizedExample
 from steelyard.errors import SteelyardError
 from steelyard.evals.runner import Runner, evaluation_mode
 from steelyard.logging import warn_once

@@ -1,99 +1,105 @@
-"""What a batch asks of the model, and the only shift."""
+"""Turns weighted tokens into targets. This is the only place where labels are shifted."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.example import Source
+from steelyard.example import Example, ExampleArrays, Floats, Ints, Source, as_arrays
 
-Ints = NDArray[np.signedinteger[Any]]
-Floats = NDArray[np.float64]
-
-
-class Weighted(Protocol):
-    """An `Example`, or a view of a stored one."""
-
-    @property
-    def tokens(self) -> Any: ...
-    @property
-    def weights(self) -> Any: ...
-    @property
-    def source(self) -> Any: ...
-    @property
-    def global_attention_mask(self) -> Any: ...
+__all__ = ["Floats", "Ints", "ShiftedExample", "Targets", "Weighted", "shift"]
+Weighted = Example | ExampleArrays
 
 
 @dataclass(frozen=True)
 class ShiftedExample:
-    """One example as the model meets it: the output at `inputs[position[i]]` predicts `target[i]`."""
+    """One example as the model takes it: the output at `inputs[position[i]]` predicts `target[i]`."""
 
     example_index: int
     inputs: Ints  # [length]
-    position: Ints  # [reads], ascending
-    target: Ints  # [reads]
-    weight: Floats  # [reads]; 0 only where a contrast reads a whole answer
-    full_length: int  # before the unread tail was left off
+    position: Ints  # [targets], ascending
+    target: Ints  # [targets]
+    weight: Floats  # [targets]
+    full_length: int  # before the tokens after the last target were left off
     source: Source | None = None
+    columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # each [targets]
 
 
-def shift(example: Weighted, owner: int, *, keep_tail: bool = False, start_token: int = 0) -> ShiftedExample:
-    """Pair each weighted token with the position before it. Before a target stands the decoder's `start_token`.
+def shift(
+    example: Example | ExampleArrays, example_index: int, *, keep_tail: bool = False, start_token: int = 0
+) -> ShiftedExample:
+    """Pairs each target with the position before it. A seq2seq target follows the decoder's `start_token`.
 
-    Tokens after the last read cannot affect a causal model's reads, so they are left off unless `keep_tail`.
+    Tokens after the last target cannot affect a causal model's loss, so they are left off unless `keep_tail`.
     """
-    tokens = np.asarray(example.tokens, dtype=np.int32)
-    weights = np.asarray(example.weights, dtype=np.float64)
-    source = (
-        None
-        if example.source is None
-        else Source.of(example.source, global_attention_mask=example.global_attention_mask)
+    tokens, weights, source, columns, _, is_target = as_arrays(example)
+    chosen = np.flatnonzero(weights if is_target is None else is_target)
+    if source is None:
+        sequence, position = tokens, chosen - 1
+        inputs = sequence
+    else:
+        sequence, position = np.insert(tokens, 0, start_token), chosen
+        inputs = sequence[:-1]
+    if not keep_tail:
+        inputs = inputs[: position.max(initial=-1) + 1]
+    columns = {name: values[chosen] for name, values in columns.items()}
+    return ShiftedExample(
+        example_index, inputs, position, tokens[chosen], weights[chosen], len(sequence), source, columns
     )
-    if source is not None:
-        tokens, weights = np.insert(tokens, 0, start_token), np.insert(weights, 0, 0.0)
-    position = np.flatnonzero(weights[1:]).astype(np.int64)
-    needed = position[-1] + 1 if len(position) else 0
-    inputs = tokens[: len(tokens) - (source is not None) if keep_tail else needed]
-    return ShiftedExample(owner, inputs, position, tokens[position + 1], weights[position + 1], len(tokens), source)
-
-
-def summed_weight(rows: Iterable[ShiftedExample]) -> float:
-    """`sum(|w|)`, the denominator of the loss."""
-    return float(sum(np.abs(row.weight).sum() for row in rows))
 
 
 @dataclass(frozen=True)
 class Targets:
-    """A batch's reads, flat, since one position of a shared prefix may predict several targets."""
+    """A batch's targets as flat arrays, since one position of a shared prefix may predict several."""
 
-    position: Ints  # [reads], into the batch's flattened tokens
-    target: Ints  # [reads]
-    weight: Floats  # [reads]
-    example_index: Ints  # [reads]; one owner's reads are adjacent and in the order of its tokens
+    position: Ints  # [targets], into the batch's flattened tokens
+    target: Ints  # [targets]
+    weight: Floats  # [targets]
+    example_index: Ints  # [targets]; an example's targets are adjacent, and in the order of its tokens
+    columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # each [targets]
 
     @classmethod
     def of(cls, rows: Sequence[ShiftedExample], positions: Sequence[Ints]) -> "Targets":
-        """`positions[i]` tells where the reads of `rows[i]` lie in the batch."""
+        """Collates rows. `positions[i]` tells where the targets of `rows[i]` lie in the batch."""
+        example_index = np.repeat([row.example_index for row in rows], [len(row.target) for row in rows])
+        return cls._concatenated(rows, positions, example_index)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Targets"]) -> "Targets":
+        """Concatenates the targets of several batches."""
+        if len(parts) == 1:
+            return parts[0]
+        example_index = np.concatenate([part.example_index for part in parts])
+        return cls._concatenated(parts, [part.position for part in parts], example_index)
+
+    @classmethod
+    def _concatenated(
+        cls, parts: Sequence["ShiftedExample | Targets"], positions: Sequence[Ints], example_index: Ints
+    ) -> "Targets":
         return cls(
             position=np.concatenate(positions),
-            target=np.concatenate([row.target for row in rows], dtype=np.int64),
-            weight=np.concatenate([row.weight for row in rows]),
-            example_index=np.repeat([row.example_index for row in rows], [len(row.target) for row in rows]),
+            target=np.concatenate([part.target for part in parts], dtype=np.int64),
+            weight=np.concatenate([part.weight for part in parts]),
+            example_index=example_index,
+            columns={name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns},
         )
 
     def by_example(self) -> Iterator[tuple[int, slice]]:
-        """Each owner, with the range of its reads."""
+        """Yields each example's index with the range of its targets."""
         starts = np.flatnonzero(np.diff(self.example_index, prepend=-1)).tolist()
         for start, stop in pairwise([*starts, len(self.example_index)]):
             yield int(self.example_index[start]), slice(start, stop)
 
     @cached_property
     def unique(self) -> tuple[Ints, Ints]:
-        """Equal reads share a slot, one row of the head: a read of each slot, and each read's slot."""
+        """Finds the distinct (position, token) pairs, which lm_head computes once each.
+
+        Returns a target for each pair, `[unique]`, and the pair of each target, `[targets]`.
+        """
         pair = self.position * (self.target.max() + 1) + self.target
         _, first_of_unique, unique_of_target = np.unique(pair, return_index=True, return_inverse=True)
         return first_of_unique, unique_of_target

@@ -15,7 +15,7 @@ from steelyard.cli.options import TrainCommand
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.logging import warn
 from steelyard.settings.base import AnySettings, Settings, choices_of, parse
-from steelyard.training.config_file import read_config
+from steelyard.training.run_dir import read_config
 
 _REPEATABLE = ("data", "evals", "shares", "weight_rules", "stop_strings")
 _ALIASES = {"as_json": "--json", "evals": "--eval", "shares": "--share", "weight_rules": "--weight-rule"}

@@ -8,6 +8,7 @@ from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift
 from steelyard.cli.options import InspectCommand
 from steelyard.data.dataset import Examples, columns_of, place_of
+from steelyard.example import SOURCE_INPUTS
 from steelyard.fileio import json_line
 from steelyard.model.loading import load_description
 from steelyard.model.lora import add_tokens, config_with_tokens
@@ -26,7 +27,7 @@ def inspect(command: InspectCommand) -> None:
         for name, examples in encoded.items():
             for position, example in enumerate(examples):
                 line = {"tokens": example.tokens, "weights": example.weights, "meta": example.meta}
-                for key in ("source", "global_attention_mask"):
+                for key in ("source", *SOURCE_INPUTS):
                     if getattr(example, key):
                         line[key] = getattr(example, key)
                 line["place"] = place_of(examples, position)
@@ -43,8 +44,8 @@ def inspect(command: InspectCommand) -> None:
         if command.show:
             console.print(heading(f"What predicts what in {place_of(examples, first)}"))
             console.print(shift_table(examples[first], decode))
-    train_data = TrainData(encoded, command.data, command.evals, tokenizer, config, command)
-    rows = [shift(example, index) for index, (_, example) in enumerate(train_data.step(1))]
+    train_data = TrainData(command.data, command.evals, tokenizer, config, command, encoded)
+    rows = [shift(example, index) for index, example in enumerate(train_data.steps.step(1).examples)]
     batch = next(micro_batches(rows, Packing(), command.micro_batch_tokens or _MICRO_BATCH_TOKENS))
     if batch.tree:
         console.print(heading("The prefix tree of the first micro-batch"), batch_table(batch, decode))

@@ -1,1 +1,1 @@
-"""Files to rows to pieces to examples, without torch."""
+"""From files to rows to weighted text to examples, without torch."""

@@ -4,19 +4,19 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
-from steelyard.data.pieces import Piece
+from steelyard.data.text_example import Piece, text_of
 
 
 def weights_by_offsets(pieces: Sequence[Piece], offsets: Sequence[tuple[int, int]]) -> list[float]:
-    """A weight for each token, given the characters that it covers. No piece may be empty.
+    """Gives each token a weight by the characters that it covers. No piece may be empty.
 
     A token that straddles pieces takes the strongest among those that hold its non-space characters, or any
     of its characters if it is all space.
     """
-    text = "".join(piece.text for piece in pieces)
+    text = text_of(pieces)
     borders = list(accumulate((len(piece.text) for piece in pieces), initial=0))
 
-    def holders(start: int, stop: int, *, solid: bool) -> list[float]:
+    def piece_weights(start: int, stop: int, *, solid: bool) -> list[float]:
         indices = range(min(bisect_right(borders, start), len(pieces)) - 1, bisect_left(borders, stop))
         return [
             pieces[i].weight
@@ -33,9 +33,9 @@ def weights_by_offsets(pieces: Sequence[Piece], offsets: Sequence[tuple[int, int
         others = (offsets[other] for other in range(token + 1, len(offsets)) if offsets[other] != offsets[token])
         later, _ = next(others, (len(text), 0))
         return _strongest(
-            holders(start if token else 0, max(stop, later), solid=True)
-            or holders(min(start, earlier), stop, solid=False)
-            or holders(start, start + 1, solid=False)
+            piece_weights(start if token else 0, max(stop, later), solid=True)
+            or piece_weights(min(start, earlier), stop, solid=False)
+            or piece_weights(start, start + 1, solid=False)
         )
 
     # Only the tokens at a border need a close look.
@@ -60,13 +60,13 @@ def weights_by_offsets(pieces: Sequence[Piece], offsets: Sequence[tuple[int, int
 def weights_by_prefixes(
     pieces: Sequence[Piece], tokens: Sequence[int], tokenise: Callable[[str], list[int]]
 ) -> list[float]:
-    """The same for a tokenizer without offsets: a piece's tokens end where those of the text so far do."""
+    """Does the same for a tokenizer without offsets: a piece's tokens end where those of the text so far do."""
 
     def agreed(text: str) -> tuple[int, bool]:
-        own = tokenise(text)
-        count = next((i for i, pair in enumerate(zip(own, tokens, strict=False)) if pair[0] != pair[1]), None)
-        count = min(len(own), len(tokens)) if count is None else count
-        return count, count < len(own)
+        prefix = tokenise(text)
+        count = next((i for i, pair in enumerate(zip(prefix, tokens, strict=False)) if pair[0] != pair[1]), None)
+        count = min(len(prefix), len(tokens)) if count is None else count
+        return count, count < len(prefix)
 
     weights: list[float] = []
     straddling: list[float] = []  # pieces with a non-space character in the next token
@@ -83,5 +83,5 @@ def weights_by_prefixes(
 
 
 def _strongest(weights: Iterable[float]) -> float:
-    """The largest in size; on a tie, the later."""
+    """Returns the largest in size; on a tie, the later."""
     return max(reversed(list(weights)), key=abs)

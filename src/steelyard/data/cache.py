@@ -1,4 +1,4 @@
-"""Tokenised data on disk, under a fingerprint of everything that it depends on."""
+"""Tokenised data on disk, under a hash of everything that it depends on."""
 
 import hashlib
 import os
@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
@@ -14,19 +14,19 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from steelyard.data.building import STORED_FILES, ExamplesBuilder, open_stored
-from steelyard.data.dataset import EncodingStats, Examples, stats_of
-from steelyard.data.sources import Source
-from steelyard.errors import SteelyardError
+from steelyard.data.dataset import SAVED_FILES, Examples, ExamplesBuilder, load_examples, save_examples, stats_of
+from steelyard.data.sources import DataSource
+from steelyard.errors import SteelyardError, first_line
 from steelyard.logging import warn
 
 # Less than this is tokenised about as fast as it is fingerprinted.
 _SMALLEST_CACHED_BYTES = 2**20
 _DEFAULT_GIGABYTES = 20
+_ENTRY_FILES = (*SAVED_FILES, "index", "tokens", "weights", "records", "record_ends", "tally.json")  # and those of 0.1
 
 
-def fingerprint(source: Source, tokenizer: Any, *settings: Any) -> str | None:
-    """None where the data is not worth caching, or where a change to it or the tokenizer could go unseen."""
+def cache_key(source: DataSource, tokenizer: Any, *settings: Any) -> str | None:
+    """Hashes all that the examples depend on. None means too little data, or that a change could go unseen."""
     size = (
         source.dataset.data.nbytes if source.dataset is not None else sum(file.stat().st_size for file in source.files)
     )
@@ -57,50 +57,46 @@ def fingerprint(source: Source, tokenizer: Any, *settings: Any) -> str | None:
     return hasher.hexdigest()[:32]
 
 
-def cached(key: str | None, fill: Callable[[ExamplesBuilder], EncodingStats]) -> Examples:
-    """The examples under `key`, made by `fill` if they are not there yet. Without a key they stay in memory."""
-    if key is not None:
-        folder = _cache_folder() / key
-        if (examples := open_stored(folder)) is not None:
-            with suppress(OSError):  # the least recently used entry is the first to go
-                os.utime(folder)
-            for message in stats_of(examples).notices:
-                warn(message)
-            return examples
-        try:
-            _store(folder, fill)
-        except OSError as error:
-            warn(f"Cannot cache the data in {folder.parent} ({error.strerror}). Set STEELYARD_CACHE to a folder.")
-        if (examples := open_stored(folder)) is not None:
-            return examples
-    builder = ExamplesBuilder()
-    return builder.finish(fill(builder))
+def cached(key: str | None, build: Callable[[ExamplesBuilder], Examples]) -> Examples:
+    """Loads the examples under `key`, after building them if they are not there. Without a key they stay in memory."""
+    if key is None:
+        return build(ExamplesBuilder())
+    folder = _cache_folder() / key
+    if (examples := load_examples(folder)) is not None:
+        with suppress(OSError):  # the least recently used entry is the first to go
+            os.utime(folder)
+        for message in stats_of(examples).warnings:
+            warn(message)
+        return examples
+    try:
+        _store(folder, build)
+    except OSError as error:
+        warn(f"Cannot cache the data in {folder.parent} ({first_line(error)}). Set STEELYARD_CACHE to a folder.")
+    return load_examples(folder) or build(ExamplesBuilder())
 
 
-def _store(folder: Path, fill: Callable[[ExamplesBuilder], EncodingStats]) -> None:
-    """A partial entry is locked for as long as its writer lives, which tells it from one that a kill has left."""
+def _store(folder: Path, build: Callable[[ExamplesBuilder], Examples]) -> None:
     cache, limit = folder.parent, _size_limit()
     cache.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
+        # A partial entry is locked for as long as its writer lives, which tells it from one that a kill has left.
         with FileLock(cache / ".lock"):
             _remove_abandoned(cache)
-            holder = Path(tempfile.mkdtemp(prefix="partial-", dir=cache))
-            stack.callback(shutil.rmtree, holder, ignore_errors=True)
-            stack.enter_context(FileLock(holder / ".lock"))
-        (partial := holder / "entry").mkdir()
-        builder = ExamplesBuilder(partial)
-        stack.callback(builder.close)
-        builder.seal(fill(builder))
-        if open_stored(folder) is None:  # else another process was faster
+            partial = Path(tempfile.mkdtemp(prefix="partial-", dir=cache))
+            stack.callback(shutil.rmtree, partial, ignore_errors=True)
+            stack.enter_context(FileLock(partial / ".lock"))
+        (entry := partial / "entry").mkdir()
+        save_examples(build(stack.enter_context(closing(ExamplesBuilder(partial)))), entry)
+        if load_examples(folder) is None:  # else another process was faster
             shutil.rmtree(folder, ignore_errors=True)
-            partial.rename(folder)
+            entry.rename(folder)
     with suppress(OSError):  # another process may be evicting too
         _evict(cache, limit, keep=folder)
 
 
 def _remove_abandoned(cache: Path) -> None:
     for holder in cache.glob("partial-*"):
-        if holder.is_dir() and all(path.name in (".lock", "entry", *STORED_FILES) for path in holder.iterdir()):
+        if holder.is_dir() and all(path.name in (".lock", "entry", *_ENTRY_FILES) for path in holder.iterdir()):
             with suppress(Timeout, OSError):
                 FileLock(holder / ".lock", timeout=0).acquire().lock.release()
                 shutil.rmtree(holder, ignore_errors=True)
@@ -109,7 +105,7 @@ def _remove_abandoned(cache: Path) -> None:
 def _evict(cache: Path, limit: float, keep: Path) -> None:
     """Removes the least recently used entries until all fit in `limit` bytes. Other files are never touched."""
     entries = [path for path in cache.iterdir() if re.fullmatch("[0-9a-f]{32}", path.name) and path.is_dir()]
-    entries = [entry for entry in entries if all(path.name in STORED_FILES for path in entry.iterdir())]
+    entries = [entry for entry in entries if all(path.name in _ENTRY_FILES for path in entry.iterdir())]
     total = 0
     for entry in sorted(entries, key=lambda entry: (entry == keep, entry.stat().st_mtime), reverse=True):
         total += sum(path.stat().st_size for path in entry.iterdir())

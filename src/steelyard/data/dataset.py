@@ -1,35 +1,61 @@
-"""Examples in flat arrays, in memory or mapped from disk."""
+"""Tokenised examples in an Arrow table, in memory or memory-mapped.
+
+The table has a row for each example. A list column has a value for each token, and is sliced along with the tokens
+all the way to the loss. Any other column has one value for the example.
+"""
 
 import copy
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, overload
+import json
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from hashlib import blake2b
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, overload
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from steelyard.data.masking import Columns, mask_conflicts
-from steelyard.example import Example
+from steelyard.example import SOURCE_INPUTS, Example, ExampleArrays, Ints, Source, trainable_weights
+from steelyard.fileio import checksum
 
-# What is known of each example without touching its tokens.
-INDEX = np.dtype(
-    [
-        ("start", "<i8"),
-        ("length", "<i4"),
-        # A source lies just before `start`. In place of weights it has its global attention mask, or -1.
-        ("source_length", "<i4"),
-        ("row", "<i8"),  # counted from 0; a row may make several examples
-        ("digest", "<u8"),  # of the tokens
-        ("prompt", "<u8"),  # a digest of the prompt's text, or 0
-        ("answer_start", "<i4"),  # -1 where no answer begins in the example
-        ("positive", "<i4"),  # tokens
-        ("negative", "<i4"),
-        ("top_weight", "<f8"),  # the largest |w|
-        ("stops", "?"),  # whether an EOS or an end marker is trained
-        ("exact_weights", "?"),
-    ]
+SCHEMA = pa.schema(
+    {
+        "tokens": pa.large_list(pa.int32()),
+        "weights": pa.large_list(pa.float64()),
+        "source": pa.large_list(pa.int32()),  # empty for a causal model
+        **dict.fromkeys(SOURCE_INPUTS, pa.large_list(pa.int8())),  # empty where the row has none
+        "row": pa.int64(),  # counted from 0; a row may make several examples
+        "digest": pa.uint64(),  # of the source and the tokens
+        "prompt": pa.uint64(),  # a digest of the prompt's text, or 0
+        "answer_start": pa.int32(),  # -1 where no answer begins in the example
+        "stops": pa.bool_(),  # whether an EOS or an end marker is trained
+        "exact_weights": pa.bool_(),
+    }
 )
+_ROWS_SCHEMA = pa.schema({"place_and_meta": pa.large_string()})  # as JSON
+_TABLE_FILES = ("examples.arrow", "rows.arrow")
+SAVED_FILES = (*_TABLE_FILES, "stats.json")
+_BATCH_TOKENS = 2**18
+
+
+@dataclass(slots=True)
+class TokenizedExample:
+    """An example on its way into the table."""
+
+    tokens: list[int]
+    weights: list[float]
+    answer_start: int | None = None  # the first token after the prompt, where the row has an answer
+    end_tokens: list[int] = field(default_factory=list)  # those that end its turns
+    source: list[int] | None = None
+    source_inputs: dict[str, list[int]] = field(default_factory=dict)
+    exact_weights: bool = False  # the user has set each token's weight and sign, so none is masked
+
+    def __post_init__(self) -> None:
+        self.weights = trainable_weights(self.weights, has_source=self.source is not None)
 
 
 @dataclass
@@ -40,31 +66,25 @@ class EncodingStats:
     skipped: int = 0
     max_length: int | None = None
     max_source_length: int | None = None
-    long_rows: dict[str, int] = field(default_factory=dict)  # by the policy that was applied
+    long_rows: dict[str, int] = field(default_factory=dict)  # by the truncation that was applied
     stop_tokens: list[int] = field(default_factory=list)  # the trained end markers
     classes: list[str] = field(default_factory=list)  # those of the label column
     label_names: list[str] = field(default_factory=list)  # the same, where the column holds their numbers
-    notices: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     corrections: list[str] = field(default_factory=list)  # names in `CORRECTIONS`
 
 
 class Examples(Sequence[Example]):
     """A read-only sequence. Each `Example` is made on demand; use `list(examples)` to edit some."""
 
-    def __init__(
-        self,
-        index: NDArray[Any],
-        tokens: NDArray[np.int32],
-        weights: NDArray[np.float64],
-        records: Sequence[tuple[str, dict[str, Any]]],  # for each row, its place and meta
-        stats: EncodingStats,
-    ) -> None:
-        self._index, self._tokens, self._weights = index, tokens, weights
-        self._records, self._tally = records, stats
+    def __init__(self, table: pa.Table, rows: Sequence[tuple[str, dict[str, Any]]], stats: EncodingStats) -> None:
+        """`rows` has each row's place and meta."""
+        self._table, self._rows, self._stats = _Table(table), rows, stats
+        self._selected: Ints = np.arange(len(table))
         self._decode: Callable[[list[int]], str] | None = None  # for notebooks
 
     def __len__(self) -> int:
-        return len(self._index)
+        return len(self._selected)
 
     @overload
     def __getitem__(self, key: int) -> Example: ...
@@ -73,8 +93,9 @@ class Examples(Sequence[Example]):
     def __getitem__(self, key: int | slice) -> "Example | Examples":
         if isinstance(key, slice):
             return select(self, key)
-        view: Any = arrays_of(self, key)
-        example = Example(view.tokens, view.weights, view.source, dict(meta_of(self, key)), view.global_attention_mask)
+        arrays: Any = arrays_of(self, key)
+        source, inputs = (arrays.source.tokens, arrays.source.inputs) if arrays.source else (None, {})
+        example = Example(arrays.tokens, arrays.weights, source, dict(meta_of(self, key)), **inputs)
         if self._decode:
             vars(example)["_decode"] = self._decode
         return example
@@ -100,92 +121,240 @@ class Examples(Sequence[Example]):
         return f"<p>{repr(self)[1:-1]}</p>" + "".join(example._repr_html_() for example in self[:5])
 
 
-# The rest of the package goes through these, which keeps them off the surface that users see.
+class _Table:
+    """An Arrow table with NumPy views of it, which are far faster to index."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.arrow, self.batches = table, table.to_batches()
+        self.starts = list(accumulate(map(len, self.batches), initial=0))
+        self._list_names = [column.name for column in table.schema if pa.types.is_large_list(column.type)]
+
+    def lists_at(self, index: int) -> dict[str, NDArray[Any]]:
+        batch = bisect_right(self.starts, index) - 1
+        row = index - self.starts[batch]
+        return {name: values[offsets[row] : offsets[row + 1]] for name, (values, offsets) in self._views[batch].items()}
+
+    @cached_property
+    def scalars(self) -> dict[str, NDArray[Any]]:
+        """The columns with one value for each example, and those that follow from its lists."""
+        columns = {
+            name: self.arrow[name].to_numpy() for name in self.arrow.column_names if name not in self._list_names
+        }
+        derived = [_derived_columns(batch) for batch in self.batches or [pa.RecordBatch.from_pylist([], SCHEMA)]]
+        return columns | {name: np.concatenate([part[name] for part in derived]) for name in derived[0]}
+
+    @cached_property
+    def _views(self) -> list[dict[str, tuple[NDArray[Any], Ints]]]:
+        return [
+            {name: (batch[name].values.to_numpy(), batch[name].offsets.to_numpy()) for name in self._list_names}
+            for batch in self.batches
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Table, (self.arrow,)
+
+
+def _derived_columns(batch: pa.RecordBatch) -> dict[str, NDArray[Any]]:
+    weights, lengths = flat(batch["weights"])
+    example = np.repeat(np.arange(len(batch)), lengths)
+    top_weight = np.zeros(len(batch))
+    top_weight[lengths > 0] = np.maximum.reduceat(np.abs(weights), (np.cumsum(lengths) - lengths)[lengths > 0])
+    return {
+        "length": lengths,
+        "source_length": flat(batch["source"])[1],
+        "positive": np.bincount(example[weights > 0], minlength=len(batch)),  # tokens
+        "negative": np.bincount(example[weights < 0], minlength=len(batch)),
+        "top_weight": top_weight,  # the largest |w|
+    }
+
+
+# The rest of the package goes through these functions, which keeps them off the class that users see.
+
+
+def arrays_of(examples: Examples, index: int) -> ExampleArrays:
+    """Returns one example's arrays, without a copy."""
+    row = int(examples._selected[index])
+    lists = examples._table.lists_at(row)
+    tokens, weights, source = lists.pop("tokens"), lists.pop("weights"), lists.pop("source")
+    inputs = {name: values for name in SOURCE_INPUTS if len(values := lists.pop(name))}
+    groups = examples._table.scalars.get("group")
+    group = None if groups is None else int(groups[row])
+    return ExampleArrays(tokens, weights, Source(source, inputs) if len(source) else None, lists, group)
+
+
+def columns_of(examples: Examples) -> dict[str, NDArray[Any]]:
+    """Returns the scalar columns, each `[examples]`, with those of `_derived_columns`."""
+    return {name: values[examples._selected] for name, values in examples._table.scalars.items()}
+
+
+def lengths_of(examples: Examples) -> Ints:
+    """Counts each example's tokens, with those of its source."""
+    scalars = examples._table.scalars
+    return (scalars["length"] + scalars["source_length"])[examples._selected]
+
+
+def meta_of(examples: Examples, index: int) -> dict[str, Any]:
+    return examples._rows[examples._table.scalars["row"][examples._selected[index]]][1]
+
+
+def place_of(examples: Examples, index: int) -> str:
+    return examples._rows[examples._table.scalars["row"][examples._selected[index]]][0]
+
+
+def stats_of(examples: Examples) -> EncodingStats:
+    return examples._stats
 
 
 def select(examples: Examples, chosen: Any) -> Examples:
-    """Some of the examples, by a slice, a mask or indices, without copying tokens."""
+    """Takes some examples by a slice, a mask or indices, without copying tokens."""
     selection = copy.copy(examples)
-    selection._index = examples._index[chosen]
+    selection._selected = examples._selected[chosen]
     return selection
 
 
-def decoded_by(examples: Examples, tokenizer: Any) -> Examples:
+def with_decoder(examples: Examples, tokenizer: Any) -> Examples:
     examples._decode = tokenizer.decode
     return examples
 
 
-def muted_across(sets: Sequence[Examples]) -> list[Examples]:
-    """The sets, with rejected answers also muted against the right answers of the other sets."""
-    results = list(sets)
-
-    def make_writable(which: int) -> Columns:
-        if results[which] is sets[which]:  # which may be the user's, or mapped read-only
-            results[which] = copy.copy(sets[which])
-            results[which]._index, results[which]._weights = sets[which]._index.copy(), sets[which]._weights.copy()
-        return _columns_of(results[which])
-
-    mask_conflicts([_columns_of(examples) for examples in sets], make_writable)
-    return results
+def batches_of(examples: Examples) -> Iterator[pa.RecordBatch]:
+    """Yields the examples in order, a few hundred thousand tokens at a time."""
+    table, selected = examples._table, examples._selected
+    batch_of = np.searchsorted(table.starts, selected, "right") - 1
+    for rows in np.split(selected, np.flatnonzero(np.diff(batch_of)) + 1) if len(selected) else ():
+        number = bisect_right(table.starts, rows[0]) - 1
+        batch, rows = table.batches[number], rows - table.starts[number]
+        yield batch if np.array_equal(rows, np.arange(len(batch))) else batch.take(rows)
 
 
-def _columns_of(examples: Examples) -> Columns:
-    return Columns(examples._index, examples._tokens, examples._weights)
+def with_batches(examples: Examples, batches: Iterable[pa.RecordBatch]) -> Examples:
+    """Returns the same examples with the columns of `batches`, which are those of `batches_of` after a change."""
+    changed = copy.copy(examples)
+    changed._table, changed._selected = _Table(pa.Table.from_batches(batches)), np.arange(len(examples))
+    return changed
 
 
-def count_token(examples: Examples, token: int) -> NDArray[np.int64]:
-    """How often each example holds a token, with its source."""
-    index, offsets = examples._index, np.flatnonzero(examples._tokens == token)
-    starts, stops = index["start"] - index["source_length"], index["start"] + index["length"]
-    return np.searchsorted(offsets, stops) - np.searchsorted(offsets, starts)
+def with_column(examples: Examples, name: str, values: NDArray[Any] | Sequence[NDArray[Any]]) -> Examples:
+    """Adds a column: a scalar for each example, or for each an array as long as its tokens."""
+    batches, start = [], 0
+    for batch in batches_of(examples):
+        part, start = values[start : start + len(batch)], start + len(batch)
+        column = list_array(np.concatenate(part), list(map(len, part))) if np.ndim(part[0]) else pa.array(part)
+        batches.append(batch.append_column(name, column))
+    return with_batches(examples, batches)
 
 
-def columns_of(examples: Examples) -> NDArray[Any]:
-    return examples._index
+def flat(column: pa.Array) -> tuple[NDArray[Any], Ints]:
+    """Returns a list column's values, `[tokens]`, and its lengths, `[examples]`."""
+    return column.flatten().to_numpy(), np.diff(column.offsets.to_numpy())
 
 
-def stats_of(examples: Examples) -> EncodingStats:
-    return examples._tally
+def list_array(values: NDArray[Any], lengths: Ints | Sequence[int]) -> pa.Array:
+    """The reverse of `flat`."""
+    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths, dtype=np.int64)), values)
 
 
-class ExampleArrays(NamedTuple):
-    tokens: NDArray[np.int32]
-    weights: NDArray[np.float64]
-    source: NDArray[np.int32] | None
-    global_attention_mask: NDArray[np.float64] | None
+def digest(content: bytes) -> int:
+    return int.from_bytes(blake2b(content, digest_size=8).digest(), "little")
 
 
-def lengths_of(examples: Examples) -> NDArray[np.int64]:
-    """Each example's tokens, with those of its source."""
-    return examples._index["length"].astype(np.int64) + examples._index["source_length"]
+class ExamplesBuilder:
+    """Collects examples into a table. With a `folder` the table is written there as it grows, and meta must be JSON."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._writers = _open_writers(folder, SCHEMA) if folder else []
+        self._batches: list[pa.RecordBatch] = []
+        self._rows: list[tuple[str, dict[str, Any]]] = []
+        self._pending: list[dict[str, Any]] = []
+        self._row_count = self._pending_tokens = 0
+
+    def add_row(self, place: str, meta: dict[str, Any]) -> None:
+        self._rows.append((place, meta))
+        self._row_count += 1
+
+    def add_example(self, example: TokenizedExample, prompt: str = "") -> None:
+        """Adds an example of the row that was added last. Examples with equal `prompt` texts answer one prompt."""
+        tokens, source = np.array(example.tokens, dtype="<i4"), np.array(example.source or (), dtype="<i4")
+        from_the_end = zip(reversed(example.tokens), reversed(example.weights), strict=True)
+        entry = {
+            "tokens": tokens,
+            "weights": np.array(example.weights, dtype=np.float64),
+            "source": source,
+            **{name: np.array(example.source_inputs.get(name, ()), dtype=np.int8) for name in SOURCE_INPUTS},
+            "row": self._row_count - 1,
+            "digest": digest(source.tobytes() + tokens.tobytes()),
+            "prompt": digest(prompt.rstrip().encode()) if prompt.strip() else 0,
+            "answer_start": -1 if example.answer_start is None else example.answer_start,
+            "stops": any(weight > 0 and token in example.end_tokens for token, weight in from_the_end),
+            "exact_weights": example.exact_weights,
+        }
+        self._pending.append(entry)
+        self._pending_tokens += len(tokens) + len(source)
+        if self._pending_tokens >= _BATCH_TOKENS:
+            self._flush()
+
+    def finish(self, stats: EncodingStats) -> Examples:
+        self._flush()
+        self.close()
+        if self._folder:
+            return _mapped(self._folder, stats)
+        return Examples(pa.Table.from_batches(self._batches, SCHEMA), self._rows, stats)
+
+    def close(self) -> None:
+        while self._writers:
+            self._writers.pop().close()
+
+    def _flush(self) -> None:
+        batches = [pa.RecordBatch.from_pylist(self._pending, SCHEMA)] if self._pending else []
+        self._pending, self._pending_tokens = [], 0
+        if not self._folder:
+            self._batches += batches
+            return
+        for batch in batches:
+            self._writers[0].write(batch)
+        self._writers[1].write(pa.record_batch([list(map(json.dumps, self._rows))], schema=_ROWS_SCHEMA))
+        self._rows = []
 
 
-def arrays_of(examples: Examples, position: int) -> ExampleArrays:
-    """An example's tokens and weights, without a copy."""
-    start, length, source_length, *_ = examples._index[position].item()
-    own, before = slice(start, start + length), slice(start - source_length, start)
-    source, mask = (examples._tokens[before], examples._weights[before]) if source_length else (None, None)
-    return ExampleArrays(
-        examples._tokens[own], examples._weights[own], source, None if mask is None or mask[0] < 0 else mask
-    )
+def save_examples(examples: Examples, folder: Path) -> None:
+    """Writes examples that a builder has made in another folder, with a checksum of each file."""
+    assert isinstance(examples._rows, _JsonRows)
+    tables = (examples._table.arrow, examples._rows.table)
+    for writer, table in zip(_open_writers(folder, tables[0].schema), tables, strict=True):
+        with writer:
+            writer.write(table)
+    checksums = {name: checksum(folder / name) for name in _TABLE_FILES}
+    (folder / "stats.json").write_text(json.dumps({"stats": asdict(examples._stats), "checksums": checksums}))
 
 
-def fingerprint_of(examples: Examples) -> str:
-    """A digest of the tokens and weights, in order."""
-    index, hasher = examples._index, hashlib.sha256()
-    for name in ("length", "source_length"):
-        hasher.update(index[name].tobytes())
-    starts, stops = index["start"] - index["source_length"], index["start"] + index["length"]
-    breaks = np.flatnonzero(starts[1:] != stops[:-1])  # neighbours are taken in one piece
-    for column in (examples._tokens, examples._weights):
-        for start, stop in zip(starts[np.append(0, breaks + 1)], stops[np.append(breaks, -1)], strict=True):
-            hasher.update(column[start:stop].data)
-    return hasher.hexdigest()[:16]
+def load_examples(folder: Path) -> Examples | None:
+    """Memory-maps what `save_examples` wrote. Returns None unless it is whole."""
+    try:
+        saved = json.loads((folder / "stats.json").read_text())
+        if all(checksum(folder / name) == saved["checksums"][name] for name in _TABLE_FILES):
+            return _mapped(folder, EncodingStats(**saved["stats"]))
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    return None
 
 
-def meta_of(examples: Examples, position: int) -> dict[str, Any]:
-    return examples._records[examples._index[position]["row"]][1]
+def _open_writers(folder: Path, schema: pa.Schema) -> list[Any]:
+    schemas = (schema, _ROWS_SCHEMA)
+    return [pa.ipc.new_file(str(folder / name), kind) for name, kind in zip(_TABLE_FILES, schemas, strict=True)]
 
 
-def place_of(examples: Examples, position: int) -> str:
-    return examples._records[examples._index[position]["row"]][0]
+def _mapped(folder: Path, stats: EncodingStats) -> Examples:
+    table, rows = (pa.ipc.open_file(pa.memory_map(str(folder / name))).read_all() for name in _TABLE_FILES)
+    return Examples(table, _JsonRows(rows), stats)
+
+
+class _JsonRows(Sequence[Any]):
+    def __init__(self, table: pa.Table) -> None:
+        self.table, self._column = table, table.column(0)
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    def __getitem__(self, row: Any) -> Any:
+        return json.loads(self._column[int(row)].as_py())

@@ -1,28 +1,35 @@
-"""`encode`: from whatever a user has to examples."""
+"""`encode`: reads rows, formats and weights them, tokenises and truncates them, and stores the examples."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date
-from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from steelyard.corrections import corrected, is_resuming_0_1, recording_corrections
-from steelyard.data.building import ExamplesBuilder, prompt_digest
-from steelyard.data.cache import cached, fingerprint
+from steelyard.data.cache import cache_key, cached
 from steelyard.data.chat.rendering import prints_the_date, template_text
-from steelyard.data.dataset import EncodingStats, Examples, columns_of, decoded_by, stats_of
-from steelyard.data.drafting import Drafter
-from steelyard.data.masking import mute_pair
-from steelyard.data.pieces import TextExample
-from steelyard.data.rows import BadRow, BadRows, RowError, RowWarnings, plain_name
-from steelyard.data.seq2seq import Seq2SeqTokenizer, is_seq2seq, truncate_seq2seq
-from steelyard.data.shapes import Shapes, vocabulary_size
-from steelyard.data.sources import Source, open_source
-from steelyard.data.templates import label_names_of
-from steelyard.data.tokenize import ExampleTokenizer, TokenizedExample
-from steelyard.data.truncation import OUTCOMES, fit, limits_of
-from steelyard.data.unknown_tokens import warn_of_unknown_tokens
+from steelyard.data.dataset import (
+    EncodingStats,
+    Examples,
+    ExamplesBuilder,
+    TokenizedExample,
+    columns_of,
+    stats_of,
+    with_decoder,
+)
+from steelyard.data.format import Formatter, format_fields
+from steelyard.data.formats.preference import Preference
+from steelyard.data.masking import mask_conflicts, mask_shared_start
+from steelyard.data.numbering import NumberingCheck, whole_number
+from steelyard.data.rows import BadRows, Fields, RowError, RowWarnings, fields_of, plain_name
+from steelyard.data.sources import DataSource, open_source
+from steelyard.data.spellings import resolve_spellings
+from steelyard.data.templates import label_names_of, label_text, templates_of
+from steelyard.data.text_example import TextExample
+from steelyard.data.tokenize import ExampleTokenizer, from_example, warn_of_unknown_tokens
+from steelyard.data.truncation import OUTCOMES, is_seq2seq, limits_of, truncate, vocabulary_size
+from steelyard.data.unused import check_media, warn_of_unused_columns
+from steelyard.data.weights import RowWeights
 from steelyard.errors import SteelyardError, counted
 from steelyard.example import Example
 from steelyard.logging import recording_warnings, run_scope, warn
@@ -30,11 +37,12 @@ from steelyard.settings.base import parse, part_of
 from steelyard.settings.data import DataSettings
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**20
+_MOST_CLASSES = 10_000
 
 
 @run_scope()
 def encode(data: Any, tokenizer: Any, *, model: Any = None, **settings: Any) -> Examples:
-    """Rows as a sequence of examples, in order.
+    """Turns rows into a sequence of examples, in order.
 
     Args:
         data: A file, folder or glob, a hub name, a `Dataset`, a `DataFrame`, or any sequence of dicts.
@@ -47,181 +55,193 @@ def encode(data: Any, tokenizer: Any, *, model: Any = None, **settings: Any) -> 
 def examples_of(
     data: Any, tokenizer: Any, config: Any, settings: DataSettings, *, whole_rows: bool = False
 ) -> Examples:
-    """With `whole_rows`, each example's meta is its row as it was read."""
+    """Does the work of `encode`. With `whole_rows`, each example's meta is its row as it was read."""
     if not hasattr(tokenizer, "eos_token_id"):
         raise SteelyardError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
-    # Opened first, since the kind of the settings tells which split is the default.
-    is_encoded = isinstance(data, Sequence) and len(data) and isinstance(data[0], Example)
-    source = data if is_encoded or isinstance(data, Source) else open_source(data, settings)
-    template = template_text(settings.chat_template)
-    today = (settings.chat_date or date.today()) if prints_the_date(tokenizer, template) else None
-    settings = part_of(settings, DataSettings).model_copy(update={"chat_template": template, "chat_date": today})
-    encoder = _Encoder(tokenizer, config, settings, whole_rows)
-    if is_encoded:
-        examples = encoder.adopted(data)
+    encoder = _Encoder(tokenizer, config, settings)
+    if is_encoded(data):
+        examples = encoder.from_examples(data)
     else:
-        of_model = (encoder.limits, encoder.vocabulary, is_seq2seq(config) and config.model_type)
-        key = settings.cache and fingerprint(source, tokenizer, settings, whole_rows, of_model, is_resuming_0_1())
-        examples = cached(key or None, lambda builder: encoder.fill(builder, source))
+        source = data if isinstance(data, DataSource) else open_source(data, settings)
+        key = None
+        if settings.cache:
+            model = (encoder.limits, encoder.vocabulary, is_seq2seq(config) and config.model_type)
+            key = cache_key(source, tokenizer, encoder.settings, whole_rows, model, is_resuming_0_1())
+        examples = cached(key, lambda builder: encoder.from_rows(source, builder, whole_rows=whole_rows))
     for name in stats_of(examples).corrections:
         corrected(name)
     warn_of_unknown_tokens(examples, tokenizer)
-    return decoded_by(examples, tokenizer)
+    return with_decoder(examples, tokenizer)
 
 
-@dataclass(slots=True)
-class _Shaped:
+def is_encoded(data: Any) -> bool:
+    return isinstance(data, Sequence) and len(data) > 0 and isinstance(data[0], Example)
+
+
+class _TextRow(NamedTuple):
     place: str
-    drafts: list[TextExample]
+    examples: list[TextExample]
     meta: dict[str, Any]
 
 
-class _Encoder:
-    def __init__(self, tokenizer: Any, config: Any, settings: DataSettings, whole_rows: bool) -> None:
-        self.tokenizer, self.config, self.settings, self.whole_rows = tokenizer, config, settings, whole_rows
-        self.seq2seq = is_seq2seq(config)
-        if self.seq2seq and settings.prompt_weight:
-            raise SteelyardError("prompt_weight: an encoder-decoder cannot be trained on its source. Leave it out.")
-        self.example_tokenizer = (Seq2SeqTokenizer if self.seq2seq else ExampleTokenizer)(tokenizer)
-        self._first_long_rows: dict[str, str] = {}
-        self.limits, self.vocabulary = limits_of(settings, tokenizer, config), vocabulary_size(tokenizer, config)
+class _RowConverter:
+    """Turns each row of one set into text examples with their final weights."""
 
-    def adopted(self, examples: Sequence[Example]) -> Examples:
-        """Examples that are already made: only `max_rows` and the length limit still apply."""
-        for name in ("prompt", "completion", "prompt_weight", "weight_rules", "chat", "split"):
-            if getattr(self.settings, name):
-                warn(f"{name} does not apply to examples that are already encoded. Pass it to sy.encode.")
-        examples = examples[: self.settings.max_rows]
-        if isinstance(examples, Examples):
-            longest = [columns_of(examples)[name].max() for name in ("length", "source_length")]
-            fits = all(length <= (limit or length) for length, limit in zip(longest, self.limits, strict=True))
-            if fits and bool(longest[1]) == self.seq2seq:
-                return examples
-        return cached(None, lambda builder: self._adopt(builder, examples))
-
-    def fill(self, builder: ExamplesBuilder, source: Source) -> EncodingStats:
-        """Encodes every row into `builder`."""
-        stats, bad, warnings = EncodingStats(), BadRows(), RowWarnings()
-        shapes = Shapes(self.settings, self.tokenizer, self.config, warnings)
-        label_names = label_names_of(source.label_names, self.settings)
-        drafter = Drafter(shapes, label_names, self.example_tokenizer.eos)
-        used = {plain_name(path) for template in drafter.templates.values() for path in template.paths}
+    def __init__(self, formatter: Formatter, label_names: Mapping[str, Sequence[str]], eos: int | None) -> None:
+        self.formatter, self.settings, self.warnings = formatter, formatter.settings, formatter.warnings
+        self.templates = templates_of(self.settings, label_names)
+        self.templated = {column for template in self.templates.values() for column in template.columns}
+        self.label_names = {plain_name(column): names for column, names in label_names.items()}
+        self.weights = RowWeights(self.settings.weight_rules, self.label_names.get("label"), eos, self.warnings)
+        self.numbering = NumberingCheck(self.settings.count_from)
+        self.classes: set[str] = set()  # those seen in the label column
+        used = {plain_name(path) for template in self.templates.values() for path in template.paths}
         for column in label_names_of({}, self.settings):
             if used and plain_name(column) not in used:
                 raise SteelyardError(
                     f"label_names is for the column {column!r}, which no template uses. Set label_column, or give "
                     "the names under their column."
                 )
-        with recording_warnings(stats.notices), recording_corrections(stats.corrections):
-            for row, wholes in self._tokenised(self._chunks(source, drafter, stats, bad)):
-                self._add(builder, row, wholes, stats, bad)
+
+    def __call__(self, row: Mapping[str, Any]) -> tuple[list[TextExample], dict[str, Any]]:
+        """Returns the row's examples and its meta."""
+        fields = Fields(row)
+        texts = self._render_templates(row, fields)
+        # The columns that templates use stay in the meta, and mean nothing more.
+        templated = {key: fields.rest.pop(key) for key in row if texts and plain_name(key) in self.templated}
+        resolve_spellings(fields, find_answers="completion" not in texts)
+        marks = self.weights.take_marks(fields)
+        examples = self._from_templates(texts, fields) if texts else self.formatter.examples(fields)
+        has_prompt = any(piece.role == "prompt" for piece in examples[0].pieces)
+        examples = self.formatter.for_model(examples, fields)
+        check_media(fields, self.warnings, refuse=has_prompt and not texts)
+        warn_of_unused_columns(fields.rest, self.warnings, is_pair=examples[-1].rejected)
+        meta = {key: value for key, value in row.items() if key in templated or key in fields.rest}
+        return [self.weights.apply(example, marks) for example in examples], meta
+
+    def _render_templates(self, row: Mapping[str, Any], fields: Fields) -> dict[str, str]:
+        for name in self.templated & self.label_names.keys():
+            self.numbering.see(whole_number(fields.get(name)), len(self.label_names[name]), name, self.warnings.place)
+        texts = {name: template.render(row) for name, template in self.templates.items()}
+        column = self.settings.label_column
+        if column and fields.has(column) and len(self.classes) < _MOST_CLASSES:
+            self.classes.add(label_text(fields.get(column), self.label_names.get(plain_name(column)), column))
+        return texts
+
+    def _from_templates(self, texts: Mapping[str, str], fields: Fields) -> list[TextExample]:
+        """Takes the prompt and the completion from their templates, and where one has none from the row."""
+        if "completion" in texts or fields.has("completion"):
+            completion = texts["completion"] if "completion" in texts else fields.take("completion")
+            prompt = texts["prompt"] if "prompt" in texts else fields.take("prompt") or ""
+            return self.formatter.answered(prompt, {"completion": completion}, fields)
+        if fields.has("chosen", "rejected"):
+            return Preference(self.formatter).examples(fields, texts["prompt"])
+        raise RowError("there is a prompt template but nothing to train. Set completion, as in ' {answer}'.")
+
+
+class _Encoder:
+    def __init__(self, tokenizer: Any, config: Any, settings: DataSettings) -> None:
+        if is_seq2seq(config) and settings.prompt_weight:
+            raise SteelyardError("prompt_weight: an encoder-decoder cannot be trained on its source. Leave it out.")
+        # The cache's key takes these as they are, so it needs the template's text, and the date only if that shows.
+        template, today = template_text(settings.chat_template), None
+        if prints_the_date(tokenizer, template):
+            today = settings.chat_date or date.today()
+        self.settings = part_of(settings, DataSettings).model_copy(
+            update={"chat_template": template, "chat_date": today}
+        )
+        self.tokenizer, self.config, self.tokenize = tokenizer, config, ExampleTokenizer(tokenizer, config)
+        self.limits, self.vocabulary = limits_of(settings, tokenizer, config), vocabulary_size(tokenizer, config)
+
+    def from_rows(self, source: DataSource, builder: ExamplesBuilder, *, whole_rows: bool) -> Examples:
+        output, warnings = _Output(self, builder), RowWarnings()
+        stats, formatter = output.stats, Formatter(self.settings, self.tokenizer, self.config, warnings)
+        label_names = label_names_of(source.label_names, self.settings)
+        convert = _RowConverter(formatter, label_names, self.tokenize.eos)
+        with recording_warnings(stats.warnings), recording_corrections(stats.corrections):
+            for row, examples in self._tokenized(self._chunks(source, convert, output, whole_rows)):
+                if row.examples[-1].rejected:
+                    mask_shared_start(*examples)
+                output.add(row.place, row.meta, examples, [example.prompt for example in row.examples])
             if not stats.rows:
                 raise SteelyardError(f"There are no rows in {source.name}.")
-            drafter.numbering.conclude()
-            self._conclude(stats, bad)
+            convert.numbering.conclude()
+            result = output.finish()
             warnings.give()
-            drafter.rules.warn_of_unused()
-            stats.label_names = label_names.get(self.settings.label_column or "", [])
-            stats.classes = stats.label_names or sorted(drafter.classes)
-            stats.stop_tokens += self._stop_tokens(shapes.chat.final_markers)
-        return stats
+            convert.weights.rules.warn_of_unused()
+            stats.label_names = list(label_names.get(self.settings.label_column or "", []))
+            stats.classes = stats.label_names or sorted(convert.classes)
+            stats.stop_tokens = self._stop_tokens(formatter.chat.final_markers)
+        return result
 
-    def _adopt(self, builder: ExamplesBuilder, examples: Sequence[Example]) -> EncodingStats:
-        stats, bad = EncodingStats(rows=len(examples)), BadRows()
-        ends = list(self.tokenizer.added_tokens_decoder)  # whichever of them the user's chats end on
+    def from_examples(self, examples: Sequence[Example]) -> Examples:
+        """Takes examples that are already made. Only `max_rows` and the length limit still apply."""
+        for name in ("prompt", "completion", "prompt_weight", "weight_rules", "chat", "split"):
+            if getattr(self.settings, name):
+                warn(f"{name} does not apply to examples that are already encoded. Pass it to sy.encode.")
+        examples, seq2seq = examples[: self.settings.max_rows], is_seq2seq(self.config)
+        if isinstance(examples, Examples):
+            longest = [columns_of(examples)[name].max() for name in ("length", "source_length")]
+            fits = all(length <= (limit or length) for length, limit in zip(longest, self.limits, strict=True))
+            if fits and bool(longest[1]) == seq2seq:
+                return examples
+        output = _Output(self, ExamplesBuilder())
+        output.stats.rows = len(examples)
+        end_tokens = list(self.tokenizer.added_tokens_decoder)  # whichever of them the user's chats end on
         for number, example in enumerate(examples):
-            if not isinstance(example, Example) or (example.source is not None) != self.seq2seq:
-                wanted = f"an sy.Example {'with' if self.seq2seq else 'without'} a source"
-                bad.add(f"row {number}", f"it is not {wanted}. Pass rows through sy.encode, with model=.")
+            if not isinstance(example, Example) or (example.source is not None) != seq2seq:
+                wanted = f"an sy.Example {'with' if seq2seq else 'without'} a source"
+                output.bad.add(f"row {number}", f"it is not {wanted}. Pass rows through sy.encode, with model=.")
                 continue
-            weights = example.weights if self.seq2seq else [0.0, *example.weights[1:]][: len(example.tokens)]
-            whole = TokenizedExample(example.tokens, weights, None, ends, example.source, example.global_attention_mask)
-            whole.exact_weights = max(weights, default=0) > 0
-            self._add(builder, _Shaped(f"row {number}", [TextExample([])], example.meta), [whole], stats, bad)
-        self._conclude(stats, bad)
-        return stats
+            tokenized = from_example(example, end_tokens)
+            tokenized.exact_weights = max(tokenized.weights, default=0) > 0
+            output.add(f"row {number}", example.meta, [tokenized], [""])
+        with recording_corrections(output.stats.corrections):
+            return output.finish()
 
-    def _chunks(self, source: Source, drafter: Drafter, stats: EncodingStats, bad: BadRows) -> Iterator[list[_Shaped]]:
-        """Enough rows at a time for the tokenizer's threads, and few enough for memory."""
+    def _chunks(
+        self, source: DataSource, convert: _RowConverter, output: "_Output", whole_rows: bool
+    ) -> Iterator[list[_TextRow]]:
+        """Yields enough rows at a time for the tokenizer's threads, and few enough for memory."""
         chunk, characters = [], 0
-        for row in source.rows(drafter.expected_columns, self.settings):
-            stats.rows += 1
-            drafter.warnings.place = row.place
+        for row in source.rows(convert.templated or set(format_fields()), self.settings):
+            output.stats.rows += 1
+            convert.warnings.place = row.place
             try:
-                if isinstance(row, BadRow):
-                    raise RowError(row.problem)
-                drafts, meta = drafter(row.fields)
-                chunk.append(_Shaped(row.place, drafts, row.fields if self.whole_rows else meta))
+                fields = fields_of(row)
+                examples, meta = convert(fields)
             except RowError as error:
-                bad.add(row.place, error)
-                if bad.count == stats.rows == 1000 and not self.settings.skip_bad_rows:
-                    raise bad.error(stats.rows) from None  # the rest will be no better
+                output.bad.add(row.place, error)
+                if output.bad.count == output.stats.rows == 1000 and not self.settings.skip_bad_rows:
+                    raise output.bad.error(output.stats.rows) from None  # the rest will be no better
                 continue
-            characters += sum(len(piece.text) for draft in chunk[-1].drafts for piece in draft.pieces)
+            chunk.append(_TextRow(row.place, examples, fields if whole_rows else meta))
+            characters += sum(len(piece.text) for example in examples for piece in example.pieces)
             if len(chunk) >= _CHUNK_ROWS or characters >= _CHUNK_CHARACTERS:
                 yield chunk
                 chunk, characters = [], 0
         yield chunk
 
-    def _tokenised(self, chunks: Iterator[list[_Shaped]]) -> Iterator[tuple[_Shaped, list[TokenizedExample]]]:
-        """The tokenizer lets go of the GIL, so it takes each chunk while the next one is read."""
+    def _tokenized(self, chunks: Iterator[list[_TextRow]]) -> Iterator[tuple[_TextRow, list[TokenizedExample]]]:
+        """Tokenises each chunk in a thread while the next is read, which gains since the tokenizer frees the GIL."""
+
+        def tokenize(rows: list[_TextRow]) -> list[tuple[_TextRow, list[TokenizedExample]]]:
+            results = iter(self.tokenize([example for row in rows for example in row.examples]))
+            return [(row, [next(results) for _ in row.examples]) for row in rows]
+
         with ThreadPoolExecutor(1) as worker:
-            jobs = (
-                (rows, worker.submit(self.example_tokenizer, [d for row in rows for d in row.drafts]))
-                for rows in chunks
-            )
-            for (rows, job), _ in pairwise(chain(jobs, [([], Future[list[TokenizedExample]]())])):
-                wholes = iter(job.result())
-                yield from ((row, [next(wholes) for _ in row.drafts]) for row in rows)
-
-    def _add(
-        self, builder: ExamplesBuilder, row: _Shaped, wholes: list[TokenizedExample], stats: EncodingStats, bad: BadRows
-    ) -> None:
-        if row.drafts[-1].rejected:
-            mute_pair(*wholes)
-        try:
-            fitted = [self._fitted(whole) for whole in wholes]
-        except RowError as error:
-            bad.add(row.place, error)
-            return
-        for outcome in sorted({outcome for _, outcomes in fitted for outcome in outcomes}):
-            stats.long_rows[outcome] = stats.long_rows.get(outcome, 0) + 1
-            self._first_long_rows.setdefault(outcome, row.place)
-            if outcome == "drop":
-                return
-        builder.add_row(row.place, row.meta)
-        for draft, (parts, _) in zip(row.drafts, fitted, strict=True):
-            for part in parts:
-                builder.add_example(part, prompt_digest(draft.prompt))
-
-    def _fitted(self, whole: TokenizedExample) -> tuple[list[TokenizedExample], list[str]]:
-        """The row's parts, and what was done to it."""
-        if (highest := max(whole.tokens + (whole.source or []), default=0)) >= self.vocabulary:
-            raise RowError(
-                f"it holds token {highest}, but the model has {self.vocabulary:,}. After adding "
-                "tokens, call model.resize_token_embeddings(len(tokenizer))."
-            )
-        if self.seq2seq:
-            return truncate_seq2seq(whole, self.limits, self.settings.long_rows, self.example_tokenizer)
-        if not self.limits.tokens or len(whole.tokens) <= self.limits.tokens:
-            return [whole], []
-        parts, outcome = fit(whole, self.limits.tokens, self.settings.long_rows, self.example_tokenizer.bos)
-        return parts, [outcome]
-
-    def _conclude(self, stats: EncodingStats, bad: BadRows) -> None:
-        bad.conclude(stats.rows, skip=self.settings.skip_bad_rows)
-        if bad.count + stats.long_rows.get("drop", 0) == stats.rows:
-            raise SteelyardError(f"Every row is longer than max_length ({self.limits}). Raise it, or change long_rows.")
-        stats.skipped, (stats.max_length, stats.max_source_length) = bad.count, self.limits
-        for outcome, count in stats.long_rows.items():
-            first = self._first_long_rows[outcome]
-            warn(f"{counted(count, 'row')} over {self.limits}: {OUTCOMES[outcome]} (the first: {first}).")
+            previous = worker.submit(tokenize, [])
+            for rows in chunks:
+                current = worker.submit(tokenize, rows)
+                yield from previous.result()
+                previous = current
+            yield from previous.result()
 
     def _stop_tokens(self, markers: set[str]) -> list[int]:
-        """What generation should stop on, after training on chats that end in these markers or on plain rows."""
-        tokens = [] if self.example_tokenizer.eos is None else [self.example_tokenizer.eos]
+        """Lists what generation should stop on: the EOS, and the markers that have ended a chat."""
+        tokens = [] if self.tokenize.eos is None else [self.tokenize.eos]
         for marker in sorted(markers):
-            (token,) = self.example_tokenizer.last_token(marker)
+            (token,) = self.tokenize.last_token(marker)
             if token not in self.tokenizer.added_tokens_decoder:
                 warn(
                     f"The end marker {marker.strip()!r} is not a token of this tokenizer, so generation will not "
@@ -230,3 +250,47 @@ class _Encoder:
             elif token not in tokens:
                 tokens.append(token)
         return tokens
+
+
+class _Output:
+    """Checks and truncates tokenised rows, stores them, and counts what happened to them."""
+
+    def __init__(self, encoder: _Encoder, builder: ExamplesBuilder) -> None:
+        self.encoder, self.builder, self.stats, self.bad = encoder, builder, EncodingStats(), BadRows()
+        self._first_long_rows: dict[str, str] = {}
+
+    def add(self, place: str, meta: dict[str, Any], examples: list[TokenizedExample], prompts: list[str]) -> None:
+        try:
+            truncated = [self._truncated(example) for example in examples]
+        except RowError as error:
+            self.bad.add(place, error)
+            return
+        for outcome in sorted({outcome for _, outcomes in truncated for outcome in outcomes}):
+            self.stats.long_rows[outcome] = self.stats.long_rows.get(outcome, 0) + 1
+            self._first_long_rows.setdefault(outcome, place)
+            if outcome == "drop":
+                return
+        self.builder.add_row(place, meta)
+        for prompt, (parts, _) in zip(prompts, truncated, strict=True):
+            for part in parts:
+                self.builder.add_example(part, prompt)
+
+    def finish(self) -> Examples:
+        stats, limits = self.stats, self.encoder.limits
+        self.bad.conclude(stats.rows, skip=self.encoder.settings.skip_bad_rows)
+        if self.bad.count + stats.long_rows.get("drop", 0) == stats.rows:
+            raise SteelyardError(f"Every row is longer than max_length ({limits}). Raise it, or change long_rows.")
+        stats.skipped, (stats.max_length, stats.max_source_length) = self.bad.count, limits
+        for outcome, count in stats.long_rows.items():
+            first = self._first_long_rows[outcome]
+            warn(f"{counted(count, 'row')} over {limits}: {OUTCOMES[outcome]} (the first: {first}).")
+        return mask_conflicts([self.builder.finish(stats)])[0]
+
+    def _truncated(self, example: TokenizedExample) -> tuple[list[TokenizedExample], list[str]]:
+        encoder = self.encoder
+        if (highest := max(example.tokens + (example.source or []), default=0)) >= encoder.vocabulary:
+            raise RowError(
+                f"it holds token {highest}, but the model has {encoder.vocabulary:,}. After adding "
+                "tokens, call model.resize_token_embeddings(len(tokenizer))."
+            )
+        return truncate(example, encoder.limits, encoder.settings.long_rows, encoder.tokenize.bos, encoder.tokenize.eos)

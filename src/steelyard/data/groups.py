@@ -1,50 +1,142 @@
-"""Finds the right and the wrong answers to one prompt, by their tokens."""
+"""Finds the examples that belong together: the answers of a preference group, and the two sides of a holdout."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from steelyard.batching.layouts import shared_length
-from steelyard.batching.targets import Weighted
-
-
-class Contest(NamedTuple):
-    start: int  # the answers' first token
-    right: list[int]
-    wrong: list[int]
+from steelyard.corrections import corrected
+from steelyard.data.dataset import Examples, arrays_of, columns_of, digest, select
+from steelyard.errors import SteelyardError
+from steelyard.example import ExampleArrays, Ints
+from steelyard.logging import warn
 
 
-def contests_in(examples: Sequence[Weighted]) -> list[Contest]:
-    """Every prompt that has both kinds of answer. An answer is right if all its weights are positive, and wrong if
-    all are negative. A wrong one joins a prompt if it agrees with a right answer up to its first weight."""
-    tokens = [np.asarray(example.tokens, dtype=np.int32) for example in examples]
-    sources = [b"" if e.source is None else np.asarray(e.source, dtype=np.int32).tobytes() for e in examples]
-    prompts: dict[tuple[bytes, bytes], Contest] = {}
-    wrong = []
+def answer_start(example: ExampleArrays) -> int:
+    """Returns the index of the first weighted token. The example must have one."""
+    return int(np.flatnonzero(example.weights)[0])
+
+
+def prompt_tokens(example: ExampleArrays, length: int) -> tuple[bytes, bytes]:
+    """Returns a key for the source and the first `length` tokens."""
+    source = b"" if example.source is None else example.source.tokens.tobytes()
+    return source, example.tokens[:length].tobytes()
+
+
+def preference_groups(examples: Sequence[ExampleArrays]) -> Ints:
+    """Numbers the prompts that have both chosen and rejected answers. Returns `[examples]`, with -1 for the rest.
+
+    An answer is chosen if all its weights are positive, and rejected if all are negative. A rejected one, whose
+    start may be masked, joins a prompt if it agrees with a chosen answer up to its own first weight.
+    """
+    chosen: dict[tuple[bytes, bytes], list[int]] = {}
+    rejected, prompt_lengths = [], set()
     for index, example in enumerate(examples):
-        weights, seq2seq = np.asarray(example.weights), example.source is not None
-        weighted = np.flatnonzero(weights[not seq2seq :]) + (not seq2seq)
-        if not len(weighted):
-            continue
-        first = int(weighted[0])
-        if (weights[weighted] < 0).all():
-            wrong.append((index, first))
-        elif (weights[weighted] > 0).all() and (seq2seq or first > 1):  # plain text has no prompt
-            prompt = sources[index], tokens[index][:first].tobytes()
-            prompts.setdefault(prompt, Contest(first, [], [])).right.append(index)
-    starts = sorted({contest.start for contest in prompts.values()}, reverse=True)
-    for index, first in wrong:
-        found = (prompts.get((sources[index], tokens[index][:start].tobytes())) for start in starts if start <= first)
-        for contest in filter(None, found):
-            if any(shared_length(tokens[index], tokens[right]) >= first for right in contest.right):
-                contest.wrong.append(index)
+        has_positive, has_negative = (example.weights > 0).any(), (example.weights < 0).any()
+        if has_negative and not has_positive:
+            rejected.append(index)
+        elif has_positive and not has_negative:
+            length = answer_start(example)
+            if example.source is not None or length > 1:  # plain text has no prompt
+                chosen.setdefault(prompt_tokens(example, length), []).append(index)
+                prompt_lengths.add(length)
+    groups, longest_first = np.full(len(examples), -1), sorted(prompt_lengths, reverse=True)
+    for index in rejected:
+        example, start = examples[index], answer_start(examples[index])
+        for length in filter(start.__ge__, longest_first):
+            members = chosen.get(prompt_tokens(example, length), [])
+            if any(np.array_equal(examples[member].tokens[:start], example.tokens[:start]) for member in members):
+                groups[[*members, index]] = members[0]
                 break
-    return [contest for contest in prompts.values() if contest.wrong]
+    return groups
 
 
-def inseparable(count: int, contests: Sequence[Contest]) -> list[list[int]]:
-    """All `count` indices in the groups that must stay together, in order of their first members."""
-    groups = [[*contest.right, *contest.wrong] for contest in contests]
-    taken = {index for group in groups for index in group}
-    return sorted(groups + [[index] for index in range(count) if index not in taken], key=min)
+def is_chosen(example: ExampleArrays) -> bool:
+    """Tells a preference group's chosen answers from its rejected ones."""
+    return bool((example.weights > 0).any())
+
+
+def with_group_ids(examples: Sequence[ExampleArrays], group_ids: Ints | None) -> list[ExampleArrays]:
+    if group_ids is None:
+        return list(examples)
+    return [example._replace(group=group) for example, group in zip(examples, group_ids.tolist(), strict=True)]
+
+
+def group_members(examples: Sequence[ExampleArrays]) -> list[list[int]]:
+    """Lists the indices of each group, chosen answers first. An example in no group makes a group of one."""
+    members: dict[int, list[int]] = {}
+    for index, example in enumerate(examples):
+        group = example.group
+        if group is None or group < 0:
+            group = -1 - index
+        members.setdefault(group, []).append(index)
+    return [sorted(indices, key=lambda index: not is_chosen(examples[index])) for indices in members.values()]
+
+
+def held_out(sets: Mapping[str, Examples], share: float, seed: int) -> dict[str, tuple[Examples, Examples]]:
+    """Splits each set into examples to train on and examples to evaluate. All rows of a prompt land on one side."""
+    result = {}
+    held_prompts = trained_prompts = np.zeros(0, dtype=np.uint64)
+    for name, examples in sets.items():
+        prompts = _prompt_digests(examples)
+        group = _holdout_groups(examples, prompts)
+        sizes = np.bincount(group)
+        is_held, is_trained = (
+            np.bincount(group, np.isin(prompts, side)) > 0 for side in (held_prompts, trained_prompts)
+        )
+        if (is_held | is_trained).any():
+            corrected("holdout")
+        rank = np.random.RandomState(seed).permutation(len(sizes))
+        # A prompt that most rows have would leave too little to train on.
+        free = np.flatnonzero(~is_held & ~is_trained & (2 * sizes <= sizes.sum()))
+        count = max(round(share * len(sizes)), 1) - int(is_held.sum())
+        is_held[free[np.argsort(rank[free])][: max(count, 0)]] = True
+        held = is_held[group]
+        if held.all() or len(sizes) == 1:
+            raise SteelyardError(f"holdout {share:g} leaves nothing to train on. Lower it, or add rows.")
+        if not held.any():
+            warn(f"No row of {name} is held out, since every one of its prompts is trained in another set.")
+        result[name] = select(examples, ~held), select(examples, held)
+        held_prompts = np.append(held_prompts, prompts[held])
+        trained_prompts = np.append(trained_prompts, prompts[~held])
+    return result
+
+
+def _prompt_digests(examples: Examples) -> NDArray[np.uint64]:
+    """Returns a digest of each example's prompt. A tokenised row's is what precedes its first weight."""
+    columns = columns_of(examples)
+    prompts = np.where(columns["prompt"] != 0, columns["prompt"], columns["digest"])
+    for position in np.flatnonzero((columns["prompt"] == 0) & (columns["answer_start"] <= 0)).tolist():
+        example = arrays_of(examples, position)
+        if example.source is not None:
+            prompts[position] = digest(example.source.tokens.tobytes())
+        elif answer_start(example) > 1:  # plain text stays its own prompt
+            prompts[position] = digest(example.tokens[: answer_start(example)].tobytes())
+    return prompts
+
+
+def _holdout_groups(examples: Examples, prompts: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """Numbers the groups of examples that a common row or a common prompt joins. Returns `[examples]`."""
+    columns = columns_of(examples)
+    row, prompt = (np.unique(values, return_inverse=True)[1] for values in (columns["row"], prompts))
+    first_row, before = row, row + 1
+    while not np.array_equal(first_row, before):
+        before = first_row
+        first_row = _least_in_group(_least_in_group(first_row, prompt), row)
+    if not first_row.any() and row.any():
+        warn("All rows have the same prompt, so holdout has to put that on both sides.")
+        return row
+    # The order of the groups decides which are drawn. Those with negative answers come last, by their prompts.
+    has_negative = (columns["prompt"] != 0) & np.isin(columns["prompt"], columns["prompt"][columns["negative"] > 0])
+    keys = np.where(has_negative, columns["prompt"], row.astype(np.uint64))
+    joined = _least_in_group(keys, first_row)
+    if not np.array_equal(joined, keys):
+        corrected("holdout")
+    return np.unique(joined, return_inverse=True)[1]
+
+
+def _least_in_group(values: NDArray[Any], group: NDArray[np.int64]) -> NDArray[Any]:
+    least = np.full(group.max() + 1, values.max(), dtype=values.dtype)
+    np.minimum.at(least, group, values)
+    return least[group]

@@ -1,121 +1,127 @@
-"""Keeps negative text from pushing down the tokens that positive text pulls up."""
+"""Masks the negative tokens that are positive elsewhere, so that no token is pulled both ways."""
 
 import os
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from steelyard.corrections import corrected
-from steelyard.data.tokenize import TokenizedExample
+from steelyard.data.dataset import (
+    Examples,
+    TokenizedExample,
+    arrays_of,
+    batches_of,
+    columns_of,
+    flat,
+    list_array,
+    with_batches,
+)
+from steelyard.example import Ints
 
-_CHUNK_TOKENS = 2**20
+Hashes = NDArray[np.uint64]
 
 
-@dataclass(frozen=True)
-class Columns:
-    index: NDArray[Any]
-    tokens: NDArray[np.int32]
-    weights: NDArray[np.float64]
-
-
-def mute_pair(chosen: TokenizedExample, rejected: TokenizedExample) -> None:
-    """For the two answers of one row, before either is cut."""
+def mask_shared_start(chosen: TokenizedExample, rejected: TokenizedExample) -> None:
+    """Masks the tokens that a row's rejected answer shares with its chosen one. Call it before either is truncated."""
     shared = len(os.path.commonprefix([chosen.tokens, rejected.tokens]))
     rejected.weights[:shared] = [0.0] * shared
 
 
-def shared_starts(sets: Sequence[Columns]) -> Iterator[tuple[int, int, int]]:
-    """For answers in separate rows: the set and the index of each rejected one, with the number of tokens up to
-    where it first differs from every right answer to its prompt. An answer is rejected if none of it is positive."""
-    index = np.concatenate([own.index for own in sets]) if len(sets) > 1 else sets[0].index
-    firsts = np.cumsum([0, *(len(own.index) for own in sets)])
-    answers = (index["answer_start"] >= 0) & (index["prompt"] != 0)
-    right = answers & (index["positive"] > 0)
-    rejected = answers & ~right & (index["negative"] > 0)
-    contested = np.intersect1d(index["prompt"][rejected], index["prompt"][right])
-    members = np.flatnonzero((rejected | right) & np.isin(index["prompt"], contested))
-    members = members[np.argsort(index["prompt"][members], kind="stable")]
+def mask_conflicts(sets: Sequence[Examples]) -> list[Examples]:
+    """Gives weight 0 to negative text for as long as it runs along positive text, of the same set or of another."""
+    if not any(columns_of(examples)["negative"].any() for examples in sets):
+        return list(sets)
+    conflicts = _conflicting_prefixes(sets)
+    return [
+        with_batches(examples, _masked_batches(examples, counts, conflicts))
+        for examples, counts in zip(sets, _shared_answer_starts(sets), strict=True)
+    ]
 
-    def set_of(member: int) -> int:
-        return int(np.searchsorted(firsts, member, "right")) - 1
+
+def _masked_batches(examples: Examples, counts: Ints, conflicts: Hashes) -> Iterator[pa.RecordBatch]:
+    """Masks each example's first `counts` tokens, and the negative tokens whose prefix hash is in `conflicts`."""
+    start = 0
+    for batch in batches_of(examples):
+        weights, lengths = flat(batch["weights"])
+        in_shared_start = (_positions(lengths) < np.repeat(counts[start : start + len(batch)], lengths)) & (weights < 0)
+        in_conflict = _maskable(batch) & _is_among(_prefix_hashes(batch), conflicts)
+        if (in_conflict & ~in_shared_start).any():
+            corrected("shared_start")
+        if (masked := in_shared_start | in_conflict).any():
+            column = list_array(np.where(masked, 0.0, weights), lengths)
+            batch = batch.set_column(batch.schema.get_field_index("weights"), "weights", column)
+        start += len(batch)
+        yield batch
+
+
+def _shared_answer_starts(sets: Sequence[Examples]) -> list[Ints]:
+    """For each rejected example, counts its tokens up to where it differs from every chosen answer to its prompt.
+
+    This goes by the prompt's text, and so holds where truncation has left two answers different parts of it.
+    """
+    tables = [columns_of(examples) for examples in sets]
+    columns = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+    borders = np.cumsum([0, *map(len, sets)])
+    prompt, answer_start = columns["prompt"], columns["answer_start"]
+    is_answer = (answer_start >= 0) & (prompt != 0)
+    is_chosen = is_answer & (columns["positive"] > 0)
+    is_rejected = is_answer & ~is_chosen & (columns["negative"] > 0)
+    has_both = np.isin(prompt, np.intersect1d(prompt[is_rejected], prompt[is_chosen]))
+    members = np.flatnonzero((is_chosen | is_rejected) & has_both)
 
     def answer_of(member: int) -> list[int]:
-        entry, tokens = index[member], sets[set_of(member)].tokens
-        return tokens[entry["start"] + entry["answer_start"] : entry["start"] + entry["length"]].tolist()
+        which = int(np.searchsorted(borders, member, "right")) - 1
+        return arrays_of(sets[which], member - borders[which]).tokens[answer_start[member] :].tolist()
 
-    for _, same_prompt in groupby(members.tolist(), key=lambda member: index["prompt"][member]):
+    counts = np.zeros(len(prompt), dtype=np.int64)
+    for _, same_prompt in groupby(members[np.argsort(prompt[members])].tolist(), key=prompt.__getitem__):
         group = list(same_prompt)
-        rights = sorted(answer_of(member) for member in group if right[member])
-        for member in (member for member in group if rejected[member]):
-            own, which = answer_of(member), set_of(member)
-            place = bisect_left(rights, own)  # the longest shared start is with a neighbour in sorted order
-            shared = max(len(os.path.commonprefix([own, other])) for other in rights[max(place - 1, 0) : place + 1])
-            yield which, member - firsts[which], index["answer_start"][member] + shared
+        chosen = sorted(answer_of(member) for member in group if is_chosen[member])
+        for member in filter(is_rejected.__getitem__, group):
+            answer = answer_of(member)
+            place = bisect_left(chosen, answer)  # the longest shared start is with a neighbour in sorted order
+            neighbours = chosen[max(place - 1, 0) : place + 1]
+            counts[member] = answer_start[member] + max(len(os.path.commonprefix([answer, n])) for n in neighbours)
+    return np.split(counts, borders[1:-1])
 
 
-def mask_conflicts(sets: Sequence[Columns], make_writable: Callable[[int], Columns]) -> None:
-    """Gives weight 0 to the negative tokens that are positive in another example, of the same set or of another.
-
-    `make_writable` gives the columns to change, for a set's index.
-    """
-    if not any(columns.index["negative"].any() for columns in sets):
-        return
-    sets = list(sets)
-    for which, position, count in list(shared_starts(sets)):
-        start = sets[which].index["start"][position]
-        if sets[which].weights[start : start + count].any():
-            sets[which] = make_writable(which)
-            sets[which].weights[start : start + count] = 0
-            _recount(sets[which], [position])
-    for which, offsets in _pulled_both_ways(sets):
-        corrected("shared_start")
-        columns = make_writable(which)
-        columns.weights[offsets] = 0
-        order = np.argsort(columns.index["start"])
-        _recount(columns, np.unique(order[np.searchsorted(columns.index["start"][order], offsets, "right") - 1]))
+def _conflicting_prefixes(sets: Sequence[Examples]) -> Hashes:
+    """Returns the sorted hashes of the prefixes whose last token is negative in one example and positive in another."""
+    batches = [batch for examples in sets for batch in batches_of(examples)]
+    negative = np.unique(np.concatenate([_prefix_hashes(batch)[_maskable(batch)] for batch in batches]))
+    conflicts = []
+    for batch in batches:
+        positive = _prefix_hashes(batch)[flat(batch["weights"])[0] > 0]
+        conflicts.append(np.unique(positive[_is_among(positive, negative)]))
+    return np.unique(np.concatenate(conflicts))
 
 
-def _pulled_both_ways(sets: Sequence[Columns]) -> list[tuple[int, NDArray[np.int64]]]:
-    """For each set, the offsets of its negative tokens that are positive somewhere after the very same tokens."""
-    negatives = [(which, *chunk) for which, columns in enumerate(sets) for chunk in _prefix_hashes(columns, -1)]
-    if not negatives:
-        return []
-    wanted = np.unique(np.concatenate([hashes for _, _, hashes in negatives]))
-    is_positive = np.zeros(len(wanted), dtype=bool)
-    for columns in sets:
-        for _, hashes in _prefix_hashes(columns, 1):
-            places = np.searchsorted(wanted, hashes) % len(wanted)
-            is_positive[places[wanted[places] == hashes]] = True
-    found = ((which, offsets[is_positive[np.searchsorted(wanted, hashes)]]) for which, offsets, hashes in negatives)
-    return [(which, offsets) for which, offsets in found if len(offsets)]
+def _maskable(batch: pa.RecordBatch) -> NDArray[np.bool_]:
+    weights, lengths = flat(batch["weights"])
+    return (weights < 0) & ~np.repeat(batch["exact_weights"].to_numpy(zero_copy_only=False), lengths)
 
 
-def _prefix_hashes(columns: Columns, sign: int) -> Iterator[tuple[NDArray[np.int64], NDArray[np.uint64]]]:
-    """In chunks: the offset of each token with this sign, and a hash of its example up to and including it.
-
-    The hash is a running sum of scrambled (token, position) pairs. It starts at the source, if there is one.
-    """
-    index = columns.index
-    index = index[index["positive"] > 0] if sign > 0 else index[(index["negative"] > 0) & ~index["exact_weights"]]
-    ends = np.cumsum(index["length"].astype(np.int64) + index["source_length"])
-    for chunk in np.split(index, np.flatnonzero(np.diff(ends // _CHUNK_TOKENS)) + 1) if len(index) else ():
-        lengths = chunk["length"].astype(np.int64) + chunk["source_length"]
-        firsts = np.cumsum(lengths) - lengths
-        positions = np.arange(lengths.sum()) - np.repeat(firsts + chunk["source_length"], lengths)  # < 0 in a source
-        offsets = np.repeat(chunk["start"], lengths) + positions
-        terms = _scrambled((positions << 32) + columns.tokens[offsets])
-        sums = np.cumsum(terms)
-        hashes = sums - np.repeat(sums[firsts] - terms[firsts], lengths)
-        chosen = (positions >= 0) & (sign * columns.weights[offsets] > 0)
-        yield offsets[chosen], hashes[chosen]
+def _prefix_hashes(batch: pa.RecordBatch) -> Hashes:
+    """`[tokens]`: a hash of each token's example up to and including it, with the source."""
+    hashes, lengths = _running_hashes(batch["tokens"]), flat(batch["tokens"])[1]
+    source_hashes, source_lengths = _running_hashes(batch["source"]), flat(batch["source"])[1]
+    if len(source_hashes):
+        hashes += np.repeat(_scrambled(source_hashes[np.cumsum(source_lengths) - 1]), lengths)
+    return hashes
 
 
-def _scrambled(values: NDArray[np.int64]) -> NDArray[np.uint64]:
+def _running_hashes(column: pa.Array) -> Hashes:
+    """Sums scrambled (position, token) pairs along each list."""
+    tokens, lengths = flat(column)
+    sums = np.cumsum(np.append(np.uint64(0), _scrambled((_positions(lengths) << 32) + tokens)))
+    return sums[1:] - np.repeat(sums[np.cumsum(lengths) - lengths], lengths)
+
+
+def _scrambled(values: Ints | Hashes) -> Hashes:
     """SplitMix64's output function."""
     bits = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -123,12 +129,11 @@ def _scrambled(values: NDArray[np.int64]) -> NDArray[np.uint64]:
     return bits ^ (bits >> np.uint64(31))
 
 
-def _recount(columns: Columns, positions: Iterable[int]) -> None:
-    for position in positions:
-        entry = columns.index[position]
-        weights = columns.weights[entry["start"] : entry["start"] + entry["length"]]
-        entry["negative"], entry["top_weight"] = np.count_nonzero(weights < 0), np.abs(weights).max(initial=0)
+def _positions(lengths: Ints) -> Ints:
+    """`[tokens]`: each token's position in its own example."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
-def mute_within(columns: Columns) -> None:
-    mask_conflicts([columns], lambda _: columns)
+def _is_among(hashes: Hashes, sorted_hashes: Hashes) -> NDArray[np.bool_]:
+    """As `np.isin`, which would sort again for every batch."""
+    return np.searchsorted(sorted_hashes, hashes, "right") > np.searchsorted(sorted_hashes, hashes)

@@ -93,6 +93,13 @@ class RowWarnings:
             warn(f"{message} ({counted(count, 'row')}; the first: {self._first[message]})")
 
 
+def fields_of(row: Row | BadRow) -> dict[str, Any]:
+    """Returns a row's fields, or raises the reason why it has none."""
+    if isinstance(row, BadRow):
+        raise RowError(row.problem)
+    return row.fields
+
+
 def row_of(item: Any, place: str) -> Row | BadRow:
     if isinstance(item, Mapping):
         return Row(dict(item), place)
@@ -114,12 +121,6 @@ def near_miss(name: object, known: tuple[str, ...]) -> str | None:
 def shown(value: Any) -> str:
     """A value as a message quotes it: short, and with control characters escaped."""
     return "null" if value is None else reprlib.repr(value)
-
-
-SHAPE_FIELDS = (
-    *("input_ids", "pieces", "chosen", "rejected", "messages", "conversations"),
-    *("prompt", "completion", "instruction", "output", "text"),
-)
 
 
 class Fields:

@@ -25,7 +25,7 @@ _SHOT_SPLITS = ("train", "dev", "validation", "test")
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     name: str
     read: Callable[[Collection[str]], Iterable[Row | BadRow]]  # given the columns that are expected
     label_names: dict[str, list[str]] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Source:
             yield row
 
 
-def open_source(data: Any, settings: ReadSettings) -> Source:
+def open_source(data: Any, settings: ReadSettings) -> DataSource:
     if isinstance(data, str | os.PathLike):
         return _named_source(os.fspath(data), settings)
     if _is_a(data, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
@@ -57,13 +57,13 @@ def open_source(data: Any, settings: ReadSettings) -> Source:
         return _file_source(", ".join(names), files, settings, listed=listed)
     check_without_splits(settings.split, "the data")
     if _is_a(data, "pandas", "DataFrame"):
-        return Source("the data frame", lambda _: column_rows(_frame_records(data)))
+        return DataSource("the data frame", lambda _: column_rows(_frame_records(data)))
     if not isinstance(data, Mapping | bytes):
         # A torch Dataset has a length and items, and need not stop at its end.
         if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, Iterable):
-            return Source("the data", lambda _: _numbered(data[index] for index in range(len(data))))
+            return DataSource("the data", lambda _: _numbered(data[index] for index in range(len(data))))
         if isinstance(data, Iterable):
-            return Source("the data", lambda _: _numbered(data))
+            return DataSource("the data", lambda _: _numbered(data))
     raise SteelyardError(
         f"Data of type {type(data).__name__} cannot be read. Give a path, a hub name, a Dataset, a DataFrame "
         "or a list of dicts."
@@ -81,7 +81,7 @@ def has_splits(data: Any) -> bool:
     return len(splits_in(files)) > 1 if files else _is_hub_name(name)
 
 
-def open_shots(name: str, settings: ReadSettings) -> Source:
+def open_shots(name: str, settings: ReadSettings) -> DataSource:
     """Shots come from the train split, whichever is scored. MMLU and its like keep them in `dev`."""
     if not has_splits(name):
         return _named_source(name, settings.model_copy(update={"split": None}))
@@ -104,7 +104,7 @@ def _is_a(data: Any, library: str, *classes: str) -> bool:
     return library in sys.modules and isinstance(data, tuple(getattr(sys.modules[library], c) for c in classes))
 
 
-def _named_source(name: str, settings: ReadSettings) -> Source:
+def _named_source(name: str, settings: ReadSettings) -> DataSource:
     if not _is_saved_dataset(name):
         if files := _data_files(name):
             return _file_source(name, files, settings, listed=False)
@@ -158,7 +158,7 @@ def _missing(name: str) -> NoReturn:
     raise SteelyardError(f"{name[:300]}: there is no such file.{hint}")
 
 
-def _file_source(name: str, files: list[Path], settings: ReadSettings, *, listed: bool) -> Source:
+def _file_source(name: str, files: list[Path], settings: ReadSettings, *, listed: bool) -> DataSource:
     files = files_of_split(files, settings.split, name, listed=listed)
     if settings.subset and not any(suffix_of(file) == ".xlsx" for file in files):
         warn(f"subset does not apply to {name}, which is no hub data set and no workbook.")
@@ -167,7 +167,7 @@ def _file_source(name: str, files: list[Path], settings: ReadSettings, *, listed
         return chain.from_iterable(file_rows(file, settings, expected) for file in files)
 
     has_schema = suffix_of(files[0]) in (".parquet", ".arrow", ".feather")
-    return Source(name, read, stored_label_names(files[0]) if has_schema else {}, files)
+    return DataSource(name, read, stored_label_names(files[0]) if has_schema else {}, files)
 
 
 def _loaded(name: str, subset: str | None) -> Any:
@@ -184,7 +184,7 @@ def _loaded(name: str, subset: str | None) -> Any:
         ) from error
 
 
-def _dataset_source(data: Any, name: str, settings: ReadSettings) -> Source:
+def _dataset_source(data: Any, name: str, settings: ReadSettings) -> DataSource:
     if isinstance(data, Mapping):
         usual = ("validation", "test") if type(settings) is EvalSetSettings else ("train",)
         split = settings.split or next((split for split in usual if split in data), usual[0])
@@ -197,7 +197,7 @@ def _dataset_source(data: Any, name: str, settings: ReadSettings) -> Source:
     # A transform is applied as rows are read, and may give other rows each time.
     fixed = hasattr(data, "_fingerprint") and data.format["type"] != "custom"
     records = data.with_format(None) if fixed else data
-    return Source(name, lambda _: column_rows(records), label_names, dataset=data if fixed else None)
+    return DataSource(name, lambda _: column_rows(records), label_names, dataset=data if fixed else None)
 
 
 def _frame_records(frame: Any) -> Iterator[dict[str, Any]]:

@@ -6,8 +6,8 @@ from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 from steelyard.corrections import corrected
-from steelyard.data.pieces import Piece
 from steelyard.data.rows import RowError, shown
+from steelyard.data.text_example import Piece
 from steelyard.data.values import as_flag, as_list, as_weight, is_blank
 from steelyard.logging import warn
 from steelyard.settings.data import WeightRule
@@ -47,14 +47,14 @@ def with_train_detail(pieces: list[Piece], value: Any, name: str) -> list[Piece]
     return with_spans(pieces, spans, name)
 
 
-class Rules:
+class WeightRules:
     """Each stretch of weighted text is searched by itself, so `^` and `$` are the ends of an answer."""
 
     def __init__(self, rules: Sequence[WeightRule]) -> None:
         self._rules = [(re.compile(rule.pattern), rule.weight) for rule in rules]
         self._unused = {pattern for pattern, _ in self._rules}
 
-    def __call__(self, pieces: list[Piece]) -> list[Piece]:
+    def apply(self, pieces: list[Piece]) -> list[Piece]:
         if not self._rules:
             return pieces
         result = []

@@ -1,106 +1,168 @@
-"""Drafts to tokens and weights, with the special tokens in place."""
+"""Tokenises text examples, carries their pieces' weights over to the tokens, and puts BOS and EOS in place."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from steelyard.data.alignment import weights_by_offsets, weights_by_prefixes
 from steelyard.data.chat.markers import EscapeTokenizer, has_escapes
-from steelyard.data.pieces import Piece, TextExample, end_weight, part_of_text
-
-
-@dataclass(slots=True)
-class TokenizedExample:
-    tokens: list[int]
-    weights: list[float]
-    answer_start: int | None = None  # the first token after the prompt, where the row has an answer
-    end_tokens: list[int] = field(default_factory=list)  # those that end its turns
-    source: list[int] | None = None
-    global_attention_mask: list[int] | None = None
-    exact_weights: bool = False  # the user has set each token's weight and sign, so none is masked
+from steelyard.data.dataset import Examples, TokenizedExample, batches_of, flat, place_of
+from steelyard.data.text_example import Piece, TextExample, end_weight, slice_pieces
+from steelyard.data.truncation import is_seq2seq
+from steelyard.errors import counted
+from steelyard.example import Example, source_inputs_of
+from steelyard.logging import warn
 
 
 class ExampleTokenizer:
-    """Tokenises each draft's whole text once, as the tokenizer would alone."""
+    """Tokenises each example's whole text once, as the tokenizer would alone. A source is tokenised apart."""
 
-    def __init__(self, tokenizer: Any, *, with_eos: bool = True) -> None:
-        self.tokenizer, self.with_eos = tokenizer, with_eos
+    def __init__(self, tokenizer: Any, config: Any, *, with_eos: bool = True) -> None:
+        self.tokenizer, self._with_eos, self._seq2seq = tokenizer, with_eos, is_seq2seq(config)
         self.bos: int | None = tokenizer.bos_token_id
         self.eos: int | None = tokenizer.eos_token_id
         self._eos_text: str | None = tokenizer.eos_token
-        self.has_offsets: bool = getattr(tokenizer, "is_fast", False)
-        self.leading = self._leading_tokens()
+        self._has_offsets: bool = getattr(tokenizer, "is_fast", False)
+        self._leading = self._leading_tokens()
         self._with_escapes = EscapeTokenizer(tokenizer)
-        self.last_token = cache(lambda marker: self.plain(marker)[-1:])
         self._is_blank = cache(lambda token: not tokenizer.decode(token).strip())
+        self.last_token = cache(lambda marker: self._plain(marker)[-1:])
 
-    def __call__(self, drafts: Sequence[TextExample]) -> list[TokenizedExample]:
-        drafts = [self._ending_at_its_eos(draft) for draft in drafts] if self.with_eos else drafts
-        batch = self._tokenise([draft.text for draft in drafts]) if drafts else None
-        return [self._finish(draft, batch, index) for index, draft in enumerate(drafts)]
+    def __call__(self, examples: Sequence[TextExample]) -> list[TokenizedExample]:
+        if not examples:
+            return []
+        if self._with_eos:
+            examples = [self._ending_at_its_eos(example) for example in examples]
+        batch, sources = self._encode([example.text for example in examples]), self._sources(examples)
+        results = []
+        for index, example in enumerate(examples):
+            if example.tokenized:
+                results.append(from_example(example.tokenized, [] if self.eos is None else [self.eos]))
+                results[-1].answer_start = 0 if self._seq2seq else None
+                continue
+            tokens = batch["input_ids"][index]
+            offsets: list[tuple[int, int]] = []
+            if example.chat and self._has_offsets and has_escapes(example.text):
+                tokens, offsets = self._with_escapes(example.text)
+            elif self._has_offsets and len(example.pieces) > 1:
+                offsets = batch.encodings[index].offsets
+            results.append(self._weighted(example, tokens, offsets, sources.get(example.source)))
+        return results
 
-    def plain(self, text: str) -> list[int]:
-        """The tokens of `text` alone, with nothing added."""
-        return self._tokenise(text)["input_ids"]
-
-    def _ending_at_its_eos(self, draft: TextExample) -> TextExample:
-        """Space after a row's own EOS would hide that from the rule of exactly one."""
-        text = draft.text
-        if draft.chat or not self._eos_text or not text[-1:].isspace() or not text.rstrip().endswith(self._eos_text):
-            return draft
-        return replace(draft, pieces=part_of_text(draft.pieces, 0, len(text.rstrip())))
-
-    def _tokenise(self, text: str | list[str], *, special: bool = False) -> Any:
-        return self.tokenizer(text, add_special_tokens=special, return_attention_mask=False, verbose=False)
-
-    def _leading_tokens(self) -> list[int]:
-        """What the tokenizer puts before any text: a BOS, or nothing."""
-        bare, full = self.plain("a"), self._tokenise("a", special=True)["input_ids"]
-        return next((full[:i] for i in range(len(full)) if full[i : i + len(bare)] == bare), [])
-
-    def _finish(self, draft: TextExample, batch: Any, index: int) -> TokenizedExample:
+    def _weighted(
+        self, example: TextExample, tokens: list[int], offsets: list[tuple[int, int]], source: list[int] | None
+    ) -> TokenizedExample:
+        pieces = [piece for piece in example.pieces if piece.text]
+        weights = self._token_weights(pieces, tokens, offsets)
+        answer_length = self._answer_length(pieces, tokens, offsets, weights)
+        tokens, weights = self._with_bos(tokens, weights, example)
+        answer_start = None if answer_length is None else max(len(tokens) - answer_length, 0)
+        if self._seq2seq:
+            answer_start = len(self._leading)
         eos = [] if self.eos is None else [self.eos]
-        if draft.given:
-            return TokenizedExample(draft.given.tokens, draft.given.weights, end_tokens=eos)
-        pieces, tokens = [piece for piece in draft.pieces if piece.text], batch["input_ids"][index]
-        offsets = batch.encodings[index].offsets if self.has_offsets and len(pieces) > 1 else []
-        if draft.chat and self.has_offsets and has_escapes(text := draft.text):
-            tokens, offsets = self._with_escapes(text)
-        weights = of_answers = self._weights(pieces, tokens, offsets)
-        if any(piece.role == "prompt" and piece.weight for piece in pieces):
-            answers = [piece._replace(weight=0.0) if piece.role == "prompt" else piece for piece in pieces]
-            of_answers = self._weights(answers, tokens, offsets)
-        start = next((i for i, weight in enumerate(of_answers) if weight), None)
-        # Space at the join may lie on either side of it.
-        while start and self._is_blank(tokens[start - 1]):
-            start -= 1
-
-        # Counted from the end, the answer's start does not move when tokens come and go in front.
-        after_start = None if start is None else len(tokens) - start
-        tokens, weights = self._opened(tokens, weights, draft)
-        start = None if after_start is None else max(len(tokens) - after_start, 0)
-        if self.with_eos and not draft.chat:
-            while len(tokens) > len(self.leading) and tokens[-1] == self.eos:
+        if self._with_eos and not example.chat:  # exactly one; a chat has its end markers instead
+            while len(tokens) > len(self._leading) and tokens[-1] == self.eos:
                 del tokens[-1], weights[-1]
             tokens, weights = tokens + eos, weights + [end_weight(pieces)] * len(eos)
-        if weights and draft.source is None:
-            weights[0] = 0.0
         markers = {token for piece in pieces if piece.role == "end" for token in self.last_token(piece.text)}
-        return TokenizedExample(tokens, weights, start, [*eos, *markers])
+        return TokenizedExample(tokens, weights, answer_start, [*eos, *markers], source, example.source_inputs)
 
-    def _opened(self, tokens: list[int], weights: list[float], draft: TextExample) -> tuple[list[int], list[float]]:
-        """With at most one BOS. A chat has the template's; other text gets the tokenizer's."""
+    def _token_weights(self, pieces: list[Piece], tokens: list[int], offsets: list[tuple[int, int]]) -> list[float]:
+        if len({piece.weight for piece in pieces}) <= 1:
+            return [pieces[0].weight if pieces else 0.0] * len(tokens)
+        if self._has_offsets:
+            return weights_by_offsets(pieces, offsets)
+        return weights_by_prefixes(pieces, tokens, self._plain)
+
+    def _answer_length(
+        self, pieces: list[Piece], tokens: list[int], offsets: list[tuple[int, int]], weights: list[float]
+    ) -> int | None:
+        """Counts the tokens from the answer's start to the end, which a BOS in front does not change."""
+        if any(piece.role == "prompt" and piece.weight for piece in pieces):
+            answers = [piece._replace(weight=0.0) if piece.role == "prompt" else piece for piece in pieces]
+            weights = self._token_weights(answers, tokens, offsets)
+        start = next((index for index, weight in enumerate(weights) if weight), None)
+        if start is None:
+            return None
+        while start and self._is_blank(tokens[start - 1]):  # space at the join may lie on either side of it
+            start -= 1
+        return len(tokens) - start
+
+    def _with_bos(self, tokens: list[int], weights: list[float], example: TextExample) -> tuple[list[int], list[float]]:
+        """Leaves at most one BOS. A chat has the template's; other text gets the tokenizer's."""
+        opening = [] if tokens[: len(self._leading)] == self._leading else self._leading
+        if self._seq2seq:
+            # The decoder has to write its BOS, so that is trained with a good answer. It is no part of a choice.
+            weight = end_weight(example.pieces[::-1]) if self._with_eos else 0.0
+            return opening + tokens, [weight] * len(opening) + weights
         while tokens[:2] == [self.bos] * 2:
             tokens, weights = tokens[1:], weights[1:]
-        opening = [] if draft.chat or tokens[: len(self.leading)] == self.leading else self.leading
-        if not self.with_eos and not opening and weights and weights[0]:  # a scored token needs one before it
+        if example.chat:
+            opening = []
+        if not self._with_eos and not opening and weights and weights[0]:  # a scored token needs one before it
             opening = [token for token in (self.bos, self.eos) if token is not None][:1]
         return opening + tokens, [0.0] * len(opening) + weights
 
-    def _weights(self, pieces: list[Piece], tokens: list[int], offsets: list[tuple[int, int]]) -> list[float]:
-        if len({piece.weight for piece in pieces}) <= 1:
-            return [pieces[0].weight if pieces else 0.0] * len(tokens)
-        if self.has_offsets:
-            return weights_by_offsets(pieces, offsets)
-        return weights_by_prefixes(pieces, tokens, self.plain)
+    def _sources(self, examples: Sequence[TextExample]) -> dict[str | None, list[int]]:
+        """Tokenises each distinct source, with the tokenizer's special tokens."""
+        is_chat = {example.source: example.chat for example in examples if example.source is not None}
+        if not is_chat:
+            return {}
+        batch = self.tokenizer(list(is_chat), return_attention_mask=False, verbose=False)["input_ids"]
+        sources: dict[str | None, list[int]] = {}
+        for text, tokens in zip(is_chat, batch, strict=True):
+            if is_chat[text] and self._has_offsets and has_escapes(text):
+                tokens, _ = self._with_escapes(text, special=True)
+            while tokens[:2] == [self.bos] * 2:  # a text may hold those that the tokenizer adds
+                del tokens[0]
+            while tokens[-2:] == [self.eos] * 2:
+                del tokens[-1]
+            sources[text] = tokens
+        return sources
+
+    def _ending_at_its_eos(self, example: TextExample) -> TextExample:
+        """Strips the space after a row's own EOS, which would hide that from the rule of exactly one."""
+        text = example.text
+        if self._eos_text and not example.chat and text[-1:].isspace() and text.rstrip().endswith(self._eos_text):
+            return replace(example, pieces=slice_pieces(example.pieces, 0, len(text.rstrip())))
+        return example
+
+    def _encode(self, text: str | list[str], *, special: bool = False) -> Any:
+        side = "text_target" if self._seq2seq else "text"
+        return self.tokenizer(**{side: text}, add_special_tokens=special, return_attention_mask=False, verbose=False)
+
+    def _plain(self, text: str) -> list[int]:
+        return self._encode(text)["input_ids"]
+
+    def _leading_tokens(self) -> list[int]:
+        """Finds what the tokenizer puts before any text: a BOS, or nothing."""
+        bare, full = self._plain("a"), self._encode("a", special=True)["input_ids"]
+        return next((full[:i] for i in range(len(full)) if full[i : i + len(bare)] == bare), [])
+
+
+def from_example(example: Example, end_tokens: list[int]) -> TokenizedExample:
+    return TokenizedExample(
+        example.tokens, example.weights, None, end_tokens, example.source, source_inputs_of(example)
+    )
+
+
+def warn_of_unknown_tokens(examples: Examples, tokenizer: Any) -> None:
+    """Counts the text that has no token, as braces, line breaks and Chinese have none in T5."""
+    unknown = getattr(tokenizer, "unk_token_id", None)
+    # Byte-level tokenizers know every text, and name another special token as their unknown one.
+    if unknown in (None, tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id):
+        return
+    holders, start = [], 0  # the example of each unknown token
+    for batch in batches_of(examples):
+        for tokens, lengths in (flat(batch["source"]), flat(batch["tokens"])):
+            holders += (start + np.repeat(np.arange(len(batch)), lengths)[tokens == unknown]).tolist()
+        start += len(batch)
+    if holders:
+        warn(
+            f"The tokenizer has no token for some of the text, which makes {counted(len(holders), 'unknown token')} "
+            f"({tokenizer.unk_token}; the first: {place_of(examples, min(holders))}). The model can neither read nor "
+            "write that text. Add its characters with add_tokens, or use another model."
+        )

@@ -1,10 +1,10 @@
-"""What happens to a row that is longer than the limit."""
+"""A model's limits on length, and the truncation of examples that are over them."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from steelyard.data.dataset import TokenizedExample
 from steelyard.data.rows import RowError
-from steelyard.data.tokenize import TokenizedExample
 from steelyard.errors import SteelyardError
 from steelyard.logging import warn
 from steelyard.settings.data import DataSettings
@@ -29,11 +29,19 @@ class Limits(NamedTuple):
         return f"{self.source:,} source tokens" + (f" or {self.tokens:,} target tokens" if self.tokens else "")
 
 
+def is_seq2seq(config: Any) -> bool:
+    return bool(getattr(config, "is_encoder_decoder", False))
+
+
+def vocabulary_size(tokenizer: Any, config: Any) -> int:
+    return config.get_text_config(decoder=True).vocab_size if config else len(tokenizer)
+
+
 def limits_of(settings: DataSettings, tokenizer: Any, config: Any) -> Limits:
-    """The settings, checked against the model; or else the model's limits; or else the tokenizer's."""
+    """Takes the settings, checked against the model; or else the model's limits; or else the tokenizer's."""
     stated = getattr(tokenizer, "model_max_length", _NO_LIMIT)
     stated = stated if stated < _NO_LIMIT else None
-    if getattr(config, "is_encoder_decoder", False):
+    if is_seq2seq(config):
         target, source = (_stack_limit(settings, config, side) for side in ("target", "source"))
         return Limits(target, source or stated)
     for name in ("max_source_length", "max_target_length"):
@@ -43,10 +51,10 @@ def limits_of(settings: DataSettings, tokenizer: Any, config: Any) -> Limits:
 
 
 def stack_positions(config: Any, side: str) -> int | None:
-    """How many positions an encoder-decoder has for its `source` or its `target`; None if they are relative."""
+    """Counts an encoder-decoder's positions for its `source` or its `target`. None means relative ones."""
     stack = "encoder" if side == "source" else "decoder"
-    own = getattr(config, stack, config)  # a model that is made of two has a config for each
-    return getattr(own, f"max_{stack}_position_embeddings", None) or getattr(own, "max_position_embeddings", None)
+    config = getattr(config, stack, config)  # a model that is made of two has a config for each
+    return getattr(config, f"max_{stack}_position_embeddings", None) or getattr(config, "max_position_embeddings", None)
 
 
 def _stack_limit(settings: DataSettings, config: Any, side: str) -> int | None:
@@ -69,28 +77,41 @@ def _causal_limit(max_length: int | None, config: Any) -> int | None:
     return max_length or positions
 
 
-def fit(row: TokenizedExample, limit: int, policy: str, bos: int | None) -> tuple[list[TokenizedExample], str]:
-    """The parts that a long row becomes, and the policy that made them. Each part keeps the row's BOS."""
+def truncate(
+    example: TokenizedExample, limits: Limits, policy: str, bos: int | None, eos: int | None
+) -> tuple[list[TokenizedExample], list[str]]:
+    """Applies the `long_rows` policy. Returns the example's parts, and the `OUTCOMES` that made them."""
+    if example.source is not None:
+        return _truncate_seq2seq(example, limits, policy, bos, eos)
+    if not limits.tokens or len(example.tokens) <= limits.tokens:
+        return [example], []
+    parts, outcome = _truncate_causal(example, limits.tokens, policy, bos)
+    return parts, [outcome]
+
+
+def _truncate_causal(
+    example: TokenizedExample, limit: int, policy: str, bos: int | None
+) -> tuple[list[TokenizedExample], str]:
     if policy == "error":
-        raise RowError(f"it has {len(row.tokens):,} tokens. Raise max_length ({limit:,}), or change long_rows.")
+        raise RowError(f"it has {len(example.tokens):,} tokens. Raise max_length ({limit:,}), or change long_rows.")
     if policy == "drop":
         return [], policy
-    weighted = [index for index, weight in enumerate(row.weights) if weight]
-    beginning = replace(row, tokens=row.tokens[:limit], weights=row.weights[:limit])
+    weighted = [index for index, weight in enumerate(example.weights) if weight]
     if policy == "cut_end" or not weighted or weighted[-1] < limit:
-        return [beginning], "cut_end"
-    kept = int(row.tokens[0] == bos)
+        return [_cut_end(example, limit)], "cut_end"
+    kept = int(example.tokens[0] == bos)  # each part keeps the BOS
     room, end = limit - kept, weighted[-1] + 1
 
     def part(start: int, first_target: int, stop: int) -> TokenizedExample:
-        context = [0.0] * (kept + first_target - start)
-        tokens, weights = row.tokens[:kept] + row.tokens[start:stop], context + row.weights[first_target:stop]
-        answer = row.answer_start
-        answer = answer - start + kept if answer is not None and start <= answer < stop else None
-        return TokenizedExample(tokens, weights, answer, row.end_tokens)
+        tokens = example.tokens[:kept] + example.tokens[start:stop]
+        weights = [0.0] * (kept + first_target - start) + example.weights[first_target:stop]
+        answer_start = None
+        if example.answer_start is not None and start <= example.answer_start < stop:
+            answer_start = example.answer_start - start + kept
+        return replace(example, tokens=tokens, weights=weights, answer_start=answer_start)
 
     # A weighted prompt gives way only where the user asked for it to be cut.
-    first = row.answer_start if policy == "cut_prompt" and row.answer_start else weighted[0]
+    first = example.answer_start if policy == "cut_prompt" and example.answer_start else weighted[0]
     if policy != "split" and end - first < room:
         return [part(end - room, max(weighted[0], end - room + 1), end)], "cut_prompt"
     if policy == "cut_prompt":
@@ -106,3 +127,44 @@ def fit(row: TokenizedExample, limit: int, policy: str, bos: int | None) -> tupl
             stop = start + room
             parts.append(part(start, index, stop))
     return parts, "split"
+
+
+def _truncate_seq2seq(
+    example: TokenizedExample, limits: Limits, policy: str, bos: int | None, eos: int | None
+) -> tuple[list[TokenizedExample], list[str]]:
+    outcomes, source, inputs = [], example.source or [], {}
+    for name, mask in example.source_inputs.items():  # a row's mask may stop at its last 1
+        if any(mask[len(source) :]):
+            raise RowError(f"{name} marks a token beyond the source's {len(source):,}. Mend it.")
+        inputs[name] = (mask + [0] * len(source))[: len(source)]
+    if limits.source and len(source) > limits.source:
+        if policy == "error":
+            raise RowError(
+                f"its source has {len(source):,} tokens. Raise max_source_length ({limits.source:,}), "
+                "or change long_rows."
+            )
+        # The cut spares the special token at that end.
+        if policy == "cut_prompt":
+            start, outcome = int(source[0] == bos), "cut_prompt"
+        else:
+            start, outcome = limits.source - int(source[-1] == eos), "cut_source"
+        stop = start + len(source) - limits.source
+        source = source[:start] + source[stop:]
+        inputs = {name: mask[:start] + mask[stop:] for name, mask in inputs.items()}
+        outcomes.append(outcome)
+    example = replace(example, source=source, source_inputs=inputs)
+    if limits.tokens and len(example.tokens) > limits.tokens:
+        if policy not in ("cut_end", "drop") and any(example.weights[limits.tokens :]):
+            raise RowError(
+                f"its target has {len(example.tokens):,} tokens, and the limit is {limits.tokens:,}. "
+                "Raise max_target_length if the model allows it, or set long_rows to cut_end or drop."
+            )
+        example = _cut_end(example, limits.tokens)
+        outcomes.append("cut_end")
+    if outcomes and policy == "drop":
+        return [], ["drop"]
+    return [example], outcomes
+
+
+def _cut_end(example: TokenizedExample, limit: int) -> TokenizedExample:
+    return replace(example, tokens=example.tokens[:limit], weights=example.weights[:limit])

@@ -9,8 +9,9 @@ from typing import Any
 from steelyard.corrections import refuse_in_new_runs
 from steelyard.data.rows import Fields, RowError, RowWarnings, near_miss, plain_name
 from steelyard.data.values import as_scalar, is_blank, is_true_or_false
+from steelyard.example import SOURCE_INPUTS
 
-_CONTROL_FIELDS = ("weight", "negative", "spans", "tools", "labels", "attention_mask", "global_attention_mask")
+_CONTROL_FIELDS = ("weight", "negative", "spans", "tools", "labels", "attention_mask", *SOURCE_INPUTS)
 _CONTENT_FIELDS = ("prompt", "completion", "chosen", "rejected", "pieces", "messages", "system", "functions")
 _MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio", "pixel_values")
 _WEIGHT_WORDS = re.compile(r"weight(s|ed|ing)?|mask(s|ed)?|loss(es)?|rewards?|advantages?|negatives?|neg|kto")
@@ -18,7 +19,7 @@ _ORDINARY = ("special_tokens_mask", "label")
 _IDENTIFIERS = {"id", "index", "idx"}
 
 
-def remark_on_unused_keys(rest: Mapping[str, Any], owner: str, warnings: RowWarnings) -> None:
+def warn_of_unused_keys(rest: Mapping[str, Any], owner: str, warnings: RowWarnings) -> None:
     """For a message, a piece or a tool call. `owner` is that noun."""
     for key, value in rest.items():
         words = _words(key)
@@ -35,7 +36,7 @@ def remark_on_unused_keys(rest: Mapping[str, Any], owner: str, warnings: RowWarn
             warnings.add(f"A {owner}'s field {key!r} has no effect on weights. {remedy}.")
 
 
-def remark_on_unused_columns(rest: Mapping[str, Any], warnings: RowWarnings, *, is_pair: bool) -> None:
+def warn_of_unused_columns(rest: Mapping[str, Any], warnings: RowWarnings, *, is_pair: bool) -> None:
     """`is_pair` says that the row's chosen and rejected answers have been found."""
     for name, message in _suspect_columns(tuple(rest), is_pair):
         if not _is_empty(rest[name]):
@@ -66,7 +67,7 @@ def _suspect_columns(names: tuple[str, ...], is_pair: bool) -> list[tuple[str, s
             continue
         meant = plain if plain in _CONTENT_FIELDS else near_miss(name, _CONTROL_FIELDS)
         if meant:
-            reason = "does not apply to this shape" if meant == plain else f"is not {meant!r}"
+            reason = "does not apply to this format" if meant == plain else f"is not {meant!r}"
             found.append((name, f"The column {name!r} {reason}, so it is only kept as meta."))
         elif any(map(_WEIGHT_WORDS.fullmatch, words)):
             remedy = "To act on it, give the rows a weight or negative."

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from steelyard.data.format import format_fields
 from steelyard.data.questions import CHOICE_FIELDS, QUERY_FIELDS, choice_columns
-from steelyard.data.rows import SHAPE_FIELDS, Fields, near_miss, plain_name
+from steelyard.data.rows import Fields, near_miss, plain_name
 from steelyard.data.templates import templates_of
 from steelyard.errors import SteelyardError
 from steelyard.settings.evaluation import EvalSetSettings
@@ -50,7 +51,12 @@ def is_multiple_choice(row: Mapping[str, Any], settings: EvalSetSettings) -> boo
         return True
     # Columns such as `a` and `b` may be anything, so they are choices only if the row could be nothing else.
     columns = choice_columns(tuple(row))
-    if not columns or settings.labels or asks_for_generation(settings) or fields.has(*set(SHAPE_FIELDS) - {"prompt"}):
+    if (
+        not columns
+        or settings.labels
+        or asks_for_generation(settings)
+        or fields.has(*set(format_fields()) - {"prompt"})
+    ):
         return False
     used = _template_columns(settings)
     if used and all(map(fields.knows, used)):
@@ -64,7 +70,7 @@ def inherits_templates(
     """Tells whether the shared templates apply: not to a set that is in a known format and lacks their columns."""
     fields = Fields(row)
     if not has_choices:
-        if default_kind == "generate" or not fields.has(*SHAPE_FIELDS):  # `predict` always means its prompt
+        if default_kind == "generate" or not fields.has(*format_fields()):  # `predict` always means its prompt
             return True
         if asks_for_generation(settings) and settings.prompt:  # a row to generate for needs no answer
             settings = settings.model_copy(update={"completion": None, "label_column": None})
@@ -73,7 +79,7 @@ def inherits_templates(
 
 
 def expected_columns(settings: EvalSetSettings) -> set[str]:
-    return {*SHAPE_FIELDS, *CHOICE_FIELDS, "query", "question", *_template_columns(settings)}
+    return {*format_fields(), *CHOICE_FIELDS, "query", "question", *_template_columns(settings)}
 
 
 def _template_columns(settings: EvalSetSettings) -> set[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from steelyard.data.dataset import Examples, columns_of, select
 from steelyard.data.encode import examples_of
 from steelyard.data.rows import BadRow, Row
-from steelyard.data.sources import Source
+from steelyard.data.sources import DataSource
 from steelyard.data.templates import label_names_of
 from steelyard.evals.results import Evaluation
 from steelyard.evals.runner import Runner
@@ -28,7 +28,7 @@ class EvalData:
     tokenizer: Any
     config: Any  # the model's
     seed: int
-    source: Source
+    source: DataSource
     expected_columns: Collection[str] = ()  # what a reader of tables looks for in a header
     encoded: Examples | None = None  # for data that came tokenised
 

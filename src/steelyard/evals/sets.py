@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steelyard.data.dataset import Examples, columns_of, meta_of, place_of, stats_of
-from steelyard.data.encode import examples_of
+from steelyard.data.encode import examples_of, is_encoded
 from steelyard.data.mixture import data_set, data_sets
 from steelyard.data.prompts import row_of_example
 from steelyard.data.rows import BadRow, Row
-from steelyard.data.sources import Source, open_source
+from steelyard.data.sources import DataSource, open_source
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.evals import auto_kind
 from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.results import Evaluation, Sink, as_metrics, rows_so_far, write_rows
 from steelyard.evals.runner import Runner, evaluation_mode
-from steelyard.example import Example
 from steelyard.logging import warn, warn_once
 from steelyard.plugins import EVALUATORS, load_plugin
 from steelyard.settings.base import named
@@ -71,7 +70,7 @@ def prepare_eval_sets(
             continue
         with _errors_prefixed(f"Evaluation set {name}"):
             data = read_eval_data(name, given.data, given.settings, tokenizer, config, shared.seed)
-            if not _is_encoded(given.data):
+            if not is_encoded(given.data):
                 overridden = evals[name] if type(evals[name]) is dict else {}
                 sets.append(_from_rows(data, overridden, default_kind))
                 continue
@@ -95,7 +94,7 @@ def eval_set_from_training(
     settings = training_set.settings
     has_labels = bool(settings.label_column) and settings.label_column in meta_of(examples, 0)
     kind = auto_kind.kind_of_examples(settings, has_labels=has_labels)
-    rows_are_meta = kind == "classes" or (needs_whole_rows(shared) and not _is_encoded(training_set.data))
+    rows_are_meta = kind == "classes" or (needs_whole_rows(shared) and not is_encoded(training_set.data))
 
     def read_rows(_: Any) -> Iterator[Row]:
         columns, candidates = columns_of(examples), np.arange(len(examples))
@@ -109,7 +108,7 @@ def eval_set_from_training(
                 yield row_of_example(examples[index], place_of(examples, index))
 
     with _errors_prefixed(f"Evaluation set {name}"):
-        source = Source(name, read_rows, {settings.label_column or "": stats_of(examples).label_names})
+        source = DataSource(name, read_rows, {settings.label_column or "": stats_of(examples).label_names})
         return _build(kind, EvalData(name, settings, tokenizer, config, shared.seed, source, encoded=examples))
 
 
@@ -120,12 +119,12 @@ def needs_whole_rows(settings: TrainSettings) -> bool:
 
 def read_eval_data(name: str, data: Any, settings: EvalSetSettings, tokenizer: Any, config: Any, seed: int) -> EvalData:
     """Reads the rows into memory, since a source may be an iterator that can be read only once."""
-    if _is_encoded(data):
+    if is_encoded(data):
 
         def read_rows(_: Any) -> Iterator[Row]:
             return (row_of_example(example, f"row {i}") for i, example in enumerate(data[: settings.max_rows]))
 
-        return EvalData(name, settings, tokenizer, config, seed, Source(name, read_rows))
+        return EvalData(name, settings, tokenizer, config, seed, DataSource(name, read_rows))
     source, expected = open_source(data, settings), auto_kind.expected_columns(settings)
     rows: list[Row | BadRow] = list(source.rows(expected, settings))
     return EvalData(name, settings, tokenizer, config, seed, replace(source, read=lambda _: rows), expected)
@@ -161,10 +160,6 @@ def _check_group_by(column: str, examples: Examples) -> None:
             return
     hint = did_you_mean(column, columns) or " Name a column, or set it for one set alone."
     raise SteelyardError(f"group_by is {column!r}, which no row has.{hint}")
-
-
-def _is_encoded(data: Any) -> bool:
-    return isinstance(data, Sequence) and len(data) > 0 and isinstance(data[0], Example)
 
 
 @contextmanager

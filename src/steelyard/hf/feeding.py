@@ -1,6 +1,7 @@
-"""Examples as a Trainer's data sets and batches."""
+"""Presents examples as a Trainer's datasets and batches."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,16 +11,16 @@ from transformers import BatchEncoding
 from steelyard.evals.sets import EvalSet, prepare_eval_sets
 from steelyard.example import Example
 from steelyard.settings.training import TrainSettings
-from steelyard.training.train_data import TrainData, encode_sets
+from steelyard.training.train_data import TrainData
 
 
 class TrainItems(Dataset[BatchEncoding]):
-    """What the Trainer's sampler draws from. An item is one example, or with a contrast all answers to one prompt."""
+    """What the Trainer's sampler draws from. An item is one example, or one preference group."""
 
     def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
-        train_data = TrainData(encode_sets(data, tokenizer, config, settings), data, None, tokenizer, config, settings)
+        train_data = TrainData(data, None, tokenizer, config, settings)
         self.stop_tokens, self._sets = train_data.stop_tokens, train_data.sets
-        self._groups = train_data.groups and [group for own in train_data.groups.values() for group in own]
+        self._groups = list(chain.from_iterable(train_data.steps.groups.values()))
 
     def __len__(self) -> int:
         return len(self._groups) if self._groups else sum(map(len, self._sets.values()))
@@ -57,7 +58,7 @@ class EvalItems(Dataset[BatchEncoding]):
 
 
 def collate(items: Sequence[BatchEncoding]) -> dict[str, Any]:
-    """Nothing is laid out yet. `sizes` tells which examples were one item."""
+    """Joins items, which are packed only later. `sizes` tells which examples were one item."""
     return {
         "examples": [example for item in items for example in item["examples"]],
         "sizes": [len(item["examples"]) for item in items],
@@ -65,13 +66,13 @@ def collate(items: Sequence[BatchEncoding]) -> dict[str, Any]:
 
 
 def with_token_counts(examples: list[Example]) -> dict[str, Any]:
-    """A batch in which the Trainer can count tokens and operations."""
+    """Makes a batch in which the Trainer can count tokens and FLOPs."""
     tokens = torch.tensor([_tokens(examples)], dtype=torch.long)
     return {"examples": examples, "input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
 
 def without_repeats(batch: dict[str, Any], loader: Any, accelerator: Any) -> list[Example]:
-    """The examples of the batch that was just drawn, less those that Accelerate repeats to fill an epoch's last."""
+    """Returns the examples of the batch just drawn, less those that Accelerate repeats to fill an epoch's last."""
     shard, sizes = getattr(loader, "batch_sampler", None), batch["sizes"]
     if not getattr(shard, "even_batches", False) or not accelerator.gradient_state.end_of_dataloader:
         return batch["examples"]

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,9 +16,11 @@ from transformers.trainer_utils import EvalLoopOutput
 from steelyard.devices import HALF_DTYPES, input_device, mixed_precision
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
+from steelyard.example import Example
 from steelyard.hf import feeding, integration
 from steelyard.logging import run_scope, warn
-from steelyard.losses.step import MicroBatch, StepLoss, Totals, idle_loss
+from steelyard.losses.base import Denominators, objective_class
+from steelyard.losses.step import MicroBatch, StepLoss, checked_examples, example_indices, idle_loss
 from steelyard.model import introspect, loading, patches
 from steelyard.model.fast_paths import fast_forwards
 from steelyard.model.memory import micro_batch_tokens
@@ -37,11 +39,11 @@ class TrainerSettings(ObjectiveSettings, DataSettings):
 
 @dataclass(frozen=True)
 class _Work:
-    """Some rows of a step. It is no tuple, since the Trainer takes those apart in search of tensors."""
+    """Some examples of a step. It is no tuple, since the Trainer takes those apart in search of tensors."""
 
     step_loss: StepLoss
-    totals: Totals  # of the whole step, in all processes
-    part: MicroBatch | None = None  # one micro-batch of `step_loss`, or None for all of it
+    denominators: Denominators  # of the whole step, on all ranks
+    micro_batch: MicroBatch | None = None  # None for all of `step_loss`
 
 
 class WeightedLossMixin(_Base):
@@ -68,7 +70,7 @@ class WeightedLossMixin(_Base):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         signature = inspect.signature(super().__init__)
-        takes_any = any(own.kind is own.VAR_KEYWORD for own in signature.parameters.values())
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
         ours = [
             name
             for name in kwargs
@@ -91,7 +93,7 @@ class WeightedLossMixin(_Base):
         self.data_collator = feeding.collate
         # Either stops the Trainer from dividing by the accumulation; the first is newer than transformers 5.17.
         self.loss_is_scaled_for_ga = self.model_accepts_loss_kwargs = True
-        self._tokens_per_pass: int | None = None
+        self._max_tokens: int | None = None
         self.train_dataset: Any = self._items(feeding.TrainItems, self.train_dataset)
         self.eval_dataset: Any = (
             {name: self._items(feeding.EvalItems, data) for name, data in self.eval_dataset.items()}
@@ -101,66 +103,66 @@ class WeightedLossMixin(_Base):
 
     @run_scope()
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self.train_dataset, self._tokens_per_pass = self._items(feeding.TrainItems, self.train_dataset), None
+        self.train_dataset, self._max_tokens = self._items(feeding.TrainItems, self.train_dataset), None
         return super().train(*args, **kwargs)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[dict[str, Any]], int]:
-        """This process's batches of one step, which all know the step's denominators, and its weighted tokens."""
+        """Returns this rank's batches of one step, each with the step's denominators, and the step's token count."""
         batches, loader = [], self.callback_handler.train_dataloader
         for _, batch in zip(range(num_batches), epoch_iterator, strict=False):
             batches.append(feeding.with_token_counts(feeding.without_repeats(batch, loader, self.accelerator)))
-        losses = [StepLoss(self.model_wrapped, batch["examples"], self._weighting) for batch in batches]
-        own = np.sum([(0.0, 0.0, 0.0), *(step_loss.totals for step_loss in losses)], axis=0)
-        totals = Totals(*Ranks.present().all_reduce(own).tolist())
+        losses = [self._step_loss(self.model_wrapped, batch["examples"]) for batch in batches]
+        names = list(objective_class(self._weighting)([], self._weighting).denominators())
+        local = np.array([sum(step_loss.denominators[name] for step_loss in losses) for name in names], dtype=float)
+        denominators = dict(zip(names, Ranks.present().all_reduce(local).tolist(), strict=True))
         for batch, step_loss in zip(batches, losses, strict=True):
-            batch["work"] = _Work(step_loss, totals)
-        return batches, int(totals.tokens)
+            batch["work"] = _Work(step_loss, denominators)
+        return batches, int(denominators["tokens"])
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        """The Trainer's own step, once for each micro-batch of the batch."""
-        if self._tokens_per_pass is None:
-            self._tokens_per_pass = self._make_ready()
+        """Calls the Trainer's `training_step` once for each micro-batch of the batch."""
+        if self._max_tokens is None:
+            self._max_tokens = self._prepare_model()
         work = self._work(model, inputs)
-        parts = work.step_loss.parts(self._tokens_per_pass)
-        # DDP needs exactly one forward pass with synchronisation from each process, so others make an idle one.
-        if not parts or (self.args.world_size > 1 and len(parts[-1]) > 1):
-            parts.append([])
+        micro_batches = work.step_loss.micro_batches(self._max_tokens)
+        # DDP needs exactly one synchronised forward pass from each rank. Where there is none, an idle one is added.
+        if not micro_batches or (self.args.world_size > 1 and len(micro_batches[-1]) > 1):
+            micro_batches.append([])
         losses = []
-        for part in parts:
-            owners = sorted({int(owner) for batch in part for owner in batch.targets.example_index})
-            own = {
-                "examples": [inputs["examples"][owner] for owner in owners],
-                "work": _Work(work.step_loss, work.totals, part),
+        for micro_batch in micro_batches:
+            micro_inputs = {
+                "examples": [inputs["examples"][index] for index in example_indices(micro_batch)],
+                "work": replace(work, micro_batch=micro_batch),
             }
             with (
-                nullcontext() if part is parts[-1] else self.accelerator.no_sync(model),
+                nullcontext() if micro_batch is micro_batches[-1] else self.accelerator.no_sync(model),
                 fast_forwards(model, integration.precision_of(self)),
             ):
-                losses.append(super().training_step(model, own, int(work.totals.tokens)))
+                losses.append(super().training_step(model, micro_inputs, int(work.denominators["tokens"])))
         return torch.stack(losses).sum().to(self.args.device)
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """A micro-batch's share of its step's loss, times the number of processes, whose gradients DDP averages.
+        """Returns a micro-batch's share of its step's loss, times the world size, since DDP averages gradients.
 
         `inputs["examples"]` are its examples. For a batch straight from the data loader, that batch's own loss.
         """
         work = self._work(model, inputs)
-        parts = work.step_loss.parts() if work.part is None else [work.part]
+        micro_batches = work.step_loss.micro_batches() if work.micro_batch is None else [work.micro_batch]
         with (
             patches.without_accelerate_autocast(model),
             mixed_precision(integration.precision_of(self), input_device(model)),
         ):
-            shares = [work.step_loss(part, work.totals).loss for part in parts if part]
+            shares = [work.step_loss(batches, work.denominators).loss for batches in micro_batches if batches]
             loss = torch.stack(shares).sum() if shares else idle_loss(model)
         loss = loss * (self.args.world_size if "work" in inputs else 1)
         return (loss, {"loss": loss}) if return_outputs else loss
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        """It is not divided among the processes: `evaluation_loop` does that, and repeats no row."""
+        """Returns a loader of the whole set. `evaluation_loop` splits it among the ranks, and repeats no row."""
         if isinstance(eval_dataset, str) and isinstance(self.eval_dataset, dict):
             eval_dataset = self.eval_dataset.get(eval_dataset, eval_dataset)
         items = self._items(feeding.EvalItems, self.eval_dataset if eval_dataset is None else eval_dataset)
@@ -176,7 +178,7 @@ class WeightedLossMixin(_Base):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        """The metrics of a loss set, each a total over a total."""
+        """Computes the metrics of a loss set, each as a total over a total."""
         items = self._items(feeding.EvalItems, dataloader.dataset)
         results = integration.evaluate(self, items.eval_set, self._weighting)
         metrics = {f"{metric_key_prefix}_{name.partition('/')[2]}": value for name, value in results.items()}
@@ -200,11 +202,14 @@ class WeightedLossMixin(_Base):
     def _work(self, model: nn.Module, inputs: dict[str, Any]) -> _Work:
         if "work" in inputs:
             return inputs["work"]
-        step_loss = StepLoss(model, inputs["examples"], self._weighting)
-        return _Work(step_loss, step_loss.totals)
+        step_loss = self._step_loss(model, inputs["examples"])
+        return _Work(step_loss, step_loss.denominators)
 
-    def _make_ready(self) -> int:
-        """Checks the model as training finds it, which may be new from `model_init`. Returns a pass's tokens."""
+    def _step_loss(self, model: nn.Module, examples: list[Example]) -> StepLoss:
+        return StepLoss(model, checked_examples(examples), self._weighting)
+
+    def _prepare_model(self) -> int:
+        """Checks the model as training finds it, which may be new from `model_init`. Returns micro_batch_tokens."""
         model = self.model
         loading.check_trainable(model, None)
         loading.add_stop_tokens(model, integration.tokenizer_of(self), getattr(self.train_dataset, "stop_tokens", ()))
@@ -218,7 +223,7 @@ class WeightedLossMixin(_Base):
 
 
 class WeightedTrainer(WeightedLossMixin, Trainer):
-    """A `Trainer` whose loss is `sum(|w| * l) / sum(|w|)` over each whole optimizer step, in all processes.
+    """A `Trainer` whose loss is `sum(|w| * l) / sum(|w|)` over each whole optimizer step, on all ranks.
 
     It takes the Trainer's arguments. `train_dataset` and `eval_dataset` are examples, or whatever `sy.encode` takes.
     Further keyword arguments are the settings on data and on the objective, and `micro_batch_tokens`.

@@ -1,1 +1,1 @@
-"""Log-probabilities and weights to a loss."""
+"""Turns log-probabilities and weights into a loss."""

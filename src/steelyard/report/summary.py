@@ -34,23 +34,23 @@ class Summary:
     overlaps: dict[str, int]  # by evaluation set
 
 
-def summarise(encoded: Examples, trained: Examples, eval_sets: Mapping[str, Examples], plan: Sampler) -> Summary:
-    index, stats = columns_of(trained), stats_of(encoded)
+def summarise(encoded: Examples, trained: Examples, eval_sets: Mapping[str, Examples], sampler: Sampler) -> Summary:
+    columns, stats = columns_of(trained), stats_of(encoded)
     tokens = int(lengths_of(trained).sum())
     return Summary(
         rows=stats.rows,
         skipped=stats.skipped,
         unweighted=int((columns_of(encoded)["top_weight"] == 0).sum()),
-        examples=len(index),
+        examples=len(trained),
         tokens=tokens,
         lengths=np.percentile(lengths_of(trained), [0, 50, 95, 100]).round().astype(int).tolist(),
-        weighted_share=int(index["positive"].sum() + index["negative"].sum()) / tokens,
-        negative_share=int(index["negative"].sum()) / tokens,
+        weighted_share=int(columns["positive"].sum() + columns["negative"].sum()) / tokens,
+        negative_share=int(columns["negative"].sum()) / tokens,
         limits=Limits(stats.max_length, stats.max_source_length),
         long_rows=stats.long_rows,
-        stopping=int(index["stops"].sum()),
-        shared_share=_shared_share(trained, plan),
-        duplicates=len(index) - len(np.unique(index["digest"])),
+        stopping=int(columns["stops"].sum()),
+        shared_share=_shared_share(trained, sampler),
+        duplicates=len(trained) - len(np.unique(columns["digest"])),
         overlaps={name: count for name, other in eval_sets.items() if (count := _overlap(trained, other))},
     )
 
@@ -85,9 +85,9 @@ def short_form(summaries: Mapping[str, Summary]) -> str:
     return "\n".join(lines)
 
 
-def _shared_share(examples: Examples, plan: Sampler) -> float:
+def _shared_share(examples: Examples, sampler: Sampler) -> float:
     """Estimates the share of tokens that the prefix tree saves, on the first steps of this set alone."""
-    sampler = Sampler((len(examples),), plan.batch_size, plan.seed, plan.shuffle)
+    sampler = Sampler((len(examples),), sampler.batch_size, sampler.seed, sampler.shuffle)
     apart = together = 0
     for step in range(1, min(sampler.steps_per_epoch, _SAMPLED_STEPS) + 1):
         rows = [shift(arrays_of(examples, index), index) for _, index in sampler.members(step)]

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WrapValidator
 
-from steelyard.settings.base import Count, Number, PathText, Settings, named, split_commas
+from steelyard.plugins import OBJECTIVES, plugin_names
+from steelyard.settings.base import Count, Number, OneOf, PathText, Settings, named, split_commas
 from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings
 from steelyard.settings.model import ModelSettings
 
@@ -16,6 +17,11 @@ def _steps_or_time(value: Any, _: Any) -> Any:
     if not isinstance(value, str) or not re.fullmatch(r"never|\d+(\.\d+)?[smh]", value):
         raise ValueError("Input should be a number of steps, a time such as 30m, or never")
     return value
+
+
+def _objectives() -> list[str]:
+    """Lists the modules of `losses/objectives`, the usual ones first."""
+    return list(dict.fromkeys(["tokens", "rows", "contrast", *plugin_names(OBJECTIVES)]))
 
 
 class SamplerSettings(Settings):
@@ -34,8 +40,8 @@ class SamplerSettings(Settings):
 class ObjectiveSettings(Settings):
     """What is minimised."""
 
-    negatives: Literal["tokens", "rows", "contrast"] = "tokens"
-    """Push down each negative token, each row's negative tokens as a whole, or wrong answers against right ones."""
+    negatives: Annotated[str, OneOf(_objectives)] = "tokens"
+    """Push down each negative token, each row's negative tokens as a whole, or rejected answers against chosen."""
     negative_strength: Annotated[Number, Field(ge=0)] = 1.0
     """Multiplies the negatives' part of the loss."""
     divide_by: Literal["weight", "tokens"] = "weight"

@@ -1,4 +1,4 @@
-"""`train`: checks everything, then runs the loop."""
+"""`train`: checks everything and prepares the model, then runs the loop."""
 
 import math
 import os
@@ -20,6 +20,7 @@ from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import launched_ranks
 from steelyard.errors import SteelyardError
 from steelyard.logging import recording_warnings, run_scope, warn
+from steelyard.losses.base import objective_class
 from steelyard.model import introspect, loading, patches
 from steelyard.model.kernels.compiled import compiled_layers, worth_compiling
 from steelyard.model.lora import adapted, add_tokens, config_with_tokens, has_adapter, link_to_adapter, lora_settings
@@ -31,15 +32,12 @@ from steelyard.report.summary import short_form
 from steelyard.settings.base import parse
 from steelyard.settings.training import TrainSettings
 from steelyard.training.checkpoint import Checkpoint, Checkpoints
-from steelyard.training.evaluation import Watch
-from steelyard.training.loggers import Showing
-from steelyard.training.record import Record
+from steelyard.training.loggers import RunLogger
 from steelyard.training.resume import check_resumable, check_same, identity_of
-from steelyard.training.run_dir import RunFolder
-from steelyard.training.step import TrainStep
+from steelyard.training.run_dir import RunDir
 from steelyard.training.trackers import check_installed
-from steelyard.training.train_data import TrainData, encode_sets
-from steelyard.training.trainer import Loop
+from steelyard.training.train_data import TrainData
+from steelyard.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class TrainResult:
         model: The trained model: the one given, or the PEFT model around it if `lora` was set.
         history: The lines of `metrics.jsonl`.
         metrics: The last of them, which holds the final evaluations.
-        best_step: The step with the best `best_metric`, where one is watched.
+        best_step: The step with the best `best_metric`, if the run tracks one.
         out: The run's folder, if it has one.
     """
 
@@ -81,7 +79,7 @@ def train(
 
 
 class Run:
-    """Making one checks the folder and the data, which needs no weights and so fails early."""
+    """Sets a run up. Making one checks the folder and the data, which needs no weights and so fails early."""
 
     def __init__(
         self,
@@ -93,35 +91,25 @@ class Run:
         settings: TrainSettings,
         base: str | None = None,
     ) -> None:
-        """`base` is given where the model that `name` names is an adapter."""
-        self.ranks, self.tokenizer, self.folder = launched_ranks(), tokenizer, None
+        """`name` names the model. If that is an adapter, `base` names the model under it."""
+        self.ranks, self.tokenizer, self.base = launched_ranks(), tokenizer, base
         self.inputs = {"model": recorded(name), "data": recorded(data), "evals": recorded(evals or {})}
-        self.base = base
-        if settings.out:
-            read = [self.inputs, recorded(self.base), recorded(settings.shots_data)]
-            self.folder = RunFolder(
-                settings.out, overwrite=settings.overwrite, resume=settings.resume, inputs=paths_in(read)
-            )
-        elif wanted := [name for name in ("keep_best", "resume", "push_to_hub") if getattr(settings, name)]:
-            raise SteelyardError(f"{wanted[0]} needs the run's folder. Set out.")
-        if settings.push_to_hub and not settings.save_model:
-            raise SteelyardError("push_to_hub uploads the saved model. Leave save_model on.")
+        self.run_dir = _run_dir(settings, paths_in([self.inputs, recorded(base), recorded(settings.shots_data)]))
         check_installed(settings)
-        resumed = self.folder if settings.resume else None
+        resumed = self.run_dir if settings.resume else None
         today = settings.chat_date or (resumed and resumed.earlier_date) or date.today()
         fixed = {"chat_template": template_text(settings.chat_template), "chat_date": self.ranks.broadcast(today)}
         settings = settings.model_copy(update=fixed)
         self.settings = settings if self.ranks.is_main else settings.model_copy(update={"progress": False})
-        self.notices: list[str] = []
+
+        self.warnings: list[str] = []
         self.corrections: list[str] = []
         self.new_tokens = add_tokens(tokenizer, settings.add_tokens)
         config = config_with_tokens(config, self.new_tokens)
         resuming_0_1 = bool(resumed and resumed.has_checkpoints_of_0_1)
-        with recording_warnings(self.notices), recording_corrections(self.corrections, resuming_0_1=resuming_0_1):
-            self.train_data = TrainData(
-                encode_sets(data, tokenizer, config, settings), data, evals, tokenizer, config, settings
-            )
-            self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.train_data.plan.steps_per_epoch)
+        with recording_warnings(self.warnings), recording_corrections(self.corrections, resuming_0_1=resuming_0_1):
+            self.data = TrainData(data, evals, tokenizer, config, settings)
+            self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.data.steps_per_epoch)
             if resumed and resuming_0_1:  # corrected data may have another size, and the schedule must not jump
                 self.total_steps = read_overview(resumed.path).get("total_steps", self.total_steps)
             if settings.warmup > self.total_steps:
@@ -129,97 +117,115 @@ class Run:
                     f"warmup is {settings.warmup:g} steps, but the run has {self.total_steps:,}, so the learning rate "
                     "never reaches lr. Lower warmup; below 1 it is a share of the steps."
                 )
+
         asked_of_launcher = settings.parallel == "auto" and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
         self.sharded = self.ranks.size > 1 and (settings.parallel == "fsdp" or asked_of_launcher)
         if self.sharded:
             self._check_shardable(config)
         if self.settings.progress:
-            show(short_form(self.train_data.summaries))
+            show(short_form(self.data.summaries))
 
     def train(self, model: Any) -> TrainResult:
-        ranks, train_data, out = self.ranks, self.train_data, self.folder.path if self.folder else None
+        """Prepares the model, and starts or resumes the loop."""
+        out = self.run_dir.path if self.run_dir else None
         if fsdp.is_sharded(model):
             raise SteelyardError("The model is already sharded. Load it again; parallel fsdp shards it.")
         device = default_device() if input_device(model).type == "cpu" else input_device(model)
-        ranks.barrier()  # every process has looked at the folder before the main one writes to it
+        self.ranks.barrier()  # every rank has looked at the folder before the main one writes to it
         with ExitStack() as stack:
-            if self.folder and ranks.is_main:
-                stack.enter_context(self.folder.locked())
-            stack.enter_context(recording_warnings(self.notices))
+            if self.run_dir and self.ranks.is_main:
+                stack.enter_context(self.run_dir.locked())
+            stack.enter_context(recording_warnings(self.warnings))
             stack.enter_context(fork_rng(device))
             seed_torch([self.settings.seed], device)
+
             given, model = model, adapted(model, self.new_tokens, self.settings)
             if model is not given:
                 link_to_adapter(given, model)
             loading.check_trainable(model, self.settings.quantize)
-            settings = self._resolved(model, device)
-            watch = Watch(train_data.eval_sets, train_data.plan.steps_per_epoch, settings, out, ranks)
-            identity = identity_of(model, train_data, settings)
+            settings = self._resolved_settings(model, device)
+            identity = identity_of(model, self.data, settings)
             checkpoint = self._checkpoint(identity) if settings.resume else None
-            self._make_ready(model, device, settings, stack)
-            showing = Showing(out, settings, train_data, self.total_steps, self.notices) if ranks.is_main else None
-            if showing:
-                stack.push(lambda _, error, __: showing.end(error))
-            record = Record(self.folder, TrainStep(model, ranks, settings), watch, self.tokenizer, identity, showing)
+            self._prepare_model(model, device, settings, stack)
+            # Before a checkpoint is loaded, so that a resumed run prepares what its start did.
+            for name, examples in self.data.sets.items():
+                self.data.sets[name] = objective_class(settings).prepare(model, examples)
+
+            logger = None
+            if self.ranks.is_main:
+                logger = RunLogger(self.run_dir, settings, self.data, self.total_steps, self.warnings)
+                stack.push(lambda _, error, __: logger.end(error))
+            trainer = Trainer(
+                model,
+                self.tokenizer,
+                self.data,
+                settings,
+                total_steps=self.total_steps,
+                ranks=self.ranks,
+                run_dir=self.run_dir,
+                identity=identity,
+                logger=logger,
+            )
             config = self.inputs | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
-            loop = Loop(train_data, record, self.total_steps)
-            if checkpoint and self._is_finished(checkpoint):
-                warn(f"The run in {out} is finished, so nothing is trained or written.")
-                record.read_finished(checkpoint)
-                if showing:
-                    showing.push()
-            elif checkpoint:
-                loop.resume(checkpoint, config)
+            if checkpoint is None:
+                trainer.start(config)
+            elif not self._is_finished(checkpoint):
+                trainer.resume(checkpoint, config)
             else:
-                loop.begin(config)
-        ranks.barrier()  # the files are there for every process that returns
-        last = record.history[-1] if record.history else {}
+                warn(f"The run in {out} is finished, so nothing is trained or written.")
+                trainer.load_finished(checkpoint)
+                if logger:
+                    logger.push()
+        self.ranks.barrier()  # the files are there for every rank that returns
+
+        last = trainer.history[-1] if trainer.history else {}
         if checkpoint and (last.get("step", 0) < checkpoint.state["step"] or not {"loss", "elapsed"} <= last.keys()):
             raise SteelyardError(
                 f"resume: {out}/metrics.jsonl lacks the line of the last step, so the run's results are lost. Its "
                 "model is whole. Restore that file, or evaluate the model again."
             )
-        return TrainResult(model, record.history, record.history[-1], watch.progress.best_step, out)
+        return TrainResult(model, trainer.history, last, trainer.early_stopping.best_step, out)
 
-    def _make_ready(self, model: Any, device: torch.device, settings: TrainSettings, stack: ExitStack) -> None:
-        """`stack` undoes what is for the length of the run."""
+    def _prepare_model(self, model: Any, device: torch.device, settings: TrainSettings, stack: ExitStack) -> None:
+        """Places, patches and shards the model. `stack` undoes the patches when the run ends."""
         if not self.sharded and input_device(model) != device:
             model.to(device)
         stack.enter_context(patches.fp32_masters(model, settings.precision, permanent=self.sharded))
         stack.enter_context(patches.activation_checkpointing(model, settings.activation_checkpointing))
         stack.enter_context(patches.in_mode(model, training=True))
         stack.enter_context(torch.enable_grad())
-        # An adapter or an embedding that was made before the run may have begun differently in each process.
-        rows = introspect.text_config(model).vocab_size
-        self.ranks.copy_from_main([p for p in model.parameters() if p.requires_grad or p.shape[:1] == (rows,)])
+        # An adapter or an embedding that was made before the run may have been initialised differently on each rank.
+        vocab_size = introspect.text_config(model).vocab_size
+        self.ranks.copy_from_main([p for p in model.parameters() if p.requires_grad or p.shape[:1] == (vocab_size,)])
         if self.sharded:
             fsdp.shard(model, device, self.ranks)
         stack.enter_context(compiled_layers(model, settings.precision, settings.compile))
-        loading.add_stop_tokens(model, self.tokenizer, self.train_data.stop_tokens)
+        loading.add_stop_tokens(model, self.tokenizer, self.data.stop_tokens)
 
     def _checkpoint(self, identity: dict[str, Any]) -> Checkpoint | None:
-        assert self.folder is not None
-        checkpoints = Checkpoints(self.folder.own_files, self.ranks)
-        checkpoint = self.ranks.broadcast(checkpoints.last_whole() if self.ranks.is_main else None)
+        """Finds the checkpoint to resume from. Where there is none, checks that a fresh start loses nothing."""
+        assert self.run_dir is not None
+        checkpoints = Checkpoints(self.run_dir.manifest, self.ranks)
+        checkpoint = self.ranks.broadcast(checkpoints.latest() if self.ranks.is_main else None)
         if checkpoint is not None:
             check_resumable(checkpoint.state, identity, self.corrections)
             if not checkpoint.path.is_dir():
                 raise SteelyardError(f"resume: this machine has no {checkpoint.path}. Share the folder, or copy it.")
-        elif (earlier := self.folder.earlier_config) and not self.settings.overwrite:
+        elif (earlier := self.run_dir.earlier_config) and not self.settings.overwrite:
             # A fresh start replaces what is there, which must be an unfinished attempt at this very run.
-            if (self.folder.path / "model").exists() or read_overview(self.folder.path).get("ended") == "finished":
+            if (self.run_dir.path / "model").exists() or read_overview(self.run_dir.path).get("ended") == "finished":
                 raise SteelyardError(
                     f"resume: the run in {self.settings.out} is finished, and has no checkpoint. Choose another "
                     "folder, or replace it with overwrite."
                 )
             check_same(identity | {"settings": earlier}, identity)
         if checkpoint is None and self.ranks.is_main:
-            self.folder.check_replaceable()
+            self.run_dir.check_replaceable()
         return checkpoint
 
     def _is_finished(self, checkpoint: Checkpoint) -> bool:
-        assert self.folder is not None
-        state, path = checkpoint.state, self.folder.path
+        assert self.run_dir is not None
+        state, path = checkpoint.state, self.run_dir.path
         is_last = state["step"] >= self.total_steps or state["watch"]["waited"] >= (self.settings.patience or math.inf)
         has_model = (path / "model").is_dir() or not self.settings.save_model
         # An overview that says nothing is of a run that was killed while it saved. One that is gone tells nothing.
@@ -227,7 +233,7 @@ class Run:
         return self.ranks.broadcast(is_last and not state["unrecorded"] and has_model and has_ended)
 
     def _check_shardable(self, config: Any) -> None:
-        generates = any(own.generates for own in self.train_data.eval_sets)
+        generates = any(eval_set.generates for eval_set in self.data.eval_sets)
         obstacles = {
             "quantised weights": self.settings.quantize or getattr(config, "quantization_config", None),
             "layerdrop": any(value for name, value in vars(config).items() if name.endswith("layerdrop")),
@@ -238,19 +244,19 @@ class Run:
             if present:
                 raise SteelyardError(f"parallel: fsdp does not work with {name}. Use ddp.")
 
-    def _resolved(self, model: Any, device: torch.device) -> TrainSettings:
-        """The settings with every choice made that was left to Steelyard."""
+    def _resolved_settings(self, model: Any, device: torch.device) -> TrainSettings:
+        """Returns the settings with every choice made that was left to Steelyard."""
         given = self.settings
         tokens = micro_batch_tokens(
             model,
             training=True,
             checkpointing=given.activation_checkpointing,
             device=device,
-            shared_prefix=self.train_data.shared_prefix,
+            shared_prefix=self.data.shared_prefix if device.type == "cpu" else 0,
             shards=self.ranks.size if self.sharded else 1,
         )
         precision = resolve_precision(given.precision, device, introspect.text_config(model))
-        run_tokens = self.total_steps * given.batch_size * self.train_data.mean_length
+        run_tokens = self.total_steps * given.batch_size * self.data.mean_length
         long_run = worth_compiling(model, device, precision, run_tokens / self.ranks.size)
         chosen = {
             "precision": precision,
@@ -258,12 +264,23 @@ class Run:
             "quantize": quantisation_of(model),
             "lr": (2e-4 if has_adapter(model) else 2e-5) if given.lr is None else given.lr,
             "micro_batch_tokens": given.micro_batch_tokens or tokens,
-            "run_name": given.run_name or (self.folder.path.resolve().name if self.folder else None),
+            "run_name": given.run_name or (self.run_dir.path.resolve().name if self.run_dir else None),
         }
-        if list(self.train_data.sets) == ["train"]:
-            stats = stats_of(self.train_data.sets["train"])
-            of_pairs = {"max_source_length": stats.max_source_length, "max_target_length": stats.max_length}
-            chosen |= of_pairs if introspect.has_encoder(model) else {"max_length": stats.max_length}
+        if list(self.data.sets) == ["train"]:
+            stats = stats_of(self.data.sets["train"])
+            of_seq2seq = {"max_source_length": stats.max_source_length, "max_target_length": stats.max_length}
+            chosen |= of_seq2seq if introspect.has_encoder(model) else {"max_length": stats.max_length}
         # A saved adapter brings its own settings when the config is run again.
         adapter = {} if self.base else lora_settings(model)
-        return given.model_copy(update=chosen | adapter | {"labels": self.train_data.labels})
+        return given.model_copy(update=chosen | adapter | {"labels": self.data.labels})
+
+
+def _run_dir(settings: TrainSettings, input_paths: list[str]) -> RunDir | None:
+    run_dir = None
+    if settings.out:
+        run_dir = RunDir(settings.out, overwrite=settings.overwrite, resume=settings.resume, inputs=input_paths)
+    elif wanted := [name for name in ("keep_best", "resume", "push_to_hub") if getattr(settings, name)]:
+        raise SteelyardError(f"{wanted[0]} needs the run's folder. Set out.")
+    if settings.push_to_hub and not settings.save_model:
+        raise SteelyardError("push_to_hub uploads the saved model. Leave save_model on.")
+    return run_dir

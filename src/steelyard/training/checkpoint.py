@@ -1,6 +1,6 @@
-"""Checkpoints: folders of safetensors and JSON, so that loading one runs no code.
+"""Saves and loads checkpoints: folders of safetensors and JSON, so that loading one runs no code.
 
-Tensors are stored whole, whatever the number of processes that wrote them.
+Tensors are stored whole, whatever the number of ranks that wrote them.
 """
 
 import json
@@ -23,7 +23,7 @@ from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.fileio import LEFTOVERS, checksum, remove, write_atomic, writing
 from steelyard.logging import warn, warn_once
-from steelyard.training.own_files import OwnFiles
+from steelyard.training.manifest import Manifest
 
 FORMAT_VERSION = 1
 _FILE_BYTES = 2**31  # as much is held on the host at once
@@ -36,21 +36,24 @@ class Checkpoint:
     state: dict[str, Any]
 
     def load(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        own, loaded = _changing_tensors(model), set()
+        """Loads the tensors. A key is a parameter's name, or `NAME/MOMENT` for the optimizer's state."""
+        targets, loaded = _changing_tensors(model), set()
         for name, values in self.state["optimizer"].items():
-            if name in own:
-                optimizer.state[own[name]] = dict(values)
+            if name in targets:
+                optimizer.state[targets[name]] = dict(values)
         for key, tensor in self._tensors():
             name, _, moment = key.partition("/")
-            if name not in own or (not moment and own[name].shape != tensor.shape):
+            if name not in targets or (not moment and targets[name].shape != tensor.shape):
                 raise SteelyardError(f"{self.path} holds {name}, which this model lacks or has in another shape.")
             if moment:
                 on_host = moment == "step" and not optimizer.defaults.get("fused")
-                optimizer.state[own[name]][moment] = tensor.clone() if on_host else fsdp.shard_like(tensor, own[name])
+                optimizer.state[targets[name]][moment] = (
+                    tensor.clone() if on_host else fsdp.shard_like(tensor, targets[name])
+                )
             else:
-                own[name].detach().copy_(fsdp.shard_like(tensor, own[name]))
+                targets[name].detach().copy_(fsdp.shard_like(tensor, targets[name]))
                 loaded.add(name)
-        if missing := sorted(own.keys() - loaded):
+        if missing := sorted(targets.keys() - loaded):
             raise SteelyardError(
                 f"{self.path} lacks {missing[0]}, which this model trains. Resume with the run's model."
             )
@@ -62,13 +65,13 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """Those of one run."""
+    """The checkpoints of one run."""
 
-    def __init__(self, own_files: OwnFiles, ranks: Ranks) -> None:
-        self.path, self.own_files, self.ranks = own_files.folder / "checkpoints", own_files, ranks
+    def __init__(self, manifest: Manifest, ranks: Ranks) -> None:
+        self.path, self.manifest, self.ranks = manifest.folder / "checkpoints", manifest, ranks
 
-    def last_whole(self) -> Checkpoint | None:
-        """A damaged one is passed over with a notice. If all are damaged, a fresh start would destroy them."""
+    def latest(self) -> Checkpoint | None:
+        """Returns the last undamaged checkpoint. Raises if all are damaged, since a fresh start would delete them."""
         for step in sorted(self._steps(), reverse=True):
             if (checkpoint := _read(self._folder(step))) is not None:
                 return checkpoint
@@ -78,16 +81,16 @@ class Checkpoints:
         return None
 
     def save(self, state: Mapping[str, Any], model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        """Every process must call it. The main one writes."""
+        """Saves a checkpoint. Every rank must call it, and the main one writes."""
         tensors, numbers = _changing_tensors(model), {}
         for name, parameter in list(tensors.items()):
             moments = optimizer.state.get(parameter, {})
             tensors |= {f"{name}/{key}": value for key, value in moments.items() if isinstance(value, Tensor)}
             if plain := {key: value for key, value in moments.items() if not isinstance(value, Tensor)}:
                 numbers[name] = plain
-        with self.own_files.replacing(self._folder(state["step"])) if self.ranks.is_main else nullcontext() as folder:
+        with self.manifest.replacing(self._folder(state["step"])) if self.ranks.is_main else nullcontext() as folder:
             files = {}
-            for number, group in enumerate(_in_files(tensors)):
+            for number, group in enumerate(_keys_by_file(tensors)):
                 gathered = {key: fsdp.full_tensor(tensors[key].detach()) for key in group}
                 if folder is not None:
                     path = folder / f"tensors-{number:05d}.safetensors"
@@ -96,8 +99,8 @@ class Checkpoints:
             if folder is not None:
                 _write_state(folder, {"format_version": FORMAT_VERSION, **state, "optimizer": numbers, "files": files})
 
-    def restate(self, state: Mapping[str, Any]) -> None:
-        """For a step that is already saved: its tensors stay."""
+    def update_state(self, state: Mapping[str, Any]) -> None:
+        """Rewrites the state of a step that is already saved, and keeps its tensors."""
         if self.ranks.is_main:
             with writing(folder := self._folder(state["step"])):
                 _write_state(folder, json.loads((folder / _STATE).read_bytes()) | dict(state))
@@ -108,16 +111,18 @@ class Checkpoints:
     def has_later(self, step: int) -> bool:
         return max(self._steps(), default=0) > step
 
-    def keep(self, count: int, best_step: int | None, *, up_to: int) -> None:
+    def prune(self, count: int, best_step: int | None, *, up_to: int) -> None:
         """Removes all but the last `count` and the best, and whatever lies after the step `up_to`."""
+        if not self.ranks.is_main:
+            return
         steps = sorted(step for step in self._steps() if step <= up_to)
         with writing(self.path):
-            for step in set(self._steps()) - {*steps[-count:], best_step} if self.ranks.is_main else ():
-                if foreign := self.own_files.foreign(self._folder(step)):
+            for step in set(self._steps()) - {*steps[-count:], best_step}:
+                if foreign := self.manifest.foreign(self._folder(step)):
                     warn_once(f"{foreign[0]} is no file of Steelyard's, so its checkpoint is not removed.")
                 else:
                     remove(self._folder(step))
-            for path in self.path.glob("step-*") if self.ranks.is_main else ():
+            for path in self.path.glob("step-*"):
                 if path.suffix in LEFTOVERS:
                     remove(path)
 
@@ -130,7 +135,7 @@ class Checkpoints:
 
 
 def _changing_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Trained weights, and the buffers that are saved with a model, which a forward pass may update."""
+    """Returns the trained weights and the persistent buffers, which a forward pass may update."""
     tensors: dict[str, Tensor] = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     for prefix, module in model.named_modules():
         buffers = module.named_buffers(prefix, recurse=False)
@@ -138,7 +143,7 @@ def _changing_tensors(model: nn.Module) -> dict[str, Tensor]:
     return tensors
 
 
-def _in_files(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
+def _keys_by_file(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
     group: list[str] = []
     size = 0
     for key, tensor in tensors.items():
@@ -158,7 +163,9 @@ def _read(folder: Path) -> Checkpoint | None:
     try:
         state = json.loads((folder / _STATE).read_bytes())
         if (version := state["format_version"]) == FORMAT_VERSION:
-            files = (Path(name).name == name and checksum(folder / name) == own for name, own in state["files"].items())
+            files = (
+                Path(name).name == name and checksum(folder / name) == saved for name, saved in state["files"].items()
+            )
             return Checkpoint(folder, state) if state["checksum"] == _state_checksum(state) and all(files) else None
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         return None

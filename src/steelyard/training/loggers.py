@@ -1,4 +1,7 @@
-"""What shows a run to people: its report, its model card, trackers and the hub. None of it can end the run."""
+"""Logs a run: its metrics and evaluated rows, its report and model card, trackers, and the hub.
+
+Only a failure to write metrics or rows ends the run.
+"""
 
 import uuid
 from collections.abc import Iterator, Mapping
@@ -7,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.errors import first_line
+from steelyard.evals.results import write_rows
 from steelyard.evals.sets import EvalResult
 from steelyard.fileio import json_line, write_atomic
 from steelyard.logging import warn
@@ -15,20 +19,27 @@ from steelyard.report.page import page
 from steelyard.report.runs import read_overview, read_run
 from steelyard.report.summary import long_form
 from steelyard.settings.training import TrainSettings
+from steelyard.training.run_dir import RunDir
 from steelyard.training.trackers import Trackers
 from steelyard.training.train_data import TrainData
 
-_MOST_NOTICES = 100
+_MAX_WARNINGS = 100
 _NOT_IN_CARD = {"out", "run_name", "overwrite", "resume", "progress", "push_to_hub", "trackers", "project", "chat_date"}
 
 
-class Showing:
-    """For the main process alone. `notices` is a list that grows as they are given."""
+class RunLogger:
+    """Exists on the main rank alone. `warnings` is a list that grows as they are given."""
 
     def __init__(
-        self, out: Path | None, settings: TrainSettings, train_data: TrainData, total_steps: int, notices: list[str]
+        self,
+        run_dir: RunDir | None,
+        settings: TrainSettings,
+        train_data: TrainData,
+        total_steps: int,
+        warnings: list[str],
     ) -> None:
-        self.out, self.settings, self.notices = out, settings, notices
+        out = run_dir.path if run_dir else None
+        self.run_dir, self.out, self.settings, self.warnings = run_dir, out, settings, warnings
         data = {name: long_form(summary) for name, summary in train_data.summaries.items()} if out else {}
         self._overview: dict[str, Any] = {
             "id": uuid.uuid4().hex[:12],
@@ -40,28 +51,33 @@ class Showing:
         self._begun = False
 
     def begin(self, config: dict[str, Any], first_step: int) -> None:
-        """Once the folder is this run's."""
+        """Starts logging. Call it once the folder is this run's."""
         if first_step and self.out:
             earlier = read_overview(self.out)
             self._overview |= {key: earlier[key] for key in ("id", "samples") if key in earlier}
-            self.notices[:0] = earlier.get("notices", [])
+            self.warnings[:0] = earlier.get("notices", [])
         self._begun = True
         self._write_overview()
         if self.settings.trackers:
             self._trackers = Trackers(self.settings, self.out, config, self._overview["id"], first_step)
 
-    def add(self, line: Mapping[str, Any], outcomes: Mapping[str, EvalResult]) -> None:
+    def log(self, line: Mapping[str, Any], results: Mapping[str, EvalResult]) -> None:
+        evaluations = {name: result.evaluation for name, result in results.items() if result.evaluation}
+        if self.run_dir:
+            self.run_dir.log(line)
+            for name, evaluation in evaluations.items():
+                write_rows(evaluation.rows(), self.run_dir.path / "evals" / name / f"step-{line['step']:06d}.jsonl")
         if self._trackers:
             self._trackers.log(line)
-        for name, outcome in outcomes.items():
-            if outcome.evaluation and (rows := outcome.evaluation.samples):
+        for name, evaluation in evaluations.items():
+            if rows := evaluation.samples:
                 self._overview["samples"].setdefault(name, {"first": rows})["last"] = rows
-        if outcomes:
+        if results:
             self._write_overview()
 
-    def write_card(self, folder: Path) -> None:
+    def write_model_card(self, folder: Path) -> None:
         assert self.out is not None
-        with _sparing_the_run("write the model card"):
+        with _warning_on_failure("write the model card"):
             changed = self.settings.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_IN_CARD)
             if self.settings.chat_template:
                 changed["chat_template"] = "chat_template.jinja"  # the copy that is saved with the model
@@ -70,12 +86,12 @@ class Showing:
             (folder / "README.md").write_text(card, encoding="utf-8")
 
     def end(self, error: BaseException | None) -> None:
-        """The report comes first, since a network may take long and be given up on."""
+        """Writes the report, then finishes the uploads, which may take long and be given up on."""
         if not self._begun:
             return
         if self.out:
             self._write_overview(ended=_ending(error))
-            with _sparing_the_run("write report.html"):
+            with _warning_on_failure("write report.html"):
                 write_atomic(self.out / "report.html", page([read_run(self.out, self.settings.run_name)]))
         if self._trackers:
             self._trackers.finish(failed=error is not None)
@@ -88,16 +104,16 @@ class Showing:
         from huggingface_hub import HfApi
 
         folder = self.out / "model"
-        with _sparing_the_run("push to the hub", f" The model is safe; try: hf upload {repository} {folder}"):
+        with _warning_on_failure("push to the hub", f" The model is safe; try: hf upload {repository} {folder}"):
             created = HfApi().create_repo(repository, private=True, exist_ok=True)
             HfApi().upload_folder(repo_id=created.repo_id, folder_path=folder)
             warn(f"Pushed the model to {created}.")
 
     def _write_overview(self, **more: Any) -> None:
         if self.out:
-            notices = list(dict.fromkeys(self.notices))[:_MOST_NOTICES]
-            with _sparing_the_run("write overview.json"):
-                write_atomic(self.out / "overview.json", json_line(self._overview | {"notices": notices} | more))
+            warnings = list(dict.fromkeys(self.warnings))[:_MAX_WARNINGS]
+            with _warning_on_failure("write overview.json"):
+                write_atomic(self.out / "overview.json", json_line(self._overview | {"notices": warnings} | more))
 
 
 def _ending(error: BaseException | None) -> str:
@@ -107,7 +123,7 @@ def _ending(error: BaseException | None) -> str:
 
 
 @contextmanager
-def _sparing_the_run(what: str, remedy: str = "") -> Iterator[None]:
+def _warning_on_failure(what: str, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:

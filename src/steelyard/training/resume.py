@@ -1,15 +1,20 @@
-"""What makes a run the same run, so that it is never resumed as another."""
+"""Fingerprints a run's settings, model and data, so that it is never resumed as another."""
 
+import hashlib
 import json
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 from torch import nn
 
 from steelyard.corrections import CORRECTIONS
-from steelyard.data.dataset import fingerprint_of
+from steelyard.data.dataset import Examples, batches_of, columns_of, flat
 from steelyard.errors import SteelyardError
+from steelyard.evals.sets import EvalSet
 from steelyard.logging import warn
 from steelyard.model import introspect
 from steelyard.settings.data import DataSettings
@@ -26,32 +31,65 @@ _FREE_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype
 
 
 def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings) -> dict[str, dict[str, Any]]:
-    """`settings` are resolved. Take it before the model is sharded."""
-    marks: dict[str, Any] = {f"the training set {name}": fingerprint_of(own) for name, own in train_data.sets.items()}
-    marks["the order of the training sets"] = list(train_data.sets)
-    for own in train_data.eval_sets:
-        # How its rows are read shows in its tokens.
-        rules = own.settings.model_dump(
-            mode="json", exclude_defaults=True, exclude={*_FREE_SETTINGS, *DataSettings.model_fields}
-        )
-        answers = own.evaluator and zlib.crc32(json.dumps(own.evaluator.answers).encode())
-        marks[f"the evaluation set {own.name}"] = own.evaluator and [
-            fingerprint_of(own.evaluator.examples),
-            answers,
-            rules,
-        ]
-    checksum = 0
-    for name, weight in model.named_parameters():  # the start of each frozen one tells models apart
-        start = [] if weight.requires_grad else weight.detach().flatten()[:16].float().tolist()
-        checksum = zlib.crc32(repr((name, tuple(weight.shape), start)).encode(), checksum)
+    """Collects what a resumed run must agree on. `settings` must be resolved, and the model not yet sharded."""
+    # These phrases are keys of checkpoint format 1, and errors quote them.
+    fingerprints: dict[str, Any] = {
+        f"the training set {name}": fingerprint_of(examples) for name, examples in train_data.sets.items()
+    }
+    fingerprints["the order of the training sets"] = list(train_data.sets)
+    for eval_set in train_data.eval_sets:
+        fingerprints[f"the evaluation set {eval_set.name}"] = _eval_fingerprint(eval_set)
+    fingerprints["the model"] = _model_fingerprint(model)
     config = introspect.text_config(model).to_dict().items()
     return {
         "settings": settings.model_dump(mode="json", exclude=_FREE_SETTINGS),
         "config": {
             key: value for key, value in config if isinstance(value, str | int | float) and key not in _FREE_CONFIG
         },
-        "fingerprints": {**marks, "the model": checksum},
+        "fingerprints": fingerprints,
     }
+
+
+def fingerprint_of(examples: Examples) -> str:
+    """Hashes the tokens and weights. The bytes and their order are fixed by checkpoint format 1."""
+    columns, hasher = columns_of(examples), hashlib.sha256()
+    for name in ("length", "source_length"):
+        hasher.update(columns[name].astype("<i4").tobytes())
+    for batch in batches_of(examples):
+        hasher.update(_after_source(batch, flat(batch["source"])[0], "tokens").astype("<i4").tobytes())
+    for batch in batches_of(examples):
+        # In the place of a source token's weight stands its global attention, or -1 where the row has none.
+        given, given_lengths = flat(batch["global_attention_mask"])
+        has_mask = np.repeat(given_lengths > 0, flat(batch["source"])[1])
+        masks = np.full(len(has_mask), -1.0)
+        masks[has_mask] = given
+        hasher.update(_after_source(batch, masks, "weights").astype("<f8").tobytes())
+    return hasher.hexdigest()[:16]
+
+
+def _after_source(batch: pa.RecordBatch, source_values: NDArray[Any], column: str) -> NDArray[Any]:
+    """Flattens a list column, with each example's `source_values` in front of it."""
+    values, lengths = flat(batch[column])
+    return np.insert(values, np.repeat(np.cumsum(lengths) - lengths, flat(batch["source"])[1]), source_values)
+
+
+def _eval_fingerprint(eval_set: EvalSet) -> list[Any] | None:
+    if eval_set.evaluator is None:
+        return None
+    # The settings on data are left out, since they show in the tokens.
+    ignored = {*_FREE_SETTINGS, *DataSettings.model_fields}
+    settings = eval_set.settings.model_dump(mode="json", exclude_defaults=True, exclude=ignored)
+    answers = zlib.crc32(json.dumps(eval_set.evaluator.answers).encode())
+    return [fingerprint_of(eval_set.evaluator.examples), answers, settings]
+
+
+def _model_fingerprint(model: nn.Module) -> int:
+    """Hashes the names and shapes of the weights, and the first values of each frozen one."""
+    checksum = 0
+    for name, weight in model.named_parameters():
+        start = [] if weight.requires_grad else weight.detach().flatten()[:16].float().tolist()
+        checksum = zlib.crc32(repr((name, tuple(weight.shape), start)).encode(), checksum)
+    return checksum
 
 
 def is_of_0_1(state: Mapping[str, Any]) -> bool:
@@ -60,7 +98,7 @@ def is_of_0_1(state: Mapping[str, Any]) -> bool:
 
 
 def check_resumable(state: Mapping[str, Any], now: Mapping[str, Mapping[str, Any]], corrections: list[str]) -> None:
-    """As `check_same`, but a checkpoint of 0.1 may differ in the data that these corrections applied to."""
+    """Calls `check_same`, but lets a checkpoint of 0.1 differ in the data that `corrections` applied to."""
     if not is_of_0_1(state):
         check_same(state, now)
         return
@@ -70,10 +108,8 @@ def check_resumable(state: Mapping[str, Any], now: Mapping[str, Mapping[str, Any
     if corrections:
         settings["labels"] = now["settings"]["labels"]  # they are taken from the data
         for name, fingerprint in now["fingerprints"].items():
-            if name.startswith(("the training set", "the evaluation set")) and fingerprints.get(name) not in (
-                None,
-                fingerprint,
-            ):
+            is_data = name.startswith(("the training set", "the evaluation set"))
+            if is_data and fingerprints.get(name) not in (None, fingerprint):
                 fingerprints[name] = fingerprint
                 changed.append(name)
     check_same({**state, "settings": settings, "fingerprints": fingerprints}, now)
@@ -86,7 +122,7 @@ def check_resumable(state: Mapping[str, Any], now: Mapping[str, Mapping[str, Any
 
 
 def check_same(then: Mapping[str, Mapping[str, Any]], now: Mapping[str, Mapping[str, Any]]) -> None:
-    """A setting that an earlier version did not have counts as its default."""
+    """Refuses two identities that differ. A setting that an earlier version did not have counts as its default."""
     before = TrainSettings().model_dump(mode="json") | dict(then["settings"])
     changes = [
         f"{name} was {before[name]!r} and is {value!r}"

@@ -1,4 +1,4 @@
-"""A run's folder: what it holds, and that no other run is lost to it."""
+"""Checks, locks and writes a run's folder, so that no other run and no user's file is lost to it."""
 
 import os
 import platform
@@ -15,10 +15,10 @@ from filelock import FileLock, Timeout
 
 import steelyard
 from steelyard.errors import SteelyardError, counted
-from steelyard.fileio import flush, json_line, remove, write_atomic, writing
+from steelyard.fileio import flush, json_line, read_yaml, remove, write_atomic, writing
 from steelyard.logging import warn
 from steelyard.report.runs import read_metrics, read_run_config
-from steelyard.training.own_files import MANIFEST, OwnFiles
+from steelyard.training.manifest import MANIFEST, Manifest
 
 FORMAT_VERSION = 1
 # In the order in which they are removed: what is left of a run must never look resumable.
@@ -36,7 +36,7 @@ _ENTRIES = (
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft")
 
 
-class RunFolder:
+class RunDir:
     """Checks the folder when made, and first changes what is in it in `begin` or `rewind`."""
 
     def __init__(self, out: str, *, overwrite: bool, resume: bool, inputs: list[str]) -> None:
@@ -44,9 +44,9 @@ class RunFolder:
         self.out, self.path, self._reusable = out, Path(out).expanduser(), overwrite or resume
         if any(part.exists() and not part.is_dir() for part in (self.path, *self.path.parents)):
             raise SteelyardError(f"out: {out} is a file, or lies under one. Name a folder.")
-        self.earlier_config = _own_config(self.path)
-        self.own_files = OwnFiles(self.path, self.earlier_config.get("versions", {}).get("steelyard"))
-        if (entries := self._entries()) and not self.earlier_config and (resume or self.own_files.foreign(entries[0])):
+        self.earlier_config = _run_config(self.path)
+        self.manifest = Manifest(self.path, self.earlier_config.get("versions", {}).get("steelyard"))
+        if (entries := self._entries()) and not self.earlier_config and (resume or self.manifest.foreign(entries[0])):
             raise SteelyardError(f"out: {out} has {entries[0].name}, but is no run's folder. Choose another.")
         self._check_unused()
         for name in inputs:
@@ -58,7 +58,7 @@ class RunFolder:
     @property
     def has_checkpoints_of_0_1(self) -> bool:
         """Whether the run in the folder can be resumed, and was begun by Steelyard 0.1."""
-        return self.own_files.version == "0.1.0" and any(self.path.glob("checkpoints/step-*"))
+        return self.manifest.version == "0.1.0" and any(self.path.glob("checkpoints/step-*"))
 
     @property
     def earlier_date(self) -> date | None:
@@ -72,7 +72,7 @@ class RunFolder:
 
     def check_replaceable(self) -> None:
         """Refuses a folder in which a new run would delete a file of the user's."""
-        if foreign := [path for entry in self._entries() for path in self.own_files.foreign(entry)]:
+        if foreign := [path for entry in self._entries() for path in self.manifest.foreign(entry)]:
             others = f" and {counted(len(foreign) - 1, 'other file')}" * (len(foreign) > 1)
             raise SteelyardError(
                 f"out: replacing the run in {self.out} would delete {foreign[0]}{others}, which Steelyard did not "
@@ -81,7 +81,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system lets go of the lock when its process ends, in whatever way."""
+        """Locks the folder. The system frees the lock when its process ends, in whatever way."""
         new = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         with ExitStack() as stack:
             with writing(self.path):
@@ -108,7 +108,7 @@ class RunFolder:
         with writing(self.path):
             for entry in (*self._entries(), self.path / MANIFEST):
                 remove(entry)
-        self.own_files.version = steelyard.__version__
+        self.manifest.version = steelyard.__version__
         write_atomic(self.path / "config.yaml", yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
@@ -119,11 +119,8 @@ class RunFolder:
         write_atomic(self.path / "metrics.jsonl", map(json_line, lines))
         with writing(self.path):
             for path in self.path.glob("evals/*/step-*"):
-                if (
-                    (match := re.match(r"step-(\d+)", path.name))
-                    and int(match[1]) > step
-                    and not self.own_files.foreign(path)
-                ):
+                match = re.match(r"step-(\d+)", path.name)
+                if match and int(match[1]) > step and not self.manifest.foreign(path):
                     remove(path)
         return lines
 
@@ -132,7 +129,7 @@ class RunFolder:
             file.write(json_line(metrics).encode())
 
     def flush_log(self) -> None:
-        """A checkpoint must not reach the disk before the lines that lead up to it."""
+        """Flushes the metrics, since a checkpoint must not reach the disk before the lines that lead up to it."""
         with writing(self.path), suppress(FileNotFoundError):
             flush(self.path / "metrics.jsonl")
 
@@ -147,8 +144,20 @@ class RunFolder:
             )
 
 
-def _own_config(folder: Path) -> dict[str, Any]:
-    """The config of the run in a folder; empty if Steelyard wrote none."""
+def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """Reads a YAML file of settings, such as a run's `config.yaml`. Also returns each setting's place in it."""
+    values, places = read_yaml(path)
+    values.pop("versions", None)
+    # 0.1 recorded the default adapter of a mixture of experts by names that select nothing.
+    if isinstance(values.get("lora_targets"), list) and "base_layer" in values["lora_targets"]:
+        values["lora_targets"] = None
+    if (found := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise SteelyardError(f"{path} has format {found}, and this Steelyard reads {FORMAT_VERSION}. Upgrade it.")
+    return values, places
+
+
+def _run_config(folder: Path) -> dict[str, Any]:
+    """Returns the config of the run in a folder, which is empty if Steelyard wrote none."""
     config = read_run_config(folder)
     versions = config.get("versions")
     return config if "format_version" in config and isinstance(versions, dict) and "steelyard" in versions else {}

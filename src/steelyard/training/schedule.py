@@ -6,7 +6,7 @@ from steelyard.settings.training import LoopSettings
 
 
 def learning_rate(step: int, total_steps: int, settings: LoopSettings) -> float:
-    """The rate of a step, counted from 1. Neither the first step nor the last is wasted on a rate of 0."""
+    """Returns the rate of a step, counted from 1. Neither the first step nor the last is wasted on a rate of 0."""
     assert settings.lr is not None
     warmup = math.ceil(settings.warmup * total_steps if settings.warmup < 1 else settings.warmup)
     if step <= warmup:

@@ -15,15 +15,16 @@ class Interrupted(BaseException):
 
 class StopRequest:
     def __init__(self) -> None:
-        self.number = 0  # of the signal, once one has come
-        self._at_once = self._repeatable = False
+        self.signal_number = 0  # until one comes
+        self._at_once = self._single_rank = False
 
     @contextmanager
-    def listening(self, *, alone: bool, enabled: bool) -> Iterator[None]:
-        """For a process that is `alone`, a second Ctrl-C stops at once. Launchers repeat signals by themselves."""
-        self._repeatable = not alone
+    def listening(self, *, single_rank: bool, enabled: bool) -> Iterator[None]:
+        """Catches the signals. On a `single_rank` a second Ctrl-C stops at once; launchers repeat signals unasked."""
+        self._single_rank = single_rank
         with ExitStack() as stack:
-            for name in _NAMES if enabled and threading.current_thread() is threading.main_thread() else ():
+            can_listen = enabled and threading.current_thread() is threading.main_thread()
+            for name in _NAMES if can_listen else ():
                 number = getattr(signal, name, None)
                 if number is not None and signal.getsignal(number) not in (signal.SIG_IGN, None):
                     stack.callback(signal.signal, number, signal.signal(number, self._handle))
@@ -31,25 +32,25 @@ class StopRequest:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Inside, a request to a process that is alone raises `Interrupted`."""
-        self._at_once = not self._repeatable
+        """Makes a signal raise `Interrupted` inside, where there is a single rank."""
+        self._at_once = self._single_rank
         try:
-            if self.number and self._at_once:
+            if self.signal_number and self._at_once:
                 raise Interrupted
             yield
         finally:
             self._at_once = False
 
-    def leave(self) -> NoReturn:
-        """As the signal would have, but through every `finally`."""
-        if self.number == signal.SIGINT:
+    def exit(self) -> NoReturn:
+        """Exits as the signal would have, but through every `finally`."""
+        if self.signal_number == signal.SIGINT:
             raise KeyboardInterrupt
-        raise SystemExit(128 + (self.number or signal.SIGTERM))
+        raise SystemExit(128 + (self.signal_number or signal.SIGTERM))
 
     def _handle(self, number: int, _: Any) -> None:
-        if self.number == number == signal.SIGINT and not self._repeatable:
+        if self.signal_number == number == signal.SIGINT and self._single_rank:
             raise KeyboardInterrupt
-        self.number = number
+        self.signal_number = number
         if self._at_once:
             self._at_once = False
             raise Interrupted

@@ -1,9 +1,8 @@
-"""One optimizer step."""
+"""One optimizer step: gradient accumulation over micro-batches, the all-reduce, clipping, and the update."""
 
 import math
-from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -11,63 +10,67 @@ from torch import Tensor, nn
 
 from steelyard import compat
 from steelyard.batching.micro_batches import computed_tokens
-from steelyard.batching.targets import Floats
 from steelyard.devices import input_device, is_out_of_memory, mixed_precision, seed_torch
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
-from steelyard.example import Example
+from steelyard.example import Floats
 from steelyard.logging import warn
-from steelyard.losses.step import MicroBatch, StepLoss, example_losses, idle_loss
+from steelyard.losses.step import MicroBatch, StepLoss, example_indices, idle_loss, targets_of
+from steelyard.losses.terms import token_losses
 from steelyard.model import introspect
 from steelyard.model.fast_paths import fast_forwards
 from steelyard.model.kernels.cpu_embeddings import sparse_gradients
+from steelyard.model.memory import retry_out_of_memory
 from steelyard.model.quantisation import bitsandbytes_for
 from steelyard.settings.training import TrainSettings
+from steelyard.training.step_source import StepData
 
 _FIRST_FP16_SCALE, _STEPS_TO_DOUBLE_SCALE = 2.0**16, 2000
-_SAVERS = "set activation_checkpointing, lora or quantize"
+_SAVE_MEMORY = "set activation_checkpointing, lora or quantize"
 
 
 @dataclass(frozen=True)
 class StepResult:
+    """The results of a step, summed over all ranks."""
+
     loss: float
     grad_norm: float  # before clipping
-    applied: bool
     example_losses: Floats  # [examples, 2]: sum(|w| * l) over positive tokens, and over negative ones
+    metrics: dict[str, float]  # the objective's
 
     @property
-    def suspects(self) -> list[int]:
-        """The examples whose loss is not finite; all of them, if the fault is in the gradient alone."""
-        faulty = ~np.isfinite(self.example_losses).all(axis=1)
-        return np.flatnonzero(faulty | ~faulty.any()).tolist()
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
 @dataclass
-class Adjustments:
-    """What a run has learnt about its machine and its gradients."""
+class StepState:
+    """What a rank has adapted to its memory and its gradients. The field names are keys of a checkpoint."""
 
     micro_batch_tokens: int
     loss_scale: float  # above 1 only in fp16
     steps_at_scale: int = 0
 
 
-class _TooLarge(Exception):
-    def __init__(self, part: MicroBatch) -> None:
-        self.owners = sorted({int(owner) for batch in part for owner in batch.targets.example_index})
+@dataclass
+class _Accumulated:
+    """One rank's micro-batches, with the detached outputs of those that have run."""
+
+    micro_batches: list[MicroBatch] = field(default_factory=list)
+    losses: list[Tensor] = field(default_factory=list)
+    log_odds: list[Tensor] = field(default_factory=list)
 
 
 class TrainStep:
-    """Owns the optimizer. `settings` are resolved: none is left to be chosen."""
+    """Owns the optimizer. `settings` must be resolved, with none left to be chosen."""
 
     def __init__(self, model: nn.Module, ranks: Ranks, settings: TrainSettings) -> None:
         assert settings.micro_batch_tokens is not None
         self.model, self.ranks, self.settings = model, ranks, settings
         self.device, self.sharded = input_device(model), fsdp.is_sharded(model)
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.adjustments = Adjustments(
-            settings.micro_batch_tokens, _FIRST_FP16_SCALE if settings.precision == "fp16" else 1.0
-        )
+        self.state = StepState(settings.micro_batch_tokens, _FIRST_FP16_SCALE if settings.precision == "fp16" else 1.0)
         groups = [
             {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
             {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
@@ -79,37 +82,123 @@ class TrainStep:
             self.optimizer = torch.optim.AdamW(groups, betas=betas, fused=self.device.type in ("cpu", "cuda"))
         self.optimizer.zero_grad()
 
-    def step(self, number: int, examples: Sequence[Example], lr: float, place: Callable[[int], str]) -> StepResult:
-        """Updates the model, unless the loss or the gradient is not finite. `place` names an example by its index."""
-        step_loss, state = StepLoss(self.model, examples, self.settings), self.adjustments
+    def __call__(self, number: int, data: StepData, lr: float) -> StepResult:
+        """Runs step `number`. The model is updated only if the loss and the gradient are finite."""
+        step_loss = StepLoss(self.model, data.examples, self.settings)
         while True:
-            parts, results = self._accumulate_within_memory(number, step_loss, place)
+            accumulated = self._accumulate_within_memory(number, step_loss, data)
             if not self.sharded:
                 self.ranks.sum_gradients(self.parameters)
             gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-            norm = fsdp.full_tensor(nn.utils.get_total_norm(gradients))
-            own = torch.cat([norm.to(results)[None], results]).cpu().double().numpy()  # the step's one wait
-            sums = self.ranks.all_reduce(np.append(example_losses(parts, own[2:], len(examples)), own[1]))
-            loss, grad_norm = float(sums[-1]), float(own[0]) / state.loss_scale
-            if math.isfinite(grad_norm) or not math.isfinite(loss) or state.loss_scale <= 1:
+            result = self._reduce(step_loss, accumulated, fsdp.full_tensor(nn.utils.get_total_norm(gradients)))
+            overflowed = self.state.loss_scale > 1 and math.isfinite(result.loss) and not result.is_finite
+            if not overflowed:
                 break
-            # fp16's loss scale was too high. The step is done again with half of it, and not skipped.
-            state.loss_scale, state.steps_at_scale = state.loss_scale / 2, 0
-        if applied := math.isfinite(loss) and math.isfinite(grad_norm):
-            self._update(gradients, grad_norm, lr)
+            # Unlike GradScaler, which skips such a step, this runs it again with half the scale.
+            self.state.loss_scale, self.state.steps_at_scale = self.state.loss_scale / 2, 0
+        if result.is_finite:
+            self._update(gradients, result.grad_norm, lr)
         self.optimizer.zero_grad()
-        return StepResult(loss, grad_norm, applied, sums[:-1].reshape(-1, 2))
+        return result
 
     def check_weights(self) -> None:
-        """A finite gradient can still make a weight overflow. The next step would show that, but the last has none."""
+        """Refuses weights that are not finite. A later step would show them, but a saved model may have none."""
         largest = nn.utils.get_total_norm([parameter.detach() for parameter in self.parameters], math.inf)
         if not fsdp.full_tensor(largest).isfinite():
             raise SteelyardError("The weights are no longer finite, so they are not saved. Lower lr or weight_decay.")
 
+    def _accumulate_within_memory(self, number: int, step_loss: StepLoss, data: StepData) -> _Accumulated:
+        """Computes this rank's share of the gradient, with smaller micro-batches whenever memory runs out."""
+        groups = step_loss.groups_of_rank(self.ranks.rank, self.ranks.size)
+        accumulated = _Accumulated()
+
+        def attempt() -> None:
+            nonlocal accumulated
+            self.optimizer.zero_grad()
+            # Dropout is a function of the seed, the step and the rank, so no random state has to be kept.
+            seed_torch((self.settings.seed, number, self.ranks.rank), self.device)
+            accumulated = _Accumulated(step_loss.micro_batches(self.state.micro_batch_tokens, groups))
+            self._accumulate(step_loss, accumulated)
+
+        def shrink() -> None:
+            not_run = accumulated.micro_batches[len(accumulated.losses) :]
+            failed = example_indices(not_run[0]) if not_run else []
+            is_one_group = any(set(failed) <= {row.example_index for row in group} for group in groups)
+            if failed and (is_one_group or self.state.micro_batch_tokens == 1):
+                raise SteelyardError(
+                    f"Step {number}: {data.place(failed[0])} does not fit in memory by itself. "
+                    f"Lower max_length, or {_SAVE_MEMORY}."
+                )
+            if self.sharded or not failed:  # under FSDP the other ranks are already inside a collective
+                raise SteelyardError(
+                    f"Step {number} ran out of memory. Lower micro_batch_tokens and resume, or {_SAVE_MEMORY}."
+                )
+            tokens = computed_tokens([step_loss.rows[index] for index in failed], step_loss.paths.packing)
+            self.state.micro_batch_tokens = max(min(self.state.micro_batch_tokens, tokens) // 2, 1)
+            warn(f"Step {number} ran out of memory, so micro_batch_tokens is now {self.state.micro_batch_tokens:,}.")
+
+        retry_out_of_memory(attempt, shrink)
+        return accumulated
+
+    def _accumulate(self, step_loss: StepLoss, accumulated: _Accumulated) -> None:
+        """Runs the forward and backward pass of each micro-batch."""
+        precision, scale, num_idle = self.settings.precision, self.state.loss_scale, 0
+        if self.sharded:
+            scale *= self.ranks.size  # FSDP averages gradients, and the ranks' losses are meant to add up
+            num_idle = self._idle_passes(accumulated.micro_batches)
+        # autocast keeps its casts of the weights until its outermost context ends, so one set serves the whole step.
+        # Sharded weights must not stay whole, and a checkpointed layer may cast them without gradients.
+        keeps_casts = precision != "fp32" and not self.sharded and not introspect.is_checkpointed(self.model)
+        outermost = torch.autocast(self.device.type, enabled=False) if keeps_casts else nullcontext()
+        with fast_forwards(self.model, precision), outermost:
+            for micro_batch in accumulated.micro_batches:
+                with sparse_gradients(self.model):
+                    with mixed_precision(precision, self.device):
+                        loss, log_odds = step_loss(micro_batch, step_loss.denominators)
+                    (loss * scale).backward()
+                accumulated.losses.append(loss.detach())
+                accumulated.log_odds.append(log_odds)
+            for _ in range(num_idle):
+                with mixed_precision(precision, self.device):
+                    loss = idle_loss(self.model)
+                loss.backward()
+
+    def _idle_passes(self, micro_batches: list[MicroBatch]) -> int:
+        """Counts the passes that this rank must add, since FSDP needs the same number on every rank."""
+        by_rank = self.ranks.all_gather([len(micro_batch) for micro_batch in micro_batches])
+        if any(forwards > 1 for counts in by_rank for forwards in counts):
+            raise SteelyardError(
+                "parallel: fsdp cannot contrast answers that this model has to run one by one. Use ddp."
+            )
+        return max(map(len, by_rank)) - len(micro_batches)
+
+    def _reduce(self, step_loss: StepLoss, accumulated: _Accumulated, grad_norm: Tensor) -> StepResult:
+        """Brings the step's results to the host, in its one wait for the device, and sums them over the ranks."""
+        objective = step_loss.objective
+        example_losses, metrics = np.zeros((len(step_loss.rows), 2)), dict.fromkeys(objective.metric_names, 0.0)
+        if accumulated.micro_batches:
+            total = torch.stack(accumulated.losses).sum()
+            values = torch.cat([grad_norm.to(total)[None], total[None], *accumulated.log_odds]).cpu().double().numpy()
+            norm, loss, log_odds = values[0], values[1], values[2:]
+            targets = targets_of(batch for micro_batch in accumulated.micro_batches for batch in micro_batch)
+            with np.errstate(invalid="ignore"):
+                losses = np.abs(targets.weight) * token_losses(log_odds, targets.weight)
+                np.add.at(example_losses, (targets.example_index, (targets.weight < 0).astype(int)), losses)
+            metrics |= objective.metrics(targets, log_odds, step_loss.denominators)
+        else:
+            norm, loss = float(grad_norm), 0.0
+        sums = self.ranks.all_reduce(np.concatenate([[loss, *metrics.values()], example_losses.ravel()]))
+        scalars, example_sums = np.split(sums, [1 + len(metrics)])
+        loss, *metric_sums = scalars.tolist()
+        metrics = dict(zip(metrics, metric_sums, strict=True))
+        return StepResult(loss, float(norm) / self.state.loss_scale, example_sums.reshape(-1, 2), metrics)
+
     def _update(self, gradients: list[Tensor], grad_norm: float, lr: float) -> None:
-        state, most = self.adjustments, self.settings.max_grad_norm
-        if (factor := (most / (grad_norm + 1e-6) if 0 < most < grad_norm else 1.0) / state.loss_scale) != 1:
-            compat.scale_in_place(gradients, factor)
+        """Unscales and clips the gradients, and steps the optimizer."""
+        state, max_norm = self.state, self.settings.max_grad_norm
+        clip = max_norm / (grad_norm + 1e-6) if 0 < max_norm < grad_norm else 1.0
+        if clip != state.loss_scale:
+            compat.scale_in_place(gradients, clip / state.loss_scale)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         try:
@@ -123,63 +212,3 @@ class TrainStep:
         state.steps_at_scale += 1
         if self.settings.precision == "fp16" and state.steps_at_scale >= _STEPS_TO_DOUBLE_SCALE:
             state.loss_scale, state.steps_at_scale = state.loss_scale * 2, 0
-
-    def _accumulate_within_memory(
-        self, number: int, step_loss: StepLoss, place: Callable[[int], str]
-    ) -> tuple[list[MicroBatch], Tensor]:
-        """This process's share of the gradient. No other process is involved, unless the model is sharded."""
-        groups, state = step_loss.shares(self.ranks.size)[self.ranks.rank], self.adjustments
-        while True:
-            self.optimizer.zero_grad()
-            # Dropout is a function of the seed, the step and the rank, so no random state has to be kept.
-            seed_torch((self.settings.seed, number, self.ranks.rank), self.device)
-            parts = step_loss.parts(state.micro_batch_tokens, groups)
-            try:
-                return parts, self._accumulate(step_loss, parts)
-            except _TooLarge as failure:
-                owners = failure.owners
-            if state.micro_batch_tokens == 1 or any(
-                set(owners) <= {row.example_index for row in group} for group in groups
-            ):
-                raise SteelyardError(
-                    f"Step {number}: {place(owners[0])} does not fit in memory by itself. "
-                    f"Lower max_length, or {_SAVERS}."
-                )
-            if self.sharded:  # the others are inside a collective, which cannot be taken back
-                raise SteelyardError(
-                    f"Step {number} ran out of memory. Lower micro_batch_tokens and resume, or {_SAVERS}."
-                )
-            tokens = computed_tokens([step_loss.rows[owner] for owner in owners], step_loss.paths.packing)
-            state.micro_batch_tokens = max(min(state.micro_batch_tokens, tokens) // 2, 1)
-            warn(f"Step {number} ran out of memory, so micro_batch_tokens is now {state.micro_batch_tokens:,}.")
-
-    def _accumulate(self, step_loss: StepLoss, parts: list[MicroBatch]) -> Tensor:
-        """Adds up the gradient. Returns the loss, followed by the log-odds of every read."""
-        precision, losses, log_odds = self.settings.precision, [], []
-        # FSDP averages its gradients, and needs as many passes from each process as from any other.
-        scale = self.adjustments.loss_scale * (self.ranks.size if self.sharded else 1)
-        passes = self.ranks.all_gather([len(part) for part in parts]) if self.sharded else []
-        if any(count > 1 for own in passes for count in own):
-            raise SteelyardError(
-                "parallel: fsdp cannot contrast answers that this model has to read one by one. Use ddp."
-            )
-        idle = max(map(len, passes), default=len(parts)) - len(parts)
-        # autocast keeps its casts of the weights until its outermost context ends, so one set serves every part.
-        # Sharded weights must not stay whole, and a checkpointed layer may cast them without gradients.
-        keeps_casts = precision != "fp32" and not self.sharded and not introspect.is_checkpointed(self.model)
-        outermost = torch.autocast(self.device.type, enabled=False) if keeps_casts else nullcontext()
-        with fast_forwards(self.model, precision), outermost:
-            for part in [*parts, *[[]] * idle]:
-                try:
-                    with sparse_gradients(self.model):
-                        with mixed_precision(precision, self.device):
-                            loss, odds = step_loss(part, step_loss.totals) if part else (idle_loss(self.model), None)
-                        (loss * scale).backward()
-                except (RuntimeError, MemoryError) as error:
-                    if not part or not is_out_of_memory(error):
-                        raise
-                    raise _TooLarge(part) from None
-                losses.append(loss.detach())
-                log_odds += [] if odds is None else [odds]
-        total = torch.stack(losses).sum() if losses else torch.zeros((), device=self.device)
-        return torch.cat([total[None], *log_odds])

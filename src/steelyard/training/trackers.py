@@ -26,7 +26,7 @@ def check_installed(settings: TrainSettings) -> None:
 
 
 class Trackers:
-    """For the main process alone. `first_step` is the first that will be logged."""
+    """Exists on the main rank alone. `first_step` is the first that will be logged."""
 
     def __init__(
         self, settings: TrainSettings, out: Path | None, config: dict[str, Any], run_id: str, first_step: int
@@ -77,8 +77,10 @@ class _TensorBoard:
 
 
 class _WandB:
-    """W&B drops a line whose step is below its own counter. Where that counter may be ahead, as in a run that the
-    user has opened or one that resumes, the step is logged as a metric and made the others' axis."""
+    """Logs to a W&B run, with the step as a metric that is the others' axis.
+
+    W&B drops a line whose step is below its counter, which may be ahead in a user's run or a resumed one.
+    """
 
     def __init__(self, settings: TrainSettings, config: dict[str, Any], run_id: str, first_step: int) -> None:
         wandb = import_module("wandb")

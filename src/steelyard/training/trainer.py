@@ -1,137 +1,286 @@
-"""The loop: step, evaluate, record, save."""
+"""The training loop: step, evaluate, log, save."""
 
 import time
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict
 from typing import Any, NoReturn
 
+import numpy as np
+
+import steelyard
 from steelyard.devices import input_device, seed_torch
+from steelyard.distributed import fsdp
+from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalResult
 from steelyard.logging import warn
+from steelyard.model import loading
 from steelyard.progress import progress_bar
-from steelyard.training.checkpoint import Checkpoint
-from steelyard.training.lines import RunawayAlarm, step_line
-from steelyard.training.record import Record
+from steelyard.report.runs import read_metrics
+from steelyard.settings.training import TrainSettings
+from steelyard.training.checkpoint import Checkpoint, Checkpoints
+from steelyard.training.early_stopping import EarlyStopping
+from steelyard.training.evaluation import EvalSchedule
+from steelyard.training.loggers import RunLogger
+from steelyard.training.resume import is_of_0_1
+from steelyard.training.run_dir import RunDir
 from steelyard.training.schedule import learning_rate
 from steelyard.training.signals import Interrupted, StopRequest
+from steelyard.training.step import StepState, TrainStep
+from steelyard.training.step_metrics import DivergenceWarning, step_metrics
+from steelyard.training.step_source import StepSource
 from steelyard.training.train_data import TrainData
 
-_NAMED_ROWS = 16
+_MAX_NAMED_ROWS = 16
+Metrics = dict[str, Any]  # one line of metrics.jsonl
 
 
-class Loop:
-    def __init__(self, train_data: TrainData, record: Record, total_steps: int) -> None:
-        self.train_data, self.record, self.total_steps = train_data, record, total_steps
-        self.train_step, self.watch = record.train_step, record.watch
-        self.settings, self.ranks = record.settings, record.ranks
-        self.stop, self.alarm = StopRequest(), RunawayAlarm()
+class Trainer:
+    """Owns the train step, the evaluations, the logger and the checkpoints. Every rank calls every method.
 
-    def begin(self, config: dict[str, Any]) -> None:
-        # Step 0 may still refuse a setting, so an earlier run is replaced only after it.
-        outcomes = self._evaluate(0)
-        self.record.begin(config)
-        if outcomes:
-            self.record.add({"step": 0}, outcomes)
-            self.record.after_step(0, last=False, stopping=False)
-        self._run(0, None)
+    Args:
+        identity: What a checkpoint keeps to tell this run from another.
+        logger: None on all ranks but the main one.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        data: TrainData,
+        settings: TrainSettings,
+        *,
+        total_steps: int,
+        ranks: Ranks,
+        run_dir: RunDir | None,
+        identity: dict[str, Any],
+        logger: RunLogger | None,
+    ) -> None:
+        self.model, self.tokenizer, self.data, self.settings = model, tokenizer, data, settings
+        self.total_steps, self.ranks, self.run_dir = total_steps, ranks, run_dir
+        self.identity, self.logger = identity, logger
+        self.step_source: StepSource = data.steps
+        self.train_step = TrainStep(model, ranks, settings)
+        out = run_dir.path if run_dir else None
+        self.evals = EvalSchedule(data.eval_sets, data.steps_per_epoch, settings, out, ranks)
+        self.early_stopping = EarlyStopping(settings, has_eval_sets=bool(data.eval_sets))
+        self.checkpoints = Checkpoints(run_dir.manifest, ranks) if run_dir else None
+        self.stop_request, self.divergence = StopRequest(), DivergenceWarning()
+        self.history: list[Metrics] = []
+        self._saved_step: int | None = None
+        self._saved_at = time.monotonic()
+
+    def start(self, config: dict[str, Any]) -> None:
+        """Trains from step 0. `config` is what `config.yaml` will hold."""
+        # The first evaluation may still refuse a setting, so an earlier run is replaced only after it.
+        results = self._evaluate(0)
+        if self.run_dir and self.ranks.is_main:
+            self.run_dir.begin(config)
+        if self.logger:
+            self.logger.begin(config, first_step=0)
+        if results:
+            self._log({"step": 0}, results)
+            self._save_what_is_due(0, is_last=False, stopping=False)
+        self._loop(0)
 
     def resume(self, checkpoint: Checkpoint, config: dict[str, Any]) -> None:
-        warn(f"Resuming after step {checkpoint.state['step']:,}.")
-        self._run(checkpoint.state["step"], self.record.resume(checkpoint, config))
+        """Trains on from a checkpoint."""
+        step, unlogged = checkpoint.state["step"], checkpoint.state["unrecorded"]
+        warn(f"Resuming after step {step:,}.")
+        self._restore(checkpoint)
+        if self.logger:
+            self.logger.begin(config, first_step=step if unlogged else step + 1)
+        if self._is_best(step):
+            self._save_model("best")
+        self._loop(step, unlogged)
 
-    def _run(self, done: int, unrecorded: dict[str, Any] | None) -> None:
-        settings, history = self.settings, self.record.history
-        for line in history:
-            self.alarm.see(line)
-        before = (unrecorded or (history[-1] if history else {})).get("elapsed", 0.0)
-        seen, busy, start = 0, 0.0, time.perf_counter() - before
-        with (
-            self.stop.listening(alone=self.ranks.size == 1, enabled=self.record.folder is not None),
-            progress_bar(
-                self.total_steps, settings.run_name or "train", "step", shown=settings.progress, done=done
-            ) as bar,
-        ):
-            if unrecorded:
-                self._finish_step(unrecorded)
+    def load_finished(self, checkpoint: Checkpoint) -> None:
+        """Gives the model and the history the final state of a finished run, and writes nothing."""
+        assert self.run_dir is not None
+        checkpoint.load(self.model, self.train_step.optimizer)
+        self.early_stopping.load_state_dict(checkpoint.state["watch"])
+        self.history = self.ranks.broadcast(read_metrics(self.run_dir.path) if self.ranks.is_main else [])
+
+    def _loop(self, done: int, unlogged: Metrics | None = None) -> None:
+        """Runs the steps after `done`. `unlogged` holds that step's metrics, if its evaluation was interrupted."""
+        settings = self.settings
+        previous = unlogged or (self.history[-1] if self.history else {})
+        start = time.perf_counter() - previous.get("elapsed", 0.0)
+        tokens, step_seconds = 0, 0.0
+        bar = progress_bar(self.total_steps, settings.run_name or "train", "step", shown=settings.progress, done=done)
+        with bar, self.stop_request.listening(single_rank=self.ranks.size == 1, enabled=self.run_dir is not None):
+            if unlogged:
+                self._after_step(unlogged)
             for step in range(done + 1, self.total_steps + 1):
-                if self.watch.out_of_patience:
-                    best = self.watch.progress
+                if self.early_stopping.should_stop:
+                    best = self.early_stopping
                     warn(f"Stopped after step {step - 1:,}: {best.metric} was best at step {best.best_step}.")
                     break
-                began = time.perf_counter()
-                line = self._step(step) | {"elapsed": time.perf_counter() - start}
-                seen, busy = seen + line["tokens"], busy + time.perf_counter() - began
-                bar.set_postfix_str(f"loss {line['loss']:.4f}, {seen / busy:,.0f} tokens/s", refresh=False)
+                step_start = time.perf_counter()
+                metrics = self._step(step) | {"elapsed": time.perf_counter() - start}
+                tokens += metrics["tokens"]
+                step_seconds += time.perf_counter() - step_start
+                bar.set_postfix_str(f"loss {metrics['loss']:.4f}, {tokens / step_seconds:,.0f} tokens/s", refresh=False)
                 bar.update()
-                self._finish_step(line)
-            if settings.save_model and self.record.folder:
-                self.record.save_model("model")
+                self._after_step(metrics)
+            if settings.save_model and self.run_dir:
+                self._save_model("model")
             else:
                 self.train_step.check_weights()
-        if self._asked_to_stop():  # too late to stop the run, but not whatever would follow it
-            self.stop.leave()
+        if self._stop_is_requested():  # too late to stop the run, but not whatever would follow it
+            self.stop_request.exit()
 
-    def _step(self, step: int) -> dict[str, Any]:
-        train_data = self.train_data
-        members, lr = train_data.step(step), learning_rate(step, self.total_steps, self.settings)
-        result = self.train_step.step(
-            step, [example for _, example in members], lr, lambda i: train_data.place(step, i)
-        )
-        if not result.applied:
-            places = dict.fromkeys(train_data.place(step, number) for number in result.suspects[:_NAMED_ROWS])
+    def _step(self, step: int) -> Metrics:
+        data = self.step_source.step(step)
+        lr = learning_rate(step, self.total_steps, self.settings)
+        result = self.train_step(step, data, lr)
+        if not result.is_finite:
+            # Where every loss is finite the gradient is at fault, which any row may have caused.
+            suspects = np.flatnonzero(~np.isfinite(result.example_losses).all(axis=1)).tolist()
+            places = dict.fromkeys(map(data.place, (suspects or range(len(data.examples)))[:_MAX_NAMED_ROWS]))
             raise SteelyardError(
                 f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, and was not applied. "
                 f"Lower lr, use bf16 or fp32, or check its rows: {'; '.join(places)}."
             )
-        line = {
-            "step": step,
-            **step_line(members, result, lr, by_sign=train_data.has_negatives, by_set=len(train_data.sets) > 1),
-        }
-        self.alarm.see(line)
-        return line
+        by_sign, by_set = self.data.has_negatives, len(self.data.sets) > 1
+        metrics = {"step": step} | step_metrics(data, result, lr, by_sign=by_sign, by_set=by_set)
+        self.divergence.update(metrics)
+        return metrics
 
-    def _finish_step(self, line: dict[str, Any]) -> None:
-        step, progress = line["step"], replace(self.watch.progress)
+    def _after_step(self, metrics: Metrics) -> None:
+        """Evaluates, logs and saves. If the evaluation does not finish, the step is saved and a resume repeats it."""
+        step, results = metrics["step"], {}
+        before = self.early_stopping.state_dict()
         try:
-            # Evaluation can outlast the grace that a pre-empted machine gives, so it is left for later.
-            due = self.watch.due(step, everything=step == self.total_steps)
-            if due and self._asked_to_stop():
-                raise Interrupted
-            outcomes = {}
-            if due:
-                with self.stop.interruptible():
-                    outcomes = self._evaluate(step)
+            if self.evals.due(step, everything=step == self.total_steps):
+                if self._stop_is_requested():  # evaluation can outlast the grace that a pre-empted machine gives
+                    raise Interrupted
+                with self.stop_request.interruptible():
+                    results = self._evaluate(step)
         except Interrupted:
-            self.watch.progress = progress
-            self.record.save_checkpoint(step, unrecorded=line)
-            self._leave(step)
+            self.early_stopping.load_state_dict(before)
+            self._save_checkpoint(step, unlogged=metrics)
+            self._exit(step)
         except Exception:
-            if self.ranks.size == 1:  # several could not agree on it
-                self.watch.progress = progress
+            if self.ranks.size == 1:  # saving is a collective, and the other ranks may not have failed
+                self.early_stopping.load_state_dict(before)
                 with suppress(SteelyardError):
-                    self.record.save_checkpoint(step, unrecorded=line)
-            self.record.add(line, {})
+                    self._save_checkpoint(step, unlogged=metrics)
+            self._log(metrics, {})
             raise
-        self.record.add(line, outcomes)
-        last = step == self.total_steps or self.watch.out_of_patience
-        stopping = self._asked_to_stop() and not last
-        self.record.after_step(step, last=last, stopping=stopping)
+        self._log(metrics, results)
+        is_last = step == self.total_steps or self.early_stopping.should_stop
+        stopping = self._stop_is_requested() and not is_last
+        self._save_what_is_due(step, is_last=is_last, stopping=stopping)
         if stopping:
-            self._leave(step)
+            self._exit(step)
 
     def _evaluate(self, step: int) -> dict[str, EvalResult]:
-        model, tokenizer = self.train_step.model, self.record.tokenizer
-        seed_torch((self.settings.seed, step), input_device(model))  # a user's evaluator draws alike in every process
-        outcomes = self.watch.evaluate(model, tokenizer, step, everything=step in (0, self.total_steps))
-        if self.watch.out_of_patience:
-            outcomes |= self.watch.evaluate(model, tokenizer, step, everything=True)
-        return outcomes
+        seed_torch((self.settings.seed, step), input_device(self.model))  # a user's evaluator draws alike on every rank
+        results = self.evals.run(self.model, self.tokenizer, step, everything=step in (0, self.total_steps))
+        if self.early_stopping.enabled:
+            metrics = {name: value for result in results.values() for name, value in result.metrics.items()}
+            # The ranks must agree on when to stop, which a user's evaluator might not.
+            self.early_stopping.update(self.ranks.broadcast(metrics), step)
+        if self.early_stopping.should_stop:
+            results |= self.evals.run(self.model, self.tokenizer, step, everything=True)
+        return results
 
-    def _asked_to_stop(self) -> bool:
-        return self.ranks.any(bool(self.stop.number))
+    def _log(self, metrics: Metrics, results: dict[str, EvalResult]) -> None:
+        for result in results.values():
+            metrics |= result.metrics
+        self.history.append(metrics)
+        if self.logger:
+            self.logger.log(metrics, results)
 
-    def _leave(self, step: int) -> NoReturn:
+    def _is_best(self, step: int) -> bool:
+        return self.early_stopping.keeps_best and self.early_stopping.best_step == step
+
+    def _save_what_is_due(self, step: int, *, is_last: bool, stopping: bool) -> None:
+        every, has_checkpoint = self.settings.save_every, self._saved_step is not None
+        if isinstance(every, int):
+            due = step % every == 0 or is_last
+        elif every == "never":
+            due = False
+        else:
+            # A short run needs no checkpoint. One that has any, or may be resumed, gets a last one that marks its end.
+            overdue = self.ranks.any(time.monotonic() - self._saved_at >= _seconds(every))
+            due = overdue or (is_last and (self.settings.resume or has_checkpoint))
+        # `best/` must never be ahead of the last checkpoint, or a resumed run would not know what it holds.
+        if step and (due or stopping or (self._is_best(step) and has_checkpoint)):
+            self._save_checkpoint(step)
+        if self._is_best(step):
+            self._save_model("best")
+
+    def _save_checkpoint(self, step: int, unlogged: Metrics | None = None) -> None:
+        if not self.run_dir or not self.checkpoints:
+            return
+        self.train_step.check_weights()
+        if self.ranks.is_main:
+            self.run_dir.flush_log()
+        state = {  # the keys are those of checkpoint format 1
+            "steelyard": steelyard.__version__,
+            "step": step,
+            "unrecorded": unlogged,
+            "watch": self.early_stopping.state_dict(),
+            "micro_batch_tokens": self.settings.micro_batch_tokens,
+            "adjustments": self.ranks.all_gather(asdict(self.train_step.state)),
+            "step_source": self.step_source.state_dict(),
+            **self.identity,
+        }
+        if step == self._saved_step:
+            self.checkpoints.update_state(state)
+        else:
+            self.checkpoints.save(state, self.model, self.train_step.optimizer)
+        self.checkpoints.prune(self.settings.keep_checkpoints, self.early_stopping.best_step, up_to=step)
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        """Loads all that `_save_checkpoint` kept, and removes from the run's folder what came after it."""
+        assert self.run_dir is not None
+        assert self.checkpoints is not None
+        state, step, optimizer = checkpoint.state, checkpoint.state["step"], self.train_step.optimizer
+        self.early_stopping.load_state_dict(state["watch"], from_0_1=is_of_0_1(state))
+        self.step_source.load_state_dict(state.get("step_source"))
+        step_state = StepState(**state["adjustments"][self.ranks.rank % len(state["adjustments"])])
+        if state["micro_batch_tokens"] != self.settings.micro_batch_tokens:  # another machine, or the user's choice
+            step_state.micro_batch_tokens = self.train_step.state.micro_batch_tokens
+        self.train_step.state = step_state
+
+        # Where a later checkpoint was damaged, `best/` may be from a step that is about to be forgotten.
+        best, best_step = None, self.early_stopping.best_step
+        if self.ranks.is_main and best_step and self._is_best(best_step) and self.checkpoints.has_later(step):
+            best = self.checkpoints.at(best_step)
+        if best := self.ranks.broadcast(best):
+            best.load(self.model, optimizer)
+            self._save_model("best")
+        checkpoint.load(self.model, optimizer)
+
+        last_logged = step - 1 if state["unrecorded"] else step
+        self.history = self.ranks.broadcast(self.run_dir.rewind(last_logged) if self.ranks.is_main else [])
+        for metrics in self.history:
+            self.divergence.update(metrics)
+        self.checkpoints.prune(self.settings.keep_checkpoints, best_step, up_to=step)
+        self._saved_step = step
+
+    def _save_model(self, name: str) -> None:
+        if not self.run_dir:
+            return
+        self.train_step.check_weights()
+        weights = fsdp.full_state_dict(self.model, self.ranks)
+        if self.logger:  # the main rank
+            with self.run_dir.manifest.replacing(self.run_dir.path / name) as folder:
+                loading.save(self.model, self.tokenizer, folder, self.settings.chat_template, weights)
+                self.logger.write_model_card(folder)
+
+    def _stop_is_requested(self) -> bool:
+        return self.ranks.any(bool(self.stop_request.signal_number))
+
+    def _exit(self, step: int) -> NoReturn:
         warn(f"Stopped and saved after step {step:,}. To go on, load the model and train again, with resume.")
-        self.ranks.barrier()  # a launcher ends all processes once one has left
-        self.stop.leave()
+        self.ranks.barrier()  # a launcher ends all ranks once one has left
+        self.stop_request.exit()
+
+
+def _seconds(duration: str) -> float:
+    return float(duration[:-1]) * {"s": 1, "m": 60, "h": 3600}[duration[-1]]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from steelyard.data.chat.messages import Message
-from steelyard.data.pieces import Piece, part_of_text
+from steelyard.data.text_example import Piece, slice_pieces
 
 # Templates trim content and cut it at tags like these, so marks go inside both.
 SECTION_TAGS = re.compile(
@@ -113,7 +113,7 @@ class Marked:
             if index % 2 == 0 and (core := section.strip()):
                 lead = section.index(core)
                 start, stop, number = offset + lead, offset + lead + len(core), len(self.anchors)
-                inside, following = part_of_text(pieces, start, stop), part_of_text(pieces, stop, stop + 1)
+                inside, following = slice_pieces(pieces, start, stop), slice_pieces(pieces, stop, stop + 1)
                 self.anchors.append(Anchor(number, message, kind, inside, (following or inside)[-1].weight))
                 marked = f"{self.stem}{number}o{core}{self.stem}{number}c"
                 sections[index] = section[:lead] + marked + section[lead + len(core) :]

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from steelyard.corrections import corrected
-from steelyard.data.marks import take_marks
-from steelyard.data.pieces import UNTRAINED_NEGATIVE, Piece, parse_pieces, scaled_weights
 from steelyard.data.rows import Fields, RowError, RowWarnings, shown
 from steelyard.data.spans import with_spans, with_train_detail
-from steelyard.data.unused import remark_on_unused_keys
+from steelyard.data.text_example import Piece, text_of
+from steelyard.data.unused import warn_of_unused_keys
 from steelyard.data.values import as_answer, as_list, as_text, as_weight, unpacked
+from steelyard.data.weights import UNTRAINED_NEGATIVE, parse_pieces, scaled_weights, take_marks
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -35,7 +35,7 @@ class Message:
 
     @property
     def text(self) -> str:
-        return "".join(piece.text for piece in self.pieces)
+        return text_of(self.pieces)
 
 
 def message_of(role: str, text: str) -> Message:
@@ -132,7 +132,7 @@ def _parse_message(item: Any, name: str, warnings: RowWarnings, trained: bool) -
         warnings.add(UNTRAINED_NEGATIVE)
     if weight and role != "assistant" and "weight" not in rest and marks.weight:
         corrected("marks")
-    remark_on_unused_keys(fields.rest, "message", warnings)
+    warn_of_unused_keys(fields.rest, "message", warnings)
     parsed_calls = [_parse_call(call, f"{name}.tool_calls[{i}]", warnings) for i, call in enumerate(calls or ())]
     return Message(role, pieces, weight, parsed_calls, reasoning, fields.rest)
 
@@ -157,6 +157,6 @@ def _parse_call(call: Any, name: str, warnings: RowWarnings) -> dict[str, Any]:
     if not isinstance(arguments, Mapping):
         raise RowError(f"{name} has the arguments {shown(arguments)}. Give an object, or its JSON.")
     unused = {key: value for key, value in {**call, **function}.items() if key not in ("function", "name", "arguments")}
-    remark_on_unused_keys(unused, "tool call", warnings)
+    warn_of_unused_keys(unused, "tool call", warnings)
     parsed = {"name": as_text(function.get("name"), f"{name}.name"), "arguments": dict(arguments)}
     return {"type": "function", "function": parsed} | ({"id": call["id"]} if call.get("id") else {})

@@ -88,7 +88,7 @@ class Renderer:
             except RowError as error:
                 faults.append(error)
                 continue
-            _remark_on_losses(rendering, messages, tools, warnings)
+            _warn_of_lost_text(rendering, messages, tools, warnings)
             return rendering
         raise faults[0]
 
@@ -117,7 +117,7 @@ class Renderer:
         return Rendering(text, marks, found, lost)
 
 
-def _remark_on_losses(rendering: Rendering, messages: Sequence[Message], tools: Any, warnings: RowWarnings) -> None:
+def _warn_of_lost_text(rendering: Rendering, messages: Sequence[Message], tools: Any, warnings: RowWarnings) -> None:
     for anchor in rendering.lost:
         message = messages[anchor.message]
         if message.weight and any(piece.weight for piece in anchor.pieces):

@@ -18,8 +18,9 @@ from steelyard.data.chat.anchors import SECTION_TAGS, Anchor, Dialect, plain
 from steelyard.data.chat.markers import MarkerEscaper
 from steelyard.data.chat.messages import Message, message_of
 from steelyard.data.chat.rendering import Renderer, Rendering, template_text
-from steelyard.data.pieces import Piece, part_of_text, scaled
 from steelyard.data.rows import RowError, RowWarnings
+from steelyard.data.text_example import Piece, slice_pieces
+from steelyard.data.weights import scaled
 from steelyard.settings.data import DataSettings
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_|]+\]"
@@ -28,7 +29,7 @@ _CLOSING_TAGS = re.compile(rf"(?:\s*(?:{_TAG})){{1,4}}\Z")
 _REMEMBERED_GAPS, _LONGEST_MARKER = 10_000, 200
 
 
-class ChatFormat:
+class ChatTemplate:
     def __init__(self, tokenizer: Any, settings: DataSettings) -> None:
         self.render = Renderer(tokenizer, template_text(settings.chat_template), settings.chat_date)
         self._tokenizer, self._allow_markers = tokenizer, settings.allow_turn_markers
@@ -130,7 +131,7 @@ class ChatFormat:
             return reply
         for marker in filter(None, (self._end_marker, self._eos)):
             if text.endswith(marker):
-                return replace(reply, pieces=part_of_text(reply.pieces, 0, len(text) - len(marker)))
+                return replace(reply, pieces=slice_pieces(reply.pieces, 0, len(text) - len(marker)))
         return reply
 
     def _turn_start(

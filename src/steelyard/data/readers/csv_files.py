@@ -18,9 +18,9 @@ from steelyard.data.readers.tables import (
     find_header,
     given_header,
     guessed_header,
-    remark_on_titles,
     trimmed,
     usual_width,
+    warn_of_titles,
 )
 from steelyard.data.rows import MAX_ROW_CHARACTERS, BadRow, Row
 
@@ -96,7 +96,7 @@ def csv_rows(file: TextFile, layout: Layout, expected: Collection[str]) -> Itera
         header = guessed_header(layout.records, expected, file.path)
         layout = replace(layout, padded=False, header=header)
     above = (line.strip(f" \n{layout.delimiter}") for line in islice(file.lines(), header.line - 1))
-    remark_on_titles([line for line in above if line and not line.strip('"').startswith("sep=")], file.path)
+    warn_of_titles([line for line in above if line and not line.strip('"').startswith("sep=")], file.path)
     dialect: dict[str, Any] = {"delimiter": layout.delimiter, "skipinitialspace": layout.padded}
     if layout.delimiter == "\t" and _is_unquoted(file, header):
         dialect["quoting"] = csv.QUOTE_NONE

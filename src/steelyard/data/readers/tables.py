@@ -8,8 +8,8 @@ from pathlib import Path
 from string import ascii_uppercase
 
 from steelyard.corrections import refuse_in_new_runs
-from steelyard.data.marks import WEIGHT_KEYS
 from steelyard.data.rows import BadRow, Row, RowWarnings, plain_name, shown
+from steelyard.data.weights import WEIGHT_KEYS
 from steelyard.errors import SteelyardError, counted
 from steelyard.logging import warn
 
@@ -80,19 +80,19 @@ class TableReader:
                 raise SteelyardError(f"{path}, line {header.line}: two columns are named {name!r}. Rename one.")
         self._weight_columns = [name for name in self._names if plain_name(name) in WEIGHT_KEYS]
         self._decimal_marks: dict[str, str] = {}  # a weight with a comma, and one whose point may mark thousands
-        self._remarks, self.short_rows = RowWarnings(), 0
+        self._warnings, self.short_rows = RowWarnings(), 0
 
     def rows(self, records: Iterable[tuple[str, list[str] | str]]) -> Iterator[Row | BadRow]:
         """Each record is a place, with its cells or with a complaint."""
         for place, cells in records:
-            self._remarks.place = place
+            self._warnings.place = place
             if isinstance(cells, str):
                 yield BadRow(cells, place)
             elif [cell.strip() for cell in trimmed(cells)] == self._header.names:
                 warn(f"{place} repeats the header, and is not read as a row.")
             elif trimmed(cells):
                 yield self._row(cells, place)
-        self._remarks.give()
+        self._warnings.give()
 
     def _row(self, cells: list[str], place: str) -> Row | BadRow:
         names = self._names
@@ -106,7 +106,7 @@ class TableReader:
             return BadRow(f"{problem} Remove it, or put double quotes around a cell that spans lines.", place)
         if len(cells) < len(names):
             self.short_rows += 1
-            self._remarks.add("A row has fewer cells than the header, and the rest count as empty. Is it cut off?")
+            self._warnings.add("A row has fewer cells than the header, and the rest count as empty. Is it cut off?")
         fields = dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
         for name in self._weight_columns:
             # Where semicolons separate cells, commas mark decimals, and points may mark thousands.
@@ -133,7 +133,7 @@ class TableReader:
             )
 
 
-def remark_on_titles(titles: Sequence[str], path: Path) -> None:
+def warn_of_titles(titles: Sequence[str], path: Path) -> None:
     if titles:
         warn(f"{path}: {counted(len(titles), 'line')} above the header not read, from {shown(titles[0])}.")
 

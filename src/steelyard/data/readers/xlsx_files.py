@@ -17,8 +17,8 @@ from steelyard.data.readers.tables import (
     find_header,
     given_header,
     guessed_header,
-    remark_on_titles,
     trimmed,
+    warn_of_titles,
 )
 from steelyard.data.rows import BadRow, Row, shown
 from steelyard.errors import SteelyardError, first_line
@@ -41,7 +41,7 @@ def xlsx_rows(path: Path, settings: ReadSettings, expected: Collection[str]) -> 
     header = given_header(sample, settings.columns) if settings.columns else find_header(sample, expected)
     if not header.recognised and not could_be_names(header.names):
         header = guessed_header(sample, expected, path)
-    remark_on_titles([" ".join(cells) for line, cells in sample if line < header.line], path)
+    warn_of_titles([" ".join(cells) for line, cells in sample if line < header.line], path)
     width, first_row = len(header.names), header.line + header.is_in_file
     yield from TableReader(header, path, None).rows(
         (f"{path}, line {line}", cells + [""] * (width - len(cells)))

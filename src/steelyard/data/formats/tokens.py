@@ -1,28 +1,49 @@
 """Rows that the user has tokenised: `input_ids`, with weights, labels or masks."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from steelyard.corrections import corrected
-from steelyard.data.rows import Fields, RowError, RowWarnings
+from steelyard.data.format import Format, Formatter, Prompt
+from steelyard.data.rows import Fields, RowError
+from steelyard.data.text_example import TextExample
+from steelyard.data.truncation import is_seq2seq, vocabulary_size
 from steelyard.data.values import as_list, as_scalar, is_blank
+from steelyard.data.weights import take_marks
 from steelyard.errors import SteelyardError
-from steelyard.example import Example
+from steelyard.example import SOURCE_INPUTS, Example, as_arrays
 
 _IGNORED_LABEL = -100
 _WEIGHT_COLUMNS = ("weights", "loss_weights", "token_weights", "loss_weight", "loss_scale")
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
-class TokenRows:
-    """Makes examples of tokenised rows. The tokens stay as given, less their padding."""
+class Tokens(Format):
+    """The tokens stay as given, less their padding."""
 
-    def __init__(self, tokenizer: Any, vocabulary: int, warnings: RowWarnings) -> None:
-        self._vocabulary, self._remarks = vocabulary, warnings
+    order, fields = 10, ("input_ids",)
+
+    def __init__(self, formatter: Formatter) -> None:
+        super().__init__(formatter)
+        tokenizer = formatter.tokenizer
+        self._vocabulary = vocabulary_size(tokenizer, formatter.config)
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._pad = self._eos if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
-    def causal(self, fields: Fields) -> Example:
+    def examples(self, fields: Fields) -> list[TextExample]:
+        read = self._seq2seq if is_seq2seq(self.formatter.config) else self._causal
+        return [TextExample([], tokenized=read(fields))]
+
+    def prompt(self, fields: Fields) -> Prompt:
+        take_marks(fields, "row")  # or a flag for the row would be taken for a mask of its tokens
+        (example,) = self.examples(fields)
+        assert example.tokenized is not None
+        return tokenized_prompt(example.tokenized, self.formatter)
+
+    def _causal(self, fields: Fields) -> Example:
         tokens = _flat_list(fields.take("input_ids"), "input_ids")
         has_attention_mask = not is_blank(fields.get("attention_mask"))
         real = _mask(fields, "attention_mask", tokens, "input_ids", default=1)
@@ -41,12 +62,11 @@ class TokenRows:
             kept = self._without_trained_padding(tokens, weights)
         return self._checked(lambda: Example([tokens[i] for i in kept], [weights[i] for i in kept]))
 
-    def seq2seq(self, fields: Fields) -> Example:
-        """`input_ids` are the source, and `labels` the target."""
+    def _seq2seq(self, fields: Fields) -> Example:
+        """Takes `input_ids` as the source, and `labels` as the target."""
         source, labels = _flat_list(fields.take("input_ids"), "input_ids"), fields.take("labels")
-        real, attends = (
-            _column(fields, name, source, "input_ids") for name in ("attention_mask", "global_attention_mask")
-        )
+        real = _column(fields, "attention_mask", source, "input_ids")
+        columns = {name: _column(fields, name, source, "input_ids") for name in SOURCE_INPUTS}
         kept = [index for index in range(len(source)) if real is None or real[index]]
         target = [] if labels is None else _flat_list(labels, "labels")
         weights = self._weights(fields, target, "labels")
@@ -55,14 +75,18 @@ class TokenRows:
         if _IGNORED_LABEL in target:
             raise RowError("labels holds -100 before its end, which hides a token from the decoder. Use weights of 0.")
         end = max(self._without_trained_padding(target, weights), default=-1) + 1
-        mask = attends and [attends[index] for index in kept]
-        return self._checked(lambda: Example(target[:end], weights[:end], [source[i] for i in kept], {}, mask))
+        inputs: Any = {name: [values[index] for index in kept] for name, values in columns.items() if values}
+        return self._checked(lambda: Example(target[:end], weights[:end], [source[i] for i in kept], **inputs))
 
     def _weights(self, fields: Fields, tokens: list[Any], tokens_name: str) -> list[float]:
-        """The product of the row's per-token weights and masks, negative under its `negative_mask`."""
+        """Multiplies the row's per-token weights and masks, and negates those under its `negative_mask`."""
         weights = [1.0] * len(tokens)
+        applied = []
         for name in filter(fields.has, _WEIGHT_COLUMNS):
-            factors = _column(fields, name, tokens, tokens_name) or weights
+            factors = _column(fields, name, tokens, tokens_name)
+            if not factors or factors in applied:  # the same weights under a second name count once
+                continue
+            applied.append(factors)
             try:
                 weights = [weight * float(factor) for weight, factor in zip(weights, factors, strict=True)]
             except (TypeError, ValueError, OverflowError):
@@ -84,7 +108,7 @@ class TokenRows:
         return weights
 
     def _without_trained_padding(self, tokens: list[Any], weights: list[float]) -> list[int]:
-        """The indices to keep of a row that has no attention mask. A pad token that is also BOS or EOS stays once."""
+        """Returns the indices to keep of a row without an attention mask. A pad that is also BOS or EOS stays once."""
         start, stop = 0, len(tokens)
         while start < stop and tokens[start] == self._pad:
             start += 1
@@ -92,12 +116,12 @@ class TokenRows:
             stop -= 1
         if start == stop:
             return list(range(len(tokens)))
-        start = max(start - (self._pad in (self._bos, self._eos)), 0)
         stop = min(stop + (self._pad == self._eos), len(tokens))
         if not any(weights[1:start]) and not any(weights[stop : len(tokens)]):
             return list(range(len(tokens)))
+        start = max(start - (self._pad in (self._bos, self._eos)), 0)
         corrected("padding")
-        self._remarks.add("Pad tokens at a row's ends are left out. To train them, give an attention_mask of ones.")
+        self.warnings.add("Pad tokens at a row's ends are left out. To train them, give an attention_mask of ones.")
         return list(range(start, stop))
 
     def _checked(self, make: Callable[[], Example]) -> Example:
@@ -113,8 +137,23 @@ class TokenRows:
         return example
 
 
+def tokenized_prompt(example: Example, formatter: Formatter) -> Prompt:
+    """Splits an example before its last run of weighted tokens, which is the reference."""
+    if (example.source is not None) != is_seq2seq(formatter.config):
+        raise RowError("it was encoded for another kind of model. Pass model= to sy.encode.")
+    start = 0
+    if example.source is None:
+        is_weighted = as_arrays(example).weights != 0
+        start = max((np.flatnonzero(is_weighted[1:] & ~is_weighted[:-1]) + 1).tolist(), default=len(example.tokens))
+    references = []
+    if max(example.weights, default=0) > 0:
+        references.append(formatter.tokenizer.decode(example.tokens[start:], skip_special_tokens=True))
+    prompt = replace(example, tokens=example.tokens[:start], weights=[0.0] * start)
+    return Prompt(TextExample([], tokenized=prompt), references)
+
+
 def _flat_list(value: Any, name: str) -> list[Any]:
-    """A tokenizer's `return_tensors` gives a batch of one, `[1, length]`. `list(tensor)` gives scalar tensors."""
+    """Reads a list, also as a batch of one from `return_tensors`, or as the scalar tensors of `list(tensor)`."""
     items = as_list(value, name, "[1, 2, 3]")
     if len(items) == 1 and isinstance(items[0], list | tuple):
         items = list(items[0])
@@ -134,3 +173,6 @@ def _mask(fields: Fields, name: str, tokens: list[Any], tokens_name: str, *, def
     if any(value not in (0, 1) for value in values):
         raise RowError(f"{name} may hold only 0 and 1. Put other numbers in weights.")
     return values
+
+
+FORMAT = Tokens

@@ -31,7 +31,7 @@ _FILE_BROWSERS_OWN = (".DS_Store", "Thumbs.db")
 _LARGEST_EDITED_BYTES = 2**20
 
 
-class OwnFiles:
+class Manifest:
     def __init__(self, folder: Path, version: str | None) -> None:
         """`version` is that of the Steelyard which began the run; None if the folder holds no run."""
         self.folder, self.version = folder, version

@@ -1,0 +1,70 @@
+"""Alpaca rows: an `instruction`, with an `input` and an `output` or with several `instances` of those."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from steelyard.data.chat.messages import Message, message_of
+from steelyard.data.format import ANY_ANSWER, Format, Prompt, answer_pieces, with_system
+from steelyard.data.rows import Fields, RowError, shown
+from steelyard.data.text_example import Piece, TextExample
+from steelyard.data.values import as_answer, as_list, as_text
+
+Turn = tuple[str, str, list[Piece]]  # an instruction, its input, and the output
+
+
+class Alpaca(Format):
+    order, fields = 50, ("instruction", "output")
+
+    def matches(self, fields: Fields) -> bool:
+        return fields.has("instruction") and fields.has("output", "instances")
+
+    def matches_prompt(self, fields: Fields) -> bool:
+        return self.matches(fields) or (fields.has("instruction") and not fields.has("completion"))
+
+    def examples(self, fields: Fields) -> list[TextExample]:
+        instruction, system = as_text(fields.take("instruction"), "instruction"), fields.take("system")
+        history = as_list(fields.take("history") or [], "history", '[["question", "answer"]]')
+        if any(not isinstance(pair, list | tuple) or len(pair) != 2 for pair in history):
+            raise RowError(f'history is {shown(history)}. Give pairs such as [["question", "answer"]].')
+        earlier = [(as_text(question, "history"), "", answer_pieces(answer, "history")) for question, answer in history]
+        if fields.has("output"):
+            instances, spans = [{"input": fields.take("input"), "output": fields.take("output")}], fields.take("spans")
+        else:
+            instances, spans = as_list(fields.take("instances"), "instances", '[{"output": "..."}]'), None
+        if not instances or not all(isinstance(instance, Mapping) for instance in instances):
+            raise RowError(f"instances is {shown(instances)}. Give objects with input and output.")
+        as_chat = self.formatter.chat.available if self.settings.chat is None else self.settings.chat
+        render = self._as_chat if as_chat else self._as_text
+        examples = []
+        for instance in instances:
+            given = "" if instance.get("input") is None else as_answer(instance["input"], "input").strip()
+            last = (instruction, given, answer_pieces(instance.get("output"), "output", spans))
+            examples.append(replace(render(system, [*earlier, last]), has_earlier_replies=True))
+        return examples
+
+    def prompt(self, fields: Fields) -> Prompt:
+        if self.matches(fields):
+            return super().prompt(fields)
+        fields.put("output", ANY_ANSWER)
+        return super().prompt(fields)._replace(references=[])
+
+    def _as_chat(self, system: Any, turns: list[Turn]) -> TextExample:
+        messages = []
+        for instruction, given, output in turns:
+            messages.append(message_of("user", f"{instruction}\n\n{given}" if given else instruction))
+            messages.append(Message("assistant", output, 1.0))
+        return self.formatter.chat_example(with_system(messages, system), None)
+
+    def _as_text(self, system: Any, turns: list[Turn]) -> TextExample:
+        pieces, before = [], f"{as_text(system, 'system')}\n\n" if system else ""
+        for instruction, given, output in turns:
+            prompt = f"{before}### Instruction:\n{instruction}\n\n"
+            if given:
+                prompt += f"### Input:\n{given}\n\n"
+            pieces += [Piece(f"{prompt}### Response:\n", self.settings.prompt_weight, "prompt"), *output]
+            before = "\n\n"
+        return TextExample(pieces)
+
+
+FORMAT = Alpaca

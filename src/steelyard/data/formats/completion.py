@@ -1,0 +1,32 @@
+"""A `prompt` and its `completion`, each a string or messages."""
+
+from steelyard.data.format import ANY_ANSWER, Format, Prompt, template_hint
+from steelyard.data.rows import Fields, RowError
+from steelyard.data.text_example import TextExample
+
+
+class Completion(Format):
+    order, fields = 60, ("prompt", "completion")
+
+    def matches(self, fields: Fields) -> bool:
+        return fields.has("completion") or (fields.has("prompt") and not fields.has("text"))
+
+    def matches_prompt(self, fields: Fields) -> bool:
+        return fields.has("completion", "prompt", "query")
+
+    def examples(self, fields: Fields) -> list[TextExample]:
+        if not fields.knows("completion"):
+            raise RowError(f"completion is missing or null. {template_hint(fields.rest)}")
+        prompt = fields.take(fields.first("prompt", "messages", "conversations") or "prompt")
+        return self.formatter.answered(prompt, {"completion": fields.take("completion")}, fields)
+
+    def prompt(self, fields: Fields) -> Prompt:
+        answer = fields.get("completion")
+        if answer is None:
+            return Prompt(self.formatter.unanswered(fields.get(fields.first("prompt") or "query"), fields), [])
+        if isinstance(answer, list | tuple) and all(isinstance(item, str) for item in answer):  # several references
+            fields.put("completion", ANY_ANSWER)
+        return super().prompt(fields)
+
+
+FORMAT = Completion

@@ -1,0 +1,75 @@
+"""An example before it is tokenised: text in weighted pieces."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from steelyard.example import Example
+
+
+class Piece(NamedTuple):
+    text: str
+    weight: float
+    # A prompt is never negated. An `end` is a chat turn's end marker, which follows the piece before it.
+    role: Literal["text", "prompt", "end"] = "text"
+
+
+@dataclass(slots=True)
+class TextExample:
+    pieces: list[Piece]
+    chat: bool = False  # then the text holds its own special tokens
+    rejected: bool = False  # it is the second of a preference pair, and is negated
+    has_earlier_replies: bool = False  # a mark that the row is bad is then about its last reply
+    tokenized: Example | None = None  # instead of pieces, where the user has tokenised the row
+    source: str | None = None  # for an encoder-decoder; the pieces are then its target
+    source_inputs: dict[str, list[int]] = field(default_factory=dict)
+
+    @property
+    def text(self) -> str:
+        return text_of(self.pieces)
+
+    @property
+    def prompt(self) -> str:
+        """The text before the first that is trained as an answer."""
+        if self.source is not None:
+            return self.source
+        texts = []
+        for piece in self.pieces:
+            if piece.weight and piece.role != "prompt":
+                break
+            texts.append(piece.text)
+        return "".join(texts).rstrip()
+
+
+def text_of(pieces: Sequence[Piece]) -> str:
+    return "".join(piece.text for piece in pieces)
+
+
+def split_at_answer(pieces: Sequence[Piece]) -> tuple[list[Piece], list[Piece]]:
+    """Splits a row before its last answer. Without a marked prompt, the answer starts at the first weight."""
+    pieces = list(pieces)
+    while len(pieces) > 1 and pieces[-1].role == "prompt":  # what a template writes after the last turn
+        pieces.pop()
+    start = next((index for index, piece in enumerate(pieces) if piece.weight), len(pieces))
+    for index, piece in enumerate(pieces):
+        if piece.role == "prompt":
+            start = index + 1
+    return pieces[:start], pieces[start:]
+
+
+def slice_pieces(pieces: Sequence[Piece], start: int, stop: int) -> list[Piece]:
+    """Returns the pieces of `text[start:stop]`."""
+    parts, offset = [], 0
+    for text, weight, role in pieces:
+        if part := text[max(start - offset, 0) : max(stop - offset, 0)]:
+            parts.append(Piece(part, weight, role))
+        offset += len(text)
+    return parts
+
+
+def end_weight(pieces: Sequence[Piece]) -> float:
+    """Returns the weight of an EOS or an end marker after `pieces`. Stopping after bad text is not itself bad."""
+    for piece in reversed(pieces):
+        if piece.text.strip():
+            return max(piece.weight, 0.0)
+    return 0.0

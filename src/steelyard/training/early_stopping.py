@@ -1,0 +1,99 @@
+"""Tracks the best value of an evaluation metric, for `keep_best` and `patience`."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.logging import warn, warn_once
+from steelyard.progress import show
+from steelyard.settings.training import TrainSettings
+
+_LOWER_IS_BETTER_IN_0_1 = re.compile("loss|perplexity|bits|error")
+_LOWER_IS_BETTER_WORDS = {
+    *("wer", "cer", "ter", "mer", "err", "mae", "mse", "rmse", "mape", "nll", "ppl", "bpb", "ece", "brier"),
+    *("kl", "entropy", "distance", "divergence", "cost", "latency"),
+}
+_BUILT_IN_METRICS = {
+    *("loss", "positive_loss", "negative_loss", "perplexity", "bits_per_byte", "token_accuracy"),
+    *("acc", "acc_norm", "macro_f1", "rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "chrf", "exact_match"),
+}
+_DEFAULT_METRICS = ("/positive_loss", "/acc", "/rougeL", "/exact_match", "/chrf", "/bleu")  # by preference
+
+
+class EarlyStopping:
+    """Knows the best step so far, and when patience has run out."""
+
+    def __init__(self, settings: TrainSettings, *, has_eval_sets: bool) -> None:
+        self.settings = settings
+        self.keeps_best = settings.keep_best or settings.best_metric is not None
+        self.enabled = self.keeps_best or settings.patience is not None
+        if self.enabled and not has_eval_sets:
+            raise SteelyardError("keep_best, best_metric and patience need an evaluation set. Add one, or holdout.")
+        self.metric = settings.best_metric
+        self.best_step: int | None = None
+        self._best: float | None = None  # negated where higher is better
+        self._evals_since_best = 0
+
+    @property
+    def should_stop(self) -> bool:
+        return self._evals_since_best >= (self.settings.patience or math.inf)
+
+    def update(self, metrics: Mapping[str, Any], step: int) -> None:
+        """Takes the metrics of the sets that were evaluated after a step."""
+        if step == 0 and not any(value for name, value in metrics.items() if name.endswith("/partial")):
+            self._choose_metric([name for name, value in metrics.items() if isinstance(value, float)])
+        metric = self.metric = self.metric or _default_metric(list(metrics))
+        if metric is None:
+            return
+        # A partial result is of other rows than the rest, and so compares with none.
+        if metrics.get(f"{metric.split('/')[0]}/partial"):
+            warn_once(f"A partial result chooses no best model. For {metric} to count, raise time_budget.")
+        elif metric in metrics:
+            value = metrics[metric] if self._lower_is_better(metric) else -metrics[metric]
+            self._evals_since_best += 1
+            if value < (math.inf if self._best is None else self._best):
+                self._best, self.best_step, self._evals_since_best = value, step, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the state under the keys of checkpoint format 1."""
+        return {
+            "metric": self.metric,
+            "best_step": self.best_step,
+            "best_badness": self._best,
+            "waited": self._evals_since_best,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], *, from_0_1: bool = False) -> None:
+        self.metric, self.best_step = state["metric"], state["best_step"]
+        self._best, self._evals_since_best = state["best_badness"], state["waited"]
+        if not from_0_1 or self.metric is None or self._best is None or self.settings.best_is != "auto":
+            return
+        if self._lower_is_better(self.metric) and not _LOWER_IS_BETTER_IN_0_1.search(self.metric.split("/")[1]):
+            self._best, self._evals_since_best = -self._best, 0
+            warn(f"Steelyard 0.1 took the highest {self.metric} for the best. From here on it is the lowest.")
+
+    def _lower_is_better(self, metric: str) -> bool:
+        if self.settings.best_is != "auto":
+            return self.settings.best_is == "lowest"
+        name = metric.split("/")[1].lower()
+        return bool(_LOWER_IS_BETTER_IN_0_1.search(name) or _LOWER_IS_BETTER_WORDS & set(re.findall("[a-z]+", name)))
+
+    def _choose_metric(self, known: list[str]) -> None:
+        """Checks or chooses the metric, and says its direction. That of a user's metric is a guess, so it warns."""
+        metric = self.metric or _default_metric(known)
+        if metric is None or metric not in known:
+            hint = did_you_mean(self.metric or "", known) or f" Set it to one of: {', '.join(known)}."
+            raise SteelyardError(f"best_metric is {self.metric!r}, which no evaluation gives.{hint}")
+        self.metric = metric
+        direction, other = ("lowest", "highest") if self._lower_is_better(metric) else ("highest", "lowest")
+        message = f"The best model is the one with the {direction} {metric}."
+        if self.settings.best_is == "auto" and metric.split("/")[1] not in _BUILT_IN_METRICS:
+            warn(f"{message} If it should be the {other}, set best_is.")
+        elif self.settings.progress:
+            show(message)
+
+
+def _default_metric(known: list[str]) -> str | None:
+    return next((name for suffix in _DEFAULT_METRICS for name in known if name.endswith(suffix)), None)

@@ -1,0 +1,113 @@
+"""Says which examples make each optimizer step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steelyard.batching.sampler import Sampler
+from steelyard.data.dataset import Examples, arrays_of, place_of, with_column
+from steelyard.data.groups import group_members, with_group_ids
+from steelyard.errors import SteelyardError, counted
+from steelyard.example import ExampleArrays
+from steelyard.logging import warn
+from steelyard.losses.base import objective_class
+from steelyard.settings.training import TrainSettings
+
+_MAX_GROUP_SIZE = 64
+Member = tuple[str, int]  # a set's name, and an index in it
+
+
+class StepData(NamedTuple):
+    examples: list[ExampleArrays]
+    set_names: list[str]  # of each example
+    place: Callable[[int], str]  # tells an example's file and row, for errors
+
+
+class StepSource(ABC):
+    """Gives the trainer its data. Every rank gets all examples of a step, and so knows its denominators."""
+
+    @abstractmethod
+    def step(self, number: int) -> StepData:
+        """Returns the examples of a step. Steps count from 1, and the trainer asks for them in order."""
+
+    def state_dict(self) -> Any:
+        """Returns what a checkpoint must keep, as JSON. A pure function of the step needs nothing."""
+        return None
+
+    def load_state_dict(self, state: Any) -> None:  # noqa: B027
+        """Goes back to where `state_dict` was called."""
+
+
+class SampledSteps(StepSource):
+    """Draws steps from encoded sets, as a pure function of the data, the seed and the step.
+
+    Attributes:
+        sets: The training sets, with the column `group` if the objective has groups.
+        groups: For such an objective, the groups that each set is drawn by. A group may reach into other sets.
+    """
+
+    def __init__(self, sets: dict[str, Examples], settings: TrainSettings) -> None:
+        self.sets, self.groups = _grouped(sets, settings)
+        sizes = {name: len(items) for name, items in (self.groups or sets).items()}
+        self._names = list(sizes)
+        if settings.shares and set(settings.shares) != set(sets):
+            raise SteelyardError(
+                f"shares names {', '.join(settings.shares)}, but the sets are {', '.join(sets)}. Give a share for each."
+            )
+        # As many groups as have batch_size examples on average.
+        per_step = max(round(settings.batch_size * sum(sizes.values()) / sum(map(len, sets.values()))), 1)
+        shares = tuple(settings.shares[name] for name in sizes) if settings.shares else None
+        self.sampler = Sampler(tuple(sizes.values()), per_step, settings.seed, settings.shuffle, shares)
+        for name, count in zip(sizes, self.sampler.counts, strict=True):
+            if not count:
+                raise SteelyardError(f"The share of {name} is too small for a single example. Raise it.")
+
+    def step(self, number: int) -> StepData:
+        members = [(self._names[which], index) for which, index in self.sampler.members(number)]
+        if self.groups:
+            members = [member for name, index in members for member in self.groups[name][index]]
+
+        def place(position: int) -> str:
+            name, index = members[position]
+            return place_of(self.sets[name], index)
+
+        examples = [arrays_of(self.sets[name], index) for name, index in members]
+        return StepData(examples, [name for name, _ in members], place)
+
+
+def _grouped(
+    sets: dict[str, Examples], settings: TrainSettings
+) -> tuple[dict[str, Examples], dict[str, list[list[Member]]]]:
+    """Works out the objective's groups over all sets. Each is drawn from the set of its first chosen answer."""
+    arrays = (arrays_of(examples, index) for examples in sets.values() for index in range(len(examples)))
+    group_ids = objective_class(settings).group_ids(arrays)
+    if group_ids is None:
+        return sets, {}
+    members = [(name, index) for name, examples in sets.items() for index in range(len(examples))]
+    examples = with_group_ids([arrays_of(sets[name], index) for name, index in members], group_ids)
+    is_negative = np.array([(example.weights < 0).any() for example in examples])
+    if unpaired := int((is_negative & (group_ids < 0)).sum()):
+        negatives = counted(int(is_negative.sum()), "negative example")
+        warn(
+            f"{unpaired:,} of {negatives} {'has' if unpaired == 1 else 'have'} no positive "
+            "example with the same prompt. Those are trained as with negatives rows."
+        )
+
+    groups: dict[str, list[list[Member]]] = {}
+    for indices in group_members(examples):
+        group = [members[index] for index in indices]
+        name, index = group[0]
+        if len(group) > max(_MAX_GROUP_SIZE, settings.batch_size):
+            raise SteelyardError(
+                f"negatives: {len(group):,} answers have the prompt of {place_of(sets[name], index)}, and a contrast "
+                "would take them in one micro-batch. Use negatives rows, or raise batch_size."
+            )
+        if settings.shares and any(other != name for other, _ in group):
+            raise SteelyardError(
+                "shares cannot apply where a contrast joins answers from several sets. Make them one set."
+            )
+        groups.setdefault(name, []).append(group)
+    ids_by_set = np.split(group_ids, np.cumsum([len(examples) for examples in sets.values()])[:-1])
+    return {name: with_column(sets[name], "group", ids) for name, ids in zip(sets, ids_by_set, strict=True)}, groups
