@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import steelyard as sy
+from steelyard.cli import main
 
 ROWS = [
     {"prompt": "the cat is", "completion": " good", "id": 1},
@@ -95,3 +96,8 @@ def test_held_out_rows_go_by_the_seed_and_keep_pairs_together(model, tokenizer, 
     first = held(0, "a")
     assert (len(first), len(set(first))) == (4, 2)
     assert first == held(0, "b") != held(1, "c")
+
+
+def test_a_closed_stdout_is_no_error(model_folder, jsonl, monkeypatch):
+    monkeypatch.setattr("sys.stdout", None)
+    assert main(["inspect", "--model", model_folder, "--data", jsonl([{"text": "one"}])]) == 0

@@ -97,7 +97,11 @@ def test_padding_without_a_mask_is_left_out_with_a_warning(tokenizer, caplog):
         ({"text": "Z", "loss": 2.3}, "column 'loss'"),
         ({"text": "Z", "negative_mask": [0, 1]}, "column 'negative_mask'"),
         ({"prompt": "Q", "completion": "Z", "rejected_v2": "Y"}, "column 'rejected_v2'"),
-        ({"text": "Z", "image": "a.jpg"}, "column 'image'"),
+        ({"instruction": "Q", "output": "Z", "label": 0}, "label 0 is only kept as meta"),
+        ({"prompt": "Q", "completion": "Z", "history": [["a", "b", "c"]]}, "history is only kept as meta"),
+        ({"prompt": "Q", "input": "C", "output": "Z"}, "'input' is only kept as meta"),
+        ({"prompt": "Q", "completion": "Z", "image_url": "https://example.org/a"}, "field 'image_url'"),
+        ({"text": "Z", "image": "a.jpg"}, "field 'image'"),
     ],
 )
 def test_what_is_not_followed_is_named(row, named, tokenizer, caplog):
@@ -116,9 +120,17 @@ def test_ordinary_data_gets_no_warning_and_a_mark_on_a_call_does(caplog):
     tokenizer = tiny_tokenizer("bos", TOOLS_TEMPLATE)
     call = {"id": "c1", "index": 0, "type": "function", "function": {"name": "tide", "arguments": "{}"}}
     result = {"role": "tool", "content": "6", "tool_call_id": 1, "name": "tide"}
-    ordinary = {"id": 7, "source": "web", "score": 0.3, "train": "ICE 12", "glossary": "a", "history": "Long ago."}
+    ordinary = {"id": 7, "source": "web", "score": 0.3, "train": "ICE 12", "glossary": "a", "image": "ubuntu"}
     rows = [
-        {"messages": [user("Q", id=3), reply("", tool_calls=[call]), result, reply("Z", refusal=None)], **ordinary},
+        {
+            "messages": [
+                user("Q", id=3, timestamp=17, turn=1),
+                reply("", tool_calls=[call]),
+                result,
+                reply("Z", refusal=None),
+            ],
+            **ordinary,
+        },
         {"prompt": "Q", "chosen": "Y", "rejected": "Z", "score_rejected": 1, "images": []},
         {"input_ids": [1, 50, 2], "token_type_ids": [0, 0, 0], "special_tokens_mask": [1, 0, 1]},
     ]
@@ -133,6 +145,8 @@ def test_a_bad_conversation_is_negative_in_its_last_reply(mark, tokenizer):
     turns = [user("Q"), reply("Y"), user("R"), reply("Z")]
     assert trained({"messages": turns, **mark}, tokenizer) == [("Z", -1)]
     assert trained({"instruction": "R", "output": "Z", "history": [["Q", "Y"]], **mark}, tokenizer) == [("Z", -1)]
+    assert trained({"prompt": turns[:1], "completion": turns[1:], **mark}, tokenizer) == [("Z", -1)]
+    assert trained({"messages": [*turns[:3], reply("Z", train=False)], **mark}, tokenizer) == []
     marked = [user("Q"), reply("Y", negative=True), user("R"), reply("Z")]
     assert trained({"messages": marked, **mark}, tokenizer) == [("Y", -1)]
 
@@ -164,8 +178,10 @@ def test_functions_and_history_reach_the_prompt_in_training_and_generation(model
 
 @pytest.mark.parametrize("column", ["images", "image", "audios", "videos"])
 def test_an_answer_about_an_image_is_refused(column, tokenizer):
-    with pytest.raises(sy.SteelyardError, match=f"column '{column}' cannot reach the model"):
+    with pytest.raises(sy.SteelyardError, match=f"field '{column}' cannot reach the model"):
         sy.encode([{"messages": [user("What is this?"), reply("Z")], column: ["a.jpg"]}], tokenizer)
+    with pytest.raises(sy.SteelyardError, match=f"field '{column}' cannot reach the model"):
+        sy.encode([{"messages": [user("What is this?", **{column: ["a.jpg"]}), reply("Z")]}], tokenizer)
 
 
 PAIR = {"prompt": "Q", "chosen": "Y", "rejected": "Z"}
@@ -177,6 +193,9 @@ ANSWERED = {"prompt": "Q", "completion": "4"}
     [
         *(({"prompt": "Q", name: "4"}, ANSWERED) for name in ("response", "Answer", "output")),
         ({"query": "Q", "response": "4"}, ANSWERED),
+        ({"conversation": [{"input": "Q", "output": "Z"}]}, {"messages": [user("Q"), reply("Z")]}),
+        ({"conversation": [user("Q"), reply("Z")]}, {"messages": [user("Q"), reply("Z")]}),
+        ({"prompt": "Q", "response": "4", "winner": "a", "loser": "b"}, ANSWERED | {"winner": "a", "loser": "b"}),
         ({"prompt": "Q", "completion": 4}, ANSWERED),
         ({"prompt": "Q", "completion": ["4"]}, ANSWERED),
         ({"instruction": "Q", "context": "C", "response": "Z"}, {"instruction": "Q", "input": "C", "output": "Z"}),
@@ -203,6 +222,7 @@ def test_other_names_for_the_same_fields(row, meant, tokenizer, caplog):
         ({"id": 1, "question": "Q", "answer": "Z", "topic": "T"}, "Q Z"),
         ({"prompt": "Q", "model_says": "Z", "row_id": 1}, "Q Z"),
         ({"sentence": "Z"}, "Z"),
+        ({"question": "Q", "ideal": "Z", "wrong_answer": "Y"}, "Q Z"),
     ],
 )
 def test_the_hint_for_unknown_columns_works_when_followed(row, expected, tokenizer):
@@ -218,3 +238,9 @@ def test_weights_that_would_overflow_a_sum_are_refused(row, tokenizer):
         sy.encode([row], tokenizer)
     with pytest.raises(sy.SteelyardError, match=r"1e\+250"):
         sy.Example([1, 2], [0, 1e307])
+
+
+def test_one_weight_under_two_names_counts_once(tokenizer):
+    row = {"input_ids": [1, 50, 51], "weights": [0, 2, 3]}
+    for more in ({"loss_weight": [0, 2, 3]}, {"weight": ""}):
+        assert sy.encode([row | more], tokenizer)[0].weights == [0, 2, 3]

@@ -48,6 +48,13 @@ def test_the_model_inside_a_users_own_peft_model(model_folder, tmp_path):
     assert_reloads_as(tmp_path / "a/model", model)
 
 
+def test_an_adapter_on_a_model_that_was_trained_in_memory_gets_a_warning(model_folder, caplog):
+    model, tokenizer = sy.load(model_folder)
+    sy.train(model, tokenizer, ROWS, **FAST)
+    sy.train(model, tokenizer, ROWS, lora=2, **FAST)
+    assert "which lacks that training" in caplog.text
+
+
 def test_each_run_gets_its_own_warnings(tokenizer, tmp_path, caplog):
     model = tiny_model("bloom", torch.float32)
     for name in "ab":

@@ -33,7 +33,16 @@ def write(path, text="mine"):
 @pytest.mark.parametrize("has_run", [False, True])
 @pytest.mark.parametrize(
     "name",
-    ["model/notes.txt", "model/README.md", "evals/mine.jsonl", "best/a/b", "checkpoints/step-000001/x", "tensorboard"],
+    [
+        "report.html",
+        "evals/val/step-1.jsonl",
+        "model/notes.txt",
+        "model/README.md",
+        "evals/mine.jsonl",
+        "best/a/b",
+        "checkpoints/step-000001/x",
+        "tensorboard",
+    ],
 )
 def test_overwrite_refuses_to_delete_a_users_file(name, has_run, train, tmp_path):
     if has_run:

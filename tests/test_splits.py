@@ -7,6 +7,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 import steelyard as sy
+from steelyard.data.groups import held_out
 
 
 def texts(examples, tokenizer):
@@ -31,6 +32,9 @@ def folder(tmp_path):
         ("my_Train-00000-of-00001.jsonl", "my_dev.jsonl"),
         ("train/0.jsonl", "val/0.jsonl"),
         ("training_set.jsonl", "train/valid.jsonl"),
+        ("train/unit_test.jsonl", "val/unit_test.jsonl"),
+        ("myTrainSet.jsonl", "myHoldout.jsonl"),
+        ("rows.jsonl", "evaluation.jsonl"),
     ],
 )
 def test_a_split_of_a_folder_or_a_glob(train, validation, folder, tokenizer):
@@ -41,6 +45,10 @@ def test_a_split_of_a_folder_or_a_glob(train, validation, folder, tokenizer):
         with pytest.raises(sy.SteelyardError, match="holds the splits test, train, validation"):
             sy.encode(data, tokenizer)
     assert len(sy.encode([path / train, path / validation], tokenizer)) == 2
+
+
+def test_a_word_inside_a_files_name_is_no_split(folder, tokenizer):
+    assert len(sy.encode(folder("dev_ops.jsonl", "unit_test_notes.jsonl", "cooking.jsonl"), tokenizer)) == 3
 
 
 def test_a_split_that_cannot_apply(folder, tokenizer, caplog):
@@ -81,12 +89,12 @@ def test_a_row_is_never_its_own_shot(model, tokenizer, jsonl, caplog):
     assert "also among the shots" in caplog.text
 
 
-@pytest.mark.parametrize("shape", ["text", "tokens", "two sets"])
-def test_a_prompts_rows_stay_on_one_side_of_the_holdout(shape, model, tokenizer, tmp_path):
+@pytest.mark.parametrize("form", ["text", "tokens", "two sets"])
+def test_a_prompts_rows_stay_on_one_side_of_the_holdout(form, model, tokenizer, tmp_path):
     rows = [{"prompt": f"Q{q}", "completion": f" {a}", "q": q} for q in range(10) for a in "XYZ"]
-    if shape == "tokens":
+    if form == "tokens":
         rows = [{"input_ids": e.tokens, "weights": e.weights, **e.meta} for e in sy.encode(rows, tokenizer)]
-    data = {"a": rows[::3], "b": rows[1::3] + rows[2::3]} if shape == "two sets" else rows
+    data = {"a": rows[::3], "b": rows[1::3] + rows[2::3]} if form == "two sets" else rows
     sy.train(model, tokenizer, data, holdout=0.2, max_steps=1, out=tmp_path / "a")
     files = tmp_path.glob("a/evals/*holdout/step-000000.jsonl")
     held = [json.loads(line)["q"] for path in files for line in path.read_text().splitlines()]
@@ -97,3 +105,11 @@ def test_a_holdout_of_rows_that_all_have_one_prompt(model, tokenizer, caplog):
     rows = [{"prompt": "Story:", "completion": f" {n}"} for n in range(10)]
     assert "holdout/loss" in sy.train(model, tokenizer, rows, holdout=0.2).metrics
     assert re.search("same prompt.*both sides", caplog.text)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_holdout_is_a_share_of_the_rows_where_prompts_have_unequal_numbers_of_them(seed, tokenizer):
+    rows = [{"prompt": f"Q{n % 4 if n < 300 else n}", "completion": f" {n}"} for n in range(400)]
+    trained, held = held_out({"a": sy.encode(rows, tokenizer)}, 0.1, seed)["a"]
+    assert 20 <= len(held) <= 80
+    assert len(trained) + len(held) == 400

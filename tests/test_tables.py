@@ -65,6 +65,13 @@ def test_a_list_for_each_column_and_a_single_row_with_lists(read, tokenizer):
             {},
             [{"text": "Mind these: speed, text, cost"}, {"text": "A, b, c"}],
         ),
+        ("a.tsv", "Yes, please\nNo, thanks\n", {}, [{"text": "Yes, please"}, {"text": "No, thanks"}]),
+        (
+            "a.csv",
+            "Why?,Y\nWhat is this?,text\n",
+            {},
+            [{"prompt": "Why?", "completion": "Y"}, {"prompt": "What is this?", "completion": "text"}],
+        ),
         ("a.txt", "id,text\n1,One\n", {}, [{"id": "1", "text": "One"}]),
         (
             "a.csv",

@@ -59,6 +59,18 @@ def test_unknown_tokens_and_choices_with_equal_tokens_are_counted(model, caplog)
     assert "Different choices have the same tokens" in caplog.text
 
 
+def test_unknown_tokens_are_counted_where_that_token_also_pads(caplog):
+    tokenizer = tiny_tokenizer("metaspace")
+    tokenizer.unk_token = tokenizer.pad_token = "<unk>"
+    sy.encode([{"text": "one 河"}], tokenizer)
+    assert "1 unknown token" in caplog.text
+
+
+def test_the_characters_that_escape_a_marker_are_refused(tokenizer):
+    with pytest.raises(sy.SteelyardError, match=r"U\+FDD0"):
+        sy.encode([chat("a\ufdd0b", "Z")], tokenizer)
+
+
 def test_a_run_keeps_its_date(command, model_folder, jsonl, tmp_path, monkeypatch):
     class Tomorrow(datetime.date):
         @classmethod

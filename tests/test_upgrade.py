@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from trials import lines_of
 
+import steelyard as sy
+from steelyard.corrections import recording_corrections
 from steelyard.settings.training import TrainSettings
 from steelyard.training.early_stopping import EarlyStopping
 
@@ -55,6 +57,21 @@ def test_a_stored_run_can_be_replaced_but_not_a_users_file_in_it(resume, command
     assert command("train", "run/config.yaml", "--out", "run", "--overwrite")[0] == 2
     Path("run/model/model.gguf").unlink()
     assert command("train", "run/config.yaml", "--out", "run", "--overwrite")[0] == 0
+
+
+def test_a_value_that_0_1_did_not_read_as_a_mark_stops_only_new_runs(tokenizer):
+    rows = [{"pieces": [{"text": "Z", "negative": "none"}]}]
+    with pytest.raises(sy.SteelyardError, match="negative"):
+        sy.encode(rows, tokenizer)
+    with recording_corrections([], resuming_0_1=True):
+        assert sy.encode(rows, tokenizer) == sy.encode([{"pieces": ["Z"]}], tokenizer)
+
+
+def test_an_edited_model_card_of_a_stored_run_is_kept(resume, command):
+    with Path("run/model/README.md").open("a") as card:
+        card.write("\nMy notes.\n")
+    status, _, error = command("train", "run/config.yaml", "--out", "run", "--overwrite")
+    assert (status, "README.md" in error) == (2, True)
 
 
 def test_a_best_error_rate_changes_direction(caplog):

@@ -47,7 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with run_scope():
             getattr(commands, f"run_{chosen.command}")(chosen.rest, _COMMANDS[chosen.command])
-        sys.stdout.flush()
+        if sys.stdout is not None:  # as after `>&-`
+            sys.stdout.flush()
     except SteelyardError as error:
         print(f"error: {harmless(str(error))}", file=sys.stderr)
         return 2
@@ -69,6 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _drop_unwritable_output() -> None:
     """Drops a stdout that cannot be written, which Python would flush again at exit with a traceback."""
     try:
-        sys.stdout.flush()
+        if sys.stdout is not None:
+            sys.stdout.flush()
     except OSError:
         sys.stdout = None

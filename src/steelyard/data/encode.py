@@ -109,7 +109,7 @@ class _RowConverter:
         texts = self._render_templates(row, fields)
         # The columns that templates use stay in the meta, and mean nothing more.
         templated = {key: fields.rest.pop(key) for key in row if texts and plain_name(key) in self.templated}
-        resolve_spellings(fields, find_answers="completion" not in texts)
+        resolve_spellings(fields, self.warnings, find_answers="completion" not in texts)
         marks = self.weights.take_marks(fields)
         examples = self._from_templates(texts, fields) if texts else self.formatter.examples(fields)
         has_prompt = any(piece.role == "prompt" for piece in examples[0].pieces)

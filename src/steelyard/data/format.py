@@ -11,7 +11,7 @@ from steelyard.corrections import corrected
 from steelyard.data.chat.markers import unescaped
 from steelyard.data.chat.messages import Message, is_chat, message_of, parse_history, parse_messages, parse_tools
 from steelyard.data.chat.turns import ChatTemplate
-from steelyard.data.rows import Fields, RowError, RowWarnings, near_miss, plain_name, shown
+from steelyard.data.rows import Fields, RowError, RowWarnings, near_miss, plain_name, shown, words_of
 from steelyard.data.spans import with_spans
 from steelyard.data.text_example import Piece, TextExample, slice_pieces, split_at_answer, text_of
 from steelyard.data.truncation import is_seq2seq
@@ -23,6 +23,7 @@ from steelyard.settings.data import DataSettings
 ANY_ANSWER = "the"  # stands in for an answer, to see what training would put before it
 _PROMPT_NAMES = ("prompt", "question", "query", "instruction", "input", "problem", "source", "document", "article")
 _ANSWER_NAMES = ("answer", "response", "output", "reply", "target", "solution", "summary", "label")
+_BAD_ANSWER_WORDS = {"incorrect", "wrong", "worse", "worst", "bad", "rejected", "false", "negative", "loser", "losing"}
 
 
 class Prompt(NamedTuple):
@@ -111,7 +112,7 @@ class Formatter:
             # Preference data often repeats the prompt in front of each answer.
             if [(m.role, m.text) for m in replies[: len(asked)]] == [(m.role, m.text) for m in asked]:
                 replies = replies[len(asked) :]
-            examples.append(self.chat_example(messages + replies, tools))
+            examples.append(replace(self.chat_example(messages + replies, tools), has_earlier_replies=True))
         return examples
 
     def unanswered(self, prompt: Any, fields: Fields) -> TextExample:
@@ -186,6 +187,11 @@ class Formatter:
     def _history(self, fields: Fields) -> list[Message]:
         history = parse_history(fields.get("history"), self.warnings)
         if history is None:
+            if not is_blank(fields.get("history")):
+                self.warnings.add(
+                    'history is only kept as meta. To put it before the prompt, give messages or [["question", '
+                    '"answer"]].'
+                )
             return []
         fields.take("history")
         if history:
@@ -232,6 +238,8 @@ def template_hint(fields: Mapping[str, Any]) -> str:
     """Suggests templates for a row, with the columns that are likeliest to be its prompt and its answer."""
     usable = {plain_name(name): name for name, value in fields.items() if _fits_a_template(value)}
     usable = {plain: name for plain, name in usable.items() if not re.search(r"(^|_)(id|idx|index)$", plain)} or usable
+    has_bad_answer = any(_BAD_ANSWER_WORDS.intersection(words_of(name)) for name in usable.values())
+    usable = {plain: name for plain, name in usable.items() if _BAD_ANSWER_WORDS.isdisjoint(words_of(name))}
     answer = next((usable[name] for name in _ANSWER_NAMES if name in usable), None)
     prompts = [usable[name] for name in _PROMPT_NAMES if name in usable] + list(usable.values())
     prompt = next((name for name in prompts if name != answer), None)
@@ -241,7 +249,9 @@ def template_hint(fields: Mapping[str, Any]) -> str:
         only = answer or prompt or "answer"
         return "Give the row an answer." if only == "prompt" else f"Name its text: --completion '{{{only}}}'."
     hint = f"Name the columns in templates: --prompt '{{{prompt}}}' --completion ' {{{answer}}}'."
-    return hint + " If two are a good and a bad answer, rename them chosen and rejected." * (len(usable) == 3)
+    if has_bad_answer or len(usable) == 3:
+        hint += " If two are a good and a bad answer, rename them chosen and rejected."
+    return hint
 
 
 def _fits_a_template(value: Any) -> bool:

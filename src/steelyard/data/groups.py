@@ -12,6 +12,8 @@ from steelyard.errors import SteelyardError
 from steelyard.example import ExampleArrays, Ints
 from steelyard.logging import warn
 
+_SLACK_EXAMPLES = 16  # by which a holdout may always miss its share, to keep a prompt's rows together
+
 
 def answer_start(example: ExampleArrays) -> int:
     """Returns the index of the first weighted token. The example must have one."""
@@ -79,19 +81,25 @@ def held_out(sets: Mapping[str, Examples], share: float, seed: int) -> dict[str,
     result = {}
     held_prompts = trained_prompts = np.zeros(0, dtype=np.uint64)
     for name, examples in sets.items():
-        prompts = _prompt_digests(examples)
-        group = _holdout_groups(examples, prompts)
+        prompts, wanted = _prompt_digests(examples), share * len(examples)
+        group = _holdout_groups(examples, prompts, wanted)
         sizes = np.bincount(group)
-        is_held, is_trained = (
-            np.bincount(group, np.isin(prompts, side)) > 0 for side in (held_prompts, trained_prompts)
-        )
+        # An earlier set may have settled a prompt's side.
+        is_held = np.bincount(group, np.isin(prompts, np.setdiff1d(held_prompts, trained_prompts))) > 0
+        is_trained = np.bincount(group, np.isin(prompts, np.setdiff1d(trained_prompts, held_prompts))) > 0
         if (is_held | is_trained).any():
             corrected("holdout")
-        rank = np.random.RandomState(seed).permutation(len(sizes))
-        # A prompt that most rows have would leave too little to train on.
-        free = np.flatnonzero(~is_held & ~is_trained & (2 * sizes <= sizes.sum()))
-        count = max(round(share * len(sizes)), 1) - int(is_held.sum())
-        is_held[free[np.argsort(rank[free])][: max(count, 0)]] = True
+
+        order = np.argsort(np.random.RandomState(seed).permutation(len(sizes)))
+        order = order[(~is_held & ~is_trained & ~_is_too_large(sizes, wanted))[order]]
+        count = max(max(round(share * len(sizes)), 1) - int(is_held.sum()), 0)
+        totals = np.cumsum([sizes[is_held].sum(), *sizes[order]])  # the examples that each count would hold out
+        count = min(count, len(order))
+        if abs(totals[count] - wanted) > max(wanted / 2, _SLACK_EXAMPLES):  # the groups differ much in size
+            count = max(int(np.abs(totals - wanted).argmin()), not is_held.any())
+            corrected("holdout")
+        is_held[order[:count]] = True
+
         held = is_held[group]
         if held.all() or len(sizes) == 1:
             raise SteelyardError(f"holdout {share:g} leaves nothing to train on. Lower it, or add rows.")
@@ -101,6 +109,12 @@ def held_out(sets: Mapping[str, Examples], share: float, seed: int) -> dict[str,
         held_prompts = np.append(held_prompts, prompts[held])
         trained_prompts = np.append(trained_prompts, prompts[~held])
     return result
+
+
+def _is_too_large(sizes: Ints, wanted: float) -> NDArray[np.bool_]:
+    """Tells the groups that would take far more than `wanted` examples, or most of them, from training."""
+    total = sizes.sum()
+    return (sizes > max(2 * wanted, wanted + _SLACK_EXAMPLES, total / 4)) | (2 * sizes > total)
 
 
 def _prompt_digests(examples: Examples) -> NDArray[np.uint64]:
@@ -116,7 +130,7 @@ def _prompt_digests(examples: Examples) -> NDArray[np.uint64]:
     return prompts
 
 
-def _holdout_groups(examples: Examples, prompts: NDArray[np.uint64]) -> NDArray[np.int64]:
+def _holdout_groups(examples: Examples, prompts: NDArray[np.uint64], wanted: float) -> NDArray[np.int64]:
     """Numbers the groups of examples that a common row or a common prompt joins. Returns `[examples]`."""
     columns = columns_of(examples)
     row, prompt = (np.unique(values, return_inverse=True)[1] for values in (columns["row"], prompts))
@@ -124,9 +138,10 @@ def _holdout_groups(examples: Examples, prompts: NDArray[np.uint64]) -> NDArray[
     while not np.array_equal(first_row, before):
         before = first_row
         first_row = _least_in_group(_least_in_group(first_row, prompt), row)
-    if not first_row.any() and row.any():
-        warn("All rows have the same prompt, so holdout has to put that on both sides.")
-        return row
+    in_large_group = _is_too_large(np.bincount(first_row), wanted)[first_row]
+    if (~in_large_group).sum() < wanted / 2 and (first_row != row).any():
+        warn("Most rows have the same prompt as many others, so holdout has to put such prompts on both sides.")
+        return np.unique(np.where(in_large_group, row, first_row), return_inverse=True)[1]
     # The order of the groups decides which are drawn. Those with negative answers come last, by their prompts.
     has_negative = (columns["prompt"] != 0) & np.isin(columns["prompt"], columns["prompt"][columns["negative"] > 0])
     keys = np.where(has_negative, columns["prompt"], row.astype(np.uint64))

@@ -78,7 +78,7 @@ class PromptEncoder:
 
     def _prompt(self, row: Mapping[str, Any]) -> Prompt:
         fields, template = Fields(row), self.templates.get("prompt")
-        resolve_spellings(fields, find_answers=template is None)
+        resolve_spellings(fields, self.warnings, find_answers=template is None)
         check_media(fields, self.warnings, refuse=False)
         if template is None:
             example, references = self.formatter.prompt(fields)

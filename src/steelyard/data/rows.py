@@ -118,6 +118,12 @@ def near_miss(name: object, known: tuple[str, ...]) -> str | None:
     return next(iter(get_close_matches(plain_name(name), known, n=1, cutoff=0.8)), None)
 
 
+@lru_cache(maxsize=4096)
+def words_of(name: object) -> list[str]:
+    """Splits a name into lower-case words and numbers. `lossMask` and `Loss mask` both give `loss` and `mask`."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", str(name))]
+
+
 def shown(value: Any) -> str:
     """A value as a message quotes it: short, and with control characters escaped."""
     return "null" if value is None else reprlib.repr(value)

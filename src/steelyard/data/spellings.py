@@ -1,4 +1,4 @@
-"""Other tools' names for a row's fields, and the empty cells of a table that mixes several shapes."""
+"""Maps other tools' names for a row's fields to Steelyard's, and drops the empty cells of a mixed table."""
 
 from collections.abc import Mapping
 from numbers import Real
@@ -6,10 +6,10 @@ from typing import Any
 
 from steelyard.corrections import corrected
 from steelyard.data.chat.messages import is_chat
-from steelyard.data.rows import Fields
+from steelyard.data.rows import Fields, RowWarnings
 from steelyard.data.values import as_list, is_blank, unpacked
 
-# The fields that hold what is trained, for each shape.
+# The fields that hold what is trained, for each format.
 _ANSWER_FIELDS = (
     ("input_ids",),
     ("pieces",),
@@ -42,9 +42,9 @@ _PAIR_NAMES = [
 _REJECTED_NAMES = ("rejected_response", "rejected_messages")
 
 
-def resolve_spellings(fields: Fields, *, find_answers: bool = True) -> None:
-    """Afterwards `fields` answers to Steelyard's names. Without `find_answers`, a template gives the answer."""
-    _drop_empty_shapes(fields)
+def resolve_spellings(fields: Fields, warnings: RowWarnings, *, find_answers: bool = True) -> None:
+    """Makes `fields` answer to Steelyard's names. Without `find_answers`, a template gives the answer."""
+    _drop_empty_formats(fields)
     if fields.has("functions") and is_blank(fields.get("tools")) and _holds_objects(fields.get("functions")):
         fields.take("tools")
         fields.alias("tools", "functions")
@@ -52,12 +52,12 @@ def resolve_spellings(fields: Fields, *, find_answers: bool = True) -> None:
     if not find_answers:
         return
     if not fields.has(*_DECISIVE_FIELDS):
-        _find_answers(fields)
+        _find_answers(fields, warnings)
     if not fields.has("chosen", "rejected") and fields.has(*_REJECTED_NAMES):
         _pair_with_rejected(fields)
 
 
-def _drop_empty_shapes(fields: Fields) -> None:
+def _drop_empty_formats(fields: Fields) -> None:
     present = [names for names in _ANSWER_FIELDS if fields.has(*names)]
     empty = [names for names in present if all(is_blank(fields.get(name)) for name in names)]
     if empty and len(empty) < len(present):
@@ -67,10 +67,13 @@ def _drop_empty_shapes(fields: Fields) -> None:
         corrected("file")
 
 
-def _find_answers(fields: Fields) -> None:
+def _find_answers(fields: Fields, warnings: RowWarnings) -> None:
     if fields.has("instruction") and fields.has("output"):
         return
+    answers = [name for name in _ANSWER_NAMES if _is_answer(fields.get(name), numbers=True)]
     for good, bad in _PAIR_NAMES:
+        if answers and (good, bad) in _PAIR_ADJECTIVES:  # beside an answer, a `winner` is more likely a model's name
+            continue
         if _is_answer(fields.get(good), numbers=False) and _is_answer(fields.get(bad), numbers=False):
             fields.alias("chosen", good)
             fields.alias("rejected", bad)
@@ -80,17 +83,38 @@ def _find_answers(fields: Fields) -> None:
         segments = as_list(fields.take("segments"), "segments", "[]")
         fields.put("pieces", [{"train" if key == "label" else key: s[key] for key in s} for s in segments])
         return
-    answers = [name for name in _ANSWER_NAMES if _is_answer(fields.get(name), numbers=True)]
+    if _holds_objects(fields.get("conversation")):
+        fields.put("messages", _conversation_messages(fields.take("conversation")))
+        return
     if len(answers) != 1:
         return
     if fields.has("query") and not fields.has("prompt") and answers == ["response"]:
         fields.alias("prompt", "query")
     if fields.has("prompt"):
         fields.alias("completion", answers[0])
+        for name in ("input", "context"):
+            if not is_blank(fields.get(name)):
+                template = f"{{{fields.key(name)}}} {{{fields.key('prompt')}}}"
+                warnings.add(f"The column {name!r} is only kept as meta. To use it, set prompt, as in {template!r}.")
     elif fields.has("instruction"):
         fields.alias("output", answers[0])
         if not fields.has("input") and isinstance(fields.get("context"), str):
             fields.alias("input", "context")
+
+
+def _conversation_messages(conversation: Any) -> list[Any]:
+    """Reads `conversation`, whose items are messages or, as in xtuner, exchanges of `input` and `output`."""
+    messages = []
+    for item in as_list(conversation, "conversation", "[]"):
+        if "output" not in item:
+            messages.append(item)
+            continue
+        reply = dict(item)
+        for key, role in (("system", "system"), ("input", "user")):
+            if not is_blank(text := reply.pop(key, None)):
+                messages.append({"role": role, "content": text})
+        messages.append({"role": "assistant", "content": reply.pop("output"), **reply})
+    return messages
 
 
 def _pair_with_rejected(fields: Fields) -> None:

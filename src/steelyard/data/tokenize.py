@@ -16,6 +16,8 @@ from steelyard.errors import counted
 from steelyard.example import Example, source_inputs_of
 from steelyard.logging import warn
 
+_RARE_CHARACTERS = "\ua66e \U00010300"
+
 
 class ExampleTokenizer:
     """Tokenises each example's whole text once, as the tokenizer would alone. A source is tokenised apart."""
@@ -153,7 +155,7 @@ def warn_of_unknown_tokens(examples: Examples, tokenizer: Any) -> None:
     """Counts the text that has no token, as braces, line breaks and Chinese have none in T5."""
     unknown = getattr(tokenizer, "unk_token_id", None)
     # Byte-level tokenizers know every text, and name another special token as their unknown one.
-    if unknown in (None, tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id):
+    if unknown is None or unknown not in tokenizer.encode(_RARE_CHARACTERS, add_special_tokens=False):
         return
     holders, start = [], 0  # the example of each unknown token
     for batch in batches_of(examples):

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from steelyard.corrections import refuse_in_new_runs
-from steelyard.data.rows import Fields, RowError, RowWarnings, near_miss, plain_name
+from steelyard.data.rows import Fields, RowError, RowWarnings, near_miss, plain_name, words_of
 from steelyard.data.values import as_scalar, is_blank, is_true_or_false
 from steelyard.example import SOURCE_INPUTS
 
@@ -16,18 +16,22 @@ _CONTENT_FIELDS = ("prompt", "completion", "chosen", "rejected", "pieces", "mess
 _MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio", "pixel_values")
 _WEIGHT_WORDS = re.compile(r"weight(s|ed|ing)?|mask(s|ed)?|loss(es)?|rewards?|advantages?|negatives?|neg|kto")
 _ORDINARY = ("special_tokens_mask", "label")
-_IDENTIFIERS = {"id", "index", "idx"}
+_IDENTIFIERS = {"id", "index", "idx", "turn", "timestamp", "time", "created", "at"}  # as a name's last word
+_MEDIA_NAME = re.compile(r"(image|img|video|audio)s?(_(url|path|file|filename|base_64|bytes)s?)?|pixel_values")
+_MEDIA_TEXT = re.compile(
+    r"(?i)^(https?|data|s3|gs|file):|\.(jpe?g|png|gif|webp|bmp|tiff?|mp[34]|avi|mov|mkv|webm|wav|flac|ogg|m4a)\b"
+    r"|^[\w+/=]{200}"  # base64
+)
 
 
 def warn_of_unused_keys(rest: Mapping[str, Any], owner: str, warnings: RowWarnings) -> None:
-    """For a message, a piece or a tool call. `owner` is that noun."""
+    """Warns of the unused keys of a message, a piece or a tool call. `owner` is that noun."""
     for key, value in rest.items():
-        words = _words(key)
-        if is_blank(value) or (words and words[-1] in _IDENTIFIERS):
+        if is_blank(value) or _is_identifier(key):
             continue
         holds_a_mark = isinstance(as_scalar(value), Real) or is_true_or_false(value)
         meant = near_miss(key, ("weight", "negative", "spans", "tool_calls"))
-        if holds_a_mark or meant or any(map(_WEIGHT_WORDS.fullmatch, words)):
+        if holds_a_mark or meant or any(map(_WEIGHT_WORDS.fullmatch, words_of(key))):
             remedy = "Use weight, negative or train"
             if owner == "tool call":
                 remedy += " on the message"
@@ -37,33 +41,35 @@ def warn_of_unused_keys(rest: Mapping[str, Any], owner: str, warnings: RowWarnin
 
 
 def warn_of_unused_columns(rest: Mapping[str, Any], warnings: RowWarnings, *, is_pair: bool) -> None:
-    """`is_pair` says that the row's chosen and rejected answers have been found."""
+    """Warns of a row's unused columns. `is_pair` says that its chosen and rejected answers have been found."""
     for name, message in _suspect_columns(tuple(rest), is_pair):
         if not _is_empty(rest[name]):
             warnings.add(message)
 
 
 def check_media(fields: Fields, warnings: RowWarnings, *, refuse: bool) -> None:
-    """An answer about an image must not be trained without it. Elsewhere the column may be beside the point."""
-    if not fields.has(*_MEDIA_FIELDS):
-        return
-    for name in _MEDIA_FIELDS:
-        if _is_empty(fields.get(name)):
-            continue
-        problem = f"column {fields.key(name)!r} cannot reach the model, since Steelyard takes text only."
-        if refuse:
-            refuse_in_new_runs(RowError(f"its {problem} Remove the column if the text stands by itself."))
-        else:
-            warnings.add(f"The {problem}")
+    """Refuses an answer about an image without the image. Where the column may be beside the point, it warns."""
+    for name in _media_columns(tuple(fields.rest)):
+        if _holds_media(fields.rest[name]):
+            problem = f"field {name!r} cannot reach the model, since Steelyard takes text only."
+            if refuse and plain_name(name) in _MEDIA_FIELDS:
+                refuse_in_new_runs(RowError(f"its {problem} Remove the field if the text stands by itself."))
+            else:
+                warnings.add(f"The {problem}")
+
+
+@lru_cache(maxsize=256)
+def _media_columns(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if _MEDIA_NAME.fullmatch("_".join(words_of(name)))]
 
 
 @lru_cache(maxsize=256)
 def _suspect_columns(names: tuple[str, ...], is_pair: bool) -> list[tuple[str, str]]:
-    """The columns that look as if they should have had an effect, each with its warning."""
+    """Lists the columns that look as if they should have had an effect, each with its warning."""
     found = []
     for name in names:
-        plain, words = plain_name(name), _words(name)
-        if plain in _ORDINARY or (words and words[-1] in _IDENTIFIERS):
+        plain, words = plain_name(name), words_of(name)
+        if plain in _ORDINARY or _is_identifier(name):
             continue
         meant = plain if plain in _CONTENT_FIELDS else near_miss(name, _CONTROL_FIELDS)
         if meant:
@@ -78,10 +84,16 @@ def _suspect_columns(names: tuple[str, ...], is_pair: bool) -> list[tuple[str, s
     return found
 
 
-@lru_cache(maxsize=4096)
-def _words(name: object) -> list[str]:
-    """`lossMask` and `Loss mask` are both `loss` and `mask`."""
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(name))]
+def _is_identifier(name: str) -> bool:
+    words = [word for word in words_of(name) if not word.isdigit()]
+    return bool(words) and words[-1] in _IDENTIFIERS
+
+
+def _holds_media(value: Any) -> bool:
+    """Tells a file, an address or pixels from a flag or a plain word, such as a container's `image`."""
+    if isinstance(value, str):
+        return bool(_MEDIA_TEXT.search(value))
+    return not _is_empty(value) and not isinstance(as_scalar(value), Real)
 
 
 def _is_empty(value: Any) -> bool:

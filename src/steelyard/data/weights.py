@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from steelyard.corrections import corrected
+from steelyard.corrections import corrected, is_resuming_0_1
 from steelyard.data.rows import Fields, RowError, RowWarnings, near_miss, shown
 from steelyard.data.spans import WeightRules
 from steelyard.data.text_example import Piece, TextExample, end_weight
@@ -71,15 +71,19 @@ def take_marks(fields: Fields, level: Level, prefix: str = "") -> Marks:
             weights.append(float(as_flag(value, name)))
         else:
             negative |= as_flag(value, name) == (key in _NEGATIVE_KEYS)
-        if key not in _READ_BY_0_1[level] or (level != "row" and fields.key(key) != key):
+        if not _was_read_by_0_1(fields, key, level):
             corrected("marks")
     return Marks(math.prod(weights) if weights else None, negative)
 
 
+def _was_read_by_0_1(fields: Fields, key: str, level: Level) -> bool:
+    return key in _READ_BY_0_1[level] and (level == "row" or fields.key(key) == key)
+
+
 def _is_mark(fields: Fields, key: str, level: Level) -> bool:
-    """Steelyard's own keys are always marks, so that a bad value is an error. Others may mean something else."""
+    """Tells whether a key is a mark. Steelyard's keys always are, so that a bad value is an error."""
     value = fields.get(key)
-    if key in _READ_BY_0_1[level] or key == "negative":
+    if key in (*_READ_BY_0_1[level], "negative") and (_was_read_by_0_1(fields, key, level) or not is_resuming_0_1()):
         return True
     if key == "label":
         return level != "row" and is_true_or_false(value)
@@ -187,7 +191,7 @@ class RowWeights:
                 )
             return False
         if not has_completion and not is_true_or_false(label):
-            if flag is False and fields.has("messages", "conversations", "pieces", "input_ids"):
+            if flag is False and fields.has("messages", "conversations", "pieces", "input_ids", "instruction"):
                 warnings.add(f"label {shown(label)} is only kept as meta. To mark a bad row, write false.")
             return False
         self._labels_seen[flag is None] = label
@@ -206,12 +210,11 @@ class RowWeights:
 
 
 def _last_reply_only(pieces: Sequence[Piece]) -> list[Piece]:
-    """Makes the replies before a conversation's last weighted one context."""
-    weighted = [index for index, piece in enumerate(pieces) if piece.weight and piece.role != "prompt"]
-    start = max(weighted, default=0)
+    """Makes the replies before a conversation's last one context."""
+    start = max((index for index, piece in enumerate(pieces) if piece.role != "prompt"), default=0)
     while start and pieces[start - 1].role != "prompt":
         start -= 1
-    if weighted and weighted[0] < start:
+    if any(piece.weight and piece.role != "prompt" for piece in pieces[:start]):
         corrected("last_reply")
     return [piece._replace(weight=0.0) for piece in pieces[:start]] + list(pieces[start:])
 

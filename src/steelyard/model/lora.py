@@ -22,7 +22,8 @@ from steelyard.settings.model import ModelSettings
 _EMBEDDING = re.compile(
     r"(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
 )
-_ADDED_TOKENS, _PEFT_MODEL = "steelyard_added_tokens", "steelyard_peft_model"  # attributes of a user's model
+# Attributes of a user's model, which `deepcopy` keeps.
+_ADDED_TOKENS, _PEFT_MODEL, _TRAINED = "steelyard_added_tokens", "steelyard_peft_model", "steelyard_trained"
 
 
 def has_adapter(model: Any) -> bool:
@@ -100,7 +101,17 @@ def adapted(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
         _check_same_adapter(model, settings)
         warn_once("The model already has this adapter, so training goes on from it. To start afresh, load it again.")
         return model
+    if attributes.get(_TRAINED) and model.name_or_path:
+        warn_once(
+            f"The model has been trained since it was loaded, but the new adapter will name {model.name_or_path} as "
+            "its base, which lacks that training. Save the model and load that copy first, or save the merged model."
+        )
     return _add_lora(model, tokens, settings)
+
+
+def mark_as_trained(model: Any) -> None:
+    """Notes that the model differs from its files, or will once its adapter is merged."""
+    vars(introspect.transformer_of(model))[_TRAINED] = True
 
 
 def _check_same_adapter(model: Any, settings: ModelSettings) -> None:

@@ -23,7 +23,15 @@ from steelyard.logging import recording_warnings, run_scope, warn
 from steelyard.losses.base import objective_class
 from steelyard.model import introspect, loading, patches
 from steelyard.model.kernels.compiled import compiled_layers, worth_compiling
-from steelyard.model.lora import adapted, add_tokens, config_with_tokens, has_adapter, link_to_adapter, lora_settings
+from steelyard.model.lora import (
+    adapted,
+    add_tokens,
+    config_with_tokens,
+    has_adapter,
+    link_to_adapter,
+    lora_settings,
+    mark_as_trained,
+)
 from steelyard.model.memory import micro_batch_tokens
 from steelyard.model.quantisation import quantisation_of
 from steelyard.progress import show
@@ -167,6 +175,7 @@ class Run:
                 logger=logger,
             )
             config = self.inputs | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
+            mark_as_trained(model)
             if checkpoint is None:
                 trainer.start(config)
             elif not self._is_finished(checkpoint):

@@ -1,4 +1,4 @@
-"""Tells the files that Steelyard wrote in a run's folder from a user's, so that only the former are ever deleted."""
+"""Lists the files that Steelyard wrote in a run's folder, so that a user's are never deleted."""
 
 import json
 import os
@@ -13,22 +13,24 @@ from steelyard.logging import warn_once
 
 MANIFEST = ".files.jsonl"
 # These names are ours alone. Those in a model's folder depend on the model, so the manifest lists them.
-_OWN_NAMES = re.compile(
-    r"config\.yaml|metrics\.jsonl|overview\.json|report\.html"
+_FIXED_NAMES = re.compile(
+    r"config\.yaml|metrics\.jsonl|overview\.json"
     r"|checkpoints/step-\d+/(state\.json|tensors-\d+\.safetensors)"
-    r"|evals/[^/]+/step-\d+\.jsonl"
+    r"|evals/[^/]+/step-\d{6,}\.jsonl"
     r"|tensorboard/events\.out\.tfevents\.[^/]+"
     r"|.*\.being-(written|removed)(/.*)?"
 )
 _MODEL_FILES_OF_0_1 = re.compile(
-    r"(model|best)/(README\.md|(adapter_|generation_|tokenizer_)?config\.json"
+    r"(model|best)/((adapter_|generation_|tokenizer_)?config\.json"
     r"|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|tokenizer\.(json|model)|special_tokens_map\.json|added_tokens\.json|vocab\.(json|txt)|merges\.txt"
     r"|spiece\.model|sentencepiece\.bpe\.model|(source|target)\.spm|(modeling|configuration|tokenization)_\w+\.py"
     r"|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja)"
 )
-_FILE_BROWSERS_OWN = (".DS_Store", "Thumbs.db")
+_FILE_BROWSER_NAMES = (".DS_Store", "Thumbs.db")
 _LARGEST_EDITED_BYTES = 2**20
+_SECONDS_TO_WRITE_CARD = 30
+_REPORT_MARK = b"default-src 'none'; style-src 'unsafe-inline'; img-src data:"  # in every release's page
 
 
 class Manifest:
@@ -37,18 +39,20 @@ class Manifest:
         self.folder, self.version = folder, version
 
     def foreign(self, entry: Path) -> list[Path]:
-        """The files and links at or under `entry` that Steelyard did not write, or that were edited since."""
+        """Lists the files and links at or under `entry` that Steelyard did not write, or that were edited since."""
         listed = self._listed()
-        return [path for path in _files_at(entry) if not self._is_own(path, listed)]
+        return [path for path in _files_at(entry) if not self._is_ours(path, listed)]
 
     @contextmanager
     def replacing(self, entry: Path) -> Iterator[Path]:
-        """As `atomic_folder`. What a user has put into the old folder is carried over to the new one."""
+        """Replaces a folder atomically. What a user has put into the old one is carried over to the new one."""
         with atomic_folder(entry) as new:
             yield new
             foreign = self.foreign(entry)
             if entry.parent == self.folder:
-                written = {(f"{entry.name}/{path.relative_to(new).as_posix()}", _mark(path)) for path in _files_at(new)}
+                written = {
+                    (f"{entry.name}/{path.relative_to(new).as_posix()}", _signature(path)) for path in _files_at(new)
+                }
                 lines = (
                     json.dumps({"path": path, "mark": mark}) + "\n" for path, mark in sorted(self._listed() | written)
                 )
@@ -63,15 +67,26 @@ class Manifest:
     def _listed(self) -> set[tuple[str, str]]:
         return {(str(line.get("path")), str(line.get("mark"))) for line in read_lines(self.folder / MANIFEST)}
 
-    def _is_own(self, path: Path, listed: set[tuple[str, str]]) -> bool:
+    def _is_ours(self, path: Path, listed: set[tuple[str, str]]) -> bool:
         name = path.relative_to(self.folder).as_posix()
-        if path.name in _FILE_BROWSERS_OWN:
+        if path.name in _FILE_BROWSER_NAMES:
             return True
         if self.version is None or path.is_symlink():
             return False
-        if _OWN_NAMES.fullmatch(name) or (self.version == "0.1.0" and _MODEL_FILES_OF_0_1.fullmatch(name)):
+        if _FIXED_NAMES.fullmatch(name) or (self.version == "0.1.0" and _MODEL_FILES_OF_0_1.fullmatch(name)):
             return True
-        return (name, _mark(path)) in listed
+        if name == "report.html":
+            return path.is_file() and _REPORT_MARK in path.read_bytes()
+        if self.version == "0.1.0" and name in ("model/README.md", "best/README.md"):
+            return _is_unedited_card_of_0_1(path)
+        return (name, _signature(path)) in listed
+
+
+def _is_unedited_card_of_0_1(path: Path) -> bool:
+    """0.1 kept no manifest. It wrote its card right after the model, and ended it with the libraries' versions."""
+    saved_at = max((file.lstat().st_mtime for file in path.parent.iterdir() if file != path), default=0)
+    is_whole = re.search(rb"(?s)fine-tuned with Steelyard.*\n +peft: \S+\s*\Z", path.read_bytes())
+    return bool(is_whole) and path.stat().st_mtime < saved_at + _SECONDS_TO_WRITE_CARD
 
 
 def _files_at(entry: Path) -> list[Path]:
@@ -80,8 +95,8 @@ def _files_at(entry: Path) -> list[Path]:
     return [file for child in sorted(entry.iterdir()) for file in _files_at(child)]
 
 
-def _mark(path: Path) -> str:
-    """The size, and for a file that is small enough to be edited by hand also its checksum."""
+def _signature(path: Path) -> str:
+    """Returns the size, and for a file that is small enough to be edited by hand also its checksum."""
     size = path.stat().st_size
     return f"{size}-{checksum(path)}" if path.is_file() and size <= _LARGEST_EDITED_BYTES else str(size)
 

@@ -9,7 +9,7 @@ from steelyard.corrections import corrected
 from steelyard.data.rows import Fields, RowError, RowWarnings, shown
 from steelyard.data.spans import with_spans, with_train_detail
 from steelyard.data.text_example import Piece, text_of
-from steelyard.data.unused import warn_of_unused_keys
+from steelyard.data.unused import check_media, warn_of_unused_keys
 from steelyard.data.values import as_answer, as_list, as_text, as_weight, unpacked
 from steelyard.data.weights import UNTRAINED_NEGATIVE, parse_pieces, scaled_weights, take_marks
 
@@ -132,6 +132,7 @@ def _parse_message(item: Any, name: str, warnings: RowWarnings, trained: bool) -
         warnings.add(UNTRAINED_NEGATIVE)
     if weight and role != "assistant" and "weight" not in rest and marks.weight:
         corrected("marks")
+    check_media(fields, warnings, refuse=True)
     warn_of_unused_keys(fields.rest, "message", warnings)
     parsed_calls = [_parse_call(call, f"{name}.tool_calls[{i}]", warnings) for i, call in enumerate(calls or ())]
     return Message(role, pieces, weight, parsed_calls, reasoning, fields.rest)

@@ -15,7 +15,7 @@ from typing import Any
 
 from steelyard.corrections import corrected, refuse_in_new_runs
 from steelyard.data.chat.anchors import SECTION_TAGS, Anchor, Dialect, plain
-from steelyard.data.chat.markers import MarkerEscaper
+from steelyard.data.chat.markers import MarkerEscaper, has_escapes
 from steelyard.data.chat.messages import Message, message_of
 from steelyard.data.chat.rendering import Renderer, Rendering, template_text
 from steelyard.data.rows import RowError, RowWarnings
@@ -82,6 +82,8 @@ class ChatTemplate:
     def _with_markers_as_text(
         self, messages: list[Message], tools: Any, warnings: RowWarnings
     ) -> tuple[list[Message], Any]:
+        if any(has_escapes(message.text) for message in messages):
+            refuse_in_new_runs(RowError("a message holds U+FDD0 or U+FDD1, which are no characters. Remove them."))
         if self._allow_markers or not self.available:
             return messages, tools
         escape = self._escaper

@@ -51,7 +51,8 @@ def find_layout(sample: str, expected: Collection[str], columns: list[str] | Non
     if columns:
         return max(layouts, key=lambda layout: sum(len(cells) == len(columns) for _, cells in layout.records))
     best = max(layouts, key=_rank)
-    if is_tsv and not best.header.recognised and not (best.header.line == 1 and could_be_names(best.header.names)):
+    has_names = best.header.line == 1 and could_be_names(best.header.names) and not best.padded
+    if is_tsv and not best.header.recognised and not has_names:
         return layouts[0]  # its commas are those of its sentences
     if len(best.header.names) == 1 and any(usual_width(layout.records)[0] > 1 for layout in layouts):
         corrected("file")

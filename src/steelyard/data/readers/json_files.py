@@ -135,7 +135,7 @@ def _next_value(window: _Window, file: TextFile, *, may_hold_rows: bool) -> tupl
         if not window.ended or window.text.count("[") + window.text.count("{") > _MAX_CONTAINERS:
             raise SteelyardError(
                 f"{file.path} is one object of over {_MAX_OBJECT_CHARACTERS:,} characters or {_MAX_CONTAINERS:,} "
-                "lists and objects, the limit. Save it as JSON Lines."
+                "lists and objects, the limit. Save it as JSON Lines, with each row on a line of its own."
             ) from None
         return _next_value(window, file, may_hold_rows=False)
     source = window.text[window.position : stop]

@@ -31,6 +31,9 @@ def find_header(records: Sequence[Record], expected: Collection[str]) -> Header:
     hits = [sum(plain_name(cell) in expected for cell in cells if len(cell) < 100) for _, cells in records]
     width, _ = usual_width(records)
     first_full = next(index for index, (_, cells) in enumerate(records) if len(cells) >= width)
+    for index in range(first_full + 1, len(records)):  # below a row of the table, only names make a header
+        if not could_be_names(records[index][1]):
+            hits[index] = 0
     best = hits.index(max(hits)) if any(hits) else first_full
     line, cells = records[best]
     return Header(line, [cell.strip() for cell in cells], hits[best])
@@ -46,7 +49,7 @@ def could_be_names(cells: Sequence[str]) -> bool:
     names = [cell for cell in cells if cell]
     if names == [str(number) for number in range(len(names))] and len(names) > 1:  # pandas' default
         return True
-    return all(len(name.split()) <= 3 and not re.search(r"[.?!=:,]$|^[-+.\d]+$", name) for name in names)
+    return all(len(name.split()) <= 3 and not re.search(r"[.?!=:,]$|, |^[-+.\d]+$", name) for name in names)
 
 
 def given_header(records: Sequence[Record], columns: list[str]) -> Header:
