@@ -88,12 +88,12 @@ def json_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
-def gsm8k(data: Path, split: str, working: float = 1, result: float = 1) -> list[dict[str, Any]]:
-    """Rows of pieces: the question as context, then the working and the `#### 18` line with these weights."""
+def gsm8k(data: Path, split: str, reasoning: float = 1, result: float = 1) -> list[dict[str, Any]]:
+    """Rows of pieces: the question as context, then the reasoning and the `#### 18` line with these weights."""
     rows = []
     for row in json_lines(data / "gsm8k" / f"{split}.jsonl"):
         steps, mark, number = row["answer"].rpartition("####")
-        texts, weights = (row["question"] + "\n", steps, mark + number), (0, working, result)
+        texts, weights = (row["question"] + "\n", steps, mark + number), (0, reasoning, result)
         rows.append({"pieces": [{"text": t, "weight": w} for t, w in zip(texts, weights, strict=True)]})
     return rows
 

@@ -26,7 +26,7 @@ PEERS = {
     "chats": "trainer:1,trl:1",
     "scitldr": "seq2seq:2,seq2seq:4",
 }
-HEADER = ("Work", "Contestant", "Median (range)", "Steelyard is", "Peak MB", "Differs by", "Of the ceiling")
+HEADER = ("Work", "Contestant", "Median (range)", "Steelyard is", "Peak MB", "Differs by", "Of peak GFLOP/s")
 Line = tuple[Any, ...]
 
 
@@ -66,7 +66,7 @@ def training_work(name: str, data: Path, steps: int) -> Work:
     return Work(model, batches, "bf16" if name.endswith("bf16") else "fp32", 16 if "lora" in name else None)
 
 
-def training_lines(name: str, work: Work, peers: str, ceiling: float) -> Iterator[Line]:
+def training_lines(name: str, work: Work, peers: str, peak_rate: float) -> Iterator[Line]:
     tokens = np.array([sum(map(length, step)) for step in work.steps])
     contestants = [partial(run_steelyard, work), *(partial(run_peer, peer, work) for peer in peers.split(","))]
     ours, *others = race(contestants, len(work.steps))
@@ -74,7 +74,7 @@ def training_lines(name: str, work: Work, peers: str, ceiling: float) -> Iterato
     def line(who: str, own: Measured) -> Line:
         ratio, gap = median(np.divide(own.seconds, ours.seconds)), np.abs(np.divide(own.losses, ours.losses) - 1).max()
         cells = (
-            ("", "", _share(own.flop / sum(own.seconds), ceiling))
+            ("", "", _share(own.flop / sum(own.seconds), peak_rate))
             if own is ours
             else (f"{ratio:.2f}x", f"{gap:.0e}", "")
         )
@@ -95,9 +95,9 @@ def weights_lines(data: Path, repeats: int) -> Iterator[Line]:
     yield "weights", "all 1", f"{_spread(np.divide(tokens, seconds[::2]))} tokens/s", f"{ratio:.2f}x", "", "", ""
 
 
-def head_lines(ceiling: float) -> Iterator[Line]:
+def head_lines(peak_rate: float) -> Iterator[Line]:
     seconds, added, loss = isolated(head.measure, "Steelyard", keep_freed_memory=False)
-    yield "head", "Steelyard", f"{seconds:.1f} s", "", f"+{added:,.0f}", "", _share(head.FLOP / seconds, ceiling)
+    yield "head", "Steelyard", f"{seconds:.1f} s", "", f"+{added:,.0f}", "", _share(head.FLOP / seconds, peak_rate)
     for peer in ("dense", "linear_cross_entropy"):
         theirs, added, other = isolated(head.measure, peer, keep_freed_memory=False)
         yield (
@@ -133,8 +133,8 @@ def generation_lines(name: str, data: Path, sizes: str) -> Iterator[Line]:
     yield name, f"generate:{size}", f"{_spread(peer.seconds, 1)} s", ratio, f"{peer.peak_mb:,.0f}", differing, ""
 
 
-def _share(rate: float, ceiling: float) -> str:
-    return f"{rate / ceiling:.0%} of {ceiling / 1e9:,.0f} GFLOP/s"
+def _share(rate: float, peak_rate: float) -> str:
+    return f"{rate / peak_rate:.0%} of {peak_rate / 1e9:,.0f} GFLOP/s"
 
 
 def _spread(values: Any, digits: int = 0) -> str:
@@ -153,14 +153,16 @@ def main() -> None:
         parser.error(f"no such work: {' '.join(unknown)}")
 
     def lines(name: str) -> Iterator[Line]:
-        ceiling = isolated(product_rate) if name in PEERS or name == "head" else math.nan
+        peak_rate = isolated(product_rate) if name in PEERS or name == "head" else math.nan
         if name in PEERS:
-            return training_lines(name, training_work(name, args.data, args.steps), args.peers or PEERS[name], ceiling)
+            return training_lines(
+                name, training_work(name, args.data, args.steps), args.peers or PEERS[name], peak_rate
+            )
         if name in choices.BATCH_SIZES:
             return choices_lines(name, args.data)
         if name in ("greedy", "beams"):
             return generation_lines(name, args.data, args.peers or "4,8,16,24,48")
-        return head_lines(ceiling) if name == "head" else weights_lines(args.data, args.steps)
+        return head_lines(peak_rate) if name == "head" else weights_lines(args.data, args.steps)
 
     print_table(HEADER, (line for name in args.work or known for line in lines(name)))
 

@@ -67,7 +67,7 @@ def run_steelyard(work: Work, turn: Turn) -> Measured:
         if module.training:
             counts.append(_flop_for_each_token(module) * args[0][..., 0].numel())
 
-    # Hooks inside a LoRA layer would turn its shortcut off.
+    # Hooks inside a LoRA layer would turn its fast path off.
     for module in model.modules():
         if isinstance(module, LoraLayer if work.lora else torch.nn.Linear | Conv1D) and module is not head:
             module.register_forward_hook(count)

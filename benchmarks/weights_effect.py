@@ -23,9 +23,9 @@ def main() -> None:
             losses = [-values.cpu() for values in sy.logprobs(model, held_out)]
         in_result = [torch.tensor([w == 4 for w in example.weights if w]) for example in held_out]
         result_losses.append(torch.stack([row[mask].mean() for row, mask in zip(losses, in_result, strict=True)]))
-        working = torch.cat(losses)[~torch.cat(in_result)].mean()
-        rows.append((weight, f"{result_losses[-1].mean():.4f}", f"{working:.4f}"))
-    print_table(("Weight of the result", "Held-out loss on the result", "On the working"), rows)
+        reasoning = torch.cat(losses)[~torch.cat(in_result)].mean()
+        rows.append((weight, f"{result_losses[-1].mean():.4f}", f"{reasoning:.4f}"))
+    print_table(("Weight of the result", "Held-out loss on the result", "On the reasoning"), rows)
     change = result_losses[1] - result_losses[0]
     margin = 1.96 * change.std() / math.sqrt(len(change))
     print(f"\nChange on the result, paired by row: {change.mean():+.4f} ± {margin:.4f} (95%)")

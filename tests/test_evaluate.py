@@ -11,7 +11,6 @@ from tiny import dense_logprobs, dense_loss, dense_weighted_logprobs, random_exa
 from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
-from steelyard.evals import evaluators
 
 QUIET = {"progress": False}
 QUESTIONS = [
@@ -20,19 +19,6 @@ QUESTIONS = [
     {"query": "the cat", "choices": ["is good", "is bad", "one", "three"], "answer": 2},
     {"query": "one two", "choices": ["three", "the football"], "answer": 1},
 ]
-COUNT_ROWS = """
-import numpy as np
-from steelyard.evals.evaluator import Evaluator
-from steelyard.evals.results import Evaluation
-
-class EVALUATOR(Evaluator):
-    def __init__(self, data):
-        self.examples = data.examples()
-
-    def __call__(self, runner):
-        stats = np.array([[1] for _ in runner.score(self.examples)])
-        return Evaluation(stats, lambda sums: {"count": float(sums[0])}, list)
-"""
 
 
 def loglik(model, tokenizer, context, continuation, **options):
@@ -246,14 +232,3 @@ def test_an_unused_passage_or_answer_column_gets_a_warning(model, tokenizer, cap
     assert "'context' is not shown" in caplog.text
     assert "name it in answer_column" in caplog.text
     assert "q/acc" in sy.evaluate(model, tokenizer, {"q": [{"query": "one", "answer": "-1", **row}]}, **QUIET)
-
-
-def test_a_new_module_is_an_eval_kind_for_rows_examples_and_training_data(model, tokenizer, tmp_path, monkeypatch):
-    rows = [{"text": f"one {n}"} for n in range(4)]
-    with pytest.raises(sy.SteelyardError, match="should be 'auto', 'loss', 'choices', 'classes' or 'generate'"):
-        sy.evaluate(model, tokenizer, {"val": rows}, eval_kind="count_rows")
-    (tmp_path / "count_rows.py").write_text(COUNT_ROWS)
-    monkeypatch.setattr(evaluators, "__path__", [*evaluators.__path__, str(tmp_path)])
-    evals = {"rows": rows, "examples": sy.encode(rows[:3], tokenizer)}
-    metrics = sy.train(model, tokenizer, rows, evals=evals, holdout=0.5, eval_kind="count_rows", **QUIET).metrics
-    assert [metrics[f"{name}/count"] for name in ("rows", "examples", "holdout")] == [4, 3, 2]

@@ -195,14 +195,14 @@ def test_an_adapter_with_activation_checkpointing(family, reentrant, tmp_path):
     assert_steps(still_steps(tmp_path, model, tokenizer, examples, changes, {}), reference, in_steps(examples, 2))
 
 
-def test_bf16_keeps_the_shortcuts(model, tokenizer, tmp_path, caplog):
+def test_bf16_keeps_the_fast_paths(model, tokenizer, tmp_path, caplog):
     examples, reference, seen = random_examples(3, 4), copy.deepcopy(model), []
     model.model.layers[0].mlp.register_forward_hook(
         lambda module, _, output: seen.append((output.dtype, len(output))) if module.training else None
     )
     actual = still_steps(tmp_path, model, tokenizer, examples, {"bf16": True, "per_device_train_batch_size": 4}, {})
     assert_steps(actual, reference, [examples], tolerance=0.1)
-    assert seen == [(torch.bfloat16, 1)]  # one forest
+    assert seen == [(torch.bfloat16, 1)]  # one prefix tree
     assert "LlamaForCausalLM" not in caplog.text
     assert model(input_ids=torch.tensor([[3, 4]])).logits.dtype == torch.float32
     assert seen[-1][0] == torch.bfloat16  # Accelerate's autocast is back

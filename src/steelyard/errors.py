@@ -9,17 +9,17 @@ class SteelyardError(ValueError):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the nearest known name; empty if none is near."""
+    """Returns a sentence, with a leading space, that offers the nearest known name; empty if none is near."""
     nearest = get_close_matches(name, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:
-    """What another library's exception says, short enough to quote in a message."""
+    """Returns what another library's exception says, short enough to quote in a message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 row`, `2,500 rows`."""
+    """Formats a count with its noun: `1 row`, `2,500 rows`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

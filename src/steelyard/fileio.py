@@ -22,7 +22,7 @@ _RENAME_WAITS = (0.05, 0.2, 1, 3)
 
 @contextmanager
 def atomic_folder(final: Path) -> Iterator[Path]:
-    """A folder to fill, which appears as `final` only once it is complete and on the disk."""
+    """Yields a folder to fill, which appears as `final` only once it is complete and on the disk."""
     partial, old = (final.with_name(final.name + suffix) for suffix in LEFTOVERS)
     with writing(final.parent):
         try:
@@ -43,7 +43,7 @@ def atomic_folder(final: Path) -> Iterator[Path]:
 
 
 def write_atomic(path: Path, texts: Iterable[str]) -> None:
-    """The same for a file of text, in UTF-8."""
+    """Writes a UTF-8 file, which appears only once it is complete and on the disk."""
     partial = path.with_name(path.name + _PARTIAL)
     with writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +60,7 @@ def new_file(path: Path) -> IO[str]:
 
 
 def remove(path: Path) -> None:
-    """A folder loses its name first, so that half of it is never taken for all."""
+    """Deletes a file or a folder. A folder is renamed first, so that half of it is never taken for all."""
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
         return
@@ -72,7 +72,7 @@ def remove(path: Path) -> None:
 
 
 def checksum(path: Path) -> int:
-    """A file's CRC-32."""
+    """Returns a file's CRC-32."""
     value = 0
     with path.open("rb") as file:
         while block := file.read(2**22):
@@ -106,7 +106,7 @@ def writing(folder: Path) -> Iterator[None]:
 
 
 def _rename(source: Path, target: Path) -> None:
-    """On Windows a virus scanner or a viewer may hold a file for a moment."""
+    """Renames with retries, since on Windows a virus scanner or a viewer may hold a file for a moment."""
     for wait in _RENAME_WAITS:
         try:
             source.replace(target)
@@ -117,13 +117,13 @@ def _rename(source: Path, target: Path) -> None:
 
 
 def json_line(record: Mapping[str, Any]) -> str:
-    """JSON has no infinity and no NaN, so they become null. Objects that it does not know become text."""
+    """Serialises a record. Infinity and NaN become null, and objects that JSON does not know become text."""
     line = json.dumps(_plain(record), ensure_ascii=False)
     return line.encode(errors="backslashreplace").decode() + "\n"
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole lines of a file that Steelyard wrote, if it is there. A kill may have left half of one."""
+    """Yields the whole lines of a file that Steelyard wrote, if it is there. A kill may have left half of one."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for text in file:
             try:
@@ -162,7 +162,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_flag_or
 
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """The mapping in a file, and the place of each of its keys."""
+    """Returns the mapping in a file, and the place of each of its keys."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)

@@ -67,7 +67,7 @@ class Remembered(Generic[Result]):
 
 
 def cache_with_warnings(function: Callable[..., Result]) -> Callable[..., Result]:
-    """`functools.cache` for a function that may call `warn_once`."""
+    """Caches a function as `functools.cache` does, and repeats its `warn_once` calls in later runs."""
     remembered = cache(lambda *args: Remembered(lambda: function(*args)))
 
     @wraps(function)

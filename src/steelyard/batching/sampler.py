@@ -34,7 +34,7 @@ class Sampler:
         return np.diff(np.round(borders / borders[-1] * sum(self.sizes)).astype(np.int64)).tolist()
 
     def members(self, step: int) -> list[tuple[int, int]]:
-        """The set and the index of each example of a step. Steps count from 1."""
+        """Returns the set and the index of each example of a step. Steps count from 1."""
         epoch, within = divmod(step - 1, self.steps_per_epoch)
         chosen = _epoch(self, epoch)[within * self.batch_size : (within + 1) * self.batch_size]
         return [(which, index) for which, index in chosen.tolist()]
@@ -46,7 +46,7 @@ class Sampler:
 
 @lru_cache(maxsize=1)
 def _epoch(plan: Sampler, epoch: int) -> Ints:
-    """`[examples, 2]`: sets and indices."""
+    """Returns `[examples, 2]`: the set and the index of each example of an epoch, in order."""
     members, moments = [], []
     for which, (size, count) in enumerate(zip(plan.sizes, plan.counts, strict=True)):
         first_pass, skipped = divmod(epoch * count, size)

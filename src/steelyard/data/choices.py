@@ -26,7 +26,7 @@ class EncodedQuestion:
     fields: dict[str, Any]
     first: int
     lengths: list[int]  # of the choices, in characters
-    right: list[int]
+    gold: list[int]
 
 
 class QuestionEncoder:
@@ -44,10 +44,10 @@ class QuestionEncoder:
         bad, bad_shots, count = BadRows(), BadRows(), self.settings.shots
         shots = []
         for row, shot in self._questions(shot_rows[:count], bad_shots):
-            if not shot.right:
+            if not shot.gold:
                 bad_shots.add(row.place, "it is a shot, but has no answer. Give it one, or set shots_data.")
             shots.append(shot)
-        shots += [shot for _, shot in self._questions(shot_rows[count:], BadRows()) if shot.right]
+        shots += [shot for _, shot in self._questions(shot_rows[count:], BadRows()) if shot.gold]
         questions = list(self._questions(rows, bad))
         self.reader.numbering.conclude()
         if bad_shots.count:
@@ -60,7 +60,7 @@ class QuestionEncoder:
             except RowError as error:
                 bad.add(row.place, error)
                 continue
-            encoded.append(EncodedQuestion(row.fields, first, list(map(len, question.choices)), question.right))
+            encoded.append(EncodedQuestion(row.fields, first, list(map(len, question.choices)), question.gold))
             builder.add_row(row.place, row.fields)
             for example in examples:
                 builder.add_example(example, str(question.query))
@@ -104,7 +104,7 @@ class QuestionEncoder:
         return examples
 
     def _as_text(self, question: Question, shots: list[Question]) -> tuple[str, list[str]]:
-        answered = [f"{shot.query}{self.separator}{shot.choices[shot.right[0]]}" for shot in shots]
+        answered = [f"{shot.query}{self.separator}{shot.choices[shot.gold[0]]}" for shot in shots]
         query = _SHOT_SEPARATOR.join([*answered, question.query])
         choices = [self.separator + choice for choice in question.choices]
         if query.endswith(" ") and choices[0].startswith(" "):
@@ -114,7 +114,7 @@ class QuestionEncoder:
     def _as_chat(self, question: Question, shots: list[Question]) -> tuple[str, list[str]]:
         chat, messages = self.formatter.chat, []
         for shot in shots:
-            messages += [*self._messages(shot), message_of("assistant", shot.choices[shot.right[0]])]
+            messages += [*self._messages(shot), message_of("assistant", shot.choices[shot.gold[0]])]
         query = chat.prompt(messages + self._messages(question), None, self.warnings)
         return query, [chat.reply(choice, self.warnings) for choice in question.choices]
 

@@ -250,7 +250,7 @@ def flat(column: pa.Array) -> tuple[NDArray[Any], Ints]:
 
 
 def list_array(values: NDArray[Any], lengths: Ints | Sequence[int]) -> pa.Array:
-    """The reverse of `flat`."""
+    """Builds a list column from its values and lengths, as the reverse of `flat`."""
     return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths, dtype=np.int64)), values)
 
 

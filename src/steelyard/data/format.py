@@ -53,7 +53,7 @@ class Format:
         raise NotImplementedError
 
     def matches_prompt(self, fields: Fields) -> bool:
-        """As `matches`, for generation. A format whose rows may lack their answer there overrides it."""
+        """Whether a row to generate from has this format. Override it if such rows may lack their answer."""
         return self.matches(fields)
 
     def prompt(self, fields: Fields) -> Prompt:

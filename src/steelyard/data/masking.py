@@ -59,7 +59,7 @@ def _masked_batches(examples: Examples, counts: Ints, conflicts: Hashes) -> Iter
 
 
 def _shared_answer_starts(sets: Sequence[Examples]) -> list[Ints]:
-    """For each rejected example, counts its tokens up to where it differs from every chosen answer to its prompt.
+    """Counts each rejected example's tokens up to where it differs from every chosen answer to its prompt.
 
     This goes by the prompt's text, and so holds where truncation has left two answers different parts of it.
     """
@@ -106,7 +106,7 @@ def _maskable(batch: pa.RecordBatch) -> NDArray[np.bool_]:
 
 
 def _prefix_hashes(batch: pa.RecordBatch) -> Hashes:
-    """`[tokens]`: a hash of each token's example up to and including it, with the source."""
+    """Returns `[tokens]`: a hash of each token's example up to and including it, with the source."""
     hashes, lengths = _running_hashes(batch["tokens"]), flat(batch["tokens"])[1]
     source_hashes, source_lengths = _running_hashes(batch["source"]), flat(batch["source"])[1]
     if len(source_hashes):
@@ -122,7 +122,7 @@ def _running_hashes(column: pa.Array) -> Hashes:
 
 
 def _scrambled(values: Ints | Hashes) -> Hashes:
-    """SplitMix64's output function."""
+    """Applies SplitMix64's output function."""
     bits = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -130,10 +130,10 @@ def _scrambled(values: Ints | Hashes) -> Hashes:
 
 
 def _positions(lengths: Ints) -> Ints:
-    """`[tokens]`: each token's position in its own example."""
+    """Returns `[tokens]`: each token's position in its example."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
 def _is_among(hashes: Hashes, sorted_hashes: Hashes) -> NDArray[np.bool_]:
-    """As `np.isin`, which would sort again for every batch."""
+    """Tests membership as `np.isin` does, which would sort again for every batch."""
     return np.searchsorted(sorted_hashes, hashes, "right") > np.searchsorted(sorted_hashes, hashes)

@@ -22,31 +22,31 @@ class DataSet(Generic[AnySettings]):
 def data_set(
     name: str, given: Any, shared: Settings, kind: type[AnySettings], not_inherited: Collection[str] = ()
 ) -> DataSet[AnySettings]:
-    """`given` is data, or a dict of `data` and the settings in which this set differs from `shared`."""
+    """Reads a set. `given` is data, or a dict of `data` and the settings in which it differs from `shared`."""
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
         raise SteelyardError(f"{name!r} cannot name a set. Use letters, digits, _, - and dots.")
-    own = dict(given) if type(given) is dict else {"data": given}
-    if own.get("data") is None:
+    overrides = dict(given) if type(given) is dict else {"data": given}
+    if overrides.get("data") is None:
         raise SteelyardError(f"The set {name!r} has no data. Give it as data, beside the set's settings.")
-    data = own.pop("data")
+    data = overrides.pop("data")
     inherited = shared.model_dump(include=set(kind.model_fields) - set(not_inherited))
-    return DataSet(data, parse(kind, inherited | own, dict.fromkeys(own, f"set {name}")))
+    return DataSet(data, parse(kind, inherited | overrides, dict.fromkeys(overrides, f"set {name}")))
 
 
 def data_sets(
     given: Mapping[str, Any], shared: Settings, kind: type[AnySettings], not_inherited: Collection[str] = ()
 ) -> dict[str, DataSet[AnySettings]]:
-    """Several sets. A `split` that they share is for those that have splits, if any has."""
-    sets = {name: data_set(name, own, shared, kind, not_inherited) for name, own in given.items()}
+    """Reads several sets. A `split` that they share is for those that have splits, if any has."""
+    sets = {name: data_set(name, value, shared, kind, not_inherited) for name, value in given.items()}
     if getattr(shared, "split", None) and len(sets) > 1:
-        unsplit = [name for name, own in sets.items() if not has_splits(own.data)]
+        unsplit = [name for name in sets if not has_splits(sets[name].data)]
         if len(unsplit) < len(sets):
             sets |= {name: data_set(name, given[name], shared, kind, ("split", *not_inherited)) for name in unsplit}
     return sets
 
 
 def named_sets(data: Any) -> Mapping[str, Any]:
-    """Training data by name. A plain dict holds several sets; anything else is the one set `train`."""
+    """Names the training sets. A plain dict holds several; anything else is the one set `train`."""
     if type(data) is not dict:
         return {"train": data}
     if not data or any(
@@ -57,7 +57,7 @@ def named_sets(data: Any) -> Mapping[str, Any]:
 
 
 def recorded(given: Any) -> Any:
-    """A model or data as `config.yaml` names it: paths are absolute, and objects cannot be named."""
+    """Returns a model or data as `config.yaml` names it: paths are absolute, and objects are None."""
     if type(given) is dict:
         if "data" in given and type(given["data"]) is not dict:
             paths = {key: recorded(given[key]) for key in ("shots_data", "chat_template") if given.get(key)}
@@ -73,7 +73,7 @@ def recorded(given: Any) -> Any:
 
 
 def paths_in(record: Any) -> list[str]:
-    """The paths in what `recorded` gave."""
+    """Lists the paths in what `recorded` gave."""
     if isinstance(record, dict):
         record = [value for key, value in record.items() if key != "chat_template"]  # which is read at the start
     if isinstance(record, list):

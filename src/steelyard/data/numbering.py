@@ -20,7 +20,7 @@ class LabelNames(list[str]):
 
 
 def whole_number(value: Any) -> int | None:
-    """The number in `3`, `3.0` or `"3"`, if it is not negative."""
+    """Returns the number in `3`, `3.0` or `"3"`, if it is not negative."""
     text = str(as_scalar(value)).strip().removesuffix(".0")
     return int(text) if text.isdecimal() and len(text) < 20 else None
 
@@ -34,7 +34,7 @@ class NumberingCheck:
         self._past_the_end: str | None = None
 
     def see(self, number: int | None, count: int, column: str, place: str) -> None:
-        """`number` was given in `column` for one of `count` choices or classes."""
+        """Notes that `column` gave `number` for one of `count` choices or classes."""
         if number is None:
             return
         self._seen += 1

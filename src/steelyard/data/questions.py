@@ -1,4 +1,4 @@
-"""Rows of a query and its choices, in the shapes that people have them."""
+"""Reads multiple-choice and classification rows, in the formats that people have them."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ _CHOICE_COLUMN = re.compile(r"(?P<prefix>choice|option|opt|op|ending|answer|sol)
 class Question:
     query: Any  # text, or messages
     choices: list[str]
-    right: list[int]  # empty where the row has no answer
+    gold: list[int]  # the correct choices; empty where the row has no answer
 
 
 class QuestionReader:
@@ -133,14 +133,14 @@ class ClassReader(QuestionReader):
 
 
 def _is_given(value: Any, choices: Sequence[str]) -> bool:
-    """-1 is how a test set withholds its answers, unless it is a choice."""
+    """Whether a row has an answer. Test sets withhold theirs as -1, unless that is a choice."""
     text = "" if value is None else str(value).strip()
     return text in choices or text not in ("", "-1", "nan")
 
 
 @lru_cache(maxsize=64)
 def choice_columns(names: tuple[str, ...]) -> list[str]:
-    """Columns that hold one choice each, such as `A`, `B`, `C` or `option1`, `option2`, in their order."""
+    """Finds columns that hold one choice each, such as `A`, `B`, `C` or `option1`, `option2`, in their order."""
     by_prefix: dict[str, dict[str, str]] = {}
     for name in names:
         if match := _CHOICE_COLUMN.fullmatch(plain_name(name)):
@@ -153,7 +153,7 @@ def choice_columns(names: tuple[str, ...]) -> list[str]:
 
 
 def choices_in(row: Mapping[str, Any], column: str | None) -> tuple[list[str], list[str], list[int]]:
-    """The texts, their letters, and those that the row itself marks as right."""
+    """Returns a row's choices, their letters, and the indices of those that it marks as correct."""
     fields = Fields(row)
     name = column or fields.first(*CHOICE_FIELDS) or "choices"
     if not fields.has(name) and not column and (columns := choice_columns(tuple(row))):

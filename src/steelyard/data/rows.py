@@ -1,4 +1,4 @@
-"""Rows as they are read, and what is wrong with them or worth a remark."""
+"""Rows as they are read, and their errors and warnings."""
 
 import re
 import reprlib
@@ -20,7 +20,7 @@ _SHOWN_PROBLEMS, _SHOWN_PLACES = 10, 8
 
 
 class RowError(SteelyardError):
-    """A fault in one row. It names the field and the remedy; whoever catches it adds the place."""
+    """An error in one row. It names the field and the remedy; whoever catches it adds the place."""
 
 
 @dataclass(slots=True)
@@ -36,7 +36,7 @@ class BadRow:
 
 
 class BadRows:
-    """Collects faults, so that a user learns of them all at once."""
+    """Collects bad rows, so that a user learns of them all at once."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -75,7 +75,7 @@ class BadRows:
 
 
 class RowWarnings:
-    """Counts what is worth a notice in single rows, to say each thing once."""
+    """Counts the warnings about single rows, to give each once."""
 
     def __init__(self) -> None:
         self.place = ""  # of the row at hand
@@ -108,13 +108,13 @@ def row_of(item: Any, place: str) -> Row | BadRow:
 
 @lru_cache(maxsize=4096)
 def plain_name(name: object) -> str:
-    """A column's name as it is matched: case and the kind of separator do not count."""
+    """Normalises a column's name, so that case and the kind of separator do not count."""
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
 @lru_cache(maxsize=4096)
 def near_miss(name: object, known: tuple[str, ...]) -> str | None:
-    """The known name that `name` looks like a slip for."""
+    """Returns the known name of which `name` looks like a misspelling."""
     return next(iter(get_close_matches(plain_name(name), known, n=1, cutoff=0.8)), None)
 
 
@@ -125,7 +125,7 @@ def words_of(name: object) -> list[str]:
 
 
 def shown(value: Any) -> str:
-    """A value as a message quotes it: short, and with control characters escaped."""
+    """Quotes a value for a message: short, and with control characters escaped."""
     return "null" if value is None else reprlib.repr(value)
 
 
@@ -137,7 +137,7 @@ class Fields:
         self._keys = _keys_by_name(tuple(fields))
 
     def key(self, name: str) -> str:
-        """The field's name as the user spelt it."""
+        """Returns the field's name as the user spelt it."""
         return self._keys.get(name, name)
 
     def get(self, name: str) -> Any:

@@ -100,7 +100,7 @@ def _numbered(items: Iterable[Any]) -> Iterator[Row | BadRow]:
 
 
 def _is_a(data: Any, library: str, *classes: str) -> bool:
-    """Without importing the library, which would be slow."""
+    """Whether `data` is of a class of `library`, without importing that, which would be slow."""
     return library in sys.modules and isinstance(data, tuple(getattr(sys.modules[library], c) for c in classes))
 
 
@@ -132,7 +132,7 @@ def _data_files(name: str) -> list[Path]:
 
 
 def _files(name: str) -> tuple[list[Path], list[Path]]:
-    """The data files that a path or a glob names, and the other files of a folder."""
+    """Returns the data files that a path or a glob names, and the other files of a folder."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     try:
         is_folder, exists = path.is_dir(), path.exists()

@@ -76,16 +76,16 @@ class WeightRules:
 
 
 def _multiplied(pieces: list[Piece], spans: Sequence[Span]) -> list[Piece]:
-    """Where spans overlap, the later one counts. Two negatives stay negative."""
+    """Multiplies the pieces' weights by the spans'. The later of two spans counts, and two negatives stay negative."""
     if not spans:
         return pieces
     text = "".join(piece.text for piece in pieces)
     ends = list(accumulate(len(piece.text) for piece in pieces))
     borders = sorted({0, *ends, *(border for span in spans for border in span[:2])})
-    slot = {border: index for index, border in enumerate(borders)}
+    index_of = {border: index for index, border in enumerate(borders)}
     factors = [1.0] * (len(borders) - 1)
     for start, stop, weight in spans:
-        factors[slot[start] : slot[stop]] = [weight] * (slot[stop] - slot[start])
+        factors[index_of[start] : index_of[stop]] = [weight] * (index_of[stop] - index_of[start])
     result, index = [], 0
     for (start, stop), factor in zip(pairwise(borders), factors, strict=True):
         while ends[index] < stop:

@@ -73,7 +73,7 @@ class Template:
 
 
 def templates_of(settings: DataSettings, label_names: Mapping[str, Sequence[str]]) -> dict[str, Template]:
-    """The prompt's and the completion's, where there are any. A label column stands in for a completion."""
+    """Compiles the prompt's and the completion's templates. A label column stands in for a completion."""
     completion = settings.completion
     if completion is None and settings.label_column is not None:
         completion = " " * (not settings.chat) + f"{{{settings.label_column}}}"
@@ -81,16 +81,16 @@ def templates_of(settings: DataSettings, label_names: Mapping[str, Sequence[str]
     return {name: Template(text, name, label_names) for name, text in texts.items() if text is not None}
 
 
-def label_names_of(own: Mapping[str, list[str]], settings: DataSettings) -> dict[str, list[str]]:
-    """The data's `own` names, and the setting's. A bare list is for the label column, whatever that is called."""
+def label_names_of(stored: Mapping[str, list[str]], settings: DataSettings) -> dict[str, list[str]]:
+    """Merges the data's label names with the setting's. A bare list is for the label column."""
     given = dict(settings.label_names)
     if settings.label_column and list(given) == ["label"]:
         given = {settings.label_column: given["label"]}
-    return {**own, **{column: LabelNames(names, settings.count_from or 0) for column, names in given.items()}}
+    return {**stored, **{column: LabelNames(names, settings.count_from or 0) for column, names in given.items()}}
 
 
 def label_text(value: Any, names: Sequence[str] | None, path: str) -> str:
-    """A single value as a template writes it."""
+    """Returns a single value as a template writes it."""
     return _label_name(value, names, path) if names else as_answer(value, path)
 
 

@@ -24,8 +24,8 @@ _MEDIA_TEXT = re.compile(
 )
 
 
-def warn_of_unused_keys(rest: Mapping[str, Any], owner: str, warnings: RowWarnings) -> None:
-    """Warns of the unused keys of a message, a piece or a tool call. `owner` is that noun."""
+def warn_of_unused_keys(rest: Mapping[str, Any], noun: str, warnings: RowWarnings) -> None:
+    """Warns of the unused keys of a message, a piece or a tool call. `noun` says which it is."""
     for key, value in rest.items():
         if is_blank(value) or _is_identifier(key):
             continue
@@ -33,11 +33,11 @@ def warn_of_unused_keys(rest: Mapping[str, Any], owner: str, warnings: RowWarnin
         meant = near_miss(key, ("weight", "negative", "spans", "tool_calls"))
         if holds_a_mark or meant or any(map(_WEIGHT_WORDS.fullmatch, words_of(key))):
             remedy = "Use weight, negative or train"
-            if owner == "tool call":
+            if noun == "tool call":
                 remedy += " on the message"
             elif meant:
                 remedy = f"Use {meant!r}, on weighted text"
-            warnings.add(f"A {owner}'s field {key!r} has no effect on weights. {remedy}.")
+            warnings.add(f"A {noun}'s field {key!r} has no effect on weights. {remedy}.")
 
 
 def warn_of_unused_columns(rest: Mapping[str, Any], warnings: RowWarnings, *, is_pair: bool) -> None:

@@ -26,7 +26,7 @@ def is_blank(value: Any) -> bool:
 
 
 def as_scalar(value: Any) -> Any:
-    """The Python value in a tensor, a NumPy scalar or a list of one. Any other value is returned as it is."""
+    """Unwraps a tensor, a NumPy scalar or a list of one. Any other value is returned as it is."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     while isinstance(value, list | tuple) and len(value) == 1:
@@ -49,7 +49,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_answer(value: Any, name: str) -> str:
-    """Text that may also be given as a number or a flag, as in `"completion": 4`."""
+    """Reads text that may also be given as a number or a flag, as in `"completion": 4`."""
     if isinstance(value, str):
         return as_text(value, name)
     scalar = as_scalar(value)
@@ -61,7 +61,7 @@ def as_answer(value: Any, name: str) -> str:
 
 
 def as_weight(value: Any, name: str, default: float = 1.0) -> float:
-    """A finite number, also where a table holds it as text. A missing value gives `default`."""
+    """Reads a finite number, also where a table holds it as text. A missing value gives `default`."""
     value = as_scalar(value)
     number = value.strip().replace("\N{MINUS SIGN}", "-") if isinstance(value, str) else value
     if number is None or (isinstance(number, str) and not number):
@@ -82,7 +82,7 @@ def as_weight(value: Any, name: str, default: float = 1.0) -> float:
 
 
 def flag_in(value: Any) -> bool | None:
-    """What `TRUE`, `no`, `1` and the like say; None for anything else."""
+    """Returns what `TRUE`, `no`, `1` and the like say; None for anything else."""
     value = as_scalar(value)
     return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | Real) else None
 
@@ -93,7 +93,7 @@ def is_true_or_false(value: Any) -> bool:
 
 
 def as_flag(value: Any, name: str) -> bool:
-    """A missing value is false."""
+    """Reads true or false. A missing value is false."""
     if is_blank(value):
         return False
     if (flag := flag_in(value)) is None:
@@ -102,7 +102,7 @@ def as_flag(value: Any, name: str) -> bool:
 
 
 def as_list(value: Any, name: str, example: str) -> list[Any]:
-    """A list, also where it is an array, or where a table's cell holds it as text."""
+    """Reads a list, also where it is an array, or where a table's cell holds it as text."""
     items = unpacked(value)
     items = items.tolist() if hasattr(items, "tolist") else items
     if not isinstance(items, list | tuple):
@@ -111,7 +111,7 @@ def as_list(value: Any, name: str, example: str) -> list[Any]:
 
 
 def unpacked(value: Any) -> Any:
-    """The list or object in a string, as JSON has it or as pandas writes it. Any other value is returned as it is."""
+    """Parses a list or an object in a string, as JSON or pandas writes it. Any other value is returned as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, parse_repr):
             with suppress(ValueError, RecursionError):

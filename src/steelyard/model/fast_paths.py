@@ -72,7 +72,7 @@ def _faster_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
 
 
 def _faster_gelu(module: nn.Module) -> Callable[..., Tensor] | None:
-    """GPT-2 and FLAN-T5 spell this formula out in eight passes over their largest tensor."""
+    """Returns a fused GELU for the formula that GPT-2 and FLAN-T5 spell out in eight passes."""
     return _fused_gelu if type(module) is NewGELUActivation else None
 
 

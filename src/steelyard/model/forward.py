@@ -97,7 +97,7 @@ class _HeadHooks:
         self.autocast_dtype: torch.dtype | None = None
 
     def capture_hidden(self, head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        """The head's pre-hook: keeps the hidden states, and passes on none of their tokens."""
+        """Keeps the LM head's input, as its pre-hook, and passes on none of its tokens."""
         if self.hidden is not None:  # a call from `_run_head`
             return None
         self.hidden, device = args[0], args[0].device.type
@@ -107,7 +107,7 @@ class _HeadHooks:
         return (self.hidden[:, :0], *args[1:])
 
     def compute_output(self, model: nn.Module, _: Any, output: Any) -> ForwardOutput:
-        """The model's hook: runs the chunked head on the unique targets, and replaces the model's output."""
+        """Replaces the model's output, as its hook, by that of the chunked head on the unique targets."""
         targets = self.batch.targets
         first_of_unique, unique_of_target = targets.unique
         states = output.logits if self.paths.head == "dense" else self.hidden

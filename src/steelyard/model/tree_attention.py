@@ -181,7 +181,7 @@ def _attend(
     softcap: float | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    """The registered attention function: flash attention where it applies, and otherwise masked blocks."""
+    """Attends over the tree: by flash attention where it applies, and otherwise in masked blocks."""
     mask = attention_mask
     if not isinstance(mask, TreeMask | flash.Branches):
         raise Mismatch("its attention makes its own mask")
@@ -224,7 +224,7 @@ def _attend_in_blocks(
 
 
 def _attention_dtype(value: Tensor) -> torch.dtype:
-    """A CPU's attention is slower in half precision than in fp32, by far in the backward pass."""
+    """Returns fp32 on a CPU, where attention is slower in half precision, by far in the backward pass."""
     return torch.promote_types(value.dtype, torch.float32) if value.is_cpu else value.dtype
 
 

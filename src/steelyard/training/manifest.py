@@ -83,7 +83,7 @@ class Manifest:
 
 
 def _is_unedited_card_of_0_1(path: Path) -> bool:
-    """0.1 kept no manifest. It wrote its card right after the model, and ended it with the libraries' versions."""
+    """Whether a card is as 0.1 wrote it: right after the model, and ending with the libraries' versions."""
     saved_at = max((file.lstat().st_mtime for file in path.parent.iterdir() if file != path), default=0)
     is_whole = re.search(rb"(?s)fine-tuned with Steelyard.*\n +peft: \S+\s*\Z", path.read_bytes())
     return bool(is_whole) and path.stat().st_mtime < saved_at + _SECONDS_TO_WRITE_CARD

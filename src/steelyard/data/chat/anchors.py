@@ -73,7 +73,7 @@ class Marked:
         return self._marks.sub("", rendered)
 
     def frame(self, text: str) -> list[str] | None:
-        """The text around the located anchors; None unless all are there, in their own order."""
+        """Returns the text around the located anchors, or None unless all are there and in order."""
         borders = [0, *(border for anchor in self.anchors for border in (anchor.start, anchor.stop)), len(text)]
         if borders != sorted(borders):
             return None
@@ -83,17 +83,17 @@ class Marked:
         """Locates the anchors by another chat's frame, if `text` is exactly that frame around them."""
         if frame is None:
             return False
-        owns = ["".join(piece.text for piece in anchor.pieces) for anchor in self.anchors]
-        if "".join(gap + own for gap, own in zip(frame, [*owns, ""], strict=True)) != text:
+        contents = ["".join(piece.text for piece in anchor.pieces) for anchor in self.anchors]
+        if "".join(gap + content for gap, content in zip(frame, [*contents, ""], strict=True)) != text:
             return False
         position = 0
-        for anchor, gap, own in zip(self.anchors, frame, owns, strict=False):
+        for anchor, gap, content in zip(self.anchors, frame, contents, strict=False):
             anchor.start = position + len(gap)
-            anchor.stop = position = anchor.start + len(own)
+            anchor.stop = position = anchor.start + len(content)
         return True
 
     def after(self, anchor: Anchor | None, rendered: str) -> str | None:
-        """What follows an anchor in a marked rendering, without marks."""
+        """Returns what follows an anchor in a marked rendering, without marks."""
         if anchor is not None:
             _, found, rendered = rendered.partition(f"{self.stem}{anchor.number}c")
             if not found:
@@ -122,7 +122,7 @@ class Marked:
 
 
 def plain(messages: Sequence[Message], dialect: Dialect) -> list[dict[str, Any]]:
-    """The messages as a template takes them, without marks."""
+    """Returns the messages as a template takes them, without marks."""
     return [
         for_template(m, dialect, m.text, m.reasoning, [call["function"]["name"] for call in m.calls]) for m in messages
     ]

@@ -21,7 +21,7 @@ class MarkerEscaper:
         self._pattern = _any_of(marker for marker in markers if marker[:1] in _ESCAPES)
 
     def __call__(self, value: Any) -> Any:
-        """Escapes the markers in a string, or in all the strings of a list or a dict."""
+        """Returns escapes the markers in a string, or in all the strings of a list or a dict."""
         if isinstance(value, str):
             return self._pattern.sub(lambda match: _ESCAPES[match.group()[0]] + match.group()[1:], value)
         if isinstance(value, Mapping):
@@ -52,7 +52,7 @@ class EscapeTokenizer:
         self._stand_ins: dict[str, str] = {}
 
     def __call__(self, text: str, *, special: bool = False) -> tuple[list[int], list[tuple[int, int]]]:
-        """The tokens and their offsets. With `special`, the tokenizer adds its BOS and EOS."""
+        """Returns the tokens and their offsets. With `special`, the tokenizer adds its BOS and EOS."""
         renamed = self._added_pattern.sub(lambda match: self._stand_in(match.group()), text)
         encoding = self._backend.encode(unescaped(renamed), add_special_tokens=special)
         return [self._real_ids.get(token, token) for token in encoding.ids], encoding.offsets
@@ -76,7 +76,7 @@ class EscapeTokenizer:
         return backend
 
     def _stand_in(self, content: str) -> str:
-        """A new added token of the same length, which strips the same space."""
+        """Makes a new added token of the same length, which strips the same space."""
         if content not in self._stand_ins:
             number, token = self._added[content]
             stand_in = self._stand_ins[content] = chr(_FIRST_STAND_IN + len(self._stand_ins)) * len(content)
@@ -88,5 +88,5 @@ class EscapeTokenizer:
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """The longest matches first. With no texts, it never matches."""
+    """Compiles a pattern that matches the longest of the texts first, and nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or r"(?!)")

@@ -51,13 +51,13 @@ def is_chat(value: Any) -> bool:
 
 
 def parse_messages(value: Any, name: str, warnings: RowWarnings, *, trained: bool = True) -> list[Message]:
-    """By default an assistant's turn has weight 1, or none unless `trained`."""
+    """Reads messages. An assistant's turn has weight 1 by default, or 0 unless `trained`."""
     items = as_list(value, name, '[{"role": "user", "content": "..."}]')
     return [_parse_message(item, f"{name}[{index}]", warnings, trained) for index, item in enumerate(items)]
 
 
 def parse_history(value: Any, warnings: RowWarnings) -> list[Message] | None:
-    """Earlier turns as context, from pairs of question and answer or from messages. None for any other value."""
+    """Reads earlier turns from pairs of question and answer, or from messages. Returns None for other values."""
     items = unpacked(value)
     if not isinstance(items, list | tuple):
         return None
@@ -88,7 +88,7 @@ def with_loss_mask(messages: list[Message], value: Any, name: str) -> list[Messa
 
 
 def parse_tools(value: Any) -> list[dict[str, Any]] | None:
-    """Tool schemas in OpenAI's form."""
+    """Returns tool schemas in OpenAI's form."""
     if isinstance(value, str) and not value.strip():
         return None
     tools = [unpacked(tool) for tool in as_list(value, "tools", '[{"name": "...", "parameters": {}}]')]

@@ -23,7 +23,7 @@ _REMEDY = "Mend the row, or supply another template with chat_template."
 
 
 def template_text(setting: str | None) -> str | None:
-    """The `chat_template` setting, which is a file or the text itself."""
+    """Reads the `chat_template` setting, which is a file or the text itself."""
     if setting is None or "{%" in setting or "{{" in setting:
         return setting
     try:
@@ -57,7 +57,7 @@ class Renderer:
         return bool(self.template or getattr(self.tokenizer, "chat_template", None))
 
     def __call__(self, messages: list[dict[str, Any]], tools: Any, *, prompt: bool = False) -> str:
-        """With `prompt`, the text goes on to where the assistant would begin."""
+        """Renders a chat. With `prompt`, the text goes on to where the assistant would begin."""
         if not self.available:
             raise SteelyardError(
                 "The data holds chats, but the tokenizer has no chat template. Use the model's chat variant, or "
@@ -74,34 +74,34 @@ class Renderer:
             raise RowError(f"the chat template refuses it ({first_line(error)[:200]}). {_REMEDY}") from None
 
     def _dated(self, tools: Any) -> str:
-        """The template with the date written in, since transformers lets no function be passed to one."""
+        """Returns the template with the date written in, since transformers lets no function be passed to one."""
         corrected("date")
         template = self.tokenizer.get_chat_template(self.template, tools)
         return _DATE_CALL.sub(lambda call: json.dumps(self._today.strftime(call[2]), ensure_ascii=False), template)
 
     def anchored(self, messages: Sequence[Message], tools: Any, warnings: RowWarnings) -> Rendering:
-        """The rendering in the first dialect that keeps every reply and every tool call."""
-        faults = []
+        """Renders a chat in the first dialect that keeps every reply and every tool call."""
+        errors = []
         for dialect in DIALECTS:
             try:
                 rendering = self._in_dialect(messages, tools, dialect)
             except RowError as error:
-                faults.append(error)
+                errors.append(error)
                 continue
             _warn_of_lost_text(rendering, messages, tools, warnings)
             return rendering
-        raise faults[0]
+        raise errors[0]
 
     def _in_dialect(self, messages: Sequence[Message], tools: Any, dialect: Dialect) -> Rendering:
         text = as_text(self(plain(messages, dialect), tools), "the chat")
         marks = Marked(messages, dialect, taken=text)
         # Most chats differ from an earlier one only in their anchors' text, which spares the second rendering.
-        shape = (dialect, *(message.role for message in messages), *((a.message, a.kind) for a in marks.anchors))
-        if not marks.fit(self._frames.get(shape), text):
+        structure = (dialect, *(message.role for message in messages), *((a.message, a.kind) for a in marks.anchors))
+        if not marks.fit(self._frames.get(structure), text):
             if marks.locate(self(marks.marked, tools)) != text:
                 raise RowError(f"the chat template rewrites its text, so the turns cannot be found. {_REMEDY}")
-            if shape in self._frames or len(self._frames) < _REMEMBERED_FRAMES:
-                self._frames[shape] = marks.frame(text)
+            if structure in self._frames or len(self._frames) < _REMEMBERED_FRAMES:
+                self._frames[structure] = marks.frame(text)
         found = sorted((anchor for anchor in marks.anchors if anchor.stop >= 0), key=lambda anchor: anchor.start)
         lost = [anchor for anchor in marks.anchors if anchor.stop < 0]
         shown = {anchor.message for anchor in found}

@@ -40,10 +40,10 @@ class ChatTemplate:
         self._cuts: dict[tuple[Any, ...], int] = {}
 
     def pieces(self, messages: list[Message], tools: Any, prompt_weight: float, warnings: RowWarnings) -> list[Piece]:
-        """The template's own rendering, in pieces. End markers do not have their final weights yet."""
+        """Renders a chat as weighted pieces. End markers do not have their final weights yet."""
         if not messages:
             raise RowError("the chat has no messages. Add some, or remove the row.")
-        messages = [self._without_own_marker(m) if m.role == "assistant" else m for m in messages]
+        messages = [self._without_end_marker(m) if m.role == "assistant" else m for m in messages]
         messages, tools = self._with_markers_as_text(messages, tools, warnings)
         rendering = self.render.anchored(messages, tools, warnings)
         text, anchors = rendering.text, rendering.anchors
@@ -70,12 +70,12 @@ class ChatTemplate:
         return [*pieces, Piece(text[done:], prompt_weight, "prompt")]
 
     def prompt(self, messages: list[Message], tools: Any, warnings: RowWarnings) -> str:
-        """The rendering up to where the assistant's next turn would begin."""
+        """Renders a chat up to where the assistant's next turn would begin."""
         messages, tools = self._with_markers_as_text(messages, tools, warnings)
         return self.render(plain(messages, Dialect()), tools, prompt=True)
 
     def reply(self, text: str, warnings: RowWarnings) -> str:
-        """Text that follows `prompt`, such as a choice."""
+        """Escapes the turn markers in text that follows `prompt`, such as a choice."""
         (message,), _ = self._with_markers_as_text([message_of("assistant", text)], None, warnings)
         return message.text
 
@@ -126,8 +126,8 @@ class ChatTemplate:
         added = (token.content for token in self._tokenizer.added_tokens_decoder.values())
         return MarkerEscaper(text for text in added if text in frame and not SECTION_TAGS.fullmatch(text))
 
-    def _without_own_marker(self, reply: Message) -> Message:
-        """The template adds the end marker, so a reply that already ends in one would have two."""
+    def _without_end_marker(self, reply: Message) -> Message:
+        """Strips an end marker from a reply, since the template adds one."""
         text = reply.text.rstrip()
         if not text.endswith((">", "]")) or not self._end_marker:
             return reply
@@ -160,13 +160,15 @@ class ChatTemplate:
         gap = rendering.text[last.stop : limit]
         key = ("end", gap, last.kind, limit == len(rendering.text))
         if key not in self._cuts:
-            own, chat = None, rendering.marks.marked[: last.message + 1]
+            ending, chat = None, rendering.marks.marked[: last.message + 1]
             opening = list(takewhile(lambda message: message["role"] != "assistant", chat))
             # How a turn ends seldom depends on the turns between, and rendering them all would take quadratic time.
             for shortened in ([*opening, chat[-1]], chat):
                 with suppress(RowError):
-                    own = own if own is not None else rendering.marks.after(last, self.render(shortened, tools))
-            tail = _common_start(gap if own is None else own, gap).rstrip()
+                    ending = rendering.marks.after(last, self.render(shortened, tools))
+                if ending is not None:
+                    break
+            tail = _common_start(gap if ending is None else ending, gap).rstrip()
             for marker in filter(None, (self._end_marker, self._eos)):
                 if marker in tail:
                     tail = tail[: tail.index(marker) + len(marker)]
@@ -201,15 +203,15 @@ class ChatTemplate:
 
 
 def _turn_pieces(text: str, run: list[Anchor], start: int, stop: int) -> list[Piece]:
-    """What the template adds inside a turn takes the weight of the message's text beside it."""
+    """Splits a turn into pieces. What the template adds takes the weight of the message's text beside it."""
     pieces, weight = [], run[0].pieces[0].weight
     for anchor in run:
-        own = text[anchor.start : anchor.stop]
-        verbatim = own == "".join(piece.text for piece in anchor.pieces)
+        rendered = text[anchor.start : anchor.stop]
+        verbatim = rendered == "".join(piece.text for piece in anchor.pieces)
         if not verbatim and len({piece.weight for piece in anchor.pieces}) > 1:
             raise RowError("the chat template escapes text that has several weights. Give the message one.")
         pieces.append(Piece(text[start : anchor.start], 1.0 if anchor.kind == "call" else weight))
-        pieces += anchor.pieces if verbatim else [Piece(own, anchor.pieces[0].weight)]
+        pieces += anchor.pieces if verbatim else [Piece(rendered, anchor.pieces[0].weight)]
         start, weight = anchor.stop, anchor.weight_after
     tail = text[start:stop]
     closing = _CLOSING_TAGS.search(tail, max(len(tail) - _LONGEST_MARKER, 0))
@@ -219,7 +221,7 @@ def _turn_pieces(text: str, run: list[Anchor], start: int, stop: int) -> list[Pi
 
 
 def _common_start(first: str, second: str) -> str:
-    """In whole tags and words, since `<think>` and `<tool_call>` have nothing in common."""
+    """Returns the common prefix in whole tags and words, so that `<think>` and `<tool_call>` have none."""
     length = 0
     for one, other in zip(_UNIT.finditer(first), _UNIT.finditer(second), strict=False):
         if one.group() != other.group():

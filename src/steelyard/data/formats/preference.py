@@ -23,7 +23,7 @@ class Preference(Format):
         return fields.has("chosen") and self.matches(fields)
 
     def examples(self, fields: Fields, prompt: Any = None) -> list[TextExample]:
-        """`prompt` is given where a template has made it."""
+        """Makes the chosen and the rejected example. `prompt` is given where a template has made it."""
         chosen, rejected = fields.take("chosen"), fields.take("rejected")
         for name, answer in (("chosen", chosen), ("rejected", rejected)):
             if answer is None:

@@ -36,7 +36,7 @@ def suffix_of(path: Path) -> str:
 
 
 def file_rows(path: Path, settings: ReadSettings, expected: Collection[str]) -> Iterator[Row | BadRow]:
-    """`expected` are plain names of columns, by which a table's header is known."""
+    """Yields a file's rows. `expected` are plain names of columns, by which a table's header is found."""
     try:
         check_expansion(path)
         start = first_bytes(path, 32)

@@ -17,19 +17,19 @@ def is_parquet(start: bytes, suffix: str) -> bool:
 
 
 def is_arrow(start: bytes) -> bool:
-    """Arrow's file format, which is also Feather's, or the stream that `datasets` writes."""
+    """Whether bytes begin Arrow's file format, which is also Feather's, or the stream that `datasets` writes."""
     return start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff"))
 
 
 def arrow_rows(path: Path) -> Iterator[Row]:
-    """Of a Parquet or an Arrow file."""
+    """Yields the rows of a Parquet or an Arrow file."""
     with _opened(path) as (_, batches):
         parts = (batch.slice(start, BATCH_ROWS) for batch in batches for start in range(0, len(batch), BATCH_ROWS))
         yield from column_rows((row for part in parts for row in part.to_pylist()), f"{path}, ")
 
 
 def stored_label_names(path: Path) -> dict[str, list[str]]:
-    """The names that `datasets` keeps in a file for its `ClassLabel` columns."""
+    """Returns the names that `datasets` keeps in a file for its `ClassLabel` columns."""
     with suppress(OSError, KeyError, TypeError, ValueError), _opened(path) as (schema, _):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return {column: feature["names"] for column, feature in features.items() if "names" in feature}
@@ -38,7 +38,7 @@ def stored_label_names(path: Path) -> dict[str, list[str]]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Iterable[Any]]]:
-    """The file's schema and its record batches."""
+    """Yields the file's schema and its record batches."""
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -65,7 +65,7 @@ def column_rows(records: Iterable[dict[str, Any]], prefix: str = "") -> Iterator
 
 
 def _as_in_json(value: Any) -> Any:
-    """Columns give every object the keys of all the others, as nulls; those go. Dates become text."""
+    """Turns dates into text, and drops the null keys that Arrow gives an object because others have them."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, dict):

@@ -36,7 +36,7 @@ class Layout:
 
 
 def find_layout(sample: str, expected: Collection[str], columns: list[str] | None, *, is_tsv: bool) -> Layout | None:
-    """The delimiter and the header that give the most expected names, or else the most even rows."""
+    """Finds the delimiter and the header that give the most expected names, or else the most even rows."""
     stated = re.match(r'"?sep=(.)"?\n', sample)
     delimiters = stated.group(1) if stated else sorted(_DELIMITERS, key=lambda mark: is_tsv and mark != "\t")
     lines = [f"{line}\n" for line in sample.split("\n")]
@@ -71,14 +71,14 @@ def _layout(delimiter: str, records: list[Record], expected: Collection[str], co
 
 
 def _rank(layout: Layout) -> tuple[int, bool, int]:
-    """A header of one name says nothing of the delimiter, and so leaves it to the file's extension."""
+    """Scores a layout. A header of one name says nothing of the delimiter, so the file's extension decides."""
     width, even_rows = usual_width(layout.records)
     has_several = len(layout.header.names) > 1
     return layout.header.recognised, has_several, even_rows if has_several and width > 1 else 0
 
 
 def is_table_and_not_prose(layout: Layout) -> bool:
-    """For a file that is named as text, in which a list of words may happen to hold the name of a column."""
+    """Whether a `.txt` file is a table. A list of words in prose may happen to hold the name of a column."""
     header = layout.header
     if not header.recognised or len(header.names) < 2:
         return False
@@ -125,7 +125,7 @@ def csv_rows(file: TextFile, layout: Layout, expected: Collection[str]) -> Itera
 
 
 def _is_unquoted(file: TextFile, header: Header) -> bool:
-    """Some TSV files do not quote: there a cell may begin with a quote that it does not end with."""
+    """Whether a TSV file has no quoting, so that a cell may begin with a quote that it does not end with."""
 
     def body() -> Iterator[str]:
         return islice(file.lines(), header.line - 1, None)
@@ -138,7 +138,7 @@ def _is_unquoted(file: TextFile, header: Header) -> bool:
 
 
 def _records(lines: Iterable[str], **dialect: Any) -> Iterator[tuple[int, list[str] | str]]:
-    """Each record's first line, with its cells or with a complaint."""
+    """Yields each record's first line, with its cells or with a complaint."""
     reader = csv.reader(lines, strict=True, **dialect)
     while True:
         line = reader.line_num + 1

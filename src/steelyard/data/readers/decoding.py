@@ -53,7 +53,7 @@ class TextFile:
         return f"{self.path}, line {line}"
 
     def undecodable(self, text: str) -> str | None:
-        """The complaint about a row with bytes that are not in the file's encoding."""
+        """Returns the complaint about a row with bytes that are not in the file's encoding."""
         if text.isascii() or not (found := _UNDECODED.search(text)):
             return None
         byte = ord(found.group()) - 0xDC00
@@ -92,7 +92,7 @@ def check_unpacked_size(path: Path, packed: int, unpacked: int) -> None:
 
 
 def _encoding_of(path: Path) -> str:
-    """Valid UTF-8 is UTF-8: charset-normalizer takes some that has emoji or colour codes for a code page."""
+    """Detects a file's encoding. UTF-8 comes first, as charset-normalizer misreads some with emoji or colour codes."""
     start = first_bytes(path, _SAMPLE_BYTES)
     with suppress(UnicodeDecodeError):
         if "\0" not in codecs.getincrementaldecoder("utf-8")().decode(start)[:2]:  # as UTF-16 begins

@@ -41,7 +41,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
 
 
 def looks_like_json(sample: str, *, claimed: bool) -> bool:
-    """`claimed` is whether the file's name says so."""
+    """Whether text begins as JSON does. `claimed` is whether the file's name says so."""
     return bool(re.match(r"\s*[\[{]" if claimed else r'\s*(\[\s*)?\{\s*"', sample))
 
 
@@ -50,7 +50,7 @@ def json_rows(file: TextFile) -> Iterator[Row | BadRow]:
 
 
 def _has_a_row_a_line(file: TextFile) -> bool:
-    """Judged by the first two lines, of which the first may be broken."""
+    """Whether a file is JSON Lines, by its first two lines, of which the first may be broken."""
     with file.open() as text:
         lines = (line.lstrip("\ufeff") for line in iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""))
         first, second = [*islice(filter(str.strip, lines), 2), "", ""][:2]
@@ -102,7 +102,7 @@ class _Window:
 
 
 def _document_rows(file: TextFile) -> Iterator[Row | BadRow]:
-    """An array of rows, objects one after another, or one object around the rows."""
+    """Reads an array of rows, objects one after another, or one object around the rows."""
     with file.open() as stream:
         window = _Window(stream)
         in_array = window.next_character() == "["
@@ -122,7 +122,7 @@ def _document_rows(file: TextFile) -> Iterator[Row | BadRow]:
 
 
 def _next_value(window: _Window, file: TextFile, *, may_hold_rows: bool) -> tuple[Any, str]:
-    """The value at the window's position, and its text. An object around the rows has to be read whole."""
+    """Returns the value at the window's position, and its text. An object around the rows has to be read whole."""
     try:
         value, stop = _DECODER.raw_decode(window.text, window.position)
     except (ValueError, RecursionError) as error:
@@ -144,7 +144,7 @@ def _next_value(window: _Window, file: TextFile, *, may_hold_rows: bool) -> tupl
 
 
 def _wrapped_rows(document: Any, file: TextFile) -> list[Any] | None:
-    """The rows of `{"data": [...]}`, of a list for each column, or as pandas writes them."""
+    """Returns the rows of `{"data": [...]}`, of a list for each column, or as pandas writes them."""
     if not isinstance(document, dict) or not document:
         return None
     keys = [key for key in _WRAPPER_KEYS if isinstance(document.get(key), list)]

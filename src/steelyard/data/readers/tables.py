@@ -27,7 +27,7 @@ class Header:
 
 
 def find_header(records: Sequence[Record], expected: Collection[str]) -> Header:
-    """Of a table's first records, the one with the most expected names, or else the first of the usual width."""
+    """Finds the record with the most expected names, or else the first of the usual width."""
     hits = [sum(plain_name(cell) in expected for cell in cells if len(cell) < 100) for _, cells in records]
     width, _ = usual_width(records)
     first_full = next(index for index, (_, cells) in enumerate(records) if len(cells) >= width)
@@ -40,7 +40,7 @@ def find_header(records: Sequence[Record], expected: Collection[str]) -> Header:
 
 
 def usual_width(records: Sequence[Record]) -> tuple[int, int]:
-    """The commonest number of cells, and how many records have it."""
+    """Returns the commonest number of cells, and how many records have it."""
     return Counter(len(cells) for _, cells in records).most_common(1)[0]
 
 
@@ -86,7 +86,7 @@ class TableReader:
         self._warnings, self.short_rows = RowWarnings(), 0
 
     def rows(self, records: Iterable[tuple[str, list[str] | str]]) -> Iterator[Row | BadRow]:
-        """Each record is a place, with its cells or with a complaint."""
+        """Makes rows from records. Each is a place, with its cells or with a complaint."""
         for place, cells in records:
             self._warnings.place = place
             if isinstance(cells, str):
@@ -142,7 +142,7 @@ def warn_of_titles(titles: Sequence[str], path: Path) -> None:
 
 
 def trimmed(cells: list[str]) -> list[str]:
-    """Without the blank cells that spreadsheets leave at the end."""
+    """Drops the blank cells that spreadsheets leave at the end."""
     end = len(cells)
     while end and not cells[end - 1].strip(" \t\xa0\x1a"):
         end -= 1

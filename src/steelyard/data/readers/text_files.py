@@ -9,7 +9,7 @@ from steelyard.errors import SteelyardError
 
 
 def text_rows(file: TextFile, unit: str) -> Iterator[Row | BadRow]:
-    """A row of `text` for each line or paragraph that is not blank, or one for the file."""
+    """Yields a row of `text` for each line or paragraph that is not blank, or one for the file."""
 
     def group_of(numbered: tuple[int, str]) -> int:
         number, line = numbered

@@ -51,7 +51,7 @@ def xlsx_rows(path: Path, settings: ReadSettings, expected: Collection[str]) -> 
 
 
 def _records(path: Path, sheet_name: str | None) -> Iterator[Record]:
-    """The rows of one sheet that are not empty."""
+    """Yields the rows of one sheet that are not empty."""
     from openpyxl import load_workbook
 
     try:

@@ -33,7 +33,7 @@ class ChoiceEvaluator(Evaluator):
             raise SteelyardError(f"shots is {settings.shots}, which does not fit the rows that there are. Change it.")
         encoder = QuestionEncoder(reader, data.tokenizer, data.config, settings)
         self.questions, self.examples = encoder(data.sample(rows), shots)
-        self.answers = [list(map(int, question.right)) for question in self.questions]
+        self.answers = [list(map(int, question.gold)) for question in self.questions]
         self._with_details = settings.token_details
         unanswered = self.answers.count([])
         if 0 < unanswered < len(self.answers):
@@ -67,14 +67,14 @@ class ChoiceEvaluator(Evaluator):
             "prediction": int(logliks.argmax()),
             "probabilities": np.exp(logliks - np.logaddexp.reduce(logliks)).tolist(),
         }
-        if question.right:
-            results["correct"] = argmax_shares(logliks)[question.right].sum()
+        if question.gold:
+            results["correct"] = argmax_shares(logliks)[question.gold].sum()
         return results
 
     def _stats(self, question: EncodedQuestion, logliks: Floats) -> list[float]:
-        acc = float(argmax_shares(logliks)[question.right].sum())
-        acc_norm = float(argmax_shares(logliks / question.lengths)[question.right].sum())
-        return [bool(question.right), acc, acc**2, acc_norm, acc_norm**2]
+        acc = float(argmax_shares(logliks)[question.gold].sum())
+        acc_norm = float(argmax_shares(logliks / question.lengths)[question.gold].sum())
+        return [bool(question.gold), acc, acc**2, acc_norm, acc_norm**2]
 
     def _metrics(self, sums: Floats) -> dict[str, float]:
         return mean_and_stderr("acc", sums[0], *sums[1:3]) | mean_and_stderr("acc_norm", sums[0], *sums[3:5])

@@ -41,10 +41,10 @@ class ClassEvaluator(ChoiceEvaluator):
         return results
 
     def _stats(self, question: EncodedQuestion, logliks: Floats) -> list[float]:
-        truth = np.bincount(question.right, minlength=len(self.labels))
-        predicted = argmax_shares(logliks) * bool(question.right)
+        truth = np.bincount(question.gold, minlength=len(self.labels))
+        predicted = argmax_shares(logliks) * bool(question.gold)
         acc = float(predicted @ truth)
-        return [bool(question.right), acc, acc**2, *(predicted * truth), *(predicted + truth)]
+        return [bool(question.gold), acc, acc**2, *(predicted * truth), *(predicted + truth)]
 
     def _metrics(self, sums: Floats) -> dict[str, float]:
         if not sums[0]:
@@ -63,7 +63,7 @@ class ClassEvaluator(ChoiceEvaluator):
             confusion = {label: defaultdict(float) for label in self.labels}
         for question, logliks in scored:
             shares = argmax_shares(logliks)
-            for true, predicted in product(question.right, np.flatnonzero(shares)):
+            for true, predicted in product(question.gold, np.flatnonzero(shares)):
                 confusion[self.labels[true]][self.labels[predicted]] += float(shares[predicted])
         if not any(any(counts.values()) for counts in confusion.values()):
             return {}
