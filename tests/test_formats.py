@@ -1,4 +1,4 @@
-"""Row shapes, templates, rules, negative rows and long rows."""
+"""Dataset formats, templates, rules, negative rows and long rows."""
 
 import pickle
 
