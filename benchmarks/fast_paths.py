@@ -38,7 +38,6 @@ class FastPath(NamedTuple):
 FAST_PATHS = {
     "last-mlp": FastPath("kernels.cpu_last_layer.last_mlp", lambda _: None, {"mnli": 16}),
     "fp32-attention": FastPath("tree_attention._attention_dtype", lambda value: value.dtype, {"gsm8k-lora-bf16": 4}),
-    "rmsnorm": FastPath("kernels.cpu_norms.faster_forward", lambda _: None, {"gsm8k-lora-bf16": 4}),
     "lora": FastPath("kernels.cpu_lora.faster_forward", lambda _: None, {"gsm8k-lora-bf16": 4}),
     "gelu": FastPath("fast_paths._faster_gelu", lambda _: None, {"mnli": 16, "scitldr": 4}),
     # It serves processors without bf16 instructions, so oneDNN is kept from using them.
@@ -46,7 +45,6 @@ FAST_PATHS = {
         "kernels.cpu_matmuls.has_native_bf16", lambda _: True, {"gsm8k-bf16": 2}, lambda _: False, "AVX512_CORE"
     ),
     "onednn": FastPath("kernels.cpu_matmuls._onednn_is_faster", lambda: False, {"gsm8k-fp32": 2}, lambda: True),
-    "sparse-embeddings": FastPath("kernels.cpu_embeddings._MIN_ROWS", 2**62, {"mnli": 16, "scitldr": 4}),
 }
 
 

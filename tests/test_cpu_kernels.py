@@ -5,13 +5,12 @@ import copy
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from tiny import assert_same_gradients, dense_loss, gradients, random_examples, random_pairs, tiny_model
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from tiny import assert_same_gradients, dense_loss, gradients, random_examples, tiny_model
 
 import steelyard as sy
 from steelyard import compat
 from steelyard.model.fast_paths import fast_forwards, fast_paths_for
-from steelyard.model.kernels import cpu_embeddings, cpu_lora, cpu_matmuls, cpu_norms
+from steelyard.model.kernels import cpu_lora, cpu_matmuls
 from steelyard.model.patches import activation_checkpointing
 
 
@@ -39,37 +38,6 @@ def spy(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "flan-t5"])
-def test_fused_norms(family, monkeypatch):
-    calls = spy(monkeypatch, cpu_norms, "_forward")
-    examples = random_pairs(0) if family == "flan-t5" else random_examples(0)
-    assert_fast_forwards_match_dense(tiny_model(family, torch.float32), examples)
-    assert len(calls) >= 5
-
-
-def test_fused_norms_have_a_second_derivative():
-    def penalty_gradients(model):
-        loss = dense_loss(model, random_examples(0, count=1))
-        (first,) = torch.autograd.grad(loss, model.model.embed_tokens.weight, create_graph=True)
-        return gradients(model, first.square().sum())
-
-    model = tiny_model(dtype=torch.float32, attn_implementation="eager")
-    expected = penalty_gradients(copy.deepcopy(model).double())
-    with fast_forwards(model, "fp32"):
-        assert_same_gradients(penalty_gradients(model), expected, 1e-4)
-
-
-def test_a_norm_with_another_formula_keeps_its_own(caplog):
-    class OffsetRMSNorm(LlamaRMSNorm):
-        def forward(self, hidden_states):
-            return super().forward(hidden_states) + hidden_states / 100
-
-    model = tiny_model(dtype=torch.float32)
-    model.model.norm = OffsetRMSNorm(32)
-    assert_fast_forwards_match_dense(model, random_examples(0))
-    assert "Going without fused norms" in caplog.text
-
-
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize(
     ("family", "options"),
@@ -81,7 +49,7 @@ def test_fused_lora(family, options, monkeypatch):
     assert len(calls) >= 8
 
 
-def test_fused_lora_and_norms_on_a_base_in_half_precision():
+def test_fused_lora_on_a_base_in_half_precision():
     model = with_lora(tiny_model(dtype=torch.bfloat16))
     assert_fast_forwards_match_dense(model, random_examples(1), "bf16", tolerance=0.1)
 
@@ -147,29 +115,6 @@ def test_a_last_layer_that_attention_follows_runs_everywhere(caplog):
     paths = fast_paths_for(model)
     assert (paths.packing.layout, paths.trim_last_mlp) == ("tree", False)
     assert "runs at every position" in caplog.text
-
-
-@pytest.mark.parametrize(("family", "tied"), [("llama", False), ("llama", True), ("t5", True), ("bart", True)])
-def test_sparse_embedding_gradients_end_as_the_dense_ones(family, tied, monkeypatch):
-    monkeypatch.setattr(cpu_embeddings, "_MIN_ROWS", 200)
-    model = tiny_model(family, tie_word_embeddings=tied)
-    examples = random_examples(4) if family == "llama" else random_pairs(4)
-    expected = gradients(model, 2 * dense_loss(model, examples))
-    model.zero_grad()
-    with cpu_embeddings.sparse_gradients(model):
-        assert model.get_input_embeddings().sparse
-        for _ in range(2):
-            sy.loss(model, examples).backward()
-    assert_same_gradients({n: p.grad for n, p in model.named_parameters() if p.grad is not None}, expected, 1e-5)
-    assert not model.get_input_embeddings().sparse
-
-
-def test_a_trained_table_under_an_adapter_stays_dense(monkeypatch):
-    monkeypatch.setattr(cpu_embeddings, "_MIN_ROWS", 200)
-    model = get_peft_model(tiny_model(), LoraConfig(target_modules=["embed_tokens"])).requires_grad_()
-    expected = gradients(model, dense_loss(model, random_examples(4)))
-    with cpu_embeddings.sparse_gradients(model):
-        assert_same_gradients(gradients(model, sy.loss(model, random_examples(4))), expected, 1e-5)
 
 
 def test_a_retained_graph_gives_its_gradients_again():

@@ -39,10 +39,6 @@ def forward_hook_ids(module: nn.Module) -> tuple[int, ...]:
     return tuple(module._forward_hooks)
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
-
-
 def backward_retains_graph() -> bool:
     """Whether the backward pass that is running was called with `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

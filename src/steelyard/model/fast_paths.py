@@ -23,7 +23,7 @@ from steelyard.logging import warn_once
 from steelyard.model import introspect, led, patches
 from steelyard.model.encoder import start_token
 from steelyard.model.forward import FastPaths, forward_batch, forward_examples
-from steelyard.model.kernels import cpu_lora, cpu_norms
+from steelyard.model.kernels import cpu_lora
 from steelyard.model.kernels.cpu_last_layer import last_mlp
 from steelyard.model.kernels.cpu_matmuls import fast_matmuls
 from steelyard.model.lm_head import LogitTransform
@@ -44,7 +44,7 @@ def fast_paths_for(model: nn.Module) -> FastPaths:
 
 @contextmanager
 def fast_forwards(model: nn.Module, precision: str, *, decoding: bool = False) -> Iterator[None]:
-    """Temporarily replaces GELU, RMSNorm, LoRA, LED's attention and CPU matmuls with faster equivalents.
+    """Temporarily replaces GELU, LoRA, LED's attention and CPU matmuls with faster equivalents.
 
     It must span the backward pass too, in which checkpointed layers run again. `decoding` says that each forward
     pass has one token for each row.
@@ -62,7 +62,7 @@ def fast_forwards(model: nn.Module, precision: str, *, decoding: bool = False) -
 def _faster_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
     finders: list[Callable[[nn.Module], Callable[..., Tensor] | None]] = [_faster_gelu]
     if input_device(model).type == "cpu" and not fsdp.is_sharded(model):
-        finders += [cpu_norms.faster_forward, cpu_lora.faster_forward]
+        finders.append(cpu_lora.faster_forward)
     forwards = led.faster_forwards(model)
     for module in model.modules():
         for find in finders:

@@ -7,10 +7,9 @@
 | Activation checkpointing       | `activation_checkpointing`                | `train`, if it is set                   |
 | No autocast from Accelerate    | `without_accelerate_autocast`             | Verification; evaluation in a `Trainer` |
 | Fused GELU                     | `fast_paths.fast_forwards`                | Training steps, evaluation, generation  |
-| Fused RMSNorm and LoRA         | `fast_paths.fast_forwards`                | The same, on a CPU                      |
+| Fused LoRA                     | `fast_paths.fast_forwards`                | The same, on a CPU                      |
 | LED's attention through SDPA   | `fast_paths.fast_forwards`                | The same, for LED                       |
 | Compiled decoder layers        | `kernels.compiled.compiled_layers`        | `train` on a GPU                        |
-| Sparse embedding gradients     | `kernels.cpu_embeddings.sparse_gradients` | Each micro-batch of `train` on a CPU    |
 | Hooks that replace the LM head | `forward.forward_batch`                   | Each forward pass                       |
 | Tree attention                 | `tree_attention.tree_inputs`              | Each forward pass on a prefix tree      |
 | Last MLP only at targets       | `kernels.cpu_last_layer.only_at_targets`  | The same, on a CPU                      |

@@ -20,7 +20,6 @@ from steelyard.losses.step import MicroBatch, StepLoss, example_indices, idle_lo
 from steelyard.losses.terms import token_losses
 from steelyard.model import introspect
 from steelyard.model.fast_paths import fast_forwards
-from steelyard.model.kernels.cpu_embeddings import sparse_gradients
 from steelyard.model.memory import retry_out_of_memory
 from steelyard.model.quantisation import bitsandbytes_for
 from steelyard.settings.training import TrainSettings
@@ -152,10 +151,9 @@ class TrainStep:
         outermost = torch.autocast(self.device.type, enabled=False) if keeps_casts else nullcontext()
         with fast_forwards(self.model, precision), outermost:
             for micro_batch in accumulated.micro_batches:
-                with sparse_gradients(self.model):
-                    with mixed_precision(precision, self.device):
-                        loss, log_odds = step_loss(micro_batch, step_loss.denominators)
-                    (loss * scale).backward()
+                with mixed_precision(precision, self.device):
+                    loss, log_odds = step_loss(micro_batch, step_loss.denominators)
+                (loss * scale).backward()
                 accumulated.losses.append(loss.detach())
                 accumulated.log_odds.append(log_odds)
             for _ in range(num_idle):
