@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import steelyard as sy
-from benchmarks.harness import MODEL, Turn, json_lines, memory_mb
+from benchmarks.harness import Turn, json_lines, memory_mb
 
 Rows = list[dict[str, Any]]
 Scorer = Callable[[Rows], list[list[float]]]
@@ -92,8 +92,8 @@ def timed(score: Scorer, rows: Rows) -> float:
     return time.perf_counter() - start
 
 
-def run_steelyard(rows: Rows, turn: Turn) -> Scored:
-    model, tokenizer = sy.load(MODEL)
+def run_steelyard(name: str, rows: Rows, turn: Turn) -> Scored:
+    model, tokenizer = sy.load(name)
     sy.score_choices(model, tokenizer, WARM_UP)
     turn()
     for _ in range(ROUNDS):
@@ -102,15 +102,15 @@ def run_steelyard(rows: Rows, turn: Turn) -> Scored:
     return Scored(turn.seconds, scores, memory_mb())
 
 
-def best_batch_size(work: str, rows: Rows) -> int:
-    model, tokenizer = sy.load(MODEL)
+def best_batch_size(name: str, work: str, rows: Rows) -> int:
+    model, tokenizer = sy.load(name)
     sizes, tried_rows = BATCH_SIZES[work]
     return min(sizes, key=lambda size: timed(lm_eval_scorer(model, tokenizer, size), rows[:tried_rows]))
 
 
-def run_lm_eval(work: str, size: int, rows: Rows, turn: Turn) -> Scored:
+def run_lm_eval(name: str, work: str, size: int, rows: Rows, turn: Turn) -> Scored:
     """It shares nothing between rows, so a long work is dealt out over the turns, and their seconds are added up."""
-    score, long = lm_eval_scorer(*sy.load(MODEL), size), work in ("arc-5-shot", "lsat")
+    score, long = lm_eval_scorer(*sy.load(name), size), work in ("arc-5-shot", "lsat")
     step, scores = math.ceil(len(rows) / ROUNDS), []
     score(WARM_UP)
     turn()

@@ -66,7 +66,7 @@ def race(contestants: Sequence[Callable[[Turn], Result]], rounds: int) -> list[R
         ProcessPoolExecutor(count, mp_context=context) as pool,
     ):
         barrier = manager.Barrier(count)
-        jobs = [pool.submit(own, Turn(barrier, place, count, rounds)) for place, own in enumerate(contestants)]
+        jobs = [pool.submit(run, Turn(barrier, place, count, rounds)) for place, run in enumerate(contestants)]
         done, _ = wait(jobs, return_when=FIRST_EXCEPTION)
         barrier.abort()
         for job in done:  # a failure, before the broken barrier that it causes

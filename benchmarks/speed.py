@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoTokenizer
 import steelyard as sy
 from benchmarks import choices, generation, head, summaries
 from benchmarks.harness import MODEL, gsm8k, isolated, json_lines, parser_for, print_table, race
+from benchmarks.hybrid import hybrid_model
 from benchmarks.training import Measured, Work, length, run_peer, run_steelyard
 
 BATCH = 16
@@ -24,6 +25,8 @@ PEERS = {
     **dict.fromkeys(("gsm8k-bf16", "gsm8k-fp32", "gsm8k-lora-bf16", "gsm8k-lora-fp32"), "trainer:2,trl:2"),
     "mnli": "trainer:4,trl:4",
     "chats": "trainer:1,trl:1",
+    **dict.fromkeys(("hybrid-chats-bf16", "hybrid-chats-fp32"), "trl-padded:1,trl-padded:2"),
+    **dict.fromkeys(("hybrid-gsm8k-bf16", "hybrid-gsm8k-fp32"), "trl-padded:2,trl-padded:4"),
     "scitldr": "seq2seq:2,seq2seq:4",
 }
 HEADER = ("Work", "Contestant", "Median (range)", "Steelyard is", "Peak MB", "Differs by", "Of peak GFLOP/s")
@@ -44,22 +47,27 @@ def product_rate() -> float:
 
 def training_work(name: str, data: Path, steps: int) -> Work:
     model, settings = MODEL, {}
-    if name.startswith("gsm8k"):
+    if "gsm8k" in name:
         rows: list[dict[str, Any]] = gsm8k(data, "train")
     elif name == "mnli":
         with (data / "mnli" / "train.tsv").open(encoding="utf-8", newline="") as file:
             rows = list(csv.DictReader(file, delimiter="\t"))
         model, steps = "distilbert/distilgpt2", 2 * steps
         settings = {"prompt": "mnli premise: {prem} hypothesis: {hyp} target:", "label_column": "label"}
-    elif name == "chats":
+    elif "chats" in name:
         model, tokenizer = f"{MODEL}-Instruct", AutoTokenizer.from_pretrained(MODEL)
         text = " ".join(row["question"] for row in json_lines(data / "gsm8k" / "test.jsonl")[:30])
-        system = {"role": "system", "content": tokenizer.decode(tokenizer.encode(text)[:495])}
+        system = {
+            "role": "system",
+            "content": tokenizer.decode(tokenizer.encode(text)[: 235 if "hybrid" in name else 495]),
+        }
         chats = json_lines(data / "taskmaster4" / "plain_chats.jsonl")
         rows = [{"messages": [system, *row["messages"][:4]]} for row in chats]
     else:
         model, settings = "google/flan-t5-small", summaries.DATA_SETTINGS
         rows = json_lines(data / "scitldr" / "train.jsonl")
+    if name.startswith("hybrid"):
+        model = hybrid_model()
     config = AutoConfig.from_pretrained(model)
     examples = list(sy.encode(rows[: BATCH * steps], AutoTokenizer.from_pretrained(model), model=config, **settings))
     batches = [examples[start : start + BATCH] for start in range(0, len(examples), BATCH)]
@@ -71,14 +79,24 @@ def training_lines(name: str, work: Work, peers: str, peak_rate: float) -> Itera
     contestants = [partial(run_steelyard, work), *(partial(run_peer, peer, work) for peer in peers.split(","))]
     ours, *others = race(contestants, len(work.steps))
 
-    def line(who: str, own: Measured) -> Line:
-        ratio, gap = median(np.divide(own.seconds, ours.seconds)), np.abs(np.divide(own.losses, ours.losses) - 1).max()
+    def line(who: str, measured: Measured) -> Line:
+        ratio, gap = (
+            median(np.divide(measured.seconds, ours.seconds)),
+            np.abs(np.divide(measured.losses, ours.losses) - 1).max(),
+        )
         cells = (
-            ("", "", _share(own.flop / sum(own.seconds), peak_rate))
-            if own is ours
+            ("", "", _share(measured.flop / sum(measured.seconds), peak_rate))
+            if measured is ours
             else (f"{ratio:.2f}x", f"{gap:.0e}", "")
         )
-        return name, who, f"{_spread(tokens / own.seconds)} tokens/s", cells[0], f"{own.peak_mb:,.0f}", *cells[1:]
+        return (
+            name,
+            who,
+            f"{_spread(tokens / measured.seconds)} tokens/s",
+            cells[0],
+            f"{measured.peak_mb:,.0f}",
+            *cells[1:],
+        )
 
     yield line("Steelyard", ours)
     yield from map(line, peers.split(","), others)
@@ -112,9 +130,10 @@ def head_lines(peak_rate: float) -> Iterator[Line]:
 
 
 def choices_lines(name: str, data: Path) -> Iterator[Line]:
-    rows = choices.workloads(data)[name]
-    size = isolated(choices.best_batch_size, name, rows)
-    contestants = [partial(choices.run_steelyard, rows), partial(choices.run_lm_eval, name, size, rows)]
+    work = name.removeprefix("hybrid-")
+    model, rows = MODEL if work == name else hybrid_model(), choices.workloads(data)[work]
+    size = isolated(choices.best_batch_size, model, work, rows)
+    contestants = [partial(choices.run_steelyard, model, rows), partial(choices.run_lm_eval, model, work, size, rows)]
     ours, peer = race(contestants, choices.ROUNDS)
     ratio = f"{np.mean(peer.seconds) / np.mean(ours.seconds):.2f}x"
     gap = f"{np.abs(np.concatenate(ours.scores) - np.concatenate(peer.scores)).max():.0e}"
@@ -143,7 +162,7 @@ def _spread(values: Any, digits: int = 0) -> str:
 
 
 def main() -> None:
-    known = [*PEERS, "weights", "head", *choices.BATCH_SIZES, "greedy", "beams"]
+    known = [*PEERS, "weights", "head", *choices.BATCH_SIZES, "hybrid-arc-5-shot", "greedy", "beams"]
     parser = parser_for(__doc__, with_model=False)
     parser.add_argument("work", nargs="*", help=f"by default all: {' '.join(known)}")
     parser.add_argument("--steps", type=int, default=3, help="timed steps of training")
@@ -158,7 +177,7 @@ def main() -> None:
             return training_lines(
                 name, training_work(name, args.data, args.steps), args.peers or PEERS[name], peak_rate
             )
-        if name in choices.BATCH_SIZES:
+        if name.removeprefix("hybrid-") in choices.BATCH_SIZES:
             return choices_lines(name, args.data)
         if name in ("greedy", "beams"):
             return generation_lines(name, args.data, args.peers or "4,8,16,24,48")

@@ -108,10 +108,10 @@ def make_peer(peer: str, work: Work, examples: list[sy.Example], **arguments: An
     }
     data = labelled(examples)
     shared = {"model": model, "processing_class": tokenizer, "train_dataset": data, "eval_dataset": data}
-    if kind == "trl":
+    if kind in ("trl", "trl-padded"):  # packed rows would leak into each other through a recurrent layer
         from trl import SFTConfig, SFTTrainer
 
-        trainer = SFTTrainer(args=SFTConfig(padding_free=True, max_length=None, **arguments), **shared)
+        trainer = SFTTrainer(args=SFTConfig(padding_free=kind == "trl", max_length=None, **arguments), **shared)
     elif kind == "seq2seq":
         from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 

@@ -38,20 +38,20 @@ FAMILIES_BY_PATH = {
     ("tree", "fused"): """
         afmoe apertus apertus1p5_text arcee aria_text axk1 beam bert bert-generation biogpt bitnet codegen cohere
         cohere2 cohere2_moe ctrl cwm deepseek_v3 diffllama electra ernie ernie4_5 ernie4_5_moe exaone exaone4
-        exaone_moe falcon flex_olmo gemma gemma2 gemma3_text glm glm4 glm4_moe glm4_moe_lite gpt-sw3 gpt2 gpt_bigcode
-        gpt_neox gptj granite granitemoe granitemoeshared helium hrm_text hy_v3 hyperclovax internlm3 iquestcoder
-        jais2 jetmoe kolibri1 laguna lfm2 llama longcat_flash mellum minicpm3 minicpm5_moe minimax_m2
-        minimax_m3_vl_text ministral3 mistral mixtral modernbert-decoder moshi nanochat olmo olmo2 olmo3 olmoe opt
-        param2moe persimmon phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_moe roc_bert sarvam_mla sarvam_moe seed_oss
-        smollm3 solar_open stablelm starcoder2 vaultgemma whisper youtu
+        exaone_moe falcon falcon_h1 flex_olmo flint gemma gemma2 gemma3_text glm glm4 glm4_moe glm4_moe_lite gpt-sw3
+        gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granite_swa granitemoe granitemoe_swa granitemoehybrid
+        granitemoeshared helium hrm_text hy_v3 hyperclovax internlm3 iquestcoder jais2 jetmoe kimi_linear kolibri1
+        laguna lara_mini lfm2 lfm3 llama longcat_flash mellum minicpm3 minicpm5_moe minimax_m2 minimax_m3_vl_text
+        ministral3 mistral mixtral modernbert-decoder moshi nanochat nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe opt
+        param2moe persimmon phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next
+        roc_bert sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm starcoder2 vaultgemma whisper youtu
     """,
     ("padded", "fused"): """
         axk2 bailing_hybrid bamba bart big_bird bigbird_pegasus blenderbot blenderbot-small bloom camembert
-        data2vec-text doge falcon_h1 falcon_mamba flint gpt_neox_japanese gpt_oss granite_swa granitemoe_swa
-        granitemoehybrid hy_v4 inkling2_loop_text inkling2_text inkling_text jamba kimi_linear lara_mini lfm3
-        llama4_text mamba marian mbart megatron-bert minimax mpt mvp nemotron_h olmo_hybrid openai-gpt pegasus plbart
-        qwen3_5_moe_text qwen3_5_text qwen3_next qwen4_moe_text qwen4_text recurrent_gemma rembert roberta
-        roberta-prelayernorm roformer rwkv trocr xglm xlm-roberta xlm-roberta-xl xlstm
+        data2vec-text doge falcon_mamba gpt_neox_japanese hy_v4 inkling2_loop_text inkling2_text inkling_text jamba
+        llama4_text mamba marian mbart megatron-bert minimax mpt mvp openai-gpt pegasus plbart qwen4_moe_text
+        qwen4_text recurrent_gemma rembert roberta roberta-prelayernorm roformer rwkv trocr xglm xlm-roberta
+        xlm-roberta-xl xlstm
     """,
     ("single", "fused"): """
         cpmant xlm xlnet

@@ -12,7 +12,7 @@ import steelyard as sy
 from steelyard.model.fast_paths import fast_paths_for
 from steelyard.model.verify import verify_kernel
 
-FAST = ["llama", "qwen3", "gpt2", "mistral", "gemma2", "cohere", "granite", "mixtral", "phi"]
+FAST = ["llama", "qwen3", "gpt2", "mistral", "gemma2", "cohere", "granite", "mixtral", "phi", "lfm2"]
 
 
 def path(model):
@@ -28,7 +28,7 @@ def test_common_families_take_the_fast_path(family, dtype, caplog):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("family", ["bloom", "mamba", "lfm2"])
+@pytest.mark.parametrize("family", ["bloom", "mamba"])
 def test_families_that_would_leak_are_padded_and_told_once(family, dtype, caplog):
     model = tiny_model(family, dtype)
     for _ in range(2):

@@ -80,3 +80,23 @@ def test_a_best_error_rate_changes_direction(caplog):
     stopping.load_state_dict(state, from_0_1=True)
     assert stopping.state_dict() == state | {"best_badness": 0.9, "waited": 0}
     assert "From here on it is the lowest" in caplog.text
+
+
+@pytest.mark.parametrize("in_python", [False, True])
+@pytest.mark.parametrize("run", ["qwen3_5-lora", "qwen3_5-full", "qwen3_moe-lora"])
+def test_a_run_on_a_text_only_class_or_with_pefts_choice_of_layers(run, in_python, command, tmp_path, monkeypatch):
+    """0.1 wrote these folders, whose last line of metrics is what it got after the stored checkpoint."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format_1_families", tmp_path / "stored"))
+    (base, kind), expected = run.split("-"), lines_of(run)
+    for _ in range(2):  # the second time from a checkpoint of today's
+        if in_python:
+            model, tokenizer = sy.load(base, lora=1 if kind == "lora" else None, precision="fp32")
+            settings = {"max_steps": 3, "batch_size": 2, "lr": 0.01, "precision": "fp32", "save_every": 1}
+            assert sy.train(model, tokenizer, "data.jsonl", out=run, resume=True, **settings).model is model
+        else:
+            assert command("train", f"{run}/config.yaml", "--resume")[0] == 0
+        assert lines_of(run) == [pytest.approx(line, rel=1e-4) for line in expected]
+        assert command("export", run, "--out", "merged")[0] == 0
+        assert Path("merged/preprocessor_config.json").exists() == (base == "qwen3_5")
+        for folder in ("merged", f"{run}/model", f"{run}/checkpoints/step-000003"):
+            shutil.rmtree(folder)

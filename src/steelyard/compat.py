@@ -115,6 +115,16 @@ def block_class_names(transformer: Any) -> Sequence[str]:
     return transformer._no_split_modules or ()
 
 
+def commit_hash(config: Any) -> str | None:
+    """Returns the revision of the hub repository that a config was loaded from."""
+    return getattr(config, "_commit_hash", None)
+
+
+def always_in_fp32(transformer: Any) -> Sequence[str]:
+    """Returns parts of the names of the weights that transformers never loads in half precision."""
+    return list(transformer._keep_in_fp32_modules_strict or ())
+
+
 def legacy_generation_settings(config: Any) -> dict[str, Any]:
     """Returns generation settings that are set on a model's config, as in older recipes. transformers ignores them."""
     return {name: getattr(config, name) for name in config._get_generation_parameters()}

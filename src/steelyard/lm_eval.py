@@ -12,7 +12,8 @@ from steelyard.data.dataset import EncodingStats, ExamplesBuilder, TokenizedExam
 from steelyard.errors import SteelyardError
 from steelyard.evals.runner import Runner, evaluation_mode
 from steelyard.logging import warn_once
-from steelyard.model.loading import adapter_base, load_description, load_weights, resolve_model_path
+from steelyard.model.adapters import adapter_base
+from steelyard.model.loading import load_description, load_weights, resolve_model_path
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import ComputeSettings
 from steelyard.settings.model import ModelSettings

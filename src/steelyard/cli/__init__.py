@@ -18,7 +18,7 @@ _COMMANDS = {
     "eval": "Evaluate a model, or compare two.",
     "predict": "Write each row with the model's choice, class or generated text.",
     "report": "Write the report of a run, or of several side by side.",
-    "export": "Merge an adapter into a model that plain transformers loads.",
+    "export": "Write a model, or merge an adapter into one, for transformers, vLLM or llama.cpp.",
 }
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from steelyard.cli.flags import read_settings
 from steelyard.cli.options import EvalCommand, ExportCommand, InspectCommand, PredictCommand, TrainCommand
 from steelyard.errors import SteelyardError, counted, first_line
+from steelyard.logging import warn
 from steelyard.settings.base import part_of
-from steelyard.settings.model import ModelSettings
 from steelyard.settings.training import TrainSettings
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -25,7 +25,8 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     prepare_process(command)
     import torch
 
-    from steelyard.model.loading import adapter_base, load_description, load_weights, resolve_model_path
+    from steelyard.model.adapters import adapter_base
+    from steelyard.model.loading import load_description, load_weights, resolve_model_path
     from steelyard.training.api import Run
 
     config, tokenizer = load_description(command.model, command)
@@ -99,28 +100,38 @@ def run_report(arguments: Sequence[str], summary: str) -> None:
 
 
 def run_export(arguments: Sequence[str], summary: str) -> None:
+    if arguments and Path(arguments[0]).expanduser().is_dir():
+        arguments = ["--model", *arguments]
     command = read_settings(ExportCommand, arguments, "export", summary)
-    prepare_process(command)
-    import torch
-
-    from steelyard.devices import HALF_DTYPES
-    from steelyard.fileio import atomic_folder
-    from steelyard.model.loading import adapter_base, load_description, load_weights, resolve_model_path, save
-    from steelyard.model.lora import merged
-
-    out, name = Path(command.out).expanduser().resolve(), resolve_model_path(command.model)
+    out = Path(command.out).expanduser().resolve()
     if out == Path.cwd().resolve() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
         raise SteelyardError(f"out: {command.out} exists. Name a new folder.")
-    if adapter_base(inside := str(Path(name) / "model")):
-        name = inside
-    if not adapter_base(name):
-        raise SteelyardError(f"model: {command.model!r} holds no adapter, so there is nothing to merge.")
-    settings = ModelSettings(precision="fp32", trust_remote_code=command.trust_remote_code)
-    _, tokenizer = load_description(name, settings)
-    model = merged(load_weights(name, settings, device=torch.device("cpu")))
-    with atomic_folder(out) as destination:
-        save(model.to(HALF_DTYPES.get(command.dtype, torch.float32)), tokenizer, destination)
-    print(f"The merged model is in {command.out}.")
+    name = _model_of_run(command.model, best=command.best)
+    prepare_process(command)
+    from steelyard.model.export import export
+
+    rounding = export(name, out, command.dtype, trust_remote_code=command.trust_remote_code)
+    print(f"Exported {name} to {command.out}, and checked it with plain transformers.")
+    if command.dtype != "fp32":
+        print(f"Rounding to {command.dtype} moved its log-probabilities by {rounding:.2g} on average.")
+
+
+def _model_of_run(name: str, *, best: bool) -> str:
+    """Returns the last or the best model if `name` is a run's folder, and otherwise `name`."""
+    folder = Path(name).expanduser()
+    if best:
+        if not (folder / "best").is_dir():
+            raise SteelyardError(
+                f"best: {name} is no run's folder with a best model. Train with keep_best, or leave best out."
+            )
+        return str(folder / "best")
+    if not (folder / "model").is_dir() or any(
+        (folder / file).exists() for file in ("config.json", "adapter_config.json")
+    ):
+        return name
+    if (folder / "best").is_dir():
+        warn("This is the model of the run's last step. For the one with the best metric, add --best.")
+    return str(folder / "model")
 
 
 def prepare_process(settings: object) -> None:

@@ -77,9 +77,11 @@ class ExportCommand(Settings):
     """The model and where it goes."""
 
     model: PathText
-    """The folder of an adapter, or of a run that trained one."""
+    """The folder of a run, a model or an adapter. It may also stand first, without the flag."""
     out: PathText
-    """A new folder for the merged model."""
+    """A new folder for the model."""
+    best: bool = False
+    """Take the run's best model, instead of that of its last step."""
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The saved weights' dtype. The merge is in fp32; saving in half precision rounds small updates away."""
     trust_remote_code: bool = False

@@ -27,6 +27,8 @@ from steelyard.model.kernels import cpu_lora
 from steelyard.model.kernels.cpu_last_layer import last_mlp
 from steelyard.model.kernels.cpu_matmuls import fast_matmuls
 from steelyard.model.lm_head import LogitTransform
+from steelyard.model.tree_attention import obstacle_to_tree
+from steelyard.model.tree_recurrence import checking_scans, mixers_of
 from steelyard.model.verify import Mismatch, find_mismatch, model_tolerance, verified_once
 
 # One object for all layers and passes, since a compiled layer is compiled again for each new one.
@@ -128,7 +130,7 @@ class _Probe:
 
         tree_mismatch = None
         if not self.seq2seq:
-            tree_mismatch = introspect.obstacle_to_tree(self.model) or find_mismatch(lambda: self._check_tree(tree))
+            tree_mismatch = obstacle_to_tree(self.model) or find_mismatch(lambda: self._check_tree(tree))
             if not tree_mismatch:
                 return tree
         if mismatch := find_mismatch(lambda: self._compare(padded, "padding changes its results")):
@@ -179,7 +181,8 @@ class _Probe:
         return transform
 
     def _check_tree(self, paths: FastPaths) -> None:
-        self._compare(paths, "packing changes its results")
+        with checking_scans():
+            self._compare(paths, "packing changes its results")
         self._compare(paths, "a prefix from the KV cache changes its results", max_tokens=1)
 
         # Rounding in half precision can hide a wrong position or a leak, so each has a check of its own.
@@ -187,7 +190,8 @@ class _Probe:
         assert batch.tree is not None
         before = forward_batch(self.model, batch, paths).log_odds
         stretched = replace(batch, tree=replace(batch.tree, depth=batch.tree.depth * 2))
-        if torch.equal(before, forward_batch(self.model, stretched, paths).log_odds):
+        needs_positions = introspect.has_position_embeddings(self.model) or not mixers_of(self.model)
+        if needs_positions and torch.equal(before, forward_batch(self.model, stretched, paths).log_odds):
             raise Mismatch("it ignores position ids")
 
         first_tree_end = batch.tree.reach[0]

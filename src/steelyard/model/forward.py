@@ -17,8 +17,9 @@ from steelyard.distributed import fsdp
 from steelyard.model import introspect
 from steelyard.model.encoder import seq2seq_inputs
 from steelyard.model.kernels.cpu_last_layer import only_at_targets
+from steelyard.model.kv_cache import KVCache
 from steelyard.model.lm_head import HeadOutput, LogitTransform, TargetLoss, any_head, linear_head, two_pass_head
-from steelyard.model.tree_attention import KVCache, tree_inputs
+from steelyard.model.tree_attention import tree_inputs
 from steelyard.model.verify import Mismatch
 
 

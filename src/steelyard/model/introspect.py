@@ -1,6 +1,8 @@
 """Finds a model's parts and properties without running it."""
 
 import math
+import re
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -11,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from steelyard import compat
 from steelyard.errors import SteelyardError
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_TOWER_NAME = re.compile("vision|visual|audio|image|video|speech|multi_?modal|projector|connector|perceiver")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -104,15 +106,48 @@ def stable_length(model: nn.Module) -> float:
     return limit
 
 
-def obstacle_to_tree(model: nn.Module) -> str | None:
-    """Returns why the model cannot take a prefix tree, among the reasons that a short probe might miss."""
-    transformer, config = transformer_of(model), text_config(model)
-    other_layers = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
-    decoder_modules = transformer.get_decoder().modules()
-    if other_layers or any(isinstance(module, nn.Conv1d) for module in decoder_modules):
-        return "some of its layers mix tokens without attention"
-    if not compat.can_replace_attention(transformer):
-        return "its attention cannot be replaced"
-    if getattr(config, "attn_temperature_tuning", False):
-        return "it scales attention by a token's position in the batch"
-    return None
+def has_position_embeddings(model: nn.Module) -> bool:
+    """Whether the decoder has rotary or learned positions. In some hybrids the recurrent layers stand in for them."""
+    modules = transformer_of(model).get_decoder().named_modules()
+    return any(re.search("rotary|rope|position", f"{name} {type(module).__name__}".lower()) for name, module in modules)
+
+
+def towers_of(model: nn.Module) -> list[str]:
+    """Returns the paths of the vision and audio towers and their projectors, which text never reaches."""
+    transformer = transformer_of(model)
+    text_parts = {transformer.get_decoder(), transformer.get_output_embeddings()}
+    towers: list[str] = []
+    for path, module in transformer.named_modules():
+        is_named_so = _TOWER_NAME.search(path.rpartition(".")[2])
+        if is_named_so and not is_within(path, towers) and text_parts.isdisjoint(module.modules()):
+            towers.append(path)
+    return towers
+
+
+def is_within(path: str, parents: Iterable[str]) -> bool:
+    """Whether the path of a module or a parameter lies at or under one of `parents`."""
+    return any(f"{path}.".startswith(f"{parent}.") for parent in parents)
+
+
+def text_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Returns the parameters outside the towers, by their names in `model`."""
+    transformer = transformer_of(model)
+    in_towers = {p for tower in towers_of(model) for p in transformer.get_submodule(tower).parameters()}
+    return {name: parameter for name, parameter in model.named_parameters() if parameter not in in_towers}
+
+
+def fused_experts_of(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Returns the routed experts' fused weights, `[experts, features, features]`, by their paths."""
+    found: dict[str, nn.Parameter] = {}
+    for path, module in transformer_of(model).named_modules():
+        if "expert" in f"{path} {type(module).__name__}".lower():
+            found |= {name: weight for name, weight in module.named_parameters(path, recurse=False) if weight.ndim == 3}
+    return {name.replace(".base_layer", ""): weight for name, weight in found.items()}
+
+
+def text_only_prefixes(model: nn.Module) -> tuple[str, str] | None:
+    """Returns the decoder's path in the family's text-only class and in this model, if the two differ."""
+    transformer = transformer_of(model)
+    decoder = transformer.get_decoder()
+    path = next((path for path, module in transformer.named_modules() if module is decoder), "")
+    return ("model.", f"{path}.") if "language_model" in path else None

@@ -1,39 +1,48 @@
-"""Loads a model and its tokenizer from a name or a folder, readies them for training, and saves them."""
+"""Loads a model and its tokenizer from a name or a folder, and readies them for training."""
 
 import copy
-import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 
-from steelyard import compat
 from steelyard.devices import HALF_DTYPES, default_device, resolve_precision
 from steelyard.distributed.process_group import set_local_gpu
 from steelyard.errors import SteelyardError, first_line
-from steelyard.fileio import read_yaml
-from steelyard.logging import run_scope, warn, warn_once
+from steelyard.logging import run_scope, warn
 from steelyard.model import introspect
+from steelyard.model.adapters import adapter_base, adapter_vocabulary, downloaded_adapter, load_adapter
 from steelyard.model.lora import (
     adapted,
-    adapter_vocabulary,
     add_tokens,
     has_adapter,
-    load_adapter,
-    save_pretrained,
     warn_of_unadapted_stacks,
 )
-from steelyard.model.quantisation import is_repacked, prevent_repacking, quantisation_config, quantisation_of
+from steelyard.model.quantisation import (
+    dequantising_config,
+    is_repacked,
+    prevent_repacking,
+    quantisation_config,
+    quantisation_of,
+)
+from steelyard.model.saving import warn_if_text_only
 from steelyard.settings.base import parse
 from steelyard.settings.model import ModelSettings, WeightsSettings
-
-_ADAPTER_CONFIG = "adapter_config.json"
 
 
 @run_scope()
@@ -80,14 +89,41 @@ def load_weights(
     if to_evaluate and not settings.quantize:
         dtype = torch.float32 if device.type == "cpu" or precision == "fp32" else "auto"  # as it was saved
     options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
-    if settings.quantize:
-        options |= {"quantization_config": quantisation_config(settings.quantize, dtype), "device_map": {"": device}}
     with _explaining_errors(base or name):
-        kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        kind = auto_class(config)
+    if not (to_evaluate and device.type == "cuda") and (dequantising := dequantising_config(config)):
+        if settings.quantize:
+            raise SteelyardError(f"quantize: {base or name} is stored quantised already. Leave quantize out.")
+        options["quantization_config"] = dequantising
+    elif settings.quantize:
+        options |= {"quantization_config": quantisation_config(settings.quantize, dtype), "device_map": {"": device}}
+        _warn_of_unquantised_experts(kind, config, dtype, settings)
+    with _explaining_errors(base or name):
         model = kind.from_pretrained(base or name, **options)
         prevent_repacking(model)
         model = load_adapter(model, name) if base else model
         return model if quantisation_of(model) else model.to(device)
+
+
+def auto_class(config: Any) -> Any:
+    """Returns the auto class that loads a checkpoint whole. `AutoModelForCausalLM` would leave out some towers."""
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    saved_as_causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) in (config.architectures or ())
+    if not saved_as_causal and config.model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
+        return AutoModelForMultimodalLM
+    return AutoModelForCausalLM
+
+
+def _warn_of_unquantised_experts(kind: Any, config: Any, dtype: torch.dtype, settings: WeightsSettings) -> None:
+    """Says how large the routed experts stay, before any weight is downloaded."""
+    with _explaining_errors(config.name_or_path), torch.device("meta"):
+        model = kind.from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
+    if count := sum(weight.numel() for weight in introspect.fused_experts_of(model).values()):
+        warn(
+            f"quantize does not reach the routed experts, which are {count / model.num_parameters():.0%} of this "
+            f"model. They stay in {8 * dtype.itemsize} bits, and take {count * dtype.itemsize / 1e9:,.3g} GB."
+        )
 
 
 def _load_config(name: str, settings: WeightsSettings) -> Any:
@@ -100,7 +136,7 @@ def _load_config(name: str, settings: WeightsSettings) -> Any:
 def _explaining_errors(name: str) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError):
+    except (MemoryError, torch.OutOfMemoryError, SteelyardError):
         raise
     except Exception as error:  # the hub, safetensors and the tokenizers each have their exception classes
         if "trust_remote_code" in str(error):
@@ -122,85 +158,7 @@ def resolve_model_path(name: str) -> str:
     folder = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(folder):  # noqa: PTH112
         return str(Path(folder).absolute())
-    return _downloaded_adapter(name) or name
-
-
-def adapter_base(folder: str) -> str | None:
-    """Returns the base model's name or absolute path, if `folder` holds an adapter."""
-    path = Path(folder).expanduser() / _ADAPTER_CONFIG
-    if not os.path.isfile(path):  # noqa: PTH113
-        return None
-    try:
-        base = json.loads(path.read_text(encoding="utf-8"))["base_model_name_or_path"]
-    except (ValueError, KeyError, TypeError):
-        base = None
-    if not base or not isinstance(base, str):
-        raise SteelyardError(f"{path} names no base model. Set base_model_name_or_path in it.")
-    return _find_base(base, path.parent.absolute())
-
-
-def _find_base(base: str, adapter: Path) -> str:
-    """Finds an adapter's base model. Its path may be relative to where it was trained, and both may have moved."""
-    given, trained_on = Path(base), None
-    with suppress(SteelyardError):
-        trained_on = read_yaml(adapter.parent / "config.yaml")[0].get("model")  # a run records an absolute path
-    was_a_folder = (
-        isinstance(trained_on, str) and Path(trained_on).is_absolute() and Path(trained_on).name == given.name
-    )
-    if was_a_folder and not given.is_absolute() and _is_model(Path(str(trained_on))):
-        return str(trained_on)
-    if given.is_dir():
-        return str(given.absolute())
-    if was_a_folder or given.is_absolute() or base.startswith("."):
-        tails = [Path(*given.parts[start:]) for start in range(given.is_absolute(), len(given.parts))]
-        for folder in (parent / tail for tail in tails for parent in adapter.parents):
-            if _is_model(folder):
-                warn_once(f"The adapter's base is no longer at {base}, so {folder} is taken for it.")
-                return str(folder)
-        raise SteelyardError(
-            f"The base of the adapter {adapter} is not at {base}. Set base_model_name_or_path in its {_ADAPTER_CONFIG}."
-        )
-    return base
-
-
-def _is_model(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and not (folder / _ADAPTER_CONFIG).exists()
-
-
-@cache
-def _downloaded_adapter(name: str) -> str | None:
-    from huggingface_hub import snapshot_download
-    from transformers.utils import find_adapter_config_file
-
-    # Whatever is wrong with the name is reported when it is loaded as a model.
-    with suppress(OSError, ValueError):
-        if find_adapter_config_file(name):
-            return snapshot_download(name, ignore_patterns=["*/*"])
-    return None
-
-
-def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = None, weights: Any = None) -> None:
-    """Saves a model or an adapter so that plain transformers or PEFT load it. `weights` stand in for sharded ones."""
-    transformer = introspect.transformer_of(model)
-    generation = getattr(transformer, "generation_config", None)
-    # transformers loads generation settings that it refuses to save, which must not cost the weights.
-    legacy = compat.legacy_generation_settings(transformer.config)
-    transformer.generation_config = GenerationConfig()
-    for name in legacy:
-        delattr(transformer.config, name)
-    try:
-        save_pretrained(model, folder, state_dict=weights)
-    finally:
-        transformer.generation_config = generation
-        vars(transformer.config).update(legacy)
-    if generation is not None:
-        generation = copy.copy(generation)
-        vars(generation).update(legacy)
-        generation.to_json_file(folder / "generation_config.json")
-    if chat_template is not None:
-        tokenizer = copy.copy(tokenizer)
-        tokenizer.chat_template = chat_template
-    tokenizer.save_pretrained(folder)
+    return downloaded_adapter(name) or name
 
 
 def check_trainable(model: nn.Module, quantize: str | None) -> None:
@@ -219,6 +177,7 @@ def check_trainable(model: nn.Module, quantize: str | None) -> None:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise SteelyardError("Every parameter of the model is frozen. Unfreeze some, or set lora.")
     warn_of_unadapted_stacks(model)
+    warn_if_text_only(model)
 
 
 def add_stop_tokens(model: nn.Module, tokenizer: Any, stop_tokens: Sequence[int]) -> None:

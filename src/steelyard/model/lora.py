@@ -1,4 +1,4 @@
-"""LoRA adapters and added tokens. PEFT is slow to import, so it is imported only where it is needed."""
+"""Gives a model a LoRA adapter and new tokens, and merges an adapter. PEFT is slow to import, so that is put off."""
 
 import copy
 import re
@@ -7,23 +7,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
 from torch import nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from steelyard import compat
-from steelyard.errors import SteelyardError, did_you_mean, first_line
+from steelyard.errors import SteelyardError, first_line
 from steelyard.logging import warn_once
 from steelyard.model import introspect
+from steelyard.model.lora_targets import adapted_targets, choose_targets, peft_targets, short_names
 from steelyard.model.quantisation import quantisation_of
+from steelyard.settings.base import part_of
 from steelyard.settings.model import ModelSettings
 
-_EMBEDDING = re.compile(
+EMBEDDING = re.compile(
     r"(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
 )
 # Attributes of a user's model, which `deepcopy` keeps.
 _ADDED_TOKENS, _PEFT_MODEL, _TRAINED = "steelyard_added_tokens", "steelyard_peft_model", "steelyard_trained"
+_LORA_SETTINGS = "steelyard_lora_settings"
 
 
 def has_adapter(model: Any) -> bool:
@@ -37,18 +39,7 @@ def lora_settings(model: Any) -> dict[str, Any]:
         return {}
     assert config is not None
     described = {"lora_alpha": float(config.lora_alpha), "lora_dropout": float(config.lora_dropout)}
-    return {"lora": config.r, **described, "lora_targets": _targets_of(model)}
-
-
-def _targets_of(model: Any) -> list[str] | None:
-    """Returns the shortest names that select the adapted layers, or None for fused experts, which have no names."""
-    modules = dict(introspect.transformer_of(model).named_modules())
-    paths = [path for path, module in modules.items() if hasattr(module, "lora_A")]
-    names = {path.rpartition(".")[2] for path in paths}
-    if names & {"base_layer", "experts"}:
-        return None
-    selected = [path for path in modules if path.rpartition(".")[2] in names]
-    return sorted(names if selected == paths else paths)
+    return {"lora": config.r, **described, "lora_targets": short_names(model, adapted_targets(model))}
 
 
 def link_to_adapter(model: Any, peft_model: Any) -> None:
@@ -67,26 +58,17 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
         type(model).save_pretrained(model, *args, **kwargs)
 
 
-def load_adapter(model: Any, folder: str) -> Any:
-    from peft import PeftModel
+def adapted(model: Any, new_tokens: list[int], settings: ModelSettings, targets: dict[str, Any] | None = None) -> Any:
+    """Returns the model with embeddings for the new tokens, inside a PEFT model if `lora` is set or was before.
 
-    if (size := adapter_vocabulary(folder)) and size != model.get_input_embeddings().num_embeddings:
-        resize_embeddings(model, size, mean_resizing=False)
-    if (Path(folder) / "generation_config.json").is_file():  # it knows the end markers that were trained
-        model.generation_config = GenerationConfig.from_pretrained(folder)
-    adapter = PeftModel.from_pretrained(model, folder, is_trainable=True)
-    adapter.active_peft_config.base_model_name_or_path = model.name_or_path
-    return adapter
-
-
-def adapted(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
-    """Returns the model with embeddings for the new tokens, inside a PEFT model if `lora` is set or was before."""
+    `targets` are arguments of PEFT's `LoraConfig` that take the place of `lora_targets`.
+    """
     attributes = vars(introspect.transformer_of(model))
     wrapper = vars(model).get(_PEFT_MODEL)
     if wrapper is not None and has_adapter(model) and wrapper.peft_config is model.peft_config:
         model = wrapper
     known = attributes.get(_ADDED_TOKENS, [])
-    if has_adapter(model) and not set(new_tokens) <= set(_trainable_tokens(model)):
+    if has_adapter(model) and not set(new_tokens) <= set(trainable_tokens(model)):
         raise SteelyardError(
             "add_tokens: the model's adapter cannot train new tokens. Give add_tokens together with lora."
         )
@@ -106,7 +88,16 @@ def adapted(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
             f"The model has been trained since it was loaded, but the new adapter will name {model.name_or_path} as "
             "its base, which lacks that training. Save the model and load that copy first, or save the merged model."
         )
-    return _add_lora(model, tokens, settings)
+    attributes[_LORA_SETTINGS] = part_of(settings, ModelSettings)
+    if targets is None:
+        targets = peft_targets(model, choose_targets(model, settings.lora_targets, settings.lora_dropout))
+    return _add_lora(model, tokens, settings, targets)
+
+
+def untrained_adapter_settings(model: Any) -> ModelSettings | None:
+    """Returns the settings from which `adapted` made the model's adapter, if that has not been trained since."""
+    attributes = vars(introspect.transformer_of(model))
+    return attributes.get(_LORA_SETTINGS) if has_adapter(model) and not attributes.get(_TRAINED) else None
 
 
 def mark_as_trained(model: Any) -> None:
@@ -118,33 +109,36 @@ def _check_same_adapter(model: Any, settings: ModelSettings) -> None:
     present = lora_settings(model)
     for name in ("lora", "lora_alpha", "lora_dropout", "lora_targets"):
         given = getattr(settings, name)
-        if given and (sorted(given) if name == "lora_targets" else given) != present.get(name):
+        if name == "lora_targets" and given:
+            is_same = choose_targets(model, given, present.get("lora_dropout", 0)) == adapted_targets(model)
+        else:
+            is_same = not given or given == present.get(name)
+        if not is_same:
             raise SteelyardError(
                 f"{name} is {given}, but the model already has an adapter with {present.get(name)}. Leave the lora "
                 "settings out to go on training that, or load the model again."
             )
 
 
-def _trainable_tokens(model: Any) -> list[int]:
+def trainable_tokens(model: Any) -> list[int]:
     rows = getattr(next(iter(model.peft_config.values())), "trainable_token_indices", None) or []
     return next(iter(rows.values())) if isinstance(rows, dict) else rows
 
 
-def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
+def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings, targets: dict[str, Any]) -> Any:
     from peft import LoraConfig, get_peft_model
 
     assert settings.lora is not None
-    _check_targets(model, settings.lora_targets or [])
-    if new_tokens and any(_EMBEDDING.search(f"{target}.weight") for target in settings.lora_targets or ()):
+    if new_tokens and any(EMBEDDING.search(f"{target}.weight") for target in settings.lora_targets or ()):
         raise SteelyardError("add_tokens trains rows of the embeddings and the head. Take those out of lora_targets.")
     config = LoraConfig(
         task_type="SEQ_2_SEQ_LM" if introspect.has_encoder(model) else "CAUSAL_LM",
         r=settings.lora,
         lora_alpha=settings.lora_alpha or 2 * settings.lora,
         lora_dropout=settings.lora_dropout,
-        target_modules=settings.lora_targets or "all-linear",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         trainable_token_indices=_token_rows(model, new_tokens),
+        **targets,
     )
     try:
         model = get_peft_model(model, config)
@@ -181,34 +175,12 @@ def warn_of_unadapted_stacks(model: Any) -> None:
             )
 
 
-def _check_targets(model: Any, targets: list[str]) -> None:
-    """Refuses each target that matches no layer. PEFT complains only when none matches."""
-    names = [name for name, _ in model.named_modules()]
-    matrices = (name for name, weight in model.named_parameters(remove_duplicate=False) if weight.ndim == 2)
-    layers = sorted({name.removesuffix(".weight").rpartition(".")[2] for name in matrices})
-    for target in targets:
-        if not any(name == target or name.endswith(f".{target}") for name in names):
-            raise SteelyardError(
-                f"lora_targets: no layer is named {target!r}.{did_you_mean(target, layers)} "
-                f"The model has: {', '.join(layers)}."
-            )
-
-
-def adapter_vocabulary(folder: str) -> int | None:
-    """Returns the vocabulary size of the embeddings that were saved with an adapter, if any were."""
-    path = Path(folder) / "adapter_model.safetensors"
-    if not path.is_file():
-        return None
-    with safe_open(path, "pt") as weights:
-        names = [name for name in weights.keys() if _EMBEDDING.search(name)]  # noqa: SIM118
-        return weights.get_slice(names[0]).get_shape()[0] if names else None
-
-
 def add_tokens(tokenizer: Any, tokens: list[str] | None) -> list[int]:
     """Makes each text one token, and returns their ids."""
     if tokens and not all(tokens):
         raise SteelyardError("add_tokens holds an empty text. Remove it.")
-    tokenizer.add_tokens(tokens or [])
+    known = tokenizer.get_added_vocab() if tokens else {}
+    tokenizer.add_tokens([token for token in tokens or () if token not in known])  # a special token stays special
     return [tokenizer.convert_tokens_to_ids(token) for token in tokens or ()]
 
 

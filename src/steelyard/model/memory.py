@@ -11,6 +11,7 @@ from steelyard.data.truncation import stack_positions
 from steelyard.devices import input_device, is_out_of_memory
 from steelyard.errors import SteelyardError
 from steelyard.model import introspect
+from steelyard.model.tree_attention import obstacle_to_tree
 
 Result = TypeVar("Result")
 # Past these, larger micro-batches are no faster.
@@ -89,7 +90,7 @@ def micro_batch_tokens(
     if device.type == "cpu":
         # Each micro-batch computes a shared prefix again, so fewer and longer ones are faster.
         budget, most = _HOST_BYTES, _CPU_TOKENS
-        if shared_prefix >= _CPU_TOKENS / 4 and introspect.obstacle_to_tree(model) is None:
+        if shared_prefix >= _CPU_TOKENS / 4 and obstacle_to_tree(model) is None:
             budget, most = 3 * _HOST_BYTES, 2 * _CPU_TOKENS
         return min(max(budget // token_bytes, _CPU_TOKENS // 2), most)
     if device.type != "cuda":

@@ -12,12 +12,13 @@
 | Compiled decoder layers        | `kernels.compiled.compiled_layers`        | `train` on a GPU                        |
 | Hooks that replace the LM head | `forward.forward_batch`                   | Each forward pass                       |
 | Tree attention                 | `tree_attention.tree_inputs`              | Each forward pass on a prefix tree      |
+| Convolutions and scans         | `tree_recurrence.TreeRecurrence.patched`  | The same, in the model's Python module  |
 | Last MLP only at targets       | `kernels.cpu_last_layer.only_at_targets`  | The same, on a CPU                      |
 | Shared sources encoded once    | `encoder.seq2seq_inputs`                  | Each seq2seq forward pass               |
 | Beams as queries               | `generation.decoders.SharedSourceDecoder` | Each step of a seq2seq beam search      |
 | Progress hooks on the encoder  | `generation.decoders.Seq2SeqDecoder`      | The start of seq2seq generation         |
 | Hooks that inject values       | `fast_paths._Probe`                       | Verification                            |
-| Generation settings set aside  | `loading.save`                            | Saving                                  |
+| Generation settings set aside  | `saving.save`                             | Saving                                  |
 | Saving as an adapter           | `lora.save_pretrained`                    | Saving                                  |
 | The config's weight tying      | `lora.resize_embeddings`                  | Adding tokens                           |
 
@@ -25,8 +26,12 @@ These changes are permanent: LoRA layers and added tokens (`lora.adapted`, `lora
 (`loading.add_stop_tokens`), FSDP's shards (`fsdp.shard`) and `quantisation.prevent_repacking`.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from threading import Lock
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -36,6 +41,9 @@ from steelyard.devices import HALF_DTYPES
 from steelyard.errors import SteelyardError
 from steelyard.model import introspect
 from steelyard.model.quantisation import prevent_repacking
+
+_wrappers_lock = Lock()
+_wrapper_users: Counter[tuple[ModuleType, str]] = Counter()
 
 
 @contextmanager
@@ -47,6 +55,24 @@ def replaced_attribute(owner: object, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextmanager
+def shared_wrapper(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Temporarily routes a module's function through `wrapper(original, ...)`, until the last thread has left."""
+    key = module, name
+    with _wrappers_lock:
+        if not _wrapper_users[key]:
+            setattr(module, name, partial(wrapper, getattr(module, name)))
+        wrapped = getattr(module, name)
+        _wrapper_users[key] += 1
+    try:
+        yield
+    finally:
+        with _wrappers_lock:
+            _wrapper_users[key] -= 1
+            if not _wrapper_users[key]:
+                setattr(module, name, wrapped.args[-1])
 
 
 @contextmanager

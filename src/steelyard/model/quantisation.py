@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
 from steelyard.errors import SteelyardError
+from steelyard.logging import warn_once
 
+_DEQUANTISERS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 _LAYERS = {"Linear4bit": "4bit", "Linear8bitLt": "8bit"}
 
 
@@ -27,6 +29,16 @@ def quantisation_config(quantize: str, dtype: torch.dtype) -> BitsAndBytesConfig
         logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_cast_notice)
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+
+
+def dequantising_config(config: Any) -> Any:
+    """Returns what unpacks a checkpoint that is published in MXFP4 or FP8, whose kernels have no backward pass."""
+    stored = getattr(config, "quantization_config", None)
+    method = stored.get("quant_method") if isinstance(stored, dict) else None
+    if method not in _DEQUANTISERS:
+        return None
+    warn_once(f"The checkpoint is stored in {method.upper()}, which cannot be trained, so it is unpacked as it loads.")
+    return _DEQUANTISERS[method](dequantize=True)
 
 
 def quantisation_of(model: nn.Module) -> str | None:

@@ -5,7 +5,6 @@ function. Ours returns a `TreeMask`, which is no tensor: code that tries to use 
 letting rows see each other.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -23,8 +22,10 @@ from steelyard.batching.blocks import Block, attention_blocks, is_one_path, visi
 from steelyard.batching.layouts import Batch, PrefixTree
 from steelyard.batching.targets import Ints
 from steelyard.devices import to_device, without_cudnn_attention
-from steelyard.model import patches
+from steelyard.model import introspect, patches
 from steelyard.model.kernels import flash
+from steelyard.model.kv_cache import KVCache
+from steelyard.model.tree_recurrence import TreeRecurrence, has_unknown_mixers
 from steelyard.model.verify import Mismatch
 
 _NAME = "steelyard_tree"
@@ -32,9 +33,7 @@ _NAME = "steelyard_tree"
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 1024
 _LARGEST_DENSE_MASK = 2**18
 _CHECKPOINT_ATTRIBUTES = (compat.TRANSFORMERS_CHECKPOINT_FUNCTION, compat.TORCH_CHECKPOINT_FUNCTION)
-_current: ContextVar[tuple[PrefixTree, "KVCache"]] = ContextVar("tree")
-# For each call of attention, in order, the keys and values that one batch leaves to the next.
-KVCache = deque[tuple[Tensor, Tensor]]
+_current: ContextVar[tuple[PrefixTree, KVCache]] = ContextVar("tree")
 
 
 class TreeMask:
@@ -49,8 +48,8 @@ class TreeMask:
         local_rule: Callable[..., Tensor],
     ) -> None:
         self.tree, self.device, self.window, self.local_rule = tree, device, window, local_rule
-        self._kv_cache = kv_cache
-        self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
+        self.kv_cache = kv_cache
+        self._biases: dict[tuple[int, torch.dtype, int], Tensor] = {}
 
     def __getitem__(self, index: Any) -> "TreeMask":
         """Allows slices that keep the whole mask, which some models take."""
@@ -72,16 +71,6 @@ class TreeMask:
             return flash.branches_of(self.tree, None, self.device)
         return flash.branches_of(self.tree, self.window, self.device) if self._is_sliding_window(self.window) else None
 
-    def with_kv_cache(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Prepends this layer's cached keys and values, and caches those that the next batch needs."""
-        if self.tree.num_cached:
-            old_key, old_value = self._kv_cache.popleft()
-            key, value = torch.cat([old_key, key], dim=2), torch.cat([old_value, value], dim=2)
-        if len(self.tree.to_cache):
-            nodes = to_device(self.tree.to_cache, key.device)
-            self._kv_cache.append((key.index_select(2, nodes), value.index_select(2, nodes)))
-        return key, value
-
     def split_queries(self, query: Tensor) -> tuple[Tensor, ...]:
         """Splits `[1, heads, nodes, head size]` along the nodes into each block's queries."""
         return query.split([len(block.queries) for block in self.blocks], dim=2)
@@ -93,9 +82,9 @@ class TreeMask:
             key = key.index_select(2, self._gathered_keys.to(key.device))
         return key.split(sizes, dim=2)
 
-    def bias(self, index: int, like: Tensor) -> Tensor:
-        """Returns a block's additive mask, `[queries, keys]`, which is made once for all layers."""
-        if (index, like.dtype) not in self._biases:
+    def bias(self, index: int, like: Tensor, num_sinks: int) -> Tensor:
+        """Returns a block's additive mask, `[queries, sinks + keys]`, which is made once for all layers."""
+        if (index, like.dtype, num_sinks) not in self._biases:
             block = self.blocks[index]
             allowed = to_device(visible(self.tree, block), self.device)
             if self.window is not None:
@@ -104,17 +93,17 @@ class TreeMask:
                 first = torch.zeros((1, 1), dtype=torch.long, device=self.device)
                 allowed = allowed & self.local_rule(first, first, query_depth[:, None], key_depth[None])
             bias = torch.full(allowed.shape, -torch.inf, dtype=like.dtype, device=self.device)
-            self._biases[index, like.dtype] = bias.masked_fill_(allowed, 0)
-        return self._biases[index, like.dtype].to(like.device)
+            self._biases[index, like.dtype, num_sinks] = F.pad(bias.masked_fill_(allowed, 0), (num_sinks, 0))
+        return self._biases[index, like.dtype, num_sinks].to(like.device)
 
-    def reversed_causal_bias(self, index: int, like: Tensor) -> Tensor | None:
+    def reversed_causal_bias(self, index: int, like: Tensor, num_sinks: int) -> Tensor | None:
         """Returns the mask of a large block on one path in linear memory, for its queries in reverse order.
 
         Entry `[i, j]` then depends on `i + j` alone, so the mask is a view of one vector. Only the CPU's kernel takes
         a mask with such strides.
         """
         block = self.blocks[index]
-        queries, keys = len(block.queries), len(block.keys)
+        queries, keys = len(block.queries), num_sinks + len(block.keys)
         is_plain = self.window is None or self.tree.depth[block.queries[-1]] < self.window
         if queries * keys <= _LARGEST_DENSE_MASK or not (like.is_cpu and is_plain and is_one_path(self.tree, block)):
             return None
@@ -137,9 +126,20 @@ class TreeMask:
         return to_device(np.concatenate([block.keys for block in self.blocks]), self.device)
 
 
+def obstacle_to_tree(model: nn.Module) -> str | None:
+    """Returns why the model cannot take a prefix tree, among the reasons that a short probe might miss."""
+    if has_unknown_mixers(model):
+        return "some of its layers mix tokens in a way that cannot follow a prefix tree"
+    if not compat.can_replace_attention(introspect.transformer_of(model)):
+        return "its attention cannot be replaced"
+    if getattr(introspect.text_config(model), "attn_temperature_tuning", False):
+        return "it scales attention by a token's position in the batch"
+    return None
+
+
 @contextmanager
 def tree_inputs(model: nn.Module, batch: Batch, kv_cache: KVCache) -> Iterator[dict[str, Ints]]:
-    """Temporarily switches the model to tree attention over this batch, and yields the model's inputs."""
+    """Temporarily makes attention and recurrent layers follow this batch's tree, and yields the model's inputs."""
     tree = batch.tree
     assert tree is not None
     AttentionInterface.register(_NAME, _attend)
@@ -147,12 +147,19 @@ def tree_inputs(model: nn.Module, batch: Batch, kv_cache: KVCache) -> Iterator[d
     found = (vars(module).get("config") for module in model.modules())
     configs = list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
 
+    recurrence = TreeRecurrence(model, tree, kv_cache)
+
+    @contextmanager
+    def on_tree() -> Iterator[None]:
+        with compat.attention_implementation(configs, _NAME), recurrence.patched():
+            yield
+
     def checkpoint_on_tree(checkpoint: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(compat.attention_implementation(configs, _NAME)(layer), *args, **kwargs)
+        return checkpoint(on_tree()(layer), *args, **kwargs)
 
     with ExitStack() as stack:
         stack.callback(_current.reset, _current.set((tree, kv_cache)))
-        stack.enter_context(compat.attention_implementation(configs, _NAME))
+        stack.enter_context(on_tree())
         # A checkpointed layer runs again during the backward pass, after this context has ended.
         for module in model.modules():
             for name in _CHECKPOINT_ATTRIBUTES:
@@ -162,6 +169,7 @@ def tree_inputs(model: nn.Module, batch: Batch, kv_cache: KVCache) -> Iterator[d
         # Without a mask, transformers would synchronise with the device to see whether the position ids restart.
         positions = tree.depth[None, tree.num_cached :]
         yield {"input_ids": batch.tokens, "attention_mask": batch.mask, "position_ids": positions}
+        recurrence.check_calls()
 
 
 def _make_mask(
@@ -179,46 +187,56 @@ def _attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,  # [heads], the logits of attention sinks
     **extras: Any,
 ) -> tuple[Tensor, None]:
     """Attends over the tree: by flash attention where it applies, and otherwise in masked blocks."""
     mask = attention_mask
     if not isinstance(mask, TreeMask | flash.Branches):
         raise Mismatch("its attention makes its own mask")
-    if any(extras.get(name) is not None for name in ("s_aux", "position_bias")):
-        raise Mismatch("its attention has sinks or a position bias")
+    if extras.get("position_bias") is not None or (s_aux is not None and softcap is not None):
+        raise Mismatch("its attention has a position bias, or both sinks and a soft cap")
+    is_plain = softcap is None and s_aux is None
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if isinstance(mask, flash.Branches):  # in a compiled layer
-        if softcap is not None:
-            raise Mismatch("flash attention has no soft cap")
+        if not is_plain:
+            raise Mismatch("flash attention has no soft cap and no sinks")
         return flash.attend(query, key, value, mask, scale, dropout), None
-    key, value = mask.with_kv_cache(key, value)
+    key, value = mask.kv_cache.extend(mask.tree, (key, value), dim=2)
     # A model that is spread over several GPUs has its mask on the first.
-    branches = mask.branches if softcap is None and query.device == mask.device else None
+    branches = mask.branches if is_plain and query.device == mask.device else None
     if branches is not None and flash.supports(query, key, value, dropout):
         return flash.attend(query, key, value, branches, scale, dropout), None
-    return _attend_in_blocks(query, key, value, mask, scale, dropout, softcap), None
+    return _attend_in_blocks(query, key, value, mask, scale, dropout, softcap, s_aux), None
 
 
 def _attend_in_blocks(
-    query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float, dropout: float, softcap: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: TreeMask,
+    scale: float,
+    dropout: float,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     device, output_dtype = query.device.type, value.dtype
-    dtype = _attention_dtype(value)
+    dtype, num_sinks = _attention_dtype(value), int(sinks is not None)
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     parts = zip(mask.split_queries(query), mask.split_keys(key), mask.split_keys(value), strict=True)
+    attend_block = (
+        partial(_attend_block, softcap=softcap) if sinks is None else partial(_attend_with_sinks, sinks=sinks)
+    )
     outputs = []
     with torch.autocast(device, enabled=False), without_cudnn_attention(query.device):
         for index, (block_query, block_key, block_value) in enumerate(parts):
-            attend = partial(
-                _attend_block, key=block_key, value=block_value, scale=scale, dropout=dropout, softcap=softcap
-            )
+            attend = partial(attend_block, key=block_key, value=block_value, scale=scale, dropout=dropout)
             if mask.blocks[index].causal and softcap is None:
                 output = attend(block_query, bias=None)
-            elif (bias := mask.reversed_causal_bias(index, query)) is not None:
+            elif (bias := mask.reversed_causal_bias(index, query, num_sinks)) is not None:
                 output = attend(block_query.flip(2), bias=bias).flip(2)
             else:
-                output = attend(block_query, bias=mask.bias(index, query))
+                output = attend(block_query, bias=mask.bias(index, query, num_sinks))
             outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1).to(output_dtype)  # [1, nodes, heads, head size]
 
@@ -244,3 +262,22 @@ def _attend_block(
     scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + bias
     attention = scores.softmax(dim=-1, dtype=torch.promote_types(scores.dtype, torch.float32))
     return F.dropout(attention.to(value.dtype), dropout) @ value
+
+
+def _attend_with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float, dropout: float, sinks: Tensor
+) -> Tensor:
+    """Attends with each head's sink as a first key whose value is 0.
+
+    A further dimension of the heads carries the sink's logit. As a part of the mask it would need a gradient there,
+    which only the slowest kernel has.
+    """
+    size, num_queries = value.shape[-1], query.shape[2]
+    extra = 8  # kernels want a multiple of this
+    sink_logits = F.pad((sinks / scale).to(query)[None, :, None, None], (0, extra - 1))
+    query = torch.cat([query, sink_logits.expand(-1, -1, num_queries, -1)], dim=-1)
+    key, value = (F.pad(tensor, (0, extra, 1, 0)) for tensor in (key, value))
+    key[:, :, 0, -extra] = 1
+    if bias is None:  # a causal mask needs a query for each key
+        query = F.pad(query, (0, 0, 1, 0))
+    return _attend_block(query, key, value, bias, scale, dropout, None)[:, :, -num_queries:, :size]

@@ -28,6 +28,8 @@ TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-5, torch.float16: 4e-3, torc
 KERNEL_TOLERANCE = TOLERANCE | {torch.float32: 1e-4}
 # A compiled layer rounds less often than a plain one, and its gradients pass through many roundings.
 LAYER_TOLERANCE, LAYER_GRADIENT_FLOOR = 0.1, 0.01
+# A GPU's scans multiply in TF32 or half precision, whatever their inputs are.
+SCAN_TOLERANCE = {torch.float64: 1e-2, torch.float32: 1e-2, torch.float16: 2e-2, torch.bfloat16: 5e-2}
 _IGNORED_CONFIG_KEYS = ("use_cache", "architectures", "dtype", "transformers_version")  # saving sets some of them
 
 # Only a cache: a module that is missing, such as a copy, is verified again with the same outcome.
@@ -59,8 +61,9 @@ def assert_close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance
         raise Mismatch("the fast path's results differ from the plain path's")
 
 
-def verify_kernel(name: str, check: Callable[[], object], device: torch.device) -> bool:
-    """Runs `check` with gradients, and warns if it fails. It may be called in the middle of a forward pass."""
+@contextmanager
+def with_gradients(device: torch.device) -> Iterator[None]:
+    """Lets a check compute gradients and draw numbers, even in the middle of a forward pass."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -68,6 +71,12 @@ def verify_kernel(name: str, check: Callable[[], object], device: torch.device) 
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
         fork_rng(device),
     ):
+        yield
+
+
+def verify_kernel(name: str, check: Callable[[], object], device: torch.device) -> bool:
+    """Runs `check` with gradients, and warns if it fails."""
+    with with_gradients(device):
         mismatch = find_mismatch(check)
     if mismatch:
         warn_once(f"Going without {name}, which is slower ({mismatch}).")

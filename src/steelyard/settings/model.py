@@ -28,7 +28,7 @@ class ModelSettings(WeightsSettings):
     lora_dropout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
     """Dropout on the adapter's input."""
     lora_targets: Names | None = None
-    """Layers to adapt, separated by commas. By default, every linear layer but lm_head."""
+    """Layers to adapt, as names or regular expressions. By default, linear layers and experts, but not lm_head."""
     add_tokens: Names | None = None
     """New tokens, separated by commas. Their embeddings are trained, with lora too."""
 

@@ -41,11 +41,13 @@ from steelyard.settings.base import parse
 from steelyard.settings.training import TrainSettings
 from steelyard.training.checkpoint import Checkpoint, Checkpoints
 from steelyard.training.loggers import RunLogger
+from steelyard.training.model_checks import describe_trained, warn_of_untrained_tokens
 from steelyard.training.resume import check_resumable, check_same, identity_of
 from steelyard.training.run_dir import RunDir
 from steelyard.training.trackers import check_installed
 from steelyard.training.train_data import TrainData
 from steelyard.training.trainer import Trainer
+from steelyard.training.upgrade import adapted_as_by_0_1, with_todays_names
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class Run:
         self.corrections: list[str] = []
         self.new_tokens = add_tokens(tokenizer, settings.add_tokens)
         config = config_with_tokens(config, self.new_tokens)
-        resuming_0_1 = bool(resumed and resumed.has_checkpoints_of_0_1)
+        self.resumes_0_1 = resuming_0_1 = bool(resumed and resumed.has_checkpoints_of_0_1)
         with recording_warnings(self.warnings), recording_corrections(self.corrections, resuming_0_1=resuming_0_1):
             self.data = TrainData(data, evals, tokenizer, config, settings)
             self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.data.steps_per_epoch)
@@ -147,13 +149,17 @@ class Run:
             stack.enter_context(fork_rng(device))
             seed_torch([self.settings.seed], device)
 
-            given, model = model, adapted(model, self.new_tokens, self.settings)
+            adapt = adapted_as_by_0_1 if self.resumes_0_1 else adapted
+            given, model = model, adapt(model, self.new_tokens, self.settings)
             if model is not given:
                 link_to_adapter(given, model)
             loading.check_trainable(model, self.settings.quantize)
             settings = self._resolved_settings(model, device)
             identity = identity_of(model, self.data, settings)
-            checkpoint = self._checkpoint(identity) if settings.resume else None
+            checkpoint = self._checkpoint(model, identity) if settings.resume else None
+            warn_of_untrained_tokens(model, self.tokenizer, self.data.sets.values())
+            if settings.progress:
+                show(describe_trained(model))
             self._prepare_model(model, device, settings, stack)
             # Before a checkpoint is loaded, so that a resumed run prepares what its start did.
             for name, examples in self.data.sets.items():
@@ -211,12 +217,13 @@ class Run:
         stack.enter_context(compiled_layers(model, settings.precision, settings.compile))
         loading.add_stop_tokens(model, self.tokenizer, self.data.stop_tokens)
 
-    def _checkpoint(self, identity: dict[str, Any]) -> Checkpoint | None:
+    def _checkpoint(self, model: Any, identity: dict[str, Any]) -> Checkpoint | None:
         """Finds the checkpoint to resume from. Where there is none, checks that a fresh start loses nothing."""
         assert self.run_dir is not None
         checkpoints = Checkpoints(self.run_dir.manifest, self.ranks)
         checkpoint = self.ranks.broadcast(checkpoints.latest() if self.ranks.is_main else None)
         if checkpoint is not None:
+            checkpoint = with_todays_names(checkpoint, model)
             check_resumable(checkpoint.state, identity, self.corrections)
             if not checkpoint.path.is_dir():
                 raise SteelyardError(f"resume: this machine has no {checkpoint.path}. Share the folder, or copy it.")

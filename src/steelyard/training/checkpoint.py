@@ -23,6 +23,7 @@ from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.fileio import LEFTOVERS, checksum, remove, write_atomic, writing
 from steelyard.logging import warn, warn_once
+from steelyard.model import introspect
 from steelyard.training.manifest import Manifest
 
 FORMAT_VERSION = 1
@@ -34,10 +35,19 @@ _STATE = "state.json"
 class Checkpoint:
     path: Path
     state: dict[str, Any]
+    text_only: bool = False  # whether it is of the model's text-only class, which has other names and no towers
 
     def load(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Loads the tensors. A key is a parameter's name, or `NAME/MOMENT` for the optimizer's state."""
         targets, loaded = _changing_tensors(model), set()
+        if self.text_only and (prefixes := introspect.text_only_prefixes(model)):
+            old, new = prefixes
+            towers = introspect.towers_of(model)
+            targets = {
+                name.replace(new, old, 1): t
+                for name, t in targets.items()
+                if not any(f"{tower}." in name for tower in towers)
+            }
         for name, values in self.state["optimizer"].items():
             if name in targets:
                 optimizer.state[targets[name]] = dict(values)

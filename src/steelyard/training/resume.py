@@ -39,7 +39,7 @@ def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings
     fingerprints["the order of the training sets"] = list(train_data.sets)
     for eval_set in train_data.eval_sets:
         fingerprints[f"the evaluation set {eval_set.name}"] = _eval_fingerprint(eval_set)
-    fingerprints["the model"] = _model_fingerprint(model)
+    fingerprints["the model"] = model_fingerprint(dict(model.named_parameters()))
     config = introspect.text_config(model).to_dict().items()
     return {
         "settings": settings.model_dump(mode="json", exclude=_FREE_SETTINGS),
@@ -83,10 +83,10 @@ def _eval_fingerprint(eval_set: EvalSet) -> list[Any] | None:
     return [fingerprint_of(eval_set.evaluator.examples), answers, settings]
 
 
-def _model_fingerprint(model: nn.Module) -> int:
+def model_fingerprint(weights: Mapping[str, nn.Parameter]) -> int:
     """Hashes the names and shapes of the weights, and the first values of each frozen one."""
     checksum = 0
-    for name, weight in model.named_parameters():
+    for name, weight in weights.items():
         start = [] if weight.requires_grad else weight.detach().flatten()[:16].float().tolist()
         checksum = zlib.crc32(repr((name, tuple(weight.shape), start)).encode(), checksum)
     return checksum

@@ -14,7 +14,7 @@ from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalResult
 from steelyard.logging import warn
-from steelyard.model import loading
+from steelyard.model import saving
 from steelyard.progress import progress_bar
 from steelyard.report.runs import read_metrics
 from steelyard.settings.training import TrainSettings
@@ -270,7 +270,7 @@ class Trainer:
         weights = fsdp.full_state_dict(self.model, self.ranks)
         if self.logger:  # the main rank
             with self.run_dir.manifest.replacing(self.run_dir.path / name) as folder:
-                loading.save(self.model, self.tokenizer, folder, self.settings.chat_template, weights)
+                saving.save(self.model, self.tokenizer, folder, self.settings.chat_template, weights)
                 self.logger.write_model_card(folder)
 
     def _stop_is_requested(self) -> bool:

@@ -19,7 +19,8 @@ from steelyard.errors import first_line
 from steelyard.logging import warn_once
 from steelyard.model import introspect, patches
 from steelyard.model.kernels import flash
-from steelyard.model.tree_attention import TreeMask
+from steelyard.model.tree_attention import TreeMask, obstacle_to_tree
+from steelyard.model.tree_recurrence import mixers_of
 from steelyard.model.verify import LAYER_GRADIENT_FLOOR, LAYER_TOLERANCE, assert_close, verify_kernel
 
 # Tokens x layers x hidden size from which the time saved should exceed the time to compile. It is an estimate.
@@ -57,11 +58,14 @@ def _obstacle(model: nn.Module, device: torch.device, precision: str) -> str | N
     if not flash.has_flash(device) or precision not in HALF_DTYPES:
         return "it needs bf16 or fp16 on a GPU with flash attention"
     layers = introspect.decoder_layers(model)
-    if not layers or introspect.transformer_of(model).config.is_encoder_decoder or introspect.obstacle_to_tree(model):
+    if not layers or introspect.transformer_of(model).config.is_encoder_decoder or obstacle_to_tree(model):
         return "this model's rows cannot be packed"
-    if getattr(introspect.text_config(model), "attn_logit_softcapping", None):
-        return "flash attention has no soft cap"
+    if mixers_of(model):
+        return "it has convolutions or recurrent layers"
     parts = [part for layer in layers for part in layer.modules()]
+    has_sinks = any(hasattr(part, "sinks") for part in parts)
+    if has_sinks or getattr(introspect.text_config(model), "attn_logit_softcapping", None):
+        return "flash attention has no soft cap and no sinks"
     # Hooks on a layer itself, FSDP's among them, run outside its forward.
     hooked = not all(map(introspect.is_untouched, set(parts) - set(layers)))
     if hooked or any("forward" in vars(part) or compat.is_compiled_in_place(part) for part in parts):

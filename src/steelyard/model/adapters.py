@@ -1,0 +1,139 @@
+"""Finds a saved adapter's base, and loads the adapter so that each of its tensors has a place."""
+
+import json
+import os
+import re
+import warnings
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from transformers import GenerationConfig
+
+from steelyard.errors import SteelyardError, counted
+from steelyard.fileio import read_yaml
+from steelyard.logging import warn, warn_once
+from steelyard.model import introspect
+from steelyard.model.lora import EMBEDDING, resize_embeddings
+from steelyard.model.lora_targets import towers_pattern
+
+_ADAPTER_CONFIG = "adapter_config.json"
+_PEFT_PREFIX = "base_model.model."
+
+
+def load_adapter(model: Any, folder: str) -> Any:
+    """Returns a PEFT model around `model`. The adapter may have been made on the family's text-only class."""
+    from peft import PeftConfig, get_peft_model, load_peft_weights
+
+    if (size := adapter_vocabulary(folder)) and size != model.get_input_embeddings().num_embeddings:
+        resize_embeddings(model, size, mean_resizing=False)
+    if (Path(folder) / "generation_config.json").is_file():  # it knows the end markers that were trained
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    config, key_mapping = PeftConfig.from_pretrained(folder), None
+    config.inference_mode, config.base_model_name_or_path = False, model.name_or_path
+    if prefixes := introspect.text_only_prefixes(model):
+        names = [name.removeprefix(_PEFT_PREFIX) for name in load_peft_weights(folder, device="cpu")]
+        if not any("language_model." in name for name in names) and any(n.startswith("model.layers.") for n in names):
+            _retarget(config, model, *prefixes)
+            key_mapping = {f"^{re.escape(prefixes[0])}": prefixes[1]}
+
+    adapter = get_peft_model(model, config)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*adapter keys")  # they are named below
+        result = adapter.load_adapter(folder, "default", is_trainable=True, key_mapping=key_mapping, torch_device="cpu")
+    if lost := sorted(result.unexpected_keys):
+        raise SteelyardError(
+            f"model: {counted(len(lost), 'tensor')} of the adapter {folder} would have no place in "
+            f"{type(model).__name__}, such as {lost[0]}. Name the model that it was trained on as "
+            f"base_model_name_or_path in its {_ADAPTER_CONFIG}."
+        )
+    if missing := sorted(introspect.text_parameters(adapter).keys() & result.missing_keys):
+        warn(
+            f"The adapter {folder} lacks {counted(len(missing), 'tensor')} that its config names, such as {missing[0]}."
+        )
+    return adapter
+
+
+def _retarget(config: Any, model: Any, old: str, new: str) -> None:
+    """Makes a config for a text-only class select the same layers of the class with towers."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    def renamed(name: str) -> str:
+        return new + name.removeprefix(old) if name.startswith(old) else name
+
+    if isinstance(config.target_modules, str) or getattr(config, "exclude_modules", None):
+        paths = (path.replace(new, old, 1) for path, _ in model.named_modules())
+        config.target_modules = {path for path in paths if check_target_module_exists(config, path)}
+    config.exclude_modules = towers_pattern(model)
+    for field in ("target_modules", "target_parameters", "modules_to_save"):
+        if names := getattr(config, field, None):
+            setattr(config, field, type(names)(map(renamed, names)))
+    for field in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
+        if isinstance(values := getattr(config, field, None), dict):
+            setattr(config, field, {renamed(name): value for name, value in values.items()})
+
+
+def adapter_vocabulary(folder: str) -> int | None:
+    """Returns the vocabulary size of the embeddings that were saved with an adapter, if any were."""
+    path = Path(folder) / "adapter_model.safetensors"
+    if not path.is_file():
+        return None
+    with safe_open(path, "pt") as weights:
+        names = [name for name in weights.keys() if EMBEDDING.search(name)]  # noqa: SIM118
+        return weights.get_slice(names[0]).get_shape()[0] if names else None
+
+
+def adapter_base(folder: str) -> str | None:
+    """Returns the base model's name or absolute path, if `folder` holds an adapter."""
+    path = Path(folder).expanduser() / _ADAPTER_CONFIG
+    if not os.path.isfile(path):  # noqa: PTH113
+        return None
+    try:
+        base = json.loads(path.read_text(encoding="utf-8"))["base_model_name_or_path"]
+    except (ValueError, KeyError, TypeError):
+        base = None
+    if not base or not isinstance(base, str):
+        raise SteelyardError(f"{path} names no base model. Set base_model_name_or_path in it.")
+    return _find_base(base, path.parent.absolute())
+
+
+def _find_base(base: str, adapter: Path) -> str:
+    """Finds an adapter's base model. Its path may be relative to where it was trained, and both may have moved."""
+    given, trained_on = Path(base), None
+    with suppress(SteelyardError):
+        trained_on = read_yaml(adapter.parent / "config.yaml")[0].get("model")  # a run records an absolute path
+    was_a_folder = (
+        isinstance(trained_on, str) and Path(trained_on).is_absolute() and Path(trained_on).name == given.name
+    )
+    if was_a_folder and not given.is_absolute() and _is_model(Path(str(trained_on))):
+        return str(trained_on)
+    if given.is_dir():
+        return str(given.absolute())
+    if was_a_folder or given.is_absolute() or base.startswith("."):
+        tails = [Path(*given.parts[start:]) for start in range(given.is_absolute(), len(given.parts))]
+        for folder in (parent / tail for tail in tails for parent in adapter.parents):
+            if _is_model(folder):
+                warn_once(f"The adapter's base is no longer at {base}, so {folder} is taken for it.")
+                return str(folder)
+        raise SteelyardError(
+            f"The base of the adapter {adapter} is not at {base}. Set base_model_name_or_path in its {_ADAPTER_CONFIG}."
+        )
+    return base
+
+
+def _is_model(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and not (folder / _ADAPTER_CONFIG).exists()
+
+
+@cache
+def downloaded_adapter(name: str) -> str | None:
+    from huggingface_hub import snapshot_download
+    from transformers.utils import find_adapter_config_file
+
+    # Whatever is wrong with the name is reported when it is loaded as a model.
+    with suppress(OSError, ValueError):
+        if find_adapter_config_file(name):
+            return snapshot_download(name, ignore_patterns=["*/*"])
+    return None

@@ -1,0 +1,26 @@
+"""The KV cache through which one micro-batch leaves a shared prefix to the next, when scoring."""
+
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from steelyard.batching.layouts import PrefixTree
+from steelyard.devices import to_device
+
+
+class KVCache:
+    """Has an entry for each call that mixes tokens, in order: keys and values, or a recurrent layer's inputs."""
+
+    def __init__(self) -> None:
+        self._entries: deque[list[Tensor]] = deque()
+
+    def extend(self, tree: PrefixTree, tensors: Sequence[Tensor], dim: int) -> Sequence[Tensor]:
+        """Prepends the cached nodes to each tensor along `dim`, and caches those that the next batch needs."""
+        if tree.num_cached:
+            tensors = [torch.cat(pair, dim) for pair in zip(self._entries.popleft(), tensors, strict=True)]
+        if len(tree.to_cache):
+            nodes = to_device(tree.to_cache, tensors[0].device)
+            self._entries.append([tensor.index_select(dim, nodes) for tensor in tensors])
+        return tensors

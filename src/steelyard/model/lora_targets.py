@@ -1,0 +1,173 @@
+"""Chooses the layers and the routed experts that a LoRA adapter covers, and names them for PEFT."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.logging import warn_once
+from steelyard.model import introspect
+
+# What Llama's names, which most recipes use, are called in other families. A fused layer answers to each of its parts.
+_QKV, _GATE_UP = ("qkv_proj", "c_attn", "query_key_value"), ("gate_up_proj", "input_linear", "input_linear.weight")
+_OTHER_NAMES = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), _QKV),
+    "o_proj": ("self_attn.out_proj", "attn.c_proj"),
+    "gate_proj": (*_GATE_UP, "w1"),
+    "up_proj": (*_GATE_UP, "w3", "c_fc"),
+    "down_proj": ("output_linear", "output_linear.weight", "w2", "mlp.c_proj"),
+}
+_FUSED_INTO = {"w1": "gate_up_proj", "w3": "gate_up_proj", "w2": "down_proj"}  # Mixtral's names for its experts
+_ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)(\.|$)")
+_REGEX = re.compile(r"[*+?|()\[\]{}^$\\]")
+
+
+def choose_targets(model: nn.Module, names: Sequence[str] | None, dropout: float) -> list[str]:
+    """Returns the paths of the layers and parameters that `names` select. Each is a name or a regular expression.
+
+    The default is the language model's linear layers and routed experts, without the LM head and the routers.
+    """
+    parts = _Parts(model)
+    chosen: set[str] = set()
+    skipped = []
+    for name in names or ["all-linear"]:
+        if matches := parts.matching(name):
+            chosen |= matches
+        elif name in _OTHER_NAMES or parts.is_in_a_tower(name):
+            skipped.append(name)
+        else:
+            raise parts.unknown(name)
+    if not chosen:
+        raise parts.unknown(skipped[0])
+    if skipped:
+        warn_once(f"lora_targets: the language model has no layer {', '.join(skipped)}, so the adapter goes without.")
+    if dropout and not chosen <= parts.modules.keys() and chosen & parts.modules.keys():
+        warn_once(
+            "The routed experts get no adapter, since PEFT has no dropout for them. To adapt them, unset lora_dropout."
+        )
+        chosen &= parts.modules.keys()
+    return sorted(chosen)
+
+
+def adapted_targets(model: nn.Module) -> list[str]:
+    """Returns the paths of the layers and parameters that have LoRA weights."""
+    paths = []
+    for path, module in introspect.transformer_of(model).named_modules():
+        if hasattr(module, "lora_A"):
+            parameter = vars(module).get("parameter_name")
+            paths.append(path.replace(".base_layer", "") + (f".{parameter}" if parameter else ""))
+    return sorted(paths)
+
+
+def short_names(model: nn.Module, targets: Collection[str]) -> list[str]:
+    """Returns a value of `lora_targets` that selects `targets`: their last names, if those select nothing else."""
+    parts, names = _Parts(model), sorted({path.removesuffix(".weight").rpartition(".")[2] for path in targets})
+    selected = {path for name in names for path in parts.matching(name)}
+    return names if selected == set(targets) else sorted(targets)
+
+
+def peft_targets(model: nn.Module, targets: Collection[str]) -> dict[str, Any]:
+    """Returns the arguments of a `LoraConfig` that adapts exactly `targets`."""
+    parts, chosen = _Parts(model), set(targets)
+
+    def shortest(path: str, among: Collection[str]) -> str:
+        words = path.split(".")
+        # In a mixture of experts, PEFT takes a bare gate_proj or gate for an old name of the experts or the router.
+        is_ambiguous = parts.experts and words[-1] in ("gate_proj", "up_proj", "down_proj", "gate", *_FUSED_INTO)
+        suffixes = (".".join(words[-count:]) for count in range(2 if is_ambiguous else 1, len(words)))
+        return next((suffix for suffix in suffixes if _ending_in(among, suffix) <= chosen), path)
+
+    def names(paths: set[str], among: Collection[str]) -> list[str]:
+        found: list[str] = []
+        while paths:
+            found.append(shortest(min(paths), among))
+            paths -= _ending_in(paths, found[-1])
+        return sorted(found)
+
+    return {
+        "target_modules": names(chosen & parts.modules.keys(), parts.modules),
+        "target_parameters": names(chosen - parts.modules.keys(), parts.parameters) or None,
+        "exclude_modules": towers_pattern(model),
+    }
+
+
+def towers_pattern(model: nn.Module) -> str | None:
+    """Returns the `exclude_modules` that keeps PEFT out of the towers, whose layers have the usual names too."""
+    towers = introspect.towers_of(model)
+    return rf"({'|'.join(map(re.escape, towers))})(\..*)?" if towers else None
+
+
+class _Parts:
+    """The modules and parameters of a language model, by the paths that they have without an adapter."""
+
+    def __init__(self, model: nn.Module) -> None:
+        transformer, towers = introspect.transformer_of(model), introspect.towers_of(model)
+        named = transformer.named_modules()
+        modules = {path.replace(".base_layer", ""): module for path, module in named if ".lora_" not in path}
+        self.in_towers = [path for path in modules if introspect.is_within(path, towers)]
+        self.modules = {path: module for path, module in modules.items() if not introspect.is_within(path, towers)}
+        self.parameters = [name.replace(".base_layer", "") for name, _ in transformer.named_parameters()]
+        self.experts = {path for path in introspect.fused_experts_of(model) if not introspect.is_within(path, towers)}
+        self.linear = {path for path, module in self.modules.items() if isinstance(module, nn.Linear | Conv1D)}
+        self.embeddings = {path for path, module in self.modules.items() if isinstance(module, nn.Embedding)}
+        self.head = introspect.lm_head_of(model)
+
+    def matching(self, name: str) -> set[str]:
+        if name == "all-linear":
+            return self._default()
+        if _REGEX.search(name):
+            try:
+                pattern = re.compile(rf"(?:.*\.)?(?:{name})")
+            except re.error as error:
+                raise SteelyardError(
+                    f"lora_targets: {name!r} is no regular expression ({error.msg}). Mend it."
+                ) from None
+            # A pattern that is written for the text-only class has no language_model in it.
+            paths = self.linear | self.experts
+            return {p for p in paths if pattern.fullmatch(p) or pattern.fullmatch(p.replace(".language_model", ""))}
+        found = {path for module in _ending_in(self.modules, name) for path in self._adaptable(module)}
+        found |= _ending_in(self.experts, name) | _ending_in(self.experts, _FUSED_INTO.get(name, name))
+        if name.endswith(".weight"):
+            found |= {path for path in _ending_in(self.parameters, name) if _ROUTER.search(path)}
+        for other in _OTHER_NAMES.get(name, ()):
+            found |= _ending_in(self.linear | self.experts, other)
+        return found
+
+    def is_in_a_tower(self, name: str) -> bool:
+        return bool(_ending_in(self.in_towers, name))
+
+    def unknown(self, name: str) -> SteelyardError:
+        paths = self.linear | self.embeddings | self.experts
+        layers = sorted({path.removesuffix(".weight").rpartition(".")[2] for path in paths})
+        return SteelyardError(
+            f"lora_targets: no layer is named {name!r}.{did_you_mean(name, layers)} The model has: {', '.join(layers)}."
+        )
+
+    def _adaptable(self, path: str) -> set[str]:
+        """Returns what naming a module adapts: itself, a router's matrix, or the layers and experts inside it."""
+        module = self.modules[path]
+        if isinstance(module, nn.Linear | Conv1D | nn.Embedding | nn.Conv1d):
+            return {path}
+        if _ROUTER.search(path):
+            inside = {layer for layer in self.linear if introspect.is_within(layer, [path])}
+            return inside or {f"{path}.weight"}.intersection(self.parameters)
+        return {inner for inner in self._default() if introspect.is_within(inner, [path])}
+
+    def _default(self) -> set[str]:
+        has_experts = any("expert" in path for path in self.modules) or self.experts
+        head = set(self.head.modules()) if self.head is not None else set()
+        chosen = set(self.experts)
+        for path in self.linear:
+            parent, _, name = path.rpartition(".")
+            # Mamba's fused kernel takes out_proj's weight, and so would pass over an adapter on it.
+            is_passed_over = name == "out_proj" and all(hasattr(self.modules[parent], key) for key in ("A_log", "D"))
+            if not (self.modules[path] in head or is_passed_over or (has_experts and _ROUTER.search(path))):
+                chosen.add(path)
+        return chosen
+
+
+def _ending_in(paths: Collection[str], name: str) -> set[str]:
+    return {path for path in paths if path == name or path.endswith(f".{name}")}
