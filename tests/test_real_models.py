@@ -1,12 +1,16 @@
 """Real checkpoints and tokenizers, which are downloaded by name."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from tiny import assert_same_gradients, dense_loss, gradients
-from tokenizers_made import weighted_runs
+from tokenizers_made import CHATML, weighted_runs
 
 import steelyard as sy
 from steelyard.model.fast_paths import fast_paths_for
@@ -80,3 +84,29 @@ def test_negative_texts_cost_the_good_ones_nothing(shape):
     print(good_alone, bad_alone, good, bad)
     assert good > 0.9 * good_alone
     assert bad < bad_alone / 1000
+
+
+@pytest.mark.skipif(
+    not (shutil.which("llama-completion") and os.environ.get("LLAMA_CPP_SOURCE")), reason="see CONTRIBUTING.md"
+)
+def test_llama_cpp_gives_the_trained_answer_and_stops(command, jsonl, tmp_path):
+    question, answer = "When does the ferry leave?", "It leaves at dawn from pier nine."
+    chat = {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
+    settings = ["--lora", 8, "--max-steps", 25, "--lr", 1e-3, "--out", tmp_path / "run"]
+    assert (
+        command("train", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--data", jsonl([chat]), *settings)[0] == 0
+    )
+    assert command("export", tmp_path / "run", "--dtype", "bf16", "--out", tmp_path / "merged")[0] == 0
+    converter, gguf = Path(os.environ["LLAMA_CPP_SOURCE"], "convert_hf_to_gguf.py"), tmp_path / "model.gguf"
+    subprocess.run([sys.executable, converter, tmp_path / "merged", "--outfile", gguf], check=True)
+    options = ["--jinja", "--single-turn", "--no-display-prompt", "--temp", "0", "--predict", "60"]
+    run = ["llama-completion", "--model", gguf, "--prompt", question, *options]
+    output = subprocess.run(run, capture_output=True, text=True, check=True, stdin=subprocess.DEVNULL).stdout
+    assert output.strip() == f"{answer} [end of text]"
+
+
+@pytest.mark.parametrize(("name", "is_untrained"), [("SmolLM2-135M", True), ("SmolLM2-135M-Instruct", False)])
+def test_a_base_models_chat_markers_are_known_to_be_untrained(name, is_untrained, caplog):
+    chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
+    sy.train(*sy.load(f"HuggingFaceTB/{name}", lora=2), [chat], chat_template=CHATML, progress=False)
+    assert ("set add_tokens to '<|im_end|>'" in caplog.text) == is_untrained
