@@ -9,6 +9,7 @@ from steelyard.batching.blocks import attention_blocks
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.sampler import Sampler
 from steelyard.batching.targets import shift
+from steelyard.example import as_arrays
 
 
 def rows_of(examples):
@@ -55,3 +56,8 @@ def test_sets_are_drawn_by_their_shares_and_each_is_used_up_before_it_repeats(sh
     assert np.bincount(drawn[:, 0]).tolist() == [100, 300]
     assert sorted(drawn[drawn[:, 0] == 0][:90, 1]) == list(range(90))
     assert set(np.bincount(drawn[drawn[:, 0] == 1][:, 1])) == {30}
+
+
+def test_a_causal_examples_first_token_is_never_a_target():
+    example = as_arrays(sy.Example([5, 6, 7], [0, 1, 1]))._replace(is_target=np.ones(3, dtype=bool))
+    assert shift(example, 0).position.tolist() == [0, 1]

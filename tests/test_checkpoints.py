@@ -9,6 +9,7 @@ import torch
 from checkpoints import CHECKPOINTS, published_class, save_checkpoint
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
+from tiny import tiny_model
 from transformers import AutoModelForCausalLM
 from trials import ROWS, lines_of
 
@@ -278,3 +279,52 @@ def test_special_tokens_that_were_never_trained_get_a_warning_whose_remedy_works
     trained = sy.train(model, tokenizer, chats, lora=2, add_tokens=remedy, **FAST | {"max_steps": 60}).model
     assert sy.logprobs(trained, sy.encode(chats, tokenizer))[0][-1].exp() > 0.5  # two equal rows would share it
     assert ("add_tokens" in caplog.text, tokenizer.decode(special, skip_special_tokens=True)) == (False, "")
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5", "Gemma 3", "Gemma 4"])
+def test_new_tokens_that_grow_the_embeddings_of_a_model_with_towers(name, published, command, tmp_path):
+    model, tokenizer = sy.load(published(name), lora=2, precision="fp32", add_tokens=[f"<{n}>" for n in range(30)])
+    sy.train(model, tokenizer, rows := [{"prompt": "one <29>", "completion": "<28> two"}], out=tmp_path / "a", **FAST)
+    assert command("export", tmp_path / "a", "--out", tmp_path / "b")[0] == 0
+    tokens = torch.tensor([sy.encode(rows, tokenizer)[0].tokens])
+    plain = published_class(name).from_pretrained(tmp_path / "b")
+    torch.testing.assert_close(plain(tokens).logits, model.eval()(tokens).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"target_modules": ["q_proj"], "modules_to_save": ["norm"]}, {"target_modules": ["embed_tokens", "lm_head"]}],
+    ids=str,
+)
+def test_a_text_only_adapter_outside_the_layers_with_more_tokens_in_a_bin_file(options, published, tmp_path):
+    text_only = AutoModelForCausalLM.from_pretrained(published("Qwen3.5"))
+    text_only.resize_token_embeddings(310)
+    theirs = randomised(get_peft_model(text_only, LoraConfig(r=2, **options)))
+    theirs.save_pretrained(tmp_path, safe_serialization=False, save_embedding_layers=True)
+    assert_same_logits(sy.load(tmp_path, precision="fp32")[0], theirs)
+
+
+def test_an_adapter_that_does_not_fit_or_cannot_be_merged_is_named(published, command, tmp_path):
+    base = published_class("LFM2").from_pretrained(published("LFM2"))
+    get_peft_model(base, LoraConfig(r=2, target_modules=["q_proj"], lora_bias=True)).save_pretrained(tmp_path / "a")
+    assert "cannot be merged" in command("export", tmp_path / "a", "--out", tmp_path / "b")[2]
+    config = tmp_path / "a/adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"r": 3}))
+    with pytest.raises(sy.SteelyardError, match=r"the adapter .* size mismatch"):
+        sy.load(tmp_path / "a")
+
+
+def test_a_checkpoint_in_several_files_with_layers_for_multi_token_prediction(tokenizer, tmp_path):
+    shape = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8}
+    model = tiny_model("glm4_moe", torch.float32, num_hidden_layers=3, num_nextn_predict_layers=1, **shape)
+    model.config.num_hidden_layers = 2
+    model.save_pretrained(source := tmp_path / "source", max_shard_size="40KB")
+    tokenizer.save_pretrained(source)
+    sy.train(*sy.load(source), ROWS, out=tmp_path / "a", **FAST)
+    saved, original = tensors_in(tmp_path / "a/model"), tensors_in(source)
+    assert (
+        saved.keys()
+        == original.keys()
+        == json.loads(next(tmp_path.glob("a/model/*.index.json")).read_text())["weight_map"].keys()
+    )
+    assert all(torch.equal(saved[name], original[name]) for name in original if "layers.2" in name)

@@ -9,7 +9,7 @@ from tiny import assert_same_gradients, dense_loss, gradients, random_examples, 
 
 import steelyard as sy
 from steelyard import compat
-from steelyard.model.fast_paths import fast_forwards, fast_paths_for
+from steelyard.model.fast_paths import fast_paths_for, faster_ops
 from steelyard.model.kernels import cpu_lora, cpu_matmuls
 from steelyard.model.patches import activation_checkpointing
 
@@ -19,11 +19,11 @@ def with_lora(model, **options):
     return get_peft_model(model, config).eval()
 
 
-def assert_fast_forwards_match_dense(model, examples, precision="fp32", tolerance=1e-4):
+def assert_faster_ops_match_dense(model, examples, precision="fp32", tolerance=1e-4):
     reference = copy.deepcopy(model).double()
     expected = dense_loss(reference, examples)
     fast_paths_for(model)
-    with fast_forwards(model, precision):
+    with faster_ops(model, precision):
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
             loss = sy.loss(model, examples)
         actual = gradients(model, loss)
@@ -45,20 +45,20 @@ def spy(monkeypatch, owner, name):
 )
 def test_fused_lora(family, options, monkeypatch):
     calls = spy(monkeypatch, cpu_lora, "_forward")
-    assert_fast_forwards_match_dense(with_lora(tiny_model(family, torch.float32), **options), random_examples(1))
+    assert_faster_ops_match_dense(with_lora(tiny_model(family, torch.float32), **options), random_examples(1))
     assert len(calls) >= 8
 
 
 def test_fused_lora_on_a_base_in_half_precision():
     model = with_lora(tiny_model(dtype=torch.bfloat16))
-    assert_fast_forwards_match_dense(model, random_examples(1), "bf16", tolerance=0.1)
+    assert_faster_ops_match_dense(model, random_examples(1), "bf16", tolerance=0.1)
 
 
 def test_fused_lora_obeys_a_switch_between_passes():
     model, examples = with_lora(base := tiny_model()), random_examples(2)
     with model.disable_adapter():
         expected = dense_loss(base, examples).item()
-    with fast_forwards(model, "fp32"), model.disable_adapter():
+    with faster_ops(model, "fp32"), model.disable_adapter():
         assert sy.loss(model, examples).item() == pytest.approx(expected)
     assert sy.loss(model, examples).item() != pytest.approx(expected)
 
@@ -72,7 +72,7 @@ def test_matmuls_through_onednn(adapted, precision, tolerance, monkeypatch):
     monkeypatch.setattr(cpu_matmuls, "_MIN_DIMENSION", 2)
     monkeypatch.setattr(cpu_matmuls, "_MIN_HIDDEN_SIZE", 2)
     calls, model = spy(monkeypatch, compat, "onednn_matmul"), tiny_model("phi", torch.float32)
-    assert_fast_forwards_match_dense(with_lora(model) if adapted else model, random_examples(3), precision, tolerance)
+    assert_faster_ops_match_dense(with_lora(model) if adapted else model, random_examples(3), precision, tolerance)
     assert len(calls) >= 3 * 12
 
 

@@ -32,6 +32,8 @@ def assert_close_runs(one, other):
         ("llama", {"lora": 2, "activation_checkpointing": True}),
         ("cohere", {"negatives": "contrast"}),  # its head is tied
         ("t5", {}),
+        ("Qwen3.5", {}),
+        ("Qwen3.5 MoE", {"lora": 2, "activation_checkpointing": True}),
     ],
 )
 def test_two_ranks_give_the_results_of_one(family, settings, parallel, tmp_path):

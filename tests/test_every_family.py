@@ -35,7 +35,7 @@ SMALL = {
 }
 # The layout and the LM head of each family as it is shrunk here, which leaves LFM2 without its convolutions.
 FAMILIES_BY_PATH = {
-    ("tree", "fused"): """
+    ("tree", "linear"): """
         afmoe apertus apertus1p5_text arcee aria_text axk1 beam bert bert-generation biogpt bitnet codegen cohere
         cohere2 cohere2_moe ctrl cwm deepseek_v3 diffllama electra ernie ernie4_5 ernie4_5_moe exaone exaone4
         exaone_moe falcon falcon_h1 flex_olmo flint gemma gemma2 gemma3_text glm glm4 glm4_moe glm4_moe_lite gpt-sw3
@@ -46,14 +46,14 @@ FAMILIES_BY_PATH = {
         param2moe persimmon phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next
         roc_bert sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm starcoder2 vaultgemma whisper youtu
     """,
-    ("padded", "fused"): """
+    ("padded", "linear"): """
         axk2 bailing_hybrid bamba bart big_bird bigbird_pegasus blenderbot blenderbot-small bloom camembert
         data2vec-text doge falcon_mamba gpt_neox_japanese hy_v4 inkling2_loop_text inkling2_text inkling_text jamba
         llama4_text mamba marian mbart megatron-bert minimax mpt mvp openai-gpt pegasus plbart qwen4_moe_text
         qwen4_text recurrent_gemma rembert roberta roberta-prelayernorm roformer rwkv trocr xglm xlm-roberta
         xlm-roberta-xl xlstm
     """,
-    ("single", "fused"): """
+    ("single", "linear"): """
         cpmant xlm xlnet
     """,
     ("tree", "module"): """

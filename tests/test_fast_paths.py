@@ -23,7 +23,7 @@ def path(model):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", FAST)
 def test_common_families_take_the_fast_path(family, dtype, caplog):
-    assert path(tiny_model(family, dtype)) == ("tree", "fused")
+    assert path(tiny_model(family, dtype)) == ("tree", "linear")
     assert not [record for record in caplog.records if record.name == "steelyard"]
 
 
@@ -33,7 +33,7 @@ def test_families_that_would_leak_are_padded_and_told_once(family, dtype, caplog
     model = tiny_model(family, dtype)
     for _ in range(2):
         sy.loss(model, random_examples(0))
-    assert path(model) == ("padded", "fused")
+    assert path(model) == ("padded", "linear")
     assert caplog.text.count("padded instead of packed") == 1
 
 
@@ -47,7 +47,7 @@ def test_gemma_4_with_shared_keys_and_gemma_3_inside_its_image_model():
         AutoConfig.for_model("gemma3", text_config=text, vision_config=vision)
     )
     for model in (tiny_model("gemma4_text", **shape, **sharing, pad_token_id=0), with_images.double().eval()):
-        assert path(model) == ("tree", "fused")
+        assert path(model) == ("tree", "linear")
         assert_matches_dense(model, random_examples(0), tolerance=1e-4)
 
 
@@ -57,7 +57,7 @@ def test_a_cap_too_wide_to_show_on_real_logits_is_found():
 
 def test_unknown_work_after_the_head_gets_dense_logits(caplog):
     model = tiny_model()
-    assert path(model) == ("tree", "fused")
+    assert path(model) == ("tree", "linear")
     forward = model.forward
 
     def clamped(**inputs):
@@ -92,13 +92,13 @@ def test_a_bias_added_after_the_head():
 def test_a_layer_that_mixes_tokens_is_caught(dtype):
     model = tiny_model(dtype=dtype)
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, out: out + 0.1 * out.cumsum(dim=1))
-    assert path(model) == ("padded", "fused")
+    assert path(model) == ("padded", "linear")
 
 
 def test_a_model_that_sees_the_future_runs_row_by_row():
     model = tiny_model()
     model.model.norm.register_forward_hook(lambda module, inputs, out: out + out.mean(dim=1, keepdim=True))
-    assert path(model) == ("single", "fused")
+    assert path(model) == ("single", "linear")
     assert_matches_dense(model, random_examples(0))
 
 
@@ -123,7 +123,7 @@ def test_rope_that_depends_on_the_length(rope):
     for _ in range(2):
         for actual, example in zip(sy.logprobs(model, examples), examples, strict=True):
             torch.testing.assert_close(actual, dense_weighted_logprobs(fresh(), example), atol=1e-5, rtol=0)
-    assert path(model) == ("tree", "fused")
+    assert path(model) == ("tree", "linear")
 
 
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
@@ -158,15 +158,15 @@ def test_a_model_without_a_head_is_refused():
 def test_the_autocast_that_accelerate_puts_into_a_model_is_no_mismatch(model, caplog):
     model._original_forward = model.forward
     model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
-    assert (fast_paths_for(model).packing.layout, fast_paths_for(model).head, caplog.text) == ("tree", "fused", "")
+    assert (fast_paths_for(model).packing.layout, fast_paths_for(model).head, caplog.text) == ("tree", "linear", "")
 
 
 def test_a_copy_is_verified_afresh():
     model = tiny_model()
-    assert path(model) == ("tree", "fused")
+    assert path(model) == ("tree", "linear")
     leaky = copy.deepcopy(model)
     leaky.model.layers[0].mlp.register_forward_hook(lambda module, inputs, out: out + 0.1 * out.cumsum(dim=1))
-    assert (path(leaky), path(model)) == (("padded", "fused"), ("tree", "fused"))
+    assert (path(leaky), path(model)) == (("padded", "linear"), ("tree", "linear"))
 
 
 def test_running_out_of_memory_in_a_check_is_no_mismatch():

@@ -11,11 +11,11 @@ from tiny import assert_same_gradients, dense_loss, dense_weighted_logprobs, gra
 
 import steelyard as sy
 from steelyard import logging
-from steelyard.batching.blocks import branch_borders, branch_paths
+from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift
 from steelyard.model import memory, patches
-from steelyard.model.fast_paths import fast_forwards
+from steelyard.model.fast_paths import faster_ops
 from steelyard.model.kernels import compiled, flash
 from steelyard.model.kernels.compiled import compiled_layers, worth_compiling
 
@@ -102,8 +102,8 @@ def test_a_branchs_path_is_what_its_last_node_sees(seed):
     rows = [shift(example, i) for i, example in enumerate(random_examples(seed, 12, weights=(0,) * 9 + (1,)))]
     for batch in micro_batches(rows, Packing(), 30, use_kv_cache=True):
         tree = batch.tree
-        for stop, path in zip(branch_borders(tree)[1:], branch_paths(tree), strict=True):
-            assert path.tolist() == np.flatnonzero(tree.reach[:stop] >= stop).tolist()
+        for stop, path in zip(branch_offsets(tree)[1:], branch_paths(tree), strict=True):
+            assert path.tolist() == np.flatnonzero(tree.subtree_end[:stop] >= stop).tolist()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "granite"])
@@ -170,7 +170,7 @@ def test_one_graph_serves_every_layer_and_length(family, lora, checkpointing, gr
     batches = [[sy.Example(list(range(n)), [0] + [1] * (n - 1))] for n in (33, 3)] + [random_examples(0)]
     with patches.activation_checkpointing(model, checkpointing), compiled_layers(model, "bf16", True):
         for examples in batches:
-            with fast_forwards(model, "fp32"):
+            with faster_ops(model, "fp32"):
                 assert_equals_dense(model, examples, reference)
     assert len(graphs) == 1
     assert not warned

@@ -162,7 +162,7 @@ def test_the_fused_head_is_exact_where_the_model_is_sure():
     bias = logits[0].where(logits[0].isinf(), 0)
     output = linear_head(hidden, logits.nan_to_num(neginf=0).T, bias, targets, LogitTransform(4), None)
     torch.testing.assert_close(output.log_odds, logits[:, 0] - logits[:, 1:].logsumexp(1))
-    assert output.is_greedy.tolist() == [True, False]
+    assert output.is_argmax.tolist() == [True, False]
 
 
 def test_a_broken_softmax_falls_back_with_one_warning(model, monkeypatch, warned):

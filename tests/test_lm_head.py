@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steelyard.model import lm_head
-from steelyard.model.lm_head import LogitTransform, any_head, linear_head
+from steelyard.model.lm_head import LogitTransform, checkpointed_head, linear_head
 
 
 class OperationCounter(TorchDispatchMode):
@@ -44,7 +44,7 @@ def test_gradients_of_hidden_states_weight_and_bias(transform):
     output = linear_head(hidden, weight, bias, targets, transform, cross_entropy(weights))
     torch.testing.assert_close(output.loss, expected)
     torch.testing.assert_close(*(torch.autograd.grad(3 * x, (hidden, weight, bias)) for x in (output.loss, expected)))
-    assert torch.equal(output.is_greedy, logits.argmax(dim=1) == targets)
+    assert torch.equal(output.is_argmax, logits.argmax(dim=1) == targets)
 
 
 @pytest.mark.parametrize(("trained", "matmuls"), [(True, 3), (False, 2)])
@@ -67,7 +67,7 @@ def test_any_head_keeps_no_logits_for_the_backward_pass(monkeypatch):
         OperationCounter() as counter,
         torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x),
     ):
-        any_head(lambda x: x @ weight.T, hidden, targets, 1000, cross_entropy(torch.ones(200))).loss.backward()
+        checkpointed_head(lambda x: x @ weight.T, hidden, targets, 1000, cross_entropy(torch.ones(200))).loss.backward()
     assert counter.largest == 20 * 1000
     assert sum(tensor.numel() for tensor in kept) < 10 * 1000
 

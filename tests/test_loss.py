@@ -63,7 +63,7 @@ def test_any_layout_and_any_sizes_give_one_gradient(seed, monkeypatch):
     monkeypatch.setattr(lm_head, "_CPU_CHUNK_BYTES", rng.choice([1, 20_000, 10**8]))
     monkeypatch.setattr(lm_head, "_CPU_PART_BYTES", rng.choice([1, 8_000, 10**8]))
     packing = Packing(["tree", "tree", "padded", "single"][seed % 4], keep_tail=rng.random() < 0.5)
-    kind = ["fused", "module", "dense"][seed % 3]
+    kind = ["linear", "module", "dense"][seed % 3]
     paths = FastPaths(packing, kind, None if kind == "dense" else fast_paths_for(model).transform)
 
     rows = [shift(example, i, keep_tail=packing.keep_tail) for i, example in enumerate(examples)]
@@ -136,7 +136,7 @@ def test_activation_checkpointing(family, reentrant):
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
-@pytest.mark.parametrize(("targets", "path"), [(["q_proj", "v_proj"], "fused"), (["q_proj", "lm_head"], "module")])
+@pytest.mark.parametrize(("targets", "path"), [(["q_proj", "v_proj"], "linear"), (["q_proj", "lm_head"], "module")])
 def test_lora_also_on_the_head(targets, path):
     model = get_peft_model(tiny_model(), LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
     assert fast_paths_for(model).head == path

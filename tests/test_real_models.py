@@ -35,7 +35,7 @@ def test_a_real_model_takes_the_fast_path_and_gives_its_own_gradients(name):
     assert_same_gradients(gradients(model, actual), gradients(model, expected), 1e-3)
     for dtype in (torch.float32, torch.bfloat16):
         paths = fast_paths_for(model.to(dtype))
-        assert (paths.packing.layout, paths.head) == ("tree", "fused")
+        assert (paths.packing.layout, paths.head) == ("tree", "linear")
 
 
 @pytest.mark.slow

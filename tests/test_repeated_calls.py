@@ -99,7 +99,7 @@ def test_a_lora_runs_own_config_runs_it_again(targets, tokenizer, command, jsonl
     assert command("train", *given, "--out", tmp_path / "a")[0] == 0
     if targets is None:  # as 0.1 recorded it
         config = yaml.safe_load((path := tmp_path / "a/config.yaml").read_text())
-        assert config["lora_targets"] is None
+        assert "gate_up_proj" in config["lora_targets"]
         path.write_text(yaml.safe_dump(config | {"lora_targets": ["base_layer", "experts", "gate", "q_proj"]}))
     assert command("train", tmp_path / "a/config.yaml", "--out", tmp_path / "b")[0] == 0
     torch.testing.assert_close(weights_of(tmp_path / "a/model"), weights_of(tmp_path / "b/model"))

@@ -19,7 +19,7 @@ from tokenizers_made import runs, tiny_tokenizer
 
 import steelyard as sy
 from steelyard.devices import resolve_precision
-from steelyard.model.fast_paths import fast_forwards, fast_paths_for
+from steelyard.model.fast_paths import fast_paths_for, faster_ops
 from steelyard.model.patches import activation_checkpointing
 
 ROWS = [{"prompt": "the cat is " * n, "completion": " one two"[: 4 * (n % 2 + 1)]} for n in (1, 2, 5, 3)]
@@ -34,7 +34,7 @@ def tokenizer():
 def test_loss_and_gradients_equal_the_dense_reference(family, caplog):
     model = tiny_model(family)
     assert_matches_dense(model, random_pairs(0))
-    assert (fast_paths_for(model).packing.layout, fast_paths_for(model).head) == ("seq2seq", "fused")
+    assert (fast_paths_for(model).packing.layout, fast_paths_for(model).head) == ("seq2seq", "linear")
     assert not [record for record in caplog.records if record.name == "steelyard"]
 
 
@@ -175,7 +175,7 @@ def test_leds_attention_in_blocks_gives_its_own_loss_and_gradients(checkpointing
         example.global_attention_mask = [int(i in marked) for i in range(len(example.source))]
     # In float64, LED's own gradients are NaN for a row without a global token.
     expected = dense_loss(reference := copy.deepcopy(model), examples)
-    with activation_checkpointing(model.train(), checkpointing), fast_forwards(model, "fp32"):
+    with activation_checkpointing(model.train(), checkpointing), faster_ops(model, "fp32"):
         assert "forward" in vars(model.get_encoder().layers[1].self_attn.longformer_self_attn)
         actual = gradients(model, loss := sy.loss(model, examples))
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)

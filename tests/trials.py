@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import torch
+from checkpoints import CHECKPOINTS, tiny_checkpoint
 from processes import steelyard
 from safetensors.torch import load_file
 from tiny import tiny_model
@@ -109,7 +110,8 @@ def under_memory_cap(spare_bytes, work):
 
 def trained(family, settings):
     """13 rows in steps of 4 leave one for the last step, so that a second process has none."""
-    model, tokenizer = tiny_model(family, torch.float32, dropout_rate=0.0), tiny_tokenizer()
+    model = tiny_checkpoint(family) if family in CHECKPOINTS else tiny_model(family, torch.float32, dropout_rate=0.0)
+    tokenizer = tiny_tokenizer()
     quiz = [{"query": row["prompt"], "choices": WORDS[:3], "answer": 0} for row in ROWS[:7]]
     evals = {"seven": ROWS[:7], "one": ROWS[:1], "quiz": quiz}
     if family != "t5" or settings.get("parallel") != "fsdp":

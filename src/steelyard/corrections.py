@@ -30,7 +30,7 @@ _records: ContextVar[tuple[list[str], ...]] = ContextVar("corrections", default=
 _resuming_0_1 = ContextVar("resuming_0_1", default=False)
 
 
-def corrected(name: str) -> None:
+def note_correction(name: str) -> None:
     """Notes that one of `CORRECTIONS` applies to the data at hand."""
     for record in _records.get():
         if name not in record:

@@ -128,7 +128,7 @@ def source_inputs_of(example: Example) -> dict[str, list[int]]:
 
 def within_weight_limit(weights: Iterable[float]) -> bool:
     """Whether every weight is a number of at most `MAX_WEIGHT` in size."""
-    return all(map(MAX_WEIGHT.__ge__, map(abs, weights)))
+    return all(map(MAX_WEIGHT.__ge__, map(abs, weights)))  # NaN fails too, and no Python loop runs
 
 
 def _source_mask(values: Any, name: str, length: int) -> list[int]:

@@ -5,15 +5,17 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForMultimodalLM
 
 from steelyard.data.dataset import EncodingStats, ExamplesBuilder, TokenizedExample
 from steelyard.errors import SteelyardError
 from steelyard.evals.runner import Runner, evaluation_mode
 from steelyard.logging import warn_once
 from steelyard.model.adapters import adapter_base
-from steelyard.model.loading import load_description, load_weights, resolve_model_path
+from steelyard.model.loading import auto_class, load_description, load_weights, resolve_model_path
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import ComputeSettings
 from steelyard.settings.model import ModelSettings
@@ -25,6 +27,16 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("The lm-eval back end needs: pip install 'steelyard[lm-eval]'") from error
 
 __all__ = ["SteelyardLM"]
+
+
+def _is_beyond_lm_eval(name: str) -> bool:
+    """Whether `name` is an adapter, or a multimodal model that has no causal class."""
+    if adapter_base(resolve_model_path(name)):
+        return True
+    with suppress(SteelyardError):  # lm-eval may have been given options that load it
+        config, _ = load_description(name, ModelSettings())
+        return auto_class(config) is AutoModelForMultimodalLM and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return False
 
 
 @register_model("steelyard")
@@ -42,7 +54,7 @@ class SteelyardLM(HFLM):
         settings = {name: options.pop(name) for name in options.keys() & {"precision", "micro_batch_tokens"}}
         self._settings = parse(ComputeSettings, settings)
         tokenizer = copy.deepcopy(tokenizer)  # lm-eval gives it a pad token
-        if isinstance(pretrained, str) and adapter_base(resolve_model_path(pretrained)):
+        if isinstance(pretrained, str) and _is_beyond_lm_eval(pretrained):
             loading = ModelSettings(trust_remote_code=bool(options.get("trust_remote_code")))
             tokenizer = tokenizer or load_description(pretrained, loading)[1]
             pretrained = load_weights(pretrained, loading, to_evaluate=True)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.batching.layouts import PrefixTree
-from steelyard.batching.targets import Ints
+from steelyard.example import Ints
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def attention_blocks(tree: PrefixTree, size: int, window: int | None = None) -> 
     for start, stop, causal in _spans(tree, size, window):
         queries = np.arange(start, stop)
         # In depth-first order, whatever a block sees before itself is an ancestor of its first node.
-        ancestors = np.flatnonzero(tree.reach[:start] > start)
+        ancestors = np.flatnonzero(tree.subtree_end[:start] > start)
         if window is not None:
             ancestors = ancestors[tree.depth[ancestors] >= tree.depth[queries].min() - window]
         blocks.append(Block(queries, np.concatenate([ancestors, queries]), causal))
@@ -38,7 +38,7 @@ def attention_blocks(tree: PrefixTree, size: int, window: int | None = None) -> 
 def _spans(tree: PrefixTree, size: int, window: int | None) -> list[tuple[int, int, bool]]:
     """Returns each block's first node, its end, and whether it is causal."""
     spans: list[tuple[int, int, bool]] = []
-    for start, stop in pairwise([*tree.branch_starts, len(tree.depth)]):
+    for start, stop in pairwise(branch_offsets(tree).tolist()):
         length, depth = stop - start, int(tree.depth[start])
         if depth == 0 and length >= size // 2 and (window is None or length <= window):
             spans.append((start, stop, True))
@@ -60,18 +60,18 @@ def is_one_path(tree: PrefixTree, block: Block) -> bool:
 def visible(tree: PrefixTree, block: Block) -> NDArray[np.bool_]:
     """Returns `[queries, keys]`: whether the key is the query or one of its ancestors."""
     queries = block.queries[:, None]
-    return (block.keys <= queries) & (queries < tree.reach[block.keys])
+    return (block.keys <= queries) & (queries < tree.subtree_end[block.keys])
 
 
-def branch_borders(tree: PrefixTree) -> Ints:
-    """Returns `[branches + 1]`: branch `i` is the nodes from `borders[i]` up to `borders[i + 1]`."""
+def branch_offsets(tree: PrefixTree) -> Ints:
+    """Returns `[branches + 1]`: branch `i` is the nodes from `offsets[i]` up to `offsets[i + 1]`."""
     return np.array([*tree.branch_starts, len(tree.depth)])
 
 
 def branch_paths(tree: PrefixTree) -> list[Ints]:
     """Returns, for each branch, the nodes from its root to its end."""
     paths: list[Ints] = [np.arange(tree.num_cached)]
-    for start, stop in pairwise(branch_borders(tree)):
-        ancestors = paths[-1][tree.reach[paths[-1]] > start]
+    for start, stop in pairwise(branch_offsets(tree)):
+        ancestors = paths[-1][tree.subtree_end[paths[-1]] > start]
         paths.append(np.concatenate([ancestors, np.arange(start, stop)]))
     return paths[1:]

@@ -1,6 +1,7 @@
 """The layouts in which examples can lie in a batch: a prefix tree, padded rows, seq2seq rows, or one row alone.
 
-To add one, subclass `Layout`, list it in `LAYOUTS`, and give its model inputs in `model/forward.py`.
+To add one, subclass `Layout`, list it in `LAYOUTS`, give its model inputs in `model/forward.py`, and choose it in
+`model/fast_paths.py`.
 """
 
 from abc import ABC, abstractmethod
@@ -10,8 +11,8 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from steelyard.batching.targets import Ints, ShiftedExample, Targets
-from steelyard.example import Source
+from steelyard.batching.targets import ShiftedExample, Targets
+from steelyard.example import Ints, Source
 
 Rows = Sequence[ShiftedExample]
 
@@ -20,11 +21,11 @@ Rows = Sequence[ShiftedExample]
 class PrefixTree:
     """A batch's tokens as the nodes of prefix trees, in depth-first order.
 
-    Node `i` attends to node `j` exactly when `j <= i < reach[j]`.
+    Node `i` attends to node `j` exactly when `j <= i < subtree_end[j]`.
     """
 
     depth: Ints  # [nodes], which is also the position id
-    reach: Ints  # [nodes], one past the node's last descendant
+    subtree_end: Ints  # [nodes], one past the node's last descendant
     branch_starts: list[int]  # the nodes that do not continue the node before them
     num_cached: int  # the first nodes are in the KV cache, and not among the batch's tokens
     to_cache: Ints  # the nodes whose keys and values the next batch takes from the KV cache
@@ -44,7 +45,7 @@ class Sources:
 class Batch:
     """The arrays of one forward pass."""
 
-    layout: str  # which model inputs it needs
+    input_kind: str  # `tree`, `padded` or `seq2seq`: which model inputs it needs
     tokens: Ints  # [rows, length]; a prefix tree is one row
     mask: Ints  # [rows, length], 0 on padding
     targets: Targets
@@ -69,40 +70,40 @@ class TreeLayout(Layout):
     """One packed row in which each shared prefix appears once."""
 
     def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
-        groups = list(self._groups(rows, max_tokens, use_kv_cache))
+        batches = list(self._split(rows, max_tokens, use_kv_cache))
         num_cached = 0
-        for group, following in pairwise([*groups, []]):
-            num_to_cache = _cacheable_length(group[-1], following) if use_kv_cache and following else 0
-            yield collate_tree(group, num_cached, num_to_cache)
+        for batch, following in pairwise([*batches, []]):
+            num_to_cache = _cacheable_length(batch[-1], following) if use_kv_cache and following else 0
+            yield collate_tree(batch, num_cached, num_to_cache)
             num_cached = num_to_cache
 
     def computed_tokens(self, rows: Rows) -> int:
         shared = sum(shared_length(a.inputs, b.inputs) for a, b in pairwise(in_prefix_order(rows)))
         return sum(len(row.inputs) for row in rows) - shared
 
-    def _groups(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Rows]:
-        group: list[ShiftedExample] = []
+    def _split(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Rows]:
+        batch: list[ShiftedExample] = []
         size, limit = 0, max_tokens
         for row in in_prefix_order(rows):
-            new_tokens = len(row.inputs) - (shared_length(group[-1].inputs, row.inputs) if group else 0)
-            if group and size + new_tokens > limit:
-                yield group
-                new_tokens = len(row.inputs) - (_cacheable_length(group[-1], [row]) if use_kv_cache else 0)
-                group, size = [], 0
-            if not group:
+            new_tokens = len(row.inputs) - (shared_length(batch[-1].inputs, row.inputs) if batch else 0)
+            if batch and size + new_tokens > limit:
+                yield batch
+                new_tokens = len(row.inputs) - (_cacheable_length(batch[-1], [row]) if use_kv_cache else 0)
+                batch, size = [], 0
+            if not batch:
                 # A prefix that is over the limit by itself is worth sharing with a few more rows.
                 limit = max_tokens if new_tokens <= max_tokens else 1.25 * new_tokens
-            group.append(row)
+            batch.append(row)
             size += new_tokens
-        if group:
-            yield group
+        if batch:
+            yield batch
 
 
 class PaddedLayout(Layout):
     """Rows side by side, sorted by length."""
 
     def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
-        return map(collate_padded, _groups_by_length(rows, max_tokens))
+        return map(collate_padded, _batches_by_length(rows, max_tokens))
 
 
 class SingleLayout(Layout):
@@ -118,20 +119,20 @@ class Seq2SeqLayout(Layout):
     """Padded rows, longest source first. Rows with one source stay together, so that it is encoded once."""
 
     def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
-        group: list[ShiftedExample] = []
+        batch: list[ShiftedExample] = []
         num_sources = longest_source = longest_target = 0
         for source_length, same_source in self._by_source(rows, max_tokens):
             longest_target = max(longest_target, len(same_source[0].inputs))
-            size = (num_sources + 1) * longest_source + (len(group) + len(same_source)) * longest_target
-            if group and size > max_tokens:
-                yield collate_padded(group)
-                group, num_sources, longest_target = [], 0, len(same_source[0].inputs)
-            if not group:
+            size = (num_sources + 1) * longest_source + (len(batch) + len(same_source)) * longest_target
+            if batch and size > max_tokens:
+                yield collate_padded(batch)
+                batch, num_sources, longest_target = [], 0, len(same_source[0].inputs)
+            if not batch:
                 longest_source = source_length
-            group += same_source
+            batch += same_source
             num_sources += 1
-        if group:
-            yield collate_padded(group)
+        if batch:
+            yield collate_padded(batch)
 
     def _by_source(self, rows: Rows, max_tokens: float) -> Iterator[tuple[int, Rows]]:
         """Yields each source's length and rows, split where those cost more than a batch and more than the source."""
@@ -143,8 +144,8 @@ class Seq2SeqLayout(Layout):
         for (negative_length, _), same_source in groupby(sorted(rows, key=key), key=key):
             length = -negative_length
             # Each row projects the source's keys and values again, at about an eighth of the encoder's cost.
-            for group in _groups_by_length(list(same_source), max(max_tokens, length), overhead=length // 8):
-                yield length, group
+            for batch in _batches_by_length(list(same_source), max(max_tokens, length), overhead=length // 8):
+                yield length, batch
 
 
 LAYOUTS: dict[str, Layout] = {
@@ -168,12 +169,12 @@ def in_prefix_order(rows: Rows) -> list[ShiftedExample]:
 
 
 def collate_tree(rows: Rows, num_cached: int = 0, num_to_cache: int = 0) -> Batch:
-    """Collates rows, given in prefix order, into one row in which each shared token appears once.
+    """Collates examples, given in prefix order, into one sequence in which each shared token appears once.
 
     The first row's first `num_cached` tokens are in the KV cache. The last row's first `num_to_cache` go into it.
     """
     capacity = sum(len(row.inputs) for row in rows)
-    tokens, depth, reach = np.zeros((3, capacity), dtype=np.int64)
+    tokens, depth, subtree_end = np.zeros((3, capacity), dtype=np.int64)
     previous = path = np.zeros(0, dtype=np.int64)  # the last row's tokens, and their nodes
     size = 0
     branch_starts, positions = [], []
@@ -181,15 +182,15 @@ def collate_tree(rows: Rows, num_cached: int = 0, num_to_cache: int = 0) -> Batc
         shared = shared_length(previous, row.inputs)
         new_nodes = np.arange(size, size + len(row.inputs) - shared)
         if len(new_nodes) and (shared < len(previous) or not size):
-            branch_starts.append(size or num_cached)
+            branch_starts.append(size or num_cached)  # the first branch starts after the cached nodes
         path = np.concatenate([path[:shared], new_nodes])
         size += len(new_nodes)
         tokens[new_nodes] = row.inputs[shared:]
         depth[new_nodes] = np.arange(shared, len(path))
-        reach[path] = size
+        subtree_end[path] = size
         positions.append(path[row.position] - num_cached)
         previous = row.inputs
-    tree = PrefixTree(depth[:size], reach[:size], branch_starts, num_cached, path[:num_to_cache])
+    tree = PrefixTree(depth[:size], subtree_end[:size], branch_starts, num_cached, path[:num_to_cache])
     packed = tokens[None, num_cached:size]
     return Batch("tree", packed, np.ones_like(packed), Targets.of(rows, positions), tree)
 
@@ -221,23 +222,23 @@ def padded(rows: Sequence[Ints], *, on_left: bool = False) -> tuple[Ints, Ints]:
     return values, mask.astype(np.int64)
 
 
-def _cacheable_length(previous: ShiftedExample, group: Rows) -> int:
-    """Returns the length of the prefix that `group` shares with `previous`, up to the first position with a target."""
-    length = shared_length(previous.inputs, group[0].inputs)
-    for row in group:
+def _cacheable_length(previous: ShiftedExample, batch: Rows) -> int:
+    """Returns the length of the prefix that `batch` shares with `previous`, up to the first position with a target."""
+    length = shared_length(previous.inputs, batch[0].inputs)
+    for row in batch:
         first_target = int(row.position[0])
         if first_target < length and shared_length(previous.inputs, row.inputs) > first_target:
             length = first_target
     return length
 
 
-def _groups_by_length(rows: Rows, max_tokens: float, overhead: int = 0) -> Iterator[Rows]:
-    """Groups rows, longest first, within `max_tokens` after padding. Each row costs `overhead` tokens more."""
-    group: list[ShiftedExample] = []
+def _batches_by_length(rows: Rows, max_tokens: float, overhead: int = 0) -> Iterator[Rows]:
+    """Batches rows, longest first, within `max_tokens` after padding. Each row costs `overhead` tokens more."""
+    batch: list[ShiftedExample] = []
     for row in sorted(rows, key=lambda row: -len(row.inputs)):
-        if group and (len(group) + 1) * (len(group[0].inputs) + overhead) > max_tokens:
-            yield group
-            group = []
-        group.append(row)
-    if group:
-        yield group
+        if batch and (len(batch) + 1) * (len(batch[0].inputs) + overhead) > max_tokens:
+            yield batch
+            batch = []
+        batch.append(row)
+    if batch:
+        yield batch

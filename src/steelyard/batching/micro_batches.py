@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from steelyard.batching.layouts import LAYOUTS, Batch, Layout, Rows, in_prefix_order
-from steelyard.batching.targets import ShiftedExample, Weighted, shift
+from steelyard.batching.targets import ShiftedExample, shift
+from steelyard.example import Example, ExampleArrays
 
 
 @dataclass(frozen=True)
@@ -14,12 +15,12 @@ class Packing:
 
     layout: str = "tree"  # a key of `LAYOUTS`
     # Some position encodings change with the length of the batch, so longer rows run alone.
-    alone_above: float = math.inf
+    max_batched_length: float = math.inf
     # Whether tokens after a row's last target still matter, as they do to an auxiliary loss.
     keep_tail: bool = False
     start_token: int = 0  # a seq2seq decoder's first input
 
-    def shift(self, example: Weighted, example_index: int) -> ShiftedExample:
+    def shift(self, example: Example | ExampleArrays, example_index: int) -> ShiftedExample:
         return shift(example, example_index, keep_tail=self.keep_tail, start_token=self.start_token)
 
 
@@ -31,8 +32,8 @@ def micro_batches(
     With `use_kv_cache`, a batch reuses the prefix that it shares with the batch before. No gradient flows through that.
     """
     rows = [row for row in rows if len(row.position)]
-    short = [row for row in rows if row.full_length <= packing.alone_above]
-    long = [row for row in rows if row.full_length > packing.alone_above]
+    short = [row for row in rows if row.full_length <= packing.max_batched_length]
+    long = [row for row in rows if row.full_length > packing.max_batched_length]
     yield from _layout_for(rows, packing).batches(short, max_tokens, use_kv_cache)
     yield from LAYOUTS["single"].batches(long, max_tokens, use_kv_cache)
 

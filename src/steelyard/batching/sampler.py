@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from steelyard.batching.targets import Ints
+from steelyard.example import Ints
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ class Sampler:
 
 
 @lru_cache(maxsize=1)
-def _epoch(plan: Sampler, epoch: int) -> Ints:
+def _epoch(sampler: Sampler, epoch: int) -> Ints:
     """Returns `[examples, 2]`: the set and the index of each example of an epoch, in order."""
-    members, moments = [], []
-    for which, (size, count) in enumerate(zip(plan.sizes, plan.counts, strict=True)):
+    members, fractions = [], []
+    for which, (size, count) in enumerate(zip(sampler.sizes, sampler.counts, strict=True)):
         first_pass, skipped = divmod(epoch * count, size)
         passes = range(first_pass, first_pass + (skipped + count) // size + 1)
-        indices = np.concatenate([plan._order(size, which, number) for number in passes])
+        indices = np.concatenate([sampler._order(size, which, number) for number in passes])
         members.append(np.stack([np.full(count, which), indices[skipped : skipped + count]], axis=1))
-        moments.append((np.arange(count) + 0.5) / max(count, 1))  # spreads each set evenly over the epoch
-    return np.concatenate(members)[np.argsort(np.concatenate(moments), kind="stable")]
+        fractions.append((np.arange(count) + 0.5) / max(count, 1))  # spreads each set evenly over the epoch
+    return np.concatenate(members)[np.argsort(np.concatenate(fractions), kind="stable")]

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.batching.blocks import branch_borders, branch_paths
+from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.layouts import PrefixTree
-from steelyard.batching.targets import Ints
+from steelyard.example import Ints
 
 _MAX_SEGMENTS = 64  # in one call, since each has a state of up to several MB
 
@@ -30,7 +30,7 @@ class Segments:
 def convolution_row(tree: PrefixTree, history: int) -> tuple[Ints, Ints]:
     """Returns the row's nodes, with -1 where a path has too few, and the place in it of each uncached node."""
     parts, places, size = [], [], 0
-    for path, length in zip(branch_paths(tree), np.diff(branch_borders(tree)), strict=True):
+    for path, length in zip(branch_paths(tree), np.diff(branch_offsets(tree)), strict=True):
         parts.append(np.concatenate([np.full(history, -1), path])[-(history + length) :])
         size += history + length
         places.append(np.arange(size - length, size))

@@ -11,9 +11,6 @@ from numpy.typing import NDArray
 
 from steelyard.example import Example, ExampleArrays, Floats, Ints, Source, as_arrays
 
-__all__ = ["Floats", "Ints", "ShiftedExample", "Targets", "Weighted", "shift"]
-Weighted = Example | ExampleArrays
-
 
 @dataclass(frozen=True)
 class ShiftedExample:
@@ -39,6 +36,7 @@ def shift(
     tokens, weights, source, columns, _, is_target = as_arrays(example)
     chosen = np.flatnonzero(weights if is_target is None else is_target)
     if source is None:
+        chosen = chosen[chosen > 0]  # nothing predicts the first token
         sequence, position = tokens, chosen - 1
         inputs = sequence
     else:

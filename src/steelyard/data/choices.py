@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from steelyard.corrections import corrected
+from steelyard.corrections import note_correction
 from steelyard.data.chat.messages import Message, is_chat, message_of, parse_messages
 from steelyard.data.dataset import EncodingStats, Examples, ExamplesBuilder, TokenizedExample
 from steelyard.data.format import Formatter
@@ -85,7 +85,7 @@ class QuestionEncoder:
         others = [shot for shot in shots if (shot.query, shot.choices) != (question.query, question.choices)]
         if others[:count] != shots[:count]:
             self.warnings.add("A scored row is also among the shots, so that shot is left out for it.")
-            corrected("shots")
+            note_correction("shots")
         return others[:count]
 
     def _examples(self, question: Question, shots: list[Question], row: Row) -> list[TokenizedExample]:

@@ -212,7 +212,7 @@ def select(examples: Examples, chosen: Any) -> Examples:
     return selection
 
 
-def with_decoder(examples: Examples, tokenizer: Any) -> Examples:
+def with_display_tokenizer(examples: Examples, tokenizer: Any) -> Examples:
     examples._decode = tokenizer.decode
     return examples
 

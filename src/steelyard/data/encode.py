@@ -1,11 +1,12 @@
 """`encode`: reads rows, formats and weights them, tokenises and truncates them, and stores the examples."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from typing import Any, NamedTuple
 
-from steelyard.corrections import corrected, is_resuming_0_1, recording_corrections
+from steelyard.corrections import is_resuming_0_1, note_correction, recording_corrections
 from steelyard.data.cache import cache_key, cached
 from steelyard.data.chat.rendering import prints_the_date, template_text
 from steelyard.data.dataset import (
@@ -15,7 +16,7 @@ from steelyard.data.dataset import (
     TokenizedExample,
     columns_of,
     stats_of,
-    with_decoder,
+    with_display_tokenizer,
 )
 from steelyard.data.format import Formatter, format_fields
 from steelyard.data.formats.preference import Preference
@@ -37,7 +38,7 @@ from steelyard.settings.base import parse, part_of
 from steelyard.settings.data import DataSettings
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**20
-_MOST_CLASSES = 10_000
+_MOST_CLASSES, _ROWS_TO_GIVE_UP_AFTER = 10_000, 1000
 
 
 @run_scope()
@@ -58,20 +59,20 @@ def examples_of(
     """Does the work of `encode`. With `whole_rows`, each example's meta is its row as it was read."""
     if not hasattr(tokenizer, "eos_token_id"):
         raise SteelyardError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
-    encoder = _Encoder(tokenizer, config, settings)
+    encoder = _DatasetEncoder(tokenizer, config, settings)
     if is_encoded(data):
         examples = encoder.from_examples(data)
     else:
         source = data if isinstance(data, DataSource) else open_source(data, settings)
         key = None
         if settings.cache:
-            model = (encoder.limits, encoder.vocabulary, is_seq2seq(config) and config.model_type)
-            key = cache_key(source, tokenizer, encoder.settings, whole_rows, model, is_resuming_0_1())
+            model_key = (encoder.limits, encoder.vocabulary, is_seq2seq(config) and config.model_type)
+            key = cache_key(source, tokenizer, encoder.settings, whole_rows, model_key, is_resuming_0_1())
         examples = cached(key, lambda builder: encoder.from_rows(source, builder, whole_rows=whole_rows))
     for name in stats_of(examples).corrections:
-        corrected(name)
+        note_correction(name)
     warn_of_unknown_tokens(examples, tokenizer)
-    return with_decoder(examples, tokenizer)
+    return with_display_tokenizer(examples, tokenizer)
 
 
 def is_encoded(data: Any) -> bool:
@@ -139,7 +140,7 @@ class _RowConverter:
         raise RowError("there is a prompt template but nothing to train. Set completion, as in ' {answer}'.")
 
 
-class _Encoder:
+class _DatasetEncoder:
     def __init__(self, tokenizer: Any, config: Any, settings: DataSettings) -> None:
         if is_seq2seq(config) and settings.prompt_weight:
             raise SteelyardError("prompt_weight: an encoder-decoder cannot be trained on its source. Leave it out.")
@@ -154,19 +155,19 @@ class _Encoder:
         self.limits, self.vocabulary = limits_of(settings, tokenizer, config), vocabulary_size(tokenizer, config)
 
     def from_rows(self, source: DataSource, builder: ExamplesBuilder, *, whole_rows: bool) -> Examples:
-        output, warnings = _Output(self, builder), RowWarnings()
-        stats, formatter = output.stats, Formatter(self.settings, self.tokenizer, self.config, warnings)
+        writer, warnings = _ExampleWriter(self, builder), RowWarnings()
+        stats, formatter = writer.stats, Formatter(self.settings, self.tokenizer, self.config, warnings)
         label_names = label_names_of(source.label_names, self.settings)
         convert = _RowConverter(formatter, label_names, self.tokenize.eos)
         with recording_warnings(stats.warnings), recording_corrections(stats.corrections):
-            for row, examples in self._tokenized(self._chunks(source, convert, output, whole_rows)):
+            for row, examples in self._tokenized(self._chunks(source, convert, writer, whole_rows)):
                 if row.examples[-1].rejected:
                     mask_shared_start(*examples)
-                output.add(row.place, row.meta, examples, [example.prompt for example in row.examples])
+                writer.add(row.place, row.meta, examples, [example.prompt for example in row.examples])
             if not stats.rows:
                 raise SteelyardError(f"There are no rows in {source.name}.")
             convert.numbering.conclude()
-            result = output.finish()
+            result = writer.finish()
             warnings.give()
             convert.weights.rules.warn_of_unused()
             stats.label_names = list(label_names.get(self.settings.label_column or "", []))
@@ -181,39 +182,41 @@ class _Encoder:
                 warn(f"{name} does not apply to examples that are already encoded. Pass it to sy.encode.")
         examples, seq2seq = examples[: self.settings.max_rows], is_seq2seq(self.config)
         if isinstance(examples, Examples):
-            longest = [columns_of(examples)[name].max() for name in ("length", "source_length")]
-            fits = all(length <= (limit or length) for length, limit in zip(longest, self.limits, strict=True))
-            if fits and bool(longest[1]) == seq2seq:
+            longest, longest_source = (columns_of(examples)[name].max() for name in ("length", "source_length"))
+            max_length, max_source_length = (limit or math.inf for limit in self.limits)
+            if longest <= max_length and longest_source <= max_source_length and bool(longest_source) == seq2seq:
                 return examples
-        output = _Output(self, ExamplesBuilder())
-        output.stats.rows = len(examples)
+        writer = _ExampleWriter(self, ExamplesBuilder())
+        writer.stats.rows = len(examples)
         end_tokens = list(self.tokenizer.added_tokens_decoder)  # whichever of them the user's chats end on
         for number, example in enumerate(examples):
             if not isinstance(example, Example) or (example.source is not None) != seq2seq:
                 wanted = f"an sy.Example {'with' if seq2seq else 'without'} a source"
-                output.bad.add(f"row {number}", f"it is not {wanted}. Pass rows through sy.encode, with model=.")
+                writer.bad.add(f"row {number}", f"it is not {wanted}. Pass rows through sy.encode, with model=.")
                 continue
             tokenized = from_example(example, end_tokens)
+            # An example with only negative weights is a bad row like any other, whose shared start is masked.
             tokenized.exact_weights = max(tokenized.weights, default=0) > 0
-            output.add(f"row {number}", example.meta, [tokenized], [""])
-        with recording_corrections(output.stats.corrections):
-            return output.finish()
+            writer.add(f"row {number}", example.meta, [tokenized], [""])
+        with recording_corrections(writer.stats.corrections):
+            return writer.finish()
 
     def _chunks(
-        self, source: DataSource, convert: _RowConverter, output: "_Output", whole_rows: bool
+        self, source: DataSource, convert: _RowConverter, writer: "_ExampleWriter", whole_rows: bool
     ) -> Iterator[list[_TextRow]]:
         """Yields enough rows at a time for the tokenizer's threads, and few enough for memory."""
         chunk, characters = [], 0
         for row in source.rows(convert.templated or set(format_fields()), self.settings):
-            output.stats.rows += 1
+            writer.stats.rows += 1
             convert.warnings.place = row.place
             try:
                 fields = fields_of(row)
                 examples, meta = convert(fields)
             except RowError as error:
-                output.bad.add(row.place, error)
-                if output.bad.count == output.stats.rows == 1000 and not self.settings.skip_bad_rows:
-                    raise output.bad.error(output.stats.rows) from None  # the rest will be no better
+                writer.bad.add(row.place, error)
+                all_are_bad = writer.bad.count == writer.stats.rows == _ROWS_TO_GIVE_UP_AFTER
+                if all_are_bad and not self.settings.skip_bad_rows:
+                    raise writer.bad.error(writer.stats.rows) from None  # the rest will be no better
                 continue
             chunk.append(_TextRow(row.place, examples, fields if whole_rows else meta))
             characters += sum(len(piece.text) for example in examples for piece in example.pieces)
@@ -252,10 +255,10 @@ class _Encoder:
         return tokens
 
 
-class _Output:
+class _ExampleWriter:
     """Checks and truncates tokenised rows, stores them, and counts what happened to them."""
 
-    def __init__(self, encoder: _Encoder, builder: ExamplesBuilder) -> None:
+    def __init__(self, encoder: _DatasetEncoder, builder: ExamplesBuilder) -> None:
         self.encoder, self.builder, self.stats, self.bad = encoder, builder, EncodingStats(), BadRows()
         self._first_long_rows: dict[str, str] = {}
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
-from steelyard.corrections import corrected
+from steelyard.corrections import note_correction
 from steelyard.data.chat.markers import unescaped
 from steelyard.data.chat.messages import Message, is_chat, message_of, parse_history, parse_messages, parse_tools
 from steelyard.data.chat.turns import ChatTemplate
@@ -126,7 +126,7 @@ class Formatter:
 
     def chat_prompt(self, messages: list[Message], fields: Fields) -> TextExample:
         if messages and messages[0].role == "system" and fields.get("system"):
-            corrected("columns")
+            note_correction("columns")
         text = self.chat.prompt(*self.in_context(messages, fields), self.warnings)
         return TextExample([Piece(text, 0.0)], chat=True)
 
@@ -195,7 +195,7 @@ class Formatter:
             return []
         fields.take("history")
         if history:
-            corrected("columns")
+            note_correction("columns")
         return history
 
     def _warn_of_surprises(self, prompt: str, answers: Sequence[str]) -> None:

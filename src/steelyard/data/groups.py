@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.corrections import corrected
+from steelyard.corrections import note_correction
 from steelyard.data.dataset import Examples, arrays_of, columns_of, digest, select
 from steelyard.errors import SteelyardError
 from steelyard.example import ExampleArrays, Ints
@@ -88,7 +88,7 @@ def held_out(sets: Mapping[str, Examples], share: float, seed: int) -> dict[str,
         is_held = np.bincount(group, np.isin(prompts, np.setdiff1d(held_prompts, trained_prompts))) > 0
         is_trained = np.bincount(group, np.isin(prompts, np.setdiff1d(trained_prompts, held_prompts))) > 0
         if (is_held | is_trained).any():
-            corrected("holdout")
+            note_correction("holdout")
 
         order = np.argsort(np.random.RandomState(seed).permutation(len(sizes)))
         order = order[(~is_held & ~is_trained & ~_is_too_large(sizes, wanted))[order]]
@@ -97,7 +97,7 @@ def held_out(sets: Mapping[str, Examples], share: float, seed: int) -> dict[str,
         count = min(count, len(order))
         if abs(totals[count] - wanted) > max(wanted / 2, _SLACK_EXAMPLES):  # the groups differ much in size
             count = max(int(np.abs(totals - wanted).argmin()), not is_held.any())
-            corrected("holdout")
+            note_correction("holdout")
         is_held[order[:count]] = True
 
         held = is_held[group]
@@ -147,7 +147,7 @@ def _holdout_groups(examples: Examples, prompts: NDArray[np.uint64], wanted: flo
     keys = np.where(has_negative, columns["prompt"], row.astype(np.uint64))
     joined = _least_in_group(keys, first_row)
     if not np.array_equal(joined, keys):
-        corrected("holdout")
+        note_correction("holdout")
     return np.unique(joined, return_inverse=True)[1]
 
 

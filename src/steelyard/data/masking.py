@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from steelyard.corrections import corrected
+from steelyard.corrections import note_correction
 from steelyard.data.dataset import (
     Examples,
     TokenizedExample,
@@ -50,7 +50,7 @@ def _masked_batches(examples: Examples, counts: Ints, conflicts: Hashes) -> Iter
         in_shared_start = (_positions(lengths) < np.repeat(counts[start : start + len(batch)], lengths)) & (weights < 0)
         in_conflict = _maskable(batch) & _is_among(_prefix_hashes(batch), conflicts)
         if (in_conflict & ~in_shared_start).any():
-            corrected("shared_start")
+            note_correction("shared_start")
         if (masked := in_shared_start | in_conflict).any():
             column = list_array(np.where(masked, 0.0, weights), lengths)
             batch = batch.set_column(batch.schema.get_field_index("weights"), "weights", column)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from steelyard.corrections import corrected
+from steelyard.corrections import note_correction
 from steelyard.data.chat.messages import is_chat, parse_messages
 from steelyard.data.dataset import EncodingStats, Examples, ExamplesBuilder, TokenizedExample
 from steelyard.data.format import ANY_ANSWER, Formatter, Prompt
@@ -117,7 +117,7 @@ class PromptEncoder:
             negative = take_marks(fields, "row").signed_weight(1.0) < 0
         negative |= is_true_or_false(label) and not flag_in(label)
         if negative != as_in_0_1:
-            corrected("marks")
+            note_correction("marks")
         return negative
 
     def _tokenized(self, prompt: TextExample) -> TokenizedExample:

@@ -8,7 +8,7 @@ import json
 import re
 from typing import Any
 
-from steelyard.corrections import corrected
+from steelyard.corrections import note_correction
 
 _TOKEN = re.compile(
     r"""(?P<skipped>[\s,)]+|dtype=(?:'[^']*'|\w+)|(?:array|np\.\w+)\()"""
@@ -36,7 +36,7 @@ def parse_repr(text: str) -> Any:
             as_json.append(",")
         as_json.append(token if match.lastgroup == "punctuation" else json.dumps(_value(token, match.lastgroup)))
     value = json.loads("".join(as_json))
-    corrected("file")
+    note_correction("file")
     return value
 
 

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NoReturn
 
-from steelyard.corrections import corrected
+from steelyard.corrections import note_correction
 from steelyard.data.readers import DATA_SUFFIXES, OTHER_DATA_SUFFIXES, file_rows, suffix_of
 from steelyard.data.readers.arrow_files import column_rows, stored_label_names
 from steelyard.data.rows import BadRow, Row, row_of, shown
@@ -85,7 +85,7 @@ def open_shots(name: str, settings: ReadSettings) -> DataSource:
     """Shots come from the train split, whichever is scored. MMLU and its like keep them in `dev`."""
     if not has_splits(name):
         return _named_source(name, settings.model_copy(update={"split": None}))
-    corrected("shots")
+    note_correction("shots")
     files, _ = _files(name)
     if files and not _is_saved_dataset(name):
         first = next(split for split in _SHOT_SPLITS if split in splits_in(files))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, groupby, pairwise
 from typing import Any
 
-from steelyard.corrections import corrected
+from steelyard.corrections import note_correction
 from steelyard.data.rows import RowError, shown
 from steelyard.data.text_example import Piece
 from steelyard.data.values import as_flag, as_list, as_weight, is_blank
@@ -43,7 +43,7 @@ def with_train_detail(pieces: list[Piece], value: Any, name: str) -> list[Piece]
             raise RowError(f"{name}[{index}] is {shown(item)}. Give begin_offset, end_offset and train.")
         start, last = (int(as_weight(item[key], f"{name}[{index}].{key}")) for key in ("begin_offset", "end_offset"))
         spans.append((start, min(last + 1, length), float(as_flag(item["train"], f"{name}[{index}].train"))))
-    corrected("marks")
+    note_correction("marks")
     return with_spans(pieces, spans, name)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from steelyard.corrections import corrected
+from steelyard.corrections import note_correction
 from steelyard.data.chat.messages import is_chat
 from steelyard.data.rows import Fields, RowWarnings
 from steelyard.data.values import as_list, is_blank, unpacked
@@ -48,7 +48,7 @@ def resolve_spellings(fields: Fields, warnings: RowWarnings, *, find_answers: bo
     if fields.has("functions") and is_blank(fields.get("tools")) and _holds_objects(fields.get("functions")):
         fields.take("tools")
         fields.alias("tools", "functions")
-        corrected("columns")
+        note_correction("columns")
     if not find_answers:
         return
     if not fields.has(*_DECISIVE_FIELDS):
@@ -64,7 +64,7 @@ def _drop_empty_formats(fields: Fields) -> None:
         for names in empty:
             for name in names:
                 fields.take(name)
-        corrected("file")
+        note_correction("file")
 
 
 def _find_answers(fields: Fields, warnings: RowWarnings) -> None:
@@ -128,7 +128,7 @@ def _pair_with_rejected(fields: Fields) -> None:
         rejected = [*as_list(answer, chosen, "[]")[:-1], {"role": "assistant", "content": rejected}]
     fields.put("chosen", answer)
     fields.put("rejected", rejected)
-    corrected("columns")
+    note_correction("columns")
 
 
 def _is_answer(value: Any, *, numbers: bool) -> bool:

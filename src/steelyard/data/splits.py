@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from steelyard.corrections import corrected, refuse_in_new_runs
+from steelyard.corrections import note_correction, refuse_in_new_runs
 from steelyard.data.rows import shown, words_of
 from steelyard.errors import SteelyardError
 from steelyard.logging import warn
@@ -49,7 +49,7 @@ def files_of_split(files: list[Path], split: str | None, name: str, *, listed: b
     if unnamed := [file.name for file in files if file not in chosen and not word_of[file]]:
         warn(f"{name}: not read, since their names hold no split: {shown(unnamed)}.")
     if chosen != files:
-        corrected("split")
+        note_correction("split")
     return chosen
 
 

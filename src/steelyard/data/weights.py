@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from steelyard.corrections import corrected, is_resuming_0_1
+from steelyard.corrections import is_resuming_0_1, note_correction
 from steelyard.data.rows import Fields, RowError, RowWarnings, near_miss, shown
 from steelyard.data.spans import WeightRules
 from steelyard.data.text_example import Piece, TextExample, end_weight
@@ -72,7 +72,7 @@ def take_marks(fields: Fields, level: Level, prefix: str = "") -> Marks:
         else:
             negative |= as_flag(value, name) == (key in _NEGATIVE_KEYS)
         if not _was_read_by_0_1(fields, key, level):
-            corrected("marks")
+            note_correction("marks")
     return Marks(math.prod(weights) if weights else None, negative)
 
 
@@ -184,7 +184,7 @@ class RowWeights:
         flag, has_completion = flag_in(label), fields.has("completion")
         if self._classes:
             if has_completion and flag is False:
-                corrected("class_label")
+                note_correction("class_label")
             if len(self._classes) == 2 and _VERDICTS.intersection(map(str.lower, self._classes)):
                 warnings.add(
                     f"label holds the classes {shown(self._classes)}, so it marks no row as bad. Use negative."
@@ -215,7 +215,7 @@ def _last_reply_only(pieces: Sequence[Piece]) -> list[Piece]:
     while start and pieces[start - 1].role != "prompt":
         start -= 1
     if any(piece.weight and piece.role != "prompt" for piece in pieces[:start]):
-        corrected("last_reply")
+        note_correction("last_reply")
     return [piece._replace(weight=0.0) for piece in pieces[:start]] + list(pieces[start:])
 
 

@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from steelyard.batching.targets import Floats
 from steelyard.devices import default_device, is_out_of_memory
 from steelyard.errors import SteelyardError, first_line
+from steelyard.example import Floats
 
 Value = TypeVar("Value")
 _BUCKET_BYTES = 2**26

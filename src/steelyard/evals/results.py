@@ -10,10 +10,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from steelyard.batching.targets import Floats
 from steelyard.data.rows import Fields
 from steelyard.data.values import as_scalar
 from steelyard.errors import SteelyardError
+from steelyard.example import Floats
 from steelyard.fileio import json_line, new_file, write_atomic, writing
 
 _MAX_LIST_LENGTH = 64

@@ -14,20 +14,20 @@ from numpy.typing import NDArray
 from torch import nn
 
 from steelyard.batching.micro_batches import micro_batches
-from steelyard.batching.targets import Floats, shift
+from steelyard.batching.targets import shift
 from steelyard.data.dataset import Examples, arrays_of, columns_of, lengths_of, place_of, select
 from steelyard.devices import HALF_DTYPES, fork_rng, input_device, mixed_precision
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import ALONE, Ranks, balanced
 from steelyard.errors import SteelyardError
 from steelyard.evals.results import Sink
-from steelyard.example import Source
+from steelyard.example import Floats, Source
 from steelyard.generation.batches import Generator, Listener
 from steelyard.generation.rules import Rules
 from steelyard.generation.search import Output
 from steelyard.logging import warn, warn_once
 from steelyard.model import introspect, patches
-from steelyard.model.fast_paths import fast_forwards, fast_paths_for
+from steelyard.model.fast_paths import fast_paths_for, faster_ops
 from steelyard.model.forward import forward_examples
 from steelyard.model.memory import check_rows, micro_batch_tokens, retry_out_of_memory
 from steelyard.progress import progress_bar
@@ -159,9 +159,9 @@ def _score_examples(
 
     def score_next() -> dict[int, TokenScores]:
         # Autocast and the patches cover the forward pass alone, and not the caller's code between two.
-        with fast_forwards(model, settings.precision), mixed_precision(settings.precision, device):
+        with faster_ops(model, settings.precision), mixed_precision(settings.precision, device):
             batch, output = next(forwards)
-        log_odds, is_argmax = output.log_odds.cpu().double().numpy(), output.is_greedy.cpu().numpy()
+        log_odds, is_argmax = output.log_odds.cpu().double().numpy(), output.is_argmax.cpu().numpy()
         return {index: TokenScores(log_odds[span], is_argmax[span]) for index, span in batch.targets.by_example()}
 
     def halve() -> None:

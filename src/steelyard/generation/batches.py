@@ -19,7 +19,7 @@ from steelyard.generation.search import Output, Row, search
 from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.encoder import start_token
-from steelyard.model.fast_paths import fast_forwards
+from steelyard.model.fast_paths import faster_ops
 from steelyard.model.memory import kv_cache_tokens, micro_batch_tokens, retry_out_of_memory
 from steelyard.settings.evaluation import ComputeSettings
 
@@ -106,7 +106,7 @@ class Generator:
 
         precision = self.settings.precision
         with (
-            fast_forwards(self.model, precision, decoding=True),
+            faster_ops(self.model, precision, decoding=True),
             mixed_precision(precision, self.device),
             suppress(_OutOfTime),
         ):

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from steelyard.batching.layouts import collate_sources, padded
-from steelyard.batching.targets import Ints
 from steelyard.devices import input_device, to_device
-from steelyard.example import Source
+from steelyard.example import Ints, Source
 from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.encoder import encoder_inputs, start_token

@@ -20,9 +20,9 @@ from steelyard.example import Example
 from steelyard.hf import feeding, integration
 from steelyard.logging import run_scope, warn
 from steelyard.losses.base import Denominators, objective_class
-from steelyard.losses.step import MicroBatch, StepLoss, checked_examples, example_indices, idle_loss
+from steelyard.losses.step import MicroBatch, StepLoss, checked_examples, dummy_loss, example_indices
 from steelyard.model import introspect, loading, patches
-from steelyard.model.fast_paths import fast_forwards
+from steelyard.model.fast_paths import faster_ops
 from steelyard.model.memory import micro_batch_tokens
 from steelyard.settings.base import Count, parse
 from steelyard.settings.data import DataSettings
@@ -138,7 +138,7 @@ class WeightedLossMixin(_Base):
             }
             with (
                 nullcontext() if micro_batch is micro_batches[-1] else self.accelerator.no_sync(model),
-                fast_forwards(model, integration.precision_of(self)),
+                faster_ops(model, integration.precision_of(self)),
             ):
                 losses.append(super().training_step(model, micro_inputs, int(work.denominators["tokens"])))
         return torch.stack(losses).sum().to(self.args.device)
@@ -157,7 +157,7 @@ class WeightedLossMixin(_Base):
             mixed_precision(integration.precision_of(self), input_device(model)),
         ):
             shares = [work.step_loss(batches, work.denominators).loss for batches in micro_batches if batches]
-            loss = torch.stack(shares).sum() if shares else idle_loss(model)
+            loss = torch.stack(shares).sum() if shares else dummy_loss(model)
         loss = loss * (self.args.world_size if "work" in inputs else 1)
         return (loss, {"loss": loss}) if return_outputs else loss
 

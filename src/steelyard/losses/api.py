@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from steelyard.devices import input_device
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
-from steelyard.losses.step import StepLoss, checked_examples, idle_loss, shifted_rows
+from steelyard.losses.step import StepLoss, checked_examples, dummy_loss, shifted_rows
 from steelyard.model.fast_paths import fast_paths_for
 from steelyard.model.forward import forward_examples
 from steelyard.model.lm_head import score_dtype
@@ -43,14 +43,16 @@ def loss(
     denominators = step.denominators
     if total_weight is not None:
         if denominators.keys() - {"weight", "tokens"}:
-            raise SteelyardError(f"{negatives} has a second denominator. Pass the whole step, without total_weight.")
+            raise SteelyardError(
+                f"total_weight cannot be used with negatives={negatives!r}. Pass the whole step without it."
+            )
         if not 0 < float(total_weight) < math.inf:
             raise SteelyardError(f"total_weight is {float(total_weight)}. Pass the step's sum of absolute weights.")
         denominators = denominators | {"weight": float(total_weight)}
     if not denominators["weight"]:
         raise SteelyardError("No example has a weighted token after its first, so there is no loss.")
     losses = [step(micro_batch, denominators).loss for micro_batch in step.micro_batches(_max_tokens(model))]
-    return torch.stack(losses).sum() if losses else idle_loss(model)
+    return torch.stack(losses).sum() if losses else dummy_loss(model)
 
 
 def logprobs(model: nn.Module, examples: Iterable[Example]) -> list[Tensor]:
@@ -70,5 +72,5 @@ def logprobs(model: nn.Module, examples: Iterable[Example]) -> list[Tensor]:
 
 
 def _max_tokens(model: nn.Module) -> float:
-    """Returns the size of a micro-batch. With gradients there is one: more would save no memory, and break FSDP."""
+    """Returns a micro-batch's token limit: none with gradients, where splitting saves no memory and breaks FSDP."""
     return math.inf if torch.is_grad_enabled() else micro_batch_tokens(model, training=False)

@@ -38,7 +38,7 @@ class StepLoss:
 
     Attributes:
         rows: The examples, shifted.
-        denominators: Those of these examples. Where a step has more examples, add up theirs.
+        denominators: Sums over these examples. If a step spans ranks or calls, add them up for `__call__`.
     """
 
     def __init__(self, model: nn.Module, examples: list[ExampleArrays], settings: ObjectiveSettings) -> None:
@@ -99,7 +99,7 @@ def example_indices(micro_batch: MicroBatch) -> list[int]:
     return sorted({index for batch in micro_batch for index in batch.targets.example_index.tolist()})
 
 
-def idle_loss(model: nn.Module) -> Tensor:
+def dummy_loss(model: nn.Module) -> Tensor:
     """Runs a tiny forward pass and returns 0, so that a rank without rows joins the other ranks' collectives."""
     example = Example([0, 0], [0.0, 1.0], [0, 0] if has_encoder(model) else None)
     step = StepLoss(model, [as_arrays(example)], ObjectiveSettings())

@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
 from transformers import GenerationConfig
 
 from steelyard.errors import SteelyardError, counted
@@ -27,23 +26,27 @@ def load_adapter(model: Any, folder: str) -> Any:
     """Returns a PEFT model around `model`. The adapter may have been made on the family's text-only class."""
     from peft import PeftConfig, get_peft_model, load_peft_weights
 
-    if (size := adapter_vocabulary(folder)) and size != model.get_input_embeddings().num_embeddings:
-        resize_embeddings(model, size, mean_resizing=False)
+    base_size = model.get_input_embeddings().num_embeddings
+    if (size := adapter_vocabulary(folder, base_size)) != base_size:
+        # Where the adapter lacks a table, as with towers or Gemma's per-layer one, its new rows must be the mean again.
+        lacks_tables = introspect.towers_of(model) or hasattr(model.config, "vocab_size_per_layer_input")
+        resize_embeddings(model, size, mean_resizing=bool(lacks_tables))
     if (Path(folder) / "generation_config.json").is_file():  # it knows the end markers that were trained
         model.generation_config = GenerationConfig.from_pretrained(folder)
     config, key_mapping = PeftConfig.from_pretrained(folder), None
     config.inference_mode, config.base_model_name_or_path = False, model.name_or_path
     if prefixes := introspect.text_only_prefixes(model):
         names = [name.removeprefix(_PEFT_PREFIX) for name in load_peft_weights(folder, device="cpu")]
-        if not any("language_model." in name for name in names) and any(n.startswith("model.layers.") for n in names):
-            _retarget(config, model, *prefixes)
+        towers = [tower.rpartition(".")[2] for tower in introspect.towers_of(model)]
+        if {part for name in names for part in name.split(".")}.isdisjoint(["language_model", *towers]):
+            _retarget(config, model, names, *prefixes)
             key_mapping = {f"^{re.escape(prefixes[0])}": prefixes[1]}
 
     adapter = get_peft_model(model, config)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*adapter keys")  # they are named below
         result = adapter.load_adapter(folder, "default", is_trainable=True, key_mapping=key_mapping, torch_device="cpu")
-    if lost := sorted(result.unexpected_keys):
+    if lost := sorted(name for name in result.unexpected_keys if not _is_tied_copy(adapter, name)):
         raise SteelyardError(
             f"model: {counted(len(lost), 'tensor')} of the adapter {folder} would have no place in "
             f"{type(model).__name__}, such as {lost[0]}. Name the model that it was trained on as "
@@ -56,7 +59,13 @@ def load_adapter(model: Any, folder: str) -> Any:
     return adapter
 
 
-def _retarget(config: Any, model: Any, old: str, new: str) -> None:
+def _is_tied_copy(adapter: Any, name: str) -> bool:
+    """Whether `name` is the trainable tokens of a tied matrix, which PEFT saves but takes from the embeddings."""
+    owner = dict(adapter.named_modules()).get(name.removesuffix(".trainable_tokens_delta"))
+    return bool(getattr(owner, "tied_adapter", None))
+
+
+def _retarget(config: Any, model: Any, tensor_names: list[str], old: str, new: str) -> None:
     """Makes a config for a text-only class select the same layers of the class with towers."""
     from peft.tuners.tuners_utils import check_target_module_exists
 
@@ -67,6 +76,9 @@ def _retarget(config: Any, model: Any, old: str, new: str) -> None:
         paths = (path.replace(new, old, 1) for path, _ in model.named_modules())
         config.target_modules = {path for path in paths if check_target_module_exists(config, path)}
     config.exclude_modules = towers_pattern(model)
+    if saved := getattr(config, "modules_to_save", None):  # to which exclude_modules does not apply
+        paths = (path.replace(new, old, 1) for path, _ in model.named_modules() if path.endswith(tuple(saved)))
+        config.modules_to_save = [path for path in paths if any(name.startswith(f"{path}.") for name in tensor_names)]
     for field in ("target_modules", "target_parameters", "modules_to_save"):
         if names := getattr(config, field, None):
             setattr(config, field, type(names)(map(renamed, names)))
@@ -75,14 +87,17 @@ def _retarget(config: Any, model: Any, old: str, new: str) -> None:
             setattr(config, field, {renamed(name): value for name, value in values.items()})
 
 
-def adapter_vocabulary(folder: str) -> int | None:
-    """Returns the vocabulary size of the embeddings that were saved with an adapter, if any were."""
-    path = Path(folder) / "adapter_model.safetensors"
-    if not path.is_file():
-        return None
-    with safe_open(path, "pt") as weights:
-        names = [name for name in weights.keys() if EMBEDDING.search(name)]  # noqa: SIM118
-        return weights.get_slice(names[0]).get_shape()[0] if names else None
+def adapter_vocabulary(folder: str, base_size: int) -> int:
+    """Returns the vocabulary size that an adapter was trained with, by its embeddings or its trainable tokens."""
+    from peft import PeftConfig, load_peft_weights
+
+    for name, tensor in load_peft_weights(folder, device="cpu").items():
+        if EMBEDDING.search(name):
+            return len(tensor)
+    # PEFT saves no embeddings where the size is in a nested config. The rows of new tokens are then all trainable.
+    rows = getattr(PeftConfig.from_pretrained(folder), "trainable_token_indices", None) or []
+    tokens = [token for values in rows.values() for token in values] if isinstance(rows, dict) else rows
+    return max(base_size, max(tokens, default=0) + 1)
 
 
 def adapter_base(folder: str) -> str | None:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from steelyard.batching.layouts import Batch, Sources
-from steelyard.batching.targets import Ints
 from steelyard.devices import to_device
 from steelyard.errors import SteelyardError
+from steelyard.example import Ints
 from steelyard.model import introspect, led
 
 

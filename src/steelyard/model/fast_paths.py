@@ -45,7 +45,7 @@ def fast_paths_for(model: nn.Module) -> FastPaths:
 
 
 @contextmanager
-def fast_forwards(model: nn.Module, precision: str, *, decoding: bool = False) -> Iterator[None]:
+def faster_ops(model: nn.Module, precision: str, *, decoding: bool = False) -> Iterator[None]:
     """Temporarily replaces GELU, LoRA, LED's attention and CPU matmuls with faster equivalents.
 
     It must span the backward pass too, in which checkpointed layers run again. `decoding` says that each forward
@@ -112,7 +112,7 @@ class _Probe:
                 raise Mismatch("it names no LM head")
             transform = self._fit_transform(head)
             chunked = replace(
-                paths, head="fused" if introspect.is_plain_linear(head) else "module", transform=transform
+                paths, head="linear" if introspect.is_plain_linear(head) else "module", transform=transform
             )
             self._compare(chunked, "its logits do not follow from its LM head")
 
@@ -124,7 +124,7 @@ class _Probe:
     def choose_layout(self, paths: FastPaths) -> FastPaths:
         stable_length = introspect.stable_length(self.model)
         keep_tail = bool(introspect.auxiliary_coefficient(self.model)) or math.isfinite(stable_length)
-        packing = replace(paths.packing, alone_above=stable_length, keep_tail=keep_tail)
+        packing = replace(paths.packing, max_batched_length=stable_length, keep_tail=keep_tail)
         tree = replace(paths, packing=replace(packing, layout="tree"))
         padded = replace(paths, packing=replace(packing, layout="seq2seq" if self.seq2seq else "padded"))
 
@@ -194,7 +194,7 @@ class _Probe:
         if needs_positions and torch.equal(before, forward_batch(self.model, stretched, paths).log_odds):
             raise Mismatch("it ignores position ids")
 
-        first_tree_end = batch.tree.reach[0]
+        first_tree_end = batch.tree.subtree_end[0]
         tokens = np.where(np.arange(batch.tokens.shape[1]) < first_tree_end, batch.tokens // 2, batch.tokens)
         change = (forward_batch(self.model, replace(batch, tokens=tokens), paths).log_odds - before).abs()
         elsewhere = torch.as_tensor(batch.targets.position >= first_tree_end, device=change.device)

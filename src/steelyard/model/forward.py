@@ -11,14 +11,22 @@ from torch import Tensor, nn
 from steelyard import compat
 from steelyard.batching.layouts import Batch
 from steelyard.batching.micro_batches import Packing, micro_batches
-from steelyard.batching.targets import Ints, ShiftedExample
+from steelyard.batching.targets import ShiftedExample
 from steelyard.devices import input_device, to_device
 from steelyard.distributed import fsdp
+from steelyard.example import Ints
 from steelyard.model import introspect
 from steelyard.model.encoder import seq2seq_inputs
 from steelyard.model.kernels.cpu_last_layer import only_at_targets
 from steelyard.model.kv_cache import KVCache
-from steelyard.model.lm_head import HeadOutput, LogitTransform, TargetLoss, any_head, linear_head, two_pass_head
+from steelyard.model.lm_head import (
+    HeadOutput,
+    LogitTransform,
+    TargetLoss,
+    checkpointed_head,
+    linear_head,
+    two_pass_head,
+)
 from steelyard.model.tree_attention import tree_inputs
 from steelyard.model.verify import Mismatch
 
@@ -28,15 +36,15 @@ class FastPaths:
     """The fast paths that a model has been verified for."""
 
     packing: Packing
-    # `fused`: a plain linear head. `module`: a head that is called chunk by chunk. `dense`: the model's full logits.
-    head: Literal["fused", "module", "dense"] = "dense"
+    # `linear`: a plain `nn.Linear`. `module`: a head that is called chunk by chunk. `dense`: the model's full logits.
+    head: Literal["linear", "module", "dense"] = "dense"
     transform: LogitTransform | None = None
     trim_last_mlp: bool = False
 
 
 class ForwardOutput(NamedTuple):
     log_odds: Tensor  # [targets]; differentiable only if no `target_loss` was given
-    is_greedy: Tensor  # [targets], whether no other token is more likely than the target
+    is_argmax: Tensor  # [targets], whether no other token is more likely than the target
     loss: Tensor | None
     auxiliary_loss: Tensor | None  # times the model's coefficient
 
@@ -46,7 +54,7 @@ def _padded_inputs(model: nn.Module, batch: Batch, kv_cache: KVCache) -> Iterato
     yield {"input_ids": batch.tokens, "attention_mask": batch.mask}
 
 
-# For each `Batch.layout`, a context that patches the model as the layout needs, and yields the model's inputs.
+# For each `Batch.input_kind`, a context that patches the model as the layout needs, and yields the model's inputs.
 _MODEL_INPUTS: dict[str, Callable[[nn.Module, Batch, KVCache], AbstractContextManager[dict[str, Ints]]]] = {
     "tree": tree_inputs,
     "padded": _padded_inputs,
@@ -67,7 +75,7 @@ def forward_batch(
     if kv_cache is None:
         kv_cache = KVCache()
     with ExitStack() as stack:
-        inputs = stack.enter_context(_MODEL_INPUTS[batch.layout](inner, batch, kv_cache))
+        inputs = stack.enter_context(_MODEL_INPUTS[batch.input_kind](inner, batch, kv_cache))
         if paths.trim_last_mlp:
             stack.enter_context(only_at_targets(inner, batch))
         if head is not None and paths.head != "dense":
@@ -98,7 +106,7 @@ class _HeadHooks:
         self.autocast_dtype: torch.dtype | None = None
 
     def capture_hidden(self, head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        """Keeps the LM head's input, as its pre-hook, and passes on none of its tokens."""
+        """Saves the LM head's input, and passes it an empty tensor."""
         if self.hidden is not None:  # a call from `_run_head`
             return None
         self.hidden, device = args[0], args[0].device.type
@@ -124,14 +132,14 @@ class _HeadHooks:
         if coefficient and isinstance(getattr(output, "aux_loss", None), Tensor):
             auxiliary_loss = coefficient * output.aux_loss
         unique = to_device(unique_of_target, result.log_odds.device)
-        return ForwardOutput(result.log_odds[unique], result.is_greedy[unique], result.loss, auxiliary_loss)
+        return ForwardOutput(result.log_odds[unique], result.is_argmax[unique], result.loss, auxiliary_loss)
 
     def _run_head(self, model: nn.Module, states: Tensor, targets: Tensor) -> HeadOutput:
         transform, head = self.paths.transform, introspect.lm_head_of(model)
         if transform is None or head is None:  # `states` are logits already
-            return any_head(lambda logits: logits, states, targets, states.shape[-1], self.target_loss)
+            return checkpointed_head(lambda logits: logits, states, targets, states.shape[-1], self.target_loss)
         final_bias = getattr(introspect.transformer_of(model), "final_logits_bias", None)
-        if self.paths.head == "fused":
+        if self.paths.head == "linear":
             assert isinstance(head, nn.Linear)
             bias = head.bias
             if final_bias is not None:
@@ -146,4 +154,4 @@ class _HeadHooks:
             return transform(logits if final_bias is None else logits + final_bias)
 
         with torch.autocast(states.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
-            return any_head(logits_of, states, targets, transform.vocab_size, self.target_loss)
+            return checkpointed_head(logits_of, states, targets, transform.vocab_size, self.target_loss)

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steelyard.batching.layouts import Sources, padded
-from steelyard.batching.targets import Ints
 from steelyard.devices import input_device
 from steelyard.distributed import fsdp
+from steelyard.example import Ints
 from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.verify import assert_close, cached, find_mismatch, model_tolerance, probing

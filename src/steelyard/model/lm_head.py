@@ -34,7 +34,7 @@ _FP16_GRAD_SCALE = 2.0**10
 
 class HeadOutput(NamedTuple):
     log_odds: Tensor  # [targets], fp32 or wider
-    is_greedy: Tensor  # [targets], whether no other token is more likely than the target
+    is_argmax: Tensor  # [targets], whether no other token is more likely than the target
     loss: Tensor | None = None
 
 
@@ -71,11 +71,11 @@ def linear_head(
         bias = None if bias is None else bias[: transform.vocab_size]
     with torch.autocast(hidden.device.type, enabled=False):
         kind = (hidden.device, hidden.dtype, bias is not None, transform.cap is not None)
-        fused = hidden.is_cuda and hidden.dtype in _FUSED_DTYPES and _verify_fused_softmax(*kind)
-        loss, log_odds, is_greedy = _LinearHead.apply(
-            hidden, weight, bias, targets, transform, target_loss, torch.is_grad_enabled(), fused
+        use_triton = hidden.is_cuda and hidden.dtype in _FUSED_DTYPES and _verify_fused_softmax(*kind)
+        loss, log_odds, is_argmax = _LinearHead.apply(
+            hidden, weight, bias, targets, transform, target_loss, torch.is_grad_enabled(), use_triton
         )
-    return HeadOutput(log_odds, is_greedy, loss if target_loss else None)
+    return HeadOutput(log_odds, is_argmax, loss if target_loss else None)
 
 
 def two_pass_head(
@@ -88,7 +88,7 @@ def two_pass_head(
     return HeadOutput(*_TwoPassHead.apply(hidden, weight, bias, targets, transform))
 
 
-def any_head(
+def checkpointed_head(
     logits_of: Callable[[Tensor], Tensor],
     hidden: Tensor,  # [targets, hidden size]
     targets: Tensor,
@@ -110,8 +110,8 @@ def any_head(
         checkpoint(chunk_log_odds, *chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk_log_odds(*chunk)
         for chunk in zip(hidden.split(size), targets.split(size), strict=True)
     ]
-    log_odds, is_greedy = (torch.cat(parts) for parts in zip(*chunks, strict=True))
-    return HeadOutput(log_odds, is_greedy, target_loss(log_odds, slice(None)) if target_loss else None)
+    log_odds, is_argmax = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+    return HeadOutput(log_odds, is_argmax, target_loss(log_odds, slice(None)) if target_loss else None)
 
 
 class _LinearHead(torch.autograd.Function):
@@ -127,21 +127,22 @@ class _LinearHead(torch.autograd.Function):
         transform: LogitTransform,
         target_loss: TargetLoss | None,
         grad_enabled: bool,
-        fused: bool,
+        use_triton: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         needs_grad = [grad_enabled and target_loss is not None and need for need in ctx.needs_input_grad[:3]]
+        hidden_needs_grad, weight_needs_grad, bias_needs_grad = needs_grad
         full_dtype, vocabulary = score_dtype(hidden.dtype), len(weight)
         weight = weight.to(hidden.dtype)
-        if fused and vocabulary % _ALIGNMENT:
+        if use_triton and vocabulary % _ALIGNMENT:
             weight = F.pad(weight, (0, 0, 0, -vocabulary % _ALIGNMENT))
-        grad_hidden = torch.empty_like(hidden, dtype=full_dtype) if needs_grad[0] else None
+        grad_hidden = torch.empty_like(hidden, dtype=full_dtype) if hidden_needs_grad else None
         grad_weight = grad_bias = None
         grad_scale = _FP16_GRAD_SCALE if hidden.dtype == torch.float16 else 1.0
         loss = hidden.new_zeros((), dtype=full_dtype)
         log_odds = hidden.new_empty(len(hidden), dtype=full_dtype)
-        is_greedy = hidden.new_empty(len(hidden), dtype=torch.bool)
+        is_argmax = hidden.new_empty(len(hidden), dtype=torch.bool)
         softmax, max_rows = _softmax_in_place, _rows_in(_chunk_bytes(hidden.device), len(weight), full_dtype)
-        if fused:
+        if use_triton:
             softmax, max_rows = _fused_softmax_in_place, _rows_in(_FUSED_CHUNK_BYTES, len(weight), hidden.dtype)
         size = _even_chunk(len(hidden), max_rows)
         buffer = hidden.new_empty(size, len(weight))
@@ -152,7 +153,7 @@ class _LinearHead(torch.autograd.Function):
             rows = slice(start, start + size)
             chunk = hidden[rows]
             logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
-            log_odds[rows], is_greedy[rows] = softmax(logits, bias, targets[rows], transform, softmax_grad_scale)
+            log_odds[rows], is_argmax[rows] = softmax(logits, bias, targets[rows], transform, softmax_grad_scale)
             if target_loss is None:
                 continue
             with torch.enable_grad():
@@ -160,21 +161,21 @@ class _LinearHead(torch.autograd.Function):
                 chunk_loss = target_loss(leaf, rows)
                 (grad_log_odds,) = torch.autograd.grad(chunk_loss, leaf)
             loss += chunk_loss.detach()
-            # `logits` now holds grad_scale * d(log-odds) / d(logits). d(loss) / d(log-odds) may be tiny, so it is
-            # applied in full precision, outside the matmuls.
+            grad_logits = logits  # the softmax has overwritten them with grad_scale * d(log-odds) / d(logits)
+            # d(loss) / d(log-odds) may be tiny, so it is applied in full precision, outside the matmuls.
             grad_log_odds = grad_log_odds[:, None] / grad_scale
             if grad_hidden is not None:
-                grad_hidden[rows] = (logits @ weight).to(full_dtype) * grad_log_odds
-            if needs_grad[1]:
-                grad_weight = _add_matmul(grad_weight, logits.T, chunk * grad_log_odds, in_one_kernel=fused)
-            if needs_grad[2]:
-                grad_bias = _add_matmul(grad_bias, logits.T[:vocabulary], grad_log_odds)
+                grad_hidden[rows] = (grad_logits @ weight).to(full_dtype) * grad_log_odds
+            if weight_needs_grad:
+                grad_weight = _add_matmul(grad_weight, grad_logits.T, chunk * grad_log_odds, in_one_kernel=use_triton)
+            if bias_needs_grad:
+                grad_bias = _add_matmul(grad_bias, grad_logits.T[:vocabulary], grad_log_odds)
 
         if grad_weight is not None and len(grad_weight) > vocabulary:
             grad_weight = grad_weight[:vocabulary]
         ctx.save_for_backward(grad_hidden, grad_weight, None if grad_bias is None else grad_bias[:, 0])
-        ctx.mark_non_differentiable(log_odds, is_greedy)
-        return loss, log_odds, is_greedy
+        ctx.mark_non_differentiable(log_odds, is_argmax)
+        return loss, log_odds, is_argmax
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -188,10 +189,10 @@ class _LinearHead(torch.autograd.Function):
 def _softmax_in_place(
     logits: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, grad_scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """Returns the log-odds and `is_greedy`. With a `grad_scale`, overwrites `logits` with their scaled gradient."""
+    """Returns the log-odds and `is_argmax`. With a `grad_scale`, overwrites `logits` with their scaled gradient."""
     full_dtype = score_dtype(logits.dtype)
     size = _rows_in(_CPU_PART_BYTES, logits.shape[1], full_dtype) if logits.is_cpu else len(logits)
-    log_odds, is_greedy = [], []
+    log_odds, is_argmax = [], []
     for part, target in zip(logits.split(size), targets[:, None].split(size), strict=True):
         scores = transform(part.to(full_dtype) if bias is None else part.to(full_dtype).add_(bias))
         cap_slope = None if transform.cap is None or grad_scale is None else 1 - (scores / transform.cap) ** 2
@@ -199,13 +200,13 @@ def _softmax_in_place(
         best = scores.scatter_(1, target, -torch.inf).amax(dim=1, keepdim=True)
         total = scores.sub_(best).exp_().sum(dim=1, keepdim=True)
         log_odds.append(target_logit - best - total.log())
-        is_greedy.append(target_logit >= best)
+        is_argmax.append(target_logit >= best)
         if grad_scale is not None:
             # The derivative is 1 at the target, and minus the softmax over the others elsewhere.
             factor = grad_scale * transform.scale
             scores.mul_(-factor / total).scatter_(1, target, factor)
             part.copy_(scores if cap_slope is None else scores.mul_(cap_slope))
-    return torch.cat(log_odds)[:, 0], torch.cat(is_greedy)[:, 0]
+    return torch.cat(log_odds)[:, 0], torch.cat(is_argmax)[:, 0]
 
 
 def _fused_softmax_in_place(
@@ -220,7 +221,7 @@ def _fused_softmax_in_place(
 def _verify_fused_softmax(device: torch.device, dtype: torch.dtype, biased: bool, capped: bool) -> bool:
     """Verifies the Triton softmax, on a vocabulary that is odd and takes the kernel several blocks."""
 
-    def results(fused: bool) -> list[Tensor]:
+    def results(use_triton: bool) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)
         hidden, weight, bias = (
             (torch.randn(shape, generator=generator, device="cpu") / 2).to(device, dtype).requires_grad_()
@@ -229,12 +230,19 @@ def _verify_fused_softmax(device: torch.device, dtype: torch.dtype, biased: bool
         targets = torch.arange(8, device=device) * 2857
         transform = LogitTransform(len(weight), 1.5, 4.0 if capped else None)
         loss, log_odds, _ = _LinearHead.apply(
-            hidden, weight, bias if biased else None, targets, transform, lambda s, _: s.square().mean(), True, fused
+            hidden,
+            weight,
+            bias if biased else None,
+            targets,
+            transform,
+            lambda s, _: s.square().mean(),
+            True,
+            use_triton,
         )
         return [log_odds, *torch.autograd.grad(loss, (hidden, weight, bias)[: 2 + biased])]
 
     def check() -> None:
-        assert_close(results(fused=True), results(fused=False), KERNEL_TOLERANCE[dtype])
+        assert_close(results(use_triton=True), results(use_triton=False), KERNEL_TOLERANCE[dtype])
 
     return verify_kernel("the fused softmax", check, device)
 
@@ -270,11 +278,11 @@ class _TwoPassHead(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
     ) -> tuple[Tensor, Tensor]:
-        log_odds, is_greedy, _ = linear_head(hidden, weight, bias, targets, transform, None)
+        log_odds, is_argmax, _ = linear_head(hidden, weight, bias, targets, transform, None)
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.mark_non_differentiable(is_greedy)
+        ctx.mark_non_differentiable(is_argmax)
         ctx.transform = transform
-        return log_odds, is_greedy
+        return log_odds, is_argmax
 
     @staticmethod
     @torch.autograd.function.once_differentiable

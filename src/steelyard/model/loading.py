@@ -68,8 +68,10 @@ def load_description(name: str, settings: WeightsSettings) -> tuple[Any, Any]:
     with _explaining_errors(base):
         has_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
         tokenizer = AutoTokenizer.from_pretrained(name if has_tokenizer else base, trust_remote_code=trust)
-        if base != name and (size := adapter_vocabulary(name)):
-            config.get_text_config(decoder=True).vocab_size = config.vocab_size = size
+    if base != name:
+        text_config = config.get_text_config(decoder=True)
+        with _explaining_adapter_errors(name):
+            text_config.vocab_size = config.vocab_size = adapter_vocabulary(name, text_config.vocab_size)
     # Given no files, transformers builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise SteelyardError(f"model: {name!r} has no tokenizer. Add one with tokenizer.save_pretrained.")
@@ -100,9 +102,11 @@ def load_weights(
         _warn_of_unquantised_experts(kind, config, dtype, settings)
     with _explaining_errors(base or name):
         model = kind.from_pretrained(base or name, **options)
-        prevent_repacking(model)
-        model = load_adapter(model, name) if base else model
-        return model if quantisation_of(model) else model.to(device)
+    prevent_repacking(model)
+    if base:
+        with _explaining_adapter_errors(name):
+            model = load_adapter(model, name)
+    return model if quantisation_of(model) else model.to(device)
 
 
 def auto_class(config: Any) -> Any:
@@ -151,6 +155,20 @@ def _explaining_errors(name: str) -> Iterator[None]:
                 "Check the spelling; for a gated or private model, run `hf auth login`."
             )
         raise SteelyardError(f"model: {name!r} {problem}") from error
+
+
+@contextmanager
+def _explaining_adapter_errors(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError, SteelyardError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]  # torch names a tensor of another shape on the second line
+        raise SteelyardError(
+            f"model: the adapter {folder} cannot be loaded ({reason}). Check that it is whole, and that "
+            "base_model_name_or_path in its adapter_config.json names the model that it was trained on."
+        ) from error
 
 
 def resolve_model_path(name: str) -> str:

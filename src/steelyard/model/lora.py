@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from steelyard import compat
+from steelyard.devices import is_out_of_memory
 from steelyard.errors import SteelyardError, first_line
 from steelyard.logging import warn_once
 from steelyard.model import introspect
@@ -216,4 +217,11 @@ def merged(model: Any) -> Any:
         for module in tied:
             module.weight = nn.Parameter(shared.detach().clone())
         introspect.text_config(model).tie_word_embeddings = transformer.config.tie_word_embeddings = False
-    return model.merge_and_unload()
+    try:
+        return model.merge_and_unload()
+    except (RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise SteelyardError(
+            f"This adapter cannot be merged ({first_line(error)}). Keep it beside its base."
+        ) from error

@@ -6,9 +6,9 @@
 | fp32 master weights            | `fp32_masters`                            | `train`                                 |
 | Activation checkpointing       | `activation_checkpointing`                | `train`, if it is set                   |
 | No autocast from Accelerate    | `without_accelerate_autocast`             | Verification; evaluation in a `Trainer` |
-| Fused GELU                     | `fast_paths.fast_forwards`                | Training steps, evaluation, generation  |
-| Fused LoRA                     | `fast_paths.fast_forwards`                | The same, on a CPU                      |
-| LED's attention through SDPA   | `fast_paths.fast_forwards`                | The same, for LED                       |
+| Fused GELU                     | `fast_paths.faster_ops`                   | Training steps, evaluation, generation  |
+| Fused LoRA                     | `fast_paths.faster_ops`                   | The same, on a CPU                      |
+| LED's attention through SDPA   | `fast_paths.faster_ops`                   | The same, for LED                       |
 | Compiled decoder layers        | `kernels.compiled.compiled_layers`        | `train` on a GPU                        |
 | Hooks that replace the LM head | `forward.forward_batch`                   | Each forward pass                       |
 | Tree attention                 | `tree_attention.tree_inputs`              | Each forward pass on a prefix tree      |

@@ -20,8 +20,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from steelyard import compat
 from steelyard.batching.blocks import Block, attention_blocks, is_one_path, visible
 from steelyard.batching.layouts import Batch, PrefixTree
-from steelyard.batching.targets import Ints
 from steelyard.devices import to_device, without_cudnn_attention
+from steelyard.example import Ints
 from steelyard.model import introspect, patches
 from steelyard.model.kernels import flash
 from steelyard.model.kv_cache import KVCache

@@ -19,11 +19,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steelyard.batching.blocks import branch_borders, branch_paths
+from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.layouts import PrefixTree
 from steelyard.batching.segments import Segments, convolution_row, segment_levels
-from steelyard.batching.targets import Ints
 from steelyard.devices import to_device
+from steelyard.example import Ints
 from steelyard.model import introspect, patches
 from steelyard.model.kv_cache import KVCache
 from steelyard.model.verify import SCAN_TOLERANCE, Mismatch, assert_close, with_gradients
@@ -77,7 +77,7 @@ class TreeRecurrence:
 
     @contextmanager
     def patched(self) -> Iterator[None]:
-        """Temporarily replaces the functions. Other threads get the originals through them."""
+        """Temporarily replaces the convolution and scan functions. Other threads still reach the originals."""
         with ExitStack() as stack:
             stack.callback(_current.reset, _current.set(self))
             for source in set(map(_source_of, self.mixers)):
@@ -157,7 +157,7 @@ class _ScanPlan:
 def _scan_each_path(scan: Scan, tree: PrefixTree, inputs: Sequence[Tensor]) -> Tensor:
     """Computes what `_ScanPlan.run` does, without handing on any state."""
     outputs = []
-    lengths: Ints = np.diff(branch_borders(tree))
+    lengths: Ints = np.diff(branch_offsets(tree))
     for path, length in zip(branch_paths(tree), lengths, strict=True):
         output, _ = scan([tensor[:, to_device(path, tensor.device)] for tensor in inputs], None, False)
         outputs.append(output[:, -length:])
@@ -211,7 +211,8 @@ def _delta_rule(
 ) -> tuple[Tensor, None]:
     def scan(rows: Sequence[Tensor], states: Tensor | None, keeps_states: bool) -> tuple[Tensor, Tensor | None]:
         options = {"initial_state": states, "output_final_state": keeps_states} | _chunk_size(rows[0], 64)
-        return original(*rows[:3], g=rows[3], beta=rows[4], **kwargs | options)
+        query, key, value, g, beta = rows
+        return original(query, key, value, g=g, beta=beta, **kwargs | options)
 
     return recurrence.scan(scan, [query, key, value], [g, beta]), None
 
@@ -239,7 +240,8 @@ def _mamba2(
     def scan(rows: Sequence[Tensor], states: Tensor | None, keeps_states: bool) -> tuple[Tensor, Tensor | None]:
         options = {"initial_states": states, "return_final_states": keeps_states}
         options |= _chunk_size(rows[0], kwargs["chunk_size"])
-        result = original(rows[0], rows[3], decay, rows[1], rows[2], **kwargs | options)
+        hidden_states, b, c, dt = rows
+        result = original(hidden_states, dt, decay, b, c, **kwargs | options)
         return result if keeps_states else (result, None)
 
     return recurrence.scan(scan, [hidden_states, b, c], [dt])

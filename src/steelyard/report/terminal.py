@@ -80,10 +80,10 @@ def shift_table(example: Example, decode: Decode) -> Table:
 def batch_table(batch: Batch, decode: Decode) -> Table:
     """Lists the branches of a prefix tree. A token attends to its branch and to the ancestors of that."""
     assert batch.tree is not None
-    starts, depth, reach = batch.tree.branch_starts, batch.tree.depth, batch.tree.reach
+    starts, depth, subtree_end = batch.tree.branch_starts, batch.tree.depth, batch.tree.subtree_end
     rows: list[Sequence[Any]] = []
     for start, stop in list(zip(starts, [*starts[1:], len(depth)], strict=True))[:_SHOWN_BRANCHES]:
-        parent = next((node for node in range(start - 1, -1, -1) if reach[node] > start), None)
+        parent = next((node for node in range(start - 1, -1, -1) if subtree_end[node] > start), None)
         texts = token_texts(batch.tokens[0, start:stop].tolist(), decode)
         text = "".join(texts) if len(texts) <= 14 else f"{''.join(texts[:8])} ... {''.join(texts[-6:])}"
         continues = "nothing: a root" if parent is None else f"the prefix up to {parent}"

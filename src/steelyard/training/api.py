@@ -46,7 +46,7 @@ from steelyard.training.resume import check_resumable, check_same, identity_of
 from steelyard.training.run_dir import RunDir
 from steelyard.training.trackers import check_installed
 from steelyard.training.train_data import TrainData
-from steelyard.training.trainer import Trainer
+from steelyard.training.trainer import TrainLoop
 from steelyard.training.upgrade import adapted_as_by_0_1, with_todays_names
 
 
@@ -156,7 +156,7 @@ class Run:
             loading.check_trainable(model, self.settings.quantize)
             settings = self._resolved_settings(model, device)
             identity = identity_of(model, self.data, settings)
-            checkpoint = self._checkpoint(model, identity) if settings.resume else None
+            checkpoint = self._find_checkpoint(model, identity) if settings.resume else None
             warn_of_untrained_tokens(model, self.tokenizer, self.data.sets.values())
             if settings.progress:
                 show(describe_trained(model))
@@ -169,7 +169,7 @@ class Run:
             if self.ranks.is_main:
                 logger = RunLogger(self.run_dir, settings, self.data, self.total_steps, self.warnings)
                 stack.push(lambda _, error, __: logger.end(error))
-            trainer = Trainer(
+            loop = TrainLoop(
                 model,
                 self.tokenizer,
                 self.data,
@@ -183,23 +183,23 @@ class Run:
             config = self.inputs | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
             mark_as_trained(model)
             if checkpoint is None:
-                trainer.start(config)
+                loop.start(config)
             elif not self._is_finished(checkpoint):
-                trainer.resume(checkpoint, config)
+                loop.resume(checkpoint, config)
             else:
                 warn(f"The run in {out} is finished, so nothing is trained or written.")
-                trainer.load_finished(checkpoint)
+                loop.load_finished(checkpoint)
                 if logger:
                     logger.push()
         self.ranks.barrier()  # the files are there for every rank that returns
 
-        last = trainer.history[-1] if trainer.history else {}
-        if checkpoint and (last.get("step", 0) < checkpoint.state["step"] or not {"loss", "elapsed"} <= last.keys()):
+        last = loop.history[-1] if loop.history else {}
+        if checkpoint and (last.get("step", 0) < checkpoint.step or not {"loss", "elapsed"} <= last.keys()):
             raise SteelyardError(
                 f"resume: {out}/metrics.jsonl lacks the line of the last step, so the run's results are lost. Its "
                 "model is whole. Restore that file, or evaluate the model again."
             )
-        return TrainResult(model, trainer.history, last, trainer.early_stopping.best_step, out)
+        return TrainResult(model, loop.history, last, loop.early_stopping.best_step, out)
 
     def _prepare_model(self, model: Any, device: torch.device, settings: TrainSettings, stack: ExitStack) -> None:
         """Places, patches and shards the model. `stack` undoes the patches when the run ends."""
@@ -217,7 +217,7 @@ class Run:
         stack.enter_context(compiled_layers(model, settings.precision, settings.compile))
         loading.add_stop_tokens(model, self.tokenizer, self.data.stop_tokens)
 
-    def _checkpoint(self, model: Any, identity: dict[str, Any]) -> Checkpoint | None:
+    def _find_checkpoint(self, model: Any, identity: dict[str, Any]) -> Checkpoint | None:
         """Finds the checkpoint to resume from. Where there is none, checks that a fresh start loses nothing."""
         assert self.run_dir is not None
         checkpoints = Checkpoints(self.run_dir.manifest, self.ranks)
@@ -241,12 +241,13 @@ class Run:
 
     def _is_finished(self, checkpoint: Checkpoint) -> bool:
         assert self.run_dir is not None
-        state, path = checkpoint.state, self.run_dir.path
-        is_last = state["step"] >= self.total_steps or state["watch"]["waited"] >= (self.settings.patience or math.inf)
+        path = self.run_dir.path
+        stopped_early = checkpoint.early_stopping["waited"] >= (self.settings.patience or math.inf)
+        is_last = checkpoint.step >= self.total_steps or stopped_early
         has_model = (path / "model").is_dir() or not self.settings.save_model
-        # An overview that says nothing is of a run that was killed while it saved. One that is gone tells nothing.
+        # An overview without `ended` is of a run that was killed while it saved. A missing one counts as finished.
         has_ended = (read_overview(path) or {"ended": "finished"}).get("ended") == "finished"
-        return self.ranks.broadcast(is_last and not state["unrecorded"] and has_model and has_ended)
+        return self.ranks.broadcast(is_last and not checkpoint.unlogged_metrics and has_model and has_ended)
 
     def _check_shardable(self, config: Any) -> None:
         generates = any(eval_set.generates for eval_set in self.data.eval_sets)

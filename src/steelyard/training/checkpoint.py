@@ -37,6 +37,23 @@ class Checkpoint:
     state: dict[str, Any]
     text_only: bool = False  # whether it is of the model's text-only class, which has other names and no towers
 
+    @property
+    def step(self) -> int:
+        return self.state["step"]
+
+    @property
+    def early_stopping(self) -> dict[str, Any]:
+        return self.state["watch"]
+
+    @property
+    def unlogged_metrics(self) -> dict[str, Any] | None:
+        """The step's metrics, if its evaluation was interrupted before they were logged."""
+        return self.state["unrecorded"]
+
+    def step_state(self, rank: int) -> dict[str, Any]:
+        """Returns a rank's `StepState` as a dict. The checkpoint may have been written by fewer ranks."""
+        return self.state["adjustments"][rank % len(self.state["adjustments"])]
+
     def load(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Loads the tensors. A key is a parameter's name, or `NAME/MOMENT` for the optimizer's state."""
         targets, loaded = _changing_tensors(model), set()

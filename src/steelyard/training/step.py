@@ -16,10 +16,10 @@ from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.example import Floats
 from steelyard.logging import warn
-from steelyard.losses.step import MicroBatch, StepLoss, example_indices, idle_loss, targets_of
+from steelyard.losses.step import MicroBatch, StepLoss, dummy_loss, example_indices, targets_of
 from steelyard.losses.terms import token_losses
 from steelyard.model import introspect
-from steelyard.model.fast_paths import fast_forwards
+from steelyard.model.fast_paths import faster_ops
 from steelyard.model.memory import retry_out_of_memory
 from steelyard.model.quantisation import bitsandbytes_for
 from steelyard.settings.training import TrainSettings
@@ -45,7 +45,7 @@ class StepResult:
 
 @dataclass
 class StepState:
-    """What a rank has adapted to its memory and its gradients. The field names are keys of a checkpoint."""
+    """The micro-batch size and the fp16 loss scale, which change during a run. A checkpoint keeps them by name."""
 
     micro_batch_tokens: int
     loss_scale: float  # above 1 only in fp16
@@ -82,7 +82,10 @@ class TrainStep:
         self.optimizer.zero_grad()
 
     def __call__(self, number: int, data: StepData, lr: float) -> StepResult:
-        """Runs step `number`. The model is updated only if the loss and the gradient are finite."""
+        """Runs step `number`. The model is updated only if the loss and the gradient are finite.
+
+        The model has no DDP wrapper: the ranks' gradients are summed, not averaged, after accumulation.
+        """
         step_loss = StepLoss(self.model, data.examples, self.settings)
         while True:
             accumulated = self._accumulate_within_memory(number, step_loss, data)
@@ -141,27 +144,27 @@ class TrainStep:
 
     def _accumulate(self, step_loss: StepLoss, accumulated: _Accumulated) -> None:
         """Runs the forward and backward pass of each micro-batch."""
-        precision, scale, num_idle = self.settings.precision, self.state.loss_scale, 0
+        precision, scale, num_dummy = self.settings.precision, self.state.loss_scale, 0
         if self.sharded:
             scale *= self.ranks.size  # FSDP averages gradients, and the ranks' losses are meant to add up
-            num_idle = self._idle_passes(accumulated.micro_batches)
+            num_dummy = self._dummy_passes(accumulated.micro_batches)
         # autocast keeps its casts of the weights until its outermost context ends, so one set serves the whole step.
         # Sharded weights must not stay whole, and a checkpointed layer may cast them without gradients.
         keeps_casts = precision != "fp32" and not self.sharded and not introspect.is_checkpointed(self.model)
         outermost = torch.autocast(self.device.type, enabled=False) if keeps_casts else nullcontext()
-        with fast_forwards(self.model, precision), outermost:
+        with faster_ops(self.model, precision), outermost:
             for micro_batch in accumulated.micro_batches:
                 with mixed_precision(precision, self.device):
                     loss, log_odds = step_loss(micro_batch, step_loss.denominators)
                 (loss * scale).backward()
                 accumulated.losses.append(loss.detach())
                 accumulated.log_odds.append(log_odds)
-            for _ in range(num_idle):
+            for _ in range(num_dummy):
                 with mixed_precision(precision, self.device):
-                    loss = idle_loss(self.model)
+                    loss = dummy_loss(self.model)
                 loss.backward()
 
-    def _idle_passes(self, micro_batches: list[MicroBatch]) -> int:
+    def _dummy_passes(self, micro_batches: list[MicroBatch]) -> int:
         """Counts the passes that this rank must add, since FSDP needs the same number on every rank."""
         by_rank = self.ranks.all_gather([len(micro_batch) for micro_batch in micro_batches])
         if any(forwards > 1 for counts in by_rank for forwards in counts):
@@ -171,13 +174,11 @@ class TrainStep:
         return max(map(len, by_rank)) - len(micro_batches)
 
     def _reduce(self, step_loss: StepLoss, accumulated: _Accumulated, grad_norm: Tensor) -> StepResult:
-        """Brings the step's results to the host, in its one wait for the device, and sums them over the ranks."""
+        """Computes the step's results on the host, and sums them over the ranks."""
         objective = step_loss.objective
         example_losses, metrics = np.zeros((len(step_loss.rows), 2)), dict.fromkeys(objective.metric_names, 0.0)
         if accumulated.micro_batches:
-            total = torch.stack(accumulated.losses).sum()
-            values = torch.cat([grad_norm.to(total)[None], total[None], *accumulated.log_odds]).cpu().double().numpy()
-            norm, loss, log_odds = values[0], values[1], values[2:]
+            norm, loss, log_odds = _to_host(grad_norm, accumulated)
             targets = targets_of(batch for micro_batch in accumulated.micro_batches for batch in micro_batch)
             with np.errstate(invalid="ignore"):
                 losses = np.abs(targets.weight) * token_losses(log_odds, targets.weight)
@@ -185,6 +186,7 @@ class TrainStep:
             metrics |= objective.metrics(targets, log_odds, step_loss.denominators)
         else:
             norm, loss = float(grad_norm), 0.0
+        # One all-reduce serves the loss, the metrics and the examples' losses.
         sums = self.ranks.all_reduce(np.concatenate([[loss, *metrics.values()], example_losses.ravel()]))
         scalars, example_sums = np.split(sums, [1 + len(metrics)])
         loss, *metric_sums = scalars.tolist()
@@ -195,8 +197,8 @@ class TrainStep:
         """Unscales and clips the gradients, and steps the optimizer."""
         state, max_norm = self.state, self.settings.max_grad_norm
         clip = max_norm / (grad_norm + 1e-6) if 0 < max_norm < grad_norm else 1.0
-        if clip != state.loss_scale:
-            compat.scale_in_place(gradients, clip / state.loss_scale)
+        if (factor := clip / state.loss_scale) != 1:
+            compat.scale_in_place(gradients, factor)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         try:
@@ -210,3 +212,10 @@ class TrainStep:
         state.steps_at_scale += 1
         if self.settings.precision == "fp16" and state.steps_at_scale >= _STEPS_TO_DOUBLE_SCALE:
             state.loss_scale, state.steps_at_scale = state.loss_scale * 2, 0
+
+
+def _to_host(grad_norm: Tensor, accumulated: _Accumulated) -> tuple[float, float, Floats]:
+    """Returns the gradient's norm, the loss and the log-odds in one copy, the step's one wait for the device."""
+    loss = torch.stack(accumulated.losses).sum()
+    values = torch.cat([grad_norm.to(loss)[None], loss[None], *accumulated.log_odds]).cpu().double().numpy()
+    return values[0], values[1], values[2:]

@@ -92,7 +92,7 @@ def _grouped(
         negatives = counted(int(is_negative.sum()), "negative example")
         warn(
             f"{unpaired:,} of {negatives} {'has' if unpaired == 1 else 'have'} no positive "
-            "example with the same prompt. Those are trained as with negatives rows."
+            "example with the same prompt. Those are trained as with negatives='rows'."
         )
 
     groups: dict[str, list[list[Member]]] = {}
@@ -101,12 +101,12 @@ def _grouped(
         name, index = group[0]
         if len(group) > max(_MAX_GROUP_SIZE, settings.batch_size):
             raise SteelyardError(
-                f"negatives: {len(group):,} answers have the prompt of {place_of(sets[name], index)}, and a contrast "
-                "would take them in one micro-batch. Use negatives rows, or raise batch_size."
+                f"negatives: {len(group):,} answers have the prompt of {place_of(sets[name], index)}, and "
+                f"{settings.negatives} needs them in one micro-batch. Set negatives to 'rows', or raise batch_size."
             )
         if settings.shares and any(other != name for other, _ in group):
             raise SteelyardError(
-                "shares cannot apply where a contrast joins answers from several sets. Make them one set."
+                f"shares cannot apply where {settings.negatives} joins answers from several sets. Make them one set."
             )
         groups.setdefault(name, []).append(group)
     ids_by_set = np.split(group_ids, np.cumsum([len(examples) for examples in sets.values()])[:-1])

@@ -35,8 +35,10 @@ _MAX_NAMED_ROWS = 16
 Metrics = dict[str, Any]  # one line of metrics.jsonl
 
 
-class Trainer:
+class TrainLoop:
     """Owns the train step, the evaluations, the logger and the checkpoints. Every rank calls every method.
+
+    This is the loop of `sy.train`. The integration with transformers' `Trainer` is in `steelyard.hf`.
 
     Args:
         identity: What a checkpoint keeps to tell this run from another.
@@ -85,7 +87,7 @@ class Trainer:
 
     def resume(self, checkpoint: Checkpoint, config: dict[str, Any]) -> None:
         """Trains on from a checkpoint."""
-        step, unlogged = checkpoint.state["step"], checkpoint.state["unrecorded"]
+        step, unlogged = checkpoint.step, checkpoint.unlogged_metrics
         warn(f"Resuming after step {step:,}.")
         self._restore(checkpoint)
         if self.logger:
@@ -98,7 +100,7 @@ class Trainer:
         """Gives the model and the history the final state of a finished run, and writes nothing."""
         assert self.run_dir is not None
         checkpoint.load(self.model, self.train_step.optimizer)
-        self.early_stopping.load_state_dict(checkpoint.state["watch"])
+        self.early_stopping.load_state_dict(checkpoint.early_stopping)
         self.history = self.ranks.broadcast(read_metrics(self.run_dir.path) if self.ranks.is_main else [])
 
     def _loop(self, done: int, unlogged: Metrics | None = None) -> None:
@@ -239,10 +241,10 @@ class Trainer:
         """Loads all that `_save_checkpoint` kept, and removes from the run's folder what came after it."""
         assert self.run_dir is not None
         assert self.checkpoints is not None
-        state, step, optimizer = checkpoint.state, checkpoint.state["step"], self.train_step.optimizer
-        self.early_stopping.load_state_dict(state["watch"], from_0_1=is_of_0_1(state))
+        state, step, optimizer = checkpoint.state, checkpoint.step, self.train_step.optimizer
+        self.early_stopping.load_state_dict(checkpoint.early_stopping, from_0_1=is_of_0_1(state))
         self.step_source.load_state_dict(state.get("step_source"))
-        step_state = StepState(**state["adjustments"][self.ranks.rank % len(state["adjustments"])])
+        step_state = StepState(**checkpoint.step_state(self.ranks.rank))
         if state["micro_batch_tokens"] != self.settings.micro_batch_tokens:  # another machine, or the user's choice
             step_state.micro_batch_tokens = self.train_step.state.micro_batch_tokens
         self.train_step.state = step_state
@@ -256,7 +258,7 @@ class Trainer:
             self._save_model("best")
         checkpoint.load(self.model, optimizer)
 
-        last_logged = step - 1 if state["unrecorded"] else step
+        last_logged = step - 1 if checkpoint.unlogged_metrics else step
         self.history = self.ranks.broadcast(self.run_dir.rewind(last_logged) if self.ranks.is_main else [])
         for metrics in self.history:
             self.divergence.update(metrics)
@@ -268,7 +270,8 @@ class Trainer:
             return
         self.train_step.check_weights()
         weights = fsdp.full_state_dict(self.model, self.ranks)
-        if self.logger:  # the main rank
+        if self.ranks.is_main:
+            assert self.logger is not None
             with self.run_dir.manifest.replacing(self.run_dir.path / name) as folder:
                 saving.save(self.model, self.tokenizer, folder, self.settings.chat_template, weights)
                 self.logger.write_model_card(folder)

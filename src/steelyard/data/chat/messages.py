@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from steelyard.corrections import corrected
+from steelyard.corrections import note_correction
 from steelyard.data.rows import Fields, RowError, RowWarnings, shown
 from steelyard.data.spans import with_spans, with_train_detail
 from steelyard.data.text_example import Piece, text_of
@@ -75,7 +75,7 @@ def with_loss_mask(messages: list[Message], value: Any, name: str) -> list[Messa
     mask = as_list(value, name, "[0, 1]")
     if len(mask) != len(messages):
         raise RowError(f"{name} has {len(mask):,} items for {len(messages):,} messages. Give one for each.")
-    corrected("marks")
+    note_correction("marks")
     masked = []
     for index, (message, item) in enumerate(zip(messages, mask, strict=True)):
         factor = as_weight(item, f"{name}[{index}]")
@@ -131,7 +131,7 @@ def _parse_message(item: Any, name: str, warnings: RowWarnings, trained: bool) -
     if weight is None and marks.negative:
         warnings.add(UNTRAINED_NEGATIVE)
     if weight and role != "assistant" and "weight" not in rest and marks.weight:
-        corrected("marks")
+        note_correction("marks")
     check_media(fields, warnings, refuse=True)
     warn_of_unused_keys(fields.rest, "message", warnings)
     parsed_calls = [_parse_call(call, f"{name}.tool_calls[{i}]", warnings) for i, call in enumerate(calls or ())]

@@ -10,7 +10,7 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from steelyard.corrections import corrected
+from steelyard.corrections import note_correction
 from steelyard.data.chat.anchors import DIALECTS, Anchor, Dialect, Marked, plain
 from steelyard.data.chat.messages import Message
 from steelyard.data.rows import RowError, RowWarnings
@@ -75,7 +75,7 @@ class Renderer:
 
     def _dated(self, tools: Any) -> str:
         """Returns the template with the date written in, since transformers lets no function be passed to one."""
-        corrected("date")
+        note_correction("date")
         template = self.tokenizer.get_chat_template(self.template, tools)
         return _DATE_CALL.sub(lambda call: json.dumps(self._today.strftime(call[2]), ensure_ascii=False), template)
 

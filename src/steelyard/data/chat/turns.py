@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import groupby, takewhile
 from typing import Any
 
-from steelyard.corrections import corrected, refuse_in_new_runs
+from steelyard.corrections import note_correction, refuse_in_new_runs
 from steelyard.data.chat.anchors import SECTION_TAGS, Anchor, Dialect, plain
 from steelyard.data.chat.markers import MarkerEscaper, has_escapes
 from steelyard.data.chat.messages import Message, message_of
@@ -101,7 +101,7 @@ class ChatTemplate:
             "A message holds a turn marker of the chat template, which stays text. To make it the special token, "
             "set allow_turn_markers."
         )
-        corrected("markers")
+        note_correction("markers")
         escaped = []
         for message in messages:
             text, pieces = escape(message.text), []

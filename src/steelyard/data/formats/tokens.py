@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.corrections import corrected
+from steelyard.corrections import note_correction
 from steelyard.data.format import Format, Formatter, Prompt
 from steelyard.data.rows import Fields, RowError
 from steelyard.data.text_example import TextExample
@@ -92,13 +92,13 @@ class Tokens(Format):
             except (TypeError, ValueError, OverflowError):
                 raise RowError(f"{name} must be a flat list of numbers.") from None
             if name != "weights":
-                corrected("marks")
+                note_correction("marks")
         for name in filter(fields.has, _LOSS_MASKS):
             trained = _mask(fields, name, tokens, tokens_name, default=1)
             weights = [weight if is_trained else 0.0 for weight, is_trained in zip(weights, trained, strict=True)]
         negative = _mask(fields, "negative_mask", tokens, tokens_name, default=0)
         if any(negative):
-            corrected("marks")
+            note_correction("marks")
             # As in a negative row, stopping after bad text is not itself bad.
             ends = (self._eos, self._pad)
             weights = [
@@ -120,7 +120,7 @@ class Tokens(Format):
         if not any(weights[1:start]) and not any(weights[stop : len(tokens)]):
             return list(range(len(tokens)))
         start = max(start - (self._pad in (self._bos, self._eos)), 0)
-        corrected("padding")
+        note_correction("padding")
         self.warnings.add("Pad tokens at a row's ends are left out. To train them, give an attention_mask of ones.")
         return list(range(start, stop))
 

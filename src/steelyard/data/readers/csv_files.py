@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from steelyard.corrections import corrected, is_resuming_0_1
+from steelyard.corrections import is_resuming_0_1, note_correction
 from steelyard.data.readers.decoding import TextFile
 from steelyard.data.readers.tables import (
     SAMPLE_ROWS,
@@ -55,7 +55,7 @@ def find_layout(sample: str, expected: Collection[str], columns: list[str] | Non
     if is_tsv and not best.header.recognised and not has_names:
         return layouts[0]  # its commas are those of its sentences
     if len(best.header.names) == 1 and any(usual_width(layout.records)[0] > 1 for layout in layouts):
-        corrected("file")
+        note_correction("file")
     return best
 
 
@@ -87,7 +87,7 @@ def is_table_and_not_prose(layout: Layout) -> bool:
     is_even = all(len(cells) <= len(header.names) for _, cells in layout.records)
     if header.line == layout.records[0][0] and could_be_names(header.names) and is_even and not layout.padded:
         return True
-    corrected("file")
+    note_correction("file")
     return False
 
 

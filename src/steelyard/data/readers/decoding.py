@@ -11,7 +11,7 @@ from typing import IO
 
 from charset_normalizer import from_bytes
 
-from steelyard.corrections import corrected
+from steelyard.corrections import note_correction
 from steelyard.data.rows import MAX_ROW_CHARACTERS, TOO_LONG
 from steelyard.errors import SteelyardError
 from steelyard.logging import warn
@@ -104,5 +104,5 @@ def _encoding_of(path: Path) -> str:
         word = "".join(re.findall(r"\w{0,12}[^\x00-\x7f]\S{0,12}", str(best)[:_SAMPLE_BYTES])[:1])
         reading = f"is read as {best.encoding}, which gives {word!r}"
         warn(f"{path} is not UTF-8, and {reading}. If that is wrong, set encoding.")
-        corrected("file")
+        note_correction("file")
     return codecs.lookup(best.encoding).name

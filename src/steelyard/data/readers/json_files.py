@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import count, islice
 from typing import IO, Any
 
-from steelyard.corrections import corrected
+from steelyard.corrections import note_correction
 from steelyard.data.readers.decoding import TextFile
 from steelyard.data.rows import (
     MAX_NESTING,
@@ -166,7 +166,7 @@ def _wrapped_rows(document: Any, file: TextFile) -> list[Any] | None:
     if len(set(map(len, values))) > 1:
         warn(f"{file.path} holds lists of different lengths, so it is read as one row, and not as columns.")
         return None
-    corrected("file")
+    note_correction("file")
     return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.batching.targets import Floats
 from steelyard.data.choices import EncodedQuestion, QuestionEncoder
 from steelyard.data.dataset import arrays_of
 from steelyard.data.questions import QuestionReader
@@ -15,6 +14,7 @@ from steelyard.errors import SteelyardError, counted
 from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.results import Evaluation, RowResult, mean_and_stderr
 from steelyard.evals.runner import Runner
+from steelyard.example import Floats
 from steelyard.logging import warn
 
 

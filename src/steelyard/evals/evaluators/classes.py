@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.batching.targets import Floats
 from steelyard.data.choices import EncodedQuestion
 from steelyard.data.questions import ClassReader
 from steelyard.data.rows import Row, RowError, shown
@@ -15,6 +14,7 @@ from steelyard.errors import SteelyardError
 from steelyard.evals.evaluator import EvalData
 from steelyard.evals.evaluators.choices import ChoiceEvaluator, argmax_shares
 from steelyard.evals.results import mean_and_stderr
+from steelyard.example import Floats
 from steelyard.logging import warn
 
 _MAX_DENSE_CLASSES = 100

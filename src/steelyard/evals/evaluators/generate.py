@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.batching.targets import Floats
 from steelyard.data.dataset import meta_of
 from steelyard.data.prompts import PromptEncoder
 from steelyard.errors import SteelyardError, counted
@@ -15,6 +14,7 @@ from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.results import Evaluation, RowResult, as_metrics, with_results
 from steelyard.evals.runner import Runner
 from steelyard.evals.text.metrics import text_metric
+from steelyard.example import Floats
 from steelyard.generation.search import Output
 from steelyard.logging import warn
 

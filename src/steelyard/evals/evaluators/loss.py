@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.batching.targets import Floats
 from steelyard.colours import token_texts
 from steelyard.data.dataset import arrays_of, columns_of, meta_of, place_of
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.results import Evaluation, RowResult
 from steelyard.evals.runner import Runner, TokenScores
+from steelyard.example import Floats
 from steelyard.logging import warn
 from steelyard.losses.terms import token_losses
 

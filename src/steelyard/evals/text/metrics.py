@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Literal, Protocol
 
 import regex
 
-from steelyard.batching.targets import Floats
 from steelyard.evals.results import mean_and_stderr
 from steelyard.evals.text.rouge import ROUGE_NAMES, row_rouge
 from steelyard.evals.text.tokenize import UNSPACED
+from steelyard.example import Floats
 
 if TYPE_CHECKING:
     from sacrebleu.metrics.base import Metric

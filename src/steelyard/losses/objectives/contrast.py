@@ -1,5 +1,8 @@
 """`negatives: contrast`: a softmax of each chosen answer against the rejected answers to its prompt.
 
+With `S` an answer's log-likelihood and `a` its weight, a chosen answer's term is
+`-a * log(a * exp(S) / (a * exp(S) + sum(a' * exp(S'))))`, where the primes mark the rejected ones.
+
 Chosen answers keep their cross-entropy. Negative examples outside any preference group are trained as by `rows`.
 """
 

@@ -15,7 +15,7 @@ from steelyard.losses.base import Denominators, Objective
 from steelyard.losses.terms import cross_entropy, tensor_like
 
 # Beyond these, log(softplus(-s)) is -s and log(1 - exp(-x)) is log(x), to the last bit of a float64.
-_SURE, _TINY_LOG = 40.0, -40.0
+_MAX_LOG_ODDS, _TINY_LOG = 40.0, -40.0
 
 
 class RowUnlikelihood(Objective):
@@ -42,10 +42,14 @@ def row_unlikelihood(log_odds: Tensor, rows: Sequence[Ints], weights: Floats) ->
     row_weights = weights.sum(axis=1)
     odds = log_odds[to_device(index, log_odds.device)]
     # By way of log(-m), which keeps a gradient however sure the model is.
-    log_nll = torch.where(odds > _SURE, -odds, F.softplus(-odds.clamp_max(_SURE), threshold=_SURE).log())
+    log_nll = torch.where(
+        odds > _MAX_LOG_ODDS, -odds, F.softplus(-odds.clamp_max(_MAX_LOG_ODDS), threshold=_MAX_LOG_ODDS).log()
+    )
     log_mean = (log_nll + tensor_like(weights / row_weights[:, None], odds).log()).logsumexp(dim=1)
-    log_rest = torch.where(log_mean < _TINY_LOG, log_mean, (-torch.expm1(-log_mean.clamp_min(_TINY_LOG).exp())).log())
-    return -(tensor_like(row_weights, odds) * log_rest).sum()
+    log_one_minus_p = torch.where(
+        log_mean < _TINY_LOG, log_mean, (-torch.expm1(-log_mean.clamp_min(_TINY_LOG).exp())).log()
+    )
+    return -(tensor_like(row_weights, odds) * log_one_minus_p).sum()
 
 
 OBJECTIVE = RowUnlikelihood

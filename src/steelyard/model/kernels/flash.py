@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from steelyard import compat
-from steelyard.batching.blocks import branch_borders, branch_paths
+from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.layouts import PrefixTree
 from steelyard.devices import HALF_DTYPES, to_device
 from steelyard.logging import cache_with_warnings
@@ -36,15 +36,15 @@ def has_flash(device: torch.device) -> bool:
 
 def branches_of(tree: PrefixTree, window: int | None, device: torch.device) -> Branches | None:
     """Returns the tree's branches, or None if there are too many. A `window` counts the query itself."""
-    borders = branch_borders(tree)
+    offsets = branch_offsets(tree)
     # A branch sees every node before its end, except those whose subtrees end before it starts.
-    key_counts = borders[1:] - np.searchsorted(np.sort(tree.reach), borders[:-1], side="right")
+    key_counts = offsets[1:] - np.searchsorted(np.sort(tree.subtree_end), offsets[:-1], side="right")
     if key_counts.sum() > max(_MAX_KEYS, _MAX_KEYS_PER_NODE * len(tree.depth)):
         return None
     # Told of one query at most, the kernel takes a path that is meant for decoding.
-    limits = [max(np.diff(borders).max(), 2), max(key_counts.max(), 2), -1 if window is None else window - 1]
+    limits = [max(np.diff(offsets).max(), 2), max(key_counts.max(), 2), -1 if window is None else window - 1]
     return Branches(
-        to_device(borders - tree.num_cached, device, torch.int32),
+        to_device(offsets - tree.num_cached, device, torch.int32),
         to_device(np.cumsum([0, *key_counts]), device, torch.int32),
         to_device(np.concatenate(branch_paths(tree)), device),
         torch.tensor(limits, device="cpu"),
@@ -181,7 +181,7 @@ def _verify(
 
 def _dense(query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, window: int | None, scale: float) -> Tensor:
     nodes = np.arange(len(tree.depth))
-    allowed = (nodes <= nodes[:, None]) & (nodes[:, None] < tree.reach)
+    allowed = (nodes <= nodes[:, None]) & (nodes[:, None] < tree.subtree_end)
     allowed &= tree.depth[:, None] - tree.depth < (window or len(nodes))
     key, value = (part.float().repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
     scores = (query.float() @ key.mT * scale).masked_fill(~to_device(allowed, query.device), -torch.inf)

@@ -21,14 +21,14 @@ def softmax_in_place(
     cap: float | None,
     grad_scale: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the log-odds and `is_greedy`. With a `grad_scale`, overwrites `logits` with their scaled gradient."""
+    """Returns the log-odds and `is_argmax`. With a `grad_scale`, overwrites `logits` with their scaled gradient."""
     log_odds = logits.new_empty(len(logits), dtype=torch.float32)
-    is_greedy = logits.new_empty(len(logits), dtype=torch.bool)
-    tensors = (logits, None if bias is None else bias.contiguous(), targets.contiguous(), log_odds, is_greedy)
+    is_argmax = logits.new_empty(len(logits), dtype=torch.bool)
+    tensors = (logits, None if bias is None else bias.contiguous(), targets.contiguous(), log_odds, is_argmax)
     numbers = (logits.shape[1], vocab_size, float(scale), None if cap is None else float(cap), grad_scale)
     with torch.cuda.device_of(logits):
         _row[(len(logits),)](*tensors, *numbers, block=_BLOCK, num_warps=_WARPS)
-    return log_odds, is_greedy
+    return log_odds, is_argmax
 
 
 @triton.jit
@@ -50,7 +50,7 @@ def _row(
     bias: tl.tensor,
     targets: tl.tensor,
     log_odds: tl.tensor,
-    is_greedy: tl.tensor,
+    is_argmax: tl.tensor,
     columns: tl.tensor,
     vocab_size: tl.tensor,
     scale: tl.tensor,
@@ -73,7 +73,7 @@ def _row(
         total = total * tl.exp(best - higher) + tl.sum(tl.exp(others - higher))
         best = higher
     tl.store(log_odds + row, target_logit - best - tl.log(total))
-    tl.store(is_greedy + row, target_logit >= best)
+    tl.store(is_argmax + row, target_logit >= best)
     if grad_scale is not None:
         tl.debug_barrier()  # every thread has loaded the target's logit
         blocks = tl.cdiv(columns, block)
