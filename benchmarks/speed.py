@@ -25,8 +25,8 @@ PEERS = {
     **dict.fromkeys(("gsm8k-bf16", "gsm8k-fp32", "gsm8k-lora-bf16", "gsm8k-lora-fp32"), "trainer:2,trl:2"),
     "mnli": "trainer:4,trl:4",
     "chats": "trainer:1,trl:1",
-    **dict.fromkeys(("hybrid-chats-bf16", "hybrid-chats-fp32"), "trl-padded:1,trl-padded:2"),
-    **dict.fromkeys(("hybrid-gsm8k-bf16", "hybrid-gsm8k-fp32"), "trl-padded:2,trl-padded:4"),
+    **dict.fromkeys(("hybrid-chats-bf16", "hybrid-chats-fp32"), "trl-padded:2"),
+    **dict.fromkeys(("hybrid-gsm8k-bf16", "hybrid-gsm8k-fp32"), "trl-padded:4"),
     "scitldr": "seq2seq:2,seq2seq:4",
 }
 HEADER = ("Work", "Contestant", "Median (range)", "Steelyard is", "Peak MB", "Differs by", "Of peak GFLOP/s")

@@ -3,6 +3,7 @@
 import lm_eval
 import pytest
 import torch
+from checkpoints import save_checkpoint
 from datasets import Dataset, DatasetDict
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
@@ -67,3 +68,10 @@ def test_a_tied_model_whose_adapter_reaches_the_head(settings, tokenizer, tmp_pa
     request = Instance("loglikelihood", {}, ("the cat is", " good"), 0)
     for scorer in (SteelyardLM(model, tokenizer), SteelyardLM(str(tmp_path / "a" / "model"))):
         assert scorer.loglikelihood([request])[0][0] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_multimodal_model_without_a_causal_class(tmp_path):
+    folder = str(save_checkpoint("Mistral 3", tmp_path))
+    ((expected,),) = sy.score_choices(*sy.load(folder), [{"query": "the cat is", "choices": ["good"]}])
+    request = Instance("loglikelihood", {}, ("the cat is", " good"), 0)
+    assert SteelyardLM(folder).loglikelihood([request])[0][0] == pytest.approx(expected, rel=1e-5)
