@@ -16,8 +16,8 @@ from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift
 from steelyard.model import memory, patches
 from steelyard.model.fast_paths import faster_ops
-from steelyard.model.kernels import compiled, flash
-from steelyard.model.kernels.compiled import compiled_layers, worth_compiling
+from steelyard.model.kernels import flash
+from steelyard.model.kernels.compiled import compiled_layers
 
 
 def attention_weights(query, key, query_starts, key_starts, scale, window_size_left, window_size_right):
@@ -187,17 +187,14 @@ def test_a_wrong_graph_falls_back_with_one_warning(kernel, model, monkeypatch, w
     assert ["compiled layers" in message for message in warned] == [True]
 
 
-def test_compiling_is_chosen_by_the_size_of_the_run(model, monkeypatch):
-    device, enough = model.device, compiled._BREAK_EVEN / (2 * 32)
-    assert not worth_compiling(model, device, "bf16", enough)
+@pytest.mark.parametrize(
+    ("family", "precision"), [("llama", "fp32"), ("gemma2", "bf16"), ("lfm2", "bf16"), ("mamba", "bf16")]
+)
+def test_what_flash_attention_cannot_serve_is_not_compiled(family, precision, warned, monkeypatch):
     monkeypatch.setattr(flash, "has_flash", lambda device: True)
-    assert worth_compiling(model, device, "bf16", enough)
-    assert not worth_compiling(model, device, "bf16", enough / 2)
-    assert not worth_compiling(model, device, "fp32", enough)
-    for family in ("gemma2", "mixtral", "mamba"):
-        assert not worth_compiling(tiny_model(family), device, "bf16", enough)
-    model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
-    assert not worth_compiling(model, device, "bf16", enough)
+    with compiled_layers(model := tiny_model(family), precision, True):
+        assert not any("forward" in vars(module) for module in model.modules())
+    assert ["uncompiled" in message for message in warned] == [True]
 
 
 def test_asking_to_compile_on_a_cpu_warns(model, warned):

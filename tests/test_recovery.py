@@ -1,5 +1,6 @@
 """Checkpoints and resuming, with real processes, signals and limits."""
 
+import copy
 import json
 import os
 import random
@@ -202,16 +203,38 @@ def test_under_a_cap_on_memory_it_halves_its_batches_and_gives_the_same_result(w
 
 
 def test_a_row_that_cannot_fit_is_named(model, tokenizer):
-    def limited(_, args):
-        if args[0].numel() > 40:
-            raise torch.OutOfMemoryError
-
-    model.model.embed_tokens.register_forward_pre_hook(limited)
+    fails_on_long_rows(model, False)
     rows = [*ROWS[:3], {"text": "one two " * 30}]
     with pytest.raises(sy.SteelyardError, match=r"Step 1: row 3 does not fit in memory by itself\. Lower max_length"):
         sy.train(model, tokenizer, rows)
     with pytest.raises(sy.SteelyardError, match="row 3 does not fit in memory by itself"):
         sy.evaluate(model, tokenizer, {"a": rows})
+
+
+def fails_on_long_rows(model, unless_checkpointed):
+    def limited(_, args):
+        if args[0].numel() > 40 and not (unless_checkpointed and model.is_gradient_checkpointing):
+            raise torch.OutOfMemoryError
+
+    model.model.embed_tokens.register_forward_pre_hook(limited)
+    return model
+
+
+@pytest.mark.parametrize("checkpointing_helps", [True, False])
+def test_a_long_row_gets_checkpointing_or_else_the_run_is_saved(checkpointing_helps, model, tokenizer, tmp_path):
+    rows = [*ROWS[:4], {"text": "one two " * 30}, ROWS[4]]
+    settings = {"batch_size": 2, "shuffle": False, "precision": "fp32", "lr": 0.01, "out": tmp_path / "a"}
+    expected = sy.train(copy.deepcopy(model), tokenizer, rows, **settings | {"out": None}).history
+    limited = fails_on_long_rows(copy.deepcopy(model), checkpointing_helps)
+    if checkpointing_helps:
+        history = sy.train(limited, tokenizer, rows, **settings).history
+    else:
+        with pytest.raises(sy.SteelyardError, match=r"Step 3: row 4 .* or set lora or quantize"):
+            sy.train(limited, tokenizer, rows, **settings)
+        assert (tmp_path / "a/checkpoints/step-000002").is_dir()
+        history = sy.train(model, tokenizer, rows, resume=True, **settings).history
+    assert [line["grad_norm"] for line in history] == pytest.approx([line["grad_norm"] for line in expected], rel=1e-4)
+    assert not limited.is_gradient_checkpointing
 
 
 def test_no_secret_reaches_the_folder(train, command, tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """Devices and precision."""
 
+import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -14,6 +16,7 @@ from steelyard.logging import warn_once
 
 CPU = torch.device("cpu")
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+WIDER_PRECISION = "set precision to fp32, or to bf16 if the device has it"
 
 
 def to_device(array: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -27,6 +30,16 @@ def to_device(array: NDArray[Any], device: torch.device, dtype: torch.dtype | No
 def default_device() -> torch.device:
     device = torch.accelerator.current_accelerator(check_available=True) or CPU
     return torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else device
+
+
+def warn_of_unused_gpu(device: torch.device) -> None:
+    """Warns if the machine has NVIDIA's driver, but this build of torch cannot use it."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if device.type == "cpu" and not torch.backends.cuda.is_built() and not hidden and shutil.which("nvidia-smi"):
+        warn_once(
+            f"This machine seems to have an NVIDIA GPU, but torch {torch.__version__} is built without CUDA, so the "
+            "CPU is used. Install a build with CUDA; or to stay on the CPU quietly, set CUDA_VISIBLE_DEVICES to -1."
+        )
 
 
 def input_device(model: nn.Module) -> torch.device:
@@ -51,13 +64,14 @@ def has_native_bf16(device: torch.device) -> bool:
 
 def resolve_precision(precision: str, device: torch.device, config: Any = None) -> str:
     """Returns `fp32`, `bf16` or `fp16`. `auto` is the fastest that suits the device and the model."""
-    overflows = "t5" in getattr(config, "model_type", "")  # its activations exceed fp16's range
+    model_type = getattr(config, "model_type", "")
+    overflows = "t5" in model_type or model_type in ("gemma3", "gemma3_text")  # its activations exceed fp16's range
     if precision == "auto":
         if has_native_bf16(device):
             return "bf16"
         return "fp16" if device.type == "cuda" and not overflows else "fp32"
     if precision == "fp16" and overflows:
-        warn_once("T5 models often overflow in fp16. If the loss is not finite, use bf16 or fp32.")
+        warn_once(f"T5 and Gemma 3 often overflow in fp16. If the loss is not finite, {WIDER_PRECISION}.")
     if precision == "bf16" and device.type == "cuda" and not has_native_bf16(device):
         raise SteelyardError("precision: this GPU has no bf16. Use fp16 or auto.")
     return precision

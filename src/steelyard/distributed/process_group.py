@@ -127,6 +127,8 @@ def set_local_gpu() -> None:
     """Makes this rank's GPU the current one, under a launcher."""
     if torch.cuda.is_available() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         local = int(os.environ.get("LOCAL_RANK", "0"))
+        if torch.cuda.device_count() == 1 and "SLURM_LOCALID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
+            local = 0  # srun can show each task its GPU alone
         if local >= torch.cuda.device_count():
             raise SteelyardError(f"There are more ranks than GPUs ({torch.cuda.device_count()}). Start one for each.")
         torch.cuda.set_device(local)

@@ -60,6 +60,10 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
     return layers_of(transformer_of(model).get_decoder())
 
 
+def can_checkpoint(model: nn.Module) -> bool:
+    return bool(transformer_of(model).supports_gradient_checkpointing)
+
+
 def is_checkpointed(model: nn.Module) -> bool:
     """Whether activation checkpointing is on, through transformers or through torch."""
     return any(

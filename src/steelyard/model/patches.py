@@ -4,7 +4,7 @@
 |--------------------------------|-------------------------------------------|-----------------------------------------|
 | Train or eval mode             | `in_mode`                                 | Training, evaluation, verification      |
 | fp32 master weights            | `fp32_masters`                            | `train`                                 |
-| Activation checkpointing       | `activation_checkpointing`                | `train`, if it is set                   |
+| Activation checkpointing       | `activation_checkpointing`                | `train`, if set or if memory runs out   |
 | No autocast from Accelerate    | `without_accelerate_autocast`             | Verification; evaluation in a `Trainer` |
 | Fused GELU                     | `fast_paths.faster_ops`                   | Training steps, evaluation, generation  |
 | Fused LoRA                     | `fast_paths.faster_ops`                   | The same, on a CPU                      |
@@ -35,6 +35,7 @@ from types import ModuleType
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from steelyard import compat
 from steelyard.devices import HALF_DTYPES
@@ -97,6 +98,10 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     try:
         yield
     finally:
+        # Only `train` makes transformers swap its hub kernels, and those for inference have no backward pass.
+        for module, mode in modes:
+            if isinstance(module, PreTrainedModel) and module.training != mode:
+                module.train(mode)
         for module, mode in modes:
             module.training = mode
 
@@ -138,7 +143,7 @@ def activation_checkpointing(model: nn.Module, enabled: bool) -> Iterator[None]:
     if not enabled or introspect.is_checkpointed(model):
         yield
         return
-    if not transformer.supports_gradient_checkpointing:
+    if not introspect.can_checkpoint(model):
         raise SteelyardError(f"activation_checkpointing: {type(transformer).__name__} has none. Turn it off.")
     # The methods were renamed between the supported versions of transformers.
     kind = "activation" if hasattr(transformer, "activation_checkpointing_enable") else "gradient"

@@ -88,7 +88,7 @@ class LoopSettings(Settings):
     activation_checkpointing: bool = False
     """Gradient checkpointing: recompute each layer in the backward pass, to save memory."""
     compile: bool | None = None
-    """Compile the layers on a GPU. By default, if the run is long enough to gain by it."""
+    """Compile the layers on a GPU. Off by default."""
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
     """Whether each rank holds the whole model or a shard. auto is ddp, or as the launcher says."""
 

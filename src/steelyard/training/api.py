@@ -15,14 +15,14 @@ from steelyard.corrections import recording_corrections
 from steelyard.data.chat.rendering import template_text
 from steelyard.data.dataset import stats_of
 from steelyard.data.mixture import paths_in, recorded
-from steelyard.devices import default_device, fork_rng, input_device, resolve_precision, seed_torch
+from steelyard.devices import default_device, fork_rng, input_device, resolve_precision, seed_torch, warn_of_unused_gpu
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import launched_ranks
 from steelyard.errors import SteelyardError
 from steelyard.logging import recording_warnings, run_scope, warn
 from steelyard.losses.base import objective_class
 from steelyard.model import introspect, loading, patches
-from steelyard.model.kernels.compiled import compiled_layers, worth_compiling
+from steelyard.model.kernels.compiled import compiled_layers
 from steelyard.model.lora import (
     adapted,
     add_tokens,
@@ -146,6 +146,7 @@ class Run:
             if self.run_dir and self.ranks.is_main:
                 stack.enter_context(self.run_dir.locked())
             stack.enter_context(recording_warnings(self.warnings))
+            warn_of_unused_gpu(device)
             stack.enter_context(fork_rng(device))
             seed_torch([self.settings.seed], device)
 
@@ -273,11 +274,9 @@ class Run:
             shards=self.ranks.size if self.sharded else 1,
         )
         precision = resolve_precision(given.precision, device, introspect.text_config(model))
-        run_tokens = self.total_steps * given.batch_size * self.data.mean_length
-        long_run = worth_compiling(model, device, precision, run_tokens / self.ranks.size)
         chosen = {
             "precision": precision,
-            "compile": long_run if given.compile is None else given.compile,
+            "compile": bool(given.compile),
             "quantize": quantisation_of(model),
             "lr": (2e-4 if has_adapter(model) else 2e-5) if given.lr is None else given.lr,
             "micro_batch_tokens": given.micro_batch_tokens or tokens,

@@ -1,7 +1,7 @@
 """One optimizer step: gradient accumulation over micro-batches, the all-reduce, clipping, and the update."""
 
 import math
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,12 +21,16 @@ from steelyard.losses.terms import token_losses
 from steelyard.model import introspect
 from steelyard.model.fast_paths import faster_ops
 from steelyard.model.memory import retry_out_of_memory
+from steelyard.model.patches import activation_checkpointing
 from steelyard.model.quantisation import bitsandbytes_for
 from steelyard.settings.training import TrainSettings
 from steelyard.training.step_source import StepData
 
 _FIRST_FP16_SCALE, _STEPS_TO_DOUBLE_SCALE = 2.0**16, 2000
-_SAVE_MEMORY = "set activation_checkpointing, lora or quantize"
+
+
+class DoesNotFit(SteelyardError):
+    """A step ran out of memory before it changed the model or the optimizer."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,11 @@ class _Accumulated:
 
 
 class TrainStep:
-    """Owns the optimizer. `settings` must be resolved, with none left to be chosen."""
+    """Owns the optimizer. `settings` must be resolved, with none left to be chosen.
+
+    Attributes:
+        patches: Undoes the activation checkpointing that a step may turn on. Close it when the run ends.
+    """
 
     def __init__(self, model: nn.Module, ranks: Ranks, settings: TrainSettings) -> None:
         assert settings.micro_batch_tokens is not None
@@ -80,6 +88,7 @@ class TrainStep:
         else:
             self.optimizer = torch.optim.AdamW(groups, betas=betas, fused=self.device.type in ("cpu", "cuda"))
         self.optimizer.zero_grad()
+        self.patches = ExitStack()
 
     def __call__(self, number: int, data: StepData, lr: float) -> StepResult:
         """Runs step `number`. The model is updated only if the loss and the gradient are finite.
@@ -126,15 +135,17 @@ class TrainStep:
             not_run = accumulated.micro_batches[len(accumulated.losses) :]
             failed = example_indices(not_run[0]) if not_run else []
             is_one_group = any(set(failed) <= {row.example_index for row in group} for group in groups)
+            could_checkpoint = introspect.can_checkpoint(self.model) and not introspect.is_checkpointed(self.model)
+            remedy = "set activation_checkpointing, lora or quantize" if could_checkpoint else "set lora or quantize"
             if failed and (is_one_group or self.state.micro_batch_tokens == 1):
-                raise SteelyardError(
-                    f"Step {number}: {data.place(failed[0])} does not fit in memory by itself. "
-                    f"Lower max_length, or {_SAVE_MEMORY}."
-                )
+                problem = f"Step {number}: {data.place(failed[0])} does not fit in memory by itself"
+                if self.sharded or not could_checkpoint:
+                    raise DoesNotFit(f"{problem}. Lower max_length, or {remedy}.")
+                self.patches.enter_context(activation_checkpointing(self.model, True))
+                warn(f"{problem}, so activation checkpointing is now on.")
+                return
             if self.sharded or not failed:  # under FSDP the other ranks are already inside a collective
-                raise SteelyardError(
-                    f"Step {number} ran out of memory. Lower micro_batch_tokens and resume, or {_SAVE_MEMORY}."
-                )
+                raise DoesNotFit(f"Step {number} ran out of memory. Lower micro_batch_tokens and resume, or {remedy}.")
             tokens = computed_tokens([step_loss.rows[index] for index in failed], step_loss.paths.packing)
             self.state.micro_batch_tokens = max(min(self.state.micro_batch_tokens, tokens) // 2, 1)
             warn(f"Step {number} ran out of memory, so micro_batch_tokens is now {self.state.micro_batch_tokens:,}.")

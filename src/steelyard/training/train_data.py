@@ -82,10 +82,6 @@ class TrainData:
         return self.steps.sampler.steps_per_epoch
 
     @property
-    def mean_length(self) -> float:
-        return float(np.concatenate([columns_of(examples)["length"] for examples in self.sets.values()]).mean())
-
-    @property
     def shared_prefix(self) -> float:
         """How many leading tokens an example typically shares with another, in the most alike of a few steps."""
         medians = []

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 import steelyard
-from steelyard.devices import input_device, seed_torch
+from steelyard.devices import WIDER_PRECISION, input_device, seed_torch
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
@@ -26,7 +26,7 @@ from steelyard.training.resume import is_of_0_1
 from steelyard.training.run_dir import RunDir
 from steelyard.training.schedule import learning_rate
 from steelyard.training.signals import Interrupted, StopRequest
-from steelyard.training.step import StepState, TrainStep
+from steelyard.training.step import DoesNotFit, StepState, TrainStep
 from steelyard.training.step_metrics import DivergenceWarning, step_metrics
 from steelyard.training.step_source import StepSource
 from steelyard.training.train_data import TrainData
@@ -110,7 +110,8 @@ class TrainLoop:
         start = time.perf_counter() - previous.get("elapsed", 0.0)
         tokens, step_seconds = 0, 0.0
         bar = progress_bar(self.total_steps, settings.run_name or "train", "step", shown=settings.progress, done=done)
-        with bar, self.stop_request.listening(single_rank=self.ranks.size == 1, enabled=self.run_dir is not None):
+        listening = self.stop_request.listening(single_rank=self.ranks.size == 1, enabled=self.run_dir is not None)
+        with bar, listening, self.train_step.patches:
             if unlogged:
                 self._after_step(unlogged)
             for step in range(done + 1, self.total_steps + 1):
@@ -135,14 +136,20 @@ class TrainLoop:
     def _step(self, step: int) -> Metrics:
         data = self.step_source.step(step)
         lr = learning_rate(step, self.total_steps, self.settings)
-        result = self.train_step(step, data, lr)
+        try:
+            result = self.train_step(step, data, lr)
+        except DoesNotFit:
+            if self.ranks.size == 1 and self.run_dir and step > 1:  # saving is a collective
+                self._save_checkpoint(step - 1)
+                warn(f"The run is saved after step {step - 1:,}. With more memory, it can go on with resume.")
+            raise
         if not result.is_finite:
             # Where every loss is finite the gradient is at fault, which any row may have caused.
             suspects = np.flatnonzero(~np.isfinite(result.example_losses).all(axis=1)).tolist()
             places = dict.fromkeys(map(data.place, (suspects or range(len(data.examples)))[:_MAX_NAMED_ROWS]))
             raise SteelyardError(
                 f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, and was not applied. "
-                f"Lower lr, use bf16 or fp32, or check its rows: {'; '.join(places)}."
+                f"Lower lr; or {WIDER_PRECISION}; or check its rows: {'; '.join(places)}."
             )
         by_sign, by_set = self.data.has_negatives, len(self.data.sets) > 1
         metrics = {"step": step} | step_metrics(data, result, lr, by_sign=by_sign, by_set=by_set)

@@ -23,22 +23,12 @@ from steelyard.model.tree_attention import TreeMask, obstacle_to_tree
 from steelyard.model.tree_recurrence import mixers_of
 from steelyard.model.verify import LAYER_GRADIENT_FLOOR, LAYER_TOLERANCE, assert_close, verify_kernel
 
-# Tokens x layers x hidden size from which the time saved should exceed the time to compile. It is an estimate.
-_BREAK_EVEN = 2e11
 _OPTIONS = {
     "deterministic": True,  # no kernel that affects rounding is chosen by timing it
     "fallback_random": True,  # dropout draws what it would draw uncompiled
     "triton.mix_order_reduction": False,  # it would compile again for some lengths
 }
 _MAX_GRAPHS = 4
-
-
-def worth_compiling(model: nn.Module, device: torch.device, precision: str, tokens: float) -> bool:
-    """Whether a run over this many tokens gains by compiling. Nothing is timed, so the answer never varies."""
-    work = tokens * len(introspect.decoder_layers(model)) * getattr(introspect.text_config(model), "hidden_size", 0)
-    # Quantised weights and experts seldom compile into one graph.
-    plain = all(type(p) is nn.Parameter and p.ndim <= 2 for p in model.parameters())
-    return work >= _BREAK_EVEN and plain and _obstacle(model, device, precision) is None
 
 
 @contextmanager

@@ -1,0 +1,59 @@
+"""What differs on a GPU, with stand-ins for it."""
+
+import pytest
+import torch
+from checkpoints import tiny_checkpoint
+from transformers import LlamaForCausalLM
+from trials import ROWS
+
+import steelyard as sy
+from steelyard import devices
+from steelyard.distributed.process_group import set_local_gpu
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+def test_training_leaves_the_inference_kernels_after_each_evaluation(lora, model, tokenizer):
+    class WithHubKernels(LlamaForCausalLM):
+        def train(self, mode=True):
+            self.kernels_have_backward = mode
+            return super().train(mode)
+
+    model.__class__, seen = WithHubKernels, []
+    model.eval().model.embed_tokens.register_forward_hook(
+        lambda *_: seen.append(model.kernels_have_backward) if torch.is_grad_enabled() else None
+    )
+    sy.train(model, tokenizer, ROWS, evals={"val": ROWS}, eval_every=1, max_steps=3, lora=lora)
+    assert (set(seen), model.kernels_have_backward) == ({True}, model.training)
+
+
+def test_gemma_3_gets_fp32_on_a_gpu_without_bf16(monkeypatch):
+    monkeypatch.setattr(devices, "has_native_bf16", lambda _: False)
+    gemma, other = (tiny_checkpoint(name).config for name in ("Gemma 3", "LFM2"))
+    chosen = [devices.resolve_precision("auto", torch.device("cuda"), c) for c in (gemma, gemma.text_config, other)]
+    assert chosen == ["fp32", "fp32", "fp16"]
+
+
+@pytest.mark.parametrize(("driver", "visible", "warns"), [(True, "0", True), (True, "-1", False), (False, "0", False)])
+def test_a_torch_without_cuda_beside_a_gpu_is_named(driver, visible, warns, monkeypatch, caplog):
+    monkeypatch.setattr("shutil.which", lambda _: driver)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    devices.warn_of_unused_gpu(devices.CPU)
+    assert ("built without CUDA" in caplog.text) == warns
+
+
+def test_a_slurm_task_that_sees_one_gpu_takes_it(monkeypatch):
+    chosen = []
+    for name, stand_in in {
+        "is_available": lambda: True,
+        "device_count": lambda: 1,
+        "set_device": chosen.append,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    for name in ("WORLD_SIZE", "LOCAL_RANK", "SLURM_LOCALID"):
+        monkeypatch.setenv(name, "3")
+    set_local_gpu()
+    assert chosen == [0]
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "a")  # then torchrun has started several ranks in the one task
+    with pytest.raises(sy.SteelyardError, match="more ranks than GPUs"):
+        set_local_gpu()
