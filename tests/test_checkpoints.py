@@ -328,3 +328,11 @@ def test_a_checkpoint_in_several_files_with_layers_for_multi_token_prediction(to
         == json.loads(next(tmp_path.glob("a/model/*.index.json")).read_text())["weight_map"].keys()
     )
     assert all(torch.equal(saved[name], original[name]) for name in original if "layers.2" in name)
+
+
+def test_layers_that_peft_leaves_out_are_named(published, monkeypatch, caplog):
+    sy.load(published("LFM2"), lora=2, lora_targets="q_proj,v_proj")
+    assert "PEFT has left" not in caplog.text
+    monkeypatch.setattr("steelyard.model.lora.peft_targets", lambda *_: {"target_modules": ["q_proj"]})
+    sy.load(published("LFM2"), lora=2, lora_targets="q_proj,v_proj")
+    assert "PEFT has left 1 layer out of the adapter, such as model.layers.1.self_attn.v_proj" in caplog.text

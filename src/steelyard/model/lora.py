@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from steelyard import compat
 from steelyard.devices import is_out_of_memory
-from steelyard.errors import SteelyardError, first_line
+from steelyard.errors import SteelyardError, counted, first_line
 from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.lora_targets import adapted_targets, choose_targets, peft_targets, short_names
@@ -90,9 +90,13 @@ def adapted(model: Any, new_tokens: list[int], settings: ModelSettings, targets:
             "its base, which lacks that training. Save the model and load that copy first, or save the merged model."
         )
     attributes[_LORA_SETTINGS] = part_of(settings, ModelSettings)
-    if targets is None:
-        targets = peft_targets(model, choose_targets(model, settings.lora_targets, settings.lora_dropout))
-    return _add_lora(model, tokens, settings, targets)
+    if targets is not None:
+        return _add_lora(model, tokens, settings, targets)
+    chosen = choose_targets(model, settings.lora_targets, settings.lora_dropout)
+    model = _add_lora(model, tokens, settings, peft_targets(model, chosen))
+    if missed := sorted(set(chosen) - set(adapted_targets(model))):  # PEFT rewrites the targets of some families
+        warn_once(f"PEFT has left {counted(len(missed), 'layer')} out of the adapter, such as {missed[0]}.")
+    return model
 
 
 def untrained_adapter_settings(model: Any) -> ModelSettings | None:
