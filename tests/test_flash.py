@@ -8,6 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from tiny import assert_same_gradients, dense_loss, dense_weighted_logprobs, gradients, random_examples, tiny_model
+from torch.nn.attention import varlen
 
 import steelyard as sy
 from steelyard import logging
@@ -18,9 +19,10 @@ from steelyard.model import memory, patches
 from steelyard.model.fast_paths import faster_ops
 from steelyard.model.kernels import flash
 from steelyard.model.kernels.compiled import compiled_layers
+from steelyard.settings.fast_paths import is_on
 
 
-def attention_weights(query, key, query_starts, key_starts, scale, window_size_left, window_size_right):
+def attention_weights(query, key, query_starts, key_starts, scale, window_size_left, window_size_right, **_):
     """`[heads, queries, keys]`. In each sequence the last query lines up with the last key."""
     seen = torch.zeros(len(query), len(key), dtype=torch.bool)
     for (q0, q1), (k0, k1) in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
@@ -64,7 +66,7 @@ def kernel(monkeypatch):
         )
         return tuple(x.to(query.dtype).contiguous() for x in (torch.einsum("hqk,khw->qhw", ds, k), dk, dv))
 
-    monkeypatch.setattr(flash, "has_flash", lambda device: True)
+    monkeypatch.setattr(flash, "has_flash", lambda device: is_on("flash_attention"))
     monkeypatch.setattr(flash, "HALF_DTYPES", {"fp32": torch.float32})
     library = torch.library.Library("aten", "IMPL")
     library.impl("_flash_attention_forward", forward, "CPU")
@@ -137,14 +139,15 @@ def test_soft_caps_chunks_and_bushy_trees_go_in_blocks(kernel, monkeypatch):
     bushy = [sy.Example([*range(5, 65), i, 7], [0] * 61 + [1]) for i in range(100, 120)]
     sy.loss(model, bushy)
     kernel.clear()
-    monkeypatch.setattr(flash, "_MAX_KEYS", 0)
     assert_equals_dense(model, bushy)
     assert not kernel
 
 
 def test_a_wrong_kernel_falls_back_with_one_warning(kernel, model, monkeypatch, warned):
-    options = flash._options
-    monkeypatch.setattr(flash, "_options", lambda *given: options(*given) | {"window_size_right": 1})
+    right = varlen.varlen_attn
+    monkeypatch.setattr(
+        varlen, "varlen_attn", lambda *args, **options: right(*args, **options | {"window_size": (-1, 1)})
+    )
     for seed in range(2):
         assert_equals_dense(model, random_examples(seed))
     assert ["flash attention" in message for message in warned] == [True]

@@ -69,7 +69,7 @@ def by_prompts(examples, size):
 def test_public_names_and_their_parameters():
     assert hf.__all__ == ["EvalCallback", "WeightedLossMixin", "WeightedTrainer"]
     assert list(inspect.signature(hf.EvalCallback).parameters) == ["trainer", "evals", "settings"]
-    others = {"negatives", "negative_strength", "divide_by", "micro_batch_tokens"}
+    others = {"negatives", "negative_strength", "divide_by", "micro_batch_tokens", "fast_paths"}
     assert set(TrainerSettings.model_fields) == set(DataSettings.model_fields) | others
     assert not set(TrainerSettings.model_fields) & set(inspect.signature(Trainer).parameters)
     assert {name for name in vars(WeightedLossMixin) if not name.startswith("_")} <= set(vars(Trainer))

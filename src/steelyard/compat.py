@@ -56,14 +56,6 @@ def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 
-def flash_attention_forward(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    return torch.ops.aten._flash_attention_forward(*args, **kwargs)
-
-
-def flash_attention_backward(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    return torch.ops.aten._flash_attention_backward(*args, **kwargs)
-
-
 # torch.compile
 
 
@@ -113,6 +105,10 @@ def attention_implementation(configs: Sequence[Any], name: str) -> Iterator[None
 def block_class_names(transformer: Any) -> Sequence[str]:
     """Returns the classes of the blocks that must not be split over devices."""
     return transformer._no_split_modules or ()
+
+
+def runs_hub_kernel(module: nn.Module) -> bool:
+    return "_kernel_repo" in vars(module)
 
 
 def commit_hash(config: Any) -> str | None:

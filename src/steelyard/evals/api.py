@@ -20,6 +20,7 @@ from steelyard.logging import run_scope
 from steelyard.model import introspect
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings, GenerateCall
+from steelyard.settings.fast_paths import switched
 
 
 @run_scope()
@@ -91,6 +92,6 @@ def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[
         do_sample = getattr(transformer.generation_config, "do_sample", False)
     if do_sample and "seed" not in settings:
         parsed = parsed.model_copy(update={"seed": int(torch.randint(2**32, ()))})
-    with evaluation_mode(model):
+    with evaluation_mode(model), switched(parsed.fast_paths):
         outputs = Runner(model, tokenizer, "generate", parsed).generate(examples, set_settings)
     return [output.text for output in outputs.values()]

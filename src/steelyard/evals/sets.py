@@ -24,6 +24,7 @@ from steelyard.logging import warn, warn_once
 from steelyard.plugins import EVALUATORS, load_plugin
 from steelyard.settings.base import named
 from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings, EvaluateSettings, GenerateSettings
+from steelyard.settings.fast_paths import switched
 from steelyard.settings.training import TrainSettings
 
 _TEMPLATE_SETTINGS = ("prompt", "completion", "label_column", "labels", "reference_column")
@@ -192,7 +193,7 @@ def run_set(
 ) -> EvalResult:
     """Evaluates a model on one set, leaving no trace on the model or the random states."""
     name, evaluation = eval_set.name, None
-    with evaluation_mode(model):
+    with evaluation_mode(model), switched(settings.fast_paths):
         if eval_set.evaluator is None:
             assert eval_set.function is not None
             metrics = as_metrics(eval_set.function(model, tokenizer), f"The evaluator {name}", "score")

@@ -19,13 +19,16 @@ from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.encoder import encoder_inputs, start_token
 from steelyard.model.lm_head import score_dtype
-from steelyard.model.verify import Mismatch, find_mismatch, model_tolerance, verified_once
+from steelyard.model.verify import Mismatch, assert_same_logprobs, assert_unaffected, find_mismatch, verified_once
+from steelyard.settings.fast_paths import is_on
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the version of transformers, and the family
 
 
 class Decoder(ABC):
     """Gives next-token logits, `[sequences, vocabulary]`. All rows have equally many sequences, side by side."""
+
+    pad_token = 0  # any will do, which verification makes sure of
 
     def __init__(
         self, model: nn.Module, prompts: Sequence[Source], max_tokens: int, on_layer: Callable[[], None] = lambda: None
@@ -64,7 +67,7 @@ class CausalDecoder(Decoder):
 
     def start(self) -> Tensor:
         tokens, self.mask = padded([prompt.tokens for prompt in self.prompts], on_left=True)
-        return self._step(tokens)
+        return self._step(np.where(self.mask, tokens, self.pad_token))
 
     def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
         if not _is_unchanged(parents, len(self.mask)):
@@ -120,6 +123,7 @@ class Seq2SeqDecoder(Decoder):
         size = max(self.max_tokens // length, 1)
         for start in range(0, len(self.prompts), size):
             sources = collate_sources(self.prompts[start : start + size])
+            sources.tokens[sources.mask == 0] = self.pad_token
             inputs = {name: self._on_device(array) for name, array in encoder_inputs(self.model, sources).items()}
             states = self.transformer.get_encoder()(**inputs, return_dict=True).last_hidden_state
             states = states[self._on_device(sources.of_row)]
@@ -212,10 +216,13 @@ class DecoderChoice(NamedTuple):
 def decoder_for(model: nn.Module) -> DecoderChoice:
     """Returns the fastest decoder that gives the model's logits."""
     name = type(introspect.transformer_of(model)).__name__
+    if not is_on("kv_cache"):
+        return DecoderChoice(UncachedDecoder, True)
     decoders: list[type[Decoder]] = [CausalDecoder]
     if introspect.has_encoder(model):
-        decoders = [SharedSourceDecoder, Seq2SeqDecoder]
-    fastest, *fallbacks = (DecoderChoice(decoder, can_pad) for can_pad in (True, False) for decoder in decoders)
+        decoders = [SharedSourceDecoder, Seq2SeqDecoder] if is_on("shared_source") else [Seq2SeqDecoder]
+    paddings = (True, False) if is_on("padded_batches") else (False,)
+    fastest, *fallbacks = (DecoderChoice(decoder, can_pad) for can_pad in paddings for decoder in decoders)
     mismatch = find_mismatch(partial(_check, model, fastest))
     if not mismatch:
         return fastest
@@ -237,14 +244,25 @@ def _check(model: nn.Module, choice: DecoderChoice) -> None:
     prompts = [Source.of(row[:length]) for row, length in zip(tokens, lengths, strict=True)]
     # Three rows branch into two beams. Then one leaves, the beams of another change places, and one beam dies.
     first, second, parents = tokens[0, -6:], tokens[1, -4:], [3, 2, 4, 4]
-    decoder = choice.decoder(model, prompts, 1024)
-    decoder.start()
-    decoder.advance(np.arange(3), np.arange(3).repeat(2), first)
-    actual = decoder.advance(np.array([1, 2]), np.array(parents), second)
-    actual = actual.to(score_dtype(next(model.parameters()).dtype))
+    dtype = score_dtype(next(model.parameters()).dtype)
+
+    def decode(prompts: list[Source], pad_token: int = 0) -> Tensor:
+        decoder = choice.decoder(model, prompts, 1024)
+        decoder.pad_token = pad_token
+        decoder.start()
+        decoder.advance(np.arange(3), np.arange(3).repeat(2), first)
+        return decoder.advance(np.array([1, 2]), np.array(parents), second).to(dtype).log_softmax(-1)
+
+    actual = decode(prompts)
     sequences = ((prompts[parent // 2], [first[parent], token]) for parent, token in zip(parents, second, strict=True))
-    expected = torch.stack([plain_logits(model, *sequence) for sequence in sequences]).to(actual)
-    # The worst sequence counts, since one wrong row among several would vanish in a mean.
-    error = (actual.log_softmax(-1) - expected.log_softmax(-1)).abs().mean(dim=-1).max()
-    if not error <= model_tolerance(model) * (expected.log_softmax(-1).abs().mean() + expected.abs().amax()):
-        raise Mismatch("its KV cache changes its results in a batch")
+    logits = torch.stack([plain_logits(model, *sequence) for sequence in sequences]).to(actual)
+    message = "its KV cache changes its results in a batch"
+    assert_same_logprobs(model, actual, logits.log_softmax(-1), logits.abs().amax(), message)
+
+    for changed in (1, 2):
+        others = [Source.of(p.tokens // 2) if row == changed else p for row, p in enumerate(prompts)]
+        by_row = decode(others) - actual
+        is_changed = torch.as_tensor(np.array(parents) // 2 == changed, device=actual.device)
+        assert_unaffected(model, by_row[~is_changed], by_row[is_changed], "the rows of a batch affect each other")
+    if choice.can_pad:
+        assert_unaffected(model, decode(prompts, int(first[0])) - actual, by_row[is_changed], "it attends to padding")

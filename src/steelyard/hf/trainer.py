@@ -26,12 +26,13 @@ from steelyard.model.fast_paths import faster_ops
 from steelyard.model.memory import micro_batch_tokens
 from steelyard.settings.base import Count, parse
 from steelyard.settings.data import DataSettings
+from steelyard.settings.fast_paths import FastPathSettings, switched
 from steelyard.settings.training import ObjectiveSettings, TrainSettings
 
 _Base: Any = object  # so that a type checker allows what the mixin takes from the trainer after it
 
 
-class TrainerSettings(ObjectiveSettings, DataSettings):
+class TrainerSettings(ObjectiveSettings, DataSettings, FastPathSettings):
     """All that a weighted trainer takes besides the Trainer's own arguments."""
 
     micro_batch_tokens: Count | None = None
@@ -50,7 +51,7 @@ class WeightedLossMixin(_Base):
     """Gives a subclass of `Trainer` Steelyard's loss. Put it first: `class Mine(WeightedLossMixin, MyTrainer)`.
 
     `train_dataset` and `eval_dataset` are examples, or whatever `sy.encode` takes. The settings on data and on the
-    objective, and `micro_batch_tokens`, are keyword arguments; all others go to the trainer.
+    objective, `micro_batch_tokens` and `fast_paths` are keyword arguments; all others go to the trainer.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -104,7 +105,8 @@ class WeightedLossMixin(_Base):
     @run_scope()
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self.train_dataset, self._max_tokens = self._items(feeding.TrainItems, self.train_dataset), None
-        return super().train(*args, **kwargs)
+        with switched(self._weighting.fast_paths):
+            return super().train(*args, **kwargs)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -226,5 +228,5 @@ class WeightedTrainer(WeightedLossMixin, Trainer):
     """A `Trainer` whose loss is `sum(|w| * l) / sum(|w|)` over each whole optimizer step, on all ranks.
 
     It takes the Trainer's arguments. `train_dataset` and `eval_dataset` are examples, or whatever `sy.encode` takes.
-    Further keyword arguments are the settings on data and on the objective, and `micro_batch_tokens`.
+    Further keyword arguments are the settings on data and on the objective, `micro_batch_tokens` and `fast_paths`.
     """

@@ -11,6 +11,7 @@ from steelyard.devices import input_device
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
 from steelyard.losses.step import StepLoss, checked_examples, dummy_loss, shifted_rows
+from steelyard.model.backward_check import check_backward
 from steelyard.model.fast_paths import fast_paths_for
 from steelyard.model.forward import forward_examples
 from steelyard.model.lm_head import score_dtype
@@ -61,6 +62,8 @@ def logprobs(model: nn.Module, examples: Iterable[Example]) -> list[Tensor]:
     They are differentiable. Under `torch.no_grad()` any number of examples fits in memory.
     """
     paths = fast_paths_for(model)
+    if torch.is_grad_enabled():
+        check_backward(model)
     rows = shifted_rows(model, checked_examples(examples), paths)
     dtype = score_dtype(next(model.parameters()).dtype)
     results = [torch.zeros(0, dtype=dtype, device=input_device(model))] * len(rows)

@@ -18,6 +18,7 @@ from steelyard.example import Example, ExampleArrays, as_arrays
 from steelyard.logging import warn_once
 from steelyard.losses import terms
 from steelyard.losses.base import Denominators, objective_class
+from steelyard.model.backward_check import check_backward
 from steelyard.model.fast_paths import fast_paths_for
 from steelyard.model.forward import FastPaths, forward_batch
 from steelyard.model.introspect import has_encoder
@@ -48,6 +49,8 @@ class StepLoss:
         if all(example.group is None for example in examples):
             examples = with_group_ids(examples, objective.group_ids(examples))
         self.model, self.paths = model, fast_paths_for(model)
+        if torch.is_grad_enabled():
+            check_backward(model)
         self.objective = objective(examples, settings)
         self.denominators = self.objective.denominators()
         self.rows = shifted_rows(model, self.objective.examples, self.paths)

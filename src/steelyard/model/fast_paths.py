@@ -13,12 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
+from steelyard.batching.layouts import collate_padded
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import ShiftedExample
 from steelyard.devices import input_device, without_cudnn_attention
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
-from steelyard.example import Example
+from steelyard.example import Example, Ints
 from steelyard.logging import warn_once
 from steelyard.model import introspect, led, patches
 from steelyard.model.encoder import start_token
@@ -29,7 +30,8 @@ from steelyard.model.kernels.cpu_matmuls import fast_matmuls
 from steelyard.model.lm_head import LogitTransform
 from steelyard.model.tree_attention import obstacle_to_tree
 from steelyard.model.tree_recurrence import checking_scans, mixers_of
-from steelyard.model.verify import Mismatch, find_mismatch, model_tolerance, verified_once
+from steelyard.model.verify import Mismatch, assert_same_logprobs, assert_unaffected, find_mismatch, verified_once
+from steelyard.settings.fast_paths import is_on
 
 # One object for all layers and passes, since a compiled layer is compiled again for each new one.
 _fused_gelu = partial(F.gelu, approximate="tanh")
@@ -39,9 +41,11 @@ _fused_gelu = partial(F.gelu, approximate="tanh")
 def fast_paths_for(model: nn.Module) -> FastPaths:
     """Returns the fastest LM head and layout that give the model's results."""
     probe = _Probe(model)
-    paths = probe.choose_head(probe.plain_paths)
+    paths = probe.plain_paths
+    if is_on("chunked_head"):
+        paths = probe.choose_head(paths)
     paths = probe.choose_layout(paths)
-    return probe.choose_last_mlp(paths)
+    return probe.choose_last_mlp(paths) if is_on("cpu_last_mlp") else paths
 
 
 @contextmanager
@@ -55,17 +59,19 @@ def faster_ops(model: nn.Module, precision: str, *, decoding: bool = False) -> I
     with ExitStack() as stack:
         stack.enter_context(without_cudnn_attention(device))
         stack.enter_context(patches.replaced_forwards(_faster_forwards(model)))
-        if device.type == "cpu":
+        if device.type == "cpu" and is_on("cpu_matmuls"):
             hidden_size = 0 if decoding else getattr(introspect.text_config(model), "hidden_size", 0)
             stack.enter_context(fast_matmuls(precision, hidden_size))
         yield
 
 
 def _faster_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
-    finders: list[Callable[[nn.Module], Callable[..., Tensor] | None]] = [_faster_gelu]
-    if input_device(model).type == "cpu" and not fsdp.is_sharded(model):
+    finders: list[Callable[[nn.Module], Callable[..., Tensor] | None]] = []
+    if is_on("fused_gelu"):
+        finders.append(_faster_gelu)
+    if is_on("cpu_lora") and input_device(model).type == "cpu" and not fsdp.is_sharded(model):
         finders.append(cpu_lora.faster_forward)
-    forwards = led.faster_forwards(model)
+    forwards = led.faster_forwards(model) if is_on("led_attention") else {}
     for module in model.modules():
         for find in finders:
             if "forward" not in vars(module) and (forward := find(module)):
@@ -84,7 +90,7 @@ class _Probe:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.transformer = model, introspect.transformer_of(model)
         self.name = type(self.transformer).__name__
-        self.device, self.tolerance = input_device(model), model_tolerance(model)
+        self.device = input_device(model)
         self.seq2seq = introspect.has_encoder(model)
         first_token = start_token(model) if self.seq2seq else 0
         self.plain_paths = FastPaths(Packing("single", keep_tail=True, start_token=first_token))
@@ -129,11 +135,13 @@ class _Probe:
         padded = replace(paths, packing=replace(packing, layout="seq2seq" if self.seq2seq else "padded"))
 
         tree_mismatch = None
-        if not self.seq2seq:
+        if not self.seq2seq and is_on("prefix_tree"):
             tree_mismatch = obstacle_to_tree(self.model) or find_mismatch(lambda: self._check_tree(tree))
             if not tree_mismatch:
                 return tree
-        if mismatch := find_mismatch(lambda: self._compare(padded, "padding changes its results")):
+        if not is_on("padded_batches"):
+            return paths
+        if mismatch := find_mismatch(lambda: self._check_padded(padded)):
             warn_once(f"{self.name}: {mismatch}, so rows run one at a time, which is slower.")
             return paths
         if tree_mismatch:
@@ -196,15 +204,31 @@ class _Probe:
 
         first_tree_end = batch.tree.subtree_end[0]
         tokens = np.where(np.arange(batch.tokens.shape[1]) < first_tree_end, batch.tokens // 2, batch.tokens)
-        change = (forward_batch(self.model, replace(batch, tokens=tokens), paths).log_odds - before).abs()
+        change = forward_batch(self.model, replace(batch, tokens=tokens), paths).log_odds - before
         elsewhere = torch.as_tensor(batch.targets.position >= first_tree_end, device=change.device)
-        if change[elsewhere].mean() > 0.05 * change[~elsewhere].mean():
-            raise Mismatch("packed rows affect each other")
+        assert_unaffected(self.model, change[elsewhere], change[~elsewhere], "packed rows affect each other")
+
+    def _check_padded(self, paths: FastPaths) -> None:
+        self._compare(paths, "padding changes its results")
+        batch = collate_padded(self._rows(paths))
+        before = forward_batch(self.model, batch, paths).log_odds
+
+        def change_with(edit: Callable[[Ints, Ints], Ints]) -> Tensor:
+            sources = batch.sources and replace(batch.sources, tokens=edit(batch.sources.tokens, batch.sources.mask))
+            edited = replace(batch, tokens=edit(batch.tokens, batch.mask), sources=sources)
+            return forward_batch(self.model, edited, paths).log_odds - before
+
+        # The first two rows share their source, so they change together.
+        by_first = change_with(lambda tokens, _: np.concatenate([tokens[:-1] // 2, tokens[-1:]]))
+        by_last = change_with(lambda tokens, _: np.concatenate([tokens[:-1], tokens[-1:] // 2]))
+        is_last = torch.as_tensor(batch.targets.example_index == len(self.tokens) - 1, device=before.device)
+        leaked, scale = torch.where(is_last, by_first, by_last), torch.where(is_last, by_last, by_first)
+        assert_unaffected(self.model, leaked, scale, "the rows of a batch affect each other")
+        by_padding = change_with(lambda tokens, mask: np.where(mask, tokens, self.tokens[0][0]))
+        assert_unaffected(self.model, by_padding, scale, "it attends to padding")
 
     def _compare(self, paths: FastPaths, message: str, max_tokens: float = math.inf) -> None:
-        error = (self._log_odds(paths, max_tokens) - self.expected).abs().mean()
-        if not error <= self.tolerance * (self.expected.abs().mean() + self.largest_logit):
-            raise Mismatch(message)
+        assert_same_logprobs(self.model, self._log_odds(paths, max_tokens), self.expected, self.largest_logit, message)
 
     def _rows(self, paths: FastPaths) -> list[ShiftedExample]:
         rows = []

@@ -140,6 +140,11 @@ def text_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter not in in_towers}
 
 
+def has_experts(model: nn.Module) -> bool:
+    names = (f"{path} {type(module).__name__}".lower() for path, module in model.named_modules())
+    return any(re.search("expert|router|gating", name) for name in names)
+
+
 def fused_experts_of(model: nn.Module) -> dict[str, nn.Parameter]:
     """Returns the routed experts' fused weights, `[experts, features, features]`, by their paths."""
     found: dict[str, nn.Parameter] = {}

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from steelyard import compat
 from steelyard.logging import cache_with_warnings
 from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
+from steelyard.settings.fast_paths import is_on, switched
 
 # The summed loss of the unique targets in a range, given their log-odds.
 TargetLoss = Callable[[Tensor, slice], Tensor]
@@ -70,12 +71,17 @@ def linear_head(
         weight = weight[: transform.vocab_size]
         bias = None if bias is None else bias[: transform.vocab_size]
     with torch.autocast(hidden.device.type, enabled=False):
-        kind = (hidden.device, hidden.dtype, bias is not None, transform.cap is not None)
-        use_triton = hidden.is_cuda and hidden.dtype in _FUSED_DTYPES and _verify_fused_softmax(*kind)
+        use_triton = uses_triton(hidden.device, hidden.dtype, bias is not None, transform.cap is not None)
         loss, log_odds, is_argmax = _LinearHead.apply(
             hidden, weight, bias, targets, transform, target_loss, torch.is_grad_enabled(), use_triton
         )
     return HeadOutput(log_odds, is_argmax, loss if target_loss else None)
+
+
+def uses_triton(device: torch.device, dtype: torch.dtype, biased: bool, capped: bool) -> bool:
+    """Whether a linear head's softmax is the Triton kernel: it is switched on, and verified for such a head."""
+    is_possible = is_on("triton_softmax") and device.type == "cuda" and dtype in _FUSED_DTYPES
+    return is_possible and _verify_fused_softmax(device, dtype, biased, capped)
 
 
 def two_pass_head(
@@ -281,7 +287,7 @@ class _TwoPassHead(torch.autograd.Function):
         log_odds, is_argmax, _ = linear_head(hidden, weight, bias, targets, transform, None)
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.mark_non_differentiable(is_argmax)
-        ctx.transform = transform
+        ctx.transform, ctx.triton = transform, is_on("triton_softmax")  # the backward pass has a thread of its own
         return log_odds, is_argmax
 
     @staticmethod
@@ -294,7 +300,7 @@ class _TwoPassHead(torch.autograd.Function):
         )
         assert hidden is not None
         assert weight is not None
-        with torch.enable_grad():
+        with torch.enable_grad(), switched({"triton_softmax": ctx.triton}):
             loss = linear_head(
                 hidden, weight, bias, targets, ctx.transform, lambda odds, rows: odds @ grad_log_odds[rows]
             ).loss

@@ -25,7 +25,7 @@ from steelyard.devices import HALF_DTYPES, default_device, resolve_precision
 from steelyard.distributed.process_group import set_local_gpu
 from steelyard.errors import SteelyardError, first_line
 from steelyard.logging import run_scope, warn
-from steelyard.model import introspect
+from steelyard.model import hub_kernels, introspect
 from steelyard.model.adapters import adapter_base, adapter_vocabulary, downloaded_adapter, load_adapter
 from steelyard.model.lora import (
     adapted,
@@ -101,7 +101,7 @@ def load_weights(
         options |= {"quantization_config": quantisation_config(settings.quantize, dtype), "device_map": {"": device}}
         _warn_of_unquantised_experts(kind, config, dtype, settings)
     with _explaining_errors(base or name):
-        model = kind.from_pretrained(base or name, **options)
+        model = hub_kernels.from_pretrained(kind, base or name, **options)
     prevent_repacking(model)
     if base:
         with _explaining_adapter_errors(name):

@@ -17,13 +17,14 @@
 | Shared sources encoded once    | `encoder.seq2seq_inputs`                  | Each seq2seq forward pass               |
 | Beams as queries               | `generation.decoders.SharedSourceDecoder` | Each step of a seq2seq beam search      |
 | Progress hooks on the encoder  | `generation.decoders.Seq2SeqDecoder`      | The start of seq2seq generation         |
-| Hooks that inject values       | `fast_paths._Probe`                       | Verification                            |
+| Hooks that inject values       | `fast_paths._Probe`, `backward_check`     | Verification                            |
 | Generation settings set aside  | `saving.save`                             | Saving                                  |
 | Saving as an adapter           | `lora.save_pretrained`                    | Saving                                  |
 | The config's weight tying      | `lora.resize_embeddings`                  | Adding tokens                           |
 
 These changes are permanent: LoRA layers and added tokens (`lora.adapted`, `lora.link_to_adapter`), stop tokens
-(`loading.add_stop_tokens`), FSDP's shards (`fsdp.shard`) and `quantisation.prevent_repacking`.
+(`loading.add_stop_tokens`), FSDP's shards (`fsdp.shard`), `quantisation.prevent_repacking`, and the end of hub
+kernels that cannot be loaded or have no backward pass (`hub_kernels.turn_off`).
 """
 
 from collections import Counter
@@ -40,7 +41,7 @@ from transformers import PreTrainedModel
 from steelyard import compat
 from steelyard.devices import HALF_DTYPES
 from steelyard.errors import SteelyardError
-from steelyard.model import introspect
+from steelyard.model import hub_kernels, introspect
 from steelyard.model.quantisation import prevent_repacking
 
 _wrappers_lock = Lock()
@@ -90,18 +91,22 @@ def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
 
 
 @contextmanager
-def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+def in_mode(model: nn.Module, *, training: bool, keep_kernels: bool = False) -> Iterator[None]:
     """Temporarily sets train or eval mode. Each module gets back the mode that it had."""
     modes = [(module, module.training) for module in model.modules()]
     prevent_repacking(model)
-    model.train(training)
+    if keep_kernels:
+        for module, _ in modes:
+            module.training = training
+    else:
+        hub_kernels.set_mode(model, training=training)
     try:
         yield
     finally:
         # Only `train` makes transformers swap its hub kernels, and those for inference have no backward pass.
         for module, mode in modes:
-            if isinstance(module, PreTrainedModel) and module.training != mode:
-                module.train(mode)
+            if isinstance(module, PreTrainedModel) and module.training != mode and not keep_kernels:
+                hub_kernels.set_mode(module, training=mode)
         for module, mode in modes:
             module.training = mode
 

@@ -67,9 +67,9 @@ class TreeMask:
         """The mask as flash attention takes it, or None if it cannot."""
         if not flash.has_flash(self.device):
             return None
-        if self.window is None or self.tree.depth.max() < self.window:
-            return flash.branches_of(self.tree, None, self.device)
-        return flash.branches_of(self.tree, self.window, self.device) if self._is_sliding_window(self.window) else None
+        if self.window is None or self._is_sliding_window(self.window):
+            return flash.branches_of(self.tree, self.window, self.device)
+        return flash.branches_of(self.tree, None, self.device) if self.tree.depth.max() < self.window else None
 
     def split_queries(self, query: Tensor) -> tuple[Tensor, ...]:
         """Splits `[1, heads, nodes, head size]` along the nodes into each block's queries."""
@@ -113,7 +113,7 @@ class TreeMask:
 
     def _is_sliding_window(self, window: int) -> bool:
         """Whether `local_rule` is a plain sliding window. It is evaluated on the host, to avoid synchronising."""
-        keys = torch.arange(int(self.tree.depth.max()) + 1, device="cpu")[None]
+        keys = torch.arange(max(int(self.tree.depth.max()), window) + 1, device="cpu")[None]
         queries, first = keys[0, [window - 1, window, -1], None], keys[:, :1]
         try:
             seen = self.local_rule(first, first, queries, keys)
@@ -196,17 +196,17 @@ def _attend(
         raise Mismatch("its attention makes its own mask")
     if extras.get("position_bias") is not None or (s_aux is not None and softcap is not None):
         raise Mismatch("its attention has a position bias, or both sinks and a soft cap")
-    is_plain = softcap is None and s_aux is None
+    is_plain = softcap is None and s_aux is None and not dropout
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if isinstance(mask, flash.Branches):  # in a compiled layer
         if not is_plain:
-            raise Mismatch("flash attention has no soft cap and no sinks")
-        return flash.attend(query, key, value, mask, scale, dropout), None
+            raise Mismatch("flash attention has no soft cap, sinks or dropout")
+        return flash.attend(query, key, value, mask, scale), None
     key, value = mask.kv_cache.extend(mask.tree, (key, value), dim=2)
     # A model that is spread over several GPUs has its mask on the first.
     branches = mask.branches if is_plain and query.device == mask.device else None
-    if branches is not None and flash.supports(query, key, value, dropout):
-        return flash.attend(query, key, value, branches, scale, dropout), None
+    if branches is not None and flash.supports(query, key, value):
+        return flash.attend(query, key, value, branches, scale), None
     return _attend_in_blocks(query, key, value, mask, scale, dropout, softcap, s_aux), None
 
 

@@ -19,6 +19,8 @@ from steelyard.distributed import fsdp
 from steelyard.errors import first_line
 from steelyard.logging import Remembered, warn_once
 from steelyard.model import introspect, patches
+from steelyard.model.quantisation import quantisation_of
+from steelyard.settings.fast_paths import FAST_PATHS, is_on
 
 Result = TypeVar("Result")
 
@@ -110,8 +112,11 @@ def verified_once(choose: Callable[[nn.Module], Result]) -> Callable[[nn.Module]
 
 
 @contextmanager
-def probing(model: nn.Module) -> Iterator[None]:
-    """Lets the model run on made-up inputs without changing its modes or the random state."""
+def probing(model: nn.Module, *, keep_kernels: bool = False) -> Iterator[None]:
+    """Lets the model run on made-up inputs without changing its modes or the random state.
+
+    It runs in eval mode; with `keep_kernels`, on the hub kernels of the mode that it is in.
+    """
     device = input_device(model)
     # fp32 master weights beside frozen weights in half precision run only under autocast.
     dtypes = {parameter.dtype for parameter in model.parameters()}
@@ -121,7 +126,7 @@ def probing(model: nn.Module) -> Iterator[None]:
         torch.autocast(device.type, half, enabled=half is not None),
         fork_rng(device),
         patches.without_accelerate_autocast(model),
-        patches.in_mode(model, training=False),
+        patches.in_mode(model, training=False, keep_kernels=keep_kernels),
     ):
         yield
 
@@ -135,6 +140,33 @@ def model_tolerance(model: nn.Module) -> float:
     return max(TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
 
 
+def assert_same_logprobs(
+    model: nn.Module, actual: Tensor, expected: Tensor, largest_logit: Tensor, message: str
+) -> None:
+    """Raises `Mismatch` if a row of `[rows, values]` is off by more than rounding, which grows with the logits."""
+    tolerance = model_tolerance(model)
+    if tolerance >= TOLERANCE[torch.float16] and not _rounds_by_batch(model):
+        tolerance /= 3  # about one rounding of the largest logit; real models are off by under a third of that
+    if not (actual - expected).abs().mean(dim=-1).max() <= tolerance * (expected.abs().mean() + largest_logit):
+        raise Mismatch(message)
+
+
+def assert_unaffected(model: nn.Module, change: Tensor, scale: Tensor, message: str) -> None:
+    """Raises `Mismatch` if results have changed with tokens that they must not see. `scale` is what a seen one does.
+
+    Half precision rounds so much that a leak can hide in a comparison with the plain path. Two passes of one shape
+    round alike, so between those it cannot.
+    """
+    share = 0.05 if _rounds_by_batch(model) else 0.001
+    if not change.abs().mean() <= share * scale.abs().mean():
+        raise Mismatch(message)
+
+
+def _rounds_by_batch(model: nn.Module) -> bool:
+    """Whether a token's rounding depends on the other tokens, as with experts or the outliers of 8-bit layers."""
+    return introspect.has_experts(model) or quantisation_of(model) == "8bit"
+
+
 def _fingerprint(model: nn.Module) -> Hashable:
     """Returns a value that changes with anything that a user may change and that would affect the fast paths."""
     transformer, head = introspect.transformer_of(model), introspect.lm_head_of(model)
@@ -143,6 +175,7 @@ def _fingerprint(model: nn.Module) -> Hashable:
     forward = compat.forward_before_accelerate(transformer) or vars(transformer).get("forward")
     return (
         repr(config),
+        tuple(map(is_on, FAST_PATHS)),
         (parameter.dtype, parameter.device),
         (id(head), head is not None and introspect.is_plain_linear(head)),
         (id(forward), id(type(transformer).forward), compat.forward_hook_ids(transformer)),

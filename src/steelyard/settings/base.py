@@ -140,7 +140,8 @@ def parse(kind: type[AnySettings], values: Mapping[str, Any], places: Mapping[st
 
 def part_of(settings: Settings, kind: type[AnySettings]) -> AnySettings:
     """Extracts the settings of one base class."""
-    return kind.model_construct(**{name: getattr(settings, name) for name in kind.model_fields})
+    given = settings.model_fields_set & kind.model_fields.keys()
+    return kind.model_construct(given, **{name: getattr(settings, name) for name in kind.model_fields})
 
 
 def _explain(kind: type[Settings], problem: Any) -> str:
@@ -156,4 +157,4 @@ def _explain(kind: type[Settings], problem: Any) -> str:
     given = repr(problem["input"])
     if len(given) > _LONGEST_QUOTE:
         given = given[:_LONGEST_QUOTE] + "..."
-    return f"{name} is {given}. {message.replace('Input should', 'It should')}."
+    return f"{name} is {given}. {message.replace('Input should', 'It should')}{'' if message.endswith('?') else '.'}"

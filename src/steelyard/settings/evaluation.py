@@ -19,6 +19,7 @@ from steelyard.settings.base import (
     split_commas,
 )
 from steelyard.settings.data import DataSettings
+from steelyard.settings.fast_paths import FastPathSettings
 
 
 def _with_one_error(value: Any, validate: Callable[[Any], Any]) -> Any:
@@ -127,7 +128,7 @@ class EvalSetSettings(MetricSettings, GenerateSettings, ScoreSettings, DataSetti
     """The settings that one evaluation set may override."""
 
 
-class ComputeSettings(Settings):
+class ComputeSettings(FastPathSettings):
     """How a model is run."""
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"

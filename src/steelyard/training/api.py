@@ -22,6 +22,7 @@ from steelyard.errors import SteelyardError
 from steelyard.logging import recording_warnings, run_scope, warn
 from steelyard.losses.base import objective_class
 from steelyard.model import introspect, loading, patches
+from steelyard.model.backward_check import check_backward
 from steelyard.model.kernels.compiled import compiled_layers
 from steelyard.model.lora import (
     adapted,
@@ -38,6 +39,7 @@ from steelyard.progress import show
 from steelyard.report.runs import read_overview
 from steelyard.report.summary import short_form
 from steelyard.settings.base import parse
+from steelyard.settings.fast_paths import switched
 from steelyard.settings.training import TrainSettings
 from steelyard.training.checkpoint import Checkpoint, Checkpoints
 from steelyard.training.loggers import RunLogger
@@ -146,6 +148,7 @@ class Run:
             if self.run_dir and self.ranks.is_main:
                 stack.enter_context(self.run_dir.locked())
             stack.enter_context(recording_warnings(self.warnings))
+            stack.enter_context(switched(self.settings.fast_paths))
             warn_of_unused_gpu(device)
             stack.enter_context(fork_rng(device))
             seed_torch([self.settings.seed], device)
@@ -215,6 +218,7 @@ class Run:
         self.ranks.copy_from_main([p for p in model.parameters() if p.requires_grad or p.shape[:1] == (vocab_size,)])
         if self.sharded:
             fsdp.shard(model, device, self.ranks)
+        check_backward(model)
         stack.enter_context(compiled_layers(model, settings.precision, settings.compile))
         loading.add_stop_tokens(model, self.tokenizer, self.data.stop_tokens)
 

@@ -25,7 +25,7 @@ from steelyard.training.train_data import TrainData
 _FREE_SETTINGS = {
     *("out", "run_name", "overwrite", "resume", "save_model", "save_every", "keep_checkpoints", "progress", "cache"),
     *("micro_batch_tokens", "activation_checkpointing", "parallel", "trust_remote_code", "time_budget"),
-    *("trackers", "project", "push_to_hub", "compile", "chat_template", "chat_date", "shots_data"),
+    *("trackers", "project", "push_to_hub", "compile", "chat_template", "chat_date", "shots_data", "fast_paths"),
 }
 _FREE_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 

@@ -23,6 +23,7 @@ from steelyard.model.fast_paths import faster_ops
 from steelyard.model.memory import retry_out_of_memory
 from steelyard.model.patches import activation_checkpointing
 from steelyard.model.quantisation import bitsandbytes_for
+from steelyard.settings.fast_paths import is_on
 from steelyard.settings.training import TrainSettings
 from steelyard.training.step_source import StepData
 
@@ -86,7 +87,8 @@ class TrainStep:
         if settings.optimizer == "adamw_8bit":
             self.optimizer = bitsandbytes_for("optimizer adamw_8bit").optim.AdamW8bit(groups, betas=betas)
         else:
-            self.optimizer = torch.optim.AdamW(groups, betas=betas, fused=self.device.type in ("cpu", "cuda"))
+            fused = self.device.type in ("cpu", "cuda") and is_on("fused_adamw")
+            self.optimizer = torch.optim.AdamW(groups, betas=betas, fused=fused)
         self.optimizer.zero_grad()
         self.patches = ExitStack()
 

@@ -17,7 +17,7 @@ from steelyard import compat
 from steelyard.devices import HALF_DTYPES, fork_rng, input_device
 from steelyard.errors import first_line
 from steelyard.logging import warn_once
-from steelyard.model import introspect, patches
+from steelyard.model import hub_kernels, introspect, patches
 from steelyard.model.kernels import flash
 from steelyard.model.tree_attention import TreeMask, obstacle_to_tree
 from steelyard.model.tree_recurrence import mixers_of
@@ -54,10 +54,15 @@ def _obstacle(model: nn.Module, device: torch.device, precision: str) -> str | N
         return "it has convolutions or recurrent layers"
     parts = [part for layer in layers for part in layer.modules()]
     has_sinks = any(hasattr(part, "sinks") for part in parts)
-    if has_sinks or getattr(introspect.text_config(model), "attn_logit_softcapping", None):
-        return "flash attention has no soft cap and no sinks"
+    config = introspect.text_config(model)
+    if has_sinks or any(
+        getattr(config, name, 0) for name in ("attn_logit_softcapping", "attention_dropout", "attn_pdrop")
+    ):
+        return "flash attention has no soft cap, sinks or dropout"
     # Hooks on a layer itself, FSDP's among them, run outside its forward.
     hooked = not all(map(introspect.is_untouched, set(parts) - set(layers)))
+    if hub_kernels.in_use(model):
+        return "the layers run hub kernels, which USE_HUB_KERNELS=0 in the environment turns off"
     if hooked or any("forward" in vars(part) or compat.is_compiled_in_place(part) for part in parts):
         return "other code has hooked or replaced parts of the layers"
     return None
@@ -142,6 +147,7 @@ def _symbolic(mask: Any) -> Any:
     if not isinstance(mask, TreeMask):
         return mask
     assert mask.branches is not None
-    for tensor in (mask.branches.query_starts, mask.branches.key_starts, mask.branches.keys):
-        compat.mark_dynamic(tensor, 0)
+    for part in mask.branches:
+        if isinstance(part, Tensor):
+            compat.mark_dynamic(part, 0)
     return mask.branches
