@@ -49,7 +49,7 @@ def test_the_bridge_and_the_result_of_training():
     assert hf.__all__ == ["EvalCallback", "WeightedLossMixin", "WeightedTrainer"]
     assert list(inspect.signature(hf.EvalCallback).parameters) == ["trainer", "evals", "settings"]
     fields = [field.name for field in dataclasses.fields(TrainResult)]
-    assert fields == ["model", "history", "metrics", "best_step", "out"]
+    assert fields == ["model", "history", "metrics", "best_step", "out", "peak_memory_gb"]
 
 
 @pytest.mark.parametrize("name", SETTINGS_OF)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 
@@ -42,6 +43,15 @@ def forward_hook_ids(module: nn.Module) -> tuple[int, ...]:
 def backward_retains_graph() -> bool:
     """Whether the backward pass that is running was called with `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def fake_tensor_mode() -> AbstractContextManager[Any]:
+    """Returns a context whose new tensors have no memory. They may be mixed with real ones, inside it and after it."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
 
 
 # torch: kernels
@@ -83,6 +93,14 @@ def dynamo_error() -> type[Exception]:
 
 
 # transformers
+
+
+def from_config(kind: Any, config: Any, dtype: torch.dtype) -> Any:
+    """Builds a model of one class, which only the auto classes have a public method for."""
+    return kind._from_config(config, dtype=dtype)
+
+
+LED_MASK_FUNCTION = "_prepare_4d_attention_mask_inverted"  # in modeling_led: (mask, dtype, tgt_len)
 
 
 def can_replace_attention(transformer: Any) -> bool:

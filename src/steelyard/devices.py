@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -15,8 +18,11 @@ from steelyard.errors import SteelyardError
 from steelyard.logging import warn_once
 
 CPU = torch.device("cpu")
+GB = 1e9
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-WIDER_PRECISION = "set precision to fp32, or to bf16 if the device has it"
+# Parts of the model types whose activations can exceed fp16's range.
+_OVERFLOWS_FP16 = ("t5", "gemma3", "gemma4", "gpt_oss", "qwen3_5", "qwen3_moe")
+_gpu_kernels = ContextVar("gpu_kernels", default=False)
 
 
 def to_device(array: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -46,6 +52,64 @@ def input_device(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
 
 
+def has_cpu_kernels(device: torch.device) -> bool:
+    """Whether to compute in the way that suits a CPU."""
+    return device.type == "cpu" and not _gpu_kernels.get()
+
+
+@contextmanager
+def with_gpu_kernels() -> Iterator[None]:
+    """Temporarily makes a CPU take a GPU's chunk sizes and dtypes, so that a GPU's memory can be counted on it."""
+    token = _gpu_kernels.set(True)
+    try:
+        yield
+    finally:
+        _gpu_kernels.reset(token)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "the CPU"
+    return "Apple's GPU" if device.type == "mps" else torch.get_device_module(device).get_device_name(device)
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().total
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return torch.get_device_module(device).get_device_properties(device).total_memory
+
+
+def allocated_memory(device: torch.device) -> int:
+    """Returns the bytes of this process's tensors on an accelerator."""
+    if device.type == "mps":
+        return torch.mps.current_allocated_memory()
+    return torch.get_device_module(device).memory_allocated(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Returns the most bytes that the process has held: in tensors on a GPU, and in all on the host."""
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()  # it counts no peak, but keeps the blocks that it has used
+    if device.type != "cpu":
+        return torch.get_device_module(device).max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    return round(peak_memory(device) / GB, 2)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type not in ("cpu", "mps"):
+        torch.get_device_module(device).reset_peak_memory_stats(device)
+
+
 def processor() -> Mapping[str, Any]:
     """Returns the CPU's name and features. Older versions of torch give none."""
     return getattr(torch.cpu, "get_capabilities", dict)()
@@ -62,18 +126,28 @@ def has_native_bf16(device: torch.device) -> bool:
     return bool(features.get("amx_bf16") or (features.get("avx512_bf16") and "AMD" in features["cpu_name"]))
 
 
+def lacks_bf16(device: torch.device) -> bool:
+    """Whether this is a GPU before Ampere, such as a T4."""
+    return device.type == "cuda" and not has_native_bf16(device)
+
+
+def wider_than_fp16(device: torch.device) -> str:
+    """Names the precisions with more range than fp16 that the device has, for a message."""
+    return "fp32" if lacks_bf16(device) else "bf16 or fp32"
+
+
 def resolve_precision(precision: str, device: torch.device, config: Any = None) -> str:
     """Returns `fp32`, `bf16` or `fp16`. `auto` is the fastest that suits the device and the model."""
     model_type = getattr(config, "model_type", "")
-    overflows = "t5" in model_type or model_type in ("gemma3", "gemma3_text")  # its activations exceed fp16's range
+    overflows = any(family in model_type for family in _OVERFLOWS_FP16)
     if precision == "auto":
         if has_native_bf16(device):
             return "bf16"
         return "fp16" if device.type == "cuda" and not overflows else "fp32"
     if precision == "fp16" and overflows:
-        warn_once(f"T5 and Gemma 3 often overflow in fp16. If the loss is not finite, {WIDER_PRECISION}.")
-    if precision == "bf16" and device.type == "cuda" and not has_native_bf16(device):
-        raise SteelyardError("precision: this GPU has no bf16. Use fp16 or auto.")
+        warn_once(f"{model_type} often overflows in fp16. If the loss is not finite, use {wider_than_fp16(device)}.")
+    if precision == "bf16" and lacks_bf16(device):
+        raise SteelyardError("precision: this GPU has no bf16. Use auto, which takes fp16 where the model allows it.")
     return precision
 
 
@@ -100,6 +174,22 @@ def without_cudnn_attention(device: torch.device) -> Iterator[None]:
 def fork_rng(device: torch.device) -> AbstractContextManager[Any]:
     """Returns a context that restores torch's random state, on the host and on `device`."""
     return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+
+
+def replaying_mps_rng() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """A checkpoint's `context_fn`, so that dropout draws alike in both passes. torch does that on all but MPS."""
+    state = torch.mps.get_rng_state()
+
+    @contextmanager
+    def replay() -> Iterator[None]:
+        later = torch.mps.get_rng_state()
+        torch.mps.set_rng_state(state)
+        try:
+            yield
+        finally:
+            torch.mps.set_rng_state(later)
+
+    return nullcontext(), replay()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

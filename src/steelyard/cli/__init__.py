@@ -15,6 +15,7 @@ from steelyard.logging import logger, run_scope
 _COMMANDS = {
     "train": "Fine-tune a model.",
     "inspect": "Show what a model would learn from some data, without loading its weights.",
+    "plan": "Estimate a run's steps, tokens and memory, without its weights or a GPU.",
     "eval": "Evaluate a model, or compare two.",
     "predict": "Write each row with the model's choice, class or generated text.",
     "report": "Write the report of a run, or of several side by side.",

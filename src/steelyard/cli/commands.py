@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from steelyard.cli.flags import read_settings
-from steelyard.cli.options import EvalCommand, ExportCommand, InspectCommand, PredictCommand, TrainCommand
+from steelyard.cli.options import EvalCommand, ExportCommand, InspectCommand, PlanCommand, PredictCommand, TrainCommand
 from steelyard.errors import SteelyardError, counted, first_line
 from steelyard.logging import warn
 from steelyard.settings.base import part_of
@@ -37,9 +37,18 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
         return
     last = result.metrics
     print(f"Trained {counted(last['step'], 'step')} in {last['elapsed']:,.0f} s; the last loss was {last['loss']:.4f}.")
+    print(f"Peak memory was {result.peak_memory_gb:,.1f} GB.")
     if result.best_step is not None:
         print(f"The best model was that of step {result.best_step:,}.")
     print(f"The {'model, the ' * command.save_model}metrics and report.html are in {result.out}.")
+
+
+def run_plan(arguments: Sequence[str], summary: str) -> None:
+    command = read_settings(PlanCommand, arguments, "plan", summary)
+    prepare_process(None)
+    from steelyard.cli.plan import plan
+
+    plan(command)
 
 
 def run_inspect(arguments: Sequence[str], summary: str) -> None:

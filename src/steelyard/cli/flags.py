@@ -74,8 +74,11 @@ def _without_training(values: dict[str, Any], kind: type[Settings], file: Path) 
     if not values.keys() & (training_only - {"evals"}):
         return values
     run_dir = file.parent if (file.parent / "metrics.jsonl").exists() else Path(str(values.get("out")))
-    dropped = training_only | {"data", "split", "out", "model"}
+    eval_tokens = values.get("eval_micro_batch_tokens")
+    dropped = training_only | {"data", "split", "out", "model", "micro_batch_tokens"}
     values = {name: value for name, value in values.items() if name not in dropped}
+    if eval_tokens:
+        values["micro_batch_tokens"] = eval_tokens
     if (run_dir / "model").is_dir():
         values["model"] = str(run_dir / "model")
     return values

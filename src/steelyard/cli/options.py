@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from steelyard.settings.base import PathText, Settings, named
+from steelyard.settings.base import Count, Number, PathText, Settings, named
 from steelyard.settings.evaluation import EvaluateSettings
 from steelyard.settings.model import WeightsSettings
 from steelyard.settings.training import TrainSettings
@@ -19,6 +19,10 @@ def _one_or_named(data: Any) -> Any:
     if isinstance(data, str) and (Path(data[:255]).exists() or not re.match(r"[\w.-]+=", data)):
         return data
     return named(data)
+
+
+def _without_unit(size: Any) -> Any:
+    return re.sub(r"(?i)\s*g(i?b)?$", "", size) if isinstance(size, str) else size
 
 
 def _as_list(value: Any) -> Any:
@@ -47,6 +51,17 @@ class InspectCommand(TrainCommand):
     """How many examples of each set to show."""
     as_json: bool = False
     """Instead write a line for every example, with its tokens, weights and meta."""
+
+
+class PlanCommand(TrainCommand):
+    """The hardware to plan for."""
+
+    gpu_memory: Annotated[Number, BeforeValidator(_without_unit), Field(gt=0, le=1e6)] | None = None
+    """A GPU's memory in GB, as in 24. By default, that of this machine's device."""
+    gpus: Annotated[Count, Field(le=4096)] = 1
+    """How many such GPUs, with one rank on each."""
+    as_json: bool = False
+    """Write the plan as JSON."""
 
 
 class PredictCommand(WeightsSettings, EvaluateSettings):

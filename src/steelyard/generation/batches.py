@@ -9,7 +9,7 @@ from functools import partial
 
 from torch import nn
 
-from steelyard.devices import input_device, mixed_precision
+from steelyard.devices import input_device, mixed_precision, wider_than_fp16
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
 from steelyard.example import Source
@@ -72,7 +72,7 @@ class Generator:
             except FloatingPointError:
                 raise SteelyardError(
                     f"The model's logits are not finite in the batch of {self.listener.place(batch[0])}. "
-                    "Check its weights, or use bf16 or fp32."
+                    f"Check its weights, or use {wider_than_fp16(self.device)}."
                 ) from None
 
     def _halve_batches(self, prompts: Mapping[int, Source]) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -23,6 +23,7 @@ from steelyard.losses.base import Denominators, objective_class
 from steelyard.losses.step import MicroBatch, StepLoss, checked_examples, dummy_loss, example_indices
 from steelyard.model import introspect, loading, patches
 from steelyard.model.fast_paths import faster_ops
+from steelyard.model.loss_scale import scaled_gradients, static_loss_scale
 from steelyard.model.memory import micro_batch_tokens
 from steelyard.settings.base import Count, parse
 from steelyard.settings.data import DataSettings
@@ -141,6 +142,7 @@ class WeightedLossMixin(_Base):
             with (
                 nullcontext() if micro_batch is micro_batches[-1] else self.accelerator.no_sync(model),
                 faster_ops(model, integration.precision_of(self)),
+                self._loss_scaling(work.denominators["tokens"]),
             ):
                 losses.append(super().training_step(model, micro_inputs, int(work.denominators["tokens"])))
         return torch.stack(losses).sum().to(self.args.device)
@@ -191,6 +193,23 @@ class WeightedLossMixin(_Base):
             "predict returns all logits, which are never made. Use trainer.evaluate for the loss, and sy.logprobs, "
             "sy.score_choices or sy.generate on trainer.model for each row."
         )
+
+    @contextmanager
+    def _loss_scaling(self, tokens: float) -> Iterator[None]:
+        """Scales the backward pass through fp16 weights, where the arguments ask for no scaler."""
+        scale, backward = static_loss_scale(self.model, tokens), self.accelerator.backward
+        if scale == 1 or self.accelerator.scaler is not None or self.is_fsdp_enabled:
+            yield
+            return
+
+        def scaled_backward(loss: Tensor, **options: Any) -> None:
+            backward(loss * scale, **options)
+
+        with (
+            scaled_gradients(self.model, scale),
+            patches.replaced_attribute(self.accelerator, "backward", scaled_backward),
+        ):
+            yield
 
     def _items(self, kind: type[feeding.TrainItems | feeding.EvalItems], data: Any) -> Any:
         if data is None or isinstance(data, kind):

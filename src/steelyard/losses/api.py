@@ -15,6 +15,7 @@ from steelyard.model.backward_check import check_backward
 from steelyard.model.fast_paths import fast_paths_for
 from steelyard.model.forward import forward_examples
 from steelyard.model.lm_head import score_dtype
+from steelyard.model.loss_scale import warn_if_unscaled
 from steelyard.model.memory import micro_batch_tokens
 from steelyard.settings.base import parse
 from steelyard.settings.training import ObjectiveSettings
@@ -53,7 +54,11 @@ def loss(
     if not denominators["weight"]:
         raise SteelyardError("No example has a weighted token after its first, so there is no loss.")
     losses = [step(micro_batch, denominators).loss for micro_batch in step.micro_batches(_max_tokens(model))]
-    return torch.stack(losses).sum() if losses else dummy_loss(model)
+    if not losses:
+        return dummy_loss(model)
+    total = torch.stack(losses).sum()
+    warn_if_unscaled(model, total, max(denominators["tokens"], total_weight or 0))
+    return total
 
 
 def logprobs(model: nn.Module, examples: Iterable[Example]) -> list[Tensor]:

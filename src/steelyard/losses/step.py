@@ -42,14 +42,21 @@ class StepLoss:
         denominators: Sums over these examples. If a step spans ranks or calls, add them up for `__call__`.
     """
 
-    def __init__(self, model: nn.Module, examples: list[ExampleArrays], settings: ObjectiveSettings) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        examples: list[ExampleArrays],
+        settings: ObjectiveSettings,
+        paths: FastPaths | None = None,
+    ) -> None:
+        """`paths` are taken unverified, for a model that has no weights."""
         objective = objective_class(settings)
         if any(name not in example.columns for name in objective.columns for example in examples):
             raise SteelyardError(f"{settings.negatives} prepares the whole data set first. Use it with sy.train.")
         if all(example.group is None for example in examples):
             examples = with_group_ids(examples, objective.group_ids(examples))
-        self.model, self.paths = model, fast_paths_for(model)
-        if torch.is_grad_enabled():
+        self.model, self.paths = model, paths or fast_paths_for(model)
+        if paths is None and torch.is_grad_enabled():
             check_backward(model)
         self.objective = objective(examples, settings)
         self.denominators = self.objective.denominators()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from transformers.activations import NewGELUActivation
 from steelyard.batching.layouts import collate_padded
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import ShiftedExample
-from steelyard.devices import input_device, without_cudnn_attention
+from steelyard.devices import HALF_DTYPES, has_cpu_kernels, input_device, wider_than_fp16, without_cudnn_attention
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
 from steelyard.example import Example, Ints
@@ -24,10 +24,10 @@ from steelyard.logging import warn_once
 from steelyard.model import introspect, led, patches
 from steelyard.model.encoder import start_token
 from steelyard.model.forward import FastPaths, forward_batch, forward_examples
-from steelyard.model.kernels import cpu_lora
+from steelyard.model.kernels import cpu_lora, flash
 from steelyard.model.kernels.cpu_last_layer import last_mlp
 from steelyard.model.kernels.cpu_matmuls import fast_matmuls
-from steelyard.model.lm_head import LogitTransform
+from steelyard.model.lm_head import LogitTransform, uses_triton
 from steelyard.model.tree_attention import obstacle_to_tree
 from steelyard.model.tree_recurrence import checking_scans, mixers_of
 from steelyard.model.verify import Mismatch, assert_same_logprobs, assert_unaffected, find_mismatch, verified_once
@@ -48,6 +48,28 @@ def fast_paths_for(model: nn.Module) -> FastPaths:
     return probe.choose_last_mlp(paths) if is_on("cpu_last_mlp") else paths
 
 
+def expected_fast_paths(model: nn.Module) -> FastPaths:
+    """Returns what `fast_paths_for` does if every check passes. It needs no weights."""
+    if introspect.has_encoder(model):
+        packing = Packing("seq2seq" if is_on("padded_batches") else "single", start_token=start_token(model))
+    elif is_on("prefix_tree") and not obstacle_to_tree(model):
+        packing = Packing("tree")
+    else:
+        packing = Packing("padded" if is_on("padded_batches") else "single")
+    packing, head = _with_limits(packing, model), introspect.lm_head_of(model)
+    if head is None or not is_on("chunked_head"):
+        return FastPaths(packing)
+    config = introspect.text_config(model)
+    transform = LogitTransform(config.vocab_size, cap=getattr(config, "final_logit_softcapping", None))
+    return FastPaths(packing, "linear" if introspect.is_plain_linear(head) else "module", transform)
+
+
+def _with_limits(packing: Packing, model: nn.Module) -> Packing:
+    stable_length = introspect.stable_length(model)
+    keep_tail = bool(introspect.auxiliary_coefficient(model)) or math.isfinite(stable_length)
+    return replace(packing, max_batched_length=stable_length, keep_tail=keep_tail)
+
+
 @contextmanager
 def faster_ops(model: nn.Module, precision: str, *, decoding: bool = False) -> Iterator[None]:
     """Temporarily replaces GELU, LoRA, LED's attention and CPU matmuls with faster equivalents.
@@ -59,17 +81,40 @@ def faster_ops(model: nn.Module, precision: str, *, decoding: bool = False) -> I
     with ExitStack() as stack:
         stack.enter_context(without_cudnn_attention(device))
         stack.enter_context(patches.replaced_forwards(_faster_forwards(model)))
-        if device.type == "cpu" and is_on("cpu_matmuls"):
+        if is_on("led_attention"):
+            stack.enter_context(led.narrow_mask(model))
+        if has_cpu_kernels(device) and is_on("cpu_matmuls"):
             hidden_size = 0 if decoding else getattr(introspect.text_config(model), "hidden_size", 0)
             stack.enter_context(fast_matmuls(precision, hidden_size))
         yield
+
+
+def active_fast_paths(model: nn.Module, precision: str) -> list[str]:
+    """Names the switchable fast paths that a training step of this model takes."""
+    paths, device, modules = fast_paths_for(model), input_device(model), list(model.modules())
+    is_tree, is_cpu = paths.packing.layout == "tree", has_cpu_kernels(device)
+    hidden_size = getattr(introspect.text_config(model), "hidden_size", 0)
+    dtype = HALF_DTYPES.get(precision, torch.float32)
+    applies = {
+        "prefix_tree": is_tree,
+        "padded_batches": paths.packing.layout in ("padded", "seq2seq"),
+        "chunked_head": paths.head != "dense",
+        "flash_attention": is_tree and precision in HALF_DTYPES and flash.has_flash(device) and flash.suits(model),
+        "triton_softmax": paths.head == "linear" and uses_triton(device, dtype, False, False),
+        "fused_gelu": any(map(_faster_gelu, modules)),
+        "led_attention": is_on("led_attention") and bool(led.faster_forwards(model)),
+        "cpu_last_mlp": paths.trim_last_mlp,
+        "cpu_lora": is_cpu and not fsdp.is_sharded(model) and any(map(cpu_lora.faster_forward, modules)),
+        "cpu_matmuls": is_cpu and not isinstance(fast_matmuls(precision, hidden_size), nullcontext),
+    }
+    return [name for name, does in applies.items() if does and is_on(name)]
 
 
 def _faster_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
     finders: list[Callable[[nn.Module], Callable[..., Tensor] | None]] = []
     if is_on("fused_gelu"):
         finders.append(_faster_gelu)
-    if is_on("cpu_lora") and input_device(model).type == "cpu" and not fsdp.is_sharded(model):
+    if is_on("cpu_lora") and has_cpu_kernels(input_device(model)) and not fsdp.is_sharded(model):
         finders.append(cpu_lora.faster_forward)
     forwards = led.faster_forwards(model) if is_on("led_attention") else {}
     for module in model.modules():
@@ -105,7 +150,7 @@ class _Probe:
         if not self.expected.isfinite().all():
             raise SteelyardError(
                 f"{self.name} gives non-finite logits on a few ordinary tokens. "
-                "Check its weights, or load it in bf16 or fp32."
+                f"Check its weights, or load it in {wider_than_fp16(self.device)}."
             )
 
     def choose_head(self, paths: FastPaths) -> FastPaths:
@@ -128,9 +173,7 @@ class _Probe:
         return chunked
 
     def choose_layout(self, paths: FastPaths) -> FastPaths:
-        stable_length = introspect.stable_length(self.model)
-        keep_tail = bool(introspect.auxiliary_coefficient(self.model)) or math.isfinite(stable_length)
-        packing = replace(paths.packing, max_batched_length=stable_length, keep_tail=keep_tail)
+        packing = _with_limits(paths.packing, self.model)
         tree = replace(paths, packing=replace(packing, layout="tree"))
         padded = replace(paths, packing=replace(packing, layout="seq2seq" if self.seq2seq else "padded"))
 
@@ -150,7 +193,7 @@ class _Probe:
 
     def choose_last_mlp(self, paths: FastPaths) -> FastPaths:
         # On a GPU the last layer stays like the others, with which it shares a compiled graph.
-        if paths.packing.layout != "tree" or self.device.type != "cpu" or (mlp := last_mlp(self.model)) is None:
+        if paths.packing.layout != "tree" or not has_cpu_kernels(self.device) or (mlp := last_mlp(self.model)) is None:
             return paths
         trimmed = replace(paths, trim_last_mlp=True)
         (batch,) = micro_batches(self._rows(paths), paths.packing)

@@ -4,7 +4,9 @@ transformers' code for that attention copies a band of scores several times in e
 """
 
 import inspect
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,12 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from steelyard import compat
 from steelyard.batching.layouts import Sources, padded
 from steelyard.devices import input_device
 from steelyard.distributed import fsdp
 from steelyard.example import Ints
 from steelyard.logging import warn_once
-from steelyard.model import introspect
+from steelyard.model import introspect, patches
 from steelyard.model.verify import assert_close, cached, find_mismatch, model_tolerance, probing
 
 _GLOBAL_MASK = "global_attention_mask"
@@ -42,10 +45,26 @@ def faster_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
         with probing(model):
             return find_mismatch(lambda: _check(model, found[0]))
 
-    if mismatch := cached(found[0], __name__, verify):
+    has_weights = not compat.is_fake(next(model.parameters()))
+    if has_weights and (mismatch := cached(found[0], __name__, verify)):
         warn_once(f"LED: {mismatch}, so its encoder keeps transformers' attention, which is slower.")
         return {}
     return {module: partial(attend, module) for module in found}
+
+
+def narrow_mask(model: nn.Module) -> AbstractContextManager[None]:
+    """Returns a context in which the encoder builds only the row that it uses of its `[length, length]` mask.
+
+    The whole mask and its copies take 4 GB at 16,384 tokens.
+    """
+    source = sys.modules[type(introspect.transformer_of(model)).__module__]
+    if not source.__name__.endswith(".modeling_led") or not hasattr(source, compat.LED_MASK_FUNCTION):
+        return nullcontext()
+
+    def one_row(original: Callable[..., Tensor], mask: Tensor, dtype: torch.dtype, tgt_len: int = 1) -> Tensor:
+        return original(mask, dtype, tgt_len)
+
+    return patches.shared_wrapper(source, compat.LED_MASK_FUNCTION, one_row)
 
 
 def attend(

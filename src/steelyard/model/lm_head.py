@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from steelyard import compat
+from steelyard.devices import has_cpu_kernels
 from steelyard.logging import cache_with_warnings
 from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 from steelyard.settings.fast_paths import is_on, switched
@@ -105,7 +106,8 @@ def checkpointed_head(
 
     def chunk_log_odds(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = logits_of(hidden)
-        logits = logits.to(score_dtype(logits.dtype))
+        # With a `device_map`, a tied head is on the first GPU and its input on the last.
+        logits, targets = logits.to(score_dtype(logits.dtype)), targets.to(logits.device)
         target_logit = logits.gather(1, targets[:, None])[:, 0]
         others = logits.scatter(1, targets[:, None], -torch.inf)
         return target_logit - others.logsumexp(dim=1), target_logit >= others.detach().amax(dim=1)
@@ -197,7 +199,7 @@ def _softmax_in_place(
 ) -> tuple[Tensor, Tensor]:
     """Returns the log-odds and `is_argmax`. With a `grad_scale`, overwrites `logits` with their scaled gradient."""
     full_dtype = score_dtype(logits.dtype)
-    size = _rows_in(_CPU_PART_BYTES, logits.shape[1], full_dtype) if logits.is_cpu else len(logits)
+    size = _rows_in(_CPU_PART_BYTES, logits.shape[1], full_dtype) if has_cpu_kernels(logits.device) else len(logits)
     log_odds, is_argmax = [], []
     for part, target in zip(logits.split(size), targets[:, None].split(size), strict=True):
         scores = transform(part.to(full_dtype) if bias is None else part.to(full_dtype).add_(bias))
@@ -266,7 +268,7 @@ def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor, *, in_one_ker
 
 
 def _chunk_bytes(device: torch.device) -> int:
-    return _CPU_CHUNK_BYTES if device.type == "cpu" else _ACCELERATOR_CHUNK_BYTES
+    return _CPU_CHUNK_BYTES if has_cpu_kernels(device) else _ACCELERATOR_CHUNK_BYTES
 
 
 def _rows_in(budget: int, vocabulary: int, dtype: torch.dtype) -> int:

@@ -21,7 +21,14 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
 
-from steelyard.devices import HALF_DTYPES, default_device, resolve_precision
+from steelyard.devices import (
+    HALF_DTYPES,
+    default_device,
+    device_name,
+    is_out_of_memory,
+    lacks_bf16,
+    resolve_precision,
+)
 from steelyard.distributed.process_group import set_local_gpu
 from steelyard.errors import SteelyardError, first_line
 from steelyard.logging import run_scope, warn
@@ -34,11 +41,14 @@ from steelyard.model.lora import (
     warn_of_unadapted_stacks,
 )
 from steelyard.model.quantisation import (
+    bits_per_weight,
     dequantising_config,
     is_repacked,
     prevent_repacking,
     quantisation_config,
     quantisation_of,
+    set_compute_dtype,
+    stored_quantisation,
 )
 from steelyard.model.saving import warn_if_text_only
 from steelyard.settings.base import parse
@@ -86,27 +96,61 @@ def load_weights(
     name = resolve_model_path(name)
     config, device, base = _load_config(name, settings), device or default_device(), adapter_base(name)
     precision = resolve_precision(settings.precision, device, config)
-    frozen = settings.lora or base or settings.quantize
-    dtype: Any = HALF_DTYPES.get(precision, torch.float32) if frozen else torch.float32
+    dtype = weights_dtype(precision, frozen=bool(settings.lora or base or bits_per_weight(config, settings.quantize)))
     if to_evaluate and not settings.quantize:
-        dtype = torch.float32 if device.type == "cpu" or precision == "fp32" else "auto"  # as it was saved
+        dtype = _evaluation_dtype(settings.precision, device, config)
     options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
+    if device.type != "cpu" or settings.quantize:
+        options["device_map"] = {"": device}  # each weight goes straight there, and the host never holds them all
     with _explaining_errors(base or name):
         kind = auto_class(config)
+    stored = stored_quantisation(config)
+    if settings.quantize and stored and not stored.get(f"load_in_{settings.quantize}"):
+        raise SteelyardError(f"quantize: {base or name} is stored quantised already. Leave quantize out.")
     if not (to_evaluate and device.type == "cuda") and (dequantising := dequantising_config(config)):
-        if settings.quantize:
-            raise SteelyardError(f"quantize: {base or name} is stored quantised already. Leave quantize out.")
         options["quantization_config"] = dequantising
-    elif settings.quantize:
-        options |= {"quantization_config": quantisation_config(settings.quantize, dtype), "device_map": {"": device}}
+    elif settings.quantize and not stored:
+        options["quantization_config"] = quantisation_config(settings.quantize, dtype)
         _warn_of_unquantised_experts(kind, config, dtype, settings)
-    with _explaining_errors(base or name):
-        model = hub_kernels.from_pretrained(kind, base or name, **options)
-    prevent_repacking(model)
-    if base:
-        with _explaining_adapter_errors(name):
-            model = load_adapter(model, name)
-    return model if quantisation_of(model) else model.to(device)
+    with _explaining_lack_of_memory(device):
+        with _explaining_errors(base or name):
+            model = hub_kernels.from_pretrained(kind, base or name, **options)
+        prevent_repacking(model)
+        set_compute_dtype(model, dtype)
+        if base:
+            with _explaining_adapter_errors(name):
+                model = load_adapter(model, name)
+    return model
+
+
+def move_to(model: nn.Module, device: torch.device) -> None:
+    with _explaining_lack_of_memory(device):
+        model.to(device)
+
+
+def cast_frozen_to_fp16(model: nn.Module) -> None:
+    """Casts bf16 weights to fp16 for good. Autocast would keep a second copy of each for the backward pass."""
+    weights = [p for p in model.parameters() if p.dtype == torch.bfloat16 and type(p) is nn.Parameter]
+    if any(not weight.requires_grad for weight in weights):
+        warn("The model's frozen weights are in bf16 and the run is in fp16, so they are cast to fp16 and stay so.")
+        for weight in weights:
+            weight.grad, weight.data = None, weight.data.half()
+    set_compute_dtype(model, torch.float16)
+
+
+def _evaluation_dtype(precision: str, device: torch.device, config: Any) -> torch.dtype:
+    """Returns the dtype that was asked for, or else the checkpoint's own where the device computes well in it."""
+    if device.type == "cpu":
+        return torch.float32  # half precision is autocast alone, since a CPU is slow at all but its matmuls
+    saved = getattr(config, "dtype", None) or torch.float32
+    if precision == "auto" and not (saved == torch.bfloat16 and lacks_bf16(device)):
+        return saved
+    return HALF_DTYPES.get(resolve_precision(precision, device, config), torch.float32)
+
+
+def weights_dtype(precision: str, *, frozen: bool) -> torch.dtype:
+    """Returns the dtype in which a model is loaded for training. Only a frozen one can do without fp32."""
+    return HALF_DTYPES.get(precision, torch.float32) if frozen else torch.float32
 
 
 def auto_class(config: Any) -> Any:
@@ -137,12 +181,25 @@ def _load_config(name: str, settings: WeightsSettings) -> Any:
 
 
 @contextmanager
+def _explaining_lack_of_memory(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SteelyardError(
+            f"model: its weights do not fit in the memory of {device_name(device)}. Set quantize to 4bit, with lora "
+            "to train; steelyard plan names the settings that would fit."
+        ) from None
+
+
+@contextmanager
 def _explaining_errors(name: str) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError, SteelyardError):
-        raise
     except Exception as error:  # the hub, safetensors and the tokenizers each have their exception classes
+        if isinstance(error, SteelyardError) or is_out_of_memory(error):
+            raise
         if "trust_remote_code" in str(error):
             problem = "needs code from its repository. If you trust that, set trust_remote_code."
         elif Path(name).is_dir() and (Path(name) / "config.yaml").is_file():
@@ -161,9 +218,9 @@ def _explaining_errors(name: str) -> Iterator[None]:
 def _explaining_adapter_errors(folder: str) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError, SteelyardError):
-        raise
     except Exception as error:
+        if isinstance(error, SteelyardError) or is_out_of_memory(error):
+            raise
         reason = " ".join(str(error).split())[:300]  # torch names a tensor of another shape on the second line
         raise SteelyardError(
             f"model: the adapter {folder} cannot be loaded ({reason}). Check that it is whole, and that "

@@ -1,22 +1,23 @@
 """The limits of a model and a device: token ids, positions, micro-batch sizes, and the out-of-memory retry."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import torch
 from torch import nn
 
 from steelyard.batching.targets import ShiftedExample
 from steelyard.data.truncation import stack_positions
-from steelyard.devices import input_device, is_out_of_memory
+from steelyard.devices import allocated_memory, has_cpu_kernels, input_device, is_out_of_memory, total_memory
 from steelyard.errors import SteelyardError
 from steelyard.model import introspect
 from steelyard.model.tree_attention import obstacle_to_tree
 
 Result = TypeVar("Result")
 # Past these, larger micro-batches are no faster.
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 16384
+_CPU_TOKENS, MAX_GPU_TOKENS = 1024, 16384
 _MIN_TOKENS = 256
+HEAD_BYTES = 3 * 2**29  # the most that the chunked head takes on a GPU
 _HOST_BYTES = 2**30  # for the activations of one micro-batch, or for the KV cache of one batch
 
 
@@ -72,41 +73,41 @@ def _position_table_size(model: nn.Module) -> int | None:
     return length if learned else None
 
 
-def micro_batch_tokens(
-    model: nn.Module,
-    *,
-    training: bool,
-    checkpointing: bool = False,
-    device: torch.device | None = None,
-    shards: int = 1,
-    shared_prefix: float = 0,
-) -> int:
-    """Returns the default number of tokens in a micro-batch.
+def usable_memory(total: float) -> float:
+    """Returns what is left of a device's bytes for tensors, after its driver's share and the allocator's gaps."""
+    return max(0.92 * total - 0.6e9, 0.5 * total)
 
-    It goes by the device's total memory and not by what is free, so that it is the same from run to run.
-    """
-    device = device or input_device(model)
-    token_bytes = _activation_bytes(model, training=training, checkpointing=checkpointing)
+
+def micro_batch_tokens(model: nn.Module, *, training: bool, checkpointing: bool = False) -> int:
+    """Returns the default tokens in a micro-batch, by a rule of thumb. `train` has a closer estimate for a GPU."""
+    device = input_device(model)
+    token_bytes = activation_bytes(model, training=training, checkpointing=checkpointing)
     if device.type == "cpu":
-        # Each micro-batch computes a shared prefix again, so fewer and longer ones are faster.
-        budget, most = _HOST_BYTES, _CPU_TOKENS
-        if shared_prefix >= _CPU_TOKENS / 4 and obstacle_to_tree(model) is None:
-            budget, most = 3 * _HOST_BYTES, 2 * _CPU_TOKENS
-        return min(max(budget // token_bytes, _CPU_TOKENS // 2), most)
-    if device.type != "cuda":
-        return 2 * _CPU_TOKENS
-    # A trained parameter has an fp32 gradient, two moments and a half-precision copy.
-    held = sum(p.nbytes + 14 * p.numel() * (training and p.requires_grad) for p in model.parameters()) // shards
-    budget = int(0.8 * torch.cuda.get_device_properties(device).total_memory) - held - 3 * 2**30  # 3 GiB: LM head
-    return min(max(budget // token_bytes, _MIN_TOKENS), _ACCELERATOR_TOKENS)
+        return cpu_micro_batch_tokens(model, token_bytes)
+    held = allocated_memory(device)
+    if training:
+        # A trained parameter has an fp32 gradient, two moments and a half-precision copy.
+        held = sum(p.nbytes + 14 * p.numel() * p.requires_grad for p in model.parameters())
+    budget = usable_memory(total_memory(device)) - held - HEAD_BYTES
+    # A power of two is the same from run to run, though what is allocated differs a little.
+    return min(power_of_two(max(budget / token_bytes, _MIN_TOKENS)), MAX_GPU_TOKENS)
 
 
-def _activation_bytes(model: nn.Module, *, training: bool, checkpointing: bool) -> int:
-    """Estimates the activation memory of one token under mixed precision."""
+def cpu_micro_batch_tokens(model: nn.Module, token_bytes: int, shared_prefix: float = 0) -> int:
+    """Returns the tokens in a micro-batch that are fastest on a CPU, where they keep the activations small too."""
+    # Each micro-batch computes a shared prefix again, so fewer and longer ones are faster.
+    budget, most = _HOST_BYTES, _CPU_TOKENS
+    if shared_prefix >= _CPU_TOKENS / 4 and obstacle_to_tree(model) is None:
+        budget, most = 3 * _HOST_BYTES, 2 * _CPU_TOKENS
+    return min(max(budget // token_bytes, _CPU_TOKENS // 2), most)
+
+
+def activation_bytes(model: nn.Module, *, training: bool, checkpointing: bool) -> int:
+    """Returns a rule of thumb for the activation memory of one token under mixed precision."""
     config = introspect.text_config(model)
     hidden_size, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
     layers *= 1 + introspect.has_encoder(model)
-    layer_bytes = 80 * hidden_size
+    layer_bytes = (80 if has_cpu_kernels(input_device(model)) else 115) * hidden_size
     if not training:
         return 2 * layer_bytes
     return 2 * layer_bytes + 4 * hidden_size * layers if checkpointing else layer_bytes * layers
@@ -116,10 +117,14 @@ def kv_cache_tokens(model: nn.Module, max_tokens: int) -> int:
     """Returns how many tokens the KV cache of one batch may hold during generation."""
     device, config = input_device(model), introspect.text_config(model)
     budget = _HOST_BYTES
-    if device.type == "cuda":
-        held = sum(p.nbytes * (4 if p.requires_grad else 1) for p in model.parameters())  # it may be in training
-        budget = max(torch.cuda.get_device_properties(device).total_memory - held, 2**31) // 4
+    if device.type != "cpu":  # a third, since reordering beams copies the cache and the forward pass needs room
+        budget = power_of_two(max((usable_memory(total_memory(device)) - allocated_memory(device)) / 3, 2**28))
     heads = getattr(config, "num_attention_heads", 1)
     kv_size = getattr(config, "hidden_size", 4096) * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    token_bytes = 2 * kv_size * getattr(config, "num_hidden_layers", 32) * (2 if device.type == "cuda" else 4)
-    return min(32 * max_tokens, budget // token_bytes)
+    value_bytes = 4 if device.type == "cpu" else next(model.parameters()).dtype.itemsize
+    return min(32 * max_tokens, budget // (2 * kv_size * getattr(config, "num_hidden_layers", 32) * value_bytes))
+
+
+def power_of_two(limit: float) -> int:
+    """Rounds down to one."""
+    return 2 ** int(math.log2(limit))

@@ -8,7 +8,7 @@
 | No autocast from Accelerate    | `without_accelerate_autocast`             | Verification; evaluation in a `Trainer` |
 | Fused GELU                     | `fast_paths.faster_ops`                   | Training steps, evaluation, generation  |
 | Fused LoRA                     | `fast_paths.faster_ops`                   | The same, on a CPU                      |
-| LED's attention through SDPA   | `fast_paths.faster_ops`                   | The same, for LED                       |
+| LED's attention and its mask   | `fast_paths.faster_ops`                   | The same, for LED                       |
 | Compiled decoder layers        | `kernels.compiled.compiled_layers`        | `train` on a GPU                        |
 | Hooks that replace the LM head | `forward.forward_batch`                   | Each forward pass                       |
 | Tree attention                 | `tree_attention.tree_inputs`              | Each forward pass on a prefix tree      |
@@ -17,14 +17,16 @@
 | Shared sources encoded once    | `encoder.seq2seq_inputs`                  | Each seq2seq forward pass               |
 | Beams as queries               | `generation.decoders.SharedSourceDecoder` | Each step of a seq2seq beam search      |
 | Progress hooks on the encoder  | `generation.decoders.Seq2SeqDecoder`      | The start of seq2seq generation         |
+| Stand-ins for a GPU's kernels  | `memory_trace.like_a_gpu`                 | Estimating memory, in torch's modules   |
 | Hooks that inject values       | `fast_paths._Probe`, `backward_check`     | Verification                            |
 | Generation settings set aside  | `saving.save`                             | Saving                                  |
 | Saving as an adapter           | `lora.save_pretrained`                    | Saving                                  |
 | The config's weight tying      | `lora.resize_embeddings`                  | Adding tokens                           |
 
 These changes are permanent: LoRA layers and added tokens (`lora.adapted`, `lora.link_to_adapter`), stop tokens
-(`loading.add_stop_tokens`), FSDP's shards (`fsdp.shard`), `quantisation.prevent_repacking`, and the end of hub
-kernels that cannot be loaded or have no backward pass (`hub_kernels.turn_off`).
+(`loading.add_stop_tokens`), FSDP's shards (`fsdp.shard`), `quantisation.prevent_repacking`,
+`loading.cast_frozen_to_fp16`, and the end of hub kernels that cannot be loaded or have no backward pass
+(`hub_kernels.turn_off`).
 """
 
 from collections import Counter
@@ -39,7 +41,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from steelyard import compat
-from steelyard.devices import HALF_DTYPES
+from steelyard.devices import HALF_DTYPES, input_device, replaying_mps_rng
 from steelyard.errors import SteelyardError
 from steelyard.model import hub_kernels, introspect
 from steelyard.model.quantisation import prevent_repacking
@@ -152,7 +154,10 @@ def activation_checkpointing(model: nn.Module, enabled: bool) -> Iterator[None]:
         raise SteelyardError(f"activation_checkpointing: {type(transformer).__name__} has none. Turn it off.")
     # The methods were renamed between the supported versions of transformers.
     kind = "activation" if hasattr(transformer, "activation_checkpointing_enable") else "gradient"
-    getattr(transformer, f"{kind}_checkpointing_enable")({"use_reentrant": False})
+    options: dict[str, Any] = {"use_reentrant": False}
+    if input_device(model).type == "mps":
+        options["context_fn"] = replaying_mps_rng
+    getattr(transformer, f"{kind}_checkpointing_enable")(options)
     try:
         yield
     finally:

@@ -31,10 +31,27 @@ def quantisation_config(quantize: str, dtype: torch.dtype) -> BitsAndBytesConfig
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
+def stored_quantisation(config: Any) -> dict[str, Any]:
+    """Returns how a checkpoint or a loaded model is quantised; empty if it is not."""
+    stored = getattr(config, "quantization_config", None) or {}
+    return stored if isinstance(stored, dict) else stored.to_dict()
+
+
+def bits_per_weight(config: Any, quantize: str | None) -> float | None:
+    """Returns the size of a quantised weight with its share of the scales, or None if the model trains unquantised."""
+    stored = stored_quantisation(config)
+    if stored.get("load_in_4bit"):
+        return 4.13 if stored.get("bnb_4bit_use_double_quant") else 4.5
+    if stored.get("load_in_8bit"):
+        return 8.0
+    if "bits" in stored:  # GPTQ and AWQ
+        return stored["bits"] + 0.25
+    return {"4bit": 4.5, "8bit": 8.0}.get(quantize or "")
+
+
 def dequantising_config(config: Any) -> Any:
     """Returns what unpacks a checkpoint that is published in MXFP4 or FP8, whose kernels have no backward pass."""
-    stored = getattr(config, "quantization_config", None)
-    method = stored.get("quant_method") if isinstance(stored, dict) else None
+    method = stored_quantisation(config).get("quant_method")
     if method not in _DEQUANTISERS:
         return None
     warn_once(f"The checkpoint is stored in {method.upper()}, which cannot be trained, so it is unpacked as it loads.")
@@ -62,3 +79,10 @@ def is_repacked(model: nn.Module) -> bool:
 def _is_not_cast_notice(record: logging.LogRecord) -> bool:
     """Filters out the notice, given at every matmul, that bitsandbytes takes its input in fp16."""
     return "inputs will be cast" not in record.getMessage()
+
+
+def set_compute_dtype(model: nn.Module, dtype: torch.dtype) -> None:
+    """Makes 4-bit layers compute in `dtype`. A published checkpoint names bf16, which an older GPU lacks."""
+    for module in model.modules():
+        if type(module).__name__ == "Linear4bit":
+            vars(module).update(compute_dtype=dtype, compute_type_is_set=True)

@@ -20,7 +20,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from steelyard import compat
 from steelyard.batching.blocks import Block, attention_blocks, is_one_path, visible
 from steelyard.batching.layouts import Batch, PrefixTree
-from steelyard.devices import to_device, without_cudnn_attention
+from steelyard.devices import has_cpu_kernels, to_device, without_cudnn_attention
 from steelyard.example import Ints
 from steelyard.model import introspect, patches
 from steelyard.model.kernels import flash
@@ -59,7 +59,7 @@ class TreeMask:
 
     @cached_property
     def blocks(self) -> list[Block]:
-        size = _CPU_BLOCK if self.device.type == "cpu" else _ACCELERATOR_BLOCK
+        size = _CPU_BLOCK if has_cpu_kernels(self.device) else _ACCELERATOR_BLOCK
         return attention_blocks(self.tree, size, self.window)
 
     @cached_property
@@ -105,7 +105,8 @@ class TreeMask:
         block = self.blocks[index]
         queries, keys = len(block.queries), num_sinks + len(block.keys)
         is_plain = self.window is None or self.tree.depth[block.queries[-1]] < self.window
-        if queries * keys <= _LARGEST_DENSE_MASK or not (like.is_cpu and is_plain and is_one_path(self.tree, block)):
+        is_large = queries * keys > _LARGEST_DENSE_MASK
+        if not (is_large and has_cpu_kernels(like.device) and is_plain and is_one_path(self.tree, block)):
             return None
         vector = like.new_zeros(queries + keys - 1)
         vector[keys:] = -torch.inf
@@ -243,7 +244,7 @@ def _attend_in_blocks(
 
 def _attention_dtype(value: Tensor) -> torch.dtype:
     """Returns fp32 on a CPU, where attention is slower in half precision, by far in the backward pass."""
-    return torch.promote_types(value.dtype, torch.float32) if value.is_cpu else value.dtype
+    return torch.promote_types(value.dtype, torch.float32) if has_cpu_kernels(value.device) else value.dtype
 
 
 def _attend_block(
@@ -251,7 +252,7 @@ def _attend_block(
 ) -> Tensor:
     groups = query.shape[1] // key.shape[1]
     # Accelerators' fast kernels take grouped heads only in some cases, and fall back to the slowest one.
-    if groups > 1 and (softcap is not None or query.device.type != "cpu"):
+    if groups > 1 and (softcap is not None or not has_cpu_kernels(query.device)):
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     if softcap is None:
         grouped = query.shape[1] != key.shape[1]

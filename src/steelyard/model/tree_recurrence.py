@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.layouts import PrefixTree
 from steelyard.batching.segments import Segments, convolution_row, segment_levels
-from steelyard.devices import to_device
+from steelyard.devices import has_cpu_kernels, to_device
 from steelyard.example import Ints
 from steelyard.model import introspect, patches
 from steelyard.model.kv_cache import KVCache
@@ -121,7 +121,7 @@ class _ScanPlan:
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self.device = device
-        self.levels = segment_levels(tree, _CPU_FREE_PADDING if device.type == "cpu" else _ACCELERATOR_FREE_PADDING)
+        self.levels = segment_levels(tree, _CPU_FREE_PADDING if has_cpu_kernels(device) else _ACCELERATOR_FREE_PADDING)
         self.groups = [group for level in self.levels for group in level]
         nodes = np.concatenate([group.nodes.ravel() for group in self.groups])
         mask = np.concatenate([group.mask.ravel() for group in self.groups])
@@ -250,7 +250,7 @@ def _mamba2(
 def _chunk_size(rows: Tensor, largest: int) -> dict[str, Any]:
     """Chooses even chunks on a CPU, where a scan pads each row to whole ones. A GPU's kernels keep their size."""
     length = rows.shape[1]
-    return {"chunk_size": math.ceil(length / math.ceil(length / largest))} if rows.is_cpu else {}
+    return {"chunk_size": math.ceil(length / math.ceil(length / largest))} if has_cpu_kernels(rows.device) else {}
 
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {

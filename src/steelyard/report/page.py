@@ -64,12 +64,20 @@ def _run_section(run: RunFiles, colour: str, tokens_per_set: int) -> dict[str, A
         "model": run.config.get("model") or "",
         "progress": f"{progress} steps",
         "ended": ended,
+        "runtime": _runtime(run),
         "spent": [(what, seconds, seconds / (sum(s for _, s in spent) or 1)) for what, seconds in spent],
         "sets": sets,
         "data": run.overview.get("data", {}),
         "warnings": run.overview.get("notices", []),
         "settings": yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True),
     }
+
+
+def _runtime(run: RunFiles) -> str:
+    runtime, peak = run.overview.get("runtime", {}), run.overview.get("peak_memory_gb")
+    facts = [runtime.get(name) for name in ("device", "parallel", "precision", "layout")]
+    facts += [", ".join(runtime.get("fast_paths", ())), peak and f"peak memory {peak:,.1f} GB"]
+    return " · ".join(filter(None, facts))
 
 
 def _differences(runs: Sequence[RunFiles]) -> tables.Table:

@@ -22,6 +22,8 @@ class _Overview(BaseModel):
     samples: dict[str, dict[str, list[dict[str, Any]]]] = {}
     notices: list[str] = []
     ended: str = ""
+    runtime: dict[str, str | int | list[str] | bool | None] = {}
+    peak_memory_gb: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ class LoopSettings(Settings):
     max_grad_norm: Annotated[Number, Field(ge=0)] = 1.0
     """Clip the gradient to this norm; 0 turns clipping off."""
     activation_checkpointing: bool = False
-    """Gradient checkpointing: recompute each layer in the backward pass, to save memory."""
+    """Gradient checkpointing: recompute each layer in the backward pass. Unless set, it is on where a GPU needs it."""
     compile: bool | None = None
     """Compile the layers on a GPU. Off by default."""
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
@@ -111,6 +111,8 @@ class BestModelSettings(Settings):
 
     eval_train: bool = False
     """Also evaluate the training data, as the set train."""
+    eval_micro_batch_tokens: Count | None = None
+    """Most tokens in a micro-batch of evaluation or generation. By default, chosen for the memory that is left."""
     keep_best: bool = False
     """Save the best model so far in the run's folder, beside the final one."""
     best_metric: str | None = None

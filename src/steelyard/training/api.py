@@ -13,9 +13,16 @@ import torch
 
 from steelyard.corrections import recording_corrections
 from steelyard.data.chat.rendering import template_text
-from steelyard.data.dataset import stats_of
 from steelyard.data.mixture import paths_in, recorded
-from steelyard.devices import default_device, fork_rng, input_device, resolve_precision, seed_torch, warn_of_unused_gpu
+from steelyard.devices import (
+    default_device,
+    fork_rng,
+    input_device,
+    peak_memory_gb,
+    reset_peak_memory,
+    seed_torch,
+    warn_of_unused_gpu,
+)
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import launched_ranks
 from steelyard.errors import SteelyardError
@@ -28,13 +35,10 @@ from steelyard.model.lora import (
     adapted,
     add_tokens,
     config_with_tokens,
-    has_adapter,
     link_to_adapter,
     lora_settings,
     mark_as_trained,
 )
-from steelyard.model.memory import micro_batch_tokens
-from steelyard.model.quantisation import quantisation_of
 from steelyard.progress import show
 from steelyard.report.runs import read_overview
 from steelyard.report.summary import short_form
@@ -44,8 +48,10 @@ from steelyard.settings.training import TrainSettings
 from steelyard.training.checkpoint import Checkpoint, Checkpoints
 from steelyard.training.loggers import RunLogger
 from steelyard.training.model_checks import describe_trained, warn_of_untrained_tokens
+from steelyard.training.resolve import fit_to_memory, hardware_of, with_defaults
 from steelyard.training.resume import check_resumable, check_same, identity_of
 from steelyard.training.run_dir import RunDir
+from steelyard.training.runtime import describe_runtime, runtime_of
 from steelyard.training.trackers import check_installed
 from steelyard.training.train_data import TrainData
 from steelyard.training.trainer import TrainLoop
@@ -62,6 +68,7 @@ class TrainResult:
         metrics: The last of them, which holds the final evaluations.
         best_step: The step with the best `best_metric`, if the run tracks one.
         out: The run's folder, if it has one.
+        peak_memory_gb: The most that this rank held: in tensors on a GPU, or else in the whole process.
     """
 
     model: Any = field(repr=False)
@@ -69,6 +76,7 @@ class TrainResult:
     metrics: dict[str, Any]
     best_step: int | None
     out: Path | None
+    peak_memory_gb: float = 0.0
 
 
 @run_scope()
@@ -121,7 +129,7 @@ class Run:
         self.resumes_0_1 = resuming_0_1 = bool(resumed and resumed.has_checkpoints_of_0_1)
         with recording_warnings(self.warnings), recording_corrections(self.corrections, resuming_0_1=resuming_0_1):
             self.data = TrainData(data, evals, tokenizer, config, settings)
-            self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.data.steps_per_epoch)
+            self.total_steps = self.data.total_steps
             if resumed and resuming_0_1:  # corrected data may have another size, and the schedule must not jump
                 self.total_steps = read_overview(resumed.path).get("total_steps", self.total_steps)
             if settings.warmup > self.total_steps:
@@ -164,15 +172,17 @@ class Run:
             warn_of_untrained_tokens(model, self.tokenizer, self.data.sets.values())
             if settings.progress:
                 show(describe_trained(model))
-            self._prepare_model(model, device, settings, stack)
+            runtime = self._prepare_model(model, device, settings, stack)
+            if settings.progress:
+                show(describe_runtime(runtime))
             # Before a checkpoint is loaded, so that a resumed run prepares what its start did.
             for name, examples in self.data.sets.items():
                 self.data.sets[name] = objective_class(settings).prepare(model, examples)
 
             logger = None
             if self.ranks.is_main:
-                logger = RunLogger(self.run_dir, settings, self.data, self.total_steps, self.warnings)
-                stack.push(lambda _, error, __: logger.end(error))
+                logger = RunLogger(self.run_dir, settings, self.data, self.total_steps, runtime, self.warnings)
+                stack.push(lambda _, error, __: logger.end(error, peak_memory_gb(device)))
             loop = TrainLoop(
                 model,
                 self.tokenizer,
@@ -203,12 +213,17 @@ class Run:
                 f"resume: {out}/metrics.jsonl lacks the line of the last step, so the run's results are lost. Its "
                 "model is whole. Restore that file, or evaluate the model again."
             )
-        return TrainResult(model, loop.history, last, loop.early_stopping.best_step, out)
+        return TrainResult(model, loop.history, last, loop.early_stopping.best_step, out, peak_memory_gb(device))
 
-    def _prepare_model(self, model: Any, device: torch.device, settings: TrainSettings, stack: ExitStack) -> None:
-        """Places, patches and shards the model. `stack` undoes the patches when the run ends."""
+    def _prepare_model(
+        self, model: Any, device: torch.device, settings: TrainSettings, stack: ExitStack
+    ) -> dict[str, Any]:
+        """Places, patches and shards the model, and says what it runs with. `stack` undoes the patches at the end."""
         if not self.sharded and input_device(model) != device:
-            model.to(device)
+            loading.move_to(model, device)
+        reset_peak_memory(device)
+        if settings.precision == "fp16":
+            loading.cast_frozen_to_fp16(model)
         stack.enter_context(patches.fp32_masters(model, settings.precision, permanent=self.sharded))
         stack.enter_context(patches.activation_checkpointing(model, settings.activation_checkpointing))
         stack.enter_context(patches.in_mode(model, training=True))
@@ -219,8 +234,9 @@ class Run:
         if self.sharded:
             fsdp.shard(model, device, self.ranks)
         check_backward(model)
-        stack.enter_context(compiled_layers(model, settings.precision, settings.compile))
+        compiled = stack.enter_context(compiled_layers(model, settings.precision, settings.compile))
         loading.add_stop_tokens(model, self.tokenizer, self.data.stop_tokens)
+        return runtime_of(model, settings, self.ranks.size, compiled=compiled)
 
     def _find_checkpoint(self, model: Any, identity: dict[str, Any]) -> Checkpoint | None:
         """Finds the checkpoint to resume from. Where there is none, checks that a fresh start loses nothing."""
@@ -268,31 +284,13 @@ class Run:
 
     def _resolved_settings(self, model: Any, device: torch.device) -> TrainSettings:
         """Returns the settings with every choice made that was left to Steelyard."""
-        given = self.settings
-        tokens = micro_batch_tokens(
-            model,
-            training=True,
-            checkpointing=given.activation_checkpointing,
-            device=device,
-            shared_prefix=self.data.shared_prefix if device.type == "cpu" else 0,
-            shards=self.ranks.size if self.sharded else 1,
-        )
-        precision = resolve_precision(given.precision, device, introspect.text_config(model))
-        chosen = {
-            "precision": precision,
-            "compile": bool(given.compile),
-            "quantize": quantisation_of(model),
-            "lr": (2e-4 if has_adapter(model) else 2e-5) if given.lr is None else given.lr,
-            "micro_batch_tokens": given.micro_batch_tokens or tokens,
-            "run_name": given.run_name or (self.run_dir.path.resolve().name if self.run_dir else None),
-        }
-        if list(self.data.sets) == ["train"]:
-            stats = stats_of(self.data.sets["train"])
-            of_seq2seq = {"max_source_length": stats.max_source_length, "max_target_length": stats.max_length}
-            chosen |= of_seq2seq if introspect.has_encoder(model) else {"max_length": stats.max_length}
+        settings = with_defaults(self.settings, model, device, self.data)
+        hardware = hardware_of(model, device, self.ranks, sharded=self.sharded)
+        settings = fit_to_memory(settings, model, hardware, self.data, self.total_steps)
+        run_name = settings.run_name or (self.run_dir.path.resolve().name if self.run_dir else None)
         # A saved adapter brings its own settings when the config is run again.
         adapter = {} if self.base else lora_settings(model)
-        return given.model_copy(update=chosen | adapter | {"labels": self.data.labels})
+        return settings.model_copy(update={"run_name": run_name} | adapter)
 
 
 def _run_dir(settings: TrainSettings, input_paths: list[str]) -> RunDir | None:

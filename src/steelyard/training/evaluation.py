@@ -16,7 +16,9 @@ class EvalSchedule:
     def __init__(
         self, sets: list[EvalSet], steps_per_epoch: int, settings: TrainSettings, out: Path | None, ranks: Ranks
     ) -> None:
-        self.sets, self.steps_per_epoch, self.settings, self.ranks = sets, steps_per_epoch, settings, ranks
+        self.sets, self.steps_per_epoch, self.ranks = sets, steps_per_epoch, ranks
+        # Without gradients a token takes a small part of the memory, so training's budget would be far too low.
+        self.settings = settings.model_copy(update={"micro_batch_tokens": settings.eval_micro_batch_tokens})
         self.out = out if ranks.is_main else None
         self._last_step: dict[str, int] = {}
 

@@ -36,6 +36,7 @@ class RunLogger:
         settings: TrainSettings,
         train_data: TrainData,
         total_steps: int,
+        runtime: dict[str, Any],
         warnings: list[str],
     ) -> None:
         out = run_dir.path if run_dir else None
@@ -44,6 +45,7 @@ class RunLogger:
         self._overview: dict[str, Any] = {
             "id": uuid.uuid4().hex[:12],
             "total_steps": total_steps,
+            "runtime": runtime,
             "data": data,
             "samples": {},
         }
@@ -85,12 +87,12 @@ class RunLogger:
             card = model_card(read_run(self.out, self.settings.run_name), changed, adapter=adapter)
             (folder / "README.md").write_text(card, encoding="utf-8")
 
-    def end(self, error: BaseException | None) -> None:
+    def end(self, error: BaseException | None, peak_memory_gb: float) -> None:
         """Writes the report, then finishes the uploads, which may take long and be given up on."""
         if not self._begun:
             return
         if self.out:
-            self._write_overview(ended=_ending(error))
+            self._write_overview(ended=_ending(error), peak_memory_gb=peak_memory_gb)
             with _warning_on_failure("write report.html"):
                 write_atomic(self.out / "report.html", page([read_run(self.out, self.settings.run_name)]))
         if self._trackers:

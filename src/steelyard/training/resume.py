@@ -26,6 +26,7 @@ _FREE_SETTINGS = {
     *("out", "run_name", "overwrite", "resume", "save_model", "save_every", "keep_checkpoints", "progress", "cache"),
     *("micro_batch_tokens", "activation_checkpointing", "parallel", "trust_remote_code", "time_budget"),
     *("trackers", "project", "push_to_hub", "compile", "chat_template", "chat_date", "shots_data", "fast_paths"),
+    "eval_micro_batch_tokens",
 }
 _FREE_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 

@@ -1,7 +1,8 @@
 """One optimizer step: gradient accumulation over micro-batches, the all-reduce, clipping, and the update."""
 
 import math
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -87,8 +88,7 @@ class TrainStep:
         if settings.optimizer == "adamw_8bit":
             self.optimizer = bitsandbytes_for("optimizer adamw_8bit").optim.AdamW8bit(groups, betas=betas)
         else:
-            fused = self.device.type in ("cpu", "cuda") and is_on("fused_adamw")
-            self.optimizer = torch.optim.AdamW(groups, betas=betas, fused=fused)
+            self.optimizer = torch.optim.AdamW(groups, betas=betas, fused=has_fused_optimizer(self.device, settings))
         self.optimizer.zero_grad()
         self.patches = ExitStack()
 
@@ -161,11 +161,7 @@ class TrainStep:
         if self.sharded:
             scale *= self.ranks.size  # FSDP averages gradients, and the ranks' losses are meant to add up
             num_dummy = self._dummy_passes(accumulated.micro_batches)
-        # autocast keeps its casts of the weights until its outermost context ends, so one set serves the whole step.
-        # Sharded weights must not stay whole, and a checkpointed layer may cast them without gradients.
-        keeps_casts = precision != "fp32" and not self.sharded and not introspect.is_checkpointed(self.model)
-        outermost = torch.autocast(self.device.type, enabled=False) if keeps_casts else nullcontext()
-        with faster_ops(self.model, precision), outermost:
+        with step_context(self.model, precision):
             for micro_batch in accumulated.micro_batches:
                 with mixed_precision(precision, self.device):
                     loss, log_odds = step_loss(micro_batch, step_loss.denominators)
@@ -225,6 +221,21 @@ class TrainStep:
         state.steps_at_scale += 1
         if self.settings.precision == "fp16" and state.steps_at_scale >= _STEPS_TO_DOUBLE_SCALE:
             state.loss_scale, state.steps_at_scale = state.loss_scale * 2, 0
+
+
+def has_fused_optimizer(device: torch.device, settings: TrainSettings) -> bool:
+    return settings.optimizer == "adamw" and device.type in ("cpu", "cuda") and is_on("fused_adamw")
+
+
+@contextmanager
+def step_context(model: nn.Module, precision: str) -> Iterator[None]:
+    """Spans the forward and backward passes of one step."""
+    # autocast keeps its casts of the weights until its outermost context ends, so one set serves the whole step.
+    # Sharded weights must not stay whole, and a checkpointed layer may cast them without gradients.
+    keeps_casts = precision != "fp32" and not fsdp.is_sharded(model) and not introspect.is_checkpointed(model)
+    outermost = torch.autocast(input_device(model).type, enabled=False) if keeps_casts else nullcontext()
+    with faster_ops(model, precision), outermost:
+        yield
 
 
 def _to_host(grad_norm: Tensor, accumulated: _Accumulated) -> tuple[float, float, Floats]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steelyard.batching.sampler import Sampler
-from steelyard.data.dataset import Examples, arrays_of, place_of, with_column
+from steelyard.data.dataset import Examples, arrays_of, lengths_of, place_of, with_column
 from steelyard.data.groups import group_members, with_group_ids
 from steelyard.errors import SteelyardError, counted
 from steelyard.example import ExampleArrays
@@ -16,6 +16,7 @@ from steelyard.losses.base import objective_class
 from steelyard.settings.training import TrainSettings
 
 _MAX_GROUP_SIZE = 64
+_SCANNED_STEPS, _LARGEST_STEPS = 5000, 6
 Member = tuple[str, int]  # a set's name, and an index in it
 
 
@@ -65,9 +66,7 @@ class SampledSteps(StepSource):
                 raise SteelyardError(f"The share of {name} is too small for a single example. Raise it.")
 
     def step(self, number: int) -> StepData:
-        members = [(self._names[which], index) for which, index in self.sampler.members(number)]
-        if self.groups:
-            members = [member for name, index in members for member in self.groups[name][index]]
+        members = self._members(number)
 
         def place(position: int) -> str:
             name, index = members[position]
@@ -75,6 +74,35 @@ class SampledSteps(StepSource):
 
         examples = [arrays_of(self.sets[name], index) for name, index in members]
         return StepData(examples, [name for name, _ in members], place)
+
+    @property
+    def tokens_per_epoch(self) -> float:
+        """The tokens that an epoch has, on average if there are `shares`."""
+        totals = [int(lengths_of(examples).sum()) for examples in self.sets.values()]
+        if not self.sampler.shares:
+            return sum(totals)
+        return float(np.dot(totals, np.divide(self.sampler.counts, self.sampler.sizes)))
+
+    def largest(self, total_steps: int) -> list[list[ExampleArrays]]:
+        """Returns the examples of a run's few largest steps, by their tokens and by their longest row."""
+        lengths = {name: lengths_of(examples) for name, examples in self.sets.items()}
+        steps = [self._members(number) for number in range(1, min(total_steps, _SCANNED_STEPS) + 1)]
+        if total_steps > _SCANNED_STEPS:  # the longest row may come later
+            name = max(lengths, key=lambda name: lengths[name].max())
+            longest = name, int(lengths[name].argmax())
+            groups = (group for groups in self.groups.values() for group in groups)
+            steps.append(next((group for group in groups if longest in group), [longest]))
+        sizes = [[lengths[name][index] for name, index in members] for members in steps]
+        by_tokens = sorted(range(len(steps)), key=lambda step: -sum(sizes[step]))
+        by_longest = max(by_tokens, key=lambda step: max(sizes[step]))
+        chosen = dict.fromkeys([*by_tokens[:_LARGEST_STEPS], by_longest])
+        return [[arrays_of(self.sets[name], index) for name, index in steps[step]] for step in chosen]
+
+    def _members(self, number: int) -> list[Member]:
+        members = [(self._names[which], index) for which, index in self.sampler.members(number)]
+        if self.groups:
+            return [member for name, index in members for member in self.groups[name][index]]
+        return members
 
 
 def _grouped(

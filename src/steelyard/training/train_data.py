@@ -1,5 +1,6 @@
 """Encodes and checks a run's data, which needs none of the model's weights."""
 
+import math
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -70,6 +71,7 @@ class TrainData:
 
         self.has_negatives = any(columns_of(examples)["negative"].any() for examples in sets.values())
         self.steps = SampledSteps(sets, settings)
+        self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.steps_per_epoch)
         self._warn_of_surprises(settings)
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 import steelyard
-from steelyard.devices import WIDER_PRECISION, input_device, seed_torch
+from steelyard.devices import input_device, peak_memory_gb, seed_torch, wider_than_fp16
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
@@ -147,12 +147,16 @@ class TrainLoop:
             # Where every loss is finite the gradient is at fault, which any row may have caused.
             suspects = np.flatnonzero(~np.isfinite(result.example_losses).all(axis=1)).tolist()
             places = dict.fromkeys(map(data.place, (suspects or range(len(data.examples)))[:_MAX_NAMED_ROWS]))
+            wider = wider_than_fp16(self.train_step.device) if self.settings.precision == "fp16" else "fp32"
+            precision = "" if self.settings.precision == "fp32" else f"or set precision to {wider}; "
             raise SteelyardError(
                 f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, and was not applied. "
-                f"Lower lr; or {WIDER_PRECISION}; or check its rows: {'; '.join(places)}."
+                f"Lower lr; {precision}or check its rows: {'; '.join(places)}."
             )
         by_sign, by_set = self.data.has_negatives, len(self.data.sets) > 1
         metrics = {"step": step} | step_metrics(data, result, lr, by_sign=by_sign, by_set=by_set)
+        if self.train_step.device.type != "cpu":
+            metrics["peak_memory_gb"] = peak_memory_gb(self.train_step.device)
         self.divergence.update(metrics)
         return metrics
 

@@ -32,8 +32,11 @@ _MAX_GRAPHS = 4
 
 
 @contextmanager
-def compiled_layers(model: nn.Module, precision: str, enabled: bool | None) -> Iterator[None]:
-    """Temporarily compiles the decoder layers for training passes. Enter it after wrapping the model."""
+def compiled_layers(model: nn.Module, precision: str, enabled: bool | None) -> Iterator[bool]:
+    """Temporarily compiles the decoder layers for training passes, and yields whether it does.
+
+    Enter it after wrapping the model.
+    """
     forwards = {}
     if enabled and (obstacle := _obstacle(model, input_device(model), precision)):
         warn_once(f"compile: {obstacle}, so the layers run uncompiled.")
@@ -41,7 +44,7 @@ def compiled_layers(model: nn.Module, precision: str, enabled: bool | None) -> I
         compiler = _Compiler()
         forwards = {layer: partial(compiler.forward, layer) for layer in introspect.decoder_layers(model)}
     with patches.replaced_forwards(forwards):
-        yield
+        yield bool(forwards)
 
 
 def _obstacle(model: nn.Module, device: torch.device, precision: str) -> str | None:
@@ -53,11 +56,7 @@ def _obstacle(model: nn.Module, device: torch.device, precision: str) -> str | N
     if mixers_of(model):
         return "it has convolutions or recurrent layers"
     parts = [part for layer in layers for part in layer.modules()]
-    has_sinks = any(hasattr(part, "sinks") for part in parts)
-    config = introspect.text_config(model)
-    if has_sinks or any(
-        getattr(config, name, 0) for name in ("attn_logit_softcapping", "attention_dropout", "attn_pdrop")
-    ):
+    if not flash.suits(model):
         return "flash attention has no soft cap, sinks or dropout"
     # Hooks on a layer itself, FSDP's among them, run outside its forward.
     hooked = not all(map(introspect.is_untouched, set(parts) - set(layers)))

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from steelyard import compat
 from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.layouts import PrefixTree
 from steelyard.devices import HALF_DTYPES, to_device
 from steelyard.logging import cache_with_warnings
+from steelyard.model import introspect
 from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 from steelyard.settings.fast_paths import is_on
 
@@ -35,6 +37,13 @@ class Branches(NamedTuple):
 
 def has_flash(device: torch.device) -> bool:
     return is_on("flash_attention") and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def suits(model: nn.Module) -> bool:
+    """Whether a model trains without what the kernel lacks: a soft cap, attention sinks and attention dropout."""
+    config = introspect.text_config(model)
+    lacking = (getattr(config, name, 0) for name in ("attn_logit_softcapping", "attention_dropout", "attn_pdrop"))
+    return not any(lacking) and not any(hasattr(module, "sinks") for module in model.modules())
 
 
 def branches_of(tree: PrefixTree, window: int | None, device: torch.device) -> Branches | None:
@@ -60,7 +69,7 @@ def supports(query: Tensor, key: Tensor, value: Tensor) -> bool:
     heads, head_size = query.shape[1], query.shape[3]
     if value.dtype not in HALF_DTYPES.values() or value.shape[3] != head_size or head_size % 8 or head_size > 256:
         return False
-    return _verify(value.device, value.dtype, heads, key.shape[1], head_size)
+    return compat.is_fake(value) or _verify(value.device, value.dtype, heads, key.shape[1], head_size)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, branches: Branches, scale: float) -> Tensor:

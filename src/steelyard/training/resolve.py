@@ -1,0 +1,68 @@
+"""Makes the choices that a run's settings leave to Steelyard."""
+
+from typing import Any
+
+import torch
+
+from steelyard.data.dataset import stats_of
+from steelyard.devices import GB, resolve_precision
+from steelyard.distributed.process_group import Ranks
+from steelyard.errors import first_line
+from steelyard.logging import warn
+from steelyard.model import introspect, memory
+from steelyard.model.lora import has_adapter
+from steelyard.model.quantisation import quantisation_of
+from steelyard.model.skeleton import skeleton_of
+from steelyard.settings.training import TrainSettings
+from steelyard.training.memory_estimate import Hardware, MemoryEstimate
+from steelyard.training.train_data import TrainData
+
+_UNESTIMATED_TOKENS = 2048
+
+
+def with_defaults(settings: TrainSettings, model: Any, device: torch.device, data: TrainData) -> TrainSettings:
+    """Resolves all but the settings on memory."""
+    chosen = {
+        "precision": resolve_precision(settings.precision, device, introspect.text_config(model)),
+        "compile": bool(settings.compile),
+        "quantize": quantisation_of(model),
+        "lr": (2e-4 if has_adapter(model) else 2e-5) if settings.lr is None else settings.lr,
+        "labels": data.labels,
+    }
+    if list(data.sets) == ["train"]:
+        stats = stats_of(data.sets["train"])
+        of_seq2seq = {"max_source_length": stats.max_source_length, "max_target_length": stats.max_length}
+        chosen |= of_seq2seq if introspect.has_encoder(model) else {"max_length": stats.max_length}
+    return settings.model_copy(update=chosen)
+
+
+def hardware_of(model: Any, device: torch.device, ranks: Ranks, *, sharded: bool) -> Hardware:
+    """Describes the smallest rank's devices, so that all ranks choose alike."""
+    devices = [device, *(p.device for p in model.parameters() if p.device.type == device.type)]
+    return min(ranks.all_gather(Hardware.of(devices, ranks.size, sharded=sharded)), key=lambda each: each.memory)
+
+
+def fit_to_memory(
+    settings: TrainSettings, model: Any, hardware: Hardware, data: TrainData, total_steps: int
+) -> TrainSettings:
+    """Resolves `micro_batch_tokens` and `activation_checkpointing`, and warns if the run is not likely to fit."""
+    if introspect.is_checkpointed(model):  # by the user's own call
+        settings = settings.model_copy(update={"activation_checkpointing": True})
+    token_bytes = memory.activation_bytes(model, training=True, checkpointing=settings.activation_checkpointing)
+    tokens = settings.micro_batch_tokens
+    if not hardware.is_gpu:
+        tokens = tokens or memory.cpu_micro_batch_tokens(model, token_bytes, data.shared_prefix)
+        return settings.model_copy(update={"micro_batch_tokens": tokens})
+    try:
+        twin = skeleton_of(model, settings.precision)
+    except Exception as error:  # a model's own code, or another library's patches of it, may raise anything
+        warn(f"The run's memory is not estimated, since the model cannot be built again ({first_line(error)}).")
+        return settings.model_copy(update={"micro_batch_tokens": tokens or _UNESTIMATED_TOKENS})
+    plan = MemoryEstimate(twin, data.steps.largest(total_steps), settings, hardware).choose()
+    if not plan.fits:
+        warn(
+            f"This run needs about {plan.peak / GB:,.1f} GB of memory, and {hardware.name} has "
+            f"{plan.usable / GB:,.1f} to give. If it runs out, steelyard plan names the settings that would fit."
+        )
+    chosen = {"micro_batch_tokens": plan.micro_batch_tokens, "activation_checkpointing": plan.activation_checkpointing}
+    return settings.model_copy(update=chosen)

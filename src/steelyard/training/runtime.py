@@ -1,0 +1,44 @@
+"""Says what a run computes with: its device, precision, layout and fast paths."""
+
+from typing import Any
+
+from torch import nn
+
+from steelyard.devices import device_name, input_device
+from steelyard.distributed import fsdp
+from steelyard.model import hub_kernels, introspect
+from steelyard.model.fast_paths import active_fast_paths, fast_paths_for
+from steelyard.settings.training import TrainSettings
+from steelyard.training.step import has_fused_optimizer
+
+LAYOUTS = {"tree": "a prefix tree", "padded": "padded rows", "seq2seq": "padded rows", "single": "one row at a time"}
+
+
+def runtime_of(model: nn.Module, settings: TrainSettings, num_ranks: int, *, compiled: bool) -> dict[str, Any]:
+    """Returns the `runtime` entry of overview.json, for a model that is ready to train with resolved settings."""
+    device, fast_paths = input_device(model), active_fast_paths(model, settings.precision)
+    others = {
+        "fused_adamw": has_fused_optimizer(device, settings),
+        "compile": compiled,
+        "hub_kernels": hub_kernels.in_use(model),
+    }
+    return {
+        "device": device_name(device),
+        "ranks": num_ranks,
+        "parallel": ("fsdp" if fsdp.is_sharded(model) else "ddp") if num_ranks > 1 else None,
+        "precision": settings.precision,
+        "layout": LAYOUTS.get(layout := fast_paths_for(model).packing.layout, layout),
+        "micro_batch_tokens": settings.micro_batch_tokens,
+        "activation_checkpointing": introspect.is_checkpointed(model),
+        "fast_paths": fast_paths + [name for name, is_used in others.items() if is_used],
+    }
+
+
+def describe_runtime(runtime: dict[str, Any]) -> str:
+    ranks = f", {runtime['ranks']} ranks with {runtime['parallel'].upper()}," if runtime["parallel"] else ""
+    checkpointing = ", with activation checkpointing" * runtime["activation_checkpointing"]
+    return (
+        f"Running on {runtime['device']}{ranks} in {runtime['precision']}: {runtime['layout']}, up to "
+        f"{runtime['micro_batch_tokens']:,} tokens a micro-batch{checkpointing}.\n"
+        f"Fast paths: {', '.join(runtime['fast_paths']) or 'none'}."
+    )
