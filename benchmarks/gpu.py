@@ -9,9 +9,11 @@ import multiprocessing
 import os
 import statistics
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
@@ -23,13 +25,13 @@ import torch
 from benchmarks import gpu_head, gpu_training
 from benchmarks.gpu_training import Measured, trl
 from benchmarks.gpu_work import Work
-from benchmarks.harness import print_table
+from benchmarks.harness import isolated, print_table
 
 SMALL_CARD = "Steelyard, LoRA in fp16, 2 x 2,048 weighted tokens"
 # Each with the packages that it needs.
 RUNS: dict[str, tuple[Callable[[Work], Measured], tuple[str, ...]]] = {
-    "Steelyard, compiled": (partial(gpu_training.steelyard, compiled=True), ()),
-    "Steelyard, uncompiled": (partial(gpu_training.steelyard, compiled=False), ()),
+    "Steelyard": (gpu_training.steelyard, ()),
+    "Steelyard, compiled, Triton softmax": (partial(gpu_training.steelyard, opt_in=True), ()),
     "TRL, padded rows": (partial(trl, attention="sdpa", rows=8), ("trl",)),
     "TRL, flash attention": (partial(trl, attention="varlen"), ("trl",)),
     "TRL, flash attention, compiled": (partial(trl, attention="varlen", layers="compiled"), ("trl",)),
@@ -37,6 +39,9 @@ RUNS: dict[str, tuple[Callable[[Work], Measured], tuple[str, ...]]] = {
     "Trainer, flash attention, all of Liger": (gpu_training.trainer_with_liger, ("liger_kernel",)),
     SMALL_CARD: (gpu_training.steelyard_on_a_small_card, ()),
 }
+# These run on rows that share a prefix too.
+SHARED_RUNS = ("Steelyard", "TRL, flash attention", "TRL, flash attention, Liger's layers")
+SHARED = "; shared prefix"
 LOSS_TOLERANCE = 2e-3
 
 
@@ -64,7 +69,8 @@ def spread(values: list[float], digits: int = 0) -> str:
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
-def print_runs(runs: dict[str, Measured], work: Work, peak: float) -> None:
+def print_runs(runs: dict[str, Measured], work: Work, peak: float) -> bool:
+    """Prints the runs of one work, and returns whether their losses agree."""
     examples = work.examples()
     tokens, operations = sum(len(example.tokens) for example in examples), work.operations(examples)
     rows = []
@@ -75,8 +81,15 @@ def print_runs(runs: dict[str, Measured], work: Work, peak: float) -> None:
         rows.append(
             (name, rates, share, start_up, f"{run.allocated:.1f}", f"{run.losses[0]:.4f}, {run.losses[-1]:.4f}")
         )
-    title = f"{tokens // work.steps:,} tokens a step"
+    title = f"{tokens // work.steps:,} tokens a step, {work.prefix * len(examples) / tokens:.0%} in a shared prefix"
     print_table((title, "Tokens/s", "Of peak FLOP/s", "Start-up s", "Peak GB", "Loss, first and last epoch"), rows)
+    medians = {name.removesuffix(SHARED): statistics.median(run.seconds[1:]) for name, run in runs.items()}
+    if "Steelyard" in medians and (of_trl := [seconds for name, seconds in medians.items() if name.startswith("TRL")]):
+        print(f"\nBy default Steelyard is {min(of_trl) / medians['Steelyard']:.2f}x the fastest of TRL's rows.")
+    losses = torch.tensor([run.losses for run in runs.values()])
+    difference = (losses / losses[0] - 1).abs().max().item()
+    print(f"The epochs' losses differ by {difference:.3%} at most.")
+    return difference <= LOSS_TOLERANCE
 
 
 def main() -> int:
@@ -86,9 +99,17 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("there is no GPU")
     os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
-    work, packages = Work(), [package for package in ("trl", "liger_kernel") if find_spec(package)]
+    with tempfile.TemporaryDirectory() as folder:
+        return race(Work(folder), words)
+
+
+def race(work: Work, words: list[str]) -> int:
+    isolated(work.save_model)
+    shared_work = replace(work, prefix=480, median_length=94)
+    packages = [package for package in ("trl", "liger_kernel") if find_spec(package)]
     jobs: dict[str, Callable[[], Any]] = {"head": partial(gpu_head.heads, work)}
     jobs |= {name: partial(run, work) for name, (run, needs) in RUNS.items() if set(needs) <= set(packages)}
+    jobs |= {name + SHARED: partial(RUNS[name][0], shared_work) for name in SHARED_RUNS if name in jobs}
     jobs = {name: job for name, job in jobs.items() if any(word in name for word in words)}
     results = in_turn({"peak_flops": gpu_head.peak_flops} | jobs, packages)
     failed = jobs.keys() - results.keys()
@@ -104,12 +125,9 @@ def main() -> int:
     if small := results.pop(SMALL_CARD, None):
         rates = spread([2 * work.longest * work.steps / epoch for epoch in small.seconds[1:]])
         print(f"\n{SMALL_CARD}: {small.allocated:.1f} GB allocated, {small.reserved:.1f} reserved, {rates} tokens/s")
-    if results:
-        print_runs(results, work, burst)
-        losses = torch.tensor([run.losses for run in results.values()])
-        difference = (losses / losses[0] - 1).abs().max().item()
-        print(f"\nThe epochs' losses differ by {difference:.3%} at most.")
-        if not difference <= LOSS_TOLERANCE:
+    for each in (work, shared_work):
+        runs = {name: run for name, run in results.items() if name.endswith(SHARED) == bool(each.prefix)}
+        if runs and not print_runs(runs, each, burst):
             failed.add("the losses' agreement")
     if failed:
         print(f"Failed: {'; '.join(sorted(failed))}", file=sys.stderr)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from benchmarks.gpu_work import Work
 from steelyard.model.lm_head import LogitTransform, linear_head
+from steelyard.settings.fast_paths import switched
 
 TOKENS = 8192
 
@@ -62,8 +63,13 @@ def heads(work: Work) -> dict[str, tuple[list[float], float, float]]:
     def weighted(log_odds: Tensor, unique: slice) -> Tensor:
         return -(shares[unique] * F.logsigmoid(log_odds)).sum()
 
+    def steelyard(triton: bool) -> Any:
+        with switched({"triton_softmax": triton}):
+            return linear_head(hidden, weight, None, targets, LogitTransform(len(weight)), weighted).loss
+
     losses: dict[str, Callable[[], Any]] = {
-        "Steelyard": lambda: linear_head(hidden, weight, None, targets, LogitTransform(len(weight)), weighted).loss,
+        "Steelyard": lambda: steelyard(False),
+        "Steelyard, Triton softmax": lambda: steelyard(True),
         "All logits at once": lambda: F.cross_entropy(F.linear(hidden, weight).float(), targets),
     }
     if find_spec("liger_kernel"):

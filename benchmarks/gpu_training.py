@@ -26,9 +26,11 @@ class Measured(NamedTuple):
     reserved: float
 
 
-def steelyard(work: Work, compiled: bool) -> Measured:
-    settings = {"batch_size": work.batch_size, "precision": "bf16", "compile": compiled}
-    return _steelyard(work, work.model(), work.examples(), settings)
+def steelyard(work: Work, opt_in: bool = False) -> Measured:
+    """`opt_in` adds compiled layers, which take the place of hub kernels, and the Triton softmax."""
+    settings = {"batch_size": work.batch_size, "precision": "bf16"}
+    settings |= {"compile": True, "fast_paths": {"triton_softmax": True}} if opt_in else {}
+    return _steelyard(work, work.model(kernels=not opt_in), work.examples(), settings)
 
 
 def steelyard_on_a_small_card(work: Work) -> Measured:
@@ -50,7 +52,7 @@ def trl(work: Work, attention: str, layers: str = "plain", rows: int | None = No
     """`layers` is `plain`, `compiled` or `liger`; `rows` is how many go through the model at once."""
     from trl import SFTConfig, SFTTrainer
 
-    model = _peer_model(work, attention)
+    model = _peer_model(work, attention, kernels=layers == "plain")
     for layer in model.model.layers if layers == "compiled" else ():
         layer.compile(dynamic=True)
     options = {"padding_free": attention == "varlen", "max_length": None, "use_liger_kernel": layers == "liger"}
@@ -65,12 +67,12 @@ def trainer_with_liger(work: Work) -> Measured:
     functional.liger_fused_linear_cross_entropy = liger_loss
     arguments = TrainingArguments(use_liger_kernel=True, **_arguments(work, TrainingArguments, work.batch_size))
     collator = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    return _timed(Trainer(_peer_model(work, "varlen"), arguments, collator, _labelled(work)))
+    return _timed(Trainer(_peer_model(work, "varlen", kernels=False), arguments, collator, _labelled(work)))
 
 
-def _peer_model(work: Work, attention: str) -> Any:
+def _peer_model(work: Work, attention: str, *, kernels: bool) -> Any:
     AttentionInterface.register("varlen", _varlen_attention)
-    return work.model(attention=attention)
+    return work.model(attention=attention, kernels=kernels)
 
 
 def _varlen_attention(
@@ -81,8 +83,7 @@ def _varlen_attention(
 
     parts = (part[0].transpose(0, 1).to(value.dtype).contiguous() for part in (query, key, value))
     layout = (batch[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
-    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-    return varlen_attn(*parts, *layout, scale=scaling, window_size=(-1, 0), **grouped)[None], None
+    return varlen_attn(*parts, *layout, scale=scaling, window_size=(-1, 0), enable_gqa=True)[None], None
 
 
 def _arguments(work: Work, kind: Any, rows: int) -> dict[str, Any]:

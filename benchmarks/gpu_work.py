@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 import steelyard as sy
+from steelyard.model import hub_kernels
 
 BOS, EOS = 1, 2
 LR = 2e-5
@@ -16,6 +17,7 @@ LR = 2e-5
 
 @dataclass(frozen=True)
 class Work:
+    folder: str  # for the model, which every contestant loads from there
     vocabulary: int = 128_256
     width: int = 2048
     inner_width: int = 8192
@@ -24,12 +26,13 @@ class Work:
     key_heads: int = 8
     median_length: int = 400
     longest: int = 2048
+    prefix: int = 0  # tokens before each row, which all rows of a step share
     batch_size: int = 16
     steps: int = 8  # in one epoch
     epochs: int = 4  # the first holds the start-up, and is timed apart
     device: str = "cuda"
 
-    def model(self, dtype: torch.dtype = torch.float32, attention: str = "sdpa") -> Any:
+    def save_model(self) -> None:
         config = LlamaConfig(
             vocab_size=self.vocabulary,
             hidden_size=self.width,
@@ -43,16 +46,28 @@ class Work:
         )
         torch.manual_seed(0)
         with torch.device(self.device):
-            return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model.save_pretrained(self.folder)
+
+    def model(self, dtype: torch.dtype = torch.float32, attention: str = "sdpa", *, kernels: bool = True) -> Any:
+        """Loads the model with the hub kernels that transformers picks, if they can be had and `kernels` allows."""
+        options = {"dtype": dtype, "attn_implementation": attention, "device_map": self.device}
+        options |= {} if kernels else {"use_kernels": False}
+        return hub_kernels.from_pretrained(AutoModelForCausalLM, self.folder, **options)
 
     def examples(self) -> list[sy.Example]:
-        """Log-normal lengths; the first third of a row is its prompt. Rows share nothing but their BOS."""
+        """Log-normal lengths; the prompt is the `prefix` and the first third of the rest."""
         draws = np.random.RandomState(0)
         lengths = draws.lognormal(np.log(self.median_length), 0.7, (self.steps, self.batch_size))
         # Sorting each step by length spares the peers that pad most of their padding.
         lengths = np.sort(lengths.clip(8, self.longest).astype(int)).ravel().tolist()
         weights = ([0.0] * (length // 3) + [1.0] * (length - length // 3) for length in lengths)
-        return [sy.Example(self._tokens(len(row), draws), row) for row in weights]
+        rows = [(self._tokens(len(row), draws), row) for row in weights]
+        prefixes = [self._tokens(self.prefix, draws) if self.prefix else [] for _ in range(self.steps)]
+        return [
+            sy.Example(prefixes[index // self.batch_size] + tokens, [0.0] * self.prefix + row)
+            for index, (tokens, row) in enumerate(rows)
+        ]
 
     def weighted_examples(self) -> list[sy.Example]:
         """Two rows a step of the greatest length, with a weight on every token that can have one."""
@@ -65,7 +80,9 @@ class Work:
         lengths = np.array([len(example.tokens) - 1 for example in examples], dtype=float)
         weighted = sum(np.count_nonzero(example.weights) for example in examples)
         layer = self.width * (2 * self.width * (1 + self.key_heads / self.heads) + 3 * self.inner_width)
-        body = self.layers * (layer * lengths.sum() + self.width * (lengths**2).sum())
+        repeats = len(examples) - self.steps
+        tokens, pairs = lengths.sum() - repeats * self.prefix, (lengths**2).sum() - repeats * self.prefix**2
+        body = self.layers * (layer * tokens + self.width * pairs)
         return 6 * (body + self.vocabulary * self.width * float(weighted))
 
     def _tokens(self, length: int, draws: np.random.RandomState) -> list[int]:

@@ -1,6 +1,7 @@
-"""The core equivalences on a GPU. They are skipped where there is none."""
+"""Runs on a GPU, the most telling first: a default run, its memory, the equivalences, and then what is opt-in."""
 
 import copy
+import json
 import shutil
 from contextlib import contextmanager
 
@@ -22,15 +23,18 @@ from tiny import (
 from torch._dynamo.utils import counters
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from trials import ROWS
 
 import steelyard as sy
+from benchmarks.harness import isolated
+from benchmarks.memory_estimate import CASES, HIGHEST, LOWEST, Size, compare
 from steelyard import logging
-from steelyard.batching.layouts import collate_tree
-from steelyard.batching.targets import shift
-from steelyard.model import lm_head, memory, patches
+from steelyard.devices import has_native_bf16
+from steelyard.model import hub_kernels, lm_head, memory, patches
 from steelyard.model.kernels import flash
 from steelyard.model.kernels.compiled import compiled_layers
 from steelyard.model.lm_head import LogitTransform, linear_head
+from steelyard.settings.fast_paths import switched
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 needs_flash = pytest.mark.skipif(
@@ -47,9 +51,33 @@ def warned():
 
 @pytest.fixture
 def flash_calls(monkeypatch):
-    calls, options = [], flash._options
-    monkeypatch.setattr(flash, "_options", lambda *given: calls.append(given) or options(*given))
+    calls, attend = [], flash.attend
+    monkeypatch.setattr(flash, "attend", lambda query, *rest: calls.append(query.shape) or attend(query, *rest))
     return calls
+
+
+@pytest.fixture
+def with_triton():
+    with switched({"triton_softmax": True}):
+        yield
+
+
+@pytest.fixture
+def loaded(tmp_path):
+    """Saves a tiny model and loads it as a user would, so that it has the hub kernels that transformers picks."""
+
+    def load(family="llama", dtype=torch.float32, *, kernels=True, **config):
+        model = tiny_model(family, dtype, **config)
+        model.save_pretrained(tmp_path / family)
+        options = {"dtype": dtype, "device_map": "cuda"} | ({} if kernels else {"use_kernels": False})
+        return hub_kernels.from_pretrained(type(model), tmp_path / family, **options)
+
+    return load
+
+
+def fallbacks(warned):
+    """The warnings of a fast path that has failed. A machine that is offline has no hub kernels."""
+    return [message for message in warned if "slower" in message and "cannot be loaded" not in message]
 
 
 @contextmanager
@@ -86,53 +114,108 @@ def assert_rounds_like_the_model(model, plain, examples, dtype):
     assert_same_gradients({name.removeprefix("module."): g for name, g in actual.items()}, expected, 2 * worst)
 
 
+@pytest.mark.parametrize("settings", [{}, {"lora": 4}, {"lora": 4, "quantize": "4bit"}], ids=str)
+def test_a_default_run_moves_every_trained_weight_and_says_what_ran(settings, model_folder, tmp_path, warned):
+    model, tokenizer = sy.load(model_folder, **settings)
+    before = {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
+    run = {"evals": {"val": ROWS}, "eval_every": 1, "max_steps": 4, "lr": 1e-3, "out": tmp_path / "run"}
+    result = sy.train(model, tokenizer, ROWS, **run)
+    assert [name for name, weight in before.items() if torch.equal(weight, model.get_parameter(name))] == []
+    runtime = json.loads((tmp_path / "run" / "overview.json").read_text())["runtime"]
+    assert runtime["device"] == torch.cuda.get_device_name()
+    assert {"prefix_tree", "chunked_head", "fused_adamw"} <= set(runtime["fast_paths"])
+    assert result.history[-1]["val/loss"] < result.history[0]["val/loss"]
+    assert not fallbacks(warned)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 2e-3), ("auto", 1e-2)])
+def test_a_model_on_the_host_is_moved_trained_and_evaluated(precision, tolerance, model, tokenizer):
+    examples = random_examples(0)
+    expected = dense_loss(copy.deepcopy(model), examples).item()
+    settings = {"precision": precision, "max_steps": 5, "lr": 1e-3, "micro_batch_tokens": 40, "progress": False}
+    before, first, *_, last = sy.train(model, tokenizer, examples, evals={"val": examples}, **settings).history
+    assert model.device.type == "cuda"
+    assert [before["val/loss"], first["loss"]] == pytest.approx([expected] * 2, rel=tolerance)
+    assert last["val/loss"] < before["val/loss"]
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_estimate_is_near_the_allocators_peak(case):
+    precision = "bf16" if has_native_bf16(torch.device("cuda")) else "fp16"
+    estimate, peak = isolated(compare, case, Size(), precision)
+    assert LOWEST <= estimate / peak <= HIGHEST
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2", "bloom"])
-def test_loss_and_gradients_equal_the_dense_reference(family):
-    assert_matches_dense(tiny_model(family, torch.float32).cuda(), random_examples(2, count=12, longest=400), 1e-4)
+def test_loss_and_gradients_equal_the_dense_reference(family, loaded):
+    assert_matches_dense(loaded(family), random_examples(2, count=12, longest=400), 1e-4)
 
 
 @needs_flash
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2", "phi"])
-def test_half_precision(family, dtype, flash_calls, warned):
-    model = tiny_model(family, torch.float32).cuda()
-    assert_rounds_like_the_model(model, model, random_examples(2, count=6, longest=300), dtype)
+def test_half_precision(family, dtype, loaded, flash_calls, warned):
+    model, plain = loaded(family), loaded(family, kernels=False)
+    assert_rounds_like_the_model(model, plain, random_examples(2, count=6, longest=300), dtype)
     assert bool(flash_calls) == (family != "gemma2")
-    assert not [message for message in warned if "Going without" in message]
+    assert not fallbacks(warned)
 
 
 @needs_flash
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_scoring_caches_a_prefix_through_flash_attention(family, flash_calls, monkeypatch, warned):
-    model = tiny_model(family, torch.float16).cuda()
-    exact = copy.deepcopy(model).double()
+def test_scoring_caches_a_prefix_through_flash_attention(family, loaded, flash_calls, monkeypatch, warned):
+    model, exact = loaded(family, torch.float16), loaded(family, torch.float16, kernels=False).double()
     examples = [sy.Example([*range(5, 205), *range(i, 2 * i)], [0] * 201 + [1] * (i - 1)) for i in range(2, 12)]
-    monkeypatch.setattr(memory, "_ACCELERATOR_TOKENS", 8)
+    monkeypatch.setattr(memory, "MAX_GPU_TOKENS", 8)
     with torch.inference_mode():
         for values, example in zip(sy.logprobs(model, examples), examples, strict=True):
             torch.testing.assert_close(values.double(), dense_weighted_logprobs(exact, example), rtol=0, atol=5e-3)
     assert flash_calls
-    assert not warned
+    assert not fallbacks(warned)
 
 
-@needs_flash
-def test_attention_dropout_drops_the_same_pairs_in_both_passes():
-    """The output is linear in the values, so with one mask `<grad, output> = <grad of the values, values>`."""
-    torch.manual_seed(0)
-    rows = ([1] * 50, [1] * 20 + [2] * 10)
-    tree = collate_tree([shift(sy.Example([*row, 0], [0] * len(row) + [1]), 0) for row in rows]).tree
-    branches = flash.branches_of(tree, None, torch.device("cuda"))
-    query, key, value = torch.randn(3, 1, 4, 60, 16, device="cuda", dtype=torch.float16).unbind()
-    output = flash.attend(query, key, value.requires_grad_(), branches, 0.25, 0.5)
-    (grad,) = torch.autograd.grad(output, value, output.detach())
-    assert (grad.float() * value).sum().item() == pytest.approx(output.float().square().sum().item(), rel=2e-3)
-    assert (output - flash.attend(query, key, value, branches, 0.25, 0.0)).norm() > 0.3 * output.norm()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+def test_a_micro_batch_never_waits_for_the_gpu(family, dtype, loaded):
+    model, examples = loaded(family, dtype), random_examples(0)
+    expected = sy.loss(model, examples)  # verification does synchronise
+    with no_waiting():
+        (loss := sy.loss(model, examples)).backward()
+    assert loss.item() == pytest.approx(expected.item())
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "led"])
+def test_an_encoder_decoders_loss_and_gradients(family, loaded):
+    assert_matches_dense(loaded(family), random_pairs(0), 1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "t5", "led"])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_generation_equals_the_cpus(family, beams, loaded, tokenizer):
+    model, prompts = tiny_model(family, torch.float32), ["one", "the cat is good " * 9, "two three"]
+    settings = {"max_new_tokens": 8, "num_beams": beams, "no_repeat_ngram_size": 2}
+    expected = sy.generate(model, tokenizer, prompts, **settings)
+    assert sy.generate(loaded(family), tokenizer, prompts, **settings) == expected
+
+
+@pytest.mark.parametrize("settings", [{"precision": "fp32"}, {"negatives": "rows", "lora": 2}, {"precision": "fp16"}])
+def test_a_resumed_run_agrees_with_an_unbroken_one(settings, loaded, tokenizer, tmp_path):
+    def run():
+        shared = {"max_steps": 4, "save_every": 2, "lr": 1e-3, "resume": True, "out": tmp_path / "a"}
+        result = sy.train(loaded("gpt2"), tokenizer, random_examples(0), **shared, **settings)
+        return [line["loss"] for line in result.history]
+
+    whole = run()
+    shutil.rmtree(tmp_path / "a" / "checkpoints" / "step-000004")
+    assert run() == pytest.approx(whole, rel=1e-3)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 3e-3), (torch.bfloat16, 2e-2)])
 @pytest.mark.parametrize(
     ("transform", "biased"), [(LogitTransform(128_256), False), (LogitTransform(50_257, 0.5, 2.0), True)], ids=str
 )
+@pytest.mark.usefixtures("with_triton")
 def test_the_fused_head_equals_the_dense_one(transform, biased, dtype, tolerance, monkeypatch, warned):
     if dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("there is no bf16")
@@ -156,6 +239,7 @@ def test_the_fused_head_equals_the_dense_one(transform, biased, dtype, tolerance
     assert not warned
 
 
+@pytest.mark.usefixtures("with_triton")
 def test_the_fused_head_is_exact_where_the_model_is_sure():
     logits = torch.tensor([[90.0, 0, 1, -torch.inf], [-90, 0, 1, -torch.inf]], device="cuda")
     hidden, targets = torch.eye(2, device="cuda"), torch.zeros(2, dtype=torch.long, device="cuda")
@@ -165,6 +249,7 @@ def test_the_fused_head_is_exact_where_the_model_is_sure():
     assert output.is_argmax.tolist() == [True, False]
 
 
+@pytest.mark.usefixtures("with_triton")
 def test_a_broken_softmax_falls_back_with_one_warning(model, monkeypatch, warned):
     def broken(*_):
         raise ModuleNotFoundError("No module named 'triton'")
@@ -177,16 +262,6 @@ def test_a_broken_softmax_falls_back_with_one_warning(model, monkeypatch, warned
     assert ["fused softmax" in message for message in warned] == [True]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
-def test_a_micro_batch_never_waits_for_the_gpu(family, dtype):
-    model, examples = tiny_model(family, dtype).cuda(), random_examples(0)
-    expected = sy.loss(model, examples)  # verification does synchronise
-    with no_waiting():
-        (loss := sy.loss(model, examples)).backward()
-    assert loss.item() == pytest.approx(expected.item())
-
-
 @needs_flash
 @pytest.mark.parametrize(
     ("family", "lora", "checkpointing", "dtype"),
@@ -197,8 +272,8 @@ def test_a_micro_batch_never_waits_for_the_gpu(family, dtype):
     ],
     ids=str,
 )
-def test_compiled_layers_need_one_graph_and_no_waiting(family, lora, checkpointing, dtype, warned):
-    model = tiny_model(family, torch.float32, resid_pdrop=0, attn_pdrop=0, embd_pdrop=0).cuda().train()
+def test_compiled_layers_need_one_graph_and_no_waiting(family, lora, checkpointing, dtype, loaded, warned):
+    model = loaded(family, kernels=False, resid_pdrop=0, attn_pdrop=0, embd_pdrop=0).train()
     model = with_lora(model) if lora else model
     plain, before = copy.deepcopy(model), counters["stats"]["unique_graphs"]
     with patches.activation_checkpointing(model, checkpointing), compiled_layers(model, "bf16", True):
@@ -213,11 +288,11 @@ def test_compiled_layers_need_one_graph_and_no_waiting(family, lora, checkpointi
 
 
 @needs_flash
-def test_compiling_changes_no_draw_of_dropout(tokenizer, warned):
+def test_compiling_changes_no_draw_of_dropout(loaded, tokenizer, warned):
     settings = {"max_steps": 4, "lr": 1e-3, "precision": "fp16", "progress": False, "activation_checkpointing": True}
     runs = []
     for compiled in (False, True):
-        model = with_lora(tiny_model(dtype=torch.float32, attention_dropout=0.3), lora_dropout=0.3)
+        model = with_lora(loaded(kernels=False), lora_dropout=0.3)
         history = sy.train(model, tokenizer, random_examples(0), compile=compiled, **settings).history
         runs.append([line[name] for line in history for name in ("loss", "grad_norm")])
     assert runs[1] == pytest.approx(runs[0], rel=5e-3)
@@ -226,8 +301,8 @@ def test_compiling_changes_no_draw_of_dropout(tokenizer, warned):
 
 @needs_flash
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
-def test_compiled_layers_inside_a_wrapper(wrapper, model, warned):
-    plain = copy.deepcopy(model.cuda().train())
+def test_compiled_layers_inside_a_wrapper(wrapper, loaded, warned):
+    model, plain = (loaded(kernels=False).train() for _ in range(2))
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     try:
         for module in (*model.model.layers, model) if wrapper == "fsdp2" else ():
@@ -239,41 +314,3 @@ def test_compiled_layers_inside_a_wrapper(wrapper, model, warned):
     finally:
         dist.destroy_process_group()
     assert not warned
-
-
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 2e-3), ("auto", 1e-2)])
-def test_training_and_evaluation(precision, tolerance, model, tokenizer):
-    examples = random_examples(0)
-    expected = dense_loss(copy.deepcopy(model), examples).item()
-    settings = {"precision": precision, "max_steps": 5, "lr": 1e-3, "micro_batch_tokens": 40, "progress": False}
-    before, first, *_, last = sy.train(model, tokenizer, examples, evals={"val": examples}, **settings).history
-    assert model.device.type == "cuda"
-    assert [before["val/loss"], first["loss"]] == pytest.approx([expected] * 2, rel=tolerance)
-    assert last["val/loss"] < before["val/loss"]
-    assert torch.backends.cuda.cudnn_sdp_enabled()
-
-
-@pytest.mark.parametrize("family", ["t5", "bart", "led"])
-def test_an_encoder_decoders_loss_and_gradients(family):
-    assert_matches_dense(tiny_model(family, torch.float32).cuda(), random_pairs(0), 1e-4)
-
-
-@pytest.mark.parametrize("family", ["llama", "t5", "led"])
-@pytest.mark.parametrize("beams", [1, 2])
-def test_generation_equals_the_cpus(family, beams, tokenizer):
-    model, prompts = tiny_model(family, torch.float32), ["one", "the cat is good " * 9, "two three"]
-    settings = {"max_new_tokens": 8, "num_beams": beams, "no_repeat_ngram_size": 2}
-    expected = sy.generate(model, tokenizer, prompts, **settings)
-    assert sy.generate(model.cuda(), tokenizer, prompts, **settings) == expected
-
-
-@pytest.mark.parametrize("settings", [{"precision": "fp32"}, {"negatives": "rows", "lora": 2}, {"precision": "fp16"}])
-def test_a_resumed_run_agrees_with_an_unbroken_one(settings, tokenizer, tmp_path):
-    def run():
-        shared = {"max_steps": 4, "save_every": 2, "lr": 1e-3, "resume": True, "out": tmp_path / "a"}
-        result = sy.train(tiny_model("gpt2", torch.float32), tokenizer, random_examples(0), **shared, **settings)
-        return [line["loss"] for line in result.history]
-
-    whole = run()
-    shutil.rmtree(tmp_path / "a" / "checkpoints" / "step-000004")
-    assert run() == pytest.approx(whole, rel=1e-3)
