@@ -1,5 +1,6 @@
 """Every use of a private name of torch, transformers, Accelerate or PEFT. Look here first when an upgrade breaks."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -52,6 +53,26 @@ def fake_tensor_mode() -> AbstractContextManager[Any]:
 
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
+
+
+def fake_result(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """Stands in for the experts' grouped matmul of fake tensors, which torch allows in bf16 alone. Otherwise None."""
+    if operator is not torch.ops.aten._grouped_mm.default or not is_fake(args[0]) or args[0].ndim != 2:
+        return None
+    left, right = args[:2]
+    groups = () if right.ndim == 3 else (len(args[2] if len(args) > 2 else kwargs["offs"]),)
+    return left.new_empty(*groups, len(left), right.shape[-1])
+
+
+@contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """Hides the traceback that torch logs, besides raising, when an operator refuses fake tensors."""
+    logger = logging.getLogger(FakeTensor.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 # torch: kernels

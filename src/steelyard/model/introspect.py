@@ -79,7 +79,8 @@ def is_untouched(module: nn.Module) -> bool:
 
 def is_plain_linear(head: nn.Module) -> bool:
     """Whether calling `head` does nothing but multiply by its weight and add its bias."""
-    plain_weight = type(head) is nn.Linear and type(head.weight).__name__ in ("Parameter", "DTensor")  # FSDP's
+    # FSDP's weights are DTensors, and those of a memory estimate are fake.
+    plain_weight = type(head) is nn.Linear and type(head.weight).__name__ in ("Parameter", "DTensor", "FakeTensor")
     return plain_weight and is_untouched(head)
 
 

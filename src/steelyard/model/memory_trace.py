@@ -23,7 +23,8 @@ class MemoryCounter(compat.TorchDispatchMode):
         self.live = self.peak = 0
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **kwargs or {})
+        if (result := compat.fake_result(operator, args, kwargs or {})) is None:
+            result = operator(*args, **kwargs or {})
         known = _storages((args, kwargs))
         for key, storage in _storages(result).items():
             if key not in known:

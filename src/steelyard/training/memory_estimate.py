@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from steelyard import compat
 from steelyard.devices import CPU, device_name, mixed_precision, total_memory
 from steelyard.example import ExampleArrays
 from steelyard.losses.step import MicroBatch, StepLoss
@@ -166,7 +167,7 @@ class MemoryEstimate:
                     loss = step(micro_batch, step.denominators).loss
                 loss.backward()
 
-        with torch.enable_grad(), switched({"cpu_matmuls": False}):
+        with torch.enable_grad(), switched({"cpu_matmuls": False}), compat.quiet_fake_tensors():
             if find_mismatch(run):
                 return None
         return counter.peak if accumulates else max(counter.peak - 4 * self.num_trained, 0)
