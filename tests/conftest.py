@@ -1,7 +1,12 @@
 import json
+import os
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported, which transformers does
+
 from accelerate.state import AcceleratorState
 from hypothesis import settings
 from tiny import tiny_model

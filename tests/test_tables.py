@@ -166,3 +166,13 @@ def test_two_spaces_before_an_answer_are_named(model, tokenizer, caplog):
     assert "two spaces before each choice" in caplog.text
     sy.encode([{"text": "Q", "label": "Z"}], tokenizer, prompt="{text} ", label_column="label")
     assert "prompt ends in a space" in caplog.text
+
+
+def test_a_columns_name_without_braces_is_not_trained_as_text(tokenizer, caplog):
+    rows = [{"question": "Why?", "answer": "Because."}]
+    with pytest.raises(sy.SteelyardError, match=r"put it in braces: ' \{answer\}'"):
+        sy.encode(rows, tokenizer, prompt="{question}", completion=" answer")
+    sy.encode(rows, tokenizer, prompt="{question}", completion=" yes")
+    assert "all rows are alike" not in caplog.text
+    sy.encode(rows, tokenizer, prompt="Question", completion="Answer")
+    assert "all rows are alike" in caplog.text

@@ -8,6 +8,7 @@ from steelyard.data.numbering import LabelNames, whole_number
 from steelyard.data.rows import RowError, plain_name, shown
 from steelyard.data.values import as_answer, as_scalar, unpacked
 from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.logging import warn_once
 from steelyard.settings.data import DataSettings
 
 _PARTS = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
@@ -33,6 +34,13 @@ class Template:
         self.columns = {plain_name(name) for path in self.paths for name in (path, _STEPS.findall(path)[0])}
 
     def render(self, fields: Mapping[str, Any]) -> str:
+        if not self.paths and self._text.strip() in fields:
+            column = self._text.strip()
+            raise RowError(
+                f"{self._setting} is the plain text {self._text!r}, the same in every row. "
+                f"For the column of that name, put it in braces: {self._text.replace(column, f'{{{column}}}')!r}."
+            )
+
         def fill(match: re.Match[str]) -> str:
             path = match.group(1)
             return match.group()[0] if path is None else self._as_text(self.value(fields, path), path)
@@ -78,7 +86,10 @@ def templates_of(settings: DataSettings, label_names: Mapping[str, Sequence[str]
     if completion is None and settings.label_column is not None:
         completion = " " * (not settings.chat) + f"{{{settings.label_column}}}"
     texts = {"prompt": settings.prompt, "completion": completion}
-    return {name: Template(text, name, label_names) for name, text in texts.items() if text is not None}
+    templates = {name: Template(text, name, label_names) for name, text in texts.items() if text is not None}
+    if len(templates) == len(texts) and not any(template.paths for template in templates.values()):
+        warn_once("Neither prompt nor completion names a column, so all rows are alike. Write a column as {column}.")
+    return templates
 
 
 def label_names_of(stored: Mapping[str, list[str]], settings: DataSettings) -> dict[str, list[str]]:

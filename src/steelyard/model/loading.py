@@ -41,6 +41,7 @@ from steelyard.model.lora import (
     warn_of_unadapted_stacks,
 )
 from steelyard.model.quantisation import (
+    QUANTISED_NEEDS_LORA,
     bits_per_weight,
     dequantising_config,
     is_repacked,
@@ -243,7 +244,7 @@ def check_trainable(model: nn.Module, quantize: str | None) -> None:
             f"quantize: the model is already loaded. Load it with sy.load(..., quantize={quantize!r})."
         )
     if quantisation_of(model) and not has_adapter(model):
-        raise SteelyardError("Quantised weights cannot be trained. Set lora to a rank, such as 16.")
+        raise SteelyardError(QUANTISED_NEEDS_LORA)
     if is_repacked(model):
         raise SteelyardError(
             "bitsandbytes has repacked this model's 4-bit weights for inference, which spoils their gradients. "

@@ -12,6 +12,7 @@ from steelyard.logging import warn_once
 
 _DEQUANTISERS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 _LAYERS = {"Linear4bit": "4bit", "Linear8bitLt": "8bit"}
+QUANTISED_NEEDS_LORA = "Quantised weights cannot be trained. Set lora to a rank, such as 16."
 
 
 def bitsandbytes_for(setting: str) -> Any:

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from steelyard.errors import SteelyardError
 from steelyard.example import Example, ExampleArrays, as_arrays
 from steelyard.losses.step import StepLoss
 from steelyard.model import introspect
 from steelyard.model.lora import has_adapter
-from steelyard.model.quantisation import bits_per_weight
+from steelyard.model.quantisation import QUANTISED_NEEDS_LORA, bits_per_weight
 from steelyard.model.skeleton import skeleton
 from steelyard.settings.training import TrainSettings
 from steelyard.training.memory_estimate import Hardware, MemoryEstimate, MemoryPlan, num_tokens, ranks_micro_batches
@@ -56,6 +57,8 @@ class Planner:
 
     def plan(self) -> RunPlan:
         estimate = self._estimate({})
+        if bits_per_weight(self.config, self.settings.quantize) and not has_adapter(estimate.model):
+            raise SteelyardError(QUANTISED_NEEDS_LORA)
         memory = estimate.choose(0 if self.hardware.is_gpu else self.data.shared_prefix)
         tokens, computed_tokens = self._count_tokens(estimate, memory.micro_batch_tokens)
         return RunPlan(
