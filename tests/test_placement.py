@@ -11,6 +11,7 @@ from tiny import assert_matches_dense, random_examples, random_pairs, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
+from transformers import masking_utils
 
 from steelyard.devices import replaying_mps_rng
 from steelyard.example import as_arrays
@@ -42,10 +43,10 @@ def meta_without_autocast(monkeypatch):
     ("family", "lora", "switches"),
     [("llama", False, {}), ("llama", True, {}), ("gpt2", False, {"chunked_head": False}), ("t5", False, {})],
 )
-def test_a_step_stays_on_the_models_device(family, lora, switches, negatives, meta_without_autocast):
+def test_a_step_stays_on_the_models_device(family, lora, switches, negatives, meta_without_autocast, monkeypatch):
+    # transformers reads whether an encoder's mask hides anything.
+    monkeypatch.setattr(masking_utils, "_ignore_bidirectional_mask_sdpa", lambda *_, **__: False)
     model = tiny_model(family, torch.float32)
-    if family == "t5":
-        model.set_attn_implementation("eager")  # for SDPA, transformers reads whether the mask hides anything
     model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear")) if lora else model
     with switched(switches | {"cpu_last_mlp": False}):
         paths = fast_paths_for(model)

@@ -11,9 +11,12 @@ import pytest
 import torch
 from tiny import assert_same_gradients, dense_loss, gradients
 from tokenizers_made import CHATML, weighted_runs
+from transformers import AutoConfig
 
 import steelyard as sy
+from steelyard.generation.decoders import decoder_for
 from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.loading import auto_class
 
 pytestmark = pytest.mark.slow
 ROWS = [
@@ -33,9 +36,28 @@ def test_a_real_model_takes_the_fast_path_and_gives_its_own_gradients(name):
     actual, expected = sy.loss(model, examples), dense_loss(model, examples)
     assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
     assert_same_gradients(gradients(model, actual), gradients(model, expected), 1e-3)
-    for dtype in (torch.float32, torch.bfloat16):
-        paths = fast_paths_for(model.to(dtype))
-        assert (paths.packing.layout, paths.head) == ("tree", "linear")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "distilbert/distilgpt2",
+        "openai-community/gpt2",
+        "EleutherAI/pythia-70m",
+        "HuggingFaceTB/SmolLM2-135M",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "google-t5/t5-small",
+        "google/flan-t5-small",
+    ],
+)
+def test_verification_accepts_a_real_model(name, dtype, caplog):
+    model = auto_class(AutoConfig.from_pretrained(name)).from_pretrained(name, dtype=dtype)
+    paths = fast_paths_for(model)
+    assert (paths.packing.layout, paths.head) == ("seq2seq" if "t5" in name else "tree", "linear")
+    decoder_for(model)
+    assert not [record.message for record in caplog.records if record.name.startswith("steelyard")]
 
 
 @pytest.mark.slow

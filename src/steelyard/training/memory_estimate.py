@@ -27,6 +27,8 @@ from steelyard.training.step import step_context
 
 # Below this a GPU is idle for much of each kernel, so activation checkpointing is the faster way to save memory.
 _MIN_GPU_TOKENS = 512
+# A trace does not see the buffers inside a kernel, which this share of the peak stands for.
+_KERNEL_BUFFERS = 0.03
 
 
 @dataclass(frozen=True)
@@ -185,6 +187,7 @@ class MemoryEstimate:
         if self.hardware.sharded:
             activations += self._gathered_bytes()
         held = {"weights": weights, "gradients": 4.0 * trained, "optimizer": optimizer}
+        activations += _KERNEL_BUFFERS * (sum(held.values()) / shards + activations)
         return {name: size / shards for name, size in held.items()} | {"activations": activations}
 
     def _gathered_bytes(self) -> int:
