@@ -44,14 +44,16 @@ def meta_without_autocast(monkeypatch):
     [("llama", False, {}), ("llama", True, {}), ("gpt2", False, {"chunked_head": False}), ("t5", False, {})],
 )
 def test_a_step_stays_on_the_models_device(family, lora, switches, negatives, meta_without_autocast, monkeypatch):
-    # transformers reads whether an encoder's mask hides anything.
-    monkeypatch.setattr(masking_utils, "_ignore_bidirectional_mask_sdpa", lambda *_, **__: False)
+    # transformers reads whether a padding mask hides anything.
+    for check in ("_ignore_bidirectional_mask_sdpa", "_ignore_causal_mask_sdpa"):
+        monkeypatch.setattr(masking_utils, check, lambda *_, **__: False)
     model = tiny_model(family, torch.float32)
     model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear")) if lora else model
     with switched(switches | {"cpu_last_mlp": False}):
         paths = fast_paths_for(model)
     examples = random_pairs(0) if family == "t5" else random_examples(0)
-    step = StepLoss(model.to("meta"), list(map(as_arrays, examples)), TrainSettings(negatives=negatives), paths)
+    model.to("meta").tie_weights()  # Moving to the meta device unties them.
+    step = StepLoss(model, list(map(as_arrays, examples)), TrainSettings(negatives=negatives), paths)
     with OneDevice(), faster_ops(model, "fp32"):
         for micro_batch in step.micro_batches(64):
             step(micro_batch, step.denominators).loss.backward()
