@@ -262,6 +262,11 @@ def test_a_checkpoint_in_mxfp4_is_unpacked_trained_and_exported(command, jsonl, 
     plain = published_class("gpt-oss").from_pretrained(tmp_path / "b")
     assert_same_logits(plain, sy.load(tmp_path / "a/model", precision="fp32")[0])
 
+    model, tokenizer = sy.load(source, precision="fp32")
+    assert {p.dtype for p in model.parameters()} == {torch.float32}
+    sy.train(model, tokenizer, ROWS, out=tmp_path / "c", **FAST)
+    assert_same_logits(published_class("gpt-oss").from_pretrained(tmp_path / "c/model"), model)
+
 
 def test_special_tokens_that_were_never_trained_get_a_warning_whose_remedy_works(model, tokenizer, tmp_path, caplog):
     special = tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels import LocalLayerRepository, Mode, use_kernel_mapping
 from tiny import assert_same_gradients, dense_loss, gradients, random_examples, tiny_model
 from torch import nn
 from transformers.integrations import hub_kernels as transformers_kernels
@@ -73,24 +72,25 @@ class Silu(nn.Module):
         return F.silu(x)
 
 
-class Repository(LocalLayerRepository):
-    """Gives a layer, or raises, where the real one would download it."""
-
-    def __init__(self, layer):
-        super().__init__(f"stand-in-{id(self)}", layer_name="Silu")
-        self.layer = layer
-
-    def load(self):
-        if self.layer is None:
-            raise ValueError("Cannot find a snapshot of the kernel, and the hub is offline")
-        return self.layer
-
-
 @pytest.fixture
 def hub(monkeypatch):
     """Gives the CPU hub kernels for SiLU, which transformers then loads by default, as on a GPU."""
     if not hasattr(transformers_kernels, "_kernels_enabled") or not hasattr(tiny_model(), "reset_kernels"):
         pytest.skip("this version of transformers loads no kernels by default")
+    from kernels import LocalLayerRepository, Mode, use_kernel_mapping  # which only such versions install
+
+    class Repository(LocalLayerRepository):
+        """Gives a layer, or raises, where the real one would download it."""
+
+        def __init__(self, layer):
+            super().__init__(f"stand-in-{id(self)}", layer_name="Silu")
+            self.layer = layer
+
+        def load(self):
+            if self.layer is None:
+                raise ValueError("Cannot find a snapshot of the kernel, and the hub is offline")
+            return self.layer
+
     contexts = []
 
     def offer(training, inference):

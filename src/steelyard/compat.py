@@ -173,6 +173,16 @@ def forward_without_checkpointing(layer: nn.Module) -> Callable[..., Any]:
     return forward
 
 
+def drop_mxfp4_unpacking(transformer: nn.Module) -> None:
+    """Keeps `save_pretrained` from reversing the unpacking of MXFP4, which loses the experts in transformers 5.17."""
+    if conversions := vars(transformer).get("_weight_conversions"):
+        conversions[:] = [
+            conversion
+            for conversion in conversions
+            if not any(type(step).__name__ == "Mxfp4Dequantize" for step in getattr(conversion, "operations", ()))
+        ]
+
+
 # Accelerate and PEFT
 
 

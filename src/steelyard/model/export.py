@@ -28,7 +28,7 @@ def export(name: str, out: Path, dtype_name: str, *, trust_remote_code: bool) ->
     """
     settings = ModelSettings(precision="fp32", trust_remote_code=trust_remote_code)
     _, tokenizer = load_description(name, settings)
-    model = load_weights(name, settings, device=CPU).float().eval()  # some versions unpack MXFP4 to bf16
+    model = load_weights(name, settings, device=CPU).float().eval()  # unpacking a checkpoint may ignore the dtype
     tokens = torch.tensor([tokenizer.encode(_TEXT)[:32]])
     trained = _logprobs(model, tokens)
     if has_adapter(model):

@@ -15,6 +15,7 @@ from transformers import (
     AutoModelForMultimodalLM,
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
+    Mxfp4Config,
 )
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -116,6 +117,9 @@ def load_weights(
     with _explaining_lack_of_memory(device):
         with _explaining_errors(base or name):
             model = hub_kernels.from_pretrained(kind, base or name, **options)
+        if isinstance(options.get("quantization_config"), Mxfp4Config):
+            for weight in introspect.fused_experts_of(model).values():
+                weight.data = weight.data.to(dtype)  # some versions unpack to bf16, whatever was asked for
         prevent_repacking(model)
         set_compute_dtype(model, dtype)
         if base:

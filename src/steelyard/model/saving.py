@@ -39,6 +39,7 @@ _MTP_NAME, _LAYER_NUMBER = (
 def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = None, weights: Any = None) -> None:
     """Saves a model or an adapter so that plain transformers or PEFT load it. `weights` stand in for sharded ones."""
     transformer = introspect.transformer_of(model)
+    compat.drop_mxfp4_unpacking(transformer)
     generation = getattr(transformer, "generation_config", None)
     # transformers loads generation settings that it refuses to save, which must not cost the weights.
     legacy = compat.legacy_generation_settings(transformer.config)
