@@ -1,14 +1,24 @@
-"""Holds Steelyard's masks against every chat template that the installed trl ships, read in place.
+"""Holds Steelyard's chats against every chat template that the installed trl ships, read in place.
 
-Each token is one byte, so a mask is checked character by character. Where a template marks its own turns with
-`{% generation %}`, which Steelyard does not read, those marks are a second reference.
+Each token is one byte, so everything is checked character by character. For each of the assistant's turns:
+
+- It is trained once, with its reasoning wherever the template has a place for that, and ends on a marker.
+- What precedes it is what `apply_chat_template` gives at inference.
+- Generation starts from the same tokens, and a choice is scored after the same tokens as the same reply is trained.
+- The parser gives back the reasoning, content and tool calls from the trained text.
+
+Where a template marks its own turns with `{% generation %}`, which Steelyard does not read, that is a second reference.
 """
 
+import json
 import logging
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from importlib.util import find_spec
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -17,47 +27,58 @@ from transformers import PreTrainedTokenizerFast
 
 import steelyard as sy
 from benchmarks.harness import print_table
+from steelyard.data.choices import QuestionEncoder
+from steelyard.data.prompts import PromptEncoder
+from steelyard.data.questions import QuestionReader
+from steelyard.data.rows import Row
+from steelyard.settings.evaluation import EvalSetSettings
 
-_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+Message = dict[str, Any]
+
+_ARGUMENTS = {"city": "Oslo", "days": 2, "zip": "1234", "where": {"near": ["fjord", 1.5], "dry": True}}
+_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": _ARGUMENTS}}
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "A city"}}, "required": ["city"]}
+_TOOLS = [{"type": "function", "function": {"name": "weather", "description": "ASKED", "parameters": _SCHEMA}}]
+_RESULT = {"role": "tool", "name": "weather", "tool_call_id": "abcdefghi", "content": "ASKED result"}
+_THINKING = {"enable_thinking": True, "thinking": True}
+
+
+def _asked(text: str, role: str = "user") -> Message:
+    return {"role": role, "content": f"ASKED {text}"}
+
+
+def _reply(content: str, reasoning: str = "", **fields: Any) -> Message:
+    return {"role": "assistant", "content": content, **fields} | ({"reasoning_content": reasoning} if reasoning else {})
+
+
 CHATS: dict[str, dict[str, Any]] = {
-    "plain": {
-        "messages": [
-            {"role": "user", "content": "ASKED: say Reply one"},
-            {"role": "assistant", "content": "Reply one"},
-            {"role": "user", "content": "ASKED again"},
-            {"role": "assistant", "content": "Reply two"},
-        ]
-    },
+    "plain": {"messages": [_asked("for Reply one"), _reply("Reply one"), _asked("again"), _reply("Reply two")]},
     "system": {
-        "messages": [
-            {"role": "system", "content": "ASKED to be brief"},
-            {"role": "user", "content": "ASKED once"},
-            {"role": "assistant", "content": "Reply one"},
-        ]
+        "messages": [_asked("nicely", "system"), _asked("once"), _reply("Reply one"), _asked("on"), _reply("Reply two")],
+        "chat_template_kwargs": {"enable_thinking": False, "reasoning_effort": "high"},
     },
     "reasoning": {
         "messages": [
-            {"role": "user", "content": "ASKED once"},
-            {"role": "assistant", "content": "Reply one", "reasoning_content": "Thought one"},
-            {"role": "user", "content": "ASKED again"},
-            {"role": "assistant", "content": "Reply two", "reasoning_content": "Thought two"},
-        ]
+            *(_asked("once"), _reply("Reply one", "Thought one")),
+            *(_asked("again"), _reply("Reply two", "Thought two")),
+        ],
+        "chat_template_kwargs": _THINKING,
     },
     "tools": {
+        "messages": [_asked("once"), _reply("", tool_calls=[_CALL]), _RESULT, _reply("Reply one")],
+        "tools": _TOOLS,
+    },
+    "agent": {
         "messages": [
-            {"role": "user", "content": "ASKED once"},
-            {"role": "assistant", "content": None, "tool_calls": [_CALL]},
-            {"role": "tool", "name": "weather", "tool_call_id": "abcdefghi", "content": "ASKED result"},
-            {"role": "assistant", "content": "Reply one"},
+            *(_asked("once"), _reply("", "Thought one", tool_calls=[_CALL]), _RESULT),
+            *(_reply("Reply one", "Thought two"), _asked("again"), _reply("Reply two", "Thought six")),
         ],
-        "tools": [{"type": "function", "function": {"name": "weather", "description": "ASKED", "parameters": _SCHEMA}}],
+        "tools": _TOOLS,
+        "chat_template_kwargs": _THINKING,
     },
 }
 # What may stand around a reply's own text: tags, the names of channels and recipients, and space.
-_MARKUP = re.compile(r"<\|start\|>assistant|<[^<>]+>|\[/?[A-Z_]+\]|\b(final|analysis|thought|to=\w+)\b|\s")
-
-
+_MARKUP = re.compile(r"<\|start\|>assistant|<\|turn>model|<[^<>]+>|\[/?[A-Z_]+\]|\b(final|analysis|thought|to=\w+)\b|\s")
 _OPENERS = ("<|start|>", "<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<|START_OF_TURN_TOKEN|>")
 
 
@@ -69,92 +90,169 @@ def trl_templates() -> dict[str, str]:
     return {file.stem: file.read_text(encoding="utf-8") for file in files}
 
 
-def byte_tokenizer() -> PreTrainedTokenizerFast:
+def byte_tokenizer(template: str | None = None) -> PreTrainedTokenizerFast:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<bos>", eos_token="<eos>")
+    special = {"bos_token": "<bos>", "eos_token": "<eos>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special)
 
 
-def masked_runs(tokenizer: Any, tokens: list[int], mask: list[Any]) -> list[str]:
-    marked = [token if weight else tokenizer.encode("\0")[0] for token, weight in zip(tokens, mask, strict=True)]
-    return [run for run in tokenizer.decode(marked).split("\0") if run]
+def masked_runs(tokenizer: Any, tokens: list[int], mask: list[Any]) -> list[tuple[str, str]]:
+    """Returns each run of weighted text, after all the text before it."""
+    runs, start = [], 0
+    for weighted, run in groupby(map(bool, mask)):
+        stop = start + len(list(run))
+        if weighted:
+            runs.append((tokenizer.decode(tokens[:start]), tokenizer.decode(tokens[start:stop])))
+        start = stop
+    return runs
 
 
-def verdict(tokenizer: Any, template: str, kind: str) -> str:
-    """`right`, `refused`, or what is wrong."""
-    row, tokenizer.chat_template = CHATS[kind], template
+def verdict(tokenizer: Any, kind: str) -> str:
+    """`right`, `refused` and why, or what is wrong."""
+    row = CHATS[kind]
     try:
-        (example,) = sy.encode([row], tokenizer)
-    except sy.SteelyardError:
-        return "refused"
-    text, runs = tokenizer.decode(example.tokens), masked_runs(tokenizer, example.tokens, example.weights)
-    trained = "".join(runs)
-    replies = [message["content"] for message in row["messages"] if message["role"] == "assistant"]
-    wanted = [phrase for phrase in (*filter(None, replies), "Thought one", "Thought two", "Oslo") if phrase in text]
-    if "ASKED" in trained or any(trained.count(phrase) != 1 for phrase in wanted) or "Reply one" not in wanted:
-        return f"wrong text in {runs}"
-    header = _generation_prompt(tokenizer)
-    if any(run.startswith(header.strip()) or run.endswith(_OPENERS) for run in runs):
-        return f"the generation prompt in {runs}"
-    if re.search(r"{%-?\s*generation", template) and (own := _own_runs(tokenizer, row, text)) is not None:
-        return "right" if _same_turns(runs, own, header) else f"{runs} differ from the template's own {own}"
-    if kind != "tools" and _MARKUP.sub("", re.sub(r"(Reply|Thought) \w\w\w", "", trained)):
-        return f"more than markup in {runs}"
-    # A turn must end on a marker, unless the template has none.
-    if any(not run.rstrip().endswith((">", "]")) and not text.rstrip().endswith(run.rstrip()) for run in runs):
-        return f"no end marker in {runs}"
+        examples = sy.encode([row], tokenizer)
+    except sy.SteelyardError as error:
+        return "refused: " + ("it has no syntax for calls" if "leaves out" in str(error) else "it raises an error")
+    runs = [run for example in examples for run in masked_runs(tokenizer, example.tokens, example.weights)]
+    turns = [index for index, message in enumerate(row["messages"]) if message["role"] == "assistant"]
+    if len(runs) != len(turns):
+        return f"{len(runs)} runs for {len(turns)} turns: {[text for _, text in runs]}"
+    for index, (context, text) in zip(turns, runs, strict=True):
+        chat = row | {"messages": row["messages"][: index + 1]}
+        for problem in (*_training_problems(tokenizer, chat, context, text), *_eval_problems(tokenizer, chat, context, text)):
+            return f"turn {index}: {problem}"
     return "right"
 
 
-def _generation_prompt(tokenizer: Any) -> str:
-    """What follows a question. Templates for images take content only in parts."""
-    for content in ("ASKED", [{"type": "text", "text": "ASKED"}]):
+def _training_problems(tokenizer: Any, chat: dict[str, Any], context: str, text: str) -> Iterator[str]:
+    *earlier, reply = chat["messages"]
+    wholes, prompts = (list(_rendered(tokenizer, chat, m, m is earlier)) for m in (chat["messages"], earlier))
+    thought = reply.get("reasoning_content", "")
+    has_a_place = any(thought in whole for whole in wholes) or re.search(r"<think>\s*$", context)
+    wanted = [reply["content"], thought if has_a_place else "", "Oslo" if "tool_calls" in reply else ""]
+    if "ASKED" in text or any(text.count(phrase) != 1 for phrase in filter(None, wanted)):
+        yield f"wrong text in {text!r}"
+    # A template without a generation prompt writes the turn's header itself.
+    is_bare = set(prompts) == set(_rendered(tokenizer, chat, earlier, False))
+    if not any(context == prompt or (is_bare and context.startswith(prompt)) for prompt in prompts):
+        yield f"it follows {context[-150:]!r}, and at inference {prompts[0][-150:]!r}"
+    if "tool_calls" not in reply and _MARKUP.sub("", re.sub(r"(Reply|Thought) \w\w\w", "", text)):
+        yield f"more than markup in {text!r}"
+    if text.endswith(_OPENERS) or not text.rstrip().endswith((">", "]")):
+        yield f"no end marker in {text!r}"
+    if (own := _own_last_turn(tokenizer, chat, context + text)) is not None and not _same_turn(text, own, context):
+        yield f"{text!r} differs from the template's own {own!r}"
+
+
+def _eval_problems(tokenizer: Any, chat: dict[str, Any], context: str, text: str) -> Iterator[str]:
+    *earlier, reply = chat["messages"]
+    prompts, questions = _encoders(tokenizer)
+    (prompt,), _, (turn,) = prompts([Row(chat, "row")])
+    if tokenizer.decode(prompt.tokens) != context:
+        yield f"generation starts from {tokenizer.decode(prompt.tokens)[-150:]!r}, not {context[-150:]!r}"
+    assert turn is not None
+    calls = [{"type": "function", "function": call["function"]} for call in reply.get("tool_calls", ())]
+    thought = reply.get("reasoning_content", "")
+    wanted = (reply["content"], thought if thought in text else "", calls)
+    for written in (text, re.sub(r"<[^<>]+>$", "", text)):  # generation leaves the EOS out
+        parsed = turn.parse(written) or (written.strip(), "", [])
+        if parsed != wanted:
+            yield f"{written!r} is parsed as {parsed}"
+    if not calls and not thought:
+        question = {**chat, "query": earlier, "choices": [reply["content"]]}
+        scored = tokenizer.decode(questions([Row(question, "row")], [])[1][0].tokens)
+        if not (context + text).startswith(scored):
+            yield f"a choice is scored as {scored[-150:]!r}"
+
+
+@lru_cache(maxsize=1)
+def _encoders(tokenizer: Any) -> tuple[PromptEncoder, QuestionEncoder]:
+    settings = EvalSetSettings()
+    reader = QuestionReader(settings, {})
+    return PromptEncoder(tokenizer, None, settings, {}), QuestionEncoder(reader, tokenizer, None, settings)
+
+
+def _rendered(tokenizer: Any, chat: dict[str, Any], messages: list[Message], prompt: bool) -> Iterator[str]:
+    """Renders messages with plain transformers, in each form that the template takes."""
+    for form in (_as_given, _with_json_arguments, _without_content, _in_parts, _for_olmo):
+        formed = [form(dict(message)) for message in messages]
+        if form is _for_olmo and chat.get("tools"):
+            formed[0]["functions"] = json.dumps(chat["tools"])
         with suppress(Exception):
-            chat = [{"role": "user", "content": content}]
-            return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True).split("ASKED")[1]
-    raise AssertionError("the template renders no question")
+            yield tokenizer.apply_chat_template(
+                formed, chat.get("tools"), tokenize=False, add_generation_prompt=prompt, **_kwargs(chat)
+            )
 
 
-def _own_runs(tokenizer: Any, row: dict[str, Any], text: str) -> list[str] | None:
-    for empty in ("", None):
-        messages = [message | {"content": message["content"] or empty} for message in row["messages"]]
-        try:
-            own = tokenizer.apply_chat_template(messages, tools=row.get("tools"), return_assistant_tokens_mask=True)
-        except Exception:  # it takes this chat only in another form
-            continue
-        if tokenizer.decode(own["input_ids"]) == text:
-            return masked_runs(tokenizer, own["input_ids"], own["assistant_masks"])
+def _kwargs(chat: dict[str, Any]) -> dict[str, Any]:
+    return chat.get("chat_template_kwargs", {})
+
+
+def _as_given(message: Message) -> Message:
+    thought = message.get("reasoning_content")
+    return message | {"thinking": thought, "reasoning": thought} if thought else message
+
+
+def _with_json_arguments(message: Message) -> Message:
+    call = _CALL | {"function": {"name": "weather", "arguments": json.dumps(_ARGUMENTS)}}
+    return _as_given(message | {"tool_calls": [call]} if "tool_calls" in message else message)
+
+
+def _without_content(message: Message) -> Message:
+    return _with_json_arguments(message | {"content": message["content"] or None})
+
+
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _for_olmo(message: Message) -> Message:
+    if "tool_calls" in message:
+        message["function_calls"] = f"weather({', '.join(f'{k}={json.dumps(v)}' for k, v in _ARGUMENTS.items())})"
+    return message | {"role": "environment"} if message["role"] == "tool" else message
+
+
+def _own_last_turn(tokenizer: Any, chat: dict[str, Any], text: str) -> str | None:
+    if re.search(r"{%-?\s*generation", tokenizer.chat_template):
+        with suppress(Exception):  # it takes this chat only in another form
+            messages = list(map(_as_given, chat["messages"]))
+            own = tokenizer.apply_chat_template(
+                messages, chat.get("tools"), return_assistant_tokens_mask=True, **_kwargs(chat)
+            )
+            if tokenizer.decode(own["input_ids"]).startswith(text):
+                return masked_runs(tokenizer, own["input_ids"], own["assistant_masks"])[-1][1]
     return None
 
 
-def _same_turns(ours: list[str], theirs: list[str], header: str) -> bool:
-    """Some templates also mark what a model is never asked to write: the generation prompt, an empty thought
-    that replaces it, and space or a second EOS after the end marker. Nothing else may differ."""
-    for mine, own in zip(ours, theirs, strict=False):
-        before, found, after = own.partition(mine.strip())
-        if not found or after.strip() not in ("", "<eos>"):
-            return False
-        if re.sub(r"</?think>|\s", "", before) not in re.sub(r"\s", "", header):
-            return False
-    return len(ours) == len(theirs)
+def _same_turn(ours: str, own: str, context: str) -> bool:
+    """Some templates also mark what a model is never asked to write: the end of the generation prompt, and space or
+    a second EOS after the end marker. Nothing else may differ."""
+    # After a tool's result, DiffusionGemma's prompt lacks the header that its rendering has, so the model writes it.
+    before, found, after = own.partition(ours.removeprefix("<|turn>model").strip())
+    return bool(found) and after.strip() in ("", "<eos>") and context.rstrip().endswith(before.strip())
 
 
-def verdicts() -> dict[str, dict[str, str]]:
-    tokenizer = byte_tokenizer()
-    return {name: {kind: verdict(tokenizer, text, kind) for kind in CHATS} for name, text in trl_templates().items()}
+def verdicts(template: str) -> dict[str, str]:
+    tokenizer = byte_tokenizer(template)
+    return {kind: verdict(tokenizer, kind) for kind in CHATS}
 
 
 def main() -> None:
     logging.getLogger("steelyard").setLevel(logging.ERROR)
-    results, rows = verdicts(), []
+    results, rows = {name: verdicts(template) for name, template in trl_templates().items()}, []
     for kind in CHATS:
-        counts = Counter(own[kind] for own in results.values())
-        rows.append((kind, counts["right"], counts["refused"], len(results) - counts["right"] - counts["refused"]))
+        names_of = defaultdict(list)
         for name, own in results.items():
-            if own[kind] not in ("right", "refused") or (kind, own[kind]) == ("plain", "refused"):
-                print(f"{name}, {kind}: {own[kind]}")
+            names_of[own[kind]].append(name)
+        for result, names in names_of.items():
+            if result != "right":
+                print(f"{kind}, {result} ({len(names)}): {' '.join(names)}")
+        counts = Counter(own[kind].partition(":")[0] for own in results.values())
+        rows.append((kind, counts["right"], counts["refused"], len(results) - counts["right"] - counts["refused"]))
     print_table(("Chat", "Right", "Refused", "Otherwise"), rows)
 
 

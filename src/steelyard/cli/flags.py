@@ -17,7 +17,7 @@ from steelyard.logging import warn
 from steelyard.settings.base import AnySettings, Settings, choices_of, parse
 from steelyard.training.run_dir import read_config
 
-_REPEATABLE = ("data", "evals", "shares", "weight_rules", "stop_strings", "fast_paths")
+_REPEATABLE = ("data", "evals", "shares", "weight_rules", "stop_strings", "fast_paths", "chat_template_kwargs")
 _ALIASES = {"as_json": "--json", "evals": "--eval", "shares": "--share", "weight_rules": "--weight-rule"}
 _ESCAPED = ("prompt", "completion", "separator", "stop_strings")
 

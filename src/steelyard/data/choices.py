@@ -1,15 +1,16 @@
 """Turns multiple-choice questions into one example for each choice, after their few-shot examples."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from steelyard.corrections import note_correction
-from steelyard.data.chat.messages import Message, is_chat, message_of, parse_messages
+from steelyard.data.chat.messages import is_chat, message_of
 from steelyard.data.dataset import EncodingStats, Examples, ExamplesBuilder, TokenizedExample
 from steelyard.data.format import Formatter
 from steelyard.data.questions import Question, QuestionReader
 from steelyard.data.rows import BadRow, BadRows, Fields, Row, RowError, fields_of
+from steelyard.data.spellings import resolve_spellings
 from steelyard.data.text_example import Piece, TextExample
 from steelyard.data.tokenize import ExampleTokenizer, warn_of_unknown_tokens
 from steelyard.data.truncation import limits_of, truncate
@@ -67,6 +68,7 @@ class QuestionEncoder:
             first += len(examples)
         bad.conclude(len(rows), skip=self.settings.skip_bad_rows)
         self.warnings.give()
+        self.formatter.chat.warn_of_unused_settings(is_training=False)
         stored = builder.finish(EncodingStats(len(rows), bad.count, *self.limits))
         warn_of_unknown_tokens(stored, self.tokenize.tokenizer)
         return encoded, stored
@@ -82,46 +84,55 @@ class QuestionEncoder:
     def _shots_for(self, question: Question, shots: list[Question]) -> list[Question]:
         """Leaves the row itself out of its shots, where it would show the model its answer."""
         count = self.settings.shots
-        others = [shot for shot in shots if (shot.query, shot.choices) != (question.query, question.choices)]
+        others = [shot for shot in shots if replace(shot, gold=question.gold) != question]
         if others[:count] != shots[:count]:
             self.warnings.add("A scored row is also among the shots, so that shot is left out for it.")
             note_correction("shots")
         return others[:count]
 
     def _examples(self, question: Question, shots: list[Question], row: Row) -> list[TokenizedExample]:
-        chat = bool(self.settings.chat) or is_chat(question.query)
-        query, choices = self._as_chat(question, shots) if chat else self._as_text(question, shots)
-        # As in lm-eval, whitespace at the end of the query is scored with the choice.
-        context = query.rstrip()
-        space = query[len(context) :]
-        texts = [TextExample([Piece(context, 0.0), Piece(space + choice, 1.0)], chat) for choice in choices]
+        chat, texts = bool(self.settings.chat) or is_chat(question.query), []
+        render = self._as_chat if chat else self._as_text
+        for query, choices in (render(each, shots, self._context_fields(row)) for each in question.by_context()):
+            # As in lm-eval, whitespace at the end of the query is scored with the choice.
+            context = query.rstrip()
+            space = query[len(context) :]
+            texts += [TextExample([Piece(context, 0.0), Piece(space + choice, 1.0)], chat) for choice in choices]
         tokenized = self.tokenize(self.formatter.for_model(texts, Fields(row.fields)))
         examples = [self._truncated(example, index) for index, example in enumerate(tokenized)]
-        if len({tuple(example.tokens) for example in examples}) < len(set(choices)):
+        if len({tuple(example.tokens) for example in examples}) < len({text.text for text in texts}):
             self.warnings.add(
                 "Different choices have the same tokens, so they always tie. The tokenizer lacks some text."
             )
         return examples
 
-    def _as_text(self, question: Question, shots: list[Question]) -> tuple[str, list[str]]:
-        answered = [f"{shot.query}{self.separator}{shot.choices[shot.gold[0]]}" for shot in shots]
-        query = _SHOT_SEPARATOR.join([*answered, question.query])
+    def _context_fields(self, row: Row) -> Fields:
+        """Returns the fields that training would put before the query, such as `system`."""
+        fields = Fields(row.fields)
+        for column in self.reader.prompt.columns if self.reader.prompt else ():
+            fields.take(column)
+        resolve_spellings(fields, self.warnings, find_answers=False)
+        return fields
+
+    def _as_text(self, question: Question, shots: list[Question], fields: Fields) -> tuple[str, list[str]]:
+        answered = [self.separator.join(shot.answered()) for shot in shots]
+        query = _SHOT_SEPARATOR.join([*answered, self.formatter.plain_prompt(question.query, fields)])
         choices = [self.separator + choice for choice in question.choices]
         if query.endswith(" ") and choices[0].startswith(" "):
             self.warnings.add("The query ends in a space, which makes two spaces before each choice. Remove it.")
         return query, choices
 
-    def _as_chat(self, question: Question, shots: list[Question]) -> tuple[str, list[str]]:
-        chat, messages = self.formatter.chat, []
-        for shot in shots:
-            messages += [*self._messages(shot), message_of("assistant", shot.choices[shot.gold[0]])]
-        query = chat.prompt(messages + self._messages(question), None, self.warnings)
-        return query, [chat.reply(choice, self.warnings) for choice in question.choices]
-
-    def _messages(self, question: Question) -> list[Message]:
-        if is_chat(question.query):
-            return parse_messages(question.query, "query", self.warnings, trained=False)
-        return [message_of("user", question.query)]
+    def _as_chat(self, question: Question, shots: list[Question], fields: Fields) -> tuple[str, list[str]]:
+        formatter, earlier = self.formatter, []
+        for query, answer in (shot.answered() for shot in shots):
+            earlier += [*formatter.prompt_messages(query, "query"), message_of("assistant", answer)]
+        chat = formatter.conversation(formatter.prompt_messages(question.query, "query"), fields)
+        if earlier:  # the system prompt stands once, before the shots
+            system = [message for message in chat.messages if message.role == "system"]
+            chat = chat.with_messages(system + [m for m in [*earlier, *chat.messages] if m.role != "system"])
+        choices = [formatter.chat.reply(choice, chat) for choice in question.choices]
+        room = self.limits.tokens and self.limits.tokens - len(self.tokenize.tokenizer.tokenize(max(choices, key=len)))
+        return formatter.chat.prompt(chat, room, with_opening=True), choices
 
     def _truncated(self, example: TokenizedExample, index: int) -> TokenizedExample:
         if not any(example.weights):

@@ -29,6 +29,7 @@ SCHEMA = pa.schema(
         "source": pa.large_list(pa.int32()),  # empty for a causal model
         **dict.fromkeys(SOURCE_INPUTS, pa.large_list(pa.int8())),  # empty where the row has none
         "row": pa.int64(),  # counted from 0; a row may make several examples
+        "chat": pa.int64(),  # the same for the branches of a chat, which follow each other; else -1
         "digest": pa.uint64(),  # of the source and the tokens
         "prompt": pa.uint64(),  # a digest of the prompt's text, or 0
         "answer_start": pa.int32(),  # -1 where no answer begins in the example
@@ -273,7 +274,7 @@ class ExamplesBuilder:
         self._rows.append((place, meta))
         self._row_count += 1
 
-    def add_example(self, example: TokenizedExample, prompt: str = "") -> None:
+    def add_example(self, example: TokenizedExample, prompt: str = "", chat: int = -1) -> None:
         """Adds an example of the row that was added last. Examples with equal `prompt` texts answer one prompt."""
         tokens, source = np.array(example.tokens, dtype="<i4"), np.array(example.source or (), dtype="<i4")
         from_the_end = zip(reversed(example.tokens), reversed(example.weights), strict=True)
@@ -283,6 +284,7 @@ class ExamplesBuilder:
             "source": source,
             **{name: np.array(example.source_inputs.get(name, ()), dtype=np.int8) for name in SOURCE_INPUTS},
             "row": self._row_count - 1,
+            "chat": chat,
             "digest": digest(source.tobytes() + tokens.tobytes()),
             "prompt": digest(prompt.rstrip().encode()) if prompt.strip() else 0,
             "answer_start": -1 if example.answer_start is None else example.answer_start,

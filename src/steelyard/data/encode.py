@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
+from itertools import product
 from typing import Any, NamedTuple
 
 from steelyard.corrections import is_resuming_0_1, note_correction, recording_corrections
@@ -38,6 +39,10 @@ from steelyard.settings.base import parse, part_of
 from steelyard.settings.data import DataSettings
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**20
+_TEXT_SETTINGS = (
+    *("prompt", "completion", "prompt_weight", "weight_rules", "reasoning_weight"),
+    *("chat", "chat_template_kwargs", "split"),
+)
 _MOST_CLASSES, _ROWS_TO_GIVE_UP_AFTER = 10_000, 1000
 
 
@@ -81,8 +86,15 @@ def is_encoded(data: Any) -> bool:
 
 class _TextRow(NamedTuple):
     place: str
-    examples: list[TextExample]
+    examples: list[TextExample]  # a pair has two
     meta: dict[str, Any]
+
+
+class _Branch(NamedTuple):
+    """A tokenised example, or one of a chat's."""
+
+    tokenized: TokenizedExample
+    prompt: str
 
 
 class _RowConverter:
@@ -156,29 +168,33 @@ class _DatasetEncoder:
 
     def from_rows(self, source: DataSource, builder: ExamplesBuilder, *, whole_rows: bool) -> Examples:
         writer, warnings = _ExampleWriter(self, builder), RowWarnings()
-        stats, formatter = writer.stats, Formatter(self.settings, self.tokenizer, self.config, warnings)
+        stats = writer.stats
+        formatter = Formatter(self.settings, self.tokenizer, self.config, warnings, self.limits.tokens)
         label_names = label_names_of(source.label_names, self.settings)
         convert = _RowConverter(formatter, label_names, self.tokenize.eos)
         with recording_warnings(stats.warnings), recording_corrections(stats.corrections):
             for row, examples in self._tokenized(self._chunks(source, convert, writer, whole_rows)):
                 if row.examples[-1].rejected:
-                    mask_shared_start(*examples)
-                writer.add(row.place, row.meta, examples, [example.prompt for example in row.examples])
+                    for chosen, rejected in product(*examples):
+                        mask_shared_start(chosen.tokenized, rejected.tokenized)
+                writer.add(row.place, row.meta, examples, cut_at_turns=any(e.cut_at_turns for e in row.examples))
             if not stats.rows:
                 raise SteelyardError(f"There are no rows in {source.name}.")
             convert.numbering.conclude()
             result = writer.finish()
             warnings.give()
             convert.weights.rules.warn_of_unused()
+            formatter.chat.warn_of_unused_settings()
             stats.label_names = list(label_names.get(self.settings.label_column or "", []))
             stats.classes = stats.label_names or sorted(convert.classes)
-            stats.stop_tokens = self._stop_tokens(formatter.chat.final_markers)
+            stats.stop_tokens = self._stop_tokens(formatter.chat.end_markers)
         return result
 
     def from_examples(self, examples: Sequence[Example]) -> Examples:
         """Takes examples that are already made. Only `max_rows` and the length limit still apply."""
-        for name in ("prompt", "completion", "prompt_weight", "weight_rules", "chat", "split"):
-            if getattr(self.settings, name):
+        given = self.settings.model_copy(update={"chat": self.settings.chat or None}).model_dump(exclude_defaults=True)
+        for name in _TEXT_SETTINGS:
+            if name in given:
                 warn(f"{name} does not apply to examples that are already encoded. Pass it to sy.encode.")
         examples, seq2seq = examples[: self.settings.max_rows], is_seq2seq(self.config)
         if isinstance(examples, Examples):
@@ -197,7 +213,7 @@ class _DatasetEncoder:
             tokenized = from_example(example, end_tokens)
             # An example with only negative weights is a bad row like any other, whose shared start is masked.
             tokenized.exact_weights = max(tokenized.weights, default=0) > 0
-            writer.add(f"row {number}", example.meta, [tokenized], [""])
+            writer.add(f"row {number}", example.meta, [[_Branch(tokenized, "")]])
         with recording_corrections(writer.stats.corrections):
             return writer.finish()
 
@@ -225,12 +241,13 @@ class _DatasetEncoder:
                 chunk, characters = [], 0
         yield chunk
 
-    def _tokenized(self, chunks: Iterator[list[_TextRow]]) -> Iterator[tuple[_TextRow, list[TokenizedExample]]]:
+    def _tokenized(self, chunks: Iterator[list[_TextRow]]) -> Iterator[tuple[_TextRow, list[list[_Branch]]]]:
         """Tokenises each chunk in a thread while the next is read, which gains since the tokenizer frees the GIL."""
 
-        def tokenize(rows: list[_TextRow]) -> list[tuple[_TextRow, list[TokenizedExample]]]:
-            results = iter(self.tokenize([example for row in rows for example in row.examples]))
-            return [(row, [next(results) for _ in row.examples]) for row in rows]
+        def tokenize(rows: list[_TextRow]) -> list[tuple[_TextRow, list[list[_Branch]]]]:
+            texts = [branch for row in rows for example in row.examples for branch in example.branches]
+            results = map(_Branch, self.tokenize(texts), (text.prompt for text in texts))
+            return [(row, [[next(results) for _ in example.branches] for example in row.examples]) for row in rows]
 
         with ThreadPoolExecutor(1) as worker:
             previous = worker.submit(tokenize, [])
@@ -261,22 +278,33 @@ class _ExampleWriter:
     def __init__(self, encoder: _DatasetEncoder, builder: ExamplesBuilder) -> None:
         self.encoder, self.builder, self.stats, self.bad = encoder, builder, EncodingStats(), BadRows()
         self._first_long_rows: dict[str, str] = {}
+        self._chats = 0
 
-    def add(self, place: str, meta: dict[str, Any], examples: list[TokenizedExample], prompts: list[str]) -> None:
+    def add(
+        self, place: str, meta: dict[str, Any], examples: list[list[_Branch]], *, cut_at_turns: bool = False
+    ) -> None:
+        """Adds a row. `examples` has the branches of each of its examples."""
         try:
-            truncated = [self._truncated(example) for example in examples]
+            truncated = [[self._truncated(branch.tokenized) for branch in branches] for branches in examples]
         except RowError as error:
             self.bad.add(place, error)
             return
-        for outcome in sorted({outcome for _, outcomes in truncated for outcome in outcomes}):
+        outcomes = {outcome for results in truncated for _, outcomes in results for outcome in outcomes}
+        for outcome in sorted(outcomes | {"cut_turns"} if cut_at_turns else outcomes):
             self.stats.long_rows[outcome] = self.stats.long_rows.get(outcome, 0) + 1
             self._first_long_rows.setdefault(outcome, place)
             if outcome == "drop":
                 return
         self.builder.add_row(place, meta)
-        for prompt, (parts, _) in zip(prompts, truncated, strict=True):
-            for part in parts:
-                self.builder.add_example(part, prompt)
+        for branches, results in zip(examples, truncated, strict=True):
+            parts = [(part, b.prompt) for b, (parts, _) in zip(branches, results, strict=True) for part in parts]
+            chat = -1
+            if len(branches) > 1:
+                chat, self._chats = self._chats, self._chats + 1
+                # A branch may have lost its turn to `cut_end`, or to the mask on what a pair shares.
+                parts = [(part, prompt) for part, prompt in parts if any(part.weights)] or parts[:1]
+            for part, prompt in parts:
+                self.builder.add_example(part, prompt, chat)
 
     def finish(self) -> Examples:
         stats, limits = self.stats, self.encoder.limits

@@ -8,29 +8,42 @@ from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
 from steelyard.corrections import note_correction
-from steelyard.data.chat.markers import unescaped
-from steelyard.data.chat.messages import Message, is_chat, message_of, parse_history, parse_messages, parse_tools
-from steelyard.data.chat.turns import ChatTemplate
+from steelyard.data.chat.blocks import text_in
+from steelyard.data.chat.messages import (
+    Conversation,
+    Message,
+    is_chat,
+    message_of,
+    parse_history,
+    parse_messages,
+    parse_tools,
+)
+from steelyard.data.chat.template import ChatTemplate
 from steelyard.data.rows import Fields, RowError, RowWarnings, near_miss, plain_name, shown, words_of
 from steelyard.data.spans import with_spans
 from steelyard.data.text_example import Piece, TextExample, slice_pieces, split_at_answer, text_of
 from steelyard.data.truncation import is_seq2seq
-from steelyard.data.values import as_answer, as_list, as_scalar, as_text, is_blank
+from steelyard.data.values import as_answer, as_list, as_scalar, as_text, is_blank, unpacked
 from steelyard.example import SOURCE_INPUTS
 from steelyard.plugins import FORMATS, load_plugin, plugin_names
 from steelyard.settings.data import DataSettings
 
-ANY_ANSWER = "the"  # stands in for an answer, to see what training would put before it
 _PROMPT_NAMES = ("prompt", "question", "query", "instruction", "input", "problem", "source", "document", "article")
 _ANSWER_NAMES = ("answer", "response", "output", "reply", "target", "solution", "summary", "label")
 _BAD_ANSWER_WORDS = {"incorrect", "wrong", "worse", "worst", "bad", "rejected", "false", "negative", "loser", "losing"}
 
 
 class Prompt(NamedTuple):
-    """A row to generate from."""
+    """A row to generate from: text without weights, or a chat."""
 
-    example: TextExample  # without weights
+    example: TextExample  # a chat's is still empty, but for its conversation, which may end with the reference
     references: list[str]
+
+    @classmethod
+    def of_chat(cls, chat: Conversation) -> "Prompt":
+        last = chat.messages[-1:]
+        references = [reply.text for reply in last if reply.role == "assistant" and (reply.weight or 0) >= 0]
+        return cls(TextExample([], chat=True, conversation=chat), references)
 
 
 class Format:
@@ -59,9 +72,13 @@ class Format:
     def prompt(self, fields: Fields) -> Prompt:
         """Returns what training puts before the row's last answer, with that answer as the reference."""
         example = self.examples(fields)[0]
+        if example.conversation:
+            messages = list(example.conversation.messages)
+            while len(messages) > 1 and messages[-1].role != "assistant":
+                messages.pop()
+            return Prompt.of_chat(example.conversation.with_messages(messages))
         context, answer = split_at_answer(example.pieces)
-        reference = unescaped(text_of([piece for piece in answer if piece.role != "end"]))
-        return Prompt(TextExample([Piece(text_of(context), 0.0)], example.chat), [reference])
+        return Prompt(TextExample([Piece(text_of(context), 0.0)]), [text_of(answer)])
 
 
 def format_classes() -> list[type[Format]]:
@@ -75,9 +92,12 @@ def format_fields() -> tuple[str, ...]:
 class Formatter:
     """Turns rows into text for one tokenizer and model, and holds what several formats share."""
 
-    def __init__(self, settings: DataSettings, tokenizer: Any, config: Any, warnings: RowWarnings) -> None:
+    def __init__(
+        self, settings: DataSettings, tokenizer: Any, config: Any, warnings: RowWarnings, limit: int | None = None
+    ) -> None:
+        """A chat of more than `limit` tokens is cut at turn borders."""
         self.settings, self.tokenizer, self.config, self.warnings = settings, tokenizer, config, warnings
-        self.chat = ChatTemplate(tokenizer, settings)
+        self.chat, self._limit = ChatTemplate(tokenizer, config, settings, warnings), limit
         self.formats, self._known_fields = [kind(self) for kind in format_classes()], format_fields()
 
     def examples(self, fields: Fields) -> list[TextExample]:
@@ -98,11 +118,11 @@ class Formatter:
         spans = fields.take("spans") if len(answers) == 1 else None
         # A string that merely looks like messages may well be the text to train.
         if not (self.settings.chat or is_chat(prompt) or any(map(_is_message_list, answers.values()))):
-            context = Piece(self._plain_prompt(prompt, fields), self.settings.prompt_weight, "prompt")
+            context = Piece(self.plain_prompt(prompt, fields), self.settings.prompt_weight, "prompt")
             self._warn_of_surprises(context.text, [answer for answer in answers.values() if isinstance(answer, str)])
             return [TextExample([context, *answer_pieces(answer, name, spans)]) for name, answer in answers.items()]
-        asked = self._prompt_messages(prompt)
-        messages, tools = self.in_context(asked, fields)
+        asked = self.prompt_messages(prompt)
+        chat = self.conversation(asked, fields)
         examples = []
         for name, answer in answers.items():
             if _is_message_list(answer) or (isinstance(prompt, str) and is_chat(prompt) and is_chat(answer)):
@@ -112,30 +132,27 @@ class Formatter:
             # Preference data often repeats the prompt in front of each answer.
             if [(m.role, m.text) for m in replies[: len(asked)]] == [(m.role, m.text) for m in asked]:
                 replies = replies[len(asked) :]
-            examples.append(replace(self.chat_example(messages + replies, tools), has_earlier_replies=True))
+            example = self.chat_example(chat.with_messages(chat.messages + replies))
+            examples.append(replace(example, has_earlier_replies=True))
         return examples
 
-    def unanswered(self, prompt: Any, fields: Fields) -> TextExample:
-        """Returns the text that `answered` would put before an answer."""
+    def unanswered(self, prompt: Any, fields: Fields) -> Prompt:
+        """Returns what `answered` would put before an answer."""
         if self.settings.chat or is_chat(prompt):
-            return self.chat_prompt(self._prompt_messages(prompt), fields)
-        return TextExample([Piece(self._plain_prompt(prompt, fields), 0.0)])
+            chat = self.conversation(self.prompt_messages(prompt), fields)
+            return Prompt(TextExample([], chat=True, conversation=chat), [])
+        return Prompt(TextExample([Piece(self.plain_prompt(prompt, fields), 0.0)]), [])
 
-    def chat_example(self, messages: list[Message], tools: Any) -> TextExample:
-        return TextExample(self.chat.pieces(messages, tools, self.settings.prompt_weight, self.warnings), chat=True)
+    def chat_example(self, chat: Conversation) -> TextExample:
+        return self.chat.example(chat, self._limit)
 
-    def chat_prompt(self, messages: list[Message], fields: Fields) -> TextExample:
-        if messages and messages[0].role == "system" and fields.get("system"):
-            note_correction("columns")
-        text = self.chat.prompt(*self.in_context(messages, fields), self.warnings)
-        return TextExample([Piece(text, 0.0)], chat=True)
-
-    def in_context(self, messages: list[Message], fields: Fields) -> tuple[list[Message], Any]:
-        """Puts the row's system prompt and history before the messages. Returns them with the row's tools."""
+    def conversation(self, messages: list[Message], fields: Fields) -> Conversation:
+        """Adds the row's system prompt, history, tools and template arguments to some messages."""
         messages, tools = with_system(messages, fields.take("system")), fields.take("tools")
         start = len(list(takewhile(lambda message: message.role == "system", messages)))
         messages = [*messages[:start], *self._history(fields), *messages[start:]]
-        return messages, None if tools is None else parse_tools(tools)
+        kwargs = _template_kwargs(fields.take("chat_template_kwargs"))
+        return Conversation(messages, None if tools is None else parse_tools(tools), kwargs)
 
     def for_model(self, examples: list[TextExample], fields: Fields) -> list[TextExample]:
         """Makes each example's prompt its source, if the model is an encoder-decoder."""
@@ -172,12 +189,12 @@ class Formatter:
         pieces = slice_pieces(answer, len(target) - len(target.lstrip()), len(target))
         return replace(example, pieces=pieces, source=source, source_inputs=inputs)
 
-    def _prompt_messages(self, prompt: Any) -> list[Message]:
+    def prompt_messages(self, prompt: Any, name: str = "prompt") -> list[Message]:
         if is_chat(prompt) or prompt == []:
-            return parse_messages(prompt, "prompt", self.warnings, trained=False)
-        return [message_of("user", as_text(prompt, "prompt"))]
+            return parse_messages(prompt, name, self.warnings, trained=False)
+        return [message_of("user", as_text(prompt, name))]
 
-    def _plain_prompt(self, prompt: Any, fields: Fields) -> str:
+    def plain_prompt(self, prompt: Any, fields: Fields) -> str:
         """Puts the row's history before a prompt that is no chat. Each exchange is joined as the row's own is."""
         text = ""
         for message in self._history(fields):
@@ -214,6 +231,8 @@ class Formatter:
                     return f"{name} is missing or null. Give it a value."
                 if meant != plain_name(name):
                     return f"it has no known format. Did you mean {meant!r} for {name!r}?"
+        if {"role", "content"} <= fields.keys():
+            return "it is one message, and a row is a whole chat. Put each chat's messages in a list of its own."
         return (
             f"its fields {shown(list(map(str, fields)))} make no known format, such as text, pieces, messages, or "
             f"prompt and completion. {template_hint(fields)}"
@@ -225,9 +244,19 @@ def answer_pieces(text: Any, name: str, spans: Any = None) -> list[Piece]:
 
 
 def with_system(messages: list[Message], system: Any) -> list[Message]:
-    if not system or (messages and messages[0].role == "system" and messages[0].text == system):
+    text = text_in(system, "system") if system else ""
+    if not text or (messages and messages[0].role == "system" and messages[0].text == text):
         return messages
-    return [message_of("system", as_text(system, "system")), *messages]
+    return [message_of("system", text), *messages]
+
+
+def _template_kwargs(value: Any) -> dict[str, Any]:
+    if is_blank(value):
+        return {}
+    if not isinstance(kwargs := unpacked(value), Mapping):
+        raise RowError(f'chat_template_kwargs is {shown(value)}. Give an object such as {{"enable_thinking": false}}.')
+    note_correction("columns")
+    return {str(name): as_scalar(item) if hasattr(item, "item") else item for name, item in kwargs.items()}
 
 
 def _is_message_list(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the examples that belong together: the answers of a preference group, and the two sides of a holdout."""
+"""Finds the examples that belong together: a chat's branches, a preference group, and the sides of a holdout."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,6 +24,21 @@ def prompt_tokens(example: ExampleArrays, length: int) -> tuple[bytes, bytes]:
     """Returns a key for the source and the first `length` tokens."""
     source = b"" if example.source is None else example.source.tokens.tobytes()
     return source, example.tokens[:length].tobytes()
+
+
+def chat_starts(examples: Examples) -> NDArray[np.bool_]:
+    """Returns `[examples]`: false for a chat's later branches, which follow its first."""
+    chat = columns_of(examples)["chat"]
+    return (chat < 0) | (np.diff(chat, prepend=-1) != 0)
+
+
+def joined_groups(first: Ints, second: Ints) -> Ints:
+    """Numbers each example by the least of `first` that it reaches through a common number in either."""
+    joined, before = first, first + 1
+    while not np.array_equal(joined, before):
+        before = joined
+        joined = _least_in_group(_least_in_group(joined, second), first)
+    return joined
 
 
 def preference_groups(examples: Sequence[ExampleArrays]) -> Ints:
@@ -134,10 +149,7 @@ def _holdout_groups(examples: Examples, prompts: NDArray[np.uint64], wanted: flo
     """Numbers the groups of examples that a common row or a common prompt joins. Returns `[examples]`."""
     columns = columns_of(examples)
     row, prompt = (np.unique(values, return_inverse=True)[1] for values in (columns["row"], prompts))
-    first_row, before = row, row + 1
-    while not np.array_equal(first_row, before):
-        before = first_row
-        first_row = _least_in_group(_least_in_group(first_row, prompt), row)
+    first_row = joined_groups(row, prompt)
     in_large_group = _is_too_large(np.bincount(first_row), wanted)[first_row]
     if (~in_large_group).sum() < wanted / 2 and (first_row != row).any():
         warn("Most rows have the same prompt as many others, so holdout has to put such prompts on both sides.")
@@ -151,7 +163,7 @@ def _holdout_groups(examples: Examples, prompts: NDArray[np.uint64], wanted: flo
     return np.unique(joined, return_inverse=True)[1]
 
 
-def _least_in_group(values: NDArray[Any], group: NDArray[np.int64]) -> NDArray[Any]:
+def _least_in_group(values: NDArray[Any], group: Ints) -> NDArray[Any]:
     least = np.full(group.max() + 1, values.max(), dtype=values.dtype)
     np.minimum.at(least, group, values)
     return least[group]

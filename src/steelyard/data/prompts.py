@@ -6,14 +6,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from steelyard.corrections import note_correction
-from steelyard.data.chat.messages import is_chat, parse_messages
+from steelyard.data.chat.messages import Conversation, is_chat, parse_messages
+from steelyard.data.chat.replies import ChatTurn, last_turn, right_calls, without_reasoning
 from steelyard.data.dataset import EncodingStats, Examples, ExamplesBuilder, TokenizedExample
-from steelyard.data.format import ANY_ANSWER, Formatter, Prompt
+from steelyard.data.format import Formatter, Prompt
 from steelyard.data.formats.tokens import tokenized_prompt
 from steelyard.data.rows import BadRow, BadRows, Fields, Row, RowError, RowWarnings, fields_of
 from steelyard.data.spellings import resolve_spellings
 from steelyard.data.templates import Template, templates_of
-from steelyard.data.text_example import Piece, TextExample
+from steelyard.data.text_example import ANY_ANSWER, Piece, TextExample
 from steelyard.data.tokenize import ExampleTokenizer, warn_of_unknown_tokens
 from steelyard.data.truncation import OUTCOMES, Limits, is_seq2seq, limits_of, truncate
 from steelyard.data.unused import check_media
@@ -30,6 +31,13 @@ _ANSWER_FIELDS = ("completion", "chosen", "output")
 class Prompts(NamedTuple):
     examples: Examples  # each prompt as tokens without weights, or as a source; the meta is its row
     references: list[list[str]]
+    turns: list[ChatTurn | None]  # None where the prompt is no chat
+
+
+class _Asked(NamedTuple):
+    prompt: TextExample
+    references: list[str]
+    turn: ChatTurn | None = None
 
 
 def row_of_example(example: Example, place: str) -> Row:
@@ -50,31 +58,65 @@ class PromptEncoder:
         self.limits = limits_of(settings, tokenizer, config)
         if not self.seq2seq:
             self.limits = Limits(self._longest_prompt(tokenizer, config))
+        self._at_each_call = "tool_calls" in settings.metrics
+        self._at_last_turn = not self._at_each_call or len(settings.metrics) > 1
 
     def __call__(self, rows: Sequence[Row | BadRow]) -> Prompts:
-        builder, references, bad = ExamplesBuilder(), [], BadRows()
+        builder, references, turns, bad = ExamplesBuilder(), [], [], BadRows()
         for row in rows:
             self.warnings.place = row.place
             try:
                 fields: dict[Any, Any] = dict(fields_of(row))
-                encoded = fields.pop(Example, None)
-                prompt = tokenized_prompt(encoded, self.formatter) if encoded else self._prompt(fields)
-                row_references = self._references(fields, prompt.references, is_encoded=encoded is not None)
-                truncated = self._truncated(self._tokenized(prompt.example))
+                asked = self._asked(fields, fields.pop(Example, None))
+                truncated = [self._truncated(self._tokenized(each.prompt)) for each in asked]
             except RowError as error:
                 bad.add(row.place, error)
                 continue
-            for example in truncated:
-                builder.add_row(row.place, fields)
-                builder.add_example(example, prompt.example.text)
-                references.append(row_references)
+            builder.add_row(row.place, fields)
+            for each, kept in zip(asked, truncated, strict=True):
+                for example in kept:
+                    builder.add_example(example, each.prompt.text)
+                    references.append(each.references)
+                    turns.append(each.turn)
         bad.conclude(len(rows), skip=self.settings.skip_bad_rows)
+        if self._at_each_call and not any(turn and turn.calls for turn in turns):
+            raise SteelyardError(
+                "metrics has tool_calls, but no row is a chat in which the assistant calls a tool. Give the calls as "
+                "a message's tool_calls, in rows and not in examples that are already encoded."
+            )
         self.warnings.give()
+        self.formatter.chat.warn_of_unused_settings(is_training=False)
         if not references:
             raise SteelyardError(f"Every prompt is over {self.limits}. Raise the limit, or change long_rows.")
         examples = builder.finish(EncodingStats(len(rows), bad.count, *self.limits))
         warn_of_unknown_tokens(examples, self.tokenize.tokenizer)
-        return Prompts(examples, references)
+        return Prompts(examples, references, turns)
+
+    def _asked(self, row: Mapping[str, Any], encoded: Example | None) -> list[_Asked]:
+        """Lists a row's prompts: one, or for `tool_calls` one for each turn that has some."""
+        prompt = tokenized_prompt(encoded, self.formatter) if encoded else self._prompt(row)
+        references = self._references(row, prompt.references, is_encoded=encoded is not None)
+        if chat := prompt.example.conversation:
+            asked = self._turns(chat, prompt.example, references, is_negative=self._is_negative(Fields(row)))
+        else:
+            asked = [_Asked(prompt.example, references)] * self._at_last_turn
+        if not asked:
+            self.warnings.add("A row has no tool call to compare with, so it is left out.")
+        return asked
+
+    def _turns(
+        self, chat: Conversation, example: TextExample, references: list[str], *, is_negative: bool
+    ) -> list[_Asked]:
+        last, template, asked = last_turn(chat), self.formatter.chat, []
+        calls = {} if is_negative else dict(enumerate(map(right_calls, chat.messages)))
+        for index in range(last + 1):
+            if (self._at_each_call and calls.get(index)) or (self._at_last_turn and index == last):
+                context = chat.with_messages(chat.messages[:index])
+                text = template.prompt(context, None if self.seq2seq else self.limits.tokens)
+                turn = ChatTurn(index, calls.get(index, []), template.parser(chat), text, chat.tools)
+                contents = list(filter(None, map(without_reasoning, references))) if index == last else []
+                asked.append(_Asked(replace(example, pieces=[Piece(text, 0.0)]), contents, turn))
+        return asked
 
     def _prompt(self, row: Mapping[str, Any]) -> Prompt:
         fields, template = Fields(row), self.templates.get("prompt")
@@ -85,7 +127,7 @@ class PromptEncoder:
         else:
             for column in template.columns:
                 fields.take(column)
-            example, references = self.formatter.unanswered(template.render(row), fields), []
+            example, references = self.formatter.unanswered(template.render(row), fields)
         return Prompt(replace(example, source_inputs=self.formatter.source_inputs(fields)), references)
 
     def _references(self, row: Mapping[str, Any], of_format: list[str], *, is_encoded: bool) -> list[str]:

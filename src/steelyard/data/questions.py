@@ -28,6 +28,17 @@ class Question:
     query: Any  # text, or messages
     choices: list[str]
     gold: list[int]  # the correct choices; empty where the row has no answer
+    contexts: list[str] | None = None  # one for each choice, in place of the query; the choices are then all alike
+
+    def by_context(self) -> "list[Question]":
+        """Returns a question for each different query."""
+        if self.contexts is None:
+            return [self]
+        return [Question(context, self.choices[:1], []) for context in self.contexts]
+
+    def answered(self) -> tuple[Any, str]:
+        """Returns the query and its right choice."""
+        return (self.contexts[self.gold[0]] if self.contexts else self.query), self.choices[self.gold[0]]
 
 
 class QuestionReader:
@@ -43,14 +54,25 @@ class QuestionReader:
     def __call__(self, row: Mapping[str, Any]) -> Question:
         fields = Fields(row)
         check_media(fields, self.warnings, refuse=False)
-        choices, letters, marked = choices_in(row, self.settings.choices_column)
+        blank = None if self.prompt else sentence_with_blank(fields)
+        several_contexts = has_contexts(fields) and not self.prompt
+        column = "contexts" if several_contexts else self.settings.choices_column
+        choices, letters, marked = choices_in(row, column)
+        # WinoGrande's answer is the number in the name of its column.
+        first = self.settings.count_from
+        first = int(bool(blank) and fields.has("option1") and not fields.has("option0")) if first is None else first
         given = self.settings.answer_column or next(
             (n for n in _ANSWER_FIELDS if _is_given(fields.get(n), choices)), ""
         )
         if self.settings.answer_column and not fields.knows(given):
             raise RowError(f"answer_column is {given!r}, but the row has {shown(list(row))}. Name one of them.")
         if _is_given(answer := as_scalar(fields.get(given)), choices):
-            marked = [self._index_of(answer, given, choices, letters)]
+            marked = [self._index_of(answer, given, choices, letters, first)]
+        if blank:
+            start, _, continuation = blank.partition("_")
+            return _with_contexts([start + choice for choice in choices], continuation, marked)
+        if several_contexts:
+            return _with_contexts(choices, as_text(fields.get("continuation"), "continuation"), marked)
         return Question(self.query(row), choices, marked)
 
     def query(self, row: Mapping[str, Any]) -> Any:
@@ -71,11 +93,11 @@ class QuestionReader:
         self.warnings.add(f"The column {column!r} is not shown to the model. To show it, use it in prompt.")
         return query
 
-    def _index_of(self, answer: Any, name: str, choices: list[str], letters: list[str]) -> int:
+    def _index_of(self, answer: Any, name: str, choices: list[str], letters: list[str], first: int) -> int:
         if isinstance(answer, bool) or not isinstance(answer, str | Real):
             raise RowError(f"{name} is {shown(answer)}. Give the right choice's index, letter or text.")
         text = str(answer).strip()
-        number, first = text.removesuffix(".0"), self.settings.count_from or 0
+        number = text.removesuffix(".0")
         index = whole_number(text)
         index = index - first if index is not None and 0 <= index - first < len(choices) else None
         letter = re.sub(r"^\(|[.)]$", "", text).upper()
@@ -91,7 +113,7 @@ class QuestionReader:
         elif readings["letter"] is not None and name == "answerkey":
             return readings["letter"]
         found = {way: index for way, index in readings.items() if index is not None}
-        if not found or "index" in found:
+        if (not found or "index" in found) and first == (self.settings.count_from or 0):
             self.numbering.see(whole_number(text), len(choices), name, self.warnings.place)
         if not found:
             raise RowError(
@@ -130,6 +152,24 @@ class ClassReader(QuestionReader):
         if self._completion:
             choices = [self._completion.render({**row, self.column: label}) for label in self.labels]
         return Question(self.query(row), choices, [] if label is None else [self.labels.index(label)])
+
+
+def has_contexts(fields: Fields) -> bool:
+    return fields.has("contexts") and fields.has("continuation")
+
+
+def sentence_with_blank(fields: Fields) -> str | None:
+    """Returns WinoGrande's `sentence`, in which `_` stands for the choice."""
+    sentence = fields.get("sentence")
+    if isinstance(sentence, str) and sentence.count("_") == 1 and not fields.has(*QUERY_FIELDS):
+        return sentence
+    return None
+
+
+def _with_contexts(contexts: list[str], continuation: str, gold: list[int]) -> Question:
+    if not continuation.strip():
+        raise RowError("nothing follows its contexts, so there is nothing to score. Give it a continuation.")
+    return Question(contexts[0], [continuation.strip()] * len(contexts), gold, contexts)
 
 
 def _is_given(value: Any, choices: Sequence[str]) -> bool:

@@ -100,9 +100,17 @@ def fields_of(row: Row | BadRow) -> dict[str, Any]:
     return row.fields
 
 
+def is_message_list(item: Any) -> bool:
+    if not isinstance(item, list | tuple) or not item or not all(isinstance(each, Mapping) for each in item):
+        return False
+    return any("role" in each or "from" in each for each in item)
+
+
 def row_of(item: Any, place: str) -> Row | BadRow:
     if isinstance(item, Mapping):
         return Row(dict(item), place)
+    if is_message_list(item):
+        return Row({"messages": list(item)}, place)
     return BadRow(f'the row is {shown(item)}. Give an object such as {{"text": "..."}}.', place)
 
 

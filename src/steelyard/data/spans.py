@@ -51,28 +51,32 @@ class WeightRules:
     """Each stretch of weighted text is searched by itself, so `^` and `$` are the ends of an answer."""
 
     def __init__(self, rules: Sequence[WeightRule]) -> None:
-        self._rules = [(re.compile(rule.pattern), rule.weight) for rule in rules]
-        self._unused = {pattern for pattern, _ in self._rules}
+        self._rules = [(re.compile(rule.pattern), rule.weight, rule.group or 0) for rule in rules]
+        self._unused = {pattern for pattern, *_ in self._rules}
 
     def apply(self, pieces: list[Piece]) -> list[Piece]:
         if not self._rules:
             return pieces
         result = []
-        for (weighted, role), group in groupby(pieces, key=lambda piece: (piece.weight != 0, piece.role)):
-            stretch, spans = list(group), []
+        for (weighted, role), run in groupby(pieces, key=_stretch_key):
+            stretch, spans = list(run), []
             text = "".join(piece.text for piece in stretch)
-            for pattern, weight in self._rules if weighted and role != "end" else ():
+            for pattern, weight, group in self._rules if weighted and role != "end" else ():
                 weight = max(weight, 0.0) if role == "prompt" else weight
-                if found := [(*match.span(), weight) for match in pattern.finditer(text) if match.group()]:
+                if found := [(*match.span(group), weight) for match in pattern.finditer(text) if match[group]]:
                     spans += found
                     self._unused.discard(pattern)
             result += _multiplied(stretch, spans)
         return result
 
     def warn_of_unused(self) -> None:
-        for pattern, _ in self._rules:
+        for pattern, *_ in self._rules:
             if pattern in self._unused:
                 warn(f"The weight rule {pattern.pattern!r} matches no weighted text. Context stays context.")
+
+
+def _stretch_key(piece: Piece) -> tuple[bool, str]:
+    return piece.weight != 0, "text" if piece.role == "syntax" else piece.role
 
 
 def _multiplied(pieces: list[Piece], spans: Sequence[Span]) -> list[Piece]:

@@ -1,13 +1,12 @@
 """Maps other tools' names for a row's fields to Steelyard's, and drops the empty cells of a mixed table."""
 
-from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 from steelyard.corrections import note_correction
 from steelyard.data.chat.messages import is_chat
 from steelyard.data.rows import Fields, RowWarnings
-from steelyard.data.values import as_list, is_blank, unpacked
+from steelyard.data.values import as_list, holds_objects, is_blank
 
 # The fields that hold what is trained, for each format.
 _ANSWER_FIELDS = (
@@ -45,7 +44,7 @@ _REJECTED_NAMES = ("rejected_response", "rejected_messages")
 def resolve_spellings(fields: Fields, warnings: RowWarnings, *, find_answers: bool = True) -> None:
     """Makes `fields` answer to Steelyard's names. Without `find_answers`, a template gives the answer."""
     _drop_empty_formats(fields)
-    if fields.has("functions") and is_blank(fields.get("tools")) and _holds_objects(fields.get("functions")):
+    if fields.has("functions") and is_blank(fields.get("tools")) and holds_objects(fields.get("functions")):
         fields.take("tools")
         fields.alias("tools", "functions")
         note_correction("columns")
@@ -78,12 +77,12 @@ def _find_answers(fields: Fields, warnings: RowWarnings) -> None:
             fields.alias("chosen", good)
             fields.alias("rejected", bad)
             return
-    if _holds_objects(fields.get("segments")):
+    if holds_objects(fields.get("segments")):
         # In Axolotl's segments, a false label means context and not bad text.
         segments = as_list(fields.take("segments"), "segments", "[]")
         fields.put("pieces", [{"train" if key == "label" else key: s[key] for key in s} for s in segments])
         return
-    if _holds_objects(fields.get("conversation")):
+    if holds_objects(fields.get("conversation")):
         fields.put("messages", _conversation_messages(fields.take("conversation")))
         return
     if len(answers) != 1:
@@ -134,9 +133,4 @@ def _pair_with_rejected(fields: Fields) -> None:
 def _is_answer(value: Any, *, numbers: bool) -> bool:
     if isinstance(value, str):
         return not is_blank(value)
-    return (numbers and isinstance(value, Real)) or _holds_objects(value)
-
-
-def _holds_objects(value: Any) -> bool:
-    items = unpacked(value)
-    return isinstance(items, list | tuple) and bool(items) and all(isinstance(item, Mapping) for item in items)
+    return (numbers and isinstance(value, Real)) or holds_objects(value)

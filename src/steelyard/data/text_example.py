@@ -1,17 +1,23 @@
 """An example before it is tokenised: text in weighted pieces."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from steelyard.example import Example
+
+if TYPE_CHECKING:
+    from steelyard.data.chat.messages import Conversation
+
+ANY_ANSWER = "the"  # stands in for an answer, to see what training would put before it
 
 
 class Piece(NamedTuple):
     text: str
     weight: float
-    # A prompt is never negated. An `end` is a chat turn's end marker, which follows the piece before it.
-    role: Literal["text", "prompt", "end"] = "text"
+    # `syntax` is what a chat template writes inside a turn. Like a prompt, it is never negated.
+    # An `end` is a chat turn's end marker, which follows the piece before it.
+    role: Literal["text", "prompt", "syntax", "end"] = "text"
 
 
 @dataclass(slots=True)
@@ -23,6 +29,16 @@ class TextExample:
     tokenized: Example | None = None  # instead of pieces, where the user has tokenised the row
     source: str | None = None  # for an encoder-decoder; the pieces are then its target
     source_inputs: dict[str, list[int]] = field(default_factory=dict)
+    conversation: "Conversation | None" = None  # what a chat was rendered from
+    earlier_branches: list[list[Piece]] = field(default_factory=list)  # of a chat; `pieces` is its last
+    cut_at_turns: bool = False  # it was too long
+
+    @property
+    def branches(self) -> "list[TextExample]":
+        """An example for each of a chat's branches. Anything else is its own one."""
+        if not self.earlier_branches:
+            return [self]
+        return [replace(self, pieces=pieces, earlier_branches=[]) for pieces in (*self.earlier_branches, self.pieces)]
 
     @property
     def text(self) -> str:

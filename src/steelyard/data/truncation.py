@@ -13,6 +13,7 @@ OUTCOMES = {
     "cut_prompt": "cut at the start of the prompt",
     "cut_end": "cut at the end",
     "cut_source": "cut at the end of the source",
+    "cut_turns": "cut at turn borders, keeping the system prompt and tools",
     "split": "split into parts",
     "drop": "dropped",
 }

@@ -12,6 +12,7 @@ from steelyard.data.values import as_scalar, is_blank, is_true_or_false
 from steelyard.example import SOURCE_INPUTS
 
 _CONTROL_FIELDS = ("weight", "negative", "spans", "tools", "labels", "attention_mask", *SOURCE_INPUTS)
+_CHAT_FIELDS = ("chat_template_kwargs", "template_kwargs", "enable_thinking", "reasoning_effort")
 _CONTENT_FIELDS = ("prompt", "completion", "chosen", "rejected", "pieces", "messages", "system", "functions")
 _MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio", "pixel_values")
 _WEIGHT_WORDS = re.compile(r"weight(s|ed|ing)?|mask(s|ed)?|loss(es)?|rewards?|advantages?|negatives?|neg|kto")
@@ -25,7 +26,7 @@ _MEDIA_TEXT = re.compile(
 
 
 def warn_of_unused_keys(rest: Mapping[str, Any], noun: str, warnings: RowWarnings) -> None:
-    """Warns of the unused keys of a message, a piece or a tool call. `noun` says which it is."""
+    """Warns of the unused keys of a message, a piece, a block or a tool call. `noun` says which it is."""
     for key, value in rest.items():
         if is_blank(value) or _is_identifier(key):
             continue
@@ -33,8 +34,8 @@ def warn_of_unused_keys(rest: Mapping[str, Any], noun: str, warnings: RowWarning
         meant = near_miss(key, ("weight", "negative", "spans", "tool_calls"))
         if holds_a_mark or meant or any(map(_WEIGHT_WORDS.fullmatch, words_of(key))):
             remedy = "Use weight, negative or train"
-            if noun == "tool call":
-                remedy += " on the message"
+            if noun == "reasoning block":
+                remedy = "Set reasoning_weight, or give the message a weight"
             elif meant:
                 remedy = f"Use {meant!r}, on weighted text"
             warnings.add(f"A {noun}'s field {key!r} has no effect on weights. {remedy}.")
@@ -75,6 +76,9 @@ def _suspect_columns(names: tuple[str, ...], is_pair: bool) -> list[tuple[str, s
         if meant:
             reason = "does not apply to this format" if meant == plain else f"is not {meant!r}"
             found.append((name, f"The column {name!r} {reason}, so it is only kept as meta."))
+        elif plain in _CHAT_FIELDS:
+            remedy = "Only a chat's column chat_template_kwargs reaches the template."
+            found.append((name, f"The column {name!r} is only kept as meta. {remedy}"))
         elif any(map(_WEIGHT_WORDS.fullmatch, words)):
             remedy = "To act on it, give the rows a weight or negative."
             found.append((name, f"The column {name!r} has no effect on weights, and is only kept as meta. {remedy}"))

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from numbers import Real
 from typing import Any
@@ -117,3 +118,8 @@ def unpacked(value: Any) -> Any:
             with suppress(ValueError, RecursionError):
                 return parse(value)
     return value
+
+
+def holds_objects(value: Any) -> bool:
+    items = unpacked(value)
+    return isinstance(items, list | tuple) and bool(items) and all(isinstance(item, Mapping) for item in items)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from steelyard.corrections import is_resuming_0_1, note_correction
@@ -126,10 +127,14 @@ def _parse_piece(item: Any, name: str, warnings: RowWarnings, default_weight: fl
 
 
 def scaled(pieces: Sequence[Piece], factor: float) -> list[Piece]:
-    """Applies the weight of a row or a message. A prompt is never negated."""
+    """Applies the weight of a row or a message. Neither a prompt nor a template's syntax is ever negated."""
     if factor == 1:
         return list(pieces)
-    weights = [0.0 if factor < 0 and piece.role == "prompt" else piece.weight for piece in pieces]
+    weights = [piece.weight for piece in pieces]
+    if factor < 0:
+        weights = [0.0 if piece.role in ("prompt", "syntax") else piece.weight for piece in pieces]
+        if any(piece.role == "syntax" and piece.weight for piece in pieces):
+            note_correction("syntax")
     products = scaled_weights(weights, factor)
     return [Piece(piece.text, weight, piece.role) for piece, weight in zip(pieces, products, strict=True)]
 
@@ -169,12 +174,20 @@ class RowWeights:
             if factor < 0:
                 raise RowError("a row of chosen and rejected cannot be negative too. Swap the two instead.")
             factor = -factor
-        pieces = self.rules.apply(example.pieces)
+        branches = [self.rules.apply(pieces) for pieces in (*example.earlier_branches, example.pieces)]
+        if example.rejected:
+            branches = list(map(_with_opening_as_text, branches))
+        pieces = [piece for branch in branches for piece in branch]  # a row's sign is about all of them together
         if marks.negative and example.has_earlier_replies and all(piece.weight >= 0 for piece in pieces):
             pieces = _last_reply_only(pieces)
         pieces = scaled(pieces, factor)
         _check_limit(piece.weight for piece in pieces)
-        return replace(example, pieces=_with_end_weights(pieces) if example.chat else pieces)
+        if not example.chat:
+            return replace(example, pieces=pieces)
+        remaining = iter(pieces)
+        branches = [_with_end_weights(list(islice(remaining, len(branch)))) for branch in branches]
+        *earlier, last = [branch for branch in branches if any(piece.weight for piece in branch)] or branches[-1:]
+        return replace(example, pieces=last, earlier_branches=earlier)
 
     def _label_is_false(self, fields: Fields) -> bool:
         """Reads TRL's `label`. Beside a completion any flag will do; elsewhere 0 and 1 are more likely classes."""
@@ -217,6 +230,14 @@ def _last_reply_only(pieces: Sequence[Piece]) -> list[Piece]:
     if any(piece.weight and piece.role != "prompt" for piece in pieces[:start]):
         note_correction("last_reply")
     return [piece._replace(weight=0.0) for piece in pieces[:start]] + list(pieces[start:])
+
+
+def _with_opening_as_text(pieces: list[Piece]) -> list[Piece]:
+    """Lets the syntax that opens a rejected answer be negated, since it may be where the chosen one differs."""
+    first = next((index for index, piece in enumerate(pieces) if piece.weight and piece.role != "prompt"), None)
+    if first is None or pieces[first].role != "syntax":
+        return pieces
+    return [*pieces[:first], pieces[first]._replace(role="text"), *pieces[first + 1 :]]
 
 
 def _with_end_weights(pieces: Sequence[Piece]) -> list[Piece]:

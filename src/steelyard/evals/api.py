@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from steelyard.data.chat.replies import ChatTurn
 from steelyard.data.prompts import PromptEncoder
 from steelyard.errors import SteelyardError
 from steelyard.evals.results import results_path
@@ -16,6 +17,7 @@ from steelyard.evals.sets import (
     warn_if_no_metrics,
     warn_of_unused_generation,
 )
+from steelyard.generation.search import Output
 from steelyard.logging import run_scope
 from steelyard.model import introspect
 from steelyard.settings.base import parse
@@ -67,6 +69,9 @@ def score_choices(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> lis
 def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[str]:
     """Generates a text for each prompt, in order, without the prompt and without special tokens.
 
+    Where a chat template sets reasoning apart by special tokens, as gpt-oss's does, the text is the reply's content.
+    A reply that calls tools then comes as it was written, with those tokens.
+
     Args:
         prompts: A list of strings, chats (lists of messages), rows (dicts) or examples; or a `Dataset` of rows.
         **settings: Those on generation and data in docs/settings.md, such as `max_new_tokens` and `num_beams`.
@@ -85,7 +90,7 @@ def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[
     transformer = introspect.transformer_of(model)
     set_settings = EvalSetSettings(**parsed.model_dump(include=set(EvalSetSettings.model_fields)))
     data = read_eval_data("generate", prompts, set_settings, tokenizer, transformer.config, parsed.seed)
-    examples = PromptEncoder(tokenizer, transformer.config, set_settings, data.label_names)(data.rows()).examples
+    examples, _, turns = PromptEncoder(tokenizer, transformer.config, set_settings, data.label_names)(data.rows())
 
     do_sample = parsed.do_sample
     if do_sample is None:
@@ -94,4 +99,12 @@ def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[
         parsed = parsed.model_copy(update={"seed": int(torch.randint(2**32, ()))})
     with evaluation_mode(model), switched(parsed.fast_paths):
         outputs = Runner(model, tokenizer, "generate", parsed).generate(examples, set_settings)
-    return [output.text for output in outputs.values()]
+    return [_readable(output, turns[index]) for index, output in outputs.items()]
+
+
+def _readable(output: Output, turn: ChatTurn | None) -> str:
+    """Returns the text without special tokens, unless those are all that keeps a reply's parts apart."""
+    reply = turn.parse(output.raw) if turn and turn.parser.needs_special_tokens else None
+    if reply is None:
+        return output.text
+    return output.raw if reply.tool_calls else reply.content

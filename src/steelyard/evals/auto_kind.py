@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from steelyard.data.format import format_fields
-from steelyard.data.questions import CHOICE_FIELDS, QUERY_FIELDS, choice_columns
+from steelyard.data.questions import CHOICE_FIELDS, QUERY_FIELDS, choice_columns, has_contexts, sentence_with_blank
 from steelyard.data.rows import Fields, near_miss, plain_name
 from steelyard.data.templates import templates_of
 from steelyard.errors import SteelyardError
@@ -47,7 +47,7 @@ def kind_of_row(row: Mapping[str, Any], settings: EvalSetSettings, default_kind:
 
 def is_multiple_choice(row: Mapping[str, Any], settings: EvalSetSettings) -> bool:
     fields = Fields(row)
-    if fields.has(*CHOICE_FIELDS) or settings.choices_column is not None:
+    if fields.has(*CHOICE_FIELDS) or settings.choices_column is not None or has_contexts(fields):
         return True
     # Columns such as `a` and `b` may be anything, so they are choices only if the row could be nothing else.
     columns = choice_columns(tuple(row))
@@ -61,7 +61,7 @@ def is_multiple_choice(row: Mapping[str, Any], settings: EvalSetSettings) -> boo
     used = _template_columns(settings)
     if used and all(map(fields.knows, used)):
         return not (settings.completion or settings.label_column or used & set(map(plain_name, columns)))
-    return fields.has(*QUERY_FIELDS)
+    return fields.has(*QUERY_FIELDS) or sentence_with_blank(fields) is not None
 
 
 def inherits_templates(
@@ -79,7 +79,7 @@ def inherits_templates(
 
 
 def expected_columns(settings: EvalSetSettings) -> set[str]:
-    return {*format_fields(), *CHOICE_FIELDS, "query", "question", *_template_columns(settings)}
+    return {*format_fields(), *CHOICE_FIELDS, "query", "question", "contexts", "sentence", *_template_columns(settings)}
 
 
 def _template_columns(settings: EvalSetSettings) -> set[str]:

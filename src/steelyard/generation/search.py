@@ -20,6 +20,7 @@ class Output(NamedTuple):
     text: str
     length: int  # in tokens, with the EOS
     hit_cap: bool
+    raw: str = ""  # the text with its special tokens, but for the EOS
 
 
 class _Beam(NamedTuple):
@@ -74,11 +75,15 @@ class Row:
 
     def _output(self, tokens: list[int]) -> Output:
         ended, decode = tokens[-1] in self.rules.eos_tokens, self.rules.tokenizer.decode
-        text = decode(tokens[: len(tokens) - ended], skip_special_tokens=True)
-        if stops := [text.index(stop) for stop in self.rules.stop_strings if stop in text]:
-            text = text[: min(stops)]
+        text, raw = (
+            self._before_stop_string(decode(tokens[: len(tokens) - ended], skip_special_tokens=skip))
+            for skip in (True, False)
+        )
         stopped = self._has_stop_string(tokens) or (ended and self.rules["forced_eos_token_id"] is None)
-        return Output(text, len(tokens), len(tokens) == self.max_new_tokens and not stopped)
+        return Output(text, len(tokens), len(tokens) == self.max_new_tokens and not stopped, raw)
+
+    def _before_stop_string(self, text: str) -> str:
+        return text[: min((text.index(stop) for stop in self.rules.stop_strings if stop in text), default=None)]
 
 
 def search(decoder: Decoder, rows: list[Row], after_step: Callable[[int], None]) -> None:

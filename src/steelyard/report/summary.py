@@ -9,6 +9,7 @@ from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.sampler import Sampler
 from steelyard.batching.targets import shift
 from steelyard.data.dataset import Examples, arrays_of, columns_of, lengths_of, stats_of
+from steelyard.data.groups import chat_starts
 from steelyard.data.truncation import OUTCOMES, Limits
 from steelyard.errors import counted
 
@@ -87,10 +88,12 @@ def short_form(summaries: Mapping[str, Summary]) -> str:
 
 def _shared_share(examples: Examples, sampler: Sampler) -> float:
     """Estimates the share of tokens that the prefix tree saves, on the first steps of this set alone."""
-    sampler = Sampler((len(examples),), sampler.batch_size, sampler.seed, sampler.shuffle)
+    chats = np.flatnonzero(np.append(chat_starts(examples), True)).tolist()  # the borders of their branches
+    sampler = Sampler((len(chats) - 1,), sampler.batch_size, sampler.seed, sampler.shuffle)
     apart = together = 0
     for step in range(1, min(sampler.steps_per_epoch, _SAMPLED_STEPS) + 1):
-        rows = [shift(arrays_of(examples, index), index) for _, index in sampler.members(step)]
+        indices = [index for _, chat in sampler.members(step) for index in range(chats[chat], chats[chat + 1])]
+        rows = [shift(arrays_of(examples, index), index) for index in indices]
         apart += sum(len(row.inputs) + (len(row.source.tokens) if row.source else 0) for row in rows)
         for batch in micro_batches(rows, Packing()):
             together += int(batch.mask.sum() + (batch.sources.mask.sum() if batch.sources else 0))

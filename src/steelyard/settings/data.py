@@ -1,9 +1,13 @@
 """Settings for reading rows and encoding them as examples."""
 
+import json
+import re
+from collections.abc import Callable
 from datetime import date
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+import yaml
+from pydantic import BeforeValidator, Field, JsonValue, model_serializer, model_validator
 
 from steelyard.settings.base import (
     Count,
@@ -15,6 +19,7 @@ from steelyard.settings.base import (
     Pattern,
     Settings,
     TextEncoding,
+    Whole,
 )
 
 
@@ -40,6 +45,7 @@ class ReadSettings(Settings):
 class WeightRule(Settings):
     pattern: Pattern
     weight: Number
+    group: Annotated[Whole | str | None, Field(union_mode="left_to_right")] = None  # by number or name
 
     @model_validator(mode="before")
     @classmethod
@@ -47,16 +53,45 @@ class WeightRule(Settings):
         if isinstance(value, str):
             if "=" not in value:
                 raise ValueError("Input should be PATTERN=WEIGHT")
-            value = value.rsplit("=", 1)
-        pair = isinstance(value, list | tuple) and len(value) == 2
-        return {"pattern": value[0], "weight": value[1]} if pair else value
+            pattern, weight_and_group = value.rsplit("=", 1)
+            value = [pattern, *weight_and_group.split("@", 1)]
+        if isinstance(value, list | tuple) and len(value) in (2, 3):
+            return dict(zip(("pattern", "weight", "group"), value, strict=False))
+        return value
+
+    @model_validator(mode="after")
+    def _has_its_group(self) -> "WeightRule":
+        pattern = re.compile(self.pattern)
+        if self.group not in (None, *range(pattern.groups + 1), *pattern.groupindex):
+            raise ValueError(f"The pattern has no group {self.group!r}. Put parentheses around the text to weight")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_unset_group(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        """A checkpoint of format 1 has its rules without one."""
+        return {name: value for name, value in dump(self).items() if value is not None}
 
 
 def _listed_rules(value: Any) -> Any:
     """Turns one rule, or a mapping of patterns to weights, into a list of rules."""
-    if isinstance(value, dict) and set(value) != {"pattern", "weight"}:
+    if isinstance(value, dict) and set(value) - {"group"} != {"pattern", "weight"}:
         return list(value.items())
     return [value] if isinstance(value, str | dict) else value
+
+
+def _keyword_arguments(value: Any) -> Any:
+    """Parses flags: a JSON object, or `NAME=VALUE`s whose values are read as YAML."""
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        return value
+    arguments: dict[str, Any] = {}
+    for item in items:
+        name, equals, text = item.partition("=")
+        try:
+            arguments |= {name: yaml.safe_load(text)} if equals and name.isidentifier() else json.loads(item)
+        except (ValueError, TypeError, yaml.YAMLError):
+            raise ValueError("Input should be NAME=VALUE, or a JSON object") from None
+    return arguments
 
 
 class DataSettings(ReadSettings):
@@ -75,11 +110,19 @@ class DataSettings(ReadSettings):
     prompt_weight: Annotated[Number, Field(ge=0)] = 0.0
     """Weight of the prompt's tokens."""
     weight_rules: Annotated[list[WeightRule], BeforeValidator(_listed_rules)] = Field(default_factory=list)
-    """PATTERN=WEIGHT, repeatable: multiplies the weight of text that the regular expression matches."""
+    """PATTERN=WEIGHT, repeatable: multiplies the weight of a regular expression's matches. WEIGHT@1 is for group 1."""
+    reasoning_weight: Annotated[Number, Field(ge=0)] = 1.0
+    """Multiplies the weight of a chat's reasoning."""
     chat: bool | None = None
     """Put prompt and completion through the chat template. By default, only Alpaca rows are."""
     chat_template: PathText | None = None
     """A Jinja file, or its text, to use instead of the tokenizer's chat template."""
+    chat_template_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(_keyword_arguments)] = Field(
+        default_factory=dict
+    )
+    """NAME=VALUE, repeatable: variables of the chat template, such as enable_thinking. Also a column."""
+    chat_branches: bool | None = None
+    """Train each turn after the context that it has at inference. On by default; off renders each chat once."""
     chat_date: date | None = None
     """The day, as YYYY-MM-DD, that a chat template takes for today. By default, the day on which the run began."""
     allow_turn_markers: bool = False

@@ -78,7 +78,7 @@ def _named_metrics(metrics: list[Any]) -> list[str]:
     return [metric for metric in metrics if isinstance(metric, str)]
 
 
-_METRICS = ("rouge", "bleu", "chrf", "exact_match")
+_METRICS = ("rouge", "bleu", "chrf", "exact_match", "tool_calls")
 _Metrics = Annotated[list[Any], BeforeValidator(_listed_metrics), PlainSerializer(_named_metrics, when_used="json")]
 
 
@@ -115,7 +115,7 @@ class MetricSettings(Settings):
     """How generated text is scored."""
 
     metrics: _Metrics = Field(default_factory=list)
-    """Some of rouge, bleu, chrf and exact_match; in Python also functions (predictions, references)."""
+    """Some of rouge, bleu, chrf, exact_match and tool_calls; in Python also functions (predictions, references)."""
     reference_column: str | None = None
     """The column of a row's reference, or of a list of them. By default, its completion is the reference."""
     answer_pattern: Pattern | None = None

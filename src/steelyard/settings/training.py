@@ -28,7 +28,7 @@ class SamplerSettings(Settings):
     """Which examples make a step."""
 
     batch_size: Count = 16
-    """Examples in one optimizer step, over all ranks. Gradient accumulation is automatic."""
+    """Examples in one optimizer step, over all ranks. A chat counts as one. Gradient accumulation is automatic."""
     shuffle: bool = True
     """Take the examples in a new order in each epoch."""
     shares: Annotated[dict[str, Annotated[Number, Field(gt=0)]], BeforeValidator(named)] = Field(default_factory=dict)

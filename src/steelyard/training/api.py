@@ -118,7 +118,11 @@ class Run:
         check_installed(settings)
         resumed = self.run_dir if settings.resume else None
         today = settings.chat_date or (resumed and resumed.earlier_date) or date.today()
-        fixed = {"chat_template": template_text(settings.chat_template), "chat_date": self.ranks.broadcast(today)}
+        branches = settings.chat_branches
+        if branches is None:  # a run goes on as it began, and 0.1 rendered each chat once
+            branches = not (resumed and resumed.earlier_config) or bool(resumed.earlier_config.get("chat_branches"))
+        fixed = self.ranks.broadcast({"chat_date": today, "chat_branches": branches})
+        fixed["chat_template"] = template_text(settings.chat_template)
         settings = settings.model_copy(update=fixed)
         self.settings = settings if self.ranks.is_main else settings.model_copy(update={"progress": False})
 

@@ -21,12 +21,12 @@ from steelyard.settings.data import DataSettings
 from steelyard.settings.training import TrainSettings
 from steelyard.training.train_data import TrainData
 
-# These change time, memory or files, and not the result; or they are paths, whose content the fingerprints cover.
+# These change time, memory or files, and not the result; or the fingerprints cover what they change.
 _FREE_SETTINGS = {
     *("out", "run_name", "overwrite", "resume", "save_model", "save_every", "keep_checkpoints", "progress", "cache"),
     *("micro_batch_tokens", "activation_checkpointing", "parallel", "trust_remote_code", "time_budget"),
     *("trackers", "project", "push_to_hub", "compile", "chat_template", "chat_date", "shots_data", "fast_paths"),
-    "eval_micro_batch_tokens",
+    *("eval_micro_batch_tokens", "chat_branches"),
 }
 _FREE_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 

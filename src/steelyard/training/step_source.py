@@ -2,15 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from steelyard.batching.sampler import Sampler
 from steelyard.data.dataset import Examples, arrays_of, lengths_of, place_of, with_column
-from steelyard.data.groups import group_members, with_group_ids
+from steelyard.data.groups import chat_starts, group_members, joined_groups, with_group_ids
 from steelyard.errors import SteelyardError, counted
-from steelyard.example import ExampleArrays
+from steelyard.example import ExampleArrays, Ints
 from steelyard.logging import warn
 from steelyard.losses.base import objective_class
 from steelyard.settings.training import TrainSettings
@@ -46,19 +47,23 @@ class SampledSteps(StepSource):
 
     Attributes:
         sets: The training sets, with the column `group` if the objective has groups.
-        groups: For such an objective, the groups that each set is drawn by. A group may reach into other sets.
+        groups: What each set is drawn by, where that is not by example: the objective's groups, which may reach into
+            other sets, and chats with all their branches.
     """
 
     def __init__(self, sets: dict[str, Examples], settings: TrainSettings) -> None:
         self.sets, self.groups = _grouped(sets, settings)
+        starts = np.concatenate([chat_starts(examples) for examples in sets.values()])
+        if not starts.all():
+            self.groups = _with_whole_chats(sets, self.groups, np.cumsum(starts))
         sizes = {name: len(items) for name, items in (self.groups or sets).items()}
         self._names = list(sizes)
         if settings.shares and set(settings.shares) != set(sets):
             raise SteelyardError(
                 f"shares names {', '.join(settings.shares)}, but the sets are {', '.join(sets)}. Give a share for each."
             )
-        # As many groups as have batch_size examples on average.
-        per_step = max(round(settings.batch_size * sum(sizes.values()) / sum(map(len, sets.values()))), 1)
+        # As many groups as have batch_size examples on average. A chat counts once, however many branches it has.
+        per_step = max(round(settings.batch_size * sum(sizes.values()) / int(starts.sum())), 1)
         shares = tuple(settings.shares[name] for name in sizes) if settings.shares else None
         self.sampler = Sampler(tuple(sizes.values()), per_step, settings.seed, settings.shuffle, shares)
         for name, count in zip(sizes, self.sampler.counts, strict=True):
@@ -139,3 +144,21 @@ def _grouped(
         groups.setdefault(name, []).append(group)
     ids_by_set = np.split(group_ids, np.cumsum([len(examples) for examples in sets.values()])[:-1])
     return {name: with_column(sets[name], "group", ids) for name, ids in zip(sets, ids_by_set, strict=True)}, groups
+
+
+def _with_whole_chats(
+    sets: dict[str, Examples], groups: dict[str, list[list[Member]]], chat_of: Ints
+) -> dict[str, list[list[Member]]]:
+    """Joins the groups that have branches of one chat. `chat_of` numbers the chats of all sets' examples."""
+    members = [(name, index) for name, examples in sets.items() for index in range(len(examples))]
+    position = {member: number for number, member in enumerate(members)}
+    group_of = np.arange(len(members))  # by its first member, whose set it is drawn from
+    for group in chain.from_iterable(groups.values()):
+        group_of[[position[member] for member in group]] = position[group[0]]
+    joined: dict[int, list[Member]] = {}
+    for member, first in zip(members, joined_groups(group_of, chat_of).tolist(), strict=True):
+        joined.setdefault(first, []).append(member)
+    result: dict[str, list[list[Member]]] = {}
+    for first in sorted(joined):
+        result.setdefault(members[first][0], []).append(joined[first])
+    return result

@@ -10,11 +10,17 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from steelyard.data.chat.messages import Message
-from steelyard.data.text_example import Piece, slice_pieces
+from steelyard.data.text_example import Piece, slice_pieces, text_of
 
 # Templates trim content and cut it at tags like these, so marks go inside both.
 SECTION_TAGS = re.compile(
-    r"(<[^<>\s]{0,12}(?:think|thought|reasoning|channel|tool_response)[^<>\s]{0,12}>|\[/?THINK\])"
+    r"(<\|channel>thought|<[^<>\s]{0,12}(?:think|thought|reasoning|channel|tool_response)[^<>\s]{0,12}>|\[/?THINK\])"
+)
+OPENS_REASONING = r"<(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[THINK\]|<\|channel>thought"
+CLOSES_REASONING = r"</(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[/THINK\]|<channel\|>"
+# The opening tag may be missing, since some generation prompts end with it.
+INLINE_REASONING = re.compile(
+    rf"\s*(?P<opener>{OPENS_REASONING})?(?P<text>(?:(?!{OPENS_REASONING}).)*?)(?:{CLOSES_REASONING})", re.DOTALL
 )
 
 
@@ -24,6 +30,8 @@ class Dialect(NamedTuple):
     content_as_parts: bool = False
     arguments_as_json: bool = False
     empty_as_null: bool = False
+    content_in_reasoning: bool = False  # beside a tool call, gpt-oss takes one of the two
+    calls_as_python: bool = False  # OLMo 3's `function_calls`, `functions` and `environment`
 
 
 DIALECTS = (
@@ -32,6 +40,8 @@ DIALECTS = (
     Dialect(empty_as_null=True),
     Dialect(arguments_as_json=True, empty_as_null=True),
     Dialect(content_as_parts=True),
+    Dialect(content_in_reasoning=True),
+    Dialect(calls_as_python=True),
 )
 
 
@@ -44,6 +54,8 @@ class Anchor:
     kind: Literal["content", "reasoning", "call"]
     pieces: list[Piece]
     weight_after: float  # of the space or tag that follows it in the message
+    is_reasoning: bool = False  # in a field of its own, or between tags in the content
+    call: int = 0  # the index of the call whose name it is
     start: int = -1  # in the rendered text; -1 if the template left it out
     stop: int = -1
 
@@ -101,20 +113,28 @@ class Marked:
         return self._marks.sub("", rendered)
 
     def _message(self, message: Message, index: int) -> dict[str, Any]:
-        reasoning = {k: self._text([Piece(t, 1.0)], index, "reasoning") for k, t in message.reasoning.items()}
+        texts = dict.fromkeys(message.reasoning.values())  # several fields may hold one text
+        marked = {text: self._text([Piece(text, 1.0)], index, "reasoning") for text in texts}
+        reasoning = {key: marked[text] for key, text in message.reasoning.items()}
         content = self._text(message.pieces, index, "content")
-        names = [self._text([Piece(call["function"]["name"], 1.0)], index, "call") for call in message.calls]
+        names = [
+            self._text([Piece(call["function"]["name"], 1.0)], index, "call", number)
+            for number, call in enumerate(message.calls)
+        ]
         return for_template(message, self.dialect, content, reasoning, names)
 
-    def _text(self, pieces: list[Piece], message: int, kind: Any) -> str:
-        sections = SECTION_TAGS.split("".join(piece.text for piece in pieces))
-        offset = 0
+    def _text(self, pieces: list[Piece], message: int, kind: Any, call: int = 0) -> str:
+        text = text_of(pieces)
+        sections, offset = SECTION_TAGS.split(text), 0
+        inline = INLINE_REASONING.match(text) if len(sections) > 1 else None
         for index, section in enumerate(sections):
             if index % 2 == 0 and (core := section.strip()):
                 lead = section.index(core)
                 start, stop, number = offset + lead, offset + lead + len(core), len(self.anchors)
                 inside, following = slice_pieces(pieces, start, stop), slice_pieces(pieces, stop, stop + 1)
-                self.anchors.append(Anchor(number, message, kind, inside, (following or inside)[-1].weight))
+                is_reasoning = kind == "reasoning" or (inline is not None and stop <= inline.end())
+                weight_after = (following or inside)[-1].weight
+                self.anchors.append(Anchor(number, message, kind, inside, weight_after, is_reasoning, call))
                 marked = f"{self.stem}{number}o{core}{self.stem}{number}c"
                 sections[index] = section[:lead] + marked + section[lead + len(core) :]
             offset += len(section)
@@ -136,8 +156,22 @@ def for_template(
         result["content"] = [{"type": "text", "text": content}]
     elif dialect.empty_as_null and message.calls and not content:
         result["content"] = None
+    elif dialect.content_in_reasoning and message.calls and content and reasoning:
+        result |= {"content": ""} | {key: f"{text}\n\n{content}" for key, text in reasoning.items()}
+    elif dialect.calls_as_python:
+        return _in_olmo_form(result, message, call_names)
     for call, name in zip(message.calls, call_names, strict=True):
         arguments = call["function"]["arguments"]
         arguments = json.dumps(arguments, ensure_ascii=False) if dialect.arguments_as_json else arguments
         result.setdefault("tool_calls", []).append(call | {"function": {"name": name, "arguments": arguments}})
     return result
+
+
+def _in_olmo_form(result: dict[str, Any], message: Message, call_names: list[str]) -> dict[str, Any]:
+    lines = []
+    for call, name in zip(message.calls, call_names, strict=True):
+        arguments = call["function"]["arguments"].items()
+        lines.append(f"{name}({', '.join(f'{k}={json.dumps(v, ensure_ascii=False)}' for k, v in arguments)})")
+    if lines:
+        result["function_calls"] = "\n".join(lines)
+    return result | {"role": "environment"} if message.role == "tool" else result

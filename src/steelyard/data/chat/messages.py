@@ -1,4 +1,4 @@
-"""OpenAI and ShareGPT messages, in one form."""
+"""A conversation's messages, tool calls and tools, in one form."""
 
 import json
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from steelyard.corrections import note_correction
+from steelyard.data.chat.blocks import as_openai_messages
 from steelyard.data.rows import Fields, RowError, RowWarnings, shown
 from steelyard.data.spans import with_spans, with_train_detail
 from steelyard.data.text_example import Piece, text_of
@@ -19,7 +20,8 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
     **{role: role for role in ("system", "developer")},
 }
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_ARGUMENT_FIELDS = ("arguments", "input", "args", "parameters")
 _PAIR_ROLES = ("user", "assistant")
 _DETAIL_FIELDS = ("train_detail", "training_detail")
 
@@ -32,10 +34,37 @@ class Message:
     calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form, with parsed arguments
     reasoning: dict[str, str] = field(default_factory=dict)  # under the field that it came in
     extras: dict[str, Any] = field(default_factory=dict)  # passed to the template as they are
+    call_weights: dict[int, float] = field(default_factory=dict)  # by index, of the calls whose weight is not 1
 
     @property
     def text(self) -> str:
         return text_of(self.pieces)
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """All that a chat template is given."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def with_messages(self, messages: list[Message]) -> "Conversation":
+        return Conversation(messages, self.tools, self.template_kwargs)
+
+    @property
+    def trained_turns(self) -> list[int]:
+        """The indices of the assistant's turns that have a weight."""
+        return [index for index, m in enumerate(self.messages) if m.role == "assistant" and m.weight]
+
+
+def as_context(messages: list[Message]) -> list[Message]:
+    return [message if message.weight is None else replace(message, weight=None) for message in messages]
+
+
+def call_of(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Makes a call to try a template with. Mistral's want an id of nine letters."""
+    return {"type": "function", "function": {"name": name, "arguments": arguments}, "id": "abcdefghi"}
 
 
 def message_of(role: str, text: str) -> Message:
@@ -53,7 +82,7 @@ def is_chat(value: Any) -> bool:
 def parse_messages(value: Any, name: str, warnings: RowWarnings, *, trained: bool = True) -> list[Message]:
     """Reads messages. An assistant's turn has weight 1 by default, or 0 unless `trained`."""
     items = as_list(value, name, '[{"role": "user", "content": "..."}]')
-    return [_parse_message(item, f"{name}[{index}]", warnings, trained) for index, item in enumerate(items)]
+    return [_parse_message(item, place, warnings, trained) for place, item in as_openai_messages(items, name, warnings)]
 
 
 def parse_history(value: Any, warnings: RowWarnings) -> list[Message] | None:
@@ -94,7 +123,21 @@ def parse_tools(value: Any) -> list[dict[str, Any]] | None:
     tools = [unpacked(tool) for tool in as_list(value, "tools", '[{"name": "...", "parameters": {}}]')]
     if not all(isinstance(tool, Mapping) and isinstance(tool.get("function", {}), Mapping) for tool in tools):
         raise RowError(f"tools is {shown(value)}. Give a list of JSON schemas.")
-    return [dict(t) if "function" in t else {"type": "function", "function": t} for t in tools] or None
+    return [schema for tool in tools for schema in _tool_schemas(tool)] or None
+
+
+def _tool_schemas(tool: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if "function" in tool:
+        return [dict(tool)]
+    declared = tool.get("functionDeclarations") or tool.get("function_declarations")  # Gemini's
+    if declared or "input_schema" in tool or tool.get("type") == "function":
+        note_correction("tools")
+    if declared:
+        return parse_tools(declared) or []
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
+    if function.get("type") == "function":  # the Responses API's
+        del function["type"]
+    return [{"type": "function", "function": function}]
 
 
 def _is_message(item: Any) -> bool:
@@ -115,7 +158,7 @@ def _parse_message(item: Any, name: str, warnings: RowWarnings, trained: bool) -
         calls, content = content, None
     if calls := unpacked(calls):
         calls = [calls] if isinstance(calls, Mapping) else as_list(calls, f"{name}.tool_calls", "[{}]")
-    reasoning = {key: as_text(rest.pop(key), f"{name}.{key}") for key in _REASONING_FIELDS if key in rest}
+    reasoning = {key: as_text(rest.pop(key), f"{name}.{key}") for key in REASONING_FIELDS if key in rest}
     if content is None and not calls and not reasoning:
         raise RowError(f"{name} has no content. Give it content or tool_calls.")
     fields = Fields(rest)
@@ -134,8 +177,13 @@ def _parse_message(item: Any, name: str, warnings: RowWarnings, trained: bool) -
         note_correction("marks")
     check_media(fields, warnings, refuse=True)
     warn_of_unused_keys(fields.rest, "message", warnings)
-    parsed_calls = [_parse_call(call, f"{name}.tool_calls[{i}]", warnings) for i, call in enumerate(calls or ())]
-    return Message(role, pieces, weight, parsed_calls, reasoning, fields.rest)
+    parsed = [_parse_call(call, f"{name}.tool_calls[{i}]", warnings) for i, call in enumerate(calls or ())]
+    call_weights = {index: call_weight for index, (_, call_weight) in enumerate(parsed) if call_weight != 1}
+    if call_weights:
+        note_correction("marks")
+    if weight is None and any(call_weights.values()):
+        warnings.add("A tool call has a weight, but its turn is context. Give the message a weight too.")
+    return Message(role, pieces, weight, [call for call, _ in parsed], reasoning, fields.rest, call_weights)
 
 
 def _content(content: Any, name: str, role: str, warnings: RowWarnings, default_weight: float) -> list[Piece]:
@@ -150,14 +198,19 @@ def _content(content: Any, name: str, role: str, warnings: RowWarnings, default_
     return [Piece(as_answer(content, name), default_weight)]
 
 
-def _parse_call(call: Any, name: str, warnings: RowWarnings) -> dict[str, Any]:
+def _parse_call(call: Any, name: str, warnings: RowWarnings) -> tuple[dict[str, Any], float]:
+    """Returns a call in OpenAI's form, and its weight."""
     function = unpacked(call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
         raise RowError(f"{name} is {shown(call)}. Give an object with name and arguments.")
-    arguments = unpacked(function.get("arguments") or {})
+    fields = Fields({key: value for key, value in {**call, **function}.items() if key != "function"})
+    key = fields.first(*_ARGUMENT_FIELDS) or "arguments"
+    arguments = unpacked(fields.take(key) or {})
     if not isinstance(arguments, Mapping):
         raise RowError(f"{name} has the arguments {shown(arguments)}. Give an object, or its JSON.")
-    unused = {key: value for key, value in {**call, **function}.items() if key not in ("function", "name", "arguments")}
-    warn_of_unused_keys(unused, "tool call", warnings)
-    parsed = {"name": as_text(function.get("name"), f"{name}.name"), "arguments": dict(arguments)}
-    return {"type": "function", "function": parsed} | ({"id": call["id"]} if call.get("id") else {})
+    if key != "arguments":
+        note_correction("tools")
+    parsed = {"name": as_text(fields.take("name"), f"{name}.name"), "arguments": dict(arguments)}
+    weight = take_marks(fields, "message", f"{name}.").signed_weight(1.0)
+    warn_of_unused_keys(fields.rest, "tool call", warnings)
+    return {"type": "function", "function": parsed} | ({"id": call["id"]} if call.get("id") else {}), weight

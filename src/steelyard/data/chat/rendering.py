@@ -12,7 +12,7 @@ from jinja2 import TemplateSyntaxError
 
 from steelyard.corrections import note_correction
 from steelyard.data.chat.anchors import DIALECTS, Anchor, Dialect, Marked, plain
-from steelyard.data.chat.messages import Message
+from steelyard.data.chat.messages import Conversation, Message
 from steelyard.data.rows import RowError, RowWarnings
 from steelyard.data.values import as_text
 from steelyard.errors import SteelyardError, first_line
@@ -46,10 +46,13 @@ class Rendering:
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, template: str | None, today: date | None) -> None:
-        self.tokenizer, self.template = tokenizer, template
+    def __init__(self, tokenizer: Any, template: str | None, today: date | None, kwargs: dict[str, Any]) -> None:
+        self.tokenizer, self.template, self._kwargs = tokenizer, template, kwargs
         self._today = today or date.today()
         self._prints_the_date = prints_the_date(tokenizer, template)
+        self.source = str(template or getattr(tokenizer, "chat_template", None))
+        # OLMo 3 Think reads the tools from a message.
+        self._takes_functions = "message['functions']" in self.source and not re.search(r"\btools\b", self.source)
         self._frames: dict[tuple[Any, ...], list[str] | None] = {}
 
     @property
@@ -65,9 +68,10 @@ class Renderer:
             )
         try:
             template = self._dated(tools) if self._prints_the_date else self.template
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=template, tokenize=False, add_generation_prompt=prompt
-            )
+            if tools and self._takes_functions and messages:
+                messages = [messages[0] | {"functions": json.dumps(tools, ensure_ascii=False)}, *messages[1:]]
+            arguments = {"tools": tools, "chat_template": template, "add_generation_prompt": prompt}
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments, **self._kwargs)
         except TemplateSyntaxError as error:
             raise SteelyardError(f"The chat template is not valid Jinja, line {error.lineno}: {error}") from None
         except Exception as error:  # a template is a program, and may fail in any way
@@ -79,17 +83,20 @@ class Renderer:
         template = self.tokenizer.get_chat_template(self.template, tools)
         return _DATE_CALL.sub(lambda call: json.dumps(self._today.strftime(call[2]), ensure_ascii=False), template)
 
-    def anchored(self, messages: Sequence[Message], tools: Any, warnings: RowWarnings) -> Rendering:
-        """Renders a chat in the first dialect that keeps every reply and every tool call."""
-        errors = []
+    def anchored(self, messages: Sequence[Message], tools: Any) -> Rendering:
+        """Renders a chat in the first dialect that keeps every tool call, or else every weighted one."""
+        errors, lossy = [], []
         for dialect in DIALECTS:
             try:
                 rendering = self._in_dialect(messages, tools, dialect)
             except RowError as error:
                 errors.append(error)
                 continue
-            _warn_of_lost_text(rendering, messages, tools, warnings)
-            return rendering
+            if all(anchor.kind != "call" for anchor in rendering.lost):
+                return rendering
+            lossy.append(rendering)
+        if lossy:
+            return lossy[0]
         raise errors[0]
 
     def _in_dialect(self, messages: Sequence[Message], tools: Any, dialect: Dialect) -> Rendering:
@@ -111,21 +118,31 @@ class Renderer:
         if lost and not any(messages[index].role in ("user", "assistant") for index in shown):
             raise RowError(f"the chat template leaves out its messages. {_REMEDY}")
         if not dialect.arguments_as_json:
+            quoted = [each for message in messages for each in (message.text, *message.reasoning.values())]
             for arguments in (call["function"]["arguments"] for message in messages for call in message.calls):
-                if arguments and repr(arguments) in text and not any(repr(arguments) in m.text for m in messages):
+                if arguments and (printed := repr(arguments)) in text and not any(printed in each for each in quoted):
                     raise RowError(f"the chat template prints a tool's arguments as Python. {_REMEDY}")
         return Rendering(text, marks, found, lost)
 
 
-def _warn_of_lost_text(rendering: Rendering, messages: Sequence[Message], tools: Any, warnings: RowWarnings) -> None:
+def lost_weighted_text(rendering: Rendering, messages: Sequence[Message]) -> list[Anchor]:
+    return [a for a in rendering.lost if messages[a.message].weight and any(piece.weight for piece in a.pieces)]
+
+
+def warn_of_lost_text(rendering: Rendering, chat: Conversation, warnings: RowWarnings) -> None:
+    for anchor in lost_weighted_text(rendering, chat.messages):
+        remedy = "Supply another template with chat_template."
+        if anchor.message < len(chat.messages) - 1:
+            remedy = "To train an earlier turn's reasoning, leave chat_branches on."
+        elif anchor.is_reasoning:
+            remedy = "Set its switch for reasoning in chat_template_kwargs, or supply another with chat_template."
+        what = "reasoning" if anchor.is_reasoning else "text beside a tool call"
+        warnings.add(f"The chat template removes weighted text, such as {what}, so that is not trained. {remedy}")
     for anchor in rendering.lost:
-        message = messages[anchor.message]
-        if message.weight and any(piece.weight for piece in anchor.pieces):
-            warnings.add(
-                "The chat template removes weighted text, such as the reasoning of an earlier turn, so that is "
-                "not trained. To train it, make a row that ends at that turn."
-            )
-        elif message.role != "assistant":
-            warnings.add(f"The chat template leaves out text of a {message.role} message.")
-    if tools and str(tools[0]["function"].get("name", "")) not in rendering.text:
+        role = chat.messages[anchor.message].role
+        if anchor.kind == "call":
+            warnings.add("The chat template leaves out a tool call of the context.")
+        elif role != "assistant":
+            warnings.add(f"The chat template leaves out text of a {role} message.")
+    if chat.tools and str(chat.tools[0]["function"].get("name", "")) not in rendering.text:
         warnings.add("The chat template does not show the tools.")

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from steelyard.data.chat.messages import Message, message_of
-from steelyard.data.format import ANY_ANSWER, Format, Prompt, answer_pieces, with_system
+from steelyard.data.chat.messages import Conversation, Message, message_of
+from steelyard.data.format import Format, Prompt, answer_pieces
 from steelyard.data.rows import Fields, RowError, shown
-from steelyard.data.text_example import Piece, TextExample
+from steelyard.data.text_example import ANY_ANSWER, Piece, TextExample
 from steelyard.data.values import as_answer, as_list, as_text
 
 Turn = tuple[str, str, list[Piece]]  # an instruction, its input, and the output
@@ -23,7 +24,7 @@ class Alpaca(Format):
         return self.matches(fields) or (fields.has("instruction") and not fields.has("completion"))
 
     def examples(self, fields: Fields) -> list[TextExample]:
-        instruction, system = as_text(fields.take("instruction"), "instruction"), fields.take("system")
+        instruction = as_text(fields.take("instruction"), "instruction")
         history = as_list(fields.take("history") or [], "history", '[["question", "answer"]]')
         if any(not isinstance(pair, list | tuple) or len(pair) != 2 for pair in history):
             raise RowError(f'history is {shown(history)}. Give pairs such as [["question", "answer"]].')
@@ -35,12 +36,15 @@ class Alpaca(Format):
         if not instances or not all(isinstance(instance, Mapping) for instance in instances):
             raise RowError(f"instances is {shown(instances)}. Give objects with input and output.")
         as_chat = self.formatter.chat.available if self.settings.chat is None else self.settings.chat
-        render = self._as_chat if as_chat else self._as_text
+        if as_chat:
+            render = partial(self._as_chat, self.formatter.conversation([], fields))
+        else:
+            render = partial(self._as_text, fields.take("system"))
         examples = []
         for instance in instances:
             given = "" if instance.get("input") is None else as_answer(instance["input"], "input").strip()
             last = (instruction, given, answer_pieces(instance.get("output"), "output", spans))
-            examples.append(replace(render(system, [*earlier, last]), has_earlier_replies=True))
+            examples.append(replace(render([*earlier, last]), has_earlier_replies=True))
         return examples
 
     def prompt(self, fields: Fields) -> Prompt:
@@ -49,12 +53,12 @@ class Alpaca(Format):
         fields.put("output", ANY_ANSWER)
         return super().prompt(fields)._replace(references=[])
 
-    def _as_chat(self, system: Any, turns: list[Turn]) -> TextExample:
-        messages = []
+    def _as_chat(self, chat: Conversation, turns: list[Turn]) -> TextExample:
+        messages = list(chat.messages)
         for instruction, given, output in turns:
             messages.append(message_of("user", f"{instruction}\n\n{given}" if given else instruction))
             messages.append(Message("assistant", output, 1.0))
-        return self.formatter.chat_example(with_system(messages, system), None)
+        return self.formatter.chat_example(chat.with_messages(messages))
 
     def _as_text(self, system: Any, turns: list[Turn]) -> TextExample:
         pieces, before = [], f"{as_text(system, 'system')}\n\n" if system else ""

@@ -1,8 +1,9 @@
-"""Conversations: OpenAI's `messages` or ShareGPT's `conversations`."""
+"""Conversations: OpenAI's or Anthropic's `messages`, or ShareGPT's `conversations`."""
 
 from dataclasses import replace
+from typing import ClassVar
 
-from steelyard.data.chat.messages import Message, parse_messages, with_loss_mask
+from steelyard.data.chat.messages import Conversation, Message, parse_messages, with_loss_mask
 from steelyard.data.format import Format, Prompt
 from steelyard.data.rows import Fields
 from steelyard.data.text_example import TextExample
@@ -10,29 +11,28 @@ from steelyard.data.values import is_blank
 
 
 class Chat(Format):
-    order, fields = 40, ("messages", "conversations")
+    order = 40
+    fields: ClassVar[tuple[str, ...]] = ("messages", "conversations")
 
     def matches(self, fields: Fields) -> bool:
         return fields.has(*self.fields) and not fields.has("completion")
 
+    def messages(self, fields: Fields) -> list[Message]:
+        name = fields.first(*self.fields) or "messages"
+        return parse_messages(fields.take(name), name, self.warnings)
+
     def examples(self, fields: Fields) -> list[TextExample]:
-        messages = self._messages(fields)
-        if not is_blank(fields.get("loss_mask")):
-            messages = with_loss_mask(messages, fields.take("loss_mask"), "loss_mask")
-        example = self.formatter.chat_example(*self.formatter.in_context(messages, fields))
+        example = self.formatter.chat_example(self._conversation(fields))
         return [replace(example, has_earlier_replies=True)]
 
     def prompt(self, fields: Fields) -> Prompt:
-        messages, references = self._messages(fields), []
-        if messages and messages[-1].role == "assistant":
-            reply = messages.pop()
-            if (reply.weight or 0) >= 0:
-                references.append(reply.text)
-        return Prompt(self.formatter.chat_prompt(messages, fields), references)
+        return Prompt.of_chat(self._conversation(fields))
 
-    def _messages(self, fields: Fields) -> list[Message]:
-        name = fields.first(*self.fields) or "messages"
-        return parse_messages(fields.take(name), name, self.warnings)
+    def _conversation(self, fields: Fields) -> Conversation:
+        messages = self.messages(fields)
+        if not is_blank(fields.get("loss_mask")):
+            messages = with_loss_mask(messages, fields.take("loss_mask"), "loss_mask")
+        return self.formatter.conversation(messages, fields)
 
 
 FORMAT = Chat

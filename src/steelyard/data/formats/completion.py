@@ -1,8 +1,8 @@
 """A `prompt` and its `completion`, each a string or messages."""
 
-from steelyard.data.format import ANY_ANSWER, Format, Prompt, template_hint
+from steelyard.data.format import Format, Prompt, template_hint
 from steelyard.data.rows import Fields, RowError
-from steelyard.data.text_example import TextExample
+from steelyard.data.text_example import ANY_ANSWER, TextExample
 
 
 class Completion(Format):
@@ -23,7 +23,7 @@ class Completion(Format):
     def prompt(self, fields: Fields) -> Prompt:
         answer = fields.get("completion")
         if answer is None:
-            return Prompt(self.formatter.unanswered(fields.get(fields.first("prompt") or "query"), fields), [])
+            return self.formatter.unanswered(fields.get(fields.first("prompt") or "query"), fields)
         if isinstance(answer, list | tuple) and all(isinstance(item, str) for item in answer):  # several references
             fields.put("completion", ANY_ANSWER)
         return super().prompt(fields)

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count, islice
 from typing import IO, Any
 
@@ -16,6 +17,7 @@ from steelyard.data.rows import (
     BadRow,
     Row,
     RowError,
+    is_message_list,
     plain_name,
     row_of,
     shown,
@@ -42,7 +44,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
 
 def looks_like_json(sample: str, *, claimed: bool) -> bool:
     """Whether text begins as JSON does. `claimed` is whether the file's name says so."""
-    return bool(re.match(r"\s*[\[{]" if claimed else r'\s*(\[\s*)?\{\s*"', sample))
+    return bool(re.match(r"\s*[\[{]" if claimed else r'\s*(\[\s*){0,2}\{\s*"', sample))
 
 
 def json_rows(file: TextFile) -> Iterator[Row | BadRow]:
@@ -54,6 +56,9 @@ def _has_a_row_a_line(file: TextFile) -> bool:
     with file.open() as text:
         lines = (line.lstrip("\ufeff") for line in iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""))
         first, second = [*islice(filter(str.strip, lines), 2), "", ""][:2]
+    if not second and ".jsonl" in file.path.suffixes and first.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):  # its one line is a chat, or else an array of rows
+            return is_message_list(items := json.loads(first)) and any(m.get("role") == "assistant" for m in items)
     if not second or not first.endswith("\n"):
         return False
     first = first.strip().rstrip(",")

@@ -1,4 +1,4 @@
-"""Generates a text for each row, and compares it with the row's references."""
+"""Generates a text for each row, and compares it with the row's references. A chat's output is parsed first."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from steelyard.data.chat.parsing import Reply
 from steelyard.data.dataset import meta_of
 from steelyard.data.prompts import PromptEncoder
 from steelyard.errors import SteelyardError, counted
@@ -27,34 +28,51 @@ class GenerationEvaluator(Evaluator):
     def __init__(self, data: EvalData) -> None:
         settings = self._settings = data.settings
         encoder = PromptEncoder(data.tokenizer, data.config, settings, data.label_names)
-        self.examples, self.answers = encoder(data.sample(data.rows()))  # each row's answer is a list of references
-        missing = sum(not references for references in self.answers)
-        if missing == len(self.answers) and any(isinstance(metric, str) for metric in settings.metrics):
-            raise SteelyardError("No row has a reference to judge its output by. Name the column in reference_column.")
-        if 0 < missing < len(self.answers):
-            warn(f"{data.name} has {counted(missing, 'row')} with no reference, which the metrics leave out.")
-
-        wanted = settings.metrics or ["exact_match" if settings.answer_pattern else "rouge"]
-        if settings.answer_pattern and "exact_match" not in wanted:
-            raise SteelyardError("answer_pattern is for exact_match. Add that to metrics.")
+        self.examples, self._references, self._turns = encoder(data.sample(data.rows()))
+        self._calls = [turn.calls if turn else [] for turn in self._turns]
+        wanted = self._wanted_metrics(data.name)
+        self.answers = self._references
+        if "tool_calls" in settings.metrics:
+            self.answers = [[texts, repr(calls)] for texts, calls in zip(self._references, self._calls, strict=True)]
         self._functions = [metric for metric in wanted if callable(metric)]
         names = dict.fromkeys(metric for metric in wanted if not callable(metric))
-        metrics = [text_metric(name, self.answers, settings.answer_pattern) for name in names]
-        borders = list(accumulate((metric.size for metric in metrics), initial=_OUTPUT_STATS))
-        self._columns = {metric: slice(*span) for metric, span in zip(metrics, pairwise(borders), strict=True)}
+        self._scorers = {name: text_metric(name, self._references, settings.answer_pattern) for name in names}
+        borders = list(accumulate((metric.size for metric in self._scorers.values()), initial=_OUTPUT_STATS))
+        self._columns = {name: slice(*span) for name, span in zip(names, pairwise(borders), strict=True)}
         self._width = borders[-1]
 
+    def _wanted_metrics(self, set_name: str) -> list[Any]:
+        """Chooses the metrics, and checks that the rows have references for them."""
+        settings, wanted = self._settings, self._settings.metrics
+        if not wanted:
+            wanted = ["exact_match" if settings.answer_pattern else "rouge", *["tool_calls"] * any(self._calls)]
+        if settings.answer_pattern and "exact_match" not in wanted:
+            raise SteelyardError("answer_pattern is for exact_match. Add that to metrics.")
+        if not any(self._references) and any(isinstance(m, str) and m != "tool_calls" for m in settings.metrics):
+            if any(self._calls):
+                raise SteelyardError("The replies are tool calls, with no text to compare. Set metrics to tool_calls.")
+            raise SteelyardError("No row has a reference to judge its output by. Name the column in reference_column.")
+        pairs = zip(self._references, self._calls, strict=True)
+        missing = sum(not texts and not (calls and "tool_calls" in wanted) for texts, calls in pairs)
+        if 0 < missing < len(self._references):
+            warn(f"{set_name} has {counted(missing, 'row')} with no reference, which the metrics leave out.")
+        return wanted
+
     def __call__(self, runner: Runner) -> Evaluation:
-        stats_of = cache(self._stats)  # a row is written as it finishes, and again at the end
+        reply_of, stats_of = cache(self._reply), cache(self._stats)  # a row is written as it finishes, and at the end
 
         def row_result(index: int, output: Output) -> RowResult:
-            row = meta_of(self.examples, index)
-            results = {"prediction": output.text, "output_tokens": output.length, "hit_cap": output.hit_cap}
-            if self.answers[index]:
-                for metric, columns in self._columns.items():
-                    results |= metric.row_results(stats_of(index, output)[columns])
-                if "references" not in row:
-                    results["references"] = self.answers[index]
+            row, reply, turn = meta_of(self.examples, index), reply_of(index, output), self._turns[index]
+            results: dict[str, Any] = {"prediction": reply.content}
+            if turn:
+                results |= {"reasoning": reply.reasoning, "tool_calls": reply.tool_calls}
+            results |= {"output_tokens": output.length, "hit_cap": output.hit_cap}
+            for name, metric in self._scorers.items():
+                results |= metric.row_results(stats_of(index, output)[self._columns[name]])
+            if self._references[index] and "references" not in row:
+                results["references"] = self._references[index]
+            if turn and "tool_calls" in self._scorers:
+                results |= {"turn": turn.index, "reference_tool_calls": turn.calls}
             return row, results
 
         def row_results() -> Iterator[RowResult]:
@@ -62,15 +80,23 @@ class GenerationEvaluator(Evaluator):
 
         outputs = runner.generate(self.examples, self._settings, lambda *done: with_results(*row_result(*done)))
         stats = np.array([stats_of(index, output) for index, output in outputs.items()]).reshape(-1, self._width)
-        extra_metrics = self._user_metrics(outputs)
+        extra_metrics = self._user_metrics({index: reply_of(index, out).content for index, out in outputs.items()})
         if self._settings.time_budget:
             extra_metrics |= {"partial": len(outputs) < len(self.examples), "rows": len(outputs)}
         return Evaluation(stats, self._metrics, row_results, extra_metrics)
 
+    def _reply(self, index: int, output: Output) -> Reply:
+        turn = self._turns[index]
+        return (turn and turn.parse(output.raw)) or Reply(output.text)
+
     def _stats(self, index: int, output: Output) -> Floats:
         stats: list[float] = [1, output.length, output.hit_cap]
-        for metric in self._columns:
-            stats += metric.stats(output.text, self.answers[index])
+        reply = self._reply(index, output)
+        for name, metric in self._scorers.items():
+            if name == "tool_calls":
+                stats += metric.stats(reply.tool_calls, self._calls[index])
+            else:
+                stats += metric.stats(reply.content, self._references[index])
         return np.array(stats, dtype=np.float64)
 
     def _metrics(self, sums: Floats) -> dict[str, float]:
@@ -78,20 +104,20 @@ class GenerationEvaluator(Evaluator):
         if not rows:
             return {}
         metrics: dict[str, float] = {}
-        for metric, columns in self._columns.items():
-            metrics |= metric.metrics(sums[columns])
+        for name, metric in self._scorers.items():
+            metrics |= metric.metrics(sums[self._columns[name]])
         return metrics | {"output_tokens": tokens / rows, "hit_cap": capped / rows}
 
-    def _user_metrics(self, outputs: dict[int, Output]) -> dict[str, Any]:
+    def _user_metrics(self, contents: dict[int, str]) -> dict[str, Any]:
         """Calls the user's functions, with a string as each row's reference, or lists if any row has several."""
-        most_references = max(map(len, self.answers), default=0)
-        judged = [index for index in outputs if self.answers[index] or not most_references]
+        most_references = max(map(len, self._references), default=0)
+        judged = [index for index in contents if self._references[index] or not most_references]
         if not judged:
             return {}
         metrics: dict[str, Any] = {}
         for number, function in enumerate(self._functions, start=1):
-            predictions = [outputs[index].text.strip() for index in judged]
-            references = [list(self.answers[index]) for index in judged]
+            predictions = [contents[index].strip() for index in judged]
+            references: list[Any] = [list(self._references[index]) for index in judged]
             if most_references == 1:
                 references = [texts[0] for texts in references]
             name = getattr(function, "__name__", "score").replace("<lambda>", "score")

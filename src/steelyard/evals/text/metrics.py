@@ -1,16 +1,17 @@
-"""ROUGE, BLEU, chrF and exact match, as statistics for each row whose sums give the metric of any rows."""
+"""ROUGE, BLEU, chrF, exact match and tool calls, as statistics for each row whose sums give the metric of any rows."""
 
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import regex
 
 from steelyard.evals.results import mean_and_stderr
 from steelyard.evals.text.rouge import ROUGE_NAMES, row_rouge
 from steelyard.evals.text.tokenize import UNSPACED
+from steelyard.evals.text.tool_calls import TOOL_CALL_NAMES, row_tool_calls
 from steelyard.example import Floats
 
 if TYPE_CHECKING:
@@ -23,8 +24,8 @@ _NUMBER = re.compile(r"([-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)
 class TextMetric(Protocol):
     size: int  # the number of statistics for one row
 
-    def stats(self, prediction: str, references: Sequence[str]) -> list[float]:
-        """Computes one row's statistics, which are all zero if it has no reference."""
+    def stats(self, prediction: Any, references: Sequence[Any]) -> list[float]:
+        """Computes one row's statistics, all zero if it has no reference. It gets texts, or for `tool_calls` calls."""
 
     def metrics(self, sums: Floats) -> dict[str, float]:
         """Computes the metrics from statistics summed over rows. Empty if no row has a reference."""
@@ -34,7 +35,7 @@ class TextMetric(Protocol):
 
 
 def text_metric(
-    name: Literal["rouge", "bleu", "chrf", "exact_match"],
+    name: Literal["rouge", "bleu", "chrf", "exact_match", "tool_calls"],
     references: Sequence[Sequence[str]],
     pattern: str | None = None,
 ) -> TextMetric:
@@ -49,6 +50,8 @@ def text_metric(
         case "exact_match":
             compiled = None if pattern is None else re.compile(unicodedata.normalize("NFC", pattern))
             return _Means([name], lambda prediction, texts: {name: float(_is_exact_match(prediction, texts, compiled))})
+        case "tool_calls":
+            return _Means(TOOL_CALL_NAMES, row_tool_calls)
         case "bleu":
             from sacrebleu.metrics.bleu import BLEU
 
@@ -64,10 +67,10 @@ def text_metric(
 class _Means:
     """Means of row scores. The statistics are 1, then each score and its square."""
 
-    def __init__(self, names: Sequence[str], score: Callable[[str, Sequence[str]], dict[str, float]]) -> None:
+    def __init__(self, names: Sequence[str], score: Callable[[Any, Any], dict[str, float]]) -> None:
         self.size, self._names, self._score = 1 + 2 * len(names), names, score
 
-    def stats(self, prediction: str, references: Sequence[str]) -> list[float]:
+    def stats(self, prediction: Any, references: Sequence[Any]) -> list[float]:
         if not references:
             return [0.0] * self.size
         scores = self._score(prediction, references)

@@ -1,0 +1,87 @@
+"""Tells a rendered tool call's name and arguments from the template's syntax around them.
+
+The call is rendered again with a placeholder for its name and for each key and value. What lies between those is
+the syntax, along which the real rendering is then read.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from steelyard.data.chat.anchors import Dialect, plain
+from steelyard.data.chat.messages import Message, call_of, message_of
+from steelyard.data.chat.rendering import Renderer
+from steelyard.data.rows import RowError
+
+# A value that is no string gets a number, so that the template leaves it unquoted too.
+_FIRST_NUMBER = 7_391_000_000
+_PLACEHOLDER = re.compile(r"qzjx\d{6}x(\d+)x|7391(\d{6})")
+_REMEMBERED_SHAPES = 1024
+
+
+class CallFinder:
+    def __init__(self, render: Renderer) -> None:
+        self._render = render
+        self._syntax = lru_cache(_REMEMBERED_SHAPES)(self._rendered_syntax)
+
+    def spans(self, call: Mapping[str, Any], dialect: Dialect, text: str) -> list[tuple[int, int]] | None:
+        """Finds the name and each key and value in `text`, which begins with the name. Returns None if it cannot."""
+        leaves = [call["function"]["name"]]
+        shape = _with_placeholders(call["function"]["arguments"], leaves)
+        steps, spans, position = self._syntax(json.dumps(shape), dialect), [], 0
+        for number, (leaf, syntax) in enumerate(steps):
+            is_last = number + 1 == len(steps)
+            # How the turn ends depends on what follows it, so the syntax after the last value is only begun.
+            syntax = syntax[:1] if is_last else syntax
+            forms = (form for form in _forms(leaves[leaf]) if text.startswith(form + syntax, position))
+            stop = next((position + len(form) for form in forms), None)
+            if stop is None:
+                stop = text.find(syntax, position)
+            if stop < 0:
+                return None
+            spans.append((position, stop))
+            position = stop + len(syntax)
+        return spans or None
+
+    def _rendered_syntax(self, shape: str, dialect: Dialect) -> list[tuple[int, str]]:
+        """Lists the placeholders as the template writes them: each one's number, and the syntax after it."""
+        reply = Message("assistant", [], 1.0, [call_of(_text_placeholder(0), json.loads(shape))])
+        try:
+            text = self._render(plain([message_of("user", "a"), reply], dialect), None)
+        except RowError:
+            return []
+        found = list(_PLACEHOLDER.finditer(text))
+        stops = [*(match.start() for match in found[1:]), len(text)]
+        return [(int(m[1] or m[2]), text[m.end() : stop]) for m, stop in zip(found, stops, strict=False)]
+
+
+def _with_placeholders(value: Any, leaves: list[Any]) -> Any:
+    """Replaces each key and scalar by a numbered placeholder, and appends what it was to `leaves`."""
+    if isinstance(value, Mapping):
+        ranks = {key: rank for rank, key in enumerate(sorted(value, key=lambda key: str(key).lower()))}
+        shape = {}
+        for key, item in value.items():
+            leaves.append(str(key))
+            placeholder = _text_placeholder(len(leaves) - 1, ranks[key])
+            shape[placeholder] = _with_placeholders(item, leaves)
+        return shape
+    if isinstance(value, list | tuple):
+        return [_with_placeholders(item, leaves) for item in value]
+    leaves.append(value)
+    number = len(leaves) - 1
+    return _text_placeholder(number) if isinstance(value, str) else _FIRST_NUMBER + number
+
+
+def _text_placeholder(number: int, rank: int = 0) -> str:
+    """`rank` makes keys sort as the real ones do, since some templates sort them."""
+    return f"qzjx{rank:06}x{number}x"
+
+
+def _forms(value: Any) -> list[str]:
+    """Lists the ways in which templates write a scalar, the longest first."""
+    forms = [json.dumps(value, ensure_ascii=False, default=str), json.dumps(value, default=str), repr(value)]
+    if isinstance(value, str):
+        forms = [value, *(form[1:-1] for form in forms)]
+    return sorted(forms, key=len, reverse=True)

@@ -1,0 +1,122 @@
+"""Splits what a chat model has written into reasoning, content and tool calls.
+
+A tokenizer with a `response_template` does that itself. Few have one, so the syntax is otherwise learnt from the chat
+template, by having it render turns of placeholders as training would.
+"""
+
+import re
+from contextlib import suppress
+from itertools import product
+from typing import Any, NamedTuple
+
+from steelyard.data.chat.anchors import CLOSES_REASONING, OPENS_REASONING
+from steelyard.data.chat.branches import OPEN_REASONING, Brancher
+from steelyard.data.chat.call_parsing import ARGUMENTS, NAME, SECOND_NAME, CallParser, StringArguments
+from steelyard.data.chat.messages import REASONING_FIELDS, Conversation, Message, call_of, message_of
+from steelyard.data.rows import RowError, RowWarnings
+from steelyard.data.text_example import Piece, split_at_answer, text_of
+
+_REASONING, _CONTENT = "Qzreasoning", "Qzcontent"
+_TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")
+_LONGEST_TAG = 40
+
+
+class Reply(NamedTuple):
+    content: str
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = []  # noqa: RUF012
+
+
+class ResponseParser:
+    """Parses the outputs of one chat template.
+
+    Attributes:
+        needs_special_tokens: Whether a turn has more of those than its end marker, so that its parts run together
+            without them.
+    """
+
+    def __init__(self, brancher: Brancher, is_own_template: bool) -> None:
+        """`is_own_template` says that the chat template is the tokenizer's, which its `response_template` is for."""
+        self._tokenizer = tokenizer = brancher.render.tokenizer
+        self._has_response_template = is_own_template and bool(getattr(tokenizer, "response_template", None))
+        added = getattr(tokenizer, "added_tokens_decoder", {}).values()
+        special = {*tokenizer.all_special_tokens, *(token.content for token in added if token.special)}
+        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
+
+        self._header = brancher.turns.generation_prompt  # after a tool's result, a model may have to write it
+        samples = _sample_turns(brancher)
+        self.needs_special_tokens = any(len(self._special.findall(sample)) > 1 for sample in samples)
+        self._reasoning = _reasoning_pattern(samples)
+        samples = [self._split_reasoning(sample)[1] for sample in samples]
+        calling = [sample for sample in samples if NAME in sample]
+        self._calls: CallParser | None = None
+        with suppress(ValueError, IndexError):
+            self._calls = CallParser(calling)
+
+        # What stands before the content, and the tags that end it: in any turn, and in one with calls.
+        leads = [sample.partition(_CONTENT)[0] for sample in samples if _CONTENT in sample]
+        self._openers = sorted({lead.strip() for lead in leads if NAME not in lead}, key=len, reverse=True)
+        self._after_calls = next((_TAG.findall(lead)[-1] for lead in leads if NAME in lead and _TAG.search(lead)), None)
+        self._ends = _tags_after_content([sample for sample in samples if sample not in calling])
+        self._ends_before_calls = _tags_after_content(calling) | {tag[0] for s in calling if (tag := _TAG.match(s.lstrip()))}
+
+    def __call__(self, text: str, prompt: str, tools: Any = None, strings: StringArguments = ()) -> Reply | None:
+        """Parses `text`, which has its special tokens. Returns None if it is nothing but content.
+
+        A call that is not well formed stays in the content.
+        """
+        if self._has_response_template:
+            with suppress(Exception):  # it raises whatever its parsers do for a bad call
+                message = self._tokenizer.parse_response(text, prefix=prompt, tools=tools)
+                reasoning = next((message[name] for name in REASONING_FIELDS if message.get(name)), "")
+                return self._reply(message.get("content") or "", reasoning, list(message.get("tool_calls") or ()))
+        opened = OPEN_REASONING.search(prompt[-_LONGEST_TAG:])
+        reasoning, rest = self._split_reasoning((opened[0] if opened else "") + text.removeprefix(self._header))
+        calls, start = self._calls(rest, strings) if self._calls else ([], 0)
+        if calls and self._after_calls:
+            rest = rest.rpartition(self._after_calls)[2]
+            start = len(rest)
+        ends = [*self._ends, *self._ends_before_calls] if calls else self._ends
+        opener = next((opener for opener in self._openers if rest.lstrip().startswith(opener)), None)
+        first = rest.index(opener) + len(opener) if opener else 0
+        last = min([start if calls else len(rest), *(rest.index(end, first) for end in ends if end in rest[first:])])
+        content = "" if calls and opener is None else rest[first:last]
+        return None if content == text else self._reply(content, reasoning, calls)
+
+    def _reply(self, content: str, reasoning: str, calls: list[dict[str, Any]]) -> Reply:
+        return Reply(self._special.sub("", content).strip(), self._special.sub("", reasoning).strip(), calls)
+
+    def _split_reasoning(self, text: str) -> tuple[str, str]:
+        """Returns the reasoning and what follows it. Reasoning that is cut off runs to the end."""
+        match = self._reasoning.match(text)
+        return (match[match.lastindex or 0], text[match.end() :]) if match else ("", text)
+
+
+def _sample_turns(brancher: Brancher) -> list[str]:
+    """Renders turns with and without each part, from the tag that opens reasoning if the prompt has that."""
+    samples = []
+    for names, reasoning, content in product(([], [NAME], [NAME, SECOND_NAME]), ("", _REASONING), ("", _CONTENT)):
+        fields = dict.fromkeys(REASONING_FIELDS if reasoning else (), reasoning)
+        reply = Message("assistant", [Piece(content, 1.0)], 1.0, [call_of(name, ARGUMENTS) for name in names], fields)
+        with suppress(RowError):
+            if names or content:
+                pieces = brancher.last_turn(Conversation([message_of("user", "a"), reply]), RowWarnings())
+                context, answer = map(text_of, split_at_answer(pieces))
+                opened = OPEN_REASONING.search(context)
+                samples.append((opened[0] if opened else "") + answer)
+    return samples
+
+
+def _reasoning_pattern(samples: list[str]) -> re.Pattern[str]:
+    """Matches reasoning in the usual tags, or in a channel of the template's own as gpt-oss has."""
+    patterns = [rf"(?:{OPENS_REASONING})(.*?)(?:{CLOSES_REASONING}|\Z)"]
+    for sample in samples:
+        opener, found, rest = sample.partition(_REASONING)
+        if found and opener.strip() and not re.search(OPENS_REASONING, opener) and (closer := _TAG.search(rest)):
+            patterns.append(rf"{re.escape(opener.strip())}(.*?)(?:{re.escape(closer[0])}|\Z)")
+            break
+    return re.compile(rf"\s*(?:{'|'.join(patterns)})", re.DOTALL)
+
+
+def _tags_after_content(samples: list[str]) -> set[str]:
+    return {tag[0] for sample in samples if (tag := _TAG.match(sample.partition(_CONTENT)[2].lstrip()))}

@@ -1,0 +1,52 @@
+"""The turns of a chat that a model is asked to write, and what its output is compared with."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from steelyard.data.chat.anchors import INLINE_REASONING
+from steelyard.data.chat.messages import Conversation, Message
+from steelyard.data.chat.parsing import Reply, ResponseParser
+
+
+@dataclass(frozen=True)
+class ChatTurn:
+    """One turn to generate."""
+
+    index: int  # among the chat's messages
+    calls: list[dict[str, Any]]  # the reference's; empty unless they are right
+    parser: ResponseParser
+    prompt: str
+    tools: list[dict[str, Any]] | None
+
+    def parse(self, raw: str) -> Reply | None:
+        """Parses generated text with its special tokens. Returns None if it is nothing but content."""
+        return self.parser(raw, self.prompt, self.tools, set(self._string_arguments()))
+
+    def _string_arguments(self) -> Iterator[tuple[str, str]]:
+        """Many templates write "2" and 2 alike. The reference or the tool's schema tells which is meant."""
+        for function in (call["function"] for call in self.calls):
+            yield from ((function["name"], k) for k, value in function["arguments"].items() if isinstance(value, str))
+        for function in (tool["function"] for tool in self.tools or ()):
+            parameters = function.get("parameters")
+            properties = parameters.get("properties") if isinstance(parameters, Mapping) else None
+            for key, schema in properties.items() if isinstance(properties, Mapping) else ():
+                if isinstance(schema, Mapping) and schema.get("type") == "string" and not self.calls:
+                    yield function.get("name"), key
+
+
+def last_turn(chat: Conversation) -> int:
+    """Returns the index of the reply that ends a chat, or else that of the reply to come."""
+    last = chat.messages[-1] if chat.messages else None
+    return len(chat.messages) - (last is not None and last.role == "assistant" and last.weight is not None)
+
+
+def right_calls(message: Message) -> list[dict[str, Any]]:
+    """Returns a turn's calls, unless it is context or some of them are marked as bad."""
+    is_right = (message.weight or 0) > 0 and min(message.call_weights.values(), default=0) >= 0
+    return message.calls if is_right and message.role == "assistant" else []
+
+
+def without_reasoning(reference: str) -> str:
+    match = INLINE_REASONING.match(reference)
+    return reference[match.end() :].strip() if match else reference

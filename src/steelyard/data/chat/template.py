@@ -1,0 +1,231 @@
+"""`ChatTemplate`: the one place where a conversation becomes text, for training, scoring and generation."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from typing import Any
+
+from steelyard.corrections import note_correction, refuse_in_new_runs
+from steelyard.data.chat.anchors import INLINE_REASONING, SECTION_TAGS, Dialect, plain
+from steelyard.data.chat.branches import Branch, Brancher
+from steelyard.data.chat.markers import MarkerEscaper, has_escapes
+from steelyard.data.chat.messages import REASONING_FIELDS, Conversation, Message, as_context, message_of
+from steelyard.data.chat.parsing import ResponseParser
+from steelyard.data.chat.rendering import Renderer, template_text
+from steelyard.data.chat.turns import TurnFinder
+from steelyard.data.chat.windows import has_borders, windows
+from steelyard.data.rows import RowError, RowWarnings
+from steelyard.data.text_example import ANY_ANSWER, Piece, TextExample, slice_pieces, split_at_answer, text_of
+from steelyard.data.tokenize import ExampleTokenizer
+from steelyard.data.truncation import is_seq2seq
+from steelyard.errors import did_you_mean
+from steelyard.logging import warn
+from steelyard.settings.data import DataSettings
+
+_REMEMBERED_KWARGS = 64
+_SPARE_TOKENS = 8  # a text has no more tokens than bytes, but for a few that the tokenizer adds
+
+
+class ChatTemplate:
+    """A tokenizer's chat template, or the one that the settings supply.
+
+    Attributes:
+        end_markers: What has ended the turns of the chats so far.
+    """
+
+    def __init__(self, tokenizer: Any, config: Any, settings: DataSettings, warnings: RowWarnings) -> None:
+        self._tokenizer, self._config, self._settings, self._warnings = tokenizer, config, settings, warnings
+        self._template = template_text(settings.chat_template)
+        self._render = Renderer(tokenizer, self._template, settings.chat_date, {})
+        self._branching = settings.chat_branches is not False and not is_seq2seq(config)
+        self._branchers = lru_cache(_REMEMBERED_KWARGS)(self._new_brancher)
+        self._parsers = lru_cache(_REMEMBERED_KWARGS)(lambda brancher: ResponseParser(brancher, self._template is None))
+        self.available = self._render.available
+        self.end_markers: set[str] = set()
+        self._has_rendered = self._has_seen_reasoning = False
+
+    def example(self, chat: Conversation, limit: int | None) -> TextExample:
+        """Renders a chat as weighted branches, which are cut at turn borders if they are over `limit` tokens."""
+        if not chat.messages:
+            raise RowError("the chat has no messages. Add some, or remove the row.")
+        brancher, prepared = self._prepared(chat)
+        if any(m.weight and not (m.text.strip() or m.calls or any(m.reasoning.values())) for m in prepared.messages):
+            self._warnings.add("A weighted turn is empty, so nothing of it is trained.")
+        if not self._branching:
+            pieces = brancher.single(prepared, self._warnings)
+            last = chat.messages[-1]
+            if last.weight is not None and not last.calls and len(pieces) > 1 and pieces[-2].role == "end":
+                self.end_markers.add(pieces[-2].text)
+            return TextExample(pieces, chat=True, conversation=chat)
+
+        branches, parts = brancher.branches(prepared, self._warnings), []
+        if limit and self._may_be_cut(prepared) and any(self._is_over(limit, branch) for branch in branches):
+            parts = self._windows(brancher, prepared, limit, lambda pieces: pieces)
+            if len(parts) > 1 and self._settings.long_rows == "cut_prompt":
+                parts = []
+        if parts:
+            branches = [branch for part in parts for branch in brancher.branches(part, self._warnings)]
+        for branch in branches:
+            ends = (piece for piece, after in pairwise(branch) if after.role == "prompt")
+            self.end_markers.update(piece.text for piece in ends if piece.role == "end")
+        *earlier, pieces = branches
+        return TextExample(pieces, chat=True, conversation=chat, earlier_branches=earlier, cut_at_turns=bool(parts))
+
+    def prompt(self, chat: Conversation, limit: int | None, *, with_opening: bool = False) -> str:
+        """Returns the context that training puts before the assistant's next turn, cut to `limit` tokens if it can be.
+
+        With `with_opening`, the text goes on to where a reply's content begins: through an empty reasoning block, say.
+        """
+
+        def context_of(pieces: Branch) -> Branch:
+            context, answer = split_at_answer(pieces)
+            opening = answer[: [piece.text for piece in answer].index(ANY_ANSWER)] if with_opening else []
+            return context + opening
+
+        reply = message_of("assistant", ANY_ANSWER)
+        brancher, chat = self._prepared(chat.with_messages([*as_context(chat.messages), reply]))
+        render = brancher.last_turn if self._branching else brancher.single
+        try:
+            context = context_of(render(chat, self._warnings))
+        except ValueError:  # the template may still take the chat without a reply
+            return brancher.render(plain(chat.messages[:-1], Dialect()), chat.tools, prompt=True)
+        if self._branching and limit and self._may_be_cut(chat) and self._is_over(limit, context):
+            (window,) = self._windows(brancher, chat, limit, context_of)
+            context = context_of(render(window, self._warnings))
+            self._warnings.add(f"A chat over {limit:,} tokens is cut at turn borders, and keeps its system prompt.")
+        note_correction("context")
+        return text_of(context)
+
+    def reply(self, text: str, chat: Conversation) -> str:
+        """Returns text that follows `prompt`, such as a choice, as training would write it."""
+        brancher, chat = self._prepared(chat.with_messages([message_of("user", "a"), message_of("assistant", text)]))
+        text = chat.messages[-1].text
+        start, stop = brancher.trims
+        return (text.lstrip() if start else text).rstrip(None if stop else "")
+
+    def parser(self, chat: Conversation) -> ResponseParser:
+        """Returns the parser for what a model writes after `prompt`."""
+        return self._parsers(self._brancher(chat))
+
+    def warn_of_unused_settings(self, *, is_training: bool = True) -> None:
+        if self._settings.chat_template_kwargs and not self._has_rendered:
+            warn("chat_template_kwargs has no effect, since no row is a chat. To make a prompt one, set chat.")
+        if self._settings.reasoning_weight != 1 and is_training and not self._has_seen_reasoning:
+            warn("reasoning_weight has no effect, since no trained turn of a chat has reasoning.")
+
+    def _brancher(self, chat: Conversation) -> Brancher:
+        kwargs = self._settings.chat_template_kwargs | chat.template_kwargs
+        for name in kwargs:
+            if self.available and not re.search(rf"\b{re.escape(name)}\b", self._render.source):
+                hint = did_you_mean(name, set(re.findall(r"\w+", self._render.source)))
+                self._warnings.add(f"chat_template_kwargs has {name!r}, which the chat template never reads.{hint}")
+        return self._branchers(json.dumps(kwargs, default=str))
+
+    def _new_brancher(self, kwargs_as_json: str) -> Brancher:
+        kwargs = json.loads(kwargs_as_json)
+        reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"} - {"documents"}
+        if taken := sorted(reserved.intersection(kwargs)):
+            raise RowError(f"chat_template_kwargs has {taken[0]!r}, which is no variable of a template. Remove it.")
+        render = Renderer(self._tokenizer, self._template, self._settings.chat_date, kwargs)
+        return Brancher(TurnFinder(render, self._settings))
+
+    def _prepared(self, chat: Conversation) -> tuple[Brancher, Conversation]:
+        brancher, messages, self._has_rendered = self._brancher(chat), [], True
+        for message in chat.messages:
+            if message.role == "assistant":
+                message = self._without_end_marker(message, brancher.turns)
+                reasoning = set(filter(None, message.reasoning.values()))
+                if message.weight and not self._has_seen_reasoning:
+                    self._has_seen_reasoning = bool(reasoning or INLINE_REASONING.match(message.text))
+                if len(reasoning) == 1 and self._branching:  # each template reads another field
+                    message = replace(message, reasoning=dict.fromkeys(REASONING_FIELDS, reasoning.pop()))
+            messages.append(message)
+        return brancher, self._with_markers_as_text(chat.with_messages(messages), self._warnings)
+
+    def _may_be_cut(self, chat: Conversation) -> bool:
+        """Whether to cut at turn borders. That would lose weighted text outside the assistant's turns."""
+        weighted = [message for message in chat.messages if message.weight]
+        only_replies = bool(weighted) and all(message.role == "assistant" for message in weighted)
+        wanted = self._settings.long_rows in ("auto", "cut_prompt", "split")
+        return wanted and only_replies and not self._settings.prompt_weight and has_borders(chat)
+
+    def _windows(
+        self, brancher: Brancher, chat: Conversation, limit: int, counted: Callable[[Branch], Branch]
+    ) -> list[Conversation]:
+        """`counted` picks the pieces of a rendering that have to fit."""
+
+        def length_of(window: Conversation) -> int:
+            return self._length(counted(brancher.last_turn(window, RowWarnings())))
+
+        return windows(chat, length_of, limit, self._warnings)
+
+    def _is_over(self, limit: int, pieces: Branch) -> bool:
+        return len(text_of(pieces).encode()) + _SPARE_TOKENS > limit and self._length(pieces) > limit
+
+    def _length(self, pieces: Branch) -> int:
+        return len(self._tokenize([TextExample([Piece(text_of(pieces), 0.0)], chat=True)])[0].tokens)
+
+    @cached_property
+    def _tokenize(self) -> ExampleTokenizer:
+        return ExampleTokenizer(self._tokenizer, self._config)
+
+    def _with_markers_as_text(self, chat: Conversation, warnings: RowWarnings) -> Conversation:
+        messages, tools = chat.messages, chat.tools
+        if any(has_escapes(message.text) for message in messages):
+            refuse_in_new_runs(RowError("a message holds U+FDD0 or U+FDD1, which are no characters. Remove them."))
+        if self._settings.allow_turn_markers or not self.available:
+            return chat
+        escape = self._escaper
+        if not escape.finds_any([tools, [(m.text, m.calls, m.reasoning, m.extras) for m in messages]]):
+            return chat
+        if not getattr(self._tokenizer, "is_fast", False):
+            refuse_in_new_runs(
+                RowError(
+                    "a message holds a turn marker, which this tokenizer cannot keep as text. Remove it, or set "
+                    "allow_turn_markers."
+                )
+            )
+            return chat
+        warnings.add(
+            "A message holds a turn marker of the chat template, which stays text. To make it the special token, "
+            "set allow_turn_markers."
+        )
+        note_correction("markers")
+        escaped = []
+        for message in messages:
+            text, pieces = escape(message.text), []
+            for piece in message.pieces:  # a marker may lie across two pieces
+                pieces.append(piece._replace(text=text[: len(piece.text)]))
+                text = text[len(piece.text) :]
+            parts = escape({"calls": message.calls, "reasoning": message.reasoning, "extras": message.extras})
+            escaped.append(replace(message, pieces=pieces, **parts))
+        return replace(chat, messages=escaped, tools=escape(tools))
+
+    @cached_property
+    def _escaper(self) -> MarkerEscaper:
+        """Turn markers are the added tokens around plain turns. Others, such as `<think>`, belong in a message."""
+        frames = [self._tokenizer.bos_token or "", self._tokenizer.eos_token or ""]
+        for roles in (("user", "assistant"), ("system", "user", "assistant", "user")):
+            for prompt in (False, True):
+                with suppress(RowError):
+                    frames.append(
+                        self._render(plain([message_of(r, "a") for r in roles], Dialect()), None, prompt=prompt)
+                    )
+        frame = "".join(frames)
+        added = (token.content for token in self._tokenizer.added_tokens_decoder.values())
+        return MarkerEscaper(text for text in added if text in frame and not SECTION_TAGS.fullmatch(text))
+
+    def _without_end_marker(self, reply: Message, turns: TurnFinder) -> Message:
+        """Strips an end marker from a reply, since the template adds one."""
+        text = reply.text.rstrip()
+        if not text.endswith((">", "]")) or not turns.end_marker:
+            return reply
+        for marker in filter(None, (turns.end_marker, self._tokenizer.eos_token)):
+            if text.endswith(marker):
+                return replace(reply, pieces=slice_pieces(reply.pieces, 0, len(text) - len(marker)))
+        return reply

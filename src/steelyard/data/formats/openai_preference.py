@@ -1,0 +1,27 @@
+"""OpenAI's preference pairs: an `input` with `messages` and `tools`, a `preferred_output` and a non-preferred one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from steelyard.data.formats.preference import Preference
+from steelyard.data.rows import Fields
+from steelyard.data.text_example import TextExample
+from steelyard.data.values import unpacked
+
+
+class OpenAIPreference(Preference):
+    order = 25  # `resolve_spellings` has named the outputs chosen and rejected
+
+    def matches(self, fields: Fields) -> bool:
+        request = unpacked(fields.get("input"))
+        return super().matches(fields) and isinstance(request, Mapping) and "messages" in request
+
+    def examples(self, fields: Fields, prompt: Any = None) -> list[TextExample]:
+        request = dict(unpacked(fields.take("input")))
+        fields.put("prompt", request.pop("messages"))
+        for name, value in request.items():
+            fields.put(name, value)
+        return super().examples(fields)
+
+
+FORMAT = OpenAIPreference

@@ -1,0 +1,30 @@
+"""OpenAI's Responses API: the items of an `input`, those of its `output`, and `instructions`."""
+
+from steelyard.data.chat.messages import Message, message_of, parse_messages
+from steelyard.data.formats.chat import Chat
+from steelyard.data.rows import Fields
+from steelyard.data.values import as_text, holds_objects, unpacked
+
+
+class Responses(Chat):
+    order, fields = 75, ()  # `input` and `output` are any table's names
+
+    def matches(self, fields: Fields) -> bool:
+        items = [unpacked(fields.get(name)) for name in ("input", "output")]
+        return fields.has("input") and any(holds_objects(each) and {"role", "type"} & {*each[0]} for each in items)
+
+    def messages(self, fields: Fields) -> list[Message]:
+        """Beside an `output`, the replies in the `input` are context."""
+        if fields.has("instructions"):
+            fields.alias("system", "instructions")
+        given, output = fields.take("input"), fields.take("output")
+        if holds_objects(given):
+            messages = parse_messages(given, "input", self.warnings, trained=not output)
+        else:
+            messages = [message_of("user", as_text(given, "input"))]
+        if holds_objects(output):
+            return messages + parse_messages(output, "output", self.warnings)
+        return [*messages, message_of("assistant", as_text(output, "output"))] if output else messages
+
+
+FORMAT = Responses

@@ -1,0 +1,27 @@
+"""Compares generated tool calls with a turn's own."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+TOOL_CALL_NAMES = ("tool_name_acc", "tool_call_acc")
+
+Calls = Sequence[Mapping[str, Any]]  # in OpenAI's form
+
+
+def row_tool_calls(predicted: Calls, reference: Calls) -> dict[str, float]:
+    """Scores 1 for exactly the right functions, and 1 for those with the right arguments. Order does not count."""
+    ours, theirs = (sorted(map(_comparable, calls)) for calls in (predicted, reference))
+    same_names = [name for name, _ in ours] == [name for name, _ in theirs]
+    return {"tool_name_acc": float(same_names), "tool_call_acc": float(ours == theirs)}
+
+
+def _comparable(call: Mapping[str, Any]) -> tuple[str, str]:
+    """Returns the name, and the arguments as JSON in which the keys are sorted and 2.0 is 2."""
+    function = call.get("function") or call
+    arguments = json.loads(json.dumps(function.get("arguments") or {}, default=str), parse_float=_number)
+    return str(function.get("name")), json.dumps(arguments, sort_keys=True)
+
+
+def _number(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
