@@ -54,7 +54,13 @@ def _reply(content: str, reasoning: str = "", **fields: Any) -> Message:
 CHATS: dict[str, dict[str, Any]] = {
     "plain": {"messages": [_asked("for Reply one"), _reply("Reply one"), _asked("again"), _reply("Reply two")]},
     "system": {
-        "messages": [_asked("nicely", "system"), _asked("once"), _reply("Reply one"), _asked("on"), _reply("Reply two")],
+        "messages": [
+            _asked("nicely", "system"),
+            _asked("once"),
+            _reply("Reply one"),
+            _asked("on"),
+            _reply("Reply two"),
+        ],
         "chat_template_kwargs": {"enable_thinking": False, "reasoning_effort": "high"},
     },
     "reasoning": {
@@ -78,7 +84,9 @@ CHATS: dict[str, dict[str, Any]] = {
     },
 }
 # What may stand around a reply's own text: tags, the names of channels and recipients, and space.
-_MARKUP = re.compile(r"<\|start\|>assistant|<\|turn>model|<[^<>]+>|\[/?[A-Z_]+\]|\b(final|analysis|thought|to=\w+)\b|\s")
+_MARKUP = re.compile(
+    r"<\|start\|>assistant|<\|turn>model|<[^<>]+>|\[/?[A-Z_]+\]|\b(final|analysis|thought|to=\w+)\b|\s"
+)
 _OPENERS = ("<|start|>", "<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<|START_OF_TURN_TOKEN|>")
 
 
@@ -123,7 +131,10 @@ def verdict(tokenizer: Any, kind: str) -> str:
         return f"{len(runs)} runs for {len(turns)} turns: {[text for _, text in runs]}"
     for index, (context, text) in zip(turns, runs, strict=True):
         chat = row | {"messages": row["messages"][: index + 1]}
-        for problem in (*_training_problems(tokenizer, chat, context, text), *_eval_problems(tokenizer, chat, context, text)):
+        for problem in (
+            *_training_problems(tokenizer, chat, context, text),
+            *_eval_problems(tokenizer, chat, context, text),
+        ):
             return f"turn {index}: {problem}"
     return "right"
 

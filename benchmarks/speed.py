@@ -142,9 +142,9 @@ def choices_lines(name: str, data: Path) -> Iterator[Line]:
 
 
 def generation_lines(name: str, data: Path, sizes: str) -> Iterator[Line]:
-    rows, beams = json_lines(data / "scitldr" / "dev.jsonl")[:48], 2 if name == "beams" else 1
-    size = isolated(generation.best_batch_size, rows, beams, [int(size) for size in sizes.split(",")])
-    contestants = [partial(generation.run_steelyard, rows, beams), partial(generation.run_generate, rows, beams, size)]
+    work = generation.work_named(name, data)
+    size = isolated(generation.best_batch_size, work, [int(size) for size in sizes.split(",")])
+    contestants = [partial(generation.run_steelyard, work), partial(generation.run_generate, work, size)]
     ours, peer = race(contestants, generation.ROUNDS)
     ratio = f"{median(np.divide(peer.seconds, ours.seconds)):.2f}x"
     differing = f"{sum(a != b for a, b in zip(ours.texts, peer.texts, strict=True))} texts"
@@ -162,7 +162,7 @@ def _spread(values: Any, digits: int = 0) -> str:
 
 
 def main() -> None:
-    known = [*PEERS, "weights", "head", *choices.BATCH_SIZES, "hybrid-arc-5-shot", "greedy", "beams"]
+    known = [*PEERS, "weights", "head", *choices.BATCH_SIZES, "hybrid-arc-5-shot", *generation.WORK]
     parser = parser_for(__doc__, with_model=False)
     parser.add_argument("work", nargs="*", help=f"by default all: {' '.join(known)}")
     parser.add_argument("--steps", type=int, default=3, help="timed steps of training")
@@ -179,7 +179,7 @@ def main() -> None:
             )
         if name.removeprefix("hybrid-") in choices.BATCH_SIZES:
             return choices_lines(name, args.data)
-        if name in ("greedy", "beams"):
+        if name in generation.WORK:
             return generation_lines(name, args.data, args.peers or "4,8,16,24,48")
         return head_lines(peak_rate) if name == "head" else weights_lines(args.data, args.steps)
 

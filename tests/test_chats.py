@@ -68,7 +68,7 @@ def test_a_template_that_trims_keeps_the_pieces_in_place():
 
 def test_weighted_text_that_a_template_removes_is_reported(caplog):
     row = chat("one", "<think>a</think>\nyes", "two", "<think>b</think>\nno")
-    assert trained(row, FORGETFUL) == [(f"yes{END}", 1), (f"<think>b</think>\nno{END}", 1)]
+    assert trained(row, FORGETFUL, chat_branches=False) == [(f"yes{END}", 1), (f"<think>b</think>\nno{END}", 1)]
     assert "removes weighted text" in caplog.text
 
 
@@ -157,4 +157,4 @@ def test_a_row_is_encoded_the_same_after_others_as_alone():
     tokenizer = tiny_tokenizer("bos", FORGETFUL)
     texts = ["yes", " yes ", "<think>a</think>no", "<|im_start|>user\nyes", "assistant"]
     rows = [chat(first, second, "two", first) for first in texts for second in texts] * 25
-    assert sy.encode(rows, tokenizer) == [sy.encode([row], tokenizer)[0] for row in rows[:25]] * 25
+    assert sy.encode(rows, tokenizer) == [each for row in rows[:25] for each in sy.encode([row], tokenizer)] * 25

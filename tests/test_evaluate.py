@@ -232,3 +232,22 @@ def test_an_unused_passage_or_answer_column_gets_a_warning(model, tokenizer, cap
     assert "'context' is not shown" in caplog.text
     assert "name it in answer_column" in caplog.text
     assert "q/acc" in sy.evaluate(model, tokenizer, {"q": [{"query": "one", "answer": "-1", **row}]}, **QUIET)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"sentence": "The cat saw that _ is good.", "option1": "one", "option2": "the two", "answer": "2"},
+        {"contexts": ["The cat saw that one", "The cat saw that the two"], "continuation": "is good.", "answer": 1},
+    ],
+)
+def test_several_contexts_with_one_continuation(row, model, tokenizer):
+    apart = [{"query": f"The cat saw that {option}", "choices": ["is good."]} for option in ("one", "the two")]
+    first, second = (scores[0] for scores in sy.score_choices(model, tokenizer, apart))
+    assert sy.score_choices(model, tokenizer, [row]) == [pytest.approx([first, second])]
+    assert sy.evaluate(model, tokenizer, {"a": [row]})["a/acc"] == (second > first)
+    shot = "The cat saw that the two is good.\n\n"
+    other = json.loads(json.dumps(row).replace("cat", "dog"))
+    after_shot = [each | {"query": shot + each["query"].replace("cat", "dog")} for each in apart]
+    expected = [scores[0] for scores in sy.score_choices(model, tokenizer, after_shot)]
+    assert sy.score_choices(model, tokenizer, [row, other], shots=1) == [pytest.approx(expected)]

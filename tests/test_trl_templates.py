@@ -1,27 +1,23 @@
 """Every chat template that the installed trl ships, by the benchmark's own checks."""
 
+from collections import Counter
+
 import pytest
 
-from benchmarks.chat_templates import byte_tokenizer, trl_templates, verdict
+from benchmarks.chat_templates import CHATS, trl_templates, verdicts
 
 pytest.importorskip("trl", minversion="1.20")  # the versions that go with older libraries lack these templates
 
 
-# The floors are the counts for trl 1.20. Without them, refusing every template would pass.
+# trl's `_training` templates are its patched copies of the models' own. The floors are the counts for trl 1.20:
+# without them, refusing every template would pass.
 @pytest.mark.parametrize(
-    ("kind", "allowed", "floor"),
-    [("plain", ["right"], 202), ("system", ["right", "refused"], 198), ("tools", ["right", "refused"], 144)],
+    ("patched", "floors"),
+    [(False, [108, 106, 108, 80, 80]), pytest.param(True, [94, 92, 94, 70, 70], marks=pytest.mark.slow)],
 )
-def test_each_template_gives_the_right_mask_or_a_clear_refusal(kind, allowed, floor):
-    tokenizer = byte_tokenizer()
-    verdicts = {name: verdict(tokenizer, template, kind) for name, template in trl_templates().items()}
-    assert {name: result for name, result in verdicts.items() if result not in allowed} == {}
-    assert list(verdicts.values()).count("right") >= floor
-    assert verdicts["qwen3"] == verdicts["llama3_1"] == verdicts["gptoss"] == "right"
-
-
-def test_reasoning():
-    tokenizer = byte_tokenizer()
-    right = {name for name, template in trl_templates().items() if verdict(tokenizer, template, "reasoning") == "right"}
-    assert right >= {"qwen3", "gptoss", "mistral_large_4_v2", "glm4moe"}
-    assert len(right) >= 199
+def test_each_turn_is_trained_scored_and_generated_after_one_context_or_refused(patched, floors):
+    templates = {name: text for name, text in trl_templates().items() if name.endswith("_training") == patched}
+    results = {(name, kind): each for name, text in templates.items() for kind, each in verdicts(text).items()}
+    assert {key: each for key, each in results.items() if not each.startswith(("right", "refused"))} == {}
+    right = Counter(kind for (_, kind), each in results.items() if each == "right")
+    assert [kind for kind, floor in zip(CHATS, floors, strict=True) if right[kind] < floor] == []

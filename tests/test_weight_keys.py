@@ -116,7 +116,7 @@ TOOLS_TEMPLATE = (
 )
 
 
-def test_ordinary_data_gets_no_warning_and_a_mark_on_a_call_does(caplog):
+def test_ordinary_data_gets_no_warning_and_an_unknown_mark_on_a_call_does(caplog):
     tokenizer = tiny_tokenizer("bos", TOOLS_TEMPLATE)
     call = {"id": "c1", "index": 0, "type": "function", "function": {"name": "tide", "arguments": "{}"}}
     result = {"role": "tool", "content": "6", "tool_call_id": 1, "name": "tide"}
@@ -136,8 +136,8 @@ def test_ordinary_data_gets_no_warning_and_a_mark_on_a_call_does(caplog):
     ]
     assert sy.encode(rows, tokenizer)[0].meta == ordinary
     assert not caplog.text
-    sy.encode([{"messages": [user("Q"), reply("", tool_calls=[call | {"negative": True}])]}], tokenizer)
-    assert "tool call's field 'negative'" in caplog.text
+    sy.encode([{"messages": [user("Q"), reply("", tool_calls=[call | {"reward": 0}])]}], tokenizer)
+    assert "tool call's field 'reward'" in caplog.text
 
 
 @pytest.mark.parametrize("mark", [{"label": False}, {"negative": True}, {"kto_tag": False}])

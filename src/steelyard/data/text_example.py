@@ -49,16 +49,22 @@ class TextExample:
         """The text before the first that is trained as an answer."""
         if self.source is not None:
             return self.source
-        texts = []
-        for piece in self.pieces:
-            if piece.weight and piece.role != "prompt":
-                break
-            texts.append(piece.text)
-        return "".join(texts).rstrip()
+        return text_of(self.pieces[: answer_index(self.pieces)]).rstrip()
 
 
 def text_of(pieces: Sequence[Piece]) -> str:
     return "".join(piece.text for piece in pieces)
+
+
+def answer_index(pieces: Sequence[Piece]) -> int:
+    """Finds the piece with which the first answer begins. A negative turn begins with its syntax, like any other."""
+    first = next((i for i, piece in enumerate(pieces) if piece.weight and piece.role != "prompt"), len(pieces))
+    for index in reversed(range(first if first < len(pieces) else 0)):
+        if pieces[index].role == "prompt":
+            break
+        if pieces[index].role == "syntax":
+            first = index
+    return first
 
 
 def split_at_answer(pieces: Sequence[Piece]) -> tuple[list[Piece], list[Piece]]:

@@ -10,7 +10,7 @@ import numpy as np
 from steelyard.data.alignment import weights_by_offsets, weights_by_prefixes
 from steelyard.data.chat.markers import EscapeTokenizer, has_escapes
 from steelyard.data.dataset import Examples, TokenizedExample, batches_of, flat, place_of
-from steelyard.data.text_example import Piece, TextExample, end_weight, slice_pieces
+from steelyard.data.text_example import Piece, TextExample, answer_index, end_weight, slice_pieces
 from steelyard.data.truncation import is_seq2seq
 from steelyard.errors import counted
 from steelyard.example import Example, source_inputs_of
@@ -83,8 +83,9 @@ class ExampleTokenizer:
         self, pieces: list[Piece], tokens: list[int], offsets: list[tuple[int, int]], weights: list[float]
     ) -> int | None:
         """Counts the tokens from the answer's start to the end, which a BOS in front does not change."""
-        if any(piece.role == "prompt" and piece.weight for piece in pieces):
-            answers = [piece._replace(weight=0.0) if piece.role == "prompt" else piece for piece in pieces]
+        first = answer_index(pieces)
+        if any(piece.weight for piece in pieces[:first]) or (first < len(pieces) and not pieces[first].weight):
+            answers = [piece._replace(weight=float(index >= first)) for index, piece in enumerate(pieces)]
             weights = self._token_weights(answers, tokens, offsets)
         start = next((index for index, weight in enumerate(weights) if weight), None)
         if start is None:

@@ -5,26 +5,31 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from torch import nn
 
-from steelyard.devices import input_device, mixed_precision, wider_than_fp16
+from steelyard.batching.layouts import shared_length
+from steelyard.devices import has_cpu_kernels, input_device, mixed_precision, wider_than_fp16
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
 from steelyard.example import Source
-from steelyard.generation.decoders import SharedSourceDecoder, decoder_for
+from steelyard.generation.decoders import Decoder, DecoderChoice, SharedSourceDecoder, decoder_for
 from steelyard.generation.rules import Rules
 from steelyard.generation.search import Output, Row, search
+from steelyard.generation.tree_decoder import TreeDecoder, can_decode_on_tree
 from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.encoder import start_token
 from steelyard.model.fast_paths import faster_ops
 from steelyard.model.memory import kv_cache_tokens, micro_batch_tokens, retry_out_of_memory
 from steelyard.settings.evaluation import ComputeSettings
+from steelyard.settings.fast_paths import is_on
 
 _MAX_SEQUENCES = 256  # past this, a step is no cheaper for each of them, and their logits grow large
-_FREE_PADDING = 64
+_FREE_PADDING, _PADDING_PER_STEP = 64, 4  # tokens, for a row
+_NOTABLE_PADDING = 512  # tokens, for a batch
+_LEAST_SAVED = 0.25  # of a batch's prompt tokens, for it to run as a tree
 
 
 @dataclass(frozen=True)
@@ -41,16 +46,23 @@ class _OutOfTime(Exception):
 
 
 class Generator:
-    """Batches prompts by length and generates for them. Call it in eval mode and without gradients."""
+    """Batches prompts and generates for them. Call it in eval mode and without gradients."""
 
     def __init__(self, model: nn.Module, rules: Rules, settings: ComputeSettings, listener: Listener) -> None:
         self.model, self.rules, self.settings, self.listener = model, rules, settings, listener
-        self.choice, self.device = decoder_for(model), input_device(model)
+        self.device = input_device(model)
+        if fsdp.is_sharded(model):  # every rank takes part in the check, also one without prompts
+            decoder_for(model)
         self.max_tokens = settings.micro_batch_tokens or micro_batch_tokens(model, training=False)
         self.cache_tokens = kv_cache_tokens(model, self.max_tokens)
         self.stable_length = introspect.stable_length(model)
         self.start = [start_token(model)] if rules.seq2seq else None
         self._batch: list[int] = []  # the one that is running
+
+    @cached_property
+    def choice(self) -> DecoderChoice:
+        """The decoder for batches that are no tree. It is verified only if there is one."""
+        return decoder_for(self.model)
 
     def __call__(self, prompts: Mapping[int, Source], time_budget: float | None = None) -> None:
         """Gives the listener each prompt's output, except those that are unfinished after `time_budget` seconds."""
@@ -63,12 +75,12 @@ class Generator:
 
     def _run_pending(self, pending: dict[int, Source], deadline: float) -> None:
         # The batch that holds the earliest row goes first, so that output in input order can start early.
-        for batch in sorted(self._batches(pending), key=min):
+        for batch, decoder in sorted(self._batches(pending), key=lambda item: min(item[0])):
             if time.perf_counter() >= deadline:
                 return
             self._batch = batch
             try:
-                self._run(batch, pending, deadline)
+                self._run(batch, decoder, pending, deadline)
             except FloatingPointError:
                 raise SteelyardError(
                     f"The model's logits are not finite in the batch of {self.listener.place(batch[0])}. "
@@ -76,7 +88,7 @@ class Generator:
                 ) from None
 
     def _halve_batches(self, prompts: Mapping[int, Source]) -> None:
-        longest, *others = self._batch
+        longest, *others = sorted(self._batch, key=lambda index: -len(prompts[index].tokens))
         if not others:
             raise SteelyardError(
                 f"{self.listener.place(longest)} does not fit in memory by itself. Lower num_beams, "
@@ -87,7 +99,7 @@ class Generator:
         self.cache_tokens = min(self.cache_tokens, failed_tokens) // 2
         self.max_tokens = max(self.max_tokens // 2, 1)
 
-    def _run(self, batch: list[int], pending: dict[int, Source], deadline: float) -> None:
+    def _run(self, batch: list[int], decoder: type[Decoder], pending: dict[int, Source], deadline: float) -> None:
         """Generates for one batch, and takes each row out of `pending` once it has its output."""
         sources = [pending[index] for index in batch]
         rows = [
@@ -104,15 +116,58 @@ class Generator:
             if time.perf_counter() >= deadline:
                 raise _OutOfTime
 
-        precision = self.settings.precision
-        with (
-            faster_ops(self.model, precision, decoding=True),
-            mixed_precision(precision, self.device),
-            suppress(_OutOfTime),
-        ):
-            search(self.choice.decoder(self.model, sources, self.max_tokens, after_step), rows, after_step)
+        precision, running = self.settings.precision, decoder(self.model, sources, self.max_tokens, after_step)
+        with mixed_precision(precision, self.device), suppress(_OutOfTime):
+            with faster_ops(self.model, precision):
+                logits = running.start()
+            with faster_ops(self.model, precision, decoding=True):
+                search(running, logits, rows, after_step)
 
-    def _batches(self, prompts: Mapping[int, Source]) -> Iterator[list[int]]:
+    def _batches(self, prompts: Mapping[int, Source]) -> Iterator[tuple[list[int], type[Decoder]]]:
+        """Yields prompts as prefix trees where that saves enough, and the rest by length."""
+        rest = dict(prompts)
+        # Under FSDP a rank must not verify a decoder that the others have no use for.
+        if not self.rules.seq2seq and is_on("kv_cache") and not fsdp.is_sharded(self.model):
+            for batch, nodes in self._trees(prompts):
+                lengths = [len(prompts[index].tokens) for index in batch]
+                if self._is_worth_a_tree(lengths, nodes) and can_decode_on_tree(self.model):
+                    yield batch, TreeDecoder
+                    for index in batch:
+                        del rest[index]
+        yield from ((batch, self.choice.decoder) for batch in self._by_length(rest))
+
+    def _is_worth_a_tree(self, lengths: list[int], nodes: int) -> bool:
+        """Whether prompts share enough. On a CPU, the padding that a tree saves is a reason too."""
+        tokens = sum(lengths)
+        if has_cpu_kernels(self.device) and len(lengths) * max(lengths) - tokens >= _NOTABLE_PADDING:
+            tokens = len(lengths) * max(lengths)
+        return nodes <= (1 - _LEAST_SAVED) * tokens
+
+    def _trees(self, prompts: Mapping[int, Source]) -> Iterator[tuple[list[int], int]]:
+        """Yields batches of prompt indices in prefix order, each with the number of nodes in its tree."""
+        batch: list[int] = []
+        nodes = generated = 0
+        for index in sorted(prompts, key=lambda index: prompts[index].tokens.astype(">u4").tobytes()):
+            tokens, beams = prompts[index].tokens, self.rules["num_beams"]
+            new_tokens = self.rules.max_new_tokens(len(tokens))
+            if len(tokens) + new_tokens > self.stable_length:
+                continue
+            new_nodes = len(tokens) - (shared_length(prompts[batch[-1]].tokens, tokens) if batch else 0)
+            # As in training, a prefix that is over the limit by itself is worth sharing with a few more prompts.
+            has_room = (
+                (len(batch) + 1) * beams <= _MAX_SEQUENCES
+                and nodes + new_nodes <= max(4 * self.max_tokens, 1.25 * len(tokens))
+                and nodes + new_nodes + generated + beams * new_tokens <= self.cache_tokens
+            )
+            if batch and not has_room:
+                yield batch, nodes
+                batch, nodes, generated, new_nodes = [], 0, 0, len(tokens)
+            batch.append(index)
+            nodes, generated = nodes + new_nodes, generated + beams * new_tokens
+        if batch:
+            yield batch, nodes
+
+    def _by_length(self, prompts: Mapping[int, Source]) -> Iterator[list[int]]:
         """Yields batches of prompt indices, each with its longest prompt first."""
         batch: list[int] = []
         longest = 0
@@ -129,8 +184,11 @@ class Generator:
 
     def _has_room(self, rows: int, longest: int, shortest: int) -> bool:
         # The encoder runs with little padding whatever the batch, so only cross-attention pays for it.
-        share = 0.8 if self.rules.seq2seq else 0.5
-        padding = max(share * longest, _FREE_PADDING) if self.choice.can_pad else 0
+        padding = max(0.8 * longest, _FREE_PADDING)
+        if not self.rules.seq2seq:  # another batch would read all the weights again for each new token
+            padding = max(0.5 * longest, _FREE_PADDING, _PADDING_PER_STEP * self.rules.max_new_tokens(longest))
+        if not self.choice.can_pad:
+            padding = 0
         return (
             longest - shortest <= padding
             and rows * self.rules["num_beams"] <= _MAX_SEQUENCES

@@ -223,11 +223,11 @@ def decoder_for(model: nn.Module) -> DecoderChoice:
         decoders = [SharedSourceDecoder, Seq2SeqDecoder] if is_on("shared_source") else [Seq2SeqDecoder]
     paddings = (True, False) if is_on("padded_batches") else (False,)
     fastest, *fallbacks = (DecoderChoice(decoder, can_pad) for can_pad in paddings for decoder in decoders)
-    mismatch = find_mismatch(partial(_check, model, fastest))
+    mismatch = find_mismatch(partial(check_decoder, model, *fastest))
     if not mismatch:
         return fastest
     for choice in fallbacks:
-        if not find_mismatch(partial(_check, model, choice)):
+        if not find_mismatch(partial(check_decoder, model, *choice)):
             cost = "each beam copies its source" if choice.can_pad else "only prompts of one length share a batch"
             warn_once(f"{name}: {mismatch}, so {cost}.")
             return choice
@@ -235,11 +235,13 @@ def decoder_for(model: nn.Module) -> DecoderChoice:
     return DecoderChoice(UncachedDecoder, True)
 
 
-def _check(model: nn.Module, choice: DecoderChoice) -> None:
+def check_decoder(model: nn.Module, kind: type[Decoder], can_pad: bool, shared: int = 0) -> None:
+    """Raises `Mismatch` unless a decoder gives the model's logits, for prompts whose first `shared` tokens agree."""
     vocabulary = min(introspect.text_config(model).vocab_size, 1000)
     tokens = np.random.RandomState(0).randint(vocabulary // 4, vocabulary, size=(3, 40))
     lengths = (40, 24, 33) if introspect.has_encoder(model) else (9, 3, 6)
-    if not choice.can_pad:
+    tokens[:, :shared] = tokens[0, :shared]
+    if not can_pad:
         lengths = (lengths[0],) * 3
     prompts = [Source.of(row[:length]) for row, length in zip(tokens, lengths, strict=True)]
     # Three rows branch into two beams. Then one leaves, the beams of another change places, and one beam dies.
@@ -247,7 +249,7 @@ def _check(model: nn.Module, choice: DecoderChoice) -> None:
     dtype = score_dtype(next(model.parameters()).dtype)
 
     def decode(prompts: list[Source], pad_token: int = 0) -> Tensor:
-        decoder = choice.decoder(model, prompts, 1024)
+        decoder = kind(model, prompts, 1024)
         decoder.pad_token = pad_token
         decoder.start()
         decoder.advance(np.arange(3), np.arange(3).repeat(2), first)
@@ -258,11 +260,13 @@ def _check(model: nn.Module, choice: DecoderChoice) -> None:
     logits = torch.stack([plain_logits(model, *sequence) for sequence in sequences]).to(actual)
     message = "its KV cache changes its results in a batch"
     assert_same_logprobs(model, actual, logits.log_softmax(-1), logits.abs().amax(), message)
+    if shared:  # on a tree, whose own check has looked for leaks between rows
+        return
 
     for changed in (1, 2):
         others = [Source.of(p.tokens // 2) if row == changed else p for row, p in enumerate(prompts)]
         by_row = decode(others) - actual
         is_changed = torch.as_tensor(np.array(parents) // 2 == changed, device=actual.device)
         assert_unaffected(model, by_row[~is_changed], by_row[is_changed], "the rows of a batch affect each other")
-    if choice.can_pad:
+    if can_pad:
         assert_unaffected(model, decode(prompts, int(first[0])) - actual, by_row[is_changed], "it attends to padding")

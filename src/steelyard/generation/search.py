@@ -86,9 +86,9 @@ class Row:
         return text[: min((text.index(stop) for stop in self.rules.stop_strings if stop in text), default=None)]
 
 
-def search(decoder: Decoder, rows: list[Row], after_step: Callable[[int], None]) -> None:
-    """Gives each row its output. `after_step` is told how many tokens have been generated."""
-    logits, step = decoder.start(), 1
+def search(decoder: Decoder, logits: Tensor, rows: list[Row], after_step: Callable[[int], None]) -> None:
+    """Gives each row its output, from the logits of `decoder.start`. `after_step` gets the count of new tokens."""
+    step = 1
     while True:
         num_beams = len(logits) // len(rows)
         for row, candidates in zip(rows, _candidates(logits, rows), strict=True):

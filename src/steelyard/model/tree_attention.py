@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
@@ -33,7 +34,7 @@ _NAME = "steelyard_tree"
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 1024
 _LARGEST_DENSE_MASK = 2**18
 _CHECKPOINT_ATTRIBUTES = (compat.TRANSFORMERS_CHECKPOINT_FUNCTION, compat.TORCH_CHECKPOINT_FUNCTION)
-_current: ContextVar[tuple[PrefixTree, KVCache]] = ContextVar("tree")
+_current: ContextVar[Callable[..., "TreeMask"]] = ContextVar("tree")  # makes the masks of the batch at hand
 
 
 class TreeMask:
@@ -82,11 +83,14 @@ class TreeMask:
             key = key.index_select(2, self._gathered_keys.to(key.device))
         return key.split(sizes, dim=2)
 
+    def visible(self, block: Block) -> NDArray[np.bool_]:
+        return visible(self.tree, block)
+
     def bias(self, index: int, like: Tensor, num_sinks: int) -> Tensor:
         """Returns a block's additive mask, `[queries, sinks + keys]`, which is made once for all layers."""
         if (index, like.dtype, num_sinks) not in self._biases:
             block = self.blocks[index]
-            allowed = to_device(visible(self.tree, block), self.device)
+            allowed = to_device(self.visible(block), self.device)
             if self.window is not None:
                 query_depth = to_device(self.tree.depth[block.queries], self.device)
                 key_depth = to_device(self.tree.depth[block.keys], self.device)
@@ -139,7 +143,9 @@ def obstacle_to_tree(model: nn.Module) -> str | None:
 
 
 @contextmanager
-def tree_inputs(model: nn.Module, batch: Batch, kv_cache: KVCache) -> Iterator[dict[str, Ints]]:
+def tree_inputs(
+    model: nn.Module, batch: Batch, kv_cache: KVCache, make_mask: Callable[..., TreeMask] = TreeMask
+) -> Iterator[dict[str, Ints]]:
     """Temporarily makes attention and recurrent layers follow this batch's tree, and yields the model's inputs."""
     tree = batch.tree
     assert tree is not None
@@ -159,7 +165,7 @@ def tree_inputs(model: nn.Module, batch: Batch, kv_cache: KVCache) -> Iterator[d
         return checkpoint(on_tree()(layer), *args, **kwargs)
 
     with ExitStack() as stack:
-        stack.callback(_current.reset, _current.set((tree, kv_cache)))
+        stack.callback(_current.reset, _current.set(partial(make_mask, tree, kv_cache)))
         stack.enter_context(on_tree())
         # A checkpointed layer runs again during the backward pass, after this context has ended.
         for module in model.modules():
@@ -176,7 +182,7 @@ def tree_inputs(model: nn.Module, batch: Batch, kv_cache: KVCache) -> Iterator[d
 def _make_mask(
     *, mask_function: Callable[..., Tensor], device: torch.device, local_size: int | None = None, **_: Any
 ) -> TreeMask:
-    return TreeMask(*_current.get(), torch.device(device), local_size, mask_function)
+    return _current.get()(torch.device(device), local_size, mask_function)
 
 
 def _attend(

@@ -58,7 +58,9 @@ class ResponseParser:
         self._openers = sorted({lead.strip() for lead in leads if NAME not in lead}, key=len, reverse=True)
         self._after_calls = next((_TAG.findall(lead)[-1] for lead in leads if NAME in lead and _TAG.search(lead)), None)
         self._ends = _tags_after_content([sample for sample in samples if sample not in calling])
-        self._ends_before_calls = _tags_after_content(calling) | {tag[0] for s in calling if (tag := _TAG.match(s.lstrip()))}
+        self._ends_before_calls = _tags_after_content(calling) | {
+            tag[0] for s in calling if (tag := _TAG.match(s.lstrip()))
+        }
 
     def __call__(self, text: str, prompt: str, tools: Any = None, strings: StringArguments = ()) -> Reply | None:
         """Parses `text`, which has its special tokens. Returns None if it is nothing but content.

@@ -1,0 +1,139 @@
+"""Decodes on a prefix tree, so that what prompts and beams share is computed once and cached once.
+
+All tokens lie in one row. The prompts run as the tree that training uses; each new token is then one more node, which
+sees the nodes of its own sequence.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from steelyard.batching.blocks import Block
+from steelyard.batching.layouts import Batch, PrefixTree, collate_tree, in_prefix_order
+from steelyard.batching.targets import ShiftedExample
+from steelyard.devices import has_cpu_kernels
+from steelyard.example import Ints
+from steelyard.generation.decoders import Decoder, check_decoder
+from steelyard.logging import warn_once
+from steelyard.model import introspect
+from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.kv_cache import KVCache
+from steelyard.model.tree_attention import TreeMask, tree_inputs
+from steelyard.model.tree_recurrence import mixers_of
+from steelyard.model.verify import find_mismatch, verified_once
+
+# The sequences of a block read their common keys once, and waste some work on each other's.
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 16, 64
+_GROWTH = 1.25
+
+
+class TreeDecoder(Decoder):
+    """Decodes with a causal model that mixes tokens by attention alone."""
+
+    def start(self) -> Tensor:
+        rows = in_prefix_order([_ending_in_a_target(prompt.tokens, index) for index, prompt in enumerate(self.prompts)])
+        self.batch, self.cache = collate_tree(rows), _GrowingCache()
+        tree = self.batch.tree
+        assert tree is not None
+        last_nodes = self.batch.targets.position[np.argsort(self.batch.targets.example_index)]
+        self.depth, self.lengths = tree.depth, tree.depth[last_nodes] + 1
+        self.sees = (np.arange(len(tree.depth)) <= last_nodes[:, None]) & (last_nodes[:, None] < tree.subtree_end)
+        return self._run(self.batch, TreeMask, last_nodes)
+
+    def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
+        cached, count = len(self.depth), len(tokens)
+        self.sees = np.hstack([self.sees[parents], np.eye(count, dtype=bool)])  # [sequences, nodes]
+        self.depth, self.lengths = np.append(self.depth, self.lengths[parents]), self.lengths[parents] + 1
+        # These nodes are not in depth-first order, so `_DecodingMask` goes by `sees`.
+        tree = PrefixTree(self.depth, self.depth[:0], [], cached, self.depth[:0])
+        batch = Batch("tree", tokens[None], np.ones((1, count), dtype=np.int64), self.batch.targets, tree)
+        return self._run(batch, partial(_DecodingMask, self.sees), np.arange(count))
+
+    def _run(self, batch: Batch, make_mask: Callable[..., TreeMask], nodes: Ints) -> Tensor:
+        """Returns the logits at some of the batch's tokens, `[nodes, vocabulary]`."""
+        head, index = introspect.lm_head_of(self.model), self._on_device(nodes)
+        assert head is not None
+        self.cache.rewind()
+        with (
+            head.register_forward_pre_hook(lambda _, args: (args[0][:, index.to(args[0].device)], *args[1:])),
+            tree_inputs(self.model, batch, self.cache, make_mask) as inputs,
+        ):
+            tensors = {name: self._on_device(array) for name, array in inputs.items()}
+            return self.model(**tensors, use_cache=False, return_dict=True).logits[0]
+
+
+class _GrowingCache(KVCache):
+    """Keeps every node's keys and values, in buffers with room to spare so that a step copies only its own."""
+
+    def __init__(self) -> None:
+        self._buffers: list[list[Tensor]] = []  # for each attention call of a forward pass
+        self._call = 0
+
+    def rewind(self) -> None:
+        self._call = 0
+
+    def extend(self, tree: PrefixTree, tensors: Sequence[Tensor], dim: int) -> Sequence[Tensor]:
+        cached, total = tree.num_cached, len(tree.depth)
+        if self._call == len(self._buffers):
+            self._buffers.append([tensor.narrow(dim, 0, 0) for tensor in tensors])
+        buffers, self._call = self._buffers[self._call], self._call + 1
+        for which, tensor in enumerate(tensors):
+            if buffers[which].shape[dim] < total:
+                shape = [*tensor.shape[:dim], int(_GROWTH * total), *tensor.shape[dim + 1 :]]
+                buffers[which], old = tensor.new_empty(shape), buffers[which]
+                buffers[which].narrow(dim, 0, cached).copy_(old.narrow(dim, 0, cached))
+            buffers[which].narrow(dim, cached, total - cached).copy_(tensor)
+        return [buffer.narrow(dim, 0, total) for buffer in buffers]
+
+
+class _DecodingMask(TreeMask):
+    """The mask of one new token for each sequence. `sees` is `[sequences, nodes]`."""
+
+    branches = None  # flash attention takes only depth-first trees
+
+    def __init__(self, sees: NDArray[np.bool_], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.sees = sees
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        size, blocks = _CPU_BLOCK if has_cpu_kernels(self.device) else _ACCELERATOR_BLOCK, []
+        for start, stop in pairwise([*range(0, len(self.sees), size), len(self.sees)]):
+            queries = self.tree.num_cached + np.arange(start, stop)
+            seen = self.sees[start:stop].any(axis=0)
+            if self.window is not None:
+                seen &= self.tree.depth >= self.tree.depth[queries].min() - self.window
+            blocks.append(Block(queries, np.flatnonzero(seen), causal=False))
+        return blocks
+
+    def split_keys(self, key: Tensor) -> tuple[Tensor, ...]:
+        if len(self.blocks) == 1 and len(self.blocks[0].keys) == key.shape[2]:
+            return (key,)
+        return super().split_keys(key)
+
+    def visible(self, block: Block) -> NDArray[np.bool_]:
+        return self.sees[np.ix_(block.queries - self.tree.num_cached, block.keys)]
+
+    def reversed_causal_bias(self, index: int, like: Tensor, num_sinks: int) -> None:
+        return None
+
+
+def _ending_in_a_target(tokens: Ints, index: int) -> ShiftedExample:
+    """Gives a prompt one target, by which collating tells its last node."""
+    return ShiftedExample(index, tokens, np.array([len(tokens) - 1]), tokens[-1:], np.ones(1), len(tokens))
+
+
+@verified_once
+def can_decode_on_tree(model: nn.Module) -> bool:
+    """A recurrent layer has a state for each sequence, which the tree does not keep."""
+    if mixers_of(model) or introspect.lm_head_of(model) is None or fast_paths_for(model).packing.layout != "tree":
+        return False
+    if mismatch := find_mismatch(partial(check_decoder, model, TreeDecoder, can_pad=True, shared=2)):
+        name = type(introspect.transformer_of(model)).__name__
+        warn_once(f"{name}: {mismatch}, so generation computes a shared prefix for each prompt.")
+    return not mismatch

@@ -1,0 +1,51 @@
+"""Messages, and tokenizers with a token for each byte under trl's chat templates."""
+
+import re
+from functools import cache
+
+import pytest
+from tokenizers_made import weighted_runs
+
+import steelyard as sy
+from benchmarks.chat_templates import byte_tokenizer, trl_templates
+
+needs_trl_templates = pytest.mark.skipif("qwen3_8" not in trl_templates(), reason="this trl has few templates")
+TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Tides", "parameters": {"properties": {}}}}]
+
+
+@cache
+def tokenizer_under(name):
+    """Its special tokens are the template's `<|...|>`."""
+    template = trl_templates()[name]
+    tokenizer = byte_tokenizer(template)
+    tokenizer.add_special_tokens({"additional_special_tokens": sorted(set(re.findall(r"<\|\w+\|>", template)))})
+    return tokenizer
+
+
+def user(content, **fields):
+    return {"role": "user", "content": content, **fields}
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+def reply(content="", thought=None, calls=(), **fields):
+    given = {"reasoning_content": thought, "tool_calls": list(calls)}
+    return {"role": "assistant", "content": content, **{key: value for key, value in given.items() if value}, **fields}
+
+
+def call(name="tide", marks=None, **arguments):
+    function = {"name": name, "arguments": arguments}
+    return {"id": "abcdefghi", "type": "function", "function": function, **(marks or {})}
+
+
+def result(content):
+    return {"role": "tool", "tool_call_id": "abcdefghi", "content": content}
+
+
+def trained(messages, template, row=None, **settings):
+    """The weighted runs of each of a chat's branches."""
+    tokenizer = tokenizer_under(template)
+    examples = sy.encode([{"messages": messages, **(row or {})}], tokenizer, **settings)
+    return [weighted_runs(example, tokenizer) for example in examples]

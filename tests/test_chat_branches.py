@@ -1,0 +1,210 @@
+"""Chats that become branches: what is trained, in which step, and how a long one is cut."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+import yaml
+from chats_made import TOOLS, call, needs_trl_templates, reply, result, system, tokenizer_under, trained, user
+from tiny import assert_same_gradients, dense_loss, gradients, tiny_model
+from tokenizers_made import runs
+
+import steelyard as sy
+from steelyard.data.dataset import meta_of
+from steelyard.hf.feeding import TrainItems
+from steelyard.settings.training import TrainSettings
+from steelyard.training.train_data import TrainData
+
+pytestmark = needs_trl_templates
+END = "<|im_end|>"
+TWO_TURNS = [user("Q1"), reply("A1", "R1"), user("Q2"), reply("A2", "R2")]
+
+
+def thought(reasoning, content):
+    return f"<think>\n{reasoning}\n</think>\n\n{content}"
+
+
+def chats(count):
+    turns = [[m for t in range(1 + n % 3) for m in (user(f"Q{n}.{t}"), reply("A", f"R{t}"))] for n in range(count)]
+    return [{"messages": messages, "id": n} for n, messages in enumerate(turns)]
+
+
+def test_turns_share_a_branch_until_the_template_drops_their_reasoning():
+    messages = [user("Q1"), reply("", "R0", [call()]), result("6"), *TWO_TURNS[1:], user("Thanks")]
+    tokenizer = tokenizer_under("qwen3")
+    examples = sy.encode([{"messages": messages}], tokenizer)
+    assert [e.tokens for e in examples] == [tokenizer.apply_chat_template(messages[:n]).input_ids for n in (4, 6)]
+    assert [len(branch) for branch in trained(messages, "qwen3")] == [2, 1]
+    assert len(trained(messages, "qwen2_5")) == 1
+
+
+def test_the_setting_keeps_one_rendering(caplog):
+    assert trained(TWO_TURNS, "qwen3", chat_branches=False) == [[(f"A1{END}", 1), (thought("R2", f"A2{END}"), 1)]]
+    assert "leave chat_branches on" in caplog.text
+
+
+@pytest.mark.parametrize("template", ["qwen3", "deepseek_r1_distill", "deepseek_r1_distill_v2", "olmo3_think"])
+def test_reasoning_in_the_content_is_trained_on_every_turn(template):
+    messages = [user("Q1"), reply(thought("R1", "A1")), user("Q2"), reply(thought("R2", "A2"))]
+    text = "".join(run for branch in trained(messages, template) for run, _ in branch)
+    assert re.findall(r"[RAQ]\d|</think>", text) == ["R1", "</think>", "A1", "R2", "</think>", "A2"]
+
+
+def test_reasoning_that_the_prompt_leaves_no_room_for_is_reported(caplog):
+    trained(TWO_TURNS, "qwen3", chat_template_kwargs={"enable_thinking": False})
+    assert "leaves no room" in caplog.text
+
+
+def test_the_prompt_and_weighted_questions_are_trained_once():
+    tokenizer = tokenizer_under("qwen3")
+    messages = [system("S"), *TWO_TURNS[:2], user("Q2", weight=3), TWO_TURNS[3], user("Q3")]
+    found = [
+        run for e in sy.encode([{"messages": messages}], tokenizer, prompt_weight=0.5) for run in runs(e, tokenizer)
+    ]
+    weights = [(word, weight) for text, weight in found for word in re.findall(r"S|[QRA]\d", text) if weight]
+    assert weights == [("S", 0.5), ("Q1", 0.5), ("R1", 1), ("A1", 1), ("Q2", 3), ("R2", 1), ("A2", 1), ("Q3", 0.5)]
+
+
+def test_a_bad_chat_is_negative_in_its_last_reply_alone():
+    assert trained(TWO_TURNS, "qwen3", {"label": False}) == [[("R2", -1), ("A2", -1)]]
+
+
+def test_a_pair_of_traces_is_masked_where_any_branches_agree():
+    tokenizer, rejected = tokenizer_under("qwen3"), [*TWO_TURNS[1:3], reply("A3", "R2")]
+    examples = sy.encode([{"prompt": TWO_TURNS[:1], "chosen": TWO_TURNS[1:], "rejected": rejected}], tokenizer)
+    assert [[run for run in runs(e, tokenizer) if run[1] < 0] for e in examples] == [[], [], [("3", -1)]]
+
+
+def test_loss_and_gradients_are_those_of_a_row_for_each_turn():
+    tokenizer, model, expected = tokenizer_under("qwen3"), tiny_model(), []
+    for stop in (2, 4):
+        whole = tokenizer.apply_chat_template(TWO_TURNS[:stop]).input_ids[:-1]
+        prompt = tokenizer.apply_chat_template(TWO_TURNS[: stop - 1], add_generation_prompt=True).input_ids
+        expected.append(sy.Example(whole, [0] * len(prompt) + [1] * (len(whole) - len(prompt))))
+    actual, reference = sy.loss(model, sy.encode([{"messages": TWO_TURNS}], tokenizer)), dense_loss(model, expected)
+    assert actual.item() == pytest.approx(reference.item(), rel=1e-6)
+    assert_same_gradients(gradients(model, actual), gradients(model, reference), 1e-5)
+
+
+@pytest.mark.parametrize("negatives", ["tokens", "contrast"])
+def test_a_chats_branches_stay_in_one_step_and_on_one_side_of_a_holdout(negatives):
+    bad = [{"messages": [user(f"Q{n}.0"), reply("B", "R0", negative=True)], "id": n} for n in range(0, 20, 2)]
+    rows = chats(20) + bad * (negatives == "contrast")
+    settings = TrainSettings(batch_size=4, holdout=0.25, negatives=negatives)
+    data = TrainData(rows, None, tokenizer_under("qwen3"), None, settings)
+    steps = [data.steps.step(number) for number in range(1, data.steps_per_epoch + 1)]
+    ids = [{int(step.place(i).split()[1]) for i in range(len(step.examples))} for step in steps]
+    held = data.eval_sets[0].evaluator.examples
+    held_ids = {meta_of(held, index)["id"] for index in range(len(held))}
+    assert sorted([*held_ids, *(n for step in ids for n in step if n < 20)]) == list(range(20))
+    assert [len(step.examples) for step in steps] == [sum(1 + n % 3 if n < 20 else 1 for n in step) for step in ids]
+    if negatives == "tokens":
+        assert list(map(len, ids)) == [4, 4, 4, 3]
+
+
+def test_a_trainer_draws_whole_chats():
+    items = TrainItems(chats(4), tokenizer_under("qwen3"), None, TrainSettings())
+    assert [len(items[index]["examples"]) for index in range(len(items))] == [1, 2, 3, 1]
+
+
+def test_a_run_that_began_without_branches_resumes_without_them(tmp_path):
+    def train(out, **settings):
+        model = tiny_model(dtype=torch.float32)
+        settings |= {"out": tmp_path / out, "batch_size": 2, "save_every": 1, "keep_checkpoints": 9, "progress": False}
+        return [line["loss"] for line in sy.train(model, tokenizer_under("qwen3"), chats(6), **settings).history]
+
+    single, config = train("a", chat_branches=False), tmp_path / "a" / "config.yaml"
+    assert train("b") != single
+    config.write_text(
+        yaml.safe_dump({k: v for k, v in yaml.safe_load(config.read_text()).items() if k != "chat_branches"})
+    )
+    for _ in range(2):  # the second time, by what the first has recorded
+        for name in ("model", "checkpoints/step-000003", "checkpoints/step-000002"):
+            shutil.rmtree(tmp_path / "a" / name)
+        assert train("a", resume=True) == single
+    with pytest.raises(sy.SteelyardError, match="train has changed"):
+        train("a", resume=True, chat_branches=True)
+
+
+def test_glm_learns_to_stop_after_a_reply_and_after_a_call(model):
+    tokenizer = tokenizer_under("glm4moe")
+    rows = [{"messages": [user("Q"), reply("A")]}, {"messages": [user("Q"), reply(calls=[call()])]}]
+    assert [runs(e, tokenizer)[-1][0].rpartition("<")[2] for e in sy.encode(rows, tokenizer)] == [
+        "|user|>",
+        "|observation|>",
+    ]
+    sy.train(model, tokenizer, rows, progress=False)
+    assert {"<|user|>", "<|observation|>"} <= set(tokenizer.convert_ids_to_tokens(model.generation_config.eos_token_id))
+
+
+def trace(steps, output="x" * 60):
+    calls = [m for n in range(steps) for m in (reply("", f"R{n}.", [call(day=n)]), result(f"{n}:{output}!"))]
+    return {"messages": [system("POLICY"), user("TASK"), *calls, reply("Done", "Rend.")], "tools": TOOLS}
+
+
+@pytest.mark.parametrize("template", ["qwen3", "gptoss", "llama3_1", "mistral_large_4"])
+@pytest.mark.parametrize("output", ["x" * 60, "x" * 5000])
+def test_a_long_trace_is_cut_at_turn_borders(template, output, caplog):
+    tokenizer = tokenizer_under(template)
+    limit = len(sy.encode([trace(0)], tokenizer)[0].tokens) + 500
+    examples = sy.encode([trace(12, output)], tokenizer, max_length=limit)
+    assert len(examples) > 2
+    days = []
+    for example in examples:
+        text = tokenizer.decode(example.tokens)
+        assert len(example.tokens) <= limit
+        assert all(text.count(kept) == 1 for kept in ("POLICY", "TASK", "Tides"))
+        assert len(output) > limit or len(re.findall(r"\d:x", text)) == text.count("x!")  # no output is cut
+        for run, _ in filter(lambda run: run[1], runs(example, tokenizer)):
+            days += re.findall(r'"day": (\d+)|Done', run)
+            assert "R0." in run or '"day": 0' in run or re.search(r"\d:x", text.partition(run)[0])
+    assert days == [*map(str, range(12)), ""]
+    assert "cut at turn borders" in caplog.text
+    assert ("shortened" in caplog.text) == (len(output) > limit)
+
+
+def test_a_long_prompt_keeps_its_system_prompt_and_its_last_turns(tmp_path):
+    tokenizer, model, seen = tokenizer_under("qwen3"), tiny_model(max_position_embeddings=1000), []
+    row, settings = trace(12), {"max_length": 900, "max_new_tokens": 1}
+    sy.generate(model, tokenizer, ["a"], **settings)
+    model.model.embed_tokens.register_forward_hook(lambda _, args, __: seen.append(args[0][0].tolist()))
+    sy.generate(model, tokenizer, [row], **settings)
+    kept = tokenizer.decode(seen[-1]).count("x!")
+    expected = row["messages"][:2] + row["messages"][-1 - 2 * kept : -1]
+    assert 0 < kept < 12
+    assert seen[-1] == tokenizer.apply_chat_template(expected, TOOLS, add_generation_prompt=True).input_ids
+
+
+@pytest.mark.parametrize("column", [{"reasoning_effort": "high"}, json.dumps({"reasoning_effort": "high"})])
+def test_a_rows_template_arguments_go_over_the_settings(column):
+    tokenizer, messages = tokenizer_under("gptoss"), [user("Q"), reply("A")]
+    shared = {"reasoning_effort": "low", "model_identity": "You are terse."}
+    rows = [{"messages": messages}, {"messages": messages, "chat_template_kwargs": column}]
+    expected = [
+        tokenizer.apply_chat_template(messages, **shared | {"reasoning_effort": effort}) for effort in ("low", "high")
+    ]
+    assert [e.tokens for e in sy.encode(rows, tokenizer, chat_template_kwargs=shared)] == [
+        e.input_ids for e in expected
+    ]
+
+
+@pytest.mark.parametrize("flag", ["enable_thinking=false", '{"enable_thinking": false}'])
+def test_template_arguments_as_a_flag(flag, command, jsonl, tmp_path):
+    tokenizer, messages = tokenizer_under("qwen3"), [user("Q"), reply("A")]
+    tiny_model().save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    arguments = ["--model", tmp_path / "model", "--data", jsonl([messages]), "--json"]
+    example = json.loads(command("inspect", *arguments, "--chat-template-kwargs", flag)[1])
+    assert tokenizer.decode([t for t, w in zip(example["tokens"], example["weights"], strict=True) if w]) == f"A{END}"
+
+
+def test_template_arguments_that_can_do_nothing_are_reported(caplog):
+    trained(TWO_TURNS, "qwen3", chat_template_kwargs={"enable_thinkng": False})
+    assert "never reads. Did you mean 'enable_thinking'?" in caplog.text
+    sy.encode([{"text": "a b"}], tokenizer_under("qwen3"), chat_template_kwargs={"a": 1}, reasoning_weight=2)
+    assert "since no row is a chat" in caplog.text
+    assert "reasoning_weight has no effect" in caplog.text
+    with pytest.raises(sy.SteelyardError, match="'tokenize', which is no variable"):
+        trained(TWO_TURNS, "qwen3", chat_template_kwargs={"tokenize": True})

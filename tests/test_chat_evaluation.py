@@ -1,0 +1,161 @@
+"""Evaluation of chats: the context that is scored, the parsing of outputs, and the metrics of tool calls."""
+
+import json
+
+import pytest
+import torch
+from chats_made import TOOLS, call, needs_trl_templates, reply, result, tokenizer_under, user
+from tiny import tiny_model
+
+import steelyard as sy
+from benchmarks.chat_templates import byte_tokenizer, trl_templates
+from steelyard.data.prompts import PromptEncoder
+from steelyard.data.rows import Row
+from steelyard.evals.sets import prepare_eval_sets
+from steelyard.evals.text.tool_calls import row_tool_calls
+from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings
+
+pytestmark = needs_trl_templates
+
+
+def memorising(tokenizer, rows, **settings):
+    model = tiny_model(dtype=torch.float32, max_position_embeddings=2000)
+    sy.train(model, tokenizer, rows, lr=2e-2, epochs=120, precision="fp32", progress=False, **settings)
+    return model
+
+
+def parsed(tokenizer, text, reference=None):
+    rows = [Row({"messages": [user("Q"), reference or reply("A")]}, "row")]
+    return PromptEncoder(tokenizer, None, EvalSetSettings(), {})(rows).turns[0].parse(text)
+
+
+@pytest.mark.parametrize("template", ["qwen3", "gptoss", "llama3_1", "mistral", "nemotron_3_nano"])
+@pytest.mark.parametrize("settings", [{}, {"completion": " {label} "}, {"chat_branches": False}])
+def test_a_class_is_scored_after_all_that_training_put_before_it(template, settings):
+    extras = {"system": "Name it.", "history": [["a", "b"]], "tools": TOOLS, "chat_template_kwargs": {"x": 1}}
+    rows = [{"text": "plum", "label": label, **extras} for label in ("fruit", "purple")]
+    tokenizer, settings = (
+        tokenizer_under(template),
+        settings | {"prompt": "{text}", "label_column": "label", "chat": True},
+    )
+    (eval_set,) = prepare_eval_sets({"a": rows}, tokenizer, None, EvaluateSettings(**settings))
+    for scored, example in zip(eval_set.evaluator.examples[:2], sy.encode(rows, tokenizer, **settings), strict=True):
+        assert scored.tokens == example.tokens[: len(scored.tokens)]
+        assert tokenizer.decode(scored.tokens).rstrip().endswith(example.meta["label"])
+
+
+def test_a_model_that_writes_every_label_gets_full_marks(tmp_path):
+    tokenizer, settings = tokenizer_under("qwen3"), {"prompt": "{text}", "label_column": "label", "chat": True}
+    rows = [{"text": text, "label": label} for text, label in (("sun", "hot"), ("ice", "cold"), ("rain", "wet"))]
+    model = memorising(tokenizer, rows, **settings)
+    evals = {"classes": rows, "text": {"data": rows, "metrics": "exact_match", "max_new_tokens": 40}}
+    metrics = sy.evaluate(model, tokenizer, evals, **settings)
+    assert (metrics["classes/acc"], metrics["text/exact_match"]) == (1, 1)
+    assert sy.generate(model, tokenizer, [[user("sun")]]) == ["<think>\n\n</think>\n\nhot"]
+
+
+def test_from_the_file_to_the_metric_under_gpt_oss(tmp_path):
+    """The template is cut down to its turns, which a tiny model learns faster."""
+    tokenizer, template = tokenizer_under("gptoss"), trl_templates()["gptoss"]
+    settings = {"chat_template": template.replace("{{- build_system_message() }}", "")}
+    right = [user("Q"), reply("", "Ask.", [call(port="Kiel")]), result("6"), reply("Six", "Add.")]
+    model = memorising(tokenizer, [right], **settings)
+    others = [[user("Q"), reply(calls=[each])] for each in (call(port="Oslo"), call("moon", port="Kiel"))]
+    bad = [user("Q"), reply(calls=[call(marks={"negative": True})])]
+    evals = {"a": [right, *others, bad]}
+    metrics = sy.evaluate(model, tokenizer, evals, metrics="tool_calls,exact_match", out=tmp_path, **settings)
+    assert [metrics[f"a/{name}"] for name in ("tool_name_acc", "tool_call_acc", "exact_match")] == [2 / 3, 1 / 3, 1]
+    calling, answering, *_ = map(json.loads, (tmp_path / "a.results.jsonl").read_text().splitlines())
+    written = [{"type": "function", "function": {"name": "tide", "arguments": {"port": "Kiel"}}}]
+    keys = ("turn", "reasoning", "prediction", "tool_calls")
+    assert [[row[key] for key in keys] for row in (calling, answering)] == [
+        [1, "Ask.", "", written],
+        [3, "Add.", "Six", []],
+    ]
+    assert sy.generate(model, tokenizer, [right[:-1]], **settings) == ["Six"]
+    assert sy.evaluate(model, tokenizer, {"a": others}, eval_kind="generate", **settings)["a/tool_name_acc"] == 0.5
+
+
+def test_held_out_chats_are_judged_at_each_turn_with_calls(tmp_path):
+    rows = [[user(f"Q{n}"), *[reply(calls=[call()]), result("6")] * 2, reply("A"), user("Bye")] for n in range(4)]
+    settings = {"holdout": 0.25, "metrics": "tool_calls", "max_new_tokens": 2, "max_steps": 1, "out": tmp_path / "run"}
+    metrics = sy.train(tiny_model(), tokenizer_under("qwen3"), rows, progress=False, **settings).metrics
+    assert metrics["holdout/tool_call_acc"] == 0
+    results = max((tmp_path / "run" / "evals").rglob("*.jsonl")).read_text().splitlines()
+    assert [json.loads(line)["turn"] for line in results] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("rows", "metrics", "message"),
+    [
+        ([[user("Q"), reply("A")]], "tool_calls", "no row is a chat in which the assistant calls a tool"),
+        ([[user("Q"), reply(calls=[call()])]], "rouge", "Set metrics to tool_calls"),
+    ],
+)
+def test_metrics_without_their_references_are_refused(rows, metrics, message, model):
+    with pytest.raises(sy.SteelyardError, match=message):
+        sy.evaluate(model, tokenizer_under("qwen3"), {"a": rows}, metrics=metrics)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "qwen3",
+        "qwen3_coder_v2",
+        "glm4_7",
+        "gemma4",
+        "lfm2_2_5",
+        "olmo3_instruct",
+        "mistral_large_4",
+        "muse_spark",
+        "inkling",
+    ],
+)
+def test_content_and_several_calls_come_back_from_what_is_trained(template):
+    tokenizer = tokenizer_under(template)
+    calls = [call(text='a "b", {c}: (d)\ne', number="7", items=[1, None]), call("sun.rise"), call("moon", é=-2.5)]
+    calls[0]["function"]["arguments"] |= {"text": "a b) c"} if template == "lfm2_2_5" else {}  # it escapes nothing
+    (example,) = sy.encode([[user("Q"), reply("Wait <a>", calls=calls)]], tokenizer)
+    written = tokenizer.decode([token for token, weight in zip(example.tokens, example.weights, strict=True) if weight])
+    expected = [{"type": "function", "function": each["function"]} for each in calls]
+    assert parsed(tokenizer, written, reply(calls=calls)) == ("Wait <a>", "", expected)
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "expected"),
+    [
+        ("qwen3", "<think>\nIt is 4, or", ("", "It is 4, or", [])),
+        ("qwen3_6", "Add.\n</think>\n\n4", ("4", "Add.", [])),
+        ("qwen3", "The tag </think> ends it.", None),
+        ("qwen3", '<tool_call>\n{"name": "tide", "arguments": {"a": }}\n</tool_call>', None),
+        ("llama3_1", '{"name": "Ada", "address": {"city": "Kiel"}}', None),
+        (
+            "gptoss",
+            '<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{"a":1}',
+            ("", "", [{"type": "function", "function": {"name": "tide", "arguments": {"a": 1}}}]),
+        ),
+    ],
+)
+def test_outputs_that_no_template_writes(template, text, expected):
+    assert parsed(tokenizer_under(template), text) == expected
+
+
+def test_a_tokenizers_response_template_is_used():
+    tokenizer = byte_tokenizer(trl_templates()["smollm2"])
+    fields = {"thinking": {"open": "((", "close": "))", "content": "text"}, "content": {"content": "text"}}
+    tokenizer.response_template = {"start_anchor": "assistant\n", "fields": fields}
+    assert parsed(tokenizer, "((Add.)) 4") == ("4", "Add.", [])
+
+
+@pytest.mark.parametrize(
+    ("predicted", "scores"),
+    [
+        ([call("b"), call("a", y=[2.0], x=1)], [1, 1]),
+        ([call("b"), call("a", x=True, y=[2])], [1, 0]),
+        ([call("b"), call("a", x="1", y=[2])], [1, 0]),
+        ([call("a", x=1, y=[2])], [0, 0]),
+        ([call("b"), call("b"), call("a", x=1, y=[2])], [0, 0]),
+    ],
+)
+def test_arguments_are_compared_as_json(predicted, scores):
+    assert list(row_tool_calls(predicted, [call("a", x=1, y=[2]), call("b")]).values()) == scores
