@@ -14,7 +14,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 import steelyard as sy
-from benchmarks import choices, generation, head, summaries
+from benchmarks import choices, generation, head, reasoning_chats, summaries
 from benchmarks.harness import MODEL, gsm8k, isolated, json_lines, parser_for, print_table, race
 from benchmarks.hybrid import hybrid_model
 from benchmarks.training import Measured, Work, length, run_peer, run_steelyard
@@ -27,6 +27,7 @@ PEERS = {
     "chats": "trainer:1,trl:1",
     **dict.fromkeys(("hybrid-chats-bf16", "hybrid-chats-fp32"), "trl-padded:2"),
     **dict.fromkeys(("hybrid-gsm8k-bf16", "hybrid-gsm8k-fp32"), "trl-padded:4"),
+    **dict.fromkeys(("reasoning-chats-bf16", "reasoning-chats-fp32"), "trl-padded:1"),
     "scitldr": "seq2seq:2,seq2seq:4",
 }
 HEADER = ("Work", "Contestant", "Median (range)", "Steelyard is", "Peak MB", "Differs by", "Of peak GFLOP/s")
@@ -46,7 +47,9 @@ def product_rate() -> float:
 
 
 def training_work(name: str, data: Path, steps: int) -> Work:
-    model, settings = MODEL, {}
+    model, settings, precision = MODEL, {}, "bf16" if name.endswith("bf16") else "fp32"
+    if name.startswith("reasoning-chats"):
+        return Work(reasoning_chats.shallow_model(), reasoning_chats.steps_of_branches(data, steps), precision)
     if "gsm8k" in name:
         rows: list[dict[str, Any]] = gsm8k(data, "train")
     elif name == "mnli":
@@ -71,7 +74,7 @@ def training_work(name: str, data: Path, steps: int) -> Work:
     config = AutoConfig.from_pretrained(model)
     examples = list(sy.encode(rows[: BATCH * steps], AutoTokenizer.from_pretrained(model), model=config, **settings))
     batches = [examples[start : start + BATCH] for start in range(0, len(examples), BATCH)]
-    return Work(model, batches, "bf16" if name.endswith("bf16") else "fp32", 16 if "lora" in name else None)
+    return Work(model, batches, precision, 16 if "lora" in name else None)
 
 
 def training_lines(name: str, work: Work, peers: str, peak_rate: float) -> Iterator[Line]:

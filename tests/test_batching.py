@@ -61,3 +61,10 @@ def test_sets_are_drawn_by_their_shares_and_each_is_used_up_before_it_repeats(sh
 def test_a_causal_examples_first_token_is_never_a_target():
     example = as_arrays(sy.Example([5, 6, 7], [0, 1, 1]))._replace(is_target=np.ones(3, dtype=bool))
     assert shift(example, 0).position.tolist() == [0, 1]
+
+
+def test_a_step_is_cut_between_trees_where_that_saves_tokens():
+    sequences = [[first] * 30 + [last] * 10 for first in (3, 4, 5) for last in (7, 8, 9)]  # three trees of 57 nodes
+    rows = [shift(sy.Example(tokens, [1] * 40), index) for index, tokens in enumerate(sequences)]
+    batches = list(micro_batches(rows, Packing(), 100))
+    assert [set(batch.targets.example_index.tolist()) for batch in batches] == [{0, 1, 2}, {3, 4, 5}, {6, 7, 8}]

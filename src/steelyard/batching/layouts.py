@@ -16,6 +16,9 @@ from steelyard.example import Ints, Source
 
 Rows = Sequence[ShiftedExample]
 
+_LONG_ROW_SLACK = 1.25  # a row that is over the limit by itself is worth sharing with a few more
+_NOTABLE_SHARE = 0.1
+
 
 @dataclass(frozen=True)
 class PrefixTree:
@@ -71,6 +74,9 @@ class TreeLayout(Layout):
 
     def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
         batches = list(self._split(rows, max_tokens, use_kv_cache))
+        recomputed = sum(shared_length(a[-1].inputs, b[0].inputs) for a, b in pairwise(batches))
+        if not use_kv_cache and recomputed > _NOTABLE_SHARE * max_tokens * len(batches):
+            batches = _cheapest_split([row for batch in batches for row in batch], max_tokens)
         num_cached = 0
         for batch, following in pairwise([*batches, []]):
             num_to_cache = _cacheable_length(batch[-1], following) if use_kv_cache and following else 0
@@ -91,12 +97,29 @@ class TreeLayout(Layout):
                 new_tokens = len(row.inputs) - (_cacheable_length(batch[-1], [row]) if use_kv_cache else 0)
                 batch, size = [], 0
             if not batch:
-                # A prefix that is over the limit by itself is worth sharing with a few more rows.
-                limit = max_tokens if new_tokens <= max_tokens else 1.25 * new_tokens
+                limit = max_tokens if new_tokens <= max_tokens else _LONG_ROW_SLACK * new_tokens
             batch.append(row)
             size += new_tokens
         if batch:
             yield batch
+
+
+def _cheapest_split(rows: Rows, max_tokens: float) -> list[Rows]:
+    """Cuts rows in prefix order where the fewest tokens are computed again: between two chats, say, and not in one."""
+    lengths = np.array([len(row.inputs) for row in rows])
+    shared = np.array([0, *(shared_length(a.inputs, b.inputs) for a, b in pairwise(rows))])
+    nodes = np.append(0, np.cumsum(lengths - shared))  # in the tree of the first n rows
+    cost, start_of = np.zeros(len(rows) + 1), [0] * (len(rows) + 1)  # of the best split of those, and its last batch
+    for stop in range(1, len(rows) + 1):
+        sizes = nodes[stop] - nodes[:stop] + shared[:stop]  # of the batch from each start
+        longest = np.maximum.accumulate(lengths[:stop][::-1])[::-1]
+        fits = sizes <= np.where(longest > max_tokens, _LONG_ROW_SLACK * longest, max_tokens)
+        totals = np.where(fits, cost[:stop] + sizes + 1, np.inf)  # on a tie, fewer batches
+        cost[stop], start_of[stop] = totals.min(), int(totals.argmin())
+    borders = [len(rows)]
+    while borders[0]:
+        borders.insert(0, start_of[borders[0]])
+    return [rows[start:stop] for start, stop in pairwise(borders)]
 
 
 class PaddedLayout(Layout):

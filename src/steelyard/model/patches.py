@@ -15,6 +15,7 @@
 | Convolutions and scans         | `tree_recurrence.TreeRecurrence.patched`  | The same, in the model's Python module  |
 | Last MLP only at targets       | `kernels.cpu_last_layer.only_at_targets`  | The same, on a CPU                      |
 | Shared sources encoded once    | `encoder.seq2seq_inputs`                  | Each seq2seq forward pass               |
+| Logits only at a prompt's end  | `generation.tree_decoder.TreeDecoder`     | Each step of generation on a tree       |
 | Beams as queries               | `generation.decoders.SharedSourceDecoder` | Each step of a seq2seq beam search      |
 | Progress hooks on the encoder  | `generation.decoders.Seq2SeqDecoder`      | The start of seq2seq generation         |
 | Stand-ins for a GPU's kernels  | `memory_trace.like_a_gpu`                 | Estimating memory, in torch's modules   |

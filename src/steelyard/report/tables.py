@@ -21,6 +21,7 @@ _RESULTS = {
     *("loss", "positive_loss", "negative_loss", "perplexity", "token_accuracy", "bits_per_byte", "total_weight"),
     *("token_details", "choice_logliks", "prediction", "probabilities", "correct", "output_tokens", "hit_cap"),
     *("references", "rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "chrf", "exact_match"),
+    *("reasoning", "tool_calls", "reference_tool_calls", "tool_name_acc", "tool_call_acc"),
 }
 
 
@@ -94,9 +95,16 @@ def row_tables(run: RunFiles, files: SetFiles) -> Iterator[Table]:
     elif "output_tokens" in row:
         lines = []
         for pair in islice(files.pairs(), _ROWS):
-            predictions = [_text(row.get("prediction", "")) for row in pair[-len(steps) :]]
-            lines.append([_row_text(pair[1]), _text(pair[1].get("references", "")), *predictions])
+            predictions = [_with_calls(row.get("prediction"), row.get("tool_calls")) for row in pair[-len(steps) :]]
+            reference = _with_calls(pair[1].get("references"), pair[1].get("reference_tool_calls"))
+            lines.append([_row_text(pair[1]), reference, *predictions])
         yield Table("Generated text", ["Row", "Reference", *steps], lines)
+
+
+def _with_calls(text: Any, calls: Any) -> str:
+    """Shows a text and then its tool calls. A row that is no chat may have any column of that name."""
+    calls = [call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
+    return " ".join(filter(None, (_text(text or ""), *(_text(call.get("function", call)) for call in calls))))
 
 
 def _confusion(counts: Mapping[str, Mapping[str, float]]) -> Table:

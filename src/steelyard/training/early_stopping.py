@@ -18,8 +18,9 @@ _LOWER_IS_BETTER_WORDS = {
 _BUILT_IN_METRICS = {
     *("loss", "positive_loss", "negative_loss", "perplexity", "bits_per_byte", "token_accuracy"),
     *("acc", "acc_norm", "macro_f1", "rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "chrf", "exact_match"),
+    *("tool_name_acc", "tool_call_acc"),
 }
-_DEFAULT_METRICS = ("/positive_loss", "/acc", "/rougeL", "/exact_match", "/chrf", "/bleu")  # by preference
+_DEFAULT_METRICS = ("/positive_loss", "/acc", "/tool_call_acc", "/rougeL", "/exact_match", "/chrf", "/bleu")  # in order
 
 
 class EarlyStopping:
