@@ -49,7 +49,7 @@ def product_rate() -> float:
 def training_work(name: str, data: Path, steps: int) -> Work:
     model, settings, precision = MODEL, {}, "bf16" if name.endswith("bf16") else "fp32"
     if name.startswith("reasoning-chats"):
-        return Work(reasoning_chats.shallow_model(), reasoning_chats.steps_of_branches(data, steps), precision)
+        return Work(reasoning_chats.small_model(), reasoning_chats.steps_of_branches(data, steps), precision)
     if "gsm8k" in name:
         rows: list[dict[str, Any]] = gsm8k(data, "train")
     elif name == "mnli":

@@ -17,7 +17,7 @@ from steelyard.example import Ints, Source
 Rows = Sequence[ShiftedExample]
 
 _LONG_ROW_SLACK = 1.25  # a row that is over the limit by itself is worth sharing with a few more
-_NOTABLE_SHARE = 0.1
+_NOTABLE_SHARE = 0.05  # of the tokens, to be computed again
 
 
 @dataclass(frozen=True)
