@@ -98,7 +98,7 @@ def cpu_micro_batch_tokens(model: nn.Module, token_bytes: int, shared_prefix: fl
     # Each micro-batch computes a shared prefix again, so fewer and longer ones are faster.
     budget, most = _HOST_BYTES, _CPU_TOKENS
     if shared_prefix >= _CPU_TOKENS / 4 and obstacle_to_tree(model) is None:
-        budget, most = 3 * _HOST_BYTES, (2 if shared_prefix < _CPU_TOKENS else 32) * _CPU_TOKENS
+        budget, most = 3 * _HOST_BYTES, max(2 * _CPU_TOKENS, power_of_two(8 * shared_prefix))
     return min(max(budget // token_bytes, _CPU_TOKENS // 2), most)
 
 
