@@ -36,7 +36,7 @@ def small_model() -> str:
 
 
 def steps_of_branches(data: Path, steps: int) -> list[list[sy.Example]]:
-    """The first rollout of each task, if it is within `MAX_LENGTH`. GSM8K's worked answers stand in for the reasoning."""
+    """Each task's first rollout, if it is within `MAX_LENGTH`. GSM8K's worked answers stand in for reasoning."""
     thoughts = cycle(row["answer"].partition("\n####")[0] for row in json_lines(data / "gsm8k" / "train.jsonl"))
     chats = [row["messages"] for row in json_lines(data / "tau_airline" / "rollouts.jsonl") if row["trial"] == 0]
     for message in (message for chat in chats for message in chat if message["role"] == "assistant"):

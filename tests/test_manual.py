@@ -101,7 +101,9 @@ def public_sets():
 
     pair, talk = {"premise": "the cat is good", "hypothesis": "one", "label": 2}, "\n\nHuman: one\n\nAssistant:"
     question = {"question": "one", "choices": {"text": ["two", "three"], "label": ["A", "B"]}, "answerKey": "B"}
+    turns = [{"from": "human", "value": "one"}, {"from": "function_call", "value": '{"name": "add", "arguments": {}}'}]
     return {
+        ("llamafactory/glaive_toolcall_en", None): splits({"conversations": turns, "tools": '[{"name": "add"}]'}),
         ("openai/gsm8k", "main"): splits({"question": "one two", "answer": "three\n#### 3"}, "test"),
         ("nyu-mll/multi_nli", None): splits(
             pair, "validation_matched", label=["entailment", "neutral", "contradiction"]
@@ -130,7 +132,7 @@ def test_each_examples_lines_for_public_data(config, command, model_folder, t5_f
     assert command("train", tmp_path / "run.yaml")[0] == 0
     last = json.loads((tmp_path / "a" / "metrics.jsonl").read_text().splitlines()[-1])
     assert asked
-    assert any(name.endswith(("/loss", "/acc", "/rougeL")) for name in last)
+    assert any(name.endswith(("/loss", "/acc", "/rougeL", "/tool_call_acc")) for name in last)
 
 
 def test_the_schema_takes_the_examples_and_refuses_a_misspelt_key():

@@ -9,3 +9,9 @@ out: runs/tools
 epochs: 3
 batch_size: 6
 lr: 2.0e-4
+# For Glaive's function calls, replace or add these:
+#   data: llamafactory/glaive_toolcall_en
+#   evals: {}
+#   holdout: 0.05
+#   metrics: tool_calls
+#   max_new_tokens: 96
