@@ -45,7 +45,9 @@ def test_the_setting_keeps_one_rendering(caplog):
     assert "leave chat_branches on" in caplog.text
 
 
-@pytest.mark.parametrize("template", ["qwen3", "deepseek_r1_distill", "deepseek_r1_distill_v2", "olmo3_think"])
+@pytest.mark.parametrize(
+    "template", ["qwen3", "qwen3_8", "deepseek_r1_distill", "deepseek_r1_distill_v2", "olmo3_think"]
+)
 def test_reasoning_in_the_content_is_trained_on_every_turn(template):
     messages = [user("Q1"), reply(thought("R1", "A1")), user("Q2"), reply(thought("R2", "A2"))]
     text = "".join(run for branch in trained(messages, template) for run, _ in branch)
@@ -208,3 +210,10 @@ def test_template_arguments_that_can_do_nothing_are_reported(caplog):
     assert "reasoning_weight has no effect" in caplog.text
     with pytest.raises(sy.SteelyardError, match="'tokenize', which is no variable"):
         trained(TWO_TURNS, "qwen3", chat_template_kwargs={"tokenize": True})
+
+
+def test_a_window_keeps_a_later_system_message():
+    tokenizer, exchange = tokenizer_under("qwen2_5"), [user("Q" * 20), reply("A")]
+    examples = sy.encode([[system("OLD"), *exchange, system("NEW"), *exchange * 6]], tokenizer, max_length=260)
+    assert len(examples) > 1
+    assert all(re.search(r"(?s)OLD.*NEW", tokenizer.decode(example.tokens)) for example in examples[1:])

@@ -83,12 +83,14 @@ def test_held_out_chats_are_judged_at_each_turn_with_calls(tmp_path):
     assert metrics["holdout/tool_call_acc"] == 0
     results = max((tmp_path / "run" / "evals").rglob("*.jsonl")).read_text().splitlines()
     assert [json.loads(line)["turn"] for line in results] == [1, 3]
+    assert "Bye" not in (tmp_path / "run" / "report.html").read_text()  # it shows what precedes each turn
 
 
 @pytest.mark.parametrize(
     ("rows", "metrics", "message"),
     [
         ([[user("Q"), reply("A")]], "tool_calls", "no row is a chat in which the assistant calls a tool"),
+        ([[user("Q"), reply(calls=[call(marks={"train": False})])]], "tool_calls", "no row is a chat in which"),
         ([[user("Q"), reply(calls=[call()])]], "rouge", "Set metrics to tool_calls"),
     ],
 )
@@ -113,8 +115,12 @@ def test_metrics_without_their_references_are_refused(rows, metrics, message, mo
 )
 def test_content_and_several_calls_come_back_from_what_is_trained(template):
     tokenizer = tokenizer_under(template)
-    calls = [call(text='a "b", {c}: (d)\ne', number="7", items=[1, None]), call("sun.rise"), call("moon", é=-2.5)]
-    calls[0]["function"]["arguments"] |= {"text": "a b) c"} if template == "lfm2_2_5" else {}  # it escapes nothing
+    calls = [
+        call(text='a "b", {c}: (d)\ne', number="7", items=[1, None]),
+        call("sun.rise"),
+        call("moon", **{"é" if "_" in template or "olmo" in template else "é x": -2.5}),
+    ]
+    calls[0]["function"]["arguments"] |= {"text": "a b)\nc"} if template == "lfm2_2_5" else {}  # it escapes nothing
     (example,) = sy.encode([[user("Q"), reply("Wait <a>", calls=calls)]], tokenizer)
     written = tokenizer.decode([token for token, weight in zip(example.tokens, example.weights, strict=True) if weight])
     expected = [{"type": "function", "function": each["function"]} for each in calls]
@@ -159,3 +165,17 @@ def test_a_tokenizers_response_template_is_used():
 )
 def test_arguments_are_compared_as_json(predicted, scores):
     assert list(row_tool_calls(predicted, [call("a", x=1, y=[2]), call("b")]).values()) == scores
+
+
+def test_calls_that_a_reference_has_as_text_count_as_text_and_as_calls():
+    tokenizer, text = tokenizer_under("qwen3"), '<tool_call>\n{"name": "tide", "arguments": {"p": 1}}\n</tool_call>'
+    rows = [[user("Q"), reply(text)]]
+    metrics = sy.evaluate(memorising(tokenizer, rows), tokenizer, {"a": rows}, metrics="exact_match,tool_calls")
+    assert (metrics["a/exact_match"], metrics["a/tool_call_acc"]) == (1, 1)
+
+
+def test_encoded_examples_with_reasoning_are_reported(model, caplog):
+    tokenizer = tokenizer_under("qwen3")
+    examples = sy.encode([[user("Q"), reply("A", "R")]], tokenizer)
+    sy.evaluate(model, tokenizer, {"a": examples}, metrics="exact_match", max_new_tokens=1)
+    assert "judged with its reasoning" in caplog.text

@@ -130,6 +130,7 @@ def test_a_mark_on_a_block_counts():
     [
         (MESSAGES, "a row is a whole chat"),
         ([{"contents": [{"role": "user", "parts": [{"inlineData": {"data": "AA"}}]}]}], "Only text"),
+        ([{"input": "Q", "output": [{"type": "web_search_call"}]}], "has the type 'web_search_call'"),
         ([[user([{"type": "image", "source": {}}]), reply("A")]], "Only text"),
         ([[user([{"type": "tool_result", "content": [{"type": "image"}]}]), reply("A")]], "text only"),
         ([[user("Q"), values("assistant", tool_call="tide(")]], "Give an object with name"),

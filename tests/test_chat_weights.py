@@ -37,6 +37,7 @@ def test_reasoning_weight_reaches_the_reasoning_alone(template, field):
 def test_reasoning_weight_reaches_reasoning_between_tags(template):
     messages = [user("<think>Q</think>", weight=1), reply("<think>\nR\n</think>\n\nA")]
     assert having(3, trained(messages, template, reasoning_weight=3)) == ["R"]
+    assert "Use" not in having(3, trained([user("Q"), reply("Use </think>", "R")], template, reasoning_weight=3))
 
 
 @needs_trl_templates

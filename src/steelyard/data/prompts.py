@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from steelyard.corrections import note_correction
 from steelyard.data.chat.messages import Conversation, is_chat, parse_messages
-from steelyard.data.chat.replies import ChatTurn, last_turn, right_calls, without_reasoning
+from steelyard.data.chat.replies import ChatTurn, last_turn, right_calls, without_reasoning, written_calls
 from steelyard.data.dataset import EncodingStats, Examples, ExamplesBuilder, TokenizedExample
 from steelyard.data.format import Formatter, Prompt
 from steelyard.data.formats.tokens import tokenized_prompt
@@ -100,6 +100,8 @@ class PromptEncoder:
             asked = self._turns(chat, prompt.example, references, is_negative=self._is_negative(Fields(row)))
         else:
             asked = [_Asked(prompt.example, references)] * self._at_last_turn
+        if encoded and self.settings.metrics and any(without_reasoning(text) != text for text in references):
+            self.warnings.add("An encoded example is judged with its reasoning. To judge the answer alone, give rows.")
         if not asked:
             self.warnings.add("A row has no tool call to compare with, so it is left out.")
         return asked
@@ -108,13 +110,15 @@ class PromptEncoder:
         self, chat: Conversation, example: TextExample, references: list[str], *, is_negative: bool
     ) -> list[_Asked]:
         last, template, asked = last_turn(chat), self.formatter.chat, []
-        calls = {} if is_negative else dict(enumerate(map(right_calls, chat.messages)))
+        parser = template.parser(chat)
+        calls = {} if is_negative else {i: right_calls(message, parser) for i, message in enumerate(chat.messages)}
         for index in range(last + 1):
             if (self._at_each_call and calls.get(index)) or (self._at_last_turn and index == last):
                 context = chat.with_messages(chat.messages[:index])
                 text = template.prompt(context, None if self.seq2seq else self.limits.tokens)
-                turn = ChatTurn(index, calls.get(index, []), template.parser(chat), text, chat.tools)
                 contents = list(filter(None, map(without_reasoning, references))) if index == last else []
+                calls_are_text = any(written_calls(content, parser) for content in contents)
+                turn = ChatTurn(index, calls.get(index, []), parser, text, chat.tools, calls_are_text)
                 asked.append(_Asked(replace(example, pieces=[Piece(text, 0.0)]), contents, turn))
         return asked
 

@@ -97,8 +97,15 @@ def row_tables(run: RunFiles, files: SetFiles) -> Iterator[Table]:
         for pair in islice(files.pairs(), _ROWS):
             predictions = [_with_calls(row.get("prediction"), row.get("tool_calls")) for row in pair[-len(steps) :]]
             reference = _with_calls(pair[1].get("references"), pair[1].get("reference_tool_calls"))
-            lines.append([_row_text(pair[1]), reference, *predictions])
+            lines.append([_row_text(_before_its_turn(pair[1])), reference, *predictions])
         yield Table("Generated text", ["Row", "Reference", *steps], lines)
+
+
+def _before_its_turn(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Cuts a chat's messages to those that the model saw."""
+    if "reference_tool_calls" not in row or not isinstance(row.get("messages"), list):
+        return row
+    return {**row, "messages": row["messages"][: row["turn"] - bool(row.get("system"))]}
 
 
 def _with_calls(text: Any, calls: Any) -> str:

@@ -116,17 +116,17 @@ class Marked:
         texts = dict.fromkeys(message.reasoning.values())  # several fields may hold one text
         marked = {text: self._text([Piece(text, 1.0)], index, "reasoning") for text in texts}
         reasoning = {key: marked[text] for key, text in message.reasoning.items()}
-        content = self._text(message.pieces, index, "content")
+        content = self._text(message.pieces, index, "content", may_reason=not any(texts))
         names = [
             self._text([Piece(call["function"]["name"], 1.0)], index, "call", number)
             for number, call in enumerate(message.calls)
         ]
         return for_template(message, self.dialect, content, reasoning, names)
 
-    def _text(self, pieces: list[Piece], message: int, kind: Any, call: int = 0) -> str:
+    def _text(self, pieces: list[Piece], message: int, kind: Any, call: int = 0, *, may_reason: bool = False) -> str:
         text = text_of(pieces)
         sections, offset = SECTION_TAGS.split(text), 0
-        inline = INLINE_REASONING.match(text) if len(sections) > 1 else None
+        inline = INLINE_REASONING.match(text) if may_reason and len(sections) > 1 else None
         for index, section in enumerate(sections):
             if index % 2 == 0 and (core := section.strip()):
                 lead = section.index(core)

@@ -18,7 +18,7 @@ _TEXT_KEYS = ("text", "value", "thinking", "reasoning", "refusal")
 _GEMINI_TYPES = {
     **dict.fromkeys(("functionCall", "function_call"), "tool_use"),
     **dict.fromkeys(("functionResponse", "function_response"), "tool_result"),
-    **dict.fromkeys(("inlineData", "inline_data", "fileData", "file_data"), "file"),
+    **{key: key for key in ("inlineData", "inline_data", "fileData", "file_data")},
 }
 
 Named = tuple[str, Any]  # a message, after its place in the row
@@ -62,6 +62,8 @@ def _with_items_joined(items: Sequence[Any], name: str) -> list[Named]:
         elif kind in _RESULT_TYPES and item.get("role") is None:
             messages.append((place, {"role": "user", "content": [item]}))
             reply = None
+        elif kind not in (None, "message") and item.get("role") is None and item.get("from") is None:
+            raise RowError(f"{place} has the type {shown(kind)}, which no chat template can show. Remove the item.")
         elif isinstance(item, Mapping) and item.get("role") == "assistant":
             content = item.get("content")
             blocks = list(content) if isinstance(content, list | tuple) else [content] * (content is not None)
@@ -90,7 +92,7 @@ def _from_blocks(rest: dict[str, Any], blocks: Iterable[Any], name: str, warning
         elif kind in _CALL_TYPES:
             calls += _calls(block, place)
         elif kind in _RESULT_TYPES:
-            results.append(_result(block))
+            results.append(_result(block, warnings))
         else:
             content.append(block)  # a piece, or something that `parse_pieces` refuses
     if results and not (content or reasoning or calls):
@@ -120,7 +122,7 @@ def _calls(block: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
     return [_without(block, "type", "value", "call_id") | dict(call) | identity for call in calls]
 
 
-def _result(block: Mapping[str, Any]) -> dict[str, Any]:
+def _result(block: Mapping[str, Any], warnings: RowWarnings) -> dict[str, Any]:
     content_keys, id_keys = ("content", "output", "response", "value"), ("tool_use_id", "call_id", "id")
     content = next((block[key] for key in content_keys if block.get(key) is not None), "")
     if isinstance(content, list | tuple) and any(_type_of(part) in ("image", "input_image") for part in content):
@@ -128,8 +130,8 @@ def _result(block: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(content, list | tuple) and _are_blocks(content):
         content = text_in(content, "a tool's result")
     message = _without(block, "type", *content_keys, *id_keys) | {"role": "tool", "content": content}
-    if not message.get("is_error"):
-        message.pop("is_error", None)
+    if message.pop("is_error", None):
+        warnings.add("A tool result's is_error does not reach the model, which sees only the result's text.")
     return message | {"tool_call_id": next((block[key] for key in id_keys if block.get(key)), None)}
 
 

@@ -116,7 +116,10 @@ class Brancher:
         marks, reply = rendering.marks, chat.messages[-1]
         prompt = self.render(plain(chat.messages[:-1], marks.dialect), chat.tools, prompt=True)
         lost = [a for a in rendering.lost if a.message == first.message and a.is_reasoning]
-        if text_of(context) == prompt and not lost:
+        # A template that does not look for reasoning in the content puts an empty block before it.
+        own_opening = rendering.text[len(text_of(context)) : first.start]
+        reopens = first.is_reasoning and re.search(CLOSES_REASONING, own_opening) is not None
+        if text_of(context) == prompt and not lost and not reopens:
             return context, answer
         # After the previous message's text comes `header` in the prompt, and `gap` in the rendering.
         before = next((a for a in reversed(rendering.anchors) if a.stop <= first.start), None)
@@ -135,7 +138,7 @@ class Brancher:
                 "switch in chat_template_kwargs, as in enable_thinking=true."
             )
         reasoning = [] if is_closed else self._reasoning_pieces(lost, opened)
-        fits_as_it_is = gap.startswith(header) and not reasoning
+        fits_as_it_is = gap.startswith(header) and not reasoning and not (reopens and opened)
         if fits_as_it_is or not gap.startswith(stem) or not (tags or reasoning) or (is_closed and first.is_reasoning):
             return _retexted(context, body + text_of(context)[origin:]), answer
 

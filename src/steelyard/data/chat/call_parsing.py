@@ -82,18 +82,20 @@ class CallParser:
 
 def _python_arguments(text: str, position: int) -> Arguments:
     for closing in re.compile(r"\)").finditer(text, position):
-        with suppress(SyntaxError):  # that bracket was inside a value
-            call = ast.parse(f"f{text[position : closing.end()]}", mode="eval").body
-            if not isinstance(call, ast.Call) or call.args:
-                break
-            return {str(keyword.arg): _literal(keyword.value) for keyword in call.keywords}, closing.end()
+        source = f"f{text[position : closing.end()]}"
+        for candidate in (source, source.replace("\n", "\\n")):  # some templates leave a string's line breaks bare
+            with suppress(SyntaxError):  # that bracket was inside a value
+                call = ast.parse(candidate, mode="eval").body
+                if not isinstance(call, ast.Call) or call.args:
+                    raise ValueError
+                return {str(keyword.arg): _literal(keyword.value) for keyword in call.keywords}, closing.end()
     raise ValueError
 
 
 def _quoted_arguments(text: str, position: int, quote: str) -> Arguments:
     """Reads Gemma 4's objects, whose keys are bare and whose strings lie between two `quote`s."""
     parts, depth = [], 0
-    token = re.compile(rf"\s*(?:{re.escape(quote)}(.*?){re.escape(quote)}|([^\s{{}}\[\],:]+):|([\w.+-]+|.))", re.DOTALL)
+    token = re.compile(rf"\s*(?:{re.escape(quote)}(.*?){re.escape(quote)}|([^{{}}\[\],:]+):|([\w.+-]+|.))", re.DOTALL)
     while match := token.match(text, position):
         string, key, other = match.groups()
         parts.append(other or (f"{json.dumps(key)}:" if key else json.dumps(string)))

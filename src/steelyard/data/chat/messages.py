@@ -103,7 +103,10 @@ def with_loss_mask(messages: list[Message], value: Any, name: str) -> list[Messa
     """Applies a row's mask that has a number for each message."""
     mask = as_list(value, name, "[0, 1]")
     if len(mask) != len(messages):
-        raise RowError(f"{name} has {len(mask):,} items for {len(messages):,} messages. Give one for each.")
+        raise RowError(
+            f"{name} has {len(mask):,} items for {len(messages):,} messages. Give one for each, counting a tool's "
+            "result as one and a reply with its reasoning and calls as one; or give each message a weight."
+        )
     note_correction("marks")
     masked = []
     for index, (message, item) in enumerate(zip(messages, mask, strict=True)):

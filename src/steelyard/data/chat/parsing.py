@@ -62,12 +62,14 @@ class ResponseParser:
             tag[0] for s in calling if (tag := _TAG.match(s.lstrip()))
         }
 
-    def __call__(self, text: str, prompt: str, tools: Any = None, strings: StringArguments = ()) -> Reply | None:
+    def __call__(
+        self, text: str, prompt: str, tools: Any = None, strings: StringArguments = (), *, keep_calls: bool = False
+    ) -> Reply | None:
         """Parses `text`, which has its special tokens. Returns None if it is nothing but content.
 
-        A call that is not well formed stays in the content.
+        A call that is not well formed stays in the content, and with `keep_calls` so does any other.
         """
-        if self._has_response_template:
+        if self._has_response_template and not keep_calls:
             with suppress(Exception):  # it raises whatever its parsers do for a bad call
                 message = self._tokenizer.parse_response(text, prefix=prompt, tools=tools)
                 reasoning = next((message[name] for name in REASONING_FIELDS if message.get(name)), "")
@@ -75,6 +77,10 @@ class ResponseParser:
         opened = OPEN_REASONING.search(prompt[-_LONGEST_TAG:])
         reasoning, rest = self._split_reasoning((opened[0] if opened else "") + text.removeprefix(self._header))
         calls, start = self._calls(rest, strings) if self._calls else ([], 0)
+        if keep_calls and calls:
+            return self._reply(
+                rest[: min((rest.index(end) for end in self._ends if end in rest), default=None)], reasoning, calls
+            )
         if calls and self._after_calls:
             rest = rest.rpartition(self._after_calls)[2]
             start = len(rest)

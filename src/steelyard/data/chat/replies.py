@@ -18,10 +18,11 @@ class ChatTurn:
     parser: ResponseParser
     prompt: str
     tools: list[dict[str, Any]] | None
+    calls_are_text: bool = False  # the reference has them in its content, so the output's stay there too
 
     def parse(self, raw: str) -> Reply | None:
         """Parses generated text with its special tokens. Returns None if it is nothing but content."""
-        return self.parser(raw, self.prompt, self.tools, set(self._string_arguments()))
+        return self.parser(raw, self.prompt, self.tools, set(self._string_arguments()), keep_calls=self.calls_are_text)
 
     def _string_arguments(self) -> Iterator[tuple[str, str]]:
         """Many templates write "2" and 2 alike. The reference or the tool's schema tells which is meant."""
@@ -41,10 +42,16 @@ def last_turn(chat: Conversation) -> int:
     return len(chat.messages) - (last is not None and last.role == "assistant" and last.weight is not None)
 
 
-def right_calls(message: Message) -> list[dict[str, Any]]:
-    """Returns a turn's calls, unless it is context or some of them are marked as bad."""
-    is_right = (message.weight or 0) > 0 and min(message.call_weights.values(), default=0) >= 0
-    return message.calls if is_right and message.role == "assistant" else []
+def right_calls(message: Message, parser: ResponseParser) -> list[dict[str, Any]]:
+    """Returns a turn's calls, also those written out in its content, unless any of them is not to be learnt."""
+    if message.role != "assistant" or min([message.weight or 0, *message.call_weights.values()]) <= 0:
+        return []
+    return message.calls or written_calls(message.text, parser)
+
+
+def written_calls(text: str, parser: ResponseParser) -> list[dict[str, Any]]:
+    reply = parser(text, "")
+    return reply.tool_calls if reply else []
 
 
 def without_reasoning(reference: str) -> str:

@@ -10,6 +10,7 @@ from steelyard.data.chat.messages import Conversation, Message, as_context
 from steelyard.data.rows import RowWarnings
 from steelyard.data.text_example import slice_pieces
 
+_SYSTEM_ROLES = ("system", "developer")
 _MOST_CHARACTERS_PER_TOKEN, _LENGTHS_TRIED = 32, 128
 
 
@@ -27,12 +28,13 @@ def windows(
         length_of: Counts the tokens of a chat's last turn and its context.
     """
     messages, turns = chat.messages, chat.trained_turns
-    system = list(takewhile(lambda message: message.role in ("system", "developer"), messages))
+    system = list(takewhile(lambda message: message.role in _SYSTEM_ROLES, messages))
 
     def window(start: int, first_trained: int, last: int) -> Conversation:
         # An agent's steps make no sense without the request that they serve.
-        request = [m for m in messages[:start] if m.role == "user"][-1:] if messages[start].role != "user" else []
-        context = as_context([*system, *request, *messages[start:first_trained]])
+        requests = [i for i in range(start) if messages[i].role == "user" and messages[start].role != "user"]
+        kept = [m for i, m in enumerate(messages[:start]) if m.role in _SYSTEM_ROLES or i in requests[-1:]]
+        context = as_context([*kept, *messages[start:first_trained]])
         return chat.with_messages(context + messages[first_trained : last + 1])
 
     @cache
@@ -95,7 +97,7 @@ def _shortened(
 
 def _capped(message: Message, characters: int) -> Message:
     length = len(message.text)
-    if message.role in ("system", "developer") or length <= characters:
+    if message.role in _SYSTEM_ROLES or length <= characters:
         return message
     start = 0 if message.role == "tool" else length - characters  # a question tends to stand at the end
     return replace(message, pieces=slice_pieces(message.pieces, start, start + characters))
