@@ -103,3 +103,12 @@ def test_fast_paths_logprobs_loss_and_gradients(family):
     loss = sy.loss(model, examples)
     assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-4)
     assert_same_gradients(gradients(model, loss), expected_gradients, 5e-4)  # both sides round in fp32
+
+
+@pytest.mark.parametrize("family", [family for family, (layout, _) in PATHS.items() if layout == "tree"])
+def test_generation_after_a_shared_prefix(family, tokenizer):
+    model = shrunk(family)
+    prompts = [f"{'the football is good, one two three. ' * 4}{end}" for end in ("no", "Answer: yes", "the cat is")]
+    settings = {"max_new_tokens": 6, "do_sample": False, "progress": False}
+    expected = sy.generate(model, tokenizer, prompts, fast_paths="kv_cache=off", **settings)
+    assert sy.generate(model, tokenizer, prompts, **settings) == expected
