@@ -16,7 +16,7 @@ from steelyard.example import Ints, Source
 
 Rows = Sequence[ShiftedExample]
 
-_LONG_ROW_SLACK = 1.25  # a row that is over the limit by itself is worth sharing with a few more
+LONG_ROW_SLACK = 1.25  # a row that is over the limit by itself is worth sharing with a few more
 _NOTABLE_SHARE = 0.05  # of the tokens, to be computed again
 
 
@@ -74,9 +74,10 @@ class TreeLayout(Layout):
 
     def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
         batches = list(self._split(rows, max_tokens, use_kv_cache))
-        recomputed = sum(shared_length(a[-1].inputs, b[0].inputs) for a, b in pairwise(batches))
-        if not use_kv_cache and recomputed > _NOTABLE_SHARE * max_tokens * len(batches):
-            batches = _cheapest_split([row for batch in batches for row in batch], max_tokens)
+        if not use_kv_cache:
+            recomputed = sum(shared_length(a[-1].inputs, b[0].inputs) for a, b in pairwise(batches))
+            if recomputed > _NOTABLE_SHARE * max_tokens * len(batches):
+                batches = _cheapest_split([row for batch in batches for row in batch], max_tokens)
         num_cached = 0
         for batch, following in pairwise([*batches, []]):
             num_to_cache = _cacheable_length(batch[-1], following) if use_kv_cache and following else 0
@@ -97,7 +98,7 @@ class TreeLayout(Layout):
                 new_tokens = len(row.inputs) - (_cacheable_length(batch[-1], [row]) if use_kv_cache else 0)
                 batch, size = [], 0
             if not batch:
-                limit = max_tokens if new_tokens <= max_tokens else _LONG_ROW_SLACK * new_tokens
+                limit = max_tokens if new_tokens <= max_tokens else LONG_ROW_SLACK * new_tokens
             batch.append(row)
             size += new_tokens
         if batch:
@@ -113,7 +114,7 @@ def _cheapest_split(rows: Rows, max_tokens: float) -> list[Rows]:
     for stop in range(1, len(rows) + 1):
         sizes = nodes[stop] - nodes[:stop] + shared[:stop]  # of the batch from each start
         longest = np.maximum.accumulate(lengths[:stop][::-1])[::-1]
-        fits = sizes <= np.where(longest > max_tokens, _LONG_ROW_SLACK * longest, max_tokens)
+        fits = sizes <= np.where(longest > max_tokens, LONG_ROW_SLACK * longest, max_tokens)
         totals = np.where(fits, cost[:stop] + sizes + 1, np.inf)  # on a tie, fewer batches
         cost[stop], start_of[stop] = totals.min(), int(totals.argmin())
     borders = [len(rows)]
@@ -188,7 +189,12 @@ def shared_length(first: Ints, second: Ints) -> int:
 
 def in_prefix_order(rows: Rows) -> list[ShiftedExample]:
     """Sorts rows so that each one's longest shared prefix is with a neighbour."""
-    return sorted(rows, key=lambda row: row.inputs.astype(">u4").tobytes())
+    return sorted(rows, key=lambda row: prefix_key(row.inputs))
+
+
+def prefix_key(tokens: Ints) -> bytes:
+    """Returns bytes that sort as the sequences of tokens do."""
+    return tokens.astype(">u4").tobytes()
 
 
 def collate_tree(rows: Rows, num_cached: int = 0, num_to_cache: int = 0) -> Batch:

@@ -111,14 +111,15 @@ class PromptEncoder:
     ) -> list[_Asked]:
         last, template, asked = last_turn(chat), self.formatter.chat, []
         parser = template.parser(chat)
-        calls = {} if is_negative else {i: right_calls(message, parser) for i, message in enumerate(chat.messages)}
-        for index in range(last + 1):
-            if (self._at_each_call and calls.get(index)) or (self._at_last_turn and index == last):
+        for index in range(last + 1) if self._at_each_call else [last]:
+            is_judged = index < len(chat.messages) and not is_negative
+            calls = right_calls(chat.messages[index], parser) if is_judged else []
+            if calls or (self._at_last_turn and index == last):
                 context = chat.with_messages(chat.messages[:index])
                 text = template.prompt(context, None if self.seq2seq else self.limits.tokens)
                 contents = list(filter(None, map(without_reasoning, references))) if index == last else []
                 calls_are_text = any(written_calls(content, parser) for content in contents)
-                turn = ChatTurn(index, calls.get(index, []), parser, text, chat.tools, calls_are_text)
+                turn = ChatTurn(index, calls, parser, text, chat.tools, calls_are_text)
                 asked.append(_Asked(replace(example, pieces=[Piece(text, 0.0)]), contents, turn))
         return asked
 

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 
 from torch import nn
 
-from steelyard.batching.layouts import shared_length
+from steelyard.batching.layouts import LONG_ROW_SLACK, prefix_key, shared_length
 from steelyard.devices import has_cpu_kernels, input_device, mixed_precision, wider_than_fp16
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
@@ -147,16 +147,15 @@ class Generator:
         """Yields batches of prompt indices in prefix order, each with the number of nodes in its tree."""
         batch: list[int] = []
         nodes = generated = 0
-        for index in sorted(prompts, key=lambda index: prompts[index].tokens.astype(">u4").tobytes()):
+        for index in sorted(prompts, key=lambda index: prefix_key(prompts[index].tokens)):
             tokens, beams = prompts[index].tokens, self.rules["num_beams"]
             new_tokens = self.rules.max_new_tokens(len(tokens))
             if len(tokens) + new_tokens > self.stable_length:
                 continue
             new_nodes = len(tokens) - (shared_length(prompts[batch[-1]].tokens, tokens) if batch else 0)
-            # As in training, a prefix that is over the limit by itself is worth sharing with a few more prompts.
             has_room = (
                 (len(batch) + 1) * beams <= _MAX_SEQUENCES
-                and nodes + new_nodes <= max(4 * self.max_tokens, 1.25 * len(tokens))
+                and nodes + new_nodes <= max(4 * self.max_tokens, LONG_ROW_SLACK * len(tokens))
                 and nodes + new_nodes + generated + beams * new_tokens <= self.cache_tokens
             )
             if batch and not has_room:

@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import groupby
 
 from steelyard.data.chat.anchors import CLOSES_REASONING, OPENS_REASONING, Anchor, Dialect, plain
-from steelyard.data.chat.messages import REASONING_FIELDS, Conversation, Message, as_context, call_of, message_of
+from steelyard.data.chat.messages import Conversation, Message, as_context, call_of, in_every_field, message_of
 from steelyard.data.chat.rendering import Rendering, lost_weighted_text, warn_of_lost_text
 from steelyard.data.chat.turns import TurnFinder, syntax_piece
 from steelyard.data.rows import RowError, RowWarnings
@@ -186,7 +186,7 @@ class Brancher:
     @cached_property
     def _reasoning_tags(self) -> tuple[str, str]:
         """What the template writes around reasoning. Gemma 4's shows some only before a tool call."""
-        reply = replace(message_of("assistant", ""), calls=[call_of("f", {})], reasoning=_reasoning("Thought"))
+        reply = replace(message_of("assistant", ""), calls=[call_of("f", {})], reasoning=in_every_field("Thought"))
         with suppress(RowError):
             text = self.render(plain([message_of("user", "a"), reply], Dialect()), None)
             if match := re.search(rf"((?:{OPENS_REASONING})\s*)Thought(\s*(?:{CLOSES_REASONING})\s*)", text):
@@ -211,7 +211,7 @@ class Brancher:
 
 def _trial_chats() -> list[Conversation]:
     question, reply = message_of("user", "a"), message_of("assistant", "b")
-    thinking = replace(reply, reasoning=_reasoning("c"))
+    thinking = replace(reply, reasoning=in_every_field("c"))
     inline = message_of("assistant", "<think>\nc\n</think>\n\nb")
     calling = Message("assistant", [], 1.0, [call_of("f", {"x": "y"})])
     result = replace(message_of("tool", "d"), extras={"name": "f", "tool_call_id": calling.calls[0]["id"]})
@@ -221,10 +221,6 @@ def _trial_chats() -> list[Conversation]:
         Conversation([message_of("system", "s"), question, reply, question, reply]),
         Conversation([question, calling, result, reply, question, calling], [{"type": "function", "function": tool}]),
     ]
-
-
-def _reasoning(text: str) -> dict[str, str]:
-    return dict.fromkeys(REASONING_FIELDS, text)
 
 
 def _runs(pieces: Branch) -> list[tuple[str, bool]]:

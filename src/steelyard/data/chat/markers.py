@@ -18,7 +18,7 @@ _FIRST_STAND_IN = 0x100000  # Unicode's last private-use plane
 
 class MarkerEscaper:
     def __init__(self, markers: Iterable[str]) -> None:
-        self._pattern = _any_of(marker for marker in markers if marker[:1] in _ESCAPES)
+        self._pattern = any_of(marker for marker in markers if marker[:1] in _ESCAPES)
 
     def __call__(self, value: Any) -> Any:
         """Returns escapes the markers in a string, or in all the strings of a list or a dict."""
@@ -64,7 +64,7 @@ class EscapeTokenizer:
 
     @cached_property
     def _added_pattern(self) -> re.Pattern[str]:
-        return _any_of(self._added)
+        return any_of(self._added)
 
     @cached_property
     def _backend(self) -> Any:
@@ -87,6 +87,6 @@ class EscapeTokenizer:
         return self._stand_ins[content]
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Compiles a pattern that matches the longest of the texts first, and nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or r"(?!)")

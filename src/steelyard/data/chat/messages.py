@@ -67,6 +67,11 @@ def call_of(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "arguments": arguments}, "id": "abcdefghi"}
 
 
+def in_every_field(reasoning: str) -> dict[str, str]:
+    """Puts reasoning under each of its names, since each template reads another."""
+    return dict.fromkeys(REASONING_FIELDS, reasoning)
+
+
 def message_of(role: str, text: str) -> Message:
     return Message(role, [Piece(text, 1.0)], 1.0 if role == "assistant" else None)
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from steelyard.data.chat.anchors import CLOSES_REASONING, OPENS_REASONING
 from steelyard.data.chat.branches import OPEN_REASONING, Brancher
 from steelyard.data.chat.call_parsing import ARGUMENTS, NAME, SECOND_NAME, CallParser, StringArguments
-from steelyard.data.chat.messages import REASONING_FIELDS, Conversation, Message, call_of, message_of
+from steelyard.data.chat.markers import any_of
+from steelyard.data.chat.messages import REASONING_FIELDS, Conversation, Message, call_of, in_every_field, message_of
 from steelyard.data.rows import RowError, RowWarnings
 from steelyard.data.text_example import Piece, split_at_answer, text_of
 
@@ -41,7 +42,7 @@ class ResponseParser:
         self._has_response_template = is_own_template and bool(getattr(tokenizer, "response_template", None))
         added = getattr(tokenizer, "added_tokens_decoder", {}).values()
         special = {*tokenizer.all_special_tokens, *(token.content for token in added if token.special)}
-        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
+        self._special = any_of(special)
 
         self._header = brancher.turns.generation_prompt  # after a tool's result, a model may have to write it
         samples = _sample_turns(brancher)
@@ -104,7 +105,7 @@ def _sample_turns(brancher: Brancher) -> list[str]:
     """Renders turns with and without each part, from the tag that opens reasoning if the prompt has that."""
     samples = []
     for names, reasoning, content in product(([], [NAME], [NAME, SECOND_NAME]), ("", _REASONING), ("", _CONTENT)):
-        fields = dict.fromkeys(REASONING_FIELDS if reasoning else (), reasoning)
+        fields = in_every_field(reasoning) if reasoning else {}
         reply = Message("assistant", [Piece(content, 1.0)], 1.0, [call_of(name, ARGUMENTS) for name in names], fields)
         with suppress(RowError):
             if names or content:

@@ -28,11 +28,13 @@ class ChatTurn:
         """Many templates write "2" and 2 alike. The reference or the tool's schema tells which is meant."""
         for function in (call["function"] for call in self.calls):
             yield from ((function["name"], k) for k, value in function["arguments"].items() if isinstance(value, str))
+        if self.calls:
+            return
         for function in (tool["function"] for tool in self.tools or ()):
             parameters = function.get("parameters")
             properties = parameters.get("properties") if isinstance(parameters, Mapping) else None
             for key, schema in properties.items() if isinstance(properties, Mapping) else ():
-                if isinstance(schema, Mapping) and schema.get("type") == "string" and not self.calls:
+                if isinstance(schema, Mapping) and schema.get("type") == "string":
                     yield function.get("name"), key
 
 

@@ -14,7 +14,7 @@ from steelyard.corrections import note_correction, refuse_in_new_runs
 from steelyard.data.chat.anchors import INLINE_REASONING, SECTION_TAGS, Dialect, plain
 from steelyard.data.chat.branches import Branch, Brancher
 from steelyard.data.chat.markers import MarkerEscaper, has_escapes
-from steelyard.data.chat.messages import REASONING_FIELDS, Conversation, Message, as_context, message_of
+from steelyard.data.chat.messages import Conversation, Message, as_context, in_every_field, message_of
 from steelyard.data.chat.parsing import ResponseParser
 from steelyard.data.chat.rendering import Renderer, template_text
 from steelyard.data.chat.turns import TurnFinder
@@ -121,9 +121,8 @@ class ChatTemplate:
     def _brancher(self, chat: Conversation) -> Brancher:
         kwargs = self._settings.chat_template_kwargs | chat.template_kwargs
         for name in kwargs:
-            if self.available and not re.search(rf"\b{re.escape(name)}\b", self._render.source):
-                hint = did_you_mean(name, set(re.findall(r"\w+", self._render.source)))
-                self._warnings.add(f"chat_template_kwargs has {name!r}, which the chat template never reads.{hint}")
+            if self.available and (warning := _warning_if_unread(name, self._render.source)):
+                self._warnings.add(warning)
         return self._branchers(json.dumps(kwargs, default=str))
 
     def _new_brancher(self, kwargs_as_json: str) -> Brancher:
@@ -142,10 +141,10 @@ class ChatTemplate:
                 reasoning = set(filter(None, message.reasoning.values()))
                 if message.weight and not self._has_seen_reasoning:
                     self._has_seen_reasoning = bool(reasoning or INLINE_REASONING.match(message.text))
-                if len(reasoning) == 1 and self._branching:  # each template reads another field
-                    message = replace(message, reasoning=dict.fromkeys(REASONING_FIELDS, reasoning.pop()))
+                if len(reasoning) == 1 and self._branching:
+                    message = replace(message, reasoning=in_every_field(reasoning.pop()))
             messages.append(message)
-        return brancher, self._with_markers_as_text(chat.with_messages(messages), self._warnings)
+        return brancher, self._with_markers_as_text(chat.with_messages(messages))
 
     def _may_be_cut(self, chat: Conversation) -> bool:
         """Whether to cut at turn borders. That would lose weighted text outside the assistant's turns."""
@@ -174,7 +173,7 @@ class ChatTemplate:
     def _tokenize(self) -> ExampleTokenizer:
         return ExampleTokenizer(self._tokenizer, self._config)
 
-    def _with_markers_as_text(self, chat: Conversation, warnings: RowWarnings) -> Conversation:
+    def _with_markers_as_text(self, chat: Conversation) -> Conversation:
         messages, tools = chat.messages, chat.tools
         if any(has_escapes(message.text) for message in messages):
             refuse_in_new_runs(RowError("a message holds U+FDD0 or U+FDD1, which are no characters. Remove them."))
@@ -191,7 +190,7 @@ class ChatTemplate:
                 )
             )
             return chat
-        warnings.add(
+        self._warnings.add(
             "A message holds a turn marker of the chat template, which stays text. To make it the special token, "
             "set allow_turn_markers."
         )
@@ -229,3 +228,11 @@ class ChatTemplate:
             if text.endswith(marker):
                 return replace(reply, pieces=slice_pieces(reply.pieces, 0, len(text) - len(marker)))
         return reply
+
+
+@lru_cache(_REMEMBERED_KWARGS)
+def _warning_if_unread(name: str, template: str) -> str | None:
+    if re.search(rf"\b{re.escape(name)}\b", template):
+        return None
+    hint = did_you_mean(name, set(re.findall(r"\w+", template)))
+    return f"chat_template_kwargs has {name!r}, which the chat template never reads.{hint}"

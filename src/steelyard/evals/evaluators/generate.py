@@ -59,7 +59,8 @@ class GenerationEvaluator(Evaluator):
         return wanted
 
     def __call__(self, runner: Runner) -> Evaluation:
-        reply_of, stats_of = cache(self._reply), cache(self._stats)  # a row is written as it finishes, and at the end
+        reply_of = cache(self._reply)  # a row is written as it finishes, and again at the end
+        stats_of = cache(lambda index, output: self._stats(index, output, reply_of(index, output)))
 
         def row_result(index: int, output: Output) -> RowResult:
             row, reply, turn = meta_of(self.examples, index), reply_of(index, output), self._turns[index]
@@ -89,9 +90,8 @@ class GenerationEvaluator(Evaluator):
         turn = self._turns[index]
         return (turn and turn.parse(output.raw)) or Reply(output.text)
 
-    def _stats(self, index: int, output: Output) -> Floats:
+    def _stats(self, index: int, output: Output, reply: Reply) -> Floats:
         stats: list[float] = [1, output.length, output.hit_cap]
-        reply = self._reply(index, output)
         for name, metric in self._scorers.items():
             if name == "tool_calls":
                 stats += metric.stats(reply.tool_calls, self._calls[index])
