@@ -14,6 +14,7 @@ BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exc
 TAKEN_BY = {
     data.ReadSettings: "`encode`, `evaluate`, `train`, and each set",
     data.DataSettings: "`encode`, `evaluate`, `train`, and each set",
+    evaluation.ChoiceSettings: "`evaluate`, `score_choices`, `train`, each evaluation set, and the objective `choices`",
     evaluation.ScoreSettings: "`evaluate`, `score_choices`, `train`, and each evaluation set",
     evaluation.GenerateSettings: "`generate`, `evaluate`, `train`, and each evaluation set",
     evaluation.MetricSettings: "`evaluate`, `train`, and each evaluation set",

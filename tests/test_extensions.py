@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from objectives_made import first_gradients
 from tiny import assert_same_gradients, dense_weighted_logprobs, gradients, random_examples, tiny_model
 from trials import ROWS
 
@@ -27,7 +28,7 @@ class OBJECTIVE(TokenUnlikelihood):
     columns, metric_names = ("square",), ("sum_of_squares",)
 
     @classmethod
-    def prepare(cls, model, examples):
+    def prepare(cls, examples, reference):
         return with_column(examples, "square", [np.square(example.tokens) for example in examples])
 
     def metrics(self, targets, log_odds, denominators):
@@ -59,9 +60,10 @@ def test_the_objective(add_file, tokenizer):
     weights = torch.tensor([weight for example in examples for weight in example.weights if weight])
     p = torch.where(weights > 0, p, 1 - p)
     expected = -(weights.abs() * (1 - p) ** 2 * p.log()).sum() / weights.abs().sum()
-    actual = sy.loss(model, examples, negatives="focal")
-    assert_same_gradients(gradients(model, actual), gradients(model, expected), 1e-5)
-    history = sy.train(model.float(), tokenizer, examples, negatives="focal", micro_batch_tokens=30, **QUIET).history
+    expected_gradients, settings = gradients(model, expected), {"micro_batch_tokens": 30, "max_grad_norm": 0, **QUIET}
+    with first_gradients(model.float()) as actual:
+        history = sy.train(model, tokenizer, examples, objective="focal", **settings).history
+    assert_same_gradients(actual, expected_gradients, 1e-5)
     assert history[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
 
 
@@ -86,13 +88,11 @@ def test_the_evaluator(add_file, model, tokenizer):
 def test_a_column_that_an_objective_adds_reaches_it_with_its_targets(add_file, model, tokenizer):
     add_file("losses/objectives/with_a_column.py", WITH_A_COLUMN)
     examples = random_examples(1, weights=(0, 1))
-    settings = {"negatives": "with_a_column", "micro_batch_tokens": 30, **QUIET}
+    settings = {"objective": "with_a_column", "micro_batch_tokens": 30, **QUIET}
     expected = sum(
         token**2 for row in examples for token, weight in zip(row.tokens, row.weights, strict=True) if weight
     )
     assert sy.train(model, tokenizer, examples, **settings).metrics["sum_of_squares"] == expected
-    with pytest.raises(sy.SteelyardError, match=r"Use it with sy\.train"):
-        sy.loss(model, examples, negatives="with_a_column")
 
 
 def test_an_objectives_loss_equals_its_fused_form(monkeypatch):

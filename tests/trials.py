@@ -120,6 +120,15 @@ def trained(family, settings):
     sy.train(model, tokenizer, ROWS, evals=evals, **usual | settings)
 
 
+def stopped_by_one_rank():
+    def stop(event):
+        return event.step == 2 and not event.is_main
+
+    return sy.train(tiny_model(dtype=torch.float32), tiny_tokenizer(), ROWS, max_steps=4, callbacks=stop).metrics[
+        "step"
+    ]
+
+
 def one_rank_fails(how, parallel):
     model = tiny_model(dtype=torch.float32)
 

@@ -36,7 +36,11 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     if not run.ranks.is_main:
         return
     last = result.metrics
-    print(f"Trained {counted(last['step'], 'step')} in {last['elapsed']:,.0f} s; the last loss was {last['loss']:.4f}.")
+    if "loss" in last:  # a callback may stop the run at step 0
+        print(
+            f"Trained {counted(last['step'], 'step')} in {last['elapsed']:,.0f} s; "
+            f"the last loss was {last['loss']:.4f}."
+        )
     print(f"Peak memory was {result.peak_memory_gb:,.1f} GB.")
     if result.best_step is not None:
         print(f"The best model was that of step {result.best_step:,}.")

@@ -14,11 +14,13 @@ from pydantic.fields import FieldInfo
 from steelyard.cli.options import TrainCommand
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.logging import warn
-from steelyard.settings.base import AnySettings, Settings, choices_of, parse
+from steelyard.settings.base import AnySettings, Settings, choices_of, parse, split_commas
+from steelyard.settings.functions import is_function_name, with_absolute_path
 from steelyard.training.run_dir import read_config
 
 _REPEATABLE = ("data", "evals", "shares", "weight_rules", "stop_strings", "fast_paths", "chat_template_kwargs")
 _ALIASES = {"as_json": "--json", "evals": "--eval", "shares": "--share", "weight_rules": "--weight-rule"}
+_FUNCTION_SETTINGS = {"objective", "metrics", "callbacks"}
 _ESCAPED = ("prompt", "completion", "separator", "stop_strings")
 
 
@@ -43,9 +45,11 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
     path = Path(file or "")
     values, places = read_config(path.expanduser()) if file else ({}, {})
     flags = {name: _from_flag(name, value) for name, value in flags.items()}
-    for name in ("model", "data", "evals", "chat_template", "shots_data"):
+    for name in ("model", "data", "evals", "chat_template", "shots_data", "reference_model"):
         if name in values:
             values[name] = _resolve_paths(values[name], path.parent)
+    for name in _FUNCTION_SETTINGS & values.keys():
+        values[name] = _resolve_functions(values[name], path.parent)
     if flags.get("resume") and path.name == "config.yaml" and path.with_name("metrics.jsonl").exists():
         values["out"] = str(path.parent)  # the run's folder may have been moved
     if "trust_remote_code" not in flags and _is_true(values.get("trust_remote_code", False)):
@@ -57,6 +61,8 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
         values = _without_training(values, kind, path)
     if command == "eval" and "data" in flags:
         values.pop("evals", None)
+    if path.name == "config.yaml" and (functions := _function_names(values | dict.fromkeys(flags))):
+        warn(f"{path} names code, which will be run: {', '.join(functions)}.")  # a run may have been downloaded
     return parse(kind, values | flags, {name: place for name, place in places.items() if name not in flags})
 
 
@@ -136,9 +142,30 @@ def _resolve_paths(value: Any, folder: Path) -> Any:
     """Resolves paths against the config file's `folder`, where the working directory does not have them."""
     if isinstance(value, dict):
         keys = ("data", "shots_data", "chat_template") if "data" in value else value
-        return {key: _resolve_paths(item, folder) if key in keys else item for key, item in value.items()}
+        value = {key: _resolve_paths(item, folder) if key in keys else item for key, item in value.items()}
+        return value | {key: _resolve_functions(value[key], folder) for key in _FUNCTION_SETTINGS & value.keys()}
     if isinstance(value, list):
         return [_resolve_paths(item, folder) for item in value]
     if isinstance(value, str) and len(value) < 256 and not glob(value) and glob(str(folder / value)):  # noqa: PTH207
         return str(folder / value)
     return value
+
+
+def _resolve_functions(value: Any, folder: Path) -> Any:
+    """Does the same for each `file.py:name`."""
+    if isinstance(value, list):
+        return [_resolve_functions(item, folder) for item in value]
+    if isinstance(value, str):
+        return ",".join(with_absolute_path(item.strip(), folder) for item in value.split(","))
+    return value
+
+
+def _function_names(values: dict[str, Any]) -> list[str]:
+    """Lists the functions that some settings name, and those of their sets."""
+    names = []
+    for name, value in values.items():
+        if isinstance(value, dict):
+            names += _function_names(value)
+        elif name in _FUNCTION_SETTINGS and isinstance(items := split_commas(value), list):
+            names += filter(is_function_name, items)
+    return names

@@ -64,7 +64,7 @@ class QuestionEncoder:
             encoded.append(EncodedQuestion(row.fields, first, list(map(len, question.choices)), question.gold))
             builder.add_row(row.place, row.fields)
             for example in examples:
-                builder.add_example(example, str(question.query))
+                builder.add_answer([(example, str(question.query))])
             first += len(examples)
         bad.conclude(len(rows), skip=self.settings.skip_bad_rows)
         self.warnings.give()

@@ -19,16 +19,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from steelyard.example import SOURCE_INPUTS, Example, ExampleArrays, Ints, Source, trainable_weights
+from steelyard.example import SOURCE_INPUTS, Example, ExampleArrays, Floats, Ints, Source, trainable_weights
 from steelyard.fileio import checksum
 
 SCHEMA = pa.schema(
     {
         "tokens": pa.large_list(pa.int32()),
         "weights": pa.large_list(pa.float64()),
+        # A rejected answer's weights with its shared start and its end, for DPO and KTO. Empty for other examples.
+        "unmasked": pa.large_list(pa.float64()),
         "source": pa.large_list(pa.int32()),  # empty for a causal model
         **dict.fromkeys(SOURCE_INPUTS, pa.large_list(pa.int8())),  # empty where the row has none
         "row": pa.int64(),  # counted from 0; a row may make several examples
+        "answer": pa.int64(),  # counted from 0; a pair's row has two, and each may make several examples
+        "reward_group": pa.int64(),  # the same for rollouts whose rewards were compared; else -1
         "chat": pa.int64(),  # the same for the branches of a chat, which follow each other; else -1
         "digest": pa.uint64(),  # of the source and the tokens
         "prompt": pa.uint64(),  # a digest of the prompt's text, or 0
@@ -54,9 +58,11 @@ class TokenizedExample:
     source: list[int] | None = None
     source_inputs: dict[str, list[int]] = field(default_factory=dict)
     exact_weights: bool = False  # the user has set each token's weight and sign, so none is masked
+    unmasked: list[float] = field(default_factory=list)  # as in `SCHEMA`
 
     def __post_init__(self) -> None:
         self.weights = trainable_weights(self.weights, has_source=self.source is not None)
+        self.unmasked = trainable_weights(self.unmasked, has_source=self.source is not None)
 
 
 @dataclass
@@ -165,6 +171,7 @@ def _derived_columns(batch: pa.RecordBatch) -> dict[str, NDArray[Any]]:
         "source_length": flat(batch["source"])[1],
         "positive": np.bincount(example[weights > 0], minlength=len(batch)),  # tokens
         "negative": np.bincount(example[weights < 0], minlength=len(batch)),
+        "rejected": flat(batch["unmasked"])[1] > 0,
         "top_weight": top_weight,  # the largest |w|
     }
 
@@ -178,9 +185,10 @@ def arrays_of(examples: Examples, index: int) -> ExampleArrays:
     lists = examples._table.lists_at(row)
     tokens, weights, source = lists.pop("tokens"), lists.pop("weights"), lists.pop("source")
     inputs = {name: values for name in SOURCE_INPUTS if len(values := lists.pop(name))}
-    groups = examples._table.scalars.get("group")
-    group = None if groups is None else int(groups[row])
-    return ExampleArrays(tokens, weights, Source(source, inputs) if len(source) else None, lists, group)
+    del lists["unmasked"]
+    scalars = examples._table.scalars
+    group, answer = int(scalars["group"][row]) if "group" in scalars else None, int(scalars["answer"][row])
+    return ExampleArrays(tokens, weights, Source(source, inputs) if len(source) else None, lists, group, None, answer)
 
 
 def columns_of(examples: Examples) -> dict[str, NDArray[Any]]:
@@ -245,6 +253,38 @@ def with_column(examples: Examples, name: str, values: NDArray[Any] | Sequence[N
     return with_batches(examples, batches)
 
 
+def with_weights(examples: Examples, weights_of: Callable[[pa.RecordBatch], Floats]) -> Examples:
+    """Replaces the weights. `weights_of` is given each of `batches_of` in turn, and returns `[tokens]`."""
+    column = SCHEMA.get_field_index("weights")
+    batches = (
+        batch.set_column(column, "weights", list_array(weights_of(batch), flat(batch["tokens"])[1]))
+        for batch in batches_of(examples)
+    )
+    return with_batches(examples, batches)
+
+
+def scaled_by(examples: Examples, factors: Floats) -> Examples:
+    """Multiplies each example's weights by its factor, `[examples]`."""
+    remaining = iter(factors)
+
+    def weights_of(batch: pa.RecordBatch) -> Floats:
+        weights, lengths = flat(batch["weights"])
+        return weights * np.repeat(np.fromiter(remaining, float, len(batch)), lengths) + 0.0  # never -0.0
+
+    return with_weights(examples, weights_of)
+
+
+def examples_from(arrays: Iterable[ExampleArrays], place: str) -> Examples:
+    """Stores arrays as a table, each as a row at `place`."""
+    builder = ExamplesBuilder()
+    for tokens, weights, source, *_ in arrays:
+        example = TokenizedExample(tokens.tolist(), weights.tolist(), source=source.tokens.tolist() if source else None)
+        example.source_inputs = {name: values.tolist() for name, values in (source.inputs if source else {}).items()}
+        builder.add_row(place, {})
+        builder.add_answer([(example, "")])
+    return builder.finish(EncodingStats())
+
+
 def flat(column: pa.Array) -> tuple[NDArray[Any], Ints]:
     """Returns a list column's values, `[tokens]`, and its lengths, `[examples]`."""
     return column.flatten().to_numpy(), np.diff(column.offsets.to_numpy())
@@ -268,23 +308,31 @@ class ExamplesBuilder:
         self._batches: list[pa.RecordBatch] = []
         self._rows: list[tuple[str, dict[str, Any]]] = []
         self._pending: list[dict[str, Any]] = []
-        self._row_count = self._pending_tokens = 0
+        self._row_count = self._answer_count = self._pending_tokens = 0
 
     def add_row(self, place: str, meta: dict[str, Any]) -> None:
         self._rows.append((place, meta))
         self._row_count += 1
 
-    def add_example(self, example: TokenizedExample, prompt: str = "", chat: int = -1) -> None:
-        """Adds an example of the row that was added last. Examples with equal `prompt` texts answer one prompt."""
+    def add_answer(self, parts: Iterable[tuple[TokenizedExample, str]], chat: int = -1, reward_group: int = -1) -> None:
+        """Adds an answer of the row that was added last: one example or several, each with the text of its prompt."""
+        for example, prompt in parts:
+            self._add_example(
+                example, prompt, {"answer": self._answer_count, "chat": chat, "reward_group": reward_group}
+            )
+        self._answer_count += 1
+
+    def _add_example(self, example: TokenizedExample, prompt: str, ids: dict[str, int]) -> None:
         tokens, source = np.array(example.tokens, dtype="<i4"), np.array(example.source or (), dtype="<i4")
         from_the_end = zip(reversed(example.tokens), reversed(example.weights), strict=True)
         entry = {
             "tokens": tokens,
             "weights": np.array(example.weights, dtype=np.float64),
+            "unmasked": np.array(example.unmasked, dtype=np.float64),
             "source": source,
             **{name: np.array(example.source_inputs.get(name, ()), dtype=np.int8) for name in SOURCE_INPUTS},
             "row": self._row_count - 1,
-            "chat": chat,
+            **ids,
             "digest": digest(source.tobytes() + tokens.tobytes()),
             "prompt": digest(prompt.rstrip().encode()) if prompt.strip() else 0,
             "answer_start": -1 if example.answer_start is None else example.answer_start,

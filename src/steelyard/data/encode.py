@@ -1,7 +1,7 @@
 """`encode`: reads rows, formats and weights them, tokenises and truncates them, and stores the examples."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from itertools import product
@@ -23,6 +23,7 @@ from steelyard.data.format import Formatter, format_fields
 from steelyard.data.formats.preference import Preference
 from steelyard.data.masking import mask_conflicts, mask_shared_start
 from steelyard.data.numbering import NumberingCheck, whole_number
+from steelyard.data.rewards import Reward, advantages, reward_of, rollouts_in
 from steelyard.data.rows import BadRows, Fields, RowError, RowWarnings, fields_of, plain_name
 from steelyard.data.sources import DataSource, open_source
 from steelyard.data.spellings import resolve_spellings
@@ -31,7 +32,7 @@ from steelyard.data.text_example import TextExample
 from steelyard.data.tokenize import ExampleTokenizer, from_example, warn_of_unknown_tokens
 from steelyard.data.truncation import OUTCOMES, is_seq2seq, limits_of, truncate, vocabulary_size
 from steelyard.data.unused import check_media, warn_of_unused_columns
-from steelyard.data.weights import RowWeights
+from steelyard.data.weights import Marks, RowWeights
 from steelyard.errors import SteelyardError, counted
 from steelyard.example import Example
 from steelyard.logging import recording_warnings, run_scope, warn
@@ -41,7 +42,7 @@ from steelyard.settings.data import DataSettings
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**20
 _TEXT_SETTINGS = (
     *("prompt", "completion", "prompt_weight", "weight_rules", "reasoning_weight"),
-    *("chat", "chat_template_kwargs", "split"),
+    *("chat", "chat_template_kwargs", "split", "reward_column", "reward_group"),
 )
 _MOST_CLASSES, _ROWS_TO_GIVE_UP_AFTER = 10_000, 1000
 
@@ -88,6 +89,9 @@ class _TextRow(NamedTuple):
     place: str
     examples: list[TextExample]  # a pair has two
     meta: dict[str, Any]
+    marks: Marks
+    reward: Reward | None = None
+    reward_group: int = -1
 
 
 class _Branch(NamedTuple):
@@ -98,7 +102,7 @@ class _Branch(NamedTuple):
 
 
 class _RowConverter:
-    """Turns each row of one set into text examples with their final weights."""
+    """Turns each row of one set into text examples, and reads what it says of their weights."""
 
     def __init__(self, formatter: Formatter, label_names: Mapping[str, Sequence[str]], eos: int | None) -> None:
         self.formatter, self.settings, self.warnings = formatter, formatter.settings, formatter.warnings
@@ -116,21 +120,30 @@ class _RowConverter:
                     "the names under their column."
                 )
 
-    def __call__(self, row: Mapping[str, Any]) -> tuple[list[TextExample], dict[str, Any]]:
-        """Returns the row's examples and its meta."""
-        fields = Fields(row)
+    def __call__(self, row: Mapping[str, Any], place: str) -> _TextRow:
+        """Returns the row's examples. Its marks are still to be applied to them."""
+        fields, reward_column = Fields(row), self.settings.reward_column
         texts = self._render_templates(row, fields)
         # The columns that templates use stay in the meta, and mean nothing more.
         templated = {key: fields.rest.pop(key) for key in row if texts and plain_name(key) in self.templated}
+        if reward_column:
+            templated |= {
+                key: fields.rest.pop(key) for key in list(fields.rest) if plain_name(key) == plain_name(reward_column)
+            }
         resolve_spellings(fields, self.warnings, find_answers="completion" not in texts)
         marks = self.weights.take_marks(fields)
         examples = self._from_templates(texts, fields) if texts else self.formatter.examples(fields)
         has_prompt = any(piece.role == "prompt" for piece in examples[0].pieces)
         examples = self.formatter.for_model(examples, fields)
         check_media(fields, self.warnings, refuse=has_prompt and not texts)
-        warn_of_unused_columns(fields.rest, self.warnings, is_pair=examples[-1].rejected)
+        unused = {key: value for key, value in fields.rest.items() if key != self.settings.reward_group}
+        warn_of_unused_columns(unused, self.warnings, is_pair=examples[-1].rejected)
         meta = {key: value for key, value in row.items() if key in templated or key in fields.rest}
-        return [self.weights.apply(example, marks) for example in examples], meta
+        if reward_column and marks.signed_weight(1.0) < 0:
+            raise RowError("it is marked as negative, but its reward gives it its sign. Remove the mark.")
+        return _TextRow(
+            place, examples, meta, marks, reward_of(row, examples, self.settings) if reward_column else None
+        )
 
     def _render_templates(self, row: Mapping[str, Any], fields: Fields) -> dict[str, str]:
         for name in self.templated & self.label_names.keys():
@@ -156,6 +169,8 @@ class _DatasetEncoder:
     def __init__(self, tokenizer: Any, config: Any, settings: DataSettings) -> None:
         if is_seq2seq(config) and settings.prompt_weight:
             raise SteelyardError("prompt_weight: an encoder-decoder cannot be trained on its source. Leave it out.")
+        if settings.reward_group and not settings.reward_column:
+            warn("reward_group has no effect without reward_column.")
         # The cache's key takes these as they are, so it needs the template's text, and the date only if that shows.
         template, today = template_text(settings.chat_template), None
         if prints_the_date(tokenizer, template):
@@ -173,11 +188,18 @@ class _DatasetEncoder:
         label_names = label_names_of(source.label_names, self.settings)
         convert = _RowConverter(formatter, label_names, self.tokenize.eos)
         with recording_warnings(stats.warnings), recording_corrections(stats.corrections):
-            for row, examples in self._tokenized(self._chunks(source, convert, writer, whole_rows)):
+            rows = self._text_rows(source, convert, writer, whole_rows)
+            if self.settings.reward_column:
+                rewarded = list(rows)
+                if writer.bad.count and not (rewarded and self.settings.skip_bad_rows):
+                    raise writer.bad.error(stats.rows)  # before the groups that they leave short are reported
+                rows = self._with_advantages(rewarded)
+            for row, examples in self._tokenized(self._chunks(rows, convert.weights, writer)):
                 if row.examples[-1].rejected:
                     for chosen, rejected in product(*examples):
                         mask_shared_start(chosen.tokenized, rejected.tokenized)
-                writer.add(row.place, row.meta, examples, cut_at_turns=any(e.cut_at_turns for e in row.examples))
+                cut_at_turns = any(example.cut_at_turns for example in row.examples)
+                writer.add(row.place, row.meta, examples, row.reward_group, cut_at_turns=cut_at_turns)
             if not stats.rows:
                 raise SteelyardError(f"There are no rows in {source.name}.")
             convert.numbering.conclude()
@@ -217,25 +239,43 @@ class _DatasetEncoder:
         with recording_corrections(writer.stats.corrections):
             return writer.finish()
 
-    def _chunks(
+    def _text_rows(
         self, source: DataSource, convert: _RowConverter, writer: "_ExampleWriter", whole_rows: bool
-    ) -> Iterator[list[_TextRow]]:
-        """Yields enough rows at a time for the tokenizer's threads, and few enough for memory."""
-        chunk, characters = [], 0
-        for row in source.rows(convert.templated or set(format_fields()), self.settings):
+    ) -> Iterator[_TextRow]:
+        rows = source.rows(convert.templated or set(format_fields()), self.settings)
+        if column := self.settings.reward_column:
+            rows = (rollout for row in rows for rollout in rollouts_in(row, column))
+        for row in rows:
             writer.stats.rows += 1
             convert.warnings.place = row.place
             try:
-                fields = fields_of(row)
-                examples, meta = convert(fields)
+                converted = convert(fields := fields_of(row), row.place)
             except RowError as error:
                 writer.bad.add(row.place, error)
                 all_are_bad = writer.bad.count == writer.stats.rows == _ROWS_TO_GIVE_UP_AFTER
                 if all_are_bad and not self.settings.skip_bad_rows:
                     raise writer.bad.error(writer.stats.rows) from None  # the rest will be no better
                 continue
-            chunk.append(_TextRow(row.place, examples, fields if whole_rows else meta))
-            characters += sum(len(piece.text) for example in examples for piece in example.pieces)
+            yield converted._replace(meta=fields) if whole_rows else converted
+
+    def _with_advantages(self, rows: list[_TextRow]) -> Iterator[_TextRow]:
+        """Multiplies each row's weight by its advantage, which needs all rewards first."""
+        values, groups = advantages([row.reward for row in rows if row.reward], self.settings)
+        for row, advantage, group in zip(rows, values.tolist(), groups.tolist(), strict=True):
+            yield row._replace(marks=Marks(advantage * row.marks.signed_weight(1.0)), reward_group=group)
+
+    def _chunks(
+        self, rows: Iterable[_TextRow], weights: RowWeights, writer: "_ExampleWriter"
+    ) -> Iterator[list[_TextRow]]:
+        """Applies the weights. Yields enough rows at a time for the tokenizer's threads, and few enough for memory."""
+        chunk, characters = [], 0
+        for row in rows:
+            try:
+                chunk.append(row._replace(examples=[weights.apply(example, row.marks) for example in row.examples]))
+            except RowError as error:
+                writer.bad.add(row.place, error)
+                continue
+            characters += sum(len(piece.text) for example in row.examples for piece in example.pieces)
             if len(chunk) >= _CHUNK_ROWS or characters >= _CHUNK_CHARACTERS:
                 yield chunk
                 chunk, characters = [], 0
@@ -281,7 +321,13 @@ class _ExampleWriter:
         self._chats = 0
 
     def add(
-        self, place: str, meta: dict[str, Any], examples: list[list[_Branch]], *, cut_at_turns: bool = False
+        self,
+        place: str,
+        meta: dict[str, Any],
+        examples: list[list[_Branch]],
+        reward_group: int = -1,
+        *,
+        cut_at_turns: bool = False,
     ) -> None:
         """Adds a row. `examples` has the branches of each of its examples."""
         try:
@@ -303,8 +349,7 @@ class _ExampleWriter:
                 chat, self._chats = self._chats, self._chats + 1
                 # A branch may have lost its turn to `cut_end`, or to the mask on what a pair shares.
                 parts = [(part, prompt) for part, prompt in parts if any(part.weights)] or parts[:1]
-            for part, prompt in parts:
-                self.builder.add_example(part, prompt, chat)
+            self.builder.add_answer(parts, chat, reward_group)
 
     def finish(self) -> Examples:
         stats, limits = self.stats, self.encoder.limits

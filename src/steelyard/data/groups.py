@@ -32,6 +32,11 @@ def chat_starts(examples: Examples) -> NDArray[np.bool_]:
     return (chat < 0) | (np.diff(chat, prepend=-1) != 0)
 
 
+def row_starts(examples: Examples) -> NDArray[np.bool_]:
+    """Returns `[examples]`: true for the first example of each row."""
+    return np.diff(columns_of(examples)["row"], prepend=-1) != 0
+
+
 def joined_groups(first: Ints, second: Ints) -> Ints:
     """Numbers each example by the least of `first` that it reaches through a common number in either."""
     joined, before = first, first + 1
@@ -149,6 +154,8 @@ def _holdout_groups(examples: Examples, prompts: NDArray[np.uint64], wanted: flo
     """Numbers the groups of examples that a common row or a common prompt joins. Returns `[examples]`."""
     columns = columns_of(examples)
     row, prompt = (np.unique(values, return_inverse=True)[1] for values in (columns["row"], prompts))
+    if (rewarded := columns["reward_group"] >= 0).any():  # a task's rollouts count as one row
+        row = np.where(rewarded, _least_in_group(row, columns["reward_group"] + 1), row)
     first_row = joined_groups(row, prompt)
     in_large_group = _is_too_large(np.bincount(first_row), wanted)[first_row]
     if (~in_large_group).sum() < wanted / 2 and (first_row != row).any():

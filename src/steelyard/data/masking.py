@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 import numpy as np
@@ -17,10 +17,9 @@ from steelyard.data.dataset import (
     batches_of,
     columns_of,
     flat,
-    list_array,
-    with_batches,
+    with_weights,
 )
-from steelyard.example import Ints
+from steelyard.example import Floats, Ints
 
 Hashes = NDArray[np.uint64]
 
@@ -37,25 +36,39 @@ def mask_conflicts(sets: Sequence[Examples]) -> list[Examples]:
         return list(sets)
     conflicts = _conflicting_prefixes(sets)
     return [
-        with_batches(examples, _masked_batches(examples, counts, conflicts))
-        for examples, counts in zip(sets, _shared_answer_starts(sets), strict=True)
+        _masked(examples, counts, conflicts) for examples, counts in zip(sets, _shared_answer_starts(sets), strict=True)
     ]
 
 
-def _masked_batches(examples: Examples, counts: Ints, conflicts: Hashes) -> Iterator[pa.RecordBatch]:
+def unmasked(examples: Examples, *, with_start: bool = True) -> Examples:
+    """Gives rejected answers back the weights of their syntax, their end and, `with_start`, their shared start."""
+
+    def weights_of(batch: pa.RecordBatch) -> Floats:
+        (masked, lengths), (values, counts) = flat(batch["weights"]), flat(batch["unmasked"])
+        weights = masked.copy()
+        weights[np.repeat(counts > 0, lengths)] = values
+        if not with_start:
+            seen = np.append(0, np.cumsum(masked != 0))
+            weights[seen[1:] == np.repeat(seen[np.cumsum(lengths) - lengths], lengths)] = 0.0
+        return weights
+
+    return with_weights(examples, weights_of) if columns_of(examples)["rejected"].any() else examples
+
+
+def _masked(examples: Examples, counts: Ints, conflicts: Hashes) -> Examples:
     """Masks each example's first `counts` tokens, and the negative tokens whose prefix hash is in `conflicts`."""
-    start = 0
-    for batch in batches_of(examples):
+    remaining = iter(counts)
+
+    def weights_of(batch: pa.RecordBatch) -> Floats:
         weights, lengths = flat(batch["weights"])
-        in_shared_start = (_positions(lengths) < np.repeat(counts[start : start + len(batch)], lengths)) & (weights < 0)
+        shared = np.repeat(np.fromiter(remaining, int, len(batch)), lengths)
+        in_shared_start = (_positions(lengths) < shared) & (weights < 0)
         in_conflict = _maskable(batch) & _is_among(_prefix_hashes(batch), conflicts)
         if (in_conflict & ~in_shared_start).any():
             note_correction("shared_start")
-        if (masked := in_shared_start | in_conflict).any():
-            column = list_array(np.where(masked, 0.0, weights), lengths)
-            batch = batch.set_column(batch.schema.get_field_index("weights"), "weights", column)
-        start += len(batch)
-        yield batch
+        return np.where(in_shared_start | in_conflict, 0.0, weights)
+
+    return with_weights(examples, weights_of)
 
 
 def _shared_answer_starts(sets: Sequence[Examples]) -> list[Ints]:

@@ -75,7 +75,7 @@ class PromptEncoder:
             builder.add_row(row.place, fields)
             for each, kept in zip(asked, truncated, strict=True):
                 for example in kept:
-                    builder.add_example(example, each.prompt.text)
+                    builder.add_answer([(example, each.prompt.text)])
                     references.append(each.references)
                     turns.append(each.turn)
         bad.conclude(len(rows), skip=self.settings.skip_bad_rows)

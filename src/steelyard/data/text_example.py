@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from steelyard.example import Example
@@ -95,3 +96,13 @@ def end_weight(pieces: Sequence[Piece]) -> float:
         if piece.text.strip():
             return max(piece.weight, 0.0)
     return 0.0
+
+
+def as_chosen(pieces: Sequence[Piece]) -> list[Piece]:
+    """Returns a rejected answer as if it were chosen: positive, with its turns' syntax and end markers."""
+    result = []
+    for _, grouped in groupby(pieces, key=lambda piece: piece.role == "prompt"):
+        turn = [piece._replace(weight=abs(piece.weight)) for piece in grouped]
+        weight = end_weight([piece for piece in turn if piece.role == "text"])
+        result += [piece._replace(weight=weight) if piece.role in ("syntax", "end") else piece for piece in turn]
+    return result

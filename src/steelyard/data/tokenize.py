@@ -10,7 +10,7 @@ import numpy as np
 from steelyard.data.alignment import weights_by_offsets, weights_by_prefixes
 from steelyard.data.chat.markers import EscapeTokenizer, has_escapes
 from steelyard.data.dataset import Examples, TokenizedExample, batches_of, flat, place_of
-from steelyard.data.text_example import Piece, TextExample, answer_index, end_weight, slice_pieces
+from steelyard.data.text_example import Piece, TextExample, answer_index, as_chosen, end_weight, slice_pieces
 from steelyard.data.truncation import is_seq2seq
 from steelyard.errors import counted
 from steelyard.example import Example, source_inputs_of
@@ -52,6 +52,10 @@ class ExampleTokenizer:
             elif self._has_offsets and len(example.pieces) > 1:
                 offsets = batch.encodings[index].offsets
             results.append(self._weighted(example, tokens, offsets, sources.get(example.source)))
+            if _is_rejected([piece.weight for piece in example.pieces]):
+                twin = replace(example, pieces=as_chosen(example.pieces))
+                weights = self._weighted(twin, tokens, offsets, sources.get(example.source)).weights
+                results[-1].unmasked = [-weight or 0.0 for weight in weights]
         return results
 
     def _weighted(
@@ -67,7 +71,7 @@ class ExampleTokenizer:
         eos = [] if self.eos is None else [self.eos]
         if self._with_eos and not example.chat:  # exactly one; a chat has its end markers instead
             while len(tokens) > len(self._leading) and tokens[-1] == self.eos:
-                del tokens[-1], weights[-1]
+                tokens, weights = tokens[:-1], weights[:-1]
             tokens, weights = tokens + eos, weights + [end_weight(pieces)] * len(eos)
         markers = {token for piece in pieces if piece.role == "end" for token in self.last_token(piece.text)}
         return TokenizedExample(tokens, weights, answer_start, [*eos, *markers], source, example.source_inputs)
@@ -147,9 +151,19 @@ class ExampleTokenizer:
 
 
 def from_example(example: Example, end_tokens: list[int]) -> TokenizedExample:
-    return TokenizedExample(
+    """Takes tokens as they are. Of what is masked in a rejected answer, only its end marker can still be told."""
+    tokenized = TokenizedExample(
         example.tokens, example.weights, None, end_tokens, example.source, source_inputs_of(example)
     )
+    if _is_rejected(weights := tokenized.weights):
+        tokenized.unmasked, end = list(weights), int(np.flatnonzero(weights)[-1]) + 1
+        if end < len(weights) and example.tokens[end] in end_tokens:
+            tokenized.unmasked[end] = weights[end - 1]
+    return tokenized
+
+
+def _is_rejected(weights: Sequence[float]) -> bool:
+    return min(weights, default=0) < 0 and max(weights) <= 0
 
 
 def warn_of_unknown_tokens(examples: Examples, tokenizer: Any) -> None:

@@ -106,10 +106,12 @@ def _truncate_causal(
     def part(start: int, first_target: int, stop: int) -> TokenizedExample:
         tokens = example.tokens[:kept] + example.tokens[start:stop]
         weights = [0.0] * (kept + first_target - start) + example.weights[first_target:stop]
+        since = min(start + 1, first_target) if first_target == weighted[0] else first_target
+        unmasked = example.unmasked and [0.0] * (kept + since - start) + example.unmasked[since:stop]
         answer_start = None
         if example.answer_start is not None and start <= example.answer_start < stop:
             answer_start = example.answer_start - start + kept
-        return replace(example, tokens=tokens, weights=weights, answer_start=answer_start)
+        return replace(example, tokens=tokens, weights=weights, unmasked=unmasked, answer_start=answer_start)
 
     # A weighted prompt gives way only where the user asked for it to be cut.
     first = example.answer_start if policy == "cut_prompt" and example.answer_start else weighted[0]
@@ -168,4 +170,5 @@ def _truncate_seq2seq(
 
 
 def _cut_end(example: TokenizedExample, limit: int) -> TokenizedExample:
-    return replace(example, tokens=example.tokens[:limit], weights=example.weights[:limit])
+    tokens, weights, unmasked = example.tokens[:limit], example.weights[:limit], example.unmasked[:limit]
+    return replace(example, tokens=tokens, weights=weights, unmasked=unmasked)

@@ -81,6 +81,8 @@ def _suspect_columns(names: tuple[str, ...], is_pair: bool) -> list[tuple[str, s
             found.append((name, f"The column {name!r} is only kept as meta. {remedy}"))
         elif any(map(_WEIGHT_WORDS.fullmatch, words)):
             remedy = "To act on it, give the rows a weight or negative."
+            if {"reward", "rewards"} & set(words):
+                remedy = "To turn rewards into weights, set reward_column."
             found.append((name, f"The column {name!r} has no effect on weights, and is only kept as meta. {remedy}"))
         elif "rejected" in words and not is_pair:
             remedy = "If it holds a bad answer, name the two answers chosen and rejected."

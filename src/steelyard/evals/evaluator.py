@@ -12,6 +12,7 @@ from steelyard.data.encode import examples_of
 from steelyard.data.rows import BadRow, Row
 from steelyard.data.sources import DataSource
 from steelyard.data.templates import label_names_of
+from steelyard.evals.preferences import Preferences
 from steelyard.evals.results import Evaluation
 from steelyard.evals.runner import Runner
 from steelyard.settings.evaluation import EvalSetSettings
@@ -65,6 +66,7 @@ class Evaluator(ABC):
     answers: Sequence[Any] = ()  # what it judges by, beyond the tokens, as JSON values
     generates = False  # whether it follows the generation settings
     uses_shots = False
+    preferences: Preferences | None = None  # a run's reference model scores these too
 
     @abstractmethod
     def __init__(self, data: EvalData) -> None:

@@ -94,6 +94,13 @@ class Runner:
                     gathered.append((local[position], scores))
         yield from chain.from_iterable(self.ranks.all_gather(gathered))
 
+    def logprobs(self, examples: Examples) -> list[Floats]:
+        """Returns the log-probabilities of each example's weighted tokens, in the order of the examples."""
+        results = [np.zeros(0)] * len(examples)
+        for index, scores in self.score(examples):
+            results[index] = scores.logprobs
+        return results
+
     def generate(
         self,
         prompts: Examples,

@@ -12,6 +12,7 @@ from steelyard.data.dataset import Examples, columns_of, meta_of, place_of, stat
 from steelyard.data.encode import examples_of, is_encoded
 from steelyard.data.mixture import data_set, data_sets
 from steelyard.data.prompts import row_of_example
+from steelyard.data.rewards import has_reward
 from steelyard.data.rows import BadRow, Row
 from steelyard.data.sources import DataSource, open_source
 from steelyard.distributed.process_group import ALONE, Ranks
@@ -95,7 +96,10 @@ def eval_set_from_training(
     settings = training_set.settings
     has_labels = bool(settings.label_column) and settings.label_column in meta_of(examples, 0)
     kind = auto_kind.kind_of_examples(settings, has_labels=has_labels)
-    rows_are_meta = kind == "classes" or (needs_whole_rows(shared) and not is_encoded(training_set.data))
+    if shared.objective == "choices" and not (has_labels and kind == "generate"):
+        classes = stats_of(examples).classes
+        kind, settings = "classes" if classes else "choices", settings.model_copy(update={"labels": classes or None})
+    rows_are_meta = kind in ("classes", "choices") or (needs_whole_rows(shared) and not is_encoded(training_set.data))
 
     def read_rows(_: Any) -> Iterator[Row]:
         columns, candidates = columns_of(examples), np.arange(len(examples))
@@ -109,7 +113,7 @@ def eval_set_from_training(
                 yield row_of_example(examples[index], place_of(examples, index))
 
     with _errors_prefixed(f"Evaluation set {name}"):
-        source = DataSource(name, read_rows, {settings.label_column or "": stats_of(examples).label_names})
+        source = DataSource(name, read_rows, {settings.label_column or "label": stats_of(examples).label_names})
         return _build(kind, EvalData(name, settings, tokenizer, config, shared.seed, source, encoded=examples))
 
 
@@ -140,6 +144,8 @@ def _from_rows(data: EvalData, overridden: Mapping[str, Any], default_kind: str)
     has_choices = auto_kind.is_multiple_choice(first, settings)
     if not auto_kind.inherits_templates(first, settings, default_kind, has_choices=has_choices):
         settings = settings.model_copy(update={name: None for name in _TEMPLATE_SETTINGS if name not in overridden})
+    if settings.reward_column and "reward_column" not in overridden and not has_reward(first, settings.reward_column):
+        settings = settings.model_copy(update={"reward_column": None, "reward_group": None})
     kind = auto_kind.kind_of_row(first, settings, default_kind, has_choices=has_choices)
     if settings.shots and not load_plugin(EVALUATORS, kind).EVALUATOR.uses_shots:
         warn(f"shots does not apply to {data.name}, whose eval_kind is {kind}.")

@@ -11,6 +11,8 @@ from transformers import BatchEncoding
 from steelyard.evals.sets import EvalSet, prepare_eval_sets
 from steelyard.example import Example
 from steelyard.settings.training import TrainSettings
+from steelyard.training.reference import Reference
+from steelyard.training.step_source import Member
 from steelyard.training.train_data import TrainData
 
 
@@ -19,32 +21,37 @@ class TrainItems(Dataset[BatchEncoding]):
 
     def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
         train_data = TrainData(data, None, tokenizer, config, settings)
-        self.stop_tokens, self._sets = train_data.stop_tokens, train_data.sets
+        self.stop_tokens, self.steps, self._sets = train_data.stop_tokens, train_data.steps, dict(train_data.sets)
         self._groups = list(chain.from_iterable(train_data.steps.groups.values()))
 
     def __len__(self) -> int:
         return len(self._groups) if self._groups else sum(map(len, self._sets.values()))
 
     def __getitem__(self, index: int) -> BatchEncoding:
-        examples = self._examples(index)
+        members = self._members(index)
+        examples = [self._sets[name][member] for name, member in members]
         # Grouping by length reads input_ids from a BatchEncoding, and remove_unused_columns strips only a dict.
-        return BatchEncoding({"input_ids": _tokens(examples), "examples": examples})
+        return BatchEncoding({"input_ids": _tokens(examples), "examples": examples, "members": members})
 
-    def _examples(self, index: int) -> list[Example]:
+    def prepare(self, reference: Reference, eval_sets: list[EvalSet]) -> None:
+        """Adds the objective's columns to what `steps` reads."""
+        self.steps.sets = reference.prepare(self._sets, eval_sets)
+
+    def _members(self, index: int) -> list[Member]:
         if self._groups:
-            return [self._sets[name][member] for name, member in self._groups[index]]
-        for examples in self._sets.values():
+            return self._groups[index]
+        for name, examples in self._sets.items():
             if index < len(examples):
-                return [examples[index]]
+                return [(name, index)]
             index -= len(examples)
         raise IndexError(index)
 
 
 class EvalItems(Dataset[BatchEncoding]):
-    """A loss set, tokenised once."""
+    """A loss set, or under the objective `choices` a set of questions, tokenised once."""
 
     def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
-        given = {"eval_dataset": {"data": data, "eval_kind": "loss"}}
+        given = {"eval_dataset": {"data": data, "eval_kind": "auto" if settings.objective == "choices" else "loss"}}
         self.eval_set: EvalSet = prepare_eval_sets(given, tokenizer, config, settings)[0]
         assert self.eval_set.evaluator is not None
         self._examples = self.eval_set.evaluator.examples
@@ -58,30 +65,36 @@ class EvalItems(Dataset[BatchEncoding]):
 
 
 def collate(items: Sequence[BatchEncoding]) -> dict[str, Any]:
-    """Joins items, which are packed only later. `sizes` tells which examples were one item."""
+    """Joins items, which are packed only later. For each, `sizes` counts its examples and `members` locates them."""
     return {
         "examples": [example for item in items for example in item["examples"]],
         "sizes": [len(item["examples"]) for item in items],
+        "members": [item.get("members") for item in items],
     }
 
 
-def with_token_counts(examples: list[Example]) -> dict[str, Any]:
+def with_token_counts(batch: dict[str, Any]) -> dict[str, Any]:
     """Makes a batch in which the Trainer can count tokens and FLOPs."""
-    tokens = torch.tensor([_tokens(examples)], dtype=torch.long)
-    return {"examples": examples, "input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    tokens = torch.tensor([_tokens(batch["examples"])], dtype=torch.long)
+    return batch | {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
 
-def without_repeats(batch: dict[str, Any], loader: Any, accelerator: Any) -> list[Example]:
-    """Returns the examples of the batch just drawn, less those that Accelerate repeats to fill an epoch's last."""
+def without_repeats(batch: dict[str, Any], loader: Any, accelerator: Any) -> dict[str, Any]:
+    """Returns the batch just drawn, less the items that Accelerate repeats to fill an epoch's last."""
     shard, sizes = getattr(loader, "batch_sampler", None), batch["sizes"]
     if not getattr(shard, "even_batches", False) or not accelerator.gradient_state.end_of_dataloader:
-        return batch["examples"]
+        return batch
     assert shard is not None
     drawn = len(getattr(shard.batch_sampler, "sampler", loader.dataset))
     left = drawn % (len(sizes) * shard.num_processes)
     if shard.drop_last or not left:
-        return batch["examples"]
-    return batch["examples"][: sum(sizes[: max(left - shard.process_index * len(sizes), 0)])]
+        return batch
+    kept = max(left - shard.process_index * len(sizes), 0)
+    return {
+        "examples": batch["examples"][: sum(sizes[:kept])],
+        "sizes": sizes[:kept],
+        "members": batch["members"][:kept],
+    }
 
 
 def _tokens(examples: Sequence[Example]) -> list[int]:

@@ -1,17 +1,46 @@
 """What `WeightedTrainer` and `EvalCallback` share: reading a Trainer's setup, checking it, and evaluating in it."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from steelyard.devices import HALF_DTYPES
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet, run_and_write, warn_if_no_metrics
+from steelyard.losses.base import Denominators
+from steelyard.losses.step import MicroBatch, StepLoss
 from steelyard.model import patches
 from steelyard.settings.evaluation import ComputeSettings
 
 _NO_LOGITS = "needs all logits, which are never materialised"
 _PER_BACKWARD = "updates in every backward pass, and a step has several. Choose another optimizer"
+
+
+class StepMetrics:
+    """Sums one rank's shares of the objective's metrics until the Trainer logs."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self._sums: Counter[str] = Counter()
+
+    def add(
+        self, step_loss: StepLoss, micro_batch: MicroBatch, log_odds: Tensor | None, denominators: Denominators
+    ) -> None:
+        shares = step_loss.metrics([], np.zeros(0), denominators)
+        if shares and log_odds is not None:  # only then is it worth waiting for the device
+            shares = step_loss.metrics([micro_batch], log_odds.cpu().double().numpy(), denominators)
+        self._sums.update(shares)
+
+    def pop(self) -> dict[str, float]:
+        """Returns the means over the steps, and starts afresh. Every rank must call it."""
+        sums, steps, self._sums, self.steps = self._sums, self.steps, Counter(), 0
+        if not sums:
+            return {}
+        return dict(zip(sums, (Ranks.present().all_reduce(list(sums.values())) / steps).tolist(), strict=True))
 
 
 def tokenizer_of(trainer: Any) -> Any:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,12 +15,13 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
 from steelyard.devices import HALF_DTYPES, input_device, mixed_precision
-from steelyard.distributed.process_group import Ranks
+from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
-from steelyard.example import Example
 from steelyard.hf import feeding, integration
+from steelyard.hf.reference import ReferenceSaver, restore
 from steelyard.logging import run_scope, warn
-from steelyard.losses.base import Denominators, objective_class
+from steelyard.losses.base import Denominators
+from steelyard.losses.selection import needs_reference, with_imported_objective
 from steelyard.losses.step import MicroBatch, StepLoss, checked_examples, dummy_loss, example_indices
 from steelyard.model import introspect, loading, patches
 from steelyard.model.fast_paths import faster_ops
@@ -27,13 +29,15 @@ from steelyard.model.loss_scale import scaled_gradients, static_loss_scale
 from steelyard.model.memory import micro_batch_tokens
 from steelyard.settings.base import Count, parse
 from steelyard.settings.data import DataSettings
+from steelyard.settings.evaluation import ChoiceSettings
 from steelyard.settings.fast_paths import FastPathSettings, switched
 from steelyard.settings.training import ObjectiveSettings, TrainSettings
+from steelyard.training.reference import Reference, scored
 
 _Base: Any = object  # so that a type checker allows what the mixin takes from the trainer after it
 
 
-class TrainerSettings(ObjectiveSettings, DataSettings, FastPathSettings):
+class TrainerSettings(ObjectiveSettings, ChoiceSettings, DataSettings, FastPathSettings):
     """All that a weighted trainer takes besides the Trainer's own arguments."""
 
     micro_batch_tokens: Count | None = None
@@ -78,7 +82,13 @@ class WeightedLossMixin(_Base):
             for name in kwargs
             if name not in signature.parameters and (name in TrainerSettings.model_fields or not takes_any)
         ]
-        given = parse(TrainerSettings, {name: kwargs.pop(name) for name in ours})
+        given = with_imported_objective(parse(TrainerSettings, {name: kwargs.pop(name) for name in ours}))
+        if given.objective != "choices" and (
+            unused := sorted(given.model_fields_set & ChoiceSettings.model_fields.keys())
+        ):
+            raise SteelyardError(
+                f"{unused[0]} is for objective='choices'. To evaluate choices, give it to EvalCallback."
+            )
         collator = (signature.bind_partial(*args, **kwargs).arguments | kwargs).get("data_collator")
         super().__init__(*args, **kwargs)
         introspect.unwrap(self.model)
@@ -88,6 +98,10 @@ class WeightedLossMixin(_Base):
                 f"Of {type(self.args).__name__}, only the fields of TrainingArguments apply. "
                 "Give max_length and other settings on data to the trainer itself."
             )
+        if self.model_init and needs_reference(given) and given.reference_model is None:
+            raise SteelyardError(
+                "With model_init the reference model is not known before training. Set reference_model."
+            )
         batch_size = self.get_total_train_batch_size(self.args)
         self._weighting = TrainSettings().model_copy(
             update=dict(given) | {"batch_size": batch_size, "progress": not self.args.disable_tqdm}
@@ -96,6 +110,8 @@ class WeightedLossMixin(_Base):
         # Either stops the Trainer from dividing by the accumulation; the first is newer than transformers 5.17.
         self.loss_is_scaled_for_ga = self.model_accepts_loss_kwargs = True
         self._max_tokens: int | None = None
+        self._is_prepared = False
+        self._step_metrics = integration.StepMetrics()
         self.train_dataset: Any = self._items(feeding.TrainItems, self.train_dataset)
         self.eval_dataset: Any = (
             {name: self._items(feeding.EvalItems, data) for name, data in self.eval_dataset.items()}
@@ -104,10 +120,15 @@ class WeightedLossMixin(_Base):
         )
 
     @run_scope()
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self.train_dataset, self._max_tokens = self._items(feeding.TrainItems, self.train_dataset), None
         with switched(self._weighting.fast_paths):
-            return super().train(*args, **kwargs)
+            self._prepare_data(resume_from_checkpoint)
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Adds the objective's metrics to the training loss, as means over the steps since they were last logged."""
+        super().log(logs | self._step_metrics.pop() if "loss" in logs else logs, *args, **kwargs)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -116,12 +137,15 @@ class WeightedLossMixin(_Base):
         batches, loader = [], self.callback_handler.train_dataloader
         for _, batch in zip(range(num_batches), epoch_iterator, strict=False):
             batches.append(feeding.with_token_counts(feeding.without_repeats(batch, loader, self.accelerator)))
-        losses = [self._step_loss(self.model_wrapped, batch["examples"]) for batch in batches]
-        names = list(objective_class(self._weighting)([], self._weighting).denominators())
+        if not batches:
+            return [], 0
+        losses = [self._step_loss(self.model_wrapped, batch) for batch in batches]
+        names, self._step_metrics.steps = list(losses[0].denominators), self._step_metrics.steps + 1
         local = np.array([sum(step_loss.denominators[name] for step_loss in losses) for name in names], dtype=float)
         denominators = dict(zip(names, Ranks.present().all_reduce(local).tolist(), strict=True))
         for batch, step_loss in zip(batches, losses, strict=True):
             batch["work"] = _Work(step_loss, denominators)
+            del batch["sizes"], batch["members"]
         return batches, int(denominators["tokens"])
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
@@ -142,6 +166,7 @@ class WeightedLossMixin(_Base):
             with (
                 nullcontext() if micro_batch is micro_batches[-1] else self.accelerator.no_sync(model),
                 faster_ops(model, integration.precision_of(self)),
+                patches.without_dropout(model, needs_reference(self._weighting)),
                 self._loss_scaling(work.denominators["tokens"]),
             ):
                 losses.append(super().training_step(model, micro_inputs, int(work.denominators["tokens"])))
@@ -160,8 +185,12 @@ class WeightedLossMixin(_Base):
             patches.without_accelerate_autocast(model),
             mixed_precision(integration.precision_of(self), input_device(model)),
         ):
-            shares = [work.step_loss(batches, work.denominators).loss for batches in micro_batches if batches]
-            loss = torch.stack(shares).sum() if shares else dummy_loss(model)
+            results = [work.step_loss(batches, work.denominators) for batches in micro_batches if batches]
+            loss = torch.stack([result.loss for result in results]).sum() if results else dummy_loss(model)
+        if work.micro_batch is not None:
+            self._step_metrics.add(
+                work.step_loss, work.micro_batch, results[0].log_odds if results else None, work.denominators
+            )
         loss = loss * (self.args.world_size if "work" in inputs else 1)
         return (loss, {"loss": loss}) if return_outputs else loss
 
@@ -223,11 +252,40 @@ class WeightedLossMixin(_Base):
     def _work(self, model: nn.Module, inputs: dict[str, Any]) -> _Work:
         if "work" in inputs:
             return inputs["work"]
-        step_loss = self._step_loss(model, inputs["examples"])
+        step_loss = self._step_loss(model, inputs)
         return _Work(step_loss, step_loss.denominators)
 
-    def _step_loss(self, model: nn.Module, examples: list[Example]) -> StepLoss:
-        return StepLoss(model, checked_examples(examples), self._weighting)
+    def _step_loss(self, model: nn.Module, batch: dict[str, Any]) -> StepLoss:
+        settings = self._weighting.model_copy(update={"precision": integration.precision_of(self)})
+        if settings.objective == "weighted" and not settings.anchor:
+            return StepLoss(model, checked_examples(batch["examples"]), settings)
+        # The other objectives need the columns and groups of the training set, which an `Example` does not have.
+        if not all(batch.get("members", [None])):
+            raise SteelyardError(
+                "This objective takes only batches of the trainer's train_dataset, as it collates them."
+            )
+        if not self._is_prepared:
+            self._prepare_data(None)
+        step_loss = StepLoss(model, self.train_dataset.steps.arrays(batch["members"]), settings)
+        step_loss.measure(partial(scored, introspect.unwrap(model), settings=settings, ranks=ALONE))
+        return step_loss
+
+    def _prepare_data(self, checkpoint: str | bool | None) -> None:
+        """Makes the reference pass, or takes it from the checkpoint."""
+        if self.train_dataset is None:
+            return
+        settings = self._weighting.model_copy(update={"precision": integration.precision_of(self)})
+        reference = Reference(self.model, integration.tokenizer_of(self), settings, Ranks.present())
+        if needs_reference(settings):
+            if checkpoint:
+                restore(reference, checkpoint, self.args.output_dir)
+            self.remove_callback(ReferenceSaver)
+            self.add_callback(ReferenceSaver(reference))
+        given = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        self.train_dataset.prepare(
+            reference, [items.eval_set for items in given if isinstance(items, feeding.EvalItems)]
+        )
+        self._is_prepared = True
 
     def _prepare_model(self) -> int:
         """Checks the model as training finds it, which may be new from `model_init`. Returns micro_batch_tokens."""

@@ -1,19 +1,23 @@
 """`Objective`: what a training objective has to define."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import ClassVar, Literal
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from steelyard.batching.targets import Targets
-from steelyard.data.dataset import Examples
+from steelyard.data.dataset import Examples, arrays_of, with_column
+from steelyard.data.pairs import JoinedSets
 from steelyard.example import ExampleArrays, Floats, Ints
-from steelyard.plugins import OBJECTIVES, load_plugin
 from steelyard.settings.training import ObjectiveSettings
 
 Denominators = Mapping[str, float]
+# Runs a model without gradients. Returns for each example the log-probabilities of its weighted tokens.
+Score = Callable[[Examples], list[Floats]]
+Unit = Literal["token", "answer", "question"]
+REFERENCE = "reference_logprobs"  # the per-token column
 
 
 class Objective(ABC):
@@ -22,17 +26,27 @@ class Objective(ABC):
     A step's loss is the plain sum of `loss` over its micro-batches and ranks. So `loss` divides by the denominators
     of the whole step, and never by a count of its own micro-batch.
 
+    The class methods see the whole data before training, in the order in which they stand here.
+
     Attributes:
         examples: The step's examples, as `Targets.example_index` counts them. To score tokens that have no weight,
             replace an example in `__init__` by one with `is_target`.
     """
 
-    columns: ClassVar[tuple[str, ...]] = ()  # the per-token columns that `prepare` adds
+    # What the loss has a term for. With whole answers or questions, `batch_size` counts rows.
+    unit: ClassVar[Unit] = "token"
+    follows: ClassVar[tuple[str, ...]] = ("negative_strength", "divide_by")  # setting any other gives a warning
+    columns: ClassVar[tuple[str, ...]] = ()  # the per-token columns that `prepare` adds, besides `REFERENCE`
     metric_names: ClassVar[tuple[str, ...]] = ()  # the keys of `metrics`
 
     @classmethod
-    def prepare(cls, model: nn.Module, examples: Examples) -> Examples:
-        """Adds `columns` to a training set, by `with_column`. `model` is as the run began, also on a resume."""
+    def uses_reference(cls, settings: ObjectiveSettings) -> bool:
+        """Whether `loss` reads the column `REFERENCE`."""
+        return False
+
+    @classmethod
+    def reweighted(cls, examples: Examples) -> Examples:
+        """Returns a set with the weights that this objective trains with."""
         return examples
 
     @classmethod
@@ -40,12 +54,30 @@ class Objective(ABC):
         """Numbers the groups that must share a micro-batch. Returns `[examples]`, with -1 for those in none."""
         return None
 
+    @classmethod
+    def grouped(cls, joined: JoinedSets, settings: ObjectiveSettings, max_answers: int) -> Mapping[str, Examples]:
+        """Checks the training sets, and adds the column `group` if there are groups, of up to `max_answers`."""
+        group_ids = cls.group_ids(joined)
+        return joined.sets if group_ids is None else joined.with_groups(group_ids)
+
+    @classmethod
+    def prepare(cls, examples: Examples, reference: Score) -> Examples:
+        """Adds `columns` to a training set, by `with_column`. `reference` gives the same values after a resume.
+
+        A column that is not as long as the tokens must be taken out of the examples again, in `__init__`.
+        """
+        return examples
+
     def __init__(self, examples: list[ExampleArrays], settings: ObjectiveSettings) -> None:
         self.examples, self.settings = examples, settings
 
     def denominators(self) -> dict[str, float]:
         """Returns sums over `examples`, with the same keys for any examples. Those of several ranks are added up."""
         return token_denominators(self.examples)
+
+    def measure(self, score: Score) -> dict[str, float]:
+        """Returns those of the denominators that need the model as the step begins, which `score` runs."""
+        return {}
 
     @abstractmethod
     def loss(self, targets: Targets, log_odds: Tensor, denominators: Denominators) -> Tensor:
@@ -59,7 +91,7 @@ class Objective(ABC):
         return None
 
     def metrics(self, targets: Targets, log_odds: Floats, denominators: Denominators) -> dict[str, float]:
-        """Returns one rank's share of each value that is logged with the step."""
+        """Returns some micro-batches' share of each value that is logged with the step."""
         return {}
 
     def token_weights(self, targets: Targets) -> Floats:
@@ -79,5 +111,11 @@ def token_denominators(examples: Iterable[ExampleArrays]) -> dict[str, float]:
     return {"weight": float(sum(values.sum() for values in weights)), "tokens": sum(map(len, weights))}
 
 
-def objective_class(settings: ObjectiveSettings) -> type[Objective]:
-    return load_plugin(OBJECTIVES, settings.negatives).OBJECTIVE
+def with_logprobs(examples: Examples, column: str, logprobs: Iterable[Floats]) -> Examples:
+    """Adds a per-token column from the values at each example's weighted tokens."""
+    values = []
+    for index, at_targets in enumerate(logprobs):
+        weights = arrays_of(examples, index).weights
+        values.append(np.zeros(len(weights), dtype=np.float32))
+        values[-1][weights != 0] = at_targets
+    return with_column(examples, column, values)

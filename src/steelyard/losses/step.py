@@ -14,10 +14,11 @@ from steelyard.batching.targets import ShiftedExample, Targets
 from steelyard.data.groups import group_members, with_group_ids
 from steelyard.distributed.process_group import balanced
 from steelyard.errors import SteelyardError
-from steelyard.example import Example, ExampleArrays, as_arrays
+from steelyard.example import Example, ExampleArrays, Floats, as_arrays
 from steelyard.logging import warn_once
-from steelyard.losses import terms
-from steelyard.losses.base import Denominators, objective_class
+from steelyard.losses import anchor, terms
+from steelyard.losses.base import REFERENCE, Denominators, Score
+from steelyard.losses.selection import objective_class
 from steelyard.model.backward_check import check_backward
 from steelyard.model.fast_paths import fast_paths_for
 from steelyard.model.forward import FastPaths, forward_batch
@@ -49,20 +50,39 @@ class StepLoss:
         settings: ObjectiveSettings,
         paths: FastPaths | None = None,
     ) -> None:
-        """`paths` are taken unverified, for a model that has no weights."""
+        """`paths` are taken unverified, for a model that has no weights. Its examples get columns of zeros."""
         objective = objective_class(settings)
-        if any(name not in example.columns for name in objective.columns for example in examples):
-            raise SteelyardError(f"{settings.negatives} prepares the whole data set first. Use it with sy.train.")
+        if paths is not None:
+            names = (REFERENCE, *objective.columns)
+            examples = [each._replace(columns=dict.fromkeys(names, np.zeros(len(each.tokens)))) for each in examples]
         if all(example.group is None for example in examples):
             examples = with_group_ids(examples, objective.group_ids(examples))
         self.model, self.paths = model, paths or fast_paths_for(model)
         if paths is None and torch.is_grad_enabled():
             check_backward(model)
         self.objective = objective(examples, settings)
-        self.denominators = self.objective.denominators()
+        self.denominators, self._anchor = self.objective.denominators(), settings.anchor
+        if self._anchor:
+            self.denominators |= anchor.denominators(examples)
         self.rows = shifted_rows(model, self.objective.examples, self.paths)
         groups = [[self.rows[index] for index in members] for members in group_members(examples)]
         self.groups = [group for group in groups if len(group[0].target)]
+
+    def measure(self, score: Score) -> None:
+        """Completes `denominators` with those that need the model as the step begins."""
+        self.denominators |= self.objective.measure(score)
+
+    def metrics(
+        self, micro_batches: Sequence[MicroBatch], log_odds: Floats, denominators: Denominators
+    ) -> dict[str, float]:
+        """Returns these micro-batches' share of each value that is logged with the step, or 0 for none."""
+        metrics = dict.fromkeys([*self.objective.metric_names, *["anchor_kl"] * bool(self._anchor)], 0.0)
+        if micro_batches and metrics:
+            targets = targets_of(batch for micro_batch in micro_batches for batch in micro_batch)
+            with np.errstate(invalid="ignore", over="ignore"):
+                metrics |= self.objective.metrics(targets, log_odds, denominators)
+                metrics |= anchor.metrics(targets, log_odds, denominators) if self._anchor else {}
+        return metrics
 
     def groups_of_rank(self, rank: int, world_size: int) -> list[list[ShiftedExample]]:
         """Returns one rank's groups of rows, which cost about as many tokens as any other rank's."""
@@ -83,7 +103,7 @@ class StepLoss:
     def __call__(self, micro_batch: MicroBatch, denominators: Denominators) -> MicroBatchLoss:
         """Runs the forward pass. `denominators` are those of the whole step, on all ranks."""
         targets = targets_of(micro_batch)
-        fused_weights = self.objective.fused_weights(targets, denominators)
+        fused_weights = None if self._anchor else self.objective.fused_weights(targets, denominators)
         if fused_weights is not None and len(micro_batch) == 1:
             target_loss = terms.fused_token_loss(targets, fused_weights)
             outputs = [forward_batch(self.model, micro_batch[0], self.paths, target_loss)]
@@ -93,6 +113,8 @@ class StepLoss:
             outputs = [forward_batch(self.model, batch, self.paths) for batch in micro_batch]
             log_odds = torch.cat([output.log_odds for output in outputs])
             loss = self.objective.loss(targets, log_odds, denominators)
+            if self._anchor:
+                loss = loss + self._anchor * anchor.kl(targets, log_odds, denominators)
 
         # A mixture of experts' load-balancing loss counts by this micro-batch's share of the weight.
         if auxiliary := [output.auxiliary_loss.to(loss) for output in outputs if output.auxiliary_loss is not None]:

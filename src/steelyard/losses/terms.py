@@ -3,13 +3,17 @@
 Log-odds and weights are `[targets]`. docs/weights.md has the formulas.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from steelyard.batching.layouts import padded
 from steelyard.batching.targets import Targets
 from steelyard.devices import to_device
 from steelyard.example import Floats, Ints
+from steelyard.losses.base import REFERENCE
 from steelyard.model.lm_head import TargetLoss
 
 
@@ -38,6 +42,21 @@ def fused_token_loss(targets: Targets, weights: Floats) -> TargetLoss:
 def token_losses(log_odds: Floats, weights: Floats) -> Floats:
     """Returns each target's `l`, on the host."""
     return np.logaddexp(0, -np.sign(weights) * log_odds)
+
+
+def log_ratios(targets: Targets, log_odds: Tensor) -> Tensor:
+    """Returns `log p - log p_ref`."""
+    return F.logsigmoid(log_odds) - tensor_like(targets.columns[REFERENCE], log_odds)
+
+
+def host_log_ratios(targets: Targets, log_odds: Floats) -> Floats:
+    return -np.logaddexp(0, -log_odds) - targets.columns[REFERENCE]
+
+
+def sums_at(values: Tensor, rows: Sequence[Ints]) -> Tensor:
+    """Sums `values` at the indices in each of `rows`. Unlike `index_add`, this is deterministic on a GPU."""
+    index, mask = padded(rows)  # [rows, longest]
+    return (values[to_device(index, values.device)] * tensor_like(mask, values)).sum(dim=1)
 
 
 def tensor_like(array: Floats | Ints, tensor: Tensor) -> Tensor:

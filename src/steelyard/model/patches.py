@@ -5,6 +5,7 @@
 | Train or eval mode             | `in_mode`                                 | Training, evaluation, verification      |
 | fp32 master weights            | `fp32_masters`                            | `train`                                 |
 | Activation checkpointing       | `activation_checkpointing`                | `train`, if set or if memory runs out   |
+| No dropout                     | `without_dropout`                         | Training with a reference model         |
 | No autocast from Accelerate    | `without_accelerate_autocast`             | Verification; evaluation in a `Trainer` |
 | Fused GELU                     | `fast_paths.faster_ops`                   | Training steps, evaluation, generation  |
 | Fused LoRA                     | `fast_paths.faster_ops`                   | The same, on a CPU                      |
@@ -32,7 +33,7 @@ These changes are permanent: LoRA layers and added tokens (`lora.adapted`, `lora
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from threading import Lock
 from types import ModuleType
@@ -112,6 +113,18 @@ def in_mode(model: nn.Module, *, training: bool, keep_kernels: bool = False) -> 
                 hub_kernels.set_mode(module, training=mode)
         for module, mode in modes:
             module.training = mode
+
+
+@contextmanager
+def without_dropout(model: nn.Module, enabled: bool) -> Iterator[None]:
+    """Temporarily sets every dropout rate to 0. Eval mode would also turn activation checkpointing off."""
+    with ExitStack() as stack:
+        for module in model.modules() if enabled else ():
+            for name, value in list(vars(module).items()):
+                is_rate = name == "p" if isinstance(module, nn.Dropout) else "drop" in name
+                if is_rate and isinstance(value, float):
+                    stack.enter_context(replaced_attribute(module, name, 0.0))
+        yield
 
 
 @contextmanager

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.sampler import Sampler
 from steelyard.batching.targets import shift
 from steelyard.data.dataset import Examples, arrays_of, columns_of, lengths_of, stats_of
-from steelyard.data.groups import chat_starts
 from steelyard.data.truncation import OUTCOMES, Limits
 from steelyard.errors import counted
 
@@ -35,7 +35,10 @@ class Summary:
     overlaps: dict[str, int]  # by evaluation set
 
 
-def summarise(encoded: Examples, trained: Examples, eval_sets: Mapping[str, Examples], sampler: Sampler) -> Summary:
+def summarise(
+    encoded: Examples, trained: Examples, eval_sets: Mapping[str, Examples], sampler: Sampler, starts: NDArray[np.bool_]
+) -> Summary:
+    """`starts` marks the first example of each chat or row that the sampler draws whole."""
     columns, stats = columns_of(trained), stats_of(encoded)
     tokens = int(lengths_of(trained).sum())
     return Summary(
@@ -50,7 +53,7 @@ def summarise(encoded: Examples, trained: Examples, eval_sets: Mapping[str, Exam
         limits=Limits(stats.max_length, stats.max_source_length),
         long_rows=stats.long_rows,
         stopping=int(columns["stops"].sum()),
-        shared_share=_shared_share(trained, sampler),
+        shared_share=_shared_share(trained, sampler, starts),
         duplicates=len(trained) - len(np.unique(columns["digest"])),
         overlaps={name: count for name, other in eval_sets.items() if (count := _overlap(trained, other))},
     )
@@ -86,14 +89,14 @@ def short_form(summaries: Mapping[str, Summary]) -> str:
     return "\n".join(lines)
 
 
-def _shared_share(examples: Examples, sampler: Sampler) -> float:
+def _shared_share(examples: Examples, sampler: Sampler, starts: NDArray[np.bool_]) -> float:
     """Estimates the share of tokens that the prefix tree saves, on the first steps of this set alone."""
-    chats = np.flatnonzero(np.append(chat_starts(examples), True)).tolist()  # the borders of their branches
-    sampler = Sampler((len(chats) - 1,), sampler.batch_size, sampler.seed, sampler.shuffle)
+    borders = np.flatnonzero(np.append(starts, True)).tolist()
+    sampler = Sampler((len(borders) - 1,), sampler.batch_size, sampler.seed, sampler.shuffle)
     apart = together = 0
     for step in range(1, min(sampler.steps_per_epoch, _SAMPLED_STEPS) + 1):
-        indices = [index for _, chat in sampler.members(step) for index in range(chats[chat], chats[chat + 1])]
-        rows = [shift(arrays_of(examples, index), index) for index in indices]
+        indices = [index for _, drawn in sampler.members(step) for index in range(borders[drawn], borders[drawn + 1])]
+        rows = [shift(arrays_of(examples, index)._replace(columns={}), index) for index in indices]
         apart += sum(len(row.inputs) + (len(row.source.tokens) if row.source else 0) for row in rows)
         for batch in micro_batches(rows, Packing()):
             together += int(batch.mask.sum() + (batch.sources.mask.sum() if batch.sources else 0))

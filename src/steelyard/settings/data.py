@@ -113,6 +113,10 @@ class DataSettings(ReadSettings):
     """PATTERN=WEIGHT, repeatable: multiplies the weight of a regular expression's matches. WEIGHT@1 is for group 1."""
     reasoning_weight: Annotated[Number, Field(ge=0)] = 1.0
     """Multiplies the weight of a chat's reasoning."""
+    reward_column: Annotated[str, Field(min_length=1)] | None = None
+    """The column of a rollout's reward. Its advantage within its group multiplies the row's weight."""
+    reward_group: Annotated[str, Field(min_length=1)] | None = None
+    """The column that says which rollouts' rewards are compared. By default, those with the same prompt."""
     chat: bool | None = None
     """Put prompt and completion through the chat template. By default, only Alpaca rows are."""
     chat_template: PathText | None = None

@@ -20,6 +20,7 @@ from steelyard.settings.base import (
 )
 from steelyard.settings.data import DataSettings
 from steelyard.settings.fast_paths import FastPathSettings
+from steelyard.settings.functions import Imported, is_function_name, name_of, with_absolute_path
 
 
 def _with_one_error(value: Any, validate: Callable[[Any], Any]) -> Any:
@@ -34,17 +35,9 @@ def _eval_kinds() -> list[str]:
     return list(dict.fromkeys(["auto", "loss", "choices", "classes", "generate", *plugin_names(EVALUATORS)]))
 
 
-class ScoreSettings(Settings):
-    """How a set is evaluated."""
+class ChoiceSettings(Settings):
+    """How rows with choices or classes are read."""
 
-    eval_kind: Annotated[str, OneOf(_eval_kinds)] = "auto"
-    """By default choices if the rows have some, generate if metrics is set, classes if labels are, and else loss."""
-    eval_sample: Count | None = None
-    """Evaluate a fixed sample of this many rows, drawn by the seed."""
-    eval_every: Annotated[Literal["epoch", "end"] | Count, WrapValidator(_with_one_error)] = "epoch"
-    """Besides step 0 and the end: every N steps, each epoch, or never (end)."""
-    group_by: str | None = None
-    """Also give every metric for each value of this column."""
     labels: Names | None = None
     """The classes, separated by commas. By default label_names, or the values in the label column."""
     choices_column: str | None = None
@@ -59,6 +52,19 @@ class ScoreSettings(Settings):
     """Few-shot examples to put before each query: the set's first ones, which are then not scored."""
     shots_data: PathText | None = None
     """Take the few-shot examples from this data instead; from its train split, if it has splits."""
+
+
+class ScoreSettings(ChoiceSettings):
+    """How a set is evaluated."""
+
+    eval_kind: Annotated[str, OneOf(_eval_kinds)] = "auto"
+    """By default choices if the rows have some, generate if metrics is set, classes if labels are, and else loss."""
+    eval_sample: Count | None = None
+    """Evaluate a fixed sample of this many rows, drawn by the seed."""
+    eval_every: Annotated[Literal["epoch", "end"] | Count, WrapValidator(_with_one_error)] = "epoch"
+    """Besides step 0 and the end: every N steps, each epoch, or never (end)."""
+    group_by: str | None = None
+    """Also give every metric for each value of this column."""
     token_details: bool = False
     """Write each scored token's id, text and log-probability with its row."""
 
@@ -69,17 +75,20 @@ def _listed(value: Any) -> Any:
 
 def _listed_metrics(value: Any) -> Any:
     items = _listed(split_commas(value))
-    if not isinstance(items, list | tuple) or not all(callable(item) or item in _METRICS for item in items):
-        raise ValueError(f"Input should list some of {', '.join(_METRICS)}, or in Python a function")
-    return items
+    if not isinstance(items, list | tuple) or not all(
+        callable(item) or item in METRICS or is_function_name(item) for item in items
+    ):
+        raise ValueError(f"Input should list some of {', '.join(METRICS)}, or a function, also as file.py:name")
+    return list(map(with_absolute_path, items))
 
 
-def _named_metrics(metrics: list[Any]) -> list[str]:
-    return [metric for metric in metrics if isinstance(metric, str)]
+def only_names(items: list[Any]) -> list[str]:
+    """Leaves out the functions that were not given by name, which `config.yaml` cannot hold."""
+    return [name_of(item) for item in items if isinstance(item, str | Imported)]
 
 
-_METRICS = ("rouge", "bleu", "chrf", "exact_match", "tool_calls")
-_Metrics = Annotated[list[Any], BeforeValidator(_listed_metrics), PlainSerializer(_named_metrics, when_used="json")]
+METRICS = ("rouge", "bleu", "chrf", "exact_match", "tool_calls")
+_Metrics = Annotated[list[Any], BeforeValidator(_listed_metrics), PlainSerializer(only_names, when_used="json")]
 
 
 class GenerateSettings(Settings):
@@ -115,7 +124,7 @@ class MetricSettings(Settings):
     """How generated text is scored."""
 
     metrics: _Metrics = Field(default_factory=list)
-    """Some of rouge, bleu, chrf, exact_match and tool_calls; in Python also functions (predictions, references)."""
+    """Some of rouge, bleu, chrf, exact_match and tool_calls; or a function (predictions, references), file.py:name."""
     reference_column: str | None = None
     """The column of a row's reference, or of a list of them. By default, its completion is the reference."""
     answer_pattern: Pattern | None = None

@@ -1,13 +1,17 @@
 """Settings for training."""
 
+import os
 import re
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, WrapValidator
+from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, WrapValidator
 
+from steelyard.errors import did_you_mean
 from steelyard.plugins import OBJECTIVES, plugin_names
-from steelyard.settings.base import Count, Number, OneOf, PathText, Settings, named, split_commas
-from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings
+from steelyard.settings.base import Count, Number, PathText, Settings, named, split_commas
+from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings, only_names
+from steelyard.settings.functions import is_function_name, name_of, with_absolute_path
 from steelyard.settings.model import ModelSettings
 
 
@@ -19,16 +23,58 @@ def _steps_or_time(value: Any, _: Any) -> Any:
     return value
 
 
-def _objectives() -> list[str]:
-    """Lists the modules of `losses/objectives`, the usual ones first."""
-    return list(dict.fromkeys(["tokens", "rows", "contrast", *plugin_names(OBJECTIVES)]))
+Negatives = Literal["tokens", "rows", "contrast"]
+
+
+def _known_objective(value: Any) -> Any:
+    """Takes a function, or a module of `losses/objectives`. Those for `negatives` make up the objective `weighted`."""
+    names = [name for name in ("weighted", *plugin_names(OBJECTIVES)) if name not in get_args(Negatives)]
+    if value in get_args(Negatives):
+        raise ValueError(f"That is a kind of the objective weighted. Set negatives to {value}")
+    if not (callable(value) or is_function_name(value) or value in names):
+        hint = did_you_mean(str(value).lower(), names)
+        raise ValueError(f"Input should be {', '.join(names)} or a function, also as file.py:name{hint and '.'}{hint}")
+    return with_absolute_path(value)
+
+
+def _model_or_name(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike) and value:
+        folder = Path(value).expanduser()
+        return str(folder.resolve() if folder.is_dir() else value)
+    if value is not None and not hasattr(value, "named_parameters"):
+        raise ValueError("Input should be a hub name, a folder or a model")
+    return value
+
+
+def _model_name(value: Any) -> str | None:
+    """Names a model for `config.yaml`. One that is given as an object may have changed since it was loaded."""
+    return value if value is None or isinstance(value, str) else f"<{type(value).__name__}>"
+
+
+def _listed_callbacks(value: Any) -> Any:
+    items = split_commas(value)
+    items = list(items) if isinstance(items, list | tuple) else [items]
+    if any(hasattr(item, "on_step_end") for item in items):
+        raise ValueError("A TrainerCallback needs a Trainer. Give it to WeightedTrainer, or write a function (event)")
+    if not all(callable(item) or is_function_name(item) for item in items):
+        raise ValueError("Input should list functions (event), also as file.py:name")
+    return list(map(with_absolute_path, items))
+
+
+_TEXT, _TEXT_OR_NULL = (
+    WithJsonSchema({"type": "string"}),
+    WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "null"}]}),
+)
+_Objective = Annotated[Any, BeforeValidator(_known_objective), PlainSerializer(name_of, when_used="json"), _TEXT]
+_Model = Annotated[Any, BeforeValidator(_model_or_name), PlainSerializer(_model_name, when_used="json"), _TEXT_OR_NULL]
+_Callbacks = Annotated[list[Any], BeforeValidator(_listed_callbacks), PlainSerializer(only_names, when_used="json")]
 
 
 class SamplerSettings(Settings):
     """Which examples make a step."""
 
     batch_size: Count = 16
-    """Examples in one optimizer step, over all ranks. A chat counts as one. Gradient accumulation is automatic."""
+    """Examples in one optimizer step, over all ranks. A chat counts as one; under dpo, kto and choices, any row."""
     shuffle: bool = True
     """Take the examples in a new order in each epoch."""
     shares: Annotated[dict[str, Annotated[Number, Field(gt=0)]], BeforeValidator(named)] = Field(default_factory=dict)
@@ -40,12 +86,22 @@ class SamplerSettings(Settings):
 class ObjectiveSettings(Settings):
     """What is minimised."""
 
-    negatives: Annotated[str, OneOf(_objectives)] = "tokens"
+    objective: _Objective = "weighted"
+    """weighted (cross-entropy), dpo, kto, choices, or a function (targets) of your own, also as file.py:name."""
+    negatives: Negatives = "tokens"
     """Push down each negative token, each row's negative tokens as a whole, or rejected answers against chosen."""
     negative_strength: Annotated[Number, Field(ge=0)] = 1.0
     """Multiplies the negatives' part of the loss."""
     divide_by: Literal["weight", "tokens"] = "weight"
     """Divide a step's loss by its sum of absolute weights, or by its number of weighted tokens."""
+    beta: Annotated[Number, Field(gt=0)] = 0.1
+    """For dpo and kto: multiplies the log-ratio to the reference model. Higher keeps the model nearer to it."""
+    sft_weight: Annotated[Number, Field(ge=0)] = 0.0
+    """For dpo, kto and choices: adds this many times the cross-entropy on the chosen answers."""
+    anchor: Annotated[Number, Field(ge=0)] = 0.0
+    """Adds this many times an estimate of the KL divergence from the reference model, on the trained tokens."""
+    reference_model: _Model = None
+    """The reference's hub name or folder, or in Python a model. By default, the model as the run starts."""
 
 
 class LoopSettings(Settings):
@@ -89,6 +145,8 @@ class LoopSettings(Settings):
     """Gradient checkpointing: recompute each layer in the backward pass. Unless set, it is on where a GPU needs it."""
     compile: bool | None = None
     """Compile the layers on a GPU. Off by default."""
+    callbacks: _Callbacks = Field(default_factory=list)
+    """Functions (event), also as file.py:name, to call after each step and evaluation. Returning True stops the run."""
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
     """Whether each rank holds the whole model or a shard. auto is ddp, or as the launcher says."""
 
@@ -116,7 +174,7 @@ class BestModelSettings(Settings):
     keep_best: bool = False
     """Save the best model so far in the run's folder, beside the final one."""
     best_metric: str | None = None
-    """NAME/METRIC that picks the best model. It implies keep_best. By default positive_loss, else acc or rougeL."""
+    """NAME/METRIC that picks the best model. It implies keep_best. By default a loss, else an accuracy or rougeL."""
     best_is: Literal["auto", "lowest", "highest"] = "auto"
     """auto takes the lowest of a loss, a perplexity or an error such as wer, and the highest of anything else."""
     patience: Count | None = None

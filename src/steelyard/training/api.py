@@ -27,7 +27,7 @@ from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import launched_ranks
 from steelyard.errors import SteelyardError
 from steelyard.logging import recording_warnings, run_scope, warn
-from steelyard.losses.base import objective_class
+from steelyard.losses.selection import needs_reference, with_imported_objective
 from steelyard.model import introspect, loading, patches
 from steelyard.model.backward_check import check_backward
 from steelyard.model.kernels.compiled import compiled_layers
@@ -44,10 +44,12 @@ from steelyard.report.runs import read_overview
 from steelyard.report.summary import short_form
 from steelyard.settings.base import parse
 from steelyard.settings.fast_paths import switched
+from steelyard.settings.functions import load_function
 from steelyard.settings.training import TrainSettings
 from steelyard.training.checkpoint import Checkpoint, Checkpoints
 from steelyard.training.loggers import RunLogger
 from steelyard.training.model_checks import describe_trained, warn_of_untrained_tokens
+from steelyard.training.reference import REFERENCE_FILE, Reference
 from steelyard.training.resolve import fit_to_memory, hardware_of, with_defaults
 from steelyard.training.resume import check_resumable, check_same, identity_of
 from steelyard.training.run_dir import RunDir
@@ -114,7 +116,10 @@ class Run:
         """`name` names the model. If that is an adapter, `base` names the model under it."""
         self.ranks, self.tokenizer, self.base = launched_ranks(), tokenizer, base
         self.inputs = {"model": recorded(name), "data": recorded(data), "evals": recorded(evals or {})}
-        self.run_dir = _run_dir(settings, paths_in([self.inputs, recorded(base), recorded(settings.shots_data)]))
+        self.run_dir = _run_dir(
+            settings,
+            paths_in([self.inputs, recorded(base), recorded(settings.shots_data), recorded(settings.reference_model)]),
+        )
         check_installed(settings)
         resumed = self.run_dir if settings.resume else None
         today = settings.chat_date or (resumed and resumed.earlier_date) or date.today()
@@ -123,7 +128,8 @@ class Run:
             branches = not (resumed and resumed.earlier_config) or bool(resumed.earlier_config.get("chat_branches"))
         fixed = self.ranks.broadcast({"chat_date": today, "chat_branches": branches})
         fixed["chat_template"] = template_text(settings.chat_template)
-        settings = settings.model_copy(update=fixed)
+        fixed["callbacks"] = [load_function(callback, "callbacks", "event") for callback in settings.callbacks]
+        settings = with_imported_objective(settings.model_copy(update=fixed))
         self.settings = settings if self.ranks.is_main else settings.model_copy(update={"progress": False})
 
         self.warnings: list[str] = []
@@ -179,9 +185,10 @@ class Run:
             runtime = self._prepare_model(model, device, settings, stack)
             if settings.progress:
                 show(describe_runtime(runtime))
-            # Before a checkpoint is loaded, so that a resumed run prepares what its start did.
-            for name, examples in self.data.sets.items():
-                self.data.sets[name] = objective_class(settings).prepare(model, examples)
+            reference = Reference(model, self.tokenizer, settings, self.ranks)
+            if checkpoint and REFERENCE_FILE in checkpoint.state["files"]:
+                reference.load(checkpoint.path)
+            self.data.sets.update(reference.prepare(self.data.sets, self.data.eval_sets))
 
             logger = None
             if self.ranks.is_main:
@@ -196,6 +203,7 @@ class Run:
                 ranks=self.ranks,
                 run_dir=self.run_dir,
                 identity=identity,
+                reference=reference,
                 logger=logger,
             )
             config = self.inputs | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
@@ -231,6 +239,7 @@ class Run:
         stack.enter_context(patches.fp32_masters(model, settings.precision, permanent=self.sharded))
         stack.enter_context(patches.activation_checkpointing(model, settings.activation_checkpointing))
         stack.enter_context(patches.in_mode(model, training=True))
+        stack.enter_context(patches.without_dropout(model, needs_reference(settings)))
         stack.enter_context(torch.enable_grad())
         # An adapter or an embedding that was made before the run may have been initialised differently on each rank.
         vocab_size = introspect.text_config(model).vocab_size

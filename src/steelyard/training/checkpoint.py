@@ -25,6 +25,7 @@ from steelyard.fileio import LEFTOVERS, checksum, remove, write_atomic, writing
 from steelyard.logging import warn, warn_once
 from steelyard.model import introspect
 from steelyard.training.manifest import Manifest
+from steelyard.training.reference import REFERENCE_FILE, Reference
 
 FORMAT_VERSION = 1
 _FILE_BYTES = 2**31  # as much is held on the host at once
@@ -86,7 +87,7 @@ class Checkpoint:
             )
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for name in self.state["files"]:
+        for name in filter(REFERENCE_FILE.__ne__, self.state["files"]):
             with safe_open(self.path / name, "pt") as file:
                 yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
 
@@ -107,7 +108,9 @@ class Checkpoints:
             raise SteelyardError(f"Every checkpoint in {self.path} is damaged. Remove that folder to start afresh.")
         return None
 
-    def save(self, state: Mapping[str, Any], model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def save(
+        self, state: Mapping[str, Any], model: nn.Module, optimizer: torch.optim.Optimizer, reference: Reference
+    ) -> None:
         """Saves a checkpoint. Every rank must call it, and the main one writes."""
         tensors, numbers = _changing_tensors(model), {}
         for name, parameter in list(tensors.items()):
@@ -124,6 +127,9 @@ class Checkpoints:
                     save_file({key: tensor.to("cpu", copy=True).contiguous() for key, tensor in gathered.items()}, path)
                     files[path.name] = checksum(path)
             if folder is not None:
+                if reference.values:
+                    reference.save(folder)
+                    files[REFERENCE_FILE] = checksum(folder / REFERENCE_FILE)
                 _write_state(folder, {"format_version": FORMAT_VERSION, **state, "optimizer": numbers, "files": files})
 
     def update_state(self, state: Mapping[str, Any]) -> None:

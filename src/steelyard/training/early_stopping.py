@@ -7,6 +7,7 @@ from typing import Any
 
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.logging import warn, warn_once
+from steelyard.losses.selection import objective_class
 from steelyard.progress import show
 from steelyard.settings.training import TrainSettings
 
@@ -18,9 +19,12 @@ _LOWER_IS_BETTER_WORDS = {
 _BUILT_IN_METRICS = {
     *("loss", "positive_loss", "negative_loss", "perplexity", "bits_per_byte", "token_accuracy"),
     *("acc", "acc_norm", "macro_f1", "rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "chrf", "exact_match"),
-    *("tool_name_acc", "tool_call_acc"),
+    *("tool_name_acc", "tool_call_acc", "ece", "brier", "nll"),
+    *("preference_acc", "preference_margin", "reward_acc", "reward_margin"),
 }
 _DEFAULT_METRICS = ("/positive_loss", "/acc", "/tool_call_acc", "/rougeL", "/exact_match", "/chrf", "/bleu")  # in order
+# These objectives may well raise the loss on positive tokens.
+_FIRST_METRIC = {"answer": ("/reward_acc",), "question": ("/acc",)}
 
 
 class EarlyStopping:
@@ -45,7 +49,7 @@ class EarlyStopping:
         """Takes the metrics of the sets that were evaluated after a step."""
         if step == 0 and not any(value for name, value in metrics.items() if name.endswith("/partial")):
             self._choose_metric([name for name, value in metrics.items() if isinstance(value, float)])
-        metric = self.metric = self.metric or _default_metric(list(metrics))
+        metric = self.metric = self.metric or self._default_metric(list(metrics))
         if metric is None:
             return
         # A partial result is of other rows than the rest, and so compares with none.
@@ -83,7 +87,7 @@ class EarlyStopping:
 
     def _choose_metric(self, known: list[str]) -> None:
         """Checks or chooses the metric, and says its direction. That of a user's metric is a guess, so it warns."""
-        metric = self.metric or _default_metric(known)
+        metric = self.metric or self._default_metric(known)
         if metric is None or metric not in known:
             hint = did_you_mean(self.metric or "", known) or f" Set it to one of: {', '.join(known)}."
             raise SteelyardError(f"best_metric is {self.metric!r}, which no evaluation gives.{hint}")
@@ -95,6 +99,6 @@ class EarlyStopping:
         elif self.settings.progress:
             show(message)
 
-
-def _default_metric(known: list[str]) -> str | None:
-    return next((name for suffix in _DEFAULT_METRICS for name in known if name.endswith(suffix)), None)
+    def _default_metric(self, known: list[str]) -> str | None:
+        suffixes = (*_FIRST_METRIC.get(objective_class(self.settings).unit, ()), *_DEFAULT_METRICS)
+        return next((name for suffix in suffixes for name in known if name.endswith(suffix)), None)

@@ -1,6 +1,8 @@
 """Evaluates during training, each set on its own schedule."""
 
+import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +12,13 @@ from steelyard.evals.sets import EvalResult, EvalSet, run_set, warn_if_no_metric
 from steelyard.progress import show
 from steelyard.report.metrics import metrics_line
 from steelyard.settings.training import TrainSettings
+from steelyard.training.train_data import TrainData
 
 
 class EvalSchedule:
-    def __init__(
-        self, sets: list[EvalSet], steps_per_epoch: int, settings: TrainSettings, out: Path | None, ranks: Ranks
-    ) -> None:
-        self.sets, self.steps_per_epoch, self.ranks = sets, steps_per_epoch, ranks
+    def __init__(self, data: TrainData, settings: TrainSettings, out: Path | None, ranks: Ranks) -> None:
+        self.sets, self.steps_per_epoch, self.ranks = data.eval_sets, data.steps_per_epoch, ranks
+        self._holdout_shares = data.holdout_shares
         # Without gradients a token takes a small part of the memory, so training's budget would be far too low.
         self.settings = settings.model_copy(update={"micro_batch_tokens": settings.eval_micro_batch_tokens})
         self.out = out if ranks.is_main else None
@@ -46,4 +48,27 @@ class EvalSchedule:
             self._last_step[name] = step
             if self.settings.progress:
                 show(f"step {step:,}  {metrics_line(name, result.metrics)}")
+        if self._holdout_shares and self._holdout_shares.keys() <= results.keys():
+            combined = EvalResult(_combined(results, self._holdout_shares), None)
+            if self.settings.progress:
+                show(f"step {step:,}  {metrics_line('holdout', combined.metrics)}")
+            # It stands before its parts, which makes it the default for the best model.
+            first = list(results).index(next(iter(self._holdout_shares)))
+            return dict(list(results.items())[:first]) | {"holdout": combined} | results
         return results
+
+
+def _combined(results: Mapping[str, EvalResult], shares: Mapping[str, float]) -> dict[str, Any]:
+    """Averages the metrics that all holdouts have, by their sets' shares of training."""
+    parts = [{key.partition("/")[2]: value for key, value in results[name].metrics.items()} for name in shares]
+    combined: dict[str, Any] = {}
+    for metric in (metric for metric in parts[0] if all(metric in part for part in parts)):
+        values = [part[metric] for part in parts]
+        if metric in ("seconds", "rows"):
+            combined[metric] = sum(values)
+        elif metric == "partial":
+            combined[metric] = any(values)
+        elif isinstance(values[0], float):
+            terms = [share * value for share, value in zip(shares.values(), values, strict=True)]
+            combined[metric] = math.hypot(*terms) if "_stderr" in metric else sum(terms)
+    return {f"holdout/{metric}": value for metric, value in combined.items()}

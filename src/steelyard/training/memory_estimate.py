@@ -14,6 +14,8 @@ import torch
 from steelyard import compat
 from steelyard.devices import CPU, device_name, mixed_precision, total_memory
 from steelyard.example import ExampleArrays
+from steelyard.losses.custom import CustomLoss
+from steelyard.losses.selection import objective_class
 from steelyard.losses.step import MicroBatch, StepLoss
 from steelyard.model import introspect, memory, patches
 from steelyard.model.fast_paths import expected_fast_paths
@@ -80,6 +82,8 @@ class MemoryEstimate:
     def __init__(
         self, model: Any, steps: list[list[ExampleArrays]], settings: TrainSettings, hardware: Hardware
     ) -> None:
+        if objective_class(settings) is CustomLoss:  # a user's function is not to meet fake tensors
+            settings = settings.model_copy(update={"objective": lambda targets: -targets.weights * targets.logprobs})
         self.model, self.settings, self.hardware = model, settings, hardware
         self.paths = expected_fast_paths(model)
         self._steps = [StepLoss(model, examples, settings, self.paths) for examples in steps]

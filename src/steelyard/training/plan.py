@@ -154,4 +154,6 @@ def _cut(example: ExampleArrays, limit: int) -> ExampleArrays:
     """Returns a row of `limit` tokens, or with a source of that many, whose every target has weight."""
     tokens = example.tokens.tolist() if example.source else example.tokens[:limit].tolist()
     source = example.source.tokens[:limit].tolist() if example.source else None
-    return as_arrays(Example(tokens, [float(bool(source))] + [1.0] * (len(tokens) - 1), source))
+    return as_arrays(Example(tokens, [float(bool(source))] + [1.0] * (len(tokens) - 1), source))._replace(
+        group=0, answer=0
+    )

@@ -1,24 +1,21 @@
 """Fingerprints a run's settings, model and data, so that it is never resumed as another."""
 
-import hashlib
 import json
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
 from torch import nn
 
 from steelyard.corrections import CORRECTIONS
-from steelyard.data.dataset import Examples, batches_of, columns_of, flat
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet
 from steelyard.logging import warn
 from steelyard.model import introspect
 from steelyard.settings.data import DataSettings
+from steelyard.settings.functions import without_folders
 from steelyard.settings.training import TrainSettings
+from steelyard.training.fingerprint import fingerprint_of
 from steelyard.training.train_data import TrainData
 
 # These change time, memory or files, and not the result; or the fingerprints cover what they change.
@@ -26,7 +23,7 @@ _FREE_SETTINGS = {
     *("out", "run_name", "overwrite", "resume", "save_model", "save_every", "keep_checkpoints", "progress", "cache"),
     *("micro_batch_tokens", "activation_checkpointing", "parallel", "trust_remote_code", "time_budget"),
     *("trackers", "project", "push_to_hub", "compile", "chat_template", "chat_date", "shots_data", "fast_paths"),
-    *("eval_micro_batch_tokens", "chat_branches"),
+    *("eval_micro_batch_tokens", "chat_branches", "callbacks"),
 }
 _FREE_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 
@@ -51,29 +48,6 @@ def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings
     }
 
 
-def fingerprint_of(examples: Examples) -> str:
-    """Hashes the tokens and weights. The bytes and their order are fixed by checkpoint format 1."""
-    columns, hasher = columns_of(examples), hashlib.sha256()
-    for name in ("length", "source_length"):
-        hasher.update(columns[name].astype("<i4").tobytes())
-    for batch in batches_of(examples):
-        hasher.update(_after_source(batch, flat(batch["source"])[0], "tokens").astype("<i4").tobytes())
-    for batch in batches_of(examples):
-        # In the place of a source token's weight stands its global attention, or -1 where the row has none.
-        given, given_lengths = flat(batch["global_attention_mask"])
-        has_mask = np.repeat(given_lengths > 0, flat(batch["source"])[1])
-        masks = np.full(len(has_mask), -1.0)
-        masks[has_mask] = given
-        hasher.update(_after_source(batch, masks, "weights").astype("<f8").tobytes())
-    return hasher.hexdigest()[:16]
-
-
-def _after_source(batch: pa.RecordBatch, source_values: NDArray[Any], column: str) -> NDArray[Any]:
-    """Flattens a list column, with each example's `source_values` in front of it."""
-    values, lengths = flat(batch[column])
-    return np.insert(values, np.repeat(np.cumsum(lengths) - lengths, flat(batch["source"])[1]), source_values)
-
-
 def _eval_fingerprint(eval_set: EvalSet) -> list[Any] | None:
     if eval_set.evaluator is None:
         return None
@@ -81,7 +55,11 @@ def _eval_fingerprint(eval_set: EvalSet) -> list[Any] | None:
     ignored = {*_FREE_SETTINGS, *DataSettings.model_fields}
     settings = eval_set.settings.model_dump(mode="json", exclude_defaults=True, exclude=ignored)
     answers = zlib.crc32(json.dumps(eval_set.evaluator.answers).encode())
-    return [fingerprint_of(eval_set.evaluator.examples), answers, settings]
+    return [
+        fingerprint_of(eval_set.evaluator.examples),
+        answers,
+        {k: without_folders(v) if k == "metrics" else v for k, v in settings.items()},
+    ]
 
 
 def model_fingerprint(weights: Mapping[str, nn.Parameter]) -> int:
@@ -129,6 +107,7 @@ def check_same(then: Mapping[str, Mapping[str, Any]], now: Mapping[str, Mapping[
         f"{name} was {before[name]!r} and is {value!r}"
         for name, value in now["settings"].items()
         if before[name] != value
+        and not (name in ("objective", "metrics") and without_folders(before[name]) == without_folders(value))
     ]
     for name, value in now["config"].items():
         if then["config"].get(name, value) != value:

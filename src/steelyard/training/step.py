@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ from steelyard.model.patches import activation_checkpointing
 from steelyard.model.quantisation import bitsandbytes_for
 from steelyard.settings.fast_paths import is_on
 from steelyard.settings.training import TrainSettings
+from steelyard.training.reference import scored
 from steelyard.training.step_source import StepData
 
 _FIRST_FP16_SCALE, _STEPS_TO_DOUBLE_SCALE = 2.0**16, 2000
@@ -98,6 +100,7 @@ class TrainStep:
         The model has no DDP wrapper: the ranks' gradients are summed, not averaged, after accumulation.
         """
         step_loss = StepLoss(self.model, data.examples, self.settings)
+        step_loss.measure(partial(scored, self.model, settings=self.settings, ranks=self.ranks))
         while True:
             accumulated = self._accumulate_within_memory(number, step_loss, data)
             if not self.sharded:
@@ -178,23 +181,22 @@ class TrainStep:
         by_rank = self.ranks.all_gather([len(micro_batch) for micro_batch in micro_batches])
         if any(forwards > 1 for counts in by_rank for forwards in counts):
             raise SteelyardError(
-                "parallel: fsdp cannot contrast answers that this model has to run one by one. Use ddp."
+                "parallel: fsdp cannot compare answers that this model has to run one by one. Use ddp."
             )
         return max(map(len, by_rank)) - len(micro_batches)
 
     def _reduce(self, step_loss: StepLoss, accumulated: _Accumulated, grad_norm: Tensor) -> StepResult:
         """Computes the step's results on the host, and sums them over the ranks."""
-        objective = step_loss.objective
-        example_losses, metrics = np.zeros((len(step_loss.rows), 2)), dict.fromkeys(objective.metric_names, 0.0)
+        example_losses = np.zeros((len(step_loss.rows), 2))
         if accumulated.micro_batches:
             norm, loss, log_odds = _to_host(grad_norm, accumulated)
             targets = targets_of(batch for micro_batch in accumulated.micro_batches for batch in micro_batch)
             with np.errstate(invalid="ignore"):
                 losses = np.abs(targets.weight) * token_losses(log_odds, targets.weight)
                 np.add.at(example_losses, (targets.example_index, (targets.weight < 0).astype(int)), losses)
-            metrics |= objective.metrics(targets, log_odds, step_loss.denominators)
         else:
-            norm, loss = float(grad_norm), 0.0
+            norm, loss, log_odds = float(grad_norm), 0.0, np.zeros(0)
+        metrics = step_loss.metrics(accumulated.micro_batches, log_odds, step_loss.denominators)
         # One all-reduce serves the loss, the metrics and the examples' losses.
         sums = self.ranks.all_reduce(np.concatenate([[loss, *metrics.values()], example_losses.ravel()]))
         scalars, example_sums = np.split(sums, [1 + len(metrics)])

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from steelyard.logging import warn
+from steelyard.losses.selection import objective_class
+from steelyard.settings.training import TrainSettings
 from steelyard.training.step import StepResult
 from steelyard.training.step_source import StepData
 
@@ -38,7 +40,10 @@ def step_metrics(data: StepData, result: StepResult, lr: float, *, by_sign: bool
 class DivergenceWarning:
     """Warns once when the loss on positive tokens has climbed far above its lowest."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: TrainSettings) -> None:
+        follows = objective_class(settings).follows
+        self._remedy = "Lower negative_strength or lr" if "negative_strength" in follows else "Lower lr"
+        self._remedy += ", or raise sft_weight" * ("sft_weight" in follows)
         self._recent: list[float] = []
         self._lowest, self._given = float("inf"), False
 
@@ -53,5 +58,5 @@ class DivergenceWarning:
             self._given = True
             warn(
                 f"The loss on positive tokens is running away: {mean:.2f} around step {line['step']:,}, after "
-                f"{self._lowest:.2f}. Lower negative_strength or lr."
+                f"{self._lowest:.2f}. {self._remedy}."
             )

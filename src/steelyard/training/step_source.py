@@ -1,19 +1,19 @@
 """Says which examples make each optimizer step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from steelyard.batching.sampler import Sampler
-from steelyard.data.dataset import Examples, arrays_of, lengths_of, place_of, with_column
-from steelyard.data.groups import chat_starts, group_members, joined_groups, with_group_ids
-from steelyard.errors import SteelyardError, counted
+from steelyard.data.dataset import Examples, arrays_of, lengths_of, place_of
+from steelyard.data.groups import chat_starts, group_members, joined_groups, row_starts
+from steelyard.data.pairs import JoinedSets
+from steelyard.errors import SteelyardError
 from steelyard.example import ExampleArrays, Ints
-from steelyard.logging import warn
-from steelyard.losses.base import objective_class
+from steelyard.losses.selection import objective_class
 from steelyard.settings.training import TrainSettings
 
 _MAX_GROUP_SIZE = 64
@@ -49,10 +49,14 @@ class SampledSteps(StepSource):
         sets: The training sets, with the column `group` if the objective has groups.
         groups: What each set is drawn by, where that is not by example: the objective's groups, which may reach into
             other sets, and chats with all their branches.
+        unit_starts: Marks the first example of each thing that counts as one in `batch_size`: a chat, or a whole row.
     """
 
     def __init__(self, sets: dict[str, Examples], settings: TrainSettings) -> None:
-        self.sets, self.groups = _grouped(sets, settings)
+        objective = objective_class(settings)
+        sets = dict(objective.grouped(JoinedSets(sets), settings, max(_MAX_GROUP_SIZE, settings.batch_size)))
+        self.sets, self.groups = sets, _groups_of(sets, settings)
+        self.unit_starts = chat_starts if objective.unit == "token" else row_starts
         starts = np.concatenate([chat_starts(examples) for examples in sets.values()])
         if not starts.all():
             self.groups = _with_whole_chats(sets, self.groups, np.cumsum(starts))
@@ -62,8 +66,9 @@ class SampledSteps(StepSource):
             raise SteelyardError(
                 f"shares names {', '.join(settings.shares)}, but the sets are {', '.join(sets)}. Give a share for each."
             )
-        # As many groups as have batch_size examples on average. A chat counts once, however many branches it has.
-        per_step = max(round(settings.batch_size * sum(sizes.values()) / int(starts.sum())), 1)
+        # As many groups as have batch_size examples on average.
+        units = sum(int(self.unit_starts(examples).sum()) for examples in sets.values())
+        per_step = max(round(settings.batch_size * sum(sizes.values()) / units), 1)
         shares = tuple(settings.shares[name] for name in sizes) if settings.shares else None
         self.sampler = Sampler(tuple(sizes.values()), per_step, settings.seed, settings.shuffle, shares)
         for name, count in zip(sizes, self.sampler.counts, strict=True):
@@ -71,14 +76,27 @@ class SampledSteps(StepSource):
                 raise SteelyardError(f"The share of {name} is too small for a single example. Raise it.")
 
     def step(self, number: int) -> StepData:
-        members = self._members(number)
+        draws = self._draws(number)
+        members = list(chain.from_iterable(draws))
 
         def place(position: int) -> str:
             name, index = members[position]
             return place_of(self.sets[name], index)
 
-        examples = [arrays_of(self.sets[name], index) for name, index in members]
-        return StepData(examples, [name for name, _ in members], place)
+        return StepData(self.arrays(draws), [name for name, _ in members], place)
+
+    def arrays(self, draws: Iterable[Sequence[Member]]) -> list[ExampleArrays]:
+        """Reads examples, and numbers their groups and answers anew, since one may be drawn twice in a step."""
+        numbers: dict[tuple[Any, ...], int] = {}
+        examples = []
+        for draw, members in enumerate(draws):
+            for name, index in members:
+                example = arrays_of(self.sets[name], index)
+                answer, group = numbers.setdefault((draw, name, example.answer), len(numbers)), example.group
+                if group is not None and group >= 0:
+                    group = numbers.setdefault((draw, group), len(numbers))
+                examples.append(example._replace(group=group, answer=answer))
+        return examples
 
     @property
     def tokens_per_epoch(self) -> float:
@@ -91,59 +109,40 @@ class SampledSteps(StepSource):
     def largest(self, total_steps: int) -> list[list[ExampleArrays]]:
         """Returns the examples of a run's few largest steps, by their tokens and by their longest row."""
         lengths = {name: lengths_of(examples) for name, examples in self.sets.items()}
-        steps = [self._members(number) for number in range(1, min(total_steps, _SCANNED_STEPS) + 1)]
+        steps = [self._draws(number) for number in range(1, min(total_steps, _SCANNED_STEPS) + 1)]
         if total_steps > _SCANNED_STEPS:  # the longest row may come later
             name = max(lengths, key=lambda name: lengths[name].max())
             longest = name, int(lengths[name].argmax())
             groups = (group for groups in self.groups.values() for group in groups)
-            steps.append(next((group for group in groups if longest in group), [longest]))
-        sizes = [[lengths[name][index] for name, index in members] for members in steps]
+            steps.append([next((group for group in groups if longest in group), [longest])])
+        sizes = [[lengths[name][index] for members in draws for name, index in members] for draws in steps]
         by_tokens = sorted(range(len(steps)), key=lambda step: -sum(sizes[step]))
         by_longest = max(by_tokens, key=lambda step: max(sizes[step]))
         chosen = dict.fromkeys([*by_tokens[:_LARGEST_STEPS], by_longest])
-        return [[arrays_of(self.sets[name], index) for name, index in steps[step]] for step in chosen]
+        return [self.arrays(steps[step]) for step in chosen]
 
-    def _members(self, number: int) -> list[Member]:
+    def _draws(self, number: int) -> list[list[Member]]:
         members = [(self._names[which], index) for which, index in self.sampler.members(number)]
-        if self.groups:
-            return [member for name, index in members for member in self.groups[name][index]]
-        return members
+        return [self.groups[name][index] if self.groups else [(name, index)] for name, index in members]
 
 
-def _grouped(
-    sets: dict[str, Examples], settings: TrainSettings
-) -> tuple[dict[str, Examples], dict[str, list[list[Member]]]]:
-    """Works out the objective's groups over all sets. Each is drawn from the set of its first chosen answer."""
-    arrays = (arrays_of(examples, index) for examples in sets.values() for index in range(len(examples)))
-    group_ids = objective_class(settings).group_ids(arrays)
-    if group_ids is None:
-        return sets, {}
+def _groups_of(sets: dict[str, Examples], settings: TrainSettings) -> dict[str, list[list[Member]]]:
+    """Lists the objective's groups. Each is drawn from the set of its first chosen answer."""
+    joined = JoinedSets(sets)
+    if "group" not in joined.columns:
+        return {}
     members = [(name, index) for name, examples in sets.items() for index in range(len(examples))]
-    examples = with_group_ids([arrays_of(sets[name], index) for name, index in members], group_ids)
-    is_negative = np.array([(example.weights < 0).any() for example in examples])
-    if unpaired := int((is_negative & (group_ids < 0)).sum()):
-        negatives = counted(int(is_negative.sum()), "negative example")
-        warn(
-            f"{unpaired:,} of {negatives} {'has' if unpaired == 1 else 'have'} no positive "
-            "example with the same prompt. Those are trained as with negatives='rows'."
-        )
-
     groups: dict[str, list[list[Member]]] = {}
-    for indices in group_members(examples):
+    for indices in group_members(list(joined)):
         group = [members[index] for index in indices]
-        name, index = group[0]
-        if len(group) > max(_MAX_GROUP_SIZE, settings.batch_size):
-            raise SteelyardError(
-                f"negatives: {len(group):,} answers have the prompt of {place_of(sets[name], index)}, and "
-                f"{settings.negatives} needs them in one micro-batch. Set negatives to 'rows', or raise batch_size."
-            )
+        name = group[0][0]
         if settings.shares and any(other != name for other, _ in group):
+            objective = settings.negatives if settings.objective == "weighted" else settings.objective
             raise SteelyardError(
-                f"shares cannot apply where {settings.negatives} joins answers from several sets. Make them one set."
+                f"shares cannot apply where {objective} joins answers from several sets. Make them one set."
             )
         groups.setdefault(name, []).append(group)
-    ids_by_set = np.split(group_ids, np.cumsum([len(examples) for examples in sets.values()])[:-1])
-    return {name: with_column(sets[name], "group", ids) for name, ids in zip(sets, ids_by_set, strict=True)}, groups
+    return groups
 
 
 def _with_whole_chats(

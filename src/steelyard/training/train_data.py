@@ -16,9 +16,12 @@ from steelyard.data.mixture import data_sets, named_sets
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.sets import eval_set_from_training, needs_whole_rows, prepare_eval_sets, warn_of_unused_generation
 from steelyard.logging import warn
+from steelyard.losses.selection import needs_reference, objective_class, warn_of_unused_settings
 from steelyard.report.summary import Summary, summarise
 from steelyard.settings.data import DataSettings
+from steelyard.settings.evaluation import EvalSetSettings
 from steelyard.settings.training import TrainSettings
+from steelyard.training.questions import encode_questions
 from steelyard.training.step_source import SampledSteps
 
 
@@ -29,6 +32,7 @@ class TrainData:
         encoded: Every row of each training set.
         steps: Draws each step from the rows that have weight and are not held out.
         labels: The classes. One that an evaluation set happens to lack must still compete there.
+        holdout_shares: Where there are several holdouts, the share of training that each one's set has.
     """
 
     def __init__(
@@ -44,7 +48,9 @@ class TrainData:
         given = named_sets(data)
         self.encoded = encoded or encode_sets(data, tokenizer, config, settings)
         classes = dict.fromkeys(label for examples in self.encoded.values() for label in stats_of(examples).classes)
-        self.labels = settings.labels or list(classes) or None
+        # Under `choices` the classes are part of the encoding, so each set of a mixture keeps its own.
+        has_own_classes = settings.objective == "choices" and len(given) > 1
+        self.labels = settings.labels or (None if has_own_classes else list(classes) or None)
         settings = settings.model_copy(update={"labels": self.labels})
 
         is_mixture = len(given) > 1
@@ -72,6 +78,12 @@ class TrainData:
         self.has_negatives = any(columns_of(examples)["negative"].any() for examples in sets.values())
         self.steps = SampledSteps(sets, settings)
         self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.steps_per_epoch)
+        drawn = dict(zip(self.steps.groups or sets, self.steps.sampler.counts, strict=True))
+        counts = {f"{origin}-{kind}": drawn.get(origin, 0) for kind, origin, _ in derived if kind == "holdout"}
+        self.holdout_shares = {name: count / sum(counts.values()) for name, count in counts.items() if len(counts) > 1}
+        if self.holdout_shares and any(eval_set.name == "holdout" for eval_set in self.eval_sets):
+            self.holdout_shares = {}
+            warn("An evaluation set is named holdout, so the holdouts get no combined metric. Rename it.")
         self._warn_of_surprises(settings)
 
     @property
@@ -103,16 +115,24 @@ class TrainData:
             for eval_set in self.eval_sets
             if eval_set.evaluator and eval_set.name not in self._evals_of_trained_rows
         }
-        sampler = self.steps.sampler
-        return {name: summarise(self.encoded[name], self.sets[name], evaluated, sampler) for name in self.sets}
+        return {
+            name: summarise(
+                self.encoded[name], examples, evaluated, self.steps.sampler, self.steps.unit_starts(examples)
+            )
+            for name, examples in self.sets.items()
+        }
 
     def _warn_of_surprises(self, settings: TrainSettings) -> None:
         tables = [columns_of(examples) for examples in self.sets.values()]
-        if not any(table["stops"].any() for table in tables):
+        unit = objective_class(settings).unit
+        warn_of_unused_settings(settings)
+        if needs_reference(settings) and settings.lora_dropout:
+            warn("lora_dropout has no effect: dropout is off in a run that compares the model with a reference.")
+        if unit != "question" and not any(table["stops"].any() for table in tables):
             warn("No EOS is trained, so the model will not learn to stop. Give the end of some rows a weight.")
         if not any(table["positive"].any() for table in tables):
             warn("No token has a positive weight. Negatives alone will ruin a model: add rows of what it should write.")
-        weights_cancel = settings.batch_size == 1 and settings.divide_by == "weight"
+        weights_cancel = settings.batch_size == 1 and settings.divide_by == "weight" and unit == "token"
         if weights_cancel and any(np.any(table["top_weight"] != 1) for table in tables):
             warn(
                 "With batch_size 1 a row's own weight cancels out, since weights are relative within a step. "
@@ -123,14 +143,26 @@ class TrainData:
 
 
 def encode_sets(data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> dict[str, Examples]:
-    """Encodes every row of each training set."""
-    encoded = {
-        name: examples_of(data_set.data, tokenizer, config, data_set.settings, whole_rows=needs_whole_rows(settings))
-        for name, data_set in data_sets(named_sets(data), settings, DataSettings).items()
-    }
-    if len(encoded) == 1:
+    """Encodes every row of each training set, with the weights that the objective trains with."""
+    objective, encoded = objective_class(settings), {}
+    if objective.unit == "question":
+        for name, each in data_sets(named_sets(data), settings, EvalSetSettings).items():
+            _refuse_prompt_weight(each.settings, settings)
+            encoded[name] = encode_questions(name, each.data, tokenizer, config, each.settings)
         return encoded
-    return dict(zip(encoded, mask_conflicts(list(encoded.values())), strict=True))
+    for name, given in data_sets(named_sets(data), settings, DataSettings).items():
+        if objective.unit == "answer":
+            _refuse_prompt_weight(given.settings, settings)
+        encoded[name] = examples_of(
+            given.data, tokenizer, config, given.settings, whole_rows=needs_whole_rows(settings)
+        )
+    masked = mask_conflicts(list(encoded.values())) if len(encoded) > 1 else encoded.values()
+    return dict(zip(encoded, map(objective.reweighted, masked), strict=True))
+
+
+def _refuse_prompt_weight(of_set: DataSettings, settings: TrainSettings) -> None:
+    if of_set.prompt_weight:
+        raise SteelyardError(f"prompt_weight cannot apply to {settings.objective}, which judges answers. Leave it out.")
 
 
 def _weighted(examples: Examples, name: str) -> Examples:
@@ -143,5 +175,6 @@ def _weighted(examples: Examples, name: str) -> Examples:
     if weighted.all():
         return examples
     first = place_of(examples, int(weighted.argmin()))
-    warn(f"Left out {counted(int((~weighted).sum()), 'row')} with no weight (the first: {first}).")
+    count = len(np.unique(columns_of(examples)["row"][~weighted]))
+    warn(f"Left out {counted(count, 'row')} with no weight (the first: {first}).")
     return select(examples, weighted)

@@ -18,10 +18,12 @@ from steelyard.model import saving
 from steelyard.progress import progress_bar
 from steelyard.report.runs import read_metrics
 from steelyard.settings.training import TrainSettings
+from steelyard.training.callbacks import Callbacks
 from steelyard.training.checkpoint import Checkpoint, Checkpoints
 from steelyard.training.early_stopping import EarlyStopping
 from steelyard.training.evaluation import EvalSchedule
 from steelyard.training.loggers import RunLogger
+from steelyard.training.reference import Reference
 from steelyard.training.resume import is_of_0_1
 from steelyard.training.run_dir import RunDir
 from steelyard.training.schedule import learning_rate
@@ -56,18 +58,20 @@ class TrainLoop:
         ranks: Ranks,
         run_dir: RunDir | None,
         identity: dict[str, Any],
+        reference: Reference,
         logger: RunLogger | None,
     ) -> None:
         self.model, self.tokenizer, self.data, self.settings = model, tokenizer, data, settings
         self.total_steps, self.ranks, self.run_dir = total_steps, ranks, run_dir
-        self.identity, self.logger = identity, logger
+        self.identity, self.reference, self.logger = identity, reference, logger
         self.step_source: StepSource = data.steps
         self.train_step = TrainStep(model, ranks, settings)
         out = run_dir.path if run_dir else None
-        self.evals = EvalSchedule(data.eval_sets, data.steps_per_epoch, settings, out, ranks)
+        self.evals = EvalSchedule(data, settings, out, ranks)
         self.early_stopping = EarlyStopping(settings, has_eval_sets=bool(data.eval_sets))
+        self.callbacks = Callbacks(settings.callbacks, model, tokenizer, ranks)
         self.checkpoints = Checkpoints(run_dir.manifest, ranks) if run_dir else None
-        self.stop_request, self.divergence = StopRequest(), DivergenceWarning()
+        self.stop_request, self.divergence = StopRequest(), DivergenceWarning(settings)
         self.history: list[Metrics] = []
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
@@ -119,6 +123,9 @@ class TrainLoop:
                     best = self.early_stopping
                     warn(f"Stopped after step {step - 1:,}: {best.metric} was best at step {best.best_step}.")
                     break
+                if self.callbacks.should_stop:
+                    warn(f"Stopped after step {step - 1:,}, as a callback asked.")
+                    break
                 step_start = time.perf_counter()
                 metrics = self._step(step) | {"elapsed": time.perf_counter() - start}
                 tokens += metrics["tokens"]
@@ -165,7 +172,8 @@ class TrainLoop:
         step, results = metrics["step"], {}
         before = self.early_stopping.state_dict()
         try:
-            if self.evals.due(step, everything=step == self.total_steps):
+            self.callbacks("step", step, metrics)
+            if self.evals.due(step, everything=self._is_last(step)):
                 if self._stop_is_requested():  # evaluation can outlast the grace that a pre-empted machine gives
                     raise Interrupted
                 with self.stop_request.interruptible():
@@ -182,7 +190,7 @@ class TrainLoop:
             self._log(metrics, {})
             raise
         self._log(metrics, results)
-        is_last = step == self.total_steps or self.early_stopping.should_stop
+        is_last = self._is_last(step)
         stopping = self._stop_is_requested() and not is_last
         self._save_what_is_due(step, is_last=is_last, stopping=stopping)
         if stopping:
@@ -190,12 +198,13 @@ class TrainLoop:
 
     def _evaluate(self, step: int) -> dict[str, EvalResult]:
         seed_torch((self.settings.seed, step), input_device(self.model))  # a user's evaluator draws alike on every rank
-        results = self.evals.run(self.model, self.tokenizer, step, everything=step in (0, self.total_steps))
+        results = self.evals.run(self.model, self.tokenizer, step, everything=step == 0 or self._is_last(step))
+        metrics = {name: value for result in results.values() for name, value in result.metrics.items()}
         if self.early_stopping.enabled:
-            metrics = {name: value for result in results.values() for name, value in result.metrics.items()}
             # The ranks must agree on when to stop, which a user's evaluator might not.
             self.early_stopping.update(self.ranks.broadcast(metrics), step)
-        if self.early_stopping.should_stop:
+        self.callbacks("evaluation", step, metrics)
+        if self._is_last(step):
             results |= self.evals.run(self.model, self.tokenizer, step, everything=True)
         return results
 
@@ -205,6 +214,9 @@ class TrainLoop:
         self.history.append(metrics)
         if self.logger:
             self.logger.log(metrics, results)
+
+    def _is_last(self, step: int) -> bool:
+        return step == self.total_steps or self.early_stopping.should_stop or self.callbacks.should_stop
 
     def _is_best(self, step: int) -> bool:
         return self.early_stopping.keeps_best and self.early_stopping.best_step == step
@@ -218,7 +230,9 @@ class TrainLoop:
         else:
             # A short run needs no checkpoint. One that has any, or may be resumed, gets a last one that marks its end.
             overdue = self.ranks.any(time.monotonic() - self._saved_at >= _seconds(every))
-            due = overdue or (is_last and (self.settings.resume or has_checkpoint))
+            # One that a callback cuts short may be meant to go on later.
+            is_cut_short = self.callbacks.should_stop and step < self.total_steps
+            due = overdue or is_cut_short or (is_last and (self.settings.resume or has_checkpoint))
         # `best/` must never be ahead of the last checkpoint, or a resumed run would not know what it holds.
         if step and (due or stopping or (self._is_best(step) and has_checkpoint)):
             self._save_checkpoint(step)
@@ -244,7 +258,7 @@ class TrainLoop:
         if step == self._saved_step:
             self.checkpoints.update_state(state)
         else:
-            self.checkpoints.save(state, self.model, self.train_step.optimizer)
+            self.checkpoints.save(state, self.model, self.train_step.optimizer, self.reference)
         self.checkpoints.prune(self.settings.keep_checkpoints, self.early_stopping.best_step, up_to=step)
         self._saved_step, self._saved_at = step, time.monotonic()
 

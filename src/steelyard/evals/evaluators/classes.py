@@ -1,4 +1,4 @@
-"""Classification: multiple choice in which every row's choices are all the labels."""
+"""Classification: multiple choice in which every row's choices are all the labels, with calibration."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -18,6 +18,7 @@ from steelyard.example import Floats
 from steelyard.logging import warn
 
 _MAX_DENSE_CLASSES = 100
+_CONFIDENCE_BINS = 15
 
 
 class ClassEvaluator(ChoiceEvaluator):
@@ -44,15 +45,24 @@ class ClassEvaluator(ChoiceEvaluator):
         truth = np.bincount(question.gold, minlength=len(self.labels))
         predicted = argmax_shares(logliks) * bool(question.gold)
         acc = float(predicted @ truth)
-        return [bool(question.gold), acc, acc**2, *(predicted * truth), *(predicted + truth)]
+        logprobs = logliks - np.logaddexp.reduce(logliks)
+        probabilities = np.exp(logprobs) * bool(question.gold)
+        nll, brier = -logprobs[question.gold].sum(), np.square(probabilities - truth).sum()
+        confidence = probabilities.max()
+        in_bin = np.arange(_CONFIDENCE_BINS) == np.minimum(confidence * _CONFIDENCE_BINS // 1, _CONFIDENCE_BINS - 1)
+        calibration = [nll, brier, *(in_bin * (confidence - acc))]
+        return [bool(question.gold), acc, acc**2, *calibration, *(predicted * truth), *(predicted + truth)]
 
     def _metrics(self, sums: Floats) -> dict[str, float]:
         if not sums[0]:
             return {}
-        true_positives, predicted_plus_true = sums[3:].reshape(2, -1)
+        calibration, by_class = np.split(sums[3:], [2 + _CONFIDENCE_BINS])
+        nll, brier, *overconfidence = (calibration / sums[0]).tolist()
+        true_positives, predicted_plus_true = by_class.reshape(2, -1)
         present = predicted_plus_true > 0
         f1 = 2 * true_positives[present] / predicted_plus_true[present]
-        return mean_and_stderr("acc", *sums[:3]) | {"macro_f1": float(f1.mean())}
+        metrics = {"macro_f1": float(f1.mean()), "ece": sum(map(abs, overconfidence)), "brier": brier, "nll": nll}
+        return mean_and_stderr("acc", *sums[:3]) | metrics
 
     def _extra_metrics(self, scored: list[tuple[EncodedQuestion, Floats]]) -> dict[str, Any]:
         """Counts rows as `confusion[true][predicted]`. With many classes, only the pairs that occur are listed."""

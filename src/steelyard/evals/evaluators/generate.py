@@ -18,6 +18,8 @@ from steelyard.evals.text.metrics import text_metric
 from steelyard.example import Floats
 from steelyard.generation.search import Output
 from steelyard.logging import warn
+from steelyard.settings.evaluation import METRICS
+from steelyard.settings.functions import load_function
 
 _OUTPUT_STATS = 3  # a row's first statistics: 1, the output's length, and whether it hit max_new_tokens
 
@@ -34,8 +36,10 @@ class GenerationEvaluator(Evaluator):
         self.answers = self._references
         if "tool_calls" in settings.metrics:
             self.answers = [[texts, repr(calls)] for texts, calls in zip(self._references, self._calls, strict=True)]
-        self._functions = [metric for metric in wanted if callable(metric)]
-        names = dict.fromkeys(metric for metric in wanted if not callable(metric))
+        self._functions = [
+            load_function(metric, "metrics", "predictions", "references") for metric in wanted if metric not in METRICS
+        ]
+        names = dict.fromkeys(metric for metric in wanted if metric in METRICS)
         self._scorers = {name: text_metric(name, self._references, settings.answer_pattern) for name in names}
         borders = list(accumulate((metric.size for metric in self._scorers.values()), initial=_OUTPUT_STATS))
         self._columns = {name: slice(*span) for name, span in zip(names, pairwise(borders), strict=True)}
@@ -48,7 +52,7 @@ class GenerationEvaluator(Evaluator):
             wanted = ["exact_match" if settings.answer_pattern else "rouge", *["tool_calls"] * any(self._calls)]
         if settings.answer_pattern and "exact_match" not in wanted:
             raise SteelyardError("answer_pattern is for exact_match. Add that to metrics.")
-        if not any(self._references) and any(isinstance(m, str) and m != "tool_calls" for m in settings.metrics):
+        if not any(self._references) and any(m in METRICS and m != "tool_calls" for m in settings.metrics):
             if any(self._calls):
                 raise SteelyardError("The replies are tool calls, with no text to compare. Set metrics to tool_calls.")
             raise SteelyardError("No row has a reference to judge its output by. Name the column in reference_column.")

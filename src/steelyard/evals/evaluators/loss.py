@@ -1,4 +1,4 @@
-"""Weighted cross-entropy, perplexity, token accuracy and bits per byte."""
+"""Weighted cross-entropy, perplexity, token accuracy and bits per byte; and for pairs, preference accuracy."""
 
 import math
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from steelyard.colours import token_texts
 from steelyard.data.dataset import arrays_of, columns_of, meta_of, place_of
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.evaluator import EvalData, Evaluator
+from steelyard.evals.preferences import NUM_STATS, Preferences, preference_metrics
 from steelyard.evals.results import Evaluation, RowResult
 from steelyard.evals.runner import Runner, TokenScores
 from steelyard.example import Floats
@@ -37,6 +38,8 @@ class LossEvaluator(Evaluator):
             warn(f"Evaluation set {data.name} has {counted(unweighted, 'row')} with no weight, and so with no loss.")
         _, self._first_of_row, self._row_of = np.unique(columns["row"], return_index=True, return_inverse=True)
 
+        self.preferences = Preferences(self.examples)
+
         negative = np.flatnonzero(columns["negative"])[: _SAMPLES // 2].tolist()
         weighted = np.flatnonzero(columns["top_weight"])[:_SAMPLES].tolist()
         self._sampled = list(dict.fromkeys(negative + weighted))[:_SAMPLES]
@@ -45,14 +48,19 @@ class LossEvaluator(Evaluator):
         self._bytes = [self._text_bytes(index) for index in range(len(self.examples))]
 
     def __call__(self, runner: Runner) -> Evaluation:
-        stats = np.zeros((len(self._first_of_row), len(_STATS)))
-        samples, details = {}, {}
-        for index, scores in runner.score(self.examples):
+        stats = np.zeros((len(self._first_of_row), len(_STATS) + NUM_STATS))
+        assert self.preferences is not None
+        samples, details, whole_answers = {}, {}, {}
+        for index, scores in runner.score(self.preferences.examples):
             tokens, weights, *_ = arrays_of(self.examples, index)
+            if self.preferences.pairs:
+                whole_answers[index] = scores.logprobs
+                has_weight = weights[arrays_of(self.preferences.examples, index).weights != 0] != 0
+                scores = TokenScores(scores.log_odds[has_weight], scores.is_argmax[has_weight])
             tokens, weights = tokens[weights != 0], weights[weights != 0]
             losses, positive = token_losses(scores.log_odds, weights), weights > 0
             in_text = positive & ~np.isin(tokens, self._special)
-            stats[self._row_of[index]] += (
+            stats[self._row_of[index], : len(_STATS)] += (
                 *(weights[positive] @ losses[positive], weights[positive].sum()),
                 *(-weights[~positive] @ losses[~positive], -weights[~positive].sum()),
                 *(losses[positive].sum(), scores.is_argmax[positive].sum(), positive.sum()),
@@ -62,6 +70,8 @@ class LossEvaluator(Evaluator):
                 samples[index] = self._sample(index, scores)
             if self._with_details:
                 details[index] = scores.details(tokens, self._tokenizer)
+        for index, values in self.preferences.stats(whole_answers).items():
+            stats[self._row_of[index], len(_STATS) :] += values
 
         def row_results() -> Iterator[RowResult]:
             starts = self._first_of_row.tolist()
@@ -104,7 +114,10 @@ class LossEvaluator(Evaluator):
 
 
 def _metrics(sums: Floats) -> dict[str, float]:
-    positive, positive_weight, negative, negative_weight, nll, correct, tokens, text_nll, text_bytes = sums.tolist()
+    of_tokens, of_pairs = np.split(sums, [len(_STATS)])
+    positive, positive_weight, negative, negative_weight, nll, correct, tokens, text_nll, text_bytes = (
+        of_tokens.tolist()
+    )
     metrics = {}
     if positive_weight or negative_weight:
         metrics["loss"] = (positive + negative) / (positive_weight + negative_weight)
@@ -116,7 +129,7 @@ def _metrics(sums: Floats) -> dict[str, float]:
         metrics["bits_per_byte"] = text_nll / math.log(2) / text_bytes
     if negative_weight:
         metrics["negative_loss"] = negative / negative_weight
-    return metrics
+    return metrics | preference_metrics(of_pairs)
 
 
 EVALUATOR = LossEvaluator

@@ -1,1 +1,1 @@
-"""The objectives. Each module is a value of the setting `negatives`, and names its class `OBJECTIVE`."""
+"""The objectives. Each module is a value of `objective` or of `negatives`, and names its class `OBJECTIVE`."""

@@ -6,20 +6,22 @@ With `S` an answer's log-likelihood and `a` its weight, a chosen answer's term i
 Chosen answers keep their cross-entropy. Negative examples outside any preference group are trained as by `rows`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from steelyard.batching.layouts import padded
 from steelyard.batching.targets import Targets
+from steelyard.data.dataset import Examples
 from steelyard.data.groups import answer_start, is_chosen, preference_groups
-from steelyard.devices import to_device
+from steelyard.data.pairs import JoinedSets, check_group_sizes
+from steelyard.errors import counted
 from steelyard.example import ExampleArrays, Floats, Ints
+from steelyard.logging import warn
 from steelyard.losses.base import Denominators, token_denominators
 from steelyard.losses.objectives.rows import RowUnlikelihood
-from steelyard.losses.terms import tensor_like
+from steelyard.losses.terms import sums_at, tensor_like
 from steelyard.settings.training import ObjectiveSettings
 
 
@@ -27,6 +29,18 @@ class Contrast(RowUnlikelihood):
     @classmethod
     def group_ids(cls, examples: Iterable[ExampleArrays]) -> Ints:
         return preference_groups(list(examples))
+
+    @classmethod
+    def grouped(cls, joined: JoinedSets, settings: ObjectiveSettings, max_answers: int) -> Mapping[str, Examples]:
+        group_ids, is_negative = cls.group_ids(joined), joined.columns["negative"] > 0
+        if unpaired := int((is_negative & (group_ids < 0)).sum()):
+            negatives = counted(int(is_negative.sum()), "negative example")
+            warn(
+                f"{unpaired:,} of {negatives} {'has' if unpaired == 1 else 'have'} no positive "
+                "example with the same prompt. Those are trained as with negatives='rows'."
+            )
+        check_group_sizes(joined, group_ids, max_answers, "contrast", "Set negatives to 'rows'")
+        return joined.with_groups(group_ids)
 
     def __init__(self, examples: list[ExampleArrays], settings: ObjectiveSettings) -> None:
         super().__init__(list(examples), settings)
@@ -59,9 +73,8 @@ class Contrast(RowUnlikelihood):
         spans = {index: span for index, span in targets.by_example() if self.group[index] >= 0}
         if not spans:
             return loss
-        index, mask = padded([np.arange(span.start, span.stop) for span in spans.values()])  # [answers, longest]
-        logprobs = F.logsigmoid(log_odds)[to_device(index, log_odds.device)]
-        scores = (logprobs * tensor_like(mask, log_odds)).sum(dim=1)  # [answers]
+        indices = [np.arange(span.start, span.stop) for span in spans.values()]
+        scores = sums_at(F.logsigmoid(log_odds), indices)  # [answers]
 
         answers = list(spans)
         group, chosen, weight = self.group[answers], self.chosen[answers], self.answer_weight[answers]

@@ -1,0 +1,58 @@
+"""Preference accuracy and margin, for the chosen and rejected answers of a loss set."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from steelyard.data.dataset import Examples, arrays_of, columns_of
+from steelyard.data.masking import unmasked
+from steelyard.data.pairs import JoinedSets, pair_groups, pairs_of, wins
+from steelyard.evals.results import mean_and_stderr
+from steelyard.example import Floats
+
+_METRICS = ("preference_acc", "preference_margin", "reward_acc", "reward_margin")
+NUM_STATS = 3 * len(_METRICS)  # a count, a sum and a sum of squares for each
+
+
+class Preferences:
+    """Compares whole answers, so it needs the scores of `examples`, in which the rejected ones are unmasked.
+
+    Attributes:
+        reference: The reference model's log-probabilities for `examples`, in a run that has one and a `beta`.
+    """
+
+    def __init__(self, examples: Examples) -> None:
+        self.examples, self._arrays = examples, []
+        self.reference: list[Floats] | None = None
+        self.beta = 1.0
+        if columns_of(examples)["rejected"].any():
+            joined = JoinedSets({"": unmasked(examples)})
+            if ((group_ids := pair_groups(joined)) >= 0).any():
+                (self.examples,) = joined.with_groups(group_ids).values()
+                self._arrays = [arrays_of(self.examples, index) for index in range(len(examples))]
+        self.pairs = pairs_of(self._arrays)
+
+    def stats(self, logprobs: Mapping[int, Floats]) -> dict[int, Floats]:
+        """Returns `[NUM_STATS]` for each group, under its first example.
+
+        A group's pairs are not independent, so their mean counts as one observation.
+        """
+        weights = [example.weights[example.weights != 0] for example in self._arrays]
+        kinds = [{index: np.sign(w) * logprobs.get(index, 0) for index, w in enumerate(weights)}]
+        if reference := self.reference:
+            kinds.append({i: self.beta * w * (logprobs.get(i, 0) - reference[i]) for i, w in enumerate(weights)})
+        first: dict[int | None, int] = {}
+        by_group: dict[int, list[list[float]]] = {}
+        for pair in self.pairs:
+            index = first.setdefault(self._arrays[pair.chosen[0]].group, pair.chosen[0])
+            margins = map(pair.margin, kinds)
+            by_group.setdefault(index, []).append([value for margin in margins for value in (wins(margin), margin)])
+        powers = {index: np.mean(rows, axis=0)[:, None] ** np.arange(3) for index, rows in by_group.items()}
+        return {index: np.pad(values.ravel(), (0, NUM_STATS - values.size)) for index, values in powers.items()}
+
+
+def preference_metrics(sums: Floats) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for name, moments in zip(_METRICS, sums.reshape(-1, 3).tolist(), strict=True):
+        metrics |= mean_and_stderr(name, *moments)
+    return metrics

@@ -1,0 +1,31 @@
+"""Keeps the reference model's log-probabilities in a Trainer's checkpoints."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+
+from steelyard.logging import warn
+from steelyard.training.reference import REFERENCE_FILE, Reference
+
+
+class ReferenceSaver(TrainerCallback):
+    def __init__(self, reference: Reference) -> None:
+        self.reference = reference
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        folder = Path(args.output_dir) / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
+        if args.should_save and self.reference.values and folder.is_dir():
+            self.reference.save(folder)
+
+
+def restore(reference: Reference, checkpoint: str | bool, output_dir: str) -> None:
+    """Loads from a checkpoint as `resume_from_checkpoint` names it."""
+    folder = get_last_checkpoint(output_dir) if checkpoint is True else checkpoint
+    if not isinstance(folder, str | Path):
+        return  # the Trainer will say so
+    if (Path(folder) / REFERENCE_FILE).is_file():
+        reference.load(Path(folder))
+    elif reference.settings.reference_model is None:
+        warn(f"{folder} has no {REFERENCE_FILE}, so the reference is the model as the trainer has it now.")

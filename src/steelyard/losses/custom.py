@@ -1,0 +1,88 @@
+"""`objective=function`: a user's loss, with one value for each weighted token."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from steelyard.batching.targets import Targets
+from steelyard.devices import to_device
+from steelyard.errors import SteelyardError
+from steelyard.losses.base import REFERENCE, Denominators, Objective
+from steelyard.losses.terms import tensor_like
+from steelyard.settings.functions import name_of
+from steelyard.settings.training import ObjectiveSettings
+
+
+@dataclass(frozen=True)
+class LossTargets:
+    """The weighted tokens of a micro-batch, each attribute `[targets]`. No example is split between micro-batches."""
+
+    logprobs: Tensor  # differentiable
+    weights: Tensor  # signed
+    example: Tensor  # the index of each token's example in the step
+    _reference_logprobs: Tensor | None
+
+    @property
+    def reference_logprobs(self) -> Tensor:
+        if self._reference_logprobs is None:
+            raise SteelyardError(
+                "objective: the function reads reference_logprobs, which were not computed since its code does not "
+                "name them. Set reference_model, if only to the model itself."
+            )
+        return self._reference_logprobs
+
+
+class CustomLoss(Objective):
+    """Takes settings whose `objective` is already imported."""
+
+    follows = ("divide_by",)
+
+    @classmethod
+    def uses_reference(cls, settings: ObjectiveSettings) -> bool:
+        """The reference pass costs a third of an epoch, so it is made only for a function that asks for it."""
+        return settings.reference_model is not None or REFERENCE in _names_in(settings.objective, set())
+
+    def loss(self, targets: Targets, log_odds: Tensor, denominators: Denominators) -> Tensor:
+        reference = targets.columns.get(REFERENCE)
+        values = self.settings.objective(
+            LossTargets(
+                F.logsigmoid(log_odds),
+                tensor_like(targets.weight, log_odds),
+                to_device(targets.example_index, log_odds.device),
+                None if reference is None else tensor_like(reference, log_odds),
+            )
+        )
+        name = name_of(self.settings.objective)
+        if not isinstance(values, Tensor) or values.shape != log_odds.shape:
+            given = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+            raise SteelyardError(
+                f"objective: {name} returned {given}. Return a tensor with one value for each token, like "
+                "targets.logprobs, and take no sum or mean: Steelyard divides by the whole step's weight."
+            )
+        if torch.is_grad_enabled() and not values.requires_grad:
+            raise SteelyardError(f"objective: {name} gives no gradient. Compute its result from targets.logprobs.")
+        return values.sum() / denominators[self.settings.divide_by]
+
+
+def _names_in(function: Any, seen: set[int]) -> Iterator[str]:
+    """Yields the names that a function's code uses, and those of the functions that it calls."""
+    if id(function) in seen:
+        return
+    seen.add(id(function))
+    if isinstance(function, partial):
+        callees = [function.func]
+    elif inspect.isfunction(function):
+        yield from function.__code__.co_names
+        variables = inspect.getclosurevars(function)
+        callees = list(filter(inspect.isfunction, [*variables.globals.values(), *variables.nonlocals.values()]))
+    else:  # a method, or an object that is called
+        methods = [getattr(type(function), name, None) for name in ("forward", "__call__")]
+        callees = [each for each in (getattr(function, "__func__", None), *methods) if inspect.isfunction(each)]
+    for callee in callees:
+        yield from _names_in(callee, seen)

@@ -1,0 +1,69 @@
+"""`objective: choices`: a softmax over the log-likelihoods of a question's choices, as evaluation scores them.
+
+Each choice is an example, with the question's weight if it is right and with minus that if it is wrong.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from steelyard.batching.layouts import padded
+from steelyard.batching.targets import Targets
+from steelyard.data.dataset import Examples
+from steelyard.data.pairs import JoinedSets
+from steelyard.devices import to_device
+from steelyard.example import ExampleArrays, Floats, Ints
+from steelyard.losses.answers import AnswerObjective
+from steelyard.losses.base import Denominators
+from steelyard.losses.terms import sums_at, tensor_like
+from steelyard.settings.training import ObjectiveSettings
+
+
+class Choices(AnswerObjective):
+    unit = "question"
+    follows = ("sft_weight",)
+    metric_names = ("acc",)
+
+    @classmethod
+    def grouped(cls, joined: JoinedSets, settings: ObjectiveSettings, max_answers: int) -> Mapping[str, Examples]:
+        return joined.with_groups(joined.columns["row"])
+
+    def __init__(self, examples: list[ExampleArrays], settings: ObjectiveSettings) -> None:
+        super().__init__(examples, settings)
+        self.question = np.array([example.group for example in examples], dtype=np.int64)
+        self.weight = np.array([example.weights[example.weights != 0][0] for example in examples])  # signed
+
+    def denominators(self) -> dict[str, float]:
+        first = np.unique(self.question, return_index=True)[1]
+        return super().denominators() | {"question_weight": float(np.abs(self.weight[first]).sum())}
+
+    def loss(self, targets: Targets, log_odds: Tensor, denominators: Denominators) -> Tensor:
+        choices, index, weight = self._table(targets)
+        logliks = sums_at(F.logsigmoid(log_odds), choices)[to_device(index, log_odds.device)]  # [questions, choices]
+        everything, right = (
+            logliks.masked_fill(to_device(left_out, logliks.device), -torch.inf).logsumexp(dim=1)
+            for left_out in (weight == 0, weight <= 0)
+        )
+        factors = tensor_like(weight.max(axis=1) / denominators["question_weight"], logliks)
+        return (factors * (everything - right)).sum() + self.sft_loss(targets, log_odds, denominators)
+
+    def metrics(self, targets: Targets, log_odds: Floats, denominators: Denominators) -> dict[str, float]:
+        choices, index, weight = self._table(targets)
+        logliks = np.array([-np.logaddexp(0, -log_odds[choice]).sum() for choice in choices])[index]
+        logliks[weight == 0] = -np.inf
+        top = logliks == logliks.max(axis=1, keepdims=True)
+        correct = (top * weight.clip(min=0)).sum(axis=1) / top.sum(axis=1).clip(min=1)
+        return {"acc": float(correct.sum()) / denominators["question_weight"]}
+
+    def _table(self, targets: Targets) -> tuple[list[Ints], Ints, Floats]:
+        """Returns each choice's targets, and as `[questions, choices]` their indices and weights, padded with 0."""
+        spans = dict(targets.by_example())
+        question, weight = self.question[list(spans)], self.weight[list(spans)]
+        index, mask = padded([np.flatnonzero(question == number) for number in np.unique(question)])
+        return [np.arange(span.start, span.stop) for span in spans.values()], index, weight[index] * mask
+
+
+OBJECTIVE = Choices

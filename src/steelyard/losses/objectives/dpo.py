@@ -1,0 +1,106 @@
+"""`objective: dpo`: direct preference optimisation (Rafailov et al. 2023), with a weight on each token's log-ratio.
+
+A pair's term is `-logsigmoid(beta * sum(w * (log p - log p_ref)))` over both answers, whose weights have opposite
+signs. The tokens that both begin with are left out: with equal weights they would cancel.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from steelyard.batching.targets import Targets
+from steelyard.data.dataset import Examples, columns_of, scaled_by, select
+from steelyard.data.masking import unmasked
+from steelyard.data.pairs import JoinedSets, Pair, any_in_group, check_group_sizes, pair_groups, pairs_of, wins
+from steelyard.errors import SteelyardError, counted
+from steelyard.example import ExampleArrays, Floats
+from steelyard.logging import warn
+from steelyard.losses.answers import AnswerObjective
+from steelyard.losses.base import Denominators
+from steelyard.losses.terms import host_log_ratios, log_ratios, sums_at, tensor_like
+from steelyard.settings.training import ObjectiveSettings
+
+
+class DPO(AnswerObjective):
+    follows = ("beta", "sft_weight")
+    metric_names = ("reward_acc", "reward_margin", "chosen_reward", "rejected_reward")
+
+    @classmethod
+    def uses_reference(cls, settings: ObjectiveSettings) -> bool:
+        return True
+
+    @classmethod
+    def reweighted(cls, examples: Examples) -> Examples:
+        """Unmasks the rejected answers. A pair of which one answer is empty or cut off loses all weight."""
+        examples = unmasked(examples)
+        columns = columns_of(examples)
+        is_lost = any_in_group(~any_in_group(columns["top_weight"], columns["answer"]), columns["row"])
+        return scaled_by(examples, np.where(is_lost, 0.0, 1.0)) if is_lost.any() else examples
+
+    @classmethod
+    def grouped(cls, joined: JoinedSets, settings: ObjectiveSettings, max_answers: int) -> Mapping[str, Examples]:
+        group_ids, columns = pair_groups(joined), joined.columns
+        unpaired = group_ids < 0
+
+        def described(flags: np.ndarray) -> str:
+            rows = counted(len(np.unique(columns["row"][flags])), "row")
+            return f"{rows} (the first: {joined.place(int(flags.argmax()))})"
+
+        if (rejected := unpaired & (columns["negative"] > 0)).any():
+            raise SteelyardError(
+                "objective: dpo compares a rejected answer with a chosen one to the same prompt, and there is none "
+                f"for {described(rejected)}. Set objective to kto, which needs no pairs."
+            )
+        if unpaired.all():
+            raise SteelyardError(
+                "objective: dpo needs pairs, and no row has a rejected answer. Give chosen and rejected."
+            )
+        check_group_sizes(joined, group_ids, max_answers, "dpo", "Set objective to kto")
+        sets = joined.with_groups(group_ids)
+        if not unpaired.any() or settings.sft_weight or settings.anchor:
+            if unpaired.any() and not settings.sft_weight:
+                warn(f"There is no rejected answer for {described(unpaired)}, so only anchor acts on them.")
+            return sets
+        for name, flags in joined.split(unpaired).items():
+            if flags.all():
+                raise SteelyardError(
+                    f"objective: dpo finds no pair in {name}. Set sft_weight to train it, or remove it."
+                )
+            sets[name] = select(sets[name], ~flags)
+        warn(f"Left out {described(unpaired)} with no rejected answer. To train on them too, set sft_weight.")
+        return sets
+
+    def __init__(self, examples: list[ExampleArrays], settings: ObjectiveSettings) -> None:
+        super().__init__(examples, settings)
+        self.pairs = pairs_of(examples)
+
+    def denominators(self) -> dict[str, float]:
+        return super().denominators() | {"pairs": len(self.pairs)}
+
+    def loss(self, targets: Targets, log_odds: Tensor, denominators: Denominators) -> Tensor:
+        loss, spans = self.sft_loss(targets, log_odds, denominators), dict(targets.by_example())
+        if pairs := self._pairs_in(spans):
+            rewards = tensor_like(self.settings.beta * targets.weight, log_odds) * log_ratios(targets, log_odds)
+            indices = [
+                np.concatenate([np.arange(spans[i].start + count, spans[i].stop) for i, count in pair.shared.items()])
+                for pair in pairs
+            ]
+            loss = loss - F.logsigmoid(sums_at(rewards, indices)).sum() / denominators["pairs"]
+        return loss
+
+    def metrics(self, targets: Targets, log_odds: Floats, denominators: Denominators) -> dict[str, float]:
+        rewards = self.settings.beta * targets.weight * host_log_ratios(targets, log_odds)
+        by_example = {index: rewards[span] for index, span in targets.by_example()}
+        totals = np.zeros(len(self.metric_names))
+        for pair in self._pairs_in(by_example):
+            chosen, rejected = (sum(by_example[i].sum() for i in answer) for answer in (pair.chosen, pair.rejected))
+            totals += wins(pair.margin(by_example)), pair.margin(by_example), chosen, -rejected
+        return dict(zip(self.metric_names, (totals / (denominators["pairs"] or 1)).tolist(), strict=True))
+
+    def _pairs_in(self, examples: Mapping[int, object]) -> list[Pair]:
+        return [pair for pair in self.pairs if pair.chosen[0] in examples]
+
+
+OBJECTIVE = DPO

@@ -1,0 +1,116 @@
+"""`objective: kto`: Kahneman-Tversky optimisation (Ethayarajh et al. 2024), for answers that need not come in pairs.
+
+With `r = sum(|w| * (log p - log p_ref))` over an answer, a good one's term is `sigmoid(-beta * (r - z))` and a bad
+one's `sigmoid(beta * (r - z))`. The baseline `z` is the mean `r` of the whole step's answers when each follows another
+row's prompt, and at least 0. Which prompt is fixed before training, so no micro-batch or rank changes it.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+from torch import Tensor
+
+from steelyard.batching.targets import Targets
+from steelyard.data.dataset import Examples, arrays_of, examples_from, lengths_of, with_column
+from steelyard.data.groups import answer_start
+from steelyard.data.masking import unmasked
+from steelyard.data.pairs import JoinedSets
+from steelyard.example import ExampleArrays, Floats, Ints, Source
+from steelyard.losses.answers import AnswerObjective
+from steelyard.losses.base import REFERENCE, Denominators, Score, with_logprobs
+from steelyard.losses.terms import host_log_ratios, log_ratios, sums_at, tensor_like
+from steelyard.settings.training import ObjectiveSettings
+
+# The answer after another prompt: all its tokens, or an encoder-decoder's other source. Then its reference values.
+_MISMATCHED, _MISMATCHED_REFERENCE = "mismatched_tokens", "mismatched_reference_logprobs"
+_PLACE = "An answer after another row's prompt, for kto's baseline,"
+
+
+class KTO(AnswerObjective):
+    follows = ("beta", "sft_weight", "negative_strength")
+    columns = (_MISMATCHED, _MISMATCHED_REFERENCE)
+    metric_names = ("chosen_reward", "rejected_reward", "kto_baseline")
+
+    @classmethod
+    def uses_reference(cls, settings: ObjectiveSettings) -> bool:
+        return True
+
+    @classmethod
+    def reweighted(cls, examples: Examples) -> Examples:
+        """A bad answer's shared start stays masked, since here nothing cancels it."""
+        return unmasked(examples, with_start=False)
+
+    @classmethod
+    def grouped(cls, joined: JoinedSets, settings: ObjectiveSettings, max_answers: int) -> Mapping[str, Examples]:
+        """Keeps a row's examples together: those of one answer must be, and those of a pair share their prompt."""
+        return joined.with_groups(joined.columns["row"])
+
+    @classmethod
+    def prepare(cls, examples: Examples, reference: Score) -> Examples:
+        whole, count, longest = unmasked(examples), len(examples), int(lengths_of(examples).max())
+        tokens = []
+        for index in range(count):
+            # Half the set away, since neighbours often have the same prompt.
+            example, other = arrays_of(whole, index), arrays_of(whole, (index + count // 2) % count)
+            answer, prompt = example.tokens[answer_start(example) :], other.tokens[: answer_start(other)]
+            tokens.append(other.source.tokens if other.source else np.append(prompt, answer)[-longest:])
+        examples = with_column(examples, _MISMATCHED, tokens)
+        mismatched = examples_from((_mismatched(arrays_of(examples, index)) for index in range(count)), _PLACE)
+        return with_logprobs(examples, _MISMATCHED_REFERENCE, reference(mismatched))
+
+    def __init__(self, examples: list[ExampleArrays], settings: ObjectiveSettings) -> None:
+        self._prepared = examples
+        super().__init__([each._replace(columns={REFERENCE: each.columns[REFERENCE]}) for each in examples], settings)
+
+    def denominators(self) -> dict[str, float]:
+        good = {example.answer for example in self.examples if (example.weights > 0).any()}
+        bad = {example.answer for example in self.examples if (example.weights < 0).any()}
+        return super().denominators() | {"good": len(good), "bad": len(bad), "mismatched_log_ratio": 0.0}
+
+    def measure(self, score: Score) -> dict[str, float]:
+        total, logprobs = 0.0, score(examples_from(map(_mismatched, self._prepared), _PLACE))
+        for example, values in zip(self._prepared, logprobs, strict=True):
+            weighted = example.weights != 0
+            total += np.abs(example.weights[weighted]) @ (values - example.columns[_MISMATCHED_REFERENCE][weighted])
+        return {"mismatched_log_ratio": float(total)}
+
+    def loss(self, targets: Targets, log_odds: Tensor, denominators: Denominators) -> Tensor:
+        answers, signs = self._answers(targets)
+        ratios = sums_at(tensor_like(np.abs(targets.weight), log_odds) * log_ratios(targets, log_odds), answers)
+        terms = (tensor_like(-self.settings.beta * signs, ratios) * (ratios - _baseline(denominators))).sigmoid()
+        factors = np.where(signs > 0, 1.0, self.settings.negative_strength) / _count(denominators)
+        return (tensor_like(factors, terms) * terms).sum() + self.sft_loss(targets, log_odds, denominators)
+
+    def metrics(self, targets: Targets, log_odds: Floats, denominators: Denominators) -> dict[str, float]:
+        rewards = self.settings.beta * np.abs(targets.weight) * host_log_ratios(targets, log_odds)
+        return {
+            "chosen_reward": float(rewards[targets.weight > 0].sum()) / (denominators["good"] or 1),
+            "rejected_reward": float(rewards[targets.weight < 0].sum()) / (denominators["bad"] or 1),
+            "kto_baseline": _baseline(denominators) * len(self._answers(targets)[0]) / _count(denominators),
+        }
+
+    def _answers(self, targets: Targets) -> tuple[list[Ints], Floats]:
+        """Returns each answer's targets, and its sign. A row with weights of both signs is a good and a bad answer."""
+        answer = np.array([example.answer for example in self.examples])[targets.example_index]
+        keys = 2 * answer + (targets.weight > 0)
+        unique = np.unique(keys)
+        return [np.flatnonzero(keys == key) for key in unique], 2.0 * (unique % 2) - 1
+
+
+def _count(denominators: Denominators) -> float:
+    return denominators["good"] + denominators["bad"]
+
+
+def _baseline(denominators: Denominators) -> float:
+    return max(denominators["mismatched_log_ratio"] / _count(denominators), 0.0)
+
+
+def _mismatched(example: ExampleArrays) -> ExampleArrays:
+    tokens = example.columns[_MISMATCHED]
+    if example.source:
+        return ExampleArrays(example.tokens, example.weights, Source.of(tokens))
+    weights = example.weights[answer_start(example) :]
+    return ExampleArrays(tokens, np.pad(weights, (len(tokens) - len(weights), 0)))
+
+
+OBJECTIVE = KTO

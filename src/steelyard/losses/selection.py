@@ -1,0 +1,42 @@
+"""Finds the objective that the settings name, and checks the other settings against it."""
+
+from typing import TypeVar
+
+from steelyard.logging import warn
+from steelyard.losses.base import Objective
+from steelyard.losses.custom import CustomLoss
+from steelyard.plugins import OBJECTIVES, load_plugin
+from steelyard.settings.functions import is_function_name, load_function, name_of
+from steelyard.settings.training import ObjectiveSettings
+
+Settings = TypeVar("Settings", bound=ObjectiveSettings)
+
+
+def objective_class(settings: ObjectiveSettings) -> type[Objective]:
+    if callable(settings.objective) or is_function_name(settings.objective):
+        return CustomLoss
+    return load_plugin(
+        OBJECTIVES, settings.negatives if settings.objective == "weighted" else settings.objective
+    ).OBJECTIVE
+
+
+def with_imported_objective(settings: Settings) -> Settings:
+    if objective_class(settings) is not CustomLoss:
+        return settings
+    return settings.model_copy(update={"objective": load_function(settings.objective, "objective", "targets")})
+
+
+def needs_reference(settings: ObjectiveSettings) -> bool:
+    return objective_class(settings).uses_reference(settings) or settings.anchor > 0
+
+
+def warn_of_unused_settings(settings: ObjectiveSettings) -> None:
+    followed = {"objective", "anchor", *objective_class(settings).follows}
+    if settings.objective == "weighted":
+        followed.add("negatives")
+    if needs_reference(settings):
+        followed.add("reference_model")
+    for name, field in ObjectiveSettings.model_fields.items():
+        # A default says nothing, since a run's config.yaml has them all.
+        if name not in followed and getattr(settings, name) != field.default:
+            warn(f"{name} has no effect with the objective {name_of(settings.objective)}.")

@@ -1,0 +1,91 @@
+"""Settings that are a user's function: the function itself, or its name as `file.py:name` or `module:name`."""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module, util
+from pathlib import Path
+from typing import Any
+
+from steelyard.errors import SteelyardError, did_you_mean, first_line
+
+_NAME = re.compile(r"(?P<home>.+\.py|[\w.]+):(?P<name>\w+)")
+
+
+class Imported(partial[Any]):
+    """A function with the name that it was imported by."""
+
+    given: str
+    __name__: str
+
+
+def is_function_name(value: Any) -> bool:
+    return isinstance(value, str) and bool(_NAME.fullmatch(value))
+
+
+def with_absolute_path(value: Any, folder: Path = Path()) -> Any:
+    """Resolves the file of `file.py:name` in the working directory, or else in `folder`. Other values stay."""
+    if not is_function_name(value):
+        return value
+    file, _, name = value.rpartition(":")
+    found = (path for path in (Path(file).expanduser(), folder / file) if file.endswith(".py") and path.is_file())
+    return next((f"{path.resolve()}:{name}" for path in found), value)
+
+
+def without_folders(value: Any) -> Any:
+    """Cuts `file.py:name` down to the file's name, also in a list, so that a run may be resumed after it has moved."""
+    if isinstance(value, list):
+        return list(map(without_folders, value))
+    return Path(value).name if is_function_name(value) else value
+
+
+def name_of(function: Any) -> str:
+    """Names a function for `config.yaml` and for messages."""
+    if isinstance(function, str | Imported):
+        return function if isinstance(function, str) else function.given
+    named = function if hasattr(function, "__name__") else type(function)
+    return f"{named.__module__}:{named.__name__}"
+
+
+def load_function(value: Any, setting: str, *arguments: str) -> Callable[..., Any]:
+    """Imports a function that is given by name, and checks that it takes these positional `arguments`."""
+    function = value
+    if isinstance(value, str):
+        function = Imported(_imported(value, setting))
+        function.given, function.__name__ = value, value.rpartition(":")[2]
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        raise SteelyardError(f"{setting}: {name_of(value)} must be a function of ({', '.join(arguments)}).") from None
+    except ValueError:  # one that is written in C may have no signature
+        pass
+    return function
+
+
+def _imported(value: str, setting: str) -> Any:
+    home, _, name = value.rpartition(":")
+    if home.endswith(".py") and not Path(home).is_file():
+        raise SteelyardError(
+            f"{setting}: there is no file {home}. Give its path from here, or from the file of settings."
+        )
+    try:
+        names = vars(_module_at(home) if home.endswith(".py") else import_module(home))
+    except Exception as error:  # the user's code may raise anything
+        raise SteelyardError(
+            f"{setting}: {home} cannot be imported ({type(error).__name__}: {first_line(error)}). "
+            "Name a function as file.py:name."
+        ) from error
+    if not callable(names.get(name)):
+        hint = did_you_mean(name, names) or " Name a function at the top level of a file, as file.py:name."
+        raise SteelyardError(f"{setting}: {home} has no function {name}.{hint}")
+    return names[name]
+
+
+def _module_at(path: str) -> Any:
+    """Runs a file as a new module, so that an edit shows in a notebook's next run."""
+    spec: Any = util.spec_from_file_location(f"steelyard_user_{Path(path).stem}", path)
+    module = sys.modules[spec.name] = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,51 @@
+"""Calls a user's functions after each step and each evaluation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from steelyard.distributed.process_group import Ranks
+from steelyard.evals.runner import evaluation_mode
+
+
+@dataclass(frozen=True)
+class Event:
+    """What a callback is given.
+
+    Attributes:
+        metrics: A step's line of `metrics.jsonl`, or an evaluation's `NAME/METRIC`s.
+        model: In eval mode and without gradients, for as long as the callback runs.
+        is_main: Whether this is rank 0. Every rank calls every callback.
+    """
+
+    kind: Literal["step", "evaluation"]
+    step: int
+    metrics: dict[str, Any]
+    model: Any = field(repr=False)
+    tokenizer: Any = field(repr=False)
+    is_main: bool
+
+
+class Callbacks:
+    """Remembers whether any callback, on any rank, has returned True."""
+
+    def __init__(self, functions: list[Any], model: Any, tokenizer: Any, ranks: Ranks) -> None:
+        self.functions, self.model, self.tokenizer, self.ranks = functions, model, tokenizer, ranks
+        self.should_stop = False
+
+    def __call__(self, kind: Literal["step", "evaluation"], step: int, metrics: Mapping[str, Any]) -> None:
+        if not self.functions or not metrics:
+            return
+        event = Event(kind, step, dict(metrics), self.model, self.tokenizer, self.ranks.is_main)
+        with evaluation_mode(self.model):
+            results = [function(event) for function in self.functions]
+        self.should_stop |= self.ranks.any(any(map(_is_true, results)))
+
+
+def _is_true(result: Any) -> bool:
+    """Takes only a boolean, since `lambda event: file.write(...)` means nothing by its result."""
+    is_boolean = isinstance(result, bool | np.bool_) or getattr(result, "dtype", None) == torch.bool
+    return is_boolean and bool(result)

@@ -1,0 +1,62 @@
+"""Encodes a training set for the objective `choices`, by the very code that would encode it for scoring."""
+
+from typing import Any
+
+import numpy as np
+
+from steelyard.data.dataset import Examples, place_of, scaled_by, stats_of
+from steelyard.data.encode import is_encoded
+from steelyard.data.rows import BadRows, Fields, Row, RowError, shown
+from steelyard.data.weights import take_marks
+from steelyard.errors import SteelyardError
+from steelyard.evals.auto_kind import is_multiple_choice
+from steelyard.evals.evaluators.choices import ChoiceEvaluator
+from steelyard.evals.evaluators.classes import ClassEvaluator
+from steelyard.evals.sets import read_eval_data
+from steelyard.settings.evaluation import EvalSetSettings
+
+_TOKEN_WEIGHT_SETTINGS = ("weight_rules", "reward_column")
+
+
+def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings: EvalSetSettings) -> Examples:
+    """Makes an example of each choice. Its tokens have the row's weight, with a minus if the choice is wrong."""
+    if is_encoded(data):
+        raise SteelyardError("objective: choices needs each row's choices, which examples lack. Give the rows.")
+    for setting in _TOKEN_WEIGHT_SETTINGS:
+        if getattr(settings, setting):
+            raise SteelyardError(
+                f"{setting} cannot apply to choices, which trains a row as it is scored. Leave it out."
+            )
+    source = read_eval_data(name, data, settings.model_copy(update={"eval_sample": None}), tokenizer, config, 0)
+    first = next((row.fields for row in source.rows() if isinstance(row, Row)), {})
+    if is_multiple_choice(first, settings):
+        evaluator = ChoiceEvaluator(source)
+    elif settings.label_column or settings.labels or Fields(first).has("label"):
+        evaluator = classifier = ClassEvaluator(source)
+        stats = stats_of(evaluator.examples)
+        stats.classes, stats.label_names = (
+            classifier.labels,
+            source.label_names.get(settings.label_column or "label", []),
+        )
+    else:
+        raise SteelyardError(
+            f"objective: choices needs rows with choices or a class, and those of {source.source.name} have "
+            f"{shown(list(first))}. Set choices_column or label_column."
+        )
+    if not any(evaluator.answers):
+        raise SteelyardError(f"No row of {source.source.name} has an answer. Set answer_column or label_column.")
+
+    factors, bad = np.zeros(len(evaluator.examples)), BadRows()
+    for question in evaluator.questions:
+        try:
+            weight = take_marks(Fields(question.fields), "row").signed_weight(1.0)
+            if weight < 0:
+                raise RowError("a row with choices cannot be negative. Mark its right choice instead.")
+        except RowError as error:
+            bad.add(place_of(evaluator.examples, question.first), error)
+            continue
+        if question.gold:
+            is_right = np.isin(np.arange(len(question.lengths)), question.gold)
+            factors[question.first : question.first + len(is_right)] = np.where(is_right, weight, -weight)
+    bad.conclude(len(evaluator.questions), skip=settings.skip_bad_rows)
+    return scaled_by(evaluator.examples, factors)
