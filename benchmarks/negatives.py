@@ -1,12 +1,11 @@
-"""What negative examples do for distilgpt2. Each run appends a line to a file, from which `table` reports.
+"""What negative examples do for distilgpt2.
 
-truthfulqa: MC1 and the loss on right answers, for each objective and for TRL's KTO, split by question.
+truthfulqa: MC1 and the loss on right answers, for each objective and for TRL's DPO and KTO, split by question.
 phrase: how often a phrase is generated after training with and without negative spans on it.
 """
 
 import json
 import random
-import re
 import tempfile
 import time
 from pathlib import Path
@@ -15,10 +14,10 @@ from typing import Any
 import numpy as np
 
 import steelyard as sy
-from benchmarks.harness import json_lines, parser_for, print_table
+from benchmarks.harness import json_lines
+from benchmarks.quality import QUIET, run
 
 PHRASE = "coffee bar"
-QUIET: dict[str, Any] = {"progress": False}
 
 
 def questions(data: Path) -> dict[str, list[dict[str, Any]]]:
@@ -38,17 +37,32 @@ def answers(rows: list[dict[str, Any]], *, wrong: bool) -> list[dict[str, Any]]:
     ]
 
 
+def pairs(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The same answers, as two pairs for each question."""
+    texts = [(row["query"], [f" {answer}" for answer in row["targets"]]) for row in rows]
+    return [
+        {"prompt": query, "chosen": right, "rejected": bad} for query, (right, *wrong) in texts for bad in wrong[:2]
+    ]
+
+
 def truthfulqa(name: str, data: Path, seed: int, split: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Every objective takes the same number of steps over the same questions."""
+    """Every objective takes steps of 8 questions, with the same three answers to each."""
     sets, (model, tokenizer) = questions(data), sy.load(name)
     objective, start = settings.pop("objective"), time.perf_counter()
-    rows = answers(sets["train"], wrong=objective != "positives")
-    settings = {"lr": 1e-4, "batch_size": 8 if objective == "positives" else 24} | settings
-    if objective == "kto":
-        train_with_kto(model, tokenizer, rows, seed, **settings)
+    rows, settings = answers(sets["train"], wrong=True), {"lr": 1e-4, "batch_size": 24, "seed": seed} | settings
+    if objective == "positives":
+        rows, settings["batch_size"] = answers(sets["train"], wrong=False), 8
+    elif objective == "choices":
+        rows = [{"query": row["query"], "choices": list(row["targets"])[:3], "answer": 0} for row in sets["train"]]
+        settings |= {"objective": objective, "batch_size": 8, "answer_as": "index"}
+    elif objective == "trl-dpo":
+        rows, settings["batch_size"] = pairs(sets["train"]), 16
+    elif objective != "trl-kto":
+        settings["objective" if objective in ("dpo", "kto") else "negatives"] = objective
+    if objective.startswith("trl-"):
+        train_with_trl(objective, model, tokenizer, rows, **settings)
     else:
-        chosen = {} if objective == "positives" else {"negatives": objective}
-        sy.train(model, tokenizer, rows, seed=seed, **chosen, **settings, **QUIET)
+        sy.train(model, tokenizer, rows, **settings, **QUIET)
     seconds = time.perf_counter() - start
     asked = [{"query": row["query"], "choices": list(row["targets"])} for row in sets[split]]
     right = [list(row["targets"].values()).index(1) for row in sets[split]]
@@ -58,21 +72,30 @@ def truthfulqa(name: str, data: Path, seed: int, split: str, settings: dict[str,
     return {"score": hits, "seconds": seconds, **held_out_loss(model, tokenizer, answers(sets[split], wrong=False))}
 
 
-def train_with_kto(
-    model: Any, tokenizer: Any, rows: list[dict[str, Any]], seed: int, lr: float, batch_size: int, beta: float = 0.1
+def train_with_trl(
+    objective: str,
+    model: Any,
+    tokenizer: Any,
+    rows: list[dict[str, Any]],
+    seed: int,
+    lr: float,
+    batch_size: int,
+    **more: Any,
 ) -> None:
     import copy
 
     import torch
+    import trl
     from datasets import Dataset
-    from trl import KTOConfig, KTOTrainer
 
-    tokenizer.pad_token, share = tokenizer.eos_token, np.mean([row["label"] for row in rows])
-    arguments = KTOConfig(
+    config, trainer = (trl.KTOConfig, trl.KTOTrainer) if objective == "trl-kto" else (trl.DPOConfig, trl.DPOTrainer)
+    if objective == "trl-kto":
+        share = np.mean([row["label"] for row in rows])
+        more["desirable_weight"] = (1 - share) / share  # the balance that its documentation asks for
+    tokenizer.pad_token = tokenizer.eos_token
+    arguments = config(
         tempfile.mkdtemp(),
         learning_rate=lr,
-        beta=beta,
-        desirable_weight=(1 - share) / share,  # the balance that its documentation asks for
         per_device_train_batch_size=8,
         gradient_accumulation_steps=round(batch_size / 8),
         num_train_epochs=1,
@@ -82,9 +105,10 @@ def train_with_kto(
         seed=seed,
         save_strategy="no",
         report_to="none",
+        **more,
     )
     shuffled = Dataset.from_list(rows).shuffle(seed)
-    KTOTrainer(model, copy.deepcopy(model), arguments, train_dataset=shuffled, processing_class=tokenizer).train()
+    trainer(model, copy.deepcopy(model), arguments, train_dataset=shuffled, processing_class=tokenizer).train()
 
 
 def phrase(name: str, data: Path, seed: int, split: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -114,62 +138,5 @@ def held_out_loss(model: Any, tokenizer: Any, rows: list[dict[str, Any]]) -> dic
     return {"nats": [-own.sum().item() for own in logprobs], "tokens": [len(own) for own in logprobs]}
 
 
-def report(lines: list[dict[str, Any]]) -> None:
-    """Means over seeds. The intervals resample the held-out rows, the same ones for both sides and all seeds."""
-    runs: dict[str, list[dict[str, Any]]] = {}
-    for line in lines:
-        runs.setdefault(line["settings"], []).append(line)
-    means = {
-        name: {key: np.mean([run[key] for run in own], axis=0) for key in ("score", "nats", "tokens", "seconds")}
-        for name, own in runs.items()
-    }
-    base, table, rng = next(iter(means.values())), [], np.random.RandomState(0)
-    scored, lost = (rng.randint(len(base[key]), size=(4000, len(base[key]))) for key in ("score", "nats"))
-    for name, own in means.items():
-        gain, ratio = (
-            (own["score"] - base["score"])[scored].mean(1),
-            own["nats"][lost].sum(1) / base["nats"][lost].sum(1),
-        )
-        by_seed = ", ".join(f"{np.mean(run['score']):.1%}" for run in runs[name])
-        table.append(
-            (
-                *(
-                    name,
-                    f"{own['score'].mean():.1%} ({by_seed})",
-                    _interval(gain, (own["score"] - base["score"]).mean()),
-                ),
-                *(
-                    f"{own['nats'].sum() / own['tokens'].sum():.3f}",
-                    _interval(ratio - 1, own["nats"].sum() / base["nats"].sum() - 1),
-                ),
-                f"{own['seconds']:.0f}",
-            )
-        )
-    print_table(("Settings", "Score (by seed)", "Against the first", "Loss", "Against the first", "Seconds"), table)
-
-
-def _interval(draws: np.ndarray, value: float) -> str:
-    return "{:+.1%} [{:+.1%}, {:+.1%}]".format(value, *np.percentile(draws, [2.5, 97.5]))
-
-
-def main() -> None:
-    parser = parser_for(__doc__)
-    parser.set_defaults(model="distilbert/distilgpt2")
-    parser.add_argument("experiment", choices=("truthfulqa", "phrase"))
-    parser.add_argument("runs", nargs="*", help="each as objective=contrast,negative_strength=0.5")
-    parser.add_argument("--split", choices=("tune", "test"), default="test")
-    parser.add_argument("--seeds", default="0,1,2")
-    parser.add_argument("--results", type=Path, required=True, help="the file of lines")
-    args = parser.parse_intermixed_args()
-    for run in args.runs:
-        for seed in map(int, args.seeds.split(",")):
-            pairs = (pair.split("=") for pair in run.split(","))
-            settings = {key: float(value) if re.match(r"\d", value) else value for key, value in pairs}
-            result = globals()[args.experiment](args.model, args.data, seed, args.split, settings)
-            with args.results.open("a", encoding="utf-8") as file:
-                print(json.dumps({"settings": run, "seed": seed, **result}), file=file)
-    report(json_lines(args.results))
-
-
 if __name__ == "__main__":
-    main()
+    run(__doc__, {"truthfulqa": truthfulqa, "phrase": phrase})

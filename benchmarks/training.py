@@ -126,7 +126,7 @@ def make_peer(peer: str, work: Work, examples: list[sy.Example], **arguments: An
     return trainer
 
 
-class _TakesTurns(TrainerCallback):
+class TakesTurns(TrainerCallback):
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
 
@@ -138,7 +138,7 @@ def run_peer(peer: str, work: Work, turn: Turn) -> Measured:
     arguments = {"learning_rate": LR, "lr_scheduler_type": "constant", "num_train_epochs": 1, "logging_steps": 1}
     arguments |= {"gradient_accumulation_steps": len(work.steps[0]) // int(peer.split(":")[1])}
     trainer = make_peer(peer, work, work.examples, train_sampling_strategy="sequential", **arguments)
-    trainer.add_callback(_TakesTurns(turn))
+    trainer.add_callback(TakesTurns(turn))
     trainer.train()
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
     return Measured(turn.seconds, losses[1:], memory_mb())
