@@ -30,13 +30,13 @@ def mnli(name: str, data: Path, seed: int, split: str, settings: dict[str, Any])
 
 
 def banking77(name: str, data: Path, seed: int, split: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """`per_class` rows of each class, drawn by the seed. `tune` has one more of each, and `test` 308 test rows."""
+    """`per_class` rows of each class, drawn by the seed. `tune` has one more of each, and `test` 154 test rows."""
     by_class: dict[str, Rows] = {}
     for row in _rows(data / "banking77" / "train.csv"):
         by_class.setdefault(row["category"], []).append(row)
     rng, count = random.Random(seed), settings.pop("per_class", 3)
     train = [row for rows in by_class.values() for row in rng.sample(rows[1:], count)]
-    held = [rows[0] for rows in by_class.values()] if split == "tune" else _rows(data / "banking77" / "test.csv")[::5]
+    held = [rows[0] for rows in by_class.values()] if split == "tune" else _rows(data / "banking77" / "test.csv")[::10]
     reading = {"prompt": "Query: {text}\nIntent:", "label_column": "category", "labels": sorted(by_class)}
     return _trained(name, train, held, reading, {"lora": 16, "lr": 1e-3, "batch_size": 8, "seed": seed} | settings)
 

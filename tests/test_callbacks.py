@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -50,6 +51,24 @@ def test_a_callback_ends_the_run_with_every_evaluation_and_file(kind, step, mode
     assert (tmp_path / "a" / "report.html").exists()
 
 
+def test_the_last_evaluation_of_a_stopped_run_counts_for_the_best_model(model, tokenizer, tmp_path):
+    settings = {"evals": EVALS, "best_metric": "rarely/loss", "out": tmp_path / "a", **RUN}
+    result = sy.train(
+        model, tokenizer, ROWS, callbacks=lambda event: (event.kind, event.step) == ("evaluation", 4), **settings
+    )
+    assert result.best_step == 4
+
+
+def test_a_resume_tells_one_partial_from_another(model, tokenizer, tmp_path):
+    def scaled(targets, by):
+        return by * dft(targets)
+
+    settings = {"out": tmp_path / "a", "resume": True, "callbacks": lambda event: True, **RUN}
+    sy.train(model, tokenizer, ROWS, objective=partial(scaled, by=1), **settings)
+    with pytest.raises(sy.SteelyardError, match=r"scaled\(by=1\)' and is"):
+        sy.train(model, tokenizer, ROWS, objective=partial(scaled, by=2), **settings)
+
+
 def test_one_ranks_callback_stops_all():
     assert on_ranks(2, stopped_by_one_rank) == [2, 2]
 
@@ -80,6 +99,8 @@ def test_a_function_that_cannot_be_called_is_refused_before_training(settings, m
 
 
 FUNCTIONS = """
+from beside_mine import LAST_STEP
+
 def _log_ratios(targets):
     return targets.logprobs - targets.reference_logprobs
 
@@ -90,12 +111,13 @@ def rows(predictions, references):
     return len(predictions)
 
 def stop(event):
-    return event.step == 2
+    return event.step == LAST_STEP
 """
 
 
 def test_functions_are_named_from_yaml(command, model_folder, jsonl, tmp_path):
     (tmp_path / "mine.py").write_text(FUNCTIONS)
+    (tmp_path / "beside_mine.py").write_text("LAST_STEP = 2")
     evals = {"val": {"data": jsonl(PAIRS[:3]), "metrics": "chrf,mine.py:rows", "max_new_tokens": 2}}
     settings = {"model": model_folder, "data": jsonl(ROWS, "train.jsonl"), "evals": evals, "out": str(tmp_path / "a")}
     settings |= {"objective": "mine.py:gain", "callbacks": ["mine.py:stop"], "divide_by": "tokens", **RUN}

@@ -38,6 +38,7 @@ from steelyard import hf
 from steelyard.hf import WeightedLossMixin, WeightedTrainer
 from steelyard.hf.trainer import TrainerSettings
 from steelyard.settings.data import DataSettings
+from steelyard.settings.evaluation import ChoiceSettings
 
 # transformers renamed it between the supported versions.
 CHECKPOINTING = (
@@ -70,6 +71,7 @@ def test_public_names_and_their_parameters():
     assert hf.__all__ == ["EvalCallback", "WeightedLossMixin", "WeightedTrainer"]
     assert list(inspect.signature(hf.EvalCallback).parameters) == ["trainer", "evals", "settings"]
     others = {"negatives", "negative_strength", "divide_by", "micro_batch_tokens", "fast_paths"}
+    others |= {"objective", "beta", "sft_weight", "anchor", "reference_model", *ChoiceSettings.model_fields}
     assert set(TrainerSettings.model_fields) == set(DataSettings.model_fields) | others
     assert not set(TrainerSettings.model_fields) & set(inspect.signature(Trainer).parameters)
     assert {name for name in vars(WeightedLossMixin) if not name.startswith("_")} <= set(vars(Trainer))

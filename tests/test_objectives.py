@@ -23,6 +23,7 @@ from tiny import assert_same_gradients, tiny_model
 from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
+from steelyard.hf import WeightedTrainer
 
 
 def assert_same_step(actual, expected):
@@ -182,6 +183,7 @@ def test_choices_are_trained_as_they_are_scored(model, tokenizer):
         (PAIRS, {"objective": "DPO"}, "Did you mean 'dpo'"),
         (PAIRS, {"objective": "contrast"}, "Set negatives to contrast"),
         (PAIRS, {"objective": "kto", "prompt_weight": 1}, "prompt_weight cannot apply"),
+        (QUESTIONS, {"objective": "choices", "reasoning_weight": 0}, "reasoning_weight cannot apply"),
         (PAIRS, {"objective": "choices"}, "Set choices_column or label_column"),
         ([{"query": "a", "choices": ["b", "c"]}], {"objective": "choices"}, "has an answer"),
         ([QUESTIONS[0] | {"negative": True}], {"objective": "choices"}, "row 0: a row with choices cannot be negative"),
@@ -199,10 +201,30 @@ def test_what_an_objective_cannot_take_is_refused(rows, settings, message, model
 @pytest.mark.parametrize(
     ("rows", "settings", "message"),
     [
+        ([QUESTIONS[0] | {"wieght": 2}], {"objective": "choices"}, "'wieght' is not 'weight'"),
+        (QUESTIONS, {"objective": "choices", "long_rows": "drop"}, "long_rows drop does not apply"),
+        (
+            [
+                {"prompt": prompt, "completion": text, "r": text != " two"}
+                for prompt, best in [("a", " one"), ("b", "")]
+                for text in (best, " two")
+            ],
+            {"objective": "dpo", "reward_column": "r"},
+            "Left out 1 row (the first: row 3) whose better rollouts",
+        ),
+        (
+            {"good": UNPAIRED[:1], "bad": [UNPAIRED[0] | {"completion": " two", "label": False}]},
+            {"objective": "dpo", "eval_train": True},
+            "pairs from two sets count in no reward_acc",
+        ),
         (PAIRS, {"beta": 0.5}, "beta has no effect with the objective weighted"),
         (PAIRS, {"reference_model": "nowhere"}, "reference_model has no effect"),
         (PAIRS, {"objective": "dpo", "negatives": "rows"}, "negatives has no effect with the objective dpo"),
-        (PAIRS + UNPAIRED[4:], {"objective": "dpo"}, "Left out 1 row (the first: row 5) with no rejected answer"),
+        (
+            PAIRS + UNPAIRED[4:],
+            {"objective": "dpo"},
+            "no rejected answer for 1 row (the first: row 5), so they are left out",
+        ),
         (
             [*PAIRS, PAIRS[0] | {"rejected": ""}],
             {"objective": "dpo"},
@@ -213,3 +235,23 @@ def test_what_an_objective_cannot_take_is_refused(rows, settings, message, model
 def test_what_an_objective_passes_over_is_named(rows, settings, message, model, tokenizer, caplog):
     sy.train(model, tokenizer, rows, **settings, **QUIET)
     assert message in caplog.text
+
+
+def test_a_trainer_evaluates_classes_as_train_does(model, tokenizer, tmp_path):
+    rows = [{"text": text, "label": label} for text, label in [("the cat", "one"), ("is", "two"), ("good", "three")]]
+    given = {"train_dataset": rows, "eval_dataset": rows[:2], "processing_class": tokenizer, "objective": "choices"}
+    actual = WeightedTrainer(model, arguments(tmp_path), **given).evaluate()["eval_nll"]
+    history = sy.train(model, tokenizer, rows, objective="choices", evals={"a": rows[:2]}, **QUIET).history
+    assert actual == pytest.approx(history[0]["a/nll"])
+    with pytest.raises(sy.SteelyardError, match="Set metric_for_best_model to acc"):
+        WeightedTrainer(model, arguments(tmp_path, metric_for_best_model="loss"), **given)
+
+
+def test_a_loss_gets_the_reference_wherever_its_code_names_it(model, tokenizer):
+    def nested(targets):
+        return sum((1 + targets.logprobs - targets.reference_logprobs) ** power for power in (1, 2))
+
+    loss = sy.train(model, tokenizer, UNPAIRED, objective=lambda t: nested(t) / 2, divide_by="tokens", **QUIET).metrics[
+        "loss"
+    ]
+    assert loss == pytest.approx(1, abs=1e-4)

@@ -250,7 +250,8 @@ def test_a_run_of_format_1_still_opens_and_resumes(command, tmp_path, monkeypatc
     cut_short(Path("run"), 2)
     status, _, error = command("train", "run/config.yaml", "--resume")
     assert (status, "Resuming after step 2" in error) == (0, True)
-    assert lines_of("run") == [pytest.approx(line, rel=1e-4) for line in expected]
+    lines = [{name: value for name, value in line.items() if "/preference_" not in name} for line in lines_of("run")]
+    assert lines == [pytest.approx(line, rel=1e-4) for line in expected]  # 0.1 had no metrics of pairs
     torch.testing.assert_close(weights_of("run/model"), weights, rtol=0, atol=1e-4)
 
 

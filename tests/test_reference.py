@@ -14,6 +14,7 @@ from tiny import tiny_model
 from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
+from steelyard.evals.preferences import Preferences
 from steelyard.hf import WeightedTrainer
 from steelyard.model import loading
 
@@ -141,3 +142,11 @@ def test_classes_report_calibration():
         "brier": ((p - np.eye(3)[truth]) ** 2).sum(1).mean(),
     }
     assert {name: metrics[f"a/{name}"] for name in expected} == pytest.approx(expected, rel=1e-5)
+
+
+def test_many_answers_to_one_prompt_are_not_all_paired(tokenizer):
+    rows = [{"prompt": "one", "completion": f" {number}", "negative": number % 3 == 0} for number in range(90)]
+    assert len(Preferences(sy.encode(rows[:9], tokenizer)).pairs) == 6 * 3
+    pairs = Preferences(sy.encode(rows, tokenizer)).pairs
+    assert len(pairs) == 60
+    assert {index for pair in pairs for index in pair.shared} == set(range(90))

@@ -108,6 +108,8 @@ def test_a_row_may_hold_several_rollouts(row, settings, tokenizer):
         ({"reward": None}, "row 2: reward is missing or null"),
         ({"reward": "high"}, "row 2: reward is 'high'. Give a finite number"),
         ({"reward": float("nan")}, "row 2: reward is nan"),
+        ({"reward": [1, 0], "completions": TEXTS}, r"one completion for each reward \(reward has 2, completions has 4"),
+        ({"reward": 1, "prompt": ""}, "no prompt by which to group its reward. Set reward_group"),
         ({"rewards": 1}, "Did you mean 'rewards'"),
         ({"reward": 1, "negative": True}, "its reward gives it its sign"),
     ],

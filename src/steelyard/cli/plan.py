@@ -15,6 +15,7 @@ from steelyard.settings.fast_paths import is_on, switched
 from steelyard.settings.training import TrainSettings
 from steelyard.training.memory_estimate import Hardware
 from steelyard.training.plan import Planner, RunPlan
+from steelyard.training.reference import check_reference_exists
 from steelyard.training.runtime import LAYOUTS
 from steelyard.training.train_data import TrainData
 
@@ -26,6 +27,7 @@ def plan(command: PlanCommand) -> None:
     with switched(command.fast_paths):
         hardware, precision = _hardware(command, config)
         settings = part_of(command, TrainSettings).model_copy(update={"precision": precision})
+        check_reference_exists(settings)
         data = TrainData(command.data, command.evals, tokenizer, config, settings)
         run = Planner(command.model, config, new_tokens, data, settings, hardware).plan()
     if command.as_json:

@@ -69,7 +69,7 @@ def preference_groups(examples: Sequence[ExampleArrays]) -> Ints:
         for length in filter(start.__ge__, longest_first):
             members = chosen.get(prompt_tokens(example, length), [])
             if any(np.array_equal(examples[member].tokens[:start], example.tokens[:start]) for member in members):
-                groups[[*members, index]] = members[0]
+                groups[index if groups[members[0]] >= 0 else [*members, index]] = members[0]
                 break
     return groups
 

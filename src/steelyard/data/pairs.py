@@ -1,9 +1,10 @@
 """Pairs chosen with rejected answers, for DPO and for preference accuracy."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate, product
+from itertools import accumulate, cycle, islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,8 +103,8 @@ class Pair(NamedTuple):
         return float(sum(values[index][count:].sum() for index, count in self.shared.items()))
 
 
-def pairs_of(examples: Sequence[ExampleArrays]) -> list[Pair]:
-    """Pairs every chosen answer with every rejected one of its group."""
+def pairs_of(examples: Sequence[ExampleArrays], max_pairs: float = math.inf) -> list[Pair]:
+    """Pairs every chosen answer with every rejected one of its group. Beyond `max_pairs`, with the next one alone."""
     groups: dict[int, dict[int | None, list[int]]] = {}
     for index, example in enumerate(examples):
         if example.group is not None and example.group >= 0:
@@ -113,7 +114,10 @@ def pairs_of(examples: Sequence[ExampleArrays]) -> list[Pair]:
         sides: dict[bool, list[list[int]]] = {True: [], False: []}
         for answer in answers.values():
             sides[any(is_chosen(examples[index]) for index in answer)].append(answer)
-        for chosen, rejected in product(sides[True], sides[False]):
+        combinations: Iterable[tuple[list[int], list[int]]] = product(sides[True], sides[False])
+        if len(sides[True]) * len(sides[False]) > max_pairs:
+            combinations = islice(zip(cycle(sides[True]), cycle(sides[False])), max(map(len, sides.values())))
+        for chosen, rejected in combinations:
             shared = {index: _shared_targets(examples[index], examples, rejected) for index in chosen}
             shared |= {index: _shared_targets(examples[index], examples, chosen) for index in rejected}
             pairs.append(Pair(chosen, rejected, shared))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steelyard.data.dataset import digest
-from steelyard.data.rows import BadRow, Fields, Row, RowError, is_message_list, plain_name, shown
+from steelyard.data.rows import BadRow, Fields, Row, RowError, fields_of, is_message_list, plain_name, shown
 from steelyard.data.text_example import TextExample
 from steelyard.data.values import as_scalar, as_weight, is_blank, is_true_or_false, unpacked
 from steelyard.errors import SteelyardError, counted, did_you_mean
@@ -25,7 +25,11 @@ class Reward(NamedTuple):
 
 def rollouts_in(row: Row | BadRow, column: str) -> Iterator[Row | BadRow]:
     """Yields a row for each rollout. A row may hold several: as objects that each have the reward, or as lists."""
-    rollouts = {} if isinstance(row, BadRow) else _rollouts(row.fields, column)
+    try:
+        rollouts = _rollouts(fields_of(row), column)
+    except RowError as error:
+        yield BadRow(str(error), row.place)
+        return
     if not rollouts:
         yield row
     for name, fields in rollouts.items():
@@ -40,19 +44,7 @@ def _rollouts(row: Mapping[str, Any], column: str) -> dict[str, dict[str, Any]]:
     """Returns the fields of each rollout by its place in the row, or nothing if the row is one rollout."""
     column, values = plain_name(column), {name: unpacked(value) for name, value in row.items()}
     if isinstance(rewards := Fields(values).get(column), list) and rewards:
-        lists = {
-            "completion" if plain_name(name) in _LISTS_OF_COMPLETIONS else name: (name, value)
-            for name, value in values.items()
-            if isinstance(value, list) and len(value) == len(rewards) and not is_message_list(value)
-        }
-        lists.pop("tools", None)
-        return {
-            f"rollout {index}": {
-                **row,
-                **{key: value[index] for new, (name, value) in lists.items() for key in (name, new)},
-            }
-            for index in range(len(rewards))
-        }
+        return _from_lists(row, values, len(rewards))
     if Fields(row).has(column):
         return {}
     found, holders = {}, set()
@@ -64,6 +56,23 @@ def _rollouts(row: Mapping[str, Any], column: str) -> dict[str, dict[str, Any]]:
                 holders.add(name)
     common = {name: value for name, value in row.items() if name not in holders}
     return {place: {**common, **item} for place, item in found.items()}
+
+
+def _from_lists(row: Mapping[str, Any], values: Mapping[str, Any], count: int) -> dict[str, dict[str, Any]]:
+    """Takes an item from each list that has one for each of the `count` rewards. `values` is the row, parsed."""
+    completions = [name for name in values if plain_name(name) in _LISTS_OF_COMPLETIONS]
+    lists = {
+        name: value
+        for name, value in values.items()
+        if isinstance(value, list) and name != "tools" and (name in completions or not is_message_list(value))
+    }
+    matching = {name: value for name, value in lists.items() if len(value) == count}
+    if (len(matching) < 2 and count > 1) or any(name in lists and name not in matching for name in completions):
+        lengths = ", ".join(f"{name} has {len(value)}" for name, value in lists.items())
+        raise RowError(f"its lists do not give one completion for each reward ({lengths}). Make them as long.")
+    if name := next(filter(matching.__contains__, completions), None):
+        matching["completion"] = matching[name]
+    return {f"rollout {i}": {**row, **{name: items[i] for name, items in matching.items()}} for i in range(count)}
 
 
 def reward_of(row: Mapping[str, Any], examples: Sequence[TextExample], settings: DataSettings) -> Reward:
@@ -79,9 +88,13 @@ def reward_of(row: Mapping[str, Any], examples: Sequence[TextExample], settings:
         key = _required(row, settings.reward_group, "reward_group")
     elif tokenized := example.tokenized:
         start = next((index for index, weight in enumerate(tokenized.weights) if weight), 0)
-        key = tokenized.source or tokenized.tokens[:start]
+        key = tokenized.source or tokenized.tokens[1:start]
     else:
         key = example.branches[0].prompt
+    if not key and not settings.reward_group:
+        raise RowError(
+            "it has no prompt by which to group its reward. Set reward_group to a column that names its task."
+        )
     return Reward(as_weight(value, settings.reward_column), digest(json.dumps(key, default=str).encode()))
 
 
@@ -118,6 +131,6 @@ def advantages(rewards: Sequence[Reward], settings: DataSettings) -> tuple[Float
         if 2 * (sizes == 1).sum() > len(sizes):
             message += " Most groups have one row. Set reward_group to the column that names a rollout's task."
         if flat.all():
-            raise SteelyardError(f"reward_column: {message}")
+            raise SteelyardError(f"reward_column: {message} To take a set as it is, set its reward_column to null.")
         warn(message)
     return centred / np.where(flat, 1, deviation)[group], group

@@ -11,6 +11,7 @@ from steelyard.evals.results import mean_and_stderr
 from steelyard.example import Floats
 
 _METRICS = ("preference_acc", "preference_margin", "reward_acc", "reward_margin")
+_MAX_PAIRS_OF_A_PROMPT = 1024
 NUM_STATS = 3 * len(_METRICS)  # a count, a sum and a sum of squares for each
 
 
@@ -30,7 +31,7 @@ class Preferences:
             if ((group_ids := pair_groups(joined)) >= 0).any():
                 (self.examples,) = joined.with_groups(group_ids).values()
                 self._arrays = [arrays_of(self.examples, index) for index in range(len(examples))]
-        self.pairs = pairs_of(self._arrays)
+        self.pairs = pairs_of(self._arrays, _MAX_PAIRS_OF_A_PROMPT)
 
     def stats(self, logprobs: Mapping[int, Floats]) -> dict[int, Floats]:
         """Returns `[NUM_STATS]` for each group, under its first example.

@@ -90,6 +90,8 @@ class WeightedLossMixin(_Base):
                 f"{unused[0]} is for objective='choices'. To evaluate choices, give it to EvalCallback."
             )
         collator = (signature.bind_partial(*args, **kwargs).arguments | kwargs).get("data_collator")
+        if any(inspect.isfunction(callback) for callback in kwargs.get("callbacks") or ()):
+            raise SteelyardError("callbacks: a Trainer takes a TrainerCallback. A function (event) is for sy.train.")
         super().__init__(*args, **kwargs)
         introspect.unwrap(self.model)
         integration.check_training(self, has_collator=collator is not None)
@@ -102,6 +104,8 @@ class WeightedLossMixin(_Base):
             raise SteelyardError(
                 "With model_init the reference model is not known before training. Set reference_model."
             )
+        if given.objective == "choices" and self.args.metric_for_best_model in ("loss", "eval_loss"):
+            raise SteelyardError("Choices are evaluated by accuracy, with no loss. Set metric_for_best_model to acc.")
         batch_size = self.get_total_train_batch_size(self.args)
         self._weighting = TrainSettings().model_copy(
             update=dict(given) | {"batch_size": batch_size, "progress": not self.args.disable_tqdm}
@@ -247,7 +251,10 @@ class WeightedLossMixin(_Base):
             data = [example for index in range(len(data)) for example in data[index]["examples"]]
         if isinstance(data, IterableDataset) and not self._weighting.max_rows:
             raise SteelyardError("A stream is read to its end before training, and may have none. Set max_rows.")
-        return kind(data, integration.tokenizer_of(self), introspect.transformer_of(self.model).config, self._weighting)
+        settings = self._weighting
+        if kind is feeding.EvalItems and settings.objective == "choices":  # a class that a set lacks still competes
+            settings = settings.model_copy(update={"labels": getattr(self.train_dataset, "labels", settings.labels)})
+        return kind(data, integration.tokenizer_of(self), introspect.transformer_of(self.model).config, settings)
 
     def _work(self, model: nn.Module, inputs: dict[str, Any]) -> _Work:
         if "work" in inputs:

@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -71,18 +73,28 @@ class CustomLoss(Objective):
 
 
 def _names_in(function: Any, seen: set[int]) -> Iterator[str]:
-    """Yields the names that a function's code uses, and those of the functions that it calls."""
+    """Yields the names that a function's code uses, and those of the functions that it calls by name."""
     if id(function) in seen:
         return
     seen.add(id(function))
     if isinstance(function, partial):
         callees = [function.func]
     elif inspect.isfunction(function):
-        yield from function.__code__.co_names
-        variables = inspect.getclosurevars(function)
-        callees = list(filter(inspect.isfunction, [*variables.globals.values(), *variables.nonlocals.values()]))
+        names = list(_names_in_code(function.__code__))
+        yield from names
+        values = [function.__globals__.get(name) for name in names]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # it is not bound yet
+                values.append(cell.cell_contents)
+        callees = [value for value in values if inspect.isfunction(value) or isinstance(value, partial)]
     else:  # a method, or an object that is called
         methods = [getattr(type(function), name, None) for name in ("forward", "__call__")]
         callees = [each for each in (getattr(function, "__func__", None), *methods) if inspect.isfunction(each)]
     for callee in callees:
         yield from _names_in(callee, seen)
+
+
+def _names_in_code(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in filter(inspect.iscode, code.co_consts):  # comprehensions and nested functions
+        yield from _names_in_code(inner)

@@ -45,6 +45,10 @@ def name_of(function: Any) -> str:
     """Names a function for `config.yaml` and for messages."""
     if isinstance(function, str | Imported):
         return function if isinstance(function, str) else function.given
+    if isinstance(function, partial):
+        given = [*enumerate(function.args), *function.keywords.items()]
+        plain = [f"{name}={value!r}" for name, value in given if isinstance(value, str | int | float)]
+        return f"{name_of(function.func)}({', '.join(plain)})"
     named = function if hasattr(function, "__name__") else type(function)
     return f"{named.__module__}:{named.__name__}"
 
@@ -75,7 +79,7 @@ def _imported(value: str, setting: str) -> Any:
     except Exception as error:  # the user's code may raise anything
         raise SteelyardError(
             f"{setting}: {home} cannot be imported ({type(error).__name__}: {first_line(error)}). "
-            "Name a function as file.py:name."
+            + ("Mend it." if home.endswith(".py") else "Name a function as file.py:name.")
         ) from error
     if not callable(names.get(name)):
         hint = did_you_mean(name, names) or " Name a function at the top level of a file, as file.py:name."
@@ -87,5 +91,9 @@ def _module_at(path: str) -> Any:
     """Runs a file as a new module, so that an edit shows in a notebook's next run."""
     spec: Any = util.spec_from_file_location(f"steelyard_user_{Path(path).stem}", path)
     module = sys.modules[spec.name] = util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    sys.path.insert(0, folder := str(Path(path).parent))  # it may import its neighbours, as a script would
+    try:
+        spec.loader.exec_module(module)
+    finally:
+        sys.path.remove(folder)
     return module

@@ -49,7 +49,7 @@ from steelyard.settings.training import TrainSettings
 from steelyard.training.checkpoint import Checkpoint, Checkpoints
 from steelyard.training.loggers import RunLogger
 from steelyard.training.model_checks import describe_trained, warn_of_untrained_tokens
-from steelyard.training.reference import REFERENCE_FILE, Reference
+from steelyard.training.reference import REFERENCE_FILE, Reference, check_reference_exists
 from steelyard.training.resolve import fit_to_memory, hardware_of, with_defaults
 from steelyard.training.resume import check_resumable, check_same, identity_of
 from steelyard.training.run_dir import RunDir
@@ -131,6 +131,9 @@ class Run:
         fixed["callbacks"] = [load_function(callback, "callbacks", "event") for callback in settings.callbacks]
         settings = with_imported_objective(settings.model_copy(update=fixed))
         self.settings = settings if self.ranks.is_main else settings.model_copy(update={"progress": False})
+
+        if not settings.resume:  # a checkpoint needs the reference no more
+            check_reference_exists(settings)
 
         self.warnings: list[str] = []
         self.corrections: list[str] = []

@@ -6,16 +6,19 @@ import numpy as np
 
 from steelyard.data.dataset import Examples, place_of, scaled_by, stats_of
 from steelyard.data.encode import is_encoded
-from steelyard.data.rows import BadRows, Fields, Row, RowError, shown
+from steelyard.data.rows import BadRows, Fields, Row, RowError, RowWarnings, plain_name, shown
+from steelyard.data.unused import warn_of_unused_columns
 from steelyard.data.weights import take_marks
 from steelyard.errors import SteelyardError
 from steelyard.evals.auto_kind import is_multiple_choice
 from steelyard.evals.evaluators.choices import ChoiceEvaluator
 from steelyard.evals.evaluators.classes import ClassEvaluator
 from steelyard.evals.sets import read_eval_data
+from steelyard.logging import warn
 from steelyard.settings.evaluation import EvalSetSettings
 
-_TOKEN_WEIGHT_SETTINGS = ("weight_rules", "reward_column")
+_TOKEN_WEIGHT_SETTINGS = ("prompt_weight", "weight_rules", "reasoning_weight", "reward_column", "reward_group")
+_CONTEXT_FIELDS = ("prompt", "system", "tools", "functions", "chat_template_kwargs")
 
 
 def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings: EvalSetSettings) -> Examples:
@@ -23,10 +26,12 @@ def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings
     if is_encoded(data):
         raise SteelyardError("objective: choices needs each row's choices, which examples lack. Give the rows.")
     for setting in _TOKEN_WEIGHT_SETTINGS:
-        if getattr(settings, setting):
+        if getattr(settings, setting) != getattr(EvalSetSettings(), setting):
             raise SteelyardError(
                 f"{setting} cannot apply to choices, which trains a row as it is scored. Leave it out."
             )
+    if settings.long_rows not in ("auto", "cut_prompt", "error"):
+        warn(f"long_rows {settings.long_rows} does not apply to choices: a long query loses its start, as in scoring.")
     source = read_eval_data(name, data, settings.model_copy(update={"eval_sample": None}), tokenizer, config, 0)
     first = next((row.fields for row in source.rows() if isinstance(row, Row)), {})
     if is_multiple_choice(first, settings):
@@ -47,16 +52,22 @@ def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings
         raise SteelyardError(f"No row of {source.source.name} has an answer. Set answer_column or label_column.")
 
     factors, bad = np.zeros(len(evaluator.examples)), BadRows()
+    warnings, used = RowWarnings(), {*_CONTEXT_FIELDS, *source.expected_columns}
+    used |= {plain_name(column) for column in (settings.choices_column, settings.answer_column)}
     for question in evaluator.questions:
+        fields, warnings.place = Fields(question.fields), place_of(evaluator.examples, question.first)
         try:
-            weight = take_marks(Fields(question.fields), "row").signed_weight(1.0)
+            weight = take_marks(fields, "row").signed_weight(1.0)
             if weight < 0:
                 raise RowError("a row with choices cannot be negative. Mark its right choice instead.")
         except RowError as error:
-            bad.add(place_of(evaluator.examples, question.first), error)
+            bad.add(warnings.place, error)
             continue
+        unused = {name: value for name, value in fields.rest.items() if plain_name(name) not in used}
+        warn_of_unused_columns(unused, warnings, is_pair=False)
         if question.gold:
             is_right = np.isin(np.arange(len(question.lengths)), question.gold)
             factors[question.first : question.first + len(is_right)] = np.where(is_right, weight, -weight)
     bad.conclude(len(evaluator.questions), skip=settings.skip_bad_rows)
+    warnings.give()
     return scaled_by(evaluator.examples, factors)

@@ -93,12 +93,26 @@ class Reference:
                 raise SteelyardError("only one of it and the model is an encoder-decoder. Choose one of the same kind.")
             return scored(model, examples, settings, self.ranks, "reference")
         except SteelyardError as error:
-            raise SteelyardError(f"reference_model: {str(error).removeprefix('model: ')}") from error.__cause__
+            raise _about_the_reference(error) from error.__cause__
 
     def _load(self, name: str) -> tuple[Any, Any]:
         settings = part_of(self.settings, ModelSettings)
         _, tokenizer = loading.load_description(name, settings)
         return loading.load_weights(name, settings, to_evaluate=True), tokenizer
+
+
+def check_reference_exists(settings: TrainSettings) -> None:
+    """Reads a named reference's config, so that a wrong name fails before any weights are loaded."""
+    if isinstance(settings.reference_model, str) and needs_reference(settings):
+        try:
+            loading.load_description(settings.reference_model, settings)
+        except SteelyardError as error:
+            raise _about_the_reference(error) from error.__cause__
+
+
+def _about_the_reference(error: SteelyardError) -> SteelyardError:
+    message = str(error).removeprefix("model: ").replace("Pass model= to sy.encode", "Lower max_length")
+    return SteelyardError(f"reference_model: {message}")
 
 
 def _check_same_tokens(examples: Examples, tokenizer: Any, other: Any) -> None:

@@ -78,8 +78,8 @@ class TrainData:
         self.has_negatives = any(columns_of(examples)["negative"].any() for examples in sets.values())
         self.steps = SampledSteps(sets, settings)
         self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.steps_per_epoch)
-        drawn = dict(zip(self.steps.groups or sets, self.steps.sampler.counts, strict=True))
-        counts = {f"{origin}-{kind}": drawn.get(origin, 0) for kind, origin, _ in derived if kind == "holdout"}
+        sizes = settings.shares or {name: int(self.steps.unit_starts(each).sum()) for name, each in self.sets.items()}
+        counts = {f"{origin}-{kind}": sizes[origin] for kind, origin, _ in derived if kind == "holdout"}
         self.holdout_shares = {name: count / sum(counts.values()) for name, count in counts.items() if len(counts) > 1}
         if self.holdout_shares and any(eval_set.name == "holdout" for eval_set in self.eval_sets):
             self.holdout_shares = {}
@@ -128,6 +128,13 @@ class TrainData:
         warn_of_unused_settings(settings)
         if needs_reference(settings) and settings.lora_dropout:
             warn("lora_dropout has no effect: dropout is off in a run that compares the model with a reference.")
+        groups = (group for groups in self.steps.groups.values() for group in groups)
+        is_evaluated = settings.holdout or settings.eval_train
+        if unit == "answer" and is_evaluated and any(len({name for name, _ in group}) > 1 for group in groups):
+            warn(
+                "Each training set is evaluated by itself, so pairs from two sets count in no reward_acc. "
+                "Make them one set, as a list of files or of rows."
+            )
         if unit != "question" and not any(table["stops"].any() for table in tables):
             warn("No EOS is trained, so the model will not learn to stop. Give the end of some rows a weight.")
         if not any(table["positive"].any() for table in tables):
@@ -147,22 +154,18 @@ def encode_sets(data: Any, tokenizer: Any, config: Any, settings: TrainSettings)
     objective, encoded = objective_class(settings), {}
     if objective.unit == "question":
         for name, each in data_sets(named_sets(data), settings, EvalSetSettings).items():
-            _refuse_prompt_weight(each.settings, settings)
             encoded[name] = encode_questions(name, each.data, tokenizer, config, each.settings)
         return encoded
     for name, given in data_sets(named_sets(data), settings, DataSettings).items():
-        if objective.unit == "answer":
-            _refuse_prompt_weight(given.settings, settings)
+        if objective.unit == "answer" and given.settings.prompt_weight:
+            raise SteelyardError(
+                f"prompt_weight cannot apply to {settings.objective}, which judges answers. Leave it out."
+            )
         encoded[name] = examples_of(
             given.data, tokenizer, config, given.settings, whole_rows=needs_whole_rows(settings)
         )
     masked = mask_conflicts(list(encoded.values())) if len(encoded) > 1 else encoded.values()
     return dict(zip(encoded, map(objective.reweighted, masked), strict=True))
-
-
-def _refuse_prompt_weight(of_set: DataSettings, settings: TrainSettings) -> None:
-    if of_set.prompt_weight:
-        raise SteelyardError(f"prompt_weight cannot apply to {settings.objective}, which judges answers. Leave it out.")
 
 
 def _weighted(examples: Examples, name: str) -> Examples:

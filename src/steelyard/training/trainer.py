@@ -198,14 +198,15 @@ class TrainLoop:
 
     def _evaluate(self, step: int) -> dict[str, EvalResult]:
         seed_torch((self.settings.seed, step), input_device(self.model))  # a user's evaluator draws alike on every rank
-        results = self.evals.run(self.model, self.tokenizer, step, everything=step == 0 or self._is_last(step))
-        metrics = {name: value for result in results.values() for name, value in result.metrics.items()}
-        if self.early_stopping.enabled:
-            # The ranks must agree on when to stop, which a user's evaluator might not.
-            self.early_stopping.update(self.ranks.broadcast(metrics), step)
-        self.callbacks("evaluation", step, metrics)
-        if self._is_last(step):
-            results |= self.evals.run(self.model, self.tokenizer, step, everything=True)
+        results: dict[str, EvalResult] = {}
+        # An evaluation may end the run, and then the sets that were not due are evaluated too.
+        while new := self.evals.run(self.model, self.tokenizer, step, everything=step == 0 or self._is_last(step)):
+            metrics = {name: value for result in new.values() for name, value in result.metrics.items()}
+            if self.early_stopping.enabled:
+                # The ranks must agree on when to stop, which a user's evaluator might not.
+                self.early_stopping.update(self.ranks.broadcast(metrics), step)
+            self.callbacks("evaluation", step, metrics)
+            results |= new
         return results
 
     def _log(self, metrics: Metrics, results: dict[str, EvalResult]) -> None:

@@ -48,7 +48,9 @@ class DPO(AnswerObjective):
             rows = counted(len(np.unique(columns["row"][flags])), "row")
             return f"{rows} (the first: {joined.place(int(flags.argmax()))})"
 
-        if (rejected := unpaired & (columns["negative"] > 0)).any():
+        # A rewarded group had a better rollout, which was then too long or empty.
+        is_lost = unpaired & (columns["negative"] > 0) & (columns["reward_group"] >= 0)
+        if (rejected := unpaired & (columns["negative"] > 0) & ~is_lost).any():
             raise SteelyardError(
                 "objective: dpo compares a rejected answer with a chosen one to the same prompt, and there is none "
                 f"for {described(rejected)}. Set objective to kto, which needs no pairs."
@@ -59,17 +61,18 @@ class DPO(AnswerObjective):
             )
         check_group_sizes(joined, group_ids, max_answers, "dpo", "Set objective to kto")
         sets = joined.with_groups(group_ids)
-        if not unpaired.any() or settings.sft_weight or settings.anchor:
-            if unpaired.any() and not settings.sft_weight:
-                warn(f"There is no rejected answer for {described(unpaired)}, so only anchor acts on them.")
-            return sets
-        for name, flags in joined.split(unpaired).items():
+        if is_lost.any():
+            warn(f"Left out {described(is_lost)} whose better rollouts are empty or too long.")
+        left_out = is_lost if settings.sft_weight or settings.anchor else unpaired
+        if (alone := unpaired & ~is_lost).any() and not settings.sft_weight:
+            fate = "only anchor acts on them" if settings.anchor else "they are left out"
+            warn(f"There is no rejected answer for {described(alone)}, so {fate}. To train on them, set sft_weight.")
+        for name, flags in joined.split(left_out).items():
             if flags.all():
                 raise SteelyardError(
                     f"objective: dpo finds no pair in {name}. Set sft_weight to train it, or remove it."
                 )
             sets[name] = select(sets[name], ~flags)
-        warn(f"Left out {described(unpaired)} with no rejected answer. To train on them too, set sft_weight.")
         return sets
 
     def __init__(self, examples: list[ExampleArrays], settings: ObjectiveSettings) -> None:
