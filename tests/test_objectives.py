@@ -255,3 +255,16 @@ def test_a_loss_gets_the_reference_wherever_its_code_names_it(model, tokenizer):
         "loss"
     ]
     assert loss == pytest.approx(1, abs=1e-4)
+
+
+def test_a_trainer_refuses_what_its_objective_would_get_wrong(model, tokenizer, tmp_path):
+    given = {"args": arguments(tmp_path), "train_dataset": PAIRS, "processing_class": tokenizer, "objective": "dpo"}
+    weighted = WeightedTrainer(model, **given | {"objective": "weighted"})
+    for changes, message in [
+        ({"train_dataset": weighted.train_dataset}, "another trainer's objective"),
+        ({"model": None, "model_init": lambda: model}, "Set reference_model"),
+        ({"labels": "a,b"}, "labels is for objective='choices'"),
+        ({"callbacks": [lambda event: True]}, "takes a TrainerCallback"),
+    ]:
+        with pytest.raises(sy.SteelyardError, match=message):
+            WeightedTrainer(**{"model": model} | given | changes)

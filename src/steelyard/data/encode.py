@@ -126,10 +126,8 @@ class _RowConverter:
         texts = self._render_templates(row, fields)
         # The columns that templates use stay in the meta, and mean nothing more.
         templated = {key: fields.rest.pop(key) for key in row if texts and plain_name(key) in self.templated}
-        if reward_column:
-            templated |= {
-                key: fields.rest.pop(key) for key in list(fields.rest) if plain_name(key) == plain_name(reward_column)
-            }
+        if reward_column and fields.has(name := plain_name(reward_column)):  # so does the reward's
+            templated[fields.key(name)] = fields.take(name)
         resolve_spellings(fields, self.warnings, find_answers="completion" not in texts)
         marks = self.weights.take_marks(fields)
         examples = self._from_templates(texts, fields) if texts else self.formatter.examples(fields)
@@ -141,9 +139,8 @@ class _RowConverter:
         meta = {key: value for key, value in row.items() if key in templated or key in fields.rest}
         if reward_column and marks.signed_weight(1.0) < 0:
             raise RowError("it is marked as negative, but its reward gives it its sign. Remove the mark.")
-        return _TextRow(
-            place, examples, meta, marks, reward_of(row, examples, self.settings) if reward_column else None
-        )
+        reward = reward_of(row, examples, self.settings) if reward_column else None
+        return _TextRow(place, examples, meta, marks, reward)
 
     def _render_templates(self, row: Mapping[str, Any], fields: Fields) -> dict[str, str]:
         for name in self.templated & self.label_names.keys():

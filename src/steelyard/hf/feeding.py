@@ -22,7 +22,7 @@ class TrainItems(Dataset[BatchEncoding]):
     def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
         train_data = TrainData(data, None, tokenizer, config, settings)
         self.stop_tokens, self.steps, self._sets = train_data.stop_tokens, train_data.steps, dict(train_data.sets)
-        self.labels = train_data.labels
+        self.labels, self.objective = train_data.labels, settings.objective
         self._groups = list(chain.from_iterable(train_data.steps.groups.values()))
 
     def __len__(self) -> int:

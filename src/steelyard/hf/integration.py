@@ -12,9 +12,11 @@ from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet, run_and_write, warn_if_no_metrics
 from steelyard.losses.base import Denominators
+from steelyard.losses.selection import needs_reference
 from steelyard.losses.step import MicroBatch, StepLoss
 from steelyard.model import patches
-from steelyard.settings.evaluation import ComputeSettings
+from steelyard.settings.evaluation import ChoiceSettings, ComputeSettings
+from steelyard.settings.training import ObjectiveSettings
 
 _NO_LOGITS = "needs all logits, which are never materialised"
 _PER_BACKWARD = "updates in every backward pass, and a step has several. Choose another optimizer"
@@ -88,6 +90,17 @@ def check_whole_model(trainer: Any) -> None:
                 f"{name} is not supported inside a Trainer. Launch with plain torchrun; "
                 "to shard the model, use sy.train with parallel set to fsdp."
             )
+
+
+def check_objective(trainer: Any, settings: ObjectiveSettings) -> None:
+    """Refuses what does not go with the objective."""
+    if settings.objective != "choices":
+        for name in sorted(settings.model_fields_set & ChoiceSettings.model_fields.keys()):
+            raise SteelyardError(f"{name} is for objective='choices'. To evaluate choices, give it to EvalCallback.")
+    elif trainer.args.metric_for_best_model in ("loss", "eval_loss"):
+        raise SteelyardError("Choices are evaluated by accuracy, with no loss. Set metric_for_best_model to acc.")
+    if trainer.model_init and needs_reference(settings) and settings.reference_model is None:
+        raise SteelyardError("With model_init the reference model is not known before training. Set reference_model.")
 
 
 def check_training(trainer: Any, *, has_collator: bool) -> None:

@@ -83,12 +83,8 @@ class WeightedLossMixin(_Base):
             if name not in signature.parameters and (name in TrainerSettings.model_fields or not takes_any)
         ]
         given = with_imported_objective(parse(TrainerSettings, {name: kwargs.pop(name) for name in ours}))
-        if given.objective != "choices" and (
-            unused := sorted(given.model_fields_set & ChoiceSettings.model_fields.keys())
-        ):
-            raise SteelyardError(
-                f"{unused[0]} is for objective='choices'. To evaluate choices, give it to EvalCallback."
-            )
+        if any(inspect.isfunction(callback) for callback in kwargs.get("callbacks") or ()):
+            raise SteelyardError("callbacks: a Trainer takes a TrainerCallback. A function (event) is for sy.train.")
         collator = (signature.bind_partial(*args, **kwargs).arguments | kwargs).get("data_collator")
         if any(inspect.isfunction(callback) for callback in kwargs.get("callbacks") or ()):
             raise SteelyardError("callbacks: a Trainer takes a TrainerCallback. A function (event) is for sy.train.")
@@ -100,12 +96,7 @@ class WeightedLossMixin(_Base):
                 f"Of {type(self.args).__name__}, only the fields of TrainingArguments apply. "
                 "Give max_length and other settings on data to the trainer itself."
             )
-        if self.model_init and needs_reference(given) and given.reference_model is None:
-            raise SteelyardError(
-                "With model_init the reference model is not known before training. Set reference_model."
-            )
-        if given.objective == "choices" and self.args.metric_for_best_model in ("loss", "eval_loss"):
-            raise SteelyardError("Choices are evaluated by accuracy, with no loss. Set metric_for_best_model to acc.")
+        integration.check_objective(self, given)
         batch_size = self.get_total_train_batch_size(self.args)
         self._weighting = TrainSettings().model_copy(
             update=dict(given) | {"batch_size": batch_size, "progress": not self.args.disable_tqdm}
@@ -245,6 +236,12 @@ class WeightedLossMixin(_Base):
             yield
 
     def _items(self, kind: type[feeding.TrainItems | feeding.EvalItems], data: Any) -> Any:
+        if (
+            isinstance(data, feeding.TrainItems)
+            and kind is feeding.TrainItems
+            and data.objective != self._weighting.objective
+        ):
+            raise SteelyardError("train_dataset is encoded for another trainer's objective. Give this one the rows.")
         if data is None or isinstance(data, kind):
             return data
         if isinstance(data, feeding.TrainItems | feeding.EvalItems):
@@ -263,7 +260,7 @@ class WeightedLossMixin(_Base):
         return _Work(step_loss, step_loss.denominators)
 
     def _step_loss(self, model: nn.Module, batch: dict[str, Any]) -> StepLoss:
-        settings = self._weighting.model_copy(update={"precision": integration.precision_of(self)})
+        settings = self._settings_with_precision()
         if settings.objective == "weighted" and not settings.anchor:
             return StepLoss(model, checked_examples(batch["examples"]), settings)
         # The other objectives need the columns and groups of the training set, which an `Example` does not have.
@@ -281,7 +278,7 @@ class WeightedLossMixin(_Base):
         """Makes the reference pass, or takes it from the checkpoint."""
         if self.train_dataset is None:
             return
-        settings = self._weighting.model_copy(update={"precision": integration.precision_of(self)})
+        settings = self._settings_with_precision()
         reference = Reference(self.model, integration.tokenizer_of(self), settings, Ranks.present())
         if needs_reference(settings):
             if checkpoint:
@@ -289,10 +286,12 @@ class WeightedLossMixin(_Base):
             self.remove_callback(ReferenceSaver)
             self.add_callback(ReferenceSaver(reference))
         given = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        self.train_dataset.prepare(
-            reference, [items.eval_set for items in given if isinstance(items, feeding.EvalItems)]
-        )
+        eval_sets = [items.eval_set for items in given if isinstance(items, feeding.EvalItems)]
+        self.train_dataset.prepare(reference, eval_sets)
         self._is_prepared = True
+
+    def _settings_with_precision(self) -> TrainSettings:
+        return self._weighting.model_copy(update={"precision": integration.precision_of(self)})
 
     def _prepare_model(self) -> int:
         """Checks the model as training finds it, which may be new from `model_init`. Returns micro_batch_tokens."""

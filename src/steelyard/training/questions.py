@@ -38,11 +38,8 @@ def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings
         evaluator = ChoiceEvaluator(source)
     elif settings.label_column or settings.labels or Fields(first).has("label"):
         evaluator = classifier = ClassEvaluator(source)
-        stats = stats_of(evaluator.examples)
-        stats.classes, stats.label_names = (
-            classifier.labels,
-            source.label_names.get(settings.label_column or "label", []),
-        )
+        stats, column = stats_of(evaluator.examples), settings.label_column or "label"
+        stats.classes, stats.label_names = classifier.labels, source.label_names.get(column, [])
     else:
         raise SteelyardError(
             f"objective: choices needs rows with choices or a class, and those of {source.source.name} have "

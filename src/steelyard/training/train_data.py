@@ -78,12 +78,7 @@ class TrainData:
         self.has_negatives = any(columns_of(examples)["negative"].any() for examples in sets.values())
         self.steps = SampledSteps(sets, settings)
         self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.steps_per_epoch)
-        sizes = settings.shares or {name: int(self.steps.unit_starts(each).sum()) for name, each in self.sets.items()}
-        counts = {f"{origin}-{kind}": sizes[origin] for kind, origin, _ in derived if kind == "holdout"}
-        self.holdout_shares = {name: count / sum(counts.values()) for name, count in counts.items() if len(counts) > 1}
-        if self.holdout_shares and any(eval_set.name == "holdout" for eval_set in self.eval_sets):
-            self.holdout_shares = {}
-            warn("An evaluation set is named holdout, so the holdouts get no combined metric. Rename it.")
+        self.holdout_shares = self._shares_of([origin for kind, origin, _ in derived if kind == "holdout"], settings)
         self._warn_of_surprises(settings)
 
     @property
@@ -121,6 +116,16 @@ class TrainData:
             )
             for name, examples in self.sets.items()
         }
+
+    def _shares_of(self, held_out_sets: list[str], settings: TrainSettings) -> dict[str, float]:
+        if len(held_out_sets) < 2:
+            return {}
+        if any(eval_set.name == "holdout" for eval_set in self.eval_sets):
+            warn("An evaluation set is named holdout, so the holdouts get no combined metric. Rename it.")
+            return {}
+        sizes = settings.shares or {name: int(self.steps.unit_starts(each).sum()) for name, each in self.sets.items()}
+        total = sum(sizes[name] for name in held_out_sets)
+        return {f"{name}-holdout": sizes[name] / total for name in held_out_sets}
 
     def _warn_of_surprises(self, settings: TrainSettings) -> None:
         tables = [columns_of(examples) for examples in self.sets.values()]
