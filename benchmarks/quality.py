@@ -69,7 +69,7 @@ def plot(by_settings: Mapping[str, list[dict[str, Any]]], path: Path) -> None:
         label = name.removeprefix("objective=").replace(",", ", ")
         axes.errorbar(_loss(runs)[0], gain[0], errors, fmt="s" if "trl" in name else "o", label=label)
     axes.set(xlabel="Loss on held-out right answers", ylabel="Accuracy over the first, points")
-    axes.autoscale(False)
+    axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())  # the shading must not widen them
     axes.fill_between([0, 1.1 * _loss(base)[0]], 5, 100, color="0.92", zorder=0, label="target")
     figure.legend(loc="outside right upper", fontsize=8)
     with rc_context({"svg.fonttype": "none"}):
