@@ -7,17 +7,22 @@ import re
 import shutil
 import subprocess
 from html import unescape
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from tiny import tiny_model
 from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
+from steelyard.evals.runner import TokenScores
+from steelyard.evals.sets import prepare_eval_sets
 from steelyard.fileio import json_line
 from steelyard.report.page import page
 from steelyard.report.runs import read_run
+from steelyard.settings.evaluation import EvaluateSettings
 
 NASTY = '<script>document.title="broken"</script><img src=x onerror=alert(1)>\x1b[31m'
 ROWS = [
@@ -29,7 +34,7 @@ CLASSES = {"data": [{"text": "the cat is", "topic": "good"}], "prompt": "{text}"
 EVALS = {
     "val": ROWS,
     "quiz": [{"query": "the cat is", "choices": [word, "good football"], "answer": 1} for word in ("bad", "one")],
-    "topic": CLASSES | {"labels": ["good", "<b>"]},
+    "topic": CLASSES | {"labels": ["good", "<b>_"]},
     "text": {"data": ROWS[2:], "metrics": "chrf", "max_new_tokens": 12},
 }
 
@@ -147,9 +152,110 @@ def test_rows_are_shown_by_what_tells_them_apart(tmp_path):
     assert "No choice flipped" not in text
 
 
+def test_a_set_that_generates_and_has_a_loss_shows_both(tmp_path):
+    rows = [
+        {"id": "unanswered", "prediction": "said", "output_tokens": 1},
+        {"id": "negative", "loss": 2.0, "total_weight": 1, "preference_acc": 1.0},
+    ]
+    text = page_of(tmp_path, [{"step": 0, "val/loss": 2.0}], {"val/step-0": rows})
+    assert re.findall(r"<td>id: (.*)</td></tr>", text) == [
+        "negative</td><td>2.0000",
+        "unanswered</td><td></td><td>said",
+    ]
+
+
 def test_many_sets_keep_the_page_small(tmp_path):
     row = {"place": "row 0", "texts": [" word"] * 240, "weights": [1.5] * 240, "logprobs": [-1.234] * 240}
     samples = {f"set{n}": {"first": [row] * 4, "last": [row] * 4} for n in range(40)}
     text = page_of(tmp_path, [{"step": 0}], {f"{name}/step-0": [] for name in samples}, samples=samples)
     assert text.count("Did the weights do their job?") == 40
     assert len(text.encode()) < 2.5e6
+
+
+def samples_of(rows, log_odds, tokenizer, order=1):
+    """The samples of a loss set, given each row's weights and the log-odds of its weighted tokens."""
+    examples = [sy.Example([20 + n] * len(weights), weights) for n, weights in enumerate(rows)]
+    (val,) = prepare_eval_sets({"val": examples}, tokenizer, None, EvaluateSettings(max_length=2000))
+    scores = [TokenScores(np.array(values, float), np.zeros(len(values), bool)) for values in log_odds]
+    return val.evaluator(SimpleNamespace(score=lambda _: list(enumerate(scores))[::order])).samples
+
+
+@pytest.mark.parametrize("order", [1, -1])  # which depends on the number of ranks
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_token_maps_take_the_worst_rows_and_the_worst_negative_ones(order, tokenizer):
+    rows = [[0, 1], [0, 1, 1, 1], [0, 1], [0, 1], [0, 1], [0, -1], [0, -1], [0, 1, -1]]
+    log_odds = [[-1], [-4, -4, -4], [-6], [-6], [math.nan], [-9], [-3], [5, -2]]
+    samples = samples_of(rows, log_odds, tokenizer, order)
+    assert [sample["place"].split()[-1] for sample in samples] == ["4", "2", "7", "6"]
+    assert samples[2]["metrics"] == {"negative_loss": pytest.approx(math.log(1 + math.exp(-2)))}
+    assert [sample["place"].split()[-1] for sample in samples_of(rows[:4], log_odds[:4], tokenizer)] == [*"2310"]
+
+
+def test_a_long_row_is_shown_where_it_is_worst(tokenizer):
+    weights, log_odds = np.array([0] * 100 + [1] * 900), np.full(1000, 9.0)
+    log_odds[150], log_odds[700:720], log_odds[710] = -20, -3, -4  # one bad token, and later a worse passage
+    (sample,) = samples_of([weights.tolist()], [log_odds[100:]], tokenizer)
+    assert (sample["start"] + sample["worst"], len(sample["texts"])) == (710, 240)
+    assert sample["log_odds"][sample["offset"] + sample["worst"]] == -4
+    weights[400] = -1
+    (sample,) = samples_of([weights.tolist()], [log_odds[100:]], tokenizer)
+    assert sample["start"] + sample["worst"] == 400
+
+
+def test_a_resumed_run_compares_its_worst_rows_with_step_0(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("steelyard.report.plots._picture", lambda *_: "")
+    val = [{"prompt": "one", "completion": word} for word in (" two", " three", " good", " bad", " cat", " football")]
+    examples, model = sy.encode(val, tokenizer), tiny_model(dtype=torch.float32)
+    before = sy.logprobs(model, examples)
+    worst_first = sorted(range(6), key=lambda row: before[row].mean())
+
+    def train(out, **more):  # on the rows that begin worst, so that others end worst
+        model, rows = tiny_model(dtype=torch.float32), [val[row] for row in worst_first[:4]]
+        settings = {"max_steps": 4, "lr": 0.02, "eval_every": 2, "save_every": 2, "precision": "fp32"}
+        sy.train(model, tokenizer, rows, evals={"val": val}, out=tmp_path / out, **settings, **more)
+        return sy.logprobs(model, examples), unescape((tmp_path / out / "report.html").read_text(encoding="utf-8"))
+
+    train("a", callbacks=[lambda event: event.step == 2], save_model=False)
+    shutil.copytree(tmp_path / "a", tmp_path / "lost", ignore=shutil.ignore_patterns(".first_scores"))
+    after, text = train("a", resume=True, save_model=False)
+    worst = sorted(range(6), key=lambda row: after[row].mean())[:4]
+    assert set(worst) != set(worst_first[:4])
+    assert re.findall(r"row (\d) · loss", text) == [str(row) for row in worst]
+    for row in worst:
+        assert f'p {before[row][0].exp():.3g} → {after[row][0].exp():.3g}"' in text
+    assert "from step 0 to 4" in text
+
+    _, text = train("lost", resume=True, save_model=False)
+    assert (f'; p {after[worst[0]][0].exp():.3g}"' in text, "from step" in text) == (True, False)
+
+
+def test_a_run_of_the_first_release_keeps_its_token_maps(monkeypatch):
+    monkeypatch.setattr("steelyard.report.plots._picture", lambda *_: "")
+    text = page([read_run(Path(__file__).parent / "format_1" / "run")])
+    assert f"weight 1; p {math.exp(-5.986123):.3g} → " in text
+    assert ("from step 0 to 4" in text, "The worst rows at" in text) == (True, False)
+
+
+def confusion_page(folder, counts):
+    return page_of(folder, [{"step": 0, "topic/confusion": counts}], {"topic/step-0": []})
+
+
+def test_confusions_are_listed_and_mapped(tmp_path):
+    counts = {"a": {"a": 7, "b": 1, "c": 2}, "b": {"a": 2.5, "b": 1.5, "c": 0}, "c": {"a": 0, "b": 0, "c": 0}}
+    text = confusion_page(tmp_path, counts)
+    listed = re.findall(r"<tr><td>(\w)</td><td>(\w)</td><td>(.*?)</td>", text)
+    assert listed == [("b", "a", "2.5 of 4"), ("a", "c", "2 of 10"), ("a", "b", "1 of 10")]
+    cells = re.findall(r'<td(?: title="(. → .)[^"]*" style="background:(#\w+)")?>[\d.]*</td>', text)
+    assert [pair for pair, _ in cells] == ["a → a", "a → b", "a → c", "b → a", "b → b", "", "", "", ""]
+    colours = dict(cells)
+    assert colours["a → a"] < colours["b → b"] < "#ff" < colours["b → a"] < colours["a → c"] < colours["a → b"]
+
+
+def test_of_a_thousand_classes_the_most_confused_are_mapped(tmp_path):
+    name = ("long name " * 30 + "{}").format
+    counts = {name(n): {name(n): 5, name((n + 500) % 1000): n + 1} for n in range(1000)}
+    text = confusion_page(tmp_path, counts)
+    assert "30 most confused of 1,000 classes" in text
+    assert re.findall(r'scope="col"><div>[^<]* (\d+)<', text)[:4] == ["999", "499", "998", "498"]
+    assert len(text.encode()) < 50_000
+    assert "No class is confused" in confusion_page(tmp_path, {label: {label: 1} for label in counts})

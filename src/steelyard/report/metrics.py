@@ -1,4 +1,4 @@
-"""Formats metrics as text."""
+"""Formats metrics as text, and ranks the mistakes of a confusion matrix."""
 
 import math
 from collections.abc import Container, Mapping
@@ -37,6 +37,12 @@ def with_stderr(metrics: Mapping[str, Any], name: str) -> str:
         return "not finite"
     error = metrics.get(stderr_name(name))
     return _format_number(metrics[name]) + (f" ± {error:.4f}" if is_number(error) else "")
+
+
+def commonest_confusions(counts: Mapping[str, Mapping[str, float]]) -> list[tuple[str, str, float]]:
+    """Lists the mistakes in `counts[true][predicted]` as (true, predicted, rows), the commonest first."""
+    mistakes = [(true, other, n) for true, row in counts.items() for other, n in row.items() if n and other != true]
+    return sorted(mistakes, key=lambda mistake: -mistake[2])
 
 
 def metrics_line(name: str, metrics: Mapping[str, Any]) -> str:

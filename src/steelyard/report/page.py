@@ -11,8 +11,10 @@ import yaml
 
 from steelyard.colours import printable
 from steelyard.report import tables
+from steelyard.report.confusion import confusion_map
 from steelyard.report.plots import COLOURS, plots
-from steelyard.report.runs import RunFiles
+from steelyard.report.runs import RunFiles, SetFiles
+from steelyard.report.token_maps import token_maps
 
 _HEAT_MAP_TOKENS = 10_000  # on the whole page, where each takes about 190 bytes
 
@@ -48,15 +50,6 @@ def _duration(seconds: float) -> str:
 def _run_section(run: RunFiles, colour: str, tokens_per_set: int) -> dict[str, Any]:
     spent, total = tables.time_spent(run), run.overview.get("total_steps")
     ended = run.overview.get("ended") or ("finished" if (run.path / "model").is_dir() else "running, or killed")
-    sets = [
-        {
-            "name": set_files.name,
-            "steps": set_files.steps,
-            "heat_maps": tables.heat_maps(run, set_files.name, tokens_per_set),
-            "tables": list(tables.row_tables(run, set_files)),
-        }
-        for set_files in run.sets
-    ]
     progress = f"{run.last_step:,} of {total:,}" if total else f"{run.last_step:,}"
     return {
         "name": run.name,
@@ -66,10 +59,21 @@ def _run_section(run: RunFiles, colour: str, tokens_per_set: int) -> dict[str, A
         "ended": ended,
         "runtime": _runtime(run),
         "spent": [(what, seconds, seconds / (sum(s for _, s in spent) or 1)) for what, seconds in spent],
-        "sets": sets,
+        "sets": [_set_section(run, set_files, tokens_per_set) for set_files in run.sets],
         "data": run.overview.get("data", {}),
         "warnings": run.overview.get("notices", []),
         "settings": yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True),
+    }
+
+
+def _set_section(run: RunFiles, set_files: SetFiles, max_tokens: int) -> dict[str, Any]:
+    counts = run.latest(f"{set_files.name}/confusion")
+    return {
+        "name": set_files.name,
+        "first_step": set_files.steps[0],
+        "token_maps": token_maps(run, set_files, max_tokens),
+        "confusion": confusion_map(counts) if isinstance(counts, dict) else None,
+        "tables": list(tables.row_tables(run, set_files)),
     }
 
 

@@ -1,4 +1,4 @@
-"""Builds the report's tables and heat maps from a run's files, as plain text that the page escapes."""
+"""Builds the report's tables from a run's files, as plain text that the page escapes."""
 
 import heapq
 import json
@@ -6,19 +6,19 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from steelyard.colours import printable, shade
+from steelyard.colours import printable
 from steelyard.data.questions import choices_in
 from steelyard.data.rows import RowError
 from steelyard.errors import counted
 from steelyard.report.metrics import is_number, is_redundant, with_stderr
 from steelyard.report.runs import RunFiles, SetFiles
 
-_ROWS, _CHARACTERS, _CLASSES = 8, 500, 50
+_ROWS, _CHARACTERS = 8, 500
 _RESULTS = {
     *("loss", "positive_loss", "negative_loss", "perplexity", "token_accuracy", "bits_per_byte", "total_weight"),
+    *("preference_acc", "preference_margin", "reward_acc", "reward_margin"),
     *("token_details", "choice_logliks", "prediction", "probabilities", "correct", "output_tokens", "hit_cap"),
     *("references", "rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "chrf", "exact_match"),
     *("reasoning", "tool_calls", "reference_tool_calls", "tool_name_acc", "tool_call_acc"),
@@ -29,13 +29,6 @@ class Table(NamedTuple):
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
-
-
-class Token(NamedTuple):
-    text: str
-    hint: str
-    weight_colour: str | None
-    change_colour: str | None
 
 
 def results(runs: Sequence[RunFiles]) -> Table:
@@ -67,34 +60,22 @@ def time_spent(run: RunFiles) -> list[tuple[str, float]]:
     return [("training and saving", max((run.latest("elapsed") or 0.0) - between, 0.0)), *spent.items()]
 
 
-def heat_maps(run: RunFiles, name: str, max_tokens: int) -> list[tuple[str, list[Token]]]:
-    """Lists the place and the tokens of a loss set's sample rows, up to `max_tokens` in all."""
-    samples, maps = run.overview.get("samples", {}).get(name, {}), []
-    for before, after in zip(samples.get("first", ()), samples.get("last", ()), strict=False):
-        if tokens := list(islice(_tokens(before, after), max_tokens)):
-            maps.append((printable(PurePath(after["place"]).name), tokens))
-            max_tokens -= len(tokens)
-    return maps
-
-
 def row_tables(run: RunFiles, files: SetFiles) -> Iterator[Table]:
-    """Tabulates a set's notable rows. Their fields tell which evaluator wrote them."""
+    """Tabulates a set's notable rows. Their fields tell which evaluators wrote them."""
     _, row = next(files.pairs(), ({}, {}))
     steps = [f"Step {step:,}" for step in dict.fromkeys(files.steps)]
-    if "total_weight" in row:
+    if "total_weight" in row or run.latest(f"{files.name}/loss") is not None:
         # A loss that is not finite is stored as null, and is the worst of all.
         scored = (pair for pair in files.pairs() if pair[1].get("total_weight"))
         worst = heapq.nlargest(_ROWS, scored, key=lambda pair: math.inf if pair[1]["loss"] is None else pair[1]["loss"])
         lines = [[_row_text(pair[1]), *(with_stderr(row, "loss") for row in pair[-len(steps) :])] for pair in worst]
         yield Table("The rows with the worst loss", ["Row", *steps], lines)
-    elif "choice_logliks" in row:
+    if "choice_logliks" in row:
         if len(steps) > 1:
             yield from _flips(files, steps, run.setting(files.name, "choices_column"))
-        if isinstance(counts := run.latest(f"{files.name}/confusion"), dict):
-            yield _confusion(counts)
     elif "output_tokens" in row:
         lines = []
-        for pair in islice(files.pairs(), _ROWS):
+        for pair in islice((pair for pair in files.pairs() if "output_tokens" in pair[1]), _ROWS):
             predictions = [_with_calls(row.get("prediction"), row.get("tool_calls")) for row in pair[-len(steps) :]]
             reference = _with_calls(pair[1].get("references"), pair[1].get("reference_tool_calls"))
             lines.append([_row_text(_before_its_turn(pair[1])), reference, *predictions])
@@ -111,14 +92,7 @@ def _before_its_turn(row: Mapping[str, Any]) -> Mapping[str, Any]:
 def _with_calls(text: Any, calls: Any) -> str:
     """Shows a text and then its tool calls. A row that is no chat may have any column of that name."""
     calls = [call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
-    return " ".join(filter(None, (_text(text or ""), *(_text(call.get("function", call)) for call in calls))))
-
-
-def _confusion(counts: Mapping[str, Mapping[str, float]]) -> Table:
-    labels = list(counts)[:_CLASSES]
-    lines = [[_text(true), *(f"{counts[true].get(predicted, 0):g}" for predicted in labels)] for true in labels]
-    cut = f", among the first {len(labels)} of {len(counts):,} classes" if len(counts) > len(labels) else ""
-    return Table(f"Confusion{cut}", ["true \\ predicted", *map(_text, labels)], lines)
+    return " ".join(filter(None, (cell_text(text or ""), *(cell_text(call.get("function", call)) for call in calls))))
 
 
 def _flips(files: SetFiles, steps: Sequence[str], column: str | None) -> Iterator[Table]:
@@ -138,28 +112,13 @@ def _flips(files: SetFiles, steps: Sequence[str], column: str | None) -> Iterato
             yield Table(f"Choices that {kind}: {counts[kind]:,}", ["Row", *steps], lines)
 
 
-def _tokens(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[Token]:
-    max_weight = max(map(abs, after["weights"]), default=0)
-    for text, weight, old, new in zip(
-        after["texts"], after["weights"], before["logprobs"], after["logprobs"], strict=False
-    ):
-        shown = printable(text) + "\n" * text.endswith("\n")
-        if old is None or new is None:
-            yield Token(shown, f"weight {weight:g}", shade(weight, max_weight), None)
-            continue
-        light = round(245 - 135 * min(abs(new - old) / math.log(100), 1))  # deepest at a factor of 100
-        colour = f"#{light:02x}{(light + 245) // 2:02x}ff" if new >= old else f"#ff{(light + 245) // 2:02x}{light:02x}"
-        hint = f"weight {weight:g}; p {math.exp(old):.3g} → {math.exp(new):.3g}"
-        yield Token(shown, hint, shade(weight, max_weight), colour)
-
-
 def _choice(row: Mapping[str, Any], column: str | None) -> str:
     chosen, probabilities = row["prediction"], row["probabilities"]
     text = chosen
     if isinstance(chosen, int):
         with suppress(RowError, IndexError):
             text = choices_in(row, column)[0][chosen]
-    return _text(text) + (f" ({probabilities[chosen]:.0%})" if is_number(probabilities[chosen]) else "")
+    return cell_text(text) + (f" ({probabilities[chosen]:.0%})" if is_number(probabilities[chosen]) else "")
 
 
 def _result(line: Mapping[str, Any], name: str) -> str:
@@ -172,10 +131,20 @@ def _row_text(row: Mapping[str, Any]) -> str:
     """Formats a row's input fields. Lists of numbers are left out, unless the row has nothing else."""
     fields = [(name, value) for name, value in row.items() if name not in _RESULTS]
     textual = [(name, value) for name, value in fields if not (isinstance(value, list) and any(map(is_number, value)))]
-    return "\n".join(f"{_text(name, 40)}: {_text(value, _CHARACTERS // 2)}" for name, value in (textual or fields)[:8])
+    return "\n".join(
+        f"{cell_text(name, 40)}: {cell_text(value, _CHARACTERS // 2)}" for name, value in (textual or fields)[:8]
+    )
 
 
-def _text(value: Any, max_length: int = _CHARACTERS) -> str:
+def signed_colour(depth: float) -> str:
+    """Picks a background for dark text: blue for a positive depth and orange for a negative one, deepest at 1."""
+    light = round(245 - 135 * min(abs(depth), 1))
+    middle = (light + 245) // 2
+    return f"#{light:02x}{middle:02x}ff" if depth >= 0 else f"#ff{middle:02x}{light:02x}"
+
+
+def cell_text(value: Any, max_length: int = _CHARACTERS) -> str:
+    """Formats any value of a row, and cuts the middle out of a long one."""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         value = " | ".join(value)
     elif isinstance(value, list) and all(isinstance(item, dict) and "text" in item for item in value):

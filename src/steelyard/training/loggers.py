@@ -9,9 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from steelyard.errors import first_line
 from steelyard.evals.results import write_rows
 from steelyard.evals.sets import EvalResult
+from steelyard.example import Floats
 from steelyard.fileio import json_line, write_atomic
 from steelyard.logging import warn
 from steelyard.report.card import model_card
@@ -71,9 +74,9 @@ class RunLogger:
                 write_rows(evaluation.rows(), self.run_dir.path / "evals" / name / f"step-{line['step']:06d}.jsonl")
         if self._trackers:
             self._trackers.log(line)
-        for name, evaluation in evaluations.items():
-            if rows := evaluation.samples:
-                self._overview["samples"].setdefault(name, {"first": rows})["last"] = rows
+        if samples := {name: evaluation.samples for name, evaluation in evaluations.items() if evaluation.samples}:
+            with _warning_on_failure("keep the report's token maps"):
+                self._keep_samples(samples, line["step"])
         if results:
             self._write_overview()
 
@@ -111,11 +114,32 @@ class RunLogger:
             HfApi().upload_folder(repo_id=created.repo_id, folder_path=folder)
             warn(f"Pushed the model to {created}.")
 
+    def _keep_samples(self, samples: Mapping[str, list[dict[str, Any]]], step: int) -> None:
+        """Puts each loss set's worst rows into the overview, with their probabilities now and at step 0."""
+        if not self.run_dir:
+            return
+        for name, rows in samples.items():
+            now, first = rows[0]["log_odds"], self.run_dir.first_scores(name)
+            kept = {"last": [row | {"step": step, "logprobs": _logprobs(row, now)} for row in rows]}
+            for row in kept["last"]:
+                del row["log_odds"], row["offset"]
+            if first is not None and first.shape == now.shape:
+                kept["first"] = [{"logprobs": _logprobs(row, first)} for row in rows]
+            self._overview["samples"][name] = kept
+        if step == 0:  # any row may turn out worst, so all are kept: on disk, where a resumed run finds them
+            self.run_dir.write_first_scores({name: rows[0]["log_odds"] for name, rows in samples.items()})
+
     def _write_overview(self, **more: Any) -> None:
         if self.out:
             warnings = list(dict.fromkeys(self.warnings))[:_MAX_WARNINGS]
             with _warning_on_failure("write overview.json"):
                 write_atomic(self.out / "overview.json", json_line(self._overview | {"notices": warnings} | more))
+
+
+def _logprobs(sample: Mapping[str, Any], log_odds: Floats) -> list[float | None]:
+    """Looks a sample's tokens up in the log-odds of its set. Those without a weight get None."""
+    scores = iter(log_odds[sample["offset"] :])
+    return [-float(np.logaddexp(0, -float(next(scores)))) if weight else None for weight in sample["weights"]]
 
 
 def _ending(error: BaseException | None) -> str:

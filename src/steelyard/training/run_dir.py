@@ -10,23 +10,27 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 from filelock import FileLock, Timeout
 
 import steelyard
 from steelyard.errors import SteelyardError, counted
+from steelyard.example import Floats
 from steelyard.fileio import flush, json_line, read_yaml, remove, write_atomic, writing
 from steelyard.logging import warn
 from steelyard.report.runs import read_metrics, read_run_config
 from steelyard.training.manifest import MANIFEST, Manifest
 
 FORMAT_VERSION = 1
+FIRST_SCORES = ".first_scores"  # NAME.npy has the log-odds of a loss set's weighted tokens at step 0
 # In the order in which they are removed: what is left of a run must never look resumable.
 _ENTRIES = (
     "checkpoints",
     "model",
     "best",
     "evals",
+    FIRST_SCORES,
     "tensorboard",
     "overview.json",
     "report.html",
@@ -127,6 +131,18 @@ class RunDir:
     def log(self, metrics: Mapping[str, Any]) -> None:
         with writing(self.path), (self.path / "metrics.jsonl").open("ab") as file:
             file.write(json_line(metrics).encode())
+
+    def write_first_scores(self, log_odds: Mapping[str, Floats]) -> None:
+        with self.manifest.replacing(self.path / FIRST_SCORES) as folder:
+            for name, values in log_odds.items():
+                np.save(folder / f"{name}.npy", values)
+
+    def first_scores(self, name: str) -> Floats | None:
+        """Memory-maps a set's log-odds of step 0. A run that an earlier release began has none."""
+        with suppress(OSError, ValueError, EOFError):
+            log_odds: Floats = np.load(self.path / FIRST_SCORES / f"{name}.npy", mmap_mode="r")
+            return log_odds
+        return None
 
     def flush_log(self) -> None:
         """Flushes the metrics, since a checkpoint must not reach the disk before the lines that lead up to it."""

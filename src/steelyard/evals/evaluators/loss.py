@@ -17,7 +17,7 @@ from steelyard.example import Floats
 from steelyard.logging import warn
 from steelyard.losses.terms import token_losses
 
-_SAMPLES, _SAMPLE_TOKENS = 4, 240
+_SAMPLES, _SAMPLE_TOKENS, _CONTEXT_TOKENS = 4, 240, 60
 _STATS = (
     *("positive_loss", "positive_weight", "negative_loss", "negative_weight"),
     *("nll", "correct", "tokens"),  # of the positive tokens, unweighted
@@ -40,9 +40,8 @@ class LossEvaluator(Evaluator):
 
         self.preferences = Preferences(self.examples)
 
-        negative = np.flatnonzero(columns["negative"])[: _SAMPLES // 2].tolist()
-        weighted = np.flatnonzero(columns["top_weight"])[:_SAMPLES].tolist()
-        self._sampled = list(dict.fromkeys(negative + weighted))[:_SAMPLES]
+        # Where each example begins in an array with a value for every weighted token of the set.
+        self._offsets = np.cumsum([0, *(columns["positive"] + columns["negative"])])
         added = getattr(data.tokenizer, "added_tokens_decoder", {})
         self._special = [*data.tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)]
         self._bytes = [self._text_bytes(index) for index in range(len(self.examples))]
@@ -50,7 +49,8 @@ class LossEvaluator(Evaluator):
     def __call__(self, runner: Runner) -> Evaluation:
         stats = np.zeros((len(self._first_of_row), len(_STATS) + NUM_STATS))
         assert self.preferences is not None
-        samples, details, whole_answers = {}, {}, {}
+        details, whole_answers = {}, {}
+        log_odds = np.zeros(self._offsets[-1], np.float32)  # which rows are worst is known only at the end
         for index, scores in runner.score(self.preferences.examples):
             tokens, weights, *_ = arrays_of(self.examples, index)
             if self.preferences.pairs:
@@ -66,8 +66,7 @@ class LossEvaluator(Evaluator):
                 *(losses[positive].sum(), scores.is_argmax[positive].sum(), positive.sum()),
                 *(losses[in_text].sum(), self._bytes[index]),
             )
-            if index in self._sampled:
-                samples[index] = self._sample(index, scores)
+            log_odds[self._offsets[index] : self._offsets[index + 1]] = scores.log_odds
             if self._with_details:
                 details[index] = scores.details(tokens, self._tokenizer)
         for index, values in self.preferences.stats(whole_answers).items():
@@ -84,20 +83,60 @@ class LossEvaluator(Evaluator):
                     results["token_details"] = [token for i in range(start, stop) for token in details.get(i, ())]
                 yield meta_of(self.examples, start), results
 
-        return Evaluation(stats, _metrics, row_results, samples=[samples[index] for index in sorted(samples)])
+        return Evaluation(stats, _metrics, row_results, samples=self._samples(stats, log_odds))
 
-    def _sample(self, index: int, scores: TokenScores) -> dict[str, Any]:
-        """Cuts out an example for the report's heat map, from a little before its first weighted token."""
+    def _samples(self, stats: Floats, log_odds: Floats) -> list[dict[str, Any]]:
+        """Picks examples for the report's token maps: of the rows with the worst loss, and the worst negative loss."""
+        positive, positive_weight, negative, negative_weight = stats[:, :4].T
+        bounds = [*self._first_of_row.tolist(), len(self.examples)]
+        chosen: dict[int, dict[str, Any]] = {}
+        # Negative losses are mostly far smaller than positive ones, so half of the places are kept for them.
+        for metric, loss, weight, limit in (
+            ("negative_loss", negative, negative_weight, _SAMPLES // 2),
+            ("loss", positive + negative, positive_weight + negative_weight, _SAMPLES),
+        ):
+            rows = np.flatnonzero(weight)
+            means = np.nan_to_num(loss[rows] / weight[rows], nan=np.inf)
+            for row in rows[np.argsort(-means, kind="stable")]:
+                if len(chosen) == limit:
+                    break
+                of_row = (index for index in range(bounds[row], bounds[row + 1]) if index not in chosen)
+                losses = {index: self._losses(index, log_odds, metric) for index in of_row}
+                if totals := {index: values.sum() for index, values in losses.items() if values.any()}:
+                    index = max(totals, key=totals.__getitem__)
+                    metrics = {metric: float(loss[row] / weight[row])}
+                    chosen[index] = self._sample(index, log_odds, losses[index]) | {"metrics": metrics}
+        return sorted(chosen.values(), key=lambda sample: "negative_loss" in sample["metrics"])
+
+    def _losses(self, index: int, log_odds: Floats, metric: str) -> Floats:
+        """Returns what each token of an example adds to a metric: above 0 if it counts, and never NaN."""
+        weights = arrays_of(self.examples, index).weights
+        losses, weighted = np.zeros(len(weights)), weights != 0
+        scored = log_odds[self._offsets[index] : self._offsets[index + 1]].astype(float)
+        losses[weighted] = np.nan_to_num(token_losses(scored, weights[weighted]), nan=1e9).clip(1e-30, 1e9)
+        return losses * (np.maximum(-weights, 0) if metric == "negative_loss" else np.abs(weights))
+
+    def _sample(self, index: int, log_odds: Floats, losses: Floats) -> dict[str, Any]:
+        """Cuts out the span of an example that has the most loss, with some context before it.
+
+        `log_odds` is the whole set's, and `offset` is where the span's begin in it. The run's logger keeps those of
+        the first evaluation, to compare with.
+        """
         tokens, weights, *_ = arrays_of(self.examples, index)
-        logprobs = np.full(len(tokens), None)
-        logprobs[weights != 0] = scores.logprobs.tolist()
-        start = max(int(np.flatnonzero(weights)[0]) - _SAMPLE_TOKENS // 4, 0)
+        span = _SAMPLE_TOKENS - _CONTEXT_TOKENS
+        starts, before = np.flatnonzero(losses), np.cumsum([0, *losses])
+        worst = starts[np.argmax(before[np.minimum(starts + span, len(losses))] - before[starts])]
+        start = max(int(worst) - _CONTEXT_TOKENS, 0)
         shown = slice(start, start + _SAMPLE_TOKENS)
         return {
             "place": place_of(self.examples, index),
+            "start": start,
+            "length": len(tokens),
             "texts": token_texts(tokens[shown].tolist(), self._tokenizer.decode),
             "weights": weights[shown].tolist(),
-            "logprobs": logprobs[shown].tolist(),
+            "worst": int(losses[shown].argmax()),
+            "log_odds": log_odds,
+            "offset": int(self._offsets[index] + np.count_nonzero(weights[:start])),
         }
 
     def _text_bytes(self, index: int) -> int:
