@@ -5,8 +5,10 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 MINIMUM_VENV ?= .venv-minimum
 MINIMUM_TORCH ?= $(shell sed -n 's/^torch==//p' constraints-minimum.txt)
 MINIMUM_PIP := $(MINIMUM_VENV)/bin/python -m pip install --quiet --constraint $(MINIMUM_VENV)/constraints.txt
+UNSLOTH_VENV ?= .venv-unsloth
+UNSLOTH_PIP := $(UNSLOTH_VENV)/bin/python -m pip install --quiet --constraint constraints-unsloth.txt
 
-.PHONY: demo test test-minimum test-slow test-gpu lint
+.PHONY: demo test test-minimum test-unsloth test-slow test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/steelyard train examples/tickets/run.yaml --overwrite
@@ -21,6 +23,12 @@ test-minimum:
 	$(MINIMUM_PIP) torch
 	$(MINIMUM_PIP) --editable '.[dev]'
 	$(MINIMUM_VENV)/bin/pytest --numprocesses 2
+
+test-unsloth:
+	$(PYTHON) -m venv $(UNSLOTH_VENV)
+	$(UNSLOTH_PIP) torch
+	$(UNSLOTH_PIP) --editable '.[dev]'
+	$(UNSLOTH_VENV)/bin/pytest tests/test_unsloth.py tests/test_hf*.py
 
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -m slow

@@ -1,5 +1,6 @@
 """A model's limits on length, and the truncation of examples that are over them."""
 
+import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ OUTCOMES = {
     "drop": "dropped",
 }
 _NO_LIMIT = 10**8  # tokenizers without a limit claim a huge one
+_MAX_SEQ_LENGTH = "loaded_max_seq_length"  # on the configs that `config_of` makes
 
 
 class Limits(NamedTuple):
@@ -36,6 +38,24 @@ def is_seq2seq(config: Any) -> bool:
 
 def vocabulary_size(tokenizer: Any, config: Any) -> int:
     return config.get_text_config(decoder=True).vocab_size if config else len(tokenizer)
+
+
+def max_seq_length(model: Any) -> int | None:
+    """Returns the length at which a causal model cuts its input, as Unsloth's do. It is on the modules alone."""
+    modules = model.modules() if hasattr(model, "modules") else ()
+    # MPT's attention has the same attribute, for the length of its ALiBi table.
+    lengths = [vars(module).get("max_seq_length") for module in modules if hasattr(module, "get_input_embeddings")]
+    shortest = min((length for length in lengths if isinstance(length, int) and length > 0), default=None)
+    return None if shortest is None or is_seq2seq(getattr(model, "config", None)) else shortest
+
+
+def config_of(model: Any) -> Any:
+    """Returns the config by which data is encoded for a model: its own, or a copy that holds its `max_seq_length`."""
+    config = getattr(model, "config", model)
+    if length := max_seq_length(model):
+        config = copy.copy(config)
+        setattr(config, _MAX_SEQ_LENGTH, length)
+    return config
 
 
 def limits_of(settings: DataSettings, tokenizer: Any, config: Any) -> Limits:
@@ -66,16 +86,21 @@ def _stack_limit(settings: DataSettings, config: Any, side: str) -> int | None:
 
 
 def _causal_limit(max_length: int | None, config: Any) -> int | None:
-    config = config.get_text_config(decoder=True)
+    cut_at, config = getattr(config, _MAX_SEQ_LENGTH, None), config.get_text_config(decoder=True)
+    if max_length and cut_at and max_length > cut_at:
+        raise SteelyardError(
+            f"max_length is {max_length:,}, but the model's max_seq_length is {cut_at:,}. Lower it, or load the "
+            "model with a larger max_seq_length."
+        )
     positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if not positions or positions < 0:
-        return max_length
+        return max_length or cut_at
     if max_length and max_length > positions:
         message = f"max_length is {max_length:,}, but the model has {positions:,} positions."
         if not getattr(config, "rope_parameters", None):
             raise SteelyardError(f"{message} Lower it.")
         warn(f"{message} It will do badly beyond them unless its RoPE is scaled.")
-    return max_length or positions
+    return max_length or min(positions, cut_at or positions)
 
 
 def truncate(

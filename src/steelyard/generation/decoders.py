@@ -16,9 +16,10 @@ from steelyard.batching.layouts import collate_sources, padded
 from steelyard.devices import input_device, to_device
 from steelyard.example import Ints, Source
 from steelyard.logging import warn_once
-from steelyard.model import introspect
+from steelyard.model import introspect, unsloth
 from steelyard.model.encoder import encoder_inputs, start_token
 from steelyard.model.lm_head import score_dtype
+from steelyard.model.outputs import check_length, logits_of
 from steelyard.model.verify import Mismatch, assert_same_logprobs, assert_unaffected, find_mismatch, verified_once
 from steelyard.settings.fast_paths import is_on
 
@@ -56,7 +57,7 @@ class Decoder(ABC):
             inputs["logits_to_keep"] = 1
         output = self.model(**inputs, **{name: self.cache}, use_cache=True, return_dict=True)
         self.cache = next(output[name] for name in _CACHE_NAMES if name in output)
-        return output.logits[:, -1]
+        return logits_of(self.model, output)[:, -1]
 
     def _on_device(self, array: Ints) -> Tensor:
         return to_device(array, self.device, torch.long)
@@ -67,13 +68,26 @@ class CausalDecoder(Decoder):
 
     def start(self) -> Tensor:
         tokens, self.mask = padded([prompt.tokens for prompt in self.prompts], on_left=True)
-        return self._step(np.where(self.mask, tokens, self.pad_token))
+
+        def check_uncut(_: nn.Module, __: Any, output: Any) -> None:  # the logits are of the last position alone
+            if (states := getattr(output, "last_hidden_state", None)) is not None:
+                check_length(states.shape[1], tokens.shape[1])
+
+        with self.transformer.get_decoder().register_forward_hook(check_uncut):
+            return self._step(np.where(self.mask, tokens, self.pad_token))
 
     def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
         if not _is_unchanged(parents, len(self.mask)):
-            self.cache.reorder_cache(self._on_device(parents))
+            self._reorder_cache(self._on_device(parents))
         self.mask = np.pad(self.mask[parents], ((0, 0), (0, 1)), constant_values=1)
         return self._step(tokens[:, None])
+
+    def _reorder_cache(self, index: Tensor) -> None:
+        if isinstance(self.cache, list | tuple):  # each layer's keys and values, as under Unsloth
+            self.cache = [tuple(part[index.to(part.device)] for part in layer) for layer in self.cache]
+            unsloth.drop_decoding_buffers(self.transformer)
+        else:
+            self.cache.reorder_cache(index)
 
     def _step(self, tokens: Ints) -> Tensor:
         inputs = {"input_ids": tokens, "attention_mask": self.mask}
@@ -196,7 +210,9 @@ def plain_logits(model: nn.Module, prompt: Source, generated: list[int]) -> Tens
         tokens = np.array([[*prompt.tokens, *generated]])
         inputs = {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
     tensors = {name: to_device(array, input_device(model), torch.long) for name, array in inputs.items()}
-    return model(**tensors, use_cache=False, return_dict=True).logits[0, -1].clone()
+    logits = logits_of(model, model(**tensors, use_cache=False, return_dict=True))
+    check_length(logits.shape[1], inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1])
+    return logits[0, -1].clone()
 
 
 def _is_unchanged(chosen: Ints, count: int) -> bool:

@@ -11,7 +11,7 @@ from torch import nn
 
 from steelyard import compat
 from steelyard.data.prompts import DEFAULT_NEW_TOKENS
-from steelyard.data.truncation import stack_positions
+from steelyard.data.truncation import max_seq_length, stack_positions
 from steelyard.devices import input_device
 from steelyard.errors import SteelyardError
 from steelyard.logging import warn_once
@@ -52,7 +52,8 @@ class Rules:
         self.eos_tokens = as_token_list(tokenizer.eos_token_id if eos is None else eos)
         stops = self["stop_strings"] or []
         self.stop_strings: list[str] = [stops] if isinstance(stops, str) else list(stops)
-        self.positions = stack_positions(introspect.text_config(model), "target") or math.inf
+        limits = stack_positions(introspect.text_config(model), "target"), max_seq_length(transformer)
+        self.positions = min(filter(None, limits), default=math.inf)
         if self.seq2seq and (given.get("max_new_tokens") or 0) > self.positions:
             raise SteelyardError(
                 f"max_new_tokens is {given['max_new_tokens']:,}, but the decoder has {self.positions:,} positions. "

@@ -13,10 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
-from steelyard.batching.layouts import collate_padded
+from steelyard.batching.layouts import Batch, collate_padded
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import ShiftedExample
-from steelyard.devices import HALF_DTYPES, has_cpu_kernels, input_device, wider_than_fp16, without_cudnn_attention
+from steelyard.devices import (
+    HALF_DTYPES,
+    fork_rng,
+    has_cpu_kernels,
+    input_device,
+    wider_than_fp16,
+    without_cudnn_attention,
+)
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
 from steelyard.example import Example, Ints
@@ -28,6 +35,7 @@ from steelyard.model.kernels import cpu_lora, flash
 from steelyard.model.kernels.cpu_last_layer import last_mlp
 from steelyard.model.kernels.cpu_matmuls import fast_matmuls
 from steelyard.model.lm_head import LogitTransform, uses_triton
+from steelyard.model.outputs import logits_of
 from steelyard.model.tree_attention import obstacle_to_tree
 from steelyard.model.tree_recurrence import checking_scans, mixers_of
 from steelyard.model.verify import Mismatch, assert_same_logprobs, assert_unaffected, find_mismatch, verified_once
@@ -129,6 +137,18 @@ def _faster_gelu(module: nn.Module) -> Callable[..., Tensor] | None:
     return _fused_gelu if type(module) is NewGELUActivation else None
 
 
+class _Unrounded(Tensor):
+    """A tensor that ignores casts to half precision, as of a model's logits. They would overflow or blur the fit."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        is_cast = func in (Tensor.to, Tensor.type, Tensor.type_as, Tensor.half, Tensor.bfloat16)
+        if is_cast and isinstance(args[0], cls) and getattr(result, "dtype", None) in HALF_DTYPES.values():
+            return args[0].to(result.device)
+        return result
+
+
 class _Probe:
     """Runs a few short rows, two with a shared prefix, through each fast path and through the plain path."""
 
@@ -219,10 +239,10 @@ class _Probe:
         def inject(_: nn.Module, __: object, logits: Tensor) -> Tensor:
             made_up = logits.new_zeros(logits.shape, dtype=dtype)
             made_up[0, -len(levels) :] = levels[:, None]
-            return made_up
+            return made_up.as_subclass(_Unrounded)
 
         with head.register_forward_hook(inject):
-            logits = self._plain_logits()
+            logits = self._plain_logits().as_subclass(Tensor)
         logits = logits[-len(levels) :].to(dtype) - getattr(self.transformer, "final_logits_bias", 0)
         scale, largest = (logits[1, 0] / levels[1]).item(), logits[2, 0].item()
         is_capped = largest < scale * levels[2] / 2
@@ -247,9 +267,21 @@ class _Probe:
 
         first_tree_end = batch.tree.subtree_end[0]
         tokens = np.where(np.arange(batch.tokens.shape[1]) < first_tree_end, batch.tokens // 2, batch.tokens)
-        change = forward_batch(self.model, replace(batch, tokens=tokens), paths).log_odds - before
-        elsewhere = torch.as_tensor(batch.targets.position >= first_tree_end, device=change.device)
+        edited = replace(batch, tokens=tokens)
+        elsewhere = torch.as_tensor(batch.targets.position >= first_tree_end, device=before.device)
+        change = forward_batch(self.model, edited, paths).log_odds - before
         assert_unaffected(self.model, change[elsewhere], change[~elsewhere], "packed rows affect each other")
+        change = self._as_in_training(edited, paths) - self._as_in_training(batch, paths)
+        assert_unaffected(self.model, change[elsewhere], change[~elsewhere], "its attention in training mixes rows")
+
+    def _as_in_training(self, batch: Batch, paths: FastPaths) -> Tensor:
+        """Returns the log-odds with attention in train mode, where it may take a kernel that ignores the mask."""
+        with ExitStack() as stack:
+            stack.enter_context(fork_rng(self.device))  # so that dropout draws alike in every call
+            for module in self.model.modules():
+                if type(module).__name__.endswith("Attention"):
+                    stack.enter_context(patches.replaced_attribute(module, "training", True))
+            return forward_batch(self.model, batch, paths).log_odds
 
     def _check_padded(self, paths: FastPaths) -> None:
         self._compare(paths, "padding changes its results")
@@ -294,7 +326,4 @@ class _Probe:
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if self.seq2seq:
             inputs["decoder_input_ids"] = ids
-        logits = getattr(self.model(**inputs, use_cache=False, return_dict=True), "logits", None)
-        if not isinstance(logits, Tensor) or logits.ndim != 3:
-            raise SteelyardError(f"{self.name} gives no logits. Load the model with sy.load or AutoModelForCausalLM.")
-        return logits[0]
+        return logits_of(self.model, self.model(**inputs, use_cache=False, return_dict=True))[0]

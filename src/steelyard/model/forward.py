@@ -27,8 +27,8 @@ from steelyard.model.lm_head import (
     linear_head,
     two_pass_head,
 )
+from steelyard.model.outputs import check_length, logits_of
 from steelyard.model.tree_attention import tree_inputs
-from steelyard.model.verify import Mismatch
 
 
 @dataclass(frozen=True)
@@ -117,13 +117,13 @@ class _HeadHooks:
 
     def compute_output(self, model: nn.Module, _: Any, output: Any) -> ForwardOutput:
         """Replaces the model's output, as its hook, by that of the chunked head on the unique targets."""
-        targets = self.batch.targets
+        targets, length = self.batch.targets, self.batch.tokens.shape[1]
         first_of_unique, unique_of_target = targets.unique
-        states = output.logits if self.paths.head == "dense" else self.hidden
-        if states is None:
-            raise Mismatch("its LM head is never called")
+        # A verified head may still go uncalled: for a single token, Unsloth multiplies by its weight directly.
+        states = logits_of(model, output) if self.hidden is None else self.hidden
+        check_length(states.shape[1], length, is_tree=self.batch.tree is not None)
         # Prompt tuning puts virtual tokens in front.
-        states = states[:, -self.batch.tokens.shape[1] :].flatten(0, 1)
+        states = states[:, -length:].flatten(0, 1)
         states = states.index_select(0, to_device(targets.position[first_of_unique], states.device))
         result = self._run_head(model, states, to_device(targets.target[first_of_unique], states.device))
         self.hidden = None
@@ -136,7 +136,7 @@ class _HeadHooks:
 
     def _run_head(self, model: nn.Module, states: Tensor, targets: Tensor) -> HeadOutput:
         transform, head = self.paths.transform, introspect.lm_head_of(model)
-        if transform is None or head is None:  # `states` are logits already
+        if self.hidden is None or transform is None or head is None:  # `states` are logits already
             return checkpointed_head(lambda logits: logits, states, targets, states.shape[-1], self.target_loss)
         final_bias = getattr(introspect.transformer_of(model), "final_logits_bias", None)
         if self.paths.head == "linear":
@@ -149,9 +149,9 @@ class _HeadHooks:
                 return two_pass_head(hidden, head.weight, bias, targets, transform)
             return linear_head(hidden, head.weight, bias, targets, transform, self.target_loss)
 
-        def logits_of(hidden: Tensor) -> Tensor:
+        def head_logits(hidden: Tensor) -> Tensor:
             logits = head(hidden[None])[0]
             return transform(logits if final_bias is None else logits + final_bias)
 
         with torch.autocast(states.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
-            return checkpointed_head(logits_of, states, targets, transform.vocab_size, self.target_loss)
+            return checkpointed_head(head_logits, states, targets, transform.vocab_size, self.target_loss)

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from steelyard import compat
+from steelyard.data.truncation import config_of
 from steelyard.errors import SteelyardError
 
 _TOWER_NAME = re.compile("vision|visual|audio|image|video|speech|multi_?modal|projector|connector|perceiver")
@@ -41,6 +42,11 @@ def text_config(model: nn.Module) -> Any:
     # For an encoder-decoder with one flat config, transformers would make a copy at each call.
     flat = config.is_encoder_decoder and not config.sub_configs
     return config if flat else config.get_text_config(decoder=True)
+
+
+def data_config(model: nn.Module) -> Any:
+    """Returns the config that gives encoding the model's limits."""
+    return config_of(transformer_of(model))
 
 
 def has_encoder(model: nn.Module) -> bool:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from steelyard import compat
 from steelyard.devices import has_cpu_kernels
 from steelyard.logging import cache_with_warnings
+from steelyard.model.unsloth import torch_checkpoint
 from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 from steelyard.settings.fast_paths import is_on, switched
 
@@ -114,6 +114,7 @@ def checkpointed_head(
 
     # Autograd holds about four copies of a chunk's logits.
     size = _rows_in(_chunk_bytes(hidden.device) // 4, vocabulary, score_dtype(hidden.dtype))
+    checkpoint = torch_checkpoint()
     chunks = [
         checkpoint(chunk_log_odds, *chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk_log_odds(*chunk)
         for chunk in zip(hidden.split(size), targets.split(size), strict=True)

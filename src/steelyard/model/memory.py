@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import nn
 
 from steelyard.batching.targets import ShiftedExample
-from steelyard.data.truncation import stack_positions
+from steelyard.data.truncation import max_seq_length, stack_positions
 from steelyard.devices import allocated_memory, has_cpu_kernels, input_device, is_out_of_memory, total_memory
 from steelyard.errors import SteelyardError
 from steelyard.model import introspect
@@ -33,13 +33,14 @@ def retry_out_of_memory(work: Callable[[], Result], shrink: Callable[[], None]) 
 
 
 def check_rows(model: nn.Module, rows: Sequence[ShiftedExample]) -> None:
-    """Refuses token ids and lengths that would cause an index error in the model, which on a GPU is fatal."""
+    """Refuses rows that the model would cut, or that would cause an index error in it, which on a GPU is fatal."""
     transformer = introspect.transformer_of(model)
     embeddings = transformer.get_input_embeddings()
     vocabulary = getattr(embeddings, "num_embeddings", None) or introspect.text_config(model).vocab_size
     seq2seq = introspect.has_encoder(model)
     longest = stack_positions(transformer.config, "target") if seq2seq else _position_table_size(model)
     longest_source = stack_positions(transformer.config, "source") if seq2seq else None
+    cut_at = max_seq_length(transformer)
     for row in rows:
         if (row.source is not None) != seq2seq:
             has, lacks = ("no source", "an encoder") if seq2seq else ("a source", "no encoder")
@@ -62,6 +63,11 @@ def check_rows(model: nn.Module, rows: Sequence[ShiftedExample]) -> None:
             raise SteelyardError(
                 f"Example {row.example_index} has {row.full_length - seq2seq:,} tokens, but the "
                 f"{'decoder' if seq2seq else 'model'} has {longest:,} positions. Pass model= to sy.encode."
+            )
+        if cut_at and len(row.inputs) > cut_at:
+            raise SteelyardError(
+                f"Example {row.example_index} has {row.full_length:,} tokens, but the model's max_seq_length is "
+                f"{cut_at:,}. Encode it with max_length={cut_at}, or load the model with a larger max_seq_length."
             )
 
 

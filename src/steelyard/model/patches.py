@@ -13,10 +13,12 @@
 | Compiled decoder layers        | `kernels.compiled.compiled_layers`        | `train` on a GPU                        |
 | Hooks that replace the LM head | `forward.forward_batch`                   | Each forward pass                       |
 | Tree attention                 | `tree_attention.tree_inputs`              | Each forward pass on a prefix tree      |
-| Convolutions and scans         | `tree_recurrence.TreeRecurrence.patched`  | The same, in the model's Python module  |
+| A larger `max_seq_length`      | `unsloth.allowing_length`                 | The same, under Unsloth                 |
+| Convolutions and scans         | `tree_recurrence.TreeRecurrence.patched`  | The same, in a hybrid's Python module   |
 | Last MLP only at targets       | `kernels.cpu_last_layer.only_at_targets`  | The same, on a CPU                      |
 | Shared sources encoded once    | `encoder.seq2seq_inputs`                  | Each seq2seq forward pass               |
 | Logits only at a prompt's end  | `generation.tree_decoder.TreeDecoder`     | Each step of generation on a tree       |
+| A hook that counts positions   | `generation.decoders.CausalDecoder`       | The prompts' forward pass               |
 | Beams as queries               | `generation.decoders.SharedSourceDecoder` | Each step of a seq2seq beam search      |
 | Progress hooks on the encoder  | `generation.decoders.Seq2SeqDecoder`      | The start of seq2seq generation         |
 | Stand-ins for a GPU's kernels  | `memory_trace.like_a_gpu`                 | Estimating memory, in torch's modules   |

@@ -23,9 +23,10 @@ from steelyard.batching.blocks import Block, attention_blocks, is_one_path, visi
 from steelyard.batching.layouts import Batch, PrefixTree
 from steelyard.devices import has_cpu_kernels, to_device, without_cudnn_attention
 from steelyard.example import Ints
-from steelyard.model import introspect, patches
+from steelyard.model import introspect, patches, unsloth
 from steelyard.model.kernels import flash
 from steelyard.model.kv_cache import KVCache
+from steelyard.model.outputs import check_length
 from steelyard.model.tree_recurrence import TreeRecurrence, has_unknown_mixers
 from steelyard.model.verify import Mismatch
 
@@ -167,6 +168,7 @@ def tree_inputs(
     with ExitStack() as stack:
         stack.callback(_current.reset, _current.set(partial(make_mask, tree, kv_cache)))
         stack.enter_context(on_tree())
+        stack.enter_context(unsloth.allowing_length(model, batch.tokens.shape[1]))
         # A checkpointed layer runs again during the backward pass, after this context has ended.
         for module in model.modules():
             for name in _CHECKPOINT_ATTRIBUTES:
@@ -209,6 +211,7 @@ def _attend(
         if not is_plain:
             raise Mismatch("flash attention has no soft cap, sinks or dropout")
         return flash.attend(query, key, value, mask, scale), None
+    check_length(query.shape[2], len(mask.tree.depth) - mask.tree.num_cached, is_tree=True)
     key, value = mask.kv_cache.extend(mask.tree, (key, value), dim=2)
     # A model that is spread over several GPUs has its mask on the first.
     branches = mask.branches if is_plain and query.device == mask.device else None

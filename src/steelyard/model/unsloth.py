@@ -1,0 +1,33 @@
+"""Every use of what Unsloth leaves on a model or in torch. Unsloth itself is never imported."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch.utils.checkpoint
+from torch import nn
+
+from steelyard.data.truncation import max_seq_length
+from steelyard.model import patches
+
+
+@contextmanager
+def allowing_length(model: nn.Module, length: int) -> Iterator[None]:
+    """Temporarily raises `max_seq_length` for a prefix tree, which is one long row although each path in it fits."""
+    with ExitStack() as stack:
+        if length > (max_seq_length(model) or length):
+            for module in model.modules():
+                if "max_seq_length" in vars(module):
+                    stack.enter_context(patches.replaced_attribute(module, "max_seq_length", length))
+        yield
+
+
+def drop_decoding_buffers(model: nn.Module) -> None:
+    """Makes attention read the KV cache that it is given. After the first new token it reads its own copy instead."""
+    for module in model.modules():
+        vars(module).pop("paged_attention", None)
+
+
+def torch_checkpoint() -> Callable[..., Any]:
+    """Returns torch's `checkpoint`. Unsloth puts a reentrant one in its place, which is made for decoder layers."""
+    return getattr(torch.utils.checkpoint, "_unsloth_pristine_checkpoint", None) or torch.utils.checkpoint.checkpoint

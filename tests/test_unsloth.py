@@ -1,0 +1,198 @@
+"""Stand-ins for Unsloth's models give the losses, gradients and texts of the plain model."""
+
+import re
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from hf_ranks import QUIZ, TEXTS, Gradients, arguments, logged
+from tiny import assert_same_gradients, dense_loss, gradients, random_examples, tiny_model
+from unsloth_made import as_loaded, cut_inputs, model_pair, patch_torch, unsloth_module
+
+import steelyard as sy
+from steelyard.generation.decoders import CausalDecoder, decoder_for
+from steelyard.hf import EvalCallback, WeightedTrainer
+from steelyard.model import introspect
+from steelyard.model.fast_paths import fast_paths_for
+
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
+LAYOUTS = {"patched": "padded", "compiled": "tree", "sinks": "padded", "cutting": "tree"}
+PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16"}
+PROMPTS = ["one two three the cat is", "one two three the football is good", "one two three", "no"]
+LONG = {"prompt": " the cat is bad" * 20, "completion": " yes"}
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # Unsloth's versions have no `cache`
+dtypes = pytest.mark.parametrize("dtype", PRECISIONS, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def unsloths_checkpoint(monkeypatch):
+    patch_torch(monkeypatch)
+
+
+def assert_same_loss(model, plain, examples, dtype=torch.float32):
+    actual, expected = sy.loss(model, examples), dense_loss(plain, examples)
+    assert actual.item() == pytest.approx(expected.item(), rel=TOLERANCE[dtype] / 10)
+    assert_same_gradients(gradients(model, actual), gradients(plain, expected), TOLERANCE[dtype])
+
+
+@dtypes
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_loss_and_gradients_of_more_tokens_than_max_seq_length(kind, dtype):
+    model, plain = model_pair(kind, dtype)
+    assert_same_loss(model, plain, random_examples(0), dtype)
+    paths = fast_paths_for(model)
+    assert (paths.packing.layout, paths.head) == (LAYOUTS[kind], "linear")
+    assert {module.max_seq_length for module in model.modules()} == {48}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("family", "scale", "cap"), [("gemma2", 1, 3), ("cohere", 0.3, None)])
+def test_a_scale_or_cap_is_fitted_through_a_cast_of_the_logits(family, scale, cap, dtype):
+    model = tiny_model(family, dtype)
+    model.config.dtype = dtype
+    transform = fast_paths_for(as_loaded(model, "cutting", 48)).transform
+    assert (transform.scale, transform.cap) == (pytest.approx(scale, rel=1e-9), cap)
+
+
+@dtypes
+def test_one_token_that_bypasses_the_head(dtype):
+    model, plain = model_pair(dtype=dtype, target_modules=["v_proj", "down_proj"])  # queries and keys have no effect
+    assert_same_loss(model, plain, [sy.Example([5, 6], [0, 1])], dtype)
+
+
+def test_a_trained_head_keeps_torchs_own_checkpointing():
+    """A reentrant checkpoint gives nothing to `autograd.grad`."""
+    (model, plain), examples = model_pair(modules_to_save=["lm_head"]), random_examples(0)
+    heads = [[each.get_output_embeddings().modules_to_save["default"].weight] for each in (model, plain)]
+    actual = torch.autograd.grad(sy.loss(model.for_inference(), examples), heads[0])
+    torch.testing.assert_close(actual, torch.autograd.grad(dense_loss(plain, examples), heads[1]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "objective"),
+    [
+        ("patched", torch.float32, "weighted"),
+        ("patched", torch.float16, "weighted"),
+        ("patched", torch.float32, "dpo"),
+        ("cutting", torch.float32, "dpo"),
+        ("compiled", torch.float16, "weighted"),
+    ],
+    ids=str,
+)
+def test_train(kind, dtype, objective, tokenizer):
+    model, plain = model_pair(kind, dtype)
+    pairs = [{"prompt": prompt, "chosen": " yes" * 8, "rejected": " a dog" * 5} for prompt in PROMPTS]
+    data = pairs if objective == "dpo" else random_examples(0, count=4)
+    settings = {"objective": objective, "batch_size": 2, "lr": 1e-3, "warmup": 0, "progress": False}
+    actual = sy.train(model, tokenizer, data, precision=PRECISIONS[dtype], **settings).history
+    expected = sy.train(plain, tokenizer, data, **settings).history
+    for name in ("loss", "grad_norm"):
+        values = [[line[name] for line in history if name in line] for history in (actual, expected)]
+        assert values[0]
+        assert values[0] == pytest.approx(values[1], rel=TOLERANCE[dtype])
+
+
+def test_our_checkpointing_after_for_inference_leaves_unsloths_working(tokenizer):
+    (model, plain), examples = model_pair(), random_examples(0, count=2)
+    sy.train(model.for_inference(), tokenizer, examples, activation_checkpointing=True, progress=False)
+    plain.load_state_dict(model.state_dict())
+    assert_same_loss(model.for_training(), plain, examples)
+
+
+@dtypes
+@pytest.mark.parametrize("kind", ["patched", "cutting"])
+def test_evaluate(kind, dtype, tokenizer):
+    (model, plain), evals = model_pair(kind, dtype), {"text": TEXTS[:3], "quiz": QUIZ, "rows": random_examples(0)}
+    actual, expected = (sy.evaluate(each, tokenizer, evals, progress=False) for each in (model, plain))
+    for name in ("text/loss", "rows/loss", "quiz/acc"):
+        assert actual[name] == pytest.approx(expected[name], rel=TOLERANCE[dtype] / 10)
+    assert model.training
+
+
+@pytest.mark.parametrize("num_beams", [1, 3])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("patched", torch.float32), ("patched", torch.float16), ("cutting", torch.float32)], ids=str
+)
+def test_generate_with_a_kv_cache(kind, dtype, num_beams, tokenizer):
+    model, plain = model_pair(kind, dtype, max_seq_length=20)
+    prompts = [*PROMPTS, "one two three Answer: yes no yes", "one two three two one two one"]
+    settings = {"max_new_tokens": 6, "num_beams": num_beams, "progress": False}
+    assert sy.generate(model, tokenizer, prompts, **settings) == sy.generate(plain, tokenizer, prompts, **settings)
+    assert decoder_for(model) == (CausalDecoder, True)
+
+
+def test_generation_ends_at_max_seq_length(tokenizer):
+    model, plain = model_pair(max_seq_length=12)
+    prompts = [sy.Example([5, 6, 7, 8, 9], [0] * 5)]
+    expected = sy.generate(plain, tokenizer, prompts, max_new_tokens=8)  # the last one is never an input
+    for state in ("on", "off"):
+        assert sy.generate(model, tokenizer, prompts, fast_paths=f"kv_cache={state}") == expected
+
+
+@dtypes
+def test_the_trainer_and_its_callback(dtype, tokenizer, tmp_path):
+    (model, plain), examples, seen = model_pair(dtype=dtype), random_examples(0, count=4), Gradients()
+    args = arguments(tmp_path, learning_rate=0.0, max_grad_norm=0.0, gradient_accumulation_steps=2)
+    trainer = WeightedTrainer(model, args, train_dataset=examples, processing_class=tokenizer, callbacks=[seen])
+    trainer.add_callback(EvalCallback(trainer, {"rows": examples}))
+    trainer.train()
+    expected = dense_loss(plain, examples)
+    assert_same_gradients(seen.steps[0], gradients(plain, expected), TOLERANCE[dtype])
+    assert logged(trainer)[1] == pytest.approx(expected.item(), rel=TOLERANCE[dtype] / 10)
+    loss = sy.evaluate(plain, tokenizer, {"rows": examples}, progress=False)["rows/loss"]
+    assert logged(trainer, "eval_rows/loss")[1] == pytest.approx(loss, rel=TOLERANCE[dtype] / 10)
+
+
+def test_a_longer_example_is_refused_and_the_remedy_works(tokenizer):
+    model, plain = model_pair()
+    examples = sy.encode([LONG], tokenizer)
+    for call in (sy.loss, sy.logprobs):
+        with pytest.raises(sy.SteelyardError, match=r"Example 0 has .* Encode it with max_length=48"):
+            call(model, examples)
+    assert_same_loss(model, plain, sy.encode([LONG], tokenizer, max_length=48))
+
+
+def test_encoding_truncates_at_max_seq_length(tokenizer):
+    model = model_pair()[0]
+    config = introspect.data_config(model)
+    assert list(sy.encode([LONG], tokenizer, model=config)) == list(sy.encode([LONG], tokenizer, max_length=48))
+    with pytest.raises(sy.SteelyardError, match="max_length is 49, but the model's max_seq_length is 48"):
+        sy.encode([LONG], tokenizer, model=config, max_length=49)
+    assert "max_seq_length" not in model.config.to_json_string()
+
+
+@pytest.mark.parametrize("fast_paths", ["prefix_tree=on", "prefix_tree=off", "chunked_head=off,kv_cache=off"])
+def test_a_cut_that_nothing_announces_is_refused_and_the_remedy_works(fast_paths, tokenizer):
+    model, plain = (tiny_model(dtype=torch.float32) for _ in range(2))
+    model.model.register_forward_pre_hook(partial(cut_inputs, length=24), with_kwargs=True)
+    rows = [LONG, LONG | {"prompt": LONG["prompt"] + " no"}]
+    calls = (
+        lambda model, **settings: sy.evaluate(model, tokenizer, {"a": rows}, **settings)["a/loss"],
+        lambda model, **settings: sy.generate(model, tokenizer, rows, max_new_tokens=4, **settings),
+    )
+    for call in calls:
+        with pytest.raises(sy.SteelyardError, match=r"returned 24 positions.* within 24"):
+            call(model, fast_paths=fast_paths)
+        actual = call(model, max_length=20, fast_paths=f"{fast_paths},prefix_tree=off")
+        assert actual == pytest.approx(call(plain, max_length=20))
+
+
+def test_hidden_states_are_not_read_as_logits(tokenizer, monkeypatch):
+    model, examples = model_pair()[0], [sy.Example([5, 6, 7], [0, 1, 1])]
+    calls = partial(sy.loss, model, examples), partial(sy.generate, model, tokenizer, ["no"], max_new_tokens=2)
+    for call in calls:
+        call()
+    monkeypatch.setenv("UNSLOTH_RETURN_HIDDEN_STATES", "1")  # as Unsloth's GRPO does
+    for call in calls:
+        with pytest.raises(sy.SteelyardError, match="Remove UNSLOTH_RETURN_HIDDEN_STATES"):
+            call()
+
+
+def test_the_manuals_code(tokenizer, monkeypatch):
+    monkeypatch.setitem(sys.modules, "unsloth", unsloth_module(tokenizer))
+    page = (Path(__file__).parents[1] / "docs" / "unsloth.md").read_text(encoding="utf-8")
+    variables = {}
+    exec("".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL)), variables)
+    assert variables["result"].metrics["seen/loss"] < variables["result"].history[0]["seen/loss"]

@@ -1,0 +1,193 @@
+"""Stand-ins for the models of Unsloth 2026.10.9, on tiny random weights and in plain torch.
+
+| Kind       | Stands for                      | Differs from the plain model by                                   |
+|------------|---------------------------------|-------------------------------------------------------------------|
+| `patched`  | Llama, Mistral, Qwen 3, Gemma 2 | `_LanguageModel` and `_Backbone`                                  |
+| `compiled` | `FastModel`'s other families    | A `max_seq_length` that it does not apply                         |
+| `sinks`    | gpt-oss                         | The same, and attention that is plainly causal in train mode      |
+| `cutting`  | None of Unsloth's               | `_LanguageModel` and a cut, on layers that can take a prefix tree |
+
+All have reentrant checkpointing, `for_training` and `for_inference`.
+"""
+
+import copy
+import os
+import types
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
+from peft import LoraConfig, get_peft_model
+from tiny import tiny_model
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+_TORCH_CHECKPOINT = torch.utils.checkpoint.checkpoint
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def reentrant_checkpoint(function, *args, use_reentrant=None, **kwargs):
+    return _TORCH_CHECKPOINT(partial(function, **kwargs), *args, use_reentrant=True)
+
+
+def patch_torch(monkeypatch):
+    """Loading a model replaces torch's checkpoint with one that is reentrant whatever it is asked for."""
+    monkeypatch.setattr(torch.utils.checkpoint, "checkpoint", reentrant_checkpoint)
+    monkeypatch.setattr(torch.utils.checkpoint, "_unsloth_pristine_checkpoint", _TORCH_CHECKPOINT, raising=False)
+
+
+def model_pair(kind="patched", dtype=torch.float32, max_seq_length=48, family="llama", **lora):
+    """A stand-in with LoRA, in train mode as Unsloth leaves it, and the plain model with the same weights in fp32."""
+    model = tiny_model(family, dtype)
+    plain = copy.deepcopy(model).float()
+    model.config.dtype = dtype
+    adapted = with_lora(as_loaded(model, kind, max_seq_length), **lora)
+    plain = get_peft_model(plain, copy.deepcopy(adapted.peft_config["default"]))
+    plain.load_state_dict(adapted.state_dict())
+    return adapted, plain.eval()
+
+
+def as_loaded(model, kind, max_seq_length):
+    if kind in ("patched", "cutting"):
+        _replace_forward(model, _LanguageModel)
+    if kind == "patched":
+        _replace_forward(model.model, _Backbone)
+    if kind == "cutting":
+        model.model.register_forward_pre_hook(cut_inputs, with_kwargs=True)
+    if kind == "sinks":
+        for layer in model.model.layers:
+            layer.self_attn.register_forward_hook(_causal_in_training, with_kwargs=True)
+    for module in model.modules():
+        module.max_seq_length = max_seq_length
+    return model
+
+
+def with_lora(model, r=4, **options):
+    """The adapter is in fp32, and the embeddings' output asks for a gradient, as reentrant checkpointing needs."""
+    options = {"target_modules": PROJECTIONS, "init_lora_weights": False, "task_type": "CAUSAL_LM"} | options
+    adapted = get_peft_model(model, LoraConfig(r=r, **options))
+    model.enable_input_require_grads()
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    for module in adapted.modules():
+        module.max_seq_length = model.max_seq_length
+        if hasattr(module, "gradient_checkpointing"):
+            module._gradient_checkpointing_func = reentrant_checkpoint
+    adapted.for_training, adapted.for_inference = partial(_set_mode, adapted, True), partial(_set_mode, adapted, False)
+    return adapted.for_training()
+
+
+def unsloth_module(tokenizer):
+    """What `import unsloth` gives to the manual's code."""
+
+    def from_pretrained(_, max_seq_length, **__):
+        model = tiny_model(dtype=torch.float32)
+        model.config.dtype = torch.float32
+        return as_loaded(model, "patched", max_seq_length), tokenizer
+
+    loader = types.SimpleNamespace(from_pretrained=from_pretrained, get_peft_model=with_lora)
+    return types.SimpleNamespace(FastLanguageModel=loader)
+
+
+def _set_mode(model, training, **_):
+    for module in model.modules():
+        if "_gradient_checkpointing_func" in vars(module):
+            module.gradient_checkpointing = training
+    return model.train(training)
+
+
+def _replace_forward(module, source):
+    """Unsloth patches transformers' classes, so a model keeps its class's name and module."""
+    kind = type(module)
+    module.__class__ = type(kind.__name__, (kind,), {"forward": source.forward, "__module__": kind.__module__})
+
+
+def cut_inputs(module, args, kwargs, length=None):
+    names = [name for name in ("input_ids", "position_ids") if kwargs.get(name) is not None]
+    if kwargs["input_ids"].shape[1] > 1 and kwargs.get("attention_mask") is not None:
+        names.append("attention_mask")
+    return args, kwargs | {name: kwargs[name][:, : length or module.max_seq_length] for name in names}
+
+
+class _LanguageModel:
+    def forward(
+        self,
+        input_ids=None,
+        attention_mask=None,
+        position_ids=None,
+        past_key_values=None,
+        labels=None,
+        use_cache=None,
+        logits_to_keep=0,
+        **_,
+    ):
+        assert labels is None, "with labels there would be a fused loss, and no logits"
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
+        output = self.model(**inputs, past_key_values=past_key_values, use_cache=use_cache)
+        hidden, weight = output.last_hidden_state[:, -logits_to_keep:], self.lm_head.weight
+        if os.environ.get("UNSLOTH_RETURN_HIDDEN_STATES") == "1":
+            return CausalLMOutputWithPast(logits=hidden, past_key_values=output.past_key_values)
+        is_one_token = output.last_hidden_state.shape[:2] == (1, 1)
+        logits = F.linear(hidden.to(weight.dtype), weight) if is_one_token else self.lm_head(hidden.to(weight.dtype))
+        # The scale and the cap come after the cast.
+        logits = logits.to(self.config.dtype) * getattr(self.config, "logit_scale", 1)
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            logits = cap * torch.tanh(logits / cap)
+        return CausalLMOutputWithPast(logits=logits, past_key_values=output.past_key_values)
+
+
+class _Backbone:
+    """It knows nothing of transformers' attention interface, calls no layer as a module, and caches in tuples."""
+
+    def forward(self, input_ids, attention_mask, position_ids, past_key_values, use_cache):
+        mask = attention_mask
+        if past_key_values is None:
+            input_ids, mask = input_ids[:, : self.max_seq_length], mask[:, : self.max_seq_length]
+        hidden, length = self.embed_tokens(input_ids).to(self.config.dtype), input_ids.shape[1]
+        if self.training:  # padding is zeroed, and then seen
+            hidden, mask = hidden * mask[..., None], torch.ones_like(mask)
+        positions = torch.arange(length)[None] if position_ids is None else position_ids[:, :length]
+        keys = torch.arange(mask.shape[1])
+        allowed = ((keys <= keys[-length:, None]) & mask.bool()[:, None, None]) | (keys == keys[-length:, None])
+        rotation, cache = self.rotary_emb(hidden, positions), []
+        for index, layer in enumerate(self.layers):
+            run = partial(_layer, layer, rotation, allowed, past_key_values and past_key_values[index], cache)
+            hidden = reentrant_checkpoint(run, hidden) if self.gradient_checkpointing and self.training else run(hidden)
+        return BaseModelOutputWithPast(self.norm(hidden), tuple(cache) if use_cache else None)
+
+
+def _layer(layer, rotation, allowed, past, cache, hidden):
+    hidden = hidden + _attention(layer.self_attn, layer.input_layernorm(hidden), rotation, allowed, past, cache)
+    normed, mlp = layer.post_attention_layernorm(hidden), layer.mlp
+    return hidden + _project(mlp.down_proj, F.silu(_project(mlp.gate_proj, normed)) * _project(mlp.up_proj, normed))
+
+
+def _attention(module, hidden, rotation, allowed, past, cache):
+    query, key, value = (
+        _project(projection, hidden).unflatten(-1, (-1, module.head_dim)).transpose(1, 2)
+        for projection in (module.q_proj, module.k_proj, module.v_proj)
+    )
+    query, key = apply_rotary_pos_emb(query, key, *rotation)
+    copied = vars(module).pop("paged_attention", past)
+    if past:  # the cache is copied for the first new token; later ones read the copy, whatever they are given
+        key, value = module.paged_attention = torch.cat([copied[0], key], 2), torch.cat([copied[1], value], 2)
+    cache.append((key, value))
+    output = F.scaled_dot_product_attention(query, key, value, allowed, is_causal=allowed is None, enable_gqa=True)
+    return _project(module.o_proj, output.transpose(1, 2).flatten(2))
+
+
+def _project(projection, hidden):
+    """Fused LoRA reads the weights, and calls none of PEFT's modules."""
+    output = F.linear(hidden, projection.weight)
+    if getattr(projection, "disable_adapters", True):
+        return output
+    down, up = (part["default"].weight.to(hidden.dtype) for part in (projection.lora_A, projection.lora_B))
+    return output + projection.scaling["default"] * F.linear(F.linear(hidden, down), up)
+
+
+def _causal_in_training(module, _, kwargs, output):
+    if not module.training:
+        return output
+    return _attention(module, kwargs["hidden_states"], kwargs["position_embeddings"], None, None, []), None
