@@ -2,13 +2,19 @@
 
 import random
 
+import pytest
 import torch
-from tiny import random_examples, random_pairs, tiny_model
+from accelerate import DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState
+from peft import LoraConfig
+from tiny import assert_same_gradients, dense_loss, gradients, random_examples, random_pairs, tiny_model
 from tokenizers_made import CHATML, tiny_tokenizer
 from transformers import TrainerCallback, TrainingArguments
 
 import steelyard as sy
+from steelyard.distributed import fsdp
 from steelyard.hf import EvalCallback, WeightedTrainer
+from steelyard.logging import recording_warnings
 
 QUIZ = [
     {"query": f"the {word} is", "choices": ["red", "a blue one"], "answer": len(word) % 2}
@@ -74,7 +80,9 @@ class Gradients(TrainerCallback):
         self.steps = []
 
     def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
-        self.steps.append({name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None})
+        self.steps.append(
+            {name: fsdp.full_tensor(p.grad).clone() for name, p in model.named_parameters() if p.grad is not None}
+        )
 
 
 def logged(trainer, name="loss"):
@@ -87,6 +95,18 @@ def still_steps(folder, model, tokenizer, data, changes, settings, kind=Weighted
     trainer = kind(model=model, args=args, train_dataset=data, processing_class=tokenizer, callbacks=[seen], **settings)
     trainer.train(resume)
     return list(logged(trainer).values()), seen.steps
+
+
+def assert_steps(actual, model, steps, loss=dense_loss, tolerance=1e-4):
+    losses, seen = actual
+    expected = [loss(model, step) for step in steps]
+    assert losses == pytest.approx([value.item() for value in expected], rel=tolerance / 10)
+    for own, value in zip(seen, expected, strict=True):
+        assert_same_gradients(own, gradients(model, value), tolerance)
+
+
+def in_steps(examples, size):
+    return [examples[start : start + size] for start in range(0, len(examples), size)]
 
 
 def steps_on_ranks(folder, cases):
@@ -109,3 +129,50 @@ def evaluation_on_ranks(folder):
     trainer.add_callback(EvalCallback(trainer, {"quiz": QUIZ, "rank": lambda *_: args.process_index}))
     trainer.train()
     return trainer.evaluate(), model.state_dict()
+
+
+def steps_with_liger(folder, examples):
+    model, tokenizer = made("llama")
+    steps = still_steps(folder, model, tokenizer, examples, {"use_liger_kernel": True}, {})
+    return steps, {module._get_name() for module in model.modules()}
+
+
+class ShardingTrainer(WeightedTrainer):
+    """Accelerate turns FSDP on only for accelerators. This turns it on for a CPU, and all else is Accelerate's."""
+
+    def create_accelerator_and_postprocess(self):
+        super().create_accelerator_and_postprocess()
+        if self.args.world_size > 1:
+            plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
+            if self.args.bf16:
+                plugin.set_mixed_precision("bf16")
+            vars(self.accelerator.state).update(distributed_type=DistributedType.FSDP, fsdp_plugin=plugin)
+            self.is_fsdp_enabled = True
+
+
+def sharded_steps(folder, cases):
+    """Trains each case under FSDP2, or in one process with batches of twice the size."""
+    results = []
+    for kind, data, changes, settings in cases:
+        AcceleratorState._reset_state(reset_partial_state=True)
+        model, tokenizer = tiny_model("llama", torch.float32, tie_word_embeddings=kind == "tied"), made("llama")[1]
+        if kind == "lora":
+            settings = settings | {"peft_config": LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)}
+        args, seen, warnings = arguments(folder, optim="sgd", learning_rate=0.1, **changes), Gradients(), []
+        args.per_device_train_batch_size *= 2 // args.world_size
+        with recording_warnings(warnings):
+            trainer = ShardingTrainer(model, args, None, data, TEXTS[:1], tokenizer, callbacks=[seen], **settings)
+            written = {"data": [{"prompt": "the cat", "completion": " sat"}], "metrics": "chrf", "max_new_tokens": 2}
+            trainer.add_callback(EvalCallback(trainer, {"quiz": QUIZ, "written": written}, out=None))
+            trainer.train()
+            metrics = trainer.evaluate()
+        results.append(
+            {
+                "sharded": fsdp.is_sharded(trainer.model),
+                "warnings": [warning for warning in warnings if "Model" in warning or "CausalLM" in warning],
+                "losses": logged(trainer),
+                "gradients": seen.steps,
+                "metrics": {name: metrics[f"eval_{name}"] for name in ("loss", "quiz/acc", "written/output_tokens")},
+            }
+        )
+    return results

@@ -12,9 +12,11 @@ from hf_ranks import (
     TEXTS,
     Gradients,
     arguments,
+    assert_steps,
     contests,
     evaluation_on_ranks,
     examples_for,
+    in_steps,
     logged,
     made,
     steps_on_ranks,
@@ -31,7 +33,7 @@ from transformers import (
     Trainer,
     TrainingArguments,
 )
-from trl import SFTConfig, SFTTrainer
+from trl import DPOTrainer, SFTConfig
 
 import steelyard as sy
 from steelyard import hf
@@ -44,18 +46,7 @@ from steelyard.settings.evaluation import ChoiceSettings
 CHECKPOINTING = (
     "activation" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient"
 ) + "_checkpointing"
-
-
-def assert_steps(actual, model, steps, loss=dense_loss, tolerance=1e-4):
-    losses, seen = actual
-    expected = [loss(model, step) for step in steps]
-    assert losses == pytest.approx([value.item() for value in expected], rel=tolerance / 10)
-    for own, value in zip(seen, expected, strict=True):
-        assert_same_gradients(own, gradients(model, value), tolerance)
-
-
-def in_steps(examples, size):
-    return [examples[start : start + size] for start in range(0, len(examples), size)]
+STREAM = Dataset.from_list(TEXTS).to_iterable_dataset()
 
 
 def contrast(model, examples):
@@ -298,8 +289,8 @@ def test_the_mixin_in_a_subclass_of_ones_own(tmp_path):
 def test_a_subclass_that_would_lose_the_weights_is_refused(caplog):
     with pytest.raises(sy.SteelyardError, match="Put it first"):
         type("Mine", (Trainer, WeightedLossMixin), {})
-    with pytest.raises(sy.SteelyardError, match="Derive Mine from WeightedTrainer"):
-        type("Mine", (WeightedLossMixin, SFTTrainer), {})
+    with pytest.raises(sy.SteelyardError, match=r"Derive Mine from SFTTrainer or Trainer; objective='dpo'"):
+        type("Mine", (WeightedLossMixin, DPOTrainer), {})
     type("Mine", (WeightedLossMixin, type("Old", (Trainer,), {"compute_loss": None})), {})
     assert "replaces Old.compute_loss" in caplog.text
 
@@ -309,16 +300,20 @@ def test_a_subclass_that_would_lose_the_weights_is_refused(caplog):
     [
         ({"_n_gpu": 2}, {}, "DataParallel.*torchrun"),
         ({"label_smoothing_factor": 0.1}, {}, "label_smoothing_factor.*Set it to 0"),
-        ({"neftune_noise_alpha": 5}, {}, "neftune_noise_alpha"),
-        ({"use_liger_kernel": True}, {}, "use_liger_kernel"),
-        ({"torch_compile": True}, {}, "torch_compile"),
         ({"optim": "lomo"}, {}, "optim lomo"),
         ({"train_sampling_strategy": "batch_rebalance"}, {}, "Use random"),
         ({}, {"compute_metrics": print, "compute_loss_func": print}, "compute_loss_func.*\n.*Use EvalCallback"),
         ({}, {"data_collator": print}, "data_collator"),
         ({}, {"processing_class": None}, "processing_class"),
         ({}, {"max_lenght": 8}, "Did you mean 'max_length'"),
-        ({"max_steps": 1}, {"train_dataset": Dataset.from_list(TEXTS).to_iterable_dataset()}, "Set max_rows"),
+        ({"max_steps": 1}, {"train_dataset": STREAM, "objective": "kto"}, "cannot be streamed. Set max_rows"),
+        ({}, {"learning_rate": 1}, "Set learning_rate in the TrainingArguments"),
+        ({}, {"lr": 1}, "Set learning_rate in the TrainingArguments"),
+        ({}, {"batch_size": 1}, "Set per_device_train_batch_size in"),
+        ({}, {"tokenizer": 1}, "as processing_class"),
+        ({}, {"lora_r": 1}, "peft_config=LoraConfig"),
+        ({}, {"ref_model": 1}, "Use reference_model"),
+        ({}, {"peft_config": {"r": 1}}, "such as LoraConfig"),
         ({}, {"train_dataset": [{"text": "a", "weight": 0}]}, "nothing to train"),
     ],
 )
@@ -334,8 +329,3 @@ def test_trls_settings_and_half_precision_weights_get_a_notice(model, tokenizer,
     WeightedTrainer(model.bfloat16(), args, train_dataset=TEXTS[:1], processing_class=tokenizer).train()
     assert "Of SFTConfig, only" in caplog.text
     assert "small updates vanish" in caplog.text
-
-
-def test_predict_names_what_to_use_instead(model, tokenizer, tmp_path):
-    with pytest.raises(sy.SteelyardError, match=r"sy\.logprobs"):
-        WeightedTrainer(model, arguments(tmp_path), processing_class=tokenizer).predict(TEXTS)

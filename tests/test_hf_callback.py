@@ -166,3 +166,57 @@ def test_mistakes_are_refused_before_training(tmp_path):
     trainer.is_deepspeed_enabled = True
     with pytest.raises(sy.SteelyardError, match=r"DeepSpeed.*sy\.train"):
         EvalCallback(trainer, {"quiz": QUIZ})
+
+
+def test_it_inherits_the_trainers_templates_and_evaluates_the_training_set(model, tokenizer, tmp_path):
+    rows = [{"q": "the cat" + " is" * n, "a": " good" * n, "b": " bad"} for n in (1, 2, 3)]
+    templates = {"prompt": "{q}", "completion": "{a}", "weight_rules": "good=3"}
+    trainer = WeightedTrainer(model, arguments(tmp_path), None, rows, None, tokenizer, **templates)
+    trainer.add_callback(EvalCallback(trainer, {"val": rows[:2], "quiz": QUIZ}, eval_train=True))
+    trainer.add_callback(EvalCallback(trainer, {"other": rows}, completion="{b}"))
+    evals = {"val": rows[:2], "quiz": QUIZ, "train": rows, "other": {"data": rows, "completion": "{b}"}}
+    expected, actual = sy.evaluate(model, tokenizer, evals, **templates), trainer.evaluate()
+    assert {name: actual[f"eval_{name}"] for name in expected} == pytest.approx(expected)
+
+
+def test_it_inherits_the_generation_arguments_and_gives_loss_with_rouge(tmp_path, caplog):
+    (model, tokenizer), rows = made("t5"), [{"prompt": "the cat", "completion": "good"}]
+    (example,) = sy.encode(rows, tokenizer, model=model)
+    tokenised = [{"input_ids": example.source, "labels": example.tokens}]
+    changes = {"generation_max_length": 4, "generation_num_beams": 3, "metric_for_best_model": "val/loss"}
+    trainer = Seq2SeqTrainer(
+        model, arguments(tmp_path, Seq2SeqTrainingArguments, **changes), None, tokenised, None, tokenizer
+    )
+    EvalCallback(trainer, {"plain": rows})
+    assert "no effect" not in caplog.text
+    trainer = Seq2SeqTrainer(model, trainer.args, None, tokenised, None, tokenizer)
+    evals = {
+        "val": {"data": rows, "metrics": "rouge"},
+        "short": {"data": rows, "metrics": "rouge", "max_new_tokens": 1},
+    }
+    trainer.add_callback(EvalCallback(trainer, evals, eval_train=True))
+    metrics = trainer.evaluate()
+    assert (metrics["eval_val/output_tokens"], metrics["eval_short/output_tokens"]) == (3, 1)
+    assert metrics["eval_val/loss"] == metrics["eval_train/loss"] == pytest.approx(sy.loss(model, [example]).item())
+    prediction = json.loads((tmp_path / "evals" / "val.results.jsonl").read_text())["prediction"]
+    assert [prediction] == sy.generate(model, tokenizer, rows, num_beams=3, max_new_tokens=3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "schedule"),
+    [
+        ({}, {}, "at step 0, after each epoch and at the end"),
+        ({}, {"eval_every": "end"}, "at step 0 and at the end"),
+        (
+            {"eval_strategy": "steps", "eval_steps": 3},
+            {},
+            "at step 0, with the trainer's evaluation (every 3 steps) and",
+        ),
+        ({"eval_strategy": "epoch"}, {"eval_every": 2}, "at step 0, every 2 steps and at the end"),
+    ],
+)
+def test_it_says_when_it_will_run(changes, settings, schedule, model, tokenizer, tmp_path, capsys):
+    trainer = WeightedTrainer(model, arguments(tmp_path, **changes), None, TEXTS[:1], {}, tokenizer)
+    trainer.add_callback(EvalCallback(trainer, {"quiz": QUIZ}, **settings))
+    trainer.train()
+    assert f"EvalCallback evaluates quiz {schedule}" in capsys.readouterr().err

@@ -30,12 +30,14 @@ SETTINGS_OF = {
 
 
 def test_public_names_and_their_parameters():
-    functions = {name: getattr(sy, name) for name in sy.__all__ if name != "SteelyardError"}
+    functions = {name: getattr(sy, name) for name in sy.__all__ if name not in ("SteelyardError", "TrainResult")}
     assert {name: list(inspect.signature(function).parameters) for name, function in functions.items()} == {
         "Example": ["tokens", "weights", "source", "meta", "global_attention_mask"],
         "encode": ["data", "tokenizer", "model", "settings"],
         "evaluate": ["model", "tokenizer", "evals", "settings"],
         "generate": ["model", "tokenizer", "prompts", "settings"],
+        "inspect": ["data", "tokenizer", "model", "evals", "settings"],
+        "predict": ["model", "tokenizer", "rows", "settings"],
         "rouge": ["predictions", "references"],
         "load": ["name", "settings"],
         "logprobs": ["model", "examples"],

@@ -14,7 +14,6 @@ from unsloth_made import as_loaded, cut_inputs, model_pair, patch_torch, unsloth
 import steelyard as sy
 from steelyard.generation.decoders import CausalDecoder, decoder_for
 from steelyard.hf import EvalCallback, WeightedTrainer
-from steelyard.model import introspect
 from steelyard.model.fast_paths import fast_paths_for
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
@@ -156,11 +155,24 @@ def test_a_longer_example_is_refused_and_the_remedy_works(tokenizer):
 
 def test_encoding_truncates_at_max_seq_length(tokenizer):
     model = model_pair()[0]
-    config = introspect.data_config(model)
-    assert list(sy.encode([LONG], tokenizer, model=config)) == list(sy.encode([LONG], tokenizer, max_length=48))
+    assert list(sy.encode([LONG], tokenizer, model=model)) == list(sy.encode([LONG], tokenizer, max_length=48))
     with pytest.raises(sy.SteelyardError, match="max_length is 49, but the model's max_seq_length is 48"):
-        sy.encode([LONG], tokenizer, model=config, max_length=49)
+        sy.encode([LONG], tokenizer, model=model, max_length=49)
     assert "max_seq_length" not in model.config.to_json_string()
+
+
+def test_every_call_truncates_at_max_seq_length(tokenizer, tmp_path):
+    (model, plain), rows = model_pair(), [LONG]
+    expected = sy.evaluate(plain, tokenizer, {"a": rows}, max_length=48)["a/loss"]
+    trainer = WeightedTrainer(model, arguments(tmp_path, learning_rate=0.0), None, rows, rows, tokenizer)
+    trainer.add_callback(EvalCallback(trainer, {"a": rows}))
+    metrics = trainer.evaluate()
+    losses = [metrics["eval_loss"], metrics["eval_a/loss"], trainer.train().training_loss]
+    losses.append(sy.evaluate(model, tokenizer, {"a": rows})["a/loss"])
+    texts = sy.generate(plain, tokenizer, rows, max_new_tokens=4, max_length=44)
+    assert sy.generate(model, tokenizer, rows, max_new_tokens=4) == texts
+    losses.append(sy.train(model, tokenizer, rows, max_steps=1).metrics["loss"])
+    assert losses == pytest.approx([expected] * 5, rel=1e-5)
 
 
 @pytest.mark.parametrize("fast_paths", ["prefix_tree=on", "prefix_tree=off", "chunked_head=off,kv_cache=off"])

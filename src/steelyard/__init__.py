@@ -7,12 +7,15 @@ __version__ = "0.2.0"
 __all__ = [
     "Example",
     "SteelyardError",
+    "TrainResult",
     "encode",
     "evaluate",
     "generate",
+    "inspect",
     "load",
     "logprobs",
     "loss",
+    "predict",
     "rouge",
     "score_choices",
     "train",
@@ -21,12 +24,14 @@ __all__ = [
 if TYPE_CHECKING:
     from steelyard.data.encode import encode
     from steelyard.errors import SteelyardError
-    from steelyard.evals.api import evaluate, generate, score_choices
+    from steelyard.evals.api import evaluate, generate, predict, score_choices
     from steelyard.evals.text.rouge import rouge
     from steelyard.example import Example
     from steelyard.losses.api import logprobs, loss
     from steelyard.model.loading import load
     from steelyard.training.api import train
+    from steelyard.training.inspection import inspect
+    from steelyard.training.result import TrainResult
 
 # Names are imported on first use, so that `steelyard --help` does not wait for torch.
 _HOMES = {
@@ -40,7 +45,10 @@ _HOMES = {
     "load": "model.loading",
     "logprobs": "losses.api",
     "loss": "losses.api",
+    "predict": "evals.api",
     "train": "training.api",
+    "TrainResult": "training.result",
+    "inspect": "training.inspection",
 }
 
 

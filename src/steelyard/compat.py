@@ -75,6 +75,11 @@ def quiet_fake_tensors() -> Iterator[None]:
         logger.disabled = was_disabled
 
 
+def fsdp_policy(module: Any) -> Any:
+    """Returns a sharded module's `MixedPrecisionPolicy`."""
+    return module._get_fsdp_state()._mp_policy
+
+
 # torch: kernels
 
 

@@ -1,11 +1,15 @@
 """Warnings of the `steelyard` logger, which Python prints to stderr unless told otherwise."""
 
 import logging
+import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any, Generic, TypeVar
+
+from tqdm import tqdm
 
 from steelyard.colours import harmless
 
@@ -14,12 +18,23 @@ Result = TypeVar("Result")
 logger = logging.getLogger("steelyard")
 _records: ContextVar[tuple[list[str], ...]] = ContextVar("records", default=())
 _given_in_run: ContextVar[set[str]] = ContextVar("given_in_run")
+_kinds_given: ContextVar[set[str]] = ContextVar("kinds_given")
 given_outside_runs: set[str] = set()
+# What other libraries say that a user can do nothing about, by logger. It is dropped during a run, and only then.
+_CHATTER = {
+    "transformers.models.led.modeling_led": "Input ids are automatically padded",
+    "bitsandbytes.backends.cpu.ops": "Failed to load CPU gemm_4bit_forward",
+}
 
 
 def warn(message: str) -> None:
+    if (kinds := _kinds_given.get(None)) is not None:
+        if (kind := re.sub(r"\d[\d,]*|s\b", "", message.partition("\n")[0])) in kinds:
+            return
+        kinds.add(kind)
     _record(message)
-    logger.warning(harmless(message))
+    with tqdm.external_write_mode(sys.stderr):  # above any progress bar, and not into it
+        logger.warning(harmless(message))
 
 
 def warn_once(message: str) -> None:
@@ -35,11 +50,23 @@ def warn_once(message: str) -> None:
 @contextmanager
 def run_scope() -> Iterator[None]:
     """Marks one run for `warn_once`. A run inside another, as from a user's evaluator, is a part of that."""
+    for name in _CHATTER:
+        logging.getLogger(name).addFilter(_is_news)
     token = _given_in_run.set(_given_in_run.get(set()))
     try:
         yield
     finally:
         _given_in_run.reset(token)
+
+
+@contextmanager
+def each_kind_once(given: set[str]) -> Iterator[None]:
+    """Drops a warning that differs only in its numbers from one in `given`, for the windows of a stream."""
+    token = _kinds_given.set(given)
+    try:
+        yield
+    finally:
+        _kinds_given.reset(token)
 
 
 @contextmanager
@@ -76,6 +103,10 @@ def cache_with_warnings(function: Callable[..., Result]) -> Callable[..., Result
 
     vars(cached)["cache_clear"] = remembered.cache_clear
     return cached
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return _given_in_run.get(None) is None or not str(record.msg).startswith(_CHATTER[record.name])
 
 
 def _record(message: str) -> None:

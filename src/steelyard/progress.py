@@ -1,9 +1,13 @@
 """Progress bars and messages on stderr."""
 
+import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm.auto import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from steelyard.colours import harmless, printable
 
@@ -30,24 +34,32 @@ class _LogLines(tqdm):  # type: ignore[type-arg]
         self.disable = True
 
 
+@contextmanager
 def progress_bar(
     total: int, description: str, unit: str, *, shown: bool, leave: bool = True, log_interval: int = 15, done: int = 0
-) -> "tqdm[Any]":
-    """Makes a tqdm bar. Where stderr is a file, it prints a line every `log_interval` seconds instead."""
+) -> Iterator["tqdm[Any]"]:
+    """Shows a tqdm bar. Where stderr is a file, it prints a line every `log_interval` seconds instead."""
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return (tqdm if interactive else _LogLines)(
-        total=total,
-        initial=done,
-        desc=printable(description),
-        unit=unit,
-        disable=not shown,
-        leave=leave,
-        dynamic_ncols=True,
-        mininterval=0.2 if interactive else log_interval,
-        miniters=0,
-        maxinterval=60,
-        smoothing=0.1,
-    )
+    # On a terminal, transformers' own handler would write into the bar's line.
+    library = logging.getLogger("transformers")
+    redirected = [library] if shown and sys.stderr.isatty() and library.handlers else []
+    with (
+        logging_redirect_tqdm(redirected),
+        (tqdm if interactive else _LogLines)(
+            total=total,
+            initial=done,
+            desc=printable(description),
+            unit=unit,
+            disable=not shown,
+            leave=leave,
+            dynamic_ncols=True,
+            mininterval=0.2 if interactive else log_interval,
+            miniters=0,
+            maxinterval=60,
+            smoothing=0.1,
+        ) as bar,
+    ):
+        yield bar
 
 
 def show(text: str) -> None:

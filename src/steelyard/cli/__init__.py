@@ -39,6 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     chosen = parser.parse_args((sys.argv[1:] if arguments is None else arguments) or ["--help"])
 
     from steelyard.cli import commands
+    from steelyard.settings.hints import hints_in
 
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("note: %(message)s"))
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         handler.addFilter(lambda record: "memory" in record.getMessage().lower())
     logger.addHandler(handler)
     try:
-        with run_scope():
+        with run_scope(), hints_in("flags"):
             getattr(commands, f"run_{chosen.command}")(chosen.rest, _COMMANDS[chosen.command])
         if sys.stdout is not None:  # as after `>&-`
             sys.stdout.flush()

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from steelyard.cli.flags import read_settings
 from steelyard.cli.options import EvalCommand, ExportCommand, InspectCommand, PlanCommand, PredictCommand, TrainCommand
-from steelyard.errors import SteelyardError, counted, first_line
-from steelyard.logging import warn
+from steelyard.cli.paths import check_paths
+from steelyard.cli.run_folder import model_of_run, warn_of_unused_run
+from steelyard.errors import SteelyardError, first_line
 from steelyard.settings.base import part_of
 from steelyard.settings.training import TrainSettings
 
@@ -23,6 +24,7 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     if command.out is None:
         raise SteelyardError("out is missing. Name the run's folder, as in --out runs/a.")
     prepare_process(command)
+    check_paths(command)
     import torch
 
     from steelyard.model.adapters import adapter_base
@@ -33,23 +35,14 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     settings, base = part_of(command, TrainSettings), adapter_base(resolve_model_path(command.model))
     run = Run(command.model, config, tokenizer, command.data, command.evals, settings, base)
     result = run.train(load_weights(command.model, command, device=torch.device("cpu") if run.sharded else None))
-    if not run.ranks.is_main:
-        return
-    last = result.metrics
-    if "loss" in last:  # a callback may stop the run at step 0
-        print(
-            f"Trained {counted(last['step'], 'step')} in {last['elapsed']:,.0f} s; "
-            f"the last loss was {last['loss']:.4f}."
-        )
-    print(f"Peak memory was {result.peak_memory_gb:,.1f} GB.")
-    if result.best_step is not None:
-        print(f"The best model was that of step {result.best_step:,}.")
-    print(f"The {'model, the ' * command.save_model}metrics and report.html are in {result.out}.")
+    if run.ranks.is_main:
+        print(*result.sentences(), sep="\n")
 
 
 def run_plan(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(PlanCommand, arguments, "plan", summary)
     prepare_process(None)
+    check_paths(command)
     from steelyard.cli.plan import plan
 
     plan(command)
@@ -58,6 +51,7 @@ def run_plan(arguments: Sequence[str], summary: str) -> None:
 def run_inspect(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(InspectCommand, arguments, "inspect", summary)
     prepare_process(command)
+    check_paths(command)
     from steelyard.cli.inspect import inspect
 
     inspect(command)
@@ -67,9 +61,11 @@ def run_eval(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(EvalCommand, arguments, "eval", summary)
     if command.evals and command.data is not None:
         raise SteelyardError("Give the sets either with --eval or with --data.")
-    if not command.evals and command.data is None:
+    if not command.evals and command.data is None and not command.run:
         raise SteelyardError("There is nothing to evaluate. Add a set, as in --eval val=val.jsonl.")
     prepare_process(command)
+    check_paths(command)
+    warn_of_unused_run(command.model[-1], command)
     from steelyard.cli.evaluate import evaluate
 
     evaluate(command)
@@ -79,7 +75,11 @@ def run_predict(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(PredictCommand, arguments, "predict", summary)
     if command.out and os.path.lexists(Path(command.out).expanduser()):
         raise SteelyardError(f"out: {command.out} exists. Name a new file.")
+    if command.data is None and not command.run:
+        raise SteelyardError("data is missing. Name the rows, as in --data rows.jsonl.")
     prepare_process(command)
+    check_paths(command)
+    warn_of_unused_run(command.model, command)
     from steelyard.cli.evaluate import predict
 
     predict(command)
@@ -119,32 +119,15 @@ def run_export(arguments: Sequence[str], summary: str) -> None:
     out = Path(command.out).expanduser().resolve()
     if out == Path.cwd().resolve() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
         raise SteelyardError(f"out: {command.out} exists. Name a new folder.")
-    name = _model_of_run(command.model, best=command.best)
+    name = model_of_run(command.model, best=command.best)
     prepare_process(command)
+    check_paths(command)
     from steelyard.model.export import export
 
     rounding = export(name, out, command.dtype, trust_remote_code=command.trust_remote_code)
     print(f"Exported {name} to {command.out}, and checked it with plain transformers.")
     if command.dtype != "fp32":
         print(f"Rounding to {command.dtype} moved its log-probabilities by {rounding:.2g} on average.")
-
-
-def _model_of_run(name: str, *, best: bool) -> str:
-    """Returns the last or the best model if `name` is a run's folder, and otherwise `name`."""
-    folder = Path(name).expanduser()
-    if best:
-        if not (folder / "best").is_dir():
-            raise SteelyardError(
-                f"best: {name} is no run's folder with a best model. Train with keep_best, or leave best out."
-            )
-        return str(folder / "best")
-    if not (folder / "model").is_dir() or any(
-        (folder / file).exists() for file in ("config.json", "adapter_config.json")
-    ):
-        return name
-    if (folder / "best").is_dir():
-        warn("This is the model of the run's last step. For the one with the best metric, add --best.")
-    return str(folder / "model")
 
 
 def prepare_process(settings: object) -> None:

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.cli.options import EvalCommand, PredictCommand
+from steelyard.cli.run_folder import config_of_run
+from steelyard.cli.run_sets import holdouts_of_run, sets_of_run
 from steelyard.distributed.process_group import launched_ranks
-from steelyard.evals.auto_kind import asks_for_generation
+from steelyard.errors import SteelyardError
+from steelyard.evals.api import prediction_set
 from steelyard.evals.results import Difference, Sink, paired_differences, results_path
 from steelyard.evals.sets import (
     EvalResult,
@@ -29,8 +32,11 @@ from steelyard.settings.model import ModelSettings
 def evaluate(command: EvalCommand) -> None:
     ranks, loading, evals = launched_ranks(), _model_settings(command), command.evals or command.data
     configs, tokenizers = zip(*(load_description(name, loading) for name in command.model), strict=True)
-    sets = [prepare_eval_sets(evals, *model, command) for model in zip(tokenizers, configs, strict=True)]
-    warn_of_unused_generation(sets[0], command)
+    sets = [
+        prepare_eval_sets(evals, *model, command) if evals else sets_of_run(command, *model)
+        for model in zip(tokenizers, configs, strict=True)
+    ]
+    warn_of_unused_generation(sets[0], command, _inherited(command))
     comparing = len(command.model) > 1
     if comparing and tokenizers[0].get_vocab() != tokenizers[1].get_vocab():
         warn("The two models have different tokenizers: of a loss set's metrics, only bits_per_byte compares.")
@@ -64,12 +70,13 @@ def evaluate(command: EvalCommand) -> None:
 
 def predict(command: PredictCommand) -> None:
     config, tokenizer = load_description(command.model, _model_settings(command))
-    ranks, given = launched_ranks(), {"data": command.data}
-    if command.eval_kind in ("auto", "loss"):  # a loss is no prediction
-        has_labels = command.label_column or command.labels or command.label_names
-        given["eval_kind"] = "classes" if has_labels and not asks_for_generation(command) else "auto"
-    (eval_set,) = prepare_eval_sets({"data": given}, tokenizer, config, command, default_kind="generate")
-    warn_of_unused_generation([eval_set], command)
+    ranks = launched_ranks()
+    if command.data is not None:
+        eval_set = prediction_set(command.data, tokenizer, config, command, _inherited(command))
+    else:
+        eval_set, *others = holdouts_of_run(command, tokenizer, config)
+        if others:
+            raise SteelyardError("The run has a holdout for each of its sets. Name the rows with --data.")
     model = load_weights(command.model, _model_settings(command), to_evaluate=True)
     if command.out or not ranks.is_main:
         run_and_write(model, tokenizer, eval_set, command, Path(command.out or "").expanduser(), ranks)
@@ -97,6 +104,12 @@ def _in_order(waiting: dict[int, Mapping[str, Any]]) -> Sink:
             written += 1
 
     return add
+
+
+def _inherited(command: EvalCommand | PredictCommand) -> list[str]:
+    """Names the settings that are as the run has them, and so need no warning where they do not apply."""
+    values = config_of_run(command.run) if command.run else {}
+    return [name for name, value in values.items() if getattr(command, name, None) == value]
 
 
 def _model_settings(command: EvalCommand | PredictCommand) -> ModelSettings:

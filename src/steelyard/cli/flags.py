@@ -11,11 +11,13 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from steelyard.cli.options import TrainCommand
-from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.cli.options import RunSettings, TrainCommand
+from steelyard.cli.run_folder import is_run_folder, model_of_run, settings_of_run
+from steelyard.errors import SteelyardError
 from steelyard.logging import warn
 from steelyard.settings.base import AnySettings, Settings, choices_of, parse, split_commas
 from steelyard.settings.functions import is_function_name, with_absolute_path
+from steelyard.settings.hints import flag, not_a_setting
 from steelyard.training.run_dir import read_config
 
 _REPEATABLE = ("data", "evals", "shares", "weight_rules", "stop_strings", "fast_paths", "chat_template_kwargs")
@@ -28,7 +30,7 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
     """Parses the arguments and the file that they name. Flags override the file."""
     parser = argparse.ArgumentParser(
         prog=f"steelyard {command}",
-        usage="%(prog)s [FILE.yaml] [--SETTING VALUE]...",
+        usage=f"%(prog)s [{'RUN | ' * issubclass(kind, RunSettings)}FILE.yaml] [--SETTING VALUE]...",
         description=summary,
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
@@ -37,11 +39,14 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
     _add_flags(parser, kind)
     parsed, unknown = parser.parse_known_args([_dashed(argument) for argument in arguments])
     if unknown:
-        flag = unknown[0].partition("=")[0]
-        hint = did_you_mean(flag, map(_flag, kind.model_fields)) or f" See steelyard {command} --help."
-        raise SteelyardError(f"{flag} is not a setting.{hint}")
+        word = unknown[0].partition("=")[0]
+        if word.startswith("--"):
+            raise SteelyardError(not_a_setting(word[2:].replace("-", "_"), kind.model_fields))
+        raise SteelyardError(f"{word} is not a setting. See steelyard {command} --help.")
     flags = vars(parsed)
     file = flags.pop("file")
+    if issubclass(kind, RunSettings) and file and Path(file[:1000]).expanduser().is_dir():
+        flags["run"], file = file, None
     path = Path(file or "")
     values, places = read_config(path.expanduser()) if file else ({}, {})
     flags = {name: _from_flag(name, value) for name, value in flags.items()}
@@ -57,13 +62,34 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
             f"{places['trust_remote_code']} sets trust_remote_code, so the model's repository may run its own code. "
             "To forbid that, add --no-trust-remote-code."
         )
-    if command in ("eval", "predict"):
+    if issubclass(kind, RunSettings):
         values = _without_training(values, kind, path)
     if command == "eval" and "data" in flags:
         values.pop("evals", None)
     if path.name == "config.yaml" and (functions := _function_names(values | dict.fromkeys(flags))):
         warn(f"{path} names code, which will be run: {', '.join(functions)}.")  # a run may have been downloaded
-    return parse(kind, values | flags, {name: place for name, place in places.items() if name not in flags})
+    given = values | flags
+    if issubclass(kind, RunSettings):
+        given = _with_run(given, kind, predicts=command == "predict", has_file=bool(file))
+    return parse(kind, given, {name: place for name, place in places.items() if name not in flags})
+
+
+def _with_run(given: dict[str, Any], kind: type[Settings], *, predicts: bool, has_file: bool) -> dict[str, Any]:
+    """Puts a run's settings under those that are given, and replaces each run's folder by its model."""
+    models = given.get("model", [given["run"]] if given.get("run") else [])
+    models = models if isinstance(models, list) else [models]
+    if not models or not all(isinstance(name, str) for name in (*models, given.get("run") or "")):
+        return given  # `parse` says what is wrong
+    runs = [name for name in models if is_run_folder(name)]
+    run = given.get("run") or (runs[0] if runs and not has_file else None)
+    if run:
+        has_new_data = bool(given.get("data") or given.get("evals"))
+        given = settings_of_run(run, kind, has_new_data=has_new_data, predicts=predicts) | given | {"run": run}
+    best = _is_true(given.get("best", False))
+    if best and not runs and Path(models[0]).name == "model":  # from a run's config.yaml
+        models = runs = [str(Path(models[0]).parent)]
+    models = [model_of_run(name, best=best and (name in runs or not runs)) for name in models]
+    return given | {"model": models[0] if predicts else models}
 
 
 def _is_true(value: Any) -> bool:
@@ -100,13 +126,13 @@ def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
         group = parser.add_argument_group((base.__doc__ or "").rstrip("."))
         for name in names:
             field = remaining.pop(name)
-            flags = [_ALIASES[name], _flag(name)] if name in _ALIASES else [_flag(name)]
+            flags = [_ALIASES[name], flag(name)] if name in _ALIASES else [flag(name)]
             options = _options(field)
             if name in _REPEATABLE or (name == "model" and field.annotation is not str):
                 options["action"] = "append"
             group.add_argument(*flags, dest=name, **options)
             if bool in get_args(field.annotation):
-                group.add_argument(_flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
+                group.add_argument(flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
 
 
 def _options(field: FieldInfo) -> dict[str, Any]:
@@ -128,14 +154,10 @@ def _from_flag(name: str, value: Any) -> Any:
     return value[0] if name in _REPEATABLE and len(value) == 1 else value
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _dashed(argument: str) -> str:
     """Turns `--batch_size` into `--batch-size`."""
-    flag, equals, value = argument.partition("=")
-    return flag.replace("_", "-") + equals + value if flag.startswith("--") and " " not in flag else argument
+    name, equals, value = argument.partition("=")
+    return name.replace("_", "-") + equals + value if name.startswith("--") and " " not in name else argument
 
 
 def _resolve_paths(value: Any, folder: Path) -> Any:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from steelyard.settings.base import Count, Number, PathText, Settings, named
 from steelyard.settings.evaluation import EvaluateSettings
 from steelyard.settings.model import WeightsSettings
-from steelyard.settings.training import TrainSettings
+from steelyard.settings.training import InspectSettings, TrainSettings
 
 
 def _one_or_named(data: Any) -> Any:
@@ -44,11 +44,11 @@ class TrainCommand(TrainSettings):
     """NAME=FILE, repeatable: a set to evaluate."""
 
 
-class InspectCommand(TrainCommand):
-    """What to show."""
+class InspectCommand(TrainCommand, InspectSettings):
+    """The data, and the form of the output."""
 
-    show: Annotated[int, Field(ge=0)] = 3
-    """How many examples of each set to show."""
+    data: Annotated[Any, BeforeValidator(lambda data: data and _one_or_named(data))] = None
+    """A file, folder, glob or hub name. Repeat it, as NAME=FILE, for several sets. It may be left out beside --eval."""
     as_json: bool = False
     """Instead write a line for every example, with its tokens, weights and meta."""
 
@@ -64,18 +64,27 @@ class PlanCommand(TrainCommand):
     """Write the plan as JSON."""
 
 
-class PredictCommand(WeightsSettings, EvaluateSettings):
+class RunSettings(Settings):
+    """A run to take the model, the settings and the sets from."""
+
+    run: PathText | None = None
+    """A run's folder. It may also stand first, without the flag. Its trust_remote_code and functions never apply."""
+    best: bool = False
+    """Take the run's best model, instead of that of its last step."""
+
+
+class PredictCommand(RunSettings, WeightsSettings, EvaluateSettings):
     """The model and the data."""
 
     model: PathText
     """A hub name, or the folder of a model or an adapter."""
-    data: PathText
-    """Rows with choices, rows to classify, or prompts."""
+    data: PathText | None = None
+    """Rows with choices, rows to classify, or prompts. By default, the run's holdout."""
     out: PathText | None = None
     """A new file for the rows, instead of stdout."""
 
 
-class EvalCommand(WeightsSettings, EvaluateSettings):
+class EvalCommand(RunSettings, WeightsSettings, EvaluateSettings):
     """The models and the data."""
 
     model: Annotated[list[PathText], BeforeValidator(_as_list), Field(min_length=1, max_length=2)]

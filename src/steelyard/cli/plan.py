@@ -12,6 +12,7 @@ from steelyard.model.lora import add_tokens, config_with_tokens
 from steelyard.report.terminal import make_console, table
 from steelyard.settings.base import part_of
 from steelyard.settings.fast_paths import is_on, switched
+from steelyard.settings.hints import spelled
 from steelyard.settings.training import TrainSettings
 from steelyard.training.memory_estimate import Hardware
 from steelyard.training.plan import Planner, RunPlan
@@ -84,12 +85,8 @@ def _verdict(run: RunPlan, hardware: Hardware) -> str:
 
 
 def _as_flags(settings: dict[str, Any]) -> str:
-    flags = [
-        f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
-        for name, value in settings.items()
-        if name != "gpus"
-    ]
-    return " ".join(flags) + (f", on {settings['gpus']} such GPUs" if "gpus" in settings else "")
+    flags = spelled(**{name: value for name, value in settings.items() if name != "gpus"})
+    return flags + (f", on {settings['gpus']} such GPUs" if "gpus" in settings else "")
 
 
 def _as_json(run: RunPlan, hardware: Hardware, precision: str) -> dict[str, Any]:

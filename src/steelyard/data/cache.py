@@ -35,7 +35,7 @@ def cache_key(source: DataSource, tokenizer: Any, *settings: Any) -> str | None:
     described = (
         (type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens),
         (tokenizer.chat_template, tokenizer.backend_tokenizer.to_str()),
-        (version("transformers"), version("tokenizers"), source.label_names, source.files, settings),
+        (version("transformers"), version("tokenizers"), source.label_names, source.files, source.transform, settings),
     )
     hasher = hashlib.sha256(repr(described).encode())
     if source.dataset is not None:

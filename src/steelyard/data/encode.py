@@ -30,7 +30,7 @@ from steelyard.data.spellings import resolve_spellings
 from steelyard.data.templates import label_names_of, label_text, templates_of
 from steelyard.data.text_example import TextExample
 from steelyard.data.tokenize import ExampleTokenizer, from_example, warn_of_unknown_tokens
-from steelyard.data.truncation import OUTCOMES, is_seq2seq, limits_of, truncate, vocabulary_size
+from steelyard.data.truncation import OUTCOMES, config_of, is_seq2seq, limits_of, truncate, vocabulary_size
 from steelyard.data.unused import check_media, warn_of_unused_columns
 from steelyard.data.weights import Marks, RowWeights
 from steelyard.errors import SteelyardError, counted
@@ -56,7 +56,7 @@ def encode(data: Any, tokenizer: Any, *, model: Any = None, **settings: Any) -> 
         model: The model or its config, for its limits. An encoder-decoder takes each prompt as its source.
         **settings: Those on data in docs/settings.md, such as `prompt`, `completion` and `max_length`.
     """
-    return examples_of(data, tokenizer, getattr(model, "config", model), parse(DataSettings, settings))
+    return examples_of(data, tokenizer, config_of(model), parse(DataSettings, settings))
 
 
 def examples_of(
@@ -69,7 +69,7 @@ def examples_of(
     if is_encoded(data):
         examples = encoder.from_examples(data)
     else:
-        source = data if isinstance(data, DataSource) else open_source(data, settings)
+        source = open_source(data, settings)
         key = None
         if settings.cache:
             model_key = (encoder.limits, encoder.vocabulary, is_seq2seq(config) and config.model_type)

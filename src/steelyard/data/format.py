@@ -27,6 +27,7 @@ from steelyard.data.values import as_answer, as_list, as_scalar, as_text, is_bla
 from steelyard.example import SOURCE_INPUTS
 from steelyard.plugins import FORMATS, load_plugin, plugin_names
 from steelyard.settings.data import DataSettings
+from steelyard.settings.hints import spelled
 
 _PROMPT_NAMES = ("prompt", "question", "query", "instruction", "input", "problem", "source", "document", "article")
 _ANSWER_NAMES = ("answer", "response", "output", "reply", "target", "solution", "summary", "label")
@@ -111,7 +112,7 @@ class Formatter:
             if candidate.matches_prompt(fields):
                 return candidate.prompt(fields)
         names = shown(list(map(str, fields.rest)))
-        raise RowError(f"its fields {names} hold no prompt. Name one, as in --prompt '{{question}}'.")
+        raise RowError(f"its fields {names} hold no prompt. Name one, as in {spelled(prompt='{question}')}.")
 
     def answered(self, prompt: Any, answers: Mapping[str, Any], fields: Fields) -> list[TextExample]:
         """Makes an example for each answer to a prompt. The prompt and the answers are strings or messages."""
@@ -276,8 +277,8 @@ def template_hint(fields: Mapping[str, Any]) -> str:
     answer = answer or next((name for name in reversed(usable.values()) if name != prompt), None)
     if prompt is None or answer is None:
         only = answer or prompt or "answer"
-        return "Give the row an answer." if only == "prompt" else f"Name its text: --completion '{{{only}}}'."
-    hint = f"Name the columns in templates: --prompt '{{{prompt}}}' --completion ' {{{answer}}}'."
+        return "Give the row an answer." if only == "prompt" else f"Name its text: {spelled(completion=f'{{{only}}}')}."
+    hint = f"Name the columns in templates: {spelled(prompt=f'{{{prompt}}}', completion=f' {{{answer}}}')}."
     if has_bad_answer or len(usable) == 3:
         hint += " If two are a good and a bad answer, rename them chosen and rejected."
     return hint

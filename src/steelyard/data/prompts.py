@@ -59,7 +59,7 @@ class PromptEncoder:
         if not self.seq2seq:
             self.limits = Limits(self._longest_prompt(tokenizer, config))
         self._at_each_call = "tool_calls" in settings.metrics
-        self._at_last_turn = not self._at_each_call or len(settings.metrics) > 1
+        self._at_last_turn = not self._at_each_call or len(settings.text_metrics) > 1
 
     def __call__(self, rows: Sequence[Row | BadRow]) -> Prompts:
         builder, references, turns, bad = ExamplesBuilder(), [], [], BadRows()
@@ -100,7 +100,7 @@ class PromptEncoder:
             asked = self._turns(chat, prompt.example, references, is_negative=self._is_negative(Fields(row)))
         else:
             asked = [_Asked(prompt.example, references)] * self._at_last_turn
-        if encoded and self.settings.metrics and any(without_reasoning(text) != text for text in references):
+        if encoded and self.settings.text_metrics and any(without_reasoning(text) != text for text in references):
             self.warnings.add("An encoded example is judged with its reasoning. To judge the answer alone, give rows.")
         if not asked:
             self.warnings.add("A row has no tool call to compare with, so it is left out.")

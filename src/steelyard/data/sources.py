@@ -32,6 +32,7 @@ class DataSource:
     # What the rows depend on, where that is known: files, or a Dataset.
     files: list[Path] = field(default_factory=list)
     dataset: Any = None
+    transform: str = ""  # names what `read` does to their rows, for the cache
 
     def rows(self, expected: Collection[str], settings: ReadSettings) -> Iterator[Row | BadRow]:
         unreadable = 0
@@ -46,6 +47,8 @@ class DataSource:
 
 
 def open_source(data: Any, settings: ReadSettings) -> DataSource:
+    if isinstance(data, DataSource):
+        return data
     if isinstance(data, str | os.PathLike):
         return _named_source(os.fspath(data), settings)
     if _is_a(data, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
@@ -68,6 +71,12 @@ def open_source(data: Any, settings: ReadSettings) -> DataSource:
         f"Data of type {type(data).__name__} cannot be read. Give a path, a hub name, a Dataset, a DataFrame "
         "or a list of dicts."
     )
+
+
+def check_exists(name: str) -> None:
+    """Refuses a mistyped path, without loading any library. What may be a name on the hub passes."""
+    if not (_is_saved_dataset(name) or _files(name)[0] or _is_hub_name(name)):
+        _missing(name)
 
 
 def has_splits(data: Any) -> bool:

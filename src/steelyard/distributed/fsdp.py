@@ -31,6 +31,11 @@ def is_sharded(model: nn.Module) -> bool:
     return hasattr(type(model), "unshard")
 
 
+def compute_dtype(model: nn.Module) -> torch.dtype | None:
+    """Returns the dtype in which a sharded model's weights are gathered, if its mixed-precision policy has one."""
+    return compat.fsdp_policy(model).param_dtype if is_sharded(model) else None
+
+
 def full_tensor(tensor: Tensor) -> Tensor:
     """All-gathers a tensor that may be sharded. Every rank must call it."""
     return tensor.full_tensor() if _is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
@@ -79,8 +84,9 @@ def in_lockstep(model: nn.Module, ranks: Ranks) -> Iterator[None]:
     inputs = {"input_ids": tokens}
     if _transformer_of(model).config.is_encoder_decoder:
         inputs["decoder_input_ids"] = tokens
-    while ranks.any(False):
-        model(**inputs, use_cache=False)
+    with torch.no_grad():
+        while ranks.any(False):
+            model(**inputs, use_cache=False)
 
 
 def _transformer_of(model: nn.Module) -> Any:

@@ -1,16 +1,21 @@
-"""The public functions `evaluate`, `score_choices` and `generate`."""
+"""The public functions `evaluate`, `predict`, `score_choices` and `generate`."""
 
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from steelyard.data.chat.replies import ChatTurn
+from steelyard.data.encode import is_encoded
 from steelyard.data.prompts import PromptEncoder
 from steelyard.errors import SteelyardError
+from steelyard.evals.auto_kind import asks_for_generation
 from steelyard.evals.results import results_path
 from steelyard.evals.runner import Runner, evaluation_mode
 from steelyard.evals.sets import (
+    EvalSet,
     prepare_eval_sets,
     read_eval_data,
     run_and_write,
@@ -38,7 +43,7 @@ def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any], **settings: A
             and results are written to `out/NAME.results.jsonl`.
     """
     parsed = parse(EvaluateSettings, settings)
-    sets = prepare_eval_sets(evals, tokenizer, introspect.transformer_of(model).config, parsed)
+    sets = prepare_eval_sets(evals, tokenizer, introspect.data_config(model), parsed)
     warn_of_unused_generation(sets, parsed)
     metrics: dict[str, Any] = {}
     for eval_set in sets:
@@ -46,6 +51,43 @@ def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any], **settings: A
         warn_if_no_metrics(result, eval_set.name)
         metrics |= result.metrics
     return metrics
+
+
+@run_scope()
+def predict(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> list[dict[str, Any]]:
+    """Returns each row with the model's `prediction`: a choice's index, a class, or generated text.
+
+    Args:
+        rows: Data as `encode` takes it. A list of strings is a list of prompts.
+        **settings: Those of `evaluate`. `out` names a new file, to which the rows are written too.
+    """
+    parsed = parse(EvaluateSettings, settings)
+    path = Path(parsed.out).expanduser() if parsed.out else None
+    if path and os.path.lexists(path):
+        raise SteelyardError(f"out: {parsed.out} exists. Name a new file.")
+    if isinstance(rows, list) and all(isinstance(row, str) and not os.path.exists(row) for row in rows):  # noqa: PTH110
+        rows = [{"prompt": row} for row in rows]
+        if not rows:
+            return []
+    eval_set = prediction_set(rows, tokenizer, introspect.data_config(model), parsed)
+    evaluation = run_and_write(model, tokenizer, eval_set, parsed, path).evaluation
+    assert evaluation is not None
+    return list(evaluation.rows())
+
+
+def prediction_set(
+    data: Any, tokenizer: Any, config: Any, settings: EvaluateSettings, inherited: Collection[str] = ()
+) -> EvalSet:
+    """Prepares rows for `predict`. `inherited` names the generation settings that the user did not give for it."""
+    given = {"data": data}
+    if settings.eval_kind in ("auto", "loss"):  # a loss is no prediction
+        has_labels = settings.label_column or settings.labels or settings.label_names
+        given["eval_kind"] = "classes" if has_labels and not asks_for_generation(settings) else "auto"
+    if is_encoded(data):
+        given["eval_kind"] = "generate"
+    (eval_set,) = prepare_eval_sets({"data": given}, tokenizer, config, settings, default_kind="generate")
+    warn_of_unused_generation([eval_set], settings, inherited)
+    return eval_set
 
 
 @run_scope()
@@ -58,7 +100,7 @@ def score_choices(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> lis
     if isinstance(rows, list) and not rows:
         return []
     parsed = parse(EvaluateSettings, {"progress": False, "eval_kind": "choices"} | settings)
-    config = introspect.transformer_of(model).config
+    config = introspect.data_config(model)
     (eval_set,) = prepare_eval_sets({"choices": {"data": rows}}, tokenizer, config, parsed)
     evaluation = run_and_write(model, tokenizer, eval_set, parsed, results_path(parsed.out, "choices")).evaluation
     assert evaluation is not None
@@ -87,10 +129,10 @@ def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[
         prompts = [{"prompt": item} if isinstance(item, str | list | tuple) else item for item in prompts]
         if not prompts:
             return []
-    transformer = introspect.transformer_of(model)
+    transformer, config = introspect.transformer_of(model), introspect.data_config(model)
     set_settings = EvalSetSettings(**parsed.model_dump(include=set(EvalSetSettings.model_fields)))
-    data = read_eval_data("generate", prompts, set_settings, tokenizer, transformer.config, parsed.seed)
-    examples, _, turns = PromptEncoder(tokenizer, transformer.config, set_settings, data.label_names)(data.rows())
+    data = read_eval_data("generate", prompts, set_settings, tokenizer, config, parsed.seed)
+    examples, _, turns = PromptEncoder(tokenizer, config, set_settings, data.label_names)(data.rows())
 
     do_sample = parsed.do_sample
     if do_sample is None:

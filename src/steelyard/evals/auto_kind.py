@@ -13,7 +13,7 @@ from steelyard.settings.evaluation import EvalSetSettings
 
 def asks_for_generation(settings: EvalSetSettings) -> bool:
     if settings.eval_kind == "auto":
-        return bool(settings.metrics or settings.reference_column or settings.answer_pattern)
+        return bool(settings.text_metrics or settings.reference_column or settings.answer_pattern)
     return settings.eval_kind == "generate"
 
 

@@ -32,6 +32,7 @@ class EvalData:
     source: DataSource
     expected_columns: Collection[str] = ()  # what a reader of tables looks for in a header
     encoded: Examples | None = None  # for data that came tokenised
+    needs_loss: bool = False  # besides the evaluator's own metrics
 
     @property
     def label_names(self) -> dict[str, list[str]]:

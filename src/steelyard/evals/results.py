@@ -34,7 +34,8 @@ class Evaluation:
     metrics_of: Callable[[Floats], dict[str, float]]  # takes `stats` summed over any rows
     row_results: Callable[[], Iterable[RowResult]]  # in the order of `stats`
     extra_metrics: dict[str, Any] = field(default_factory=dict)  # no function of the sums, such as a confusion matrix
-    samples: list[dict[str, Any]] = field(default_factory=list)  # a few rows token by token, for the report
+    samples: list[dict[str, Any]] = field(default_factory=list)  # the worst rows token by token, for the logger
+    example_indices: list[int] | None = None  # an example for each row of `stats`; by default each input row's first
 
     def metrics(self, group_by: str | None = None) -> dict[str, Any]:
         metrics: dict[str, Any] = self.metrics_of(self.stats.sum(axis=0)) | self.extra_metrics

@@ -1,6 +1,6 @@
 """Named evaluation sets: prepared once from the user's data or the training data, then run on a model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from steelyard.data.encode import examples_of, is_encoded
 from steelyard.data.mixture import data_set, data_sets
 from steelyard.data.prompts import row_of_example
 from steelyard.data.rewards import has_reward
-from steelyard.data.rows import BadRow, Row
+from steelyard.data.rows import BadRow, Fields, Row
 from steelyard.data.sources import DataSource, open_source
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError, did_you_mean
@@ -21,6 +21,7 @@ from steelyard.evals import auto_kind
 from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.results import Evaluation, Sink, as_metrics, rows_so_far, write_rows
 from steelyard.evals.runner import Runner, evaluation_mode
+from steelyard.evals.with_loss import WithLoss, needs_loss
 from steelyard.logging import warn, warn_once
 from steelyard.plugins import EVALUATORS, load_plugin
 from steelyard.settings.base import named
@@ -28,7 +29,7 @@ from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings, Eval
 from steelyard.settings.fast_paths import switched
 from steelyard.settings.training import TrainSettings
 
-_TEMPLATE_SETTINGS = ("prompt", "completion", "label_column", "labels", "reference_column")
+_ANSWER_SETTINGS = ("completion", "label_column", "labels", "reference_column")
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,19 @@ class EvalResult(NamedTuple):
 
 
 def prepare_eval_sets(
-    evals: Any, tokenizer: Any, config: Any, shared: EvaluateSettings | TrainSettings, default_kind: str = "loss"
+    evals: Any,
+    tokenizer: Any,
+    config: Any,
+    shared: EvaluateSettings | TrainSettings,
+    default_kind: str = "loss",
+    best_metric: str | None = None,
 ) -> list[EvalSet]:
     """Reads, checks and tokenises the user's sets.
 
     Args:
         evals: Maps each name to data, to a dict of `data` and that set's settings, or to a function.
         default_kind: The evaluator for a set that shows no sign of needing another.
+        best_metric: `NAME/METRIC`. If it is a metric of the loss, that set gives the loss too.
     """
     with _errors_prefixed("evals"):
         evals = named(evals) if evals else {}
@@ -72,12 +79,13 @@ def prepare_eval_sets(
             continue
         with _errors_prefixed(f"Evaluation set {name}"):
             data = read_eval_data(name, given.data, given.settings, tokenizer, config, shared.seed)
+            data = replace(data, needs_loss=needs_loss(name, given.settings, best_metric))
             if not is_encoded(given.data):
                 overridden = evals[name] if type(evals[name]) is dict else {}
                 sets.append(_from_rows(data, overridden, default_kind))
                 continue
             kind = auto_kind.kind_of_examples(given.settings, has_labels=False)
-            if kind != "generate":
+            if kind != "generate" or data.needs_loss:
                 data = replace(data, encoded=examples_of(given.data, tokenizer, config, given.settings))
             sets.append(_build(kind, data))
     return sets
@@ -114,7 +122,8 @@ def eval_set_from_training(
 
     with _errors_prefixed(f"Evaluation set {name}"):
         source = DataSource(name, read_rows, {settings.label_column or "label": stats_of(examples).label_names})
-        return _build(kind, EvalData(name, settings, tokenizer, config, shared.seed, source, encoded=examples))
+        data = EvalData(name, settings, tokenizer, config, shared.seed, source, encoded=examples)
+        return _build(kind, replace(data, needs_loss=needs_loss(name, settings, shared.best_metric)))
 
 
 def needs_whole_rows(settings: TrainSettings) -> bool:
@@ -142,8 +151,13 @@ def _from_rows(data: EvalData, overridden: Mapping[str, Any], default_kind: str)
         raise SteelyardError(f"There are no rows in {data.source.name}.")
     first = next((row.fields for row in rows if isinstance(row, Row)), {})
     has_choices = auto_kind.is_multiple_choice(first, settings)
-    if not auto_kind.inherits_templates(first, settings, default_kind, has_choices=has_choices):
-        settings = settings.model_copy(update={name: None for name in _TEMPLATE_SETTINGS if name not in overridden})
+    for unused in ((), _ANSWER_SETTINGS, ("prompt", *_ANSWER_SETTINGS)):
+        candidate = settings.model_copy(update={name: None for name in unused if name not in overridden})
+        # A row with a completion of its own may still need the template for its prompt.
+        applies = unused != _ANSWER_SETTINGS or Fields(first).has("completion")
+        if applies and auto_kind.inherits_templates(first, candidate, default_kind, has_choices=has_choices):
+            break
+    settings = candidate
     if settings.reward_column and "reward_column" not in overridden and not has_reward(first, settings.reward_column):
         settings = settings.model_copy(update={"reward_column": None, "reward_group": None})
     kind = auto_kind.kind_of_row(first, settings, default_kind, has_choices=has_choices)
@@ -154,6 +168,10 @@ def _from_rows(data: EvalData, overridden: Mapping[str, Any], default_kind: str)
 
 def _build(kind: str, data: EvalData) -> EvalSet:
     evaluator: Evaluator = load_plugin(EVALUATORS, kind).EVALUATOR(data)
+    if data.needs_loss and kind == "choices":
+        warn(f"{data.name} has choices, which are judged by accuracy, so it gives no loss.")
+    elif data.needs_loss and kind != "loss":
+        evaluator = WithLoss(data, evaluator)
     if data.settings.group_by:
         _check_group_by(data.settings.group_by, evaluator.examples)
     return EvalSet(data.name, data.settings, evaluator)
@@ -179,12 +197,14 @@ def _errors_prefixed(prefix: str) -> Iterator[None]:
         raise SteelyardError(f"{prefix}: {error}") from error.__cause__
 
 
-def warn_of_unused_generation(sets: Sequence[EvalSet], shared: EvalSetSettings) -> None:
+def warn_of_unused_generation(
+    sets: Sequence[EvalSet], shared: EvalSetSettings, inherited: Collection[str] = ()
+) -> None:
     """Warns of each generation setting that was given, to all sets or to one, and that no set will follow."""
     others = [eval_set for eval_set in sets if not eval_set.generates]
     for name in (*GenerateSettings.model_fields, "time_budget"):
         value = getattr(shared, name)
-        unused_by_all = value is not None and len(others) == len(sets)
+        unused_by_all = value is not None and len(others) == len(sets) and name not in inherited
         if unused_by_all or any(getattr(eval_set.settings, name) != value for eval_set in others):
             warn(f"{name} has no effect on a set that does not generate. Give it metrics, such as rouge.")
 

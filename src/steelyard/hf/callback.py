@@ -5,15 +5,26 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback
 
-from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.errors import SteelyardError, counted, did_you_mean
 from steelyard.evals.results import results_path
-from steelyard.evals.sets import EvalSet, prepare_eval_sets, warn_of_unused_generation
-from steelyard.hf import integration
+from steelyard.evals.sets import EvalSet, prepare_eval_sets, warn_if_no_metrics, warn_of_unused_generation
+from steelyard.hf import checks, feeding, integration
+from steelyard.logging import run_scope
 from steelyard.model import introspect, patches
-from steelyard.settings.base import parse
-from steelyard.settings.evaluation import EvaluateSettings
+from steelyard.progress import show
+from steelyard.settings.base import parse, part_of
+from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings
+
+_ON_THE_ANSWER = ("completion", "label_column", "labels")
+
+
+class CallbackSettings(EvaluateSettings):
+    """All that `EvalCallback` takes."""
+
+    eval_train: bool = False
 
 
 class EvalCallback(TrainerCallback):
@@ -25,23 +36,28 @@ class EvalCallback(TrainerCallback):
 
     Args:
         evals: Sets by name, as `sy.evaluate` takes them.
-        **settings: Those of `sy.evaluate`. `out` is by default `evals` in the trainer's `output_dir`.
+        **settings: Those of `sy.evaluate`, and `eval_train`. The trainer's templates, other settings on data and
+            generation arguments are the defaults. `out` is by default `evals` in the trainer's `output_dir`.
     """
 
-    def __init__(self, trainer: Any, evals: Mapping[str, Any], **settings: Any) -> None:
+    @run_scope()
+    def __init__(self, trainer: Any, evals: Mapping[str, Any] | None = None, **settings: Any) -> None:
         if not isinstance(trainer, Trainer):
             raise SteelyardError("Give the trainer first: trainer.add_callback(EvalCallback(trainer, evals)).")
-        integration.check_whole_model(trainer)
-        defaults = {"out": Path(trainer.args.output_dir) / "evals", "progress": not trainer.args.disable_tqdm}
-        self._trainer, self._settings = trainer, parse(EvaluateSettings, defaults | settings)
-        config = introspect.transformer_of(trainer.model).config
-        self._sets = prepare_eval_sets(evals, integration.tokenizer_of(trainer), config, self._settings)
+        checks.check_parallelism(trainer)
+        defaults = integration.inherited_settings(trainer) | {"out": Path(trainer.args.output_dir) / "evals"}
+        if settings.keys() & {"completion", "label_column"}:  # either says what the answer is
+            defaults = {name: value for name, value in defaults.items() if name not in _ON_THE_ANSWER}
+        self._trainer, self._settings = trainer, parse(CallbackSettings, defaults | settings)
+        self._announces = settings.get("progress", True)
+        self._sets = self._prepared_sets(evals)
         if not self._sets:
             raise SteelyardError('evals is empty. Map names to data, as in {"val": "val.jsonl"}.')
-        warn_of_unused_generation(self._sets, self._settings)
+        warn_of_unused_generation(self._sets, self._settings, defaults.keys() - settings.keys())
+        checks.check_generation(trainer, generates=any(eval_set.generates for eval_set in self._sets))
         self._scheduled = set()  # the sets that were given an eval_every
         for eval_set in self._sets:
-            given = evals[eval_set.name] if type(evals) is dict else None
+            given = evals.get(eval_set.name) if type(evals) is dict else None
             if "eval_every" in settings or (type(given) is dict and "eval_every" in given):
                 self._scheduled.add(eval_set.name)
         self._latest: dict[str, tuple[int, dict[str, float]]] = {}  # for each set, a step and its metrics
@@ -51,6 +67,9 @@ class EvalCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._latest.clear()
+        if self._announces and state.is_world_process_zero:
+            for eval_set in self._sets:
+                show(f"EvalCallback evaluates {eval_set.name} {self._schedule_of(eval_set)}.")
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step == 0:  # by now every tracker has started
@@ -69,6 +88,45 @@ class EvalCallback(TrainerCallback):
         if args.eval_strategy != "no":  # a set without an eval_every then follows the trainer
             due = [eval_set for eval_set in due if eval_set.name in self._scheduled]
         self._run_due(due, control)
+
+    def _prepared_sets(self, evals: Any) -> list[EvalSet]:
+        trainer, settings = self._trainer, self._settings
+        model = integration.tokenizer_of(trainer), introspect.data_config(trainer.model)
+        if type(evals) is dict and (formatting := getattr(trainer, "steelyard_formatting", None)):
+            evals = {name: formatting(given, settings, where_it_fits=True) for name, given in evals.items()}
+        sets = prepare_eval_sets(evals, *model, settings, best_metric=self._best_metric)
+        if not settings.eval_train:
+            return sets
+        data = trainer.train_dataset
+        if any(eval_set.name == "train" for eval_set in sets):
+            raise SteelyardError("Two evaluation sets would be named train. Rename yours.")
+        if data is None or isinstance(data, IterableDataset):
+            raise SteelyardError("eval_train needs a train_dataset with an end. Give some of its rows as a set.")
+        if isinstance(data, feeding.TrainItems):
+            shared = dict(part_of(settings, EvalSetSettings)) | {
+                "seed": settings.seed,
+                "best_metric": self._best_metric,
+            }
+            return sets + data.as_eval_sets(trainer.steelyard_settings.model_copy(update=shared))
+        # Another trainer's rows are tokens already, so no template applies.
+        tokenised = {"data": data, "eval_kind": "loss", "metrics": [], **dict.fromkeys(("prompt", *_ON_THE_ANSWER))}
+        return sets + prepare_eval_sets({"train": tokenised}, *model, settings)
+
+    def _schedule_of(self, eval_set: EvalSet) -> str:
+        args, every, times = self._trainer.args, eval_set.settings.eval_every, ["at step 0"]
+        follows = args.eval_strategy != "no" and (
+            eval_set.name not in self._scheduled or self._has_best_metric(eval_set)
+        )
+        if follows:
+            when = (
+                "each epoch"
+                if args.eval_strategy == "epoch"
+                else f"every {counted(self._trainer.state.eval_steps, 'step')}"
+            )
+            times.append(f"with the trainer's evaluation ({when})")
+        if every != "end" and (args.eval_strategy == "no" or eval_set.name in self._scheduled):
+            times.append("after each epoch" if every == "epoch" else f"every {counted(int(every), 'step')}")
+        return f"{', '.join(times)} and at the end"
 
     def _run_due(self, due: list[EvalSet], control: Any) -> None:
         if control.should_training_stop:
@@ -110,7 +168,9 @@ class EvalCallback(TrainerCallback):
         for eval_set in sets:
             if not self._is_current(eval_set):
                 start = time.perf_counter()
-                metrics = integration.evaluate(trainer, eval_set, self._settings, self._path(eval_set))
+                result = integration.evaluate(trainer, eval_set, self._settings, self._path(eval_set))
+                warn_if_no_metrics(result, eval_set.name)
+                metrics = result.metrics
                 metrics[f"{eval_set.name}/seconds"] = time.perf_counter() - start
                 self._check_best_metric(eval_set, metrics)
                 self._latest[eval_set.name] = step, metrics

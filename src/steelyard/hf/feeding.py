@@ -8,8 +8,9 @@ import torch
 from torch.utils.data import Dataset
 from transformers import BatchEncoding
 
-from steelyard.evals.sets import EvalSet, prepare_eval_sets
-from steelyard.example import Example
+from steelyard.data.mixture import named_sets
+from steelyard.evals.sets import EvalSet, eval_set_from_training, prepare_eval_sets
+from steelyard.example import Example, ExampleArrays
 from steelyard.settings.training import TrainSettings
 from steelyard.training.reference import Reference
 from steelyard.training.step_source import Member
@@ -23,6 +24,7 @@ class TrainItems(Dataset[BatchEncoding]):
         train_data = TrainData(data, None, tokenizer, config, settings)
         self.stop_tokens, self.steps, self._sets = train_data.stop_tokens, train_data.steps, dict(train_data.sets)
         self.labels, self.objective = train_data.labels, settings.objective
+        self._given, self._model = named_sets(data), (tokenizer, config)
         self._groups = list(chain.from_iterable(train_data.steps.groups.values()))
 
     def __len__(self) -> int:
@@ -33,6 +35,23 @@ class TrainItems(Dataset[BatchEncoding]):
         examples = [self._sets[name][member] for name, member in members]
         # Grouping by length reads input_ids from a BatchEncoding, and remove_unused_columns strips only a dict.
         return BatchEncoding({"input_ids": _tokens(examples), "examples": examples, "members": members})
+
+    def with_arrays(self, index: int) -> BatchEncoding:
+        """Returns an item whose `members` are its examples' arrays, and so outlive this set."""
+        item = self[index]
+        item["members"] = self.steps.read(item["members"])
+        return item
+
+    def arrays(self, draws: Sequence[Sequence[Member]]) -> list[ExampleArrays]:
+        return self.steps.arrays(draws)
+
+    def as_eval_sets(self, settings: TrainSettings) -> list[EvalSet]:
+        """Makes the set `train`, or of several training sets `NAME-train`."""
+        names = {name: f"{name}-train" if len(self._sets) > 1 else "train" for name in self._sets}
+        return [
+            eval_set_from_training(names[name], examples, self._given[name], *self._model, settings)
+            for name, examples in self._sets.items()
+        ]
 
     def prepare(self, reference: Reference, eval_sets: list[EvalSet]) -> None:
         """Adds the objective's columns to what `steps` reads."""
@@ -65,12 +84,20 @@ class EvalItems(Dataset[BatchEncoding]):
         return BatchEncoding({"input_ids": _tokens(examples), "examples": examples})
 
 
+def as_data(data: Any) -> Any:
+    """Turns a trainer's items back into examples. Other data stays as it is."""
+    if isinstance(data, TrainItems | EvalItems):
+        return [example for index in range(len(data)) for example in data[index]["examples"]]
+    return data
+
+
 def collate(items: Sequence[BatchEncoding]) -> dict[str, Any]:
     """Joins items, which are packed only later. For each, `sizes` counts its examples and `members` locates them."""
     return {
         "examples": [example for item in items for example in item["examples"]],
         "sizes": [len(item["examples"]) for item in items],
         "members": [item.get("members") for item in items],
+        "share": 1.0,
     }
 
 

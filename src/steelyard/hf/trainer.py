@@ -1,46 +1,49 @@
 """`WeightedLossMixin` and `WeightedTrainer`."""
 
-import inspect
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NoReturn
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
-from transformers.trainer_utils import EvalLoopOutput
+from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, speed_metrics
 
+from steelyard.data.dataset import Examples
+from steelyard.data.mixture import named_sets
 from steelyard.devices import HALF_DTYPES, input_device, mixed_precision
+from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
-from steelyard.hf import feeding, integration
+from steelyard.evals.api import prediction_set
+from steelyard.evals.sets import warn_if_no_metrics
+from steelyard.example import Floats
+from steelyard.hf import checks, feeding, integration, options, overrides, sft
+from steelyard.hf.arguments import Arguments, load_model
+from steelyard.hf.arguments import TrainerSettings as TrainerSettings
+from steelyard.hf.formatting import RowFormatting
 from steelyard.hf.reference import ReferenceSaver, restore
+from steelyard.hf.streaming import StreamedBatches
 from steelyard.logging import run_scope, warn
 from steelyard.losses.base import Denominators
-from steelyard.losses.selection import needs_reference, with_imported_objective
-from steelyard.losses.step import MicroBatch, StepLoss, checked_examples, dummy_loss, example_indices
+from steelyard.losses.selection import needs_reference
+from steelyard.losses.step import MicroBatch, StepLoss, checked_examples, dummy_loss, dummy_passes, example_indices
 from steelyard.model import introspect, loading, patches
 from steelyard.model.fast_paths import faster_ops
+from steelyard.model.kernels.compiled import compiled_layers
 from steelyard.model.loss_scale import scaled_gradients, static_loss_scale
 from steelyard.model.memory import micro_batch_tokens
-from steelyard.settings.base import Count, parse
-from steelyard.settings.data import DataSettings
-from steelyard.settings.evaluation import ChoiceSettings
-from steelyard.settings.fast_paths import FastPathSettings, switched
-from steelyard.settings.training import ObjectiveSettings, TrainSettings
+from steelyard.settings.base import parse
+from steelyard.settings.evaluation import EvaluateSettings
+from steelyard.settings.fast_paths import switched
+from steelyard.settings.training import TrainSettings
 from steelyard.training.reference import Reference, scored
 
 _Base: Any = object  # so that a type checker allows what the mixin takes from the trainer after it
-
-
-class TrainerSettings(ObjectiveSettings, ChoiceSettings, DataSettings, FastPathSettings):
-    """All that a weighted trainer takes besides the Trainer's own arguments."""
-
-    micro_batch_tokens: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -50,76 +53,81 @@ class _Work:
     step_loss: StepLoss
     denominators: Denominators  # of the whole step, on all ranks
     micro_batch: MicroBatch | None = None  # None for all of `step_loss`
+    losses: list[Tensor] = field(default_factory=list)  # what the mixin's `compute_loss` has returned for it
 
 
 class WeightedLossMixin(_Base):
-    """Gives a subclass of `Trainer` Steelyard's loss. Put it first: `class Mine(WeightedLossMixin, MyTrainer)`.
+    """Gives a subclass of `Trainer` or `SFTTrainer` Steelyard's loss. Put it first: `Mine(WeightedLossMixin, ...)`.
 
-    `train_dataset` and `eval_dataset` are examples, or whatever `sy.encode` takes. The settings on data and on the
-    objective, `micro_batch_tokens` and `fast_paths` are keyword arguments; all others go to the trainer.
+    `model` may be a name, and `train_dataset` and `eval_dataset` are examples, or whatever `sy.encode` takes.
+    `peft_config`, `formatting_func`, the settings on data and on the objective, `micro_batch_tokens` and `fast_paths`
+    are keyword arguments; all others go to the trainer.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        order = cls.__mro__
-        later = order[order.index(WeightedLossMixin) + 1 :]
-        if Trainer in order and Trainer not in later:
+        later = cls.__mro__[cls.__mro__.index(WeightedLossMixin) + 1 :]
+        if Trainer in cls.__mro__ and Trainer not in later:
             raise SteelyardError(f"WeightedLossMixin has no effect after the trainer. Put it first in {cls.__name__}.")
-        for base in (base for base in later if base is not Trainer):
-            if base.__module__.startswith("trl."):
-                raise SteelyardError(
-                    f"{base.__name__} tokenises and packs rows itself, which loses their weights. Derive "
-                    f"{cls.__name__} from WeightedTrainer, which reads the same rows."
-                )
-            if "compute_loss" in vars(base):
-                warn(f"WeightedLossMixin replaces {base.__name__}.compute_loss, which will not be called.")
+        checks.check_bases(cls.__name__, later)
 
+    @run_scope()
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        signature = inspect.signature(super().__init__)
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-        ours = [
-            name
-            for name in kwargs
-            if name not in signature.parameters and (name in TrainerSettings.model_fields or not takes_any)
-        ]
-        given = with_imported_objective(parse(TrainerSettings, {name: kwargs.pop(name) for name in ours}))
-        if any(inspect.isfunction(callback) for callback in kwargs.get("callbacks") or ()):
-            raise SteelyardError("callbacks: a Trainer takes a TrainerCallback. A function (event) is for sy.train.")
-        collator = (signature.bind_partial(*args, **kwargs).arguments | kwargs).get("data_collator")
-        if any(inspect.isfunction(callback) for callback in kwargs.get("callbacks") or ()):
-            raise SteelyardError("callbacks: a Trainer takes a TrainerCallback. A function (event) is for sy.train.")
-        super().__init__(*args, **kwargs)
+        arguments, is_sft = Arguments(super().__init__, args, kwargs), sft.is_sft_trainer(type(self))
+        function = arguments.take("formatting_func") if is_sft or not arguments.names("formatting_func") else None
+        peft_config = None if is_sft or arguments.names("peft_config") else arguments.take("peft_config")
+        given, has_collator = arguments.take_settings(), arguments["data_collator"] is not None
+        if not is_sft:
+            load_model(arguments, peft_config)
+        with sft.constructing(self, arguments) if is_sft else nullcontext():
+            super().__init__(*arguments.args, **arguments.kwargs)
         introspect.unwrap(self.model)
-        integration.check_training(self, has_collator=collator is not None)
-        if type(self.args).__module__.startswith("trl."):
+        checks.check_training(self, has_collator=has_collator)
+        options.keep_ligers_layers(self.args)
+
+        self.steelyard_formatting = RowFormatting(function)
+        if is_sft:
+            given = sft.with_sft_config(given, self, integration.tokenizer_of(self))
+            whole_chats = not (self.args.assistant_only_loss or given.prompt_weight)
+            self.steelyard_formatting = RowFormatting(function, self.args.dataset_text_field, whole_chats)
+        elif sft.is_library_class(type(self.args)):
             warn(
-                f"Of {type(self.args).__name__}, only the fields of TrainingArguments apply. "
-                "Give max_length and other settings on data to the trainer itself."
+                f"Of {type(self.args).__name__}, only the fields of TrainingArguments apply. Give max_length and "
+                "other settings on data to the trainer itself, or derive it from WeightedLossMixin and SFTTrainer."
             )
-        integration.check_objective(self, given)
+        checks.check_objective(self, given)
         batch_size = self.get_total_train_batch_size(self.args)
-        self._weighting = TrainSettings().model_copy(
+        self.steelyard_settings = TrainSettings().model_copy(
             update=dict(given) | {"batch_size": batch_size, "progress": not self.args.disable_tqdm}
         )
         self.data_collator = feeding.collate
         # Either stops the Trainer from dividing by the accumulation; the first is newer than transformers 5.17.
         self.loss_is_scaled_for_ga = self.model_accepts_loss_kwargs = True
         self._max_tokens: int | None = None
-        self._is_prepared = False
+        self._is_prepared, self._compiles, self._patches = False, False, ExitStack()
+        self._resumed_from: str | bool | None = None
         self._step_metrics = integration.StepMetrics()
-        self.train_dataset: Any = self._items(feeding.TrainItems, self.train_dataset)
+        self.train_dataset: Any = self._train_items(self.train_dataset)
         self.eval_dataset: Any = (
-            {name: self._items(feeding.EvalItems, data) for name, data in self.eval_dataset.items()}
+            {name: self._eval_items(data) for name, data in self.eval_dataset.items()}
             if isinstance(self.eval_dataset, dict)
-            else self._items(feeding.EvalItems, self.eval_dataset)
+            else self._eval_items(self.eval_dataset)
         )
 
     @run_scope()
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        self.train_dataset, self._max_tokens = self._items(feeding.TrainItems, self.train_dataset), None
-        with switched(self._weighting.fast_paths):
-            self._prepare_data(resume_from_checkpoint)
+        self.train_dataset, self._max_tokens = self._train_items(self.train_dataset), None
+        self._is_prepared, self._resumed_from = False, resume_from_checkpoint
+        with self._patches, switched(self.steelyard_settings.fast_paths):
+            self._compiles = self._patches.enter_context(options.without_trainers_versions(self))
+            if not self.is_fsdp_enabled:  # there only rank 0 may have the weights, until the model is sharded
+                self._prepare_data()
             return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        if isinstance(self.train_dataset, StreamedBatches):
+            return DataLoader(self.train_dataset, batch_size=None, collate_fn=dict)
+        return super().get_train_dataloader()
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Adds the objective's metrics to the training loss, as means over the steps since they were last logged."""
@@ -149,22 +157,30 @@ class WeightedLossMixin(_Base):
             self._max_tokens = self._prepare_model()
         work = self._work(model, inputs)
         micro_batches = work.step_loss.micro_batches(self._max_tokens)
+        if is_sharded := fsdp.is_sharded(model):
+            micro_batches += [[]] * dummy_passes(micro_batches, Ranks.present())
         # DDP needs exactly one synchronised forward pass from each rank. Where there is none, an idle one is added.
         if not micro_batches or (self.args.world_size > 1 and len(micro_batches[-1]) > 1):
             micro_batches.append([])
-        losses = []
-        for micro_batch in micro_batches:
+        longest = max((len(each.source or each.tokens) for each in inputs["examples"]), default=1)
+        accumulates = len(micro_batches) > 1 or self.args.gradient_accumulation_steps > 1
+        losses, tokens = [], work.denominators["tokens"]
+        for number, micro_batch in enumerate(micro_batches, start=1):
             micro_inputs = {
                 "examples": [inputs["examples"][index] for index in example_indices(micro_batch)],
-                "work": replace(work, micro_batch=micro_batch),
+                "share": self.args.world_size * sum(len(batch.targets.target) for batch in micro_batch) / tokens,
+                "work": replace(work, micro_batch=micro_batch, losses=[]),
             }
             with (
-                nullcontext() if micro_batch is micro_batches[-1] else self.accelerator.no_sync(model),
+                # Under FSDP, a pass without synchronisation would keep whole gradients.
+                nullcontext() if is_sharded or number == len(micro_batches) else self.accelerator.no_sync(model),
                 faster_ops(model, integration.precision_of(self)),
-                patches.without_dropout(model, needs_reference(self._weighting)),
-                self._loss_scaling(work.denominators["tokens"]),
+                patches.without_dropout(model, needs_reference(self.steelyard_settings)),
+                options.neftune(model, self.args.neftune_noise_alpha, longest),
+                self._loss_scaling(tokens),
+                self._checking_override(accumulates),
             ):
-                losses.append(super().training_step(model, micro_inputs, int(work.denominators["tokens"])))
+                losses.append(super().training_step(model, micro_inputs, int(tokens)))
         return torch.stack(losses).sum().to(self.args.device)
 
     def compute_loss(
@@ -172,7 +188,8 @@ class WeightedLossMixin(_Base):
     ) -> Any:
         """Returns a micro-batch's share of its step's loss, times the world size, since DDP averages gradients.
 
-        `inputs["examples"]` are its examples. For a batch straight from the data loader, that batch's own loss.
+        `inputs["examples"]` are its examples, and `inputs["share"]` is the factor for a term that an override adds.
+        For a batch straight from the data loader, it returns that batch's own loss.
         """
         work = self._work(model, inputs)
         micro_batches = work.step_loss.micro_batches() if work.micro_batch is None else [work.micro_batch]
@@ -187,13 +204,14 @@ class WeightedLossMixin(_Base):
                 work.step_loss, work.micro_batch, results[0].log_odds if results else None, work.denominators
             )
         loss = loss * (self.args.world_size if "work" in inputs else 1)
+        work.losses.append(loss)
         return (loss, {"loss": loss}) if return_outputs else loss
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
         """Returns a loader of the whole set. `evaluation_loop` splits it among the ranks, and repeats no row."""
         if isinstance(eval_dataset, str) and isinstance(self.eval_dataset, dict):
             eval_dataset = self.eval_dataset.get(eval_dataset, eval_dataset)
-        items = self._items(feeding.EvalItems, self.eval_dataset if eval_dataset is None else eval_dataset)
+        items = self._eval_items(self.eval_dataset if eval_dataset is None else eval_dataset)
         if items is None:
             raise SteelyardError("There is nothing to evaluate. Give the trainer an eval_dataset, or an EvalCallback.")
         return DataLoader(items, self.args.eval_batch_size, collate_fn=feeding.collate)
@@ -207,16 +225,52 @@ class WeightedLossMixin(_Base):
         metric_key_prefix: str = "eval",
     ) -> Any:
         """Computes the metrics of a loss set, each as a total over a total."""
-        items = self._items(feeding.EvalItems, dataloader.dataset)
-        results = integration.evaluate(self, items.eval_set, self._weighting)
-        metrics = {f"{metric_key_prefix}_{name.partition('/')[2]}": value for name, value in results.items()}
+        if self.is_in_train:
+            self._prepare_data()
+        items = self._eval_items(dataloader.dataset)
+        result = integration.evaluate(self, items.eval_set, self.steelyard_settings)
+        warn_if_no_metrics(result, items.eval_set.name)
+        metrics = _prefixed(result.metrics, metric_key_prefix)
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=len(items))
 
-    def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise SteelyardError(
-            "predict returns all logits, which are never made. Use trainer.evaluate for the loss, and sy.logprobs, "
-            "sy.score_choices or sy.generate on trainer.model for each row."
-        )
+    @run_scope()
+    def predict(
+        self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test", **settings: Any
+    ) -> Any:
+        """Returns as `predictions` the rows of `sy.predict`, whose settings it takes, and not logits.
+
+        Where the rows have answers, `metrics` has those of the predictions, and the loss.
+        """
+        start, parsed = time.time(), parse(EvaluateSettings, integration.inherited_settings(self) | settings)
+        data = feeding.as_data(list(test_dataset) if isinstance(test_dataset, Iterator) else test_dataset)
+        formatted = self.steelyard_formatting(data, parsed, where_it_fits=True)
+        config, inherited = introspect.data_config(self.model), integration.generation_settings(self)
+        eval_set = prediction_set(formatted, integration.tokenizer_of(self), config, parsed, inherited)
+        checks.check_generation(self, generates=eval_set.generates)
+        metrics, evaluation = integration.evaluate(self, eval_set, parsed)
+        assert evaluation is not None
+        items = None
+        with suppress(SteelyardError):  # rows without answers have no loss
+            items = self._eval_items(data)
+        if items is not None:
+            metrics = integration.evaluate(self, items.eval_set, self.steelyard_settings).metrics | metrics
+        rows = list(evaluation.rows())
+        metrics = _prefixed(metrics, metric_key_prefix) | speed_metrics(metric_key_prefix, start, len(rows))
+        self.control: Any = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
+        return PredictionOutput(rows, None, metrics)
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """Keeps `SFTTrainer` from tokenising and packing the rows, which would lose their weights."""
+        return dataset
+
+    @contextmanager
+    def _checking_override(self, accumulates: bool) -> Iterator[None]:
+        if getattr(self.compute_loss, "__func__", None) is WeightedLossMixin.compute_loss:
+            yield
+            return
+        checked = overrides.checked(self.compute_loss, accumulates=accumulates)
+        with patches.replaced_attribute(self, "compute_loss", checked):
+            yield
 
     @contextmanager
     def _loss_scaling(self, tokens: float) -> Iterator[None]:
@@ -235,23 +289,31 @@ class WeightedLossMixin(_Base):
         ):
             yield
 
-    def _items(self, kind: type[feeding.TrainItems | feeding.EvalItems], data: Any) -> Any:
-        if (
-            isinstance(data, feeding.TrainItems)
-            and kind is feeding.TrainItems
-            and data.objective != self._weighting.objective
-        ):
+    def _train_items(self, data: Any) -> Any:
+        settings = self.steelyard_settings
+        if isinstance(data, feeding.TrainItems | StreamedBatches) and data.objective != settings.objective:
             raise SteelyardError("train_dataset is encoded for another trainer's objective. Give this one the rows.")
-        if data is None or isinstance(data, kind):
+        if data is None or isinstance(data, feeding.TrainItems | StreamedBatches):
             return data
-        if isinstance(data, feeding.TrainItems | feeding.EvalItems):
-            data = [example for index in range(len(data)) for example in data[index]["examples"]]
-        if isinstance(data, IterableDataset) and not self._weighting.max_rows:
-            raise SteelyardError("A stream is read to its end before training, and may have none. Set max_rows.")
-        settings = self._weighting
-        if kind is feeding.EvalItems and settings.objective == "choices":  # a class that a set lacks still competes
+        model = integration.tokenizer_of(self), introspect.data_config(self.model)
+        if isinstance(data, IterableDataset) and self.args.max_steps > 0 and not settings.max_rows:
+            return StreamedBatches(data, *model, settings, self.steelyard_formatting, self.args)
+        sets = named_sets(feeding.as_data(data))
+        return feeding.TrainItems(
+            {name: self.steelyard_formatting(given, settings) for name, given in sets.items()}, *model, settings
+        )
+
+    def _eval_items(self, data: Any) -> Any:
+        if data is None or isinstance(data, feeding.EvalItems):
+            return data
+        if isinstance(data, StreamedBatches):
+            raise SteelyardError("A stream that is trained on has no end. Evaluate a part of it, as in data.take(500).")
+        settings = self.steelyard_settings
+        if settings.objective == "choices":  # a class that a set lacks still competes
             settings = settings.model_copy(update={"labels": getattr(self.train_dataset, "labels", settings.labels)})
-        return kind(data, integration.tokenizer_of(self), introspect.transformer_of(self.model).config, settings)
+        data = self.steelyard_formatting(feeding.as_data(data), settings, where_it_fits=True)
+        config = introspect.data_config(self.model)
+        return feeding.EvalItems(data, integration.tokenizer_of(self), config, settings)
 
     def _work(self, model: nn.Module, inputs: dict[str, Any]) -> _Work:
         if "work" in inputs:
@@ -268,21 +330,25 @@ class WeightedLossMixin(_Base):
             raise SteelyardError(
                 "This objective takes only batches of the trainer's train_dataset, as it collates them."
             )
-        if not self._is_prepared:
-            self._prepare_data(None)
-        step_loss = StepLoss(model, self.train_dataset.steps.arrays(batch["members"]), settings)
-        step_loss.measure(partial(scored, introspect.unwrap(model), settings=settings, ranks=ALONE))
+        self._prepare_data()
+        step_loss = StepLoss(model, self.train_dataset.arrays(batch["members"]), settings)
+
+        def score(examples: Examples) -> list[Floats]:
+            with fsdp.in_lockstep(model, Ranks.present()):  # each rank has examples of its own
+                return scored(introspect.unwrap(model), examples, settings, ALONE)
+
+        step_loss.measure(score)
         return step_loss
 
-    def _prepare_data(self, checkpoint: str | bool | None) -> None:
-        """Makes the reference pass, or takes it from the checkpoint."""
-        if self.train_dataset is None:
+    def _prepare_data(self) -> None:
+        """Makes the reference pass, or takes it from the checkpoint. That is done once in each `train`."""
+        if self._is_prepared or not isinstance(self.train_dataset, feeding.TrainItems):
             return
         settings = self._settings_with_precision()
         reference = Reference(self.model, integration.tokenizer_of(self), settings, Ranks.present())
         if needs_reference(settings):
-            if checkpoint:
-                restore(reference, checkpoint, self.args.output_dir)
+            if self._resumed_from:
+                restore(reference, self._resumed_from, self.args.output_dir)
             self.remove_callback(ReferenceSaver)
             self.add_callback(ReferenceSaver(reference))
         given = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
@@ -291,25 +357,30 @@ class WeightedLossMixin(_Base):
         self._is_prepared = True
 
     def _settings_with_precision(self) -> TrainSettings:
-        return self._weighting.model_copy(update={"precision": integration.precision_of(self)})
+        return self.steelyard_settings.model_copy(update={"precision": integration.precision_of(self)})
 
     def _prepare_model(self) -> int:
         """Checks the model as training finds it, which may be new from `model_init`. Returns micro_batch_tokens."""
         model = self.model
         loading.check_trainable(model, None)
         loading.add_stop_tokens(model, integration.tokenizer_of(self), getattr(self.train_dataset, "stop_tokens", ()))
-        if any(p.requires_grad and p.dtype in HALF_DTYPES.values() for p in model.parameters()):
+        is_half = any(p.requires_grad and p.dtype in HALF_DTYPES.values() for p in model.parameters())
+        if is_half and not fsdp.compute_dtype(model):  # with a policy, those are copies of fp32 shards
             warn(
                 "Some trained weights are in half precision, where small updates vanish. "
                 "Load the model in fp32, and set bf16 or fp16 in the TrainingArguments."
             )
-        chosen = self._weighting.micro_batch_tokens
+        self._patches.enter_context(compiled_layers(model, integration.precision_of(self), self._compiles))
+        chosen = self.steelyard_settings.micro_batch_tokens
         return chosen or micro_batch_tokens(model, training=True, checkpointing=introspect.is_checkpointed(model))
+
+
+def _prefixed(metrics: dict[str, float], prefix: str) -> dict[str, float]:
+    return {f"{prefix}_{name.partition('/')[2]}": value for name, value in metrics.items()}
 
 
 class WeightedTrainer(WeightedLossMixin, Trainer):
     """A `Trainer` whose loss is `sum(|w| * l) / sum(|w|)` over each whole optimizer step, on all ranks.
 
-    It takes the Trainer's arguments. `train_dataset` and `eval_dataset` are examples, or whatever `sy.encode` takes.
-    Further keyword arguments are the settings on data and on the objective, `micro_batch_tokens` and `fast_paths`.
+    It takes the Trainer's arguments, and those that `WeightedLossMixin` adds.
     """

@@ -12,7 +12,7 @@ from steelyard.batching.layouts import Batch, Rows
 from steelyard.batching.micro_batches import computed_tokens, micro_batches, whole_groups
 from steelyard.batching.targets import ShiftedExample, Targets
 from steelyard.data.groups import group_members, with_group_ids
-from steelyard.distributed.process_group import balanced
+from steelyard.distributed.process_group import Ranks, balanced
 from steelyard.errors import SteelyardError
 from steelyard.example import Example, ExampleArrays, Floats, as_arrays
 from steelyard.logging import warn_once
@@ -136,6 +136,14 @@ def dummy_loss(model: nn.Module) -> Tensor:
     example = Example([0, 0], [0.0, 1.0], [0, 0] if has_encoder(model) else None)
     step = StepLoss(model, [as_arrays(example)], ObjectiveSettings())
     return 0 * step(step.micro_batches()[0], step.denominators).loss
+
+
+def dummy_passes(micro_batches: Sequence[MicroBatch], ranks: Ranks) -> int:
+    """Counts the passes that this rank must add, since FSDP needs the same number on every rank."""
+    by_rank = ranks.all_gather([len(micro_batch) for micro_batch in micro_batches])
+    if any(forwards > 1 for counts in by_rank for forwards in counts):
+        raise SteelyardError("parallel: fsdp cannot compare answers that this model has to run one by one. Use ddp.")
+    return max(map(len, by_rank)) - len(micro_batches)
 
 
 def checked_examples(examples: Iterable[Example]) -> list[ExampleArrays]:

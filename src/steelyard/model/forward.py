@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -78,11 +79,12 @@ def forward_batch(
         inputs = stack.enter_context(_MODEL_INPUTS[batch.input_kind](inner, batch, kv_cache))
         if paths.trim_last_mlp:
             stack.enter_context(only_at_targets(inner, batch))
-        if head is not None and paths.head != "dense":
+        if head is not None and paths.head != "dense" and fsdp.is_sharded(inner):
+            stack.enter_context(head.register_forward_pre_hook(partial(hooks.run_while_gathered, inner)))
+        elif head is not None and paths.head != "dense":
             stack.enter_context(head.register_forward_pre_hook(hooks.capture_hidden, prepend=True))
-        # As a hook, the chunked head runs inside DDP's forward. It must come before FSDP's hook, which frees the
-        # head's weight, and otherwise after a user's, which may change the logits.
-        stack.enter_context(inner.register_forward_hook(hooks.compute_output, prepend=fsdp.is_sharded(inner)))
+        # As a hook, the chunked head runs inside DDP's forward, and after a user's hook, which may change the logits.
+        stack.enter_context(inner.register_forward_hook(hooks.compute_output))
         tensors = {name: to_device(array, device) for name, array in inputs.items()}
         # The hooks would only break a compiled graph.
         return ForwardOutput(*compat.uncompiled(model)(**tensors, use_cache=False, return_dict=True))
@@ -104,6 +106,7 @@ class _HeadHooks:
         self.batch, self.paths, self.target_loss = batch, paths, target_loss
         self.hidden: Tensor | None = None
         self.autocast_dtype: torch.dtype | None = None
+        self.result: HeadOutput | None = None
 
     def capture_hidden(self, head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
         """Saves the LM head's input, and passes it an empty tensor."""
@@ -115,24 +118,44 @@ class _HeadHooks:
             self.autocast_dtype = torch.get_autocast_dtype(device)
         return (self.hidden[:, :0], *args[1:])
 
+    def run_while_gathered(self, model: nn.Module, head: nn.Module, args: tuple[Tensor, ...]) -> Any:
+        """Runs the chunked head as the LM head is called, the one time at which FSDP is sure to have its weight.
+
+        FSDP gathers weights for the backward pass when a module's output gets its gradient, and may round outputs.
+        So the empty logits are made to depend on the result, and `compute_output` makes the result depend on them.
+        """
+        if (empty := self.capture_hidden(head, args)) is None:
+            return None
+        self.result = result = self._at_targets(model, args[0])
+        link = result.log_odds[:0].sum() if result.loss is None else result.loss[None][:0].sum()
+        return (empty[0] + link.to(empty[0]), *empty[1:])
+
     def compute_output(self, model: nn.Module, _: Any, output: Any) -> ForwardOutput:
         """Replaces the model's output, as its hook, by that of the chunked head on the unique targets."""
-        targets, length = self.batch.targets, self.batch.tokens.shape[1]
-        first_of_unique, unique_of_target = targets.unique
-        # A verified head may still go uncalled: for a single token, Unsloth multiplies by its weight directly.
-        states = logits_of(model, output) if self.hidden is None else self.hidden
-        check_length(states.shape[1], length, is_tree=self.batch.tree is not None)
-        # Prompt tuning puts virtual tokens in front.
-        states = states[:, -length:].flatten(0, 1)
-        states = states.index_select(0, to_device(targets.position[first_of_unique], states.device))
-        result = self._run_head(model, states, to_device(targets.target[first_of_unique], states.device))
-        self.hidden = None
+        if self.result is None:
+            # A verified head may still go uncalled: for a single token, Unsloth multiplies by its weight directly.
+            log_odds, is_argmax, loss = self._at_targets(
+                model, logits_of(model, output) if self.hidden is None else self.hidden
+            )
+        else:
+            (log_odds, is_argmax, loss), zero = self.result, output.logits.sum().to(self.result.log_odds)
+            log_odds, loss = (log_odds + zero, None) if loss is None else (log_odds, loss + zero)
+        self.hidden = self.result = None
 
         auxiliary_loss, coefficient = None, introspect.auxiliary_coefficient(model)
         if coefficient and isinstance(getattr(output, "aux_loss", None), Tensor):
             auxiliary_loss = coefficient * output.aux_loss
-        unique = to_device(unique_of_target, result.log_odds.device)
-        return ForwardOutput(result.log_odds[unique], result.is_argmax[unique], result.loss, auxiliary_loss)
+        unique = to_device(self.batch.targets.unique[1], log_odds.device)
+        return ForwardOutput(log_odds[unique], is_argmax[unique], loss, auxiliary_loss)
+
+    def _at_targets(self, model: nn.Module, states: Tensor) -> HeadOutput:
+        """Runs the head on `[rows, length, width]` at the positions of the unique targets."""
+        targets, length = self.batch.targets, self.batch.tokens.shape[1]
+        first_of_unique = targets.unique[0]
+        check_length(states.shape[1], length, is_tree=self.batch.tree is not None)
+        states = states[:, -length:].flatten(0, 1)  # prompt tuning puts virtual tokens in front
+        states = states.index_select(0, to_device(targets.position[first_of_unique], states.device))
+        return self._run_head(model, states, to_device(targets.target[first_of_unique], states.device))
 
     def _run_head(self, model: nn.Module, states: Tensor, targets: Tensor) -> HeadOutput:
         transform, head = self.paths.transform, introspect.lm_head_of(model)
@@ -150,7 +173,7 @@ class _HeadHooks:
             return linear_head(hidden, head.weight, bias, targets, transform, self.target_loss)
 
         def head_logits(hidden: Tensor) -> Tensor:
-            logits = head(hidden[None])[0]
+            logits = (head.forward if fsdp.is_sharded(head) else head)(hidden[None])[0]  # FSDP's hooks have run
             return transform(logits if final_bias is None else logits + final_bias)
 
         with torch.autocast(states.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None):

@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from steelyard import compat
 from steelyard.data.truncation import config_of
+from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
 
 _TOWER_NAME = re.compile("vision|visual|audio|image|video|speech|multi_?modal|projector|connector|perceiver")
@@ -85,6 +86,8 @@ def is_untouched(module: nn.Module) -> bool:
 
 def is_plain_linear(head: nn.Module) -> bool:
     """Whether calling `head` does nothing but multiply by its weight and add its bias."""
+    if fsdp.is_sharded(head):  # which has given it hooks and a class of its own
+        return type(head).__bases__[-1] is nn.Linear and "forward" not in vars(head)
     # FSDP's weights are DTensors, and those of a memory estimate are fake.
     plain_weight = type(head) is nn.Linear and type(head.weight).__name__ in ("Parameter", "DTensor", "FakeTensor")
     return plain_weight and is_untouched(head)

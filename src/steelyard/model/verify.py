@@ -119,7 +119,7 @@ def probing(model: nn.Module, *, keep_kernels: bool = False) -> Iterator[None]:
     """
     device = input_device(model)
     # fp32 master weights beside frozen weights in half precision run only under autocast.
-    dtypes = {parameter.dtype for parameter in model.parameters()}
+    dtypes = {parameter.dtype for parameter in model.parameters()} | {fsdp.compute_dtype(model)}
     half = next((dtype for dtype in HALF_DTYPES.values() if dtype in dtypes and torch.float32 in dtypes), None)
     with (
         torch.no_grad(),
@@ -133,7 +133,7 @@ def probing(model: nn.Module, *, keep_kernels: bool = False) -> Iterator[None]:
 
 def model_tolerance(model: nn.Module) -> float:
     """Returns the tolerance of the coarsest dtype in which the model computes."""
-    dtypes = {parameter.dtype for parameter in model.parameters()}
+    dtypes = {parameter.dtype for parameter in model.parameters()} | {fsdp.compute_dtype(model) or torch.float64}
     dtypes |= {getattr(module, "compute_dtype", None) or torch.float64 for module in model.modules()}  # 4-bit layers
     if input_device(model).type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
         dtypes.add(torch.float16)

@@ -20,6 +20,7 @@ class _Overview(BaseModel):
     total_steps: int = 0
     data: dict[str, dict[str, str]] = {}
     samples: dict[str, dict[str, list[dict[str, Any]]]] = {}
+    fingerprints: dict[str, str] = {}
     notices: list[str] = []
     ended: str = ""
     runtime: dict[str, str | int | list[str] | bool | None] = {}

@@ -1,6 +1,7 @@
-"""Tables and coloured tokens for the terminal. User text is passed as `Text`, which rich never parses as markup."""
+"""Tables and coloured tokens, for terminals and notebooks. User text is `Text`, which rich never takes for markup."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import io
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -11,10 +12,11 @@ from rich.text import Text
 from steelyard.batching.layouts import Batch
 from steelyard.colours import printable, shade, token_texts
 from steelyard.example import Example
-from steelyard.report.metrics import with_stderr
+from steelyard.report.metrics import commonest_confusions, with_stderr
 
 Decode = Callable[[list[int]], str]
-_SHOWN_TOKENS, _SHOWN_POSITIONS, _SHOWN_BRANCHES, _SHOWN_CLASSES = 600, 6, 24, 20
+_SHOWN_TOKENS, _SHOWN_POSITIONS, _SHOWN_BRANCHES, _SHOWN_CLASSES, _SHOWN_CONFUSIONS = 600, 6, 24, 8, 20
+_HTML = '<pre style="white-space:pre-wrap;background:#fff;color:#000;padding:.5em">{code}</pre>'
 
 
 def make_console() -> Console:
@@ -22,6 +24,34 @@ def make_console() -> Console:
     if not console.is_terminal:
         console.width = 160
     return console
+
+
+def as_text(parts: Iterable[Any]) -> str:
+    return "\n".join(line.rstrip() for line in _recorded(parts).export_text().splitlines())
+
+
+def as_html(parts: Iterable[Any]) -> str:
+    return _recorded(parts).export_html(inline_styles=True, code_format=_HTML)
+
+
+def _recorded(parts: Iterable[Any]) -> Console:
+    console = Console(file=io.StringIO(), record=True, width=120, highlight=False, force_jupyter=False)
+    for part in parts:
+        console.print(part)
+    return console
+
+
+def legend() -> Text:
+    return Text.assemble(
+        ("«2»", "cyan"),
+        " is the weight of the tokens after it: ",
+        ("above 0 is trained or scored", f"black on {shade(1, 1)}"),
+        ", ",
+        ("below 0 is pushed down", f"black on {shade(-1, 1)}"),
+        ", ",
+        ("0 is only read", "dim"),
+        ". A darker colour is a larger weight. \\n is a line break.",
+    )
 
 
 def heading(text: str) -> Text:
@@ -41,10 +71,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
 def coloured(example: Example, decode: Decode) -> Text:
     """Colours tokens by weight. Each change of weight is also written, so that it shows without colour."""
     if example.source is not None:
-        source, target = Example(example.source, [0.0] * len(example.source)), Example(example.tokens, example.weights)
-        return Text.assemble(
-            ("source ", "cyan"), coloured(source, decode), ("\ntarget ", "cyan"), coloured(target, decode)
-        )
+        target = coloured(Example(example.tokens, example.weights), decode)
+        return Text.assemble(("source ", "cyan"), _context(example.source, decode), ("\ntarget ", "cyan"), target)
     text, max_weight, length = Text(), max(map(abs, example.weights), default=0), len(example.tokens)
     hidden = range(_SHOWN_TOKENS // 2, length - _SHOWN_TOKENS // 2)
     previous = None
@@ -60,6 +88,32 @@ def coloured(example: Example, decode: Decode) -> Text:
         text.append(printable(piece), style=f"black on {colour}" if colour else "dim")
         text.append("\n" * piece.endswith("\n"))
     return text
+
+
+def question(choices: Mapping[int, Example], gold: Collection[int], total: int, decode: Decode) -> Text:
+    """Shows what some of a row's choices share, then the rest of each, and marks the right ones."""
+    first = next(iter(choices.values()))
+    shared = min(
+        next((i for i, weight in enumerate(example.weights) if weight or example.tokens[i] != first.tokens[i]), 0)
+        for example in choices.values()
+    )
+    text = _context(first.source or first.tokens[:shared], decode)
+    for index, example in choices.items():
+        text.append(f"\n  {'right' if index in gold else 'wrong' if gold else 'choice'} {index}: ", style="cyan")
+        text.append(coloured(Example(example.tokens[shared:], example.weights[shared:]), decode))
+    return text.append(f"\n  and {total - len(choices):,} more" * (total > len(choices)), style="cyan")
+
+
+def prompt(example: Example, references: Sequence[Any], decode: Decode) -> Text:
+    """Shows the tokens that generation starts from, and what its output is compared with."""
+    text = _context(example.source or example.tokens, decode).append("«the model writes from here»", style="cyan")
+    for reference in references or ["(none)"]:
+        text.append("\n  reference: ", style="cyan").append(printable(str(reference)[: 4 * _SHOWN_TOKENS]))
+    return text
+
+
+def _context(tokens: Sequence[int], decode: Decode) -> Text:
+    return coloured(Example(list(tokens), [0.0] * len(tokens)), decode)
 
 
 def shift_table(example: Example, decode: Decode) -> Table:
@@ -117,6 +171,5 @@ def _confusion_table(counts: Mapping[str, Mapping[str, float]]) -> Table:
     if len(counts) <= _SHOWN_CLASSES:
         rows = ((label, *(f"{count:g}" for count in row.values())) for label, row in counts.items())
         return table(("true \\ predicted", *counts), rows)
-    mistakes = [(n, true, other) for true, row in counts.items() for other, n in row.items() if n and other != true]
-    commonest = sorted(mistakes, reverse=True)[:_SHOWN_CLASSES]
-    return table(("true", "predicted", "rows"), ((true, other, f"{n:g}") for n, true, other in commonest))
+    commonest = commonest_confusions(counts)[:_SHOWN_CONFUSIONS]
+    return table(("true", "predicted", "rows"), ((true, other, f"{n:g}") for true, other, n in commonest))

@@ -4,6 +4,7 @@ import codecs
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
@@ -11,7 +12,8 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 
-from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.errors import SteelyardError
+from steelyard.settings.hints import current_syntax, hints_in, not_a_setting
 
 _LONGEST_QUOTE = 200
 
@@ -131,10 +133,11 @@ def parse(kind: type[AnySettings], values: Mapping[str, Any], places: Mapping[st
     except ValidationError as error:
         lines = []
         for problem in error.errors():
-            line = _explain(kind, problem)
-            if places and problem["loc"] and (place := places.get(str(problem["loc"][0]))):
-                line = f"{place}: {line}"
-            lines.append(line)
+            place = (places or {}).get(str(problem["loc"][0])) if problem["loc"] else None
+            # The command rejects an unknown flag before this, so what reaches here from it stands in a file.
+            with hints_in("yaml") if current_syntax() == "flags" else nullcontext():
+                line = _explain(kind, problem)
+            lines.append(f"{place}: {line}" if place else line)
         raise SteelyardError("\n".join(lines)) from None
 
 
@@ -147,8 +150,7 @@ def part_of(settings: Settings, kind: type[AnySettings]) -> AnySettings:
 def _explain(kind: type[Settings], problem: Any) -> str:
     name = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        hint = did_you_mean(name, kind.model_fields) or f" The settings are: {', '.join(kind.model_fields)}."
-        return f"{name!r} is not a setting.{hint}"
+        return not_a_setting(name, kind.model_fields) if len(problem["loc"]) == 1 else f"{name!r} is not a setting."
     message = problem["msg"].removeprefix("Value error, ")
     if not name:
         return f"{message}."

@@ -76,9 +76,9 @@ def _listed(value: Any) -> Any:
 def _listed_metrics(value: Any) -> Any:
     items = _listed(split_commas(value))
     if not isinstance(items, list | tuple) or not all(
-        callable(item) or item in METRICS or is_function_name(item) for item in items
+        callable(item) or item in (*METRICS, "loss") or is_function_name(item) for item in items
     ):
-        raise ValueError(f"Input should list some of {', '.join(METRICS)}, or a function, also as file.py:name")
+        raise ValueError(f"Input should list some of {', '.join(METRICS)}, loss, or a function, also as file.py:name")
     return list(map(with_absolute_path, items))
 
 
@@ -124,13 +124,18 @@ class MetricSettings(Settings):
     """How generated text is scored."""
 
     metrics: _Metrics = Field(default_factory=list)
-    """Some of rouge, bleu, chrf, exact_match and tool_calls; or a function (predictions, references), file.py:name."""
+    """Of rouge, bleu, chrf, exact_match, tool_calls and loss; or a function (predictions, references), file.py:name."""
     reference_column: str | None = None
     """The column of a row's reference, or of a list of them. By default, its completion is the reference."""
     answer_pattern: Pattern | None = None
     """For exact_match: compare the last match of this regular expression, or its first group."""
     time_budget: Annotated[Number, Field(gt=0)] | None = None
     """Stop generating for a set after this many seconds, with a result that is marked as partial."""
+
+    @property
+    def text_metrics(self) -> list[Any]:
+        """The metrics that judge generated text."""
+        return [metric for metric in self.metrics if metric != "loss"]
 
 
 class EvalSetSettings(MetricSettings, GenerateSettings, ScoreSettings, DataSettings):

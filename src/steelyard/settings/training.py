@@ -192,3 +192,10 @@ class TrainSettings(
     EvalSetSettings,
 ):
     """All that `train` takes."""
+
+
+class InspectSettings(TrainSettings):
+    """What to show."""
+
+    show: Annotated[int, Field(ge=0)] = 3
+    """How many examples of each set to show."""

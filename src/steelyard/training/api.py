@@ -4,9 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from datetime import date
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -51,6 +49,7 @@ from steelyard.training.loggers import RunLogger
 from steelyard.training.model_checks import describe_trained, warn_of_untrained_tokens
 from steelyard.training.reference import REFERENCE_FILE, Reference, check_reference_exists
 from steelyard.training.resolve import fit_to_memory, hardware_of, with_defaults
+from steelyard.training.result import TrainResult as TrainResult
 from steelyard.training.resume import check_resumable, check_same, identity_of
 from steelyard.training.run_dir import RunDir
 from steelyard.training.runtime import describe_runtime, runtime_of
@@ -58,27 +57,6 @@ from steelyard.training.trackers import check_installed
 from steelyard.training.train_data import TrainData
 from steelyard.training.trainer import TrainLoop
 from steelyard.training.upgrade import adapted_as_by_0_1, with_todays_names
-
-
-@dataclass(frozen=True)
-class TrainResult:
-    """What `train` returns.
-
-    Attributes:
-        model: The trained model: the one given, or the PEFT model around it if `lora` was set.
-        history: The lines of `metrics.jsonl`.
-        metrics: The last of them, which holds the final evaluations.
-        best_step: The step with the best `best_metric`, if the run tracks one.
-        out: The run's folder, if it has one.
-        peak_memory_gb: The most that this rank held: in tensors on a GPU, or else in the whole process.
-    """
-
-    model: Any = field(repr=False)
-    history: list[dict[str, Any]] = field(repr=False)
-    metrics: dict[str, Any]
-    best_step: int | None
-    out: Path | None
-    peak_memory_gb: float = 0.0
 
 
 @run_scope()
@@ -96,7 +74,7 @@ def train(
         **settings: Those in docs/settings.md, such as `out`, `epochs`, `batch_size` and `lr`.
             Without `out`, nothing is written.
     """
-    config = introspect.transformer_of(model).config
+    config = introspect.data_config(model)
     return Run(config.name_or_path, config, tokenizer, data, evals, parse(TrainSettings, settings)).train(model)
 
 

@@ -22,6 +22,7 @@ from steelyard.report.page import page
 from steelyard.report.runs import read_overview, read_run
 from steelyard.report.summary import long_form
 from steelyard.settings.training import TrainSettings
+from steelyard.training.fingerprint import fingerprint_of
 from steelyard.training.run_dir import RunDir
 from steelyard.training.trackers import Trackers
 from steelyard.training.train_data import TrainData
@@ -52,6 +53,8 @@ class RunLogger:
             "data": data,
             "samples": {},
         }
+        if out and settings.holdout:  # by which `steelyard eval` knows that it has found the same holdout
+            self._overview["fingerprints"] = {name: fingerprint_of(each) for name, each in train_data.sets.items()}
         self._trackers: Trackers | None = None
         self._begun = False
 

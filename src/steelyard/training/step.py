@@ -18,7 +18,7 @@ from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.example import Floats
 from steelyard.logging import warn
-from steelyard.losses.step import MicroBatch, StepLoss, dummy_loss, example_indices, targets_of
+from steelyard.losses.step import MicroBatch, StepLoss, dummy_loss, dummy_passes, example_indices, targets_of
 from steelyard.losses.terms import token_losses
 from steelyard.model import introspect
 from steelyard.model.fast_paths import faster_ops
@@ -163,7 +163,7 @@ class TrainStep:
         precision, scale, num_dummy = self.settings.precision, self.state.loss_scale, 0
         if self.sharded:
             scale *= self.ranks.size  # FSDP averages gradients, and the ranks' losses are meant to add up
-            num_dummy = self._dummy_passes(accumulated.micro_batches)
+            num_dummy = dummy_passes(accumulated.micro_batches, self.ranks)
         with step_context(self.model, precision):
             for micro_batch in accumulated.micro_batches:
                 with mixed_precision(precision, self.device):
@@ -175,15 +175,6 @@ class TrainStep:
                 with mixed_precision(precision, self.device):
                     loss = dummy_loss(self.model)
                 loss.backward()
-
-    def _dummy_passes(self, micro_batches: list[MicroBatch]) -> int:
-        """Counts the passes that this rank must add, since FSDP needs the same number on every rank."""
-        by_rank = self.ranks.all_gather([len(micro_batch) for micro_batch in micro_batches])
-        if any(forwards > 1 for counts in by_rank for forwards in counts):
-            raise SteelyardError(
-                "parallel: fsdp cannot compare answers that this model has to run one by one. Use ddp."
-            )
-        return max(map(len, by_rank)) - len(micro_batches)
 
     def _reduce(self, step_loss: StepLoss, accumulated: _Accumulated, grad_norm: Tensor) -> StepResult:
         """Computes the step's results on the host, and sums them over the ranks."""

@@ -19,6 +19,7 @@ from steelyard.settings.training import TrainSettings
 _MAX_GROUP_SIZE = 64
 _SCANNED_STEPS, _LARGEST_STEPS = 5000, 6
 Member = tuple[str, int]  # a set's name, and an index in it
+NamedExample = tuple[str, ExampleArrays]  # with its set's name
 
 
 class StepData(NamedTuple):
@@ -86,17 +87,10 @@ class SampledSteps(StepSource):
         return StepData(self.arrays(draws), [name for name, _ in members], place)
 
     def arrays(self, draws: Iterable[Sequence[Member]]) -> list[ExampleArrays]:
-        """Reads examples, and numbers their groups and answers anew, since one may be drawn twice in a step."""
-        numbers: dict[tuple[Any, ...], int] = {}
-        examples = []
-        for draw, members in enumerate(draws):
-            for name, index in members:
-                example = arrays_of(self.sets[name], index)
-                answer, group = numbers.setdefault((draw, name, example.answer), len(numbers)), example.group
-                if group is not None and group >= 0:
-                    group = numbers.setdefault((draw, group), len(numbers))
-                examples.append(example._replace(group=group, answer=answer))
-        return examples
+        return numbered(map(self.read, draws))
+
+    def read(self, members: Sequence[Member]) -> list[NamedExample]:
+        return [(name, arrays_of(self.sets[name], index)) for name, index in members]
 
     @property
     def tokens_per_epoch(self) -> float:
@@ -124,6 +118,19 @@ class SampledSteps(StepSource):
     def _draws(self, number: int) -> list[list[Member]]:
         members = [(self._names[which], index) for which, index in self.sampler.members(number)]
         return [self.groups[name][index] if self.groups else [(name, index)] for name, index in members]
+
+
+def numbered(draws: Iterable[Sequence[NamedExample]]) -> list[ExampleArrays]:
+    """Joins a step's draws, and numbers their groups and answers anew, since one may be drawn twice."""
+    numbers: dict[tuple[Any, ...], int] = {}
+    examples = []
+    for draw, members in enumerate(draws):
+        for name, example in members:
+            answer, group = numbers.setdefault((draw, name, example.answer), len(numbers)), example.group
+            if group is not None and group >= 0:
+                group = numbers.setdefault((draw, group), len(numbers))
+            examples.append(example._replace(group=group, answer=answer))
+    return examples
 
 
 def _groups_of(sets: dict[str, Examples], settings: TrainSettings) -> dict[str, list[list[Member]]]:

@@ -64,7 +64,7 @@ class TrainData:
         if settings.eval_train:
             derived += [("train", name, examples) for name, examples in sets.items()]
 
-        self.eval_sets = prepare_eval_sets(evals, tokenizer, config, settings)
+        self.eval_sets = prepare_eval_sets(evals, tokenizer, config, settings, best_metric=settings.best_metric)
         self._evals_of_trained_rows = set()
         for kind, origin, examples in derived:
             name = f"{origin}-{kind}" if is_mixture else kind
@@ -171,6 +171,23 @@ def encode_sets(data: Any, tokenizer: Any, config: Any, settings: TrainSettings)
         )
     masked = mask_conflicts(list(encoded.values())) if len(encoded) > 1 else encoded.values()
     return dict(zip(encoded, map(objective.reweighted, masked), strict=True))
+
+
+def check_streamable(settings: TrainSettings, remedy: str) -> None:
+    """Refuses what needs all rows before the first step."""
+    is_classification = settings.objective == "choices" and settings.label_column
+    obstacles = {
+        "The reference model, of dpo, kto and anchor, scores every row first": needs_reference(settings),
+        "reward_column compares rollouts that may be far apart": settings.reward_column,
+        "Without labels, the classes are those of all rows": is_classification
+        and not (settings.labels or settings.label_names),
+        "Without shots_data, the shots are the first rows": settings.objective == "choices"
+        and settings.shots
+        and not settings.shots_data,
+    }
+    for reason, present in obstacles.items():
+        if present:
+            raise SteelyardError(f"{reason}, so the data cannot be streamed. {remedy}.")
 
 
 def _weighted(examples: Examples, name: str) -> Examples:

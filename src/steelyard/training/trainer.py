@@ -113,9 +113,10 @@ class TrainLoop:
         previous = unlogged or (self.history[-1] if self.history else {})
         start = time.perf_counter() - previous.get("elapsed", 0.0)
         tokens, step_seconds = 0, 0.0
-        bar = progress_bar(self.total_steps, settings.run_name or "train", "step", shown=settings.progress, done=done)
+        name = settings.run_name or "train"
+        progress = progress_bar(self.total_steps, name, "step", shown=settings.progress, done=done)
         listening = self.stop_request.listening(single_rank=self.ranks.size == 1, enabled=self.run_dir is not None)
-        with bar, listening, self.train_step.patches:
+        with progress as bar, listening, self.train_step.patches:
             if unlogged:
                 self._after_step(unlogged)
             for step in range(done + 1, self.total_steps + 1):

@@ -16,6 +16,7 @@ from steelyard.data.chat.messages import Conversation, Message
 from steelyard.data.rows import RowError, RowWarnings
 from steelyard.data.values import as_text
 from steelyard.errors import SteelyardError, first_line
+from steelyard.settings.hints import spelled
 
 _REMEMBERED_FRAMES = 256
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -64,7 +65,7 @@ class Renderer:
         if not self.available:
             raise SteelyardError(
                 "The data holds chats, but the tokenizer has no chat template. Use the model's chat variant, or "
-                "supply one with chat_template (--chat-template FILE.jinja)."
+                f"supply one with {spelled(chat_template='FILE.jinja')}."
             )
         try:
             template = self._dated(tools) if self._prints_the_date else self.template

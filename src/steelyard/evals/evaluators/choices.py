@@ -56,7 +56,8 @@ class ChoiceEvaluator(Evaluator):
                 yield question.fields, results
 
         stats = np.array([self._stats(question, logliks) for question, logliks in scored])
-        return Evaluation(stats, self._metrics, row_results, self._extra_metrics(scored))
+        firsts = [question.first for question in self.questions]
+        return Evaluation(stats, self._metrics, row_results, self._extra_metrics(scored), example_indices=firsts)
 
     def _reader(self, data: EvalData) -> QuestionReader:
         return QuestionReader(data.settings, data.label_names)

@@ -47,7 +47,7 @@ class GenerationEvaluator(Evaluator):
 
     def _wanted_metrics(self, set_name: str) -> list[Any]:
         """Chooses the metrics, and checks that the rows have references for them."""
-        settings, wanted = self._settings, self._settings.metrics
+        settings, wanted = self._settings, self._settings.text_metrics
         if not wanted:
             wanted = ["exact_match" if settings.answer_pattern else "rouge", *["tool_calls"] * any(self._calls)]
         if settings.answer_pattern and "exact_match" not in wanted:
@@ -88,7 +88,7 @@ class GenerationEvaluator(Evaluator):
         extra_metrics = self._user_metrics({index: reply_of(index, out).content for index, out in outputs.items()})
         if self._settings.time_budget:
             extra_metrics |= {"partial": len(outputs) < len(self.examples), "rows": len(outputs)}
-        return Evaluation(stats, self._metrics, row_results, extra_metrics)
+        return Evaluation(stats, self._metrics, row_results, extra_metrics, example_indices=list(outputs))
 
     def _reply(self, index: int, output: Output) -> Reply:
         turn = self._turns[index]

@@ -1,0 +1,59 @@
+"""Finds a mistyped path before torch is imported, which takes seconds."""
+
+import glob
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from steelyard.data.chat.rendering import template_text
+from steelyard.data.sources import check_exists
+from steelyard.errors import SteelyardError, did_you_mean
+
+
+def check_paths(command: Any) -> None:
+    """Checks the command's models, data files and chat template. What may be a name on the hub passes."""
+    for model in command.model if isinstance(command.model, list) else [command.model]:
+        _check_model(model)
+    sets = {f"Evaluation set {name}: ": given for name, given in getattr(command, "evals", {}).items()}
+    sets = {"": getattr(command, "data", None), "shots_data: ": getattr(command, "shots_data", None)} | sets
+    for prefix, given in sets.items():
+        try:
+            for name in _names_in(given):
+                check_exists(name)
+        except SteelyardError as error:
+            raise SteelyardError(f"{prefix}{error}") from None
+    if template := getattr(command, "chat_template", None):
+        template_text(template)
+
+
+def _names_in(given: Any) -> list[str]:
+    """Lists the paths of a set or of several. A list may also hold the rows themselves."""
+    if isinstance(given, dict):
+        values = [given["data"], given.get("shots_data")] if "data" in given else given.values()
+        return [name for value in values for name in _names_in(value)]
+    return [name for name in (given if isinstance(given, list) else [given]) if isinstance(name, str)]
+
+
+def _check_model(name: str) -> None:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    if os.path.exists(path):  # noqa: PTH110
+        return
+    hint = did_you_mean(str(path), glob.glob(str(Path(glob.escape(str(path))).parent / "*")))  # noqa: PTH207
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    may_be_local = hint or ("/" in name and os.path.isdir(path.parent))  # noqa: PTH112
+    if not is_hub_name or (may_be_local and not _is_on_the_hub(name)):
+        raise SteelyardError(
+            f"model: {name[:300]!r} is not a folder, and the hub did not supply it."
+            + (hint or " Check the spelling; for a gated or private model, run `hf auth login`.")
+        )
+
+
+def _is_on_the_hub(name: str) -> bool:
+    from huggingface_hub import hf_hub_download
+
+    for file in ("config.json", "adapter_config.json"):
+        with suppress(Exception):  # the hub and the network each have exception classes of their own
+            return bool(hf_hub_download(name, file))
+    return False

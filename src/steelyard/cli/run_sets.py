@@ -1,0 +1,81 @@
+"""Prepares a finished run's evaluation sets again: those that it was given, and its holdout."""
+
+from pathlib import Path
+from typing import Any
+
+from steelyard.cli.options import EvalCommand, PredictCommand
+from steelyard.cli.run_folder import config_of_run
+from steelyard.data.mixture import named_sets
+from steelyard.errors import SteelyardError
+from steelyard.evals.sets import EvalSet, prepare_eval_sets
+from steelyard.logging import warn, warn_once
+from steelyard.report.runs import read_overview
+from steelyard.report.summary import long_form
+from steelyard.settings.base import parse
+from steelyard.settings.data import DataSettings
+from steelyard.settings.evaluation import EvalSetSettings
+from steelyard.settings.training import TrainSettings
+from steelyard.training.fingerprint import fingerprint_of
+from steelyard.training.train_data import TrainData
+
+
+def sets_of_run(command: EvalCommand, tokenizer: Any, config: Any) -> list[EvalSet]:
+    assert command.run is not None
+    values, evals = config_of_run(command.run), {}
+    for name, given in (values.get("evals") or {}).items():
+        if _is_recorded(given):
+            evals[name] = given
+        else:
+            warn_once(f"The run got its set {name} from Python, and has no file of it. To evaluate one, give --eval.")
+    sets = prepare_eval_sets(evals, tokenizer, config, command, best_metric=values.get("best_metric"))
+    if values.get("holdout"):
+        try:
+            sets += holdouts_of_run(command, tokenizer, config)
+        except SteelyardError as error:
+            if not sets:
+                raise
+            warn(f"The holdout is left out. {error}")
+    if not sets:
+        raise SteelyardError(f"The run in {command.run} has no set to evaluate. Add one, as in --eval val=val.jsonl.")
+    return sets
+
+
+def holdouts_of_run(command: EvalCommand | PredictCommand, tokenizer: Any, config: Any) -> list[EvalSet]:
+    """Splits the run's data again, as the run did. Flags change how the rows are judged, but not which they are."""
+    assert command.run is not None
+    values = config_of_run(command.run)
+    data = values.get("data")
+    if not values.get("holdout"):
+        raise SteelyardError(f"The run in {command.run} has no holdout. Name the rows with --data.")
+    if not all(map(_is_recorded, named_sets(data).values())):
+        raise SteelyardError("The run got its data from Python, so its holdout cannot be found. Name rows with --data.")
+    judging = {name: getattr(command, name) for name in EvalSetSettings.model_fields.keys() - DataSettings.model_fields}
+    if isinstance(command, PredictCommand) and not values.get("label_column") and values.get("objective") != "choices":
+        judging["eval_kind"] = "generate"
+    known = {name: value for name, value in values.items() if name in TrainSettings.model_fields}
+    settings = parse(TrainSettings, known | judging | {"eval_train": False})
+    for name in DataSettings.model_fields.keys() - {"split"}:
+        if getattr(command, name) != getattr(settings, name):
+            warn_once(f"{name} does not apply to the holdout, which is made as the run made it.")
+    train_data = TrainData(data, None, tokenizer, config, settings)
+    _check_same_rows(train_data, read_overview(Path(command.run).expanduser()))
+    return train_data.eval_sets
+
+
+def _check_same_rows(train_data: TrainData, overview: dict[str, Any]) -> None:
+    """Refuses other data than the run's, whose holdout might have rows that were trained on."""
+    for name, examples in train_data.sets.items():
+        if "fingerprints" in overview:
+            is_same = overview["fingerprints"].get(name) == fingerprint_of(examples)
+        else:  # an earlier release recorded only the number of examples and tokens
+            then = overview.get("data", {}).get(name, {})
+            is_same = then.get("trained on") == long_form(train_data.summaries[name])["trained on"]
+        if not is_same:
+            raise SteelyardError(
+                f"The set {name} does not give the tokens that the run trained on, so its holdout cannot be found. "
+                "Restore the data and use a model with the run's tokenizer, or name rows with --data."
+            )
+
+
+def _is_recorded(given: Any) -> bool:
+    return (given.get("data") if isinstance(given, dict) else given) is not None

@@ -1,0 +1,93 @@
+"""Applies `formatting_func` and `dataset_text_field` to rows, and keeps their weights and other columns."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from steelyard.data.encode import is_encoded
+from steelyard.data.format import format_fields
+from steelyard.data.mixture import data_set
+from steelyard.data.questions import CHOICE_FIELDS
+from steelyard.data.rows import BadRow, Fields, Row, plain_name, shown
+from steelyard.data.sources import open_source
+from steelyard.errors import first_line
+from steelyard.logging import warn_once
+from steelyard.settings.base import Settings
+from steelyard.settings.evaluation import EvalSetSettings
+
+# The fields of formats that come before the text field, here as in TRL.
+_BEFORE_TEXT = ("input_ids", "pieces", "messages", "prompt", "completion", "chosen")
+
+
+@dataclass(frozen=True)
+class RowFormatting:
+    """How a trainer makes text of its rows.
+
+    Attributes:
+        function: Takes a row, and returns its text or a row in any format.
+        text_field: The column that is trained, where a row has it.
+        expects_whole_chats: Whether the base trainer would have trained the user's turns too.
+    """
+
+    function: Callable[[Any], Any] | None = None
+    text_field: str | None = None
+    expects_whole_chats: bool = False
+
+    def __call__(self, given: Any, shared: Settings, *, where_it_fits: bool = False) -> Any:
+        """Takes a set, as data or as a dict of `data` and settings, and returns it with formatted rows.
+
+        With `where_it_fits`, rows with choices and rows that lack a column of the function stay as they are.
+        """
+        if self == RowFormatting():
+            return given
+        each = data_set("data", given, shared, EvalSetSettings, ("split",) * where_it_fits)
+        has_templates = each.settings.prompt or each.settings.completion or each.settings.label_column
+        if callable(each.data) or is_encoded(each.data) or (has_templates and not self.function):
+            return given
+        source = open_source(each.data, each.settings)
+
+        def read(expected: Collection[str]) -> Iterator[Row | BadRow]:
+            return (self._formatted(row, where_it_fits) for row in source.read([*expected, self.text_field or "text"]))
+
+        formatted = replace(source, read=read, transform=repr(self))
+        if self.function:  # nothing tells when its code has changed, so its rows are not cached
+            formatted = replace(formatted, files=[], dataset=None)
+        return given | {"data": formatted} if type(given) is dict else formatted
+
+    def _formatted(self, row: Row | BadRow, where_it_fits: bool) -> Row | BadRow:
+        if isinstance(row, BadRow):
+            return row
+        fields = Fields(row.fields)
+        if where_it_fits and fields.has(*CHOICE_FIELDS):
+            return row
+        if self.function:
+            try:
+                made = self._call(row.fields)
+            except KeyError as error:
+                return row if where_it_fits else BadRow(f"formatting_func needs the column {error}. Add it.", row.place)
+            except Exception as error:  # the user's code may raise anything
+                return BadRow(f"formatting_func fails ({type(error).__name__}: {first_line(error)}).", row.place)
+            if not isinstance(made, str | Mapping):
+                return BadRow(f"formatting_func gave {shown(made)}. Return a string, or a row as a dict.", row.place)
+        elif self.text_field in row.fields and not fields.has(*_BEFORE_TEXT):
+            made = row.fields[self.text_field]
+        else:
+            if self.expects_whole_chats and fields.has("messages", "conversations"):
+                warn_once(
+                    "Of a chat, only the assistant's turns are trained, where SFTTrainer would train all. Set "
+                    "assistant_only_loss=True to agree, or give the trainer prompt_weight=1 to train the others too."
+                )
+            return row
+        used = {*format_fields(), plain_name(self.text_field or "text")}
+        kept = {name: value for name, value in row.fields.items() if plain_name(name) not in used}
+        return Row(kept | (dict(made) if isinstance(made, Mapping) else {"text": made}), row.place)
+
+    def _call(self, row: dict[str, Any]) -> Any:
+        assert self.function is not None
+        made = self.function(dict(row))
+        if not isinstance(made, list):
+            return made
+        # Unsloth's functions return a list of texts. Most take a batch of columns, and some a single row.
+        if len(made) != 1 or any(isinstance(value, str) and len(value) == 1 for value in row.values()):
+            made = self.function({name: [value] for name, value in row.items()})
+        return made[0] if len(made) == 1 else made

@@ -1,0 +1,54 @@
+"""The Trainer's options that need another form on packed rows: NEFTune, `torch_compile` and Liger."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate.utils import DynamoBackend
+from torch import Tensor, nn
+
+from steelyard.model import introspect, patches
+
+
+@contextmanager
+def neftune(model: nn.Module, alpha: float | None, longest: int) -> Iterator[None]:
+    """Adds uniform noise to the input embeddings, within `alpha / sqrt(longest * hidden size)`.
+
+    The Trainer takes `longest` from the shape of its padded batch, which for packed rows would be all their tokens.
+    """
+    if not alpha:
+        yield
+        return
+
+    def add_noise(module: nn.Module, _: Any, output: Tensor) -> Tensor:
+        bound = alpha / math.sqrt(longest * output.shape[-1])
+        return output + torch.empty_like(output).uniform_(-bound, bound) if module.training else output
+
+    transformer = introspect.transformer_of(model)
+    stack = transformer.get_encoder() if introspect.has_encoder(model) else transformer
+    with stack.get_input_embeddings().register_forward_hook(add_noise):
+        yield
+
+
+@contextmanager
+def without_trainers_versions(trainer: Any) -> Iterator[bool]:
+    """Keeps the Trainer from adding its NEFTune and compiling the whole model. Yields whether it would have compiled.
+
+    Hooks replace the LM head and the attention mask in each pass, so only the layers can be compiled.
+    """
+    dynamo = trainer.accelerator.state.dynamo_plugin
+    compiles = bool(trainer.args.torch_compile or dynamo.backend != DynamoBackend.NO)
+    with (
+        patches.replaced_attribute(trainer, "neftune_noise_alpha", None),
+        patches.replaced_attribute(dynamo, "backend", DynamoBackend.NO),
+    ):
+        yield compiles
+
+
+def keep_ligers_layers(args: Any) -> None:
+    """Turns off Liger's loss, which would replace the model's forward, and leaves its norms, RoPE and MLPs."""
+    if args.use_liger_kernel:
+        losses = {"fused_linear_cross_entropy": False, "cross_entropy": False}
+        args.liger_kernel_config = (args.liger_kernel_config or {}) | losses

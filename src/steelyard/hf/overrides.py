@@ -1,0 +1,57 @@
+"""Checks a subclass's `compute_loss`, which is called once for each micro-batch and whose results are summed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steelyard.errors import SteelyardError
+from steelyard.logging import warn_once
+
+
+class _Inputs(dict[str, Any]):
+    """Notes whether `share` is read."""
+
+    share_is_read = False
+
+    def __getitem__(self, key: str) -> Any:
+        self.share_is_read |= key == "share"
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+def checked(override: Callable[..., Any], *, accumulates: bool) -> Callable[..., Any]:
+    """Wraps `compute_loss`, to warn of an added term that would grow with the number of micro-batches."""
+    name = getattr(override, "__qualname__", "compute_loss").rpartition("<locals>.")[2]
+
+    def compute_loss(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        given, losses = _Inputs(inputs), inputs["work"].losses
+        losses.clear()
+        try:
+            total = override(model, given, *args, **kwargs)
+        except KeyError as error:
+            if losses or not error.args or error.args[0] in inputs:
+                raise
+            raise SteelyardError(
+                f"{name} reads {error}, but a batch here has only examples. Delete that method to get the weighted "
+                "loss, or let it add to super().compute_loss(model, inputs, **kwargs)."
+            ) from error
+        if accumulates and not given.share_is_read and losses and _adds_a_term(total, losses[-1]):
+            warn_once(
+                f"{name} adds a term to each micro-batch, and a step sums them, so the term grows with gradient "
+                'accumulation and with the number of micro-batches. Multiply it by inputs["share"].'
+            )
+        return total
+
+    return compute_loss
+
+
+def _adds_a_term(total: Tensor, loss: Tensor) -> bool:
+    """Tells `loss + term` from `factor * loss`, which is right however the step is split."""
+    if total is loss or not (total.requires_grad and loss.requires_grad):
+        return False
+    (factor,) = torch.autograd.grad(total, loss, retain_graph=True, materialize_grads=True)
+    return not torch.allclose(total.detach(), (factor * loss.detach()).to(total), rtol=1e-6, atol=0, equal_nan=True)

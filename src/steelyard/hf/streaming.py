@@ -1,0 +1,57 @@
+"""Feeds a Trainer from an `IterableDataset`, whose rows are encoded a window at a time."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from steelyard.data.stream import windows
+from steelyard.errors import SteelyardError
+from steelyard.example import ExampleArrays
+from steelyard.hf import feeding
+from steelyard.hf.formatting import RowFormatting
+from steelyard.logging import each_kind_once
+from steelyard.settings.training import TrainSettings
+from steelyard.training.step_source import NamedExample, numbered
+from steelyard.training.train_data import check_streamable
+
+_WINDOW_ROWS = 2000
+
+
+class StreamedBatches(IterableDataset[dict[str, Any]]):
+    """One rank's batches, in the stream's order. It starts again at the stream's end, so a run is one epoch.
+
+    Every rank reads the whole stream, and takes its part of each batch.
+    """
+
+    def __init__(
+        self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings, formatting: RowFormatting, args: Any
+    ) -> None:
+        check_streamable(settings, "Set max_rows, to read that many rows before training")
+        self._data, self._model, self._formatting, self._args = data, (tokenizer, config), formatting, args
+        self._settings, self.objective = settings, settings.objective
+        windows = self._windows()
+        first = next(windows, None)
+        if first is None:
+            raise SteelyardError("There are no rows in train_dataset.")
+        self.stop_tokens, self.labels = first.stop_tokens, first.labels
+        self._begun: Iterator[feeding.TrainItems] | None = chain([first], windows)  # it may not be readable twice
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        windows, self._begun, args = self._begun or self._windows(), None, self._args
+        items = (window.with_arrays(index) for window in windows for index in range(len(window)))
+        size = args.train_batch_size * (1 if args.accelerator_config.split_batches else args.world_size)
+        while batch := list(islice(items, size)):
+            yield feeding.collate(batch[args.process_index :: args.world_size])
+
+    @staticmethod
+    def arrays(draws: Sequence[Sequence[NamedExample]]) -> list[ExampleArrays]:
+        return numbered(draws)
+
+    def _windows(self) -> Iterator[feeding.TrainItems]:
+        given: set[str] = set()
+        for window in windows(self._data, self._settings, _WINDOW_ROWS):
+            with each_kind_once(given):
+                items = feeding.TrainItems(self._formatting(window, self._settings), *self._model, self._settings)
+            yield items

@@ -1,0 +1,166 @@
+"""`inspect`: shows the tokens and weights that training and evaluation would see, without a model's weights."""
+
+import copy
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from steelyard.batching.micro_batches import Packing, micro_batches
+from steelyard.batching.targets import shift
+from steelyard.data.dataset import Examples, columns_of, place_of
+from steelyard.data.mixture import named_sets
+from steelyard.errors import SteelyardError, counted
+from steelyard.evals.auto_kind import asks_for_generation
+from steelyard.evals.evaluators.choices import ChoiceEvaluator
+from steelyard.evals.sets import EvalSet, prepare_eval_sets
+from steelyard.logging import run_scope, warn
+from steelyard.model.loading import load_description
+from steelyard.model.lora import add_tokens, config_with_tokens
+from steelyard.report import terminal
+from steelyard.report.summary import long_form
+from steelyard.report.terminal import Decode, coloured, heading
+from steelyard.settings.base import parse
+from steelyard.settings.training import InspectSettings
+from steelyard.training.train_data import TrainData, encode_sets
+
+_MICRO_BATCH_TOKENS, _SHOWN_CHOICES = 1024, 8
+
+
+class Inspection:
+    """The view that `inspect` makes. A notebook shows it in colour, and `str` gives it as plain text."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        self.parts = parts
+
+    def __str__(self) -> str:
+        return terminal.as_text(self.parts)
+
+    def __repr__(self) -> str:
+        return "<Inspection>"  # a terminal has been shown it already
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self) if _in_notebook() else repr(self))
+
+    def _repr_html_(self) -> str:
+        return terminal.as_html(self.parts)
+
+
+@run_scope()
+def inspect(
+    data: Any, tokenizer: Any, *, model: Any = None, evals: Mapping[str, Any] | None = None, **settings: Any
+) -> Inspection:
+    """Shows what `train` would learn from `data`, and what it would evaluate.
+
+    In a terminal it prints the view. In a notebook, let the call be a cell's last line.
+
+    Args:
+        data: What `train` takes, or rows with choices or to generate for. It may be None beside `evals`.
+        model: The model, its config or its name, for its limits. An encoder-decoder takes each prompt as its source.
+        **settings: Those of `train`, and `show`, the number of examples of each set.
+    """
+    parsed = parse(InspectSettings, settings)
+    if isinstance(model, str | os.PathLike):
+        model = load_description(os.fspath(model), parsed)[0]
+    if parsed.add_tokens:
+        tokenizer = copy.deepcopy(tokenizer)
+    new_tokens, config = add_tokens(tokenizer, parsed.add_tokens), getattr(model, "config", model)
+    parts = list(view(data, evals, tokenizer, config and config_with_tokens(config, new_tokens), parsed))
+    if parsed.progress and not _in_notebook():
+        terminal.make_console().print(*parts, sep="\n")
+    return Inspection(parts)
+
+
+def view(data: Any, evals: Any, tokenizer: Any, config: Any, settings: InspectSettings) -> Iterator[Any]:
+    """Yields the view's parts, for rich. The examples come first, since they may explain an error of a later part."""
+    if data is None and not evals:
+        raise SteelyardError("There is nothing to inspect. Give data, or evals.")
+    if isinstance(data, Iterator):
+        data = list(data)
+    encoded, eval_sets = ({}, []) if data is None else read_data(data, evals, tokenizer, config, settings)
+    decode = tokenizer.decode
+    if settings.show:
+        yield terminal.legend()
+    for examples in encoded.values():
+        yield from _examples(examples, settings.show, decode)
+        first = int((columns_of(examples)["top_weight"] > 0).argmax())
+        if settings.show:
+            yield heading(f"What predicts what in {place_of(examples, first)}")
+            yield terminal.shift_table(examples[first], decode)
+    if encoded:
+        train_data = TrainData(data, evals, tokenizer, config, settings, encoded)
+        eval_sets += train_data.eval_sets
+        rows = [shift(example, index) for index, example in enumerate(train_data.steps.step(1).examples)]
+        batch = next(micro_batches(rows, Packing(), settings.micro_batch_tokens or _MICRO_BATCH_TOKENS))
+        if batch.tree:
+            yield from (heading("The prefix tree of the first micro-batch"), terminal.batch_table(batch, decode))
+        for name, summary in train_data.summaries.items():
+            yield from (heading(f"Summary of {name}"), terminal.table((), long_form(summary).items()))
+    else:
+        eval_sets += prepare_eval_sets(evals, tokenizer, config, settings)
+    for eval_set in eval_sets:
+        yield from _eval_set(eval_set, settings.show, decode)
+
+
+def read_data(
+    data: Any, evals: Any, tokenizer: Any, config: Any, settings: InspectSettings
+) -> tuple[dict[str, Examples], list[EvalSet]]:
+    """Encodes `data` for training, and as evaluation sets if it has choices or the settings can mean nothing else."""
+    has_other_sets = evals or settings.holdout or settings.eval_train
+    is_asked = not has_other_sets and (asks_for_generation(settings) or settings.eval_kind not in ("auto", "loss"))
+
+    def as_eval_sets() -> list[EvalSet]:
+        sets = {"data": data} if type(data) is not dict else named_sets(data)
+        if settings.split and type(data) is not dict:
+            sets = {"data": {"data": data, "split": settings.split}}
+        return prepare_eval_sets(sets, tokenizer, config, settings)
+
+    try:
+        encoded = encode_sets(data, tokenizer, config, settings)
+    except SteelyardError:
+        with suppress(SteelyardError):
+            sets = as_eval_sets()
+            if is_asked or all(type(each.evaluator) is ChoiceEvaluator for each in sets):
+                warn("These rows are shown as they are evaluated. As they are set up, train would refuse them.")
+                return {}, sets
+        raise
+    return encoded, as_eval_sets() if is_asked else []
+
+
+def _eval_set(eval_set: EvalSet, count: int, decode: Decode) -> Iterator[Any]:
+    evaluator = getattr(eval_set.evaluator, "other", eval_set.evaluator)  # the one beside a loss
+    if evaluator is None:
+        return
+    examples, title = evaluator.examples, f"Evaluation set {eval_set.name}"
+    if isinstance(evaluator, ChoiceEvaluator):
+        yield heading(f"{title}: {counted(len(evaluator.questions), 'row')}, whose choices are scored")
+        for question in evaluator.questions[:count]:
+            shown = sorted({*range(min(len(question.lengths), _SHOWN_CHOICES)), *map(int, question.gold)})
+            choices = {choice: examples[question.first + choice] for choice in shown}
+            yield heading(place_of(examples, question.first))
+            yield terminal.question(choices, question.gold, len(question.lengths), decode)
+    elif evaluator.generates:
+        yield heading(f"{title}: {counted(len(examples), 'prompt')} to generate from")
+        for index in range(min(count, len(examples))):
+            yield heading(place_of(examples, index))
+            yield terminal.prompt(examples[index], evaluator.answers[index], decode)
+    else:
+        yield heading(f"{title}: {counted(len(examples), 'example')}, whose weighted tokens are scored")
+        yield from _examples(examples, min(count, 1), decode)
+
+
+def _examples(examples: Examples, count: int, decode: Decode) -> Iterator[Any]:
+    """Shows the first examples, and makes sure that the first negative one is among them."""
+    chosen = list(range(min(count, len(examples))))
+    negative = np.flatnonzero(columns_of(examples)["negative"])
+    if count > 1 and len(negative) and negative[0] not in chosen:
+        chosen[-1] = int(negative[0])
+    for position in chosen:
+        yield from (heading(place_of(examples, position)), coloured(examples[position], decode))
+
+
+def _in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")

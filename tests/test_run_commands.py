@@ -1,0 +1,114 @@
+"""A run's folder stands for its model, its settings and its sets."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+import steelyard as sy
+
+ROWS = [{"q": "the cat" + " is" * n, "a": "good" + " one" * (n % 3)} for n in range(12)]
+TEMPLATES = {"prompt": "{q}", "completion": "{a}", "chat": True}
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def lines_of(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def trained(model_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    data, val = write(folder / "data.jsonl", ROWS), write(folder / "val.jsonl", ROWS[:2])
+    settings = {"holdout": 0.25, "lr": 5e-2, "epochs": 2, "keep_best": True, "precision": "fp32", "max_rows": 12}
+    evals = {"val": val, "in_memory": ROWS[:1]}
+    return sy.train(*sy.load(model_folder), data, evals=evals, out=folder / "run", **settings, **TEMPLATES)
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    """A copy of the run, and a function that edits its config."""
+    folder = shutil.copytree(trained.out, tmp_path / "run")
+
+    def edited(**changes):
+        config = folder / "config.yaml"
+        config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | changes))
+        return folder
+
+    return edited
+
+
+@pytest.mark.parametrize("flags", [[], ["--model"], ["--best"]])
+def test_eval_gives_the_runs_own_figures(flags, trained, command):
+    status, out, notes = command("eval", *flags, trained.out, "--json")
+    expected = trained.history[trained.best_step] if "--best" in flags else trained.metrics
+    assert status == 0
+    for name in ("holdout/loss", "val/loss"):
+        assert json.loads(out)[name] == pytest.approx(expected[name], rel=1e-5)
+    assert "got its set in_memory from Python" in notes
+
+
+def test_another_model_is_compared_on_the_runs_sets(trained, command, model_folder):
+    compared = json.loads(command("eval", "--model", model_folder, "--model", trained.out, "--json")[1])
+    expected = trained.metrics["holdout/loss"] - trained.history[0]["holdout/loss"]
+    assert compared["differences"]["holdout/loss"]["difference"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_predict_takes_the_holdout_or_new_rows_and_the_chat_setting(trained, command, tmp_path):
+    held = lines_of((trained.out / "evals" / "holdout" / "step-000000.jsonl").read_text())
+    new = write(tmp_path / "new.jsonl", [{"q": row["q"]} for row in held * 5])
+    of_holdout = lines_of(command("predict", trained.out, "--max-new-tokens", 3)[1])
+    of_new = lines_of(command("predict", trained.out, "--data", new, "--max-new-tokens", 3)[1])
+    chats = [[{"role": "user", "content": row["q"]}] for row in held]
+    expected = sy.generate(*sy.load(trained.out / "model"), chats, max_new_tokens=3)
+    assert [(row["q"], row["prediction"]) for row in of_holdout] == list(
+        zip((r["q"] for r in held), expected, strict=True)
+    )
+    assert [row["prediction"] for row in of_new] == expected * 5
+    alone = ["--model", trained.out / "model", "--data", new, "--prompt", "{q}", "--max-new-tokens", 1]
+    assert "was trained with chat on" in command("predict", *alone)[2]
+
+
+@pytest.mark.parametrize("has_fingerprints", [True, False])
+def test_the_holdout_of_changed_data_is_not_guessed(has_fingerprints, run, command, tmp_path):
+    overview = json.loads((path := run() / "overview.json").read_text())
+    path.write_text(json.dumps({key: overview[key] for key in overview if has_fingerprints or key != "fingerprints"}))
+    assert "holdout/loss" in command("eval", run())[1]
+    folder = run(data=write(tmp_path / "data.jsonl", ROWS[::-1]))
+    status, out, notes = command("eval", folder)
+    assert (status, "holdout/loss" in out, "val/loss" in out) == (0, False, True)
+    assert "its holdout cannot be found" in notes
+    assert command("predict", folder)[0] == 2
+
+
+@pytest.mark.parametrize("name", ["eval", "predict", "export"])
+def test_a_runs_folder_runs_no_code(name, run, command, tmp_path):
+    code = f"open({str(tmp_path / 'ran')!r}, 'w')\nfrom transformers import LlamaConfig as Config\n"
+    (tmp_path / "mine.py").write_text(code + "def score(a, b=0): return 0")
+    function = f"{tmp_path / 'mine.py'}:score"
+    evals = {"val": {"data": write(tmp_path / "val.jsonl", ROWS[:1]), "metrics": [function]}}
+    folder = run(trust_remote_code=True, metrics=[function], objective=function, evals=evals, max_new_tokens=2)
+    flags = ["--out", tmp_path / "exported"] if name == "export" else []
+    assert command(name, folder, *flags)[0] == 0
+
+    config = folder / "model" / "config.json"
+    (folder / "model" / "mine.py").write_text(code)
+    changes = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    status, _, error = command(name, folder, *(["--out", tmp_path / "again"] if flags else []))
+    assert (status, "If you trust that, set trust_remote_code" in error) == (2, True)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_run_without_what_is_asked_for_says_so(run, command, model_folder):
+    assert "no config.yaml" in command("eval", model_folder)[2]
+    assert "has no holdout" in command("predict", run(holdout=0.0))[2]
+    assert "has no set to evaluate" in command("eval", run(evals={}))[2]
+    shutil.rmtree(Path(run(), "model"))
+    assert "Add --best" in command("eval", run())[2]
