@@ -1,4 +1,4 @@
-"""Writes settings.md and config.schema.json from the settings' descriptions: `python docs/write_settings.py`."""
+"""Writes settings.md, config.schema.json and the names in migration.md: `python docs/write_settings.py`."""
 
 import json
 from pathlib import Path
@@ -6,10 +6,12 @@ from typing import Any
 
 from steelyard.cli.options import TrainCommand
 from steelyard.settings import data, evaluation, model, training
+from steelyard.settings.aliases import ALIASES
 from steelyard.settings.base import choices_of
 
 PAGE = Path(__file__).with_name("settings.md")
 SCHEMA = PAGE.with_name("config.schema.json")
+MIGRATION = PAGE.with_name("migration.md")
 BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 TAKEN_BY = {
     data.ReadSettings: "`encode`, `evaluate`, `train`, and each set",
@@ -46,6 +48,21 @@ def page() -> str:
     return "\n".join(lines) + "\n"
 
 
+def migration() -> str:
+    """Returns the page with its last section, on other libraries' names, written anew."""
+    lines = [
+        MIGRATION.read_text(encoding="utf-8").partition("## Names\n")[0] + "## Names\n",
+        "For `sy.train`, YAML files and flags; an error gives the same answer. A name that is not listed is the same",
+        "here, or has no counterpart. A trainer that you keep goes on taking its own arguments.",
+    ]
+    for library, aliases in ALIASES.items():
+        lines += ["", f"| {library} | Steelyard | Note |", "|---|---|---|"]
+        for alias in aliases:
+            theirs, ours = ([f"`{name}`" for name in names.split()] for names in (alias.theirs, alias.ours))
+            lines.append(f"| {', '.join(theirs)} | {' or '.join(ours)} | {alias.note} |")
+    return "\n".join(lines) + "\n"
+
+
 def schema() -> str:
     """Lists and mappings have short forms, and YAML reads a number such as 2e-4 as text."""
     document = TrainCommand.model_json_schema() | {"title": "Steelyard", "description": "A file of settings."}
@@ -66,4 +83,5 @@ def schema() -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
+    MIGRATION.write_text(migration(), encoding="utf-8")
     SCHEMA.write_text(schema(), encoding="utf-8")

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
@@ -132,6 +133,17 @@ def evaluation_on_ranks(folder):
 
 
 def steps_with_liger(folder, examples):
+    import triton.language as tl
+    from liger_kernel.ops import rms_norm
+    from triton.runtime import interpreter
+
+    if not torch.cuda.is_available():  # the interpreter lacks libdevice, and leaves a float argument as Python's
+        rms_norm.rsqrt, convert = lambda x: 1 / tl.sqrt(x), interpreter._implicit_cvt
+        interpreter._implicit_cvt = lambda x: (
+            tl.tensor(interpreter.TensorHandle(np.float32([x]), tl.float32), tl.float32)
+            if type(x) is float
+            else convert(x)
+        )
     model, tokenizer = made("llama")
     steps = still_steps(folder, model, tokenizer, examples, {"use_liger_kernel": True}, {})
     return steps, {module._get_name() for module in model.modules()}
@@ -176,3 +188,16 @@ def sharded_steps(folder, cases):
             }
         )
     return results
+
+
+def sharded_round_trip(folder):
+    """Trains two steps, then resumes after the first. Returns both runs' losses of the rows."""
+    losses = []
+    for resume in (None, str(folder / "checkpoint-1")):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        model, tokenizer = made("llama")
+        args = arguments(folder, save_strategy="steps", save_steps=1)
+        trainer = ShardingTrainer(model, args, None, TEXTS, TEXTS, tokenizer)
+        trainer.train(resume)
+        losses.append(trainer.evaluate()["eval_loss"])
+    return losses

@@ -121,7 +121,7 @@ def test_rules_and_spans_multiply_weighted_text_only(trained, caplog):
 @pytest.mark.parametrize(
     ("row", "settings", "message"),
     [
-        ({"question": "a", "answer": "b"}, {}, "--prompt '{question}' --completion ' {answer}'"),
+        ({"question": "a", "answer": "b"}, {}, "prompt='{question}', completion=' {answer}'"),
         ({"mesages": []}, {}, "Did you mean 'messages'"),
         ({"text": None}, {}, "text is missing or null"),
         ({"text": 7}, {}, "text is 7"),

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from accelerate.utils import merge_fsdp_weights
 from datasets import Dataset
 from hf_ranks import (
     QUIZ,
@@ -14,12 +15,14 @@ from hf_ranks import (
     contests,
     in_steps,
     made,
+    sharded_round_trip,
     sharded_steps,
     steps_on_ranks,
     steps_with_liger,
     still_steps,
 )
 from processes import Child, on_ranks
+from safetensors.torch import load_file
 from tiny import assert_same_gradients, dense_loss, random_examples
 from torch.utils.data import IterableDataset
 
@@ -192,3 +195,13 @@ def test_fsdp2_takes_the_steps_of_one_process(tmp_path):
             assert actual["metrics"] == pytest.approx(expected["metrics"], rel=tolerance / 10)
             for ours, theirs in zip(actual["gradients"], expected["gradients"], strict=True):
                 assert_same_gradients(ours, theirs, tolerance)
+
+
+def test_a_run_under_fsdp2_resumes_and_its_checkpoint_merges(tmp_path):
+    (unbroken, resumed), _ = on_ranks(2, sharded_round_trip, tmp_path)
+    merge_fsdp_weights(str(tmp_path / "checkpoint-2" / "pytorch_model_fsdp_0"), str(tmp_path / "merged"))
+    model, tokenizer = made("llama")
+    model.load_state_dict(load_file(tmp_path / "merged" / "model.safetensors"))
+    saved = sy.evaluate(model, tokenizer, {"a": TEXTS})["a/loss"]
+    assert [resumed, saved] == pytest.approx([unbroken] * 2, rel=1e-5)
+    assert unbroken < sy.evaluate(*made("llama"), {"a": TEXTS})["a/loss"] - 0.1

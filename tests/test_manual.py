@@ -10,6 +10,7 @@ import jsonschema
 import nbclient
 import nbformat
 import pytest
+import torch
 import yaml
 from datasets import ClassLabel, Dataset, DatasetDict
 
@@ -35,10 +36,27 @@ BLOCKS = {
 def test_the_manuals_code_runs_on_a_tiny_model(name, model_folder, t5_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model_folder = t5_folder if re.search(r'load\("[^"]*(t5|led)', BLOCKS[name]) else model_folder
-    monkeypatch.setattr(sy, "load", lambda _, **settings: loading.load(model_folder, **settings), raising=False)
-    variables = {}
+    variables, loaded_with = {}, {}
+
+    def load(_, **settings):
+        loaded_with.update(settings)
+        return loading.load(model_folder, **settings)
+
+    monkeypatch.setattr(sy, "load", load, raising=False)
     exec(BLOCKS[name], variables)
     assert variables["model"].config.name_or_path == model_folder
+    if name.startswith("migration"):  # each of them trains
+        logprobs = [
+            sy.logprobs(model.eval(), [sy.Example([5, 6], [0, 1], [7] if model_folder == t5_folder else None)])[0]
+            for model in (variables["model"], loading.load(model_folder, **loaded_with)[0])
+        ]
+        assert not torch.equal(*logprobs)
+
+
+def test_each_job_is_migrated_in_both_ways():
+    jobs = (ROOT / "docs" / "migration.md").read_text(encoding="utf-8").split("\n## ")[1:6]
+    for before, ours, theirs in (re.findall(r"```py(?:thon)?\n(.*?)```", job, re.DOTALL) for job in jobs):
+        assert ("sy." in before, "sy.train(" in ours, "steelyard.hf" in theirs) == (False, True, True)
 
 
 def manual_blocks(kind):
@@ -62,8 +80,9 @@ def test_the_manuals_commands_are_valid(command, tmp_path, monkeypatch):
 
     monkeypatch.setattr(commands, "prepare_process", stop)
     monkeypatch.chdir(tmp_path)
-    Path("runs/a").mkdir(parents=True)
-    for config in ("run.yaml", "runs/a/config.yaml"):
+    for folder in ("runs/a/model", "runs/a/best", "runs/b/model"):
+        Path(folder).mkdir(parents=True)
+    for config in ("run.yaml", "runs/a/config.yaml", "runs/b/config.yaml"):
         Path(config).write_text("{model: m, data: d}")
     text = "".join(manual_blocks("")).replace("\\\n", " ").replace("[--json]", "--json")
     lines = [
@@ -72,12 +91,15 @@ def test_the_manuals_commands_are_valid(command, tmp_path, monkeypatch):
         if "[" not in line
     ]
     assert len(lines) >= 8
-    assert {line: command(*shlex.split(line))[2] for line in lines} == dict.fromkeys(lines, "error: accepted\n")
+    assert {line: command(*shlex.split(line))[2].splitlines()[-1] for line in lines} == dict.fromkeys(
+        lines, "error: accepted"
+    )
 
 
 def test_the_page_of_settings_is_current():
     written = runpy.run_path(str(ROOT / "docs" / "write_settings.py"))
     assert written["PAGE"].read_text(encoding="utf-8") == written["page"]()
+    assert written["MIGRATION"].read_text(encoding="utf-8") == written["migration"]()
     assert json.loads(written["schema"]()) == SCHEMA
 
 

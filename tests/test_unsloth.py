@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from hf_ranks import QUIZ, TEXTS, Gradients, arguments, logged
+from hf_ranks import QUIZ, TEXTS, Gradients, arguments, assert_steps, logged
 from tiny import assert_same_gradients, dense_loss, gradients, random_examples, tiny_model
-from unsloth_made import as_loaded, cut_inputs, model_pair, patch_torch, unsloth_module
+from trl import SFTConfig
+from unsloth_made import UnslothSFTTrainer, as_loaded, cut_inputs, model_pair, patch_torch, unsloth_module
 
 import steelyard as sy
 from steelyard.generation.decoders import CausalDecoder, decoder_for
-from steelyard.hf import EvalCallback, WeightedTrainer
+from steelyard.hf import EvalCallback, WeightedLossMixin, WeightedTrainer
 from steelyard.model.fast_paths import fast_paths_for
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
@@ -208,3 +209,15 @@ def test_the_manuals_code(tokenizer, monkeypatch):
     variables = {}
     exec("".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL)), variables)
     assert variables["result"].metrics["seen/loss"] < variables["result"].history[0]["seen/loss"]
+
+
+def test_the_mixin_on_unsloths_sft_trainer(tokenizer, tmp_path, caplog):
+    (model, plain), seen = model_pair(), Gradients()
+    rows = [{"body": "the cat is good " * 9, "weight": 3}, {"body": "one two"}]
+    args = arguments(tmp_path, SFTConfig, learning_rate=0.0, max_grad_norm=0.0)
+    keywords = {"tokenizer": tokenizer, "dataset_text_field": "body", "max_seq_length": 16, "callbacks": [seen]}
+    trainer = type("Mine", (WeightedLossMixin, UnslothSFTTrainer), {})(model, args, train_dataset=rows, **keywords)
+    trainer.train()
+    examples = sy.encode(rows, tokenizer, completion="{body}", max_length=16, long_rows="cut_end")
+    assert_steps((list(logged(trainer).values()), seen.steps), plain, [examples])
+    assert "will not be called" not in caplog.text

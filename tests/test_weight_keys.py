@@ -228,7 +228,7 @@ def test_other_names_for_the_same_fields(row, meant, tokenizer, caplog):
 def test_the_hint_for_unknown_columns_works_when_followed(row, expected, tokenizer):
     with pytest.raises(sy.SteelyardError) as caught:
         sy.encode([row], tokenizer)
-    templates = dict(re.findall(r"--(\w+) '([^']*)'", str(caught.value)))
+    templates = dict(re.findall(r"(\w+)='([^']*)'", str(caught.value)))
     assert tokenizer.decode(sy.encode([row], tokenizer, **templates)[0].tokens, skip_special_tokens=True) == expected
 
 

@@ -22,6 +22,7 @@ from peft import LoraConfig, get_peft_model
 from tiny import tiny_model
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+from trl import SFTTrainer
 
 _TORCH_CHECKPOINT = torch.utils.checkpoint.checkpoint
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -191,3 +192,28 @@ def _causal_in_training(module, _, kwargs, output):
     if not module.training:
         return output
     return _attention(module, kwargs["hidden_states"], kwargs["position_embeddings"], None, None, []), None
+
+
+class UnslothSFTTrainer(SFTTrainer.__base__):
+    """Like Unsloth's, it is no subclass of TRL's, takes config fields as keywords, and has `train` as an attribute."""
+
+    def __init__(self, model, args=None, data_collator=None, train_dataset=None, tokenizer=None, **kwargs):
+        for name in kwargs.keys() & {"dataset_text_field", "max_seq_length", "packing"}:
+            setattr(args, name, kwargs.pop(name))
+        args.max_length = min(getattr(args, "max_seq_length", model.max_seq_length), model.max_seq_length)
+        assert data_collator is not None, "Unsloth would pack the rows"
+        assert len(train_dataset) > 0
+        assert "labels" not in train_dataset[0]
+        train_dataset = self._prepare_dataset(train_dataset, tokenizer, args, args.packing, None, "train")
+        super().__init__(model, args, data_collator, train_dataset, processing_class=tokenizer, **kwargs)
+        model.eval()
+        self.train = lambda *args: type(self).train(self, *args)
+
+    def _prepare_dataset(self, *_):
+        raise AssertionError("Unsloth would tokenise the rows")
+
+    def compute_loss(self, *_, **__):
+        raise AssertionError("Unsloth's loss has no weights")
+
+
+UnslothSFTTrainer.__module__ = "UnslothSFTTrainer"

@@ -7,10 +7,10 @@ import platform
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from steelyard.cli.flags import read_settings
 from steelyard.cli.options import EvalCommand, ExportCommand, InspectCommand, PlanCommand, PredictCommand, TrainCommand
-from steelyard.cli.paths import check_paths
 from steelyard.cli.run_folder import model_of_run, warn_of_unused_run
 from steelyard.errors import SteelyardError, first_line
 from steelyard.settings.base import part_of
@@ -24,7 +24,7 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     if command.out is None:
         raise SteelyardError("out is missing. Name the run's folder, as in --out runs/a.")
     prepare_process(command)
-    check_paths(command)
+    _check_paths(command)
     import torch
 
     from steelyard.model.adapters import adapter_base
@@ -42,7 +42,7 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
 def run_plan(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(PlanCommand, arguments, "plan", summary)
     prepare_process(None)
-    check_paths(command)
+    _check_paths(command)
     from steelyard.cli.plan import plan
 
     plan(command)
@@ -51,7 +51,7 @@ def run_plan(arguments: Sequence[str], summary: str) -> None:
 def run_inspect(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(InspectCommand, arguments, "inspect", summary)
     prepare_process(command)
-    check_paths(command)
+    _check_paths(command)
     from steelyard.cli.inspect import inspect
 
     inspect(command)
@@ -64,7 +64,7 @@ def run_eval(arguments: Sequence[str], summary: str) -> None:
     if not command.evals and command.data is None and not command.run:
         raise SteelyardError("There is nothing to evaluate. Add a set, as in --eval val=val.jsonl.")
     prepare_process(command)
-    check_paths(command)
+    _check_paths(command)
     warn_of_unused_run(command.model[-1], command)
     from steelyard.cli.evaluate import evaluate
 
@@ -78,7 +78,7 @@ def run_predict(arguments: Sequence[str], summary: str) -> None:
     if command.data is None and not command.run:
         raise SteelyardError("data is missing. Name the rows, as in --data rows.jsonl.")
     prepare_process(command)
-    check_paths(command)
+    _check_paths(command)
     warn_of_unused_run(command.model, command)
     from steelyard.cli.evaluate import predict
 
@@ -121,13 +121,19 @@ def run_export(arguments: Sequence[str], summary: str) -> None:
         raise SteelyardError(f"out: {command.out} exists. Name a new folder.")
     name = model_of_run(command.model, best=command.best)
     prepare_process(command)
-    check_paths(command)
+    _check_paths(command)
     from steelyard.model.export import export
 
     rounding = export(name, out, command.dtype, trust_remote_code=command.trust_remote_code)
     print(f"Exported {name} to {command.out}, and checked it with plain transformers.")
     if command.dtype != "fp32":
         print(f"Rounding to {command.dtype} moved its log-probabilities by {rounding:.2g} on average.")
+
+
+def _check_paths(command: Any) -> None:
+    from steelyard.cli.paths import check_paths  # it imports NumPy, which `--help` need not wait for
+
+    check_paths(command)
 
 
 def prepare_process(settings: object) -> None:

@@ -9,7 +9,7 @@ from steelyard.report.runs import read_run_config
 from steelyard.settings.base import Settings
 from steelyard.settings.data import ReadSettings
 from steelyard.settings.evaluation import MetricSettings
-from steelyard.training.run_dir import read_config
+from steelyard.training.config_file import read_config
 
 _OF_THE_RUN_ALONE = ("model", "data", "evals", "split", "out", "micro_batch_tokens", "progress")
 # These would cut, misread or refuse rows that the run never saw.

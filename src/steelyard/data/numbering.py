@@ -7,7 +7,6 @@ from steelyard.corrections import refuse_in_new_runs
 from steelyard.data.values import as_scalar
 from steelyard.errors import SteelyardError
 from steelyard.logging import warn
-from steelyard.settings.hints import spelled
 
 _ENOUGH_TO_SUSPECT = 50
 
@@ -46,7 +45,7 @@ class NumberingCheck:
     def conclude(self) -> None:
         if self._is_set or self._saw_zero:
             return
-        remedy = f"Set {spelled(count_from=1)}, or {spelled(count_from=0)} if they do count from 0."
+        remedy = "Set count_from to 1, or to 0 if they do count from 0."
         if self._past_the_end and self._seen > 1:
             refuse_in_new_runs(
                 SteelyardError(f"{self._past_the_end}, and none is 0, so the answers seem to count from 1. {remedy}")

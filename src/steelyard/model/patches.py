@@ -24,6 +24,7 @@
 | Stand-ins for a GPU's kernels  | `memory_trace.like_a_gpu`                 | Estimating memory, in torch's modules   |
 | Hooks that inject values       | `fast_paths._Probe`, `backward_check`     | Verification                            |
 | Generation settings set aside  | `saving.save`                             | Saving                                  |
+| Noise on the embeddings        | `hf.options.neftune`                      | A `Trainer`'s steps, with NEFTune       |
 | Saving as an adapter           | `lora.save_pretrained`                    | Saving                                  |
 | The config's weight tying      | `lora.resize_embeddings`                  | Adding tokens                           |
 

@@ -13,6 +13,7 @@ from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift
 from steelyard.data.dataset import Examples, columns_of, place_of
 from steelyard.data.mixture import named_sets
+from steelyard.data.truncation import config_of
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.auto_kind import asks_for_generation
 from steelyard.evals.evaluators.choices import ChoiceEvaluator
@@ -67,7 +68,7 @@ def inspect(
         model = load_description(os.fspath(model), parsed)[0]
     if parsed.add_tokens:
         tokenizer = copy.deepcopy(tokenizer)
-    new_tokens, config = add_tokens(tokenizer, parsed.add_tokens), getattr(model, "config", model)
+    new_tokens, config = add_tokens(tokenizer, parsed.add_tokens), config_of(model)
     parts = list(view(data, evals, tokenizer, config and config_with_tokens(config, new_tokens), parsed))
     if parsed.progress and not _in_notebook():
         terminal.make_console().print(*parts, sep="\n")

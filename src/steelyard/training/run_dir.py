@@ -17,12 +17,12 @@ from filelock import FileLock, Timeout
 import steelyard
 from steelyard.errors import SteelyardError, counted
 from steelyard.example import Floats
-from steelyard.fileio import flush, json_line, read_yaml, remove, write_atomic, writing
+from steelyard.fileio import flush, json_line, remove, write_atomic, writing
 from steelyard.logging import warn
 from steelyard.report.runs import read_metrics, read_run_config
+from steelyard.training.config_file import FORMAT_VERSION
 from steelyard.training.manifest import MANIFEST, Manifest
 
-FORMAT_VERSION = 1
 FIRST_SCORES = ".first_scores"  # NAME.npy has the log-odds of a loss set's weighted tokens at step 0
 # In the order in which they are removed: what is left of a run must never look resumable.
 _ENTRIES = (
@@ -158,18 +158,6 @@ class RunDir:
                 f"out: {self.out} already holds a run ({self._entries()[-1].name}). "
                 "Choose another folder, continue it with resume, or replace it with overwrite."
             )
-
-
-def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """Reads a YAML file of settings, such as a run's `config.yaml`. Also returns each setting's place in it."""
-    values, places = read_yaml(path)
-    values.pop("versions", None)
-    # 0.1 recorded the default adapter of a mixture of experts by names that select nothing.
-    if isinstance(values.get("lora_targets"), list) and "base_layer" in values["lora_targets"]:
-        values["lora_targets"] = None
-    if (found := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise SteelyardError(f"{path} has format {found}, and this Steelyard reads {FORMAT_VERSION}. Upgrade it.")
-    return values, places
 
 
 def _run_config(folder: Path) -> dict[str, Any]:

@@ -1,0 +1,21 @@
+"""Reads a YAML file of settings. The command needs this before any heavy library."""
+
+from pathlib import Path
+from typing import Any
+
+from steelyard.errors import SteelyardError
+from steelyard.fileio import read_yaml
+
+FORMAT_VERSION = 1  # of a run's folder
+
+
+def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """Reads a YAML file of settings, such as a run's `config.yaml`. Also returns each setting's place in it."""
+    values, places = read_yaml(path)
+    values.pop("versions", None)
+    # 0.1 recorded the default adapter of a mixture of experts by names that select nothing.
+    if isinstance(values.get("lora_targets"), list) and "base_layer" in values["lora_targets"]:
+        values["lora_targets"] = None
+    if (found := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise SteelyardError(f"{path} has format {found}, and this Steelyard reads {FORMAT_VERSION}. Upgrade it.")
+    return values, places
