@@ -18,6 +18,7 @@ _context.set_forkserver_preload(
         *(
             "steelyard.training.api",
             "steelyard.cli.evaluate",
+            "steelyard.training.checkpoint_files",
             "peft",
             "steelyard.hf",
             "matplotlib.figure",
@@ -67,7 +68,9 @@ def start_ranks(count, function, *args):
 
 def on_ranks(count, function, *args):
     """Each rank's result."""
-    return [child.result for child in start_ranks(count, function, *args)]
+    children = start_ranks(count, function, *args)
+    assert [child.wait() for child in children] == [0] * count, "\n".join(child.output for child in children)
+    return [child.result for child in children]
 
 
 def steelyard(*arguments):

@@ -1,5 +1,6 @@
 """Two real processes over gloo give what one gives."""
 
+import json
 import os
 import shutil
 import signal
@@ -9,7 +10,10 @@ import sys
 import pytest
 import torch
 import trials
+from checkpoints import CHECKPOINTS, tiny_checkpoint
 from processes import Child, on_ranks, start_ranks, steelyard
+from tiny import tiny_model
+from tokenizers_made import tiny_tokenizer
 from trials import ROWS, lines_of, weights_of
 
 from steelyard.distributed.process_group import balanced
@@ -58,11 +62,93 @@ def test_a_run_resumes_on_another_number_of_ranks(first, then, tmp_path):
 def test_when_one_rank_dies_the_other_exits(parallel):
     survivor, victim = start_ranks(2, trials.one_rank_fails, "dies", parallel)
     assert (victim.wait(), survivor.wait(60)) == (-signal.SIGKILL, 1)
+    assert "Another rank has stopped" in survivor.output
+
+
+def test_when_one_rank_falls_silent_the_other_exits_after_the_timeout():
+    survivor, victim = start_ranks(2, trials.one_rank_fails, "freezes", "ddp")
+    try:
+        assert survivor.wait(60) == 1
+    finally:
+        victim.process.kill()
+    assert "raise rank_timeout" in survivor.output
+
+
+def test_ddp_reduces_during_the_last_backward_pass_alone():
+    for events, unused in on_ranks(2, trials.overlapping):
+        last_forward = len(events) - 1 - events[::-1].index("forward")
+        assert events.count("forward") > 1
+        assert last_forward < events.index("reduce") < len(events) - 1 - events[::-1].index("backward")
+        assert unused == [[1, 1], [1, 1]]  # not even weight decay reaches it, as on one rank
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "ranks"),
+    [
+        ("llama", {"parallel": "fsdp", "lora": 2, "add_tokens": "<new>"}, 2),
+        ("llama", {"parallel": "hsdp"}, 4),
+        ("mixtral", {"parallel": "fsdp"}, 2),
+        ("t5", {"parallel": "fsdp", "lora": 2}, 2),
+        ("Qwen3.5 MoE", {"parallel": "fsdp", "lora": 2}, 2),
+    ],
+)
+def test_each_rank_loads_only_its_shard(family, settings, ranks, tmp_path):
+    model = tiny_checkpoint(family) if family in CHECKPOINTS else tiny_model(family, torch.float32, dropout_rate=0.0)
+    model.bfloat16().save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    settings = settings | {"save_every": 2}
+    alone = Child(trials.by_name, tmp_path / "base", settings | {"out": tmp_path / "one"})
+    environment = {"LOCAL_WORLD_SIZE": "2", "ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
+    sizes = on_ranks(ranks, trials.by_name, tmp_path / "base", settings | {"out": tmp_path / "two"}, environment)
+    assert alone.wait() == 0
+    assert_close_runs(tmp_path / "two", tmp_path / "one")
+    assert sizes[1]["loaded"] < 0.2
+    saved = sum(tensor.numel() for tensor in weights_of(tmp_path / "two" / "model").values())
+    assert sum(size for size in sizes[1]["gathered"] if size > 1) <= saved
+    writers = {path.name.split("-")[1] for path in tmp_path.glob("two/checkpoints/step-000004/shard-*")}
+    assert len(writers) == ranks
+    if family == "llama":  # its fingerprint is the whole model's
+        shutil.rmtree(tmp_path / "two/checkpoints/step-000004")
+        assert (
+            Child(trials.by_name, tmp_path / "base", settings | {"out": tmp_path / "two", "resume": True}).wait() == 0
+        )
+        assert_close_runs(tmp_path / "two", tmp_path / "one")
+
+
+def test_fsdp_gathers_weights_in_half_precision(model_folder, tmp_path):
+    settings = {"parallel": "fsdp", "precision": "bf16"}
+    alone = Child(trials.by_name, model_folder, settings | {"out": tmp_path / "one"})
+    on_ranks(2, trials.by_name, model_folder, settings | {"out": tmp_path / "two"})
+    assert alone.wait() == 0
+    for ours, theirs in zip(lines_of(tmp_path / "two"), lines_of(tmp_path / "one"), strict=True):
+        for name in ours.keys() & {"loss", "grad_norm", "val/loss"}:
+            assert ours[name] == pytest.approx(theirs[name], rel=0.03)
+    runtime = json.loads((tmp_path / "two/overview.json").read_text())["runtime"]
+    assert {"prefix_tree", "chunked_head"} <= set(runtime["fast_paths"])
+    assert {tensor.dtype for tensor in weights_of(tmp_path / "two/model").values()} == {torch.float32}
+
+
+def test_without_a_shared_folder_rank_0_writes_the_whole_checkpoint(tmp_path):
+    settings = {"parallel": "fsdp", "save_every": 2, "out": tmp_path / "a"}
+    on_ranks(2, trials.in_a_folder_of_its_own, settings)
+    assert {path.name[:11] for path in tmp_path.glob("a/checkpoints/*/shard-*")} == {"shard-00001"}
+    shutil.copytree(tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns("step-000004", "model"))
+    assert Child(trials.trained, "llama", {"resume": True, "out": tmp_path / "b"}).wait() == 0
+    assert_close_runs(tmp_path / "b", tmp_path / "a")
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_the_data_is_tokenised_once(in_a_file, jsonl, tmp_path):
+    (calls, loss), other = on_ranks(2, trials.tokenising_calls, jsonl(ROWS) if in_a_file else ROWS, tmp_path / "cache")
+    assert (calls, other) == (len(ROWS), (0, loss))
 
 
 def test_one_rank_out_of_memory_recovers_under_ddp_and_ends_all_under_fsdp():
     expected = Child(trials.one_rank_fails, "not at all", "auto")
     assert on_ranks(2, trials.one_rank_fails, "memory", "ddp")[0] == pytest.approx(expected.result, rel=1e-4)
+    main, other = start_ranks(2, trials.one_rank_fails, "backward", "ddp")
+    assert main.result == other.result == pytest.approx(expected.result, rel=1e-4)
+    assert "ran out of memory" in other.output
     children = start_ranks(2, trials.one_rank_fails, "memory", "fsdp")
     assert [child.wait(60) for child in children] == [1, 1]
     assert "Lower micro_batch_tokens" in children[1].output

@@ -220,3 +220,14 @@ def test_it_says_when_it_will_run(changes, settings, schedule, model, tokenizer,
     trainer.add_callback(EvalCallback(trainer, {"quiz": QUIZ}, **settings))
     trainer.train()
     assert f"EvalCallback evaluates quiz {schedule}" in capsys.readouterr().err
+
+
+def test_a_set_that_names_its_answer_inherits_no_other(model, tokenizer, tmp_path):
+    rows = [{"q": "one", "label": "yes", "y": "good"}, {"q": "two", "label": "no", "y": "bad"}]
+    trainer = WeightedTrainer(
+        model, arguments(tmp_path), None, rows, None, tokenizer, prompt="{q}", label_column="label"
+    )
+    evals = {"text": {"data": rows, "completion": " {y}"}, "other": {"data": rows, "label_column": "y"}}
+    trainer.add_callback(EvalCallback(trainer, evals))
+    expected, actual = sy.evaluate(model, tokenizer, evals, prompt="{q}"), trainer.evaluate()
+    assert [actual["eval_text/loss"], actual["eval_other/nll"]] == [expected["text/loss"], expected["other/nll"]]

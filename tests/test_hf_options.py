@@ -1,6 +1,7 @@
 """What people switch on in a Trainer: NEFTune, compiling, Liger, streams, `predict`, FSDP2, and their own loss."""
 
 import itertools
+import json
 import math
 
 import pytest
@@ -126,7 +127,8 @@ def test_predict_gives_rows_and_the_loss(model, tokenizer, tmp_path):
     assert output.metrics["test_loss"] == pytest.approx(dense_loss(model, sy.encode(PAIRS, tokenizer)).item(), rel=1e-5)
     assert "test_rougeL" in output.metrics
 
-    unanswered = trainer.predict(iter([{"q": "the cat is"}]), max_new_tokens=3)
+    unanswered = trainer.predict(iter([{"q": "the cat is"}]), max_new_tokens=3, out=tmp_path / "out.jsonl")
+    assert json.loads((tmp_path / "out.jsonl").read_text()) == unanswered.predictions[0]
     assert (unanswered.predictions[0]["prediction"], "test_loss" in unanswered.metrics) == (texts[0], False)
     assert trainer.predict(QUIZ).metrics["test_acc"] == sy.evaluate(model, tokenizer, {"a": QUIZ})["a/acc"]
 
@@ -154,6 +156,7 @@ def test_a_term_times_the_share_counts_once_in_a_step(batch, accumulation, token
         (lambda loss, model: loss + penalty(model), {"gradient_accumulation_steps": 2}, {}, True),
         (lambda loss, model: loss + 1e-3 * penalty(model), {}, {"micro_batch_tokens": 4}, True),
         (lambda loss, model: loss + penalty(model), {}, {}, False),
+        (lambda loss, _: loss.add_(1), {"gradient_accumulation_steps": 2}, {}, True),
         (lambda loss, _: loss / 3, {"gradient_accumulation_steps": 2}, {}, False),
     ],
 )
@@ -168,12 +171,13 @@ def test_a_term_that_grows_with_accumulation_is_noticed(
     assert caplog.text.count("Mine.compute_loss adds a term") == warns
 
 
-def test_an_old_compute_loss_is_told_what_to_do(model, tokenizer, tmp_path):
+@pytest.mark.parametrize("old", [lambda _, inputs: inputs.pop("labels"), lambda model, inputs: model(**inputs).loss])
+def test_an_old_compute_loss_is_told_what_to_do(old, model, tokenizer, tmp_path):
     class Mine(WeightedTrainer):
         def compute_loss(self, model, inputs, **kwargs):
-            return inputs.pop("labels")
+            return old(model, inputs)
 
-    with pytest.raises(sy.SteelyardError, match=r"Mine\.compute_loss reads 'labels'.*Delete that method"):
+    with pytest.raises(sy.SteelyardError, match=r"Mine\.compute_loss fails before.*Delete that method"):
         still_steps(tmp_path, model, tokenizer, TEXTS, {}, {}, Mine)
 
 

@@ -84,6 +84,7 @@ def test_with_weights_of_1_it_takes_trls_steps(rows, changes, given, model, toke
         lambda row: {"text": f"{row['q']} {row['a']}"},
         lambda row: [f"{row['q']} {row['a']}"],
         lambda rows: [f"{q} {a}" for q, a in zip(rows["q"], rows["a"], strict=False)],
+        lambda rows: [f"{rows['q'][i]} {rows['a'][i]}" for i in range(len(rows["weight"]))],
     ],
 )
 def test_a_formatting_func_keeps_the_rows_weights_and_serves_evaluation(function, model, tokenizer, tmp_path):
@@ -141,3 +142,32 @@ def test_a_subclass_in_between_sees_the_rows(model, tokenizer, tmp_path):
 
     actual = sft_steps(tmp_path, model, tokenizer, PIECES, kind=type("Both", (WeightedLossMixin, Filtered), {}))
     assert_steps(actual, model, [sy.encode(PIECES[2:], tokenizer)])
+
+
+@pytest.mark.parametrize(
+    ("changes", "given", "message"),
+    [
+        ({"dataset_text_field": "bodyy"}, {}, "no column 'bodyy'"),
+        ({}, {"formatting_func": str, "completion": "{text}"}, "Leave one of them out"),
+        ({}, {"formatting_func": "{0[text]}".format, "eval_dataset": PAIRS}, "needs the column 'text'"),
+        ({}, {"dataset_text_field": "text"}, "Set dataset_text_field in the SFTConfig"),
+    ],
+)
+def test_no_way_of_making_text_is_ignored(changes, given, message, model, tokenizer, tmp_path):
+    with pytest.raises(sy.SteelyardError, match=message):
+        sft_steps(tmp_path, model, tokenizer, TEXTS, changes, **given)
+
+
+def test_a_formatting_func_may_make_text_of_choices(model, tokenizer, tmp_path):
+    trainer = Mine(model, arguments(tmp_path), None, QUIZ, QUIZ, tokenizer, formatting_func="{0[query]}".format)
+    expected = sy.evaluate(model, tokenizer, {"a": [{"text": row["query"]} for row in QUIZ]})["a/loss"]
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected)
+
+
+def test_eval_train_takes_trls_packed_blocks_apart(model, tokenizer, tmp_path):
+    args = arguments(tmp_path, SFTConfig, packing=True)
+    trainer = SFTTrainer(model, args, train_dataset=Dataset.from_list(TEXTS), processing_class=tokenizer)
+    trainer.add_callback(EvalCallback(trainer, {"val": TEXTS}, eval_train=True))
+    metrics = trainer.evaluate()
+    assert len(trainer.train_dataset) == 1
+    assert metrics["eval_train/loss"] == pytest.approx(metrics["eval_val/loss"], rel=1e-5)

@@ -62,8 +62,10 @@ def test_a_hint_with_a_value_works_in_python_in_yaml_and_as_a_flag(name, tmp_pat
         ("train", "eval_dataset", "as the argument evals"),
         ("train", "xyzzy", "listed in docs/settings.md"),
         ("evaluate", "batch_size", "Use micro_batch_tokens."),
-        ("evaluate", "learning_rate", "belongs to another function"),
-        ("evaluate", "epochs", "belongs to another function"),
+        ("evaluate", "learning_rate", "only of a training run"),
+        ("evaluate", "epochs", "only of a training run"),
+        ("train", "desirable_weight", "The settings are"),
+        ("train", "local_rank", "The settings are"),
     ],
 )
 def test_the_answer_fits_the_function(function, name, expected, model, tokenizer):

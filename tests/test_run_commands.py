@@ -112,3 +112,28 @@ def test_a_run_without_what_is_asked_for_says_so(run, command, model_folder):
     assert "has no set to evaluate" in command("eval", run(evals={}))[2]
     shutil.rmtree(Path(run(), "model"))
     assert "Add --best" in command("eval", run())[2]
+
+
+def test_a_lone_sets_own_settings_apply_to_new_rows(run, trained, command):
+    val, data = (str(trained.out.parent / name) for name in ("val.jsonl", "data.jsonl"))
+    folder = run(data={"a": {"data": data, "chat": True}}, chat=None)
+    metrics = json.loads(command("eval", folder, "--eval", val, "--json")[1])
+    assert metrics["val/loss"] == pytest.approx(trained.metrics["val/loss"], rel=1e-5)
+    assert (
+        "each have their own chat"
+        in command("eval", run(data={"a": {"data": data, "chat": True}, "b": data}), "--eval", val)[2]
+    )
+
+
+def test_a_second_run_that_was_trained_otherwise_is_noticed(run, trained, command):
+    assert "was trained with" not in command("eval", "--model", trained.out, "--model", run())[2]
+    notes = command("eval", "--model", trained.out, "--model", run(chat=False, holdout=0.0))[2]
+    assert "was trained with another chat" in notes
+    assert "may have been trained on its rows" in notes
+
+
+def test_a_mistyped_or_moved_run_is_explained(run, command, tmp_path):
+    assert f"Did you mean {str(run())!r}" in command("eval", tmp_path / "rnu")[2]
+    assert command("export", "--out", tmp_path / "out", run())[0] == 0
+    assert "holdout/loss" in command("eval", run(evals={}) / "config.yaml")[1]
+    assert "is gone. Name the rows with --eval" in command("eval", run(evals={"a": str(tmp_path / "a.jsonl")}))[2]

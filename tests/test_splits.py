@@ -113,3 +113,13 @@ def test_a_holdout_is_a_share_of_the_rows_where_prompts_have_unequal_numbers_of_
     trained, held = held_out({"a": sy.encode(rows, tokenizer)}, 0.1, seed)["a"]
     assert 20 <= len(held) <= 80
     assert len(trained) + len(held) == 400
+
+
+def test_the_objective_choices_trains_on_the_train_split(model, tokenizer):
+    def questions(count):
+        return Dataset.from_list(
+            [{"query": "one " * n, "choices": ["two", "three"], "answer": 0} for n in range(1, count + 1)]
+        )
+
+    data = DatasetDict(train=questions(3), validation=questions(1))
+    assert sy.train(model, tokenizer, data, objective="choices", batch_size=1).metrics["step"] == 3

@@ -1,7 +1,9 @@
 """What the tests of recovery and of several processes run in a child process."""
 
+import itertools
 import json
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -12,9 +14,14 @@ from processes import steelyard
 from safetensors.torch import load_file
 from tiny import tiny_model
 from tokenizers_made import tiny_tokenizer
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import steelyard as sy
-from steelyard.training import checkpoint
+from steelyard.data import cache
+from steelyard.data.tokenize import ExampleTokenizer
+from steelyard.distributed import ddp, fsdp
+from steelyard.distributed.sharded_loading import is_placeholder
+from steelyard.training import checkpoint_files
 
 WORDS = ["one", "two", "three", "the cat", "is good", "football"]
 ROWS = [
@@ -44,15 +51,16 @@ def wait_for(condition):
 
 def killed_while_saving(count, *arguments):
     """The command, killed once the tensors of its `count`th checkpoint are half written."""
-    save, saves = checkpoint.save_file, iter(range(1, 1000))
+    write, saves = checkpoint_files.write_tensors, iter(range(1, 1000))
 
-    def save_half(tensors, path):
-        save(tensors, path)
+    def write_half(tensors, folder, ranks):
+        files = write(tensors, folder, ranks)
         if next(saves) == count:
-            os.truncate(path, path.stat().st_size // 2)
+            os.truncate(path := folder / min(files), path.stat().st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
+        return files
 
-    checkpoint.save_file = save_half
+    checkpoint_files.write_tensors = write_half
     steelyard(*arguments)
 
 
@@ -130,17 +138,34 @@ def stopped_by_one_rank():
 
 
 def one_rank_fails(how, parallel):
-    model = tiny_model(dtype=torch.float32)
+    model = tiny_model(dtype=torch.float32, intermediate_size=8192)  # enough for several of DDP's buckets
 
     def fail(module, args):
         if module.training and os.environ.get("RANK") == "1":
             if how == "dies":
                 os.kill(os.getpid(), signal.SIGKILL)
-            if args[0].numel() > 25:
+            if how == "freezes":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            if how == "memory" and args[0].numel() > 25:
                 raise torch.OutOfMemoryError
 
+    def run_out(_):
+        raise torch.OutOfMemoryError
+
+    def fail_later(module, _, output):
+        # The last layer's gradients are on their way by then.
+        if how == "backward" and output.requires_grad and os.environ.get("RANK") == "1" and output.shape[1] > 25:
+            output.register_hook(run_out)
+
     model.model.embed_tokens.register_forward_pre_hook(fail)
-    history = sy.train(model, tiny_tokenizer(), ROWS, max_steps=3, parallel=parallel, precision="fp32").history
+    model.model.layers[0].register_forward_hook(fail_later)
+    settings = {
+        "max_steps": 3,
+        "parallel": parallel,
+        "precision": "fp32",
+        "rank_timeout": "3s" if how == "freezes" else "9m",
+    }
+    history = sy.train(model, tiny_tokenizer(), ROWS, **settings).history
     return [line["grad_norm"] for line in history]
 
 
@@ -152,3 +177,85 @@ def resident_memory(steps):
     settings = {"max_steps": steps, "batch_size": 4, "eval_every": steps // 40, "progress": False}
     history = sy.train(tiny_model("gpt2", torch.float32), tiny_tokenizer(), ROWS, evals=evals, **settings).history
     return [line["memory/score"] for line in history if "memory/score" in line]
+
+
+SHARDS_READ = []
+
+
+def counted_rows(start=0):
+    for number in itertools.count(start):
+        yield {"text": f"{number} {WORDS[number % 6]}", "id": number}
+
+
+def sharded_rows(shards):
+    for shard in shards:
+        SHARDS_READ.append(shard)
+        yield from itertools.islice(counted_rows(4 * shard), 4)
+
+
+def streamed(out, parallel):
+    """Returns how many rows this rank has read."""
+    rows, settings = counted_rows(), {"stream": True, "shuffle_buffer": 5, "max_steps": 6, "save_every": 3}
+    settings |= {"batch_size": 4, "lr": 1e-3, "precision": "fp32", "resume": True, "lora": 2}
+    sy.train(tiny_model(dtype=torch.float32), tiny_tokenizer(), rows, out=out, parallel=parallel, **settings)
+    return next(rows)["id"]
+
+
+def by_name(folder, settings, environment=None):
+    """Trains a saved model. Returns the share of its layers that was read whole, and the sizes of what was gathered."""
+    os.environ.update(environment or {})
+    sizes, shard, full_tensor = {"loaded": 0, "gathered": []}, fsdp.shard, fsdp.full_tensor
+
+    def counting_shard(model, *args):
+        layers = [
+            p for name, p in model.named_parameters() if "lora" not in name and re.search(r"\.(layers|block)\.", name)
+        ]
+        sizes["loaded"] = sum(p.numel() for p in layers if not is_placeholder(p)) / sum(p.numel() for p in layers)
+        shard(model, *args)
+
+    fsdp.shard = counting_shard
+    fsdp.full_tensor = lambda tensor: sizes["gathered"].append(tensor.numel()) or full_tensor(tensor)
+    usual = {"batch_size": 4, "lr": 1e-3, "micro_batch_tokens": 24, "precision": "fp32", "evals": {"val": ROWS[:3]}}
+    sy.train(folder, None, ROWS, **usual | settings)
+    return sizes
+
+
+def overlapping():
+    """Lists, for one step, the all-reduces of DDP and the ends of the embedding's backward passes, in order."""
+    model, events = tiny_model(dtype=torch.float32, intermediate_size=8192), []
+    model.register_parameter("unused", torch.nn.Parameter(torch.ones(2, 2)))
+    wrap = ddp.DistributedDataParallel
+
+    def with_hook(*args, **kwargs):
+        wrapped = wrap(*args, **kwargs)
+        wrapped.register_comm_hook(None, lambda _, bucket: events.append("reduce") or allreduce_hook(None, bucket))
+        return wrapped
+
+    def note(module, _, output):
+        if output.requires_grad:
+            events.append("forward")
+            output.register_hook(lambda _: events.append("backward"))
+
+    ddp.DistributedDataParallel = with_hook
+    model.model.embed_tokens.register_forward_hook(note)
+    sy.train(
+        model, tiny_tokenizer(), ROWS, max_steps=1, micro_batch_tokens=40, weight_decay=0.5, lr=0.1, precision="fp32"
+    )
+    return events[events.index("forward") :], model.unused.tolist()
+
+
+def tokenising_calls(data, cache_folder):
+    os.environ["STEELYARD_CACHE"] = str(cache_folder)
+    calls, call = [], ExampleTokenizer.__call__
+    ExampleTokenizer.__call__ = lambda self, texts: calls.extend(texts) or call(self, texts)
+    cache._SMALLEST_CACHED_BYTES = 1
+    loss = sy.train(tiny_model(dtype=torch.float32), tiny_tokenizer(), data, precision="fp32").metrics["loss"]
+    return len(calls), loss
+
+
+def in_a_folder_of_its_own(settings):
+    """As on machines that share no disk, rank 1 does not see what rank 0 writes."""
+    if os.environ["RANK"] == "1":
+        is_dir = Path.is_dir
+        Path.is_dir = lambda path: is_dir(path) and "checkpoints" not in path.parts
+    trained("llama", settings)

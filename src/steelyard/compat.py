@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -80,6 +81,10 @@ def fsdp_policy(module: Any) -> Any:
     return module._get_fsdp_state()._mp_policy
 
 
+def set_group_timeout(group: Any, timeout: timedelta) -> None:
+    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+
+
 # torch: kernels
 
 
@@ -127,6 +132,34 @@ def from_config(kind: Any, config: Any, dtype: torch.dtype) -> Any:
 
 
 LED_MASK_FUNCTION = "_prepare_4d_attention_mask_inverted"  # in modeling_led: (mask, dtype, tgt_len)
+
+
+@contextmanager
+def before_weights_are_read(prepare: Callable[[Any, list[str]], None]) -> Iterator[None]:
+    """Temporarily makes `from_pretrained` call `prepare` with the model on the meta device.
+
+    It also gets patterns of the weights whose rows are not those of the checkpoint's tensors, or of stacked experts.
+    """
+    from transformers import PreTrainedModel
+
+    original = vars(PreTrainedModel)["_load_pretrained_model"]
+
+    def load(model: Any, state_dict: Any, files: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        stacking: tuple[list[str], ...] = ([], ["MergeModulelist"], ["MergeModulelist", "Concatenate"])
+        rearranged = [
+            pattern
+            for conversion in config.weight_mapping or ()
+            if [type(step).__name__ for step in getattr(conversion, "operations", ())] not in stacking
+            for pattern in conversion.target_patterns
+        ]
+        prepare(model, rearranged)
+        return original.__func__(model, state_dict, files, config, *args, **kwargs)
+
+    PreTrainedModel._load_pretrained_model = staticmethod(load)
+    try:
+        yield
+    finally:
+        PreTrainedModel._load_pretrained_model = original
 
 
 def can_replace_attention(transformer: Any) -> bool:

@@ -36,9 +36,17 @@ class _LogLines(tqdm):  # type: ignore[type-arg]
 
 @contextmanager
 def progress_bar(
-    total: int, description: str, unit: str, *, shown: bool, leave: bool = True, log_interval: int = 15, done: int = 0
+    total: int | None,
+    description: str,
+    unit: str,
+    *,
+    shown: bool,
+    leave: bool = True,
+    log_interval: int = 15,
+    done: int = 0,
+    delay: int = 0,
 ) -> Iterator["tqdm[Any]"]:
-    """Shows a tqdm bar. Where stderr is a file, it prints a line every `log_interval` seconds instead."""
+    """Shows a tqdm bar after `delay` seconds. Where stderr is a file, it prints a line every `log_interval` instead."""
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
     # On a terminal, transformers' own handler would write into the bar's line.
     library = logging.getLogger("transformers")
@@ -52,6 +60,7 @@ def progress_bar(
             unit=unit,
             disable=not shown,
             leave=leave,
+            delay=delay,
             dynamic_ncols=True,
             mininterval=0.2 if interactive else log_interval,
             miniters=0,

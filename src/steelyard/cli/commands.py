@@ -25,17 +25,11 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
         raise SteelyardError("out is missing. Name the run's folder, as in --out runs/a.")
     prepare_process(command)
     _check_paths(command)
-    import torch
+    from steelyard.distributed.process_group import Ranks
+    from steelyard.training.api import train_by_name
 
-    from steelyard.model.adapters import adapter_base
-    from steelyard.model.loading import load_description, load_weights, resolve_model_path
-    from steelyard.training.api import Run
-
-    config, tokenizer = load_description(command.model, command)
-    settings, base = part_of(command, TrainSettings), adapter_base(resolve_model_path(command.model))
-    run = Run(command.model, config, tokenizer, command.data, command.evals, settings, base)
-    result = run.train(load_weights(command.model, command, device=torch.device("cpu") if run.sharded else None))
-    if run.ranks.is_main:
+    result = train_by_name(command.model, None, command.data, command.evals, part_of(command, TrainSettings))
+    if Ranks.present().is_main:
         print(*result.sentences(), sep="\n")
 
 
@@ -61,10 +55,10 @@ def run_eval(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(EvalCommand, arguments, "eval", summary)
     if command.evals and command.data is not None:
         raise SteelyardError("Give the sets either with --eval or with --data.")
-    if not command.evals and command.data is None and not command.run:
-        raise SteelyardError("There is nothing to evaluate. Add a set, as in --eval val=val.jsonl.")
     prepare_process(command)
     _check_paths(command)
+    if not command.evals and command.data is None and not command.run:
+        raise SteelyardError("There is nothing to evaluate. Add a set, as in --eval val=val.jsonl.")
     warn_of_unused_run(command.model[-1], command)
     from steelyard.cli.evaluate import evaluate
 
@@ -113,8 +107,6 @@ def run_report(arguments: Sequence[str], summary: str) -> None:
 
 
 def run_export(arguments: Sequence[str], summary: str) -> None:
-    if arguments and Path(arguments[0]).expanduser().is_dir():
-        arguments = ["--model", *arguments]
     command = read_settings(ExportCommand, arguments, "export", summary)
     out = Path(command.out).expanduser().resolve()
     if out == Path.cwd().resolve() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
@@ -144,6 +136,7 @@ def prepare_process(settings: object) -> None:
     # glibc returns large blocks to the OS at once, so that every step pays the page faults for them again.
     # Keeping them can double the peak, which would undo the settings that are there to save memory.
     saves_memory = any(getattr(settings, name, None) for name in ("quantize", "activation_checkpointing"))
+    saves_memory |= getattr(settings, "parallel", None) in ("fsdp", "hsdp")
     if (
         platform.libc_ver()[0] == "glibc"
         and not saves_memory

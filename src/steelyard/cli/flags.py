@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from steelyard.cli.options import RunSettings, TrainCommand
-from steelyard.cli.run_folder import is_run_folder, model_of_run, settings_of_run
+from steelyard.cli.run_folder import is_run_folder, model_of_run, settings_of_run, warn_of_differences
 from steelyard.errors import SteelyardError
 from steelyard.logging import warn
 from steelyard.settings.base import AnySettings, Settings, choices_of, parse, split_commas
@@ -23,6 +23,7 @@ from steelyard.training.config_file import read_config
 _REPEATABLE = ("data", "evals", "shares", "weight_rules", "stop_strings", "fast_paths", "chat_template_kwargs")
 _ALIASES = {"as_json": "--json", "evals": "--eval", "shares": "--share", "weight_rules": "--weight-rule"}
 _FUNCTION_SETTINGS = {"objective", "metrics", "callbacks"}
+_FOLDER_SETTINGS = {"eval": "run", "predict": "run", "export": "model"}  # what a folder in front stands for
 _ESCAPED = ("prompt", "completion", "separator", "stop_strings")
 
 
@@ -45,8 +46,8 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
         raise SteelyardError(f"{word} is not a setting. See steelyard {command} --help.")
     flags = vars(parsed)
     file = flags.pop("file")
-    if issubclass(kind, RunSettings) and file and Path(file[:1000]).expanduser().is_dir():
-        flags["run"], file = file, None
+    if file and command in _FOLDER_SETTINGS and _may_be_a_folder(Path(file[:1000]).expanduser()):
+        flags[_FOLDER_SETTINGS[command]], file = file, None
     path = Path(file or "")
     values, places = read_config(path.expanduser()) if file else ({}, {})
     flags = {name: _from_flag(name, value) for name, value in flags.items()}
@@ -70,6 +71,8 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
         warn(f"{path} names code, which will be run: {', '.join(functions)}.")  # a run may have been downloaded
     given = values | flags
     if issubclass(kind, RunSettings):
+        if path.name == "config.yaml" and is_run_folder(str(path.parent)) and not given.keys() & {"data", "run"}:
+            given |= {} if given.get("evals") else {"run": str(path.parent)}  # for its holdout
         given = _with_run(given, kind, predicts=command == "predict", has_file=bool(file))
     return parse(kind, given, {name: place for name, place in places.items() if name not in flags})
 
@@ -83,13 +86,18 @@ def _with_run(given: dict[str, Any], kind: type[Settings], *, predicts: bool, ha
     runs = [name for name in models if is_run_folder(name)]
     run = given.get("run") or (runs[0] if runs and not has_file else None)
     if run:
-        has_new_data = bool(given.get("data") or given.get("evals"))
-        given = settings_of_run(run, kind, has_new_data=has_new_data, predicts=predicts) | given | {"run": run}
+        for other in (name for name in runs if name != run and Path(name, "config.yaml").is_file()):
+            warn_of_differences(run, other, takes_holdout=not (given.get("data") or given.get("evals")))
+        given = settings_of_run(run, kind, given, predicts=predicts) | given | {"run": run}
     best = _is_true(given.get("best", False))
     if best and not runs and Path(models[0]).name == "model":  # from a run's config.yaml
         models = runs = [str(Path(models[0]).parent)]
     models = [model_of_run(name, best=best and (name in runs or not runs)) for name in models]
     return given | {"model": models[0] if predicts else models}
+
+
+def _may_be_a_folder(path: Path) -> bool:
+    return path.is_dir() or not (path.exists() or path.suffix in (".yaml", ".yml", ".json"))
 
 
 def _is_true(value: Any) -> bool:

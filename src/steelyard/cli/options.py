@@ -60,6 +60,8 @@ class PlanCommand(TrainCommand):
     """A GPU's memory in GB, as in 24. By default, that of this machine's device."""
     gpus: Annotated[Count, Field(le=4096)] = 1
     """How many such GPUs, with one rank on each."""
+    gpus_per_machine: Count = 8
+    """For parallel hsdp: how many of them share a copy of the model."""
     as_json: bool = False
     """Write the plan as JSON."""
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from steelyard.cli.run_folder import config_of_run
 from steelyard.data.chat.rendering import template_text
 from steelyard.data.sources import check_exists
 from steelyard.errors import SteelyardError, did_you_mean
@@ -15,7 +16,15 @@ from steelyard.errors import SteelyardError, did_you_mean
 def check_paths(command: Any) -> None:
     """Checks the command's models, data files and chat template. What may be a name on the hub passes."""
     for model in command.model if isinstance(command.model, list) else [command.model]:
-        _check_model(model)
+        _check_model(model, "model")
+    if isinstance(getattr(command, "reference_model", None), str) and not command.resume:
+        _check_model(command.reference_model, "reference_model")
+    if getattr(command, "run", None) and not (command.data or getattr(command, "evals", None)):
+        for name in _names_in(config_of_run(command.run).get("evals") if hasattr(command, "evals") else None):
+            try:
+                check_exists(name)
+            except SteelyardError:
+                raise SteelyardError(f"The run's set {name} is gone. Name the rows with --eval NAME=FILE.") from None
     sets = {f"Evaluation set {name}: ": given for name, given in getattr(command, "evals", {}).items()}
     sets = {"": getattr(command, "data", None), "shots_data: ": getattr(command, "shots_data", None)} | sets
     for prefix, given in sets.items():
@@ -36,7 +45,7 @@ def _names_in(given: Any) -> list[str]:
     return [name for name in (given if isinstance(given, list) else [given]) if isinstance(name, str)]
 
 
-def _check_model(name: str) -> None:
+def _check_model(name: str, setting: str) -> None:
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if os.path.exists(path):  # noqa: PTH110
         return
@@ -45,7 +54,7 @@ def _check_model(name: str) -> None:
     may_be_local = hint or ("/" in name and os.path.isdir(path.parent))  # noqa: PTH112
     if not is_hub_name or (may_be_local and not _is_on_the_hub(name)):
         raise SteelyardError(
-            f"model: {name[:300]!r} is not a folder, and the hub did not supply it."
+            f"{setting}: {name[:300]!r} is not a folder, and the hub did not supply it."
             + (hint or " Check the spelling; for a gated or private model, run `hf auth login`.")
         )
 

@@ -40,18 +40,16 @@ def plan(command: PlanCommand) -> None:
 
 def _hardware(command: PlanCommand, config: Any) -> tuple[Hardware, str]:
     """Returns the hardware to plan for, and the precision on it. A GPU that is only named is taken to have bf16."""
-    sharded = command.parallel == "fsdp" and command.gpus > 1
+    shards = {"fsdp": command.gpus, "hsdp": min(command.gpus, command.gpus_per_machine)}.get(command.parallel, 1)
     if command.gpu_memory is None:
         device = default_device()
         if device.type == "cpu" and command.gpus > 1:
             raise SteelyardError("gpus: this machine has none to go by. Add the memory of one, as in --gpu-memory 24.")
-        return Hardware.of([device], command.gpus, sharded=sharded), resolve_precision(
-            command.precision, device, config
-        )
+        return Hardware.of([device], command.gpus, shards), resolve_precision(command.precision, device, config)
     precision = "bf16" if command.precision == "auto" else command.precision
     has_flash = precision == "bf16" and is_on("flash_attention")
     name = f"a GPU of {command.gpu_memory:g} GB"
-    return Hardware(name, command.gpu_memory * GB, True, has_flash, command.gpus, sharded), precision
+    return Hardware(name, command.gpu_memory * GB, True, has_flash, command.gpus, shards), precision
 
 
 def _facts(run: RunPlan, hardware: Hardware, precision: str) -> dict[str, str]:

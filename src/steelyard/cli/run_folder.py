@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from steelyard.errors import SteelyardError
-from steelyard.logging import warn, warn_once
+from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.logging import warn
 from steelyard.report.runs import read_run_config
 from steelyard.settings.base import Settings
 from steelyard.settings.data import ReadSettings
@@ -14,6 +14,8 @@ from steelyard.training.config_file import read_config
 _OF_THE_RUN_ALONE = ("model", "data", "evals", "split", "out", "micro_batch_tokens", "progress")
 # These would cut, misread or refuse rows that the run never saw.
 _OF_THE_RUNS_DATA = (*ReadSettings.model_fields, "eval_sample", "group_by", "time_budget")
+_ON_PROMPTS = ("prompt", "completion", "label_column", "chat", "chat_template", "chat_template_kwargs")
+_ON_THE_HOLDOUT = ("data", "holdout", "seed")
 
 
 def is_run_folder(name: str) -> bool:
@@ -42,43 +44,64 @@ def model_of_run(name: str, *, best: bool) -> str:
 
 
 def config_of_run(name: str) -> dict[str, Any]:
-    """Reads the run's config, less `trust_remote_code` and the functions that it names."""
+    """Reads the run's config, less `trust_remote_code` and the functions that it names.
+
+    The metrics that were left out for that are listed under `code`.
+    """
     path = Path(name).expanduser() / "config.yaml"
     if not path.is_file():
-        raise SteelyardError(f"{name} is no run's folder: it has no config.yaml. Give a model with --model.")
-    values = read_config(path)[0]
+        hint = did_you_mean(name, map(str, path.parent.parent.glob("*"))) if not path.parent.exists() else ""
+        raise SteelyardError(
+            f"{name} is no run's folder: it has no config.yaml.{hint or ' Give a model with --model.'}"
+        )
+    values, code = read_config(path)[0], []
     for setting in ("trust_remote_code", "callbacks", "reference_model"):
         values.pop(setting, None)
     if ":" in str(values.get("objective")):  # a function, which changes nothing that is evaluated
         del values["objective"]
-    named = [values[setting] for setting in ("data", "evals") if isinstance(values.get(setting), dict)]
-    for given in (values, *(given for sets in named for given in sets.values())):
-        if not isinstance(given, dict) or not given.get("metrics"):
-            continue
-        listed = given["metrics"] if isinstance(given["metrics"], list) else str(given["metrics"]).split(",")
-        functions = [metric for metric in listed if not str(metric).strip().isidentifier()]
-        given["metrics"] = [str(metric).strip() for metric in listed if metric not in functions]
-        if functions:
+    for given in (values, *_own_settings(values, "data"), *_own_settings(values, "evals")):
+        listed = given.get("metrics") or []
+        listed = [str(metric).strip() for metric in (listed if isinstance(listed, list) else str(listed).split(","))]
+        if functions := [metric for metric in listed if not metric.isidentifier()]:
+            given["metrics"] = [metric for metric in listed if metric not in functions]
             given["eval_kind"] = "generate" if given.get("eval_kind", "auto") == "auto" else given["eval_kind"]
-            warn_once(
-                f"The run's metric {functions[0]} is code, and is left out. To run it, name {path} in place of the "
-                "folder, or give it in --metrics."
-            )
-    return values
+            code += functions
+    return values | {"code": code}
 
 
-def settings_of_run(name: str, kind: type[Settings], *, has_new_data: bool, predicts: bool) -> dict[str, Any]:
+def settings_of_run(name: str, kind: type[Settings], given: dict[str, Any], *, predicts: bool) -> dict[str, Any]:
     """Returns the settings of `eval` or `predict` that a run decides: its templates, chat settings and so on."""
     values, dropped = config_of_run(name), {*_OF_THE_RUN_ALONE}
-    if has_new_data:
+    if values["code"] and "metrics" not in given:
+        warn(f"The run's metric {values['code'][0]} is code, and is left out. To run it, give it in --metrics.")
+    if given.get("data") or given.get("evals"):
         dropped |= {*_OF_THE_RUNS_DATA, *(MetricSettings.model_fields if predicts else ())}
+        if len(sets := _own_settings(values, "data")) == 1 and len(values["data"]) == 1:
+            values |= sets[0]
+        elif differing := sorted({key for each in sets for key in each if key in _ON_PROMPTS} - given.keys()):
+            warn(f"The run's sets each have their own {' and '.join(differing)}. Give those that these rows need.")
     settings = {key: value for key, value in values.items() if key in kind.model_fields and key not in dropped}
     return settings | {"micro_batch_tokens": values.get("eval_micro_batch_tokens")}
+
+
+def warn_of_differences(run: str, other: str, *, takes_holdout: bool) -> None:
+    """Warns where a second run's model is prompted or judged in the first run's way, and was trained otherwise."""
+    first, second = config_of_run(run), config_of_run(other)
+    if differing := [name for name in _ON_PROMPTS if first.get(name) != second.get(name)]:
+        warn(f"{other} was trained with another {' and '.join(differing)}, and is evaluated with that of {run}.")
+    if takes_holdout and first.get("holdout") and any(first.get(key) != second.get(key) for key in _ON_THE_HOLDOUT):
+        warn(f"{other} has not the holdout of {run}, and may have been trained on its rows.")
+
+
+def _own_settings(values: dict[str, Any], setting: str) -> list[dict[str, Any]]:
+    """Lists those of the run's training or evaluation sets that have settings of their own."""
+    sets = values.get(setting)
+    return [given for given in sets.values() if isinstance(given, dict)] if isinstance(sets, dict) else []
 
 
 def warn_of_unused_run(model: str, settings: Any) -> None:
     """Warns where a run's model is named by itself, and so is not prompted as it was trained."""
     folder = Path(model).expanduser()
     trained = read_run_config(folder.parent) if folder.name in ("model", "best") and folder.is_dir() else {}
-    if trained.get("chat") and settings.chat is None:
+    if trained.get("chat") and settings.chat is None and not settings.run:
         warn(f"{model} was trained with chat on. Add --chat, or name {folder.parent} to take all of its settings.")

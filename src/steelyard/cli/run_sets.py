@@ -36,7 +36,7 @@ def sets_of_run(command: EvalCommand, tokenizer: Any, config: Any) -> list[EvalS
                 raise
             warn(f"The holdout is left out. {error}")
     if not sets:
-        raise SteelyardError(f"The run in {command.run} has no set to evaluate. Add one, as in --eval val=val.jsonl.")
+        raise SteelyardError(f"The run in {command.run} has no set to evaluate again. Add one, as in --eval a=a.jsonl.")
     return sets
 
 
@@ -57,7 +57,10 @@ def holdouts_of_run(command: EvalCommand | PredictCommand, tokenizer: Any, confi
     for name in DataSettings.model_fields.keys() - {"split"}:
         if getattr(command, name) != getattr(settings, name):
             warn_once(f"{name} does not apply to the holdout, which is made as the run made it.")
-    train_data = TrainData(data, None, tokenizer, config, settings)
+    try:
+        train_data = TrainData(data, None, tokenizer, config, settings)
+    except SteelyardError as error:
+        raise SteelyardError(f"The run's data cannot be read again. Name rows with --data.\n{error}") from error
     _check_same_rows(train_data, read_overview(Path(command.run).expanduser()))
     return train_data.eval_sets
 

@@ -62,22 +62,30 @@ def cached(key: str | None, build: Callable[[ExamplesBuilder], Examples]) -> Exa
     if key is None:
         return build(ExamplesBuilder())
     folder = _cache_folder() / key
-    if (examples := load_examples(folder)) is not None:
-        with suppress(OSError):  # the least recently used entry is the first to go
-            os.utime(folder)
-        for message in stats_of(examples).warnings:
-            warn(message)
+    if (examples := _reused(folder)) is not None:
         return examples
     try:
-        _store(folder, build)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.parent / f".{key[0]}.lock"):  # of a machine's ranks, one builds it and the others wait
+            if (examples := _reused(folder)) is not None:
+                return examples
+            _store(folder, build)
     except OSError as error:
         warn(f"Cannot cache the data in {folder.parent} ({first_line(error)}). Set STEELYARD_CACHE to a folder.")
     return load_examples(folder) or build(ExamplesBuilder())
 
 
+def _reused(folder: Path) -> Examples | None:
+    if (examples := load_examples(folder)) is not None:
+        with suppress(OSError):  # the least recently used entry is the first to go
+            os.utime(folder)
+        for message in stats_of(examples).warnings:
+            warn(message)
+    return examples
+
+
 def _store(folder: Path, build: Callable[[ExamplesBuilder], Examples]) -> None:
     cache, limit = folder.parent, _size_limit()
-    cache.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         # A partial entry is locked for as long as its writer lives, which tells it from one that a kill has left.
         with FileLock(cache / ".lock"):

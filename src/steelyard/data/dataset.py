@@ -378,6 +378,10 @@ def save_examples(examples: Examples, folder: Path) -> None:
     (folder / "stats.json").write_text(json.dumps({"stats": asdict(examples._stats), "checksums": checksums}))
 
 
+def is_memory_mapped(examples: Examples) -> bool:
+    return isinstance(examples._rows, _JsonRows)
+
+
 def load_examples(folder: Path) -> Examples | None:
     """Memory-maps what `save_examples` wrote. Returns None unless it is whole."""
     try:

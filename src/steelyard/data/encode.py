@@ -1,8 +1,9 @@
 """`encode`: reads rows, formats and weights them, tokenises and truncates them, and stores the examples."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import date
 from itertools import product
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from steelyard.data.formats.preference import Preference
 from steelyard.data.masking import mask_conflicts, mask_shared_start
 from steelyard.data.numbering import NumberingCheck, whole_number
 from steelyard.data.rewards import Reward, advantages, reward_of, rollouts_in
-from steelyard.data.rows import BadRows, Fields, RowError, RowWarnings, fields_of, plain_name
+from steelyard.data.rows import BadRow, BadRows, Fields, Row, RowError, RowWarnings, fields_of, plain_name
 from steelyard.data.sources import DataSource, open_source
 from steelyard.data.spellings import resolve_spellings
 from steelyard.data.templates import label_names_of, label_text, templates_of
@@ -36,6 +37,7 @@ from steelyard.data.weights import Marks, RowWeights
 from steelyard.errors import SteelyardError, counted
 from steelyard.example import Example
 from steelyard.logging import recording_warnings, run_scope, warn
+from steelyard.progress import progress_bar
 from steelyard.settings.base import parse, part_of
 from steelyard.settings.data import DataSettings
 
@@ -60,7 +62,7 @@ def encode(data: Any, tokenizer: Any, *, model: Any = None, **settings: Any) -> 
 
 
 def examples_of(
-    data: Any, tokenizer: Any, config: Any, settings: DataSettings, *, whole_rows: bool = False
+    data: Any, tokenizer: Any, config: Any, settings: DataSettings, *, whole_rows: bool = False, progress: bool = False
 ) -> Examples:
     """Does the work of `encode`. With `whole_rows`, each example's meta is its row as it was read."""
     if not hasattr(tokenizer, "eos_token_id"):
@@ -70,7 +72,7 @@ def examples_of(
         examples = encoder.from_examples(data)
     else:
         source = open_source(data, settings)
-        key = None
+        source, key = _with_progress(source) if progress else source, None
         if settings.cache:
             model_key = (encoder.limits, encoder.vocabulary, is_seq2seq(config) and config.model_type)
             key = cache_key(source, tokenizer, encoder.settings, whole_rows, model_key, is_resuming_0_1())
@@ -79,6 +81,17 @@ def examples_of(
         note_correction(name)
     warn_of_unknown_tokens(examples, tokenizer)
     return with_display_tokenizer(examples, tokenizer)
+
+
+def _with_progress(source: DataSource) -> DataSource:
+    def read(expected: Collection[str]) -> Iterator[Row | BadRow]:
+        total = None if source.dataset is None else len(source.dataset)
+        with progress_bar(total, "tokenising", "row", shown=True, leave=False, log_interval=5, delay=1) as bar:
+            for row in source.read(expected):
+                bar.update()
+                yield row
+
+    return replace(source, read=read)
 
 
 def is_encoded(data: Any) -> bool:

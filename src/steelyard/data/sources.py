@@ -4,11 +4,14 @@ import glob
 import os
 import re
 import sys
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NoReturn
+
+import psutil
 
 from steelyard.corrections import note_correction
 from steelyard.data.readers import DATA_SUFFIXES, OTHER_DATA_SUFFIXES, file_rows, suffix_of
@@ -21,6 +24,7 @@ from steelyard.settings.data import ReadSettings
 from steelyard.settings.evaluation import EvalSetSettings
 
 _MAX_UNREADABLE = 10_000
+_UNSIZED_ROWS, _UNSIZED_BYTES = 10**6, 2 * 10**9
 _SHOT_SPLITS = ("train", "dev", "validation", "test")
 
 
@@ -33,10 +37,16 @@ class DataSource:
     files: list[Path] = field(default_factory=list)
     dataset: Any = None
     transform: str = ""  # names what `read` does to their rows, for the cache
+    stream: Any = None  # the iterable that gives them, if it has no length
 
     def rows(self, expected: Collection[str], settings: ReadSettings) -> Iterator[Row | BadRow]:
+        """Yields all rows that are to be used. A source that seems to have no end is refused."""
+        rows = islice(self.readable_rows(expected), settings.max_rows)
+        return rows if self.stream is None or settings.max_rows else _read_to_the_end(rows, self.name)
+
+    def readable_rows(self, expected: Collection[str]) -> Iterator[Row | BadRow]:
         unreadable = 0
-        for row in islice(self.read(expected), settings.max_rows):
+        for row in self.read(expected):
             unreadable = unreadable + 1 if isinstance(row, BadRow) else 0
             if isinstance(row, BadRow) and unreadable == _MAX_UNREADABLE:
                 raise SteelyardError(
@@ -45,14 +55,19 @@ class DataSource:
                 )
             yield row
 
+    def holding(self, rows: list[Row | BadRow]) -> "DataSource":
+        """Returns a source of these rows, which has this one's name and classes."""
+        return DataSource(self.name, lambda _: rows, self.label_names)
 
-def open_source(data: Any, settings: ReadSettings) -> DataSource:
+
+def open_source(data: Any, settings: ReadSettings, *, streaming: bool = False) -> DataSource:
+    """With `streaming`, a data set on the hub is read as it is needed, and not downloaded first."""
     if isinstance(data, DataSource):
         return data
     if isinstance(data, str | os.PathLike):
-        return _named_source(os.fspath(data), settings)
+        return _named_source(os.fspath(data), settings, streaming=streaming)
     if _is_a(data, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
-        return _dataset_source(data, "the data set", settings)
+        return _dataset_source(data, "the data set", settings, streaming=streaming)
     if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
         names = list(map(os.fspath, data))
         files = [file for name in names for file in _data_files(name) or _missing(name)]
@@ -66,11 +81,27 @@ def open_source(data: Any, settings: ReadSettings) -> DataSource:
         if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, Iterable):
             return DataSource("the data", lambda _: _numbered(data[index] for index in range(len(data))))
         if isinstance(data, Iterable):
-            return DataSource("the data", lambda _: _numbered(data))
+            return DataSource("the data", lambda _: _numbered(data), stream=None if hasattr(data, "__len__") else data)
     raise SteelyardError(
         f"Data of type {type(data).__name__} cannot be read. Give a path, a hub name, a Dataset, a DataFrame "
         "or a list of dicts."
     )
+
+
+def _read_to_the_end(rows: Iterator[Row | BadRow], name: str) -> Iterator[Row | BadRow]:
+    """Reads all rows before the first is used, which finds an endless source far sooner than tokenising would."""
+    held: deque[Row | BadRow] = deque()
+    process = psutil.Process()
+    limit = process.memory_info().rss + _UNSIZED_BYTES
+    for row in rows:
+        held.append(row)
+        if len(held) > _UNSIZED_ROWS or (len(held) % 64 == 0 and process.memory_info().rss > limit):
+            raise SteelyardError(
+                f"{name[0].upper()}{name[1:]} has no length, and has not ended after {len(held) - 1:,} rows. To train "
+                "on it as it comes, set stream and max_steps. To read it first, set max_rows above its size."
+            )
+    while held:
+        yield held.popleft()
 
 
 def check_exists(name: str) -> None:
@@ -113,13 +144,13 @@ def _is_a(data: Any, library: str, *classes: str) -> bool:
     return library in sys.modules and isinstance(data, tuple(getattr(sys.modules[library], c) for c in classes))
 
 
-def _named_source(name: str, settings: ReadSettings) -> DataSource:
+def _named_source(name: str, settings: ReadSettings, *, streaming: bool = False) -> DataSource:
     if not _is_saved_dataset(name):
         if files := _data_files(name):
             return _file_source(name, files, settings, listed=False)
         if not _is_hub_name(name):
             _missing(name)
-    return _dataset_source(_loaded(name, settings.subset), name, settings)
+    return _dataset_source(_loaded(name, settings.subset, streaming=streaming), name, settings)
 
 
 def _is_saved_dataset(name: str) -> bool:
@@ -179,13 +210,13 @@ def _file_source(name: str, files: list[Path], settings: ReadSettings, *, listed
     return DataSource(name, read, stored_label_names(files[0]) if has_schema else {}, files)
 
 
-def _loaded(name: str, subset: str | None) -> Any:
+def _loaded(name: str, subset: str | None, *, streaming: bool = False) -> Any:
     import datasets
 
     try:
         if _is_saved_dataset(name):
             return datasets.load_from_disk(str(Path(name).expanduser()))
-        return datasets.load_dataset(name, subset)
+        return datasets.load_dataset(name, subset, streaming=True) if streaming else datasets.load_dataset(name, subset)
     except Exception as error:  # the hub, the network and each format have exceptions of their own
         raise SteelyardError(
             f"{name} is not a file, and `datasets` cannot load it ({first_line(error)[:300]}). "
@@ -193,7 +224,7 @@ def _loaded(name: str, subset: str | None) -> Any:
         ) from error
 
 
-def _dataset_source(data: Any, name: str, settings: ReadSettings) -> DataSource:
+def _dataset_source(data: Any, name: str, settings: ReadSettings, *, streaming: bool = False) -> DataSource:
     if isinstance(data, Mapping):
         usual = ("validation", "test") if type(settings) is EvalSetSettings else ("train",)
         split = settings.split or next((split for split in usual if split in data), usual[0])
@@ -203,6 +234,9 @@ def _dataset_source(data: Any, name: str, settings: ReadSettings) -> DataSource:
     elif settings.split != str(data.split).partition("[")[0]:
         check_without_splits(settings.split, name)
     label_names = {column: kind.names for column, kind in (data.features or {}).items() if hasattr(kind, "names")}
+    if not hasattr(data, "__len__"):
+        stream = data.with_format(None) if streaming else data  # a copy, whose state a resumed run may set
+        return DataSource(name, lambda _: column_rows(stream), label_names, stream=stream)
     # A transform is applied as rows are read, and may give other rows each time.
     fixed = hasattr(data, "_fingerprint") and data.format["type"] != "custom"
     records = data.with_format(None) if fixed else data

@@ -1,8 +1,10 @@
 """FSDP2: each rank holds a shard of every weight, and all-gathers a block's weights when it runs."""
 
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,21 +12,60 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from steelyard import compat
-from steelyard.devices import input_device
+from steelyard.devices import HALF_DTYPES, input_device
 from steelyard.distributed.process_group import Ranks
+from steelyard.distributed.sharded_loading import take_shards
+from steelyard.errors import SteelyardError
 
 
-def shard(model: nn.Module, device: torch.device, ranks: Ranks) -> None:
-    """Shards the model in place, permanently. Blocks move to `device` one by one, so the whole never has to fit."""
+def device_mesh(device: torch.device, ranks: Ranks, timeout: float, *, within_machines: bool) -> Any:
+    """Arranges the ranks as `[shards]`, or for HSDP as `[machines, shards]`."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh(device.type, (ranks.size,))
-    blocks = compat.block_class_names(_transformer_of(model))
+    if not within_machines:
+        return init_device_mesh(device.type, (ranks.size,))
+    counts = set(ranks.all_gather(int(os.environ.get("LOCAL_WORLD_SIZE", "0"))))
+    if len(counts) > 1 or not (local := min(counts)) or ranks.size % local:
+        raise SteelyardError(
+            "parallel: hsdp needs the same number of ranks on each machine, in LOCAL_WORLD_SIZE as torchrun sets it. "
+            "Start them so, or use fsdp."
+        )
+    mesh = init_device_mesh(device.type, (ranks.size // local, local), mesh_dim_names=("replicate", "shard"))
+    for group in mesh.get_all_groups():
+        compat.set_group_timeout(group, timedelta(seconds=timeout))
+    return mesh
+
+
+def shard(model: nn.Module, mesh: Any, precision: str) -> None:
+    """Shards the model in place, permanently. Blocks move to the device one by one, so the whole never has to fit.
+
+    Weights are gathered in `precision`, so that no half-precision copy outlives its layer. Gradients add up in fp32.
+    """
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    transformer, loaded = _transformer_of(model), take_shards(model)
+    blocks, in_fp32 = compat.block_class_names(transformer), compat.always_in_fp32(transformer)
+    policy = MixedPrecisionPolicy()
+    if precision in HALF_DTYPES:
+        policy = MixedPrecisionPolicy(HALF_DTYPES[precision], torch.float32, cast_forward_inputs=False)
     for module in reversed(list(model.modules())):
         if type(module).__name__ in blocks:
-            fully_shard(module, mesh=mesh)
-    fully_shard(model, mesh=mesh, reshard_after_forward=True)
+            needs_fp32 = any(part in name for name, _ in module.named_parameters() for part in in_fp32)
+            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy() if needs_fp32 else policy)
+    for module in separable_ends(transformer):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+    if loaded:
+        model.load_state_dict(loaded, strict=False, assign=True)
+
+
+def separable_ends(transformer: Any) -> list[nn.Module]:
+    """Returns the embedding and the LM head, if each can be gathered by itself instead of for the whole pass."""
+    embedding, head = transformer.get_input_embeddings(), transformer.get_output_embeddings()
+    is_plain = type(embedding) is nn.Embedding and type(head) is nn.Linear and embedding.weight is not head.weight
+    # Models with an encoder or with towers share the embedding, or read its weight directly.
+    is_alone = not transformer.config.is_encoder_decoder and not transformer.config.sub_configs
+    return [embedding, head] if is_plain and is_alone else []
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -41,26 +82,18 @@ def full_tensor(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if _is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def full_state_dict(model: nn.Module, ranks: Ranks) -> dict[str, Tensor] | None:
-    """Gathers a sharded model's state on rank 0's host, keeping tied weights. Returns None if it is not sharded."""
-    if not is_sharded(model):
-        return None
+def local_shard(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if _is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def full_state_dict(model: nn.Module, names: Collection[str], ranks: Ranks) -> dict[str, Tensor]:
+    """Gathers the named tensors of a sharded model on rank 0's host, keeping tied weights."""
     full: dict[int, Tensor] = {}
-    state = model.state_dict(keep_vars=True)
+    state = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name in names}
     for tensor in {id(tensor): tensor for tensor in state.values()}.values():
         gathered = full_tensor(tensor.detach())
         full[id(tensor)] = gathered.cpu() if ranks.is_main else gathered.new_empty(0)
     return {name: full[id(tensor)] for name, tensor in state.items()}
-
-
-def shard_like(tensor: Tensor, parameter: Tensor) -> Tensor:
-    """Moves a full tensor to the parameter's device, and shards it like the parameter if they have one shape."""
-    if not _is_dtensor(parameter) or tensor.shape != parameter.shape:
-        return tensor.to(parameter.device, copy=True)
-    from torch.distributed.tensor import distribute_tensor
-
-    sharded: Any = parameter
-    return distribute_tensor(tensor.clone(), sharded.device_mesh, sharded.placements, src_data_rank=None)
 
 
 def _is_dtensor(tensor: Tensor) -> bool:

@@ -3,25 +3,25 @@
 import atexit
 import heapq
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from itertools import compress
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from steelyard.devices import default_device, is_out_of_memory
+from steelyard.devices import default_device
 from steelyard.errors import SteelyardError, first_line
 from steelyard.example import Floats
 
 Value = TypeVar("Value")
-_BUCKET_BYTES = 2**26
-_TIMEOUT = timedelta(hours=6)  # the others wait while rank 0 writes a checkpoint
+_LONG_WAIT = timedelta(hours=6)
 _UNSUPPORTED = {"ACCELERATE_USE_DEEPSPEED": "DeepSpeed", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
 
 
@@ -46,12 +46,32 @@ class Ranks:
         if self.size == 1:
             return np.asarray(values, dtype=np.float64)
         total = torch.tensor(values, dtype=torch.float64, device=self._device)
-        with _reporting_lost_ranks():
+        with reporting_lost_ranks():
             dist.all_reduce(total)
         return total.cpu().numpy()
 
     def barrier(self) -> None:
-        self.all_reduce([0.0])
+        """Waits for all ranks, and far longer than other collectives do. It follows work that may be slow on one."""
+        if self.size > 1:
+            with reporting_lost_ranks():
+                dist.all_reduce(flag := torch.zeros(1, device=self._device), group=_patient_group(dist.group.WORLD))
+                flag.item()  # NCCL returns before it is done
+
+    def on_main(self, work: Callable[[], Value], *, may_take_long: bool = True) -> Value:
+        """Has rank 0 alone do `work`. Every rank gets its result, or its `SteelyardError`."""
+        if self.size == 1:
+            return work()
+        outcome: Any = None
+        if self.is_main:
+            try:
+                outcome = work()
+            except SteelyardError as error:
+                outcome = error
+        if may_take_long:
+            self.barrier()
+        if isinstance(outcome := self.broadcast(outcome), SteelyardError):
+            raise outcome
+        return outcome
 
     def any(self, flag: bool) -> bool:
         """Whether `flag` is true on any rank."""
@@ -62,13 +82,17 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        with _reporting_lost_ranks():
+        with reporting_lost_ranks():
             dist.all_gather_object(values, value)
         return values
 
     def broadcast(self, value: Value) -> Value:
         """Returns rank 0's value."""
-        return self.all_gather(value if self.is_main else None)[0]  # type: ignore[return-value]
+        values = [value]
+        if self.size > 1:
+            with reporting_lost_ranks():
+                dist.broadcast_object_list(values, 0)
+        return values[0]
 
     def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
         """Overwrites the tensors with rank 0's."""
@@ -76,25 +100,9 @@ class Ranks:
             return
         for tensor in tensors:
             on_device = tensor.detach().to(self._device).contiguous()
-            with _reporting_lost_ranks():
+            with reporting_lost_ranks():
                 dist.broadcast(on_device, 0)
             tensor.detach().copy_(on_device)
-
-    def sum_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        """All-reduces the gradients. A parameter that no rank has used keeps no gradient, as it would on one rank."""
-        if self.size == 1:
-            return
-        used = self.all_reduce([parameter.grad is not None for parameter in parameters])
-        bucket: list[Tensor] = []
-        for parameter in compress(parameters, used):
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            if bucket and sum(gradient.nbytes for gradient in bucket) + parameter.nbytes > _BUCKET_BYTES:
-                _all_reduce_in_place(bucket)
-                bucket = []
-            bucket.append(parameter.grad)
-        if bucket:
-            _all_reduce_in_place(bucket)
 
     @property
     def _device(self) -> torch.device:
@@ -104,8 +112,11 @@ class Ranks:
 ALONE = Ranks()
 
 
-def launched_ranks() -> Ranks:
-    """Joins the process group of `torchrun` or `accelerate launch`, and gives each rank its GPU."""
+def launched_ranks(timeout: float = _LONG_WAIT.total_seconds()) -> Ranks:
+    """Joins the process group of `torchrun` or `accelerate launch`, and gives each rank its GPU.
+
+    `timeout` is the seconds that a collective waits. A group that exists already keeps its own.
+    """
     for variable, name in _UNSUPPORTED.items():
         if os.environ.get(variable, "").lower() == "true":
             raise SteelyardError(
@@ -116,11 +127,13 @@ def launched_ranks() -> Ranks:
             raise SteelyardError(f"WORLD_SIZE is set, but {missing[0]} is not. Start the processes with torchrun.")
         set_local_gpu()
         backend = "nccl" if default_device().type == "cuda" and dist.is_nccl_available() else "gloo"
-        dist.init_process_group(backend, timeout=_TIMEOUT)
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
         # The group stays to the end, since a program may train again, and a sharded model needs it. Closing
         # NCCL's would wait for the others, also where this rank alone has failed.
         atexit.register(lambda: dist.is_initialized() and dist.get_backend() == "gloo" and dist.destroy_process_group())
-    return Ranks.present()
+    ranks = Ranks.present()
+    ranks.barrier()  # its group is made now, while all ranks are together
+    return ranks
 
 
 def set_local_gpu() -> None:
@@ -134,23 +147,27 @@ def set_local_gpu() -> None:
         torch.cuda.set_device(local)
 
 
-def _all_reduce_in_place(gradients: list[Tensor]) -> None:
-    parts = [gradient.contiguous().flatten() for gradient in gradients]
-    flat = torch.cat(parts) if len(parts) > 1 else parts[0]  # a large gradient is alone, and is not copied
-    with _reporting_lost_ranks():
-        dist.all_reduce(flat)
-    for gradient, summed in zip(gradients, flat.split([len(part) for part in parts]), strict=True):
-        gradient.copy_(summed.view_as(gradient))
+@cache
+def _patient_group(world: Any) -> Any:
+    return dist.new_group(timeout=_LONG_WAIT)
 
 
 @contextmanager
-def _reporting_lost_ranks() -> Iterator[None]:
+def reporting_lost_ranks() -> Iterator[None]:
+    """Explains a collective that failed for want of another rank. Any other error stays as it is."""
     try:
         yield
     except RuntimeError as error:
-        if is_out_of_memory(error):
+        if not (dist.is_available() and dist.is_initialized()):
             raise
-        raise SteelyardError(f"Another rank has stopped ({first_line(error)[:200]}). See its output.") from error
+        if re.search(r"(?i)timed out|timeout", str(error)) and re.search(r"(?i)gloo|nccl", str(error)):
+            problem = "has not answered in time. If it is only slow, raise rank_timeout; else see its output"
+        elif re.search(r"Connection (closed|reset)|Broken pipe|remote process exited", str(error)):
+            problem = "has stopped. See its output"
+        else:
+            raise
+        reason = first_line(error).partition("] ")[2] or first_line(error)  # without the place in gloo's source
+        raise SteelyardError(f"Another rank {problem}. ({reason.partition('. ')[0][:200]})") from error
 
 
 def balanced(costs: Sequence[float], parts: int) -> list[list[int]]:

@@ -62,17 +62,25 @@ def predict(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> list[dict
         **settings: Those of `evaluate`. `out` names a new file, to which the rows are written too.
     """
     parsed = parse(EvaluateSettings, settings)
-    path = Path(parsed.out).expanduser() if parsed.out else None
-    if path and os.path.lexists(path):
-        raise SteelyardError(f"out: {parsed.out} exists. Name a new file.")
-    if isinstance(rows, list) and all(isinstance(row, str) and not os.path.exists(row) for row in rows):  # noqa: PTH110
-        rows = [{"prompt": row} for row in rows]
-        if not rows:
-            return []
+    path, rows = new_file_path(parsed.out), as_rows(rows)
+    if isinstance(rows, list) and not rows:
+        return []
     eval_set = prediction_set(rows, tokenizer, introspect.data_config(model), parsed)
     evaluation = run_and_write(model, tokenizer, eval_set, parsed, path).evaluation
     assert evaluation is not None
     return list(evaluation.rows())
+
+
+def as_rows(data: Any) -> Any:
+    """Takes a list of strings for prompts."""
+    is_prompts = isinstance(data, list) and all(isinstance(item, str) for item in data)
+    return [{"prompt": prompt} for prompt in data] if is_prompts else data
+
+
+def new_file_path(out: str | None) -> Path | None:
+    if out and os.path.lexists(Path(out).expanduser()):
+        raise SteelyardError(f"out: {out} exists. Name a new file.")
+    return Path(out).expanduser() if out else None
 
 
 def prediction_set(

@@ -92,6 +92,7 @@ class Runner:
                     yield local[position], scores
                 else:
                     gathered.append((local[position], scores))
+        self.ranks.barrier()
         yield from chain.from_iterable(self.ranks.all_gather(gathered))
 
     def logprobs(self, examples: Examples) -> list[Floats]:
@@ -128,6 +129,7 @@ class Runner:
         with self._bar(len(local), "row", log_interval=3) as bar, fsdp.in_lockstep(model, self.ranks):
             generator = Generator(model, rules, self.settings, Listener(on_output, on_step, partial(place_of, prompts)))
             generator(local, settings.time_budget)
+        self.ranks.barrier()
         for rank_outputs in self.ranks.all_gather(outputs):
             for index in sorted(rank_outputs.keys() - outputs.keys()):
                 on_output(index, rank_outputs[index])

@@ -141,7 +141,9 @@ def read_eval_data(name: str, data: Any, settings: EvalSetSettings, tokenizer: A
         return EvalData(name, settings, tokenizer, config, seed, DataSource(name, read_rows))
     source, expected = open_source(data, settings), auto_kind.expected_columns(settings)
     rows: list[Row | BadRow] = list(source.rows(expected, settings))
-    return EvalData(name, settings, tokenizer, config, seed, replace(source, read=lambda _: rows), expected)
+    return EvalData(
+        name, settings, tokenizer, config, seed, replace(source, read=lambda _: rows, stream=None), expected
+    )
 
 
 def _from_rows(data: EvalData, overridden: Mapping[str, Any], default_kind: str) -> EvalSet:
@@ -223,6 +225,7 @@ def run_set(
         if eval_set.evaluator is None:
             assert eval_set.function is not None
             metrics = as_metrics(eval_set.function(model, tokenizer), f"The evaluator {name}", "score")
+            ranks.barrier()
         else:
             evaluation = eval_set.evaluator(Runner(model, tokenizer, name, settings, sink, ranks))
             metrics = evaluation.metrics(eval_set.settings.group_by)

@@ -89,5 +89,4 @@ def _answered(data: EvalData) -> EvalData:
         fields.put("completion", " " * is_joined + (answer[0] if is_list else answer).strip())
         return Row(fields.rest, row.place)
 
-    rows = list(map(answered, data.rows()))
-    return replace(data, source=replace(data.source, read=lambda _: rows, files=[], dataset=None))
+    return replace(data, source=data.source.holding(list(map(answered, data.rows()))))

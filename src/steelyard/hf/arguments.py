@@ -108,7 +108,7 @@ def _remedy_in_a_trainer(name: str, args: Any) -> str | None:
         *(each for alias in ALIASES["Trainer"] if alias.ours == ours != "" for each in alias.theirs.split()),
     ]
     for candidate in theirs:
-        if candidate in {field.name for field in fields(TrainingArguments)}:
+        if candidate in {field.name for field in fields(args or TrainingArguments)}:
             return f"Set {candidate} in the {type(args).__name__ if args else 'TrainingArguments'}."
         if candidate in inspect.signature(Trainer.train).parameters:
             return f"Pass {candidate} to trainer.train."

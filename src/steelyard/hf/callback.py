@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from steelyard.progress import show
 from steelyard.settings.base import parse, part_of
 from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings
 
-_ON_THE_ANSWER = ("completion", "label_column", "labels")
+_NAME_THE_ANSWER = ("completion", "label_column")
+_ON_THE_ANSWER = (*_NAME_THE_ANSWER, "labels")
 
 
 class CallbackSettings(EvaluateSettings):
@@ -46,8 +48,14 @@ class EvalCallback(TrainerCallback):
             raise SteelyardError("Give the trainer first: trainer.add_callback(EvalCallback(trainer, evals)).")
         checks.check_parallelism(trainer)
         defaults = integration.inherited_settings(trainer) | {"out": Path(trainer.args.output_dir) / "evals"}
-        if settings.keys() & {"completion", "label_column"}:  # either says what the answer is
+        if settings.keys() & _NAME_THE_ANSWER:
             defaults = {name: value for name, value in defaults.items() if name not in _ON_THE_ANSWER}
+        if type(evals) is dict:  # a set that says what its answer is inherits nothing else on that
+            unset = {name: None for name in _ON_THE_ANSWER if name not in settings}
+            evals = {
+                name: unset | given if type(given) is dict and given.keys() & _NAME_THE_ANSWER else given
+                for name, given in evals.items()
+            }
         self._trainer, self._settings = trainer, parse(CallbackSettings, defaults | settings)
         self._announces = settings.get("progress", True)
         self._sets = self._prepared_sets(evals)
@@ -109,7 +117,12 @@ class EvalCallback(TrainerCallback):
             }
             return sets + data.as_eval_sets(trainer.steelyard_settings.model_copy(update=shared))
         # Another trainer's rows are tokens already, so no template applies.
-        tokenised = {"data": data, "eval_kind": "loss", "metrics": [], **dict.fromkeys(("prompt", *_ON_THE_ANSWER))}
+        tokenised = {
+            "data": _unpacked(data),
+            "eval_kind": "loss",
+            "metrics": [],
+            **dict.fromkeys(("prompt", *_ON_THE_ANSWER)),
+        }
         return sets + prepare_eval_sets({"train": tokenised}, *model, settings)
 
     def _schedule_of(self, eval_set: EvalSet) -> str:
@@ -208,6 +221,17 @@ class EvalCallback(TrainerCallback):
         if self._has_best_metric(eval_set) and self._best_metric not in metrics:
             hint = did_you_mean(self._best_metric, metrics) or f" Set it to one of: {', '.join(metrics)}."
             raise SteelyardError(f"metric_for_best_model is {self._best_metric!r}, which {eval_set.name} lacks.{hint}")
+
+
+def _unpacked(data: Any) -> Any:
+    """Splits the blocks that TRL's packing makes into their rows again."""
+    if "seq_lengths" not in getattr(data, "column_names", ()):
+        return data
+    return [
+        {name: values[start:stop] for name, values in block.items() if name != "seq_lengths"}
+        for block in data
+        for start, stop in pairwise(accumulate(block["seq_lengths"], initial=0))
+    ]
 
 
 class _MetricsInjector(TrainerCallback):

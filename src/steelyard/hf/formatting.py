@@ -1,6 +1,7 @@
 """Applies `formatting_func` and `dataset_text_field` to rows, and keeps their weights and other columns."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from steelyard.settings.base import Settings
 from steelyard.settings.evaluation import EvalSetSettings
 
 # The fields of formats that come before the text field, here as in TRL.
-_BEFORE_TEXT = ("input_ids", "pieces", "messages", "prompt", "completion", "chosen")
+_BEFORE_TEXT = ("input_ids", "pieces", "messages", "conversations", "prompt", "completion", "chosen")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class RowFormatting:
             return given
         each = data_set("data", given, shared, EvalSetSettings, ("split",) * where_it_fits)
         has_templates = each.settings.prompt or each.settings.completion or each.settings.label_column
-        if callable(each.data) or is_encoded(each.data) or (has_templates and not self.function):
+        if callable(each.data) or is_encoded(each.data) or has_templates:
             return given
         source = open_source(each.data, each.settings)
 
@@ -71,6 +72,8 @@ class RowFormatting:
                 return BadRow(f"formatting_func gave {shown(made)}. Return a string, or a row as a dict.", row.place)
         elif self.text_field in row.fields and not fields.has(*_BEFORE_TEXT):
             made = row.fields[self.text_field]
+        elif self.text_field not in (None, "text") and not where_it_fits and not fields.has(*_BEFORE_TEXT):
+            return BadRow(f"it has no column {self.text_field!r}. Correct dataset_text_field.", row.place)
         else:
             if self.expects_whole_chats and fields.has("messages", "conversations"):
                 warn_once(
@@ -83,11 +86,18 @@ class RowFormatting:
         return Row(kept | (dict(made) if isinstance(made, Mapping) else {"text": made}), row.place)
 
     def _call(self, row: dict[str, Any]) -> Any:
+        """Calls the function on a row. Unsloth's return a list of texts, and most take a batch of columns."""
         assert self.function is not None
-        made = self.function(dict(row))
-        if not isinstance(made, list):
-            return made
-        # Unsloth's functions return a list of texts. Most take a batch of columns, and some a single row.
-        if len(made) != 1 or any(isinstance(value, str) and len(value) == 1 for value in row.values()):
-            made = self.function({name: [value] for name, value in row.items()})
+        failure = None
+        try:
+            if not isinstance(made := self.function(dict(row)), list):
+                return made
+        except Exception as error:
+            made, failure = [], error
+        with suppress(Exception):  # only a function of batches gives two texts for two rows
+            texts = self.function({name: [value, value] for name, value in row.items()})
+            if isinstance(texts, list) and len(texts) == 2:
+                return texts[0]
+        if failure:
+            raise failure
         return made[0] if len(made) == 1 else made

@@ -55,10 +55,14 @@ def generation_settings(trainer: Any) -> dict[str, Any]:
     """Reads those of `Seq2SeqTrainingArguments`. Its `generation_config` has become the model's."""
     length = getattr(trainer.args, "generation_max_length", None)
     settings = {
-        "max_new_tokens": length and max(length - introspect.has_encoder(trainer.model), 1),  # less the start token
+        "max_new_tokens": length and new_tokens(trainer, length),
         "num_beams": getattr(trainer.args, "generation_num_beams", None),
     }
     return {name: value for name, value in settings.items() if value}
+
+
+def new_tokens(trainer: Any, max_length: int) -> int:
+    return max(max_length - introspect.has_encoder(trainer.model), 1)  # a decoder's start token counts in that
 
 
 def inherited_settings(trainer: Any) -> dict[str, Any]:

@@ -6,8 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steelyard.errors import SteelyardError
+from steelyard.devices import is_out_of_memory
+from steelyard.errors import SteelyardError, first_line
 from steelyard.logging import warn_once
+
+_REMEDY = "Delete that method to get the weighted loss, or let it add to super().compute_loss(model, inputs, **kwargs)."
+
+
+class Outputs(dict[str, Tensor]):
+    """Stands for a model's outputs, of which there is only the loss."""
+
+    @property
+    def loss(self) -> Tensor:
+        return self["loss"]
+
+    @property
+    def logits(self) -> Tensor:
+        raise SteelyardError("There are no logits. For a loss on each token's probability, give objective a function.")
 
 
 class _Inputs(dict[str, Any]):
@@ -32,12 +47,12 @@ def checked(override: Callable[..., Any], *, accumulates: bool) -> Callable[...,
         losses.clear()
         try:
             total = override(model, given, *args, **kwargs)
-        except KeyError as error:
-            if losses or not error.args or error.args[0] in inputs:
+        except Exception as error:
+            if losses or isinstance(error, SteelyardError) or is_out_of_memory(error):
                 raise
             raise SteelyardError(
-                f"{name} reads {error}, but a batch here has only examples. Delete that method to get the weighted "
-                "loss, or let it add to super().compute_loss(model, inputs, **kwargs)."
+                f"{name} fails before it has the weighted loss ({type(error).__name__}: {first_line(error)}). A batch "
+                f"here has examples, and no tensors. {_REMEDY}"
             ) from error
         if accumulates and not given.share_is_read and losses and _adds_a_term(total, losses[-1]):
             warn_once(
@@ -51,7 +66,7 @@ def checked(override: Callable[..., Any], *, accumulates: bool) -> Callable[...,
 
 def _adds_a_term(total: Tensor, loss: Tensor) -> bool:
     """Tells `loss + term` from `factor * loss`, which is right however the step is split."""
-    if total is loss or not (total.requires_grad and loss.requires_grad):
+    if not (total.requires_grad and loss.requires_grad):
         return False
     (factor,) = torch.autograd.grad(total, loss, retain_graph=True, materialize_grads=True)
     return not torch.allclose(total.detach(), (factor * loss.detach()).to(total), rtol=1e-6, atol=0, equal_nan=True)

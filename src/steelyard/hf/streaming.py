@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from steelyard.data.format import format_fields
 from steelyard.data.stream import windows
 from steelyard.errors import SteelyardError
 from steelyard.example import ExampleArrays
@@ -14,7 +15,7 @@ from steelyard.hf.formatting import RowFormatting
 from steelyard.logging import each_kind_once
 from steelyard.settings.training import TrainSettings
 from steelyard.training.step_source import NamedExample, numbered
-from steelyard.training.train_data import check_streamable
+from steelyard.training.stream import check_streamable
 
 _WINDOW_ROWS = 2000
 
@@ -51,7 +52,9 @@ class StreamedBatches(IterableDataset[dict[str, Any]]):
 
     def _windows(self) -> Iterator[feeding.TrainItems]:
         given: set[str] = set()
-        for window in windows(self._data, self._settings, _WINDOW_ROWS):
+        for window in windows(self._data, self._settings, _WINDOW_ROWS, format_fields()):
             with each_kind_once(given):
-                items = feeding.TrainItems(self._formatting(window, self._settings), *self._model, self._settings)
+                items = feeding.TrainItems(
+                    self._formatting(window.source, self._settings), *self._model, self._settings
+                )
             yield items

@@ -19,7 +19,7 @@ from steelyard.devices import HALF_DTYPES, input_device, mixed_precision
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
-from steelyard.evals.api import prediction_set
+from steelyard.evals.api import as_rows, new_file_path, prediction_set
 from steelyard.evals.sets import warn_if_no_metrics
 from steelyard.example import Floats
 from steelyard.hf import checks, feeding, integration, options, overrides, sft
@@ -77,6 +77,8 @@ class WeightedLossMixin(_Base):
         function = arguments.take("formatting_func") if is_sft or not arguments.names("formatting_func") else None
         peft_config = None if is_sft or arguments.names("peft_config") else arguments.take("peft_config")
         given, has_collator = arguments.take_settings(), arguments["data_collator"] is not None
+        if function and (given.prompt or given.completion or given.label_column):
+            raise SteelyardError("formatting_func and templates both make a row's text. Leave one of them out.")
         if not is_sft:
             load_model(arguments, peft_config)
         with sft.constructing(self, arguments) if is_sft else nullcontext():
@@ -205,7 +207,8 @@ class WeightedLossMixin(_Base):
             )
         loss = loss * (self.args.world_size if "work" in inputs else 1)
         work.losses.append(loss)
-        return (loss, {"loss": loss}) if return_outputs else loss
+        loss = loss.clone()  # an override may add to it in place
+        return (loss, overrides.Outputs(loss=loss)) if return_outputs else loss
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
         """Returns a loader of the whole set. `evaluation_loop` splits it among the ranks, and repeats no row."""
@@ -241,13 +244,16 @@ class WeightedLossMixin(_Base):
 
         Where the rows have answers, `metrics` has those of the predictions, and the loss.
         """
+        if hasattr(self.args, "generation_max_length") and "max_length" in settings:  # as `Seq2SeqTrainer` means it
+            settings["max_new_tokens"] = integration.new_tokens(self, settings.pop("max_length"))
         start, parsed = time.time(), parse(EvaluateSettings, integration.inherited_settings(self) | settings)
-        data = feeding.as_data(list(test_dataset) if isinstance(test_dataset, Iterator) else test_dataset)
+        data = as_rows(feeding.as_data(list(test_dataset) if isinstance(test_dataset, Iterator) else test_dataset))
+        path = new_file_path(parsed.out)
         formatted = self.steelyard_formatting(data, parsed, where_it_fits=True)
         config, inherited = introspect.data_config(self.model), integration.generation_settings(self)
         eval_set = prediction_set(formatted, integration.tokenizer_of(self), config, parsed, inherited)
         checks.check_generation(self, generates=eval_set.generates)
-        metrics, evaluation = integration.evaluate(self, eval_set, parsed)
+        metrics, evaluation = integration.evaluate(self, eval_set, parsed, path)
         assert evaluation is not None
         items = None
         with suppress(SteelyardError):  # rows without answers have no loss
@@ -311,7 +317,7 @@ class WeightedLossMixin(_Base):
         settings = self.steelyard_settings
         if settings.objective == "choices":  # a class that a set lacks still competes
             settings = settings.model_copy(update={"labels": getattr(self.train_dataset, "labels", settings.labels)})
-        data = self.steelyard_formatting(feeding.as_data(data), settings, where_it_fits=True)
+        data = self.steelyard_formatting(feeding.as_data(data), settings)
         config = introspect.data_config(self.model)
         return feeding.EvalItems(data, integration.tokenizer_of(self), config, settings)
 

@@ -100,6 +100,13 @@ def adapter_vocabulary(folder: str, base_size: int) -> int:
     return max(base_size, max(tokens, default=0) + 1)
 
 
+def reads_base_weights(folder: str) -> bool:
+    """Whether loading an adapter may read or change its base's layers, as PiSSA's and DoRA's do."""
+    config = json.loads(Path(folder, _ADAPTER_CONFIG).read_text(encoding="utf-8"))
+    is_plain = config.get("peft_type") == "LORA" and config.get("init_lora_weights", True) in (True, False, "gaussian")
+    return not is_plain or bool(config.get("use_dora") or config.get("modules_to_save"))
+
+
 def adapter_base(folder: str) -> str | None:
     """Returns the base model's name or absolute path, if `folder` holds an adapter."""
     path = Path(folder).expanduser() / _ADAPTER_CONFIG

@@ -4,10 +4,12 @@ import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import patch_environment
 from torch import nn
 from transformers import (
     AutoConfig,
@@ -30,11 +32,18 @@ from steelyard.devices import (
     lacks_bf16,
     resolve_precision,
 )
-from steelyard.distributed.process_group import set_local_gpu
+from steelyard.distributed.process_group import Ranks, set_local_gpu
+from steelyard.distributed.sharded_loading import load_in_shards
 from steelyard.errors import SteelyardError, first_line
 from steelyard.logging import run_scope, warn
 from steelyard.model import hub_kernels, introspect
-from steelyard.model.adapters import adapter_base, adapter_vocabulary, downloaded_adapter, load_adapter
+from steelyard.model.adapters import (
+    adapter_base,
+    adapter_vocabulary,
+    downloaded_adapter,
+    load_adapter,
+    reads_base_weights,
+)
 from steelyard.model.lora import (
     adapted,
     add_tokens,
@@ -91,9 +100,14 @@ def load_description(name: str, settings: WeightsSettings) -> tuple[Any, Any]:
 
 
 def load_weights(
-    name: str, settings: ModelSettings, *, to_evaluate: bool = False, device: torch.device | None = None
+    name: str,
+    settings: ModelSettings,
+    *,
+    to_evaluate: bool = False,
+    device: torch.device | None = None,
+    mesh: Any = None,
 ) -> Any:
-    """Loads the model as it was saved, with no new adapter."""
+    """Loads the model as it was saved, with no new adapter. With a `mesh`, it cannot run before `fsdp.shard`."""
     set_local_gpu()
     name = resolve_model_path(name)
     config, device, base = _load_config(name, settings), device or default_device(), adapter_base(name)
@@ -102,7 +116,7 @@ def load_weights(
     if to_evaluate and not settings.quantize:
         dtype = _evaluation_dtype(settings.precision, device, config)
     options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
-    if device.type != "cpu" or settings.quantize:
+    if mesh is None and (device.type != "cpu" or settings.quantize):
         options["device_map"] = {"": device}  # each weight goes straight there, and the host never holds them all
     with _explaining_errors(base or name):
         kind = auto_class(config)
@@ -115,8 +129,11 @@ def load_weights(
         options["quantization_config"] = quantisation_config(settings.quantize, dtype)
         _warn_of_unquantised_experts(kind, config, dtype, settings)
     with _explaining_lack_of_memory(device):
-        with _explaining_errors(base or name):
-            model = hub_kernels.from_pretrained(kind, base or name, **options)
+        load = partial(hub_kernels.from_pretrained, kind, base or name, **options)
+        # With that variable of Accelerate's, transformers would leave buffers empty on all ranks but the first.
+        with _explaining_errors(base or name), patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+            in_shards = mesh is not None and not (base and reads_base_weights(name))
+            model = load_in_shards(load, mesh, Ranks.present()) if in_shards else load()
         if isinstance(options.get("quantization_config"), Mxfp4Config):
             for weight in introspect.fused_experts_of(model).values():
                 weight.data = weight.data.to(dtype)  # some versions unpack to bf16, whatever was asked for

@@ -5,9 +5,11 @@ import json
 import math
 import re
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -62,6 +64,24 @@ def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = N
     _copy_side_files(transformer, folder, has_new_template=chat_template is not None)
     if not has_adapter(model):
         _copy_unloaded_tensors(transformer, folder)
+
+
+def saved_names(model: Any) -> set[str]:
+    """Names the tensors that `save` needs. For an adapter, those are not the frozen base's."""
+    state = model.state_dict(keep_vars=True)
+    if not hasattr(model, "get_base_model"):
+        return set(state)
+    from peft import get_peft_model_state_dict
+
+    empty = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # saving gives them again
+        picked = {
+            id(tensor)
+            for adapter in model.peft_config
+            for tensor in get_peft_model_state_dict(model, dict(empty), adapter).values()
+        }
+    return {name for name, tensor in state.items() if tensor.requires_grad or id(empty[name]) in picked}
 
 
 def warn_if_text_only(model: Any) -> None:

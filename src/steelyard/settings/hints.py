@@ -50,13 +50,8 @@ def not_a_setting(name: str, known: Collection[str]) -> str:
     """Explains an unknown name: by the table of other libraries' names, or else as a slip of the hand."""
     shown = flag if _syntax.get() == "flags" else str
     start = f"{flag(name) if _syntax.get() == 'flags' else repr(name)} is not a setting"
-    nearest = next(iter(get_close_matches(name, [*known, *BY_NAME, *_IN_ALIASES], n=1, cutoff=0.7)), None)
-    if nearest is None:
-        listed = ", ".join(map(shown, known)) if len(known) <= _MOST_LISTED else "listed in docs/settings.md"
-        return f"{start}. The settings are {listed}."
-    if nearest in known:
-        return f"{start}. Did you mean {shown(nearest)!r}?"
-    if alias := BY_NAME.get(nearest):
+    theirs = next(iter(get_close_matches(name, [*BY_NAME, *known], n=1, cutoff=0.95)), None)
+    if theirs not in known and (alias := BY_NAME.get(theirs or "")):
         if not alias.ours:
             return f"{start}. {alias.note} Leave it out."
         for ours, _, value in (option.partition("=") for option in alias.ours.split()):
@@ -65,4 +60,9 @@ def not_a_setting(name: str, known: Collection[str]) -> str:
                 return f"{start}. Use {remedy}. {alias.note}".rstrip()
         if alias.ours in ("model", "data", "evals") and _syntax.get() == "python":
             return f"{start}. Pass it as the argument {alias.ours}, where the function has that."
-    return f"{start} here. It belongs to another function or command, such as train. Leave it out."
+    listed = ", ".join(map(shown, known)) if len(known) <= _MOST_LISTED else "listed in docs/settings.md"
+    if (theirs in BY_NAME and theirs not in known) or name in _IN_ALIASES:
+        return f"{start} here, only of a training run as a whole. The settings are {listed}."
+    if nearest := get_close_matches(name, known, n=1, cutoff=0.7):
+        return f"{start}. Did you mean {shown(nearest[0])!r}?"
+    return f"{start}. The settings are {listed}."

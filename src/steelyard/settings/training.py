@@ -15,6 +15,11 @@ from steelyard.settings.functions import is_function_name, name_of, with_absolut
 from steelyard.settings.model import ModelSettings
 
 
+def seconds(duration: str) -> float:
+    """Converts a time such as `90s`, `30m` or `2h`."""
+    return float(duration[:-1]) * {"s": 1, "m": 60, "h": 3600}[duration[-1]]
+
+
 def _steps_or_time(value: Any, _: Any) -> Any:
     if re.fullmatch(r"[1-9]\d{0,15}", str(value)):
         return int(value)
@@ -81,6 +86,10 @@ class SamplerSettings(Settings):
     """NAME=SHARE, for each training set: how often it is drawn from. By default, by its size."""
     holdout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
     """The share of the rows to keep out of training and to evaluate as the set holdout."""
+    stream: bool = False
+    """Read and tokenise the data while training, for data that is too large or has no end. It needs max_steps."""
+    shuffle_buffer: Count = 10_000
+    """Under stream: how many rows of a set are read, tokenised and shuffled at a time."""
 
 
 class ObjectiveSettings(Settings):
@@ -147,8 +156,10 @@ class LoopSettings(Settings):
     """Compile the layers on a GPU. Off by default."""
     callbacks: _Callbacks = Field(default_factory=list)
     """Functions (event), also as file.py:name, to call after each step and evaluation. Returning True stops the run."""
-    parallel: Literal["auto", "ddp", "fsdp"] = "auto"
-    """Whether each rank holds the whole model or a shard. auto is ddp, or as the launcher says."""
+    parallel: Literal["auto", "ddp", "fsdp", "hsdp"] = "auto"
+    """Each rank holds the whole model, a shard, or a shard of its machine's copy. auto is ddp, or as launched."""
+    rank_timeout: Annotated[str, Field(pattern=r"^[1-9]\d{0,5}[smh]$")] = "30m"
+    """How long a rank waits for a silent one in a step, as in 90s or 10m, before it exits."""
 
 
 class TrackingSettings(Settings):

@@ -22,11 +22,13 @@ from steelyard.devices import (
     warn_of_unused_gpu,
 )
 from steelyard.distributed import fsdp
-from steelyard.distributed.process_group import launched_ranks
+from steelyard.distributed.process_group import launched_ranks, reporting_lost_ranks
+from steelyard.distributed.sharded_loading import is_placeholder
 from steelyard.errors import SteelyardError
 from steelyard.logging import recording_warnings, run_scope, warn
 from steelyard.losses.selection import needs_reference, with_imported_objective
 from steelyard.model import introspect, loading, patches
+from steelyard.model.adapters import adapter_base
 from steelyard.model.backward_check import check_backward
 from steelyard.model.kernels.compiled import compiled_layers
 from steelyard.model.lora import (
@@ -43,7 +45,7 @@ from steelyard.report.summary import short_form
 from steelyard.settings.base import parse
 from steelyard.settings.fast_paths import switched
 from steelyard.settings.functions import load_function
-from steelyard.settings.training import TrainSettings
+from steelyard.settings.training import TrainSettings, seconds
 from steelyard.training.checkpoint import Checkpoint, Checkpoints
 from steelyard.training.loggers import RunLogger
 from steelyard.training.model_checks import describe_trained, warn_of_untrained_tokens
@@ -69,13 +71,25 @@ def train(
     `model.save_pretrained` saves the adapter.
 
     Args:
+        model: A model; or its name, to load it as the command does: after the data is checked, and under FSDP only
+            each rank's shard. `tokenizer` may then be None.
         data: Whatever `encode` takes, or examples, or a dict of several such sets by name.
         evals: Sets to evaluate while training, as `evaluate` takes them.
         **settings: Those in docs/settings.md, such as `out`, `epochs`, `batch_size` and `lr`.
             Without `out`, nothing is written.
     """
+    parsed = parse(TrainSettings, settings)
+    if isinstance(model, str | os.PathLike):
+        return train_by_name(os.fspath(model), tokenizer, data, evals, parsed)
     config = introspect.data_config(model)
-    return Run(config.name_or_path, config, tokenizer, data, evals, parse(TrainSettings, settings)).train(model)
+    return Run(config.name_or_path, config, tokenizer, data, evals, parsed).train(model)
+
+
+def train_by_name(name: str, tokenizer: Any, data: Any, evals: Any, settings: TrainSettings) -> TrainResult:
+    config, its_tokenizer = loading.load_description(name, settings)
+    base = adapter_base(loading.resolve_model_path(name))
+    run = Run(name, config, its_tokenizer if tokenizer is None else tokenizer, data, evals, settings, base)
+    return run.train(loading.load_weights(name, settings, mesh=run.mesh))
 
 
 class Run:
@@ -92,7 +106,7 @@ class Run:
         base: str | None = None,
     ) -> None:
         """`name` names the model. If that is an adapter, `base` names the model under it."""
-        self.ranks, self.tokenizer, self.base = launched_ranks(), tokenizer, base
+        self.ranks, self.tokenizer, self.base = launched_ranks(seconds(settings.rank_timeout)), tokenizer, base
         self.inputs = {"model": recorded(name), "data": recorded(data), "evals": recorded(evals or {})}
         self.run_dir = _run_dir(
             settings,
@@ -119,7 +133,7 @@ class Run:
         config = config_with_tokens(config, self.new_tokens)
         self.resumes_0_1 = resuming_0_1 = bool(resumed and resumed.has_checkpoints_of_0_1)
         with recording_warnings(self.warnings), recording_corrections(self.corrections, resuming_0_1=resuming_0_1):
-            self.data = TrainData(data, evals, tokenizer, config, settings)
+            self.data = TrainData(data, evals, tokenizer, config, self.settings, ranks=self.ranks)
             self.total_steps = self.data.total_steps
             if resumed and resuming_0_1:  # corrected data may have another size, and the schedule must not jump
                 self.total_steps = read_overview(resumed.path).get("total_steps", self.total_steps)
@@ -130,11 +144,15 @@ class Run:
                 )
 
         asked_of_launcher = settings.parallel == "auto" and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-        self.sharded = self.ranks.size > 1 and (settings.parallel == "fsdp" or asked_of_launcher)
+        self.sharded = self.ranks.size > 1 and (settings.parallel in ("fsdp", "hsdp") or asked_of_launcher)
+        self.mesh: Any = None
+        self.ranks.barrier()
         if self.sharded:
             self._check_shardable(config)
+            timeout, within_machines = seconds(settings.rank_timeout), settings.parallel == "hsdp"
+            self.mesh = fsdp.device_mesh(default_device(), self.ranks, timeout, within_machines=within_machines)
         if self.settings.progress:
-            show(short_form(self.data.summaries))
+            show("The start of the stream:\n" * settings.stream + short_form(self.data.summaries))
 
     def train(self, model: Any) -> TrainResult:
         """Prepares the model, and starts or resumes the loop."""
@@ -175,6 +193,8 @@ class Run:
             if self.ranks.is_main:
                 logger = RunLogger(self.run_dir, settings, self.data, self.total_steps, runtime, self.warnings)
                 stack.push(lambda _, error, __: logger.end(error, peak_memory_gb(device)))
+            stack.enter_context(reporting_lost_ranks())
+            self.ranks.barrier()
             loop = TrainLoop(
                 model,
                 self.tokenizer,
@@ -187,6 +207,7 @@ class Run:
                 reference=reference,
                 logger=logger,
             )
+            stack.enter_context(loop.train_step.patches)
             config = self.inputs | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
             mark_as_trained(model)
             if checkpoint is None:
@@ -224,9 +245,10 @@ class Run:
         stack.enter_context(torch.enable_grad())
         # An adapter or an embedding that was made before the run may have been initialised differently on each rank.
         vocab_size = introspect.text_config(model).vocab_size
-        self.ranks.copy_from_main([p for p in model.parameters() if p.requires_grad or p.shape[:1] == (vocab_size,)])
+        may_differ = (p for p in model.parameters() if p.requires_grad or p.shape[:1] == (vocab_size,))
+        self.ranks.copy_from_main([parameter for parameter in may_differ if not is_placeholder(parameter)])
         if self.sharded:
-            fsdp.shard(model, device, self.ranks)
+            fsdp.shard(model, self.mesh, settings.precision)
         check_backward(model)
         compiled = stack.enter_context(compiled_layers(model, settings.precision, settings.compile))
         loading.add_stop_tokens(model, self.tokenizer, self.data.stop_tokens)
@@ -236,7 +258,7 @@ class Run:
         """Finds the checkpoint to resume from. Where there is none, checks that a fresh start loses nothing."""
         assert self.run_dir is not None
         checkpoints = Checkpoints(self.run_dir.manifest, self.ranks)
-        checkpoint = self.ranks.broadcast(checkpoints.latest() if self.ranks.is_main else None)
+        checkpoint = self.ranks.on_main(checkpoints.latest)
         if checkpoint is not None:
             checkpoint = with_todays_names(checkpoint, model)
             check_resumable(checkpoint.state, identity, self.corrections)
@@ -258,7 +280,8 @@ class Run:
         assert self.run_dir is not None
         path = self.run_dir.path
         stopped_early = checkpoint.early_stopping["waited"] >= (self.settings.patience or math.inf)
-        is_last = checkpoint.step >= self.total_steps or stopped_early
+        ran_dry = (checkpoint.state.get("step_source") or {}).get("flags", {}).get("is_exhausted")
+        is_last = checkpoint.step >= self.total_steps or stopped_early or bool(ran_dry)
         has_model = (path / "model").is_dir() or not self.settings.save_model
         # An overview without `ended` is of a run that was killed while it saved. A missing one counts as finished.
         has_ended = (read_overview(path) or {"ended": "finished"}).get("ended") == "finished"
@@ -279,7 +302,7 @@ class Run:
     def _resolved_settings(self, model: Any, device: torch.device) -> TrainSettings:
         """Returns the settings with every choice made that was left to Steelyard."""
         settings = with_defaults(self.settings, model, device, self.data)
-        hardware = hardware_of(model, device, self.ranks, sharded=self.sharded)
+        hardware = hardware_of(model, device, self.ranks, self.mesh.shape[-1] if self.sharded else 1)
         settings = fit_to_memory(settings, model, hardware, self.data, self.total_steps)
         run_name = settings.run_name or (self.run_dir.path.resolve().name if self.run_dir else None)
         # A saved adapter brings its own settings when the config is run again.

@@ -42,6 +42,7 @@ class Callbacks:
         event = Event(kind, step, dict(metrics), self.model, self.tokenizer, self.ranks.is_main)
         with evaluation_mode(self.model):
             results = [function(event) for function in self.functions]
+        self.ranks.barrier()
         self.should_stop |= self.ranks.any(any(map(_is_true, results)))
 
 

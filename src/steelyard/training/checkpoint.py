@@ -1,24 +1,18 @@
-"""Saves and loads checkpoints: folders of safetensors and JSON, so that loading one runs no code.
-
-Tensors are stored whole, whatever the number of ranks that wrote them.
-"""
+"""Saves and loads checkpoints: folders of safetensors and JSON, so that loading one runs no code."""
 
 import json
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from steelyard import compat
-from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.fileio import LEFTOVERS, checksum, remove, write_atomic, writing
@@ -27,8 +21,7 @@ from steelyard.model import introspect
 from steelyard.training.manifest import Manifest
 from steelyard.training.reference import REFERENCE_FILE, Reference
 
-FORMAT_VERSION = 1
-_FILE_BYTES = 2**31  # as much is held on the host at once
+FORMAT_VERSION = 2  # in format 1, each tensor was whole and rank 0 wrote them all
 _STATE = "state.json"
 
 
@@ -57,7 +50,9 @@ class Checkpoint:
 
     def load(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Loads the tensors. A key is a parameter's name, or `NAME/MOMENT` for the optimizer's state."""
-        targets, loaded = _changing_tensors(model), set()
+        from steelyard.training.checkpoint_files import TensorReader  # slow to import
+
+        targets = _changing_tensors(model)
         if self.text_only and (prefixes := introspect.text_only_prefixes(model)):
             old, new = prefixes
             towers = introspect.towers_of(model)
@@ -66,30 +61,34 @@ class Checkpoint:
                 for name, t in targets.items()
                 if not any(f"{tower}." in name for tower in towers)
             }
-        for name, values in self.state["optimizer"].items():
-            if name in targets:
-                optimizer.state[targets[name]] = dict(values)
-        for key, tensor in self._tensors():
+        reader = TensorReader([self.path / name for name in self.state["files"] if name != REFERENCE_FILE])
+        for key, stored in reader.stored.items():
             name, _, moment = key.partition("/")
-            if name not in targets or (not moment and targets[name].shape != tensor.shape):
+            if name not in targets or (not moment and targets[name].shape != stored.size):
                 raise SteelyardError(f"{self.path} holds {name}, which this model lacks or has in another shape.")
-            if moment:
-                on_host = moment == "step" and not optimizer.defaults.get("fused")
-                optimizer.state[targets[name]][moment] = (
-                    tensor.clone() if on_host else fsdp.shard_like(tensor, targets[name])
-                )
-            else:
-                targets[name].detach().copy_(fsdp.shard_like(tensor, targets[name]))
-                loaded.add(name)
-        if missing := sorted(targets.keys() - loaded):
+        if missing := sorted(targets.keys() - reader.stored.keys()):
             raise SteelyardError(
                 f"{self.path} lacks {missing[0]}, which this model trains. Resume with the run's model."
             )
 
-    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for name in filter(REFERENCE_FILE.__ne__, self.state["files"]):
-            with safe_open(self.path / name, "pt") as file:
-                yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
+        optimizer.state.clear()
+        optimizer.state.update(
+            {targets[k]: dict(values) for k, values in self.state["optimizer"].items() if k in targets}
+        )
+        tensors = {name: tensor.detach() for name, tensor in targets.items()}
+        for key in sorted(reader.stored.keys() - targets.keys()):
+            (name, _, moment), size, dtype = (
+                key.partition("/"),
+                reader.stored[key].size,
+                reader.stored[key].properties.dtype,
+            )
+            if size == targets[name].shape and moment != "step":  # it is sharded as its weight is
+                tensors[key] = torch.empty_like(targets[name], dtype=dtype)
+            else:
+                on_host = moment == "step" and not optimizer.defaults.get("fused")
+                tensors[key] = torch.empty(size, dtype=dtype, device="cpu" if on_host else targets[name].device)
+            optimizer.state[targets[name]][moment] = tensors[key]
+        reader.read_into(tensors)
 
 
 class Checkpoints:
@@ -111,22 +110,20 @@ class Checkpoints:
     def save(
         self, state: Mapping[str, Any], model: nn.Module, optimizer: torch.optim.Optimizer, reference: Reference
     ) -> None:
-        """Saves a checkpoint. Every rank must call it, and the main one writes."""
+        """Saves a checkpoint. Every rank must call it, and writes a part of the tensors."""
+        from steelyard.training.checkpoint_files import write_tensors  # slow to import
+
         tensors, numbers = _changing_tensors(model), {}
         for name, parameter in list(tensors.items()):
             moments = optimizer.state.get(parameter, {})
             tensors |= {f"{name}/{key}": value for key, value in moments.items() if isinstance(value, Tensor)}
             if plain := {key: value for key, value in moments.items() if not isinstance(value, Tensor)}:
                 numbers[name] = plain
-        with self.manifest.replacing(self._folder(state["step"])) if self.ranks.is_main else nullcontext() as folder:
-            files = {}
-            for number, group in enumerate(_keys_by_file(tensors)):
-                gathered = {key: fsdp.full_tensor(tensors[key].detach()) for key in group}
-                if folder is not None:
-                    path = folder / f"tensors-{number:05d}.safetensors"
-                    save_file({key: tensor.to("cpu", copy=True).contiguous() for key, tensor in gathered.items()}, path)
-                    files[path.name] = checksum(path)
-            if folder is not None:
+        with self.manifest.replacing(self._folder(state["step"])) if self.ranks.is_main else nullcontext() as made:
+            folder = self.ranks.broadcast(made.absolute() if made else Path())
+            with writing(self.path):
+                files = write_tensors(tensors, folder, self.ranks)
+            if self.ranks.is_main:
                 if reference.values:
                     reference.save(folder)
                     files[REFERENCE_FILE] = checksum(folder / REFERENCE_FILE)
@@ -176,18 +173,6 @@ def _changing_tensors(model: nn.Module) -> dict[str, Tensor]:
     return tensors
 
 
-def _keys_by_file(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
-    group: list[str] = []
-    size = 0
-    for key, tensor in tensors.items():
-        if group and size + tensor.numel() * tensor.itemsize > _FILE_BYTES:
-            yield group
-            group, size = [], 0
-        group.append(key)
-        size += tensor.numel() * tensor.itemsize
-    yield group
-
-
 def _write_state(folder: Path, state: dict[str, Any]) -> None:
     write_atomic(folder / _STATE, json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
 
@@ -195,7 +180,7 @@ def _write_state(folder: Path, state: dict[str, Any]) -> None:
 def _read(folder: Path) -> Checkpoint | None:
     try:
         state = json.loads((folder / _STATE).read_bytes())
-        if (version := state["format_version"]) == FORMAT_VERSION:
+        if (version := state["format_version"]) in (1, FORMAT_VERSION):
             files = (
                 Path(name).name == name and checksum(folder / name) == saved for name, saved in state["files"].items()
             )

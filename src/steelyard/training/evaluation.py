@@ -17,7 +17,7 @@ from steelyard.training.train_data import TrainData
 
 class EvalSchedule:
     def __init__(self, data: TrainData, settings: TrainSettings, out: Path | None, ranks: Ranks) -> None:
-        self.sets, self.steps_per_epoch, self.ranks = data.eval_sets, data.steps_per_epoch, ranks
+        self.sets, self.step_source, self.ranks = data.eval_sets, data.step_source, ranks
         self._holdout_shares = data.holdout_shares
         # Without gradients a token takes a small part of the memory, so training's budget would be far too low.
         self.settings = settings.model_copy(update={"micro_batch_tokens": settings.eval_micro_batch_tokens})
@@ -26,12 +26,10 @@ class EvalSchedule:
 
     def due(self, step: int, *, everything: bool) -> list[EvalSet]:
         """Lists the sets that `eval_every` asks for after a step, or with `everything` all. None runs twice."""
-        due = []
+        due, ends_epoch = [], self.step_source.ends_epoch(step)
         for eval_set in self.sets:
             every = eval_set.settings.eval_every
-            if every == "epoch":
-                every = self.steps_per_epoch
-            is_scheduled = isinstance(every, int) and step % every == 0
+            is_scheduled = step % every == 0 if isinstance(every, int) else every == "epoch" and ends_epoch
             if (everything or is_scheduled) and self._last_step.get(eval_set.name) != step:
                 due.append(eval_set)
         return due

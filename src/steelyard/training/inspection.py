@@ -13,7 +13,9 @@ from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift
 from steelyard.data.dataset import Examples, columns_of, place_of
 from steelyard.data.mixture import named_sets
+from steelyard.data.sources import open_source
 from steelyard.data.truncation import config_of
+from steelyard.distributed.process_group import ALONE
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.auto_kind import asks_for_generation
 from steelyard.evals.evaluators.choices import ChoiceEvaluator
@@ -26,7 +28,9 @@ from steelyard.report.summary import long_form
 from steelyard.report.terminal import Decode, coloured, heading
 from steelyard.settings.base import parse
 from steelyard.settings.training import InspectSettings
-from steelyard.training.train_data import TrainData, encode_sets
+from steelyard.training.encoding import encode_sets
+from steelyard.training.stream import StreamedSteps
+from steelyard.training.train_data import TrainData
 
 _MICRO_BATCH_TOKENS, _SHOWN_CHOICES = 1024, 8
 
@@ -60,10 +64,15 @@ def inspect(
 
     Args:
         data: What `train` takes, or rows with choices or to generate for. It may be None beside `evals`.
+        tokenizer: A tokenizer, or the name of a model.
         model: The model, its config or its name, for its limits. An encoder-decoder takes each prompt as its source.
         **settings: Those of `train`, and `show`, the number of examples of each set.
     """
     parsed = parse(InspectSettings, settings)
+    if isinstance(tokenizer, str | os.PathLike):
+        model, tokenizer = model or tokenizer, load_description(os.fspath(tokenizer), parsed)[1]
+    if not hasattr(tokenizer, "eos_token_id"):
+        raise SteelyardError(f"Expected the data and then a tokenizer, not {type(tokenizer).__name__}.")
     if isinstance(model, str | os.PathLike):
         model = load_description(os.fspath(model), parsed)[0]
     if parsed.add_tokens:
@@ -79,8 +88,6 @@ def view(data: Any, evals: Any, tokenizer: Any, config: Any, settings: InspectSe
     """Yields the view's parts, for rich. The examples come first, since they may explain an error of a later part."""
     if data is None and not evals:
         raise SteelyardError("There is nothing to inspect. Give data, or evals.")
-    if isinstance(data, Iterator):
-        data = list(data)
     encoded, eval_sets = ({}, []) if data is None else read_data(data, evals, tokenizer, config, settings)
     decode = tokenizer.decode
     if settings.show:
@@ -110,6 +117,12 @@ def read_data(
     data: Any, evals: Any, tokenizer: Any, config: Any, settings: InspectSettings
 ) -> tuple[dict[str, Examples], list[EvalSet]]:
     """Encodes `data` for training, and as evaluation sets if it has choices or the settings can mean nothing else."""
+    if settings.stream:
+        with_length = settings.model_copy(update={"max_steps": settings.max_steps or 1})
+        return StreamedSteps(data, tokenizer, config, with_length, ALONE).first_windows, []
+    if isinstance(data, Iterator):  # it may be read twice here
+        source = open_source(data, settings)
+        data = source.holding(list(source.rows((), settings)))
     has_other_sets = evals or settings.holdout or settings.eval_train
     is_asked = not has_other_sets and (asks_for_generation(settings) or settings.eval_kind not in ("auto", "loss"))
 

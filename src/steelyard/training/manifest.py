@@ -15,7 +15,7 @@ MANIFEST = ".files.jsonl"
 # These names are ours alone. Those in a model's folder depend on the model, so the manifest lists them.
 _FIXED_NAMES = re.compile(
     r"config\.yaml|metrics\.jsonl|overview\.json"
-    r"|checkpoints/step-\d+/(state\.json|(tensors-\d+|reference)\.safetensors)"
+    r"|checkpoints/step-\d+/(state\.json|(tensors-\d+|shard-\d+-model-\d+-of-\d+|reference)\.safetensors)"
     r"|evals/[^/]+/step-\d{6,}\.jsonl"
     r"|tensorboard/events\.out\.tfevents\.[^/]+"
     r"|.*\.being-(written|removed)(/.*)?"

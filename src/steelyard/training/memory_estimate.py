@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from steelyard import compat
-from steelyard.devices import CPU, device_name, mixed_precision, total_memory
+from steelyard.devices import CPU, HALF_DTYPES, device_name, mixed_precision, total_memory
+from steelyard.distributed import fsdp
 from steelyard.example import ExampleArrays
 from steelyard.losses.custom import CustomLoss
 from steelyard.losses.selection import objective_class
@@ -42,14 +43,18 @@ class Hardware:
     is_gpu: bool = True
     has_flash: bool = False
     ranks: int = 1
-    sharded: bool = False
+    shards: int = 1  # the ranks that one copy of the model is divided among
 
     @classmethod
-    def of(cls, devices: Iterable[torch.device], ranks: int = 1, *, sharded: bool = False) -> "Hardware":
+    def of(cls, devices: Iterable[torch.device], ranks: int = 1, shards: int = 1) -> "Hardware":
         """Describes the devices of one rank, which are several if a model is spread over them."""
         devices = list(dict.fromkeys(devices))
         name = " and ".join(map(device_name, devices))
-        return cls(name, sum(map(total_memory, devices)), devices != [CPU], flash.has_flash(devices[0]), ranks, sharded)
+        return cls(name, sum(map(total_memory, devices)), devices != [CPU], flash.has_flash(devices[0]), ranks, shards)
+
+    @property
+    def sharded(self) -> bool:
+        return self.shards > 1
 
     @property
     def usable(self) -> float:
@@ -90,6 +95,11 @@ class MemoryEstimate:
         self._trained = [p for p in introspect.text_parameters(model).values() if p.requires_grad]
         self._quantised = quantised_weights(model, settings.quantize)
         self._traces: dict[tuple[int, int, bool, bool], int | None] = {}
+        self._weight_bytes = sum(self._quantised.get(p, p.nbytes) for p in model.parameters())
+        if hardware.sharded and settings.precision in HALF_DTYPES:  # FSDP gathers them so, and autocast copies none
+            with compat.fake_tensor_mode():
+                for parameter in self._trained:
+                    parameter.data = parameter.data.to(HALF_DTYPES[settings.precision])
         for module in model.modules():
             # PEFT's LoRA layer casts its input to the adapter's dtype, but not so the one on a quantised weight.
             if getattr(getattr(module, "base_layer", None), "weight", None) in self._quantised:
@@ -140,7 +150,8 @@ class MemoryEstimate:
             if key not in self._traces:
                 self._traces[key] = self._trace(step, largest, checkpointing=checkpointing, accumulates=accumulates)
         traced = self._traces[key]
-        activations = rule_of_thumb(largest) + 2 * self.num_trained if traced is None else traced
+        casts = 0 if self.hardware.sharded else 2 * self.num_trained
+        activations = rule_of_thumb(largest) + casts if traced is None else traced
         parts = self._parts(activations)
         return MemoryPlan(max_tokens, checkpointing, parts, self.hardware.usable, key[0], traced is not None)
 
@@ -176,11 +187,10 @@ class MemoryEstimate:
         with torch.enable_grad(), switched({"cpu_matmuls": False}), compat.quiet_fake_tensors():
             if find_mismatch(run):
                 return None
-        return counter.peak if accumulates else max(counter.peak - 4 * self.num_trained, 0)
+        return counter.peak if accumulates else max(counter.peak - sum(p.nbytes for p in self._trained), 0)
 
     def _parts(self, activations: float) -> dict[str, float]:
-        trained, shards = self.num_trained, self.hardware.ranks if self.hardware.sharded else 1
-        weights = sum(self._quantised.get(p, p.nbytes) for p in self.model.parameters())
+        trained, shards = self.num_trained, self.hardware.shards
         optimizer = 8.0 * trained
         if self.settings.optimizer == "adamw_8bit":  # bitsandbytes keeps small tensors' moments in fp32
             optimizer = sum(p.numel() * (8 if p.numel() < 4096 else 2.04) for p in self._trained)
@@ -190,16 +200,23 @@ class MemoryEstimate:
         activations += max((weight.nbytes for weight in self._quantised), default=0)
         if self.hardware.sharded:
             activations += self._gathered_bytes()
-        held = {"weights": weights, "gradients": 4.0 * trained, "optimizer": optimizer}
+        held = {"weights": self._weight_bytes, "gradients": 4.0 * trained, "optimizer": optimizer}
         activations += _KERNEL_BUFFERS * (sum(held.values()) / shards + activations)
         return {name: size / shards for name, size in held.items()} | {"activations": activations}
 
     def _gathered_bytes(self) -> int:
-        """Returns what FSDP holds whole at once, with gradients: two layers, and all that is in no layer."""
-        layers = [{*layer.parameters()} for layer in introspect.layers_of(self.model)]
-        largest = max(layers, key=lambda layer: sum(p.numel() for p in layer), default=set())
-        whole = [*largest, *largest, *set(self.model.parameters()).difference(*layers)]
-        return sum(p.nbytes * (1 + p.requires_grad) for p in whole)
+        """Returns what FSDP holds whole at once: two of its units, and all weights that are in none.
+
+        Each is gathered in the run's precision. A trained one has a gradient in that, and a copy in fp32 to reduce.
+        """
+        ends = fsdp.separable_ends(introspect.transformer_of(self.model))
+        units = [{*unit.parameters()} for unit in (*introspect.layers_of(self.model), *ends)]
+        itemsize = 4 if self.settings.precision == "fp32" else 2
+
+        def size(weights: Iterable[torch.Tensor]) -> int:
+            return sum(p.numel() * (itemsize + (itemsize + 4) * p.requires_grad) for p in weights)
+
+        return sum(sorted(map(size, units))[-2:]) + size(set(self.model.parameters()).difference(*units))
 
     def _as_on_hardware(self) -> AbstractContextManager[None]:
         return like_a_gpu(has_flash=self.hardware.has_flash) if self.hardware.is_gpu else nullcontext()

@@ -140,7 +140,7 @@ class Planner:
     def _estimate(self, changes: dict[str, Any], steps: list[list[ExampleArrays]] | None = None) -> MemoryEstimate:
         changes, hardware = dict(changes), self.hardware
         if ranks := changes.pop("gpus", None):
-            hardware = replace(hardware, ranks=ranks, sharded=True)
+            hardware = replace(hardware, ranks=ranks, shards=ranks)
         settings = self.settings.model_copy(update=changes)
         model = skeleton(self.name, self.config, self.new_tokens, settings)
         return MemoryEstimate(model, steps or self.largest_steps, settings, hardware)

@@ -7,6 +7,7 @@ import numpy as np
 from steelyard.data.dataset import Examples, place_of, scaled_by, stats_of
 from steelyard.data.encode import is_encoded
 from steelyard.data.rows import BadRows, Fields, Row, RowError, RowWarnings, plain_name, shown
+from steelyard.data.sources import open_source
 from steelyard.data.unused import warn_of_unused_columns
 from steelyard.data.weights import take_marks
 from steelyard.errors import SteelyardError
@@ -15,6 +16,8 @@ from steelyard.evals.evaluators.choices import ChoiceEvaluator
 from steelyard.evals.evaluators.classes import ClassEvaluator
 from steelyard.evals.sets import read_eval_data
 from steelyard.logging import warn
+from steelyard.settings.base import part_of
+from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import EvalSetSettings
 
 _TOKEN_WEIGHT_SETTINGS = ("prompt_weight", "weight_rules", "reasoning_weight", "reward_column", "reward_group")
@@ -32,6 +35,7 @@ def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings
             )
     if settings.long_rows not in ("auto", "cut_prompt", "error"):
         warn(f"long_rows {settings.long_rows} does not apply to choices: a long query loses its start, as in scoring.")
+    data = open_source(data, part_of(settings, DataSettings))  # whose default split is train
     source = read_eval_data(name, data, settings.model_copy(update={"eval_sample": None}), tokenizer, config, 0)
     first = next((row.fields for row in source.rows() if isinstance(row, Row)), {})
     if is_multiple_choice(first, settings):

@@ -36,10 +36,10 @@ def with_defaults(settings: TrainSettings, model: Any, device: torch.device, dat
     return settings.model_copy(update=chosen)
 
 
-def hardware_of(model: Any, device: torch.device, ranks: Ranks, *, sharded: bool) -> Hardware:
+def hardware_of(model: Any, device: torch.device, ranks: Ranks, shards: int) -> Hardware:
     """Describes the smallest rank's devices, so that all ranks choose alike."""
     devices = [device, *(p.device for p in model.parameters() if p.device.type == device.type)]
-    return min(ranks.all_gather(Hardware.of(devices, ranks.size, sharded=sharded)), key=lambda each: each.memory)
+    return min(ranks.all_gather(Hardware.of(devices, ranks.size, shards)), key=lambda each: each.memory)
 
 
 def fit_to_memory(

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from steelyard.corrections import CORRECTIONS
+from steelyard.distributed.sharded_loading import first_values
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet
 from steelyard.logging import warn
@@ -23,7 +24,7 @@ _FREE_SETTINGS = {
     *("out", "run_name", "overwrite", "resume", "save_model", "save_every", "keep_checkpoints", "progress", "cache"),
     *("micro_batch_tokens", "activation_checkpointing", "parallel", "trust_remote_code", "time_budget"),
     *("trackers", "project", "push_to_hub", "compile", "chat_template", "chat_date", "shots_data", "fast_paths"),
-    *("eval_micro_batch_tokens", "chat_branches", "callbacks"),
+    *("eval_micro_batch_tokens", "chat_branches", "callbacks", "rank_timeout"),
 }
 _FREE_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 
@@ -39,8 +40,10 @@ def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings
         fingerprints[f"the evaluation set {eval_set.name}"] = _eval_fingerprint(eval_set)
     fingerprints["the model"] = model_fingerprint(dict(model.named_parameters()))
     config = introspect.text_config(model).to_dict().items()
+    # A stream's bad row shows only when it is reached, and the run must be able to go on past it.
+    free = _FREE_SETTINGS | {"skip_bad_rows"} if settings.stream else _FREE_SETTINGS
     return {
-        "settings": settings.model_dump(mode="json", exclude=_FREE_SETTINGS),
+        "settings": settings.model_dump(mode="json", exclude=free),
         "config": {
             key: value for key, value in config if isinstance(value, str | int | float) and key not in _FREE_CONFIG
         },
@@ -66,7 +69,7 @@ def model_fingerprint(weights: Mapping[str, nn.Parameter]) -> int:
     """Hashes the names and shapes of the weights, and the first values of each frozen one."""
     checksum = 0
     for name, weight in weights.items():
-        start = [] if weight.requires_grad else weight.detach().flatten()[:16].float().tolist()
+        start = [] if weight.requires_grad else first_values(weight)
         checksum = zlib.crc32(repr((name, tuple(weight.shape), start)).encode(), checksum)
     return checksum
 

@@ -17,6 +17,7 @@ LAYOUTS = {"tree": "a prefix tree", "padded": "padded rows", "seq2seq": "padded 
 def runtime_of(model: nn.Module, settings: TrainSettings, num_ranks: int, *, compiled: bool) -> dict[str, Any]:
     """Returns the `runtime` entry of overview.json, for a model that is ready to train with resolved settings."""
     device, fast_paths = input_device(model), active_fast_paths(model, settings.precision)
+    sharding = "hsdp" if settings.parallel == "hsdp" else "fsdp"
     others = {
         "fused_adamw": has_fused_optimizer(device, settings),
         "compile": compiled,
@@ -25,7 +26,7 @@ def runtime_of(model: nn.Module, settings: TrainSettings, num_ranks: int, *, com
     return {
         "device": device_name(device),
         "ranks": num_ranks,
-        "parallel": ("fsdp" if fsdp.is_sharded(model) else "ddp") if num_ranks > 1 else None,
+        "parallel": (sharding if fsdp.is_sharded(model) else "ddp") if num_ranks > 1 else None,
         "precision": settings.precision,
         "layout": LAYOUTS.get(layout := fast_paths_for(model).packing.layout, layout),
         "micro_batch_tokens": settings.micro_batch_tokens,

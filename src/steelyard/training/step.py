@@ -14,6 +14,7 @@ from steelyard import compat
 from steelyard.batching.micro_batches import computed_tokens
 from steelyard.devices import input_device, is_out_of_memory, mixed_precision, seed_torch
 from steelyard.distributed import fsdp
+from steelyard.distributed.ddp import GradientReducer
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.example import Floats
@@ -73,7 +74,7 @@ class TrainStep:
     """Owns the optimizer. `settings` must be resolved, with none left to be chosen.
 
     Attributes:
-        patches: Undoes the activation checkpointing that a step may turn on. Close it when the run ends.
+        patches: Undoes DDP, and the activation checkpointing that a step may turn on. Close it when the run ends.
     """
 
     def __init__(self, model: nn.Module, ranks: Ranks, settings: TrainSettings) -> None:
@@ -93,18 +94,19 @@ class TrainStep:
             self.optimizer = torch.optim.AdamW(groups, betas=betas, fused=has_fused_optimizer(self.device, settings))
         self.optimizer.zero_grad()
         self.patches = ExitStack()
+        self.reducer = GradientReducer(self.parameters, ranks) if ranks.size > 1 and not self.sharded else None
+        if self.reducer:
+            self.patches.callback(self.reducer.close)
+        self._zero_grad = (self.reducer or self.optimizer).zero_grad
 
     def __call__(self, number: int, data: StepData, lr: float) -> StepResult:
-        """Runs step `number`. The model is updated only if the loss and the gradient are finite.
-
-        The model has no DDP wrapper: the ranks' gradients are summed, not averaged, after accumulation.
-        """
+        """Runs step `number`. The model is updated only if the loss and the gradient are finite."""
         step_loss = StepLoss(self.model, data.examples, self.settings)
         step_loss.measure(partial(scored, self.model, settings=self.settings, ranks=self.ranks))
         while True:
             accumulated = self._accumulate_within_memory(number, step_loss, data)
-            if not self.sharded:
-                self.ranks.sum_gradients(self.parameters)
+            if self.reducer and not self.reducer.finish():
+                continue  # another rank ran out of memory
             gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
             result = self._reduce(step_loss, accumulated, fsdp.full_tensor(nn.utils.get_total_norm(gradients)))
             overflowed = self.state.loss_scale > 1 and math.isfinite(result.loss) and not result.is_finite
@@ -114,13 +116,14 @@ class TrainStep:
             self.state.loss_scale, self.state.steps_at_scale = self.state.loss_scale / 2, 0
         if result.is_finite:
             self._update(gradients, result.grad_norm, lr)
-        self.optimizer.zero_grad()
+        if not self.reducer:  # whose gradients stay in its buckets
+            self.optimizer.zero_grad()
         return result
 
     def check_weights(self) -> None:
         """Refuses weights that are not finite. A later step would show them, but a saved model may have none."""
-        largest = nn.utils.get_total_norm([parameter.detach() for parameter in self.parameters], math.inf)
-        if not fsdp.full_tensor(largest).isfinite():
+        shards = [shard for parameter in self.parameters if (shard := fsdp.local_shard(parameter.detach())).numel()]
+        if self.ranks.any(not nn.utils.get_total_norm(shards, math.inf).isfinite()):
             raise SteelyardError("The weights are no longer finite, so they are not saved. Lower lr or weight_decay.")
 
     def _accumulate_within_memory(self, number: int, step_loss: StepLoss, data: StepData) -> _Accumulated:
@@ -130,13 +133,15 @@ class TrainStep:
 
         def attempt() -> None:
             nonlocal accumulated
-            self.optimizer.zero_grad()
+            self._zero_grad()
             # Dropout is a function of the seed, the step and the rank, so no random state has to be kept.
             seed_torch((self.settings.seed, number, self.ranks.rank), self.device)
             accumulated = _Accumulated(step_loss.micro_batches(self.state.micro_batch_tokens, groups))
             self._accumulate(step_loss, accumulated)
 
         def shrink() -> None:
+            if self.reducer and self.reducer.is_started:  # the other ranks are waiting for this one's gradients
+                self.reducer.finish(failed=True)
             not_run = accumulated.micro_batches[len(accumulated.losses) :]
             failed = example_indices(not_run[0]) if not_run else []
             is_one_group = any(set(failed) <= {row.example_index for row in group} for group in groups)
@@ -160,14 +165,17 @@ class TrainStep:
 
     def _accumulate(self, step_loss: StepLoss, accumulated: _Accumulated) -> None:
         """Runs the forward and backward pass of each micro-batch."""
-        precision, scale, num_dummy = self.settings.precision, self.state.loss_scale, 0
-        if self.sharded:
-            scale *= self.ranks.size  # FSDP averages gradients, and the ranks' losses are meant to add up
-            num_dummy = dummy_passes(accumulated.micro_batches, self.ranks)
+        precision = self.settings.precision
+        # DDP and FSDP average the gradients, and the ranks' losses are meant to add up.
+        scale = self.state.loss_scale * self.ranks.size
+        num_dummy = dummy_passes(accumulated.micro_batches, self.ranks) if self.sharded else 0
         with step_context(self.model, precision):
             for micro_batch in accumulated.micro_batches:
                 with mixed_precision(precision, self.device):
                     loss, log_odds = step_loss(micro_batch, step_loss.denominators)
+                # After several forward passes, reentrant checkpointing would give DDP a gradient more than once.
+                if self.reducer and micro_batch is accumulated.micro_batches[-1] and len(micro_batch) == 1:
+                    self.reducer.start()
                 (loss * scale).backward()
                 accumulated.losses.append(loss.detach())
                 accumulated.log_odds.append(log_odds)

@@ -35,6 +35,19 @@ class StepSource(ABC):
     def step(self, number: int) -> StepData:
         """Returns the examples of a step. Steps count from 1, and the trainer asks for them in order."""
 
+    def ends_epoch(self, step: int) -> bool:
+        """Whether the step that was last asked for is an epoch's last."""
+        return False
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether there can be no further step."""
+        return False
+
+    def state_at(self, step: int) -> Any:
+        """Returns `state_dict` as it was after the last step that was asked for, or after the one before."""
+        return self.state_dict()
+
     def state_dict(self) -> Any:
         """Returns what a checkpoint must keep, as JSON. A pure function of the step needs nothing."""
         return None
@@ -85,6 +98,9 @@ class SampledSteps(StepSource):
             return place_of(self.sets[name], index)
 
         return StepData(self.arrays(draws), [name for name, _ in members], place)
+
+    def ends_epoch(self, step: int) -> bool:
+        return step % self.sampler.steps_per_epoch == 0
 
     def arrays(self, draws: Iterable[Sequence[Member]]) -> list[ExampleArrays]:
         return numbered(map(self.read, draws))

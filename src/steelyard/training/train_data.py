@@ -8,29 +8,28 @@ from typing import Any
 import numpy as np
 
 from steelyard.batching.layouts import shared_length
-from steelyard.data.dataset import Examples, columns_of, place_of, select, stats_of
-from steelyard.data.encode import examples_of
+from steelyard.data.dataset import Examples, columns_of, stats_of
 from steelyard.data.groups import held_out
-from steelyard.data.masking import mask_conflicts
-from steelyard.data.mixture import data_sets, named_sets
-from steelyard.errors import SteelyardError, counted
-from steelyard.evals.sets import eval_set_from_training, needs_whole_rows, prepare_eval_sets, warn_of_unused_generation
+from steelyard.data.mixture import named_sets
+from steelyard.distributed.process_group import ALONE, Ranks
+from steelyard.errors import SteelyardError
+from steelyard.evals.sets import eval_set_from_training, prepare_eval_sets, warn_of_unused_generation
 from steelyard.logging import warn
 from steelyard.losses.selection import needs_reference, objective_class, warn_of_unused_settings
 from steelyard.report.summary import Summary, summarise
-from steelyard.settings.data import DataSettings
-from steelyard.settings.evaluation import EvalSetSettings
 from steelyard.settings.training import TrainSettings
-from steelyard.training.questions import encode_questions
-from steelyard.training.step_source import SampledSteps
+from steelyard.training.encoding import encode_sets, with_weight
+from steelyard.training.step_source import SampledSteps, StepSource
+from steelyard.training.stream import StreamedSteps
 
 
 class TrainData:
     """A run's training and evaluation sets.
 
     Attributes:
-        encoded: Every row of each training set.
-        steps: Draws each step from the rows that have weight and are not held out.
+        encoded: Every row of each training set, or under `stream` its first window.
+        steps: Draws each step from those of them that have weight and are not held out.
+        step_source: What the run trains on: `steps`, or the streams.
         labels: The classes. One that an evaluation set happens to lack must still compete there.
         holdout_shares: Where there are several holdouts, the share of training that each one's set has.
     """
@@ -43,18 +42,26 @@ class TrainData:
         config: Any,
         settings: TrainSettings,
         encoded: dict[str, Examples] | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
         """`encoded` is the result of `encode_sets`, if the caller already has it."""
-        given = named_sets(data)
-        self.encoded = encoded or encode_sets(data, tokenizer, config, settings)
-        classes = dict.fromkeys(label for examples in self.encoded.values() for label in stats_of(examples).classes)
+        given, stream = named_sets(data), None
+        if settings.stream and not encoded:
+            stream = StreamedSteps(data, tokenizer, config, settings, ranks)
+            encoded = stream.first_windows
+        elif settings.shuffle_buffer != TrainSettings.model_fields["shuffle_buffer"].default and not settings.stream:
+            warn("shuffle_buffer has no effect without stream.")
+        self.encoded = encoded or encode_sets(data, tokenizer, config, settings, ranks)
+        # A stream's first rows need not show every class.
+        known = [stats.label_names if stream else stats.classes for stats in map(stats_of, self.encoded.values())]
+        classes = dict.fromkeys(label for labels in known for label in labels)
         # Under `choices` the classes are part of the encoding, so each set of a mixture keeps its own.
         has_own_classes = settings.objective == "choices" and len(given) > 1
         self.labels = settings.labels or (None if has_own_classes else list(classes) or None)
         settings = settings.model_copy(update={"labels": self.labels})
 
         is_mixture = len(given) > 1
-        sets = {name: _weighted(self.encoded[name], name if is_mixture else "the data") for name in self.encoded}
+        sets = {name: with_weight(self.encoded[name], name if is_mixture else "the data") for name in self.encoded}
         derived = []  # the evaluation sets that are made of training data: kind, training set, examples
         if settings.holdout:
             for name, (trained, held) in held_out(sets, settings.holdout, settings.seed).items():
@@ -77,6 +84,7 @@ class TrainData:
 
         self.has_negatives = any(columns_of(examples)["negative"].any() for examples in sets.values())
         self.steps = SampledSteps(sets, settings)
+        self.step_source: StepSource = stream or self.steps
         self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.steps_per_epoch)
         self.holdout_shares = self._shares_of([origin for kind, origin, _ in derived if kind == "holdout"], settings)
         self._warn_of_surprises(settings)
@@ -152,54 +160,3 @@ class TrainData:
             )
         if not self.has_negatives and (settings.negatives in ("rows", "contrast") or settings.negative_strength != 1):
             warn("No token has a negative weight, so negatives and negative_strength have no effect.")
-
-
-def encode_sets(data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> dict[str, Examples]:
-    """Encodes every row of each training set, with the weights that the objective trains with."""
-    objective, encoded = objective_class(settings), {}
-    if objective.unit == "question":
-        for name, each in data_sets(named_sets(data), settings, EvalSetSettings).items():
-            encoded[name] = encode_questions(name, each.data, tokenizer, config, each.settings)
-        return encoded
-    for name, given in data_sets(named_sets(data), settings, DataSettings).items():
-        if objective.unit == "answer" and given.settings.prompt_weight:
-            raise SteelyardError(
-                f"prompt_weight cannot apply to {settings.objective}, which judges answers. Leave it out."
-            )
-        encoded[name] = examples_of(
-            given.data, tokenizer, config, given.settings, whole_rows=needs_whole_rows(settings)
-        )
-    masked = mask_conflicts(list(encoded.values())) if len(encoded) > 1 else encoded.values()
-    return dict(zip(encoded, map(objective.reweighted, masked), strict=True))
-
-
-def check_streamable(settings: TrainSettings, remedy: str) -> None:
-    """Refuses what needs all rows before the first step."""
-    is_classification = settings.objective == "choices" and settings.label_column
-    obstacles = {
-        "The reference model, of dpo, kto and anchor, scores every row first": needs_reference(settings),
-        "reward_column compares rollouts that may be far apart": settings.reward_column,
-        "Without labels, the classes are those of all rows": is_classification
-        and not (settings.labels or settings.label_names),
-        "Without shots_data, the shots are the first rows": settings.objective == "choices"
-        and settings.shots
-        and not settings.shots_data,
-    }
-    for reason, present in obstacles.items():
-        if present:
-            raise SteelyardError(f"{reason}, so the data cannot be streamed. {remedy}.")
-
-
-def _weighted(examples: Examples, name: str) -> Examples:
-    weighted = columns_of(examples)["top_weight"] > 0
-    if not weighted.any():
-        raise SteelyardError(
-            f"No row of {name} has a weighted token, so there is nothing to train. Check the weights and "
-            "max_length; a row's first token cannot be trained."
-        )
-    if weighted.all():
-        return examples
-    first = place_of(examples, int(weighted.argmin()))
-    count = len(np.unique(columns_of(examples)["row"][~weighted]))
-    warn(f"Left out {counted(count, 'row')} with no weight (the first: {first}).")
-    return select(examples, weighted)

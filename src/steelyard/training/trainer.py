@@ -17,7 +17,7 @@ from steelyard.logging import warn
 from steelyard.model import saving
 from steelyard.progress import progress_bar
 from steelyard.report.runs import read_metrics
-from steelyard.settings.training import TrainSettings
+from steelyard.settings.training import TrainSettings, seconds
 from steelyard.training.callbacks import Callbacks
 from steelyard.training.checkpoint import Checkpoint, Checkpoints
 from steelyard.training.early_stopping import EarlyStopping
@@ -64,7 +64,7 @@ class TrainLoop:
         self.model, self.tokenizer, self.data, self.settings = model, tokenizer, data, settings
         self.total_steps, self.ranks, self.run_dir = total_steps, ranks, run_dir
         self.identity, self.reference, self.logger = identity, reference, logger
-        self.step_source: StepSource = data.steps
+        self.step_source: StepSource = data.step_source
         self.train_step = TrainStep(model, ranks, settings)
         out = run_dir.path if run_dir else None
         self.evals = EvalSchedule(data, settings, out, ranks)
@@ -116,7 +116,7 @@ class TrainLoop:
         name = settings.run_name or "train"
         progress = progress_bar(self.total_steps, name, "step", shown=settings.progress, done=done)
         listening = self.stop_request.listening(single_rank=self.ranks.size == 1, enabled=self.run_dir is not None)
-        with progress as bar, listening, self.train_step.patches:
+        with progress as bar, listening:
             if unlogged:
                 self._after_step(unlogged)
             for step in range(done + 1, self.total_steps + 1):
@@ -126,6 +126,9 @@ class TrainLoop:
                     break
                 if self.callbacks.should_stop:
                     warn(f"Stopped after step {step - 1:,}, as a callback asked.")
+                    break
+                if self.step_source.is_exhausted:
+                    warn(f"Stopped after step {step - 1:,}: the data has ended, and cannot be read again.")
                     break
                 step_start = time.perf_counter()
                 metrics = self._step(step) | {"elapsed": time.perf_counter() - start}
@@ -142,14 +145,17 @@ class TrainLoop:
             self.stop_request.exit()
 
     def _step(self, step: int) -> Metrics:
-        data = self.step_source.step(step)
+        try:
+            data = self.step_source.step(step)
+        except SteelyardError:  # a stream's bad row, of which every rank is told
+            self._save_before(step, "Once that is mended")
+            raise
         lr = learning_rate(step, self.total_steps, self.settings)
         try:
             result = self.train_step(step, data, lr)
         except DoesNotFit:
-            if self.ranks.size == 1 and self.run_dir and step > 1:  # saving is a collective
-                self._save_checkpoint(step - 1)
-                warn(f"The run is saved after step {step - 1:,}. With more memory, it can go on with resume.")
+            if self.ranks.size == 1:  # saving is a collective
+                self._save_before(step, "With more memory")
             raise
         if not result.is_finite:
             # Where every loss is finite the gradient is at fault, which any row may have caused.
@@ -161,12 +167,18 @@ class TrainLoop:
                 f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, and was not applied. "
                 f"Lower lr; {precision}or check its rows: {'; '.join(places)}."
             )
-        by_sign, by_set = self.data.has_negatives, len(self.data.sets) > 1
+        by_sign = self.data.has_negatives or any(example.weights.min() < 0 for example in data.examples)
+        by_set = len(self.data.sets) > 1
         metrics = {"step": step} | step_metrics(data, result, lr, by_sign=by_sign, by_set=by_set)
         if self.train_step.device.type != "cpu":
             metrics["peak_memory_gb"] = peak_memory_gb(self.train_step.device)
         self.divergence.update(metrics)
         return metrics
+
+    def _save_before(self, step: int, condition: str) -> None:
+        if self.run_dir and step > 1:
+            self._save_checkpoint(step - 1)
+            warn(f"The run is saved after step {step - 1:,}. {condition}, it can go on with resume.")
 
     def _after_step(self, metrics: Metrics) -> None:
         """Evaluates, logs and saves. If the evaluation does not finish, the step is saved and a resume repeats it."""
@@ -218,7 +230,8 @@ class TrainLoop:
             self.logger.log(metrics, results)
 
     def _is_last(self, step: int) -> bool:
-        return step == self.total_steps or self.early_stopping.should_stop or self.callbacks.should_stop
+        is_stopped = self.early_stopping.should_stop or self.callbacks.should_stop or self.step_source.is_exhausted
+        return step == self.total_steps or is_stopped
 
     def _is_best(self, step: int) -> bool:
         return self.early_stopping.keeps_best and self.early_stopping.best_step == step
@@ -231,7 +244,7 @@ class TrainLoop:
             due = False
         else:
             # A short run needs no checkpoint. One that has any, or may be resumed, gets a last one that marks its end.
-            overdue = self.ranks.any(time.monotonic() - self._saved_at >= _seconds(every))
+            overdue = self.ranks.any(time.monotonic() - self._saved_at >= seconds(every))
             # One that a callback cuts short may be meant to go on later.
             is_cut_short = self.callbacks.should_stop and step < self.total_steps
             due = overdue or is_cut_short or (is_last and (self.settings.resume or has_checkpoint))
@@ -254,7 +267,7 @@ class TrainLoop:
             "watch": self.early_stopping.state_dict(),
             "micro_batch_tokens": self.settings.micro_batch_tokens,
             "adjustments": self.ranks.all_gather(asdict(self.train_step.state)),
-            "step_source": self.step_source.state_dict(),
+            "step_source": self.step_source.state_at(step),
             **self.identity,
         }
         if step == self._saved_step:
@@ -262,6 +275,7 @@ class TrainLoop:
         else:
             self.checkpoints.save(state, self.model, self.train_step.optimizer, self.reference)
         self.checkpoints.prune(self.settings.keep_checkpoints, self.early_stopping.best_step, up_to=step)
+        self.ranks.barrier()
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def _restore(self, checkpoint: Checkpoint) -> None:
@@ -277,13 +291,17 @@ class TrainLoop:
         self.train_step.state = step_state
 
         # Where a later checkpoint was damaged, `best/` may be from a step that is about to be forgotten.
-        best, best_step = None, self.early_stopping.best_step
-        if self.ranks.is_main and best_step and self._is_best(best_step) and self.checkpoints.has_later(step):
-            best = self.checkpoints.at(best_step)
-        if best := self.ranks.broadcast(best):
+        best_step, checkpoints = self.early_stopping.best_step, self.checkpoints
+
+        def forgotten_best() -> Checkpoint | None:
+            is_ahead = best_step and self._is_best(best_step) and checkpoints.has_later(step)
+            return checkpoints.at(best_step) if best_step and is_ahead else None
+
+        if best := self.ranks.on_main(forgotten_best):
             best.load(self.model, optimizer)
             self._save_model("best")
         checkpoint.load(self.model, optimizer)
+        self.ranks.barrier()
 
         last_logged = step - 1 if checkpoint.unlogged_metrics else step
         self.history = self.ranks.broadcast(self.run_dir.rewind(last_logged) if self.ranks.is_main else [])
@@ -296,12 +314,16 @@ class TrainLoop:
         if not self.run_dir:
             return
         self.train_step.check_weights()
-        weights = fsdp.full_state_dict(self.model, self.ranks)
+        weights = None
+        if fsdp.is_sharded(self.model):
+            names = self.ranks.on_main(lambda: saving.saved_names(self.model))
+            weights = fsdp.full_state_dict(self.model, names, self.ranks)
         if self.ranks.is_main:
             assert self.logger is not None
             with self.run_dir.manifest.replacing(self.run_dir.path / name) as folder:
                 saving.save(self.model, self.tokenizer, folder, self.settings.chat_template, weights)
                 self.logger.write_model_card(folder)
+        self.ranks.barrier()
 
     def _stop_is_requested(self) -> bool:
         return self.ranks.any(bool(self.stop_request.signal_number))
@@ -310,7 +332,3 @@ class TrainLoop:
         warn(f"Stopped and saved after step {step:,}. To go on, load the model and train again, with resume.")
         self.ranks.barrier()  # a launcher ends all ranks once one has left
         self.stop_request.exit()
-
-
-def _seconds(duration: str) -> float:
-    return float(duration[:-1]) * {"s": 1, "m": 60, "h": 3600}[duration[-1]]

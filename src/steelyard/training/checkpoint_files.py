@@ -1,0 +1,80 @@
+"""Writes and reads a checkpoint's tensors through `torch.distributed.checkpoint`, as safetensors and with no pickle.
+
+Each rank writes its shards, or under DDP its part of the tensors, and reads the slices that it needs, whatever the
+number of ranks that wrote them. The files of format 1 hold whole tensors, and read the same way.
+"""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, HuggingFaceStorageWriter
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+
+from steelyard.distributed import fsdp
+from steelyard.distributed.process_group import Ranks
+from steelyard.fileio import checksum
+
+_SMALL = 4096
+_FILE_BYTES = 2**30  # of whole tensors; a rank holds twice its part of that on the host while it writes
+
+
+def write_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> dict[str, int]:
+    """Returns each file's checksum. Every rank must call it. If some do not see `folder`, rank 0 writes everything."""
+    is_shared, groups = not ranks.any(not folder.is_dir()), list(_keys_by_file(tensors))
+    numbers = {key: number for number, group in enumerate(groups, start=1) for key in group}
+    for group in groups:
+        part = {key: tensors[key].detach() if is_shared else fsdp.full_tensor(tensors[key].detach()) for key in group}
+        # safetensors refuses tensors that share memory, as the 8-bit optimizer's small tables do.
+        part |= {key: tensor.clone() for key, tensor in part.items() if tensor.numel() <= _SMALL}
+        if is_shared or ranks.is_main:
+            with _plain_errors():
+                writer = HuggingFaceStorageWriter(str(folder), numbers, save_distributed=True)
+                save(part, storage_writer=writer, no_dist=not is_shared or ranks.size == 1)
+    checksums = {path.name: checksum(path) for path in folder.glob(f"shard-{ranks.rank + 1:05d}-*")}
+    return dict(sorted(item for of_rank in ranks.all_gather(checksums) for item in of_rank.items()))
+
+
+class TensorReader:
+    """Reads the given files, and no other that lies beside them.
+
+    Attributes:
+        stored: For each key, its `size` and its `properties.dtype`.
+    """
+
+    def __init__(self, files: list[Path]) -> None:
+        self._reader = HuggingFaceStorageReader(str(files[0].parent))
+        vars(self._reader.fs)["ls"] = lambda _: list(map(str, files))
+        self.stored: dict[str, Any] = self._reader.read_metadata().state_dict_metadata
+
+    def read_into(self, tensors: dict[str, Tensor]) -> None:
+        with _plain_errors():
+            load(tensors, storage_reader=self._reader, no_dist=True)
+
+
+def _keys_by_file(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
+    group: list[str] = []
+    size = 0
+    for key, tensor in tensors.items():
+        if group and size + tensor.numel() * tensor.itemsize > _FILE_BYTES:
+            yield group
+            group, size = [], 0
+        group.append(key)
+        size += tensor.numel() * tensor.itemsize
+    yield group
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Raises the first rank's own error, such as a full disk, in place of the one that wraps all ranks'."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from None

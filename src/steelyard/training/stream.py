@@ -1,0 +1,222 @@
+"""Draws a run's steps from streams. Each is read, encoded and shuffled in windows of `shuffle_buffer` rows."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steelyard.data.dataset import Examples, columns_of, place_of
+from steelyard.data.encode import is_encoded
+from steelyard.data.format import format_fields
+from steelyard.data.mixture import data_sets, named_sets
+from steelyard.data.stream import Position, Window, windows
+from steelyard.data.templates import templates_of
+from steelyard.distributed.process_group import Ranks
+from steelyard.errors import SteelyardError
+from steelyard.evals.auto_kind import expected_columns
+from steelyard.logging import each_kind_once, warn
+from steelyard.losses.selection import needs_reference
+from steelyard.settings.base import part_of
+from steelyard.settings.data import DataSettings
+from steelyard.settings.evaluation import EvalSetSettings
+from steelyard.settings.training import TrainSettings
+from steelyard.training.encoding import encode_sets, with_weight
+from steelyard.training.fingerprint import fingerprint_of
+from steelyard.training.step_source import NamedExample, SampledSteps, StepData, StepSource, numbered
+
+
+class StreamedSteps(StepSource):
+    """Rank 0 reads the streams and sends each step to the others, which read only the first windows.
+
+    A single set's steps are those of `SampledSteps` if it fits in one window. In a mixture, each set begins again by
+    itself when it ends.
+
+    Attributes:
+        first_windows: The start of each set, which stands for it in the data's summary and the memory estimate.
+    """
+
+    def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings, ranks: Ranks) -> None:
+        given = named_sets(data)
+        _check_settings(settings, list(given))
+        self.settings, self.ranks = settings, ranks
+        self._streams = {
+            name: _SetStream(name, number, given[name], each.data, each.settings, (tokenizer, config), settings)
+            for number, (name, each) in enumerate(data_sets(given, settings, EvalSetSettings).items())
+        }
+        self.first_windows = {name: stream.encoded for name, stream in self._streams.items()}
+        self._flags = {"ends_epoch": False, "is_exhausted": False}
+        self._last_step, self._state_before = 0, self.state_dict()
+
+    def step(self, number: int) -> StepData:
+        self._last_step, self._state_before = number, self.state_dict()
+        draws, places, self._flags = self.ranks.on_main(self._draw, may_take_long=False)
+        return StepData(numbered(draws), [name for draw in draws for name, _ in draw], places.__getitem__)
+
+    def ends_epoch(self, step: int) -> bool:
+        return self._flags["ends_epoch"]
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._flags["is_exhausted"]
+
+    def state_at(self, step: int) -> Any:
+        return self._state_before if step < self._last_step else self.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        def seek() -> None:
+            for name, stream in self._streams.items():
+                stream.load_state_dict(state["sets"][name])
+
+        self.ranks.on_main(seek)
+        self._flags = state["flags"]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sets": {name: stream.state_dict() for name, stream in self._streams.items()}, "flags": self._flags}
+
+    def _draw(self) -> tuple[list[list[NamedExample]], list[str], dict[str, bool]]:
+        streams, shares = self._streams.values(), self.settings.shares
+        draws, places, size, ends_epoch = [], [], 0, False
+        while size < self.settings.batch_size and not ends_epoch:
+            if not (left := [stream for stream in streams if not stream.is_exhausted]):
+                break
+            stream = min(left, key=lambda stream: (stream.drawn + 0.5) / shares.get(stream.name, 1))
+            examples, their_places, units = stream.draw()
+            draws.append(examples)
+            places += their_places
+            size, ends_epoch = size + units, len(streams) == 1 and stream.ends_epoch
+            if stream.is_exhausted and len(left) > 1:
+                warn(f"The set {stream.name} has ended and cannot be read again, so the run goes on without it.")
+        return draws, places, {"ends_epoch": ends_epoch, "is_exhausted": all(each.is_exhausted for each in streams)}
+
+
+class _SetStream:
+    """One set's current window, and how much of it has been drawn. A draw is an example, a group or a chat."""
+
+    _taken: int
+    _order: Sequence[int]
+    _unit_starts: NDArray[np.bool_]
+
+    def __init__(
+        self,
+        name: str,
+        number: int,
+        given: Any,
+        data: Any,
+        set_settings: EvalSetSettings,
+        model: tuple[Any, Any],
+        settings: TrainSettings,
+    ) -> None:
+        if is_encoded(data):
+            raise SteelyardError("stream reads rows, and these are examples in memory already. Leave stream out.")
+        check_streamable(settings.model_copy(update=dict(set_settings)), "Leave stream out")
+        self.name, self.drawn, self._number, self._data, self._set_settings = name, 0, number, data, set_settings
+        self._overrides, self._model = given if type(given) is dict else {}, model
+        self._settings = settings.model_copy(update={"shares": {}, "progress": False})
+        self._is_mixed = len(settings.shares) > 1
+        self._warnings: set[str] = set()
+        self._windows = self._open()
+        if (window := next(self._windows, None)) is None:
+            raise SteelyardError(f"There are no rows in the set {name}. A generator can be read only once.")
+        self._enter(window)
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self._taken == len(self._order) and self._window.ends_epoch
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._taken == len(self._order) and self._window.is_last
+
+    def draw(self) -> tuple[list[NamedExample], list[str], int]:
+        """Returns the next draw's examples, their places, and how much they count for in `batch_size`."""
+        if self._taken == len(self._order):
+            self._enter(next(self._windows))
+        index, steps = self._order[self._taken], self._steps
+        members = steps.groups[self.name][index] if steps.groups else [(self.name, index)]
+        self._taken, self.drawn = self._taken + 1, self.drawn + 1
+        units = max(sum(int(self._unit_starts[member]) for _, member in members), 1)
+        return steps.read(members), [place_of(steps.sets[self.name], member) for _, member in members], units
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "start": self._window.start,
+            "taken": self._taken,
+            "drawn": self.drawn,
+            "fingerprint": self._fingerprint,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Goes to a window by the state of `datasets`, or else by reading up to it, and checks its fingerprint."""
+        start = Position(*state["start"])
+        # That state leaves out a shuffle buffer's rows, so it does not always lead back.
+        origins = [start] * (start.state is not None) + [Position(start.epoch)]
+        for origin in origins if self._window.start[:2] != start[:2] else ():
+            if not isinstance(self._data, Iterator):
+                self._windows = self._open(origin)
+            if window := next((each for each in self._windows if each.start[:2] >= start[:2]), None):
+                self._enter(window)
+            if self._fingerprint == state["fingerprint"]:
+                break
+        if (self._window.start[:2], self._fingerprint) != (start[:2], state["fingerprint"]):
+            raise SteelyardError(
+                f"resume: the stream {self.name} does not give the rows that it gave after its first {start.rows:,}. "
+                "Give the same data in the same order, from its start, and a seed to whatever shuffles it."
+            )
+        self._taken, self.drawn = state["taken"], state["drawn"]
+
+    def _open(self, start: Position | None = None) -> Iterator[Window]:
+        settings = self._set_settings
+        templated = {column for template in templates_of(settings, {}).values() for column in template.columns}
+        expected = expected_columns(settings) if self._settings.objective == "choices" else templated
+        return windows(
+            self._data,
+            part_of(settings, DataSettings),
+            self._settings.shuffle_buffer,
+            expected or format_fields(),
+            start,
+        )
+
+    def _enter(self, window: Window) -> None:
+        settings, name = self._settings, self.name
+        with each_kind_once(self._warnings):
+            encoded = encode_sets({name: self._overrides | {"data": window.source}}, *self._model, settings)[name]
+            steps = SampledSteps({name: with_weight(encoded, name)}, settings)
+            is_whole = window.ends_epoch and not window.start.rows and not self._is_mixed
+            if columns_of(encoded)["negative"].any() and not is_whole:
+                warn(
+                    f"Under stream, negative rows meet only the positive rows of their own set and window of "
+                    f"{settings.shuffle_buffer:,}. Give good and bad answers in one row, as chosen and rejected."
+                )
+        self.encoded: Examples = encoded
+        self._window, self._steps, self._taken = window, steps, 0
+        self._unit_starts, self._fingerprint = steps.unit_starts(steps.sets[name]), fingerprint_of(encoded)
+        # The first window's seed is that of `Sampler`.
+        seed = [settings.seed, self._number, window.start.epoch, *[window.start.rows] * bool(window.start.rows)]
+        (size,) = steps.sampler.sizes
+        self._order = np.random.RandomState(seed).permutation(size).tolist() if settings.shuffle else range(size)
+
+
+def check_streamable(settings: TrainSettings, remedy: str) -> None:
+    """Refuses what needs all rows before the first step."""
+    has_choices = settings.objective == "choices"
+    obstacles = {
+        "The reference model, of dpo, kto and anchor, scores every row first": needs_reference(settings),
+        "reward_column compares rollouts that may be far apart": settings.reward_column,
+        "Without labels, the classes are those of all rows": has_choices
+        and settings.label_column
+        and not (settings.labels or settings.label_names),
+        "Without shots_data, the shots are the first rows": has_choices and settings.shots and not settings.shots_data,
+    }
+    for reason, present in obstacles.items():
+        if present:
+            raise SteelyardError(f"{reason}, so the data cannot be streamed. {remedy}.")
+
+
+def _check_settings(settings: TrainSettings, names: list[str]) -> None:
+    if not settings.max_steps:
+        raise SteelyardError("stream needs max_steps, since the learning rate's schedule must know the run's length.")
+    if settings.holdout:
+        raise SteelyardError("holdout is drawn from all rows, which stream never has. Give a set of its own in evals.")
+    if (len(names) > 1 or settings.shares) and set(settings.shares) != set(names):
+        raise SteelyardError(f"Streams have no size to be drawn by. Set shares for each of {', '.join(names)}.")
