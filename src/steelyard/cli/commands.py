@@ -16,7 +16,7 @@ from steelyard.errors import SteelyardError, first_line
 from steelyard.settings.base import part_of
 from steelyard.settings.training import TrainSettings
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def run_train(arguments: Sequence[str], summary: str) -> None:
@@ -133,15 +133,13 @@ def prepare_process(settings: object) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    # glibc returns large blocks to the OS at once, so that every step pays the page faults for them again.
-    # Keeping them can double the peak, which would undo the settings that are there to save memory.
-    saves_memory = any(getattr(settings, name, None) for name in ("quantize", "activation_checkpointing"))
-    saves_memory |= getattr(settings, "parallel", None) in ("fsdp", "hsdp")
-    if (
-        platform.libc_ver()[0] == "glibc"
-        and not saves_memory
-        and not any(name.startswith("MALLOC_") for name in os.environ)
-    ):
-        libc = ctypes.CDLL(None)
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
+        return
+    libc = ctypes.CDLL(None)
+    if getattr(settings, "parallel", None) in ("fsdp", "hsdp"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)  # or the heap would keep the room of layers that were gathered
+    elif not any(getattr(settings, name, None) for name in ("quantize", "activation_checkpointing")):
+        # glibc returns large blocks to the OS at once, so that every step pays the page faults for them again.
+        # Keeping them can double the peak, which would undo the settings that are there to save memory.
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

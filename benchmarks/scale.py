@@ -1,0 +1,97 @@
+"""Each rank's peak memory under FSDP against one process's, and the start and memory of a stream of a million rows."""
+
+import atexit
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import MODEL, gsm8k, isolated, json_lines, memory_mb, parser_for, print_table
+
+# 1.1B parameters
+_LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 20, "num_key_value_heads": 4}
+_TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+def save_random_model(folder: Path, shape: dict[str, int], texts: list[str] | None = None) -> None:
+    """With `texts`, its tokenizer is a small one that is trained on them."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    if texts:
+        tokenizer = tokenizer.train_new_from_iterator(texts, 1024, show_progress=False)
+    config = LlamaConfig(vocab_size=len(tokenizer), **shape)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def write_peak(event: Any) -> None:
+    """A callback that has each rank write its peak as it exits, after the last save."""
+    path = Path(os.environ["PEAKS"]) / os.environ.get("RANK", "0")
+    atexit.register(lambda: path.write_text(str(memory_mb())))
+
+
+def memory(data: Path, folder: Path, precision: str) -> list[list[Any]]:
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in gsm8k(data, "train")[:4]))
+    train = f"-m steelyard train --model {folder}/large --data {folder}/rows.jsonl --lora 16 --precision {precision}"
+    train += " --save-every 1 --activation-checkpointing --callbacks benchmarks.scale:write_peak --no-progress"
+    rows, alone = [], 0.0
+    for ranks, launcher in ((1, ""), (4, "-m torch.distributed.run --nproc-per-node 4 --master-addr 127.0.0.1")):
+        (peaks := folder / f"peaks-{precision}-{ranks}").mkdir()
+        out = folder / f"run-{precision}-{ranks}"
+        command = [sys.executable, *f"{launcher} {train} --parallel fsdp --out {out}".split()]
+        subprocess.run(command, env=os.environ | {"PEAKS": str(peaks)}, check=True, stdout=subprocess.DEVNULL)
+        peak = max(float(path.read_text()) for path in peaks.iterdir())
+        alone, line = alone or peak, json.loads((out / "metrics.jsonl").read_text())
+        rows.append([precision, ranks, f"{peak:,.0f}", f"{peak / alone:.0%}", f"{line['loss']:.5f}"])
+    return rows
+
+
+def stream(folder: Path, count: int) -> list[Any]:
+    """Trains a tiny model on every row, so that the data's share of the time and memory is large."""
+    import steelyard as sy
+
+    model, tokenizer = sy.load(folder / "tiny")
+    train, times, resident = sy.train, [time.perf_counter()], []
+
+    def note(_: Any) -> None:
+        times.append(time.perf_counter())
+        resident.append(memory_mb("VmRSS"))
+
+    settings = {"stream": True, "batch_size": 500, "max_steps": count // 500, "precision": "fp32", "progress": False}
+    train(model, tokenizer, folder / "stream.jsonl", callbacks=note, out=folder / "streamed", **settings)
+    tenth = len(resident) // 10
+    peaks = (f"{max(part):,.0f}" for part in (resident[:tenth], resident[-tenth:]))
+    return [f"{count:,}", f"{times[1] - times[0]:.1f}", *peaks, f"{times[-1] - times[0]:,.0f}"]
+
+
+def main() -> None:
+    parser = parser_for(__doc__, with_model=False)
+    parser.add_argument("work", choices=("memory", "stream"))
+    parser.add_argument("--rows", type=int, default=10**6)
+    parser.add_argument("--precisions", default="fp32")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if arguments.work == "memory":
+            isolated(save_random_model, folder / "large", _LARGE)
+            rows = [row for each in arguments.precisions.split(",") for row in memory(arguments.data, folder, each)]
+            print_table(("Precision", "Ranks", "Largest peak, MB", "Of one process's", "Loss"), rows)
+        else:
+            ends = [row["question"][-40:] for row in json_lines(arguments.data / "gsm8k" / "train.jsonl")]
+            isolated(save_random_model, folder / "tiny", _TINY, ends)
+            with (folder / "stream.jsonl").open("w") as file:
+                for number, end in enumerate(islice(cycle(ends), arguments.rows)):
+                    file.write(json.dumps({"prompt": end, "completion": f" {number}"}) + "\n")
+            header = ("Rows", "To the end of step 1, s", "Most MB, first tenth", "Last tenth", "In all, s")
+            print_table(header, [isolated(stream, folder, arguments.rows, keep_freed_memory=False)])
+
+
+if __name__ == "__main__":
+    main()
