@@ -1,12 +1,14 @@
-"""Each rank's peak memory under FSDP against one process's, and the start and memory of a stream of a million rows."""
+"""Peak memory under FSDP against one process's, a stream of a million rows, and the planned memory of large models."""
 
 import atexit
+import io
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,18 @@ from benchmarks.harness import MODEL, gsm8k, isolated, json_lines, memory_mb, pa
 # 1.1B parameters
 _LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 20, "num_key_value_heads": 4}
 _TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+_LLAMA_3 = {
+    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},
+    "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
+}
+_PLANS = [
+    (1, "--parallel ddp"),
+    (8, "--parallel fsdp"),
+    (32, "--parallel fsdp"),
+    (1, "--parallel ddp --lora 16"),
+    (8, "--parallel fsdp --lora 16"),
+    (1, "--parallel ddp --lora 16 --quantize 4bit"),
+]
 
 
 def save_random_model(folder: Path, shape: dict[str, int], texts: list[str] | None = None) -> None:
@@ -68,18 +82,43 @@ def stream(folder: Path, count: int) -> list[Any]:
     train(model, tokenizer, folder / "stream.jsonl", callbacks=note, out=folder / "streamed", **settings)
     tenth = len(resident) // 10
     peaks = (f"{max(part):,.0f}" for part in (resident[:tenth], resident[-tenth:]))
-    return [f"{count:,}", f"{times[1] - times[0]:.1f}", *peaks, f"{times[-1] - times[0]:,.0f}"]
+    return [f"{count:,}", f"{times[1] - times[0]:.1f}", *peaks]
+
+
+def planned(folder: Path) -> list[list[str]]:
+    """Asks `steelyard plan` about Llama 3's shapes, with a row of 4,096 tokens for each GPU of 80 GB."""
+    from transformers import AutoTokenizer, LlamaConfig
+
+    from steelyard.cli import main as steelyard
+
+    rows = [{"input_ids": [number] + [5] * 4095} for number in range(64)]
+    (folder / "long.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for name, shape in _LLAMA_3.items():
+        config = LlamaConfig(vocab_size=128_256, num_key_value_heads=8, max_position_embeddings=8192, **shape)
+        config.save_pretrained(folder / name)
+        AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder / name)
+
+    def peak(name: str, gpus: int, flags: str) -> str:
+        given = f"plan --model {folder / name} --data {folder}/long.jsonl --gpus {gpus} --batch-size {gpus} {flags}"
+        with redirect_stdout(io.StringIO()) as output:
+            steelyard(f"{given} --gpu-memory 80 --activation-checkpointing --micro-batch-tokens 4096 --json".split())
+        plan = json.loads(output.getvalue())
+        return f"{plan['peak_gb']:,.0f}" + " (too much)" * (not plan["fits"])
+
+    return [[f"`{flags}`", str(gpus), *(peak(name, gpus, flags) for name in _LLAMA_3)] for gpus, flags in _PLANS]
 
 
 def main() -> None:
     parser = parser_for(__doc__, with_model=False)
-    parser.add_argument("work", choices=("memory", "stream"))
+    parser.add_argument("work", choices=("memory", "stream", "plan"))
     parser.add_argument("--rows", type=int, default=10**6)
     parser.add_argument("--precisions", default="fp32")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        if arguments.work == "memory":
+        if arguments.work == "plan":
+            print_table(("Settings", "GPUs", *_LLAMA_3), planned(folder))
+        elif arguments.work == "memory":
             isolated(save_random_model, folder / "large", _LARGE)
             rows = [row for each in arguments.precisions.split(",") for row in memory(arguments.data, folder, each)]
             print_table(("Precision", "Ranks", "Largest peak, MB", "Of one process's", "Loss"), rows)
@@ -89,7 +128,7 @@ def main() -> None:
             with (folder / "stream.jsonl").open("w") as file:
                 for number, end in enumerate(islice(cycle(ends), arguments.rows)):
                     file.write(json.dumps({"prompt": end, "completion": f" {number}"}) + "\n")
-            header = ("Rows", "To the end of step 1, s", "Most MB, first tenth", "Last tenth", "In all, s")
+            header = ("Rows", "To the end of step 1, s", "Most MB, first tenth", "Last tenth")
             print_table(header, [isolated(stream, folder, arguments.rows, keep_freed_memory=False)])
 
 

@@ -179,6 +179,16 @@ def test_what_is_not_supported_is_refused_at_the_start(command, model_folder, js
     assert not (tmp_path / "run").exists()
 
 
+def test_ddp_takes_layers_that_are_frozen_later_or_shared():
+    alone = Child(trials.unusual_runs)
+    assert on_ranks(2, trials.unusual_runs)[0] == pytest.approx(alone.result, rel=1e-4)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_data_that_was_split_by_rank_is_noticed(stream):
+    assert "The ranks were given different rows" in on_ranks(2, trials.split_by_rank, stream)[0]
+
+
 def test_work_is_balanced_by_tokens():
     assert balanced([100, 10, 30, 30, 30], 2) == [[0], [1, 2, 3, 4]]
 

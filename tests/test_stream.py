@@ -165,6 +165,36 @@ def test_what_needs_all_rows_is_refused_by_name(data, settings, message, model, 
         sy.train(model, tokenizer, data, **USUAL | {"max_steps": 1} | settings)
 
 
+def test_rows_that_were_skipped_for_validation_stay_out_in_every_epoch(tokenizer):
+    shuffled = Dataset.from_list(NUMBERED).to_iterable_dataset(3).shuffle(seed=1, buffer_size=4)
+    trained = itertools.chain(*numbers(steps_of(shuffled.skip(6), tokenizer), tokenizer, 1, 18))
+    assert set(trained) == set(range(30)) - {row["id"] for row in shuffled.take(6)}
+
+
+@pytest.mark.parametrize("unusable", [{"text": "one", "weight": 0}, {"text": None}, {"text": "one two " * 30}])
+def test_a_window_with_no_usable_row_is_passed_over_and_counted(unusable, tokenizer, caplog):
+    settings = {"shuffle_buffer": 4, "shuffle": False, "skip_bad_rows": True, "long_rows": "drop", "max_length": 9}
+    steps = steps_of(NUMBERED[:4] + [unusable] * 8 + NUMBERED[4:], tokenizer, **settings)
+    assert numbers(steps, tokenizer, 1, 2) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert "has left out 8 rows" in caplog.text
+
+
+def test_a_generator_is_read_once_and_its_function_in_each_epoch(tokenizer):
+    once, again = (steps_of(data, tokenizer, max_rows=4, shuffle=False) for data in (counted_rows(), counted_rows))
+    assert numbers(again, tokenizer, 1, 2) == numbers(once, tokenizer, 1, 1) * 2
+    assert (once.is_exhausted, again.is_exhausted) == (True, False)
+
+
+def test_a_stream_that_fails_saves_the_run(model, tokenizer, tmp_path):
+    def rows():
+        yield from NUMBERED
+        raise ConnectionError("gone")
+
+    with pytest.raises(sy.SteelyardError, match=r"failed after 30 rows or more \(ConnectionError: gone\)"):
+        sy.train(model, tokenizer, rows, max_steps=20, shuffle_buffer=5, out=tmp_path / "a", **USUAL)
+    assert [path.name for path in tmp_path.glob("a/checkpoints/*")] == ["step-000006"]
+
+
 def test_the_window_of_masking_is_stated_once(model, tokenizer, caplog):
     sy.train(model, tokenizer, ROWS * 2, max_steps=6, shuffle_buffer=4, **USUAL)
     assert caplog.text.count("negative rows meet only the positive rows of their own set and window of 4") == 1

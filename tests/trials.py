@@ -21,6 +21,7 @@ from steelyard.data import cache
 from steelyard.data.tokenize import ExampleTokenizer
 from steelyard.distributed import ddp, fsdp
 from steelyard.distributed.sharded_loading import is_placeholder
+from steelyard.logging import recording_warnings
 from steelyard.training import checkpoint_files
 
 WORDS = ["one", "two", "three", "the cat", "is good", "football"]
@@ -259,3 +260,21 @@ def in_a_folder_of_its_own(settings):
         is_dir = Path.is_dir
         Path.is_dir = lambda path: is_dir(path) and "checkpoints" not in path.parts
     trained("llama", settings)
+
+
+def unusual_runs():
+    """Returns the losses with a layer that is frozen after step 1, and with a shared one that is checkpointed."""
+    settings = {"max_steps": 3, "batch_size": 4, "lr": 1e-3, "precision": "fp32"}
+    frozen, shared = tiny_model(dtype=torch.float32), tiny_model(dtype=torch.float32)
+    shared.model.layers[1].mlp = shared.model.layers[0].mlp
+    shared.gradient_checkpointing_enable({"use_reentrant": True})
+    runs = ((frozen, [lambda event: event.model.model.layers[0].requires_grad_(False)]), (shared, []))
+    results = [sy.train(model, tiny_tokenizer(), ROWS, callbacks=callbacks, **settings) for model, callbacks in runs]
+    return [line["grad_norm"] for result in results for line in result.history]
+
+
+def split_by_rank(stream):
+    with recording_warnings(warnings := []):
+        rows = iter(ROWS[int(os.environ["RANK"]) :: 2])
+        sy.train(tiny_model(dtype=torch.float32), tiny_tokenizer(), rows, stream=stream, max_steps=1)
+    return " ".join(warnings)

@@ -162,6 +162,13 @@ def before_weights_are_read(prepare: Callable[[Any, list[str]], None]) -> Iterat
         PreTrainedModel._load_pretrained_model = original
 
 
+def checkpoints_reentrantly(model: nn.Module) -> bool:
+    """Whether some layer is checkpointed in a way that may run a backward pass of its own."""
+    layers = (module for module in model.modules() if getattr(module, "gradient_checkpointing", False))
+    functions = (getattr(layer, TRANSFORMERS_CHECKPOINT_FUNCTION, None) for layer in layers)
+    return any(getattr(function, "keywords", {}).get("use_reentrant") is not False for function in functions)
+
+
 def can_replace_attention(transformer: Any) -> bool:
     return transformer._can_set_attn_implementation()
 

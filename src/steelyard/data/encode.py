@@ -25,7 +25,7 @@ from steelyard.data.formats.preference import Preference
 from steelyard.data.masking import mask_conflicts, mask_shared_start
 from steelyard.data.numbering import NumberingCheck, whole_number
 from steelyard.data.rewards import Reward, advantages, reward_of, rollouts_in
-from steelyard.data.rows import BadRow, BadRows, Fields, Row, RowError, RowWarnings, fields_of, plain_name
+from steelyard.data.rows import BadRow, BadRows, Fields, NoUsableRows, Row, RowError, RowWarnings, fields_of, plain_name
 from steelyard.data.sources import DataSource, open_source
 from steelyard.data.spellings import resolve_spellings
 from steelyard.data.templates import label_names_of, label_text, templates_of
@@ -365,7 +365,7 @@ class _ExampleWriter:
         stats, limits = self.stats, self.encoder.limits
         self.bad.conclude(stats.rows, skip=self.encoder.settings.skip_bad_rows)
         if self.bad.count + stats.long_rows.get("drop", 0) == stats.rows:
-            raise SteelyardError(f"Every row is longer than max_length ({limits}). Raise it, or change long_rows.")
+            raise NoUsableRows(f"Every row is longer than max_length ({limits}). Raise it, or change long_rows.")
         stats.skipped, (stats.max_length, stats.max_source_length) = self.bad.count, limits
         for outcome, count in stats.long_rows.items():
             first = self._first_long_rows[outcome]

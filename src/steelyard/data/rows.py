@@ -23,6 +23,10 @@ class RowError(SteelyardError):
     """An error in one row. It names the field and the remedy; whoever catches it adds the place."""
 
 
+class NoUsableRows(SteelyardError):
+    """Every row has been left out, as the settings allow. A stream may still have others."""
+
+
 @dataclass(slots=True)
 class Row:
     fields: dict[str, Any]
@@ -63,6 +67,8 @@ class BadRows:
 
     def conclude(self, total: int, *, skip: bool) -> None:
         """Stops if there are bad rows, or with `skip` only if there are no others."""
+        if self.count == total and skip:
+            raise NoUsableRows(str(self.error(total)))
         if self.count == total or (self.count and not skip):
             raise self.error(total)
         if self.count:

@@ -1,6 +1,7 @@
 """Whatever a user gives as data, as a stream of rows."""
 
 import glob
+import inspect
 import os
 import re
 import sys
@@ -82,6 +83,8 @@ def open_source(data: Any, settings: ReadSettings, *, streaming: bool = False) -
             return DataSource("the data", lambda _: _numbered(data[index] for index in range(len(data))))
         if isinstance(data, Iterable):
             return DataSource("the data", lambda _: _numbered(data), stream=None if hasattr(data, "__len__") else data)
+    if inspect.isgeneratorfunction(data):
+        return DataSource("the data", lambda _: _numbered(data()), stream=data)
     raise SteelyardError(
         f"Data of type {type(data).__name__} cannot be read. Give a path, a hub name, a Dataset, a DataFrame "
         "or a list of dicts."

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from steelyard.data.rows import BadRow, Row
 from steelyard.data.sources import DataSource, open_source
+from steelyard.errors import SteelyardError, first_line
 from steelyard.settings.data import DataSettings
 
 _WINDOW_CHARACTERS = 2**25
@@ -59,10 +60,10 @@ def windows(
 def _chunks(
     data: Any, settings: DataSettings, size: int, expected: Collection[str], start: Position
 ) -> Iterator[_Chunk]:
-    for epoch in count(start.epoch):
+    # `set_epoch` is never called: it would shuffle anew before a `skip`, and so let held-out rows in.
+    for epoch in [start.epoch] if isinstance(data, Iterator) else count(start.epoch):
         source = open_source(data, settings, streaming=True)
-        if hasattr(stream := source.stream, "set_epoch"):
-            stream.set_epoch(epoch)
+        stream = source.stream
         if start.state is not None:
             stream.load_state_dict(start.state)
         done = start.rows
@@ -74,7 +75,15 @@ def _chunks(
         is_full = True
         while is_full:
             position = Position(epoch, done, _state_of(stream) if done > start.rows else start.state)
-            taken, is_full = _take(rows, size)
+            try:
+                taken, is_full = _take(rows, size)
+            except SteelyardError:
+                raise
+            except Exception as error:  # the network, or the user's generator
+                raise SteelyardError(
+                    f"Reading {source.name} failed after {done:,} rows or more ({type(error).__name__}: "
+                    f"{first_line(error)}). Mend it, or try again."
+                ) from error
             if not taken and not done:
                 return
             yield _Chunk(taken, position, not is_full, source)

@@ -74,7 +74,9 @@ class GradientReducer:
             self.start()
         for index, parameter in reversed(list(enumerate(self.parameters))):
             if index not in self._reduced:
+                is_trained, parameter.requires_grad = parameter.requires_grad, True  # a callback may have frozen it
                 parameter.backward(parameter.new_zeros(()).expand_as(parameter))
+                parameter.requires_grad = is_trained
         self.is_started = False
 
     def _note(self, index: int, _: torch.Tensor) -> None:

@@ -25,6 +25,7 @@
 | Hooks that inject values       | `fast_paths._Probe`, `backward_check`     | Verification                            |
 | Generation settings set aside  | `saving.save`                             | Saving                                  |
 | Noise on the embeddings        | `hf.options.neftune`                      | A `Trainer`'s steps, with NEFTune       |
+| Shards marked for loading      | `compat.before_weights_are_read`          | Loading under FSDP, in transformers     |
 | Saving as an adapter           | `lora.save_pretrained`                    | Saving                                  |
 | The config's weight tying      | `lora.resize_embeddings`                  | Adding tokens                           |
 

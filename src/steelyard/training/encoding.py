@@ -1,9 +1,11 @@
 """Encodes a run's training sets for its objective, once for all ranks."""
 
+import json
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from steelyard.data.dataset import Examples, columns_of, is_memory_mapped, lengt
 from steelyard.data.encode import examples_of, is_encoded
 from steelyard.data.masking import mask_conflicts
 from steelyard.data.mixture import data_sets, named_sets
+from steelyard.data.rows import NoUsableRows
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.sets import needs_whole_rows
@@ -33,7 +36,8 @@ def encode_sets(
     objective, encoded = objective_class(settings), {}
     if objective.unit == "question":
         for name, each in data_sets(named_sets(data), settings, EvalSetSettings).items():
-            encoded[name] = _once(partial(encode_questions, name, each.data, tokenizer, config, each.settings), ranks)
+            rows = _compared(each.data, name, ranks)
+            encoded[name] = _once(partial(encode_questions, name, rows, tokenizer, config, each.settings), ranks)
         return encoded
     for name, given in data_sets(named_sets(data), settings, DataSettings).items():
         if objective.unit == "answer" and given.settings.prompt_weight:
@@ -41,7 +45,7 @@ def encode_sets(
                 f"prompt_weight cannot apply to {settings.objective}, which judges answers. Leave it out."
             )
         options = {"whole_rows": needs_whole_rows(settings), "progress": settings.progress and ranks.is_main}
-        encode = partial(examples_of, given.data, tokenizer, config, given.settings, **options)
+        encode = partial(examples_of, _compared(given.data, name, ranks), tokenizer, config, given.settings, **options)
         encoded[name] = _once(encode, ALONE if is_encoded(given.data) else ranks)
     masked = mask_conflicts(list(encoded.values())) if len(encoded) > 1 else encoded.values()
     return dict(zip(encoded, map(objective.reweighted, masked), strict=True))
@@ -51,7 +55,7 @@ def with_weight(examples: Examples, name: str) -> Examples:
     """Leaves out the examples that have no weighted token."""
     weighted = columns_of(examples)["top_weight"] > 0
     if not weighted.any():
-        raise SteelyardError(
+        raise NoUsableRows(
             f"No row of {name} has a weighted token, so there is nothing to train. Check the weights and "
             "max_length; a row's first token cannot be trained."
         )
@@ -61,6 +65,26 @@ def with_weight(examples: Examples, name: str) -> Examples:
     count = len(np.unique(columns_of(examples)["row"][~weighted]))
     warn(f"Left out {counted(count, 'row')} with no weight (the first: {first}).")
     return select(examples, weighted)
+
+
+def warn_if_ranks_differ(start: Any, name: str, ranks: Ranks) -> None:
+    """Takes what stands for the start of a set on this rank."""
+    if any(other != start for other in ranks.all_gather(start)):
+        warn(
+            f"The ranks were given different rows as {name}, and only those of rank 0 are trained. Give all rows to "
+            "every rank; Steelyard shares out each step."
+        )
+
+
+def _compared(data: Any, name: str, ranks: Ranks) -> Any:
+    """Looks at the first row of data that a script may have split by rank, and returns the data whole."""
+    # Another iterable may wrap a generator, whose first row would then be lost.
+    can_peek = isinstance(data, list | tuple | Iterator) or hasattr(data, "with_format")
+    if ranks.size == 1 or not can_peek or isinstance(data, Mapping) or is_encoded(data):
+        return data
+    first = list(islice(data, 1))
+    warn_if_ranks_differ(json.dumps(first, default=lambda _: None, skipkeys=True), name, ranks)
+    return chain(first, data) if isinstance(data, Iterator) else data
 
 
 def _once(encode: Callable[[], Examples], ranks: Ranks) -> Examples:

@@ -97,6 +97,7 @@ class TrainStep:
         self.reducer = GradientReducer(self.parameters, ranks) if ranks.size > 1 and not self.sharded else None
         if self.reducer:
             self.patches.callback(self.reducer.close)
+        self._overlaps = not compat.checkpoints_reentrantly(model)  # which may give DDP a gradient more than once
         self._zero_grad = (self.reducer or self.optimizer).zero_grad
 
     def __call__(self, number: int, data: StepData, lr: float) -> StepResult:
@@ -173,8 +174,7 @@ class TrainStep:
             for micro_batch in accumulated.micro_batches:
                 with mixed_precision(precision, self.device):
                     loss, log_odds = step_loss(micro_batch, step_loss.denominators)
-                # After several forward passes, reentrant checkpointing would give DDP a gradient more than once.
-                if self.reducer and micro_batch is accumulated.micro_batches[-1] and len(micro_batch) == 1:
+                if self.reducer and self._overlaps and micro_batch is accumulated.micro_batches[-1]:
                     self.reducer.start()
                 (loss * scale).backward()
                 accumulated.losses.append(loss.detach())

@@ -1,19 +1,21 @@
 """Draws a run's steps from streams. Each is read, encoded and shuffled in windows of `shuffle_buffer` rows."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.data.dataset import Examples, columns_of, place_of
+from steelyard.data.dataset import Examples, columns_of, place_of, stats_of
 from steelyard.data.encode import is_encoded
 from steelyard.data.format import format_fields
 from steelyard.data.mixture import data_sets, named_sets
+from steelyard.data.rows import NoUsableRows
 from steelyard.data.stream import Position, Window, windows
 from steelyard.data.templates import templates_of
 from steelyard.distributed.process_group import Ranks
-from steelyard.errors import SteelyardError
+from steelyard.errors import SteelyardError, counted
 from steelyard.evals.auto_kind import expected_columns
 from steelyard.logging import each_kind_once, warn
 from steelyard.losses.selection import needs_reference
@@ -21,9 +23,11 @@ from steelyard.settings.base import part_of
 from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import EvalSetSettings
 from steelyard.settings.training import TrainSettings
-from steelyard.training.encoding import encode_sets, with_weight
+from steelyard.training.encoding import encode_sets, warn_if_ranks_differ, with_weight
 from steelyard.training.fingerprint import fingerprint_of
 from steelyard.training.step_source import NamedExample, SampledSteps, StepData, StepSource, numbered
+
+_MOST_UNUSABLE_WINDOWS = 100  # one after another
 
 
 class StreamedSteps(StepSource):
@@ -45,6 +49,12 @@ class StreamedSteps(StepSource):
             for number, (name, each) in enumerate(data_sets(given, settings, EvalSetSettings).items())
         }
         self.first_windows = {name: stream.encoded for name, stream in self._streams.items()}
+        for name, examples in self.first_windows.items():
+            warn_if_ranks_differ(fingerprint_of(examples), name, ranks)
+        if settings.eval_train:
+            warn(
+                f"Under stream, eval_train evaluates the first window of each set, of {settings.shuffle_buffer:,} rows."
+            )
         self._flags = {"ends_epoch": False, "is_exhausted": False}
         self._last_step, self._state_before = 0, self.state_dict()
 
@@ -114,6 +124,7 @@ class _SetStream:
         self._overrides, self._model = given if type(given) is dict else {}, model
         self._settings = settings.model_copy(update={"shares": {}, "progress": False})
         self._is_mixed = len(settings.shares) > 1
+        self._left_out = self._reported = 0
         self._warnings: set[str] = set()
         self._windows = self._open()
         if (window := next(self._windows, None)) is None:
@@ -131,7 +142,7 @@ class _SetStream:
     def draw(self) -> tuple[list[NamedExample], list[str], int]:
         """Returns the next draw's examples, their places, and how much they count for in `batch_size`."""
         if self._taken == len(self._order):
-            self._enter(next(self._windows))
+            self._enter_next()
         index, steps = self._order[self._taken], self._steps
         members = steps.groups[self.name][index] if steps.groups else [(self.name, index)]
         self._taken, self.drawn = self._taken + 1, self.drawn + 1
@@ -155,7 +166,8 @@ class _SetStream:
             if not isinstance(self._data, Iterator):
                 self._windows = self._open(origin)
             if window := next((each for each in self._windows if each.start[:2] >= start[:2]), None):
-                self._enter(window)
+                with suppress(NoUsableRows):
+                    self._enter(window)
             if self._fingerprint == state["fingerprint"]:
                 break
         if (self._window.start[:2], self._fingerprint) != (start[:2], state["fingerprint"]):
@@ -164,6 +176,23 @@ class _SetStream:
                 "Give the same data in the same order, from its start, and a seed to whatever shuffles it."
             )
         self._taken, self.drawn = state["taken"], state["drawn"]
+
+    def _enter_next(self) -> None:
+        for unusable, window in enumerate(self._windows, start=1):
+            try:
+                self._enter(window)
+                return
+            except NoUsableRows:
+                if window.is_last or unusable == _MOST_UNUSABLE_WINDOWS:
+                    raise
+                self._count_left_out(sum(1 for _ in window.source.read(())))
+
+    def _count_left_out(self, rows: int) -> None:
+        """Gives the running total whenever it has doubled, since each window's own warning is not repeated."""
+        self._left_out += rows
+        if self._left_out >= max(2 * self._reported, 1):
+            warn(f"So far, the stream {self.name} has left out {counted(self._left_out, 'row')}.")
+            self._reported = self._left_out
 
     def _open(self, start: Position | None = None) -> Iterator[Window]:
         settings = self._set_settings
@@ -188,6 +217,8 @@ class _SetStream:
                     f"Under stream, negative rows meet only the positive rows of their own set and window of "
                     f"{settings.shuffle_buffer:,}. Give good and bad answers in one row, as chosen and rejected."
                 )
+        trained = len(np.unique(columns_of(steps.sets[name])["row"]))
+        self._count_left_out(stats_of(encoded).rows - trained)
         self.encoded: Examples = encoded
         self._window, self._steps, self._taken = window, steps, 0
         self._unit_starts, self._fingerprint = steps.unit_starts(steps.sets[name]), fingerprint_of(encoded)
