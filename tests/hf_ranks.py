@@ -196,7 +196,8 @@ def sharded_round_trip(folder):
     for resume in (None, str(folder / "checkpoint-1")):
         AcceleratorState._reset_state(reset_partial_state=True)
         model, tokenizer = made("llama")
-        args = arguments(folder, save_strategy="steps", save_steps=1)
+        # Plain SGD has no state, which transformers 5.17 cannot load into several CPU processes.
+        args = arguments(folder, save_strategy="steps", save_steps=1, optim="sgd", learning_rate=0.5)
         trainer = ShardingTrainer(model, args, None, TEXTS, TEXTS, tokenizer)
         trainer.train(resume)
         losses.append(trainer.evaluate()["eval_loss"])

@@ -37,7 +37,7 @@ def assert_close_runs(one, other):
         ("cohere", {"negatives": "contrast"}),  # its head is tied
         ("t5", {}),
         ("Qwen3.5", {}),
-        ("Qwen3.5 MoE", {"lora": 2, "activation_checkpointing": True}),
+        pytest.param("Qwen3.5 MoE", {"lora": 2, "activation_checkpointing": True}, marks=pytest.mark.slow),
     ],
 )
 def test_two_ranks_give_the_results_of_one(family, settings, parallel, tmp_path):

@@ -60,7 +60,8 @@ def test_every_format_keeps_its_weights(name, model, tokenizer, tmp_path):
         (PAIRS, {"completion_only_loss": False}, {}),
         (PAIRS, {"loss_type": "dft"}, {}),
         (TEXTS, {"max_length": 6}, {}),
-        ([{"body": row["text"]} for row in TEXTS], {"dataset_text_field": "body"}, {}),
+        # trl 0.29 adds an EOS only to the column text.
+        ([{"body": row["text"] + "</s>"} for row in TEXTS], {"dataset_text_field": "body"}, {}),
         ([{"instruction": "a", "output": "b", **row} for row in TEXTS], {}, {}),
         (
             [{"instruction": "the cat", "output": "sat"}],

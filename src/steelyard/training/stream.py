@@ -165,8 +165,8 @@ class _SetStream:
         for origin in origins if self._window.start[:2] != start[:2] else ():
             if not isinstance(self._data, Iterator):
                 self._windows = self._open(origin)
-            if window := next((each for each in self._windows if each.start[:2] >= start[:2]), None):
-                with suppress(NoUsableRows):
+            with suppress(NoUsableRows if origin.state is None else SteelyardError):
+                if window := next((each for each in self._windows if each.start[:2] >= start[:2]), None):
                     self._enter(window)
             if self._fingerprint == state["fingerprint"]:
                 break
