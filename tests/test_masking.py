@@ -7,7 +7,7 @@ from tiny import tiny_model
 from tokenizers_made import weighted_runs
 
 import steelyard as sy
-from steelyard.data import dataset
+from steelyard.data import storage
 
 GOOD, BAD = "the cat is good", "the cat is bad"
 
@@ -38,7 +38,7 @@ def test_across_sets_and_for_examples_that_are_wholly_negative(model, tokenizer)
 
 @pytest.mark.parametrize("seq2seq", [False, True])
 def test_random_tokenised_rows_against_a_set_of_prefixes(seq2seq, tokenizer, monkeypatch):
-    monkeypatch.setattr(dataset, "_BATCH_TOKENS", 50)
+    monkeypatch.setattr(storage, "_BATCH_TOKENS", 50)
     rng, rows = random.Random(0), []
     for _ in range(200):
         tokens = [rng.choice((50, 51)) for _ in range(rng.randint(2, 9))]

@@ -71,6 +71,13 @@ def remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
 
 
+def new_file_path(out: str | None) -> Path | None:
+    """Returns the path of the setting `out`, where that must not exist yet."""
+    if out and os.path.lexists(Path(out).expanduser()):
+        raise SteelyardError(f"out: {out} exists. Name a new file.")
+    return Path(out).expanduser() if out else None
+
+
 def checksum(path: Path) -> int:
     """Returns a file's CRC-32."""
     value = 0

@@ -13,6 +13,7 @@ from steelyard.cli.flags import read_settings
 from steelyard.cli.options import EvalCommand, ExportCommand, InspectCommand, PlanCommand, PredictCommand, TrainCommand
 from steelyard.cli.run_folder import model_of_run, warn_of_unused_run
 from steelyard.errors import SteelyardError, first_line
+from steelyard.fileio import new_file_path, write_atomic
 from steelyard.settings.base import part_of
 from steelyard.settings.training import TrainSettings
 
@@ -67,8 +68,7 @@ def run_eval(arguments: Sequence[str], summary: str) -> None:
 
 def run_predict(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(PredictCommand, arguments, "predict", summary)
-    if command.out and os.path.lexists(Path(command.out).expanduser()):
-        raise SteelyardError(f"out: {command.out} exists. Name a new file.")
+    new_file_path(command.out)
     if command.data is None and not command.run:
         raise SteelyardError("data is missing. Name the rows, as in --data rows.jsonl.")
     prepare_process(command)
@@ -84,7 +84,6 @@ def run_report(arguments: Sequence[str], summary: str) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
     parser.add_argument("--out", type=Path, help="by default RUN/report.html, or for several runs comparison.html")
     command = parser.parse_args(arguments)
-    from steelyard.fileio import write_atomic
     from steelyard.report.page import is_report, page
     from steelyard.report.runs import read_run
 

@@ -14,8 +14,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from steelyard.data.dataset import SAVED_FILES, Examples, ExamplesBuilder, load_examples, save_examples, stats_of
+from steelyard.data.dataset import Examples, stats_of
 from steelyard.data.sources import DataSource
+from steelyard.data.storage import SAVED_FILES, ExamplesBuilder, load_examples, save_examples
 from steelyard.errors import SteelyardError, first_line
 from steelyard.logging import warn
 

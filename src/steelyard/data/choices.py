@@ -6,11 +6,12 @@ from typing import Any
 
 from steelyard.corrections import note_correction
 from steelyard.data.chat.messages import is_chat, message_of
-from steelyard.data.dataset import EncodingStats, Examples, ExamplesBuilder, TokenizedExample
+from steelyard.data.dataset import EncodingStats, Examples, TokenizedExample
 from steelyard.data.format import Formatter
 from steelyard.data.questions import Question, QuestionReader
 from steelyard.data.rows import BadRow, BadRows, Fields, Row, RowError, fields_of
 from steelyard.data.spellings import resolve_spellings
+from steelyard.data.storage import ExamplesBuilder
 from steelyard.data.text_example import Piece, TextExample
 from steelyard.data.tokenize import ExampleTokenizer, warn_of_unknown_tokens
 from steelyard.data.truncation import limits_of, truncate

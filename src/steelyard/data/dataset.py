@@ -5,14 +5,12 @@ all the way to the loss. Any other column has one value for the example.
 """
 
 import copy
-import json
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
@@ -20,7 +18,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from steelyard.example import SOURCE_INPUTS, Example, ExampleArrays, Floats, Ints, Source, trainable_weights
-from steelyard.fileio import checksum
 
 SCHEMA = pa.schema(
     {
@@ -41,10 +38,6 @@ SCHEMA = pa.schema(
         "exact_weights": pa.bool_(),
     }
 )
-_ROWS_SCHEMA = pa.schema({"place_and_meta": pa.large_string()})  # as JSON
-_TABLE_FILES = ("examples.arrow", "rows.arrow")
-SAVED_FILES = (*_TABLE_FILES, "stats.json")
-_BATCH_TOKENS = 2**18
 
 
 @dataclass(slots=True)
@@ -214,6 +207,11 @@ def stats_of(examples: Examples) -> EncodingStats:
     return examples._stats
 
 
+def storage_of(examples: Examples) -> tuple[pa.Table, Sequence[Any]]:
+    """Returns the whole table and each row's place and meta, whatever is selected of them."""
+    return examples._table.arrow, examples._rows
+
+
 def select(examples: Examples, chosen: Any) -> Examples:
     """Takes some examples by a slice, a mask or indices, without copying tokens."""
     selection = copy.copy(examples)
@@ -274,17 +272,6 @@ def scaled_by(examples: Examples, factors: Floats) -> Examples:
     return with_weights(examples, weights_of)
 
 
-def examples_from(arrays: Iterable[ExampleArrays], place: str) -> Examples:
-    """Stores arrays as a table, each as a row at `place`."""
-    builder = ExamplesBuilder()
-    for tokens, weights, source, *_ in arrays:
-        example = TokenizedExample(tokens.tolist(), weights.tolist(), source=source.tokens.tolist() if source else None)
-        example.source_inputs = {name: values.tolist() for name, values in (source.inputs if source else {}).items()}
-        builder.add_row(place, {})
-        builder.add_answer([(example, "")])
-    return builder.finish(EncodingStats())
-
-
 def flat(column: pa.Array) -> tuple[NDArray[Any], Ints]:
     """Returns a list column's values, `[tokens]`, and its lengths, `[examples]`."""
     return column.flatten().to_numpy(), np.diff(column.offsets.to_numpy())
@@ -297,118 +284,3 @@ def list_array(values: NDArray[Any], lengths: Ints | Sequence[int]) -> pa.Array:
 
 def digest(content: bytes) -> int:
     return int.from_bytes(blake2b(content, digest_size=8).digest(), "little")
-
-
-class ExamplesBuilder:
-    """Collects examples into a table. With a `folder` the table is written there as it grows, and meta must be JSON."""
-
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder
-        self._writers = _open_writers(folder, SCHEMA) if folder else []
-        self._batches: list[pa.RecordBatch] = []
-        self._rows: list[tuple[str, dict[str, Any]]] = []
-        self._pending: list[dict[str, Any]] = []
-        self._row_count = self._answer_count = self._pending_tokens = 0
-
-    def add_row(self, place: str, meta: dict[str, Any]) -> None:
-        self._rows.append((place, meta))
-        self._row_count += 1
-
-    def add_answer(self, parts: Iterable[tuple[TokenizedExample, str]], chat: int = -1, reward_group: int = -1) -> None:
-        """Adds an answer of the row that was added last: one example or several, each with the text of its prompt."""
-        for example, prompt in parts:
-            self._add_example(
-                example, prompt, {"answer": self._answer_count, "chat": chat, "reward_group": reward_group}
-            )
-        self._answer_count += 1
-
-    def _add_example(self, example: TokenizedExample, prompt: str, ids: dict[str, int]) -> None:
-        tokens, source = np.array(example.tokens, dtype="<i4"), np.array(example.source or (), dtype="<i4")
-        from_the_end = zip(reversed(example.tokens), reversed(example.weights), strict=True)
-        entry = {
-            "tokens": tokens,
-            "weights": np.array(example.weights, dtype=np.float64),
-            "unmasked": np.array(example.unmasked, dtype=np.float64),
-            "source": source,
-            **{name: np.array(example.source_inputs.get(name, ()), dtype=np.int8) for name in SOURCE_INPUTS},
-            "row": self._row_count - 1,
-            **ids,
-            "digest": digest(source.tobytes() + tokens.tobytes()),
-            "prompt": digest(prompt.rstrip().encode()) if prompt.strip() else 0,
-            "answer_start": -1 if example.answer_start is None else example.answer_start,
-            "stops": any(weight > 0 and token in example.end_tokens for token, weight in from_the_end),
-            "exact_weights": example.exact_weights,
-        }
-        self._pending.append(entry)
-        self._pending_tokens += len(tokens) + len(source)
-        if self._pending_tokens >= _BATCH_TOKENS:
-            self._flush()
-
-    def finish(self, stats: EncodingStats) -> Examples:
-        self._flush()
-        self.close()
-        if self._folder:
-            return _mapped(self._folder, stats)
-        return Examples(pa.Table.from_batches(self._batches, SCHEMA), self._rows, stats)
-
-    def close(self) -> None:
-        while self._writers:
-            self._writers.pop().close()
-
-    def _flush(self) -> None:
-        batches = [pa.RecordBatch.from_pylist(self._pending, SCHEMA)] if self._pending else []
-        self._pending, self._pending_tokens = [], 0
-        if not self._folder:
-            self._batches += batches
-            return
-        for batch in batches:
-            self._writers[0].write(batch)
-        self._writers[1].write(pa.record_batch([list(map(json.dumps, self._rows))], schema=_ROWS_SCHEMA))
-        self._rows = []
-
-
-def save_examples(examples: Examples, folder: Path) -> None:
-    """Writes examples that a builder has made in another folder, with a checksum of each file."""
-    assert isinstance(examples._rows, _JsonRows)
-    tables = (examples._table.arrow, examples._rows.table)
-    for writer, table in zip(_open_writers(folder, tables[0].schema), tables, strict=True):
-        with writer:
-            writer.write(table)
-    checksums = {name: checksum(folder / name) for name in _TABLE_FILES}
-    (folder / "stats.json").write_text(json.dumps({"stats": asdict(examples._stats), "checksums": checksums}))
-
-
-def is_memory_mapped(examples: Examples) -> bool:
-    return isinstance(examples._rows, _JsonRows)
-
-
-def load_examples(folder: Path) -> Examples | None:
-    """Memory-maps what `save_examples` wrote. Returns None unless it is whole."""
-    try:
-        saved = json.loads((folder / "stats.json").read_text())
-        if all(checksum(folder / name) == saved["checksums"][name] for name in _TABLE_FILES):
-            return _mapped(folder, EncodingStats(**saved["stats"]))
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
-    return None
-
-
-def _open_writers(folder: Path, schema: pa.Schema) -> list[Any]:
-    schemas = (schema, _ROWS_SCHEMA)
-    return [pa.ipc.new_file(str(folder / name), kind) for name, kind in zip(_TABLE_FILES, schemas, strict=True)]
-
-
-def _mapped(folder: Path, stats: EncodingStats) -> Examples:
-    table, rows = (pa.ipc.open_file(pa.memory_map(str(folder / name))).read_all() for name in _TABLE_FILES)
-    return Examples(table, _JsonRows(rows), stats)
-
-
-class _JsonRows(Sequence[Any]):
-    def __init__(self, table: pa.Table) -> None:
-        self.table, self._column = table, table.column(0)
-
-    def __len__(self) -> int:
-        return len(self._column)
-
-    def __getitem__(self, row: Any) -> Any:
-        return json.loads(self._column[int(row)].as_py())

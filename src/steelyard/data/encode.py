@@ -14,7 +14,6 @@ from steelyard.data.chat.rendering import prints_the_date, template_text
 from steelyard.data.dataset import (
     EncodingStats,
     Examples,
-    ExamplesBuilder,
     TokenizedExample,
     columns_of,
     stats_of,
@@ -28,6 +27,7 @@ from steelyard.data.rewards import Reward, advantages, reward_of, rollouts_in
 from steelyard.data.rows import BadRow, BadRows, Fields, NoUsableRows, Row, RowError, RowWarnings, fields_of, plain_name
 from steelyard.data.sources import DataSource, open_source
 from steelyard.data.spellings import resolve_spellings
+from steelyard.data.storage import ExamplesBuilder
 from steelyard.data.templates import label_names_of, label_text, templates_of
 from steelyard.data.text_example import TextExample
 from steelyard.data.tokenize import ExampleTokenizer, from_example, warn_of_unknown_tokens

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from steelyard.corrections import note_correction
 from steelyard.data.chat.messages import Conversation, is_chat, parse_messages
 from steelyard.data.chat.replies import ChatTurn, last_turn, right_calls, without_reasoning, written_calls
-from steelyard.data.dataset import EncodingStats, Examples, ExamplesBuilder, TokenizedExample
+from steelyard.data.dataset import EncodingStats, Examples, TokenizedExample
 from steelyard.data.format import Formatter, Prompt
 from steelyard.data.formats.tokens import tokenized_prompt
 from steelyard.data.rows import BadRow, BadRows, Fields, Row, RowError, RowWarnings, fields_of
 from steelyard.data.spellings import resolve_spellings
+from steelyard.data.storage import ExamplesBuilder
 from steelyard.data.templates import Template, templates_of
 from steelyard.data.text_example import ANY_ANSWER, Piece, TextExample
 from steelyard.data.tokenize import ExampleTokenizer, warn_of_unknown_tokens

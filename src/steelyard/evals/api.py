@@ -1,8 +1,6 @@
 """The public functions `evaluate`, `predict`, `score_choices` and `generate`."""
 
-import os
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +20,7 @@ from steelyard.evals.sets import (
     warn_if_no_metrics,
     warn_of_unused_generation,
 )
+from steelyard.fileio import new_file_path
 from steelyard.generation.search import Output
 from steelyard.logging import run_scope
 from steelyard.model import introspect
@@ -75,12 +74,6 @@ def as_rows(data: Any) -> Any:
     """Takes a list of strings for prompts."""
     is_prompts = isinstance(data, list) and all(isinstance(item, str) for item in data)
     return [{"prompt": prompt} for prompt in data] if is_prompts else data
-
-
-def new_file_path(out: str | None) -> Path | None:
-    if out and os.path.lexists(Path(out).expanduser()):
-        raise SteelyardError(f"out: {out} exists. Name a new file.")
-    return Path(out).expanduser() if out else None
 
 
 def prediction_set(

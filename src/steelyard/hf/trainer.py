@@ -19,9 +19,10 @@ from steelyard.devices import HALF_DTYPES, input_device, mixed_precision
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
-from steelyard.evals.api import as_rows, new_file_path, prediction_set
+from steelyard.evals.api import as_rows, prediction_set
 from steelyard.evals.sets import warn_if_no_metrics
 from steelyard.example import Floats
+from steelyard.fileio import new_file_path
 from steelyard.hf import checks, feeding, integration, options, overrides, sft
 from steelyard.hf.arguments import Arguments, load_model
 from steelyard.hf.arguments import TrainerSettings as TrainerSettings

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from steelyard.corrections import note_correction
-from steelyard.data.dataset import Examples, columns_of, is_memory_mapped, lengths_of, place_of, select, stats_of
+from steelyard.data.dataset import Examples, columns_of, lengths_of, place_of, select, stats_of
 from steelyard.data.encode import examples_of, is_encoded
 from steelyard.data.masking import mask_conflicts
 from steelyard.data.mixture import data_sets, named_sets
 from steelyard.data.rows import NoUsableRows
+from steelyard.data.storage import is_memory_mapped
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.sets import needs_whole_rows

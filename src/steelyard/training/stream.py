@@ -49,8 +49,8 @@ class StreamedSteps(StepSource):
             for number, (name, each) in enumerate(data_sets(given, settings, EvalSetSettings).items())
         }
         self.first_windows = {name: stream.encoded for name, stream in self._streams.items()}
-        for name, examples in self.first_windows.items():
-            warn_if_ranks_differ(fingerprint_of(examples), name, ranks)
+        for name, stream in self._streams.items():
+            warn_if_ranks_differ(stream.fingerprint, name, ranks)
         if settings.eval_train:
             warn(
                 f"Under stream, eval_train evaluates the first window of each set, of {settings.shuffle_buffer:,} rows."
@@ -154,7 +154,7 @@ class _SetStream:
             "start": self._window.start,
             "taken": self._taken,
             "drawn": self.drawn,
-            "fingerprint": self._fingerprint,
+            "fingerprint": self.fingerprint,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -168,9 +168,9 @@ class _SetStream:
             with suppress(NoUsableRows if origin.state is None else SteelyardError):
                 if window := next((each for each in self._windows if each.start[:2] >= start[:2]), None):
                     self._enter(window)
-            if self._fingerprint == state["fingerprint"]:
+            if self.fingerprint == state["fingerprint"]:
                 break
-        if (self._window.start[:2], self._fingerprint) != (start[:2], state["fingerprint"]):
+        if (self._window.start[:2], self.fingerprint) != (start[:2], state["fingerprint"]):
             raise SteelyardError(
                 f"resume: the stream {self.name} does not give the rows that it gave after its first {start.rows:,}. "
                 "Give the same data in the same order, from its start, and a seed to whatever shuffles it."
@@ -221,7 +221,7 @@ class _SetStream:
         self._count_left_out(stats_of(encoded).rows - trained)
         self.encoded: Examples = encoded
         self._window, self._steps, self._taken = window, steps, 0
-        self._unit_starts, self._fingerprint = steps.unit_starts(steps.sets[name]), fingerprint_of(encoded)
+        self._unit_starts, self.fingerprint = steps.unit_starts(steps.sets[name]), fingerprint_of(encoded)
         # The first window's seed is that of `Sampler`.
         seed = [settings.seed, self._number, window.start.epoch, *[window.start.rows] * bool(window.start.rows)]
         (size,) = steps.sampler.sizes
