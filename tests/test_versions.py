@@ -1,16 +1,13 @@
 """The files of constraints agree with what the package declares."""
 
-import sys
+import tomllib
+from importlib.metadata import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib  # it comes with pytest
 
 ROOT = Path(__file__).parents[1]
 
@@ -45,3 +42,11 @@ def test_every_dependency_is_capped_below_its_next_major_version():
     assert {name for name, cap in caps.items() if cap is None} == {"steelyard", "regex"}  # regex's versions are dates
     for name in caps.keys() & tested.keys():
         assert caps[name] == Version(str(tested[name].major + 1)), name
+
+
+def test_the_dependencies_install_on_the_oldest_python_that_is_promised():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    oldest = project["requires-python"].removeprefix(">=")
+    assert f"Python {oldest} or later" in (ROOT / "README.md").read_text(encoding="utf-8")
+    for name in versions(project["dependencies"], ">="):
+        assert oldest in SpecifierSet(metadata(name).get("Requires-Python", "")), name
