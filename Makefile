@@ -15,7 +15,8 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/tickets/compare.py HuggingFaceTB/SmolLM2-135M runs/tickets/model
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 tests/simulated
 
 test-minimum:
 	$(PYTHON) -m venv $(MINIMUM_VENV)
@@ -28,7 +29,10 @@ test-unsloth:
 	$(PYTHON) -m venv $(UNSLOTH_VENV)
 	$(UNSLOTH_PIP) torch
 	$(UNSLOTH_PIP) --editable '.[dev]'
-	$(UNSLOTH_VENV)/bin/pytest tests/test_unsloth.py tests/test_hf*.py
+	# Its other requirements serve GPUs, and some would replace torch.
+	$(UNSLOTH_PIP) --no-deps unsloth unsloth_zoo
+	UNSLOTH_DISABLE_STATISTICS=1 CUDA_VISIBLE_DEVICES= $(UNSLOTH_VENV)/bin/pytest -p unsloth tests/real_unsloth
+	$(UNSLOTH_VENV)/bin/pytest --numprocesses 2 tests/test_unsloth.py tests/test_hf*.py
 
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -m slow

@@ -40,7 +40,7 @@ FAST_PATHS = {
     "last-mlp": FastPath("kernels.cpu_last_layer.last_mlp", lambda _: None, {"mnli": 16}),
     "fp32-attention": FastPath("tree_attention._attention_dtype", lambda value: value.dtype, {"gsm8k-lora-bf16": 4}),
     "lora": FastPath("kernels.cpu_lora.faster_forward", lambda _: None, {"gsm8k-lora-bf16": 4}),
-    "gelu": FastPath("fast_paths._faster_gelu", lambda _: None, {"mnli": 16, "scitldr": 4}),
+    "gelu": FastPath("fast_paths._spelled_out_gelus", lambda _: [], {"mnli": 16, "scitldr": 4}),
     # It serves processors without bf16 instructions, so oneDNN is kept from using them.
     "bf16-through-fp32": FastPath(
         "kernels.cpu_matmuls.has_native_bf16", lambda _: True, {"gsm8k-bf16": 2}, lambda _: False, "AVX512_CORE"

@@ -14,7 +14,7 @@ from tokenizers_made import CHATML, tiny_tokenizer
 
 import steelyard as sy
 from steelyard.cli import commands, main
-from steelyard.logging import given_outside_runs
+from steelyard.logging import given_outside_runs, recording_warnings
 
 # Tiny models are faster on one thread.
 torch.set_num_threads(1)
@@ -28,6 +28,12 @@ def isolation(tmp_path, monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)  # a Trainer leaves it set
     monkeypatch.setenv("STEELYARD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(commands, "prepare_process", lambda _: None)
+
+
+@pytest.fixture
+def warned():
+    with recording_warnings(record := []):
+        yield record
 
 
 @pytest.fixture

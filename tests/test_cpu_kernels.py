@@ -169,7 +169,7 @@ def test_packed_t5_that_reads_another_examples_source_falls_back(dtype, monkeypa
 
 @pytest.mark.parametrize("family", ["phi", "t5"])
 def test_linear_layers_for_few_rows_change_no_text(family, tokenizer, monkeypatch):
-    monkeypatch.setattr(cpu_thin_linear, "_is_slow_as_it_is", lambda: True)
+    monkeypatch.setattr(cpu_thin_linear, "has_amd_with_mkl", lambda: True)
     model, prompts = tiny_model(family, torch.float32), ["one", "the cat is good", "two three"]
     settings = {"max_new_tokens": 8, "num_beams": 2}
     expected = sy.generate(model, tokenizer, prompts, fast_paths="cpu_matmuls=off", **settings)

@@ -1,13 +1,16 @@
 """What differs on a GPU, with stand-ins for it."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 from checkpoints import tiny_checkpoint
 from transformers import LlamaForCausalLM
+from transformers.activations import NewGELUActivation
 from trials import ROWS
 
 import steelyard as sy
-from steelyard import devices
+from steelyard import compat, devices
 from steelyard.distributed.process_group import set_local_gpu
 
 
@@ -57,3 +60,22 @@ def test_a_slurm_task_that_sees_one_gpu_takes_it(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "a")  # then torchrun has started several ranks in the one task
     with pytest.raises(sy.SteelyardError, match="more ranks than GPUs"):
         set_local_gpu()
+
+
+def test_a_groups_timeout_is_set_through_the_public_function_where_there_is_one(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch.distributed, "set_timeout", lambda *args: calls.append(args), raising=False)
+    compat.set_group_timeout("a group", timedelta(seconds=5))
+    assert calls == [(timedelta(seconds=5), "a group")]
+
+
+def test_a_callback_that_changes_the_model_is_followed(model, tokenizer):
+    """The modules are looked for once in a run, and again after a user's code."""
+    seen = []
+
+    def swap_activation(event):
+        activation = event.model.model.layers[0].mlp.act_fn = NewGELUActivation()
+        activation.register_forward_hook(lambda module, *_: seen.append("forward" in vars(module)))
+
+    sy.train(model, tokenizer, ROWS, max_steps=2, callbacks=swap_activation)
+    assert seen == [True]  # the fused GELU has taken the place of its forward

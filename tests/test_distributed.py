@@ -58,6 +58,11 @@ def test_a_run_resumes_on_another_number_of_ranks(first, then, tmp_path):
     assert_close_runs(tmp_path / "b", tmp_path / "a")
 
 
+def test_under_fsdp_a_fast_path_that_raises_leads_to_the_next():
+    expected = pytest.approx(trials.sharded_without_the_tree(), rel=1e-4)
+    assert on_ranks(2, trials.sharded_without_the_tree) == [expected, expected]
+
+
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_when_one_rank_dies_the_other_exits(parallel):
     survivor, victim = start_ranks(2, trials.one_rank_fails, "dies", parallel)

@@ -1,78 +1,34 @@
 """What a CPU can test of flash attention and compiled layers. A dense stand-in takes the kernel's place."""
 
 import copy
-from itertools import pairwise
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
+from flash_made import dense_flash_kernel
 from peft import LoraConfig, get_peft_model
 from tiny import assert_same_gradients, dense_loss, dense_weighted_logprobs, gradients, random_examples, tiny_model
 
 import steelyard as sy
-from steelyard import logging
 from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift
-from steelyard.model import memory, patches
-from steelyard.model.fast_paths import faster_ops
+from steelyard.devices import HALF_DTYPES
+from steelyard.model import memory, patches, tree_attention
+from steelyard.model.fast_paths import fast_paths_for, faster_ops
 from steelyard.model.kernels import flash
 from steelyard.model.kernels.compiled import compiled_layers
 from steelyard.settings.fast_paths import is_on
 
 
-def attention_weights(query, key, query_starts, key_starts, scale, window_size_left, window_size_right, **_):
-    """`[heads, queries, keys]`. In each sequence the last query lines up with the last key."""
-    seen = torch.zeros(len(query), len(key), dtype=torch.bool)
-    for (q0, q1), (k0, k1) in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
-        ahead = torch.arange(k0 - k1, 0) - torch.arange(q0 - q1, 0)[:, None]
-        seen[q0:q1, k0:k1] = (ahead <= window_size_right) & ((window_size_left < 0) | (-ahead <= window_size_left))
-    return (torch.einsum("qhw,khw->hqk", query, key) * scale).masked_fill(~seen, -torch.inf).softmax(-1)
-
-
-def upcast(query, key, value):
-    return query.float(), *(part.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
-
-
-@pytest.fixture
-def warned():
-    with logging.recording_warnings(record := []):
-        yield record
-
-
 @pytest.fixture
 def kernel(monkeypatch):
     """Makes the CPU pass for a GPU, with fp32 for its half precision. Gives the queries of each call."""
-    calls = []
-
-    def forward(query, key, value, query_starts, key_starts, max_queries, max_keys, *_, **options):
-        assert query_starts.diff().max() <= max_queries
-        assert key_starts.diff().max() <= max_keys
-        calls.append(len(query))
-        q, k, v = upcast(query, key, value)
-        with torch.autocast("cpu", enabled=False):
-            output = torch.einsum("hqk,khw->qhw", attention_weights(q, k, query_starts, key_starts, **options), v)
-        state = torch.zeros(2, dtype=torch.uint64)
-        return output.to(query.dtype).contiguous(), q.new_zeros(q.shape[1], len(q)), state, state, state
-
-    def backward(grad, query, key, value, output, logsumexp, query_starts, key_starts, *_, **options):
-        (q, k, v), grad = upcast(query, key, value), grad.float()
-        p = attention_weights(q, k, query_starts, key_starts, **options)
-        dp = torch.einsum("qhw,khw->hqk", grad, v)
-        ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * options["scale"]
-        dk, dv = (
-            torch.einsum("hqk,qhw->khw", *x).unflatten(1, (key.shape[1], -1)).sum(2) for x in ((ds, q), (p, grad))
-        )
-        return tuple(x.to(query.dtype).contiguous() for x in (torch.einsum("hqk,khw->qhw", ds, k), dk, dv))
-
     monkeypatch.setattr(flash, "has_flash", lambda device: is_on("flash_attention"))
     monkeypatch.setattr(flash, "HALF_DTYPES", {"fp32": torch.float32})
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("_flash_attention_forward", forward, "CPU")
-    library.impl("_flash_attention_backward", backward, "CPU")
-    yield calls
-    library._destroy()
-    flash._verify.cache_clear()
+    with dense_flash_kernel() as calls:
+        yield calls
 
 
 @pytest.fixture
@@ -85,7 +41,7 @@ def graphs(kernel, monkeypatch):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     # A GPU has none of the CPU's fast paths.
-    for name in ("kernels.cpu_lora.faster_forward", "fast_paths.last_mlp"):
+    for name in ("kernels.cpu_lora.faster_forward", "probe.last_mlp"):
         monkeypatch.setattr(f"steelyard.model.{name}", lambda _: None)
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
     return made
@@ -140,6 +96,61 @@ def test_soft_caps_chunks_and_bushy_trees_go_in_blocks(kernel, monkeypatch):
     kernel.clear()
     assert_equals_dense(model, bushy)
     assert not kernel
+
+
+def answers_to_one_prompt(count):
+    return [sy.Example([*range(5, 105), *range(i, i + 6)], [0] * 100 + [1] * 6) for i in range(110, 110 + count)]
+
+
+@pytest.mark.parametrize(("key_heads", "takes_flash"), [(1, True), (4, False)])
+def test_flash_attention_stays_while_blocks_would_copy_more_keys(key_heads, takes_flash, kernel, monkeypatch):
+    monkeypatch.setattr(tree_attention, "_CPU_BLOCK", 102)  # as 1,024 is to a prompt of 1,000
+    model = tiny_model(dtype=torch.float32, num_key_value_heads=key_heads)
+    sy.loss(model, answers_to_one_prompt(1))
+    kernel.clear()
+    assert_equals_dense(model, answers_to_one_prompt(5))
+    assert bool(kernel) == takes_flash
+
+
+def test_a_run_says_how_many_batches_fell_to_blocks(kernel, model, tokenizer, warned):
+    examples = answers_to_one_prompt(20) + random_examples(0, count=20)
+    sy.train(model, tokenizer, examples, batch_size=20, shuffle=False, precision="fp32", progress=False)
+    assert [message[:43] for message in warned if "flash" in message] == ["1 of 2 micro-batches had too many branches "]
+
+
+def test_a_model_with_fp32_weights_is_verified_through_the_kernel_of_its_autocast(kernel, model, monkeypatch):
+    monkeypatch.setattr(flash, "HALF_DTYPES", HALF_DTYPES)
+    attend = flash.attend
+
+    def on_the_first_branch_only(query, key, value, branches, scale):
+        if len(query[0, 0]) < 100:  # the kernel's own check passes
+            value = value * (torch.arange(value.shape[2]) < 8)[:, None]
+        return attend(query, key, value, branches, scale)
+
+    monkeypatch.setattr(flash, "attend", on_the_first_branch_only)
+    assert [fast_paths_for(model, precision).packing.layout for precision in ("fp32", "bf16")] == ["tree", "padded"]
+
+
+def test_the_kernel_runs_without_cudnn_attention(kernel, model, monkeypatch):
+    entered, seen, varlen_attn = [], [], flash.varlen_attn
+
+    @contextmanager
+    def without_cudnn_attention(_):
+        entered.append(True)
+        yield
+        entered.pop()
+
+    monkeypatch.setattr(flash, "without_cudnn_attention", without_cudnn_attention)
+    monkeypatch.setattr(flash, "varlen_attn", lambda *a, **k: seen.append(bool(entered)) or varlen_attn(*a, **k))
+    sy.logprobs(model, random_examples(0))
+    assert set(seen) == {True}
+
+
+@pytest.mark.parametrize("is_built", [True, False])
+def test_a_build_of_torch_may_lack_the_kernel(is_built, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: is_built)
+    assert flash.has_flash(torch.device("cuda")) == is_built
 
 
 def test_a_wrong_kernel_falls_back_with_one_warning(kernel, model, monkeypatch, warned):

@@ -79,6 +79,27 @@ def test_the_models_config_is_honoured_or_reported(tokenizer, caplog):
     assert "sets encoder_no_repeat_ngram_size, which Steelyard does not follow" in caplog.text
 
 
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"min_length": 14, "forced_eos_token_id": 2},
+        {"forced_bos_token_id": 7, "begin_suppress_tokens": list(range(100, 200)), "suppress_tokens": [9, 34]},
+        {"sequence_bias": [[[11, 12], 9.0], [[12, 13], 9.0], [[11], 2.0]], "bad_words_ids": [[11, 12, 13], [48], [2]]},
+    ],
+    ids=lambda rules: next(iter(rules)),
+)
+def test_rules_on_lengths_and_tokens_hold_for_each_row_of_a_padded_batch(rules, beams, tokenizer):
+    model, settings = ending("llama").double(), {"max_new_tokens": 6, "num_beams": beams}
+    prompts = [[11], [11, 12], [5, 6, 11], list(range(30, 39)), list(range(50, 62)), list(range(70, 90))]
+    without_rules = [alone(model, tokenizer, prompt, **settings) for prompt in prompts]
+    model.generation_config.update(**rules)
+    expected = [alone(model, tokenizer, prompt, **settings) for prompt in prompts]
+    assert expected != without_rules
+    examples = [sy.Example(prompt, [0] * len(prompt)) for prompt in prompts]
+    assert sy.generate(model, tokenizer, examples, **settings) == expected
+
+
 def test_there_is_no_hidden_cap_and_the_share_at_the_cap_is_reported(tokenizer):
     model, rows = tiny_model("t5", torch.float32), [{"prompt": "one", "completion": "two"}]
     model.generation_config.max_length = 20

@@ -28,7 +28,6 @@ from trials import ROWS
 import steelyard as sy
 from benchmarks.harness import isolated
 from benchmarks.memory_estimate import CASES, HIGHEST, LOWEST, Size, compare
-from steelyard import logging
 from steelyard.devices import has_native_bf16
 from steelyard.model import hub_kernels, lm_head, memory, patches
 from steelyard.model.kernels import flash
@@ -40,13 +39,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 needs_flash = pytest.mark.skipif(
     not (torch.cuda.is_available() and flash.has_flash(torch.device("cuda"))), reason="there is no flash attention"
 )
+NO_DROPOUT = {"resid_pdrop": 0.0, "attn_pdrop": 0.0, "embd_pdrop": 0.0}
 LOSS_SCALE = 256  # keeps fp16's gradients in range
-
-
-@pytest.fixture
-def warned():
-    with logging.recording_warnings(record := []):
-        yield record
 
 
 @pytest.fixture
@@ -69,7 +63,9 @@ def loaded(tmp_path):
     def load(family="llama", dtype=torch.float32, *, kernels=True, **config):
         model = tiny_model(family, dtype, **config)
         model.save_pretrained(tmp_path / family)
-        options = {"dtype": dtype, "device_map": "cuda"} | ({} if kernels else {"use_kernels": False})
+        options = {"dtype": dtype, "device_map": "cuda"}
+        if not kernels:
+            return type(model).from_pretrained(tmp_path / family, use_kernels=False, **options)
         return hub_kernels.from_pretrained(type(model), tmp_path / family, **options)
 
     return load
@@ -149,14 +145,16 @@ def test_the_estimate_is_near_the_allocators_peak(case):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2", "bloom"])
 def test_loss_and_gradients_equal_the_dense_reference(family, loaded):
-    assert_matches_dense(loaded(family), random_examples(2, count=12, longest=400), 1e-4)
+    assert_matches_dense(loaded(family), random_examples(2, count=12, longest=400), 1e-4, loaded(family, kernels=False))
 
 
 @needs_flash
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2", "phi"])
 def test_half_precision(family, dtype, loaded, flash_calls, warned):
-    model, plain = loaded(family), loaded(family, kernels=False)
+    # The kernels for eval mode need have no backward pass.
+    model, plain = loaded(family, **NO_DROPOUT), loaded(family, kernels=False, **NO_DROPOUT).train()
+    hub_kernels.set_mode(model, training=True)
     assert_rounds_like_the_model(model, plain, random_examples(2, count=6, longest=300), dtype)
     assert bool(flash_calls) == (family != "gemma2")
     assert not fallbacks(warned)
@@ -187,7 +185,7 @@ def test_a_micro_batch_never_waits_for_the_gpu(family, dtype, loaded):
 
 @pytest.mark.parametrize("family", ["t5", "bart", "led"])
 def test_an_encoder_decoders_loss_and_gradients(family, loaded):
-    assert_matches_dense(loaded(family), random_pairs(0), 1e-4)
+    assert_matches_dense(loaded(family), random_pairs(0), 1e-4, loaded(family, kernels=False))
 
 
 @pytest.mark.parametrize("family", ["llama", "t5", "led"])
@@ -273,16 +271,18 @@ def test_a_broken_softmax_falls_back_with_one_warning(model, monkeypatch, warned
     ids=str,
 )
 def test_compiled_layers_need_one_graph_and_no_waiting(family, lora, checkpointing, dtype, loaded, warned):
-    model = loaded(family, kernels=False, resid_pdrop=0, attn_pdrop=0, embd_pdrop=0).train()
+    model = loaded(family, kernels=False, **NO_DROPOUT).train()
     model = with_lora(model) if lora else model
     plain, before = copy.deepcopy(model), counters["stats"]["unique_graphs"]
     with patches.activation_checkpointing(model, checkpointing), compiled_layers(model, "bf16", True):
         for seed in range(2):
             assert_rounds_like_the_model(model, plain, random_examples(seed, longest=100), dtype)
+        # The first backward pass over this many tokens reads its gradient, to see whether the loss is scaled.
+        mixed_gradients(model, sy.loss, random_examples(2, count=10, longest=200), dtype)
         with no_waiting(), torch.autocast("cuda", dtype):
             losses = [sy.loss(model, random_examples(3, count, 500)) for count in (1, 100)]
         with no_waiting():
-            sum(losses).backward()
+            (LOSS_SCALE * sum(losses)).backward()
     assert counters["stats"]["unique_graphs"] - before == 1
     assert not warned
 

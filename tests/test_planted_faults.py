@@ -5,15 +5,14 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny import assert_same_gradients, dense_loss, gradients, random_examples, tiny_model
-from torch import nn
-from transformers.integrations import hub_kernels as transformers_kernels
-from trials import ROWS
+from tiny import random_examples, tiny_model
 
 import steelyard as sy
+from steelyard.devices import HALF_DTYPES
 from steelyard.generation.decoders import UncachedDecoder, decoder_for
-from steelyard.model import hub_kernels, tree_attention
+from steelyard.model import tree_attention
 from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.kernels import block_attention
 from steelyard.settings.fast_paths import switched
 
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -64,78 +63,53 @@ def test_a_faint_leak_between_packed_rows_is_found(dtype, monkeypatch):
     assert fast_paths_for(tiny_model(dtype=dtype)).packing.layout == "padded"
 
 
-class SiluWithoutBackward(nn.Module):
-    def forward(self, x):
-        return F.silu(x.detach())
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_leak_that_only_autocast_reaches_is_found_for_that_precision(precision, model, monkeypatch):
+    bias = tree_attention.TreeMask.bias
+
+    def leaking_in_half_precision(*args):
+        return bias(*args).clamp_min(-5) if seen_dtypes[-1] != torch.float32 else bias(*args)
+
+    seen_dtypes = []
+    model.model.layers[0].self_attn.v_proj.register_forward_hook(lambda *call: seen_dtypes.append(call[2].dtype))
+    monkeypatch.setattr(tree_attention.TreeMask, "bias", leaking_in_half_precision)
+    assert fast_paths_for(model).packing.layout == "tree"
+    assert fast_paths_for(model, precision).packing.layout == "padded"
+    with torch.autocast("cpu", HALF_DTYPES[precision]):
+        assert fast_paths_for(model).packing.layout == "padded"
+    assert fast_paths_for(model).packing.layout == "tree"
 
 
-class Silu(nn.Module):
-    def forward(self, x):
-        return F.silu(x)
+def test_a_fault_that_bf16_would_hide_is_still_found_in_fp32_weights(model, monkeypatch):
+    attend = block_attention.attend
+    monkeypatch.setattr(block_attention, "attend", lambda *args, **options: 1.002 * attend(*args, **options))
+    assert fast_paths_for(copy.deepcopy(model).bfloat16()).packing.layout == "tree"
+    assert fast_paths_for(model, "bf16").packing.layout == "padded"
 
 
-@pytest.fixture
-def hub(monkeypatch):
-    """Gives the CPU hub kernels for SiLU, which transformers then loads by default, as on a GPU."""
-    if not hasattr(transformers_kernels, "_kernels_enabled") or not hasattr(tiny_model(), "reset_kernels"):
-        pytest.skip("this version of transformers loads no kernels by default")
-    from kernels import LocalLayerRepository, Mode, use_kernel_mapping  # which only such versions install
-
-    class Repository(LocalLayerRepository):
-        """Gives a layer, or raises, where the real one would download it."""
-
-        def __init__(self, layer):
-            super().__init__(f"stand-in-{id(self)}", layer_name="Silu")
-            self.layer = layer
-
-        def load(self):
-            if self.layer is None:
-                raise ValueError("Cannot find a snapshot of the kernel, and the hub is offline")
-            return self.layer
-
-    contexts = []
-
-    def offer(training, inference):
-        modes = {Mode.TRAINING: Repository(training), Mode.INFERENCE: Repository(inference)}
-        contexts.append(use_kernel_mapping({"SiLU": {"cpu": modes}}))
-        contexts[-1].__enter__()
-
-    monkeypatch.setattr(transformers_kernels, "register_kernel_mapping_transformers", lambda *_: None)
-    yield offer
-    for context in contexts:
-        context.__exit__(None, None, None)
+def test_an_outcome_in_fp32_does_not_stand_for_tf32(model, monkeypatch):
+    attend = block_attention.attend
+    # An error of TF32's size, which only the tolerance of TF32 allows.
+    monkeypatch.setattr(block_attention, "attend", lambda *args, **options: 1.002 * attend(*args, **options))
+    assert fast_paths_for(model).packing.layout == "padded"
+    original, torch.backends.mkldnn.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision, "tf32"
+    try:
+        assert fast_paths_for(model).packing.layout == "tree"
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = original
 
 
-def gate_moves(model, tokenizer):
-    before = model.model.layers[0].mlp.gate_proj.weight.clone()
-    sy.train(model, tokenizer, ROWS, evals={"val": ROWS}, eval_every=1, max_steps=2, lr=1e-2, warmup=0)
-    return not torch.equal(before, model.model.layers[0].mlp.gate_proj.weight)
+def test_attention_dropout_does_not_reach_a_kernel_for_inference(monkeypatch):
+    """That of MPS raises."""
+    attention = F.scaled_dot_product_attention
 
+    def as_on_mps(query, key, value, attn_mask=None, dropout_p=0.0, **options):
+        if dropout_p and not torch.is_grad_enabled():
+            raise NotImplementedError("scaled_dot_product_attention for MPS does not support dropout")
+        return attention(query, key, value, attn_mask, dropout_p, **options)
 
-def test_training_uses_the_hub_kernels_for_training(hub, model_folder, caplog):
-    hub(training=Silu, inference=SiluWithoutBackward)
-    model, tokenizer = sy.load(model_folder)
-    assert gate_moves(model, tokenizer)
-    assert hub_kernels.in_use(model)
-    assert "Going without" not in caplog.text
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("training", [True, False])
-def test_a_hub_kernel_without_a_backward_pass_is_turned_off(training, dtype, hub, model_folder, caplog):
-    hub(training=SiluWithoutBackward, inference=SiluWithoutBackward)
-    model, examples = sy.load(model_folder)[0].to(dtype).train(training), random_examples(0, longest=200)
-    assert hub_kernels.in_use(model)
-    actual, plain = gradients(model, sy.loss(model, examples)), tiny_model(dtype=dtype)
-    assert_same_gradients(actual, gradients(plain, dense_loss(plain, examples)), 0.05)
-    assert caplog.text.count("Going without hub kernels") == 1
-
-
-@pytest.mark.parametrize("inference", [None, Silu], ids=["at loading", "at training"])
-def test_offline_a_run_goes_on_without_hub_kernels(inference, hub, model_folder, caplog):
-    hub(training=None, inference=inference)
-    assert gate_moves(*sy.load(model_folder))
-    assert "Going without hub kernels" in caplog.text
+    monkeypatch.setattr(F, "scaled_dot_product_attention", as_on_mps)
+    assert fast_paths_for(tiny_model("gpt2", torch.float32)).packing.layout == "tree"
 
 
 @halves

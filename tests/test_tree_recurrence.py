@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 import torch
@@ -128,3 +129,48 @@ def test_another_thread_runs_its_model_plainly_meanwhile():
         model.model.embed_tokens.register_forward_hook(lambda *_: seen.append(pool.submit(other, tokens).result()))
         sy.loss(model, random_examples(0))
     assert torch.equal(seen[0].logits, other(tokens).logits)
+
+
+def taking_packed_rows(scan, calls, *, heeds_borders=True):
+    """Makes transformers' scan take `cu_seqlens` as FLA's kernel does."""
+
+    def kernel(query, key, value, g, beta, initial_state=None, cu_seqlens=None, cu_seqlens_cpu=None, **options):
+        calls.append(tuple(query.shape[:2]))
+        if cu_seqlens is None or not heeds_borders:
+            state = initial_state if initial_state is None or cu_seqlens is None else initial_state[:1]
+            return scan(query, key, value, g=g, beta=beta, initial_state=state, **options)
+        assert len(query) == 1
+        results = []
+        for index, (start, stop) in enumerate(pairwise(cu_seqlens_cpu.tolist())):
+            q, k, v, decay, rate = (part[:, start:stop] for part in (query, key, value, g, beta))
+            state = None if initial_state is None else initial_state[index, None]
+            results.append(scan(q, k, v, g=decay, beta=rate, initial_state=state, **options))
+        outputs, states = zip(*results, strict=True)
+        return torch.cat(outputs, dim=1), None if states[0] is None else torch.cat(states)
+
+    return kernel
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_kernel_that_takes_packed_rows_is_called_once_for_each_level(checkpointing, monkeypatch):
+    model, calls, function = tiny_checkpoint("Qwen3.5").train(), [], SCANS["Qwen3.5"][0]
+    ends = [[token] * length for token, length in ((6, 3), (7, 40), (8, 90))]
+    rows = [*([5] * 30 + end for end in ends), [9] * 4, [10] * 120]
+    examples = [sy.Example(tokens, [0] + [1] * (len(tokens) - 1)) for tokens in rows]
+    expected = gradients(model, dense_loss(model, examples))
+    monkeypatch.setattr(source_of(model), function, taking_packed_rows(getattr(source_of(model), function), calls))
+    assert fast_paths_for(model).packed_scans
+    calls.clear()
+    with patches.activation_checkpointing(model, checkpointing):
+        assert_same_gradients(gradients(model, sy.loss(model, examples)), expected, 1e-4)
+    # A row's last token is no input.
+    assert calls == [(1, 30 + 3 + 119), (1, 2 + 39 + 89)] * len(mixers_of(model)) * (1 + checkpointing)
+
+
+@pytest.mark.parametrize("ignores_borders", [False, True], ids=["refuses them", "ignores them"])
+def test_any_other_kernel_keeps_the_tree_with_padded_segments(ignores_borders, monkeypatch, warned):
+    model, function = tiny_checkpoint("Qwen3.5"), SCANS["Qwen3.5"][0]
+    if ignores_borders:
+        kernel = taking_packed_rows(getattr(source_of(model), function), [], heeds_borders=False)
+        monkeypatch.setattr(source_of(model), function, kernel)
+    assert (layout(model), fast_paths_for(model).packed_scans, warned) == ("tree", False, [])

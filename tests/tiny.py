@@ -154,9 +154,9 @@ def assert_same_gradients(actual, expected, tolerance):
         assert error <= tolerance, f"{name}: {error:.2e}"
 
 
-def assert_matches_dense(model, examples, tolerance=1e-5):
+def assert_matches_dense(model, examples, tolerance=1e-5, reference=None):
     """Loss and every gradient. Even in float64, transformers does norms and rotations in fp32."""
-    reference = copy.deepcopy(model).double()
+    reference = copy.deepcopy(reference or model).double()
     actual, expected = sy.loss(model, examples), dense_loss(reference, examples)
     assert abs(actual.item() - expected.item()) <= tolerance * expected.item()
     assert_same_gradients(gradients(model, actual), gradients(reference, expected), tolerance)

@@ -278,3 +278,15 @@ def split_by_rank(stream):
         rows = iter(ROWS[int(os.environ["RANK"]) :: 2])
         sy.train(tiny_model(dtype=torch.float32), tiny_tokenizer(), rows, stream=stream, max_steps=1)
     return " ".join(warnings)
+
+
+def sharded_without_the_tree():
+    """Trains a model whose check of the prefix tree ends with an exception in the middle of a forward pass."""
+
+    def refuse_the_tree(module, args, kwargs):
+        assert isinstance(kwargs["attention_mask"], torch.Tensor | None)
+
+    model = tiny_model(dtype=torch.float32)
+    model.model.layers[1].self_attn.register_forward_pre_hook(refuse_the_tree, with_kwargs=True)
+    result = sy.train(model, tiny_tokenizer(), ROWS, max_steps=2, lr=1e-3, parallel="fsdp", precision="fp32")
+    return [line[name] for line in result.history for name in ("loss", "grad_norm")]

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 # The attributes in which a module keeps its activation checkpointing function.
 TRANSFORMERS_CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
@@ -84,7 +85,9 @@ def fsdp_policy(module: Any) -> Any:
 
 
 def set_group_timeout(group: Any, timeout: timedelta) -> None:
-    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+    # The public function is new in torch 2.14, where the private one warns.
+    set_timeout = getattr(torch.distributed, "set_timeout", None) or torch.distributed.distributed_c10d._set_pg_timeout
+    set_timeout(timeout, group)
 
 
 # torch: kernels
@@ -196,8 +199,22 @@ def block_class_names(transformer: Any) -> Sequence[str]:
     return transformer._no_split_modules or ()
 
 
-def runs_hub_kernel(module: nn.Module) -> bool:
-    return "_kernel_repo" in vars(module)
+def loads_hub_kernels_by_default() -> bool:
+    """Whether `from_pretrained` would turn hub kernels on. Older versions do not, and USE_HUB_KERNELS can forbid it."""
+    from transformers import PreTrainedModel
+    from transformers.integrations import hub_kernels
+
+    return hasattr(PreTrainedModel, "reset_kernels") and hub_kernels._kernels_enabled()
+
+
+def kernel_functions(module: nn.Module) -> list[nn.Module]:
+    """Returns the holders of a module's functions that a hub kernel can replace. `modules()` does not reach them."""
+    return list(vars(module).get("_kernel_funcs", {}).values())
+
+
+HUB_KERNEL_MARK = "_kernel_repo"  # the attribute of a module whose `forward` is a hub kernel
+# The functions of `masking_utils` that read a padding mask, their first argument, to see whether it can be left out.
+MASK_SHORTCUTS = ("_ignore_causal_mask_sdpa", "_ignore_bidirectional_mask_sdpa")
 
 
 def commit_hash(config: Any) -> str | None:
@@ -234,6 +251,21 @@ def drop_mxfp4_unpacking(transformer: nn.Module) -> None:
 
 
 # Accelerate and PEFT
+
+
+LORA_CAST_METHOD = "_cast_input_dtype"  # of PEFT's layers: (x, dtype)
+
+
+def forward_attribute(module: nn.Module) -> str:
+    """Names the attribute that holds a module's computation. With a `device_map`, `forward` only moves its inputs."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def accelerate_precision(model: nn.Module) -> str | None:
+    """Returns the mixed precision in which Accelerate has wrapped the model's `forward`, if it has."""
+    from accelerate.state import AcceleratorState
+
+    return AcceleratorState._shared_state.get("_mixed_precision") if forward_before_accelerate(model) else None
 
 
 def forward_before_accelerate(model: nn.Module) -> Callable[..., Any] | None:

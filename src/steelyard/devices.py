@@ -2,14 +2,12 @@
 
 import os
 import shutil
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -18,7 +16,6 @@ from steelyard.errors import SteelyardError
 from steelyard.logging import warn_once
 
 CPU = torch.device("cpu")
-GB = 1e9
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Parts of the model types whose activations can exceed fp16's range.
 _OVERFLOWS_FP16 = ("t5", "gemma3", "gemma4", "gpt_oss", "qwen3_5", "qwen3_moe")
@@ -27,10 +24,22 @@ _gpu_kernels = ContextVar("gpu_kernels", default=False)
 
 def to_device(array: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Copies a host array to `device` without synchronising."""
-    tensor = torch.as_tensor(array, dtype=dtype)
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    tensor = torch.as_tensor(array, dtype=dtype, device=CPU)  # the user may have set another default device
+    if device.type in ("cpu", "mps", "meta"):  # which have no pinned memory
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
+    """Copies tensors of any dtypes that NumPy has to the host. It waits for their device once."""
+    device = tensors[0].device
+    as_bytes = [tensor.detach().to(device).reshape(-1).contiguous().view(torch.uint8) for tensor in tensors]
+    copies = torch.cat(as_bytes).cpu().split([len(part) for part in as_bytes])
+    # A clone starts at an address that suits any dtype.
+    return [
+        copy.clone().view(tensor.dtype).reshape(tensor.shape).numpy()
+        for copy, tensor in zip(copies, tensors, strict=True)
+    ]
 
 
 def default_device() -> torch.device:
@@ -73,46 +82,14 @@ def device_name(device: torch.device) -> str:
     return "Apple's GPU" if device.type == "mps" else torch.get_device_module(device).get_device_name(device)
 
 
-def total_memory(device: torch.device) -> int:
-    if device.type == "cpu":
-        return psutil.virtual_memory().total
-    if device.type == "mps":
-        return torch.mps.recommended_max_memory()
-    return torch.get_device_module(device).get_device_properties(device).total_memory
-
-
-def allocated_memory(device: torch.device) -> int:
-    """Returns the bytes of this process's tensors on an accelerator."""
-    if device.type == "mps":
-        return torch.mps.current_allocated_memory()
-    return torch.get_device_module(device).memory_allocated(device)
-
-
-def peak_memory(device: torch.device) -> int:
-    """Returns the most bytes that the process has held: in tensors on a GPU, and in all on the host."""
-    if device.type == "mps":
-        return torch.mps.driver_allocated_memory()  # it counts no peak, but keeps the blocks that it has used
-    if device.type != "cpu":
-        return torch.get_device_module(device).max_memory_allocated(device)
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def peak_memory_gb(device: torch.device) -> float:
-    return round(peak_memory(device) / GB, 2)
-
-
-def reset_peak_memory(device: torch.device) -> None:
-    if device.type not in ("cpu", "mps"):
-        torch.get_device_module(device).reset_peak_memory_stats(device)
-
-
 def processor() -> Mapping[str, Any]:
     """Returns the CPU's name and features. Older versions of torch give none."""
     return getattr(torch.cpu, "get_capabilities", dict)()
+
+
+def has_amd_with_mkl() -> bool:
+    """Whether matmuls run through Intel's MKL on an AMD processor, where it takes slower paths."""
+    return "AMD" in processor().get("cpu_name", "") and torch.backends.mkl.is_available()
 
 
 def has_native_bf16(device: torch.device) -> bool:
@@ -151,6 +128,15 @@ def resolve_precision(precision: str, device: torch.device, config: Any = None) 
     return precision
 
 
+def fp32_matmul_dtype(device: torch.device) -> torch.dtype:
+    """Returns the dtype whose rounding fp32 matmuls have now. TF32 has as many digits as fp16."""
+    backends = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}
+    if device.type not in backends:
+        return torch.float32
+    coarser = {"tf32": torch.float16, "bf16": torch.bfloat16}
+    return coarser.get(backends[device.type].matmul.fp32_precision, torch.float32)
+
+
 def mixed_precision(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     """Returns the autocast context for a resolved precision."""
     if precision not in HALF_DTYPES:
@@ -176,6 +162,13 @@ def fork_rng(device: torch.device) -> AbstractContextManager[Any]:
     return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
+def checkpoint_options(device: torch.device) -> dict[str, Any]:
+    """Returns the arguments for torch's activation checkpointing on a device."""
+    if device.type == "mps":
+        return {"use_reentrant": False, "context_fn": replaying_mps_rng}
+    return {"use_reentrant": False}
+
+
 def replaying_mps_rng() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
     """A checkpoint's `context_fn`, so that dropout draws alike in both passes. torch does that on all but MPS."""
     state = torch.mps.get_rng_state()
@@ -190,14 +183,6 @@ def replaying_mps_rng() -> tuple[AbstractContextManager[None], AbstractContextMa
             torch.mps.set_rng_state(later)
 
     return nullcontext(), replay()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether `error` means that memory ran out. torch has an exception class for that on accelerators only."""
-    signs = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
 def seed_torch(key: Sequence[int], device: torch.device) -> None:

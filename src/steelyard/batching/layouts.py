@@ -1,7 +1,7 @@
 """The layouts in which examples can lie in a batch: a prefix tree, padded rows, seq2seq rows, or one row alone.
 
 To add one, subclass `Layout`, list it in `LAYOUTS`, give its model inputs in `model/forward.py`, and choose it in
-`model/fast_paths.py`.
+`model/probe.py`.
 """
 
 from abc import ABC, abstractmethod
@@ -54,6 +54,10 @@ class Batch:
     targets: Targets
     tree: PrefixTree | None = None
     sources: Sources | None = None
+
+    @property
+    def has_padding(self) -> bool:
+        return not (self.mask.all() and (self.sources is None or self.sources.mask.all()))
 
 
 class Layout(ABC):

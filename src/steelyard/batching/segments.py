@@ -4,6 +4,7 @@ A convolution runs on one row in which each branch follows the last few tokens o
 segments, the stretches between two forks, each of which starts from the final state of its parent.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,17 +15,19 @@ from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.layouts import PrefixTree
 from steelyard.example import Ints
 
-_MAX_SEGMENTS = 64  # in one call, since each has a state of up to several MB
+# In one call, since each has a state of up to several MB. A kernel that takes them packed keeps fewer copies of it.
+_MAX_SEGMENTS, _MAX_PACKED_SEGMENTS = 64, 256
 
 
 @dataclass(frozen=True)
 class Segments:
-    """Segments of similar length side by side, for one call of a scan."""
+    """The segments for one call of a scan: side by side with padding, or packed one after another into one row."""
 
-    nodes: Ints  # [segments, length]; padding repeats the last node
-    mask: NDArray[np.bool_]  # [segments, length], false on padding
+    nodes: Ints  # [rows, length]; padding repeats the last node
+    mask: NDArray[np.bool_]  # [rows, length], false on padding
     parents: Ints | None  # [segments], into the final states that the level above keeps; None for roots
     keeps_states: bool  # whether any of them has children
+    offsets: Ints | None = None  # [segments + 1], where each starts in a packed row
 
 
 def convolution_row(tree: PrefixTree, history: int) -> tuple[Ints, Ints]:
@@ -37,7 +40,7 @@ def convolution_row(tree: PrefixTree, history: int) -> tuple[Ints, Ints]:
     return np.concatenate(parts), np.concatenate(places)
 
 
-def segment_levels(tree: PrefixTree, free_padding: int) -> list[list[Segments]]:
+def segment_levels(tree: PrefixTree, free_padding: int, *, packed: bool = False) -> list[list[Segments]]:
     """Cuts all nodes, the cached ones too, into segments. Those of a level have their parents in the level before.
 
     `free_padding` is as many tokens as cost less than another call.
@@ -50,12 +53,16 @@ def segment_levels(tree: PrefixTree, free_padding: int) -> list[list[Segments]]:
     state_of = np.zeros(len(starts), dtype=np.int64)
     while len(members):
         level, num_states = [], 0
-        for group in _by_length(members, lengths, free_padding):
-            offsets, last = np.arange(lengths[group[0]]), lengths[group, None] - 1
+        for group in _in_parts(members) if packed else _by_length(members, lengths, free_padding):
             keeps_states = bool(np.isin(group, parent).any())
             parents = state_of[parent[group]] if levels else None
-            nodes = starts[group, None] + np.minimum(offsets, last)
-            level.append(Segments(nodes, offsets <= last, parents, keeps_states))
+            positions, last = np.arange(lengths[group].max()), lengths[group, None] - 1
+            nodes, mask = starts[group, None] + np.minimum(positions, last), positions <= last
+            if packed:
+                offsets = np.cumsum([0, *lengths[group]])
+                level.append(Segments(nodes[mask][None], mask[mask][None], parents, keeps_states, offsets))
+            else:
+                level.append(Segments(nodes, mask, parents, keeps_states))
             if keeps_states:
                 state_of[group] = num_states + np.arange(len(group))
                 num_states += len(group)
@@ -72,6 +79,10 @@ def _cuts(tree: PrefixTree) -> tuple[Ints, Ints]:
     forks = np.flatnonzero(parent != np.arange(len(parent)) - 1)
     starts = np.unique([0, *forks, *(parent[forks] + 1)])
     return starts, parent[starts]
+
+
+def _in_parts(members: Ints) -> list[Ints]:
+    return np.array_split(members, math.ceil(len(members) / _MAX_PACKED_SEGMENTS))
 
 
 def _by_length(members: Ints, lengths: Ints, free_padding: int) -> Iterator[Ints]:

@@ -4,7 +4,8 @@ import sys
 from typing import Any
 
 from steelyard.cli.options import PlanCommand
-from steelyard.devices import GB, default_device, resolve_precision
+from steelyard.device_memory import GB
+from steelyard.devices import default_device, resolve_precision
 from steelyard.errors import SteelyardError
 from steelyard.fileio import json_line
 from steelyard.model.loading import load_config_and_tokenizer

@@ -77,6 +77,12 @@ def is_sharded(model: nn.Module) -> bool:
     return hasattr(type(model), "unshard")
 
 
+def recover_from_error(model: nn.Module) -> None:
+    """Lets a sharded model run again after an exception has ended its forward pass. Older versions of torch cannot."""
+    if is_sharded(model) and hasattr(type(model), "reset_iter_state"):
+        model.reset_iter_state()  # type: ignore[operator]
+
+
 def compute_dtype(model: nn.Module) -> torch.dtype | None:
     """Returns the dtype in which a sharded model's weights are gathered, if its mixed-precision policy has one."""
     return compat.fsdp_policy(model).param_dtype if is_sharded(model) else None

@@ -16,7 +16,8 @@ from torch import nn
 from steelyard.batching.micro_batches import micro_batches
 from steelyard.batching.targets import shift
 from steelyard.data.dataset import Examples, arrays_of, columns_of, lengths_of, place_of, select
-from steelyard.devices import HALF_DTYPES, fork_rng, input_device, mixed_precision
+from steelyard.device_memory import without_spilling
+from steelyard.devices import HALF_DTYPES, fork_rng, input_device, mixed_precision, to_host
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import ALONE, Ranks, split_by_cost
 from steelyard.errors import SteelyardError
@@ -31,6 +32,7 @@ from steelyard.model import introspect, patches
 from steelyard.model.fast_paths import fast_paths_for, faster_ops
 from steelyard.model.forward import forward_examples
 from steelyard.model.memory import check_rows, micro_batch_tokens, retry_out_of_memory
+from steelyard.model.structure import fixed_structure
 from steelyard.progress import progress_bar
 from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings
 
@@ -54,11 +56,17 @@ class TokenScores(NamedTuple):
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """Enters eval mode without gradients, then restores the modules' modes, `use_cache` and the random states."""
-    config = introspect.text_config(model)
+    config, device = introspect.text_config(model), input_device(model)
     use_cache = getattr(config, "use_cache", None)
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.no_grad(), fork_rng(input_device(model)), patches.in_mode(model, training=False):
+        with (
+            torch.no_grad(),
+            fork_rng(device),
+            without_spilling(device),
+            patches.in_mode(model, training=False),
+            fixed_structure(),
+        ):
             yield
     finally:
         random.setstate(python_state)
@@ -158,8 +166,8 @@ def _score_examples(
     model: nn.Module, examples: Examples, settings: ComputeSettings
 ) -> Iterator[tuple[int, TokenScores]]:
     """Scores one micro-batch at a time, and halves the micro-batches when memory runs out."""
-    paths = fast_paths_for(model)
     _check_precision(model, settings)
+    paths = fast_paths_for(model, settings.precision)
     rows = [paths.packing.shift(arrays_of(examples, index), index) for index in range(len(examples))]
     check_rows(model, rows)
     pending = {row.example_index: row for row in rows if len(row.target)}
@@ -171,7 +179,8 @@ def _score_examples(
         # Autocast and the patches cover the forward pass alone, and not the caller's code between two.
         with faster_ops(model, settings.precision), mixed_precision(settings.precision, device):
             batch, output = next(forwards)
-        log_odds, is_argmax = output.log_odds.cpu().double().numpy(), output.is_argmax.cpu().numpy()
+        log_odds, is_argmax = to_host([output.log_odds, output.is_argmax])
+        log_odds = log_odds.astype(np.float64)
         return {index: TokenScores(log_odds[span], is_argmax[span]) for index, span in batch.targets.by_example()}
 
     def halve() -> None:
@@ -188,7 +197,7 @@ def _score_examples(
 
     while pending:
         # Under FSDP, a rank that retried alone would fall out of step with the others' all-gathers.
-        scored = score_next() if sharded else retry_out_of_memory(score_next, halve)
+        scored = score_next() if sharded else retry_out_of_memory(score_next, halve, device)
         for index, scores in scored.items():
             del pending[index]
             yield index, scores

@@ -7,9 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+import numpy as np
 from torch import nn
 
 from steelyard.batching.layouts import LONG_ROW_SLACK, prefix_key, shared_length
+from steelyard.device_memory import trim_cache
 from steelyard.devices import has_cpu_kernels, input_device, mixed_precision, wider_than_fp16
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
@@ -54,17 +56,17 @@ class Generator:
         self.model, self.options, self.settings, self.listener = model, options, settings, listener
         self.device = input_device(model)
         if fsdp.is_sharded(model):  # every rank takes part in the check, also one without prompts
-            decoder_for(model)
+            decoder_for(model, settings.precision)
         self.max_tokens = settings.micro_batch_tokens or micro_batch_tokens(model, training=False)
         self.cache_tokens = kv_cache_tokens(model, self.max_tokens)
         self.stable_length = introspect.stable_length(model)
-        self.start = [start_token(model)] if options.seq2seq else None
+        self.start = np.array([start_token(model)]) if options.seq2seq else None
         self._batch: list[int] = []  # the one that is running
 
     @cached_property
     def choice(self) -> DecoderChoice:
         """The decoder for padded batches. It is verified only if there is such a batch."""
-        return decoder_for(self.model)
+        return decoder_for(self.model, self.settings.precision)
 
     def __call__(self, prompts: Mapping[int, Source], time_budget: float | None = None) -> None:
         """Gives the listener each prompt's output, except those that are unfinished after `time_budget` seconds."""
@@ -73,7 +75,7 @@ class Generator:
         if fsdp.is_sharded(self.model):  # the other ranks are inside a collective, so there is no retry
             generate()
         else:
-            retry_out_of_memory(generate, partial(self._halve_batches, prompts))
+            retry_out_of_memory(generate, partial(self._halve_batches, prompts), self.device)
 
     def _run_pending(self, pending: dict[int, Source], deadline: float) -> None:
         # The batch that holds the earliest row goes first, so that output in input order can start early.
@@ -105,7 +107,7 @@ class Generator:
         """Generates for one batch, and takes each row out of `pending` once it has its output."""
         sources = [pending[index] for index in batch]
         rows = [
-            RowSearch(self.start or source.tokens.tolist(), self.options, (self.settings.seed, index))
+            RowSearch(source.tokens if self.start is None else self.start, self.options, (self.settings.seed, index))
             for index, source in zip(batch, sources, strict=True)
         ]
 
@@ -115,6 +117,7 @@ class Generator:
                     del pending[index]
                     self.listener.output(index, row.output)
             self.listener.step(step)
+            trim_cache(self.device)
             if time.perf_counter() >= deadline:
                 raise _OutOfTime
 
@@ -132,7 +135,7 @@ class Generator:
         if not self.options.seq2seq and is_on("kv_cache") and not fsdp.is_sharded(self.model):
             for batch, nodes in self._trees(prompts):
                 lengths = [len(prompts[index].tokens) for index in batch]
-                if self._is_worth_a_tree(lengths, nodes) and can_decode_on_tree(self.model):
+                if self._is_worth_a_tree(lengths, nodes) and can_decode_on_tree(self.model, self.settings.precision):
                     yield batch, TreeDecoder
                     for index in batch:
                         del rest[index]

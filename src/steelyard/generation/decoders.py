@@ -16,11 +16,13 @@ from steelyard.batching.layouts import collate_sources, padded
 from steelyard.devices import input_device, to_device
 from steelyard.example import Ints, Source
 from steelyard.logging import warn_once
-from steelyard.model import introspect, unsloth
+from steelyard.model import hub_kernels, introspect, unsloth
 from steelyard.model.encoder import encoder_inputs, start_token
+from steelyard.model.first_use import verified_once
 from steelyard.model.lm_head import score_dtype
 from steelyard.model.outputs import check_length, logits_of
-from steelyard.model.verify import Mismatch, assert_same_logprobs, assert_unaffected, find_mismatch, verified_once
+from steelyard.model.padding import known_padding
+from steelyard.model.verify import Mismatch, assert_same_logprobs, assert_unaffected, find_model_mismatch
 from steelyard.settings.fast_paths import is_on
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the version of transformers, and the family
@@ -39,6 +41,7 @@ class Decoder(ABC):
         self.device, self.transformer = input_device(model), introspect.transformer_of(model)
         self.arguments = inspect.signature(type(self.transformer).forward).parameters
         self.cache: Any = None
+        self.has_padding = len({len(prompt.tokens) for prompt in prompts}) > 1
 
     @abstractmethod
     def start(self) -> Tensor:
@@ -54,7 +57,8 @@ class Decoder(ABC):
             raise Mismatch("it keeps no KV cache")
         if "logits_to_keep" in self.arguments:
             inputs["logits_to_keep"] = 1
-        output = self.model(**inputs, **{name: self.cache}, use_cache=True, return_dict=True)
+        with known_padding(self.device, self.has_padding):
+            output = self.model(**inputs, **{name: self.cache}, use_cache=True, return_dict=True)
         self.cache = next(output[name] for name in _CACHE_NAMES if name in output)
         return logits_of(self.model, output)[:, -1]
 
@@ -105,6 +109,7 @@ class Seq2SeqDecoder(Decoder):
         with ExitStack() as stack:
             for layer in introspect.layers_of(self.transformer.get_encoder()):
                 stack.enter_context(layer.register_forward_hook(lambda *_: self.on_layer()))
+            stack.enter_context(known_padding(self.device, self.has_padding))
             self.states = self._encode()
         self.prompt_of_sequence = np.arange(len(self.prompts))
         return self._step(np.full(len(self.prompts), start_token(self.model)))
@@ -236,11 +241,17 @@ def decoder_for(model: nn.Module) -> DecoderChoice:
         decoders = [SharedSourceDecoder, Seq2SeqDecoder] if is_on("shared_source") else [Seq2SeqDecoder]
     paddings = (True, False) if is_on("padded_batches") else (False,)
     fastest, *fallbacks = (DecoderChoice(decoder, can_pad) for can_pad in paddings for decoder in decoders)
-    mismatch = find_mismatch(partial(check_decoder, model, *fastest))
+    mismatch = find_model_mismatch(model, partial(check_decoder, model, *fastest))
     if not mismatch:
         return fastest
+    if hub_kernels.in_use(model):  # some run only while decoding, so that nothing has tried them before
+        with hub_kernels.suspended(model):
+            mismatch_without_kernels = find_model_mismatch(model, partial(check_decoder, model, *fastest))
+        if not mismatch_without_kernels:
+            hub_kernels.give_up(model, f"in generation, {mismatch}")
+            return fastest
     for choice in fallbacks:
-        if not find_mismatch(partial(check_decoder, model, *choice)):
+        if not find_model_mismatch(model, partial(check_decoder, model, *choice)):
             cost = "each beam copies its source" if choice.can_pad else "only prompts of one length share a batch"
             warn_once(f"{name}: {mismatch}, so {cost}.")
             return choice

@@ -1,19 +1,15 @@
 """Resolves the generation settings: the user's, over the model's generation config, over the defaults."""
 
 import math
-from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
-import torch
-import transformers
 from torch import nn
 
 from steelyard import compat
 from steelyard.data.limits import max_seq_length, stack_positions
 from steelyard.data.prompts import DEFAULT_NEW_TOKENS
-from steelyard.devices import input_device
 from steelyard.errors import SteelyardError
+from steelyard.generation.processors import Processors
 from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.preparation import as_token_list
@@ -43,7 +39,7 @@ class GenerationOptions:
 
     def __init__(self, model: nn.Module, tokenizer: Any, settings: GenerateSettings) -> None:
         transformer = introspect.transformer_of(model)
-        self.tokenizer, self.seq2seq, self._device = tokenizer, introspect.has_encoder(model), input_device(model)
+        self.tokenizer, self.seq2seq = tokenizer, introspect.has_encoder(model)
         config = transformer.generation_config.to_dict() if transformer.generation_config else {}
         config |= compat.legacy_generation_settings(transformer.config)
         given = settings.model_dump(include=set(GenerateSettings.model_fields), exclude_none=True)
@@ -63,7 +59,7 @@ class GenerationOptions:
             raise SteelyardError("do_sample and num_beams exclude each other. Set one of them.")
         if unused := [name for name in _SAMPLING if name in given and not self["do_sample"]]:
             warn_once(f"Without do_sample, {' and '.join(unused)} can have no effect.")
-        self.processors = cache(self._processors)
+        self.processors = Processors(self._values, self.eos_tokens)
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
@@ -74,48 +70,6 @@ class GenerationOptions:
         wanted = self["max_new_tokens"] or default
         room = self.positions - prompt_length + 1
         return int(min(wanted, room)) if room > 0 else wanted  # the user has allowed longer prompts
-
-    def _processors(self, prompt_length: int) -> transformers.LogitsProcessorList:
-        return transformers.LogitsProcessorList([*self._constraints(prompt_length), *self._warpers()])
-
-    def _constraints(self, prompt_length: int) -> Iterator[Any]:
-        """Yields the logits processors that apply with or without sampling, in transformers' order."""
-        eos_tokens = torch.tensor(self.eos_tokens, device=self._device)
-        if self["sequence_bias"]:
-            yield transformers.SequenceBiasLogitsProcessor(self["sequence_bias"])
-        if self["repetition_penalty"] != 1:
-            yield transformers.RepetitionPenaltyLogitsProcessor(float(self["repetition_penalty"]))
-        if self["no_repeat_ngram_size"]:
-            yield transformers.NoRepeatNGramLogitsProcessor(self["no_repeat_ngram_size"])
-        if self["bad_words_ids"]:
-            yield transformers.NoBadWordsLogitsProcessor(self["bad_words_ids"], eos_tokens if self.eos_tokens else None)
-        min_length = prompt_length + self["min_new_tokens"] if self["min_new_tokens"] else self["min_length"]
-        if min_length and self.eos_tokens:
-            yield transformers.MinLengthLogitsProcessor(min_length, eos_tokens, self._device)
-        if self["forced_bos_token_id"] is not None:
-            yield transformers.ForcedBOSTokenLogitsProcessor(self["forced_bos_token_id"])
-        if self["forced_eos_token_id"] is not None:
-            longest = prompt_length + self.max_new_tokens(prompt_length)
-            yield transformers.ForcedEOSTokenLogitsProcessor(longest, self["forced_eos_token_id"], self._device)
-        if self["suppress_tokens"]:
-            yield transformers.SuppressTokensLogitsProcessor(self["suppress_tokens"], self._device)
-        if self["begin_suppress_tokens"]:
-            begin = prompt_length + (prompt_length == 1 and self["forced_bos_token_id"] is not None)
-            yield transformers.SuppressTokensAtBeginLogitsProcessor(self["begin_suppress_tokens"], begin, self._device)
-
-    def _warpers(self) -> Iterator[Any]:
-        if self["do_sample"]:
-            yield transformers.TemperatureLogitsWarper(float(self["temperature"]))
-            if self["top_k"]:
-                yield transformers.TopKLogitsWarper(self["top_k"])
-            if self["top_p"] < 1:
-                yield transformers.TopPLogitsWarper(self["top_p"])
-            if self["min_p"]:
-                yield transformers.MinPLogitsWarper(self["min_p"])
-            if self["typical_p"] < 1:
-                yield transformers.TypicalLogitsWarper(self["typical_p"])
-        if self["renormalize_logits"]:
-            yield transformers.LogitNormalization()
 
 
 def _from_config(config: dict[str, Any], given: dict[str, Any], seq2seq: bool) -> dict[str, Any]:

@@ -1,16 +1,17 @@
 """Greedy search, sampling and beam search over one batch. Each row gets what it would get alone."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from steelyard.devices import to_device
+from steelyard.devices import to_device, to_host
+from steelyard.example import Ints
 from steelyard.generation.decoders import Decoder
 from steelyard.generation.options import GenerationOptions
+from steelyard.generation.processors import History
 
 # Taking a finished row out copies the KV cache, so that waits until this share of the batch has finished.
 _IDLE_SHARE = 1 / 8
@@ -32,7 +33,7 @@ class _Beam(NamedTuple):
 class RowSearch:
     """The search of one prompt. `prompt` is what the decoder starts from."""
 
-    def __init__(self, prompt: list[int], options: GenerationOptions, seed: Sequence[int]) -> None:
+    def __init__(self, prompt: Ints, options: GenerationOptions, seed: Sequence[int]) -> None:
         self.prompt, self.options, self.max_new_tokens = prompt, options, options.max_new_tokens(len(prompt))
         self.random = np.random.RandomState(seed) if options["do_sample"] else None
         self.beams = [_Beam([])]
@@ -109,7 +110,9 @@ def search(decoder: Decoder, logits: Tensor, rows: list[RowSearch], after_step: 
 def _candidates(logits: Tensor, rows: list[RowSearch]) -> list[list[tuple[float, int, int]]]:
     """Returns each row's candidates for `RowSearch.extend`. This is a step's one synchronisation with the device."""
     options, vocabulary = rows[0].options, logits.shape[1]
-    scores = _apply_processors(logits.float().log_softmax(-1) if options["num_beams"] > 1 else logits.float(), rows)
+    scores = logits.float().log_softmax(-1) if options["num_beams"] > 1 else logits.float()
+    histories = [History(row.prompt, beam.tokens, row.max_new_tokens) for row in rows for beam in row.beams]
+    scores = options.processors(scores, histories)
     if options["num_beams"] > 1:
         so_far = np.array([[beam.score] for row in rows for beam in row.beams], dtype=np.float32)
         scores = (scores + to_device(so_far, scores.device)).view(len(rows), -1)
@@ -125,22 +128,10 @@ def _candidates(logits: Tensor, rows: list[RowSearch]) -> list[list[tuple[float,
         best = scores.gather(1, chosen)
     else:
         best, chosen = scores.max(dim=1, keepdim=True)
-    if best[:, 0].isnan().any():
+    best_scores, indices = to_host([best, chosen])
+    if np.isnan(best_scores[:, 0]).any():
         raise FloatingPointError
     return [
         [(score, *divmod(index, vocabulary)) for score, index in zip(*row, strict=True)]
-        for row in zip(best.tolist(), chosen.tolist(), strict=True)
+        for row in zip(best_scores.tolist(), indices.tolist(), strict=True)
     ]
-
-
-def _apply_processors(scores: Tensor, rows: list[RowSearch]) -> Tensor:
-    """Applies the logits processors to the rows of one length at a time, since they would take padding for text."""
-    start, num_beams = 0, len(scores) // len(rows)
-    for (length, _), group in groupby(rows, key=lambda row: (len(row.prompt), len(row.beams[0].tokens))):
-        same = list(group)
-        span = slice(start, start + num_beams * len(same))
-        start = span.stop
-        if processors := same[0].options.processors(length):
-            sequences = np.array([row.prompt + beam.tokens for row in same for beam in row.beams])
-            scores[span] = processors(to_device(sequences, scores.device, torch.long), scores[span])
-    return scores

@@ -22,10 +22,12 @@ from steelyard.generation.decoders import Decoder, check_decoder
 from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.first_use import verified_once
 from steelyard.model.kv_cache import KVCache
+from steelyard.model.padding import known_padding
 from steelyard.model.tree_attention import TreeMask, tree_inputs
 from steelyard.model.tree_recurrence import mixers_of
-from steelyard.model.verify import find_mismatch, verified_once
+from steelyard.model.verify import find_model_mismatch
 
 # The sequences of a block read their common keys once, and waste some work on each other's.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 16, 64
@@ -61,6 +63,7 @@ class TreeDecoder(Decoder):
         self.cache.rewind()
         with (
             head.register_forward_pre_hook(lambda _, args: (args[0][:, index.to(args[0].device)], *args[1:])),
+            known_padding(self.device, has_padding=False),
             tree_inputs(self.model, batch, self.cache, make_mask) as inputs,
         ):
             tensors = {name: self._on_device(array) for name, array in inputs.items()}
@@ -95,7 +98,7 @@ class _GrowingCache(KVCache):
 class _DecodingMask(TreeMask):
     """The mask of one new token for each sequence. `attends` is `[sequences, nodes]`."""
 
-    branches = None  # flash attention takes only depth-first trees
+    has_room_for_flash = False  # which takes only depth-first trees
 
     def __init__(self, attends: NDArray[np.bool_], *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -135,7 +138,7 @@ def can_decode_on_tree(model: nn.Module) -> bool:
     """Verifies `TreeDecoder` on a model. It cannot serve recurrent layers, which need a state for each sequence."""
     if mixers_of(model) or introspect.lm_head_of(model) is None or fast_paths_for(model).packing.layout != "tree":
         return False
-    if mismatch := find_mismatch(partial(check_decoder, model, TreeDecoder, can_pad=True, shared=2)):
+    if mismatch := find_model_mismatch(model, partial(check_decoder, model, TreeDecoder, can_pad=True, shared=2)):
         name = type(introspect.transformer_of(model)).__name__
         warn_once(f"{name}: {mismatch}, so generation computes a shared prefix for each prompt.")
     return not mismatch

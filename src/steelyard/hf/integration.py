@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from steelyard.devices import HALF_DTYPES
+from steelyard.devices import HALF_DTYPES, to_host
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.running import EvalResult, run_and_write
@@ -26,23 +26,39 @@ class StepMetrics:
     """Sums one rank's shares of the objective's metrics until the Trainer logs."""
 
     def __init__(self) -> None:
-        self.steps = 0
+        self._steps = 0
         self._sums: Counter[str] = Counter()
+        # The micro-batches whose log-odds are still on the device. They are copied together, once a step.
+        self._pending: list[tuple[StepLoss, MicroBatch, Tensor, Denominators]] = []
+
+    def begin_step(self) -> None:
+        self._add_pending()
+        self._steps += 1
 
     def add(
         self, step_loss: StepLoss, micro_batch: MicroBatch, log_odds: Tensor | None, denominators: Denominators
     ) -> None:
-        shares = step_loss.metrics([], np.zeros(0), denominators)
-        if shares and log_odds is not None:  # only then is it worth waiting for the device
-            shares = step_loss.metrics([micro_batch], log_odds.cpu().double().numpy(), denominators)
-        self._sums.update(shares)
+        zeros = step_loss.metrics([], np.zeros(0), denominators)
+        self._sums.update(zeros)
+        if zeros and log_odds is not None:
+            self._pending.append((step_loss, micro_batch, log_odds, denominators))
 
     def pop(self) -> dict[str, float]:
         """Returns the means over the steps, and starts afresh. Every rank must call it."""
-        sums, steps, self._sums, self.steps = self._sums, self.steps, Counter(), 0
+        self._add_pending()
+        sums, steps = self._sums, self._steps
+        self._sums, self._steps = Counter(), 0
         if not sums:
             return {}
         return dict(zip(sums, (Ranks.present().all_reduce(list(sums.values())) / steps).tolist(), strict=True))
+
+    def _add_pending(self) -> None:
+        if not self._pending:
+            return
+        copies = to_host([log_odds for _, _, log_odds, _ in self._pending])
+        for (step_loss, micro_batch, _, denominators), log_odds in zip(self._pending, copies, strict=True):
+            self._sums.update(step_loss.metrics([micro_batch], log_odds.astype(np.float64), denominators))
+        self._pending = []
 
 
 def tokenizer_of(trainer: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 
-from steelyard.model import introspect, patches
+from steelyard.model import hub_kernels, introspect, patches
 
 
 @contextmanager
@@ -45,6 +45,19 @@ def without_neftune_and_compile(trainer: Any) -> Iterator[bool]:
         patches.replaced_attribute(dynamo, "backend", DynamoBackend.NO),
     ):
         yield compiles
+
+
+@contextmanager
+def staying_in_train_mode(model: nn.Module) -> Iterator[None]:
+    """Keeps `model.train()` from visiting every module again. The Trainer calls it before each micro-batch."""
+    hub_kernels.set_mode(model, training=True)
+    train = model.train
+
+    def train_if_needed(mode: bool = True) -> nn.Module:
+        return model if mode and model.training else train(mode)
+
+    with patches.replaced_attribute(model, "train", train_if_needed):
+        yield
 
 
 def keep_ligers_layers(args: Any) -> None:

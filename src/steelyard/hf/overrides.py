@@ -1,12 +1,13 @@
 """Checks a subclass's `compute_loss`, which is called once for each micro-batch and whose results are summed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from steelyard.devices import is_out_of_memory
+from steelyard.device_memory import is_out_of_memory
 from steelyard.errors import SteelyardError, first_line
 from steelyard.logging import warn_once
 
@@ -38,8 +39,10 @@ class _Inputs(dict[str, Any]):
         return self[key] if key in self else default  # noqa: SIM401
 
 
-def checked(override: Callable[..., Any], *, accumulates: bool) -> Callable[..., Any]:
-    """Wraps `compute_loss`, to warn of an added term that would grow with the number of micro-batches."""
+@contextmanager
+def checking(override: Callable[..., Any], *, accumulates: bool) -> Iterator[Callable[..., Any]]:
+    """Yields `compute_loss` wrapped, and warns afterwards of an added term that grows with the micro-batches."""
+    adds_a_term: list[Tensor] = []  # read at the end, so that no micro-batch waits for the device
     name = getattr(override, "__qualname__", "compute_loss").rpartition("<locals>.")[2]
 
     def compute_loss(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -54,19 +57,20 @@ def checked(override: Callable[..., Any], *, accumulates: bool) -> Callable[...,
                 f"{name} fails before it has the weighted loss ({type(error).__name__}: {first_line(error)}). A batch "
                 f"here has examples, and no tensors. {_REMEDY}"
             ) from error
-        if accumulates and not given.share_is_read and losses and _adds_a_term(total, losses[-1]):
-            warn_once(
-                f"{name} adds a term to each micro-batch, and a step sums them, so the term grows with gradient "
-                'accumulation and with the number of micro-batches. Multiply it by inputs["share"].'
-            )
+        if accumulates and not given.share_is_read and losses and total.requires_grad and losses[-1].requires_grad:
+            adds_a_term.append(_adds_a_term(total, losses[-1]))
         return total
 
-    return compute_loss
+    yield compute_loss
+    if adds_a_term and torch.stack(adds_a_term).any():
+        warn_once(
+            f"{name} adds a term to each micro-batch, and a step sums them, so the term grows with gradient "
+            'accumulation and with the number of micro-batches. Multiply it by inputs["share"].'
+        )
 
 
-def _adds_a_term(total: Tensor, loss: Tensor) -> bool:
+def _adds_a_term(total: Tensor, loss: Tensor) -> Tensor:
     """Tells `loss + term` from `factor * loss`, which is right however the step is split."""
-    if not (total.requires_grad and loss.requires_grad):
-        return False
     (factor,) = torch.autograd.grad(total, loss, retain_graph=True, materialize_grads=True)
-    return not torch.allclose(total.detach(), (factor * loss.detach()).to(total), rtol=1e-6, atol=0, equal_nan=True)
+    scaled = (factor * loss.detach()).to(total)
+    return ~torch.isclose(total.detach(), scaled, rtol=1e-6, atol=0, equal_nan=True).all()

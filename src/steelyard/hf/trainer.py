@@ -15,6 +15,7 @@ from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, speed_m
 
 from steelyard.data.dataset import Examples
 from steelyard.data.mixture import named_sets
+from steelyard.device_memory import trim_cache, without_spilling
 from steelyard.devices import HALF_DTYPES, input_device, mixed_precision
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import ALONE, Ranks
@@ -39,11 +40,13 @@ from steelyard.losses.step import (
     example_indices,
     num_dummy_micro_batches,
 )
-from steelyard.model import introspect, patches, preparation
+from steelyard.model import hub_kernels, introspect, patches, preparation
 from steelyard.model.fast_paths import faster_ops
+from steelyard.model.kernels import flash
 from steelyard.model.kernels.compiled import compiled_layers
 from steelyard.model.loss_scale import scaled_gradients, static_loss_scale
 from steelyard.model.memory import micro_batch_tokens
+from steelyard.model.structure import fixed_structure
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import EvaluateSettings
 from steelyard.settings.fast_paths import switched
@@ -134,7 +137,13 @@ class WeightedLossMixin(_Base):
         """Makes any reference pass, then calls the trainer's `train` and returns its result."""
         self.train_dataset, self._max_tokens = self._train_items(self.train_dataset), None
         self._is_prepared, self._resumed_from = False, resume_from_checkpoint
-        with self._patches, switched(self.steelyard_settings.fast_paths):
+        with (
+            self._patches,
+            switched(self.steelyard_settings.fast_paths),
+            without_spilling(self.args.device),
+            fixed_structure(),
+            flash.reporting_fallbacks(),
+        ):
             self._compiles = self._patches.enter_context(options.without_neftune_and_compile(self))
             if not self.is_fsdp_enabled:  # there only rank 0 may have the weights, until the model is sharded
                 self._prepare_data()
@@ -161,8 +170,11 @@ class WeightedLossMixin(_Base):
             batches.append(feeding.with_token_counts(feeding.without_repeats(batch, loader, self.accelerator)))
         if not batches:
             return [], 0
+        self._step_metrics.begin_step()
+        # The kernels to verify are those for training, and the Trainer sets that mode only in `training_step`.
+        if not introspect.transformer_of(self.model).training:
+            hub_kernels.set_mode(self.model_wrapped, training=True)
         losses = [self._step_loss(self.model_wrapped, batch) for batch in batches]
-        self._step_metrics.steps += 1
         names = list(losses[0].denominators)
         local = np.array([sum(step_loss.denominators[name] for step_loss in losses) for name in names], dtype=float)
         denominators = dict(zip(names, Ranks.present().all_reduce(local).tolist(), strict=True))
@@ -185,22 +197,24 @@ class WeightedLossMixin(_Base):
         longest = max((len(each.source or each.tokens) for each in inputs["examples"]), default=1)
         accumulates = len(micro_batches) > 1 or self.args.gradient_accumulation_steps > 1
         losses, tokens = [], work.denominators["tokens"]
-        for number, micro_batch in enumerate(micro_batches, start=1):
-            micro_inputs = {
-                "examples": [inputs["examples"][index] for index in example_indices(micro_batch)],
-                "share": self.args.world_size * sum(len(batch.targets.target) for batch in micro_batch) / tokens,
-                "work": replace(work, micro_batch=micro_batch, losses=[]),
-            }
-            with (
+        with (
+            options.staying_in_train_mode(model),
+            faster_ops(model, integration.precision_of(self)),
+            patches.without_dropout(model, needs_reference(self.steelyard_settings)),
+            options.neftune(model, self.args.neftune_noise_alpha, longest),
+            self._loss_scaling(tokens),
+            self._checking_override(accumulates),
+        ):
+            for number, micro_batch in enumerate(micro_batches, start=1):
+                micro_inputs = {
+                    "examples": [inputs["examples"][index] for index in example_indices(micro_batch)],
+                    "share": self.args.world_size * sum(len(batch.targets.target) for batch in micro_batch) / tokens,
+                    "work": replace(work, micro_batch=micro_batch, losses=[]),
+                }
                 # Under FSDP, a pass without synchronisation would keep whole gradients.
-                nullcontext() if is_sharded or number == len(micro_batches) else self.accelerator.no_sync(model),
-                faster_ops(model, integration.precision_of(self)),
-                patches.without_dropout(model, needs_reference(self.steelyard_settings)),
-                options.neftune(model, self.args.neftune_noise_alpha, longest),
-                self._loss_scaling(tokens),
-                self._checking_override(accumulates),
-            ):
-                losses.append(super().training_step(model, micro_inputs, int(tokens)))
+                with nullcontext() if is_sharded or number == len(micro_batches) else self.accelerator.no_sync(model):
+                    losses.append(super().training_step(model, micro_inputs, int(tokens)))
+                trim_cache(self.args.device)
         return torch.stack(losses).sum().to(self.args.device)
 
     def compute_loss(
@@ -291,8 +305,10 @@ class WeightedLossMixin(_Base):
         if getattr(self.compute_loss, "__func__", None) is WeightedLossMixin.compute_loss:
             yield
             return
-        checked = overrides.checked(self.compute_loss, accumulates=accumulates)
-        with patches.replaced_attribute(self, "compute_loss", checked):
+        with (
+            overrides.checking(self.compute_loss, accumulates=accumulates) as checked,
+            patches.replaced_attribute(self, "compute_loss", checked),
+        ):
             yield
 
     @contextmanager
@@ -347,14 +363,14 @@ class WeightedLossMixin(_Base):
     def _step_loss(self, model: nn.Module, batch: dict[str, Any]) -> StepLoss:
         settings = self._settings_with_precision()
         if settings.objective == "weighted" and not settings.anchor:
-            return StepLoss(model, checked_examples(batch["examples"]), settings)
+            return StepLoss(model, checked_examples(batch["examples"]), settings, precision=settings.precision)
         # The other objectives need the columns and groups of the training set, which an `Example` does not have.
         if not all(batch.get("members", [None])):
             raise SteelyardError(
                 "This objective takes only batches of the trainer's train_dataset, as it collates them."
             )
         self._prepare_data()
-        step_loss = StepLoss(model, self.train_dataset.arrays(batch["members"]), settings)
+        step_loss = StepLoss(model, self.train_dataset.arrays(batch["members"]), settings, precision=settings.precision)
 
         def score(examples: Examples) -> list[Floats]:
             with fsdp.in_lockstep(model, Ranks.present()):  # each rank has examples of its own

@@ -11,16 +11,17 @@ from steelyard.devices import input_device
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
 from steelyard.losses.step import StepLoss, checked_examples, dummy_loss, shifted_rows
-from steelyard.model.backward_check import check_backward
 from steelyard.model.fast_paths import fast_paths_for
 from steelyard.model.forward import forward_examples
 from steelyard.model.lm_head import score_dtype
 from steelyard.model.loss_scale import warn_if_unscaled
 from steelyard.model.memory import micro_batch_tokens
+from steelyard.model.structure import fixed_structure
 from steelyard.settings.base import parse
 from steelyard.settings.training import ObjectiveSettings
 
 
+@fixed_structure()
 def loss(
     model: nn.Module,
     examples: Iterable[Example],
@@ -62,6 +63,7 @@ def loss(
     return total
 
 
+@fixed_structure()
 def logprobs(model: nn.Module, examples: Iterable[Example]) -> list[Tensor]:
     """Returns a differentiable tensor for each example: the log-probabilities of its tokens whose weight is not 0.
 
@@ -69,8 +71,6 @@ def logprobs(model: nn.Module, examples: Iterable[Example]) -> list[Tensor]:
         examples: A list of `Example`, or what `encode` returns. Under `torch.no_grad()` any number fits in memory.
     """
     paths = fast_paths_for(model)
-    if torch.is_grad_enabled():
-        check_backward(model)
     rows = shifted_rows(model, checked_examples(examples), paths)
     dtype = score_dtype(next(model.parameters()).dtype)
     results = [torch.zeros(0, dtype=dtype, device=input_device(model))] * len(rows)

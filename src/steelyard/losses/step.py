@@ -19,7 +19,6 @@ from steelyard.logging import warn_once
 from steelyard.losses import anchor, terms
 from steelyard.losses.base import REFERENCE, Denominators, Score
 from steelyard.losses.selection import objective_class
-from steelyard.model.backward_check import check_backward
 from steelyard.model.fast_paths import fast_paths_for
 from steelyard.model.forward import FastPaths, forward_batch
 from steelyard.model.introspect import has_encoder
@@ -49,17 +48,20 @@ class StepLoss:
         examples: list[ExampleArrays],
         settings: ObjectiveSettings,
         paths: FastPaths | None = None,
+        *,
+        precision: str = "auto",
     ) -> None:
-        """Pass `paths` only for a model without weights: they go unverified, and the examples get columns of zeros."""
+        """Pass `paths` only for a model without weights: they go unverified, and the examples get columns of zeros.
+
+        `precision` is that of the autocast in which this will be called, unless it is made in that autocast too.
+        """
         objective = objective_class(settings)
         if paths is not None:
             names = (REFERENCE, *objective.columns)
             examples = [each._replace(columns=dict.fromkeys(names, np.zeros(len(each.tokens)))) for each in examples]
         if all(example.group is None for example in examples):
             examples = with_group_ids(examples, objective.group_ids(examples))
-        self.model, self.paths = model, paths or fast_paths_for(model)
-        if paths is None and torch.is_grad_enabled():
-            check_backward(model)
+        self.model, self.paths = model, paths or fast_paths_for(model, precision)
         self.objective = objective(examples, settings)
         self.denominators, self._anchor = self.objective.denominators(), settings.anchor
         if self._anchor:

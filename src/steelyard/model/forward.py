@@ -13,6 +13,7 @@ from steelyard import compat
 from steelyard.batching.layouts import Batch
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import ShiftedExample
+from steelyard.device_memory import trim_cache
 from steelyard.devices import input_device, to_device
 from steelyard.distributed import fsdp
 from steelyard.example import Ints
@@ -30,7 +31,9 @@ from steelyard.model.lm_head import (
     two_pass_head,
 )
 from steelyard.model.outputs import check_length, logits_of
+from steelyard.model.padding import known_padding
 from steelyard.model.tree_attention import tree_inputs
+from steelyard.model.tree_recurrence import packed_scans
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class FastPaths:
     head: Literal["linear", "module", "dense"] = "dense"
     transform: LogitTransform | None = None
     trim_last_mlp: bool = False
+    packed_scans: bool = False  # whether the kernel of the recurrent layers takes `cu_seqlens`
 
 
 class ForwardOutput(NamedTuple):
@@ -78,6 +82,8 @@ def forward_batch(
     if kv_cache is None:
         kv_cache = KVCache()
     with ExitStack() as stack:
+        stack.enter_context(known_padding(device, batch.has_padding))
+        stack.enter_context(packed_scans(paths.packed_scans))
         inputs = stack.enter_context(_MODEL_INPUTS[batch.input_kind](inner, batch, kv_cache))
         if paths.trim_last_mlp:
             stack.enter_context(only_at_targets(inner, batch))
@@ -99,6 +105,7 @@ def forward_examples(
     kv_cache = KVCache()
     for batch in micro_batches(rows, paths.packing, max_tokens, use_kv_cache=not torch.is_grad_enabled()):
         yield batch, forward_batch(model, batch, paths, kv_cache=kv_cache)
+        trim_cache(input_device(model))
 
 
 class _HeadHooks:

@@ -14,8 +14,11 @@ from steelyard import compat
 from steelyard.data.limits import config_of
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
+from steelyard.model.structure import found_once
 
 _TOWER_NAME = re.compile("vision|visual|audio|image|video|speech|multi_?modal|projector|connector|perceiver")
+# The classes of weights that are not quantised. FSDP's are DTensors, and those of a memory estimate are fake.
+_PLAIN_WEIGHTS = {"Parameter", "DTensor", "FakeTensor"}
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -30,11 +33,15 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def transformer_of(model: nn.Module) -> PreTrainedModel:
     """Returns the transformers model under every wrapper."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    for module in modules:
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise SteelyardError(f"Expected a transformers model, not {type(model).__name__}. Load one with sy.load.")
+    transformer = _first_transformer(model) if isinstance(model, nn.Module) else None
+    if transformer is None:
+        raise SteelyardError(f"Expected a transformers model, not {type(model).__name__}. Load one with sy.load.")
+    return transformer
+
+
+@found_once
+def _first_transformer(model: nn.Module) -> PreTrainedModel | None:
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
 def text_config(model: nn.Module) -> Any:
@@ -50,6 +57,13 @@ def data_config(model: nn.Module) -> Any:
     return config_of(transformer_of(model))
 
 
+def query_heads_per_key_head(model: nn.Module) -> int:
+    """Returns how many query heads share a key head, which is above 1 with grouped-query attention."""
+    config = text_config(model)
+    query_heads = getattr(config, "num_attention_heads", 1)
+    return query_heads // (getattr(config, "num_key_value_heads", None) or query_heads)
+
+
 def has_encoder(model: nn.Module) -> bool:
     return bool(transformer_of(model).config.is_encoder_decoder)
 
@@ -58,6 +72,7 @@ def lm_head_of(model: nn.Module) -> nn.Module | None:
     return transformer_of(model).get_output_embeddings()
 
 
+@found_once
 def layers_of(stack: nn.Module) -> list[nn.Module]:
     """Returns the transformer layers of an encoder or a decoder."""
     return [module for module in stack.modules() if isinstance(module, GradientCheckpointingLayer)]
@@ -71,12 +86,33 @@ def can_checkpoint(model: nn.Module) -> bool:
     return bool(transformer_of(model).supports_gradient_checkpointing)
 
 
+@found_once
+def checkpointable_modules(model: nn.Module) -> list[nn.Module]:
+    """Returns the modules that transformers can checkpoint, and those that torch's wrapper does checkpoint."""
+    return [
+        module
+        for module in model.modules()
+        if hasattr(module, "gradient_checkpointing") or compat.TORCH_CHECKPOINT_FUNCTION in vars(module)
+    ]
+
+
 def is_checkpointed(model: nn.Module) -> bool:
     """Whether activation checkpointing is on, through transformers or through torch."""
     return any(
-        getattr(m, "gradient_checkpointing", False) or compat.TORCH_CHECKPOINT_FUNCTION in vars(m)
-        for m in model.modules()
+        getattr(module, "gradient_checkpointing", False) or compat.TORCH_CHECKPOINT_FUNCTION in vars(module)
+        for module in checkpointable_modules(model)
     )
+
+
+@found_once
+def attention_modules(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__name__.endswith("Attention")]
+
+
+@found_once
+def lora_layers(model: nn.Module) -> list[nn.Module]:
+    """Returns PEFT's LoRA layers. They are known by their attributes, since importing PEFT would slow every start."""
+    return [module for module in model.modules() if compat.child(module, "lora_A") is not None]
 
 
 def is_untouched(module: nn.Module) -> bool:
@@ -88,8 +124,7 @@ def is_plain_linear(head: nn.Module) -> bool:
     """Whether calling `head` does nothing but multiply by its weight and add its bias."""
     if fsdp.is_sharded(head):  # which has given it hooks and a class of its own
         return type(head).__bases__[-1] is nn.Linear and "forward" not in vars(head)
-    # FSDP's weights are DTensors, and those of a memory estimate are fake.
-    plain_weight = type(head) is nn.Linear and type(head.weight).__name__ in ("Parameter", "DTensor", "FakeTensor")
+    plain_weight = type(head) is nn.Linear and type(head.weight).__name__ in _PLAIN_WEIGHTS
     return plain_weight and is_untouched(head)
 
 
@@ -172,6 +207,7 @@ def text_only_prefixes(model: nn.Module) -> tuple[str, str] | None:
     return ("model.", f"{path}.") if "language_model" in path else None
 
 
+@found_once
 def configs_in(model: nn.Module) -> list[PreTrainedConfig]:
     """Returns each config that one of the model's modules holds, once."""
     found = (vars(module).get("config") for module in model.modules())

@@ -22,9 +22,11 @@ from steelyard.distributed import fsdp
 from steelyard.example import Ints
 from steelyard.logging import warn_once
 from steelyard.model import introspect, patches
-from steelyard.model.verify import assert_close, cached, find_mismatch, model_tolerance, probing
+from steelyard.model.structure import found_once
+from steelyard.model.verify import assert_close, cached, find_model_mismatch, model_tolerance, precision_in_use, probing
 
 _GLOBAL_MASK = "global_attention_mask"
+_NUM_GLOBAL = "steelyard_num_global"
 
 
 def extra_inputs(model: nn.Module, sources: Sources) -> dict[str, Ints]:
@@ -35,21 +37,28 @@ def extra_inputs(model: nn.Module, sources: Sources) -> dict[str, Ints]:
     return {_GLOBAL_MASK: padded(masks)[0]}
 
 
-def faster_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
+def faster_forwards(model: nn.Module, precision: str) -> dict[nn.Module, Callable[..., Any]]:
     """Maps the encoder's attention modules to `attend`, once that is verified on the first of them."""
-    found = [m for m in model.modules() if type(m).__name__ == "LEDEncoderSelfAttention" and "forward" not in vars(m)]
+    found = [module for module in _encoder_attentions(model) if "forward" not in vars(module)]
     if not found or fsdp.is_sharded(model):  # a sharded layer cannot run by itself
         return {}
 
+    in_use = precision_in_use(model, precision)
+
     def verify() -> str | None:
-        with probing(model):
-            return find_mismatch(lambda: _check(model, found[0]))
+        with probing(model, in_use):
+            return find_model_mismatch(model, lambda: _check(model, found[0]))
 
     has_weights = not compat.is_fake(next(model.parameters()))
-    if has_weights and (mismatch := cached(found[0], __name__, verify)):
+    if has_weights and (mismatch := cached(found[0], (__name__, in_use), verify)):
         warn_once(f"LED: {mismatch}, so its encoder keeps transformers' attention, which is slower.")
         return {}
     return {module: partial(attend, module) for module in found}
+
+
+@found_once
+def _encoder_attentions(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__name__ == "LEDEncoderSelfAttention"]
 
 
 def narrow_mask(model: nn.Module) -> AbstractContextManager[None]:
@@ -77,7 +86,7 @@ def attend(
     radius, dropout = module.one_sided_attn_window_size, module.dropout * module.training
     is_padding, is_global = attention_mask < 0, attention_mask > 0
     # Each row's global tokens, padded with others that `is_real` masks.
-    num_global = int(is_global.sum(dim=1).max())
+    num_global = _most_global_tokens(attention_mask)
     global_positions = is_global.int().argsort(dim=1, descending=True, stable=True)[:, :num_global]
     is_real = is_global.gather(1, global_positions)
     index = global_positions[..., None].expand(-1, -1, hidden_states.shape[2])
@@ -106,6 +115,13 @@ def attend(
         global_output = attention(module.query_global(hidden_states.gather(1, index)), *key_value, ~is_padding[:, None])
         output = output.scatter(1, index, torch.where(is_real[..., None], global_output, output.gather(1, index)))
     return (output,)
+
+
+def _most_global_tokens(attention_mask: Tensor) -> int:
+    """Counts those of the row that has most. That waits for the device, so the count is kept for the other layers."""
+    if _NUM_GLOBAL not in vars(attention_mask):
+        vars(attention_mask)[_NUM_GLOBAL] = int((attention_mask > 0).sum(dim=1).max())
+    return vars(attention_mask)[_NUM_GLOBAL]
 
 
 def _check(model: nn.Module, module: Any) -> None:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelyard import compat
-from steelyard.devices import has_cpu_kernels
+from steelyard.devices import fp32_matmul_dtype, has_cpu_kernels
 from steelyard.logging import cache_with_warnings
 from steelyard.model.unsloth import torch_checkpoint
 from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
@@ -82,7 +82,7 @@ def linear_head(
 def uses_triton(device: torch.device, dtype: torch.dtype, biased: bool, capped: bool) -> bool:
     """Whether a linear head's softmax is the Triton kernel: it is switched on, and verified for such a head."""
     is_possible = is_on("triton_softmax") and device.type == "cuda" and dtype in _FUSED_DTYPES
-    return is_possible and _verify_fused_softmax(device, dtype, biased, capped)
+    return is_possible and _verify_fused_softmax(device, dtype, biased, capped, fp32_matmul_dtype(device))
 
 
 def two_pass_head(
@@ -227,7 +227,9 @@ def _fused_softmax_in_place(
 
 
 @cache_with_warnings
-def _verify_fused_softmax(device: torch.device, dtype: torch.dtype, biased: bool, capped: bool) -> bool:
+def _verify_fused_softmax(
+    device: torch.device, dtype: torch.dtype, biased: bool, capped: bool, fp32_matmuls: torch.dtype = torch.float32
+) -> bool:
     """Verifies the Triton softmax, on a vocabulary that is odd and takes the kernel several blocks."""
 
     def results(use_triton: bool) -> list[Tensor]:
@@ -251,7 +253,8 @@ def _verify_fused_softmax(device: torch.device, dtype: torch.dtype, biased: bool
         return [log_odds, *torch.autograd.grad(loss, (hidden, weight, bias)[: 2 + biased])]
 
     def check() -> None:
-        assert_close(results(use_triton=True), results(use_triton=False), KERNEL_TOLERANCE[dtype])
+        tolerance = KERNEL_TOLERANCE[fp32_matmuls if dtype == torch.float32 else dtype]
+        assert_close(results(use_triton=True), results(use_triton=False), tolerance)
 
     return verify_kernel("the fused softmax", check, device)
 

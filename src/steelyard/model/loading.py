@@ -21,7 +21,8 @@ from transformers import (
 )
 from transformers.models.auto import modeling_auto
 
-from steelyard.devices import HALF_DTYPES, default_device, device_name, is_out_of_memory, lacks_bf16, resolve_precision
+from steelyard.device_memory import is_out_of_memory
+from steelyard.devices import HALF_DTYPES, default_device, device_name, lacks_bf16, resolve_precision
 from steelyard.distributed.process_group import Ranks, set_local_gpu
 from steelyard.distributed.sharded_loading import load_in_shards
 from steelyard.errors import SteelyardError, first_line

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from steelyard import compat
-from steelyard.devices import is_out_of_memory
+from steelyard.device_memory import is_out_of_memory
 from steelyard.errors import SteelyardError, counted, first_line
 from steelyard.logging import warn_once
 from steelyard.model import introspect

@@ -4,14 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import torch
 from torch import nn
 
 from steelyard.batching.targets import ShiftedExample
 from steelyard.data.limits import max_seq_length, stack_positions
-from steelyard.devices import allocated_memory, has_cpu_kernels, input_device, is_out_of_memory, total_memory
+from steelyard.device_memory import allocated_memory, available_memory, empty_cache, is_out_of_memory, usable_memory
+from steelyard.devices import has_cpu_kernels, input_device
 from steelyard.errors import SteelyardError
 from steelyard.model import introspect
 from steelyard.model.kernels import cpu_packed_t5
+from steelyard.model.structure import found_once
 from steelyard.model.tree_attention import obstacle_to_tree
 
 Result = TypeVar("Result")
@@ -22,7 +25,7 @@ HEAD_BYTES = 3 * 2**29  # the most that the chunked head takes on a GPU
 _HOST_BYTES = 2**30  # for the activations of one micro-batch, or for the KV cache of one batch
 
 
-def retry_out_of_memory(work: Callable[[], Result], shrink: Callable[[], None]) -> Result:
+def retry_out_of_memory(work: Callable[[], Result], shrink: Callable[[], None], device: torch.device) -> Result:
     """Calls `work` until it fits. `shrink` is called after each failure, and raises if the work can get no smaller."""
     while True:
         try:
@@ -31,6 +34,7 @@ def retry_out_of_memory(work: Callable[[], Result], shrink: Callable[[], None]) 
             if not is_out_of_memory(error):
                 raise
         shrink()  # outside the handler, whose traceback keeps the failed attempt's tensors alive
+        empty_cache(device)
 
 
 def check_rows(model: nn.Module, rows: Sequence[ShiftedExample]) -> None:
@@ -72,17 +76,13 @@ def check_rows(model: nn.Module, rows: Sequence[ShiftedExample]) -> None:
             )
 
 
+@found_once
 def _position_table_size(model: nn.Module) -> int | None:
     """Returns the hard limit of a model with learned positions. Other models only get worse past their length."""
     length = getattr(introspect.text_config(model), "max_position_embeddings", None)
     tables = (name for name, module in model.named_modules() if isinstance(module, nn.Embedding))
     learned = any(name.endswith(("wpe", "embed_positions", "position_embeddings")) for name in tables)
     return length if learned else None
-
-
-def usable_memory(total: float) -> float:
-    """Returns what is left of a device's bytes for tensors, after its driver's share and the allocator's gaps."""
-    return max(0.92 * total - 0.6e9, 0.5 * total)
 
 
 def micro_batch_tokens(model: nn.Module, *, training: bool, checkpointing: bool = False) -> int:
@@ -95,7 +95,7 @@ def micro_batch_tokens(model: nn.Module, *, training: bool, checkpointing: bool 
     if training:
         # A trained parameter has an fp32 gradient, two moments and a half-precision copy.
         held = sum(p.nbytes + 14 * p.numel() * p.requires_grad for p in model.parameters())
-    budget = usable_memory(total_memory(device)) - held - HEAD_BYTES
+    budget = usable_memory(available_memory(device)) - held - HEAD_BYTES
     # A power of two is the same from run to run, though what is allocated differs a little.
     return min(power_of_two(max(budget / token_bytes, _MIN_TOKENS)), MAX_GPU_TOKENS)
 
@@ -127,9 +127,10 @@ def kv_cache_tokens(model: nn.Module, max_tokens: int) -> int:
     device, config = input_device(model), introspect.text_config(model)
     budget = _HOST_BYTES
     if device.type != "cpu":  # a third, since reordering beams copies the cache and the forward pass needs room
-        budget = power_of_two(max((usable_memory(total_memory(device)) - allocated_memory(device)) / 3, 2**28))
+        budget = power_of_two(max((usable_memory(available_memory(device)) - allocated_memory(device)) / 3, 2**28))
     heads = getattr(config, "num_attention_heads", 1)
-    kv_size = getattr(config, "hidden_size", 4096) * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    head_size = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 4096) // heads
+    kv_size = head_size * heads // introspect.query_heads_per_key_head(model)
     value_bytes = 4 if device.type == "cpu" else next(model.parameters()).dtype.itemsize
     return min(32 * max_tokens, budget // (2 * kv_size * getattr(config, "num_hidden_layers", 32) * value_bytes))
 

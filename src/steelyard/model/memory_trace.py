@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from steelyard import compat
 from steelyard.devices import has_cpu_kernels, with_gpu_kernels
@@ -43,15 +44,18 @@ def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
 
 
 @contextmanager
-def like_a_gpu(*, has_flash: bool = False) -> Iterator[None]:
+def like_a_gpu(*, has_flash: bool = False, keeps_scores: bool = False) -> Iterator[None]:
     """Temporarily makes this thread's work on a CPU keep the tensors that it would keep on a GPU.
 
-    Flash attention has no CPU kernel, so `has_flash` is for fake tensors alone.
+    Flash attention has no CPU kernel, so `has_flash` is for fake tensors alone. `keeps_scores` is for a GPU whose
+    fused attention has no backward pass, so that training takes the plain one.
     """
     with ExitStack() as stack:
         stack.enter_context(with_gpu_kernels())
         for name, stand_in in _STAND_INS.items():
             stack.enter_context(patches.shared_wrapper(F, name, _on_cpu(stand_in)))
+        if keeps_scores:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         if has_flash:
             stack.enter_context(patches.shared_wrapper(flash, "has_flash", _has_flash))
         yield
@@ -80,7 +84,7 @@ def _attention(
     dropout_p: float = 0.0,
     **options: Any,
 ) -> Tensor:
-    """Leaves out what would make a CPU keep all scores, which a GPU's kernels never do."""
+    """Leaves out what would make a CPU keep all scores, which a GPU's fused kernels never do."""
     size, extra = value.shape[-1], query.shape[-1] - value.shape[-1]
     value = F.pad(value, (0, extra)) if extra > 0 else value
     return original(query, key, value, None if attn_mask is None else attn_mask.detach(), **options)[..., :size]

@@ -8,11 +8,13 @@
 | No dropout                     | `without_dropout`                         | Training with a reference model         |
 | No autocast from Accelerate    | `without_accelerate_autocast`             | Verification; evaluation in a `Trainer` |
 | Fused GELU                     | `fast_paths.faster_ops`                   | Training steps, evaluation, generation  |
+| No casts of LoRA's inputs      | `fast_paths.faster_ops`                   | The same, in half precision             |
 | Fused LoRA                     | `fast_paths.faster_ops`                   | The same, on a CPU                      |
 | Linear layers for few rows     | `fast_paths.faster_ops`                   | Generation on AMD's CPUs                |
 | LED's attention and its mask   | `fast_paths.faster_ops`                   | Any of these, for LED                   |
 | Compiled decoder layers        | `kernels.compiled.compiled_layers`        | `train` on a GPU                        |
 | Hooks that replace the LM head | `forward.forward_batch`                   | Each forward pass                       |
+| Masks that are not read back   | `padding.known_padding`                   | The same, on a GPU, in transformers     |
 | Tree attention                 | `tree_attention.tree_inputs`              | Each forward pass on a prefix tree      |
 | A larger `max_seq_length`      | `unsloth.allowing_length`                 | The same, under Unsloth                 |
 | Convolutions and scans         | `tree_recurrence.TreeRecurrence.patched`  | The same, in a hybrid's Python module   |
@@ -24,17 +26,18 @@
 | Beams as queries               | `generation.decoders.SharedSourceDecoder` | Each step of a seq2seq beam search      |
 | Progress hooks on the encoder  | `generation.decoders.Seq2SeqDecoder`      | The start of seq2seq generation         |
 | Stand-ins for a GPU's kernels  | `memory_trace.like_a_gpu`                 | Estimating memory, in torch's modules   |
-| Hooks that inject values       | `fast_paths._Probe`, `backward_check`     | Verification                            |
+| Hooks that inject values       | `probe.Probe`, `kernel_check`             | Verification                            |
 | Generation settings set aside  | `saving.save`                             | Saving                                  |
 | Noise on the embeddings        | `hf.options.neftune`                      | A `Trainer`'s steps, with NEFTune       |
+| No second call of `train`      | `hf.options.staying_in_train_mode`        | A `Trainer`'s micro-batches             |
 | Shards marked for loading      | `compat.before_weights_are_read`          | Loading under FSDP, in transformers     |
 | Saving as an adapter           | `lora.save_pretrained`                    | Saving                                  |
 | The config's weight tying      | `lora.resize_embeddings`                  | Adding tokens                           |
 
 These changes are permanent: LoRA layers and added tokens (`lora.apply_lora`, `lora.link_to_adapter`), stop tokens
 (`preparation.add_stop_tokens`), FSDP's shards (`fsdp.shard`), `quantisation.prevent_repacking`,
-`preparation.cast_frozen_to_fp16`, and the end of hub kernels that cannot be loaded or have no backward pass
-(`hub_kernels.turn_off`).
+`preparation.cast_frozen_to_fp16`, and the end of hub kernels that cannot be loaded or fail verification
+(`hub_kernels.give_up`).
 """
 
 from collections import Counter
@@ -45,14 +48,16 @@ from threading import Lock
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from steelyard import compat
-from steelyard.devices import HALF_DTYPES, input_device, replaying_mps_rng
+from steelyard.devices import HALF_DTYPES, checkpoint_options, input_device
 from steelyard.errors import SteelyardError
 from steelyard.model import hub_kernels, introspect
 from steelyard.model.quantisation import prevent_repacking
+from steelyard.model.structure import found_once
 
 _wrappers_lock = Lock()
 _wrapper_users: Counter[tuple[ModuleType, str]] = Counter()
@@ -85,7 +90,7 @@ def also_in_backward(model: nn.Module, patch: Callable[[], AbstractContextManage
 
     with ExitStack() as stack:
         stack.enter_context(patch())
-        for module in model.modules():
+        for module in introspect.checkpointable_modules(model):
             for name in (compat.TRANSFORMERS_CHECKPOINT_FUNCTION, compat.TORCH_CHECKPOINT_FUNCTION):
                 if name in vars(module):
                     checkpoint = partial(checkpoint_patched, vars(module)[name])
@@ -149,12 +154,42 @@ def in_mode(model: nn.Module, *, training: bool, keep_kernels: bool = False) -> 
 def without_dropout(model: nn.Module, enabled: bool) -> Iterator[None]:
     """Temporarily sets every dropout rate to 0. Eval mode would also turn activation checkpointing off."""
     with ExitStack() as stack:
-        for module in model.modules() if enabled else ():
-            for name, value in list(vars(module).items()):
-                is_rate = name == "p" if isinstance(module, nn.Dropout) else "drop" in name
-                if is_rate and isinstance(value, float):
-                    stack.enter_context(replaced_attribute(module, name, 0.0))
+        for module, name in _dropout_rates(model) if enabled else ():
+            stack.enter_context(replaced_attribute(module, name, 0.0))
         yield
+
+
+@found_once
+def _dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Returns each module that holds a dropout rate, with the name of that attribute."""
+    rates = []
+    for module in model.modules():
+        for name, value in vars(module).items():
+            is_rate = name == "p" if isinstance(module, nn.Dropout) else "drop" in name
+            if is_rate and isinstance(value, float):
+                rates.append((module, name))
+    return rates
+
+
+@contextmanager
+def without_lora_casts(model: nn.Module) -> Iterator[None]:
+    """Temporarily keeps PEFT from casting each LoRA layer's input to fp32 where autocast would cast it back."""
+    layers = [vars(layer) for layer in introspect.lora_layers(model)]
+    patched = [attributes for attributes in layers if compat.LORA_CAST_METHOD not in attributes]
+    for attributes in patched:
+        attributes[compat.LORA_CAST_METHOD] = _cast_outside_autocast
+    try:
+        yield
+    finally:
+        for attributes in patched:
+            del attributes[compat.LORA_CAST_METHOD]
+
+
+def _cast_outside_autocast(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    # PEFT's own switch would also reach the layers around which a model turns autocast off, such as routers.
+    if x is None or (torch.is_autocast_enabled(x.device.type) and dtype != torch.float64):
+        return x
+    return x.to(dtype)
 
 
 @contextmanager
@@ -198,10 +233,7 @@ def activation_checkpointing(model: nn.Module, enabled: bool) -> Iterator[None]:
         raise SteelyardError(f"activation_checkpointing: {type(transformer).__name__} has none. Turn it off.")
     # The methods were renamed between the supported versions of transformers.
     kind = "activation" if hasattr(transformer, "activation_checkpointing_enable") else "gradient"
-    options: dict[str, Any] = {"use_reentrant": False}
-    if input_device(model).type == "mps":
-        options["context_fn"] = replaying_mps_rng
-    getattr(transformer, f"{kind}_checkpointing_enable")(options)
+    getattr(transformer, f"{kind}_checkpointing_enable")(checkpoint_options(input_device(model)))
     try:
         yield
     finally:

@@ -24,7 +24,7 @@ from steelyard.batching.layouts import Batch, PrefixTree
 from steelyard.devices import has_cpu_kernels, to_device, without_cudnn_attention
 from steelyard.example import Ints
 from steelyard.model import introspect, patches, unsloth
-from steelyard.model.kernels import flash
+from steelyard.model.kernels import block_attention, flash
 from steelyard.model.kv_cache import KVCache
 from steelyard.model.outputs import check_length
 from steelyard.model.tree_recurrence import TreeRecurrence, has_unknown_mixers
@@ -44,12 +44,14 @@ class TreeMask:
         self,
         tree: PrefixTree,
         kv_cache: KVCache,
+        query_heads_per_key_head: int,
         device: torch.device,
         window: int | None,
         local_rule: Callable[..., Tensor],
     ) -> None:
         self.tree, self.device, self.window, self.local_rule = tree, device, window, local_rule
-        self.kv_cache = kv_cache
+        self.kv_cache, self.query_heads_per_key_head = kv_cache, query_heads_per_key_head
+        self.was_too_large_for_flash = False  # for a layer that flash attention would otherwise have served
         self._biases: dict[tuple[int, torch.dtype, int], Tensor] = {}
 
     def __getitem__(self, index: Any) -> "TreeMask":
@@ -64,9 +66,16 @@ class TreeMask:
         return attention_blocks(self.tree, size, self.window)
 
     @cached_property
+    def has_room_for_flash(self) -> bool:
+        # On an accelerator a block repeats its keys for each query head, and flash attention does not.
+        return flash.has_room(
+            self.tree, lambda: self.query_heads_per_key_head * sum(len(block.keys) for block in self.blocks)
+        )
+
+    @cached_property
     def branches(self) -> flash.Branches | None:
         """The mask as flash attention takes it, or None if it cannot."""
-        if not flash.has_flash(self.device):
+        if not flash.has_flash(self.device) or not self.has_room_for_flash:
             return None
         if self.window is None or self._is_sliding_window(self.window):
             return flash.branches_of(self.tree, self.window, self.device)
@@ -158,14 +167,21 @@ def tree_inputs(
         with compat.attention_implementation(configs, _NAME), recurrence.patched():
             yield
 
+    masks: list[TreeMask] = []
+
+    def new_mask(*arguments: Any) -> TreeMask:
+        masks.append(make_mask(tree, kv_cache, introspect.query_heads_per_key_head(model), *arguments))
+        return masks[-1]
+
     with ExitStack() as stack:
-        stack.callback(_current.reset, _current.set(partial(make_mask, tree, kv_cache)))
+        stack.callback(_current.reset, _current.set(new_mask))
         stack.enter_context(patches.also_in_backward(model, on_tree))
         stack.enter_context(unsloth.allowing_length(model, batch.tokens.shape[1]))
         # Without a mask, transformers would synchronise with the device to see whether the position ids restart.
         positions = tree.depth[None, tree.num_cached :]
         yield {"input_ids": batch.tokens, "attention_mask": batch.mask, "position_ids": positions}
         recurrence.check_calls()
+        flash.record_micro_batch(had_room=not any(mask.was_too_large_for_flash for mask in masks))
 
 
 def _make_mask(
@@ -201,9 +217,10 @@ def _attend(
     check_length(query.shape[2], len(mask.tree.depth) - mask.tree.num_cached, is_tree=True)
     key, value = mask.kv_cache.extend(mask.tree, (key, value), dim=2)
     # A model that is spread over several GPUs has its mask on the first.
-    branches = mask.branches if is_plain and query.device == mask.device else None
-    if branches is not None and flash.supports(query, key, value):
-        return flash.attend(query, key, value, branches, scale), None
+    if is_plain and query.device == mask.device and flash.has_flash(mask.device) and flash.supports(query, key, value):
+        if mask.branches is not None:
+            return flash.attend(query, key, value, mask.branches, scale), None
+        mask.was_too_large_for_flash = not mask.has_room_for_flash
     return _attend_in_blocks(query, key, value, mask, scale, dropout, softcap, s_aux), None
 
 
@@ -221,16 +238,18 @@ def _attend_in_blocks(
     dtype, num_sinks = _attention_dtype(value), int(sinks is not None)
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     parts = zip(mask.split_queries(query), mask.split_keys(key), mask.split_keys(value), strict=True)
-    attend_block = (
-        partial(_attend_block, softcap=softcap) if sinks is None else partial(_attend_with_sinks, sinks=sinks)
-    )
+    attend_block: Callable[..., Tensor] = block_attention.attend
+    if softcap is not None:
+        attend_block = partial(block_attention.attend_with_softcap, softcap=softcap)
+    elif sinks is not None:
+        attend_block = partial(block_attention.attend_with_sinks, sinks=sinks)
     outputs = []
     with torch.autocast(device, enabled=False), without_cudnn_attention(query.device):
         for index, (block_query, block_key, block_value) in enumerate(parts):
             attend = partial(attend_block, key=block_key, value=block_value, scale=scale, dropout=dropout)
-            if mask.blocks[index].causal and softcap is None:
+            if mask.blocks[index].causal:
                 output = attend(block_query, bias=None)
-            elif (bias := mask.reversed_causal_bias(index, query, num_sinks)) is not None:
+            elif softcap is None and (bias := mask.reversed_causal_bias(index, query, num_sinks)) is not None:
                 output = attend(block_query.flip(2), bias=bias).flip(2)
             else:
                 output = attend(block_query, bias=mask.bias(index, query, num_sinks))
@@ -241,40 +260,3 @@ def _attend_in_blocks(
 def _attention_dtype(value: Tensor) -> torch.dtype:
     """Returns fp32 on a CPU, where attention is slower in half precision, by far in the backward pass."""
     return torch.promote_types(value.dtype, torch.float32) if has_cpu_kernels(value.device) else value.dtype
-
-
-def _attend_block(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float, dropout: float, softcap: float | None
-) -> Tensor:
-    groups = query.shape[1] // key.shape[1]
-    # Accelerators' fast kernels take grouped heads only in some cases, and fall back to the slowest one.
-    if groups > 1 and (softcap is not None or not has_cpu_kernels(query.device)):
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-    if softcap is None:
-        grouped = query.shape[1] != key.shape[1]
-        return F.scaled_dot_product_attention(
-            query, key, value, bias, dropout, is_causal=bias is None, scale=scale, enable_gqa=grouped
-        )
-    assert bias is not None
-    scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + bias
-    attention = scores.softmax(dim=-1, dtype=torch.promote_types(scores.dtype, torch.float32))
-    return F.dropout(attention.to(value.dtype), dropout) @ value
-
-
-def _attend_with_sinks(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float, dropout: float, sinks: Tensor
-) -> Tensor:
-    """Attends with each head's sink as a first key whose value is 0.
-
-    A further dimension of the heads carries the sink's logit. As a part of the mask it would need a gradient there,
-    which only the slowest kernel has.
-    """
-    size, num_queries = value.shape[-1], query.shape[2]
-    extra = 8  # kernels want a multiple of this
-    sink_logits = F.pad((sinks / scale).to(query)[None, :, None, None], (0, extra - 1))
-    query = torch.cat([query, sink_logits.expand(-1, -1, num_queries, -1)], dim=-1)
-    key, value = (F.pad(tensor, (0, extra, 1, 0)) for tensor in (key, value))
-    key[:, :, 0, -extra] = 1
-    if bias is None:  # a causal mask needs a query for each key
-        query = F.pad(query, (0, 0, 1, 0))
-    return _attend_block(query, key, value, bias, scale, dropout, None)[:, :, -num_queries:, :size]

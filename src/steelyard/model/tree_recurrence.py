@@ -8,7 +8,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from types import ModuleType
@@ -22,14 +22,17 @@ from torch import Tensor, nn
 from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.layouts import PrefixTree
 from steelyard.batching.segments import Segments, convolution_row, segment_levels
-from steelyard.devices import has_cpu_kernels, to_device
+from steelyard.devices import CPU, has_cpu_kernels, to_device
 from steelyard.example import Ints
+from steelyard.logging import temporarily
 from steelyard.model import introspect, patches
 from steelyard.model.kv_cache import KVCache
-from steelyard.model.verify import SCAN_TOLERANCE, Mismatch, assert_close, with_gradients
+from steelyard.model.structure import found_once
+from steelyard.model.verify import SCAN_TOLERANCE, Mismatch, assert_close, find_mismatch, with_gradients
 
-# Takes inputs `[rows, length, ...]`, the rows' initial states, and whether to return their final ones.
-Scan = Callable[[Sequence[Tensor], Tensor | None, bool], tuple[Tensor, Tensor | None]]
+# Takes inputs `[rows, length, ...]`, the segments' initial states, whether to return their final ones, and the
+# arguments that tell where the segments of a packed row start.
+Scan = Callable[[Sequence[Tensor], Tensor | None, bool, dict[str, Tensor]], tuple[Tensor, Tensor | None]]
 
 _CONVOLUTION, _MAMBA2 = "causal_conv1d_fn", "mamba2_chunk_scan"
 _DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
@@ -37,9 +40,11 @@ _FUSED_MAMBA2 = "mamba2_split_conv1d_scan_combined"
 _LAYERS_WITHOUT_STATE = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
 _CPU_FREE_PADDING, _ACCELERATOR_FREE_PADDING = 4, 64
 _current: ContextVar["TreeRecurrence | None"] = ContextVar("recurrence", default=None)
-_checking = ContextVar("checking", default=False)
+_packed_outcomes: ContextVar[list[bool] | None] = ContextVar("packed_outcomes", default=None)  # set while checking
+_packed = ContextVar("packed", default=False)
 
 
+@found_once
 def mixers_of(model: nn.Module) -> list[nn.Module]:
     """Returns the decoder's modules that have a convolution. Those with a decay, `A_log`, also have a scan."""
     modules = introspect.transformer_of(model).get_decoder().modules()
@@ -56,14 +61,17 @@ def has_unknown_mixers(model: nn.Module) -> bool:
     return sum(kind not in _LAYERS_WITHOUT_STATE for kind in layer_types) > len(mixers)
 
 
-@contextmanager
-def checking_scans() -> Iterator[None]:
-    """Makes each forward pass inside compare its first scan, with gradients, against the scan of each whole path."""
-    token = _checking.set(True)
-    try:
-        yield
-    finally:
-        _checking.reset(token)
+def checking_scans(packed_outcomes: list[bool]) -> AbstractContextManager[None]:
+    """Makes each forward pass inside compare its first scan, with gradients, against the scan of each whole path.
+
+    Whether that scan is right on packed rows too is added to `packed_outcomes`. transformers' own code refuses them.
+    """
+    return temporarily(_packed_outcomes, packed_outcomes)
+
+
+def packed_scans(enabled: bool) -> AbstractContextManager[None]:
+    """Makes each forward pass inside give a level's segments to the scan as one row, with `cu_seqlens`."""
+    return temporarily(_packed, enabled)
 
 
 class TreeRecurrence:
@@ -71,6 +79,7 @@ class TreeRecurrence:
 
     def __init__(self, model: nn.Module, tree: PrefixTree, kv_cache: KVCache) -> None:
         self.mixers, self.tree, self.kv_cache = mixers_of(model), tree, kv_cache
+        self._is_packed = _packed.get()  # a checkpointed layer runs again after that context has ended
         self._calls: Counter[str] = Counter()
         self._plans: dict[torch.device, _ScanPlan] = {}
         self._rows: dict[tuple[int, torch.device], list[Tensor]] = {}
@@ -109,25 +118,31 @@ class TreeRecurrence:
         self._calls["scan"] += 1
         inputs, device = self.kv_cache.extend(self.tree, [*values, *gates], dim=1), values[0].device
         if device not in self._plans:
-            self._plans[device] = _ScanPlan(self.tree, device)
+            self._plans[device] = _ScanPlan(self.tree, device, packed=self._is_packed)
         on_tree = partial(self._plans[device].run, scan, len(gates))
-        if _checking.get() and self._calls["scan"] == 1:
-            _compare_with_gradients(on_tree, partial(_scan_each_path, scan, self.tree), inputs)
+        if (outcomes := _packed_outcomes.get()) is not None and self._calls["scan"] == 1:
+            each_path = partial(_scan_each_path, scan, self.tree)
+            _compare_with_gradients(on_tree, each_path, inputs)
+            packed = partial(_ScanPlan(self.tree, device, packed=True).run, scan, len(gates))
+            outcomes.append(not find_mismatch(partial(_compare_with_gradients, packed, each_path, inputs)))
         return on_tree(inputs)
 
 
 class _ScanPlan:
     """A tree's segments as indices on a device, which serve all layers."""
 
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+    def __init__(self, tree: PrefixTree, device: torch.device, *, packed: bool) -> None:
         self.device = device
-        self.levels = segment_levels(tree, _CPU_FREE_PADDING if has_cpu_kernels(device) else _ACCELERATOR_FREE_PADDING)
+        free_padding = _CPU_FREE_PADDING if has_cpu_kernels(device) else _ACCELERATOR_FREE_PADDING
+        self.levels = segment_levels(tree, free_padding, packed=packed)
         self.groups = [group for level in self.levels for group in level]
         nodes = np.concatenate([group.nodes.ravel() for group in self.groups])
         mask = np.concatenate([group.mask.ravel() for group in self.groups])
         place_of_node = np.flatnonzero(mask)[np.argsort(nodes[mask])]
         self.nodes, self.padding = to_device(nodes, device), to_device(np.flatnonzero(~mask), device)
         self.places = to_device(place_of_node[tree.num_cached :], device)
+        # FLA keeps what it derives from these for as long as it is given the same tensors, as all layers do here.
+        self.borders = [self._borders_of(group) for group in self.groups]
 
     def run(self, scan: Scan, num_gates: int, inputs: Sequence[Tensor]) -> Tensor:
         """Scans `inputs`, each `[1, nodes, ...]`, level by level, starting each segment from its parent's state."""
@@ -136,17 +151,25 @@ class _ScanPlan:
         for gate in gathered[-num_gates:]:
             gate.index_fill_(0, self.padding, 0)
         by_group = zip(*(tensor.split([group.nodes.size for group in self.groups]) for tensor in gathered), strict=True)
+        borders = iter(self.borders)
         outputs, parent_states = [], None
         for level in self.levels:
             states = []
             for group in level:
                 rows = [tensor.unflatten(0, group.nodes.shape) for tensor in next(by_group)]
-                output, state = scan(rows, self._initial_states(group, parent_states), group.keeps_states)
+                initial_states = self._initial_states(group, parent_states)
+                output, state = scan(rows, initial_states, group.keeps_states, next(borders))
                 outputs.append(output.flatten(0, 1))
                 if state is not None:
                     states.append(state)
             parent_states = torch.cat(states) if states else None
         return torch.cat(outputs).index_select(0, self.places)[None]
+
+    def _borders_of(self, group: Segments) -> dict[str, Tensor]:
+        if group.offsets is None:
+            return {}
+        # The copy on the host saves the kernel from waiting for the one on the device.
+        return {"cu_seqlens": to_device(group.offsets, self.device), "cu_seqlens_cpu": to_device(group.offsets, CPU)}
 
     def _initial_states(self, group: Segments, parent_states: Tensor | None) -> Tensor | None:
         if group.parents is None or parent_states is None:
@@ -159,7 +182,7 @@ def _scan_each_path(scan: Scan, tree: PrefixTree, inputs: Sequence[Tensor]) -> T
     outputs = []
     lengths: Ints = np.diff(branch_offsets(tree))
     for path, length in zip(branch_paths(tree), lengths, strict=True):
-        output, _ = scan([tensor[:, to_device(path, tensor.device)] for tensor in inputs], None, False)
+        output, _ = scan([tensor[:, to_device(path, tensor.device)] for tensor in inputs], None, False, {})
         outputs.append(output[:, -length:])
     return torch.cat(outputs, dim=1)
 
@@ -173,8 +196,11 @@ def _compare_with_gradients(
         leaves = [tensor.clone().detach().requires_grad_() for tensor in inputs]
         outputs = actual(leaves), expected(leaves)
         grad = torch.randn_like(outputs[0])
-        results = [[output, *torch.autograd.grad(output, leaves, grad)] for output in outputs]
-    assert_close(results[0], results[1], SCAN_TOLERANCE[inputs[0].dtype], floor=0.01)
+        with torch.autocast(grad.device.type, enabled=False):
+            results = [[output, *torch.autograd.grad(output, leaves, grad)] for output in outputs]
+    device = inputs[0].device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs[0].dtype
+    assert_close(results[0], results[1], SCAN_TOLERANCE[dtype], floor=0.01)
 
 
 def _modeling_module(mixer: nn.Module) -> ModuleType:
@@ -209,8 +235,10 @@ def _delta_rule(
     beta: Tensor,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    def scan(rows: Sequence[Tensor], states: Tensor | None, keeps_states: bool) -> tuple[Tensor, Tensor | None]:
-        options = {"initial_state": states, "output_final_state": keeps_states} | _chunk_size(rows[0], 64)
+    def scan(
+        rows: Sequence[Tensor], states: Tensor | None, keeps_states: bool, borders: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor | None]:
+        options = {"initial_state": states, "output_final_state": keeps_states, **borders} | _chunk_size(rows[0], 64)
         query, key, value, g, beta = rows
         return original(query, key, value, g=g, beta=beta, **kwargs | options)
 
@@ -237,7 +265,11 @@ def _mamba2(
         dt = F.softplus(dt)
     dt = dt.clamp(*kwargs.pop("dt_limit", (0.0, math.inf)))
 
-    def scan(rows: Sequence[Tensor], states: Tensor | None, keeps_states: bool) -> tuple[Tensor, Tensor | None]:
+    def scan(
+        rows: Sequence[Tensor], states: Tensor | None, keeps_states: bool, borders: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor | None]:
+        if borders:
+            raise Mismatch("Mamba2's kernel takes no initial state for each part of a packed row")
         options = {"initial_states": states, "return_final_states": keeps_states}
         options |= _chunk_size(rows[0], kwargs["chunk_size"])
         hidden_states, b, c, dt = rows

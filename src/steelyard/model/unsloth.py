@@ -8,7 +8,8 @@ import torch.utils.checkpoint
 from torch import nn
 
 from steelyard.data.limits import max_seq_length
-from steelyard.model import patches
+from steelyard.model import introspect, patches
+from steelyard.model.structure import found_once
 
 
 @contextmanager
@@ -16,15 +17,19 @@ def allowing_length(model: nn.Module, length: int) -> Iterator[None]:
     """Temporarily raises `max_seq_length` for a prefix tree, which is one long row although each path in it fits."""
     with ExitStack() as stack:
         if length > (max_seq_length(model) or length):
-            for module in model.modules():
-                if "max_seq_length" in vars(module):
-                    stack.enter_context(patches.replaced_attribute(module, "max_seq_length", length))
+            for module in _limited_modules(model):
+                stack.enter_context(patches.replaced_attribute(module, "max_seq_length", length))
         yield
+
+
+@found_once
+def _limited_modules(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if "max_seq_length" in vars(module)]
 
 
 def drop_decoding_buffers(model: nn.Module) -> None:
     """Makes attention read the KV cache that it is given. After the first new token it reads its own copy instead."""
-    for module in model.modules():
+    for module in introspect.attention_modules(model):
         vars(module).pop("paged_attention", None)
 
 

@@ -1,26 +1,25 @@
 """Verifies a fast path against the plain path. Every fast path goes through here before its first use.
 
 A check is a function that raises `Mismatch` if its fast path is wrong. `find_mismatch` runs it. Around that,
-`verify_kernel` serves single operations, and `verified_once` serves paths through a whole model.
+`verify_kernel` serves single operations, and `first_use.verified_once` serves paths through a whole model.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import wraps
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from steelyard import compat
-from steelyard.devices import HALF_DTYPES, fork_rng, input_device, is_out_of_memory
+from steelyard.device_memory import is_out_of_memory
+from steelyard.devices import HALF_DTYPES, fork_rng, fp32_matmul_dtype, input_device
 from steelyard.distributed import fsdp
 from steelyard.errors import first_line
 from steelyard.logging import CachedResult, warn_once
 from steelyard.model import introspect, patches
 from steelyard.model.quantisation import quantisation_of
-from steelyard.settings.fast_paths import FAST_PATHS, is_on
 
 Result = TypeVar("Result")
 
@@ -30,9 +29,8 @@ TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-5, torch.float16: 4e-3, torc
 KERNEL_TOLERANCE = TOLERANCE | {torch.float32: 1e-4}
 # A compiled layer rounds less often than a plain one, and its gradients pass through many roundings.
 LAYER_TOLERANCE, LAYER_GRADIENT_FLOOR = 0.1, 0.01
-# A GPU's scans multiply in TF32 or half precision, whatever their inputs are.
+# A GPU's scans, and so any hub kernel, may multiply in TF32 or half precision, whatever the inputs are.
 SCAN_TOLERANCE = {torch.float64: 1e-2, torch.float32: 1e-2, torch.float16: 2e-2, torch.bfloat16: 5e-2}
-_IGNORED_CONFIG_KEYS = ("use_cache", "architectures", "dtype", "transformers_version")  # saving sets some of them
 
 # Only a cache: a module that is missing, such as a copy, is verified again with the same outcome.
 _outcomes: WeakKeyDictionary[nn.Module, dict[Hashable, tuple[Hashable, CachedResult[object]]]] = WeakKeyDictionary()
@@ -94,50 +92,79 @@ def cached(module: nn.Module, name: Hashable, compute: Callable[[], Result], ver
     return outcomes[name][1].get()  # type: ignore[return-value]
 
 
-def verified_once(choose: Callable[[nn.Module], Result]) -> Callable[[nn.Module], Result]:
-    """Decorates a function that chooses a model's fast paths. It runs on first use, and again if the model changes."""
+class Precision(NamedTuple):
+    """What decides the rounding of a model's passes, besides its weights. An outcome holds for one of these only."""
 
-    @wraps(choose)
-    def cached_choice(model: nn.Module) -> Result:
-        introspect.transformer_of(model)  # refuses anything else
-        model = introspect.unwrap(model)
+    autocast: torch.dtype | None
+    fp32_matmuls: torch.dtype  # coarser with TF32
 
-        def compute() -> Result:
-            with probing(model):
-                return choose(model)
 
-        return cached(model, choose, compute, _fingerprint(model))
-
-    return cached_choice
+def precision_in_use(model: nn.Module, precision: str = "auto") -> Precision:
+    """Returns what a run in `precision` computes with. If that names no half precision, the caller's autocast holds."""
+    device = input_device(model)
+    autocast = HALF_DTYPES.get(precision) or HALF_DTYPES.get(compat.accelerate_precision(model) or "")
+    if autocast is None and torch.is_autocast_enabled(device.type):
+        autocast = torch.get_autocast_dtype(device.type)
+    return Precision(autocast, fp32_matmul_dtype(device))
 
 
 @contextmanager
-def probing(model: nn.Module, *, keep_kernels: bool = False) -> Iterator[None]:
-    """Lets the model run on made-up inputs without changing its modes or the random state.
+def probing(model: nn.Module, precision: Precision) -> Iterator[None]:
+    """Lets the model run on made-up inputs, as in eval mode, without changing its modes or the random state.
 
-    It runs in eval mode; with `keep_kernels`, on the hub kernels of the mode that it is in.
+    It keeps the hub kernels of the mode that it is in, since those are what the caller is about to run.
     """
     device = input_device(model)
-    # fp32 master weights beside frozen weights in half precision run only under autocast.
-    dtypes = {parameter.dtype for parameter in model.parameters()} | {fsdp.compute_dtype(model)}
-    half = next((dtype for dtype in HALF_DTYPES.values() if dtype in dtypes and torch.float32 in dtypes), None)
     with (
         torch.no_grad(),
-        torch.autocast(device.type, half, enabled=half is not None),
+        # Casts that were cached here would outlive the check in a caller's autocast.
+        torch.autocast(device.type, precision.autocast, enabled=precision.autocast is not None, cache_enabled=False),
         fork_rng(device),
         patches.without_accelerate_autocast(model),
-        patches.in_mode(model, training=False, keep_kernels=keep_kernels),
+        patches.in_mode(model, training=False, keep_kernels=True),
     ):
         yield
 
 
+def find_model_mismatch(model: nn.Module, check: Callable[[], object]) -> str | None:
+    """Calls `find_mismatch` in the precision that `probing` has set. A model with fp32 weights is checked in fp32 too.
+
+    Half precision shows the faults of the kernels that only it reaches. Its rounding may hide what fp32 would show.
+    """
+    device = input_device(model)
+
+    def check_in_fp32() -> None:
+        try:
+            with torch.autocast(device.type, enabled=False):
+                check()
+        except Exception as error:  # the run will not compute in fp32, so a kernel may refuse that
+            if isinstance(error, Mismatch) or is_out_of_memory(error):
+                raise
+            fsdp.recover_from_error(model)
+
+    mismatch = find_mismatch(check)
+    if not mismatch and torch.is_autocast_enabled(device.type) and _weight_dtypes(model) == {torch.float32}:
+        mismatch = find_mismatch(check_in_fp32)
+    if mismatch:
+        fsdp.recover_from_error(model)
+    return mismatch
+
+
 def model_tolerance(model: nn.Module) -> float:
-    """Returns the tolerance of the coarsest dtype in which the model computes."""
-    dtypes = {parameter.dtype for parameter in model.parameters()} | {fsdp.compute_dtype(model) or torch.float64}
-    dtypes |= {getattr(module, "compute_dtype", None) or torch.float64 for module in model.modules()}  # 4-bit layers
-    if input_device(model).type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        dtypes.add(torch.float16)
+    """Returns the tolerance of the coarsest dtype in which the model computes now."""
+    dtypes, precision = _weight_dtypes(model), precision_in_use(model)
+    if torch.float32 in dtypes:
+        dtypes.add(precision.fp32_matmuls)
+    if precision.autocast and dtypes != {torch.float64}:  # which autocast leaves alone
+        dtypes.add(precision.autocast)
     return max(TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
+
+
+def _weight_dtypes(model: nn.Module) -> set[torch.dtype]:
+    """Returns the dtypes of the weights, with those that FSDP gathers them in and that 4-bit layers compute in."""
+    dtypes: list[object] = [parameter.dtype for parameter in model.parameters()]
+    dtypes += [fsdp.compute_dtype(model), *(vars(module).get("compute_dtype") for module in model.modules())]
+    return {dtype for dtype in dtypes if isinstance(dtype, torch.dtype)}
 
 
 def assert_same_logprobs(
@@ -165,18 +192,3 @@ def assert_unaffected(model: nn.Module, change: Tensor, scale: Tensor, message: 
 def _rounds_by_batch(model: nn.Module) -> bool:
     """Whether a token's rounding depends on the other tokens, as with experts or the outliers of 8-bit layers."""
     return introspect.has_experts(model) or quantisation_of(model) == "8bit"
-
-
-def _fingerprint(model: nn.Module) -> Hashable:
-    """Returns a value that changes with anything that a user may change and that would affect the fast paths."""
-    transformer, head = introspect.transformer_of(model), introspect.lm_head_of(model)
-    parameter = next(model.parameters())
-    config = [item for item in vars(introspect.text_config(model)).items() if item[0] not in _IGNORED_CONFIG_KEYS]
-    forward = compat.forward_before_accelerate(transformer) or vars(transformer).get("forward")
-    return (
-        repr(config),
-        tuple(map(is_on, FAST_PATHS)),
-        (parameter.dtype, parameter.device),
-        (id(head), head is not None and introspect.is_plain_linear(head)),
-        (id(forward), id(type(transformer).forward), compat.forward_hook_ids(transformer)),
-    )

@@ -11,15 +11,8 @@ import torch
 from steelyard.corrections import recording_corrections
 from steelyard.data.chat.rendering import template_text
 from steelyard.data.mixture import paths_in, recorded
-from steelyard.devices import (
-    default_device,
-    fork_rng,
-    input_device,
-    peak_memory_gb,
-    reset_peak_memory,
-    seed_torch,
-    warn_of_unused_gpu,
-)
+from steelyard.device_memory import peak_memory_gb, reset_peak_memory, without_spilling
+from steelyard.devices import default_device, fork_rng, input_device, seed_torch, warn_of_unused_gpu
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks, launched_ranks, reporting_lost_ranks
 from steelyard.distributed.sharded_loading import is_placeholder
@@ -28,7 +21,8 @@ from steelyard.logging import recording_warnings, run_scope, warn
 from steelyard.losses.selection import needs_reference, with_imported_objective
 from steelyard.model import introspect, loading, patches, preparation
 from steelyard.model.adapters import adapter_base
-from steelyard.model.backward_check import check_backward
+from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.kernels import flash
 from steelyard.model.kernels.compiled import compiled_layers
 from steelyard.model.lora import (
     add_tokens,
@@ -38,6 +32,7 @@ from steelyard.model.lora import (
     lora_settings,
     mark_as_trained,
 )
+from steelyard.model.structure import fixed_structure
 from steelyard.progress import show
 from steelyard.report.runs import read_overview
 from steelyard.report.summary import summary_text
@@ -164,6 +159,7 @@ class Run:
             stack.enter_context(recording_warnings(self.warnings))
             stack.enter_context(switched(self.settings.fast_paths))
             warn_of_unused_gpu(device)
+            stack.enter_context(without_spilling(device))
             stack.enter_context(fork_rng(device))
             seed_torch([self.settings.seed], device)
 
@@ -205,6 +201,8 @@ class Run:
                 logger=logger,
             )
             stack.enter_context(loop.train_step.patches)
+            stack.enter_context(fixed_structure())
+            stack.enter_context(flash.reporting_fallbacks())
             config = self.inputs | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
             mark_as_trained(model)
             if checkpoint is None:
@@ -246,7 +244,7 @@ class Run:
         self.ranks.copy_from_main([parameter for parameter in may_differ if not is_placeholder(parameter)])
         if self.sharded:
             fsdp.shard(model, self.mesh, settings.precision)
-        check_backward(model)
+        fast_paths_for(model, settings.precision)  # it may turn hub kernels off, which then allows compiling
         compiled = stack.enter_context(compiled_layers(model, settings.precision, settings.compile))
         preparation.add_stop_tokens(model, self.tokenizer, self.data.stop_tokens)
         return runtime_of(model, settings, self.ranks.size, compiled=compiled)

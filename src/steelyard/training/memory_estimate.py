@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from steelyard import compat
-from steelyard.devices import CPU, HALF_DTYPES, device_name, mixed_precision, total_memory
+from steelyard.device_memory import available_memory, usable_memory
+from steelyard.devices import CPU, HALF_DTYPES, device_name, mixed_precision
 from steelyard.distributed import fsdp
 from steelyard.example import ExampleArrays
 from steelyard.losses.custom import CustomLoss
@@ -44,13 +45,22 @@ class Hardware:
     has_flash: bool = False
     ranks: int = 1
     shards: int = 1  # the ranks that one copy of the model is divided among
+    keeps_scores: bool = False  # whether attention keeps its scores for the backward pass, as on MPS
 
     @classmethod
     def of(cls, devices: Iterable[torch.device], ranks: int = 1, shards: int = 1) -> "Hardware":
         """Describes the devices of one rank, which are several if a model is spread over them."""
         devices = list(dict.fromkeys(devices))
         name = " and ".join(map(device_name, devices))
-        return cls(name, sum(map(total_memory, devices)), devices != [CPU], flash.has_flash(devices[0]), ranks, shards)
+        return cls(
+            name,
+            memory=sum(map(available_memory, devices)),
+            is_gpu=devices != [CPU],
+            has_flash=flash.has_flash(devices[0]),
+            ranks=ranks,
+            shards=shards,
+            keeps_scores=devices[0].type == "mps",
+        )
 
     @property
     def sharded(self) -> bool:
@@ -58,7 +68,7 @@ class Hardware:
 
     @property
     def usable(self) -> float:
-        return memory.usable_memory(self.memory)
+        return usable_memory(self.memory)
 
 
 @dataclass(frozen=True)
@@ -101,10 +111,6 @@ class MemoryEstimate:
             with compat.fake_tensor_mode():
                 for parameter in self._trained:
                     parameter.data = parameter.data.to(HALF_DTYPES[settings.precision])
-        for module in model.modules():
-            # PEFT's LoRA layer casts its input to the adapter's dtype, but not so the one on a quantised weight.
-            if getattr(getattr(module, "base_layer", None), "weight", None) in self._quantised:
-                module.cast_input_dtype_enabled = settings.precision == "fp32"
 
     @property
     def num_trained(self) -> int:
@@ -220,7 +226,9 @@ class MemoryEstimate:
         return sum(sorted(map(size, units))[-2:]) + size(set(self.model.parameters()).difference(*units))
 
     def _as_on_hardware(self) -> AbstractContextManager[None]:
-        return like_a_gpu(has_flash=self.hardware.has_flash) if self.hardware.is_gpu else nullcontext()
+        if not self.hardware.is_gpu:
+            return nullcontext()
+        return like_a_gpu(has_flash=self.hardware.has_flash, keeps_scores=self.hardware.keeps_scores)
 
 
 def ranks_micro_batches(step: StepLoss, max_tokens: int, ranks: int) -> list[list[MicroBatch]]:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from steelyard.data.dataset import stats_of
-from steelyard.devices import GB, resolve_precision
+from steelyard.device_memory import GB
+from steelyard.devices import resolve_precision
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import first_line
 from steelyard.logging import warn

@@ -27,14 +27,14 @@ def runtime_of(model: nn.Module, settings: TrainSettings, num_ranks: int, *, com
     others = {
         "fused_adamw": has_fused_optimizer(device, settings),
         "compile": compiled,
-        "hub_kernels": hub_kernels.in_use(model),
+        "hub_kernels": bool(hub_kernels.in_use(model)),
     }
     return {
         "device": device_name(device),
         "ranks": num_ranks,
         "parallel": (sharding if fsdp.is_sharded(model) else "ddp") if num_ranks > 1 else None,
         "precision": settings.precision,
-        "layout": LAYOUTS.get(layout := fast_paths_for(model).packing.layout, layout),
+        "layout": LAYOUTS.get(layout := fast_paths_for(model, settings.precision).packing.layout, layout),
         "micro_batch_tokens": settings.micro_batch_tokens,
         "activation_checkpointing": introspect.is_checkpointed(model),
         "fast_paths": fast_paths + [name for name, is_used in others.items() if is_used],

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from steelyard import compat
 from steelyard.batching.micro_batches import computed_tokens
-from steelyard.devices import input_device, is_out_of_memory, mixed_precision, seed_torch
+from steelyard.device_memory import is_out_of_memory, trim_cache
+from steelyard.devices import input_device, mixed_precision, seed_torch
 from steelyard.distributed import fsdp
 from steelyard.distributed.ddp import GradientReducer
 from steelyard.distributed.process_group import Ranks
@@ -102,7 +103,7 @@ class TrainStep:
 
     def __call__(self, number: int, data: StepData, lr: float) -> StepResult:
         """Runs step `number`. The model is updated only if the loss and the gradient are finite."""
-        step_loss = StepLoss(self.model, data.examples, self.settings)
+        step_loss = StepLoss(self.model, data.examples, self.settings, precision=self.settings.precision)
         step_loss.measure(partial(score_examples, self.model, settings=self.settings, ranks=self.ranks))
         while True:
             accumulated = self._accumulate_within_memory(number, step_loss, data)
@@ -161,7 +162,7 @@ class TrainStep:
             self.state.micro_batch_tokens = max(min(self.state.micro_batch_tokens, tokens) // 2, 1)
             warn(f"Step {number} ran out of memory, so micro_batch_tokens is now {self.state.micro_batch_tokens:,}.")
 
-        retry_out_of_memory(attempt, shrink)
+        retry_out_of_memory(attempt, shrink, self.device)
         return accumulated
 
     def _accumulate(self, step_loss: StepLoss, accumulated: _Accumulated) -> None:
@@ -179,6 +180,7 @@ class TrainStep:
                 (loss * scale).backward()
                 accumulated.losses.append(loss.detach())
                 accumulated.log_odds.append(log_odds)
+                trim_cache(self.device)
             for _ in range(num_dummy):
                 with mixed_precision(precision, self.device):
                     loss = dummy_loss(self.model)

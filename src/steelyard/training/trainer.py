@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 import steelyard
-from steelyard.devices import input_device, peak_memory_gb, seed_torch, wider_than_fp16
+from steelyard.device_memory import peak_memory_gb
+from steelyard.devices import input_device, seed_torch, wider_than_fp16
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError

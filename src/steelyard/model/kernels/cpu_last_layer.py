@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from steelyard import compat
 from steelyard.batching.layouts import Batch
+from steelyard.devices import CPU, to_device
 from steelyard.model import introspect
+from steelyard.model.structure import found_once
 
 
 def last_mlp(model: nn.Module) -> nn.Module | None:
@@ -18,13 +20,22 @@ def last_mlp(model: nn.Module) -> nn.Module | None:
 
     It cannot if it has experts, whose routing may depend on the other tokens, or if a hook would see those positions.
     """
-    transformer, layers = introspect.transformer_of(model), introspect.decoder_layers(model)
+    mlp = _last_dense_mlp(model)
+    if mlp is None:
+        return None
+    transformer = introspect.transformer_of(model)
+    parents = (transformer, transformer.get_decoder(), introspect.decoder_layers(model)[-1])
+    later = (part for parent in parents for part in parent.children() if not isinstance(part, nn.Embedding))
+    return None if any(map(compat.has_hooks, (*parents, *later))) else mlp
+
+
+@found_once
+def _last_dense_mlp(model: nn.Module) -> nn.Module | None:
+    layers = introspect.decoder_layers(model)
     mlp = compat.child(layers[-1], "mlp") if layers else None
     if mlp is None or any("expert" in name or "router" in name for name, _ in mlp.named_modules()):
         return None
-    parents = (transformer, transformer.get_decoder(), layers[-1])
-    later = (part for parent in parents for part in parent.children() if not isinstance(part, nn.Embedding))
-    return None if any(map(compat.has_hooks, (*parents, *later))) else mlp
+    return mlp
 
 
 @contextmanager
@@ -32,7 +43,7 @@ def only_at_targets(model: nn.Module, batch: Batch) -> Iterator[None]:
     """Temporarily makes the last MLP give zeros at the positions of a prefix tree that have no target."""
     mlp = last_mlp(model) if batch.tree else None
     length = batch.tokens.shape[1]
-    positions = torch.as_tensor(np.unique(batch.targets.position))
+    positions = to_device(np.unique(batch.targets.position), CPU)
     # A checkpointed layer runs again when the hooks are gone.
     if mlp is None or len(positions) == length or (torch.is_grad_enabled() and introspect.is_checkpointed(model)):
         yield

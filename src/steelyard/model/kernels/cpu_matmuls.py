@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from steelyard import compat
-from steelyard.devices import CPU, HALF_DTYPES, has_native_bf16, processor
+from steelyard.devices import CPU, HALF_DTYPES, has_amd_with_mkl, has_native_bf16, processor
 from steelyard.logging import cache_with_warnings
 from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 
@@ -61,8 +61,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 @cache_with_warnings
 def _onednn_is_faster() -> bool:
     """Whether to prefer oneDNN: on AMD's processors it uses AVX-512, and MKL does not."""
-    amd = "AMD" in processor().get("cpu_name", "") and processor().get("avx512_f")
-    if not (amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+    if not (has_amd_with_mkl() and processor().get("avx512_f") and torch.backends.mkldnn.is_available()):
         return False
 
     def check() -> None:

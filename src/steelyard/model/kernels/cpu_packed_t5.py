@@ -18,7 +18,7 @@ from transformers import AttentionInterface
 
 from steelyard import compat
 from steelyard.batching.layouts import Batch
-from steelyard.devices import has_cpu_kernels, input_device
+from steelyard.devices import has_cpu_kernels, input_device, to_device
 from steelyard.example import Ints
 from steelyard.model import introspect, patches
 from steelyard.settings.fast_paths import is_on
@@ -65,7 +65,7 @@ def packed_inputs(model: nn.Module, batch: Batch, kv_cache: object) -> Iterator[
     packed = _Packed(sources.mask.sum(axis=1).tolist(), batch.mask.sum(axis=1).tolist(), sources.of_row.tolist())
     AttentionInterface.register(_NAME, _attend)
     configs = introspect.configs_in(model)
-    biased: list[Any] = [module for module in model.modules() if getattr(module, "has_relative_attention_bias", False)]
+    biased = [each for each in introspect.attention_modules(model) if vars(each).get("has_relative_attention_bias")]
 
     @contextmanager
     def patch() -> Iterator[None]:
@@ -80,7 +80,7 @@ def packed_inputs(model: nn.Module, batch: Batch, kv_cache: object) -> Iterator[
     def pad(_: nn.Module, __: Any, output: Any) -> None:
         states = output.last_hidden_state[0]  # [tokens, hidden size]
         padded = states.new_zeros(batch.mask.size, states.shape[1])
-        padded = padded.index_copy(0, torch.as_tensor(np.flatnonzero(batch.mask)), states)
+        padded = padded.index_copy(0, to_device(np.flatnonzero(batch.mask), states.device), states)
         output.last_hidden_state = padded.unflatten(0, batch.mask.shape)
 
     with (

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steelyard.devices import CPU, processor
+from steelyard.devices import CPU, has_amd_with_mkl
 from steelyard.logging import cache_with_warnings
 from steelyard.model.introspect import is_plain_linear
 from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
@@ -20,11 +20,7 @@ from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 def faster_forward(layer: Any) -> Callable[..., Tensor] | None:
     """Returns a faster `forward` for a plain linear layer in fp32."""
     suits = is_plain_linear(layer) and layer.weight.dtype == torch.float32
-    return partial(_forward, layer) if suits and _is_slow_as_it_is() and _verify() else None
-
-
-def _is_slow_as_it_is() -> bool:
-    return "AMD" in processor().get("cpu_name", "") and torch.backends.mkl.is_available()
+    return partial(_forward, layer) if suits and has_amd_with_mkl() and _verify() else None
 
 
 def _forward(layer: nn.Linear, x: Tensor) -> Tensor:

@@ -4,6 +4,10 @@ Each branch is a sequence. Its queries are its nodes, and its keys are the whole
 causal mask, which lines up the last query with the last key, is the tree's mask.
 """
 
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
@@ -14,15 +18,17 @@ from torch.nn.attention.varlen import varlen_attn
 from steelyard import compat
 from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.layouts import PrefixTree
-from steelyard.devices import HALF_DTYPES, to_device
-from steelyard.logging import cache_with_warnings
+from steelyard.devices import HALF_DTYPES, to_device, without_cudnn_attention
+from steelyard.example import Ints
+from steelyard.logging import cache_with_warnings, temporarily, warn
 from steelyard.model import introspect
 from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 from steelyard.settings.fast_paths import is_on
 
-# Each branch needs a copy of its prefix. Past both limits, masked blocks are faster. The backward pass keeps the
-# copies of every layer, so with gradients the second limit alone counts.
+# Each branch needs a copy of its prefix. These many are always allowed. The backward pass keeps the copies of every
+# layer, so with gradients the second limit alone counts.
 _MAX_KEYS, _MAX_KEYS_PER_NODE = 2**16, 4
+_had_room: ContextVar[Counter[bool] | None] = ContextVar("had_room", default=None)
 
 
 class Branches(NamedTuple):
@@ -37,7 +43,10 @@ class Branches(NamedTuple):
 
 
 def has_flash(device: torch.device) -> bool:
-    return is_on("flash_attention") and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if not is_on("flash_attention") or device.type != "cuda":
+        return False
+    # Some builds of torch for Windows lack the kernel.
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def suits(model: nn.Module) -> bool:
@@ -47,13 +56,41 @@ def suits(model: nn.Module) -> bool:
     return not any(lacking) and not any(hasattr(module, "sinks") for module in model.modules())
 
 
-def branches_of(tree: PrefixTree, window: int | None, device: torch.device) -> Branches | None:
-    """Returns the tree's branches, or None if there are too many. A `window` counts the query itself."""
+def has_room(tree: PrefixTree, keys_in_blocks: Callable[[], int]) -> bool:
+    """Whether the branches' copies of the keys are few, or no more than masked blocks would make in their place."""
+    always_allowed = max(0 if torch.is_grad_enabled() else _MAX_KEYS, _MAX_KEYS_PER_NODE * len(tree.depth))
+    keys = int(_key_counts(tree).sum())
+    return keys <= always_allowed or keys <= keys_in_blocks()
+
+
+def _key_counts(tree: PrefixTree) -> Ints:
     offsets = branch_offsets(tree)
     # A branch sees every node before its end, except those whose subtrees end before it starts.
-    key_counts = offsets[1:] - np.searchsorted(np.sort(tree.subtree_end), offsets[:-1], side="right")
-    if key_counts.sum() > max(0 if torch.is_grad_enabled() else _MAX_KEYS, _MAX_KEYS_PER_NODE * len(tree.depth)):
-        return None
+    return offsets[1:] - np.searchsorted(np.sort(tree.subtree_end), offsets[:-1], side="right")
+
+
+@contextmanager
+def reporting_fallbacks() -> Iterator[None]:
+    """Says at the end of a run how many of its micro-batches had too many branches for the kernel."""
+    counts: Counter[bool] = Counter()
+    with temporarily(_had_room, counts):
+        yield
+    if counts[False]:
+        warn(
+            f"{counts[False]:,} of {counts.total():,} micro-batches had too many branches for flash attention. They "
+            "ran in masked blocks, which take less memory there and are never compiled."
+        )
+
+
+def record_micro_batch(*, had_room: bool) -> None:
+    """Counts a training micro-batch that the kernel could otherwise serve, for `reporting_fallbacks`."""
+    if (counts := _had_room.get()) is not None and torch.is_grad_enabled():
+        counts[had_room] += 1
+
+
+def branches_of(tree: PrefixTree, window: int | None, device: torch.device) -> Branches:
+    """Returns the tree's branches. A `window` counts the query itself."""
+    offsets, key_counts = branch_offsets(tree), _key_counts(tree)
     return Branches(
         to_device(offsets - tree.num_cached, device, torch.int32),
         to_device(np.cumsum([0, *key_counts]), device, torch.int32),
@@ -79,18 +116,20 @@ def attend(query: Tensor, key: Tensor, value: Tensor, branches: Branches, scale:
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     # A shared key's gradient gets a term from each branch, too many to add up in half precision.
     key, value = (part.float().index_select(0, branches.keys).to(dtype) for part in (key, value))
-    output = varlen_attn(
-        query.to(dtype).contiguous(),
-        key,
-        value,
-        branches.query_starts,
-        branches.key_starts,
-        len(branches.most_queries),
-        len(branches.most_keys),
-        scale=scale,
-        window_size=(branches.window_left, 0),
-        **compat.VARLEN_GQA,
-    )
+    # A graph cannot hold the switch. Compiled layers run only in training steps, which have set it already.
+    with nullcontext() if torch.compiler.is_compiling() else without_cudnn_attention(query.device):
+        output = varlen_attn(
+            query.to(dtype).contiguous(),
+            key,
+            value,
+            branches.query_starts,
+            branches.key_starts,
+            len(branches.most_queries),
+            len(branches.most_keys),
+            scale=scale,
+            window_size=(branches.window_left, 0),
+            **compat.VARLEN_GQA,
+        )
     assert isinstance(output, Tensor)
     return output.unsqueeze(0)
 
@@ -109,7 +148,6 @@ def _verify(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int
         )
         query, key, value = (part.requires_grad_() for part in parts)
         branches = branches_of(tree, window, device)
-        assert branches is not None
         actual = attend(query, key, value, branches, 0.1).transpose(1, 2)
         expected = _dense(query, key, value, tree, window, 0.1)
         actual_grads = torch.autograd.grad(actual, parts, grad.to(actual))
