@@ -1,16 +1,13 @@
-"""Stand-ins for Unsloth's models give the losses, gradients and texts of the plain model."""
+"""Stand-ins for Unsloth's models on a GPU give the losses, gradients and texts of the plain model."""
 
-import re
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 from hf_ranks import QUIZ, TEXTS, Gradients, arguments, assert_steps, logged
 from tiny import assert_same_gradients, dense_loss, gradients, random_examples, tiny_model
 from trl import SFTConfig
-from unsloth_made import UnslothSFTTrainer, as_loaded, cut_inputs, model_pair, patch_torch, unsloth_module
+from unsloth_made import UnslothSFTTrainer, as_loaded, cut_inputs, model_pair, patch_torch
 
 import steelyard as sy
 from steelyard.generation.decoders import CausalDecoder, decoder_for
@@ -18,7 +15,7 @@ from steelyard.hf import EvalCallback, WeightedLossMixin, WeightedTrainer
 from steelyard.model.fast_paths import fast_paths_for
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
-LAYOUTS = {"patched": "padded", "compiled": "tree", "sinks": "padded", "cutting": "tree"}
+LAYOUTS = {"patched": "padded", "sinks": "padded", "cutting": "tree"}
 PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16"}
 PROMPTS = ["one two three the cat is", "one two three the football is good", "one two three", "no"]
 LONG = {"prompt": " the cat is bad" * 20, "completion": " yes"}
@@ -77,7 +74,6 @@ def test_a_trained_head_keeps_torchs_own_checkpointing():
         ("patched", torch.float16, "weighted"),
         ("patched", torch.float32, "dpo"),
         ("cutting", torch.float32, "dpo"),
-        ("compiled", torch.float16, "weighted"),
     ],
     ids=str,
 )
@@ -201,14 +197,6 @@ def test_hidden_states_are_not_read_as_logits(tokenizer, monkeypatch):
     for call in calls:
         with pytest.raises(sy.SteelyardError, match="Remove UNSLOTH_RETURN_HIDDEN_STATES"):
             call()
-
-
-def test_the_manuals_code(tokenizer, monkeypatch):
-    monkeypatch.setitem(sys.modules, "unsloth", unsloth_module(tokenizer))
-    page = (Path(__file__).parents[1] / "docs" / "unsloth.md").read_text(encoding="utf-8")
-    variables = {}
-    exec("".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL)), variables)
-    assert variables["result"].metrics["seen/loss"] < variables["result"].history[0]["seen/loss"]
 
 
 def test_the_mixin_on_unsloths_sft_trainer(tokenizer, tmp_path, caplog):

@@ -1,18 +1,18 @@
-"""Stand-ins for the models of Unsloth 2026.10.9, on tiny random weights and in plain torch.
+"""Stand-ins for what Unsloth 2026.10.9 does on a GPU alone, on tiny random weights and in plain torch.
 
-| Kind       | Stands for                      | Differs from the plain model by                                   |
-|------------|---------------------------------|-------------------------------------------------------------------|
-| `patched`  | Llama, Mistral, Qwen 3, Gemma 2 | `_LanguageModel` and `_Backbone`                                  |
-| `compiled` | `FastModel`'s other families    | A `max_seq_length` that it does not apply                         |
-| `sinks`    | gpt-oss                         | The same, and attention that is plainly causal in train mode      |
-| `cutting`  | None of Unsloth's               | `_LanguageModel` and a cut, on layers that can take a prefix tree |
+`real_unsloth/` tests all that its CPU back end has.
 
-All have reentrant checkpointing, `for_training` and `for_inference`.
+| Kind      | Stands for                      | Differs from the plain model by                                   |
+|-----------|---------------------------------|-------------------------------------------------------------------|
+| `patched` | Llama, Mistral, Qwen 3, Gemma 2 | `_LanguageModel` and `_Backbone`                                  |
+| `sinks`   | gpt-oss                         | Attention that is plainly causal in train mode                    |
+| `cutting` | None of Unsloth's               | `_LanguageModel` and a cut, on layers that can take a prefix tree |
+
+All have a `max_seq_length`, reentrant checkpointing, `for_training` and `for_inference`.
 """
 
 import copy
 import os
-import types
 from functools import partial
 
 import torch
@@ -78,18 +78,6 @@ def with_lora(model, r=4, **options):
             module._gradient_checkpointing_func = reentrant_checkpoint
     adapted.for_training, adapted.for_inference = partial(_set_mode, adapted, True), partial(_set_mode, adapted, False)
     return adapted.for_training()
-
-
-def unsloth_module(tokenizer):
-    """What `import unsloth` gives to the manual's code."""
-
-    def from_pretrained(_, max_seq_length, **__):
-        model = tiny_model(dtype=torch.float32)
-        model.config.dtype = torch.float32
-        return as_loaded(model, "patched", max_seq_length), tokenizer
-
-    loader = types.SimpleNamespace(from_pretrained=from_pretrained, get_peft_model=with_lora)
-    return types.SimpleNamespace(FastLanguageModel=loader)
 
 
 def _set_mode(model, training, **_):
@@ -195,7 +183,7 @@ def _causal_in_training(module, _, kwargs, output):
 
 
 class UnslothSFTTrainer(SFTTrainer.__base__):
-    """Like Unsloth's, it is no subclass of TRL's, takes config fields as keywords, and has `train` as an attribute."""
+    """As on a GPU, it is no subclass of TRL's, takes config fields as keywords, and has `train` as an attribute."""
 
     def __init__(self, model, args=None, data_collator=None, train_dataset=None, tokenizer=None, **kwargs):
         for name in kwargs.keys() & {"dataset_text_field", "max_seq_length", "packing"}:
