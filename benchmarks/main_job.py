@@ -19,13 +19,14 @@ METRICS = ("loss", "grad_norm", "holdout/loss", "arc/acc", "arc/acc_norm")
 
 def config_for(model: str, data: Path, steps: int, eval_rows: int) -> dict[str, Any]:
     arc = {"data": str(data / "arc" / "easy_validation.jsonl"), "eval_kind": "choices", "completion": None}
+    train = data / "gsm8k" / "train.jsonl"
     return {
         "model": model,
-        "data": str(data / "gsm8k" / "train.jsonl"),
+        "data": str(train),
         "prompt": QUESTION,
         "completion": " {answer}",
         "weight_rules": {"#### .*": 4},
-        "holdout": eval_rows,
+        "holdout": eval_rows / len(json_lines(train)),
         "evals": {"arc": arc | {"eval_sample": eval_rows, "weight_rules": {}}},
         "lora": 16,
         "lr": 1e-3,

@@ -106,6 +106,10 @@ class DeviceTensor(torch.Tensor):
     def __repr__(self):
         return f"{self._values_on_host} on {self.device}"
 
+    def __deepcopy__(self, memo):
+        copy = self.detach().clone().requires_grad_(self.requires_grad)
+        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+
     def tolist(self):
         return self.cpu().tolist()
 
