@@ -28,9 +28,9 @@ from transformers import PreTrainedTokenizerFast
 import steelyard as sy
 from benchmarks.harness import print_table
 from steelyard.data.choices import QuestionEncoder
+from steelyard.data.formats.questions import QuestionReader
 from steelyard.data.prompts import PromptEncoder
-from steelyard.data.questions import QuestionReader
-from steelyard.data.rows import Row
+from steelyard.data.rows.fields import Row
 from steelyard.settings.evaluation import EvalSetSettings
 
 Message = dict[str, Any]

@@ -18,7 +18,7 @@ _context.set_forkserver_preload(
         *(
             "steelyard.training.api",
             "steelyard.cli.evaluate",
-            "steelyard.training.checkpoint_files",
+            "steelyard.runs.checkpoint_files",
             "peft",
             "steelyard.hf",
             "matplotlib.figure",

@@ -12,7 +12,7 @@ from tiny import assert_same_gradients, dense_loss, gradients, tiny_model
 from tokenizers_made import runs
 
 import steelyard as sy
-from steelyard.data.dataset import meta_of
+from steelyard.data.store.table import meta_of
 from steelyard.hf.feeding import TrainItems
 from steelyard.settings.training import TrainSettings
 from steelyard.training.train_data import TrainData

@@ -10,7 +10,7 @@ from tiny import tiny_model
 import steelyard as sy
 from benchmarks.chat_templates import byte_tokenizer, trl_templates
 from steelyard.data.prompts import PromptEncoder
-from steelyard.data.rows import Row
+from steelyard.data.rows.fields import Row
 from steelyard.evals.sets import prepare_eval_sets
 from steelyard.evals.text.tool_calls import row_tool_calls
 from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings

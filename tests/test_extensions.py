@@ -21,7 +21,7 @@ EXAMPLES = dict(re.findall(r"(?s)```python\n# (\S+)\n(.*?)```", (ROOT / "CONTRIB
 QUIET = {"progress": False, "precision": "fp32"}
 WITH_A_COLUMN = """
 import numpy as np
-from steelyard.data.dataset import with_column
+from steelyard.data.store.table import with_column
 from steelyard.losses.objectives.tokens import TokenUnlikelihood
 
 class OBJECTIVE(TokenUnlikelihood):

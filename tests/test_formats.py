@@ -11,8 +11,8 @@ from tiny import tiny_model
 from tokenizers_made import runs, tiny_tokenizer, weighted_runs
 
 import steelyard as sy
-from steelyard.data.limits import max_seq_length
-from steelyard.data.mixture import named_sets
+from steelyard.data.sources.mixture import named_sets
+from steelyard.data.tokens.limits import max_seq_length
 
 
 @pytest.fixture

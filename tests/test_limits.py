@@ -67,7 +67,7 @@ def test_a_file_that_unpacks_to_far_more_than_data_does(name, read):
 
 
 def test_a_json_document_is_read_through_a_window(read, tokenizer, monkeypatch):
-    json_rows = sys.modules["steelyard.data.readers.json_files"]
+    json_rows = sys.modules["steelyard.data.sources.json_files"]
     monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 200)
     monkeypatch.setattr(json_rows, "_MAX_CONTAINERS", 500)
     rows = [{"text": "one " * (n % 20), "n": n} for n in range(100)]

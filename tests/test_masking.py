@@ -7,7 +7,7 @@ from tiny import tiny_model
 from tokenizers_made import weighted_runs
 
 import steelyard as sy
-from steelyard.data import storage
+from steelyard.data.store import builder as storage
 
 GOOD, BAD = "the cat is good", "the cat is bad"
 

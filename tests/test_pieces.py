@@ -10,8 +10,8 @@ from tokenizers_made import KINDS, runs, tiny_tokenizer, weighted_runs
 from transformers import ByT5Tokenizer
 
 import steelyard as sy
-from steelyard.data.alignment import weights_by_offsets, weights_by_prefixes
-from steelyard.data.text_example import Piece
+from steelyard.data.tokens.alignment import weights_by_offsets, weights_by_prefixes
+from steelyard.data.weights.pieces import Piece
 
 TOKENIZERS = {kind: tiny_tokenizer(kind) for kind in KINDS}
 FRAGMENTS = st.sampled_from(["foot", "ball", " ", "  ", "\n", "Answer:", " yes", "e", "\u0301", "日本", "🙂"])

@@ -14,9 +14,9 @@ from filelock import FileLock
 from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
-from steelyard.data import cache
-from steelyard.data.readers import decoding
-from steelyard.data.tokenize import ExampleTokenizer
+from steelyard.data.sources import decoding
+from steelyard.data.store import cache
+from steelyard.data.tokens.tokenize import ExampleTokenizer
 
 ROWS = [
     {"prompt": "Café, s'il vous plaît", "completion": " None", "weight": 0.5, "negative": False, "id": "007"},

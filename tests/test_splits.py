@@ -7,7 +7,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 import steelyard as sy
-from steelyard.data.holdout import held_out
+from steelyard.data.groups.holdout import held_out
 
 
 def texts(examples, tokenizer):

@@ -14,7 +14,7 @@ from processes import on_ranks
 from trials import ROWS, counted_rows, lines_of, weights_of
 
 import steelyard as sy
-from steelyard.data import sources
+from steelyard.data.sources import opening as sources
 from steelyard.distributed.process_group import ALONE
 from steelyard.settings.training import TrainSettings
 from steelyard.training.stream import StreamedSteps

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import steelyard as sy
-from steelyard.data.python_repr import parse_repr
+from steelyard.data.rows.python_repr import parse_repr
 
 CHAT = {
     "prompt": [{"role": "user", "content": 'It\'s "one"\n'}] * 2,

@@ -1,6 +1,6 @@
-"""Runs of Steelyard 0.1 resume, also where their data is now read otherwise.
+"""Runs of earlier releases resume, also where their data is now read otherwise.
 
-Each edit to the stored run's data is one that 0.1 ignored, so its checkpoints are still those that 0.1 would write.
+Each edit to the data of format 1 is one that 0.1 ignored, so its checkpoints are still those that 0.1 would write.
 """
 
 import json
@@ -11,7 +11,7 @@ import pytest
 from trials import lines_of
 
 import steelyard as sy
-from steelyard.corrections import recording_corrections
+from steelyard.runs import migrations
 from steelyard.settings.training import TrainSettings
 from steelyard.training.early_stopping import EarlyStopping
 
@@ -31,18 +31,20 @@ def resume(command, tmp_path, monkeypatch):
     return run
 
 
-def test_a_correction_is_named_and_later_changes_are_refused_again(resume):
+def test_other_weights_are_named_and_later_changes_are_refused_again(resume):
     status, error = resume(2, "--save-every", 1, negative_mask=1)
-    assert (status, "the training set train and the evaluation set val: marks that were ignored" in error) == (0, True)
+    assert (status, "other tokens or weights of the training set train and the evaluation set" in error) == (0, True)
     assert [line["step"] for line in lines_of("run")] == [0, 1, 2, 3, 4]
     status, error = resume(3)
-    assert (status, "corrections" in error) == (0, False)
+    assert (status, "other tokens" in error) == (0, False)
     status, error = resume(3, weight=5)
     assert (status, "the training set train has changed" in error) == (2, True)
 
 
-def test_a_change_without_a_correction_is_refused(resume):
-    status, error = resume(2, weight=5)
+def test_another_number_of_rows_is_refused(resume):
+    with Path("data.jsonl").open("a") as file:
+        file.write('{"text": "one more"}')
+    status, error = resume(2)
     assert (status, "the training set train has changed" in error) == (2, True)
 
 
@@ -59,14 +61,6 @@ def test_a_stored_run_can_be_replaced_but_not_a_users_file_in_it(resume, command
     assert command("train", "run/config.yaml", "--out", "run", "--overwrite")[0] == 0
 
 
-def test_a_value_that_0_1_did_not_read_as_a_mark_stops_only_new_runs(tokenizer):
-    rows = [{"pieces": [{"text": "Z", "negative": "none"}]}]
-    with pytest.raises(sy.SteelyardError, match="negative"):
-        sy.encode(rows, tokenizer)
-    with recording_corrections([], resuming_0_1=True):
-        assert sy.encode(rows, tokenizer) == sy.encode([{"pieces": ["Z"]}], tokenizer)
-
-
 def test_an_edited_model_card_of_a_stored_run_is_kept(resume, command):
     with Path("run/model/README.md").open("a") as card:
         card.write("\nMy notes.\n")
@@ -76,9 +70,11 @@ def test_an_edited_model_card_of_a_stored_run_is_kept(resume, command):
 
 def test_a_best_error_rate_changes_direction(caplog):
     stopping = EarlyStopping(TrainSettings(), has_eval_sets=True)
-    state = {"metric": "val/wer", "best_step": 3, "best_badness": -0.9, "waited": 2}
-    stopping.load_state_dict(state, from_0_1=True)
-    assert stopping.state_dict() == state | {"best_badness": 0.9, "waited": 0}
+    watch = {"metric": "val/wer", "best_step": 3, "best_badness": -0.9, "waited": 2}
+    migrated = migrations.migrated_early_stopping(
+        {"watch": watch, "settings": {"best_is": "auto"}}, stopping.lower_is_better
+    )
+    assert migrated == watch | {"best_badness": 0.9, "waited": 0}
     assert "From here on it is the lowest" in caplog.text
 
 
@@ -100,3 +96,18 @@ def test_a_run_on_a_text_only_class_or_with_pefts_choice_of_layers(run, in_pytho
         assert Path("merged/preprocessor_config.json").exists() == (base == "qwen3_5")
         for folder in ("merged", f"{run}/model", f"{run}/checkpoints/step-000003"):
             shutil.rmtree(folder)
+
+
+@pytest.fixture
+def format_2(tmp_path, monkeypatch):
+    """0.2 stopped each run after step 2. `NAME_continued.jsonl` has the metrics that it got by resuming."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format_2", tmp_path / "format_2"))
+
+
+@pytest.mark.parametrize("run", ["weighted", "dpo", "chat", "stream"])
+def test_a_run_of_format_2_goes_on_as_its_release_would(run, format_2, command):
+    Path("expected").mkdir()
+    shutil.copy(f"{run}_continued.jsonl", "expected/metrics.jsonl")
+    status, _, error = command("train", f"{run}/config.yaml", "--resume")
+    assert (status, "other tokens" in error, "has changed" in error) == (0, False, False)
+    assert lines_of(run) == [pytest.approx(line, rel=1e-4, abs=1e-6) for line in lines_of("expected")]

@@ -17,12 +17,12 @@ from tokenizers_made import tiny_tokenizer
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import steelyard as sy
-from steelyard.data import cache
-from steelyard.data.tokenize import ExampleTokenizer
+from steelyard.data.store import cache
+from steelyard.data.tokens.tokenize import ExampleTokenizer
 from steelyard.distributed import ddp, fsdp
 from steelyard.distributed.sharded_loading import is_placeholder
 from steelyard.logging import recording_warnings
-from steelyard.training import checkpoint_files
+from steelyard.runs import checkpoint_files
 
 WORDS = ["one", "two", "three", "the cat", "is good", "football"]
 ROWS = [

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from tqdm import tqdm
 
 from steelyard.colours import printable_lines
+from steelyard.errors import SteelyardError
 
 Result = TypeVar("Result")
 
@@ -20,6 +21,7 @@ _records: ContextVar[tuple[list[str], ...]] = ContextVar("records", default=())
 _given_in_run: ContextVar[set[str]] = ContextVar("given_in_run")
 _kinds_given: ContextVar[set[str]] = ContextVar("kinds_given")
 given_outside_runs: set[str] = set()
+resuming = ContextVar("resuming", default=False)  # true while a run that another release began reads its data
 # What other libraries say that a user can do nothing about, by logger. It is dropped during a run, and only then.
 _SUPPRESSED = {
     "transformers.models.led.modeling_led": "Input ids are automatically padded",
@@ -56,6 +58,13 @@ def warn_once(message: str) -> None:
     else:
         given.add(message)
         warn(message)
+
+
+def refuse_unless_resuming(error: SteelyardError) -> None:
+    """Refuses data that can be read, but hardly as it was meant. A run that has begun on it is only warned."""
+    if not resuming.get():
+        raise error
+    warn_once(f"This run goes on as it began, but a new one would be refused: {error}")
 
 
 @contextmanager

@@ -15,10 +15,10 @@ from steelyard.cli.options import EvalCommand, RunSettings, TrainCommand
 from steelyard.cli.run_folder import config_of_run, is_run_folder, model_of_run, settings_of_run, warn_of_differences
 from steelyard.errors import SteelyardError
 from steelyard.logging import warn
+from steelyard.runs.config_file import read_config
 from steelyard.settings.base import AnySettings, Settings, choices_of, parse, split_commas
 from steelyard.settings.functions import is_function_name, with_absolute_path
 from steelyard.settings.hints import flag, not_a_setting
-from steelyard.training.config_file import read_config
 
 _REPEATABLE = ("data", "evals", "shares", "weight_rules", "stop_strings", "fast_paths", "chat_template_kwargs")
 _ALIASES = {"as_json": "--json", "evals": "--eval", "shares": "--share", "weight_rules": "--weight-rule"}

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from steelyard.cli.options import InspectCommand
-from steelyard.data.dataset import place_of
+from steelyard.data.store.table import place_of
 from steelyard.errors import SteelyardError
 from steelyard.example import SOURCE_INPUTS
 from steelyard.fileio import json_line

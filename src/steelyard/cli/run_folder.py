@@ -6,10 +6,10 @@ from typing import Any
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.logging import warn
 from steelyard.report.runs import read_run_config
+from steelyard.runs.config_file import read_config
 from steelyard.settings.base import Settings
 from steelyard.settings.data import ReadSettings
 from steelyard.settings.evaluation import MetricSettings
-from steelyard.training.config_file import read_config
 
 _NEVER_INHERITED = ("model", "data", "evals", "split", "out", "micro_batch_tokens", "progress")
 # These would cut, misread or refuse rows that the run never saw.

@@ -4,17 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.cli.options import EvalCommand, PredictCommand
-from steelyard.data.mixture import named_sets
+from steelyard.data.sources.mixture import named_sets
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet, prepare_eval_sets
 from steelyard.logging import warn, warn_once
 from steelyard.report.runs import read_overview
 from steelyard.report.summary import summary_facts
+from steelyard.runs.fingerprint import fingerprint_of
 from steelyard.settings.base import parse
 from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import EvalSetSettings
 from steelyard.settings.training import TrainSettings
-from steelyard.training.fingerprint import fingerprint_of
 from steelyard.training.train_data import TrainData
 
 

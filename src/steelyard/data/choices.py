@@ -4,18 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from steelyard.corrections import note_correction
 from steelyard.data.chat.messages import is_chat, message_of
-from steelyard.data.dataset import EncodingStats, Examples, TokenizedExample
-from steelyard.data.format import Formatter
-from steelyard.data.limits import limits_of
-from steelyard.data.questions import Question, QuestionReader
-from steelyard.data.rows import BadRow, BadRows, Fields, Row, RowError, fields_of
-from steelyard.data.spellings import resolve_spellings
-from steelyard.data.storage import ExamplesBuilder
-from steelyard.data.text_example import Piece, TextExample
-from steelyard.data.tokenize import ExampleTokenizer, warn_of_unknown_tokens
-from steelyard.data.truncation import truncate
+from steelyard.data.formats.base import Formatter
+from steelyard.data.formats.questions import Question, QuestionReader
+from steelyard.data.formats.spellings import resolve_spellings
+from steelyard.data.rows.fields import BadRow, BadRows, Fields, Row, RowError, fields_of
+from steelyard.data.store.builder import ExamplesBuilder
+from steelyard.data.store.table import EncodingStats, Examples, TokenizedExample
+from steelyard.data.tokens.limits import limits_of
+from steelyard.data.tokens.tokenize import ExampleTokenizer, warn_of_unknown_tokens
+from steelyard.data.tokens.truncation import truncate
+from steelyard.data.weights.pieces import Piece, TextExample
 from steelyard.errors import SteelyardError
 from steelyard.settings.evaluation import EvalSetSettings
 
@@ -92,7 +91,6 @@ class QuestionEncoder:
         others = [shot for shot in shots if replace(shot, gold=question.gold) != question]
         if others[:count] != shots[:count]:
             self.warnings.add("A scored row is also among the shots, so that shot is left out for it.")
-            note_correction("shots")
         return others[:count]
 
     def _examples(self, question: Question, shots: list[Question], row: Row) -> list[TokenizedExample]:

@@ -8,29 +8,38 @@ from datetime import date
 from itertools import product
 from typing import Any, NamedTuple
 
-from steelyard.corrections import is_resuming_0_1, note_correction, recording_corrections
-from steelyard.data.cache import cache_key, cached
 from steelyard.data.chat.rendering import prints_the_date, template_text
-from steelyard.data.dataset import EncodingStats, Examples, TokenizedExample, columns_of, stats_of, with_token_texts
-from steelyard.data.format import Formatter, format_fields
+from steelyard.data.formats.base import Formatter, format_fields
 from steelyard.data.formats.preference import Preference
-from steelyard.data.limits import config_of, is_seq2seq, limits_of, vocabulary_size
-from steelyard.data.masking import mask_conflicts, mask_shared_start
-from steelyard.data.numbering import NumberingCheck, whole_number
-from steelyard.data.rewards import Reward, advantages, reward_of, rollouts_in
-from steelyard.data.rows import BadRow, BadRows, Fields, NoUsableRows, Row, RowError, RowWarnings, fields_of, plain_name
-from steelyard.data.sources import DataSource, open_source
-from steelyard.data.spellings import resolve_spellings
-from steelyard.data.storage import ExamplesBuilder
-from steelyard.data.templates import label_names_of, label_text, templates_of
-from steelyard.data.text_example import TextExample
-from steelyard.data.tokenize import ExampleTokenizer, from_example, warn_of_unknown_tokens
-from steelyard.data.truncation import OUTCOMES, truncate
-from steelyard.data.unused import check_media, warn_of_unused_columns
-from steelyard.data.weights import Marks, RowWeights
+from steelyard.data.formats.spellings import resolve_spellings
+from steelyard.data.groups.shared import mask_conflicts, mask_shared_start
+from steelyard.data.rows.fields import (
+    BadRow,
+    BadRows,
+    Fields,
+    NoUsableRows,
+    Row,
+    RowError,
+    RowWarnings,
+    fields_of,
+    plain_name,
+)
+from steelyard.data.rows.numbering import NumberingCheck, whole_number
+from steelyard.data.rows.templates import label_names_of, label_text, templates_of
+from steelyard.data.rows.unused import check_media, warn_of_unused_columns
+from steelyard.data.sources.opening import DataSource, open_source
+from steelyard.data.store.builder import ExamplesBuilder
+from steelyard.data.store.cache import cache_key, cached
+from steelyard.data.store.table import EncodingStats, Examples, TokenizedExample, columns_of, with_token_texts
+from steelyard.data.tokens.limits import config_of, is_seq2seq, limits_of, vocabulary_size
+from steelyard.data.tokens.tokenize import ExampleTokenizer, from_example, warn_of_unknown_tokens
+from steelyard.data.tokens.truncation import OUTCOMES, truncate
+from steelyard.data.weights.marks import Marks, RowWeights
+from steelyard.data.weights.pieces import TextExample
+from steelyard.data.weights.rewards import Reward, advantages, reward_of, rollouts_in
 from steelyard.errors import SteelyardError, counted
 from steelyard.example import Example
-from steelyard.logging import recording_warnings, run_scope, warn
+from steelyard.logging import recording_warnings, resuming, run_scope, warn
 from steelyard.progress import progress_bar
 from steelyard.settings.base import parse, part_of
 from steelyard.settings.data import DataSettings
@@ -76,10 +85,8 @@ def examples_of(
         key = None
         if settings.cache:
             model_key = (encoder.limits, encoder.vocabulary, is_seq2seq(config) and config.model_type)
-            key = cache_key(source, tokenizer, encoder.settings, whole_rows, model_key, is_resuming_0_1())
+            key = cache_key(source, tokenizer, encoder.settings, whole_rows, model_key, resuming.get())
         examples = cached(key, lambda builder: encoder.from_rows(source, builder, whole_rows=whole_rows))
-    for name in stats_of(examples).corrections:
-        note_correction(name)
     warn_of_unknown_tokens(examples, tokenizer)
     return with_token_texts(examples, tokenizer)
 
@@ -200,7 +207,7 @@ class _DatasetEncoder:
         formatter = Formatter(self.settings, self.tokenizer, self.config, warnings, self.limits.tokens)
         label_names = label_names_of(source.label_names, self.settings)
         convert = _RowConverter(formatter, label_names, self.tokenize.eos)
-        with recording_warnings(stats.warnings), recording_corrections(stats.corrections):
+        with recording_warnings(stats.warnings):
             rows = self._text_rows(source, convert, writer, whole_rows)
             if self.settings.reward_column:
                 rewarded = list(rows)
@@ -249,8 +256,7 @@ class _DatasetEncoder:
             # An example with only negative weights is a bad row like any other, whose shared start is masked.
             tokenized.exact_weights = max(tokenized.weights, default=0) > 0
             writer.add(f"row {number}", example.meta, [[_Branch(tokenized, "")]], reward_group=-1, cut_at_turns=False)
-        with recording_corrections(writer.stats.corrections):
-            return writer.finish()
+        return writer.finish()
 
     def _text_rows(
         self, source: DataSource, convert: _RowConverter, writer: "_ExampleWriter", whole_rows: bool

@@ -5,23 +5,22 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from steelyard.corrections import note_correction
 from steelyard.data.chat.messages import Conversation, is_chat, parse_messages
 from steelyard.data.chat.replies import ChatTurn, last_turn, reference_calls, without_reasoning, written_calls
-from steelyard.data.dataset import EncodingStats, Examples, TokenizedExample
-from steelyard.data.format import Formatter, Prompt
+from steelyard.data.formats.base import Formatter, Prompt
+from steelyard.data.formats.spellings import resolve_spellings
 from steelyard.data.formats.tokens import tokenized_prompt
-from steelyard.data.limits import Limits, is_seq2seq, limits_of
-from steelyard.data.rows import BadRow, BadRows, Fields, Row, RowError, RowWarnings, fields_of
-from steelyard.data.spellings import resolve_spellings
-from steelyard.data.storage import ExamplesBuilder
-from steelyard.data.templates import Template, templates_of
-from steelyard.data.text_example import ANY_ANSWER, Piece, TextExample
-from steelyard.data.tokenize import ExampleTokenizer, warn_of_unknown_tokens
-from steelyard.data.truncation import OUTCOMES, truncate
-from steelyard.data.unused import check_media
-from steelyard.data.values import as_answer, flag_in, is_true_or_false, unpacked
-from steelyard.data.weights import take_marks
+from steelyard.data.rows.fields import BadRow, BadRows, Fields, Row, RowError, RowWarnings, fields_of
+from steelyard.data.rows.templates import Template, templates_of
+from steelyard.data.rows.unused import check_media
+from steelyard.data.rows.values import as_answer, flag_in, is_true_or_false, unpacked
+from steelyard.data.store.builder import ExamplesBuilder
+from steelyard.data.store.table import EncodingStats, Examples, TokenizedExample
+from steelyard.data.tokens.limits import Limits, is_seq2seq, limits_of
+from steelyard.data.tokens.tokenize import ExampleTokenizer, warn_of_unknown_tokens
+from steelyard.data.tokens.truncation import OUTCOMES, truncate
+from steelyard.data.weights.marks import take_marks
+from steelyard.data.weights.pieces import ANY_ANSWER, Piece, TextExample
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
 from steelyard.settings.evaluation import EvalSetSettings
@@ -156,15 +155,12 @@ class PromptEncoder:
         return [text.strip() for text in references if text.strip()]
 
     def _is_negative(self, fields: Fields) -> bool:
-        negative_in_0_1 = fields.get("negative") is True or fields.get("label") is False
         for template in self.templates.values():
             fields.drop(*template.columns)
         label, negative = fields.get("label"), False
         with suppress(RowError):  # these columns need not be marks in a set that is only generated for
             negative = take_marks(fields, "row").signed_weight(1.0) < 0
         negative |= is_true_or_false(label) and not flag_in(label)
-        if negative != negative_in_0_1:
-            note_correction("marks")
         return negative
 
     def _tokenized(self, prompt: TextExample) -> TokenizedExample:

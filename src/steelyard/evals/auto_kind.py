@@ -3,10 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from steelyard.data.format import format_fields
-from steelyard.data.questions import CHOICE_FIELDS, QUERY_FIELDS, choice_columns, has_contexts, sentence_with_blank
-from steelyard.data.rows import Fields, near_miss, plain_name
-from steelyard.data.templates import templates_of
+from steelyard.data.formats.base import format_fields
+from steelyard.data.formats.questions import (
+    CHOICE_FIELDS,
+    QUERY_FIELDS,
+    choice_columns,
+    has_contexts,
+    sentence_with_blank,
+)
+from steelyard.data.rows.fields import Fields, near_miss, plain_name
+from steelyard.data.rows.templates import templates_of
 from steelyard.errors import SteelyardError
 from steelyard.settings.evaluation import EvalSetSettings
 

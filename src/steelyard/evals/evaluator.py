@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from steelyard.data.dataset import Examples, columns_of, select
 from steelyard.data.encode import examples_of
-from steelyard.data.rows import BadRow, Row
-from steelyard.data.sources import DataSource
-from steelyard.data.templates import label_names_of
+from steelyard.data.rows.fields import BadRow, Row
+from steelyard.data.rows.templates import label_names_of
+from steelyard.data.sources.opening import DataSource
+from steelyard.data.store.table import Examples, columns_of, select
 from steelyard.evals.preferences import Preferences
 from steelyard.evals.results import Evaluation
 from steelyard.evals.runner import Runner

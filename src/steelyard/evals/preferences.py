@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from steelyard.data.dataset import Examples, arrays_of, columns_of
-from steelyard.data.masking import unmasked
-from steelyard.data.pairs import JoinedSets, pair_groups, pairs_of, wins
+from steelyard.data.groups.pairs import JoinedSets, pair_groups, pairs_of, wins
+from steelyard.data.groups.shared import unmasked
+from steelyard.data.store.table import Examples, arrays_of, columns_of
 from steelyard.evals.results import mean_and_stderr
 from steelyard.example import Floats
 

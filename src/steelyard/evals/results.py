@@ -10,8 +10,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from steelyard.data.rows import Fields
-from steelyard.data.values import as_scalar
+from steelyard.data.rows.fields import Fields
+from steelyard.data.rows.values import as_scalar
 from steelyard.errors import SteelyardError
 from steelyard.example import Floats
 from steelyard.fileio import json_line, new_file, write_atomic, writing

@@ -15,7 +15,7 @@ from torch import nn
 
 from steelyard.batching.micro_batches import micro_batches
 from steelyard.batching.targets import shift
-from steelyard.data.dataset import Examples, arrays_of, columns_of, lengths_of, place_of, select
+from steelyard.data.store.table import Examples, arrays_of, columns_of, lengths_of, place_of, select
 from steelyard.device_memory import without_spilling
 from steelyard.devices import HALF_DTYPES, fork_rng, input_device, mixed_precision, to_host
 from steelyard.distributed import fsdp

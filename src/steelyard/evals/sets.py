@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.data.dataset import Examples, columns_of, meta_of, place_of, stats_of
 from steelyard.data.encode import examples_of, is_encoded
-from steelyard.data.mixture import data_sets, set_spec
 from steelyard.data.prompts import row_of_example
-from steelyard.data.rewards import has_reward
-from steelyard.data.rows import BadRow, Fields, Row
-from steelyard.data.sources import DataSource, open_source
+from steelyard.data.rows.fields import BadRow, Fields, Row
+from steelyard.data.sources.mixture import data_sets, set_spec
+from steelyard.data.sources.opening import DataSource, open_source
+from steelyard.data.store.table import Examples, columns_of, meta_of, place_of, stats_of
+from steelyard.data.weights.rewards import has_reward
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.evals import auto_kind
 from steelyard.evals.evaluator import EvalData, Evaluator

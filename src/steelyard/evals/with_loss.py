@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.data.dataset import Examples, columns_of, place_of
-from steelyard.data.limits import is_seq2seq
-from steelyard.data.rows import BadRow, Fields, Row, plain_name
+from steelyard.data.rows.fields import BadRow, Fields, Row, plain_name
+from steelyard.data.store.table import Examples, columns_of, place_of
+from steelyard.data.tokens.limits import is_seq2seq
 from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.evaluators.loss import LossEvaluator
 from steelyard.evals.results import Evaluation, RowResult

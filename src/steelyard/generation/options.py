@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from steelyard import compat
-from steelyard.data.limits import max_seq_length, stack_positions
 from steelyard.data.prompts import DEFAULT_NEW_TOKENS
+from steelyard.data.tokens.limits import max_seq_length, stack_positions
 from steelyard.errors import SteelyardError
 from steelyard.generation.processors import Processors
 from steelyard.logging import warn_once

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset
 from transformers import BatchEncoding
 
-from steelyard.data.mixture import named_sets
+from steelyard.data.sources.mixture import named_sets
 from steelyard.evals.sets import EvalSet, eval_set_from_training, prepare_eval_sets
 from steelyard.example import Example, ExampleArrays
 from steelyard.settings.training import TrainSettings

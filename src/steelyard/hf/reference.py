@@ -7,7 +7,8 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from steelyard.logging import warn
-from steelyard.training.reference import REFERENCE_FILE, Reference
+from steelyard.runs.checkpoint import REFERENCE_FILE
+from steelyard.training.reference import Reference
 
 
 class ReferenceSaver(TrainerCallback):

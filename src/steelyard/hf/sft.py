@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from steelyard.data.limits import limits_of
+from steelyard.data.tokens.limits import limits_of
 from steelyard.hf import feeding
 from steelyard.hf.arguments import Arguments, TrainerSettings
 from steelyard.logging import warn

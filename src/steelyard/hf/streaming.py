@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from steelyard.data.format import format_fields
-from steelyard.data.stream import Window, windows
+from steelyard.data.formats.base import format_fields
+from steelyard.data.sources.stream import Window, windows
 from steelyard.errors import SteelyardError
 from steelyard.example import ExampleArrays
 from steelyard.hf import feeding

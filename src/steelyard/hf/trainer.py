@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, speed_metrics
 
-from steelyard.data.dataset import Examples
-from steelyard.data.mixture import named_sets
+from steelyard.data.sources.mixture import named_sets
+from steelyard.data.store.table import Examples
 from steelyard.device_memory import trim_cache, without_spilling
 from steelyard.devices import HALF_DTYPES, input_device, mixed_precision
 from steelyard.distributed import fsdp

@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from steelyard.batching.targets import Targets
-from steelyard.data.dataset import Examples, arrays_of, with_column
-from steelyard.data.pairs import JoinedSets
+from steelyard.data.groups.pairs import JoinedSets
+from steelyard.data.store.table import Examples, arrays_of, with_column
 from steelyard.example import ExampleArrays, Floats, Ints
 from steelyard.settings.training import ObjectiveSettings
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from steelyard.batching.layouts import Batch, Rows
 from steelyard.batching.micro_batches import computed_tokens, micro_batches, whole_groups
 from steelyard.batching.targets import ShiftedExample, Targets
-from steelyard.data.groups import group_members, with_group_ids
+from steelyard.data.groups.ids import group_members, with_group_ids
 from steelyard.distributed.process_group import Ranks, split_by_cost
 from steelyard.errors import SteelyardError
 from steelyard.example import Example, ExampleArrays, Floats, as_arrays

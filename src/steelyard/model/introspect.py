@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from steelyard import compat
-from steelyard.data.limits import config_of
+from steelyard.data.tokens.limits import config_of
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
 from steelyard.model.structure import found_once

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from steelyard.batching.targets import ShiftedExample
-from steelyard.data.limits import max_seq_length, stack_positions
+from steelyard.data.tokens.limits import max_seq_length, stack_positions
 from steelyard.device_memory import allocated_memory, available_memory, empty_cache, is_out_of_memory, usable_memory
 from steelyard.devices import has_cpu_kernels, input_device
 from steelyard.errors import SteelyardError

@@ -7,7 +7,7 @@ from typing import Any
 import torch.utils.checkpoint
 from torch import nn
 
-from steelyard.data.limits import max_seq_length
+from steelyard.data.tokens.limits import max_seq_length
 from steelyard.model import introspect, patches
 from steelyard.model.structure import found_once
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.sampler import Sampler
 from steelyard.batching.targets import shift
-from steelyard.data.dataset import Examples, arrays_of, columns_of, lengths_of, stats_of
-from steelyard.data.limits import Limits
-from steelyard.data.truncation import OUTCOMES
+from steelyard.data.store.table import Examples, arrays_of, columns_of, lengths_of, stats_of
+from steelyard.data.tokens.limits import Limits
+from steelyard.data.tokens.truncation import OUTCOMES
 from steelyard.errors import counted
 
 _SAMPLED_STEPS = 20

@@ -9,8 +9,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from steelyard.colours import printable
-from steelyard.data.questions import choices_in
-from steelyard.data.rows import RowError
+from steelyard.data.formats.questions import choices_in
+from steelyard.data.rows.fields import RowError
 from steelyard.errors import counted
 from steelyard.report.metrics import is_number, is_redundant, with_stderr
 from steelyard.report.runs import RunFiles, SetFiles

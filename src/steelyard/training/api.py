@@ -8,16 +8,15 @@ from typing import Any
 
 import torch
 
-from steelyard.corrections import recording_corrections
 from steelyard.data.chat.rendering import template_text
-from steelyard.data.mixture import paths_in, recorded
+from steelyard.data.sources.mixture import paths_in, recorded
 from steelyard.device_memory import peak_memory_gb, reset_peak_memory, without_spilling
 from steelyard.devices import default_device, fork_rng, input_device, seed_torch, warn_of_unused_gpu
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks, launched_ranks, reporting_lost_ranks
 from steelyard.distributed.sharded_loading import is_placeholder
 from steelyard.errors import SteelyardError
-from steelyard.logging import recording_warnings, run_scope, warn
+from steelyard.logging import recording_warnings, resuming, run_scope, temporarily, warn
 from steelyard.losses.selection import needs_reference, with_imported_objective
 from steelyard.model import introspect, loading, patches, preparation
 from steelyard.model.adapters import adapter_base
@@ -26,7 +25,6 @@ from steelyard.model.kernels import flash
 from steelyard.model.kernels.compiled import compiled_layers
 from steelyard.model.lora import (
     add_tokens,
-    apply_lora,
     config_with_tokens,
     link_to_adapter,
     lora_settings,
@@ -36,23 +34,25 @@ from steelyard.model.structure import fixed_structure
 from steelyard.progress import show
 from steelyard.report.runs import read_overview
 from steelyard.report.summary import summary_text
+from steelyard.runs.checkpoint import REFERENCE_FILE, Checkpoint, Checkpoints
+from steelyard.runs.migrations import chat_settings
+from steelyard.runs.model_migrations import adapted_as_by, with_current_names
+from steelyard.runs.run_dir import RunDir
 from steelyard.settings.base import parse
 from steelyard.settings.fast_paths import switched
 from steelyard.settings.functions import load_function
 from steelyard.settings.training import TrainSettings, seconds
-from steelyard.training.checkpoint import Checkpoint, Checkpoints
 from steelyard.training.loggers import RunLogger
 from steelyard.training.model_checks import describe_trained, warn_of_untrained_tokens
-from steelyard.training.reference import REFERENCE_FILE, Reference, check_reference_exists
+from steelyard.training.reference import Reference, check_reference_exists
 from steelyard.training.resolve import fit_to_memory, hardware_of, with_defaults
 from steelyard.training.result import TrainResult
 from steelyard.training.resume import check_resumable, check_same, identity_of
-from steelyard.training.run_dir import RunDir
 from steelyard.training.runtime import describe_runtime, runtime_of
 from steelyard.training.trackers import check_installed
 from steelyard.training.train_data import TrainData
 from steelyard.training.trainer import TrainLoop
-from steelyard.training.upgrade import adapted_as_by_0_1, with_current_names
+from steelyard.version import __version__
 
 
 @run_scope()
@@ -119,14 +119,14 @@ class Run:
             check_reference_exists(settings)
 
         self.warnings: list[str] = []
-        self.corrections: list[str] = []
         self.new_tokens = add_tokens(tokenizer, settings.add_tokens)
         config = config_with_tokens(config, self.new_tokens)
-        self.resumes_0_1 = bool(resumed and resumed.has_checkpoints_of_0_1)
-        with recording_warnings(self.warnings), recording_corrections(self.corrections, resuming_0_1=self.resumes_0_1):
+        self.begun_by = resumed.begun_by if resumed else None
+        is_upgraded = self.begun_by not in (None, __version__)
+        with recording_warnings(self.warnings), temporarily(resuming, is_upgraded):
             self.data = TrainData(data, evals, tokenizer, config, self.settings, ranks=self.ranks)
             self.total_steps = self.data.total_steps
-            if resumed and self.resumes_0_1:  # corrected data may have another size, and the schedule must not jump
+            if resumed and is_upgraded:  # the rows may now make more or fewer examples, and the schedule must not jump
                 self.total_steps = read_overview(resumed.path).get("total_steps", self.total_steps)
             if settings.warmup > self.total_steps:
                 warn(
@@ -163,8 +163,8 @@ class Run:
             stack.enter_context(fork_rng(device))
             seed_torch([self.settings.seed], device)
 
-            adapt = adapted_as_by_0_1 if self.resumes_0_1 else apply_lora
-            given, model = model, adapt(model, self.new_tokens, self.settings)
+            given = model
+            model = adapted_as_by(self.begun_by, model, self.new_tokens, self.settings)
             if model is not given:
                 link_to_adapter(given, model)
             preparation.check_trainable(model, self.settings.quantize)
@@ -256,7 +256,7 @@ class Run:
         checkpoint = self.ranks.on_main(checkpoints.latest)
         if checkpoint is not None:
             checkpoint = with_current_names(checkpoint, model)
-            check_resumable(checkpoint.state, identity, self.corrections)
+            check_resumable(checkpoint.state, identity, self.data, read_overview(self.run_dir.path))
             if not checkpoint.path.is_dir():
                 raise SteelyardError(f"resume: this machine has no {checkpoint.path}. Share the folder, or copy it.")
         elif (earlier := self.run_dir.earlier_config) and not self.settings.overwrite:
@@ -298,9 +298,10 @@ def _with_chat_settings(settings: TrainSettings, resumed: RunDir | None, ranks: 
     """Fixes how chats are rendered: alike on all ranks, and in a resumed run as when it began."""
     day, branches = settings.chat_date, settings.chat_branches
     if resumed and resumed.earlier_config:
-        day = day or resumed.earlier_date
+        first_day, had_branches = chat_settings(resumed.earlier_config, resumed.path / "config.yaml")
+        day = day or first_day
         if branches is None:
-            branches = bool(resumed.earlier_config.get("chat_branches"))  # 0.1 rendered each chat once
+            branches = had_branches
     fixed = ranks.broadcast({"chat_date": day or date.today(), "chat_branches": branches is not False})
     return settings.model_copy(update=fixed | {"chat_template": template_text(settings.chat_template)})
 

@@ -11,7 +11,7 @@ from steelyard.losses.selection import objective_class
 from steelyard.progress import show
 from steelyard.settings.training import TrainSettings
 
-_LOWER_IS_BETTER_IN_0_1 = re.compile("loss|perplexity|bits|error")
+_LOWER_IS_BETTER_PARTS = re.compile("loss|perplexity|bits|error")
 _LOWER_IS_BETTER_WORDS = {
     *("wer", "cer", "ter", "mer", "err", "mae", "mse", "rmse", "mape", "nll", "ppl", "bpb", "ece", "brier"),
     *("kl", "entropy", "distance", "divergence", "cost", "latency"),
@@ -60,7 +60,7 @@ class EarlyStopping:
         if metrics.get(f"{metric.split('/')[0]}/partial"):
             warn_once(f"A partial result chooses no best model. For {metric} to count, raise time_budget.")
         elif metric in metrics:
-            value = metrics[metric] if self._lower_is_better(metric) else -metrics[metric]
+            value = metrics[metric] if self.lower_is_better(metric) else -metrics[metric]
             self._evals_since_best += 1
             if value < (math.inf if self._best is None else self._best):
                 self._best, self.best_step, self._evals_since_best = value, step, 0
@@ -74,20 +74,15 @@ class EarlyStopping:
             "waited": self._evals_since_best,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], *, from_0_1: bool = False) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.metric, self.best_step = state["metric"], state["best_step"]
         self._best, self._evals_since_best = state["best_badness"], state["waited"]
-        if not from_0_1 or self.metric is None or self._best is None or self.settings.best_is != "auto":
-            return
-        if self._lower_is_better(self.metric) and not _LOWER_IS_BETTER_IN_0_1.search(self.metric.split("/")[1]):
-            self._best, self._evals_since_best = -self._best, 0
-            warn(f"Steelyard 0.1 took the highest {self.metric} for the best. From here on it is the lowest.")
 
-    def _lower_is_better(self, metric: str) -> bool:
+    def lower_is_better(self, metric: str) -> bool:
         if self.settings.best_is != "auto":
             return self.settings.best_is == "lowest"
         name = metric.split("/")[1].lower()
-        return bool(_LOWER_IS_BETTER_IN_0_1.search(name) or _LOWER_IS_BETTER_WORDS & set(re.findall("[a-z]+", name)))
+        return bool(_LOWER_IS_BETTER_PARTS.search(name) or _LOWER_IS_BETTER_WORDS & set(re.findall("[a-z]+", name)))
 
     def _choose_metric(self, known: list[str]) -> None:
         """Checks or chooses the metric, and says its direction. That of a user's metric is a guess, so it warns."""
@@ -96,7 +91,7 @@ class EarlyStopping:
             hint = did_you_mean(self.metric or "", known) or f" Set it to one of: {', '.join(known)}."
             raise SteelyardError(f"best_metric is {self.metric!r}, which no evaluation gives.{hint}")
         self.metric = metric
-        direction, other = ("lowest", "highest") if self._lower_is_better(metric) else ("highest", "lowest")
+        direction, other = ("lowest", "highest") if self.lower_is_better(metric) else ("highest", "lowest")
         message = f"The best model is the one with the {direction} {metric}."
         if self.settings.best_is == "auto" and metric.split("/")[1] not in _BUILT_IN_METRICS:
             warn(f"{message} If it should be the {other}, set best_is.")

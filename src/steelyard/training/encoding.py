@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.corrections import note_correction
-from steelyard.data.dataset import Examples, columns_of, lengths_of, place_of, select, stats_of
 from steelyard.data.encode import examples_of, is_encoded
-from steelyard.data.masking import mask_conflicts
-from steelyard.data.mixture import data_sets, named_sets
-from steelyard.data.rows import NoUsableRows
-from steelyard.data.storage import is_memory_mapped
+from steelyard.data.groups.shared import mask_conflicts
+from steelyard.data.rows.fields import NoUsableRows
+from steelyard.data.sources.mixture import data_sets, named_sets
+from steelyard.data.store.builder import is_memory_mapped
+from steelyard.data.store.table import Examples, columns_of, lengths_of, place_of, select
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.sets import needs_whole_rows
@@ -107,6 +106,4 @@ def _encode_on_main(encode: Callable[[], Examples], ranks: Ranks) -> Examples:
     packed = ranks.on_main(encode_and_pack)
     if examples is None:
         examples = pickle.loads(packed) if packed else encode()
-        for name in stats_of(examples).corrections:
-            note_correction(name)
     return examples

@@ -11,10 +11,10 @@ import numpy as np
 
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift
-from steelyard.data.dataset import Examples, columns_of, place_of
-from steelyard.data.limits import config_of
-from steelyard.data.mixture import named_sets
-from steelyard.data.sources import open_source
+from steelyard.data.sources.mixture import named_sets
+from steelyard.data.sources.opening import open_source
+from steelyard.data.store.table import Examples, columns_of, place_of
+from steelyard.data.tokens.limits import config_of
 from steelyard.distributed.process_group import ALONE
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.auto_kind import asks_for_generation

@@ -21,9 +21,9 @@ from steelyard.report.card import model_card
 from steelyard.report.page import page
 from steelyard.report.runs import read_overview, read_run
 from steelyard.report.summary import summary_facts
+from steelyard.runs.fingerprint import fingerprint_of
+from steelyard.runs.run_dir import RunDir
 from steelyard.settings.training import TrainSettings
-from steelyard.training.fingerprint import fingerprint_of
-from steelyard.training.run_dir import RunDir
 from steelyard.training.trackers import Trackers
 from steelyard.training.train_data import TrainData
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.data.dataset import Examples, place_of, scaled_by, stats_of
 from steelyard.data.encode import is_encoded
-from steelyard.data.rows import BadRows, Fields, Row, RowError, RowWarnings, plain_name, shown
-from steelyard.data.sources import open_source
-from steelyard.data.unused import warn_of_unused_columns
-from steelyard.data.weights import take_marks
+from steelyard.data.rows.fields import BadRows, Fields, Row, RowError, RowWarnings, plain_name, shown
+from steelyard.data.rows.unused import warn_of_unused_columns
+from steelyard.data.sources.opening import open_source
+from steelyard.data.store.table import Examples, place_of, scaled_by, stats_of
+from steelyard.data.weights.marks import take_marks
 from steelyard.errors import SteelyardError
 from steelyard.evals.auto_kind import is_multiple_choice
 from steelyard.evals.evaluators.choices import ChoiceEvaluator

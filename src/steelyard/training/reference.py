@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
-from steelyard.data.dataset import Examples, batches_of, columns_of, flat
+from steelyard.data.store.table import Examples, batches_of, columns_of, flat
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.runner import Runner, evaluation_mode
@@ -19,12 +19,11 @@ from steelyard.logging import warn_once
 from steelyard.losses.base import REFERENCE, with_logprobs
 from steelyard.losses.selection import needs_reference, objective_class
 from steelyard.model import introspect, loading, patches
+from steelyard.runs.checkpoint import REFERENCE_FILE
+from steelyard.runs.fingerprint import fingerprint_of
 from steelyard.settings.base import part_of
 from steelyard.settings.model import ModelSettings
 from steelyard.settings.training import TrainSettings
-from steelyard.training.fingerprint import fingerprint_of
-
-REFERENCE_FILE = "reference.safetensors"
 
 
 def score_examples(

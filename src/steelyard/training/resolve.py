@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from steelyard.data.dataset import stats_of
+from steelyard.data.store.table import stats_of
 from steelyard.device_memory import GB
 from steelyard.devices import resolve_precision
 from steelyard.distributed.process_group import Ranks

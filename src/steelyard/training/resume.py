@@ -7,16 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from steelyard.corrections import CORRECTIONS
-from steelyard.distributed.sharded_loading import first_values
+from steelyard.data.store.table import EncodingStats, stats_of
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet
-from steelyard.logging import warn
 from steelyard.model import introspect
+from steelyard.runs import migrations
+from steelyard.runs.fingerprint import fingerprint_of, model_fingerprint
 from steelyard.settings.data import DataSettings
 from steelyard.settings.functions import without_folders
 from steelyard.settings.training import TrainSettings
-from steelyard.training.fingerprint import fingerprint_of
 from steelyard.training.train_data import TrainData
 
 # These change time, memory or files, and not the result; or the fingerprints cover what they change.
@@ -47,6 +46,7 @@ def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings
         "settings": settings.model_dump(mode="json", exclude=uncompared),
         "config": {key: value for key, value in scalars.items() if key not in _UNCOMPARED_CONFIG},
         "fingerprints": fingerprints,
+        "rows": {name: stats.rows_digest for name, stats in _stats_by_set(train_data).items()},
     }
 
 
@@ -62,42 +62,50 @@ def _eval_fingerprint(eval_set: EvalSet) -> list[Any] | None:
     return [fingerprint_of(eval_set.evaluator.examples), answers, settings]
 
 
-def model_fingerprint(weights: Mapping[str, nn.Parameter]) -> int:
-    """Hashes the names and shapes of the weights, and the first values of each frozen one."""
-    checksum = 0
-    for name, weight in weights.items():
-        start = [] if weight.requires_grad else first_values(weight)
-        checksum = zlib.crc32(repr((name, tuple(weight.shape), start)).encode(), checksum)
-    return checksum
+def _stats_by_set(train_data: TrainData) -> dict[str, EncodingStats]:
+    """Returns what is known of each set's rows, under the name of its fingerprint."""
+    sets = {f"the training set {name}": examples for name, examples in train_data.sets.items()}
+    for eval_set in train_data.eval_sets:
+        if eval_set.evaluator:
+            sets[f"the evaluation set {eval_set.name}"] = eval_set.evaluator.examples
+    return {name: stats_of(examples) for name, examples in sets.items()}
 
 
-def is_of_0_1(state: Mapping[str, Any]) -> bool:
-    """Whether Steelyard 0.1 wrote a checkpoint. Later ones name their version."""
-    return "steelyard" not in state
-
-
-def check_resumable(state: Mapping[str, Any], now: Mapping[str, Mapping[str, Any]], corrections: list[str]) -> None:
-    """Calls `check_same`, but lets a checkpoint of 0.1 differ in the data that `corrections` applied to."""
-    if not is_of_0_1(state):
-        check_same(state, now)
-        return
-    # 0.1 recorded an adapter's targets loosely. The model's fingerprint has the name of each of its weights.
-    settings = state["settings"] | {"lora_targets": now["settings"]["lora_targets"]}
-    fingerprints, changed = dict(state["fingerprints"]), []
-    if corrections:
+def check_resumable(
+    state: Mapping[str, Any], now: Mapping[str, Mapping[str, Any]], train_data: TrainData, overview: Mapping[str, Any]
+) -> None:
+    """Calls `check_same`, but lets another release have made other tokens or weights of the same rows."""
+    settings = migrations.migrated_settings(state, now["settings"])
+    fingerprints = dict(state["fingerprints"])
+    reread = _sets_read_differently(state, now["fingerprints"], train_data, overview)
+    for name in reread:
+        fingerprint = now["fingerprints"][name]
+        if isinstance(fingerprint, list):  # an evaluation set's ends with its settings, which must still agree
+            fingerprint = [*fingerprint[:-1], fingerprints[name][-1]]
+        fingerprints[name] = fingerprint
+    if reread:
         settings["labels"] = now["settings"]["labels"]  # they are taken from the data
-        for name, fingerprint in now["fingerprints"].items():
-            is_data = name.startswith(("the training set", "the evaluation set"))
-            if is_data and fingerprints.get(name) not in (None, fingerprint):
-                fingerprints[name] = fingerprint
-                changed.append(name)
     check_same({**state, "settings": settings, "fingerprints": fingerprints}, now)
-    if changed:
-        warn(
-            f"Steelyard 0.1 began this run, and corrections since then have changed the tokens or weights of "
-            f"{' and '.join(changed)}: {'; '.join(CORRECTIONS[name] for name in corrections)}. The run goes on with "
-            "the corrected data. A change of your own to that data cannot be told from these."
-        )
+    if reread:
+        migrations.warn_of_reread_rows(" and ".join(reread), migrations.release_of(state), has_digest="rows" in state)
+
+
+def _sets_read_differently(
+    state: Mapping[str, Any], fingerprints: Mapping[str, Any], train_data: TrainData, overview: Mapping[str, Any]
+) -> list[str]:
+    if not migrations.is_of_another_release(state):
+        return []
+    if "rows" not in state:
+        counts = migrations.recorded_row_counts(overview)
+        if any(counts.get(name, count) != count for name, count in train_data.row_counts.items()):
+            return []
+    release = migrations.release_of(state)
+    names = []
+    for name, stats in _stats_by_set(train_data).items():
+        has_changed = state["fingerprints"].get(name) not in (None, fingerprints[name])
+        if has_changed and migrations.has_same_rows(release, state.get("rows", {}).get(name), stats):
+            names.append(name)
+    return names
 
 
 def check_same(then: Mapping[str, Mapping[str, Any]], now: Mapping[str, Mapping[str, Any]]) -> None:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steelyard.batching.sampler import Sampler
-from steelyard.data.dataset import Examples, arrays_of, lengths_of, place_of
-from steelyard.data.groups import chat_starts, group_members, joined_groups, row_starts
-from steelyard.data.pairs import JoinedSets
+from steelyard.data.groups.ids import chat_starts, group_members, joined_groups, row_starts
+from steelyard.data.groups.pairs import JoinedSets
+from steelyard.data.store.table import Examples, arrays_of, lengths_of, place_of
 from steelyard.errors import SteelyardError
 from steelyard.example import ExampleArrays, Ints
 from steelyard.losses.selection import objective_class
@@ -56,8 +56,8 @@ class StepSource(ABC):
         """Returns what a checkpoint must keep, as JSON. A pure function of the step needs nothing."""
         return None
 
-    def load_state_dict(self, state: Any) -> None:  # noqa: B027
-        """Goes back to where `state_dict` was called."""
+    def load_state_dict(self, state: Any, other_release: str | None) -> None:  # noqa: B027
+        """Goes back to where `state_dict` was called, by this release or by `other_release`."""
 
 
 class SampledSteps(StepSource):

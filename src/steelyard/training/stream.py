@@ -7,24 +7,25 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from steelyard.data.dataset import Examples, columns_of, place_of, stats_of
 from steelyard.data.encode import is_encoded
-from steelyard.data.format import format_fields
-from steelyard.data.mixture import SetSpec, data_sets, named_sets
-from steelyard.data.rows import NoUsableRows
-from steelyard.data.stream import Position, Window, windows
-from steelyard.data.templates import templates_of
+from steelyard.data.formats.base import format_fields
+from steelyard.data.rows.fields import NoUsableRows
+from steelyard.data.rows.templates import templates_of
+from steelyard.data.sources.mixture import SetSpec, data_sets, named_sets
+from steelyard.data.sources.stream import Position, Window, windows
+from steelyard.data.store.table import Examples, columns_of, place_of, stats_of
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.auto_kind import expected_columns
 from steelyard.logging import each_kind_once, warn
 from steelyard.losses.selection import needs_reference
+from steelyard.runs.fingerprint import fingerprint_of
+from steelyard.runs.migrations import has_same_rows, warn_of_reread_rows
 from steelyard.settings.base import part_of
 from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import EvalSetSettings
 from steelyard.settings.training import TrainSettings
 from steelyard.training.encoding import encode_sets, warn_if_ranks_differ, with_weight
-from steelyard.training.fingerprint import fingerprint_of
 from steelyard.training.step_source import NamedExample, SampledSteps, StepData, StepSource, renumbered
 
 Encoded = TypeVar("Encoded")
@@ -113,10 +114,10 @@ class StreamedSteps(StepSource):
     def state_at(self, step: int) -> Any:
         return self._state_before if step < self._last_step else self.state_dict()
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: Any, other_release: str | None) -> None:
         def seek() -> None:
             for name, stream in self._streams.items():
-                stream.load_state_dict(state["sets"][name])
+                stream.load_state_dict(state["sets"][name], other_release)
 
         self.ranks.on_main(seek)
         self._flags = state["flags"]
@@ -189,9 +190,10 @@ class _SetStream:
             "taken": self._taken,
             "drawn": self.drawn,
             "fingerprint": self.fingerprint,
+            "rows": stats_of(self.encoded).rows_digest,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], other_release: str | None) -> None:
         """Goes to a window by the state of `datasets`, or else by reading up to it, and checks its fingerprint."""
         start = Position(*state["start"])
         # That state leaves out a shuffle buffer's rows, so it does not always lead back.
@@ -206,12 +208,17 @@ class _SetStream:
                     self._enter(*self._encoder.encode(window))
             if self.fingerprint == state["fingerprint"]:
                 break
-        if (self._window.start[:2], self.fingerprint) != (start[:2], state["fingerprint"]):
+        is_same = self.fingerprint == state["fingerprint"]
+        if other_release and not is_same and has_same_rows(other_release, state.get("rows"), stats_of(self.encoded)):
+            warn_of_reread_rows(f"the stream {self.name}", other_release, has_digest="rows" in state)
+            is_same = True
+        if self._window.start[:2] != start[:2] or not is_same:
             raise SteelyardError(
                 f"resume: the stream {self.name} does not give the rows that it gave after its first {start.rows:,}. "
                 "Give the same data in the same order, from its start, and a seed to whatever shuffles it."
             )
-        self._taken, self.drawn = state["taken"], state["drawn"]
+        self._taken = min(state["taken"], len(self._order))  # another release may have made more examples
+        self.drawn = state["drawn"]
 
     def _open(self, start: Position | None = None) -> Iterator[Window]:
         settings = self._set_settings

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from steelyard.batching.layouts import shared_length
-from steelyard.data.dataset import Examples, columns_of, stats_of
-from steelyard.data.holdout import held_out
-from steelyard.data.mixture import named_sets
+from steelyard.data.groups.holdout import held_out
+from steelyard.data.sources.mixture import named_sets
+from steelyard.data.store.table import Examples, columns_of, stats_of
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import eval_set_from_training, prepare_eval_sets, warn_of_unused_generation
@@ -95,6 +95,10 @@ class TrainData:
     def sets(self) -> dict[str, Examples]:
         """The examples that are trained on."""
         return self.steps.sets
+
+    @property
+    def row_counts(self) -> dict[str, int]:
+        return {name: stats_of(examples).rows for name, examples in self.encoded.items()}
 
     @property
     def steps_per_epoch(self) -> int:

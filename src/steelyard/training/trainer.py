@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-import steelyard
 from steelyard.device_memory import peak_memory_gb
 from steelyard.devices import input_device, seed_torch, wider_than_fp16
 from steelyard.distributed import fsdp
@@ -18,21 +17,22 @@ from steelyard.logging import warn
 from steelyard.model import saving
 from steelyard.progress import progress_bar
 from steelyard.report.runs import read_metrics, read_overview
+from steelyard.runs.checkpoint import Checkpoint, Checkpoints
+from steelyard.runs.migrations import is_of_another_release, migrated_early_stopping, release_of
+from steelyard.runs.run_dir import RunDir
 from steelyard.settings.training import TrainSettings, seconds
 from steelyard.training.callbacks import Callbacks
-from steelyard.training.checkpoint import Checkpoint, Checkpoints
 from steelyard.training.early_stopping import EarlyStopping
 from steelyard.training.evaluation import EvalSchedule
 from steelyard.training.loggers import RunLogger
 from steelyard.training.reference import Reference
-from steelyard.training.resume import is_of_0_1
-from steelyard.training.run_dir import RunDir
 from steelyard.training.schedule import learning_rate
 from steelyard.training.signals import Interrupted, StopRequest
 from steelyard.training.step import DoesNotFit, StepResult, StepState, TrainStep
 from steelyard.training.step_metrics import DivergenceWarning, step_metrics
 from steelyard.training.step_source import StepData, StepSource
 from steelyard.training.train_data import TrainData
+from steelyard.version import __version__
 
 _MAX_NAMED_ROWS = 16
 Metrics = dict[str, Any]  # one line of metrics.jsonl
@@ -280,7 +280,7 @@ class TrainLoop:
         if self.ranks.is_main:
             self.run_dir.flush_log()
         state = {  # the keys are those of checkpoint format 1
-            "steelyard": steelyard.__version__,
+            "steelyard": __version__,
             "step": step,
             "unrecorded": unlogged,
             "watch": self.early_stopping.state_dict(),
@@ -292,7 +292,7 @@ class TrainLoop:
         if step == self._saved_step:
             self.checkpoints.update_state(state)
         else:
-            self.checkpoints.save(state, self.model, self.train_step.optimizer, self.reference)
+            self.checkpoints.save(state, self.model, self.train_step.optimizer, self.reference.values)
         self.checkpoints.prune(self.settings.keep_checkpoints, self.early_stopping.best_step, up_to=step)
         self.ranks.barrier()
         self._saved_step, self._saved_at = step, time.monotonic()
@@ -302,8 +302,9 @@ class TrainLoop:
         assert self.run_dir is not None
         assert self.checkpoints is not None
         state, step, optimizer = checkpoint.state, checkpoint.step, self.train_step.optimizer
-        self.early_stopping.load_state_dict(checkpoint.early_stopping, from_0_1=is_of_0_1(state))
-        self.step_source.load_state_dict(state.get("step_source"))
+        self.early_stopping.load_state_dict(migrated_early_stopping(state, self.early_stopping.lower_is_better))
+        other_release = release_of(state) if is_of_another_release(state) else None
+        self.step_source.load_state_dict(state.get("step_source"), other_release)
         step_state = StepState(**checkpoint.step_state(self.ranks.rank))
         if state["micro_batch_tokens"] != self.settings.micro_batch_tokens:  # another machine, or the user's choice
             step_state.micro_batch_tokens = self.train_step.state.micro_batch_tokens

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from steelyard.data.chat.messages import Message
-from steelyard.data.text_example import Piece, slice_pieces, text_of
+from steelyard.data.weights.pieces import Piece, slice_pieces, text_of
 
 # Templates trim content and cut it at tags like these, so sentinels go inside both.
 SECTION_TAGS = re.compile(

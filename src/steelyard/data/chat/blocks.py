@@ -6,9 +6,9 @@ Blocks are Anthropic's, Gemini's parts, and LLaMA-Factory's `{"type", "value"}`.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from steelyard.data.rows import RowError, RowWarnings, shown
-from steelyard.data.unused import warn_of_unused_keys
-from steelyard.data.values import as_text, unpacked
+from steelyard.data.rows.fields import RowError, RowWarnings, shown
+from steelyard.data.rows.unused import warn_of_unused_keys
+from steelyard.data.rows.values import as_text, unpacked
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 _REASONING_TYPES = ("thinking", "reasoning", "redacted_thinking")

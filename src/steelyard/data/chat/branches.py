@@ -15,10 +15,10 @@ from itertools import groupby
 from steelyard.data.chat.anchors import CLOSES_REASONING, OPENS_REASONING, Anchor, Dialect, plain
 from steelyard.data.chat.messages import Conversation, Message, as_context, call_of, in_every_field, message_of
 from steelyard.data.chat.rendering import Rendering, lost_weighted_text, warn_of_lost_text
-from steelyard.data.chat.turns import TurnFinder, syntax_piece
-from steelyard.data.rows import RowError, RowWarnings
-from steelyard.data.text_example import Piece, slice_pieces, split_at_answer, text_of
-from steelyard.data.weights import scaled
+from steelyard.data.chat.turns import TurnFinder
+from steelyard.data.rows.fields import RowError, RowWarnings
+from steelyard.data.weights.marks import scaled
+from steelyard.data.weights.pieces import Piece, slice_pieces, split_at_answer, syntax_piece, text_of
 
 Branch = list[Piece]
 
@@ -62,7 +62,7 @@ class Brancher:
             with suppress(RowError):
                 context, answer = self._after_prompt(rendering, chat, reply_anchors[0], pieces, warnings)
             if header := self.turns.next_headers.get(bool(chat.messages[-1].calls)):
-                answer = [*answer, Piece(header, 0.0, "end")]
+                answer = [*answer, Piece(header, 0.0, "end", chat.messages[-1].earlier)]
             pieces = [*context, *answer, pieces[-1]]
         warn_of_lost_text(rendering, chat, warnings)
         return pieces
@@ -154,7 +154,7 @@ class Brancher:
             rendering.lost = [anchor for anchor in rendering.lost if anchor not in lost]
         added = [*reasoning, syntax_piece(opening, 1.0 if first.kind == "call" else first.pieces[0].weight)]
         rest = slice_pieces(answer, first.start - len(text_of(context)), len(rendering.text))
-        return _with_text(context, prompt), [*scaled([p for p in added if p.text], reply.weight or 0.0), *rest]
+        return _with_text(context, prompt), [*reply.weighted([piece for piece in added if piece.text]), *rest]
 
     def _reasoning_pieces(self, lost: list[Anchor], opened: re.Match[str] | None) -> Branch:
         """Writes the reasoning that a template drops even from the last turn, if the model has tags for it."""

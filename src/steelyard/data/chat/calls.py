@@ -13,7 +13,7 @@ from typing import Any
 from steelyard.data.chat.anchors import Dialect, plain
 from steelyard.data.chat.messages import Message, call_of, message_of
 from steelyard.data.chat.rendering import Renderer
-from steelyard.data.rows import RowError
+from steelyard.data.rows.fields import RowError
 
 # A value that is no string gets a number, so that the template leaves it unquoted too.
 _FIRST_NUMBER = 7_391_000_000

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from steelyard.corrections import note_correction
 from steelyard.data.chat.blocks import as_openai_messages
-from steelyard.data.rows import Fields, RowError, RowWarnings, shown
-from steelyard.data.spans import with_spans, with_train_detail
-from steelyard.data.text_example import Piece, text_of
-from steelyard.data.unused import check_media, warn_of_unused_keys
-from steelyard.data.values import as_answer, as_list, as_text, as_weight, unpacked
-from steelyard.data.weights import UNTRAINED_NEGATIVE, parse_pieces, scaled_weights, take_marks
+from steelyard.data.rows.fields import Fields, RowError, RowWarnings, shown
+from steelyard.data.rows.unused import check_media, warn_of_unused_keys
+from steelyard.data.rows.values import as_answer, as_list, as_text, as_weight, unpacked
+from steelyard.data.weights.marks import UNTRAINED_NEGATIVE, parse_pieces, scaled, scaled_weights, take_marks
+from steelyard.data.weights.pieces import Piece, text_of
+from steelyard.data.weights.spans import with_spans, with_train_detail
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -34,10 +33,16 @@ class Message:
     reasoning: dict[str, str] = field(default_factory=dict)  # under the field that it came in
     extras: dict[str, Any] = field(default_factory=dict)  # passed to the template as they are
     call_weights: dict[int, float] = field(default_factory=dict)  # by index, of the calls whose weight is not 1
+    earlier: bool = False  # it is trained, but comes before the row's answer
 
     @property
     def text(self) -> str:
         return text_of(self.pieces)
+
+    def weighted(self, pieces: list[Piece]) -> list[Piece]:
+        """Applies the message's weight to the pieces of its rendered turn, and marks those of an earlier turn."""
+        pieces = scaled(pieces, self.weight or 0.0)
+        return [piece._replace(earlier=True) for piece in pieces] if self.earlier else pieces
 
     @property
     def call_names(self) -> list[str]:
@@ -114,7 +119,6 @@ def with_loss_mask(messages: list[Message], value: Any, name: str) -> list[Messa
             f"{name} has {len(mask):,} items for {len(messages):,} messages. Give one for each, counting a tool's "
             "result as one and a reply with its reasoning and calls as one; or give each message a weight."
         )
-    note_correction("marks")
     masked = []
     for index, (message, item) in enumerate(zip(messages, mask, strict=True)):
         factor = as_weight(item, f"{name}[{index}]")
@@ -140,8 +144,6 @@ def _tool_schemas(tool: Mapping[str, Any]) -> list[dict[str, Any]]:
     if "function" in tool:
         return [dict(tool)]
     declared = tool.get("functionDeclarations") or tool.get("function_declarations")  # Gemini's
-    if declared or "input_schema" in tool or tool.get("type") == "function":
-        note_correction("tools")
     if declared:
         return parse_tools(declared) or []
     function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
@@ -183,14 +185,10 @@ def _parse_message(item: Any, name: str, warnings: RowWarnings, trained: bool) -
     weight = marks.signed_weight(1.0) if is_trained or any(piece.weight for piece in pieces) else None
     if weight is None and marks.negative:
         warnings.add(UNTRAINED_NEGATIVE)
-    if weight and role != "assistant" and "weight" not in rest and marks.weight:
-        note_correction("marks")
     check_media(fields, warnings, refuse=True)
     warn_of_unused_keys(fields.rest, "message", warnings)
     parsed = [_parse_call(call, f"{name}.tool_calls[{i}]", warnings) for i, call in enumerate(calls or ())]
     call_weights = {index: call_weight for index, (_, call_weight) in enumerate(parsed) if call_weight != 1}
-    if call_weights:
-        note_correction("marks")
     if weight is None and any(call_weights.values()):
         warnings.add("A tool call has a weight, but its turn is context. Give the message a weight too.")
     return Message(role, pieces, weight, [call for call, _ in parsed], reasoning, fields.rest, call_weights)
@@ -218,8 +216,6 @@ def _parse_call(call: Any, name: str, warnings: RowWarnings) -> tuple[dict[str, 
     arguments = unpacked(fields.take(key) or {})
     if not isinstance(arguments, Mapping):
         raise RowError(f"{name} has the arguments {shown(arguments)}. Give an object, or its JSON.")
-    if key != "arguments":
-        note_correction("tools")
     parsed = {"name": as_text(fields.take("name"), f"{name}.name"), "arguments": dict(arguments)}
     weight = take_marks(fields, "message", f"{name}.").signed_weight(1.0)
     warn_of_unused_keys(fields.rest, "tool call", warnings)

@@ -14,8 +14,8 @@ from steelyard.data.chat.branches import OPEN_REASONING, Brancher
 from steelyard.data.chat.call_parsing import ARGUMENTS, NAME, SECOND_NAME, CallParser, StringArguments
 from steelyard.data.chat.markers import any_of
 from steelyard.data.chat.messages import REASONING_FIELDS, Conversation, Message, call_of, in_every_field, message_of
-from steelyard.data.rows import RowError, RowWarnings
-from steelyard.data.text_example import Piece, split_at_answer, text_of
+from steelyard.data.rows.fields import RowError, RowWarnings
+from steelyard.data.weights.pieces import Piece, split_at_answer, text_of
 
 _REASONING, _CONTENT = "Qzreasoning", "Qzcontent"
 _TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")

@@ -10,11 +10,10 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from steelyard.corrections import note_correction
 from steelyard.data.chat.anchors import DIALECTS, Anchor, Dialect, SentinelChat, plain
 from steelyard.data.chat.messages import Conversation, Message
-from steelyard.data.rows import RowError, RowWarnings
-from steelyard.data.values import as_text
+from steelyard.data.rows.fields import RowError, RowWarnings
+from steelyard.data.rows.values import as_text
 from steelyard.errors import SteelyardError, first_line
 from steelyard.settings.hints import spelled
 
@@ -82,7 +81,6 @@ class Renderer:
 
     def _dated(self, tools: Any) -> str:
         """Returns the template with the date written in, since transformers lets no function be passed to one."""
-        note_correction("date")
         template = self.tokenizer.get_chat_template(self.template, tools)
         return _DATE_CALL.sub(lambda call: json.dumps(self._today.strftime(call[2]), ensure_ascii=False), template)
 

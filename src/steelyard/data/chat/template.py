@@ -10,7 +10,6 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
-from steelyard.corrections import note_correction, refuse_in_new_runs
 from steelyard.data.chat.anchors import INLINE_REASONING, SECTION_TAGS, Dialect, plain
 from steelyard.data.chat.branches import Branch, Brancher
 from steelyard.data.chat.markers import MarkerEscaper, has_escapes
@@ -19,12 +18,12 @@ from steelyard.data.chat.parsing import ResponseParser
 from steelyard.data.chat.rendering import Renderer, template_text
 from steelyard.data.chat.turns import TurnFinder
 from steelyard.data.chat.windows import has_borders, windows
-from steelyard.data.limits import is_seq2seq
-from steelyard.data.rows import RowError, RowWarnings
-from steelyard.data.text_example import ANY_ANSWER, Piece, TextExample, slice_pieces, split_at_answer, text_of
-from steelyard.data.tokenize import ExampleTokenizer
+from steelyard.data.rows.fields import RowError, RowWarnings
+from steelyard.data.tokens.limits import is_seq2seq
+from steelyard.data.tokens.tokenize import ExampleTokenizer
+from steelyard.data.weights.pieces import ANY_ANSWER, Piece, TextExample, slice_pieces, split_at_answer, text_of
 from steelyard.errors import did_you_mean
-from steelyard.logging import warn
+from steelyard.logging import refuse_unless_resuming, warn
 from steelyard.settings.data import DataSettings
 
 _CACHED_KWARGS = 64
@@ -98,7 +97,6 @@ class ChatTemplate:
             (window,) = self._windows(brancher, chat, limit, context_of)
             context = context_of(render(window, self._warnings))
             self._warnings.add(f"A chat over {limit:,} tokens is cut at turn borders, and keeps its system prompt.")
-        note_correction("context")
         return text_of(context)
 
     def reply(self, text: str, chat: Conversation) -> str:
@@ -180,7 +178,7 @@ class ChatTemplate:
     def _with_markers_as_text(self, chat: Conversation) -> Conversation:
         messages, tools = chat.messages, chat.tools
         if any(has_escapes(message.text) for message in messages):
-            refuse_in_new_runs(RowError("a message holds U+FDD0 or U+FDD1, which are no characters. Remove them."))
+            refuse_unless_resuming(RowError("a message holds U+FDD0 or U+FDD1, which are no characters. Remove them."))
         if self._settings.allow_turn_markers or not self.available:
             return chat
         escape = self._escaper
@@ -188,13 +186,12 @@ class ChatTemplate:
             return chat
         if not getattr(self._tokenizer, "is_fast", False):
             problem = "a message holds a turn marker, which this tokenizer cannot keep as text."
-            refuse_in_new_runs(RowError(f"{problem} Remove it, or set allow_turn_markers."))
+            refuse_unless_resuming(RowError(f"{problem} Remove it, or set allow_turn_markers."))
             return chat
         self._warnings.add(
             "A message holds a turn marker of the chat template, which stays text. To make it the special token, "
             "set allow_turn_markers."
         )
-        note_correction("markers")
         escaped = []
         for message in messages:
             text, pieces = escape(message.text), []

@@ -16,9 +16,9 @@ from steelyard.data.chat.anchors import SECTION_TAGS, Anchor, Dialect, plain
 from steelyard.data.chat.calls import CallFinder
 from steelyard.data.chat.messages import Conversation, Message, call_of, message_of
 from steelyard.data.chat.rendering import Renderer, Rendering
-from steelyard.data.rows import RowError
-from steelyard.data.text_example import Piece, text_of
-from steelyard.data.weights import scaled
+from steelyard.data.rows.fields import RowError
+from steelyard.data.weights.marks import scaled
+from steelyard.data.weights.pieces import Piece, syntax_piece, text_of
 from steelyard.settings.data import DataSettings
 
 TAG = r"<[^<>\s]+>|\[/?[A-Z_|]+\]"
@@ -56,7 +56,7 @@ class TurnFinder:
                 start = max(done, self._turn_start(rendering, messages, chat.tools, before, run[0]))
                 stop += self._tail_length(rendering, chat.tools, run[-1], limit)
             turn = self._turn_pieces(rendering, message, run, start, stop)
-            pieces += [Piece(text[done:start], prompt_weight, "prompt"), *scaled(turn, message.weight)]
+            pieces += [Piece(text[done:start], prompt_weight, "prompt"), *message.weighted(turn)]
             done = stop
         return [*pieces, Piece(text[done:], prompt_weight, "prompt")]
 
@@ -198,11 +198,6 @@ class TurnFinder:
         if len(self._cuts) >= _CACHED_GAPS:
             self._cuts.clear()
         self._cuts[key] = cut
-
-
-def syntax_piece(text: str, weight: float) -> Piece:
-    """Makes a piece of what a template writes inside a turn. Mere space counts as part of the text."""
-    return Piece(text, max(weight, 0.0), "syntax") if text.strip() else Piece(text, weight)
 
 
 def _common_start(first: str, second: str) -> str:

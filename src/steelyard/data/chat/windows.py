@@ -7,8 +7,8 @@ from functools import cache
 from itertools import takewhile
 
 from steelyard.data.chat.messages import Conversation, Message, as_context
-from steelyard.data.rows import RowWarnings
-from steelyard.data.text_example import slice_pieces
+from steelyard.data.rows.fields import RowWarnings
+from steelyard.data.weights.pieces import slice_pieces
 
 _SYSTEM_ROLES = ("system", "developer")
 _MOST_CHARACTERS_PER_TOKEN, _LENGTHS_TRIED = 32, 128

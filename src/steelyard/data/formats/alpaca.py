@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from steelyard.data.chat.messages import Conversation, Message, message_of
-from steelyard.data.format import Format, Prompt, answer_pieces
-from steelyard.data.rows import Fields, RowError, shown
-from steelyard.data.text_example import ANY_ANSWER, Piece, TextExample
-from steelyard.data.values import as_answer, as_list, as_text
+from steelyard.data.formats.base import Format, Prompt, answer_pieces
+from steelyard.data.rows.fields import Fields, RowError, shown
+from steelyard.data.rows.values import as_answer, as_list, as_text
+from steelyard.data.weights.pieces import ANY_ANSWER, Piece, TextExample
 
 Turn = tuple[str, str, list[Piece]]  # an instruction, its input, and the output
 

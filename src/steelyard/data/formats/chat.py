@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import ClassVar
 
 from steelyard.data.chat.messages import Conversation, Message, parse_messages, with_loss_mask
-from steelyard.data.format import Format, Prompt
-from steelyard.data.rows import Fields
-from steelyard.data.text_example import TextExample
-from steelyard.data.values import is_blank
+from steelyard.data.formats.base import Format, Prompt
+from steelyard.data.rows.fields import Fields
+from steelyard.data.rows.values import is_blank
+from steelyard.data.weights.pieces import TextExample
 
 
 class Chat(Format):

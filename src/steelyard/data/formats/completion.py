@@ -1,8 +1,8 @@
 """A `prompt` and its `completion`, each a string or messages."""
 
-from steelyard.data.format import Format, Prompt, template_hint
-from steelyard.data.rows import Fields, RowError
-from steelyard.data.text_example import ANY_ANSWER, TextExample
+from steelyard.data.formats.base import Format, Prompt, template_hint
+from steelyard.data.rows.fields import Fields, RowError
+from steelyard.data.weights.pieces import ANY_ANSWER, TextExample
 
 
 class Completion(Format):

@@ -2,8 +2,8 @@
 
 from steelyard.data.chat.messages import Message, parse_messages
 from steelyard.data.formats.chat import Chat
-from steelyard.data.rows import Fields
-from steelyard.data.values import holds_objects
+from steelyard.data.rows.fields import Fields
+from steelyard.data.rows.values import holds_objects
 
 
 class Gemini(Chat):

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from steelyard.data.formats.preference import Preference
-from steelyard.data.rows import Fields
-from steelyard.data.text_example import TextExample
-from steelyard.data.values import unpacked
+from steelyard.data.rows.fields import Fields
+from steelyard.data.rows.values import unpacked
+from steelyard.data.weights.pieces import TextExample
 
 
 class OpenAIPreference(Preference):

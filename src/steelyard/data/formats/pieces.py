@@ -1,10 +1,10 @@
 """Rows of `pieces`, each a text with its weight."""
 
-from steelyard.data.format import Format
-from steelyard.data.rows import Fields
-from steelyard.data.spans import with_spans
-from steelyard.data.text_example import TextExample
-from steelyard.data.weights import parse_pieces
+from steelyard.data.formats.base import Format
+from steelyard.data.rows.fields import Fields
+from steelyard.data.weights.marks import parse_pieces
+from steelyard.data.weights.pieces import TextExample
+from steelyard.data.weights.spans import with_spans
 
 
 class Pieces(Format):

@@ -7,10 +7,10 @@ from itertools import takewhile
 from typing import Any
 
 from steelyard.data.chat.messages import is_chat
-from steelyard.data.format import Format
-from steelyard.data.rows import Fields, RowError
-from steelyard.data.text_example import TextExample
-from steelyard.data.values import as_answer, as_list, as_text, is_blank
+from steelyard.data.formats.base import Format
+from steelyard.data.rows.fields import Fields, RowError
+from steelyard.data.rows.values import as_answer, as_list, as_text, is_blank
+from steelyard.data.weights.pieces import TextExample
 
 
 class Preference(Format):

@@ -2,8 +2,8 @@
 
 from steelyard.data.chat.messages import Message, message_of, parse_messages
 from steelyard.data.formats.chat import Chat
-from steelyard.data.rows import Fields
-from steelyard.data.values import as_text, holds_objects, unpacked
+from steelyard.data.rows.fields import Fields
+from steelyard.data.rows.values import as_text, holds_objects, unpacked
 
 
 class Responses(Chat):

@@ -1,9 +1,9 @@
 """Plain `text`, all of which is trained."""
 
-from steelyard.data.format import Format, Prompt, answer_pieces
-from steelyard.data.rows import Fields
-from steelyard.data.text_example import Piece, TextExample
-from steelyard.data.values import as_text
+from steelyard.data.formats.base import Format, Prompt, answer_pieces
+from steelyard.data.rows.fields import Fields
+from steelyard.data.rows.values import as_text
+from steelyard.data.weights.pieces import Piece, TextExample
 
 
 class Text(Format):

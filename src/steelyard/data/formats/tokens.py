@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.corrections import note_correction
-from steelyard.data.format import Format, Formatter, Prompt
-from steelyard.data.limits import is_seq2seq, vocabulary_size
-from steelyard.data.rows import Fields, RowError
-from steelyard.data.text_example import TextExample
-from steelyard.data.values import as_list, as_scalar, is_blank
-from steelyard.data.weights import take_marks
+from steelyard.data.formats.base import Format, Formatter, Prompt
+from steelyard.data.rows.fields import Fields, RowError
+from steelyard.data.rows.values import as_list, as_scalar, is_blank
+from steelyard.data.tokens.limits import is_seq2seq, vocabulary_size
+from steelyard.data.weights.marks import take_marks
+from steelyard.data.weights.pieces import TextExample
 from steelyard.errors import SteelyardError
 from steelyard.example import SOURCE_INPUTS, Example, as_arrays
 
@@ -91,14 +90,11 @@ class Tokens(Format):
                 weights = [weight * float(factor) for weight, factor in zip(weights, factors, strict=True)]
             except (TypeError, ValueError, OverflowError):
                 raise RowError(f"{name} must be a flat list of numbers.") from None
-            if name != "weights":
-                note_correction("marks")
         for name in filter(fields.has, _LOSS_MASKS):
             trained = _mask(fields, name, tokens, tokens_name, default=1)
             weights = [weight if is_trained else 0.0 for weight, is_trained in zip(weights, trained, strict=True)]
         negative = _mask(fields, "negative_mask", tokens, tokens_name, default=0)
         if any(negative):
-            note_correction("marks")
             # As in a negative row, stopping after bad text is not itself bad.
             for index in np.flatnonzero(negative).tolist():
                 weights[index] = 0.0 if tokens[index] in (self._eos, self._pad) else -abs(weights[index])
@@ -117,7 +113,6 @@ class Tokens(Format):
         if not any(weights[1:start]) and not any(weights[stop : len(tokens)]):
             return list(range(len(tokens)))
         start = max(start - (self._pad in (self._bos, self._eos)), 0)
-        note_correction("padding")
         self.warnings.add("Pad tokens at a row's ends are left out. To train them, give an attention_mask of ones.")
         return list(range(start, stop))
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from steelyard.data.choices import EncodedQuestion, QuestionEncoder
-from steelyard.data.dataset import arrays_of
-from steelyard.data.questions import QuestionReader
-from steelyard.data.sources import open_few_shot
+from steelyard.data.formats.questions import QuestionReader
+from steelyard.data.sources.opening import open_few_shot
+from steelyard.data.store.table import arrays_of
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.results import Evaluation, RowResult, mean_and_stderr

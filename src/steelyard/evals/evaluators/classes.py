@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from steelyard.data.choices import EncodedQuestion
-from steelyard.data.questions import ClassReader
-from steelyard.data.rows import Row, RowError, shown
+from steelyard.data.formats.questions import ClassReader
+from steelyard.data.rows.fields import Row, RowError, shown
 from steelyard.errors import SteelyardError
 from steelyard.evals.evaluator import EvalData
 from steelyard.evals.evaluators.choices import ChoiceEvaluator, argmax_shares

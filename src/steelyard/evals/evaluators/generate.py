@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from steelyard.data.chat.parsing import Reply
-from steelyard.data.dataset import meta_of
 from steelyard.data.prompts import PromptEncoder
+from steelyard.data.store.table import meta_of
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.results import Evaluation, RowResult, as_metrics, with_results

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from steelyard.colours import token_texts
-from steelyard.data.dataset import arrays_of, columns_of, meta_of, place_of
+from steelyard.data.store.table import arrays_of, columns_of, meta_of, place_of
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.preferences import NUM_STATS, Preferences, preference_metrics

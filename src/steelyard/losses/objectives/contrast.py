@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelyard.batching.targets import Targets
-from steelyard.data.dataset import Examples
-from steelyard.data.groups import answer_start, is_chosen, preference_groups
-from steelyard.data.pairs import JoinedSets, check_group_sizes
+from steelyard.data.groups.ids import answer_start, is_chosen, preference_groups
+from steelyard.data.groups.pairs import JoinedSets, check_group_sizes
+from steelyard.data.store.table import Examples
 from steelyard.errors import counted
 from steelyard.example import ExampleArrays, Floats, Ints
 from steelyard.logging import warn

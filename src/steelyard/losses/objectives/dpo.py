@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelyard.batching.targets import Targets
-from steelyard.data.dataset import Examples, columns_of, scaled_by, select
-from steelyard.data.masking import unmasked
-from steelyard.data.pairs import JoinedSets, Pair, any_in_group, check_group_sizes, pair_groups, pairs_of, wins
+from steelyard.data.groups.pairs import JoinedSets, Pair, any_in_group, check_group_sizes, pair_groups, pairs_of, wins
+from steelyard.data.groups.shared import unmasked
+from steelyard.data.store.table import Examples, columns_of, scaled_by, select
 from steelyard.errors import SteelyardError, counted
 from steelyard.example import ExampleArrays, Floats
 from steelyard.logging import warn

@@ -11,11 +11,11 @@ import numpy as np
 from torch import Tensor
 
 from steelyard.batching.targets import Targets
-from steelyard.data.dataset import Examples, arrays_of, lengths_of, with_column
-from steelyard.data.groups import answer_start
-from steelyard.data.masking import unmasked
-from steelyard.data.pairs import JoinedSets
-from steelyard.data.storage import examples_from
+from steelyard.data.groups.ids import answer_start
+from steelyard.data.groups.pairs import JoinedSets
+from steelyard.data.groups.shared import unmasked
+from steelyard.data.store.builder import examples_from
+from steelyard.data.store.table import Examples, arrays_of, lengths_of, with_column
 from steelyard.example import ExampleArrays, Floats, Ints, Source
 from steelyard.losses.answers import AnswerObjective
 from steelyard.losses.base import REFERENCE, Denominators, Score, with_logprobs

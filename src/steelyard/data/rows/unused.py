@@ -1,0 +1,103 @@
+"""Accounts for the keys and columns that nothing has used: what looks meant to have an effect is named."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from numbers import Real
+from typing import Any
+
+from steelyard.data.rows.fields import Fields, RowError, RowWarnings, near_miss, plain_name, words_of
+from steelyard.data.rows.values import as_scalar, is_blank, is_true_or_false
+from steelyard.example import SOURCE_INPUTS
+from steelyard.logging import refuse_unless_resuming
+
+_CONTROL_FIELDS = ("weight", "negative", "spans", "tools", "labels", "attention_mask", *SOURCE_INPUTS)
+_CHAT_FIELDS = ("chat_template_kwargs", "template_kwargs", "enable_thinking", "reasoning_effort")
+_CONTENT_FIELDS = ("prompt", "completion", "chosen", "rejected", "pieces", "messages", "system", "functions")
+_MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio", "pixel_values")
+_WEIGHT_WORDS = re.compile(r"weight(s|ed|ing)?|mask(s|ed)?|loss(es)?|rewards?|advantages?|negatives?|neg|kto")
+_ORDINARY = ("special_tokens_mask", "label")
+_IDENTIFIERS = {"id", "index", "idx", "turn", "timestamp", "time", "created", "at"}  # as a name's last word
+_MEDIA_NAME = re.compile(r"(image|img|video|audio)s?(_(url|path|file|filename|base_64|bytes)s?)?|pixel_values")
+_MEDIA_TEXT = re.compile(
+    r"(?i)^(https?|data|s3|gs|file):|\.(jpe?g|png|gif|webp|bmp|tiff?|mp[34]|avi|mov|mkv|webm|wav|flac|ogg|m4a)\b"
+    r"|^[\w+/=]{200}"  # base64
+)
+
+
+def warn_of_unused_keys(rest: Mapping[str, Any], noun: str, warnings: RowWarnings) -> None:
+    """Warns of the unused keys of a message, a piece, a block or a tool call. `noun` says which it is."""
+    for key, value in rest.items():
+        if is_blank(value) or _is_identifier(key):
+            continue
+        holds_a_mark = isinstance(as_scalar(value), Real) or is_true_or_false(value)
+        meant = near_miss(key, ("weight", "negative", "spans", "tool_calls"))
+        if holds_a_mark or meant or any(map(_WEIGHT_WORDS.fullmatch, words_of(key))):
+            remedy = "Use weight, negative or train"
+            if noun == "reasoning block":
+                remedy = "Set reasoning_weight, or give the message a weight"
+            elif meant:
+                remedy = f"Use {meant!r}, on weighted text"
+            warnings.add(f"A {noun}'s field {key!r} has no effect on weights. {remedy}.")
+
+
+def warn_of_unused_columns(rest: Mapping[str, Any], warnings: RowWarnings, *, is_pair: bool) -> None:
+    """Warns of a row's unused columns. `is_pair` says that its chosen and rejected answers have been found."""
+    for name, value in rest.items():
+        if (message := _column_warning(name, is_pair)) and not _is_empty(value):
+            warnings.add(message)
+
+
+def check_media(fields: Fields, warnings: RowWarnings, *, refuse: bool) -> None:
+    """Refuses an answer about an image without the image. Where the column may be beside the point, it warns."""
+    for name in _media_columns(tuple(fields.rest)):
+        if _holds_media(fields.rest[name]):
+            problem = f"field {name!r} cannot reach the model, since Steelyard takes text only."
+            if refuse and plain_name(name) in _MEDIA_FIELDS:
+                refuse_unless_resuming(RowError(f"its {problem} Remove the field if the text stands by itself."))
+            else:
+                warnings.add(f"The {problem}")
+
+
+@lru_cache(maxsize=256)
+def _media_columns(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if _MEDIA_NAME.fullmatch("_".join(words_of(name)))]
+
+
+@lru_cache(maxsize=4096)
+def _column_warning(name: str, is_pair: bool) -> str | None:
+    """Returns the warning for an unused column, if its name suggests that it was meant to have an effect."""
+    plain, words = plain_name(name), words_of(name)
+    if plain in _ORDINARY or _is_identifier(name):
+        return None
+    meant = plain if plain in _CONTENT_FIELDS else near_miss(name, _CONTROL_FIELDS)
+    if meant:
+        reason = "does not apply to this format" if meant == plain else f"is not {meant!r}"
+        return f"The column {name!r} {reason}, so it is only kept as meta."
+    only_meta = f"The column {name!r} is only kept as meta."
+    if plain in _CHAT_FIELDS:
+        return f"{only_meta} Only a chat's column chat_template_kwargs reaches the template."
+    if any(map(_WEIGHT_WORDS.fullmatch, words)):
+        remedy = "To act on it, give the rows a weight or negative."
+        if {"reward", "rewards"} & set(words):
+            remedy = "To turn rewards into weights, set reward_column."
+        return f"The column {name!r} has no effect on weights, and is only kept as meta. {remedy}"
+    if "rejected" in words and not is_pair:
+        return f"{only_meta} If it holds a bad answer, name the two answers chosen and rejected."
+    return None
+
+
+def _is_identifier(name: str) -> bool:
+    words = [word for word in words_of(name) if not word.isdigit()]
+    return bool(words) and words[-1] in _IDENTIFIERS
+
+
+def _holds_media(value: Any) -> bool:
+    """Tells a file, an address or pixels from a flag or a plain word, such as a container's `image`."""
+    if isinstance(value, str):
+        return bool(_MEDIA_TEXT.search(value))
+    return not _is_empty(value) and not isinstance(as_scalar(value), Real)
+
+
+def _is_empty(value: Any) -> bool:
+    return is_blank(value) or (isinstance(value, list | tuple | str) and value in ([], (), "[]"))

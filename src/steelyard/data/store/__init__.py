@@ -1,0 +1,1 @@
+"""The Arrow table of examples, and its cache."""

@@ -1,0 +1,140 @@
+"""Builds the table of examples, in memory or on disk, and saves and memory-maps it."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from steelyard.data.store.table import SCHEMA, EncodingStats, Examples, TokenizedExample, digest, stats_of, storage_of
+from steelyard.example import SOURCE_INPUTS, ExampleArrays
+from steelyard.fileio import checksum
+
+_ROWS_SCHEMA = pa.schema({"place_and_meta": pa.large_string()})  # as JSON
+_TABLE_FILES = ("examples.arrow", "rows.arrow")
+SAVED_FILES = (*_TABLE_FILES, "stats.json")
+_BATCH_TOKENS = 2**18
+
+
+class ExamplesBuilder:
+    """Collects examples into a table. With a `folder` the table is written there as it grows, and meta must be JSON."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._writers = _open_writers(folder, SCHEMA) if folder else []
+        self._batches: list[pa.RecordBatch] = []
+        self._rows: list[tuple[str, dict[str, Any]]] = []
+        self._pending: list[dict[str, Any]] = []
+        self._row_count = self._answer_count = self._pending_tokens = 0
+
+    def add_row(self, place: str, meta: dict[str, Any]) -> None:
+        self._rows.append((place, meta))
+        self._row_count += 1
+
+    def add_answer(self, parts: Iterable[tuple[TokenizedExample, str]], chat: int = -1, reward_group: int = -1) -> None:
+        """Adds an answer of the row that was added last: one example or several, each with the text of its prompt."""
+        for example, prompt in parts:
+            self._add_example(example, prompt, answer=self._answer_count, chat=chat, reward_group=reward_group)
+        self._answer_count += 1
+
+    def _add_example(self, example: TokenizedExample, prompt: str, **ids: int) -> None:
+        tokens, source = np.array(example.tokens, dtype="<i4"), np.array(example.source or (), dtype="<i4")
+        from_the_end = zip(reversed(example.tokens), reversed(example.weights), strict=True)
+        entry = {
+            "tokens": tokens,
+            "weights": np.array(example.weights, dtype=np.float64),
+            "unmasked": np.array(example.unmasked, dtype=np.float64),
+            "source": source,
+            **{name: np.array(example.source_inputs.get(name, ()), dtype=np.int8) for name in SOURCE_INPUTS},
+            "row": self._row_count - 1,
+            **ids,
+            "digest": digest(source.tobytes() + tokens.tobytes()),
+            "prompt": digest(prompt.rstrip().encode()) if prompt.strip() else 0,
+            "answer_start": -1 if example.answer_start is None else example.answer_start,
+            "stops": any(weight > 0 and token in example.end_tokens for token, weight in from_the_end),
+            "exact_weights": example.exact_weights,
+        }
+        self._pending.append(entry)
+        self._pending_tokens += len(tokens) + len(source)
+        if self._pending_tokens >= _BATCH_TOKENS:
+            self._flush()
+
+    def finish(self, stats: EncodingStats) -> Examples:
+        self._flush()
+        self.close()
+        if self._folder:
+            return _mapped(self._folder, stats)
+        return Examples(pa.Table.from_batches(self._batches, SCHEMA), self._rows, stats)
+
+    def close(self) -> None:
+        while self._writers:
+            self._writers.pop().close()
+
+    def _flush(self) -> None:
+        if self._pending:
+            store = self._writers[0].write if self._folder else self._batches.append
+            store(pa.RecordBatch.from_pylist(self._pending, SCHEMA))
+        self._pending, self._pending_tokens = [], 0
+        if self._folder:
+            self._writers[1].write(pa.record_batch([list(map(json.dumps, self._rows))], schema=_ROWS_SCHEMA))
+            self._rows = []
+
+
+def examples_from(arrays: Iterable[ExampleArrays], place: str) -> Examples:
+    """Stores arrays as a table, each as a row at `place`."""
+    builder = ExamplesBuilder()
+    for tokens, weights, source, *_ in arrays:
+        example = TokenizedExample(tokens.tolist(), weights.tolist(), source=source.tokens.tolist() if source else None)
+        example.source_inputs = {name: values.tolist() for name, values in (source.inputs if source else {}).items()}
+        builder.add_row(place, {})
+        builder.add_answer([(example, "")])
+    return builder.finish(EncodingStats())
+
+
+def save_examples(examples: Examples, folder: Path) -> None:
+    """Writes examples that a builder has made in another folder, with a checksum of each file."""
+    stored, rows = storage_of(examples)
+    assert isinstance(rows, _JsonRows)
+    for writer, table in zip(_open_writers(folder, stored.schema), (stored, rows.table), strict=True):
+        with writer:
+            writer.write(table)
+    checksums = {name: checksum(folder / name) for name in _TABLE_FILES}
+    (folder / "stats.json").write_text(json.dumps({"stats": asdict(stats_of(examples)), "checksums": checksums}))
+
+
+def is_memory_mapped(examples: Examples) -> bool:
+    return isinstance(storage_of(examples)[1], _JsonRows)
+
+
+def load_examples(folder: Path) -> Examples | None:
+    """Memory-maps what `save_examples` wrote. Returns None unless it is whole."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        saved = json.loads((folder / "stats.json").read_text())
+        if all(checksum(folder / name) == saved["checksums"][name] for name in _TABLE_FILES):
+            return _mapped(folder, EncodingStats(**saved["stats"]))
+    return None
+
+
+def _open_writers(folder: Path, schema: pa.Schema) -> list[Any]:
+    schemas = (schema, _ROWS_SCHEMA)
+    return [pa.ipc.new_file(str(folder / name), kind) for name, kind in zip(_TABLE_FILES, schemas, strict=True)]
+
+
+def _mapped(folder: Path, stats: EncodingStats) -> Examples:
+    table, rows = (pa.ipc.open_file(pa.memory_map(str(folder / name))).read_all() for name in _TABLE_FILES)
+    return Examples(table, _JsonRows(rows), stats)
+
+
+class _JsonRows(Sequence[Any]):
+    def __init__(self, table: pa.Table) -> None:
+        self.table, self._column = table, table.column(0)
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    def __getitem__(self, row: Any) -> Any:
+        return json.loads(self._column[int(row)].as_py())

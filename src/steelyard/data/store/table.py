@@ -1,0 +1,294 @@
+"""Tokenised examples in an Arrow table, in memory or memory-mapped.
+
+The table has a row for each example. A list column has a value for each token, and is sliced along with the tokens
+all the way to the loss. Any other column has one value for the example.
+"""
+
+import copy
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from hashlib import blake2b
+from itertools import accumulate
+from typing import Any, overload
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from steelyard.example import SOURCE_INPUTS, Example, ExampleArrays, Floats, Ints, Source, trainable_weights
+
+SCHEMA = pa.schema(
+    {
+        "tokens": pa.large_list(pa.int32()),
+        "weights": pa.large_list(pa.float64()),
+        # A rejected answer's weights with its shared start and its end, for DPO and KTO. Empty for other examples.
+        "unmasked": pa.large_list(pa.float64()),
+        "source": pa.large_list(pa.int32()),  # empty for a causal model
+        **dict.fromkeys(SOURCE_INPUTS, pa.large_list(pa.int8())),  # empty where the row has none
+        "row": pa.int64(),  # counted from 0; a row may make several examples
+        "answer": pa.int64(),  # counted from 0; a pair's row has two, and each may make several examples
+        "reward_group": pa.int64(),  # the same for rollouts whose rewards were compared; else -1
+        "chat": pa.int64(),  # the same for the branches of a chat, which follow each other; else -1
+        "digest": pa.uint64(),  # of the source and the tokens
+        "prompt": pa.uint64(),  # a digest of the prompt's text, or 0
+        "answer_start": pa.int32(),  # -1 where no answer begins in the example
+        "stops": pa.bool_(),  # whether an EOS or an end marker is trained
+        "exact_weights": pa.bool_(),
+    }
+)
+
+
+@dataclass(slots=True)
+class TokenizedExample:
+    """An example on its way into the table."""
+
+    tokens: list[int]
+    weights: list[float]
+    answer_start: int | None = None  # the first token after the prompt, where the row has an answer
+    end_tokens: list[int] = field(default_factory=list)  # those that end its turns
+    source: list[int] | None = None
+    source_inputs: dict[str, list[int]] = field(default_factory=dict)
+    exact_weights: bool = False  # the user has set each token's weight and sign, so none is masked
+    unmasked: list[float] = field(default_factory=list)  # as in `SCHEMA`
+
+    def __post_init__(self) -> None:
+        self.weights = trainable_weights(self.weights, has_source=self.source is not None)
+        self.unmasked = trainable_weights(self.unmasked, has_source=self.source is not None)
+
+
+@dataclass
+class EncodingStats:
+    """What encoding did, beyond what the examples show."""
+
+    rows: int = 0
+    skipped: int = 0
+    max_length: int | None = None
+    max_source_length: int | None = None
+    long_rows: dict[str, int] = field(default_factory=dict)  # by the truncation that was applied
+    stop_tokens: list[int] = field(default_factory=list)  # the trained end markers
+    classes: list[str] = field(default_factory=list)  # those of the label column
+    label_names: list[str] = field(default_factory=list)  # the same, where the column holds their numbers
+    warnings: list[str] = field(default_factory=list)
+    rows_digest: str | None = None  # of the rows as they were given, which no release changes
+    is_plain_text: bool = False  # encoded for a loss, with no chat, no tokenised row and no negative weight
+
+
+class Examples(Sequence[Example]):
+    """The read-only sequence of `Example`s that `encode` returns.
+
+    It can be indexed, sliced, compared, and added to another with `+`, which gives a list. Each `Example` is made on
+    demand, so use `list(examples)` to edit some. A notebook shows the first few, coloured by weight.
+    """
+
+    def __init__(self, table: pa.Table, rows: Sequence[tuple[str, dict[str, Any]]], stats: EncodingStats) -> None:
+        """`rows` has each row's place and meta."""
+        self._table, self._rows, self._stats = _Table(table), rows, stats
+        self._selected: Ints = np.arange(len(table))
+        self._decode: Callable[[list[int]], str] | None = None  # for notebooks
+
+    def __len__(self) -> int:
+        return len(self._selected)
+
+    @overload
+    def __getitem__(self, key: int) -> Example: ...
+    @overload
+    def __getitem__(self, key: slice) -> "Examples": ...
+    def __getitem__(self, key: int | slice) -> "Example | Examples":
+        if isinstance(key, slice):
+            return select(self, key)
+        arrays: Any = arrays_of(self, key)
+        source, inputs = (arrays.source.tokens, arrays.source.inputs) if arrays.source else (None, {})
+        example = Example(arrays.tokens, arrays.weights, source, dict(meta_of(self, key)), **inputs)
+        if self._decode:
+            vars(example)["_decode"] = self._decode
+        return example
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[index] for index in range(len(self)))
+
+    def __add__(self, other: Sequence[Example]) -> list[Example]:
+        return [*self, *other]
+
+    def __radd__(self, other: Sequence[Example]) -> list[Example]:
+        return [*other, *self]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Examples | list):
+            return NotImplemented
+        return len(self) == len(other) and all(a == b for a, b in zip(self, other, strict=True))
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} examples, {lengths_of(self).sum():,} tokens>"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{repr(self)[1:-1]}</p>" + "".join(example._repr_html_() for example in self[:5])
+
+
+class _Table:
+    """An Arrow table with NumPy views of it, which are far faster to index."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.arrow, self.batches = table, table.to_batches()
+        self.starts = list(accumulate(map(len, self.batches), initial=0))
+        self._list_names = [column.name for column in table.schema if pa.types.is_large_list(column.type)]
+
+    def lists_at(self, index: int) -> dict[str, NDArray[Any]]:
+        batch = bisect_right(self.starts, index) - 1
+        row = index - self.starts[batch]
+        return {name: values[offsets[row] : offsets[row + 1]] for name, (values, offsets) in self._views[batch].items()}
+
+    @cached_property
+    def scalars(self) -> dict[str, NDArray[Any]]:
+        """The columns with one value for each example, and those that follow from its lists."""
+        names = [name for name in self.arrow.column_names if name not in self._list_names]
+        columns = {name: self.arrow[name].to_numpy() for name in names}
+        derived = [_derived_columns(batch) for batch in self.batches or [pa.RecordBatch.from_pylist([], SCHEMA)]]
+        return columns | {name: np.concatenate([part[name] for part in derived]) for name in derived[0]}
+
+    @cached_property
+    def _views(self) -> list[dict[str, tuple[NDArray[Any], Ints]]]:
+        return [
+            {name: (batch[name].values.to_numpy(), batch[name].offsets.to_numpy()) for name in self._list_names}
+            for batch in self.batches
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Table, (self.arrow,)
+
+
+def _derived_columns(batch: pa.RecordBatch) -> dict[str, NDArray[Any]]:
+    weights, lengths = flat(batch["weights"])
+    example = np.repeat(np.arange(len(batch)), lengths)
+    top_weight = np.zeros(len(batch))
+    top_weight[lengths > 0] = np.maximum.reduceat(np.abs(weights), (np.cumsum(lengths) - lengths)[lengths > 0])
+    return {
+        "length": lengths,
+        "source_length": flat(batch["source"])[1],
+        "positive": np.bincount(example[weights > 0], minlength=len(batch)),  # tokens
+        "negative": np.bincount(example[weights < 0], minlength=len(batch)),
+        "rejected": flat(batch["unmasked"])[1] > 0,
+        "top_weight": top_weight,  # the largest |w|
+    }
+
+
+# The rest of the package goes through these functions, which keeps them off the class that users see.
+
+
+def arrays_of(examples: Examples, index: int) -> ExampleArrays:
+    """Returns one example's arrays, without a copy."""
+    row = int(examples._selected[index])
+    lists = examples._table.lists_at(row)
+    tokens, weights, source = lists.pop("tokens"), lists.pop("weights"), lists.pop("source")
+    inputs = {name: values for name in SOURCE_INPUTS if len(values := lists.pop(name))}
+    del lists["unmasked"]
+    scalars = examples._table.scalars
+    group = int(scalars["group"][row]) if "group" in scalars else None
+    encoder_input = Source(source, inputs) if len(source) else None
+    return ExampleArrays(tokens, weights, encoder_input, columns=lists, group=group, answer=int(scalars["answer"][row]))
+
+
+def columns_of(examples: Examples) -> dict[str, NDArray[Any]]:
+    """Returns the scalar columns, each `[examples]`, with those of `_derived_columns`."""
+    return {name: values[examples._selected] for name, values in examples._table.scalars.items()}
+
+
+def lengths_of(examples: Examples) -> Ints:
+    """Counts each example's tokens, with those of its source."""
+    scalars = examples._table.scalars
+    return (scalars["length"] + scalars["source_length"])[examples._selected]
+
+
+def meta_of(examples: Examples, index: int) -> dict[str, Any]:
+    return examples._rows[examples._table.scalars["row"][examples._selected[index]]][1]
+
+
+def place_of(examples: Examples, index: int) -> str:
+    return examples._rows[examples._table.scalars["row"][examples._selected[index]]][0]
+
+
+def stats_of(examples: Examples) -> EncodingStats:
+    return examples._stats
+
+
+def storage_of(examples: Examples) -> tuple[pa.Table, Sequence[Any]]:
+    """Returns the whole table and each row's place and meta, whatever is selected of them."""
+    return examples._table.arrow, examples._rows
+
+
+def select(examples: Examples, chosen: Any) -> Examples:
+    """Takes some examples by a slice, a mask or indices, without copying tokens."""
+    selection = copy.copy(examples)
+    selection._selected = examples._selected[chosen]
+    return selection
+
+
+def with_token_texts(examples: Examples, tokenizer: Any) -> Examples:
+    """Lets a notebook show the examples' text in place of their token ids."""
+    examples._decode = tokenizer.decode
+    return examples
+
+
+def batches_of(examples: Examples) -> Iterator[pa.RecordBatch]:
+    """Yields the examples in order, a few hundred thousand tokens at a time."""
+    table, selected = examples._table, examples._selected
+    if not len(selected):
+        return
+    batch_of = np.searchsorted(table.starts, selected, "right") - 1
+    for rows in np.split(selected, np.flatnonzero(np.diff(batch_of)) + 1):
+        number = bisect_right(table.starts, rows[0]) - 1
+        batch, rows = table.batches[number], rows - table.starts[number]
+        yield batch if np.array_equal(rows, np.arange(len(batch))) else batch.take(rows)
+
+
+def with_batches(examples: Examples, batches: Iterable[pa.RecordBatch]) -> Examples:
+    """Returns the same examples with the columns of `batches`, which are those of `batches_of` after a change."""
+    changed = copy.copy(examples)
+    changed._table, changed._selected = _Table(pa.Table.from_batches(batches)), np.arange(len(examples))
+    return changed
+
+
+def with_column(examples: Examples, name: str, values: NDArray[Any] | Sequence[NDArray[Any]]) -> Examples:
+    """Adds a column: a scalar for each example, or for each an array as long as its tokens."""
+    batches, start = [], 0
+    for batch in batches_of(examples):
+        part, start = values[start : start + len(batch)], start + len(batch)
+        column = list_array(np.concatenate(part), list(map(len, part))) if np.ndim(part[0]) else pa.array(part)
+        batches.append(batch.append_column(name, column))
+    return with_batches(examples, batches)
+
+
+def with_weights(examples: Examples, weights_of: Callable[[pa.RecordBatch], Floats]) -> Examples:
+    """Replaces the weights. `weights_of` is given each of `batches_of` in turn, and returns `[tokens]`."""
+    column = SCHEMA.get_field_index("weights")
+    batches = (
+        batch.set_column(column, "weights", list_array(weights_of(batch), flat(batch["tokens"])[1]))
+        for batch in batches_of(examples)
+    )
+    return with_batches(examples, batches)
+
+
+def scaled_by(examples: Examples, factors: Floats) -> Examples:
+    """Multiplies each example's weights by its factor, `[examples]`."""
+    remaining = iter(factors)
+
+    def weights_of(batch: pa.RecordBatch) -> Floats:
+        weights, lengths = flat(batch["weights"])
+        return weights * np.repeat(np.fromiter(remaining, float, len(batch)), lengths) + 0.0  # never -0.0
+
+    return with_weights(examples, weights_of)
+
+
+def flat(column: pa.Array) -> tuple[NDArray[Any], Ints]:
+    """Returns a list column's values, `[tokens]`, and its lengths, `[examples]`."""
+    return column.flatten().to_numpy(), np.diff(column.offsets.to_numpy())
+
+
+def list_array(values: NDArray[Any], lengths: Ints | Sequence[int]) -> pa.Array:
+    """Builds a list column from its values and lengths, as the reverse of `flat`."""
+    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths, dtype=np.int64)), values)
+
+
+def digest(content: bytes) -> int:
+    return int.from_bytes(blake2b(content, digest_size=8).digest(), "little")

@@ -1,0 +1,1 @@
+"""Tokenisation, which carries weights from characters to tokens, and truncation."""

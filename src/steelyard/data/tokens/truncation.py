@@ -1,0 +1,114 @@
+"""Truncates, splits or drops the examples that are over a model's limits."""
+
+from dataclasses import replace
+
+from steelyard.data.rows.fields import RowError
+from steelyard.data.store.table import TokenizedExample
+from steelyard.data.tokens.limits import Limits
+
+OUTCOMES = {
+    "cut_prompt": "cut at the start of the prompt",
+    "cut_end": "cut at the end",
+    "cut_source": "cut at the end of the source",
+    "cut_turns": "cut at turn borders, keeping the system prompt and tools",
+    "split": "split into parts",
+    "drop": "dropped",
+}
+
+
+def truncate(
+    example: TokenizedExample, limits: Limits, policy: str, bos: int | None, eos: int | None
+) -> tuple[list[TokenizedExample], list[str]]:
+    """Applies the `long_rows` policy. Returns the example's parts, and the `OUTCOMES` that made them."""
+    if example.source is not None:
+        return _truncate_seq2seq(example, limits, policy, bos, eos)
+    if not limits.tokens or len(example.tokens) <= limits.tokens:
+        return [example], []
+    parts, outcome = _truncate_causal(example, limits.tokens, policy, bos)
+    return parts, [outcome]
+
+
+def _truncate_causal(
+    example: TokenizedExample, limit: int, policy: str, bos: int | None
+) -> tuple[list[TokenizedExample], str]:
+    if policy == "error":
+        raise RowError(f"it has {len(example.tokens):,} tokens. Raise max_length ({limit:,}), or change long_rows.")
+    if policy == "drop":
+        return [], policy
+    weighted = [index for index, weight in enumerate(example.weights) if weight]
+    if policy == "cut_end" or not weighted or weighted[-1] < limit:
+        return [_cut_end(example, limit)], "cut_end"
+    num_bos = int(example.tokens[0] == bos)  # each part keeps the BOS
+    room, end = limit - num_bos, weighted[-1] + 1
+
+    def part(start: int, first_target: int, stop: int) -> TokenizedExample:
+        tokens = example.tokens[:num_bos] + example.tokens[start:stop]
+        weights = [0.0] * (num_bos + first_target - start) + example.weights[first_target:stop]
+        first_unmasked = min(start + 1, first_target) if first_target == weighted[0] else first_target
+        unmasked = []
+        if example.unmasked:
+            unmasked = [0.0] * (num_bos + first_unmasked - start) + example.unmasked[first_unmasked:stop]
+        answer_start = None
+        if example.answer_start is not None and start <= example.answer_start < stop:
+            answer_start = example.answer_start - start + num_bos
+        return replace(example, tokens=tokens, weights=weights, unmasked=unmasked, answer_start=answer_start)
+
+    # A weighted prompt gives way only where the user asked for it to be cut.
+    first = example.answer_start if policy == "cut_prompt" and example.answer_start else weighted[0]
+    if policy != "split" and end - first < room:
+        return [part(end - room, max(weighted[0], end - room + 1), end)], "cut_prompt"
+    if policy == "cut_prompt":
+        raise RowError(
+            f"its weighted tokens span {end - first:,}, which leaves no prompt within max_length "
+            f"({limit:,}). Raise that, or set long_rows to split."
+        )
+    # Each later part repeats a little as context, so that no target is lost to being a part's first token.
+    overlap, parts, stop = max(1, room // 8), [], 0
+    for index in weighted:
+        if index >= stop:
+            start = num_bos if index < limit else min(index - overlap, end - room)
+            stop = start + room
+            parts.append(part(start, index, stop))
+    return parts, "split"
+
+
+def _truncate_seq2seq(
+    example: TokenizedExample, limits: Limits, policy: str, bos: int | None, eos: int | None
+) -> tuple[list[TokenizedExample], list[str]]:
+    outcomes, source, inputs = [], example.source or [], {}
+    for name, mask in example.source_inputs.items():  # a row's mask may stop at its last 1
+        if any(mask[len(source) :]):
+            raise RowError(f"{name} marks a token beyond the source's {len(source):,}. Fix it.")
+        inputs[name] = (mask + [0] * len(source))[: len(source)]
+    if limits.source and len(source) > limits.source:
+        if policy == "error":
+            raise RowError(
+                f"its source has {len(source):,} tokens. Raise max_source_length ({limits.source:,}), "
+                "or change long_rows."
+            )
+        # The cut spares the special token at that end.
+        if policy == "cut_prompt":
+            start, outcome = int(source[0] == bos), "cut_prompt"
+        else:
+            start, outcome = limits.source - int(source[-1] == eos), "cut_source"
+        stop = start + len(source) - limits.source
+        source = source[:start] + source[stop:]
+        inputs = {name: mask[:start] + mask[stop:] for name, mask in inputs.items()}
+        outcomes.append(outcome)
+    example = replace(example, source=source, source_inputs=inputs)
+    if limits.tokens and len(example.tokens) > limits.tokens:
+        if policy not in ("cut_end", "drop") and any(example.weights[limits.tokens :]):
+            raise RowError(
+                f"its target has {len(example.tokens):,} tokens, and the limit is {limits.tokens:,}. "
+                "Raise max_target_length if the model allows it, or set long_rows to cut_end or drop."
+            )
+        example = _cut_end(example, limits.tokens)
+        outcomes.append("cut_end")
+    if outcomes and policy == "drop":
+        return [], ["drop"]
+    return [example], outcomes
+
+
+def _cut_end(example: TokenizedExample, limit: int) -> TokenizedExample:
+    tokens, weights, unmasked = example.tokens[:limit], example.weights[:limit], example.unmasked[:limit]
+    return replace(example, tokens=tokens, weights=weights, unmasked=unmasked)

@@ -1,0 +1,248 @@
+"""Reads the weights of rows, messages and pieces, and multiplies them.
+
+A mark is a key that gives a weight or a sign. Those of TRL, ms-swift, xtuner, LLaMA-Factory and Axolotl count too.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import Any, Literal, NamedTuple
+
+from steelyard.data.rows.fields import Fields, RowError, RowWarnings, near_miss, shown
+from steelyard.data.rows.unused import warn_of_unused_keys
+from steelyard.data.rows.values import (
+    as_flag,
+    as_list,
+    as_scalar,
+    as_text,
+    as_weight,
+    flag_in,
+    is_blank,
+    is_true_or_false,
+    unpacked,
+)
+from steelyard.data.weights.pieces import Piece, TextExample, end_weight
+from steelyard.data.weights.spans import WeightRules
+from steelyard.errors import SteelyardError
+from steelyard.example import MAX_WEIGHT, within_weight_limit
+from steelyard.settings.data import WeightRule
+
+Level = Literal["row", "message", "piece"]
+
+WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")
+_TRAIN_KEYS = ("train", "training", "loss", "loss_mask")  # false is weight 0
+_NEGATIVE_KEYS = ("negative", "negative_mask", "is_negative")
+_GOOD_KEYS = ("label", "kto_tag")  # false is negative
+MARK_KEYS = (*WEIGHT_KEYS, *_TRAIN_KEYS, *_NEGATIVE_KEYS, *_GOOD_KEYS)
+_OWN_KEYS = {
+    "row": {"weight", "negative"},
+    "message": {"weight", "negative", "train", "training"},
+    "piece": {"weight", "negative"},
+}
+_NEGATIVE_CLASS_NAMES = {"false", "no", "bad", "wrong", "incorrect", "rejected", "undesirable"}
+UNTRAINED_NEGATIVE = "Text that is marked as negative is context, so the mark has no effect. Give it a weight too."
+
+
+class Marks(NamedTuple):
+    weight: float | None = None  # None where no key gives one
+    negative: bool = False
+
+    def signed_weight(self, default: float) -> float:
+        weight = default if self.weight is None else self.weight
+        return -abs(weight) if self.negative and weight else weight
+
+
+def take_marks(fields: Fields, level: Level, prefix: str = "") -> Marks:
+    """Takes the marks out of `fields`. A key whose value is no mark, such as a class under `label`, stays there.
+
+    A row's own `label` always stays, since only the whole set can tell whether that holds classes.
+    """
+    if not fields.has(*MARK_KEYS):
+        return Marks()
+    weights: list[float] = []
+    negative = False
+    for key in filter(fields.has, MARK_KEYS):
+        if not _is_mark(fields, key, level):
+            continue
+        name, value = prefix + fields.key(key), fields.take(key)
+        if is_blank(value):
+            continue
+        if key in WEIGHT_KEYS:
+            weights.append(as_weight(value, name))
+        elif key in _TRAIN_KEYS:
+            weights.append(float(as_flag(value, name)))
+        elif key in _NEGATIVE_KEYS:
+            negative |= as_flag(value, name)
+        else:
+            negative |= not as_flag(value, name)
+    return Marks(math.prod(weights) if weights else None, negative)
+
+
+def _is_mark(fields: Fields, key: str, level: Level) -> bool:
+    """Tells whether a key is a mark. Steelyard's keys always are, so that a bad value is an error."""
+    value = fields.get(key)
+    if key in _OWN_KEYS[level]:
+        return True
+    if key == "label":
+        return level != "row" and is_true_or_false(value)
+    if key == "loss" and level == "row":  # a number there is more likely a model's loss on the row
+        return is_true_or_false(value)
+    if key == "negative_mask":  # one value for each token is read with the tokens
+        return not isinstance(as_scalar(unpacked(value)), list | tuple)
+    if key in WEIGHT_KEYS:
+        with suppress(RowError):
+            as_weight(value, key)
+            return True
+        return False
+    return flag_in(value) is not None
+
+
+def parse_pieces(value: Any, name: str, warnings: RowWarnings, default_weight: float = 1.0) -> list[Piece]:
+    """Reads pieces from `{"text", "weight"}` objects, `[text, weight]` pairs or strings."""
+    items = as_list(value, name, '[{"text": "...", "weight": 1}]')
+    return [_parse_piece(item, f"{name}[{index}]", warnings, default_weight) for index, item in enumerate(items)]
+
+
+def _parse_piece(item: Any, name: str, warnings: RowWarnings, default_weight: float) -> Piece:
+    if isinstance(item, str):
+        item = {"text": item}
+    elif isinstance(item, list | tuple) and len(item) == 2:
+        item = {"text": item[0], "weight": item[1]}
+    elif not isinstance(item, Mapping):
+        raise RowError(f'{name} is {shown(item)}. Give an object such as {{"text": "...", "weight": 1}}.')
+    fields = Fields(item)
+    if (kind := fields.take("type")) not in (None, "text"):
+        raise RowError(f"{name} has the type {shown(kind)}. Only text can be trained; remove the part.")
+    text, marks = fields.take("text"), take_marks(fields, "piece", f"{name}.")
+    for key, value in fields.rest.items():
+        if value is not None and (meant := near_miss(key, ("text", "weight"))):
+            raise RowError(f"{name} has the unknown field {shown(key)}. Did you mean {meant!r}?")
+    warn_of_unused_keys(fields.rest, "piece", warnings)
+    if marks.negative and marks.weight is None and not default_weight:
+        warnings.add(UNTRAINED_NEGATIVE)
+    return Piece(as_text(text, f"{name}.text"), marks.signed_weight(default_weight))
+
+
+def scaled(pieces: Sequence[Piece], factor: float) -> list[Piece]:
+    """Applies the weight of a row or a message. Neither a prompt nor a template's syntax is ever negated."""
+    if factor == 1:
+        return list(pieces)
+    weights = [piece.weight for piece in pieces]
+    if factor < 0:
+        weights = [0.0 if piece.role in ("prompt", "syntax") else piece.weight for piece in pieces]
+    products = scaled_weights(weights, factor)
+    return [piece._replace(weight=weight) for piece, weight in zip(pieces, products, strict=True)]
+
+
+def scaled_weights(weights: Sequence[float], factor: float) -> list[float]:
+    """Multiplies weights. A negative factor keeps those that are negative already, and makes the rest context."""
+    if factor < 0 and min(weights, default=0) < 0:
+        weights, factor = [min(weight, 0.0) for weight in weights], -factor
+    products = [weight * factor or 0.0 for weight in weights]  # never -0.0
+    _check_limit(products)
+    return products
+
+
+class RowWeights:
+    """Applies each row's weight and sign, and the weight rules, for the rows of one set."""
+
+    def __init__(
+        self, rules: Sequence[WeightRule], classes: Sequence[str] | None, eos: int | None, warnings: RowWarnings
+    ) -> None:
+        """`classes` are the names of the `label` column's classes, if it is known to hold classes."""
+        self.rules, self._classes, self._eos, self._warnings = WeightRules(rules), classes, eos, warnings
+        self._labels_seen: dict[bool, Any] = {}  # by whether it is no flag: one label of each kind
+
+    def take_marks(self, fields: Fields) -> Marks:
+        marks = take_marks(fields, "row")
+        return marks._replace(negative=self._label_is_false(fields) or marks.negative)
+
+    def apply(self, example: TextExample, marks: Marks) -> TextExample:
+        """Returns the example with its final weights."""
+        factor = marks.signed_weight(1.0)
+        if example.tokenized:
+            weights = scaled_weights(example.tokenized.weights, factor)
+            if factor < 0 and example.tokenized.tokens[-1:] == [self._eos]:
+                weights[-1] = 0.0
+            return replace(example, tokenized=replace(example.tokenized, weights=weights))
+        if example.rejected:
+            if factor < 0:
+                raise RowError("a row of chosen and rejected cannot be negative too. Swap the two instead.")
+            factor = -factor
+        branches = [self.rules.apply(pieces) for pieces in (*example.earlier_branches, example.pieces)]
+        if example.rejected:
+            branches = list(map(_with_opening_as_text, branches))
+        pieces = [piece for branch in branches for piece in branch]  # a row's sign is about all of them together
+        if marks.negative and example.has_earlier_replies and all(piece.weight >= 0 for piece in pieces):
+            pieces = _last_reply_only(pieces)
+        pieces = scaled(pieces, factor)
+        _check_limit(piece.weight for piece in pieces)
+        if not example.chat:
+            return replace(example, pieces=pieces)
+        remaining = iter(pieces)
+        branches = [_with_end_weights(list(islice(remaining, len(branch)))) for branch in branches]
+        *earlier, last = [branch for branch in branches if any(piece.weight for piece in branch)] or branches[-1:]
+        return replace(example, pieces=last, earlier_branches=earlier)
+
+    def _label_is_false(self, fields: Fields) -> bool:
+        """Reads TRL's `label`. Beside a completion any flag will do; elsewhere 0 and 1 are more likely classes."""
+        label, warnings = as_scalar(fields.get("label")), self._warnings
+        if is_blank(label):
+            return False
+        flag, has_completion = flag_in(label), fields.has("completion")
+        if self._classes:
+            if len(self._classes) == 2 and _NEGATIVE_CLASS_NAMES.intersection(map(str.lower, self._classes)):
+                warnings.add(
+                    f"label holds the classes {shown(self._classes)}, so it marks no row as bad. Use negative."
+                )
+            return False
+        if not has_completion and not is_true_or_false(label):
+            if flag is False and fields.has("messages", "conversations", "pieces", "input_ids", "instruction"):
+                warnings.add(f"label {shown(label)} is only kept as meta. To mark a bad row, write false.")
+            return False
+        self._labels_seen[flag is None] = label
+        if len(self._labels_seen) > 1:
+            raise SteelyardError(
+                f"{warnings.place}: label holds both {' and '.join(map(shown, self._labels_seen.values()))}, "
+                "so it is unclear whether it marks bad completions or classes. If classes, rename the column."
+            )
+        if flag is None:
+            return False
+        fields.take("label")
+        is_as_in_trl = isinstance(label, bool) and fields.has("completion", "messages", "conversations")
+        if not flag and not is_as_in_trl:
+            warnings.add(f"label {shown(label)} marks a negative row. If it is a class, rename the column.")
+        return not flag
+
+
+def _last_reply_only(pieces: Sequence[Piece]) -> list[Piece]:
+    """Makes the replies before a conversation's last one context."""
+    start = max((index for index, piece in enumerate(pieces) if piece.role != "prompt"), default=0)
+    while start and pieces[start - 1].role != "prompt":
+        start -= 1
+    return [piece._replace(weight=0.0) for piece in pieces[:start]] + list(pieces[start:])
+
+
+def _with_opening_as_text(pieces: list[Piece]) -> list[Piece]:
+    """Lets the syntax that opens a rejected answer be negated, since it may be where the chosen one differs."""
+    first = next((index for index, piece in enumerate(pieces) if piece.weight and piece.role != "prompt"), None)
+    if first is None or pieces[first].role != "syntax":
+        return pieces
+    return [*pieces[:first], pieces[first]._replace(role="text"), *pieces[first + 1 :]]
+
+
+def _with_end_weights(pieces: Sequence[Piece]) -> list[Piece]:
+    """Gives each end marker its weight, once those of the text are final."""
+    result: list[Piece] = []
+    for piece in pieces:
+        if piece.role == "end":
+            piece = piece._replace(weight=end_weight(result))
+        result.append(piece)
+    return result
+
+
+def _check_limit(weights: Iterable[float]) -> None:
+    if not within_weight_limit(weights):
+        raise RowError(f"its weights overflow the limit of {MAX_WEIGHT:g}. Use smaller ones; only their ratios matter.")

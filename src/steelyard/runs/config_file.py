@@ -1,0 +1,19 @@
+"""Reads a YAML file of settings. The command needs this before any heavy library."""
+
+from pathlib import Path
+from typing import Any
+
+from steelyard.errors import SteelyardError
+from steelyard.runs.migrations import migrated_config
+from steelyard.yaml_file import read_yaml
+
+FORMAT_VERSION = 1  # of a run's folder
+
+
+def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """Reads a YAML file of settings, such as a run's `config.yaml`. Also returns each setting's place in it."""
+    values, places = read_yaml(path)
+    values.pop("versions", None)
+    if (found := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise SteelyardError(f"{path} has format {found}, and this Steelyard reads {FORMAT_VERSION}. Upgrade it.")
+    return migrated_config(values), places

@@ -1,0 +1,46 @@
+"""Hashes a set of examples, and a model's weights."""
+
+import hashlib
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from torch import nn
+
+from steelyard.data.store.table import Examples, batches_of, columns_of, flat
+from steelyard.distributed.sharded_loading import first_values
+
+
+def fingerprint_of(examples: Examples) -> str:
+    """Hashes the tokens and weights. The bytes and their order are fixed by checkpoint format 1."""
+    columns, hasher = columns_of(examples), hashlib.sha256()
+    for name in ("length", "source_length"):
+        hasher.update(columns[name].astype("<i4").tobytes())
+    for batch in batches_of(examples):
+        hasher.update(_after_source(batch, flat(batch["source"])[0], "tokens").astype("<i4").tobytes())
+    for batch in batches_of(examples):
+        # In the place of a source token's weight stands its global attention, or -1 where the row has none.
+        given, given_lengths = flat(batch["global_attention_mask"])
+        has_mask = np.repeat(given_lengths > 0, flat(batch["source"])[1])
+        masks = np.full(len(has_mask), -1.0)
+        masks[has_mask] = given
+        hasher.update(_after_source(batch, masks, "weights").astype("<f8").tobytes())
+    return hasher.hexdigest()[:16]
+
+
+def model_fingerprint(weights: Mapping[str, nn.Parameter]) -> int:
+    """Hashes the names and shapes of the weights, and the first values of each frozen one."""
+    checksum = 0
+    for name, weight in weights.items():
+        start = [] if weight.requires_grad else first_values(weight)
+        checksum = zlib.crc32(repr((name, tuple(weight.shape), start)).encode(), checksum)
+    return checksum
+
+
+def _after_source(batch: pa.RecordBatch, source_values: NDArray[Any], column: str) -> NDArray[Any]:
+    """Flattens a list column, with each example's `source_values` in front of it."""
+    values, lengths = flat(batch[column])
+    return np.insert(values, np.repeat(np.cumsum(lengths) - lengths, flat(batch["source"])[1]), source_values)

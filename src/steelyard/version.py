@@ -1,0 +1,3 @@
+"""The release, which runs and checkpoints record."""
+
+__version__ = "0.3.0"

@@ -1,0 +1,124 @@
+format_version: 1
+model: base
+data: answers.jsonl
+evals: {}
+max_rows: null
+skip_bad_rows: false
+encoding: null
+columns: null
+text_rows: line
+split: null
+subset: null
+prompt: null
+completion: null
+label_column: null
+label_names: {}
+count_from: null
+prompt_weight: 0.0
+weight_rules:
+- pattern: is \w+
+  weight: 4.0
+reasoning_weight: 1.0
+reward_column: null
+reward_group: null
+chat: null
+chat_template: null
+chat_template_kwargs: {}
+chat_branches: true
+chat_date: '2026-12-31'
+allow_turn_markers: false
+max_length: 512
+max_source_length: null
+max_target_length: null
+long_rows: auto
+cache: true
+labels: null
+choices_column: null
+answer_column: null
+answer_as: auto
+separator: ' '
+shots: 0
+shots_data: null
+eval_kind: auto
+eval_sample: null
+eval_every: end
+group_by: null
+token_details: false
+max_new_tokens: null
+min_new_tokens: null
+num_beams: null
+length_penalty: null
+early_stopping: null
+no_repeat_ngram_size: null
+repetition_penalty: null
+do_sample: null
+temperature: null
+top_k: null
+top_p: null
+stop_strings: null
+metrics: []
+reference_column: null
+answer_pattern: null
+time_budget: null
+trackers: []
+project: steelyard
+push_to_hub: null
+eval_train: false
+eval_micro_batch_tokens: null
+keep_best: false
+best_metric: null
+best_is: auto
+patience: null
+quantize: null
+trust_remote_code: false
+precision: fp32
+lora: null
+lora_alpha: null
+lora_dropout: 0.0
+lora_targets: null
+add_tokens: null
+fast_paths: {}
+micro_batch_tokens: 1024
+seed: 0
+progress: false
+batch_size: 2
+shuffle: true
+shares: {}
+holdout: 0.2
+stream: false
+shuffle_buffer: 10000
+objective: weighted
+negatives: tokens
+negative_strength: 1.0
+divide_by: weight
+beta: 0.1
+sft_weight: 0.0
+anchor: 0.0
+reference_model: null
+out: weighted
+run_name: weighted
+save_every: 30m
+keep_checkpoints: 2
+save_model: true
+epochs: 1.0
+max_steps: 5
+lr: 0.01
+schedule: linear
+warmup: 0.03
+optimizer: adamw
+weight_decay: 0.0
+adam_beta1: 0.9
+adam_beta2: 0.999
+max_grad_norm: 1.0
+activation_checkpointing: false
+compile: false
+callbacks: []
+parallel: auto
+rank_timeout: 30m
+versions:
+  steelyard: 0.2.0
+  python: 3.11.7
+  torch: 2.13.0+cpu
+  transformers: 5.27.1
+  accelerate: 1.16.0
+  peft: 0.22.0
