@@ -106,6 +106,7 @@ class ExampleArrays(NamedTuple):
     group: int | None = None  # examples of one group share a micro-batch; -1 for none, None if not worked out
     is_target: NDArray[np.bool_] | None = None  # [length], the tokens to score; by default those with a weight
     answer: int | None = None  # the same for the examples of one answer, such as a chat's branches
+    answer_start: int = 0  # the tokens before it are the answer's context
 
 
 def as_arrays(example: Example | ExampleArrays) -> ExampleArrays:

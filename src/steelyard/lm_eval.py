@@ -81,7 +81,7 @@ class SteelyardLM(HFLM):
                 warn_once("lm-eval's tokenisation leaves a continuation without tokens. It scores 0.")
             weights = [0.0] * len(context) + [1.0] * len(continuation)
             builder.add_row("", {})
-            builder.add_answer([(TokenizedExample((context + continuation)[-limit:], weights[-limit:]), "")])
+            builder.add_answer([TokenizedExample((context + continuation)[-limit:], weights[-limit:])], 0)
         examples = builder.finish(EncodingStats())
         results = [(0.0, True)] * len(requests)
         settings = self._settings.model_copy(update={"progress": not disable_tqdm})

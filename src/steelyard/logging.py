@@ -20,6 +20,7 @@ logger = logging.getLogger("steelyard")
 _records: ContextVar[tuple[list[str], ...]] = ContextVar("records", default=())
 _given_in_run: ContextVar[set[str]] = ContextVar("given_in_run")
 _kinds_given: ContextVar[set[str]] = ContextVar("kinds_given")
+_is_muted = ContextVar("is_muted", default=False)
 given_outside_runs: set[str] = set()
 resuming = ContextVar("resuming", default=False)  # true while a run that another release began reads its data
 # What other libraries say that a user can do nothing about, by logger. It is dropped during a run, and only then.
@@ -39,7 +40,14 @@ def temporarily(variable: ContextVar[Result], value: Result) -> Iterator[None]:
         variable.reset(token)
 
 
+def without_warnings() -> AbstractContextManager[None]:
+    """Drops all warnings, for work that is done again where they are given."""
+    return temporarily(_is_muted, True)
+
+
 def warn(message: str) -> None:
+    if _is_muted.get():
+        return
     if (kinds := _kinds_given.get(None)) is not None:
         kind = re.sub(r"\d[\d,]*|s\b", "", message.partition("\n")[0])  # without numbers and plurals
         if kind in kinds:
@@ -52,6 +60,8 @@ def warn(message: str) -> None:
 
 def warn_once(message: str) -> None:
     """Warns once in each run, for code that is called at every step. Outside a run, once in the process."""
+    if _is_muted.get():
+        return
     given = _given_in_run.get(given_outside_runs)
     if message in given:
         _record(message)

@@ -33,7 +33,7 @@ def shift(
 
     Tokens after the last target cannot affect a causal model's loss, so they are left off unless `keep_tail`.
     """
-    tokens, weights, source, columns, _, is_target, _ = as_arrays(example)
+    tokens, weights, source, columns, _, is_target, *_ = as_arrays(example)
     chosen = np.flatnonzero(weights if is_target is None else is_target)
     if source is None:
         chosen = chosen[chosen > 0]  # nothing predicts the first token

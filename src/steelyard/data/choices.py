@@ -1,20 +1,24 @@
 """Turns multiple-choice questions into one example for each choice, after their few-shot examples."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from steelyard.data.chat.messages import is_chat, message_of
-from steelyard.data.formats.base import Formatter
+from steelyard.data.chat.messages import Message, is_chat, message_of
+from steelyard.data.formats.formatter import Formatter
 from steelyard.data.formats.questions import Question, QuestionReader
 from steelyard.data.formats.spellings import resolve_spellings
+from steelyard.data.meaning import prompt_id_of
 from steelyard.data.rows.fields import BadRow, BadRows, Fields, Row, RowError, fields_of
 from steelyard.data.store.builder import ExamplesBuilder
 from steelyard.data.store.table import EncodingStats, Examples, TokenizedExample
-from steelyard.data.tokens.limits import limits_of
+from steelyard.data.tokens.limits import Limits, limits_of
+from steelyard.data.tokens.quoted_eos import QUOTED_EOS
+from steelyard.data.tokens.text_example import TextExample
 from steelyard.data.tokens.tokenize import ExampleTokenizer, warn_of_unknown_tokens
 from steelyard.data.tokens.truncation import truncate
-from steelyard.data.weights.pieces import Piece, TextExample
+from steelyard.data.weights.pieces import Piece
 from steelyard.errors import SteelyardError
 from steelyard.settings.evaluation import EvalSetSettings
 
@@ -36,7 +40,7 @@ class QuestionEncoder:
 
     def __init__(self, reader: QuestionReader, tokenizer: Any, config: Any, settings: EvalSetSettings) -> None:
         self.reader, self.settings, self.warnings = reader, settings, reader.warnings
-        self.tokenize = ExampleTokenizer(tokenizer, config, with_eos=False)
+        self.tokenize = ExampleTokenizer(tokenizer, config, with_eos=False, allow_markers=settings.allow_turn_markers)
         self.formatter = Formatter(settings, tokenizer, config, self.warnings)
         self.limits = limits_of(settings, tokenizer, config)
         # A completion template has a separator of its own.
@@ -68,7 +72,7 @@ class QuestionEncoder:
             encoded.append(EncodedQuestion(row.fields, first, list(map(len, question.choices)), question.gold))
             builder.add_row(row.place, row.fields)
             for example in examples:
-                builder.add_answer([(example, str(question.query))])
+                builder.add_answer([example], prompt_id_of(str(question.query)))
             first += len(examples)
         bad.finish(len(rows), skip=self.settings.skip_bad_rows)
         self.warnings.emit()
@@ -101,9 +105,15 @@ class QuestionEncoder:
             # As in lm-eval, whitespace at the end of the query is scored with the choice.
             context = query.rstrip()
             space = query[len(context) :]
-            texts += [TextExample([Piece(context, 0.0), Piece(space + choice, 1.0)], chat) for choice in choices]
-        tokenized = self.tokenize(self.formatter.for_model(texts, Fields(row.fields)))
+            prompt = Piece(context, 0.0, "prompt")
+            texts += [TextExample([prompt, Piece(space + choice, 1.0)], chat) for choice in choices]
+        inputs = self.formatter.source_inputs(Fields(row.fields))
+        tokenized = self.tokenize([self.formatter.for_model(text, inputs) for text in texts])
+        if any(example.quoted_eos for example in tokenized):
+            self.warnings.add(QUOTED_EOS)
         examples = [self._truncated(example, index) for index, example in enumerate(tokenized)]
+        if question.contexts is None and any(example.is_cut for example in examples):
+            examples = self._with_same_query(tokenized)
         if len({tuple(example.tokens) for example in examples}) < len({text.text for text in texts}):
             self.warnings.add(
                 "Different choices have the same tokens, so they always tie. The tokenizer lacks some text."
@@ -129,16 +139,37 @@ class QuestionEncoder:
     def _as_chat(self, question: Question, shots: list[Question], fields: Fields) -> tuple[str, list[str]]:
         formatter, earlier = self.formatter, []
         for query, answer in (shot.answered() for shot in shots):
-            earlier += [*formatter.prompt_messages(query, "query"), message_of("assistant", answer)]
-        chat = formatter.conversation(formatter.prompt_messages(question.query, "query"), fields)
+            messages, begun = self._split_at_open_turn(formatter.prompt_messages(query, "query"))
+            earlier += [*messages, message_of("assistant", self._continued(begun, answer))]
+        messages, begun = self._split_at_open_turn(formatter.prompt_messages(question.query, "query"))
+        chat = formatter.conversation(messages, fields)
         if earlier:  # the system prompt stands once, before the shots
             system = [message for message in chat.messages if message.role == "system"]
             chat = chat.with_messages(system + [m for m in [*earlier, *chat.messages] if m.role != "system"])
-        choices = [formatter.chat.reply(choice, chat) for choice in question.choices]
+        replies = [formatter.chat.reply(self._continued(begun, choice), chat) for choice in question.choices]
+        begun = os.path.commonprefix([formatter.chat.reply(begun.rstrip(), chat), *replies]) if begun else ""
         room = self.limits.tokens
         if room:
-            room -= len(self.tokenize.tokenizer.tokenize(max(choices, key=len)))
-        return formatter.chat.prompt(chat, room, with_opening=True), choices
+            room -= len(self.tokenize.tokenizer.tokenize(max(replies, key=len)))
+        return formatter.chat.prompt(chat, room, with_opening=True) + begun, [reply[len(begun) :] for reply in replies]
+
+    @staticmethod
+    def _split_at_open_turn(messages: list[Message]) -> tuple[list[Message], str]:
+        """Takes off what the assistant has already said of its reply, which each choice continues."""
+        if messages and messages[-1].role == "assistant" and not messages[-1].calls:
+            return messages[:-1], messages[-1].text
+        return messages, ""
+
+    def _continued(self, begun: str, choice: str) -> str:
+        needs_separator = begun[-1:].strip() and choice[:1].strip()
+        return begun + self.settings.separator + choice if needs_separator else begun + choice
+
+    def _with_same_query(self, examples: list[TokenizedExample]) -> list[TokenizedExample]:
+        """Cuts as much from the query of each choice as the longest needs, so that their scores can be compared."""
+        assert self.limits.tokens is not None
+        excess = max(len(example.tokens) for example in examples) - self.limits.tokens
+        bos, eos = self.tokenize.bos, self.tokenize.eos
+        return [truncate(each, Limits(len(each.tokens) - excess), "cut_prompt", bos, eos)[0][0] for each in examples]
 
     def _truncated(self, example: TokenizedExample, index: int) -> TokenizedExample:
         if not any(example.weights):

@@ -7,20 +7,25 @@ from typing import Any, NamedTuple
 
 from steelyard.data.chat.messages import Conversation, is_chat, parse_messages
 from steelyard.data.chat.replies import ChatTurn, last_turn, reference_calls, without_reasoning, written_calls
-from steelyard.data.formats.base import Formatter, Prompt
+from steelyard.data.formats.base import Prompt
+from steelyard.data.formats.formatter import Formatter
 from steelyard.data.formats.spellings import resolve_spellings
 from steelyard.data.formats.tokens import tokenized_prompt
+from steelyard.data.meaning import prompt_id_of
 from steelyard.data.rows.fields import BadRow, BadRows, Fields, Row, RowError, RowWarnings, fields_of
 from steelyard.data.rows.templates import Template, templates_of
 from steelyard.data.rows.unused import check_media
 from steelyard.data.rows.values import as_answer, flag_in, is_true_or_false, unpacked
 from steelyard.data.store.builder import ExamplesBuilder
 from steelyard.data.store.table import EncodingStats, Examples, TokenizedExample
+from steelyard.data.tokens.inference import end_tokens_of, inferred
 from steelyard.data.tokens.limits import Limits, is_seq2seq, limits_of
+from steelyard.data.tokens.quoted_eos import QUOTED_EOS
+from steelyard.data.tokens.text_example import TextExample
 from steelyard.data.tokens.tokenize import ExampleTokenizer, warn_of_unknown_tokens
 from steelyard.data.tokens.truncation import OUTCOMES, truncate
 from steelyard.data.weights.marks import take_marks
-from steelyard.data.weights.pieces import ANY_ANSWER, Piece, TextExample
+from steelyard.data.weights.pieces import ANY_ANSWER, Piece
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
 from steelyard.settings.evaluation import EvalSetSettings
@@ -37,6 +42,7 @@ class Prompts(NamedTuple):
 
 class _RowPrompt(NamedTuple):
     prompt: TextExample
+    prompt_id: int
     references: list[str]
     turn: ChatTurn | None = None
 
@@ -53,7 +59,8 @@ class PromptEncoder:
         self, tokenizer: Any, config: Any, settings: EvalSetSettings, label_names: Mapping[str, Sequence[str]]
     ) -> None:
         self.settings, self.warnings, self.seq2seq = settings, RowWarnings(), is_seq2seq(config)
-        self.tokenize = ExampleTokenizer(tokenizer, config, with_eos=False)
+        self.tokenize = ExampleTokenizer(tokenizer, config, with_eos=False, allow_markers=settings.allow_turn_markers)
+        self._end_tokens = end_tokens_of(tokenizer)
         self.formatter = Formatter(settings, tokenizer, config, self.warnings)
         self.templates = templates_of(settings, label_names)
         self.limits = limits_of(settings, tokenizer, config)
@@ -76,7 +83,7 @@ class PromptEncoder:
             builder.add_row(row.place, fields)
             for each, kept in zip(prompts, truncated, strict=True):
                 for example in kept:
-                    builder.add_answer([(example, each.prompt.text)])
+                    builder.add_answer([example], each.prompt_id)
                     references.append(each.references)
                     turns.append(each.turn)
         bad.finish(len(rows), skip=self.settings.skip_bad_rows)
@@ -95,12 +102,14 @@ class PromptEncoder:
 
     def _row_prompts(self, row: Mapping[str, Any], encoded: Example | None) -> list[_RowPrompt]:
         """Lists a row's prompts: one, or for `tool_calls` one for each turn that has some."""
-        prompt = tokenized_prompt(encoded, self.formatter) if encoded else self._prompt(row)
+        prompt = tokenized_prompt(inferred(encoded, self._end_tokens), self.formatter) if encoded else self._prompt(row)
         references = self._references(row, prompt.references, is_encoded=encoded is not None)
-        if chat := prompt.example.conversation:
+        if chat := prompt.conversation:
             prompts = self._turns(chat, prompt.example, references, is_negative=self._is_negative(Fields(row)))
+        elif self._at_last_turn:
+            prompts = [_RowPrompt(prompt.example, prompt_id_of(prompt.example.text), references)]
         else:
-            prompts = [_RowPrompt(prompt.example, references)] if self._at_last_turn else []
+            prompts = []
         if encoded and self.settings.text_metrics and any(without_reasoning(text) != text for text in references):
             self.warnings.add("An encoded example is judged with its reasoning. To judge the answer alone, give rows.")
         if not prompts:
@@ -121,7 +130,9 @@ class PromptEncoder:
                 contents = list(filter(None, map(without_reasoning, references))) if index == last else []
                 calls_are_text = any(written_calls(content, parser) for content in contents)
                 turn = ChatTurn(index, calls, parser, text, chat.tools, calls_are_text)
-                prompts.append(_RowPrompt(replace(example, pieces=[Piece(text, 0.0)]), contents, turn))
+                prompts.append(
+                    _RowPrompt(replace(example, pieces=[Piece(text, 0.0)]), prompt_id_of(context), contents, turn)
+                )
         return prompts
 
     def _prompt(self, row: Mapping[str, Any]) -> Prompt:
@@ -129,11 +140,11 @@ class PromptEncoder:
         resolve_spellings(fields, self.warnings, find_answers=template is None)
         check_media(fields, self.warnings, refuse=False)
         if template is None:
-            example, references = self.formatter.prompt(fields)
+            prompt = self.formatter.prompt(fields)
         else:
             fields.drop(*template.columns)
-            example, references = self.formatter.unanswered(template.render(row), fields)
-        return Prompt(replace(example, source_inputs=self.formatter.source_inputs(fields)), references)
+            prompt = self.formatter.unanswered(template.render(row), fields)
+        return prompt._replace(example=replace(prompt.example, source_inputs=self.formatter.source_inputs(fields)))
 
     def _references(self, row: Mapping[str, Any], format_references: list[str], *, is_encoded: bool) -> list[str]:
         fields, template, column = Fields(row), self.templates.get("completion"), self.settings.reference_column
@@ -175,9 +186,14 @@ class PromptEncoder:
             (example,) = self.tokenize([replace(prompt, pieces=[Piece(text, 0.0), Piece(ANY_ANSWER, 1.0)])])
             tokens = example.tokens[: example.weights.index(1.0)] if 1.0 in example.weights else []
         else:
-            tokens = self.tokenize([prompt])[0].tokens
+            (example,) = self.tokenize([prompt])
+            tokens = example.tokens
         if not tokens:
             raise RowError("its prompt has no tokens, and the tokenizer has no BOS to start from. Give it text.")
+        if not prompt.tokenized and not text.strip():
+            self.warnings.add("A prompt is empty, so the model writes without one.")
+        if example.quoted_eos:
+            self.warnings.add(QUOTED_EOS)
         return TokenizedExample(tokens, [0.0] * len(tokens))
 
     def _truncated(self, example: TokenizedExample) -> list[TokenizedExample]:

@@ -6,6 +6,7 @@ from typing import Any
 from steelyard.data.formats.base import format_fields
 from steelyard.data.formats.questions import (
     CHOICE_FIELDS,
+    CONTEXTS_FIELDS,
     QUERY_FIELDS,
     choice_columns,
     has_contexts,
@@ -81,7 +82,15 @@ def inherits_templates(
 
 
 def expected_columns(settings: EvalSetSettings) -> set[str]:
-    return {*format_fields(), *CHOICE_FIELDS, "query", "question", "contexts", "sentence", *_template_columns(settings)}
+    return {
+        *format_fields(),
+        *CHOICE_FIELDS,
+        "query",
+        "question",
+        *CONTEXTS_FIELDS,
+        "sentence",
+        *_template_columns(settings),
+    }
 
 
 def _template_columns(settings: EvalSetSettings) -> set[str]:

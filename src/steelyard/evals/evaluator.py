@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from steelyard.data.encode import examples_of
+from steelyard.data.reading import Purpose
 from steelyard.data.rows.fields import BadRow, Row
 from steelyard.data.rows.templates import label_names_of
 from steelyard.data.sources.opening import DataSource
@@ -33,6 +34,7 @@ class EvalData:
     expected_columns: Collection[str] = ()  # what a reader of tables looks for in a header
     encoded: Examples | None = None  # for data that came tokenised
     needs_loss: bool = False  # besides the evaluator's own metrics
+    labels_are_signs: bool = False  # as they are in the run's training data
 
     @property
     def label_names(self) -> dict[str, list[str]]:
@@ -43,7 +45,8 @@ class EvalData:
         """Tokenises the rows as training would, and keeps the `eval_sample` of them."""
         examples = self.encoded
         if examples is None:
-            examples = examples_of(self.source, self.tokenizer, self.config, self.settings, whole_rows=True)
+            purpose = Purpose(labels_are_signs=self.labels_are_signs, whole_rows=True)
+            examples = examples_of(self.source, self.tokenizer, self.config, self.settings, purpose)
         if not self.settings.eval_sample:
             return examples
         row_of = columns_of(examples)["row"]

@@ -9,16 +9,19 @@ import numpy as np
 
 from steelyard.data.encode import examples_of, is_encoded
 from steelyard.data.prompts import row_of_example
+from steelyard.data.reading import Purpose
 from steelyard.data.rows.fields import BadRow, Fields, Row
+from steelyard.data.sources.digest import digest_of
 from steelyard.data.sources.mixture import data_sets, set_spec
 from steelyard.data.sources.opening import DataSource, open_source
-from steelyard.data.store.table import Examples, columns_of, meta_of, place_of, stats_of
+from steelyard.data.store.table import Examples, columns_of, meta_of, place_of, skipping, stats_of
 from steelyard.data.weights.rewards import has_reward
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.evals import auto_kind
 from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.with_loss import WithLoss, needs_loss
 from steelyard.logging import warn
+from steelyard.losses.selection import purpose_of
 from steelyard.plugins import EVALUATORS, load_plugin
 from steelyard.settings.base import named
 from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings, GenerateSettings
@@ -62,6 +65,7 @@ def prepare_eval_sets(
         raise SteelyardError('evals must map names to data, as in {"val": "val.jsonl"}.')
     # The split that is trained on is no default for evaluation.
     not_inherited = ("split",) if isinstance(shared, TrainSettings) else ()
+    has_signs = isinstance(shared, TrainSettings) and purpose_of(shared).labels_are_signs
     sets = []
     for name, given in data_sets(evals, shared, EvalSetSettings, not_inherited).items():
         if callable(given.data):
@@ -69,27 +73,35 @@ def prepare_eval_sets(
             continue
         with _errors_prefixed(f"Evaluation set {name}"):
             data = read_eval_data(name, given.data, given.settings, tokenizer, config, shared.seed)
-            data = replace(data, needs_loss=needs_loss(name, given.settings, best_metric))
+            data = replace(data, needs_loss=needs_loss(name, given.settings, best_metric), labels_are_signs=has_signs)
             if not is_encoded(given.data):
                 overridden = evals[name] if type(evals[name]) is dict else {}
                 sets.append(_from_rows(data, overridden, default_kind))
                 continue
             kind = auto_kind.kind_of_examples(given.settings, has_labels=False)
             if kind != "generate" or data.needs_loss:
-                data = replace(data, encoded=examples_of(given.data, tokenizer, config, given.settings))
+                data = replace(data, encoded=examples_of(given.data, tokenizer, config, given.settings, Purpose()))
             sets.append(_build(kind, data))
     return sets
 
 
 def eval_set_from_training(
-    name: str, examples: Examples, given: Any, tokenizer: Any, config: Any, shared: TrainSettings
+    name: str,
+    examples: Examples,
+    rows: Sequence[Row] | None,
+    given: Any,
+    tokenizer: Any,
+    config: Any,
+    shared: TrainSettings,
 ) -> EvalSet:
-    """Makes an evaluation set of some training examples, for `holdout` or `eval_train`.
+    """Makes an evaluation set of some training data, for `holdout` or `eval_train`.
 
     Args:
-        examples: Encoded with `whole_rows=needs_whole_rows(shared)`.
+        rows: Those that `examples` were made of, if the set is to be generated for and did not come tokenised.
         given: The training set that they are from, as the user gave it: data, or a dict of `data` and settings.
     """
+    if shared.objective != "choices":
+        examples = skipping(examples)  # the loss is that of the default objective, as in any other set
     training_set = set_spec(name, given, shared, EvalSetSettings)
     settings = training_set.settings
     has_labels = bool(settings.label_column) and settings.label_column in meta_of(examples, 0)
@@ -98,28 +110,26 @@ def eval_set_from_training(
         classes = stats_of(examples).classes
         kind = "classes" if classes else "choices"
         settings = settings.model_copy(update={"labels": classes or None})
-    rows_are_meta = kind in ("classes", "choices") or (needs_whole_rows(shared) and not is_encoded(training_set.data))
+    row_at = {row.place: row for row in rows or ()}
 
     def read_rows(_: Any) -> Iterator[Row]:
         columns, candidates = columns_of(examples), np.arange(len(examples))
         if kind == "generate":  # a negative example is no reference
-            candidates = np.flatnonzero(columns["positive"])
+            candidates = np.flatnonzero(columns["has_good_text"])
         first_of_row = candidates[np.unique(columns["row"][candidates], return_index=True)[1]]
         for index in first_of_row.tolist():
-            if rows_are_meta:
-                yield Row(meta_of(examples, index), place_of(examples, index))
+            place = place_of(examples, index)
+            if rows is not None:
+                yield row_at[place]
+            elif kind in ("classes", "choices") or shared.objective == "choices":
+                yield Row(meta_of(examples, index), place)
             else:
-                yield row_of_example(examples[index], place_of(examples, index))
+                yield row_of_example(examples[index], place)
 
     with _errors_prefixed(f"Evaluation set {name}"):
         source = DataSource(name, read_rows, {settings.label_column or "label": stats_of(examples).label_names})
         data = EvalData(name, settings, tokenizer, config, shared.seed, source, encoded=examples)
         return _build(kind, replace(data, needs_loss=needs_loss(name, settings, shared.best_metric)))
-
-
-def needs_whole_rows(settings: TrainSettings) -> bool:
-    """Tells whether training examples must keep their rows' text, because `eval_set_from_training` will generate."""
-    return auto_kind.asks_for_generation(settings) and bool(settings.holdout or settings.eval_train)
 
 
 def read_eval_data(name: str, data: Any, settings: EvalSetSettings, tokenizer: Any, config: Any, seed: int) -> EvalData:
@@ -167,6 +177,11 @@ def _build(kind: str, data: EvalData) -> EvalSet:
         evaluator = WithLoss(data, evaluator)
     if data.settings.group_by:
         _check_group_by(data.settings.group_by, evaluator.examples)
+    stats = stats_of(evaluator.examples)
+    if data.encoded is not None:
+        stats.rows_digest = stats_of(data.encoded).rows_digest
+    elif stats.rows_digest is None:
+        stats.rows_digest = digest_of(data.source, data.rows())
     return EvalSet(data.name, data.settings, evaluator)
 
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +116,7 @@ class EvalCallback(TrainerCallback):
             return sets + data.as_eval_sets(trainer.steelyard_settings.model_copy(update=shared))
         # Another trainer's rows are tokens already, so no template applies.
         no_templates = dict.fromkeys(("prompt", *_ANSWER_SETTINGS))
-        tokenised = {"data": _unpacked(data), "eval_kind": "loss", "metrics": [], **no_templates}
+        tokenised = {"data": data, "eval_kind": "loss", "metrics": [], **no_templates}
         return sets + prepare_eval_sets({"train": tokenised}, *model, settings)
 
     def _schedule_of(self, eval_set: EvalSet) -> str:
@@ -211,17 +210,6 @@ class EvalCallback(TrainerCallback):
         if self._has_best_metric(eval_set) and self._best_metric not in metrics:
             hint = did_you_mean(self._best_metric, metrics) or f" Set it to one of: {', '.join(metrics)}."
             raise SteelyardError(f"metric_for_best_model is {self._best_metric!r}, which {eval_set.name} lacks.{hint}")
-
-
-def _unpacked(data: Any) -> Any:
-    """Splits the blocks that TRL's packing makes into their rows again."""
-    if "seq_lengths" not in getattr(data, "column_names", ()):
-        return data
-    return [
-        {name: values[start:stop] for name, values in block.items() if name != "seq_lengths"}
-        for block in data
-        for start, stop in pairwise(accumulate(block["seq_lengths"], initial=0))
-    ]
 
 
 class _MetricsInjector(TrainerCallback):

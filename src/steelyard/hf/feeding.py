@@ -25,7 +25,8 @@ class TrainItems(Dataset[BatchEncoding]):
         train_data = TrainData(data, None, tokenizer, config, settings)
         self.stop_tokens, self.steps, self._sets = train_data.stop_tokens, train_data.steps, dict(train_data.sets)
         self.labels, self.objective = train_data.labels, settings.objective
-        self.rows_left_out = sum(rows_left_out(train_data.encoded[name], kept) for name, kept in self._sets.items())
+        self._encoded = train_data.encoded
+        self.rows_left_out = sum(rows_left_out(self._encoded[name].examples, kept) for name, kept in self._sets.items())
         self._given, self._model = named_sets(data), (tokenizer, config)
         self._groups = list(chain.from_iterable(train_data.steps.groups.values()))
 
@@ -51,7 +52,7 @@ class TrainItems(Dataset[BatchEncoding]):
         """Makes the set `train`, or of several training sets `NAME-train`."""
         names = {name: f"{name}-train" if len(self._sets) > 1 else "train" for name in self._sets}
         return [
-            eval_set_from_training(names[name], examples, self._given[name], *self._model, settings)
+            eval_set_from_training(names[name], examples, None, self._given[name], *self._model, settings)
             for name, examples in self._sets.items()
         ]
 

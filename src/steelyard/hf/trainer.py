@@ -31,13 +31,13 @@ from steelyard.hf.reference import ReferenceSaver, restore
 from steelyard.hf.streaming import StreamedBatches
 from steelyard.logging import run_scope, warn
 from steelyard.losses.base import Denominators
-from steelyard.losses.selection import needs_reference
+from steelyard.losses.selection import needs_reference, objective_class
 from steelyard.losses.step import (
     MicroBatch,
     StepLoss,
-    checked_examples,
     dummy_loss,
     example_indices,
+    grouped_examples,
     num_dummy_micro_batches,
 )
 from steelyard.model import hub_kernels, introspect, patches, preparation
@@ -115,6 +115,8 @@ class WeightedLossMixin(_Base):
                 "other settings on data to the trainer itself, or derive it from WeightedLossMixin and SFTTrainer."
             )
         checks.check_objective(self, given)
+        if self.args.neftune_noise_alpha and needs_reference(given):
+            warn("neftune_noise_alpha has no effect: its noise would show as a difference from the reference model.")
         batch_size = self.get_total_train_batch_size(self.args)
         self.steelyard_settings = TrainSettings().model_copy(
             update=dict(given) | {"batch_size": batch_size, "progress": not self.args.disable_tqdm}
@@ -196,12 +198,13 @@ class WeightedLossMixin(_Base):
             micro_batches.append([])
         longest = max((len(each.source or each.tokens) for each in inputs["examples"]), default=1)
         accumulates = len(micro_batches) > 1 or self.args.gradient_accumulation_steps > 1
+        has_reference = needs_reference(self.steelyard_settings)
         losses, tokens = [], work.denominators["tokens"]
         with (
             options.staying_in_train_mode(model),
             faster_ops(model, integration.precision_of(self)),
-            patches.without_dropout(model, needs_reference(self.steelyard_settings)),
-            options.neftune(model, self.args.neftune_noise_alpha, longest),
+            patches.without_dropout(model, has_reference),
+            options.neftune(model, None if has_reference else self.args.neftune_noise_alpha, longest),
             self._loss_scaling(tokens),
             self._checking_override(accumulates),
         ):
@@ -362,10 +365,13 @@ class WeightedLossMixin(_Base):
 
     def _step_loss(self, model: nn.Module, batch: dict[str, Any]) -> StepLoss:
         settings = self._settings_with_precision()
-        if settings.objective == "weighted" and not settings.anchor:
-            return StepLoss(model, checked_examples(batch["examples"]), settings, precision=settings.precision)
+        has_members = all(batch.get("members", [None]))
+        needs_members = settings.objective != "weighted" or settings.anchor
+        if not needs_members and not (has_members and objective_class(settings).compares_answers):
+            examples = grouped_examples(batch["examples"], settings)
+            return StepLoss(model, examples, settings, precision=settings.precision)
         # The other objectives need the columns and groups of the training set, which an `Example` does not have.
-        if not all(batch.get("members", [None])):
+        if not has_members:
             raise SteelyardError(
                 "This objective takes only batches of the trainer's train_dataset, as it collates them."
             )

@@ -1,4 +1,4 @@
-"""What the objectives on whole answers share: the cross-entropy term on the chosen ones."""
+"""What the objectives on whole answers share: the cross-entropy term, and the remedy if no answer is bad."""
 
 from typing import ClassVar
 
@@ -6,8 +6,13 @@ import numpy as np
 from torch import Tensor
 
 from steelyard.batching.targets import Targets
+from steelyard.data.groups.joined import JoinedSets
+from steelyard.data.rows.unused import likely_label
+from steelyard.data.store.table import meta_of, stats_of
 from steelyard.losses.base import Denominators, Objective, Unit
 from steelyard.losses.terms import cross_entropy
+
+_ROWS_TO_FIND_LABEL = 1000
 
 
 class AnswerObjective(Objective):
@@ -21,3 +26,17 @@ class AnswerObjective(Objective):
         """Returns `sft_weight` times the weighted mean of `-log p` over the step's positive tokens."""
         weights = np.maximum(targets.weight, 0) / (denominators["positive_weight"] or 1)
         return cross_entropy(log_odds, self.settings.sft_weight * weights)
+
+
+def how_to_mark_bad_rows(joined: JoinedSets) -> str:
+    """Returns the remedy for data without a bad answer. It names the column that seems to hold the verdict."""
+    for examples in joined.sets.values():
+        sample = np.random.RandomState(0).permutation(len(examples))[:_ROWS_TO_FIND_LABEL]
+        rows = (meta_of(examples, index) for index in sorted(sample.tolist()))
+        if found := likely_label(rows, stats_of(examples).unused_columns):
+            name, values = found
+            return (
+                f"The column {name!r} seems to hold the verdict, as in {' and '.join(values)}. Give it as a column "
+                "label, which is true in a good row and false in a bad one."
+            )
+    return "Mark each bad row with label false, or give rows of chosen and rejected."

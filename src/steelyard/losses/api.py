@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from steelyard.devices import input_device
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
-from steelyard.losses.step import StepLoss, checked_examples, dummy_loss, shifted_rows
+from steelyard.losses.step import StepLoss, checked_examples, dummy_loss, grouped_examples, shifted_rows
 from steelyard.model.fast_paths import fast_paths_for
 from steelyard.model.forward import forward_examples
 from steelyard.model.lm_head import score_dtype
@@ -43,7 +43,7 @@ def loss(
         negative_strength: Multiplies the terms of the negatives.
     """
     settings = parse(ObjectiveSettings, {"negatives": negatives, "negative_strength": negative_strength})
-    step = StepLoss(model, checked_examples(examples), settings)
+    step = StepLoss(model, grouped_examples(examples, settings), settings)
     denominators = step.denominators
     if total_weight is not None:
         if denominators.keys() - {"weight", "tokens"}:

@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from steelyard.batching.targets import Targets
-from steelyard.data.groups.pairs import JoinedSets
-from steelyard.data.store.table import Examples, arrays_of, with_column
+from steelyard.data.groups.joined import JoinedSets
+from steelyard.data.store.table import Examples, Skipped, arrays_of, skipping, with_column
 from steelyard.example import ExampleArrays, Floats, Ints
 from steelyard.settings.training import ObjectiveSettings
 
@@ -39,6 +39,8 @@ class Objective(ABC):
         "negative_strength",
         "divide_by",
     )  # any other gets a warning
+    compares_answers: ClassVar[bool] = False  # it has `group_ids`
+    skipped: ClassVar[Skipped] = ("shared", "syntax")  # the tokens whose weights it does not train
     columns: ClassVar[tuple[str, ...]] = ()  # the per-token columns that `prepare` adds, besides `REFERENCE`
     metric_names: ClassVar[tuple[str, ...]] = ()  # the keys of `metrics`
 
@@ -50,10 +52,10 @@ class Objective(ABC):
     @classmethod
     def reweighted(cls, examples: Examples) -> Examples:
         """Returns a set with the weights that this objective trains with."""
-        return examples
+        return skipping(examples, cls.skipped)
 
     @classmethod
-    def group_ids(cls, examples: Iterable[ExampleArrays]) -> Ints | None:
+    def group_ids(cls, joined: JoinedSets) -> Ints | None:
         """Numbers the groups that must share a micro-batch. Returns `[examples]`, with -1 for those in none."""
         return None
 

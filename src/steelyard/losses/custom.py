@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelyard.batching.targets import Targets
+from steelyard.data.store.table import MASKS
 from steelyard.devices import to_device
 from steelyard.errors import SteelyardError
 from steelyard.losses.base import REFERENCE, Denominators, Objective
@@ -27,7 +28,10 @@ class LossTargets:
 
     Attributes:
         logprobs: `[targets]`, each token's log-probability. It is differentiable.
-        weights: `[targets]`, each token's signed weight.
+        weights: `[targets]`, each token's full signed weight. A bad answer has it on all its tokens, with its EOS.
+        shared: `[targets]`, true where a bad answer is still identical to a good one.
+        syntax: `[targets]`, true on a bad answer's EOS, and on what its chat template adds. The default objective
+            skips these tokens and the shared ones.
         example: `[targets]`, the index of each token's example in the step.
         reference_logprobs: `[targets]`, under the reference model. They are computed if the function's code names
             them, or `reference_model` is set.
@@ -35,6 +39,8 @@ class LossTargets:
 
     logprobs: Tensor
     weights: Tensor
+    shared: Tensor
+    syntax: Tensor
     example: Tensor
     _reference_logprobs: Tensor | None
 
@@ -52,6 +58,8 @@ class CustomLoss(Objective):
     """Calls the user's function, which must be imported already: see `with_imported_objective`."""
 
     used_settings = ("divide_by",)
+    skipped = ()
+    columns = MASKS
 
     @classmethod
     def uses_reference(cls, settings: ObjectiveSettings) -> bool:
@@ -61,7 +69,9 @@ class CustomLoss(Objective):
     def loss(self, targets: Targets, log_odds: Tensor, denominators: Denominators) -> Tensor:
         weights, example = tensor_like(targets.weight, log_odds), to_device(targets.example_index, log_odds.device)
         reference = tensor_like(targets.columns[REFERENCE], log_odds) if REFERENCE in targets.columns else None
-        values = self.settings.objective(LossTargets(F.logsigmoid(log_odds), weights, example, reference))
+        shared, syntax = (to_device(targets.columns[name] != 0, log_odds.device) for name in MASKS)
+        given_targets = LossTargets(F.logsigmoid(log_odds), weights, shared, syntax, example, reference)
+        values = self.settings.objective(given_targets)
         name = name_of(self.settings.objective)
         if not isinstance(values, Tensor) or values.shape != log_odds.shape:
             given = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"

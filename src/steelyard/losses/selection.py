@@ -2,6 +2,7 @@
 
 from typing import TypeVar
 
+from steelyard.data.reading import Purpose
 from steelyard.logging import warn
 from steelyard.losses.base import Objective
 from steelyard.losses.custom import CustomLoss
@@ -23,6 +24,12 @@ def with_imported_objective(settings: Settings) -> Settings:
     if objective_class(settings) is not CustomLoss:
         return settings
     return settings.model_copy(update={"objective": load_function(settings.objective, "objective", "targets")})
+
+
+def purpose_of(settings: ObjectiveSettings) -> Purpose:
+    """Returns how the objective needs its rows to be read."""
+    judges_answers = objective_class(settings).unit == "answer"
+    return Purpose(labels_are_signs=judges_answers, answers_alone=judges_answers)
 
 
 def needs_reference(settings: ObjectiveSettings) -> bool:

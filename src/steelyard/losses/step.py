@@ -11,7 +11,11 @@ from torch import Tensor, nn
 from steelyard.batching.layouts import Batch, Rows
 from steelyard.batching.micro_batches import computed_tokens, micro_batches, whole_groups
 from steelyard.batching.targets import ShiftedExample, Targets
-from steelyard.data.groups.ids import group_members, with_group_ids
+from steelyard.data.groups.ids import group_members
+from steelyard.data.groups.joined import JoinedSets
+from steelyard.data.groups.linking import with_inferred_prompts_linked
+from steelyard.data.store.builder import examples_from
+from steelyard.data.store.table import Examples
 from steelyard.distributed.process_group import Ranks, split_by_cost
 from steelyard.errors import SteelyardError
 from steelyard.example import Example, ExampleArrays, Floats, as_arrays
@@ -59,8 +63,6 @@ class StepLoss:
         if paths is not None:
             names = (REFERENCE, *objective.columns)
             examples = [each._replace(columns=dict.fromkeys(names, np.zeros(len(each.tokens)))) for each in examples]
-        if all(example.group is None for example in examples):
-            examples = with_group_ids(examples, objective.group_ids(examples))
         self.model, self.paths = model, paths or fast_paths_for(model, precision)
         self.objective = objective(examples, settings)
         self.denominators, self._anchor = self.objective.denominators(), settings.anchor
@@ -165,6 +167,21 @@ def checked_examples(examples: Iterable[Example]) -> list[ExampleArrays]:
         if example.weights and arrays[-1].weights[0] != example.weights[0]:
             warn_once("Nothing predicts an example's first token, so its weight counts as 0.")
     return arrays
+
+
+def grouped_examples(examples: Iterable[Example], settings: ObjectiveSettings) -> list[ExampleArrays]:
+    """Checks the examples of a step that has no training set behind it, and finds the objective's groups in it."""
+    objective = objective_class(settings)
+    if not objective.compares_answers:
+        return checked_examples(examples)
+    if isinstance(examples, Examples):
+        joined = JoinedSets({"": examples})
+    else:
+        joined = JoinedSets({"": examples_from(checked_examples(examples), "An example")})
+        joined = with_inferred_prompts_linked(joined)
+    groups = objective.group_ids(joined)
+    assert groups is not None
+    return [example._replace(group=group) for example, group in zip(joined, groups.tolist(), strict=True)]
 
 
 def shifted_rows(model: nn.Module, examples: Sequence[ExampleArrays], paths: FastPaths) -> list[ShiftedExample]:

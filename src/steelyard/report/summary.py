@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.sampler import Sampler
 from steelyard.batching.targets import shift
+from steelyard.colours import printable
 from steelyard.data.store.table import Examples, arrays_of, columns_of, lengths_of, stats_of
 from steelyard.data.tokens.limits import Limits
 from steelyard.data.tokens.truncation import OUTCOMES
@@ -34,6 +35,8 @@ class Summary:
     prefix_saving: float  # the share of tokens that the prefix tree saves
     duplicates: int
     overlaps: dict[str, int]  # by evaluation set
+    unused_columns: list[str]
+    inner_eos: int
 
 
 def summarise(
@@ -57,6 +60,8 @@ def summarise(
         prefix_saving=_prefix_saving(trained, sampler, starts),
         duplicates=len(trained) - len(np.unique(columns["digest"])),
         overlaps={name: count for name, other in eval_sets.items() if (count := _overlap(trained, other))},
+        unused_columns=stats.unused_columns,
+        inner_eos=stats.inner_eos,
     )
 
 
@@ -66,16 +71,18 @@ def summary_facts(summary: Summary) -> dict[str, str]:
     left_out = [f"{n:,} {why}" for n, why in ((summary.skipped, "bad"), (summary.unweighted, "with no weight")) if n]
     cuts = ", ".join(f"{count:,} {OUTCOMES[outcome]}" for outcome, count in summary.long_rows.items())
     overlaps = ", ".join(f"{count:,} in {name}" for name, count in summary.overlaps.items())
+    inner_eos = f"; {summary.inner_eos:,} more inside texts" if summary.inner_eos else ""
     return {
         "rows": f"{summary.rows:,}" + (f" (left out: {', '.join(left_out)})" if left_out else ""),
         "trained on": f"{counted(summary.examples, 'example')}, {counted(summary.tokens, 'token')}",
         "lengths": f"{shortest:,} to {longest:,}; median {median:,}; 95% within {p95:,}",
         "weighted": f"{summary.weighted_share:.1%} of tokens; {summary.negative_share:.1%} negative",
         "too long": (cuts or "none") + (f" (limit {summary.limits})" if any(summary.limits) else ""),
-        "EOS": f"trained in {summary.with_eos:,} of {counted(summary.examples, 'example')}",
+        "EOS": f"trained in {summary.with_eos:,} of {counted(summary.examples, 'example')}{inner_eos}",
         "shared prefixes": f"save {summary.prefix_saving:.1%} of a step's tokens",
         "duplicates": f"{summary.duplicates:,}",
         "also evaluated": overlaps or "none",
+        "unused columns": printable(", ".join(summary.unused_columns)) or "none",
     }
 
 
@@ -87,6 +94,8 @@ def summary_text(summaries: Mapping[str, Summary]) -> str:
         lines.append(f"  weighted: {facts['weighted']}. EOS: {facts['EOS']}")
         unusual = {"too long": summary.long_rows, "duplicates": summary.duplicates, "also evaluated": summary.overlaps}
         lines += [f"  {heading}: {facts[heading]}" for heading, present in unusual.items() if present]
+        if summary.unused_columns:
+            lines.append(f"  columns with no effect on training: {facts['unused columns']}")
     return "\n".join(lines)
 
 
@@ -109,5 +118,5 @@ def _overlap(trained: Examples, evaluated: Examples) -> int:
     train, other = columns_of(trained), columns_of(evaluated)
     same = np.isin(train["digest"], other["digest"])
     if not other["stops"].any():
-        same |= (train["prompt"] != 0) & np.isin(train["prompt"], other["prompt"])
+        same |= (train["prompt_id"] != 0) & np.isin(train["prompt_id"], other["prompt_id"])
     return len(np.unique(train["row"][same]))

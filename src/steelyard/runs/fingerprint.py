@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from torch import nn
 
-from steelyard.data.store.table import Examples, batches_of, columns_of, flat
+from steelyard.data.store.table import Examples, batches_of, columns_of, flat, weights_by_batch
 from steelyard.distributed.sharded_loading import first_values
 
 
@@ -20,14 +20,15 @@ def fingerprint_of(examples: Examples) -> str:
     for name in ("length", "source_length"):
         hasher.update(columns[name].astype("<i4").tobytes())
     for batch in batches_of(examples):
-        hasher.update(_after_source(batch, flat(batch["source"])[0], "tokens").astype("<i4").tobytes())
-    for batch in batches_of(examples):
+        tokens = _after_source(batch, flat(batch["source"])[0], flat(batch["tokens"])[0])
+        hasher.update(tokens.astype("<i4").tobytes())
+    for batch, weights in weights_by_batch(examples):
         # In the place of a source token's weight stands its global attention, or -1 where the row has none.
         given, given_lengths = flat(batch["global_attention_mask"])
         has_mask = np.repeat(given_lengths > 0, flat(batch["source"])[1])
         masks = np.full(len(has_mask), -1.0)
         masks[has_mask] = given
-        hasher.update(_after_source(batch, masks, "weights").astype("<f8").tobytes())
+        hasher.update(_after_source(batch, masks, weights).astype("<f8").tobytes())
     return hasher.hexdigest()[:16]
 
 
@@ -40,7 +41,7 @@ def model_fingerprint(weights: Mapping[str, nn.Parameter]) -> int:
     return checksum
 
 
-def _after_source(batch: pa.RecordBatch, source_values: NDArray[Any], column: str) -> NDArray[Any]:
-    """Flattens a list column, with each example's `source_values` in front of it."""
-    values, lengths = flat(batch[column])
+def _after_source(batch: pa.RecordBatch, source_values: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+    """Puts each example's `source_values` in front of its `values`, which are `[tokens]`."""
+    lengths = flat(batch["tokens"])[1]
     return np.insert(values, np.repeat(np.cumsum(lengths) - lengths, flat(batch["source"])[1]), source_values)

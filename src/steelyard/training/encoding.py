@@ -1,56 +1,184 @@
-"""Encodes a run's training sets for its objective, once for all ranks."""
+"""Encodes a run's training sets for its objective, and splits off their holdouts, once for all ranks."""
 
 import json
 import pickle
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from steelyard.data.encode import examples_of, is_encoded
-from steelyard.data.groups.shared import mask_conflicts
-from steelyard.data.rows.fields import NoUsableRows
-from steelyard.data.sources.mixture import data_sets, named_sets
+from steelyard.data.encode import check_tokenizer, examples_of, is_encoded
+from steelyard.data.groups.compare import with_answers_compared
+from steelyard.data.groups.holdout import Candidates, held_out_rows
+from steelyard.data.groups.ids import any_in_group
+from steelyard.data.holdout_rows import RowSurvey, selected_rows
+from steelyard.data.reading import expected_columns, rollout_rows
+from steelyard.data.rows.fields import NoUsableRows, Row
+from steelyard.data.sources.mixture import SetSpec, data_sets, named_sets
+from steelyard.data.sources.opening import DataSource, open_source
 from steelyard.data.store.builder import is_memory_mapped
-from steelyard.data.store.table import Examples, columns_of, lengths_of, place_of, select
+from steelyard.data.store.table import Examples, columns_of, lengths_of, place_of, select, stats_of, with_stats
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError, counted
-from steelyard.evals.sets import needs_whole_rows
-from steelyard.logging import warn
-from steelyard.losses.selection import objective_class
+from steelyard.evals.auto_kind import asks_for_generation
+from steelyard.example import Ints
+from steelyard.logging import about_set, warn, without_warnings
+from steelyard.losses.selection import objective_class, purpose_of
 from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import EvalSetSettings
 from steelyard.settings.training import TrainSettings
 from steelyard.training.questions import encode_questions
 
+Result = TypeVar("Result")
 _MAX_SENT_TOKENS = 10**8  # a broadcast passes through a GPU's memory whole
+
+
+@dataclass(frozen=True)
+class EncodedSet:
+    """A training set, with the weights that the objective trains with.
+
+    Attributes:
+        examples: Those of every row that is not held out. Their statistics count all rows.
+        rows: The rows that they were made of, if an evaluation will generate from those.
+    """
+
+    examples: Examples
+    rows: list[Row] | None = None
+    holdout: "EncodedSet | None" = None
 
 
 def encode_sets(
     data: Any, tokenizer: Any, config: Any, settings: TrainSettings, ranks: Ranks = ALONE
-) -> dict[str, Examples]:
-    """Encodes every row of each training set, with the weights that the objective trains with."""
-    objective, encoded = objective_class(settings), {}
-    if objective.unit == "question":
-        for name, each in data_sets(named_sets(data), settings, EvalSetSettings).items():
-            rows = _compared_across_ranks(each.data, name, ranks)
-            encode = partial(encode_questions, name, rows, tokenizer, config, each.settings)
-            encoded[name] = _encode_on_main(encode, ranks)
-        return encoded
-    for name, given in data_sets(named_sets(data), settings, DataSettings).items():
-        if objective.unit == "answer" and given.settings.prompt_weight:
+) -> dict[str, EncodedSet]:
+    check_tokenizer(tokenizer)
+    objective = objective_class(settings)
+    specs: Mapping[str, SetSpec[Any]] = data_sets(
+        named_sets(data), settings, EvalSetSettings if objective.unit == "question" else DataSettings
+    )
+    encoders = {name: _SetEncoder(name, spec, (tokenizer, config), settings, ranks) for name, spec in specs.items()}
+
+    def about(name: str) -> AbstractContextManager[None]:
+        return about_set(f"Training set {name}") if len(encoders) > 1 else nullcontext()
+
+    held_rows: dict[str, Ints] = {}
+    if settings.holdout:
+        candidates = {}
+        for name, encoder in encoders.items():
+            with about(name):
+                candidates[name] = encoder.candidates()
+        held_rows = held_out_rows(candidates, settings.holdout, settings.seed)
+    sets = {}
+    for name, encoder in encoders.items():
+        with about(name):
+            sets[name] = encoder.encode(held_rows.get(name))
+    compared = [each.examples for each in sets.values()]
+    if len(sets) > 1 and objective.unit != "question":
+        compared = with_answers_compared(compared)
+    return {
+        name: replace(each, examples=objective.reweighted(examples))
+        for (name, each), examples in zip(sets.items(), compared, strict=True)
+    }
+
+
+class _SetEncoder:
+    """Encodes one set. Its rows are split before they are tokenised; examples and questions are split afterwards."""
+
+    def __init__(
+        self, name: str, spec: SetSpec[Any], model: tuple[Any, Any], settings: TrainSettings, ranks: Ranks
+    ) -> None:
+        """`model` is the tokenizer and the config."""
+        self._name = name
+        self._model = model
+        self._settings = settings
+        self._set_settings = spec.settings
+        self._ranks = ALONE if is_encoded(spec.data) else ranks
+        self._data = _compared_across_ranks(spec.data, name, ranks)
+        unit = objective_class(settings).unit
+        self._has_questions = unit == "question"
+        self._has_rows = not self._has_questions and not is_encoded(spec.data)
+        self._whole: Examples | None = None
+        self._survey: RowSurvey | None = None
+        if unit == "answer" and spec.settings.prompt_weight:
             raise SteelyardError(
                 f"prompt_weight cannot apply to {settings.objective}, which judges answers. Leave it out."
             )
-        options = {"whole_rows": needs_whole_rows(settings), "progress": settings.progress and ranks.is_main}
-        rows = _compared_across_ranks(given.data, name, ranks)
-        encode = partial(examples_of, rows, tokenizer, config, given.settings, **options)
-        encoded[name] = _encode_on_main(encode, ALONE if is_encoded(given.data) else ranks)
-    masked = mask_conflicts(list(encoded.values())) if len(encoded) > 1 else encoded.values()
-    return dict(zip(encoded, map(objective.reweighted, masked), strict=True))
+
+    def candidates(self) -> Candidates:
+        if not self._has_rows:
+            self._whole = self._examples(self._data, self._set_settings)
+            return Candidates.of_examples(self._whole)
+        arguments = (*self._model, self._set_settings, purpose_of(self._settings), self._settings.holdout)
+        source = self._source()
+        self._survey = self._ranks.on_main(lambda: RowSurvey(source, *arguments))
+        return self._survey.candidates
+
+    def encode(self, held_rows: Ints | None) -> EncodedSet:
+        """`held_rows` are drawn from `candidates`, if there is a holdout."""
+        generates = asks_for_generation(self._settings) and self._has_rows
+        keeps_rows = generates and self._settings.eval_train
+        if held_rows is None or not len(held_rows):
+            data = self._source() if keeps_rows else self._data
+            if self._whole is not None:
+                return EncodedSet(self._whole)
+            return self._part(data, self._set_settings, keeps_rows=keeps_rows)
+        if self._whole is not None:
+            is_held = np.isin(columns_of(self._whole)["row"], held_rows)
+            has_weight = columns_of(self._whole)["top_weight"] > 0
+            return EncodedSet(
+                select(self._whole, ~is_held), None, EncodedSet(select(self._whole, is_held & has_weight))
+            )
+
+        assert self._survey is not None
+        is_held = np.isin(np.arange(self._survey.count), held_rows)
+        settings = self._set_settings.model_copy(update={"max_rows": None})
+        trained = self._part(
+            selected_rows(self._source(), self._set_settings, ~is_held), settings, keeps_rows=keeps_rows
+        )
+        with about_set(f"The holdout of {self._name}"):
+            held = self._part(
+                selected_rows(self._source(), self._set_settings, is_held), settings, keeps_rows=generates
+            )
+        stats, held_stats = stats_of(trained.examples), stats_of(held.examples)
+        held_stats.rows_digest = self._survey.rows_digest
+        of_all_rows = replace(
+            stats,
+            rows=self._survey.count,
+            skipped=stats.skipped + held_stats.skipped,
+            classes=stats.label_names or sorted({*stats.classes, *held_stats.classes}),
+            rows_digest=self._survey.rows_digest,
+            is_plain_text=stats.is_plain_text and held_stats.is_plain_text and not held_stats.warnings,
+        )
+        return EncodedSet(with_stats(trained.examples, of_all_rows), trained.rows, held)
+
+    def _source(self) -> DataSource:
+        """Opens the rows so that they can be read more than once."""
+        source = open_source(self._data, self._set_settings)
+        if source.stream is not None:
+            source = source.holding(list(source.rows((), self._set_settings)))
+        self._data = source
+        return source
+
+    def _part(self, data: Any, settings: DataSettings, *, keeps_rows: bool) -> EncodedSet:
+        def read_rows() -> list[Row]:
+            with without_warnings():  # encoding has given them
+                return [row for row in rollout_rows(data, expected_columns(settings), settings) if isinstance(row, Row)]
+
+        return EncodedSet(self._examples(data, settings), _on_main(read_rows, self._ranks) if keeps_rows else None)
+
+    def _examples(self, data: Any, settings: Any) -> Examples:
+        def encode() -> Examples:
+            if self._has_questions:
+                return encode_questions(self._name, data, *self._model, settings)
+            progress = self._settings.progress and self._ranks.is_main
+            return examples_of(data, *self._model, settings, purpose_of(self._settings), progress=progress)
+
+        def is_worth_sending(examples: Examples) -> bool:
+            return not is_memory_mapped(examples) and lengths_of(examples).sum() <= _MAX_SENT_TOKENS
+
+        return _on_main(encode, self._ranks, is_worth_sending)
 
 
 def with_weight(examples: Examples, name: str) -> Examples:
@@ -63,9 +191,13 @@ def with_weight(examples: Examples, name: str) -> Examples:
         )
     if weighted.all():
         return examples
-    first = place_of(examples, int(weighted.argmin()))
-    count = len(np.unique(columns_of(examples)["row"][~weighted]))
-    warn(f"Left out {counted(count, 'row')} with no weight (the first: {first}).")
+    # An earlier turn that the objective takes as context is no loss.
+    is_empty = ~any_in_group(weighted, columns_of(examples)["answer"])
+    if is_empty.any():
+        count = len(np.unique(columns_of(examples)["row"][is_empty]))
+        warn(
+            f"Left out {counted(count, 'row')} with no weight (the first: {place_of(examples, int(is_empty.argmax()))})."
+        )
     return select(examples, weighted)
 
 
@@ -89,21 +221,22 @@ def _compared_across_ranks(data: Any, name: str, ranks: Ranks) -> Any:
     return chain(first, data) if isinstance(data, Iterator) else data
 
 
-def _encode_on_main(encode: Callable[[], Examples], ranks: Ranks) -> Examples:
-    """Has rank 0 encode. The others are sent the result, or find it in the cache if it went there."""
+def _on_main(
+    compute: Callable[[], Result], ranks: Ranks, is_worth_sending: Callable[[Result], bool] = lambda _: True
+) -> Result:
+    """Has rank 0 compute a result and send it. Where it is not sent, the others compute it, or find it in the cache."""
     if ranks.size == 1:
-        return encode()
-    examples = None
+        return compute()
+    results = []
 
-    def encode_and_pack() -> bytes | None:
-        nonlocal examples
-        examples = encode()
-        if not is_memory_mapped(examples) and lengths_of(examples).sum() <= _MAX_SENT_TOKENS:
+    def compute_and_pack() -> bytes | None:
+        results.append(compute())
+        if is_worth_sending(results[0]):
             with suppress(pickle.PicklingError, TypeError, AttributeError):  # a row's meta may be any object
-                return pickle.dumps(examples)
+                return pickle.dumps(results[0])
         return None
 
-    packed = ranks.on_main(encode_and_pack)
-    if examples is None:
-        examples = pickle.loads(packed) if packed else encode()
-    return examples
+    packed = ranks.on_main(compute_and_pack)
+    if not results:
+        results.append(pickle.loads(packed) if packed else compute())
+    return results[0]

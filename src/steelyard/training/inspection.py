@@ -28,7 +28,7 @@ from steelyard.report.summary import summary_facts
 from steelyard.report.terminal import Decode, coloured, heading
 from steelyard.settings.base import parse
 from steelyard.settings.training import InspectSettings
-from steelyard.training.encoding import encode_sets
+from steelyard.training.encoding import EncodedSet, encode_sets
 from steelyard.training.stream import StreamedSteps
 from steelyard.training.train_data import TrainData
 
@@ -96,7 +96,7 @@ def view(data: Any, evals: Any, tokenizer: Any, config: Any, settings: InspectSe
     decode = tokenizer.decode
     if settings.show:
         yield terminal.legend()
-    for examples in encoded.values():
+    for examples in (each.examples for each in encoded.values()):
         yield from _examples(examples, settings.show, decode)
         first = int((columns_of(examples)["top_weight"] > 0).argmax())
         if settings.show:
@@ -118,8 +118,8 @@ def view(data: Any, evals: Any, tokenizer: Any, config: Any, settings: InspectSe
 
 
 def read_data(
-    data: Any, evals: Any, tokenizer: Any, config: Any, settings: InspectSettings
-) -> tuple[dict[str, Examples], list[EvalSet]]:
+    data: Any, evals: Any, tokenizer: Any, config: Any, settings: InspectSettings, *, with_holdout: bool = True
+) -> tuple[dict[str, EncodedSet], list[EvalSet]]:
     """Encodes `data` for training, and as evaluation sets if it has choices or the settings can mean nothing else."""
     if settings.stream:
         with_length = settings.model_copy(update={"max_steps": settings.max_steps or 1})
@@ -136,8 +136,9 @@ def read_data(
         given = {"data": data, "split": settings.split} if settings.split else data
         return prepare_eval_sets({"data": given}, tokenizer, config, settings)
 
+    without_holdout = settings.model_copy(update={"holdout": 0.0})
     try:
-        encoded = encode_sets(data, tokenizer, config, settings)
+        encoded = encode_sets(data, tokenizer, config, settings if with_holdout else without_holdout)
     except SteelyardError:
         with suppress(SteelyardError):
             sets = as_eval_sets()

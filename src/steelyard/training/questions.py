@@ -7,6 +7,7 @@ import numpy as np
 from steelyard.data.encode import is_encoded
 from steelyard.data.rows.fields import BadRows, Fields, Row, RowError, RowWarnings, plain_name, shown
 from steelyard.data.rows.unused import warn_of_unused_columns
+from steelyard.data.sources.digest import digest_of
 from steelyard.data.sources.opening import open_source
 from steelyard.data.store.table import Examples, place_of, scaled_by, stats_of
 from steelyard.data.weights.marks import take_marks
@@ -71,4 +72,5 @@ def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings
             factors[question.first : question.first + len(is_gold)] = np.where(is_gold, weight, -weight)
     bad.finish(len(evaluator.questions), skip=settings.skip_bad_rows)
     warnings.emit()
+    stats_of(evaluator.examples).rows_digest = digest_of(source.source, source.rows())
     return scaled_by(evaluator.examples, factors)

@@ -9,7 +9,7 @@ import numpy as np
 
 from steelyard.batching.sampler import Sampler
 from steelyard.data.groups.ids import chat_starts, group_members, joined_groups, row_starts
-from steelyard.data.groups.pairs import JoinedSets
+from steelyard.data.groups.joined import JoinedSets
 from steelyard.data.store.table import Examples, arrays_of, lengths_of, place_of
 from steelyard.errors import SteelyardError
 from steelyard.example import ExampleArrays, Ints

@@ -25,7 +25,7 @@ from steelyard.settings.base import part_of
 from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import EvalSetSettings
 from steelyard.settings.training import TrainSettings
-from steelyard.training.encoding import encode_sets, warn_if_ranks_differ, with_weight
+from steelyard.training.encoding import EncodedSet, encode_sets, warn_if_ranks_differ, with_weight
 from steelyard.training.step_source import NamedExample, SampledSteps, StepData, StepSource, renumbered
 
 Encoded = TypeVar("Encoded")
@@ -190,7 +190,7 @@ class _SetStream:
             "taken": self._taken,
             "drawn": self.drawn,
             "fingerprint": self.fingerprint,
-            "rows": stats_of(self.encoded).rows_digest,
+            "rows": stats_of(self.encoded.examples).rows_digest,
         }
 
     def load_state_dict(self, state: dict[str, Any], other_release: str | None) -> None:
@@ -209,7 +209,8 @@ class _SetStream:
             if self.fingerprint == state["fingerprint"]:
                 break
         is_same = self.fingerprint == state["fingerprint"]
-        if other_release and not is_same and has_same_rows(other_release, state.get("rows"), stats_of(self.encoded)):
+        stats = stats_of(self.encoded.examples)
+        if other_release and not is_same and has_same_rows(other_release, state.get("rows"), stats):
             warn_of_reread_rows(f"the stream {self.name}", other_release, has_digest="rows" in state)
             is_same = True
         if self._window.start[:2] != start[:2] or not is_same:
@@ -227,21 +228,22 @@ class _SetStream:
         size = self._settings.shuffle_buffer
         return windows(self._data, part_of(settings, DataSettings), size, expected or format_fields(), start)
 
-    def _encode(self, window: Window) -> tuple[tuple[Window, Examples, SampledSteps], int]:
+    def _encode(self, window: Window) -> tuple[tuple[Window, EncodedSet, SampledSteps], int]:
         settings, name = self._settings, self.name
         encoded = encode_sets({name: self._overrides | {"data": window.source}}, *self._model, settings)[name]
-        steps = SampledSteps({name: with_weight(encoded, name)}, settings)
+        examples = encoded.examples
+        steps = SampledSteps({name: with_weight(examples, name)}, settings)
         is_whole = window.ends_epoch and not window.start.rows and not self._is_mixed
-        if columns_of(encoded)["negative"].any() and not is_whole:
+        if columns_of(examples)["negative"].any() and not is_whole:
             warn(
                 f"Under stream, negative rows meet only the positive rows of their own set and window of "
                 f"{settings.shuffle_buffer:,}. Give good and bad answers in one row, as chosen and rejected."
             )
-        return (window, encoded, steps), rows_left_out(encoded, steps.sets[name])
+        return (window, encoded, steps), rows_left_out(examples, steps.sets[name])
 
-    def _enter(self, window: Window, encoded: Examples, steps: SampledSteps) -> None:
+    def _enter(self, window: Window, encoded: EncodedSet, steps: SampledSteps) -> None:
         self._window, self.encoded, self._steps, self._taken = window, encoded, steps, 0
-        self._unit_starts, self.fingerprint = steps.unit_starts(steps.sets[self.name]), fingerprint_of(encoded)
+        self._unit_starts, self.fingerprint = steps.unit_starts(steps.sets[self.name]), fingerprint_of(encoded.examples)
         seed = [self._settings.seed, self._number, window.start.epoch]
         if window.start.rows:  # the first window's seed is that of `Sampler`
             seed.append(window.start.rows)

@@ -1,6 +1,7 @@
 """Encodes and checks a run's data, which needs none of the model's weights."""
 
 import math
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -8,17 +9,16 @@ from typing import Any
 import numpy as np
 
 from steelyard.batching.layouts import shared_length
-from steelyard.data.groups.holdout import held_out
 from steelyard.data.sources.mixture import named_sets
 from steelyard.data.store.table import Examples, columns_of, stats_of
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import eval_set_from_training, prepare_eval_sets, warn_of_unused_generation
-from steelyard.logging import warn
+from steelyard.logging import about_set, warn
 from steelyard.losses.selection import needs_reference, objective_class, warn_of_unused_settings
 from steelyard.report.summary import Summary, summarise
 from steelyard.settings.training import TrainSettings
-from steelyard.training.encoding import encode_sets, with_weight
+from steelyard.training.encoding import EncodedSet, encode_sets, with_weight
 from steelyard.training.step_source import SampledSteps, StepSource
 from steelyard.training.stream import StreamedSteps
 
@@ -27,8 +27,8 @@ class TrainData:
     """A run's training and evaluation sets.
 
     Attributes:
-        encoded: Every row of each training set, or under `stream` its first window.
-        steps: Draws each step from those of them that have weight and are not held out.
+        encoded: Each training set, or under `stream` its first window.
+        steps: Draws each step from their examples that have weight.
         step_source: What the run trains on: `steps`, or the streams.
         labels: The classes. One that an evaluation set happens to lack must still compete there.
         holdout_shares: Where there are several holdouts, the share of training that each one's set has.
@@ -41,7 +41,7 @@ class TrainData:
         tokenizer: Any,
         config: Any,
         settings: TrainSettings,
-        encoded: dict[str, Examples] | None = None,
+        encoded: dict[str, EncodedSet] | None = None,
         ranks: Ranks = ALONE,
     ) -> None:
         """`encoded` is the result of `encode_sets`, if the caller already has it."""
@@ -54,7 +54,8 @@ class TrainData:
             warn("shuffle_buffer has no effect without stream.")
         self.encoded = encoded or encode_sets(data, tokenizer, config, settings, ranks)
         # A stream's first rows need not show every class.
-        known = [stats.label_names if stream else stats.classes for stats in map(stats_of, self.encoded.values())]
+        all_stats = [stats_of(each.examples) for each in self.encoded.values()]
+        known = [stats.label_names if stream else stats.classes for stats in all_stats]
         classes = dict.fromkeys(label for labels in known for label in labels)
         # Under `choices` the classes are part of the encoding, so each set of a mixture keeps its own.
         has_own_classes = settings.objective == "choices" and is_mixture
@@ -63,23 +64,24 @@ class TrainData:
             self.labels = list(classes)
         settings = settings.model_copy(update={"labels": self.labels})
 
-        sets = {name: with_weight(self.encoded[name], name if is_mixture else "the data") for name in self.encoded}
-        derived = []  # the evaluation sets that are made of training data: kind, training set, examples
-        if settings.holdout:
-            for name, (trained, held) in held_out(sets, settings.holdout, settings.seed).items():
-                sets[name] = trained
-                if len(held):
-                    derived.append(("holdout", name, held))
+        sets = {}
+        derived = []  # the evaluation sets that are made of training data: kind, training set, examples, rows
+        for name, each in self.encoded.items():
+            with about_set(f"Training set {name}") if is_mixture else nullcontext():
+                sets[name] = with_weight(each.examples, name if is_mixture else "the data")
+            if each.holdout:
+                derived.append(("holdout", name, each.holdout.examples, each.holdout.rows))
         if settings.eval_train:
-            derived += [("train", name, examples) for name, examples in sets.items()]
+            derived += [("train", name, examples, self.encoded[name].rows) for name, examples in sets.items()]
 
         self.eval_sets = prepare_eval_sets(evals, tokenizer, config, settings, best_metric=settings.best_metric)
         self._evals_of_trained_rows = set()
-        for kind, origin, examples in derived:
+        for kind, origin, examples, rows in derived:
             name = f"{origin}-{kind}" if is_mixture else kind
             if any(eval_set.name == name for eval_set in self.eval_sets):
                 raise SteelyardError(f"Two evaluation sets would be named {name}. Rename yours.")
-            self.eval_sets.append(eval_set_from_training(name, examples, given[origin], tokenizer, config, settings))
+            eval_set = eval_set_from_training(name, examples, rows, given[origin], tokenizer, config, settings)
+            self.eval_sets.append(eval_set)
             if kind == "train":
                 self._evals_of_trained_rows.add(name)
         warn_of_unused_generation(self.eval_sets, settings)
@@ -88,7 +90,7 @@ class TrainData:
         self.steps = SampledSteps(sets, settings)
         self.step_source: StepSource = stream or self.steps
         self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.steps_per_epoch)
-        self.holdout_shares = self._shares_of([origin for kind, origin, _ in derived if kind == "holdout"], settings)
+        self.holdout_shares = self._shares_of([name for name, each in self.encoded.items() if each.holdout], settings)
         self._warn_of_likely_mistakes(settings)
 
     @property
@@ -98,7 +100,7 @@ class TrainData:
 
     @property
     def row_counts(self) -> dict[str, int]:
-        return {name: stats_of(examples).rows for name, examples in self.encoded.items()}
+        return {name: stats_of(each.examples).rows for name, each in self.encoded.items()}
 
     @property
     def steps_per_epoch(self) -> int:
@@ -126,7 +128,7 @@ class TrainData:
         }
         return {
             name: summarise(
-                self.encoded[name], examples, evaluated, self.steps.sampler, self.steps.unit_starts(examples)
+                self.encoded[name].examples, examples, evaluated, self.steps.sampler, self.steps.unit_starts(examples)
             )
             for name, examples in self.sets.items()
         }
@@ -155,7 +157,13 @@ class TrainData:
                 "Make them one set, as a list of files or of rows."
             )
         if unit != "question" and not any(table["stops"].any() for table in tables):
-            warn("No EOS is trained, so the model will not learn to stop. Give the end of some rows a weight.")
+            remedy = "Give the end of some rows a weight."
+            if any(stats_of(examples).tokenized_without_eos for examples in self.sets.values()):
+                remedy = (
+                    "The tokenised rows hold none. Append the EOS to each text before it is tokenised and padded, "
+                    "or pass the text itself."
+                )
+            warn(f"No EOS is trained, so the model will not learn to stop. {remedy}")
         if not any(table["positive"].any() for table in tables):
             warn("No token has a positive weight. Negatives alone will ruin a model: add rows of what it should write.")
         weights_cancel = settings.batch_size == 1 and settings.divide_by == "weight" and unit == "token"

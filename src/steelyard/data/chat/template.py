@@ -20,8 +20,9 @@ from steelyard.data.chat.turns import TurnFinder
 from steelyard.data.chat.windows import has_borders, windows
 from steelyard.data.rows.fields import RowError, RowWarnings
 from steelyard.data.tokens.limits import is_seq2seq
+from steelyard.data.tokens.text_example import TextExample
 from steelyard.data.tokens.tokenize import ExampleTokenizer
-from steelyard.data.weights.pieces import ANY_ANSWER, Piece, TextExample, slice_pieces, split_at_answer, text_of
+from steelyard.data.weights.pieces import ANY_ANSWER, Piece, slice_pieces, split_at_answer, text_of
 from steelyard.errors import did_you_mean
 from steelyard.logging import refuse_unless_resuming, warn
 from steelyard.settings.data import DataSettings
@@ -60,7 +61,7 @@ class ChatTemplate:
             last = chat.messages[-1]
             if last.weight is not None and not last.calls and len(pieces) > 1 and pieces[-2].role == "end":
                 self.end_markers.add(pieces[-2].text)
-            return TextExample(pieces, chat=True, conversation=chat)
+            return TextExample(pieces, chat=True)
 
         branches, parts = brancher.branches(prepared, self._warnings), []
         if limit and self._may_be_cut(prepared) and any(self._is_over(limit, branch) for branch in branches):
@@ -73,7 +74,7 @@ class ChatTemplate:
             ends = (piece for piece, after in pairwise(branch) if after.role == "prompt")
             self.end_markers.update(piece.text for piece in ends if piece.role == "end")
         *earlier, pieces = branches
-        return TextExample(pieces, chat=True, conversation=chat, earlier_branches=earlier, cut_at_turns=bool(parts))
+        return TextExample(pieces, chat=True, earlier_branches=earlier, cut_at_turns=bool(parts))
 
     def prompt(self, chat: Conversation, limit: int | None, *, with_opening: bool = False) -> str:
         """Returns the context that training puts before the assistant's next turn, cut to `limit` tokens if it can be.

@@ -1,1 +1,1 @@
-"""The dataset formats, one to a module. `data/formats/base.py` says what each provides."""
+"""The dataset formats, one to a module. `base.py` says what each provides."""

@@ -1,15 +1,16 @@
 """Alpaca rows: an `instruction`, with an `input` and an `output` or with several `instances` of those."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from steelyard.data.chat.messages import Conversation, Message, message_of
-from steelyard.data.formats.base import Format, Prompt, answer_pieces
+from steelyard.data.formats.base import Format, Prompt
+from steelyard.data.formats.formatter import answer_pieces
+from steelyard.data.meaning import Answer, Meaning
 from steelyard.data.rows.fields import Fields, RowError, shown
 from steelyard.data.rows.values import as_answer, as_list, as_text
-from steelyard.data.weights.pieces import ANY_ANSWER, Piece, TextExample
+from steelyard.data.weights.pieces import ANY_ANSWER, Piece
 
 Turn = tuple[str, str, list[Piece]]  # an instruction, its input, and the output
 
@@ -23,7 +24,7 @@ class Alpaca(Format):
     def matches_prompt(self, fields: Fields) -> bool:
         return self.matches(fields) or (fields.has("instruction") and not fields.has("completion"))
 
-    def examples(self, fields: Fields) -> list[TextExample]:
+    def meanings(self, fields: Fields) -> list[Meaning]:
         instruction = as_text(fields.take("instruction"), "instruction")
         history = as_list(fields.take("history") or [], "history", '[["question", "answer"]]')
         if any(not isinstance(pair, list | tuple) or len(pair) != 2 for pair in history):
@@ -40,12 +41,12 @@ class Alpaca(Format):
             render = partial(self._as_chat, self.formatter.conversation([], fields))
         else:
             render = partial(self._as_text, fields.take("system"))
-        examples = []
+        meanings = []
         for instance in instances:
             given = "" if instance.get("input") is None else as_answer(instance["input"], "input").strip()
             last = (instruction, given, answer_pieces(instance.get("output"), "output", spans))
-            examples.append(replace(render([*earlier, last]), has_earlier_replies=True))
-        return examples
+            meanings.append(render([*earlier, last]))
+        return meanings
 
     def prompt(self, fields: Fields) -> Prompt:
         if self.matches(fields):
@@ -53,22 +54,26 @@ class Alpaca(Format):
         fields.put("output", ANY_ANSWER)
         return super().prompt(fields)._replace(references=[])
 
-    def _as_chat(self, chat: Conversation, turns: list[Turn]) -> TextExample:
+    def _as_chat(self, chat: Conversation, turns: list[Turn]) -> Meaning:
         messages = list(chat.messages)
         for instruction, given, output in turns:
             messages.append(message_of("user", f"{instruction}\n\n{given}" if given else instruction))
             messages.append(Message("assistant", output, 1.0))
-        return self.formatter.chat_example(chat.with_messages(messages))
+        return Meaning.of_chat(chat.with_messages(messages))
 
-    def _as_text(self, system: Any, turns: list[Turn]) -> TextExample:
-        pieces, before = [], f"{as_text(system, 'system')}\n\n" if system else ""
+    def _as_text(self, system: Any, turns: list[Turn]) -> Meaning:
+        context: list[Piece] = []
+        answer: list[Piece] = []
+        before = f"{as_text(system, 'system')}\n\n" if system else ""
         for instruction, given, output in turns:
             prompt = f"{before}### Instruction:\n{instruction}\n\n"
             if given:
                 prompt += f"### Input:\n{given}\n\n"
-            pieces += [Piece(f"{prompt}### Response:\n", self.settings.prompt_weight, "prompt"), *output]
+            context += [piece._replace(earlier=True) for piece in answer]
+            context.append(Piece(f"{prompt}### Response:\n", self.settings.prompt_weight, "prompt"))
+            answer = output
             before = "\n\n"
-        return TextExample(pieces)
+        return Meaning(context, [Answer(answer)])
 
 
 FORMAT = Alpaca

@@ -1,13 +1,12 @@
 """Conversations: OpenAI's or Anthropic's `messages`, or ShareGPT's `conversations`."""
 
-from dataclasses import replace
 from typing import ClassVar
 
 from steelyard.data.chat.messages import Conversation, Message, parse_messages, with_loss_mask
 from steelyard.data.formats.base import Format, Prompt
+from steelyard.data.meaning import Meaning
 from steelyard.data.rows.fields import Fields
 from steelyard.data.rows.values import is_blank
-from steelyard.data.weights.pieces import TextExample
 
 
 class Chat(Format):
@@ -21,9 +20,8 @@ class Chat(Format):
         name = fields.first(*self.fields) or "messages"
         return parse_messages(fields.take(name), name, self.warnings)
 
-    def examples(self, fields: Fields) -> list[TextExample]:
-        example = self.formatter.chat_example(self._conversation(fields))
-        return [replace(example, has_earlier_replies=True)]
+    def meanings(self, fields: Fields) -> list[Meaning]:
+        return [Meaning.of_chat(self._conversation(fields))]
 
     def prompt(self, fields: Fields) -> Prompt:
         return Prompt.of_chat(self._conversation(fields))

@@ -1,8 +1,10 @@
 """A `prompt` and its `completion`, each a string or messages."""
 
-from steelyard.data.formats.base import Format, Prompt, template_hint
+from steelyard.data.formats.base import Format, Prompt
+from steelyard.data.formats.hints import template_hint
+from steelyard.data.meaning import Meaning
 from steelyard.data.rows.fields import Fields, RowError
-from steelyard.data.weights.pieces import ANY_ANSWER, TextExample
+from steelyard.data.weights.pieces import ANY_ANSWER
 
 
 class Completion(Format):
@@ -14,11 +16,11 @@ class Completion(Format):
     def matches_prompt(self, fields: Fields) -> bool:
         return fields.has("completion", "prompt", "query")
 
-    def examples(self, fields: Fields) -> list[TextExample]:
+    def meanings(self, fields: Fields) -> list[Meaning]:
         if not fields.knows("completion"):
             raise RowError(f"completion is missing or null. {template_hint(fields.rest)}")
         prompt = fields.take(fields.first("prompt", "messages", "conversations") or "prompt")
-        return self.formatter.answered(prompt, {"completion": fields.take("completion")}, fields)
+        return [self.formatter.answered(prompt, {"completion": fields.take("completion")}, fields)]
 
     def prompt(self, fields: Fields) -> Prompt:
         answer = fields.get("completion")

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from steelyard.data.formats.preference import Preference
+from steelyard.data.meaning import Meaning
 from steelyard.data.rows.fields import Fields
 from steelyard.data.rows.values import unpacked
-from steelyard.data.weights.pieces import TextExample
 
 
 class OpenAIPreference(Preference):
@@ -16,12 +16,12 @@ class OpenAIPreference(Preference):
         request = unpacked(fields.get("input"))
         return super().matches(fields) and isinstance(request, Mapping) and "messages" in request
 
-    def examples(self, fields: Fields, prompt: Any = None) -> list[TextExample]:
+    def meanings(self, fields: Fields, prompt: Any = None) -> list[Meaning]:
         request = dict(unpacked(fields.take("input")))
         fields.put("prompt", request.pop("messages"))
         for name, value in request.items():
             fields.put(name, value)
-        return super().examples(fields)
+        return super().meanings(fields)
 
 
 FORMAT = OpenAIPreference

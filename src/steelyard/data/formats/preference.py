@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
 from steelyard.data.chat.messages import is_chat
 from steelyard.data.formats.base import Format
-from steelyard.data.rows.fields import Fields, RowError
-from steelyard.data.rows.values import as_answer, as_list, as_text, is_blank
-from steelyard.data.weights.pieces import TextExample
+from steelyard.data.meaning import Meaning
+from steelyard.data.rows.fields import Fields, RowError, is_message_list, shown
+from steelyard.data.rows.values import as_answer, as_list, as_text, is_blank, unpacked
+from steelyard.settings.hints import spelled
+
+_PROMPT_COLUMNS = ("prompt", "conversations", "messages", "question", "instruction")
+_OTHER_PROMPT_COLUMNS = ("input", "query", "problem", "context")
 
 
 class Preference(Format):
@@ -22,9 +25,10 @@ class Preference(Format):
     def matches_prompt(self, fields: Fields) -> bool:
         return fields.has("chosen") and self.matches(fields)
 
-    def examples(self, fields: Fields, prompt: Any = None) -> list[TextExample]:
-        """Makes the chosen and the rejected example. `prompt` is given where a template has made it."""
-        chosen, rejected = fields.take("chosen"), fields.take("rejected")
+    def meanings(self, fields: Fields, prompt: Any = None) -> list[Meaning]:
+        """Reads the pair. `prompt` is given where a template has made it."""
+        chosen = _unwrapped(fields.take("chosen"), fields)
+        rejected = _unwrapped(fields.take("rejected"), fields)
         for name, answer in (("chosen", chosen), ("rejected", rejected)):
             if answer is None:
                 raise RowError(f"{name} is missing or null. Give both chosen and rejected.")
@@ -32,23 +36,57 @@ class Preference(Format):
             chosen, rejected = as_list(chosen, "chosen", "[]"), as_list(rejected, "rejected", "[]")
         if prompt is None:
             prompt, chosen, rejected = self._with_prompt(chosen, rejected, fields)
-        chosen, rejected = self.formatter.answered(prompt, {"chosen": chosen, "rejected": rejected}, fields)
-        return [chosen, replace(rejected, rejected=True)]
+        return [self.formatter.answered(prompt, {"chosen": chosen, "rejected": rejected}, fields)]
 
     def _with_prompt(self, chosen: Any, rejected: Any, fields: Fields) -> tuple[Any, Any, Any]:
         """Finds the prompt in a column, or else as the start that the two answers share."""
         shared = _shared_start(chosen, rejected)
         answers_hold_it = shared and isinstance(chosen, list) and not is_chat(fields.get("prompt"))
-        column = fields.first("prompt", "conversations", "messages", "question", "instruction")
+        column = fields.first(*_PROMPT_COLUMNS) or _other_prompt_column(fields, chosen)
         if column and not answers_hold_it:
             prompt = fields.take(column)
             if column == "instruction" and not is_blank(given := fields.take("input")):
                 prompt = f"{as_text(prompt, column)}\n\n{as_answer(given, 'input').strip()}"
+            if other := _other_prompt_column(fields, prompt):
+                self.warnings.add(f"The column {other!r} is not shown to the model. To show it, use it in prompt.")
             return prompt, chosen, rejected
-        if shared:
-            return chosen[:shared], chosen[shared:], rejected[shared:]
-        self.warnings.add("chosen and rejected have no prompt. If a column holds it, name that in prompt.")
-        return "", chosen, rejected
+        sentences = [name for name, value in fields.rest.items() if _is_sentence_outside(value, chosen)]
+        if sentences:
+            self.warnings.add(
+                f"chosen and rejected have no prompt column, and {sentences[0]!r} is not shown to the model. If that "
+                f"is the prompt, set {spelled(prompt=f'{{{sentences[0]}}}')}."
+            )
+        elif not shared:
+            self.warnings.add("chosen and rejected have no prompt. If a column holds it, name that in prompt.")
+        return (chosen[:shared], chosen[shared:], rejected[shared:]) if shared else ("", chosen, rejected)
+
+
+def _unwrapped(answer: Any, fields: Fields) -> Any:
+    """Takes the messages out of `{"messages": [...]}`. Its other fields, such as `tools`, become the row's."""
+    chat = unpacked(answer) if not isinstance(answer, str) or answer.startswith('{"messages"') else None
+    if not isinstance(chat, Mapping) or "messages" not in chat:
+        return answer
+    for name, value in chat.items():
+        if name != "messages" and value is not None:
+            if fields.has(name) and fields.get(name) != value:
+                raise RowError(f"chosen and rejected differ in {shown(name)}. Give them the same, or leave it out.")
+            fields.put(name, value)
+    return chat["messages"]
+
+
+def _other_prompt_column(fields: Fields, text: Any) -> str | None:
+    """Finds a column that is often a prompt, unless `text` begins with it."""
+    for name in _OTHER_PROMPT_COLUMNS:
+        value = fields.get(name)
+        is_text = isinstance(value, str) and not is_blank(value)
+        is_held = is_text and isinstance(text, str) and text.lstrip().startswith(value.strip())
+        if (is_text and not is_held) or is_message_list(value):
+            return name
+    return None
+
+
+def _is_sentence_outside(value: Any, answer: Any) -> bool:
+    return isinstance(value, str) and isinstance(answer, str) and len(value.split()) > 1 and value.strip() not in answer
 
 
 def _shared_start(chosen: Any, rejected: Any) -> int:

@@ -19,6 +19,7 @@ from steelyard.settings.evaluation import EvalSetSettings
 
 CHOICE_FIELDS = ("choices", "options", "endings", "mc1_targets")
 QUERY_FIELDS = ("query", "question", "prompt", "ctx", "text")
+CONTEXTS_FIELDS = ("contexts", "context_options")
 _ANSWER_FIELDS = ("answer", "answerkey", "label", "gold")
 _CHOICE_COLUMN = re.compile(r"(?P<prefix>choice|option|opt|op|ending|answer|sol)?_?(?P<suffix>[a-z\d])")
 
@@ -56,7 +57,7 @@ class QuestionReader:
         check_media(fields, self.warnings, refuse=False)
         blank = None if self.prompt else sentence_with_blank(fields)
         several_contexts = has_contexts(fields) and not self.prompt
-        column = "contexts" if several_contexts else self.settings.choices_column
+        column = fields.first(*CONTEXTS_FIELDS) if several_contexts else self.settings.choices_column
         choices, letters, gold = choices_in(row, column)
         first = self.settings.count_from
         if first is None:  # WinoGrande's answer is the number in the name of its column
@@ -153,7 +154,7 @@ class ClassReader(QuestionReader):
 
 
 def has_contexts(fields: Fields) -> bool:
-    return fields.has("contexts") and fields.has("continuation")
+    return fields.has(*CONTEXTS_FIELDS) and fields.has("continuation")
 
 
 def sentence_with_blank(fields: Fields) -> str | None:

@@ -4,8 +4,8 @@ from numbers import Real
 from typing import Any
 
 from steelyard.data.chat.messages import is_chat
-from steelyard.data.rows.fields import Fields, RowWarnings
-from steelyard.data.rows.values import as_list, holds_objects, is_blank
+from steelyard.data.rows.fields import Fields, RowWarnings, is_message_list
+from steelyard.data.rows.values import as_list, holds_objects, is_blank, unpacked
 
 # The fields that hold what is trained, for each format.
 _ANSWER_FIELDS = (
@@ -80,6 +80,10 @@ def _find_answers(fields: Fields, warnings: RowWarnings) -> None:
         return
     if holds_objects(fields.get("conversation")):
         fields.put("messages", _conversation_messages(fields.take("conversation")))
+        return
+    has_other_text = answers or fields.has("prompt", "query", "question", "instruction")
+    if is_message_list(unpacked(fields.get("history"))) and not has_other_text:
+        fields.put("messages", fields.take("history"))
         return
     if len(answers) != 1:
         return

@@ -1,19 +1,24 @@
 """Plain `text`, all of which is trained."""
 
-from steelyard.data.formats.base import Format, Prompt, answer_pieces
+from steelyard.data.formats.base import Format, Prompt
+from steelyard.data.formats.formatter import answer_pieces
+from steelyard.data.meaning import Answer, Meaning
 from steelyard.data.rows.fields import Fields
 from steelyard.data.rows.values import as_text
-from steelyard.data.weights.pieces import Piece, TextExample
+from steelyard.data.tokens.text_example import TextExample
+from steelyard.data.weights.pieces import Piece
 
 
 class Text(Format):
     order, fields = 70, ("text",)
 
-    def examples(self, fields: Fields) -> list[TextExample]:
-        return [TextExample(answer_pieces(as_text(fields.take("text"), "text"), "text", fields.take("spans")))]
+    def meanings(self, fields: Fields) -> list[Meaning]:
+        return [
+            Meaning([], [Answer(answer_pieces(as_text(fields.take("text"), "text"), "text", fields.take("spans")))])
+        ]
 
     def prompt(self, fields: Fields) -> Prompt:
-        return Prompt(TextExample([Piece(as_text(fields.get("text"), "text"), 0.0)]), [])
+        return Prompt(TextExample([Piece(as_text(fields.get("text"), "text"), 0.0)], is_document=True), [])
 
 
 FORMAT = Text

@@ -2,18 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from steelyard.data.formats.base import Format, Formatter, Prompt
+from steelyard.data.formats.base import Format, Prompt
+from steelyard.data.formats.formatter import Formatter
+from steelyard.data.meaning import Meaning
 from steelyard.data.rows.fields import Fields, RowError
 from steelyard.data.rows.values import as_list, as_scalar, is_blank
+from steelyard.data.store.table import TokenizedExample
+from steelyard.data.tokens.inference import end_tokens_of, inferred
 from steelyard.data.tokens.limits import is_seq2seq, vocabulary_size
+from steelyard.data.tokens.text_example import TextExample
 from steelyard.data.weights.marks import take_marks
-from steelyard.data.weights.pieces import TextExample
 from steelyard.errors import SteelyardError
-from steelyard.example import SOURCE_INPUTS, Example, as_arrays
+from steelyard.example import SOURCE_INPUTS, Example
 
 _IGNORED_LABEL = -100
 _WEIGHT_COLUMNS = ("weights", "loss_weights", "token_weights", "loss_weight", "loss_scale")
@@ -31,18 +36,22 @@ class Tokens(Format):
         self._vocabulary = vocabulary_size(tokenizer, formatter.config)
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._pad = self._eos if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        self._end_tokens = end_tokens_of(tokenizer)
 
-    def examples(self, fields: Fields) -> list[TextExample]:
-        read = self._seq2seq if is_seq2seq(self.formatter.config) else self._causal
-        return [TextExample([], tokenized=read(fields))]
+    def meanings(self, fields: Fields) -> list[Meaning]:
+        examples = [self._seq2seq(fields)] if is_seq2seq(self.formatter.config) else self._causal(fields)
+        return [Meaning.of_tokens(inferred(example, self._end_tokens)) for example in examples]
 
     def prompt(self, fields: Fields) -> Prompt:
         take_marks(fields, "row")  # or a flag for the row would be taken for a mask of its tokens
-        (example,) = self.examples(fields)
-        assert example.tokenized is not None
-        return tokenized_prompt(example.tokenized, self.formatter)
+        first, *others = self.meanings(fields)
+        if others:
+            raise RowError("it packs several texts, and a prompt is one. Give each a row of its own.")
+        assert first.answers[0].tokenized is not None
+        return tokenized_prompt(first.answers[0].tokenized, self.formatter)
 
-    def _causal(self, fields: Fields) -> Example:
+    def _causal(self, fields: Fields) -> list[Example]:
+        """Returns the row's example, or one for each text that is packed into it."""
         tokens = _flat_list(fields.take("input_ids"), "input_ids")
         has_attention_mask = not is_blank(fields.get("attention_mask"))
         attention_mask = _mask(fields, "attention_mask", tokens, "input_ids", default=1)
@@ -59,7 +68,12 @@ class Tokens(Format):
         kept = [index for index in range(len(tokens)) if attention_mask[index]]
         if not has_attention_mask:
             kept = self._without_trained_padding(tokens, weights)
-        return self._checked(lambda: Example([tokens[i] for i in kept], [weights[i] for i in kept]))
+        whole = self._checked(lambda: Example([tokens[i] for i in kept], [weights[i] for i in kept]))
+        borders = _packing_borders(fields, tokens, kept)
+        if len(borders) <= 2:
+            return [whole]
+        texts = [Example(whole.tokens[start:stop], whole.weights[start:stop]) for start, stop in pairwise(borders)]
+        return [text for text in texts if any(text.weights[1:])] or texts[:1]  # padding may have positions of its own
 
     def _seq2seq(self, fields: Fields) -> Example:
         """Takes `input_ids` as the source, and `labels` as the target."""
@@ -113,7 +127,7 @@ class Tokens(Format):
         if not any(weights[1:start]) and not any(weights[stop : len(tokens)]):
             return list(range(len(tokens)))
         start = max(start - (self._pad in (self._bos, self._eos)), 0)
-        self.warnings.add("Pad tokens at a row's ends are left out. To train them, give an attention_mask of ones.")
+        self.warnings.add("Pad tokens at a row's ends are left out. The tokenizer's attention_mask would mark them.")
         return list(range(start, stop))
 
     def _checked(self, make: Callable[[], Example]) -> Example:
@@ -129,19 +143,36 @@ class Tokens(Format):
         return example
 
 
-def tokenized_prompt(example: Example, formatter: Formatter) -> Prompt:
-    """Splits an example before its last run of weighted tokens, which is the reference."""
+def tokenized_prompt(example: TokenizedExample, formatter: Formatter) -> Prompt:
+    """Splits an example before its answer, which is the reference. Without a context, all of it is the prompt."""
     if (example.source is not None) != is_seq2seq(formatter.config):
         raise RowError("it was encoded for another kind of model. Pass model= to sy.encode.")
-    start = 0
-    if example.source is None:
-        is_weighted = as_arrays(example).weights != 0
-        start = max((np.flatnonzero(is_weighted[1:] & ~is_weighted[:-1]) + 1).tolist(), default=len(example.tokens))
+    start = example.answer_start
+    if example.source is None and start <= 1:
+        start = len(example.tokens)
     references = []
-    if max(example.weights, default=0) > 0:
+    if max(example.weights[start:], default=0) > 0:
         references.append(formatter.tokenizer.decode(example.tokens[start:], skip_special_tokens=True))
-    prompt = replace(example, tokens=example.tokens[:start], weights=[0.0] * start)
+    prompt = replace(example, tokens=example.tokens[:start], weights=[0.0] * start, syntax=[])
     return Prompt(TextExample([], tokenized=prompt), references)
+
+
+def _packing_borders(fields: Fields, tokens: list[Any], kept: list[int]) -> list[int]:
+    """Finds where each packed text begins among the `kept` tokens, and where the last one ends."""
+    starts = np.zeros(0, dtype=np.int64)
+    try:
+        if positions := _column(fields, "position_ids", tokens, "input_ids"):
+            starts = np.flatnonzero(np.diff(np.array(positions, dtype=np.int64)[kept]) <= 0) + 1
+        if not is_blank(given := fields.take("seq_lengths")):
+            ends = np.cumsum(np.array(_flat_list(given, "seq_lengths"), dtype=np.int64))
+            if not len(kept) <= ends[-1:].sum() <= len(tokens) or (np.diff(ends, prepend=0) <= 0).any():
+                raise RowError(f"seq_lengths does not divide the {len(tokens):,} input_ids. Give each text's length.")
+            starts = np.union1d(starts, np.searchsorted(kept, ends) if ends[-1] == len(tokens) else ends)
+    except RowError:
+        raise
+    except (TypeError, ValueError, OverflowError):
+        raise RowError("position_ids and seq_lengths must be flat lists of whole numbers.") from None
+    return sorted({0, *np.minimum(starts, len(kept)).tolist(), len(kept)})
 
 
 def _flat_list(value: Any, name: str) -> list[Any]:

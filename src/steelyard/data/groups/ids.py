@@ -1,6 +1,6 @@
-"""Finds the examples that belong together: a chat's branches, and a preference group."""
+"""Finds the examples that belong together: a chat's branches, a row, and the answers that are compared."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +9,53 @@ from numpy.typing import NDArray
 from steelyard.data.store.table import Examples, columns_of
 from steelyard.example import ExampleArrays, Ints
 
-
-def answer_start(example: ExampleArrays) -> int:
-    """Returns the index of the first weighted token. The example must have one."""
-    return int(np.flatnonzero(example.weights)[0])
+Columns = Mapping[str, NDArray[Any]]
+Flags = NDArray[np.bool_]
 
 
-def prompt_tokens(example: ExampleArrays, length: int) -> tuple[bytes, bytes]:
-    """Returns a key for the source and the first `length` tokens."""
-    source = b"" if example.source is None else example.source.tokens.tobytes()
-    return source, example.tokens[:length].tobytes()
+def joined_columns(sets: Sequence[Examples]) -> dict[str, NDArray[Any]]:
+    """Returns the scalar columns of several sets end to end, each `[examples]`.
+
+    No two sets share the number of a row, an answer or a reward group. These columns are added:
+        is_good, is_bad: The verdict on the example's answer. One with weights of both signs is good.
+        starts_answer: The example is the first that holds anything of its answer.
+    """
+    tables = [columns_of(examples) for examples in sets]
+    for number, table in enumerate(tables):
+        for name in ("row", "answer", "reward_group"):
+            table[name] = np.where(table[name] < 0, -1, table[name] * len(tables) + number)
+    columns = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+    columns["is_good"] = any_in_group(columns["has_good_text"], columns["answer"])
+    columns["is_bad"] = any_in_group(columns["has_bad_text"], columns["answer"]) & ~columns["is_good"]
+    holding = np.flatnonzero(columns["answer_start"] < columns["length"])
+    columns["starts_answer"] = np.zeros(len(columns["answer"]), dtype=bool)
+    columns["starts_answer"][holding[np.unique(columns["answer"][holding], return_index=True)[1]]] = True
+    return columns
+
+
+def group_ids(columns: Columns, good: Flags, bad: Flags, *, pairs_apart: bool) -> Ints:
+    """Numbers the groups whose `good` answers are compared with their `bad` ones, and gives -1 to the rest.
+
+    Rollouts are grouped as their rewards were, and other answers by their prompt ids. With `pairs_apart`, a row of
+    both kinds is a group by itself, since an answer may win in one row and lose in another.
+    """
+
+    def has_both(group: Ints) -> Flags:
+        return any_in_group(good, group) & any_in_group(bad, group)
+
+    by_row = columns["prompt_id"] == 0
+    if pairs_apart:
+        by_row |= has_both(columns["row"])
+    prompt = np.unique(columns["prompt_id"], return_inverse=True)[1]
+    # The remainder by 3 tells the three kinds of number apart.
+    group = np.where(by_row, 3 * columns["row"], 3 * prompt + 1)
+    group = np.where(columns["reward_group"] >= 0, 3 * columns["reward_group"] + 2, group)
+    return np.where(has_both(group) & (good | bad), group, -1)
+
+
+def any_in_group(flags: NDArray[Any], group: NDArray[Any]) -> Flags:
+    """Tells for each example whether any example of its group has the flag. All are `[examples]`."""
+    return np.isin(group, group[flags.astype(bool)])
 
 
 def chat_starts(examples: Examples) -> NDArray[np.bool_]:
@@ -41,45 +78,9 @@ def joined_groups(first: Ints, second: Ints) -> Ints:
     return joined
 
 
-def preference_groups(examples: Sequence[ExampleArrays]) -> Ints:
-    """Numbers the prompts that have both chosen and rejected answers. Returns `[examples]`, with -1 for the rest.
-
-    An answer is chosen if all its weights are positive, and rejected if all are negative. A rejected one, whose
-    start may be masked, joins a prompt if it agrees with a chosen answer up to its own first weight.
-    """
-    chosen: dict[tuple[bytes, bytes], list[int]] = {}
-    rejected, prompt_lengths = [], set()
-    for index, example in enumerate(examples):
-        has_positive, has_negative = (example.weights > 0).any(), (example.weights < 0).any()
-        if has_negative and not has_positive:
-            rejected.append(index)
-        elif has_positive and not has_negative:
-            length = answer_start(example)
-            if example.source is not None or length > 1:  # plain text has no prompt
-                chosen.setdefault(prompt_tokens(example, length), []).append(index)
-                prompt_lengths.add(length)
-    groups, longest_first = np.full(len(examples), -1), sorted(prompt_lengths, reverse=True)
-    for index in rejected:
-        example, start = examples[index], answer_start(examples[index])
-        for length in (length for length in longest_first if length <= start):
-            members = chosen.get(prompt_tokens(example, length), [])
-            if any(np.array_equal(examples[member].tokens[:start], example.tokens[:start]) for member in members):
-                if groups[members[0]] < 0:
-                    groups[members] = members[0]
-                groups[index] = members[0]
-                break
-    return groups
-
-
 def is_chosen(example: ExampleArrays) -> bool:
-    """Tells a preference group's chosen answers from its rejected ones."""
-    return bool((example.weights > 0).any())
-
-
-def with_group_ids(examples: Sequence[ExampleArrays], group_ids: Ints | None) -> list[ExampleArrays]:
-    if group_ids is None:
-        return list(examples)
-    return [example._replace(group=group) for example, group in zip(examples, group_ids.tolist(), strict=True)]
+    """Tells a group's good answers from its bad ones."""
+    return bool((example.weights[example.answer_start :] > 0).any())
 
 
 def group_members(examples: Sequence[ExampleArrays]) -> list[list[int]]:

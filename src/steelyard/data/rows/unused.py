@@ -1,12 +1,12 @@
 """Accounts for the keys and columns that nothing has used: what looks meant to have an effect is named."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from numbers import Real
 from typing import Any
 
-from steelyard.data.rows.fields import Fields, RowError, RowWarnings, near_miss, plain_name, words_of
+from steelyard.data.rows.fields import Fields, RowError, RowWarnings, near_miss, plain_name, shown, words_of
 from steelyard.data.rows.values import as_scalar, is_blank, is_true_or_false
 from steelyard.example import SOURCE_INPUTS
 from steelyard.logging import refuse_unless_resuming
@@ -16,6 +16,8 @@ _CHAT_FIELDS = ("chat_template_kwargs", "template_kwargs", "enable_thinking", "r
 _CONTENT_FIELDS = ("prompt", "completion", "chosen", "rejected", "pieces", "messages", "system", "functions")
 _MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio", "pixel_values")
 _WEIGHT_WORDS = re.compile(r"weight(s|ed|ing)?|mask(s|ed)?|loss(es)?|rewards?|advantages?|negatives?|neg|kto")
+_SCORE_NAME = re.compile(r"(^|_)(teacher|logits?|log_?(ps?|probs?|probabilit(y|ies))|soft_(labels?|targets?))(_|$)")
+_LABEL_NAME = re.compile(r"label|good|bad|correct|desirable|prefer|accept|thumb|vote|verdict|feedback|rating|score")
 _ORDINARY = ("special_tokens_mask", "label")
 _IDENTIFIERS = {"id", "index", "idx", "turn", "timestamp", "time", "created", "at"}  # as a name's last word
 _MEDIA_NAME = re.compile(r"(image|img|video|audio)s?(_(url|path|file|filename|base_64|bytes)s?)?|pixel_values")
@@ -28,7 +30,7 @@ _MEDIA_TEXT = re.compile(
 def warn_of_unused_keys(rest: Mapping[str, Any], noun: str, warnings: RowWarnings) -> None:
     """Warns of the unused keys of a message, a piece, a block or a tool call. `noun` says which it is."""
     for key, value in rest.items():
-        if is_blank(value) or _is_identifier(key):
+        if is_blank(value) or is_identifier(key):
             continue
         holds_a_mark = isinstance(as_scalar(value), Real) or is_true_or_false(value)
         meant = near_miss(key, ("weight", "negative", "spans", "tool_calls"))
@@ -46,6 +48,20 @@ def warn_of_unused_columns(rest: Mapping[str, Any], warnings: RowWarnings, *, is
     for name, value in rest.items():
         if (message := _column_warning(name, is_pair)) and not _is_empty(value):
             warnings.add(message)
+
+
+def likely_label(rows: Iterable[Mapping[str, Any]], unused: Collection[str]) -> tuple[str, list[str]] | None:
+    """Finds the unused column that seems to tell good rows from bad, and its values. It has two, or a telling name."""
+    values: dict[str, dict[str, None]] = {}
+    for row in rows:
+        for name, value in row.items():
+            if name in unused and isinstance(value, str | Real) and not is_identifier(name):
+                values.setdefault(name, {})[shown(value)] = None
+    candidates = [name for name in values if len(values[name]) == 2 or _LABEL_NAME.search(plain_name(name))]
+    if not candidates:
+        return None
+    best = max(candidates, key=lambda name: (bool(_LABEL_NAME.search(plain_name(name))), -len(values[name])))
+    return best, list(values[best])[:2]
 
 
 def check_media(fields: Fields, warnings: RowWarnings, *, refuse: bool) -> None:
@@ -68,7 +84,7 @@ def _media_columns(names: tuple[str, ...]) -> list[str]:
 def _column_warning(name: str, is_pair: bool) -> str | None:
     """Returns the warning for an unused column, if its name suggests that it was meant to have an effect."""
     plain, words = plain_name(name), words_of(name)
-    if plain in _ORDINARY or _is_identifier(name):
+    if plain in _ORDINARY or is_identifier(name):
         return None
     meant = plain if plain in _CONTENT_FIELDS else near_miss(name, _CONTROL_FIELDS)
     if meant:
@@ -82,12 +98,14 @@ def _column_warning(name: str, is_pair: bool) -> str | None:
         if {"reward", "rewards"} & set(words):
             remedy = "To turn rewards into weights, set reward_column."
         return f"The column {name!r} has no effect on weights, and is only kept as meta. {remedy}"
+    if _SCORE_NAME.search("_".join(words)):
+        return f"The column {name!r} has no effect on the loss, since the objective reads no stored scores."
     if "rejected" in words and not is_pair:
         return f"{only_meta} If it holds a bad answer, name the two answers chosen and rejected."
     return None
 
 
-def _is_identifier(name: str) -> bool:
+def is_identifier(name: str) -> bool:
     words = [word for word in words_of(name) if not word.isdigit()]
     return bool(words) and words[-1] in _IDENTIFIERS
 

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from steelyard.data.store.table import SCHEMA, EncodingStats, Examples, TokenizedExample, digest, stats_of, storage_of
+from steelyard.data.tokens.inference import first_weight, token_prompt_id
 from steelyard.example import SOURCE_INPUTS, ExampleArrays
 from steelyard.fileio import checksum
 
@@ -18,6 +19,7 @@ _ROWS_SCHEMA = pa.schema({"place_and_meta": pa.large_string()})  # as JSON
 _TABLE_FILES = ("examples.arrow", "rows.arrow")
 SAVED_FILES = (*_TABLE_FILES, "stats.json")
 _BATCH_TOKENS = 2**18
+_NO_MASK = np.zeros(0, dtype=np.uint8)
 
 
 class ExamplesBuilder:
@@ -35,26 +37,32 @@ class ExamplesBuilder:
         self._rows.append((place, meta))
         self._row_count += 1
 
-    def add_answer(self, parts: Iterable[tuple[TokenizedExample, str]], chat: int = -1, reward_group: int = -1) -> None:
-        """Adds an answer of the row that was added last: one example or several, each with the text of its prompt."""
-        for example, prompt in parts:
-            self._add_example(example, prompt, answer=self._answer_count, chat=chat, reward_group=reward_group)
+    def add_answer(
+        self, parts: Iterable[TokenizedExample], prompt_id: int, chat: int = -1, reward_group: int = -1
+    ) -> None:
+        """Adds an answer of the row that was added last, as one example or several."""
+        for example in parts:
+            self._add_example(example, prompt_id=prompt_id, chat=chat, reward_group=reward_group)
         self._answer_count += 1
 
-    def _add_example(self, example: TokenizedExample, prompt: str, **ids: int) -> None:
-        tokens, source = np.array(example.tokens, dtype="<i4"), np.array(example.source or (), dtype="<i4")
+    def _add_example(self, example: TokenizedExample, **ids: int) -> None:
+        tokens = np.array(example.tokens, dtype="<i4")
+        source = np.array(example.source or (), dtype="<i4")
         from_the_end = zip(reversed(example.tokens), reversed(example.weights), strict=True)
         entry = {
             "tokens": tokens,
             "weights": np.array(example.weights, dtype=np.float64),
-            "unmasked": np.array(example.unmasked, dtype=np.float64),
+            "shared": _NO_MASK,
+            "syntax": np.array(example.syntax, dtype=np.uint8) if example.syntax else _NO_MASK,
             "source": source,
             **{name: np.array(example.source_inputs.get(name, ()), dtype=np.int8) for name in SOURCE_INPUTS},
             "row": self._row_count - 1,
+            "answer": self._answer_count,
             **ids,
             "digest": digest(source.tobytes() + tokens.tobytes()),
-            "prompt": digest(prompt.rstrip().encode()) if prompt.strip() else 0,
-            "answer_start": -1 if example.answer_start is None else example.answer_start,
+            "answer_start": min(example.answer_start, len(tokens)),
+            "is_inferred": example.is_inferred,
+            "is_cut": example.is_cut,
             "stops": any(weight > 0 and token in example.end_tokens for token, weight in from_the_end),
             "exact_weights": example.exact_weights,
         }
@@ -85,13 +93,15 @@ class ExamplesBuilder:
 
 
 def examples_from(arrays: Iterable[ExampleArrays], place: str) -> Examples:
-    """Stores arrays as a table, each as a row at `place`."""
+    """Stores arrays as a table, each as a row at `place` whose answer is inferred from its weights."""
     builder = ExamplesBuilder()
     for tokens, weights, source, *_ in arrays:
         example = TokenizedExample(tokens.tolist(), weights.tolist(), source=source.tokens.tolist() if source else None)
         example.source_inputs = {name: values.tolist() for name, values in (source.inputs if source else {}).items()}
+        example.answer_start = 0 if source else first_weight(example.weights, 1)
+        example.is_inferred = True
         builder.add_row(place, {})
-        builder.add_answer([(example, "")])
+        builder.add_answer([example], token_prompt_id(example))
     return builder.finish(EncodingStats())
 
 

@@ -2,16 +2,18 @@
 
 The table has a row for each example. A list column has a value for each token, and is sliced along with the tokens
 all the way to the loss. Any other column has one value for the example.
+
+The table keeps every token's full weight. A set of `Examples` shows those less the tokens that it skips.
 """
 
 import copy
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
 from itertools import accumulate
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 import pyarrow as pa
@@ -19,12 +21,14 @@ from numpy.typing import NDArray
 
 from steelyard.example import SOURCE_INPUTS, Example, ExampleArrays, Floats, Ints, Source, trainable_weights
 
+MASKS = ("shared", "syntax")
 SCHEMA = pa.schema(
     {
         "tokens": pa.large_list(pa.int32()),
         "weights": pa.large_list(pa.float64()),
-        # A rejected answer's weights with its shared start and its end, for DPO and KTO. Empty for other examples.
-        "unmasked": pa.large_list(pa.float64()),
+        # A mask is empty where it marks nothing. It marks only negative tokens.
+        "shared": pa.large_list(pa.uint8()),  # 1 for as long as bad text is identical to good text
+        "syntax": pa.large_list(pa.uint8()),  # 1 on the EOS, end markers and template syntax, which good text needs too
         "source": pa.large_list(pa.int32()),  # empty for a causal model
         **dict.fromkeys(SOURCE_INPUTS, pa.large_list(pa.int8())),  # empty where the row has none
         "row": pa.int64(),  # counted from 0; a row may make several examples
@@ -32,30 +36,37 @@ SCHEMA = pa.schema(
         "reward_group": pa.int64(),  # the same for rollouts whose rewards were compared; else -1
         "chat": pa.int64(),  # the same for the branches of a chat, which follow each other; else -1
         "digest": pa.uint64(),  # of the source and the tokens
-        "prompt": pa.uint64(),  # a digest of the prompt's text, or 0
-        "answer_start": pa.int32(),  # -1 where no answer begins in the example
+        "prompt_id": pa.uint64(),  # a digest of the answer's context, or 0
+        "answer_start": pa.int32(),  # the example's length if it holds nothing of the answer
+        "is_inferred": pa.bool_(),  # the row did not say where its answer starts
+        "is_cut": pa.bool_(),  # it was too long, and may have lost some of its context
         "stops": pa.bool_(),  # whether an EOS or an end marker is trained
         "exact_weights": pa.bool_(),
     }
 )
 
+Skipped = tuple[Literal["shared", "syntax", "context"], ...]
+
 
 @dataclass(slots=True)
 class TokenizedExample:
-    """An example on its way into the table."""
+    """An example on its way into the table. Its fields are those of `SCHEMA`."""
 
     tokens: list[int]
     weights: list[float]
-    answer_start: int | None = None  # the first token after the prompt, where the row has an answer
-    end_tokens: list[int] = field(default_factory=list)  # those that end its turns
+    answer_start: int = 0
+    end_tokens: Collection[int] = ()  # those that end its turns
     source: list[int] | None = None
     source_inputs: dict[str, list[int]] = field(default_factory=dict)
+    syntax: list[bool] = field(default_factory=list)
     exact_weights: bool = False  # the user has set each token's weight and sign, so none is masked
-    unmasked: list[float] = field(default_factory=list)  # as in `SCHEMA`
+    is_inferred: bool = False
+    is_cut: bool = False
+    quoted_eos: int = 0  # how often its text quotes the EOS, which has stayed text
+    inner_eos: int = 0  # how many EOS tokens it has before its end, as a document
 
     def __post_init__(self) -> None:
         self.weights = trainable_weights(self.weights, has_source=self.source is not None)
-        self.unmasked = trainable_weights(self.unmasked, has_source=self.source is not None)
 
 
 @dataclass
@@ -70,6 +81,10 @@ class EncodingStats:
     stop_tokens: list[int] = field(default_factory=list)  # the trained end markers
     classes: list[str] = field(default_factory=list)  # those of the label column
     label_names: list[str] = field(default_factory=list)  # the same, where the column holds their numbers
+    unused_columns: list[str] = field(default_factory=list)  # those that have no effect on the examples
+    inner_eos: int = 0  # the EOS tokens inside documents
+    tokenized_without_eos: int = 0  # the rows that came as tokens, and hold no EOS
+    dropped_prompts: list[int] = field(default_factory=list)  # the prompt ids of the rows that were too long
     warnings: list[str] = field(default_factory=list)
     rows_digest: str | None = None  # of the rows as they were given, which no release changes
     is_plain_text: bool = False  # encoded for a loss, with no chat, no tokenised row and no negative weight
@@ -86,6 +101,7 @@ class Examples(Sequence[Example]):
         """`rows` has each row's place and meta."""
         self._table, self._rows, self._stats = _Table(table), rows, stats
         self._selected: Ints = np.arange(len(table))
+        self._skipped: Skipped = ("shared", "syntax")  # as unlikelihood trains them
         self._decode: Callable[[list[int]], str] | None = None  # for notebooks
 
     def __len__(self) -> int:
@@ -133,6 +149,7 @@ class _Table:
         self.arrow, self.batches = table, table.to_batches()
         self.starts = list(accumulate(map(len, self.batches), initial=0))
         self._list_names = [column.name for column in table.schema if pa.types.is_large_list(column.type)]
+        self._weight_counts: dict[Skipped, dict[str, NDArray[Any]]] = {}
 
     def lists_at(self, index: int) -> dict[str, NDArray[Any]]:
         batch = bisect_right(self.starts, index) - 1
@@ -144,8 +161,16 @@ class _Table:
         """The columns with one value for each example, and those that follow from its lists."""
         names = [name for name in self.arrow.column_names if name not in self._list_names]
         columns = {name: self.arrow[name].to_numpy() for name in names}
-        derived = [_derived_columns(batch) for batch in self.batches or [pa.RecordBatch.from_pylist([], SCHEMA)]]
-        return columns | {name: np.concatenate([part[name] for part in derived]) for name in derived[0]}
+        return columns | self._by_batch(_sizes_and_signs)
+
+    def weight_counts(self, skipped: Skipped) -> dict[str, NDArray[Any]]:
+        if skipped not in self._weight_counts:
+            self._weight_counts[skipped] = self._by_batch(lambda batch: _weight_counts(batch, skipped))
+        return self._weight_counts[skipped]
+
+    def _by_batch(self, derive: Callable[[pa.RecordBatch], dict[str, NDArray[Any]]]) -> dict[str, NDArray[Any]]:
+        parts = [derive(batch) for batch in self.batches or [pa.RecordBatch.from_pylist([], SCHEMA)]]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     @cached_property
     def _views(self) -> list[dict[str, tuple[NDArray[Any], Ints]]]:
@@ -158,40 +183,89 @@ class _Table:
         return _Table, (self.arrow,)
 
 
-def _derived_columns(batch: pa.RecordBatch) -> dict[str, NDArray[Any]]:
+def _sizes_and_signs(batch: pa.RecordBatch) -> dict[str, NDArray[Any]]:
     weights, lengths = flat(batch["weights"])
-    example = np.repeat(np.arange(len(batch)), lengths)
-    top_weight = np.zeros(len(batch))
-    top_weight[lengths > 0] = np.maximum.reduceat(np.abs(weights), (np.cumsum(lengths) - lengths)[lengths > 0])
+    in_answer = ~in_context(batch)
     return {
         "length": lengths,
         "source_length": flat(batch["source"])[1],
-        "positive": np.bincount(example[weights > 0], minlength=len(batch)),  # tokens
-        "negative": np.bincount(example[weights < 0], minlength=len(batch)),
-        "rejected": flat(batch["unmasked"])[1] > 0,
+        "has_good_text": _counts((weights > 0) & in_answer, lengths) > 0,
+        "has_bad_text": _counts((weights < 0) & in_answer, lengths) > 0,
+    }
+
+
+def _weight_counts(batch: pa.RecordBatch, skipped: Skipped) -> dict[str, NDArray[Any]]:
+    weights = _shown_weights(batch, skipped)
+    lengths = flat(batch["weights"])[1]
+    top_weight = np.zeros(len(batch))
+    top_weight[lengths > 0] = np.maximum.reduceat(np.abs(weights), (np.cumsum(lengths) - lengths)[lengths > 0])
+    return {
+        "positive": _counts(weights > 0, lengths),  # tokens
+        "negative": _counts(weights < 0, lengths),
         "top_weight": top_weight,  # the largest |w|
     }
+
+
+def _counts(flags: NDArray[np.bool_], lengths: Ints) -> Ints:
+    """Counts the flags, `[tokens]`, of each example."""
+    counts = np.zeros(len(lengths), dtype=np.int64)
+    counts[lengths > 0] = np.add.reduceat(flags, (np.cumsum(lengths) - lengths)[lengths > 0], dtype=np.int64)
+    return counts
+
+
+def _shown_weights(batch: pa.RecordBatch, skipped: Skipped) -> Floats:
+    weights = flat(batch["weights"])[0]
+    for name in skipped:
+        if name == "context":
+            weights = np.where(in_context(batch), 0.0, weights)
+        elif len(flat(batch[name])[0]):
+            weights = np.where(mask_of(batch, name), 0.0, weights)
+    return weights
 
 
 # The rest of the package goes through these functions, which keeps them off the class that users see.
 
 
 def arrays_of(examples: Examples, index: int) -> ExampleArrays:
-    """Returns one example's arrays, without a copy."""
+    """Returns one example's arrays. Where nothing is skipped, its masks are among its columns."""
     row = int(examples._selected[index])
     lists = examples._table.lists_at(row)
-    tokens, weights, source = lists.pop("tokens"), lists.pop("weights"), lists.pop("source")
-    inputs = {name: values for name in SOURCE_INPUTS if len(values := lists.pop(name))}
-    del lists["unmasked"]
     scalars = examples._table.scalars
-    group = int(scalars["group"][row]) if "group" in scalars else None
-    encoder_input = Source(source, inputs) if len(source) else None
-    return ExampleArrays(tokens, weights, encoder_input, columns=lists, group=group, answer=int(scalars["answer"][row]))
+    tokens = lists.pop("tokens")
+    weights = lists.pop("weights")
+    answer_start = int(scalars["answer_start"][row])
+    for name in MASKS:
+        mask = lists.pop(name)
+        if not examples._skipped:
+            lists[name] = mask if len(mask) else np.zeros(len(tokens), dtype=np.uint8)
+        elif len(mask) and name in examples._skipped:
+            weights = np.where(mask, 0.0, weights)
+    if "context" in examples._skipped:
+        weights = np.pad(weights[answer_start:], (answer_start, 0))
+    source = lists.pop("source")
+    inputs = {name: values for name in SOURCE_INPUTS if len(values := lists.pop(name))}
+    return ExampleArrays(
+        tokens,
+        weights,
+        Source(source, inputs) if len(source) else None,
+        columns=lists,
+        group=int(scalars["group"][row]) if "group" in scalars else None,
+        answer=int(scalars["answer"][row]),
+        answer_start=answer_start,
+    )
 
 
 def columns_of(examples: Examples) -> dict[str, NDArray[Any]]:
-    """Returns the scalar columns, each `[examples]`, with those of `_derived_columns`."""
-    return {name: values[examples._selected] for name, values in examples._table.scalars.items()}
+    """Returns the scalar columns, each `[examples]`, with those of `_sizes_and_signs` and `_weight_counts`."""
+    columns = examples._table.scalars | examples._table.weight_counts(examples._skipped)
+    return {name: values[examples._selected] for name, values in columns.items()}
+
+
+def skipping(examples: Examples, skipped: Skipped = ("shared", "syntax")) -> Examples:
+    """Shows the same examples with weight 0 on other tokens. Their full weights stay in the table."""
+    view = copy.copy(examples)
+    view._skipped = skipped
+    return view
 
 
 def lengths_of(examples: Examples) -> Ints:
@@ -210,6 +284,12 @@ def place_of(examples: Examples, index: int) -> str:
 
 def stats_of(examples: Examples) -> EncodingStats:
     return examples._stats
+
+
+def with_stats(examples: Examples, stats: EncodingStats) -> Examples:
+    changed = copy.copy(examples)
+    changed._stats = stats
+    return changed
 
 
 def storage_of(examples: Examples) -> tuple[pa.Table, Sequence[Any]]:
@@ -231,7 +311,7 @@ def with_token_texts(examples: Examples, tokenizer: Any) -> Examples:
 
 
 def batches_of(examples: Examples) -> Iterator[pa.RecordBatch]:
-    """Yields the examples in order, a few hundred thousand tokens at a time."""
+    """Yields the examples in order and with their full weights, a few hundred thousand tokens at a time."""
     table, selected = examples._table, examples._selected
     if not len(selected):
         return
@@ -240,6 +320,11 @@ def batches_of(examples: Examples) -> Iterator[pa.RecordBatch]:
         number = bisect_right(table.starts, rows[0]) - 1
         batch, rows = table.batches[number], rows - table.starts[number]
         yield batch if np.array_equal(rows, np.arange(len(batch))) else batch.take(rows)
+
+
+def weights_by_batch(examples: Examples) -> Iterator[tuple[pa.RecordBatch, Floats]]:
+    """Yields each of `batches_of` with the weights that the examples show, `[tokens]`."""
+    return ((batch, _shown_weights(batch, examples._skipped)) for batch in batches_of(examples))
 
 
 def with_batches(examples: Examples, batches: Iterable[pa.RecordBatch]) -> Examples:
@@ -259,25 +344,48 @@ def with_column(examples: Examples, name: str, values: NDArray[Any] | Sequence[N
     return with_batches(examples, batches)
 
 
-def with_weights(examples: Examples, weights_of: Callable[[pa.RecordBatch], Floats]) -> Examples:
-    """Replaces the weights. `weights_of` is given each of `batches_of` in turn, and returns `[tokens]`."""
-    column = SCHEMA.get_field_index("weights")
-    batches = (
-        batch.set_column(column, "weights", list_array(weights_of(batch), flat(batch["tokens"])[1]))
-        for batch in batches_of(examples)
-    )
-    return with_batches(examples, batches)
-
-
 def scaled_by(examples: Examples, factors: Floats) -> Examples:
     """Multiplies each example's weights by its factor, `[examples]`."""
     remaining = iter(factors)
 
-    def weights_of(batch: pa.RecordBatch) -> Floats:
+    def scaled(batch: pa.RecordBatch) -> pa.RecordBatch:
         weights, lengths = flat(batch["weights"])
-        return weights * np.repeat(np.fromiter(remaining, float, len(batch)), lengths) + 0.0  # never -0.0
+        weights = weights * np.repeat(np.fromiter(remaining, float, len(batch)), lengths) + 0.0  # never -0.0
+        return with_array(batch, "weights", list_array(weights, lengths))
 
-    return with_weights(examples, weights_of)
+    return with_batches(examples, map(scaled, batches_of(examples)))
+
+
+def with_array(batch: pa.RecordBatch, name: str, values: Any) -> pa.RecordBatch:
+    column = batch.schema.field(name)
+    return batch.set_column(batch.schema.get_field_index(name), column, pa.array(values, column.type))
+
+
+def mask_of(batch: pa.RecordBatch, name: str) -> NDArray[np.bool_]:
+    """Returns one of `MASKS` as `[tokens]`."""
+    values, sizes = flat(batch[name])
+    lengths = flat(batch["tokens"])[1]
+    mask = np.zeros(lengths.sum(), dtype=bool)
+    mask[np.repeat(sizes > 0, lengths)] = values
+    return mask
+
+
+def with_mask(batch: pa.RecordBatch, name: str, mask: NDArray[np.bool_]) -> pa.RecordBatch:
+    """Stores one of `MASKS`, as the reverse of `mask_of`."""
+    lengths = flat(batch["tokens"])[1]
+    is_used = _counts(mask, lengths) > 0
+    return with_array(batch, name, list_array(mask[np.repeat(is_used, lengths)].astype(np.uint8), lengths * is_used))
+
+
+def in_context(batch: pa.RecordBatch) -> NDArray[np.bool_]:
+    """Returns `[tokens]`: whether each token comes before its example's answer."""
+    return is_before(batch["answer_start"].to_numpy(), flat(batch["tokens"])[1])
+
+
+def is_before(places: Ints, lengths: Ints) -> NDArray[np.bool_]:
+    """Returns `[tokens]`: whether each token comes before its example's place. Both arguments are `[examples]`."""
+    places = np.minimum(places, lengths)
+    return np.repeat(np.tile([True, False], len(lengths)), np.stack([places, lengths - places], axis=1).ravel())
 
 
 def flat(column: pa.Array) -> tuple[NDArray[Any], Ints]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,98 +11,147 @@ from steelyard.data.chat.markers import EscapeTokenizer, has_escapes
 from steelyard.data.store.table import Examples, TokenizedExample, batches_of, flat, place_of
 from steelyard.data.tokens.alignment import weights_by_offsets, weights_by_prefixes
 from steelyard.data.tokens.limits import is_seq2seq
-from steelyard.data.weights.pieces import Piece, TextExample, answer_index, as_chosen, end_weight, slice_pieces
+from steelyard.data.tokens.long_text import PART_CHARACTERS, Offsets, text_parts
+from steelyard.data.tokens.quoted_eos import with_eos_as_text
+from steelyard.data.tokens.text_example import TextExample
+from steelyard.data.weights.pieces import Piece, end_weight, slice_pieces
 from steelyard.errors import counted
-from steelyard.example import Example, source_inputs_of
 from steelyard.logging import warn
 
 _RARE_CHARACTERS = "\ua66e \U00010300"
 
 
+class _Aligned(NamedTuple):
+    """A text's tokens, with what its pieces say of each."""
+
+    tokens: list[int]
+    weights: list[float]
+    syntax: list[bool]  # empty if no weight is negative
+    answer_start: int
+
+
 class ExampleTokenizer:
     """Tokenises each example's whole text once, as the tokenizer would alone. A source is tokenised apart."""
 
-    def __init__(self, tokenizer: Any, config: Any, *, with_eos: bool = True) -> None:
-        self.tokenizer, self._with_eos, self._seq2seq = tokenizer, with_eos, is_seq2seq(config)
+    def __init__(self, tokenizer: Any, config: Any, *, with_eos: bool = True, allow_markers: bool = False) -> None:
+        self.tokenizer = tokenizer
         self.bos: int | None = tokenizer.bos_token_id
         self.eos: int | None = tokenizer.eos_token_id
+        self.last_token = cache(lambda marker: self._token_ids(marker)[-1:])
+        self._with_eos = with_eos
+        self._seq2seq = is_seq2seq(config)
         self._eos_text: str | None = tokenizer.eos_token
         self._has_offsets: bool = getattr(tokenizer, "is_fast", False)
+        self._escapes_eos = self._has_offsets and not allow_markers
         self._leading = self._leading_tokens()
         self._with_escapes = EscapeTokenizer(tokenizer)
         self._is_blank = cache(lambda token: not tokenizer.decode(token).strip())
-        self.last_token = cache(lambda marker: self._token_ids(marker)[-1:])
 
     def __call__(self, examples: Sequence[TextExample]) -> list[TokenizedExample]:
         if not examples:
             return []
         if self._with_eos:
             examples = [self._stripped_after_eos(example) for example in examples]
-        batch, sources = self._encode([example.text for example in examples]), self._sources(examples)
+        texts = [example.text for example in examples]
+        batch = self._encode(["" if self._is_long(text) else text for text in texts])
+        sources = self._sources(examples)
         results = []
-        for index, example in enumerate(examples):
+        for index, (example, text) in enumerate(zip(examples, texts, strict=True)):
             if example.tokenized:
-                results.append(from_example(example.tokenized, [] if self.eos is None else [self.eos]))
-                results[-1].answer_start = 0 if self._seq2seq else None
+                results.append(example.tokenized)
                 continue
-            tokens = batch["input_ids"][index]
-            offsets: list[tuple[int, int]] = []
-            if example.chat and self._has_offsets and has_escapes(example.text):
-                tokens, offsets = self._with_escapes(example.text)
-            elif self._has_offsets and len(example.pieces) > 1:
-                offsets = batch.encodings[index].offsets
-            results.append(self._weighted(example, tokens, offsets, sources.get(example.source)))
-            if _is_rejected([piece.weight for piece in example.pieces]):
-                as_if_chosen = replace(example, pieces=as_chosen(example.pieces))
-                weights = self._weighted(as_if_chosen, tokens, offsets, sources.get(example.source)).weights
-                results[-1].unmasked = [-weight or 0.0 for weight in weights]
+            pieces = [piece for piece in example.pieces if piece.text]
+            holds_eos = not example.chat and self._eos_text is not None and self._eos_text in text
+            quoted = 0
+            if holds_eos and self._eos_text and self._escapes_eos and not example.is_document:
+                pieces, quoted = with_eos_as_text(pieces, self._eos_text)
+            is_escaped = quoted > 0 or (example.chat and self._has_offsets and has_escapes(text))
+            if is_escaped or self._is_long(text):
+                aligned = self._aligned_in_parts(pieces, is_escaped=is_escaped)
+            else:
+                offsets = batch.encodings[index].offsets if self._has_offsets and len(pieces) > 1 else []
+                aligned = self._aligned(pieces, batch["input_ids"][index], offsets)
+            result = self._finished(example, pieces, aligned, sources.get(example.source))
+            result.quoted_eos = quoted
+            if holds_eos and example.is_document and self.eos is not None:
+                result.inner_eos = result.tokens[1:-1].count(self.eos)
+            results.append(result)
         return results
 
-    def _weighted(
-        self, example: TextExample, tokens: list[int], offsets: list[tuple[int, int]], source: list[int] | None
+    def _is_long(self, text: str) -> bool:
+        return self._has_offsets and len(text) > PART_CHARACTERS
+
+    def _aligned_in_parts(self, pieces: list[Piece], *, is_escaped: bool) -> _Aligned:
+        tokens: list[int] = []
+        weights: list[float] = []
+        syntax: list[bool] = []
+        answer_start = None
+        text = "".join(piece.text for piece in pieces)
+        for part in text_parts(text, self._with_escapes if is_escaped else self._with_offsets):
+            aligned = self._aligned(slice_pieces(pieces, part.start, part.stop), part.tokens, part.offsets)
+            kept = range(len(part.tokens))[part.kept]
+            if answer_start is None and aligned.answer_start < kept.stop:
+                answer_start = len(tokens) + max(aligned.answer_start - kept.start, 0)
+            tokens += part.tokens[part.kept]
+            weights += aligned.weights[part.kept]
+            syntax += aligned.syntax[part.kept] or [False] * len(kept)
+        return _Aligned(
+            tokens, weights, syntax if any(syntax) else [], len(tokens) if answer_start is None else answer_start
+        )
+
+    def _aligned(self, pieces: list[Piece], tokens: list[int], offsets: Offsets) -> _Aligned:
+        def by_token(values: Sequence[float]) -> list[float]:
+            if len(set(values)) <= 1:
+                return [values[0] if values else 0.0] * len(tokens)
+            weighted = [Piece(piece.text, value) for piece, value in zip(pieces, values, strict=True)]
+            if self._has_offsets:
+                return weights_by_offsets(weighted, offsets)
+            return weights_by_prefixes(weighted, tokens, self._token_ids)
+
+        weights = by_token([piece.weight for piece in pieces])
+        syntax = []
+        if any(piece.weight < 0 and piece.role != "text" for piece in pieces):
+            of_text = by_token([piece.weight if piece.role == "text" else max(piece.weight, 0.0) for piece in pieces])
+            syntax = [weight < 0 <= other for weight, other in zip(weights, of_text, strict=True)]
+
+        first = next((index for index, piece in enumerate(pieces) if piece.is_answer), len(pieces))
+        in_answer = weights
+        if any(piece.weight for piece in pieces[:first]) or (first < len(pieces) and not pieces[first].weight):
+            in_answer = by_token([float(index >= first) for index in range(len(pieces))])
+        start = next((index for index, value in enumerate(in_answer) if value), len(tokens))
+        # Space at the join may lie on either side of it.
+        while 0 < start < len(tokens) and self._is_blank(tokens[start - 1]):
+            start -= 1
+        return _Aligned(tokens, weights, syntax, start)
+
+    def _finished(
+        self, example: TextExample, pieces: list[Piece], aligned: _Aligned, source: list[int] | None
     ) -> TokenizedExample:
-        pieces = [piece for piece in example.pieces if piece.text]
-        weights = self._token_weights(pieces, tokens, offsets)
-        answer_length = self._answer_length(pieces, tokens, offsets, weights)
-        tokens, weights = self._with_bos(tokens, weights, example)
-        answer_start = None if answer_length is None else max(len(tokens) - answer_length, 0)
-        if self._seq2seq:
-            answer_start = len(self._leading)
+        """Puts the BOS and the EOS in place."""
+        tokens, weights = self._with_bos(aligned.tokens, aligned.weights, example)
+        added = len(tokens) - len(aligned.tokens)
+        answer_start = 0 if self._seq2seq else max(aligned.answer_start + added, 0)
+        end = len(tokens)
         eos = [] if self.eos is None else [self.eos]
         if self._with_eos and not example.chat:  # exactly one; a chat has its end markers instead
-            while len(tokens) > len(self._leading) and tokens[-1] == self.eos:
-                tokens, weights = tokens[:-1], weights[:-1]
-            tokens, weights = tokens + eos, weights + [end_weight(pieces)] * len(eos)
+            while end > len(self._leading) and tokens[end - 1] == self.eos:
+                end -= 1
+            last_turn = [piece for piece in pieces if piece.is_answer] or pieces
+            tokens = tokens[:end] + eos
+            weights = weights[:end] + [end_weight(last_turn)] * len(eos)
+        syntax = []
+        if min(weights, default=0) < 0:
+            of_text = aligned.syntax or [False] * len(aligned.tokens)
+            syntax = ([True] * added + of_text[max(-added, 0) :])[:end] + [True] * (len(tokens) - end)
+            syntax = [is_syntax and weight < 0 for is_syntax, weight in zip(syntax, weights, strict=True)]
         markers = {token for piece in pieces if piece.role == "end" for token in self.last_token(piece.text)}
-        return TokenizedExample(tokens, weights, answer_start, [*eos, *markers], source, example.source_inputs)
-
-    def _token_weights(self, pieces: list[Piece], tokens: list[int], offsets: list[tuple[int, int]]) -> list[float]:
-        if len({piece.weight for piece in pieces}) <= 1:
-            return [pieces[0].weight if pieces else 0.0] * len(tokens)
-        if self._has_offsets:
-            return weights_by_offsets(pieces, offsets)
-        return weights_by_prefixes(pieces, tokens, self._token_ids)
-
-    def _answer_length(
-        self, pieces: list[Piece], tokens: list[int], offsets: list[tuple[int, int]], weights: list[float]
-    ) -> int | None:
-        """Counts the tokens from the answer's start to the end, which a BOS in front does not change."""
-        first = answer_index(pieces)
-        if any(piece.weight for piece in pieces[:first]) or (first < len(pieces) and not pieces[first].weight):
-            answers = [piece._replace(weight=float(index >= first)) for index, piece in enumerate(pieces)]
-            weights = self._token_weights(answers, tokens, offsets)
-        start = next((index for index, weight in enumerate(weights) if weight), None)
-        if start is None:
-            return None
-        while start and self._is_blank(tokens[start - 1]):  # space at the join may lie on either side of it
-            start -= 1
-        return len(tokens) - start
+        return TokenizedExample(tokens, weights, answer_start, [*eos, *markers], source, example.source_inputs, syntax)
 
     def _with_bos(self, tokens: list[int], weights: list[float], example: TextExample) -> tuple[list[int], list[float]]:
         """Leaves at most one BOS. A chat has the template's; other text gets the tokenizer's."""
         opening = [] if tokens[: len(self._leading)] == self._leading else self._leading
         if self._seq2seq:
-            # The decoder has to write its BOS, so that is trained with a good answer. It is no part of a choice.
+            # The decoder has to write its BOS, so that is trained with the answer. It is no part of a choice.
             weight = end_weight(example.pieces[::-1]) if self._with_eos else 0.0
             return opening + tokens, [weight] * len(opening) + weights
         while tokens[:2] == [self.bos] * 2:
@@ -118,10 +167,15 @@ class ExampleTokenizer:
         is_chat = {example.source: example.chat for example in examples if example.source is not None}
         if not is_chat:
             return {}
-        batch = self.tokenizer(list(is_chat), return_attention_mask=False, verbose=False)["input_ids"]
+        texts = ["" if self._is_long(text) else text for text in is_chat]
+        batch = self.tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]
         sources: dict[str | None, list[int]] = {}
         for text, tokens in zip(is_chat, batch, strict=True):
-            if is_chat[text] and self._has_offsets and has_escapes(text):
+            is_escaped = is_chat[text] and self._has_offsets and has_escapes(text)
+            if self._is_long(text):  # so far it has the special tokens alone
+                inner = self._aligned_in_parts([Piece(text, 0.0)], is_escaped=is_escaped).tokens
+                tokens[len(self._leading) : len(self._leading)] = inner
+            elif is_escaped:
                 tokens, _ = self._with_escapes(text, special=True)
             while tokens[:2] == [self.bos] * 2:  # a text may hold those that the tokenizer adds
                 del tokens[0]
@@ -129,6 +183,10 @@ class ExampleTokenizer:
                 del tokens[-1]
             sources[text] = tokens
         return sources
+
+    def _with_offsets(self, text: str) -> tuple[list[int], Offsets]:
+        (encoding,) = self._encode([text]).encodings
+        return encoding.ids, encoding.offsets
 
     def _stripped_after_eos(self, example: TextExample) -> TextExample:
         """Strips the space after a row's own EOS, which would hide that from the rule of exactly one."""
@@ -148,22 +206,6 @@ class ExampleTokenizer:
         """Finds what the tokenizer puts before any text: a BOS, or nothing."""
         bare, full = self._token_ids("a"), self._encode("a", special=True)["input_ids"]
         return next((full[:i] for i in range(len(full)) if full[i : i + len(bare)] == bare), [])
-
-
-def from_example(example: Example, end_tokens: list[int]) -> TokenizedExample:
-    """Takes tokens as they are. Of a rejected answer's masked tokens, only its end marker can be recovered."""
-    tokenized = TokenizedExample(
-        example.tokens, example.weights, None, end_tokens, example.source, source_inputs_of(example)
-    )
-    if _is_rejected(weights := tokenized.weights):
-        tokenized.unmasked, end = list(weights), int(np.flatnonzero(weights)[-1]) + 1
-        if end < len(weights) and example.tokens[end] in end_tokens:
-            tokenized.unmasked[end] = weights[end - 1]
-    return tokenized
-
-
-def _is_rejected(weights: Sequence[float]) -> bool:
-    return min(weights, default=0) < 0 and max(weights) <= 0
 
 
 def warn_of_unknown_tokens(examples: Examples, tokenizer: Any) -> None:

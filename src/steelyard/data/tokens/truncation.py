@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from steelyard.data.rows.fields import RowError
 from steelyard.data.store.table import TokenizedExample
 from steelyard.data.tokens.limits import Limits
@@ -35,40 +37,45 @@ def _truncate_causal(
         raise RowError(f"it has {len(example.tokens):,} tokens. Raise max_length ({limit:,}), or change long_rows.")
     if policy == "drop":
         return [], policy
-    weighted = [index for index, weight in enumerate(example.weights) if weight]
-    if policy == "cut_end" or not weighted or weighted[-1] < limit:
+    weighted = np.flatnonzero(example.weights)
+    if policy == "cut_end" or not len(weighted) or weighted[-1] < limit:
         return [_cut_end(example, limit)], "cut_end"
     num_bos = int(example.tokens[0] == bos)  # each part keeps the BOS
-    room, end = limit - num_bos, weighted[-1] + 1
+    room = limit - num_bos
+    first_weight = int(weighted[0])
+    end = int(weighted[-1]) + 1
 
-    def part(start: int, first_target: int, stop: int) -> TokenizedExample:
-        tokens = example.tokens[:num_bos] + example.tokens[start:stop]
-        weights = [0.0] * (num_bos + first_target - start) + example.weights[first_target:stop]
-        first_unmasked = min(start + 1, first_target) if first_target == weighted[0] else first_target
-        unmasked = []
-        if example.unmasked:
-            unmasked = [0.0] * (num_bos + first_unmasked - start) + example.unmasked[first_unmasked:stop]
-        answer_start = None
-        if example.answer_start is not None and start <= example.answer_start < stop:
-            answer_start = example.answer_start - start + num_bos
-        return replace(example, tokens=tokens, weights=weights, unmasked=unmasked, answer_start=answer_start)
+    def part(start: int, first_target: int, stop: int, done: int = 0) -> TokenizedExample:
+        """Takes `tokens[start:stop]`. An earlier part has trained those before `done`."""
+        context = num_bos + first_target - start
+        return replace(
+            example,
+            tokens=example.tokens[:num_bos] + example.tokens[start:stop],
+            weights=[0.0] * context + example.weights[first_target:stop],
+            syntax=example.syntax and [False] * context + example.syntax[first_target:stop],
+            answer_start=num_bos + max(example.answer_start, done, start) - start,
+            is_cut=True,
+        )
 
     # A weighted prompt gives way only where the user asked for it to be cut.
-    first = example.answer_start if policy == "cut_prompt" and example.answer_start else weighted[0]
+    first = first_weight
+    if policy == "cut_prompt" and 0 < example.answer_start < end:
+        first = example.answer_start
     if policy != "split" and end - first < room:
-        return [part(end - room, max(weighted[0], end - room + 1), end)], "cut_prompt"
+        return [part(end - room, max(first_weight, end - room + 1), end)], "cut_prompt"
     if policy == "cut_prompt":
         raise RowError(
             f"its weighted tokens span {end - first:,}, which leaves no prompt within max_length "
             f"({limit:,}). Raise that, or set long_rows to split."
         )
     # Each later part repeats a little as context, so that no target is lost to being a part's first token.
-    overlap, parts, stop = max(1, room // 8), [], 0
-    for index in weighted:
-        if index >= stop:
-            start = num_bos if index < limit else min(index - overlap, end - room)
-            stop = start + room
-            parts.append(part(start, index, stop))
+    overlap = max(1, room // 8)
+    parts, done = [], 0
+    while done < end:
+        index = int(weighted[np.searchsorted(weighted, done)])
+        start = num_bos if index < limit else min(index - overlap, end - room)
+        parts.append(part(start, index, start + room, done))
+        done = start + room
     return parts, "split"
 
 
@@ -110,5 +117,6 @@ def _truncate_seq2seq(
 
 
 def _cut_end(example: TokenizedExample, limit: int) -> TokenizedExample:
-    tokens, weights, unmasked = example.tokens[:limit], example.weights[:limit], example.unmasked[:limit]
-    return replace(example, tokens=tokens, weights=weights, unmasked=unmasked)
+    return replace(
+        example, tokens=example.tokens[:limit], weights=example.weights[:limit], syntax=example.syntax[:limit]
+    )

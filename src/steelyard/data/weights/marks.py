@@ -6,8 +6,6 @@ A mark is a key that gives a weight or a sign. Those of TRL, ms-swift, xtuner, L
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from steelyard.data.rows.fields import Fields, RowError, RowWarnings, near_miss, shown
@@ -23,11 +21,9 @@ from steelyard.data.rows.values import (
     is_true_or_false,
     unpacked,
 )
-from steelyard.data.weights.pieces import Piece, TextExample, end_weight
-from steelyard.data.weights.spans import WeightRules
+from steelyard.data.weights.pieces import Piece
 from steelyard.errors import SteelyardError
 from steelyard.example import MAX_WEIGHT, within_weight_limit
-from steelyard.settings.data import WeightRule
 
 Level = Literal["row", "message", "piece"]
 
@@ -126,14 +122,16 @@ def _parse_piece(item: Any, name: str, warnings: RowWarnings, default_weight: fl
 
 
 def scaled(pieces: Sequence[Piece], factor: float) -> list[Piece]:
-    """Applies the weight of a row or a message. Neither a prompt nor a template's syntax is ever negated."""
+    """Applies the weight of a row or a message. A prompt is never negated."""
     if factor == 1:
         return list(pieces)
     weights = [piece.weight for piece in pieces]
     if factor < 0:
-        weights = [0.0 if piece.role in ("prompt", "syntax") else piece.weight for piece in pieces]
+        weights = [0.0 if piece.role == "prompt" else piece.weight for piece in pieces]
     products = scaled_weights(weights, factor)
-    return [piece._replace(weight=weight) for piece, weight in zip(pieces, products, strict=True)]
+    return [
+        Piece(text, weight, role, earlier) for (text, _, role, earlier), weight in zip(pieces, products, strict=True)
+    ]
 
 
 def scaled_weights(weights: Sequence[float], factor: float) -> list[float]:
@@ -141,64 +139,38 @@ def scaled_weights(weights: Sequence[float], factor: float) -> list[float]:
     if factor < 0 and min(weights, default=0) < 0:
         weights, factor = [min(weight, 0.0) for weight in weights], -factor
     products = [weight * factor or 0.0 for weight in weights]  # never -0.0
-    _check_limit(products)
+    check_limit(products)
     return products
 
 
-class RowWeights:
-    """Applies each row's weight and sign, and the weight rules, for the rows of one set."""
+class RowMarks:
+    """Reads each row's weight and sign, for the rows of one set."""
 
-    def __init__(
-        self, rules: Sequence[WeightRule], classes: Sequence[str] | None, eos: int | None, warnings: RowWarnings
-    ) -> None:
+    def __init__(self, classes: Sequence[str] | None, warnings: RowWarnings, *, labels_are_signs: bool) -> None:
         """`classes` are the names of the `label` column's classes, if it is known to hold classes."""
-        self.rules, self._classes, self._eos, self._warnings = WeightRules(rules), classes, eos, warnings
+        self._classes = classes
+        self._warnings = warnings
+        self._labels_are_signs = labels_are_signs
         self._labels_seen: dict[bool, Any] = {}  # by whether it is no flag: one label of each kind
 
-    def take_marks(self, fields: Fields) -> Marks:
+    def take(self, fields: Fields) -> Marks:
         marks = take_marks(fields, "row")
         return marks._replace(negative=self._label_is_false(fields) or marks.negative)
 
-    def apply(self, example: TextExample, marks: Marks) -> TextExample:
-        """Returns the example with its final weights."""
-        factor = marks.signed_weight(1.0)
-        if example.tokenized:
-            weights = scaled_weights(example.tokenized.weights, factor)
-            if factor < 0 and example.tokenized.tokens[-1:] == [self._eos]:
-                weights[-1] = 0.0
-            return replace(example, tokenized=replace(example.tokenized, weights=weights))
-        if example.rejected:
-            if factor < 0:
-                raise RowError("a row of chosen and rejected cannot be negative too. Swap the two instead.")
-            factor = -factor
-        branches = [self.rules.apply(pieces) for pieces in (*example.earlier_branches, example.pieces)]
-        if example.rejected:
-            branches = list(map(_with_opening_as_text, branches))
-        pieces = [piece for branch in branches for piece in branch]  # a row's sign is about all of them together
-        if marks.negative and example.has_earlier_replies and all(piece.weight >= 0 for piece in pieces):
-            pieces = _last_reply_only(pieces)
-        pieces = scaled(pieces, factor)
-        _check_limit(piece.weight for piece in pieces)
-        if not example.chat:
-            return replace(example, pieces=pieces)
-        remaining = iter(pieces)
-        branches = [_with_end_weights(list(islice(remaining, len(branch)))) for branch in branches]
-        *earlier, last = [branch for branch in branches if any(piece.weight for piece in branch)] or branches[-1:]
-        return replace(example, pieces=last, earlier_branches=earlier)
-
     def _label_is_false(self, fields: Fields) -> bool:
-        """Reads TRL's `label`. Beside a completion any flag will do; elsewhere 0 and 1 are more likely classes."""
+        """Reads TRL's `label`. Any flag will do beside a completion, or for KTO. Else 0 and 1 are likelier classes."""
         label, warnings = as_scalar(fields.get("label")), self._warnings
         if is_blank(label):
             return False
-        flag, has_completion = flag_in(label), fields.has("completion")
+        flag = flag_in(label)
+        takes_any_flag = fields.has("completion") or (self._labels_are_signs and not fields.has("chosen"))
         if self._classes:
             if len(self._classes) == 2 and _NEGATIVE_CLASS_NAMES.intersection(map(str.lower, self._classes)):
                 warnings.add(
                     f"label holds the classes {shown(self._classes)}, so it marks no row as bad. Use negative."
                 )
             return False
-        if not has_completion and not is_true_or_false(label):
+        if not takes_any_flag and not is_true_or_false(label):
             if flag is False and fields.has("messages", "conversations", "pieces", "input_ids", "instruction"):
                 warnings.add(f"label {shown(label)} is only kept as meta. To mark a bad row, write false.")
             return False
@@ -212,37 +184,11 @@ class RowWeights:
             return False
         fields.take("label")
         is_as_in_trl = isinstance(label, bool) and fields.has("completion", "messages", "conversations")
-        if not flag and not is_as_in_trl:
+        if not flag and not is_as_in_trl and not self._labels_are_signs:
             warnings.add(f"label {shown(label)} marks a negative row. If it is a class, rename the column.")
         return not flag
 
 
-def _last_reply_only(pieces: Sequence[Piece]) -> list[Piece]:
-    """Makes the replies before a conversation's last one context."""
-    start = max((index for index, piece in enumerate(pieces) if piece.role != "prompt"), default=0)
-    while start and pieces[start - 1].role != "prompt":
-        start -= 1
-    return [piece._replace(weight=0.0) for piece in pieces[:start]] + list(pieces[start:])
-
-
-def _with_opening_as_text(pieces: list[Piece]) -> list[Piece]:
-    """Lets the syntax that opens a rejected answer be negated, since it may be where the chosen one differs."""
-    first = next((index for index, piece in enumerate(pieces) if piece.weight and piece.role != "prompt"), None)
-    if first is None or pieces[first].role != "syntax":
-        return pieces
-    return [*pieces[:first], pieces[first]._replace(role="text"), *pieces[first + 1 :]]
-
-
-def _with_end_weights(pieces: Sequence[Piece]) -> list[Piece]:
-    """Gives each end marker its weight, once those of the text are final."""
-    result: list[Piece] = []
-    for piece in pieces:
-        if piece.role == "end":
-            piece = piece._replace(weight=end_weight(result))
-        result.append(piece)
-    return result
-
-
-def _check_limit(weights: Iterable[float]) -> None:
+def check_limit(weights: Iterable[float]) -> None:
     if not within_weight_limit(weights):
         raise RowError(f"its weights overflow the limit of {MAX_WEIGHT:g}. Use smaller ones; only their ratios matter.")

@@ -9,18 +9,18 @@ import numpy as np
 from steelyard.data.rows.fields import BadRow, Fields, Row, RowError, fields_of, is_message_list, plain_name, shown
 from steelyard.data.rows.values import as_scalar, as_weight, is_blank, is_true_or_false, unpacked
 from steelyard.data.store.table import digest
-from steelyard.data.weights.pieces import TextExample
 from steelyard.errors import SteelyardError, counted, did_you_mean
 from steelyard.example import Floats, Ints
 from steelyard.logging import warn
 from steelyard.settings.data import DataSettings
 
 _LISTS_OF_COMPLETIONS = ("completions", "responses", "generations", "outputs")
+_ROUNDING = 2 * float(np.finfo(np.float32).eps)  # a reward has often been through a float32 tensor
 
 
 class Reward(NamedTuple):
     value: float
-    group: int  # a digest of the prompt, or of the row's `reward_group`
+    group: int  # the prompt id, or a digest of the row's `reward_group`
 
 
 def rollouts_in(row: Row | BadRow, column: str) -> Iterator[Row | BadRow]:
@@ -75,27 +75,20 @@ def _from_lists(row: Mapping[str, Any], values: Mapping[str, Any], count: int) -
     return {f"rollout {i}": {**row, **{name: items[i] for name, items in matching.items()}} for i in range(count)}
 
 
-def reward_of(row: Mapping[str, Any], examples: Sequence[TextExample], settings: DataSettings) -> Reward:
-    """Reads a rollout's reward, and finds its group. `examples` are the row's, before its weights are applied."""
+def reward_of(row: Mapping[str, Any], prompt_id: int, settings: DataSettings) -> Reward:
+    """Reads a rollout's reward, and finds its group."""
     assert settings.reward_column is not None
-    if len(examples) > 1:
-        raise RowError("it has a chosen and a rejected answer, so reward_column cannot apply. Leave that out.")
     value = _required(row, settings.reward_column, "reward_column")
     if is_true_or_false(value):
         value = str(value).strip().lower() == "true"
-    (example,) = examples
+    group = prompt_id
     if settings.reward_group:
-        key = _required(row, settings.reward_group, "reward_group")
-    elif tokenized := example.tokenized:
-        start = next((index for index, weight in enumerate(tokenized.weights) if weight), 0)
-        key = tokenized.source or tokenized.tokens[1:start]
-    else:
-        key = example.branches[0].prompt
-    if not key and not settings.reward_group:
+        group = digest(json.dumps(_required(row, settings.reward_group, "reward_group"), default=str).encode())
+    elif not prompt_id:
         raise RowError(
             "it has no prompt by which to group its reward. Set reward_group to a column that names its task."
         )
-    return Reward(as_weight(value, settings.reward_column), digest(json.dumps(key, default=str).encode()))
+    return Reward(as_weight(value, settings.reward_column), group)
 
 
 def _required(row: Mapping[str, Any], column: str, setting: str) -> Any:
@@ -119,7 +112,9 @@ def advantages(rewards: Sequence[Reward], settings: DataSettings) -> tuple[Float
     np.maximum.at(largest, group, np.abs(values))
     values = values / largest[group]
     centred = values - (np.bincount(group, values) / sizes)[group]
-    centred[np.abs(centred) < 1e-12] = 0.0
+    spread = np.zeros(len(sizes))
+    np.maximum.at(spread, group, np.abs(centred))
+    centred[(np.abs(centred) < _ROUNDING / 4) | (spread[group] < _ROUNDING)] = 0.0
     deviation = np.sqrt(np.bincount(group, centred**2) / sizes)
     if (flat := deviation == 0).any():
         grouped_by = settings.reward_group or "prompt"

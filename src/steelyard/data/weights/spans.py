@@ -94,5 +94,7 @@ def _multiplied(pieces: list[Piece], spans: Sequence[Span]) -> list[Piece]:
             index += 1
         _, weight, role, earlier = pieces[index]
         weight *= abs(factor) if weight < 0 else factor
+        if factor < 0 and role == "syntax":  # the user has named it, so it is pushed down like text
+            role = "text"
         result.append(Piece(text[start:stop], weight or 0.0, role, earlier))  # never -0.0
     return result

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from steelyard.batching.layouts import padded
 from steelyard.batching.targets import Targets
-from steelyard.data.groups.pairs import JoinedSets
+from steelyard.data.groups.joined import JoinedSets
 from steelyard.data.store.table import Examples
 from steelyard.devices import to_device
 from steelyard.example import ExampleArrays, Floats, Ints

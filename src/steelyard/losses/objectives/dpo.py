@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelyard.batching.targets import Targets
-from steelyard.data.groups.pairs import JoinedSets, Pair, any_in_group, check_group_sizes, pair_groups, pairs_of, wins
-from steelyard.data.groups.shared import unmasked
-from steelyard.data.store.table import Examples, columns_of, scaled_by, select
+from steelyard.data.groups.ids import any_in_group
+from steelyard.data.groups.joined import JoinedSets
+from steelyard.data.groups.pairs import Pair, check_group_sizes, pair_groups, pairs_of, wins
+from steelyard.data.store.table import Examples, columns_of, scaled_by, select, stats_of
 from steelyard.errors import SteelyardError, counted
 from steelyard.example import ExampleArrays, Floats
 from steelyard.logging import warn
-from steelyard.losses.answers import AnswerObjective
+from steelyard.losses.answers import AnswerObjective, how_to_mark_bad_rows
 from steelyard.losses.base import Denominators
 from steelyard.losses.terms import host_log_ratios, log_ratios, sums_at, tensor_like
 from steelyard.settings.training import ObjectiveSettings
@@ -25,6 +26,7 @@ from steelyard.settings.training import ObjectiveSettings
 
 class DPO(AnswerObjective):
     used_settings = ("beta", "sft_weight")
+    skipped = ("context",)
     metric_names = ("reward_acc", "reward_margin", "chosen_reward", "rejected_reward")
 
     @classmethod
@@ -33,8 +35,8 @@ class DPO(AnswerObjective):
 
     @classmethod
     def reweighted(cls, examples: Examples) -> Examples:
-        """Unmasks the rejected answers. A pair of which one answer is empty or cut off loses all weight."""
-        examples = unmasked(examples)
+        """A pair of which one answer is empty or cut off loses all weight."""
+        examples = super().reweighted(examples)
         columns = columns_of(examples)
         is_empty = ~any_in_group(columns["top_weight"], columns["answer"])
         is_lost = any_in_group(is_empty, columns["row"])
@@ -49,21 +51,23 @@ class DPO(AnswerObjective):
             rows = counted(len(np.unique(columns["row"][flags])), "row")
             return f"{rows} (the first: {joined.place(int(flags.argmax()))})"
 
-        # A rewarded group had a better rollout, which was then too long or empty.
-        is_lost = unpaired & (columns["negative"] > 0) & (columns["reward_group"] >= 0)
+        # There was a better answer, which was then too long or empty.
+        dropped = [prompt_id for each in joined.sets.values() for prompt_id in stats_of(each).dropped_prompts]
+        had_better = (columns["reward_group"] >= 0) | np.isin(columns["prompt_id"], np.array(dropped, dtype=np.uint64))
+        is_lost = unpaired & (columns["negative"] > 0) & had_better
         if (rejected := unpaired & (columns["negative"] > 0) & ~is_lost).any():
             raise SteelyardError(
                 "objective: dpo compares a rejected answer with a chosen one to the same prompt, and there is none "
-                f"for {described(rejected)}. Set objective to kto, which needs no pairs."
+                f"for {described(rejected)}. Set objective to kto, which needs no pairs. Chats that differ before "
+                "their last reply make a pair as chosen and rejected."
             )
         if unpaired.all():
-            raise SteelyardError(
-                "objective: dpo needs pairs, and no row has a rejected answer. Give chosen and rejected."
-            )
+            remedy = "Raise max_length." if dropped else how_to_mark_bad_rows(joined)
+            raise SteelyardError(f"objective: dpo needs pairs, and no row has a rejected answer. {remedy}")
         check_group_sizes(joined, group_ids, max_answers, "dpo", "Set objective to kto")
         sets = joined.with_groups(group_ids)
         if is_lost.any():
-            warn(f"Left out {described(is_lost)} whose better rollouts are empty or too long.")
+            warn(f"Left out {described(is_lost)} whose better answers are empty or too long.")
         left_out = is_lost if settings.sft_weight or settings.anchor else unpaired
         if (alone := unpaired & ~is_lost).any() and not settings.sft_weight:
             fate = "only anchor acts on them" if settings.anchor else "they are left out"

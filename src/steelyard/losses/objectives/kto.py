@@ -2,7 +2,7 @@
 
 With `r = sum(|w| * (log p - log p_ref))` over an answer, a chosen one's term is `sigmoid(-beta * (r - z))` and a
 rejected one's `sigmoid(beta * (r - z))`. The baseline `z` is the mean `r` of the whole step's answers when each follows
-another row's prompt, and at least 0. Which prompt is fixed before training, so no micro-batch or rank changes it.
+a prompt other than its own, and at least 0. That is chosen before training, so that no micro-batch changes it.
 """
 
 from collections.abc import Mapping
@@ -11,24 +11,26 @@ import numpy as np
 from torch import Tensor
 
 from steelyard.batching.targets import Targets
-from steelyard.data.groups.ids import answer_start
-from steelyard.data.groups.pairs import JoinedSets
-from steelyard.data.groups.shared import unmasked
+from steelyard.data.groups.ids import joined_columns
+from steelyard.data.groups.joined import JoinedSets
 from steelyard.data.store.builder import examples_from
-from steelyard.data.store.table import Examples, arrays_of, lengths_of, with_column
+from steelyard.data.store.table import Examples, arrays_of, skipping, stats_of, with_column
+from steelyard.errors import SteelyardError
 from steelyard.example import ExampleArrays, Floats, Ints, Source
-from steelyard.losses.answers import AnswerObjective
+from steelyard.logging import refuse_unless_resuming
+from steelyard.losses.answers import AnswerObjective, how_to_mark_bad_rows
 from steelyard.losses.base import REFERENCE, Denominators, Score, with_logprobs
 from steelyard.losses.terms import host_log_ratios, log_ratios, sums_at, tensor_like
 from steelyard.settings.training import ObjectiveSettings
 
 # The answer after another prompt: all its tokens, or an encoder-decoder's other source. Then its reference values.
 _MISMATCHED, _MISMATCHED_REFERENCE = "mismatched_tokens", "mismatched_reference_logprobs"
-_PLACE = "An answer after another row's prompt, for kto's baseline,"
+_PLACE = "An answer after another prompt, for kto's baseline,"
 
 
 class KTO(AnswerObjective):
     used_settings = ("beta", "sft_weight", "negative_strength")
+    skipped = ("context", "shared")  # no term cancels a start that a good answer has too
     columns = (_MISMATCHED, _MISMATCHED_REFERENCE)
     metric_names = ("chosen_reward", "rejected_reward", "kto_baseline")
 
@@ -37,26 +39,17 @@ class KTO(AnswerObjective):
         return True
 
     @classmethod
-    def reweighted(cls, examples: Examples) -> Examples:
-        """Unmasks rejected answers, except the start that they share with a chosen one: here nothing cancels it."""
-        return unmasked(examples, with_start=False)
-
-    @classmethod
     def grouped(cls, joined: JoinedSets, settings: ObjectiveSettings, max_answers: int) -> Mapping[str, Examples]:
         """Keeps a row's examples together: those of one answer must be, and those of a pair share their prompt."""
+        if not joined.columns["negative"].any():
+            problem = "objective: kto needs good and bad answers, and no row has a bad one."
+            refuse_unless_resuming(SteelyardError(f"{problem} {how_to_mark_bad_rows(joined)}"))
         return joined.with_groups(joined.columns["row"])
 
     @classmethod
     def prepare(cls, examples: Examples, reference: Score) -> Examples:
-        whole, count, longest = unmasked(examples), len(examples), int(lengths_of(examples).max())
-        tokens = []
-        for index in range(count):
-            # Half the set away, since neighbours often have the same prompt.
-            example, other = arrays_of(whole, index), arrays_of(whole, (index + count // 2) % count)
-            answer, prompt = example.tokens[answer_start(example) :], other.tokens[: answer_start(other)]
-            tokens.append(other.source.tokens if other.source else np.append(prompt, answer)[-longest:])
-        examples = with_column(examples, _MISMATCHED, tokens)
-        mismatched = examples_from((_mismatched(arrays_of(examples, index)) for index in range(count)), _PLACE)
+        examples = with_column(examples, _MISMATCHED, _after_other_prompts(skipping(examples, ("context",))))
+        mismatched = examples_from((_mismatched(arrays_of(examples, index)) for index in range(len(examples))), _PLACE)
         return with_logprobs(examples, _MISMATCHED_REFERENCE, reference(mismatched))
 
     def __init__(self, examples: list[ExampleArrays], settings: ObjectiveSettings) -> None:
@@ -106,12 +99,43 @@ def _baseline(denominators: Denominators) -> float:
     return max(denominators["mismatched_log_ratio"] / _num_answers(denominators), 0.0)
 
 
+def _after_other_prompts(examples: Examples) -> list[Ints]:
+    """Puts each example's answer after a prompt that is not its own, if the set has one."""
+    columns = joined_columns([examples])
+    prompts: dict[int, Ints] = {}
+    for index in np.flatnonzero(columns["starts_answer"] & (columns["prompt_id"] != 0)).tolist():
+        example = arrays_of(examples, index)
+        prompt = example.source.tokens if example.source else example.tokens[: _first_target(example)]
+        prompt_id = int(columns["prompt_id"][index])
+        prompts[prompt_id] = min(prompts.get(prompt_id, prompt), prompt, key=lambda each: (len(each), each.tolist()))
+    # Sorted, so that the order of the rows does not matter. Neighbours are alike, so the other one is half-way round.
+    ids = sorted(prompts, key=lambda prompt_id: prompts[prompt_id].tolist())
+    others = {prompt_id: prompts[ids[(rank + len(ids) // 2) % len(ids)]] for rank, prompt_id in enumerate(ids)}
+
+    limit = stats_of(examples).max_length
+    result = []
+    for index, prompt_id in enumerate(columns["prompt_id"].tolist()):
+        example = arrays_of(examples, index)
+        if example.source:
+            result.append(others.get(prompt_id, example.source.tokens))
+        elif prompt_id in others:
+            tokens = np.append(others[prompt_id], example.tokens[_first_target(example) :])
+            result.append(tokens[-limit:] if limit else tokens)
+        else:
+            result.append(example.tokens)
+    return result
+
+
+def _first_target(example: ExampleArrays) -> int:
+    return int(np.flatnonzero(example.weights)[0])
+
+
 def _mismatched(example: ExampleArrays) -> ExampleArrays:
-    """Returns the example's answer after the other row's prompt that `prepare` chose."""
+    """Returns the example's answer after the other prompt that `prepare` chose."""
     tokens = example.columns[_MISMATCHED]
     if example.source:
         return ExampleArrays(example.tokens, example.weights, Source.of(tokens))
-    weights = example.weights[answer_start(example) :]
+    weights = example.weights[_first_target(example) :]
     return ExampleArrays(tokens, np.pad(weights, (len(tokens) - len(weights), 0)))
 
 

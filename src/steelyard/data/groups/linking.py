@@ -1,0 +1,77 @@
+"""Finds the prompt of a bad answer whose row does not mark it, by the good answer that it runs along."""
+
+import numpy as np
+import pyarrow as pa
+
+from steelyard.data.groups.joined import JoinedSets
+from steelyard.data.groups.prefix_hashes import is_among, prefix_hashes
+from steelyard.data.store.table import flat, in_context, with_array
+
+
+def with_inferred_prompts_linked(joined: JoinedSets) -> JoinedSets:
+    """Gives such a bad answer the prompt id of a good one that agrees with it up to its first weight.
+
+    In pieces and in tokens, a bad answer's start often has weight 0, and so looks like a part of its prompt. And the
+    id of a tokenised prompt differs from that of its text.
+    """
+    columns = joined.columns
+    good = columns["is_good"] & columns["starts_answer"] & (columns["prompt_id"] != 0)
+    lonely = columns["is_bad"] & columns["starts_answer"] & ~np.isin(columns["prompt_id"], columns["prompt_id"][good])
+    if not (columns["is_inferred"] & good).any():
+        lonely &= columns["is_inferred"]
+    if not lonely.any() or not good.any():
+        return joined
+
+    waiting = _by_context(joined, lonely)
+    prompt_ids = columns["prompt_id"].copy()
+    starts = columns["answer_start"].copy()
+    for key, candidates in _good_answers_along(joined, good, np.array(sorted(waiting), dtype=np.uint64)).items():
+        # The longest prompt is the most particular.
+        start = max(start for _, start in candidates)
+        members = [position for position, own in candidates if own == start]
+        for position in (*members, *waiting[key]):
+            starts[position] = start
+            prompt_ids[position] = prompt_ids[members[0]]
+    # An answer's other examples take the id of its first.
+    first = np.flatnonzero(columns["starts_answer"])
+    id_of_answer = dict(zip(columns["answer"][first].tolist(), prompt_ids[first].tolist(), strict=True))
+    for position in np.flatnonzero(~columns["starts_answer"]).tolist():
+        prompt_ids[position] = id_of_answer.get(columns["answer"][position], prompt_ids[position])
+
+    def linked(batch: pa.RecordBatch, positions: slice) -> pa.RecordBatch:
+        return with_array(with_array(batch, "prompt_id", prompt_ids[positions]), "answer_start", starts[positions])
+
+    return joined.changed(linked)
+
+
+def _by_context(joined: JoinedSets, chosen: np.ndarray) -> dict[int, list[int]]:
+    """Lists the chosen examples by a hash of all that comes before their answer's first weight."""
+    found: dict[int, list[int]] = {}
+    for _, batch, positions in joined.batches():
+        weights, lengths = flat(batch["weights"])
+        weighted = np.flatnonzero((weights != 0) & ~in_context(batch) & np.repeat(chosen[positions], lengths))
+        examples, first = np.unique(np.searchsorted(np.cumsum(lengths), weighted, "right"), return_index=True)
+        keys = prefix_hashes(batch, inclusive=False)[weighted[first]]
+        for key, example in zip(keys.tolist(), examples.tolist(), strict=True):
+            found.setdefault(key, []).append(positions.start + example)
+    return found
+
+
+def _good_answers_along(joined: JoinedSets, good: np.ndarray, keys: np.ndarray) -> dict[int, list[tuple[int, int]]]:
+    """Lists for each hash the good examples that have such a prefix, each with the start of its answer."""
+    found: dict[int, list[tuple[int, int]]] = {}
+    for _, batch, positions in joined.batches():
+        weights, lengths = flat(batch["weights"])
+        ends = np.cumsum(lengths)
+        # An inferred answer may turn out to begin with an earlier turn.
+        in_earlier_turn = (weights != 0) & np.repeat(joined.columns["is_inferred"][positions], lengths)
+        may_match = np.flatnonzero((~in_context(batch) | in_earlier_turn) & np.repeat(good[positions], lengths))
+        hashes = prefix_hashes(batch, inclusive=False)
+        for token in may_match[is_among(hashes[may_match], keys)].tolist():
+            example = int(np.searchsorted(ends, token, "right"))
+            offset = int(ends[example] - lengths[example])
+            start = int(joined.columns["answer_start"][positions.start + example])
+            if token - offset < start:
+                start = int(np.flatnonzero(weights[offset:token] == 0).max(initial=-1)) + 1
+            found.setdefault(int(hashes[token]), []).append((positions.start + example, start))
+    return found

@@ -1,0 +1,123 @@
+"""Reads a set's rows ahead of encoding, so that a holdout can be split off before anything is tokenised."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from steelyard.data.chat.messages import Conversation
+from steelyard.data.formats.formatter import Formatter
+from steelyard.data.groups.holdout import Candidates, is_too_large, tasks_of
+from steelyard.data.groups.ids import Flags, joined_groups
+from steelyard.data.meaning import Answer, Meaning, chat_prompt_ids
+from steelyard.data.reading import Purpose, RowReader, rollout_rows
+from steelyard.data.rows.fields import BadRow, Row, RowError, RowWarnings, fields_of
+from steelyard.data.sources.digest import RowsDigest
+from steelyard.data.sources.opening import DataSource
+from steelyard.data.store.table import digest
+from steelyard.data.weights.pieces import text_of
+from steelyard.data.weights.rewards import Reward, advantages
+from steelyard.errors import SteelyardError
+from steelyard.example import Ints
+from steelyard.logging import without_warnings
+from steelyard.settings.data import DataSettings
+
+_ANSWER = np.dtype([("row", np.int64), ("prompt_id", np.uint64), ("has_prompt", bool), ("is_bad", bool)])
+
+
+class RowSurvey:
+    """What a holdout needs to know of a set's rows. A row that cannot be used is no candidate, and is reported later.
+
+    Attributes:
+        count: The number of rows, in which each rollout counts as one.
+    """
+
+    def __init__(
+        self, source: DataSource, tokenizer: Any, config: Any, settings: DataSettings, purpose: Purpose, share: float
+    ) -> None:
+        self.count = 0
+        self._rewards: dict[int, Reward] = {}
+        self._earlier_prompts: list[tuple[int, int]] = []  # a row, and the id of a context that it trains a reply after
+        rows_digest = RowsDigest(source)
+        with without_warnings():  # encoding gives them
+            reader = RowReader(source, Formatter(settings, tokenizer, config, RowWarnings()), purpose)
+            answers = np.fromiter(self._answers(reader, rows_digest.following(reader.rows())), _ANSWER)
+            reward_group = np.full(len(answers), -1)
+            if self._rewards:
+                answers, reward_group = self._with_advantages(answers, settings)
+        self.rows_digest = rows_digest.result()
+        tasks = self._with_earlier_prompts(answers, tasks_of(answers["row"], reward_group), share)
+        self._rewards, self._earlier_prompts = {}, []  # the survey is sent to other ranks
+        self.candidates = Candidates(
+            answers["row"], tasks, answers["prompt_id"], answers["is_bad"] & answers["has_prompt"]
+        )
+
+    def _answers(self, reader: RowReader, rows: Iterator[Row | BadRow]) -> Iterator[tuple[int, int, bool, bool]]:
+        for number, row in enumerate(rows):
+            self.count += 1
+            try:
+                read = reader(fields_of(row), row.place)
+            except RowError:
+                continue
+            if read.reward:
+                self._rewards[number] = read.reward
+            for meaning, prompt_id in zip(read.meanings, read.prompt_ids, strict=True):
+                if isinstance(meaning.context, Conversation) and meaning.context.trained_turns:
+                    ids = chat_prompt_ids(meaning.context)
+                    self._earlier_prompts += [(number, ids[turn]) for turn in meaning.context.trained_turns]
+                for answer in meaning.answers:
+                    weights = list(meaning.weights(answer))
+                    if read.weight and any(weights):
+                        is_bad = answer.is_rejected or read.weight < 0 or min(weights) < 0
+                        yield number, prompt_id or _content_id(meaning, answer), prompt_id != 0, is_bad
+
+    def _with_advantages(self, answers: Any, settings: DataSettings) -> tuple[Any, Ints]:
+        """Leaves out the rollouts that have no advantage, and returns the others with their groups."""
+        values = np.zeros(len(self._rewards))
+        groups = np.zeros(len(self._rewards), dtype=np.int64)
+        with suppress(SteelyardError):  # no group has a signal
+            values, groups = advantages(list(self._rewards.values()), settings)
+        rollout = np.searchsorted(list(self._rewards), answers["row"])
+        answers["is_bad"] |= values[rollout] < 0
+        is_trained = values[rollout] != 0
+        return answers[is_trained], groups[rollout][is_trained]
+
+    def _with_earlier_prompts(self, answers: Any, tasks: Ints, share: float) -> Ints:
+        """Joins a chat with the rows whose prompt is one of its earlier turns, unless that is an opening of many."""
+        position_of_row = dict(zip(answers["row"].tolist(), range(len(answers)), strict=True))
+        position_of_prompt = dict(zip(answers["prompt_id"].tolist(), range(len(answers)), strict=True))
+        counts = Counter(prompt_id for _, prompt_id in self._earlier_prompts)
+        links = []
+        for row, prompt_id in self._earlier_prompts:
+            if row in position_of_row and prompt_id in position_of_prompt:
+                is_common = is_too_large(np.array([counts[prompt_id]]), share * len(answers), len(answers))[0]
+                if not is_common:
+                    links.append((position_of_row[row], position_of_prompt[prompt_id]))
+        if not links:
+            return tasks
+        # Each answer stands alone in the second grouping, and each link adds two entries that share a number in it.
+        members = np.concatenate([tasks, tasks[np.ravel(links)]])
+        linked = np.concatenate([np.arange(len(tasks)), len(tasks) + np.arange(2 * len(links)) // 2])
+        return joined_groups(members, linked)[: len(tasks)]
+
+
+def selected_rows(source: DataSource, settings: DataSettings, chosen: Flags) -> DataSource:
+    """Returns a source of some rows, as `RowSurvey` counts them. Read it without `max_rows`, which it applies."""
+
+    def read(expected: Collection[str]) -> Iterator[Row | BadRow]:
+        return compress(rollout_rows(source, expected, settings), chosen.tolist())
+
+    return replace(source, read=read, transform=f"{source.transform} {settings.max_rows} {digest(chosen.tobytes())}")
+
+
+def _content_id(meaning: Meaning, answer: Answer) -> int:
+    """Digests a text that has no prompt, so that its copies stay on one side."""
+    if answer.tokenized:
+        return digest(repr(answer.tokenized.tokens).encode())
+    if isinstance(meaning.context, Conversation):
+        return chat_prompt_ids(meaning.conversation_with(answer))[-1]
+    return digest(text_of(answer.pieces).encode())

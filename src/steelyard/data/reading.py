@@ -1,0 +1,158 @@
+"""Reads the rows of one set: what each means, how it is weighted, and which of its columns have no effect."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from steelyard.data.formats.base import format_fields
+from steelyard.data.formats.formatter import Formatter
+from steelyard.data.formats.preference import Preference
+from steelyard.data.formats.spellings import resolve_spellings
+from steelyard.data.meaning import Meaning
+from steelyard.data.rows.fields import BadRow, Fields, Row, RowError, plain_name
+from steelyard.data.rows.numbering import NumberingCheck, whole_number
+from steelyard.data.rows.templates import label_names_of, label_text, templates_of
+from steelyard.data.rows.unused import check_media, warn_of_unused_columns
+from steelyard.data.sources.opening import DataSource
+from steelyard.data.weights.marks import Marks, RowMarks
+from steelyard.data.weights.rewards import Reward, reward_of, rollouts_in
+from steelyard.errors import SteelyardError
+from steelyard.settings.data import DataSettings
+
+_MOST_CLASSES = 10_000
+_MOST_UNUSED_COLUMNS = 50
+
+
+class Purpose(NamedTuple):
+    """What the rows are read for, as far as that changes what they mean."""
+
+    labels_are_signs: bool = False  # a `label` of 0 marks a bad row in any format
+    answers_alone: bool = False  # the objective judges answers, so no context is trained
+    whole_rows: bool = False  # an example's meta is its row as it was read
+
+
+class ReadRow(NamedTuple):
+    place: str
+    meanings: list[Meaning]
+    prompt_ids: list[int]  # of each meaning
+    weight: float  # signed
+    reward: Reward | None
+    source_inputs: dict[str, list[int]]
+    meta: dict[str, Any]
+
+
+class RowReader:
+    """Turns each row of one set into its meaning, without rendering or tokenising it.
+
+    Attributes:
+        classes: Those that the label column has shown so far.
+        unused_columns: Those that have had no effect so far, as the keys of a dict.
+    """
+
+    def __init__(self, source: DataSource, formatter: Formatter, purpose: Purpose) -> None:
+        self._source = source
+        self._formatter = formatter
+        self._purpose = purpose
+        self._settings = formatter.settings
+        self._warnings = formatter.warnings
+        self.label_names = label_names_of(source.label_names, self._settings)
+        self.numbering = NumberingCheck(self._settings.count_from)
+        self.classes: set[str] = set()
+        self.unused_columns: dict[str, None] = {}
+        self._templates = templates_of(self._settings, self.label_names)
+        self._templated = {column for template in self._templates.values() for column in template.columns}
+        self._names = {plain_name(column): names for column, names in self.label_names.items()}
+        self._marks = RowMarks(self._names.get("label"), self._warnings, labels_are_signs=purpose.labels_are_signs)
+        used = {plain_name(path) for template in self._templates.values() for path in template.paths}
+        for column in label_names_of({}, self._settings):
+            if used and plain_name(column) not in used:
+                raise SteelyardError(
+                    f"label_names is for the column {column!r}, which no template uses. Set label_column, or give "
+                    "the names under their column."
+                )
+
+    def rows(self) -> Iterator[Row | BadRow]:
+        return rollout_rows(self._source, expected_columns(self._settings), self._settings)
+
+    def __call__(self, row: dict[str, Any], place: str) -> ReadRow:
+        self._warnings.place = place
+        fields = Fields(row)
+        reward_column = self._settings.reward_column
+        texts = self._render_templates(row, fields)
+        # The columns of the templates and of the reward stay in the meta, and no format or mark may use them.
+        templated = {key: fields.rest.pop(key) for key in row if texts and plain_name(key) in self._templated}
+        if reward_column and fields.has(name := plain_name(reward_column)):
+            templated[fields.key(name)] = fields.take(name)
+        resolve_spellings(fields, self._warnings, find_answers="completion" not in texts)
+        marks = self._marks.take(fields)
+        meanings = self._from_templates(texts, fields) if texts else self._formatter.meanings(fields)
+        source_inputs = self._formatter.source_inputs(fields)
+        self._account_for_unused(fields, meanings[0], has_templates=bool(texts))
+        meanings = self._with_verdict(meanings, marks)
+        prompt_ids = [meaning.prompt_id for meaning in meanings]
+        reward = reward_of(row, prompt_ids[0], self._settings) if reward_column else None
+        meta = row
+        if not self._purpose.whole_rows:
+            meta = {key: value for key, value in row.items() if key in templated or key in fields.rest}
+        return ReadRow(place, meanings, prompt_ids, marks.signed_weight(1.0), reward, source_inputs, meta)
+
+    def _with_verdict(self, meanings: list[Meaning], marks: Marks) -> list[Meaning]:
+        """Settles which turns the row's sign or reward is about."""
+        is_pair = len(meanings[0].answers) > 1
+        is_negative = marks.signed_weight(1.0) < 0
+        if self._settings.reward_column:
+            if is_pair or len(meanings) > 1:
+                held = "a chosen and a rejected answer" if is_pair else "several texts"
+                raise RowError(f"it has {held}, so reward_column cannot apply. Leave that out.")
+            if is_negative:
+                raise RowError("it is marked as negative, but its reward gives it its sign. Remove the mark.")
+            return [meanings[0].as_rollout()]
+        if is_pair and is_negative:
+            raise RowError("a row of chosen and rejected cannot be negative too. Swap the two instead.")
+        if marks.negative or (self._purpose.answers_alone and not meanings[0].answers[0].tokenized):
+            if not is_negative and meanings[0].has_earlier_replies:
+                self._warnings.add("The objective judges a row's last answer, so what comes before that is context.")
+            return [meaning.with_answers_alone() for meaning in meanings]
+        return meanings
+
+    def _account_for_unused(self, fields: Fields, meaning: Meaning, *, has_templates: bool) -> None:
+        has_prompt = bool(meaning.context) and not meaning.is_inferred
+        check_media(fields, self._warnings, refuse=has_prompt and not has_templates)
+        group_column = self._settings.reward_column and plain_name(self._settings.reward_group or "")
+        unused = {key: value for key, value in fields.rest.items() if plain_name(key) != group_column}
+        warn_of_unused_columns(unused, self._warnings, is_pair=len(meaning.answers) > 1)
+        if unused and len(self.unused_columns) < _MOST_UNUSED_COLUMNS:
+            self.unused_columns |= {str(key): None for key, value in unused.items() if value is not None}
+
+    def _render_templates(self, row: Mapping[str, Any], fields: Fields) -> dict[str, str]:
+        for name in self._templated & self._names.keys():
+            number = whole_number(fields.get(name))
+            self.numbering.observe(number, len(self._names[name]), name, self._warnings.place)
+        texts = {name: template.render(row) for name, template in self._templates.items()}
+        column = self._settings.label_column
+        if column and fields.has(column) and len(self.classes) < _MOST_CLASSES:
+            self.classes.add(label_text(fields.get(column), self._names.get(plain_name(column)), column))
+        return texts
+
+    def _from_templates(self, texts: Mapping[str, str], fields: Fields) -> list[Meaning]:
+        """Takes the prompt and the completion from their templates, and where one has none from the row."""
+        if "completion" in texts or fields.has("completion"):
+            completion = texts["completion"] if "completion" in texts else fields.take("completion")
+            prompt = texts["prompt"] if "prompt" in texts else fields.take("prompt") or ""
+            return [self._formatter.answered(prompt, {"completion": completion}, fields)]
+        if fields.has("chosen", "rejected"):
+            return Preference(self._formatter).meanings(fields, texts["prompt"])
+        raise RowError("there is a prompt template but nothing to train. Set completion, as in ' {answer}'.")
+
+
+def expected_columns(settings: DataSettings) -> set[str]:
+    """Returns the columns by which a table's header is found."""
+    templated = {column for template in templates_of(settings, {}).values() for column in template.columns}
+    return templated or set(format_fields())
+
+
+def rollout_rows(source: DataSource, expected: Collection[str], settings: DataSettings) -> Iterator[Row | BadRow]:
+    """Yields a set's rows as they are given, but with a row for each rollout."""
+    rows = source.rows(expected, settings)
+    if column := settings.reward_column:
+        return (rollout for row in rows for rollout in rollouts_in(row, column))
+    return rows
