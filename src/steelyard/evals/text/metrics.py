@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import regex
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # Commas must group thousands, or the list "1,2" would be 12. A pattern often takes the sentence's punctuation along.
 _NUMBER = re.compile(r"([-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+))[.,]*")
+# The number's sign may stand before the currency's. LaTeX writes a dollar sign after a backslash.
+_CURRENCY = regex.compile(r"(?P<sign>[-+]?)\\?(?P<currency>\p{Sc})\s?(?P<rest>.+)")
 
 
 class TextMetric(Protocol):
@@ -138,7 +140,7 @@ def _is_exact_match(prediction: str, references: Sequence[str], pattern: re.Patt
     groups. A prediction without a match is wrong; a reference without one is compared whole.
     """
     answer = _answer(prediction, pattern)
-    return answer is not None and any(_value(answer) == _value(_answer(text, pattern) or text) for text in references)
+    return answer is not None and any(_are_equal(answer, _answer(text, pattern) or text) for text in references)
 
 
 def _answer(text: str, pattern: re.Pattern[str] | None) -> str | None:
@@ -150,7 +152,29 @@ def _answer(text: str, pattern: re.Pattern[str] | None) -> str | None:
     return next((answer for answer in reversed(answers) if answer.strip()), None)
 
 
-def _value(answer: str) -> str | Decimal:
-    answer = unicodedata.normalize("NFC", answer).strip()
+class _Amount(NamedTuple):
+    number: Decimal
+    currency: str  # empty for a plain number
+
+
+def _are_equal(first: str, second: str) -> bool:
+    """Compares two answers. A plain number equals that amount of any currency, but two currencies differ."""
+    first = unicodedata.normalize("NFC", first).strip()
+    second = unicodedata.normalize("NFC", second).strip()
+    one = _amount(first)
+    other = _amount(second)
+    if one is None or other is None:
+        return first == second
+    currencies = {one.currency, other.currency} - {""}
+    return one.number == other.number and len(currencies) <= 1
+
+
+def _amount(answer: str) -> _Amount | None:
+    currency = ""
+    if price := _CURRENCY.fullmatch(answer):
+        currency = price["currency"]
+        answer = price["sign"] + price["rest"]
     number = _NUMBER.fullmatch(answer)
-    return Decimal(number[1].replace(",", "")) if number else answer
+    if number is None:
+        return None
+    return _Amount(Decimal(number[1].replace(",", "")), currency)
