@@ -3,9 +3,15 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from steelyard.colours import printable_lines
+
 
 class SteelyardError(ValueError):
     """Raised for bad input, with a message that names the place and the remedy. The command exits with 2."""
+
+    def __init__(self, message: str = "") -> None:
+        # A message may quote data, and a traceback prints it as it is. Escaping it a second time changes nothing.
+        super().__init__(printable_lines(message))
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

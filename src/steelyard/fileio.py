@@ -17,6 +17,9 @@ from steelyard.errors import SteelyardError, first_line
 _PARTIAL, _OLD = ".being-written", ".being-removed"
 LEFTOVERS = _PARTIAL, _OLD
 _RENAME_WAITS = (0.05, 0.2, 1, 3)
+# What `json.dumps` leaves as it is, although a terminal or an editor acts on it: the control characters from DEL on,
+# the separators of lines and paragraphs, and the characters that change the direction of text.
+_CONTROLS = re.compile(r"[\x7f-\x9f\u2028\u2029\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
 
 
 @contextmanager
@@ -128,6 +131,7 @@ def _rename(source: Path, target: Path) -> None:
 def json_line(record: Mapping[str, Any]) -> str:
     """Serialises a record. Infinity and NaN become null, and objects that JSON does not know become text."""
     line = json.dumps(_json_value(record), ensure_ascii=False)
+    line = _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
     return line.encode(errors="backslashreplace").decode() + "\n"
 
 

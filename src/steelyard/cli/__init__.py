@@ -52,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if sys.stdout is not None:  # as after `>&-`
             sys.stdout.flush()
     except SteelyardError as error:
-        print(f"error: {printable_lines(str(error))}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
