@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
@@ -16,7 +16,16 @@ from steelyard.errors import SteelyardError
 
 Result = TypeVar("Result")
 
+
+class _Subject(NamedTuple):
+    """The set that warnings are about."""
+
+    label: str
+    outer_records: int  # how many records were open when its block began
+
+
 logger = logging.getLogger("steelyard")
+_subject: ContextVar[_Subject | None] = ContextVar("subject", default=None)
 _records: ContextVar[tuple[list[str], ...]] = ContextVar("records", default=())
 _given_in_run: ContextVar[set[str]] = ContextVar("given_in_run")
 _kinds_given: ContextVar[set[str]] = ContextVar("kinds_given")
@@ -47,17 +56,31 @@ def warn(message: str) -> None:
         kinds.add(kind)
     _record(message)
     with tqdm.external_write_mode(sys.stderr):  # above any progress bar, and not into it
-        logger.warning(printable_lines(message))
+        logger.warning(printable_lines(_labelled(message)))
 
 
 def warn_once(message: str) -> None:
     """Warns once in each run, for code that is called at every step. Outside a run, once in the process."""
     given = _given_in_run.get(given_outside_runs)
-    if message in given:
+    labelled = _labelled(message)
+    if labelled in given:
         _record(message)
     else:
-        given.add(message)
+        given.add(labelled)
         warn(message)
+
+
+def about_set(label: str) -> AbstractContextManager[None]:
+    """Starts each warning that is given inside with `label`, whose last word is a set's name: "Evaluation set val".
+
+    A record that is opened inside keeps its warnings without the label, since they may be repeated for another set.
+    """
+    return temporarily(_subject, _Subject(label, len(_records.get())))
+
+
+def about_no_set() -> AbstractContextManager[None]:
+    """Suspends `about_set` for warnings about the model or the machine, which would else come once for each set."""
+    return temporarily(_subject, None)
 
 
 def refuse_unless_resuming(error: SteelyardError) -> None:
@@ -87,16 +110,20 @@ def recording_warnings(record: list[str]) -> AbstractContextManager[None]:
 
 
 class CachedResult(Generic[Result]):
-    """A result with the warnings that computing it gave, so that a later run which uses it is warned too."""
+    """A result with the warnings that computing it gave, so that a later run which uses it is warned too.
+
+    All sets share the result, so its warnings name none.
+    """
 
     def __init__(self, compute: Callable[[], Result]) -> None:
         self._warnings: list[str] = []
-        with recording_warnings(self._warnings):
+        with about_no_set(), recording_warnings(self._warnings):
             self._result = compute()
 
     def get(self) -> Result:
         for message in self._warnings:
-            warn_once(message)
+            with about_no_set():
+                warn_once(message)
         return self._result
 
 
@@ -117,6 +144,21 @@ def _is_shown(record: logging.LogRecord) -> bool:
 
 
 def _record(message: str) -> None:
-    for record in _records.get():
-        if message not in record:
-            record.append(message)
+    subject = _subject.get()
+    for depth, record in enumerate(_records.get()):
+        entry = message
+        if subject and depth < subject.outer_records:
+            entry = _labelled(message)
+        if entry not in record:
+            record.append(entry)
+
+
+def _labelled(message: str) -> str:
+    subject = _subject.get()
+    if subject is None:
+        return message
+    # A set may be named "text" or "a", so its name alone, somewhere in a sentence, does not show that it is meant.
+    name = subject.label.rpartition(" ")[2]
+    if message.startswith((f"{subject.label} ", f"{subject.label}:", f"{name} has ")):
+        return message
+    return f"{subject.label}: {message}"

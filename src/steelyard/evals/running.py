@@ -7,7 +7,7 @@ from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.evals.results import Evaluation, Sink, as_metrics, rows_so_far, write_rows
 from steelyard.evals.runner import Runner, evaluation_mode
 from steelyard.evals.sets import EvalSet
-from steelyard.logging import warn_once
+from steelyard.logging import about_set, warn_once
 from steelyard.settings.evaluation import ComputeSettings
 from steelyard.settings.fast_paths import switched
 
@@ -27,7 +27,7 @@ def run_set(
 ) -> EvalResult:
     """Evaluates a model on one set, leaving no trace on the model or the random states."""
     name, evaluation = eval_set.name, None
-    with evaluation_mode(model), switched(settings.fast_paths):
+    with about_set(f"Evaluation set {name}"), evaluation_mode(model), switched(settings.fast_paths):
         if eval_set.evaluator is None:
             assert eval_set.function is not None
             metrics = as_metrics(eval_set.function(model, tokenizer), f"The evaluator {name}", "score")

@@ -18,7 +18,7 @@ from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.evals import auto_kind
 from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.with_loss import WithLoss, needs_loss
-from steelyard.logging import warn
+from steelyard.logging import about_set, warn
 from steelyard.plugins import EVALUATORS, load_plugin
 from steelyard.settings.base import named
 from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings, GenerateSettings
@@ -182,8 +182,10 @@ def _check_group_by(column: str, examples: Examples) -> None:
 
 @contextmanager
 def _errors_prefixed(prefix: str) -> Iterator[None]:
+    """Starts the errors and the warnings from inside with `prefix`."""
     try:
-        yield
+        with about_set(prefix):
+            yield
     except ValueError as error:
         if type(error) is not ValueError and not isinstance(error, SteelyardError):
             raise
