@@ -13,6 +13,7 @@ from steelyard.data.prompts import PromptEncoder
 from steelyard.data.rows.fields import Row
 from steelyard.evals.sets import prepare_eval_sets
 from steelyard.evals.text.tool_calls import row_tool_calls
+from steelyard.generation.decoders import CausalDecoder, decoder_for
 from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings
 
 pytestmark = needs_trl_templates
@@ -22,6 +23,39 @@ def memorising(tokenizer, rows, **settings):
     model = tiny_model(dtype=torch.float32, max_position_embeddings=2000)
     sy.train(model, tokenizer, rows, lr=2e-2, epochs=120, precision="fp32", progress=False, **settings)
     return model
+
+
+@pytest.fixture
+def writing(monkeypatch):
+    """Makes a model that writes the given text after any prompt, and then dots without end."""
+
+    def make(tokenizer, text):
+        model = tiny_model(dtype=torch.float32, max_position_embeddings=4000)
+        model.generation_config.eos_token_id = 299
+        decoder_for(model)  # it is verified while its logits are still its own
+        script = tokenizer.encode(text + "." * 300, add_special_tokens=False)
+        start = CausalDecoder.start
+        advance = CausalDecoder.advance
+
+        def forced(decoder, logits):
+            logits = logits.clone()
+            logits[:, next(decoder.script)] += 100
+            return logits
+
+        def scripted_start(decoder):
+            decoder.script = iter(script)
+            return forced(decoder, start(decoder))
+
+        monkeypatch.setattr(CausalDecoder, "start", scripted_start)
+        monkeypatch.setattr(CausalDecoder, "advance", lambda decoder, *args: forced(decoder, advance(decoder, *args)))
+        return model
+
+    return make
+
+
+def trained_text(tokenizer, message):
+    (example,) = sy.encode([[user("Q"), message]], tokenizer)
+    return tokenizer.decode([token for token, weight in zip(example.tokens, example.weights, strict=True) if weight])
 
 
 def parsed(tokenizer, text, reference=None):
@@ -179,3 +213,77 @@ def test_encoded_examples_with_reasoning_are_reported(model, caplog):
     examples = sy.encode([[user("Q"), reply("A", "R")]], tokenizer)
     sy.evaluate(model, tokenizer, {"a": examples}, metrics="exact_match", max_new_tokens=1)
     assert "judged with its reasoning" in caplog.text
+
+
+@pytest.mark.parametrize("search", [{}, {"do_sample": True}, {"num_beams": 2, "early_stopping": True}], ids=str)
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_6", "gptoss"])  # the second's prompt opens the reasoning
+def test_a_stop_string_ends_the_content_and_not_the_reasoning(template, search, writing):
+    tokenizer = tokenizer_under(template)
+    text = trained_text(tokenizer, reply("Ebb\n\nFlow", "Look.\n\nWait."))
+    model = writing(tokenizer, text)
+    settings = {"stop_strings": "\n\n", "max_new_tokens": 90, **search}
+    rows = [[user("Q"), reply("Ebb")]]
+    (row,) = sy.predict(model, tokenizer, rows, **settings)
+    assert (row["reasoning"], row["prediction"], row["hit_cap"]) == ("Look.\n\nWait.", "Ebb", False)
+    assert row["output_tokens"] == len(tokenizer.encode(text.partition("Flow")[0]))
+    assert sy.evaluate(model, tokenizer, {"a": rows}, metrics="exact_match", **settings)["a/exact_match"] == 1
+    expected = "Ebb" if template == "gptoss" else text.partition("\n\nFlow")[0]
+    assert sy.generate(model, tokenizer, rows, **settings) == [expected]
+
+
+@pytest.mark.parametrize("stop", ["\n", " ", "n", "a", "<", ">"])
+@pytest.mark.parametrize("template", ["qwen3", "deepseek_r1_distill", "gptoss", "gemma4", "muse_spark", "inkling"])
+def test_the_templates_syntax_is_no_stop_string(template, stop, writing):
+    tokenizer = tokenizer_under(template)
+    text = trained_text(tokenizer, reply(f"4{stop}5", f"1{stop}2"))
+    (row,) = sy.predict(writing(tokenizer, text), tokenizer, [[user("Q")]], stop_strings=stop)
+    assert row["prediction"] == "4"
+    assert row["output_tokens"] == len(tokenizer.encode(text.partition(f"4{stop}5")[0] + f"4{stop}"))
+
+
+def test_only_a_chat_has_reasoning_and_reasoning_that_is_cut_off_hits_the_cap(writing):
+    tokenizer = tokenizer_under("qwen3")
+    model = writing(tokenizer, "<think>1;2;3;4;")
+    rows = [{"prompt": "A"}, {"messages": [user("Q")]}]
+    plain, chat = sy.predict(model, tokenizer, rows, stop_strings=";", max_new_tokens=13)
+    assert (plain["prediction"], plain["hit_cap"]) == ("<think>1", False)
+    assert (chat["reasoning"], chat["hit_cap"]) == ("1;2;3;", True)
+
+
+def test_stop_strings_follow_a_tokenizers_response_template(writing):
+    tokenizer = byte_tokenizer(trl_templates()["smollm2"])
+    fields = {"thinking": {"open": "((", "close": "))", "content": "text"}, "content": {"content": "text"}}
+    tokenizer.response_template = {"start_anchor": "assistant\n", "fields": fields}
+    (row,) = sy.predict(writing(tokenizer, "((1;2)) 4;5"), tokenizer, [[user("Q")]], stop_strings=";")
+    assert (row["reasoning"], row["prediction"]) == ("1;2", "4")
+
+
+@pytest.mark.parametrize("message", [reply("Ebb", "Look."), reply(calls=[call(), call("moon")])], ids=["text", "calls"])
+@pytest.mark.parametrize("template", ["qwen3", "glm4_7", "inkling", "laguna_v4", "deepseekv3_v2"])
+def test_generation_stops_where_the_template_ends_a_turn(template, message, writing):
+    """Some of these end markers are tokens, and others are text."""
+    tokenizer = tokenizer_under(template)
+    text = trained_text(tokenizer, message)
+    (row,) = sy.predict(writing(tokenizer, text), tokenizer, [[user("Q")]], max_new_tokens=290)
+    assert (row["output_tokens"], row["hit_cap"]) == (len(tokenizer.encode(text)), False)
+
+
+@pytest.mark.parametrize("message", [reply("Ebb", "Look."), reply("", "Look.", [call()])], ids=["text", "call"])
+def test_gpt_oss_stops_after_its_reply_or_its_call_and_not_after_its_reasoning(message, writing):
+    tokenizer = tokenizer_under("gptoss")
+    text = trained_text(tokenizer, message)
+    (row,) = sy.predict(writing(tokenizer, text), tokenizer, [[user("Q")]])
+    assert row["output_tokens"] == len(tokenizer.encode(text))
+
+
+def test_a_tag_that_ends_each_call_does_not_end_the_turn(writing):
+    tokenizer = tokenizer_under("deepseekv3_v3_training")
+    text = trained_text(tokenizer, reply(calls=[call(), call("moon")]))
+    (output,) = sy.generate(writing(tokenizer, text), tokenizer, [[user("Q")]], max_new_tokens=290)
+    assert "moon" in output
+
+
+def test_the_end_marker_is_that_of_the_template_in_the_settings(writing):
+    tokenizer = byte_tokenizer(trl_templates()["llama3"])
+    model = writing(tokenizer, "Ebb<|im_end|>")
+    assert sy.generate(model, tokenizer, [[user("Q")]], chat_template=trl_templates()["smollm2"]) == ["Ebb"]

@@ -35,10 +35,11 @@ def ending(family, **overrides):
 
 def alone(model, tokenizer, prompt, **settings):
     tokens = tokenizer(prompt).input_ids if isinstance(prompt, str) else prompt
-    output = model.generate(**source_inputs(model, tokens), **settings)[0].tolist()
-    new = output[1 if model.config.is_encoder_decoder else len(tokens) :]
     ends = model.generation_config.eos_token_id
-    return tokenizer.decode(new[:-1] if new[-1] in (ends if isinstance(ends, list) else [ends]) else new, True)
+    ends = [*(ends if isinstance(ends, list) else [ends]), *tokenizer.convert_tokens_to_ids(["</s>", "<|im_end|>"])]
+    output = model.generate(**source_inputs(model, tokens), eos_token_id=sorted(set(ends)), **settings)[0].tolist()
+    new = output[1 if model.config.is_encoder_decoder else len(tokens) :]
+    return tokenizer.decode(new[:-1] if new[-1] in ends else new, True)
 
 
 @pytest.mark.parametrize("search", SEARCHES)
@@ -127,6 +128,40 @@ def test_an_output_ends_before_a_stop_string(model, tokenizer):
     (whole,) = sy.generate(model, tokenizer, ["one two"], max_new_tokens=30)
     stop = next(pair for i in range(4, len(whole)) if (pair := whole[i : i + 2]).isascii())
     assert sy.generate(model, tokenizer, ["one two"], max_new_tokens=30, stop_strings=stop) == [whole.split(stop)[0]]
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("end", ["</s>", "<|im_end|>"])
+def test_the_eos_and_the_end_marker_stop_whatever_the_config_says(end, beams, model, tokenizer):
+    model.generation_config.eos_token_id = 299
+    model.generation_config.sequence_bias = [[[tokenizer.convert_tokens_to_ids(end)], 100.0]]
+    rows = [{"prompt": "one"}, {"messages": [{"role": "user", "content": "two"}]}]
+    results = sy.predict(model, tokenizer, rows, max_new_tokens=9, min_new_tokens=3, num_beams=beams)
+    assert [(row["output_tokens"], row["hit_cap"]) for row in results] == [(4, False)] * 2
+    assert model.generation_config.eos_token_id == 299
+
+
+@pytest.mark.parametrize("config", [{}, {"do_sample": True, "temperature": 2.0}, {"num_beams": 3}])
+@pytest.mark.parametrize("do_sample", [None, False, True])
+def test_a_temperature_of_zero_is_greedy(do_sample, config, tokenizer, warned):
+    model = ending("llama")
+    expected = [alone(model, tokenizer, prompt, max_new_tokens=8) for prompt in PROMPTS[:4]]
+    model.generation_config.update(**config)
+    state = torch.get_rng_state()
+    assert sy.generate(model, tokenizer, PROMPTS[:4], max_new_tokens=8, temperature=0, do_sample=do_sample) == expected
+    assert torch.equal(torch.get_rng_state(), state)
+    assert len(warned) == ("num_beams" in config)
+
+
+def test_a_temperature_of_zero_in_the_config_is_greedy_and_beams_can_still_be_asked_for(tokenizer):
+    model = ending("llama")
+    greedy = sy.generate(model, tokenizer, PROMPTS[:4], max_new_tokens=8)
+    beams = sy.generate(model, tokenizer, PROMPTS[:4], max_new_tokens=8, num_beams=3)
+    assert beams != greedy
+    settings = {"max_new_tokens": 8, "do_sample": True}
+    assert sy.generate(model, tokenizer, PROMPTS[:4], temperature=0, num_beams=3, **settings) == beams
+    model.generation_config.temperature = 0.0
+    assert sy.generate(model, tokenizer, PROMPTS[:4], **settings) == greedy
 
 
 @pytest.mark.parametrize("kind", ["plain", "bos", "metaspace"])
@@ -296,3 +331,14 @@ def test_settings_on_the_models_own_config_are_followed_and_saved(tokenizer, tmp
     assert sy.generate(model, tokenizer, iter(PROMPTS[:3])) == expected
     sy.train(model, tokenizer, [{"prompt": "one", "completion": "two"}], lr=0, out=tmp_path / "a")
     assert sy.generate(*sy.load(tmp_path / "a" / "model"), PROMPTS[:3]) == expected
+
+
+def test_a_template_that_refuses_other_chats_than_the_users_does_not_stop_generation(model, tokenizer):
+    chat = [{"role": "system", "content": "one"}, {"role": "user", "content": "two"}]
+    settings = {"max_new_tokens": 4, "stop_strings": "END"}
+    expected = sy.generate(model, tokenizer, [chat, "three"], **settings)
+    check = "{% if messages[0].role != 'system' %}{{ raise_exception('No system message.') }}{% endif %}"
+    tokenizer.chat_template = check + tokenizer.chat_template
+    assert sy.generate(model, tokenizer, [chat, "three"], **settings) == expected
+    tokenizer.chat_template = "{% broken"
+    assert sy.generate(model, tokenizer, ["three"], **settings) == expected[1:]

@@ -15,6 +15,7 @@ from steelyard.evals.runner import Runner, evaluation_mode
 from steelyard.evals.running import run_and_write, warn_if_no_metrics
 from steelyard.evals.sets import EvalSet, prepare_eval_sets, read_eval_data, warn_of_unused_generation
 from steelyard.fileio import new_file_path
+from steelyard.generation.options import writing_turns
 from steelyard.generation.search import Output
 from steelyard.logging import run_scope
 from steelyard.model import introspect
@@ -144,9 +145,9 @@ def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[
     do_sample = parsed.do_sample
     if do_sample is None:
         do_sample = getattr(transformer.generation_config, "do_sample", False)
-    if do_sample and "seed" not in settings:
+    if do_sample and parsed.temperature != 0 and "seed" not in settings:
         parsed = parsed.model_copy(update={"seed": int(torch.randint(2**32, ()))})
-    with evaluation_mode(model), switched(parsed.fast_paths):
+    with evaluation_mode(model), switched(parsed.fast_paths), writing_turns(turns):
         outputs = Runner(model, tokenizer, "generate", parsed).generate(examples, set_settings)
     return [_reply_text(output, turns[index]) for index, output in outputs.items()]
 

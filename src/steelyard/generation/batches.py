@@ -106,10 +106,10 @@ class Generator:
     def _run(self, batch: list[int], kind: type[Decoder], pending: dict[int, Source], deadline: float) -> None:
         """Generates for one batch, and takes each row out of `pending` once it has its output."""
         sources = [pending[index] for index in batch]
-        rows = [
-            RowSearch(source.tokens if self.start is None else self.start, self.options, (self.settings.seed, index))
-            for index, source in zip(batch, sources, strict=True)
-        ]
+        rows: list[RowSearch] = []
+        for index, source in zip(batch, sources, strict=True):
+            prompt = source.tokens if self.start is None else self.start
+            rows.append(RowSearch(prompt, self.options, self.options.stops(index), (self.settings.seed, index)))
 
         def after_step(step: int = 0) -> None:
             for index, row in zip(batch, rows, strict=True):

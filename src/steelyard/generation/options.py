@@ -1,19 +1,25 @@
 """Resolves the generation settings: the user's, over the model's generation config, over the defaults."""
 
 import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
 
 from steelyard import compat
+from steelyard.data.chat.replies import ChatTurn
 from steelyard.data.prompts import DEFAULT_NEW_TOKENS
 from steelyard.data.tokens.limits import max_seq_length, stack_positions
 from steelyard.errors import SteelyardError
 from steelyard.generation.processors import Processors
-from steelyard.logging import warn_once
+from steelyard.generation.stops import ReplyStops, Stops
+from steelyard.generation.turn_syntax import TurnSyntax
+from steelyard.logging import about_no_set, temporarily, warn_once
 from steelyard.model import introspect
 from steelyard.model.preparation import as_token_list
-from steelyard.settings.evaluation import GenerateSettings
+from steelyard.settings.evaluation import EvalSetSettings, GenerateSettings
 
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("max_new_tokens", "max_length", "stop_strings", "sequence_bias", "bad_words_ids", "min_p")),
@@ -32,22 +38,34 @@ _UNSUPPORTED = {
     **dict.fromkeys(("force_words_ids", "dola_layers", "max_time")),
 }
 _OLD_DEFAULT_MAX_LENGTH = 20  # many configs have it without meaning it
+_turns: ContextVar[Sequence[ChatTurn | None]] = ContextVar("turns", default=())
+
+
+def writing_turns(turns: Sequence[ChatTurn | None]) -> AbstractContextManager[None]:
+    """Tells the generation inside which turn of a chat each prompt asks for. None is for a prompt that is no chat."""
+    return temporarily(_turns, turns)
 
 
 class GenerationOptions:
     """The resolved settings and their logits processors. `options[name]` takes transformers' name for one."""
 
-    def __init__(self, model: nn.Module, tokenizer: Any, settings: GenerateSettings) -> None:
+    def __init__(self, model: nn.Module, tokenizer: Any, settings: EvalSetSettings) -> None:
         transformer = introspect.transformer_of(model)
         self.tokenizer, self.seq2seq = tokenizer, introspect.has_encoder(model)
         config = transformer.generation_config.to_dict() if transformer.generation_config else {}
         config |= compat.legacy_generation_settings(transformer.config)
         given = settings.model_dump(include=set(GenerateSettings.model_fields), exclude_none=True)
-        self._values = _DEFAULTS | _from_config(config, given, self.seq2seq) | given
-        eos = config.get("eos_token_id")
-        self.eos_tokens = as_token_list(tokenizer.eos_token_id if eos is None else eos)
+        is_greedy = given.get("temperature", config.get("temperature")) == 0
+        if is_greedy:
+            given = _as_greedy(given, config)
+        with about_no_set():
+            self._values = _DEFAULTS | _from_config(config, given, self.seq2seq) | given
+        self._turns = _turns.get()
+        self._syntax = TurnSyntax(tokenizer, settings)
+        ends = as_token_list(config.get("eos_token_id")) + as_token_list(tokenizer.eos_token_id)
+        self.eos_tokens = list(dict.fromkeys(ends + self._syntax.end_tokens))
         stops = self["stop_strings"] or []
-        self.stop_strings: list[str] = [stops] if isinstance(stops, str) else list(stops)
+        self._stop_strings: list[str] = [stops] if isinstance(stops, str) else list(stops)
         limits = stack_positions(introspect.text_config(model), "target"), max_seq_length(transformer)
         self.positions = min(filter(None, limits), default=math.inf)
         if self.seq2seq and (given.get("max_new_tokens") or 0) > self.positions:
@@ -58,7 +76,8 @@ class GenerationOptions:
         if self["do_sample"] and self["num_beams"] > 1:
             raise SteelyardError("do_sample and num_beams exclude each other. Set one of them.")
         if unused := [name for name in _SAMPLING if name in given and not self["do_sample"]]:
-            warn_once(f"Without do_sample, {' and '.join(unused)} can have no effect.")
+            reason = "At a temperature of 0" if is_greedy else "Without do_sample"
+            warn_once(f"{reason}, {' and '.join(unused)} can have no effect.")
         self.processors = Processors(self._values, self.eos_tokens)
 
     def __getitem__(self, name: str) -> Any:
@@ -70,6 +89,27 @@ class GenerationOptions:
         wanted = self["max_new_tokens"] or default
         room = self.positions - prompt_length + 1
         return int(min(wanted, room)) if room > 0 else wanted  # the user has allowed longer prompts
+
+    def stops(self, index: int) -> Stops:
+        """Returns the stop strings of the prompt with this index."""
+        turn = self._turns[index] if self._turns else None
+        strings = self._stop_strings + self._syntax.end_texts
+        if turn and strings:
+            return ReplyStops(strings, self.tokenizer, turn, self._syntax.leads)
+        return Stops(self._stop_strings, self.tokenizer)
+
+
+def _as_greedy(given: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """Replaces a temperature of 0, by which no logit can be divided, with the settings of greedy decoding."""
+    greedy = given | {"do_sample": False}
+    if "temperature" in given:
+        del greedy["temperature"]
+        if "num_beams" not in given and (config.get("num_beams") or 1) > 1:
+            warn_once("The model's generation config sets num_beams, which is left out at a temperature of 0.")
+            greedy["num_beams"] = 1
+    elif given.get("do_sample"):
+        warn_once("The model's generation config has a temperature of 0, which is greedy. To sample, set temperature.")
+    return greedy
 
 
 def _from_config(config: dict[str, Any], given: dict[str, Any], seq2seq: bool) -> dict[str, Any]:

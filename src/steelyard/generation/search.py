@@ -12,6 +12,7 @@ from steelyard.example import Ints
 from steelyard.generation.decoders import Decoder
 from steelyard.generation.options import GenerationOptions
 from steelyard.generation.processors import History
+from steelyard.generation.stops import Stops
 
 # Taking a finished row out copies the KV cache, so that waits until this share of the batch has finished.
 _IDLE_SHARE = 1 / 8
@@ -33,8 +34,9 @@ class _Beam(NamedTuple):
 class RowSearch:
     """The search of one prompt. `prompt` is what the decoder starts from."""
 
-    def __init__(self, prompt: Ints, options: GenerationOptions, seed: Sequence[int]) -> None:
+    def __init__(self, prompt: Ints, options: GenerationOptions, stops: Stops, seed: Sequence[int]) -> None:
         self.prompt, self.options, self.max_new_tokens = prompt, options, options.max_new_tokens(len(prompt))
+        self.stops = stops
         self.random = np.random.RandomState(seed) if options["do_sample"] else None
         self.beams = [_Beam([])]
         self.output: Output | None = None
@@ -47,7 +49,7 @@ class RowSearch:
         for rank, (score, parent, token) in enumerate(candidates):
             beam = _Beam([*self.beams[parent].tokens, token], score, parent)
             is_last = length >= self.max_new_tokens or token in self.options.eos_tokens
-            if not is_last and not self._has_stop_string(beam.tokens):
+            if not is_last and not self.stops.is_reached(beam.tokens):
                 running.append(beam)
             elif rank < num_beams and (score > -np.inf or not rank):
                 self._ended.append(beam._replace(score=score / length ** self.options["length_penalty"]))
@@ -68,22 +70,11 @@ class RowSearch:
         final_length = self.max_new_tokens if early == "never" and penalty > 0 else length
         return early is True or best.score / final_length**penalty <= self._ended[-1].score
 
-    def _has_stop_string(self, tokens: list[int]) -> bool:
-        if not (stops := self.options.stop_strings):
-            return False
-        tail = self.options.tokenizer.decode(tokens[-max(len(stop.encode()) for stop in stops) - 1 :])
-        return any(stop in tail for stop in stops)
-
     def _output(self, tokens: list[int]) -> Output:
-        has_eos, decode = tokens[-1] in self.options.eos_tokens, self.options.tokenizer.decode
-        body = tokens[:-1] if has_eos else tokens
-        text = self._before_stop_string(decode(body, skip_special_tokens=True))
-        raw = self._before_stop_string(decode(body, skip_special_tokens=False))
-        stopped = self._has_stop_string(tokens) or (has_eos and self.options["forced_eos_token_id"] is None)
+        has_eos = tokens[-1] in self.options.eos_tokens
+        text, raw = self.stops.decode(tokens[:-1] if has_eos else tokens)
+        stopped = self.stops.is_reached(tokens) or (has_eos and self.options["forced_eos_token_id"] is None)
         return Output(text, len(tokens), len(tokens) == self.max_new_tokens and not stopped, raw)
-
-    def _before_stop_string(self, text: str) -> str:
-        return text[: min((text.index(stop) for stop in self.options.stop_strings if stop in text), default=None)]
 
 
 def search(decoder: Decoder, logits: Tensor, rows: list[RowSearch], after_step: Callable[[int], None]) -> None:

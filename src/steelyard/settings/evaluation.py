@@ -110,14 +110,14 @@ class GenerateSettings(Settings):
     """Above 1, makes tokens less likely that have appeared."""
     do_sample: bool | None = None
     """Sample each token instead of taking the most likely."""
-    temperature: Annotated[Number, Field(gt=0)] | None = None
-    """Divides the logits when sampling."""
+    temperature: Annotated[Number, Field(ge=0)] | None = None
+    """Divides the logits when sampling. 0 means greedy decoding, whatever do_sample is."""
     top_k: Whole | None = None
     """Sample among this many tokens; 0 for all. By default 50, as in transformers."""
     top_p: Annotated[Number, Field(gt=0, le=1)] | None = None
     """Sample among the most likely tokens that have this much probability."""
     stop_strings: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] | None = None
-    """Repeatable: an output ends before the first of these."""
+    """Repeatable: an output ends before the first of these. In a chat, they do not apply to the reasoning."""
 
 
 class MetricSettings(Settings):

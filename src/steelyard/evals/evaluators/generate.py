@@ -16,6 +16,7 @@ from steelyard.evals.results import Evaluation, RowResult, as_metrics, with_resu
 from steelyard.evals.runner import Runner
 from steelyard.evals.text.metrics import text_metric
 from steelyard.example import Floats
+from steelyard.generation.options import writing_turns
 from steelyard.generation.search import Output
 from steelyard.logging import warn
 from steelyard.settings.evaluation import METRICS
@@ -84,7 +85,8 @@ class GenerationEvaluator(Evaluator):
         def row_results() -> Iterator[RowResult]:
             return (row_result(index, output) for index, output in outputs.items())
 
-        outputs = runner.generate(self.examples, self._settings, lambda *done: with_results(*row_result(*done)))
+        with writing_turns(self._turns):
+            outputs = runner.generate(self.examples, self._settings, lambda *done: with_results(*row_result(*done)))
         stats = np.array([stats_of(index, output) for index, output in outputs.items()]).reshape(-1, self._num_stats)
         extra_metrics = self._user_metrics({index: reply_of(index, out).content for index, out in outputs.items()})
         if self._settings.time_budget:
