@@ -111,3 +111,32 @@ def test_a_run_of_format_2_goes_on_as_its_release_would(run, format_2, command):
     status, _, error = command("train", f"{run}/config.yaml", "--resume")
     assert (status, "other tokens" in error, "has changed" in error) == (0, False, False)
     assert lines_of(run) == [pytest.approx(line, rel=1e-4, abs=1e-6) for line in lines_of("expected")]
+
+
+@pytest.mark.parametrize("run", ["kto", "dpo_on_chats"])
+def test_a_run_of_format_2_goes_on_where_its_objective_was_corrected(run, format_2, command):
+    before = lines_of(run)
+    status, _, error = command("train", f"{run}/config.yaml", "--resume")
+    assert (status, "other tokens or weights" in error) == (0, run == "dpo_on_chats")
+    assert lines_of(run)[: len(before)] == before
+    assert lines_of(run)[-1]["step"] == 5
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_same_rows_may_be_tokenised_differently_by_another_release_alone(
+    stream, model_folder, jsonl, tmp_path, monkeypatch, warned
+):
+    rows = [{"prompt": f"{number} one", "completion": " two"} for number in range(8)]
+    settings = {"max_steps": 4, "batch_size": 2, "stream": stream, "progress": False, "out": tmp_path / "run"}
+    sy.train(model_folder, None, jsonl(rows), save_every=2, **settings)
+    shutil.rmtree(tmp_path / "run" / "checkpoints" / "step-000004")
+    model, tokenizer = sy.load(model_folder)
+    tokenizer.eos_token = "<|im_end|>"
+    with pytest.raises(sy.SteelyardError, match="has changed"):
+        sy.train(model, tokenizer, jsonl(rows), resume=True, **settings)
+
+    monkeypatch.setattr(migrations, "__version__", "9.0")
+    with pytest.raises(sy.SteelyardError, match="has changed"):
+        sy.train(model, tokenizer, jsonl(rows[::-1]), resume=True, **settings)
+    assert sy.train(model, tokenizer, jsonl(rows), resume=True, **settings).metrics["step"] == 4
+    assert any("other tokens or weights" in message for message in warned)

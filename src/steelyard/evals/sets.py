@@ -20,7 +20,7 @@ from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.evals import auto_kind
 from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.with_loss import WithLoss, needs_loss
-from steelyard.logging import warn
+from steelyard.logging import about_set, warn
 from steelyard.losses.selection import purpose_of
 from steelyard.plugins import EVALUATORS, load_plugin
 from steelyard.settings.base import named
@@ -165,7 +165,7 @@ def _from_rows(data: EvalData, overridden: Mapping[str, Any], default_kind: str)
         settings = settings.model_copy(update={"reward_column": None, "reward_group": None})
     kind = auto_kind.kind_of_row(first, settings, default_kind, has_choices=has_choices)
     if settings.shots and not load_plugin(EVALUATORS, kind).EVALUATOR.supports_few_shot:
-        warn(f"shots does not apply to {data.name}, whose eval_kind is {kind}.")
+        warn(f"shots does not apply to a set whose eval_kind is {kind}.")
     return _build(kind, replace(data, settings=settings))
 
 
@@ -197,8 +197,10 @@ def _check_group_by(column: str, examples: Examples) -> None:
 
 @contextmanager
 def _errors_prefixed(prefix: str) -> Iterator[None]:
+    """Starts the errors and the warnings from inside with `prefix`."""
     try:
-        yield
+        with about_set(prefix):
+            yield
     except ValueError as error:
         if type(error) is not ValueError and not isinstance(error, SteelyardError):
             raise

@@ -195,9 +195,8 @@ def with_weight(examples: Examples, name: str) -> Examples:
     is_empty = ~any_in_group(weighted, columns_of(examples)["answer"])
     if is_empty.any():
         count = len(np.unique(columns_of(examples)["row"][is_empty]))
-        warn(
-            f"Left out {counted(count, 'row')} with no weight (the first: {place_of(examples, int(is_empty.argmax()))})."
-        )
+        first = place_of(examples, int(is_empty.argmax()))
+        warn(f"Left out {counted(count, 'row')} with no weight (the first: {first}).")
     return select(examples, weighted)
 
 
