@@ -75,10 +75,9 @@ def logprobs(model, tokenizer, prompt, completion):
 def formula(case, model, reference, tokenizer):
     rows, settings = CASES[case]
 
-    def scores(prompt, completion, good=True):
-        start = int(model.config.is_encoder_decoder and not good)  # a decoder's BOS is never pushed down
-        own = logprobs(model, tokenizer, prompt, completion)[start:]
-        return own, own - logprobs(reference, tokenizer, prompt, completion)[start:].detach()
+    def scores(prompt, completion):
+        own = logprobs(model, tokenizer, prompt, completion)
+        return own, own - logprobs(reference, tokenizer, prompt, completion).detach()
 
     def mean(terms):
         """Of `(weight, values)`, over tokens."""
@@ -106,11 +105,12 @@ def formula(case, model, reference, tokenizer):
         kl = mean([(weight, answer[1] ** 2 / 2) for weight, *answers in pairs for answer in answers])
         return -F.logsigmoid(settings["beta"] * margins).mean() + settings["sft_weight"] * sft + settings["anchor"] * kl
 
-    answers = [(row["weight"], row["label"], *scores(row["prompt"], row["completion"], row["label"])) for row in rows]
+    answers = [(row["weight"], row["label"], *scores(row["prompt"], row["completion"])) for row in rows]
     if case == "kto":
-        others = rows[len(rows) // 2 :] + rows[: len(rows) // 2]
+        ordered = sorted(rows, key=lambda row: tokenizer(row["prompt"]).input_ids)
+        others = [ordered[(ordered.index(row) + len(rows) // 2) % len(rows)] for row in rows]
         mismatched = [
-            row["weight"] * scores(other["prompt"], row["completion"], row["label"])[1].sum()
+            row["weight"] * scores(other["prompt"], row["completion"])[1].sum()
             for row, other in zip(rows, others, strict=True)
         ]
         baseline = torch.stack(mismatched).mean().detach()
@@ -122,11 +122,11 @@ def formula(case, model, reference, tokenizer):
         sft = mean([(weight, -own) for weight, good, own, _ in answers if good])
         return torch.stack(terms).mean() + settings["sft_weight"] * sft
 
-    # Elsewhere a bad answer's EOS has no weight.
-    answers = [(w, good, *(values if good else values[:-1] for values in both)) for w, good, *both in answers]
     if case == "dft":
         return mean([(w, (-1 if good else 1) * own.detach().exp() * own) for w, good, own, _ in answers])
     if case == "anchor":
+        start = int(model.config.is_encoder_decoder)  # unlikelihood skips a bad answer's EOS, and a decoder's BOS
+        answers = [(w, good, *(each if good else each[start:-1] for each in both)) for w, good, *both in answers]
         plain = mean([(w, -own if good else -(-own.exp()).log1p()) for w, good, own, _ in answers])
         return plain + settings["anchor"] * mean([(w, ratios**2 / 2) for w, _, _, ratios in answers])
     return mean([(weight, ratios.cosh()) for weight, _, _, ratios in answers])

@@ -73,10 +73,10 @@ def test_a_bad_chat_is_negative_in_its_last_reply_alone():
     assert trained(TWO_TURNS, "qwen3", {"label": False}) == [[("R2", -1), ("A2", -1)]]
 
 
-def test_a_pair_of_traces_is_masked_where_any_branches_agree():
+def test_the_turns_that_a_pair_of_traces_shares_are_its_prompt():
     tokenizer, rejected = tokenizer_under("qwen3"), [*TWO_TURNS[1:3], reply("A3", "R2")]
     examples = sy.encode([{"prompt": TWO_TURNS[:1], "chosen": TWO_TURNS[1:], "rejected": rejected}], tokenizer)
-    assert [[run for run in runs(e, tokenizer) if run[1] < 0] for e in examples] == [[], [], [("3", -1)]]
+    assert [[run for run in runs(e, tokenizer) if run[1] < 0] for e in examples] == [[], [("3", -1)]]
 
 
 def test_loss_and_gradients_are_those_of_a_row_for_each_turn():

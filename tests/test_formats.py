@@ -240,7 +240,7 @@ def test_muting_holds_for_negative_pieces_and_for_a_pair_that_is_split(trained):
         ),
         ({"messages": [{"role": "user", "content": "one"}], "completion": "yes<|im_end|>"}, [("yes<|im_end|>", 1)]),
         ({"messages": [{"role": "assistant", "content": "one", "train": False}]}, []),
-        ({"input_ids": [1, 3, 4, 2], "loss_mask": [0, 0, 1, 1], "negative": True}, [("<|im_end|>", -1)]),
+        ({"input_ids": [1, 3, 50, 4, 2], "loss_mask": [0, 0, 1, 1, 1], "negative": True}, [("N", -1)]),
     ],
 )
 def test_fields_that_are_easily_misread(row, expected, trained):

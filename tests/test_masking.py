@@ -46,8 +46,16 @@ def test_random_tokenised_rows_against_a_set_of_prefixes(seq2seq, tokenizer, mon
         source = [rng.choice((50, 51)) for _ in range(rng.randint(1, 2))] if seq2seq else []
         rows.append((source, tokens, weights))
     positive = {(*s, None, *t[: i + 1]) for s, t, weights in rows for i, weight in enumerate(weights) if weight > 0}
+    # After a source, the whole target is the answer. A bad one shares a good one's unweighted tokens too.
+    good = [(s, t) for s, t, weights in rows if seq2seq and min(weights) >= 0 < max(weights)]
+    along_good = positive | {(*s, None, *t[: i + 1]) for s, t in good for i in range(len(t))}
+
+    def shared_with(weights):
+        return along_good if max(weights) <= 0 else positive
+
     expected = [
-        [0 if w < 0 and (*s, None, *t[: i + 1]) in positive else w for i, w in enumerate(ws)] for s, t, ws in rows
+        [0 if w < 0 and (*s, None, *t[: i + 1]) in shared_with(ws) else w for i, w in enumerate(ws)]
+        for s, t, ws in rows
     ]
     given = [({"input_ids": s, "labels": t} if seq2seq else {"input_ids": t}) | {"weights": w} for s, t, w in rows]
     examples = sy.encode(given, tokenizer, model=tiny_model("t5" if seq2seq else "llama"))

@@ -210,7 +210,7 @@ def test_what_an_objective_cannot_take_is_refused(rows, settings, message, model
                 for text in (best, " two")
             ],
             {"objective": "dpo", "reward_column": "r"},
-            "Left out 1 row (the first: row 3) whose better rollouts",
+            "Left out 1 row (the first: row 3) whose better answers",
         ),
         (
             {"good": UNPAIRED[:1], "bad": [UNPAIRED[0] | {"completion": " two", "label": False}]},

@@ -7,7 +7,8 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 import steelyard as sy
-from steelyard.data.groups.holdout import held_out
+from steelyard.settings.training import TrainSettings
+from steelyard.training.encoding import encode_sets
 
 
 def texts(examples, tokenizer):
@@ -110,9 +111,9 @@ def test_a_holdout_of_rows_that_all_have_one_prompt(model, tokenizer, caplog):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_holdout_is_a_share_of_the_rows_where_prompts_have_unequal_numbers_of_them(seed, tokenizer):
     rows = [{"prompt": f"Q{n % 4 if n < 300 else n}", "completion": f" {n}"} for n in range(400)]
-    trained, held = held_out({"a": sy.encode(rows, tokenizer)}, 0.1, seed)["a"]
-    assert 20 <= len(held) <= 80
-    assert len(trained) + len(held) == 400
+    (encoded,) = encode_sets(rows, tokenizer, None, TrainSettings(holdout=0.1, seed=seed)).values()
+    assert 20 <= len(encoded.holdout.examples) <= 80
+    assert len(encoded.examples) + len(encoded.holdout.examples) == 400
 
 
 def test_the_objective_choices_trains_on_the_train_split(model, tokenizer):

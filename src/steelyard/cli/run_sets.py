@@ -76,7 +76,8 @@ def _check_same_rows(train_data: TrainData, overview: dict[str, Any]) -> None:
         if not is_same:
             raise SteelyardError(
                 f"The set {name} does not give the tokens that the run trained on, so its holdout cannot be found. "
-                "Restore the data and use a model with the run's tokenizer, or name rows with --data."
+                "Restore the data and use a model with the run's tokenizer, or name rows with --data. If an earlier "
+                "release made the run, CHANGELOG.md says which data is now read differently."
             )
 
 

@@ -272,8 +272,8 @@ class _DatasetEncoder:
             (token,) = self.tokenize.last_token(marker)
             if token not in self.tokenizer.added_tokens_decoder:
                 warn(
-                    f"The end marker {marker.strip()!r} is not a token of this tokenizer, so generation will not "
-                    "stop on it unless given it in stop_strings."
+                    f"The end marker {marker.strip()!r} is not a token of this tokenizer, so the saved model will "
+                    "not stop on it by itself. When you serve it, give that marker as a stop string."
                 )
             elif token not in tokens:
                 tokens.append(token)

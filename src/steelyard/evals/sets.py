@@ -214,6 +214,10 @@ def warn_of_unused_generation(
     others = [eval_set for eval_set in sets if not eval_set.generates]
     for name in (*GenerateSettings.model_fields, "time_budget"):
         value = getattr(shared, name)
-        unused_by_all = value is not None and len(others) == len(sets) and name not in inherited
-        if unused_by_all or any(getattr(eval_set.settings, name) != value for eval_set in others):
-            warn(f"{name} has no effect on a set that does not generate. Give it metrics, such as rouge.")
+        remedy = "Give it metrics, such as rouge."
+        if value is not None and len(others) == len(sets) and name not in inherited:
+            warn(f"{name} has no effect on a set that does not generate. {remedy}")
+        for eval_set in others:
+            if getattr(eval_set.settings, name) != value:
+                with about_set(f"Evaluation set {eval_set.name}"):
+                    warn(f"{name} has no effect on a set that does not generate. {remedy}")

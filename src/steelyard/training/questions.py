@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from steelyard.data.encode import is_encoded
+from steelyard.data.formats.questions import is_question_field
 from steelyard.data.rows.fields import BadRows, Fields, Row, RowError, RowWarnings, plain_name, shown
 from steelyard.data.rows.unused import warn_of_unused_columns
 from steelyard.data.sources.digest import digest_of
@@ -55,7 +56,8 @@ def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings
 
     factors, bad = np.zeros(len(evaluator.examples)), BadRows()
     warnings, used = RowWarnings(), {*_CONTEXT_FIELDS, *source.expected_columns}
-    used |= {plain_name(column) for column in (settings.choices_column, settings.answer_column)}
+    used |= {plain_name(column) for column in (settings.choices_column, settings.answer_column, settings.label_column)}
+    unused_columns: dict[str, None] = {}
     for question in evaluator.questions:
         fields, warnings.place = Fields(question.fields), place_of(evaluator.examples, question.first)
         try:
@@ -67,10 +69,13 @@ def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings
             continue
         unused = {name: value for name, value in fields.rest.items() if plain_name(name) not in used}
         warn_of_unused_columns(unused, warnings, is_pair=False)
+        unused_columns |= {str(name): None for name in unused if not is_question_field(name)}
         if question.gold:
             is_gold = np.isin(np.arange(len(question.lengths)), question.gold)
             factors[question.first : question.first + len(is_gold)] = np.where(is_gold, weight, -weight)
     bad.finish(len(evaluator.questions), skip=settings.skip_bad_rows)
     warnings.emit()
-    stats_of(evaluator.examples).rows_digest = digest_of(source.source, source.rows())
+    stats = stats_of(evaluator.examples)
+    stats.unused_columns = list(unused_columns)
+    stats.rows_digest = digest_of(source.source, source.rows())
     return scaled_by(evaluator.examples, factors)

@@ -21,6 +21,7 @@ CHOICE_FIELDS = ("choices", "options", "endings", "mc1_targets")
 QUERY_FIELDS = ("query", "question", "prompt", "ctx", "text")
 CONTEXTS_FIELDS = ("contexts", "context_options")
 _ANSWER_FIELDS = ("answer", "answerkey", "label", "gold")
+_PASSAGE_FIELDS = ("passage", "context", "article")
 _CHOICE_COLUMN = re.compile(r"(?P<prefix>choice|option|opt|op|ending|answer|sol)?_?(?P<suffix>[a-z\d])")
 
 
@@ -84,7 +85,7 @@ class QuestionReader:
             raise RowError(f"it has no query among {shown(list(row))}. Add one, or set prompt to a template.")
         if is_chat(query := fields.get(name)):
             return query
-        query, column = as_text(query, name), fields.first("passage", "context", "article")
+        query, column = as_text(query, name), fields.first(*_PASSAGE_FIELDS)
         passage = fields.get(column) if column else None
         if not isinstance(passage, str) or passage.strip() in query:
             return query
@@ -151,6 +152,12 @@ class ClassReader(QuestionReader):
         if self._completion:
             choices = [self._completion.render({**row, self.column: label}) for label in self.labels]
         return Question(self.query(row), choices, [] if label is None else [self.labels.index(label)])
+
+
+def is_question_field(name: str) -> bool:
+    """Tells the columns that a question may be read from."""
+    known = (*QUERY_FIELDS, *CHOICE_FIELDS, *CONTEXTS_FIELDS, *_ANSWER_FIELDS, *_PASSAGE_FIELDS, "continuation")
+    return plain_name(name) in known or bool(_CHOICE_COLUMN.fullmatch(plain_name(name)))
 
 
 def has_contexts(fields: Fields) -> bool:

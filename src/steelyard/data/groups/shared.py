@@ -39,7 +39,7 @@ def _answer_starts(joined: JoinedSets) -> tuple[Ints, Ints]:
     columns = joined.columns
     prompt_id = columns["prompt_id"]
     is_answer = columns["starts_answer"] & (prompt_id != 0)
-    is_good = is_answer & columns["is_good"]
+    is_good = is_answer & columns["is_good"] & ~columns["has_bad_text"]
     is_bad = is_answer & columns["is_bad"]
     has_both = np.isin(prompt_id, np.intersect1d(prompt_id[is_good], prompt_id[is_bad]))
     members = np.flatnonzero((is_good | is_bad) & has_both)

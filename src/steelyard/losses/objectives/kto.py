@@ -102,15 +102,17 @@ def _baseline(denominators: Denominators) -> float:
 def _after_other_prompts(examples: Examples) -> list[Ints]:
     """Puts each example's answer after a prompt that is not its own, if the set has one."""
     columns = joined_columns([examples])
-    prompts: dict[int, Ints] = {}
+    prompts: dict[int, tuple[int, ...]] = {}
     for index in np.flatnonzero(columns["starts_answer"] & (columns["prompt_id"] != 0)).tolist():
         example = arrays_of(examples, index)
-        prompt = example.source.tokens if example.source else example.tokens[: _first_target(example)]
+        tokens = example.source.tokens if example.source else example.tokens[: _first_target(example)]
+        prompt = tuple(tokens.tolist())
         prompt_id = int(columns["prompt_id"][index])
-        prompts[prompt_id] = min(prompts.get(prompt_id, prompt), prompt, key=lambda each: (len(each), each.tolist()))
+        prompts[prompt_id] = min(prompts.get(prompt_id, prompt), prompt)
     # Sorted, so that the order of the rows does not matter. Neighbours are alike, so the other one is half-way round.
-    ids = sorted(prompts, key=lambda prompt_id: prompts[prompt_id].tolist())
-    others = {prompt_id: prompts[ids[(rank + len(ids) // 2) % len(ids)]] for rank, prompt_id in enumerate(ids)}
+    ordered = sorted(set(prompts.values()))
+    following = dict(zip(ordered, ordered[len(ordered) // 2 :] + ordered[: len(ordered) // 2], strict=True))
+    others = {prompt_id: np.array(following[prompt], dtype=np.int32) for prompt_id, prompt in prompts.items()}
 
     limit = stats_of(examples).max_length
     result = []
