@@ -6,6 +6,7 @@ Blocks are Anthropic's, Gemini's parts, and LLaMA-Factory's `{"type", "value"}`.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from steelyard.data.chat.results import RESULT_ID_KEYS
 from steelyard.data.rows.fields import RowError, RowWarnings, shown
 from steelyard.data.rows.unused import warn_of_unused_keys
 from steelyard.data.rows.values import as_text, unpacked
@@ -126,16 +127,18 @@ def _calls(block: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
 
 
 def _result(block: Mapping[str, Any], warnings: RowWarnings) -> dict[str, Any]:
-    content_keys, id_keys = ("content", "output", "response", "value"), ("tool_use_id", "call_id", "id")
+    content_keys = ("content", "output", "response", "value")
     content = next((block[key] for key in content_keys if block.get(key) is not None), "")
     if isinstance(content, list | tuple) and any(_type_of(part) in ("image", "input_image") for part in content):
         raise RowError("a tool's result holds an image, and Steelyard takes text only. Remove the image.")
     if isinstance(content, list | tuple) and _are_blocks(content):
         content = text_in(content, "a tool's result")
-    message = _without(block, "type", *content_keys, *id_keys) | {"role": "tool", "content": content}
+    message = _without(block, "type", *content_keys, *RESULT_ID_KEYS) | {"role": "tool", "content": content}
     if message.pop("is_error", None):
         warnings.add("A tool result's is_error does not reach the model, which sees only the result's text.")
-    return message | {"tool_call_id": next((block[key] for key in id_keys if block.get(key)), None)}
+    if call_id := next((block[key] for key in RESULT_ID_KEYS if block.get(key)), None):
+        message["tool_call_id"] = call_id
+    return message
 
 
 def _typed(part: Any) -> Any:

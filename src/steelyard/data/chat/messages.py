@@ -3,9 +3,11 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 from steelyard.data.chat.blocks import as_openai_messages
+from steelyard.data.chat.results import call_order
 from steelyard.data.rows.fields import Fields, RowError, RowWarnings, shown
 from steelyard.data.rows.unused import check_media, warn_of_unused_keys
 from steelyard.data.rows.values import as_answer, as_list, as_text, as_weight, unpacked
@@ -22,6 +24,11 @@ _ROLES = {
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ARGUMENT_FIELDS = ("arguments", "input", "args", "parameters")
 _DETAIL_FIELDS = ("train_detail", "training_detail")
+# A tool to try a template with.
+TRIAL_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "e", "parameters": {"type": "object", "properties": {}, "required": []}},
+}
 
 
 @dataclass(slots=True)
@@ -51,11 +58,18 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """All that a chat template is given."""
+    """All that a chat template is given.
+
+    Tools' results are put in the order of their calls here and not when they are read, since a row may have the calls
+    and the results in different columns, and its `loss_mask` counts messages in the file's order.
+    """
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "messages", _with_results_in_order(self.messages))
 
     def with_messages(self, messages: list[Message]) -> "Conversation":
         return Conversation(messages, self.tools, self.template_kwargs)
@@ -140,6 +154,19 @@ def parse_tools(value: Any) -> list[dict[str, Any]] | None:
     return [schema for tool in tools for schema in _tool_schemas(tool)] or None
 
 
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Sorts each run of results by the calls of the assistant's messages just before it."""
+    ordered: list[Message] = []
+    calls: list[dict[str, Any]] = []
+    for role, group in groupby(messages, key=lambda message: message.role):
+        run = list(group)
+        if role == "tool" and len(run) > 1:
+            run = [run[index] for index in call_order(calls, [message.extras for message in run])]
+        calls = [call for message in run for call in message.calls]
+        ordered += run
+    return ordered
+
+
 def _tool_schemas(tool: Mapping[str, Any]) -> list[dict[str, Any]]:
     if "function" in tool:
         return [dict(tool)]
@@ -219,4 +246,7 @@ def _parse_call(call: Any, name: str, warnings: RowWarnings) -> tuple[dict[str, 
     parsed = {"name": as_text(fields.take("name"), f"{name}.name"), "arguments": dict(arguments)}
     weight = take_marks(fields, "message", f"{name}.").signed_weight(1.0)
     warn_of_unused_keys(fields.rest, "tool call", warnings)
-    return {"type": "function", "function": parsed} | ({"id": call["id"]} if call.get("id") else {}), weight
+    result = {"type": "function", "function": parsed}
+    if call_id := call.get("call_id") or call.get("id"):  # where a call has both, its result names the first
+        result["id"] = call_id
+    return result, weight
