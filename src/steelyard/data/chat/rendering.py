@@ -3,15 +3,17 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from steelyard.data.chat.anchors import DIALECTS, Anchor, Dialect, SentinelChat, plain
-from steelyard.data.chat.messages import Conversation, Message
+from steelyard.data.chat.messages import TRIAL_TOOL, Conversation, Message, call_of, message_of
 from steelyard.data.rows.fields import RowError, RowWarnings
 from steelyard.data.rows.values import as_text
 from steelyard.errors import SteelyardError, first_line
@@ -20,6 +22,8 @@ from steelyard.settings.hints import spelled
 _CACHED_FRAMES = 256
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _REMEDY = "Fix the row, or supply another template with chat_template."
+_QUOTED_DEVELOPER = re.compile(r"""["']developer\\?["']""")
+_TOOLS_TEMPLATE = "examples/tools/tools.jinja from Steelyard's repository"
 
 
 def template_text(setting: str | None) -> str | None:
@@ -63,6 +67,11 @@ class Renderer:
 
     def __call__(self, messages: list[dict[str, Any]], tools: Any, *, prompt: bool = False) -> str:
         """Renders a chat. With `prompt`, the text goes on to where the assistant would begin."""
+        if any(message["role"] == "developer" for message in messages) and not self._has_developer_role:
+            messages = [_developer_as_system(message) for message in messages]
+        return self._apply(messages, tools, prompt)
+
+    def _apply(self, messages: list[dict[str, Any]], tools: Any, prompt: bool) -> str:
         if not self.available:
             raise SteelyardError(
                 "The data holds chats, but the tokenizer has no chat template. Use the model's chat variant, or "
@@ -78,6 +87,41 @@ class Renderer:
             raise SteelyardError(f"The chat template is not valid Jinja, line {error.lineno}: {error}") from None
         except Exception as error:  # a template is a program, and may fail in any way
             raise RowError(f"the chat template refuses it ({first_line(error)[:200]}). {_REMEDY}") from None
+
+    @cached_property
+    def _has_developer_role(self) -> bool:
+        """A template that prints any role it is given does not count, since its model has never seen this one."""
+        if not _QUOTED_DEVELOPER.search(self.source):
+            return False
+        messages = [message_of("developer", "Qzinstruction"), message_of("user", "a")]
+        for dialect in DIALECTS:
+            with suppress(RowError):
+                if "Qzinstruction" in self._apply(plain(messages, dialect), None, prompt=False):
+                    return True
+        return False
+
+    @cached_property
+    def _lacks_tool_calls(self) -> bool:
+        """Whether the template writes a plain reply, but a call in no dialect."""
+        question = message_of("user", "a")
+        calling = Message("assistant", [], 1.0, [call_of("f", {"x": "y"})])
+        return self._takes([question, message_of("assistant", "b")]) and not self._takes([question, calling])
+
+    def _takes(self, messages: list[Message]) -> bool:
+        for dialect in DIALECTS:
+            with suppress(RowError):
+                self._in_dialect(messages, [TRIAL_TOOL], dialect)
+                return True
+        return False
+
+    def _no_tool_calls_error(self) -> RowError:
+        problem = "this model's chat template has no tool calls, so it leaves out the tool calls of any chat."
+        if "<|im_start|>" in self.source and "<|im_end|>" in self.source:
+            return RowError(f"{problem} Set chat_template to one that has them, such as {_TOOLS_TEMPLATE}.")
+        return RowError(
+            f"{problem} Set chat_template to one that has them, such as a copy of {_TOOLS_TEMPLATE}, with this "
+            "model's turn markers in place of <|im_start|> and <|im_end|>."
+        )
 
     def _dated(self, tools: Any) -> str:
         """Returns the template with the date written in, since transformers lets no function be passed to one."""
@@ -98,6 +142,8 @@ class Renderer:
             lossy.append(rendering)
         if lossy:
             return lossy[0]
+        if any(message.calls or message.role == "tool" for message in messages) and self._lacks_tool_calls:
+            raise self._no_tool_calls_error()
         raise errors[0]
 
     def _in_dialect(self, messages: Sequence[Message], tools: Any, dialect: Dialect) -> Rendering:
@@ -125,6 +171,10 @@ class Renderer:
                 if arguments and (printed := repr(arguments)) in text and not any(printed in each for each in quoted):
                     raise RowError(f"the chat template prints a tool's arguments as Python. {_REMEDY}")
         return Rendering(text, sentinels, found, lost)
+
+
+def _developer_as_system(message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"role": "system"} if message["role"] == "developer" else message
 
 
 def lost_weighted_text(rendering: Rendering, messages: Sequence[Message]) -> list[Anchor]:
