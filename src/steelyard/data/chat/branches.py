@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import groupby
 
 from steelyard.data.chat.anchors import CLOSES_REASONING, OPENS_REASONING, Anchor, Dialect, plain
-from steelyard.data.chat.messages import Conversation, Message, as_context, call_of, in_every_field, message_of
+from steelyard.data.chat.messages import TRIAL_TOOL, Conversation, Message, as_context, call_of, in_every_field, message_of
 from steelyard.data.chat.rendering import Rendering, lost_weighted_text, warn_of_lost_text
 from steelyard.data.chat.turns import TurnFinder
 from steelyard.data.rows.fields import RowError, RowWarnings
@@ -148,9 +148,11 @@ class Brancher:
         if opened and first.is_reasoning:
             opening = ""
         elif opened and not reasoning:  # the turn has to close what the prompt opens
-            closer = re.search(rf"(?:{CLOSES_REASONING})\s*", template_tags)
-            opening = (closer[0] if closer else _closer_of(opened[1], opened[2])) + opening
+            written = re.search(rf"(?:{CLOSES_REASONING})\s*", template_tags)
+            closer = written[0] if written else _closer_of(opened[1], opened[2])
+            opening = closer + _after_closer(closer, opening)
         if reasoning:
+            opening = _after_closer(reasoning[-1].text, opening)
             rendering.lost = [anchor for anchor in rendering.lost if anchor not in lost]
         added = [*reasoning, syntax_piece(opening, 1.0 if first.kind == "call" else first.pieces[0].weight)]
         rest = slice_pieces(answer, first.start - len(text_of(context)), len(rendering.text))
@@ -215,11 +217,10 @@ def _probe_chats() -> list[Conversation]:
     inline = message_of("assistant", "<think>\nc\n</think>\n\nb")
     calling = Message("assistant", [], 1.0, [call_of("f", {"x": "y"})])
     result = replace(message_of("tool", "d"), extras={"name": "f", "tool_call_id": calling.calls[0]["id"]})
-    tool = {"name": "f", "description": "e", "parameters": {"type": "object", "properties": {}, "required": []}}
     return [
         *(Conversation([question, turn] * 2) for turn in (reply, thinking, inline)),
         Conversation([message_of("system", "s"), question, reply, question, reply]),
-        Conversation([question, calling, result, reply, question, calling], [{"type": "function", "function": tool}]),
+        Conversation([question, calling, result, reply, question, calling], [TRIAL_TOOL]),
     ]
 
 
@@ -233,6 +234,11 @@ def _closer_of(opener: str, space: str) -> str:
     """Returns the tag that ends reasoning. It gets lines of its own if the opening tag is followed by space."""
     tag = "<channel|>" if opener == "<|channel>thought" else f"{opener[0]}/{opener[1:]}"
     return f"\n{tag}\n\n" if space else tag
+
+
+def _after_closer(closer: str, opening: str) -> str:
+    """Drops the line breaks that a message has after its reasoning, if the closing tag brings its own."""
+    return opening.lstrip("\r\n") if closer.endswith("\n") else opening
 
 
 def _with_text(context: Branch, text: str) -> Branch:
