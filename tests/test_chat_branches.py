@@ -1,6 +1,7 @@
 """Chats that become branches: what is trained, in which step, and how a long one is cut."""
 
 import json
+import random
 import re
 import shutil
 
@@ -12,8 +13,16 @@ from tiny import assert_same_gradients, dense_loss, gradients, tiny_model
 from tokenizers_made import runs
 
 import steelyard as sy
+from steelyard.data.chat.branches import Brancher
+from steelyard.data.chat.messages import Conversation, parse_messages
+from steelyard.data.chat.rendering import Renderer
+from steelyard.data.chat.turns import TurnFinder
+from steelyard.data.chat.windows import windows
+from steelyard.data.rows.fields import RowWarnings
 from steelyard.data.store.table import meta_of
+from steelyard.data.weights.pieces import text_of
 from steelyard.hf.feeding import TrainItems
+from steelyard.settings.data import DataSettings
 from steelyard.settings.training import TrainSettings
 from steelyard.training.train_data import TrainData
 
@@ -217,3 +226,120 @@ def test_a_window_keeps_a_later_system_message():
     examples = sy.encode([[system("OLD"), *exchange, system("NEW"), *exchange * 6]], tokenizer, max_length=260)
     assert len(examples) > 1
     assert all(re.search(r"(?s)OLD.*NEW", tokenizer.decode(example.tokens)) for example in examples[1:])
+
+
+@pytest.fixture
+def rendered(monkeypatch):
+    """The number of messages in each chat that a template is given."""
+    counts = []
+    render = Renderer.__call__
+
+    def counting(self, messages, *arguments, **options):
+        counts.append(len(messages))
+        return render(self, messages, *arguments, **options)
+
+    monkeypatch.setattr(Renderer, "__call__", counting)
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("template", "output"),
+    [("qwen3", "6"), ("gptoss", "6"), ("glm4moe", "6"), ("deepseekv3", "6"), ("qwen2_5", "6"), ("qwen3_coder", "")],
+)
+def test_the_messages_rendered_grow_in_proportion_to_a_trace(template, output, rendered):
+    def cost(steps):
+        calls = [m for n in range(steps) for m in (reply("", output and f"R{n}.", [call(day=n)]), result(output))]
+        rendered.clear()
+        assert len(sy.encode([[user("TASK"), *calls[:-1]]], tokenizer_under(template))) <= 2
+        return sum(rendered)
+
+    assert cost(160) < 5 * cost(40)  # to render the history for each turn would make that about 15
+
+
+def varied_trace(seed):
+    """Has several requests, and turns with and without reasoning, text and weights."""
+    draw = random.Random(seed)
+    messages = [system("POLICY"), user("TASK")]
+    for n in range(45):
+        reasoning = f"R{n}." if seed % 2 == 0 or n > 30 else None
+        if n in (24, 36):
+            messages += [reply(f"A{n}", reasoning), user(f"Q{n}", weight=0.25)]
+        else:
+            weight = draw.choice([1, 1, 1, 2, 0, -1])
+            messages += [reply(draw.choice(["", " Wait "]), reasoning, [call(day=n)], weight=weight), result(f"{n}!")]
+    return {"messages": [*messages, reply("Done")], "tools": TOOLS}
+
+
+@pytest.mark.parametrize(
+    ("template", "seed"), [("qwen3", 0), ("qwen2_5", 0), ("gptoss", 2), ("glm4moe", 1), ("gemma4", 2), ("qwen3_6", 3)]
+)
+def test_excerpts_give_what_the_whole_history_gives(template, seed, rendered, monkeypatch, caplog):
+    def encoded():
+        rendered.clear()
+        caplog.clear()
+        examples = sy.encode([varied_trace(seed)], tokenizer_under(template), prompt_weight=0.5, reasoning_weight=0.2)
+        return list(examples), sorted(caplog.messages)
+
+    with_excerpts = encoded()
+    long_renderings = sum(count > 24 for count in rendered)
+    monkeypatch.setattr(Renderer, "counts_messages", True)
+    assert with_excerpts == encoded()
+    assert long_renderings < sum(count > 24 for count in rendered)
+
+
+@pytest.mark.parametrize(
+    ("shows_reasoning", "header"),
+    [
+        ("loop.revindex < 40", ""),
+        ("true", "{{ loop.index }}"),
+        ("true", "{{ 'late' if loop.index > 41 }}"),
+        ("messages | length % 43", ""),
+        ("messages | length != 43", ""),
+        ("loop.revindex < 20 or messages[-1].role != 'tool'", ""),
+    ],
+)
+def test_a_template_that_looks_far_back_still_trains_each_turn_after_its_own_context(shows_reasoning, header):
+    template = (
+        "{% for m in messages %}<{{ m.role }}>{% if m.role == 'user' %}HEADER{% endif %}"
+        # The first turn loses its reasoning at once, which keeps the chat from being rendered just once.
+        "{% if m.thinking and (loop.last or (loop.index > 2 and (SHOWS))) %}<think>{{ m.thinking }}</think>{% endif %}"
+        "{{ m.content }}</end>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    template = template.replace("SHOWS", shows_reasoning).replace("HEADER", header)
+    messages = [m for n in range(34) for m in (user(f"Q{n}"), reply("A", thinking=f"R{n}"))]
+    messages[46] = result("6")
+    tokenizer = tokenizer_under("qwen3")
+    brancher = Brancher(TurnFinder(Renderer(tokenizer, template, None, {}), DataSettings()))
+    turns = []
+    for branch in brancher.branches(Conversation(parse_messages(messages, "m", RowWarnings())), RowWarnings()):
+        turns += [text_of(branch[: index + 1]) for index, piece in enumerate(branch) if piece.role == "end"]
+    options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
+    prompts = [tokenizer.apply_chat_template(messages[: 2 * n + 1], **options) for n in range(34)]
+    assert turns == [f"{prompt}<think>R{n}</think>A</end>" for n, prompt in enumerate(prompts)]
+
+
+@pytest.mark.parametrize(("row", "limit"), [(trace(150, "6"), 12_000), (varied_trace(0), 3000)])
+def test_windows_are_the_same_if_only_some_turns_are_measured(row, limit, rendered):
+    brancher = Brancher(TurnFinder(Renderer(tokenizer_under("qwen3"), None, None, {}), DataSettings()))
+    chat = Conversation(parse_messages(row["messages"], "messages", RowWarnings()))
+
+    def length_of(window):
+        return len(text_of(brancher.last_turn(window, RowWarnings())))
+
+    def lengths_of(window):
+        return ((index, len(text_of(pieces))) for index, pieces in brancher.last_turns(window))
+
+    expected = windows(chat, length_of, limit, RowWarnings())
+    cost = sum(rendered)
+    rendered.clear()
+    assert len(expected) > 1
+    assert windows(chat, length_of, limit, RowWarnings(), lengths_of) == expected
+    if len(chat.messages) > 300:
+        assert sum(rendered) < cost * 2 / 3
+
+
+def test_a_long_trace_whose_text_is_written_after_its_results():
+    steps = [m for n in range(15) for m in (reply("", f"R{n}", [call(day=n)]), result("6"))]
+    aside = [reply("Aside", "R", [call(day=15)], weight=0), result("6")]
+    text = "".join(run for branch in trained([user("Q"), *steps, *aside], "gemma4") for run, _ in branch)
+    assert re.findall(r"day:(\d+)", text) == [str(n) for n in range(15)]

@@ -13,9 +13,10 @@ from functools import cached_property
 from itertools import groupby
 
 from steelyard.data.chat.anchors import CLOSES_REASONING, OPENS_REASONING, Anchor, Dialect, plain
-from steelyard.data.chat.messages import TRIAL_TOOL, Conversation, Message, as_context, call_of, in_every_field, message_of
+from steelyard.data.chat.messages import TRIAL_TOOL, Conversation, Message, call_of, in_every_field, message_of
 from steelyard.data.chat.rendering import Rendering, lost_weighted_text, warn_of_lost_text
-from steelyard.data.chat.turns import TurnFinder
+from steelyard.data.chat.turn_by_turn import TurnByTurn
+from steelyard.data.chat.turns import SHORT_HISTORY, TurnFinder
 from steelyard.data.rows.fields import RowError, RowWarnings
 from steelyard.data.weights.marks import scaled
 from steelyard.data.weights.pieces import Piece, slice_pieces, split_at_answer, syntax_piece, text_of
@@ -67,43 +68,27 @@ class Brancher:
         warn_of_lost_text(rendering, chat, warnings)
         return pieces
 
+    def last_turns(self, chat: Conversation) -> Iterator[tuple[int, Branch]]:
+        """Yields the index and `last_turn` of trained turns. One is left out only if the next begins with its text."""
+        return self._builder(chat, RowWarnings()).add_turns()
+
+    def _builder(self, chat: Conversation, warnings: RowWarnings) -> TurnByTurn:
+        use_excerpts = len(chat.messages) > SHORT_HISTORY and not self.render.counts_messages
+        return TurnByTurn(chat, self.last_turn, warnings, use_excerpts=use_excerpts)
+
     def _turn_by_turn(self, chat: Conversation, warnings: RowWarnings) -> list[Branch]:
-        branches: list[Branch] = []
-        for pieces in self._renderings(chat, warnings):
-            earlier = branches[-1][:-1] if branches else []  # without what the template writes after the turn
-            text, done = text_of(pieces), text_of(earlier)
-            if branches and text.startswith(done):
-                branches[-1] = [*earlier, *(slice_pieces(pieces[:-1], len(done), len(text)))]
-                branches[-1].append(pieces[-1]._replace(text=text[len(text_of(branches[-1])) :]))
-            elif not branches or any(piece.weight for piece in pieces):
-                if branches:
-                    branches[-1][-1] = branches[-1][-1]._replace(weight=0.0)  # the next branch has it too
-                branches.append(pieces)
-        return branches
-
-    def _renderings(self, chat: Conversation, warnings: RowWarnings) -> Iterator[Branch]:
-        """Renders the chat as far as each trained turn, and to its end. Each has weight only in what is new."""
-        messages, first = chat.messages, 0
-
-        def as_far_as(stop: int) -> Conversation:
-            return chat.with_messages(as_context(messages[:first]) + messages[first:stop])
-
-        for turn in chat.trained_turns:
+        """Renders the chat as far as each trained turn, and to its end. Each rendering has weight in what is new."""
+        builder = self._builder(chat, warnings)
+        for _ in builder.add_turns():
+            pass
+        if builder.first < len(chat.messages):
+            rest = builder.as_far_as(len(chat.messages), builder.first)
             try:
-                yield self.last_turn(as_far_as(turn + 1), warnings, first)
+                builder.add(self.single(rest, warnings, builder.first))
             except RowError:
-                if turn == chat.trained_turns[-1]:
+                if self.settings.prompt_weight or any(message.weight for message in rest.messages):
                     raise
-                continue  # the template takes no chat that ends here, so the next rendering trains this turn
-            first = turn + 1
-        if first < len(messages):
-            rest = as_far_as(len(messages))
-            has_weight = self.settings.prompt_weight or any(message.weight for message in rest.messages)
-            try:
-                yield self.single(rest, warnings, first)
-            except RowError:
-                if has_weight:
-                    raise
+        return builder.branches
 
     def _after_prompt(
         self, rendering: Rendering, chat: Conversation, first: Anchor, pieces: Branch, warnings: RowWarnings

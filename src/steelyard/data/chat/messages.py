@@ -15,11 +15,12 @@ from steelyard.data.weights.marks import UNTRAINED_NEGATIVE, parse_pieces, scale
 from steelyard.data.weights.pieces import Piece, text_of
 from steelyard.data.weights.spans import with_spans, with_train_detail
 
+SYSTEM_ROLES = ("system", "developer")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
-    **{role: role for role in ("system", "developer")},
+    **{role: role for role in SYSTEM_ROLES},
 }
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ARGUMENT_FIELDS = ("arguments", "input", "args", "parameters")
@@ -156,6 +157,8 @@ def parse_tools(value: Any) -> list[dict[str, Any]] | None:
 
 def _with_results_in_order(messages: list[Message]) -> list[Message]:
     """Sorts each run of results by the calls of the assistant's messages just before it."""
+    if [message.role for message in messages].count("tool") < 2:
+        return messages
     ordered: list[Message] = []
     calls: list[dict[str, Any]] = []
     for role, group in groupby(messages, key=lambda message: message.role):

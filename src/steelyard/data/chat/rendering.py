@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
+from jinja2 import Environment, TemplateSyntaxError
 
 from steelyard.data.chat.anchors import DIALECTS, Anchor, Dialect, SentinelChat, plain
 from steelyard.data.chat.messages import TRIAL_TOOL, Conversation, Message, call_of, message_of
@@ -20,6 +20,7 @@ from steelyard.errors import SteelyardError, first_line
 from steelyard.settings.hints import spelled
 
 _CACHED_FRAMES = 256
+_CACHED_TEMPLATES = 16
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _REMEDY = "Fix the row, or supply another template with chat_template."
 _QUOTED_DEVELOPER = re.compile(r"""["']developer\\?["']""")
@@ -64,6 +65,14 @@ class Renderer:
     @property
     def available(self) -> bool:
         return bool(self.template or getattr(self.tokenizer, "chat_template", None))
+
+    @property
+    def counts_messages(self) -> bool:
+        """Whether the template may treat a turn differently for its number, as one with a periodic reminder does."""
+        templates = self.template or getattr(self.tokenizer, "chat_template", None) or ""
+        if isinstance(templates, dict):
+            return any(map(_singles_out_numbers, templates.values()))
+        return _singles_out_numbers(templates)
 
     def __call__(self, messages: list[dict[str, Any]], tools: Any, *, prompt: bool = False) -> str:
         """Renders a chat. With `prompt`, the text goes on to where the assistant would begin."""
@@ -171,6 +180,23 @@ class Renderer:
                 if arguments and (printed := repr(arguments)) in text and not any(printed in each for each in quoted):
                     raise RowError(f"the chat template prints a tool's arguments as Python. {_REMEDY}")
         return Rendering(text, sentinels, found, lost)
+
+
+@lru_cache(_CACHED_TEMPLATES)
+def _singles_out_numbers(template: str) -> bool:
+    """Looks for a remainder or a test for one number. Up to 2, these only check that the roles alternate."""
+    try:
+        tokens = [(kind, text) for _, kind, text in Environment().lex(template) if kind != "whitespace"]
+    except TemplateSyntaxError:
+        return True
+    for (_, operand), token, (kind, text) in zip(tokens, tokens[1:], tokens[2:], strict=False):
+        if operand == "year":  # one of Mistral's templates looks for leap years
+            continue
+        if token == ("name", "divisibleby") or (token == ("operator", "%") and text != "2"):
+            return True
+        if token in (("operator", "=="), ("operator", "!=")) and kind == "integer" and text not in ("0", "1", "2"):
+            return True
+    return False
 
 
 def _developer_as_system(message: dict[str, Any]) -> dict[str, Any]:

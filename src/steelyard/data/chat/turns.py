@@ -26,6 +26,7 @@ _UNIT = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
 _CLOSING_TAGS = re.compile(rf"(?:\s*(?:{TAG})){{1,4}}\Z")
 _LAST_TAG = re.compile(rf"(?:{TAG})\Z")
 _CACHED_GAPS, _LONGEST_MARKER = 10_000, 200
+SHORT_HISTORY = 24  # messages, which cost little more to render than an excerpt of them
 
 
 class TurnFinder:
@@ -131,6 +132,7 @@ class TurnFinder:
         if key not in self._cuts:
             cut, earlier = len(gap), rendering.sentinels.messages[: first.message]
             with suppress(RowError):
+                earlier = self._excerpt_with_header(rendering, earlier, tools, before, gap) or earlier
                 prompted = self.render(earlier, tools, prompt=True)
                 header = rendering.sentinels.after(before, prompted)
                 if header is not None and first.kind == "call":
@@ -143,6 +145,28 @@ class TurnFinder:
                         cut = len(header)
             self._cache_cut(key, cut)
         return origin + self._cuts[key]
+
+    def _excerpt_with_header(
+        self, rendering: Rendering, earlier: list[dict[str, Any]], tools: Any, before: Anchor | None, gap: str
+    ) -> list[dict[str, Any]] | None:
+        """Returns the opening and the last exchanges of a long history, if their prompt ends as `gap` begins.
+
+        A gap that holds a call's id or arguments is new at each turn, so the whole history would take quadratic time.
+        """
+        if len(earlier) <= SHORT_HISTORY or self.render.counts_messages:
+            return None
+        if before is None or before.message >= len(earlier):  # Gemma 4 writes a turn's text after its calls' results
+            return None
+        replies = (index for index in reversed(range(before.message)) if earlier[index]["role"] == "assistant")
+        start = next(replies, None)
+        if start is None:
+            return None
+        excerpt = [*takewhile(lambda message: message["role"] != "assistant", earlier), *earlier[start:]]
+        with suppress(RowError):
+            header = rendering.sentinels.after(before, self.render(excerpt, tools, prompt=True))
+            if header is not None and gap.startswith(header):
+                return excerpt
+        return None
 
     def _tail_length(self, rendering: Rendering, tools: Any, last: Anchor, limit: int) -> int:
         """Counts the characters from a turn's `last` anchor through its end marker, up to position `limit`."""

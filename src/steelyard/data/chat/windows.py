@@ -1,16 +1,15 @@
 """Cuts a chat that is too long at the borders of its turns. Each window keeps the system prompt and the tools."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
 
-from steelyard.data.chat.messages import Conversation, Message, as_context
+from steelyard.data.chat.messages import SYSTEM_ROLES, Conversation, Message, as_context
 from steelyard.data.rows.fields import RowWarnings
 from steelyard.data.weights.pieces import slice_pieces
 
-_SYSTEM_ROLES = ("system", "developer")
 _MOST_CHARACTERS_PER_TOKEN, _LENGTHS_TRIED = 32, 128
 
 
@@ -20,20 +19,26 @@ def has_borders(chat: Conversation) -> bool:
 
 
 def windows(
-    chat: Conversation, length_of: Callable[[Conversation], int], limit: int, warnings: RowWarnings
+    chat: Conversation,
+    length_of: Callable[[Conversation], int],
+    limit: int,
+    warnings: RowWarnings,
+    lengths_of: Callable[[Conversation], Iterable[tuple[int, int]]] | None = None,
 ) -> list[Conversation]:
     """Returns chats that together train each turn once. One is still too long if its turn cannot be made to fit.
 
     Args:
         length_of: Counts the tokens of a chat's last turn and its context.
+        lengths_of: Yields the index and that count for a chat's trained turns. It may leave out a turn that is no
+            longer than the next one that it yields, which spares a rendering of the window for each turn.
     """
     messages, turns = chat.messages, chat.trained_turns
-    system = list(takewhile(lambda message: message.role in _SYSTEM_ROLES, messages))
+    system = list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
 
     def window(start: int, first_trained: int, last: int) -> Conversation:
         # An agent's steps make no sense without the request that they serve.
         requests = [i for i in range(start) if messages[i].role == "user" and messages[start].role != "user"]
-        kept = [m for i, m in enumerate(messages[:start]) if m.role in _SYSTEM_ROLES or i in requests[-1:]]
+        kept = [m for i, m in enumerate(messages[:start]) if m.role in SYSTEM_ROLES or i in requests[-1:]]
         context = as_context([*kept, *messages[start:first_trained]])
         return chat.with_messages(context + messages[first_trained : last + 1])
 
@@ -59,14 +64,34 @@ def windows(
             start = earliest(starts, turn, (least + limit) / 2 if result else limit)
         return start
 
+    def lengths_after(start: int, first: int) -> Iterable[tuple[int, int]]:
+        if lengths_of is None:
+            return ((turn, length(start, turn)) for turn in turns if turn > first)
+        rest = window(start, first, turns[-1])
+        shift = turns[-1] + 1 - len(rest.messages)
+        return ((index + shift, tokens) for index, tokens in lengths_of(rest))
+
+    def last_that_fits(start: int, first: int) -> int:
+        """Returns the turn before the first that is too long for the window."""
+        last = first
+        if first == turns[-1]:
+            return last
+        for measured, tokens in lengths_after(start, first):
+            if tokens > limit:
+                skipped = [turn for turn in turns if last < turn < measured]
+                fitting = bisect_left(skipped, True, key=lambda turn: length(start, turn) > limit)
+                return [last, *skipped][fitting]
+            last = measured
+        return last
+
     result: list[Conversation] = []
-    start, first = None, 0
+    done = -1
     for turn in turns:
-        if start is not None and length(start, turn) <= limit:
-            result[-1] = window(start, first, turn)
-        elif (start := start_for(turn)) is not None:
-            first = turn
-            result.append(window(start, turn, turn))
+        if turn <= done:
+            continue
+        if (start := start_for(turn)) is not None:
+            done = last_that_fits(start, turn)
+            result.append(window(start, turn, done))
         else:
             least = window(starts_before(turn)[-1], turn, turn)
             candidates = (_shortened(each, length_of, limit, warnings) for each in (least, window(turn, turn, turn)))
@@ -97,7 +122,7 @@ def _shortened(
 
 def _capped(message: Message, characters: int) -> Message:
     length = len(message.text)
-    if message.role in _SYSTEM_ROLES or length <= characters:
+    if message.role in SYSTEM_ROLES or length <= characters:
         return message
     start = 0 if message.role == "tool" else length - characters  # a question tends to stand at the end
     return replace(message, pieces=slice_pieces(message.pieces, start, start + characters))
