@@ -3,23 +3,28 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
+from jinja2 import Environment, TemplateSyntaxError
 
 from steelyard.data.chat.anchors import DIALECTS, Anchor, Dialect, SentinelChat, plain
-from steelyard.data.chat.messages import Conversation, Message
+from steelyard.data.chat.messages import TRIAL_TOOL, Conversation, Message, call_of, message_of
 from steelyard.data.rows.fields import RowError, RowWarnings
 from steelyard.data.rows.values import as_text
 from steelyard.errors import SteelyardError, first_line
 from steelyard.settings.hints import spelled
 
 _CACHED_FRAMES = 256
+_CACHED_TEMPLATES = 16
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _REMEDY = "Fix the row, or supply another template with chat_template."
+_QUOTED_DEVELOPER = re.compile(r"""["']developer\\?["']""")
+_TOOLS_TEMPLATE = "examples/tools/tools.jinja from Steelyard's repository"
 
 
 def template_text(setting: str | None) -> str | None:
@@ -61,8 +66,21 @@ class Renderer:
     def available(self) -> bool:
         return bool(self.template or getattr(self.tokenizer, "chat_template", None))
 
+    @property
+    def counts_messages(self) -> bool:
+        """Whether the template may treat a turn differently for its number, as one with a periodic reminder does."""
+        templates = self.template or getattr(self.tokenizer, "chat_template", None) or ""
+        if isinstance(templates, dict):
+            return any(map(_singles_out_numbers, templates.values()))
+        return _singles_out_numbers(templates)
+
     def __call__(self, messages: list[dict[str, Any]], tools: Any, *, prompt: bool = False) -> str:
         """Renders a chat. With `prompt`, the text goes on to where the assistant would begin."""
+        if any(message["role"] == "developer" for message in messages) and not self._has_developer_role:
+            messages = [_developer_as_system(message) for message in messages]
+        return self._apply(messages, tools, prompt)
+
+    def _apply(self, messages: list[dict[str, Any]], tools: Any, prompt: bool) -> str:
         if not self.available:
             raise SteelyardError(
                 "The data holds chats, but the tokenizer has no chat template. Use the model's chat variant, or "
@@ -78,6 +96,41 @@ class Renderer:
             raise SteelyardError(f"The chat template is not valid Jinja, line {error.lineno}: {error}") from None
         except Exception as error:  # a template is a program, and may fail in any way
             raise RowError(f"the chat template refuses it ({first_line(error)[:200]}). {_REMEDY}") from None
+
+    @cached_property
+    def _has_developer_role(self) -> bool:
+        """A template that prints any role it is given does not count, since its model has never seen this one."""
+        if not _QUOTED_DEVELOPER.search(self.source):
+            return False
+        messages = [message_of("developer", "Qzinstruction"), message_of("user", "a")]
+        for dialect in DIALECTS:
+            with suppress(RowError):
+                if "Qzinstruction" in self._apply(plain(messages, dialect), None, prompt=False):
+                    return True
+        return False
+
+    @cached_property
+    def _lacks_tool_calls(self) -> bool:
+        """Whether the template writes a plain reply, but a call in no dialect."""
+        question = message_of("user", "a")
+        calling = Message("assistant", [], 1.0, [call_of("f", {"x": "y"})])
+        return self._takes([question, message_of("assistant", "b")]) and not self._takes([question, calling])
+
+    def _takes(self, messages: list[Message]) -> bool:
+        for dialect in DIALECTS:
+            with suppress(RowError):
+                self._in_dialect(messages, [TRIAL_TOOL], dialect)
+                return True
+        return False
+
+    def _no_tool_calls_error(self) -> RowError:
+        problem = "this model's chat template has no tool calls, so it leaves out the tool calls of any chat."
+        if "<|im_start|>" in self.source and "<|im_end|>" in self.source:
+            return RowError(f"{problem} Set chat_template to one that has them, such as {_TOOLS_TEMPLATE}.")
+        return RowError(
+            f"{problem} Set chat_template to one that has them, such as a copy of {_TOOLS_TEMPLATE}, with this "
+            "model's turn markers in place of <|im_start|> and <|im_end|>."
+        )
 
     def _dated(self, tools: Any) -> str:
         """Returns the template with the date written in, since transformers lets no function be passed to one."""
@@ -98,6 +151,8 @@ class Renderer:
             lossy.append(rendering)
         if lossy:
             return lossy[0]
+        if any(message.calls or message.role == "tool" for message in messages) and self._lacks_tool_calls:
+            raise self._no_tool_calls_error()
         raise errors[0]
 
     def _in_dialect(self, messages: Sequence[Message], tools: Any, dialect: Dialect) -> Rendering:
@@ -125,6 +180,27 @@ class Renderer:
                 if arguments and (printed := repr(arguments)) in text and not any(printed in each for each in quoted):
                     raise RowError(f"the chat template prints a tool's arguments as Python. {_REMEDY}")
         return Rendering(text, sentinels, found, lost)
+
+
+@lru_cache(_CACHED_TEMPLATES)
+def _singles_out_numbers(template: str) -> bool:
+    """Looks for a remainder or a test for one number. Up to 2, these only check that the roles alternate."""
+    try:
+        tokens = [(kind, text) for _, kind, text in Environment().lex(template) if kind != "whitespace"]
+    except TemplateSyntaxError:
+        return True
+    for (_, operand), token, (kind, text) in zip(tokens, tokens[1:], tokens[2:], strict=False):
+        if operand == "year":  # one of Mistral's templates looks for leap years
+            continue
+        if token == ("name", "divisibleby") or (token == ("operator", "%") and text != "2"):
+            return True
+        if token in (("operator", "=="), ("operator", "!=")) and kind == "integer" and text not in ("0", "1", "2"):
+            return True
+    return False
+
+
+def _developer_as_system(message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"role": "system"} if message["role"] == "developer" else message
 
 
 def lost_weighted_text(rendering: Rendering, messages: Sequence[Message]) -> list[Anchor]:
