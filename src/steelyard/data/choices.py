@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from steelyard.data.chat.messages import Message, is_chat, message_of
+from steelyard.data.chat.messages import SYSTEM_ROLES, Message, is_chat, message_of
 from steelyard.data.formats.formatter import Formatter
 from steelyard.data.formats.questions import Question, QuestionReader
 from steelyard.data.formats.spellings import resolve_spellings
@@ -144,8 +144,8 @@ class QuestionEncoder:
         messages, begun = self._split_at_open_turn(formatter.prompt_messages(question.query, "query"))
         chat = formatter.conversation(messages, fields)
         if earlier:  # the system prompt stands once, before the shots
-            system = [message for message in chat.messages if message.role == "system"]
-            chat = chat.with_messages(system + [m for m in [*earlier, *chat.messages] if m.role != "system"])
+            system = [message for message in chat.messages if message.role in SYSTEM_ROLES]
+            chat = chat.with_messages(system + [m for m in [*earlier, *chat.messages] if m.role not in SYSTEM_ROLES])
         replies = [formatter.chat.reply(self._continued(begun, choice), chat) for choice in question.choices]
         begun = os.path.commonprefix([formatter.chat.reply(begun.rstrip(), chat), *replies]) if begun else ""
         room = self.limits.tokens

@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -164,7 +164,11 @@ class ChatTemplate:
         def length_of(window: Conversation) -> int:
             return self._length(counted(brancher.last_turn(window, RowWarnings())))
 
-        return windows(chat, length_of, limit, self._warnings)
+        def lengths_of(window: Conversation) -> Iterator[tuple[int, int]]:
+            for index, pieces in brancher.last_turns(window):
+                yield index, self._length(counted(pieces))
+
+        return windows(chat, length_of, limit, self._warnings, lengths_of)
 
     def _is_over(self, limit: int, pieces: Branch) -> bool:
         return len(text_of(pieces).encode()) + _SPARE_TOKENS > limit and self._length(pieces) > limit

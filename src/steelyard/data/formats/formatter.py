@@ -8,6 +8,7 @@ from typing import Any
 
 from steelyard.data.chat.blocks import text_in
 from steelyard.data.chat.messages import (
+    SYSTEM_ROLES,
     Conversation,
     Message,
     as_context,
@@ -114,7 +115,7 @@ class Formatter:
     def conversation(self, messages: list[Message], fields: Fields) -> Conversation:
         """Adds the row's system prompt, history, tools and template arguments to some messages."""
         messages, tools = with_system(messages, fields.take("system")), fields.take("tools")
-        start = len(list(takewhile(lambda message: message.role == "system", messages)))
+        start = len(list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages)))
         messages = [*messages[:start], *self._history(fields), *messages[start:]]
         kwargs = _template_kwargs(fields.take("chat_template_kwargs"))
         return Conversation(messages, None if tools is None else parse_tools(tools), kwargs)
@@ -182,7 +183,7 @@ def answer_pieces(text: Any, name: str, spans: Any = None) -> list[Piece]:
 
 def with_system(messages: list[Message], system: Any) -> list[Message]:
     text = text_in(system, "system") if system else ""
-    if not text or (messages and messages[0].role == "system" and messages[0].text == text):
+    if not text or (messages and messages[0].role in SYSTEM_ROLES and messages[0].text == text):
         return messages
     return [message_of("system", text), *messages]
 
