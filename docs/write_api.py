@@ -22,7 +22,7 @@ Each `**settings` takes [settings](settings.md) as keyword arguments. For the co
 # Steelyard makes these, so they have no constructor to show.
 RESULTS = {
     "sy.TrainResult": "training.result",
-    "Examples": "data.dataset",
+    "Examples": "data.store.table",
     "Inspection": "training.inspection",
     "Event": "training.callbacks",
     "LossTargets": "losses.custom",

@@ -105,7 +105,7 @@ def test_an_objectives_loss_equals_its_fused_form(monkeypatch):
 def test_a_checkpoint_keeps_the_state_of_the_step_source(model, tokenizer, tmp_path, monkeypatch):
     loaded, calls = [], iter(range(3))
     monkeypatch.setattr(SampledSteps, "state_dict", lambda _: {"offset": 7})
-    monkeypatch.setattr(SampledSteps, "load_state_dict", lambda _, state: loaded.append(state))
+    monkeypatch.setattr(SampledSteps, "load_state_dict", lambda _, state, __: loaded.append(state))
     settings = {"max_steps": 4, "eval_every": 1, "resume": True, "out": tmp_path / "a", **QUIET}
     with pytest.raises(Exception, match="division by zero"):
         sy.train(copy.deepcopy(model), tokenizer, ROWS, evals={"a": lambda *_: 1 / (2 - next(calls))}, **settings)

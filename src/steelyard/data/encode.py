@@ -3,13 +3,14 @@
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import date
+from itertools import islice
 from typing import Any, NamedTuple
 
 from steelyard.data.chat.rendering import prints_the_date, template_text
 from steelyard.data.formats.formatter import Formatter
-from steelyard.data.reading import Purpose, ReadRow, RowReader
+from steelyard.data.reading import Purpose, RowReader
 from steelyard.data.rows.fields import BadRow, Row, RowError, RowWarnings, fields_of
 from steelyard.data.sources.digest import RowsDigest
 from steelyard.data.sources.opening import DataSource, open_source
@@ -20,7 +21,7 @@ from steelyard.data.tokens.inference import end_tokens_of, inferred, token_promp
 from steelyard.data.tokens.limits import config_of, is_seq2seq, limits_of, vocabulary_size
 from steelyard.data.tokens.text_example import TextExample
 from steelyard.data.tokens.tokenize import ExampleTokenizer, warn_of_unknown_tokens
-from steelyard.data.weights.rewards import advantages
+from steelyard.data.weights.rewards import Reward, advantages
 from steelyard.data.weights.row_weight import with_row_weight
 from steelyard.data.weights.spans import WeightRules
 from steelyard.data.writing import ExampleWriter, TokenizedAnswer
@@ -97,7 +98,8 @@ def is_encoded(data: Any) -> bool:
     return isinstance(data, Sequence) and len(data) > 0 and isinstance(data[0], Example)
 
 
-class _TextAnswer(NamedTuple):
+@dataclass(slots=True)
+class _TextAnswer:
     example: TextExample
     sign: float
     prompt_id: int
@@ -105,9 +107,11 @@ class _TextAnswer(NamedTuple):
 
 
 class _TextRow(NamedTuple):
-    read: ReadRow
+    place: str
+    meta: dict[str, Any]
     answers: list[_TextAnswer]
-    advantage: float = 1.0
+    weight: float
+    reward: Reward | None
     reward_group: int = -1
 
 
@@ -137,14 +141,16 @@ class _DatasetEncoder:
         formatter = Formatter(self.settings, self.tokenizer, self.config, RowWarnings(), self.limits.tokens)
         reader = RowReader(source, formatter, purpose)
         rules = WeightRules(self.settings.weight_rules)
-        digest = RowsDigest(source)
+        digest = RowsDigest(source) if source.files or purpose.with_digest else None
         stats.is_plain_text = True
         with recording_warnings(stats.warnings):
-            rows = self._text_rows(digest.following(reader.rows()), reader, formatter, writer)
+            rows = self._text_rows(
+                digest.following(reader.rows()) if digest else reader.rows(), reader, formatter, writer
+            )
             if self.settings.reward_column:
                 rows = self._with_advantages(list(rows), writer)
             for row, answers in self._tokenized(self._weighted_chunks(rows, rules, writer)):
-                writer.add(row.read.place, row.read.meta, answers, row.reward_group)
+                writer.add(row.place, row.meta, answers, row.reward_group)
             if not stats.rows:
                 raise SteelyardError(f"There are no rows in {source.name}.")
             reader.numbering.finish()
@@ -156,7 +162,7 @@ class _DatasetEncoder:
         stats.label_names = list(reader.label_names.get(self.settings.label_column or "", []))
         stats.classes = stats.label_names or sorted(reader.classes)
         stats.unused_columns = list(reader.unused_columns)
-        stats.rows_digest = digest.result()
+        stats.rows_digest = digest.result() if digest else None
         stats.is_plain_text &= not columns_of(result)["has_bad_text"].any()
         return result
 
@@ -212,15 +218,15 @@ class _DatasetEncoder:
                 if all_are_bad and not self.settings.skip_bad_rows:
                     raise writer.bad.error(stats.rows) from None  # the rest will be no better
                 continue
-            yield _TextRow(read, answers)
+            yield _TextRow(read.place, read.meta, answers, read.weight, read.reward)
 
     def _with_advantages(self, rows: list[_TextRow], writer: ExampleWriter) -> Iterator[_TextRow]:
         """Gives each rollout its advantage, which needs all rewards first."""
         if writer.bad.count and not (rows and self.settings.skip_bad_rows):
             raise writer.bad.error(writer.stats.rows)  # before the groups that they leave short are reported
-        values, groups = advantages([row.read.reward for row in rows if row.read.reward], self.settings)
+        values, groups = advantages([row.reward for row in rows if row.reward], self.settings)
         for row, advantage, group in zip(rows, values.tolist(), groups.tolist(), strict=True):
-            yield row._replace(advantage=advantage, reward_group=group)
+            yield row._replace(weight=row.weight * advantage, reward_group=group)
 
     def _weighted_chunks(
         self, rows: Iterable[_TextRow], rules: WeightRules, writer: ExampleWriter
@@ -228,15 +234,14 @@ class _DatasetEncoder:
         """Applies the weights. Yields enough rows at a time for the tokenizer's threads, and few enough for memory."""
         chunk, characters = [], 0
         for row in rows:
-            weight = row.read.weight * row.advantage
             try:
-                examples = [with_row_weight(each.example, weight * each.sign, rules) for each in row.answers]
+                for answer in row.answers:
+                    answer.example = with_row_weight(answer.example, row.weight * answer.sign, rules)
+                    characters += sum(len(piece.text) for piece in answer.example.pieces)
             except RowError as error:
-                writer.bad.add(row.read.place, error)
+                writer.bad.add(row.place, error)
                 continue
-            row.answers[:] = [each._replace(example=new) for each, new in zip(row.answers, examples, strict=True)]
             chunk.append(row)
-            characters += sum(len(piece.text) for example in examples for piece in example.pieces)
             if len(chunk) >= _CHUNK_ROWS or characters >= _CHUNK_CHARACTERS:
                 yield chunk
                 chunk, characters = [], 0
@@ -257,7 +262,7 @@ class _DatasetEncoder:
         results = iter(self.tokenize(texts))
 
         def tokenized(answer: _TextAnswer) -> TokenizedAnswer:
-            branches = [next(results) for _ in answer.example.branches]
+            branches = list(islice(results, len(answer.example.earlier_branches) + 1))
             for branch in branches:
                 branch.is_inferred = answer.is_inferred
                 branch.is_cut = answer.example.cut_at_turns

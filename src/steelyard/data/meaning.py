@@ -1,6 +1,5 @@
 """What a row means: a context, and the answers to it. Formats decide that, and no later stage guesses it again."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -42,7 +41,7 @@ class Meaning:
         turns = [index for index, each in enumerate(messages) if each.role == "assistant" and each.weight is not None]
         if not chat.trained_turns:  # other roles' text may have a weight
             turns = [index for index, message in enumerate(messages) if message.weight] or turns
-        bad_turns = [index for index in turns if _has_negative_weight(messages[index])]
+        bad_turns = [index for index in turns[:-1] if _has_negative_weight(messages[index])]
         start = min(bad_turns or turns[-1:], default=len(messages))
         return cls(chat.with_messages(messages[:start]), [Answer(messages=messages[start:])])
 
@@ -122,16 +121,16 @@ def chat_prompt_ids(chat: Conversation) -> list[int]:
     """Returns the id of the context before each message, and last that of the whole chat."""
     ids = [0]
     if chat.tools or chat.template_kwargs:
-        ids = [_json_digest([chat.tools, chat.template_kwargs])]
+        ids = [_digest_of([chat.tools, chat.template_kwargs])]
     for message in chat.messages:
         calls = [call["function"] for call in message.calls]  # without their ids, which each recording draws anew
         reasoning = sorted(set(filter(None, message.reasoning.values())))
-        ids.append(_json_digest([ids[-1], message.role, message.text.strip(), calls, reasoning]))
+        ids.append(_digest_of([ids[-1], message.role, message.text.strip(), calls, reasoning]))
     return ids
 
 
-def _json_digest(value: Sequence[object]) -> int:
-    return digest(json.dumps(value, default=str, skipkeys=True).encode())
+def _digest_of(value: Sequence[object]) -> int:
+    return digest(repr(value).encode())
 
 
 def _weights_in(message: Message) -> list[float]:

@@ -28,6 +28,7 @@ class Purpose(NamedTuple):
     labels_are_signs: bool = False  # a `label` of 0 marks a bad row in any format
     answers_alone: bool = False  # the objective judges answers, so no context is trained
     whole_rows: bool = False  # an example's meta is its row as it was read
+    with_digest: bool = False  # of rows in memory, for a checkpoint; that of files is cheap, and always made
 
 
 class ReadRow(NamedTuple):

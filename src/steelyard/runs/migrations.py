@@ -76,8 +76,8 @@ def migrated_early_stopping(state: Mapping[str, Any], lower_is_better: Callable[
 def has_same_rows(release: str, digest: str | None, stats: "EncodingStats") -> bool:
     """Tells whether a set whose examples have changed since `release` wrote a checkpoint may still have its rows.
 
-    0.1 and 0.2 recorded no digest of the rows. But 0.2 made today's examples of plain text that has no negative weight
-    and gets no warning, so a change to those is the user's.
+    There is no digest of examples that the user has encoded, and 0.1 and 0.2 recorded none at all. But 0.2 made today's
+    examples of plain text that has no negative weight and gets no warning, so a change to those is the user's.
     """
     if digest is not None:
         return digest == stats.rows_digest
@@ -90,7 +90,7 @@ def warn_of_reread_rows(sets: str, release: str, *, has_digest: bool) -> None:
         "does. The run goes on with the new ones. CHANGELOG.md lists the corrections."
     )
     if not has_digest:
-        message += " That release recorded no digest of the rows, so a change of your own cannot be told from these."
+        message += " The checkpoint has no digest of the rows, so a change of your own cannot be told from these."
     warn(message)
 
 

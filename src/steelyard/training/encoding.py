@@ -173,7 +173,8 @@ class _SetEncoder:
             if self._has_questions:
                 return encode_questions(self._name, data, *self._model, settings)
             progress = self._settings.progress and self._ranks.is_main
-            return examples_of(data, *self._model, settings, purpose_of(self._settings), progress=progress)
+            purpose = purpose_of(self._settings)._replace(with_digest=bool(self._settings.out))
+            return examples_of(data, *self._model, settings, purpose, progress=progress)
 
         def is_worth_sending(examples: Examples) -> bool:
             return not is_memory_mapped(examples) and lengths_of(examples).sum() <= _MAX_SENT_TOKENS

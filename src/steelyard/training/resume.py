@@ -87,7 +87,8 @@ def check_resumable(
         settings["labels"] = now["settings"]["labels"]  # they are taken from the data
     check_same({**state, "settings": settings, "fingerprints": fingerprints}, now)
     if reread:
-        migrations.warn_of_reread_rows(" and ".join(reread), migrations.release_of(state), has_digest="rows" in state)
+        has_digests = all(state.get("rows", {}).get(name) for name in reread)
+        migrations.warn_of_reread_rows(" and ".join(reread), migrations.release_of(state), has_digest=has_digests)
 
 
 def _sets_read_differently(

@@ -56,7 +56,7 @@ class StepSource(ABC):
         """Returns what a checkpoint must keep, as JSON. A pure function of the step needs nothing."""
         return None
 
-    def load_state_dict(self, state: Any, other_release: str | None) -> None:  # noqa: B027
+    def load_state_dict(self, state: Any, other_release: str | None = None) -> None:  # noqa: B027
         """Goes back to where `state_dict` was called, by this release or by `other_release`."""
 
 

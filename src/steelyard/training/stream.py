@@ -114,7 +114,7 @@ class StreamedSteps(StepSource):
     def state_at(self, step: int) -> Any:
         return self._state_before if step < self._last_step else self.state_dict()
 
-    def load_state_dict(self, state: Any, other_release: str | None) -> None:
+    def load_state_dict(self, state: Any, other_release: str | None = None) -> None:
         def seek() -> None:
             for name, stream in self._streams.items():
                 stream.load_state_dict(state["sets"][name], other_release)

@@ -43,6 +43,7 @@ class Formatter:
         self.settings, self.tokenizer, self.config, self.warnings = settings, tokenizer, config, warnings
         self.chat, self._limit = ChatTemplate(tokenizer, config, settings, warnings), limit
         self.formats, self._known_fields = [kind(self) for kind in format_classes()], format_fields()
+        self._is_seq2seq = is_seq2seq(config)
 
     def meanings(self, fields: Fields) -> list[Meaning]:
         for candidate in self.formats:
@@ -123,9 +124,8 @@ class Formatter:
     def source_inputs(self, fields: Fields) -> dict[str, list[int]]:
         """Takes the row's further arguments for this model's encoder."""
         inputs = {}
-        for name, config_field in SOURCE_INPUTS.items():
-            model_takes_it = is_seq2seq(self.config) and hasattr(self.config, config_field)
-            if model_takes_it and not is_blank(mask := fields.take(name)):
+        for name, config_field in SOURCE_INPUTS.items() if self._is_seq2seq else ():
+            if hasattr(self.config, config_field) and not is_blank(mask := fields.take(name)):
                 inputs[name] = as_list(mask, name, "[1, 0, 0]")
                 if any(value not in (0, 1) for value in inputs[name]):
                     raise RowError(f"{name} may hold only 0 and 1. Give one for each source token.")
@@ -133,7 +133,7 @@ class Formatter:
 
     def for_model(self, example: TextExample, inputs: dict[str, list[int]]) -> TextExample:
         """Makes the example's context its source, if the model is an encoder-decoder."""
-        if not is_seq2seq(self.config):
+        if not self._is_seq2seq:
             return example
         context, answer = split_at_answer(example.pieces)
         source, target = text_of(context).rstrip(), text_of(answer)  # space at the join belongs to neither side
@@ -161,6 +161,8 @@ class Formatter:
         return text + as_text(prompt, "prompt")
 
     def _history(self, fields: Fields) -> list[Message]:
+        if not fields.has("history"):
+            return []
         history = parse_history(fields.get("history"), self.warnings)
         if history is None:
             if not is_blank(fields.get("history")):

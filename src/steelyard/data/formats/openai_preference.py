@@ -13,8 +13,8 @@ class OpenAIPreference(Preference):
     order = 25  # `resolve_spellings` has named the outputs chosen and rejected
 
     def matches(self, fields: Fields) -> bool:
-        request = unpacked(fields.get("input"))
-        return super().matches(fields) and isinstance(request, Mapping) and "messages" in request
+        request = unpacked(fields.get("input")) if super().matches(fields) else None
+        return isinstance(request, Mapping) and "messages" in request
 
     def meanings(self, fields: Fields, prompt: Any = None) -> list[Meaning]:
         request = dict(unpacked(fields.take("input")))

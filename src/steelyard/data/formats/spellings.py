@@ -55,6 +55,8 @@ def resolve_spellings(fields: Fields, warnings: RowWarnings, *, find_answers: bo
 
 
 def _drop_empty_formats(fields: Fields) -> None:
+    if not any(map(is_blank, fields.rest.values())):
+        return
     present = [names for names in _ANSWER_FIELDS if fields.has(*names)]
     empty = [names for names in present if all(is_blank(fields.get(name)) for name in names)]
     if empty and len(empty) < len(present):

@@ -55,9 +55,9 @@ class Tokens(Format):
         tokens = _flat_list(fields.take("input_ids"), "input_ids")
         has_attention_mask = not is_blank(fields.get("attention_mask"))
         attention_mask = _mask(fields, "attention_mask", tokens, "input_ids", default=1)
-        labels = _column(fields, "labels", tokens, "input_ids") or tokens
+        labels = _column(fields, "labels", tokens, "input_ids") or []
         weights = self._weights(fields, tokens, "input_ids")
-        for index, (token, label) in enumerate(zip(tokens, labels, strict=True)):
+        for index, (token, label) in enumerate(zip(tokens, labels, strict=False)):
             if attention_mask[index] and label not in (token, _IGNORED_LABEL):
                 raise RowError(
                     f"labels[{index}] is {label}, but input_ids[{index}] is {token}. "
@@ -159,6 +159,8 @@ def tokenized_prompt(example: TokenizedExample, formatter: Formatter) -> Prompt:
 
 def _packing_borders(fields: Fields, tokens: list[Any], kept: list[int]) -> list[int]:
     """Finds where each packed text begins among the `kept` tokens, and where the last one ends."""
+    if not fields.has("position_ids", "seq_lengths"):
+        return [0, len(kept)]
     starts = np.zeros(0, dtype=np.int64)
     try:
         if positions := _column(fields, "position_ids", tokens, "input_ids"):
@@ -192,7 +194,9 @@ def _column(fields: Fields, name: str, tokens: list[Any], tokens_name: str) -> l
 
 
 def _mask(fields: Fields, name: str, tokens: list[Any], tokens_name: str, *, default: int) -> list[Any]:
-    values = _column(fields, name, tokens, tokens_name) or [default] * len(tokens)
+    values = _column(fields, name, tokens, tokens_name)
+    if not values:
+        return [default] * len(tokens)
     if any(value not in (0, 1) for value in values):
         raise RowError(f"{name} may hold only 0 and 1. Put other numbers in weights.")
     return values

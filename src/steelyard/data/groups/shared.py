@@ -1,6 +1,5 @@
 """Marks the negative tokens that are positive elsewhere. Unlikelihood skips them, so no token is pulled both ways."""
 
-import os
 from bisect import bisect_left
 from itertools import groupby
 
@@ -8,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from steelyard.batching.layouts import shared_length
 from steelyard.data.groups.joined import JoinedSets
 from steelyard.data.groups.prefix_hashes import Hashes, is_among, prefix_hashes
 from steelyard.data.store.table import flat, is_before, mask_of, with_mask
@@ -47,12 +47,13 @@ def _answer_starts(joined: JoinedSets) -> tuple[Ints, Ints]:
     opening_ends = np.zeros(len(prompt_id), dtype=np.int64)
     for _, same_prompt in groupby(members[np.argsort(prompt_id[members])].tolist(), key=prompt_id.__getitem__):
         examples = {position: joined[position] for position in same_prompt}
-        answers = {position: each.tokens[each.answer_start :].tolist() for position, each in examples.items()}
+        answers = {position: each.tokens[each.answer_start :].tobytes() for position, each in examples.items()}
         good = sorted(answer for position, answer in answers.items() if is_good[position])
         for position in filter(is_bad.__getitem__, examples):
             example, answer = examples[position], answers[position]
             place = bisect_left(good, answer)  # the longest shared start is with a neighbour in sorted order
-            shared = max(len(os.path.commonprefix([answer, other])) for other in good[max(place - 1, 0) : place + 1])
+            neighbours = (np.frombuffer(other, np.int32) for other in good[max(place - 1, 0) : place + 1])
+            shared = max(shared_length(example.tokens[example.answer_start :], other) for other in neighbours)
             shared_ends[position] = example.answer_start + shared
             is_text = (example.weights < 0) & (example.columns["syntax"] == 0)
             if not example.weights[: example.answer_start].any():
@@ -63,12 +64,12 @@ def _answer_starts(joined: JoinedSets) -> tuple[Ints, Ints]:
 def _conflicting_prefixes(joined: JoinedSets) -> Hashes:
     """Returns the sorted hashes of the prefixes whose last token is negative in one example and positive in another."""
     batches = [batch for _, batch, _ in joined.batches()]
-    negative = np.unique(np.concatenate([prefix_hashes(each, inclusive=True)[_maskable(each)] for each in batches]))
+    negative = np.sort(np.concatenate([prefix_hashes(each, inclusive=True)[_maskable(each)] for each in batches]))
     conflicts = []
     for batch in batches:
         positive = prefix_hashes(batch, inclusive=True)[flat(batch["weights"])[0] > 0]
-        conflicts.append(np.unique(positive[is_among(positive, negative)]))
-    return np.unique(np.concatenate(conflicts))
+        conflicts.append(positive[is_among(positive, negative)])
+    return np.sort(np.concatenate(conflicts))
 
 
 def _maskable(batch: pa.RecordBatch) -> NDArray[np.bool_]:

@@ -181,7 +181,7 @@ class Fields:
 
     def has(self, *names: str) -> bool:
         """Whether any of them is there and not null."""
-        return self.first(*names) is not None
+        return not self._keys.keys().isdisjoint(names) and self.first(*names) is not None
 
     def first(self, *names: str) -> str | None:
         for name in names:

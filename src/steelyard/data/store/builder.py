@@ -19,6 +19,8 @@ _ROWS_SCHEMA = pa.schema({"place_and_meta": pa.large_string()})  # as JSON
 _TABLE_FILES = ("examples.arrow", "rows.arrow")
 SAVED_FILES = (*_TABLE_FILES, "stats.json")
 _BATCH_TOKENS = 2**18
+_NO_SOURCE = np.zeros(0, dtype="<i4")
+_NO_SOURCE_INPUTS = dict.fromkeys(SOURCE_INPUTS, np.zeros(0, dtype=np.int8))
 _NO_MASK = np.zeros(0, dtype=np.uint8)
 
 
@@ -47,15 +49,16 @@ class ExamplesBuilder:
 
     def _add_example(self, example: TokenizedExample, **ids: int) -> None:
         tokens = np.array(example.tokens, dtype="<i4")
-        source = np.array(example.source or (), dtype="<i4")
-        from_the_end = zip(reversed(example.tokens), reversed(example.weights), strict=True)
+        source = np.array(example.source, dtype="<i4") if example.source else _NO_SOURCE
+        weights = np.array(example.weights, dtype=np.float64)
         entry = {
             "tokens": tokens,
-            "weights": np.array(example.weights, dtype=np.float64),
+            "weights": weights,
             "shared": _NO_MASK,
             "syntax": np.array(example.syntax, dtype=np.uint8) if example.syntax else _NO_MASK,
             "source": source,
-            **{name: np.array(example.source_inputs.get(name, ()), dtype=np.int8) for name in SOURCE_INPUTS},
+            **_NO_SOURCE_INPUTS,
+            **{name: np.array(values, dtype=np.int8) for name, values in example.source_inputs.items()},
             "row": self._row_count - 1,
             "answer": self._answer_count,
             **ids,
@@ -63,7 +66,7 @@ class ExamplesBuilder:
             "answer_start": min(example.answer_start, len(tokens)),
             "is_inferred": example.is_inferred,
             "is_cut": example.is_cut,
-            "stops": any(weight > 0 and token in example.end_tokens for token, weight in from_the_end),
+            "stops": any(map(example.end_tokens.__contains__, tokens[weights > 0][::-1].tolist())),
             "exact_weights": example.exact_weights,
         }
         self._pending.append(entry)

@@ -1,6 +1,7 @@
 """Infers the context and the answer of an example that comes as tokens and weights, and says nothing of them."""
 
 from collections.abc import Collection, Sequence
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ def first_weight(weights: Sequence[float], untrainable: int) -> int:
 
     Where no context comes first, weights below 1 that lead up to a larger one are those of a prompt.
     """
-    start = next((index for index, weight in enumerate(weights) if weight), len(weights))
+    start = next(compress(count(), weights), len(weights))
     if start > untrainable:
         return start
     after = next((index for index in range(start, len(weights)) if not 0 <= weights[index] < 1), None)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +55,7 @@ class ExampleTokenizer:
             examples = [self._stripped_after_eos(example) for example in examples]
         texts = [example.text for example in examples]
         batch = self._encode(["" if self._is_long(text) else text for text in texts])
+        all_tokens = batch["input_ids"]
         sources = self._sources(examples)
         results = []
         for index, (example, text) in enumerate(zip(examples, texts, strict=True)):
@@ -70,7 +72,7 @@ class ExampleTokenizer:
                 aligned = self._aligned_in_parts(pieces, is_escaped=is_escaped)
             else:
                 offsets = batch.encodings[index].offsets if self._has_offsets and len(pieces) > 1 else []
-                aligned = self._aligned(pieces, batch["input_ids"][index], offsets)
+                aligned = self._aligned(pieces, all_tokens[index], offsets)
             result = self._finished(example, pieces, aligned, sources.get(example.source))
             result.quoted_eos = quoted
             if holds_eos and example.is_document and self.eos is not None:
@@ -100,25 +102,29 @@ class ExampleTokenizer:
         )
 
     def _aligned(self, pieces: list[Piece], tokens: list[int], offsets: Offsets) -> _Aligned:
+        own = [piece.weight for piece in pieces]
+
         def by_token(values: Sequence[float]) -> list[float]:
             if len(set(values)) <= 1:
                 return [values[0] if values else 0.0] * len(tokens)
-            weighted = [Piece(piece.text, value) for piece, value in zip(pieces, values, strict=True)]
+            weighted = pieces
+            if values is not own:
+                weighted = [Piece(piece.text, value) for piece, value in zip(pieces, values, strict=True)]
             if self._has_offsets:
                 return weights_by_offsets(weighted, offsets)
             return weights_by_prefixes(weighted, tokens, self._token_ids)
 
-        weights = by_token([piece.weight for piece in pieces])
+        weights = by_token(own)
         syntax = []
-        if any(piece.weight < 0 and piece.role != "text" for piece in pieces):
+        if min(own, default=0) < 0 and any(piece.weight < 0 and piece.role != "text" for piece in pieces):
             of_text = by_token([piece.weight if piece.role == "text" else max(piece.weight, 0.0) for piece in pieces])
             syntax = [weight < 0 <= other for weight, other in zip(weights, of_text, strict=True)]
 
         first = next((index for index, piece in enumerate(pieces) if piece.is_answer), len(pieces))
         in_answer = weights
-        if any(piece.weight for piece in pieces[:first]) or (first < len(pieces) and not pieces[first].weight):
+        if any(own[:first]) or not all(own[first : first + 1]):
             in_answer = by_token([float(index >= first) for index in range(len(pieces))])
-        start = next((index for index, value in enumerate(in_answer) if value), len(tokens))
+        start = next(compress(count(), in_answer), len(tokens))
         # Space at the join may lie on either side of it.
         while 0 < start < len(tokens) and self._is_blank(tokens[start - 1]):
             start -= 1
@@ -140,10 +146,11 @@ class ExampleTokenizer:
             tokens = tokens[:end] + eos
             weights = weights[:end] + [end_weight(last_turn)] * len(eos)
         syntax = []
-        if min(weights, default=0) < 0:
+        if min([piece.weight for piece in pieces], default=0) < 0:
             of_text = aligned.syntax or [False] * len(aligned.tokens)
             syntax = ([True] * added + of_text[max(-added, 0) :])[:end] + [True] * (len(tokens) - end)
-            syntax = [is_syntax and weight < 0 for is_syntax, weight in zip(syntax, weights, strict=True)]
+            for index in compress(count(), syntax):
+                syntax[index] = weights[index] < 0
         markers = {token for piece in pieces if piece.role == "end" for token in self.last_token(piece.text)}
         return TokenizedExample(tokens, weights, answer_start, [*eos, *markers], source, example.source_inputs, syntax)
 

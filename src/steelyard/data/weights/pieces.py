@@ -25,7 +25,7 @@ def syntax_piece(text: str, weight: float) -> Piece:
 
 
 def text_of(pieces: Sequence[Piece]) -> str:
-    return "".join(piece.text for piece in pieces)
+    return "".join([piece.text for piece in pieces])
 
 
 def split_at_answer(pieces: Sequence[Piece]) -> tuple[list[Piece], list[Piece]]:
@@ -45,7 +45,7 @@ def slice_pieces(pieces: Sequence[Piece], start: int, stop: int) -> list[Piece]:
     parts, offset = [], 0
     for piece in pieces:
         if part := piece.text[max(start - offset, 0) : max(stop - offset, 0)]:
-            parts.append(piece._replace(text=part))
+            parts.append(Piece(part, *piece[1:]))
         offset += len(piece.text)
     return parts
 
@@ -63,7 +63,7 @@ def with_turn_weights(pieces: Sequence[Piece]) -> list[Piece]:
         turn = list(grouped)
         for index, piece in enumerate(turn):
             if piece.role == "end":
-                turn[index] = piece._replace(weight=end_weight(turn[:index]))
+                turn[index] = Piece(piece.text, end_weight(turn[:index]), *piece[2:])
             elif piece.role == "syntax" and piece.weight < 0 and _has_good_text(turn):
                 turn[index] = piece._replace(weight=0.0)
         result += turn

@@ -13,12 +13,14 @@ from steelyard.data.weights.spans import WeightRules
 def with_row_weight(example: TextExample, factor: float, rules: WeightRules) -> TextExample:
     """Returns the example with its final weights."""
     if example.tokenized:
-        return replace(example, tokenized=_scaled_tokens(example.tokenized, factor))
+        return example if factor == 1 else replace(example, tokenized=_scaled_tokens(example.tokenized, factor))
+    if not example.chat:
+        pieces = scaled(rules.apply(example.pieces), factor)
+        check_limit(piece.weight for piece in pieces)
+        return example if pieces == example.pieces else replace(example, pieces=pieces)
     branches = [rules.apply(pieces) for pieces in (*example.earlier_branches, example.pieces)]
     pieces = scaled([piece for branch in branches for piece in branch], factor)  # the sign is about all together
     check_limit(piece.weight for piece in pieces)
-    if not example.chat:
-        return replace(example, pieces=pieces)
     remaining = iter(pieces)
     branches = [with_turn_weights(list(islice(remaining, len(branch)))) for branch in branches]
     *earlier, last = [branch for branch in branches if any(piece.weight for piece in branch)] or branches[-1:]
