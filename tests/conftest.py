@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -15,11 +16,23 @@ from tokenizers_made import CHATML, tiny_tokenizer
 import steelyard as sy
 from steelyard.cli import commands, main
 from steelyard.logging import given_outside_runs, recording_warnings
+from steelyard.report import plots
 
 # Tiny models are faster on one thread.
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all of torch and transformers
+
+
+@pytest.fixture(autouse=True)
+def no_drawing(request, monkeypatch):
+    """Drawing the report's curves takes longer than training a tiny model."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr(plots, "_picture", lambda *_: "data:,")
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Real processes that start at once: they are forked from a server that has the libraries loaded."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -11,6 +12,7 @@ from pathlib import Path
 import torch
 
 from steelyard.cli import main
+from steelyard.report import plots
 
 _context = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
 _context.set_forkserver_preload(
@@ -21,7 +23,6 @@ _context.set_forkserver_preload(
             "steelyard.runs.checkpoint_files",
             "peft",
             "steelyard.hf",
-            "matplotlib.figure",
             "torch.distributed.fsdp",
             "torch._dynamo",
         ),
@@ -81,6 +82,8 @@ def steelyard(*arguments):
 def _run(function, args, environment, folder):
     os.environ.update({name: str(value) for name, value in environment.items()})
     torch.set_num_threads(1)
+    gc.freeze()
+    plots._picture = lambda *_: "data:,"  # as in conftest.py
     with (folder / "output").open("w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)

@@ -24,6 +24,8 @@ from steelyard.report.page import page
 from steelyard.report.runs import read_run
 from steelyard.settings.evaluation import EvaluateSettings
 
+pytestmark = pytest.mark.draws
+
 NASTY = '<script>document.title="broken"</script><img src=x onerror=alert(1)>\x1b[31m'
 ROWS = [
     {"pieces": [["the cat is", 0], [" good", 4], [" football", 1]], "note": NASTY},
