@@ -28,6 +28,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would go through all of torch and transformers
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def no_drawing(request, monkeypatch):
     """Drawing the report's curves takes longer than training a tiny model."""

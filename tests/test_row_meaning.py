@@ -7,8 +7,10 @@ import pytest
 import torch
 from chats_made import needs_trl_templates, reply, tokenizer_under, user
 from hf_ranks import arguments
+from meanings_made import policy_gradient
 from objectives_made import QUIET, worse
 from tokenizers_made import KINDS, tiny_tokenizer, weighted_runs
+from transformers import ByT5Tokenizer
 
 import steelyard as sy
 from steelyard.data.tokens import long_text, tokenize
@@ -255,6 +257,12 @@ def test_the_choices_of_a_long_question_keep_the_same_query(tokenizer):
         ({"starts": ["a", "b"], "ending": "c", "gold": 0}, "Rename its columns, or name them"),
         ({"expected_answer": "4", "origin": "quiz", "skill": "sums"}, "Rename its columns, or name them"),
         ({"id": 3, "english": "one", "german": "eins"}, "prompt='{english}', completion=' {german}'."),
+        (
+            {"source": "quiz", "task_text": "What is 2+2?", "solution": "4"},
+            "prompt='{task_text}', completion=' {solution}'",
+        ),
+        ({"question": "Is it?", "context": "It is.", "answer": "4"}, "Add ['context'] to the prompt if"),
+        ({"question": "2+2?", "options": ["4", "5"], "label": 0}, "set objective to choices"),
         ({"id": 3, "body": "one"}, "Name its text: completion='{body}'."),
     ],
 )
@@ -262,7 +270,7 @@ def test_a_hint_offers_only_templates_that_read_the_row_sensibly(row, hint, toke
     message = error_of(sy.encode, [row], tokenizer)
     assert hint in message
     offered = dict(re.findall(r"(prompt|completion)='(.*?)'", message))
-    assert bool(offered) == ("=" in hint)
+    assert bool(offered) == ("=" in hint or "Add" in hint)
     if offered:
         assert weighted_runs(sy.encode([row], tokenizer, **offered)[0], tokenizer)[0][0].strip()[0] in "4eo"
 
@@ -309,3 +317,68 @@ def test_a_long_row_is_tokenised_in_parts_as_it_is_whole(kind, monkeypatch):
     monkeypatch.setattr(tokenize.ExampleTokenizer, "_encode", measured)
     assert encoded(rows, tokenizer, **settings).examples == whole
     assert max(lengths) == 4000
+
+
+def test_a_holdout_of_a_loader_that_shuffles(tokenizer):
+    rows = [{"prompt": f"q{n}", "completion": " a", "n": n} for n in range(40)]
+    split = encoded(torch.utils.data.DataLoader(rows, batch_size=None, shuffle=True), tokenizer, holdout=0.25)
+    assert sorted(each.meta["n"] for each in split.examples + split.holdout.examples) == list(range(40))
+
+
+@pytest.mark.parametrize("settings", [{"long_rows": "drop"}, {"long_rows": "cut_end"}])
+def test_a_holdout_whose_rows_are_all_too_long_is_drawn_again(settings, tokenizer):
+    rows = [{"prompt": f"q{n}" + " one" * 40 * (n % 4 > 0), "completion": " a", "n": n} for n in range(20)]
+    for seed in range(4):
+        (held,) = encoded(rows, tokenizer, holdout=0.05, max_length=20, seed=seed, **settings).holdout.examples
+        assert held.meta["n"] % 4 == 0
+
+
+@pytest.mark.parametrize("column", [{"query": "Why?"}, {"context": "pets"}])
+def test_a_pair_of_transcripts_takes_no_prompt_from_a_column(column, tokenizer):
+    pair = {side: f"Human: Why?\nAssistant: {text}" for side, text in (("chosen", "yes"), ("rejected", "no"))}
+    assert [each.tokens for each in sy.encode([pair | column], tokenizer)] == [
+        each.tokens for each in sy.encode([pair], tokenizer)
+    ]
+
+
+def test_an_untrained_last_reply_is_not_the_answer(model, tokenizer):
+    end = [user("thanks"), reply("fine", weight=0)]
+    rows = [{"messages": [user("q"), reply(text, weight=weight), *end]} for text, weight in (("yes", 1), ("no", -1))]
+    assert sy.train(model, tokenizer, rows, objective="dpo", **QUIET).metrics["loss"] == pytest.approx(np.log(2))
+
+
+@needs_trl_templates
+@pytest.mark.parametrize("objective", ["dpo", "kto", "weighted", policy_gradient])
+def test_a_list_of_encoded_examples_keeps_their_meaning_until_one_is_edited(objective, model):
+    tokenizer = tokenizer_under("qwen3")
+    answers = [[reply(text, "R"), user("again"), reply(text, "S")] for text in ("the cat", "the dog")]
+    examples = sy.encode([{"prompt": [user("q")], "chosen": answers[0], "rejected": answers[1]}], tokenizer)
+    settings = {"objective": objective, "lr": 1e-12, "max_grad_norm": 0, **QUIET}
+    whole, listed = (sy.train(model, tokenizer, data, **settings).metrics for data in (examples, list(examples)))
+    assert (listed["loss"], listed["grad_norm"]) == pytest.approx((whole["loss"], whole["grad_norm"]), rel=1e-4)
+    edited = list(examples)
+    edited[-1].weights = [2 * weight for weight in edited[-1].weights]
+    assert min(encoded(edited, tokenizer, objective=objective).examples[-1].weights) == -2
+
+
+def test_a_label_of_0_is_no_reference_where_it_is_a_sign(tokenizer):
+    rows = [{"messages": [user("q"), reply(text)], "label": label} for text, label in (("yes", 1), ("no", 0))]
+    assert evaluated(rows, tokenizer, objective="kto", metrics="exact_match").answers == [["yes"], []]
+
+
+def test_a_prompt_is_cut_for_another_answer_with_a_warning_and_across_sets_only_to_compare(tokenizer, caplog):
+    good = {"prompt": "one two three " * 3, "completion": " yes"}
+    bad = good | {"completion": " no" * 8, "negative": True}
+    length = len(sy.encode([good], tokenizer)[0].tokens)
+    assert len(sy.encode([good, bad], tokenizer, max_length=length)[0].tokens) < length
+    assert "The prompt of 1 answer is cut as that of a longer answer to it is" in caplog.text
+    sets = {"train": [good], "bad": {"data": [bad], "max_length": length}}
+    assert len(encoded(sets, tokenizer).examples[0].tokens) == length
+    assert len(encoded(sets, tokenizer, objective="dpo").examples[0].tokens) < length
+
+
+def test_a_quoted_eos_beside_markup_under_rules_and_with_a_slow_tokenizer(tokenizer):
+    row = {"prompt": "q", "completion": " <del>old</s> <b>new</b>"}
+    for rules in ({}, {" <b>": 0}, {"old": 0}):
+        assert sy.encode([row], tokenizer, weight_rules=rules)[0].tokens.count(tokenizer.eos_token_id) == 1
+    assert "set allow_turn_markers" in error_of(sy.encode, [row], ByT5Tokenizer())

@@ -146,7 +146,7 @@ def test_a_bad_conversation_is_negative_in_its_last_reply(mark, tokenizer):
     assert trained({"messages": turns, **mark}, tokenizer) == [("Z", -1)]
     assert trained({"instruction": "R", "output": "Z", "history": [["Q", "Y"]], **mark}, tokenizer) == [("Z", -1)]
     assert trained({"prompt": turns[:1], "completion": turns[1:], **mark}, tokenizer) == [("Z", -1)]
-    assert trained({"messages": [*turns[:3], reply("Z", train=False)], **mark}, tokenizer) == []
+    assert trained({"messages": [*turns[:3], reply("Z", train=False)], **mark}, tokenizer) == [("Y", -1)]
     marked = [user("Q"), reply("Y", negative=True), user("R"), reply("Z")]
     assert trained({"messages": marked, **mark}, tokenizer) == [("Y", -1)]
 

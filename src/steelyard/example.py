@@ -74,7 +74,7 @@ class Example:
         return html
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_decode"}
+        return {name: value for name, value in vars(self).items() if name not in ("_decode", "_origin")}
 
 
 @dataclass(frozen=True)

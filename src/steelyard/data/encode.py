@@ -16,7 +16,7 @@ from steelyard.data.sources.digest import RowsDigest
 from steelyard.data.sources.opening import DataSource, open_source
 from steelyard.data.store.builder import ExamplesBuilder
 from steelyard.data.store.cache import cache_key, cached
-from steelyard.data.store.table import Examples, columns_of, stats_of, with_stats, with_token_texts
+from steelyard.data.store.table import Examples, as_stored, columns_of, stats_of, with_stats, with_token_texts
 from steelyard.data.tokens.inference import end_tokens_of, inferred, token_prompt_id
 from steelyard.data.tokens.limits import config_of, is_seq2seq, limits_of, vocabulary_size
 from steelyard.data.tokens.text_example import TextExample
@@ -187,6 +187,12 @@ class _DatasetEncoder:
                 wanted = f"an sy.Example {'with' if seq2seq else 'without'} a source"
                 writer.bad.add(f"row {number}", f"it is not {wanted}. Pass rows through sy.encode, with model=.")
                 continue
+            if stored := as_stored(example, end_tokens):
+                # A copy of an example is another answer, though it is the same one of its table.
+                repeats = number > 0 and example == examples[number - 1]
+                answer = TokenizedAnswer([stored.example], stored.prompt_id, False, None if repeats else stored.answer)
+                writer.add(f"row {number}", example.meta, [answer])
+                continue
             tokenized = inferred(example, end_tokens)
             # An example with only negative weights is a bad row like any other, whose shared start is masked.
             tokenized.exact_weights = max(tokenized.weights, default=0) > 0
@@ -236,7 +242,9 @@ class _DatasetEncoder:
         for row in rows:
             try:
                 for answer in row.answers:
-                    answer.example = with_row_weight(answer.example, row.weight * answer.sign, rules)
+                    answer.example = with_row_weight(
+                        self.tokenize.with_quotes_escaped(answer.example), row.weight * answer.sign, rules
+                    )
                     characters += sum(len(piece.text) for piece in answer.example.pieces)
             except RowError as error:
                 writer.bad.add(row.place, error)

@@ -36,11 +36,9 @@ class Meaning:
 
     @classmethod
     def of_chat(cls, chat: Conversation) -> "Meaning":
-        """Takes the last reply as the answer. If an earlier one is bad, the answer begins with that."""
+        """Takes the last trained reply as the answer. If an earlier one is bad, the answer begins with that."""
         messages = chat.messages
-        turns = [index for index, each in enumerate(messages) if each.role == "assistant" and each.weight is not None]
-        if not chat.trained_turns:  # other roles' text may have a weight
-            turns = [index for index, message in enumerate(messages) if message.weight] or turns
+        turns = chat.trained_turns or [index for index, message in enumerate(messages) if message.weight]
         bad_turns = [index for index in turns[:-1] if _has_negative_weight(messages[index])]
         start = min(bad_turns or turns[-1:], default=len(messages))
         return cls(chat.with_messages(messages[:start]), [Answer(messages=messages[start:])])

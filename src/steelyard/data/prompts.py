@@ -56,8 +56,15 @@ class PromptEncoder:
     """Tokenises prompts for generation. A row gives the same tokens with and without a reference."""
 
     def __init__(
-        self, tokenizer: Any, config: Any, settings: EvalSetSettings, label_names: Mapping[str, Sequence[str]]
+        self,
+        tokenizer: Any,
+        config: Any,
+        settings: EvalSetSettings,
+        label_names: Mapping[str, Sequence[str]],
+        *,
+        labels_are_signs: bool = False,
     ) -> None:
+        self._labels_are_signs = labels_are_signs and "label" not in label_names
         self.settings, self.warnings, self.seq2seq = settings, RowWarnings(), is_seq2seq(config)
         self.tokenize = ExampleTokenizer(tokenizer, config, with_eos=False, allow_markers=settings.allow_turn_markers)
         self._end_tokens = end_tokens_of(tokenizer)
@@ -171,8 +178,7 @@ class PromptEncoder:
         label, negative = fields.get("label"), False
         with suppress(RowError):  # these columns need not be marks in a set that is only generated for
             negative = take_marks(fields, "row").signed_weight(1.0) < 0
-        negative |= is_true_or_false(label) and not flag_in(label)
-        return negative
+        return negative or (flag_in(label) is False and (self._labels_are_signs or is_true_or_false(label)))
 
     def _tokenized(self, prompt: TextExample) -> TokenizedExample:
         text = prompt.text

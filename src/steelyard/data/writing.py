@@ -1,5 +1,6 @@
 """Checks and truncates tokenised rows, stores them, and counts what happened to them."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from steelyard.data.groups.compare import with_answers_compared
@@ -18,6 +19,7 @@ class TokenizedAnswer(NamedTuple):
     branches: list[TokenizedExample]  # only a chat has several
     prompt_id: int
     was_tokenized: bool = True  # by the user
+    identity: Hashable = None  # the same for consecutive rows that hold parts of one answer
 
 
 class ExampleWriter:
@@ -35,6 +37,7 @@ class ExampleWriter:
         self._warnings = RowWarnings()
         self._first_long_rows: dict[str, str] = {}
         self._chats = 0
+        self._last_identity: Hashable = None
 
     def add(self, place: str, meta: dict[str, Any], answers: list[TokenizedAnswer], reward_group: int = -1) -> None:
         """Adds a row. If one of its answers is dropped for its length, all are."""
@@ -58,6 +61,9 @@ class ExampleWriter:
                 chat = self._chats
                 self._chats += 1
                 parts = [part for part in parts if any(part.weights)] or parts[:1]  # `cut_end` may have taken a turn
+            if answer.identity is not None and answer.identity == self._last_identity:
+                self._builder.reopen_answer()
+            self._last_identity = answer.identity
             self._builder.add_answer(parts, answer.prompt_id, chat, reward_group)
 
     def finish(self) -> Examples:

@@ -101,7 +101,7 @@ def eval_set_from_training(
         given: The training set that they are from, as the user gave it: data, or a dict of `data` and settings.
     """
     if shared.objective != "choices":
-        examples = skipping(examples)  # the loss is that of the default objective, as in any other set
+        examples = skipping(examples)  # evaluation reports the default objective's loss
     training_set = set_spec(name, given, shared, EvalSetSettings)
     settings = training_set.settings
     has_labels = bool(settings.label_column) and settings.label_column in meta_of(examples, 0)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -33,6 +33,7 @@ from steelyard.settings.training import TrainSettings
 from steelyard.training.questions import encode_questions
 
 Result = TypeVar("Result")
+_MOST_DRAWS = 100
 _MAX_SENT_TOKENS = 10**8  # a broadcast passes through a GPU's memory whole
 
 
@@ -60,27 +61,49 @@ def encode_sets(
     )
     encoders = {name: _SetEncoder(name, spec, (tokenizer, config), settings, ranks) for name, spec in specs.items()}
 
-    def about(name: str) -> AbstractContextManager[None]:
-        return about_set(f"Training set {name}") if len(encoders) > 1 else nullcontext()
-
-    held_rows: dict[str, Ints] = {}
-    if settings.holdout:
-        candidates = {}
-        for name, encoder in encoders.items():
-            with about(name):
-                candidates[name] = encoder.candidates()
-        held_rows = held_out_rows(candidates, settings.holdout, settings.seed)
+    holdouts = _holdouts(encoders, settings) if settings.holdout else {}
     sets = {}
     for name, encoder in encoders.items():
-        with about(name):
-            sets[name] = encoder.encode(held_rows.get(name))
+        with about(name, len(encoders)):
+            sets[name] = encoder.encode(holdouts.get(name))
     compared = [each.examples for each in sets.values()]
     if len(sets) > 1 and objective.unit != "question":
-        compared = with_answers_compared(compared)
+        compared = with_answers_compared(compared, cuts_alike=objective.unit == "answer" or objective.compares_answers)
     return {
         name: replace(each, examples=objective.reweighted(examples))
         for (name, each), examples in zip(sets.items(), compared, strict=True)
     }
+
+
+def about(name: str, num_sets: int) -> AbstractContextManager[None]:
+    """Names a training set in the warnings inside, if there are several."""
+    return about_set(f"Training set {name}") if num_sets > 1 else nullcontext()
+
+
+class _Holdout(NamedTuple):
+    rows: Ints  # their numbers
+    encoded: EncodedSet
+
+
+def _holdouts(encoders: Mapping[str, "_SetEncoder"], settings: TrainSettings) -> dict[str, _Holdout]:
+    """Draws and encodes the holdouts. Where all rows of one turn out to be too long, others are drawn."""
+    candidates = {}
+    for name, encoder in encoders.items():
+        with about(name, len(encoders)):
+            candidates[name] = encoder.candidates()
+    for _ in range(_MOST_DRAWS):
+        drawn = {
+            name: rows for name, rows in held_out_rows(candidates, settings.holdout, settings.seed).items() if len(rows)
+        }
+        holdouts = {}
+        for name, rows in drawn.items():
+            try:
+                holdouts[name] = _Holdout(rows, encoders[name].held_out(rows))
+            except NoUsableRows:
+                candidates[name] = candidates[name].without(rows)
+        if len(holdouts) == len(drawn):
+            return holdouts
+    raise SteelyardError("holdout finds no row that can be evaluated. Raise max_length, or check the rows without it.")
 
 
 class _SetEncoder:
@@ -101,6 +124,8 @@ class _SetEncoder:
         self._has_rows = not self._has_questions and not is_encoded(spec.data)
         self._whole: Examples | None = None
         self._survey: RowSurvey | None = None
+        self._opened: DataSource | None = None
+        self._generates = asks_for_generation(settings) and self._has_rows
         if unit == "answer" and spec.settings.prompt_weight:
             raise SteelyardError(
                 f"prompt_weight cannot apply to {settings.objective}, which judges answers. Leave it out."
@@ -115,32 +140,29 @@ class _SetEncoder:
         self._survey = self._ranks.on_main(lambda: RowSurvey(source, *arguments))
         return self._survey.candidates
 
-    def encode(self, held_rows: Ints | None) -> EncodedSet:
-        """`held_rows` are drawn from `candidates`, if there is a holdout."""
-        generates = asks_for_generation(self._settings) and self._has_rows
-        keeps_rows = generates and self._settings.eval_train
-        if held_rows is None or not len(held_rows):
-            data = self._source() if keeps_rows else self._data
-            if self._whole is not None:
-                return EncodedSet(self._whole)
-            return self._part(data, self._set_settings, keeps_rows=keeps_rows)
+    def held_out(self, rows: Ints) -> EncodedSet:
+        """Encodes some rows of `candidates`, without those that have no weight."""
         if self._whole is not None:
-            is_held = np.isin(columns_of(self._whole)["row"], held_rows)
-            has_weight = columns_of(self._whole)["top_weight"] > 0
-            return EncodedSet(
-                select(self._whole, ~is_held), None, EncodedSet(select(self._whole, is_held & has_weight))
-            )
+            held = EncodedSet(select(self._whole, np.isin(columns_of(self._whole)["row"], rows)))
+        else:
+            with about_set(f"The holdout of {self._name}"):
+                held = self._selection(rows, is_held=True, keeps_rows=self._generates)
+        with without_warnings():
+            return replace(held, examples=with_weight(held.examples, self._name))
+
+    def encode(self, holdout: _Holdout | None) -> EncodedSet:
+        keeps_rows = self._generates and self._settings.eval_train
+        if holdout is None and self._whole is not None:
+            return EncodedSet(self._whole)
+        if holdout is None:
+            data = self._source() if keeps_rows or self._opened else self._data
+            return self._part(data, self._set_settings, keeps_rows=keeps_rows)
+        held = holdout.encoded
+        if self._whole is not None:
+            return EncodedSet(select(self._whole, ~np.isin(columns_of(self._whole)["row"], holdout.rows)), None, held)
 
         assert self._survey is not None
-        is_held = np.isin(np.arange(self._survey.count), held_rows)
-        settings = self._set_settings.model_copy(update={"max_rows": None})
-        trained = self._part(
-            selected_rows(self._source(), self._set_settings, ~is_held), settings, keeps_rows=keeps_rows
-        )
-        with about_set(f"The holdout of {self._name}"):
-            held = self._part(
-                selected_rows(self._source(), self._set_settings, is_held), settings, keeps_rows=generates
-            )
+        trained = self._selection(holdout.rows, is_held=False, keeps_rows=keeps_rows)
         stats, held_stats = stats_of(trained.examples), stats_of(held.examples)
         held_stats.rows_digest = self._survey.rows_digest
         of_all_rows = replace(
@@ -153,13 +175,20 @@ class _SetEncoder:
         )
         return EncodedSet(with_stats(trained.examples, of_all_rows), trained.rows, held)
 
+    def _selection(self, held_rows: Ints, *, is_held: bool, keeps_rows: bool) -> EncodedSet:
+        assert self._survey is not None
+        chosen = np.isin(np.arange(self._survey.count), held_rows) == is_held
+        source = selected_rows(self._source(), self._set_settings, chosen)
+        return self._part(source, self._set_settings.model_copy(update={"max_rows": None}), keeps_rows=keeps_rows)
+
     def _source(self) -> DataSource:
-        """Opens the rows so that they can be read more than once."""
-        source = open_source(self._data, self._set_settings)
-        if source.stream is not None:
-            source = source.holding(list(source.rows((), self._set_settings)))
-        self._data = source
-        return source
+        """Opens the rows so that they come in the same order each time, which a loader that shuffles would not do."""
+        if self._opened is None:
+            source = open_source(self._data, self._set_settings)
+            if not source.files and source.dataset is None:
+                source = source.holding(list(source.rows(expected_columns(self._set_settings), self._set_settings)))
+            self._opened = source
+        return self._opened
 
     def _part(self, data: Any, settings: DataSettings, *, keeps_rows: bool) -> EncodedSet:
         def read_rows() -> list[Row]:

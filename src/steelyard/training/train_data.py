@@ -1,7 +1,6 @@
 """Encodes and checks a run's data, which needs none of the model's weights."""
 
 import math
-from contextlib import nullcontext
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -14,11 +13,11 @@ from steelyard.data.store.table import Examples, columns_of, stats_of
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import eval_set_from_training, prepare_eval_sets, warn_of_unused_generation
-from steelyard.logging import about_set, warn
+from steelyard.logging import warn
 from steelyard.losses.selection import needs_reference, objective_class, warn_of_unused_settings
 from steelyard.report.summary import Summary, summarise
 from steelyard.settings.training import TrainSettings
-from steelyard.training.encoding import EncodedSet, encode_sets, with_weight
+from steelyard.training.encoding import EncodedSet, about, encode_sets, with_weight
 from steelyard.training.step_source import SampledSteps, StepSource
 from steelyard.training.stream import StreamedSteps
 
@@ -67,7 +66,7 @@ class TrainData:
         sets = {}
         derived = []  # the evaluation sets that are made of training data: kind, training set, examples, rows
         for name, each in self.encoded.items():
-            with about_set(f"Training set {name}") if is_mixture else nullcontext():
+            with about(name, len(given)):
                 sets[name] = with_weight(each.examples, name if is_mixture else "the data")
             if each.holdout:
                 derived.append(("holdout", name, each.holdout.examples, each.holdout.rows))

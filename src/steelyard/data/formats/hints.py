@@ -6,6 +6,7 @@ from itertools import combinations
 from numbers import Real
 from typing import Any
 
+from steelyard.data.formats.questions import CHOICE_FIELDS
 from steelyard.data.rows.fields import is_message_list, near_miss, plain_name, shown, words_of
 from steelyard.data.rows.unused import is_identifier
 from steelyard.data.rows.values import is_blank, unpacked
@@ -50,7 +51,13 @@ def template_hint(fields: Mapping[str, Any]) -> str:
     texts = [path for path in texts if _BAD_ANSWER_WORDS.isdisjoint(words_of(path)) and path != own_prompt]
     answer = _named(texts, _ANSWER_NAMES)
     others = [path for path in texts if path != answer]
-    prompt = own_prompt or _named(others, _PROMPT_NAMES)
+    if _has_choices({path: values[path] for path in others}):
+        return "If it is a question with choices, evaluate it, or set objective to choices. Else rename its columns."
+    # A name or a tag, such as a `source`, is no prompt where the row has a sentence.
+    sentences = [path for path in others if _is_text(values[path]) and len(values[path].split()) > 1]
+    prompt = own_prompt or _named(sentences or others, _PROMPT_NAMES)
+    if not prompt and answer and len(sentences) == 1:
+        prompt = sentences[0]
     unnamed = [path for path in others if path != prompt]
     if len(unnamed) == (prompt is None) + (answer is None) and all(_is_text(values[path]) for path in unnamed):
         prompt = prompt or unnamed[0]
@@ -67,6 +74,8 @@ def template_hint(fields: Mapping[str, Any]) -> str:
         hint = f"Name its text: {spelled(completion=f'{{{texts[0]}}}')}."
     else:
         hint = "Rename its columns, or name them in braces in the templates prompt and completion."
+    if prompt and answer and (left_out := [path for path in sentences if path not in (prompt, answer)]):
+        hint = f"Add {shown(left_out)} to the prompt if the model needs that. {hint}"
     if has_bad_answer or (len(texts) == 3 and all(_is_text(values[path]) for path in texts)):
         hint += f" If two {_PAIR_REMEDY}"
     return hint
@@ -103,6 +112,13 @@ def _parallel_answers(paths: list[str]) -> tuple[str, str] | None:
         if set(stem) & set(_ANSWER_NAMES) and all(len(ending) == 1 for ending in endings):
             return first, second
     return None
+
+
+def _has_choices(values: Mapping[str, Any]) -> bool:
+    names = set(map(plain_name, values))
+    return {"a", "b"} < names or any(
+        isinstance(values[path], list) and plain_name(path) in CHOICE_FIELDS for path in values
+    )
 
 
 def _fits_a_template(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Preference pairs: a `chosen` and a `rejected` answer, with a prompt or each beginning with it."""
 
 import os
+import re
 from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
@@ -14,6 +15,7 @@ from steelyard.settings.hints import spelled
 
 _PROMPT_COLUMNS = ("prompt", "conversations", "messages", "question", "instruction")
 _OTHER_PROMPT_COLUMNS = ("input", "query", "problem", "context")
+_SPEAKER = re.compile(r"(?im)^\W*(human|user):|<\|\w+\|>|\[INST\]")  # the answers are whole transcripts
 
 
 class Preference(Format):
@@ -42,7 +44,10 @@ class Preference(Format):
         """Finds the prompt in a column, or else as the start that the two answers share."""
         shared = _shared_start(chosen, rejected)
         answers_hold_it = shared and isinstance(chosen, list) and not is_chat(fields.get("prompt"))
-        column = fields.first(*_PROMPT_COLUMNS) or _other_prompt_column(fields, chosen)
+        start = os.path.commonprefix([chosen, rejected]) if shared and isinstance(chosen, str) else ""
+        column = fields.first(*_PROMPT_COLUMNS)
+        if not column and not _SPEAKER.search(start):
+            column = _other_prompt_column(fields, start)
         if column and not answers_hold_it:
             prompt = fields.take(column)
             if column == "instruction" and not is_blank(given := fields.take("input")):
@@ -75,11 +80,11 @@ def _unwrapped(answer: Any, fields: Fields) -> Any:
 
 
 def _other_prompt_column(fields: Fields, text: Any) -> str | None:
-    """Finds a column that is often a prompt, unless `text` begins with it."""
+    """Finds a column that is often a prompt, unless `text` holds it already."""
     for name in _OTHER_PROMPT_COLUMNS:
         value = fields.get(name)
         is_text = isinstance(value, str) and not is_blank(value)
-        is_held = is_text and isinstance(text, str) and text.lstrip().startswith(value.strip())
+        is_held = is_text and isinstance(text, str) and value.strip() in text
         if (is_text and not is_held) or is_message_list(value):
             return name
     return None

@@ -31,6 +31,10 @@ class Candidates(NamedTuple):
         is_bad = (columns["negative"] > 0) & (columns["prompt_id"] != 0)
         return cls(columns["row"], tasks_of(columns["row"], columns["reward_group"]), prompt_id, is_bad)
 
+    def without(self, rows: Ints) -> "Candidates":
+        kept = ~np.isin(self.row, rows)
+        return Candidates(self.row[kept], self.task[kept], self.prompt_id[kept], self.is_bad[kept])
+
 
 def tasks_of(row: Ints, reward_group: Ints) -> Ints:
     """Counts the rollouts of one reward group as one row."""

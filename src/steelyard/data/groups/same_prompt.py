@@ -8,7 +8,9 @@ import pyarrow as pa
 from steelyard.data.groups.ids import any_in_group
 from steelyard.data.groups.joined import JoinedSets
 from steelyard.data.store.table import MASKS, digest, flat
+from steelyard.errors import counted
 from steelyard.example import ExampleArrays, Ints
+from steelyard.logging import warn
 
 _COMPARED_TOKENS = 4
 
@@ -33,6 +35,13 @@ def with_same_prompts(joined: JoinedSets) -> JoinedSets:
                 prompts[position] = _shortened_prompt(example, joined[other])
     if not prompts:
         return joined
+    # Truncation has counted the rows that were too long themselves.
+    uncounted = sorted(set(prompts) - set(np.flatnonzero(any_in_group(columns["is_cut"], columns["row"])).tolist()))
+    if uncounted:
+        warn(
+            f"The prompt of {counted(len(uncounted), 'answer')} is cut as that of a longer answer to it is, so that the "
+            f"two can be compared (the first: {joined.place(uncounted[0])}). To keep it, raise max_length."
+        )
 
     def shortened(batch: pa.RecordBatch, positions: slice) -> pa.RecordBatch:
         changes = {

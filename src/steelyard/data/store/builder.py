@@ -47,6 +47,10 @@ class ExamplesBuilder:
             self._add_example(example, prompt_id=prompt_id, chat=chat, reward_group=reward_group)
         self._answer_count += 1
 
+    def reopen_answer(self) -> None:
+        """Makes the next `add_answer` continue the last one, in another row."""
+        self._answer_count -= 1
+
     def _add_example(self, example: TokenizedExample, **ids: int) -> None:
         tokens = np.array(example.tokens, dtype="<i4")
         source = np.array(example.source, dtype="<i4") if example.source else _NO_SOURCE
@@ -54,7 +58,7 @@ class ExamplesBuilder:
         entry = {
             "tokens": tokens,
             "weights": weights,
-            "shared": _NO_MASK,
+            "shared": np.array(example.shared, dtype=np.uint8) if example.shared else _NO_MASK,
             "syntax": np.array(example.syntax, dtype=np.uint8) if example.syntax else _NO_MASK,
             "source": source,
             **_NO_SOURCE_INPUTS,

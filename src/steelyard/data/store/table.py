@@ -13,13 +13,22 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
 from itertools import accumulate
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from steelyard.example import SOURCE_INPUTS, Example, ExampleArrays, Floats, Ints, Source, trainable_weights
+from steelyard.example import (
+    SOURCE_INPUTS,
+    Example,
+    ExampleArrays,
+    Floats,
+    Ints,
+    Source,
+    source_inputs_of,
+    trainable_weights,
+)
 
 MASKS = ("shared", "syntax")
 SCHEMA = pa.schema(
@@ -59,6 +68,7 @@ class TokenizedExample:
     source: list[int] | None = None
     source_inputs: dict[str, list[int]] = field(default_factory=dict)
     syntax: list[bool] = field(default_factory=list)
+    shared: list[bool] = field(default_factory=list)  # only an example that was stored before has it yet
     exact_weights: bool = False  # the user has set each token's weight and sign, so none is masked
     is_inferred: bool = False
     is_cut: bool = False
@@ -117,6 +127,7 @@ class Examples(Sequence[Example]):
         arrays: Any = arrays_of(self, key)
         source, inputs = (arrays.source.tokens, arrays.source.inputs) if arrays.source else (None, {})
         example = Example(arrays.tokens, arrays.weights, source, dict(meta_of(self, key)), **inputs)
+        vars(example)["_origin"] = self, key
         if self._decode:
             vars(example)["_decode"] = self._decode
         return example
@@ -253,6 +264,37 @@ def arrays_of(examples: Examples, index: int) -> ExampleArrays:
         answer=int(scalars["answer"][row]),
         answer_start=answer_start,
     )
+
+
+class Stored(NamedTuple):
+    example: TokenizedExample
+    prompt_id: int
+    answer: tuple[int, int]  # identifies the table and the answer in it
+
+
+def as_stored(example: Example, end_tokens: Collection[int]) -> Stored | None:
+    """Returns all that the table knows of an example that was taken from one, unless the user has edited it since."""
+    examples, index = vars(example).get("_origin", (None, 0))
+    if examples is None:
+        return None
+    shown = arrays_of(examples, index)
+    source = shown.source.tokens.tolist() if shown.source else None
+    if (example.tokens, example.weights, example.source) != (shown.tokens.tolist(), shown.weights.tolist(), source):
+        return None
+    row = int(examples._selected[index])
+    lists = examples._table.lists_at(row)
+    scalars = examples._table.scalars
+    tokenized = TokenizedExample(
+        example.tokens,
+        lists["weights"].tolist(),
+        shown.answer_start,
+        end_tokens,
+        source,
+        source_inputs_of(example),
+        **{name: lists[name].astype(bool).tolist() for name in MASKS},
+        **{name: scalars[name][row].item() for name in ("exact_weights", "is_inferred")},
+    )
+    return Stored(tokenized, int(scalars["prompt_id"][row]), (id(examples._table), int(scalars["answer"][row])))
 
 
 def columns_of(examples: Examples) -> dict[str, NDArray[Any]]:

@@ -1,10 +1,13 @@
 """Keeps the EOS as text where a prompt or a completion quotes it, so that the model does not learn to stop there."""
 
 import re
+from collections.abc import Iterator
 from itertools import accumulate, groupby
 
 from steelyard.data.chat.markers import MarkerEscaper, has_escapes
+from steelyard.data.rows.fields import RowError
 from steelyard.data.weights.pieces import Piece, text_of
+from steelyard.logging import refuse_unless_resuming
 
 QUOTED_EOS = (
     "A prompt or an answer quotes the EOS, which stays text. To make it the special token, set allow_turn_markers."
@@ -13,22 +16,34 @@ QUOTED_EOS = (
 _NEXT_HEADER = re.compile(r"\s*(?:[<\[#]|[A-Z]\w*:)")
 
 
-def with_eos_as_text(pieces: list[Piece], eos: str) -> tuple[list[Piece], int]:
-    """Escapes each quoted EOS, and counts them. One at the start or end of a prompt, an answer or a piece is meant."""
+def with_eos_as_text(pieces: list[Piece], eos: str, can_escape: bool) -> tuple[list[Piece], int]:
+    """Escapes each quoted EOS, and counts them."""
     text = text_of(pieces)
-    stand_in = MarkerEscaper([eos])(eos)
-    if stand_in == eos or has_escapes(text):
+    places = list(_quotations(pieces, eos))
+    stand_in = MarkerEscaper([eos])(eos)[0]
+    if places and (not can_escape or stand_in == eos[0] or has_escapes(text)):
+        problem = "it quotes the EOS, which cannot be kept as text here."
+        refuse_unless_resuming(RowError(f"{problem} Remove it, or set allow_turn_markers."))
         return pieces, 0
-    escaped, count = "", 0
-    for _, run in groupby(pieces, key=lambda piece: (piece.is_answer, piece.weight == 0, piece.text.strip() == eos)):
+    characters = list(text)
+    for place in places:
+        characters[place] = stand_in
+    text = "".join(characters)
+    ends = accumulate(len(piece.text) for piece in pieces)
+    escaped = [each._replace(text=text[end - len(each.text) : end]) for each, end in zip(pieces, ends, strict=True)]
+    return escaped, len(places)
+
+
+def _quotations(pieces: list[Piece], eos: str) -> Iterator[int]:
+    """Yields their places. An EOS at either end of a prompt or an answer is meant, as is one that is a whole piece."""
+    offset = 0
+    runs = groupby(pieces, key=lambda piece: (piece.is_answer and piece.weight != 0, piece.text.strip() == eos))
+    for (is_trained, _), run in runs:
         part = text_of(list(run))
         start = len(part) - len(part.lstrip())
         stop = len(part.rstrip())
-        characters = list(part)
         for match in re.finditer(re.escape(eos), part):
-            if start < match.start() and match.end() < stop and not _NEXT_HEADER.match(part, match.end()):
-                characters[match.start()] = stand_in[0]
-                count += 1
-        escaped += "".join(characters)
-    ends = accumulate(len(piece.text) for piece in pieces)
-    return [p._replace(text=escaped[end - len(p.text) : end]) for p, end in zip(pieces, ends, strict=True)], count
+            ends_turn = not is_trained and _NEXT_HEADER.match(part, match.end())
+            if start < match.start() and match.end() < stop and not ends_turn:
+                yield offset + match.start()
+        offset += len(part)

@@ -16,6 +16,7 @@ class TextExample:
     source_inputs: dict[str, list[int]] = field(default_factory=dict)
     earlier_branches: list[list[Piece]] = field(default_factory=list)  # of a chat; `pieces` is its last
     cut_at_turns: bool = False  # it was too long
+    quoted_eos: int | None = None  # how often it quotes the EOS, once those are escaped
 
     @property
     def branches(self) -> "list[TextExample]":

@@ -43,7 +43,7 @@ class ExampleTokenizer:
         self._seq2seq = is_seq2seq(config)
         self._eos_text: str | None = tokenizer.eos_token
         self._has_offsets: bool = getattr(tokenizer, "is_fast", False)
-        self._escapes_eos = self._has_offsets and not allow_markers
+        self._allow_markers = allow_markers
         self._leading = self._leading_tokens()
         self._with_escapes = EscapeTokenizer(tokenizer)
         self._is_blank = cache(lambda token: not tokenizer.decode(token).strip())
@@ -53,6 +53,7 @@ class ExampleTokenizer:
             return []
         if self._with_eos:
             examples = [self._stripped_after_eos(example) for example in examples]
+        examples = [self.with_quotes_escaped(example) for example in examples]
         texts = [example.text for example in examples]
         batch = self._encode(["" if self._is_long(text) else text for text in texts])
         all_tokens = batch["input_ids"]
@@ -63,10 +64,7 @@ class ExampleTokenizer:
                 results.append(example.tokenized)
                 continue
             pieces = [piece for piece in example.pieces if piece.text]
-            holds_eos = not example.chat and self._eos_text is not None and self._eos_text in text
-            quoted = 0
-            if holds_eos and self._eos_text and self._escapes_eos and not example.is_document:
-                pieces, quoted = with_eos_as_text(pieces, self._eos_text)
+            quoted = example.quoted_eos or 0
             is_escaped = quoted > 0 or (example.chat and self._has_offsets and has_escapes(text))
             if is_escaped or self._is_long(text):
                 aligned = self._aligned_in_parts(pieces, is_escaped=is_escaped)
@@ -75,10 +73,21 @@ class ExampleTokenizer:
                 aligned = self._aligned(pieces, all_tokens[index], offsets)
             result = self._finished(example, pieces, aligned, sources.get(example.source))
             result.quoted_eos = quoted
-            if holds_eos and example.is_document and self.eos is not None:
+            if example.is_document and self.eos is not None:
                 result.inner_eos = result.tokens[1:-1].count(self.eos)
             results.append(result)
         return results
+
+    def with_quotes_escaped(self, example: TextExample) -> TextExample:
+        """Keeps a quoted EOS as text. Call it before weight rules make pieces of their own."""
+        if example.quoted_eos is not None:
+            return example
+        example.quoted_eos = 0
+        if example.chat or example.is_document or self._allow_markers or not self._eos_text:
+            return example
+        if self._eos_text in example.text:
+            example.pieces, example.quoted_eos = with_eos_as_text(example.pieces, self._eos_text, self._has_offsets)
+        return example
 
     def _is_long(self, text: str) -> bool:
         return self._has_offsets and len(text) > PART_CHARACTERS

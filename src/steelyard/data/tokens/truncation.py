@@ -53,6 +53,7 @@ def _truncate_causal(
             tokens=example.tokens[:num_bos] + example.tokens[start:stop],
             weights=[0.0] * context + example.weights[first_target:stop],
             syntax=example.syntax and [False] * context + example.syntax[first_target:stop],
+            shared=example.shared and [False] * context + example.shared[first_target:stop],
             answer_start=num_bos + max(example.answer_start, done, start) - start,
             is_cut=True,
         )
@@ -118,5 +119,9 @@ def _truncate_seq2seq(
 
 def _cut_end(example: TokenizedExample, limit: int) -> TokenizedExample:
     return replace(
-        example, tokens=example.tokens[:limit], weights=example.weights[:limit], syntax=example.syntax[:limit]
+        example,
+        tokens=example.tokens[:limit],
+        weights=example.weights[:limit],
+        syntax=example.syntax[:limit],
+        shared=example.shared[:limit],
     )

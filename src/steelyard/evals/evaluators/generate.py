@@ -30,7 +30,9 @@ class GenerationEvaluator(Evaluator):
 
     def __init__(self, data: EvalData) -> None:
         settings = self._settings = data.settings
-        encoder = PromptEncoder(data.tokenizer, data.config, settings, data.label_names)
+        encoder = PromptEncoder(
+            data.tokenizer, data.config, settings, data.label_names, labels_are_signs=data.labels_are_signs
+        )
         self.examples, self._references, self._turns = encoder(data.sample(data.rows()))
         self._calls = [turn.calls if turn else [] for turn in self._turns]
         wanted = self._wanted_metrics(data.name)

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from steelyard.batching.targets import Targets
-from steelyard.data.groups.ids import joined_columns
+from steelyard.data.groups.ids import joined_columns, least_in_group
 from steelyard.data.groups.joined import JoinedSets
 from steelyard.data.store.builder import examples_from
 from steelyard.data.store.table import Examples, arrays_of, skipping, stats_of, with_column
@@ -44,7 +44,7 @@ class KTO(AnswerObjective):
         if not joined.columns["negative"].any():
             problem = "objective: kto needs good and bad answers, and no row has a bad one."
             refuse_unless_resuming(SteelyardError(f"{problem} {how_to_mark_bad_rows(joined)}"))
-        return joined.with_groups(joined.columns["row"])
+        return joined.with_groups(least_in_group(joined.columns["row"], joined.columns["answer"]))
 
     @classmethod
     def prepare(cls, examples: Examples, reference: Score) -> Examples:
