@@ -36,6 +36,8 @@ test-unsloth:
 
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow tests/simulated
+	MORE_EXAMPLES=8 $(BIN)/pytest --numprocesses 2 tests/test_meaning_properties.py
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/pytest --numprocesses 8 tests/test_gpu.py

@@ -73,7 +73,13 @@ def test_a_full_fine_tune(name, published, tmp_path):
         assert text == tokenizer.decode(output, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
+# These combine the kinds of layer that the others have.
+ALIKE = ("Qwen3.5 MoE", "Qwen3-Next", "Gemma 4 MoE", "Qwen3-VL", "Gemma 3", "Mistral 3")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in ALIKE else name for name in CHECKPOINTS]
+)
 def test_an_adapter_trains_resumes_loads_in_peft_and_exports(name, published, command, jsonl, tmp_path):
     source, run = published(name), tmp_path / "run"
     given = ["--model", source, "--data", jsonl(ROWS), "--lora", 2, "--save-every", 1, "--out", run, *FLAGS]

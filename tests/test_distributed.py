@@ -94,7 +94,7 @@ def test_ddp_reduces_during_the_last_backward_pass_alone():
         ("llama", {"parallel": "hsdp"}, 4),
         ("mixtral", {"parallel": "fsdp"}, 2),
         ("t5", {"parallel": "fsdp", "lora": 2}, 2),
-        ("Qwen3.5 MoE", {"parallel": "fsdp", "lora": 2}, 2),
+        pytest.param("Qwen3.5 MoE", {"parallel": "fsdp", "lora": 2}, 2, marks=pytest.mark.slow),
     ],
 )
 def test_each_rank_loads_only_its_shard(family, settings, ranks, tmp_path):

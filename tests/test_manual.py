@@ -147,6 +147,7 @@ def test_the_schema_takes_the_examples_and_refuses_a_misspelt_key():
         jsonschema.validate({"epocs": 2, "lr": "2e-4"}, SCHEMA)
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_on_a_tiny_model(model_folder, tmp_path):
     text = (ROOT / "examples" / "colab.ipynb").read_text(encoding="utf-8")
     notebook = nbformat.reads(text.replace("HuggingFaceTB/SmolLM2-135M", Path(model_folder).as_posix()), 4)

@@ -1,5 +1,7 @@
 """A row has one meaning, however it is spelt and whatever it is combined with."""
 
+import os
+
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -17,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*optimizer.step")  # the schedu
 
 
 def few(count):
-    return settings(max_examples=count, phases=[Phase.generate])
+    return settings(max_examples=count * int(os.environ.get("MORE_EXAMPLES", "1")), phases=[Phase.generate])
 
 
 def assert_same_step(actual, expected):
@@ -35,7 +37,7 @@ def test_every_spelling_in_any_order_follows_the_formula(objective, data, rng):
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
-@few(4)
+@few(3)
 @given(data_sets(), st.randoms(use_true_random=True))
 def test_the_trainer_and_streams_follow_it_too(tmp_path_factory, objective, data, rng):
     expected = expected_step(objective, data)
@@ -48,7 +50,7 @@ def test_the_trainer_and_streams_follow_it_too(tmp_path_factory, objective, data
 def test_two_ranks_follow_it_too():
     cases = []
 
-    @few(3)
+    @few(2)
     @given(data_sets(), st.randoms(use_true_random=True))
     def collect(data, rng):
         cases.extend((name, data, *rng.choice(list(spellings(data, name).values()))) for name in OBJECTIVES)

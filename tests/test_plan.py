@@ -46,14 +46,13 @@ def test_the_estimate_is_near_the_counted_peak(case):
     assert LOWEST <= estimate / peak <= HIGHEST
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "lengths", "flags"),
     [
         (LLAMA_8B, (95, 4000), "--lora 16 --max-length 4096 --gpu-memory 24"),
-        pytest.param(
-            LLAMA_8B, (47, 2000), "--lora 16 --quantize 4bit --precision fp16 --gpu-memory 15", marks=pytest.mark.slow
-        ),
-        pytest.param(LED_BASE, (16_382, 500), "--max-source-length 16384 --gpu-memory 12", marks=pytest.mark.slow),
+        (LLAMA_8B, (47, 2000), "--lora 16 --quantize 4bit --precision fp16 --gpu-memory 15"),
+        (LED_BASE, (16_382, 500), "--max-source-length 16384 --gpu-memory 12"),
     ],
     ids=["Llama-8B on 24 GB", "Llama-8B in 4 bits on a T4", "LED on 12 GB"],
 )

@@ -53,7 +53,7 @@ def assert_same_history(actual, expected, tolerance=1e-4):
         assert numbers(ours) == pytest.approx(numbers(theirs), rel=tolerance, abs=1e-6)
 
 
-@pytest.mark.parametrize("family", ["lora", "t5"])
+@pytest.mark.parametrize("family", ["lora", pytest.param("t5", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES)
 def test_each_objective_takes_the_step_of_its_formula(case, family):
     expected_loss, expected = expected_step(case, family)

@@ -39,8 +39,8 @@ def with_same_prompts(joined: JoinedSets) -> JoinedSets:
     uncounted = sorted(set(prompts) - set(np.flatnonzero(any_in_group(columns["is_cut"], columns["row"])).tolist()))
     if uncounted:
         warn(
-            f"The prompt of {counted(len(uncounted), 'answer')} is cut as that of a longer answer to it is, so that the "
-            f"two can be compared (the first: {joined.place(uncounted[0])}). To keep it, raise max_length."
+            f"The prompt of {counted(len(uncounted), 'answer')} is cut as that of a longer answer to it is, so that "
+            f"the two can be compared (the first: {joined.place(uncounted[0])}). To keep it, raise max_length."
         )
 
     def shortened(batch: pa.RecordBatch, positions: slice) -> pa.RecordBatch:
