@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Few of the installed modules are ever imported, so compiling them all would waste a minute.
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 MINIMUM_VENV ?= .venv-minimum
 MINIMUM_TORCH ?= $(shell sed -n 's/^torch==//p' constraints-minimum.txt)
 MINIMUM_PIP := $(MINIMUM_VENV)/bin/python -m pip install --quiet --constraint $(MINIMUM_VENV)/constraints.txt

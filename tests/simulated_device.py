@@ -147,7 +147,7 @@ def _execute(operator, /, *args, **kwargs):
         _check_devices(operator, name, args, kwargs)
         if _waits(name, args, kwargs):
             _wait()
-    if not operator.is_view:
+    if not operator.is_view and not name.startswith("empty"):  # neither launches a kernel
         _counts[-1].operations[name] += 1
 
     host_args, host_kwargs = _mapped(DeviceTensor, lambda tensor: tensor._values_on_host, (args, kwargs))

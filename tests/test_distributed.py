@@ -93,7 +93,7 @@ def test_ddp_reduces_during_the_last_backward_pass_alone():
         ("llama", {"parallel": "fsdp", "lora": 2, "add_tokens": "<new>"}, 2),
         ("llama", {"parallel": "hsdp"}, 4),
         ("mixtral", {"parallel": "fsdp"}, 2),
-        ("t5", {"parallel": "fsdp", "lora": 2}, 2),
+        pytest.param("t5", {"parallel": "fsdp", "lora": 2}, 2, marks=pytest.mark.slow),
         pytest.param("Qwen3.5 MoE", {"parallel": "fsdp", "lora": 2}, 2, marks=pytest.mark.slow),
     ],
 )

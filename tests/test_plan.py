@@ -40,7 +40,9 @@ def without_weights(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py compares with the GPU's allocator")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [case if case.startswith("Llama") else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+)
 def test_the_estimate_is_near_the_counted_peak(case):
     estimate, peak = compare(case, SMALL, "fp32")
     assert LOWEST <= estimate / peak <= HIGHEST
@@ -82,6 +84,7 @@ def test_steps_tokens_and_parameters_are_those_of_the_run(plan, model_folder, js
     assert result["steps"] == sy.train(model, tokenizer, rows, batch_size=3, epochs=2).history[-1]["step"]
 
 
+@pytest.mark.slow
 def test_each_remedy_fits_when_it_is_given_as_flags(plan, command, without_weights):
     given = *without_weights(config_of("llama", Size(2048, 4, 32_000)), 100, 900), "--gpu-memory", "4"
     result = plan(*given)

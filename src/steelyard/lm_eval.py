@@ -11,7 +11,7 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForMultimodalLM
 
 from steelyard.data.store.builder import ExamplesBuilder
-from steelyard.data.store.table import EncodingStats, TokenizedExample
+from steelyard.data.store.schema import EncodingStats, TokenizedExample
 from steelyard.errors import SteelyardError
 from steelyard.evals.runner import Runner, evaluation_mode
 from steelyard.logging import warn_once

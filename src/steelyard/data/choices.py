@@ -12,7 +12,8 @@ from steelyard.data.formats.spellings import resolve_spellings
 from steelyard.data.meaning import prompt_id_of
 from steelyard.data.rows.fields import BadRow, BadRows, Fields, Row, RowError, fields_of
 from steelyard.data.store.builder import ExamplesBuilder
-from steelyard.data.store.table import EncodingStats, Examples, TokenizedExample
+from steelyard.data.store.schema import EncodingStats, TokenizedExample
+from steelyard.data.store.table import Examples
 from steelyard.data.tokens.limits import Limits, limits_of
 from steelyard.data.tokens.quoted_eos import QUOTED_EOS
 from steelyard.data.tokens.text_example import TextExample

@@ -18,7 +18,7 @@ from steelyard.data.reading import Purpose, RowReader, rollout_rows
 from steelyard.data.rows.fields import BadRow, Row, RowError, RowWarnings, fields_of
 from steelyard.data.sources.digest import RowsDigest
 from steelyard.data.sources.opening import DataSource
-from steelyard.data.store.table import digest
+from steelyard.data.store.schema import digest
 from steelyard.data.weights.pieces import text_of
 from steelyard.data.weights.rewards import Reward, advantages
 from steelyard.errors import SteelyardError

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from steelyard.data.chat.messages import Conversation, Message, as_context
-from steelyard.data.store.table import TokenizedExample, digest
+from steelyard.data.store.schema import TokenizedExample, digest
 from steelyard.data.tokens.inference import first_weight, token_prompt_id
 from steelyard.data.weights.pieces import Piece, text_of
 

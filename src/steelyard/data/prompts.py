@@ -17,7 +17,8 @@ from steelyard.data.rows.templates import Template, templates_of
 from steelyard.data.rows.unused import check_media
 from steelyard.data.rows.values import as_answer, flag_in, is_true_or_false, unpacked
 from steelyard.data.store.builder import ExamplesBuilder
-from steelyard.data.store.table import EncodingStats, Examples, TokenizedExample
+from steelyard.data.store.schema import EncodingStats, TokenizedExample
+from steelyard.data.store.table import Examples
 from steelyard.data.tokens.inference import end_tokens_of, inferred
 from steelyard.data.tokens.limits import Limits, is_seq2seq, limits_of
 from steelyard.data.tokens.quoted_eos import QUOTED_EOS

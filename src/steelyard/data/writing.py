@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from steelyard.data.groups.compare import with_answers_compared
 from steelyard.data.rows.fields import BadRows, NoUsableRows, RowError, RowWarnings
 from steelyard.data.store.builder import ExamplesBuilder
-from steelyard.data.store.table import EncodingStats, Examples, TokenizedExample
+from steelyard.data.store.schema import EncodingStats, TokenizedExample
+from steelyard.data.store.table import Examples
 from steelyard.data.tokens.limits import Limits
 from steelyard.data.tokens.quoted_eos import QUOTED_EOS
 from steelyard.data.tokens.truncation import OUTCOMES, truncate

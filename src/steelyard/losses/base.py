@@ -9,7 +9,8 @@ from torch import Tensor
 
 from steelyard.batching.targets import Targets
 from steelyard.data.groups.joined import JoinedSets
-from steelyard.data.store.table import Examples, Skipped, arrays_of, skipping, with_column
+from steelyard.data.store.schema import Skipped
+from steelyard.data.store.table import Examples, arrays_of, skipping, with_column
 from steelyard.example import ExampleArrays, Floats, Ints
 from steelyard.settings.training import ObjectiveSettings
 

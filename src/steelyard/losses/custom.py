@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steelyard.batching.targets import Targets
-from steelyard.data.store.table import MASKS
+from steelyard.data.store.schema import MASKS
 from steelyard.devices import to_device
 from steelyard.errors import SteelyardError
 from steelyard.losses.base import REFERENCE, Denominators, Objective

@@ -10,7 +10,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from torch import nn
 
-from steelyard.data.store.table import Examples, batches_of, columns_of, flat, weights_by_batch
+from steelyard.data.store.columns import flat
+from steelyard.data.store.table import Examples, batches_of, columns_of, weights_by_batch
 from steelyard.distributed.sharded_loading import first_values
 
 

@@ -11,7 +11,7 @@ from steelyard.logging import warn
 from steelyard.version import __version__
 
 if TYPE_CHECKING:
-    from steelyard.data.store.table import EncodingStats
+    from steelyard.data.store.schema import EncodingStats
 
 FIRST_RELEASE = "0.1.0"
 _MODEL_FILES_OF_0_1 = re.compile(

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from steelyard.data.store.table import Examples, batches_of, flat
+from steelyard.data.store.columns import flat
+from steelyard.data.store.table import Examples, batches_of
 from steelyard.logging import warn
 from steelyard.model import introspect
 from steelyard.model.lora import has_adapter, lora_settings, trainable_tokens

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
-from steelyard.data.store.table import Examples, batches_of, columns_of, flat
+from steelyard.data.store.columns import flat
+from steelyard.data.store.table import Examples, batches_of, columns_of
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.runner import Runner, evaluation_mode

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from steelyard.data.store.table import EncodingStats, stats_of
+from steelyard.data.store.schema import EncodingStats
+from steelyard.data.store.table import stats_of
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet
 from steelyard.model import introspect

@@ -12,7 +12,7 @@ from steelyard.data.formats.formatter import Formatter
 from steelyard.data.meaning import Meaning
 from steelyard.data.rows.fields import Fields, RowError
 from steelyard.data.rows.values import as_list, as_scalar, is_blank
-from steelyard.data.store.table import TokenizedExample
+from steelyard.data.store.schema import TokenizedExample
 from steelyard.data.tokens.inference import end_tokens_of, inferred
 from steelyard.data.tokens.limits import is_seq2seq, vocabulary_size
 from steelyard.data.tokens.text_example import TextExample

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from steelyard.data.groups.joined import JoinedSets
 from steelyard.data.groups.prefix_hashes import is_among, prefix_hashes
-from steelyard.data.store.table import flat, in_context, with_array
+from steelyard.data.store.columns import flat, in_context, with_array
 
 
 def with_inferred_prompts_linked(joined: JoinedSets) -> JoinedSets:

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from steelyard.data.store.table import flat
+from steelyard.data.store.columns import flat
 from steelyard.example import Ints
 
 Hashes = NDArray[np.uint64]

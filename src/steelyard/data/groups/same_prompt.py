@@ -7,7 +7,8 @@ import pyarrow as pa
 
 from steelyard.data.groups.ids import any_in_group
 from steelyard.data.groups.joined import JoinedSets
-from steelyard.data.store.table import MASKS, digest, flat
+from steelyard.data.store.columns import flat
+from steelyard.data.store.schema import MASKS, digest
 from steelyard.errors import counted
 from steelyard.example import ExampleArrays, Ints
 from steelyard.logging import warn

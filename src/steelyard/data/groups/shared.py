@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from steelyard.batching.layouts import shared_length
 from steelyard.data.groups.joined import JoinedSets
 from steelyard.data.groups.prefix_hashes import Hashes, is_among, prefix_hashes
-from steelyard.data.store.table import flat, is_before, mask_of, with_mask
+from steelyard.data.store.columns import flat, is_before, mask_of, with_mask
 from steelyard.example import Ints
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from steelyard.data.store.table import SCHEMA, EncodingStats, Examples, TokenizedExample, digest, stats_of, storage_of
+from steelyard.data.store.schema import SCHEMA, EncodingStats, TokenizedExample, digest
+from steelyard.data.store.table import Examples, stats_of, storage_of
 from steelyard.data.tokens.inference import first_weight, token_prompt_id
 from steelyard.example import SOURCE_INPUTS, ExampleArrays
 from steelyard.fileio import checksum

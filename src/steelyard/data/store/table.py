@@ -1,24 +1,21 @@
 """Tokenised examples in an Arrow table, in memory or memory-mapped.
 
-The table has a row for each example. A list column has a value for each token, and is sliced along with the tokens
-all the way to the loss. Any other column has one value for the example.
-
 The table keeps every token's full weight. A set of `Examples` shows those less the tokens that it skips.
 """
 
 import copy
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
-from hashlib import blake2b
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from steelyard.data.store.columns import flat, list_array, shown_weights, sizes_and_signs, weight_counts, with_array
+from steelyard.data.store.schema import MASKS, SCHEMA, EncodingStats, Skipped, TokenizedExample
 from steelyard.example import (
     SOURCE_INPUTS,
     Example,
@@ -27,77 +24,7 @@ from steelyard.example import (
     Ints,
     Source,
     source_inputs_of,
-    trainable_weights,
 )
-
-MASKS = ("shared", "syntax")
-SCHEMA = pa.schema(
-    {
-        "tokens": pa.large_list(pa.int32()),
-        "weights": pa.large_list(pa.float64()),
-        # A mask is empty where it marks nothing. It marks only negative tokens.
-        "shared": pa.large_list(pa.uint8()),  # 1 for as long as bad text is identical to good text
-        "syntax": pa.large_list(pa.uint8()),  # 1 on the EOS, end markers and template syntax, which good text needs too
-        "source": pa.large_list(pa.int32()),  # empty for a causal model
-        **dict.fromkeys(SOURCE_INPUTS, pa.large_list(pa.int8())),  # empty where the row has none
-        "row": pa.int64(),  # counted from 0; a row may make several examples
-        "answer": pa.int64(),  # counted from 0; a pair's row has two, and each may make several examples
-        "reward_group": pa.int64(),  # the same for rollouts whose rewards were compared; else -1
-        "chat": pa.int64(),  # the same for the branches of a chat, which follow each other; else -1
-        "digest": pa.uint64(),  # of the source and the tokens
-        "prompt_id": pa.uint64(),  # a digest of the answer's context, or 0
-        "answer_start": pa.int32(),  # the example's length if it holds nothing of the answer
-        "is_inferred": pa.bool_(),  # the row did not say where its answer starts
-        "is_cut": pa.bool_(),  # it was too long, and may have lost some of its context
-        "stops": pa.bool_(),  # whether an EOS or an end marker is trained
-        "exact_weights": pa.bool_(),
-    }
-)
-
-Skipped = tuple[Literal["shared", "syntax", "context"], ...]
-
-
-@dataclass(slots=True)
-class TokenizedExample:
-    """An example on its way into the table. Its fields are those of `SCHEMA`."""
-
-    tokens: list[int]
-    weights: list[float]
-    answer_start: int = 0
-    end_tokens: Collection[int] = ()  # those that end its turns
-    source: list[int] | None = None
-    source_inputs: dict[str, list[int]] = field(default_factory=dict)
-    syntax: list[bool] = field(default_factory=list)
-    shared: list[bool] = field(default_factory=list)  # only an example that was stored before has it yet
-    exact_weights: bool = False  # the user has set each token's weight and sign, so none is masked
-    is_inferred: bool = False
-    is_cut: bool = False
-    quoted_eos: int = 0  # how often its text quotes the EOS, which has stayed text
-    inner_eos: int = 0  # how many EOS tokens it has before its end, as a document
-
-    def __post_init__(self) -> None:
-        self.weights = trainable_weights(self.weights, has_source=self.source is not None)
-
-
-@dataclass
-class EncodingStats:
-    """What encoding did, beyond what the examples show."""
-
-    rows: int = 0
-    skipped: int = 0
-    max_length: int | None = None
-    max_source_length: int | None = None
-    long_rows: dict[str, int] = field(default_factory=dict)  # by the truncation that was applied
-    stop_tokens: list[int] = field(default_factory=list)  # the trained end markers
-    classes: list[str] = field(default_factory=list)  # those of the label column
-    label_names: list[str] = field(default_factory=list)  # the same, where the column holds their numbers
-    unused_columns: list[str] = field(default_factory=list)  # those that have no effect on the examples
-    inner_eos: int = 0  # the EOS tokens inside documents
-    tokenized_without_eos: int = 0  # the rows that came as tokens, and hold no EOS
-    dropped_prompts: list[int] = field(default_factory=list)  # the prompt ids of the rows that were too long
-    warnings: list[str] = field(default_factory=list)
-    rows_digest: str | None = None  # of the rows as they were given, which no release changes
-    is_plain_text: bool = False  # encoded for a loss, with no chat, no tokenised row and no negative weight
 
 
 class Examples(Sequence[Example]):
@@ -172,11 +99,11 @@ class _Table:
         """The columns with one value for each example, and those that follow from its lists."""
         names = [name for name in self.arrow.column_names if name not in self._list_names]
         columns = {name: self.arrow[name].to_numpy() for name in names}
-        return columns | self._by_batch(_sizes_and_signs)
+        return columns | self._by_batch(sizes_and_signs)
 
     def weight_counts(self, skipped: Skipped) -> dict[str, NDArray[Any]]:
         if skipped not in self._weight_counts:
-            self._weight_counts[skipped] = self._by_batch(lambda batch: _weight_counts(batch, skipped))
+            self._weight_counts[skipped] = self._by_batch(lambda batch: weight_counts(batch, skipped))
         return self._weight_counts[skipped]
 
     def _by_batch(self, derive: Callable[[pa.RecordBatch], dict[str, NDArray[Any]]]) -> dict[str, NDArray[Any]]:
@@ -192,46 +119,6 @@ class _Table:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Table, (self.arrow,)
-
-
-def _sizes_and_signs(batch: pa.RecordBatch) -> dict[str, NDArray[Any]]:
-    weights, lengths = flat(batch["weights"])
-    in_answer = ~in_context(batch)
-    return {
-        "length": lengths,
-        "source_length": flat(batch["source"])[1],
-        "has_good_text": _counts((weights > 0) & in_answer, lengths) > 0,
-        "has_bad_text": _counts((weights < 0) & in_answer, lengths) > 0,
-    }
-
-
-def _weight_counts(batch: pa.RecordBatch, skipped: Skipped) -> dict[str, NDArray[Any]]:
-    weights = _shown_weights(batch, skipped)
-    lengths = flat(batch["weights"])[1]
-    top_weight = np.zeros(len(batch))
-    top_weight[lengths > 0] = np.maximum.reduceat(np.abs(weights), (np.cumsum(lengths) - lengths)[lengths > 0])
-    return {
-        "positive": _counts(weights > 0, lengths),  # tokens
-        "negative": _counts(weights < 0, lengths),
-        "top_weight": top_weight,  # the largest |w|
-    }
-
-
-def _counts(flags: NDArray[np.bool_], lengths: Ints) -> Ints:
-    """Counts the flags, `[tokens]`, of each example."""
-    counts = np.zeros(len(lengths), dtype=np.int64)
-    counts[lengths > 0] = np.add.reduceat(flags, (np.cumsum(lengths) - lengths)[lengths > 0], dtype=np.int64)
-    return counts
-
-
-def _shown_weights(batch: pa.RecordBatch, skipped: Skipped) -> Floats:
-    weights = flat(batch["weights"])[0]
-    for name in skipped:
-        if name == "context":
-            weights = np.where(in_context(batch), 0.0, weights)
-        elif len(flat(batch[name])[0]):
-            weights = np.where(mask_of(batch, name), 0.0, weights)
-    return weights
 
 
 # The rest of the package goes through these functions, which keeps them off the class that users see.
@@ -298,7 +185,7 @@ def as_stored(example: Example, end_tokens: Collection[int]) -> Stored | None:
 
 
 def columns_of(examples: Examples) -> dict[str, NDArray[Any]]:
-    """Returns the scalar columns, each `[examples]`, with those of `_sizes_and_signs` and `_weight_counts`."""
+    """Returns the scalar columns, each `[examples]`, with those of `sizes_and_signs` and `weight_counts`."""
     columns = examples._table.scalars | examples._table.weight_counts(examples._skipped)
     return {name: values[examples._selected] for name, values in columns.items()}
 
@@ -366,7 +253,7 @@ def batches_of(examples: Examples) -> Iterator[pa.RecordBatch]:
 
 def weights_by_batch(examples: Examples) -> Iterator[tuple[pa.RecordBatch, Floats]]:
     """Yields each of `batches_of` with the weights that the examples show, `[tokens]`."""
-    return ((batch, _shown_weights(batch, examples._skipped)) for batch in batches_of(examples))
+    return ((batch, shown_weights(batch, examples._skipped)) for batch in batches_of(examples))
 
 
 def with_batches(examples: Examples, batches: Iterable[pa.RecordBatch]) -> Examples:
@@ -396,49 +283,3 @@ def scaled_by(examples: Examples, factors: Floats) -> Examples:
         return with_array(batch, "weights", list_array(weights, lengths))
 
     return with_batches(examples, map(scaled, batches_of(examples)))
-
-
-def with_array(batch: pa.RecordBatch, name: str, values: Any) -> pa.RecordBatch:
-    column = batch.schema.field(name)
-    return batch.set_column(batch.schema.get_field_index(name), column, pa.array(values, column.type))
-
-
-def mask_of(batch: pa.RecordBatch, name: str) -> NDArray[np.bool_]:
-    """Returns one of `MASKS` as `[tokens]`."""
-    values, sizes = flat(batch[name])
-    lengths = flat(batch["tokens"])[1]
-    mask = np.zeros(lengths.sum(), dtype=bool)
-    mask[np.repeat(sizes > 0, lengths)] = values
-    return mask
-
-
-def with_mask(batch: pa.RecordBatch, name: str, mask: NDArray[np.bool_]) -> pa.RecordBatch:
-    """Stores one of `MASKS`, as the reverse of `mask_of`."""
-    lengths = flat(batch["tokens"])[1]
-    is_used = _counts(mask, lengths) > 0
-    return with_array(batch, name, list_array(mask[np.repeat(is_used, lengths)].astype(np.uint8), lengths * is_used))
-
-
-def in_context(batch: pa.RecordBatch) -> NDArray[np.bool_]:
-    """Returns `[tokens]`: whether each token comes before its example's answer."""
-    return is_before(batch["answer_start"].to_numpy(), flat(batch["tokens"])[1])
-
-
-def is_before(places: Ints, lengths: Ints) -> NDArray[np.bool_]:
-    """Returns `[tokens]`: whether each token comes before its example's place. Both arguments are `[examples]`."""
-    places = np.minimum(places, lengths)
-    return np.repeat(np.tile([True, False], len(lengths)), np.stack([places, lengths - places], axis=1).ravel())
-
-
-def flat(column: pa.Array) -> tuple[NDArray[Any], Ints]:
-    """Returns a list column's values, `[tokens]`, and its lengths, `[examples]`."""
-    return column.flatten().to_numpy(), np.diff(column.offsets.to_numpy())
-
-
-def list_array(values: NDArray[Any], lengths: Ints | Sequence[int]) -> pa.Array:
-    """Builds a list column from its values and lengths, as the reverse of `flat`."""
-    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths, dtype=np.int64)), values)
-
-
-def digest(content: bytes) -> int:
-    return int.from_bytes(blake2b(content, digest_size=8).digest(), "little")

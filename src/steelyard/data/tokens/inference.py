@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.data.store.table import TokenizedExample, digest
+from steelyard.data.store.schema import TokenizedExample, digest
 from steelyard.example import Example, source_inputs_of
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from steelyard.data.store.table import TokenizedExample
+from steelyard.data.store.schema import TokenizedExample
 from steelyard.data.weights.pieces import Piece, text_of
 
 

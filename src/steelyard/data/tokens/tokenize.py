@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steelyard.data.chat.markers import EscapeTokenizer, has_escapes
-from steelyard.data.store.table import Examples, TokenizedExample, batches_of, flat, place_of
+from steelyard.data.store.columns import flat
+from steelyard.data.store.schema import TokenizedExample
+from steelyard.data.store.table import Examples, batches_of, place_of
 from steelyard.data.tokens.alignment import weights_by_offsets, weights_by_prefixes
 from steelyard.data.tokens.limits import is_seq2seq
 from steelyard.data.tokens.long_text import PART_CHARACTERS, Offsets, text_parts

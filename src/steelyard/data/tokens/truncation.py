@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from steelyard.data.rows.fields import RowError
-from steelyard.data.store.table import TokenizedExample
+from steelyard.data.store.schema import TokenizedExample
 from steelyard.data.tokens.limits import Limits
 
 OUTCOMES = {

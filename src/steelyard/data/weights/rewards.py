@@ -8,7 +8,7 @@ import numpy as np
 
 from steelyard.data.rows.fields import BadRow, Fields, Row, RowError, fields_of, is_message_list, plain_name, shown
 from steelyard.data.rows.values import as_scalar, as_weight, is_blank, is_true_or_false, unpacked
-from steelyard.data.store.table import digest
+from steelyard.data.store.schema import digest
 from steelyard.errors import SteelyardError, counted, did_you_mean
 from steelyard.example import Floats, Ints
 from steelyard.logging import warn

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import islice
 
-from steelyard.data.store.table import TokenizedExample
+from steelyard.data.store.schema import TokenizedExample
 from steelyard.data.tokens.text_example import TextExample
 from steelyard.data.weights.marks import check_limit, scaled, scaled_weights
 from steelyard.data.weights.pieces import with_turn_weights

@@ -1,0 +1,96 @@
+"""Reads and writes the list columns of a record batch as flat NumPy arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from steelyard.data.store.schema import Skipped
+from steelyard.example import (
+    Floats,
+    Ints,
+)
+
+
+def sizes_and_signs(batch: pa.RecordBatch) -> dict[str, NDArray[Any]]:
+    weights, lengths = flat(batch["weights"])
+    in_answer = ~in_context(batch)
+    return {
+        "length": lengths,
+        "source_length": flat(batch["source"])[1],
+        "has_good_text": _counts((weights > 0) & in_answer, lengths) > 0,
+        "has_bad_text": _counts((weights < 0) & in_answer, lengths) > 0,
+    }
+
+
+def weight_counts(batch: pa.RecordBatch, skipped: Skipped) -> dict[str, NDArray[Any]]:
+    weights = shown_weights(batch, skipped)
+    lengths = flat(batch["weights"])[1]
+    top_weight = np.zeros(len(batch))
+    top_weight[lengths > 0] = np.maximum.reduceat(np.abs(weights), (np.cumsum(lengths) - lengths)[lengths > 0])
+    return {
+        "positive": _counts(weights > 0, lengths),  # tokens
+        "negative": _counts(weights < 0, lengths),
+        "top_weight": top_weight,  # the largest |w|
+    }
+
+
+def _counts(flags: NDArray[np.bool_], lengths: Ints) -> Ints:
+    """Counts the flags, `[tokens]`, of each example."""
+    counts = np.zeros(len(lengths), dtype=np.int64)
+    counts[lengths > 0] = np.add.reduceat(flags, (np.cumsum(lengths) - lengths)[lengths > 0], dtype=np.int64)
+    return counts
+
+
+def shown_weights(batch: pa.RecordBatch, skipped: Skipped) -> Floats:
+    weights = flat(batch["weights"])[0]
+    for name in skipped:
+        if name == "context":
+            weights = np.where(in_context(batch), 0.0, weights)
+        elif len(flat(batch[name])[0]):
+            weights = np.where(mask_of(batch, name), 0.0, weights)
+    return weights
+
+
+def with_array(batch: pa.RecordBatch, name: str, values: Any) -> pa.RecordBatch:
+    column = batch.schema.field(name)
+    return batch.set_column(batch.schema.get_field_index(name), column, pa.array(values, column.type))
+
+
+def mask_of(batch: pa.RecordBatch, name: str) -> NDArray[np.bool_]:
+    """Returns one of `MASKS` as `[tokens]`."""
+    values, sizes = flat(batch[name])
+    lengths = flat(batch["tokens"])[1]
+    mask = np.zeros(lengths.sum(), dtype=bool)
+    mask[np.repeat(sizes > 0, lengths)] = values
+    return mask
+
+
+def with_mask(batch: pa.RecordBatch, name: str, mask: NDArray[np.bool_]) -> pa.RecordBatch:
+    """Stores one of `MASKS`, as the reverse of `mask_of`."""
+    lengths = flat(batch["tokens"])[1]
+    is_used = _counts(mask, lengths) > 0
+    return with_array(batch, name, list_array(mask[np.repeat(is_used, lengths)].astype(np.uint8), lengths * is_used))
+
+
+def in_context(batch: pa.RecordBatch) -> NDArray[np.bool_]:
+    """Returns `[tokens]`: whether each token comes before its example's answer."""
+    return is_before(batch["answer_start"].to_numpy(), flat(batch["tokens"])[1])
+
+
+def is_before(places: Ints, lengths: Ints) -> NDArray[np.bool_]:
+    """Returns `[tokens]`: whether each token comes before its example's place. Both arguments are `[examples]`."""
+    places = np.minimum(places, lengths)
+    return np.repeat(np.tile([True, False], len(lengths)), np.stack([places, lengths - places], axis=1).ravel())
+
+
+def flat(column: pa.Array) -> tuple[NDArray[Any], Ints]:
+    """Returns a list column's values, `[tokens]`, and its lengths, `[examples]`."""
+    return column.flatten().to_numpy(), np.diff(column.offsets.to_numpy())
+
+
+def list_array(values: NDArray[Any], lengths: Ints | Sequence[int]) -> pa.Array:
+    """Builds a list column from its values and lengths, as the reverse of `flat`."""
+    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths, dtype=np.int64)), values)
