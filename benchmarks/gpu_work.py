@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 import steelyard as sy
-from steelyard.model import hub_kernels
+from steelyard.model.kernels import hub_kernels
 
 BOS, EOS = 1, 2
 LR = 2e-5

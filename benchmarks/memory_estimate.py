@@ -24,7 +24,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import steelyard as sy
 from benchmarks.harness import isolated, print_table
 from steelyard.cli import main as steelyard
-from steelyard.model.loading import auto_class
+from steelyard.model.loading.weights import auto_class
 from steelyard.model.memory_trace import like_a_gpu
 
 LOWEST, HIGHEST = 0.95, 1.15  # of the estimate over the peak

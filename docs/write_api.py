@@ -23,7 +23,7 @@ Each `**settings` takes [settings](settings.md) as keyword arguments. For the co
 RESULTS = {
     "sy.TrainResult": "training.result",
     "Examples": "data.store.table",
-    "Inspection": "training.inspection",
+    "Inspection": "planning.inspection",
     "Event": "training.callbacks",
     "LossTargets": "losses.custom",
 }

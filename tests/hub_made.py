@@ -13,7 +13,7 @@ from trials import ROWS
 
 import steelyard as sy
 from steelyard.logging import recording_warnings
-from steelyard.model import hub_kernels
+from steelyard.model.kernels import hub_kernels
 
 
 class Silu(nn.Module):

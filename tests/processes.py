@@ -18,7 +18,7 @@ _context = multiprocessing.get_context("forkserver" if os.name == "posix" else "
 _context.set_forkserver_preload(
     [
         *(
-            "steelyard.training.api",
+            "steelyard.api.training",
             "steelyard.cli.evaluate",
             "steelyard.runs.checkpoint_files",
             "peft",

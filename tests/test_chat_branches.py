@@ -24,7 +24,7 @@ from steelyard.data.weights.pieces import text_of
 from steelyard.hf.feeding import TrainItems
 from steelyard.settings.data import DataSettings
 from steelyard.settings.training import TrainSettings
-from steelyard.training.train_data import TrainData
+from steelyard.training.data.train_data import TrainData
 
 pytestmark = needs_trl_templates
 END = "<|im_end|>"

@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM
 from trials import ROWS, lines_of
 
 import steelyard as sy
-from steelyard.model import export
-from steelyard.model.fast_paths import fast_paths_for
-from steelyard.model.lora_targets import adapted_targets
+from steelyard.model.forward.fast_paths import fast_paths_for
+from steelyard.model.loading import export
+from steelyard.model.loading.lora_targets import adapted_targets
 
 TOKENS = torch.tensor([[1, 50, 51, 52, 53, 54]])
 FAST = {"lr": 0.01, "precision": "fp32", "max_steps": 2, "batch_size": 4}
@@ -344,6 +344,6 @@ def test_a_checkpoint_in_several_files_with_layers_for_multi_token_prediction(to
 def test_layers_that_peft_leaves_out_are_named(published, monkeypatch, caplog):
     sy.load(published("LFM2"), lora=2, lora_targets="q_proj,v_proj")
     assert "PEFT has left" not in caplog.text
-    monkeypatch.setattr("steelyard.model.lora.peft_targets", lambda *_: {"target_modules": ["q_proj"]})
+    monkeypatch.setattr("steelyard.model.loading.lora.peft_targets", lambda *_: {"target_modules": ["q_proj"]})
     sy.load(published("LFM2"), lora=2, lora_targets="q_proj,v_proj")
     assert "PEFT has left 1 layer out of the adapter, such as model.layers.1.self_attn.v_proj" in caplog.text

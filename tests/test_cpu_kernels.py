@@ -9,7 +9,7 @@ from tiny import assert_same_gradients, dense_loss, gradients, random_examples, 
 
 import steelyard as sy
 from steelyard import compat
-from steelyard.model.fast_paths import fast_paths_for, faster_ops
+from steelyard.model.forward.fast_paths import fast_paths_for, faster_ops
 from steelyard.model.kernels import cpu_lora, cpu_matmuls, cpu_packed_t5, cpu_thin_linear
 from steelyard.model.patches import activation_checkpointing
 

@@ -16,10 +16,10 @@ from steelyard import device_memory
 from steelyard.device_memory import GB, available_memory, trim_cache, without_spilling
 from steelyard.example import as_arrays
 from steelyard.model import memory, patches
-from steelyard.model.fast_paths import faster_ops
+from steelyard.model.forward.fast_paths import faster_ops
 from steelyard.model.kernels import block_attention
+from steelyard.model.loading.skeleton import skeleton_of
 from steelyard.model.memory_trace import MemoryCounter, like_a_gpu
-from steelyard.model.skeleton import skeleton_of
 from steelyard.settings.training import TrainSettings
 from steelyard.training.memory_estimate import Hardware, MemoryEstimate
 

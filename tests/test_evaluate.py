@@ -78,7 +78,7 @@ def test_choice_logliks_equal_one_forward_pass_each(family, size, tokenizer):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_cached_prefix_changes_nothing(seed, tokenizer, monkeypatch):
     model, examples = (tiny_model(["llama", "mistral"][seed % 2]), random_examples(seed, 12, weights=[0] * 9 + [1]))
-    monkeypatch.setattr("steelyard.losses.api.micro_batch_tokens", lambda *_, **__: 1 + 5 * seed)
+    monkeypatch.setattr("steelyard.api.losses.micro_batch_tokens", lambda *_, **__: 1 + 5 * seed)
     with torch.no_grad():
         for actual, example in zip(sy.logprobs(model, examples), examples, strict=True):
             torch.testing.assert_close(actual, dense_weighted_logprobs(model, example), atol=1e-5, rtol=0)

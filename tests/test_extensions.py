@@ -14,7 +14,7 @@ from trials import ROWS
 
 import steelyard as sy
 from steelyard.losses.objectives.tokens import TokenUnlikelihood
-from steelyard.training.step_source import SampledSteps
+from steelyard.training.data.step_source import SampledSteps
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = dict(re.findall(r"(?s)```python\n# (\S+)\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")))

@@ -9,8 +9,8 @@ from tiny import assert_matches_dense, dense_weighted_logprobs, random_examples,
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import steelyard as sy
-from steelyard.model.fast_paths import fast_paths_for
-from steelyard.model.verify import verify_kernel
+from steelyard.model.forward.fast_paths import fast_paths_for
+from steelyard.model.forward.verify import verify_kernel
 
 FAST = ["llama", "qwen3", "gpt2", "mistral", "gemma2", "cohere", "granite", "mixtral", "phi", "lfm2"]
 

@@ -15,8 +15,9 @@ from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift
 from steelyard.devices import HALF_DTYPES
-from steelyard.model import memory, patches, tree_attention
-from steelyard.model.fast_paths import fast_paths_for, faster_ops
+from steelyard.model import memory, patches
+from steelyard.model.forward import tree_attention
+from steelyard.model.forward.fast_paths import fast_paths_for, faster_ops
 from steelyard.model.kernels import flash
 from steelyard.model.kernels.compiled import compiled_layers
 from steelyard.settings.fast_paths import is_on

@@ -20,8 +20,8 @@ import steelyard as sy
 from steelyard import compat
 from steelyard.generation.decoders import CausalDecoder, decoder_for
 from steelyard.hf import WeightedTrainer
-from steelyard.model import hub_kernels
-from steelyard.model.tree_recurrence import mixers_of
+from steelyard.model.forward.tree_recurrence import mixers_of
+from steelyard.model.kernels import hub_kernels
 
 pytestmark = pytest.mark.skipif(not compat.loads_hub_kernels_by_default(), reason="transformers loads no kernels")
 WARNING = "Going without hub kernels"

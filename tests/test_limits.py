@@ -13,7 +13,7 @@ from trials import ROWS
 
 import steelyard as sy
 from steelyard.cli import main
-from steelyard.model import tree_attention
+from steelyard.model.forward import tree_attention
 
 BOMB = "".join(f"  - &a{n} [{', '.join([f'*a{n - 1}' if n else 'x'] * 9)}]\n" for n in range(12))
 

@@ -13,7 +13,7 @@ import steelyard as sy
 from steelyard.data.store.table import arrays_of
 from steelyard.evals.sets import prepare_eval_sets
 from steelyard.settings.training import TrainSettings
-from steelyard.training.encoding import encode_sets
+from steelyard.training.data.encoding import encode_sets
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*optimizer.step")  # the schedule notices that updates are left out
 

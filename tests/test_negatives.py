@@ -9,7 +9,7 @@ import torch
 from tiny import assert_same_gradients, dense_logprobs, gradients, predicted, random_examples, tiny_model
 
 import steelyard as sy
-from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.forward.fast_paths import fast_paths_for
 
 
 def answers(seed, seq2seq=False):

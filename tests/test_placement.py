@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from steelyard.devices import replaying_mps_rng
-from steelyard.model.fast_paths import fast_paths_for
-from steelyard.model.lm_head import checkpointed_head
+from steelyard.model.forward.fast_paths import fast_paths_for
+from steelyard.model.forward.lm_head import checkpointed_head
 
 
 class OneDevice(TorchDispatchMode):

@@ -10,8 +10,8 @@ from tiny import random_examples, tiny_model
 import steelyard as sy
 from steelyard.devices import HALF_DTYPES
 from steelyard.generation.decoders import UncachedDecoder, decoder_for
-from steelyard.model import tree_attention
-from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.forward import tree_attention
+from steelyard.model.forward.fast_paths import fast_paths_for
 from steelyard.model.kernels import block_attention
 from steelyard.settings.fast_paths import switched
 

@@ -15,8 +15,8 @@ from transformers import AutoConfig
 
 import steelyard as sy
 from steelyard.generation.decoders import decoder_for
-from steelyard.model.fast_paths import fast_paths_for
-from steelyard.model.loading import auto_class
+from steelyard.model.forward.fast_paths import fast_paths_for
+from steelyard.model.loading.weights import auto_class
 
 pytestmark = pytest.mark.slow
 ROWS = [

@@ -17,7 +17,7 @@ from steelyard.data.tokens import long_text, tokenize
 from steelyard.evals.sets import prepare_eval_sets
 from steelyard.hf import WeightedTrainer
 from steelyard.settings.training import TrainSettings
-from steelyard.training.encoding import encode_sets
+from steelyard.training.data.encoding import encode_sets
 
 PAIR = {"prompt": "the cat", "chosen": " is good", "rejected": " is bad"}
 

@@ -11,7 +11,7 @@ from trials import ROWS
 
 import steelyard as sy
 from steelyard.generation.decoders import decoder_for
-from steelyard.model.fast_paths import active_fast_paths, fast_paths_for
+from steelyard.model.forward.fast_paths import active_fast_paths, fast_paths_for
 from steelyard.settings.fast_paths import ENVIRONMENT_VARIABLE, FAST_PATHS, switched
 
 

@@ -19,7 +19,7 @@ from tokenizers_made import runs, tiny_tokenizer
 
 import steelyard as sy
 from steelyard.devices import resolve_precision
-from steelyard.model.fast_paths import fast_paths_for, faster_ops
+from steelyard.model.forward.fast_paths import fast_paths_for, faster_ops
 from steelyard.model.patches import activation_checkpointing
 from steelyard.settings.fast_paths import switched
 

@@ -8,7 +8,7 @@ from datasets import Dataset, DatasetDict
 
 import steelyard as sy
 from steelyard.settings.training import TrainSettings
-from steelyard.training.encoding import encode_sets
+from steelyard.training.data.encoding import encode_sets
 
 
 def texts(examples, tokenizer):

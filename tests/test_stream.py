@@ -17,7 +17,7 @@ import steelyard as sy
 from steelyard.data.sources import opening as sources
 from steelyard.distributed.process_group import ALONE
 from steelyard.settings.training import TrainSettings
-from steelyard.training.stream import StreamedSteps
+from steelyard.training.data.stream import StreamedSteps
 
 USUAL = {"stream": True, "batch_size": 4, "lr": 1e-2, "precision": "fp32", "progress": False}
 NUMBERED = list(itertools.islice(counted_rows(), 30))

@@ -10,10 +10,11 @@ from checkpoints import HYBRIDS, tiny_checkpoint
 from tiny import assert_same_gradients, dense_loss, dense_weighted_logprobs, gradients, random_examples
 
 import steelyard as sy
-from steelyard.model import patches, tree_attention
-from steelyard.model.fast_paths import fast_paths_for
-from steelyard.model.forward import forward_examples
-from steelyard.model.tree_recurrence import mixers_of
+from steelyard.model import patches
+from steelyard.model.forward import tree_attention
+from steelyard.model.forward.fast_paths import fast_paths_for
+from steelyard.model.forward.passes import forward_examples
+from steelyard.model.forward.tree_recurrence import mixers_of
 
 FAMILIES = [*HYBRIDS, "gpt-oss"]
 SCANS = {

@@ -12,7 +12,7 @@ from unsloth_made import UnslothSFTTrainer, as_loaded, cut_inputs, model_pair, p
 import steelyard as sy
 from steelyard.generation.decoders import CausalDecoder, decoder_for
 from steelyard.hf import EvalCallback, WeightedLossMixin, WeightedTrainer
-from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.forward.fast_paths import fast_paths_for
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
 LAYOUTS = {"patched": "padded", "sinks": "padded", "cutting": "tree"}

@@ -23,15 +23,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from steelyard.api.evaluation import evaluate, generate, predict, score_choices
+    from steelyard.api.inspection import inspect
+    from steelyard.api.losses import logprobs, loss
+    from steelyard.api.models import load
+    from steelyard.api.training import train
     from steelyard.data.encode import encode
     from steelyard.errors import SteelyardError
-    from steelyard.evals.api import evaluate, generate, predict, score_choices
     from steelyard.evals.text.rouge import rouge
     from steelyard.example import Example
-    from steelyard.losses.api import logprobs, loss
-    from steelyard.model.loading import load
-    from steelyard.training.api import train
-    from steelyard.training.inspection import inspect
     from steelyard.training.result import TrainResult
 
 # Names are imported on first use, so that `steelyard --help` does not wait for torch.
@@ -39,17 +39,17 @@ _HOMES = {
     "Example": "example",
     "SteelyardError": "errors",
     "encode": "data.encode",
-    "evaluate": "evals.api",
-    "generate": "evals.api",
-    "score_choices": "evals.api",
+    "evaluate": "api.evaluation",
+    "generate": "api.evaluation",
+    "score_choices": "api.evaluation",
     "rouge": "evals.text.rouge",
-    "load": "model.loading",
-    "logprobs": "losses.api",
-    "loss": "losses.api",
-    "predict": "evals.api",
-    "train": "training.api",
+    "load": "api.models",
+    "logprobs": "api.losses",
+    "loss": "api.losses",
+    "predict": "api.evaluation",
+    "train": "api.training",
     "TrainResult": "training.result",
-    "inspect": "training.inspection",
+    "inspect": "api.inspection",
 }
 
 

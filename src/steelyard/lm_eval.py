@@ -15,8 +15,8 @@ from steelyard.data.store.schema import EncodingStats, TokenizedExample
 from steelyard.errors import SteelyardError
 from steelyard.evals.runner import Runner, evaluation_mode
 from steelyard.logging import warn_once
-from steelyard.model.adapters import adapter_base
-from steelyard.model.loading import auto_class, load_config_and_tokenizer, load_weights, resolve_model_path
+from steelyard.model.loading.adapters import adapter_base
+from steelyard.model.loading.weights import auto_class, load_config_and_tokenizer, load_weights, resolve_model_path
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import ComputeSettings
 from steelyard.settings.model import ModelSettings

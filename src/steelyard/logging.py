@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from tqdm import tqdm
 
 from steelyard.colours import printable_lines
-from steelyard.errors import SteelyardError
+from steelyard.errors import SteelyardError, first_line
 
 Result = TypeVar("Result")
 
@@ -78,6 +78,15 @@ def warn_once(message: str) -> None:
     else:
         given.add(labelled)
         warn(message)
+
+
+@contextmanager
+def warning_on_failure(what: str, remedy: str = "") -> Iterator[None]:
+    """Turns any exception into a warning, for work whose failure must not end a run."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"Could not {what} ({type(error).__name__}: {first_line(error)}).{remedy}")
 
 
 def about_set(label: str) -> AbstractContextManager[None]:

@@ -17,7 +17,7 @@ from unsloth import FastLanguageModel
 
 import steelyard as sy
 from steelyard.hf import EvalCallback, WeightedLossMixin, WeightedTrainer
-from steelyard.model.fast_paths import fast_paths_for
+from steelyard.model.forward.fast_paths import fast_paths_for
 
 PROMPTS = ["one two three the cat is", "one two three the football is good", "one two three", "no"]
 LONG = {"prompt": " the cat is bad" * 20, "completion": " yes"}

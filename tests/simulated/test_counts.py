@@ -51,7 +51,7 @@ def added_by(longer, shorter):
 @pytest.fixture(autouse=True)
 def no_memory_estimate(monkeypatch):
     """It is made once before a run, and would take most of these tests' time."""
-    monkeypatch.setattr("steelyard.training.api.fit_to_memory", lambda settings, *_: settings)
+    monkeypatch.setattr("steelyard.training.run.fit_to_memory", lambda settings, *_: settings)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """The layouts in which examples can lie in a batch: a prefix tree, padded rows, seq2seq rows, or one row alone.
 
-To add one, subclass `Layout`, list it in `LAYOUTS`, give its model inputs in `model/forward.py`, and choose it in
-`model/probe.py`.
+To add one, subclass `Layout`, list it in `LAYOUTS`, give its model inputs in `model/forward/passes.py`, and choose it
+in `model/forward/probe.py`.
 """
 
 from abc import ABC, abstractmethod

@@ -1,23 +1,18 @@
 """One function for each command. It parses the settings first and imports torch after, so that mistakes show fast."""
 
 import argparse
-import ctypes
-import os
-import platform
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from steelyard.cli.flags import read_settings
 from steelyard.cli.options import EvalCommand, ExportCommand, InspectCommand, PlanCommand, PredictCommand, TrainCommand
 from steelyard.cli.paths import check_function_files, check_paths, check_sets_of_run
+from steelyard.cli.process import prepare_process
 from steelyard.cli.run_folder import config_of_run, model_of_run, warn_of_unused_run
-from steelyard.errors import SteelyardError, first_line
-from steelyard.fileio import new_file_path, write_atomic
+from steelyard.errors import SteelyardError
+from steelyard.fileio import new_file_path
 from steelyard.settings.base import part_of
 from steelyard.settings.training import TrainSettings
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # glibc's parameters of mallopt
 
 
 def run_train(arguments: Sequence[str], summary: str) -> None:
@@ -27,12 +22,12 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     prepare_process(command)
     check_paths(command)
     check_function_files(command)
+    from steelyard.api.training import train_by_name
     from steelyard.distributed.process_group import Ranks
-    from steelyard.training.api import train_by_name
 
     result = train_by_name(command.model, None, command.data, command.evals, part_of(command, TrainSettings))
     if Ranks.present().is_main:
-        print(*result.sentences(), sep="\n")
+        print(result)
 
 
 def run_plan(arguments: Sequence[str], summary: str) -> None:
@@ -88,26 +83,9 @@ def run_report(arguments: Sequence[str], summary: str) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
     parser.add_argument("--out", type=Path, help="by default RUN/report.html, or for several runs comparison.html")
     command = parser.parse_args(arguments)
-    from steelyard.report.page import is_report, page
-    from steelyard.report.runs import read_run
+    from steelyard.cli.report import report
 
-    names_differ = len({path.resolve().name for path in command.runs}) == len(command.runs)
-    runs = [read_run(path, None if names_differ else str(path)) for path in command.runs]
-    default_out = command.runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html")
-    out = command.out or default_out
-    if out.suffix not in (".html", ".htm"):
-        raise SteelyardError(f"out: {out} is no page. Give a name that ends in .html.")
-    if out.is_symlink() or (out.exists() and not is_report(out)):
-        raise SteelyardError(f"out: {out} exists, and is no report of Steelyard's. Name another file.")
-    try:
-        text = page(runs)
-    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-        raise SteelyardError(
-            f"A value in metrics.jsonl, overview.json or evals of {', '.join(map(str, command.runs))} is not as "
-            f"Steelyard wrote it ({type(error).__name__}: {first_line(error)}). Restore that file, or remove it."
-        ) from error
-    write_atomic(out, text)
-    print(out)
+    report(command)
 
 
 def run_export(arguments: Sequence[str], summary: str) -> None:
@@ -118,26 +96,6 @@ def run_export(arguments: Sequence[str], summary: str) -> None:
     name = model_of_run(command.model, best=command.best)
     prepare_process(command)
     check_paths(command)
-    from steelyard.model.export import export
+    from steelyard.cli.export import export_model
 
-    rounding = export(name, out, command.dtype, trust_remote_code=command.trust_remote_code)
-    print(f"Exported {name} to {command.out}, and checked it with plain transformers.")
-    if command.dtype != "fp32":
-        print(f"Rounding to {command.dtype} moved its log-probabilities by {rounding:.2g} on average.")
-
-
-def prepare_process(settings: object) -> None:
-    """Tunes the whole process, as a command may and a library may not. Call it before importing transformers."""
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
-        return
-    libc = ctypes.CDLL(None)
-    if getattr(settings, "parallel", None) in ("fsdp", "hsdp"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)  # or the heap would keep the room of layers that were gathered
-    elif not any(getattr(settings, name, None) for name in ("quantize", "activation_checkpointing")):
-        # glibc returns large blocks to the OS at once, so that every step pays the page faults for them again.
-        # Keeping them can double the peak, which would undo the settings that are there to save memory.
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    export_model(command, name, out)

@@ -10,13 +10,13 @@ from steelyard.cli.options import EvalCommand, PredictCommand
 from steelyard.cli.run_sets import holdouts_of_run, sets_of_run
 from steelyard.distributed.process_group import launched_ranks
 from steelyard.errors import SteelyardError
-from steelyard.evals.api import prediction_set
+from steelyard.evals.predictions import prediction_set
 from steelyard.evals.results import Difference, Sink, paired_differences, results_path
 from steelyard.evals.running import EvalResult, run_and_write, run_set, warn_if_no_metrics
 from steelyard.evals.sets import prepare_eval_sets, warn_of_unused_generation
 from steelyard.fileio import json_line
 from steelyard.logging import warn
-from steelyard.model.loading import load_config_and_tokenizer, load_weights
+from steelyard.model.loading.weights import load_config_and_tokenizer, load_weights
 from steelyard.progress import show
 from steelyard.report.terminal import make_console, metrics_tables
 from steelyard.settings.model import ModelSettings

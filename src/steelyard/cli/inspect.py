@@ -8,10 +8,10 @@ from steelyard.data.store.table import place_of
 from steelyard.errors import SteelyardError
 from steelyard.example import SOURCE_INPUTS
 from steelyard.fileio import json_line
-from steelyard.model.loading import load_config_and_tokenizer
-from steelyard.model.lora import add_tokens, config_with_tokens
+from steelyard.model.loading.lora import add_tokens, config_with_tokens
+from steelyard.model.loading.weights import load_config_and_tokenizer
+from steelyard.planning.inspection import read_data, view
 from steelyard.report.terminal import make_console
-from steelyard.training.inspection import read_data, view
 
 
 def inspect(command: InspectCommand) -> None:

@@ -8,18 +8,18 @@ from steelyard.device_memory import GB
 from steelyard.devices import default_device, resolve_precision
 from steelyard.errors import SteelyardError
 from steelyard.fileio import json_line
-from steelyard.model.loading import load_config_and_tokenizer
-from steelyard.model.lora import add_tokens, config_with_tokens
+from steelyard.model.loading.lora import add_tokens, config_with_tokens
+from steelyard.model.loading.weights import load_config_and_tokenizer
+from steelyard.planning.plan import Planner, RunPlan
 from steelyard.report.terminal import make_console, table
 from steelyard.settings.base import part_of
 from steelyard.settings.fast_paths import is_on, switched
 from steelyard.settings.hints import spelled
 from steelyard.settings.training import TrainSettings
+from steelyard.training.data.reference import check_reference_exists
+from steelyard.training.data.train_data import TrainData
 from steelyard.training.memory_estimate import Hardware
-from steelyard.training.plan import Planner, RunPlan
-from steelyard.training.reference import check_reference_exists
 from steelyard.training.runtime import LAYOUTS
-from steelyard.training.train_data import TrainData
 
 
 def plan(command: PlanCommand) -> None:

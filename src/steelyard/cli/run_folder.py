@@ -5,8 +5,8 @@ from typing import Any
 
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.logging import warn
-from steelyard.report.runs import read_run_config
 from steelyard.runs.config_file import read_config
+from steelyard.runs.records import read_run_config
 from steelyard.settings.base import Settings
 from steelyard.settings.data import ReadSettings
 from steelyard.settings.evaluation import MetricSettings

@@ -8,14 +8,14 @@ from steelyard.data.sources.mixture import named_sets
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet, prepare_eval_sets
 from steelyard.logging import warn, warn_once
-from steelyard.report.runs import read_overview
 from steelyard.report.summary import summary_facts
 from steelyard.runs.fingerprint import fingerprint_of
+from steelyard.runs.records import read_overview
 from steelyard.settings.base import parse
 from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import EvalSetSettings
 from steelyard.settings.training import TrainSettings
-from steelyard.training.train_data import TrainData
+from steelyard.training.data.train_data import TrainData
 
 
 def sets_of_run(command: EvalCommand, run_config: dict[str, Any], tokenizer: Any, config: Any) -> list[EvalSet]:

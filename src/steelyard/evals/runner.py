@@ -29,8 +29,8 @@ from steelyard.generation.search import Output
 from steelyard.logging import warn, warn_once
 from steelyard.losses.terms import host_logprobs
 from steelyard.model import introspect, patches
-from steelyard.model.fast_paths import fast_paths_for, faster_ops
-from steelyard.model.forward import forward_examples
+from steelyard.model.forward.fast_paths import fast_paths_for, faster_ops
+from steelyard.model.forward.passes import forward_examples
 from steelyard.model.memory import check_rows, micro_batch_tokens, retry_out_of_memory
 from steelyard.model.structure import fixed_structure
 from steelyard.progress import progress_bar

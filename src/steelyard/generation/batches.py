@@ -22,8 +22,8 @@ from steelyard.generation.search import Output, RowSearch, search
 from steelyard.generation.tree_decoder import TreeDecoder, can_decode_on_tree
 from steelyard.logging import warn_once
 from steelyard.model import introspect
-from steelyard.model.encoder import start_token
-from steelyard.model.fast_paths import faster_ops
+from steelyard.model.forward.encoder import start_token
+from steelyard.model.forward.fast_paths import faster_ops
 from steelyard.model.memory import kv_cache_tokens, micro_batch_tokens, retry_out_of_memory
 from steelyard.settings.evaluation import ComputeSettings
 from steelyard.settings.fast_paths import is_on

@@ -16,13 +16,14 @@ from steelyard.batching.layouts import collate_sources, padded
 from steelyard.devices import input_device, to_device
 from steelyard.example import Ints, Source
 from steelyard.logging import warn_once
-from steelyard.model import hub_kernels, introspect, unsloth
-from steelyard.model.encoder import encoder_inputs, start_token
-from steelyard.model.first_use import verified_once
-from steelyard.model.lm_head import score_dtype
-from steelyard.model.outputs import check_length, logits_of
-from steelyard.model.padding import known_padding
-from steelyard.model.verify import Mismatch, assert_same_logprobs, assert_unaffected, find_model_mismatch
+from steelyard.model import introspect, unsloth
+from steelyard.model.forward.encoder import encoder_inputs, start_token
+from steelyard.model.forward.first_use import verified_once
+from steelyard.model.forward.lm_head import score_dtype
+from steelyard.model.forward.outputs import check_length, logits_of
+from steelyard.model.forward.padding import known_padding
+from steelyard.model.forward.verify import Mismatch, assert_same_logprobs, assert_unaffected, find_model_mismatch
+from steelyard.model.kernels import hub_kernels
 from steelyard.settings.fast_paths import is_on
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the version of transformers, and the family

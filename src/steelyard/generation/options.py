@@ -18,7 +18,7 @@ from steelyard.generation.stops import ReplyStops, Stops
 from steelyard.generation.turn_syntax import TurnSyntax
 from steelyard.logging import about_no_set, temporarily, warn_once
 from steelyard.model import introspect
-from steelyard.model.preparation import as_token_list
+from steelyard.model.loading.preparation import as_token_list
 from steelyard.settings.evaluation import EvalSetSettings, GenerateSettings
 
 _DEFAULTS: dict[str, Any] = {

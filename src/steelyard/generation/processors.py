@@ -17,7 +17,7 @@ from torch import Tensor
 from steelyard.batching.layouts import padded
 from steelyard.devices import to_device
 from steelyard.example import Ints
-from steelyard.model.preparation import as_token_list
+from steelyard.model.loading.preparation import as_token_list
 
 
 class History(NamedTuple):

@@ -21,13 +21,13 @@ from steelyard.example import Ints
 from steelyard.generation.decoders import Decoder, check_decoder
 from steelyard.logging import warn_once
 from steelyard.model import introspect
-from steelyard.model.fast_paths import fast_paths_for
-from steelyard.model.first_use import verified_once
-from steelyard.model.kv_cache import KVCache
-from steelyard.model.padding import known_padding
-from steelyard.model.tree_attention import TreeMask, tree_inputs
-from steelyard.model.tree_recurrence import mixers_of
-from steelyard.model.verify import find_model_mismatch
+from steelyard.model.forward.fast_paths import fast_paths_for
+from steelyard.model.forward.first_use import verified_once
+from steelyard.model.forward.kv_cache import KVCache
+from steelyard.model.forward.padding import known_padding
+from steelyard.model.forward.tree_attention import TreeMask, tree_inputs
+from steelyard.model.forward.tree_recurrence import mixers_of
+from steelyard.model.forward.verify import find_model_mismatch
 
 # The sequences of a block read their common keys once, and waste some work on each other's.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 16, 64

@@ -11,8 +11,8 @@ from transformers import Trainer, TrainingArguments, set_seed
 
 from steelyard.errors import SteelyardError
 from steelyard.losses.selection import with_imported_objective
-from steelyard.model import loading
-from steelyard.model.lora import has_adapter
+from steelyard.model.loading.lora import has_adapter
+from steelyard.model.loading.weights import load_config_and_tokenizer, load_weights
 from steelyard.settings.aliases import ALIASES, BY_NAME
 from steelyard.settings.base import Count, parse
 from steelyard.settings.data import DataSettings
@@ -79,8 +79,8 @@ def load_model(arguments: Arguments, peft_config: Any) -> None:
     if isinstance(model, str | os.PathLike):
         name, settings = os.fspath(model), ModelSettings(precision="fp32")
         if arguments["processing_class"] is None:
-            arguments["processing_class"] = loading.load_config_and_tokenizer(name, settings)[1]
-        model = loading.load_weights(name, settings, device=torch.device("cpu"))  # the Trainer places it
+            arguments["processing_class"] = load_config_and_tokenizer(name, settings)[1]
+        model = load_weights(name, settings, device=torch.device("cpu"))  # the Trainer places it
     if peft_config is not None:
         from peft import PeftConfig, get_peft_model
 

@@ -12,10 +12,10 @@ from steelyard.data.sources.mixture import named_sets
 from steelyard.evals.sets import EvalSet, eval_set_from_training, prepare_eval_sets
 from steelyard.example import Example, ExampleArrays
 from steelyard.settings.training import TrainSettings
-from steelyard.training.reference import Reference
-from steelyard.training.step_source import Member
-from steelyard.training.stream import rows_left_out
-from steelyard.training.train_data import TrainData
+from steelyard.training.data.reference import Reference
+from steelyard.training.data.step_source import Member
+from steelyard.training.data.stream import rows_left_out
+from steelyard.training.data.train_data import TrainData
 
 
 class TrainItems(Dataset[BatchEncoding]):

@@ -9,7 +9,8 @@ import torch
 from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 
-from steelyard.model import hub_kernels, introspect, patches
+from steelyard.model import introspect, patches
+from steelyard.model.kernels import hub_kernels
 
 
 @contextmanager

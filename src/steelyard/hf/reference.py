@@ -8,7 +8,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 
 from steelyard.logging import warn
 from steelyard.runs.checkpoint import REFERENCE_FILE
-from steelyard.training.reference import Reference
+from steelyard.training.data.reference import Reference
 
 
 class ReferenceSaver(TrainerCallback):

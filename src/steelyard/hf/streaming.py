@@ -13,8 +13,8 @@ from steelyard.example import ExampleArrays
 from steelyard.hf import feeding
 from steelyard.hf.formatting import RowFormatting
 from steelyard.settings.training import TrainSettings
-from steelyard.training.step_source import NamedExample, renumbered
-from steelyard.training.stream import WindowEncoder, check_streamable
+from steelyard.training.data.step_source import NamedExample, renumbered
+from steelyard.training.data.stream import WindowEncoder, check_streamable
 
 _WINDOW_ROWS = 2000
 

@@ -20,7 +20,7 @@ from steelyard.devices import HALF_DTYPES, input_device, mixed_precision
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
-from steelyard.evals.api import as_rows, prediction_set
+from steelyard.evals.predictions import as_rows, prediction_set
 from steelyard.evals.running import warn_if_no_metrics
 from steelyard.example import Floats
 from steelyard.fileio import new_file_path
@@ -40,18 +40,19 @@ from steelyard.losses.step import (
     grouped_examples,
     num_dummy_micro_batches,
 )
-from steelyard.model import hub_kernels, introspect, patches, preparation
-from steelyard.model.fast_paths import faster_ops
-from steelyard.model.kernels import flash
+from steelyard.model import introspect, patches
+from steelyard.model.forward.fast_paths import faster_ops
+from steelyard.model.forward.loss_scale import scaled_gradients, static_loss_scale
+from steelyard.model.kernels import flash, hub_kernels
 from steelyard.model.kernels.compiled import compiled_layers
-from steelyard.model.loss_scale import scaled_gradients, static_loss_scale
+from steelyard.model.loading import preparation
 from steelyard.model.memory import micro_batch_tokens
 from steelyard.model.structure import fixed_structure
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import EvaluateSettings
 from steelyard.settings.fast_paths import switched
 from steelyard.settings.training import TrainSettings
-from steelyard.training.reference import Reference, score_examples
+from steelyard.training.data.reference import Reference, score_examples
 
 _Base: Any = object  # so that a type checker allows what the mixin takes from the trainer after it
 

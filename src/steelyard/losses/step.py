@@ -23,8 +23,8 @@ from steelyard.logging import warn_once
 from steelyard.losses import anchor, terms
 from steelyard.losses.base import REFERENCE, Denominators, Score
 from steelyard.losses.selection import objective_class
-from steelyard.model.fast_paths import fast_paths_for
-from steelyard.model.forward import FastPaths, forward_batch
+from steelyard.model.forward.fast_paths import fast_paths_for
+from steelyard.model.forward.passes import FastPaths, forward_batch
 from steelyard.model.introspect import has_encoder
 from steelyard.model.memory import check_rows
 from steelyard.settings.training import ObjectiveSettings

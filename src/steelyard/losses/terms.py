@@ -14,7 +14,7 @@ from steelyard.batching.targets import Targets
 from steelyard.devices import to_device
 from steelyard.example import Floats, Ints
 from steelyard.losses.base import REFERENCE
-from steelyard.model.lm_head import TargetLoss
+from steelyard.model.forward.lm_head import TargetLoss
 
 
 def cross_entropy(log_odds: Tensor, weights: Floats) -> Tensor:

@@ -13,9 +13,9 @@ from steelyard.device_memory import allocated_memory, available_memory, empty_ca
 from steelyard.devices import has_cpu_kernels, input_device
 from steelyard.errors import SteelyardError
 from steelyard.model import introspect
+from steelyard.model.forward.tree_attention import obstacle_to_tree
 from steelyard.model.kernels import cpu_packed_t5
 from steelyard.model.structure import found_once
-from steelyard.model.tree_attention import obstacle_to_tree
 
 Result = TypeVar("Result")
 # Past these, larger micro-batches are no faster.

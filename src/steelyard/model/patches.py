@@ -55,8 +55,9 @@ from transformers import PreTrainedModel
 from steelyard import compat
 from steelyard.devices import HALF_DTYPES, checkpoint_options, input_device
 from steelyard.errors import SteelyardError
-from steelyard.model import hub_kernels, introspect
-from steelyard.model.quantisation import prevent_repacking
+from steelyard.model import introspect
+from steelyard.model.kernels import hub_kernels
+from steelyard.model.loading.quantisation import prevent_repacking
 from steelyard.model.structure import found_once
 
 _wrappers_lock = Lock()

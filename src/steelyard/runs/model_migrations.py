@@ -9,9 +9,9 @@ from typing import Any
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from steelyard.model import introspect
-from steelyard.model.lora import apply_lora, has_adapter, untrained_adapter_settings
-from steelyard.model.lora_targets import towers_pattern
-from steelyard.model.tree_recurrence import mixers_of
+from steelyard.model.forward.tree_recurrence import mixers_of
+from steelyard.model.loading.lora import apply_lora, has_adapter, untrained_adapter_settings
+from steelyard.model.loading.lora_targets import towers_pattern
 from steelyard.runs.checkpoint import Checkpoint
 from steelyard.runs.fingerprint import model_fingerprint
 from steelyard.runs.migrations import FIRST_RELEASE, release_of

@@ -17,9 +17,9 @@ from steelyard.errors import SteelyardError, counted
 from steelyard.example import Floats
 from steelyard.fileio import flush, json_line, remove, write_atomic, writing
 from steelyard.logging import warn
-from steelyard.report.runs import read_metrics, read_run_config
 from steelyard.runs.config_file import FORMAT_VERSION
 from steelyard.runs.manifest import MANIFEST, Manifest
+from steelyard.runs.records import read_metrics, read_run_config
 from steelyard.version import __version__
 
 FIRST_SCORES = ".first_scores"  # NAME.npy has the log-odds of a loss set's weighted tokens at step 0
@@ -28,6 +28,7 @@ _ENTRIES = (
     "checkpoints",
     "model",
     "best",
+    "base",
     "evals",
     FIRST_SCORES,
     "tensorboard",
@@ -45,6 +46,7 @@ class RunDir:
     def __init__(self, out: str, *, overwrite: bool, resume: bool, inputs: list[str]) -> None:
         """`inputs` are the paths that the run reads."""
         self.out, self.path, self._reusable = out, Path(out).expanduser(), overwrite or resume
+        self.home = self.path  # where the run ends up
         if any(part.exists() and not part.is_dir() for part in (self.path, *self.path.parents)):
             raise SteelyardError(f"out: {out} is a file, or lies under one. Name a folder.")
         self.earlier_config = _run_config(self.path)

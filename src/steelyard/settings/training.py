@@ -170,6 +170,8 @@ class TrackingSettings(Settings):
     """Any of tensorboard and wandb, separated by commas. Each gets every line of metrics."""
     project: str = "steelyard"
     """The project in Weights & Biases."""
+    report_columns: Annotated[list[str], BeforeValidator(split_commas)] = Field(default_factory=list)
+    """Columns of the evaluated rows to quote in the report, besides what the model saw."""
     push_to_hub: Annotated[str, Field(pattern=r"^[\w.-]+(/[\w.-]+)?$")] | None = None
     """Upload the final model to this repository, as USER/NAME. A new one is private."""
 

@@ -13,7 +13,7 @@ from steelyard.evals.sets import EvalSet
 from steelyard.progress import show
 from steelyard.report.metrics import metrics_line
 from steelyard.settings.training import TrainSettings
-from steelyard.training.train_data import TrainData
+from steelyard.training.data.train_data import TrainData
 
 
 class EvalSchedule:

@@ -4,9 +4,7 @@ Only a failure to write metrics or rows ends the run.
 """
 
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,19 +14,19 @@ from steelyard.evals.results import write_rows
 from steelyard.evals.running import EvalResult
 from steelyard.example import Floats
 from steelyard.fileio import json_line, write_atomic
-from steelyard.logging import warn
-from steelyard.report.card import model_card
+from steelyard.logging import warning_on_failure
 from steelyard.report.page import page
-from steelyard.report.runs import read_overview, read_run
+from steelyard.report.runs import read_run
 from steelyard.report.summary import summary_facts
 from steelyard.runs.fingerprint import fingerprint_of
+from steelyard.runs.records import read_overview
 from steelyard.runs.run_dir import RunDir
 from steelyard.settings.training import TrainSettings
+from steelyard.training.data.train_data import TrainData
+from steelyard.training.hub import push_to_hub
 from steelyard.training.trackers import Trackers
-from steelyard.training.train_data import TrainData
 
 _MAX_WARNINGS = 100
-_NOT_IN_CARD = {"out", "run_name", "overwrite", "resume", "progress", "push_to_hub", "trackers", "project", "chat_date"}
 
 
 class RunLogger:
@@ -78,20 +76,10 @@ class RunLogger:
         if self._trackers:
             self._trackers.log(line)
         if samples := {name: evaluation.samples for name, evaluation in evaluations.items() if evaluation.samples}:
-            with _warning_on_failure("keep the report's token maps"):
+            with warning_on_failure("keep the report's token maps"):
                 self._keep_samples(samples, line["step"])
         if results:
             self._write_overview()
-
-    def write_model_card(self, folder: Path) -> None:
-        assert self.out is not None
-        with _warning_on_failure("write the model card"):
-            changed = self.settings.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_IN_CARD)
-            if self.settings.chat_template:
-                changed["chat_template"] = "chat_template.jinja"  # the copy that is saved with the model
-            adapter = (folder / "adapter_config.json").exists()
-            card = model_card(read_run(self.out, self.settings.run_name), changed, adapter=adapter)
-            (folder / "README.md").write_text(card, encoding="utf-8")
 
     def end(self, error: BaseException | None, peak_memory_gb: float) -> None:
         """Writes the report, then finishes the uploads, which may take long and be given up on."""
@@ -99,7 +87,7 @@ class RunLogger:
             return
         if self.out:
             self._write_overview(ended=_ending(error), peak_memory_gb=peak_memory_gb)
-            with _warning_on_failure("write report.html"):
+            with warning_on_failure("write report.html"):
                 write_atomic(self.out / "report.html", page([read_run(self.out, self.settings.run_name)]))
         if self._trackers:
             self._trackers.finish(failed=error is not None)
@@ -107,15 +95,8 @@ class RunLogger:
             self.push()
 
     def push(self) -> None:
-        if not self.out or not (repository := self.settings.push_to_hub):
-            return
-        from huggingface_hub import HfApi
-
-        folder = self.out / "model"
-        with _warning_on_failure("push to the hub", f" The model is safe; try: hf upload {repository} {folder}"):
-            created = HfApi().create_repo(repository, private=True, exist_ok=True)
-            HfApi().upload_folder(repo_id=created.repo_id, folder_path=folder)
-            warn(f"Pushed the model to {created}.")
+        if self.out and self.settings.push_to_hub:
+            push_to_hub(self.out / "model", self.settings.push_to_hub)
 
     def _keep_samples(self, samples: Mapping[str, list[dict[str, Any]]], step: int) -> None:
         """Puts each loss set's worst rows into the overview, with their probabilities now and at step 0."""
@@ -135,7 +116,7 @@ class RunLogger:
     def _write_overview(self, **more: Any) -> None:
         if self.out:
             warnings = list(dict.fromkeys(self.warnings))[:_MAX_WARNINGS]
-            with _warning_on_failure("write overview.json"):
+            with warning_on_failure("write overview.json"):
                 write_atomic(self.out / "overview.json", json_line(self._overview | {"notices": warnings} | more))
 
 
@@ -149,11 +130,3 @@ def _ending(error: BaseException | None) -> str:
     if error is None:
         return "finished"
     return f"failed: {first_line(error)}" if isinstance(error, Exception) else "stopped"
-
-
-@contextmanager
-def _warning_on_failure(what: str, remedy: str = "") -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        warn(f"Could not {what} ({type(error).__name__}: {first_line(error)}).{remedy}")

@@ -20,11 +20,11 @@ from steelyard.losses.custom import CustomLoss
 from steelyard.losses.selection import objective_class
 from steelyard.losses.step import MicroBatch, StepLoss
 from steelyard.model import introspect, memory, patches
-from steelyard.model.fast_paths import expected_fast_paths
+from steelyard.model.forward.fast_paths import expected_fast_paths
+from steelyard.model.forward.verify import find_mismatch
 from steelyard.model.kernels import flash
+from steelyard.model.loading.skeleton import quantised_weights
 from steelyard.model.memory_trace import MemoryCounter, like_a_gpu
-from steelyard.model.skeleton import quantised_weights
-from steelyard.model.verify import find_mismatch
 from steelyard.settings.fast_paths import is_on, switched
 from steelyard.settings.training import TrainSettings
 from steelyard.training.step import step_context

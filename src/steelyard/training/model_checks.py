@@ -11,8 +11,8 @@ from steelyard.data.store.columns import flat
 from steelyard.data.store.table import Examples, batches_of
 from steelyard.logging import warn
 from steelyard.model import introspect
-from steelyard.model.lora import has_adapter, lora_settings, trainable_tokens
-from steelyard.model.lora_targets import adapted_targets
+from steelyard.model.loading.lora import has_adapter, lora_settings, trainable_tokens
+from steelyard.model.loading.lora_targets import adapted_targets
 
 # Rows of the LM head that no text has trained were all pushed the same way, and end up far closer than trained ones.
 _SAME_ROW_DISTANCE = 0.1

@@ -7,16 +7,17 @@ import torch
 from steelyard.data.store.table import stats_of
 from steelyard.device_memory import GB
 from steelyard.devices import resolve_precision
+from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
-from steelyard.errors import first_line
+from steelyard.errors import SteelyardError, first_line
 from steelyard.logging import warn
 from steelyard.model import introspect, memory
-from steelyard.model.lora import has_adapter
-from steelyard.model.quantisation import quantisation_of
-from steelyard.model.skeleton import skeleton_of
+from steelyard.model.loading.lora import has_adapter
+from steelyard.model.loading.quantisation import quantisation_of
+from steelyard.model.loading.skeleton import skeleton_of
 from steelyard.settings.training import TrainSettings
+from steelyard.training.data.train_data import TrainData
 from steelyard.training.memory_estimate import Hardware, MemoryEstimate
-from steelyard.training.train_data import TrainData
 
 _UNESTIMATED_TOKENS = 2048
 
@@ -67,3 +68,16 @@ def fit_to_memory(
         )
     chosen = {"micro_batch_tokens": plan.micro_batch_tokens, "activation_checkpointing": plan.activation_checkpointing}
     return settings.model_copy(update=chosen)
+
+
+def check_shardable(config: Any, data: TrainData, settings: TrainSettings) -> None:
+    generates = any(eval_set.generates for eval_set in data.eval_sets)
+    obstacles = {
+        "quantised weights": settings.quantize or getattr(config, "quantization_config", None),
+        "layerdrop": fsdp.has_layerdrop(config),
+        "adamw_8bit": settings.optimizer == "adamw_8bit",
+        "generation with an encoder-decoder": generates and config.is_encoder_decoder,
+    }
+    for name, present in obstacles.items():
+        if present:
+            raise SteelyardError(f"parallel: fsdp does not work with {name}. Use ddp.")

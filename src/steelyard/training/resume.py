@@ -17,14 +17,14 @@ from steelyard.runs.fingerprint import fingerprint_of, model_fingerprint
 from steelyard.settings.data import DataSettings
 from steelyard.settings.functions import without_folders
 from steelyard.settings.training import TrainSettings
-from steelyard.training.train_data import TrainData
+from steelyard.training.data.train_data import TrainData
 
 # These change time, memory or files, and not the result; or the fingerprints cover what they change.
 _UNCOMPARED_SETTINGS = {
     *("out", "run_name", "overwrite", "resume", "save_model", "save_every", "keep_checkpoints", "progress", "cache"),
     *("micro_batch_tokens", "activation_checkpointing", "parallel", "trust_remote_code", "time_budget"),
     *("trackers", "project", "push_to_hub", "compile", "chat_template", "chat_date", "shots_data", "fast_paths"),
-    *("eval_micro_batch_tokens", "chat_branches", "callbacks", "rank_timeout"),
+    *("eval_micro_batch_tokens", "chat_branches", "callbacks", "rank_timeout", "report_columns"),
 }
 _UNCOMPARED_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 

@@ -6,8 +6,9 @@ from torch import nn
 
 from steelyard.devices import device_name, input_device
 from steelyard.distributed import fsdp
-from steelyard.model import hub_kernels, introspect
-from steelyard.model.fast_paths import active_fast_paths, fast_paths_for
+from steelyard.model import introspect
+from steelyard.model.forward.fast_paths import active_fast_paths, fast_paths_for
+from steelyard.model.kernels import hub_kernels
 from steelyard.settings.training import TrainSettings
 from steelyard.training.step import has_fused_optimizer
 

@@ -23,14 +23,14 @@ from steelyard.logging import warn
 from steelyard.losses.step import MicroBatch, StepLoss, dummy_loss, example_indices, num_dummy_micro_batches, targets_of
 from steelyard.losses.terms import token_losses
 from steelyard.model import introspect
-from steelyard.model.fast_paths import faster_ops
+from steelyard.model.forward.fast_paths import faster_ops
+from steelyard.model.loading.quantisation import bitsandbytes_for
 from steelyard.model.memory import retry_out_of_memory
 from steelyard.model.patches import activation_checkpointing
-from steelyard.model.quantisation import bitsandbytes_for
 from steelyard.settings.fast_paths import is_on
 from steelyard.settings.training import TrainSettings
-from steelyard.training.reference import score_examples
-from steelyard.training.step_source import StepData
+from steelyard.training.data.reference import score_examples
+from steelyard.training.data.step_source import StepData
 
 _FIRST_FP16_SCALE, _STEPS_TO_DOUBLE_SCALE = 2.0**16, 2000
 

@@ -8,8 +8,8 @@ import numpy as np
 from steelyard.logging import warn
 from steelyard.losses.selection import objective_class
 from steelyard.settings.training import TrainSettings
+from steelyard.training.data.step_source import StepData
 from steelyard.training.step import StepResult
-from steelyard.training.step_source import StepData
 
 _WINDOW = 10
 

@@ -17,11 +17,11 @@ from steelyard import compat
 from steelyard.devices import HALF_DTYPES, fork_rng, input_device
 from steelyard.errors import first_line
 from steelyard.logging import warn_once
-from steelyard.model import hub_kernels, introspect, patches
-from steelyard.model.kernels import flash
-from steelyard.model.tree_attention import TreeMask, obstacle_to_tree
-from steelyard.model.tree_recurrence import mixers_of
-from steelyard.model.verify import LAYER_GRADIENT_FLOOR, LAYER_TOLERANCE, assert_close, verify_kernel
+from steelyard.model import introspect, patches
+from steelyard.model.forward.tree_attention import TreeMask, obstacle_to_tree
+from steelyard.model.forward.tree_recurrence import mixers_of
+from steelyard.model.forward.verify import LAYER_GRADIENT_FLOOR, LAYER_TOLERANCE, assert_close, verify_kernel
+from steelyard.model.kernels import flash, hub_kernels
 
 _OPTIONS = {
     "deterministic": True,  # no kernel that affects rounding is chosen by timing it

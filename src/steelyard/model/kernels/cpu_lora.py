@@ -15,8 +15,8 @@ from transformers.pytorch_utils import Conv1D
 
 from steelyard.devices import CPU
 from steelyard.logging import cache_with_warnings
+from steelyard.model.forward.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 from steelyard.model.introspect import is_untouched
-from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 
 
 def faster_forward(layer: Any) -> Callable[..., Tensor] | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from steelyard import compat
 from steelyard.devices import CPU, HALF_DTYPES, has_amd_with_mkl, has_native_bf16, processor
 from steelyard.logging import cache_with_warnings
-from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
+from steelyard.model.forward.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 
 _aten = torch.ops.aten
 _MATMULS = (_aten.mm, _aten.addmm, _aten.addmm_, _aten.bmm)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from steelyard.devices import CPU, has_amd_with_mkl
 from steelyard.logging import cache_with_warnings
+from steelyard.model.forward.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 from steelyard.model.introspect import is_plain_linear
-from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 
 
 def faster_forward(layer: Any) -> Callable[..., Tensor] | None:

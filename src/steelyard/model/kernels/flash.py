@@ -22,7 +22,7 @@ from steelyard.devices import HALF_DTYPES, to_device, without_cudnn_attention
 from steelyard.example import Ints
 from steelyard.logging import cache_with_warnings, temporarily, warn
 from steelyard.model import introspect
-from steelyard.model.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
+from steelyard.model.forward.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 from steelyard.settings.fast_paths import is_on
 
 # Each branch needs a copy of its prefix. These many are always allowed. The backward pass keeps the copies of every

@@ -1,0 +1,138 @@
+"""The public functions `evaluate`, `predict`, `score_choices` and `generate`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from steelyard.data.chat.replies import ChatTurn
+from steelyard.data.prompts import PromptEncoder
+from steelyard.errors import SteelyardError
+from steelyard.evals.predictions import as_rows, prediction_set
+from steelyard.evals.results import results_path
+from steelyard.evals.runner import Runner, evaluation_mode
+from steelyard.evals.running import run_and_write, warn_if_no_metrics
+from steelyard.evals.sets import prepare_eval_sets, read_eval_data, warn_of_unused_generation
+from steelyard.fileio import new_file_path
+from steelyard.generation.options import writing_turns
+from steelyard.generation.search import Output
+from steelyard.logging import run_scope
+from steelyard.model import introspect
+from steelyard.settings.base import parse
+from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings, GenerateCall
+from steelyard.settings.fast_paths import switched
+
+
+@run_scope()
+def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any], **settings: Any) -> dict[str, Any]:
+    """Evaluates a model on named sets.
+
+    The model, its mode and the random state are left as they were.
+
+    Args:
+        evals: For each name: data as `encode` takes it, or a dict of `data` and that set's settings, or a
+            function `(model, tokenizer)` that returns a number or a dict of numbers.
+        **settings: Those on data and evaluation in docs/settings.md, for all sets. With `out`, each set's rows
+            and results are written to `out/NAME.results.jsonl`.
+
+    Returns:
+        `{"NAME/METRIC": value}`, with the metrics of docs/evaluation.md. Each value is a number, except that
+        `NAME/confusion` holds counts as `[true][predicted]`, and `NAME/partial` whether `time_budget` ran out.
+    """
+    parsed = parse(EvaluateSettings, settings)
+    sets = prepare_eval_sets(evals, tokenizer, introspect.data_config(model), parsed)
+    warn_of_unused_generation(sets, parsed)
+    metrics: dict[str, Any] = {}
+    for eval_set in sets:
+        result = run_and_write(model, tokenizer, eval_set, parsed, results_path(parsed.out, eval_set.name))
+        warn_if_no_metrics(result, eval_set.name)
+        metrics |= result.metrics
+    return metrics
+
+
+@run_scope()
+def predict(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> list[dict[str, Any]]:
+    """Predicts a choice, a class or a text for each row.
+
+    Args:
+        rows: Data as `encode` takes it. A list of strings is a list of prompts.
+        **settings: Those of `evaluate`. `out` names a new file, to which the rows are written too.
+
+    Returns:
+        A dict for each row: its columns, and `prediction`, which is a choice's index, a class or the generated text.
+        Choices and classes add `choice_logliks`, `probabilities` and, given an answer, `correct`. Text adds
+        `output_tokens`, `hit_cap` (whether `max_new_tokens` cut it off) and any `references` with their metrics; a
+        chat's adds `reasoning` and `tool_calls`. A column that a result would overwrite gets the prefix `input_`.
+    """
+    parsed = parse(EvaluateSettings, settings)
+    path, rows = new_file_path(parsed.out), as_rows(rows)
+    if isinstance(rows, list) and not rows:
+        return []
+    eval_set = prediction_set(rows, tokenizer, introspect.data_config(model), parsed)
+    evaluation = run_and_write(model, tokenizer, eval_set, parsed, path).evaluation
+    assert evaluation is not None
+    return list(evaluation.rows())
+
+
+@run_scope()
+def score_choices(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> list[list[float]]:
+    """Returns the log-likelihood of each choice, in nats, as `result[row][choice]`.
+
+    Args:
+        rows: Rows of `{"query": text, "choices": [text, ...]}`, or other multiple-choice data that `evaluate` takes.
+        **settings: Those of `evaluate`. A choice follows its query after one space, with no EOS and no chat
+            template; `separator` and `chat` change that.
+    """
+    if isinstance(rows, list) and not rows:
+        return []
+    parsed = parse(EvaluateSettings, {"progress": False, "eval_kind": "choices"} | settings)
+    config = introspect.data_config(model)
+    (eval_set,) = prepare_eval_sets({"choices": {"data": rows}}, tokenizer, config, parsed)
+    evaluation = run_and_write(model, tokenizer, eval_set, parsed, results_path(parsed.out, "choices")).evaluation
+    assert evaluation is not None
+    return [results["choice_logliks"] for _, results in evaluation.row_results()]
+
+
+@run_scope()
+def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[str]:
+    """Returns a generated text for each prompt, in order, without the prompt and without special tokens.
+
+    Where a chat template sets reasoning apart by special tokens, as gpt-oss's does, the text is the reply's content.
+    A reply that calls tools then comes as it was written, with those tokens.
+
+    Args:
+        prompts: A list of strings, chats (lists of messages), rows (dicts) or examples; or a `Dataset` of rows.
+        **settings: Those on generation and data in docs/settings.md, such as `max_new_tokens` and `num_beams`.
+            Without `seed`, sampling draws on torch's random state.
+    """
+    if isinstance(prompts, str):
+        raise SteelyardError("prompts is one string. Pass a list: [prompt].")
+    parsed = parse(GenerateCall, settings)
+    if parsed.skip_bad_rows or parsed.long_rows == "drop":
+        raise SteelyardError("generate gives an output for every prompt, so it can neither skip nor drop a row.")
+    is_table = isinstance(prompts, Mapping) or hasattr(prompts, "columns") or hasattr(prompts, "column_names")
+    if isinstance(prompts, Iterable) and not is_table:
+        prompts = [{"prompt": item} if isinstance(item, str | list | tuple) else item for item in prompts]
+        if not prompts:
+            return []
+    transformer, config = introspect.transformer_of(model), introspect.data_config(model)
+    set_settings = EvalSetSettings(**parsed.model_dump(include=set(EvalSetSettings.model_fields)))
+    data = read_eval_data("generate", prompts, set_settings, tokenizer, config, parsed.seed)
+    examples, _, turns = PromptEncoder(tokenizer, config, set_settings, data.label_names)(data.rows())
+
+    do_sample = parsed.do_sample
+    if do_sample is None:
+        do_sample = getattr(transformer.generation_config, "do_sample", False)
+    if do_sample and parsed.temperature != 0 and "seed" not in settings:
+        parsed = parsed.model_copy(update={"seed": int(torch.randint(2**32, ()))})
+    with evaluation_mode(model), switched(parsed.fast_paths), writing_turns(turns):
+        outputs = Runner(model, tokenizer, "generate", parsed).generate(examples, set_settings)
+    return [_reply_text(output, turns[index]) for index, output in outputs.items()]
+
+
+def _reply_text(output: Output, turn: ChatTurn | None) -> str:
+    """Returns the text without special tokens, unless those are all that keeps a reply's parts apart."""
+    reply = turn.parse(output.raw) if turn and turn.parser.needs_special_tokens else None
+    if reply is None:
+        return output.text
+    return output.raw if reply.tool_calls else reply.content

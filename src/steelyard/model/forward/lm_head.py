@@ -1,0 +1,315 @@
+"""The chunked LM head: from hidden states to each target's log-odds, never holding `[tokens, vocabulary]` logits.
+
+The log-odds `s = z[target] - logsumexp(the other logits)` give both the cross-entropy, `-log p = -logsigmoid(s)`, and
+the unlikelihood, `-log(1 - p) = -logsigmoid(-s)`, exactly, however sure the model is.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from steelyard import compat
+from steelyard.devices import fp32_matmul_dtype, has_cpu_kernels
+from steelyard.logging import cache_with_warnings
+from steelyard.model.forward.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
+from steelyard.model.unsloth import torch_checkpoint
+from steelyard.settings.fast_paths import is_on, switched
+
+# The summed loss of the unique targets in a range, given their log-odds.
+TargetLoss = Callable[[Tensor, slice], Tensor]
+
+_CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**27, 2**29
+# The softmax takes several passes, so it works through a chunk in parts that stay in a CPU's cache.
+_CPU_PART_BYTES = 2**21
+# The fused softmax makes no copies of a chunk, which can therefore be larger.
+_FUSED_CHUNK_BYTES = 2**30
+_FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# A GPU's fastest matmuls need rows that start at aligned addresses, which an odd vocabulary would spoil.
+_ALIGNMENT = 16
+# Scales probabilities near 1 / vocabulary out of fp16's subnormal range.
+_FP16_GRAD_SCALE = 2.0**10
+
+
+class HeadOutput(NamedTuple):
+    log_odds: Tensor  # [targets], fp32 or wider
+    is_argmax: Tensor  # [targets], whether no other token is more likely than the target
+    loss: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """The scale and soft cap that a model applies after its head: `cap * tanh(scale * logits[:vocab_size] / cap)`."""
+
+    vocab_size: int
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits[..., : self.vocab_size]
+        if self.cap is not None:
+            return torch.tanh(logits * (self.scale / self.cap)) * self.cap
+        return logits if self.scale == 1 else logits * self.scale
+
+
+def score_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def linear_head(
+    hidden: Tensor,  # [targets, hidden size], in the dtype of the matmuls
+    weight: Tensor,  # [vocabulary, hidden size]
+    bias: Tensor | None,
+    targets: Tensor,  # [targets]
+    transform: LogitTransform,
+    target_loss: TargetLoss | None,
+) -> HeadOutput:
+    """Runs a plain linear head. Only `loss` is differentiable. It costs three matmuls, or two if `weight` is frozen."""
+    if len(weight) > transform.vocab_size:
+        weight = weight[: transform.vocab_size]
+        bias = None if bias is None else bias[: transform.vocab_size]
+    with torch.autocast(hidden.device.type, enabled=False):
+        use_triton = uses_triton(hidden.device, hidden.dtype, bias is not None, transform.cap is not None)
+        loss, log_odds, is_argmax = _LinearHead.apply(
+            hidden, weight, bias, targets, transform, target_loss, torch.is_grad_enabled(), use_triton
+        )
+    return HeadOutput(log_odds, is_argmax, loss if target_loss else None)
+
+
+def uses_triton(device: torch.device, dtype: torch.dtype, biased: bool, capped: bool) -> bool:
+    """Whether a linear head's softmax is the Triton kernel: it is switched on, and verified for such a head."""
+    is_possible = is_on("triton_softmax") and device.type == "cuda" and dtype in _FUSED_DTYPES
+    return is_possible and _verify_fused_softmax(device, dtype, biased, capped, fp32_matmul_dtype(device))
+
+
+def two_pass_head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+) -> HeadOutput:
+    """Runs a plain linear head with differentiable log-odds, for a loss that needs whole examples.
+
+    The backward pass recomputes the logits, which is a fourth matmul.
+    """
+    return HeadOutput(*_TwoPassHead.apply(hidden, weight, bias, targets, transform))
+
+
+def checkpointed_head(
+    logits_of: Callable[[Tensor], Tensor],
+    hidden: Tensor,  # [targets, hidden size]
+    targets: Tensor,
+    vocabulary: int,
+    target_loss: TargetLoss | None,
+) -> HeadOutput:
+    """Runs any function as the head. The log-odds are differentiable; the backward pass recomputes each chunk."""
+
+    def chunk_log_odds(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits = logits_of(hidden)
+        # With a `device_map`, a tied head is on the first GPU and its input on the last.
+        logits, targets = logits.to(score_dtype(logits.dtype)), targets.to(logits.device)
+        target_logit = logits.gather(1, targets[:, None])[:, 0]
+        others = logits.scatter(1, targets[:, None], -torch.inf)
+        return target_logit - others.logsumexp(dim=1), target_logit >= others.detach().amax(dim=1)
+
+    # Autograd holds about four copies of a chunk's logits.
+    size = _rows_in(_chunk_bytes(hidden.device) // 4, vocabulary, score_dtype(hidden.dtype))
+    checkpoint = torch_checkpoint()
+    chunks = [
+        checkpoint(chunk_log_odds, *chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk_log_odds(*chunk)
+        for chunk in zip(hidden.split(size), targets.split(size), strict=True)
+    ]
+    log_odds, is_argmax = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+    return HeadOutput(log_odds, is_argmax, target_loss(log_odds, slice(None)) if target_loss else None)
+
+
+class _LinearHead(torch.autograd.Function):
+    """Computes the gradients during the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        target_loss: TargetLoss | None,
+        grad_enabled: bool,
+        use_triton: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        needs_grad = [grad_enabled and target_loss is not None and need for need in ctx.needs_input_grad[:3]]
+        hidden_needs_grad, weight_needs_grad, bias_needs_grad = needs_grad
+        full_dtype, vocabulary = score_dtype(hidden.dtype), len(weight)
+        weight = weight.to(hidden.dtype)
+        if use_triton and vocabulary % _ALIGNMENT:
+            weight = F.pad(weight, (0, 0, 0, -vocabulary % _ALIGNMENT))
+        grad_hidden = torch.empty_like(hidden, dtype=full_dtype) if hidden_needs_grad else None
+        grad_weight = grad_bias = None
+        grad_scale = _FP16_GRAD_SCALE if hidden.dtype == torch.float16 else 1.0
+        loss = hidden.new_zeros((), dtype=full_dtype)
+        log_odds = hidden.new_empty(len(hidden), dtype=full_dtype)
+        is_argmax = hidden.new_empty(len(hidden), dtype=torch.bool)
+        softmax, max_rows = _softmax_in_place, _rows_in(_chunk_bytes(hidden.device), len(weight), full_dtype)
+        if use_triton:
+            softmax, max_rows = _fused_softmax_in_place, _rows_in(_FUSED_CHUNK_BYTES, len(weight), hidden.dtype)
+        size = _even_chunk(len(hidden), max_rows)
+        buffer = hidden.new_empty(size, len(weight))
+        transform = replace(transform, vocab_size=vocabulary)
+        softmax_grad_scale = grad_scale if any(needs_grad) else None
+
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            chunk = hidden[rows]
+            logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
+            log_odds[rows], is_argmax[rows] = softmax(logits, bias, targets[rows], transform, softmax_grad_scale)
+            if target_loss is None:
+                continue
+            with torch.enable_grad():
+                leaf = log_odds[rows].clone().requires_grad_()
+                chunk_loss = target_loss(leaf, rows)
+                (grad_log_odds,) = torch.autograd.grad(chunk_loss, leaf)
+            loss += chunk_loss.detach()
+            grad_logits = logits  # the softmax has overwritten them with grad_scale * d(log-odds) / d(logits)
+            # d(loss) / d(log-odds) may be tiny, so it is applied in full precision, outside the matmuls.
+            grad_log_odds = grad_log_odds[:, None] / grad_scale
+            if grad_hidden is not None:
+                grad_hidden[rows] = (grad_logits @ weight).to(full_dtype) * grad_log_odds
+            if weight_needs_grad:
+                grad_weight = _add_matmul(grad_weight, grad_logits.T, chunk * grad_log_odds, in_one_kernel=use_triton)
+            if bias_needs_grad:
+                grad_bias = _add_matmul(grad_bias, grad_logits.T[:vocabulary], grad_log_odds)
+
+        if grad_weight is not None and len(grad_weight) > vocabulary:
+            grad_weight = grad_weight[:vocabulary]
+        ctx.save_for_backward(grad_hidden, grad_weight, None if grad_bias is None else grad_bias[:, 0])
+        ctx.mark_non_differentiable(log_odds, is_argmax)
+        return loss, log_odds, is_argmax
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        # The weight's gradient is the largest tensor here, so it is copied only for a graph that is used again.
+        multiply = Tensor.mul if compat.backward_retains_graph() else Tensor.mul_
+        grads = [None if grad is None else multiply(grad, grad_loss) for grad in ctx.saved_tensors]
+        return (*grads, None, None, None, None, None)
+
+
+def _softmax_in_place(
+    logits: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, grad_scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """Returns the log-odds and `is_argmax`. With a `grad_scale`, overwrites `logits` with their scaled gradient."""
+    full_dtype = score_dtype(logits.dtype)
+    size = _rows_in(_CPU_PART_BYTES, logits.shape[1], full_dtype) if has_cpu_kernels(logits.device) else len(logits)
+    log_odds, is_argmax = [], []
+    for part, target in zip(logits.split(size), targets[:, None].split(size), strict=True):
+        scores = transform(part.to(full_dtype) if bias is None else part.to(full_dtype).add_(bias))
+        cap_slope = None if transform.cap is None or grad_scale is None else 1 - (scores / transform.cap) ** 2
+        target_logit = scores.gather(1, target)
+        best = scores.scatter_(1, target, -torch.inf).amax(dim=1, keepdim=True)
+        total = scores.sub_(best).exp_().sum(dim=1, keepdim=True)
+        log_odds.append(target_logit - best - total.log())
+        is_argmax.append(target_logit >= best)
+        if grad_scale is not None:
+            # The derivative is 1 at the target, and minus the softmax over the others elsewhere.
+            factor = grad_scale * transform.scale
+            scores.mul_(-factor / total).scatter_(1, target, factor)
+            part.copy_(scores if cap_slope is None else scores.mul_(cap_slope))
+    return torch.cat(log_odds)[:, 0], torch.cat(is_argmax)[:, 0]
+
+
+def _fused_softmax_in_place(
+    logits: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, grad_scale: float | None
+) -> tuple[Tensor, Tensor]:
+    from steelyard.model.kernels.triton_softmax import softmax_in_place
+
+    return softmax_in_place(logits, bias, targets, transform.vocab_size, transform.scale, transform.cap, grad_scale)
+
+
+@cache_with_warnings
+def _verify_fused_softmax(
+    device: torch.device, dtype: torch.dtype, biased: bool, capped: bool, fp32_matmuls: torch.dtype = torch.float32
+) -> bool:
+    """Verifies the Triton softmax, on a vocabulary that is odd and takes the kernel several blocks."""
+
+    def results(use_triton: bool) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        hidden, weight, bias = (
+            (torch.randn(shape, generator=generator, device="cpu") / 2).to(device, dtype).requires_grad_()
+            for shape in ((8, 16), (20_001, 16), (20_001,))
+        )
+        targets = torch.arange(8, device=device) * 2857
+        transform = LogitTransform(len(weight), 1.5, 4.0 if capped else None)
+        loss, log_odds, _ = _LinearHead.apply(
+            hidden,
+            weight,
+            bias if biased else None,
+            targets,
+            transform,
+            lambda s, _: s.square().mean(),
+            True,
+            use_triton,
+        )
+        return [log_odds, *torch.autograd.grad(loss, (hidden, weight, bias)[: 2 + biased])]
+
+    def check() -> None:
+        tolerance = KERNEL_TOLERANCE[fp32_matmuls if dtype == torch.float32 else dtype]
+        assert_close(results(use_triton=True), results(use_triton=False), tolerance)
+
+    return verify_kernel("the fused softmax", check, device)
+
+
+def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor, *, in_one_kernel: bool = False) -> Tensor:
+    """Computes `total += left @ right`, multiplying in the dtype of `left`. The other two are in full precision."""
+    if left.dtype == right.dtype:
+        return left @ right if total is None else total.addmm_(left, right)
+    total = right.new_zeros(len(left), right.shape[1]) if total is None else total
+    if in_one_kernel and left.dtype == torch.bfloat16 and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.addmm(total, left, right.to(left.dtype), out_dtype=total.dtype, out=total)
+    # Dividing by the largest column sum keeps an fp16 result within the size of `left`'s entries.
+    norm = right.abs().sum(dim=0).amax().clamp_min(torch.finfo(right.dtype).tiny)
+    return total.addcmul_(left @ (right / norm).to(left.dtype), norm)
+
+
+def _chunk_bytes(device: torch.device) -> int:
+    return _CPU_CHUNK_BYTES if has_cpu_kernels(device) else _ACCELERATOR_CHUNK_BYTES
+
+
+def _rows_in(budget: int, vocabulary: int, dtype: torch.dtype) -> int:
+    return max(1, budget // (vocabulary * dtype.itemsize))
+
+
+def _even_chunk(rows: int, most: int) -> int:
+    """Returns a chunk size that leaves no small last chunk, whose matmuls would be slow."""
+    chunks = -(-rows // most)
+    return -(-rows // chunks)
+
+
+class _TwoPassHead(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+    ) -> tuple[Tensor, Tensor]:
+        log_odds, is_argmax, _ = linear_head(hidden, weight, bias, targets, transform, None)
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.mark_non_differentiable(is_argmax)
+        ctx.transform, ctx.triton = transform, is_on("triton_softmax")  # the backward pass has a thread of its own
+        return log_odds, is_argmax
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_log_odds: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, targets = ctx.saved_tensors
+        hidden, weight, bias = (
+            tensor if tensor is None else tensor.detach().requires_grad_(wanted)
+            for tensor, wanted in zip(inputs, ctx.needs_input_grad, strict=False)
+        )
+        assert hidden is not None
+        assert weight is not None
+        with torch.enable_grad(), switched({"triton_softmax": ctx.triton}):
+            loss = linear_head(
+                hidden, weight, bias, targets, ctx.transform, lambda odds, rows: odds @ grad_log_odds[rows]
+            ).loss
+        assert loss is not None
+        loss.backward()
+        return hidden.grad, weight.grad, None if bias is None else bias.grad, None, None

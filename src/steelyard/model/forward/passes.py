@@ -1,0 +1,189 @@
+"""Runs a model's forward pass on a batch, with its LM head replaced by the chunked one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from steelyard import compat
+from steelyard.batching.layouts import Batch
+from steelyard.batching.micro_batches import Packing, micro_batches
+from steelyard.batching.targets import ShiftedExample
+from steelyard.device_memory import trim_cache
+from steelyard.devices import input_device, to_device
+from steelyard.distributed import fsdp
+from steelyard.example import Ints
+from steelyard.model import introspect
+from steelyard.model.forward.encoder import seq2seq_inputs
+from steelyard.model.forward.kv_cache import KVCache
+from steelyard.model.forward.lm_head import (
+    HeadOutput,
+    LogitTransform,
+    TargetLoss,
+    checkpointed_head,
+    linear_head,
+    two_pass_head,
+)
+from steelyard.model.forward.outputs import check_length, logits_of
+from steelyard.model.forward.padding import known_padding
+from steelyard.model.forward.tree_attention import tree_inputs
+from steelyard.model.forward.tree_recurrence import packed_scans
+from steelyard.model.kernels.cpu_last_layer import only_at_targets
+from steelyard.model.kernels.cpu_packed_t5 import packed_inputs
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """The fast paths that a model has been verified for."""
+
+    packing: Packing
+    # `linear`: a plain `nn.Linear`. `module`: a head that is called chunk by chunk. `dense`: the model's full logits.
+    head: Literal["linear", "module", "dense"] = "dense"
+    transform: LogitTransform | None = None
+    trim_last_mlp: bool = False
+    packed_scans: bool = False  # whether the kernel of the recurrent layers takes `cu_seqlens`
+
+
+class ForwardOutput(NamedTuple):
+    log_odds: Tensor  # [targets]; differentiable only if no `target_loss` was given
+    is_argmax: Tensor  # [targets], whether no other token is more likely than the target
+    loss: Tensor | None
+    auxiliary_loss: Tensor | None  # times the model's coefficient
+
+
+@contextmanager
+def _padded_inputs(model: nn.Module, batch: Batch, kv_cache: KVCache) -> Iterator[dict[str, Ints]]:
+    yield {"input_ids": batch.tokens, "attention_mask": batch.mask}
+
+
+# For each `Batch.input_kind`, a context that patches the model as the layout needs, and yields the model's inputs.
+_MODEL_INPUTS: dict[str, Callable[[nn.Module, Batch, KVCache], AbstractContextManager[dict[str, Ints]]]] = {
+    "tree": tree_inputs,
+    "padded": _padded_inputs,
+    "seq2seq": seq2seq_inputs,
+    "packed_seq2seq": packed_inputs,
+}
+
+
+def forward_batch(
+    model: nn.Module,
+    batch: Batch,
+    paths: FastPaths,
+    target_loss: TargetLoss | None = None,
+    kv_cache: KVCache | None = None,
+) -> ForwardOutput:
+    """Returns the log-odds of a batch's targets and, with a `target_loss`, its sum over the unique targets."""
+    inner, device = introspect.unwrap(model), input_device(model)
+    head, hooks = introspect.lm_head_of(model), _HeadHooks(batch, paths, target_loss)
+    if kv_cache is None:
+        kv_cache = KVCache()
+    with ExitStack() as stack:
+        stack.enter_context(known_padding(device, batch.has_padding))
+        stack.enter_context(packed_scans(paths.packed_scans))
+        inputs = stack.enter_context(_MODEL_INPUTS[batch.input_kind](inner, batch, kv_cache))
+        if paths.trim_last_mlp:
+            stack.enter_context(only_at_targets(inner, batch))
+        if head is not None and paths.head != "dense" and fsdp.is_sharded(inner):
+            stack.enter_context(head.register_forward_pre_hook(partial(hooks.run_while_gathered, inner)))
+        elif head is not None and paths.head != "dense":
+            stack.enter_context(head.register_forward_pre_hook(hooks.capture_hidden, prepend=True))
+        # As a hook, the chunked head runs inside DDP's forward, and after a user's hook, which may change the logits.
+        stack.enter_context(inner.register_forward_hook(hooks.compute_output))
+        tensors = {name: to_device(array, device) for name, array in inputs.items()}
+        # The hooks would only break a compiled graph.
+        return ForwardOutput(*compat.uncompiled(model)(**tensors, use_cache=False, return_dict=True))
+
+
+def forward_examples(
+    model: nn.Module, rows: Sequence[ShiftedExample], paths: FastPaths, max_tokens: float
+) -> Iterator[tuple[Batch, ForwardOutput]]:
+    """Runs any number of rows in micro-batches. Without gradients, those share their prefixes through a KV cache."""
+    kv_cache = KVCache()
+    for batch in micro_batches(rows, paths.packing, max_tokens, use_kv_cache=not torch.is_grad_enabled()):
+        yield batch, forward_batch(model, batch, paths, kv_cache=kv_cache)
+        trim_cache(input_device(model))
+
+
+class _HeadHooks:
+    """Captures the LM head's input and skips the head, so that `[tokens, vocabulary]` logits never exist."""
+
+    def __init__(self, batch: Batch, paths: FastPaths, target_loss: TargetLoss | None) -> None:
+        self.batch, self.paths, self.target_loss = batch, paths, target_loss
+        self.hidden: Tensor | None = None
+        self.autocast_dtype: torch.dtype | None = None
+        self.result: HeadOutput | None = None
+
+    def capture_hidden(self, head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        """Saves the LM head's input, and passes it an empty tensor."""
+        if self.hidden is not None:  # a call from `_run_head`
+            return None
+        self.hidden, device = args[0], args[0].device.type
+        # Accelerate puts autocast inside the model's forward, so it has ended by the time of `compute_output`.
+        if torch.is_autocast_enabled(device) and self.hidden.dtype != torch.float64:
+            self.autocast_dtype = torch.get_autocast_dtype(device)
+        return (self.hidden[:, :0], *args[1:])
+
+    def run_while_gathered(self, model: nn.Module, head: nn.Module, args: tuple[Tensor, ...]) -> Any:
+        """Runs the chunked head as the LM head is called, the one time at which FSDP is sure to have its weight.
+
+        FSDP gathers weights for the backward pass when a module's output gets its gradient, and may round outputs.
+        So the empty logits are made to depend on the result, and `compute_output` makes the result depend on them.
+        """
+        if (empty := self.capture_hidden(head, args)) is None:
+            return None
+        self.result = result = self._at_targets(model, args[0])
+        link = result.log_odds[:0].sum() if result.loss is None else result.loss[None][:0].sum()
+        return (empty[0] + link.to(empty[0]), *empty[1:])
+
+    def compute_output(self, model: nn.Module, _: Any, output: Any) -> ForwardOutput:
+        """Replaces the model's output, as its hook, by that of the chunked head on the unique targets."""
+        if self.result is None:
+            # A verified head may still go uncalled: for a single token, Unsloth multiplies by its weight directly.
+            log_odds, is_argmax, loss = self._at_targets(
+                model, logits_of(model, output) if self.hidden is None else self.hidden
+            )
+        else:
+            (log_odds, is_argmax, loss), zero = self.result, output.logits.sum().to(self.result.log_odds)
+            log_odds, loss = (log_odds + zero, None) if loss is None else (log_odds, loss + zero)
+        self.hidden = self.result = None
+
+        auxiliary_loss, coefficient = None, introspect.auxiliary_coefficient(model)
+        if coefficient and isinstance(getattr(output, "aux_loss", None), Tensor):
+            auxiliary_loss = coefficient * output.aux_loss
+        unique = to_device(self.batch.targets.unique[1], log_odds.device)
+        return ForwardOutput(log_odds[unique], is_argmax[unique], loss, auxiliary_loss)
+
+    def _at_targets(self, model: nn.Module, states: Tensor) -> HeadOutput:
+        """Runs the head on `[rows, length, width]` at the positions of the unique targets."""
+        targets, length = self.batch.targets, self.batch.tokens.shape[1]
+        first_of_unique = targets.unique[0]
+        check_length(states.shape[1], length, is_tree=self.batch.tree is not None)
+        states = states[:, -length:].flatten(0, 1)  # prompt tuning puts virtual tokens in front
+        states = states.index_select(0, to_device(targets.position[first_of_unique], states.device))
+        return self._run_head(model, states, to_device(targets.target[first_of_unique], states.device))
+
+    def _run_head(self, model: nn.Module, states: Tensor, targets: Tensor) -> HeadOutput:
+        transform, head = self.paths.transform, introspect.lm_head_of(model)
+        if self.hidden is None or transform is None or head is None:  # `states` are logits already
+            return checkpointed_head(lambda logits: logits, states, targets, states.shape[-1], self.target_loss)
+        final_bias = getattr(introspect.transformer_of(model), "final_logits_bias", None)
+        if self.paths.head == "linear":
+            assert isinstance(head, nn.Linear)
+            bias = head.bias
+            if final_bias is not None:
+                bias = final_bias[0] if bias is None else bias + final_bias[0]
+            hidden = states.to(self.autocast_dtype or head.weight.dtype)
+            if self.target_loss is None and torch.is_grad_enabled():
+                return two_pass_head(hidden, head.weight, bias, targets, transform)
+            return linear_head(hidden, head.weight, bias, targets, transform, self.target_loss)
+
+        def head_logits(hidden: Tensor) -> Tensor:
+            logits = (head.forward if fsdp.is_sharded(head) else head)(hidden[None])[0]  # FSDP's hooks have run
+            return transform(logits if final_bias is None else logits + final_bias)
+
+        with torch.autocast(states.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
+            return checkpointed_head(head_logits, states, targets, transform.vocab_size, self.target_loss)

@@ -1,0 +1,1 @@
+"""Loads a model, gives it an adapter, quantises it, saves it and exports it."""

@@ -1,0 +1,163 @@
+"""Finds a saved adapter's base model, and loads the adapter, refusing one whose tensors do not all fit."""
+
+import json
+import os
+import re
+import warnings
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from steelyard.errors import SteelyardError, counted
+from steelyard.logging import warn, warn_once
+from steelyard.model import introspect
+from steelyard.model.loading.lora import EMBEDDING, resize_embeddings
+from steelyard.model.loading.lora_targets import towers_pattern
+from steelyard.yaml_file import read_yaml
+
+_ADAPTER_CONFIG = "adapter_config.json"
+_PEFT_PREFIX = "base_model.model."
+
+
+def load_adapter(model: Any, folder: str) -> Any:
+    """Returns a PEFT model around `model`. The adapter may have been made on the family's text-only class."""
+    from peft import PeftConfig, get_peft_model, load_peft_weights
+
+    base_size = model.get_input_embeddings().num_embeddings
+    if (size := adapter_vocabulary(folder, base_size)) != base_size:
+        # Where the adapter lacks a table, as with towers or Gemma's per-layer one, its new rows must be the mean again.
+        lacks_tables = introspect.towers_of(model) or hasattr(model.config, "vocab_size_per_layer_input")
+        resize_embeddings(model, size, mean_resizing=bool(lacks_tables))
+    if (Path(folder) / "generation_config.json").is_file():  # it knows the end markers that were trained
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    config, key_mapping = PeftConfig.from_pretrained(folder), None
+    config.inference_mode, config.base_model_name_or_path = False, model.name_or_path
+    if prefixes := introspect.text_only_prefixes(model):
+        names = [name.removeprefix(_PEFT_PREFIX) for name in load_peft_weights(folder, device="cpu")]
+        multimodal_names = {"language_model", *(tower.rpartition(".")[2] for tower in introspect.towers_of(model))}
+        if all(multimodal_names.isdisjoint(name.split(".")) for name in names):  # it was made on the text-only class
+            _retarget(config, model, names, *prefixes)
+            key_mapping = {f"^{re.escape(prefixes[0])}": prefixes[1]}
+
+    adapter = get_peft_model(model, config)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*adapter keys")  # they are named below
+        result = adapter.load_adapter(folder, "default", is_trainable=True, key_mapping=key_mapping, torch_device="cpu")
+    if lost := sorted(name for name in result.unexpected_keys if not _is_tied_copy(adapter, name)):
+        raise SteelyardError(
+            f"model: {counted(len(lost), 'tensor')} of the adapter {folder} would have no place in "
+            f"{type(model).__name__}, such as {lost[0]}. Name the model that it was trained on as "
+            f"base_model_name_or_path in its {_ADAPTER_CONFIG}."
+        )
+    if missing := sorted(introspect.text_parameters(adapter).keys() & result.missing_keys):
+        warn(
+            f"The adapter {folder} lacks {counted(len(missing), 'tensor')} that its config names, such as {missing[0]}."
+        )
+    return adapter
+
+
+def _is_tied_copy(adapter: Any, name: str) -> bool:
+    """Whether `name` is the trainable tokens of a tied matrix, which PEFT saves but takes from the embeddings."""
+    owner = dict(adapter.named_modules()).get(name.removesuffix(".trainable_tokens_delta"))
+    return bool(getattr(owner, "tied_adapter", None))
+
+
+def _retarget(config: Any, model: Any, tensor_names: list[str], old: str, new: str) -> None:
+    """Makes a config for a text-only class select the same layers of the class with towers."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    def renamed(name: str) -> str:
+        return new + name.removeprefix(old) if name.startswith(old) else name
+
+    if isinstance(config.target_modules, str) or getattr(config, "exclude_modules", None):
+        paths = (path.replace(new, old, 1) for path, _ in model.named_modules())
+        config.target_modules = {path for path in paths if check_target_module_exists(config, path)}
+    config.exclude_modules = towers_pattern(model)
+    if saved := getattr(config, "modules_to_save", None):  # to which exclude_modules does not apply
+        paths = (path.replace(new, old, 1) for path, _ in model.named_modules() if path.endswith(tuple(saved)))
+        config.modules_to_save = [path for path in paths if any(name.startswith(f"{path}.") for name in tensor_names)]
+    for field in ("target_modules", "target_parameters", "modules_to_save"):
+        if names := getattr(config, field, None):
+            setattr(config, field, type(names)(map(renamed, names)))
+    for field in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
+        if isinstance(values := getattr(config, field, None), dict):
+            setattr(config, field, {renamed(name): value for name, value in values.items()})
+
+
+def adapter_vocabulary(folder: str, base_size: int) -> int:
+    """Returns the vocabulary size that an adapter was trained with, by its embeddings or its trainable tokens."""
+    from peft import PeftConfig, load_peft_weights
+
+    for name, tensor in load_peft_weights(folder, device="cpu").items():
+        if EMBEDDING.search(name):
+            return len(tensor)
+    # PEFT saves no embeddings where the size is in a nested config. The rows of new tokens are then all trainable.
+    rows = getattr(PeftConfig.from_pretrained(folder), "trainable_token_indices", None) or []
+    tokens = [token for values in rows.values() for token in values] if isinstance(rows, dict) else rows
+    return max(base_size, max(tokens, default=0) + 1)
+
+
+def reads_base_weights(folder: str) -> bool:
+    """Whether loading an adapter may read or change its base's layers, as PiSSA's and DoRA's do."""
+    config = json.loads(Path(folder, _ADAPTER_CONFIG).read_text(encoding="utf-8"))
+    is_plain = config.get("peft_type") == "LORA" and config.get("init_lora_weights", True) in (True, False, "gaussian")
+    return not is_plain or bool(config.get("use_dora") or config.get("modules_to_save"))
+
+
+def adapter_base(folder: str) -> str | None:
+    """Returns the base model's name or absolute path, if `folder` holds an adapter."""
+    path = Path(folder).expanduser() / _ADAPTER_CONFIG
+    if not os.path.isfile(path):  # noqa: PTH113
+        return None
+    try:
+        base = json.loads(path.read_text(encoding="utf-8"))["base_model_name_or_path"]
+    except (ValueError, KeyError, TypeError):
+        base = None
+    if not base or not isinstance(base, str):
+        raise SteelyardError(f"{path} names no base model. Set base_model_name_or_path in it.")
+    return _find_base(base, path.parent.absolute())
+
+
+def _find_base(base: str, adapter: Path) -> str:
+    """Finds an adapter's base model. Its path may be relative to where it was trained, and both may have moved."""
+    given, trained_on = Path(base), None
+    with suppress(SteelyardError):
+        trained_on = read_yaml(adapter.parent / "config.yaml")[0].get("model")  # a run records an absolute path
+    was_a_folder = (
+        isinstance(trained_on, str) and Path(trained_on).is_absolute() and Path(trained_on).name == given.name
+    )
+    if was_a_folder and not given.is_absolute() and _is_model(Path(str(trained_on))):
+        return str(trained_on)
+    if given.is_dir():
+        return str(given.absolute())
+    if was_a_folder or given.is_absolute() or base.startswith("."):
+        # Tries each tail of the path, the longest first, under each folder above the adapter.
+        tails = [Path(*given.parts[start:]) for start in range(int(given.is_absolute()), len(given.parts))]
+        for folder in (parent / tail for tail in tails for parent in adapter.parents):
+            if _is_model(folder):
+                warn_once(f"The adapter's base is no longer at {base}, so {folder} is taken for it.")
+                return str(folder)
+        raise SteelyardError(
+            f"The base of the adapter {adapter} is not at {base}. Set base_model_name_or_path in its {_ADAPTER_CONFIG}."
+        )
+    return base
+
+
+def _is_model(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and not (folder / _ADAPTER_CONFIG).exists()
+
+
+@cache
+def downloaded_adapter(name: str) -> str | None:
+    """Downloads a hub repository and returns its folder, if it holds an adapter."""
+    from huggingface_hub import snapshot_download
+    from transformers.utils import find_adapter_config_file
+
+    # Whatever is wrong with the name is reported when it is loaded as a model.
+    with suppress(OSError, ValueError):
+        if find_adapter_config_file(name):
+            return snapshot_download(name, ignore_patterns=["*/*"])
+    return None

@@ -1,0 +1,235 @@
+"""Gives a model a LoRA adapter and new tokens, and merges an adapter. PEFT is slow to import, so that is put off."""
+
+import copy
+import re
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from steelyard import compat
+from steelyard.device_memory import is_out_of_memory
+from steelyard.errors import SteelyardError, counted, first_line
+from steelyard.logging import warn_once
+from steelyard.model import introspect
+from steelyard.model.loading.lora_targets import adapted_targets, choose_targets, peft_targets, short_names
+from steelyard.model.loading.quantisation import quantisation_of
+from steelyard.settings.base import part_of
+from steelyard.settings.model import ModelSettings
+
+EMBEDDING = re.compile(
+    r"(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
+)
+# Attributes of a user's model, which `deepcopy` keeps.
+_ADDED_TOKENS, _PEFT_MODEL, _TRAINED = "steelyard_added_tokens", "steelyard_peft_model", "steelyard_trained"
+_LORA_SETTINGS = "steelyard_lora_settings"
+
+
+def has_adapter(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def lora_settings(model: Any) -> dict[str, Any]:
+    """Returns the settings that would give the model's LoRA adapter; empty if it has none."""
+    config = next(iter(getattr(model, "peft_config", {}).values()), None)
+    if not hasattr(config, "lora_alpha"):
+        return {}
+    assert config is not None
+    alpha, dropout = float(config.lora_alpha), float(config.lora_dropout)
+    targets = short_names(model, adapted_targets(model))
+    return {"lora": config.r, "lora_alpha": alpha, "lora_dropout": dropout, "lora_targets": targets}
+
+
+def link_to_adapter(model: Any, peft_model: Any) -> None:
+    """Makes the model inside a PEFT model save the adapter, and lets `adapted` find the wrapper.
+
+    PEFT puts its layers into the model that it wraps, whose `save_pretrained` would write names that nothing loads.
+    """
+    vars(model)[_PEFT_MODEL] = peft_model
+    vars(model)["save_pretrained"] = partial(save_pretrained, model)
+
+
+def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
+    """Calls the model's `save_pretrained`. A transformers model that holds PEFT's layers saves them as an adapter."""
+    is_unwrapped = isinstance(model, PreTrainedModel) and has_adapter(model)
+    with compat.saving_as_adapter(model) if is_unwrapped else nullcontext():
+        type(model).save_pretrained(model, *args, **kwargs)
+
+
+def apply_lora(
+    model: Any, new_tokens: list[int], settings: ModelSettings, targets: dict[str, Any] | None = None
+) -> Any:
+    """Returns the model with embeddings for the new tokens, inside a PEFT model if `lora` is set or was before.
+
+    `targets` are arguments of PEFT's `LoraConfig` that take the place of `lora_targets`.
+    """
+    attributes = vars(introspect.transformer_of(model))
+    wrapper = vars(model).get(_PEFT_MODEL)
+    if wrapper is not None and has_adapter(model) and wrapper.peft_config is model.peft_config:
+        model = wrapper
+    known = attributes.get(_ADDED_TOKENS, [])
+    if has_adapter(model) and not set(new_tokens) <= set(trainable_tokens(model)):
+        raise SteelyardError(
+            "add_tokens: the model's adapter cannot train new tokens. Give add_tokens together with lora."
+        )
+    if new_tokens and max(new_tokens) >= introspect.text_config(model).vocab_size:
+        resize_embeddings(model, max(new_tokens) + 1, mean_resizing=True)
+    tokens = list(dict.fromkeys([*known, *new_tokens]))
+    if tokens:  # so that an adapter that is added later trains them
+        attributes[_ADDED_TOKENS] = tokens
+    if not settings.lora:
+        return model
+    if has_adapter(model):
+        _check_same_adapter(model, settings)
+        warn_once("The model already has this adapter, so training goes on from it. To start afresh, load it again.")
+        return model
+    if attributes.get(_TRAINED) and model.name_or_path:
+        warn_once(
+            f"The model has been trained since it was loaded, but the new adapter will name {model.name_or_path} as "
+            "its base, which lacks that training. Save the model and load that copy first, or save the merged model."
+        )
+    attributes[_LORA_SETTINGS] = part_of(settings, ModelSettings)
+    if targets is not None:
+        return _add_lora(model, tokens, settings, targets)
+    chosen = choose_targets(model, settings.lora_targets, settings.lora_dropout)
+    model = _add_lora(model, tokens, settings, peft_targets(model, chosen))
+    if missed := sorted(set(chosen) - set(adapted_targets(model))):  # PEFT rewrites the targets of some families
+        warn_once(f"PEFT has left {counted(len(missed), 'layer')} out of the adapter, such as {missed[0]}.")
+    return model
+
+
+def untrained_adapter_settings(model: Any) -> ModelSettings | None:
+    """Returns the settings from which `adapted` made the model's adapter, if that has not been trained since."""
+    attributes = vars(introspect.transformer_of(model))
+    return attributes.get(_LORA_SETTINGS) if has_adapter(model) and not attributes.get(_TRAINED) else None
+
+
+def mark_as_trained(model: Any) -> None:
+    """Notes that the model differs from its files, or will once its adapter is merged."""
+    vars(introspect.transformer_of(model))[_TRAINED] = True
+
+
+def _check_same_adapter(model: Any, settings: ModelSettings) -> None:
+    present = lora_settings(model)
+    for name in ("lora", "lora_alpha", "lora_dropout", "lora_targets"):
+        given = getattr(settings, name)
+        if name == "lora_targets" and given:
+            is_same = choose_targets(model, given, present.get("lora_dropout", 0)) == adapted_targets(model)
+        else:
+            is_same = not given or given == present.get(name)
+        if not is_same:
+            raise SteelyardError(
+                f"{name} is {given}, but the model already has an adapter with {present.get(name)}. Leave the lora "
+                "settings out to go on training that, or load the model again."
+            )
+
+
+def trainable_tokens(model: Any) -> list[int]:
+    rows = getattr(next(iter(model.peft_config.values())), "trainable_token_indices", None) or []
+    return next(iter(rows.values())) if isinstance(rows, dict) else rows
+
+
+def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings, targets: dict[str, Any]) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    assert settings.lora is not None
+    if new_tokens and any(EMBEDDING.search(f"{target}.weight") for target in settings.lora_targets or ()):
+        raise SteelyardError("add_tokens trains rows of the embeddings and the head. Take those out of lora_targets.")
+    config = LoraConfig(
+        task_type="SEQ_2_SEQ_LM" if introspect.has_encoder(model) else "CAUSAL_LM",
+        r=settings.lora,
+        lora_alpha=settings.lora_alpha or 2 * settings.lora,
+        lora_dropout=settings.lora_dropout,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        trainable_token_indices=_token_rows(model, new_tokens),
+        **targets,
+    )
+    try:
+        model = get_peft_model(model, config)
+    except ValueError as error:
+        raise SteelyardError(f"lora_targets: {first_line(error)[:300]}. Name linear layers.") from error
+    base = model.active_peft_config.base_model_name_or_path
+    if base and Path(base).is_dir():  # or the adapter would find it only from this working folder
+        model.active_peft_config.base_model_name_or_path = str(Path(base).absolute())
+    warn_of_unadapted_stacks(model)
+    return model
+
+
+def _token_rows(model: Any, tokens: list[int]) -> Any:
+    """Returns PEFT's `trainable_token_indices`. PEFT follows ties by itself, but an untied head has to be named."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not tokens or head is None or head.weight is embedding.weight:
+        return tokens or None
+    return {name: tokens for name, module in model.named_modules() if module is embedding or module is head}
+
+
+def warn_of_unadapted_stacks(model: Any) -> None:
+    """Warns if the adapter misses the whole encoder or decoder, as `q_proj` misses LED's encoder."""
+    if not has_adapter(model) or not introspect.has_encoder(model):
+        return
+    transformer = introspect.transformer_of(model)
+    for name, stack in (("encoder", transformer.get_encoder()), ("decoder", transformer.get_decoder())):
+        if not any(hasattr(module, "lora_A") for module in stack.modules()) and lora_settings(model):
+            linear = [path for path, module in stack.named_modules() if hasattr(module, "in_features")]
+            layers = {path.rpartition(".")[2] for path in linear}
+            warn_once(
+                f"The adapter misses the whole {name}, whose linear layers are {', '.join(sorted(layers))}. "
+                "Add them to lora_targets, or leave that out to adapt every one."
+            )
+
+
+def add_tokens(tokenizer: Any, tokens: list[str] | None) -> list[int]:
+    """Makes each text one token, and returns their ids."""
+    if not tokens:
+        return []
+    if not all(tokens):
+        raise SteelyardError("add_tokens holds an empty text. Remove it.")
+    known = tokenizer.get_added_vocab()
+    tokenizer.add_tokens([token for token in tokens if token not in known])  # a special token stays special
+    return [tokenizer.convert_tokens_to_ids(token) for token in tokens]
+
+
+def config_with_tokens(config: Any, new_tokens: list[int]) -> Any:
+    """Returns a copy of the config with the vocabulary size that `adapted` will give the model."""
+    config = copy.deepcopy(config)
+    if new_tokens and max(new_tokens) >= config.get_text_config(decoder=True).vocab_size:
+        config.get_text_config(decoder=True).vocab_size = config.vocab_size = max(new_tokens) + 1
+    return config
+
+
+def resize_embeddings(model: Any, size: int, *, mean_resizing: bool) -> None:
+    """Resizes the embeddings and the LM head, without tying weights that only the config calls tied, as in FLAN-T5."""
+    config, head = model.config, model.get_output_embeddings()
+    claimed = getattr(config, "tie_word_embeddings", False)
+    config.tie_word_embeddings = claimed and head is not None and head.weight is model.get_input_embeddings().weight
+    model.resize_token_embeddings(size, mean_resizing=mean_resizing)
+    config.tie_word_embeddings = claimed
+
+
+def merge_adapter(model: Any) -> Any:
+    """Returns the transformers model with its adapter merged into its weights."""
+    transformer = introspect.transformer_of(model)
+    if quantisation_of(model):
+        raise SteelyardError("The adapter's base is stored quantised. Name its original in adapter_config.json.")
+    if not hasattr(model, "merge_and_unload"):
+        raise SteelyardError("This kind of adapter cannot be merged. Keep it beside its base.")
+    # An adapter on one of several tied matrices must not be merged into the others.
+    shared = transformer.get_input_embeddings().weight
+    tied = [module for module in transformer.modules() if compat.direct_parameters(module).get("weight") is shared]
+    bases = [getattr(module, "base_layer", None) for module in transformer.modules() if hasattr(module, "lora_A")]
+    if len(tied) > 1 and any(base in tied for base in bases):
+        for module in tied:
+            module.weight = nn.Parameter(shared.detach().clone())
+        introspect.text_config(model).tie_word_embeddings = transformer.config.tie_word_embeddings = False
+    try:
+        return model.merge_and_unload()
+    except (RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise SteelyardError(
+            f"This adapter cannot be merged ({first_line(error)}). Keep it beside its base."
+        ) from error

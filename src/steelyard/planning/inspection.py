@@ -1,0 +1,145 @@
+"""`inspect`: shows the tokens and weights that training and evaluation would see, without a model's weights."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from steelyard.batching.micro_batches import Packing, micro_batches
+from steelyard.batching.targets import shift
+from steelyard.data.sources.mixture import named_sets
+from steelyard.data.sources.opening import open_source
+from steelyard.data.store.table import Examples, columns_of, place_of
+from steelyard.distributed.process_group import ALONE
+from steelyard.errors import SteelyardError, counted
+from steelyard.evals.auto_kind import asks_for_generation
+from steelyard.evals.evaluators.choices import ChoiceEvaluator
+from steelyard.evals.sets import EvalSet, prepare_eval_sets
+from steelyard.logging import warn
+from steelyard.report import terminal
+from steelyard.report.summary import summary_facts
+from steelyard.report.terminal import Decode, coloured, heading
+from steelyard.settings.training import InspectSettings
+from steelyard.training.data.encoding import EncodedSet, encode_sets
+from steelyard.training.data.stream import StreamedSteps
+from steelyard.training.data.train_data import TrainData
+
+_MICRO_BATCH_TOKENS, _SHOWN_CHOICES = 1024, 8
+
+
+class Inspection:
+    """The view that `inspect` makes. A notebook shows it in colour, and `str` gives it as plain text."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        self.parts = parts
+
+    def __str__(self) -> str:
+        return terminal.as_text(self.parts)
+
+    def __repr__(self) -> str:
+        return "<Inspection>"  # a terminal has been shown it already
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self) if in_notebook() else repr(self))
+
+    def _repr_html_(self) -> str:
+        return terminal.as_html(self.parts)
+
+
+def view(data: Any, evals: Any, tokenizer: Any, config: Any, settings: InspectSettings) -> Iterator[Any]:
+    """Yields the view's parts, for rich. The examples come first, since they may explain an error of a later part."""
+    if data is None and not evals:
+        raise SteelyardError("There is nothing to inspect. Give data, or evals.")
+    encoded, eval_sets = ({}, []) if data is None else read_data(data, evals, tokenizer, config, settings)
+    decode = tokenizer.decode
+    if settings.show:
+        yield terminal.legend()
+    for examples in (each.examples for each in encoded.values()):
+        yield from _examples(examples, settings.show, decode)
+        first = int((columns_of(examples)["top_weight"] > 0).argmax())
+        if settings.show:
+            yield heading(f"What predicts what in {place_of(examples, first)}")
+            yield terminal.shift_table(examples[first], decode)
+    if encoded:
+        train_data = TrainData(data, evals, tokenizer, config, settings, encoded)
+        eval_sets += train_data.eval_sets
+        rows = [shift(example, index) for index, example in enumerate(train_data.steps.step(1).examples)]
+        batch = next(micro_batches(rows, Packing(), settings.micro_batch_tokens or _MICRO_BATCH_TOKENS))
+        if batch.tree:
+            yield from (heading("The prefix tree of the first micro-batch"), terminal.batch_table(batch, decode))
+        for name, summary in train_data.summaries.items():
+            yield from (heading(f"Summary of {name}"), terminal.table((), summary_facts(summary).items()))
+    else:
+        eval_sets += prepare_eval_sets(evals, tokenizer, config, settings)
+    for eval_set in eval_sets:
+        yield from _eval_set(eval_set, settings.show, decode)
+
+
+def read_data(
+    data: Any, evals: Any, tokenizer: Any, config: Any, settings: InspectSettings, *, with_holdout: bool = True
+) -> tuple[dict[str, EncodedSet], list[EvalSet]]:
+    """Encodes `data` for training, and as evaluation sets if it has choices or the settings can mean nothing else."""
+    if settings.stream:
+        with_length = settings.model_copy(update={"max_steps": settings.max_steps or 1})
+        return StreamedSteps(data, tokenizer, config, with_length, ALONE).first_windows, []
+    if isinstance(data, Iterator):  # it may be read twice here
+        source = open_source(data, settings)
+        data = source.holding(list(source.rows((), settings)))
+    has_other_sets = evals or settings.holdout or settings.eval_train
+    wants_eval = not has_other_sets and (asks_for_generation(settings) or settings.eval_kind not in ("auto", "loss"))
+
+    def as_eval_sets() -> list[EvalSet]:
+        if type(data) is dict:
+            return prepare_eval_sets(named_sets(data), tokenizer, config, settings)
+        given = {"data": data, "split": settings.split} if settings.split else data
+        return prepare_eval_sets({"data": given}, tokenizer, config, settings)
+
+    without_holdout = settings.model_copy(update={"holdout": 0.0})
+    try:
+        encoded = encode_sets(data, tokenizer, config, settings if with_holdout else without_holdout)
+    except SteelyardError:
+        with suppress(SteelyardError):
+            sets = as_eval_sets()
+            if wants_eval or all(type(each.evaluator) is ChoiceEvaluator for each in sets):
+                warn("These rows are shown as they are evaluated. As they are set up, train would refuse them.")
+                return {}, sets
+        raise
+    return encoded, as_eval_sets() if wants_eval else []
+
+
+def _eval_set(eval_set: EvalSet, count: int, decode: Decode) -> Iterator[Any]:
+    evaluator = getattr(eval_set.evaluator, "other", eval_set.evaluator)  # the one beside a loss
+    if evaluator is None:
+        return
+    examples, title = evaluator.examples, f"Evaluation set {eval_set.name}"
+    if isinstance(evaluator, ChoiceEvaluator):
+        yield heading(f"{title}: {counted(len(evaluator.questions), 'row')}, whose choices are scored")
+        for question in evaluator.questions[:count]:
+            shown = sorted({*range(min(len(question.lengths), _SHOWN_CHOICES)), *map(int, question.gold)})
+            choices = {choice: examples[question.first + choice] for choice in shown}
+            yield heading(place_of(examples, question.first))
+            yield terminal.question(choices, question.gold, len(question.lengths), decode)
+    elif evaluator.generates:
+        yield heading(f"{title}: {counted(len(examples), 'prompt')} to generate from")
+        for index in range(min(count, len(examples))):
+            yield heading(place_of(examples, index))
+            yield terminal.prompt(examples[index], evaluator.answers[index], decode)
+    else:
+        yield heading(f"{title}: {counted(len(examples), 'example')}, whose weighted tokens are scored")
+        yield from _examples(examples, min(count, 1), decode)
+
+
+def _examples(examples: Examples, count: int, decode: Decode) -> Iterator[Any]:
+    """Shows the first examples, and makes sure that the first negative one is among them."""
+    chosen = list(range(min(count, len(examples))))
+    negative = np.flatnonzero(columns_of(examples)["negative"])
+    if count > 1 and len(negative) and negative[0] not in chosen:
+        chosen[-1] = int(negative[0])
+    for position in chosen:
+        yield from (heading(place_of(examples, position)), coloured(examples[position], decode))
+
+
+def in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")

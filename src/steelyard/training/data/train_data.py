@@ -1,0 +1,175 @@
+"""Encodes and checks a run's data, which needs none of the model's weights."""
+
+import math
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from steelyard.batching.layouts import shared_length
+from steelyard.data.sources.mixture import named_sets
+from steelyard.data.store.table import Examples, columns_of, stats_of
+from steelyard.distributed.process_group import ALONE, Ranks
+from steelyard.errors import SteelyardError
+from steelyard.evals.sets import eval_set_from_training, prepare_eval_sets, warn_of_unused_generation
+from steelyard.logging import warn
+from steelyard.losses.selection import needs_reference, objective_class, warn_of_unused_settings
+from steelyard.report.summary import Summary, summarise
+from steelyard.settings.training import TrainSettings
+from steelyard.training.data.encoding import EncodedSet, about, encode_sets, with_weight
+from steelyard.training.data.step_source import SampledSteps, StepSource
+from steelyard.training.data.stream import StreamedSteps
+
+
+class TrainData:
+    """A run's training and evaluation sets.
+
+    Attributes:
+        encoded: Each training set, or under `stream` its first window.
+        steps: Draws each step from their examples that have weight.
+        step_source: What the run trains on: `steps`, or the streams.
+        labels: The classes. One that an evaluation set happens to lack must still compete there.
+        holdout_shares: Where there are several holdouts, the share of training that each one's set has.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        evals: Any,
+        tokenizer: Any,
+        config: Any,
+        settings: TrainSettings,
+        encoded: dict[str, EncodedSet] | None = None,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        """`encoded` is the result of `encode_sets`, if the caller already has it."""
+        given, stream = named_sets(data), None
+        is_mixture = len(given) > 1
+        if settings.stream and not encoded:
+            stream = StreamedSteps(data, tokenizer, config, settings, ranks)
+            encoded = stream.first_windows
+        elif settings.shuffle_buffer != TrainSettings.model_fields["shuffle_buffer"].default and not settings.stream:
+            warn("shuffle_buffer has no effect without stream.")
+        self.encoded = encoded or encode_sets(data, tokenizer, config, settings, ranks)
+        # A stream's first rows need not show every class.
+        all_stats = [stats_of(each.examples) for each in self.encoded.values()]
+        known = [stats.label_names if stream else stats.classes for stats in all_stats]
+        classes = dict.fromkeys(label for labels in known for label in labels)
+        # Under `choices` the classes are part of the encoding, so each set of a mixture keeps its own.
+        has_own_classes = settings.objective == "choices" and is_mixture
+        self.labels = settings.labels
+        if not self.labels and classes and not has_own_classes:
+            self.labels = list(classes)
+        settings = settings.model_copy(update={"labels": self.labels})
+
+        sets = {}
+        derived = []  # the evaluation sets that are made of training data: kind, training set, examples, rows
+        for name, each in self.encoded.items():
+            with about(name, len(given)):
+                sets[name] = with_weight(each.examples, name if is_mixture else "the data")
+            if each.holdout:
+                derived.append(("holdout", name, each.holdout.examples, each.holdout.rows))
+        if settings.eval_train:
+            derived += [("train", name, examples, self.encoded[name].rows) for name, examples in sets.items()]
+
+        self.eval_sets = prepare_eval_sets(evals, tokenizer, config, settings, best_metric=settings.best_metric)
+        self._evals_of_trained_rows = set()
+        for kind, origin, examples, rows in derived:
+            name = f"{origin}-{kind}" if is_mixture else kind
+            if any(eval_set.name == name for eval_set in self.eval_sets):
+                raise SteelyardError(f"Two evaluation sets would be named {name}. Rename yours.")
+            eval_set = eval_set_from_training(name, examples, rows, given[origin], tokenizer, config, settings)
+            self.eval_sets.append(eval_set)
+            if kind == "train":
+                self._evals_of_trained_rows.add(name)
+        warn_of_unused_generation(self.eval_sets, settings)
+
+        self.has_negatives = any(columns_of(examples)["negative"].any() for examples in sets.values())
+        self.steps = SampledSteps(sets, settings)
+        self.step_source: StepSource = stream or self.steps
+        self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.steps_per_epoch)
+        self.holdout_shares = self._shares_of([name for name, each in self.encoded.items() if each.holdout], settings)
+        self._warn_of_likely_mistakes(settings)
+
+    @property
+    def sets(self) -> dict[str, Examples]:
+        """The examples that are trained on."""
+        return self.steps.sets
+
+    @property
+    def row_counts(self) -> dict[str, int]:
+        return {name: stats_of(each.examples).rows for name, each in self.encoded.items()}
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.steps.sampler.steps_per_epoch
+
+    @property
+    def shared_prefix(self) -> float:
+        """How many leading tokens an example typically shares with another, in the most alike of a few steps."""
+        medians = []
+        for step in range(1, self.steps_per_epoch + 1, self.steps_per_epoch // 8 + 1):
+            rows = sorted((example.tokens for example in self.steps.step(step).examples), key=np.ndarray.tolist)
+            medians.append(float(np.median([shared_length(*pair) for pair in pairwise(rows)] or [0])))
+        return max(medians)
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        return list(dict.fromkeys(token for examples in self.sets.values() for token in stats_of(examples).stop_tokens))
+
+    @cached_property
+    def summaries(self) -> dict[str, Summary]:
+        evaluated = {
+            eval_set.name: eval_set.evaluator.examples
+            for eval_set in self.eval_sets
+            if eval_set.evaluator and eval_set.name not in self._evals_of_trained_rows
+        }
+        return {
+            name: summarise(
+                self.encoded[name].examples, examples, evaluated, self.steps.sampler, self.steps.unit_starts(examples)
+            )
+            for name, examples in self.sets.items()
+        }
+
+    def _shares_of(self, held_out_sets: list[str], settings: TrainSettings) -> dict[str, float]:
+        if len(held_out_sets) < 2:
+            return {}
+        if any(eval_set.name == "holdout" for eval_set in self.eval_sets):
+            warn("An evaluation set is named holdout, so the holdouts get no combined metric. Rename it.")
+            return {}
+        sizes = settings.shares or {name: int(self.steps.unit_starts(each).sum()) for name, each in self.sets.items()}
+        total = sum(sizes[name] for name in held_out_sets)
+        return {f"{name}-holdout": sizes[name] / total for name in held_out_sets}
+
+    def _warn_of_likely_mistakes(self, settings: TrainSettings) -> None:
+        tables = [columns_of(examples) for examples in self.sets.values()]
+        unit = objective_class(settings).unit
+        warn_of_unused_settings(settings)
+        if needs_reference(settings) and settings.lora_dropout:
+            warn("lora_dropout has no effect: dropout is off in a run that compares the model with a reference.")
+        groups = (group for groups in self.steps.groups.values() for group in groups)
+        is_evaluated = settings.holdout or settings.eval_train
+        if unit == "answer" and is_evaluated and any(len({name for name, _ in group}) > 1 for group in groups):
+            warn(
+                "Each training set is evaluated by itself, so pairs from two sets count in no reward_acc. "
+                "Make them one set, as a list of files or of rows."
+            )
+        if unit != "question" and not any(table["stops"].any() for table in tables):
+            remedy = "Give the end of some rows a weight."
+            if any(stats_of(examples).tokenized_without_eos for examples in self.sets.values()):
+                remedy = (
+                    "The tokenised rows hold none. Append the EOS to each text before it is tokenised and padded, "
+                    "or pass the text itself."
+                )
+            warn(f"No EOS is trained, so the model will not learn to stop. {remedy}")
+        if not any(table["positive"].any() for table in tables):
+            warn("No token has a positive weight. Negatives alone will ruin a model: add rows of what it should write.")
+        weights_cancel = settings.batch_size == 1 and settings.divide_by == "weight" and unit == "token"
+        if weights_cancel and any(np.any(table["top_weight"] != 1) for table in tables):
+            warn(
+                "With batch_size 1 a row's own weight cancels out, since weights are relative within a step. "
+                "Raise batch_size, or set divide_by to tokens."
+            )
+        if not self.has_negatives and (settings.negatives in ("rows", "contrast") or settings.negative_strength != 1):
+            warn("No token has a negative weight, so negatives and negative_strength have no effect.")

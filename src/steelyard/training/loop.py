@@ -1,0 +1,345 @@
+"""The training loop: step, evaluate, log, save."""
+
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+import numpy as np
+
+from steelyard.device_memory import peak_memory_gb
+from steelyard.devices import input_device, seed_torch, wider_than_fp16
+from steelyard.distributed.process_group import Ranks
+from steelyard.errors import SteelyardError
+from steelyard.evals.running import EvalResult
+from steelyard.logging import warn
+from steelyard.progress import progress_bar
+from steelyard.runs.checkpoint import Checkpoint, Checkpoints
+from steelyard.runs.migrations import is_of_another_release, migrated_early_stopping, release_of
+from steelyard.runs.records import read_metrics, read_overview
+from steelyard.runs.run_dir import RunDir
+from steelyard.settings.training import TrainSettings, seconds
+from steelyard.training.callbacks import Callbacks
+from steelyard.training.data.reference import Reference
+from steelyard.training.data.step_source import StepData, StepSource
+from steelyard.training.data.train_data import TrainData
+from steelyard.training.early_stopping import EarlyStopping
+from steelyard.training.evaluation import EvalSchedule
+from steelyard.training.loggers import RunLogger
+from steelyard.training.optim import learning_rate
+from steelyard.training.saved_model import ModelSaver
+from steelyard.training.signals import Interrupted, StopRequest
+from steelyard.training.step import DoesNotFit, StepResult, StepState, TrainStep
+from steelyard.training.step_metrics import DivergenceWarning, step_metrics
+from steelyard.version import __version__
+
+_MAX_NAMED_ROWS = 16
+Metrics = dict[str, Any]  # one line of metrics.jsonl
+
+
+class TrainLoop:
+    """Owns the train step, the evaluations, the logger and the checkpoints. Every rank calls every method.
+
+    This is the loop of `sy.train`. The integration with transformers' `Trainer` is in `steelyard.hf`.
+
+    Args:
+        identity: The settings and fingerprints by which a checkpoint tells this run from another.
+        logger: None on all ranks but the main one.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        data: TrainData,
+        settings: TrainSettings,
+        *,
+        total_steps: int,
+        ranks: Ranks,
+        run_dir: RunDir | None,
+        identity: dict[str, Any],
+        reference: Reference,
+        logger: RunLogger | None,
+    ) -> None:
+        self.model, self.tokenizer, self.data, self.settings = model, tokenizer, data, settings
+        self.total_steps, self.ranks, self.run_dir = total_steps, ranks, run_dir
+        self.identity, self.reference, self.logger = identity, reference, logger
+        self.step_source: StepSource = data.step_source
+        self.train_step = TrainStep(model, ranks, settings)
+        out = run_dir.path if run_dir else None
+        self.evals = EvalSchedule(data, settings, out, ranks)
+        self.early_stopping = EarlyStopping(settings, has_eval_sets=bool(data.eval_sets))
+        self.callbacks = Callbacks(settings.callbacks, model, tokenizer, ranks)
+        self.checkpoints = Checkpoints(run_dir.manifest, ranks) if run_dir else None
+        self.saver = ModelSaver(model, tokenizer, settings, run_dir, ranks) if run_dir else None
+        self.stop_request, self.divergence = StopRequest(), DivergenceWarning(settings)
+        self.history: list[Metrics] = []
+        self._saved_step: int | None = None
+        self._saved_at = time.monotonic()
+
+    def start(self, config: dict[str, Any]) -> None:
+        """Trains from step 0. `config` is what `config.yaml` will hold."""
+        # The first evaluation may still refuse a setting, so an earlier run is replaced only after it.
+        results = self._evaluate(0)
+        if self.run_dir and self.ranks.is_main:
+            self.run_dir.begin(config)
+        if self.logger:
+            self.logger.begin(config, first_step=0)
+        if results:
+            self._log({"step": 0}, results)
+            self._save_what_is_due(0, is_last=False, stopping=False)
+        self._loop(0)
+
+    def resume(self, checkpoint: Checkpoint, config: dict[str, Any]) -> None:
+        """Trains on from a checkpoint."""
+        step, unlogged = checkpoint.step, checkpoint.unlogged_metrics
+        warn(f"Resuming after step {step:,}.")
+        self._restore(checkpoint)
+        if self.logger:
+            self.logger.begin(config, first_step=step if unlogged else step + 1)
+        if self._is_best(step):
+            self._save_model("best")
+        self._loop(step, unlogged)
+
+    def is_finished(self, checkpoint: Checkpoint) -> bool:
+        """Whether the checkpoint is of the run's last step, and all that follows that step has been written."""
+        assert self.run_dir is not None
+        path = self.run_dir.path
+        is_last = (
+            checkpoint.step >= self.total_steps
+            or self.early_stopping.had_stopped(checkpoint.early_stopping)
+            or self.step_source.was_exhausted(checkpoint.state.get("step_source"))
+        )
+        has_model = (path / "model").is_dir() or not self.settings.save_model
+        # An overview without `ended` is of a run that was killed while it saved. A missing one counts as finished.
+        overview = read_overview(path)
+        has_ended = not overview or overview.get("ended") == "finished"
+        return self.ranks.broadcast(is_last and not checkpoint.unlogged_metrics and has_model and has_ended)
+
+    def load_finished(self, checkpoint: Checkpoint) -> None:
+        """Gives the model and the history the final state of a finished run, and writes nothing."""
+        assert self.run_dir is not None
+        checkpoint.load(self.model, self.train_step.optimizer)
+        self.early_stopping.load_state_dict(checkpoint.early_stopping)
+        self.history = self.ranks.broadcast(read_metrics(self.run_dir.path) if self.ranks.is_main else [])
+
+    def _loop(self, done: int, unlogged: Metrics | None = None) -> None:
+        """Runs the steps after `done`. `unlogged` holds that step's metrics, if its evaluation was interrupted."""
+        settings = self.settings
+        previous = unlogged or (self.history[-1] if self.history else {})
+        start = time.perf_counter() - previous.get("elapsed", 0.0)
+        tokens, step_seconds = 0, 0.0
+        name = settings.run_name or "train"
+        progress = progress_bar(self.total_steps, name, "step", shown=settings.progress, done=done)
+        listening = self.stop_request.listening(single_rank=self.ranks.size == 1, enabled=self.run_dir is not None)
+        with progress as bar, listening:
+            if unlogged:
+                self._after_step(unlogged)
+            for step in range(done + 1, self.total_steps + 1):
+                if self.early_stopping.should_stop:
+                    best = self.early_stopping
+                    warn(f"Stopped after step {step - 1:,}: {best.metric} was best at step {best.best_step}.")
+                    break
+                if self.callbacks.should_stop:
+                    warn(f"Stopped after step {step - 1:,}, as a callback asked.")
+                    break
+                if self.step_source.is_exhausted:
+                    warn(f"Stopped after step {step - 1:,}: the data has ended, and cannot be read again.")
+                    break
+                step_start = time.perf_counter()
+                metrics = self._step(step) | {"elapsed": time.perf_counter() - start}
+                tokens += metrics["tokens"]
+                step_seconds += time.perf_counter() - step_start
+                bar.set_postfix_str(f"loss {metrics['loss']:.4f}, {tokens / step_seconds:,.0f} tokens/s", refresh=False)
+                bar.update()
+                self._after_step(metrics)
+            if settings.save_model and self.run_dir:
+                self._save_model("model")
+            else:
+                self.train_step.check_weights()
+        if self._stop_is_requested():  # too late to stop the run, but not whatever would follow it
+            self.stop_request.exit()
+
+    def _step(self, step: int) -> Metrics:
+        try:
+            data = self.step_source.step(step)
+        except SteelyardError:  # a stream's bad row, of which every rank is told
+            self._save_before(step, "Once that is fixed")
+            raise
+        lr = learning_rate(step, self.total_steps, self.settings)
+        try:
+            result = self.train_step(step, data, lr)
+        except DoesNotFit:
+            if self.ranks.size == 1:  # saving is a collective
+                self._save_before(step, "With more memory")
+            raise
+        if not result.is_finite:
+            raise self._non_finite_error(step, data, result)
+        by_sign = self.data.has_negatives or any(example.weights.min() < 0 for example in data.examples)
+        by_set = len(self.data.sets) > 1
+        metrics = {"step": step} | step_metrics(data, result, lr, by_sign=by_sign, by_set=by_set)
+        if self.train_step.device.type != "cpu":
+            metrics["peak_memory_gb"] = peak_memory_gb(self.train_step.device)
+        self.divergence.update(metrics)
+        return metrics
+
+    def _non_finite_error(self, step: int, data: StepData, result: StepResult) -> SteelyardError:
+        # Where every loss is finite the gradient is at fault, which any row may have caused.
+        suspects = np.flatnonzero(~np.isfinite(result.example_losses).all(axis=1)).tolist() or range(len(data.examples))
+        places = dict.fromkeys(map(data.place, suspects[:_MAX_NAMED_ROWS]))
+        wider = wider_than_fp16(self.train_step.device) if self.settings.precision == "fp16" else "fp32"
+        precision = "" if self.settings.precision == "fp32" else f"or set precision to {wider}; "
+        return SteelyardError(
+            f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, and was not applied. "
+            f"Lower lr; {precision}or check its rows: {'; '.join(places)}."
+        )
+
+    def _save_before(self, step: int, condition: str) -> None:
+        if self.run_dir and step > 1:
+            self._save_checkpoint(step - 1)
+            warn(f"The run is saved after step {step - 1:,}. {condition}, it can go on with resume.")
+
+    def _after_step(self, metrics: Metrics) -> None:
+        """Evaluates, logs and saves. If the evaluation does not finish, the step is saved and a resume repeats it."""
+        step, results = metrics["step"], {}
+        before = self.early_stopping.state_dict()
+        try:
+            self.callbacks("step", step, metrics)
+            if self.evals.due(step, everything=self._is_last(step)):
+                if self._stop_is_requested():  # evaluation can outlast a pre-empted machine's grace period
+                    raise Interrupted
+                with self.stop_request.interruptible():
+                    results = self._evaluate(step)
+        except Interrupted:
+            self.early_stopping.load_state_dict(before)
+            self._save_checkpoint(step, unlogged=metrics)
+            self._exit(step)
+        except Exception:
+            if self.ranks.size == 1:  # saving is a collective, and the other ranks may not have failed
+                self.early_stopping.load_state_dict(before)
+                with suppress(SteelyardError):
+                    self._save_checkpoint(step, unlogged=metrics)
+            self._log(metrics, {})
+            raise
+        self._log(metrics, results)
+        is_last = self._is_last(step)
+        stopping = self._stop_is_requested() and not is_last
+        self._save_what_is_due(step, is_last=is_last, stopping=stopping)
+        if stopping:
+            self._exit(step)
+
+    def _evaluate(self, step: int) -> dict[str, EvalResult]:
+        seed_torch((self.settings.seed, step), input_device(self.model))  # a user's evaluator draws alike on every rank
+        results: dict[str, EvalResult] = {}
+        # An evaluation may end the run, and then the sets that were not due are evaluated too.
+        while new := self.evals.run(self.model, self.tokenizer, step, everything=step == 0 or self._is_last(step)):
+            metrics = {name: value for result in new.values() for name, value in result.metrics.items()}
+            if self.early_stopping.enabled:
+                # The ranks must agree on when to stop, which a user's evaluator might not.
+                self.early_stopping.update(self.ranks.broadcast(metrics), step)
+            self.callbacks("evaluation", step, metrics)
+            results |= new
+        return results
+
+    def _log(self, metrics: Metrics, results: dict[str, EvalResult]) -> None:
+        for result in results.values():
+            metrics |= result.metrics
+        self.history.append(metrics)
+        if self.logger:
+            self.logger.log(metrics, results)
+
+    def _is_last(self, step: int) -> bool:
+        is_stopped = self.early_stopping.should_stop or self.callbacks.should_stop or self.step_source.is_exhausted
+        return step == self.total_steps or is_stopped
+
+    def _is_best(self, step: int) -> bool:
+        return self.early_stopping.keeps_best and self.early_stopping.best_step == step
+
+    def _save_what_is_due(self, step: int, *, is_last: bool, stopping: bool) -> None:
+        every, has_checkpoint = self.settings.save_every, self._saved_step is not None
+        if isinstance(every, int):
+            due = step % every == 0 or is_last
+        elif every == "never":
+            due = False
+        else:
+            # A short run needs no checkpoint. One that has any, or may be resumed, gets a last one that marks its end.
+            overdue = self.ranks.any(time.monotonic() - self._saved_at >= seconds(every))
+            # One that a callback cuts short may be meant to go on later.
+            is_cut_short = self.callbacks.should_stop and step < self.total_steps
+            due = overdue or is_cut_short or (is_last and (self.settings.resume or has_checkpoint))
+        # `best/` must never be ahead of the last checkpoint, or a resumed run would not know what it holds.
+        if step and (due or stopping or (self._is_best(step) and has_checkpoint)):
+            self._save_checkpoint(step)
+        if self._is_best(step):
+            self._save_model("best")
+
+    def _save_checkpoint(self, step: int, unlogged: Metrics | None = None) -> None:
+        if not self.run_dir or not self.checkpoints:
+            return
+        self.train_step.check_weights()
+        if self.ranks.is_main:
+            self.run_dir.flush_log()
+        state = {  # the keys are those of checkpoint format 1
+            "steelyard": __version__,
+            "step": step,
+            "unrecorded": unlogged,
+            "watch": self.early_stopping.state_dict(),
+            "micro_batch_tokens": self.settings.micro_batch_tokens,
+            "adjustments": self.ranks.all_gather(asdict(self.train_step.state)),
+            "step_source": self.step_source.state_at(step),
+            **self.identity,
+        }
+        if step == self._saved_step:
+            self.checkpoints.update_state(state)
+        else:
+            self.checkpoints.save(state, self.model, self.train_step.optimizer, self.reference.values)
+        self.checkpoints.prune(self.settings.keep_checkpoints, self.early_stopping.best_step, up_to=step)
+        self.ranks.barrier()
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        """Loads all that `_save_checkpoint` kept, and removes from the run's folder what came after it."""
+        assert self.run_dir is not None
+        assert self.checkpoints is not None
+        state, step, optimizer = checkpoint.state, checkpoint.step, self.train_step.optimizer
+        self.early_stopping.load_state_dict(migrated_early_stopping(state, self.early_stopping.lower_is_better))
+        other_release = release_of(state) if is_of_another_release(state) else None
+        self.step_source.load_state_dict(state.get("step_source"), other_release)
+        step_state = StepState(**checkpoint.step_state(self.ranks.rank))
+        if state["micro_batch_tokens"] != self.settings.micro_batch_tokens:  # another machine, or the user's choice
+            step_state.micro_batch_tokens = self.train_step.state.micro_batch_tokens
+        self.train_step.state = step_state
+
+        # Where a later checkpoint was damaged, `best/` may be from a step that is about to be forgotten.
+        best_step, checkpoints = self.early_stopping.best_step, self.checkpoints
+
+        def best_to_restore() -> Checkpoint | None:
+            if best_step and self._is_best(best_step) and checkpoints.has_later(step):
+                return checkpoints.at(best_step)
+            return None
+
+        if best := self.ranks.on_main(best_to_restore):
+            best.load(self.model, optimizer)
+            self._save_model("best")
+        checkpoint.load(self.model, optimizer)
+        self.ranks.barrier()
+
+        last_logged = step - 1 if checkpoint.unlogged_metrics else step
+        self.history = self.ranks.broadcast(self.run_dir.rewind(last_logged) if self.ranks.is_main else [])
+        for metrics in self.history:
+            self.divergence.update(metrics)
+        self.checkpoints.prune(self.settings.keep_checkpoints, best_step, up_to=step)
+        self._saved_step = step
+
+    def _save_model(self, name: str) -> None:
+        if self.saver:
+            self.train_step.check_weights()
+            self.saver.save(name)
+
+    def _stop_is_requested(self) -> bool:
+        return self.ranks.any(bool(self.stop_request.signal_number))
+
+    def _exit(self, step: int) -> NoReturn:
+        warn(f"Stopped and saved after step {step:,}. To go on, load the model and train again, with resume.")
+        self.ranks.barrier()  # a launcher ends all ranks once one has left
+        self.stop_request.exit()

@@ -1,0 +1,263 @@
+"""Sets a run up: checks everything and prepares the model, and then starts or resumes the loop."""
+
+import os
+from contextlib import ExitStack
+from datetime import date
+from typing import Any
+
+import torch
+
+from steelyard.data.chat.rendering import template_text
+from steelyard.data.sources.mixture import paths_in, recorded
+from steelyard.device_memory import peak_memory_gb, reset_peak_memory, without_spilling
+from steelyard.devices import default_device, fork_rng, input_device, seed_torch, warn_of_unused_gpu
+from steelyard.distributed import fsdp
+from steelyard.distributed.process_group import Ranks, launched_ranks, reporting_lost_ranks
+from steelyard.distributed.sharded_loading import is_placeholder
+from steelyard.errors import SteelyardError
+from steelyard.logging import recording_warnings, resuming, temporarily, warn
+from steelyard.losses.selection import needs_reference, with_imported_objective
+from steelyard.model import introspect, patches
+from steelyard.model.forward.fast_paths import fast_paths_for
+from steelyard.model.kernels import flash
+from steelyard.model.kernels.compiled import compiled_layers
+from steelyard.model.loading import preparation
+from steelyard.model.loading.lora import (
+    add_tokens,
+    config_with_tokens,
+    link_to_adapter,
+    lora_settings,
+    mark_as_trained,
+)
+from steelyard.model.loading.weights import move_to
+from steelyard.model.structure import fixed_structure
+from steelyard.runs.checkpoint import REFERENCE_FILE, Checkpoint, Checkpoints
+from steelyard.runs.migrations import chat_settings
+from steelyard.runs.model_migrations import adapted_as_by, with_current_names
+from steelyard.runs.records import read_overview
+from steelyard.runs.run_dir import RunDir
+from steelyard.settings.fast_paths import switched
+from steelyard.settings.functions import load_function
+from steelyard.settings.training import TrainSettings, seconds
+from steelyard.training.data.reference import Reference, check_reference_exists
+from steelyard.training.data.train_data import TrainData
+from steelyard.training.loggers import RunLogger
+from steelyard.training.loop import TrainLoop
+from steelyard.training.messages import announce_data, announce_training
+from steelyard.training.model_checks import warn_of_untrained_tokens
+from steelyard.training.resolve import check_shardable, fit_to_memory, hardware_of, with_defaults
+from steelyard.training.result import TrainResult
+from steelyard.training.resume import check_resumable, check_same, identity_of
+from steelyard.training.runtime import runtime_of
+from steelyard.training.trackers import check_installed
+from steelyard.version import __version__
+
+
+class Run:
+    """Sets a run up. Making one checks the folder and the data, which needs no weights and so fails early."""
+
+    def __init__(
+        self,
+        name: str,
+        config: Any,
+        tokenizer: Any,
+        data: Any,
+        evals: Any,
+        settings: TrainSettings,
+        base: str | None = None,
+    ) -> None:
+        """`name` names the model. If that is an adapter, `base` names the model under it."""
+        self.ranks, self.tokenizer, self.base = launched_ranks(seconds(settings.rank_timeout)), tokenizer, base
+        self.inputs = {"model": recorded(name), "data": recorded(data), "evals": recorded(evals or {})}
+        other_inputs = [recorded(each) for each in (base, settings.shots_data, settings.reference_model)]
+        self.run_dir = _run_dir(settings, paths_in([self.inputs, *other_inputs]))
+        check_installed(settings)
+        resumed = self.run_dir if settings.resume else None
+        settings = _with_chat_settings(settings, resumed, self.ranks)
+        callbacks = [load_function(callback, "callbacks", "event") for callback in settings.callbacks]
+        settings = with_imported_objective(settings.model_copy(update={"callbacks": callbacks}))
+        self.settings = settings if self.ranks.is_main else settings.model_copy(update={"progress": False})
+
+        if not settings.resume:  # a checkpoint needs the reference no more
+            check_reference_exists(settings)
+
+        self.warnings: list[str] = []
+        self.new_tokens = add_tokens(tokenizer, settings.add_tokens)
+        config = config_with_tokens(config, self.new_tokens)
+        self.begun_by = resumed.begun_by if resumed else None
+        is_upgraded = self.begun_by not in (None, __version__)
+        with recording_warnings(self.warnings), temporarily(resuming, is_upgraded):
+            self.data = TrainData(data, evals, tokenizer, config, self.settings, ranks=self.ranks)
+            self.total_steps = self.data.total_steps
+            if resumed and is_upgraded:  # the rows may now make more or fewer examples, and the schedule must not jump
+                self.total_steps = read_overview(resumed.path).get("total_steps", self.total_steps)
+            if settings.warmup > self.total_steps:
+                warn(
+                    f"warmup is {settings.warmup:g} steps, but the run has {self.total_steps:,}, so the learning rate "
+                    "never reaches lr. Lower warmup; below 1 it is a share of the steps."
+                )
+
+        asked_of_launcher = settings.parallel == "auto" and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+        self.sharded = self.ranks.size > 1 and (settings.parallel in ("fsdp", "hsdp") or asked_of_launcher)
+        self.mesh: Any = None
+        self.ranks.barrier()
+        if self.sharded:
+            check_shardable(config, self.data, settings)
+            timeout, within_machines = seconds(settings.rank_timeout), settings.parallel == "hsdp"
+            self.mesh = fsdp.device_mesh(default_device(), self.ranks, timeout, within_machines=within_machines)
+        announce_data(self.data, self.settings)
+
+    def train(self, model: Any) -> TrainResult:
+        """Prepares the model, and starts or resumes the loop."""
+        out = self.run_dir.path if self.run_dir else None
+        if fsdp.is_sharded(model):
+            raise SteelyardError("The model is already sharded. Load it again; parallel fsdp shards it.")
+        device = default_device() if input_device(model).type == "cpu" else input_device(model)
+        self.ranks.barrier()  # every rank has looked at the folder before the main one writes to it
+        with ExitStack() as stack:
+            if self.run_dir and self.ranks.is_main:
+                stack.enter_context(self.run_dir.locked())
+            stack.enter_context(recording_warnings(self.warnings))
+            stack.enter_context(switched(self.settings.fast_paths))
+            warn_of_unused_gpu(device)
+            stack.enter_context(without_spilling(device))
+            stack.enter_context(fork_rng(device))
+            seed_torch([self.settings.seed], device)
+
+            given = model
+            model = adapted_as_by(self.begun_by, model, self.new_tokens, self.settings)
+            if model is not given:
+                link_to_adapter(given, model)
+            preparation.check_trainable(model, self.settings.quantize)
+            settings = self._resolved_settings(model, device)
+            identity = identity_of(model, self.data, settings)
+            checkpoint = self._find_checkpoint(model, identity) if settings.resume else None
+            warn_of_untrained_tokens(model, self.tokenizer, self.data.sets.values())
+            runtime = self._prepare_model(model, device, settings, stack)
+            announce_training(model, runtime, settings, self.total_steps)
+            reference = Reference(model, self.tokenizer, settings, self.ranks)
+            if checkpoint and REFERENCE_FILE in checkpoint.state["files"]:
+                reference.load(checkpoint.path)
+            self.data.sets.update(reference.prepare(self.data.sets, self.data.eval_sets))
+
+            logger = None
+            if self.ranks.is_main:
+                logger = RunLogger(self.run_dir, settings, self.data, self.total_steps, runtime, self.warnings)
+                stack.push(lambda _, error, __: logger.end(error, peak_memory_gb(device)))
+            stack.enter_context(reporting_lost_ranks())
+            self.ranks.barrier()
+            loop = TrainLoop(
+                model,
+                self.tokenizer,
+                self.data,
+                settings,
+                total_steps=self.total_steps,
+                ranks=self.ranks,
+                run_dir=self.run_dir,
+                identity=identity,
+                reference=reference,
+                logger=logger,
+            )
+            stack.enter_context(loop.train_step.patches)
+            stack.enter_context(fixed_structure())
+            stack.enter_context(flash.reporting_fallbacks())
+            config = self.inputs | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
+            mark_as_trained(model)
+            if checkpoint is None:
+                loop.start(config)
+            elif not loop.is_finished(checkpoint):
+                loop.resume(checkpoint, config)
+            else:
+                warn(f"The run in {out} is finished, so nothing is trained or written.")
+                loop.load_finished(checkpoint)
+                if logger:
+                    logger.push()
+        self.ranks.barrier()  # the files are there for every rank that returns
+
+        last = loop.history[-1] if loop.history else {}
+        if checkpoint and (last.get("step", 0) < checkpoint.step or not {"loss", "elapsed"} <= last.keys()):
+            raise SteelyardError(
+                f"resume: {out}/metrics.jsonl lacks the line of the last step, so the run's results are lost. Its "
+                "model is whole. Restore that file, or evaluate the model again."
+            )
+        return TrainResult(model, loop.history, last, loop.early_stopping.best_step, out, peak_memory_gb(device))
+
+    def _prepare_model(
+        self, model: Any, device: torch.device, settings: TrainSettings, stack: ExitStack
+    ) -> dict[str, Any]:
+        """Places, patches and shards the model, and returns its `runtime_of`. `stack` undoes the patches."""
+        if not self.sharded and input_device(model) != device:
+            move_to(model, device)
+        reset_peak_memory(device)
+        if settings.precision == "fp16":
+            preparation.cast_frozen_to_fp16(model)
+        stack.enter_context(patches.fp32_masters(model, settings.precision, permanent=self.sharded))
+        stack.enter_context(patches.activation_checkpointing(model, settings.activation_checkpointing))
+        stack.enter_context(patches.in_mode(model, training=True))
+        stack.enter_context(patches.without_dropout(model, needs_reference(settings)))
+        stack.enter_context(torch.enable_grad())
+        # An adapter or an embedding that was made before the run may have been initialised differently on each rank.
+        vocab_size = introspect.text_config(model).vocab_size
+        may_differ = (p for p in model.parameters() if p.requires_grad or p.shape[:1] == (vocab_size,))
+        self.ranks.copy_from_main([parameter for parameter in may_differ if not is_placeholder(parameter)])
+        if self.sharded:
+            fsdp.shard(model, self.mesh, settings.precision)
+        fast_paths_for(model, settings.precision)  # it may turn hub kernels off, which then allows compiling
+        compiled = stack.enter_context(compiled_layers(model, settings.precision, settings.compile))
+        preparation.add_stop_tokens(model, self.tokenizer, self.data.stop_tokens)
+        return runtime_of(model, settings, self.ranks.size, compiled=compiled)
+
+    def _find_checkpoint(self, model: Any, identity: dict[str, Any]) -> Checkpoint | None:
+        """Finds the checkpoint to resume from. Where there is none, checks that a fresh start loses nothing."""
+        assert self.run_dir is not None
+        checkpoints = Checkpoints(self.run_dir.manifest, self.ranks)
+        checkpoint = self.ranks.on_main(checkpoints.latest)
+        if checkpoint is not None:
+            checkpoint = with_current_names(checkpoint, model)
+            check_resumable(checkpoint.state, identity, self.data, read_overview(self.run_dir.path))
+            if not checkpoint.path.is_dir():
+                raise SteelyardError(f"resume: this machine has no {checkpoint.path}. Share the folder, or copy it.")
+        elif (earlier := self.run_dir.earlier_config) and not self.settings.overwrite:
+            # A fresh start replaces what is there, which must be an unfinished attempt at this very run.
+            if (self.run_dir.path / "model").exists() or read_overview(self.run_dir.path).get("ended") == "finished":
+                raise SteelyardError(
+                    f"resume: the run in {self.settings.out} is finished, and has no checkpoint. Choose another "
+                    "folder, or replace it with overwrite."
+                )
+            check_same(identity | {"settings": earlier}, identity)
+        if checkpoint is None and self.ranks.is_main:
+            self.run_dir.check_replaceable()
+        return checkpoint
+
+    def _resolved_settings(self, model: Any, device: torch.device) -> TrainSettings:
+        """Returns the settings with every choice made that was left to Steelyard."""
+        settings = with_defaults(self.settings, model, device, self.data)
+        hardware = hardware_of(model, device, self.ranks, self.mesh.shape[-1] if self.sharded else 1)
+        settings = fit_to_memory(settings, model, hardware, self.data, self.total_steps)
+        run_name = settings.run_name or (self.run_dir.path.resolve().name if self.run_dir else None)
+        # A saved adapter brings its own settings when the config is run again.
+        adapter = {} if self.base else lora_settings(model)
+        return settings.model_copy(update={"run_name": run_name} | adapter)
+
+
+def _with_chat_settings(settings: TrainSettings, resumed: RunDir | None, ranks: Ranks) -> TrainSettings:
+    """Fixes how chats are rendered: alike on all ranks, and in a resumed run as when it began."""
+    day, branches = settings.chat_date, settings.chat_branches
+    if resumed and resumed.earlier_config:
+        first_day, had_branches = chat_settings(resumed.earlier_config, resumed.path / "config.yaml")
+        day = day or first_day
+        if branches is None:
+            branches = had_branches
+    fixed = ranks.broadcast({"chat_date": day or date.today(), "chat_branches": branches is not False})
+    return settings.model_copy(update=fixed | {"chat_template": template_text(settings.chat_template)})
+
+
+def _run_dir(settings: TrainSettings, input_paths: list[str]) -> RunDir | None:
+    run_dir = None
+    if settings.out:
+        run_dir = RunDir(settings.out, overwrite=settings.overwrite, resume=settings.resume, inputs=input_paths)
+    elif wanted := [name for name in ("keep_best", "resume", "push_to_hub") if getattr(settings, name)]:
+        raise SteelyardError(f"{wanted[0]} needs the run's folder. Set out.")
+    if settings.push_to_hub and not settings.save_model:
+        raise SteelyardError("push_to_hub uploads the saved model. Leave save_model on.")
+    return run_dir
