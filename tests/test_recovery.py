@@ -126,9 +126,6 @@ def test_checkpoints_by_time_and_a_finished_run(model, tokenizer, tmp_path):
     assert len(list(tmp_path.glob("a/checkpoints/*"))) == 2
     again = sy.train(tiny_model(dtype=torch.float32), tokenizer, ROWS, max_steps=2, resume=True, out=tmp_path / "a")
     torch.testing.assert_close(again.model.state_dict(), model.state_dict(), rtol=0, atol=0)
-    sy.train(model, tokenizer, ROWS, out=tmp_path / "b")
-    with pytest.raises(sy.SteelyardError, match="is finished, and has no checkpoint"):
-        sy.train(model, tokenizer, ROWS, out=tmp_path / "b", resume=True)
 
 
 @posix
@@ -157,6 +154,16 @@ def test_a_full_disk_is_a_clear_error_and_leaves_the_last_checkpoint_whole(train
     assert sorted(os.listdir(out / "checkpoints")) == ["step-000002", "step-000004"]  # noqa: PTH208
     assert Child(steelyard, *train("full", "--resume")).wait() == 0
     assert_same_run(out, tmp_path / "whole")
+
+
+@posix
+@pytest.mark.parametrize("row", [{"prompt": "one " * 50}, {"query": "one " * 50, "choices": ["two", "three"]}])
+def test_predictions_on_a_full_disk_name_their_file_and_leave_nothing(row, model_folder, jsonl, tmp_path):
+    out = tmp_path / "predictions" / "out.jsonl"
+    flags = ["--model", model_folder, "--data", jsonl([row] * 12), "--max-new-tokens", 2, "--no-progress"]
+    child = Child(trials.with_file_limit, 1024, "predict", *flags, "--out", out)
+    assert (child.wait(), f"cannot write to {out}" in child.output) == (2, True)
+    assert list(out.parent.iterdir()) == []
 
 
 def test_two_runs_cannot_write_to_one_folder(train, command, tmp_path):
@@ -269,6 +276,7 @@ def test_resume_never_starts_afresh_over_what_is_not_this_run(model, tokenizer, 
     with pytest.raises(sy.SteelyardError, match="is no run's folder"):
         sy.train(model, tokenizer, ROWS, out=tmp_path / "mine", resume=True)
     sy.train(model, tokenizer, ROWS, out=tmp_path / "a", save_model=False)
+    assert sy.train(model, tokenizer, ROWS, out=tmp_path / "a", resume=True, save_model=False).model is None
     with pytest.raises(sy.SteelyardError, match="is finished"):
         sy.train(model, tokenizer, ROWS, out=tmp_path / "a", resume=True)
     (tmp_path / "a" / "overview.json").unlink()

@@ -67,10 +67,77 @@ def test_overwrite_refuses_to_delete_an_input(train, command, jsonl, tmp_path, m
         ["--model", tmp_path / "adapter/model"],
         ["--model", "~/run/model"],
         ["--eval", "more=~/run/evals/val/step-000000.jsonl"],
+        ["--model", "~/run"],
+        ["--model", "~/run", "--step", 1],
+        ["--data", "~/run/**/step-000002.jsonl"],
+        ["--chat-template", "~/run/model/chat_template.jinja", "--no-save-model"],
+        [tmp_path / "run/config.yaml"],
         ["--shots-data", "~/run/evals/val/step-000000.jsonl"],
     ):
         status, _, error = train("--overwrite", *flags)
         assert (status, "would delete" in error, snapshot(tmp_path / "run")) == (2, True, before)
+
+
+EDITS = {
+    "config.yaml": "# mine\n",
+    "metrics.jsonl": '{"step": 2, "note": "mine"}\n',
+    "overview.json": "\n",
+    "report.html": "<p>mine</p>",
+    "evals/val/step-000002.jsonl": '{"review": "mine"}\n',
+}
+
+
+def test_an_edited_record_is_never_lost(train, command, tmp_path):
+    train()
+    for name, addition in EDITS.items():
+        original = (path := tmp_path / "run" / name).read_text()
+        path.write_text(original + addition)
+        before = snapshot(tmp_path / "run")
+        status, _, error = train("--overwrite")
+        assert (status, name in error, snapshot(tmp_path / "run")) == (2, True, before)
+        assert command("report", tmp_path / "run", "--out", tmp_path / "run/report.html")[0] == 2 * ("html" in name)
+        path.write_text(original)
+
+    edited = {name: (tmp_path / "run" / name).read_text() + addition for name, addition in EDITS.items()}
+    for name, text in edited.items():
+        write(tmp_path / "run" / name, text)
+    assert train("--resume", "--max-steps", 3)[0] == 0
+    kept = {path.read_text() for path in (tmp_path / "run").rglob("*") if path.suffix in (".kept", ".jsonl")}
+    assert kept >= set(edited.values())
+
+
+def test_the_earlier_run_stays_whole_until_the_new_one_has_made_a_step(train, tmp_path):
+    train("--keep-best")
+    before = snapshot(tmp_path / "run")
+    loss = write(tmp_path / "loss.py", "def loss(targets): return -targets.logprobs.mean()")
+    assert train("--overwrite", "--keep-best", "--objective", f"{loss}:loss")[0] == 2
+    assert snapshot(tmp_path / "run") == before
+    assert train("--overwrite", "--max-steps", 1)[0] == 0
+    names = [path.name for path in (tmp_path / "run").glob("[bc.]*/*") if ".first_scores" not in path.parts]
+    assert names == ["step-000001"]
+
+
+@pytest.mark.parametrize("name", ["caps.results.jsonl", "caps.results.jsonl.so-far"])
+def test_results_never_replace_an_input(name, command, model_folder, model, tokenizer, jsonl, tmp_path):
+    path = Path(jsonl(ROWS, name))
+    before = path.read_text()
+    status, _, error = command("eval", "--model", model_folder, "--eval", f"caps={path}", "--out", tmp_path)
+    assert (status, "which is an input" in error) == (2, True)
+    with pytest.raises(sy.SteelyardError, match="which is an input"):
+        sy.evaluate(model, tokenizer, {"first": ROWS, "caps": ROWS, "a": tmp_path / "caps.*"}, out=tmp_path)
+    assert (path.read_text(), list(tmp_path.glob("first*"))) == (before, [])
+
+
+def test_results_replace_only_unedited_results(model, tokenizer, tmp_path):
+    path = tmp_path / "a.results.jsonl"
+    for count in (3, 2):
+        sy.evaluate(model, tokenizer, {"a": ROWS[2 : 2 + count]}, out=tmp_path)
+        assert len(path.read_text().splitlines()) == count
+    for name, text in {"a": path.read_text().replace("one", "two"), "b": "mine"}.items():
+        mine = write(tmp_path / f"{name}.results.jsonl", text)
+        with pytest.raises(sy.SteelyardError, match="has no record of or which was edited"):
+            sy.evaluate(model, tokenizer, {name: ROWS}, out=tmp_path)
+        assert mine.read_text() == text
 
 
 def test_resuming_a_finished_run_touches_nothing(train, tmp_path):
@@ -122,7 +189,6 @@ def test_the_chat_template_is_read_once(model, tokenizer, tmp_path):
         return AutoTokenizer.from_pretrained(tmp_path / "run/model").chat_template
 
     assert run(write(tmp_path / "a.jinja", template := f"A{CHATML}")) == template
-    assert run(tmp_path / "run/model/chat_template.jinja", overwrite=True) == template
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["chat_template"] == template
 
 

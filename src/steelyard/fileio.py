@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -27,32 +27,52 @@ def atomic_folder(final: Path) -> Iterator[Path]:
     """Yields a folder to fill, which appears as `final` only once it is complete and on the disk."""
     partial, old = (final.with_name(final.name + suffix) for suffix in LEFTOVERS)
     with writing(final.parent):
+        finish_replacing(final)
         try:
+            remove(old)
             remove(partial)
             partial.mkdir(parents=True)
             yield partial
             for path in (*partial.rglob("*"), partial):
                 if not path.is_symlink():
                     flush(path)
-            if final.exists():  # Windows renames nothing onto a folder
-                remove(old)
-                _rename(final, old)
-            _rename(partial, final)
+            if final.exists():  # nothing can be renamed onto a folder that has files
+                rename(final, old)
+            with suppress(FileNotFoundError):  # a reader has just done it, in `finish_replacing`
+                rename(partial, final)
+            flush(final)
             flush(final.parent)
             remove(old)
         finally:
+            finish_replacing(final)
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def write_atomic(path: Path, texts: Iterable[str]) -> None:
-    """Writes a UTF-8 file, which appears only once it is complete and on the disk."""
+def finish_replacing(final: Path) -> None:
+    """Completes an `atomic_folder` that was stopped between its two renames, when no folder had the name."""
+    partial, old = (final.with_name(final.name + suffix) for suffix in LEFTOVERS)
+    with suppress(OSError):  # another process was faster, or the folder may only be read
+        if old.is_dir() and partial.is_dir() and not partial.is_symlink() and not os.path.lexists(final):
+            rename(partial, final)
+
+
+def write_atomic(path: Path, texts: Iterable[str], when_written: Callable[[Path], None] | None = None) -> None:
+    """Writes a UTF-8 file, which appears only once it is complete and on the disk.
+
+    `when_written` is called with the complete file, just before that gets its name.
+    """
     partial = path.with_name(path.name + _PARTIAL)
-    with writing(path.parent):
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with new_file(partial) as file:
-            file.writelines([texts] if isinstance(texts, str) else texts)
-        flush(partial)
-        _rename(partial, path)
+        try:
+            with new_file(partial) as file:
+                file.writelines([texts] if isinstance(texts, str) else texts)
+            flush(partial)
+            if when_written:
+                when_written(partial)
+            rename(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def new_file(path: Path) -> IO[str]:
@@ -69,16 +89,9 @@ def remove(path: Path) -> None:
     if path.suffix not in LEFTOVERS:
         old = path.with_name(path.name + _OLD)
         remove(old)
-        _rename(path, old)
+        rename(path, old)
         path = old
     shutil.rmtree(path, ignore_errors=True)
-
-
-def new_file_path(out: str | None) -> Path | None:
-    """Returns the path of the setting `out`, where that must not exist yet."""
-    if out and os.path.lexists(Path(out).expanduser()):
-        raise SteelyardError(f"out: {out} exists. Name a new file.")
-    return Path(out).expanduser() if out else None
 
 
 def checksum(path: Path) -> int:
@@ -105,8 +118,8 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    """Turns a failed write into a `SteelyardError` that names `folder`."""
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failed write into a `SteelyardError` that names `path`."""
     try:
         yield
     except Exception as error:
@@ -114,10 +127,10 @@ def writing(folder: Path) -> Iterator[None]:
         if not isinstance(error, OSError) and not re.search(r"os error \d+|IoError", str(error)):
             raise
         reason = getattr(error, "strerror", None) or first_line(error)
-        raise SteelyardError(f"out: cannot write to {folder} ({reason}). Check its space and permissions.") from error
+        raise SteelyardError(f"out: cannot write to {path} ({reason}). Check its space and permissions.") from error
 
 
-def _rename(source: Path, target: Path) -> None:
+def rename(source: Path, target: Path) -> None:
     """Renames with retries, since on Windows a virus scanner or a viewer may hold a file for a moment."""
     for wait in _RENAME_WAITS:
         try:

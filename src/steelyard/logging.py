@@ -67,6 +67,12 @@ def warn(message: str) -> None:
         logger.warning(printable_lines(_labelled(message)))
 
 
+def note(message: str) -> None:
+    """Tells the user what a call is doing. Unlike a warning, it is no part of the run's record."""
+    with temporarily(_records, ()):
+        warn(message)
+
+
 def warn_once(message: str) -> None:
     """Warns once in each run, for code that is called at every step. Outside a run, once in the process."""
     if _is_muted.get():

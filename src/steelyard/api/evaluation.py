@@ -5,33 +5,37 @@ from typing import Any
 
 import torch
 
+from steelyard.api.arguments import ModelArguments
+from steelyard.api.run_sets import holdout_to_predict, sets_of_run
 from steelyard.data.chat.replies import ChatTurn
 from steelyard.data.prompts import PromptEncoder
 from steelyard.errors import SteelyardError
 from steelyard.evals.predictions import as_rows, prediction_set
-from steelyard.evals.results import results_path
+from steelyard.evals.result_files import new_rows_file, results_file
 from steelyard.evals.runner import Runner, evaluation_mode
 from steelyard.evals.running import run_and_write, warn_if_no_metrics
 from steelyard.evals.sets import prepare_eval_sets, read_eval_data, warn_of_unused_generation
-from steelyard.fileio import new_file_path
 from steelyard.generation.options import writing_turns
 from steelyard.generation.search import Output
 from steelyard.logging import run_scope
 from steelyard.model import introspect
-from steelyard.settings.base import parse
 from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings, GenerateCall
 from steelyard.settings.fast_paths import switched
 
 
 @run_scope()
-def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any], **settings: Any) -> dict[str, Any]:
+def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any] | None, **settings: Any) -> dict[str, Any]:
     """Evaluates a model on named sets.
 
     The model, its mode and the random state are left as they were.
 
     Args:
+        model: A model; or its name, or a run's folder, which brings the run's settings. `best`, `step`, `quantize`
+            and `trust_remote_code` then apply as in `load`.
+        tokenizer: The model's tokenizer. It may be None if the model is given by name.
         evals: For each name: data as `encode` takes it, or a dict of `data` and that set's settings, or a
-            function `(model, tokenizer)` that returns a number or a dict of numbers.
+            function `(model, tokenizer)` that returns a number or a dict of numbers. With a run's folder, None
+            stands for the run's own sets.
         **settings: Those on data and evaluation in docs/settings.md, for all sets. With `out`, each set's rows
             and results are written to `out/NAME.results.jsonl`.
 
@@ -39,12 +43,20 @@ def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any], **settings: A
         `{"NAME/METRIC": value}`, with the metrics of docs/evaluation.md. Each value is a number, except that
         `NAME/confusion` holds counts as `[true][predicted]`, and `NAME/partial` whether `time_budget` ran out.
     """
-    parsed = parse(EvaluateSettings, settings)
-    sets = prepare_eval_sets(evals, tokenizer, introspect.data_config(model), parsed)
-    warn_of_unused_generation(sets, parsed)
+    call = ModelArguments(model, tokenizer, settings)
+    parsed = call.parse(EvaluateSettings, evals, predicts=False)
+    if evals is None and call.saved and call.saved.run:
+        inputs = call.inputs(call.saved.run.config.get("evals")) + call.inputs(call.saved.run.config.get("data"))
+        sets = sets_of_run(call.saved.run, parsed, call.tokenizer, call.config)
+    else:
+        inputs = call.inputs(evals)
+        sets = prepare_eval_sets(evals, call.tokenizer, call.config, parsed)
+    warn_of_unused_generation(sets, parsed, call.inherited)
+    files = [results_file(parsed.out, eval_set.name, inputs) for eval_set in sets]
+
     metrics: dict[str, Any] = {}
-    for eval_set in sets:
-        result = run_and_write(model, tokenizer, eval_set, parsed, results_path(parsed.out, eval_set.name))
+    for eval_set, file in zip(sets, files, strict=True):
+        result = run_and_write(call.model, call.tokenizer, eval_set, parsed, file)
         warn_if_no_metrics(result, eval_set.name)
         metrics |= result.metrics
     return metrics
@@ -55,7 +67,9 @@ def predict(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> list[dict
     """Predicts a choice, a class or a text for each row.
 
     Args:
-        rows: Data as `encode` takes it. A list of strings is a list of prompts.
+        model: A model, a name or a run's folder, as in `evaluate`.
+        rows: Data as `encode` takes it. A list of strings is a list of prompts. With a run's folder, None stands for
+            the run's holdout.
         **settings: Those of `evaluate`. `out` names a new file, to which the rows are written too.
 
     Returns:
@@ -63,13 +77,19 @@ def predict(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> list[dict
         Choices and classes add `choice_logliks`, `probabilities` and, given an answer, `correct`. Text adds
         `output_tokens`, `hit_cap` (whether `max_new_tokens` cut it off) and any `references` with their metrics; a
         chat's adds `reasoning` and `tool_calls`. A column that a result would overwrite gets the prefix `input_`.
+        With `eval_kind="loss"`, each row gets its `loss` instead.
     """
-    parsed = parse(EvaluateSettings, settings)
-    path, rows = new_file_path(parsed.out), as_rows(rows)
+    call = ModelArguments(model, tokenizer, settings)
+    rows = as_rows(rows)
+    parsed = call.parse(EvaluateSettings, rows, predicts=True)
+    file = new_rows_file(parsed.out, call.inputs(rows))
     if isinstance(rows, list) and not rows:
         return []
-    eval_set = prediction_set(rows, tokenizer, introspect.data_config(model), parsed)
-    evaluation = run_and_write(model, tokenizer, eval_set, parsed, path).evaluation
+    if rows is None and call.saved and call.saved.run:
+        eval_set = holdout_to_predict(call.saved.run, parsed, call.tokenizer, call.config)
+    else:
+        eval_set = prediction_set(rows, call.tokenizer, call.config, parsed, call.inherited)
+    evaluation = run_and_write(call.model, call.tokenizer, eval_set, parsed, file).evaluation
     assert evaluation is not None
     return list(evaluation.rows())
 
@@ -85,10 +105,11 @@ def score_choices(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> lis
     """
     if isinstance(rows, list) and not rows:
         return []
-    parsed = parse(EvaluateSettings, {"progress": False, "eval_kind": "choices"} | settings)
-    config = introspect.data_config(model)
-    (eval_set,) = prepare_eval_sets({"choices": {"data": rows}}, tokenizer, config, parsed)
-    evaluation = run_and_write(model, tokenizer, eval_set, parsed, results_path(parsed.out, "choices")).evaluation
+    call = ModelArguments(model, tokenizer, {"progress": False, "eval_kind": "choices"} | settings)
+    parsed = call.parse(EvaluateSettings, rows, predicts=False)
+    file = results_file(parsed.out, "choices", call.inputs(rows))
+    (eval_set,) = prepare_eval_sets({"choices": {"data": rows}}, call.tokenizer, call.config, parsed)
+    evaluation = run_and_write(call.model, call.tokenizer, eval_set, parsed, file).evaluation
     assert evaluation is not None
     return [results["choice_logliks"] for _, results in evaluation.row_results()]
 
@@ -101,28 +122,33 @@ def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[
     A reply that calls tools then comes as it was written, with those tokens.
 
     Args:
+        model: A model, a name or a run's folder, as in `evaluate`.
         prompts: A list of strings, chats (lists of messages), rows (dicts) or examples; or a `Dataset` of rows.
         **settings: Those on generation and data in docs/settings.md, such as `max_new_tokens` and `num_beams`.
             Without `seed`, sampling draws on torch's random state.
     """
     if isinstance(prompts, str):
         raise SteelyardError("prompts is one string. Pass a list: [prompt].")
-    parsed = parse(GenerateCall, settings)
-    if parsed.skip_bad_rows or parsed.long_rows == "drop":
-        raise SteelyardError("generate gives an output for every prompt, so it can neither skip nor drop a row.")
     is_table = isinstance(prompts, Mapping) or hasattr(prompts, "columns") or hasattr(prompts, "column_names")
     if isinstance(prompts, Iterable) and not is_table:
         prompts = [{"prompt": item} if isinstance(item, str | list | tuple) else item for item in prompts]
-        if not prompts:
-            return []
-    transformer, config = introspect.transformer_of(model), introspect.data_config(model)
+    call = ModelArguments(model, tokenizer, settings)
+    parsed = call.parse(GenerateCall, prompts, predicts=True)
+    if parsed.skip_bad_rows or parsed.long_rows == "drop":
+        raise SteelyardError("generate gives an output for every prompt, so it can neither skip nor drop a row.")
+    if isinstance(prompts, list) and not prompts:
+        return []
+
+    tokenizer = call.tokenizer
+    config = call.config
     set_settings = EvalSetSettings(**parsed.model_dump(include=set(EvalSetSettings.model_fields)))
     data = read_eval_data("generate", prompts, set_settings, tokenizer, config, parsed.seed)
     examples, _, turns = PromptEncoder(tokenizer, config, set_settings, data.label_names)(data.rows())
 
+    model = call.model
     do_sample = parsed.do_sample
     if do_sample is None:
-        do_sample = getattr(transformer.generation_config, "do_sample", False)
+        do_sample = getattr(introspect.transformer_of(model).generation_config, "do_sample", False)
     if do_sample and parsed.temperature != 0 and "seed" not in settings:
         parsed = parsed.model_copy(update={"seed": int(torch.randint(2**32, ()))})
     with evaluation_mode(model), switched(parsed.fast_paths), writing_turns(turns):

@@ -5,13 +5,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from steelyard.api.arguments import prompting_of, saved_model
 from steelyard.data.tokens.limits import config_of
 from steelyard.errors import SteelyardError
 from steelyard.logging import run_scope
 from steelyard.model.loading.lora import add_tokens, config_with_tokens
-from steelyard.model.loading.weights import load_config_and_tokenizer
 from steelyard.planning.inspection import Inspection, in_notebook, view
 from steelyard.report import terminal
+from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.base import parse
 from steelyard.settings.training import InspectSettings
 
@@ -34,13 +35,18 @@ def inspect(
     Returns:
         The view. A notebook shows it in colour, and `str` gives it as plain text.
     """
+    name = next((each for each in (model, tokenizer) if isinstance(each, str | os.PathLike)), None)
+    saved = saved_model(name, settings) if name else None
+    if saved:
+        settings = prompting_of(saved.origin, data, settings) | settings
     parsed = parse(InspectSettings, settings)
     if isinstance(tokenizer, str | os.PathLike):
-        model, tokenizer = model or tokenizer, load_config_and_tokenizer(os.fspath(tokenizer), parsed)[1]
+        owner = saved if saved and tokenizer is name else SavedModel(tokenizer)
+        tokenizer = owner.config_and_tokenizer(parsed)[1]
     if not hasattr(tokenizer, "eos_token_id"):
         raise SteelyardError(f"Expected the data and then a tokenizer, not {type(tokenizer).__name__}.")
-    if isinstance(model, str | os.PathLike):
-        model = load_config_and_tokenizer(os.fspath(model), parsed)[0]
+    if saved and (model is None or model is name):
+        model = saved.config_and_tokenizer(parsed)[0]
     if parsed.add_tokens:
         tokenizer = copy.deepcopy(tokenizer)
     new_tokens, config = add_tokens(tokenizer, parsed.add_tokens), config_of(model)

@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
+from steelyard.api.arguments import saved_model
 from steelyard.logging import run_scope
 from steelyard.model.loading.lora import add_tokens, apply_lora
-from steelyard.model.loading.weights import load_config_and_tokenizer, load_weights
 from steelyard.settings.base import parse
 from steelyard.settings.model import ModelSettings
 
@@ -14,15 +14,22 @@ from steelyard.settings.model import ModelSettings
 def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:
     """Loads a model and its tokenizer as plain transformers or PEFT objects, on the best device, in eval mode.
 
+    A model from a run's folder remembers the run's templates, chat settings and generation settings, which the
+    other functions then take as their defaults.
+
     Args:
-        name: A hub name, or the folder of a model or an adapter.
-        **settings: `lora`, `lora_alpha`, `lora_dropout`, `lora_targets`, `quantize`, `add_tokens`, `precision`,
-            `trust_remote_code`. Weights are fp32, except that a frozen base is held in `precision`.
+        name: A hub name, or the folder of a model, an adapter, a run or a checkpoint.
+        **settings: `lora`, `lora_alpha`, `lora_dropout`, `lora_targets`, `dora`, `seed`, `quantize`, `add_tokens`,
+            `precision`, `trust_remote_code`. Weights are fp32, except that a frozen base is held in `precision`.
+            For a run, `best=True` takes its best model and `step=200` a checkpoint, instead of its last model.
 
     Returns:
         `(model, tokenizer)`. The model is a `PeftModel` if `lora` is set or `name` is an adapter.
     """
-    checked, name = parse(ModelSettings, settings), os.fspath(name)
-    _, tokenizer = load_config_and_tokenizer(name, checked)
+    saved = saved_model(name, settings)
+    if saved.origin.brings_settings:
+        settings.setdefault("quantize", saved.origin.config.get("quantize"))
+    checked = parse(ModelSettings, settings)
+    _, tokenizer = saved.config_and_tokenizer(checked)
     new_tokens = add_tokens(tokenizer, checked.add_tokens)
-    return apply_lora(load_weights(name, checked), new_tokens, checked).eval(), tokenizer
+    return apply_lora(saved.weights(checked), new_tokens, checked).eval(), tokenizer

@@ -1,31 +1,30 @@
 """One function for each command. It parses the settings first and imports torch after, so that mistakes show fast."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from steelyard.cli.flags import read_settings
+from steelyard.cli.flags import read_settings, read_settings_and_file
 from steelyard.cli.options import EvalCommand, ExportCommand, InspectCommand, PlanCommand, PredictCommand, TrainCommand
 from steelyard.cli.paths import check_function_files, check_paths, check_sets_of_run
 from steelyard.cli.process import prepare_process
-from steelyard.cli.run_folder import config_of_run, model_of_run, warn_of_unused_run
 from steelyard.errors import SteelyardError
-from steelyard.fileio import new_file_path
-from steelyard.settings.base import part_of
-from steelyard.settings.training import TrainSettings
+from steelyard.runs.folder import RunFolder, model_path
+from steelyard.runs.inherited import warn_of_unused_run
 
 
 def run_train(arguments: Sequence[str], summary: str) -> None:
-    command = read_settings(TrainCommand, arguments, "train", summary)
+    command, file = read_settings_and_file(TrainCommand, arguments, "train", summary)
     if command.out is None:
         raise SteelyardError("out is missing. Name the run's folder, as in --out runs/a.")
     prepare_process(command)
     check_paths(command)
     check_function_files(command)
-    from steelyard.api.training import train_by_name
+    from steelyard.api.training import train_with
     from steelyard.distributed.process_group import Ranks
 
-    result = train_by_name(command.model, None, command.data, command.evals, part_of(command, TrainSettings))
+    result = train_with(command.model, None, command.data, command.evals, command.given_settings(), file)
     if Ranks.present().is_main:
         print(result)
 
@@ -54,28 +53,30 @@ def run_eval(arguments: Sequence[str], summary: str) -> None:
         raise SteelyardError("Give the sets either with --eval or with --data.")
     prepare_process(command)
     check_paths(command)
-    run_config = config_of_run(command.run) if command.run else {}
     if not command.evals and command.data is None:
         if not command.run:
             raise SteelyardError("There is nothing to evaluate. Add a set, as in --eval val=val.jsonl.")
-        check_sets_of_run(run_config)
-    warn_of_unused_run(command.model[-1], command)
+        check_sets_of_run(RunFolder(command.run).config)
+    if not command.run:
+        warn_of_unused_run(command.model[-1], command.chat)
     from steelyard.cli.evaluate import evaluate
 
-    evaluate(command, run_config)
+    evaluate(command)
 
 
 def run_predict(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(PredictCommand, arguments, "predict", summary)
-    new_file_path(command.out)
+    if command.out and os.path.lexists(Path(command.out).expanduser()):
+        raise SteelyardError(f"out: {command.out} exists. Name a new file.")
     if command.data is None and not command.run:
         raise SteelyardError("data is missing. Name the rows, as in --data rows.jsonl.")
     prepare_process(command)
     check_paths(command)
-    warn_of_unused_run(command.model, command)
+    if not command.run:
+        warn_of_unused_run(command.model, command.chat)
     from steelyard.cli.evaluate import predict
 
-    predict(command, config_of_run(command.run) if command.run else {})
+    predict(command)
 
 
 def run_report(arguments: Sequence[str], summary: str) -> None:
@@ -93,7 +94,7 @@ def run_export(arguments: Sequence[str], summary: str) -> None:
     out = Path(command.out).expanduser().resolve()
     if out == Path.cwd().resolve() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
         raise SteelyardError(f"out: {command.out} exists. Name a new folder.")
-    name = model_of_run(command.model, best=command.best)
+    name = model_path(command.model, best=command.best, step=command.step)
     prepare_process(command)
     check_paths(command)
     from steelyard.cli.export import export_model

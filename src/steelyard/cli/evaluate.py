@@ -6,45 +6,61 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from steelyard.api.arguments import without_unfitting_templates
+from steelyard.api.run_sets import holdout_to_predict, sets_of_run
 from steelyard.cli.options import EvalCommand, PredictCommand
-from steelyard.cli.run_sets import holdouts_of_run, sets_of_run
+from steelyard.data.sources.inputs import input_paths
 from steelyard.distributed.process_group import launched_ranks
-from steelyard.errors import SteelyardError
 from steelyard.evals.predictions import prediction_set
-from steelyard.evals.results import Difference, Sink, paired_differences, results_path
+from steelyard.evals.result_files import new_rows_file, results_file
+from steelyard.evals.results import Difference, Sink, paired_differences
 from steelyard.evals.running import EvalResult, run_and_write, run_set, warn_if_no_metrics
 from steelyard.evals.sets import prepare_eval_sets, warn_of_unused_generation
 from steelyard.fileio import json_line
 from steelyard.logging import warn
-from steelyard.model.loading.weights import load_config_and_tokenizer, load_weights
 from steelyard.progress import show
 from steelyard.report.terminal import make_console, metrics_tables
+from steelyard.runs.folder import RunFolder
+from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.model import ModelSettings
 
 
-def evaluate(command: EvalCommand, run_config: dict[str, Any]) -> None:
-    ranks, loading, evals = launched_ranks(), _model_settings(command), command.evals or command.data
-    configs, tokenizers = zip(*(load_config_and_tokenizer(name, loading) for name in command.model), strict=True)
-    sets = [
-        prepare_eval_sets(evals, *model, command) if evals else sets_of_run(command, run_config, *model)
-        for model in zip(tokenizers, configs, strict=True)
-    ]
+def evaluate(command: EvalCommand) -> None:
+    ranks = launched_ranks()
+    loading = _model_settings(command)
+    run = RunFolder(command.run) if command.run else None
+    evals = command.evals or command.data
+    saved = [SavedModel(name) for name in command.model]
+    configs, tokenizers = zip(*(each.config_and_tokenizer(loading) for each in saved), strict=True)
+    sets = []
+    for tokenizer, config in zip(tokenizers, configs, strict=True):
+        if run and not evals:
+            sets.append(sets_of_run(run, command, tokenizer, config))
+        else:
+            sets.append(prepare_eval_sets(evals, tokenizer, config, command))
     # A run's holdout is left out for a model with another tokenizer, and must then be left out for both.
     common = {eval_set.name for eval_set in sets[0]} & {eval_set.name for eval_set in sets[-1]}
     sets = [[eval_set for eval_set in each if eval_set.name in common] for each in sets]
-    warn_of_unused_generation(sets[0], command, _inherited(command, run_config))
+    warn_of_unused_generation(sets[0], command, _inherited(command))
     comparing = len(command.model) > 1
     if comparing and tokenizers[0].get_vocab() != tokenizers[1].get_vocab():
         warn("The two models have different tokenizers: of a loss set's metrics, only bits_per_byte compares.")
 
+    inputs = _inputs(command, evals)
+    files = {}
+    for number, each in enumerate(sets):
+        for eval_set in each:
+            file_name = f"{eval_set.name}.{number + 1}" if comparing else eval_set.name
+            files[number, eval_set.name] = results_file(command.out, file_name, inputs)
+    ranks.barrier()  # every rank has looked at the folder before the main one writes to it
+
     results: list[dict[str, EvalResult]] = [{} for _ in command.model]
     metrics: list[dict[str, Any]] = [{} for _ in command.model]
     for number, name in enumerate(command.model):
-        model = load_weights(name, loading, to_evaluate=True)
+        model = saved[number].weights(loading, to_evaluate=True)
         for eval_set in sets[number]:
             start = time.perf_counter()
-            path = results_path(command.out, f"{eval_set.name}.{number + 1}" if comparing else eval_set.name)
-            result = run_and_write(model, tokenizers[number], eval_set, command, path, ranks)
+            result = run_and_write(model, tokenizers[number], eval_set, command, files[number, eval_set.name], ranks)
             results[number][eval_set.name] = result
             metrics[number] |= result.metrics
             if command.progress and ranks.is_main:
@@ -64,18 +80,21 @@ def evaluate(command: EvalCommand, run_config: dict[str, Any]) -> None:
         sys.stdout.write(json_line(metrics[0]))
 
 
-def predict(command: PredictCommand, run_config: dict[str, Any]) -> None:
-    config, tokenizer = load_config_and_tokenizer(command.model, _model_settings(command))
+def predict(command: PredictCommand) -> None:
+    saved = SavedModel(command.model)
+    config, tokenizer = saved.config_and_tokenizer(_model_settings(command))
     ranks = launched_ranks()
-    if command.data is not None:
-        eval_set = prediction_set(command.data, tokenizer, config, command, _inherited(command, run_config))
+    file = new_rows_file(command.out, _inputs(command, command.data))
+    if command.data is None:
+        eval_set = holdout_to_predict(RunFolder(str(command.run)), command, tokenizer, config)
     else:
-        eval_set, *others = holdouts_of_run(command, run_config, tokenizer, config)
-        if others:
-            raise SteelyardError("The run has a holdout for each of its sets. Name the rows with --data.")
-    model = load_weights(command.model, _model_settings(command), to_evaluate=True)
-    if command.out or not ranks.is_main:
-        run_and_write(model, tokenizer, eval_set, command, Path(command.out or "").expanduser(), ranks)
+        inherited = {name: getattr(command, name) for name in _inherited(command)}
+        fitting = without_unfitting_templates(inherited, command.data, dict(command))
+        command = command.model_copy(update=dict.fromkeys(inherited.keys() - fitting.keys()))
+        eval_set = prediction_set(command.data, tokenizer, config, command, inherited.keys() - {"eval_kind"})
+    model = saved.weights(_model_settings(command), to_evaluate=True)
+    if file or not ranks.is_main:
+        run_and_write(model, tokenizer, eval_set, command, file, ranks)
     elif eval_set.generates:
         waiting: dict[int, Mapping[str, Any]] = {}
         try:
@@ -102,9 +121,15 @@ def _in_order(waiting: dict[int, Mapping[str, Any]]) -> Sink:
     return add
 
 
-def _inherited(command: EvalCommand | PredictCommand, run_config: dict[str, Any]) -> list[str]:
+def _inherited(command: EvalCommand | PredictCommand) -> list[str]:
     """Names the settings that are as the run has them, and so need no warning where they do not apply."""
-    return [name for name, value in run_config.items() if getattr(command, name, None) == value]
+    run_config = RunFolder(command.run).config if command.run else {}
+    return [name for name, value in command if name in run_config and run_config[name] == value]
+
+
+def _inputs(command: EvalCommand | PredictCommand, data: Any) -> list[Path]:
+    run_config = RunFolder(command.run).config if command.run and not data else {}
+    return input_paths(data, run_config.get("data"), run_config.get("evals"), command.shots_data, command.chat_template)
 
 
 def _model_settings(command: EvalCommand | PredictCommand) -> ModelSettings:

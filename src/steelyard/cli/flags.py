@@ -12,13 +12,15 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from steelyard.cli.options import EvalCommand, RunSettings, TrainCommand
-from steelyard.cli.run_folder import config_of_run, is_run_folder, model_of_run, settings_of_run, warn_of_differences
 from steelyard.errors import SteelyardError
 from steelyard.logging import warn
 from steelyard.runs.config_file import read_config
+from steelyard.runs.folder import RunFolder, is_checkpoint, model_path
+from steelyard.runs.inherited import inherited_settings, warn_of_differences
 from steelyard.settings.base import AnySettings, Settings, choices_of, parse, split_commas
 from steelyard.settings.functions import is_function_name, with_absolute_path
 from steelyard.settings.hints import flag, not_a_setting
+from steelyard.settings.run_choice import RunChoice
 
 _REPEATABLE = ("data", "evals", "shares", "weight_rules", "stop_strings", "fast_paths", "chat_template_kwargs")
 _ALIASES = {"as_json": "--json", "evals": "--eval", "shares": "--share", "weight_rules": "--weight-rule"}
@@ -29,6 +31,12 @@ _ESCAPED = ("prompt", "completion", "separator", "stop_strings")
 
 def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: str, summary: str) -> AnySettings:
     """Parses the arguments and the file that they name. Flags override the file."""
+    return read_settings_and_file(kind, arguments, command, summary)[0]
+
+
+def read_settings_and_file(
+    kind: type[AnySettings], arguments: Sequence[str], command: str, summary: str
+) -> tuple[AnySettings, str | None]:
     flags = _parse_flags(kind, arguments, command, summary)
     file = flags.pop("file")
     if file and command in _FOLDER_SETTINGS and _may_be_a_folder(Path(file[:1000]).expanduser()):
@@ -38,10 +46,10 @@ def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: st
     given = values | flags
     if issubclass(kind, RunSettings):
         has_data = given.keys() & {"data", "run"} or given.get("evals")
-        if path.name == "config.yaml" and is_run_folder(str(path.parent)) and not has_data:
+        if path.name == "config.yaml" and RunFolder.at(str(path.parent)) and not has_data:
             given["run"] = str(path.parent)  # for its holdout
         given = _with_run(given, kind, predicts=command == "predict", has_file=bool(file))
-    return parse(kind, given, {name: place for name, place in places.items() if name not in flags})
+    return parse(kind, given, {name: place for name, place in places.items() if name not in flags}), file
 
 
 def _parse_flags(kind: type[Settings], arguments: Sequence[str], command: str, summary: str) -> dict[str, Any]:
@@ -95,21 +103,35 @@ def _with_run(given: dict[str, Any], kind: type[Settings], *, predicts: bool, ha
     models = models if isinstance(models, list) else [models]
     if not models or not all(isinstance(name, str) for name in (*models, given.get("run") or "")):
         return given  # `parse` says what is wrong
-    runs = [name for name in models if is_run_folder(name)]
     run = given.get("run")
+    if run and is_checkpoint(run):
+        run = _folder_of_run(run)
+    runs = list(filter(None, map(_folder_of_run, models)))
     if not run and runs and not has_file:
         run = runs[0]
     if run:
-        config, takes_holdout = config_of_run(run), not (given.get("data") or given.get("evals"))
-        for other in runs:
-            if other != run and Path(other, "config.yaml").is_file():
-                warn_of_differences(run, config, other, takes_holdout=takes_holdout)
-        given = settings_of_run(config, kind, given, predicts=predicts) | given | {"run": run}
-    best = _is_true(given.get("best", False))
-    if best and not runs and Path(models[0]).name == "model":  # from a run's config.yaml
+        opened = RunFolder(run)
+        new_rows = bool(given.get("data") or given.get("evals"))
+        given = inherited_settings(opened.config, kind, given, new_rows=new_rows, predicts=predicts) | given
+        given["run"] = run
+        for other in (RunFolder(name) for name in runs if name != run):
+            if other.has_config:
+                warn_of_differences(opened, other, takes_holdout=not new_rows)
+
+    choice = parse(RunChoice, {name: given[name] for name in RunChoice.model_fields if name in given})
+    if choice != RunChoice() and not runs and Path(models[0]).name == "model":  # from a run's config.yaml
         models = runs = [str(Path(models[0]).parent)]
-    models = [model_of_run(name, best=best and (name in runs or not runs)) for name in models]
-    return given | {"model": models[0] if predicts else models}
+    paths = []
+    for name in models:
+        is_chosen_from = name in runs or not runs  # another model beside a run is what that is compared with
+        paths.append(model_path(name, best=choice.best, step=choice.step) if is_chosen_from else name)
+    return given | {"model": paths[0] if predicts else paths}
+
+
+def _folder_of_run(name: str) -> str | None:
+    """Returns the run whose settings a model brings: it is named by the run's folder, or it is a checkpoint."""
+    run = RunFolder.around(name) if is_checkpoint(name) else RunFolder.at(name)
+    return run.name if run else None
 
 
 def _may_be_a_folder(path: Path) -> bool:
@@ -133,6 +155,8 @@ def _without_training(values: dict[str, Any], kind: type[Settings], file: Path) 
     eval_tokens = values.get("eval_micro_batch_tokens")
     dropped = training_only | {"data", "split", "out", "model", "micro_batch_tokens"}
     values = {name: value for name, value in values.items() if name not in dropped}
+    if kind is not EvalCommand and values.get("eval_kind") == "loss":
+        del values["eval_kind"]
     if eval_tokens:
         values["micro_batch_tokens"] = eval_tokens
     if (run_dir / "model").is_dir():

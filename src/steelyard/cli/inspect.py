@@ -3,19 +3,22 @@
 import sys
 from typing import Any
 
+from steelyard.api.arguments import prompting_of
 from steelyard.cli.options import InspectCommand
 from steelyard.data.store.table import place_of
 from steelyard.errors import SteelyardError
 from steelyard.example import SOURCE_INPUTS
 from steelyard.fileio import json_line
 from steelyard.model.loading.lora import add_tokens, config_with_tokens
-from steelyard.model.loading.weights import load_config_and_tokenizer
 from steelyard.planning.inspection import read_data, view
 from steelyard.report.terminal import make_console
+from steelyard.runs.saved_models import SavedModel
 
 
 def inspect(command: InspectCommand) -> None:
-    config, tokenizer = load_config_and_tokenizer(command.model, command)
+    saved = SavedModel(command.model, best=command.best, step=command.step)
+    command = command.model_copy(update=prompting_of(saved.origin, command.data, command.given_settings()))
+    config, tokenizer = saved.config_and_tokenizer(command)
     config = config_with_tokens(config, add_tokens(tokenizer, command.add_tokens))
     if command.as_json:
         _write_examples(command, tokenizer, config)

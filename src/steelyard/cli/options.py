@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from steelyard.settings.base import Count, Number, PathText, Settings, named
+from steelyard.settings.base import Count, Number, PathText, named
 from steelyard.settings.evaluation import EvaluateSettings
 from steelyard.settings.model import WeightsSettings
+from steelyard.settings.run_choice import RunChoice
 from steelyard.settings.training import InspectSettings, TrainSettings
 
 
@@ -33,15 +34,20 @@ Data = Annotated[Any, BeforeValidator(_one_or_named)]
 Sets = Annotated[dict[str, Any], BeforeValidator(named)]
 
 
-class TrainCommand(TrainSettings):
+class TrainCommand(TrainSettings, RunChoice):
     """The model and the data."""
 
     model: PathText
-    """A hub name, or the folder of a model or an adapter."""
+    """A hub name, or the folder of a model, an adapter or a run."""
     data: Data
     """A file, folder, glob or hub name. Repeat it, as NAME=FILE, for several sets."""
     evals: Sets = Field(default_factory=dict)
     """NAME=FILE, repeatable: a set to evaluate."""
+
+    def given_settings(self) -> dict[str, Any]:
+        """Returns the settings that were given, as `sy.train` takes them."""
+        names = self.model_fields_set & {*TrainSettings.model_fields, *RunChoice.model_fields}
+        return {name: getattr(self, name) for name in sorted(names)}
 
 
 class InspectCommand(TrainCommand, InspectSettings):
@@ -66,20 +72,18 @@ class PlanCommand(TrainCommand):
     """Write the plan as JSON."""
 
 
-class RunSettings(Settings):
+class RunSettings(RunChoice):
     """A run to take the model, the settings and the sets from."""
 
     run: PathText | None = None
     """A run's folder. It may also stand first, without the flag. Its trust_remote_code and functions never apply."""
-    best: bool = False
-    """Take the run's best model, instead of that of its last step."""
 
 
 class PredictCommand(RunSettings, WeightsSettings, EvaluateSettings):
     """The model and the data."""
 
     model: PathText
-    """A hub name, or the folder of a model or an adapter."""
+    """A hub name, or the folder of a model, an adapter or a run."""
     data: PathText | None = None
     """Rows with choices, rows to classify, or prompts. By default, the run's holdout."""
     out: PathText | None = None
@@ -90,7 +94,7 @@ class EvalCommand(RunSettings, WeightsSettings, EvaluateSettings):
     """The models and the data."""
 
     model: Annotated[list[PathText], BeforeValidator(_as_list), Field(min_length=1, max_length=2)]
-    """A hub name, or the folder of a model or an adapter. Give two for their paired difference."""
+    """A hub name, or the folder of a model, an adapter or a run. Give two for their paired difference."""
     evals: Sets = Field(default_factory=dict)
     """NAME=FILE, repeatable: a set to evaluate."""
     data: Data = None
@@ -99,15 +103,13 @@ class EvalCommand(RunSettings, WeightsSettings, EvaluateSettings):
     """Write the metrics as JSON."""
 
 
-class ExportCommand(Settings):
+class ExportCommand(RunChoice):
     """The model and where it goes."""
 
     model: PathText
     """The folder of a run, a model or an adapter. It may also stand first, without the flag."""
     out: PathText
     """A new folder for the model."""
-    best: bool = False
-    """Take the run's best model, instead of that of its last step."""
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The saved weights' dtype. The merge is in fp32; saving in half precision rounds small updates away."""
     trust_remote_code: bool = False

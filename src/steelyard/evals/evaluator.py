@@ -68,6 +68,7 @@ class Evaluator(ABC):
     # A resumed run must have the same `examples` and `answers`.
     examples: Examples
     answers: Sequence[Any] = ()  # the gold answers or references, as JSON values
+    functions: Sequence[Any] = ()  # the user's own, which a resumed run compares
     generates = False  # whether it follows the generation settings
     supports_few_shot = False
     preferences: Preferences | None = None  # a run's reference model scores these too

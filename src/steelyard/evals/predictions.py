@@ -18,12 +18,13 @@ def as_rows(data: Any) -> Any:
 def prediction_set(
     data: Any, tokenizer: Any, config: Any, settings: EvaluateSettings, inherited: Collection[str] = ()
 ) -> EvalSet:
-    """Prepares rows for `predict`. `inherited` names the generation settings that the user did not give for it."""
+    """Prepares rows for `predict`. `inherited` names the settings that the user did not give for it."""
     given = {"data": data}
-    if settings.eval_kind in ("auto", "loss"):  # a loss is no prediction
+    asks_for_loss = settings.eval_kind == "loss" and "eval_kind" not in inherited
+    if settings.eval_kind in ("auto", "loss") and not asks_for_loss:
         has_labels = settings.label_column or settings.labels or settings.label_names
         given["eval_kind"] = "classes" if has_labels and not asks_for_generation(settings) else "auto"
-    if is_encoded(data):
+    if is_encoded(data) and not asks_for_loss:
         given["eval_kind"] = "generate"
     (eval_set,) = prepare_eval_sets({"data": given}, tokenizer, config, settings, default_kind="generate")
     warn_of_unused_generation([eval_set], settings, inherited)

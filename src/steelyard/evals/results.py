@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from numbers import Real
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +12,6 @@ from steelyard.data.rows.fields import Fields
 from steelyard.data.rows.values import as_scalar
 from steelyard.errors import SteelyardError
 from steelyard.example import Floats
-from steelyard.fileio import json_line, new_file, write_atomic, writing
 
 _MAX_LIST_LENGTH = 64
 _BOOTSTRAP_SAMPLES = 2000
@@ -84,39 +81,6 @@ def _abridged(value: Any) -> Any:
     if is_long and isinstance(as_scalar(items[0]), Real):
         return f"({len(items):,} numbers)"
     return value
-
-
-def results_path(out: str | None, name: str) -> Path | None:
-    return Path(out).expanduser() / f"{name}.results.jsonl" if out else None
-
-
-def write_rows(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
-    """Writes JSON lines atomically."""
-    write_atomic(path, map(json_line, rows))
-
-
-@contextmanager
-def rows_so_far(path: Path | None) -> Iterator[Sink | None]:
-    """Streams finished rows to `PATH.so-far`, which is deleted unless the block fails."""
-    if path is None:
-        yield None
-        return
-    so_far = path.with_name(f"{path.name}.so-far")
-    file: IO[str] | None = None
-
-    def add(number: int, row: Mapping[str, Any]) -> None:
-        nonlocal file
-        with writing(so_far.parent):
-            if file is None:
-                so_far.parent.mkdir(parents=True, exist_ok=True)
-                file = stack.enter_context(new_file(so_far))
-            file.write(json_line({"row_number": number, **row}))
-            file.flush()
-
-    with ExitStack() as stack:
-        yield add
-    if file is not None:
-        so_far.unlink(missing_ok=True)
 
 
 class Difference(NamedTuple):

@@ -1,10 +1,10 @@
 """Evaluates a model on one prepared set, and writes its rows."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from steelyard.distributed.process_group import ALONE, Ranks
-from steelyard.evals.results import Evaluation, Sink, as_metrics, rows_so_far, write_rows
+from steelyard.evals.result_files import RowsFile, rows_so_far
+from steelyard.evals.results import Evaluation, Sink, as_metrics
 from steelyard.evals.runner import Runner, evaluation_mode
 from steelyard.evals.sets import EvalSet
 from steelyard.logging import about_set, warn_once
@@ -39,15 +39,20 @@ def run_set(
 
 
 def run_and_write(
-    model: Any, tokenizer: Any, eval_set: EvalSet, settings: ComputeSettings, path: Path | None, ranks: Ranks = ALONE
+    model: Any,
+    tokenizer: Any,
+    eval_set: EvalSet,
+    settings: ComputeSettings,
+    file: RowsFile | None,
+    ranks: Ranks = ALONE,
 ) -> EvalResult:
-    """Calls `run_set`, and on the main rank writes the rows with their results to `path`."""
-    if not ranks.is_main:
-        path = None
-    with rows_so_far(path) as sink:
+    """Calls `run_set`, and on the main rank writes the rows with their results to `file`."""
+    if file is None or not ranks.is_main:
+        return run_set(model, tokenizer, eval_set, settings, ranks=ranks)
+    with rows_so_far(file.path) as sink:
         result = run_set(model, tokenizer, eval_set, settings, sink, ranks)
-        if path and result.evaluation:
-            write_rows(result.evaluation.rows(), path)
+        if result.evaluation:
+            file.write(result.evaluation.rows())
     return result
 
 

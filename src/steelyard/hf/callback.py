@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback
 
 from steelyard.errors import SteelyardError, counted, did_you_mean
-from steelyard.evals.results import results_path
+from steelyard.evals.result_files import RowsFile, results_file
 from steelyard.evals.running import warn_if_no_metrics
 from steelyard.evals.sets import EvalSet, prepare_eval_sets, warn_of_unused_generation
 from steelyard.hf import checks, feeding, integration
@@ -193,11 +193,11 @@ class EvalCallback(TrainerCallback):
         step = self._latest[eval_set.name][0] if eval_set.name in self._latest else None
         return self._trainer.is_in_train and step == self._trainer.state.global_step
 
-    def _path(self, eval_set: EvalSet) -> Path | None:
+    def _path(self, eval_set: EvalSet) -> RowsFile | None:
         out = self._settings.out
         if out and self._trainer.is_in_train:
-            return Path(out) / eval_set.name / f"step-{self._trainer.state.global_step:06}.jsonl"
-        return results_path(out, eval_set.name)
+            return RowsFile(Path(out) / eval_set.name / f"step-{self._trainer.state.global_step:06}.jsonl")
+        return results_file(out, eval_set.name, [])
 
     @property
     def _best_metric(self) -> str:

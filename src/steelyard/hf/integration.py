@@ -1,7 +1,6 @@
 """Reads a Trainer's setup and evaluates in it, for both `WeightedTrainer` and `EvalCallback`."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor
 from steelyard.devices import HALF_DTYPES, to_host
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
+from steelyard.evals.result_files import RowsFile
 from steelyard.evals.running import EvalResult, run_and_write
 from steelyard.evals.sets import EvalSet
 from steelyard.losses.base import Denominators
@@ -99,7 +99,7 @@ def precision_of(trainer: Any) -> str:
     return str(accelerator.mixed_precision) if mixed else "auto"
 
 
-def evaluate(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, path: Path | None = None) -> EvalResult:
+def evaluate(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, path: RowsFile | None = None) -> EvalResult:
     """Evaluates a set. Its metrics are the same on every rank, and only numbers, since trackers take no tables."""
     if callable(getattr(trainer.optimizer, "eval", None)):
         trainer.optimizer.eval()  # a schedule-free optimizer keeps other weights for evaluation

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, speed_metrics
 
+from steelyard.data.sources.inputs import input_paths
 from steelyard.data.sources.mixture import named_sets
 from steelyard.data.store.table import Examples
 from steelyard.device_memory import trim_cache, without_spilling
@@ -21,9 +22,9 @@ from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.predictions import as_rows, prediction_set
+from steelyard.evals.result_files import new_rows_file
 from steelyard.evals.running import warn_if_no_metrics
 from steelyard.example import Floats
-from steelyard.fileio import new_file_path
 from steelyard.hf import checks, feeding, integration, options, overrides, sft
 from steelyard.hf.arguments import Arguments, load_model
 from steelyard.hf.formatting import RowFormatting
@@ -283,7 +284,7 @@ class WeightedLossMixin(_Base):
             settings["max_new_tokens"] = integration.new_tokens(self, settings.pop("max_length"))
         start, parsed = time.time(), parse(EvaluateSettings, integration.inherited_settings(self) | settings)
         data = as_rows(feeding.as_data(list(test_dataset) if isinstance(test_dataset, Iterator) else test_dataset))
-        path = new_file_path(parsed.out)
+        path = new_rows_file(parsed.out, input_paths(data))
         formatted = self.steelyard_formatting(data, parsed, where_it_fits=True)
         config, inherited = introspect.data_config(self.model), integration.generation_settings(self)
         eval_set = prediction_set(formatted, integration.tokenizer_of(self), config, parsed, inherited)

@@ -1,13 +1,12 @@
 """Saves and loads checkpoints: folders of safetensors and JSON, so that loading one runs no code."""
 
 import json
-import re
 import zlib
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.numpy import save_file
@@ -16,10 +15,14 @@ from torch import Tensor, nn
 from steelyard import compat
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
-from steelyard.fileio import LEFTOVERS, checksum, remove, write_atomic, writing
+from steelyard.fileio import checksum, remove, write_atomic, writing
 from steelyard.logging import warn, warn_once
 from steelyard.model import introspect
+from steelyard.runs.folder import RunFolder
 from steelyard.runs.manifest import Manifest
+
+if TYPE_CHECKING:
+    from steelyard.runs.checkpoint_files import TensorReader
 
 REFERENCE_FILE = "reference.safetensors"
 FORMAT_VERSION = 2  # in format 1, each tensor was whole and rank 0 wrote them all
@@ -51,16 +54,7 @@ class Checkpoint:
 
     def load(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Loads the tensors. A key is a parameter's name, or `NAME/MOMENT` for the optimizer's state."""
-        from steelyard.runs.checkpoint_files import TensorReader  # slow to import
-
-        targets = _changing_tensors(model)
-        if self.text_only:
-            targets = _with_text_only_names(targets, model)
-        reader = TensorReader([self.path / name for name in self.state["files"] if name != REFERENCE_FILE])
-        for key, stored in reader.stored.items():
-            name, _, moment = key.partition("/")
-            if name not in targets or (not moment and targets[name].shape != stored.size):
-                raise SteelyardError(f"{self.path} holds {name}, which this model lacks or has in another shape.")
+        reader, targets = self._open(model, _changing_tensors(model))
         if missing := sorted(targets.keys() - reader.stored.keys()):
             raise SteelyardError(
                 f"{self.path} lacks {missing[0]}, which this model trains. Resume with the run's model."
@@ -82,17 +76,40 @@ class Checkpoint:
             optimizer.state[targets[name]][moment] = tensors[key]
         reader.read_into(tensors)
 
+    def load_weights(self, model: nn.Module) -> None:
+        """Loads the weights that the run has trained, and leaves the model's others as they are."""
+        reader, targets = self._open(model, _changing_tensors(model) | dict(model.named_parameters()))
+        reader.read_into({name: tensor.detach() for name, tensor in targets.items() if name in reader.stored})
+
+    def _open(self, model: nn.Module, targets: dict[str, Tensor]) -> tuple["TensorReader", dict[str, Tensor]]:
+        """Returns a reader, and the model's tensors under their names here. Each stored one must have its place."""
+        from steelyard.runs.checkpoint_files import TensorReader  # slow to import
+
+        if self.text_only:
+            targets = _with_text_only_names(targets, model)
+        reader = TensorReader([self.path / name for name in self.state["files"] if name != REFERENCE_FILE])
+        for key, stored in reader.stored.items():
+            name, _, moment = key.partition("/")
+            if name not in targets or (not moment and targets[name].shape != stored.size):
+                raise SteelyardError(f"{self.path} holds {name}, which this model lacks or has in another shape.")
+        return reader, targets
+
 
 class Checkpoints:
     """The checkpoints of one run."""
 
     def __init__(self, manifest: Manifest, ranks: Ranks) -> None:
-        self.path, self.manifest, self.ranks = manifest.folder / "checkpoints", manifest, ranks
+        self.manifest = manifest
+        self.ranks = ranks
+
+    @property
+    def path(self) -> Path:
+        return self.manifest.folder / "checkpoints"
 
     def latest(self) -> Checkpoint | None:
         """Returns the last undamaged checkpoint. Raises if all are damaged, since a fresh start would delete them."""
         for step in sorted(self._steps(), reverse=True):
-            if (checkpoint := _read(self._folder(step))) is not None:
+            if (checkpoint := read_checkpoint(self._folder(step))) is not None:
                 return checkpoint
             warn(f"{self._folder(step)} is damaged, so it is skipped.")
         if self._steps():
@@ -129,7 +146,7 @@ class Checkpoints:
                 _write_state(folder, json.loads((folder / _STATE).read_bytes()) | dict(state))
 
     def at(self, step: int) -> Checkpoint | None:
-        return _read(self._folder(step))
+        return read_checkpoint(self._folder(step))
 
     def has_later(self, step: int) -> bool:
         return max(self._steps(), default=0) > step
@@ -145,16 +162,12 @@ class Checkpoints:
                     warn_once(f"{foreign[0]} is no file of Steelyard's, so its checkpoint is not removed.")
                 else:
                     remove(self._folder(step))
-            for path in self.path.glob("step-*"):
-                if path.suffix in LEFTOVERS:
-                    remove(path)
 
     def _steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("step-*"))
-        return [int(match[1]) for match in names if match]
+        return RunFolder(self.manifest.folder).checkpoint_steps()
 
     def _folder(self, step: int) -> Path:
-        return self.path / f"step-{step:06d}"
+        return RunFolder(self.manifest.folder).checkpoint_path(step)
 
 
 def _changing_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -179,7 +192,7 @@ def _write_state(folder: Path, state: dict[str, Any]) -> None:
     write_atomic(folder / _STATE, json.dumps(state | {"checksum": _state_checksum(state)}, indent=1))
 
 
-def _read(folder: Path) -> Checkpoint | None:
+def read_checkpoint(folder: Path) -> Checkpoint | None:
     """Returns None for a checkpoint that is missing or damaged."""
     try:
         state = json.loads((folder / _STATE).read_bytes())
@@ -191,7 +204,7 @@ def _read(folder: Path) -> Checkpoint | None:
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         return None
     except OSError as error:  # it may be undamaged, and would be deleted if it were skipped
-        raise SteelyardError(f"resume: cannot read {folder} ({error.strerror}). Try again, or remove it.") from error
+        raise SteelyardError(f"Cannot read {folder} ({error.strerror}). Try again, or remove it.") from error
     raise SteelyardError(f"{folder} has format {version}, and this Steelyard reads {FORMAT_VERSION}. Upgrade it.")
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from steelyard.data.store.columns import flat
 from steelyard.data.store.table import Examples, batches_of, columns_of, weights_by_batch
 from steelyard.distributed.sharded_loading import first_values
+from steelyard.model.loading.lora import has_adapter
 
 
 def fingerprint_of(examples: Examples) -> str:
@@ -39,6 +40,16 @@ def model_fingerprint(weights: Mapping[str, nn.Parameter]) -> int:
     for name, weight in weights.items():
         start = [] if weight.requires_grad else first_values(weight)
         checksum = zlib.crc32(repr((name, tuple(weight.shape), start)).encode(), checksum)
+    return checksum
+
+
+def trained_weights_fingerprint(model: nn.Module) -> int:
+    """Hashes the first values of the weights that will be trained, less an adapter's that are drawn at random."""
+    is_adapter = has_adapter(model)
+    checksum = 0
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and (not is_adapter or "lora_B" in name):
+            checksum = zlib.crc32(repr(first_values(weight)).encode(), checksum)
     return checksum
 
 

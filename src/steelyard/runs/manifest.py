@@ -1,40 +1,74 @@
-"""Lists the files that Steelyard wrote in a run's folder, so that a user's are never deleted."""
+"""Tells Steelyard's files in a run's folder from the user's, and replaces files without losing any of the user's."""
 
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from steelyard.fileio import atomic_folder, checksum, read_lines, write_atomic
+from steelyard.fileio import atomic_folder, json_line, rename, writing
+from steelyard.ledger import Ledger, mark_of
 from steelyard.logging import warn_once
 from steelyard.runs import migrations
+from steelyard.runs.report_file import is_own_report
 
 MANIFEST = ".files.jsonl"
-# These names are ours alone. Those in a model's folder depend on the model, so the manifest lists them.
-_FIXED_NAMES = re.compile(
-    r"config\.yaml|metrics\.jsonl|overview\.json"
-    r"|checkpoints/step-\d+/(state\.json|(tensors-\d+|shard-\d+-model-\d+-of-\d+|reference)\.safetensors)"
-    r"|evals/[^/]+/step-\d{6,}\.jsonl"
+# Nobody edits these, so their names are enough.
+_BINARY_AND_TEMPORARY_NAMES = re.compile(
+    r"checkpoints/step-\d+/(state\.json|(tensors-\d+|shard-\d+-model-\d+-of-\d+|reference)\.safetensors)"
     r"|tensorboard/events\.out\.tfevents\.[^/]+"
     r"|.*\.being-(written|removed)(/.*)?"
 )
 _FILE_BROWSER_NAMES = (".DS_Store", "Thumbs.db")
-_LARGEST_EDITED_BYTES = 2**20
-_REPORT_MARK = b"default-src 'none'; style-src 'unsafe-inline'; img-src data:"  # in every release's page
+_GROWING = "growing"  # the mark of a log to which lines are being added
 
 
 class Manifest:
     def __init__(self, folder: Path, version: str | None) -> None:
         """`version` is that of the Steelyard which began the run; None if the folder holds no run."""
-        self.folder, self.version = folder, version
+        self.version = version
+        self.open(folder)
+
+    def open(self, folder: Path) -> None:
+        """Turns to a folder, or reads its ledger again."""
+        self.folder = folder
+        self.ledger = Ledger(folder / MANIFEST)
 
     def foreign(self, entry: Path) -> list[Path]:
         """Lists the files and links at or under `entry` that Steelyard did not write, or that were edited since."""
-        listed = self._listed()
-        return [path for path in _files_at(entry) if not self._is_ours(path, listed)]
+        return [path for path in _files_at(entry) if not self._is_ours(path)]
+
+    def write(self, path: Path, texts: Iterable[str]) -> None:
+        """Writes a file atomically. A file of the user's that has its name is kept under another."""
+        self.set_aside(path)
+        self.ledger.write(path, texts)
+
+    def set_aside(self, path: Path) -> None:
+        """Copies what is at `path` to a free name, if it is not as Steelyard wrote it."""
+        if not os.path.lexists(path) or not self.foreign(path):
+            return
+        kept = _free_name(path)
+        with writing(kept):
+            if path.is_dir() and not path.is_symlink():
+                rename(path, kept)
+            else:
+                shutil.copy2(path, kept, follow_symlinks=False)
+        _warn_of_kept(path, kept)
+
+    def open_log(self, path: Path) -> None:
+        """Notes that lines will be added to a file, whose checksum is then unknown until `close_log`."""
+        self.ledger.add({path: _GROWING})
+
+    def close_log(self, path: Path) -> None:
+        if path.is_file() and not self.foreign(path):
+            self.ledger.add({path: mark_of(path)})
+
+    def is_closed(self, log: Path) -> bool:
+        """Whether the ledger has been compacted since the log was closed."""
+        marks = self.ledger.marks.get(self.ledger.name_of(log), [])
+        return _GROWING not in marks
 
     @contextmanager
     def replacing(self, entry: Path) -> Iterator[Path]:
@@ -43,32 +77,44 @@ class Manifest:
             yield new
             foreign = self.foreign(entry)
             if entry.parent == self.folder:
-                listed = self._listed()
-                for path in _files_at(new):
-                    listed.add((f"{entry.name}/{path.relative_to(new).as_posix()}", _signature(path)))
-                lines = (json.dumps({"path": path, "mark": mark}) + "\n" for path, mark in sorted(listed))
-                write_atomic(self.folder / MANIFEST, lines)
+                self.ledger.add({entry / path.relative_to(new): mark_of(path) for path in _files_at(new)})
             for path in foreign:
                 kept = _free_name(entry if path == entry else new / path.relative_to(entry))
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(path, kept, follow_symlinks=False)
                 if kept.name != path.name:
-                    warn_once(f"{path} is not as Steelyard wrote it, so it is kept as {kept.name}.")
+                    _warn_of_kept(path, kept)
 
-    def _listed(self) -> set[tuple[str, str]]:
-        return {(str(line.get("path")), str(line.get("mark"))) for line in read_lines(self.folder / MANIFEST)}
-
-    def _is_ours(self, path: Path, listed: set[tuple[str, str]]) -> bool:
+    def _is_ours(self, path: Path) -> bool:
         name = path.relative_to(self.folder).as_posix()
         if path.name in _FILE_BROWSER_NAMES:
             return True
         if self.version is None or path.is_symlink():
             return False
-        if _FIXED_NAMES.fullmatch(name) or migrations.is_unlisted_own_file(self.version, name, path):
+        if _BINARY_AND_TEMPORARY_NAMES.fullmatch(name):
             return True
         if name == "report.html":
-            return path.is_file() and _REPORT_MARK in path.read_bytes()
-        return (name, _signature(path)) in listed
+            return is_own_report(path)
+        marks = self.ledger.marks.get(name)
+        if marks is None:
+            return migrations.is_unlisted_own_file(self.version, name, path)
+        if mark_of(path) in marks or migrations.has_size_as_mark(self.version, path, marks):
+            return True
+        return _GROWING in marks and _has_only_logged_lines(path)
+
+
+def _has_only_logged_lines(path: Path) -> bool:
+    """Whether each line is the metrics of a step, as they are logged. A killed run may have left half of the last."""
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        for line in file:
+            if not line.endswith("\n"):
+                return '{"step": '.startswith(line[:9])
+            try:
+                if not line.startswith('{"step": ') or json_line(json.loads(line)) != line:
+                    return False
+            except (ValueError, RecursionError):
+                return False
+    return True
 
 
 def _files_at(entry: Path) -> list[Path]:
@@ -77,13 +123,11 @@ def _files_at(entry: Path) -> list[Path]:
     return [file for child in sorted(entry.iterdir()) for file in _files_at(child)]
 
 
-def _signature(path: Path) -> str:
-    """Returns the size, and for a file that is small enough to be edited by hand also its checksum."""
-    size = path.stat().st_size
-    return f"{size}-{checksum(path)}" if path.is_file() and size <= _LARGEST_EDITED_BYTES else str(size)
-
-
 def _free_name(path: Path) -> Path:
     while os.path.lexists(path):
         path = path.with_name(f"{path.name}.kept")
     return path
+
+
+def _warn_of_kept(path: Path, kept: Path) -> None:
+    warn_once(f"{path} is not as Steelyard wrote it, so it is kept as {kept.name}.")

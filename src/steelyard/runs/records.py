@@ -22,6 +22,8 @@ class _Overview(BaseModel):
     fingerprints: dict[str, str] = {}
     notices: list[str] = []
     ended: str = ""
+    best_step: int | None = None
+    identity: dict[str, Any] = {}
     runtime: dict[str, str | int | list[str] | bool | None] = {}
     peak_memory_gb: float = 0.0
 

@@ -13,13 +13,15 @@ import numpy as np
 import yaml
 from filelock import FileLock, Timeout
 
+from steelyard.data.sources.inputs import first_input_in
 from steelyard.errors import SteelyardError, counted
 from steelyard.example import Floats
-from steelyard.fileio import flush, json_line, remove, write_atomic, writing
+from steelyard.fileio import LEFTOVERS, finish_replacing, flush, json_line, remove, rename, writing
 from steelyard.logging import warn
 from steelyard.runs.config_file import FORMAT_VERSION
 from steelyard.runs.manifest import MANIFEST, Manifest
 from steelyard.runs.records import read_metrics, read_run_config
+from steelyard.runs.report_file import write_report
 from steelyard.version import __version__
 
 FIRST_SCORES = ".first_scores"  # NAME.npy has the log-odds of a loss set's weighted tokens at step 0
@@ -37,37 +39,61 @@ _ENTRIES = (
     "metrics.jsonl",
     "config.yaml",
 )
+_STAGE = ".new-run.being-written"
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft")
 
 
 class RunDir:
-    """Checks the folder when made, and first changes what is in it in `begin` or `rewind`."""
+    """Checks the folder when made, and first changes what is in it in `begin` or `rewind`.
 
-    def __init__(self, out: str, *, overwrite: bool, resume: bool, inputs: list[str]) -> None:
-        """`inputs` are the paths that the run reads."""
-        self.out, self.path, self._reusable = out, Path(out).expanduser(), overwrite or resume
-        self.home = self.path  # where the run ends up
-        if any(part.exists() and not part.is_dir() for part in (self.path, *self.path.parents)):
+    A run that replaces another is written to a folder inside until `settle`, so that an early failure loses nothing.
+
+    Attributes:
+        home: The run's folder.
+        earlier_config: That of the run which the folder holds; empty if it holds none.
+        was_being_replaced: Whether a run was killed while it was taking that one's place.
+    """
+
+    def __init__(self, out: str, *, overwrite: bool, resume: bool, inputs: list[Path]) -> None:
+        """`inputs` are the files and folders that the run reads."""
+        self.out = out
+        self.home = Path(out).expanduser()
+        self._reusable = overwrite or resume
+        self._resumes = resume
+        self._earlier_run_is_whole = True
+        if any(part.exists() and not part.is_dir() for part in (self.home, *self.home.parents)):
             raise SteelyardError(f"out: {out} is a file, or lies under one. Name a folder.")
-        self.earlier_config = _run_config(self.path)
-        self.manifest = Manifest(self.path, self.earlier_config.get("versions", {}).get("steelyard"))
-        if (entries := self._entries()) and not self.earlier_config and (resume or self.manifest.foreign(entries[0])):
+        for name in _ENTRIES:
+            finish_replacing(self.home / name)
+        self.was_being_replaced = (self.home / _STAGE).exists()
+        self.earlier_config = _run_config(self.home)
+        self.manifest = Manifest(self.home, self.earlier_config.get("versions", {}).get("steelyard"))
+        self._earlier_manifest = Manifest(self.home, self.manifest.version)
+        entries = self._entries()
+        if entries and not self.earlier_config and (resume or self.manifest.foreign(entries[0])):
             raise SteelyardError(f"out: {out} has {entries[0].name}, but is no run's folder. Choose another.")
         self._check_unused()
-        for name in inputs:
-            if any(Path(name).resolve().is_relative_to(entry.resolve()) for entry in entries):
-                raise SteelyardError(f"out: overwriting {out} would delete {name}. Choose another folder.")
+        if lost := first_input_in([*entries, *self._leftovers()], inputs):
+            raise SteelyardError(f"out: the run in {out} would delete {lost}, which it reads. Choose another folder.")
         if not resume:
             self.check_replaceable()
 
     @property
+    def path(self) -> Path:
+        """The folder that is being written to: `home`, except between `begin` and `settle`."""
+        return self.manifest.folder
+
+    @property
     def begun_by(self) -> str | None:
         """The release that began the run in the folder, if that has a checkpoint to resume from."""
-        return self.manifest.version if any(self.path.glob("checkpoints/step-*")) else None
+        return self.manifest.version if any(self.home.glob("checkpoints/step-*")) else None
 
     def check_replaceable(self) -> None:
         """Refuses a folder in which a new run would delete a file of the user's."""
-        if foreign := [path for entry in self._entries() for path in self.manifest.foreign(entry)]:
+        entries = self._entries()
+        if self._resumes:  # its paths may have been corrected, and `settle` keeps a copy
+            entries = [entry for entry in entries if entry.name != "config.yaml"]
+        if foreign := [path for entry in entries for path in self._earlier_manifest.foreign(entry)]:
             others = f" and {counted(len(foreign) - 1, 'other file')}" if len(foreign) > 1 else ""
             raise SteelyardError(
                 f"out: replacing the run in {self.out} would delete {foreign[0]}{others}, which Steelyard did not "
@@ -77,52 +103,112 @@ class RunDir:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Locks the folder. The system frees the lock when its process ends, in whatever way."""
-        new = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        new = [folder for folder in (self.home, *self.home.parents) if not folder.exists()]
         with ExitStack() as stack:
-            with writing(self.path):
-                self.path.mkdir(parents=True, exist_ok=True)
+            with writing(self.home):
+                self.home.mkdir(parents=True, exist_ok=True)
                 try:
-                    stack.enter_context(FileLock(self.path / ".lock", timeout=0))
+                    stack.enter_context(FileLock(self.home / ".lock", timeout=0))
                 except Timeout:
                     raise SteelyardError(f"out: another run is writing to {self.out}. Choose another folder.") from None
             self._check_unused()  # another run may have begun since
+            self.manifest.open(self.home)
             try:
                 yield
             finally:
+                if self.path != self.home and self._earlier_run_is_whole:
+                    remove(self.path)
+                    self.manifest.open(self.home)
                 if new and not self._entries():  # a run that was refused leaves nothing
                     with suppress(OSError):
-                        (self.path / ".lock").unlink()
+                        (self.home / ".lock").unlink()
                         for folder in new:
                             folder.rmdir()
 
     def begin(self, config: Mapping[str, Any]) -> None:
-        """Removes any earlier run, and writes `config.yaml`."""
+        """Starts a new run's files with `config.yaml`. An earlier run stays whole until `settle`."""
+        self.check_replaceable()
+        with writing(self.home):
+            if self._entries():
+                stage = self.home / _STAGE
+                if stage.is_symlink():
+                    stage.unlink()
+                stage.mkdir(exist_ok=True)
+                for path in list(stage.iterdir()):  # the folder itself stays, for `was_being_replaced`
+                    remove(path)
+                self.manifest.open(stage)
+            else:
+                self._remove_leftovers()
+                remove(self.home / MANIFEST)
+                self.manifest.open(self.home)
+        self.manifest.version = __version__
         versions = {"steelyard": __version__, "python": platform.python_version()}
         versions |= {name: version(name) for name in _LIBRARIES}
-        document = {"format_version": FORMAT_VERSION, **config, "versions": versions}
+        self._write_config({"format_version": FORMAT_VERSION, **config, "versions": versions})
+        self.manifest.open_log(self._log)
+
+    def settle(self) -> None:
+        """Puts the new run in the place of the earlier one, if there is one."""
+        stage = self.path
+        if stage == self.home:
+            return
         self.check_replaceable()
-        with writing(self.path):
-            for entry in (*self._entries(), self.path / MANIFEST):
+        self._earlier_manifest.set_aside(self.home / "config.yaml")
+        self._earlier_run_is_whole = False
+        with writing(self.home):
+            for entry in self._entries():
                 remove(entry)
-        self.manifest.version = __version__
-        write_atomic(self.path / "config.yaml", yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+            for name in (MANIFEST, *reversed(_ENTRIES)):
+                if (stage / name).exists():
+                    rename(stage / name, self.home / name)
+            self.manifest.open(self.home)
+            self._remove_leftovers()
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Forgets what was recorded after `step`, and returns the lines that stay."""
         lines = [line for line in read_metrics(self.path) if line["step"] <= step]
         if len({line["step"] for line in lines} - {0}) < step:
-            warn(f"{self.path / 'metrics.jsonl'} has lost lines before step {step:,}. They cannot be made again.")
-        write_atomic(self.path / "metrics.jsonl", map(json_line, lines))
+            warn(f"{self._log} has lost lines before step {step:,}. They cannot be made again.")
+        self.manifest.write(self._log, map(json_line, lines))
+        self.manifest.open_log(self._log)
         with writing(self.path):
+            self._remove_leftovers()
             for path in self.path.glob("evals/*/step-*"):
                 match = re.match(r"step-(\d+)", path.name)
                 if match and int(match[1]) > step and not self.manifest.foreign(path):
                     remove(path)
         return lines
 
+    def update_config(self, changes: Mapping[str, Any]) -> None:
+        """Records settings that have changed on resuming. A file that has them already stays as it is."""
+        if self.earlier_config and any(self.earlier_config.get(name) != value for name, value in changes.items()):
+            self._write_config(self.earlier_config | dict(changes))
+
     def log(self, metrics: Mapping[str, Any]) -> None:
-        with writing(self.path), (self.path / "metrics.jsonl").open("ab") as file:
+        with writing(self._log), self._log.open("ab") as file:
             file.write(json_line(metrics).encode())
+
+    def flush_log(self) -> None:
+        """Flushes the metrics, since a checkpoint must not reach the disk before the lines that lead up to it."""
+        with writing(self._log), suppress(FileNotFoundError):
+            flush(self._log)
+
+    def write_report(self, page: str) -> None:
+        self.manifest.set_aside(self.path / "report.html")
+        write_report(self.path / "report.html", page)
+
+    def close(self) -> None:
+        """Notes the final state of the files, and removes what a killed attempt at the run has left."""
+        self.manifest.close_log(self._log)
+        self.manifest.ledger.compact()
+        if self.path == self.home:
+            with writing(self.home):
+                self._remove_leftovers()
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether `close` has nothing left to do."""
+        return not self._leftovers() and self.manifest.is_closed(self._log)
 
     def write_first_scores(self, log_odds: Mapping[str, Floats]) -> None:
         with self.manifest.replacing(self.path / FIRST_SCORES) as folder:
@@ -136,13 +222,28 @@ class RunDir:
             return log_odds
         return None
 
-    def flush_log(self) -> None:
-        """Flushes the metrics, since a checkpoint must not reach the disk before the lines that lead up to it."""
-        with writing(self.path), suppress(FileNotFoundError):
-            flush(self.path / "metrics.jsonl")
+    @property
+    def _log(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def _write_config(self, document: dict[str, Any]) -> None:
+        self.manifest.write(self.path / "config.yaml", yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
 
     def _entries(self) -> list[Path]:
-        return [self.path / name for name in _ENTRIES if os.path.lexists(self.path / name)]
+        return [self.home / name for name in _ENTRIES if os.path.lexists(self.home / name)]
+
+    def _leftovers(self) -> list[Path]:
+        """Lists the temporary files and folders that a killed run has left."""
+        paths = [self.home / _STAGE]
+        for suffix in LEFTOVERS:
+            paths += [self.home / f"{name}{suffix}" for name in (*_ENTRIES, MANIFEST)]
+            paths += [*self.home.glob(f"evals/*/step-*{suffix}"), *self.home.glob(f"checkpoints/step-*{suffix}")]
+            paths += self.home.glob(f"checkpoints/step-*/state.json{suffix}")
+        return [path for path in paths if os.path.lexists(path)]
+
+    def _remove_leftovers(self) -> None:
+        for path in self._leftovers():
+            remove(path)
 
     def _check_unused(self) -> None:
         if self._entries() and not self._reusable:

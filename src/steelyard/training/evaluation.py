@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.distributed.process_group import Ranks
-from steelyard.evals.results import rows_so_far
+from steelyard.evals.result_files import rows_so_far
 from steelyard.evals.running import EvalResult, run_set, warn_if_no_metrics
 from steelyard.evals.sets import EvalSet
 from steelyard.progress import show

@@ -3,17 +3,19 @@
 Only a failure to write metrics or rows ends the run.
 """
 
+import json
+import os
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from steelyard.errors import first_line
-from steelyard.evals.results import write_rows
 from steelyard.evals.running import EvalResult
 from steelyard.example import Floats
-from steelyard.fileio import json_line, write_atomic
+from steelyard.fileio import json_line
 from steelyard.logging import warning_on_failure
 from steelyard.report.page import page
 from steelyard.report.runs import read_run
@@ -24,7 +26,9 @@ from steelyard.runs.run_dir import RunDir
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.train_data import TrainData
 from steelyard.training.hub import push_to_hub
+from steelyard.training.resume import Start
 from steelyard.training.trackers import Trackers
+from steelyard.version import __version__
 
 _MAX_WARNINGS = 100
 
@@ -37,42 +41,55 @@ class RunLogger:
         run_dir: RunDir | None,
         settings: TrainSettings,
         train_data: TrainData,
-        total_steps: int,
+        start: Start,
         runtime: dict[str, Any],
         warnings: list[str],
     ) -> None:
-        out = run_dir.path if run_dir else None
-        self.run_dir, self.out, self.settings, self.warnings = run_dir, out, settings, warnings
-        data = {name: summary_facts(summary) for name, summary in train_data.summaries.items()} if out else {}
+        self.run_dir = run_dir
+        self.settings = settings
+        self.warnings = warnings
+        data = {name: summary_facts(summary) for name, summary in train_data.summaries.items()} if run_dir else {}
         self._overview: dict[str, Any] = {
             "id": uuid.uuid4().hex[:12],
-            "total_steps": total_steps,
+            "total_steps": start.total_steps,
+            "identity": {"steelyard": __version__, **start.identity},
             "runtime": runtime,
             "data": data,
             "samples": {},
         }
-        if out and settings.holdout:  # by which `steelyard eval` knows that it has found the same holdout
+        if run_dir and settings.holdout:  # by which `steelyard eval` knows that it has found the same holdout
             self._overview["fingerprints"] = {name: fingerprint_of(each) for name, each in train_data.sets.items()}
         self._trackers: Trackers | None = None
-        self._begun = False
+        self._config: dict[str, Any] | None = None  # None until `begin`
 
     def begin(self, config: dict[str, Any], first_step: int) -> None:
         """Starts logging. Call it once the folder is this run's."""
-        if first_step and self.out:
-            earlier = read_overview(self.out)
+        if first_step and self.run_dir:
+            earlier = read_overview(self.run_dir.path)
             self._overview |= {key: earlier[key] for key in ("id", "samples") if key in earlier}
             self.warnings[:0] = earlier.get("notices", [])
-        self._begun = True
+        self._config = config
         self._write_overview()
+
+    def start_trackers(self, first_step: int, unsent: list[dict[str, Any]]) -> None:
+        """Starts the trackers, once the run is in its own folder. `unsent` are the lines that were logged before."""
+        assert self._config is not None
         if self.settings.trackers:
-            self._trackers = Trackers(self.settings, self.out, config, self._overview["id"], first_step)
+            out = self.run_dir.path if self.run_dir else None
+            self._trackers = Trackers(self.settings, out, self._config, self._overview["id"], first_step)
+            for line in unsent:
+                self._trackers.log(line)
+
+    def set_best_step(self, step: int | None) -> None:
+        self._overview["best_step"] = step
 
     def log(self, line: Mapping[str, Any], results: Mapping[str, EvalResult]) -> None:
         evaluations = {name: result.evaluation for name, result in results.items() if result.evaluation}
         if self.run_dir:
             self.run_dir.log(line)
             for name, evaluation in evaluations.items():
-                write_rows(evaluation.rows(), self.run_dir.path / "evals" / name / f"step-{line['step']:06d}.jsonl")
+                path = self.run_dir.path / "evals" / name / f"step-{line['step']:06d}.jsonl"
+                self.run_dir.manifest.write(path, map(json_line, evaluation.rows()))
         if self._trackers:
             self._trackers.log(line)
         if samples := {name: evaluation.samples for name, evaluation in evaluations.items() if evaluation.samples}:
@@ -83,20 +100,15 @@ class RunLogger:
 
     def end(self, error: BaseException | None, peak_memory_gb: float) -> None:
         """Writes the report, then finishes the uploads, which may take long and be given up on."""
-        if not self._begun:
+        if self._config is None:
             return
-        if self.out:
-            self._write_overview(ended=_ending(error), peak_memory_gb=peak_memory_gb)
-            with warning_on_failure("write report.html"):
-                write_atomic(self.out / "report.html", page([read_run(self.out, self.settings.run_name)]))
+        if self.run_dir:
+            ending = {"ended": _ending(error), "peak_memory_gb": peak_memory_gb}
+            _end_records(self.run_dir, self.settings, self._current_overview() | ending)
         if self._trackers:
             self._trackers.finish(failed=error is not None)
-        if error is None:
-            self.push()
-
-    def push(self) -> None:
-        if self.out and self.settings.push_to_hub:
-            push_to_hub(self.out / "model", self.settings.push_to_hub)
+        if error is None and self.run_dir:
+            _push(self.run_dir, self.settings)
 
     def _keep_samples(self, samples: Mapping[str, list[dict[str, Any]]], step: int) -> None:
         """Puts each loss set's worst rows into the overview, with their probabilities now and at step 0."""
@@ -113,11 +125,43 @@ class RunLogger:
         if step == 0:  # any row may turn out worst, so all are kept: on disk, where a resumed run finds them
             self.run_dir.write_first_scores({name: rows[0]["log_odds"] for name, rows in samples.items()})
 
-    def _write_overview(self, **more: Any) -> None:
-        if self.out:
-            warnings = list(dict.fromkeys(self.warnings))[:_MAX_WARNINGS]
-            with warning_on_failure("write overview.json"):
-                write_atomic(self.out / "overview.json", json_line(self._overview | {"notices": warnings} | more))
+    def _write_overview(self) -> None:
+        if self.run_dir:
+            _write_overview(self.run_dir, self._current_overview())
+
+    def _current_overview(self) -> dict[str, Any]:
+        return self._overview | {"notices": list(dict.fromkeys(self.warnings))[:_MAX_WARNINGS]}
+
+
+def complete_records(run_dir: RunDir, settings: TrainSettings) -> None:
+    """Does what a run has left undone if it was killed after its last step. A complete folder is not touched."""
+    overview = read_overview(run_dir.path)
+    has_ended = not overview or overview.get("ended") == "finished"
+    if not has_ended or not os.path.lexists(run_dir.path / "report.html"):
+        _end_records(run_dir, settings, overview | {"ended": "finished"})
+    elif not run_dir.is_closed:
+        run_dir.close()
+    _push(run_dir, settings)
+
+
+def _end_records(run_dir: RunDir, settings: TrainSettings, overview: dict[str, Any]) -> None:
+    # The overview comes second, so that a run which is recorded as finished has its report.
+    with warning_on_failure("write report.html"):
+        files = replace(read_run(run_dir.path, settings.run_name), overview=json.loads(json_line(overview)))
+        run_dir.write_report(page([files]))
+    _write_overview(run_dir, overview)
+    with warning_on_failure("update the list of the run's files"):
+        run_dir.close()
+
+
+def _write_overview(run_dir: RunDir, overview: dict[str, Any]) -> None:
+    with warning_on_failure("write overview.json"):
+        run_dir.manifest.write(run_dir.path / "overview.json", json_line(overview))
+
+
+def _push(run_dir: RunDir, settings: TrainSettings) -> None:
+    if settings.push_to_hub:
+        push_to_hub(run_dir.path / "model", settings.push_to_hub)
 
 
 def _logprobs(sample: Mapping[str, Any], log_odds: Floats) -> list[float | None]:

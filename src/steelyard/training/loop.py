@@ -12,7 +12,7 @@ from steelyard.devices import input_device, seed_torch, wider_than_fp16
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.running import EvalResult
-from steelyard.logging import warn
+from steelyard.logging import note, warn
 from steelyard.progress import progress_bar
 from steelyard.runs.checkpoint import Checkpoint, Checkpoints
 from steelyard.runs.migrations import is_of_another_release, migrated_early_stopping, release_of
@@ -25,6 +25,7 @@ from steelyard.training.data.step_source import StepData, StepSource
 from steelyard.training.data.train_data import TrainData
 from steelyard.training.early_stopping import EarlyStopping
 from steelyard.training.evaluation import EvalSchedule
+from steelyard.training.identity import LENGTH_SETTINGS
 from steelyard.training.loggers import RunLogger
 from steelyard.training.optim import learning_rate
 from steelyard.training.saved_model import ModelSaver
@@ -74,17 +75,20 @@ class TrainLoop:
         self.saver = ModelSaver(model, tokenizer, settings, run_dir, ranks) if run_dir else None
         self.stop_request, self.divergence = StopRequest(), DivergenceWarning(settings)
         self.history: list[Metrics] = []
+        self._is_settled = False
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
 
     def start(self, config: dict[str, Any]) -> None:
         """Trains from step 0. `config` is what `config.yaml` will hold."""
-        # The first evaluation may still refuse a setting, so an earlier run is replaced only after it.
+        # The first evaluation may still refuse a setting, and then leaves no folder.
         results = self._evaluate(0)
         if self.run_dir and self.ranks.is_main:
             self.run_dir.begin(config)
         if self.logger:
             self.logger.begin(config, first_step=0)
+        if not self.run_dir or self.run_dir.path == self.run_dir.home:
+            self._settle()
         if results:
             self._log({"step": 0}, results)
             self._save_what_is_due(0, is_last=False, stopping=False)
@@ -93,10 +97,15 @@ class TrainLoop:
     def resume(self, checkpoint: Checkpoint, config: dict[str, Any]) -> None:
         """Trains on from a checkpoint."""
         step, unlogged = checkpoint.step, checkpoint.unlogged_metrics
-        warn(f"Resuming after step {step:,}.")
+        note(f"Resuming after step {step:,}.")
         self._restore(checkpoint)
-        if self.logger:
-            self.logger.begin(config, first_step=step if unlogged else step + 1)
+        self._is_settled = True
+        if self.logger and self.run_dir:
+            first_step = step if unlogged else step + 1
+            self.logger.set_best_step(self.early_stopping.best_step)
+            self.logger.begin(config, first_step)
+            self.logger.start_trackers(first_step, [])
+            self.run_dir.update_config({name: config[name] for name in LENGTH_SETTINGS})
         if self._is_best(step):
             self._save_model("best")
         self._loop(step, unlogged)
@@ -121,6 +130,8 @@ class TrainLoop:
         assert self.run_dir is not None
         checkpoint.load(self.model, self.train_step.optimizer)
         self.early_stopping.load_state_dict(checkpoint.early_stopping)
+        if self.early_stopping.should_stop and checkpoint.step < self.total_steps:
+            note(f"The run stopped early, after step {checkpoint.step:,}. To go on from there, raise patience.")
         self.history = self.ranks.broadcast(read_metrics(self.run_dir.path) if self.ranks.is_main else [])
 
     def _loop(self, done: int, unlogged: Metrics | None = None) -> None:
@@ -152,13 +163,26 @@ class TrainLoop:
                 step_seconds += time.perf_counter() - step_start
                 bar.set_postfix_str(f"loss {metrics['loss']:.4f}, {tokens / step_seconds:,.0f} tokens/s", refresh=False)
                 bar.update()
+                self._settle()
                 self._after_step(metrics)
+
+            self._settle()
             if settings.save_model and self.run_dir:
                 self._save_model("model")
             else:
                 self.train_step.check_weights()
         if self._stop_is_requested():  # too late to stop the run, but not whatever would follow it
             self.stop_request.exit()
+
+    def _settle(self) -> None:
+        """Makes the folder this run's. If that replaces an earlier run, it waits until a step has been completed."""
+        if self._is_settled:
+            return
+        self._is_settled = True
+        if self.run_dir and self.ranks.is_main:
+            self.run_dir.settle()
+        if self.logger:
+            self.logger.start_trackers(0, self.history)
 
     def _step(self, step: int) -> Metrics:
         try:
@@ -197,7 +221,7 @@ class TrainLoop:
     def _save_before(self, step: int, condition: str) -> None:
         if self.run_dir and step > 1:
             self._save_checkpoint(step - 1)
-            warn(f"The run is saved after step {step - 1:,}. {condition}, it can go on with resume.")
+            note(f"The run is saved after step {step - 1:,}. {condition}, it can go on with resume.")
 
     def _after_step(self, metrics: Metrics) -> None:
         """Evaluates, logs and saves. If the evaluation does not finish, the step is saved and a resume repeats it."""
@@ -246,6 +270,7 @@ class TrainLoop:
             metrics |= result.metrics
         self.history.append(metrics)
         if self.logger:
+            self.logger.set_best_step(self.early_stopping.best_step)
             self.logger.log(metrics, results)
 
     def _is_last(self, step: int) -> bool:
@@ -260,13 +285,14 @@ class TrainLoop:
         if isinstance(every, int):
             due = step % every == 0 or is_last
         elif every == "never":
-            due = False
+            due = is_last and has_checkpoint  # which would otherwise be taken for the latest state
         else:
-            # A short run needs no checkpoint. One that has any, or may be resumed, gets a last one that marks its end.
+            # The last checkpoint lets a finished run be extended. A run that keeps no model is spared it.
             overdue = self.ranks.any(time.monotonic() - self._saved_at >= seconds(every))
             # One that a callback cuts short may be meant to go on later.
             is_cut_short = self.callbacks.should_stop and step < self.total_steps
-            due = overdue or is_cut_short or (is_last and (self.settings.resume or has_checkpoint))
+            keeps_last = self.settings.save_model or self.settings.resume or has_checkpoint
+            due = overdue or is_cut_short or (is_last and keeps_last)
         # `best/` must never be ahead of the last checkpoint, or a resumed run would not know what it holds.
         if step and (due or stopping or (self._is_best(step) and has_checkpoint)):
             self._save_checkpoint(step)
@@ -279,9 +305,11 @@ class TrainLoop:
         self.train_step.check_weights()
         if self.ranks.is_main:
             self.run_dir.flush_log()
-        state = {  # the keys are those of checkpoint format 1
+        state = {  # earlier formats fix the names of these keys
             "steelyard": __version__,
             "step": step,
+            "total_steps": self.total_steps,
+            "stop_tokens": self.data.stop_tokens,
             "unrecorded": unlogged,
             "watch": self.early_stopping.state_dict(),
             "micro_batch_tokens": self.settings.micro_batch_tokens,
@@ -340,6 +368,6 @@ class TrainLoop:
         return self.ranks.any(bool(self.stop_request.signal_number))
 
     def _exit(self, step: int) -> NoReturn:
-        warn(f"Stopped and saved after step {step:,}. To go on, load the model and train again, with resume.")
+        note(f"Stopped and saved after step {step:,}. To go on, load the model and train again, with resume.")
         self.ranks.barrier()  # a launcher ends all ranks once one has left
         self.stop_request.exit()

@@ -2,20 +2,22 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
 import torch
 
 from steelyard.data.chat.rendering import template_text
-from steelyard.data.sources.mixture import paths_in, recorded
+from steelyard.data.sources.inputs import input_paths
+from steelyard.data.sources.mixture import recorded
 from steelyard.device_memory import peak_memory_gb, reset_peak_memory, without_spilling
-from steelyard.devices import default_device, fork_rng, input_device, seed_torch, warn_of_unused_gpu
+from steelyard.devices import CPU, default_device, fork_rng, input_device, seed_torch, warn_of_unused_gpu
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks, launched_ranks, reporting_lost_ranks
 from steelyard.distributed.sharded_loading import is_placeholder
 from steelyard.errors import SteelyardError
-from steelyard.logging import recording_warnings, resuming, temporarily, warn
+from steelyard.logging import note, recording_warnings, resuming, temporarily, warn
 from steelyard.losses.selection import needs_reference, with_imported_objective
 from steelyard.model import introspect, patches
 from steelyard.model.forward.fast_paths import fast_paths_for
@@ -29,48 +31,58 @@ from steelyard.model.loading.lora import (
     lora_settings,
     mark_as_trained,
 )
-from steelyard.model.loading.weights import move_to
+from steelyard.model.loading.weights import load_weights, move_to
 from steelyard.model.structure import fixed_structure
-from steelyard.runs.checkpoint import REFERENCE_FILE, Checkpoint, Checkpoints
+from steelyard.runs.checkpoint import REFERENCE_FILE
+from steelyard.runs.folder import RunFolder, is_in_folder, without_code
 from steelyard.runs.migrations import chat_settings
-from steelyard.runs.model_migrations import adapted_as_by, with_current_names
-from steelyard.runs.records import read_overview
+from steelyard.runs.model_migrations import adapted_as_by
+from steelyard.runs.origin import Origin, origin_of, set_origin
 from steelyard.runs.run_dir import RunDir
 from steelyard.settings.fast_paths import switched
 from steelyard.settings.functions import load_function
 from steelyard.settings.training import TrainSettings, seconds
 from steelyard.training.data.reference import Reference, check_reference_exists
 from steelyard.training.data.train_data import TrainData
-from steelyard.training.loggers import RunLogger
+from steelyard.training.identity import identity_of
+from steelyard.training.loggers import RunLogger, complete_records
 from steelyard.training.loop import TrainLoop
 from steelyard.training.messages import announce_data, announce_training
 from steelyard.training.model_checks import warn_of_untrained_tokens
 from steelyard.training.resolve import check_shardable, fit_to_memory, hardware_of, with_defaults
 from steelyard.training.result import TrainResult
-from steelyard.training.resume import check_resumable, check_same, identity_of
+from steelyard.training.resume import Resumption, Start
 from steelyard.training.runtime import runtime_of
 from steelyard.training.trackers import check_installed
 from steelyard.version import __version__
 
 
+@dataclass(frozen=True)
+class RunInputs:
+    """What a run reads.
+
+    Attributes:
+        model: The model's name.
+        base: The name of the model under it, if it is an adapter.
+        settings_file: The YAML file that the command was given.
+    """
+
+    model: str
+    data: Any
+    evals: Any
+    base: str | None = None
+    settings_file: str | None = None
+
+
 class Run:
     """Sets a run up. Making one checks the folder and the data, which needs no weights and so fails early."""
 
-    def __init__(
-        self,
-        name: str,
-        config: Any,
-        tokenizer: Any,
-        data: Any,
-        evals: Any,
-        settings: TrainSettings,
-        base: str | None = None,
-    ) -> None:
-        """`name` names the model. If that is an adapter, `base` names the model under it."""
-        self.ranks, self.tokenizer, self.base = launched_ranks(seconds(settings.rank_timeout)), tokenizer, base
-        self.inputs = {"model": recorded(name), "data": recorded(data), "evals": recorded(evals or {})}
-        other_inputs = [recorded(each) for each in (base, settings.shots_data, settings.reference_model)]
-        self.run_dir = _run_dir(settings, paths_in([self.inputs, *other_inputs]))
+    def __init__(self, inputs: RunInputs, config: Any, tokenizer: Any, settings: TrainSettings) -> None:
+        self.ranks = launched_ranks(seconds(settings.rank_timeout))
+        self.tokenizer = tokenizer
+        self.inputs = inputs
+        self.is_runs_own_model = settings.resume and is_in_folder(inputs.model, settings.out)
+        self.run_dir = self._open_run_dir(settings)
         check_installed(settings)
         resumed = self.run_dir if settings.resume else None
         settings = _with_chat_settings(settings, resumed, self.ranks)
@@ -87,14 +99,11 @@ class Run:
         self.begun_by = resumed.begun_by if resumed else None
         is_upgraded = self.begun_by not in (None, __version__)
         with recording_warnings(self.warnings), temporarily(resuming, is_upgraded):
-            self.data = TrainData(data, evals, tokenizer, config, self.settings, ranks=self.ranks)
-            self.total_steps = self.data.total_steps
-            if resumed and is_upgraded:  # the rows may now make more or fewer examples, and the schedule must not jump
-                self.total_steps = read_overview(resumed.path).get("total_steps", self.total_steps)
-            if settings.warmup > self.total_steps:
+            self.data = TrainData(inputs.data, inputs.evals, tokenizer, config, self.settings, ranks=self.ranks)
+            if settings.warmup > self.data.total_steps:
                 warn(
-                    f"warmup is {settings.warmup:g} steps, but the run has {self.total_steps:,}, so the learning rate "
-                    "never reaches lr. Lower warmup; below 1 it is a share of the steps."
+                    f"warmup is {settings.warmup:g} steps, but the run has {self.data.total_steps:,}, so the learning "
+                    "rate never reaches lr. Lower warmup; below 1 it is a share of the steps."
                 )
 
         asked_of_launcher = settings.parallel == "auto" and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
@@ -130,48 +139,26 @@ class Run:
                 link_to_adapter(given, model)
             preparation.check_trainable(model, self.settings.quantize)
             settings = self._resolved_settings(model, device)
-            identity = identity_of(model, self.data, settings)
-            checkpoint = self._find_checkpoint(model, identity) if settings.resume else None
+            start = self._find_start(model, settings)
+            config = self._config(settings)
+            origin = Origin(without_code(config), origin_of(model).brings_settings, start.identity["start_weights"])
+            if start.has_ended:
+                return self._result_of_ended_run(model, settings, origin)
+
             warn_of_untrained_tokens(model, self.tokenizer, self.data.sets.values())
             runtime = self._prepare_model(model, device, settings, stack)
-            announce_training(model, runtime, settings, self.total_steps)
-            reference = Reference(model, self.tokenizer, settings, self.ranks)
-            if checkpoint and REFERENCE_FILE in checkpoint.state["files"]:
-                reference.load(checkpoint.path)
-            self.data.sets.update(reference.prepare(self.data.sets, self.data.eval_sets))
-
-            logger = None
-            if self.ranks.is_main:
-                logger = RunLogger(self.run_dir, settings, self.data, self.total_steps, runtime, self.warnings)
-                stack.push(lambda _, error, __: logger.end(error, peak_memory_gb(device)))
-            stack.enter_context(reporting_lost_ranks())
-            self.ranks.barrier()
-            loop = TrainLoop(
-                model,
-                self.tokenizer,
-                self.data,
-                settings,
-                total_steps=self.total_steps,
-                ranks=self.ranks,
-                run_dir=self.run_dir,
-                identity=identity,
-                reference=reference,
-                logger=logger,
-            )
-            stack.enter_context(loop.train_step.patches)
-            stack.enter_context(fixed_structure())
-            stack.enter_context(flash.reporting_fallbacks())
-            config = self.inputs | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
+            announce_training(model, runtime, settings, start.total_steps)
+            loop = self._make_loop(model, settings, start, runtime, stack)
             mark_as_trained(model)
+            set_origin(model, origin)
+            checkpoint = start.checkpoint
             if checkpoint is None:
                 loop.start(config)
-            elif not loop.is_finished(checkpoint):
-                loop.resume(checkpoint, config)
-            else:
-                warn(f"The run in {out} is finished, so nothing is trained or written.")
+            elif loop.is_finished(checkpoint):
                 loop.load_finished(checkpoint)
-                if logger:
-                    logger.push()
+                self._complete_finished_run(settings)
+            else:
+                loop.resume(checkpoint, config)
         self.ranks.barrier()  # the files are there for every rank that returns
 
         last = loop.history[-1] if loop.history else {}
@@ -181,6 +168,96 @@ class Run:
                 "model is whole. Restore that file, or evaluate the model again."
             )
         return TrainResult(model, loop.history, last, loop.early_stopping.best_step, out, peak_memory_gb(device))
+
+    def _open_run_dir(self, settings: TrainSettings) -> RunDir | None:
+        if settings.push_to_hub and not settings.save_model:
+            raise SteelyardError("push_to_hub uploads the saved model. Leave save_model on.")
+        if not settings.out:
+            if wanted := [name for name in ("keep_best", "resume", "push_to_hub") if getattr(settings, name)]:
+                raise SteelyardError(f"{wanted[0]} needs the run's folder. Set out.")
+            return None
+        inputs = self.inputs
+        names = [inputs.data, inputs.evals, settings.shots_data, settings.chat_template, settings.reference_model]
+        if not self.is_runs_own_model:
+            names += [inputs.model, inputs.base]
+        if not settings.resume:  # which is meant to be given the run's own config.yaml
+            names.append(inputs.settings_file)
+        return RunDir(settings.out, overwrite=settings.overwrite, resume=settings.resume, inputs=input_paths(*names))
+
+    def _config(self, settings: TrainSettings) -> dict[str, Any]:
+        """Returns what `config.yaml` holds, apart from the versions."""
+        inputs = self.inputs
+        names = {"model": recorded(inputs.model), "data": recorded(inputs.data), "evals": recorded(inputs.evals or {})}
+        return names | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
+
+    def _find_start(self, model: Any, settings: TrainSettings) -> Start:
+        identity = identity_of(model, self.data, settings)
+        # A model that was made without a seed, or a function that holds its rank, differs from rank to rank.
+        identity |= self.ranks.broadcast({name: identity[name] for name in ("start_weights", "functions")})
+        if not settings.resume:
+            return Start(identity, self.data.total_steps)
+        assert self.run_dir is not None
+        return Resumption(
+            self.run_dir, model, identity, self.data, settings, self.ranks, self.is_runs_own_model
+        ).start()
+
+    def _make_loop(
+        self, model: Any, settings: TrainSettings, start: Start, runtime: dict[str, Any], stack: ExitStack
+    ) -> TrainLoop:
+        """Runs the reference pass, and builds the loop with its logger, which `stack` ends."""
+        reference = Reference(model, self.tokenizer, settings, self.ranks)
+        if start.checkpoint and REFERENCE_FILE in start.checkpoint.state["files"]:
+            reference.load(start.checkpoint.path)
+        self.data.sets.update(reference.prepare(self.data.sets, self.data.eval_sets))
+        logger = None
+        if self.ranks.is_main:
+            logger = RunLogger(self.run_dir, settings, self.data, start, runtime, self.warnings)
+            device = input_device(model)
+            stack.push(lambda _, error, __: logger.end(error, peak_memory_gb(device)))
+        stack.enter_context(reporting_lost_ranks())
+        self.ranks.barrier()
+        loop = TrainLoop(
+            model,
+            self.tokenizer,
+            self.data,
+            settings,
+            total_steps=start.total_steps,
+            ranks=self.ranks,
+            run_dir=self.run_dir,
+            identity=start.identity,
+            reference=reference,
+            logger=logger,
+        )
+        stack.enter_context(loop.train_step.patches)
+        stack.enter_context(fixed_structure())
+        stack.enter_context(flash.reporting_fallbacks())
+        return loop
+
+    def _complete_finished_run(self, settings: TrainSettings) -> None:
+        assert self.run_dir is not None
+        note(f"The run in {self.run_dir.out} is finished, so nothing is trained.")
+        if self.ranks.is_main:
+            complete_records(self.run_dir, settings)
+
+    def _result_of_ended_run(self, model: Any, settings: TrainSettings, origin: Origin) -> TrainResult:
+        """Gives the model the weights that a run without checkpoints has saved, and returns that run's result."""
+        assert self.run_dir is not None
+        run = RunFolder(self.run_dir.home)
+        self._complete_finished_run(settings)
+        self.ranks.barrier()
+        folder = run.saved_model("model")
+        if folder is None or self.sharded:
+            note("result.model is None, since the run has no checkpoint to restore the trained weights from.")
+            model = None
+        else:
+            _copy_trained_weights(load_weights(str(folder), settings, device=CPU), model)
+            preparation.stop_on(model, self.data.stop_tokens)
+            mark_as_trained(model)
+            set_origin(model, origin)
+        history = run.metrics
+        overview = run.overview
+        last = history[-1] if history else {}
+        return TrainResult(model, history, last, overview.get("best_step"), run.path, overview.get("peak_memory_gb", 0))
 
     def _prepare_model(
         self, model: Any, device: torch.device, settings: TrainSettings, stack: ExitStack
@@ -207,36 +284,18 @@ class Run:
         preparation.add_stop_tokens(model, self.tokenizer, self.data.stop_tokens)
         return runtime_of(model, settings, self.ranks.size, compiled=compiled)
 
-    def _find_checkpoint(self, model: Any, identity: dict[str, Any]) -> Checkpoint | None:
-        """Finds the checkpoint to resume from. Where there is none, checks that a fresh start loses nothing."""
-        assert self.run_dir is not None
-        checkpoints = Checkpoints(self.run_dir.manifest, self.ranks)
-        checkpoint = self.ranks.on_main(checkpoints.latest)
-        if checkpoint is not None:
-            checkpoint = with_current_names(checkpoint, model)
-            check_resumable(checkpoint.state, identity, self.data, read_overview(self.run_dir.path))
-            if not checkpoint.path.is_dir():
-                raise SteelyardError(f"resume: this machine has no {checkpoint.path}. Share the folder, or copy it.")
-        elif (earlier := self.run_dir.earlier_config) and not self.settings.overwrite:
-            # A fresh start replaces what is there, which must be an unfinished attempt at this very run.
-            if (self.run_dir.path / "model").exists() or read_overview(self.run_dir.path).get("ended") == "finished":
-                raise SteelyardError(
-                    f"resume: the run in {self.settings.out} is finished, and has no checkpoint. Choose another "
-                    "folder, or replace it with overwrite."
-                )
-            check_same(identity | {"settings": earlier}, identity)
-        if checkpoint is None and self.ranks.is_main:
-            self.run_dir.check_replaceable()
-        return checkpoint
-
     def _resolved_settings(self, model: Any, device: torch.device) -> TrainSettings:
         """Returns the settings with every choice made that was left to Steelyard."""
         settings = with_defaults(self.settings, model, device, self.data)
         hardware = hardware_of(model, device, self.ranks, self.mesh.shape[-1] if self.sharded else 1)
-        settings = fit_to_memory(settings, model, hardware, self.data, self.total_steps)
+        settings = fit_to_memory(settings, model, hardware, self.data, self.data.total_steps)
         run_name = settings.run_name or (self.run_dir.path.resolve().name if self.run_dir else None)
         # A saved adapter brings its own settings when the config is run again.
-        adapter = {} if self.base else lora_settings(model)
+        adapter = {} if self.inputs.base else lora_settings(model)
+        if self.is_runs_own_model and self.run_dir:
+            adapter = {
+                name: self.run_dir.earlier_config.get(name, value) for name, value in lora_settings(model).items()
+            }
         return settings.model_copy(update={"run_name": run_name} | adapter)
 
 
@@ -252,12 +311,9 @@ def _with_chat_settings(settings: TrainSettings, resumed: RunDir | None, ranks: 
     return settings.model_copy(update=fixed | {"chat_template": template_text(settings.chat_template)})
 
 
-def _run_dir(settings: TrainSettings, input_paths: list[str]) -> RunDir | None:
-    run_dir = None
-    if settings.out:
-        run_dir = RunDir(settings.out, overwrite=settings.overwrite, resume=settings.resume, inputs=input_paths)
-    elif wanted := [name for name in ("keep_best", "resume", "push_to_hub") if getattr(settings, name)]:
-        raise SteelyardError(f"{wanted[0]} needs the run's folder. Set out.")
-    if settings.push_to_hub and not settings.save_model:
-        raise SteelyardError("push_to_hub uploads the saved model. Leave save_model on.")
-    return run_dir
+@torch.no_grad()
+def _copy_trained_weights(saved: Any, model: Any) -> None:
+    weights = dict(saved.named_parameters())
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            weight.copy_(weights[name])

@@ -77,12 +77,3 @@ def recorded(given: Any) -> Any:
     path = os.path.expanduser(given)  # noqa: PTH111
     local = os.path.exists(path) or (re.search(r"[*?]", path) and "{" not in path)  # noqa: PTH110
     return str(Path(path).resolve() if local else given)
-
-
-def paths_in(record: Any) -> list[str]:
-    """Lists the paths in what `recorded` gave."""
-    if isinstance(record, dict):
-        record = [value for key, value in record.items() if key != "chat_template"]  # which is read at the start
-    if isinstance(record, list):
-        return [path for item in record for path in paths_in(item)]
-    return [record] if isinstance(record, str) and Path(record).is_absolute() else []

@@ -40,7 +40,7 @@ class GenerationEvaluator(Evaluator):
         if "tool_calls" in settings.metrics:
             self.answers = [[texts, repr(calls)] for texts, calls in zip(self._references, self._calls, strict=True)]
         custom = [metric for metric in wanted if metric not in METRICS]
-        self._functions = [load_function(metric, "metrics", "predictions", "references") for metric in custom]
+        self.functions = [load_function(metric, "metrics", "predictions", "references") for metric in custom]
         names = dict.fromkeys(metric for metric in wanted if metric in METRICS)
         self._scorers = {name: text_metric(name, self._references, settings.answer_pattern) for name in names}
         offsets = list(accumulate((metric.size for metric in self._scorers.values()), initial=_OUTPUT_STATS))
@@ -124,7 +124,7 @@ class GenerationEvaluator(Evaluator):
         if not indices:
             return {}
         metrics: dict[str, Any] = {}
-        for number, function in enumerate(self._functions, start=1):
+        for number, function in enumerate(self.functions, start=1):
             predictions = [contents[index].strip() for index in indices]
             references: list[Any] = [list(self._references[index]) for index in indices]
             if most_references == 1:

@@ -43,6 +43,13 @@ def check_trainable(model: nn.Module, quantize: str | None) -> None:
     warn_if_text_only(model)
 
 
+def stop_on(model: nn.Module, tokens: Sequence[int]) -> None:
+    """Adds tokens to those that end the model's generation."""
+    generation = getattr(introspect.transformer_of(model), "generation_config", None)
+    if generation is not None and tokens:
+        generation.eos_token_id = list(dict.fromkeys([*as_token_list(generation.eos_token_id), *tokens]))
+
+
 def add_stop_tokens(model: nn.Module, tokenizer: Any, stop_tokens: Sequence[int]) -> None:
     """Makes generation stop on the end markers that training teaches."""
     generation = getattr(introspect.transformer_of(model), "generation_config", None)

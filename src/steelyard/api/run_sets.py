@@ -1,67 +1,81 @@
 """Prepares a finished run's evaluation sets again: those that it was given, and its holdout."""
 
-from pathlib import Path
 from typing import Any
 
-from steelyard.cli.options import EvalCommand, PredictCommand
 from steelyard.data.sources.mixture import named_sets
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet, prepare_eval_sets
 from steelyard.logging import warn, warn_once
 from steelyard.report.summary import summary_facts
 from steelyard.runs.fingerprint import fingerprint_of
-from steelyard.runs.records import read_overview
+from steelyard.runs.folder import RunFolder
 from steelyard.settings.base import parse
 from steelyard.settings.data import DataSettings
-from steelyard.settings.evaluation import EvalSetSettings
+from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings
+from steelyard.settings.hints import current_syntax
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.train_data import TrainData
 
 
-def sets_of_run(command: EvalCommand, run_config: dict[str, Any], tokenizer: Any, config: Any) -> list[EvalSet]:
+def recorded_sets(run_config: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of a run's evaluation sets that it has a file of."""
     evals = {}
     for name, given in (run_config.get("evals") or {}).items():
         if _is_recorded(given):
             evals[name] = given
         else:
-            warn_once(f"The run got its set {name} from Python, and has no file of it. To evaluate one, give --eval.")
-    sets = prepare_eval_sets(evals, tokenizer, config, command, best_metric=run_config.get("best_metric"))
-    if run_config.get("holdout"):
+            warn_once(f"The run got its set {name} from Python, and has no file of it. Give its rows to evaluate it.")
+    return evals
+
+
+def sets_of_run(run: RunFolder, given: EvaluateSettings, tokenizer: Any, config: Any) -> list[EvalSet]:
+    best_metric = run.config.get("best_metric")
+    sets = prepare_eval_sets(recorded_sets(run.config), tokenizer, config, given, best_metric=best_metric)
+    if run.config.get("holdout"):
         try:
-            sets += holdouts_of_run(command, run_config, tokenizer, config)
+            sets += _holdouts(run, given, tokenizer, config)
         except SteelyardError as error:
             if not sets:
                 raise
             warn(f"The holdout is left out. {error}")
     if not sets:
-        raise SteelyardError(f"The run in {command.run} has no set to evaluate again. Add one, as in --eval a=a.jsonl.")
+        raise SteelyardError(f"The run in {run.name} has no set to evaluate again. {_give_rows()}")
     return sets
 
 
-def holdouts_of_run(
-    command: EvalCommand | PredictCommand, run_config: dict[str, Any], tokenizer: Any, config: Any
-) -> list[EvalSet]:
-    """Splits the run's data again, as the run did. Flags change how the rows are scored, not which they are."""
-    assert command.run is not None
+def holdout_to_predict(run: RunFolder, given: EvaluateSettings, tokenizer: Any, config: Any) -> EvalSet:
+    has_classes = run.config.get("label_column") or run.config.get("objective") == "choices"
+    if not has_classes and given.eval_kind != "loss":
+        given = given.model_copy(update={"eval_kind": "generate"})
+    eval_set, *others = _holdouts(run, given, tokenizer, config)
+    if others:
+        raise SteelyardError(f"The run has a holdout for each of its sets. {_give_rows()}")
+    return eval_set
+
+
+def _give_rows() -> str:
+    return "Name the rows with --data." if current_syntax() == "flags" else "Pass the rows."
+
+
+def _holdouts(run: RunFolder, given: EvaluateSettings, tokenizer: Any, config: Any) -> list[EvalSet]:
+    """Splits the run's data again, as the run did. Settings change how the rows are scored, not which they are."""
+    run_config = run.config
     data = run_config.get("data")
     if not run_config.get("holdout"):
-        raise SteelyardError(f"The run in {command.run} has no holdout. Name the rows with --data.")
+        raise SteelyardError(f"The run in {run.name} has no holdout. {_give_rows()}")
     if not all(map(_is_recorded, named_sets(data).values())):
-        raise SteelyardError("The run got its data from Python, so its holdout cannot be found. Name rows with --data.")
-    flags = {name: getattr(command, name) for name in EvalSetSettings.model_fields.keys() - DataSettings.model_fields}
-    has_classes = run_config.get("label_column") or run_config.get("objective") == "choices"
-    if isinstance(command, PredictCommand) and not has_classes:
-        flags["eval_kind"] = "generate"
+        raise SteelyardError(f"The run got its data from Python, so its holdout cannot be found. {_give_rows()}")
+    flags = {name: getattr(given, name) for name in EvalSetSettings.model_fields.keys() - DataSettings.model_fields}
     known = {name: value for name, value in run_config.items() if name in TrainSettings.model_fields}
     settings = parse(TrainSettings, known | flags | {"eval_train": False})
     for name in DataSettings.model_fields.keys() - {"split"}:
-        if getattr(command, name) != getattr(settings, name):
+        if getattr(given, name) != getattr(settings, name):
             warn_once(f"{name} does not apply to the holdout, which is made as the run made it.")
     try:
         train_data = TrainData(data, None, tokenizer, config, settings)
     except SteelyardError as error:
-        raise SteelyardError(f"The run's data cannot be read again. Name rows with --data.\n{error}") from error
-    _check_same_rows(train_data, read_overview(Path(command.run).expanduser()))
+        raise SteelyardError(f"The run's data cannot be read again. {_give_rows()}\n{error}") from error
+    _check_same_rows(train_data, run.overview)
     return train_data.eval_sets
 
 
@@ -76,7 +90,7 @@ def _check_same_rows(train_data: TrainData, overview: dict[str, Any]) -> None:
         if not is_same:
             raise SteelyardError(
                 f"The set {name} does not give the tokens that the run trained on, so its holdout cannot be found. "
-                "Restore the data and use a model with the run's tokenizer, or name rows with --data. If an earlier "
+                "Restore the data and use a model with the run's tokenizer, or give other rows. If an earlier "
                 "release made the run, CHANGELOG.md says which data is now read differently."
             )
 

@@ -1,0 +1,147 @@
+"""Resolves the model, the tokenizer and the settings of a call. A run's folder may stand for all three."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from steelyard.data.encode import is_encoded
+from steelyard.data.formats.base import format_fields
+from steelyard.data.rows.fields import Fields, Row
+from steelyard.data.rows.templates import Template
+from steelyard.data.sources.inputs import input_paths
+from steelyard.data.sources.mixture import named_sets
+from steelyard.data.sources.opening import open_source
+from steelyard.errors import SteelyardError
+from steelyard.logging import note, warn, without_warnings
+from steelyard.model import introspect
+from steelyard.runs.inherited import (
+    PROMPT_SETTINGS,
+    TEMPLATES,
+    inherited_settings,
+    settings_of_lone_set,
+    trained_classes,
+    warn_of_unused_run,
+)
+from steelyard.runs.origin import Origin, origin_of
+from steelyard.runs.saved_models import SavedModel
+from steelyard.settings.base import AnySettings, parse
+from steelyard.settings.data import ReadSettings
+from steelyard.settings.model import ModelSettings, WeightsSettings
+from steelyard.settings.run_choice import RunChoice
+
+
+def saved_model(name: str | os.PathLike[str], settings: dict[str, Any]) -> SavedModel:
+    """Finds a model by its name, and takes `best` and `step` out of the settings."""
+    choice = _taken(RunChoice, settings)
+    return SavedModel(name, best=choice.best, step=choice.step)
+
+
+def refuse_run_choice(settings: Mapping[str, Any]) -> None:
+    for name in settings.keys() & RunChoice.model_fields.keys():
+        raise SteelyardError(f"{name} chooses one of a run's models. Pass the run's folder in the model's place.")
+
+
+class ModelArguments:
+    """The model and the tokenizer of a call that evaluates or generates. Weights are loaded only once they are needed.
+
+    Attributes:
+        given: The call's settings, less those on loading.
+        inherited: The settings that the model's run supplies, once `parse` has been called.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any, settings: Mapping[str, Any]) -> None:
+        self.given = dict(settings)
+        self.inherited: dict[str, Any] = {}
+        self.saved: SavedModel | None = None
+        self.origin: Origin
+        if isinstance(model, str | os.PathLike):
+            self.saved = saved_model(model, self.given)
+            self.origin = self.saved.origin
+            if self.origin.brings_settings:
+                self.given.setdefault("quantize", self.origin.config.get("quantize"))
+            else:
+                warn_of_unused_run(self.saved.name, settings.get("chat"))
+            self._loading = _taken(WeightsSettings, self.given)
+            self.config, own_tokenizer = self.saved.config_and_tokenizer(self._loading)
+            self.tokenizer = own_tokenizer if tokenizer is None else tokenizer
+        else:
+            refuse_run_choice(settings)
+            self._model = model
+            self.config = introspect.data_config(model)
+            self.origin = origin_of(model)
+            self.tokenizer = tokenizer
+
+    def parse(self, kind: type[AnySettings], rows: Any, *, predicts: bool) -> AnySettings:
+        """Parses the call's settings, over those of the model's run. `rows` is None for the run's own sets."""
+        config = self.origin.config
+        if self.origin.brings_settings:
+            self.inherited = inherited_settings(config, kind, self.given, new_rows=rows is not None, predicts=predicts)
+            if self.saved is None:  # whoever loaded the model has chosen its precision
+                self.inherited.pop("precision", None)
+            if predicts:  # so that sampling gives other texts each time
+                self.inherited.pop("seed", None)
+                self.inherited = without_unfitting_templates(self.inherited, rows, self.given)
+        elif "labels" in kind.model_fields:
+            self.inherited = trained_classes(config, self.given)
+        return parse(kind, self.inherited | self.given)
+
+    def inputs(self, data: Any) -> list[Path]:
+        """Lists the files that the call reads."""
+        return input_paths(data, self.given.get("shots_data"), self.given.get("chat_template"))
+
+    @cached_property
+    def model(self) -> Any:
+        if self.saved is None:
+            return self._model
+        precision = (self.inherited | self.given).get("precision", "auto")
+        settings = ModelSettings(precision=precision, **self._loading.model_dump())
+        return self.saved.weights(settings, to_evaluate=True)
+
+
+def prompting_of(origin: Origin, data: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings by which a run's model goes on being prompted as it was."""
+    if not origin.brings_settings:
+        return {}
+    config = origin.config | settings_of_lone_set(origin.config, given)
+    inherited = {name: config[name] for name in PROMPT_SETTINGS if config.get(name) and name not in given}
+    for each in named_sets(data).values():
+        if type(each) is not dict:
+            inherited = without_unfitting_templates(inherited, each, given)
+    if inherited:
+        note(f"From the model's run: {', '.join(inherited)}.")
+    return inherited
+
+
+def without_unfitting_templates(inherited: dict[str, Any], data: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops a run's templates for rows that lack their columns and are in a known format, such as whole prompts."""
+    text = inherited.get("prompt") or inherited.get("completion")
+    row = _first_row(data, given) if isinstance(text, str) else None
+    if not text or row is None or not Fields(row).has(*format_fields()):
+        return inherited
+    template = Template(text, "prompt", {})
+    with suppress(ValueError):
+        for path in template.paths:
+            template.value(row, path)
+        return inherited
+    warn(f"The rows lack the columns of the run's template {text!r}, so they are taken as they are.")
+    dropped = ("prompt", "completion") if inherited.get("labels") else TEMPLATES
+    return {name: value for name, value in inherited.items() if name not in dropped}
+
+
+def _first_row(data: Any, settings: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """Looks at data that can be read twice. Whoever reads all of it reports what is wrong with it."""
+    if data is None or isinstance(data, Iterator) or is_encoded(data):
+        return None
+    with without_warnings(), suppress(SteelyardError):
+        reading = parse(ReadSettings, {name: settings[name] for name in ReadSettings.model_fields if name in settings})
+        for row in open_source(data, reading).readable_rows(format_fields()):
+            return row.fields if isinstance(row, Row) else None
+    return None
+
+
+def _taken(kind: type[AnySettings], settings: dict[str, Any]) -> AnySettings:
+    """Takes the settings of one class out of the others, and parses them."""
+    return parse(kind, {name: settings.pop(name) for name in kind.model_fields if name in settings})

@@ -1,0 +1,77 @@
+"""Remembers the files that Steelyard wrote in a folder, so that a user's file or edit is never taken for one."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+
+from steelyard.fileio import checksum, flush, read_lines, write_atomic, writing
+
+_TENSOR_SUFFIXES = (".safetensors", ".npy")  # nobody edits these by hand, and they are too large to read again
+
+
+class Ledger:
+    """A file of JSON lines, each with a `path` in the ledger's folder and the `mark` of a content that it has had.
+
+    A mark is added before its file gets its name, so the ledger is right whenever a process is killed.
+    """
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+
+    @cached_property
+    def marks(self) -> dict[str, list[str]]:
+        marks = defaultdict(list)
+        for line in read_lines(self.file):
+            marks[str(line.get("path"))].append(str(line.get("mark")))
+        return dict(marks)
+
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.file.parent).as_posix()
+
+    def has(self, path: Path) -> bool:
+        """Whether the file is as Steelyard wrote it."""
+        return not path.is_symlink() and mark_of(path) in self.marks.get(self.name_of(path), ())
+
+    def write(self, path: Path, texts: Iterable[str]) -> None:
+        """Writes a file atomically, and remembers it."""
+        write_atomic(path, texts, lambda written: self.add({path: mark_of(written, path.suffix)}))
+
+    def add(self, marks: Mapping[Path, str]) -> None:
+        for path, mark in marks.items():
+            self.marks.setdefault(self.name_of(path), []).append(mark)
+        lines = "".join(_line(self.name_of(path), mark) for path, mark in marks.items())
+        with writing(self.file):
+            if self.file.is_symlink():  # it may lead to a file of the user's
+                self.file.unlink()
+            with self.file.open("a", encoding="utf-8", newline="") as file:
+                file.write(f"\n{lines}")  # a full disk may have left half a line
+            flush(self.file)
+
+    def compact(self) -> None:
+        """Keeps one mark for each file that still exists: the one that fits it, or else the last."""
+        lines = []
+        for name, marks in sorted(self.marks.items()):
+            path = self.file.parent / name
+            if not os.path.isfile(path):  # noqa: PTH113
+                continue
+            kept = marks[-1]
+            if len(set(marks)) > 1 and (present := mark_of(path)) in marks:
+                kept = present
+            lines.append(_line(name, kept))
+        write_atomic(self.file, lines)
+        del self.marks
+
+
+def mark_of(path: Path, suffix: str | None = None) -> str:
+    """Returns a file's size and checksum. `suffix` is the one that a temporary file is going to have."""
+    size = path.stat().st_size
+    if not path.is_file() or (suffix or path.suffix) in _TENSOR_SUFFIXES:
+        return str(size)
+    return f"{size}-{checksum(path)}"
+
+
+def _line(name: str, mark: str) -> str:
+    return json.dumps({"path": name, "mark": mark}) + "\n"

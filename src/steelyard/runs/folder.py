@@ -1,0 +1,185 @@
+"""Opens a run's folder, for the command and for Python alike. Nothing in it runs code, since it may be a download."""
+
+import copy
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.fileio import finish_replacing
+from steelyard.logging import note
+from steelyard.runs.config_file import read_config
+from steelyard.runs.records import read_metrics, read_overview
+from steelyard.settings.hints import spelled
+
+_SAVED_MODELS = ("model", "best", "base")
+_CHECKPOINT = re.compile(r"step-(\d+)")
+
+
+class RunFolder:
+    """A run's models, settings and records. The run may be unfinished, or from an earlier release."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(name)
+        self.path = Path(name).expanduser()
+
+    @classmethod
+    def at(cls, name: str) -> "RunFolder | None":
+        """Opens the run that `name` is the folder of. Returns None for a model, a hub name or anything else."""
+        folder = os.path.expanduser(name)  # noqa: PTH111
+
+        def has(*entries: str) -> bool:
+            return any(os.path.exists(f"{folder}/{entry}") for entry in entries)  # noqa: PTH110
+
+        if name and not has("config.json", "adapter_config.json") and has("model", "metrics.jsonl", "overview.json"):
+            return cls(name)
+        return None
+
+    @classmethod
+    def around(cls, name: str) -> "RunFolder | None":
+        """Opens the run of which `name` is a saved model or a checkpoint."""
+        path = Path(name[:1000]).expanduser()
+        if is_checkpoint(name):
+            return cls(path.absolute().parent.parent)
+        return cls.at(str(path.parent)) if path.name in _SAVED_MODELS else None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The run's settings, less `trust_remote_code` and the functions that they name.
+
+        The metrics that were left out for that are listed under `code`.
+        """
+        path = self.path / "config.yaml"
+        if not path.is_file():
+            hint = "" if self.path.exists() else did_you_mean(self.name, map(str, self.path.parent.glob("*")))
+            remedy = hint or f" Give a model with {spelled(model='NAME')}."
+            raise SteelyardError(f"{self.name} is no run's folder: it has no config.yaml.{remedy}")
+        return without_code(read_config(path)[0])
+
+    @property
+    def has_config(self) -> bool:
+        return (self.path / "config.yaml").is_file()
+
+    @property
+    def overview(self) -> dict[str, Any]:
+        return read_overview(self.path)
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        return read_metrics(self.path)
+
+    def saved_model(self, name: str) -> Path | None:
+        """Returns the folder `model` or `best`, if the run has it."""
+        finish_replacing(self.path / name)
+        return self.path / name if (self.path / name).is_dir() else None
+
+    def checkpoint_steps(self) -> list[int]:
+        names = (_CHECKPOINT.fullmatch(path.name) for path in self.path.glob("checkpoints/step-*"))
+        return sorted(int(match[1]) for match in names if match)
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06d}"
+
+    def model_path(self, *, best: bool = False, step: int | None = None) -> str:
+        """Returns the folder of the last model, of the best one, or of the one after a step."""
+        if best and step is not None:
+            raise SteelyardError("best and step each choose one of the run's models. Leave one of them out.")
+        if step is not None:
+            return str(self._model_after(step))
+        folder = self.saved_model("best" if best else "model")
+        if folder is None:
+            problem = "has no best model, for which it needs keep_best" if best else "has saved no final model"
+            raise SteelyardError(f"The run in {self.name} {problem}. {self._remedy()}")
+        if not best:
+            self._explain_last_model()
+        return str(folder)
+
+    def _model_after(self, step: int) -> Path:
+        for name, saved_step in self._saved_steps().items():
+            if saved_step == step:
+                return self.path / name
+        if step in self.checkpoint_steps():
+            return self.checkpoint_path(step)
+        kept = sorted({*self.checkpoint_steps(), *self._saved_steps().values()})
+        remedy = f"It has those of steps {', '.join(map(str, kept))}. " if kept else ""
+        raise SteelyardError(
+            f"step: the run in {self.name} has no model of step {step}. {remedy}"
+            "To keep more, train with save_every and keep_checkpoints."
+        )
+
+    def _saved_steps(self) -> dict[str, int]:
+        """Returns the steps of `model` and `best`. They are certain only once the run has finished."""
+        overview, lines = self.overview, self.metrics
+        if overview.get("ended") != "finished" or not lines:
+            return {}
+        steps = {"model": lines[-1]["step"], "best": overview.get("best_step")}
+        return {name: step for name, step in steps.items() if step is not None and self.saved_model(name)}
+
+    def _explain_last_model(self) -> None:
+        overview, steps = self.overview, self._saved_steps()
+        if overview and overview.get("ended") != "finished":
+            note(f"The run in {self.name} has gone on since it saved this model, and has not finished.")
+        elif self.saved_model("best") and steps.get("best", -1) != steps.get("model"):
+            note(f"This is the model of the run's last step. For its best model, add {spelled(best=True)}.")
+
+    def _remedy(self) -> str:
+        if self.saved_model("model"):
+            return "Leave best out, for the model of its last step."
+        choices = [spelled(best=True)] if self.saved_model("best") else []
+        choices += [spelled(step=step) for step in self.checkpoint_steps()[-1:]]
+        if choices:
+            return f"Add {' or '.join(choices)}, or finish the run with resume."
+        return "Finish it with resume, and leave save_model on."
+
+
+def is_checkpoint(name: str) -> bool:
+    path = Path(name[:1000]).expanduser().absolute()
+    has_its_name = path.parent.name == "checkpoints" and _CHECKPOINT.fullmatch(path.name) is not None
+    return has_its_name and RunFolder.at(str(path.parent.parent)) is not None
+
+
+def is_in_folder(model: str, out: Any) -> bool:
+    """Whether `model` is one of the models or checkpoints of the run in `out`."""
+    run = RunFolder.around(model)
+    return bool(run and out and run.path.resolve() == Path(out).expanduser().resolve())
+
+
+def model_path(name: str, *, best: bool = False, step: int | None = None) -> str:
+    """Returns the chosen model's folder if `name` is a run's, and otherwise `name`."""
+    if run := RunFolder.at(name):
+        return run.model_path(best=best, step=step)
+    if best or step is not None:
+        setting = "best" if best else "step"
+        raise SteelyardError(f"{setting}: {name} is no run's folder. Name one, or leave {setting} out.")
+    if RunFolder.around(name):
+        finish_replacing(Path(name).expanduser())
+    return name
+
+
+def sets_with_settings(config: dict[str, Any], setting: str) -> list[dict[str, Any]]:
+    """Lists those of a run's training or evaluation sets that have settings of their own."""
+    sets = config.get(setting)
+    return [given for given in sets.values() if isinstance(given, dict)] if isinstance(sets, dict) else []
+
+
+def without_code(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy of a run's settings that cannot make Steelyard run a user's code."""
+    values = copy.deepcopy(config)
+    for setting in ("trust_remote_code", "callbacks", "reference_model"):
+        values.pop(setting, None)
+    if ":" in str(values.get("objective")):  # a function, which changes nothing that is evaluated
+        del values["objective"]
+    code = []
+    for given in (values, *sets_with_settings(values, "data"), *sets_with_settings(values, "evals")):
+        listed = given.get("metrics") or []
+        if not isinstance(listed, list):
+            listed = str(listed).split(",")
+        listed = [str(metric).strip() for metric in listed]
+        if functions := [metric for metric in listed if not metric.isidentifier()]:
+            given["metrics"] = [metric for metric in listed if metric not in functions]
+            if given.get("eval_kind", "auto") == "auto":
+                given["eval_kind"] = "generate"
+            code += functions
+    return values | {"code": code}

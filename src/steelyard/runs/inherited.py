@@ -1,0 +1,84 @@
+"""Decides which of a run's settings apply when its model is evaluated, prompted or trained further."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from steelyard.logging import warn
+from steelyard.runs.folder import RunFolder, sets_with_settings
+from steelyard.settings.base import Settings
+from steelyard.settings.data import ReadSettings
+from steelyard.settings.evaluation import MetricSettings
+
+TEMPLATES = ("prompt", "completion", "label_column")
+PROMPT_SETTINGS = (*TEMPLATES, "chat", "chat_template", "chat_template_kwargs")
+_NEVER_INHERITED = ("model", "data", "evals", "split", "out", "micro_batch_tokens", "progress")
+# These would cut, misread or refuse rows that the run never saw.
+_NOT_FOR_NEW_ROWS = (*ReadSettings.model_fields, "eval_sample", "group_by", "time_budget")
+_HOLDOUT_SETTINGS = ("data", "holdout", "seed")
+
+
+def inherited_settings(
+    config: Mapping[str, Any], kind: type[Settings], given: Mapping[str, Any], *, new_rows: bool, predicts: bool
+) -> dict[str, Any]:
+    """Returns the settings of `kind` that a run's config decides, less those that are `given`.
+
+    Args:
+        new_rows: Whether the caller has rows of its own, and does not take the run's sets.
+        predicts: Whether it wants an output for each row, and not metrics.
+    """
+    values = dict(config)
+    dropped = {*_NEVER_INHERITED}
+    if values.get("code") and "metrics" not in given and not (new_rows and predicts):
+        warn(f"The run's metric {values['code'][0]} is code, and is left out. To run it, give it in metrics.")
+    if new_rows:
+        dropped |= {*_NOT_FOR_NEW_ROWS, *(MetricSettings.model_fields if predicts else ())}
+        values |= settings_of_lone_set(config, given)
+    if predicts and values.get("eval_kind") == "loss":
+        dropped.add("eval_kind")
+    if predicts and new_rows and values.get("long_rows") == "drop":
+        dropped.add("long_rows")
+    if given.get("label_column", values.get("label_column")) != values.get("label_column"):
+        dropped.add("labels")
+    settings = {name: value for name, value in values.items() if name in kind.model_fields and name not in dropped}
+    settings["micro_batch_tokens"] = values.get("eval_micro_batch_tokens")
+    return {name: value for name, value in settings.items() if name not in given}
+
+
+def settings_of_lone_set(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings of a run's training set if it has only one. Those of several cannot all apply."""
+    sets = sets_with_settings(dict(config), "data")
+    if len(sets) == 1 and len(config["data"]) == 1:
+        return sets[0]
+    if differing := sorted({name for each in sets for name in each if name in PROMPT_SETTINGS} - given.keys()):
+        warn(f"The run's sets each have their own {' and '.join(differing)}. Give those that these rows need.")
+    return {}
+
+
+def trained_classes(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the run's `labels` for a call with the same task, whose own rows need not show every class."""
+    is_same_task = all(given.get(name) == config.get(name) for name in ("prompt", "label_column"))
+    has_own_classes = given.get("labels") or given.get("label_names")
+    if is_same_task and config.get("label_column") and config.get("labels") and not has_own_classes:
+        return {"labels": config["labels"]}
+    return {}
+
+
+def warn_of_differences(run: RunFolder, other: RunFolder, *, takes_holdout: bool) -> None:
+    """Warns where `other` is evaluated with the settings of `run`, and was trained with different ones."""
+    first = run.config
+    second = other.config
+    if differing := [name for name in PROMPT_SETTINGS if first.get(name) != second.get(name)]:
+        warn(
+            f"{other.name} was trained with another {' and '.join(differing)}, and is evaluated with that of "
+            f"{run.name}."
+        )
+    if takes_holdout and first.get("holdout") and any(first.get(key) != second.get(key) for key in _HOLDOUT_SETTINGS):
+        warn(f"{other.name} does not have the holdout of {run.name}, and may have been trained on its rows.")
+
+
+def warn_of_unused_run(model: str, chat: bool | None) -> None:
+    """Warns where a run's model is named by itself, and so is not prompted as it was trained."""
+    run = RunFolder.around(model)
+    if run and run.has_config and run.config.get("chat") and chat is None:
+        warn(f"{model} was trained with chat on. Set chat, or name {Path(model).parent} to take all of its settings.")

@@ -1,0 +1,115 @@
+"""Loads a model by any name: one on the hub, a model's folder, a run's folder, or one of a run's checkpoints."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from steelyard.errors import SteelyardError
+from steelyard.model.loading import lora, preparation
+from steelyard.model.loading.adapters import adapter_base
+from steelyard.model.loading.weights import load_config_and_tokenizer, load_weights, resolve_model_path
+from steelyard.runs.checkpoint import read_checkpoint
+from steelyard.runs.folder import RunFolder, is_checkpoint, model_path
+from steelyard.runs.migrations import release_of
+from steelyard.runs.model_migrations import adapted_as_by, with_current_names
+from steelyard.runs.origin import Origin, set_origin
+from steelyard.settings.base import parse
+from steelyard.settings.model import ModelSettings, WeightsSettings
+
+
+class SavedModel:
+    """A model that is not loaded yet.
+
+    Attributes:
+        name: Its hub name or its folder, which may be a checkpoint's.
+        run: The run that it is a part of, if any.
+        origin: What it will know of that run.
+    """
+
+    def __init__(self, name: str | os.PathLike[str], *, best: bool = False, step: int | None = None) -> None:
+        given = os.fspath(name)
+        self.name = model_path(given, best=best, step=step)
+        self.run = RunFolder.around(self.name)
+        self.is_checkpoint = is_checkpoint(self.name)
+        self.origin = Origin()
+        if self.run and self.run.has_config and Path(self.name).name != "base":
+            self.origin = Origin(
+                self.run.config,
+                brings_settings=self.is_checkpoint or self.name != given,
+                start_weights=self.run.overview.get("identity", {}).get("start_weights"),
+            )
+
+    @property
+    def base(self) -> str | None:
+        """The model under this one, if this is an adapter."""
+        base = adapter_base(resolve_model_path(self._files))
+        if base is None and self._is_rebuilt and self._run_settings().lora:
+            return self._files
+        return base
+
+    def config_and_tokenizer(self, settings: WeightsSettings) -> tuple[Any, Any]:
+        """Loads the config and the tokenizer, without touching the weights."""
+        config, tokenizer = load_config_and_tokenizer(self._files, settings)
+        if self._is_rebuilt:
+            config = lora.config_with_tokens(config, lora.add_tokens(tokenizer, self._run_settings().add_tokens))
+            tokenizer.chat_template = self.origin.config.get("chat_template") or tokenizer.chat_template
+        return config, tokenizer
+
+    def weights(self, settings: ModelSettings, *, mesh: Any = None, **options: Any) -> Any:
+        """Loads the model, with no new adapter. The options are those of `load_weights`."""
+        if self.is_checkpoint:
+            model = self._from_checkpoint(settings, options)
+        else:
+            model = load_weights(self.name, settings, mesh=mesh, **options)
+        if self.run:
+            set_origin(model, self.origin)
+        return model
+
+    @property
+    def _files(self) -> str:
+        """What transformers loads. A checkpoint has only the trained weights, and takes all else from here."""
+        if not self.is_checkpoint:
+            return self.name
+        if not self._is_rebuilt:
+            return str(self._saved_by_run())
+        assert self.run is not None
+        start = self.run.saved_model("base") or self.run.config.get("model")
+        if not start:
+            raise SteelyardError(
+                f"{self.name} holds only the weights that were trained, and its run began on a model that has no "
+                "name. Finish the run with resume, and then load the checkpoint."
+            )
+        if is_checkpoint(str(start)):
+            return SavedModel(start)._files
+        return str(start)
+
+    @property
+    def _is_rebuilt(self) -> bool:
+        """Whether this is a checkpoint of a run that has saved no model, which must be made as the run made it."""
+        return self.is_checkpoint and self._saved_by_run() is None
+
+    def _saved_by_run(self) -> Path | None:
+        assert self.run is not None
+        return self.run.saved_model("model") or self.run.saved_model("best")
+
+    def _run_settings(self) -> ModelSettings:
+        config = self.origin.config
+        return parse(ModelSettings, {name: config[name] for name in ModelSettings.model_fields if name in config})
+
+    def _from_checkpoint(self, settings: ModelSettings, options: dict[str, Any]) -> Any:
+        checkpoint = read_checkpoint(Path(self.name).expanduser())
+        if checkpoint is None:
+            raise SteelyardError(f"The checkpoint {self.name} is missing or damaged. Choose another step.")
+        model = load_weights(self._files, settings, **options)
+        if self._is_rebuilt:
+            run_settings = self._run_settings()
+            _, tokenizer = load_config_and_tokenizer(self._files, settings)
+            new_tokens = lora.add_tokens(tokenizer, run_settings.add_tokens)
+            with torch.random.fork_rng(devices=[]):
+                model = adapted_as_by(release_of(checkpoint.state), model, new_tokens, run_settings).eval()
+            preparation.stop_on(model, checkpoint.state.get("stop_tokens", []))
+        with_current_names(checkpoint, model).load_weights(model)
+        lora.mark_as_trained(model)
+        return model

@@ -1,0 +1,173 @@
+"""Fingerprints a run's settings, model, data and functions, so that it is never resumed as another."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from steelyard.data.store.schema import EncodingStats
+from steelyard.data.store.table import stats_of
+from steelyard.errors import SteelyardError
+from steelyard.evals.sets import EvalSet
+from steelyard.logging import warn
+from steelyard.model import introspect
+from steelyard.runs import migrations
+from steelyard.runs.fingerprint import fingerprint_of, model_fingerprint, trained_weights_fingerprint
+from steelyard.settings.code_digest import code_digest, has_changed
+from steelyard.settings.data import DataSettings
+from steelyard.settings.functions import without_folders
+from steelyard.settings.training import TrainSettings
+from steelyard.training.data.train_data import TrainData
+
+# These change time, memory or files, and not the result; or the fingerprints cover what they change.
+_UNCOMPARED_SETTINGS = {
+    *("out", "run_name", "overwrite", "resume", "save_model", "save_every", "keep_checkpoints", "progress", "cache"),
+    *("micro_batch_tokens", "activation_checkpointing", "parallel", "trust_remote_code", "time_budget"),
+    *("trackers", "project", "push_to_hub", "compile", "chat_template", "chat_date", "shots_data", "fast_paths"),
+    *("eval_micro_batch_tokens", "chat_branches", "callbacks", "rank_timeout", "report_columns"),
+}
+LENGTH_SETTINGS = ("epochs", "max_steps", "patience")  # a run may be made longer
+_UNCOMPARED_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
+
+
+def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings) -> dict[str, Any]:
+    """Collects what a resumed run must agree on. `settings` must be resolved, and the model not yet sharded."""
+    # These phrases are keys of checkpoint format 1, and errors quote them.
+    fingerprints: dict[str, Any] = {
+        f"the training set {name}": fingerprint_of(examples) for name, examples in train_data.sets.items()
+    }
+    fingerprints["the order of the training sets"] = list(train_data.sets)
+    for eval_set in train_data.eval_sets:
+        fingerprints[f"the evaluation set {eval_set.name}"] = _eval_fingerprint(eval_set)
+    fingerprints["the model"] = model_fingerprint(dict(model.named_parameters()))
+    config = introspect.text_config(model).to_dict()
+    scalars = {key: value for key, value in config.items() if isinstance(value, str | int | float)}
+    # A stream's bad row shows only when it is reached, and the run must be able to go on past it.
+    uncompared = _UNCOMPARED_SETTINGS | {"skip_bad_rows"} if settings.stream else _UNCOMPARED_SETTINGS
+    return {
+        "settings": settings.model_dump(mode="json", exclude=uncompared),
+        "config": {key: value for key, value in scalars.items() if key not in _UNCOMPARED_CONFIG},
+        "fingerprints": fingerprints,
+        "rows": {name: stats.rows_digest for name, stats in _stats_by_set(train_data).items()},
+        "start_weights": trained_weights_fingerprint(model),
+        "functions": _function_digests(train_data, settings),
+    }
+
+
+def _function_digests(train_data: TrainData, settings: TrainSettings) -> dict[str, list[str]]:
+    """Hashes the user's loss, and the functions of each evaluation set under `evals/NAME`."""
+    functions = {"objective": [settings.objective] if callable(settings.objective) else []}
+    for eval_set in train_data.eval_sets:
+        functions[f"evals/{eval_set.name}"] = [eval_set.function] if eval_set.function else []
+        if eval_set.evaluator:
+            functions[f"evals/{eval_set.name}"] = list(eval_set.evaluator.functions)
+    return {name: list(map(code_digest, each)) for name, each in functions.items()}
+
+
+def _eval_fingerprint(eval_set: EvalSet) -> list[Any] | None:
+    if eval_set.evaluator is None:
+        return None
+    # The settings on data are left out, since they show in the tokens.
+    ignored = {*_UNCOMPARED_SETTINGS, *DataSettings.model_fields}
+    settings = eval_set.settings.model_dump(mode="json", exclude_defaults=True, exclude=ignored)
+    answers = zlib.crc32(json.dumps(eval_set.evaluator.answers).encode())
+    if "metrics" in settings:
+        settings["metrics"] = without_folders(settings["metrics"])
+    return [fingerprint_of(eval_set.evaluator.examples), answers, settings]
+
+
+def _stats_by_set(train_data: TrainData) -> dict[str, EncodingStats]:
+    """Returns what is known of each set's rows, under the name of its fingerprint."""
+    sets = {f"the training set {name}": examples for name, examples in train_data.sets.items()}
+    for eval_set in train_data.eval_sets:
+        if eval_set.evaluator:
+            sets[f"the evaluation set {eval_set.name}"] = eval_set.evaluator.examples
+    return {name: stats_of(examples) for name, examples in sets.items()}
+
+
+def check_resumable(
+    state: Mapping[str, Any], now: Mapping[str, Any], train_data: TrainData, overview: Mapping[str, Any]
+) -> None:
+    """Calls `check_same`, but lets the length differ, and another release have made other tokens of the same rows."""
+    settings = migrations.migrated_settings(state, now["settings"])
+    settings |= {name: now["settings"][name] for name in LENGTH_SETTINGS}
+    fingerprints = dict(state["fingerprints"])
+    reread = _sets_read_differently(state, now["fingerprints"], train_data, overview)
+    for name in reread:
+        fingerprint = now["fingerprints"][name]
+        if isinstance(fingerprint, list):  # an evaluation set's ends with its settings, which must still agree
+            fingerprint = [*fingerprint[:-1], fingerprints[name][-1]]
+        fingerprints[name] = fingerprint
+    if reread:
+        settings["labels"] = now["settings"]["labels"]  # they are taken from the data
+    check_same({**state, "settings": settings, "fingerprints": fingerprints}, now)
+    if reread:
+        has_digests = all(state.get("rows", {}).get(name) for name in reread)
+        migrations.warn_of_reread_rows(" and ".join(reread), migrations.release_of(state), has_digest=has_digests)
+
+
+def _sets_read_differently(
+    state: Mapping[str, Any], fingerprints: Mapping[str, Any], train_data: TrainData, overview: Mapping[str, Any]
+) -> list[str]:
+    if not migrations.is_of_another_release(state):
+        return []
+    if "rows" not in state:
+        counts = migrations.recorded_row_counts(overview)
+        if any(counts.get(name, count) != count for name, count in train_data.row_counts.items()):
+            return []
+    release = migrations.release_of(state)
+    names = []
+    for name, stats in _stats_by_set(train_data).items():
+        differs = state["fingerprints"].get(name) not in (None, fingerprints[name])
+        if differs and migrations.has_same_rows(release, state.get("rows", {}).get(name), stats):
+            names.append(name)
+    return names
+
+
+def check_same(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Refuses two identities that differ. A setting that an earlier version did not have counts as its default."""
+    before = TrainSettings().model_dump(mode="json") | dict(then["settings"])
+    changes = []
+    for name, value in now["settings"].items():
+        has_only_moved = name in ("objective", "metrics") and without_folders(before[name]) == without_folders(value)
+        if before[name] != value and not has_only_moved:
+            changes.append(f"{name} was {before[name]!r} and is {value!r}")
+    for name, value in now["config"].items():
+        if then["config"].get(name, value) != value:
+            changes.append(f"the model's {name} was {then['config'][name]!r} and is {value!r}")
+    for name in dict.fromkeys([*then["fingerprints"], *now["fingerprints"]]):
+        if name not in now["fingerprints"] or name not in then["fingerprints"]:
+            changes.append(f"{name} is {'new' if name in now['fingerprints'] else 'gone'}")
+        elif then["fingerprints"][name] != now["fingerprints"][name]:
+            changes.append(f"{name} has changed")
+    if then.get("start_weights", now["start_weights"]) != now["start_weights"]:
+        changes.append("the model has changed")
+    changes += _changed_functions(then, now)
+    if changes:
+        raise refusal("; ".join(dict.fromkeys(changes)))
+
+
+def refusal(changes: str) -> SteelyardError:
+    return SteelyardError(
+        f"resume: {changes}. Undo that, or start anew: in another folder, or with overwrite for resume."
+    )
+
+
+def _changed_functions(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Lists the changed functions that decide the result. Of those that only measure it, it warns."""
+    best_metric = then.get("watch", {}).get("metric") or ""
+    changes = []
+    for name, digests in now["functions"].items():
+        before = then.get("functions", {}).get(name, digests)
+        if len(before) == len(digests) and not any(map(has_changed, before, digests)):
+            continue
+        set_name = name.removeprefix("evals/")
+        if name == "objective":
+            changes.append("the code of objective has changed")
+        elif best_metric.startswith(f"{set_name}/"):
+            changes.append(f"the code that evaluates {set_name}, and so picks the best model, has changed")
+        else:
+            warn(f"The code that evaluates {set_name} has changed, so its metrics from here on are of the new code.")
+    return changes
