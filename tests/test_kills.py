@@ -13,6 +13,8 @@ import steelyard as sy
 from steelyard import fileio
 from steelyard.runs.run_dir import RunDir
 
+MEASUREMENTS = re.compile(r"checksum \d+|width:[\d.]+px|[\d.,]+ (s|GB|tokens/s|tokens a second)\b")
+
 
 @pytest.fixture
 def train(command, model_folder, jsonl, tmp_path):

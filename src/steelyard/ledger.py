@@ -9,7 +9,9 @@ from pathlib import Path
 
 from steelyard.fileio import checksum, flush, read_lines, write_atomic, writing
 
-_TENSOR_SUFFIXES = (".safetensors", ".npy")  # nobody edits these by hand, and they are too large to read again
+# Nobody edits a large file of tensors by hand, and it would take long to read again.
+_TENSOR_SUFFIXES = (".safetensors", ".npy")
+_LARGE_BYTES = 2**20
 
 
 class Ledger:
@@ -68,7 +70,7 @@ class Ledger:
 def mark_of(path: Path, suffix: str | None = None) -> str:
     """Returns a file's size and checksum. `suffix` is the one that a temporary file is going to have."""
     size = path.stat().st_size
-    if not path.is_file() or (suffix or path.suffix) in _TENSOR_SUFFIXES:
+    if not path.is_file() or ((suffix or path.suffix) in _TENSOR_SUFFIXES and size > _LARGE_BYTES):
         return str(size)
     return f"{size}-{checksum(path)}"
 

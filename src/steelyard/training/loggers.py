@@ -11,7 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
+from steelyard.device_memory import peak_memory_gb
 from steelyard.errors import first_line
 from steelyard.evals.running import EvalResult
 from steelyard.example import Floats
@@ -44,10 +46,12 @@ class RunLogger:
         start: Start,
         runtime: dict[str, Any],
         warnings: list[str],
+        device: torch.device,
     ) -> None:
         self.run_dir = run_dir
         self.settings = settings
         self.warnings = warnings
+        self.device = device
         data = {name: summary_facts(summary) for name, summary in train_data.summaries.items()} if run_dir else {}
         self._overview: dict[str, Any] = {
             "id": uuid.uuid4().hex[:12],
@@ -69,7 +73,7 @@ class RunLogger:
             self._overview |= {key: earlier[key] for key in ("id", "samples") if key in earlier}
             self.warnings[:0] = earlier.get("notices", [])
         self._config = config
-        self._write_overview()
+        self.write_overview()
 
     def start_trackers(self, first_step: int, unsent: list[dict[str, Any]]) -> None:
         """Starts the trackers, once the run is in its own folder. `unsent` are the lines that were logged before."""
@@ -96,15 +100,14 @@ class RunLogger:
             with warning_on_failure("keep the report's token maps"):
                 self._keep_samples(samples, line["step"])
         if results:
-            self._write_overview()
+            self.write_overview()
 
-    def end(self, error: BaseException | None, peak_memory_gb: float) -> None:
+    def end(self, error: BaseException | None) -> None:
         """Writes the report, then finishes the uploads, which may take long and be given up on."""
         if self._config is None:
             return
         if self.run_dir:
-            ending = {"ended": _ending(error), "peak_memory_gb": peak_memory_gb}
-            _end_records(self.run_dir, self.settings, self._current_overview() | ending)
+            _end_records(self.run_dir, self.settings, self._current_overview() | {"ended": _ending(error)})
         if self._trackers:
             self._trackers.finish(failed=error is not None)
         if error is None and self.run_dir:
@@ -125,12 +128,13 @@ class RunLogger:
         if step == 0:  # any row may turn out worst, so all are kept: on disk, where a resumed run finds them
             self.run_dir.write_first_scores({name: rows[0]["log_odds"] for name, rows in samples.items()})
 
-    def _write_overview(self) -> None:
+    def write_overview(self) -> None:
         if self.run_dir:
             _write_overview(self.run_dir, self._current_overview())
 
     def _current_overview(self) -> dict[str, Any]:
-        return self._overview | {"notices": list(dict.fromkeys(self.warnings))[:_MAX_WARNINGS]}
+        notices = list(dict.fromkeys(self.warnings))[:_MAX_WARNINGS]
+        return self._overview | {"notices": notices, "peak_memory_gb": peak_memory_gb(self.device)}
 
 
 def complete_records(run_dir: RunDir, settings: TrainSettings) -> None:

@@ -167,6 +167,8 @@ class TrainLoop:
                 self._after_step(metrics)
 
             self._settle()
+            if self.logger:  # a saved model may be all that shows that the run has ended
+                self.logger.write_overview()
             if settings.save_model and self.run_dir:
                 self._save_model("model")
             else:

@@ -211,9 +211,8 @@ class Run:
         self.data.sets.update(reference.prepare(self.data.sets, self.data.eval_sets))
         logger = None
         if self.ranks.is_main:
-            logger = RunLogger(self.run_dir, settings, self.data, start, runtime, self.warnings)
-            device = input_device(model)
-            stack.push(lambda _, error, __: logger.end(error, peak_memory_gb(device)))
+            logger = RunLogger(self.run_dir, settings, self.data, start, runtime, self.warnings, input_device(model))
+            stack.push(lambda _, error, __: logger.end(error))
         stack.enter_context(reporting_lost_ranks())
         self.ranks.barrier()
         loop = TrainLoop(
