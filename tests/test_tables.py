@@ -72,6 +72,16 @@ def test_a_list_for_each_column_and_a_single_row_with_lists(read, tokenizer):
             {},
             [{"prompt": "Why?", "completion": "Y"}, {"prompt": "What is this?", "completion": "text"}],
         ),
+        (
+            "a.csv",
+            "prompt,completion,weight\nQ,Y,2\nTotal,5,\nR,Z,3\nTotal:,,5.00\n",
+            {},
+            [
+                {"prompt": "Q", "completion": "Y", "weight": 2},
+                {"prompt": "Total", "completion": "5"},
+                {"prompt": "R", "completion": "Z", "weight": 3},
+            ],
+        ),
         ("a.txt", "id,text\n1,One\n", {}, [{"id": "1", "text": "One"}]),
         (
             "a.csv",

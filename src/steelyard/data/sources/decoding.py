@@ -1,26 +1,20 @@
 """Bytes to lines of text, through gzip and in the file's encoding."""
 
-import codecs
 import gzip
 import io
+import math
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
-from charset_normalizer import from_bytes
-
 from steelyard.data.rows.fields import MAX_ROW_CHARACTERS, TOO_LONG
+from steelyard.data.sources.encodings import encoding_of
 from steelyard.errors import SteelyardError
-from steelyard.logging import warn
 
-# Unicode's other forms, and the code pages in which Windows saves text.
-_ENCODINGS = [
-    *("utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030"),
-    *(f"cp{number}" for number in (*range(1250, 1257), 932, 949, 950)),
-]
 _SAMPLE_BYTES = 2**22
+_CUTS_TO_TRY = 100
 _GZIP = b"\x1f\x8b"
 _MAX_EXPANSION, _ALWAYS_ALLOWED_BYTES, _CHECKED_BYTES = 200, 2**25, 2**23
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -31,7 +25,7 @@ class TextFile:
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path = path
-        self.encoding = encoding or _encoding_of(path)
+        self.encoding = encoding or encoding_of(_first_characters(path), str(path))
 
     def open(self) -> IO[str]:
         return io.TextIOWrapper(open_bytes(self.path), self.encoding, errors="surrogateescape")
@@ -90,17 +84,11 @@ def check_unpacked_size(path: Path, packed: int, unpacked: int) -> None:
         )
 
 
-def _encoding_of(path: Path) -> str:
-    """Detects a file's encoding. UTF-8 comes first, as charset-normalizer misreads some with emoji or colour codes."""
+def _first_characters(path: Path) -> bytes:
+    """Returns a file's first bytes. They end between two characters, or else they would not fit their own encoding."""
     start = first_bytes(path, _SAMPLE_BYTES)
-    with suppress(UnicodeDecodeError):
-        if "\0" not in codecs.getincrementaldecoder("utf-8")().decode(start)[:2]:  # as UTF-16 begins
-            return "utf-8"
-    best = from_bytes(first_bytes(path, -1), cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    if best is None:
-        raise SteelyardError(f"{path} is not text in a known encoding. If it is text, set encoding, as in cp1251.")
-    if not best.encoding.startswith("utf"):
-        word = "".join(re.findall(r"\w{0,12}[^\x00-\x7f]\S{0,12}", str(best)[:_SAMPLE_BYTES])[:1])
-        reading = f"is read as {best.encoding}, which gives {word!r}"
-        warn(f"{path} is not UTF-8, and {reading}. If that is wrong, set encoding.")
-    return codecs.lookup(best.encoding).name
+    if len(start) < _SAMPLE_BYTES:
+        return start
+    # A byte below "0" ends its character, except in UTF-16 and UTF-32, whose lengths are multiples of 2 and 4.
+    ends = (end for end in range(len(start), 0, -1) if start[end - 1] < ord("0"))
+    return start[: max(islice(ends, _CUTS_TO_TRY), key=lambda end: math.gcd(end, 4), default=None)]

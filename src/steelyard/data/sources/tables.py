@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from string import ascii_uppercase
 
@@ -15,6 +16,9 @@ from steelyard.logging import refuse_unless_resuming, warn
 Record = tuple[int, list[str]]  # a line's number, and its cells
 SAMPLE_ROWS = 50
 _POINT_OR_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*")
+_DECIMAL_COMMA = re.compile(r"\s*[^\s.,]*,[^\s.,]*\s*")
+_TOTAL = re.compile(r"(?i)\s*((grand |sub-?)?totals?|sum):?\s*")
+_NUMBER = re.compile(r"[-+\s\d.,%]*\d[\s%]*")
 
 
 @dataclass(frozen=True)
@@ -86,13 +90,17 @@ class TableReader:
 
     def rows(self, records: Iterable[tuple[str, list[str] | str]]) -> Iterator[Row | BadRow]:
         """Makes rows from records. Each is a place, with its cells or with an error message."""
+        above: list[str] = []
         for place, cells in records:
             self._warnings.place = place
             if isinstance(cells, str):
                 yield BadRow(cells, place)
             elif [cell.strip() for cell in trimmed(cells)] == self._header.names:
                 warn(f"{place} repeats the header, and is not read as a row.")
+            elif _is_row_of_totals(cells, above):
+                warn(f"{place} holds totals, and is not read as a row.")
             elif trimmed(cells):
+                above = cells
                 yield self._row(cells, place)
         self._warnings.emit()
 
@@ -115,10 +123,10 @@ class TableReader:
             if self._delimiter == ";" and _POINT_OR_THOUSANDS.fullmatch(fields[name]):
                 problem = f"{name} is {shown(fields[name])}, whose point may mark decimals or thousands."
                 return BadRow(f"{problem} Write it with a decimal comma, or as plain digits.", place)
-            if self._delimiter == ";":
-                fields[name] = fields[name].replace(",", ".")
-            else:
+            if self._delimiter != ";":
                 self._check_decimal_mark(name, fields[name], place)
+            elif _DECIMAL_COMMA.fullmatch(fields[name]):
+                fields[name] = fields[name].replace(",", ".")
         return Row(fields, place)
 
     def _check_decimal_mark(self, name: str, weight: str, place: str) -> None:
@@ -131,6 +139,16 @@ class TableReader:
             comma, point = self._decimal_marks[","], self._decimal_marks["."]
             problem = f"{name} has a decimal comma in {comma}, so the point in {point} may mark decimals or thousands."
             refuse_unless_resuming(SteelyardError(f"{problem} Use one decimal mark throughout."))
+
+
+def _is_row_of_totals(cells: list[str], above: list[str]) -> bool:
+    """Whether a row is the word "Total" and numbers, and is empty in a column in which the row `above` has text."""
+    filled = (cell for cell in cells if cell.strip())
+    if not _TOTAL.fullmatch(next(filled, "")):
+        return False
+    others = list(filled)
+    gaps = [upper for upper, cell in zip_longest(above, cells, fillvalue="") if upper.strip() and not cell.strip()]
+    return bool(others) and all(map(_NUMBER.fullmatch, others)) and not all(map(_NUMBER.fullmatch, gaps))
 
 
 def warn_of_titles(titles: Sequence[str], path: Path) -> None:
