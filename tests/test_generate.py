@@ -229,6 +229,39 @@ def test_a_long_prompt_loses_its_start_and_says_so(tokenizer, caplog):
     assert "A prompt over 24 tokens loses its start" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("gpt2", {"n_positions": 32}),
+        ("llama", {"max_position_embeddings": 32}),
+        ("mpt", {"max_position_embeddings": None, "max_seq_len": 32}),
+    ],
+)
+def test_the_default_cap_gives_way_to_a_prompt_that_fits(family, shape, tokenizer, caplog):
+    model = tiny_model(family, torch.float32, **shape)
+    model.generation_config.suppress_tokens = [2, 4]  # so that no output ends by itself
+    prompts = ["x" * (length - 1) for length in (25, 31, 20, 40)]
+    *fitting, too_long = tokenizer(prompts).input_ids
+    kept = [*fitting, too_long[:1] + too_long[-15:]]
+    # The last token needs no position, since it is not fed to the model.
+    expected = [(alone(model, tokenizer, each, max_length=33), 33 - len(each), True) for each in kept]
+    rows = sy.predict(model, tokenizer, prompts)
+    assert [(row["prediction"], row["output_tokens"], row["hit_cap"]) for row in rows] == expected
+    assert "A prompt over 31 tokens loses its start. (1 row; the first: row 3)" in caplog.text
+    assert sy.generate(model, tokenizer, prompts[:1], long_rows="error") == [expected[0][0]]
+    assert sy.predict(model, tokenizer, prompts[1:2], min_new_tokens=5)[0]["output_tokens"] >= 5
+
+
+def test_a_chat_that_fits_keeps_its_first_turns_in_an_evaluation(tokenizer, tmp_path):
+    turns = [{"role": role, "content": "one two"} for role in ["user", "assistant"] * 3]
+    tokens = tokenizer.apply_chat_template(turns[:-1], add_generation_prompt=True, return_dict=False)
+    model = tiny_model("gpt2", torch.float32, n_positions=len(tokens) + 4)
+    metrics = sy.evaluate(model, tokenizer, {"a": [{"messages": turns}]}, metrics="chrf", out=tmp_path)
+    assert (metrics["a/output_tokens"], metrics["a/hit_cap"]) == (5, 1)
+    row = json.loads((tmp_path / "a.results.jsonl").read_text())
+    assert row["prediction"] == alone(model, tokenizer, tokens, max_new_tokens=5).strip()
+
+
 def test_out_of_memory_halves_the_batch_and_names_a_row_that_cannot_fit(model, tokenizer):
     expected = sy.generate(model, tokenizer, PROMPTS, max_new_tokens=4)
 

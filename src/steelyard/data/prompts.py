@@ -72,8 +72,10 @@ class PromptEncoder:
         self.formatter = Formatter(settings, tokenizer, config, self.warnings)
         self.templates = templates_of(settings, label_names)
         self.limits = limits_of(settings, tokenizer, config)
+        self._cut_length: int | None = None  # what is left of a causal prompt that is over the limit
         if not self.seq2seq:
-            self.limits = Limits(self._longest_prompt(tokenizer, config))
+            longest, self._cut_length = self._prompt_lengths(tokenizer, config)
+            self.limits = Limits(longest)
         self._at_each_call = "tool_calls" in settings.metrics
         self._at_last_turn = not self._at_each_call or len(settings.text_metrics) > 1
 
@@ -134,7 +136,7 @@ class PromptEncoder:
             calls = reference_calls(chat.messages[index], parser) if is_judged else []
             if calls or (self._at_last_turn and index == last):
                 context = chat.with_messages(chat.messages[:index])
-                text = template.prompt(context, None if self.seq2seq else self.limits.tokens)
+                text = template.prompt(context, self._cut_length, whole_up_to=self.limits.tokens)
                 contents = list(filter(None, map(without_reasoning, references))) if index == last else []
                 calls_are_text = any(written_calls(content, parser) for content in contents)
                 turn = ChatTurn(index, calls, parser, text, chat.tools, calls_are_text)
@@ -213,26 +215,37 @@ class PromptEncoder:
         if not limit or len(example.tokens) <= limit:
             return [example]
         if policy == "error":
+            remedy = "Shorten it"
+            if limit == self.settings.max_length:
+                remedy = "Raise max_length"
+            elif self.settings.max_new_tokens:
+                remedy = "Lower max_new_tokens"
             raise RowError(
                 f"its prompt has {len(example.tokens):,} tokens, and there is room for {limit:,}. "
-                "Lower max_new_tokens, raise max_length, or change long_rows."
+                f"{remedy}, or change long_rows."
             )
         if policy == "drop":
             self.warnings.add(f"A prompt over {limit:,} tokens is dropped.")
             return []
         self.warnings.add(f"A prompt over {limit:,} tokens loses its start.")
-        num_bos = int(example.tokens[0] == bos and limit > 1)
-        return [TokenizedExample(example.tokens[:num_bos] + example.tokens[num_bos - limit :], [0.0] * limit)]
+        kept = self._cut_length or limit
+        num_bos = int(example.tokens[0] == bos and kept > 1)
+        return [TokenizedExample(example.tokens[:num_bos] + example.tokens[num_bos - kept :], [0.0] * kept)]
 
-    def _longest_prompt(self, tokenizer: Any, config: Any) -> int | None:
-        """Finds the length that leaves a causal model room to write."""
+    def _prompt_lengths(self, tokenizer: Any, config: Any) -> tuple[int | None, int | None]:
+        """Returns the longest prompt that a causal model takes whole, and the length to which a longer one is cut.
+
+        The default cap gives way to a prompt that fits. One that is cut in any case leaves room for that cap.
+        """
         positions = limits_of(self.settings.model_copy(update={"max_length": None}), tokenizer, config).tokens
         if not positions or (self.settings.max_length or 0) > positions:
-            return self.limits.tokens
+            return self.limits.tokens, self.limits.tokens
         new = self.settings.max_new_tokens or min(DEFAULT_NEW_TOKENS, positions // 2)
         if new >= positions:
             raise SteelyardError(f"max_new_tokens is {new:,}, but the model has {positions:,} positions. Lower it.")
-        return min(self.limits.tokens or positions, positions - new)
+        fewest_new = self.settings.max_new_tokens or min(self.settings.min_new_tokens or 1, new)
+        longest = min(self.limits.tokens or positions, positions - fewest_new)
+        return longest, min(longest, positions - new)
 
 
 def _texts(value: Any, name: str) -> list[str]:

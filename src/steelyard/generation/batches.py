@@ -192,6 +192,9 @@ class Generator:
             # All the prompts run in one forward pass.
             if rows * longest > 4 * self.max_tokens or longest + new_tokens > self.stable_length:
                 return False
+            # A shorter prompt that may go on for longer would take the padded batch past the model's positions.
+            if self.options.max_new_tokens(shortest) != new_tokens:
+                return False
             # Another batch would read all the weights again for each new token.
             max_padding = max(0.5 * longest, _FREE_PADDING, _PADDING_PER_STEP * new_tokens)
         return (

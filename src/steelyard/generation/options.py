@@ -11,7 +11,7 @@ from torch import nn
 from steelyard import compat
 from steelyard.data.chat.replies import ChatTurn
 from steelyard.data.prompts import DEFAULT_NEW_TOKENS
-from steelyard.data.tokens.limits import max_seq_length, stack_positions
+from steelyard.data.tokens.limits import causal_positions, max_seq_length, stack_positions
 from steelyard.errors import SteelyardError
 from steelyard.generation.processors import Processors
 from steelyard.generation.stops import ReplyStops, Stops
@@ -66,8 +66,9 @@ class GenerationOptions:
         self.eos_tokens = list(dict.fromkeys(ends + self._syntax.end_tokens))
         stops = self["stop_strings"] or []
         self._stop_strings: list[str] = [stops] if isinstance(stops, str) else list(stops)
-        limits = stack_positions(introspect.text_config(model), "target"), max_seq_length(transformer)
-        self.positions = min(filter(None, limits), default=math.inf)
+        text_config = introspect.text_config(model)
+        positions = stack_positions(text_config, "target") if self.seq2seq else causal_positions(text_config)
+        self.positions = min(filter(None, (positions, max_seq_length(transformer))), default=math.inf)
         if self.seq2seq and (given.get("max_new_tokens") or 0) > self.positions:
             raise SteelyardError(
                 f"max_new_tokens is {given['max_new_tokens']:,}, but the decoder has {self.positions:,} positions. "

@@ -21,7 +21,7 @@ _IDLE_SHARE = 1 / 8
 class Output(NamedTuple):
     text: str
     length: int  # in tokens, with the EOS
-    hit_cap: bool  # whether max_new_tokens cut it off
+    hit_cap: bool  # whether max_new_tokens or the model's last position cut it off
     raw: str = ""  # the text with its special tokens, but for the EOS
 
 

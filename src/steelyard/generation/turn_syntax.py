@@ -1,6 +1,5 @@
 """Finds what a chat template writes around a reply, by having it render sample replies as training would."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -9,16 +8,13 @@ from typing import Any
 
 from steelyard.data.chat.messages import Conversation, Message, call_of, in_every_field, message_of
 from steelyard.data.chat.template import ChatTemplate
-from steelyard.data.chat.turns import TAG
+from steelyard.data.chat.turns import LAST_TAG
 from steelyard.data.rows.fields import RowWarnings
 from steelyard.errors import SteelyardError
 from steelyard.settings.data import DataSettings
 
 _REASONING = "Qzreasoning"
 _CONTENT = "Qzcontent"
-_FIRST_CALL = "qzfirst"
-_SECOND_CALL = "qzsecond"
-_LAST_TAG = re.compile(rf"(?:{TAG})\Z")
 
 
 class TurnSyntax:
@@ -38,15 +34,13 @@ class TurnSyntax:
         self._template = ChatTemplate(tokenizer, None, chat_settings, RowWarnings())
         self._question = Conversation([message_of("user", "a")])
         self._plain = self._render(message_of("assistant", _CONTENT))
-        calls = [call_of(name, {}) for name in (_FIRST_CALL, _SECOND_CALL)]
-        self._render(Message("assistant", [], 1.0, calls[:1]))  # for its end marker, since some templates refuse two
-        calling = self._render(Message("assistant", [], 1.0, calls))
-        between_calls = calling.partition(_FIRST_CALL)[2].partition(_SECOND_CALL)[0]
+        for names in (["qzfirst"], ["qzfirst", "qzsecond"]):  # for their end markers, which may differ
+            self._render(Message("assistant", [], 1.0, [call_of(name, {}) for name in names]))
 
         self.end_tokens: list[int] = []
         self.end_texts: list[str] = []
         for text, token in dict(self._last_markers(tokenizer)).items():
-            if text in between_calls:  # it ends each call, and the turn may have another
+            if self._template.ends_each_call(text):
                 continue
             if token is None:
                 self.end_texts.append(text)
@@ -81,5 +75,5 @@ class TurnSyntax:
             if endings := [text for text in added if marker.endswith(text)]:
                 longest = max(endings, key=len)
                 yield longest, added[longest]
-            elif tag := _LAST_TAG.search(marker):
+            elif tag := LAST_TAG.search(marker):
                 yield tag[0], None

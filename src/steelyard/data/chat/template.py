@@ -13,21 +13,23 @@ from typing import Any
 from steelyard.data.chat.anchors import INLINE_REASONING, SECTION_TAGS, Dialect, plain
 from steelyard.data.chat.branches import Branch, Brancher
 from steelyard.data.chat.markers import MarkerEscaper, has_escapes
-from steelyard.data.chat.messages import Conversation, Message, as_context, in_every_field, message_of
+from steelyard.data.chat.messages import Conversation, Message, as_context, call_of, in_every_field, message_of
 from steelyard.data.chat.parsing import ResponseParser
 from steelyard.data.chat.rendering import Renderer, template_text
-from steelyard.data.chat.turns import TurnFinder
+from steelyard.data.chat.turns import LAST_TAG, TurnFinder
 from steelyard.data.chat.windows import has_borders, windows
 from steelyard.data.rows.fields import RowError, RowWarnings
 from steelyard.data.tokens.limits import is_seq2seq
 from steelyard.data.tokens.text_example import TextExample
 from steelyard.data.tokens.tokenize import ExampleTokenizer
 from steelyard.data.weights.pieces import ANY_ANSWER, Piece, slice_pieces, split_at_answer, text_of
-from steelyard.errors import did_you_mean
+from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.logging import refuse_unless_resuming, warn
 from steelyard.settings.data import DataSettings
 
 _CACHED_KWARGS = 64
+_FIRST_CALL = "qzfirst"
+_SECOND_CALL = "qzsecond"
 _SPARE_TOKENS = 8  # a text has no more tokens than bytes, but for a few that the tokenizer adds
 
 
@@ -76,10 +78,13 @@ class ChatTemplate:
         *earlier, pieces = branches
         return TextExample(pieces, chat=True, earlier_branches=earlier, cut_at_turns=bool(parts))
 
-    def prompt(self, chat: Conversation, limit: int | None, *, with_opening: bool = False) -> str:
+    def prompt(
+        self, chat: Conversation, limit: int | None, *, with_opening: bool = False, whole_up_to: int | None = None
+    ) -> str:
         """Returns the context that training puts before the assistant's next turn, cut to `limit` tokens if it can be.
 
         With `with_opening`, the text goes on to where a reply's content begins: through an empty reasoning block, say.
+        `whole_up_to` is a length above `limit` that still needs no cut.
         """
 
         def context_of(pieces: Branch) -> Branch:
@@ -94,10 +99,12 @@ class ChatTemplate:
             context = context_of(render(chat, self._warnings))
         except ValueError:  # the template may still take the chat without a reply
             return brancher.render(plain(chat.messages[:-1], Dialect()), chat.tools, prompt=True)
-        if self._branching and limit and self._may_be_cut(chat) and self._is_over(limit, context):
+        if self._branching and limit and self._may_be_cut(chat) and self._is_over(whole_up_to or limit, context):
             (window,) = self._windows(brancher, chat, limit, context_of)
             context = context_of(render(window, self._warnings))
-            self._warnings.add(f"A chat over {limit:,} tokens is cut at turn borders, and keeps its system prompt.")
+            self._warnings.add(
+                f"A chat over {whole_up_to or limit:,} tokens is cut at turn borders, and keeps its system prompt."
+            )
         return text_of(context)
 
     def reply(self, text: str, chat: Conversation) -> str:
@@ -112,6 +119,27 @@ class ChatTemplate:
     def parser(self, chat: Conversation) -> ResponseParser:
         """Returns the parser for what a model writes after `prompt`."""
         return self._parsers(self._brancher(chat))
+
+    def ends_each_call(self, marker: str) -> bool:
+        """Tells whether an end marker's last tag also stands between a turn's calls, so that it is no place to stop.
+
+        Some of DeepSeek's templates end a turn of one call with nothing but that call's closing tag.
+        """
+        tag = LAST_TAG.search(marker.strip())
+        return (tag[0] if tag else marker.strip()) in self._between_calls
+
+    @cached_property
+    def _between_calls(self) -> str:
+        """What the template writes between two calls, but for the marker that ends a plain reply too."""
+        calls = [call_of(name, {}) for name in (_FIRST_CALL, _SECOND_CALL)]
+        chat = Conversation([message_of("user", "a"), Message("assistant", [], 1.0, calls)])
+        try:
+            brancher = self._brancher(chat)
+            text = text_of(brancher.single(chat, RowWarnings()))
+        except SteelyardError:  # some templates refuse a second call
+            return ""
+        between = text.partition(_SECOND_CALL)[0].partition(_FIRST_CALL)[2] if _SECOND_CALL in text else ""
+        return between.replace(brancher.turns.end_marker or "", "")
 
     def warn_of_unused_settings(self, *, is_training: bool = True) -> None:
         if self._settings.chat_template_kwargs and not self._has_rendered:

@@ -24,7 +24,7 @@ from steelyard.settings.data import DataSettings
 TAG = r"<[^<>\s]+>|\[/?[A-Z_|]+\]"
 _UNIT = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
 _CLOSING_TAGS = re.compile(rf"(?:\s*(?:{TAG})){{1,4}}\Z")
-_LAST_TAG = re.compile(rf"(?:{TAG})\Z")
+LAST_TAG = re.compile(rf"(?:{TAG})\Z")
 _CACHED_GAPS, _LONGEST_MARKER = 10_000, 200
 SHORT_HISTORY = 24  # messages, which cost little more to render than an excerpt of them
 
@@ -75,7 +75,7 @@ class TurnFinder:
             start, weight = anchor.start + len(text_of(anchor_pieces)), anchor.weight_after
         tail = text[start:stop]
         # An end marker takes the weight of what precedes it, which a call's closing tags must not.
-        closing_tags = _LAST_TAG if message.call_weights else _CLOSING_TAGS
+        closing_tags = LAST_TAG if message.call_weights else _CLOSING_TAGS
         closing = closing_tags.search(tail, max(len(tail) - _LONGEST_MARKER, 0))
         marker_start = closing.start() if closing else len(tail)
         if run[-1].kind == "content":
@@ -118,7 +118,7 @@ class TurnFinder:
             chat = Conversation([question, reply, following])
             with suppress(RowError):
                 ending = self.pieces(self.render.anchored(chat.messages, None), chat)[-2]
-                if ending.role == "end" and (tag := _LAST_TAG.search(ending.text)):
+                if ending.role == "end" and (tag := LAST_TAG.search(ending.text)):
                     headers[bool(reply.calls)] = tag.group()
         return headers
 

@@ -91,6 +91,12 @@ def _stack_limit(settings: DataSettings, config: Any, side: str) -> int | None:
     return given or min(filter(None, (settings.max_length, positions)), default=None)
 
 
+def causal_positions(config: Any) -> int | None:
+    """Counts a causal model's positions, by its text config. None means that it states no limit."""
+    positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return positions if positions and positions > 0 else None
+
+
 def _causal_limit(max_length: int | None, config: Any) -> int | None:
     cut_at, config = getattr(config, _MAX_SEQ_LENGTH, None), config.get_text_config(decoder=True)
     if max_length and cut_at and max_length > cut_at:
@@ -98,8 +104,8 @@ def _causal_limit(max_length: int | None, config: Any) -> int | None:
             f"max_length is {max_length:,}, but the model's max_seq_length is {cut_at:,}. Lower it, or load the "
             "model with a larger max_seq_length."
         )
-    positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    if not positions or positions < 0:
+    positions = causal_positions(config)
+    if not positions:
         return max_length or cut_at
     if max_length and max_length > positions:
         message = f"max_length is {max_length:,}, but the model has {positions:,} positions."
