@@ -283,6 +283,18 @@ def test_a_tag_that_ends_each_call_does_not_end_the_turn(writing):
     assert "moon" in output
 
 
+@pytest.mark.parametrize("is_a_token", [True, False])
+def test_a_trained_model_does_not_stop_after_a_tag_that_ends_each_call(is_a_token, caplog):
+    tokenizer = byte_tokenizer(trl_templates()["deepseekv3_v3_training"])
+    turn_end, call_end = (f"<\uff5c{name}\uff5c>" for name in ("end▁of▁sentence", "tool▁call▁end"))
+    tokenizer.add_special_tokens({"additional_special_tokens": [turn_end, call_end] if is_a_token else [turn_end]})
+    model = tiny_model(dtype=torch.float32, eos_token_id=tokenizer.eos_token_id)
+    rows = [{"messages": [user("Q"), message]} for message in (reply("Ebb"), reply(calls=[call()]))]
+    sy.train(model, tokenizer, rows, progress=False)
+    assert tokenizer.convert_ids_to_tokens(model.generation_config.eos_token_id) == [tokenizer.eos_token, turn_end]
+    assert "as a stop string" not in caplog.text
+
+
 def test_the_end_marker_is_that_of_the_template_in_the_settings(writing):
     tokenizer = byte_tokenizer(trl_templates()["llama3"])
     model = writing(tokenizer, "Ebb<|im_end|>")

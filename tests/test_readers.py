@@ -4,7 +4,9 @@ import csv
 import gzip
 import io
 import json
+import random
 
+import numpy as np
 import pandas as pd
 import pyarrow
 import pytest
@@ -14,9 +16,14 @@ from filelock import FileLock
 from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
+from steelyard.data.reading import RowReader
 from steelyard.data.sources import decoding
 from steelyard.data.store import cache
+from steelyard.data.store.table import stats_of
 from steelyard.data.tokens.tokenize import ExampleTokenizer
+from steelyard.logging import resuming, temporarily
+from steelyard.settings.training import TrainSettings
+from steelyard.training.data.encoding import encode_sets
 
 ROWS = [
     {"prompt": "Café, s'il vous plaît", "completion": " None", "weight": 0.5, "negative": False, "id": "007"},
@@ -156,6 +163,37 @@ def test_other_code_pages_are_detected_and_told(encoding, text, read, tokenizer,
     assert f"is read as {encoding}" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text", "misreading"),
+    [("cp1252", "£3", "'Ł3' in cp1250"), ("cp1250", "Łódź", "'£ódŸ' in cp1252"), ("cp1252", "é Muñoz", "'Muńoz'")],
+)
+def test_readings_that_are_about_equally_likely_are_shown(encoding, text, misreading, read, tokenizer, caplog):
+    content = f"prompt,completion\nWhich?,{text}\n".encode(encoding)
+    with pytest.raises(sy.SteelyardError, match=r"a\.csv is not UTF-8.*set encoding") as caught:
+        read("a.csv", content)
+    assert misreading in str(caught.value)
+    assert f"{text.split()[-1]!r} in {encoding}" in str(caught.value)
+    assert read("a.csv", content, encoding=encoding) == sy.encode([{"prompt": "Which?", "completion": text}], tokenizer)
+    with temporarily(resuming, True):
+        assert len(read("a.csv", content)) == 1
+    assert "goes on as it began" in caplog.text
+
+
+@pytest.mark.parametrize("start", ["plain", "Größe"])
+def test_the_rest_of_a_long_file_is_read_in_the_usual_encoding_of_those_that_fit_its_start(
+    start, read, tokenizer, monkeypatch
+):
+    monkeypatch.setattr(decoding, "_SAMPLE_BYTES", 1000)
+    lines = [f"This line is about the word {start}, and nothing else."] * 40 + ["Muñoz has £3"]
+    content = "\n".join(lines).encode("utf-8" if start.isascii() else "cp1252")
+    assert read("a.txt", content) == sy.encode([{"text": line} for line in lines], tokenizer)
+
+
+def test_bytes_that_are_no_text_are_refused(read):
+    with pytest.raises(sy.SteelyardError, match="not text in a known encoding"):
+        read("a.txt", random.Random(0).randbytes(2001))
+
+
 def test_encoding_overrides_the_detection_and_names_a_byte_that_does_not_fit(read, tokenizer, caplog):
     assert read("a.txt", "Größe".encode("cp850"), encoding="cp850") == sy.encode([{"text": "Größe"}], tokenizer)
     assert not caplog.text
@@ -172,7 +210,9 @@ def test_unicode_is_known_wherever_the_sample_ends(encoding, shift, read, tokeni
     assert not caplog.text
 
 
-@pytest.mark.parametrize("text", ["Lufi 👨‍🎨 ✅", "\x1b[32mCafé\x1b[0m", "Café Goë Dînâ-Leçsöfä", "é"])
+@pytest.mark.parametrize(
+    "text", ["Lufi 👨‍🎨 ✅", "\x1b[32mCafé\x1b[0m", "Café Goë Dînâ-Leçsöfä", "é", "£3", "─┬─┐│", "é 1/9" + "\b" * 60]
+)
 def test_utf_8_is_never_taken_for_a_code_page(text, read, tokenizer):
     assert read("a.txt", text) == sy.encode([{"text": text}], tokenizer)
 
@@ -208,6 +248,7 @@ def test_a_very_long_cell_and_a_field_first_set_on_the_last_line(name, read):
         ("a.csv", 'text,id\n"a\nb",1\nc, d,2\n', "line 4: it has 3 cells for 2 columns"),
         ("a.csv", 'text,id\na,1\n"b,2\nc,3\n', "line 3: its quotes do not pair up"),
         ("a.csv", "text;weight\na;1.500\n", "decimals or thousands"),
+        ("a.csv", "text;weight\na;1.250,5\n", "weight is '1.250,5'"),
         ("a.csv", "text,text\na,b\n", "two columns are named 'text'"),
         ("a.csv", "text,id\n", "no rows"),
         ("a.csv", b"PK\x03\x04", "Unpack it, or save it as CSV"),
@@ -250,6 +291,30 @@ def test_any_change_misses_the_cache(tokenised, jsonl, tokenizer):
     tokenizer.add_tokens(["Café"])
     sy.encode(jsonl(ROWS), tokenizer)
     assert len(tokenised) == 4 * len(ROWS)
+
+
+def test_a_second_start_with_a_holdout_reads_no_row_unless_something_has_changed(
+    tokenised, jsonl, tokenizer, tmp_path, monkeypatch
+):
+    places, read_row = [], RowReader.__call__
+    monkeypatch.setattr(RowReader, "__call__", lambda *given: places.append(given[2]) or read_row(*given))
+
+    def split(rows, **settings):
+        places.clear()
+        encoded = encode_sets(jsonl(rows), tokenizer, None, TrainSettings(**{"holdout": 0.25} | settings))["train"]
+        stats = stats_of(encoded.examples)
+        return list(encoded.examples), list(encoded.holdout.examples), stats.rows, stats.rows_digest
+
+    rows = [{"prompt": f"q{n // 2}", "completion": f" {n}", "other": f"o{n % 5}"} for n in range(20)]
+    expected = split(rows, cache=False)
+    assert not (tmp_path / "cache").exists()
+    assert split(rows) == expected
+    assert (split(rows), places) == (expected, [])
+    (survey,) = (tmp_path / "cache").glob("*/arrays.npz")
+    survey.write_bytes(survey.read_bytes().replace(np.arange(20).tobytes(), bytes(160)))
+    assert (split(rows), len(places)) == (expected, 20)
+    for changed, settings in [(rows[1:], {}), (rows, {"prompt": "{other}"}), (rows, {"max_rows": 9})]:
+        assert split(changed, **settings) == split(changed, **settings, cache=False) != expected
 
 
 def test_a_damaged_or_unwritable_cache_costs_only_time(tokenised, jsonl, tokenizer, tmp_path, monkeypatch, caplog):

@@ -91,7 +91,7 @@ def test_padding_without_a_mask_is_left_out_with_a_warning(tokenizer, caplog):
         ({"messages": [user("Q", negative=True), reply("Z")]}, "marked as negative is context"),
         ({"pieces": [{"text": "Z", "label": 0}]}, "piece's field 'label'"),
         *(
-            ({"text": "Z", name: 0}, f"column '{name}'")
+            ({"text": "Z", name: 2}, f"column '{name}'")
             for name in ("reward", "lossMask", "sample_weight", "advantages")
         ),
         ({"text": "Z", "loss": 2.3}, "column 'loss'"),
@@ -136,7 +136,7 @@ def test_ordinary_data_gets_no_warning_and_an_unknown_mark_on_a_call_does(caplog
     ]
     assert sy.encode(rows, tokenizer)[0].meta == ordinary
     assert not caplog.text
-    sy.encode([{"messages": [user("Q"), reply("", tool_calls=[call | {"reward": 0}])]}], tokenizer)
+    sy.encode([{"messages": [user("Q"), reply("", tool_calls=[call | {"reward": 2}])]}], tokenizer)
     assert "tool call's field 'reward'" in caplog.text
 
 

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import date
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any, NamedTuple
 
 from steelyard.data.chat.rendering import prints_the_date, template_text
+from steelyard.data.chat.template import ChatTemplate
 from steelyard.data.formats.formatter import Formatter
 from steelyard.data.reading import Purpose, RowReader
 from steelyard.data.rows.fields import BadRow, Row, RowError, RowWarnings, fields_of
@@ -35,7 +36,7 @@ from steelyard.settings.data import DataSettings
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**20
 _TEXT_SETTINGS = (
     *("prompt", "completion", "prompt_weight", "weight_rules", "reasoning_weight"),
-    *("chat", "chat_template_kwargs", "split", "reward_column", "reward_group"),
+    *("chat", "chat_template_kwargs", "split", "reward_column", "reward_group", "unused_columns"),
 )
 _ROWS_TO_GIVE_UP_AFTER = 1000
 
@@ -69,13 +70,14 @@ def examples_of(
         source = open_source(data, settings)
         if progress:
             source = _with_progress(source)
-        key = None
-        if settings.cache:
-            model_key = (encoder.limits, encoder.vocabulary, is_seq2seq(config) and config.model_type)
-            key = cache_key(source, tokenizer, encoder.settings, purpose, model_key, resuming.get())
-        examples = cached(key, lambda builder: encoder.from_rows(source, builder, purpose))
+        examples = cached(encoder.key_of(source, purpose), lambda builder: encoder.from_rows(source, builder, purpose))
     warn_of_unknown_tokens(examples, tokenizer)
     return with_token_texts(examples, tokenizer)
+
+
+def key_of(source: DataSource, tokenizer: Any, config: Any, settings: DataSettings, *more: Any) -> str | None:
+    """Returns the cache's key for what is made of a source's rows, and of `more`. None means that it is not cached."""
+    return _DatasetEncoder(tokenizer, config, settings).key_of(source, *more)
 
 
 def check_tokenizer(tokenizer: Any) -> None:
@@ -135,6 +137,12 @@ class _DatasetEncoder:
         self.limits = limits_of(settings, tokenizer, config)
         self.vocabulary = vocabulary_size(tokenizer, config)
 
+    def key_of(self, source: DataSource, *more: Any) -> str | None:
+        if not self.settings.cache:
+            return None
+        model_key = (self.limits, self.vocabulary, is_seq2seq(self.config) and self.config.model_type)
+        return cache_key(source, self.tokenizer, self.settings, model_key, resuming.get(), *more)
+
     def from_rows(self, source: DataSource, builder: ExamplesBuilder, purpose: Purpose) -> Examples:
         writer = self._writer(builder)
         stats = writer.stats
@@ -158,7 +166,7 @@ class _DatasetEncoder:
             formatter.warnings.emit()
             rules.warn_of_unused()
             formatter.chat.warn_of_unused_settings()
-            stats.stop_tokens = self._stop_tokens(formatter.chat.end_markers)
+            stats.stop_tokens = self._stop_tokens(formatter.chat)
         stats.label_names = list(reader.label_names.get(self.settings.label_column or "", []))
         stats.classes = stats.label_names or sorted(reader.classes)
         stats.unused_columns = list(reader.unused_columns)
@@ -278,10 +286,10 @@ class _DatasetEncoder:
 
         return [(row, list(map(tokenized, row.answers))) for row in rows]
 
-    def _stop_tokens(self, markers: set[str]) -> list[int]:
-        """Lists what generation should stop on: the EOS, and the markers that have ended a chat."""
+    def _stop_tokens(self, template: ChatTemplate) -> list[int]:
+        """Lists what generation should stop on: the EOS, and the markers that have ended a chat's turn."""
         tokens = [] if self.tokenize.eos is None else [self.tokenize.eos]
-        for marker in sorted(markers):
+        for marker in filterfalse(template.ends_each_call, sorted(template.end_markers)):
             (token,) = self.tokenize.last_token(marker)
             if token not in self.tokenizer.added_tokens_decoder:
                 warn(

@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from steelyard.data.chat.messages import Conversation
+from steelyard.data.encode import key_of
 from steelyard.data.formats.formatter import Formatter
 from steelyard.data.groups.holdout import Candidates, is_too_large, tasks_of
 from steelyard.data.groups.ids import Flags, joined_groups
@@ -18,6 +19,7 @@ from steelyard.data.reading import Purpose, RowReader, rollout_rows
 from steelyard.data.rows.fields import BadRow, Row, RowError, RowWarnings, fields_of
 from steelyard.data.sources.digest import RowsDigest
 from steelyard.data.sources.opening import DataSource
+from steelyard.data.store.cache import Arrays, cached_arrays
 from steelyard.data.store.schema import digest
 from steelyard.data.weights.pieces import text_of
 from steelyard.data.weights.rewards import Reward, advantages
@@ -29,36 +31,50 @@ from steelyard.settings.data import DataSettings
 _ANSWER = np.dtype([("row", np.int64), ("prompt_id", np.uint64), ("has_prompt", bool), ("is_bad", bool)])
 
 
-class RowSurvey:
-    """What a holdout needs to know of a set's rows. A row that cannot be used is no candidate, and is reported later.
+class RowSurvey(NamedTuple):
+    """What a holdout needs to know of a set's rows. One that cannot be used is no candidate, and is reported later."""
 
-    Attributes:
-        count: The number of rows, in which each rollout counts as one.
-    """
+    num_rows: int  # each rollout counts as one
+    rows_digest: str
+    candidates: Candidates
 
-    def __init__(
-        self, source: DataSource, tokenizer: Any, config: Any, settings: DataSettings, purpose: Purpose, share: float
-    ) -> None:
-        self.count = 0
+
+def survey_of(
+    source: DataSource, tokenizer: Any, config: Any, settings: DataSettings, purpose: Purpose, share: float
+) -> RowSurvey:
+    """Reads all rows, unless the cache has the result. `share` is the holdout's."""
+
+    def read() -> Arrays:
+        reader = RowReader(source, Formatter(settings, tokenizer, config, RowWarnings()), purpose)
+        survey = _Surveyor().survey(reader, RowsDigest(source), settings, share)
+        return {"num_rows": survey.num_rows, "rows_digest": survey.rows_digest, **survey.candidates._asdict()}
+
+    with without_warnings():  # encoding gives them
+        arrays = cached_arrays(key_of(source, tokenizer, config, settings, purpose, "survey", share), read)
+    candidates = Candidates(*(arrays[name] for name in Candidates._fields))
+    return RowSurvey(int(arrays["num_rows"]), str(arrays["rows_digest"]), candidates)
+
+
+class _Surveyor:
+    """Goes through the rows of one set, once."""
+
+    def __init__(self) -> None:
+        self._num_rows = 0
         self._rewards: dict[int, Reward] = {}
         self._earlier_prompts: list[tuple[int, int]] = []  # a row, and the id of a context that it trains a reply after
-        rows_digest = RowsDigest(source)
-        with without_warnings():  # encoding gives them
-            reader = RowReader(source, Formatter(settings, tokenizer, config, RowWarnings()), purpose)
-            answers = np.fromiter(self._answers(reader, rows_digest.following(reader.rows())), _ANSWER)
-            reward_group = np.full(len(answers), -1)
-            if self._rewards:
-                answers, reward_group = self._with_advantages(answers, settings)
-        self.rows_digest = rows_digest.result()
+
+    def survey(self, reader: RowReader, rows_digest: RowsDigest, settings: DataSettings, share: float) -> RowSurvey:
+        answers = np.fromiter(self._answers(reader, rows_digest.following(reader.rows())), _ANSWER)
+        reward_group = np.full(len(answers), -1)
+        if self._rewards:
+            answers, reward_group = self._with_advantages(answers, settings)
         tasks = self._with_earlier_prompts(answers, tasks_of(answers["row"], reward_group), share)
-        self._rewards, self._earlier_prompts = {}, []  # the survey is sent to other ranks
-        self.candidates = Candidates(
-            answers["row"], tasks, answers["prompt_id"], answers["is_bad"] & answers["has_prompt"]
-        )
+        candidates = Candidates(answers["row"], tasks, answers["prompt_id"], answers["is_bad"] & answers["has_prompt"])
+        return RowSurvey(self._num_rows, rows_digest.result(), candidates)
 
     def _answers(self, reader: RowReader, rows: Iterator[Row | BadRow]) -> Iterator[tuple[int, int, bool, bool]]:
         for number, row in enumerate(rows):
-            self.count += 1
+            self._num_rows += 1
             try:
                 read = reader(fields_of(row), row.place)
             except RowError:

@@ -10,8 +10,9 @@ from steelyard.data.formats.spellings import resolve_spellings
 from steelyard.data.meaning import Meaning
 from steelyard.data.rows.fields import BadRow, Fields, Row, RowError, plain_name
 from steelyard.data.rows.numbering import NumberingCheck, whole_number
-from steelyard.data.rows.templates import label_names_of, label_text, templates_of
+from steelyard.data.rows.templates import label_names_of, label_text, template_columns, templates_of
 from steelyard.data.rows.unused import check_media, warn_of_unused_columns
+from steelyard.data.rows.unused_marks import UnusedMarks, bad_marks
 from steelyard.data.sources.opening import DataSource
 from steelyard.data.weights.marks import Marks, RowMarks
 from steelyard.data.weights.rewards import Reward, reward_of, rollouts_in
@@ -25,10 +26,18 @@ _MOST_UNUSED_COLUMNS = 50
 class Purpose(NamedTuple):
     """What the rows are read for, as far as that changes what they mean."""
 
-    labels_are_signs: bool = False  # a `label` of 0 marks a bad row in any format
-    answers_alone: bool = False  # the objective judges answers, so no context is trained
-    whole_rows: bool = False  # an example's meta is its row as it was read
+    labels_are_signs: bool = False  # the objective judges answers, so a `label` of 0 marks a bad row in any format
+    whole_rows: bool = False  # they are only evaluated, and an example's meta is its row as it was read
     with_digest: bool = False  # of rows in memory, for a checkpoint; that of files is cheap, and always made
+
+    @property
+    def is_training(self) -> bool:
+        return not self.whole_rows
+
+    @property
+    def answers_alone(self) -> bool:
+        """Whether no context is trained. An evaluation keeps it, since it reports the default objective's loss."""
+        return self.labels_are_signs and self.is_training
 
 
 class ReadRow(NamedTuple):
@@ -63,6 +72,7 @@ class RowReader:
         self._templated = {column for template in self._templates.values() for column in template.columns}
         self._names = {plain_name(column): names for column, names in self.label_names.items()}
         self._marks = RowMarks(self._names.get("label"), self._warnings, labels_are_signs=purpose.labels_are_signs)
+        self._unused_marks = UnusedMarks(self._settings)
         used = {plain_name(path) for template in self._templates.values() for path in template.paths}
         for column in label_names_of({}, self._settings):
             if used and plain_name(column) not in used:
@@ -76,6 +86,7 @@ class RowReader:
 
     def __call__(self, row: dict[str, Any], place: str) -> ReadRow:
         self._warnings.place = place
+        self._warnings.inner_marks.clear()
         fields = Fields(row)
         reward_column = self._settings.reward_column
         texts = self._render_templates(row, fields)
@@ -87,13 +98,15 @@ class RowReader:
         marks = self._marks.take(fields)
         meanings = self._from_templates(texts, fields) if texts else self._formatter.meanings(fields)
         source_inputs = self._formatter.source_inputs(fields)
-        self._account_for_unused(fields, meanings[0], has_templates=bool(texts))
+        unused = self._account_for_unused(fields, meanings[0], has_templates=bool(texts))
         meanings = self._with_verdict(meanings, marks)
+        if self._purpose.is_training and marks.signed_weight(1.0) > 0:
+            self._refuse_unused_marks(unused, meanings)
         prompt_ids = [meaning.prompt_id for meaning in meanings]
         reward = reward_of(row, prompt_ids[0], self._settings) if reward_column else None
-        meta = row
-        if not self._purpose.whole_rows:
-            meta = {key: value for key, value in row.items() if key in templated or key in fields.rest}
+        kept = {key: value for key, value in row.items() if key in templated or key in fields.rest}
+        self._unused_marks.check_declared(row, kept, place)
+        meta = row if self._purpose.whole_rows else kept
         return ReadRow(place, meanings, prompt_ids, marks.signed_weight(1.0), reward, source_inputs, meta)
 
     def _with_verdict(self, meanings: list[Meaning], marks: Marks) -> list[Meaning]:
@@ -115,14 +128,28 @@ class RowReader:
             return [meaning.with_answers_alone() for meaning in meanings]
         return meanings
 
-    def _account_for_unused(self, fields: Fields, meaning: Meaning, *, has_templates: bool) -> None:
+    def _account_for_unused(self, fields: Fields, meaning: Meaning, *, has_templates: bool) -> dict[str, Any]:
+        """Warns of the row's unused columns, lists them, and returns them."""
         has_prompt = bool(meaning.context) and not meaning.is_inferred
         check_media(fields, self._warnings, refuse=has_prompt and not has_templates)
         group_column = self._settings.reward_column and plain_name(self._settings.reward_group or "")
         unused = {key: value for key, value in fields.rest.items() if plain_name(key) != group_column}
-        warn_of_unused_columns(unused, self._warnings, is_pair=len(meaning.answers) > 1)
+        warn_of_unused_columns(self._unused_marks.undeclared(unused), self._warnings, is_pair=len(meaning.answers) > 1)
         if unused and len(self.unused_columns) < _MOST_UNUSED_COLUMNS:
             self.unused_columns |= {str(key): None for key, value in unused.items() if value is not None}
+        return unused
+
+    def _refuse_unused_marks(self, unused: Mapping[str, Any], meanings: list[Meaning]) -> None:
+        of_columns = bad_marks(unused)
+        if not of_columns and not self._warnings.inner_marks:
+            return
+        weights = [weight for meaning in meanings for answer in meaning.answers for weight in meaning.weights(answer)]
+        if not any(weights) or min(weights) < 0:  # the row is not trained as a good one
+            return
+        place = self._warnings.place
+        has_verdict = len(meanings[0].answers) > 1 or bool(self._settings.reward_column)
+        self._unused_marks.refuse(of_columns, place, has_verdict=has_verdict)
+        self._unused_marks.refuse(self._warnings.inner_marks, place, has_verdict=has_verdict, is_column=False)
 
     def _render_templates(self, row: Mapping[str, Any], fields: Fields) -> dict[str, str]:
         for name in self._templated & self._names.keys():
@@ -147,8 +174,7 @@ class RowReader:
 
 def expected_columns(settings: DataSettings) -> set[str]:
     """Returns the columns by which a table's header is found."""
-    templated = {column for template in templates_of(settings, {}).values() for column in template.columns}
-    return templated or set(format_fields())
+    return template_columns(settings) or set(format_fields())
 
 
 def rollout_rows(source: DataSource, expected: Collection[str], settings: DataSettings) -> Iterator[Row | BadRow]:

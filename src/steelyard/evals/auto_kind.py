@@ -13,7 +13,7 @@ from steelyard.data.formats.questions import (
     sentence_with_blank,
 )
 from steelyard.data.rows.fields import Fields, near_miss, plain_name
-from steelyard.data.rows.templates import templates_of
+from steelyard.data.rows.templates import template_columns
 from steelyard.errors import SteelyardError
 from steelyard.settings.evaluation import EvalSetSettings
 
@@ -61,7 +61,7 @@ def is_multiple_choice(row: Mapping[str, Any], settings: EvalSetSettings) -> boo
     other_fields = set(format_fields()) - {"prompt"}
     if not columns or settings.labels or asks_for_generation(settings) or fields.has(*other_fields):
         return False
-    used = _template_columns(settings)
+    used = template_columns(settings)
     if used and all(map(fields.knows, used)):
         return not (settings.completion or settings.label_column or used & set(map(plain_name, columns)))
     return fields.has(*QUERY_FIELDS) or sentence_with_blank(fields) is not None
@@ -77,11 +77,12 @@ def inherits_templates(
             return True
         if asks_for_generation(settings) and settings.prompt:  # a row to generate for needs no answer
             settings = settings.model_copy(update={"completion": None, "label_column": None})
-    needed = _template_columns(settings) - {plain_name(settings.label_column or "label")}
+    needed = template_columns(settings) - {plain_name(settings.label_column or "label")}
     return all(fields.knows(column.partition(".")[0].partition("[")[0]) for column in needed)
 
 
-def expected_columns(settings: EvalSetSettings) -> set[str]:
+def expected_eval_columns(settings: EvalSetSettings) -> set[str]:
+    """Returns the columns by which a table's header is found, where its rows may be questions too."""
     return {
         *format_fields(),
         *CHOICE_FIELDS,
@@ -89,9 +90,5 @@ def expected_columns(settings: EvalSetSettings) -> set[str]:
         "question",
         *CONTEXTS_FIELDS,
         "sentence",
-        *_template_columns(settings),
+        *template_columns(settings),
     }
-
-
-def _template_columns(settings: EvalSetSettings) -> set[str]:
-    return {column for template in templates_of(settings, {}).values() for column in template.columns}

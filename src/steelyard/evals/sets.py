@@ -21,7 +21,7 @@ from steelyard.evals import auto_kind
 from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.with_loss import WithLoss, needs_loss
 from steelyard.logging import about_set, warn
-from steelyard.losses.selection import purpose_of
+from steelyard.losses.selection import purpose_of, trains_questions
 from steelyard.plugins import EVALUATORS, load_plugin
 from steelyard.settings.base import named
 from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings, GenerateSettings
@@ -100,13 +100,14 @@ def eval_set_from_training(
         rows: Those that `examples` were made of, if the set is to be generated for and did not come tokenised.
         given: The training set that they are from, as the user gave it: data, or a dict of `data` and settings.
     """
-    if shared.objective != "choices":
+    has_questions = trains_questions(shared)
+    if not has_questions:
         examples = skipping(examples)  # evaluation reports the default objective's loss
     training_set = set_spec(name, given, shared, EvalSetSettings)
     settings = training_set.settings
     has_labels = bool(settings.label_column) and settings.label_column in meta_of(examples, 0)
     kind = auto_kind.kind_of_examples(settings, has_labels=has_labels)
-    if shared.objective == "choices" and not (has_labels and kind == "generate"):
+    if has_questions and not (has_labels and kind == "generate"):
         classes = stats_of(examples).classes
         kind = "classes" if classes else "choices"
         settings = settings.model_copy(update={"labels": classes or None})
@@ -121,7 +122,7 @@ def eval_set_from_training(
             place = place_of(examples, index)
             if rows is not None:
                 yield row_at[place]
-            elif kind in ("classes", "choices") or shared.objective == "choices":
+            elif kind in ("classes", "choices") or has_questions:
                 yield Row(meta_of(examples, index), place)
             else:
                 yield row_of_example(examples[index], place)
@@ -140,7 +141,7 @@ def read_eval_data(name: str, data: Any, settings: EvalSetSettings, tokenizer: A
             return (row_of_example(example, f"row {i}") for i, example in enumerate(data[: settings.max_rows]))
 
         return EvalData(name, settings, tokenizer, config, seed, DataSource(name, read_rows))
-    source, expected = open_source(data, settings), auto_kind.expected_columns(settings)
+    source, expected = open_source(data, settings), auto_kind.expected_eval_columns(settings)
     rows: list[Row | BadRow] = list(source.rows(expected, settings))
     in_memory = replace(source, read=lambda _: rows, stream=None)
     return EvalData(name, settings, tokenizer, config, seed, in_memory, expected)

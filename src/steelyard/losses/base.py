@@ -36,14 +36,14 @@ class Objective(ABC):
 
     # What the loss has a term for. With whole answers or questions, `batch_size` counts rows.
     unit: ClassVar[Unit] = "token"
-    used_settings: ClassVar[tuple[str, ...]] = (
-        "negative_strength",
-        "divide_by",
-    )  # any other gets a warning
-    compares_answers: ClassVar[bool] = False  # it has `group_ids`
+    used_settings: ClassVar[tuple[str, ...]] = ("negative_strength", "divide_by")  # any other gets a warning
     skipped: ClassVar[Skipped] = ("shared", "syntax")  # the tokens whose weights it does not train
     columns: ClassVar[tuple[str, ...]] = ()  # the per-token columns that `prepare` adds, besides `REFERENCE`
     metric_names: ClassVar[tuple[str, ...]] = ()  # the keys of `metrics`
+    compares_answers: ClassVar[bool] = False  # it becomes true in a class that defines `group_ids`
+
+    def __init_subclass__(cls) -> None:
+        cls.compares_answers |= "group_ids" in vars(cls)
 
     @classmethod
     def uses_reference(cls, settings: ObjectiveSettings) -> bool:

@@ -28,8 +28,12 @@ def with_imported_objective(settings: Settings) -> Settings:
 
 def purpose_of(settings: ObjectiveSettings) -> Purpose:
     """Returns how the objective needs its rows to be read."""
-    judges_answers = objective_class(settings).unit == "answer"
-    return Purpose(labels_are_signs=judges_answers, answers_alone=judges_answers)
+    return Purpose(labels_are_signs=objective_class(settings).unit == "answer")
+
+
+def trains_questions(settings: ObjectiveSettings) -> bool:
+    """Tells whether the objective takes rows with choices or classes, which are read as evaluation reads them."""
+    return objective_class(settings).unit == "question"
 
 
 def needs_reference(settings: ObjectiveSettings) -> bool:

@@ -117,6 +117,8 @@ class DataSettings(ReadSettings):
     """The column of a rollout's reward. Its advantage within its group multiplies the row's weight."""
     reward_group: Annotated[str, Field(min_length=1)] | None = None
     """The column that says which rollouts' rewards are compared. By default, those with the same prompt."""
+    unused_columns: Names | None = None
+    """Columns that look like weights or rewards but are not meant to count, separated by commas. They stay meta."""
     chat: bool | None = None
     """Put prompt and completion through the chat template. By default, only Alpaca rows are."""
     chat_template: PathText | None = None

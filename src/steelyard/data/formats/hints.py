@@ -7,8 +7,7 @@ from numbers import Real
 from typing import Any
 
 from steelyard.data.formats.questions import CHOICE_FIELDS
-from steelyard.data.rows.fields import is_message_list, near_miss, plain_name, shown, words_of
-from steelyard.data.rows.unused import is_identifier
+from steelyard.data.rows.fields import is_identifier, is_message_list, near_miss, plain_name, shown, words_of
 from steelyard.data.rows.values import is_blank, unpacked
 from steelyard.settings.hints import spelled
 

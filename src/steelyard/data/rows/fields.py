@@ -17,6 +17,7 @@ MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 64
 TOO_LONG = f"over {MAX_ROW_CHARACTERS:,} characters, the limit for a row. Split it."
 _SHOWN_PROBLEMS, _SHOWN_PLACES = 10, 8
+_IDENTIFIERS = {"id", "index", "idx", "turn", "timestamp", "time", "created", "at"}  # as a name's last word
 
 
 class RowError(SteelyardError):
@@ -87,6 +88,7 @@ class RowWarnings:
 
     def __init__(self) -> None:
         self.place = ""  # of the row at hand
+        self.inner_marks: dict[str, Any] = {}  # the unused fields of its messages and pieces that call them bad
         self._counts: Counter[str] = Counter()
         self._first: dict[str, str] = {}
         self._last: dict[str, str] = {}
@@ -139,6 +141,11 @@ def near_miss(name: object, known: tuple[str, ...]) -> str | None:
 def words_of(name: object) -> list[str]:
     """Splits a name into lower-case words and numbers. `lossMask` and `Loss mask` both give `loss` and `mask`."""
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", str(name))]
+
+
+def is_identifier(name: str) -> bool:
+    words = [word for word in words_of(name) if not word.isdigit()]
+    return bool(words) and words[-1] in _IDENTIFIERS
 
 
 def shown(value: Any) -> str:

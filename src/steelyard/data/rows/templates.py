@@ -93,6 +93,10 @@ def templates_of(settings: DataSettings, label_names: Mapping[str, Sequence[str]
     return templates
 
 
+def template_columns(settings: DataSettings) -> set[str]:
+    return {column for template in templates_of(settings, {}).values() for column in template.columns}
+
+
 def label_names_of(stored: Mapping[str, list[str]], settings: DataSettings) -> dict[str, list[str]]:
     """Merges the data's label names with the setting's. A bare list is for the label column."""
     given = dict(settings.label_names)

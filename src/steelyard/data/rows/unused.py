@@ -6,7 +6,17 @@ from functools import lru_cache
 from numbers import Real
 from typing import Any
 
-from steelyard.data.rows.fields import Fields, RowError, RowWarnings, near_miss, plain_name, shown, words_of
+from steelyard.data.rows.fields import (
+    Fields,
+    RowError,
+    RowWarnings,
+    is_identifier,
+    near_miss,
+    plain_name,
+    shown,
+    words_of,
+)
+from steelyard.data.rows.unused_marks import NO_MISSPELLINGS, bad_marks
 from steelyard.data.rows.values import as_scalar, is_blank, is_true_or_false
 from steelyard.example import SOURCE_INPUTS
 from steelyard.logging import refuse_unless_resuming
@@ -18,8 +28,7 @@ _MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio", "pixel
 _WEIGHT_WORDS = re.compile(r"weight(s|ed|ing)?|mask(s|ed)?|loss(es)?|rewards?|advantages?|negatives?|neg|kto")
 _SCORE_NAME = re.compile(r"(^|_)(teacher|logits?|log_?(ps?|probs?|probabilit(y|ies))|soft_(labels?|targets?))(_|$)")
 _LABEL_NAME = re.compile(r"label|good|bad|correct|desirable|prefer|accept|thumb|vote|verdict|feedback|rating|score")
-_ORDINARY = ("special_tokens_mask", "label")
-_IDENTIFIERS = {"id", "index", "idx", "turn", "timestamp", "time", "created", "at"}  # as a name's last word
+_ORDINARY = ("special_tokens_mask", "label", *NO_MISSPELLINGS)
 _MEDIA_NAME = re.compile(r"(image|img|video|audio)s?(_(url|path|file|filename|base_64|bytes)s?)?|pixel_values")
 _MEDIA_TEXT = re.compile(
     r"(?i)^(https?|data|s3|gs|file):|\.(jpe?g|png|gif|webp|bmp|tiff?|mp[34]|avi|mov|mkv|webm|wav|flac|ogg|m4a)\b"
@@ -29,6 +38,7 @@ _MEDIA_TEXT = re.compile(
 
 def warn_of_unused_keys(rest: Mapping[str, Any], noun: str, warnings: RowWarnings) -> None:
     """Warns of the unused keys of a message, a piece, a block or a tool call. `noun` says which it is."""
+    warnings.inner_marks |= bad_marks(rest)
     for key, value in rest.items():
         if is_blank(value) or is_identifier(key):
             continue
@@ -103,11 +113,6 @@ def _column_warning(name: str, is_pair: bool) -> str | None:
     if "rejected" in words and not is_pair:
         return f"{only_meta} If it holds a bad answer, name the two answers chosen and rejected."
     return None
-
-
-def is_identifier(name: str) -> bool:
-    words = [word for word in words_of(name) if not word.isdigit()]
-    return bool(words) and words[-1] in _IDENTIFIERS
 
 
 def _holds_media(value: Any) -> bool:

@@ -10,8 +10,10 @@ from contextlib import ExitStack, closing, suppress
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from zipfile import BadZipFile
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from steelyard.data.sources.opening import DataSource
@@ -20,10 +22,14 @@ from steelyard.data.store.table import Examples, stats_of
 from steelyard.errors import SteelyardError, first_line
 from steelyard.logging import warn
 
+Arrays = dict[str, Any]
+Stored = TypeVar("Stored")
 # Less than this is tokenised about as fast as it is fingerprinted.
 _SMALLEST_CACHED_BYTES = 2**20
 _DEFAULT_GIGABYTES = 20
-_ENTRY_FILES = (*SAVED_FILES, "index", "tokens", "weights", "records", "record_ends", "tally.json")  # and those of 0.1
+_ARRAYS_FILE = "arrays.npz"
+_FILES_OF_0_1 = ("index", "tokens", "weights", "records", "record_ends", "tally.json")
+_ENTRY_FILES = (*SAVED_FILES, _ARRAYS_FILE, *_FILES_OF_0_1)
 
 
 def cache_key(source: DataSource, tokenizer: Any, *settings: Any) -> str | None:
@@ -58,32 +64,62 @@ def cache_key(source: DataSource, tokenizer: Any, *settings: Any) -> str | None:
 
 def cached(key: str | None, build: Callable[[ExamplesBuilder], Examples]) -> Examples:
     """Loads the examples under `key`, after building them if they are not there. Without a key they stay in memory."""
-    if key is None:
+
+    def write(entry: Path) -> None:
+        with closing(ExamplesBuilder(entry.parent)) as builder:
+            save_examples(build(builder), entry)
+
+    examples, is_reused = _entry(key, load_examples, write)
+    if examples is None:
         return build(ExamplesBuilder())
-    folder = _cache_folder() / key
-    if (examples := _reused(folder)) is not None:
-        return examples
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.parent / f".{key[0]}.lock"):  # of a machine's ranks, one builds it and the others wait
-            if (examples := _reused(folder)) is not None:
-                return examples
-            _store(folder, build)
-    except OSError as error:
-        warn(f"Cannot cache the data in {folder.parent} ({first_line(error)}). Set STEELYARD_CACHE to a folder.")
-    return load_examples(folder) or build(ExamplesBuilder())
-
-
-def _reused(folder: Path) -> Examples | None:
-    if (examples := load_examples(folder)) is not None:
-        with suppress(OSError):  # the least recently used entry is the first to go
-            os.utime(folder)
+    if is_reused:
         for message in stats_of(examples).warnings:
             warn(message)
     return examples
 
 
-def _store(folder: Path, build: Callable[[ExamplesBuilder], Examples]) -> None:
+def cached_arrays(key: str | None, compute: Callable[[], Arrays]) -> Arrays:
+    """Does the same for named arrays. The warnings that computing them gave are not repeated."""
+    arrays, _ = _entry(key, _load_arrays, lambda entry: np.savez(entry / _ARRAYS_FILE, **compute()))
+    return arrays or compute()
+
+
+def _load_arrays(folder: Path) -> Arrays | None:
+    """Returns None unless they are whole, which the archive's checksums tell."""
+    with suppress(OSError, ValueError, EOFError, RuntimeError, BadZipFile), (folder / _ARRAYS_FILE).open("rb") as file:
+        return dict(np.load(file))
+    return None
+
+
+def _entry(
+    key: str | None, load: Callable[[Path], Stored | None], write: Callable[[Path], None]
+) -> tuple[Stored | None, bool]:
+    """Returns what is stored under `key`, or None if it cannot be stored; and whether it was there before."""
+    if key is None:
+        return None, False
+    folder = _cache_folder() / key
+    if (stored := _reused(folder, load)) is not None:
+        return stored, True
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.parent / f".{key[0]}.lock"):  # of a machine's ranks, one builds it and the others wait
+            if (stored := _reused(folder, load)) is not None:
+                return stored, True
+            _store(folder, load, write)
+    except OSError as error:
+        warn(f"Cannot cache the data in {folder.parent} ({first_line(error)}). Set STEELYARD_CACHE to a folder.")
+    return load(folder), False
+
+
+def _reused(folder: Path, load: Callable[[Path], Stored | None]) -> Stored | None:
+    if (stored := load(folder)) is not None:
+        with suppress(OSError):  # the least recently used entry is the first to go
+            os.utime(folder)
+    return stored
+
+
+def _store(folder: Path, load: Callable[[Path], Any], write: Callable[[Path], None]) -> None:
+    """`write` fills the folder that it is given, and may keep temporary files beside that."""
     cache, limit = folder.parent, _size_limit()
     with ExitStack() as stack:
         # A partial entry is locked for as long as its writer lives, which tells it from one that a kill has left.
@@ -93,8 +129,8 @@ def _store(folder: Path, build: Callable[[ExamplesBuilder], Examples]) -> None:
             stack.callback(shutil.rmtree, partial, ignore_errors=True)
             stack.enter_context(FileLock(partial / ".lock"))
         (entry := partial / "entry").mkdir()
-        save_examples(build(stack.enter_context(closing(ExamplesBuilder(partial)))), entry)
-        if load_examples(folder) is None:  # else another process was faster
+        write(entry)
+        if load(folder) is None:  # else another process was faster
             shutil.rmtree(folder, ignore_errors=True)
             entry.rename(folder)
     with suppress(OSError):  # another process may be evicting too

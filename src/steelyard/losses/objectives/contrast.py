@@ -29,8 +29,6 @@ _COMPARED = "is_compared"  # a per-token column
 
 
 class Contrast(RowUnlikelihood):
-    compares_answers = True
-
     @classmethod
     def group_ids(cls, joined: JoinedSets) -> Ints:
         columns = joined.columns

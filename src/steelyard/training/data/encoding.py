@@ -14,7 +14,7 @@ from steelyard.data.encode import check_tokenizer, examples_of, is_encoded
 from steelyard.data.groups.compare import with_answers_compared
 from steelyard.data.groups.holdout import Candidates, held_out_rows
 from steelyard.data.groups.ids import any_in_group
-from steelyard.data.holdout_rows import RowSurvey, selected_rows
+from steelyard.data.holdout_rows import RowSurvey, selected_rows, survey_of
 from steelyard.data.reading import expected_columns, rollout_rows
 from steelyard.data.rows.fields import NoUsableRows, Row
 from steelyard.data.sources.mixture import SetSpec, data_sets, named_sets
@@ -137,7 +137,7 @@ class _SetEncoder:
             return Candidates.of_examples(self._whole)
         arguments = (*self._model, self._set_settings, purpose_of(self._settings), self._settings.holdout)
         source = self._source()
-        self._survey = self._ranks.on_main(lambda: RowSurvey(source, *arguments))
+        self._survey = self._ranks.on_main(lambda: survey_of(source, *arguments))
         return self._survey.candidates
 
     def held_out(self, rows: Ints) -> EncodedSet:
@@ -167,7 +167,7 @@ class _SetEncoder:
         held_stats.rows_digest = self._survey.rows_digest
         of_all_rows = replace(
             stats,
-            rows=self._survey.count,
+            rows=self._survey.num_rows,
             skipped=stats.skipped + held_stats.skipped,
             classes=stats.label_names or sorted({*stats.classes, *held_stats.classes}),
             rows_digest=self._survey.rows_digest,
@@ -177,7 +177,7 @@ class _SetEncoder:
 
     def _selection(self, held_rows: Ints, *, is_held: bool, keeps_rows: bool) -> EncodedSet:
         assert self._survey is not None
-        chosen = np.isin(np.arange(self._survey.count), held_rows) == is_held
+        chosen = np.isin(np.arange(self._survey.num_rows), held_rows) == is_held
         source = selected_rows(self._source(), self._set_settings, chosen)
         return self._part(source, self._set_settings.model_copy(update={"max_rows": None}), keeps_rows=keeps_rows)
 

@@ -8,6 +8,7 @@ from steelyard.data.encode import is_encoded
 from steelyard.data.formats.questions import is_question_field
 from steelyard.data.rows.fields import BadRows, Fields, Row, RowError, RowWarnings, plain_name, shown
 from steelyard.data.rows.unused import warn_of_unused_columns
+from steelyard.data.rows.unused_marks import UnusedMarks, bad_marks
 from steelyard.data.sources.digest import digest_of
 from steelyard.data.sources.opening import open_source
 from steelyard.data.store.table import Examples, place_of, scaled_by, stats_of
@@ -58,6 +59,7 @@ def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings
     warnings, used = RowWarnings(), {*_CONTEXT_FIELDS, *source.expected_columns}
     used |= {plain_name(column) for column in (settings.choices_column, settings.answer_column, settings.label_column)}
     unused_columns: dict[str, None] = {}
+    unused_marks = UnusedMarks(settings)
     for question in evaluator.questions:
         fields, warnings.place = Fields(question.fields), place_of(evaluator.examples, question.first)
         try:
@@ -68,7 +70,10 @@ def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings
             bad.add(warnings.place, error)
             continue
         unused = {name: value for name, value in fields.rest.items() if plain_name(name) not in used}
-        warn_of_unused_columns(unused, warnings, is_pair=False)
+        warn_of_unused_columns(unused_marks.undeclared(unused), warnings, is_pair=False)
+        unused_marks.check_declared(question.fields, fields.rest, warnings.place)
+        if weight:
+            unused_marks.refuse(bad_marks(unused), warnings.place, has_verdict=True)
         unused_columns |= {str(name): None for name in unused if not is_question_field(name)}
         if question.gold:
             is_gold = np.isin(np.arange(len(question.lengths)), question.gold)

@@ -8,17 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.data.encode import is_encoded
-from steelyard.data.formats.base import format_fields
+from steelyard.data.reading import expected_columns
 from steelyard.data.rows.fields import NoUsableRows
-from steelyard.data.rows.templates import templates_of
 from steelyard.data.sources.mixture import SetSpec, data_sets, named_sets
 from steelyard.data.sources.stream import Position, Window, windows
 from steelyard.data.store.table import Examples, columns_of, place_of, stats_of
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError, counted
-from steelyard.evals.auto_kind import expected_columns
-from steelyard.logging import each_kind_once, warn
-from steelyard.losses.selection import needs_reference
+from steelyard.evals.auto_kind import expected_eval_columns
+from steelyard.logging import each_kind_once, resuming, temporarily, warn
+from steelyard.losses.selection import needs_reference, trains_questions
 from steelyard.runs.fingerprint import fingerprint_of
 from steelyard.runs.migrations import has_same_rows, warn_of_reread_rows
 from steelyard.settings.base import part_of
@@ -83,6 +82,7 @@ class StreamedSteps(StepSource):
         given = named_sets(data)
         _check_settings(settings, list(given))
         self.settings, self.ranks = settings, ranks
+        self._is_resuming = resuming.get()  # which must hold for the later windows too
         self._streams = {
             name: _SetStream(name, number, given[name], each, (tokenizer, config), settings)
             for number, (name, each) in enumerate(data_sets(given, settings, EvalSetSettings).items())
@@ -98,7 +98,8 @@ class StreamedSteps(StepSource):
 
     def step(self, number: int) -> StepData:
         self._last_step, self._state_before = number, self.state_dict()
-        draws, places, self._flags = self.ranks.on_main(self._draw, may_take_long=False)
+        with temporarily(resuming, self._is_resuming):
+            draws, places, self._flags = self.ranks.on_main(self._draw, may_take_long=False)
         return StepData(renumbered(draws), [name for draw in draws for name, _ in draw], places.__getitem__)
 
     def ends_epoch(self, step: int) -> bool:
@@ -119,7 +120,8 @@ class StreamedSteps(StepSource):
             for name, stream in self._streams.items():
                 stream.load_state_dict(state["sets"][name], other_release)
 
-        self.ranks.on_main(seek)
+        with temporarily(resuming, self._is_resuming):
+            self.ranks.on_main(seek)
         self._flags = state["flags"]
 
     def state_dict(self) -> dict[str, Any]:
@@ -223,10 +225,9 @@ class _SetStream:
 
     def _open(self, start: Position | None = None) -> Iterator[Window]:
         settings = self._set_settings
-        templated = {column for template in templates_of(settings, {}).values() for column in template.columns}
-        expected = expected_columns(settings) if self._settings.objective == "choices" else templated
+        expected = expected_eval_columns(settings) if trains_questions(self._settings) else expected_columns(settings)
         size = self._settings.shuffle_buffer
-        return windows(self._data, part_of(settings, DataSettings), size, expected or format_fields(), start)
+        return windows(self._data, part_of(settings, DataSettings), size, expected, start)
 
     def _encode(self, window: Window) -> tuple[tuple[Window, EncodedSet, SampledSteps], int]:
         settings, name = self._settings, self.name
@@ -258,7 +259,7 @@ def rows_left_out(encoded: Examples, trained: Examples) -> int:
 
 def check_streamable(settings: TrainSettings, remedy: str) -> None:
     """Refuses what needs all rows before the first step."""
-    has_choices = settings.objective == "choices"
+    has_choices = trains_questions(settings)
     if needs_reference(settings):
         reason = "The reference model, of dpo, kto and anchor, scores every row first"
     elif settings.reward_column:

@@ -14,7 +14,7 @@ from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import eval_set_from_training, prepare_eval_sets, warn_of_unused_generation
 from steelyard.logging import warn
-from steelyard.losses.selection import needs_reference, objective_class, warn_of_unused_settings
+from steelyard.losses.selection import needs_reference, objective_class, trains_questions, warn_of_unused_settings
 from steelyard.report.summary import Summary, summarise
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.encoding import EncodedSet, about, encode_sets, with_weight
@@ -56,8 +56,8 @@ class TrainData:
         all_stats = [stats_of(each.examples) for each in self.encoded.values()]
         known = [stats.label_names if stream else stats.classes for stats in all_stats]
         classes = dict.fromkeys(label for labels in known for label in labels)
-        # Under `choices` the classes are part of the encoding, so each set of a mixture keeps its own.
-        has_own_classes = settings.objective == "choices" and is_mixture
+        # The classes of questions are part of their encoding, so each set of a mixture keeps its own.
+        has_own_classes = trains_questions(settings) and is_mixture
         self.labels = settings.labels
         if not self.labels and classes and not has_own_classes:
             self.labels = list(classes)
