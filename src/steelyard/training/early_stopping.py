@@ -1,30 +1,15 @@
 """Tracks the best value of an evaluation metric, for `keep_best` and `patience`."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from steelyard.errors import SteelyardError, did_you_mean
+from steelyard.evals import direction
 from steelyard.logging import warn, warn_once
 from steelyard.losses.selection import objective_class
 from steelyard.progress import show
 from steelyard.settings.training import TrainSettings
-
-_LOWER_IS_BETTER_PARTS = re.compile("loss|perplexity|bits|error")
-_LOWER_IS_BETTER_WORDS = {
-    *("wer", "cer", "ter", "mer", "err", "mae", "mse", "rmse", "mape", "nll", "ppl", "bpb", "ece", "brier"),
-    *("kl", "entropy", "distance", "divergence", "cost", "latency"),
-}
-_BUILT_IN_METRICS = {
-    *("loss", "positive_loss", "negative_loss", "perplexity", "bits_per_byte", "token_accuracy"),
-    *("acc", "acc_norm", "macro_f1", "rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "chrf", "exact_match"),
-    *("tool_name_acc", "tool_call_acc", "ece", "brier", "nll"),
-    *("preference_acc", "preference_margin", "reward_acc", "reward_margin"),
-}
-_DEFAULT_METRICS = ("/positive_loss", "/acc", "/tool_call_acc", "/rougeL", "/exact_match", "/chrf", "/bleu")  # in order
-# These objectives may well raise the loss on positive tokens.
-_FIRST_METRIC = {"answer": ("/reward_acc",), "question": ("/acc",)}
 
 
 class EarlyStopping:
@@ -79,10 +64,7 @@ class EarlyStopping:
         self._best, self._evals_since_best = state["best_badness"], state["waited"]
 
     def lower_is_better(self, metric: str) -> bool:
-        if self.settings.best_is != "auto":
-            return self.settings.best_is == "lowest"
-        name = metric.split("/")[1].lower()
-        return bool(_LOWER_IS_BETTER_PARTS.search(name) or _LOWER_IS_BETTER_WORDS & set(re.findall("[a-z]+", name)))
+        return direction.lower_is_better(metric, self.settings.best_is)
 
     def _choose_metric(self, known: list[str]) -> None:
         """Checks or chooses the metric, and says its direction. That of a user's metric is a guess, so it warns."""
@@ -91,13 +73,12 @@ class EarlyStopping:
             hint = did_you_mean(self.metric or "", known) or f" Set it to one of: {', '.join(known)}."
             raise SteelyardError(f"best_metric is {self.metric!r}, which no evaluation gives.{hint}")
         self.metric = metric
-        direction, other = ("lowest", "highest") if self.lower_is_better(metric) else ("highest", "lowest")
-        message = f"The best model is the one with the {direction} {metric}."
-        if self.settings.best_is == "auto" and metric.split("/")[1] not in _BUILT_IN_METRICS:
-            warn(f"{message} If it should be the {other}, set best_is.")
+        is_lowest = self.lower_is_better(metric)
+        message = direction.describe_best(metric, is_lowest=is_lowest)
+        if self.settings.best_is == "auto" and not direction.is_built_in(metric):
+            warn(f"{message} If it should be the {'highest' if is_lowest else 'lowest'}, set best_is.")
         elif self.settings.progress:
             show(message)
 
     def _default_metric(self, known: list[str]) -> str | None:
-        suffixes = (*_FIRST_METRIC.get(objective_class(self.settings).unit, ()), *_DEFAULT_METRICS)
-        return next((name for suffix in suffixes for name in known if name.endswith(suffix)), None)
+        return direction.default_metric(known, objective_class(self.settings).unit)
