@@ -3,7 +3,7 @@
 | Patch                          | Where                                     | When                                    |
 |--------------------------------|-------------------------------------------|-----------------------------------------|
 | Train or eval mode             | `in_mode`                                 | Training, evaluation, verification      |
-| fp32 master weights            | `fp32_masters`                            | `train`                                 |
+| fp32 master weights            | `fp32_masters`                            | `train`, a weighted `Trainer`           |
 | Activation checkpointing       | `activation_checkpointing`                | `train`, if set or if memory runs out   |
 | No dropout                     | `without_dropout`                         | Training with a reference model         |
 | No autocast from Accelerate    | `without_accelerate_autocast`             | Verification; evaluation in a `Trainer` |
@@ -28,6 +28,7 @@
 | Stand-ins for a GPU's kernels  | `memory_trace.like_a_gpu`                 | Estimating memory, in torch's modules   |
 | Hooks that inject values       | `probe.Probe`, `kernel_check`             | Verification                            |
 | Generation settings set aside  | `saving.save`                             | Saving                                  |
+| A `save_pretrained` of our own | `hf.output.saving.SavingMixin`            | A weighted `Trainer`'s `save_model`     |
 | Noise on the embeddings        | `hf.options.neftune`                      | A `Trainer`'s steps, with NEFTune       |
 | No second call of `train`      | `hf.options.staying_in_train_mode`        | A `Trainer`'s micro-batches             |
 | Shards marked for loading      | `compat.before_weights_are_read`          | Loading under FSDP, in transformers     |
@@ -36,8 +37,8 @@
 
 These changes are permanent: LoRA layers and added tokens (`lora.apply_lora`, `lora.link_to_adapter`), stop tokens
 (`preparation.add_stop_tokens`), FSDP's shards (`fsdp.shard`), `quantisation.prevent_repacking`,
-`preparation.cast_frozen_to_fp16`, and the end of hub kernels that cannot be loaded or fail verification
-(`hub_kernels.give_up`).
+`preparation.cast_frozen_to_fp16`, `copy_quantised_queries`, and the end of hub kernels that cannot be loaded or fail
+verification (`hub_kernels.give_up`).
 """
 
 from collections import Counter
@@ -60,6 +61,7 @@ from steelyard.model.kernels import hub_kernels
 from steelyard.model.loading.quantisation import prevent_repacking
 from steelyard.model.structure import found_once
 
+_COPIES_OUTPUT = "steelyard_copies_output"  # an attribute of a layer, which `deepcopy` keeps with its hook
 _wrappers_lock = Lock()
 _wrapper_users: Counter[tuple[ModuleType, str]] = Counter()
 
@@ -135,6 +137,8 @@ def in_mode(model: nn.Module, *, training: bool, keep_kernels: bool = False) -> 
     """Temporarily sets train or eval mode. Each module gets back the mode that it had."""
     modes = [(module, module.training) for module in model.modules()]
     prevent_repacking(model)
+    if training:
+        copy_quantised_queries(model)
     if keep_kernels:
         for module, _ in modes:
             module.training = training
@@ -149,6 +153,26 @@ def in_mode(model: nn.Module, *, training: bool, keep_kernels: bool = False) -> 
                 hub_kernels.set_mode(module, training=mode)
         for module, mode in modes:
             module.training = mode
+
+
+def copy_quantised_queries(model: nn.Module) -> None:
+    """Makes LED's quantised query layers return a copy of their output, for good.
+
+    transformers scales the queries in place, which autograd forbids for the view that bitsandbytes returns.
+    """
+    for module in model.modules():
+        if type(module).__name__ != "LEDEncoderSelfAttention":
+            continue
+        for name in ("query", "query_global"):
+            layer = getattr(module, name)
+            layer = getattr(layer, "base_layer", layer)  # an adapter may be removed later
+            if type(layer).__module__.startswith("bitsandbytes") and _COPIES_OUTPUT not in vars(layer):
+                vars(layer)[_COPIES_OUTPUT] = True
+                layer.register_forward_hook(_copy_for_autograd)
+
+
+def _copy_for_autograd(_layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+    return output.clone() if output.requires_grad else output
 
 
 @contextmanager
