@@ -22,11 +22,12 @@ from hf_ranks import (
     steps_on_ranks,
     still_steps,
 )
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from processes import on_ranks
 from tiny import assert_same_gradients, dense_loss, gradients, random_examples, tiny_model
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
     DataCollatorForSeq2Seq,
     Seq2SeqTrainer,
     Seq2SeqTrainingArguments,
@@ -65,8 +66,9 @@ def test_public_names_and_their_parameters():
     others |= {"objective", "beta", "sft_weight", "anchor", "reference_model", *ChoiceSettings.model_fields}
     assert set(TrainerSettings.model_fields) == set(DataSettings.model_fields) | others
     assert not set(TrainerSettings.model_fields) & set(inspect.signature(Trainer).parameters)
-    assert {name for name in vars(WeightedLossMixin) if not name.startswith("_")} <= set(vars(Trainer))
-    assert {name for name in vars(WeightedLossMixin) if name[0] == "_" != name[1]}.isdisjoint(dir(Trainer))
+    defined = {name for part in WeightedLossMixin.__mro__[:-1] for name in vars(part)}
+    assert {name for name in defined if not name.startswith("_")} <= set(vars(Trainer))
+    assert {name for name in defined if name[0] == "_" != name[1]}.isdisjoint(dir(Trainer))
 
 
 @pytest.mark.parametrize(
@@ -152,10 +154,10 @@ def test_two_processes_evaluate_each_row_once(tmp_path):
     for metrics, weights in on_ranks(2, evaluation_on_ranks, tmp_path):
         model.load_state_dict(weights)
         alone = sy.evaluate(model, tokenizer, {"a": TEXTS, "b": TEXTS[:1], "quiz": QUIZ})
-        assert [metrics[f"eval_{name}"] for name in ("a_loss", "b_loss", "quiz/acc", "rank/score")] == pytest.approx(
+        assert [metrics[f"eval_{name}"] for name in ("a/loss", "b_loss", "quiz/acc", "rank/score")] == pytest.approx(
             [alone["a/loss"], alone["b/loss"], alone["quiz/acc"], 0], rel=1e-5
         )
-    assert len((tmp_path / "evals" / "quiz" / "step-000002.jsonl").read_text().splitlines()) == len(QUIZ)
+    assert len((tmp_path / "_evals" / "quiz" / "step-000002.jsonl").read_text().splitlines()) == len(QUIZ)
 
 
 def test_a_contrast_keeps_the_answers_to_a_prompt_together(model, tokenizer, tmp_path):
@@ -324,8 +326,64 @@ def test_what_cannot_be_made_right_is_refused(changes, given, message, model, to
         WeightedTrainer(model, args, **{"train_dataset": TEXTS, "processing_class": tokenizer} | given)
 
 
-def test_trls_settings_and_half_precision_weights_get_a_notice(model, tokenizer, tmp_path, caplog):
-    args = arguments(tmp_path, SFTConfig)
-    WeightedTrainer(model.bfloat16(), args, train_dataset=TEXTS[:1], processing_class=tokenizer).train()
+def test_trls_settings_get_a_notice(model, tokenizer, tmp_path, caplog):
+    WeightedTrainer(model, arguments(tmp_path, SFTConfig), train_dataset=TEXTS[:1], processing_class=tokenizer)
     assert "Of SFTConfig, only" in caplog.text
-    assert "small updates vanish" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_half_precision_model_trains_and_resumes_as_its_fp32_copy(dtype, tokenizer, tmp_path):
+    def half():
+        model = made("llama")[0]
+        for weight in model.parameters():  # as from_pretrained leaves it, with RoPE's table in fp32
+            weight.data = weight.data.to(dtype)
+        return model
+
+    def trained(resume=None, **given):
+        args = arguments(tmp_path, learning_rate=5e-5, save_strategy="steps", save_steps=1)
+        trainer = WeightedTrainer(args=args, train_dataset=TEXTS[:4], processing_class=tokenizer, **given)
+        trainer.train(resume)
+        return trainer.model.state_dict()
+
+    expected = trained(model=half().float())
+    torch.testing.assert_close(trained(model=half()), expected, rtol=0, atol=0)
+    torch.testing.assert_close(trained(str(tmp_path / "checkpoint-1"), model_init=half), expected, rtol=0, atol=0)
+
+
+def test_a_few_trained_weights_are_in_fp32_and_the_frozen_ones_stay_in_half_precision(model, tokenizer, tmp_path):
+    model.bfloat16().requires_grad_(False).model.layers[0].mlp.requires_grad_(True)
+    reference = copy.deepcopy(model).float()
+    examples = random_examples(1, 2)
+    actual = still_steps(tmp_path, model, tokenizer, examples, {}, {})
+    assert {gradient.dtype for gradient in actual[1][0].values()} == {torch.float32}
+    assert_steps(actual, reference, [examples], tolerance=0.1)
+    assert model(torch.tensor([[5, 6]])).logits.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("quantize", ["4bit", "8bit"])
+def test_a_quantised_led_trains_through_transformers_attention(quantize, tmp_path):
+    def stock_steps(model):
+        seen = Gradients()
+        args = arguments(tmp_path, Seq2SeqTrainingArguments, learning_rate=0.0, max_grad_norm=0.0, **changes)
+        trainer = Seq2SeqTrainer(model, args, train_dataset=[row], callbacks=[seen])
+        trainer.train()
+        return list(logged(trainer).values()), seen.steps
+
+    tokenizer = made("led")[1]
+    tiny_model("led", torch.float32, dropout=0.0, d_model=64).save_pretrained(tmp_path / "led")
+    tokenizer.save_pretrained(tmp_path / "led")
+    changes = {CHECKPOINTING: True}
+    row = {"input_ids": list(range(5, 21)), "global_attention_mask": [1] + [0] * 15, "labels": [7, 8, 9]}
+    examples = [sy.Example(row["labels"], [1, 1, 1], row["input_ids"])]
+    model, _ = sy.load(
+        tmp_path / "led", quantize=quantize, lora=4, lora_targets="q_proj,k_proj,v_proj", precision="fp32"
+    )
+    stock = stock_steps(model)
+
+    # One that Steelyard has not loaded, with the same adapter.
+    base = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "led", quantization_config=model.config.quantization_config)
+    other = get_peft_model(base, model.peft_config["default"])
+    set_peft_model_state_dict(other, get_peft_model_state_dict(model))
+    weighted = still_steps(tmp_path, other, tokenizer, examples, changes, {"fast_paths": "led_attention=off"})
+    assert weighted[0] == pytest.approx(stock[0], rel=1e-5)
+    assert_same_gradients(weighted[1][0], stock[1][0], 1e-4)

@@ -85,7 +85,7 @@ def test_metrics_reach_the_log_and_the_trackers_and_leave_no_trace(kind, tmp_pat
     ("changes", "followed"),
     [
         ({}, [0, 3, 6, 7]),
-        ({"eval_strategy": "steps", "eval_steps": 4, "eval_dataset": ROWS, "eval_on_start": True}, [0, 4, 7]),
+        ({"eval_strategy": "steps", "eval_steps": 4, "eval_dataset": ROWS, "eval_on_start": True}, [0, 3, 4, 6, 7]),
         ({"eval_strategy": "epoch", "eval_dataset": {"a": ROWS, "b": ROWS}}, [0, 3, 6, 7]),
     ],
 )
@@ -98,7 +98,7 @@ def test_each_set_is_evaluated_once_when_it_is_due(changes, followed, tmp_path):
     for name, steps in {"two": [0, 2, 4, 6, 7], "epoch": [0, 3, 6, 7], "end": [0, 7], "usual": followed}.items():
         assert [line["step"] for line in trainer.state.log_history if f"eval_{name}/acc" in line] == steps
     assert list(logged(trainer)) == [1, 2, 3, 4, 5, 6, 7]
-    rows = map(json.loads, (tmp_path / "evals" / "two" / "step-000004.jsonl").read_text().splitlines())
+    rows = map(json.loads, (tmp_path / "_evals" / "two" / "step-000004.jsonl").read_text().splitlines())
     assert [len(row["choice_logliks"]) for row in rows] == [2] * len(QUIZ)
 
 
@@ -198,7 +198,7 @@ def test_it_inherits_the_generation_arguments_and_gives_loss_with_rouge(tmp_path
     metrics = trainer.evaluate()
     assert (metrics["eval_val/output_tokens"], metrics["eval_short/output_tokens"]) == (3, 1)
     assert metrics["eval_val/loss"] == metrics["eval_train/loss"] == pytest.approx(sy.loss(model, [example]).item())
-    prediction = json.loads((tmp_path / "evals" / "val.results.jsonl").read_text())["prediction"]
+    prediction = json.loads((tmp_path / "_evals" / "val.results.jsonl").read_text())["prediction"]
     assert [prediction] == sy.generate(model, tokenizer, rows, num_beams=3, max_new_tokens=3)
 
 
@@ -210,7 +210,7 @@ def test_it_inherits_the_generation_arguments_and_gives_loss_with_rouge(tmp_path
         (
             {"eval_strategy": "steps", "eval_steps": 3},
             {},
-            "at step 0, with the trainer's evaluation (every 3 steps) and",
+            "at step 0, after each epoch, with the trainer's evaluation (every 3 steps) and",
         ),
         ({"eval_strategy": "epoch"}, {"eval_every": 2}, "at step 0, every 2 steps and at the end"),
     ],
@@ -220,6 +220,105 @@ def test_it_says_when_it_will_run(changes, settings, schedule, model, tokenizer,
     trainer.add_callback(EvalCallback(trainer, {"quiz": QUIZ}, **settings))
     trainer.train()
     assert f"EvalCallback evaluates quiz {schedule}" in capsys.readouterr().err
+
+
+def test_a_set_has_the_same_names_and_start_wherever_it_is_evaluated(model, tokenizer, tmp_path):
+    loop = sy.train(copy.deepcopy(model), tokenizer, TEXTS[:2], evals={"w": TEXTS}, progress=False).history[0]
+    expected = {name.removeprefix("w/"): value for name, value in loop.items() if name.startswith("w/")}
+    args = arguments(tmp_path, eval_strategy="steps", eval_steps=2, metric_for_best_model="eval_w_perplexity")
+    trainer = WeightedTrainer(model, args, None, TEXTS[:6], {"w": TEXTS, "both": TEXTS}, tokenizer)
+    trainer.add_callback(EvalCallback(trainer, {"v": TEXTS, "both": TEXTS[:1]}))
+    trainer.train()
+    start = {name: value for line in trainer.state.log_history if line["step"] == 0 for name, value in line.items()}
+    for prefix in ("eval_v", "eval_w"):
+        actual = {name.removeprefix(f"{prefix}/"): value for name, value in start.items() if name.startswith(prefix)}
+        assert actual | {"seconds": 0} == pytest.approx(expected | {"seconds": 0})
+        assert actual["seconds"] > 0
+    assert start["eval_both_loss"] == start["eval_w/loss"] != start["eval_both/loss"]
+    assert list(logged(trainer, "eval_w/loss")) == [0, 2, 3]
+    metrics = trainer.evaluate()
+    assert metrics["eval_w_loss"] == metrics["eval_w/loss"]
+    assert trainer.state.best_metric == min(logged(trainer, "eval_w/perplexity").values())
+    assert "epoch" in trainer.evaluate({"other": TEXTS})
+    assert list(logged(trainer, "eval_other/loss")) == [3]
+
+
+@pytest.mark.parametrize(("changes", "steps"), [({}, [0, 2, 3]), ({"eval_delay": 3}, [3])])
+def test_a_weighted_trainer_evaluates_at_step_0_unless_delayed(changes, steps, model, tokenizer, tmp_path):
+    args = arguments(tmp_path, eval_strategy="steps", eval_steps=2, save_strategy="steps", save_steps=2, **changes)
+    trainer = WeightedTrainer(model, args, None, TEXTS[:6], TEXTS[:1], tokenizer)
+    for resume in (None, str(tmp_path / "checkpoint-2")):
+        trainer.train(resume)
+        assert [line["step"] for line in trainer.state.log_history if "eval_loss" in line] == steps
+    assert not args.eval_on_start
+
+
+def test_a_plain_trainers_own_set_gets_a_start_that_changes_no_dropout(tokenizer, tmp_path):
+    runs = []
+    for has_callback in (False, True):
+        args = arguments(tmp_path, eval_strategy="steps", eval_steps=2)
+        model = tiny_model(dtype=torch.float32, attention_dropout=0.2)
+        tokenizer.pad_token = tokenizer.eos_token
+        runs.append(Trainer(model, args, None, ROWS, ROWS, tokenizer))
+        if has_callback:
+            runs[-1].add_callback(EvalCallback(runs[-1], {"quiz": QUIZ}))
+        runs[-1].train()
+    assert list(logged(runs[1], "eval_loss")) == [0, 2, 3]
+    assert logged(runs[1]) == logged(runs[0])
+
+
+def test_a_second_callback_replaces_the_sets_of_the_same_name(tmp_path):
+    trainer = stock(tmp_path)
+    calls = []
+    first = EvalCallback(trainer, {"mine": lambda *_: calls.append("first") or 1, "quiz": QUIZ})
+    second = EvalCallback(trainer, {"mine": lambda *_: calls.append("second") or 2})
+    for callback in (first, second, second):
+        trainer.add_callback(callback)
+    trainer.train()
+    assert calls == ["second", "second"]
+    for name in ("eval_mine/score", "eval_quiz/acc"):
+        assert [line["step"] for line in trainer.state.log_history if name in line] == [0, 3]
+    trainer.remove_callback(first)
+    metrics = trainer.evaluate()
+    assert (metrics["eval_mine/score"], "eval_quiz/acc" in metrics) == (2, False)
+    with pytest.raises(sy.SteelyardError, match="made for another trainer"):
+        stock(tmp_path, callbacks=[first]).train()
+
+
+@pytest.mark.parametrize(
+    ("metric", "eval_dataset", "logged_as"),
+    [
+        ("perplexity", TEXTS, "eval_perplexity"),
+        ("v/bits_per_byte", {}, "eval_v/bits_per_byte"),
+        (None, {}, "eval_v/positive_loss"),
+    ],
+)
+def test_the_best_model_has_the_lowest_value(metric, eval_dataset, logged_as, model, tokenizer, tmp_path):
+    changes = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    args = arguments(tmp_path, load_best_model_at_end=True, metric_for_best_model=metric, **changes)
+    trainer = WeightedTrainer(model, args, None, TEXTS[:4], eval_dataset, tokenizer)
+    trainer.add_callback(EvalCallback(trainer, {"v": TEXTS}))
+    trainer.train()
+    values = logged(trainer, logged_as)
+    assert trainer.evaluate()[logged_as] == trainer.state.best_metric == values[2] < values[1]
+    assert args.metric_for_best_model == (metric or "loss")
+
+
+@pytest.mark.parametrize(
+    ("metric", "given", "is_greater", "warns"),
+    [
+        ("errors/loss/topic=a", None, False, False),
+        ("errors/acc", None, True, False),
+        ("errors/acc", False, False, False),
+        ("errors/loss", True, True, False),
+        ("errors/wer", None, False, True),
+        ("wer", None, True, False),  # the trainer's own, from compute_metrics
+    ],
+)
+def test_the_direction_is_that_of_train_unless_the_user_chose(metric, given, is_greater, warns, tmp_path, warned):
+    trainer = stock(tmp_path, metric_for_best_model=metric, greater_is_better=given)
+    EvalCallback(trainer, {"errors": lambda *_: 0})
+    assert (trainer.args.greater_is_better, bool(warned)) == (is_greater, warns)
 
 
 def test_a_set_that_names_its_answer_inherits_no_other(model, tokenizer, tmp_path):

@@ -7,7 +7,7 @@ import torch
 from datasets import Dataset
 from hf_ranks import QUIZ, TEXTS, Gradients, arguments, assert_steps, in_steps, logged, still_steps
 from peft import LoraConfig, PeftModel
-from tiny import assert_same_gradients, dense_loss
+from tiny import assert_same_gradients, dense_loss, tiny_model
 from transformers import AutoModelForCausalLM, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
@@ -134,6 +134,21 @@ def test_what_differs_from_trl_is_said(model, tokenizer, tmp_path, caplog):
 def test_the_trainers_own_settings_come_before_the_config(model, tokenizer, tmp_path):
     actual = sft_steps(tmp_path, model, tokenizer, TEXTS[:2], {"max_length": 4}, max_length=64)
     assert_steps(actual, model, [sy.encode(TEXTS[:2], tokenizer)])
+
+
+def test_trls_default_length_cuts_nothing(tokenizer, tmp_path, warned, capsys):
+    model = tiny_model(dtype=torch.float32, max_position_embeddings=2048)
+    rows = [{"prompt": " cat" * 1100, "completion": " sat"}]
+    examples = sy.encode(rows, tokenizer)
+    assert SFTConfig.max_length < len(examples[0].tokens) < 2048
+    trainer = Mine(model, arguments(tmp_path, SFTConfig), None, rows, rows, tokenizer)
+    assert trainer.train().training_loss == pytest.approx(
+        dense_loss(tiny_model(max_position_embeddings=2048), examples).item(), rel=1e-5
+    )
+    assert warned == []
+    assert "give max_length=1024 to the trainer itself" in capsys.readouterr().err
+    limited = Mine(model, arguments(tmp_path, SFTConfig), None, rows, None, tokenizer, max_length=1024)
+    assert limited.train_dataset[0]["examples"] == list(sy.encode(rows, tokenizer, max_length=1024))
 
 
 def test_a_subclass_in_between_sees_the_rows(model, tokenizer, tmp_path):

@@ -209,3 +209,9 @@ def test_the_mixin_on_unsloths_sft_trainer(tokenizer, tmp_path, caplog):
     examples = sy.encode(rows, tokenizer, completion="{body}", max_length=16, long_rows="cut_end")
     assert_steps((list(logged(trainer).values()), seen.steps), plain, [examples])
     assert "will not be called" not in caplog.text
+
+
+def test_the_limit_that_unsloth_fills_in_removes_no_answer(tokenizer, tmp_path):
+    kind = type("Mine", (WeightedLossMixin, UnslothSFTTrainer), {})
+    trainer = kind(model_pair()[0], arguments(tmp_path, SFTConfig), train_dataset=[LONG], tokenizer=tokenizer)
+    assert trainer.train_dataset[0]["examples"] == list(sy.encode([LONG], tokenizer, max_length=48))

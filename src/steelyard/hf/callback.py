@@ -1,7 +1,7 @@
 """`EvalCallback`: evaluation sets inside a transformers Trainer."""
 
-import time
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,15 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback
 
 from steelyard.errors import SteelyardError, counted, did_you_mean
+from steelyard.evals.names import TRAINER_FOLDER, step_rows_path
 from steelyard.evals.results import results_path
-from steelyard.evals.running import warn_if_no_metrics
+from steelyard.evals.runner import evaluation_mode
+from steelyard.evals.schedule import describe_schedule, is_due
 from steelyard.evals.sets import EvalSet, prepare_eval_sets, warn_of_unused_generation
 from steelyard.hf import checks, feeding, integration
+from steelyard.hf.evaluation import best_model
+from steelyard.hf.evaluation.running import StartEvaluation, prefix_in, timed_metrics
+from steelyard.hf.output.state import StateSaver
 from steelyard.logging import run_scope
 from steelyard.model import introspect, patches
 from steelyard.progress import show
@@ -32,15 +37,16 @@ class CallbackSettings(EvaluateSettings):
 class EvalCallback(TrainerCallback):
     """Runs Steelyard's evaluators in any trainer: `trainer.add_callback(EvalCallback(trainer, evals))`.
 
-    Each set is evaluated at step 0, at the end, and between them by its `eval_every`; without one, whenever the
-    trainer evaluates, or each epoch if it never does. Metrics are logged as `eval_NAME/METRIC` and are among those
-    of `trainer.evaluate()`, so `metric_for_best_model` may be `NAME/METRIC`.
+    Each set is evaluated at step 0, at the end, and between them by its `eval_every`; without one, after each epoch
+    and whenever the trainer evaluates. Metrics are logged as `eval_NAME/METRIC` and are among those of
+    `trainer.evaluate()`, so `metric_for_best_model` may be `NAME/METRIC`. A set takes the place of an earlier
+    callback's set of the same name.
 
     Args:
         trainer: The trainer that the callback is added to. Its `evaluate` is wrapped.
         evals: Sets by name, as `sy.evaluate` takes them.
         **settings: Those of `sy.evaluate`, and `eval_train`. The trainer's templates, other settings on data and
-            generation arguments are the defaults. `out` is by default `evals` in the trainer's `output_dir`.
+            generation arguments are the defaults. `out` is by default `_evals` in the trainer's `output_dir`.
     """
 
     @run_scope()
@@ -48,7 +54,7 @@ class EvalCallback(TrainerCallback):
         if not isinstance(trainer, Trainer):
             raise SteelyardError("Give the trainer first: trainer.add_callback(EvalCallback(trainer, evals)).")
         checks.check_parallelism(trainer)
-        defaults = integration.inherited_settings(trainer) | {"out": Path(trainer.args.output_dir) / "evals"}
+        defaults = integration.inherited_settings(trainer) | {"out": Path(trainer.args.output_dir) / TRAINER_FOLDER}
         if settings.keys() & _ANSWER_SOURCES:
             defaults = {name: value for name, value in defaults.items() if name not in _ANSWER_SETTINGS}
         if type(evals) is dict:  # a set that says what its answer is inherits nothing else on that
@@ -57,7 +63,8 @@ class EvalCallback(TrainerCallback):
                 name: unset | given if type(given) is dict and given.keys() & _ANSWER_SOURCES else given
                 for name, given in evals.items()
             }
-        self._trainer, self._settings = trainer, parse(CallbackSettings, defaults | settings)
+        self._trainer = trainer
+        self._settings = parse(CallbackSettings, defaults | settings)
         self._shows_schedule = settings.get("progress", True)
         self._sets = self._prepared_sets(evals)
         if not self._sets:
@@ -70,33 +77,31 @@ class EvalCallback(TrainerCallback):
             if "eval_every" in settings or (type(given) is dict and "eval_every" in given):
                 self._scheduled.add(eval_set.name)
         self._latest: dict[str, tuple[int, dict[str, float]]] = {}  # for each set, a step and its metrics
-        # A trainer picks its best model by what `evaluate` returns, and without an eval_dataset that method raises
-        # before any callback runs. So it is wrapped, on this one object.
-        self._wrapped_evaluate, trainer.evaluate = trainer.evaluate, self._evaluate
+        start = integration.add_once(trainer, StartEvaluation())
+        integration.add_once(trainer, best_model.DefaultMetric(trainer))
+        integration.add_once(trainer, StateSaver())
+        if not isinstance(trainer.evaluate, _EvaluateWithSets):
+            trainer.evaluate = _EvaluateWithSets(trainer, start)
+        if any(map(self._has_best_metric, self._sets)):
+            best_model.set_direction(trainer.args, self._best_metric)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state is not self._trainer.state:
+            raise SteelyardError("This EvalCallback was made for another trainer. Make a new one for this trainer.")
         self._latest.clear()
         if self._shows_schedule and state.is_world_process_zero:
-            for eval_set in self._sets:
+            for eval_set in self._active_sets():
                 show(f"EvalCallback evaluates {eval_set.name} {self._schedule_of(eval_set)}.")
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step == 0:  # by now every tracker has started
-            self._run(self._sets)
+            self._run(self._due())
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        due = []
-        for eval_set in self._sets:
-            every = eval_set.settings.eval_every
-            if isinstance(every, int) and state.global_step % every == 0:
-                due.append(eval_set)
-        self._run_due(due, control)
+        self._run_after_step(self._due(), control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        due = [eval_set for eval_set in self._sets if eval_set.settings.eval_every == "epoch"]
-        if args.eval_strategy != "no":  # a set without an eval_every then follows the trainer
-            due = [eval_set for eval_set in due if eval_set.name in self._scheduled]
-        self._run_due(due, control)
+        self._run_after_step(self._due(ends_epoch=True), control)
 
     def _prepared_sets(self, evals: Any) -> list[EvalSet]:
         trainer, settings = self._trainer, self._settings
@@ -119,63 +124,48 @@ class EvalCallback(TrainerCallback):
         tokenised = {"data": data, "eval_kind": "loss", "metrics": [], **no_templates}
         return sets + prepare_eval_sets({"train": tokenised}, *model, settings)
 
-    def _schedule_of(self, eval_set: EvalSet) -> str:
-        args, every, times = self._trainer.args, eval_set.settings.eval_every, ["at step 0"]
-        follows_trainer = eval_set.name not in self._scheduled or self._has_best_metric(eval_set)
-        if follows_trainer and args.eval_strategy == "epoch":
-            times.append("with the trainer's evaluation (each epoch)")
-        elif follows_trainer and args.eval_strategy != "no":
-            times.append(f"with the trainer's evaluation (every {counted(self._trainer.state.eval_steps, 'step')})")
-        if every != "end" and (args.eval_strategy == "no" or eval_set.name in self._scheduled):
-            times.append("after each epoch" if every == "epoch" else f"every {counted(int(every), 'step')}")
-        return f"{', '.join(times)} and at the end"
+    def _active_sets(self) -> list[EvalSet]:
+        """Lists the sets that no later callback has replaced."""
+        callbacks = _callbacks_of(self._trainer)
+        owners = {eval_set.name: callback for callback in callbacks for eval_set in callback._sets}
+        return [eval_set for eval_set in self._sets if owners.get(eval_set.name, self) is self]
 
-    def _run_due(self, due: list[EvalSet], control: Any) -> None:
-        if control.should_training_stop:
-            due = self._sets
+    def _due(self, *, ends_epoch: bool = False) -> list[EvalSet]:
+        step = self._trainer.state.global_step
+        is_last = self._trainer.control.should_training_stop
+        return [each for each in self._active_sets() if is_due(each, step, ends_epoch=ends_epoch, is_last=is_last)]
+
+    def _due_with_trainer(self) -> list[EvalSet]:
+        """Lists the sets whose metrics `trainer.evaluate()` gives now."""
+        sets = self._active_sets()
+        if not self._trainer.is_in_train or self._trainer.state.global_step == 0:
+            return sets
+        return [eval_set for eval_set in sets if self._follows_trainer(eval_set) or self._is_current(eval_set)]
+
+    def _schedule_of(self, eval_set: EvalSet) -> str:
+        strategy = self._trainer.args.eval_strategy
+        is_the_same = strategy == "epoch" and eval_set.settings.eval_every == "epoch"
+        if strategy == "no" or is_the_same or not self._follows_trainer(eval_set):
+            return describe_schedule(eval_set)
+        period = "each epoch" if strategy == "epoch" else f"every {counted(self._trainer.state.eval_steps, 'step')}"
+        return describe_schedule(eval_set, f"with the trainer's evaluation ({period})")
+
+    def _run_after_step(self, due: list[EvalSet], control: Any) -> None:
         due = [eval_set for eval_set in due if not self._is_current(eval_set)]
         self._run(due)
         if self._trainer.args.eval_strategy == "no" and any(map(self._has_best_metric, due)):
             control.should_evaluate = True  # which makes the trainer look for its best model
 
-    def _evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
-        """Replaces `trainer.evaluate`, adding the sets' metrics unless it is called with another dataset."""
-        trainer, handler = self._trainer, self._trainer.callback_handler
-        if eval_dataset is not None or self not in handler.callbacks:
-            return self._wrapped_evaluate(eval_dataset, *args, **kwargs)
-        due = self._sets
-        if trainer.is_in_train:
-            due = list(filter(self._follows_trainer, due))
-        results = self._run(due, args[1] if len(args) > 1 else kwargs.get("metric_key_prefix", "eval"))
-        injector, metrics = _MetricsInjector(results), {}
-        handler.callbacks.insert(0, injector)
-        try:
-            # Another EvalCallback's wrapper has sets even where the trainer has none.
-            wraps_another = isinstance(getattr(self._wrapped_evaluate, "__self__", None), EvalCallback)
-            if trainer.eval_dataset is not None or wraps_another:
-                metrics = self._wrapped_evaluate(None, *args, **kwargs)
-            if injector.results is not None:
-                trainer.control = handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)
-        finally:
-            handler.callbacks.remove(injector)
-        if trainer.is_in_train and trainer.control.should_training_stop:
-            self._run(self._sets)  # on_train_end would be too late: by then the best model has been loaded
-        return metrics | results
-
     def _run(self, sets: Iterable[EvalSet], prefix: str = "eval") -> dict[str, float]:
         """Returns the sets' metrics. In training, a set is evaluated and logged once for each step."""
-        trainer, step = self._trainer, self._trainer.state.global_step
+        trainer = self._trainer
         results: dict[str, float] = {}
         fresh: dict[str, float] = {}
         for eval_set in sets:
             if not self._is_current(eval_set):
-                start = time.perf_counter()
-                result = integration.evaluate(trainer, eval_set, self._settings, self._path(eval_set))
-                warn_if_no_metrics(result, eval_set.name)
-                metrics = result.metrics
-                metrics[f"{eval_set.name}/seconds"] = time.perf_counter() - start
+                metrics = timed_metrics(trainer, eval_set, self._settings, self._path(eval_set))
                 self._check_best_metric(eval_set, metrics)
-                self._latest[eval_set.name] = step, metrics
+                self._latest[eval_set.name] = trainer.state.global_step, metrics
                 fresh |= metrics
             results |= self._latest[eval_set.name][1]
         if fresh:
@@ -187,7 +177,7 @@ class EvalCallback(TrainerCallback):
         return {f"{prefix}_{name}": value for name, value in results.items()}
 
     def _follows_trainer(self, eval_set: EvalSet) -> bool:
-        return eval_set.name not in self._scheduled or self._has_best_metric(eval_set) or self._is_current(eval_set)
+        return eval_set.name not in self._scheduled or self._has_best_metric(eval_set)
 
     def _is_current(self, eval_set: EvalSet) -> bool:
         step = self._latest[eval_set.name][0] if eval_set.name in self._latest else None
@@ -196,12 +186,12 @@ class EvalCallback(TrainerCallback):
     def _path(self, eval_set: EvalSet) -> Path | None:
         out = self._settings.out
         if out and self._trainer.is_in_train:
-            return Path(out) / eval_set.name / f"step-{self._trainer.state.global_step:06}.jsonl"
+            return step_rows_path(Path(out).expanduser(), eval_set.name, self._trainer.state.global_step)
         return results_path(out, eval_set.name)
 
     @property
     def _best_metric(self) -> str:
-        return (self._trainer.args.metric_for_best_model or "").removeprefix("eval_")
+        return best_model.metric_name(self._trainer.args)
 
     def _has_best_metric(self, eval_set: EvalSet) -> bool:
         return self._best_metric.startswith(f"{eval_set.name}/")
@@ -210,6 +200,61 @@ class EvalCallback(TrainerCallback):
         if self._has_best_metric(eval_set) and self._best_metric not in metrics:
             hint = did_you_mean(self._best_metric, metrics) or f" Set it to one of: {', '.join(metrics)}."
             raise SteelyardError(f"metric_for_best_model is {self._best_metric!r}, which {eval_set.name} lacks.{hint}")
+
+
+def callback_set_names(trainer: Any) -> set[str]:
+    """Names the sets of all of a trainer's `EvalCallback`s."""
+    return {eval_set.name for callback in _callbacks_of(trainer) for eval_set in callback._sets}
+
+
+def _callbacks_of(trainer: Any) -> list[EvalCallback]:
+    found = (callback for callback in trainer.callback_handler.callbacks if isinstance(callback, EvalCallback))
+    return list(dict.fromkeys(found))
+
+
+class _EvaluateWithSets:
+    """Replaces `evaluate` on one trainer, and adds the metrics of its callbacks' sets unless it gets another dataset.
+
+    A trainer picks its best model by what that method returns, and without an eval_dataset the method raises before
+    any callback runs.
+    """
+
+    def __init__(self, trainer: Any, start: StartEvaluation) -> None:
+        self._trainer = trainer
+        self._evaluate = trainer.evaluate
+        self._start = start
+
+    def __call__(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        trainer = self._trainer
+        callbacks = _callbacks_of(trainer) if eval_dataset is None else []
+        # A plain trainer's evaluation draws random numbers, and one that it has not asked for must not change dropout.
+        with evaluation_mode(trainer.model) if self._start.is_pending else nullcontext():
+            if not callbacks:
+                return self._evaluate(eval_dataset, *args, **kwargs)
+            results: dict[str, float] = {}
+            for callback in callbacks:
+                results |= callback._run(callback._due_with_trainer(), prefix_in(args, kwargs))
+            metrics = self._own_metrics(results, args, kwargs)
+        if trainer.is_in_train and trainer.control.should_training_stop:
+            for callback in callbacks:  # on_train_end would be too late: by then the best model has been loaded
+                callback._run(callback._due())
+        return metrics | results
+
+    def _own_metrics(self, results: dict[str, float], args: Any, kwargs: Any) -> dict[str, float]:
+        """Evaluates the trainer's eval_dataset, if it has one, and shows `results` to its callbacks once."""
+        trainer = self._trainer
+        handler = trainer.callback_handler
+        injector = _MetricsInjector(results)
+        metrics: dict[str, float] = {}
+        handler.callbacks.insert(0, injector)
+        try:
+            if trainer.eval_dataset is not None:
+                metrics = self._evaluate(None, *args, **kwargs)
+            if injector.results is not None:
+                trainer.control = handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)
+        finally:
+            handler.callbacks.remove(injector)
+        return metrics
 
 
 class _MetricsInjector(TrainerCallback):

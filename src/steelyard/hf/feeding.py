@@ -9,6 +9,7 @@ from torch.utils.data import Dataset
 from transformers import BatchEncoding
 
 from steelyard.data.sources.mixture import named_sets
+from steelyard.data.store.table import lengths_of
 from steelyard.evals.sets import EvalSet, eval_set_from_training, prepare_eval_sets
 from steelyard.example import Example, ExampleArrays
 from steelyard.settings.training import TrainSettings
@@ -38,6 +39,10 @@ class TrainItems(Dataset[BatchEncoding]):
         examples = [self._sets[name][member] for name, member in members]
         # Grouping by length reads input_ids from a BatchEncoding, and remove_unused_columns strips only a dict.
         return BatchEncoding({"input_ids": _tokens(examples), "examples": examples, "members": members})
+
+    def count_longer(self, length: int) -> int:
+        """Counts the examples that have more than `length` tokens."""
+        return sum(int((lengths_of(examples) > length).sum()) for examples in self._sets.values())
 
     def with_arrays(self, index: int) -> BatchEncoding:
         """Returns an item whose `members` are its examples' arrays, and so outlive this set."""

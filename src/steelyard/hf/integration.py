@@ -1,22 +1,23 @@
-"""Reads a Trainer's setup and evaluates in it, for both `WeightedTrainer` and `EvalCallback`."""
+"""Reads a Trainer's setup, for both `WeightedTrainer` and `EvalCallback`."""
 
 from collections import Counter
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
+from transformers import TrainerCallback
 
-from steelyard.devices import HALF_DTYPES, to_host
+from steelyard.devices import to_host
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
-from steelyard.evals.running import EvalResult, run_and_write
-from steelyard.evals.sets import EvalSet
 from steelyard.losses.base import Denominators
 from steelyard.losses.step import MicroBatch, StepLoss
-from steelyard.model import introspect, patches
+from steelyard.model import introspect
 from steelyard.settings.data import DataSettings, ReadSettings
-from steelyard.settings.evaluation import ChoiceSettings, ComputeSettings
+from steelyard.settings.evaluation import ChoiceSettings
+
+MixinBase: Any = object  # so that a type checker allows what a mixin takes from the trainer after it
+Callback = TypeVar("Callback", bound=TrainerCallback)
 
 # How the training set's files are read says nothing about other files.
 _INHERITED = {*DataSettings.model_fields, *ChoiceSettings.model_fields, "fast_paths"} - {*ReadSettings.model_fields}
@@ -92,22 +93,10 @@ def inherited_settings(trainer: Any) -> dict[str, Any]:
     return inherited
 
 
-def precision_of(trainer: Any) -> str:
-    """Returns the trainer's mixed precision, or `auto`, which runs the model as it is."""
-    accelerator = trainer.accelerator
-    mixed = accelerator.native_amp and accelerator.mixed_precision in HALF_DTYPES
-    return str(accelerator.mixed_precision) if mixed else "auto"
-
-
-def evaluate(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, path: Path | None = None) -> EvalResult:
-    """Evaluates a set. Its metrics are the same on every rank, and only numbers, since trackers take no tables."""
-    if callable(getattr(trainer.optimizer, "eval", None)):
-        trainer.optimizer.eval()  # a schedule-free optimizer keeps other weights for evaluation
-    if settings.precision == "auto":
-        settings = settings.model_copy(update={"precision": precision_of(trainer)})
-    ranks = Ranks.present()
-    with patches.without_accelerate_autocast(trainer.model):
-        result = run_and_write(trainer.model, tokenizer_of(trainer), eval_set, settings, path, ranks)
-    # The ranks must agree on the best model and on early stopping, and a user's function may differ between them.
-    numbers = {name: value for name, value in result.metrics.items() if isinstance(value, int | float)}
-    return result._replace(metrics=ranks.broadcast(numbers))
+def add_once(trainer: Any, callback: Callback) -> Callback:
+    """Adds a callback, unless the trainer has one of that class. Returns the one that the trainer then has."""
+    for present in trainer.callback_handler.callbacks:
+        if isinstance(present, type(callback)):
+            return present
+    trainer.add_callback(callback)
+    return callback

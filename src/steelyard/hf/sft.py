@@ -6,15 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
-from steelyard.data.tokens.limits import limits_of
+from steelyard.data.tokens.limits import limits_of, max_seq_length
+from steelyard.errors import counted
 from steelyard.hf import feeding
 from steelyard.hf.arguments import Arguments, TrainerSettings
 from steelyard.logging import warn
 from steelyard.model import introspect, patches
+from steelyard.progress import show
 from steelyard.settings.data import DataSettings
 
 # What SFTTrainer would check or set up for a collator and a loss that are not used.
 _WHILE_CONSTRUCTED = {"packing": False, "padding_free": False, "assistant_only_loss": False, "loss_type": "nll"}
+_DEFAULT_MAX_LENGTH = 1024  # of an SFTConfig, which does not record whether the user has set it
 
 
 def is_sft_trainer(kind: type) -> bool:
@@ -45,16 +48,13 @@ def constructing(trainer: Any, arguments: Arguments) -> Iterator[None]:
     vars(trainer).update(others)
 
 
-def with_sft_config(settings: TrainerSettings, trainer: Any, tokenizer: Any) -> TrainerSettings:
-    """Fills in the settings that were not given from the `SFTConfig`, and warns of its fields that cannot apply."""
-    args, config = trainer.args, introspect.data_config(trainer.model)
-    mapped: dict[str, Any] = {}
-    if args.max_length:
-        positions = limits_of(DataSettings(), tokenizer, config).tokens
-        mapped["max_length"] = min(args.max_length, positions or args.max_length)
-        mapped["long_rows"] = "cut_prompt" if getattr(args, "truncation_mode", None) == "keep_end" else "cut_end"
-        if args.packing and args.packing_strategy != "bfd":
-            mapped["long_rows"] = "split"
+def with_sft_config(settings: TrainerSettings, trainer: Any, tokenizer: Any, asked: int | None) -> TrainerSettings:
+    """Fills in the settings that were not given from the `SFTConfig`, and warns of its fields that cannot apply.
+
+    `asked` is the config's `max_length` as the user passed it.
+    """
+    args = trainer.args
+    mapped = _length_settings(trainer, tokenizer, asked)
     if args.completion_only_loss is False:
         mapped["prompt_weight"] = 1.0
     if args.loss_type == "dft":
@@ -72,6 +72,37 @@ def with_sft_config(settings: TrainerSettings, trainer: Any, tokenizer: Any) -> 
             "router_aux_loss_coef in the model's config."
         )
     return settings.model_copy(update={name: mapped[name] for name in mapped.keys() - settings.model_fields_set})
+
+
+def _length_settings(trainer: Any, tokenizer: Any, asked: int | None) -> dict[str, Any]:
+    """Returns `max_length` and `long_rows`. Only a limit that the user has chosen cuts a row at its end."""
+    args = trainer.args
+    if not args.max_length:
+        return {}
+    mapped: dict[str, Any] = {}
+    is_from_unsloth = args.max_length != asked and args.max_length == max_seq_length(trainer.model)
+    if args.max_length != _DEFAULT_MAX_LENGTH and not is_from_unsloth:
+        positions = limits_of(DataSettings(), tokenizer, introspect.data_config(trainer.model)).tokens
+        mapped["max_length"] = min(args.max_length, positions or args.max_length)
+        mapped["long_rows"] = "cut_end"
+    if getattr(args, "truncation_mode", None) == "keep_end":
+        mapped["long_rows"] = "cut_prompt"
+    if args.packing and args.packing_strategy != "bfd":
+        mapped["long_rows"] = "split"
+    return mapped
+
+
+def tell_of_uncut_rows(trainer: Any) -> None:
+    """Says that rows are longer than TRL's default allows, since the user may have written that number."""
+    items = trainer.train_dataset
+    is_default = trainer.args.max_length == _DEFAULT_MAX_LENGTH and not trainer.steelyard_settings.max_length
+    if not is_default or not isinstance(items, feeding.TrainItems) or not trainer.is_world_process_zero():
+        return
+    if count := items.count_longer(_DEFAULT_MAX_LENGTH):
+        show(
+            f"TRL's default max_length of {_DEFAULT_MAX_LENGTH:,} does not apply, and would cut "
+            f"{counted(count, 'example')}. For that limit, give max_length={_DEFAULT_MAX_LENGTH} to the trainer itself."
+        )
 
 
 def dft(targets: Any) -> Tensor:

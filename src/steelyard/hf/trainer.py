@@ -1,33 +1,34 @@
 """`WeightedLossMixin` and `WeightedTrainer`: the weighted loss inside a transformers Trainer."""
 
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from transformers import Trainer
-from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, speed_metrics
 
-from steelyard.data.sources.mixture import named_sets
 from steelyard.data.store.table import Examples
 from steelyard.device_memory import trim_cache, without_spilling
-from steelyard.devices import HALF_DTYPES, input_device, mixed_precision
+from steelyard.devices import input_device, mixed_precision
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
-from steelyard.evals.predictions import as_rows, prediction_set
-from steelyard.evals.running import warn_if_no_metrics
 from steelyard.example import Floats
-from steelyard.fileio import new_file_path
-from steelyard.hf import checks, feeding, integration, options, overrides, sft
+from steelyard.hf import checks, datasets, feeding, integration, options, overrides, sft
 from steelyard.hf.arguments import Arguments, load_model
+from steelyard.hf.evaluation import best_model
+from steelyard.hf.evaluation.mixin import EvaluationMixin
+from steelyard.hf.evaluation.running import StartEvaluation
 from steelyard.hf.formatting import RowFormatting
-from steelyard.hf.reference import ReferenceSaver, restore
+from steelyard.hf.output.reference import ReferenceSaver, restore
+from steelyard.hf.output.saving import SavingMixin
+from steelyard.hf.output.state import StateSaver
+from steelyard.hf.output.uploads import BasePaths
+from steelyard.hf.precision import precision_of, training_in_fp32
 from steelyard.hf.streaming import StreamedBatches
 from steelyard.logging import run_scope, warn
 from steelyard.losses.base import Denominators
@@ -48,13 +49,9 @@ from steelyard.model.kernels.compiled import compiled_layers
 from steelyard.model.loading import preparation
 from steelyard.model.memory import micro_batch_tokens
 from steelyard.model.structure import fixed_structure
-from steelyard.settings.base import parse
-from steelyard.settings.evaluation import EvaluateSettings
 from steelyard.settings.fast_paths import switched
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.reference import Reference, score_examples
-
-_Base: Any = object  # so that a type checker allows what the mixin takes from the trainer after it
 
 
 @dataclass(frozen=True)
@@ -67,7 +64,7 @@ class _Work:
     losses: list[Tensor] = field(default_factory=list)  # what the mixin's `compute_loss` has returned for it
 
 
-class WeightedLossMixin(_Base):
+class WeightedLossMixin(EvaluationMixin, SavingMixin):
     """Gives a subclass of `Trainer` or `SFTTrainer` Steelyard's loss. Put it first: `Mine(WeightedLossMixin, ...)`.
 
     Args:
@@ -99,6 +96,7 @@ class WeightedLossMixin(_Base):
             raise SteelyardError("formatting_func and templates both make a row's text. Leave one of them out.")
         if not is_sft:
             load_model(arguments, peft_config)
+        asked_length = getattr(arguments["args"], "max_length", None)  # Unsloth is about to overwrite it
         with sft.constructing(self, arguments) if is_sft else nullcontext():
             super().__init__(*arguments.args, **arguments.kwargs)
         introspect.unwrap(self.model)
@@ -107,7 +105,7 @@ class WeightedLossMixin(_Base):
 
         self.steelyard_formatting = RowFormatting(function)
         if is_sft:
-            given = sft.with_sft_config(given, self, integration.tokenizer_of(self))
+            given = sft.with_sft_config(given, self, integration.tokenizer_of(self), asked_length)
             whole_chats = not (self.args.assistant_only_loss or given.prompt_weight)
             self.steelyard_formatting = RowFormatting(function, self.args.dataset_text_field, whole_chats)
         elif sft.is_library_class(type(self.args)):
@@ -129,18 +127,25 @@ class WeightedLossMixin(_Base):
         self._is_prepared, self._compiles, self._patches = False, False, ExitStack()
         self._resumed_from: str | bool | None = None
         self._step_metrics = integration.StepMetrics()
-        self.train_dataset: Any = self._train_items(self.train_dataset)
-        if isinstance(self.eval_dataset, dict):
-            self.eval_dataset: Any = {name: self._eval_items(data) for name, data in self.eval_dataset.items()}
-        else:
-            self.eval_dataset = self._eval_items(self.eval_dataset)
+        self._base_paths = BasePaths(self.args)
+        self.train_dataset: Any = datasets.train_items(self, self.train_dataset)
+        self.eval_dataset: Any = datasets.eval_dataset(self, self.eval_dataset)
+        if is_sft:
+            sft.tell_of_uncut_rows(self)
+        integration.add_once(self, StartEvaluation())
+        integration.add_once(self, best_model.DefaultMetric(self))
+        integration.add_once(self, StateSaver())
+        best_model.set_direction(self.args, best_model.metric_of_eval_dataset(self))
 
     @run_scope()
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """Makes any reference pass, then calls the trainer's `train` and returns its result."""
-        self.train_dataset, self._max_tokens = self._train_items(self.train_dataset), None
-        self._is_prepared, self._resumed_from = False, resume_from_checkpoint
+        self.train_dataset = datasets.train_items(self, self.train_dataset)
+        self._max_tokens = None
+        self._is_prepared = False
+        self._resumed_from = resume_from_checkpoint
         with (
+            training_in_fp32(self),
             self._patches,
             switched(self.steelyard_settings.fast_paths),
             without_spilling(self.args.device),
@@ -150,7 +155,9 @@ class WeightedLossMixin(_Base):
             self._compiles = self._patches.enter_context(options.without_neftune_and_compile(self))
             if not self.is_fsdp_enabled:  # there only rank 0 may have the weights, until the model is sharded
                 self._prepare_data()
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            output = super().train(resume_from_checkpoint, *args, **kwargs)
+        self._base_paths.restore()  # the Trainer has waited for its uploads
+        return output
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Returns the trainer's loader, or for a stream one that Accelerate does not split among the ranks again."""
@@ -203,7 +210,7 @@ class WeightedLossMixin(_Base):
         losses, tokens = [], work.denominators["tokens"]
         with (
             options.staying_in_train_mode(model),
-            faster_ops(model, integration.precision_of(self)),
+            faster_ops(model, precision_of(self)),
             patches.without_dropout(model, has_reference),
             options.neftune(model, None if has_reference else self.args.neftune_noise_alpha, longest),
             self._loss_scaling(tokens),
@@ -233,7 +240,7 @@ class WeightedLossMixin(_Base):
         micro_batches = work.step_loss.micro_batches() if work.micro_batch is None else [work.micro_batch]
         with (
             patches.without_accelerate_autocast(model),
-            mixed_precision(integration.precision_of(self), input_device(model)),
+            mixed_precision(precision_of(self), input_device(model)),
         ):
             results = [work.step_loss(batches, work.denominators) for batches in micro_batches if batches]
             loss = torch.stack([result.loss for result in results]).sum() if results else dummy_loss(model)
@@ -244,61 +251,6 @@ class WeightedLossMixin(_Base):
         work.losses.append(loss)
         loss = loss.clone()  # an override may add to it in place
         return (loss, overrides.Outputs(loss=loss)) if return_outputs else loss
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        """Returns a loader of the whole set. `evaluation_loop` splits it among the ranks, and repeats no row."""
-        if isinstance(eval_dataset, str) and isinstance(self.eval_dataset, dict):
-            eval_dataset = self.eval_dataset.get(eval_dataset, eval_dataset)
-        items = self._eval_items(self.eval_dataset if eval_dataset is None else eval_dataset)
-        if items is None:
-            raise SteelyardError("There is nothing to evaluate. Give the trainer an eval_dataset, or an EvalCallback.")
-        return DataLoader(items, self.args.eval_batch_size, collate_fn=feeding.collate)
-
-    def evaluation_loop(
-        self,
-        dataloader: DataLoader[Any],
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> Any:
-        """Computes the metrics of a loss set, each as a total over a total."""
-        if self.is_in_train:
-            self._prepare_data()
-        items = self._eval_items(dataloader.dataset)
-        result = integration.evaluate(self, items.eval_set, self.steelyard_settings)
-        warn_if_no_metrics(result, items.eval_set.name)
-        metrics = _prefixed(result.metrics, metric_key_prefix)
-        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=len(items))
-
-    @run_scope()
-    def predict(
-        self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test", **settings: Any
-    ) -> Any:
-        """Returns as `predictions` the rows of `sy.predict`, whose settings it takes, and not logits.
-
-        Where the rows have answers, `metrics` has those of the predictions, and the loss.
-        """
-        if hasattr(self.args, "generation_max_length") and "max_length" in settings:  # as `Seq2SeqTrainer` means it
-            settings["max_new_tokens"] = integration.new_tokens(self, settings.pop("max_length"))
-        start, parsed = time.time(), parse(EvaluateSettings, integration.inherited_settings(self) | settings)
-        data = as_rows(feeding.as_data(list(test_dataset) if isinstance(test_dataset, Iterator) else test_dataset))
-        path = new_file_path(parsed.out)
-        formatted = self.steelyard_formatting(data, parsed, where_it_fits=True)
-        config, inherited = introspect.data_config(self.model), integration.generation_settings(self)
-        eval_set = prediction_set(formatted, integration.tokenizer_of(self), config, parsed, inherited)
-        checks.check_generation(self, generates=eval_set.generates)
-        metrics, evaluation = integration.evaluate(self, eval_set, parsed, path)
-        assert evaluation is not None
-        items = None
-        with suppress(SteelyardError):  # rows without answers have no loss
-            items = self._eval_items(data)
-        if items is not None:
-            metrics = integration.evaluate(self, items.eval_set, self.steelyard_settings).metrics | metrics
-        rows = list(evaluation.rows())
-        metrics = _prefixed(metrics, metric_key_prefix) | speed_metrics(metric_key_prefix, start, len(rows))
-        self.control: Any = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
-        return PredictionOutput(rows, None, metrics)
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """Keeps `SFTTrainer` from tokenising and packing the rows, which would lose their weights."""
@@ -331,32 +283,6 @@ class WeightedLossMixin(_Base):
             patches.replaced_attribute(self.accelerator, "backward", scaled_backward),
         ):
             yield
-
-    def _train_items(self, data: Any) -> Any:
-        settings = self.steelyard_settings
-        is_encoded = isinstance(data, feeding.TrainItems | StreamedBatches)
-        if is_encoded and data.objective != settings.objective:
-            raise SteelyardError("train_dataset is encoded for another trainer's objective. Give this one the rows.")
-        if data is None or is_encoded:
-            return data
-        model = integration.tokenizer_of(self), introspect.data_config(self.model)
-        if isinstance(data, IterableDataset) and self.args.max_steps > 0 and not settings.max_rows:
-            return StreamedBatches(data, *model, settings, self.steelyard_formatting, self.args)
-        sets = named_sets(feeding.as_data(data))
-        formatted = {name: self.steelyard_formatting(given, settings) for name, given in sets.items()}
-        return feeding.TrainItems(formatted, *model, settings)
-
-    def _eval_items(self, data: Any) -> Any:
-        if data is None or isinstance(data, feeding.EvalItems):
-            return data
-        if isinstance(data, StreamedBatches):
-            raise SteelyardError("A stream that is trained on has no end. Evaluate a part of it, as in data.take(500).")
-        settings = self.steelyard_settings
-        if settings.objective == "choices":  # a class that a set lacks still competes
-            settings = settings.model_copy(update={"labels": getattr(self.train_dataset, "labels", settings.labels)})
-        data = self.steelyard_formatting(feeding.as_data(data), settings)
-        config = introspect.data_config(self.model)
-        return feeding.EvalItems(data, integration.tokenizer_of(self), config, settings)
 
     def _work(self, model: nn.Module, inputs: dict[str, Any]) -> _Work:
         if "work" in inputs:
@@ -403,7 +329,7 @@ class WeightedLossMixin(_Base):
         self._is_prepared = True
 
     def _settings_with_precision(self) -> TrainSettings:
-        return self.steelyard_settings.model_copy(update={"precision": integration.precision_of(self)})
+        return self.steelyard_settings.model_copy(update={"precision": precision_of(self)})
 
     def _prepare_model(self) -> int:
         """Checks the model as training finds it, which may be new from `model_init`. Returns micro_batch_tokens."""
@@ -412,19 +338,10 @@ class WeightedLossMixin(_Base):
         preparation.add_stop_tokens(
             model, integration.tokenizer_of(self), getattr(self.train_dataset, "stop_tokens", ())
         )
-        is_half = any(p.requires_grad and p.dtype in HALF_DTYPES.values() for p in model.parameters())
-        if is_half and not fsdp.compute_dtype(model):  # with a policy, those are copies of fp32 shards
-            warn(
-                "Some trained weights are in half precision, where small updates vanish. "
-                "Load the model in fp32, and set bf16 or fp16 in the TrainingArguments."
-            )
-        self._patches.enter_context(compiled_layers(model, integration.precision_of(self), self._compiles))
+        patches.copy_quantised_queries(model)
+        self._patches.enter_context(compiled_layers(model, precision_of(self), self._compiles))
         chosen = self.steelyard_settings.micro_batch_tokens
         return chosen or micro_batch_tokens(model, training=True, checkpointing=introspect.is_checkpointed(model))
-
-
-def _prefixed(metrics: dict[str, float], prefix: str) -> dict[str, float]:
-    return {f"{prefix}_{name.partition('/')[2]}": value for name, value in metrics.items()}
 
 
 class WeightedTrainer(WeightedLossMixin, Trainer):
