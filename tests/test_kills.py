@@ -66,9 +66,7 @@ def contents(out):
         elif path.suffix == ".safetensors":  # whose header has no fixed order
             content = {name: tensor.tobytes() for name, tensor in load(content).items()}
         elif path.suffix in (".html", ".md"):
-            content = re.sub(
-                r"checksum \d+|width:[\d.]+px|[\d.,]+ (s|GB|tokens/s|tokens a second)\b", "", content.decode()
-            )
+            content = MEASUREMENTS.sub("", content.decode())
         files[path.relative_to(out).as_posix()] = content
     return files
 

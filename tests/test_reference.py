@@ -16,7 +16,7 @@ from tokenizers_made import tiny_tokenizer
 import steelyard as sy
 from steelyard.evals.preferences import Preferences
 from steelyard.hf import WeightedTrainer
-from steelyard.training.data import reference as loading
+from steelyard.runs import saved_models as loading
 
 RUN = {"batch_size": 2, "max_steps": 4, "lr": 1e-2, "evals": {"val": PAIRS[:3]}, **QUIET}
 

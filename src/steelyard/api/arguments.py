@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +56,7 @@ class ModelArguments:
         self.inherited: dict[str, Any] = {}
         self.saved: SavedModel | None = None
         self.origin: Origin
+        self._model: Any = None
         if isinstance(model, str | os.PathLike):
             self.saved = saved_model(model, self.given)
             self.origin = self.saved.origin
@@ -92,13 +92,16 @@ class ModelArguments:
         """Lists the files that the call reads."""
         return input_paths(data, self.given.get("shots_data"), self.given.get("chat_template"))
 
-    @cached_property
+    @property
     def model(self) -> Any:
-        if self.saved is None:
-            return self._model
-        precision = (self.inherited | self.given).get("precision", "auto")
-        settings = ModelSettings(precision=precision, **self._loading.model_dump())
-        return self.saved.weights(settings, to_evaluate=True)
+        self.load()
+        return self._model
+
+    def load(self) -> None:
+        if self.saved and self._model is None:
+            precision = (self.inherited | self.given).get("precision", "auto")
+            settings = ModelSettings(precision=precision, **self._loading.model_dump())
+            self._model = self.saved.weights(settings, to_evaluate=True)
 
 
 def prompting_of(origin: Origin, data: Any, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def predict(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> list[dict
     Returns:
         A dict for each row: its columns, and `prediction`, which is a choice's index, a class or the generated text.
         Choices and classes add `choice_logliks`, `probabilities` and, given an answer, `correct`. Text adds
-        `output_tokens`, `hit_cap` (whether `max_new_tokens` cut it off) and any `references` with their metrics; a
+        `output_tokens`, `hit_cap` (whether it was cut off before it ended) and any `references` with their metrics; a
         chat's adds `reasoning` and `tool_calls`. A column that a result would overwrite gets the prefix `input_`.
         With `eval_kind="loss"`, each row gets its `loss` instead.
     """

@@ -5,7 +5,7 @@ from typing import Any
 from steelyard.data.sources.mixture import named_sets
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet, prepare_eval_sets
-from steelyard.logging import warn, warn_once
+from steelyard.logging import resuming, temporarily, warn, warn_once
 from steelyard.report.summary import summary_facts
 from steelyard.runs.fingerprint import fingerprint_of
 from steelyard.runs.folder import RunFolder
@@ -72,7 +72,8 @@ def _holdouts(run: RunFolder, given: EvaluateSettings, tokenizer: Any, config: A
         if getattr(given, name) != getattr(settings, name):
             warn_once(f"{name} does not apply to the holdout, which is made as the run made it.")
     try:
-        train_data = TrainData(data, None, tokenizer, config, settings)
+        with temporarily(resuming, True):  # what a new run would be refused for, this one has been trained on
+            train_data = TrainData(data, None, tokenizer, config, settings)
     except SteelyardError as error:
         raise SteelyardError(f"The run's data cannot be read again. {_give_rows()}\n{error}") from error
     _check_same_rows(train_data, run.overview)

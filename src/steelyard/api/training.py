@@ -1,7 +1,9 @@
 """The public function `train`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from steelyard.api.arguments import prompting_of, refuse_run_choice, saved_model
@@ -37,34 +39,28 @@ def train(
     Returns:
         A `TrainResult`, with the trained model and the metrics of every step and evaluation.
     """
-    return train_with(model, tokenizer, data, evals, settings)
+    if isinstance(model, str | os.PathLike):
+        run, load = run_by_name(RunInputs(os.fspath(model), data, evals), tokenizer, settings)
+        return run.train(load())
+    refuse_run_choice(settings)
+    config = introspect.data_config(model)
+    parsed = parse(TrainSettings, prompting_of(origin_of(model), data, settings) | settings)
+    return Run(RunInputs(config.name_or_path, data, evals), config, tokenizer, parsed).train(model)
 
 
-def train_with(
-    model: Any,
-    tokenizer: Any,
-    data: Any,
-    evals: Mapping[str, Any] | None,
-    given: Mapping[str, Any],
-    settings_file: str | None = None,
-) -> TrainResult:
-    """Does the work of `train`. `settings_file` is one more input, which the run must not replace."""
-    given = dict(given)
-    if not isinstance(model, str | os.PathLike):
-        refuse_run_choice(given)
-        config = introspect.data_config(model)
-        settings = parse(TrainSettings, prompting_of(origin_of(model), data, given) | given)
-        inputs = RunInputs(config.name_or_path, data, evals, settings_file=settings_file)
-        return Run(inputs, config, tokenizer, settings).train(model)
-
-    saved = saved_model(model, given)
+def run_by_name(inputs: RunInputs, tokenizer: Any, settings: Mapping[str, Any]) -> tuple[Run, Callable[[], Any]]:
+    """Checks a run's folder and data. Returns the run, and a function that loads the model for it."""
+    given = dict(settings)
+    saved = saved_model(inputs.model, given)
+    inputs = replace(inputs, model=saved.name, base=saved.base)
     if saved.run and given.get("resume") and is_in_folder(saved.name, given.get("out")):
         recorded = saved.run.config
         given = {name: value for name, value in recorded.items() if name in TrainSettings.model_fields} | given
-        data = recorded.get("data") if data is None else data
-        evals = recorded_sets(recorded) if evals is None else evals
-    settings = parse(TrainSettings, prompting_of(saved.origin, data, given) | given)
-    config, own_tokenizer = saved.config_and_tokenizer(settings)
-    inputs = RunInputs(saved.name, data, evals, saved.base, settings_file)
-    run = Run(inputs, config, own_tokenizer if tokenizer is None else tokenizer, settings)
-    return run.train(saved.weights(settings, mesh=run.mesh))
+        if inputs.data is None:
+            inputs = replace(inputs, data=recorded.get("data"))
+        if not inputs.evals:
+            inputs = replace(inputs, evals=recorded_sets(recorded))
+    parsed = parse(TrainSettings, prompting_of(saved.origin, inputs.data, given) | given)
+    config, own_tokenizer = saved.config_and_tokenizer(parsed)
+    run = Run(inputs, config, own_tokenizer if tokenizer is None else tokenizer, parsed)
+    return run, partial(saved.weights, parsed, mesh=run.mesh)

@@ -14,10 +14,12 @@ from steelyard.logging import logger, run_scope
 
 _COMMANDS = {
     "train": "Fine-tune a model.",
+    "sweep": "Train with each combination of some settings, and compare the runs.",
     "inspect": "Show what a model would learn from some data, without loading its weights.",
     "plan": "Estimate a run's steps, tokens and memory, without its weights or a GPU.",
     "eval": "Evaluate a model, or compare two.",
     "predict": "Write each row with the model's choice, class or generated text.",
+    "chat": "Talk to a run or a model in the terminal.",
     "report": "Write the report of a run, or of several side by side.",
     "export": "Write a model, or merge an adapter into one, for transformers, vLLM or llama.cpp.",
 }

@@ -6,9 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from steelyard.cli.flags import read_settings, read_settings_and_file
-from steelyard.cli.options import EvalCommand, ExportCommand, InspectCommand, PlanCommand, PredictCommand, TrainCommand
+from steelyard.cli.options import (
+    ChatCommand,
+    EvalCommand,
+    ExportCommand,
+    InspectCommand,
+    PlanCommand,
+    PredictCommand,
+    SweepCommand,
+    TrainCommand,
+)
 from steelyard.cli.paths import check_function_files, check_paths, check_sets_of_run
 from steelyard.cli.process import prepare_process
+from steelyard.cli.trials import trials_of
 from steelyard.errors import SteelyardError
 from steelyard.runs.folder import RunFolder, model_path
 from steelyard.runs.inherited import warn_of_unused_run
@@ -21,12 +31,38 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     prepare_process(command)
     check_paths(command)
     check_function_files(command)
-    from steelyard.api.training import train_with
+    from steelyard.api.training import run_by_name
     from steelyard.distributed.process_group import Ranks
+    from steelyard.training.run import RunInputs
 
-    result = train_with(command.model, None, command.data, command.evals, command.given_settings(), file)
+    inputs = RunInputs(command.model, command.data, command.evals, settings_file=file)
+    run, load = run_by_name(inputs, None, command.given_settings())
+    result = run.train(load())
     if Ranks.present().is_main:
         print(result)
+
+
+def run_sweep(arguments: Sequence[str], summary: str) -> None:
+    command, file = read_settings_and_file(SweepCommand, arguments, "sweep", summary)
+    trials = trials_of(command)
+    prepare_process(command)
+    for trial in trials:
+        check_paths(trial.command)
+        check_function_files(trial.command)
+
+    from steelyard.cli.sweep import sweep
+
+    sweep(Path(str(command.out)).expanduser(), trials, file)
+
+
+def run_chat(arguments: Sequence[str], summary: str) -> None:
+    command = read_settings(ChatCommand, arguments, "chat", summary)
+    prepare_process(command)
+    check_paths(command)
+
+    from steelyard.cli.chat import chat
+
+    chat(command)
 
 
 def run_plan(arguments: Sequence[str], summary: str) -> None:

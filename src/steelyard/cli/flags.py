@@ -22,10 +22,17 @@ from steelyard.settings.functions import is_function_name, with_absolute_path
 from steelyard.settings.hints import flag, not_a_setting
 from steelyard.settings.run_choice import RunChoice
 
-_REPEATABLE = ("data", "evals", "shares", "weight_rules", "stop_strings", "fast_paths", "chat_template_kwargs")
-_ALIASES = {"as_json": "--json", "evals": "--eval", "shares": "--share", "weight_rules": "--weight-rule"}
+_REPEATABLE = ("data", "evals", "shares", "weight_rules", "stop_strings", "fast_paths", "chat_template_kwargs", "tries")
+_ALIASES = {
+    "as_json": "--json",
+    "evals": "--eval",
+    "shares": "--share",
+    "weight_rules": "--weight-rule",
+    "tries": "--try",
+}
 _FUNCTION_SETTINGS = {"objective", "metrics", "callbacks"}
-_FOLDER_SETTINGS = {"eval": "run", "predict": "run", "export": "model"}  # what a folder in front stands for
+# What a folder in front stands for.
+_FOLDER_SETTINGS = {"eval": "run", "predict": "run", "export": "model", "chat": "model"}
 _ESCAPED = ("prompt", "completion", "separator", "stop_strings")
 
 
@@ -54,7 +61,7 @@ def read_settings_and_file(
 
 def _parse_flags(kind: type[Settings], arguments: Sequence[str], command: str, summary: str) -> dict[str, Any]:
     """Returns the settings that are given as flags, and as `file` the positional argument."""
-    positional = "RUN | FILE.yaml" if issubclass(kind, RunSettings) else "FILE.yaml"
+    positional = "RUN | FILE.yaml" if command in _FOLDER_SETTINGS else "FILE.yaml"
     parser = argparse.ArgumentParser(
         prog=f"steelyard {command}",
         usage=f"%(prog)s [{positional}] [--SETTING VALUE]...",
@@ -76,6 +83,8 @@ def _parse_flags(kind: type[Settings], arguments: Sequence[str], command: str, s
 def _read_file(path: Path, flags: dict[str, Any], kind: type[Settings]) -> tuple[dict[str, Any], dict[str, str]]:
     """Returns a YAML file's settings with their paths resolved, and each one's place. Warns if they run code."""
     values, places = read_config(path.expanduser())
+    if "try" in values and "tries" in kind.model_fields:  # which cannot be the name of a field
+        values["tries"] = values.pop("try")
     for name in ("model", "data", "evals", "chat_template", "shots_data", "reference_model"):
         if name in values:
             values[name] = _resolve_paths(values[name], path.parent)

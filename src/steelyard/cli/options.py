@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from steelyard.settings.base import Count, Number, PathText, named
-from steelyard.settings.evaluation import EvaluateSettings
+from steelyard.settings.evaluation import EvaluateSettings, GenerateCall
 from steelyard.settings.model import WeightsSettings
 from steelyard.settings.run_choice import RunChoice
 from steelyard.settings.training import InspectSettings, TrainSettings
@@ -30,6 +30,21 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _values_by_name(tries: Any) -> Any:
+    """Parses `NAME=A,B` strings into a list of values for each name. `none` stands for a setting that is not set."""
+    items = [tries] if isinstance(tries, str) else tries
+    if not isinstance(items, list):
+        return items
+    values = {}
+    for item in items:
+        name, equals, listed = str(item).partition("=")
+        name = name.strip().lstrip("-").replace("-", "_")
+        if not equals or name in values:
+            raise ValueError("Input should name each setting once, with its values, as in lr=1e-4,3e-4")
+        values[name] = [None if value.lower() in ("none", "null") else value for value in split_commas(listed)]
+    return values
+
+
 Data = Annotated[Any, BeforeValidator(_one_or_named)]
 Sets = Annotated[dict[str, Any], BeforeValidator(named)]
 
@@ -48,6 +63,13 @@ class TrainCommand(TrainSettings, RunChoice):
         """Returns the settings that were given, as `sy.train` takes them."""
         names = self.model_fields_set & {*TrainSettings.model_fields, *RunChoice.model_fields}
         return {name: getattr(self, name) for name in sorted(names)}
+
+
+class SweepCommand(TrainCommand):
+    """The settings to try."""
+
+    tries: Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], BeforeValidator(_values_by_name)]
+    """NAME=A,B, repeatable: a setting and its values. Each combination of them is a trial. In YAML, try."""
 
 
 class InspectCommand(TrainCommand, InspectSettings):
@@ -101,6 +123,15 @@ class EvalCommand(RunSettings, WeightsSettings, EvaluateSettings):
     """The same, where no other set is given."""
     as_json: bool = False
     """Write the metrics as JSON."""
+
+
+class ChatCommand(RunChoice, WeightsSettings, GenerateCall):
+    """The model."""
+
+    model: PathText
+    """A hub name, or the folder of a run, a model or an adapter. It may also stand first, without the flag."""
+    system: str | None = None
+    """The system message. By default, the one that all of the run's chats had."""
 
 
 class ExportCommand(RunChoice):

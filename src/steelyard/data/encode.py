@@ -221,6 +221,8 @@ class _DatasetEncoder:
                 read = reader(fields_of(row), row.place)
                 answers = []
                 for meaning, prompt_id in zip(read.meanings, read.prompt_ids, strict=True):
+                    if len(stats.chat_systems) < 2 and meaning.system not in (None, *stats.chat_systems):
+                        stats.chat_systems.append(str(meaning.system))
                     for answer in meaning.answers:
                         example = formatter.example(meaning, answer, read.source_inputs)
                         sign = -1.0 if answer.is_rejected else 1.0

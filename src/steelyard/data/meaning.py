@@ -62,6 +62,13 @@ class Meaning:
         return prompt_id_of(self.context if isinstance(self.context, Conversation) else text_of(self.context))
 
     @property
+    def system(self) -> str | None:
+        """A chat's system message, which is empty if it has none. None for a row that is no chat."""
+        if not isinstance(self.context, Conversation):
+            return None
+        return next((message.text for message in self.context.messages[:1] if message.role == "system"), "")
+
+    @property
     def has_earlier_replies(self) -> bool:
         """Whether text or turns of the context are trained."""
         parts = self.context.messages if isinstance(self.context, Conversation) else self.context

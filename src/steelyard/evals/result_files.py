@@ -35,7 +35,7 @@ def results_file(out: str | None, name: str, inputs: Iterable[Path]) -> RowsFile
         return None
     folder = Path(out).expanduser()
     path = folder / f"{name}.results.jsonl"
-    _check_no_input(path, inputs)
+    check_no_input(path, inputs)
     ledger = Ledger(folder / _LEDGER)
     if os.path.lexists(path) and not ledger.has(path):
         raise SteelyardError(
@@ -52,11 +52,11 @@ def new_rows_file(out: str | None, inputs: Iterable[Path]) -> RowsFile | None:
     path = Path(out).expanduser()
     if os.path.lexists(path):
         raise SteelyardError(f"out: {out} exists. Name a new file.")
-    _check_no_input(path, inputs)
+    check_no_input(path, inputs)
     return RowsFile(path)
 
 
-def _check_no_input(path: Path, inputs: Iterable[Path]) -> None:
+def check_no_input(path: Path, inputs: Iterable[Path]) -> None:
     written = [path.with_name(path.name + suffix) for suffix in ("", _SO_FAR, *LEFTOVERS)]
     if lost := first_input_in(written, inputs):
         raise SteelyardError(f"out: writing {path} would replace {lost}, which is an input. Change out.")

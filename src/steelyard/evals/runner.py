@@ -116,8 +116,14 @@ class Runner:
         prompts: Examples,
         settings: EvalSetSettings,
         as_row: Callable[[int, Output], dict[str, Any]] | None = None,
+        unfinished: Callable[[int, Output], None] | None = None,
     ) -> dict[int, Output]:
-        """Generates for each prompt until `time_budget` runs out. `as_row` makes the row that `sink` gets."""
+        """Generates for each prompt until `time_budget` runs out.
+
+        Args:
+            as_row: Makes the row that `sink` gets.
+            unfinished: Is given a prompt's index and its output so far, after each token.
+        """
         model = introspect.unwrap(self.model)
         _check_precision(model, self.settings)
         rows = [shift(arrays_of(prompts, index), index, keep_tail=True) for index in range(len(prompts))]
@@ -136,14 +142,14 @@ class Runner:
             bar.update(len(outputs) - bar.n)
 
         with self._bar(len(local), "row", log_interval=3) as bar, fsdp.in_lockstep(model, self.ranks):
-            listener = Listener(on_output, on_step, partial(place_of, prompts))
+            listener = Listener(on_output, on_step, partial(place_of, prompts), unfinished)
             Generator(model, options, self.settings, listener)(local, settings.time_budget)
         self.ranks.barrier()
         for rank_outputs in self.ranks.all_gather(outputs):
             for index in sorted(rank_outputs.keys() - outputs.keys()):
                 on_output(index, rank_outputs[index])
         if len(outputs) < len(prompts):
-            warn(f"time_budget ended {self.name} after {len(outputs):,} of {len(prompts):,} rows: it is partial.")
+            warn(f"time_budget ran out after {len(outputs):,} of {len(prompts):,} rows, so the result is partial.")
         if not settings.max_new_tokens and any(output.hit_cap for output in outputs.values()):
             cap = max(output.length for output in outputs.values())
             warn_once(f"Some outputs were cut off after {cap:,} tokens. To allow more, set max_new_tokens.")

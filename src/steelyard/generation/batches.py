@@ -41,6 +41,7 @@ class Listener:
     output: Callable[[int, Output], None]  # a prompt's index and its output, as soon as that is complete
     step: Callable[[int], None]  # how many tokens the current batch has generated
     place: Callable[[int], str]  # names a prompt in a message
+    unfinished: Callable[[int, Output], None] | None = None  # a prompt's output so far, unless beams may change it
 
 
 class _OutOfTime(Exception):
@@ -116,6 +117,8 @@ class Generator:
                 if row.output is not None and index in pending:
                     del pending[index]
                     self.listener.output(index, row.output)
+                elif self.listener.unfinished and step and row.output is None and len(row.beams) == 1:
+                    self.listener.unfinished(index, row.output_so_far())
             self.listener.step(step)
             trim_cache(self.device)
             if time.perf_counter() >= deadline:

@@ -62,6 +62,9 @@ class RowSearch:
         spare = (running or [beam])[0]._replace(score=-np.inf)
         self.beams = (running + [spare] * num_beams)[:num_beams]
 
+    def output_so_far(self) -> Output:
+        return self._output(self.beams[0].tokens)
+
     def _is_done(self, best: _Beam, length: int) -> bool:
         """Applies transformers' stopping rule, which by default takes a beam's current length for its final one."""
         early, penalty = self.options["early_stopping"], self.options["length_penalty"]

@@ -12,7 +12,7 @@ from transformers import Trainer, TrainingArguments, set_seed
 from steelyard.errors import SteelyardError
 from steelyard.losses.selection import with_imported_objective
 from steelyard.model.loading.lora import has_adapter
-from steelyard.model.loading.weights import load_config_and_tokenizer, load_weights
+from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.aliases import ALIASES, BY_NAME
 from steelyard.settings.base import Count, parse
 from steelyard.settings.data import DataSettings
@@ -77,10 +77,11 @@ def load_model(arguments: Arguments, peft_config: Any) -> None:
     """Replaces a model's name by the model, in fp32 as TRL loads it, and adds the adapter of `peft_config`."""
     model = arguments["model"]
     if isinstance(model, str | os.PathLike):
-        name, settings = os.fspath(model), ModelSettings(precision="fp32")
+        saved = SavedModel(model)
+        settings = ModelSettings(precision="fp32")
         if arguments["processing_class"] is None:
-            arguments["processing_class"] = load_config_and_tokenizer(name, settings)[1]
-        model = load_weights(name, settings, device=torch.device("cpu"))  # the Trainer places it
+            arguments["processing_class"] = saved.config_and_tokenizer(settings)[1]
+        model = saved.weights(settings, device=torch.device("cpu"))  # the Trainer places it
     if peft_config is not None:
         from peft import PeftConfig, get_peft_model
 

@@ -8,9 +8,10 @@ from typing import Any
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback
 
+from steelyard.data.sources.inputs import input_paths
 from steelyard.errors import SteelyardError, counted, did_you_mean
 from steelyard.evals.names import TRAINER_FOLDER, step_rows_path
-from steelyard.evals.results import results_path
+from steelyard.evals.result_files import RowsFile, check_no_input, results_file
 from steelyard.evals.runner import evaluation_mode
 from steelyard.evals.schedule import describe_schedule, is_due
 from steelyard.evals.sets import EvalSet, prepare_eval_sets, warn_of_unused_generation
@@ -67,6 +68,7 @@ class EvalCallback(TrainerCallback):
         self._settings = parse(CallbackSettings, defaults | settings)
         self._shows_schedule = settings.get("progress", True)
         self._sets = self._prepared_sets(evals)
+        self._inputs = input_paths(evals, self._settings.shots_data)
         if not self._sets:
             raise SteelyardError('evals is empty. Map names to data, as in {"val": "val.jsonl"}.')
         warn_of_unused_generation(self._sets, self._settings, defaults.keys() - settings.keys())
@@ -163,7 +165,7 @@ class EvalCallback(TrainerCallback):
         fresh: dict[str, float] = {}
         for eval_set in sets:
             if not self._is_current(eval_set):
-                metrics = timed_metrics(trainer, eval_set, self._settings, self._path(eval_set))
+                metrics = timed_metrics(trainer, eval_set, self._settings, self._file(eval_set))
                 self._check_best_metric(eval_set, metrics)
                 self._latest[eval_set.name] = trainer.state.global_step, metrics
                 fresh |= metrics
@@ -183,11 +185,13 @@ class EvalCallback(TrainerCallback):
         step = self._latest[eval_set.name][0] if eval_set.name in self._latest else None
         return self._trainer.is_in_train and step == self._trainer.state.global_step
 
-    def _path(self, eval_set: EvalSet) -> Path | None:
+    def _file(self, eval_set: EvalSet) -> RowsFile | None:
         out = self._settings.out
         if out and self._trainer.is_in_train:
-            return step_rows_path(Path(out).expanduser(), eval_set.name, self._trainer.state.global_step)
-        return results_path(out, eval_set.name)
+            path = step_rows_path(Path(out).expanduser(), eval_set.name, self._trainer.state.global_step)
+            check_no_input(path, self._inputs)
+            return RowsFile(path)
+        return results_file(out, eval_set.name, self._inputs)
 
     @property
     def _best_metric(self) -> str:

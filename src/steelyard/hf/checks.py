@@ -8,7 +8,7 @@ from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
 from steelyard.hf import sft
 from steelyard.logging import warn
-from steelyard.losses.selection import needs_reference
+from steelyard.losses.selection import needs_reference, trains_questions
 from steelyard.settings.evaluation import ChoiceSettings
 from steelyard.settings.training import ObjectiveSettings
 
@@ -56,7 +56,7 @@ def check_generation(trainer: Any, *, generates: bool) -> None:
 
 def check_objective(trainer: Any, settings: ObjectiveSettings) -> None:
     """Refuses what does not go with the objective."""
-    if settings.objective != "choices":
+    if not trains_questions(settings):
         if name := min(settings.model_fields_set & ChoiceSettings.model_fields.keys(), default=None):
             raise SteelyardError(f"{name} is for objective='choices'. To evaluate choices, give it to EvalCallback.")
     elif trainer.args.metric_for_best_model in ("loss", "eval_loss"):

@@ -12,6 +12,7 @@ from steelyard.data.sources.mixture import named_sets
 from steelyard.data.store.table import lengths_of
 from steelyard.evals.sets import EvalSet, eval_set_from_training, prepare_eval_sets
 from steelyard.example import Example, ExampleArrays
+from steelyard.losses.selection import trains_questions
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.reference import Reference
 from steelyard.training.data.step_source import Member
@@ -79,7 +80,7 @@ class EvalItems(Dataset[BatchEncoding]):
     """A loss set, or under the objective `choices` a set of questions, tokenised once."""
 
     def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
-        given = {"eval_dataset": {"data": data, "eval_kind": "auto" if settings.objective == "choices" else "loss"}}
+        given = {"eval_dataset": {"data": data, "eval_kind": "auto" if trains_questions(settings) else "loss"}}
         self.eval_set: EvalSet = prepare_eval_sets(given, tokenizer, config, settings)[0]
         assert self.eval_set.evaluator is not None
         self._examples = self.eval_set.evaluator.examples

@@ -21,6 +21,7 @@ class _Overview(BaseModel):
     samples: dict[str, dict[str, list[dict[str, Any]]]] = {}
     fingerprints: dict[str, str] = {}
     notices: list[str] = []
+    chat_systems: list[str] = []
     ended: str = ""
     best_step: int | None = None
     identity: dict[str, Any] = {}

@@ -26,7 +26,7 @@ _UNCOMPARED_SETTINGS = {
     *("out", "run_name", "overwrite", "resume", "save_model", "save_every", "keep_checkpoints", "progress", "cache"),
     *("micro_batch_tokens", "activation_checkpointing", "parallel", "trust_remote_code", "time_budget"),
     *("trackers", "project", "push_to_hub", "compile", "chat_template", "chat_date", "shots_data", "fast_paths"),
-    *("eval_micro_batch_tokens", "chat_branches", "callbacks", "rank_timeout", "report_columns"),
+    *("eval_micro_batch_tokens", "chat_branches", "callbacks", "rank_timeout", "report_columns", "unused_columns"),
 }
 LENGTH_SETTINGS = ("epochs", "max_steps", "patience")  # a run may be made longer
 _UNCOMPARED_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}

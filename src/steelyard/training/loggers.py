@@ -15,6 +15,7 @@ import torch
 
 from steelyard.device_memory import peak_memory_gb
 from steelyard.errors import first_line
+from steelyard.evals.names import step_rows_path
 from steelyard.evals.running import EvalResult
 from steelyard.example import Floats
 from steelyard.fileio import json_line
@@ -59,6 +60,7 @@ class RunLogger:
             "identity": {"steelyard": __version__, **start.identity},
             "runtime": runtime,
             "data": data,
+            "chat_systems": train_data.chat_systems,
             "samples": {},
         }
         if run_dir and settings.holdout:  # by which `steelyard eval` knows that it has found the same holdout
@@ -92,7 +94,7 @@ class RunLogger:
         if self.run_dir:
             self.run_dir.log(line)
             for name, evaluation in evaluations.items():
-                path = self.run_dir.path / "evals" / name / f"step-{line['step']:06d}.jsonl"
+                path = step_rows_path(self.run_dir.path / "evals", name, line["step"])
                 self.run_dir.manifest.write(path, map(json_line, evaluation.rows()))
         if self._trackers:
             self._trackers.log(line)

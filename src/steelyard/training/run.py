@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import date
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ from steelyard.model.loading.lora import (
 from steelyard.model.loading.weights import load_weights, move_to
 from steelyard.model.structure import fixed_structure
 from steelyard.runs.checkpoint import REFERENCE_FILE
-from steelyard.runs.folder import RunFolder, is_in_folder, without_code
+from steelyard.runs.folder import RunFolder, is_in_folder, model_path, without_code
 from steelyard.runs.migrations import chat_settings
 from steelyard.runs.model_migrations import adapted_as_by
 from steelyard.runs.origin import Origin, origin_of, set_origin
@@ -43,6 +44,7 @@ from steelyard.settings.fast_paths import switched
 from steelyard.settings.functions import load_function
 from steelyard.settings.training import TrainSettings, seconds
 from steelyard.training.data.reference import Reference, check_reference_exists
+from steelyard.training.data.reuse import ReusedData
 from steelyard.training.data.train_data import TrainData
 from steelyard.training.identity import identity_of
 from steelyard.training.loggers import RunLogger, complete_records
@@ -65,6 +67,7 @@ class RunInputs:
         model: The model's name.
         base: The name of the model under it, if it is an adapter.
         settings_file: The YAML file that the command was given.
+        reused: What the earlier trials of a sweep have tokenised.
     """
 
     model: str
@@ -72,6 +75,7 @@ class RunInputs:
     evals: Any
     base: str | None = None
     settings_file: str | None = None
+    reused: ReusedData | None = None
 
 
 class Run:
@@ -99,7 +103,9 @@ class Run:
         self.begun_by = resumed.begun_by if resumed else None
         is_upgraded = self.begun_by not in (None, __version__)
         with recording_warnings(self.warnings), temporarily(resuming, is_upgraded):
-            self.data = TrainData(inputs.data, inputs.evals, tokenizer, config, self.settings, ranks=self.ranks)
+            self.data = TrainData(
+                inputs.data, inputs.evals, tokenizer, config, self.settings, ranks=self.ranks, reused=inputs.reused
+            )
             if settings.warmup > self.data.total_steps:
                 warn(
                     f"warmup is {settings.warmup:g} steps, but the run has {self.data.total_steps:,}, so the learning "
@@ -177,7 +183,9 @@ class Run:
                 raise SteelyardError(f"{wanted[0]} needs the run's folder. Set out.")
             return None
         inputs = self.inputs
-        names = [inputs.data, inputs.evals, settings.shots_data, settings.chat_template, settings.reference_model]
+        names = [inputs.data, inputs.evals, settings.shots_data, settings.chat_template]
+        if isinstance(settings.reference_model, str) and Path(settings.reference_model).is_dir():
+            names.append(model_path(settings.reference_model))
         if not self.is_runs_own_model:
             names += [inputs.model, inputs.base]
         if not settings.resume:  # which is meant to be given the run's own config.yaml

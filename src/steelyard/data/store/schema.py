@@ -83,6 +83,7 @@ class EncodingStats:
     dropped_prompts: list[int] = field(default_factory=list)  # the prompt ids of the rows that were too long
     warnings: list[str] = field(default_factory=list)
     rows_digest: str | None = None  # of the rows as they were given, which no release changes
+    chat_systems: list[str] = field(default_factory=list)  # the first two system messages of chats; "" for none
     is_plain_text: bool = False  # encoded for a loss, with no chat, no tokenised row and no negative weight
 
 

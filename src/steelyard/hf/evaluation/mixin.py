@@ -8,10 +8,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, speed_metrics
 
+from steelyard.data.sources.inputs import input_paths
 from steelyard.errors import SteelyardError
 from steelyard.evals.names import seconds_metric
 from steelyard.evals.predictions import as_rows, prediction_set
-from steelyard.fileio import new_file_path
+from steelyard.evals.result_files import new_rows_file
 from steelyard.hf import checks, datasets, feeding, integration
 from steelyard.hf.callback import callback_set_names
 from steelyard.hf.evaluation import best_model
@@ -107,13 +108,13 @@ def _predict(trainer: Any, data: Any, prefix: str, given: dict[str, Any]) -> Pre
         given["max_new_tokens"] = integration.new_tokens(trainer, given.pop("max_length"))
     settings = parse(EvaluateSettings, integration.inherited_settings(trainer) | given)
     data = as_rows(feeding.as_data(list(data) if isinstance(data, Iterator) else data))
-    path = new_file_path(settings.out)
+    file = new_rows_file(settings.out, input_paths(data))
     formatted = trainer.steelyard_formatting(data, settings, where_it_fits=True)
     config = introspect.data_config(trainer.model)
-    inherited = integration.generation_settings(trainer)
+    inherited = {*integration.generation_settings(trainer), *({"eval_kind"} - given.keys())}
     eval_set = prediction_set(formatted, integration.tokenizer_of(trainer), config, settings, inherited)
     checks.check_generation(trainer, generates=eval_set.generates)
-    metrics, evaluation = evaluate(trainer, eval_set, settings, path)
+    metrics, evaluation = evaluate(trainer, eval_set, settings, file)
     assert evaluation is not None
     items = None
     with suppress(SteelyardError):  # rows without answers have no loss

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
 from steelyard.distributed.process_group import Ranks
 from steelyard.evals.names import seconds_metric
+from steelyard.evals.result_files import RowsFile
 from steelyard.evals.running import EvalResult, run_and_write, warn_if_no_metrics
 from steelyard.evals.sets import EvalSet
 from steelyard.hf import integration
@@ -38,7 +38,7 @@ class StartEvaluation(TrainerCallback):
             self.is_pending = args.eval_on_start = False
 
 
-def evaluate(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, path: Path | None = None) -> EvalResult:
+def evaluate(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, file: RowsFile | None = None) -> EvalResult:
     """Evaluates a set. Its metrics are the same on every rank, and only numbers, since trackers take no tables."""
     if callable(getattr(trainer.optimizer, "eval", None)):
         trainer.optimizer.eval()  # a schedule-free optimizer keeps other weights for evaluation
@@ -46,18 +46,18 @@ def evaluate(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, path: P
         settings = settings.model_copy(update={"precision": precision_of(trainer)})
     ranks = Ranks.present()
     with patches.without_accelerate_autocast(trainer.model):
-        result = run_and_write(trainer.model, integration.tokenizer_of(trainer), eval_set, settings, path, ranks)
+        result = run_and_write(trainer.model, integration.tokenizer_of(trainer), eval_set, settings, file, ranks)
     # The ranks must agree on the best model and on early stopping, and a user's function may differ between them.
     numbers = {name: value for name, value in result.metrics.items() if isinstance(value, int | float)}
     return result._replace(metrics=ranks.broadcast(numbers))
 
 
 def timed_metrics(
-    trainer: Any, eval_set: EvalSet, settings: ComputeSettings, path: Path | None = None
+    trainer: Any, eval_set: EvalSet, settings: ComputeSettings, file: RowsFile | None = None
 ) -> dict[str, float]:
     """Returns a set's metrics as `NAME/METRIC`, with its time."""
     start = time.perf_counter()
-    result = evaluate(trainer, eval_set, settings, path)
+    result = evaluate(trainer, eval_set, settings, file)
     warn_if_no_metrics(result, eval_set.name)
     return result.metrics | {seconds_metric(eval_set.name): time.perf_counter() - start}
 

@@ -20,9 +20,9 @@ from steelyard.logging import warn_once
 from steelyard.losses.base import REFERENCE, with_logprobs
 from steelyard.losses.selection import needs_reference, objective_class
 from steelyard.model import introspect, patches
-from steelyard.model.loading.weights import load_config_and_tokenizer, load_weights
 from steelyard.runs.checkpoint import REFERENCE_FILE
 from steelyard.runs.fingerprint import fingerprint_of
+from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.base import part_of
 from steelyard.settings.model import ModelSettings
 from steelyard.settings.training import TrainSettings
@@ -100,15 +100,16 @@ class Reference:
 
     def _load(self, name: str) -> tuple[Any, Any]:
         settings = part_of(self.settings, ModelSettings)
-        _, tokenizer = load_config_and_tokenizer(name, settings)
-        return load_weights(name, settings, to_evaluate=True), tokenizer
+        saved = SavedModel(name)
+        _, tokenizer = saved.config_and_tokenizer(settings)
+        return saved.weights(settings, to_evaluate=True), tokenizer
 
 
 def check_reference_exists(settings: TrainSettings) -> None:
     """Reads a named reference's config, so that a wrong name fails before any weights are loaded."""
     if isinstance(settings.reference_model, str) and needs_reference(settings):
         try:
-            load_config_and_tokenizer(settings.reference_model, settings)
+            SavedModel(settings.reference_model).config_and_tokenizer(settings)
         except SteelyardError as error:
             raise _as_reference_error(error) from error.__cause__
 

@@ -1,7 +1,7 @@
 """Encodes and checks a run's data, which needs none of the model's weights."""
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,12 +12,13 @@ from steelyard.data.sources.mixture import named_sets
 from steelyard.data.store.table import Examples, columns_of, stats_of
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
-from steelyard.evals.sets import eval_set_from_training, prepare_eval_sets, warn_of_unused_generation
+from steelyard.evals.sets import EvalSet, eval_set_from_training, prepare_eval_sets, warn_of_unused_generation
 from steelyard.logging import warn
 from steelyard.losses.selection import needs_reference, objective_class, trains_questions, warn_of_unused_settings
 from steelyard.report.summary import Summary, summarise
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.encoding import EncodedSet, about, encode_sets, with_weight
+from steelyard.training.data.reuse import ReusedData
 from steelyard.training.data.step_source import SampledSteps, StepSource
 from steelyard.training.data.stream import StreamedSteps
 
@@ -42,8 +43,9 @@ class TrainData:
         settings: TrainSettings,
         encoded: dict[str, EncodedSet] | None = None,
         ranks: Ranks = ALONE,
+        reused: ReusedData | None = None,
     ) -> None:
-        """`encoded` is the result of `encode_sets`, if the caller already has it."""
+        """`encoded` is the result of `encode_sets`, if the caller already has it. A sweep passes `reused`."""
         given, stream = named_sets(data), None
         is_mixture = len(given) > 1
         if settings.stream and not encoded:
@@ -51,7 +53,10 @@ class TrainData:
             encoded = stream.first_windows
         elif settings.shuffle_buffer != TrainSettings.model_fields["shuffle_buffer"].default and not settings.stream:
             warn("shuffle_buffer has no effect without stream.")
-        self.encoded = encoded or encode_sets(data, tokenizer, config, settings, ranks)
+        encode = partial(encode_sets, data, tokenizer, config, settings, ranks)
+        if reused:
+            encode = partial(reused.get, "training", settings, encode, needs_seed=bool(settings.holdout))
+        self.encoded: dict[str, EncodedSet] = encoded or encode()
         # A stream's first rows need not show every class.
         all_stats = [stats_of(each.examples) for each in self.encoded.values()]
         known = [stats.label_names if stream else stats.classes for stats in all_stats]
@@ -73,7 +78,10 @@ class TrainData:
         if settings.eval_train:
             derived += [("train", name, examples, self.encoded[name].rows) for name, examples in sets.items()]
 
-        self.eval_sets = prepare_eval_sets(evals, tokenizer, config, settings, best_metric=settings.best_metric)
+        prepare = partial(prepare_eval_sets, evals, tokenizer, config, settings, best_metric=settings.best_metric)
+        if reused:
+            prepare = partial(reused.get, "evaluation", settings, prepare, needs_seed=True)
+        self.eval_sets: list[EvalSet] = list(prepare())
         self._evals_of_trained_rows = set()
         for kind, origin, examples, rows in derived:
             name = f"{origin}-{kind}" if is_mixture else kind
@@ -117,6 +125,11 @@ class TrainData:
     @property
     def stop_tokens(self) -> list[int]:
         return list(dict.fromkeys(token for examples in self.sets.values() for token in stats_of(examples).stop_tokens))
+
+    @property
+    def chat_systems(self) -> list[str]:
+        """Some system messages of the chats that are trained on: none without chats, and one if all have the same."""
+        return list(dict.fromkeys(text for each in self.sets.values() for text in stats_of(each).chat_systems))
 
     @cached_property
     def summaries(self) -> dict[str, Summary]:
