@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from steelyard.settings.base import Count, Number, PathText, named
+from steelyard.settings.base import Count, Number, PathText, named, split_commas
 from steelyard.settings.evaluation import EvaluateSettings, GenerateCall
 from steelyard.settings.model import WeightsSettings
 from steelyard.settings.run_choice import RunChoice

@@ -8,6 +8,7 @@ from steelyard.data.sources.mixture import named_sets
 from steelyard.errors import SteelyardError
 from steelyard.hf import feeding, integration
 from steelyard.hf.streaming import StreamedBatches
+from steelyard.losses.selection import trains_questions
 from steelyard.model import introspect
 
 
