@@ -63,7 +63,7 @@ def test_the_report_shows_each_kind_of_set(run):
     for part in ("worst loss", "Choices that became right", "Confusion", "evaluating quiz", "EOS", "lr: 0.01"):
         assert part in text
     assert "Left out 1 row with no weight" in text
-    assert re.search(r"<td>three <script></td><td[^>]*>.*</td><td> three <script></td>", text)
+    assert re.search(r"<td>three <script></td><td[^>]*>.*\n.*</td><td>three <script>\n\(chrf 1.00", text)
     assert "30 of 30 steps · finished" in text
 
 
@@ -139,11 +139,11 @@ def test_a_result_that_is_not_finite_or_partial_says_so(tmp_path):
     lines = [{"step": step, "val/loss": loss} for step, loss in enumerate((3.0, 1.0, math.nan))]
     lines[0] |= {"text/rougeL": 0.2, "text/partial": False, "text/rows": 500}
     lines[2] |= {"text/rougeL": 0.6, "text/partial": True, "text/rows": 3}
-    rows = [{"id": name, "loss": loss, "total_weight": 1} for name, loss in (("fine", 9.0), ("broken", math.nan))]
+    rows = [{"text": name, "loss": loss, "total_weight": 1} for name, loss in (("fine", 9.0), ("broken", math.nan))]
     text = page_of(tmp_path, lines, {"val/step-2": rows})
     assert "3.0000 → not finite" in text
     assert "0.2000 → 0.6000 (partial: 3 rows)" in text
-    assert "<th>Row</th><th>Step 2</th></tr>\n<tr><td>id: broken</td><td>not finite</td></tr>" in text
+    assert "<th>Step 2</th></tr>\n<tr><td>2</td><td>broken</td><td>not finite</td></tr>" in text
 
 
 def test_rows_are_shown_by_what_tells_them_apart(tmp_path):
@@ -158,19 +158,16 @@ def test_rows_are_shown_by_what_tells_them_apart(tmp_path):
     text = page_of(tmp_path, [{"step": 0}], evals | {"chats/step-0": [chat]})
     assert "Why? | Because." in text
     assert "<td>Oslo (40%)</td><td>Rome (60%)</td>" in text
-    assert "No choice flipped" not in text
+    assert "got worse" not in text
 
 
 def test_a_set_that_generates_and_has_a_loss_shows_both(tmp_path):
     rows = [
-        {"id": "unanswered", "prediction": "said", "output_tokens": 1},
-        {"id": "negative", "loss": 2.0, "total_weight": 1, "preference_acc": 1.0},
+        {"prompt": "unanswered", "prediction": "said", "output_tokens": 1, "hit_cap": False},
+        {"prompt": "negative", "loss": 2.0, "total_weight": 1, "preference_acc": 1.0},
     ]
     text = page_of(tmp_path, [{"step": 0, "val/loss": 2.0}], {"val/step-0": rows})
-    assert re.findall(r"<td>id: (.*)</td></tr>", text) == [
-        "negative</td><td>2.0000",
-        "unanswered</td><td></td><td>said",
-    ]
+    assert re.findall(r"<td>\d</td><td>(.*)</td></tr>", text) == ["unanswered</td><td>said", "negative</td><td>2.0000"]
 
 
 def test_many_sets_keep_the_page_small(tmp_path):

@@ -21,7 +21,8 @@ def test_a_run_says_and_records_what_it_runs_with(command, model_folder, jsonl, 
         "train", "--model", model_folder, "--data", jsonl(ROWS), "--out", str(tmp_path / "run"), *flags.split()
     )
     assert status == 0
-    assert "in fp32: padded rows" in out + err
+    assert "on the CPU in fp32" in err
+    assert "fp32 · padded rows" in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
     assert "Peak memory" in out
     overview = json.loads((tmp_path / "run" / "overview.json").read_text())
     runtime = overview["runtime"]

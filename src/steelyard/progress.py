@@ -1,6 +1,7 @@
 """Progress bars and messages on stderr."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,10 +21,13 @@ class _LogLines(tqdm):  # type: ignore[type-arg]
         super().__init__(**options, bar_format="{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]")
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        # tqdm also draws after each line that another writer puts above it.
         if msg is None and self._shown != (self.n, self.postfix):
             self._shown = self.n, self.postfix
             print(self, file=sys.stderr, flush=True)
+
+    def refresh(self, nolock: bool = False, lock_args: Any = None) -> None:
+        if not nolock:  # which is how tqdm draws a bar again after a message
+            super().refresh(lock_args=lock_args)
 
     def clear(self, nolock: bool = False) -> None:
         pass
@@ -74,3 +78,9 @@ def progress_bar(
 def show(text: str) -> None:
     """Prints a line to stderr without breaking a progress bar."""
     tqdm.write(printable_lines(text), file=sys.stderr)
+
+
+def note(text: str) -> None:
+    """Tells the user of something that is no problem, with or without progress. Of several ranks, the first does."""
+    if os.environ.get("RANK", "0") == "0":
+        show(text)

@@ -1,25 +1,30 @@
 """`steelyard report`."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
-from steelyard.errors import SteelyardError, first_line
-from steelyard.fileio import write_atomic
+from steelyard.errors import SteelyardError, did_you_mean, first_line
+from steelyard.fileio import read_lines, write_atomic
 from steelyard.report.page import is_report, page
-from steelyard.report.runs import read_run
+from steelyard.report.rows import column_text
+from steelyard.report.runs import RunFiles, read_run
+from steelyard.settings.base import split_commas
 
 
 def report(command: argparse.Namespace) -> None:
-    names_differ = len({path.resolve().name for path in command.runs}) == len(command.runs)
-    runs = [read_run(path, None if names_differ else str(path)) for path in command.runs]
+    runs = [read_run(path, name) for path, name in zip(command.runs, _names(command.runs), strict=True)]
     default_out = command.runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html")
     out = command.out or default_out
     if out.suffix not in (".html", ".htm"):
         raise SteelyardError(f"out: {out} is no page. Give a name that ends in .html.")
     if out.is_symlink() or (out.exists() and not is_report(out)):
         raise SteelyardError(f"out: {out} exists, and is no report of Steelyard's. Name another file.")
+    columns = split_commas(getattr(command, "columns", None))
+    for name in columns or ():
+        _check_column(name, runs)
     try:
-        text = page(runs)
+        text = page(runs, columns=columns)
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         raise SteelyardError(
             f"A value in metrics.jsonl, overview.json or evals of {', '.join(map(str, command.runs))} is not as "
@@ -27,3 +32,24 @@ def report(command: argparse.Namespace) -> None:
         ) from error
     write_atomic(out, text)
     print(out)
+
+
+def _names(paths: Sequence[Path]) -> Sequence[str | None]:
+    """Names each of several runs by as few of its last folders as tell them apart. A single run has its own name."""
+    if len(paths) == 1:
+        return [None]
+    all_parts = [path.resolve().parts[1:] for path in paths]
+    depth = 1
+    while len({parts[-depth:] for parts in all_parts}) < len(set(all_parts)):
+        depth += 1
+    return ["/".join(parts[-depth:]) for parts in all_parts]
+
+
+def _check_column(name: str, runs: Sequence[RunFiles]) -> None:
+    known: dict[str, None] = {}
+    for row in (row for run in runs for files in run.sets for row in read_lines(files.last)):
+        if column_text(row, name) is not None:
+            return
+        known |= dict.fromkeys(row)
+    hint = did_you_mean(name, known) or " Name a column of an evaluation set."
+    raise SteelyardError(f"columns: no evaluated row has {name!r}.{hint}")

@@ -1,10 +1,17 @@
 """Formats metrics as text, and ranks the mistakes of a confusion matrix."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from steelyard.colours import printable
+
+# A summary leaves these out, since they follow a set's main metric or are no measure of quality.
+_DETAILS = {
+    *("perplexity", "bits_per_byte", "token_accuracy", "preference_margin", "reward_margin"),
+    *("acc_norm", "macro_f1", "ece", "brier", "nll"),
+    *("rouge1", "rouge2", "rougeLsum", "tool_name_acc", "output_tokens", "hit_cap", "partial", "rows", "train_loss"),
+}
 
 
 def stderr_name(metric: str) -> str:
@@ -17,6 +24,22 @@ def is_redundant(metric: str, others: Container[str]) -> bool:
     """Tells whether a metric is a standard error, a duration, or a positive loss that equals the loss."""
     same_as_loss = metric.endswith("/positive_loss") and metric.replace("/positive", "/negative") not in others
     return "_stderr" in metric or metric.endswith("/seconds") or same_as_loss
+
+
+def set_metrics(lines: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Names the metrics of whole sets that some lines have, without the redundant ones."""
+    names = {
+        name: None
+        for line in lines
+        for name, value in line.items()
+        if name.count("/") == 1 and not isinstance(value, bool | dict)
+    }
+    return [name for name in names if not is_redundant(name, names)]
+
+
+def main_metrics(lines: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Names the few metrics of each set that a summary shows. A user's own are among them."""
+    return [name for name in set_metrics(lines) if name.partition("/")[2] not in _DETAILS]
 
 
 def is_number(value: Any) -> bool:
@@ -45,13 +68,15 @@ def commonest_confusions(counts: Mapping[str, Mapping[str, float]]) -> list[tupl
     return sorted(mistakes, key=lambda mistake: -mistake[2])
 
 
-def metrics_line(name: str, metrics: Mapping[str, Any]) -> str:
-    """Formats one set's main metrics and its duration."""
-    parts = [
-        f"{key.partition('/')[2]} {with_stderr(metrics, key)}"
-        for key, value in metrics.items()
-        if isinstance(value, float) and key.count("/") == 1 and not is_redundant(key, metrics)
-    ]
-    if metrics.get(f"{name}/partial"):
-        parts.append(f"PARTIAL: {metrics[f'{name}/rows']:,} rows")
-    return printable(f"{name}: {', '.join(parts) or 'scored'} ({metrics[f'{name}/seconds']:.1f} s)")
+def metrics_line(metrics: Mapping[str, Any], also: str | None) -> str:
+    """Formats the main metrics of an evaluation, and the metric `also`, to three significant digits."""
+    names = main_metrics([metrics])
+    # Where a set has a loss for each sign, those two say all.
+    names = [name for name in names if name.replace("/loss", "/negative_loss") not in set(names) - {name}]
+    parts = []
+    for name in dict.fromkeys([*names, also]):
+        if name and isinstance(metrics.get(name), int | float):
+            is_partial = metrics.get(f"{name.partition('/')[0]}/partial")
+            value = f"{metrics[name]:#.3g}".removesuffix(".")
+            parts.append(f"{name} {value} (partial)" if is_partial else f"{name} {value}")
+    return printable(", ".join(parts))

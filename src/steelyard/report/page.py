@@ -1,6 +1,7 @@
-"""Renders `report.html`: one self-contained file with no script."""
+"""Renders `report.html`: one self-contained file with no script, whose bytes depend on the runs' files alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.resources import files
 from itertools import groupby
 from pathlib import Path
@@ -11,26 +12,46 @@ import yaml
 
 from steelyard.colours import printable
 from steelyard.report import tables
+from steelyard.report.comparison import Ranking, differences, ranking_table
 from steelyard.report.confusion import confusion_map
-from steelyard.report.plots import COLOURS, plots
+from steelyard.report.paths import PathHider
+from steelyard.report.plots import COLOURS, colour_of, plots
+from steelyard.report.rows import RowTables
 from steelyard.report.runs import RunFiles, SetFiles
 from steelyard.report.token_maps import token_maps
 
 _TOKEN_MAP_TOKENS = 10_000  # on the whole page, where each takes about 190 bytes
 
 
-def page(runs: Sequence[RunFiles]) -> str:
-    """Returns the HTML of a report on one run, or of a comparison of several."""
+def page(runs: Sequence[RunFiles], *, ranking: Ranking | None = None, columns: Sequence[str] | None = None) -> str:
+    """Returns the HTML of a report on one run, or of a comparison of several.
+
+    Args:
+        ranking: Makes it the page of a sweep, which lists every trial, compares the best few, and has the rows of the
+            very best. `runs` are the trials that have files, under the ranking's names.
+        columns: Those of the evaluated rows to quote, in place of each run's `report_columns`.
+    """
+    hide_paths = PathHider(run.config for run in runs)
+    trials = None
+    if ranking:
+        trials = ranking_table(ranking, runs, hide_paths)
+        runs = _best_few(runs, ranking)
+    runs = [replace(run, name=hide_paths(run.name)) for run in runs]
+    detailed = runs[:1] if ranking else runs
+    drawn, left_out = plots(runs)
+    tokens = _TOKEN_MAP_TOKENS // max(sum(len(run.overview.get("samples", ())) for run in detailed), 1)
+
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"printable": lambda value: printable(str(value)), "duration": _duration}
-    drawn, left_out = plots(runs)
-    tokens = _TOKEN_MAP_TOKENS // max(sum(len(run.overview.get("samples", ())) for run in runs), 1)
     return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).render(
-        runs=[_run_section(run, COLOURS[number % len(COLOURS)], tokens) for number, run in enumerate(runs)],
+        title="Sweep" if ranking else ", ".join(run.name for run in runs),
+        trials=trials,
+        runs=[_heading(run, colour_of(number), hide_paths) for number, run in enumerate(runs)],
+        sections=[_section(run, colour_of(number), tokens, columns, hide_paths) for number, run in enumerate(detailed)],
         results=tables.results(runs),
-        differences=_differences(runs),
+        differences=None if ranking else differences(runs, hide_paths),
         plots=[(group, list(members)) for group, members in groupby(drawn, key=lambda plot: plot.group)],
         left_out=left_out,
     )
@@ -42,51 +63,75 @@ def is_report(path: Path) -> bool:
         return b"""content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">""" in file.read(1000)
 
 
+def _best_few(runs: Sequence[RunFiles], ranking: Ranking) -> list[RunFiles]:
+    """Picks as many trials as have colours of their own. One that diverged would flatten the others' curves."""
+    by_name = {run.name: run for run in runs}
+    ranked = [by_name[trial.name] for trial in ranking.trials() if trial.name in by_name]
+    sound = [run for run in ranked if run.name == ranking.best or not run.verdict.divergence]
+    return (sound or ranked)[: len(COLOURS)]
+
+
 def _duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def _run_section(run: RunFiles, colour: str, tokens_per_set: int) -> dict[str, Any]:
-    spent, total = tables.time_spent(run), run.overview.get("total_steps")
+def _heading(run: RunFiles, colour: str, hide_paths: PathHider) -> dict[str, Any]:
+    total = run.overview.get("total_steps")
     ended = run.overview.get("ended") or ("finished" if (run.path / "model").is_dir() else "running, or killed")
     progress = f"{run.last_step:,} of {total:,}" if total else f"{run.last_step:,}"
+    verdict = run.verdict
+    if ended != "finished":  # its steps are yet to come, or it says why there were no more
+        verdict = replace(verdict, too_few_steps=False)
     return {
         "name": run.name,
         "colour": colour,
-        "model": run.config.get("model") or "",
+        "model": hide_paths(run.config.get("model") or ""),
         "progress": f"{progress} steps",
-        "ended": ended,
+        "ended": hide_paths(ended),
         "runtime": _runtime(run),
-        "spent": [(what, seconds, seconds / (sum(s for _, s in spent) or 1)) for what, seconds in spent],
-        "sets": [_set_section(run, set_files, tokens_per_set) for set_files in run.sets],
-        "data": run.overview.get("data", {}),
-        "warnings": run.overview.get("notices", []),
-        "settings": yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True),
+        "problems": verdict.problems(),
     }
 
 
-def _set_section(run: RunFiles, set_files: SetFiles, max_tokens: int) -> dict[str, Any]:
+def _section(
+    run: RunFiles, colour: str, tokens_per_set: int, columns: Sequence[str] | None, hide_paths: PathHider
+) -> dict[str, Any]:
+    spent = tables.time_spent(run)
+    if columns is None:
+        columns = run.config.get("report_columns") or []
+    return {
+        "name": run.name,
+        "colour": colour,
+        "spent": [(what, seconds, seconds / (sum(s for _, s in spent) or 1)) for what, seconds in spent],
+        "sets": [_set_section(run, set_files, tokens_per_set, columns) for set_files in run.sets],
+        "data": run.overview.get("data", {}),
+        "warnings": hide_paths(run.overview.get("notices", [])),
+        "settings": run.config and yaml.safe_dump(hide_paths(run.config), sort_keys=False, allow_unicode=True),
+    }
+
+
+def _set_section(run: RunFiles, set_files: SetFiles, max_tokens: int, columns: Sequence[str]) -> dict[str, Any]:
     counts = run.latest(f"{set_files.name}/confusion")
     return {
         "name": set_files.name,
         "first_step": set_files.steps[0],
         "token_maps": token_maps(run, set_files, max_tokens),
         "confusion": confusion_map(counts) if isinstance(counts, dict) else None,
-        "tables": list(tables.row_tables(run, set_files)),
+        "tables": list(RowTables(run, set_files, columns)),
     }
 
 
 def _runtime(run: RunFiles) -> str:
-    runtime, peak = run.overview.get("runtime", {}), run.overview.get("peak_memory_gb")
-    facts = [runtime.get(name) for name in ("device", "parallel", "precision", "layout")]
-    facts += [", ".join(runtime.get("fast_paths", ())), peak and f"peak memory {peak:,.1f} GB"]
+    runtime = run.overview.get("runtime", {})
+    facts = [runtime.get(name) for name in ("trained", "device", "parallel", "precision", "layout")]
+    if tokens := runtime.get("micro_batch_tokens"):
+        facts.append(f"up to {tokens:,} tokens a micro-batch")
+    if runtime.get("activation_checkpointing"):
+        facts.append("activation checkpointing")
+    if fast_paths := runtime.get("fast_paths"):
+        facts.append(f"fast paths: {', '.join(fast_paths)}")
+    if peak := run.overview.get("peak_memory_gb"):
+        facts.append(f"peak memory {peak:,.1f} GB")
     return " · ".join(filter(None, facts))
-
-
-def _differences(runs: Sequence[RunFiles]) -> tables.Table:
-    names = dict.fromkeys(name for run in runs for name in run.config if name not in ("out", "run_name"))
-    rows = [[str(name), *(str(run.config.get(name))[:200] for run in runs)] for name in names]
-    differing = [row for row in rows if len(set(row[1:])) > 1]
-    return tables.Table("Settings that differ", ["", *(run.name for run in runs)], differing)

@@ -1,6 +1,7 @@
 """Plots metrics with matplotlib. No user text goes into an image: the page has the titles and legends."""
 
 import base64
+import colorsys
 import io
 import math
 from collections.abc import Iterator, Sequence
@@ -34,6 +35,13 @@ def plots(runs: Sequence[RunFiles]) -> tuple[list[Plot], int]:
     return sorted(drawn, key=lambda plot: plot.group), len(names) - len(chosen)
 
 
+def colour_of(number: int) -> str:
+    """Picks the colour of a run. Past the chosen ones, the golden ratio spreads the hues."""
+    if number < len(COLOURS):
+        return COLOURS[number]
+    return "#" + bytes(round(255 * part) for part in colorsys.hls_to_rgb(number * 0.618 % 1, 0.55, 0.7)).hex()
+
+
 def _metrics(run: RunFiles) -> Iterator[str]:
     names = dict.fromkeys(name for line in run.lines for name, value in line.items() if is_number(value))
     return (name for name in names if name not in _NOT_DRAWN and not is_redundant(name, names))
@@ -41,15 +49,16 @@ def _metrics(run: RunFiles) -> Iterator[str]:
 
 def _picture(runs: Sequence[RunFiles], metric: str) -> str:
     # pyplot is avoided, since its figures and its back end belong to the user's program.
-    from matplotlib import rc_context
+    from matplotlib import style
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "steelyard", "font.size": 9, "text.usetex": False}):
+    # The user's own style would change the page's bytes, as would a date or a random salt for the ids.
+    with style.context(["default", {"svg.fonttype": "none", "svg.hashsalt": "steelyard", "font.size": 9}]):
         figure = Figure(figsize=(3.6, 2.1))
         axes = figure.add_axes((0.16, 0.13, 0.81, 0.79))
         for number, run in enumerate(runs):
-            _draw(axes, run, metric, COLOURS[number % len(COLOURS)])
+            _draw(axes, run, metric, colour_of(number))
         axes.set_xlim(left=-0.02 * max(axes.get_xlim()[1], 1))
         axes.xaxis.set(major_locator=MaxNLocator(5, steps=_ROUND, integer=True), major_formatter=EngFormatter(sep=""))
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=_ROUND))

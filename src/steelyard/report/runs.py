@@ -1,12 +1,16 @@
 """Collects the files of a run that its report shows."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from steelyard.errors import SteelyardError
 from steelyard.fileio import read_lines
+from steelyard.report.trainer_state import TrainerState, furthest_state
+from steelyard.report.verdict import Verdict, judge
 from steelyard.runs.records import read_metrics, read_overview, read_run_config
 
 
@@ -24,17 +28,20 @@ class SetFiles:
 
     def pairs(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         """Yields each row before and after. If `time_budget` cut an evaluation short, the rows do not pair up."""
-        same_rows = sum(1 for _ in read_lines(self.first)) == sum(1 for _ in read_lines(self.last))
-        if self.first == self.last or not same_rows:
+        if self.first == self.last or not self._have_as_many_rows:
             return (({}, row) for row in read_lines(self.last))
         return zip(read_lines(self.first), read_lines(self.last), strict=False)
+
+    @cached_property
+    def _have_as_many_rows(self) -> bool:
+        return sum(1 for _ in read_lines(self.first)) == sum(1 for _ in read_lines(self.last))
 
 
 @dataclass(frozen=True)
 class RunFiles:
     name: str
     path: Path
-    config: dict[str, Any]
+    config: dict[str, Any]  # empty for a Trainer's run
     lines: list[dict[str, Any]]  # of metrics.jsonl
     overview: dict[str, Any]  # the data's summary, the warnings (as `notices`), and sample tokens
     sets: list[SetFiles]
@@ -46,6 +53,15 @@ class RunFiles:
     @property
     def last_step(self) -> int:
         return self.steps[-1]["step"] if self.steps else 0
+
+    @cached_property
+    def evaluations(self) -> list[dict[str, Any]]:
+        """The lines that have a metric of some set."""
+        return [line for line in self.lines if any("/" in name for name in line)]
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return judge(self.lines)
 
     def setting(self, set_name: str, name: str) -> Any:
         """Looks a setting up for an evaluation set, falling back to the run's."""
@@ -60,17 +76,37 @@ class RunFiles:
 
 
 def read_run(path: Path, name: str | None = None) -> RunFiles:
+    """Reads a run's folder, or the output folder of a `Trainer`. By default it has its `run_name`."""
+    config = read_run_config(path)
+    # A Trainer's folder may well hold a config.yaml of the user's.
+    if "format_version" not in config and (state := furthest_state(path)):
+        return _trainers_run(path, name or path.resolve().name, state)
     if not (path / "config.yaml").is_file() and not (path / "metrics.jsonl").is_file():
         raise SteelyardError(
-            f"{path} holds no run: it has no config.yaml, which train writes once step 0 is evaluated. "
-            "Name a run's folder, or wait for that."
+            f"{path} holds no run: it has neither a config.yaml, which train writes once step 0 is evaluated, nor a "
+            "Trainer's trainer_state.json. Name a run's folder, wait for that, or call trainer.save_state()."
         )
+    name = name or str(config.get("run_name") or path.resolve().name)
+    return RunFiles(name, path, config, read_metrics(path), read_overview(path), _sets_in(path / "evals"))
+
+
+def _trainers_run(path: Path, name: str, state: TrainerState) -> RunFiles:
+    lines = state.lines()
+    if state.global_step and (not lines or lines[-1]["step"] < state.global_step):
+        lines.append({"step": state.global_step})
+    overview = {"total_steps": state.max_steps, "ended": "finished" if state.is_finished else "running, or killed"}
+    # A Trainer does not clear its folder, so later steps may be of an earlier run.
+    sets = _sets_in(path / "_evals", state.global_step) or _sets_in(path / "evals", state.global_step)
+    return RunFiles(name, path, {}, lines, overview, sets)
+
+
+def _sets_in(evals: Path, last_step: float = math.inf) -> list[SetFiles]:
     sets = []
-    for folder in sorted(path.glob("evals/*")):
-        if files := sorted((file for file in folder.glob("step-*.jsonl") if file.stem[5:].isdecimal()), key=_step_of):
+    for folder in sorted(evals.glob("*")):
+        numbered = (file for file in folder.glob("step-*.jsonl") if file.stem.removeprefix("step-").isdecimal())
+        if files := sorted((file for file in numbered if _step_of(file) <= last_step), key=_step_of):
             sets.append(SetFiles(folder.name, files[0], files[-1]))
-    config = read_run_config(path)
-    return RunFiles(name or path.resolve().name, path, config, read_metrics(path), read_overview(path), sets)
+    return sets
 
 
 def _step_of(file: Path) -> int:

@@ -37,6 +37,7 @@ class Summary:
     overlaps: dict[str, int]  # by evaluation set
     unused_columns: list[str]
     inner_eos: int
+    has_chats: bool
 
 
 def summarise(
@@ -62,6 +63,7 @@ def summarise(
         overlaps={name: count for name, other in eval_sets.items() if (count := _overlap(trained, other))},
         unused_columns=stats.unused_columns,
         inner_eos=stats.inner_eos,
+        has_chats=len(stats.stop_tokens) > 1,  # the EOS, and the marker that ends a turn
     )
 
 
@@ -72,7 +74,7 @@ def summary_facts(summary: Summary) -> dict[str, str]:
     cuts = ", ".join(f"{count:,} {OUTCOMES[outcome]}" for outcome, count in summary.long_rows.items())
     overlaps = ", ".join(f"{count:,} in {name}" for name, count in summary.overlaps.items())
     inner_eos = f"; {summary.inner_eos:,} more inside texts" if summary.inner_eos else ""
-    return {
+    facts = {
         "rows": f"{summary.rows:,}" + (f" (left out: {', '.join(left_out)})" if left_out else ""),
         "trained on": f"{counted(summary.examples, 'example')}, {counted(summary.tokens, 'token')}",
         "lengths": f"{shortest:,} to {longest:,}; median {median:,}; 95% within {p95:,}",
@@ -84,15 +86,25 @@ def summary_facts(summary: Summary) -> dict[str, str]:
         "also evaluated": overlaps or "none",
         "unused columns": printable(", ".join(summary.unused_columns)) or "none",
     }
+    if summary.has_chats:
+        facts["chats"] = "rendered by the chat template"
+    return facts
 
 
 def summary_text(summaries: Mapping[str, Summary]) -> str:
+    """Gives each set's size, and of its other facts only the unusual ones."""
     lines = []
     for name, summary in summaries.items():
         facts = summary_facts(summary)
-        lines.append(f"{name}: {facts['trained on']}; lengths {facts['lengths']}")
-        lines.append(f"  weighted: {facts['weighted']}. EOS: {facts['EOS']}")
-        unusual = {"too long": summary.long_rows, "duplicates": summary.duplicates, "also evaluated": summary.overlaps}
+        label = f"Data {name}" if len(summaries) > 1 else "Data"
+        negative = f", {summary.negative_share:.1%} of them with a negative weight" if summary.negative_share else ""
+        lines.append(f"{label}: {facts['trained on']}{negative}.")
+        unusual = {
+            "too long": summary.long_rows,
+            "EOS": summary.inner_eos,
+            "duplicates": summary.duplicates,
+            "also evaluated": summary.overlaps,
+        }
         lines += [f"  {heading}: {facts[heading]}" for heading, present in unusual.items() if present]
         if summary.unused_columns:
             lines.append(f"  columns with no effect on training: {facts['unused columns']}")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from pathlib import PurePath
+from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from steelyard.colours import printable, shade
@@ -43,7 +43,8 @@ def token_maps(run: RunFiles, files: SetFiles, max_tokens: int) -> TokenMaps | N
 
 def _caption(sample: Mapping[str, Any], shown: int) -> str:
     metrics = sample.get("metrics", {})
-    parts = [PurePath(sample["place"]).name, *(f"{name} {with_stderr(metrics, name)}" for name in metrics)]
+    place = PureWindowsPath(sample["place"]).name  # which splits at either kind of slash
+    parts = [place, *(f"{name} {with_stderr(metrics, name)}" for name in metrics)]
     if shown < sample.get("length", 0):
         parts.append(f"tokens {sample['start'] + 1:,} to {sample['start'] + shown:,} of {sample['length']:,}")
     return printable(" · ".join(parts))

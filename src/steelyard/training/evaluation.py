@@ -3,15 +3,19 @@
 import math
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from steelyard.distributed.process_group import Ranks
+from steelyard.evals.excerpts import keeping_excerpts
 from steelyard.evals.results import rows_so_far
 from steelyard.evals.running import EvalResult, run_set, warn_if_no_metrics
 from steelyard.evals.sets import EvalSet
+from steelyard.logging import warn
 from steelyard.progress import show
 from steelyard.report.metrics import metrics_line
+from steelyard.report.rows import column_text
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.train_data import TrainData
 
@@ -24,6 +28,7 @@ class EvalSchedule:
         self.settings = settings.model_copy(update={"micro_batch_tokens": settings.eval_micro_batch_tokens})
         self.out = out if ranks.is_main else None
         self._last_step: dict[str, int] = {}
+        self._unchecked_columns = settings.report_columns
 
     def due(self, step: int, *, everything: bool) -> list[EvalSet]:
         """Lists the sets that `eval_every` asks for after a step, or with `everything` all. None runs twice."""
@@ -40,21 +45,32 @@ class EvalSchedule:
         results = {}
         for eval_set in self.due(step, everything=everything):
             name, start = eval_set.name, time.perf_counter()
-            with rows_so_far(self.out and self.out / f"{name}.jsonl") as sink:
+            # A user's function may call `predict`, whose rows are not for the report.
+            excerpts = keeping_excerpts() if self.out and eval_set.evaluator else nullcontext()
+            with excerpts, rows_so_far(self.out and self.out / f"{name}.jsonl") as sink:
                 result = results[name] = run_set(model, tokenizer, eval_set, self.settings, sink, self.ranks)
             warn_if_no_metrics(result, name)
             result.metrics[f"{name}/seconds"] = time.perf_counter() - start
             self._last_step[name] = step
-            if self.settings.progress:
-                show(f"step {step:,}  {metrics_line(name, result.metrics)}")
         if self._holdout_shares and self._holdout_shares.keys() <= results.keys():
             combined = EvalResult(_combined(results, self._holdout_shares), None)
-            if self.settings.progress:
-                show(f"step {step:,}  {metrics_line('holdout', combined.metrics)}")
             # It stands before its parts, which makes it the default for the best model.
             first = list(results).index(next(iter(self._holdout_shares)))
-            return dict(list(results.items())[:first]) | {"holdout": combined} | results
+            results = dict(list(results.items())[:first]) | {"holdout": combined} | results
+        if step == 0:
+            self._warn_of_missing_columns(results)
+        if self.settings.progress and (step == 0 or not everything):  # the closing summary has the last results
+            metrics = {name: value for result in results.values() for name, value in result.metrics.items()}
+            if line := metrics_line(metrics, self.settings.best_metric):
+                show(f"step {step:,}: {line}")
         return results
+
+    def _warn_of_missing_columns(self, results: Mapping[str, EvalResult]) -> None:
+        evaluations = [result.evaluation for result in results.values() if result.evaluation]
+        for name in self._unchecked_columns:
+            if all(column_text(row, name) is None for evaluation in evaluations for row in evaluation.rows()):
+                warn(f"report_columns has {name!r}, which no evaluated row has. Name a column of an evaluation set.")
+        self._unchecked_columns = []
 
 
 def _combined(results: Mapping[str, EvalResult], shares: Mapping[str, float]) -> dict[str, Any]:

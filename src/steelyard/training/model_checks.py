@@ -20,7 +20,7 @@ _MAX_COMPARED_ROWS = 256
 
 
 def describe_trained(model: Any) -> str:
-    """Returns a sentence on what is trained, with the number of parameters."""
+    """Names what is trained, with the number of parameters."""
     transformer = introspect.transformer_of(model)
     parameters = introspect.text_parameters(model).values()
     trained, total = sum(p.numel() for p in parameters if p.requires_grad), transformer.num_parameters()
@@ -34,7 +34,8 @@ def describe_trained(model: Any) -> str:
         what = f"a LoRA adapter of rank {rank} on {', '.join(parts)}"
     elif has_adapter(model):
         what = "an adapter"
-    return f"Training {what}: {trained:,} of {total:,} parameters ({trained / total:.2%})."
+    count = f"{total:,}" if trained == total else f"{trained:,} of {total:,}"
+    return f"{what}: {count} parameters"
 
 
 def warn_of_untrained_tokens(model: Any, tokenizer: Any, sets: Iterable[Examples]) -> None:

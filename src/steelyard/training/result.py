@@ -1,21 +1,31 @@
 """What `train` returns, and how it shows itself in a terminal or a notebook."""
 
+import sys
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
 
+from steelyard.colours import printable, printable_lines
 from steelyard.errors import counted
-from steelyard.report.metrics import is_redundant, with_stderr
+from steelyard.progress import show
+from steelyard.report.metrics import main_metrics, with_stderr
+from steelyard.report.next_steps import next_commands
 from steelyard.report.terminal import as_text, table
+from steelyard.report.verdict import Verdict, judge
+from steelyard.settings.hints import current_syntax
+
+_SHOWN_IN_CELL = "_shown_in_cell"
 
 
 @dataclass(frozen=True, repr=False)
 class TrainResult:
-    """The trained model and its metrics, as `train` returns them. Printing it shows a table of the evaluations.
+    """The trained model and its metrics, as `train` returns them.
+
+    Printing it shows what changed from step 0, any problem, where the files are, and a command to try next.
 
     Attributes:
-        model: The trained model: the one given, or the PEFT model around it if `lora` was set.
+        model: The model after the last step: the one given, or the PEFT model around it if `lora` was set.
         history: The lines of `metrics.jsonl`: a dict for each step, with that step's evaluations as `NAME/METRIC`.
         metrics: The last of them, which holds the final evaluations.
         best_step: The step with the best `best_metric`, if the run tracks one.
@@ -31,42 +41,136 @@ class TrainResult:
     peak_memory_gb: float = 0.0
 
     def __repr__(self) -> str:
-        header, rows = self._evaluations()
-        text = "\n".join(self.sentences())
-        return f"{text}\n{as_text([table(header, rows)])}" if rows else text
+        return ClosingSummary(self).text()
 
     def _repr_html_(self) -> str:
-        header, rows = self._evaluations()
-        lines = ["".join(f"<th>{escape(cell)}</th>" for cell in header)]
-        lines += ["".join(f"<td>{escape(cell)}</td>" for cell in row) for row in rows]
-        cells = "".join(f"<tr>{line}</tr>" for line in lines)
-        paragraph = f"<p>{escape(' '.join(self.sentences()))}</p>"
-        return f"{paragraph}<table>{cells}</table>" if rows else paragraph
+        return ClosingSummary(self).html()
 
-    def sentences(self) -> list[str]:
-        """Says how the run ended, and where its files are."""
-        last, sentences = self.metrics, []
-        if "loss" in last:  # a callback may stop the run at step 0
-            sentences.append(
-                f"Trained {counted(last['step'], 'step')} in {last['elapsed']:,.0f} s; "
-                f"the last loss was {last['loss']:.4f}."
-            )
-        sentences.append(f"Peak memory was {self.peak_memory_gb:,.1f} GB.")
-        if self.best_step is not None:
-            sentences.append(f"The best model was that of step {self.best_step:,}.")
-        if self.out:
-            saved = "model, the metrics" if (self.out / "model").is_dir() else "metrics"
-            sentences.append(f"The {saved} and report.html are in {self.out}.")
-        return sentences
+    def _ipython_display_(self) -> None:
+        """Shows the result, unless `train` has just shown it in this cell."""
+        if vars(self).pop(_SHOWN_IN_CELL, -1) != _running_cell():
+            ClosingSummary(self).display()
+
+
+class ClosingSummary:
+    """The closing summary of a run. It names only files that exist."""
+
+    def __init__(self, result: TrainResult, *, with_divergence: bool = True) -> None:
+        """Without `with_divergence`, it leaves out what the caller gives as a warning."""
+        self._result = result
+        self.verdict: Verdict = judge(result.history)
+        self._problems = self.verdict.problems() if with_divergence or not self.verdict.divergence else []
+
+    def text(self) -> str:
+        lines = [self._opening()]
+        header, rows = self._evaluations()
+        if rows:
+            lines.append(as_text([table(header, rows)]))
+        lines += [f"Warning: {problem}" for problem in self._problems]
+        lines += self._whereabouts()
+        if commands := self._commands():
+            lines += ["Next, try:", *(f"  {command}" for command in commands)]
+        return printable_lines("\n".join(lines))
+
+    def html(self) -> str:
+        parts = [_element("p", self._opening())]
+        header, rows = self._evaluations()
+        if rows:
+            lines = ["".join(_element("th", cell) for cell in header)]
+            lines += ["".join(_element("td", cell) for cell in row) for row in rows]
+            parts.append("<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>")
+        parts += [f"<p>{_element('strong', f'Warning: {problem}')}</p>" for problem in self._problems]
+        parts.append(_element("p", " ".join(self._whereabouts())))
+        if commands := self._commands():
+            parts += [_element("p", "Next, try:"), *(_element("pre", command) for command in commands)]
+        return "".join(parts)
+
+    def announce(self) -> None:
+        """Shows it on stderr; or in IPython, where the result then does not show itself again as the cell's value."""
+        if (cell := _running_cell()) is None:
+            show(self.text())
+        else:
+            self.display()
+            vars(self._result)[_SHOWN_IN_CELL] = cell
+
+    def display(self) -> None:
+        sys.modules["IPython"].display.display({"text/plain": self.text(), "text/html": self.html()}, raw=True)
+
+    def _opening(self) -> str:
+        last = self._result.metrics
+        memory = f"Peak memory was {self._result.peak_memory_gb:,.1f} GB."
+        if "loss" not in last:
+            return f"Stopped before the first step. {memory}"
+        loss = f"was {last['loss']:.4f}"
+        if change := self.verdict.training:
+            loss = f"went from {change.before:.4f} to {change.after:.4f}"
+        return f"Trained {counted(last['step'], 'step')} in {last['elapsed']:,.0f} s; the loss {loss}. {memory}"
 
     def _evaluations(self) -> tuple[list[str], list[list[str]]]:
-        """Tabulates each evaluation metric at step 0, at the best step and at the end."""
-        steps = {0, self.best_step, self.metrics.get("step")}
-        lines = {line["step"]: line for line in self.history if line["step"] in steps}
-        names = [
-            name
-            for name, value in self.metrics.items()
-            if name.count("/") == 1 and isinstance(value, float) and not is_redundant(name, self.metrics)
-        ]
-        header = ["", *(f"step {step:,} (best)" if step == self.best_step else f"step {step:,}" for step in lines)]
+        """Tabulates each set's main metrics at step 0, at the best step and at the end."""
+        best_step = self._result.best_step
+        steps = {0, best_step, self._result.metrics.get("step")}
+        lines = {line["step"]: line for line in self._result.history if line["step"] in steps}
+        header = ["", *(f"step {step:,} (best)" if step == best_step else f"step {step:,}" for step in lines)]
+        names = main_metrics(list(lines.values()))
         return header, [[name, *(with_stderr(line, name) for line in lines.values())] for name in names]
+
+    def _whereabouts(self) -> list[str]:
+        """Says where the models and the report are."""
+        out = self._result.out
+        if out is None:
+            sentences = ["The model is result.model. Nothing was saved; to keep a run, set out."]
+        else:
+            found = [f"The {what} is {place}." for what, place in self._files(out)]
+            sentences = [" ".join(found)] if found else []
+            if not (out / "model").is_dir():
+                sentences.append("The last step's model was not saved.")
+        if self._result.best_step is not None:
+            sentences.append(self._best_sentence())
+        return sentences
+
+    def _best_sentence(self) -> str:
+        in_python = current_syntax() == "python"
+        last = "result.model" if in_python else "the run's model"
+        if not self._has_earlier_best():
+            return f"The last step was the best, and {last} is that step's."
+        best = f"The best model was that of step {self._result.best_step:,}, and {last} is the last step's."
+        if not self._kept_best():
+            return f"{best} To keep the best, set keep_best."
+        return f"{best} For the best, {'use result.best_model' if in_python else 'add --best to a command'}."
+
+    def _files(self, out: Path) -> list[tuple[str, str]]:
+        files = []
+        if (out / "model").is_dir():
+            files.append(("model", f"in {out / 'model'}"))
+        if self._kept_best():
+            files.append(("best model", f"in {out / 'best'}"))
+        if (out / "report.html").is_file():
+            files.append(("report", str(out / "report.html")))
+        elif (out / "metrics.jsonl").is_file():
+            files.append(("log", str(out / "metrics.jsonl")))
+        return files
+
+    def _has_earlier_best(self) -> bool:
+        return self._result.best_step not in (None, self._result.metrics.get("step"))
+
+    def _kept_best(self) -> bool:
+        out = self._result.out
+        return out is not None and self._result.best_step is not None and (out / "best").is_dir()
+
+    def _commands(self) -> list[str]:
+        out = self._result.out
+        if out is None:
+            return []
+        use_best = self._kept_best() and (self._has_earlier_best() or not (out / "model").is_dir())
+        return next_commands(out, self.verdict, use_best=use_best)
+
+
+def _running_cell() -> int | None:
+    """Returns the number of the cell that IPython is running, or None outside IPython."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return shell.execution_count if shell else None
+
+
+def _element(tag: str, text: str) -> str:
+    return f"<{tag}>{escape(printable(text))}</{tag}>"

@@ -10,6 +10,7 @@ from steelyard.model import introspect
 from steelyard.model.forward.fast_paths import active_fast_paths, fast_paths_for
 from steelyard.model.kernels import hub_kernels
 from steelyard.settings.training import TrainSettings
+from steelyard.training.model_checks import describe_trained
 from steelyard.training.step import has_fused_optimizer
 
 LAYOUTS = {
@@ -31,6 +32,7 @@ def runtime_of(model: nn.Module, settings: TrainSettings, num_ranks: int, *, com
         "hub_kernels": bool(hub_kernels.in_use(model)),
     }
     return {
+        "trained": describe_trained(model),
         "device": device_name(device),
         "ranks": num_ranks,
         "parallel": (sharding if fsdp.is_sharded(model) else "ddp") if num_ranks > 1 else None,
@@ -43,10 +45,7 @@ def runtime_of(model: nn.Module, settings: TrainSettings, num_ranks: int, *, com
 
 
 def describe_runtime(runtime: dict[str, Any]) -> str:
+    """Says where the run computes. The report has the rest."""
     ranks = f", {runtime['ranks']} ranks with {runtime['parallel'].upper()}," if runtime["parallel"] else ""
     checkpointing = ", with activation checkpointing" * runtime["activation_checkpointing"]
-    return (
-        f"Running on {runtime['device']}{ranks} in {runtime['precision']}: {runtime['layout']}, up to "
-        f"{runtime['micro_batch_tokens']:,} tokens a micro-batch{checkpointing}.\n"
-        f"Fast paths: {', '.join(runtime['fast_paths']) or 'none'}."
-    )
+    return f"on {runtime['device']}{ranks} in {runtime['precision']}{checkpointing}"

@@ -1,5 +1,7 @@
 """Computes the metrics that are logged for a step, and warns when they diverge."""
 
+import math
+from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
@@ -7,11 +9,15 @@ import numpy as np
 
 from steelyard.logging import warn
 from steelyard.losses.selection import objective_class
+from steelyard.report.verdict import TRAINING_METRICS, judge
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.step_source import StepData
 from steelyard.training.step import StepResult
 
 _WINDOW = 10
+_NOISE_STEPS = 100
+_FIRST_LOOK = 10
+_LOOK_GROWTH = 1.1
 
 
 def step_metrics(data: StepData, result: StepResult, lr: float, *, by_sign: bool, by_set: bool) -> dict[str, Any]:
@@ -38,26 +44,57 @@ def step_metrics(data: StepData, result: StepResult, lr: float, *, by_sign: bool
 
 
 class DivergenceWarning:
-    """Warns once when the loss on positive tokens has climbed far above its lowest."""
+    """Warns once during a run, so that it can be stopped: of a loss that diverges, or of negatives that do harm.
+
+    A resumed run feeds it the earlier lines, and it then says the same as an unbroken run.
+    """
 
     def __init__(self, settings: TrainSettings) -> None:
         used_settings = objective_class(settings).used_settings
         self._remedy = "Lower negative_strength or lr" if "negative_strength" in used_settings else "Lower lr"
         if "sft_weight" in used_settings:
             self._remedy += ", or raise sft_weight"
-        self._recent: list[float] = []
-        self._lowest, self._has_warned = float("inf"), False
+        self._lines: list[dict[str, Any]] = []
+        self._next_look = _FIRST_LOOK
+        self._seemed_to_diverge = False
+        self._positive_losses: list[float] = []
+        self._lowest = math.inf
+        self._has_warned = False
 
     def update(self, line: dict[str, Any]) -> None:
-        if self._has_warned or line.get("positive_loss") is None:
+        if self._has_warned or not line["step"]:
             return
-        self._recent = [*self._recent[1 - _WINDOW :], line["positive_loss"]]
-        mean = fmean(self._recent)
-        if len(self._recent) >= _WINDOW // 2:
-            self._lowest = min(self._lowest, mean)
-        if mean > 1.5 * self._lowest + 0.5:
+        # A step's evaluations come after this call, so only a resumed run would have them.
+        self._lines.append({name: value for name, value in line.items() if name in TRAINING_METRICS})
+        if message := self._runaway(line) or self._divergence(line["step"]):
             self._has_warned = True
-            warn(
-                f"The loss on positive tokens is running away: {mean:.2f} around step {line['step']:,}, after "
-                f"{self._lowest:.2f}. {self._remedy}."
-            )
+            warn(message)
+
+    def _divergence(self, step: int) -> str | None:
+        """Looks ever more seldom, and needs two bad looks in a row, since many looks would find a rise in noise."""
+        if step < self._next_look:
+            return None
+        self._next_look = max(math.ceil(step * _LOOK_GROWTH), step + _WINDOW // 2)
+        divergence = judge(self._lines).divergence
+        if divergence and self._seemed_to_diverge:
+            return f"The loss is diverging: by step {step:,}, {divergence}. Stop the run, and lower lr."
+        self._seemed_to_diverge = divergence is not None
+        return None
+
+    def _runaway(self, line: dict[str, Any]) -> str | None:
+        """Finds a loss on positive tokens that has climbed far above its lowest, by more than its noise."""
+        if line.get("positive_loss") is None:
+            return None
+        losses = self._positive_losses
+        losses.append(line["positive_loss"])
+        if len(losses) < _WINDOW // 2:
+            return None
+        mean = fmean(losses[-_WINDOW:])
+        self._lowest = min(self._lowest, mean)
+        noise = fmean(abs(second - first) for first, second in pairwise(losses[-_NOISE_STEPS:]))
+        if mean <= 1.5 * self._lowest + 0.5 + 2 * noise:
+            return None
+        return (
+            f"The loss on positive tokens is running away: {mean:.2f} around step {line['step']:,}, after "
+            f"{self._lowest:.2f}. {self._remedy}."
+        )

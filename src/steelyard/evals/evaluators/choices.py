@@ -12,9 +12,10 @@ from steelyard.data.sources.opening import open_few_shot
 from steelyard.data.store.table import arrays_of
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.evaluator import EvalData, Evaluator
+from steelyard.evals.excerpts import EXCERPT, Excerpt, choice_excerpt, keeps_excerpts
 from steelyard.evals.results import Evaluation, RowResult, mean_and_stderr
 from steelyard.evals.runner import Runner
-from steelyard.example import Floats
+from steelyard.example import ExampleArrays, Floats
 from steelyard.logging import warn
 
 
@@ -47,12 +48,15 @@ class ChoiceEvaluator(Evaluator):
                 tokens, weights, *_ = arrays_of(self.examples, index)
                 details[index] = scores.details(tokens[weights != 0], runner.tokenizer)
         scored = [(row, totals[row.first : row.first + len(row.lengths)]) for row in self.questions]
+        with_excerpts = keeps_excerpts()
 
         def row_results() -> Iterator[RowResult]:
             for question, logliks in scored:
                 results = self._results(question, logliks)
                 if details:
                     results["token_details"] = [details[question.first + i] for i in range(len(logliks))]
+                if with_excerpts:
+                    results[EXCERPT] = self._excerpt(question, int(logliks.argmax()), runner.tokenizer)
                 yield question.fields, results
 
         stats = np.array([self._stats(question, logliks) for question, logliks in scored])
@@ -71,6 +75,14 @@ class ChoiceEvaluator(Evaluator):
         if question.gold:
             results["correct"] = argmax_shares(logliks)[question.gold].sum()
         return results
+
+    def _excerpt(self, question: EncodedQuestion, chosen: int, tokenizer: Any) -> Excerpt:
+        def example(choice: int) -> ExampleArrays:
+            return arrays_of(self.examples, question.first + choice)
+
+        # The first and the last choice show where the query ends, even if the chosen one is the right one.
+        others = [example(0), example(len(question.lengths) - 1)]
+        return choice_excerpt(example(chosen), list(map(example, question.gold)), others, tokenizer)
 
     def _stats(self, question: EncodedQuestion, logliks: Floats) -> list[float]:
         acc = float(argmax_shares(logliks)[question.gold].sum())

@@ -9,9 +9,10 @@ import numpy as np
 
 from steelyard.data.chat.parsing import Reply
 from steelyard.data.prompts import PromptEncoder
-from steelyard.data.store.table import meta_of
+from steelyard.data.store.table import arrays_of, meta_of
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.evaluator import EvalData, Evaluator
+from steelyard.evals.excerpts import EXCERPT, Excerpt, decoded, keeps_excerpts, reply_text
 from steelyard.evals.results import Evaluation, RowResult, as_metrics, with_results
 from steelyard.evals.runner import Runner
 from steelyard.evals.text.metrics import text_metric
@@ -69,6 +70,7 @@ class GenerationEvaluator(Evaluator):
     def __call__(self, runner: Runner) -> Evaluation:
         reply_of = cache(self._reply)  # a row is written as it finishes, and again at the end
         stats_of = cache(lambda index, output: self._stats(index, output, reply_of(index, output)))
+        with_excerpts = keeps_excerpts()
 
         def row_result(index: int, output: Output) -> RowResult:
             row, reply, turn = meta_of(self.examples, index), reply_of(index, output), self._turns[index]
@@ -82,6 +84,8 @@ class GenerationEvaluator(Evaluator):
                 results["references"] = self._references[index]
             if turn and "tool_calls" in self._scorers:
                 results |= {"turn": turn.index, "reference_tool_calls": turn.calls}
+            if with_excerpts:
+                results[EXCERPT] = self._excerpt(index, reply, runner.tokenizer)
             return row, results
 
         def row_results() -> Iterator[RowResult]:
@@ -98,6 +102,14 @@ class GenerationEvaluator(Evaluator):
     def _reply(self, index: int, output: Output) -> Reply:
         turn = self._turns[index]
         return (turn and turn.parse(output.raw)) or Reply(output.text)
+
+    def _excerpt(self, index: int, reply: Reply, tokenizer: Any) -> Excerpt:
+        prompt = arrays_of(self.examples, index)
+        return {
+            "prompt": decoded(prompt.source.tokens if prompt.source else prompt.tokens, tokenizer),
+            "answer": reply_text(self._references[index], self._calls[index]),
+            "output": reply_text([reply.content], reply.tool_calls),
+        }
 
     def _stats(self, index: int, output: Output, reply: Reply) -> Floats:
         stats: list[float] = [1, output.length, output.hit_cap]

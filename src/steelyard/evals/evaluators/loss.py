@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from steelyard.colours import token_texts
-from steelyard.data.store.table import arrays_of, columns_of, meta_of, place_of
+from steelyard.data.store.table import arrays_of, columns_of, meta_of, place_of, skipping
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.evaluator import EvalData, Evaluator
+from steelyard.evals.excerpts import EXCERPT, keeps_excerpts, loss_excerpt
 from steelyard.evals.preferences import NUM_STATS, Preferences, preference_metrics
 from steelyard.evals.results import Evaluation, RowResult
 from steelyard.evals.runner import Runner, TokenScores
@@ -71,6 +72,7 @@ class LossEvaluator(Evaluator):
                 details[index] = scores.details(tokens, self._tokenizer)
         for index, values in self.preferences.stats(unmasked_logprobs).items():
             stats[self._row_of[index], len(_STATS) :] += values
+        with_excerpts = keeps_excerpts()
 
         def row_results() -> Iterator[RowResult]:
             starts = self._first_of_row.tolist()
@@ -81,6 +83,8 @@ class LossEvaluator(Evaluator):
                     results["place"] = place_of(self.examples, start)
                 if self._with_details:
                     results["token_details"] = [token for i in range(start, stop) for token in details.get(i, ())]
+                if with_excerpts:
+                    results[EXCERPT] = loss_excerpt(skipping(self.examples, ()), range(start, stop), self._tokenizer)
                 yield meta_of(self.examples, start), results
 
         return Evaluation(stats, _metrics, row_results, samples=self._samples(stats, log_odds))
