@@ -49,7 +49,7 @@ def decoded(tokens: Ints, tokenizer: Any) -> str:
     """Decodes the start and the end of some tokens, without the BOS and the EOS."""
     if len(tokens) and tokens[0] == tokenizer.bos_token_id:
         tokens = tokens[1:]
-    if len(tokens) and tokens[-1] == tokenizer.eos_token_id:
+    while len(tokens) and tokens[-1] in (tokenizer.eos_token_id, tokenizer.bos_token_id):  # a target may begin here
         tokens = tokens[:-1]
     parts = [tokens]
     if len(tokens) > _HEAD_CHARACTERS + _TAIL_CHARACTERS:  # most tokens have at least one character
