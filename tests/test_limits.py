@@ -50,7 +50,7 @@ def test_labels_in_yaml_stay_text(labels, command, model_folder, jsonl, tmp_path
 def test_remote_code_that_a_file_allows_is_announced(value, command, tmp_path):
     (tmp_path / "run.yaml").write_text(f"trust_remote_code: {value}\nmodel: {tmp_path}\ndata: a\n")
     assert command("inspect", tmp_path / "run.yaml")[2].startswith(
-        f"note: {tmp_path / 'run.yaml'}, line 1 sets trust_remote"
+        f"warning: {tmp_path / 'run.yaml'}, line 1 sets trust_remote"
     )
     assert "sets trust" not in command("inspect", tmp_path / "run.yaml", "--no-trust-remote-code")[2]
 

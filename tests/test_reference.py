@@ -38,12 +38,12 @@ def test_a_resume_keeps_the_reference_though_the_first_model_is_gone(settings, m
     sy.train(model, tokenizer, PAIRS, out=tmp_path / "a", overwrite=True, **settings, **RUN)  # all its files are ours
 
 
-def test_a_checkpoint_with_a_damaged_reference_is_passed_over(model, tokenizer, tmp_path, caplog):
+def test_a_checkpoint_with_a_damaged_reference_is_passed_over(model, tokenizer, tmp_path, capsys):
     settings = {"objective": "dpo", "out": tmp_path / "a", "save_every": 1, "resume": True, **RUN}
     sy.train(model, tokenizer, PAIRS, callbacks=lambda event: event.step == 2, **settings)
     (tmp_path / "a/checkpoints/step-000002/reference.safetensors").write_bytes(b"")
     sy.train(model, tokenizer, PAIRS, **settings)
-    assert "Resuming after step 1" in caplog.text
+    assert "Resuming after step 1" in capsys.readouterr().err
 
 
 def test_a_trainer_resumes_with_its_reference(model, tokenizer, tmp_path):

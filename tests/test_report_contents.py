@@ -17,7 +17,7 @@ from transformers import TrainingArguments
 
 import steelyard as sy
 from steelyard.cli.report import report
-from steelyard.evals.excerpts import EXCERPT, keeping_excerpts
+from steelyard.evals.excerpts import EXCERPT
 from steelyard.fileio import json_line
 from steelyard.hf import EvalCallback, WeightedTrainer
 from steelyard.logging import recording_warnings
@@ -199,8 +199,7 @@ def test_a_trainers_folder_has_curves_and_rows_and_stands_beside_a_run(run, mode
     data = {"train_dataset": ROWS, "eval_dataset": ROWS[:2], "processing_class": tokenizer}
     trainer = WeightedTrainer(model, arguments, **data, **TEMPLATES)
     trainer.add_callback(EvalCallback(trainer, {"val": ROWS[:3]}, out=out / "_evals"))
-    with keeping_excerpts():
-        trainer.train()
+    trainer.train()
     (out / "config.yaml").write_text("token: SECRET")
     assert command("report", out)[0] == 0
     text = (out / "report.html").read_text(encoding="utf-8")

@@ -289,7 +289,7 @@ def test_tokenised_rows_without_an_eos_get_a_remedy_that_works(model, tokenizer,
     assert "The tokenised rows hold none. Append the EOS" in caplog.text
     caplog.clear()
     sy.train(model, tokenizer, [dict(tokenizer("the cat</s>", padding="max_length", max_length=8))], **QUIET)
-    assert not caplog.text
+    assert "EOS" not in caplog.text
 
 
 def test_a_warning_names_its_training_set(model, tokenizer, caplog):

@@ -36,6 +36,15 @@ def test_each_model_of_a_run_gives_the_loss_of_its_step(choice, step, trained):
     assert sy.evaluate(*sy.load(trained.out, **choice), {"val": ROWS})["val/loss"] == expected
 
 
+def test_the_result_has_the_best_model_and_says_which_is_which(trained):
+    tokenizer = sy.load(trained.out)[1]
+    losses = [
+        sy.evaluate(each, tokenizer, {"a": ROWS}, **TASK)["a/loss"] for each in (trained.best_model, trained.model)
+    ]
+    assert losses == pytest.approx([trained.history[step]["val/loss"] for step in (2, 4)], rel=1e-5)
+    assert "result.model is the last step's. For the best, use result.best_model" in str(trained)
+
+
 def test_a_checkpoint_is_a_model_in_python_and_in_every_command(trained, command, tmp_path):
     checkpoint = trained.out / "checkpoints/step-000003"
     expected = pytest.approx(trained.history[3]["val/loss"], rel=1e-4)

@@ -57,13 +57,13 @@ def test_an_endless_generator_is_read_only_as_far_as_needed(model, tokenizer):
     assert next(rows)["id"] <= 20 + 2 * 8
 
 
-def test_a_generator_that_ends_finishes_the_run(model, tokenizer, tmp_path, caplog):
+def test_a_generator_that_ends_finishes_the_run(model, tokenizer, tmp_path, caplog, capsys):
     settings = USUAL | {"max_steps": 50, "evals": {"val": ROWS}, "eval_every": "end", "out": tmp_path / "a"}
     result = sy.train(model, tokenizer, iter(NUMBERED), shuffle_buffer=10, resume=True, **settings)
     assert (result.metrics["step"], "val/loss" in result.metrics) == (8, True)
     assert "the data has ended" in caplog.text
     sy.train(model, tokenizer, iter(NUMBERED), shuffle_buffer=10, resume=True, **settings)
-    assert "is finished" in caplog.text
+    assert "is finished" in capsys.readouterr().err
 
 
 def test_a_mixture_is_drawn_by_its_shares_and_each_set_begins_again(tokenizer):

@@ -64,13 +64,8 @@ def warn(message: str) -> None:
         kinds.add(kind)
     _record(message)
     with tqdm.external_write_mode(sys.stderr):  # above any progress bar, and not into it
-        logger.warning(printable_lines(_labelled(message)))
-
-
-def note(message: str) -> None:
-    """Tells the user what a call is doing. Unlike a warning, it is no part of the run's record."""
-    with temporarily(_records, ()):
-        warn(message)
+        prefix = "" if logger.hasHandlers() else "warning: "  # Python's handler of last resort adds no level
+        logger.warning(prefix + printable_lines(_labelled(message)))
 
 
 def warn_once(message: str) -> None:

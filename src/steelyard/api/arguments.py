@@ -14,8 +14,9 @@ from steelyard.data.sources.inputs import input_paths
 from steelyard.data.sources.mixture import named_sets
 from steelyard.data.sources.opening import open_source
 from steelyard.errors import SteelyardError
-from steelyard.logging import note, warn, without_warnings
+from steelyard.logging import warn, without_warnings
 from steelyard.model import introspect
+from steelyard.progress import note
 from steelyard.runs.inherited import (
     PROMPT_SETTINGS,
     TEMPLATES,

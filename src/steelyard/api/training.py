@@ -14,6 +14,7 @@ from steelyard.runs.folder import is_in_folder
 from steelyard.runs.origin import origin_of
 from steelyard.settings.base import parse
 from steelyard.settings.training import TrainSettings
+from steelyard.training.messages import announce_result
 from steelyard.training.result import TrainResult
 from steelyard.training.run import Run, RunInputs
 
@@ -41,11 +42,12 @@ def train(
     """
     if isinstance(model, str | os.PathLike):
         run, load = run_by_name(RunInputs(os.fspath(model), data, evals), tokenizer, settings)
-        return run.train(load())
+        return announce_result(run.train(load()), run.settings)
     refuse_run_choice(settings)
     config = introspect.data_config(model)
     parsed = parse(TrainSettings, prompting_of(origin_of(model), data, settings) | settings)
-    return Run(RunInputs(config.name_or_path, data, evals), config, tokenizer, parsed).train(model)
+    run = Run(RunInputs(config.name_or_path, data, evals), config, tokenizer, parsed)
+    return announce_result(run.train(model), parsed)
 
 
 def run_by_name(inputs: RunInputs, tokenizer: Any, settings: Mapping[str, Any]) -> tuple[Run, Callable[[], Any]]:

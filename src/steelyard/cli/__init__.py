@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from steelyard.settings.hints import hints_in
 
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("note: %(message)s"))
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
     if os.environ.get("RANK", "0") != "0":  # rank 0 gives the same warnings, except those on memory
         handler.addFilter(lambda record: "memory" in record.getMessage().lower())
     logger.addHandler(handler)

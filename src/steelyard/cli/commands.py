@@ -117,8 +117,9 @@ def run_predict(arguments: Sequence[str], summary: str) -> None:
 
 def run_report(arguments: Sequence[str], summary: str) -> None:
     parser = argparse.ArgumentParser(prog="steelyard report", description=summary)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder, or a Trainer's")
     parser.add_argument("--out", type=Path, help="by default RUN/report.html, or for several runs comparison.html")
+    parser.add_argument("--columns", help="columns of the evaluated rows to quote too, separated by commas")
     command = parser.parse_args(arguments)
     from steelyard.cli.report import report
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from steelyard.errors import SteelyardError, did_you_mean, first_line
-from steelyard.fileio import read_lines, write_atomic
-from steelyard.report.page import is_report, page
+from steelyard.fileio import read_lines
+from steelyard.report.page import page
 from steelyard.report.rows import column_text
 from steelyard.report.runs import RunFiles, read_run
+from steelyard.runs.report_file import check_report_path, write_report
 from steelyard.settings.base import split_commas
 
 
@@ -18,9 +19,8 @@ def report(command: argparse.Namespace) -> None:
     out = command.out or default_out
     if out.suffix not in (".html", ".htm"):
         raise SteelyardError(f"out: {out} is no page. Give a name that ends in .html.")
-    if out.is_symlink() or (out.exists() and not is_report(out)):
-        raise SteelyardError(f"out: {out} exists, and is no report of Steelyard's. Name another file.")
-    columns = split_commas(getattr(command, "columns", None))
+    check_report_path(out)
+    columns = split_commas(command.columns)
     for name in columns or ():
         _check_column(name, runs)
     try:
@@ -30,7 +30,7 @@ def report(command: argparse.Namespace) -> None:
             f"A value in metrics.jsonl, overview.json or evals of {', '.join(map(str, command.runs))} is not as "
             f"Steelyard wrote it ({type(error).__name__}: {first_line(error)}). Restore that file, or remove it."
         ) from error
-    write_atomic(out, text)
+    write_report(out, text)
     print(out)
 
 

@@ -10,6 +10,7 @@ from transformers import Trainer, TrainerCallback
 
 from steelyard.data.sources.inputs import input_paths
 from steelyard.errors import SteelyardError, counted, did_you_mean
+from steelyard.evals.excerpts import keeping_excerpts
 from steelyard.evals.names import TRAINER_FOLDER, step_rows_path
 from steelyard.evals.result_files import RowsFile, check_no_input, results_file
 from steelyard.evals.runner import evaluation_mode
@@ -165,7 +166,8 @@ class EvalCallback(TrainerCallback):
         fresh: dict[str, float] = {}
         for eval_set in sets:
             if not self._is_current(eval_set):
-                metrics = timed_metrics(trainer, eval_set, self._settings, self._file(eval_set))
+                with keeping_excerpts() if trainer.is_in_train and eval_set.evaluator else nullcontext():
+                    metrics = timed_metrics(trainer, eval_set, self._settings, self._file(eval_set))
                 self._check_best_metric(eval_set, metrics)
                 self._latest[eval_set.name] = trainer.state.global_step, metrics
                 fresh |= metrics

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from importlib.resources import files
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -55,12 +54,6 @@ def page(runs: Sequence[RunFiles], *, ranking: Ranking | None = None, columns: S
         plots=[(group, list(members)) for group, members in groupby(drawn, key=lambda plot: plot.group)],
         left_out=left_out,
     )
-
-
-def is_report(path: Path) -> bool:
-    """Tells whether `page` wrote a file, by its header."""
-    with path.open("rb") as file:
-        return b"""content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">""" in file.read(1000)
 
 
 def _best_few(runs: Sequence[RunFiles], ranking: Ranking) -> list[RunFiles]:

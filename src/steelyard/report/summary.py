@@ -63,7 +63,7 @@ def summarise(
         overlaps={name: count for name, other in eval_sets.items() if (count := _overlap(trained, other))},
         unused_columns=stats.unused_columns,
         inner_eos=stats.inner_eos,
-        has_chats=len(stats.stop_tokens) > 1,  # the EOS, and the marker that ends a turn
+        has_chats=bool(stats.chat_systems),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.fileio import finish_replacing
-from steelyard.logging import note
+from steelyard.progress import note
 from steelyard.runs.config_file import read_config
 from steelyard.runs.records import read_metrics, read_overview
 from steelyard.settings.hints import spelled

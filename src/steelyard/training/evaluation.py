@@ -9,8 +9,10 @@ from typing import Any
 
 from steelyard.distributed.process_group import Ranks
 from steelyard.evals.excerpts import keeping_excerpts
+from steelyard.evals.names import seconds_metric
 from steelyard.evals.result_files import rows_so_far
 from steelyard.evals.running import EvalResult, run_set, warn_if_no_metrics
+from steelyard.evals.schedule import is_due
 from steelyard.evals.sets import EvalSet
 from steelyard.logging import warn
 from steelyard.progress import show
@@ -32,13 +34,9 @@ class EvalSchedule:
 
     def due(self, step: int, *, everything: bool) -> list[EvalSet]:
         """Lists the sets that `eval_every` asks for after a step, or with `everything` all. None runs twice."""
-        due, ends_epoch = [], self.step_source.ends_epoch(step)
-        for eval_set in self.sets:
-            every = eval_set.settings.eval_every
-            is_scheduled = step % every == 0 if isinstance(every, int) else every == "epoch" and ends_epoch
-            if (everything or is_scheduled) and self._last_step.get(eval_set.name) != step:
-                due.append(eval_set)
-        return due
+        ends_epoch = self.step_source.ends_epoch(step)
+        pending = [eval_set for eval_set in self.sets if self._last_step.get(eval_set.name) != step]
+        return [eval_set for eval_set in pending if is_due(eval_set, step, ends_epoch=ends_epoch, is_last=everything)]
 
     def run(self, model: Any, tokenizer: Any, step: int, *, everything: bool) -> dict[str, EvalResult]:
         """Evaluates the sets that are due, and adds to each one's metrics its time in seconds."""
@@ -50,7 +48,7 @@ class EvalSchedule:
             with excerpts, rows_so_far(self.out and self.out / f"{name}.jsonl") as sink:
                 result = results[name] = run_set(model, tokenizer, eval_set, self.settings, sink, self.ranks)
             warn_if_no_metrics(result, name)
-            result.metrics[f"{name}/seconds"] = time.perf_counter() - start
+            result.metrics[seconds_metric(name)] = time.perf_counter() - start
             self._last_step[name] = step
         if self._holdout_shares and self._holdout_shares.keys() <= results.keys():
             combined = EvalResult(_combined(results, self._holdout_shares), None)

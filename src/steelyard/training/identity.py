@@ -32,6 +32,10 @@ LENGTH_SETTINGS = ("epochs", "max_steps", "patience")  # a run may be made longe
 _UNCOMPARED_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 
 
+class CannotResume(SteelyardError):
+    """The folder holds another run than the one that was asked for."""
+
+
 def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings) -> dict[str, Any]:
     """Collects what a resumed run must agree on. `settings` must be resolved, and the model not yet sharded."""
     # These phrases are keys of checkpoint format 1, and errors quote them.
@@ -149,8 +153,8 @@ def check_same(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         raise refusal("; ".join(dict.fromkeys(changes)))
 
 
-def refusal(changes: str) -> SteelyardError:
-    return SteelyardError(
+def refusal(changes: str) -> CannotResume:
+    return CannotResume(
         f"resume: {changes}. Undo that, or start anew: in another folder, or with overwrite for resume."
     )
 

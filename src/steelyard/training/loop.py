@@ -12,8 +12,8 @@ from steelyard.devices import input_device, seed_torch, wider_than_fp16
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.running import EvalResult
-from steelyard.logging import note, warn
-from steelyard.progress import progress_bar
+from steelyard.logging import warn
+from steelyard.progress import note, progress_bar
 from steelyard.runs.checkpoint import Checkpoint, Checkpoints
 from steelyard.runs.migrations import is_of_another_release, migrated_early_stopping, release_of
 from steelyard.runs.records import read_metrics, read_overview
@@ -149,10 +149,10 @@ class TrainLoop:
             for step in range(done + 1, self.total_steps + 1):
                 if self.early_stopping.should_stop:
                     best = self.early_stopping
-                    warn(f"Stopped after step {step - 1:,}: {best.metric} was best at step {best.best_step}.")
+                    note(f"Stopped after step {step - 1:,}: {best.metric} was best at step {best.best_step}.")
                     break
                 if self.callbacks.should_stop:
-                    warn(f"Stopped after step {step - 1:,}, as a callback asked.")
+                    note(f"Stopped after step {step - 1:,}, as a callback asked.")
                     break
                 if self.step_source.is_exhausted:
                     warn(f"Stopped after step {step - 1:,}: the data has ended, and cannot be read again.")

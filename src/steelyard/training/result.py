@@ -2,18 +2,22 @@
 
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from html import escape
 from pathlib import Path
 from typing import Any
 
 from steelyard.colours import printable, printable_lines
-from steelyard.errors import counted
+from steelyard.errors import SteelyardError, counted
+from steelyard.model.introspect import transformer_of
 from steelyard.progress import show
 from steelyard.report.metrics import main_metrics, with_stderr
 from steelyard.report.next_steps import next_commands
 from steelyard.report.terminal import as_text, table
 from steelyard.report.verdict import Verdict, judge
+from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.hints import current_syntax
+from steelyard.settings.model import ModelSettings
 
 _SHOWN_IN_CELL = "_shown_in_cell"
 
@@ -26,6 +30,7 @@ class TrainResult:
 
     Attributes:
         model: The model after the last step: the one given, or the PEFT model around it if `lora` was set.
+        best_model: The model after `best_step`, which is loaded on first use. It needs `keep_best`.
         history: The lines of `metrics.jsonl`: a dict for each step, with that step's evaluations as `NAME/METRIC`.
         metrics: The last of them, which holds the final evaluations.
         best_step: The step with the best `best_metric`, if the run tracks one.
@@ -39,6 +44,19 @@ class TrainResult:
     best_step: int | None
     out: Path | None
     peak_memory_gb: float = 0.0
+
+    @cached_property
+    def best_model(self) -> Any:
+        """The model after `best_step`. Unless that is the last step, it is loaded from `best/`, beside `model`."""
+        if self.model is not None and self.best_step is not None and self.best_step == self.metrics.get("step"):
+            return self.model
+        if self.out is None:
+            raise SteelyardError("The best model was not kept. Train with keep_best and out.")
+        saved = SavedModel(self.out, best=True)
+        settings = {name: saved.origin.config.get(name) for name in ("precision", "quantize")}
+        # The model's own code may run if it already has, in this process.
+        is_trusted = self.model is not None and "transformers_modules" in type(transformer_of(self.model)).__module__
+        return saved.weights(ModelSettings(**settings, trust_remote_code=is_trusted)).eval()
 
     def __repr__(self) -> str:
         return ClosingSummary(self).text()

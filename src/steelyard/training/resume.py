@@ -7,7 +7,7 @@ from typing import Any
 
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
-from steelyard.logging import note
+from steelyard.progress import note
 from steelyard.runs.checkpoint import Checkpoint, Checkpoints
 from steelyard.runs.folder import RunFolder
 from steelyard.runs.model_migrations import with_current_names
@@ -16,7 +16,7 @@ from steelyard.runs.run_dir import RunDir
 from steelyard.settings.hints import spelled
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.train_data import TrainData
-from steelyard.training.identity import LENGTH_SETTINGS, check_resumable, check_same, refusal
+from steelyard.training.identity import LENGTH_SETTINGS, CannotResume, check_resumable, check_same, refusal
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Resumption:
 
     def _afresh(self) -> Start:
         if self.is_runs_own_model:
-            raise SteelyardError(
+            raise CannotResume(
                 f"resume: the run in {self.run_dir.out} has no checkpoint, and starting afresh would delete the model "
                 "that was given. Give the model that the run began with, or choose another folder."
             )
@@ -75,7 +75,7 @@ class Resumption:
             checkpoint = with_current_names(checkpoint, self.model)
             identity = self._checked_identity(checkpoint.state, run)
             if not checkpoint.path.is_dir():
-                raise SteelyardError(f"resume: this machine has no {checkpoint.path}. Share the folder, or copy it.")
+                raise CannotResume(f"resume: this machine has no {checkpoint.path}. Share the folder, or copy it.")
             return Start(identity, self._total_steps(checkpoint.state, run), checkpoint)
         if not self.run_dir.earlier_config:
             return None
@@ -95,7 +95,7 @@ class Resumption:
         further = ""
         if run.saved_model("model"):
             further = f" To train its model further, start a new run with {spelled(model=run.name)}."
-        raise SteelyardError(
+        raise CannotResume(
             f"resume: the run in {run.name} is finished, and has no checkpoint to go on from. Choose another folder, "
             f"or replace it with overwrite.{further}"
         )
@@ -128,7 +128,7 @@ class Resumption:
         if not changes:
             return earlier_total
         if settings.max_steps and "max_steps" not in changes:
-            raise SteelyardError(f"resume: {changes['epochs']}, but max_steps overrides epochs. Raise max_steps.")
+            raise CannotResume(f"resume: {changes['epochs']}, but max_steps overrides epochs. Raise max_steps.")
         total = self.data.total_steps
         if total < earlier_total:
             raise refusal(f"{'; '.join(changes.values())}, and a run can only be made longer")

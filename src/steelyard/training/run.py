@@ -18,7 +18,7 @@ from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks, launched_ranks, reporting_lost_ranks
 from steelyard.distributed.sharded_loading import is_placeholder
 from steelyard.errors import SteelyardError
-from steelyard.logging import note, recording_warnings, resuming, temporarily, warn
+from steelyard.logging import recording_warnings, resuming, temporarily, warn
 from steelyard.losses.selection import needs_reference, with_imported_objective
 from steelyard.model import introspect, patches
 from steelyard.model.forward.fast_paths import fast_paths_for
@@ -34,6 +34,7 @@ from steelyard.model.loading.lora import (
 )
 from steelyard.model.loading.weights import load_weights, move_to
 from steelyard.model.structure import fixed_structure
+from steelyard.progress import note
 from steelyard.runs.checkpoint import REFERENCE_FILE
 from steelyard.runs.folder import RunFolder, is_in_folder, model_path, without_code
 from steelyard.runs.migrations import chat_settings
