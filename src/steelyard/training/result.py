@@ -17,6 +17,7 @@ from steelyard.report.terminal import as_text, table
 from steelyard.report.verdict import Verdict, judge
 from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.hints import current_syntax
+from steelyard.settings.base import parse
 from steelyard.settings.model import ModelSettings
 
 _SHOWN_IN_CELL = "_shown_in_cell"
@@ -56,7 +57,7 @@ class TrainResult:
         settings = {name: saved.origin.config.get(name) for name in ("precision", "quantize")}
         # The model's own code may run if it already has, in this process.
         is_trusted = self.model is not None and "transformers_modules" in type(transformer_of(self.model)).__module__
-        return saved.weights(ModelSettings(**settings, trust_remote_code=is_trusted)).eval()
+        return saved.weights(parse(ModelSettings, settings | {"trust_remote_code": is_trusted})).eval()
 
     def __repr__(self) -> str:
         return ClosingSummary(self).text()
