@@ -209,13 +209,15 @@ def test_a_tensor_without_a_place_is_an_error_and_a_missing_one_a_warning(publis
     assert "that its config names" in command("eval", "--data", jsonl(ROWS), "--model", adapter)[2]
 
 
-def test_a_text_only_model_is_said_to_be_one_and_loads_again(published, tokenizer, tmp_path, caplog):
-    model = AutoModelForCausalLM.from_pretrained(published("Qwen3.5"))
+@pytest.mark.parametrize("name", ["Qwen3.5", pytest.param("Qwen3.5 MoE", marks=pytest.mark.slow)])
+def test_a_text_only_model_is_saved_whole(name, published, tokenizer, tmp_path, caplog):
+    model = AutoModelForCausalLM.from_pretrained(published(name))
     sy.train(model, tokenizer, ROWS, out=tmp_path / "a", **FAST)
-    assert "text-only part" in caplog.text
-    reloaded, _ = sy.load(tmp_path / "a/model")
-    assert type(reloaded) is type(model)
-    assert_same_logits(reloaded, model)
+    assert "text-only part" not in caplog.text
+    assert_whole(tmp_path / "a/model", published(name))
+    assert "AutoModelForMultimodalLM" in (tmp_path / "a/model/README.md").read_text(encoding="utf-8")
+    for model_class in (published_class(name), AutoModelForCausalLM):
+        assert_same_logits(model_class.from_pretrained(tmp_path / "a/model"), model)
 
 
 def test_export_of_a_full_fine_tune_in_its_checkpoints_dtype(command, jsonl, tmp_path):

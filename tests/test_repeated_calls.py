@@ -48,7 +48,7 @@ def test_the_model_inside_a_users_own_peft_model(model_folder, tmp_path):
     assert_reloads_as(tmp_path / "a/model", model)
 
 
-def test_an_adapter_on_a_model_that_was_trained_in_memory_gets_a_warning(model_folder, caplog):
+def test_an_adapter_on_a_model_that_was_trained_in_memory_gets_a_warning_without_a_folder(model_folder, caplog):
     model, tokenizer = sy.load(model_folder)
     sy.train(model, tokenizer, ROWS, **FAST)
     sy.train(model, tokenizer, ROWS, lora=2, **FAST)

@@ -29,12 +29,16 @@ class ModelSettings(WeightsSettings):
     """Dropout on the adapter's input."""
     lora_targets: Names | None = None
     """Layers to adapt, as names or regular expressions. By default, linear layers and experts, but not lm_head."""
+    dora: bool = False
+    """Make the adapter a DoRA, which also trains the length of each row of a weight. It needs lora."""
     add_tokens: Names | None = None
     """New tokens, separated by commas. Their embeddings are trained, with lora too."""
+    seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 0
+    """Decides an adapter's first weights, and the embeddings of new tokens."""
 
     @model_validator(mode="after")
     def _lora_settings_need_a_rank(self) -> "ModelSettings":
-        for name in ("lora_alpha", "lora_dropout", "lora_targets"):
+        for name in ("lora_alpha", "lora_dropout", "lora_targets", "dora"):
             if self.lora is None and getattr(self, name):
                 raise ValueError(f"{name} has no effect without lora. Set lora to a rank, such as 16")
         return self

@@ -1,14 +1,90 @@
-"""Uploads a run's final model to the hub."""
+"""Uploads a run's final model to the hub, without the paths of this machine."""
 
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from steelyard.logging import warn, warning_on_failure
+
+_BASE = "base_model_name_or_path"
+_PATH_KEY = re.compile(r"name_or_path$|_file$")
+_IN_HUB_CACHE = re.compile(r"models--([^/]+)/snapshots/\w+$")
 
 
 def push_to_hub(folder: Path, repository: str) -> None:
     from huggingface_hub import HfApi
 
-    with warning_on_failure("push to the hub", f" The model is safe; try: hf upload {repository} {folder}"):
+    cleaned = _without_local_paths(folder)
+    command = f"hf upload {repository} {folder}"
+    if cleaned:  # that would upload them
+        command = f"steelyard export {folder} --out merged && hf upload {repository} merged"
+    with warning_on_failure("push to the hub", f" The model is safe; try: {command}"):
         created = HfApi().create_repo(repository, private=True, exist_ok=True)
-        HfApi().upload_folder(repo_id=created.repo_id, folder_path=folder)
+        with _with_files_replaced(folder, cleaned) as uploaded:
+            HfApi().upload_folder(repo_id=created.repo_id, folder_path=uploaded)
         warn(f"Pushed the model to {created}.")
+        if str(json.loads(cleaned.get("adapter_config.json", "{}")).get(_BASE)).startswith("./"):
+            warn(
+                "The adapter's base is a local folder, which was not uploaded. To publish a model that needs no base, "
+                "export the run and upload that."
+            )
+
+
+def _without_local_paths(folder: Path) -> dict[str, str]:
+    """Returns a new text for each of the folder's files that names a local path."""
+    cleaned = {}
+    public: dict[str, str] = {}
+
+    def clean(value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {name: clean(item, name) for name, item in value.items()}
+        if isinstance(value, str) and _PATH_KEY.search(key) and (Path(value).is_absolute() or os.path.isdir(value)):  # noqa: PTH112
+            return public.setdefault(value, _public_name(value))
+        return value
+
+    for path in sorted(folder.rglob("*config.json")):
+        with suppress(OSError, ValueError):  # a file of the user's need not be readable
+            config = json.loads(path.read_bytes())
+            if (new := clean(config)) != config:
+                cleaned[path.relative_to(folder).as_posix()] = json.dumps(new, indent=2) + "\n"
+    with suppress(OSError, ValueError):  # PEFT's card names the base, and stays if ours could not be written
+        card = new_card = (folder / "README.md").read_text(encoding="utf-8")
+        for local in sorted(filter(os.path.isabs, public), key=len, reverse=True):
+            new_card = new_card.replace(local, public[local])
+        if new_card != card:
+            cleaned["README.md"] = new_card
+    return cleaned
+
+
+def _public_name(path: str) -> str:
+    """Names a local model. A bare name would be taken for another model on the hub."""
+    if cached := _IN_HUB_CACHE.search(Path(path).as_posix()):
+        return cached[1].replace("--", "/")
+    return f"./{Path(path).name}"
+
+
+@contextmanager
+def _with_files_replaced(folder: Path, texts: dict[str, str]) -> Iterator[Path]:
+    """Yields a folder that is like `folder` but for these files, so that one commit uploads them all."""
+    if not texts:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(folder.absolute(), Path(scratch, folder.name), copy_function=_link_or_copy)
+        for name, text in texts.items():
+            (copy / name).unlink()
+            (copy / name).write_text(text, encoding="utf-8")
+        yield copy
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        Path(target).symlink_to(source)
+    except OSError:  # Windows allows links to few users
+        shutil.copyfile(source, target)

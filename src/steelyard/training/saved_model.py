@@ -1,47 +1,77 @@
-"""Saves a run's final or best model, with its model card."""
+"""Saves a run's final or best model, with all that is needed to load it and to use it."""
 
-from pathlib import Path
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
+from steelyard.data.store.table import Examples
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
-from steelyard.logging import warning_on_failure
-from steelyard.model.loading import saving
-from steelyard.report.card import model_card
+from steelyard.model.loading import bases, saving
+from steelyard.model.loading.bare_copy import bare_copy
+from steelyard.model.loading.lora import has_adapter
+from steelyard.model.loading.source import Source
 from steelyard.report.runs import read_run
+from steelyard.report.usage_files import write_usage
 from steelyard.runs.run_dir import RunDir
 from steelyard.settings.training import TrainSettings
-
-_NOT_IN_CARD = {"out", "run_name", "overwrite", "resume", "progress", "push_to_hub", "trackers", "project", "chat_date"}
 
 
 class ModelSaver:
     """Writes the models in a run's folder. Every rank calls every method."""
 
-    def __init__(self, model: Any, tokenizer: Any, settings: TrainSettings, run_dir: RunDir, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        settings: TrainSettings,
+        run_dir: RunDir,
+        ranks: Ranks,
+        sets: Iterable[Examples] = (),
+    ) -> None:
+        """`sets` are those that are trained on. Without them, the model card covers both text and chats."""
         self.model = model
         self.tokenizer = tokenizer
         self.settings = settings
         self.run_dir = run_dir
         self.ranks = ranks
+        self.sets = list(sets)
+        self._names_own_base = False
 
-    def save(self, name: str) -> None:
-        """Writes the folder `name`, which is `model` or `best`."""
-        weights = None
-        if fsdp.is_sharded(self.model):
-            names = self.ranks.on_main(lambda: saving.saved_names(self.model))
-            weights = fsdp.full_state_dict(self.model, names, self.ranks)
+    def save(self, name: str, step: int | None = None) -> None:
+        """Writes the folder `name`, which is `model` or `best`. By default, it is of the last step that is logged."""
+        self.save_base()
+        weights = self._gathered(self.model)
         if self.ranks.is_main:
+            run = read_run(self.run_dir.path, self.settings.run_name)
+            run = replace(run, config=run.config | self.settings.model_dump(mode="json"))
             with self.run_dir.manifest.replacing(self.run_dir.path / name) as folder:
                 saving.save(self.model, self.tokenizer, folder, self.settings.chat_template, weights)
-                with warning_on_failure("write the model card"):
-                    self._write_card(folder)
+                step = run.last_step if step is None else step
+                write_usage(self.model, self.tokenizer, folder, run, step=step, sets=self.sets)
         self.ranks.barrier()
 
-    def _write_card(self, folder: Path) -> None:
-        changed = self.settings.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_IN_CARD)
-        if self.settings.chat_template:
-            changed["chat_template"] = "chat_template.jinja"  # the copy that is saved with the model
-        adapter = (folder / "adapter_config.json").exists()
-        card = model_card(read_run(self.run_dir.path, self.settings.run_name), changed, adapter=adapter)
-        (folder / "README.md").write_text(card, encoding="utf-8")
+    def save_base(self) -> None:
+        """Writes the folder `base`, if it is missing and the adapter's base is in no other files."""
+        if self._names_own_base or not has_adapter(self.model):
+            return
+        path = self.run_dir.path / "base"
+        if not self.ranks.broadcast(bases.lacks_saved_base(self.model)):
+            return
+        if not self.ranks.broadcast(path.is_dir()):
+            self.model.state_dict()  # FSDP puts back the shards of any weight that it has gathered
+            base = bare_copy(self.model)
+            weights = self._gathered(base)
+            if self.ranks.is_main:
+                with self.run_dir.manifest.replacing(path) as folder:
+                    saving.save(base, self.tokenizer, folder, weights=weights)
+        fingerprint = self.ranks.on_main(Source(str(path)).fingerprint)
+        bases.name_copy_as_base(self.model, self.run_dir.home / "base", fingerprint)
+        self._names_own_base = True
+
+    def _gathered(self, model: Any) -> Any:
+        """Returns the tensors to save of a sharded model, and None for any other."""
+        if not fsdp.is_sharded(self.model):
+            return None
+        names = self.ranks.on_main(lambda: saving.saved_names(model))
+        return fsdp.full_state_dict(model, names, self.ranks)

@@ -26,7 +26,10 @@ def faster_forward(layer: Any) -> Callable[..., Tensor] | None:
         return None
     bypassed = (layer.base_layer, *layer.lora_B.values())
     plain = all(is_untouched(part) and type(part.weight) is nn.Parameter for part in bypassed)
-    return partial(_forward, layer) if plain and not any(layer.lora_bias.values()) and _verify() else None
+    has_only_variants = all(name in layer.lora_variant for name in layer.lora_A)  # such as DoRA
+    if not plain or has_only_variants or any(layer.lora_bias.values()):
+        return None
+    return partial(_forward, layer) if _verify() else None
 
 
 def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Finds a saved adapter's base model, and loads the adapter, refusing one whose tensors do not all fit."""
+"""Finds a saved adapter's base model, and loads the adapter, refusing a wrong base and tensors that do not fit."""
 
 import json
 import os
@@ -14,9 +14,10 @@ from transformers import GenerationConfig
 from steelyard.errors import SteelyardError, counted
 from steelyard.logging import warn, warn_once
 from steelyard.model import introspect
-from steelyard.model.loading.lora import EMBEDDING, resize_embeddings
+from steelyard.model.loading import bases, earlier_adapters
+from steelyard.model.loading.lora import EMBEDDING, mark_as_trained, resize_embeddings
 from steelyard.model.loading.lora_targets import towers_pattern
-from steelyard.yaml_file import read_yaml
+from steelyard.model.loading.source import Source
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _PEFT_PREFIX = "base_model.model."
@@ -26,6 +27,9 @@ def load_adapter(model: Any, folder: str) -> Any:
     """Returns a PEFT model around `model`. The adapter may have been made on the family's text-only class."""
     from peft import PeftConfig, get_peft_model, load_peft_weights
 
+    record = bases.read_record(folder)
+    if record and record.fits(Source.of(model)) is False:
+        raise _wrong_base_error(model.name_or_path, Path(folder), record)
     base_size = model.get_input_embeddings().num_embeddings
     if (size := adapter_vocabulary(folder, base_size)) != base_size:
         # Where the adapter lacks a table, as with towers or Gemma's per-layer one, its new rows must be the mean again.
@@ -56,7 +60,45 @@ def load_adapter(model: Any, folder: str) -> Any:
         warn(
             f"The adapter {folder} lacks {counted(len(missing), 'tensor')} that its config names, such as {missing[0]}."
         )
+    if record is None:
+        _check_base_by_checkpoint(adapter, Path(folder))
+    mark_as_trained(adapter)
     return adapter
+
+
+def _check_base_by_checkpoint(model: Any, adapter: Path) -> None:
+    """Checks the base of an adapter that has no fingerprint, if its run has kept a checkpoint."""
+    if earlier_adapters.fits_checkpoint(model, adapter) is not False:
+        return
+    base = introspect.transformer_of(model).name_or_path
+    if Path(base).is_dir() and Path(base) not in _recorded_folders(_named_base(adapter), adapter):
+        raise _wrong_base_error(base, adapter, None)
+    warn_once(
+        f"{base} does not match the checkpoint of the run that trained the adapter {adapter}. If that model has been "
+        f"replaced since, the results are wrong: name the original as base_model_name_or_path in its {_ADAPTER_CONFIG}."
+    )
+
+
+def _wrong_base_error(base: str | Path, adapter: Path, record: bases.BaseRecord | None) -> SteelyardError:
+    reason = "its weights differ"
+    if record and record.is_changed:
+        reason = "the model was changed after it was loaded from there"
+    remedy = f"Name the right one as base_model_name_or_path in its {_ADAPTER_CONFIG}."
+    if record:
+        remedy += f" To use the adapter on another model on purpose, delete its {bases.RECORD_FILE}."
+    return SteelyardError(f"{base} is not the model that the adapter {adapter} was trained on: {reason}. {remedy}")
+
+
+def base_quantisation(folder: str, *, by_run: bool) -> dict[str, Any]:
+    """Returns the `quantisation_options` that an adapter's base was trained with; empty if it was not quantised.
+
+    With `by_run`, the run's settings stand in for a record that the adapter lacks.
+    """
+    if record := bases.read_record(folder):
+        return record.quantisation
+    is_of_run = by_run and Path(folder).name in ("model", "best")
+    quantize = earlier_adapters.run_setting(Path(folder), "quantize") if is_of_run else None
+    return {f"load_in_{quantize}": True} if quantize in ("4bit", "8bit") else {}
 
 
 def _is_tied_copy(adapter: Any, name: str) -> bool:
@@ -109,41 +151,60 @@ def reads_base_weights(folder: str) -> bool:
 
 def adapter_base(folder: str) -> str | None:
     """Returns the base model's name or absolute path, if `folder` holds an adapter."""
-    path = Path(folder).expanduser() / _ADAPTER_CONFIG
-    if not os.path.isfile(path):  # noqa: PTH113
+    adapter = Path(folder).expanduser()
+    if not os.path.isfile(adapter / _ADAPTER_CONFIG):  # noqa: PTH113
         return None
+    return _find_base(_named_base(adapter), adapter.absolute())
+
+
+def _named_base(adapter: Path) -> str:
+    path = adapter / _ADAPTER_CONFIG
     try:
         base = json.loads(path.read_text(encoding="utf-8"))["base_model_name_or_path"]
     except (ValueError, KeyError, TypeError):
         base = None
     if not base or not isinstance(base, str):
         raise SteelyardError(f"{path} names no base model. Set base_model_name_or_path in it.")
-    return _find_base(base, path.parent.absolute())
+    return base
 
 
 def _find_base(base: str, adapter: Path) -> str:
     """Finds an adapter's base model. Its path may be relative to where it was trained, and both may have moved."""
-    given, trained_on = Path(base), None
-    with suppress(SteelyardError):
-        trained_on = read_yaml(adapter.parent / "config.yaml")[0].get("model")  # a run records an absolute path
-    was_a_folder = (
-        isinstance(trained_on, str) and Path(trained_on).is_absolute() and Path(trained_on).name == given.name
+    recorded = _recorded_folders(base, adapter)
+    if not recorded:
+        return base  # a name on the hub, which is checked once it is downloaded
+    record = bases.read_record(adapter)
+    # After those, each tail of the path is tried under each folder above the adapter, the longest first.
+    given = Path(base)
+    tails = [Path(*given.parts[start:]) for start in range(int(given.is_absolute()), len(given.parts))]
+    moved = [parent / tail for tail in tails for parent in adapter.parents]
+    rejected = []
+    for folder in dict.fromkeys([*filter(Path.is_dir, recorded), *filter(_is_model, moved)]):
+        fits = record.fits(Source(str(folder))) if record else None
+        if fits is False:
+            rejected.append(folder)
+        elif fits or folder in recorded:
+            return str(folder)
+        elif not (record and record.fingerprint):
+            warn_once(
+                f"The adapter's base is no longer at {base}, so {folder} is taken for it by its name. The adapter has "
+                "no fingerprint of its base, so make sure that this is the same model."
+            )
+            return str(folder)
+    if rejected:
+        raise _wrong_base_error(rejected[0], adapter, record)
+    raise SteelyardError(
+        f"The base of the adapter {adapter} is not at {base}. Set base_model_name_or_path in its {_ADAPTER_CONFIG}."
     )
-    if was_a_folder and not given.is_absolute() and _is_model(Path(str(trained_on))):
-        return str(trained_on)
-    if given.is_dir():
-        return str(given.absolute())
-    if was_a_folder or given.is_absolute() or base.startswith("."):
-        # Tries each tail of the path, the longest first, under each folder above the adapter.
-        tails = [Path(*given.parts[start:]) for start in range(int(given.is_absolute()), len(given.parts))]
-        for folder in (parent / tail for tail in tails for parent in adapter.parents):
-            if _is_model(folder):
-                warn_once(f"The adapter's base is no longer at {base}, so {folder} is taken for it.")
-                return str(folder)
-        raise SteelyardError(
-            f"The base of the adapter {adapter} is not at {base}. Set base_model_name_or_path in its {_ADAPTER_CONFIG}."
-        )
-    return base
+
+
+def _recorded_folders(base: str, adapter: Path) -> list[Path]:
+    """Lists where the base was when the adapter was trained. The list is empty if `base` is a name on the hub."""
+    given = Path(base)
+    trained_on = Path(str(earlier_adapters.run_setting(adapter, "model")))  # a run records an absolute path
+    if not given.is_absolute() and trained_on.is_absolute() and trained_on.name == given.name:
+        return [trained_on, given.absolute()]
+    return [given.absolute()] if given.is_dir() or given.is_absolute() or base.startswith(".") else []
 
 
 def _is_model(folder: Path) -> bool:

@@ -1,7 +1,13 @@
 """Writes a fine-tuned model or a merged adapter for other tools, and checks what it wrote."""
 
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,27 +15,65 @@ from torch import Tensor
 from steelyard import compat
 from steelyard.devices import CPU, HALF_DTYPES
 from steelyard.errors import SteelyardError
-from steelyard.fileio import atomic_folder
+from steelyard.fileio import atomic_folder, flush, writing
+from steelyard.logging import warning_on_failure
 from steelyard.model import introspect
 from steelyard.model.forward.encoder import start_token
+from steelyard.model.loading.adapters import adapter_base, base_quantisation
 from steelyard.model.loading.lora import has_adapter, merge_adapter
+from steelyard.model.loading.quantisation import quantize_of
 from steelyard.model.loading.saving import save
-from steelyard.model.loading.weights import auto_class, load_config_and_tokenizer, load_weights
+from steelyard.model.loading.weights import auto_class, load_config_and_tokenizer, load_weights, resolve_model_path
 from steelyard.settings.model import ModelSettings
+
+Loader = Callable[[ModelSettings, torch.device], Any]
 
 _TEXT = "The ferry leaves at 7:45, and the crossing takes about an hour. When does it arrive?"
 _TOLERANCE = 1e-3  # of the mean difference between two fp32 computations of the log-probabilities, in nats
 
 
-def export(name: str, out: Path, dtype_name: str, *, trust_remote_code: bool) -> float:
+class Exported(NamedTuple):
+    """By how many nats each change to the model has moved a log-probability, on average."""
+
+    rounding: float
+    quantize: str | None  # how the adapter's base was quantised in training
+    change_of_base: float | None  # from that to the unquantised base; None if it was not measured
+
+
+def export(
+    name: str,
+    out: Path,
+    dtype_name: str,
+    *,
+    trust_remote_code: bool,
+    load: Loader | None = None,
+    tokenizer: Any = None,
+    quantize: str | None = None,
+    finish: Callable[[Any, Any, Path], None] | None = None,
+) -> Exported:
     """Writes the model to `out`, which appears only if plain transformers loads it with the same log-probabilities.
 
-    Returns by how many nats rounding to the dtype has moved a log-probability, on average.
+    Args:
+        name: The model or the adapter. It supplies whichever of the next three is not given.
+        load: Returns the model, on the device and quantised as the settings say.
+        quantize: How an adapter's base was quantised in training.
+        finish: Gets the model, the tokenizer and the folder, to add files to it.
     """
+    _check_unused(out)
     settings = ModelSettings(precision="fp32", trust_remote_code=trust_remote_code)
-    _, tokenizer = load_config_and_tokenizer(name, settings)
-    model = load_weights(name, settings, device=CPU).float().eval()  # unpacking a checkpoint may ignore the dtype
+    if tokenizer is None:
+        _, tokenizer = load_config_and_tokenizer(name, settings)
+    if load is None:
+        load = partial(_load, name)
+        if not quantize and adapter_base(path := resolve_model_path(name)):
+            quantize = quantize_of(base_quantisation(path, by_run=True))
     tokens = torch.tensor([tokenizer.encode(_TEXT)[:32]])
+    quantised = None
+    if quantize:
+        with warning_on_failure(f"run the adapter on {quantize} weights"):
+            quantised = _logprobs(load(settings.model_copy(update={"quantize": quantize}), CPU).eval(), tokens)
+
+    model = load(settings, CPU).float().eval()  # unpacking a checkpoint may ignore the dtype
     trained = _logprobs(model, tokens)
     if has_adapter(model):
         model = merge_adapter(model)
@@ -49,8 +93,10 @@ def export(name: str, out: Path, dtype_name: str, *, trust_remote_code: bool) ->
         if config is not None:  # transformers updates only the outer one
             config.dtype = dtype
 
-    with atomic_folder(out) as folder:
+    with _new_folder(out) as folder:
         save(model, tokenizer, folder)
+        if finish:
+            finish(model, tokenizer, folder)
         model_class = auto_class(model.config)
         del model, weights  # so that only one copy is held at a time
         reloaded, report = model_class.from_pretrained(
@@ -63,7 +109,36 @@ def export(name: str, out: Path, dtype_name: str, *, trust_remote_code: bool) ->
         problem = "transformers loads the saved model with other results, so nothing was exported. Use the run's model."
         _check(_logprobs(reloaded, tokens), rounded, problem)
         del reloaded  # Windows cannot rename a folder whose files are mapped
-    return _mean_difference(rounded, trained)
+    change_of_base = None if quantised is None else _mean_difference(trained, quantised)
+    return Exported(_mean_difference(rounded, trained), quantize, change_of_base)
+
+
+def _load(name: str, settings: ModelSettings, device: torch.device) -> Any:
+    return load_weights(name, settings, device=device)
+
+
+def _check_unused(out: Path) -> None:
+    if os.path.lexists(out) and (out.is_symlink() or not out.is_dir() or any(out.iterdir())):
+        raise SteelyardError(f"out: {out} exists. Name a new folder.")
+
+
+@contextmanager
+def _new_folder(out: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which appears as `out` once it is complete. Nothing that exists is replaced."""
+    with writing(out.parent):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        # `atomic_folder` clears the names that it uses, which beside `out` may be the user's.
+        scratch = Path(tempfile.mkdtemp(prefix=f"{out.name}.being-written-", dir=out.parent))
+        try:
+            with atomic_folder(scratch / "model") as folder:
+                yield folder
+            _check_unused(out)
+            if out.exists():
+                out.rmdir()
+            (scratch / "model").rename(out)
+            flush(out.parent)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 @torch.no_grad()

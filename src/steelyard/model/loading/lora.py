@@ -2,24 +2,35 @@
 
 import copy
 import re
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from steelyard import compat
 from steelyard.device_memory import is_out_of_memory
+from steelyard.devices import fork_rng, input_device
 from steelyard.errors import SteelyardError, counted, first_line
-from steelyard.logging import warn_once
+from steelyard.logging import warn_once, without_warnings
 from steelyard.model import introspect
-from steelyard.model.loading.lora_targets import adapted_targets, choose_targets, peft_targets, short_names
+from steelyard.model.loading import bases, first_weights
+from steelyard.model.loading.bare_copy import bare_copy
+from steelyard.model.loading.lora_targets import (
+    adapted_targets,
+    check_dora_targets,
+    choose_targets,
+    peft_targets,
+    short_names,
+)
 from steelyard.model.loading.quantisation import quantisation_of
 from steelyard.settings.base import part_of
 from steelyard.settings.model import ModelSettings
+from steelyard.settings.training import TrainSettings
 
 EMBEDDING = re.compile(
     r"(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
@@ -39,9 +50,13 @@ def lora_settings(model: Any) -> dict[str, Any]:
     if not hasattr(config, "lora_alpha"):
         return {}
     assert config is not None
-    alpha, dropout = float(config.lora_alpha), float(config.lora_dropout)
-    targets = short_names(model, adapted_targets(model))
-    return {"lora": config.r, "lora_alpha": alpha, "lora_dropout": dropout, "lora_targets": targets}
+    return {
+        "lora": config.r,
+        "lora_alpha": float(config.lora_alpha),
+        "lora_dropout": float(config.lora_dropout),
+        "lora_targets": short_names(model, adapted_targets(model)),
+        "dora": bool(getattr(config, "use_dora", False)),
+    }
 
 
 def link_to_adapter(model: Any, peft_model: Any) -> None:
@@ -65,6 +80,9 @@ def apply_lora(
 ) -> Any:
     """Returns the model with embeddings for the new tokens, inside a PEFT model if `lora` is set or was before.
 
+    The seed decides the new weights. Those that an earlier call drew are drawn again from this seed, unless they
+    have been changed since, or `sy.load` was given a seed for them.
+
     `targets` are arguments of PEFT's `LoraConfig` that take the place of `lora_targets`.
     """
     attributes = vars(introspect.transformer_of(model))
@@ -76,30 +94,83 @@ def apply_lora(
         raise SteelyardError(
             "add_tokens: the model's adapter cannot train new tokens. Give add_tokens together with lora."
         )
-    if new_tokens and max(new_tokens) >= introspect.text_config(model).vocab_size:
-        resize_embeddings(model, max(new_tokens) + 1, mean_resizing=True)
     tokens = list(dict.fromkeys([*known, *new_tokens]))
-    if tokens:  # so that an adapter that is added later trains them
-        attributes[_ADDED_TOKENS] = tokens
-    if not settings.lora:
-        return model
-    if has_adapter(model):
+    add_adapter = None
+    if settings.lora and has_adapter(model):
         _check_same_adapter(model, settings)
         warn_once("The model already has this adapter, so training goes on from it. To start afresh, load it again.")
-        return model
-    if attributes.get(_TRAINED) and model.name_or_path:
-        warn_once(
-            f"The model has been trained since it was loaded, but the new adapter will name {model.name_or_path} as "
-            "its base, which lacks that training. Save the model and load that copy first, or save the merged model."
-        )
-    attributes[_LORA_SETTINGS] = part_of(settings, ModelSettings)
-    if targets is not None:
-        return _add_lora(model, tokens, settings, targets)
-    chosen = choose_targets(model, settings.lora_targets, settings.lora_dropout)
-    model = _add_lora(model, tokens, settings, peft_targets(model, chosen))
-    if missed := sorted(set(chosen) - set(adapted_targets(model))):  # PEFT rewrites the targets of some families
-        warn_once(f"PEFT has left {counted(len(missed), 'layer')} out of the adapter, such as {missed[0]}.")
+    elif settings.lora:
+        adapter_settings = attributes[_LORA_SETTINGS] = part_of(settings, ModelSettings)
+        chosen = choose_targets(model, settings.lora_targets, settings.lora_dropout) if targets is None else []
+        if settings.dora:
+            check_dora_targets(model, chosen)
+        targets = targets or peft_targets(model, chosen)
+        add_adapter = partial(_add_lora, new_tokens=tokens, settings=adapter_settings, targets=targets)
+
+    model = _draw_weights(model, max(new_tokens, default=-1) + 1, add_adapter, settings)
+    if tokens:  # so that an adapter that is added later trains them
+        attributes[_ADDED_TOKENS] = tokens
+    if add_adapter:
+        if missed := sorted(set(chosen) - set(adapted_targets(model))):  # PEFT rewrites the targets of some families
+            warn_once(f"PEFT has left {counted(len(missed), 'layer')} out of the adapter, such as {missed[0]}.")
+        bases.note_base(model, is_new_adapter=True, is_trained=bool(attributes.get(_TRAINED)))
+        _warn_of_unsaved_base(model, settings)
+    elif has_adapter(model):
+        bases.note_base(model)
     return model
+
+
+def _draw_weights(
+    model: Any, vocab_size: int, add_adapter: Callable[[Any], Any] | None, settings: ModelSettings
+) -> Any:
+    """Grows the embeddings to `vocab_size` and then adds the adapter, from one stream of random numbers."""
+    size = introspect.text_config(model).vocab_size
+    draw = first_weights.Draw(settings.seed, size, add_adapter)
+    earlier = first_weights.untouched_draw(model)
+    has_new_weights = vocab_size > size or add_adapter is not None
+    if not has_new_weights and (earlier is None or earlier.seed == settings.seed):
+        return model
+    with first_weights.seeded(settings.seed, input_device(model)):
+        if earlier:
+            _draw_again(model, earlier)
+            draw = first_weights.Draw(settings.seed, earlier.first_new_row, add_adapter or earlier.add_adapter)
+        if vocab_size > size:
+            resize_embeddings(model, vocab_size, mean_resizing=True)
+        if add_adapter:
+            model = add_adapter(model)
+    if "seed" in settings.model_fields_set and not isinstance(settings, TrainSettings):
+        first_weights.forget(model)
+    else:
+        first_weights.remember(model, draw)
+    return model
+
+
+def _draw_again(model: Any, draw: first_weights.Draw) -> None:
+    """Repeats a draw on a copy and takes its values, so that the model keeps its own modules and parameters."""
+    twin = bare_copy(model)
+    size = introspect.text_config(model).vocab_size
+    if draw.first_new_row < size:
+        with fork_rng(input_device(model)):  # the first draw had no such step
+            resize_embeddings(twin, draw.first_new_row, mean_resizing=False)
+        resize_embeddings(twin, size, mean_resizing=True)
+    if draw.add_adapter:
+        with without_warnings():
+            twin = draw.add_adapter(twin)
+    pairs = zip(first_weights.drawn_tensors(model, draw), first_weights.drawn_tensors(twin, draw), strict=True)
+    with torch.no_grad():
+        for old, new in pairs:
+            old.copy_(new)
+
+
+def _warn_of_unsaved_base(model: Any, settings: ModelSettings) -> None:
+    """A run with a folder saves such a base. Without one, the user saves the adapter, which cannot bring it along."""
+    name = introspect.transformer_of(model).name_or_path
+    has_folder = isinstance(settings, TrainSettings) and settings.out
+    if name and not has_folder and input_device(model).type != "meta" and bases.lacks_saved_base(model):
+        warn_once(
+            f"The model has changed since it was loaded, but the new adapter will name {name} as its base, which "
+            "lacks that training. Set out, and the run saves the base too; or save the merged model."
+        )
 
 
 def untrained_adapter_settings(model: Any) -> ModelSettings | None:
@@ -111,11 +182,12 @@ def untrained_adapter_settings(model: Any) -> ModelSettings | None:
 def mark_as_trained(model: Any) -> None:
     """Notes that the model differs from its files, or will once its adapter is merged."""
     vars(introspect.transformer_of(model))[_TRAINED] = True
+    first_weights.forget(model)
 
 
 def _check_same_adapter(model: Any, settings: ModelSettings) -> None:
     present = lora_settings(model)
-    for name in ("lora", "lora_alpha", "lora_dropout", "lora_targets"):
+    for name in ("lora", "lora_alpha", "lora_dropout", "lora_targets", "dora"):
         given = getattr(settings, name)
         if name == "lora_targets" and given:
             is_same = choose_targets(model, given, present.get("lora_dropout", 0)) == adapted_targets(model)
@@ -144,6 +216,7 @@ def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings, target
         r=settings.lora,
         lora_alpha=settings.lora_alpha or 2 * settings.lora,
         lora_dropout=settings.lora_dropout,
+        use_dora=settings.dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         trainable_token_indices=_token_rows(model, new_tokens),
         **targets,
@@ -152,11 +225,22 @@ def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings, target
         model = get_peft_model(model, config)
     except ValueError as error:
         raise SteelyardError(f"lora_targets: {first_line(error)[:300]}. Name linear layers.") from error
-    base = model.active_peft_config.base_model_name_or_path
-    if base and Path(base).is_dir():  # or the adapter would find it only from this working folder
-        model.active_peft_config.base_model_name_or_path = str(Path(base).absolute())
+    if settings.dora:
+        _check_magnitudes(model)
     warn_of_unadapted_stacks(model)
     return model
+
+
+def _check_magnitudes(model: Any) -> None:
+    """Refuses a DoRA on a weight with a row of zeros, and takes it out of the model again."""
+    for name, magnitudes in introspect.transformer_of(model).named_parameters():
+        layer, is_magnitude, _ = name.partition(".lora_magnitude_vector")
+        if is_magnitude and not magnitudes.is_meta and not magnitudes.all():
+            model.unload()
+            raise SteelyardError(
+                f"dora: {layer} has a row of zeros, whose length DoRA would divide by. Leave that layer out of "
+                "lora_targets, or turn dora off."
+            )
 
 
 def _token_rows(model: Any, tokens: list[int]) -> Any:

@@ -53,6 +53,18 @@ def choose_targets(model: nn.Module, names: Sequence[str] | None, dropout: float
     return sorted(chosen)
 
 
+def check_dora_targets(model: nn.Module, chosen: Collection[str]) -> None:
+    """Refuses the targets that are parameters and not layers, for which PEFT has no DoRA."""
+    layers = _Layers(model)
+    if parameters := sorted(set(chosen) - layers.modules.keys()):
+        default = layers.matching("all-linear") & layers.linear
+        usable = [name for name in _last_names(default) if layers.matching(name) <= default]
+        raise SteelyardError(
+            f"dora: PEFT has no DoRA for routed experts and routers, such as {parameters[0]}. Turn dora off, or set "
+            f"lora_targets to {','.join(usable)}."
+        )
+
+
 def adapted_targets(model: nn.Module) -> list[str]:
     """Returns the paths of the layers and parameters that have LoRA weights."""
     paths = []

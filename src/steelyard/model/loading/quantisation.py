@@ -1,6 +1,7 @@
 """4-bit and 8-bit weights, and 8-bit optimizer states, through bitsandbytes."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,9 +10,15 @@ from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
 from steelyard.errors import SteelyardError
 from steelyard.logging import warn_once
+from steelyard.model import introspect
 
 _DEQUANTISERS = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 _LAYERS = {"Linear4bit": "4bit", "Linear8bitLt": "8bit"}
+# The arguments of `BitsAndBytesConfig` that decide the values of the weights.
+_OPTIONS = {
+    "4bit": ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules"),
+    "8bit": ("load_in_8bit", "llm_int8_threshold", "llm_int8_skip_modules"),
+}
 QUANTISED_NEEDS_LORA = "Quantised weights cannot be trained. Set lora to a rank, such as 16."
 
 
@@ -24,12 +31,31 @@ def bitsandbytes_for(setting: str) -> Any:
     return bitsandbytes
 
 
-def quantisation_config(quantize: str, dtype: torch.dtype) -> BitsAndBytesConfig:
+def quantisation_config(quantize: str, dtype: torch.dtype, recorded: Mapping[str, Any]) -> BitsAndBytesConfig:
+    """Returns the config for `quantize`, with the `quantisation_options` of an adapter's base if they are for that."""
     bitsandbytes_for("quantize")
+    options: dict[str, Any] = {f"load_in_{quantize}": True}
     if quantize == "8bit":
         logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_cast_notice)
-        return BitsAndBytesConfig(load_in_8bit=True)
-    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    else:
+        options |= {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+    if quantize_of(recorded) == quantize:
+        options |= {name: recorded[name] for name in _OPTIONS[quantize] if name in recorded}
+    return BitsAndBytesConfig(**options)
+
+
+def quantisation_options(model: Any) -> dict[str, Any]:
+    """Returns the arguments of the `BitsAndBytesConfig` that quantises a model as this one is; empty if it is not."""
+    if not (quantize := quantisation_of(model)):
+        return {}
+    stored = stored_quantisation(introspect.transformer_of(model).config)
+    options = {name: stored[name] for name in _OPTIONS[quantize] if stored.get(name) is not None}
+    return options | {f"load_in_{quantize}": True}
+
+
+def quantize_of(options: Mapping[str, Any]) -> str | None:
+    """Returns the value of the setting `quantize` for some `quantisation_options`."""
+    return next((quantize for quantize in _OPTIONS if options.get(f"load_in_{quantize}")), None)
 
 
 def stored_quantisation(config: Any) -> dict[str, Any]:

@@ -6,34 +6,37 @@ import math
 import re
 import shutil
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch import Tensor
 from transformers import GenerationConfig
 
 from steelyard import compat
 from steelyard.logging import warn_once
 from steelyard.model import introspect
+from steelyard.model.loading import bases
 from steelyard.model.loading.lora import has_adapter, save_pretrained
+from steelyard.model.loading.source import INDEX, WEIGHTS, Source, read_json
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _ONLY_SHARD, _EXTRA_SHARD = "model-00001-of-00001.safetensors", "model-extra.safetensors"
+PROCESSOR_TEMPLATE = "chat_template.json"
 _PROCESSOR_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
-    "chat_template.json",
+    PROCESSOR_TEMPLATE,
 )
 _SENTENCEPIECE_FILE = "tokenizer.model"  # transformers no longer writes it, and llama.cpp's converter reads it
 # Multi-token-prediction layers have a name of their own, or follow the last layer.
 _MTP_NAME = re.compile(r"(^|[._])(mtp|nextn)")
 _LAYER_NUMBER = re.compile(r"^(?:model\.|language_model\.|backbone\.)+layers\.(\d+)\.")
+_OF_TEXT = re.compile("language_model|lm_head")
+_OF_THE_WHOLE = ("dtype", "tie_word_embeddings", "quantization_config")  # transformers reads them in the outer config
 
 
 def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = None, weights: Any = None) -> None:
@@ -47,7 +50,10 @@ def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = N
     for name in legacy:
         delattr(transformer.config, name)
     try:
-        save_pretrained(model, folder, state_dict=weights)
+        with warnings.catch_warnings():
+            # PEFT looks for the base's config to see whether tokens were added. A run's own copy has them already.
+            warnings.filterwarnings("ignore", "Could not find a config file in .*base - ")
+            save_pretrained(model, folder, state_dict=weights)
     finally:
         transformer.generation_config = generation
         vars(transformer.config).update(legacy)
@@ -59,9 +65,20 @@ def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = N
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
-    _copy_side_files(transformer, folder, has_new_template=chat_template is not None)
-    if not has_adapter(model):
-        _copy_unloaded_tensors(transformer, folder)
+
+    source = Source.of(transformer)
+    if source.is_gone:
+        warn_once(
+            f"{source.name} is gone, so any processor files and multi-token-prediction tensors in it are not saved."
+        )
+    has_towers = bool(introspect.towers_of(transformer))
+    if has_adapter(model):
+        _record_base(model, folder, source)
+    elif _is_text_only(transformer):
+        has_towers = _make_whole(transformer, folder, source)
+    elif source.config().get("model_type") == transformer.config.model_type:
+        _copy_unloaded_tensors(source, folder, lambda name: _is_mtp(name, transformer))
+    _copy_side_files(source, folder, has_towers=has_towers, has_new_template=chat_template is not None)
 
 
 def saved_names(model: Any) -> set[str]:
@@ -83,47 +100,71 @@ def saved_names(model: Any) -> set[str]:
 
 
 def warn_if_text_only(model: Any) -> None:
-    """Warns of a model that was loaded without the towers of its checkpoint, as `AutoModelForCausalLM` loads some."""
+    """Warns of an adapter on a model without the towers of its checkpoint, as `AutoModelForCausalLM` loads some."""
     transformer = introspect.transformer_of(model)
-    published = _source_config(transformer)
-    if "text_config" in published and published.get("model_type") != transformer.config.model_type:
+    if has_adapter(model) and _is_text_only(transformer):
         warn_once(
-            f"The model is the text-only part of {transformer.name_or_path}, so what is saved will not fit the class "
-            "in which that is published, which vLLM loads. To keep the checkpoint whole, load it with sy.load."
+            f"The model is the text-only part of {transformer.name_or_path}, so its adapter has that class's names. "
+            "For the published class, which vLLM loads, export the adapter, or load the model with sy.load."
         )
 
 
-def _copy_side_files(transformer: Any, folder: Path, *, has_new_template: bool) -> None:
-    names = [_SENTENCEPIECE_FILE, *(_PROCESSOR_FILES if introspect.towers_of(transformer) else ())]
-    for name in names:
-        is_outdated = has_new_template and name == "chat_template.json"
+def _is_text_only(transformer: Any) -> bool:
+    published = Source.of(transformer).config()
+    return "text_config" in published and published.get("model_type") != transformer.config.model_type
+
+
+def _record_base(model: Any, folder: Path, source: Source) -> None:
+    if bases.write_record(model, folder).is_changed and source.name and not source.is_gone:
+        warn_once(
+            f"The model has changed since it was loaded from {source.name}, so its adapter does not work on that. "
+            "Save the merged model too."
+        )
+
+
+def _make_whole(transformer: Any, folder: Path, source: Source) -> bool:
+    """Turns a saved text-only model into the class that its checkpoint has. Returns whether that was possible."""
+    # transformers saves under the names that it has loaded from. A tied head may be saved on one side alone.
+    published = {name for name, _ in source.tensors()}
+    if strangers := sorted(name for name in _weight_map(folder) if name not in published and "lm_head" not in name):
+        warn_once(
+            f"The model is saved as the text-only part of {source.name}, which has no tensor {strangers[0]}. To keep "
+            "the checkpoint whole, load it with sy.load."
+        )
+        return False
+    _copy_unloaded_tensors(source, folder, lambda name: _is_mtp(name, transformer) or not _OF_TEXT.search(name))
+    text_config = read_json(folder / "config.json")
+    config = source.config()
+    text_config.pop("architectures", None)
+    config.pop("quantization_config", None)
+    config |= {name: text_config[name] for name in _OF_THE_WHOLE if name in text_config}
+    config["text_config"] = text_config
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    return True
+
+
+def _copy_side_files(source: Source, folder: Path, *, has_towers: bool, has_new_template: bool) -> None:
+    for name in (_SENTENCEPIECE_FILE, *(_PROCESSOR_FILES if has_towers else ())):
+        is_outdated = has_new_template and name == PROCESSOR_TEMPLATE
         if is_outdated or (folder / name).exists():
             continue
-        if source := _source_file(transformer, name, download=True):
-            shutil.copyfile(source, folder / name)
+        if path := source.file(name, download=True):
+            shutil.copyfile(path, folder / name)
 
 
-def _copy_unloaded_tensors(transformer: Any, folder: Path) -> None:
-    """Adds the checkpoint's multi-token-prediction tensors, for which the model's class has no modules."""
-    if _source_config(transformer).get("model_type") != transformer.config.model_type:
-        return
-    index = _source_file(transformer, _INDEX)
-    shards = sorted(set(_read_json(index)["weight_map"].values())) if index else [_WEIGHTS]
+def _copy_unloaded_tensors(source: Source, folder: Path, is_wanted: Callable[[str], bool]) -> None:
+    """Adds those of the checkpoint's tensors for which the model's class has no modules."""
     saved = _weight_map(folder)
-    tensors: dict[str, Tensor] = {}
-    for path in filter(None, (_source_file(transformer, name) for name in shards)):
-        with safe_open(path, "pt") as file:
-            names = [name for name in file.keys() if name not in saved and _is_mtp(name, transformer)]  # noqa: SIM118
-            tensors |= {name: file.get_tensor(name) for name in names}
+    tensors = {name: tensor.clone() for name, tensor in source.tensors() if name not in saved and is_wanted(name)}
     if not tensors:
         return
     save_file(tensors, folder / _EXTRA_SHARD, {"format": "pt"})
-    if (folder / _WEIGHTS).exists():  # which would be loaded in place of the index
-        (folder / _WEIGHTS).rename(folder / _ONLY_SHARD)
+    if (folder / WEIGHTS).exists():  # which would be loaded in place of the index
+        (folder / WEIGHTS).rename(folder / _ONLY_SHARD)
         saved = dict.fromkeys(saved, _ONLY_SHARD)
     weight_map = saved | dict.fromkeys(tensors, _EXTRA_SHARD)
     size = sum((folder / name).stat().st_size for name in set(weight_map.values()))
-    (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2))
+    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2))
 
 
 def _is_mtp(name: str, transformer: Any) -> bool:
@@ -135,33 +176,7 @@ def _is_mtp(name: str, transformer: Any) -> bool:
 
 def _weight_map(folder: Path) -> dict[str, str]:
     """Returns the file of each tensor that `save_pretrained` wrote."""
-    if (folder / _INDEX).exists():
-        return _read_json(folder / _INDEX)["weight_map"]
-    with safe_open(folder / _WEIGHTS, "pt") as file:
-        return dict.fromkeys(file.keys(), _WEIGHTS)
-
-
-def _source_config(transformer: Any) -> dict[str, Any]:
-    path = _source_file(transformer, "config.json")
-    return _read_json(path) if path else {}
-
-
-def _source_file(transformer: Any, name: str, *, download: bool = False) -> Path | None:
-    """Finds a file of the folder or the hub repository that the model was loaded from."""
-    source = transformer.name_or_path
-    if not source:
-        return None
-    if Path(source).is_dir():
-        return Path(source, name) if Path(source, name).is_file() else None
-    if Path(source).is_absolute():
-        warn_once(f"{source} is gone, so any processor files and multi-token-prediction tensors in it are not saved.")
-        return None
-    try:
-        revision = compat.commit_hash(transformer.config)
-        return Path(hf_hub_download(source, name, revision=revision, local_files_only=not download))
-    except Exception:  # the repository has no such file; and no failure of the network may cost the weights
-        return None
-
-
-def _read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
+    if (folder / INDEX).exists():
+        return read_json(folder / INDEX)["weight_map"]
+    with safe_open(folder / WEIGHTS, "pt") as file:
+        return dict.fromkeys(file.keys(), WEIGHTS)

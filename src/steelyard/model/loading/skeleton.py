@@ -10,11 +10,12 @@ from transformers.pytorch_utils import Conv1D
 from steelyard import compat
 from steelyard.devices import HALF_DTYPES
 from steelyard.model import introspect
-from steelyard.model.loading.adapters import adapter_base
+from steelyard.model.loading.adapters import adapter_base, base_quantisation
 from steelyard.model.loading.lora import apply_lora, has_adapter
 from steelyard.model.loading.quantisation import bits_per_weight, stored_quantisation
 from steelyard.model.loading.weights import auto_class, resolve_model_path, weights_dtype
 from steelyard.settings.model import ModelSettings
+from steelyard.settings.training import TrainSettings
 
 
 def skeleton(name: str, config: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
@@ -29,6 +30,10 @@ def skeleton(name: str, config: Any, new_tokens: list[int], settings: ModelSetti
         model = auto_class(config).from_config(copy.deepcopy(config), **options)
         if is_adapter:
             model = _with_adapter(model, PeftConfig.from_pretrained(name))
+            is_quantised = settings.quantize or stored_quantisation(config)
+            is_sharded = isinstance(settings, TrainSettings) and settings.parallel in ("fsdp", "hsdp")
+            if not is_quantised and not is_sharded and (trained_with := base_quantisation(name, by_run=False)):
+                model.config.quantization_config = trained_with  # as `load_weights` would quantise the base
         model = apply_lora(model, new_tokens, settings)
     return _with_fake_tensors(model, settings.precision)
 

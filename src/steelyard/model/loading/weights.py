@@ -26,10 +26,10 @@ from steelyard.devices import HALF_DTYPES, default_device, device_name, lacks_bf
 from steelyard.distributed.process_group import Ranks, set_local_gpu
 from steelyard.distributed.sharded_loading import load_in_shards
 from steelyard.errors import SteelyardError, first_line
-from steelyard.logging import warn
+from steelyard.logging import warn, warn_once
 from steelyard.model import introspect
 from steelyard.model.kernels import hub_kernels
-from steelyard.model.loading import adapters, quantisation
+from steelyard.model.loading import adapters, first_weights, quantisation
 from steelyard.settings.model import ModelSettings, WeightsSettings
 
 
@@ -59,10 +59,20 @@ def load_weights(
     device: torch.device | None = None,
     mesh: Any = None,
 ) -> Any:
-    """Loads the model as it was saved, with no new adapter. With a `mesh`, it cannot run before `fsdp.shard`."""
+    """Loads the model as it was saved, with no new adapter. With a `mesh`, it cannot run before `fsdp.shard`.
+
+    An adapter's base is quantised as it was in training. A caller that names a `device` will merge or move the
+    weights, and so gets them quantised only if `settings` say so.
+    """
     set_local_gpu()
     name = resolve_model_path(name)
-    config, device, base = _load_config(name, settings), device or default_device(), adapters.adapter_base(name)
+    config = _load_config(name, settings)
+    base = adapters.adapter_base(name)
+    # A run that an earlier release began on an earlier run's adapter must find its base as it was then.
+    trained_with = adapters.base_quantisation(name, by_run=to_evaluate) if base else {}
+    if device is None and not quantisation.stored_quantisation(config):
+        settings = _as_trained(settings, quantisation.quantize_of(trained_with), is_sharded=mesh is not None)
+    device = device or default_device()
     precision = resolve_precision(settings.precision, device, config)
     dtype = weights_dtype(precision, config, settings, is_adapter=bool(base))
     if to_evaluate and not settings.quantize:
@@ -78,13 +88,15 @@ def load_weights(
     if not (to_evaluate and device.type == "cuda") and (dequantising := quantisation.dequantising_config(config)):
         options["quantization_config"] = dequantising
     elif settings.quantize and not stored:
-        options["quantization_config"] = quantisation.quantisation_config(settings.quantize, dtype)
+        options["quantization_config"] = quantisation.quantisation_config(settings.quantize, dtype, trained_with)
         _warn_of_unquantised_experts(model_class, config, dtype, settings)
-    with _explaining_lack_of_memory(device):
+    # transformers draws the weights that a checkpoint lacks, and PEFT those that it is about to load.
+    with _explaining_lack_of_memory(device), first_weights.seeded(settings.seed, device):
         load = partial(hub_kernels.from_pretrained, model_class, base or name, **options)
         # With that variable of Accelerate's, transformers would leave buffers empty on all ranks but the first.
         with _explaining_errors(base or name), patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
-            in_shards = mesh is not None and not (base and adapters.reads_base_weights(name))
+            needs_whole_layers = settings.dora or (base and adapters.reads_base_weights(name))
+            in_shards = mesh is not None and not needs_whole_layers
             model = load_in_shards(load, mesh, Ranks.present()) if in_shards else load()
         if isinstance(options.get("quantization_config"), Mxfp4Config):
             for weight in introspect.fused_experts_of(model).values():
@@ -95,6 +107,20 @@ def load_weights(
             with _explaining_adapter_errors(name):
                 model = adapters.load_adapter(model, name)
     return model
+
+
+def _as_trained(settings: ModelSettings, quantize: str | None, *, is_sharded: bool) -> ModelSettings:
+    """Sets `quantize` to what an adapter was trained with, unless the user has set it."""
+    if settings.quantize or not quantize:
+        return settings
+    if is_sharded:
+        warn_once(
+            f"The adapter was trained on {quantize} weights, which cannot be sharded, so its base is unquantised."
+        )
+        return settings
+    quantisation.bitsandbytes_for(f"The adapter was trained on {quantize} weights, and loading those")
+    warn_once(f"The adapter was trained on {quantize} weights, so its base is quantised again.")
+    return settings.model_copy(update={"quantize": quantize})
 
 
 def move_to(model: nn.Module, device: torch.device) -> None:

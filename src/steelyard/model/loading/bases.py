@@ -1,0 +1,158 @@
+"""Records which base an adapter was trained on, and tells that base from any other model."""
+
+import json
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, JsonValue
+from torch import Tensor, nn
+
+from steelyard.errors import SteelyardError
+from steelyard.model import introspect
+from steelyard.model.loading.bare_copy import bare_copy
+from steelyard.model.loading.quantisation import quantisation_options
+from steelyard.model.loading.source import Source, short_name
+
+RECORD_FILE = "steelyard_base.json"
+_NOTE = "steelyard_base"  # an attribute of the transformers model
+# The casts that a frozen weight may have been through since it was read, with no change to the model.
+_CASTS = ((), (torch.bfloat16,), (torch.float16,), (torch.bfloat16, torch.float16))
+
+
+class BaseRecord(BaseModel):
+    """What a saved adapter knows of its base.
+
+    Attributes:
+        is_changed: The base was changed in memory, and not saved. The fingerprint is then of the one model that is
+            known to be wrong.
+        quantisation: The arguments of the `BitsAndBytesConfig` with which the base was loaded.
+    """
+
+    fingerprint: dict[str, int] = {}
+    is_changed: bool = False
+    quantisation: dict[str, JsonValue] = {}
+
+    def fits(self, source: Source) -> bool | None:
+        """Whether `source` holds the adapter's base. None if that cannot be told."""
+        theirs = source.fingerprint() if self.fingerprint else {}
+        if not theirs:
+            return None
+        # A copy may lack tied or unused tensors, and a quantised checkpoint has few plain ones.
+        common = theirs.keys() & self.fingerprint.keys()
+        is_same = bool(common) and all(theirs[name] == self.fingerprint[name] for name in common)
+        if self.is_changed:
+            return False if is_same else None
+        return is_same
+
+
+@dataclass(frozen=True)
+class _Note:
+    fingerprint: dict[str, int]  # of the files that the base was loaded from
+    is_changed: bool  # whether the base differs from those files, or has none
+    of_copy: dict[str, int] | None = None  # the fingerprint of the copy that a run has saved for that reason
+
+
+def read_record(adapter: str | Path) -> BaseRecord | None:
+    """Returns None for an adapter that another tool or an earlier release saved."""
+    path = Path(adapter, RECORD_FILE)
+    if not path.is_file():
+        return None
+    try:
+        return BaseRecord.model_validate_json(path.read_bytes())
+    except ValueError:
+        raise SteelyardError(
+            f"{path} is damaged. Restore it, or delete it to load the adapter without a check of its base."
+        ) from None
+
+
+def write_record(model: Any, folder: Path) -> BaseRecord:
+    """Writes what is known of the model's base into the folder of its adapter."""
+    note = _note_of(model)
+    record = BaseRecord(
+        fingerprint=note.of_copy or note.fingerprint,
+        is_changed=note.is_changed and not note.of_copy,
+        quantisation=quantisation_options(model),
+    )
+    (folder / RECORD_FILE).write_text(json.dumps(record.model_dump(), indent=1) + "\n", encoding="utf-8")
+    return record
+
+
+def note_base(model: Any, *, is_new_adapter: bool = False, is_trained: bool = False) -> None:
+    """Compares the base under the model's adapter with its files. Call it before the model is sharded.
+
+    `is_trained` says that the base is known to differ from them.
+    """
+    transformer = introspect.transformer_of(model)
+    if all(parameter.is_meta for parameter in transformer.parameters()):
+        return
+    source = Source.of(transformer)
+    note = None if is_new_adapter else vars(transformer).get(_NOTE)
+    if note is None:
+        note = _Note(source.fingerprint(), is_changed=is_trained or not source.name)
+    if not note.is_changed and (source.is_gone or _differs_from(source, model)):
+        note = replace(note, is_changed=True)
+    vars(transformer)[_NOTE] = note
+    for config in model.peft_config.values():
+        base = config.base_model_name_or_path
+        if base and os.path.isdir(base):  # noqa: PTH112
+            config.base_model_name_or_path = str(Path(base).absolute())  # or it is found only from this folder
+
+
+def lacks_saved_base(model: Any) -> bool:
+    """Whether the base under the model's adapter is not the one in the files that it was loaded from."""
+    return _note_of(model).is_changed
+
+
+def name_copy_as_base(model: Any, folder: Path, fingerprint: dict[str, int]) -> None:
+    """Makes the model's adapter name a saved copy of its base, wherever it is saved from now on."""
+    vars(introspect.transformer_of(model))[_NOTE] = replace(_note_of(model), of_copy=fingerprint)
+    for config in model.peft_config.values():
+        config.base_model_name_or_path = str(folder.absolute())
+
+
+def _note_of(model: Any) -> _Note:
+    attributes = vars(introspect.transformer_of(model))
+    if _NOTE not in attributes:  # a Trainer was given a PEFT model of the user's
+        note_base(model)
+    return attributes[_NOTE]
+
+
+@torch.no_grad()
+def _differs_from(source: Source, model: Any) -> bool:
+    """Compares a sample of each frozen weight with the stored tensor of its name and shape, where there is one."""
+    inits = [getattr(config, "init_lora_weights", True) for config in model.peft_config.values()]
+    if any(init not in (True, False, "gaussian") for init in inits):
+        return False  # PiSSA and its like change the base, and do so again when they are loaded
+    weights = {
+        short_name(name): weight
+        for name, weight in bare_copy(model).named_parameters()
+        if type(weight) is nn.Parameter and not weight.requires_grad and not weight.is_meta
+        if weight.ndim in (1, 2) and 0 not in weight.stride()  # a shard's placeholder repeats one value
+    }
+    vocab_size = introspect.text_config(model).vocab_size
+    for name, stored in source.plain_tensors():
+        if name in weights and weights[name].shape == stored.shape:
+            held = _sample(weights[name], vocab_size).cpu()
+            if not _is_cast_of(_sample(stored, vocab_size), held):
+                return True
+    return False
+
+
+def _sample(weight: Tensor, vocab_size: int) -> Tensor:
+    """Takes a matrix's first row. An embedding is often edited row by row, so it gives its first column too."""
+    if weight.ndim == 1:
+        return weight
+    return torch.cat([weight[0], weight[:, 0]]) if len(weight) == vocab_size else weight[0]
+
+
+def _is_cast_of(stored: Tensor, held: Tensor) -> bool:
+    for dtypes in _CASTS:
+        cast = stored
+        for dtype in dtypes:
+            cast = cast.to(dtype)
+        if torch.equal(cast.float(), held.float()):
+            return True
+    return False

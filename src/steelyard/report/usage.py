@@ -1,0 +1,173 @@
+"""How a trained model is prompted. A saved model keeps this, so that it needs nothing of its run."""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, JsonValue
+
+from steelyard.data.chat.anchors import CLOSES_REASONING, OPENS_REASONING
+from steelyard.data.chat.messages import Conversation, message_of
+from steelyard.data.chat.rendering import template_text
+from steelyard.data.chat.template import ChatTemplate
+from steelyard.data.rows.fields import RowWarnings
+from steelyard.data.store.table import Examples
+from steelyard.errors import SteelyardError
+from steelyard.settings.base import parse
+from steelyard.settings.data import DataSettings
+from steelyard.settings.evaluation import EvalSetSettings, GenerateSettings
+
+USAGE_FILE = "steelyard_usage.json"
+QUESTION = "Qzquestion"  # stands for a user's message
+_PROMPT_SETTINGS = (
+    *("prompt", "completion", "label_column", "labels", "separator", "shots", "eval_kind"),
+    *("chat", "chat_template_kwargs", "chat_date", "max_source_length"),
+)
+_ALPACA = re.compile(r"### Instruction:\n.*\n\n### Response:\n", re.DOTALL)
+_SAMPLED_EXAMPLES = 8
+
+# What the model was trained on. `either` is for text and chats alike, and for data that is not known.
+RowKind = Literal["text", "alpaca", "chat", "either"]
+
+
+class Usage(BaseModel):
+    """What the model card says of prompts. It names no file, since it is published with the model.
+
+    Attributes:
+        settings: Those of `predict` that make a prompt of a row, where they are not the default.
+        set_prompts: Each training set's template for the prompt, if they differ.
+        has_own_template: The run changed the tokenizer's chat template.
+        step: After how many steps of its run the model was saved.
+    """
+
+    row_kind: RowKind = "either"
+    settings: dict[str, JsonValue] = {}
+    set_prompts: dict[str, str] = {}
+    has_own_template: bool = False
+    step: int | None = None
+
+    @property
+    def parsed(self) -> EvalSetSettings:
+        return parse(EvalSetSettings, {name: self.settings[name] for name in _PROMPT_SETTINGS if name in self.settings})
+
+    @property
+    def may_be_chat(self) -> bool:
+        return self.row_kind in ("chat", "either")
+
+    def as_json(self) -> str:
+        return json.dumps(self.model_dump(), indent=2) + "\n"
+
+
+def read_usage(folder: Path) -> Usage | None:
+    """Returns None for a model that another tool or an earlier release saved."""
+    path = folder / USAGE_FILE
+    if not path.is_file():
+        return None
+    try:
+        return Usage.model_validate_json(path.read_bytes())
+    except ValueError:
+        raise SteelyardError(f"{path} is damaged. Restore it, or delete it.") from None
+
+
+def usage_of_run(config: Mapping[str, Any], tokenizer: Any, sets: Iterable[Examples], step: int | None) -> Usage:
+    """Takes a run's config, and the examples that it trained on if they are at hand."""
+    own = _settings_by_set(config, "data")
+    given = parse(EvalSetSettings, _agreed(config, own.values(), _PROMPT_SETTINGS))
+    settings = given.model_dump(mode="json", exclude_defaults=True)
+    if config.get("objective") == "choices" and not given.labels:
+        settings["eval_kind"] = "choices"
+    prompts = {name: each["prompt"] for name, each in own.items() if each.get("prompt") not in (None, given.prompt)}
+    return Usage(
+        row_kind=_row_kind(given, tokenizer, sets),
+        settings=settings,
+        set_prompts=prompts,
+        has_own_template=bool(template_of_run(config) or given.chat_template_kwargs),
+        step=step,
+    )
+
+
+def template_of_run(config: Mapping[str, Any]) -> str | None:
+    """Returns the text of the chat template that the run was given, if it was given one."""
+    given = _agreed(config, _settings_by_set(config, "data").values(), ["chat_template"]).get("chat_template")
+    with suppress(SteelyardError):  # a set's template is recorded by its path, and the file may be gone
+        text = template_text(given)
+        # The run may be a download, which must not bring any other file of this machine into an export.
+        return text if text and "{%" in text and "messages" in text else None
+    return None
+
+
+def generation_of_run(config: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """Returns the generation settings that a run's sets were evaluated with, and whether any set generated."""
+    evaluated = list(_settings_by_set(config, "evals").values()) if config.get("evals") else []
+    if config.get("holdout") or config.get("eval_train"):
+        evaluated += _settings_by_set(config, "data").values()
+    generating = [own for own in evaluated if _generates({**config, **own})]
+    return _agreed(config, generating, GenerateSettings.model_fields), bool(generating)
+
+
+def _generates(settings: Mapping[str, Any]) -> bool:
+    if settings.get("eval_kind", "auto") != "auto":
+        return settings["eval_kind"] == "generate"
+    has_text_metric = settings.get("metrics") not in (None, "", [], "loss", ["loss"])
+    return has_text_metric or bool(settings.get("reference_column") or settings.get("answer_pattern"))
+
+
+def _settings_by_set(config: Mapping[str, Any], setting: str) -> dict[str, Mapping[str, Any]]:
+    """Returns the settings that each of the run's training or evaluation sets has of its own."""
+    sets = config.get(setting)
+    if not isinstance(sets, dict):
+        return {"train": {}}
+    return {name: given if isinstance(given, dict) else {} for name, given in sets.items()}
+
+
+def _agreed(config: Mapping[str, Any], sets: Collection[Mapping[str, Any]], names: Iterable[str]) -> dict[str, Any]:
+    """Gives each setting the value that all the sets have. Where they differ, it keeps the run's."""
+    agreed = {}
+    for name in names:
+        values = [own.get(name, config.get(name)) for own in sets]
+        value = values[0] if values and values.count(values[0]) == len(values) else config.get(name)
+        if value is not None:
+            agreed[name] = value
+    return agreed
+
+
+def _row_kind(settings: EvalSetSettings, tokenizer: Any, sets: Iterable[Examples]) -> RowKind:
+    if settings.chat:
+        return "chat"
+    if settings.prompt is not None:
+        return "text"
+    join = _chat_join(settings, tokenizer)
+    kinds: set[RowKind] = set()
+    for examples in sets:
+        for index in range(0, len(examples), len(examples) // _SAMPLED_EXAMPLES + 1):
+            example = examples[index]
+            text = tokenizer.decode(example.source or example.tokens)
+            if join and join in "".join(text.split()):
+                kinds.add("chat")
+            elif _ALPACA.search(text):
+                kinds.add("alpaca")
+            else:
+                kinds.add("either" if join == "" else "text")
+    if len(kinds) == 1:
+        return kinds.pop()
+    return "text" if join is None else "either"
+
+
+def _chat_join(settings: DataSettings, tokenizer: Any) -> str | None:
+    """Returns what the template writes between a question and its reply, without space. None if there is none."""
+    with suppress(SteelyardError):
+        prompt = chat_template_of(tokenizer, settings).prompt(sample_chat(), None)
+        join = re.split(f"{OPENS_REASONING}|{CLOSES_REASONING}", prompt.rpartition(QUESTION)[2])[0]
+        return "".join(join.split())
+    return None
+
+
+def chat_template_of(tokenizer: Any, settings: DataSettings) -> ChatTemplate:
+    return ChatTemplate(tokenizer, None, settings, RowWarnings())
+
+
+def sample_chat() -> Conversation:
+    return Conversation([message_of("user", QUESTION)])

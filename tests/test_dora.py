@@ -1,0 +1,148 @@
+"""DoRA, against plain PEFT."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from checkpoints import tiny_checkpoint
+from peft import LoraConfig, get_peft_model
+from processes import on_ranks, steelyard
+from tiny import PAIRED, assert_matches_dense, dense_loss, random_examples, random_pairs, tiny_model
+from tokenizers_made import tiny_tokenizer
+from transformers import AutoModelForCausalLM, TrainingArguments
+from trials import ROWS, lines_of, weights_of
+
+import steelyard as sy
+from steelyard.hf import WeightedTrainer
+
+DORA = {"lora": 2, "dora": True, "precision": "fp32"}
+FLAGS = ["--lora", 2, "--dora", "--precision", "fp32", "--lr", 0.01, "--max-steps", 2, "--batch-size", 4]
+GOOD = [row for row in ROWS if not row["negative"]]
+slow = pytest.mark.slow
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    tiny_tokenizer("bos").save_pretrained(folder)
+    return folder
+
+
+def moved(model):
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.1 * torch.randn_like(weight)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("llama", "all-linear,lm_head"),
+        *(pytest.param(family, None, marks=slow) for family in ("gpt2", "t5", "led", "Qwen3.5")),
+    ],
+)
+def test_a_steps_gradients_are_those_of_plain_peft(family, targets, tmp_path):
+    rates = dict.fromkeys(("dropout", "dropout_rate", "attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    base = tiny_checkpoint(family) if family == "Qwen3.5" else tiny_model(family, torch.float32, **rates)
+    model, tokenizer = sy.load(saved(base, tmp_path / "base"), lora_targets=targets, **DORA)
+    assert model.active_peft_config.use_dora
+    examples = random_pairs(0) if family in PAIRED else random_examples(0)
+    assert_matches_dense(moved(model), examples, 1e-4)
+    # A run takes more fast paths than `sy.loss` does.
+    model.zero_grad()
+    dense_loss(model, examples).backward()
+    expected = torch.stack([weight.grad.norm() for weight in model.parameters() if weight.requires_grad]).norm()
+    model.zero_grad()
+    result = sy.train(model, tokenizer, examples, max_steps=1, precision="fp32", progress=False)
+    assert result.metrics["grad_norm"] == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_it_is_planned_resumed_and_exported(model_folder, command, jsonl, tmp_path):
+    given = ["--model", model_folder, "--data", jsonl(ROWS), *FLAGS]
+    run = tmp_path / "run"
+    assert command("train", *given, "--save-every", 1, "--lora-dropout", 0.1, "--out", run)[0] == 0
+    weights, lines = {name: tensor.clone() for name, tensor in weights_of(run / "model").items()}, lines_of(run)
+    assert sum("magnitude" in name for name in weights) == 14
+    plan = json.loads(command("plan", *given, "--as-json")[1])
+    assert (plan["trainable_parameters"], plan["activations_traced"]) == (sum(map(torch.numel, weights.values())), True)
+
+    for name in ("model", "checkpoints/step-000002"):
+        shutil.rmtree(run / name)
+    assert command("train", run / "config.yaml", "--resume")[0] == 0
+    assert lines_of(run) == lines
+    torch.testing.assert_close(weights_of(run / "model"), weights, rtol=0, atol=0)
+
+    assert command("export", run, "--out", tmp_path / "merged")[0] == 0
+    tokens = torch.tensor([[1, 50, 51, 52]])
+    merged, adapted = (AutoModelForCausalLM.from_pretrained(path) for path in (tmp_path / "merged", run / "model"))
+    torch.testing.assert_close(merged(tokens).logits, adapted(tokens).logits, rtol=0, atol=1e-4)
+
+
+def test_what_cannot_work_is_refused_with_a_remedy_that_does(model, model_folder, tokenizer):
+    with pytest.raises(sy.SteelyardError, match="dora has no effect without lora"):
+        sy.load(model_folder, dora=True)
+    with pytest.raises(sy.SteelyardError, match="dora is True, but the model already has an adapter"):
+        sy.train(*sy.load(model_folder, lora=2), ROWS, **DORA)
+    model.model.layers[1].mlp.up_proj.weight.data[3] = 0
+    with pytest.raises(sy.SteelyardError, match=r"layers\.1\.mlp\.up_proj has a row of zeros"):
+        sy.train(model, tokenizer, ROWS, **DORA)
+    experts = tiny_model("mixtral", torch.float32)
+    with pytest.raises(sy.SteelyardError, match="no DoRA for routed experts") as refusal:
+        sy.train(experts, tokenizer, ROWS, **DORA)
+    targets = str(refusal.value).rpartition(" ")[2].rstrip(".")
+    for each in (model, experts):
+        assert sy.train(each, tokenizer, ROWS, lora_targets=targets, **DORA).metrics["grad_norm"] > 0
+
+
+@slow
+@pytest.mark.parametrize("quantize", ["4bit", "8bit"])
+def test_on_a_quantised_base(quantize, command, tmp_path):
+    base = saved(tiny_model(dtype=torch.float32, hidden_size=64, intermediate_size=128), tmp_path / "base")
+    plain = sy.evaluate(*sy.load(base, quantize=quantize, precision="fp32"), {"v": GOOD}, precision="fp32")["v/loss"]
+    settings = {"max_steps": 6, "lr": 0.01, "quantize": quantize, "out": tmp_path / "run", **DORA}
+    history = sy.train(base, None, GOOD, evals={"v": GOOD}, **settings).history
+    assert history[0]["v/loss"] == pytest.approx(plain, rel=1e-4)
+    assert history[-1]["v/loss"] < 0.8 * plain
+    again = sy.evaluate(*sy.load(tmp_path / "run/model", precision="fp32"), {"v": GOOD}, precision="fp32")
+    assert again["v/loss"] == pytest.approx(history[-1]["v/loss"], rel=1e-4)
+    assert f"trained on {quantize} weights" in command("export", tmp_path / "run", "--out", tmp_path / "merged")[1]
+
+
+@slow
+def test_in_a_trainer(model_folder, tmp_path):
+    model, tokenizer = sy.load(model_folder, **DORA)
+    reference = get_peft_model(
+        AutoModelForCausalLM.from_pretrained(model_folder),
+        LoraConfig(r=2, lora_alpha=4, use_dora=True, target_modules="all-linear"),
+    )
+    reference.load_state_dict(moved(model).state_dict())
+    dense_loss(reference, sy.encode(GOOD, tokenizer)).backward()
+    options = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "use_cpu": True}
+    args = TrainingArguments(tmp_path, per_device_train_batch_size=len(GOOD), save_strategy="no", **options)
+    WeightedTrainer(model=model, args=args, train_dataset=GOOD, processing_class=tokenizer).train()
+    for name, weight in reference.named_parameters():
+        if weight.requires_grad:
+            torch.testing.assert_close(model.get_parameter(name), weight - weight.grad, rtol=0, atol=1e-5)
+
+
+def trained_on_a_nameless_model(out):
+    settings = {"parallel": "fsdp", "keep_best": True, "out": out, **DORA}
+    sy.train(tiny_model(dtype=torch.float32), tiny_tokenizer(), ROWS, evals={"v": ROWS}, **settings)
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's loopback")
+def test_under_fsdp(model_folder, command, jsonl, tmp_path):
+    given = ["train", "--model", model_folder, "--data", jsonl(ROWS), *FLAGS]
+    assert command(*given, "--out", tmp_path / "one")[0] == 0
+    on_ranks(2, steelyard, *given, "--parallel", "fsdp", "--out", tmp_path / "two")
+    torch.testing.assert_close(*(weights_of(tmp_path / name / "model") for name in ("one", "two")), rtol=0, atol=1e-4)
+    # A plain adapter's base is loaded in shards, and is known for the same.
+    on_ranks(2, steelyard, *(part for part in given if part != "--dora"), "--parallel", "fsdp", "--out", tmp_path / "a")
+    assert not (tmp_path / "a/base").exists()
+    assert len({(tmp_path / name / "model/steelyard_base.json").read_text() for name in ("one", "a")}) == 1
+
+    on_ranks(2, trained_on_a_nameless_model, tmp_path / "b")
+    torch.testing.assert_close(weights_of(tmp_path / "b/base"), weights_of(model_folder), rtol=0, atol=0)
