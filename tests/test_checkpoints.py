@@ -46,6 +46,7 @@ def assert_whole(folder, source):
     assert {path.name for path in source.glob("*.json")} <= {path.name for path in folder.iterdir()}
     classes = [json.loads((path / "config.json").read_text())["architectures"] for path in (folder, source)]
     assert classes[0] == classes[1]
+    assert "def predict(row)" in (folder / "README.md").read_text(encoding="utf-8")
 
 
 def randomised(adapter):

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 from checkpoints import tiny_checkpoint
-from peft import LoraConfig, get_peft_model
-from processes import on_ranks, steelyard
+from peft import LoraConfig, PeftModel, get_peft_model
+from processes import on_ranks
 from tiny import PAIRED, assert_matches_dense, dense_loss, random_examples, random_pairs, tiny_model
 from tokenizers_made import tiny_tokenizer
 from transformers import AutoModelForCausalLM, TrainingArguments
@@ -19,6 +19,7 @@ from steelyard.hf import WeightedTrainer
 
 DORA = {"lora": 2, "dora": True, "precision": "fp32"}
 FLAGS = ["--lora", 2, "--dora", "--precision", "fp32", "--lr", 0.01, "--max-steps", 2, "--batch-size", 4]
+SHORT = {"lr": 0.01, "max_steps": 2, "batch_size": 4}
 GOOD = [row for row in ROWS if not row["negative"]]
 slow = pytest.mark.slow
 
@@ -59,11 +60,13 @@ def test_a_steps_gradients_are_those_of_plain_peft(family, targets, tmp_path):
     assert result.metrics["grad_norm"] == pytest.approx(expected.item(), rel=1e-4)
 
 
+@slow
 def test_it_is_planned_resumed_and_exported(model_folder, command, jsonl, tmp_path):
     given = ["--model", model_folder, "--data", jsonl(ROWS), *FLAGS]
     run = tmp_path / "run"
     assert command("train", *given, "--save-every", 1, "--lora-dropout", 0.1, "--out", run)[0] == 0
-    weights, lines = {name: tensor.clone() for name, tensor in weights_of(run / "model").items()}, lines_of(run)
+    weights = {name: tensor.clone() for name, tensor in weights_of(run / "model").items()}
+    lines = lines_of(run)
     assert sum("magnitude" in name for name in weights) == 14
     plan = json.loads(command("plan", *given, "--as-json")[1])
     assert (plan["trainable_parameters"], plan["activations_traced"]) == (sum(map(torch.numel, weights.values())), True)
@@ -76,7 +79,8 @@ def test_it_is_planned_resumed_and_exported(model_folder, command, jsonl, tmp_pa
 
     assert command("export", run, "--out", tmp_path / "merged")[0] == 0
     tokens = torch.tensor([[1, 50, 51, 52]])
-    merged, adapted = (AutoModelForCausalLM.from_pretrained(path) for path in (tmp_path / "merged", run / "model"))
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model_folder), run / "model")
     torch.testing.assert_close(merged(tokens).logits, adapted(tokens).logits, rtol=0, atol=1e-4)
 
 
@@ -97,17 +101,23 @@ def test_what_cannot_work_is_refused_with_a_remedy_that_does(model, model_folder
 
 
 @slow
-@pytest.mark.parametrize("quantize", ["4bit", "8bit"])
-def test_on_a_quantised_base(quantize, command, tmp_path):
+def test_on_a_quantised_base(command, tmp_path):
     base = saved(tiny_model(dtype=torch.float32, hidden_size=64, intermediate_size=128), tmp_path / "base")
-    plain = sy.evaluate(*sy.load(base, quantize=quantize, precision="fp32"), {"v": GOOD}, precision="fp32")["v/loss"]
-    settings = {"max_steps": 6, "lr": 0.01, "quantize": quantize, "out": tmp_path / "run", **DORA}
+    plain = sy.evaluate(*sy.load(base, quantize="4bit", precision="fp32"), {"v": GOOD}, precision="fp32")["v/loss"]
+    settings = {"max_steps": 6, "lr": 0.01, "quantize": "4bit", "out": tmp_path / "run", **DORA}
     history = sy.train(base, None, GOOD, evals={"v": GOOD}, **settings).history
     assert history[0]["v/loss"] == pytest.approx(plain, rel=1e-4)
     assert history[-1]["v/loss"] < 0.8 * plain
     again = sy.evaluate(*sy.load(tmp_path / "run/model", precision="fp32"), {"v": GOOD}, precision="fp32")
     assert again["v/loss"] == pytest.approx(history[-1]["v/loss"], rel=1e-4)
-    assert f"trained on {quantize} weights" in command("export", tmp_path / "run", "--out", tmp_path / "merged")[1]
+    assert "trained on 4bit weights" in command("export", tmp_path / "run", "--out", tmp_path / "merged")[1]
+    for attempt in (
+        lambda: sy.load(base, quantize="8bit", **DORA),
+        lambda: sy.load(tmp_path / "run/model", quantize="8bit"),
+        lambda: sy.train(*sy.load(base, quantize="8bit"), GOOD, **DORA),
+    ):
+        with pytest.raises(sy.SteelyardError, match="does not work on 8-bit weights"):
+            attempt()
 
 
 @slow
@@ -127,22 +137,21 @@ def test_in_a_trainer(model_folder, tmp_path):
             torch.testing.assert_close(model.get_parameter(name), weight - weight.grad, rtol=0, atol=1e-5)
 
 
-def trained_on_a_nameless_model(out):
-    settings = {"parallel": "fsdp", "keep_best": True, "out": out, **DORA}
+def sharded_runs(model_folder, folder):
+    settings = {"parallel": "fsdp", **DORA, **SHORT}
+    sy.train(model_folder, None, ROWS, out=folder / "dora", **settings)
+    sy.train(model_folder, None, ROWS, out=folder / "lora", **settings | {"dora": False})
+    settings |= {"keep_best": True, "out": folder / "nameless"}
     sy.train(tiny_model(dtype=torch.float32), tiny_tokenizer(), ROWS, evals={"v": ROWS}, **settings)
 
 
 @slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's loopback")
-def test_under_fsdp(model_folder, command, jsonl, tmp_path):
-    given = ["train", "--model", model_folder, "--data", jsonl(ROWS), *FLAGS]
-    assert command(*given, "--out", tmp_path / "one")[0] == 0
-    on_ranks(2, steelyard, *given, "--parallel", "fsdp", "--out", tmp_path / "two")
-    torch.testing.assert_close(*(weights_of(tmp_path / name / "model") for name in ("one", "two")), rtol=0, atol=1e-4)
-    # A plain adapter's base is loaded in shards, and is known for the same.
-    on_ranks(2, steelyard, *(part for part in given if part != "--dora"), "--parallel", "fsdp", "--out", tmp_path / "a")
-    assert not (tmp_path / "a/base").exists()
-    assert len({(tmp_path / name / "model/steelyard_base.json").read_text() for name in ("one", "a")}) == 1
-
-    on_ranks(2, trained_on_a_nameless_model, tmp_path / "b")
-    torch.testing.assert_close(weights_of(tmp_path / "b/base"), weights_of(model_folder), rtol=0, atol=0)
+def test_under_fsdp(model_folder, tmp_path):
+    sy.train(model_folder, None, ROWS, out=tmp_path / "one", **DORA, **SHORT)
+    on_ranks(2, sharded_runs, model_folder, tmp_path)
+    torch.testing.assert_close(*(weights_of(tmp_path / name / "model") for name in ("one", "dora")), rtol=0, atol=1e-4)
+    # A plain adapter's base is loaded in shards, and is known for the same. One that has no files is gathered.
+    assert not (tmp_path / "lora/base").exists()
+    assert len({(tmp_path / name / "model/steelyard_base.json").read_text() for name in ("one", "lora")}) == 1
+    torch.testing.assert_close(weights_of(tmp_path / "nameless/base"), weights_of(model_folder), rtol=0, atol=0)

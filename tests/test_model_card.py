@@ -1,4 +1,4 @@
-"""A saved or exported model is used with plain transformers as Steelyard uses it. The card's program is run as it is."""
+"""Plain transformers uses a saved or exported model as Steelyard does. The card's program is run as it is."""
 
 import copy
 import json
@@ -72,7 +72,7 @@ def predicted(command, jsonl):
         pytest.param("llama", "metaspace", ROWS, TEMPLATES | SHORT | {"lora": 2, "add_tokens": "<a>"}, id="adapter"),
         pytest.param("llama", "bos", CHATS, SHORT | {"chat_template_kwargs": {"think": True}}, id="chat"),
         pytest.param("llama", "bos", ROWS, CLASSES, id="classes"),
-        pytest.param("t5", "metaspace", ROWS, TEMPLATES | BEAMS | {"max_source_length": 8}, id="t5"),
+        pytest.param("t5", "metaspace", ROWS, TEMPLATES | BEAMS | {"max_source_length": 8}, id="t5", marks=slow),
         pytest.param("llama", "bos", ROWS, TEMPLATES | SHORT | {"prompt": "<s>{text} "}, id="own BOS", marks=slow),
         pytest.param("gpt2", "trimmed", PLAIN, {}, id="default cap", marks=slow),
         pytest.param("llama", "bos", ROWS, TEMPLATES | BEAMS | {"chat": True}, id="as a chat", marks=slow),
@@ -226,7 +226,8 @@ def test_the_exported_tokenizer_renders_and_parses_chats_as_the_run_did(model, c
 @needs_trl_templates
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["qwen3_5_think", "gptoss", "gemma4_v7", "glm4_7", "lfm2_2_5", "llama3_1", "deepseekv3", "mistral_large_4"]
+    "name",
+    ["qwen3_5_think", "gptoss", "gemma4_v7", "glm4_7", "lfm2_2_5", "llama3_1", "deepseekv3_v5", "mistral_large_4"],
 )
 def test_transformers_parses_a_trained_turn(name):
     tokenizer = tokenizer_under(name)
@@ -247,6 +248,18 @@ def test_transformers_parses_a_trained_turn(name):
             assert "Look." in (message.get("reasoning_content"), message.get("thinking"), message.get("reasoning"))
 
 
+@slow
+def test_a_response_template_is_kept_only_with_its_chat_template(model, tokenizer, tmp_path):
+    theirs = tokenizer.response_template = {"start_anchor": "x", "fields": {"content": {"content": "text"}}}
+    tokenizer.save_pretrained(tmp_path / "base")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "base")
+    for name, template, rows in (("a", None, CHATS), ("b", THINKING, CHATS), ("c", THINKING, ROWS)):
+        settings = TEMPLATES if rows is ROWS else {}
+        sy.train(model, tokenizer, rows, chat_template=template, out=tmp_path / name, **FAST | settings)
+        saved = AutoTokenizer.from_pretrained(tmp_path / name / "model")
+        assert (saved.chat_template, saved.response_template == theirs) == (template or CHATML, template is None)
+
+
 def test_any_value_is_a_templates_default(tokenizer):
     template = "\n {{ [a, b, documents] | tojson }}{% macro m() %}{{ b }}{% endmacro %}{{ m() }}"
     variables = {"a": {"k": [None, 1e-7, {"x": True}]}, "b": "%} {{ 1 }} \\n\n\"' é😀", "documents": [{"text": "d"}]}
@@ -258,6 +271,7 @@ def test_any_value_is_a_templates_default(tokenizer):
     assert rendered(with_defaults(template, variables), b=None) == rendered(template, **variables | {"b": None})
 
 
+@slow
 def test_a_damaged_config_brings_no_other_file_into_an_export(evaluated, command, tmp_path):
     run = shutil.copytree(evaluated[0], tmp_path / "run")
     (run / "model/steelyard_usage.json").unlink()

@@ -62,8 +62,10 @@ def _prompting(snippet: Snippet) -> list[str]:
         sentences.append("The template has the run's variables as its defaults.")
         lines.append(f"chat_template_kwargs: {settings.chat_template_kwargs!r}")
     if lines:
-        sentences.append("It was trained with these settings, where braces stand for a row's columns:")
-    paragraphs = ["", " ".join(sentences), *(["", *_fenced("\n".join(lines), "text")] if lines else [])]
+        sentences.append("It was trained with these settings. In a template, braces stand for a row's columns.")
+    paragraphs = ["", " ".join(sentences)]
+    if lines:
+        paragraphs += ["", *_fenced("\n".join(lines), "text")]
     if snippet.scores:
         chosen = "the index of the likeliest choice" if settings.eval_kind == "choices" else "the likeliest label"
         return [*paragraphs, "", f"This program scores each answer after the prompt, and returns {chosen}."]

@@ -27,6 +27,7 @@ _PROMPT_SETTINGS = (
     *("chat", "chat_template_kwargs", "chat_date", "max_source_length"),
 )
 _ALPACA = re.compile(r"### Instruction:\n.*\n\n### Response:\n", re.DOTALL)
+_READS_MESSAGES = re.compile(r"\{[{%][^}]*\bmessages\b")
 _SAMPLED_EXAMPLES = 8
 
 # What the model was trained on. `either` is for text and chats alike, and for data that is not known.
@@ -95,7 +96,7 @@ def template_of_run(config: Mapping[str, Any]) -> str | None:
     with suppress(SteelyardError):  # a set's template is recorded by its path, and the file may be gone
         text = template_text(given)
         # The run may be a download, which must not bring any other file of this machine into an export.
-        return text if text and "{%" in text and "messages" in text else None
+        return text if text and _READS_MESSAGES.search(text) else None
     return None
 
 

@@ -42,6 +42,7 @@ _DEPENDENT = {
     "do_sample": ("temperature", "top_k", "top_p", "min_p", "typical_p"),
     "num_beams": ("length_penalty", "early_stopping"),
 }
+_RESPONSE = "response_template"
 _FAILING = "write the model's generation settings and card"
 
 
@@ -106,6 +107,8 @@ def _for_serving(tokenizer: Any, usage: Usage, *, is_new: bool) -> Any:
     tokenizer.chat_template = with_defaults(tokenizer.chat_template, usage.parsed.chat_template_kwargs)
     if is_new or not has_foreign_response_template(tokenizer):
         tokenizer.response_template = None
+        # Saving starts from these arguments, so the old one would come back.
+        tokenizer.init_kwargs = {name: value for name, value in tokenizer.init_kwargs.items() if name != _RESPONSE}
         with suppress(SteelyardError):  # a template may insist on something that the user's chats have
             parser = chat_template_of(tokenizer, usage.parsed).parser(sample_chat())
             tokenizer.response_template = response_template(parser, tokenizer) if usage.may_be_chat else None

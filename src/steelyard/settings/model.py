@@ -6,6 +6,9 @@ from pydantic import Field, model_validator
 
 from steelyard.settings.base import Integer, Names, Number, Settings
 
+# On a CPU, PEFT loses the scales of an 8-bit weight when it unpacks that for DoRA.
+DORA_ON_8_BITS = "dora does not work on 8-bit weights. Set quantize to 4bit, or leave it out."
+
 
 class WeightsSettings(Settings):
     """How weights are loaded."""
@@ -41,4 +44,6 @@ class ModelSettings(WeightsSettings):
         for name in ("lora_alpha", "lora_dropout", "lora_targets", "dora"):
             if self.lora is None and getattr(self, name):
                 raise ValueError(f"{name} has no effect without lora. Set lora to a rank, such as 16")
+        if self.dora and self.quantize == "8bit":
+            raise ValueError(DORA_ON_8_BITS.removesuffix("."))
         return self

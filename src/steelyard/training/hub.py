@@ -21,10 +21,10 @@ def push_to_hub(folder: Path, repository: str) -> None:
     from huggingface_hub import HfApi
 
     cleaned = _without_local_paths(folder)
-    command = f"hf upload {repository} {folder}"
-    if cleaned:  # that would upload them
-        command = f"steelyard export {folder} --out merged && hf upload {repository} merged"
-    with warning_on_failure("push to the hub", f" The model is safe; try: {command}"):
+    remedy = f"try: hf upload {repository} {folder}"
+    if cleaned:  # that would upload the paths
+        remedy = f"export it, and try: hf upload {repository} EXPORT"
+    with warning_on_failure("push to the hub", f" The model is safe; {remedy}"):
         created = HfApi().create_repo(repository, private=True, exist_ok=True)
         with _with_files_replaced(folder, cleaned) as uploaded:
             HfApi().upload_folder(repo_id=created.repo_id, folder_path=uploaded)
@@ -44,7 +44,7 @@ def _without_local_paths(folder: Path) -> dict[str, str]:
     def clean(value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
             return {name: clean(item, name) for name, item in value.items()}
-        if isinstance(value, str) and _PATH_KEY.search(key) and (Path(value).is_absolute() or os.path.isdir(value)):  # noqa: PTH112
+        if isinstance(value, str) and _PATH_KEY.search(key) and _is_local(value):
             return public.setdefault(value, _public_name(value))
         return value
 
@@ -60,6 +60,10 @@ def _without_local_paths(folder: Path) -> dict[str, str]:
         if new_card != card:
             cleaned["README.md"] = new_card
     return cleaned
+
+
+def _is_local(name: str) -> bool:
+    return Path(name).is_absolute() or os.path.isdir(name)  # noqa: PTH112
 
 
 def _public_name(path: str) -> str:

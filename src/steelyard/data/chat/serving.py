@@ -19,6 +19,7 @@ _NAME = r"""[^\s"'<>(){}\[\],]+"""
 _QUOTES_IN_VALUE = re.compile(r"""(?<=Qzvalueb)\\?'\\?\"""")  # `call_parsing.ARGUMENTS` has them
 # What follows a function's name, its first key and its first value; and the rest of the turn after its last value.
 _ARGUMENTS = re.compile(r"(.*?)Qzkeya(.*?)Qzvaluea(.*?)Qzkeyb.*?Qzvalueb(.*)", re.DOTALL)
+_END_OF_A_TAG = re.compile(r"\A[^<>]*>")  # all that two different tags have in common
 _CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 
 Field = dict[str, Any]  # of a `response_template`
@@ -52,10 +53,10 @@ def response_template(parser: ResponseParser, tokenizer: Any) -> dict[str, Any] 
     """
     samples = [_QUOTES_IN_VALUE.sub("", sample) for sample in parser.samples]
     plain = [sample for sample in samples if NAME not in sample]
-    candidates = []
+    candidates: list[tuple[Field | None, list[str]]] = []
     with suppress(ValueError, IndexError):  # the template has no calls, or they are in none of the known forms
-        calls = _calls_field([parser.split_reasoning(sample)[1] for sample in samples if NAME in sample])
-        candidates.append((calls, samples))
+        calling = [parser.split_reasoning(sample)[1] for sample in samples if NAME in sample]
+        candidates.append((_calls_field(calling), samples))
     for calls, turns in [*candidates, (None, plain)]:
         with suppress(Exception):  # transformers raises whatever its parsers do, and older versions have none
             template = _template(parser, tokenizer, calls, turns)
@@ -122,7 +123,7 @@ def _calls_field(turns: list[str]) -> Field:
     after_name, after_key, after_value, rest = arguments.groups()
     names = (NAME,) if after_name == "(" else (NAME, SECOND_NAME)
     leads = [turn.rpartition(name)[0][::-1] for turn in turns for name in names if name in turn]
-    head = os.path.commonprefix(leads)[::-1].strip()
+    head = _END_OF_A_TAG.sub("", os.path.commonprefix(leads)[::-1]).strip()
     if not head:
         raise ValueError("nothing marks a call")
     end = TAG.findall(rest.partition("}")[2] if "{" in after_name else rest)

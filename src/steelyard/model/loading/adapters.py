@@ -17,7 +17,9 @@ from steelyard.model import introspect
 from steelyard.model.loading import bases, earlier_adapters
 from steelyard.model.loading.lora import EMBEDDING, mark_as_trained, resize_embeddings
 from steelyard.model.loading.lora_targets import towers_pattern
+from steelyard.model.loading.quantisation import quantisation_of
 from steelyard.model.loading.source import Source
+from steelyard.settings.model import DORA_ON_8_BITS
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _PEFT_PREFIX = "base_model.model."
@@ -38,6 +40,8 @@ def load_adapter(model: Any, folder: str) -> Any:
     if (Path(folder) / "generation_config.json").is_file():  # it knows the end markers that were trained
         model.generation_config = GenerationConfig.from_pretrained(folder)
     config, key_mapping = PeftConfig.from_pretrained(folder), None
+    if getattr(config, "use_dora", False) and quantisation_of(model) == "8bit":
+        raise SteelyardError(f"The adapter {folder} is a DoRA, and {DORA_ON_8_BITS}")
     config.inference_mode, config.base_model_name_or_path = False, model.name_or_path
     if prefixes := introspect.text_only_prefixes(model):
         names = [name.removeprefix(_PEFT_PREFIX) for name in load_peft_weights(folder, device="cpu")]

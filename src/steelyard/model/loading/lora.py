@@ -29,7 +29,7 @@ from steelyard.model.loading.lora_targets import (
 )
 from steelyard.model.loading.quantisation import quantisation_of
 from steelyard.settings.base import part_of
-from steelyard.settings.model import ModelSettings
+from steelyard.settings.model import DORA_ON_8_BITS, ModelSettings
 from steelyard.settings.training import TrainSettings
 
 EMBEDDING = re.compile(
@@ -104,6 +104,8 @@ def apply_lora(
         chosen = choose_targets(model, settings.lora_targets, settings.lora_dropout) if targets is None else []
         if settings.dora:
             check_dora_targets(model, chosen)
+            if quantisation_of(model) == "8bit":
+                raise SteelyardError(DORA_ON_8_BITS)
         targets = targets or peft_targets(model, chosen)
         add_adapter = partial(_add_lora, new_tokens=tokens, settings=adapter_settings, targets=targets)
 
