@@ -36,6 +36,7 @@ class _LogLines(tqdm):  # type: ignore[type-arg]
         if not self.disable and self.leave:
             self.display()
         self.disable = True
+        self._instances.discard(self)  # type: ignore[attr-defined]  # or later bars would leave it a line
 
 
 @contextmanager

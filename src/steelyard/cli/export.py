@@ -9,29 +9,25 @@ from steelyard.model.loading.export import Exported, Loader, export
 from steelyard.model.loading.weights import resolve_model_path
 from steelyard.report.runs import read_run
 from steelyard.report.usage_files import write_export_usage, write_usage
+from steelyard.runs.saved_models import SavedModel
+from steelyard.settings.model import WeightsSettings
 
 
 def export_model(command: ExportCommand, name: str, out: Path) -> None:
-    """Exports a saved model or adapter."""
-    finish = partial(write_export_usage, source=Path(resolve_model_path(name)), name=out.name)
-    exported = export(name, out, command.dtype, trust_remote_code=command.trust_remote_code, finish=finish)
-    _print_outcome(command, name, exported)
-
-
-def export_checkpoint(command: ExportCommand, folder: Path, step: int, out: Path, load: Loader, tokenizer: Any) -> None:
-    """Exports the model that `load` returns, which is that of the run in `folder` after `step`."""
-    run = read_run(folder)
-    name = f"step {step:,} of {folder}"
-    exported = export(
-        name,
-        out,
-        command.dtype,
-        trust_remote_code=command.trust_remote_code,
-        load=load,
-        tokenizer=tokenizer,
-        quantize=run.config.get("quantize"),
-        finish=partial(write_usage, run=run, step=step),
-    )
+    """Exports a saved model, an adapter or a checkpoint."""
+    saved = SavedModel(name)
+    options: dict[str, Any] = {}
+    if saved.run and saved.is_checkpoint:
+        step = int(Path(name).name.removeprefix("step-"))
+        options = {
+            "load": lambda settings, device: saved.weights(settings, device=device),
+            "tokenizer": saved.config_and_tokenizer(WeightsSettings(trust_remote_code=command.trust_remote_code))[1],
+            "quantize": saved.origin.config.get("quantize"),
+            "finish": partial(write_usage, run=read_run(saved.run.path), step=step),
+        }
+    else:
+        options["finish"] = partial(write_export_usage, source=Path(resolve_model_path(name)), name=out.name)
+    exported = export(name, out, command.dtype, trust_remote_code=command.trust_remote_code, **options)
     _print_outcome(command, name, exported)
 
 

@@ -130,7 +130,9 @@ def _from_config(config: dict[str, Any], given: dict[str, Any], seq2seq: bool) -
     ignored = [name for name, neutral in _UNSUPPORTED.items() if config.get(name) not in (None, neutral)]
     if not seq2seq and found.pop("max_length", None):  # it would count the prompt
         ignored.append("max_length")
-    if shown := [f"{name} {value}" for name, value in found.items() if not isinstance(value, list | dict)]:
+    # A saved run has our default cap, since transformers has another.
+    unusual = {name: value for name, value in found.items() if (name, value) != ("max_new_tokens", DEFAULT_NEW_TOKENS)}
+    if shown := [f"{name} {value}" for name, value in unusual.items() if not isinstance(value, list | dict)]:
         warn_once(f"From the model's generation config: {', '.join(shown)}.")
     if ignored:
         warn_once(f"The model's generation config sets {', '.join(ignored)}, which Steelyard does not follow.")

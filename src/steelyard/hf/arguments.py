@@ -100,7 +100,7 @@ def _remedy_in_a_trainer(name: str, args: Any) -> str | None:
     ours = BY_NAME[name].ours if name in BY_NAME and name != "batch_size" else name
     if name == "tokenizer":
         return "Pass it as processing_class."
-    if ours.startswith(("lora", "quantize", "add_tokens")):
+    if ours.startswith(("lora", "dora", "quantize", "add_tokens")):
         return "Pass peft_config=LoraConfig(...), or a model from sy.load, which takes lora, quantize and add_tokens."
     if ours in ("metrics", "metrics=rouge", "evals", "eval_train", "eval_sample"):
         return "Evaluation sets and their settings go to EvalCallback."

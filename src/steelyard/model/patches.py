@@ -199,7 +199,8 @@ def _dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
 @contextmanager
 def without_lora_casts(model: nn.Module) -> Iterator[None]:
     """Temporarily keeps PEFT from casting each LoRA layer's input to fp32 where autocast would cast it back."""
-    layers = [vars(layer) for layer in introspect.lora_layers(model)]
+    # DoRA takes the norms of a weight in the dtype of its input, so its casts do matter.
+    layers = [vars(layer) for layer in introspect.lora_layers(model) if not vars(layer).get("lora_variant")]
     patched = [attributes for attributes in layers if compat.LORA_CAST_METHOD not in attributes]
     for attributes in patched:
         attributes[compat.LORA_CAST_METHOD] = _cast_outside_autocast

@@ -16,6 +16,7 @@ from steelyard.data.chat.template import ChatTemplate
 from steelyard.data.rows.fields import RowWarnings
 from steelyard.data.store.table import Examples
 from steelyard.errors import SteelyardError
+from steelyard.runs.inherited import agreed_settings, settings_by_set
 from steelyard.settings.base import parse
 from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import EvalSetSettings, GenerateSettings
@@ -75,8 +76,8 @@ def read_usage(folder: Path) -> Usage | None:
 
 def usage_of_run(config: Mapping[str, Any], tokenizer: Any, sets: Iterable[Examples], step: int | None) -> Usage:
     """Takes a run's config, and the examples that it trained on if they are at hand."""
-    own = _settings_by_set(config, "data")
-    given = parse(EvalSetSettings, _agreed(config, own.values(), _PROMPT_SETTINGS))
+    own = settings_by_set(config, "data")
+    given = parse(EvalSetSettings, agreed_settings(config, own.values(), _PROMPT_SETTINGS))
     settings = given.model_dump(mode="json", exclude_defaults=True)
     if config.get("objective") == "choices" and not given.labels:
         settings["eval_kind"] = "choices"
@@ -92,7 +93,7 @@ def usage_of_run(config: Mapping[str, Any], tokenizer: Any, sets: Iterable[Examp
 
 def template_of_run(config: Mapping[str, Any]) -> str | None:
     """Returns the text of the chat template that the run was given, if it was given one."""
-    given = _agreed(config, _settings_by_set(config, "data").values(), ["chat_template"]).get("chat_template")
+    given = agreed_settings(config, settings_by_set(config, "data").values(), ["chat_template"]).get("chat_template")
     with suppress(SteelyardError):  # a set's template is recorded by its path, and the file may be gone
         text = template_text(given)
         # The run may be a download, which must not bring any other file of this machine into an export.
@@ -100,39 +101,6 @@ def template_of_run(config: Mapping[str, Any]) -> str | None:
     return None
 
 
-def generation_of_run(config: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
-    """Returns the generation settings that a run's sets were evaluated with, and whether any set generated."""
-    evaluated = list(_settings_by_set(config, "evals").values()) if config.get("evals") else []
-    if config.get("holdout") or config.get("eval_train"):
-        evaluated += _settings_by_set(config, "data").values()
-    generating = [own for own in evaluated if _generates({**config, **own})]
-    return _agreed(config, generating, GenerateSettings.model_fields), bool(generating)
-
-
-def _generates(settings: Mapping[str, Any]) -> bool:
-    if settings.get("eval_kind", "auto") != "auto":
-        return settings["eval_kind"] == "generate"
-    has_text_metric = settings.get("metrics") not in (None, "", [], "loss", ["loss"])
-    return has_text_metric or bool(settings.get("reference_column") or settings.get("answer_pattern"))
-
-
-def _settings_by_set(config: Mapping[str, Any], setting: str) -> dict[str, Mapping[str, Any]]:
-    """Returns the settings that each of the run's training or evaluation sets has of its own."""
-    sets = config.get(setting)
-    if not isinstance(sets, dict):
-        return {"train": {}}
-    return {name: given if isinstance(given, dict) else {} for name, given in sets.items()}
-
-
-def _agreed(config: Mapping[str, Any], sets: Collection[Mapping[str, Any]], names: Iterable[str]) -> dict[str, Any]:
-    """Gives each setting the value that all the sets have. Where they differ, it keeps the run's."""
-    agreed = {}
-    for name in names:
-        values = [own.get(name, config.get(name)) for own in sets]
-        value = values[0] if values and values.count(values[0]) == len(values) else config.get(name)
-        if value is not None:
-            agreed[name] = value
-    return agreed
 
 
 def _row_kind(settings: EvalSetSettings, tokenizer: Any, sets: Iterable[Examples]) -> RowKind:

@@ -27,12 +27,12 @@ from steelyard.report.usage import (
     USAGE_FILE,
     Usage,
     chat_template_of,
-    generation_of_run,
     read_usage,
     sample_chat,
     template_of_run,
     usage_of_run,
 )
+from steelyard.runs.inherited import generation_of_run
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import EvalSetSettings, GenerateSettings
 

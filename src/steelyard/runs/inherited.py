@@ -1,6 +1,6 @@
 """Decides which of a run's settings apply when its model is evaluated, prompted or trained further."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ from steelyard.logging import warn
 from steelyard.runs.folder import RunFolder, sets_with_settings
 from steelyard.settings.base import Settings
 from steelyard.settings.data import ReadSettings
-from steelyard.settings.evaluation import MetricSettings
+from steelyard.settings.evaluation import GenerateSettings, MetricSettings
 
 TEMPLATES = ("prompt", "completion", "label_column")
 PROMPT_SETTINGS = (*TEMPLATES, "chat", "chat_template", "chat_template_kwargs")
@@ -33,7 +33,7 @@ def inherited_settings(
         warn(f"The run's metric {values['code'][0]} is code, and is left out. To run it, give it in metrics.")
     if new_rows:
         dropped |= {*_NOT_FOR_NEW_ROWS, *(MetricSettings.model_fields if predicts else ())}
-        values |= settings_of_lone_set(config, given)
+        values |= settings_of_lone_set(config, given) | generation_of_run(config)[0]
     if predicts and values.get("eval_kind") == "loss":
         dropped.add("eval_kind")
     if predicts and new_rows and values.get("long_rows") == "drop":
@@ -82,3 +82,38 @@ def warn_of_unused_run(model: str, chat: bool | None) -> None:
     run = RunFolder.around(model)
     if run and run.has_config and run.config.get("chat") and chat is None:
         warn(f"{model} was trained with chat on. Set chat, or name {Path(model).parent} to take all of its settings.")
+
+
+def generation_of_run(config: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """Returns the generation settings that a run's sets were evaluated with, and whether any set generated."""
+    evaluated = list(settings_by_set(config, "evals").values()) if config.get("evals") else []
+    if config.get("holdout") or config.get("eval_train"):
+        evaluated += settings_by_set(config, "data").values()
+    generating = [own for own in evaluated if _generates({**config, **own})]
+    return agreed_settings(config, generating, GenerateSettings.model_fields), bool(generating)
+
+
+def _generates(settings: Mapping[str, Any]) -> bool:
+    if settings.get("eval_kind", "auto") != "auto":
+        return settings["eval_kind"] == "generate"
+    has_text_metric = settings.get("metrics") not in (None, "", [], "loss", ["loss"])
+    return has_text_metric or bool(settings.get("reference_column") or settings.get("answer_pattern"))
+
+
+def settings_by_set(config: Mapping[str, Any], setting: str) -> dict[str, Mapping[str, Any]]:
+    """Returns the settings that each of the run's training or evaluation sets has of its own."""
+    sets = config.get(setting)
+    if not isinstance(sets, dict):
+        return {"train": {}}
+    return {name: given if isinstance(given, dict) else {} for name, given in sets.items()}
+
+
+def agreed_settings(config: Mapping[str, Any], sets: Collection[Mapping[str, Any]], names: Iterable[str]) -> dict[str, Any]:
+    """Gives each setting the value that all the sets have. Where they differ, it keeps the run's."""
+    agreed = {}
+    for name in names:
+        values = [own.get(name, config.get(name)) for own in sets]
+        value = values[0] if values and values.count(values[0]) == len(values) else config.get(name)
+        if value is not None:
+            agreed[name] = value
+    return agreed

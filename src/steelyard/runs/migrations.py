@@ -57,6 +57,7 @@ def chat_settings(config: Mapping[str, Any], file: Path) -> tuple[date, bool]:
 def migrated_settings(state: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a checkpoint's settings, to be compared with those that the run has `now`."""
     settings = dict(state["settings"])
+    settings.setdefault("dora", now["dora"])  # a user's own DoRA was not recorded, but shows in the model's fingerprint
     if release_of(state) == FIRST_RELEASE:
         # It recorded an adapter's targets loosely. The model's fingerprint has the name of each of its weights.
         settings["lora_targets"] = now["lora_targets"]

@@ -9,6 +9,8 @@ import torch
 from steelyard.errors import SteelyardError
 from steelyard.model.loading import lora, preparation
 from steelyard.model.loading.adapters import adapter_base
+from steelyard.model.loading.bases import BaseRecord
+from steelyard.model.loading.source import Source
 from steelyard.model.loading.weights import load_config_and_tokenizer, load_weights, resolve_model_path
 from steelyard.runs.checkpoint import read_checkpoint
 from steelyard.runs.folder import RunFolder, is_checkpoint, model_path
@@ -104,11 +106,16 @@ class SavedModel:
             raise SteelyardError(f"The checkpoint {self.name} is missing or damaged. Choose another step.")
         model = load_weights(self._files, settings, **options)
         if self._is_rebuilt:
+            record = BaseRecord.model_validate(checkpoint.state.get("base") or {})
+            if record.fits(Source(str(self.base))) is False:
+                raise SteelyardError(
+                    f"{self.base} is not the model that {self.name} was trained on. Restore it, or put its new "
+                    "path into the run's config.yaml."
+                )
             run_settings = self._run_settings()
             _, tokenizer = load_config_and_tokenizer(self._files, settings)
             new_tokens = lora.add_tokens(tokenizer, run_settings.add_tokens)
-            with torch.random.fork_rng(devices=[]):
-                model = adapted_as_by(release_of(checkpoint.state), model, new_tokens, run_settings).eval()
+            model = adapted_as_by(release_of(checkpoint.state), model, new_tokens, run_settings).eval()
             preparation.stop_on(model, checkpoint.state.get("stop_tokens", []))
         with_current_names(checkpoint, model).load_weights(model)
         lora.mark_as_trained(model)

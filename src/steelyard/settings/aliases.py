@@ -45,7 +45,7 @@ ALIASES = {
         Alias("eval_dataset", "evals", "It maps names to sets."),
         Alias("save_steps save_strategy", "save_every", "It is a number of steps, a time such as 30m, or never."),
         Alias("save_total_limit", "keep_checkpoints"),
-        Alias("load_best_model_at_end", "keep_best", "The best model is saved as best, beside the last."),
+        Alias("load_best_model_at_end", "keep_best", "The best is result.best_model; result.model stays the last."),
         Alias("metric_for_best_model", "best_metric", "It is NAME/METRIC, such as val/loss."),
         Alias("greater_is_better", "best_is", "It is highest or lowest."),
         Alias("early_stopping_patience", "patience"),
@@ -90,6 +90,7 @@ ALIASES = {
     "PEFT": [
         Alias("r lora_r lora_rank peft_config", "lora", "It is the adapter's rank."),
         Alias("target_modules lora_target_modules", "lora_targets"),
+        Alias("use_dora peft_use_dora", "dora"),
         Alias("trainable_token_indices", "add_tokens", "It takes the tokens' text."),
     ],
     "Axolotl": [

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from steelyard.progress import note
 from steelyard.logging import warn, warning_on_failure
 
 _BASE = "base_model_name_or_path"
@@ -28,7 +29,7 @@ def push_to_hub(folder: Path, repository: str) -> None:
         created = HfApi().create_repo(repository, private=True, exist_ok=True)
         with _with_files_replaced(folder, cleaned) as uploaded:
             HfApi().upload_folder(repo_id=created.repo_id, folder_path=uploaded)
-        warn(f"Pushed the model to {created}.")
+        note(f"Pushed the model to {created}.")
         if str(json.loads(cleaned.get("adapter_config.json", "{}")).get(_BASE)).startswith("./"):
             warn(
                 "The adapter's base is a local folder, which was not uploaded. To publish a model that needs no base, "

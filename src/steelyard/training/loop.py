@@ -13,6 +13,8 @@ from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.running import EvalResult
 from steelyard.logging import warn
+from steelyard.model.loading import bases
+from steelyard.model.loading.lora import has_adapter
 from steelyard.progress import note, progress_bar
 from steelyard.runs.checkpoint import Checkpoint, Checkpoints
 from steelyard.runs.migrations import is_of_another_release, migrated_early_stopping, release_of
@@ -72,7 +74,7 @@ class TrainLoop:
         self.early_stopping = EarlyStopping(settings, has_eval_sets=bool(data.eval_sets))
         self.callbacks = Callbacks(settings.callbacks, model, tokenizer, ranks)
         self.checkpoints = Checkpoints(run_dir.manifest, ranks) if run_dir else None
-        self.saver = ModelSaver(model, tokenizer, settings, run_dir, ranks) if run_dir else None
+        self.saver = ModelSaver(model, tokenizer, settings, run_dir, ranks, data.sets.values()) if run_dir else None
         self.stop_request, self.divergence = StopRequest(), DivergenceWarning(settings)
         self.history: list[Metrics] = []
         self._is_settled = False
@@ -302,9 +304,10 @@ class TrainLoop:
             self._save_model("best")
 
     def _save_checkpoint(self, step: int, unlogged: Metrics | None = None) -> None:
-        if not self.run_dir or not self.checkpoints:
+        if not self.run_dir or not self.checkpoints or not self.saver:
             return
         self.train_step.check_weights()
+        self.saver.save_base()
         if self.ranks.is_main:
             self.run_dir.flush_log()
         state = {  # earlier formats fix the names of these keys
@@ -312,6 +315,7 @@ class TrainLoop:
             "step": step,
             "total_steps": self.total_steps,
             "stop_tokens": self.data.stop_tokens,
+            "base": bases.record_of(self.model).model_dump() if has_adapter(self.model) else None,
             "unrecorded": unlogged,
             "watch": self.early_stopping.state_dict(),
             "micro_batch_tokens": self.settings.micro_batch_tokens,
@@ -350,7 +354,7 @@ class TrainLoop:
 
         if best := self.ranks.on_main(best_to_restore):
             best.load(self.model, optimizer)
-            self._save_model("best")
+            self._save_model("best", best.step)
         checkpoint.load(self.model, optimizer)
         self.ranks.barrier()
 
@@ -361,10 +365,10 @@ class TrainLoop:
         self.checkpoints.prune(self.settings.keep_checkpoints, best_step, up_to=step)
         self._saved_step = step
 
-    def _save_model(self, name: str) -> None:
+    def _save_model(self, name: str, step: int | None = None) -> None:
         if self.saver:
             self.train_step.check_weights()
-            self.saver.save(name)
+            self.saver.save(name, step)
 
     def _stop_is_requested(self) -> bool:
         return self.ranks.any(bool(self.stop_request.signal_number))

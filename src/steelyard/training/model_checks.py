@@ -31,7 +31,8 @@ def describe_trained(model: Any) -> str:
         targets, experts = adapted_targets(model), introspect.fused_experts_of(model)
         layers = sorted({path.removesuffix(".weight").rpartition(".")[2] for path in targets if path not in experts})
         parts = [*layers, "the routed experts"] if experts.keys() & targets else layers
-        what = f"a LoRA adapter of rank {rank} on {', '.join(parts)}"
+        kind = "DoRA" if lora_settings(model)["dora"] else "LoRA"
+        what = f"a {kind} adapter of rank {rank} on {', '.join(parts)}"
     elif has_adapter(model):
         what = "an adapter"
     count = f"{total:,}" if trained == total else f"{trained:,} of {total:,}"

@@ -68,14 +68,19 @@ def read_record(adapter: str | Path) -> BaseRecord | None:
         ) from None
 
 
-def write_record(model: Any, folder: Path) -> BaseRecord:
-    """Writes what is known of the model's base into the folder of its adapter."""
+def record_of(model: Any) -> BaseRecord:
+    """Returns what is known of the base under the model's adapter."""
     note = _note_of(model)
-    record = BaseRecord(
+    return BaseRecord(
         fingerprint=note.of_copy or note.fingerprint,
         is_changed=note.is_changed and not note.of_copy,
         quantisation=quantisation_options(model),
     )
+
+
+def write_record(model: Any, folder: Path) -> BaseRecord:
+    """Writes `record_of` into the folder of the model's adapter."""
+    record = record_of(model)
     (folder / RECORD_FILE).write_text(json.dumps(record.model_dump(), indent=1) + "\n", encoding="utf-8")
     return record
 

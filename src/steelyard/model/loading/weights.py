@@ -27,7 +27,7 @@ from steelyard.distributed.process_group import Ranks, set_local_gpu
 from steelyard.distributed.sharded_loading import load_in_shards
 from steelyard.errors import SteelyardError, first_line
 from steelyard.logging import warn, warn_once
-from steelyard.model import introspect
+from steelyard.model import introspect, patches
 from steelyard.model.kernels import hub_kernels
 from steelyard.model.loading import adapters, first_weights, quantisation
 from steelyard.settings.model import ModelSettings, WeightsSettings
@@ -103,6 +103,7 @@ def load_weights(
                 weight.data = weight.data.to(dtype)  # some versions unpack to bf16, whatever was asked for
         quantisation.prevent_repacking(model)
         quantisation.set_compute_dtype(model, dtype)
+        patches.copy_quantised_queries(model)
         if base:
             with _explaining_adapter_errors(name):
                 model = adapters.load_adapter(model, name)
@@ -194,8 +195,6 @@ def _explaining_errors(name: str) -> Iterator[None]:
             raise
         if "trust_remote_code" in str(error):
             problem = "needs code from its repository. If you trust that, set trust_remote_code."
-        elif Path(name).is_dir() and (Path(name) / "config.yaml").is_file():
-            problem = f"is a run's folder. Its model is in {Path(name) / 'model'}."
         elif Path(name).exists():
             problem = f"cannot be loaded ({first_line(error)}). Give a folder that save_pretrained wrote."
         else:
