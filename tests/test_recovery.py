@@ -75,6 +75,7 @@ def test_killed_at_random_moments_it_ends_as_an_unbroken_run(kills, train, tmp_p
         [],
         ["--lora", 2, "--lora-dropout", 0.1, "--add-tokens", "the cat"],
         ["--optimizer", "adamw_8bit"],
+        ["--optimizer", "muon", "--schedule", "wsd"],
         ["--precision", "fp16"],
         ["--precision", "bf16"],
     ],

@@ -93,6 +93,18 @@ def full_tensor(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if _is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
 
 
+@contextmanager
+def gathered(tensor: Tensor) -> Iterator[Tensor]:
+    """Yields the whole of a tensor that may be sharded, to be changed in place. Every rank must change it alike."""
+    sharded: Any = tensor.detach()
+    whole = full_tensor(sharded)
+    yield whole
+    if _is_dtensor(sharded):
+        from torch.distributed.tensor import distribute_tensor
+
+        sharded.copy_(distribute_tensor(whole, sharded.device_mesh, sharded.placements, src_data_rank=None))
+
+
 def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if _is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
 

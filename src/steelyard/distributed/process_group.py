@@ -10,24 +10,36 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from steelyard import compat
 from steelyard.devices import default_device
+from steelyard.distributed.liveness import LONGEST_WAIT, STOPPED, Meetings
 from steelyard.errors import SteelyardError, first_line
 from steelyard.example import Floats
+from steelyard.logging import warn
+from steelyard.settings.training import LoopSettings, seconds
 
 Value = TypeVar("Value")
-_LONG_WAIT = timedelta(hours=6)
+_DEFAULT_TIMEOUT = seconds(LoopSettings.model_fields["rank_timeout"].default)
 _UNSUPPORTED = {"ACCELERATE_USE_DEEPSPEED": "DeepSpeed", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
+# Both are by process group, since a program may close one and make another.
+_meetings: WeakKeyDictionary[Any, Meetings] = WeakKeyDictionary()
+_own_groups: WeakSet[Any] = WeakSet()
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """This rank's place in the process group. Every rank must call the same methods in the same order."""
+    """This rank's place in the process group. Every rank must call the same methods in the same order.
+
+    After `launched_ranks`, each method waits for a busy rank, and raises once one has been silent for the timeout.
+    The exception is `all_reduce`, which like torch's own collectives waits no longer than the timeout for either.
+    """
 
     rank: int = 0
     size: int = 1
@@ -50,9 +62,16 @@ class Ranks:
             dist.all_reduce(total)
         return total.cpu().numpy()
 
+    def meet(self) -> None:
+        """Waits for ranks that are busy, if they can be watched. A collective must follow it."""
+        if meetings := self._meetings:
+            meetings.wait()
+
     def barrier(self) -> None:
-        """Waits for all ranks, and far longer than other collectives do. It follows work that may be slow on one."""
-        if self.size > 1:
+        """Waits for all ranks. It follows work that may be slow on one."""
+        if self._meetings:
+            self.any(False)
+        elif self.size > 1:  # as under a Trainer, where a silent rank looks like a busy one
             flag = torch.zeros(1, device=self._device)
             with reporting_lost_ranks():
                 dist.all_reduce(flag, group=_long_timeout_group(dist.group.WORLD))
@@ -77,12 +96,14 @@ class Ranks:
 
     def any(self, flag: bool) -> bool:
         """Whether `flag` is true on any rank."""
+        self.meet()
         return bool(self.all_reduce([flag])[0])
 
     def all_gather(self, value: Value) -> list[Value]:
         """Returns every rank's value, in the order of the ranks."""
         if self.size == 1:
             return [value]
+        self.meet()
         values: list[Any] = [None] * self.size
         with reporting_lost_ranks():
             dist.all_gather_object(values, value)
@@ -92,6 +113,7 @@ class Ranks:
         """Returns rank 0's value."""
         values = [value]
         if self.size > 1:
+            self.meet()
             with reporting_lost_ranks():
                 dist.broadcast_object_list(values, 0)
         return values[0]
@@ -100,11 +122,17 @@ class Ranks:
         """Broadcasts rank 0's tensors in place."""
         if self.size == 1:
             return
+        self.barrier()
         for tensor in tensors:
             on_device = tensor.detach().to(self._device).contiguous()
             with reporting_lost_ranks():
                 dist.broadcast(on_device, 0)
             tensor.detach().copy_(on_device)
+
+    @property
+    def _meetings(self) -> Meetings | None:
+        meetings = _meetings.get(dist.group.WORLD) if self.size > 1 else None
+        return meetings if meetings and not meetings.unreachable else None
 
     @property
     def _device(self) -> torch.device:
@@ -114,10 +142,11 @@ class Ranks:
 ALONE = Ranks()
 
 
-def launched_ranks(timeout: float = _LONG_WAIT.total_seconds()) -> Ranks:
+def launched_ranks(timeout: float = _DEFAULT_TIMEOUT) -> Ranks:
     """Joins the process group of `torchrun` or `accelerate launch`, and gives each rank its GPU.
 
-    `timeout` is the seconds that a collective waits. A group that exists already keeps its own.
+    `timeout` is the seconds for which a rank may be silent, and for which a collective waits. The collectives of a
+    group that the user has made keep their own.
     """
     for variable, name in _UNSUPPORTED.items():
         if os.environ.get(variable, "").lower() == "true":
@@ -129,13 +158,36 @@ def launched_ranks(timeout: float = _LONG_WAIT.total_seconds()) -> Ranks:
             raise SteelyardError(f"WORLD_SIZE is set, but {missing[0]} is not. Start the processes with torchrun.")
         set_local_gpu()
         backend = "nccl" if default_device().type == "cuda" and dist.is_nccl_available() else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+        try:
+            dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+        except dist.DistError as error:
+            raise SteelyardError(
+                f"The ranks could not join ({first_line(error)[:200]}). Check MASTER_ADDR, MASTER_PORT and the other "
+                "ranks' output. If one is only slow to start, raise rank_timeout."
+            ) from error
+        _own_groups.add(dist.group.WORLD)
         # The group stays to the end, since a program may train again, and a sharded model needs it. Closing
         # NCCL's would wait for the others, also where this rank alone has failed.
         atexit.register(lambda: dist.is_initialized() and dist.get_backend() == "gloo" and dist.destroy_process_group())
     ranks = Ranks.present()
-    ranks.barrier()  # its group is made now, while all ranks are together
+    if ranks.size > 1:
+        _watch_ranks(ranks, timeout)
     return ranks
+
+
+def _watch_ranks(ranks: Ranks, timeout: float) -> None:
+    world = dist.group.WORLD
+    if world in _own_groups:  # an earlier call may have had another timeout
+        compat.set_group_timeout(world, timedelta(seconds=timeout))
+    if world not in _meetings:
+        _meetings[world] = Meetings(ranks.rank, timeout, ranks.all_gather)
+        if unreachable := _meetings[world].unreachable:
+            warn(
+                f"Rank {unreachable[0]} cannot be reached to check that it is alive, so outside a step a silent rank "
+                "is awaited for six hours. Allow TCP connections to any port between the machines."
+            )
+    _meetings[world].timeout = timeout
+    ranks.barrier()  # if that needs a group of its own, it is made now, while all ranks are together
 
 
 def set_local_gpu() -> None:
@@ -151,7 +203,7 @@ def set_local_gpu() -> None:
 
 @cache
 def _long_timeout_group(world: Any) -> Any:
-    return dist.new_group(timeout=_LONG_WAIT)
+    return dist.new_group(timeout=LONGEST_WAIT)
 
 
 @contextmanager
@@ -165,7 +217,7 @@ def reporting_lost_ranks() -> Iterator[None]:
         if re.search(r"(?i)timed out|timeout", str(error)) and re.search(r"(?i)gloo|nccl", str(error)):
             problem = "has not answered in time. If it is only slow, raise rank_timeout; else see its output"
         elif re.search(r"Connection (closed|reset)|Broken pipe|remote process exited", str(error)):
-            problem = "has stopped. See its output"
+            problem = STOPPED
         else:
             raise
         reason = first_line(error).partition("] ")[2] or first_line(error)  # without the place in gloo's source

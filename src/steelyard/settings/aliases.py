@@ -12,6 +12,7 @@ class Alias(NamedTuple):
 
 
 _PER_STEP = "It counts the examples of a whole optimizer step, on all ranks; micro-batches are sized for you."
+_SCHEDULES = "It is linear, cosine, constant, or wsd for warmup_stable_decay."
 _TEMPLATES = "Templates name the columns in braces, as in 'Question: {question}'."
 
 ALIASES = {
@@ -21,9 +22,11 @@ ALIASES = {
         Alias("resume_from_checkpoint", "resume=true", "It takes the last checkpoint in the run's folder."),
         Alias("num_train_epochs", "epochs"),
         Alias("learning_rate", "lr"),
-        Alias("lr_scheduler_type", "schedule"),
+        Alias("lr_scheduler_type", "schedule", _SCHEDULES),
+        Alias("lr_scheduler_kwargs", "schedule", "A schedule has no setting but warmup."),
+        Alias("num_decay_steps num_stable_steps", "schedule=wsd", "It decays over the last fifth of the steps."),
         Alias("warmup_steps warmup_ratio", "warmup", "Below 1 it is a share of the steps."),
-        Alias("optim", "optimizer"),
+        Alias("optim", "optimizer", "It is adamw, adamw_8bit or muon."),
         Alias(
             "per_device_train_batch_size per_gpu_train_batch_size train_batch_size gradient_accumulation_steps",
             "batch_size",
@@ -100,7 +103,7 @@ ALIASES = {
         Alias("sequence_len", "max_length"),
         Alias("num_epochs", "epochs"),
         Alias("micro_batch_size", "batch_size", _PER_STEP),
-        Alias("lr_scheduler", "schedule"),
+        Alias("lr_scheduler", "schedule", _SCHEDULES),
         Alias("adapter", "lora", "It is the adapter's rank."),
         Alias("lora_target_linear", "", "An adapter reaches all linear layers by default."),
         Alias("train_on_inputs", "prompt_weight=1"),

@@ -135,14 +135,14 @@ class LoopSettings(Settings):
     """Optimizer steps in all. It overrides epochs."""
     lr: Annotated[Number, Field(ge=0, le=100)] | None = None
     """Peak learning rate. By default 2e-5, or 2e-4 for an adapter."""
-    schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the learning rate falls after the warm-up."""
+    schedule: Literal["linear", "cosine", "constant", "wsd"] = "linear"
+    """How the learning rate falls after the warm-up. wsd holds it until the last fifth of the steps."""
     warmup: Annotated[Number, Field(ge=0, le=1e15)] = 0.03
     """Steps of warm-up, or below 1 their share of all steps."""
-    optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
-    """adamw_8bit keeps its two moments in a quarter of the memory, through bitsandbytes."""
+    optimizer: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
+    """adamw_8bit keeps its moments in a quarter of the memory. muon trains the linear layers, and AdamW the rest."""
     weight_decay: Annotated[Number, Field(ge=0)] = 0.0
-    """AdamW's decay. Biases and norms are exempt."""
+    """Decoupled weight decay. Biases and norms are exempt."""
     adam_beta1: Annotated[Number, Field(ge=0, lt=1)] = 0.9
     """AdamW's decay of the mean gradient."""
     adam_beta2: Annotated[Number, Field(ge=0, lt=1)] = 0.999
@@ -158,7 +158,7 @@ class LoopSettings(Settings):
     parallel: Literal["auto", "ddp", "fsdp", "hsdp"] = "auto"
     """Each rank holds the whole model, a shard, or a shard of its machine's copy. auto is ddp, or as launched."""
     rank_timeout: Annotated[str, Field(pattern=r"^[1-9]\d{0,5}[smh]$")] = "30m"
-    """How long a rank waits for a silent one in a step, as in 90s or 10m, before it exits."""
+    """How long a rank waits for a silent one, or in a step for any, before it exits: a time such as 90s or 10m."""
 
 
 class TrackingSettings(Settings):

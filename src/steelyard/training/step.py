@@ -24,13 +24,13 @@ from steelyard.losses.step import MicroBatch, StepLoss, dummy_loss, example_indi
 from steelyard.losses.terms import token_losses
 from steelyard.model import introspect
 from steelyard.model.forward.fast_paths import faster_ops
-from steelyard.model.loading.quantisation import bitsandbytes_for
 from steelyard.model.memory import retry_out_of_memory
 from steelyard.model.patches import activation_checkpointing
 from steelyard.settings.fast_paths import is_on
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.reference import score_examples
 from steelyard.training.data.step_source import StepData
+from steelyard.training.optim import build_optimizer
 
 _FIRST_FP16_SCALE, _STEPS_TO_DOUBLE_SCALE = 2.0**16, 2000
 
@@ -84,15 +84,7 @@ class TrainStep:
         self.device, self.sharded = input_device(model), fsdp.is_sharded(model)
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.state = StepState(settings.micro_batch_tokens, _FIRST_FP16_SCALE if settings.precision == "fp16" else 1.0)
-        groups = [
-            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        betas = (settings.adam_beta1, settings.adam_beta2)
-        if settings.optimizer == "adamw_8bit":
-            self.optimizer = bitsandbytes_for("optimizer adamw_8bit").optim.AdamW8bit(groups, betas=betas)
-        else:
-            self.optimizer = torch.optim.AdamW(groups, betas=betas, fused=has_fused_optimizer(self.device, settings))
+        self.optimizer = build_optimizer(model, settings, fused=has_fused_optimizer(self.device, settings))
         self.optimizer.zero_grad()
         self.patches = ExitStack()
         self.reducer = GradientReducer(self.parameters, ranks) if ranks.size > 1 and not self.sharded else None
@@ -103,6 +95,7 @@ class TrainStep:
 
     def __call__(self, number: int, data: StepData, lr: float) -> StepResult:
         """Runs step `number`. The model is updated only if the loss and the gradient are finite."""
+        self.ranks.meet()  # the step's collectives wait no longer than rank_timeout, so all ranks begin it together
         step_loss = StepLoss(self.model, data.examples, self.settings, precision=self.settings.precision)
         step_loss.measure(partial(score_examples, self.model, settings=self.settings, ranks=self.ranks))
         while True:
@@ -218,16 +211,15 @@ class TrainStep:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise SteelyardError(
-                "The optimizer does not fit in memory. Set lora, or optimizer to adamw_8bit."
-            ) from None
+            remedy = "use more GPUs" if self.sharded else "set optimizer to adamw_8bit"
+            raise SteelyardError(f"The optimizer does not fit in memory. Set lora, or {remedy}.") from None
         state.steps_at_scale += 1
         if self.settings.precision == "fp16" and state.steps_at_scale >= _STEPS_TO_DOUBLE_SCALE:
             state.loss_scale, state.steps_at_scale = state.loss_scale * 2, 0
 
 
 def has_fused_optimizer(device: torch.device, settings: TrainSettings) -> bool:
-    return settings.optimizer == "adamw" and device.type in ("cpu", "cuda") and is_on("fused_adamw")
+    return settings.optimizer != "adamw_8bit" and device.type in ("cpu", "cuda") and is_on("fused_adamw")
 
 
 @contextmanager
