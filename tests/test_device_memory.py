@@ -4,6 +4,7 @@ import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -48,6 +49,14 @@ def mac(monkeypatch):
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: mac.allocated)
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: setattr(mac, "times_emptied", mac.times_emptied + 1))
     return mac
+
+
+def test_a_container_has_no_more_than_its_limit(monkeypatch, tmp_path):
+    monkeypatch.setattr(device_memory, "_CONTAINER_LIMITS", [tmp_path / "missing", tmp_path / "memory.max"])
+    (tmp_path / "memory.max").write_text("max\n")
+    assert available_memory(torch.device("cpu")) == psutil.virtual_memory().total
+    (tmp_path / "memory.max").write_text("123456789\n")
+    assert available_memory(torch.device("cpu")) == 123456789
 
 
 def test_a_budget_leaves_out_what_other_processes_hold_and_what_the_user_has_forbidden(card):

@@ -1,12 +1,17 @@
 """`steelyard plan` and the memory estimate, which need neither weights nor a GPU."""
 
 import json
+import os
+import platform
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from shapes import LED_BASE, LLAMA_8B
+from transformers import AutoModelForCausalLM
 from trials import ROWS
 
 import steelyard as sy
@@ -93,6 +98,35 @@ def test_each_remedy_fits_when_it_is_given_as_flags(plan, command, without_weigh
     for remedy in result["remedies"]:
         assert plan(*given, *(f"--{k.replace('_', '-')}={v}" for k, v in remedy["settings"].items()))["fits"]
     assert "It would with any one of:" in command("plan", *given)[1]
+
+
+def test_muon_keeps_one_moment_for_its_matrices(plan, model_folder, jsonl):
+    result = plan("--model", model_folder, "--data", jsonl(ROWS[:2]), "--optimizer", "muon", "--gpu-memory", "8")
+    model, _ = sy.load(model_folder)
+    moments = sum(p.nbytes * (1 if "_proj" in name else 2) for name, p in model.named_parameters())
+    assert result["memory_gb"]["optimizer"] * 1e9 == pytest.approx(moments)
+    assert "process" not in result["memory_gb"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the command tunes glibc's allocator alone")
+@pytest.mark.parametrize("flags", [[], ["--lora", "16", "--optimizer", "muon"]], ids=["all weights", "LoRA"])
+def test_on_a_cpu_the_estimate_is_near_the_peak_of_the_process(flags, tmp_path):
+    config = config_of("qwen3", Size(hidden_size=256, layers=12, vocab_size=300))
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    number_tokenizer(300).save_pretrained(tmp_path / "base")
+    write_rows(tmp_path / "rows.jsonl", [(30 + 4 * n, 70 + 9 * n) for n in range(24)], 300)
+    given = ["--model", tmp_path / "base", "--data", tmp_path / "rows.jsonl", "--batch-size", "8", *flags]
+
+    def run(*arguments):
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
+        command = [sys.executable, "-m", "steelyard", *arguments, *given]
+        return subprocess.run(command, env=environment, check=True, capture_output=True).stdout
+
+    estimate = json.loads(run("plan", "--json"))["peak_gb"]
+    run("train", "--out", tmp_path / "run")
+    peak = json.loads((tmp_path / "run" / "overview.json").read_text())["peak_memory_gb"]
+    assert LOWEST <= estimate / peak <= HIGHEST
 
 
 def test_a_plan_refuses_what_training_would(command, model_folder, jsonl):

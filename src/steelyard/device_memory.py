@@ -1,8 +1,10 @@
 """How much memory a device has for this process, and how much the process takes."""
 
+import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -10,12 +12,13 @@ import torch
 GB = 1e9
 _DRIVER_BYTES = 0.6 * GB  # what a process takes on a GPU before it has any tensor
 _MPS_CACHE_SHARE = 0.8  # of the recommended memory
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # cgroups 2 and 1
 
 
 def available_memory(device: torch.device) -> int:
     """Returns the device's bytes, less those that other processes hold on a GPU, such as a desktop's."""
     if device.type == "cpu":
-        return psutil.virtual_memory().total
+        return _host_memory()
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     allocatable, total = _allocatable_and_total(device)
@@ -23,9 +26,25 @@ def available_memory(device: torch.device) -> int:
     return int(min(allocatable + _DRIVER_BYTES, total))
 
 
-def usable_memory(available: float) -> float:
-    """Returns what is left of a device's bytes for tensors, after its driver's share and the allocator's gaps."""
+def usable_memory(available: float, *, is_gpu: bool = True) -> float:
+    """Returns what a GPU has left for tensors after its driver and the allocator's gaps, or a host for a process."""
+    if not is_gpu:
+        return 0.92 * available
     return max(0.92 * available - _DRIVER_BYTES, 0.5 * available)
+
+
+def _host_memory() -> int:
+    """Returns the host's bytes, or in a container its limit."""
+    total = psutil.virtual_memory().total
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # without a limit, the file is missing or says "max"
+            total = min(total, int(Path(path).read_bytes()))
+    return total
+
+
+def resident_memory() -> int:
+    """Returns the bytes that this process holds on the host now."""
+    return psutil.Process().memory_info().rss
 
 
 def _allocatable_and_total(device: torch.device) -> tuple[float, int]:
@@ -86,6 +105,9 @@ def peak_memory(device: torch.device) -> int:
         return torch.get_device_module(device).max_memory_allocated(device)
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
+    with suppress(OSError):  # Linux's getrusage would count the peak of the process that started this one
+        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+            return int(found[1]) * 1024
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -69,14 +69,15 @@ def _facts(run: RunPlan, hardware: Hardware, precision: str) -> dict[str, str]:
 
 
 def _verdict(run: RunPlan, hardware: Hardware) -> str:
-    room = f"{hardware.name}, which has {hardware.usable / GB:,.1f} GB for tensors"
+    user = "tensors" if hardware.is_gpu else "the whole process"
+    room = f"{hardware.name}, which has {hardware.usable / GB:,.1f} GB for {user}"
     lines = [f"It fits on {room}." if run.memory.fits else f"It does not fit on {room}."]
     if run.remedies:
         lines.append("It would with any one of:")
         for remedy in run.remedies:
             lines.append(f"  {_as_flags(remedy.settings)}  (from {remedy.memory.peak / GB:,.1f} GB)")
     elif not run.memory.fits:
-        lines.append("No setting is enough. Take a smaller model or a larger GPU.")
+        lines.append("No setting is enough. Take a smaller model or a device with more memory.")
     if not hardware.is_gpu:
         lines.append("This machine has no GPU. To plan for one, add its memory, as in --gpu-memory 24.")
     return "\n".join(lines)

@@ -4,22 +4,68 @@ import ctypes
 import os
 import platform
 import sys
+import threading
+import time
+from functools import cache
+from importlib.abc import MetaPathFinder
+from typing import Any
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # glibc's parameters of mallopt
+import psutil
+
+_M_TRIM_THRESHOLD = -1  # glibc's parameters of mallopt
+_M_MMAP_MAX = -4
+_HEAP_SLACK = 0.1  # the share by which freed memory may raise the peak; the memory estimate counts the same
+_HEAP_CHECK_SECONDS = 0.02
 
 
 def prepare_process(settings: object) -> None:
-    """Tunes the whole process, as a command may and a library may not. Call it before importing transformers."""
-    if not sys.stderr.isatty():
+    """Quiets the libraries and tunes the allocator. Call it before importing transformers."""
+    if sys.stderr.isatty():
+        sys.meta_path.insert(0, _WithoutTransformersBars())
+    else:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
-        return
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        _reuse_freed_memory()
+
+
+class _WithoutTransformersBars(MetaPathFinder):
+    """Hides the bars for loading and saving weights. The hub's, for downloads and uploads, stay.
+
+    It waits until something else imports transformers, which is slow, so that a mistyped path still shows at once.
+    """
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
+        if name == "transformers.modeling_utils":
+            from transformers.utils.logging import set_tqdm_hook
+
+            set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
+
+
+@cache
+def _reuse_freed_memory() -> None:
+    """Makes glibc keep freed blocks. If it returned them to the OS, every step would pay their page faults again."""
     libc = ctypes.CDLL(None)
-    if getattr(settings, "parallel", None) in ("fsdp", "hsdp"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)  # or the heap would keep the room of layers that were gathered
-    elif not any(getattr(settings, name, None) for name in ("quantize", "activation_checkpointing")):
-        # glibc returns large blocks to the OS at once, so that every step pays the page faults for them again.
-        # Keeping them can double the peak, which would undo the settings that are there to save memory.
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    threading.Thread(target=_trim_at_each_peak, args=(libc,), name="steelyard-heap", daemon=True).start()
+
+
+def _trim_at_each_peak(libc: ctypes.CDLL) -> None:
+    """Returns the heap's free pages to the OS whenever the process is about to reach a new peak.
+
+    Tensors of changing sizes leave gaps in the heap, which could double the peak. A process grows only when no gap
+    is large enough, so few of the pages that are free at that moment would have been used again soon.
+    """
+    process = psutil.Process()
+
+    def held() -> int:
+        memory = process.memory_info()
+        return memory.rss - memory.shared  # without mapped files, such as the weights while they load
+
+    limit = 0.0
+    while True:
+        time.sleep(_HEAP_CHECK_SECONDS)
+        if held() > limit:
+            libc.malloc_trim(0)
+            limit = max(limit, (1 + _HEAP_SLACK) * held())

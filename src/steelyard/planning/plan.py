@@ -97,7 +97,7 @@ class Planner:
         is_quantised = bits_per_weight(self.config, settings.quantize) is not None
         lora = {} if has_adapter(model) else {"lora": _REMEDY_RANK}
         candidates: list[dict[str, Any]] = [lora] if lora else []
-        if lora and settings.optimizer == "adamw" and not self.hardware.sharded:
+        if lora and settings.optimizer != "adamw_8bit" and not self.hardware.sharded:
             candidates.insert(0, {"optimizer": "adamw_8bit"})
         if not is_quantised and not self.hardware.sharded and not getattr(self.config, "quantization_config", None):
             candidates.append(lora | {"quantize": "4bit"})
@@ -112,7 +112,7 @@ class Planner:
             shorter = self._shorter_rows(candidates[-1])
         if shorter:
             yield shorter
-        if self.hardware.is_gpu and not is_quantised and settings.optimizer == "adamw":
+        if self.hardware.is_gpu and not is_quantised and settings.optimizer != "adamw_8bit":
             counts = (2**power for power in range(1, _MAX_GPUS.bit_length()) if 2**power >= self.hardware.ranks)
             fitting = (self._try({"parallel": "fsdp", "gpus": count}) for count in counts)
             if sharded := next(filter(None, fitting), None):

@@ -1,7 +1,8 @@
 """Estimates a run's peak memory, and chooses its micro-batch size and activation checkpointing.
 
 Weights, gradients and optimizer states are counted from their shapes. Activations are counted by running the largest
-micro-batch forward and backward through the model's own code, with fake tensors.
+micro-batch forward and backward through the model's own code, with fake tensors. On a CPU the rest of the process is
+counted too, since the tensors share their memory with it.
 """
 
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from steelyard import compat
-from steelyard.device_memory import available_memory, usable_memory
+from steelyard.device_memory import available_memory, resident_memory, usable_memory
 from steelyard.devices import CPU, HALF_DTYPES, device_name, mixed_precision
 from steelyard.distributed import fsdp
 from steelyard.example import ExampleArrays
@@ -27,12 +28,19 @@ from steelyard.model.loading.skeleton import quantised_weights
 from steelyard.model.memory_trace import MemoryCounter, like_a_gpu
 from steelyard.settings.fast_paths import is_on, switched
 from steelyard.settings.training import TrainSettings
+from steelyard.training.optim import muon_matrices
 from steelyard.training.step import step_context
 
 # Below this a GPU is idle for much of each kernel, so activation checkpointing is the faster way to save memory.
 _MIN_GPU_TOKENS = 512
 # A trace does not see the buffers inside a kernel, which this share of the peak stands for.
 _KERNEL_BUFFERS = 0.03
+# On a CPU, the command lets the allocator keep this share of the peak in freed blocks.
+_HEAP_SLACK = 0.1
+_LOADED_IN_A_RUN = 60e6  # bytes of the kernels' code and buffers, and of the libraries that draw the report
+# Muon's temporary copies, for each value of the matrix that it is updating. A CPU also widens the operands.
+_MUON_BYTES_ON_GPU = 14
+_MUON_BYTES_ON_CPU = 28
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,7 @@ class Hardware:
 
     @property
     def usable(self) -> float:
-        return usable_memory(self.memory)
+        return usable_memory(self.memory, is_gpu=self.is_gpu)
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,7 @@ class MemoryPlan:
 
     micro_batch_tokens: int
     activation_checkpointing: bool
-    parts: dict[str, float]  # bytes of weights, gradients, optimizer and activations
+    parts: dict[str, float]  # bytes of weights, gradients, optimizer, activations, and on a CPU the process
     usable: float
     largest_micro_batch: int  # in tokens; a single row may exceed `micro_batch_tokens`
     is_traced: bool  # or else the activations are a rule of thumb
@@ -104,6 +112,9 @@ class MemoryEstimate:
             self.paths = expected_fast_paths(model)
         self._steps = [StepLoss(model, examples, settings, self.paths) for examples in steps]
         self._trained = [p for p in introspect.text_parameters(model).values() if p.requires_grad]
+        matrices = muon_matrices(model) if settings.optimizer == "muon" else []
+        self._muon_matrices = set(matrices).intersection(self._trained)  # less those of towers, which get no gradient
+        self._process_bytes = resident_memory() + _LOADED_IN_A_RUN  # a plan has the libraries and the data too
         self._quantised = quantised_weights(model, settings.quantize)
         self._traces: dict[tuple[int, int, bool, bool], int | None] = {}
         self._weight_bytes = sum(self._quantised.get(p, p.nbytes) for p in model.parameters())
@@ -198,18 +209,31 @@ class MemoryEstimate:
 
     def _parts(self, activations: float) -> dict[str, float]:
         trained, shards = self.num_trained, self.hardware.shards
-        optimizer = 8.0 * trained
+        by_muon = sum(p.numel() for p in self._muon_matrices)
+        optimizer = 8.0 * (trained - by_muon) + 4.0 * by_muon
+        activations = max(activations, self._muon_update_bytes())
         if self.settings.optimizer == "adamw_8bit":  # bitsandbytes keeps small tensors' moments in fp32
             optimizer = sum(p.numel() * (8 if p.numel() < 4096 else 2.04) for p in self._trained)
         elif not is_on("fused_adamw"):
-            activations = max(activations, 4 * trained / shards)  # a copy of the second moments, during the update
+            # The update makes a copy of the second moments.
+            activations = max(activations, 4 * (trained - by_muon) / shards)
         # A quantised layer unpacks its weight for each matmul.
         activations += max((weight.nbytes for weight in self._quantised), default=0)
         if self.hardware.sharded:
             activations += self._gathered_bytes()
         held = {"weights": self._weight_bytes, "gradients": 4.0 * trained, "optimizer": optimizer}
         activations += _KERNEL_BUFFERS * (sum(held.values()) / shards + activations)
-        return {name: size / shards for name, size in held.items()} | {"activations": activations}
+        parts = {name: size / shards for name, size in held.items()} | {"activations": activations}
+        if not self.hardware.is_gpu:
+            parts["process"] = self._process_bytes + _HEAP_SLACK * (self._process_bytes + sum(parts.values()))
+        return parts
+
+    def _muon_update_bytes(self) -> int:
+        """Returns the most that Muon holds while it updates one weight. The activations are gone by then."""
+        per_value = _MUON_BYTES_ON_GPU if self.hardware.is_gpu else _MUON_BYTES_ON_CPU
+        gathered = 12 if self.hardware.sharded else 0  # the weight, its gradient and its momentum
+        sizes = (per_value * p.shape[-2:].numel() + gathered * p.numel() for p in self._muon_matrices)
+        return max(sizes, default=0)
 
     def _gathered_bytes(self) -> int:
         """Returns what FSDP holds whole at once: two of its units, and all weights that are in none.
