@@ -108,7 +108,7 @@ class Meetings:
         raise _lost(other, problem)
 
 
-def _store(host: str, port: int, **options: bool) -> Any:
+def _store(host: str, port: int, **options: Any) -> Any:
     return dist.TCPStore(host, port, **options)  # type: ignore[attr-defined]
 
 
