@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 Result = TypeVar("Result")
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-# Makes glibc keep freed memory, as the steelyard command does. Every contestant in a race gets it.
+# Makes glibc keep freed memory, as the command does within a limit. Every contestant in a race gets it.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 _QUIET = {"TQDM_DISABLE": "1", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 

@@ -44,7 +44,7 @@ def isolation(tmp_path, monkeypatch):
     given_outside_runs.clear()
     AcceleratorState._reset_state(reset_partial_state=True)  # a Trainer leaves it set
     monkeypatch.setenv("STEELYARD_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(commands, "prepare_process", lambda _: None)
+    monkeypatch.setattr(commands, "prepare_process", lambda: None)
 
 
 @pytest.fixture

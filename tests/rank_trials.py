@@ -31,6 +31,7 @@ PHASES = {
     "tokenising": (ExampleTokenizer, "__call__"),
     "logging": (RunLogger, "begin"),
     "checkpoint": (checkpoint_files, "checksum"),
+    "writing": (checkpoint_files.HuggingFaceStorageWriter, "write_data"),
     "saving": (saving, "save"),
 }
 
@@ -116,9 +117,8 @@ def in_the_users_group():
 
 def frozen_command(*arguments):
     launched_ranks()
-    evaluate.launched_ranks = lambda *_: launched_ranks(1)
     before(evaluate, "load_weights", once_on(1, freeze))
-    steelyard(*arguments)
+    steelyard(*arguments, "--rank-timeout", "1s")
 
 
 def with_muon(parallel, out):

@@ -10,7 +10,7 @@ BARS = """
 import sys
 sys.stderr.isatty = lambda: True
 from steelyard.cli.process import prepare_process
-prepare_process(None)
+prepare_process()
 assert "transformers" not in sys.modules
 from huggingface_hub.utils import tqdm
 from transformers import AutoModelForCausalLM

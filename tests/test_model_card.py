@@ -18,7 +18,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steelyard as sy
 from benchmarks.chat_templates import trl_templates
-from steelyard.cli.export import export_checkpoint
 from steelyard.cli.options import ExportCommand
 from steelyard.data.chat.serving import response_template, with_defaults
 from steelyard.model.loading.weights import load_weights
@@ -149,15 +148,12 @@ def test_the_run_of_an_earlier_release_and_a_checkpoint_are_exported_alike(evalu
     shutil.copy(Path(model_folder, "generation_config.json"), run / "model")
     assert command("export", run, "--out", tmp_path / "a")[0] == 0
 
-    def load(settings, device):
-        return load_weights(model_folder, settings, device=device)
-
-    options = ExportCommand(model=str(run), out="b")
-    export_checkpoint(options, run, 0, tmp_path / "b", load, AutoTokenizer.from_pretrained(model_folder))
+    (run / "overview.json").unlink()  # so that the last step is taken from its checkpoint
+    assert "checkpoints" in command("export", run, "--step", 1, "--out", tmp_path / "b")[1]
     expected = (evaluated[0] / "model/generation_config.json").read_text()
     assert [(tmp_path / name / "generation_config.json").read_text() for name in "ab"] == [expected] * 2
     assert "for 1 step." in (tmp_path / "a/README.md").read_text(encoding="utf-8")
-    assert "for 0 steps." in (tmp_path / "b/README.md").read_text(encoding="utf-8")
+    assert "for 1 step." in (tmp_path / "b/README.md").read_text(encoding="utf-8")
 
 
 def test_the_saved_settings_are_those_that_the_sets_agree_on(model, tokenizer, tmp_path):

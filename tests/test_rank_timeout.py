@@ -50,7 +50,7 @@ def test_the_others_exit_when_a_rank_is_frozen(phase, rank, count, start, model_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("phase", "rank"), PHASES)
+@pytest.mark.parametrize(("phase", "rank"), [*PHASES, ("writing", 1)])
 def test_a_busy_rank_is_waited_for_though_it_holds_the_gil(phase, rank, model_folder, tmp_path):
     results = on_ranks(2, troubled, phase, rank, hold_the_gil, "2s", model_folder, tmp_path / "run")
     assert [steps for steps, _ in results] == [1, 1]

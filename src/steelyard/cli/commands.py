@@ -28,7 +28,7 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
     command, file = read_settings_and_file(TrainCommand, arguments, "train", summary)
     if command.out is None:
         raise SteelyardError("out is missing. Name the run's folder, as in --out runs/a.")
-    prepare_process(command)
+    prepare_process()
     check_paths(command)
     check_function_files(command)
     from steelyard.api.training import run_by_name
@@ -45,7 +45,7 @@ def run_train(arguments: Sequence[str], summary: str) -> None:
 def run_sweep(arguments: Sequence[str], summary: str) -> None:
     command, file = read_settings_and_file(SweepCommand, arguments, "sweep", summary)
     trials = trials_of(command)
-    prepare_process(command)
+    prepare_process()
     for trial in trials:
         check_paths(trial.command)
         check_function_files(trial.command)
@@ -57,7 +57,7 @@ def run_sweep(arguments: Sequence[str], summary: str) -> None:
 
 def run_chat(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(ChatCommand, arguments, "chat", summary)
-    prepare_process(command)
+    prepare_process()
     check_paths(command)
 
     from steelyard.cli.chat import chat
@@ -67,7 +67,7 @@ def run_chat(arguments: Sequence[str], summary: str) -> None:
 
 def run_plan(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(PlanCommand, arguments, "plan", summary)
-    prepare_process(None)
+    prepare_process()
     check_paths(command)
     from steelyard.cli.plan import plan
 
@@ -76,7 +76,7 @@ def run_plan(arguments: Sequence[str], summary: str) -> None:
 
 def run_inspect(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(InspectCommand, arguments, "inspect", summary)
-    prepare_process(command)
+    prepare_process()
     check_paths(command)
     from steelyard.cli.inspect import inspect
 
@@ -87,7 +87,7 @@ def run_eval(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(EvalCommand, arguments, "eval", summary)
     if command.evals and command.data is not None:
         raise SteelyardError("Give the sets either with --eval or with --data.")
-    prepare_process(command)
+    prepare_process()
     check_paths(command)
     if not command.evals and command.data is None:
         if not command.run:
@@ -106,7 +106,7 @@ def run_predict(arguments: Sequence[str], summary: str) -> None:
         raise SteelyardError(f"out: {command.out} exists. Name a new file.")
     if command.data is None and not command.run:
         raise SteelyardError("data is missing. Name the rows, as in --data rows.jsonl.")
-    prepare_process(command)
+    prepare_process()
     check_paths(command)
     if not command.run:
         warn_of_unused_run(command.model, command.chat)
@@ -132,7 +132,7 @@ def run_export(arguments: Sequence[str], summary: str) -> None:
     if out == Path.cwd().resolve() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
         raise SteelyardError(f"out: {command.out} exists. Name a new folder.")
     name = model_path(command.model, best=command.best, step=command.step)
-    prepare_process(command)
+    prepare_process()
     check_paths(command)
     from steelyard.cli.export import export_model
 

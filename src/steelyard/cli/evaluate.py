@@ -23,10 +23,11 @@ from steelyard.report.terminal import make_console, metrics_tables
 from steelyard.runs.folder import RunFolder
 from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.model import ModelSettings
+from steelyard.settings.training import seconds
 
 
 def evaluate(command: EvalCommand) -> None:
-    ranks = launched_ranks()
+    ranks = launched_ranks(seconds(command.rank_timeout))
     loading = _model_settings(command)
     run = RunFolder(command.run) if command.run else None
     evals = command.evals or command.data
@@ -83,7 +84,7 @@ def evaluate(command: EvalCommand) -> None:
 def predict(command: PredictCommand) -> None:
     saved = SavedModel(command.model)
     config, tokenizer = saved.config_and_tokenizer(_model_settings(command))
-    ranks = launched_ranks()
+    ranks = launched_ranks(seconds(command.rank_timeout))
     file = new_rows_file(command.out, _inputs(command, command.data))
     if command.data is None:
         eval_set = holdout_to_predict(RunFolder(str(command.run)), command, tokenizer, config)

@@ -99,6 +99,8 @@ class RunSettings(RunChoice):
 
     run: PathText | None = None
     """A run's folder. It may also stand first, without the flag. Its trust_remote_code and functions never apply."""
+    rank_timeout: Annotated[str, Field(pattern=r"^[1-9]\d{0,5}[smh]$")] = "30m"
+    """How long a rank waits for a silent one before it exits: a time such as 90s or 10m."""
 
 
 class PredictCommand(RunSettings, WeightsSettings, EvaluateSettings):

@@ -6,6 +6,8 @@ from typing import Any
 from steelyard.cli.options import PlanCommand
 from steelyard.device_memory import GB
 from steelyard.devices import default_device, resolve_precision
+from steelyard.api.arguments import prompting_of
+from steelyard.runs.saved_models import SavedModel
 from steelyard.errors import SteelyardError
 from steelyard.fileio import json_line
 from steelyard.model.loading.lora import add_tokens, config_with_tokens
@@ -23,7 +25,9 @@ from steelyard.training.runtime import LAYOUTS
 
 
 def plan(command: PlanCommand) -> None:
-    config, tokenizer = load_config_and_tokenizer(command.model, command)
+    saved = SavedModel(command.model, best=command.best, step=command.step)
+    command = command.model_copy(update=prompting_of(saved.origin, command.data, command.given_settings()))
+    config, tokenizer = saved.config_and_tokenizer(command)
     new_tokens = add_tokens(tokenizer, command.add_tokens)
     config = config_with_tokens(config, new_tokens)
     with switched(command.fast_paths):
@@ -31,7 +35,7 @@ def plan(command: PlanCommand) -> None:
         settings = part_of(command, TrainSettings).model_copy(update={"precision": precision})
         check_reference_exists(settings)
         data = TrainData(command.data, command.evals, tokenizer, config, settings)
-        run = Planner(command.model, config, new_tokens, data, settings, hardware).plan()
+        run = Planner(saved.files, config, new_tokens, data, settings, hardware).plan()
     if command.as_json:
         sys.stdout.write(json_line(_as_json(run, hardware, precision)))
         return

@@ -18,7 +18,7 @@ _HEAP_SLACK = 0.1  # the share by which freed memory may raise the peak; the mem
 _HEAP_CHECK_SECONDS = 0.02
 
 
-def prepare_process(settings: object) -> None:
+def prepare_process() -> None:
     """Quiets the libraries and tunes the allocator. Call it before importing transformers."""
     if sys.stderr.isatty():
         sys.meta_path.insert(0, _WithoutTransformersBars())

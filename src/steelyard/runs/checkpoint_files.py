@@ -17,11 +17,12 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from steelyard.distributed import fsdp
-from steelyard.distributed.process_group import Ranks
+from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.fileio import checksum
 
 _MAX_CLONED_ELEMENTS = 4096
 _FILE_BYTES = 2**30  # of whole tensors; a rank holds twice its part of that on the host while it writes
+_FILE_BYTES_ON_CPU = 2**26  # there the copies would raise the run's peak
 
 
 def write_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> dict[str, int]:
@@ -35,10 +36,24 @@ def write_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> 
         part |= {key: tensor.clone() for key, tensor in part.items() if tensor.numel() <= _MAX_CLONED_ELEMENTS}
         if is_shared or ranks.is_main:
             with _plain_errors():
-                writer = HuggingFaceStorageWriter(str(folder), numbers, save_distributed=True)
+                writer = _Writer(str(folder), numbers, save_distributed=True)
+                writer.ranks = ranks if is_shared else ALONE
                 save(part, storage_writer=writer, no_dist=not is_shared or ranks.size == 1)
+        ranks.meet()  # rank 0 may have written alone
     checksums = {path.name: checksum(path) for path in folder.glob(f"shard-{ranks.rank + 1:05d}-*")}
     return dict(sorted(item for of_rank in ranks.all_gather(checksums) for item in of_rank.items()))
+
+
+class _Writer(HuggingFaceStorageWriter):
+    """Waits for a rank with a slow disk, which torch's next collective would do only for `rank_timeout`."""
+
+    ranks = ALONE
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        finally:
+            self.ranks.meet()
 
 
 class TensorReader:
@@ -61,8 +76,9 @@ class TensorReader:
 def _keys_by_file(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
     group: list[str] = []
     size = 0
+    limit = _FILE_BYTES_ON_CPU if all(tensor.is_cpu for tensor in tensors.values()) else _FILE_BYTES
     for key, tensor in tensors.items():
-        if group and size + tensor.numel() * tensor.itemsize > _FILE_BYTES:
+        if group and size + tensor.numel() * tensor.itemsize > limit:
             yield group
             group, size = [], 0
         group.append(key)

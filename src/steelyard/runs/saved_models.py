@@ -46,14 +46,14 @@ class SavedModel:
     @property
     def base(self) -> str | None:
         """The model under this one, if this is an adapter."""
-        base = adapter_base(resolve_model_path(self._files))
+        base = adapter_base(resolve_model_path(self.files))
         if base is None and self._is_rebuilt and self._run_settings().lora:
-            return self._files
+            return self.files
         return base
 
     def config_and_tokenizer(self, settings: WeightsSettings) -> tuple[Any, Any]:
         """Loads the config and the tokenizer, without touching the weights."""
-        config, tokenizer = load_config_and_tokenizer(self._files, settings)
+        config, tokenizer = load_config_and_tokenizer(self.files, settings)
         if self._is_rebuilt:
             config = lora.config_with_tokens(config, lora.add_tokens(tokenizer, self._run_settings().add_tokens))
             tokenizer.chat_template = self.origin.config.get("chat_template") or tokenizer.chat_template
@@ -70,7 +70,7 @@ class SavedModel:
         return model
 
     @property
-    def _files(self) -> str:
+    def files(self) -> str:
         """What transformers loads. A checkpoint has only the trained weights, and takes all else from here."""
         if not self.is_checkpoint:
             return self.name
@@ -84,7 +84,7 @@ class SavedModel:
                 "name. Finish the run with resume, and then load the checkpoint."
             )
         if is_checkpoint(str(start)):
-            return SavedModel(start)._files
+            return SavedModel(start).files
         return str(start)
 
     @property
@@ -104,7 +104,7 @@ class SavedModel:
         checkpoint = read_checkpoint(Path(self.name).expanduser())
         if checkpoint is None:
             raise SteelyardError(f"The checkpoint {self.name} is missing or damaged. Choose another step.")
-        model = load_weights(self._files, settings, **options)
+        model = load_weights(self.files, settings, **options)
         if self._is_rebuilt:
             record = BaseRecord.model_validate(checkpoint.state.get("base") or {})
             if record.fits(Source(str(self.base))) is False:
@@ -113,7 +113,7 @@ class SavedModel:
                     "path into the run's config.yaml."
                 )
             run_settings = self._run_settings()
-            _, tokenizer = load_config_and_tokenizer(self._files, settings)
+            _, tokenizer = load_config_and_tokenizer(self.files, settings)
             new_tokens = lora.add_tokens(tokenizer, run_settings.add_tokens)
             model = adapted_as_by(release_of(checkpoint.state), model, new_tokens, run_settings).eval()
             preparation.stop_on(model, checkpoint.state.get("stop_tokens", []))
