@@ -21,7 +21,7 @@ Each `**settings` takes [settings](settings.md) as keyword arguments. For the co
 """
 # Steelyard makes these, so they have no constructor to show.
 RESULTS = {
-    "sy.TrainResult": "training.result",
+    "sy.TrainResult": "training.output.result",
     "Examples": "data.store.table",
     "Inspection": "planning.inspection",
     "Event": "training.callbacks",

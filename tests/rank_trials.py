@@ -23,8 +23,8 @@ from steelyard.logging import recording_warnings
 from steelyard.model.loading import saving
 from steelyard.runs import checkpoint_files
 from steelyard.settings.training import LoopSettings
-from steelyard.training.loggers import RunLogger
 from steelyard.training.optim import MuonWithAdamW, build_optimizer
+from steelyard.training.output.loggers import RunLogger
 
 PHASES = {
     "loading": (training, "load_weights"),

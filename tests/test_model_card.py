@@ -18,10 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steelyard as sy
 from benchmarks.chat_templates import trl_templates
-from steelyard.cli.options import ExportCommand
 from steelyard.data.chat.serving import response_template, with_defaults
-from steelyard.model.loading.weights import load_weights
-from steelyard.report.usage import chat_template_of, sample_chat
+from steelyard.report.card.usage import chat_template_of, sample_chat
 from steelyard.settings.data import DataSettings
 
 ROWS = [

@@ -16,7 +16,7 @@ from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import EvaluateSettings, GenerateCall
 from steelyard.settings.model import ModelSettings
 from steelyard.settings.training import TrainSettings
-from steelyard.training.result import TrainResult
+from steelyard.training.output.result import TrainResult
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 SETTINGS_OF = {

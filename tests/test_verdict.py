@@ -21,7 +21,7 @@ from steelyard.progress import note, progress_bar
 from steelyard.report import plots
 from steelyard.report.verdict import judge
 from steelyard.settings.training import TrainSettings
-from steelyard.training.messages import announce_result
+from steelyard.training.output.messages import announce_result
 from steelyard.training.step_metrics import DivergenceWarning
 
 ROWS = [{"prompt": f"Capital {n}:", "completion": word} for n, word in enumerate([" one", " two", " cat"] * 4)]

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from steelyard.errors import SteelyardError
     from steelyard.evals.text.rouge import rouge
     from steelyard.example import Example
-    from steelyard.training.result import TrainResult
+    from steelyard.training.output.result import TrainResult
 
 # Names are imported on first use, so that `steelyard --help` does not wait for torch.
 _HOMES = {
@@ -48,7 +48,7 @@ _HOMES = {
     "loss": "api.losses",
     "predict": "api.evaluation",
     "train": "api.training",
-    "TrainResult": "training.result",
+    "TrainResult": "training.output.result",
     "inspect": "api.inspection",
 }
 

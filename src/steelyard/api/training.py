@@ -14,8 +14,8 @@ from steelyard.runs.folder import is_in_folder
 from steelyard.runs.origin import origin_of
 from steelyard.settings.base import parse
 from steelyard.settings.training import TrainSettings
-from steelyard.training.messages import announce_result
-from steelyard.training.result import TrainResult
+from steelyard.training.output.messages import announce_result
+from steelyard.training.output.result import TrainResult
 from steelyard.training.run import Run, RunInputs
 
 

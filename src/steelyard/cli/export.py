@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.cli.options import ExportCommand
-from steelyard.model.loading.export import Exported, Loader, export
+from steelyard.model.loading.export import Exported, export
 from steelyard.model.loading.weights import resolve_model_path
+from steelyard.report.card.usage_files import write_export_usage, write_usage
 from steelyard.report.runs import read_run
-from steelyard.report.usage_files import write_export_usage, write_usage
 from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.model import WeightsSettings
 

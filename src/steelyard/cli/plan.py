@@ -3,17 +3,16 @@
 import sys
 from typing import Any
 
+from steelyard.api.arguments import prompting_of
 from steelyard.cli.options import PlanCommand
 from steelyard.device_memory import GB
 from steelyard.devices import default_device, resolve_precision
-from steelyard.api.arguments import prompting_of
-from steelyard.runs.saved_models import SavedModel
 from steelyard.errors import SteelyardError
 from steelyard.fileio import json_line
 from steelyard.model.loading.lora import add_tokens, config_with_tokens
-from steelyard.model.loading.weights import load_config_and_tokenizer
 from steelyard.planning.plan import Planner, RunPlan
 from steelyard.report.terminal import make_console, table
+from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.base import part_of
 from steelyard.settings.fast_paths import is_on, switched
 from steelyard.settings.hints import spelled
@@ -21,7 +20,7 @@ from steelyard.settings.training import TrainSettings
 from steelyard.training.data.reference import check_reference_exists
 from steelyard.training.data.train_data import TrainData
 from steelyard.training.memory_estimate import Hardware
-from steelyard.training.runtime import LAYOUTS
+from steelyard.training.output.runtime import LAYOUTS
 
 
 def plan(command: PlanCommand) -> None:

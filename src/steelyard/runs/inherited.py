@@ -108,7 +108,9 @@ def settings_by_set(config: Mapping[str, Any], setting: str) -> dict[str, Mappin
     return {name: given if isinstance(given, dict) else {} for name, given in sets.items()}
 
 
-def agreed_settings(config: Mapping[str, Any], sets: Collection[Mapping[str, Any]], names: Iterable[str]) -> dict[str, Any]:
+def agreed_settings(
+    config: Mapping[str, Any], sets: Collection[Mapping[str, Any]], names: Iterable[str]
+) -> dict[str, Any]:
     """Gives each setting the value that all the sets have. Where they differ, it keeps the run's."""
     agreed = {}
     for name in names:

@@ -4,8 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from steelyard.errors import SteelyardError
 from steelyard.model.loading import lora, preparation
 from steelyard.model.loading.adapters import adapter_base

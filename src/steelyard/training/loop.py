@@ -28,9 +28,9 @@ from steelyard.training.data.train_data import TrainData
 from steelyard.training.early_stopping import EarlyStopping
 from steelyard.training.evaluation import EvalSchedule
 from steelyard.training.identity import LENGTH_SETTINGS
-from steelyard.training.loggers import RunLogger
 from steelyard.training.optim import learning_rate
-from steelyard.training.saved_model import ModelSaver
+from steelyard.training.output.loggers import RunLogger
+from steelyard.training.output.saved_model import ModelSaver
 from steelyard.training.signals import Interrupted, StopRequest
 from steelyard.training.step import DoesNotFit, StepResult, StepState, TrainStep
 from steelyard.training.step_metrics import DivergenceWarning, step_metrics

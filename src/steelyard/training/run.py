@@ -13,7 +13,7 @@ from steelyard.data.chat.rendering import template_text
 from steelyard.data.sources.inputs import input_paths
 from steelyard.data.sources.mixture import recorded
 from steelyard.device_memory import peak_memory_gb, reset_peak_memory, without_spilling
-from steelyard.devices import CPU, default_device, fork_rng, input_device, seed_torch, warn_of_unused_gpu
+from steelyard.devices import default_device, fork_rng, input_device, seed_torch, warn_of_unused_gpu
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks, launched_ranks, reporting_lost_ranks
 from steelyard.distributed.sharded_loading import is_placeholder
@@ -32,9 +32,8 @@ from steelyard.model.loading.lora import (
     lora_settings,
     mark_as_trained,
 )
-from steelyard.model.loading.weights import load_weights, move_to
+from steelyard.model.loading.weights import move_to
 from steelyard.model.structure import fixed_structure
-from steelyard.progress import note
 from steelyard.runs.checkpoint import REFERENCE_FILE
 from steelyard.runs.folder import RunFolder, is_in_folder, model_path, without_code
 from steelyard.runs.migrations import chat_settings
@@ -47,16 +46,17 @@ from steelyard.settings.training import TrainSettings, seconds
 from steelyard.training.data.reference import Reference, check_reference_exists
 from steelyard.training.data.reuse import ReusedData
 from steelyard.training.data.train_data import TrainData
+from steelyard.training.finished import complete_finished_run, recorded_result
 from steelyard.training.identity import identity_of
-from steelyard.training.loggers import RunLogger, complete_records
 from steelyard.training.loop import TrainLoop
-from steelyard.training.messages import announce_data, announce_training
 from steelyard.training.model_checks import warn_of_untrained_tokens
+from steelyard.training.output.loggers import RunLogger
+from steelyard.training.output.messages import announce_data, announce_training
+from steelyard.training.output.result import TrainResult
+from steelyard.training.output.runtime import runtime_of
+from steelyard.training.output.trackers import check_installed
 from steelyard.training.resolve import check_shardable, fit_to_memory, hardware_of, with_defaults
-from steelyard.training.result import TrainResult
 from steelyard.training.resume import Resumption, Start
-from steelyard.training.runtime import runtime_of
-from steelyard.training.trackers import check_installed
 from steelyard.version import __version__
 
 
@@ -150,7 +150,10 @@ class Run:
             config = self._config(settings)
             origin = Origin(without_code(config), origin_of(model).brings_settings, start.identity["start_weights"])
             if start.has_ended:
-                return self._result_of_ended_run(model, settings, origin)
+                assert self.run_dir is not None
+                complete_finished_run(self.run_dir, settings, self.ranks)
+                restored = None if self.sharded else model
+                return recorded_result(RunFolder(self.run_dir.home), restored, settings, origin)
 
             warn_of_untrained_tokens(model, self.tokenizer, self.data.sets.values())
             runtime = self._prepare_model(model, device, settings, stack)
@@ -163,7 +166,8 @@ class Run:
                 loop.start(config)
             elif loop.is_finished(checkpoint):
                 loop.load_finished(checkpoint)
-                self._complete_finished_run(settings)
+                assert self.run_dir is not None
+                complete_finished_run(self.run_dir, settings, self.ranks)
             else:
                 loop.resume(checkpoint, config)
         self.ranks.barrier()  # the files are there for every rank that returns
@@ -241,32 +245,6 @@ class Run:
         stack.enter_context(flash.reporting_fallbacks())
         return loop
 
-    def _complete_finished_run(self, settings: TrainSettings) -> None:
-        assert self.run_dir is not None
-        note(f"The run in {self.run_dir.out} is finished, so nothing is trained.")
-        if self.ranks.is_main:
-            complete_records(self.run_dir, settings)
-
-    def _result_of_ended_run(self, model: Any, settings: TrainSettings, origin: Origin) -> TrainResult:
-        """Gives the model the weights that a run without checkpoints has saved, and returns that run's result."""
-        assert self.run_dir is not None
-        run = RunFolder(self.run_dir.home)
-        self._complete_finished_run(settings)
-        self.ranks.barrier()
-        folder = run.saved_model("model")
-        if folder is None or self.sharded:
-            note("result.model is None, since the run has no checkpoint to restore the trained weights from.")
-            model = None
-        else:
-            _copy_trained_weights(load_weights(str(folder), settings, device=CPU), model)
-            preparation.stop_on(model, self.data.stop_tokens)
-            mark_as_trained(model)
-            set_origin(model, origin)
-        history = run.metrics
-        overview = run.overview
-        last = history[-1] if history else {}
-        return TrainResult(model, history, last, overview.get("best_step"), run.path, overview.get("peak_memory_gb", 0))
-
     def _prepare_model(
         self, model: Any, device: torch.device, settings: TrainSettings, stack: ExitStack
     ) -> dict[str, Any]:
@@ -317,11 +295,3 @@ def _with_chat_settings(settings: TrainSettings, resumed: RunDir | None, ranks: 
             branches = had_branches
     fixed = ranks.broadcast({"chat_date": day or date.today(), "chat_branches": branches is not False})
     return settings.model_copy(update=fixed | {"chat_template": template_text(settings.chat_template)})
-
-
-@torch.no_grad()
-def _copy_trained_weights(saved: Any, model: Any) -> None:
-    weights = dict(saved.named_parameters())
-    for name, weight in model.named_parameters():
-        if weight.requires_grad:
-            weight.copy_(weights[name])

@@ -12,9 +12,9 @@ from steelyard.data.chat.rendering import prints_the_date
 from steelyard.errors import counted
 from steelyard.model import introspect
 from steelyard.model.loading.source import read_json
+from steelyard.report.card.snippet import Snippet
+from steelyard.report.card.snippet_loading import is_adapter
 from steelyard.report.runs import RunFiles
-from steelyard.report.snippet import Snippet
-from steelyard.report.snippet_loading import is_adapter
 from steelyard.report.tables import results
 from steelyard.settings.training import TrainSettings
 

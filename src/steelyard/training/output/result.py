@@ -16,8 +16,8 @@ from steelyard.report.next_steps import next_commands
 from steelyard.report.terminal import as_text, table
 from steelyard.report.verdict import Verdict, judge
 from steelyard.runs.saved_models import SavedModel
-from steelyard.settings.hints import current_syntax
 from steelyard.settings.base import parse
+from steelyard.settings.hints import current_syntax
 from steelyard.settings.model import ModelSettings
 
 _SHOWN_IN_CELL = "_shown_in_cell"

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from steelyard.progress import note
 from steelyard.logging import warn, warning_on_failure
+from steelyard.progress import note
 
 _BASE = "base_model_name_or_path"
 _PATH_KEY = re.compile(r"name_or_path$|_file$")

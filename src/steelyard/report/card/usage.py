@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -19,7 +19,7 @@ from steelyard.errors import SteelyardError
 from steelyard.runs.inherited import agreed_settings, settings_by_set
 from steelyard.settings.base import parse
 from steelyard.settings.data import DataSettings
-from steelyard.settings.evaluation import EvalSetSettings, GenerateSettings
+from steelyard.settings.evaluation import EvalSetSettings
 
 USAGE_FILE = "steelyard_usage.json"
 QUESTION = "Qzquestion"  # stands for a user's message
@@ -99,8 +99,6 @@ def template_of_run(config: Mapping[str, Any]) -> str | None:
         # The run may be a download, which must not bring any other file of this machine into an export.
         return text if text and _READS_MESSAGES.search(text) else None
     return None
-
-
 
 
 def _row_kind(settings: EvalSetSettings, tokenizer: Any, sets: Iterable[Examples]) -> RowKind:

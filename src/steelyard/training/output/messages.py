@@ -10,8 +10,8 @@ from steelyard.report.summary import summary_text
 from steelyard.report.verdict import FEW_STEPS
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.train_data import TrainData
-from steelyard.training.result import ClosingSummary, TrainResult
-from steelyard.training.runtime import describe_runtime
+from steelyard.training.output.result import ClosingSummary, TrainResult
+from steelyard.training.output.runtime import describe_runtime
 
 
 def announce_data(data: TrainData, settings: TrainSettings) -> None:

@@ -11,8 +11,8 @@ from steelyard.model.loading import bases, saving
 from steelyard.model.loading.bare_copy import bare_copy
 from steelyard.model.loading.lora import has_adapter
 from steelyard.model.loading.source import Source
+from steelyard.report.card.usage_files import write_usage
 from steelyard.report.runs import read_run
-from steelyard.report.usage_files import write_usage
 from steelyard.runs.run_dir import RunDir
 from steelyard.settings.training import TrainSettings
 

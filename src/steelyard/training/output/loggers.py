@@ -28,9 +28,9 @@ from steelyard.runs.records import read_overview
 from steelyard.runs.run_dir import RunDir
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.train_data import TrainData
-from steelyard.training.hub import push_to_hub
+from steelyard.training.output.hub import push_to_hub
+from steelyard.training.output.trackers import Trackers
 from steelyard.training.resume import Start
-from steelyard.training.trackers import Trackers
 from steelyard.version import __version__
 
 _MAX_WARNINGS = 100

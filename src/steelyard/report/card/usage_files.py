@@ -20,10 +20,9 @@ from steelyard.logging import warning_on_failure, without_warnings
 from steelyard.model.loading.preparation import as_token_list
 from steelyard.model.loading.saving import PROCESSOR_TEMPLATE
 from steelyard.model.loading.source import read_json
-from steelyard.report.card import model_card
-from steelyard.report.runs import RunFiles, read_run
-from steelyard.report.snippet import Snippet
-from steelyard.report.usage import (
+from steelyard.report.card.markdown import model_card
+from steelyard.report.card.snippet import Snippet
+from steelyard.report.card.usage import (
     USAGE_FILE,
     Usage,
     chat_template_of,
@@ -32,6 +31,7 @@ from steelyard.report.usage import (
     template_of_run,
     usage_of_run,
 )
+from steelyard.report.runs import RunFiles, read_run
 from steelyard.runs.inherited import generation_of_run
 from steelyard.settings.base import parse
 from steelyard.settings.evaluation import EvalSetSettings, GenerateSettings

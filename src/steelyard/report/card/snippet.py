@@ -17,8 +17,8 @@ from steelyard.generation.options import GenerationOptions
 from steelyard.generation.turn_syntax import TurnSyntax
 from steelyard.model import introspect
 from steelyard.model.loading.preparation import as_token_list
-from steelyard.report.snippet_loading import loading_lines
-from steelyard.report.usage import Usage, chat_template_of, sample_chat
+from steelyard.report.card.snippet_loading import loading_lines
+from steelyard.report.card.usage import Usage, chat_template_of, sample_chat
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 _STEP = re.compile(r"[^.\[\]]+")

@@ -1,0 +1,1 @@
+"""What a run shows and keeps: its messages, logs, saved models and result."""
