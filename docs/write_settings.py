@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.cli.options import TrainCommand
-from steelyard.settings import data, evaluation, model, training
+from steelyard.settings import data, evaluation, model, run_choice, training
 from steelyard.settings.aliases import ALIASES
 from steelyard.settings.base import choices_of
 
@@ -21,7 +21,8 @@ TAKEN_BY = {
     evaluation.GenerateSettings: "`generate`, `evaluate`, `train`, and each evaluation set",
     evaluation.MetricSettings: "`evaluate`, `train`, and each evaluation set",
     evaluation.ComputeSettings: "`evaluate`, `score_choices`, `generate` and `train`",
-    model.WeightsSettings: "`load`, `train`, and the commands `eval` and `predict`",
+    run_choice.RunChoice: "whatever takes a [run's folder](runs.md) as its model",
+    model.WeightsSettings: "whatever takes a model by its name",
     model.ModelSettings: "`load` and `train`",
     training.SamplerSettings: "`train`",
     training.ObjectiveSettings: "`train` and `WeightedTrainer`",
