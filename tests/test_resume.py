@@ -120,7 +120,7 @@ def test_an_extension_follows_the_schedule_of_the_longer_run(tokenizer, tmp_path
     rates = [line["lr"] for line in sy.train(fresh(), tokenizer, ROWS, max_steps=5, **USUAL).history]
     sy.train(fresh(), tokenizer, ROWS, max_steps=2, out=tmp_path, **USUAL)
     extend = partial(sy.train, fresh(), tokenizer, ROWS, out=tmp_path, resume=True, **USUAL)
-    with pytest.raises(sy.SteelyardError, match="max_steps overrides epochs"):
+    with pytest.raises(sy.SteelyardError, match="max_steps overrides that"):
         extend(max_steps=2, epochs=3)
     assert [line["lr"] for line in extend(max_steps=5).history][2:] == rates[2:]
     with pytest.raises(sy.SteelyardError, match="max_steps was 5 and is 2, and a run can only be made longer"):

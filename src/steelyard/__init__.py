@@ -18,6 +18,7 @@ __all__ = [
     "loss",
     "predict",
     "rouge",
+    "sample",
     "score_choices",
     "train",
 ]
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from steelyard.api.inspection import inspect
     from steelyard.api.losses import logprobs, loss
     from steelyard.api.models import load
+    from steelyard.api.sampling import sample
     from steelyard.api.training import train
     from steelyard.data.encode import encode
     from steelyard.errors import SteelyardError
@@ -43,6 +45,7 @@ _HOMES = {
     "generate": "api.evaluation",
     "score_choices": "api.evaluation",
     "rouge": "evals.text.rouge",
+    "sample": "api.sampling",
     "load": "api.models",
     "logprobs": "api.losses",
     "loss": "api.losses",

@@ -107,6 +107,7 @@ class ExampleArrays(NamedTuple):
     is_target: NDArray[np.bool_] | None = None  # [length], the tokens to score; by default those with a weight
     answer: int | None = None  # the same for the examples of one answer, such as a chat's branches
     answer_start: int = 0  # the tokens before it are the answer's context
+    is_wholly_bad: bool = False  # its answer is bad as a whole, and not in marked spans
 
 
 def as_arrays(example: Example | ExampleArrays) -> ExampleArrays:

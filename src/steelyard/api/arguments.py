@@ -1,7 +1,7 @@
 """Resolves the model, the tokenizer and the settings of a call. A run's folder may stand for all three."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from steelyard.data.formats.base import format_fields
 from steelyard.data.rows.fields import Fields, Row
 from steelyard.data.rows.templates import Template
 from steelyard.data.sources.inputs import input_paths
-from steelyard.data.sources.mixture import named_sets
+from steelyard.data.sources.mixture import is_column_of_text, named_sets
 from steelyard.data.sources.opening import open_source
 from steelyard.errors import SteelyardError
 from steelyard.logging import warn, without_warnings
@@ -29,6 +29,7 @@ from steelyard.runs.origin import Origin, origin_of
 from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.base import AnySettings, parse
 from steelyard.settings.data import ReadSettings
+from steelyard.settings.evaluation import SampleSettings
 from steelyard.settings.model import ModelSettings, WeightsSettings
 from steelyard.settings.run_choice import RunChoice
 
@@ -75,11 +76,15 @@ class ModelArguments:
             self.origin = origin_of(model)
             self.tokenizer = tokenizer
 
-    def parse(self, kind: type[AnySettings], rows: Any, *, predicts: bool) -> AnySettings:
+    def parse(
+        self, kind: type[AnySettings], rows: Any, *, predicts: bool, without: Collection[str] = ()
+    ) -> AnySettings:
         """Parses the call's settings, over those of the model's run. `rows` is None for the run's own sets."""
         config = self.origin.config
         if self.origin.brings_settings:
             self.inherited = inherited_settings(config, kind, self.given, new_rows=rows is not None, predicts=predicts)
+            for name in without:
+                self.inherited.pop(name, None)
             if self.saved is None:  # whoever loaded the model has chosen its precision
                 self.inherited.pop("precision", None)
             if predicts:  # so that sampling gives other texts each time
@@ -103,6 +108,34 @@ class ModelArguments:
             precision = (self.inherited | self.given).get("precision", "auto")
             settings = ModelSettings(precision=precision, **self._loading.model_dump())
             self._model = self.saved.weights(settings, to_evaluate=True)
+
+
+def as_prompt_rows(prompts: Any) -> Any:
+    """Makes a row of each string and each chat. A path or a table is returned as it is."""
+    is_table = isinstance(prompts, Mapping) or hasattr(prompts, "columns") or hasattr(prompts, "column_names")
+    if is_table or isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        return prompts
+    return [{"prompt": item} if isinstance(item, str | list | tuple) else item for item in prompts]
+
+
+def with_prompt_rows(data: Any) -> Any:
+    """Makes rows of the lists of strings or chats in some data or named sets. A list of files stays one."""
+    if type(data) is dict:
+        return {name: _set_with_prompt_rows(given) for name, given in data.items()}
+    is_prompts = isinstance(data, list) and data and (is_column_of_text(data) or isinstance(data[0], list | tuple))
+    return as_prompt_rows(data) if is_prompts else data
+
+
+def _set_with_prompt_rows(given: Any) -> Any:
+    if type(given) is dict:
+        return given | {"data": with_prompt_rows(given.get("data"))}
+    return with_prompt_rows(given)
+
+
+def has_sampling(settings: Mapping[str, Any], *sets: Any) -> bool:
+    """Tells whether a call's settings, or those of one of its named sets, ask for samples."""
+    own = [given for each in sets if type(each) is dict for given in each.values() if type(given) is dict]
+    return any(given.get(name) for given in (settings, *own) for name in (*SampleSettings.model_fields, "rounds"))
 
 
 def prompting_of(origin: Origin, data: Any, given: Mapping[str, Any]) -> dict[str, Any]:

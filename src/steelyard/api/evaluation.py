@@ -1,11 +1,11 @@
 """The public functions `evaluate`, `predict`, `score_choices` and `generate`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from steelyard.api.arguments import ModelArguments
+from steelyard.api.arguments import ModelArguments, as_prompt_rows, has_sampling, with_prompt_rows
 from steelyard.api.run_sets import holdout_to_predict, sets_of_run
 from steelyard.data.chat.replies import ChatTurn
 from steelyard.data.prompts import PromptEncoder
@@ -45,6 +45,8 @@ def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any] | None, **sett
     """
     call = ModelArguments(model, tokenizer, settings)
     parsed = call.parse(EvaluateSettings, evals, predicts=False)
+    if has_sampling(dict(parsed), evals):
+        evals = with_prompt_rows(evals)
     if evals is None and call.saved and call.saved.run:
         inputs = call.inputs(call.saved.run.config.get("evals")) + call.inputs(call.saved.run.config.get("data"))
         sets = sets_of_run(call.saved.run, parsed, call.tokenizer, call.config)
@@ -129,9 +131,7 @@ def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[
     """
     if isinstance(prompts, str):
         raise SteelyardError("prompts is one string. Pass a list: [prompt].")
-    is_table = isinstance(prompts, Mapping) or hasattr(prompts, "columns") or hasattr(prompts, "column_names")
-    if isinstance(prompts, Iterable) and not is_table:
-        prompts = [{"prompt": item} if isinstance(item, str | list | tuple) else item for item in prompts]
+    prompts = as_prompt_rows(prompts)
     call = ModelArguments(model, tokenizer, settings)
     parsed = call.parse(GenerateCall, prompts, predicts=True)
     if parsed.skip_bad_rows or parsed.long_rows == "drop":

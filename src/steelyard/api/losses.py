@@ -27,19 +27,20 @@ def loss(
     examples: Iterable[Example],
     *,
     total_weight: float | None = None,
-    negatives: str = "tokens",
+    negatives: str = "auto",
     negative_strength: float = 1.0,
 ) -> Tensor:
     """Returns the weighted cross-entropy, `sum(|w| * l) / sum(|w|)`, as a differentiable scalar.
 
     `l` is `-log p` for a token with a positive weight and `-log(1 - p)` for one with a negative weight.
+    By default, the tokens of an answer that is bad as a whole share one `p`, their geometric mean.
     The head's memory is bounded; the backbone's grows with the examples.
 
     Args:
         examples: A list of `Example`, or what `encode` returns.
         total_weight: The denominator. For gradient accumulation, pass `sum(|w|)` of the whole step to each call,
             and add the results up without dividing again.
-        negatives: `tokens`, `rows` or `contrast`, as in docs/weights.md.
+        negatives: `auto`, `tokens`, `rows` or `contrast`, as in docs/weights.md.
         negative_strength: Multiplies the terms of the negatives.
     """
     settings = parse(ObjectiveSettings, {"negatives": negatives, "negative_strength": negative_strength})

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from steelyard.api.arguments import prompting_of, refuse_run_choice, saved_model
+from steelyard.api.arguments import has_sampling, prompting_of, refuse_run_choice, saved_model, with_prompt_rows
 from steelyard.api.run_sets import recorded_sets
 from steelyard.logging import run_scope
 from steelyard.model import introspect
@@ -32,7 +32,8 @@ def train(
         model: A model; or its name, to load it as the command does: after the data is checked, and under FSDP only
             each rank's shard. A run's folder stands for its model and its templates, as in `load`.
         tokenizer: The model's tokenizer. It may be None if the model is given by name.
-        data: Whatever `encode` takes, or examples, or a dict of several such sets by name.
+        data: Whatever `encode` takes, or examples, or a dict of several such sets by name. With `samples`, `reward`
+            or `avoid`, it is prompts as `sample` takes them, and the run trains on its own graded answers.
         evals: Sets to evaluate while training, as `evaluate` takes them.
         **settings: Those in docs/settings.md, such as `out`, `epochs`, `batch_size` and `lr`.
             Without `out`, nothing is written.
@@ -40,6 +41,9 @@ def train(
     Returns:
         A `TrainResult`, with the trained model and the metrics of every step and evaluation.
     """
+    if has_sampling(settings, data, evals):
+        data = with_prompt_rows(data)
+        evals = with_prompt_rows(evals)
     if isinstance(model, str | os.PathLike):
         run, load = run_by_name(RunInputs(os.fspath(model), data, evals), tokenizer, settings)
         return announce_result(run.train(load()), run.settings)

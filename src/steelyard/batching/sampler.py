@@ -40,7 +40,7 @@ class Sampler:
         return [(set_index, index) for set_index, index in chosen.tolist()]
 
     def _order(self, size: int, *stream: int) -> Ints:
-        # numpy promises that RandomState's stream never changes, set_index it does not promise of Generator.
+        # numpy promises that RandomState's stream never changes, which it does not promise of Generator.
         return np.random.RandomState([self.seed, *stream]).permutation(size) if self.shuffle else np.arange(size)
 
 

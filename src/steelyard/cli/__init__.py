@@ -19,6 +19,7 @@ _COMMANDS = {
     "plan": "Estimate a run's steps, tokens and memory, without its weights or a GPU.",
     "eval": "Evaluate a model, or compare two.",
     "predict": "Write each row with the model's choice, class or generated text.",
+    "sample": "Sample and grade several answers to each prompt, as rows to train on.",
     "chat": "Talk to a run or a model in the terminal.",
     "report": "Write the report of a run, or of several side by side.",
     "export": "Write a model, or merge an adapter into one, for transformers, vLLM or llama.cpp.",

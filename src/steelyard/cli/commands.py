@@ -13,6 +13,7 @@ from steelyard.cli.options import (
     InspectCommand,
     PlanCommand,
     PredictCommand,
+    SampleCommand,
     SweepCommand,
     TrainCommand,
 )
@@ -113,6 +114,16 @@ def run_predict(arguments: Sequence[str], summary: str) -> None:
     from steelyard.cli.evaluate import predict
 
     predict(command)
+
+
+def run_sample(arguments: Sequence[str], summary: str) -> None:
+    command = read_settings(SampleCommand, arguments, "sample", summary)
+    prepare_process()
+    check_paths(command)
+
+    from steelyard.cli.sample import sample
+
+    sample(command)
 
 
 def run_report(arguments: Sequence[str], summary: str) -> None:

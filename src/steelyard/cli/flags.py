@@ -22,7 +22,17 @@ from steelyard.settings.functions import is_function_name, with_absolute_path
 from steelyard.settings.hints import flag, not_a_setting
 from steelyard.settings.run_choice import RunChoice
 
-_REPEATABLE = ("data", "evals", "shares", "weight_rules", "stop_strings", "fast_paths", "chat_template_kwargs", "tries")
+_REPEATABLE = (
+    "data",
+    "evals",
+    "shares",
+    "weight_rules",
+    "stop_strings",
+    "fast_paths",
+    "chat_template_kwargs",
+    "tries",
+    "avoid",
+)
 _ALIASES = {
     "as_json": "--json",
     "evals": "--eval",
@@ -30,9 +40,9 @@ _ALIASES = {
     "weight_rules": "--weight-rule",
     "tries": "--try",
 }
-_FUNCTION_SETTINGS = {"objective", "metrics", "callbacks"}
+_FUNCTION_SETTINGS = {"objective", "metrics", "callbacks", "reward"}
 # What a folder in front stands for.
-_FOLDER_SETTINGS = {"eval": "run", "predict": "run", "export": "model", "chat": "model"}
+_FOLDER_SETTINGS = {"eval": "run", "predict": "run", "export": "model", "chat": "model", "sample": "model"}
 _ESCAPED = ("prompt", "completion", "separator", "stop_strings")
 
 

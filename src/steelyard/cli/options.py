@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from steelyard.settings.base import Count, Number, PathText, named, split_commas
-from steelyard.settings.evaluation import EvaluateSettings, GenerateCall
+from steelyard.settings.evaluation import EvaluateSettings, GenerateCall, SampleCall
 from steelyard.settings.model import WeightsSettings
 from steelyard.settings.run_choice import RunChoice
 from steelyard.settings.training import InspectSettings, TrainSettings
@@ -134,6 +134,15 @@ class ChatCommand(RunChoice, WeightsSettings, GenerateCall):
     """A hub name, or the folder of a run, a model or an adapter. It may also stand first, without the flag."""
     system: str | None = None
     """The system message. By default, the one that all of the run's chats had."""
+
+
+class SampleCommand(RunChoice, WeightsSettings, SampleCall):
+    """The model and the prompts."""
+
+    model: PathText
+    """A hub name, or the folder of a run, a model or an adapter. It may also stand first, without the flag."""
+    data: PathText
+    """The prompts: a file, folder, glob or hub name."""
 
 
 class ExportCommand(RunChoice):

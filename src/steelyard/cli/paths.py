@@ -38,7 +38,8 @@ def check_sets_of_run(run_config: dict[str, Any]) -> None:
 
 def check_function_files(settings: TrainSettings) -> None:
     """Refuses a `file.py:name` whose file is missing. One that exists is not run yet, since it may import torch."""
-    for setting, values in {"objective": [settings.objective], "callbacks": settings.callbacks}.items():
+    functions = {"objective": [settings.objective], "callbacks": settings.callbacks, "reward": [settings.reward]}
+    for setting, values in functions.items():
         for value in filter(is_function_name, values):
             file = value.rpartition(":")[0]
             if file.endswith(".py") and not Path(file).is_file():

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from steelyard.data.chat.rendering import prints_the_date, template_text
 from steelyard.data.chat.template import ChatTemplate
 from steelyard.data.formats.formatter import Formatter
-from steelyard.data.reading import Purpose, RowReader
+from steelyard.data.reading import Purpose, ReadRow, RowReader
 from steelyard.data.rows.fields import BadRow, Row, RowError, RowWarnings, fields_of
+from steelyard.data.rows.templates import template_columns
 from steelyard.data.sources.digest import RowsDigest
 from steelyard.data.sources.opening import DataSource, open_source
 from steelyard.data.store.builder import ExamplesBuilder
@@ -22,6 +23,7 @@ from steelyard.data.tokens.inference import end_tokens_of, inferred, token_promp
 from steelyard.data.tokens.limits import config_of, is_seq2seq, limits_of, vocabulary_size
 from steelyard.data.tokens.text_example import TextExample
 from steelyard.data.tokens.tokenize import ExampleTokenizer, warn_of_unknown_tokens
+from steelyard.data.weights.pieces import text_of
 from steelyard.data.weights.rewards import Reward, advantages
 from steelyard.data.weights.row_weight import with_row_weight
 from steelyard.data.weights.spans import WeightRules
@@ -225,6 +227,7 @@ class _DatasetEncoder:
                         stats.chat_systems.append(str(meaning.system))
                     for answer in meaning.answers:
                         example = formatter.example(meaning, answer, read.source_inputs)
+                        example.hit_cap = read.hit_cap and self._is_generated_answer(read)
                         sign = -1.0 if answer.is_rejected else 1.0
                         answers.append(_TextAnswer(example, sign, prompt_id, meaning.is_inferred))
                         stats.is_plain_text &= not (example.chat or example.tokenized)
@@ -234,6 +237,7 @@ class _DatasetEncoder:
                 if all_are_bad and not self.settings.skip_bad_rows:
                     raise writer.bad.error(stats.rows) from None  # the rest will be no better
                 continue
+            stats.hit_cap += any(answer.example.hit_cap for answer in answers)
             yield _TextRow(read.place, read.meta, answers, read.weight, read.reward)
 
     def _with_advantages(self, rows: list[_TextRow], writer: ExampleWriter) -> Iterator[_TextRow]:
@@ -287,6 +291,15 @@ class _DatasetEncoder:
             return TokenizedAnswer(branches, answer.prompt_id, answer.example.tokenized is not None)
 
         return [(row, list(map(tokenized, row.answers))) for row in rows]
+
+    def _is_generated_answer(self, row: ReadRow) -> bool:
+        """Tells whether `hit_cap` is about the row's answer. Beside a `prediction`, that may be the gold one."""
+        prediction = row.meta.get("prediction")
+        if not isinstance(prediction, str) or "prediction" in template_columns(self.settings):
+            return True
+        answer = row.meanings[0].answers[0]
+        text = answer.messages[-1].text if answer.messages else text_of(answer.pieces)
+        return text.strip() == prediction.strip()
 
     def _stop_tokens(self, template: ChatTemplate) -> list[int]:
         """Lists what generation should stop on: the EOS, and the markers that have ended a chat's turn."""

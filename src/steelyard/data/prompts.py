@@ -41,11 +41,17 @@ class Prompts(NamedTuple):
     turns: list[ChatTurn | None]  # None where the prompt is no chat
 
 
+class PromptsWithContexts(NamedTuple):
+    prompts: Prompts
+    contexts: list[str | Conversation | None]  # each prompt before it was rendered or cut; None if it came as tokens
+
+
 class _RowPrompt(NamedTuple):
     prompt: TextExample
     prompt_id: int
     references: list[str]
     turn: ChatTurn | None = None
+    chat: Conversation | None = None  # the messages before that turn
 
 
 def row_of_example(example: Example, place: str) -> Row:
@@ -80,7 +86,11 @@ class PromptEncoder:
         self._at_last_turn = not self._at_each_call or len(settings.text_metrics) > 1
 
     def __call__(self, rows: Sequence[Row | BadRow]) -> Prompts:
+        return self.with_contexts(rows).prompts
+
+    def with_contexts(self, rows: Sequence[Row | BadRow]) -> PromptsWithContexts:
         builder, references, turns, bad = ExamplesBuilder(), [], [], BadRows()
+        contexts: list[str | Conversation | None] = []
         for row in rows:
             self.warnings.place = row.place
             try:
@@ -96,6 +106,7 @@ class PromptEncoder:
                     builder.add_answer([example], each.prompt_id)
                     references.append(each.references)
                     turns.append(each.turn)
+                    contexts.append(None if each.prompt.tokenized else each.chat or each.prompt.text)
         bad.finish(len(rows), skip=self.settings.skip_bad_rows)
         if self._at_each_call and not any(turn and turn.calls for turn in turns):
             raise SteelyardError(
@@ -108,7 +119,7 @@ class PromptEncoder:
             raise SteelyardError(f"Every prompt is over {self.limits}. Raise the limit, or change long_rows.")
         examples = builder.finish(EncodingStats(len(rows), bad.count, *self.limits))
         warn_of_unknown_tokens(examples, self.tokenize.tokenizer)
-        return Prompts(examples, references, turns)
+        return PromptsWithContexts(Prompts(examples, references, turns), contexts)
 
     def _row_prompts(self, row: Mapping[str, Any], encoded: Example | None) -> list[_RowPrompt]:
         """Lists a row's prompts: one, or for `tool_calls` one for each turn that has some."""
@@ -141,7 +152,9 @@ class PromptEncoder:
                 calls_are_text = any(written_calls(content, parser) for content in contents)
                 turn = ChatTurn(index, calls, parser, text, chat.tools, calls_are_text)
                 prompts.append(
-                    _RowPrompt(replace(example, pieces=[Piece(text, 0.0)]), prompt_id_of(context), contents, turn)
+                    _RowPrompt(
+                        replace(example, pieces=[Piece(text, 0.0)]), prompt_id_of(context), contents, turn, context
+                    )
                 )
         return prompts
 

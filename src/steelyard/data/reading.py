@@ -13,6 +13,7 @@ from steelyard.data.rows.numbering import NumberingCheck, whole_number
 from steelyard.data.rows.templates import label_names_of, label_text, template_columns, templates_of
 from steelyard.data.rows.unused import check_media, warn_of_unused_columns
 from steelyard.data.rows.unused_marks import UnusedMarks, bad_marks
+from steelyard.data.rows.values import flag_in
 from steelyard.data.sources.opening import DataSource
 from steelyard.data.weights.marks import Marks, RowMarks
 from steelyard.data.weights.rewards import Reward, reward_of, rollouts_in
@@ -48,6 +49,7 @@ class ReadRow(NamedTuple):
     reward: Reward | None
     source_inputs: dict[str, list[int]]
     meta: dict[str, Any]
+    hit_cap: bool  # the answer was cut off as it was generated
 
 
 class RowReader:
@@ -94,6 +96,9 @@ class RowReader:
         templated = {key: fields.rest.pop(key) for key in row if texts and plain_name(key) in self._templated}
         if reward_column and fields.has(name := plain_name(reward_column)):
             templated[fields.key(name)] = fields.take(name)
+        hit_cap = flag_in(fields.get("hit_cap"))
+        if hit_cap is not None:
+            templated |= self._take_columns_of_sample(row, fields)
         resolve_spellings(fields, self._warnings, find_answers="completion" not in texts)
         marks = self._marks.take(fields)
         meanings = self._from_templates(texts, fields) if texts else self._formatter.meanings(fields)
@@ -107,7 +112,18 @@ class RowReader:
         kept = {key: value for key, value in row.items() if key in templated or key in fields.rest}
         self._unused_marks.check_declared(row, kept, place)
         meta = row if self._purpose.whole_rows else kept
-        return ReadRow(place, meanings, prompt_ids, marks.signed_weight(1.0), reward, source_inputs, meta)
+        return ReadRow(
+            place, meanings, prompt_ids, marks.signed_weight(1.0), reward, source_inputs, meta, bool(hit_cap)
+        )
+
+    def _take_columns_of_sample(self, row: Mapping[str, Any], fields: Fields) -> dict[str, Any]:
+        """Takes what `predict` or `sample` has added. A sample's reward has already decided whether it is negative."""
+        names = ["hit_cap"]
+        if fields.knows("negative") and Fields(row).knows("reward"):
+            names.append("reward")
+            if self._settings.reward_column:  # which decides that anew
+                fields.drop("negative")
+        return {fields.key(name): fields.take(name) for name in names if fields.has(name)}
 
     def _with_verdict(self, meanings: list[Meaning], marks: Marks) -> list[Meaning]:
         """Settles which turns the row's sign or reward is about."""

@@ -20,8 +20,10 @@ from steelyard.settings.evaluation import EvalSetSettings
 
 def asks_for_generation(settings: EvalSetSettings) -> bool:
     if settings.eval_kind == "auto":
-        return bool(settings.text_metrics or settings.reference_column or settings.answer_pattern)
-    return settings.eval_kind == "generate"
+        return bool(
+            settings.text_metrics or settings.reference_column or settings.answer_pattern or settings.is_sampled
+        )
+    return settings.eval_kind in ("generate", "samples")
 
 
 def kind_of_examples(settings: EvalSetSettings, *, has_labels: bool) -> str:
@@ -39,6 +41,8 @@ def kind_of_row(row: Mapping[str, Any], settings: EvalSetSettings, default_kind:
         return settings.eval_kind
     if has_choices:
         return "choices"
+    if settings.is_sampled and not settings.prompt and list(filter(Fields(row).has, format_fields())) == ["text"]:
+        return "loss"  # a document has no prompt to answer
     if asks_for_generation(settings):
         return "generate"
     if settings.label_column or settings.labels:

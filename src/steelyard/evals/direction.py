@@ -11,7 +11,9 @@ _LOWER_IS_BETTER_WORDS = {
     *("wer", "cer", "ter", "mer", "err", "mae", "mse", "rmse", "mape", "nll", "ppl", "bpb", "ece", "brier"),
     *("kl", "entropy", "distance", "divergence", "cost", "latency"),
 }
+_RATES_OF_FAULTS = ("avoid_rate", "repeat_rate")
 _BUILT_IN_METRICS = {
+    *("reward", "pass", *_RATES_OF_FAULTS),
     *("loss", "positive_loss", "negative_loss", "perplexity", "bits_per_byte", "token_accuracy"),
     *("acc", "acc_norm", "macro_f1", "rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "chrf", "exact_match"),
     *("tool_name_acc", "tool_call_acc", "ece", "brier", "nll"),
@@ -27,17 +29,23 @@ def lower_is_better(metric: str, best_is: str = "auto") -> bool:
     if best_is != "auto":
         return best_is == "lowest"
     name = metric.split("/")[1].lower()
+    if name in _RATES_OF_FAULTS:
+        return True
     return bool(_LOWER_IS_BETTER_PARTS.search(name) or _LOWER_IS_BETTER_WORDS & set(re.findall("[a-z]+", name)))
 
 
 def is_built_in(metric: str) -> bool:
     """Whether a metric is one of Steelyard's. The direction of any other is a guess."""
-    return metric.split("/")[1] in _BUILT_IN_METRICS
+    return metric.split("/")[1].partition("@")[0] in _BUILT_IN_METRICS
 
 
 def default_metric(known: Collection[str], unit: str | None = None) -> str | None:
     """Chooses the metric that picks the best model. `unit` is that of the objective."""
     suffixes = (*_FIRST_METRIC.get(unit or "", ()), *_DEFAULT_METRICS)
+    # A reward says nothing of what is to be avoided, and passing takes both.
+    if any(name.endswith("/pass@1") for name in known):
+        avoids = any(name.endswith(_RATES_OF_FAULTS) for name in known)
+        suffixes = ("/pass@1",) if avoids else ("/reward",)
     return next((name for suffix in suffixes for name in known if name.endswith(suffix)), None)
 
 

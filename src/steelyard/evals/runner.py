@@ -118,7 +118,7 @@ class Runner:
         as_row: Callable[[int, Output], dict[str, Any]] | None = None,
         unfinished: Callable[[int, Output], None] | None = None,
     ) -> dict[int, Output]:
-        """Generates for each prompt until `time_budget` runs out.
+        """Generates for each prompt until `time_budget` runs out. An output's key is `prompt * samples + sample`.
 
         Args:
             as_row: Makes the row that `sink` gets.
@@ -139,7 +139,7 @@ class Runner:
 
         def on_step(step: int) -> None:
             bar.set_postfix_str(f"token {step}", refresh=False)
-            bar.update(len(outputs) - bar.n)
+            bar.update(len(outputs) // options.samples - bar.n)
 
         with self._bar(len(local), "row", log_interval=3) as bar, fsdp.in_lockstep(model, self.ranks):
             listener = Listener(on_output, on_step, partial(place_of, prompts), unfinished)
@@ -148,9 +148,13 @@ class Runner:
         for rank_outputs in self.ranks.all_gather(outputs):
             for index in sorted(rank_outputs.keys() - outputs.keys()):
                 on_output(index, rank_outputs[index])
-        if len(outputs) < len(prompts):
-            warn(f"time_budget ran out after {len(outputs):,} of {len(prompts):,} rows, so the result is partial.")
-        if not settings.max_new_tokens and any(output.hit_cap for output in outputs.values()):
+        if (done := len(outputs) // options.samples) < len(prompts):
+            warn(f"time_budget ran out after {done:,} of {len(prompts):,} rows, so the result is partial.")
+        if (
+            not settings.max_new_tokens
+            and not settings.is_sampled
+            and any(output.hit_cap for output in outputs.values())
+        ):
             cap = max(output.length for output in outputs.values())
             warn_once(f"Some outputs were cut off after {cap:,} tokens. To allow more, set max_new_tokens.")
         return dict(sorted(outputs.items()))

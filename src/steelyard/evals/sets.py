@@ -24,7 +24,7 @@ from steelyard.logging import about_set, warn
 from steelyard.losses.selection import purpose_of, trains_questions
 from steelyard.plugins import EVALUATORS, load_plugin
 from steelyard.settings.base import named
-from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings, GenerateSettings
+from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings, GenerateSettings, SampleSettings
 from steelyard.settings.training import TrainSettings
 
 _ANSWER_SETTINGS = ("completion", "label_column", "labels", "reference_column")
@@ -171,6 +171,8 @@ def _from_rows(data: EvalData, overridden: Mapping[str, Any], default_kind: str)
 
 
 def _build(kind: str, data: EvalData) -> EvalSet:
+    if kind == "generate" and data.settings.is_sampled:
+        kind = "samples"
     evaluator: Evaluator = load_plugin(EVALUATORS, kind).EVALUATOR(data)
     if data.needs_loss and kind == "choices":
         warn(f"{data.name} has choices, which are judged by accuracy, so it gives no loss.")
@@ -213,12 +215,13 @@ def warn_of_unused_generation(
 ) -> None:
     """Warns of each generation setting that was given, to all sets or to one, and that no set will follow."""
     others = [eval_set for eval_set in sets if not eval_set.generates]
-    for name in (*GenerateSettings.model_fields, "time_budget"):
+    for name in (*GenerateSettings.model_fields, *SampleSettings.model_fields, "time_budget"):
         value = getattr(shared, name)
         remedy = "Give it metrics, such as rouge."
-        if value is not None and len(others) == len(sets) and name not in inherited:
+        is_given = value != EvalSetSettings.model_fields[name].get_default(call_default_factory=True)
+        if is_given and len(others) == len(sets) and name not in inherited:
             warn(f"{name} has no effect on a set that does not generate. {remedy}")
         for eval_set in others:
-            if getattr(eval_set.settings, name) != value:
+            if getattr(eval_set.settings, name) not in (value, None, False, []):
                 with about_set(f"Evaluation set {eval_set.name}"):
                     warn(f"{name} has no effect on a set that does not generate. {remedy}")

@@ -25,6 +25,7 @@ class WithLoss(Evaluator):
     def __init__(self, data: EvalData, other: Evaluator) -> None:
         self.other, self.loss = other, LossEvaluator(_with_completions(data))
         self.examples, self.answers, self.generates = other.examples, other.answers, other.generates
+        self.functions = other.functions
         self.preferences = self.loss.preferences
 
     def __call__(self, runner: Runner) -> Evaluation:

@@ -38,7 +38,7 @@ _MIN_TREE_SAVING = 0.25  # of a batch's prompt tokens, for it to run as a tree
 class Listener:
     """The callbacks through which a `Generator` reports."""
 
-    output: Callable[[int, Output], None]  # a prompt's index and its output, as soon as that is complete
+    output: Callable[[int, Output], None]  # gets `prompt * samples + sample`, once all of a prompt's are complete
     step: Callable[[int], None]  # how many tokens the current batch has generated
     place: Callable[[int], str]  # names a prompt in a message
     unfinished: Callable[[int, Output], None] | None = None  # a prompt's output so far, unless beams may change it
@@ -60,6 +60,7 @@ class Generator:
             decoder_for(model, settings.precision)
         self.max_tokens = settings.micro_batch_tokens or micro_batch_tokens(model, training=False)
         self.cache_tokens = kv_cache_tokens(model, self.max_tokens)
+        self.sequences: int = options["num_beams"] * options.samples  # for each prompt
         self.stable_length = introspect.stable_length(model)
         self.start = np.array([start_token(model)]) if options.seq2seq else None
         self._batch: list[int] = []  # the one that is running
@@ -96,7 +97,7 @@ class Generator:
         longest, *others = sorted(self._batch, key=lambda index: -len(prompts[index].tokens))
         if not others:
             raise SteelyardError(
-                f"{self.listener.place(longest)} does not fit in memory by itself. Lower num_beams, "
+                f"{self.listener.place(longest)} does not fit in memory by itself. Lower num_beams, samples, "
                 "max_new_tokens or the length of prompts, or set quantize."
             )
         warn_once("Memory ran out while generating, so the batches are halved.")
@@ -107,18 +108,25 @@ class Generator:
     def _run(self, batch: list[int], kind: type[Decoder], pending: dict[int, Source], deadline: float) -> None:
         """Generates for one batch, and takes each row out of `pending` once it has its output."""
         sources = [pending[index] for index in batch]
-        rows: list[RowSearch] = []
+        samples = self.options.samples
+        searches: dict[int, list[RowSearch]] = {}
         for index, source in zip(batch, sources, strict=True):
             prompt = source.tokens if self.start is None else self.start
-            rows.append(RowSearch(prompt, self.options, self.options.stops(index), (self.settings.seed, index)))
+            stops = self.options.stops(index)
+            seeds: list[tuple[int, ...]] = [(self.settings.seed, index, number) for number in range(1, samples)]
+            seeds.insert(0, (self.settings.seed, index))
+            searches[index] = [RowSearch(prompt, self.options, stops, seed) for seed in seeds]
+        rows = [row for of_prompt in searches.values() for row in of_prompt]
 
         def after_step(step: int = 0) -> None:
-            for index, row in zip(batch, rows, strict=True):
-                if row.output is not None and index in pending:
+            for index in filter(pending.__contains__, batch):
+                outputs = [row.output for row in searches[index] if row.output is not None]
+                if len(outputs) == samples:
                     del pending[index]
-                    self.listener.output(index, row.output)
-                elif self.listener.unfinished and step and row.output is None and len(row.beams) == 1:
-                    self.listener.unfinished(index, row.output_so_far())
+                    for number, output in enumerate(outputs):
+                        self.listener.output(index * samples + number, output)
+                elif self.listener.unfinished and step and self.sequences == 1:
+                    self.listener.unfinished(index, searches[index][0].output_so_far())
             self.listener.step(step)
             trim_cache(self.device)
             if time.perf_counter() >= deadline:
@@ -147,6 +155,9 @@ class Generator:
     def _is_worth_a_tree(self, lengths: list[int], nodes: int) -> bool:
         """Tells whether prompts share enough. On a CPU, the padding that a tree saves is a reason too."""
         tokens = sum(lengths)
+        # Outside a tree, each sample reads its own copy of the prompt's keys and values for every token.
+        if self.options.samples > 1 and tokens >= len(lengths) * self.options.max_new_tokens(max(lengths)):
+            return True
         if has_cpu_kernels(self.device) and len(lengths) * max(lengths) - tokens >= _NOTABLE_PADDING:
             tokens = len(lengths) * max(lengths)
         return nodes <= (1 - _MIN_TREE_SAVING) * tokens
@@ -156,7 +167,7 @@ class Generator:
         batch: list[int] = []
         nodes = generated = 0
         for index in sorted(prompts, key=lambda index: prefix_key(prompts[index].tokens)):
-            tokens, beams = prompts[index].tokens, self.options["num_beams"]
+            tokens, beams = prompts[index].tokens, self.sequences
             new_tokens = self.options.max_new_tokens(len(tokens))
             if len(tokens) + new_tokens > self.stable_length:
                 continue
@@ -202,12 +213,13 @@ class Generator:
             max_padding = max(0.5 * longest, _FREE_PADDING, _PADDING_PER_STEP * new_tokens)
         return (
             longest - shortest <= (max_padding if self.choice.can_pad else 0)
-            and rows * self.options["num_beams"] <= _MAX_SEQUENCES
+            and rows * self.sequences <= _MAX_SEQUENCES
             and rows * self._cached_tokens(longest) <= self.cache_tokens
         )
 
     def _cached_tokens(self, length: int) -> int:
         """Returns the most tokens that a row with a prompt of this length can hold in the KV cache."""
-        beams = self.options["num_beams"]
-        prompt_copies = 1 if self.choice.decoder is SharedSourceDecoder else beams
-        return prompt_copies * length + beams * self.options.max_new_tokens(1 if self.options.seq2seq else length)
+        prompt_copies = self.options.samples if self.choice.decoder is SharedSourceDecoder else self.sequences
+        return prompt_copies * length + self.sequences * self.options.max_new_tokens(
+            1 if self.options.seq2seq else length
+        )

@@ -55,6 +55,9 @@ class GenerationOptions:
         config = transformer.generation_config.to_dict() if transformer.generation_config else {}
         config |= compat.legacy_generation_settings(transformer.config)
         given = settings.model_dump(include=set(GenerateSettings.model_fields), exclude_none=True)
+        self.samples = settings.samples or 1
+        if self.samples > 1:
+            given.setdefault("do_sample", True)
         is_greedy = given.get("temperature", config.get("temperature")) == 0
         if is_greedy:
             given = _as_greedy(given, config)
@@ -73,6 +76,11 @@ class GenerationOptions:
             raise SteelyardError(
                 f"max_new_tokens is {given['max_new_tokens']:,}, but the decoder has {self.positions:,} positions. "
                 "Lower it."
+            )
+        if self.samples > 1 and (not self["do_sample"] or self["num_beams"] > 1):
+            raise SteelyardError(
+                f"samples is {self.samples}, which needs sampling. Leave out do_sample and num_beams, and set "
+                "temperature above 0; or set samples to 1."
             )
         if self["do_sample"] and self["num_beams"] > 1:
             raise SteelyardError("do_sample and num_beams exclude each other. Set one of them.")

@@ -23,6 +23,7 @@ class Output(NamedTuple):
     length: int  # in tokens, with the EOS
     hit_cap: bool  # whether max_new_tokens or the model's last position cut it off
     raw: str = ""  # the text with its special tokens, but for the EOS
+    first_token: int = 0
 
 
 class _Beam(NamedTuple):
@@ -77,12 +78,18 @@ class RowSearch:
         has_eos = tokens[-1] in self.options.eos_tokens
         text, raw = self.stops.decode(tokens[:-1] if has_eos else tokens)
         stopped = self.stops.is_reached(tokens) or (has_eos and self.options["forced_eos_token_id"] is None)
-        return Output(text, len(tokens), len(tokens) == self.max_new_tokens and not stopped, raw)
+        return Output(text, len(tokens), len(tokens) == self.max_new_tokens and not stopped, raw, tokens[0])
 
 
 def search(decoder: Decoder, logits: Tensor, rows: list[RowSearch], after_step: Callable[[int], None]) -> None:
-    """Gives each row its output, from the logits of `decoder.start`. `after_step` gets the count of new tokens."""
+    """Gives each row its output, from the logits of `decoder.start`. `after_step` gets the count of new tokens.
+
+    There may be several rows for each of the decoder's prompts, side by side. They branch from it as beams do.
+    """
     step = 1
+    origins = np.arange(len(rows)) // (len(rows) // len(logits))  # each row's place in the decoder
+    if len(rows) > len(logits):
+        logits = logits[to_device(origins, logits.device)]
     while True:
         num_beams = len(logits) // len(rows)
         for row, candidates in zip(rows, _candidates(logits, rows), strict=True):
@@ -96,9 +103,13 @@ def search(decoder: Decoder, logits: Tensor, rows: list[RowSearch], after_step: 
         compact = len(running) <= (1 - _IDLE_SHARE) * len(rows) or any(row.max_new_tokens <= step for row in rows)
         kept = running if compact else list(range(len(rows)))
         rows, step = [rows[index] for index in kept], step + 1
-        parents = [index * num_beams + beam.parent for index, row in zip(kept, rows, strict=True) for beam in row.beams]
+        places = origins[kept]
+        parents = [
+            place * num_beams + beam.parent for place, row in zip(places, rows, strict=True) for beam in row.beams
+        ]
         tokens = [beam.tokens[-1] for row in rows for beam in row.beams]
-        logits = decoder.advance(np.array(kept), np.array(parents), np.array(tokens))
+        logits = decoder.advance(places, np.array(parents), np.array(tokens))
+        origins = np.arange(len(rows))
 
 
 def _candidates(logits: Tensor, rows: list[RowSearch]) -> list[list[tuple[float, int, int]]]:

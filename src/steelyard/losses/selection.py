@@ -48,5 +48,6 @@ def warn_of_unused_settings(settings: ObjectiveSettings) -> None:
         followed.add("reference_model")
     for name, field in ObjectiveSettings.model_fields.items():
         # A default says nothing, since a run's config.yaml has them all.
-        if name not in followed and getattr(settings, name) != field.default:
+        is_default = getattr(settings, name) == field.default or (name, settings.negatives) == ("negatives", "tokens")
+        if name not in followed and not is_default:
             warn(f"{name} has no effect with the objective {name_of(settings.objective)}.")

@@ -15,7 +15,8 @@ from steelyard.data.groups.ids import group_members
 from steelyard.data.groups.joined import JoinedSets
 from steelyard.data.groups.linking import with_inferred_prompts_linked
 from steelyard.data.store.builder import examples_from
-from steelyard.data.store.table import Examples
+from steelyard.data.store.table import Examples, as_stored
+from steelyard.data.tokens.inference import inferred
 from steelyard.distributed.process_group import Ranks, split_by_cost
 from steelyard.errors import SteelyardError
 from steelyard.example import Example, ExampleArrays, Floats, as_arrays
@@ -163,7 +164,10 @@ def checked_examples(examples: Iterable[Example]) -> list[ExampleArrays]:
             raise SteelyardError(
                 f"Example {index} is a {type(example).__name__}, not an sy.Example. Pass rows through sy.encode."
             )
-        arrays.append(as_arrays(example))
+        # Without a tokenizer, the last token is taken for the EOS.
+        stored = as_stored(example, ())
+        tokenized = stored.example if stored else inferred(example, example.tokens[-1:])
+        arrays.append(as_arrays(example)._replace(is_wholly_bad=tokenized.is_wholly_bad))
         if example.weights and arrays[-1].weights[0] != example.weights[0]:
             warn_once("Nothing predicts an example's first token, so its weight counts as 0.")
     return arrays

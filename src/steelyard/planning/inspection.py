@@ -23,6 +23,7 @@ from steelyard.report.summary import summary_facts
 from steelyard.report.terminal import Decode, coloured, heading
 from steelyard.settings.training import InspectSettings
 from steelyard.training.data.encoding import EncodedSet, encode_sets
+from steelyard.training.data.prompts import samples_its_data
 from steelyard.training.data.stream import StreamedSteps
 from steelyard.training.data.train_data import TrainData
 
@@ -95,6 +96,9 @@ def read_data(
             return prepare_eval_sets(named_sets(data), tokenizer, config, settings)
         given = {"data": data, "split": settings.split} if settings.split else data
         return prepare_eval_sets({"data": given}, tokenizer, config, settings)
+
+    if samples_its_data(data, settings):  # its answers do not exist yet
+        return {}, as_eval_sets()
 
     without_holdout = settings.model_copy(update={"holdout": 0.0})
     try:

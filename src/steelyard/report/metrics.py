@@ -39,7 +39,11 @@ def set_metrics(lines: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def main_metrics(lines: Sequence[Mapping[str, Any]]) -> list[str]:
     """Names the few metrics of each set that a summary shows. A user's own are among them."""
-    return [name for name in set_metrics(lines) if name.partition("/")[2] not in _DETAILS]
+    return [name for name in set_metrics(lines) if not _is_detail(name.partition("/")[2])]
+
+
+def _is_detail(metric: str) -> bool:
+    return metric in _DETAILS or (metric.startswith("pass@") and metric != "pass@1")
 
 
 def is_number(value: Any) -> bool:

@@ -21,7 +21,7 @@ from steelyard.runs.row_migrations import inferred_excerpt
 
 _ROWS = 8
 _SMALLEST_CHANGE = 1e-4  # the last digit that a table shows
-_TEXT_SCORES = ("tool_call_acc", "exact_match", "rougeL", "chrf", "bleu")
+_TEXT_SCORES = ("pass@1", "reward", "tool_call_acc", "exact_match", "rougeL", "chrf", "bleu")
 _PLACE = re.compile(r"(?:.*[/\\])?((?:[^/\\]+, )?(?:line|item|row) \d+)")
 
 Row = Mapping[str, Any]

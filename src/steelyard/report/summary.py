@@ -38,6 +38,8 @@ class Summary:
     unused_columns: list[str]
     inner_eos: int
     has_chats: bool
+    hit_cap: int
+    sampling: str = ""  # how the rows are sampled, if they are; all else but `rows` is then of stand-ins
 
 
 def summarise(
@@ -64,6 +66,7 @@ def summarise(
         unused_columns=stats.unused_columns,
         inner_eos=stats.inner_eos,
         has_chats=bool(stats.chat_systems),
+        hit_cap=stats.hit_cap,
     )
 
 
@@ -86,6 +89,10 @@ def summary_facts(summary: Summary) -> dict[str, str]:
         "also evaluated": overlaps or "none",
         "unused columns": printable(", ".join(summary.unused_columns)) or "none",
     }
+    if summary.hit_cap:
+        facts["EOS"] += f"; not in {counted(summary.hit_cap, 'row')} with hit_cap"
+    if summary.sampling:
+        facts = {"rows": f"{summary.rows:,}", "trained on": summary.sampling}
     if summary.has_chats:
         facts["chats"] = "rendered by the chat template"
     return facts
@@ -97,11 +104,14 @@ def summary_text(summaries: Mapping[str, Summary]) -> str:
     for name, summary in summaries.items():
         facts = summary_facts(summary)
         label = f"Data {name}" if len(summaries) > 1 else "Data"
+        if summary.sampling:
+            lines.append(f"{label}: {summary.sampling}.")
+            continue
         negative = f", {summary.negative_share:.1%} of them with a negative weight" if summary.negative_share else ""
         lines.append(f"{label}: {facts['trained on']}{negative}.")
         unusual = {
             "too long": summary.long_rows,
-            "EOS": summary.inner_eos,
+            "EOS": summary.inner_eos or summary.hit_cap,
             "duplicates": summary.duplicates,
             "also evaluated": summary.overlaps,
         }

@@ -18,7 +18,7 @@ _WINDOW = 10
 _BATCH_NOISE = 4  # how far the loss of one small batch may lie above another's
 _CLEAR_FALL = 0.1  # as a share of a loss
 _CLEAR_RISE = 0.1  # of a score from 0 to 1
-_SCORES = ("acc", "preference_acc", "reward_acc", "rougeL", "bleu", "chrf", "exact_match", "tool_call_acc")
+_SCORES = ("pass@1", "acc", "preference_acc", "reward_acc", "rougeL", "bleu", "chrf", "exact_match", "tool_call_acc")
 # Only objectives that compare answers log these, here or in TRL. They may raise the positive loss as they learn.
 _OF_COMPARISONS = ("chosen_reward", "rewards_chosen", "acc")
 TRAINING_METRICS = ("step", "loss", "positive_loss", *_OF_COMPARISONS)  # all that `judge` reads of a training step

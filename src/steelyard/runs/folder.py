@@ -49,7 +49,7 @@ class RunFolder:
     def config(self) -> dict[str, Any]:
         """The run's settings, less `trust_remote_code` and the functions that they name.
 
-        The metrics that were left out for that are listed under `code`.
+        The metrics that were left out for that are listed under `code`, and `has_grader` says whether a `reward` was.
         """
         path = self.path / "config.yaml"
         if not path.is_file():
@@ -172,7 +172,11 @@ def without_code(config: dict[str, Any]) -> dict[str, Any]:
     if ":" in str(values.get("objective")):  # a function, which changes nothing that is evaluated
         del values["objective"]
     code = []
+    has_grader = False
     for given in (values, *sets_with_settings(values, "data"), *sets_with_settings(values, "evals")):
+        if given.pop("reward", None):
+            has_grader = True
+            given["samples"] = given.get("samples") or values.get("samples") or 1
         listed = given.get("metrics") or []
         if not isinstance(listed, list):
             listed = str(listed).split(",")
@@ -182,4 +186,4 @@ def without_code(config: dict[str, Any]) -> dict[str, Any]:
             if given.get("eval_kind", "auto") == "auto":
                 given["eval_kind"] = "generate"
             code += functions
-    return values | {"code": code}
+    return values | {"code": code, "has_grader": has_grader}

@@ -8,13 +8,14 @@ from steelyard.logging import warn
 from steelyard.runs.folder import RunFolder, sets_with_settings
 from steelyard.settings.base import Settings
 from steelyard.settings.data import ReadSettings
-from steelyard.settings.evaluation import GenerateSettings, MetricSettings
+from steelyard.settings.evaluation import GenerateSettings, MetricSettings, SampleSettings
 
 TEMPLATES = ("prompt", "completion", "label_column")
 PROMPT_SETTINGS = (*TEMPLATES, "chat", "chat_template", "chat_template_kwargs")
 _NEVER_INHERITED = ("model", "data", "evals", "split", "out", "micro_batch_tokens", "progress")
 # These would cut, misread or refuse rows that the run never saw.
 _NOT_FOR_NEW_ROWS = (*ReadSettings.model_fields, "eval_sample", "group_by", "time_budget")
+_NOT_FOR_PREDICTIONS = (*MetricSettings.model_fields, *SampleSettings.model_fields)
 _HOLDOUT_SETTINGS = ("data", "holdout", "seed")
 
 
@@ -31,8 +32,10 @@ def inherited_settings(
     dropped = {*_NEVER_INHERITED}
     if values.get("code") and "metrics" not in given and not (new_rows and predicts):
         warn(f"The run's metric {values['code'][0]} is code, and is left out. To run it, give it in metrics.")
+    if values.get("has_grader") and "reward" not in given and not predicts:
+        warn("The run's reward is code, and is left out. To run it, give it in reward.")
     if new_rows:
-        dropped |= {*_NOT_FOR_NEW_ROWS, *(MetricSettings.model_fields if predicts else ())}
+        dropped |= {*_NOT_FOR_NEW_ROWS, *(_NOT_FOR_PREDICTIONS if predicts else ())}
         values |= settings_of_lone_set(config, given) | generation_of_run(config)[0]
     if predicts and values.get("eval_kind") == "loss":
         dropped.add("eval_kind")

@@ -49,7 +49,7 @@ class Manifest:
         """Copies what is at `path` to a free name, if it is not as Steelyard wrote it."""
         if not os.path.lexists(path) or not self.foreign(path):
             return
-        kept = _free_name(path)
+        kept = free_name(path)
         with writing(kept):
             if path.is_dir() and not path.is_symlink():
                 rename(path, kept)
@@ -79,7 +79,7 @@ class Manifest:
             if entry.parent == self.folder:
                 self.ledger.add({entry / path.relative_to(new): mark_of(path) for path in _files_at(new)})
             for path in foreign:
-                kept = _free_name(entry if path == entry else new / path.relative_to(entry))
+                kept = free_name(entry if path == entry else new / path.relative_to(entry))
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(path, kept, follow_symlinks=False)
                 if kept.name != path.name:
@@ -123,7 +123,7 @@ def _files_at(entry: Path) -> list[Path]:
     return [file for child in sorted(entry.iterdir()) for file in _files_at(child)]
 
 
-def _free_name(path: Path) -> Path:
+def free_name(path: Path) -> Path:
     while os.path.lexists(path):
         path = path.with_name(f"{path.name}.kept")
     return path

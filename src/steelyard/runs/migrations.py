@@ -21,7 +21,7 @@ _MODEL_FILES_OF_0_1 = re.compile(
     r"|spiece\.model|sentencepiece\.bpe\.model|(source|target)\.spm|(modeling|configuration|tokenization)_\w+\.py"
     r"|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja)"
 )
-_RELEASES_WITHOUT_CHECKSUMS = (FIRST_RELEASE, "0.2.0")
+_EARLIER_RELEASES = (FIRST_RELEASE, "0.2.0")
 _RECORDS = re.compile(r"config\.yaml|metrics\.jsonl|overview\.json|evals/[^/]+/step-\d{6,}\.jsonl")
 _SECONDS_TO_WRITE_CARD = 30
 _LOWER_IS_BETTER_IN_0_1 = re.compile("loss|perplexity|bits|error")
@@ -52,6 +52,13 @@ def chat_settings(config: Mapping[str, Any], file: Path) -> tuple[date, bool]:
     with suppress(ValueError):
         day = date.fromisoformat(str(config.get("chat_date")))
     return day, bool(config.get("chat_branches"))
+
+
+def recorded_negatives(config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the setting `negatives` of a run that was begun when its default was `tokens`."""
+    versions = config.get("versions", {})
+    is_earlier = versions.get("steelyard") in _EARLIER_RELEASES and config.get("negatives") == "tokens"
+    return {"negatives": "tokens"} if is_earlier else {}
 
 
 def migrated_settings(state: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,12 +115,12 @@ def recorded_row_counts(overview: Mapping[str, Any]) -> dict[str, int]:
 
 def has_size_as_mark(release: str, path: Path, marks: list[str]) -> bool:
     """Tells a file that 0.2 listed by its size alone, as it did all files above a megabyte."""
-    return release in _RELEASES_WITHOUT_CHECKSUMS and str(path.stat().st_size) in marks
+    return release in _EARLIER_RELEASES and str(path.stat().st_size) in marks
 
 
 def is_unlisted_own_file(release: str, name: str, path: Path) -> bool:
     """Tells the files that an earlier release wrote and did not list: its records, and in 0.1 its models too."""
-    if release in _RELEASES_WITHOUT_CHECKSUMS and _RECORDS.fullmatch(name):
+    if release in _EARLIER_RELEASES and _RECORDS.fullmatch(name):
         return True
     if release != FIRST_RELEASE:
         return False

@@ -32,6 +32,7 @@ _ENTRIES = (
     "best",
     "base",
     "evals",
+    "samples",
     FIRST_SCORES,
     "tensorboard",
     "overview.json",
@@ -238,6 +239,7 @@ class RunDir:
         for suffix in LEFTOVERS:
             paths += [self.home / f"{name}{suffix}" for name in (*_ENTRIES, MANIFEST)]
             paths += [*self.home.glob(f"evals/*/step-*{suffix}"), *self.home.glob(f"checkpoints/step-*{suffix}")]
+            paths += self.home.glob(f"samples/round-*{suffix}")
             paths += self.home.glob(f"checkpoints/step-*/state.json{suffix}")
         return [path for path in paths if os.path.lexists(path)]
 

@@ -47,6 +47,8 @@ ALIASES = {
         Alias("train_dataset", "data"),
         Alias("eval_dataset", "evals", "It maps names to sets."),
         Alias("save_steps save_strategy", "save_every", "It is a number of steps, a time such as 30m, or never."),
+        Alias("num_generations num_return_sequences", "samples", "It is for sample, evaluate and train."),
+        Alias("reward_funcs", "reward", "It is one function (row, text)."),
         Alias("save_total_limit", "keep_checkpoints"),
         Alias("load_best_model_at_end", "keep_best", "The best is result.best_model; result.model stays the last."),
         Alias("metric_for_best_model", "best_metric", "It is NAME/METRIC, such as val/loss."),

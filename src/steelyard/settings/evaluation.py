@@ -1,9 +1,10 @@
 """Settings for scoring, generation and metrics."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator
+from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, WrapValidator
 
 from steelyard.plugins import EVALUATORS, plugin_names
 from steelyard.settings.base import (
@@ -138,7 +139,56 @@ class MetricSettings(Settings):
         return [metric for metric in self.metrics if metric != "loss"]
 
 
-class EvalSetSettings(MetricSettings, GenerateSettings, ScoreSettings, DataSettings):
+def _function_or_name(value: Any) -> Any:
+    if not (value is None or callable(value) or is_function_name(value)):
+        raise ValueError("Input should be a function (row, text), also as file.py:name. A column is reward_column")
+    return with_absolute_path(value)
+
+
+def _listed_patterns(value: Any) -> Any:
+    """Takes one pattern or several, also compiled ones, whose flags are then written into them."""
+    items = [value] if isinstance(value, str | re.Pattern) else value
+    if not isinstance(items, list | tuple):
+        return items
+    return [_with_flags(item) if isinstance(item, re.Pattern) else item for item in items]
+
+
+def _with_flags(pattern: re.Pattern[str]) -> str:
+    flags = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
+    letters = "".join(letter for letter, flag in flags.items() if pattern.flags & flag)
+    return f"(?{letters}){pattern.pattern}" if letters else pattern.pattern
+
+
+_Grader = Annotated[
+    Any,
+    BeforeValidator(_function_or_name),
+    PlainSerializer(name_of, when_used="json-unless-none"),
+    WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "null"}]}),
+]
+
+
+class SampleSettings(Settings):
+    """How answers are sampled and graded."""
+
+    samples: Annotated[Count, Field(le=1024)] | None = None
+    """Answers to sample for each prompt. By default 8, but an evaluation grades one, generated as it usually is."""
+    reward: _Grader = None
+    """A function (row, text), also as file.py:name, that grades an answer with a number or with True or False."""
+    avoid: Annotated[list[Pattern], BeforeValidator(_listed_patterns)] = Field(default_factory=list)
+    """Repeatable: a regular expression for text that an answer should not have."""
+    avoid_repeats: bool = False
+    """An answer should not fall into a loop."""
+
+    @property
+    def has_grader(self) -> bool:
+        return self.reward is not None or bool(self.avoid) or self.avoid_repeats
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.samples is not None or self.has_grader
+
+
+class EvalSetSettings(SampleSettings, MetricSettings, GenerateSettings, ScoreSettings, DataSettings):
     """The settings that one evaluation set may override."""
 
 
@@ -164,3 +214,10 @@ class EvaluateSettings(ComputeSettings, EvalSetSettings):
 
 class GenerateCall(ComputeSettings, GenerateSettings, DataSettings):
     """All that `generate` takes."""
+
+
+class SampleCall(ComputeSettings, SampleSettings, GenerateSettings, DataSettings):
+    """All that `sample` takes."""
+
+    out: PathText | None = None
+    """A new file for the rows."""

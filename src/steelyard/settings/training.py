@@ -28,7 +28,7 @@ def _steps_or_time(value: Any, _: Any) -> Any:
     return value
 
 
-Negatives = Literal["tokens", "rows", "contrast"]
+Negatives = Literal["auto", "tokens", "rows", "contrast"]
 
 
 def _known_objective(value: Any) -> Any:
@@ -96,8 +96,8 @@ class ObjectiveSettings(Settings):
 
     objective: _Objective = "weighted"
     """weighted (cross-entropy), dpo, kto, choices, or a function (targets) of your own, also as file.py:name."""
-    negatives: Negatives = "tokens"
-    """Push down each negative token, each row's negative tokens as a whole, or rejected answers against chosen."""
+    negatives: Negatives = "auto"
+    """auto pushes down a marked span token by token, and a bad row as a whole. tokens and rows do one of these."""
     negative_strength: Annotated[Number, Field(ge=0)] = 1.0
     """Multiplies the negatives' part of the loss."""
     divide_by: Literal["weight", "tokens"] = "weight"
@@ -130,7 +130,9 @@ class LoopSettings(Settings):
     save_model: bool = True
     """Write the trained model to the run's folder."""
     epochs: Annotated[Number, Field(gt=0, le=1e9)] = 1.0
-    """Passes over the data."""
+    """Passes over the data, or over each round's samples."""
+    rounds: Count | None = None
+    """How many times to sample answers to the prompts, grade them and train on them. By default 1, with samples."""
     max_steps: Count | None = None
     """Optimizer steps in all. It overrides epochs."""
     lr: Annotated[Number, Field(ge=0, le=100)] | None = None

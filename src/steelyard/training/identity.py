@@ -17,6 +17,7 @@ from steelyard.runs import migrations
 from steelyard.runs.fingerprint import fingerprint_of, model_fingerprint, trained_weights_fingerprint
 from steelyard.settings.code_digest import code_digest, has_changed
 from steelyard.settings.data import DataSettings
+from steelyard.settings.evaluation import GenerateSettings, SampleSettings
 from steelyard.settings.functions import without_folders
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.train_data import TrainData
@@ -26,9 +27,18 @@ _UNCOMPARED_SETTINGS = {
     *("out", "run_name", "overwrite", "resume", "save_model", "save_every", "keep_checkpoints", "progress", "cache"),
     *("micro_batch_tokens", "activation_checkpointing", "parallel", "trust_remote_code", "time_budget"),
     *("trackers", "project", "push_to_hub", "compile", "chat_template", "chat_date", "shots_data", "fast_paths"),
-    *("eval_micro_batch_tokens", "chat_branches", "callbacks", "rank_timeout", "report_columns", "unused_columns"),
+    *(
+        "eval_micro_batch_tokens",
+        "chat_branches",
+        "callbacks",
+        "rank_timeout",
+        "report_columns",
+        "unused_columns",
+        "reward",
+    ),
 }
-LENGTH_SETTINGS = ("epochs", "max_steps", "patience")  # a run may be made longer
+LENGTH_SETTINGS = ("epochs", "max_steps", "rounds", "patience")  # a run may be made longer
+_SAMPLING_SETTINGS = {*SampleSettings.model_fields, *GenerateSettings.model_fields} - {"reward"}
 _UNCOMPARED_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 
 
@@ -42,6 +52,12 @@ def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings
     fingerprints: dict[str, Any] = {
         f"the training set {name}": fingerprint_of(examples) for name, examples in train_data.sets.items()
     }
+    if rounds := train_data.rounds:
+        fingerprints = {
+            "the set of prompts": [fingerprint_of(rounds.prompts.sampler.prompts.examples), rounds.prompts.digest],
+            "the number of steps in a round": rounds.steps_per_round,
+            "the set's sampling": rounds.prompts.sampler.settings.model_dump(mode="json", include=_SAMPLING_SETTINGS),
+        }
     fingerprints["the order of the training sets"] = list(train_data.sets)
     for eval_set in train_data.eval_sets:
         fingerprints[f"the evaluation set {eval_set.name}"] = _eval_fingerprint(eval_set)
@@ -63,6 +79,8 @@ def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings
 def _function_digests(train_data: TrainData, settings: TrainSettings) -> dict[str, list[str]]:
     """Hashes the user's loss, and the functions of each evaluation set under `evals/NAME`."""
     functions = {"objective": [settings.objective] if callable(settings.objective) else []}
+    if train_data.rounds:
+        functions["reward"] = list(filter(None, [train_data.rounds.prompts.sampler.grader.function]))
     for eval_set in train_data.eval_sets:
         functions[f"evals/{eval_set.name}"] = [eval_set.function] if eval_set.function else []
         if eval_set.evaluator:
@@ -124,7 +142,7 @@ def _sets_read_differently(
     release = migrations.release_of(state)
     names = []
     for name, stats in _stats_by_set(train_data).items():
-        differs = state["fingerprints"].get(name) not in (None, fingerprints[name])
+        differs = state["fingerprints"].get(name) not in (None, fingerprints.get(name))
         if differs and migrations.has_same_rows(release, state.get("rows", {}).get(name), stats):
             names.append(name)
     return names
@@ -170,6 +188,8 @@ def _changed_functions(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[
         set_name = name.removeprefix("evals/")
         if name == "objective":
             changes.append("the code of objective has changed")
+        elif name == "reward":  # a run whose grader has failed must be able to go on with a mended one
+            warn("The code of reward has changed, so the rounds from here on are graded by the new code.")
         elif best_metric.startswith(f"{set_name}/"):
             changes.append(f"the code that evaluates {set_name}, and so picks the best model, has changed")
         else:

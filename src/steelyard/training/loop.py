@@ -191,7 +191,7 @@ class TrainLoop:
     def _step(self, step: int) -> Metrics:
         try:
             data = self.step_source.step(step)
-        except SteelyardError:  # a stream's bad row, of which every rank is told
+        except SteelyardError:  # a stream's bad row or a failed grader, of which every rank is told
             self._save_before(step, "Once that is fixed")
             raise
         lr = learning_rate(step, self.total_steps, self.settings)
@@ -205,7 +205,7 @@ class TrainLoop:
             raise self._non_finite_error(step, data, result)
         by_sign = self.data.has_negatives or any(example.weights.min() < 0 for example in data.examples)
         by_set = len(self.data.sets) > 1
-        metrics = {"step": step} | step_metrics(data, result, lr, by_sign=by_sign, by_set=by_set)
+        metrics = {"step": step} | step_metrics(data, result, lr, by_sign=by_sign, by_set=by_set) | dict(data.metrics)
         if self.train_step.device.type != "cpu":
             metrics["peak_memory_gb"] = peak_memory_gb(self.train_step.device)
         self.divergence.update(metrics)

@@ -31,7 +31,9 @@ def with_defaults(settings: TrainSettings, model: Any, device: torch.device, dat
         "lr": (2e-4 if has_adapter(model) else 2e-5) if settings.lr is None else settings.lr,
         "labels": data.labels,
     }
-    if list(data.sets) == ["train"]:
+    if data.rounds:
+        chosen["rounds"] = data.rounds.count
+    elif list(data.sets) == ["train"]:
         stats = stats_of(data.sets["train"])
         of_seq2seq = {"max_source_length": stats.max_source_length, "max_target_length": stats.max_length}
         chosen |= of_seq2seq if introspect.has_encoder(model) else {"max_length": stats.max_length}
@@ -71,7 +73,7 @@ def fit_to_memory(
 
 
 def check_shardable(config: Any, data: TrainData, settings: TrainSettings) -> None:
-    generates = any(eval_set.generates for eval_set in data.eval_sets)
+    generates = data.rounds is not None or any(eval_set.generates for eval_set in data.eval_sets)
     obstacles = {
         "quantised weights": settings.quantize or getattr(config, "quantization_config", None),
         "layerdrop": fsdp.has_layerdrop(config),

@@ -90,7 +90,7 @@ class Resumption:
         lacks_model = self.settings.save_model and run.saved_model("model") is None
         if recorded and not lacks_model:
             identity = self._checked_identity(recorded, run)
-            if all(recorded["settings"][name] == getattr(self.settings, name) for name in LENGTH_SETTINGS):
+            if all(recorded["settings"].get(name) == getattr(self.settings, name) for name in LENGTH_SETTINGS):
                 return Start(identity, self.data.total_steps, has_ended=True)
         further = ""
         if run.saved_model("model"):
@@ -128,7 +128,7 @@ class Resumption:
         if not changes:
             return earlier_total
         if settings.max_steps and "max_steps" not in changes:
-            raise CannotResume(f"resume: {changes['epochs']}, but max_steps overrides epochs. Raise max_steps.")
+            raise CannotResume(f"resume: {'; '.join(changes.values())}, but max_steps overrides that. Raise max_steps.")
         total = self.data.total_steps
         if total < earlier_total:
             raise refusal(f"{'; '.join(changes.values())}, and a run can only be made longer")

@@ -36,7 +36,7 @@ from steelyard.model.loading.weights import move_to
 from steelyard.model.structure import fixed_structure
 from steelyard.runs.checkpoint import REFERENCE_FILE
 from steelyard.runs.folder import RunFolder, is_in_folder, model_path, without_code
-from steelyard.runs.migrations import chat_settings
+from steelyard.runs.migrations import chat_settings, recorded_negatives
 from steelyard.runs.model_migrations import adapted_as_by
 from steelyard.runs.origin import Origin, origin_of, set_origin
 from steelyard.runs.run_dir import RunDir
@@ -45,6 +45,7 @@ from steelyard.settings.functions import load_function
 from steelyard.settings.training import TrainSettings, seconds
 from steelyard.training.data.reference import Reference, check_reference_exists
 from steelyard.training.data.reuse import ReusedData
+from steelyard.training.data.rounds import Trainee
 from steelyard.training.data.train_data import TrainData
 from steelyard.training.finished import complete_finished_run, recorded_result
 from steelyard.training.identity import identity_of
@@ -91,6 +92,8 @@ class Run:
         check_installed(settings)
         resumed = self.run_dir if settings.resume else None
         settings = _with_chat_settings(settings, resumed, self.ranks)
+        if resumed and "negatives" not in settings.model_fields_set:
+            settings = settings.model_copy(update=recorded_negatives(resumed.earlier_config))
         callbacks = [load_function(callback, "callbacks", "event") for callback in settings.callbacks]
         settings = with_imported_objective(settings.model_copy(update={"callbacks": callbacks}))
         self.settings = settings if self.ranks.is_main else settings.model_copy(update={"progress": False})
@@ -221,7 +224,11 @@ class Run:
         reference = Reference(model, self.tokenizer, settings, self.ranks)
         if start.checkpoint and REFERENCE_FILE in start.checkpoint.state["files"]:
             reference.load(start.checkpoint.path)
-        self.data.sets.update(reference.prepare(self.data.sets, self.data.eval_sets))
+        if self.data.rounds:
+            reference.prepare({}, self.data.eval_sets)
+            self.data.rounds.trainee = Trainee(model, settings.precision, self.run_dir, reference.prepare_round)
+        else:
+            self.data.sets.update(reference.prepare(self.data.sets, self.data.eval_sets))
         logger = None
         if self.ranks.is_main:
             logger = RunLogger(self.run_dir, settings, self.data, start, runtime, self.warnings, input_device(model))

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from steelyard.data.sources.opening import _files
+from steelyard.data.sources.opening import files_at
 from steelyard.errors import SteelyardError
 
 _PATH_SETTINGS = ("data", "shots_data", "chat_template")
@@ -47,4 +47,4 @@ def _paths(given: Any) -> Iterator[Path]:
         if os.path.exists(name):  # noqa: PTH110
             yield Path(name)
         with suppress(SteelyardError, ValueError):  # whoever reads it says what is wrong
-            yield from _files(name)[0]
+            yield from files_at(name)[0]

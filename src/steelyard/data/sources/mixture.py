@@ -50,12 +50,12 @@ def named_sets(data: Any) -> Mapping[str, Any]:
     """Names the training sets. A plain dict holds several; anything else is the one set `train`."""
     if type(data) is not dict:
         return {"train": data}
-    if not data or any(map(_is_column_of_text, data.values())):
+    if not data or any(map(is_column_of_text, data.values())):
         raise SteelyardError("A dict as data maps names to sets. Give rows as a list of dicts, or a Dataset.")
     return data
 
 
-def _is_column_of_text(value: Any) -> bool:
+def is_column_of_text(value: Any) -> bool:
     """Tells a list of strings that is a column of rows from one of paths or globs."""
     if not (isinstance(value, list) and value and isinstance(value[0], str)):
         return False

@@ -108,7 +108,7 @@ def _read_to_the_end(rows: Iterator[Row | BadRow], name: str) -> Iterator[Row | 
 
 def check_exists(name: str) -> None:
     """Refuses a mistyped path, without loading any library. What may be a name on the hub passes."""
-    if not (_is_saved_dataset(name) or _files(name)[0] or _is_hub_name(name)):
+    if not (_is_saved_dataset(name) or files_at(name)[0] or _is_hub_name(name)):
         _refuse_missing(name)
 
 
@@ -119,7 +119,7 @@ def has_splits(data: Any) -> bool:
     name = os.fspath(data)
     if _is_saved_dataset(name):
         return (Path(name).expanduser() / "dataset_dict.json").exists()
-    files, _ = _files(name)
+    files, _ = files_at(name)
     return len(splits_in(files)) > 1 if files else _is_hub_name(name)
 
 
@@ -127,7 +127,7 @@ def open_few_shot(name: str, settings: ReadSettings) -> DataSource:
     """Opens the few-shot examples: the train split, whichever is scored. MMLU and its like keep them in `dev`."""
     if not has_splits(name):
         return _named_source(name, settings.model_copy(update={"split": None}))
-    files, _ = _files(name)
+    files, _ = files_at(name)
     if files and not _is_saved_dataset(name):
         first = next(split for split in _SHOT_SPLITS if split in splits_in(files))
         return _named_source(name, settings.model_copy(update={"split": first}))
@@ -166,13 +166,13 @@ def _is_hub_name(name: str) -> bool:
 
 
 def _data_files(name: str) -> list[Path]:
-    files, others = _files(name)
+    files, others = files_at(name)
     if others:
         warn(f"{name}: not read as data: {shown([path.name for path in others])}.")
     return files
 
 
-def _files(name: str) -> tuple[list[Path], list[Path]]:
+def files_at(name: str) -> tuple[list[Path], list[Path]]:
     """Returns the data files that a path or a glob names, and the other files of a folder."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     try:

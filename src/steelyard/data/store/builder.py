@@ -73,6 +73,7 @@ class ExamplesBuilder:
             "is_cut": example.is_cut,
             "stops": any(map(example.end_tokens.__contains__, tokens[weights > 0][::-1].tolist())),
             "exact_weights": example.exact_weights,
+            "is_wholly_bad": example.is_wholly_bad,
         }
         self._pending.append(entry)
         self._pending_tokens += len(tokens) + len(source)

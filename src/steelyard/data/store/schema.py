@@ -37,6 +37,7 @@ SCHEMA = pa.schema(
         "is_cut": pa.bool_(),  # it was too long, and may have lost some of its context
         "stops": pa.bool_(),  # whether an EOS or an end marker is trained
         "exact_weights": pa.bool_(),
+        "is_wholly_bad": pa.bool_(),  # its answer is bad as a whole, and not in marked spans
     }
 )
 
@@ -56,6 +57,7 @@ class TokenizedExample:
     syntax: list[bool] = field(default_factory=list)
     shared: list[bool] = field(default_factory=list)  # only an example that was stored before has it yet
     exact_weights: bool = False  # the user has set each token's weight and sign, so none is masked
+    is_wholly_bad: bool = False
     is_inferred: bool = False
     is_cut: bool = False
     quoted_eos: int = 0  # how often its text quotes the EOS, which has stayed text
@@ -79,6 +81,7 @@ class EncodingStats:
     label_names: list[str] = field(default_factory=list)  # the same, where the column holds their numbers
     unused_columns: list[str] = field(default_factory=list)  # those that have no effect on the examples
     inner_eos: int = 0  # the EOS tokens inside documents
+    hit_cap: int = 0  # the rows whose answer was cut off as it was generated
     tokenized_without_eos: int = 0  # the rows that came as tokens, and hold no EOS
     dropped_prompts: list[int] = field(default_factory=list)  # the prompt ids of the rows that were too long
     warnings: list[str] = field(default_factory=list)

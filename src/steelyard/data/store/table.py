@@ -150,6 +150,7 @@ def arrays_of(examples: Examples, index: int) -> ExampleArrays:
         group=int(scalars["group"][row]) if "group" in scalars else None,
         answer=int(scalars["answer"][row]),
         answer_start=answer_start,
+        is_wholly_bad=bool(scalars["is_wholly_bad"][row]),
     )
 
 
@@ -179,7 +180,7 @@ def as_stored(example: Example, end_tokens: Collection[int]) -> Stored | None:
         source,
         source_inputs_of(example),
         **{name: lists[name].astype(bool).tolist() for name in MASKS},
-        **{name: scalars[name][row].item() for name in ("exact_weights", "is_inferred")},
+        **{name: scalars[name][row].item() for name in ("exact_weights", "is_inferred", "is_wholly_bad")},
     )
     return Stored(tokenized, int(scalars["prompt_id"][row]), (id(examples._table), int(scalars["answer"][row])))
 

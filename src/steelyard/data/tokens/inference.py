@@ -34,6 +34,7 @@ def inferred(example: Example, end_tokens: Collection[int]) -> TokenizedExample:
         if end < len(weights) and example.tokens[end] in end_tokens:
             result.weights = [*result.weights[:end], result.weights[end - 1], *result.weights[end + 1 :]]
             result.syntax = [index == end for index in range(len(weights))]
+        result.is_wholly_bad = end == len(weights) or not set(example.tokens[end - 1 : end + 1]).isdisjoint(end_tokens)
     return result
 
 

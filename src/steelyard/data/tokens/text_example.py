@@ -16,6 +16,8 @@ class TextExample:
     source_inputs: dict[str, list[int]] = field(default_factory=dict)
     earlier_branches: list[list[Piece]] = field(default_factory=list)  # of a chat; `pieces` is its last
     cut_at_turns: bool = False  # it was too long
+    is_wholly_bad: bool = False
+    hit_cap: bool = False  # its answer was cut off as it was generated, so its ending is not trained
     quoted_eos: int | None = None  # how often it quotes the EOS, once those are escaped
 
     @property

@@ -75,6 +75,7 @@ class ExampleTokenizer:
                 aligned = self._aligned(pieces, all_tokens[index], offsets)
             result = self._finished(example, pieces, aligned, sources.get(example.source))
             result.quoted_eos = quoted
+            result.is_wholly_bad = example.is_wholly_bad
             if example.is_document and self.eos is not None:
                 result.inner_eos = result.tokens[1:-1].count(self.eos)
             results.append(result)
@@ -155,7 +156,7 @@ class ExampleTokenizer:
                 end -= 1
             last_turn = [piece for piece in pieces if piece.is_answer] or pieces
             tokens = tokens[:end] + eos
-            weights = weights[:end] + [end_weight(last_turn)] * len(eos)
+            weights = weights[:end] + [0.0 if example.hit_cap else end_weight(last_turn)] * len(eos)
         syntax = []
         if min([piece.weight for piece in pieces], default=0) < 0:
             of_text = aligned.syntax or [False] * len(aligned.tokens)

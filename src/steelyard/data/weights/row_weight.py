@@ -6,7 +6,7 @@ from itertools import islice
 from steelyard.data.store.schema import TokenizedExample
 from steelyard.data.tokens.text_example import TextExample
 from steelyard.data.weights.marks import check_limit, scaled, scaled_weights
-from steelyard.data.weights.pieces import with_turn_weights
+from steelyard.data.weights.pieces import Piece, with_turn_weights
 from steelyard.data.weights.spans import WeightRules
 
 
@@ -15,16 +15,39 @@ def with_row_weight(example: TextExample, factor: float, rules: WeightRules) -> 
     if example.tokenized:
         return example if factor == 1 else replace(example, tokenized=_scaled_tokens(example.tokenized, factor))
     if not example.chat:
-        pieces = scaled(rules.apply(example.pieces), factor)
+        marked = rules.apply(example.pieces)
+        pieces = scaled(marked, factor)
         check_limit(piece.weight for piece in pieces)
-        return example if pieces == example.pieces else replace(example, pieces=pieces)
+        is_wholly_bad = _is_wholly_bad(marked, factor)
+        if pieces == example.pieces and not is_wholly_bad:
+            return example
+        return replace(example, pieces=pieces, is_wholly_bad=is_wholly_bad)
+
     branches = [rules.apply(pieces) for pieces in (*example.earlier_branches, example.pieces)]
-    pieces = scaled([piece for branch in branches for piece in branch], factor)  # the sign is about all together
+    marked = [piece for branch in branches for piece in branch]
+    pieces = scaled(marked, factor)  # the sign is about all together
     check_limit(piece.weight for piece in pieces)
     remaining = iter(pieces)
     branches = [with_turn_weights(list(islice(remaining, len(branch)))) for branch in branches]
+    if example.hit_cap:
+        branches[-1] = _without_ending(branches[-1])
     *earlier, last = [branch for branch in branches if any(piece.weight for piece in branch)] or branches[-1:]
-    return replace(example, pieces=last, earlier_branches=earlier)
+    return replace(example, pieces=last, earlier_branches=earlier, is_wholly_bad=_is_wholly_bad(marked, factor))
+
+
+def _is_wholly_bad(pieces: list[Piece], factor: float) -> bool:
+    """Tells a negative row that marks no span, or an answer whose text is all negative in any other way."""
+    if not any(piece.weight < 0 for piece in pieces):
+        return factor < 0
+    texts = [piece for piece in pieces if piece.is_answer and piece.role == "text" and piece.text.strip()]
+    return all(piece.weight < 0 for piece in texts)
+
+
+def _without_ending(pieces: list[Piece]) -> list[Piece]:
+    """Takes the weight from all that a chat template writes after the last text."""
+    written = [index for index, piece in enumerate(pieces) if piece.role == "text" and piece.text.strip()]
+    end = written[-1] + 1 if written else 0
+    return pieces[:end] + [piece._replace(weight=0.0) for piece in pieces[end:]]
 
 
 def _scaled_tokens(example: TokenizedExample, factor: float) -> TokenizedExample:
@@ -33,4 +56,5 @@ def _scaled_tokens(example: TokenizedExample, factor: float) -> TokenizedExample
         return replace(example, weights=weights)
     # Stopping after bad text is not itself bad.
     syntax = [weight < 0 and token in example.end_tokens for token, weight in zip(example.tokens, weights, strict=True)]
-    return replace(example, weights=weights, syntax=syntax)
+    is_wholly_bad = example.is_wholly_bad or min(example.weights, default=0) >= 0
+    return replace(example, weights=weights, syntax=syntax, is_wholly_bad=is_wholly_bad)

@@ -1,6 +1,6 @@
 """Generates a text for each row, and compares it with the row's references. A chat's output is parsed first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from steelyard.data.chat.parsing import Reply
-from steelyard.data.prompts import PromptEncoder
+from steelyard.data.prompts import PromptEncoder, Prompts
 from steelyard.data.store.table import arrays_of, meta_of
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.evaluator import EvalData, Evaluator
@@ -31,10 +31,7 @@ class GenerationEvaluator(Evaluator):
 
     def __init__(self, data: EvalData) -> None:
         settings = self._settings = data.settings
-        encoder = PromptEncoder(
-            data.tokenizer, data.config, settings, data.label_names, labels_are_signs=data.labels_are_signs
-        )
-        self.examples, self._references, self._turns = encoder(data.sample(data.rows()))
+        self.examples, self._references, self._turns = self._encoded(data)
         self._calls = [turn.calls if turn else [] for turn in self._turns]
         wanted = self._wanted_metrics(data.name)
         self.answers = self._references
@@ -47,6 +44,12 @@ class GenerationEvaluator(Evaluator):
         offsets = list(accumulate((metric.size for metric in self._scorers.values()), initial=_OUTPUT_STATS))
         self._columns = {name: slice(*span) for name, span in zip(names, pairwise(offsets), strict=True)}
         self._num_stats = offsets[-1]
+
+    def _encoded(self, data: EvalData) -> Prompts:
+        encoder = PromptEncoder(
+            data.tokenizer, data.config, data.settings, data.label_names, labels_are_signs=data.labels_are_signs
+        )
+        return encoder(data.sample(data.rows()))
 
     def _wanted_metrics(self, set_name: str) -> list[Any]:
         """Chooses the metrics, and checks that the rows have references for them."""
@@ -94,7 +97,8 @@ class GenerationEvaluator(Evaluator):
         with writing_turns(self._turns):
             outputs = runner.generate(self.examples, self._settings, lambda *done: with_results(*row_result(*done)))
         stats = np.array([stats_of(index, output) for index, output in outputs.items()]).reshape(-1, self._num_stats)
-        extra_metrics = self._user_metrics({index: reply_of(index, out).content for index, out in outputs.items()})
+        contents = {index: reply_of(index, output).content for index, output in outputs.items()}
+        extra_metrics = self._user_metrics(self.functions, contents)
         if self._settings.time_budget:
             extra_metrics |= {"partial": len(outputs) < len(self.examples), "rows": len(outputs)}
         return Evaluation(stats, self._metrics, row_results, extra_metrics, example_indices=list(outputs))
@@ -129,14 +133,14 @@ class GenerationEvaluator(Evaluator):
             metrics |= metric.metrics(sums[self._columns[name]])
         return metrics | {"output_tokens": tokens / rows, "hit_cap": capped / rows}
 
-    def _user_metrics(self, contents: dict[int, str]) -> dict[str, Any]:
+    def _user_metrics(self, functions: Sequence[Any], contents: dict[int, str]) -> dict[str, Any]:
         """Calls the user's functions, with a string as each row's reference, or lists if any row has several."""
         most_references = max(map(len, self._references), default=0)
         indices = [index for index in contents if self._references[index] or not most_references]
         if not indices:
             return {}
         metrics: dict[str, Any] = {}
-        for number, function in enumerate(self.functions, start=1):
+        for number, function in enumerate(functions, start=1):
             predictions = [contents[index].strip() for index in indices]
             references: list[Any] = [list(self._references[index]) for index in indices]
             if most_references == 1:

@@ -65,6 +65,11 @@ class Reference:
             gc.collect()  # a model has cycles, and the optimizer needs its memory
         return prepared
 
+    def prepare_round(self, sets: Mapping[str, Examples]) -> dict[str, Examples]:
+        """Prepares a round's samples. Unless one is named, their reference is the model that has written them."""
+        self._is_restored = False
+        return self.prepare(sets, [])
+
     def logprobs(self, examples: Examples) -> list[Floats]:
         key, columns = fingerprint_of(examples), columns_of(examples)
         if key not in self.values:

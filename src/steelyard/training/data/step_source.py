@@ -1,7 +1,7 @@
 """Chooses the examples of each optimizer step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ class StepData(NamedTuple):
     examples: list[ExampleArrays]
     set_names: list[str]  # of each example
     place: Callable[[int], str]  # tells an example's file and row, for errors
+    metrics: Mapping[str, Any] = {}  # for the step's line
 
 
 class StepSource(ABC):

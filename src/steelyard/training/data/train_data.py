@@ -1,6 +1,7 @@
 """Encodes and checks a run's data, which needs none of the model's weights."""
 
 import math
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
@@ -16,9 +17,12 @@ from steelyard.evals.sets import EvalSet, eval_set_from_training, prepare_eval_s
 from steelyard.logging import warn
 from steelyard.losses.selection import needs_reference, objective_class, trains_questions, warn_of_unused_settings
 from steelyard.report.summary import Summary, summarise
+from steelyard.settings.base import named
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.encoding import EncodedSet, about, encode_sets, with_weight
+from steelyard.training.data.prompts import TrainingPrompts, samples_its_data
 from steelyard.training.data.reuse import ReusedData
+from steelyard.training.data.rounds import Rounds
 from steelyard.training.data.step_source import SampledSteps, StepSource
 from steelyard.training.data.stream import StreamedSteps
 
@@ -28,8 +32,8 @@ class TrainData:
 
     Attributes:
         encoded: Each training set, or under `stream` its first window.
-        steps: Draws each step from their examples that have weight.
-        step_source: What the run trains on: `steps`, or the streams.
+        rounds: Samples the rows, if the data is prompts.
+        step_source: What the run trains on: `steps`, the streams or the rounds.
         labels: The classes. One that an evaluation set happens to lack must still compete there.
         holdout_shares: Where there are several holdouts, the share of training that each one's set has.
     """
@@ -48,7 +52,14 @@ class TrainData:
         """`encoded` is the result of `encode_sets`, if the caller already has it. A sweep passes `reused`."""
         given, stream = named_sets(data), None
         is_mixture = len(given) > 1
-        if settings.stream and not encoded:
+        self.rounds: Rounds | None = None
+        if samples_its_data(data, settings):
+            prompts = TrainingPrompts(data, tokenizer, config, settings)
+            self.rounds = Rounds(prompts, ranks)
+            encoded = {prompts.name: prompts.stand_ins()}
+            evals = _with_sets(evals, prompts.evals)
+            settings = settings.model_copy(update={"eval_train": False})
+        elif settings.stream and not encoded:
             stream = StreamedSteps(data, tokenizer, config, settings, ranks)
             encoded = stream.first_windows
         elif settings.shuffle_buffer != TrainSettings.model_fields["shuffle_buffer"].default and not settings.stream:
@@ -79,7 +90,7 @@ class TrainData:
             derived += [("train", name, examples, self.encoded[name].rows) for name, examples in sets.items()]
 
         prepare = partial(prepare_eval_sets, evals, tokenizer, config, settings, best_metric=settings.best_metric)
-        if reused:
+        if reused and not self.rounds:
             prepare = partial(reused.get, "evaluation", settings, prepare, needs_seed=True)
         self.eval_sets: list[EvalSet] = list(prepare())
         self._evals_of_trained_rows = set()
@@ -91,14 +102,22 @@ class TrainData:
             self.eval_sets.append(eval_set)
             if kind == "train":
                 self._evals_of_trained_rows.add(name)
-        warn_of_unused_generation(self.eval_sets, settings)
+        if not self.rounds:
+            warn_of_unused_generation(self.eval_sets, settings)
 
         self.has_negatives = any(columns_of(examples)["negative"].any() for examples in sets.values())
-        self.steps = SampledSteps(sets, settings)
-        self.step_source: StepSource = stream or self.steps
+        self._steps = SampledSteps(sets, settings)
+        self.step_source: StepSource = self.rounds or stream or self.steps
         self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.steps_per_epoch)
+        if self.rounds:
+            self.total_steps = settings.max_steps or self.rounds.count * self.rounds.steps_per_round
         self.holdout_shares = self._shares_of([name for name, each in self.encoded.items() if each.holdout], settings)
         self._warn_of_likely_mistakes(settings)
+
+    @property
+    def steps(self) -> SampledSteps:
+        """Draws each step from the examples that have weight. Until a first round is sampled, those are stand-ins."""
+        return (self.rounds and self.rounds.steps) or self._steps
 
     @property
     def sets(self) -> dict[str, Examples]:
@@ -124,7 +143,9 @@ class TrainData:
 
     @property
     def stop_tokens(self) -> list[int]:
-        return list(dict.fromkeys(token for examples in self.sets.values() for token in stats_of(examples).stop_tokens))
+        return list(
+            dict.fromkeys(token for examples in self._steps.sets.values() for token in stats_of(examples).stop_tokens)
+        )
 
     @property
     def chat_systems(self) -> list[str]:
@@ -138,12 +159,16 @@ class TrainData:
             for eval_set in self.eval_sets
             if eval_set.evaluator and eval_set.name not in self._evals_of_trained_rows
         }
-        return {
+        summaries = {
             name: summarise(
                 self.encoded[name].examples, examples, evaluated, self.steps.sampler, self.steps.unit_starts(examples)
             )
             for name, examples in self.sets.items()
         }
+        if self.rounds:
+            prompts = self.rounds.prompts
+            return {prompts.name: replace(summaries[prompts.name], rows=prompts.num_rows, sampling=prompts.describe())}
+        return summaries
 
     def _shares_of(self, held_out_sets: list[str], settings: TrainSettings) -> dict[str, float]:
         if len(held_out_sets) < 2:
@@ -186,3 +211,12 @@ class TrainData:
             )
         if not self.has_negatives and (settings.negatives in ("rows", "contrast") or settings.negative_strength != 1):
             warn("No token has a negative weight, so negatives and negative_strength have no effect.")
+
+
+def _with_sets(evals: Any, derived: dict[str, Any]) -> Any:
+    if not derived:
+        return evals
+    given = named(evals or {})
+    for name in derived.keys() & given.keys():
+        raise SteelyardError(f"Two evaluation sets would be named {name}. Rename yours.")
+    return {**given, **derived}

@@ -1,0 +1,122 @@
+"""Turns sampled answers into rows that train as they are, with no template and no further setting."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from steelyard.data.chat.messages import Conversation, Message
+from steelyard.data.chat.parsing import Reply
+from steelyard.data.formats.base import format_fields
+from steelyard.data.rows.fields import plain_name
+from steelyard.data.store.table import meta_of, place_of
+from steelyard.data.weights.marks import MARK_KEYS
+from steelyard.errors import SteelyardError, counted
+from steelyard.evals.sampling.grading import Grade, GradingFailed, good_samples
+from steelyard.evals.sampling.sampler import Answer, Answers, Sampler
+from steelyard.logging import warn
+from steelyard.settings.evaluation import EvalSetSettings
+
+DEFAULT_SAMPLES = 8
+# These say how the row's own answer is trained, or have become a part of the prompt.
+_LEFT_OUT = {*MARK_KEYS, "spans", "system", "history", "tools", "functions", "chat_template_kwargs"} - {
+    "weight",
+    "label",
+}
+_RESULTS = ("reward", "hit_cap")
+
+
+def for_sampling(settings: EvalSetSettings) -> EvalSetSettings:
+    """Fills in the defaults of `sample` and of training, which differ from those of an evaluation."""
+    changes: dict[str, Any] = {"samples": settings.samples or DEFAULT_SAMPLES}
+    if settings.do_sample is None:
+        changes["do_sample"] = True
+    return settings.model_copy(update=changes)
+
+
+class SampleRows:
+    """Makes the rows of a sampler's answers."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self._examples = sampler.prompts.examples
+        self._renamed = {*format_fields(), *_RESULTS, "label", "contents"} - {"text"}
+        if None in sampler.contexts:
+            place = place_of(self._examples, sampler.contexts.index(None))
+            raise SteelyardError(f"{place} is tokenised already, and samples are made of text. Give its prompt.")
+
+    def graded(self, answers: Answers) -> list[dict[str, Any]]:
+        """Grades the answers. If the user's function fails, the error holds their rows."""
+        try:
+            all_grades = list(self._sampler.grades(answers))
+        except GradingFailed as error:
+            error.rows = [self.ungraded(index, answer) for index in answers for answer in answers[index]]
+            raise
+        rows = []
+        without_good = []
+        for (index, of_prompt), grades in zip(answers.items(), all_grades, strict=True):
+            verdicts = good_samples(grades)
+            for answer, grade, is_good in zip(of_prompt, grades, verdicts, strict=True):
+                rows.append(self.row(index, answer.reply, answer.output.hit_cap, grade, is_good=is_good))
+            if not any(verdicts):
+                without_good.append(index)
+        if without_good:
+            warn(
+                f"{len(without_good):,} of {counted(len(answers), 'prompt')} had no good sample (the first: "
+                f"{place_of(self._examples, without_good[0])}). To find some, raise samples or temperature."
+            )
+        return rows
+
+    def ungraded(self, index: int, answer: Answer) -> dict[str, Any]:
+        return self._prompt_and_answer(index, answer.reply, []) | {"hit_cap": answer.output.hit_cap}
+
+    def row(self, index: int, reply: Reply, hit_cap: bool, grade: Grade, *, is_good: bool) -> dict[str, Any]:
+        """A negative row with spans is negative in those alone. One without is bad as a whole."""
+        row = self._prompt_and_answer(index, reply, grade.spans)
+        return row | {"reward": grade.reward, "negative": not is_good, "hit_cap": hit_cap}
+
+    def _prompt_and_answer(self, index: int, reply: Reply, spans: Sequence[tuple[int, int]]) -> dict[str, Any]:
+        row = self._own_columns(meta_of(self._examples, index))
+        marks = [{"start": start, "end": end, "weight": -1.0} for start, end in spans]
+        context = self._sampler.contexts[index]
+        if not isinstance(context, Conversation):
+            return row | {
+                "prompt": self._as_continued(index, str(context)),
+                "completion": reply.content,
+                "spans": marks,
+            }
+
+        row["prompt"] = list(map(_as_dict, context.messages))
+        if context.tools:
+            row["tools"] = context.tools
+        if variables := self._sampler.settings.chat_template_kwargs | context.template_kwargs:
+            row["chat_template_kwargs"] = variables
+        if not reply.reasoning and not reply.tool_calls:
+            return row | {"completion": reply.content, "spans": marks}
+        message: dict[str, Any] = {"role": "assistant", "content": reply.content, "spans": marks}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["tool_calls"] = reply.tool_calls
+        return row | {"completion": [message]}
+
+    def _own_columns(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Keeps the prompt's columns. One that would be taken for a part of the new row gets the prefix `input_`."""
+        columns = {}
+        for name, value in given.items():
+            plain = plain_name(name)
+            if plain not in _LEFT_OUT and (plain != "prompt" or self._sampler.settings.prompt):
+                columns[f"input_{name}" if plain in self._renamed else name] = value
+        return columns
+
+    def _as_continued(self, index: int, prompt: str) -> str:
+        """Cuts off the last spaces of a prompt that the model was not given, since its answer begins with them."""
+        ending = self._sampler.prompt_ending(index)
+        if not ending or prompt == prompt.rstrip():
+            return prompt
+        given = self._sampler.tokenizer.decode(ending)
+        spaces = len(given) - len(given.rstrip())
+        return prompt if not given.strip() else prompt[: len(prompt.rstrip()) + spaces]
+
+
+def _as_dict(message: Message) -> dict[str, Any]:
+    result = {**message.extras, "role": message.role, "content": message.text, **message.reasoning}
+    return result | {"tool_calls": message.calls} if message.calls else result

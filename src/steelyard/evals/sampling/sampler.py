@@ -1,0 +1,75 @@
+"""Draws graded answers to some prompts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from steelyard.data.chat.parsing import Reply
+from steelyard.data.prompts import PromptEncoder
+from steelyard.data.rows.fields import BadRow, Row
+from steelyard.data.store.table import arrays_of, meta_of, place_of
+from steelyard.evals.evaluator import EvalData
+from steelyard.evals.runner import Runner
+from steelyard.evals.sampling.grading import Grade, Grader
+from steelyard.generation.options import writing_turns
+from steelyard.generation.search import Output
+
+_JOIN_TOKENS = 4  # of a prompt's end: enough to hold a whole character
+
+
+class Answer(NamedTuple):
+    reply: Reply
+    output: Output
+
+
+Answers = dict[int, list[Answer]]  # by the prompt's index; `time_budget` may leave some out
+
+
+class Sampler:
+    """Reads and tokenises the prompts once, and draws answers to them any number of times."""
+
+    def __init__(self, data: EvalData, rows: Sequence[Row | BadRow]) -> None:
+        self.settings = data.settings
+        self.tokenizer = data.tokenizer
+        self.grader = Grader(data.settings)
+        encoder = PromptEncoder(
+            data.tokenizer, data.config, data.settings, data.label_names, labels_are_signs=data.labels_are_signs
+        )
+        self.prompts, self.contexts = encoder.with_contexts(rows)
+
+    def draw(self, runner: Runner, as_row: Callable[[int, Answer], dict[str, Any]] | None = None) -> Answers:
+        """Generates the answers. `as_row` makes the row that the runner's sink gets of each."""
+        samples = self.settings.samples or 1
+
+        def row_of(key: int, output: Output) -> dict[str, Any]:
+            assert as_row is not None
+            return as_row(key // samples, self._answer(key // samples, output))
+
+        with writing_turns(self.prompts.turns):
+            outputs = runner.generate(self.prompts.examples, self.settings, row_of if as_row else None)
+        answers: Answers = {}
+        for key, output in outputs.items():
+            answers.setdefault(key // samples, []).append(self._answer(key // samples, output))
+        return answers
+
+    def grades(self, answers: Answers) -> Iterator[list[Grade]]:
+        for index, of_prompt in answers.items():
+            row = meta_of(self.prompts.examples, index)
+            place = place_of(self.prompts.examples, index)
+            yield [self.grader(row, place, answer.reply) for answer in of_prompt]
+
+    def prompt_ending(self, index: int) -> list[int]:
+        """Returns the last tokens that the model has continued. An encoder-decoder has continued none."""
+        prompt = arrays_of(self.prompts.examples, index)
+        return [] if prompt.source else prompt.tokens[-_JOIN_TOKENS:].tolist()
+
+    def _answer(self, index: int, output: Output) -> Answer:
+        if turn := self.prompts.turns[index]:
+            return Answer(turn.parse(output.raw) or Reply(output.text), output)
+        # SentencePiece decodes a first word without its space, which is then missing after the prompt.
+        text = output.text
+        ending = self.prompt_ending(index)
+        if ending and text and not text.startswith(" "):
+            joined = self.tokenizer.decode([*ending, output.first_token])
+            if joined.removeprefix(self.tokenizer.decode(ending)).startswith(" "):
+                text = f" {text}"
+        return Answer(Reply(text), output)

@@ -1,0 +1,163 @@
+"""The prompts of a run that trains on its own samples."""
+
+from typing import Any
+
+import numpy as np
+
+from steelyard.data.chat.parsing import Reply
+from steelyard.data.prompts import DEFAULT_NEW_TOKENS
+from steelyard.data.rows.fields import BadRow, Row
+from steelyard.data.sources.digest import digest_of
+from steelyard.data.sources.mixture import named_sets, set_spec
+from steelyard.data.store.table import columns_of, lengths_of, place_of
+from steelyard.distributed.process_group import ALONE, Ranks
+from steelyard.errors import SteelyardError, counted
+from steelyard.evals.sampling.grading import Grade
+from steelyard.evals.sampling.rows import DEFAULT_SAMPLES, SampleRows, for_sampling
+from steelyard.evals.sampling.sampler import Sampler
+from steelyard.evals.sets import read_eval_data
+from steelyard.logging import warn, without_warnings
+from steelyard.losses.selection import objective_class, trains_questions
+from steelyard.settings.data import ReadSettings
+from steelyard.settings.evaluation import EvalSetSettings, SampleSettings
+from steelyard.settings.training import TrainSettings
+from steelyard.training.data.encoding import EncodedSet, encode_sets
+
+_TRAINED_COLUMNS = (
+    "prompt",
+    "completion",
+    "spans",
+    "negative",
+    "weight",
+    "reward",
+    "hit_cap",
+    "tools",
+    "chat_template_kwargs",
+)
+# A sample's row has its prompt written out, and is no file.
+_NOT_FOR_SAMPLES = (
+    "prompt",
+    "completion",
+    "label_column",
+    "label_names",
+    "chat",
+    "holdout",
+    "eval_train",
+    "unused_columns",
+)
+_STAND_IN_PROMPTS = 64
+
+
+def samples_its_data(data: Any, settings: TrainSettings) -> bool:
+    """Tells whether the data is prompts, to which the run samples the answers."""
+    own = [given for given in named_sets(data).values() if type(given) is dict]
+    has_own = any(given.get(name) for given in own for name in SampleSettings.model_fields)
+    return settings.is_sampled or settings.rounds is not None or has_own
+
+
+class TrainingPrompts:
+    """Reads and checks the prompts, and encodes the rows that are sampled for them.
+
+    Attributes:
+        settings: The run's, with those of its one set.
+        evals: The sets that `holdout` and `eval_train` ask for, as `train` takes them.
+        digest: Of the rows, since the grader may read any of their columns.
+    """
+
+    def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
+        sets = named_sets(data)
+        _check_settings(settings, len(sets))
+        ((self.name, given),) = sets.items()
+        spec = set_spec(self.name, given, settings, EvalSetSettings)
+        if not spec.settings.has_grader:
+            raise SteelyardError("Training on samples needs a way to grade them. Set reward, avoid or avoid_repeats.")
+        self.samples = spec.settings.samples or DEFAULT_SAMPLES
+        self.settings = settings.model_copy(update=dict(spec.settings))
+        self._model = tokenizer, config
+
+        sampling = for_sampling(spec.settings).model_copy(update={"time_budget": None, "metrics": []})
+        read = read_eval_data(self.name, spec.data, sampling, tokenizer, config, settings.seed)
+        rows = read.rows()
+        if not rows:
+            raise SteelyardError(f"There are no rows in {read.source.name}.")
+        self.num_rows = len(rows)
+        self.digest = digest_of(read.source, rows)
+        self.sampler = Sampler(read, rows)
+        own = {**given} if type(given) is dict else {}
+        self.evals: dict[str, Any] = {}
+        if settings.holdout:
+            rows, held = self._split(rows)
+            self.evals["holdout"] = own | {"data": read.source.holding(held)}
+            with without_warnings():
+                self.sampler = Sampler(read, rows)
+        if settings.eval_train:
+            self.evals["train"] = own | {"data": read.source.holding(rows)}
+        self.rows = SampleRows(self.sampler)
+        self._check_answers_are_not_wanted(spec.settings)
+
+    @property
+    def num_answers(self) -> int:
+        """How many a round has."""
+        return len(self.sampler.prompts.examples) * self.samples
+
+    def describe(self) -> str:
+        prompts = counted(len(self.sampler.prompts.examples), "prompt")
+        rounds = counted(self.settings.rounds or 1, "round")
+        return f"{rounds} of {counted(self.samples, 'sample')} for each of {prompts}"
+
+    def encode(self, rows: list[dict[str, Any]], ranks: Ranks = ALONE, **changes: Any) -> EncodedSet:
+        columns = set(_TRAINED_COLUMNS)
+        if objective_class(self.settings).unit == "answer":  # which judges whole answers
+            columns.remove("spans")
+        trained = [{name: value for name, value in row.items() if name in columns} for row in rows]
+        defaults = TrainSettings()
+        unset = {name: getattr(defaults, name) for name in (*_NOT_FOR_SAMPLES, *ReadSettings.model_fields)}
+        settings = self.settings.model_copy(update=unset | {"cache": False} | changes)
+        return encode_sets({self.name: {"data": trained}}, *self._model, settings, ranks)[self.name]
+
+    def stand_ins(self) -> EncodedSet:
+        """Encodes the longest prompts with the longest answers, for all that must be known before the first round."""
+        lengths = lengths_of(self.sampler.prompts.examples)
+        words = self.settings.max_new_tokens or DEFAULT_NEW_TOKENS
+        rows = []
+        for index in np.argsort(-lengths, kind="stable")[:_STAND_IN_PROMPTS].tolist():
+            for word, is_good in ((" a", True), (" b", False)):
+                grade = Grade(float(is_good), [], has_loop=False, spans=[], is_empty=False)
+                rows.append(self.rows.row(index, Reply(word * words), False, grade, is_good=is_good))
+        with without_warnings():
+            return self.encode(rows, long_rows="auto")
+
+    def _split(self, rows: list[Row | BadRow]) -> tuple[list[Row | BadRow], list[Row | BadRow]]:
+        """Returns the rows to train on and those to hold out. Rows with the same prompt stay together."""
+        examples = self.sampler.prompts.examples
+        prompt_ids = columns_of(examples)["prompt_id"]
+        distinct = np.random.RandomState(self.settings.seed).permutation(np.unique(prompt_ids))
+        count = max(round(self.settings.holdout * len(distinct)), 1)
+        if count >= len(distinct):
+            raise SteelyardError("holdout leaves no prompt to train on. Lower it, or add prompts.")
+        held = {place_of(examples, index) for index in np.flatnonzero(np.isin(prompt_ids, distinct[:count])).tolist()}
+        return [row for row in rows if row.place not in held], [row for row in rows if row.place in held]
+
+    def _check_answers_are_not_wanted(self, given: EvalSetSettings) -> None:
+        if not any(self.sampler.prompts.references):
+            return
+        if given.samples is None and self.settings.rounds is None:
+            raise SteelyardError(
+                "The training rows have answers, but with reward or avoid a run trains on its own samples instead. "
+                "If that is meant, set samples. To train on the answers, give these settings to an evaluation set."
+            )
+        if given.reward is None:
+            warn("The training rows' own answers are not trained on, since the run samples its answers.")
+
+
+def _check_settings(settings: TrainSettings, num_sets: int) -> None:
+    obstacles = {
+        "several training sets. Make them one, as a list of files or of rows": num_sets > 1,
+        "stream. Leave that out, and set max_rows": settings.stream,
+        "the objective choices. Leave that out": trains_questions(settings),
+    }
+    for obstacle, is_present in obstacles.items():
+        if is_present:
+            raise SteelyardError(f"Training on samples does not work with {obstacle}.")
+    if settings.max_steps and settings.max_steps < (settings.rounds or 1):
+        raise SteelyardError("max_steps counts the steps of all rounds, and leaves some without any. Raise it.")
