@@ -18,6 +18,7 @@ from steelyard.report.plots import COLOURS, colour_of, plots
 from steelyard.report.rows import RowTables
 from steelyard.report.runs import RunFiles, SetFiles
 from steelyard.report.token_maps import token_maps
+from steelyard.runs.records import negatives_effect
 
 _TOKEN_MAP_TOKENS = 10_000  # on the whole page, where each takes about 190 bytes
 
@@ -44,6 +45,7 @@ def page(runs: Sequence[RunFiles], *, ranking: Ranking | None = None, columns: S
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"printable": lambda value: printable(str(value)), "duration": _duration}
+    environment.filters["probability"] = "{:.3g}".format
     return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).render(
         title="Sweep" if ranking else ", ".join(run.name for run in runs),
         trials=trials,
@@ -77,6 +79,9 @@ def _heading(run: RunFiles, colour: str, hide_paths: PathHider) -> dict[str, Any
     verdict = run.verdict
     if ended != "finished":  # its steps are yet to come, or it says why there were no more
         verdict = replace(verdict, too_few_steps=False)
+    problems = verdict.problems()
+    if (effect := negatives_effect(run.overview)) and effect.warning:
+        problems.append(effect.warning)
     return {
         "name": run.name,
         "colour": colour,
@@ -84,7 +89,7 @@ def _heading(run: RunFiles, colour: str, hide_paths: PathHider) -> dict[str, Any
         "progress": f"{progress} steps",
         "ended": hide_paths(ended),
         "runtime": _runtime(run),
-        "problems": verdict.problems(),
+        "problems": problems,
     }
 
 
@@ -99,6 +104,7 @@ def _section(
         "colour": colour,
         "spent": [(what, seconds, seconds / (sum(s for _, s in spent) or 1)) for what, seconds in spent],
         "sets": [_set_section(run, set_files, tokens_per_set, columns) for set_files in run.sets],
+        "negatives": negatives_effect(run.overview),
         "data": run.overview.get("data", {}),
         "warnings": hide_paths(run.overview.get("notices", [])),
         "settings": run.config and yaml.safe_dump(hide_paths(run.config), sort_keys=False, allow_unicode=True),

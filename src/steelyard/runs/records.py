@@ -1,6 +1,7 @@
 """Reads what a run has recorded. The run may be still running, damaged, or from an earlier release."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,44 @@ from steelyard.fileio import read_lines
 from steelyard.yaml_file import read_yaml
 
 _NUMBERS = ("loss", "positive_loss", "negative_loss", "elapsed")
+
+
+class TokenChange(BaseModel):
+    """A token's probability before the first step and after the last."""
+
+    text: str
+    before: float
+    after: float
+
+
+class PositionChange(BaseModel):
+    context: str  # its end
+    penalised: list[TokenChange]
+    gained: list[TokenChange]
+
+
+class Gains(BaseModel):
+    """The changes at some penalised positions. All but `positions` are means over them."""
+
+    positions: list[PositionChange]
+    penalised_before: float
+    penalised_after: float
+    gained: list[TokenChange]
+
+
+class GeneratedText(BaseModel):
+    prompt: str  # its end
+    before: str
+    after: str
+
+
+class NegativesEffect(BaseModel):
+    """What a run's negative weights had done by `step`."""
+
+    step: int
+    warning: str | None = None  # that the positive rows lost probability
+    gains: Gains | None = None
+    generated: list[GeneratedText] = []
 
 
 class _Overview(BaseModel):
@@ -27,6 +66,7 @@ class _Overview(BaseModel):
     identity: dict[str, Any] = {}
     runtime: dict[str, str | int | list[str] | bool | None] = {}
     peak_memory_gb: float = 0.0
+    negatives: NegativesEffect | None = None
 
 
 def read_run_config(folder: Path) -> dict[str, Any]:
@@ -45,6 +85,12 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
                     f"{path}: {name} of step {line['step']:,} is no number. Fix that line, or remove it."
                 )
     return lines
+
+
+def negatives_effect(overview: Mapping[str, Any]) -> NegativesEffect | None:
+    """Returns that part of an overview. Only a run with negative weights that has reached its end has it."""
+    effect = overview.get("negatives")
+    return NegativesEffect.model_validate(effect) if effect else None
 
 
 def read_overview(folder: Path) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from steelyard.report.page import page
 from steelyard.report.runs import read_run
 from steelyard.report.summary import summary_facts
 from steelyard.runs.fingerprint import fingerprint_of
-from steelyard.runs.records import read_overview
+from steelyard.runs.records import NegativesEffect, negatives_effect, read_overview
 from steelyard.runs.run_dir import RunDir
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.train_data import TrainData
@@ -73,7 +73,10 @@ class RunLogger:
         if first_step and self.run_dir:
             earlier = read_overview(self.run_dir.path)
             self._overview |= {key: earlier[key] for key in ("id", "samples") if key in earlier}
-            self.warnings[:0] = earlier.get("notices", [])
+            # What the negatives did is judged anew at the end of a run that goes on.
+            effect = negatives_effect(earlier)
+            outdated = effect.warning if effect else None
+            self.warnings[:0] = [notice for notice in earlier.get("notices", []) if notice != outdated]
         self._config = config
         self.write_overview()
 
@@ -88,6 +91,10 @@ class RunLogger:
 
     def set_best_step(self, step: int | None) -> None:
         self._overview["best_step"] = step
+
+    def set_negatives_effect(self, effect: NegativesEffect | None) -> None:
+        if effect:
+            self._overview["negatives"] = effect.model_dump()
 
     def log(self, line: Mapping[str, Any], results: Mapping[str, EvalResult]) -> None:
         evaluations = {name: result.evaluation for name, result in results.items() if result.evaluation}

@@ -1,0 +1,165 @@
+"""Picks the few examples and positions that are measured. The order of the data makes no difference to them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice, zip_longest
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import BaseModel
+
+from steelyard.data.store.table import Examples, arrays_of, columns_of, lengths_of, skipping
+from steelyard.example import ExampleArrays, Source
+
+_POSITIONS = 16
+_POSITIVE_EXAMPLES = 32
+_PROMPTS = 6
+_SCANNED_EXAMPLES = 256  # of each sign
+_SHORT_TOKENS = 256  # up to this length, a shorter example is not preferred
+# For the positions, and again for the positive examples. The first of each is taken however long it is.
+_MEASURED_TOKENS = 8192
+_PROMPT_TOKENS = 2048
+
+
+class Context(BaseModel, frozen=True):
+    """What a model reads before it predicts a token. For an encoder-decoder, `tokens` is the start of the target."""
+
+    tokens: tuple[int, ...]
+    source: tuple[int, ...] = ()
+    source_inputs: tuple[tuple[str, tuple[int, ...]], ...] = ()
+
+    @classmethod
+    def of(cls, example: ExampleArrays, end: int) -> "Context":
+        tokens = example.tokens[:end].tolist()
+        if example.source is None:
+            return cls(tokens=tokens)
+        inputs = tuple((name, tuple(values.tolist())) for name, values in example.source.inputs.items())
+        return cls(tokens=tokens, source=example.source.tokens.tolist(), source_inputs=inputs)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + len(self.source)
+
+    def encoder_input(self) -> Source | None:
+        return Source.of(self.source, **dict(self.source_inputs)) if self.source else None
+
+
+class Position(BaseModel):
+    """A context, with each token that starts a negative span or a bad answer there."""
+
+    context: Context
+    penalised: list[int]
+    prompt: Context  # of the answer in which it lies
+
+    @property
+    def length(self) -> int:
+        return self.context.length
+
+
+class PositiveExample(BaseModel):
+    """An example with its positive weights alone."""
+
+    text: Context
+    weights: list[float]
+
+    @property
+    def length(self) -> int:
+        return self.text.length
+
+    def arrays(self) -> ExampleArrays:
+        tokens = np.array(self.text.tokens, dtype=np.int32)
+        return ExampleArrays(tokens, np.array(self.weights), self.text.encoder_input())
+
+
+class Sample(BaseModel):
+    """All that is measured. It holds its own tokens, since a resumed run may no longer have the same examples."""
+
+    positions: list[Position]
+    prompts: list[Context]
+    positives: list[PositiveExample]
+    negative_tokens: list[int]  # those that have a negative weight in some scanned example
+
+
+Measured = TypeVar("Measured", Context, Position, PositiveExample)
+
+
+def pick_sample(sets: Mapping[str, Examples], tokenizer: Any) -> Sample | None:
+    """Returns None if no token is trained with a negative weight."""
+    negatives = [_without_shared(examples, index) for examples, index in _shortest(sets, "negative")]
+    positions = _within(_positions(negatives, tokenizer), _POSITIONS, _MEASURED_TOKENS)
+    if not positions:
+        return None
+    positives = (_positive_part(arrays_of(examples, index)) for examples, index in _shortest(sets, "positive"))
+    negative_tokens = np.concatenate([example.tokens[example.weights < 0] for example in negatives])
+    return Sample(
+        positions=positions,
+        prompts=_within(dict.fromkeys(position.prompt for position in positions), _PROMPTS, _PROMPT_TOKENS),
+        positives=_within(positives, _POSITIVE_EXAMPLES, _MEASURED_TOKENS),
+        negative_tokens=np.unique(negative_tokens).tolist(),
+    )
+
+
+def _shortest(sets: Mapping[str, Examples], sign: str) -> list[tuple[Examples, int]]:
+    """Lists some distinct examples that have a weight of this sign. Short ones are shuffled by their digests."""
+    found = []
+    for examples in sets.values():
+        columns = columns_of(examples)
+        indices = np.flatnonzero(columns[sign])
+        digests, first = np.unique(columns["digest"][indices], return_index=True)
+        lengths = np.maximum(lengths_of(examples)[indices[first]], _SHORT_TOKENS)
+        for place in np.argsort(lengths, kind="stable")[:_SCANNED_EXAMPLES]:
+            found.append((int(lengths[place]), int(digests[place]), examples, int(indices[first[place]])))
+    found.sort(key=lambda entry: entry[:2])
+    return [(examples, index) for _, _, examples, index in found[:_SCANNED_EXAMPLES]]
+
+
+def _without_shared(examples: Examples, index: int) -> ExampleArrays:
+    """Leaves out the start that a bad answer shares with a good one. DPO gives it a weight, which cancels."""
+    example = arrays_of(examples, index)
+    is_own = arrays_of(skipping(examples, ("shared",)), index).weights != 0
+    return example._replace(weights=example.weights * is_own)
+
+
+def _positions(negatives: Sequence[ExampleArrays], tokenizer: Any) -> list[Position]:
+    """Takes the first span of each example, then the second of each, and so on. Equal contexts are joined."""
+    positions: dict[tuple[bytes, bytes], Position] = {}
+    for example, start in filter(None, chain.from_iterable(zip_longest(*map(_span_starts, negatives)))):
+        key = (example.source.key if example.source else b"", example.tokens[:start].tobytes())
+        token = int(example.tokens[start])
+        if key not in positions and len(positions) < _POSITIONS:
+            prompt = _prompt(example, start, tokenizer)
+            positions[key] = Position(context=Context.of(example, start), penalised=[], prompt=prompt)
+        if key in positions and token not in positions[key].penalised:
+            positions[key].penalised.append(token)
+    return list(positions.values())
+
+
+def _span_starts(example: ExampleArrays) -> Iterator[tuple[ExampleArrays, int]]:
+    starts = np.flatnonzero(np.diff((example.weights < 0).astype(np.int8), prepend=0) > 0)
+    return ((example, start) for start in starts[:_POSITIONS].tolist())
+
+
+def _prompt(example: ExampleArrays, start: int, tokenizer: Any) -> Context:
+    """Returns the answer's prompt. Plain text has none, and is continued from the penalised position."""
+    if example.source is not None:
+        return Context.of(example, 0)
+    end = example.answer_start if 1 < example.answer_start < start else start
+    # An answer starts with any space at the join, but the line break that ends a chat's prompt belongs to that.
+    while end < start and tokenizer.decode([int(example.tokens[end])]).isspace():
+        end += 1
+    return Context.of(example, end)
+
+
+def _positive_part(example: ExampleArrays) -> PositiveExample:
+    end = int(np.flatnonzero(example.weights > 0)[-1]) + 1
+    return PositiveExample(text=Context.of(example, end), weights=example.weights[:end].clip(min=0).tolist())
+
+
+def _within(candidates: Iterable[Measured], count: int, tokens: int) -> list[Measured]:
+    """Takes up to `count` from the start, for as long as they have no more than `tokens` together."""
+    taken: list[Measured] = []
+    for candidate in islice(candidates, count):
+        tokens -= candidate.length
+        if taken and tokens < 0:
+            break
+        taken.append(candidate)
+    return taken
