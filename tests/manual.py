@@ -1,7 +1,8 @@
 """Follows the manual as a reader would: page after page, in one folder that starts as a clone's.
 
 A block's language says what is done with it. `python` is run, in one namespace for each page. `bash` is run. `yaml` is
-saved under the name in its first line. `py` and `sh` need something that a test lacks, such as a cluster.
+saved under the name in its first line. `py` and `sh` need something that a test lacks, such as a cluster. `text` is
+what a command prints.
 """
 
 import re

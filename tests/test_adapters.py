@@ -106,7 +106,7 @@ def test_what_cannot_be_trained_or_merged_is_refused(model_folder, model, tokeni
     with pytest.raises(sy.SteelyardError, match="already loaded"):
         sy.train(model, tokenizer, ROWS, quantize="4bit", lora=2, **QUIET)
     status, _, error = command("export", "--model", model_folder, "--best", "--out", tmp_path / "new")
-    assert (status, "no run's folder with a best model" in error) == (2, True)
+    assert (status, "is no run's folder" in error) == (2, True)
 
 
 @pytest.mark.parametrize("family", ["llama", "flan-t5", "bart"])

@@ -92,7 +92,7 @@ def test_the_cache_of_mps_is_emptied_near_the_budget_and_before_a_retry(mac):
 
 def test_every_loop_looks_at_the_cache_of_mps(mac, model, tokenizer, monkeypatch):
     mac.allocated = 9 * GB
-    for module in ("training.step", "model.forward", "generation.batches"):
+    for module in ("training.step", "model.forward.passes", "generation.batches"):
         monkeypatch.setattr(f"steelyard.{module}.trim_cache", lambda _: trim_cache(MPS))
     jobs = (
         lambda: sy.train(model, tokenizer, ROWS, max_steps=1, micro_batch_tokens=10),

@@ -86,7 +86,9 @@ def test_templates_are_offered_in_the_users_syntax(tokenizer, command, model_fol
 def test_only_the_commands_code_speaks_of_flags():
     source = Path(sy.__file__).parent
     # A file of settings is read by the command alone.
-    files = [path for path in source.rglob("*.py") if "cli" not in path.parts and path.name != "yaml_file.py"]
+    # The others suggest commands, or ask which syntax is in use.
+    exempt = ("yaml_file.py", "next_steps.py", "result.py", "run_sets.py")
+    files = [path for path in source.rglob("*.py") if "cli" not in path.parts and path.name not in exempt]
     lines = [line for path in files for line in path.read_text(encoding="utf-8").splitlines()]
     assert [line for line in lines if re.search(r'"[^"]*[ (]--[a-z]', line)] == []
 

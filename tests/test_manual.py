@@ -36,7 +36,7 @@ def test_a_reader_can_follow_the_manual_in_order(command, model_folder, t5_folde
 def test_every_page_is_listed_and_starts_with_something_to_run():
     assert set(PAGES) == {README, *ROOT.glob("docs/*.md")}
     for page in PAGES:
-        assert {language for language, _ in blocks(page)} <= {"python", "bash", "yaml", "py", "sh"}, page.name
+        assert {language for language, _ in blocks(page)} <= {"python", "bash", "yaml", "py", "sh", "text"}, page.name
         opening = page.read_text(encoding="utf-8").split("\n## ")[: 2 if page.stem == "migration" else 1]
         assert "```" in "".join(opening) or page.stem in ("settings", "architecture"), page.name
 

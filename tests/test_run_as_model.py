@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from transformers import TrainingArguments
 from trials import weights_of
 
 import steelyard as sy
+from steelyard.hf import WeightedTrainer
 
 ROWS = [{"q": "the cat" + " is" * n, "a": "good" + " one" * (n % 3)} for n in range(8)]
 TASK = {"prompt": "two {q}", "completion": "{a}", "chat": True}
@@ -124,3 +127,64 @@ def test_the_checkpoints_of_earlier_releases_load(run, tmp_path, monkeypatch):
     weights = {key: tensor for key, tensor in stored.items() if "/" not in key}
     assert weights
     torch.testing.assert_close({key: loaded[key].detach() for key in weights}, weights, rtol=0, atol=0)
+
+
+def test_a_checkpoint_has_the_users_own_adapter_and_tokens_before_any_model_is_saved(model_folder, tmp_path):
+    model, tokenizer = sy.load(model_folder, add_tokens="cat is")
+    model = get_peft_model(model, LoraConfig(r=8, use_rslora=True, target_modules="all-linear"))
+    settings = TASK | USUAL | {"save_every": 2, "save_model": False, "out": tmp_path}
+    expected = sy.train(model, tokenizer, ROWS, evals={"a": ROWS}, **settings).metrics["a/loss"]
+    assert sy.evaluate(tmp_path, None, {"a": ROWS}, step=2)["a/loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_checkpoint_is_refused_on_other_frozen_weights(model_folder, tmp_path):
+    model, tokenizer = sy.load(model_folder)
+    model.model.layers[0].requires_grad_(False)
+    for name in ("same", "other"):
+        sy.train(model, tokenizer, ROWS, save_every=2, save_model=False, out=tmp_path / name, **TASK, **USUAL)
+        model.model.layers[0].mlp.up_proj.weight.data *= 2
+    sy.load(tmp_path / "same", step=2)
+    with pytest.raises(sy.SteelyardError, match="the others were not those of"):
+        sy.load(tmp_path / "other", step=2)
+
+
+def test_an_adapter_keeps_its_base_when_that_run_is_extended(model_folder, tmp_path):
+    base = tmp_path / "base_run"
+    sy.train(model_folder, None, ROWS, out=base, **TASK, **USUAL)
+    adapted = sy.train(base, None, ROWS, evals={"a": ROWS}, lora=2, out=tmp_path / "adapter", **USUAL)
+    sy.train(base, None, ROWS, out=base, resume=True, epochs=2)
+    assert sy.evaluate(adapted.out, None, {"a": ROWS})["a/loss"] == pytest.approx(adapted.metrics["a/loss"], rel=1e-5)
+    with pytest.raises(sy.SteelyardError, match="resume goes on from a run's last step"):
+        sy.train(base, None, ROWS, step=2, out=base, resume=True, epochs=3)
+
+
+def test_a_trainer_and_a_new_run_take_over_the_task(model_folder, tmp_path):
+    rows = [{"q": "one", "y": 0}, {"q": "two", "y": 1}]
+    task = {"prompt": "{q}:", "label_column": "y", "label_names": ["good", "three"]}
+    sy.train(model_folder, None, rows, out=tmp_path / "a", **task, **USUAL)
+    sy.train(tmp_path / "a", None, rows, out=tmp_path / "b", **USUAL)
+    assert list(sy.predict(tmp_path / "b", None, [{"q": "one"}])[0]["probabilities"]) == ["good", "three"]
+    arguments = TrainingArguments(tmp_path / "c", report_to="none")
+    trainer = WeightedTrainer(model=str(tmp_path / "a"), args=arguments, train_dataset=rows)
+    expected = sy.evaluate(tmp_path / "a", None, {"a": rows}, eval_kind="loss")["a/loss"]
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_plain_prompt_is_a_users_message_to_a_run_on_chats(model_folder, tmp_path):
+    chat = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
+    sy.train(model_folder, None, [{"messages": chat}], out=tmp_path, max_new_tokens=6, **USUAL)
+    assert sy.generate(tmp_path, None, ["one"]) == sy.generate(tmp_path, None, [chat[:1]])
+
+
+def test_the_config_of_a_prepared_model_extends_its_run(model_folder, command, jsonl, tmp_path):
+    model, tokenizer = sy.load(model_folder, add_tokens="cat is")
+    sy.train(model, tokenizer, ROWS, **TASK, **USUAL)
+    sy.train(model, tokenizer, jsonl(ROWS), lora=2, out=tmp_path / "run", **TASK, **USUAL)
+    status, _, error = command("train", tmp_path / "run/config.yaml", "--resume", "--epochs", 2)
+    assert status == 0, error
+
+
+def test_another_tools_config_beside_a_model_is_not_read(model_folder, tmp_path):
+    shutil.copytree(model_folder, tmp_path / "model")
+    (tmp_path / "config.yaml").write_text("a: !include b.yaml")
+    assert sy.load(tmp_path / "model")[0].name_or_path == str(tmp_path / "model")

@@ -71,11 +71,17 @@ def test_overwrite_refuses_to_delete_an_input(train, command, jsonl, tmp_path, m
         ["--model", "~/run", "--step", 1],
         ["--data", "~/run/**/step-000002.jsonl"],
         ["--chat-template", "~/run/model/chat_template.jinja", "--no-save-model"],
-        [tmp_path / "run/config.yaml"],
         ["--shots-data", "~/run/evals/val/step-000000.jsonl"],
     ):
         status, _, error = train("--overwrite", *flags)
         assert (status, "would delete" in error, snapshot(tmp_path / "run")) == (2, True, before)
+
+
+def test_a_runs_own_config_is_kept_when_it_replaces_the_run(train, command, tmp_path):
+    train()
+    edited = write(config := tmp_path / "run/config.yaml", config.read_text() + "# mine\n").read_text()
+    assert command("train", config, "--overwrite")[0] == 0
+    assert (tmp_path / "run/config.yaml.kept").read_text() == edited
 
 
 EDITS = {

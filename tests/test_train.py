@@ -141,6 +141,7 @@ def test_a_run_is_replaced_only_on_request_and_other_files_stay(model, tokenizer
     assert (tmp_path / "model").is_dir()
     sy.train(model, tokenizer, ROWS, out=tmp_path, overwrite=True, save_model=False, **QUIET)
     assert sorted(path.name for path in tmp_path.iterdir()) == [
+        ".files.jsonl",
         ".lock",
         "config.yaml",
         "metrics.jsonl",

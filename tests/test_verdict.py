@@ -133,7 +133,7 @@ def test_a_short_run_is_quiet_but_for_its_warning(command, model_folder, jsonl, 
     assert "too few to learn much. Raise epochs or" in Path("it's a run/report.html").read_text(encoding="utf-8")
 
     program, *arguments = shlex.split(out.splitlines()[-1])
-    status, out, err = command(*arguments, "--lr", 0.01)
+    status, out, err = command(*arguments)
     assert (program, status, "Trained 40 steps" in out, "too few" in out + err) == ("steelyard", 0, True, False)
 
 

@@ -62,9 +62,7 @@ class ModelArguments:
         if isinstance(model, str | os.PathLike):
             self.saved = saved_model(model, self.given)
             self.origin = self.saved.origin
-            if self.origin.brings_settings:
-                self.given.setdefault("quantize", self.origin.config.get("quantize"))
-            else:
+            if not self.origin.brings_settings:
                 warn_of_unused_run(self.saved.name, settings.get("chat"))
             self._loading = _taken(WeightsSettings, self.given)
             self.config, own_tokenizer = self.saved.config_and_tokenizer(self._loading)
@@ -143,7 +141,9 @@ def prompting_of(origin: Origin, data: Any, given: Mapping[str, Any]) -> dict[st
     if not origin.brings_settings:
         return {}
     config = origin.config | settings_of_lone_set(origin.config, given)
-    inherited = {name: config[name] for name in PROMPT_SETTINGS if config.get(name) and name not in given}
+    inherited = {
+        name: config[name] for name in PROMPT_SETTINGS if config.get(name) not in (None, {}) and name not in given
+    }
     for each in named_sets(data).values():
         if type(each) is not dict:
             inherited = without_unfitting_templates(inherited, each, given)
@@ -164,7 +164,7 @@ def without_unfitting_templates(inherited: dict[str, Any], data: Any, given: Map
             template.value(row, path)
         return inherited
     warn(f"The rows lack the columns of the run's template {text!r}, so they are taken as they are.")
-    dropped = ("prompt", "completion") if inherited.get("labels") else TEMPLATES
+    dropped = ("prompt", "completion") if inherited.get("labels") else (*TEMPLATES, "label_names")
     return {name: value for name, value in inherited.items() if name not in dropped}
 
 

@@ -27,8 +27,6 @@ def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:
         `(model, tokenizer)`. The model is a `PeftModel` if `lora` is set or `name` is an adapter.
     """
     saved = saved_model(name, settings)
-    if saved.origin.brings_settings:
-        settings.setdefault("quantize", saved.origin.config.get("quantize"))
     checked = parse(ModelSettings, settings)
     _, tokenizer = saved.config_and_tokenizer(checked)
     new_tokens = add_tokens(tokenizer, checked.add_tokens)

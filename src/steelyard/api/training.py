@@ -4,14 +4,17 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from steelyard.api.arguments import has_sampling, prompting_of, refuse_run_choice, saved_model, with_prompt_rows
 from steelyard.api.run_sets import recorded_sets
+from steelyard.errors import SteelyardError
 from steelyard.logging import run_scope
 from steelyard.model import introspect
 from steelyard.runs.folder import is_in_folder
 from steelyard.runs.origin import origin_of
+from steelyard.runs.records import own_config
 from steelyard.settings.base import parse
 from steelyard.settings.training import TrainSettings
 from steelyard.training.output.messages import announce_result
@@ -60,7 +63,11 @@ def run_by_name(inputs: RunInputs, tokenizer: Any, settings: Mapping[str, Any]) 
     saved = saved_model(inputs.model, given)
     inputs = replace(inputs, model=saved.name, base=saved.base)
     if saved.run and given.get("resume") and is_in_folder(saved.name, given.get("out")):
-        recorded = saved.run.config
+        if saved.is_checkpoint or Path(saved.name).name not in ("model", "base"):
+            raise SteelyardError(
+                "resume goes on from a run's last step. To train an earlier model further, choose another out."
+            )
+        recorded = saved.run.config | {"reference_model": own_config(saved.run.path).get("reference_model")}
         given = {name: value for name, value in recorded.items() if name in TrainSettings.model_fields} | given
         if inputs.data is None:
             inputs = replace(inputs, data=recorded.get("data"))

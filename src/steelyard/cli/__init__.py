@@ -62,8 +62,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `steelyard inspect --json | head`
         sys.stdout = None
     except OSError as error:
-        place = error.filename or ("stdout" if _drop_unwritable_output() else None)
-        problem = f"{place}: {error.strerror}" if place and error.strerror else first_line(error)
+        # Steelyard names the files that it writes, so what has no name is its output.
+        problem = f"{error.filename or 'stdout'}: {error.strerror}" if error.strerror else first_line(error)
+        _drop_unwritable_output()
         print(f"error: {printable_lines(problem)}. Check the path, its space and its permissions.", file=sys.stderr)
         return 2
     finally:
@@ -71,12 +72,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _drop_unwritable_output() -> bool:
-    """Drops a stdout that cannot be written, which Python would flush again at exit. Returns whether it has."""
+def _drop_unwritable_output() -> None:
+    """Drops a stdout that cannot be written, which Python would flush again at exit with a traceback."""
     try:
         if sys.stdout is not None:
             sys.stdout.flush()
     except OSError:
         sys.stdout = None
-        return True
-    return False

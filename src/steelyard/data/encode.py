@@ -223,6 +223,7 @@ class _DatasetEncoder:
                 read = reader(fields_of(row), row.place)
                 answers = []
                 for meaning, prompt_id in zip(read.meanings, read.prompt_ids, strict=True):
+                    stats.has_rows_of_text |= meaning.system is None
                     if len(stats.chat_systems) < 2 and meaning.system not in (None, *stats.chat_systems):
                         stats.chat_systems.append(str(meaning.system))
                     for answer in meaning.answers:

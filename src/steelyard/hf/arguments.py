@@ -7,11 +7,14 @@ from dataclasses import fields
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainingArguments, set_seed
+from transformers import PreTrainedModel, Trainer, TrainingArguments, set_seed
 
+from steelyard.api.arguments import prompting_of
 from steelyard.errors import SteelyardError
 from steelyard.losses.selection import with_imported_objective
 from steelyard.model.loading.lora import has_adapter
+from steelyard.runs.inherited import TEMPLATES
+from steelyard.runs.origin import origin_of
 from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.aliases import ALIASES, BY_NAME
 from steelyard.settings.base import Count, parse
@@ -61,8 +64,8 @@ class Arguments:
         self.kwargs.pop(name, None)
         return value
 
-    def take_settings(self) -> TrainerSettings:
-        """Takes out Steelyard's settings. An argument that nothing accepts is an error."""
+    def take_settings(self, *, has_formatting: bool) -> TrainerSettings:
+        """Takes out Steelyard's settings, over those of the model's run. An argument that nothing accepts is an error."""
         known = TrainerSettings.model_fields
         ours = [name for name in self.kwargs if not self.declares(name) and (name in known or not self.accepts(name))]
         for name in ours:
@@ -70,7 +73,11 @@ class Arguments:
                 raise SteelyardError(f"{name!r} is no argument of a trainer. {remedy}")
         if any(inspect.isfunction(callback) for callback in self["callbacks"] or ()):
             raise SteelyardError("callbacks: a Trainer takes a TrainerCallback. A function (event) is for sy.train.")
-        return with_imported_objective(parse(TrainerSettings, {name: self.kwargs.pop(name) for name in ours}))
+        given = {name: self.kwargs.pop(name) for name in ours}
+        if isinstance(self["model"], PreTrainedModel) or has_adapter(self["model"]):
+            unset = dict.fromkeys(TEMPLATES) if has_formatting else {}
+            given = prompting_of(origin_of(self["model"]), self["train_dataset"], unset | given) | given
+        return with_imported_objective(parse(TrainerSettings, given))
 
 
 def load_model(arguments: Arguments, peft_config: Any) -> None:

@@ -91,11 +91,12 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
             function = arguments.take("formatting_func")
         if not is_sft and not arguments.declares("peft_config"):
             peft_config = arguments.take("peft_config")
-        given, has_collator = arguments.take_settings(), arguments["data_collator"] is not None
-        if function and (given.prompt or given.completion or given.label_column):
-            raise SteelyardError("formatting_func and templates both make a row's text. Leave one of them out.")
         if not is_sft:
             load_model(arguments, peft_config)
+        given = arguments.take_settings(has_formatting=function is not None)
+        has_collator = arguments["data_collator"] is not None
+        if function and (given.prompt or given.completion or given.label_column):
+            raise SteelyardError("formatting_func and templates both make a row's text. Leave one of them out.")
         asked_length = getattr(arguments["args"], "max_length", None)  # Unsloth is about to overwrite it
         with sft.constructing(self, arguments) if is_sft else nullcontext():
             super().__init__(*arguments.args, **arguments.kwargs)

@@ -25,6 +25,7 @@
 | A hook that counts positions   | `generation.decoders.CausalDecoder`       | The prompts' forward pass               |
 | Beams as queries               | `generation.decoders.SharedSourceDecoder` | Each step of a seq2seq beam search      |
 | Progress hooks on the encoder  | `generation.decoders.Seq2SeqDecoder`      | The start of seq2seq generation         |
+| Logits of the last position    | `training.output.negatives.measuring`     | Measuring what negatives did            |
 | Stand-ins for a GPU's kernels  | `memory_trace.like_a_gpu`                 | Estimating memory, in torch's modules   |
 | Hooks that inject values       | `probe.Probe`, `kernel_check`             | Verification                            |
 | Generation settings set aside  | `saving.save`                             | Saving                                  |

@@ -76,10 +76,11 @@ class Checkpoint:
             optimizer.state[targets[name]][moment] = tensors[key]
         reader.read_into(tensors)
 
-    def load_weights(self, model: nn.Module) -> None:
-        """Loads the weights that the run has trained, and leaves the model's others as they are."""
+    def load_weights(self, model: nn.Module) -> set[str]:
+        """Loads the weights that the run has trained, and returns their names. The model's others stay as they are."""
         reader, targets = self._open(model, _changing_tensors(model) | dict(model.named_parameters()))
         reader.read_into({name: tensor.detach() for name, tensor in targets.items() if name in reader.stored})
+        return set(reader.stored)
 
     def _open(self, model: nn.Module, targets: dict[str, Tensor]) -> tuple["TensorReader", dict[str, Tensor]]:
         """Returns a reader, and the model's tensors under their names here. Each stored one must have its place."""

@@ -2,11 +2,12 @@
 
 import hashlib
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from numpy.typing import NDArray
 from torch import nn
 
@@ -50,6 +51,16 @@ def trained_weights_fingerprint(model: nn.Module) -> int:
     for name, weight in model.named_parameters():
         if weight.requires_grad and (not is_adapter or "lora_B" in name):
             checksum = zlib.crc32(repr(first_values(weight)).encode(), checksum)
+    return checksum
+
+
+def frozen_weights_fingerprint(model: nn.Module, trained: Container[str]) -> int:
+    """Hashes the first values of all other weights than the `trained` ones, whether they are held in fp32 or bf16."""
+    checksum = 0
+    for name, weight in model.named_parameters():
+        if name not in trained:
+            values = torch.tensor(first_values(weight)).bfloat16().float().tolist()
+            checksum = zlib.crc32(repr(values).encode(), checksum)
     return checksum
 
 

@@ -11,10 +11,12 @@ from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.fileio import finish_replacing
 from steelyard.progress import note
 from steelyard.runs.config_file import read_config
-from steelyard.runs.records import read_metrics, read_overview
+from steelyard.runs.records import own_config, read_metrics, read_overview
 from steelyard.settings.hints import spelled
 
 _SAVED_MODELS = ("model", "best", "base")
+START = ".start"  # until a model is saved: the tokenizer and the adapter, on which checkpoints are loaded
+EARLIER_MODELS = "earlier_models"  # the final models of a run before it was extended
 _CHECKPOINT = re.compile(r"step-(\d+)")
 
 
@@ -41,7 +43,7 @@ class RunFolder:
     def around(cls, name: str) -> "RunFolder | None":
         """Opens the run of which `name` is a saved model or a checkpoint."""
         path = Path(name[:1000]).expanduser()
-        if is_checkpoint(name):
+        if is_checkpoint(name) or path.parent.name == EARLIER_MODELS:
             return cls(path.absolute().parent.parent)
         return cls.at(str(path.parent)) if path.name in _SAVED_MODELS else None
 
@@ -56,11 +58,12 @@ class RunFolder:
             hint = "" if self.path.exists() else did_you_mean(self.name, map(str, self.path.parent.glob("*")))
             remedy = hint or f" Give a model with {spelled(model='NAME')}."
             raise SteelyardError(f"{self.name} is no run's folder: it has no config.yaml.{remedy}")
-        return without_code(read_config(path)[0])
+        return without_code(read_config(path)[0]) | {"has_only_chats": self.overview.get("has_only_chats")}
 
     @property
     def has_config(self) -> bool:
-        return (self.path / "config.yaml").is_file()
+        """Whether the folder has a `config.yaml` that Steelyard wrote."""
+        return bool(own_config(self.path))
 
     @property
     def overview(self) -> dict[str, Any]:
@@ -100,6 +103,8 @@ class RunFolder:
         for name, saved_step in self._saved_steps().items():
             if saved_step == step:
                 return self.path / name
+        if (earlier := self.path / EARLIER_MODELS / f"step-{step:06d}").is_dir():
+            return earlier
         if step in self.checkpoint_steps():
             return self.checkpoint_path(step)
         kept = sorted({*self.checkpoint_steps(), *self._saved_steps().values()})

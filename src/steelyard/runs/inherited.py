@@ -11,8 +11,8 @@ from steelyard.settings.data import ReadSettings
 from steelyard.settings.evaluation import GenerateSettings, MetricSettings, SampleSettings
 
 TEMPLATES = ("prompt", "completion", "label_column")
-PROMPT_SETTINGS = (*TEMPLATES, "chat", "chat_template", "chat_template_kwargs")
-_NEVER_INHERITED = ("model", "data", "evals", "split", "out", "micro_batch_tokens", "progress")
+PROMPT_SETTINGS = (*TEMPLATES, "label_names", "count_from", "chat", "chat_template", "chat_template_kwargs")
+_NEVER_INHERITED = ("model", "data", "evals", "split", "out", "micro_batch_tokens", "progress", "quantize")
 # These would cut, misread or refuse rows that the run never saw.
 _NOT_FOR_NEW_ROWS = (*ReadSettings.model_fields, "eval_sample", "group_by", "time_budget")
 _NOT_FOR_PREDICTIONS = (*MetricSettings.model_fields, *SampleSettings.model_fields)
@@ -37,6 +37,8 @@ def inherited_settings(
     if new_rows:
         dropped |= {*_NOT_FOR_NEW_ROWS, *(_NOT_FOR_PREDICTIONS if predicts else ())}
         values |= settings_of_lone_set(config, given) | generation_of_run(config)[0]
+    if predicts and new_rows and values.get("has_only_chats") and values.get("chat") is None:
+        values["chat"] = True  # a plain prompt is then a user's message
     if predicts and values.get("eval_kind") == "loss":
         dropped.add("eval_kind")
     if predicts and new_rows and values.get("long_rows") == "drop":

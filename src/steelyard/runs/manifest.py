@@ -76,7 +76,7 @@ class Manifest:
         with atomic_folder(entry) as new:
             yield new
             foreign = self.foreign(entry)
-            if entry.parent == self.folder:
+            if entry.parent != self.folder / "checkpoints":
                 self.ledger.add({entry / path.relative_to(new): mark_of(path) for path in _files_at(new)})
             for path in foreign:
                 kept = free_name(entry if path == entry else new / path.relative_to(entry))

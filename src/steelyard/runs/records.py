@@ -61,6 +61,7 @@ class _Overview(BaseModel):
     fingerprints: dict[str, str] = {}
     notices: list[str] = []
     chat_systems: list[str] = []
+    has_only_chats: bool = False
     ended: str = ""
     best_step: int | None = None
     identity: dict[str, Any] = {}
@@ -73,6 +74,13 @@ def read_run_config(folder: Path) -> dict[str, Any]:
     with suppress(SteelyardError):
         return read_yaml(folder / "config.yaml")[0]
     return {}
+
+
+def own_config(folder: Path) -> dict[str, Any]:
+    """Returns the config of the run in a folder, which is empty if Steelyard wrote none."""
+    config = read_run_config(folder)
+    versions = config.get("versions")
+    return config if "format_version" in config and isinstance(versions, dict) and "steelyard" in versions else {}
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
@@ -13,15 +14,18 @@ import numpy as np
 import yaml
 from filelock import FileLock, Timeout
 
-from steelyard.data.sources.inputs import first_input_in
+from steelyard.data.sources.inputs import first_input_in, input_paths
 from steelyard.errors import SteelyardError, counted
 from steelyard.example import Floats
 from steelyard.fileio import LEFTOVERS, finish_replacing, flush, json_line, remove, rename, writing
 from steelyard.logging import warn
+from steelyard.progress import note
 from steelyard.runs.config_file import FORMAT_VERSION
-from steelyard.runs.manifest import MANIFEST, Manifest
-from steelyard.runs.records import read_metrics, read_run_config
+from steelyard.runs.folder import EARLIER_MODELS, START
+from steelyard.runs.manifest import MANIFEST, Manifest, free_name
+from steelyard.runs.records import own_config, read_metrics
 from steelyard.runs.report_file import write_report
+from steelyard.settings.training import LoopSettings
 from steelyard.version import __version__
 
 FIRST_SCORES = ".first_scores"  # NAME.npy has the log-odds of a loss set's weighted tokens at step 0
@@ -31,6 +35,8 @@ _ENTRIES = (
     "model",
     "best",
     "base",
+    START,
+    EARLIER_MODELS,
     "evals",
     "samples",
     FIRST_SCORES,
@@ -55,19 +61,21 @@ class RunDir:
         was_being_replaced: Whether a run was killed while it was taking that one's place.
     """
 
-    def __init__(self, out: str, *, overwrite: bool, resume: bool, inputs: list[Path]) -> None:
-        """`inputs` are the files and folders that the run reads."""
-        self.out = out
+    def __init__(self, settings: LoopSettings, inputs: list[Path], settings_file: str | None = None) -> None:
+        """`inputs` are the files and folders that the run reads. Its file of settings may be the folder's own."""
+        assert settings.out is not None
+        out = self.out = settings.out
+        resume = settings.resume
         self.home = Path(out).expanduser()
-        self._reusable = overwrite or resume
-        self._resumes = resume
+        self._reusable = settings.overwrite or resume
+        self._reads_config = first_input_in([self.home / "config.yaml"], input_paths(settings_file)) is not None
         self._earlier_run_is_whole = True
         if any(part.exists() and not part.is_dir() for part in (self.home, *self.home.parents)):
             raise SteelyardError(f"out: {out} is a file, or lies under one. Name a folder.")
         for name in _ENTRIES:
             finish_replacing(self.home / name)
         self.was_being_replaced = (self.home / _STAGE).exists()
-        self.earlier_config = _run_config(self.home)
+        self.earlier_config = own_config(self.home)
         self.manifest = Manifest(self.home, self.earlier_config.get("versions", {}).get("steelyard"))
         self._earlier_manifest = Manifest(self.home, self.manifest.version)
         entries = self._entries()
@@ -92,7 +100,7 @@ class RunDir:
     def check_replaceable(self) -> None:
         """Refuses a folder in which a new run would delete a file of the user's."""
         entries = self._entries()
-        if self._resumes:  # its paths may have been corrected, and `settle` keeps a copy
+        if self._reads_config:  # `settle` keeps it
             entries = [entry for entry in entries if entry.name != "config.yaml"]
         if foreign := [path for entry in entries for path in self._earlier_manifest.foreign(entry)]:
             others = f" and {counted(len(foreign) - 1, 'other file')}" if len(foreign) > 1 else ""
@@ -154,7 +162,11 @@ class RunDir:
         if stage == self.home:
             return
         self.check_replaceable()
-        self._earlier_manifest.set_aside(self.home / "config.yaml")
+        old, new = (folder / "config.yaml" for folder in (self.home, stage))
+        if self._reads_config and old.read_bytes() != new.read_bytes():
+            with writing(self.home):
+                shutil.copy2(old, kept := free_name(old))
+            note(f"The file of settings is kept as {kept}.")
         self._earlier_run_is_whole = False
         with writing(self.home):
             for entry in self._entries():
@@ -179,6 +191,17 @@ class RunDir:
                 if match and int(match[1]) > step and not self.manifest.foreign(path):
                     remove(path)
         return lines
+
+    def keep_final_model(self, step: int) -> None:
+        """Copies `model` before the run is extended, since it may be the base of adapters. An adapter is none's."""
+        model = self.path / "model"
+        kept = self.path / EARLIER_MODELS / f"step-{step:06d}"
+        if kept.exists() or not (model / "config.json").is_file():
+            return
+        with self.manifest.replacing(kept) as folder:
+            for path in model.iterdir():
+                if path.is_file() and (path.suffix == ".json" or not self.manifest.foreign(path)):
+                    shutil.copyfile(path, folder / path.name)
 
     def update_config(self, changes: Mapping[str, Any]) -> None:
         """Records settings that have changed on resuming. A file that has them already stays as it is."""
@@ -239,7 +262,7 @@ class RunDir:
         for suffix in LEFTOVERS:
             paths += [self.home / f"{name}{suffix}" for name in (*_ENTRIES, MANIFEST)]
             paths += [*self.home.glob(f"evals/*/step-*{suffix}"), *self.home.glob(f"checkpoints/step-*{suffix}")]
-            paths += self.home.glob(f"samples/round-*{suffix}")
+            paths += [*self.home.glob(f"samples/round-*{suffix}"), *self.home.glob(f"{EARLIER_MODELS}/step-*{suffix}")]
             paths += self.home.glob(f"checkpoints/step-*/state.json{suffix}")
         return [path for path in paths if os.path.lexists(path)]
 
@@ -253,10 +276,3 @@ class RunDir:
                 f"out: {self.out} already holds a run ({self._entries()[-1].name}). "
                 "Choose another folder, continue it with resume, or replace it with overwrite."
             )
-
-
-def _run_config(folder: Path) -> dict[str, Any]:
-    """Returns the config of the run in a folder, which is empty if Steelyard wrote none."""
-    config = read_run_config(folder)
-    versions = config.get("versions")
-    return config if "format_version" in config and isinstance(versions, dict) and "steelyard" in versions else {}

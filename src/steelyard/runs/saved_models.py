@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoTokenizer
+
 from steelyard.errors import SteelyardError
 from steelyard.model.loading import lora, preparation
 from steelyard.model.loading.adapters import adapter_base
@@ -11,7 +13,8 @@ from steelyard.model.loading.bases import BaseRecord
 from steelyard.model.loading.source import Source
 from steelyard.model.loading.weights import load_config_and_tokenizer, load_weights, resolve_model_path
 from steelyard.runs.checkpoint import read_checkpoint
-from steelyard.runs.folder import RunFolder, is_checkpoint, model_path
+from steelyard.runs.fingerprint import frozen_weights_fingerprint
+from steelyard.runs.folder import START, RunFolder, is_checkpoint, model_path
 from steelyard.runs.migrations import release_of
 from steelyard.runs.model_migrations import adapted_as_by, with_current_names
 from steelyard.runs.origin import Origin, set_origin
@@ -53,12 +56,17 @@ class SavedModel:
         """Loads the config and the tokenizer, without touching the weights."""
         config, tokenizer = load_config_and_tokenizer(self.files, settings)
         if self._is_rebuilt:
-            config = lora.config_with_tokens(config, lora.add_tokens(tokenizer, self._run_settings().add_tokens))
+            tokenizer, new_tokens = self._tokenizer_of_run(tokenizer, settings)
+            config = lora.config_with_tokens(config, new_tokens)
             tokenizer.chat_template = self.origin.config.get("chat_template") or tokenizer.chat_template
         return config, tokenizer
 
     def weights(self, settings: ModelSettings, *, mesh: Any = None, **options: Any) -> Any:
         """Loads the model, with no new adapter. The options are those of `load_weights`."""
+        # An adapter that an earlier release saved does not say itself how its base was quantised.
+        is_as_trained = self.origin.brings_settings and mesh is None and "device" not in options
+        if is_as_trained and not settings.quantize:
+            settings = settings.model_copy(update={"quantize": self.origin.config.get("quantize")})
         if self.is_checkpoint:
             model = self._from_checkpoint(settings, options)
         else:
@@ -92,7 +100,18 @@ class SavedModel:
 
     def _saved_by_run(self) -> Path | None:
         assert self.run is not None
-        return self.run.saved_model("model") or self.run.saved_model("best")
+        saved = self.run.saved_model("model") or self.run.saved_model("best")
+        start = self.run.saved_model(START)
+        return saved or (start if start and (start / "adapter_config.json").is_file() else None)
+
+    def _tokenizer_of_run(self, tokenizer: Any, settings: WeightsSettings) -> tuple[Any, list[int]]:
+        """Returns the run's tokenizer and its new tokens, given that of the model which the run began with."""
+        assert self.run is not None
+        known = len(tokenizer)
+        if start := self.run.saved_model(START):
+            tokenizer = AutoTokenizer.from_pretrained(start, trust_remote_code=settings.trust_remote_code)
+        new_tokens = lora.add_tokens(tokenizer, self._run_settings().add_tokens)
+        return tokenizer, new_tokens or list(range(known, len(tokenizer)))
 
     def _run_settings(self) -> ModelSettings:
         config = self.origin.config
@@ -111,10 +130,15 @@ class SavedModel:
                     "path into the run's config.yaml."
                 )
             run_settings = self._run_settings()
-            _, tokenizer = load_config_and_tokenizer(self.files, settings)
-            new_tokens = lora.add_tokens(tokenizer, run_settings.add_tokens)
+            _, new_tokens = self._tokenizer_of_run(load_config_and_tokenizer(self.files, settings)[1], settings)
             model = adapted_as_by(release_of(checkpoint.state), model, new_tokens, run_settings).eval()
             preparation.stop_on(model, checkpoint.state.get("stop_tokens", []))
-        with_current_names(checkpoint, model).load_weights(model)
+        loaded = with_current_names(checkpoint, model).load_weights(model)
+        expected = checkpoint.state.get("frozen_weights") if self._is_rebuilt and not settings.quantize else None
+        if expected is not None and frozen_weights_fingerprint(model, loaded) != expected:
+            raise SteelyardError(
+                f"{self.name} holds only the weights that were trained, and the others were not those of "
+                f"{self.files}. Finish the run with resume and save_model, and then load the checkpoint."
+            )
         lora.mark_as_trained(model)
         return model

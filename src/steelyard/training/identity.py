@@ -13,8 +13,14 @@ from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet
 from steelyard.logging import warn
 from steelyard.model import introspect
+from steelyard.model.loading.lora import has_adapter
 from steelyard.runs import migrations
-from steelyard.runs.fingerprint import fingerprint_of, model_fingerprint, trained_weights_fingerprint
+from steelyard.runs.fingerprint import (
+    fingerprint_of,
+    frozen_weights_fingerprint,
+    model_fingerprint,
+    trained_weights_fingerprint,
+)
 from steelyard.settings.code_digest import code_digest, has_changed
 from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import GenerateSettings, SampleSettings
@@ -27,15 +33,8 @@ _UNCOMPARED_SETTINGS = {
     *("out", "run_name", "overwrite", "resume", "save_model", "save_every", "keep_checkpoints", "progress", "cache"),
     *("micro_batch_tokens", "activation_checkpointing", "parallel", "trust_remote_code", "time_budget"),
     *("trackers", "project", "push_to_hub", "compile", "chat_template", "chat_date", "shots_data", "fast_paths"),
-    *(
-        "eval_micro_batch_tokens",
-        "chat_branches",
-        "callbacks",
-        "rank_timeout",
-        "report_columns",
-        "unused_columns",
-        "reward",
-    ),
+    *("eval_micro_batch_tokens", "chat_branches", "callbacks", "rank_timeout", "report_columns", "unused_columns"),
+    *("reward", "add_tokens"),
 }
 LENGTH_SETTINGS = ("epochs", "max_steps", "rounds", "patience")  # a run may be made longer
 _SAMPLING_SETTINGS = {*SampleSettings.model_fields, *GenerateSettings.model_fields} - {"reward"}
@@ -62,6 +61,7 @@ def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings
     for eval_set in train_data.eval_sets:
         fingerprints[f"the evaluation set {eval_set.name}"] = _eval_fingerprint(eval_set)
     fingerprints["the model"] = model_fingerprint(dict(model.named_parameters()))
+    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
     config = introspect.text_config(model).to_dict()
     scalars = {key: value for key, value in config.items() if isinstance(value, str | int | float)}
     # A stream's bad row shows only when it is reached, and the run must be able to go on past it.
@@ -72,6 +72,7 @@ def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings
         "fingerprints": fingerprints,
         "rows": {name: stats.rows_digest for name, stats in _stats_by_set(train_data).items()},
         "start_weights": trained_weights_fingerprint(model),
+        "frozen_weights": None if has_adapter(model) else frozen_weights_fingerprint(model, trained),
         "functions": _function_digests(train_data, settings),
     }
 

@@ -30,6 +30,7 @@ from steelyard.training.evaluation import EvalSchedule
 from steelyard.training.identity import LENGTH_SETTINGS
 from steelyard.training.optim import learning_rate
 from steelyard.training.output.loggers import RunLogger
+from steelyard.training.output.negatives.probe import NegativesProbe
 from steelyard.training.output.saved_model import ModelSaver
 from steelyard.training.signals import Interrupted, StopRequest
 from steelyard.training.step import DoesNotFit, StepResult, StepState, TrainStep
@@ -76,6 +77,7 @@ class TrainLoop:
         self.checkpoints = Checkpoints(run_dir.manifest, ranks) if run_dir else None
         self.saver = ModelSaver(model, tokenizer, settings, run_dir, ranks, data.sets.values()) if run_dir else None
         self.stop_request, self.divergence = StopRequest(), DivergenceWarning(settings)
+        self.negatives_probe = NegativesProbe(model, tokenizer, settings, ranks, run_dir)
         self.history: list[Metrics] = []
         self._is_settled = False
         self._saved_step: int | None = None
@@ -100,6 +102,10 @@ class TrainLoop:
         """Trains on from a checkpoint."""
         step, unlogged = checkpoint.step, checkpoint.unlogged_metrics
         note(f"Resuming after step {step:,}.")
+        if self.run_dir and self.ranks.is_main and step < self.total_steps:
+            has_ended = read_overview(self.run_dir.path).get("ended") == "finished"
+            if has_ended and [line["step"] for line in read_metrics(self.run_dir.path)[-1:]] == [step]:
+                self.run_dir.keep_final_model(step)
         self._restore(checkpoint)
         self._is_settled = True
         if self.logger and self.run_dir:
@@ -169,7 +175,9 @@ class TrainLoop:
                 self._after_step(metrics)
 
             self._settle()
+            effect = self.negatives_probe.measure_after(self.history)
             if self.logger:  # a saved model may be all that shows that the run has ended
+                self.logger.set_negatives_effect(effect)
                 self.logger.write_overview()
             if settings.save_model and self.run_dir:
                 self._save_model("model")
@@ -194,6 +202,8 @@ class TrainLoop:
         except SteelyardError:  # a stream's bad row or a failed grader, of which every rank is told
             self._save_before(step, "Once that is fixed")
             raise
+        if step == 1:
+            self.negatives_probe.measure_before(self.data.sets)
         lr = learning_rate(step, self.total_steps, self.settings)
         try:
             result = self.train_step(step, data, lr)
@@ -308,6 +318,8 @@ class TrainLoop:
             return
         self.train_step.check_weights()
         self.saver.save_base()
+        if not (self._is_last(step) and self.settings.save_model):
+            self.saver.save_start()
         if self.ranks.is_main:
             self.run_dir.flush_log()
         state = {  # earlier formats fix the names of these keys

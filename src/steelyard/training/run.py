@@ -25,9 +25,12 @@ from steelyard.model.forward.fast_paths import fast_paths_for
 from steelyard.model.kernels import flash
 from steelyard.model.kernels.compiled import compiled_layers
 from steelyard.model.loading import preparation
+from steelyard.model.loading.bases import lacks_saved_base
 from steelyard.model.loading.lora import (
     add_tokens,
+    added_tokens,
     config_with_tokens,
+    has_adapter,
     link_to_adapter,
     lora_settings,
     mark_as_trained,
@@ -35,11 +38,12 @@ from steelyard.model.loading.lora import (
 from steelyard.model.loading.weights import move_to
 from steelyard.model.structure import fixed_structure
 from steelyard.runs.checkpoint import REFERENCE_FILE
-from steelyard.runs.folder import RunFolder, is_in_folder, model_path, without_code
+from steelyard.runs.folder import RunFolder, is_in_folder, without_code
 from steelyard.runs.migrations import chat_settings, recorded_negatives
 from steelyard.runs.model_migrations import adapted_as_by
 from steelyard.runs.origin import Origin, origin_of, set_origin
 from steelyard.runs.run_dir import RunDir
+from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.fast_paths import switched
 from steelyard.settings.functions import load_function
 from steelyard.settings.training import TrainSettings, seconds
@@ -150,8 +154,9 @@ class Run:
             preparation.check_trainable(model, self.settings.quantize)
             settings = self._resolved_settings(model, device)
             start = self._find_start(model, settings)
-            config = self._config(settings)
-            origin = Origin(without_code(config), origin_of(model).brings_settings, start.identity["start_weights"])
+            config = self._config(model, settings)
+            remembered = without_code(config) | {"has_only_chats": self.data.has_only_chats}
+            origin = Origin(remembered, origin_of(model).brings_settings, start.identity["start_weights"])
             if start.has_ended:
                 assert self.run_dir is not None
                 complete_finished_run(self.run_dir, settings, self.ranks)
@@ -193,18 +198,23 @@ class Run:
         inputs = self.inputs
         names = [inputs.data, inputs.evals, settings.shots_data, settings.chat_template]
         if isinstance(settings.reference_model, str) and Path(settings.reference_model).is_dir():
-            names.append(model_path(settings.reference_model))
+            reference = SavedModel(settings.reference_model)
+            names += [reference.name, reference.files, reference.base]
         if not self.is_runs_own_model:
             names += [inputs.model, inputs.base]
-        if not settings.resume:  # which is meant to be given the run's own config.yaml
-            names.append(inputs.settings_file)
-        return RunDir(settings.out, overwrite=settings.overwrite, resume=settings.resume, inputs=input_paths(*names))
+        return RunDir(settings, input_paths(*names), inputs.settings_file)
 
-    def _config(self, settings: TrainSettings) -> dict[str, Any]:
+    def _config(self, model: Any, settings: TrainSettings) -> dict[str, Any]:
         """Returns what `config.yaml` holds, apart from the versions."""
         inputs = self.inputs
         names = {"model": recorded(inputs.model), "data": recorded(inputs.data), "evals": recorded(inputs.evals or {})}
-        return names | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
+        config = names | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
+        # The config must give this very model again, also where the user has prepared it.
+        if self.run_dir and has_adapter(model) and not inputs.base and lacks_saved_base(model):
+            config["model"] = str(self.run_dir.home.resolve() / "base")
+        if tokens := added_tokens(model):
+            config["add_tokens"] = settings.add_tokens or self.tokenizer.convert_ids_to_tokens(tokens)
+        return config
 
     def _find_start(self, model: Any, settings: TrainSettings) -> Start:
         identity = identity_of(model, self.data, settings)

@@ -87,6 +87,7 @@ class EncodingStats:
     warnings: list[str] = field(default_factory=list)
     rows_digest: str | None = None  # of the rows as they were given, which no release changes
     chat_systems: list[str] = field(default_factory=list)  # the first two system messages of chats; "" for none
+    has_rows_of_text: bool = False  # some are no chats
     is_plain_text: bool = False  # encoded for a loss, with no chat, no tokenised row and no negative weight
 
 

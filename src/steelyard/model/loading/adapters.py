@@ -182,6 +182,8 @@ def _find_base(base: str, adapter: Path) -> str:
     given = Path(base)
     tails = [Path(*given.parts[start:]) for start in range(int(given.is_absolute()), len(given.parts))]
     moved = [parent / tail for tail in tails for parent in adapter.parents]
+    if record and record.fingerprint:  # a run that has been extended keeps its former model beside the new one
+        moved += [kept for folder in (*recorded, *moved) for kept in sorted(folder.parent.glob("earlier_models/*"))]
     rejected = []
     for folder in dict.fromkeys([*filter(Path.is_dir, recorded), *filter(_is_model, moved)]):
         fits = record.fits(Source(str(folder))) if record else None

@@ -202,6 +202,12 @@ def _check_same_adapter(model: Any, settings: ModelSettings) -> None:
             )
 
 
+def added_tokens(model: Any) -> list[int]:
+    """Returns the tokens that `add_tokens` has given the model since it was loaded."""
+    tokens: list[int] = vars(introspect.transformer_of(model)).get(_ADDED_TOKENS, [])
+    return tokens
+
+
 def trainable_tokens(model: Any) -> list[int]:
     rows = getattr(next(iter(model.peft_config.values())), "trainable_token_indices", None) or []
     return next(iter(rows.values())) if isinstance(rows, dict) else rows

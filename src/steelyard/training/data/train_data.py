@@ -152,6 +152,10 @@ class TrainData:
         """Some system messages of the chats that are trained on: none without chats, and one if all have the same."""
         return list(dict.fromkeys(text for each in self.sets.values() for text in stats_of(each).chat_systems))
 
+    @property
+    def has_only_chats(self) -> bool:
+        return all(stats.chat_systems and not stats.has_rows_of_text for stats in map(stats_of, self.sets.values()))
+
     @cached_property
     def summaries(self) -> dict[str, Summary]:
         evaluated = {

@@ -61,6 +61,7 @@ class RunLogger:
             "runtime": runtime,
             "data": data,
             "chat_systems": train_data.chat_systems,
+            "has_only_chats": train_data.has_only_chats,
             "samples": {},
         }
         if run_dir and settings.holdout:  # by which `steelyard eval` knows that it has found the same holdout

@@ -54,7 +54,7 @@ class TrainResult:
         if self.out is None:
             raise SteelyardError("The best model was not kept. Train with keep_best and out.")
         saved = SavedModel(self.out, best=True)
-        settings = {name: saved.origin.config.get(name) for name in ("precision", "quantize")}
+        settings = {"precision": saved.origin.config.get("precision")}
         # The model's own code may run if it already has, in this process.
         is_trusted = self.model is not None and "transformers_modules" in type(transformer_of(self.model)).__module__
         return saved.weights(parse(ModelSettings, settings | {"trust_remote_code": is_trusted})).eval()

@@ -7,12 +7,14 @@ from typing import Any
 from steelyard.data.store.table import Examples
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
+from steelyard.fileio import remove
 from steelyard.model.loading import bases, saving
 from steelyard.model.loading.bare_copy import bare_copy
 from steelyard.model.loading.lora import has_adapter
 from steelyard.model.loading.source import Source
 from steelyard.report.card.usage_files import write_usage
 from steelyard.report.runs import read_run
+from steelyard.runs.folder import START
 from steelyard.runs.run_dir import RunDir
 from steelyard.settings.training import TrainSettings
 
@@ -49,6 +51,23 @@ class ModelSaver:
                 saving.save(self.model, self.tokenizer, folder, self.settings.chat_template, weights)
                 step = run.last_step if step is None else step
                 write_usage(self.model, self.tokenizer, folder, run, step=step, sets=self.sets)
+            start = self.run_dir.path / START
+            if name == "model" and not self.run_dir.manifest.foreign(start):
+                remove(start)
+        self.ranks.barrier()
+
+    def save_start(self) -> None:
+        """Writes what a checkpoint lacks to be loaded, if the run has no model yet: the tokenizer and any adapter."""
+        path = self.run_dir.path / START
+        if self.ranks.broadcast(path.is_dir() or (self.run_dir.path / "model").is_dir()):
+            return
+        weights = self._gathered(self.model) if has_adapter(self.model) else None
+        if self.ranks.is_main:
+            with self.run_dir.manifest.replacing(path) as folder:
+                if has_adapter(self.model):
+                    saving.save(self.model, self.tokenizer, folder, self.settings.chat_template, weights)
+                else:
+                    self.tokenizer.save_pretrained(folder)
         self.ranks.barrier()
 
     def save_base(self) -> None:
