@@ -20,6 +20,7 @@ TAKEN_BY = {
     evaluation.ScoreSettings: "`evaluate`, `score_choices`, `train`, and each evaluation set",
     evaluation.GenerateSettings: "`generate`, `evaluate`, `train`, and each evaluation set",
     evaluation.MetricSettings: "`evaluate`, `train`, and each evaluation set",
+    evaluation.SampleSettings: "`sample`, `evaluate`, `train`, and each set",
     evaluation.ComputeSettings: "`evaluate`, `score_choices`, `generate` and `train`",
     run_choice.RunChoice: "whatever takes a [run's folder](runs.md) as its model",
     model.WeightsSettings: "whatever takes a model by its name",

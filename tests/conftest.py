@@ -2,6 +2,7 @@ import gc
 import json
 import os
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,11 +18,26 @@ import steelyard as sy
 from steelyard.cli import commands, main
 from steelyard.logging import given_outside_runs, recording_warnings
 from steelyard.report import plots
+from steelyard.training.output.negatives import measuring
 
 # Tiny models are faster on one thread.
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the cases of a `partly_slow` test as slow, all but a few that are spread over its parameters."""
+    by_test = {}
+    for item in items:
+        if item.get_closest_marker("partly_slow") and not item.get_closest_marker("slow"):
+            by_test.setdefault(item.function, []).append(item)
+    for cases in by_test.values():
+        count = cases[0].get_closest_marker("partly_slow").kwargs["quick"]
+        quick = np.linspace(0, len(cases) - 1, count).round().astype(int)
+        for item in np.delete(np.array(cases, dtype=object), quick):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():
@@ -45,6 +61,7 @@ def isolation(tmp_path, monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)  # a Trainer leaves it set
     monkeypatch.setenv("STEELYARD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(commands, "prepare_process", lambda: None)
+    monkeypatch.setattr(measuring, "_NEW_TOKENS", 4)  # or they would take a third of a tiny run with negatives
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ def saved(tmp_path, tokenizer):
 
 
 @pytest.mark.parametrize("family", PAIRED)
+@pytest.mark.partly_slow(quick=2)
 def test_adapters_move_in_encoder_and_decoder_under_checkpointing(family, tokenizer):
     settings = {"lora": 2, "max_steps": 2, "activation_checkpointing": True, **QUIET}
     model = sy.train(tiny_model(family, torch.float32), tokenizer, ROWS, **settings).model
@@ -53,6 +54,7 @@ def test_names_that_miss_a_stack_are_a_warning_and_those_that_miss_all_an_error(
         ("bart", True, ["--lora-targets", "q_proj,lm_head"]),
     ],
 )
+@pytest.mark.partly_slow(quick=3)
 def test_train_merge_and_reload_with_plain_transformers(family, tied, flags, saved, command, jsonl, tmp_path):
     base, run, merged = saved(family, tie_word_embeddings=tied), tmp_path / "run", tmp_path / "merged"
     flags = [*(flags or ["--add-tokens", "<ok>,<no>"]), "--lora", 2, "--lr", 0.02, "--epochs", 3, "--precision", "fp32"]

@@ -69,6 +69,7 @@ def test_a_resume_tells_one_partial_from_another(model, tokenizer, tmp_path):
         sy.train(model, tokenizer, ROWS, objective=partial(scaled, by=2), **settings)
 
 
+@pytest.mark.slow
 def test_one_ranks_callback_stops_all():
     assert on_ranks(2, stopped_by_one_rank) == [2, 2]
 
@@ -133,6 +134,7 @@ def test_functions_are_named_from_yaml(command, model_folder, jsonl, tmp_path):
 
 
 @pytest.mark.parametrize(("objective", "rows"), [("dpo", PAIRS), ("kto", PAIRS), ("choices", QUESTIONS)])
+@pytest.mark.partly_slow(quick=1)
 def test_the_commands_take_each_objective(objective, rows, command, model_folder, jsonl, tmp_path):
     given = ("--model", model_folder, "--data", jsonl(rows), "--objective", objective, "--anchor", 0.1, "--lora", 2)
     assert json.loads(command("plan", *given, "--gpu-memory", 16, "--json")[1])["steps"] == 1

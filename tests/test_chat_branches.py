@@ -157,6 +157,7 @@ def trace(steps, output="x" * 60):
 
 @pytest.mark.parametrize("template", ["qwen3", "gptoss", "llama3_1", "mistral_large_4"])
 @pytest.mark.parametrize("output", ["x" * 60, "x" * 5000])
+@pytest.mark.partly_slow(quick=3)
 def test_a_long_trace_is_cut_at_turn_borders(template, output, caplog):
     tokenizer = tokenizer_under(template)
     limit = len(sy.encode([trace(0)], tokenizer)[0].tokens) + 500
@@ -246,6 +247,7 @@ def rendered(monkeypatch):
     ("template", "output"),
     [("qwen3", "6"), ("gptoss", "6"), ("glm4moe", "6"), ("deepseekv3", "6"), ("qwen2_5", "6"), ("qwen3_coder", "")],
 )
+@pytest.mark.partly_slow(quick=2)
 def test_the_messages_rendered_grow_in_proportion_to_a_trace(template, output, rendered):
     def cost(steps):
         calls = [m for n in range(steps) for m in (reply("", output and f"R{n}.", [call(day=n)]), result(output))]
@@ -273,6 +275,7 @@ def varied_trace(seed):
 @pytest.mark.parametrize(
     ("template", "seed"), [("qwen3", 0), ("qwen2_5", 0), ("gptoss", 2), ("glm4moe", 1), ("gemma4", 2), ("qwen3_6", 3)]
 )
+@pytest.mark.partly_slow(quick=2)
 def test_excerpts_give_what_the_whole_history_gives(template, seed, rendered, monkeypatch, caplog):
     def encoded():
         rendered.clear()
@@ -319,6 +322,7 @@ def test_a_template_that_looks_far_back_still_trains_each_turn_after_its_own_con
 
 
 @pytest.mark.parametrize(("row", "limit"), [(trace(150, "6"), 12_000), (varied_trace(0), 3000)])
+@pytest.mark.partly_slow(quick=1)
 def test_windows_are_the_same_if_only_some_turns_are_measured(row, limit, rendered):
     brancher = Brancher(TurnFinder(Renderer(tokenizer_under("qwen3"), None, None, {}), DataSettings()))
     chat = Conversation(parse_messages(row["messages"], "messages", RowWarnings()))

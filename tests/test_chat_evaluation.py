@@ -217,6 +217,7 @@ def test_encoded_examples_with_reasoning_are_reported(model, caplog):
 
 @pytest.mark.parametrize("search", [{}, {"do_sample": True}, {"num_beams": 2, "early_stopping": True}], ids=str)
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_6", "gptoss"])  # the second's prompt opens the reasoning
+@pytest.mark.partly_slow(quick=3)
 def test_a_stop_string_ends_the_content_and_not_the_reasoning(template, search, writing):
     tokenizer = tokenizer_under(template)
     text = trained_text(tokenizer, reply("Ebb\n\nFlow", "Look.\n\nWait."))
@@ -233,6 +234,7 @@ def test_a_stop_string_ends_the_content_and_not_the_reasoning(template, search, 
 
 @pytest.mark.parametrize("stop", ["\n", " ", "n", "a", "<", ">"])
 @pytest.mark.parametrize("template", ["qwen3", "deepseek_r1_distill", "gptoss", "gemma4", "muse_spark", "inkling"])
+@pytest.mark.partly_slow(quick=12)
 def test_the_templates_syntax_is_no_stop_string(template, stop, writing):
     tokenizer = tokenizer_under(template)
     text = trained_text(tokenizer, reply(f"4{stop}5", f"1{stop}2"))

@@ -57,6 +57,7 @@ def randomised(adapter):
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.partly_slow(quick=4)
 def test_a_full_fine_tune(name, published, tmp_path):
     model, tokenizer = sy.load(published(name))
     history = sy.train(
@@ -81,6 +82,7 @@ ALIKE = ("Qwen3.5 MoE", "Qwen3-Next", "Gemma 4 MoE", "Qwen3-VL", "Gemma 3", "Mis
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow) if name in ALIKE else name for name in CHECKPOINTS]
 )
+@pytest.mark.partly_slow(quick=2)
 def test_an_adapter_trains_resumes_loads_in_peft_and_exports(name, published, command, jsonl, tmp_path):
     source, run = published(name), tmp_path / "run"
     given = ["--model", source, "--data", jsonl(ROWS), "--lora", 2, "--save-every", 1, "--out", run, *FLAGS]
@@ -111,6 +113,7 @@ def test_an_adapter_trains_resumes_loads_in_peft_and_exports(name, published, co
     assert not any(torch.equal(weight, plain.get_parameter(key)) for key, weight in experts.items())
 
 
+@pytest.mark.slow
 def test_the_table_of_families(published):
     lines = []
     for name in CHECKPOINTS:
@@ -148,6 +151,7 @@ def test_the_usual_names_reach_attention_mlps_and_experts_but_no_tower(name, pub
         ("2.mlp.gate,k_proj,linear_fc1", ["1.self_attn.k_proj", "2.mlp.gate.weight"]),
     ],
 )
+@pytest.mark.partly_slow(quick=2)
 def test_regular_expressions_experts_and_routers_by_name(targets, expected, published, tmp_path):
     model, tokenizer = sy.load(published("Qwen3.5 MoE"), lora=2, lora_targets=targets, precision="fp32")
     assert adapted_targets(model) == [f"model.language_model.layers.{path}" for path in expected]
@@ -169,6 +173,7 @@ def test_what_the_adapter_or_quantize_leaves_out_is_said(published, caplog):
 
 @pytest.mark.parametrize("targets", [["q_proj", "down_proj"], r"model\.layers\.1\..*_proj", "all-linear"], ids=str)
 @pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3.5 MoE"])
+@pytest.mark.partly_slow(quick=2)
 def test_an_adapter_of_the_text_only_class(name, targets, published, command, tmp_path):
     text_only = AutoModelForCausalLM.from_pretrained(published(name))
     rows = {"model.embed_tokens": [50], "lm_head": [51]}
@@ -296,6 +301,7 @@ def test_special_tokens_that_were_never_trained_get_a_warning_whose_remedy_works
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "Gemma 3", "Gemma 4"])
+@pytest.mark.partly_slow(quick=1)
 def test_new_tokens_that_grow_the_embeddings_of_a_model_with_towers(name, published, command, tmp_path):
     model, tokenizer = sy.load(published(name), lora=2, precision="fp32", add_tokens=[f"<{n}>" for n in range(30)])
     sy.train(model, tokenizer, rows := [{"prompt": "one <29>", "completion": "<28> two"}], out=tmp_path / "a", **FAST)

@@ -46,7 +46,7 @@ def spy(monkeypatch, owner, name):
 def test_fused_lora(family, options, monkeypatch):
     calls = spy(monkeypatch, cpu_lora, "_forward")
     assert_faster_ops_match_dense(with_lora(tiny_model(family, torch.float32), **options), random_examples(1))
-    assert len(calls) >= 8
+    assert (len(calls) >= 8) == (not options.get("use_dora"))
 
 
 def test_fused_lora_on_a_base_in_half_precision():

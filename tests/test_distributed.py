@@ -40,6 +40,7 @@ def assert_close_runs(one, other):
         pytest.param("Qwen3.5 MoE", {"lora": 2, "activation_checkpointing": True}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.partly_slow(quick=4)
 def test_two_ranks_give_the_results_of_one(family, settings, parallel, tmp_path):
     alone = Child(trials.trained, family, {**settings, "out": tmp_path / "one"})
     on_ranks(2, trials.trained, family, {**settings, "parallel": parallel, "out": tmp_path / "two"})
@@ -51,6 +52,7 @@ def test_two_ranks_give_the_results_of_one(family, settings, parallel, tmp_path)
 @pytest.mark.parametrize(
     ("first", "then"), [((2, "fsdp"), (1, "auto")), ((1, "auto"), (2, "fsdp")), ((2, "ddp"), (3, "ddp"))]
 )
+@pytest.mark.partly_slow(quick=1)
 def test_a_run_resumes_on_another_number_of_ranks(first, then, tmp_path):
     on_ranks(first[0], trials.trained, "llama", {"parallel": first[1], "save_every": 2, "out": tmp_path / "a"})
     shutil.copytree(tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns("step-000004", "model"))
@@ -70,6 +72,7 @@ def test_when_one_rank_dies_the_other_exits(parallel):
     assert "Another rank has stopped" in survivor.output
 
 
+@pytest.mark.slow
 def test_when_one_rank_falls_silent_the_other_exits_after_the_timeout():
     survivor, victim = start_ranks(2, trials.one_rank_fails, "freezes", "ddp")
     try:
@@ -97,6 +100,7 @@ def test_ddp_reduces_during_the_last_backward_pass_alone():
         pytest.param("Qwen3.5 MoE", {"parallel": "fsdp", "lora": 2}, 2, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.partly_slow(quick=1)
 def test_each_rank_loads_only_its_shard(family, settings, ranks, tmp_path):
     model = tiny_checkpoint(family) if family in CHECKPOINTS else tiny_model(family, torch.float32, dropout_rate=0.0)
     model.bfloat16().save_pretrained(tmp_path / "base")
@@ -133,6 +137,7 @@ def test_fsdp_gathers_weights_in_half_precision(model_folder, tmp_path):
     assert {tensor.dtype for tensor in weights_of(tmp_path / "two/model").values()} == {torch.float32}
 
 
+@pytest.mark.slow
 def test_without_a_shared_folder_rank_0_writes_the_whole_checkpoint(tmp_path):
     settings = {"parallel": "fsdp", "save_every": 2, "out": tmp_path / "a"}
     on_ranks(2, trials.in_a_folder_of_its_own, settings)
@@ -148,6 +153,7 @@ def test_the_data_is_tokenised_once(in_a_file, jsonl, tmp_path):
     assert (calls, other) == (len(ROWS), (0, loss))
 
 
+@pytest.mark.slow
 def test_one_rank_out_of_memory_recovers_under_ddp_and_ends_all_under_fsdp():
     expected = Child(trials.one_rank_fails, "not at all", "auto")
     assert on_ranks(2, trials.one_rank_fails, "memory", "ddp")[0] == pytest.approx(expected.result, rel=1e-4)
@@ -159,6 +165,7 @@ def test_one_rank_out_of_memory_recovers_under_ddp_and_ends_all_under_fsdp():
     assert "Lower micro_batch_tokens" in children[1].output
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_saves_and_stops_both(tmp_path):
     children = start_ranks(2, trials.signalled, signal.SIGTERM, False, tmp_path / "a")
     assert [child.wait() for child in children] == [143, 143]

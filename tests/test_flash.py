@@ -42,7 +42,7 @@ def graphs(kernel, monkeypatch):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     # A GPU has none of the CPU's fast paths.
-    for name in ("kernels.cpu_lora.faster_forward", "probe.last_mlp"):
+    for name in ("kernels.cpu_lora.faster_forward", "forward.probe.last_mlp"):
         monkeypatch.setattr(f"steelyard.model.{name}", lambda _: None)
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
     return made

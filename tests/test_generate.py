@@ -44,6 +44,7 @@ def alone(model, tokenizer, prompt, **settings):
 
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.parametrize("family", ["llama", "t5", "bart"])
+@pytest.mark.partly_slow(quick=8)
 def test_each_search_equals_generate_row_by_row(family, search, tokenizer):
     model, settings = ending(family).double(), {"max_new_tokens": 12, **SEARCHES[search]}
     expected = [alone(model, tokenizer, prompt, **settings) for prompt in PROMPTS]
@@ -53,6 +54,7 @@ def test_each_search_equals_generate_row_by_row(family, search, tokenizer):
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2", "bloom", "mamba", "lfm2", *PAIRED])
 @pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.partly_slow(quick=10)
 def test_each_family_equals_generate_row_by_row(family, beams, tokenizer):
     model, settings = ending(family), {"max_new_tokens": 8, "num_beams": beams}
     expected = [alone(model, tokenizer, prompt, **settings) for prompt in PROMPTS[:5]]

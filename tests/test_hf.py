@@ -361,6 +361,7 @@ def test_a_few_trained_weights_are_in_fp32_and_the_frozen_ones_stay_in_half_prec
 
 
 @pytest.mark.parametrize("quantize", ["4bit", "8bit"])
+@pytest.mark.partly_slow(quick=1)
 def test_a_quantised_led_trains_through_transformers_attention(quantize, tmp_path):
     def stock_steps(model):
         seen = Gradients()

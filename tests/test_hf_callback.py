@@ -63,6 +63,7 @@ def build(kind, folder):
 
 
 @pytest.mark.parametrize("kind", [Trainer, Seq2SeqTrainer, SFTTrainer, WeightedTrainer])
+@pytest.mark.partly_slow(quick=2)
 def test_metrics_reach_the_log_and_the_trackers_and_leave_no_trace(kind, tmp_path, caplog):
     untrained, plain = build(kind, tmp_path)[0].model, build(kind, tmp_path)[0]
     plain.train()

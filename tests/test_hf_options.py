@@ -191,6 +191,7 @@ def test_an_old_compute_loss_is_told_what_to_do(old, model, tokenizer, tmp_path)
         still_steps(tmp_path, model, tokenizer, TEXTS, {}, {}, Mine)
 
 
+@pytest.mark.slow
 def test_fsdp2_takes_the_steps_of_one_process(tmp_path):
     nine, twice = random_examples(1, 9), {"gradient_accumulation_steps": 2}
     cases = [
@@ -211,6 +212,7 @@ def test_fsdp2_takes_the_steps_of_one_process(tmp_path):
                 assert_same_gradients(ours, theirs, tolerance)
 
 
+@pytest.mark.slow
 def test_a_run_under_fsdp2_resumes_and_its_checkpoint_merges(tmp_path):
     (unbroken, resumed), _ = on_ranks(2, sharded_round_trip, tmp_path)
     merge_fsdp_weights(str(tmp_path / "checkpoint-2" / "pytorch_model_fsdp_0"), str(tmp_path / "merged"))

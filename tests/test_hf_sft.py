@@ -47,6 +47,7 @@ def sft_steps(folder, model, tokenizer, rows, changes=(), kind=Mine, **settings)
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.partly_slow(quick=3)
 def test_every_format_keeps_its_weights(name, model, tokenizer, tmp_path):
     examples, reference = sy.encode(FORMATS[name], tokenizer), copy.deepcopy(model)
     changes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
@@ -70,6 +71,7 @@ def test_every_format_keeps_its_weights(name, model, tokenizer, tmp_path):
         ),
     ],
 )
+@pytest.mark.partly_slow(quick=3)
 def test_with_weights_of_1_it_takes_trls_steps(rows, changes, given, model, tokenizer, tmp_path):
     theirs = sft_steps(tmp_path, copy.deepcopy(model), tokenizer, rows, changes, SFTTrainer, **given)
     ours = sft_steps(tmp_path, model, tokenizer, rows, changes, **given)
@@ -88,6 +90,7 @@ def test_with_weights_of_1_it_takes_trls_steps(rows, changes, given, model, toke
         lambda rows: [f"{rows['q'][i]} {rows['a'][i]}" for i in range(len(rows["weight"]))],
     ],
 )
+@pytest.mark.partly_slow(quick=2)
 def test_a_formatting_func_keeps_the_rows_weights_and_serves_evaluation(function, model, tokenizer, tmp_path):
     examples = sy.encode([{"text": f"{row['q']} {row['a']}", "weight": row["weight"]} for row in QA], tokenizer)
     seen, args = Gradients(), arguments(tmp_path, SFTConfig, learning_rate=0.0, max_grad_norm=0.0)

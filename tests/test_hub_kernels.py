@@ -224,6 +224,7 @@ def test_the_environment_can_forbid_kernels(hub, model_folder, monkeypatch, capl
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's loopback")
+@pytest.mark.slow
 def test_under_fsdp_all_ranks_keep_their_kernels_or_none_does(model_folder, model, tokenizer):
     grad_norm = pytest.approx(
         sy.train(model, tokenizer, ROWS, max_steps=1, precision="fp32").metrics["grad_norm"], 1e-4

@@ -82,6 +82,7 @@ SCENARIOS = {
 
 @pytest.mark.parametrize("every", [9, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.partly_slow(quick=2)
 def test_a_kill_at_any_moment_changes_nothing(scenario, every, train, tmp_path, monkeypatch):
     earlier, flags = SCENARIOS[scenario]
     out = tmp_path / "run"

@@ -86,6 +86,7 @@ def test_the_page_of_settings_is_current():
 
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("examples/*/run.yaml")), ids=lambda path: path.parent.name)
+@pytest.mark.partly_slow(quick=2)
 def test_each_example_runs_in_short(config, command, model_folder, t5_folder, tmp_path):
     model = t5_folder if "t5" in config.read_text() else model_folder
     shortened = ["--model", model, "--max-steps", 1, "--max-length", 300, "--out", tmp_path / "a"]
@@ -122,6 +123,7 @@ def public_sets():
 @pytest.mark.parametrize(
     "config", sorted(ROOT.glob("examples/*/*.yaml")), ids=lambda path: f"{path.parent.name}-{path.stem}"
 )
+@pytest.mark.partly_slow(quick=2)
 def test_each_examples_lines_for_public_data(config, command, model_folder, t5_folder, tmp_path, monkeypatch):
     text, sets, asked = config.read_text(), public_sets(), []
     monkeypatch.setattr("datasets.load_dataset", lambda *name: asked.append(name) or sets[name])

@@ -30,6 +30,7 @@ def assert_same_step(actual, expected):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @few(8)
 @given(data_sets(), st.randoms(use_true_random=True))
+@pytest.mark.partly_slow(quick=3)
 def test_every_spelling_in_any_order_follows_the_formula(objective, data, rng):
     expected = expected_step(objective, data)
     for rows, options in spellings(data, objective).values():
@@ -47,6 +48,7 @@ def test_the_trainer_and_streams_follow_it_too(tmp_path_factory, objective, data
         assert_same_step(actual_step(objective, data, iter(rows), options | {"stream": True}), expected)
 
 
+@pytest.mark.slow
 def test_two_ranks_follow_it_too():
     cases = []
 

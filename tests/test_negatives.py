@@ -4,6 +4,7 @@ import copy
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from tiny import assert_same_gradients, dense_logprobs, gradients, predicted, random_examples, tiny_model
@@ -45,7 +46,7 @@ def formula(model, groups, negatives, strength):
             values, weights = logprobs(example)
             positive, negative = weights.clamp_min(0), (-weights).clamp_min(0)
             total, weight = total - positive @ values, weight + weights.abs().sum()
-            if negatives == "tokens":
+            if negatives == "tokens" or (negatives == "auto" and positive.any()):
                 total = total - strength * negative @ (-values.exp()).log1p()
             elif negative.any():
                 total = total - strength * negative.sum() * (1 - (negative @ values / negative.sum()).exp()).log()
@@ -64,7 +65,7 @@ def flat(groups):
     return examples
 
 
-@pytest.mark.parametrize("negatives", ["tokens", "rows", "contrast"])
+@pytest.mark.parametrize("negatives", ["auto", "tokens", "rows", "contrast"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "bloom", "bart"])
 def test_loss_and_gradients_follow_the_formula(family, negatives):
     model, groups = tiny_model(family), answers(0, seq2seq=family == "bart")
@@ -149,3 +150,19 @@ def test_a_contrast_refuses_what_it_would_train_badly(model, tokenizer):
         sy.train(model, tokenizer, rows, negatives="contrast")
     with pytest.raises(sy.SteelyardError, match="shares cannot apply"):
         sy.train(model, tokenizer, {"a": rows[:1], "b": rows[1:3]}, negatives="contrast", shares={"a": 1, "b": 1})
+
+
+def test_by_default_a_marked_span_is_pushed_down_token_by_token_and_a_bad_row_as_a_whole(tokenizer):
+    model = tiny_model()
+    bad_row = {"prompt": "the cat is", "completion": " one two three", "negative": True}
+    marked = bad_row | {"prompt": "football", "spans": [{"start": 0, "end": 8, "weight": -1}]}
+    examples = sy.encode([bad_row, marked], tokenizer)
+    weights = [np.abs(example.weights).sum() for example in examples]
+    terms = [
+        formula(model, [(0, [], [example])], negatives, 1)
+        for example, negatives in zip(examples, ("rows", "tokens"), strict=True)
+    ]
+    expected = (weights[0] * terms[0] + weights[1] * terms[1]) / sum(weights)
+    actual = sy.loss(model, examples)
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-6)
+    assert_same_gradients(gradients(model, actual), gradients(model, expected), 1e-5)

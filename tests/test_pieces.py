@@ -50,6 +50,7 @@ def test_a_token_across_pieces_takes_the_strongest_weight(pieces, weight, tokeni
 
 @pytest.mark.parametrize("kind", KINDS)
 @given(pieces=PIECES)
+@pytest.mark.partly_slow(quick=2)
 def test_the_tokens_are_the_tokenizers_own(kind, pieces):
     tokenizer = TOKENIZERS[kind]
     own = tokenizer("".join(text for text, _ in pieces)).input_ids

@@ -48,6 +48,7 @@ def without_weights(tmp_path):
 @pytest.mark.parametrize(
     "case", [case if case.startswith("Llama") else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
 )
+@pytest.mark.partly_slow(quick=2)
 def test_the_estimate_is_near_the_counted_peak(case):
     estimate, peak = compare(case, SMALL, "fp32")
     assert LOWEST <= estimate / peak <= HIGHEST

@@ -50,6 +50,7 @@ def cut_short(out, step):
 
 @posix
 @pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_killed_at_random_moments_it_ends_as_an_unbroken_run(kills, train, tmp_path):
     flags, out, rng = ["--max-steps", 10 * kills, "--keep-best", "--resume"], tmp_path / "broken", random.Random(0)
     whole, log = Child(steelyard, *train("whole", *flags)), out / "metrics.jsonl"
@@ -80,6 +81,7 @@ def test_killed_at_random_moments_it_ends_as_an_unbroken_run(kills, train, tmp_p
         ["--precision", "bf16"],
     ],
 )
+@pytest.mark.partly_slow(quick=2)
 def test_a_moved_folder_resumes_from_its_own_config(flags, train, command, tmp_path):
     assert command(*train("whole", *flags, "--keep-checkpoints", 9))[0] == 0
     cut_short(moved := shutil.copytree(tmp_path / "whole", tmp_path / "moved"), 4)
@@ -91,6 +93,7 @@ def test_a_moved_folder_resumes_from_its_own_config(flags, train, command, tmp_p
 
 
 @pytest.mark.parametrize("damage", ["truncated", "a changed byte", "no state"])
+@pytest.mark.partly_slow(quick=1)
 def test_a_damaged_checkpoint_is_passed_over(damage, train, command, tmp_path):
     command(*train("whole"))
     cut_short(out := shutil.copytree(tmp_path / "whole", tmp_path / "damaged"), 8)
@@ -133,6 +136,7 @@ def test_checkpoints_by_time_and_a_finished_run(model, tokenizer, tmp_path):
 @pytest.mark.parametrize(
     ("number", "in_evaluation"), [(signal.SIGTERM, False), (signal.SIGINT, False), (signal.SIGTERM, True)]
 )
+@pytest.mark.partly_slow(quick=1)
 def test_a_signal_saves_and_exits_cleanly(number, in_evaluation, tmp_path):
     whole, child = (
         Child(trials.signalled, 0, False, tmp_path / "whole"),
@@ -201,6 +205,7 @@ def test_it_keeps_to_windows_rules_for_renames(train, command, tmp_path, monkeyp
 
 @posix
 @pytest.mark.parametrize("work", ["train", "score", "generate"])
+@pytest.mark.partly_slow(quick=1)
 def test_under_a_cap_on_memory_it_halves_its_batches_and_gives_the_same_result(work):
     free, capped = (Child(trials.under_memory_cap, spare, work) for spare in (0, 150_000_000))
     if work == "generate":

@@ -28,6 +28,7 @@ def results(history):
 
 
 @pytest.mark.parametrize("settings", [{"objective": "dpo"}, {"objective": "kto"}, {"anchor": 1}])
+@pytest.mark.partly_slow(quick=1)
 def test_a_resume_keeps_the_reference_though_the_first_model_is_gone(settings, model, tokenizer, tmp_path):
     whole = sy.train(copy.deepcopy(model), tokenizer, PAIRS, **settings, **RUN)
     sy.train(model, tokenizer, PAIRS, out=tmp_path / "a", callbacks=lambda event: event.step == 2, **settings, **RUN)

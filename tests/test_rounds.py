@@ -11,6 +11,8 @@ from tokenizers_made import CHATML, tiny_tokenizer
 from trials import lines_of, weights_of
 
 import steelyard as sy
+from steelyard.data.chat.parsing import Reply
+from steelyard.evals.sampling.sampler import Answer, Sampler
 
 PROMPTS = ["the cat is", "one two three", "football", "two"]
 USUAL = {"samples": 4, "avoid": "[a-e]", "max_new_tokens": 4, "batch_size": 8, "lr": 1e-2, "precision": "fp32"}
@@ -123,3 +125,14 @@ def history_of(parallel):
 @pytest.mark.parametrize("parallel", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
 def test_two_ranks_sample_and_train_as_one(parallel):
     assert on_ranks(2, history_of, parallel)[1] == pytest.approx(history_of("auto"), rel=1e-4)
+
+
+def test_without_a_reward_an_answer_is_also_trained_without_its_avoided_phrase(tmp_path, monkeypatch):
+    monkeypatch.setattr(Sampler, "_answer", lambda self, index, output: Answer(Reply(" Yes, the cat"), output))
+    sampled = run(tmp_path, avoid="Yes", samples=1, batch_size=8)
+    assert {row["mended"] for row in samples_of(tmp_path, 1)} == {" The cat"}
+    rows = [{"prompt": prompt, "completion": " The cat", "hit_cap": True} for prompt in PROMPTS]
+    spans = [{"start": 1, "end": 4, "weight": -1}]
+    rows += [row | {"completion": " Yes, the cat", "spans": spans, "negative": True} for row in rows]
+    expected = sy.loss(tiny_model(dtype=torch.float32), sy.encode(rows, tiny_tokenizer("bos", CHATML)))
+    assert sampled.metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)

@@ -33,6 +33,7 @@ def trained(request, model_folder, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("choice", "step"), [({}, 4), ({"best": True}, 2), ({"step": 1}, 1), ({"step": 4}, 4)])
+@pytest.mark.partly_slow(quick=3)
 def test_each_model_of_a_run_gives_the_loss_of_its_step(choice, step, trained):
     expected = pytest.approx(trained.history[step]["val/loss"], rel=1e-5)
     assert sy.evaluate(trained.out, None, {"val": ROWS}, **choice)["val/loss"] == expected
@@ -48,6 +49,7 @@ def test_the_result_has_the_best_model_and_says_which_is_which(trained):
     assert "result.model is the last step's. For the best, use result.best_model" in str(trained)
 
 
+@pytest.mark.partly_slow(quick=1)
 def test_a_checkpoint_is_a_model_in_python_and_in_every_command(trained, command, tmp_path):
     checkpoint = trained.out / "checkpoints/step-000003"
     expected = pytest.approx(trained.history[3]["val/loss"], rel=1e-4)

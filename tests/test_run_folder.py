@@ -44,6 +44,7 @@ def write(path, text="mine"):
         "tensorboard",
     ],
 )
+@pytest.mark.partly_slow(quick=4)
 def test_overwrite_refuses_to_delete_a_users_file(name, has_run, train, tmp_path):
     if has_run:
         train()
@@ -199,6 +200,7 @@ def test_the_chat_template_is_read_once(model, tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize("size", [0, 10, -30])
+@pytest.mark.partly_slow(quick=1)
 def test_metrics_that_are_cut_short(size, train, tmp_path):
     train()
     path = tmp_path / "run/metrics.jsonl"
@@ -208,6 +210,7 @@ def test_metrics_that_are_cut_short(size, train, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "overview.json", "metrics.jsonl", "evals/val/step-000002.jsonl"])
+@pytest.mark.partly_slow(quick=1)
 def test_wrongly_typed_run_files_end_in_a_result_or_a_message(name, train, command, tmp_path, monkeypatch):
     monkeypatch.setattr("steelyard.report.plots._picture", lambda *_: "")
     train()

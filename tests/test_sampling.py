@@ -13,7 +13,8 @@ from tokenizers_made import CHATML, tiny_tokenizer
 import steelyard as sy
 from steelyard.data.chat.parsing import Reply
 from steelyard.evals.sampling.grading import Grade, Grader, good_samples
-from steelyard.evals.sampling.loops import loop_start
+from steelyard.evals.sampling.loops import loop_span
+from steelyard.evals.sampling.mending import without_phrases
 from steelyard.settings.evaluation import SampleSettings
 
 PROMPTS = ["the cat is", "one two three one two", "football"]
@@ -32,7 +33,7 @@ def test_samples_equal_those_of_the_plain_model_and_each_prompt_is_computed_once
     settings = SHORT | {"samples": 5, "max_new_tokens": new_tokens}
     expected = sy.sample(model, tokenizer, PROMPTS, fast_paths={"kv_cache": False}, **settings)
     assert sy.sample(model, tokenizer, PROMPTS, **settings) == expected
-    assert len({row["completion"] for row in expected}) > 8
+    assert len({row["completion"] for row in expected}) > len(PROMPTS)
 
     def computed(samples):
         counts = []
@@ -41,6 +42,7 @@ def test_samples_equal_those_of_the_plain_model_and_each_prompt_is_computed_once
             sy.sample(model, tokenizer, PROMPTS[1:2], **settings | {"samples": samples})
         return counts[0]
 
+    computed(1)  # which verifies the fast paths
     assert computed(5) == computed(1)
 
 
@@ -71,7 +73,7 @@ def test_first_tokens_follow_the_models_distribution(model, tokenizer):
 )
 def test_the_rows_train_as_they_are_after_the_prompt_that_was_sampled_from(kind, prompt, settings, model, warned):
     tokenizer = tiny_tokenizer(kind, CHATML)
-    words = [tokenizer.encode(f"a {word}")[-1] for word in ("one", "two", "cat")]
+    words = tokenizer.convert_tokens_to_ids(["q", "j", "z"])
     model.generation_config.suppress_tokens = sorted(
         set(range(model.config.vocab_size)) - {*words, tokenizer.eos_token_id}
     )
@@ -79,7 +81,7 @@ def test_the_rows_train_as_they_are_after_the_prompt_that_was_sampled_from(kind,
     with model.get_input_embeddings().register_forward_hook(lambda _, args, __: seen.append(args[0][0].tolist())):
         sy.generate(model, tokenizer, [prompt], **settings, max_new_tokens=1)
     given = seen[-1]
-    rows = sy.sample(model, tokenizer, [prompt], avoid="two", samples=24, **SHORT | settings | {"max_new_tokens": 3})
+    rows = sy.sample(model, tokenizer, [prompt], avoid="j", samples=40, **SHORT | settings | {"max_new_tokens": 3})
     rows = [row for row in rows if row["completion"]]
     assert {(row["negative"], row["hit_cap"]) for row in rows} == {(a, b) for a in (True, False) for b in (True, False)}
     warned.clear()
@@ -90,7 +92,7 @@ def test_the_rows_train_as_they_are_after_the_prompt_that_was_sampled_from(kind,
             sign: tokenizer.decode([t for t, w in zip(example.tokens, example.weights, strict=True) if w * sign > 0])
             for sign in (1, -1)
         }
-        assert text[-1].split() == ["two"] * row["completion"].count("two")
+        assert text[-1].strip() == "j" * row["completion"].count("j")
         if row["negative"]:
             assert not text[1]
         else:
@@ -115,9 +117,9 @@ def test_a_prediction_that_was_cut_off_gets_no_trained_eos(model, tokenizer):
 def test_the_rewards_may_become_advantages_instead(model, tokenizer):
     rows = sy.sample(model, tokenizer, PROMPTS[:1], reward=lambda row, text: len(text), **SHORT)
     rewards = np.array([row["reward"] for row in rows])
-    assert [row["negative"] for row in rows] == (rewards < rewards.mean()).tolist()
-    weights = [example.weights[-2] for example in sy.encode(rows, tokenizer, reward_column="reward")]
-    assert weights == pytest.approx((rewards - rewards.mean()) / rewards.std())
+    assert [row["negative"] for row in rows] == (rewards < rewards[rewards > 0].mean()).tolist()
+    weights = [max(example.weights, key=abs) for example in sy.encode(rows, tokenizer, reward_column="reward")]
+    assert weights == pytest.approx(np.where(rewards, (rewards - rewards.mean()) / rewards.std(), 0))
 
 
 @pytest.mark.parametrize(
@@ -139,22 +141,22 @@ def test_which_samples_are_good(rewards, avoided, good):
 @pytest.mark.parametrize(
     ("text", "start"),
     [
-        ("Fine. " + "I am a big fan of it. " * 4, "Fine. I am a big fan of it. <I>"),
-        ("We sailed. The ferry leaves at dawn from pier nine. The ferry leaves at dawn from pier nine.", "nine. <The>"),
-        ("it is " + "very " * 9, "it is very <very>"),
-        ("Done" + "\n" * 40, "Done\n<\n>"),
-        ("好。" + "我喜欢猫。" * 9, "我喜欢猫<。我喜欢猫>"),
+        ("Fine. " + "I am a big fan of it. " * 4 + "Bye", "Fine. I am a big fan of it. <>Bye"),
+        ("We sailed. The ferry leaves at dawn from pier nine. The ferry leaves at dawn from pier nine.", "nine. <>"),
+        ("it is " + "very " * 9, "it is very <>"),
+        ("Done" + "\n" * 40, "Done\n<>"),
+        ("好。" + "我喜欢猫。" * 9, "好。我喜欢猫<>"),
         ("It is very, very, very good.", None),
         ("| a |\n|" + "-" * 60 + "|\n| 1 |", None),
         ("".join(f"{n}. Stir the soup.\n" for n in range(9)), None),
         ("", None),
     ],
 )
-def test_the_start_of_a_loop(text, start):
-    span = loop_start(text)
+def test_the_span_of_a_loop(text, start):
+    span = loop_span(text)
     assert (span is None) == (start is None)
     if span:
-        assert f"{text[: span[0]]}<{text[span[0] : span[1]]}>".endswith(start)
+        assert f"{text[: span[0]]}<>{text[span[1] :]}".endswith(start)
 
 
 def test_a_pattern_sees_the_start_of_an_answer_after_its_space():
@@ -182,6 +184,7 @@ def test_a_failing_grader_is_named_and_the_samples_are_kept(result, command, mod
 
 def test_an_evaluation_counts_what_sample_gives(model, tokenizer):
     settings = SHORT | {"samples": 4, "reward": is_long, "avoid": ["e", "[a-d]"], "avoid_repeats": True}
+    settings["temperature"] = 1
     rows = sy.sample(model, tokenizer, PROMPTS, **settings)
     metrics = sy.evaluate(model, tokenizer, {"v": PROMPTS, "documents": [{"text": "one two"}]}, **settings)
     passes = np.reshape([row["reward"] and not row["spans"] for row in rows], (3, 4))
@@ -209,3 +212,25 @@ def test_without_samples_an_evaluation_grades_the_usual_output(model, tokenizer)
     settings = {"reward": lambda row, text: text == row["completion"], "metrics": "loss,chrf", "group_by": "part"}
     metrics = sy.evaluate(model, tokenizer, {"v": rows}, **SHORT, **settings)
     assert (metrics["v/reward"], metrics["v/reward/part=1"], "v/loss" in metrics) == (1, 1, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "mended"),
+    [
+        ("Of course, here it is.", "Here it is."),
+        (" Of course!\n\nHere. Of course: two.", " Here. Two."),
+        ("It is, of course, here.", None),
+        ("Of course it is.", None),
+        ("Of course!", None),
+        ("Of course! It is of course here.", None),
+    ],
+)
+def test_only_a_phrase_that_stands_by_itself_is_cut_out(text, mended):
+    for pattern in ("of course", r"\s*of course[,!:]?"):
+        assert without_phrases(text, [match.span() for match in re.finditer(pattern, text, re.IGNORECASE)]) == mended
+
+
+def test_to_find_loops_half_of_the_samples_are_cold(model, tokenizer):
+    rows = sy.sample(model, tokenizer, PROMPTS[:1], avoid_repeats=True, samples=4, **SHORT)
+    halves = [sy.sample(model, tokenizer, PROMPTS[:1], samples=2, temperature=t, **SHORT) for t in (1, 0.3)]
+    assert [row["completion"] for row in rows] == [row["completion"] for half in halves for row in half]

@@ -138,6 +138,7 @@ def test_a_late_bad_row_saves_the_run_which_then_goes_on(model, tokenizer, jsonl
     torch.testing.assert_close(weights_of(tmp_path / "a/model"), weights_of(tmp_path / "whole/model"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_ranks_share_one_stream_and_resume_it_in_another_number(tmp_path):
     trials.streamed(tmp_path / "one", "auto")
     main, other = on_ranks(2, trials.streamed, tmp_path / "two", "ddp")

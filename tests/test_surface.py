@@ -42,6 +42,7 @@ def test_public_names_and_their_parameters():
         "load": ["name", "settings"],
         "logprobs": ["model", "examples"],
         "loss": ["model", "examples", "total_weight", "negatives", "negative_strength"],
+        "sample": ["model", "tokenizer", "prompts", "settings"],
         "score_choices": ["model", "tokenizer", "rows", "settings"],
         "train": ["model", "tokenizer", "data", "evals", "settings"],
     }

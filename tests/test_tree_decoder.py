@@ -23,6 +23,7 @@ def embedded_tokens(model, run):
 
 
 @pytest.mark.parametrize("search", SEARCHES)
+@pytest.mark.partly_slow(quick=2)
 def test_each_search(search, tokenizer):
     model, settings = ending("llama").double(), {"max_new_tokens": 8, **SEARCHES[search]}
     expected = [alone(model, tokenizer, prompt, **settings) for prompt in SHARING]
@@ -33,6 +34,7 @@ def test_each_search(search, tokenizer):
 @pytest.mark.parametrize(
     "family", ["gpt2", "mistral", "gemma2", "mixtral", "gpt-oss", "Gemma 4", "lora", "bloom", "lfm2"]
 )
+@pytest.mark.partly_slow(quick=3)
 def test_each_family(family, tokenizer, caplog):
     if family == "lora":
         model = get_peft_model(ending("llama"), LoraConfig(init_lora_weights=False, target_modules="all-linear")).eval()

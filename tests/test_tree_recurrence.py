@@ -33,6 +33,7 @@ def source_of(model):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.partly_slow(quick=7)
 def test_each_takes_the_tree(name, dtype, caplog):
     assert layout(tiny_checkpoint(name, dtype)) == "tree"
     assert not [record for record in caplog.records if record.name == "steelyard"]
@@ -40,6 +41,7 @@ def test_each_takes_the_tree(name, dtype, caplog):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.partly_slow(quick=6)
 def test_loss_and_gradients(name, checkpointing):
     model, examples = tiny_checkpoint(name).train(), random_examples(3 + checkpointing, count=12, longest=150)
     expected = dense_loss(model, examples)
@@ -53,6 +55,7 @@ def test_loss_and_gradients(name, checkpointing):
 @pytest.mark.parametrize("max_tokens", [1, 20, 1000])
 @pytest.mark.parametrize("name", FAMILIES)
 @torch.no_grad()
+@pytest.mark.partly_slow(quick=7)
 def test_scores_with_a_prefix_from_the_cache(name, max_tokens):
     model, prefix = tiny_checkpoint(name), list(range(10, 80))
     examples = [

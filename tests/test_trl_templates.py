@@ -22,6 +22,7 @@ def test_each_turn_is_trained_scored_and_generated_after_one_context_or_refused(
 
 
 @pytest.mark.parametrize("name", sorted(name for name in trl_templates() if not name.endswith("_training"))[::6])
+@pytest.mark.partly_slow(quick=6)
 def test_a_sample_of_them(name):
     results = verdicts(trl_templates()[name])
     assert {kind: each for kind, each in results.items() if not each.startswith(("right", "refused"))} == {}

@@ -111,6 +111,7 @@ def test_evaluate(kind, dtype, tokenizer):
 @pytest.mark.parametrize(
     ("kind", "dtype"), [("patched", torch.float32), ("patched", torch.float16), ("cutting", torch.float32)], ids=str
 )
+@pytest.mark.partly_slow(quick=2)
 def test_generate_with_a_kv_cache(kind, dtype, num_beams, tokenizer):
     model, plain = model_pair(kind, dtype, max_seq_length=20)
     prompts = [*PROMPTS, "one two three Answer: yes no yes", "one two three two one two one"]
@@ -173,6 +174,7 @@ def test_every_call_truncates_at_max_seq_length(tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize("fast_paths", ["prefix_tree=on", "prefix_tree=off", "chunked_head=off,kv_cache=off"])
+@pytest.mark.partly_slow(quick=1)
 def test_a_cut_that_nothing_announces_is_refused_and_the_remedy_works(fast_paths, tokenizer):
     model, plain = (tiny_model(dtype=torch.float32) for _ in range(2))
     model.model.register_forward_pre_hook(partial(cut_inputs, length=24), with_kwargs=True)

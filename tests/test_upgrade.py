@@ -80,6 +80,7 @@ def test_a_best_error_rate_changes_direction(caplog):
 
 @pytest.mark.parametrize("in_python", [False, True])
 @pytest.mark.parametrize("run", ["qwen3_5-lora", "qwen3_5-full", "qwen3_moe-lora"])
+@pytest.mark.partly_slow(quick=2)
 def test_a_run_on_a_text_only_class_or_with_pefts_choice_of_layers(run, in_python, command, tmp_path, monkeypatch):
     """0.1 wrote these folders, whose last line of metrics is what it got after the stored checkpoint."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format_1_families", tmp_path / "stored"))
@@ -123,6 +124,7 @@ def test_a_run_of_format_2_goes_on_where_its_objective_was_corrected(run, format
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.partly_slow(quick=1)
 def test_the_same_rows_may_be_tokenised_differently_by_another_release_alone(
     stream, model_folder, jsonl, tmp_path, monkeypatch, warned
 ):

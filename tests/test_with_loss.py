@@ -48,6 +48,7 @@ def test_classes_and_the_loss_of_their_labels(model, tokenizer):
 
 
 @pytest.mark.parametrize("best", ["val/loss", "val/rougeL", "holdout/loss"])
+@pytest.mark.partly_slow(quick=1)
 def test_either_picks_the_best_model(best, model, tokenizer, tmp_path):
     settings = {"metrics": "rouge", "holdout": 0.25, "epochs": 4, "lr": 3e-2, "best_metric": best, **SHORT}
     result = sy.train(model, tokenizer, ROWS, evals={"val": ROWS}, out=tmp_path, **settings)

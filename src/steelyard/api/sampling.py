@@ -54,7 +54,8 @@ def sample_rows(call: ModelArguments, prompts: Any, ranks: Ranks) -> list[dict[s
 
     with rows_so_far(file.path if file else None) as sink:
         with evaluation_mode(call.model), switched(parsed.fast_paths):
-            answers = sampler.draw(Runner(call.model, call.tokenizer, "sample", parsed, sink, ranks), maker.ungraded)
+            runner = Runner(call.model, call.tokenizer, "sample", parsed, sink, ranks)
+            answers = sampler.draw_to_train(runner, maker.ungraded)
         if not ranks.is_main:
             return []
         try:

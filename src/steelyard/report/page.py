@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from importlib.resources import files
 from itertools import groupby
 from typing import Any
@@ -41,12 +42,7 @@ def page(runs: Sequence[RunFiles], *, ranking: Ranking | None = None, columns: S
     drawn, left_out = plots(runs)
     tokens = _TOKEN_MAP_TOKENS // max(sum(len(run.overview.get("samples", ())) for run in detailed), 1)
 
-    environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters |= {"printable": lambda value: printable(str(value)), "duration": _duration}
-    environment.filters["probability"] = "{:.3g}".format
-    return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).render(
+    return _template().render(
         title="Sweep" if ranking else ", ".join(run.name for run in runs),
         trials=trials,
         runs=[_heading(run, colour_of(number), hide_paths) for number, run in enumerate(runs)],
@@ -134,3 +130,13 @@ def _runtime(run: RunFiles) -> str:
     if peak := run.overview.get("peak_memory_gb"):
         facts.append(f"peak memory {peak:,.1f} GB")
     return " · ".join(filter(None, facts))
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"printable": lambda value: printable(str(value)), "duration": _duration}
+    environment.filters["probability"] = "{:.3g}".format
+    return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))

@@ -12,7 +12,7 @@ import numpy as np
 
 from steelyard.data.chat.parsing import Reply
 from steelyard.errors import SteelyardError, first_line
-from steelyard.evals.sampling.loops import loop_start
+from steelyard.evals.sampling.loops import loop_span
 from steelyard.settings.evaluation import SampleSettings
 from steelyard.settings.functions import load_function, name_of
 
@@ -65,9 +65,9 @@ class Grader:
         spans = [span for of_pattern in found for span in of_pattern]
         has_loop = False
         if self._finds_loops:
-            loop = loop_start(reply.content)
+            loop = loop_span(reply.content)
             spans += [loop] if loop else []
-            has_loop = loop is not None or loop_start(reply.reasoning) is not None
+            has_loop = loop is not None or loop_span(reply.reasoning) is not None
         reward = float(not spans and not has_loop)
         if self.function is not None:
             reward = self._reward(row, place, reply.content)

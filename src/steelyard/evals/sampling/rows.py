@@ -11,6 +11,7 @@ from steelyard.data.store.table import meta_of, place_of
 from steelyard.data.weights.marks import MARK_KEYS
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.sampling.grading import Grade, GradingFailed, good_samples
+from steelyard.evals.sampling.mending import without_phrases
 from steelyard.evals.sampling.sampler import Answer, Answers, Sampler
 from steelyard.logging import warn
 from steelyard.settings.evaluation import EvalSetSettings
@@ -21,7 +22,7 @@ _LEFT_OUT = {*MARK_KEYS, "spans", "system", "history", "tools", "functions", "ch
     "weight",
     "label",
 }
-_RESULTS = ("reward", "hit_cap")
+_RESULTS = ("reward", "hit_cap", "mended")
 
 
 def for_sampling(settings: EvalSetSettings) -> EvalSetSettings:
@@ -43,8 +44,11 @@ class SampleRows:
             place = place_of(self._examples, sampler.contexts.index(None))
             raise SteelyardError(f"{place} is tokenised already, and samples are made of text. Give its prompt.")
 
-    def graded(self, answers: Answers) -> list[dict[str, Any]]:
-        """Grades the answers. If the user's function fails, the error holds their rows."""
+    def graded(self, answers: Answers, *, mends: bool = False) -> list[dict[str, Any]]:
+        """Grades the answers. If the user's function fails, the error holds their rows.
+
+        With `mends`, an answer from which the avoided phrases can be cut gets the column `mended`.
+        """
         try:
             all_grades = list(self._sampler.grades(answers))
         except GradingFailed as error:
@@ -56,7 +60,9 @@ class SampleRows:
             verdicts = good_samples(grades)
             for answer, grade, is_good in zip(of_prompt, grades, verdicts, strict=True):
                 rows.append(self.row(index, answer.reply, answer.output.hit_cap, grade, is_good=is_good))
-            if not any(verdicts):
+                if mends and (text := self._mended(answer.reply, grade)):
+                    rows[-1]["mended"] = text
+            if not any(verdicts) and not any("mended" in row for row in rows[-len(verdicts) :]):
                 without_good.append(index)
         if without_good:
             warn(
@@ -72,6 +78,18 @@ class SampleRows:
         """A negative row with spans is negative in those alone. One without is bad as a whole."""
         row = self._prompt_and_answer(index, reply, grade.spans)
         return row | {"reward": grade.reward, "negative": not is_good, "hit_cap": hit_cap}
+
+    def _mended(self, reply: Reply, grade: Grade) -> str | None:
+        """Returns an answer without its avoided phrases, if no reward function says which answers are good.
+
+        The answers that happen to lack a phrase are often of another kind, such as refusals. Trained on those alone,
+        a model would trade its habit for them.
+        """
+        grader = self._sampler.grader
+        if grader.function or not grade.spans or grade.has_loop or reply.reasoning or reply.tool_calls:
+            return None
+        text = without_phrases(reply.content, grade.spans)
+        return text if text and grader({}, "", Reply(text)).is_clean else None
 
     def _prompt_and_answer(self, index: int, reply: Reply, spans: Sequence[tuple[int, int]]) -> dict[str, Any]:
         row = self._own_columns(meta_of(self._examples, index))

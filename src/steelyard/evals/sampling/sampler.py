@@ -12,7 +12,9 @@ from steelyard.evals.runner import Runner
 from steelyard.evals.sampling.grading import Grade, Grader
 from steelyard.generation.options import writing_turns
 from steelyard.generation.search import Output
+from steelyard.settings.evaluation import EvalSetSettings
 
+_TEMPERATURE_OF_LOOPS = 0.3
 _JOIN_TOKENS = 4  # of a prompt's end: enough to hold a whole character
 
 
@@ -37,15 +39,35 @@ class Sampler:
         self.prompts, self.contexts = encoder.with_contexts(rows)
 
     def draw(self, runner: Runner, as_row: Callable[[int, Answer], dict[str, Any]] | None = None) -> Answers:
-        """Generates the answers. `as_row` makes the row that the runner's sink gets of each."""
+        """Generates the answers, all alike. `as_row` makes the row that the runner's sink gets of each."""
+        return self._draw(runner, self.settings, as_row)
+
+    def draw_to_train(self, runner: Runner, as_row: Callable[[int, Answer], dict[str, Any]] | None = None) -> Answers:
+        """Like `draw`. But to find loops, it samples half of the answers at a low temperature, unless one is set.
+
+        A model loops when it takes its likeliest tokens. Yet training on such answers alone makes it loop more.
+        """
         samples = self.settings.samples or 1
+        if not self.settings.avoid_repeats or self.settings.temperature is not None or samples == 1:
+            return self.draw(runner, as_row)
+        usual = self.settings.model_copy(update={"samples": samples - samples // 2})
+        cold = self.settings.model_copy(update={"samples": samples // 2, "temperature": _TEMPERATURE_OF_LOOPS})
+        answers = self._draw(runner, usual, as_row)
+        for index, more in self._draw(runner, cold, as_row).items():
+            answers[index] += more
+        return answers
+
+    def _draw(
+        self, runner: Runner, settings: EvalSetSettings, as_row: Callable[[int, Answer], dict[str, Any]] | None
+    ) -> Answers:
+        samples = settings.samples or 1
 
         def row_of(key: int, output: Output) -> dict[str, Any]:
             assert as_row is not None
             return as_row(key // samples, self._answer(key // samples, output))
 
         with writing_turns(self.prompts.turns):
-            outputs = runner.generate(self.prompts.examples, self.settings, row_of if as_row else None)
+            outputs = runner.generate(self.prompts.examples, settings, row_of if as_row else None)
         answers: Answers = {}
         for key, output in outputs.items():
             answers.setdefault(key // samples, []).append(self._answer(key // samples, output))

@@ -83,14 +83,17 @@ class Rounds(StepSource):
         assert self.trainee is not None
         text = self.ranks.on_main(lambda: self._stored(number)) if is_resumed else self._sample(number)
         rows = [json.loads(line) for line in text.split("\n") if line]
-        if all(row["negative"] for row in rows):
+        mended = [
+            row | {"completion": row["mended"], "spans": [], "negative": False} for row in rows if "mended" in row
+        ]
+        if not mended and all(row["negative"] for row in rows):
             raise SteelyardError(
                 f"Round {number} has no good sample at all, and negatives alone would ruin the model. Check reward "
                 "and avoid on the output of sample; raise samples or temperature; or first train on some good answers."
             )
         settings = self.settings.model_copy(update={"seed": self._seed(number)})
         with each_kind_once(self._warned_of):
-            examples = self.prompts.encode(rows, self.ranks).examples
+            examples = self.prompts.encode(rows + mended, self.ranks).examples
             self.steps = SampledSteps({self.prompts.name: with_weight(examples, f"round {number}")}, settings)
         self.steps.sets.update(self.trainee.prepare(self.steps.sets))
         self._round = number
@@ -111,7 +114,7 @@ class Rounds(StepSource):
             model, sampler.tokenizer, f"round {number}", self.settings.model_copy(update=changes), None, self.ranks
         )
         with evaluation_mode(model):
-            answers = sampler.draw(runner)
+            answers = sampler.draw_to_train(runner)
             text = self.ranks.on_main(lambda: self._graded(answers))
         run_dir = self.trainee.run_dir
         if run_dir and self.ranks.is_main:
@@ -121,7 +124,7 @@ class Rounds(StepSource):
     def _graded(self, answers: Any) -> str:
         assert self.trainee is not None
         try:
-            return "".join(map(json_line, self.prompts.rows.graded(answers)))
+            return "".join(map(json_line, self.prompts.rows.graded(answers, mends=True)))
         except GradingFailed as error:
             if self.trainee.run_dir:  # beside the run's entries, which starting again would remove
                 error.place = path = free_name(self.trainee.run_dir.home / "ungraded.jsonl")
@@ -142,9 +145,11 @@ class Rounds(StepSource):
 
     def _summary(self, number: int, rows: list[dict[str, Any]]) -> dict[str, Any]:
         is_good = np.array([not row["negative"] for row in rows]).reshape(-1, self.prompts.samples)
-        without_good = int((~is_good.any(axis=1)).sum())
+        is_mended = np.array(["mended" in row for row in rows]).reshape(is_good.shape)
+        without_good = int((~(is_good | is_mended).any(axis=1)).sum())
         if self.settings.progress:
-            show(f"Round {number} of {self.count}: {is_good.sum():,} of {is_good.size:,} samples are good.")
+            more = f", and {is_mended.sum():,} more without their avoided phrase" if is_mended.any() else ""
+            show(f"Round {number} of {self.count}: {is_good.sum():,} of {is_good.size:,} samples are good{more}.")
         return {
             "sample_reward": float(np.mean([row["reward"] for row in rows])),
             "good_samples": float(is_good.mean()),
