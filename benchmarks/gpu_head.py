@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.gpu_work import Work
-from steelyard.model.forward.lm_head import LogitTransform, linear_head
+from steelyard.model.head.lm_head import LogitTransform, linear_head
 from steelyard.settings.fast_paths import switched
 
 TOKENS = 8192

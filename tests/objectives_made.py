@@ -46,12 +46,23 @@ def near_the_reference(targets):
     return targets.weights.abs() * (targets.logprobs - targets.reference_logprobs).cosh()
 
 
+def with_entropy(targets):
+    return -targets.weights * targets.logprobs - 0.3 * targets.weights.abs() * targets.entropy
+
+
+GOOD = [row | {"label": True} for row in UNPAIRED] + [{"prompt": "the cat is", "completion": " good one", "weight": 3}]
 CASES = {
     "dpo": (PAIRS, {"objective": "dpo", "beta": 0.3, "sft_weight": 0.5, "anchor": 0.2}),
     "kto": (UNPAIRED, {"objective": "kto", "beta": 0.3, "sft_weight": 0.5, "negative_strength": 0.7}),
     "choices": (QUESTIONS, {"objective": "choices", "sft_weight": 0.5}),
     "anchor": (UNPAIRED, {"anchor": 0.2}),
     "dft": (UNPAIRED, {"objective": dft}),
+    "distill": (GOOD, {"objective": "distill", "top_logprobs": 300, "sft_weight": 0.5}),
+    "distill from 5 entries": (GOOD, {"objective": "distill", "top_logprobs": 5, "anchor": 0.2}),
+    "distill from stored scores": (GOOD, {"objective": "distill"}),
+    "keep_tokens": (GOOD, {"keep_tokens": 0.6}),
+    "built-in dft on kept tokens": (GOOD, {"objective": "dft", "keep_tokens": 0.6}),
+    "entropy": (UNPAIRED, {"objective": with_entropy}),
     "own with a reference": (UNPAIRED, {"objective": near_the_reference}),
 }
 
@@ -72,8 +83,31 @@ def logprobs(model, tokenizer, prompt, completion):
     return torch.stack([table[i, token] for i, (token, weight) in enumerate(predicted(example)) if weight])
 
 
+def distributions(model, tokenizer, prompt, completion):
+    """The completion's tokens, and the log-probabilities of the whole vocabulary at each."""
+    (example,) = sy.encode([{"prompt": prompt, "completion": completion}], tokenizer, model=model)
+    tokens, weights = map(torch.tensor, zip(*predicted(example), strict=True))
+    return tokens[weights != 0], dense_logprobs(model, example)[weights != 0]
+
+
+def dense_kl(model, other, tokenizer, prompt, completion, entries=None):
+    """At each token. With `entries`, all but that many of the other's likeliest tokens and the text's are one."""
+    tokens, ours = distributions(model, tokenizer, prompt, completion)
+    theirs = distributions(other, tokenizer, prompt, completion)[1].detach()
+    terms = theirs.exp() * (theirs - ours)
+    if entries is None:
+        return terms.sum(1)
+    is_kept = theirs >= theirs.topk(entries).values[:, -1:]
+    is_kept[range(len(tokens)), tokens] = True
+    our_rest, their_rest = ((values.exp() * ~is_kept).sum(1) for values in (ours, theirs))
+    return (terms * is_kept).sum(1) + their_rest * (their_rest / our_rest).log()
+
+
 def formula(case, model, reference, tokenizer):
     rows, settings = CASES[case]
+
+    def divergence(prompt, completion, entries=None):
+        return dense_kl(model, reference, tokenizer, prompt, completion, entries)
 
     def scores(prompt, completion):
         own = logprobs(model, tokenizer, prompt, completion)
@@ -102,10 +136,26 @@ def formula(case, model, reference, tokenizer):
         ]
         margins = torch.stack([weight * (good[1].sum() - bad[1].sum()) for weight, good, bad in pairs])
         sft = mean([(weight, -good[0]) for weight, good, _ in pairs])
-        kl = mean([(weight, answer[1] ** 2 / 2) for weight, *answers in pairs for answer in answers])
+        sides = ("chosen", "rejected")
+        kl = mean([(row.get("weight", 1), divergence(row["prompt"], row[side])) for row in rows for side in sides])
         return -F.logsigmoid(settings["beta"] * margins).mean() + settings["sft_weight"] * sft + settings["anchor"] * kl
 
-    answers = [(row["weight"], row["label"], *scores(row["prompt"], row["completion"])) for row in rows]
+    answers = [(row["weight"], row.get("label"), *scores(row["prompt"], row["completion"])) for row in rows]
+    if case.startswith("distill"):
+        entries = None if case == "distill" else 5
+        kl = mean([(row["weight"], divergence(row["prompt"], row["completion"], entries)) for row in rows])
+        sft = mean([(weight, -own) for weight, _, own, _ in answers])
+        return (1 + settings.get("anchor", 0)) * kl + settings.get("sft_weight", 0) * sft
+    if "keep_tokens" in settings:
+        weights = torch.cat([torch.full_like(own, weight) for weight, _, own, _ in answers])
+        own, ratios = (torch.cat([answer[index] for answer in answers]) for index in (2, 3))
+        kept = ratios.argsort()[: round(0.6 * len(ratios))]
+        losses = -own * own.detach().exp() if "dft" in case else -own
+        return weights[kept] @ losses[kept] / weights[kept].sum()
+    if case == "entropy":
+        tables = [(row["weight"], distributions(model, tokenizer, row["prompt"], row["completion"])[1]) for row in rows]
+        entropy = mean([(weight, -(table.exp() * table).sum(1)) for weight, table in tables])
+        return mean([(w, -own if good else own) for w, good, own, _ in answers]) - 0.3 * entropy
     if case == "kto":
         ordered = sorted(rows, key=lambda row: tokenizer(row["prompt"]).input_ids)
         others = [ordered[(ordered.index(row) + len(rows) // 2) % len(rows)] for row in rows]
@@ -126,9 +176,12 @@ def formula(case, model, reference, tokenizer):
         return mean([(w, (-1 if good else 1) * own.detach().exp() * own) for w, good, own, _ in answers])
     if case == "anchor":
         start = int(model.config.is_encoder_decoder)  # unlikelihood skips a bad answer's EOS, and a decoder's BOS
-        answers = [(w, good, *(each if good else each[start:-1] for each in both)) for w, good, *both in answers]
-        plain = mean([(w, -own if good else -(-own.exp()).log1p()) for w, good, own, _ in answers])
-        return plain + settings["anchor"] * mean([(w, ratios**2 / 2) for w, _, _, ratios in answers])
+        terms, divergences = [], []
+        for row, (weight, good, own, _) in zip(rows, answers, strict=True):
+            kept = slice(None) if good else slice(start, -1)
+            terms.append((weight, -own if good else -(-own[kept].mean().exp()).log1p().expand(len(own[kept]))))
+            divergences.append((weight, divergence(row["prompt"], row["completion"])[kept]))
+        return mean(terms) + settings["anchor"] * mean(divergences)
     return mean([(weight, ratios.cosh()) for weight, _, _, ratios in answers])
 
 
@@ -167,7 +220,13 @@ def expected_step(case, family):
 def first_step(case, family, trainer_folder=None, **changes):
     """The loss and the gradients of one step on all rows, by `sy.train` or, given a folder, by `WeightedTrainer`."""
     (model, reference, tokenizer), (rows, settings) = model_for(family), CASES[case]
-    settings = settings | changes | ({} if case in ("choices", "dft") else {"reference_model": reference})
+    settings = settings | changes
+    if case == "distill from stored scores":
+        rows = sy.score(reference, tokenizer, rows, top_logprobs=5)
+    elif case.startswith("distill"):
+        settings["teacher"] = reference
+    if case not in ("choices", "dft", "entropy", "distill", "distill from stored scores"):
+        settings["reference_model"] = reference
     with first_gradients(model) as found:
         if trainer_folder is None:
             return sy.train(model, tokenizer, rows, max_grad_norm=0, **settings, **QUIET).history[0]["loss"], found

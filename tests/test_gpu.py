@@ -30,8 +30,8 @@ from benchmarks.harness import isolated
 from benchmarks.memory_estimate import CASES, HIGHEST, LOWEST, Size, compare
 from steelyard.devices import has_native_bf16
 from steelyard.model import memory, patches
-from steelyard.model.forward import lm_head
-from steelyard.model.forward.lm_head import LogitTransform, linear_head
+from steelyard.model.head import lm_head
+from steelyard.model.head.lm_head import LogitTransform, linear_head
 from steelyard.model.kernels import flash, hub_kernels
 from steelyard.model.kernels.compiled import compiled_layers
 from steelyard.settings.fast_paths import switched

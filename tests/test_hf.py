@@ -63,6 +63,7 @@ def test_public_names_and_their_parameters():
     assert hf.__all__ == ["EvalCallback", "WeightedLossMixin", "WeightedTrainer"]
     assert list(inspect.signature(hf.EvalCallback).parameters) == ["trainer", "evals", "settings"]
     others = {"negatives", "negative_strength", "divide_by", "micro_batch_tokens", "fast_paths"}
+    others |= {"teacher", "top_logprobs", "keep_tokens"}
     others |= {"objective", "beta", "sft_weight", "anchor", "reference_model", *ChoiceSettings.model_fields}
     assert set(TrainerSettings.model_fields) == set(DataSettings.model_fields) | others
     assert not set(TrainerSettings.model_fields) & set(inspect.signature(Trainer).parameters)

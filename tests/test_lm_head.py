@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from steelyard.model.forward import lm_head
-from steelyard.model.forward.lm_head import LogitTransform, checkpointed_head, linear_head
+from steelyard.model.head import lm_head
+from steelyard.model.head.lm_head import LogitTransform, checkpointed_head, linear_head
 
 
 class OperationCounter(TorchDispatchMode):

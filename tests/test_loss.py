@@ -21,9 +21,10 @@ import steelyard as sy
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift
 from steelyard.losses.terms import fused_token_loss
-from steelyard.model.forward import lm_head, tree_attention
+from steelyard.model.forward import tree_attention
 from steelyard.model.forward.fast_paths import fast_paths_for
 from steelyard.model.forward.passes import FastPaths, forward_batch
+from steelyard.model.head import lm_head
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -33,7 +33,7 @@ def assert_same_step(actual, expected):
 
 @pytest.mark.parametrize("family", ["llama", "lora", "t5", "one-by-one"])
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.partly_slow(quick=10)
+@pytest.mark.partly_slow(quick=12)
 def test_a_step_follows_its_formula_whatever_the_micro_batches(case, family, tmp_path):
     expected = expected_step(case, family)
     assert_same_step(first_step(case, family), expected)
@@ -157,7 +157,7 @@ def test_an_anchor_holds_the_tokens_near_the_reference(model, tokenizer):
         settings = {"anchor": anchor, "max_steps": 20, "lr": 3e-3, **QUIET}
         return sy.train(copy.deepcopy(model), tokenizer, UNPAIRED, **settings).metrics["anchor_kl"]
 
-    assert drift(5) < 0.1 < 1 < drift(0.01)
+    assert drift(5) < 0.05 < 0.5 < drift(0.01)
 
 
 def test_kto_keeps_a_shared_start_masked(model, tokenizer):

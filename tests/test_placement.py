@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from steelyard.devices import replaying_mps_rng
 from steelyard.model.forward.fast_paths import fast_paths_for
-from steelyard.model.forward.lm_head import checkpointed_head
+from steelyard.model.head.lm_head import checkpointed_head
 
 
 class OneDevice(TorchDispatchMode):

@@ -43,6 +43,7 @@ def test_public_names_and_their_parameters():
         "logprobs": ["model", "examples"],
         "loss": ["model", "examples", "total_weight", "negatives", "negative_strength"],
         "sample": ["model", "tokenizer", "prompts", "settings"],
+        "score": ["model", "tokenizer", "data", "settings"],
         "score_choices": ["model", "tokenizer", "rows", "settings"],
         "train": ["model", "tokenizer", "data", "evals", "settings"],
     }

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from steelyard.model.forward import lm_head
-from steelyard.model.forward.lm_head import LogitTransform, linear_head
+from steelyard.model.head import lm_head
+from steelyard.model.head.lm_head import LogitTransform, linear_head
 
 kernel = pytest.importorskip("steelyard.model.kernels.triton_softmax", reason="Triton is for Linux alone")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py runs the compiled kernel")

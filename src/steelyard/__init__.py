@@ -19,6 +19,7 @@ __all__ = [
     "predict",
     "rouge",
     "sample",
+    "score",
     "score_choices",
     "train",
 ]
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from steelyard.api.losses import logprobs, loss
     from steelyard.api.models import load
     from steelyard.api.sampling import sample
+    from steelyard.api.scoring import score
     from steelyard.api.training import train
     from steelyard.data.encode import encode
     from steelyard.errors import SteelyardError
@@ -46,6 +48,7 @@ _HOMES = {
     "score_choices": "api.evaluation",
     "rouge": "evals.text.rouge",
     "sample": "api.sampling",
+    "score": "api.scoring",
     "load": "api.models",
     "logprobs": "api.losses",
     "loss": "api.losses",

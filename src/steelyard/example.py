@@ -96,6 +96,22 @@ class Source:
         return b"".join(array.tobytes() for array in arrays)
 
 
+class Entries(NamedTuple):
+    """What another model would have written at some of an example's tokens: a few tokens with their probability."""
+
+    at: NDArray[np.int32]  # [positions], ascending indices into the example's tokens
+    tokens: NDArray[np.int32]  # [positions, entries], each once. The first is the example's own; -1 is unused
+    logprobs: NDArray[np.float32]  # [positions, entries]
+
+    @classmethod
+    def of_top(cls, at: Any, own: Any, own_logprobs: Any, top: Any, top_logprobs: Any) -> "Entries":
+        """Joins the example's own tokens, `[positions]`, with the likeliest ones, which may include them."""
+        own = np.asarray(own)[:, None]
+        tokens = np.concatenate([own, np.where(top == own, -1, top)], axis=1)
+        logprobs = np.concatenate([np.reshape(own_logprobs, (-1, 1)), top_logprobs], axis=1)
+        return cls(np.asarray(at, dtype=np.int32), tokens.astype(np.int32), logprobs.astype(np.float32))
+
+
 class ExampleArrays(NamedTuple):
     """An example as NumPy arrays, between the dataset and the batch. A causal one's first weight is 0."""
 
@@ -108,6 +124,7 @@ class ExampleArrays(NamedTuple):
     answer: int | None = None  # the same for the examples of one answer, such as a chat's branches
     answer_start: int = 0  # the tokens before it are the answer's context
     is_wholly_bad: bool = False  # its answer is bad as a whole, and not in marked spans
+    entries: Mapping[str, Entries] = {}  # by the model that they are of: teacher or reference
 
 
 def as_arrays(example: Example | ExampleArrays) -> ExampleArrays:

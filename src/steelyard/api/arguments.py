@@ -59,6 +59,7 @@ class ModelArguments:
         self.saved: SavedModel | None = None
         self.origin: Origin
         self._model: Any = None
+        self._loading = WeightsSettings()
         if isinstance(model, str | os.PathLike):
             self.saved = saved_model(model, self.given)
             self.origin = self.saved.origin
@@ -103,9 +104,12 @@ class ModelArguments:
 
     def load(self) -> None:
         if self.saved and self._model is None:
-            precision = (self.inherited | self.given).get("precision", "auto")
-            settings = ModelSettings(precision=precision, **self._loading.model_dump())
-            self._model = self.saved.weights(settings, to_evaluate=True)
+            self._model = self.saved.weights(self.loading, to_evaluate=True)
+
+    @property
+    def loading(self) -> ModelSettings:
+        precision = (self.inherited | self.given).get("precision", "auto")
+        return ModelSettings(precision=precision, **self._loading.model_dump())
 
 
 def as_prompt_rows(prompts: Any) -> Any:

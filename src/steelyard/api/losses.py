@@ -12,9 +12,9 @@ from steelyard.errors import SteelyardError
 from steelyard.example import Example
 from steelyard.losses.step import StepLoss, checked_examples, dummy_loss, grouped_examples, shifted_rows
 from steelyard.model.forward.fast_paths import fast_paths_for
-from steelyard.model.forward.lm_head import score_dtype
 from steelyard.model.forward.loss_scale import warn_if_unscaled
 from steelyard.model.forward.passes import forward_examples
+from steelyard.model.head.lm_head import score_dtype
 from steelyard.model.memory import micro_batch_tokens
 from steelyard.model.structure import fixed_structure
 from steelyard.settings.base import parse

@@ -16,6 +16,7 @@ from steelyard.runs.folder import is_in_folder
 from steelyard.runs.origin import origin_of
 from steelyard.runs.records import own_config
 from steelyard.settings.base import parse
+from steelyard.settings.model import OTHER_MODELS
 from steelyard.settings.training import TrainSettings
 from steelyard.training.output.messages import announce_result
 from steelyard.training.output.result import TrainResult
@@ -67,7 +68,8 @@ def run_by_name(inputs: RunInputs, tokenizer: Any, settings: Mapping[str, Any]) 
             raise SteelyardError(
                 "resume goes on from a run's last step. To train an earlier model further, choose another out."
             )
-        recorded = saved.run.config | {"reference_model": own_config(saved.run.path).get("reference_model")}
+        whole = own_config(saved.run.path)
+        recorded = saved.run.config | {name: whole.get(name) for name in OTHER_MODELS}
         given = {name: value for name, value in recorded.items() if name in TrainSettings.model_fields} | given
         if inputs.data is None:
             inputs = replace(inputs, data=recorded.get("data"))

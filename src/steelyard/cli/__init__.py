@@ -20,6 +20,7 @@ _COMMANDS = {
     "eval": "Evaluate a model, or compare two.",
     "predict": "Write each row with the model's choice, class or generated text.",
     "sample": "Sample and grade several answers to each prompt, as rows to train on.",
+    "score": "Write each row with its loss and per-token scores, which a student can be distilled from.",
     "chat": "Talk to a run or a model in the terminal.",
     "report": "Write the report of a run, or of several side by side.",
     "export": "Write a model, or merge an adapter into one, for transformers, vLLM or llama.cpp.",

@@ -14,6 +14,7 @@ from steelyard.cli.options import (
     PlanCommand,
     PredictCommand,
     SampleCommand,
+    ScoreCommand,
     SweepCommand,
     TrainCommand,
 )
@@ -124,6 +125,16 @@ def run_sample(arguments: Sequence[str], summary: str) -> None:
     from steelyard.cli.sample import sample
 
     sample(command)
+
+
+def run_score(arguments: Sequence[str], summary: str) -> None:
+    command = read_settings(ScoreCommand, arguments, "score", summary)
+    prepare_process()
+    check_paths(command)
+
+    from steelyard.cli.score import score
+
+    score(command)
 
 
 def run_report(arguments: Sequence[str], summary: str) -> None:

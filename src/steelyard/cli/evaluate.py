@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.api.arguments import without_unfitting_templates
+from steelyard.api.reference import score_with_reference
 from steelyard.api.run_sets import holdout_to_predict, sets_of_run
 from steelyard.cli.options import EvalCommand, PredictCommand
 from steelyard.data.sources.inputs import input_paths
@@ -58,6 +59,7 @@ def evaluate(command: EvalCommand) -> None:
     results: list[dict[str, EvalResult]] = [{} for _ in command.model]
     metrics: list[dict[str, Any]] = [{} for _ in command.model]
     for number, name in enumerate(command.model):
+        score_with_reference(sets[number], configs[number], tokenizers[number], command, loading, ranks)
         model = saved[number].weights(loading, to_evaluate=True)
         for eval_set in sets[number]:
             start = time.perf_counter()
@@ -93,6 +95,7 @@ def predict(command: PredictCommand) -> None:
         fitting = without_unfitting_templates(inherited, command.data, dict(command))
         command = command.model_copy(update=dict.fromkeys(inherited.keys() - fitting.keys()))
         eval_set = prediction_set(command.data, tokenizer, config, command, inherited.keys() - {"eval_kind"})
+    score_with_reference([eval_set], config, tokenizer, command, _model_settings(command), ranks)
     model = saved.weights(_model_settings(command), to_evaluate=True)
     if file or not ranks.is_main:
         run_and_write(model, tokenizer, eval_set, command, file, ranks)

@@ -20,6 +20,7 @@ from steelyard.runs.inherited import inherited_settings, warn_of_differences
 from steelyard.settings.base import AnySettings, Settings, choices_of, parse, split_commas
 from steelyard.settings.functions import is_function_name, with_absolute_path
 from steelyard.settings.hints import flag, not_a_setting
+from steelyard.settings.model import OTHER_MODELS
 from steelyard.settings.run_choice import RunChoice
 
 _REPEATABLE = (
@@ -42,7 +43,7 @@ _ALIASES = {
 }
 _FUNCTION_SETTINGS = {"objective", "metrics", "callbacks", "reward"}
 # What a folder in front stands for.
-_FOLDER_SETTINGS = {"eval": "run", "predict": "run", "export": "model", "chat": "model", "sample": "model"}
+_FOLDER_SETTINGS = {"eval": "run", "predict": "run", **dict.fromkeys(("export", "chat", "sample", "score"), "model")}
 _ESCAPED = ("prompt", "completion", "separator", "stop_strings")
 
 
@@ -95,7 +96,7 @@ def _read_file(path: Path, flags: dict[str, Any], kind: type[Settings]) -> tuple
     values, places = read_config(path.expanduser())
     if "try" in values and "tries" in kind.model_fields:  # which cannot be the name of a field
         values["tries"] = values.pop("try")
-    for name in ("model", "data", "evals", "chat_template", "shots_data", "reference_model"):
+    for name in ("model", "data", "evals", "chat_template", "shots_data", *OTHER_MODELS):
         if name in values:
             values[name] = _resolve_paths(values[name], path.parent)
     for name in _FUNCTION_SETTINGS & values.keys():

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from steelyard.settings.base import Count, Number, PathText, named, split_commas
-from steelyard.settings.evaluation import EvaluateSettings, GenerateCall, SampleCall
+from steelyard.settings.evaluation import EvaluateSettings, GenerateCall, SampleCall, ScoreCall
 from steelyard.settings.model import WeightsSettings
 from steelyard.settings.run_choice import RunChoice
 from steelyard.settings.training import InspectSettings, TrainSettings
@@ -143,6 +143,15 @@ class SampleCommand(RunChoice, WeightsSettings, SampleCall):
     """A hub name, or the folder of a run, a model or an adapter. It may also stand first, without the flag."""
     data: PathText
     """The prompts: a file, folder, glob or hub name."""
+
+
+class ScoreCommand(RunChoice, WeightsSettings, ScoreCall):
+    """The model and the data."""
+
+    model: PathText
+    """A hub name, or the folder of a run, a model or an adapter. It may also stand first, without the flag."""
+    data: PathText
+    """The rows: a file, folder, glob or hub name."""
 
 
 class ExportCommand(RunChoice):

@@ -9,6 +9,7 @@ from typing import Any
 
 from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.settings.functions import is_function_name, load_function
+from steelyard.settings.model import OTHER_MODELS
 from steelyard.settings.training import TrainSettings
 
 
@@ -18,8 +19,9 @@ def check_paths(command: Any) -> None:
 
     for model in command.model if isinstance(command.model, list) else [command.model]:
         _check_model(model, "model")
-    if isinstance(getattr(command, "reference_model", None), str) and not command.resume:
-        _check_model(command.reference_model, "reference_model")
+    for setting in OTHER_MODELS:
+        if isinstance(name := getattr(command, setting, None), str) and not getattr(command, "resume", False):
+            _check_model(name, setting)
     sets = {"": getattr(command, "data", None), "shots_data: ": getattr(command, "shots_data", None)}
     sets |= {f"Evaluation set {name}: ": given for name, given in getattr(command, "evals", {}).items()}
     for prefix, given in sets.items():

@@ -17,7 +17,7 @@ from steelyard.settings.base import part_of
 from steelyard.settings.fast_paths import is_on, switched
 from steelyard.settings.hints import spelled
 from steelyard.settings.training import TrainSettings
-from steelyard.training.data.reference import check_reference_exists
+from steelyard.training.data.reference import check_other_models
 from steelyard.training.data.train_data import TrainData
 from steelyard.training.memory_estimate import Hardware
 from steelyard.training.output.runtime import LAYOUTS
@@ -32,8 +32,8 @@ def plan(command: PlanCommand) -> None:
     with switched(command.fast_paths):
         hardware, precision = _hardware(command, config)
         settings = part_of(command, TrainSettings).model_copy(update={"precision": precision})
-        check_reference_exists(settings)
         data = TrainData(command.data, command.evals, tokenizer, config, settings)
+        check_other_models(data.sets, data.eval_sets, config, tokenizer, settings)
         run = Planner(saved.files, config, new_tokens, data, settings, hardware).plan()
     if command.as_json:
         sys.stdout.write(json_line(_as_json(run, hardware, precision)))

@@ -171,6 +171,7 @@ class _DatasetEncoder:
             stats.stop_tokens = self._stop_tokens(formatter.chat)
         stats.label_names = list(reader.label_names.get(self.settings.label_column or "", []))
         stats.classes = stats.label_names or sorted(reader.classes)
+        stats.parts = list(self.tokenize.part_numbers)
         stats.unused_columns = list(reader.unused_columns)
         stats.rows_digest = digest.result() if digest else None
         stats.is_plain_text &= not columns_of(result)["has_bad_text"].any()

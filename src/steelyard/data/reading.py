@@ -14,6 +14,7 @@ from steelyard.data.rows.templates import label_names_of, label_text, template_c
 from steelyard.data.rows.unused import check_media, warn_of_unused_columns
 from steelyard.data.rows.unused_marks import UnusedMarks, bad_marks
 from steelyard.data.rows.values import flag_in
+from steelyard.data.scores.columns import SCORE_COLUMNS
 from steelyard.data.sources.opening import DataSource
 from steelyard.data.weights.marks import Marks, RowMarks
 from steelyard.data.weights.rewards import Reward, reward_of, rollouts_in
@@ -30,6 +31,7 @@ class Purpose(NamedTuple):
     labels_are_signs: bool = False  # the objective judges answers, so a `label` of 0 marks a bad row in any format
     whole_rows: bool = False  # they are only evaluated, and an example's meta is its row as it was read
     with_digest: bool = False  # of rows in memory, for a checkpoint; that of files is cheap, and always made
+    reads_scores: bool = False  # a teacher's scores are taken from the meta
 
     @property
     def is_training(self) -> bool:
@@ -99,6 +101,8 @@ class RowReader:
         hit_cap = flag_in(fields.get("hit_cap"))
         if hit_cap is not None:
             templated |= self._take_columns_of_sample(row, fields)
+        if self._purpose.reads_scores:
+            templated |= {name: fields.rest.pop(name) for name in SCORE_COLUMNS if name in fields.rest}
         resolve_spellings(fields, self._warnings, find_answers="completion" not in texts)
         marks = self._marks.take(fields)
         meanings = self._from_templates(texts, fields) if texts else self._formatter.meanings(fields)

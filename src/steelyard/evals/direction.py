@@ -16,10 +16,20 @@ _BUILT_IN_METRICS = {
     *("reward", "pass", *_RATES_OF_FAULTS),
     *("loss", "positive_loss", "negative_loss", "perplexity", "bits_per_byte", "token_accuracy"),
     *("acc", "acc_norm", "macro_f1", "rouge1", "rouge2", "rougeL", "rougeLsum", "bleu", "chrf", "exact_match"),
-    *("tool_name_acc", "tool_call_acc", "ece", "brier", "nll"),
+    *("tool_name_acc", "tool_call_acc", "ece", "brier", "nll", "kl", "teacher_kl"),
     *("preference_acc", "preference_margin", "reward_acc", "reward_margin"),
 }
-_DEFAULT_METRICS = ("/positive_loss", "/acc", "/tool_call_acc", "/rougeL", "/exact_match", "/chrf", "/bleu")  # in order
+# In order.
+_DEFAULT_METRICS = (
+    "/teacher_kl",
+    "/positive_loss",
+    "/acc",
+    "/tool_call_acc",
+    "/rougeL",
+    "/exact_match",
+    "/chrf",
+    "/bleu",
+)
 # These objectives may well raise the loss on positive tokens.
 _FIRST_METRIC = {"answer": ("/reward_acc",), "question": ("/acc",)}
 

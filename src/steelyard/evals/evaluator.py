@@ -13,6 +13,7 @@ from steelyard.data.rows.fields import BadRow, Row
 from steelyard.data.rows.templates import label_names_of
 from steelyard.data.sources.opening import DataSource
 from steelyard.data.store.table import Examples, columns_of, select
+from steelyard.evals.distributions.kl import Divergences
 from steelyard.evals.preferences import Preferences
 from steelyard.evals.results import Evaluation
 from steelyard.evals.runner import Runner
@@ -72,6 +73,7 @@ class Evaluator(ABC):
     generates = False  # whether it follows the generation settings
     supports_few_shot = False
     preferences: Preferences | None = None  # a run's reference model scores these too
+    divergences: Divergences | None = None  # likewise, and so does a teacher
 
     @abstractmethod
     def __init__(self, data: EvalData) -> None:

@@ -13,7 +13,7 @@ from steelyard.evals.results import Sink
 from steelyard.fileio import LEFTOVERS, json_line, new_file, write_atomic, writing
 from steelyard.ledger import Ledger
 
-_SO_FAR = ".so-far"
+SO_FAR = ".so-far"
 _LEDGER = ".results.jsonl"
 
 
@@ -57,7 +57,7 @@ def new_rows_file(out: str | None, inputs: Iterable[Path]) -> RowsFile | None:
 
 
 def check_no_input(path: Path, inputs: Iterable[Path]) -> None:
-    written = [path.with_name(path.name + suffix) for suffix in ("", _SO_FAR, *LEFTOVERS)]
+    written = [path.with_name(path.name + suffix) for suffix in ("", SO_FAR, *LEFTOVERS)]
     if lost := first_input_in(written, inputs):
         raise SteelyardError(f"out: writing {path} would replace {lost}, which is an input. Change out.")
 
@@ -68,7 +68,7 @@ def rows_so_far(path: Path | None) -> Iterator[Sink | None]:
     if path is None:
         yield None
         return
-    so_far = path.with_name(path.name + _SO_FAR)
+    so_far = path.with_name(path.name + SO_FAR)
     file: IO[str] | None = None
 
     def close(*, keep: bool) -> None:

@@ -1,7 +1,7 @@
 """Runs a model for an evaluator: scores examples or generates text, on one rank or several."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ from torch import nn
 
 from steelyard.batching.micro_batches import micro_batches
 from steelyard.batching.targets import shift
-from steelyard.data.store.table import Examples, arrays_of, columns_of, lengths_of, place_of, select
+from steelyard.data.store.table import Examples, arrays_of, columns_of, lengths_of, place_of, select, token_offsets
 from steelyard.device_memory import without_spilling
 from steelyard.devices import HALF_DTYPES, fork_rng, input_device, mixed_precision, to_host
 from steelyard.distributed import fsdp
@@ -31,6 +31,8 @@ from steelyard.losses.terms import host_logprobs
 from steelyard.model import introspect, patches
 from steelyard.model.forward.fast_paths import fast_paths_for, faster_ops
 from steelyard.model.forward.passes import forward_examples
+from steelyard.model.head.readouts import Readout
+from steelyard.model.head.running import HeadRequest
 from steelyard.model.memory import check_rows, micro_batch_tokens, retry_out_of_memory
 from steelyard.model.structure import fixed_structure
 from steelyard.progress import progress_bar
@@ -42,6 +44,11 @@ class TokenScores(NamedTuple):
 
     log_odds: Floats  # log(p / (1 - p))
     is_argmax: NDArray[np.bool_]
+    extras: Mapping[str, NDArray[Any]] = {}  # what a readout has given
+
+    def at(self, chosen: NDArray[np.bool_] | slice) -> "TokenScores":
+        extras = {name: values[chosen] for name, values in self.extras.items()}
+        return TokenScores(self.log_odds[chosen], self.is_argmax[chosen], extras)
 
     @property
     def logprobs(self) -> Floats:
@@ -89,13 +96,13 @@ class Runner:
     sink: Sink | None = None  # takes generated rows as they finish
     ranks: Ranks = ALONE
 
-    def score(self, examples: Examples) -> Iterator[tuple[int, TokenScores]]:
+    def score(self, examples: Examples, readout: Readout | None = None) -> Iterator[tuple[int, TokenScores]]:
         """Yields the index and the scores of each example that has a weighted token, in any order."""
         model = introspect.unwrap(self.model)
         local = self._local_indices(examples)
         local_scores = []
         with self._bar(len(local), "example") as bar, fsdp.in_lockstep(model, self.ranks):
-            for position, scores in _score_examples(model, select(examples, local), self.settings):
+            for position, scores in _score_examples(model, select(examples, local), self.settings, readout):
                 bar.update(1)
                 if self.ranks.size == 1:
                     yield local[position], scores
@@ -109,6 +116,17 @@ class Runner:
         results = [np.zeros(0)] * len(examples)
         for index, scores in self.score(examples):
             results[index] = scores.logprobs
+        return results
+
+    def read(self, examples: Examples, readout: Readout) -> dict[str, NDArray[Any]]:
+        """Returns a readout's results for all weighted tokens, in the order of the examples."""
+        offsets = token_offsets(examples)
+        results: dict[str, NDArray[Any]] = {}
+        for index, scores in self.score(examples, readout):
+            for name, values in scores.extras.items():
+                if name not in results:
+                    results[name] = np.empty((offsets[-1], *values.shape[1:]), values.dtype)
+                results[name][offsets[index] : offsets[index + 1]] = values
         return results
 
     def generate(
@@ -173,7 +191,7 @@ class Runner:
 
 
 def _score_examples(
-    model: nn.Module, examples: Examples, settings: ComputeSettings
+    model: nn.Module, examples: Examples, settings: ComputeSettings, readout: Readout | None
 ) -> Iterator[tuple[int, TokenScores]]:
     """Scores one micro-batch at a time, and halves the micro-batches when memory runs out."""
     _check_precision(model, settings)
@@ -183,15 +201,16 @@ def _score_examples(
     pending = {row.example_index: row for row in rows if len(row.target)}
     max_tokens = settings.micro_batch_tokens or micro_batch_tokens(model, training=False)
     device, sharded = input_device(model), fsdp.is_sharded(model)
-    forwards = forward_examples(model, list(pending.values()), paths, max_tokens)
+    request = HeadRequest(readout=readout)
+    forwards = forward_examples(model, list(pending.values()), paths, max_tokens, request)
 
     def score_next() -> dict[int, TokenScores]:
         # Autocast and the patches cover the forward pass alone, and not the caller's code between two.
         with faster_ops(model, settings.precision), mixed_precision(settings.precision, device):
             batch, output = next(forwards)
-        log_odds, is_argmax = to_host([output.log_odds, output.is_argmax])
-        log_odds = log_odds.astype(np.float64)
-        return {index: TokenScores(log_odds[span], is_argmax[span]) for index, span in batch.targets.by_example()}
+        log_odds, is_argmax, *extras = to_host([output.log_odds, output.is_argmax, *output.extras.values()])
+        scores = TokenScores(log_odds.astype(np.float64), is_argmax, dict(zip(output.extras, extras, strict=True)))
+        return {index: scores.at(span) for index, span in batch.targets.by_example()}
 
     def halve() -> None:
         nonlocal forwards, max_tokens
@@ -203,7 +222,7 @@ def _score_examples(
             )
         warn_once("Memory ran out while scoring, so the micro-batches are halved.")
         max_tokens //= 2
-        forwards = forward_examples(model, remaining, paths, max_tokens)
+        forwards = forward_examples(model, remaining, paths, max_tokens, request)
 
     while pending:
         # Under FSDP, a rank that retried alone would fall out of step with the others' all-gathers.

@@ -16,7 +16,10 @@ from steelyard.evals.runner import Runner
 from steelyard.example import Floats
 from steelyard.settings.evaluation import EvalSetSettings
 
-_METRICS_OF_LOSS = ("loss", "positive_loss", "negative_loss", "perplexity", "token_accuracy", "bits_per_byte")
+_METRICS_OF_LOSS = {
+    *("loss", "positive_loss", "negative_loss", "perplexity", "token_accuracy", "bits_per_byte"),
+    *("kl", "teacher_kl"),
+}
 
 
 class WithLoss(Evaluator):
@@ -27,6 +30,7 @@ class WithLoss(Evaluator):
         self.examples, self.answers, self.generates = other.examples, other.answers, other.generates
         self.functions = other.functions
         self.preferences = self.loss.preferences
+        self.divergences = self.loss.divergences
 
     def __call__(self, runner: Runner) -> Evaluation:
         other, loss = self.other(runner), self.loss(runner)
@@ -60,7 +64,11 @@ def needs_loss(name: str, settings: EvalSetSettings, best_metric: str | None) ->
     """Tells whether a set is asked for its loss: in `metrics`, or to choose the best model."""
     set_name, _, metric = (best_metric or "").partition("/")
     is_named = set_name == name or (set_name == "holdout" and name.endswith("-holdout"))
-    return "loss" in settings.metrics or (is_named and metric.partition("/")[0] in _METRICS_OF_LOSS)
+    return (
+        "loss" in settings.metrics
+        or "kl" in settings.metrics
+        or (is_named and metric.partition("/")[0] in _METRICS_OF_LOSS)
+    )
 
 
 def _places(evaluation: Evaluation, examples: Examples) -> list[str]:

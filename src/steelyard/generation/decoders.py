@@ -19,10 +19,10 @@ from steelyard.logging import warn_once
 from steelyard.model import introspect, unsloth
 from steelyard.model.forward.encoder import encoder_inputs, start_token
 from steelyard.model.forward.first_use import verified_once
-from steelyard.model.forward.lm_head import score_dtype
 from steelyard.model.forward.outputs import check_length, logits_of
 from steelyard.model.forward.padding import known_padding
 from steelyard.model.forward.verify import Mismatch, assert_same_logprobs, assert_unaffected, find_model_mismatch
+from steelyard.model.head.lm_head import score_dtype
 from steelyard.model.kernels import hub_kernels
 from steelyard.settings.fast_paths import is_on
 

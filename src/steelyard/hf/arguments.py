@@ -65,7 +65,7 @@ class Arguments:
         return value
 
     def take_settings(self, *, has_formatting: bool) -> TrainerSettings:
-        """Takes out Steelyard's settings, over those of the model's run. An argument that nothing accepts is an error."""
+        """Takes out Steelyard's settings, over those of the model's run. One that nothing accepts is an error."""
         known = TrainerSettings.model_fields
         ours = [name for name in self.kwargs if not self.declares(name) and (name in known or not self.accepts(name))]
         for name in ours:

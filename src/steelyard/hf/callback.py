@@ -8,7 +8,9 @@ from typing import Any
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback
 
+from steelyard.api.reference import score_with_reference
 from steelyard.data.sources.inputs import input_paths
+from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError, counted, did_you_mean
 from steelyard.evals.excerpts import keeping_excerpts
 from steelyard.evals.names import TRAINER_FOLDER, step_rows_path
@@ -25,6 +27,7 @@ from steelyard.model import introspect, patches
 from steelyard.progress import show
 from steelyard.settings.base import parse, part_of
 from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings
+from steelyard.settings.model import ModelSettings
 
 _ANSWER_SOURCES = ("completion", "label_column")
 _ANSWER_SETTINGS = (*_ANSWER_SOURCES, "labels")
@@ -74,6 +77,10 @@ class EvalCallback(TrainerCallback):
             raise SteelyardError('evals is empty. Map names to data, as in {"val": "val.jsonl"}.')
         warn_of_unused_generation(self._sets, self._settings, defaults.keys() - settings.keys())
         checks.check_generation(trainer, generates=any(eval_set.generates for eval_set in self._sets))
+        loading = ModelSettings(precision=self._settings.precision)
+        config = introspect.data_config(trainer.model)
+        tokenizer = integration.tokenizer_of(trainer)
+        score_with_reference(self._sets, config, tokenizer, self._settings, loading, Ranks.present())
         self._scheduled = set()  # the sets that were given an eval_every
         for eval_set in self._sets:
             given = evals.get(eval_set.name) if type(evals) is dict else None

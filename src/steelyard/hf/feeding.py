@@ -14,7 +14,7 @@ from steelyard.evals.sets import EvalSet, eval_set_from_training, prepare_eval_s
 from steelyard.example import Example, ExampleArrays
 from steelyard.losses.selection import trains_questions
 from steelyard.settings.training import TrainSettings
-from steelyard.training.data.reference import Reference
+from steelyard.training.data.reference import Reference, check_other_models
 from steelyard.training.data.step_source import Member
 from steelyard.training.data.stream import rows_left_out
 from steelyard.training.data.train_data import TrainData
@@ -24,7 +24,7 @@ class TrainItems(Dataset[BatchEncoding]):
     """What the Trainer's sampler draws from. An item is one example, or one preference group."""
 
     def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
-        train_data = TrainData(data, None, tokenizer, config, settings)
+        train_data = TrainData(data, None, tokenizer, config, settings, evaluates_later=True)
         self.stop_tokens, self.steps, self._sets = train_data.stop_tokens, train_data.steps, dict(train_data.sets)
         self.labels, self.objective = train_data.labels, settings.objective
         self._encoded = train_data.encoded
@@ -61,6 +61,10 @@ class TrainItems(Dataset[BatchEncoding]):
             eval_set_from_training(names[name], examples, None, self._given[name], *self._model, settings)
             for name, examples in self._sets.items()
         ]
+
+    def check_other_models(self, eval_sets: list[EvalSet], settings: TrainSettings) -> None:
+        tokenizer, config = self._model
+        check_other_models(self._sets, eval_sets, config, tokenizer, settings)
 
     def prepare(self, reference: Reference, eval_sets: list[EvalSet]) -> None:
         """Adds the objective's columns to what `steps` reads."""

@@ -4,14 +4,13 @@ from collections import Counter
 from typing import Any, TypeVar
 
 import numpy as np
-from torch import Tensor
 from transformers import TrainerCallback
 
 from steelyard.devices import to_host
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.losses.base import Denominators
-from steelyard.losses.step import MicroBatch, StepLoss
+from steelyard.losses.step import MicroBatch, MicroBatchLoss, StepLoss
 from steelyard.model import introspect
 from steelyard.settings.data import DataSettings, ReadSettings
 from steelyard.settings.evaluation import ChoiceSettings
@@ -30,19 +29,19 @@ class StepMetrics:
         self._steps = 0
         self._sums: Counter[str] = Counter()
         # The micro-batches whose log-odds are still on the device. They are copied together, once a step.
-        self._pending: list[tuple[StepLoss, MicroBatch, Tensor, Denominators]] = []
+        self._pending: list[tuple[StepLoss, MicroBatch, MicroBatchLoss, Denominators]] = []
 
     def begin_step(self) -> None:
         self._add_pending()
         self._steps += 1
 
     def add(
-        self, step_loss: StepLoss, micro_batch: MicroBatch, log_odds: Tensor | None, denominators: Denominators
+        self, step_loss: StepLoss, micro_batch: MicroBatch, result: MicroBatchLoss | None, denominators: Denominators
     ) -> None:
-        zeros = step_loss.metrics([], np.zeros(0), denominators)
+        zeros = step_loss.metrics([], np.zeros(0), 0.0, denominators)
         self._sums.update(zeros)
-        if zeros and log_odds is not None:
-            self._pending.append((step_loss, micro_batch, log_odds, denominators))
+        if zeros and result is not None:
+            self._pending.append((step_loss, micro_batch, result._replace(loss=result.loss.detach()), denominators))
 
     def pop(self) -> dict[str, float]:
         """Returns the means over the steps, and starts afresh. Every rank must call it."""
@@ -56,9 +55,12 @@ class StepMetrics:
     def _add_pending(self) -> None:
         if not self._pending:
             return
-        copies = to_host([log_odds for _, _, log_odds, _ in self._pending])
-        for (step_loss, micro_batch, _, denominators), log_odds in zip(self._pending, copies, strict=True):
-            self._sums.update(step_loss.metrics([micro_batch], log_odds.astype(np.float64), denominators))
+        tensors = [tensor for _, _, result, _ in self._pending for tensor in (result.log_odds, result.anchor_kl)]
+        copies = iter(to_host(tensors))
+        for step_loss, micro_batch, _, denominators in self._pending:
+            log_odds = next(copies).astype(np.float64)
+            anchor_kl = float(next(copies).sum())
+            self._sums.update(step_loss.metrics([micro_batch], log_odds, anchor_kl, denominators))
         self._pending = []
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from steelyard.devices import input_device, mixed_precision
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
-from steelyard.example import Floats
+from steelyard.example import ExampleArrays, Floats
 from steelyard.hf import checks, datasets, feeding, integration, options, overrides, sft
 from steelyard.hf.arguments import Arguments, load_model
 from steelyard.hf.evaluation import best_model
@@ -32,7 +33,7 @@ from steelyard.hf.precision import precision_of, training_in_fp32
 from steelyard.hf.streaming import StreamedBatches
 from steelyard.logging import run_scope, warn
 from steelyard.losses.base import Denominators
-from steelyard.losses.selection import needs_reference, objective_class
+from steelyard.losses.selection import needs_reference, needs_teacher, objective_class
 from steelyard.losses.step import (
     MicroBatch,
     StepLoss,
@@ -41,6 +42,7 @@ from steelyard.losses.step import (
     grouped_examples,
     num_dummy_micro_batches,
 )
+from steelyard.losses.token_selection import with_kept_tokens
 from steelyard.model import introspect, patches
 from steelyard.model.forward.fast_paths import faster_ops
 from steelyard.model.forward.loss_scale import scaled_gradients, static_loss_scale
@@ -51,7 +53,7 @@ from steelyard.model.memory import micro_batch_tokens
 from steelyard.model.structure import fixed_structure
 from steelyard.settings.fast_paths import switched
 from steelyard.settings.training import TrainSettings
-from steelyard.training.data.reference import Reference, score_examples
+from steelyard.training.data.reference import Reference, score_examples, sets_with_kl
 
 
 @dataclass(frozen=True)
@@ -185,7 +187,7 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
         # The kernels to verify are those for training, and the Trainer sets that mode only in `training_step`.
         if not introspect.transformer_of(self.model).training:
             hub_kernels.set_mode(self.model_wrapped, training=True)
-        losses = [self._step_loss(self.model_wrapped, batch) for batch in batches]
+        losses = self._step_losses(self.model_wrapped, batches, Ranks.present())
         names = list(losses[0].denominators)
         local = np.array([sum(step_loss.denominators[name] for step_loss in losses) for name in names], dtype=float)
         denominators = dict(zip(names, Ranks.present().all_reduce(local).tolist(), strict=True))
@@ -246,8 +248,7 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
             results = [work.step_loss(batches, work.denominators) for batches in micro_batches if batches]
             loss = torch.stack([result.loss for result in results]).sum() if results else dummy_loss(model)
         if work.micro_batch is not None:
-            log_odds = results[0].log_odds if results else None
-            self._step_metrics.add(work.step_loss, work.micro_batch, log_odds, work.denominators)
+            self._step_metrics.add(work.step_loss, work.micro_batch, results[0] if results else None, work.denominators)
         loss = loss * (self.args.world_size if "work" in inputs else 1)
         work.losses.append(loss)
         loss = loss.clone()  # an override may add to it in place
@@ -288,44 +289,56 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
     def _work(self, model: nn.Module, inputs: dict[str, Any]) -> _Work:
         if "work" in inputs:
             return inputs["work"]
-        step_loss = self._step_loss(model, inputs)
+        (step_loss,) = self._step_losses(model, [inputs], ALONE)
         return _Work(step_loss, step_loss.denominators)
 
-    def _step_loss(self, model: nn.Module, batch: dict[str, Any]) -> StepLoss:
+    def _step_losses(self, model: nn.Module, batches: list[dict[str, Any]], ranks: Ranks) -> list[StepLoss]:
+        """Makes a loss for each batch. `ranks` are those that hold the step's other batches."""
         settings = self._settings_with_precision()
+
+        def score(examples: Examples) -> list[Floats]:
+            with fsdp.in_lockstep(model, Ranks.present()):  # each rank has examples of its own
+                return score_examples(introspect.unwrap(model), examples, settings, ALONE)
+
+        arrays = [self._arrays(batch, settings) for batch in batches]
+        if settings.keep_tokens < 1:
+            kept = iter(with_kept_tokens(list(chain.from_iterable(arrays)), settings.keep_tokens, score, ranks))
+            arrays = [list(islice(kept, len(examples))) for examples in arrays]
+        losses = [StepLoss(model, examples, settings, precision=settings.precision) for examples in arrays]
+        for step_loss in losses:
+            step_loss.measure(score)
+        return losses
+
+    def _arrays(self, batch: dict[str, Any], settings: TrainSettings) -> list[ExampleArrays]:
         has_members = all(batch.get("members", [None]))
-        needs_members = settings.objective != "weighted" or settings.anchor
+        needs_members = settings.objective != "weighted" or needs_reference(settings)
         if not needs_members and not (has_members and objective_class(settings).compares_answers):
-            examples = grouped_examples(batch["examples"], settings)
-            return StepLoss(model, examples, settings, precision=settings.precision)
+            return grouped_examples(batch["examples"], settings)
         # The other objectives need the columns and groups of the training set, which an `Example` does not have.
         if not has_members:
             raise SteelyardError(
                 "This objective takes only batches of the trainer's train_dataset, as it collates them."
             )
         self._prepare_data()
-        step_loss = StepLoss(model, self.train_dataset.arrays(batch["members"]), settings, precision=settings.precision)
-
-        def score(examples: Examples) -> list[Floats]:
-            with fsdp.in_lockstep(model, Ranks.present()):  # each rank has examples of its own
-                return score_examples(introspect.unwrap(model), examples, settings, ALONE)
-
-        step_loss.measure(score)
-        return step_loss
+        return self.train_dataset.arrays(batch["members"])
 
     def _prepare_data(self) -> None:
         """Makes the reference pass, or takes it from the checkpoint. That is done once in each `train`."""
         if self._is_prepared or not isinstance(self.train_dataset, feeding.TrainItems):
             return
         settings = self._settings_with_precision()
-        reference = Reference(self.model, integration.tokenizer_of(self), settings, Ranks.present())
-        if needs_reference(settings):
-            if self._resumed_from:
-                restore(reference, self._resumed_from, self.args.output_dir)
-            self.remove_callback(ReferenceSaver)
-            self.add_callback(ReferenceSaver(reference))
         given = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         eval_sets = [items.eval_set for items in given if isinstance(items, feeding.EvalItems)]
+        reference = Reference(self.model, integration.tokenizer_of(self), settings, Ranks.present())
+        if needs_reference(settings) or needs_teacher(settings) or sets_with_kl(eval_sets, settings):
+            if self._resumed_from:
+                restore(reference, self._resumed_from, self.args.output_dir)
+            if not reference.values:
+                self.train_dataset.check_other_models(eval_sets, settings)
+            self.remove_callback(ReferenceSaver)
+            self.add_callback(ReferenceSaver(reference))
+        elif settings.reference_model is not None:
+            warn("reference_model has no effect with this objective and without an eval_dataset.")
         self.train_dataset.prepare(reference, eval_sets)
         self._is_prepared = True
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import ClassVar, Literal
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
 from steelyard.batching.targets import Targets
@@ -12,6 +13,8 @@ from steelyard.data.groups.joined import JoinedSets
 from steelyard.data.store.schema import Skipped
 from steelyard.data.store.table import Examples, arrays_of, skipping, with_column
 from steelyard.example import ExampleArrays, Floats, Ints
+from steelyard.losses.divergence import Divergence
+from steelyard.model.head.readouts import Readout
 from steelyard.settings.training import ObjectiveSettings
 
 Denominators = Mapping[str, float]
@@ -41,6 +44,8 @@ class Objective(ABC):
     columns: ClassVar[tuple[str, ...]] = ()  # the per-token columns that `prepare` adds, besides `REFERENCE`
     metric_names: ClassVar[tuple[str, ...]] = ()  # the keys of `metrics`
     compares_answers: ClassVar[bool] = False  # it becomes true in a class that defines `group_ids`
+    uses_teacher: ClassVar[bool] = False  # its loss is its `divergences`, and the log-odds get no gradient
+    readout: Readout | None = None  # `loss` finds its results among the columns of its targets, as tensors
 
     def __init_subclass__(cls) -> None:
         cls.compares_answers |= "group_ids" in vars(cls)
@@ -89,8 +94,17 @@ class Objective(ABC):
     def loss(self, targets: Targets, log_odds: Tensor, denominators: Denominators) -> Tensor:
         """Returns a micro-batch's share of the loss. `log_odds` is `[targets]`, and `log p = logsigmoid(log_odds)`."""
 
+    def divergences(self, denominators: Denominators) -> list[Divergence]:
+        """Returns the terms on whole distributions that are added to `loss`."""
+        return []
+
+    @staticmethod
+    def positive_loss(log_odds: Tensor) -> Tensor:
+        """Returns the loss of each token that `fused_weights` gives a positive weight."""
+        return -F.logsigmoid(log_odds)
+
     def fused_weights(self, targets: Targets, denominators: Denominators) -> Floats | None:
-        """Returns `w`, `[targets]`, where `loss` equals `terms.token_loss(log_odds, w)`, and else None.
+        """Returns `w`, `[targets]`, where `loss` equals `terms.token_loss` with those, and else None.
 
         The LM head then computes its gradients along with its forward pass, and saves a second pass over the logits.
         """

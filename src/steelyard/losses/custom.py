@@ -16,8 +16,10 @@ from steelyard.batching.targets import Targets
 from steelyard.data.store.schema import MASKS
 from steelyard.devices import to_device
 from steelyard.errors import SteelyardError
+from steelyard.example import ExampleArrays
 from steelyard.losses.base import REFERENCE, Denominators, Objective
 from steelyard.losses.terms import tensor_like
+from steelyard.model.head import readouts
 from steelyard.settings.functions import name_of
 from steelyard.settings.training import ObjectiveSettings
 
@@ -35,6 +37,8 @@ class LossTargets:
         example: `[targets]`, the index of each token's example in the step.
         reference_logprobs: `[targets]`, under the reference model. They are computed if the function's code names
             them, or `reference_model` is set.
+        entropy: `[targets]`, of the model's whole distribution at each token, in nats. It is differentiable, and is
+            computed if the function's code names it.
     """
 
     logprobs: Tensor
@@ -43,6 +47,16 @@ class LossTargets:
     syntax: Tensor
     example: Tensor
     _reference_logprobs: Tensor | None
+    _entropy: Tensor | None
+
+    @property
+    def entropy(self) -> Tensor:
+        if self._entropy is None:
+            raise SteelyardError(
+                "objective: the function reads entropy, which was not computed since its code does not name it. "
+                "Write targets.entropy in the function itself."
+            )
+        return self._entropy
 
     @property
     def reference_logprobs(self) -> Tensor:
@@ -66,11 +80,17 @@ class CustomLoss(Objective):
         """Tells whether the function asks for the reference pass, which costs a third of an epoch."""
         return settings.reference_model is not None or REFERENCE in _names_in(settings.objective, set())
 
+    def __init__(self, examples: list[ExampleArrays], settings: ObjectiveSettings) -> None:
+        super().__init__(examples, settings)
+        if reads_entropy(settings.objective):
+            self.readout = readouts.entropy
+
     def loss(self, targets: Targets, log_odds: Tensor, denominators: Denominators) -> Tensor:
         weights, example = tensor_like(targets.weight, log_odds), to_device(targets.example_index, log_odds.device)
         reference = tensor_like(targets.columns[REFERENCE], log_odds) if REFERENCE in targets.columns else None
         shared, syntax = (to_device(targets.columns[name] != 0, log_odds.device) for name in MASKS)
-        given_targets = LossTargets(F.logsigmoid(log_odds), weights, shared, syntax, example, reference)
+        entropy: Any = targets.columns.get("entropy")
+        given_targets = LossTargets(F.logsigmoid(log_odds), weights, shared, syntax, example, reference, entropy)
         values = self.settings.objective(given_targets)
         name = name_of(self.settings.objective)
         if not isinstance(values, Tensor) or values.shape != log_odds.shape:
@@ -82,6 +102,10 @@ class CustomLoss(Objective):
         if torch.is_grad_enabled() and not values.requires_grad:
             raise SteelyardError(f"objective: {name} gives no gradient. Compute its result from targets.logprobs.")
         return values.sum() / denominators[self.settings.divide_by]
+
+
+def reads_entropy(function: Any) -> bool:
+    return "entropy" in _names_in(function, set())
 
 
 def _names_in(function: Any, seen: set[int]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 from steelyard.data.reading import Purpose
+from steelyard.errors import SteelyardError
 from steelyard.logging import warn
 from steelyard.losses.base import Objective
 from steelyard.losses.custom import CustomLoss
@@ -28,7 +29,9 @@ def with_imported_objective(settings: Settings) -> Settings:
 
 def purpose_of(settings: ObjectiveSettings) -> Purpose:
     """Returns how the objective needs its rows to be read."""
-    return Purpose(labels_are_signs=objective_class(settings).unit == "answer")
+    objective = objective_class(settings)
+    reads_scores = objective.uses_teacher and settings.teacher is None
+    return Purpose(labels_are_signs=objective.unit == "answer", reads_scores=reads_scores)
 
 
 def trains_questions(settings: ObjectiveSettings) -> bool:
@@ -37,15 +40,43 @@ def trains_questions(settings: ObjectiveSettings) -> bool:
 
 
 def needs_reference(settings: ObjectiveSettings) -> bool:
-    return objective_class(settings).uses_reference(settings) or settings.anchor > 0
+    return needs_reference_logprobs(settings) or settings.anchor > 0
 
 
-def warn_of_unused_settings(settings: ObjectiveSettings) -> None:
-    followed = {"objective", "anchor", *objective_class(settings).used_settings}
+def needs_reference_logprobs(settings: ObjectiveSettings) -> bool:
+    """Tells whether the examples need the column `REFERENCE`."""
+    return objective_class(settings).uses_reference(settings) or settings.keep_tokens < 1
+
+
+def needs_teacher(settings: ObjectiveSettings) -> bool:
+    return objective_class(settings).uses_teacher and settings.teacher is not None
+
+
+def check_keep_tokens(settings: ObjectiveSettings) -> None:
+    if settings.keep_tokens == 1:
+        return
+    objective = objective_class(settings)
+    if objective.unit != "token" or objective.compares_answers:
+        name = settings.negatives if settings.objective == "weighted" else settings.objective
+        raise SteelyardError(f"keep_tokens chooses single tokens, and {name} compares whole answers. Leave it out.")
+    if settings.reference_model is None:
+        raise SteelyardError(
+            "keep_tokens compares each token's loss with that under a better model. Set reference_model to one, such "
+            "as a larger model or one that you have trained on your best rows."
+        )
+
+
+def warn_of_unused_settings(settings: ObjectiveSettings, *, evaluates_kl: bool) -> None:
+    followed = {"objective", "anchor", "keep_tokens", *objective_class(settings).used_settings}
     if settings.objective == "weighted":
         followed.add("negatives")
-    if needs_reference(settings):
+    if needs_reference(settings) or evaluates_kl:
         followed.add("reference_model")
+    if needs_teacher(settings) or settings.anchor:
+        followed.add("top_logprobs")
+    elif settings.top_logprobs and objective_class(settings).uses_teacher:
+        warn("top_logprobs has no effect without teacher: all of the rows' stored entries are used.")
+        followed.add("top_logprobs")
     for name, field in ObjectiveSettings.model_fields.items():
         # A default says nothing, since a run's config.yaml has them all.
         is_default = getattr(settings, name) == field.default or (name, settings.negatives) == ("negatives", "tokens")

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from steelyard.batching.targets import ShiftedExample, Targets
 from steelyard.data.groups.ids import group_members
 from steelyard.data.groups.joined import JoinedSets
 from steelyard.data.groups.linking import with_inferred_prompts_linked
+from steelyard.data.scores.stored import TEACHER
 from steelyard.data.store.builder import examples_from
 from steelyard.data.store.table import Examples, as_stored
 from steelyard.data.tokens.inference import inferred
@@ -21,11 +23,13 @@ from steelyard.distributed.process_group import Ranks, split_by_cost
 from steelyard.errors import SteelyardError
 from steelyard.example import Example, ExampleArrays, Floats, as_arrays
 from steelyard.logging import warn_once
-from steelyard.losses import anchor, terms
-from steelyard.losses.base import REFERENCE, Denominators, Score
+from steelyard.losses import terms
+from steelyard.losses.base import REFERENCE, Denominators, Score, token_denominators
+from steelyard.losses.divergence import DEFAULT_ENTRIES, REFERENCE_ENTRIES, Divergence, stand_in_entries
 from steelyard.losses.selection import objective_class
 from steelyard.model.forward.fast_paths import fast_paths_for
-from steelyard.model.forward.passes import FastPaths, forward_batch
+from steelyard.model.forward.passes import FastPaths, ForwardOutput, forward_batch
+from steelyard.model.head.running import HeadRequest
 from steelyard.model.introspect import has_encoder
 from steelyard.model.memory import check_rows
 from steelyard.settings.training import ObjectiveSettings
@@ -37,6 +41,7 @@ MicroBatch = list[Batch]
 class MicroBatchLoss(NamedTuple):
     loss: Tensor  # its share of the step's loss
     log_odds: Tensor  # [targets], detached
+    anchor_kl: Tensor  # detached: `[1]` with its share of the step's, or `[0]` without an anchor
 
 
 class StepLoss:
@@ -62,13 +67,14 @@ class StepLoss:
         """
         objective = objective_class(settings)
         if paths is not None:
-            names = (REFERENCE, *objective.columns)
-            examples = [each._replace(columns=dict.fromkeys(names, np.zeros(len(each.tokens)))) for each in examples]
+            examples = [_with_stand_ins(example, objective.columns, settings) for example in examples]
         self.model, self.paths = model, paths or fast_paths_for(model, precision)
         self.objective = objective(examples, settings)
-        self.denominators, self._anchor = self.objective.denominators(), settings.anchor
+        self.denominators = self.objective.denominators()
+        self._examples = examples
+        self._anchor = settings.anchor
         if self._anchor:
-            self.denominators |= anchor.denominators(examples)
+            self.denominators["anchor_weight"] = token_denominators(examples)["weight"]
         self.rows = shifted_rows(model, self.objective.examples, self.paths)
         groups = [[self.rows[index] for index in members] for members in group_members(examples)]
         self.groups = [group for group in groups if len(group[0].target)]
@@ -78,18 +84,16 @@ class StepLoss:
         self.denominators |= self.objective.measure(score)
 
     def metrics(
-        self, micro_batches: Sequence[MicroBatch], log_odds: Floats, denominators: Denominators
+        self, micro_batches: Sequence[MicroBatch], log_odds: Floats, anchor_kl: float, denominators: Denominators
     ) -> dict[str, float]:
         """Returns these micro-batches' share of each value that is logged with the step, or 0 for none."""
         metrics = dict.fromkeys(self.objective.metric_names, 0.0)
-        if self._anchor:
-            metrics["anchor_kl"] = 0.0
         if micro_batches and metrics:
             targets = targets_of(batch for micro_batch in micro_batches for batch in micro_batch)
             with np.errstate(invalid="ignore", over="ignore"):
                 metrics |= self.objective.metrics(targets, log_odds, denominators)
-                if self._anchor:
-                    metrics |= anchor.metrics(targets, log_odds, denominators)
+        if self._anchor:
+            metrics["anchor_kl"] = anchor_kl
         return metrics
 
     def groups_of_rank(self, rank: int, world_size: int) -> list[list[ShiftedExample]]:
@@ -110,25 +114,55 @@ class StepLoss:
 
     def __call__(self, micro_batch: MicroBatch, denominators: Denominators) -> MicroBatchLoss:
         """Runs the forward pass. `denominators` are those of the whole step, on all ranks."""
+        objective = self.objective
         targets = targets_of(micro_batch)
-        fused_weights = None if self._anchor else self.objective.fused_weights(targets, denominators)
-        if fused_weights is not None and len(micro_batch) == 1:
-            target_loss = terms.fused_token_loss(targets, fused_weights)
-            outputs = [forward_batch(self.model, micro_batch[0], self.paths, target_loss)]
-            loss, log_odds = outputs[0].loss, outputs[0].log_odds
-            assert loss is not None
-        else:
-            outputs = [forward_batch(self.model, batch, self.paths) for batch in micro_batch]
-            log_odds = torch.cat([output.log_odds for output in outputs])
-            loss = self.objective.loss(targets, log_odds, denominators)
-            if self._anchor:
-                loss = loss + self._anchor * anchor.kl(targets, log_odds, denominators)
+        request = HeadRequest(readout=objective.readout, is_soft_only=objective.uses_teacher)
+        fused_weights = objective.fused_weights(targets, denominators) if len(micro_batch) == 1 else None
+        if fused_weights is not None:
+            request = HeadRequest(terms.fused_token_loss(targets, fused_weights, objective.positive_loss))
+        divergences = objective.divergences(denominators)
+        if self._anchor:
+            divergences.append(Divergence(REFERENCE_ENTRIES, self._examples, denominators["anchor_weight"]))
+        outputs = [self._forward(batch, request, divergences) for batch in micro_batch]
+
+        log_odds = torch.cat([output.log_odds for output in outputs])
+        extras: dict[str, Any] = {
+            name: torch.cat([output.extras[name] for output in outputs]) for name in outputs[0].extras
+        }
+        loss = outputs[0].loss
+        if loss is None:
+            with_extras = replace(targets, columns={**targets.columns, **extras}) if objective.readout else targets
+            loss = objective.loss(with_extras, log_odds, denominators)
+        anchor_kl = log_odds.detach()[:0]
+        for divergence in divergences:
+            value = extras[divergence.name].sum()
+            if divergence.name == REFERENCE_ENTRIES:
+                anchor_kl = value.detach()[None]
+                value = self._anchor * value
+            loss = loss + value
 
         # A mixture of experts' load-balancing loss counts by this micro-batch's share of the weight.
         if auxiliary := [output.auxiliary_loss.to(loss) for output in outputs if output.auxiliary_loss is not None]:
             share = float(np.abs(self.objective.token_weights(targets)).sum()) / denominators["weight"]
             loss = loss + share * torch.stack(auxiliary).mean()
-        return MicroBatchLoss(loss, log_odds.detach())
+        return MicroBatchLoss(loss, log_odds.detach(), anchor_kl)
+
+    def _forward(self, batch: Batch, request: HeadRequest, divergences: list[Divergence]) -> ForwardOutput:
+        """Runs one forward pass. The value of each divergence becomes the extra of its name, as `[1]`."""
+        asked = {divergence.name: divergence.on(batch.targets, self.rows) for divergence in divergences}
+        request = replace(request, soft_losses={name: soft_loss for name, (soft_loss, _) in asked.items()})
+        output = forward_batch(self.model, batch, self.paths, request)
+        values = {name: (output.extras[name] + constant)[None] for name, (_, constant) in asked.items()}
+        return output._replace(extras={**output.extras, **values})
+
+
+def _with_stand_ins(example: ExampleArrays, columns: Sequence[str], settings: ObjectiveSettings) -> ExampleArrays:
+    """Gives an example all that other models would have added to it."""
+    entries = stand_in_entries(example, settings.top_logprobs or DEFAULT_ENTRIES)
+    return example._replace(
+        columns=dict.fromkeys((REFERENCE, *columns), np.zeros(len(example.tokens))),
+        entries={TEACHER: entries, REFERENCE_ENTRIES: entries, **example.entries},
+    )
 
 
 def targets_of(batches: Iterable[Batch]) -> Targets:

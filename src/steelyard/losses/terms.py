@@ -3,7 +3,7 @@
 Log-odds and weights are `[targets]`. docs/weights.md has the formulas.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch.nn.functional as F
@@ -13,8 +13,10 @@ from steelyard.batching.layouts import padded
 from steelyard.batching.targets import Targets
 from steelyard.devices import to_device
 from steelyard.example import Floats, Ints
-from steelyard.losses.base import REFERENCE
-from steelyard.model.forward.lm_head import TargetLoss
+from steelyard.losses.base import REFERENCE, Objective
+from steelyard.model.head.lm_head import TargetLoss
+
+PositiveLoss = Callable[[Tensor], Tensor]
 
 
 def cross_entropy(log_odds: Tensor, weights: Floats) -> Tensor:
@@ -22,19 +24,20 @@ def cross_entropy(log_odds: Tensor, weights: Floats) -> Tensor:
     return -(tensor_like(weights, log_odds) * F.logsigmoid(log_odds)).sum()
 
 
-def token_loss(log_odds: Tensor, weights: Floats) -> Tensor:
+def token_loss(log_odds: Tensor, weights: Floats, positive_loss: PositiveLoss = Objective.positive_loss) -> Tensor:
     """Returns `sum(|w| * l)`, where `l` is `-log p` for a positive weight and `-log(1 - p)` for a negative one."""
-    return cross_entropy(log_odds, np.maximum(weights, 0)) + cross_entropy(-log_odds, np.maximum(-weights, 0))
+    of_positives = (tensor_like(np.maximum(weights, 0), log_odds) * positive_loss(log_odds)).sum()
+    return of_positives + cross_entropy(-log_odds, np.maximum(-weights, 0))
 
 
-def fused_token_loss(targets: Targets, weights: Floats) -> TargetLoss:
+def fused_token_loss(targets: Targets, weights: Floats, positive_loss: PositiveLoss) -> TargetLoss:
     """Returns `token_loss` as the LM head takes it: a function of one chunk of the unique targets."""
     _, unique_of_target = targets.unique
     by_sign = np.stack([np.bincount(unique_of_target, np.maximum(sign * weights, 0)) for sign in (1, -1)])
 
     def target_loss(log_odds: Tensor, chunk: slice) -> Tensor:
         positive, negative = tensor_like(by_sign[:, chunk], log_odds)
-        return -(positive * F.logsigmoid(log_odds) + negative * F.logsigmoid(-log_odds)).sum()
+        return (positive * positive_loss(log_odds) - negative * F.logsigmoid(-log_odds)).sum()
 
     return target_loss
 

@@ -5,7 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
-_PATH_SETTINGS = ("model", "data", "evals", "out", "shots_data", "reference_model", "objective", "callbacks", "metrics")
+_PATH_SETTINGS = (
+    *("model", "data", "evals", "out", "shots_data", "reference_model", "teacher"),
+    *("objective", "callbacks", "metrics"),
+)
 _ROOT = r"(?:file://)?/|[A-Za-z]:[\\/]+|\\\\[\w.-]+\\"
 _WORD = r"""[^\s/\\,;:'"<>{}]+"""
 _FOLDER = rf"{_WORD}(?: {_WORD}){{0,3}}[/\\]+"  # more words would be the rest of a sentence

@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from steelyard.data.scores.stored import TEACHER
 from steelyard.data.store.columns import flat
-from steelyard.data.store.table import Examples, batches_of, columns_of, weights_by_batch
+from steelyard.data.store.table import Examples, batches_of, columns_of, entry_names, weights_by_batch
 from steelyard.distributed.sharded_loading import first_values
 from steelyard.model.loading.lora import has_adapter
 
@@ -32,6 +33,10 @@ def fingerprint_of(examples: Examples) -> str:
         masks = np.full(len(has_mask), -1.0)
         masks[has_mask] = given
         hasher.update(_after_source(batch, masks, weights).astype("<f8").tobytes())
+    if TEACHER in entry_names(examples):  # scores that came with the rows
+        for field in ("tokens", "logprobs"):
+            for batch in batches_of(examples):
+                hasher.update(flat(batch[f"{TEACHER}.{field}"])[0].tobytes())
     return hasher.hexdigest()[:16]
 
 

@@ -172,7 +172,7 @@ def sets_with_settings(config: dict[str, Any], setting: str) -> list[dict[str, A
 def without_code(config: dict[str, Any]) -> dict[str, Any]:
     """Returns a copy of a run's settings that cannot make Steelyard run a user's code."""
     values = copy.deepcopy(config)
-    for setting in ("trust_remote_code", "callbacks", "reference_model"):
+    for setting in ("trust_remote_code", "callbacks", "reference_model", "teacher"):
         values.pop(setting, None)
     if ":" in str(values.get("objective")):  # a function, which changes nothing that is evaluated
         del values["objective"]
@@ -186,6 +186,8 @@ def without_code(config: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(listed, list):
             listed = str(listed).split(",")
         listed = [str(metric).strip() for metric in listed]
+        if "kl" in listed:  # which needs the reference
+            listed = given["metrics"] = [metric for metric in listed if metric not in ("kl", "loss")] + ["loss"]
         if functions := [metric for metric in listed if not metric.isidentifier()]:
             given["metrics"] = [metric for metric in listed if metric not in functions]
             if given.get("eval_kind", "auto") == "auto":

@@ -71,6 +71,21 @@ def migrated_settings(state: Mapping[str, Any], now: Mapping[str, Any]) -> dict[
     return settings
 
 
+def has_only_target_logprobs(reference: Mapping[str, Any]) -> bool:
+    """Tells the reference's scores of 0.2, which kept nothing but the log-probability of each weighted token."""
+    return not any("/" in key for key in reference)
+
+
+def migrated_anchor_entries(logprobs: Any) -> dict[str, Any]:
+    """Makes the top tokens of a reference that 0.2 has scored: there are none besides each example's own."""
+    warn(
+        "Steelyard 0.2 kept only the reference's probability of each trained token. So from here on, anchor compares "
+        "that token and all others taken together."
+    )
+    none = logprobs[:, None][:, :0]
+    return {"own": logprobs, "tokens": none, "logprobs": none}
+
+
 def migrated_early_stopping(state: Mapping[str, Any], lower_is_better: Callable[[str], bool]) -> dict[str, Any]:
     """Turns the best value round where 0.1 took an error rate, such as `wer`, for a score."""
     watch = dict(state["watch"])

@@ -89,6 +89,7 @@ ALIASES = {
         Alias("chat_template_path", "chat_template"),
         Alias("loss_type", "objective"),
         Alias("ref_model", "reference_model"),
+        Alias("teacher_model teacher_model_name_or_path", "teacher", "Set objective to distill too."),
         Alias("rpo_alpha", "sft_weight"),
         Alias("undesirable_weight", "negative_strength"),
     ],

@@ -22,6 +22,7 @@ from steelyard.settings.base import (
 from steelyard.settings.data import DataSettings
 from steelyard.settings.fast_paths import FastPathSettings
 from steelyard.settings.functions import Imported, is_function_name, name_of, with_absolute_path
+from steelyard.settings.model import OtherModel
 
 
 def _with_one_error(value: Any, validate: Callable[[Any], Any]) -> Any:
@@ -77,9 +78,9 @@ def _listed(value: Any) -> Any:
 def _listed_metrics(value: Any) -> Any:
     items = _listed(split_commas(value))
     if not isinstance(items, list | tuple) or not all(
-        callable(item) or item in (*METRICS, "loss") or is_function_name(item) for item in items
+        callable(item) or item in (*METRICS, *_METRICS_OF_TOKENS) or is_function_name(item) for item in items
     ):
-        raise ValueError(f"Input should list some of {', '.join(METRICS)}, loss, or a function, also as file.py:name")
+        raise ValueError(f"Input should list some of {', '.join(METRICS)}, loss, kl, or a function (file.py:name)")
     return list(map(with_absolute_path, items))
 
 
@@ -89,6 +90,7 @@ def only_names(items: list[Any]) -> list[str]:
 
 
 METRICS = ("rouge", "bleu", "chrf", "exact_match", "tool_calls")
+_METRICS_OF_TOKENS = ("loss", "kl")
 _Metrics = Annotated[list[Any], BeforeValidator(_listed_metrics), PlainSerializer(only_names, when_used="json")]
 
 
@@ -125,7 +127,7 @@ class MetricSettings(Settings):
     """How generated text is scored."""
 
     metrics: _Metrics = Field(default_factory=list)
-    """Of rouge, bleu, chrf, exact_match, tool_calls and loss; or a function (predictions, references), file.py:name."""
+    """Of rouge, bleu, chrf, exact_match, tool_calls, loss, kl; a function (predictions, references); file.py:name."""
     reference_column: str | None = None
     """The column of a row's reference, or of a list of them. By default, its completion is the reference."""
     answer_pattern: Pattern | None = None
@@ -136,7 +138,7 @@ class MetricSettings(Settings):
     @property
     def text_metrics(self) -> list[Any]:
         """The metrics that judge generated text."""
-        return [metric for metric in self.metrics if metric != "loss"]
+        return [metric for metric in self.metrics if metric not in _METRICS_OF_TOKENS]
 
 
 def _function_or_name(value: Any) -> Any:
@@ -210,6 +212,8 @@ class EvaluateSettings(ComputeSettings, EvalSetSettings):
 
     out: PathText | None = None
     """A folder for each set's rows with their results."""
+    reference_model: OtherModel = None
+    """A hub name or a folder, or in Python a model. Each set that has a loss then gives its KL divergence from it."""
 
 
 class GenerateCall(ComputeSettings, GenerateSettings, DataSettings):
@@ -221,3 +225,12 @@ class SampleCall(ComputeSettings, SampleSettings, GenerateSettings, DataSettings
 
     out: PathText | None = None
     """A new file for the rows."""
+
+
+class ScoreCall(ComputeSettings, DataSettings):
+    """All that `score` takes."""
+
+    top_logprobs: Whole = 0
+    """Also give this many of the likeliest tokens at each position, which distill needs. 16 is usually enough."""
+    out: PathText | None = None
+    """A new file for the rows: Parquet if its name ends in .parquet, and otherwise JSON Lines."""

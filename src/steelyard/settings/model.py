@@ -1,13 +1,39 @@
 """Settings for loading a model."""
 
-from typing import Annotated, Literal
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, model_validator
 
 from steelyard.settings.base import Integer, Names, Number, Settings
 
 # On a CPU, PEFT loses the scales of an 8-bit weight when it unpacks that for DoRA.
 DORA_ON_8_BITS = "dora does not work on 8-bit weights. Set quantize to 4bit, or leave it out."
+
+
+def _model_or_name(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike) and value:
+        folder = Path(value).expanduser()
+        return str(folder.resolve() if folder.is_dir() else value)
+    if value is not None and not hasattr(value, "named_parameters"):
+        raise ValueError("Input should be a hub name, a folder or a model")
+    return value
+
+
+def _model_name(value: Any) -> str | None:
+    """Names a model for `config.yaml`. One that is given as an object may have changed since it was loaded."""
+    return value if value is None or isinstance(value, str) else f"<{type(value).__name__}>"
+
+
+# A reference model or a teacher.
+OtherModel = Annotated[
+    Any,
+    BeforeValidator(_model_or_name),
+    PlainSerializer(_model_name, when_used="json"),
+    WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "null"}]}),
+]
+OTHER_MODELS = ("reference_model", "teacher")  # the settings
 
 
 class WeightsSettings(Settings):

@@ -1,8 +1,6 @@
 """Settings for training."""
 
-import os
 import re
-from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, WrapValidator
@@ -12,7 +10,7 @@ from steelyard.plugins import OBJECTIVES, plugin_names
 from steelyard.settings.base import Count, Number, PathText, Settings, named, split_commas
 from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings, only_names
 from steelyard.settings.functions import is_function_name, name_of, with_absolute_path
-from steelyard.settings.model import ModelSettings
+from steelyard.settings.model import ModelSettings, OtherModel
 
 
 def seconds(duration: str) -> float:
@@ -43,20 +41,6 @@ def _known_objective(value: Any) -> Any:
     return with_absolute_path(value)
 
 
-def _model_or_name(value: Any) -> Any:
-    if isinstance(value, str | os.PathLike) and value:
-        folder = Path(value).expanduser()
-        return str(folder.resolve() if folder.is_dir() else value)
-    if value is not None and not hasattr(value, "named_parameters"):
-        raise ValueError("Input should be a hub name, a folder or a model")
-    return value
-
-
-def _model_name(value: Any) -> str | None:
-    """Names a model for `config.yaml`. One that is given as an object may have changed since it was loaded."""
-    return value if value is None or isinstance(value, str) else f"<{type(value).__name__}>"
-
-
 def _listed_callbacks(value: Any) -> Any:
     items = split_commas(value)
     items = list(items) if isinstance(items, list | tuple) else [items]
@@ -68,9 +52,7 @@ def _listed_callbacks(value: Any) -> Any:
 
 
 _TEXT = WithJsonSchema({"type": "string"})
-_TEXT_OR_NULL = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "null"}]})
 _Objective = Annotated[Any, BeforeValidator(_known_objective), PlainSerializer(name_of, when_used="json"), _TEXT]
-_Model = Annotated[Any, BeforeValidator(_model_or_name), PlainSerializer(_model_name, when_used="json"), _TEXT_OR_NULL]
 _Callbacks = Annotated[list[Any], BeforeValidator(_listed_callbacks), PlainSerializer(only_names, when_used="json")]
 
 
@@ -95,7 +77,7 @@ class ObjectiveSettings(Settings):
     """What is minimised."""
 
     objective: _Objective = "weighted"
-    """weighted (cross-entropy), dpo, kto, choices, or a function (targets) of your own, also as file.py:name."""
+    """weighted (cross-entropy), distill, dft, dpo, kto, choices, or your function (targets), also as file.py:name."""
     negatives: Negatives = "auto"
     """auto pushes down a marked span token by token, and a bad row as a whole. tokens and rows do one of these."""
     negative_strength: Annotated[Number, Field(ge=0)] = 1.0
@@ -105,11 +87,17 @@ class ObjectiveSettings(Settings):
     beta: Annotated[Number, Field(gt=0)] = 0.1
     """For dpo and kto: multiplies the log-ratio to the reference model. Higher keeps the model nearer to it."""
     sft_weight: Annotated[Number, Field(ge=0)] = 0.0
-    """For dpo, kto and choices: adds this many times the cross-entropy on the chosen answers."""
+    """For distill, dpo, kto and choices: adds this many times the cross-entropy on the good answers."""
     anchor: Annotated[Number, Field(ge=0)] = 0.0
-    """Adds this many times an estimate of the KL divergence from the reference model, on the trained tokens."""
-    reference_model: _Model = None
+    """Adds this many times the KL divergence from the reference model, at the trained positions."""
+    reference_model: OtherModel = None
     """The reference's hub name or folder, or in Python a model. By default, the model as the run starts."""
+    teacher: OtherModel = None
+    """For distill: the teacher's hub name or folder, or in Python a model. By default, the rows' stored scores."""
+    top_logprobs: Count | None = None
+    """How many of a model's likeliest tokens to keep at each position. By default 16 of a teacher, more for anchor."""
+    keep_tokens: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    """Train only this share of each step's positive tokens: those with the most loss above reference_model's."""
 
 
 class LoopSettings(Settings):

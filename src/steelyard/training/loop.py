@@ -206,6 +206,7 @@ class TrainLoop:
             self.negatives_probe.measure_before(self.data.sets)
         lr = learning_rate(step, self.total_steps, self.settings)
         try:
+            data = self.train_step.with_kept_tokens(data)
             result = self.train_step(step, data, lr)
         except DoesNotFit:
             if self.ranks.size == 1:  # saving is a collective

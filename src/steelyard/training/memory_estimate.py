@@ -17,7 +17,7 @@ from steelyard.device_memory import available_memory, resident_memory, usable_me
 from steelyard.devices import CPU, HALF_DTYPES, device_name, mixed_precision
 from steelyard.distributed import fsdp
 from steelyard.example import ExampleArrays
-from steelyard.losses.custom import CustomLoss
+from steelyard.losses.custom import CustomLoss, LossTargets, reads_entropy
 from steelyard.losses.selection import objective_class
 from steelyard.losses.step import MicroBatch, StepLoss
 from steelyard.model import introspect, memory, patches
@@ -106,7 +106,8 @@ class MemoryEstimate:
         self, model: Any, steps: list[list[ExampleArrays]], settings: TrainSettings, hardware: Hardware
     ) -> None:
         if objective_class(settings) is CustomLoss:  # a user's function is not to meet fake tensors
-            settings = settings.model_copy(update={"objective": lambda targets: -targets.weights * targets.logprobs})
+            stand_in = _entropy_loss if reads_entropy(settings.objective) else _plain_loss
+            settings = settings.model_copy(update={"objective": stand_in})
         self.model, self.settings, self.hardware = model, settings, hardware
         with self._as_on_hardware():
             self.paths = expected_fast_paths(model)
@@ -253,6 +254,14 @@ class MemoryEstimate:
         if not self.hardware.is_gpu:
             return nullcontext()
         return like_a_gpu(has_flash=self.hardware.has_flash, keeps_scores=self.hardware.keeps_scores)
+
+
+def _plain_loss(targets: LossTargets) -> torch.Tensor:
+    return -targets.weights * targets.logprobs
+
+
+def _entropy_loss(targets: LossTargets) -> torch.Tensor:
+    return _plain_loss(targets) - targets.entropy
 
 
 def ranks_micro_batches(step: StepLoss, max_tokens: int, ranks: int) -> list[list[MicroBatch]]:

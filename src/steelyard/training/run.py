@@ -47,7 +47,7 @@ from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.fast_paths import switched
 from steelyard.settings.functions import load_function
 from steelyard.settings.training import TrainSettings, seconds
-from steelyard.training.data.reference import Reference, check_reference_exists
+from steelyard.training.data.reference import Reference, check_other_models
 from steelyard.training.data.reuse import ReusedData
 from steelyard.training.data.rounds import Trainee
 from steelyard.training.data.train_data import TrainData
@@ -102,9 +102,6 @@ class Run:
         settings = with_imported_objective(settings.model_copy(update={"callbacks": callbacks}))
         self.settings = settings if self.ranks.is_main else settings.model_copy(update={"progress": False})
 
-        if not settings.resume:  # a checkpoint needs the reference no more
-            check_reference_exists(settings)
-
         self.warnings: list[str] = []
         self.new_tokens = add_tokens(tokenizer, settings.add_tokens)
         config = config_with_tokens(config, self.new_tokens)
@@ -120,6 +117,8 @@ class Run:
                     "rate never reaches lr. Lower warmup; below 1 it is a share of the steps."
                 )
 
+        if not (resumed and resumed.earlier_config):  # a checkpoint needs the other models no more
+            check_other_models(self.data.sets, self.data.eval_sets, config, tokenizer, settings)
         asked_of_launcher = settings.parallel == "auto" and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
         self.sharded = self.ranks.size > 1 and (settings.parallel in ("fsdp", "hsdp") or asked_of_launcher)
         self.mesh: Any = None
@@ -197,9 +196,10 @@ class Run:
             return None
         inputs = self.inputs
         names = [inputs.data, inputs.evals, settings.shots_data, settings.chat_template]
-        if isinstance(settings.reference_model, str) and Path(settings.reference_model).is_dir():
-            reference = SavedModel(settings.reference_model)
-            names += [reference.name, reference.files, reference.base]
+        for name in (settings.reference_model, settings.teacher):
+            if isinstance(name, str) and Path(name).is_dir():
+                other = SavedModel(name)
+                names += [other.name, other.files, other.base]
         if not self.is_runs_own_model:
             names += [inputs.model, inputs.base]
         return RunDir(settings, input_paths(*names), inputs.settings_file)

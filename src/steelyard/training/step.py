@@ -16,12 +16,13 @@ from steelyard.device_memory import is_out_of_memory, trim_cache
 from steelyard.devices import input_device, mixed_precision, seed_torch
 from steelyard.distributed import fsdp
 from steelyard.distributed.ddp import GradientReducer
-from steelyard.distributed.process_group import Ranks
+from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
 from steelyard.example import Floats
 from steelyard.logging import warn
 from steelyard.losses.step import MicroBatch, StepLoss, dummy_loss, example_indices, num_dummy_micro_batches, targets_of
 from steelyard.losses.terms import token_losses
+from steelyard.losses.token_selection import with_kept_tokens
 from steelyard.model import introspect
 from steelyard.model.forward.fast_paths import faster_ops
 from steelyard.model.memory import retry_out_of_memory
@@ -69,6 +70,7 @@ class _Accumulated:
     micro_batches: list[MicroBatch] = field(default_factory=list)
     losses: list[Tensor] = field(default_factory=list)
     log_odds: list[Tensor] = field(default_factory=list)
+    anchor_kls: list[Tensor] = field(default_factory=list)
 
 
 class TrainStep:
@@ -92,6 +94,13 @@ class TrainStep:
             self.patches.callback(self.reducer.close)
         self._overlaps = not compat.checkpoints_reentrantly(model)  # which may give DDP a gradient more than once
         self._zero_grad = (self.reducer or self.optimizer).zero_grad
+
+    def with_kept_tokens(self, data: StepData) -> StepData:
+        """Applies `keep_tokens`, which takes a forward pass over the step."""
+        if self.settings.keep_tokens == 1:
+            return data
+        score = partial(score_examples, self.model, settings=self.settings, ranks=self.ranks)
+        return data._replace(examples=with_kept_tokens(data.examples, self.settings.keep_tokens, score, ALONE))
 
     def __call__(self, number: int, data: StepData, lr: float) -> StepResult:
         """Runs step `number`. The model is updated only if the loss and the gradient are finite."""
@@ -167,12 +176,13 @@ class TrainStep:
         with step_context(self.model, precision):
             for micro_batch in accumulated.micro_batches:
                 with mixed_precision(precision, self.device):
-                    loss, log_odds = step_loss(micro_batch, step_loss.denominators)
+                    loss, log_odds, anchor_kl = step_loss(micro_batch, step_loss.denominators)
                 if self.reducer and self._overlaps and micro_batch is accumulated.micro_batches[-1]:
                     self.reducer.start()
                 (loss * scale).backward()
                 accumulated.losses.append(loss.detach())
                 accumulated.log_odds.append(log_odds)
+                accumulated.anchor_kls.append(anchor_kl)
                 trim_cache(self.device)
             for _ in range(num_dummy):
                 with mixed_precision(precision, self.device):
@@ -183,14 +193,16 @@ class TrainStep:
         """Computes the step's results on the host, and sums them over the ranks."""
         example_losses = np.zeros((len(step_loss.rows), 2))
         if accumulated.micro_batches:
-            norm, loss, log_odds = _to_host(grad_norm, accumulated)
+            norm, loss, anchor_kl, log_odds = _to_host(grad_norm, accumulated)
             targets = targets_of(batch for micro_batch in accumulated.micro_batches for batch in micro_batch)
             with np.errstate(invalid="ignore"):
                 losses = np.abs(targets.weight) * token_losses(log_odds, targets.weight)
                 np.add.at(example_losses, (targets.example_index, (targets.weight < 0).astype(int)), losses)
         else:
-            norm, loss, log_odds = float(grad_norm), 0.0, np.zeros(0)
-        metrics = step_loss.metrics(accumulated.micro_batches, log_odds, step_loss.denominators)
+            norm = float(grad_norm)
+            loss = anchor_kl = 0.0
+            log_odds = np.zeros(0)
+        metrics = step_loss.metrics(accumulated.micro_batches, log_odds, anchor_kl, step_loss.denominators)
         # One all-reduce serves the loss, the metrics and the examples' losses.
         sums = self.ranks.all_reduce(np.concatenate([[loss, *metrics.values()], example_losses.ravel()]))
         scalars, example_sums = np.split(sums, [1 + len(metrics)])
@@ -233,8 +245,9 @@ def step_context(model: nn.Module, precision: str) -> Iterator[None]:
         yield
 
 
-def _to_host(grad_norm: Tensor, accumulated: _Accumulated) -> tuple[float, float, Floats]:
-    """Returns the gradient's norm, the loss and the log-odds in one copy, the step's one wait for the device."""
+def _to_host(grad_norm: Tensor, accumulated: _Accumulated) -> tuple[float, float, float, Floats]:
+    """Returns the gradient's norm, the loss, `anchor_kl` and the log-odds, in the step's one wait for the device."""
     loss = torch.stack(accumulated.losses).sum()
-    values = torch.cat([grad_norm.to(loss)[None], loss[None], *accumulated.log_odds]).cpu().double().numpy()
-    return values[0], values[1], values[2:]
+    scalars = torch.stack([grad_norm.to(loss), loss, torch.cat(accumulated.anchor_kls).sum().to(loss)])
+    values = torch.cat([scalars, *accumulated.log_odds]).cpu().double().numpy()
+    return values[0], values[1], values[2], values[3:]

@@ -39,7 +39,8 @@ def step_metrics(data: StepData, result: StepResult, lr: float, *, by_sign: bool
     if by_set:
         for name in dict.fromkeys(data.set_names):
             in_set = np.array(data.set_names) == name
-            metrics[f"{name}/train_loss"] = float(result.example_losses[in_set].sum() / weights[in_set].sum())
+            if total := weights[in_set].sum():  # keep_tokens may have left none
+                metrics[f"{name}/train_loss"] = float(result.example_losses[in_set].sum() / total)
     return metrics
 
 

@@ -18,7 +18,7 @@ from steelyard.data.chat.messages import Conversation, Message, call_of, message
 from steelyard.data.chat.rendering import Renderer, Rendering
 from steelyard.data.rows.fields import RowError
 from steelyard.data.weights.marks import scaled
-from steelyard.data.weights.pieces import Piece, syntax_piece, text_of
+from steelyard.data.weights.pieces import Piece, named, syntax_piece, text_of
 from steelyard.settings.data import DataSettings
 
 TAG = r"<[^<>\s]+>|\[/?[A-Z_|]+\]"
@@ -68,7 +68,8 @@ class TurnFinder:
         text, pieces, weight = rendering.text, [], run[0].pieces[0].weight
         for anchor, limit in zip(run, [*(anchor.start for anchor in run[1:]), stop], strict=True):
             if anchor.kind == "call":
-                anchor_pieces, weight = self._call_pieces(rendering, message, anchor, limit), 1.0
+                anchor_pieces = named(self._call_pieces(rendering, message, anchor, limit), "tool_calls")
+                weight = 1.0
             else:
                 anchor_pieces = self._text_pieces(text[anchor.start : anchor.stop], message, anchor)
             pieces += [syntax_piece(text[start : anchor.start], weight), *anchor_pieces]
@@ -89,8 +90,11 @@ class TurnFinder:
             if len({piece.weight for piece in pieces}) > 1:
                 raise RowError("the chat template escapes text that has several weights. Give the message one.")
             pieces = [Piece(rendered, pieces[0].weight)]
-        is_reasoning = anchor.is_reasoning and message.role == "assistant"
-        return scaled(pieces, self.settings.reasoning_weight) if is_reasoning else pieces
+        if message.role != "assistant":
+            return pieces
+        if anchor.is_reasoning:
+            return named(scaled(pieces, self.settings.reasoning_weight), "reasoning")
+        return named(pieces, "reply")
 
     def _call_pieces(self, rendering: Rendering, message: Message, anchor: Anchor, limit: int) -> list[Piece]:
         """Splits a call, from its name to its last value."""

@@ -153,7 +153,7 @@ def tokenized_prompt(example: TokenizedExample, formatter: Formatter) -> Prompt:
     references = []
     if max(example.weights[start:], default=0) > 0:
         references.append(formatter.tokenizer.decode(example.tokens[start:], skip_special_tokens=True))
-    prompt = replace(example, tokens=example.tokens[:start], weights=[0.0] * start, syntax=[])
+    prompt = replace(example, tokens=example.tokens[:start], weights=[0.0] * start, syntax=[], parts=[])
     return Prompt(TextExample([], tokenized=prompt), references)
 
 

@@ -67,7 +67,7 @@ def _shortened_prompt(example: ExampleArrays, other: ExampleArrays) -> Ints:
 def _with_prompts(batch: pa.RecordBatch, prompts: dict[int, Ints]) -> pa.RecordBatch:
     """Replaces the tokens before the answers of some examples."""
     columns: dict[str, Any] = {name: batch[name] for name in batch.schema.names}
-    for name in ("tokens", "weights", *MASKS):
+    for name in ("tokens", "weights", "parts", *MASKS):
         values, lengths = flat(batch[name])
         columns[name] = np.split(values, np.cumsum(lengths)[:-1])
     for name in ("answer_start", "digest", "is_cut"):
@@ -75,7 +75,7 @@ def _with_prompts(batch: pa.RecordBatch, prompts: dict[int, Ints]) -> pa.RecordB
     for index, prompt in prompts.items():
         start = columns["answer_start"][index]
         tokens = columns["tokens"][index] = np.concatenate([prompt, columns["tokens"][index][start:]])
-        for name in ("weights", *MASKS):
+        for name in ("weights", "parts", *MASKS):
             if len(values := columns[name][index]):
                 columns[name][index] = np.pad(values[start:], (len(prompt), 0))
         columns["answer_start"][index] = len(prompt)

@@ -61,6 +61,7 @@ class ExamplesBuilder:
             "weights": weights,
             "shared": np.array(example.shared, dtype=np.uint8) if example.shared else _NO_MASK,
             "syntax": np.array(example.syntax, dtype=np.uint8) if example.syntax else _NO_MASK,
+            "parts": np.array(example.parts, dtype=np.uint8) if example.parts else _NO_MASK,
             "source": source,
             **_NO_SOURCE_INPUTS,
             **{name: np.array(values, dtype=np.int8) for name, values in example.source_inputs.items()},

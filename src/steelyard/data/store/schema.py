@@ -17,6 +17,7 @@ from steelyard.example import (
 )
 
 MASKS = ("shared", "syntax")
+MAX_PARTS = 64
 SCHEMA = pa.schema(
     {
         "tokens": pa.large_list(pa.int32()),
@@ -24,6 +25,7 @@ SCHEMA = pa.schema(
         # A mask is empty where it marks nothing. It marks only negative tokens.
         "shared": pa.large_list(pa.uint8()),  # 1 for as long as bad text is identical to good text
         "syntax": pa.large_list(pa.uint8()),  # 1 on the EOS, end markers and template syntax, which good text needs too
+        "parts": pa.large_list(pa.uint8()),  # 0, or the number of a token's named part; empty if it has none
         "source": pa.large_list(pa.int32()),  # empty for a causal model
         **dict.fromkeys(SOURCE_INPUTS, pa.large_list(pa.int8())),  # empty where the row has none
         "row": pa.int64(),  # counted from 0; a row may make several examples
@@ -56,6 +58,7 @@ class TokenizedExample:
     source_inputs: dict[str, list[int]] = field(default_factory=dict)
     syntax: list[bool] = field(default_factory=list)
     shared: list[bool] = field(default_factory=list)  # only an example that was stored before has it yet
+    parts: list[int] = field(default_factory=list)
     exact_weights: bool = False  # the user has set each token's weight and sign, so none is masked
     is_wholly_bad: bool = False
     is_inferred: bool = False
@@ -87,6 +90,7 @@ class EncodingStats:
     warnings: list[str] = field(default_factory=list)
     rows_digest: str | None = None  # of the rows as they were given, which no release changes
     chat_systems: list[str] = field(default_factory=list)  # the first two system messages of chats; "" for none
+    parts: list[str] = field(default_factory=list)  # the names of the pieces; the column counts them from 1
     has_rows_of_text: bool = False  # some are no chats
     is_plain_text: bool = False  # encoded for a loss, with no chat, no tokenised row and no negative weight
 

@@ -18,6 +18,7 @@ from steelyard.data.store.columns import flat, list_array, shown_weights, sizes_
 from steelyard.data.store.schema import MASKS, SCHEMA, EncodingStats, Skipped, TokenizedExample
 from steelyard.example import (
     SOURCE_INPUTS,
+    Entries,
     Example,
     ExampleArrays,
     Floats,
@@ -87,6 +88,7 @@ class _Table:
         self.arrow, self.batches = table, table.to_batches()
         self.starts = list(accumulate(map(len, self.batches), initial=0))
         self._list_names = [column.name for column in table.schema if pa.types.is_large_list(column.type)]
+        self.entry_names = [name.removesuffix(".at") for name in self._list_names if name.endswith(".at")]
         self._weight_counts: dict[Skipped, dict[str, NDArray[Any]]] = {}
 
     def lists_at(self, index: int) -> dict[str, NDArray[Any]]:
@@ -141,6 +143,12 @@ def arrays_of(examples: Examples, index: int) -> ExampleArrays:
     if "context" in examples._skipped:
         weights = np.pad(weights[answer_start:], (answer_start, 0))
     source = lists.pop("source")
+    del lists["parts"]
+    entries = {}
+    for name in entry_names(examples):
+        at, entry_tokens, logprobs = (lists.pop(f"{name}.{field}") for field in Entries._fields)
+        shape = len(at), len(entry_tokens) // len(at) if len(at) else 1
+        entries[name] = Entries(at, entry_tokens.reshape(shape), logprobs.reshape(shape))
     inputs = {name: values for name in SOURCE_INPUTS if len(values := lists.pop(name))}
     return ExampleArrays(
         tokens,
@@ -151,7 +159,17 @@ def arrays_of(examples: Examples, index: int) -> ExampleArrays:
         answer=int(scalars["answer"][row]),
         answer_start=answer_start,
         is_wholly_bad=bool(scalars["is_wholly_bad"][row]),
+        entries=entries,
     )
+
+
+def entry_names(examples: Examples) -> list[str]:
+    return examples._table.entry_names
+
+
+def parts_of(examples: Examples, index: int) -> NDArray[np.uint8]:
+    """Returns the number of each token's part, counted from 1 in `EncodingStats.parts`. It is empty without any."""
+    return examples._table.lists_at(int(examples._selected[index]))["parts"]
 
 
 class Stored(NamedTuple):
@@ -202,6 +220,12 @@ def lengths_of(examples: Examples) -> Ints:
     """Counts each example's tokens, with those of its source."""
     scalars = examples._table.scalars
     return (scalars["length"] + scalars["source_length"])[examples._selected]
+
+
+def token_offsets(examples: Examples) -> Ints:
+    """Returns where each example begins among the set's weighted tokens, and last their number."""
+    columns = columns_of(examples)
+    return np.append(0, np.cumsum(columns["positive"] + columns["negative"]))
 
 
 def meta_of(examples: Examples, index: int) -> dict[str, Any]:
@@ -272,6 +296,13 @@ def with_column(examples: Examples, name: str, values: NDArray[Any] | Sequence[N
         column = list_array(np.concatenate(part), list(map(len, part))) if np.ndim(part[0]) else pa.array(part)
         batches.append(batch.append_column(name, column))
     return with_batches(examples, batches)
+
+
+def with_entries(examples: Examples, name: str, entries: Sequence[Entries]) -> Examples:
+    """Adds a model's entries for each example. They are kept flat, in three list columns."""
+    for number, field in enumerate(Entries._fields):
+        examples = with_column(examples, f"{name}.{field}", [each[number].ravel() for each in entries])
+    return examples
 
 
 def scaled_by(examples: Examples, factors: Floats) -> Examples:

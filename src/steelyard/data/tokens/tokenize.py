@@ -1,6 +1,6 @@
 """Tokenises text examples, carries their pieces' weights over to the tokens, and puts BOS and EOS in place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import compress, count
@@ -10,7 +10,7 @@ import numpy as np
 
 from steelyard.data.chat.markers import EscapeTokenizer, has_escapes
 from steelyard.data.store.columns import flat
-from steelyard.data.store.schema import TokenizedExample
+from steelyard.data.store.schema import MAX_PARTS, TokenizedExample
 from steelyard.data.store.table import Examples, batches_of, place_of
 from steelyard.data.tokens.alignment import weights_by_offsets, weights_by_prefixes
 from steelyard.data.tokens.limits import is_seq2seq
@@ -31,6 +31,7 @@ class _Aligned(NamedTuple):
     weights: list[float]
     syntax: list[bool]  # empty if no weight is negative
     answer_start: int
+    parts: list[int]  # empty if no weighted piece has a name
 
 
 class ExampleTokenizer:
@@ -48,6 +49,7 @@ class ExampleTokenizer:
         self._allow_markers = allow_markers
         self._leading = self._leading_tokens()
         self._with_escapes = EscapeTokenizer(tokenizer)
+        self.part_numbers: dict[str, int] = {}  # of the pieces' names, from 1
         self._is_blank = cache(lambda token: not tokenizer.decode(token).strip())
 
     def __call__(self, examples: Sequence[TextExample]) -> list[TokenizedExample]:
@@ -99,6 +101,7 @@ class ExampleTokenizer:
         tokens: list[int] = []
         weights: list[float] = []
         syntax: list[bool] = []
+        parts: list[int] = []
         answer_start = None
         text = "".join(piece.text for piece in pieces)
         for part in text_parts(text, self._with_escapes if is_escaped else self._with_offsets):
@@ -109,9 +112,10 @@ class ExampleTokenizer:
             tokens += part.tokens[part.kept]
             weights += aligned.weights[part.kept]
             syntax += aligned.syntax[part.kept] or [False] * len(kept)
-        return _Aligned(
-            tokens, weights, syntax if any(syntax) else [], len(tokens) if answer_start is None else answer_start
-        )
+            parts += aligned.parts[part.kept] or [0] * len(kept)
+        if answer_start is None:
+            answer_start = len(tokens)
+        return _Aligned(tokens, weights, syntax if any(syntax) else [], answer_start, parts if any(parts) else [])
 
     def _aligned(self, pieces: list[Piece], tokens: list[int], offsets: Offsets) -> _Aligned:
         own = [piece.weight for piece in pieces]
@@ -140,7 +144,20 @@ class ExampleTokenizer:
         # Space at the join may lie on either side of it.
         while 0 < start < len(tokens) and self._is_blank(tokens[start - 1]):
             start -= 1
-        return _Aligned(tokens, weights, syntax, start)
+        return _Aligned(tokens, weights, syntax, start, self._parts(pieces, by_token))
+
+    def _parts(self, pieces: list[Piece], by_token: Callable[[Sequence[float]], list[float]]) -> list[int]:
+        """Gives each token the part of the piece that it has its weight from. Names beyond `MAX_PARTS` get none."""
+        names = [piece.name if piece.weight else "" for piece in pieces]
+        if not any(names):
+            return []
+        for name in filter(None, names):
+            if len(self.part_numbers) <= MAX_PARTS:
+                self.part_numbers.setdefault(name, len(self.part_numbers) + 1)
+        by_strength = sorted(range(len(pieces)), key=lambda index: abs(pieces[index].weight))
+        numbers: list[Any] = [self.part_numbers.get(names[index], 0) for index in by_strength]
+        ranks: list[Any] = by_token(np.argsort(by_strength).tolist())
+        return list(map(numbers.__getitem__, ranks))
 
     def _finished(
         self, example: TextExample, pieces: list[Piece], aligned: _Aligned, source: list[int] | None
@@ -164,7 +181,12 @@ class ExampleTokenizer:
             for index in compress(count(), syntax):
                 syntax[index] = weights[index] < 0
         markers = {token for piece in pieces if piece.role == "end" for token in self.last_token(piece.text)}
-        return TokenizedExample(tokens, weights, answer_start, [*eos, *markers], source, example.source_inputs, syntax)
+        result = TokenizedExample(
+            tokens, weights, answer_start, [*eos, *markers], source, example.source_inputs, syntax
+        )
+        if aligned.parts:
+            result.parts = ([0] * added + aligned.parts[max(-added, 0) :])[:end] + [0] * (len(tokens) - end)
+        return result
 
     def _with_bos(self, tokens: list[int], weights: list[float], example: TextExample) -> tuple[list[int], list[float]]:
         """Leaves at most one BOS. A chat has the template's; other text gets the tokenizer's."""

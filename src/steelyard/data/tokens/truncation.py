@@ -54,6 +54,7 @@ def _truncate_causal(
             weights=[0.0] * context + example.weights[first_target:stop],
             syntax=example.syntax and [False] * context + example.syntax[first_target:stop],
             shared=example.shared and [False] * context + example.shared[first_target:stop],
+            parts=example.parts and [0] * context + example.parts[first_target:stop],
             answer_start=num_bos + max(example.answer_start, done, start) - start,
             is_cut=True,
         )
@@ -124,4 +125,5 @@ def _cut_end(example: TokenizedExample, limit: int) -> TokenizedExample:
         weights=example.weights[:limit],
         syntax=example.syntax[:limit],
         shared=example.shared[:limit],
+        parts=example.parts[:limit],
     )

@@ -111,14 +111,20 @@ def _parse_piece(item: Any, name: str, warnings: RowWarnings, default_weight: fl
     fields = Fields(item)
     if (kind := fields.take("type")) not in (None, "text"):
         raise RowError(f"{name} has the type {shown(kind)}. Only text can be trained; remove the part.")
-    text, marks = fields.take("text"), take_marks(fields, "piece", f"{name}.")
+    text = fields.take("text")
+    marks = take_marks(fields, "piece", f"{name}.")
+    part = part_name(fields.take("name"))
     for key, value in fields.rest.items():
         if value is not None and (meant := near_miss(key, ("text", "weight"))):
             raise RowError(f"{name} has the unknown field {shown(key)}. Did you mean {meant!r}?")
     warn_of_unused_keys(fields.rest, "piece", warnings)
     if marks.negative and marks.weight is None and not default_weight:
         warnings.add(UNTRAINED_NEGATIVE)
-    return Piece(as_text(text, f"{name}.text"), marks.signed_weight(default_weight))
+    return Piece(as_text(text, f"{name}.text"), marks.signed_weight(default_weight), name=part)
+
+
+def part_name(value: Any) -> str:
+    return "" if is_blank(value) else str(as_scalar(value)).strip()
 
 
 def scaled(pieces: Sequence[Piece], factor: float) -> list[Piece]:
@@ -129,9 +135,7 @@ def scaled(pieces: Sequence[Piece], factor: float) -> list[Piece]:
     if factor < 0:
         weights = [0.0 if piece.role == "prompt" else piece.weight for piece in pieces]
     products = scaled_weights(weights, factor)
-    return [
-        Piece(text, weight, role, earlier) for (text, _, role, earlier), weight in zip(pieces, products, strict=True)
-    ]
+    return [Piece(piece.text, weight, *piece[2:]) for piece, weight in zip(pieces, products, strict=True)]
 
 
 def scaled_weights(weights: Sequence[float], factor: float) -> list[float]:

@@ -13,6 +13,7 @@ class Piece(NamedTuple):
     # A `prompt` is never negated. `syntax` is what a chat template writes inside a turn, and `end` is its end marker.
     role: Literal["text", "prompt", "syntax", "end"] = "text"
     earlier: bool = False  # it is in a turn that is trained, but comes before the row's answer
+    name: str = ""  # of the part whose loss an evaluation gives
 
     @property
     def is_answer(self) -> bool:
@@ -22,6 +23,11 @@ class Piece(NamedTuple):
 def syntax_piece(text: str, weight: float) -> Piece:
     """Makes a piece of what a template writes inside a turn. Mere space counts as part of the text."""
     return Piece(text, weight, "syntax" if text.strip() else "text")
+
+
+def named(pieces: Sequence[Piece], name: str) -> list[Piece]:
+    """Names the pieces that the user has not named."""
+    return [piece if piece.name else piece._replace(name=name) for piece in pieces]
 
 
 def text_of(pieces: Sequence[Piece]) -> str:

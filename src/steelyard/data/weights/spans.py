@@ -7,7 +7,8 @@ from typing import Any
 
 from steelyard.data.rows.fields import RowError, shown
 from steelyard.data.rows.values import as_flag, as_list, as_weight, is_blank
-from steelyard.data.weights.pieces import Piece, text_of
+from steelyard.data.weights.marks import part_name
+from steelyard.data.weights.pieces import Piece, slice_pieces, text_of
 from steelyard.logging import warn
 from steelyard.settings.data import WeightRule
 
@@ -18,19 +19,32 @@ def with_spans(pieces: list[Piece], value: Any, name: str) -> list[Piece]:
     """Applies a row's or a message's `spans`, which count characters of the joined `pieces`."""
     if is_blank(value):
         return pieces
-    length, spans = len(text_of(pieces)), []
+    length = len(text_of(pieces))
+    spans = []
+    names = []
     for index, item in enumerate(as_list(value, name, '[{"start": 0, "end": 5, "weight": 2}]')):
         parts = [item.get(key) for key in ("start", "end", "weight")] if isinstance(item, Mapping) else item
+        part = part_name(item.get("name")) if isinstance(item, Mapping) else ""
+        is_only_named = bool(part) and parts[2] is None
+        if is_only_named:
+            parts[2] = 1.0
         if not isinstance(parts, list | tuple) or len(parts) != 3 or None in parts:
             raise RowError(f"{name}[{index}] is {shown(item)}. Give start, end and weight.")
-        start, end, weight = (as_weight(part, f"{name}[{index}]") for part in parts)
+        start, end, weight = (as_weight(number, f"{name}[{index}]") for number in parts)
         if not (0 <= start < end <= length and start.is_integer() and end.is_integer()):
             raise RowError(
                 f"{name}[{index}] runs from {start:g} to {end:g} in a text of {length} characters. "
                 "Count characters from 0, with end past the last."
             )
-        spans.append((int(start), int(end), weight))
-    return _multiplied(pieces, spans)
+        if not is_only_named:
+            spans.append((int(start), int(end), weight))
+        if part:
+            names.append((int(start), int(end), part))
+    pieces = _multiplied(pieces, spans)
+    for first, stop, part in names:
+        inside = [piece._replace(name=part) for piece in slice_pieces(pieces, first, stop)]
+        pieces = [*slice_pieces(pieces, 0, first), *inside, *slice_pieces(pieces, stop, length)]
+    return pieces
 
 
 def with_train_detail(pieces: list[Piece], value: Any, name: str) -> list[Piece]:
@@ -92,9 +106,9 @@ def _multiplied(pieces: list[Piece], spans: Sequence[Span]) -> list[Piece]:
     for (start, stop), factor in zip(pairwise(borders), factors, strict=True):
         while ends[index] < stop:
             index += 1
-        _, weight, role, earlier = pieces[index]
+        _, weight, role, earlier, part = pieces[index]
         weight *= abs(factor) if weight < 0 else factor
         if factor < 0 and role == "syntax":  # the user has named it, so it is pushed down like text
             role = "text"
-        result.append(Piece(text[start:stop], weight or 0.0, role, earlier))  # never -0.0
+        result.append(Piece(text[start:stop], weight or 0.0, role, earlier, part))  # never -0.0
     return result

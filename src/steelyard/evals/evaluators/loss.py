@@ -1,19 +1,32 @@
-"""Weighted cross-entropy, perplexity, token accuracy and bits per byte; and for pairs, preference accuracy."""
+"""The loss of a set and of its named parts, its KL divergences, and for pairs the preference accuracy."""
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from steelyard.colours import token_texts
-from steelyard.data.store.table import arrays_of, columns_of, meta_of, place_of, skipping
+from steelyard.data.store.schema import MAX_PARTS
+from steelyard.data.store.table import (
+    Examples,
+    arrays_of,
+    columns_of,
+    meta_of,
+    parts_of,
+    place_of,
+    skipping,
+    stats_of,
+    token_offsets,
+)
 from steelyard.errors import SteelyardError, counted
+from steelyard.evals.distributions.kl import Divergences
 from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.excerpts import EXCERPT, keeps_excerpts, loss_excerpt
 from steelyard.evals.preferences import NUM_STATS, Preferences, preference_metrics
 from steelyard.evals.results import Evaluation, RowResult
-from steelyard.evals.runner import Runner, TokenScores
+from steelyard.evals.runner import Runner
 from steelyard.example import Floats
 from steelyard.logging import warn
 from steelyard.losses.terms import token_losses
@@ -24,6 +37,7 @@ _STATS = (
     *("nll", "correct", "tokens"),  # of the positive tokens, unweighted
     *("text_nll", "text_bytes"),  # the same without special tokens
 )
+_NUM_FIXED = len(_STATS) + NUM_STATS
 
 
 class LossEvaluator(Evaluator):
@@ -40,25 +54,41 @@ class LossEvaluator(Evaluator):
         _, self._first_of_row, self._row_of = np.unique(columns["row"], return_index=True, return_inverse=True)
 
         self.preferences = Preferences(self.examples)
+        self.divergences = Divergences(self.preferences.examples)
+        self._parts = _reported_parts(self.examples)
 
         # Where each example begins in an array with a value for every weighted token of the set.
-        self._offsets = np.cumsum([0, *(columns["positive"] + columns["negative"])])
+        self._offsets = token_offsets(self.examples)
         added = getattr(data.tokenizer, "added_tokens_decoder", {})
         self._special = [*data.tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)]
         self._bytes = [self._text_bytes(index) for index in range(len(self.examples))]
 
     def __call__(self, runner: Runner) -> Evaluation:
-        stats = np.zeros((len(self._first_of_row), len(_STATS) + NUM_STATS))
         assert self.preferences is not None
-        details, unmasked_logprobs = {}, {}
+        assert self.divergences is not None
+        # The weighted means that only some sets have. Each takes two more statistics: its sum and its weight.
+        means = [*self.divergences.samples, *(f"loss/part={name}" for name in self._parts)]
+        stats = np.zeros((len(self._first_of_row), _NUM_FIXED + 2 * len(means)))
+        metrics_of = partial(_metrics, means=means)
+        details = {}
+        unmasked_logprobs = {}
         log_odds = np.zeros(self._offsets[-1], np.float32)  # which rows are worst is known only at the end
-        for index, scores in runner.score(self.preferences.examples):
+        if self.divergences.samples:
+            all_scores = runner.score(self.divergences.numbered, self.divergences.readout())
+        else:
+            all_scores = runner.score(self.preferences.examples)
+        for index, scores in all_scores:
             tokens, weights, *_ = arrays_of(self.examples, index)
+            divergences = list(self.divergences.of_example(index, scores).values())
             if self.preferences.pairs:  # which score the masked tokens of rejected answers too
                 unmasked_logprobs[index] = scores.logprobs
                 has_weight = weights[arrays_of(self.preferences.examples, index).weights != 0] != 0
-                scores = TokenScores(scores.log_odds[has_weight], scores.is_argmax[has_weight])
-            tokens, weights = tokens[weights != 0], weights[weights != 0]
+                scores = scores.at(has_weight)
+                divergences = [values[has_weight] for values in divergences]
+            if means:
+                stats[self._row_of[index], _NUM_FIXED:] += self._weighted_sums(index, scores.log_odds, divergences)
+            tokens = tokens[weights != 0]
+            weights = weights[weights != 0]
             losses, positive = token_losses(scores.log_odds, weights), weights > 0
             in_text = positive & ~np.isin(tokens, self._special)
             stats[self._row_of[index], : len(_STATS)] += (
@@ -71,14 +101,14 @@ class LossEvaluator(Evaluator):
             if self._with_details:
                 details[index] = scores.details(tokens, self._tokenizer)
         for index, values in self.preferences.stats(unmasked_logprobs).items():
-            stats[self._row_of[index], len(_STATS) :] += values
+            stats[self._row_of[index], len(_STATS) : _NUM_FIXED] += values
         with_excerpts = keeps_excerpts()
 
         def row_results() -> Iterator[RowResult]:
             starts = self._first_of_row.tolist()
             for sums, start, stop in zip(stats, starts, [*starts[1:], len(self.examples)], strict=True):
                 total_weight = sums[_STATS.index("positive_weight")] + sums[_STATS.index("negative_weight")]
-                results: dict[str, Any] = {"loss": None, **_metrics(sums), "total_weight": total_weight}
+                results: dict[str, Any] = {"loss": None, **metrics_of(sums), "total_weight": total_weight}
                 if self._with_places:
                     results["place"] = place_of(self.examples, start)
                 if self._with_details:
@@ -87,7 +117,20 @@ class LossEvaluator(Evaluator):
                     results[EXCERPT] = loss_excerpt(skipping(self.examples, ()), range(start, stop), self._tokenizer)
                 yield meta_of(self.examples, start), results
 
-        return Evaluation(stats, _metrics, row_results, samples=self._samples(stats, log_odds))
+        return Evaluation(stats, metrics_of, row_results, samples=self._samples(stats, log_odds))
+
+    def _weighted_sums(self, index: int, log_odds: Floats, divergences: list[Floats]) -> list[float]:
+        """Returns an example's sum and weight for each divergence, and then for the loss of each part."""
+        all_weights = arrays_of(self.examples, index).weights
+        weights = all_weights[all_weights != 0]
+        sizes = np.abs(weights)
+        sums = [value for values in divergences for value in (sizes @ values, sizes.sum())]
+        parts = parts_of(self.examples, index)
+        parts = parts[all_weights != 0] if len(parts) else np.zeros(len(weights), dtype=np.uint8)
+        losses = sizes * token_losses(log_odds, weights)
+        for number in range(1, len(self._parts) + 1):
+            sums += [losses[parts == number].sum(), sizes[parts == number].sum()]
+        return sums
 
     def _samples(self, stats: Floats, log_odds: Floats) -> list[dict[str, Any]]:
         """Picks examples for the report's token maps, from the rows with the worst loss and the worst negative loss."""
@@ -157,8 +200,19 @@ class LossEvaluator(Evaluator):
         return sum(length(max(start - 1, 0), stop) - length(max(start - 1, 0), start) for start, stop in spans)
 
 
-def _metrics(sums: Floats) -> dict[str, float]:
-    token_sums, pair_sums = sums[: len(_STATS)].tolist(), sums[len(_STATS) :]
+def _reported_parts(examples: Examples) -> list[str]:
+    stats = stats_of(examples)
+    if stats.parts == ["reply"] and stats.chat_systems:  # which is all that such chats have
+        return []
+    if len(stats.parts) > MAX_PARTS:
+        warn(f"The pieces have more than {MAX_PARTS} names, so none gets a loss of its own. Name kinds of text.")
+        return []
+    return stats.parts
+
+
+def _metrics(sums: Floats, means: list[str]) -> dict[str, float]:
+    token_sums = sums[: len(_STATS)].tolist()
+    pair_sums = sums[len(_STATS) : _NUM_FIXED]
     positive, positive_weight, negative, negative_weight, nll, correct, tokens, text_nll, text_bytes = token_sums
     metrics = {}
     if positive_weight or negative_weight:
@@ -171,6 +225,9 @@ def _metrics(sums: Floats) -> dict[str, float]:
         metrics["bits_per_byte"] = text_nll / math.log(2) / text_bytes
     if negative_weight:
         metrics["negative_loss"] = negative / negative_weight
+    for name, (total, weight) in zip(means, sums[_NUM_FIXED:].reshape(-1, 2).tolist(), strict=True):
+        if weight:
+            metrics[name] = total / weight
     return metrics | preference_metrics(pair_sums)
 
 

@@ -8,6 +8,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 
 from steelyard.hf.output.uploads import uploads_checkpoints
 from steelyard.logging import warn
+from steelyard.losses.selection import needs_reference
 from steelyard.runs.checkpoint import REFERENCE_FILE
 from steelyard.training.data.reference import Reference
 
@@ -39,5 +40,5 @@ def restore(reference: Reference, checkpoint: str | bool, output_dir: str) -> No
         if (candidate / REFERENCE_FILE).is_file():
             reference.load(candidate)
             return
-    if reference.settings.reference_model is None:
+    if needs_reference(reference.settings) and reference.settings.reference_model is None:
         warn(f"{folder} has no {REFERENCE_FILE}, so the reference is the model as the trainer has it now.")

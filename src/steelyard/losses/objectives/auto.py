@@ -19,7 +19,7 @@ class SpansAndRows(Objective):
     def loss(self, targets: Targets, log_odds: Tensor, denominators: Denominators) -> Tensor:
         weights = self.normalised_weights(targets, denominators)
         in_bad_row = self._in_bad_row(targets, weights)
-        loss = token_loss(log_odds, np.where(in_bad_row, 0.0, weights))
+        loss = token_loss(log_odds, np.where(in_bad_row, 0.0, weights), self.positive_loss)
         negatives = [span.start + np.flatnonzero(in_bad_row[span]) for _, span in targets.by_example()]
         if rows := [indices for indices in negatives if len(indices)]:
             loss = loss + row_unlikelihood(log_odds, rows, np.maximum(-weights, 0))

@@ -22,10 +22,10 @@ from steelyard.model import introspect, patches
 from steelyard.model.forward import led
 from steelyard.model.forward.encoder import start_token
 from steelyard.model.forward.first_use import verified_once
-from steelyard.model.forward.lm_head import LogitTransform, uses_triton
 from steelyard.model.forward.passes import FastPaths
 from steelyard.model.forward.probe import Probe, with_limits
 from steelyard.model.forward.tree_attention import obstacle_to_tree
+from steelyard.model.head.lm_head import LogitTransform, uses_triton
 from steelyard.model.kernels import cpu_lora, cpu_packed_t5, cpu_thin_linear, flash
 from steelyard.model.kernels.cpu_matmuls import fast_matmuls
 from steelyard.model.structure import found_once

@@ -1,6 +1,6 @@
 """Runs a model's forward pass on a batch, with its LM head replaced by the chunked one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,18 +20,12 @@ from steelyard.example import Ints
 from steelyard.model import introspect
 from steelyard.model.forward.encoder import seq2seq_inputs
 from steelyard.model.forward.kv_cache import KVCache
-from steelyard.model.forward.lm_head import (
-    HeadOutput,
-    LogitTransform,
-    TargetLoss,
-    checkpointed_head,
-    linear_head,
-    two_pass_head,
-)
 from steelyard.model.forward.outputs import check_length, logits_of
 from steelyard.model.forward.padding import known_padding
 from steelyard.model.forward.tree_attention import tree_inputs
 from steelyard.model.forward.tree_recurrence import packed_scans
+from steelyard.model.head.lm_head import HeadOutput, LogitTransform
+from steelyard.model.head.running import Head, HeadRequest
 from steelyard.model.kernels.cpu_last_layer import only_at_targets
 from steelyard.model.kernels.cpu_packed_t5 import packed_inputs
 
@@ -53,6 +47,7 @@ class ForwardOutput(NamedTuple):
     is_argmax: Tensor  # [targets], whether no other token is more likely than the target
     loss: Tensor | None
     auxiliary_loss: Tensor | None  # times the model's coefficient
+    extras: Mapping[str, Tensor]  # those that the request asks for
 
 
 @contextmanager
@@ -73,12 +68,13 @@ def forward_batch(
     model: nn.Module,
     batch: Batch,
     paths: FastPaths,
-    target_loss: TargetLoss | None = None,
+    request: HeadRequest | None = None,
     kv_cache: KVCache | None = None,
 ) -> ForwardOutput:
-    """Returns the log-odds of a batch's targets and, with a `target_loss`, its sum over the unique targets."""
+    """Returns the log-odds of a batch's targets, and whatever else `request` asks for."""
     inner, device = introspect.unwrap(model), input_device(model)
-    head, hooks = introspect.lm_head_of(model), _HeadHooks(batch, paths, target_loss)
+    head = introspect.lm_head_of(model)
+    hooks = _HeadHooks(batch, paths, request or HeadRequest())
     if kv_cache is None:
         kv_cache = KVCache()
     with ExitStack() as stack:
@@ -99,27 +95,33 @@ def forward_batch(
 
 
 def forward_examples(
-    model: nn.Module, rows: Sequence[ShiftedExample], paths: FastPaths, max_tokens: float
+    model: nn.Module,
+    rows: Sequence[ShiftedExample],
+    paths: FastPaths,
+    max_tokens: float,
+    request: HeadRequest | None = None,
 ) -> Iterator[tuple[Batch, ForwardOutput]]:
     """Runs any number of rows in micro-batches. Without gradients, those share their prefixes through a KV cache."""
     kv_cache = KVCache()
     for batch in micro_batches(rows, paths.packing, max_tokens, use_kv_cache=not torch.is_grad_enabled()):
-        yield batch, forward_batch(model, batch, paths, kv_cache=kv_cache)
+        yield batch, forward_batch(model, batch, paths, request, kv_cache)
         trim_cache(input_device(model))
 
 
 class _HeadHooks:
     """Captures the LM head's input and skips the head, so that `[tokens, vocabulary]` logits never exist."""
 
-    def __init__(self, batch: Batch, paths: FastPaths, target_loss: TargetLoss | None) -> None:
-        self.batch, self.paths, self.target_loss = batch, paths, target_loss
+    def __init__(self, batch: Batch, paths: FastPaths, request: HeadRequest) -> None:
+        self.batch = batch
+        self.paths = paths
+        self.request = request
         self.hidden: Tensor | None = None
         self.autocast_dtype: torch.dtype | None = None
         self.result: HeadOutput | None = None
 
     def capture_hidden(self, head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
         """Saves the LM head's input, and passes it an empty tensor."""
-        if self.hidden is not None:  # a call from `_run_head`
+        if self.hidden is not None:  # a call from the chunked head
             return None
         self.hidden, device = args[0], args[0].device.type
         # Accelerate puts autocast inside the model's forward, so it has ended by the time of `compute_output`.
@@ -136,54 +138,46 @@ class _HeadHooks:
         if (empty := self.capture_hidden(head, args)) is None:
             return None
         self.result = result = self._at_targets(model, args[0])
-        link = result.log_odds[:0].sum() if result.loss is None else result.loss[None][:0].sum()
+        linked = [values for values in (result.loss, *result.extras.values()) if values is not None]
+        link = result.log_odds[:0].sum()
+        for values in linked:
+            link = link + values.reshape(-1)[:0].sum()
         return (empty[0] + link.to(empty[0]), *empty[1:])
 
     def compute_output(self, model: nn.Module, _: Any, output: Any) -> ForwardOutput:
-        """Replaces the model's output, as its hook, by that of the chunked head on the unique targets."""
+        """Replaces the model's output, as its hook, by that of the chunked head."""
         if self.result is None:
             # A verified head may still go uncalled: for a single token, Unsloth multiplies by its weight directly.
-            log_odds, is_argmax, loss = self._at_targets(
-                model, logits_of(model, output) if self.hidden is None else self.hidden
-            )
+            result = self._at_targets(model, logits_of(model, output) if self.hidden is None else self.hidden)
         else:
-            (log_odds, is_argmax, loss), zero = self.result, output.logits.sum().to(self.result.log_odds)
-            log_odds, loss = (log_odds + zero, None) if loss is None else (log_odds, loss + zero)
+            result = _depending_on(self.result, output.logits.sum().to(self.result.log_odds))
         self.hidden = self.result = None
 
-        auxiliary_loss, coefficient = None, introspect.auxiliary_coefficient(model)
+        auxiliary_loss = None
+        coefficient = introspect.auxiliary_coefficient(model)
         if coefficient and isinstance(getattr(output, "aux_loss", None), Tensor):
             auxiliary_loss = coefficient * output.aux_loss
-        unique = to_device(self.batch.targets.unique[1], log_odds.device)
-        return ForwardOutput(log_odds[unique], is_argmax[unique], loss, auxiliary_loss)
+        return ForwardOutput(result.log_odds, result.is_argmax, result.loss, auxiliary_loss, dict(result.extras))
 
     def _at_targets(self, model: nn.Module, states: Tensor) -> HeadOutput:
-        """Runs the head on `[rows, length, width]` at the positions of the unique targets."""
-        targets, length = self.batch.targets, self.batch.tokens.shape[1]
-        first_of_unique = targets.unique[0]
+        """Runs the head on `[rows, length, width]` at the positions of the targets."""
+        length = self.batch.tokens.shape[1]
         check_length(states.shape[1], length, is_tree=self.batch.tree is not None)
         states = states[:, -length:].flatten(0, 1)  # prompt tuning puts virtual tokens in front
-        states = states.index_select(0, to_device(targets.position[first_of_unique], states.device))
-        return self._run_head(model, states, to_device(targets.target[first_of_unique], states.device))
+        head = Head()
+        if self.hidden is not None and self.paths.transform is not None:
+            head = Head(
+                introspect.lm_head_of(model),
+                self.paths.transform,
+                is_linear=self.paths.head == "linear",
+                final_bias=getattr(introspect.transformer_of(model), "final_logits_bias", None),
+                autocast_dtype=self.autocast_dtype,
+            )
+        return head(states, self.batch.targets, self.request)
 
-    def _run_head(self, model: nn.Module, states: Tensor, targets: Tensor) -> HeadOutput:
-        transform, head = self.paths.transform, introspect.lm_head_of(model)
-        if self.hidden is None or transform is None or head is None:  # `states` are logits already
-            return checkpointed_head(lambda logits: logits, states, targets, states.shape[-1], self.target_loss)
-        final_bias = getattr(introspect.transformer_of(model), "final_logits_bias", None)
-        if self.paths.head == "linear":
-            assert isinstance(head, nn.Linear)
-            bias = head.bias
-            if final_bias is not None:
-                bias = final_bias[0] if bias is None else bias + final_bias[0]
-            hidden = states.to(self.autocast_dtype or head.weight.dtype)
-            if self.target_loss is None and torch.is_grad_enabled():
-                return two_pass_head(hidden, head.weight, bias, targets, transform)
-            return linear_head(hidden, head.weight, bias, targets, transform, self.target_loss)
 
-        def head_logits(hidden: Tensor) -> Tensor:
-            logits = (head.forward if fsdp.is_sharded(head) else head)(hidden[None])[0]  # FSDP's hooks have run
-            return transform(logits if final_bias is None else logits + final_bias)
-
-        with torch.autocast(states.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None):
-            return checkpointed_head(head_logits, states, targets, transform.vocab_size, self.target_loss)
+def _depending_on(result: HeadOutput, zero: Tensor) -> HeadOutput:
+    extras = {name: values + zero if values.requires_grad else values for name, values in result.extras.items()}
+    if result.loss is None:
+        return result._replace(log_odds=result.log_odds + zero, extras=extras)
+    return result._replace(loss=result.loss + zero, extras=extras)

@@ -26,12 +26,12 @@ from steelyard.example import Example, Ints
 from steelyard.logging import warn_once
 from steelyard.model import introspect, patches
 from steelyard.model.forward.encoder import start_token
-from steelyard.model.forward.lm_head import LogitTransform
 from steelyard.model.forward.outputs import logits_of
 from steelyard.model.forward.passes import FastPaths, forward_batch, forward_examples
 from steelyard.model.forward.tree_attention import obstacle_to_tree
 from steelyard.model.forward.tree_recurrence import checking_scans, mixers_of
 from steelyard.model.forward.verify import Mismatch, assert_same_logprobs, assert_unaffected, find_model_mismatch
+from steelyard.model.head.lm_head import LogitTransform
 from steelyard.model.kernels import cpu_packed_t5
 from steelyard.model.kernels.cpu_last_layer import last_mlp
 from steelyard.settings.fast_paths import is_on

@@ -17,10 +17,12 @@ from steelyard.data.groups.ids import any_in_group
 from steelyard.data.holdout_rows import RowSurvey, selected_rows, survey_of
 from steelyard.data.reading import expected_columns, rollout_rows
 from steelyard.data.rows.fields import NoUsableRows, Row
+from steelyard.data.scores.stored import with_stored_scores
 from steelyard.data.sources.mixture import SetSpec, data_sets, named_sets
 from steelyard.data.sources.opening import DataSource, open_source
 from steelyard.data.store.builder import is_memory_mapped
 from steelyard.data.store.table import Examples, columns_of, lengths_of, place_of, select, stats_of, with_stats
+from steelyard.data.tokens.limits import vocabulary_size
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.auto_kind import asks_for_generation
@@ -69,10 +71,15 @@ def encode_sets(
     compared = [each.examples for each in sets.values()]
     if len(sets) > 1 and objective.unit != "question":
         compared = with_answers_compared(compared, cuts_alike=objective.unit == "answer" or objective.compares_answers)
-    return {
-        name: replace(each, examples=objective.reweighted(examples))
-        for (name, each), examples in zip(sets.items(), compared, strict=True)
-    }
+    for (name, each), examples in zip(sets.items(), compared, strict=True):
+        examples = objective.reweighted(examples)
+        if purpose_of(settings).reads_scores:
+            vocabulary = vocabulary_size(tokenizer, config)
+            with about(name, len(sets)):
+                skip = specs[name].settings.skip_bad_rows
+                examples = with_stored_scores(examples, tokenizer, vocabulary, skip_bad_rows=skip)
+        sets[name] = replace(each, examples=examples)
+    return sets
 
 
 def about(name: str, num_sets: int) -> AbstractContextManager[None]:

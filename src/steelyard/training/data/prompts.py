@@ -155,6 +155,7 @@ def _check_settings(settings: TrainSettings, num_sets: int) -> None:
         "several training sets. Make them one, as a list of files or of rows": num_sets > 1,
         "stream. Leave that out, and set max_rows": settings.stream,
         "the objective choices. Leave that out": trains_questions(settings),
+        "the objective distill. Call sample, and distil on its good rows": objective_class(settings).uses_teacher,
     }
     for obstacle, is_present in obstacles.items():
         if is_present:

@@ -1,7 +1,7 @@
-"""The reference pass: scores the data once before training, so that no second model stays in memory."""
+"""The reference pass: other models score the data once before training, so that no second model stays in memory."""
 
-import gc
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,60 +9,101 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
-from steelyard.data.store.columns import flat
-from steelyard.data.store.table import Examples, batches_of, columns_of
+from steelyard.data.scores.stored import TEACHER
+from steelyard.data.store.table import Examples, arrays_of, token_offsets, with_entries
 from steelyard.distributed.process_group import Ranks
-from steelyard.errors import SteelyardError
-from steelyard.evals.runner import Runner, evaluation_mode
+from steelyard.evals.distributions.kl import Divergences, entries_for
+from steelyard.evals.runner import Runner
 from steelyard.evals.sets import EvalSet
-from steelyard.example import Floats
+from steelyard.example import Entries, Floats
 from steelyard.logging import warn_once
 from steelyard.losses.base import REFERENCE, with_logprobs
-from steelyard.losses.selection import needs_reference, objective_class
-from steelyard.model import introspect, patches
+from steelyard.losses.divergence import DEFAULT_ENTRIES, REFERENCE_ENTRIES
+from steelyard.losses.selection import needs_reference, needs_reference_logprobs, needs_teacher, objective_class
+from steelyard.model import introspect
+from steelyard.model.head.readouts import top_tokens
 from steelyard.runs.checkpoint import REFERENCE_FILE
 from steelyard.runs.fingerprint import fingerprint_of
-from steelyard.runs.saved_models import SavedModel
+from steelyard.runs.migrations import has_only_target_logprobs, migrated_anchor_entries
 from steelyard.settings.base import part_of
 from steelyard.settings.model import ModelSettings
 from steelyard.settings.training import TrainSettings
+from steelyard.training.data.other_models import OtherModel, run_model
+
+Arrays = Mapping[str, NDArray[Any]]
 
 
-def score_examples(
-    model: Any, examples: Examples, settings: TrainSettings, ranks: Ranks, bar: str = ""
-) -> list[Floats]:
+def score_examples(model: Any, examples: Examples, settings: TrainSettings, ranks: Ranks) -> list[Floats]:
     """Returns the log-probabilities of each example's weighted tokens. The ranks split the work, and all get them."""
-    changes = {"micro_batch_tokens": settings.eval_micro_batch_tokens, "progress": settings.progress and bool(bar)}
-    with evaluation_mode(model), patches.without_accelerate_autocast(model):
-        return Runner(model, None, bar, settings.model_copy(update=changes), ranks=ranks).logprobs(examples)
+    return run_model(model, lambda runner: runner.logprobs(examples), _for_scoring(settings), ranks)
+
+
+def sets_with_kl(eval_sets: Iterable[EvalSet], settings: TrainSettings) -> list[Divergences]:
+    """Finds the sets that give `kl`: all with a loss if the run has a named reference or an anchor, else if asked."""
+    is_for_all = settings.reference_model is not None or settings.anchor > 0
+    return _divergences_of(each for each in eval_sets if is_for_all or "kl" in each.settings.metrics)
+
+
+def check_other_models(
+    sets: Mapping[str, Examples], eval_sets: list[EvalSet], config: Any, tokenizer: Any, settings: TrainSettings
+) -> None:
+    """Checks the teacher and a named reference, so that a wrong one fails before any weights are loaded."""
+    reference, teacher = _other_models(config, tokenizer, settings)
+    has_kl = bool(sets_with_kl(eval_sets, settings))
+    for examples in sets.values():
+        if settings.reference_model is not None and (needs_reference(settings) or has_kl):
+            reference.check(examples, whole_vocabulary=has_kl or settings.anchor > 0)
+        if needs_teacher(settings):
+            teacher.check(examples, whole_vocabulary=True)
 
 
 class Reference:
-    """The reference model's log-probabilities, by the fingerprint of their examples.
+    """The scores of the reference model and of the teacher, by the fingerprint of their examples.
 
-    A checkpoint keeps them. By the time of a resume, the model that the run began with may be gone.
+    A checkpoint keeps them. By the time of a resume, those models may be gone.
     """
 
     def __init__(self, model: Any, tokenizer: Any, settings: TrainSettings, ranks: Ranks) -> None:
-        self.model, self.tokenizer, self.settings, self.ranks = model, tokenizer, settings, ranks
-        self.values: dict[str, NDArray[np.float32]] = {}
+        self.model = model
+        self.settings = settings
+        self.ranks = ranks
+        self.values: dict[str, NDArray[Any]] = {}
         self._is_restored = False
-        self._loaded: tuple[Any, Any] | None = None
+        self._vocabulary = introspect.text_config(model).vocab_size
+        self._reference, self._teacher = _other_models(introspect.data_config(model), tokenizer, settings)
 
     def prepare(self, sets: Mapping[str, Examples], eval_sets: list[EvalSet]) -> dict[str, Examples]:
-        """Returns the training sets with the objective's columns. Under dpo and kto, evaluated pairs are scored too."""
-        objective, prepared = objective_class(self.settings), {}
+        """Returns the training sets with all that the objective needs, and gives the evaluation sets their scores."""
+        settings = self.settings
+        objective = objective_class(settings)
+        has_no_entries = self._is_restored and has_only_target_logprobs(self.values)
+        prepared = {}
         for name, examples in sets.items():
-            if needs_reference(self.settings):
+            prepared[name] = examples
+            if needs_reference_logprobs(settings):
                 prepared[name] = with_logprobs(examples, REFERENCE, self.logprobs(examples))
-            prepared[name] = objective.prepare(prepared.get(name, examples), self.logprobs)
+            if settings.anchor:
+                entries = self._anchor_entries(examples, from_targets=has_no_entries)
+                prepared[name] = with_entries(prepared[name], REFERENCE_ENTRIES, entries)
+            prepared[name] = objective.prepare(prepared[name], self.logprobs)
         for eval_set in eval_sets:
             preferences = eval_set.evaluator.preferences if eval_set.evaluator else None
             if "beta" in objective.used_settings and preferences and preferences.pairs:
-                preferences.reference, preferences.beta = self.logprobs(preferences.examples), self.settings.beta
-        if self._loaded:
-            self._loaded = None
-            gc.collect()  # a model has cycles, and the optimizer needs its memory
+                preferences.reference = self.logprobs(preferences.examples)
+                preferences.beta = settings.beta
+        for divergences in _divergences_of(eval_sets):
+            divergences.samples.clear()  # a sweep's trials share their sets
+        for divergences in [] if has_no_entries else sets_with_kl(eval_sets, settings):
+            self._draw(divergences, "kl", self._reference)
+        self._reference.release()
+
+        if needs_teacher(settings):
+            for name, examples in sets.items():
+                top = self._top(examples, TEACHER, self._teacher, settings.top_logprobs or DEFAULT_ENTRIES)
+                prepared[name] = with_entries(prepared[name], TEACHER, _entries(examples, top))
+            for divergences in _divergences_of(eval_sets):
+                self._draw(divergences, "teacher_kl", self._teacher)
+            self._teacher.release()
         return prepared
 
     def prepare_round(self, sets: Mapping[str, Examples]) -> dict[str, Examples]:
@@ -71,68 +112,71 @@ class Reference:
         return self.prepare(sets, [])
 
     def logprobs(self, examples: Examples) -> list[Floats]:
-        key, columns = fingerprint_of(examples), columns_of(examples)
+        key = fingerprint_of(examples)
         if key not in self.values:
-            if self._is_restored and self.settings.reference_model is None:
-                warn_once(
-                    "The data has changed since the checkpoint, so its reference is the model as it is given now."
-                )
-            self.values[key] = np.concatenate(self._score(examples), dtype=np.float32)
-        return np.split(self.values[key].astype(np.float64), np.cumsum(columns["positive"] + columns["negative"])[:-1])
+            logprobs = self._run(self._reference, lambda runner: runner.logprobs(examples))
+            self.values[key] = np.concatenate(logprobs, dtype=np.float32)
+        return np.split(self.values[key].astype(np.float64), token_offsets(examples)[1:-1])
 
     def save(self, folder: Path) -> None:
         save_file(self.values, folder / REFERENCE_FILE)
 
     def load(self, folder: Path) -> None:
-        self.values, self._is_restored = load_file(folder / REFERENCE_FILE), True
+        self.values = load_file(folder / REFERENCE_FILE)
+        self._is_restored = True
 
-    def _score(self, examples: Examples) -> list[Floats]:
-        model, settings = self.settings.reference_model, self.settings
-        if model is None or model is self.model:
-            return score_examples(self.model, examples, settings, self.ranks, "reference")
-        if settings.precision == "fp32":  # another model runs in whatever dtype it has
-            settings = settings.model_copy(update={"precision": "auto"})
-        try:
-            if isinstance(model, str):
-                self._loaded = self._loaded or self._load(model)
-                model, tokenizer = self._loaded
-                _check_same_tokens(examples, self.tokenizer, tokenizer)
-            if introspect.has_encoder(model) != introspect.has_encoder(self.model):
-                raise SteelyardError("only one of it and the model is an encoder-decoder. Choose one of the same kind.")
-            return score_examples(model, examples, settings, self.ranks, "reference")
-        except SteelyardError as error:
-            raise _as_reference_error(error) from error.__cause__
+    def _anchor_entries(self, examples: Examples, *, from_targets: bool) -> list[Entries]:
+        if from_targets:
+            return _entries(examples, migrated_anchor_entries(np.concatenate(self.logprobs(examples))))
+        count = self.settings.top_logprobs or entries_for(examples)
+        return _entries(examples, self._top(examples, REFERENCE_ENTRIES, self._reference, count))
 
-    def _load(self, name: str) -> tuple[Any, Any]:
-        settings = part_of(self.settings, ModelSettings)
-        saved = SavedModel(name)
-        _, tokenizer = saved.config_and_tokenizer(settings)
-        return saved.weights(settings, to_evaluate=True), tokenizer
+    def _top(self, examples: Examples, name: str, other: OtherModel, count: int) -> Arrays:
+        readout = top_tokens(count, self._vocabulary)
+        return self._kept(examples, f"{name}-{count}", other, lambda runner: runner.read(examples, readout))
 
+    def _draw(self, divergences: Divergences, metric: str, other: OtherModel) -> None:
+        draw = partial(divergences.draw, vocabulary=self._vocabulary)
+        divergences.samples[metric] = self._kept(divergences.examples, metric, other, draw)
 
-def check_reference_exists(settings: TrainSettings) -> None:
-    """Reads a named reference's config, so that a wrong name fails before any weights are loaded."""
-    if isinstance(settings.reference_model, str) and needs_reference(settings):
-        try:
-            SavedModel(settings.reference_model).config_and_tokenizer(settings)
-        except SteelyardError as error:
-            raise _as_reference_error(error) from error.__cause__
+    def _kept(self, examples: Examples, name: str, other: OtherModel, work: Callable[[Runner], Arrays]) -> Arrays:
+        """Returns the results of `work`, which is run only if they are not among the values yet."""
+        prefix = f"{fingerprint_of(examples)}/{name}/"
+        if not any(key.startswith(prefix) for key in self.values):
+            self.values |= {prefix + field: values for field, values in self._run(other, work).items()}
+        return {key.removeprefix(prefix): values for key, values in self.values.items() if key.startswith(prefix)}
+
+    def _run(self, other: OtherModel, work: Callable[[Runner], Any]) -> Any:
+        settings = _for_scoring(self.settings)
+        if other is self._teacher or self.settings.reference_model not in (None, self.model):
+            return other.run(work, settings, self.ranks)
+        if self._is_restored and self.settings.reference_model is None:
+            warn_once("The data has changed since the checkpoint, so its reference is the model as it is given now.")
+        return run_model(self.model, work, settings, self.ranks, "reference")
 
 
-def _as_reference_error(error: SteelyardError) -> SteelyardError:
-    message = str(error).removeprefix("model: ").replace("Pass model= to sy.encode", "Lower max_length")
-    return SteelyardError(f"reference_model: {message}")
+def _other_models(config: Any, tokenizer: Any, settings: TrainSettings) -> tuple[OtherModel, OtherModel]:
+    loading = part_of(settings, ModelSettings)
+    reference = OtherModel("reference_model", settings.reference_model, config, tokenizer, loading)
+    return reference, OtherModel("teacher", settings.teacher, config, tokenizer, loading)
 
 
-def _check_same_tokens(examples: Examples, tokenizer: Any, other: Any) -> None:
-    used: set[int] = set()
-    for batch in batches_of(examples):
-        for name in ("tokens", "source"):
-            used.update(np.unique(flat(batch[name])[0]).tolist())
-    ours, theirs = ({number: text for text, number in each.get_vocab().items()} for each in (tokenizer, other))
-    for token in sorted(used):
-        if ours.get(token) != theirs.get(token):
-            raise SteelyardError(
-                f"its token {token} is {theirs.get(token)!r}, and the model's is {ours.get(token)!r}. "
-                "Choose one with the same tokenizer."
-            )
+def _divergences_of(eval_sets: Iterable[EvalSet]) -> list[Divergences]:
+    return [each.evaluator.divergences for each in eval_sets if each.evaluator and each.evaluator.divergences]
+
+
+def _for_scoring(settings: TrainSettings) -> TrainSettings:
+    return settings.model_copy(update={"micro_batch_tokens": settings.eval_micro_batch_tokens})
+
+
+def _entries(examples: Examples, top: Arrays) -> list[Entries]:
+    """Splits what `top_tokens` has read for a whole set."""
+    entries = []
+    for index, start in enumerate(token_offsets(examples)[:-1].tolist()):
+        example = arrays_of(examples, index)
+        at = np.flatnonzero(example.weights)
+        rows = slice(start, start + len(at))
+        entries.append(
+            Entries.of_top(at, example.tokens[at], *(top[key][rows] for key in ("own", "tokens", "logprobs")))
+        )
+    return entries

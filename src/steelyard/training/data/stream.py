@@ -17,7 +17,7 @@ from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.auto_kind import expected_eval_columns
 from steelyard.logging import each_kind_once, resuming, temporarily, warn
-from steelyard.losses.selection import needs_reference, trains_questions
+from steelyard.losses.selection import needs_reference, needs_teacher, trains_questions
 from steelyard.runs.fingerprint import fingerprint_of
 from steelyard.runs.migrations import has_same_rows, warn_of_reread_rows
 from steelyard.settings.base import part_of
@@ -261,7 +261,9 @@ def check_streamable(settings: TrainSettings, remedy: str) -> None:
     """Refuses what needs all rows before the first step."""
     has_choices = trains_questions(settings)
     if needs_reference(settings):
-        reason = "The reference model, of dpo, kto and anchor, scores every row first"
+        reason = "The reference model, of dpo, kto, anchor and keep_tokens, scores every row first"
+    elif needs_teacher(settings):
+        reason = "The teacher scores every row first, unless the rows come from score"
     elif settings.reward_column:
         reason = "reward_column compares rollouts that may be far apart"
     elif has_choices and settings.label_column and not (settings.labels or settings.label_names):

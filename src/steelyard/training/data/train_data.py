@@ -15,12 +15,19 @@ from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet, eval_set_from_training, prepare_eval_sets, warn_of_unused_generation
 from steelyard.logging import warn
-from steelyard.losses.selection import needs_reference, objective_class, trains_questions, warn_of_unused_settings
+from steelyard.losses.selection import (
+    check_keep_tokens,
+    needs_reference,
+    objective_class,
+    trains_questions,
+    warn_of_unused_settings,
+)
 from steelyard.report.summary import Summary, summarise
 from steelyard.settings.base import named
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.encoding import EncodedSet, about, encode_sets, with_weight
 from steelyard.training.data.prompts import TrainingPrompts, samples_its_data
+from steelyard.training.data.reference import sets_with_kl
 from steelyard.training.data.reuse import ReusedData
 from steelyard.training.data.rounds import Rounds
 from steelyard.training.data.step_source import SampledSteps, StepSource
@@ -48,8 +55,14 @@ class TrainData:
         encoded: dict[str, EncodedSet] | None = None,
         ranks: Ranks = ALONE,
         reused: ReusedData | None = None,
+        *,
+        evaluates_later: bool = False,
     ) -> None:
-        """`encoded` is the result of `encode_sets`, if the caller already has it. A sweep passes `reused`."""
+        """`encoded` is the result of `encode_sets`, if the caller already has it. A sweep passes `reused`.
+
+        A Trainer passes `evaluates_later`, since it has evaluation sets of its own.
+        """
+        check_keep_tokens(settings)
         given, stream = named_sets(data), None
         is_mixture = len(given) > 1
         self.rounds: Rounds | None = None
@@ -112,7 +125,7 @@ class TrainData:
         if self.rounds:
             self.total_steps = settings.max_steps or self.rounds.count * self.rounds.steps_per_round
         self.holdout_shares = self._shares_of([name for name, each in self.encoded.items() if each.holdout], settings)
-        self._warn_of_likely_mistakes(settings)
+        self._warn_of_likely_mistakes(settings, evaluates_later=evaluates_later)
 
     @property
     def steps(self) -> SampledSteps:
@@ -184,10 +197,10 @@ class TrainData:
         total = sum(sizes[name] for name in held_out_sets)
         return {f"{name}-holdout": sizes[name] / total for name in held_out_sets}
 
-    def _warn_of_likely_mistakes(self, settings: TrainSettings) -> None:
+    def _warn_of_likely_mistakes(self, settings: TrainSettings, *, evaluates_later: bool) -> None:
         tables = [columns_of(examples) for examples in self.sets.values()]
         unit = objective_class(settings).unit
-        warn_of_unused_settings(settings)
+        warn_of_unused_settings(settings, evaluates_kl=evaluates_later or bool(sets_with_kl(self.eval_sets, settings)))
         if needs_reference(settings) and settings.lora_dropout:
             warn("lora_dropout has no effect: dropout is off in a run that compares the model with a reference.")
         groups = (group for groups in self.steps.groups.values() for group in groups)

@@ -4,8 +4,9 @@ The log-odds `s = z[target] - logsumexp(the other logits)` give both the cross-e
 the unlikelihood, `-log(1 - p) = -logsigmoid(-s)`, exactly, however sure the model is.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +17,13 @@ from steelyard import compat
 from steelyard.devices import fp32_matmul_dtype, has_cpu_kernels
 from steelyard.logging import cache_with_warnings
 from steelyard.model.forward.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
+from steelyard.model.head.soft_targets import SoftTargets, soft_cross_entropy_in_place
 from steelyard.model.unsloth import torch_checkpoint
 from steelyard.settings.fast_paths import is_on, switched
 
 # The summed loss of the unique targets in a range, given their log-odds.
 TargetLoss = Callable[[Tensor, slice], Tensor]
+ChunkReadout = Callable[[Tensor, slice], dict[str, Tensor]]
 
 _CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**27, 2**29
 # The softmax takes several passes, so it works through a chunk in parts that stay in a CPU's cache.
@@ -38,6 +41,7 @@ class HeadOutput(NamedTuple):
     log_odds: Tensor  # [targets], fp32 or wider
     is_argmax: Tensor  # [targets], whether no other token is more likely than the target
     loss: Tensor | None = None
+    extras: Mapping[str, Tensor] = {}  # what else has been asked for, by name
 
 
 @dataclass(frozen=True)
@@ -68,15 +72,35 @@ def linear_head(
     target_loss: TargetLoss | None,
 ) -> HeadOutput:
     """Runs a plain linear head. Only `loss` is differentiable. It costs three matmuls, or two if `weight` is frozen."""
-    if len(weight) > transform.vocab_size:
-        weight = weight[: transform.vocab_size]
-        bias = None if bias is None else bias[: transform.vocab_size]
+    weight, bias = _without_padding(weight, bias, transform)
     with torch.autocast(hidden.device.type, enabled=False):
         use_triton = uses_triton(hidden.device, hidden.dtype, bias is not None, transform.cap is not None)
         loss, log_odds, is_argmax = _LinearHead.apply(
             hidden, weight, bias, targets, transform, target_loss, torch.is_grad_enabled(), use_triton
         )
     return HeadOutput(log_odds, is_argmax, loss if target_loss else None)
+
+
+def soft_linear_head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, soft: SoftTargets, transform: LogitTransform, factors: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Like `linear_head`, for soft targets. Returns the sum of `factors` times their cross-entropy, and log-odds."""
+    weight, bias = _without_padding(weight, bias, transform)
+
+    def weighted(cross_entropy: Tensor, rows: slice) -> Tensor:
+        return (cross_entropy * factors[rows]).sum()
+
+    with torch.autocast(hidden.device.type, enabled=False):
+        loss, _, log_odds = _LinearHead.apply(
+            hidden, weight, bias, soft, transform, weighted, torch.is_grad_enabled(), False
+        )
+    return loss, log_odds
+
+
+def _without_padding(weight: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
+    if len(weight) <= transform.vocab_size:
+        return weight, bias
+    return weight[: transform.vocab_size], None if bias is None else bias[: transform.vocab_size]
 
 
 def uses_triton(device: torch.device, dtype: torch.dtype, biased: bool, capped: bool) -> bool:
@@ -101,30 +125,39 @@ def checkpointed_head(
     targets: Tensor,
     vocabulary: int,
     target_loss: TargetLoss | None,
+    readout: ChunkReadout | None = None,
 ) -> HeadOutput:
-    """Runs any function as the head. The log-odds are differentiable; the backward pass recomputes each chunk."""
+    """Runs any function as the head. All results are differentiable; the backward pass recomputes each chunk.
 
-    def chunk_log_odds(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    `readout` takes a chunk's logits and its range, and its results are joined as the output's `extras`.
+    """
+
+    def run_chunk(hidden: Tensor, rows: slice) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         logits = logits_of(hidden)
+        logits = logits.to(score_dtype(logits.dtype))
         # With a `device_map`, a tied head is on the first GPU and its input on the last.
-        logits, targets = logits.to(score_dtype(logits.dtype)), targets.to(logits.device)
-        target_logit = logits.gather(1, targets[:, None])[:, 0]
-        others = logits.scatter(1, targets[:, None], -torch.inf)
-        return target_logit - others.logsumexp(dim=1), target_logit >= others.detach().amax(dim=1)
+        chunk_targets = targets[rows, None].to(logits.device)
+        target_logit = logits.gather(1, chunk_targets)[:, 0]
+        others = logits.scatter(1, chunk_targets, -torch.inf)
+        is_argmax = target_logit >= others.detach().amax(dim=1)
+        return target_logit - others.logsumexp(dim=1), is_argmax, readout(logits, rows) if readout else {}
 
     # Autograd holds about four copies of a chunk's logits.
     size = _rows_in(_chunk_bytes(hidden.device) // 4, vocabulary, score_dtype(hidden.dtype))
-    checkpoint = torch_checkpoint()
-    chunks = [
-        checkpoint(chunk_log_odds, *chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk_log_odds(*chunk)
-        for chunk in zip(hidden.split(size), targets.split(size), strict=True)
-    ]
-    log_odds, is_argmax = (torch.cat(parts) for parts in zip(*chunks, strict=True))
-    return HeadOutput(log_odds, is_argmax, target_loss(log_odds, slice(None)) if target_loss else None)
+    run = partial(torch_checkpoint(), run_chunk, use_reentrant=False) if torch.is_grad_enabled() else run_chunk
+    chunks = [run(chunk, slice(number * size, (number + 1) * size)) for number, chunk in enumerate(hidden.split(size))]
+    log_odds = torch.cat([chunk[0] for chunk in chunks])
+    is_argmax = torch.cat([chunk[1] for chunk in chunks])
+    extras = {name: torch.cat([chunk[2][name] for chunk in chunks]) for name in chunks[0][2]}
+    return HeadOutput(log_odds, is_argmax, target_loss(log_odds, slice(None)) if target_loss else None, extras)
 
 
 class _LinearHead(torch.autograd.Function):
-    """Computes the gradients during the forward pass, while each chunk's logits are at hand."""
+    """Computes the gradients during the forward pass, while each chunk's logits are at hand.
+
+    It returns the loss, the log-odds and `is_argmax`. For soft targets, the cross-entropy takes the place of the
+    log-odds throughout, and the log-odds that of `is_argmax`.
+    """
 
     @staticmethod
     def forward(
@@ -132,7 +165,7 @@ class _LinearHead(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        targets: Tensor,
+        targets: Tensor | SoftTargets,
         transform: LogitTransform,
         target_loss: TargetLoss | None,
         grad_enabled: bool,
@@ -149,10 +182,13 @@ class _LinearHead(torch.autograd.Function):
         grad_scale = _FP16_GRAD_SCALE if hidden.dtype == torch.float16 else 1.0
         loss = hidden.new_zeros((), dtype=full_dtype)
         log_odds = hidden.new_empty(len(hidden), dtype=full_dtype)
-        is_argmax = hidden.new_empty(len(hidden), dtype=torch.bool)
-        softmax, max_rows = _softmax_in_place, _rows_in(_chunk_bytes(hidden.device), len(weight), full_dtype)
+        is_soft = isinstance(targets, SoftTargets)
+        is_argmax = hidden.new_empty(len(hidden), dtype=full_dtype if is_soft else torch.bool)
+        softmax: Callable[..., tuple[Tensor, Tensor]] = _softmax_in_place
+        max_rows = _rows_in(_chunk_bytes(hidden.device), len(weight), full_dtype)
         if use_triton:
-            softmax, max_rows = _fused_softmax_in_place, _rows_in(_FUSED_CHUNK_BYTES, len(weight), hidden.dtype)
+            softmax = _fused_softmax_in_place
+            max_rows = _rows_in(_FUSED_CHUNK_BYTES, len(weight), hidden.dtype)
         size = _even_chunk(len(hidden), max_rows)
         buffer = hidden.new_empty(size, len(weight))
         transform = replace(transform, vocab_size=vocabulary)
@@ -162,7 +198,7 @@ class _LinearHead(torch.autograd.Function):
             rows = slice(start, start + size)
             chunk = hidden[rows]
             logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
-            log_odds[rows], is_argmax[rows] = softmax(logits, bias, targets[rows], transform, softmax_grad_scale)
+            log_odds[rows], is_argmax[rows] = softmax(logits, bias, _of(targets, rows), transform, softmax_grad_scale)
             if target_loss is None:
                 continue
             with torch.enable_grad():
@@ -195,27 +231,44 @@ class _LinearHead(torch.autograd.Function):
         return (*grads, None, None, None, None, None)
 
 
+def _of(targets: Tensor | SoftTargets, rows: slice) -> Tensor | SoftTargets:
+    return targets.rows(rows) if isinstance(targets, SoftTargets) else targets[rows]
+
+
 def _softmax_in_place(
-    logits: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, grad_scale: float | None
+    logits: Tensor,
+    bias: Tensor | None,
+    targets: Tensor | SoftTargets,
+    transform: LogitTransform,
+    grad_scale: float | None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the log-odds and `is_argmax`. With a `grad_scale`, overwrites `logits` with their scaled gradient."""
     full_dtype = score_dtype(logits.dtype)
     size = _rows_in(_CPU_PART_BYTES, logits.shape[1], full_dtype) if has_cpu_kernels(logits.device) else len(logits)
-    log_odds, is_argmax = [], []
-    for part, target in zip(logits.split(size), targets[:, None].split(size), strict=True):
+    factor = None if grad_scale is None else grad_scale * transform.scale
+    results = []
+    for number, part in enumerate(logits.split(size)):
         scores = transform(part.to(full_dtype) if bias is None else part.to(full_dtype).add_(bias))
         cap_slope = None if transform.cap is None or grad_scale is None else 1 - (scores / transform.cap) ** 2
-        target_logit = scores.gather(1, target)
-        best = scores.scatter_(1, target, -torch.inf).amax(dim=1, keepdim=True)
-        total = scores.sub_(best).exp_().sum(dim=1, keepdim=True)
-        log_odds.append(target_logit - best - total.log())
-        is_argmax.append(target_logit >= best)
+        part_targets = _of(targets, slice(number * size, (number + 1) * size))
+        if isinstance(part_targets, SoftTargets):
+            results.append(soft_cross_entropy_in_place(scores, part_targets, factor))
+        else:
+            results.append(_log_odds_in_place(scores, part_targets[:, None], factor))
         if grad_scale is not None:
-            # The derivative is 1 at the target, and minus the softmax over the others elsewhere.
-            factor = grad_scale * transform.scale
-            scores.mul_(-factor / total).scatter_(1, target, factor)
             part.copy_(scores if cap_slope is None else scores.mul_(cap_slope))
-    return torch.cat(log_odds)[:, 0], torch.cat(is_argmax)[:, 0]
+    first, second = zip(*results, strict=True)
+    return torch.cat(first), torch.cat(second)
+
+
+def _log_odds_in_place(logits: Tensor, target: Tensor, grad_scale: float | None) -> tuple[Tensor, Tensor]:
+    target_logit = logits.gather(1, target)
+    best = logits.scatter_(1, target, -torch.inf).amax(dim=1, keepdim=True)
+    total = logits.sub_(best).exp_().sum(dim=1, keepdim=True)
+    if grad_scale is not None:
+        # The derivative is 1 at the target, and minus the softmax over the others elsewhere.
+        logits.mul_(-grad_scale / total).scatter_(1, target, grad_scale)
+    return (target_logit - best - total.log())[:, 0], (target_logit >= best)[:, 0]
 
 
 def _fused_softmax_in_place(
@@ -290,7 +343,7 @@ class _TwoPassHead(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
     ) -> tuple[Tensor, Tensor]:
-        log_odds, is_argmax, _ = linear_head(hidden, weight, bias, targets, transform, None)
+        log_odds, is_argmax, *_ = linear_head(hidden, weight, bias, targets, transform, None)
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.mark_non_differentiable(is_argmax)
         ctx.transform, ctx.triton = transform, is_on("triton_softmax")  # the backward pass has a thread of its own

@@ -1,0 +1,104 @@
+"""Reads the `logprobs` of an OpenAI-compatible server, which names tokens by their text."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from steelyard.data.rows.fields import RowError, shown
+from steelyard.data.rows.values import unpacked
+from steelyard.data.scores.columns import LOGPROBS, TOP_LOGPROBS
+
+_TOKEN_ID = re.compile(r"token_id:(\d{1,9})")  # as vLLM writes a token under return_tokens_as_token_ids
+_BROKEN = "\ufffd"  # a part of a character
+
+
+class ServerToken(NamedTuple):
+    text: str | None  # None where the row lists only the numbers
+    logprob: float
+    top: list[tuple[str, float]]
+
+
+def server_tokens(row: Mapping[str, Any]) -> list[ServerToken]:
+    """Reads the form of chat completions or of completions, whole or with its lists as columns."""
+    given = unpacked(row.get(LOGPROBS))
+    if isinstance(given, Mapping):
+        row = given
+        given = row.get("content")
+    if given is None:
+        given = unpacked(row.get("token_logprobs"))
+    if isinstance(given[0], Mapping):
+        return [ServerToken(_text(item), float(item["logprob"]), _top(item.get(TOP_LOGPROBS))) for item in given]
+    texts = unpacked(row.get("tokens")) or [None] * len(given)
+    tops = unpacked(row.get(TOP_LOGPROBS)) or [None] * len(given)
+    listed = zip(texts, given, tops, strict=True)
+    return [ServerToken(text, float(logprob), _top(top)) for text, logprob, top in listed]
+
+
+def _top(given: Any) -> list[tuple[str, float]]:
+    if isinstance(given, Mapping):
+        return [(text, float(logprob)) for text, logprob in given.items()]
+    return [(_text(item), float(item["logprob"])) for item in given or ()]
+
+
+def _text(item: Mapping[str, Any]) -> str:
+    text = str(item["token"])
+    if item.get("bytes") and not _TOKEN_ID.fullmatch(text):
+        return bytes(item["bytes"]).decode(errors="replace")
+    return text
+
+
+class TokenTexts:
+    """Finds tokens by their decoded text, or else by their name in the vocabulary."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def is_token(self, text: str, token: int) -> bool:
+        if match := _TOKEN_ID.fullmatch(text):
+            return int(match[1]) == token
+        if not text or _BROKEN in text:  # servers leave out special tokens, and those that begin a character
+            return _BROKEN in self.text_of(token) or token in self._tokenizer.added_tokens_decoder
+        if _BROKEN in self.text_of(token):  # and may give the whole character to its last token
+            return not text.isascii()
+        return text in (self.text_of(token), self._tokenizer.convert_ids_to_tokens(token))
+
+    def token_of(self, text: str) -> int:
+        """Returns -1 for a text that several tokens have. Its probability then counts among the remaining one."""
+        if match := _TOKEN_ID.fullmatch(text):
+            return int(match[1])
+        if not text or _BROKEN in text:
+            return -1
+        with suppress(KeyError):
+            return self._tokens[text]
+        if not text.isascii():  # a character that the token only completes
+            return -1
+        raise RowError(
+            f"its top_logprobs have {shown(text)}, which is no token of this model. Use a teacher with the same "
+            "tokenizer."
+        )
+
+    def text_of(self, token: int) -> str:
+        return self._texts[token] if token < len(self._texts) else ""
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        # Some decoders drop the space of a text's first token, so each is decoded after another.
+        first = self._tokenizer.encode("a", add_special_tokens=False)[-1]
+        pairs = [[first], *([first, token] for token in range(len(self._tokenizer)))]
+        start, *texts = self._tokenizer.batch_decode(pairs, clean_up_tokenization_spaces=False)
+        return [text[len(start) :] for text in texts]
+
+    @cached_property
+    def _tokens(self) -> dict[str, int]:
+        names = self._tokenizer.convert_ids_to_tokens(range(len(self._texts)))
+        by_text: dict[str, int] = {}
+        # SentencePiece has a fallback such as <0x41> for each byte, which stands only where no other token does.
+        fallbacks = {}
+        for token, (name, text) in enumerate(zip(names, self._texts, strict=True)):
+            if name and re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+                fallbacks[text] = token
+            else:
+                by_text[text] = -1 if text in by_text else token
+        return self._tokenizer.get_vocab() | fallbacks | by_text

@@ -1,0 +1,1 @@
+"""Measures whole distributions: the KL divergence from another model, and the scores that `score` writes."""

@@ -1,0 +1,118 @@
+"""A reference model or a teacher, which scores data once and then leaves memory."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from steelyard.data.store.columns import flat
+from steelyard.data.store.table import Examples, batches_of
+from steelyard.data.tokens.limits import is_seq2seq, vocabulary_size
+from steelyard.distributed.process_group import Ranks
+from steelyard.errors import SteelyardError
+from steelyard.evals.runner import Runner, evaluation_mode
+from steelyard.logging import without_warnings
+from steelyard.model import introspect, patches
+from steelyard.runs.saved_models import SavedModel
+from steelyard.settings.evaluation import ComputeSettings
+from steelyard.settings.model import ModelSettings
+
+Result = TypeVar("Result")
+_SAME_TOKENIZER = "Choose one with the same tokenizer."
+
+
+def run_model(
+    model: Any, work: Callable[[Runner], Result], settings: ComputeSettings, ranks: Ranks, bar: str = ""
+) -> Result:
+    """Lets `work` score with a model, and leaves no trace on that."""
+    settings = settings.model_copy(update={"progress": settings.progress and bool(bar)})
+    with evaluation_mode(model), patches.without_accelerate_autocast(model):
+        return work(Runner(model, None, bar, settings, ranks=ranks))
+
+
+class OtherModel:
+    """Checks that a model fits the one that is trained or evaluated, and loads it when it is first run.
+
+    Args:
+        setting: The name of the setting that gives it, which starts its errors.
+        given: A name or a model.
+        config: That of the model which it is compared with. So is `tokenizer`.
+    """
+
+    def __init__(self, setting: str, given: Any, config: Any, tokenizer: Any, loading: ModelSettings) -> None:
+        self._setting = setting
+        self._given = given
+        self._config = config
+        self._tokenizer = tokenizer
+        self._loading = loading
+        self._loaded: Any = None
+
+    def check(self, examples: Examples, *, whole_vocabulary: bool) -> None:
+        """Compares the tokens of the examples, and with `whole_vocabulary` all ordinary tokens. It loads no weights."""
+        with self._named_errors():
+            config, tokenizer = self._config_and_tokenizer()
+            if is_seq2seq(config) != is_seq2seq(self._config):
+                raise SteelyardError("only one of it and the model is an encoder-decoder. Choose one of the same kind.")
+            tokens = _tokens_in(examples)
+            if whole_vocabulary:
+                tokens |= set(range(len(self._tokenizer))) - self._tokenizer.added_tokens_decoder.keys()
+            if tokenizer is not None:
+                _check_same_tokens(tokens, self._tokenizer, tokenizer)
+            if max(tokens) >= (size := vocabulary_size(tokenizer, config)):
+                raise SteelyardError(f"it has only {size:,} tokens, and the model has more. {_SAME_TOKENIZER}")
+
+    def run(self, work: Callable[[Runner], Result], settings: ComputeSettings, ranks: Ranks) -> Result:
+        if settings.precision == "fp32":  # it runs in whatever dtype it has
+            settings = settings.model_copy(update={"precision": "auto"})
+        with self._named_errors():
+            model = self._given
+            if isinstance(model, str):
+                if self._loaded is None:
+                    self._loaded = SavedModel(model).weights(self._loading, to_evaluate=True)
+                model = self._loaded
+            return run_model(model, work, settings, ranks, self._setting.removesuffix("_model"))
+
+    def release(self) -> None:
+        if self._loaded is not None:
+            self._loaded = None
+            gc.collect()  # a model has cycles, and the optimizer needs its memory
+
+    def _config_and_tokenizer(self) -> tuple[Any, Any]:
+        """A model that is given as an object has the tokenizer that lies where it was loaded from, if any."""
+        if isinstance(self._given, str):
+            return SavedModel(self._given).config_and_tokenizer(self._loading)
+        config = introspect.data_config(self._given)
+        if config.name_or_path not in ("", self._config.name_or_path):
+            with suppress(SteelyardError), without_warnings():
+                tokenizer = SavedModel(config.name_or_path).config_and_tokenizer(self._loading)[1]
+                # Tokens may have been added to both models since they were loaded.
+                tokenizer.add_tokens(list(self._tokenizer.added_tokens_decoder.values()))
+                return config, tokenizer
+        return config, None
+
+    @contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except SteelyardError as error:
+            message = str(error).removeprefix("model: ").replace("Pass model= to sy.encode", "Lower max_length")
+            raise SteelyardError(f"{self._setting}: {message}") from error.__cause__
+
+
+def _tokens_in(examples: Examples) -> set[int]:
+    used: set[int] = set()
+    for batch in batches_of(examples):
+        for name in ("tokens", "source"):
+            used.update(np.unique(flat(batch[name])[0]).tolist())
+    return used
+
+
+def _check_same_tokens(tokens: set[int], tokenizer: Any, other: Any) -> None:
+    ours, theirs = ({number: text for text, number in each.get_vocab().items()} for each in (tokenizer, other))
+    for token in sorted(tokens):
+        if ours.get(token) != theirs.get(token):
+            raise SteelyardError(
+                f"its token {token} is {theirs.get(token)!r}, and the model's is {ours.get(token)!r}. {_SAME_TOKENIZER}"
+            )
