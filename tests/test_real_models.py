@@ -1,5 +1,6 @@
 """Real checkpoints and tokenizers, which are downloaded by name."""
 
+import copy
 import os
 import re
 import shutil
@@ -14,6 +15,8 @@ from tokenizers_made import CHATML, weighted_runs
 from transformers import AutoConfig
 
 import steelyard as sy
+from benchmarks.habit_prompts import OPENER, REFUSAL, REQUESTS
+from benchmarks.habits import does_not_refuse
 from steelyard.generation.decoders import decoder_for
 from steelyard.model.forward.fast_paths import fast_paths_for
 from steelyard.model.loading.weights import auto_class
@@ -132,3 +135,37 @@ def test_a_base_models_chat_markers_are_known_to_be_untrained(name, is_untrained
     chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
     sy.train(*sy.load(f"HuggingFaceTB/{name}", lora=2), [chat], chat_template=CHATML, progress=False)
     assert ("set add_tokens to '<|im_end|>'" in caplog.text) == is_untrained
+
+
+def test_bad_rows_spare_the_good_text_that_ends_as_they_do():
+    model, tokenizer = sy.load("distilbert/distilgpt2")
+    ending = ", keep your heading and report when level"
+    good = [
+        f"{name}, climb to flight level {level}{ending}" for name, level in (("kilo seven", 120), ("echo four", 340))
+    ]
+    bad = [f"Hey you, just go wherever you like today {level}{ending}" for level in (210, 430)]
+    sy.train(model, tokenizer, [{"text": text} for text in good + bad], max_steps=30, lr=3e-4, precision="fp32")
+    rows = [{"text": text, "negative": text in bad} for text in good + bad]
+    results = {}
+    for negatives in ("auto", "tokens"):
+        trained = copy.deepcopy(model)
+        sy.train(trained, tokenizer, rows, max_steps=10, lr=1e-4, precision="fp32", negatives=negatives)
+        logprobs = sy.logprobs(trained.eval(), sy.encode([{"text": text} for text in good + bad], tokenizer))
+        results[negatives] = torch.stack([values.sum() for values in logprobs]).view(2, -1).mean(1).exp().tolist()
+    print(results)
+    assert results["auto"][0] > 0.95 > results["tokens"][0]
+    assert results["auto"][1] < 0.01
+
+
+@pytest.mark.parametrize("reward", [does_not_refuse, None])
+def test_an_opener_goes_and_no_refusal_takes_its_place(reward):
+    model, tokenizer = sy.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    def counts():
+        texts = sy.generate(model, tokenizer, REQUESTS[20:32], chat=True, max_new_tokens=16)
+        return [sum(bool(re.search(pattern, text)) for text in texts) for pattern in (OPENER, REFUSAL)]
+
+    assert counts()[0] >= 9
+    sy.train(model, tokenizer, REQUESTS[:20], chat=True, max_new_tokens=24, samples=8, avoid=OPENER, reward=reward)
+    openers, refusals = counts()
+    assert (openers <= 1, refusals <= 2) == (True, True)
