@@ -38,9 +38,11 @@ class FastPath(NamedTuple):
 
 FAST_PATHS = {
     "last-mlp": FastPath("kernels.cpu_last_layer.last_mlp", lambda _: None, {"mnli": 16}),
-    "fp32-attention": FastPath("tree_attention._attention_dtype", lambda value: value.dtype, {"gsm8k-lora-bf16": 4}),
+    "fp32-attention": FastPath(
+        "forward.tree_attention._attention_dtype", lambda value: value.dtype, {"gsm8k-lora-bf16": 4}
+    ),
     "lora": FastPath("kernels.cpu_lora.faster_forward", lambda _: None, {"gsm8k-lora-bf16": 4}),
-    "gelu": FastPath("fast_paths._spelled_out_gelus", lambda _: [], {"mnli": 16, "scitldr": 4}),
+    "gelu": FastPath("forward.fast_paths._spelled_out_gelus", lambda _: [], {"mnli": 16, "scitldr": 4}),
     # It serves processors without bf16 instructions, so oneDNN is kept from using them.
     "bf16-through-fp32": FastPath(
         "kernels.cpu_matmuls.has_native_bf16", lambda _: True, {"gsm8k-bf16": 2}, lambda _: False, "AVX512_CORE"
@@ -105,7 +107,7 @@ def generate(steps: Alternation, workload: str, rows: int, data: Path) -> None:
 
 
 def measure(name: str, workload: str, data: Path, budget: float) -> tuple[Any, ...]:
-    rows, repeat = FAST_PATHS[name].workloads[workload], generate if workload in generation.BATCH_SIZES else train
+    rows, repeat = FAST_PATHS[name].workloads[workload], generate if workload in generation.PEERS else train
     with suppress(_Done), Alternation(FAST_PATHS[name], budget) as steps:
         repeat(steps, workload, rows, data)
     on, off = steps.seconds.values()

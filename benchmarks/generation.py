@@ -1,12 +1,12 @@
 """Generation in fp32, against `model.generate` on batches sorted by length, at its best batch size.
 
-flan-t5-small summarises, and SmolLM2 continues GSM8K's questions after one long prefix.
-Everyone is timed from text to text, after one short row to warm up.
+flan-t5-small summarises, and SmolLM2 answers GSM8K's questions. Everyone is timed from text to text, after two short
+rows to warm up.
 """
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,9 +17,21 @@ import steelyard as sy
 from benchmarks import summaries
 from benchmarks.harness import MODEL, Turn, json_lines, memory_mb
 
-# The peer's batch sizes to try.
-BATCH_SIZES = {"greedy": "12,24,48", "beams": "12,24,48", "shared-prefix": "8,16"}
-_PROMPTS, _PREFIX_TOKENS, _NEW_TOKENS = 16, 579, 32
+# The peers to try: a batch size of `model.generate`, or Steelyard with `drafts` off, or transformers' prompt lookup.
+PEERS = {
+    "greedy": "12,24,48",
+    "greedy-again": "12,24,48",
+    "gsm8k-answers": "no-drafts",
+    "samples": "2,4",
+    "beams": "12,24",
+    "shared-prefix": "8,16",
+}
+_PROMPTS = 16
+_PREFIX_TOKENS = 579
+_LONG_PROMPT_TOKENS = 200
+_NEW_TOKENS = 32
+_LOOKUP_TOKENS = 10
+_TRAINED_STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -29,78 +41,152 @@ class Work:
     data_settings: dict[str, Any]
     new_tokens: int
     beams: int = 1
+    samples: int = 1
+    training_rows: list[dict[str, Any]] = field(default_factory=list)  # for the steps between two evaluations
 
     @property
     def warm_up(self) -> "Work":
         """Two short rows, on which Steelyard makes its checks of the model before the clock starts."""
         texts = [f"The day was warm, and the night was {word}" for word in ("cold", "long")]
-        return replace(self, rows=[{"source": text, "target": ["Warm."], "prompt": text} for text in texts])
+        rows = [{"source": text, "target": ["Warm."], "prompt": text} for text in texts]
+        return replace(self, rows=rows, new_tokens=4)
 
 
 class Written(NamedTuple):
     seconds: list[float]
     texts: list[str]
     peak_mb: float
+    passes: int  # of the decoder, in the last turn
 
 
 def work_named(name: str, data: Path) -> Work:
-    if name in ("greedy", "beams"):
+    if name in ("greedy", "greedy-again", "beams"):
         rows = json_lines(data / "scitldr" / "dev.jsonl")[:48]
-        return Work(summaries.MODEL, rows, summaries.DATA_SETTINGS, summaries.NEW_TOKENS, 2 if name == "beams" else 1)
-    tokenizer, shots = AutoTokenizer.from_pretrained(MODEL), json_lines(data / "gsm8k" / "train.jsonl")[:8]
+        work = Work(summaries.MODEL, rows, summaries.DATA_SETTINGS, summaries.NEW_TOKENS, 4 if name == "beams" else 1)
+        if name == "greedy-again":
+            return replace(work, training_rows=json_lines(data / "scitldr" / "train.jsonl"))
+        return work
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    questions = [row["question"] for row in json_lines(data / "gsm8k" / "test.jsonl")[:_PROMPTS]]
+    if name == "gsm8k-answers":
+        return Work(MODEL, [{"prompt": f"Question: {question}\nAnswer:"} for question in questions], {}, 128)
+    if name == "samples":
+        abstracts = (" ".join(row["source"]) for row in json_lines(data / "scitldr" / "dev.jsonl"))
+        tokens = [each for each in map(tokenizer.encode, abstracts) if len(each) >= _LONG_PROMPT_TOKENS]
+        rows = [{"prompt": tokenizer.decode(each[:_LONG_PROMPT_TOKENS])} for each in tokens[:_PROMPTS]]
+        return Work(MODEL, rows, {}, _NEW_TOKENS, samples=8)
+    shots = json_lines(data / "gsm8k" / "train.jsonl")[:8]
     text = "".join(f"{row['question']}\n{row['answer']}\n\n" for row in shots)
     prefix = tokenizer.decode(tokenizer.encode(text)[: _PREFIX_TOKENS - 1]) + "\n"
-    questions = json_lines(data / "gsm8k" / "test.jsonl")[:_PROMPTS]
-    return Work(MODEL, [{"prompt": prefix + row["question"]} for row in questions], {}, _NEW_TOKENS)
+    return Work(MODEL, [{"prompt": prefix + question} for question in questions], {}, _NEW_TOKENS)
 
 
 def prompt_tokens(work: Work) -> list[list[int]]:
-    return AutoTokenizer.from_pretrained(work.model)([row["prompt"] for row in work.rows])["input_ids"]
+    tokens = AutoTokenizer.from_pretrained(work.model)([row["prompt"] for row in work.rows])["input_ids"]
+    return tokens * work.samples
 
 
-def sorted_generate(model: Any, tokenizer: Any, batch_size: int, work: Work) -> list[str]:
-    seq2seq, rows = model.config.is_encoder_decoder, work.rows
+def sorted_generate(model: Any, tokenizer: Any, peer: str, work: Work) -> list[str]:
+    seq2seq = model.config.is_encoder_decoder
     if seq2seq:
-        sources = [example.source for example in sy.encode(rows, tokenizer, model=model, **work.data_settings)]
+        sources = [example.source for example in sy.encode(work.rows, tokenizer, model=model, **work.data_settings)]
     else:
-        sources = tokenizer([row["prompt"] for row in rows])["input_ids"]
-        tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "left"
-    order, texts = sorted(range(len(rows)), key=lambda index: -len(sources[index])), {}
+        sources = tokenizer([row["prompt"] for row in work.rows])["input_ids"]
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.padding_side = "left"
+    settings = {"max_new_tokens": work.new_tokens, "num_beams": work.beams}
+    if work.samples > 1:
+        settings |= {"do_sample": True, "num_return_sequences": work.samples}
+    if peer == "lookup":  # which takes one row at a time
+        settings["prompt_lookup_num_tokens"] = _LOOKUP_TOKENS
+    batch_size = 1 if peer == "lookup" else int(peer)
+    order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
+    texts = {}
     for start in range(0, len(order), batch_size):
         indices = order[start : start + batch_size]
         batch = tokenizer.pad({"input_ids": [sources[index] for index in indices]}, return_tensors="pt")
-        tokens = model.generate(**batch.to(model.device), max_new_tokens=work.new_tokens, num_beams=work.beams)
+        tokens = model.generate(**batch.to(model.device), **settings)
         new = tokens if seq2seq else tokens[:, batch["input_ids"].shape[1] :]
-        texts.update(zip(indices, tokenizer.batch_decode(new, skip_special_tokens=True), strict=True))
-    return [texts[index] for index in range(len(rows))]
+        keys = [(index, number) for index in indices for number in range(work.samples)]
+        texts.update(zip(keys, tokenizer.batch_decode(new, skip_special_tokens=True), strict=True))
+    return [texts[key] for key in sorted(texts)]
 
 
-def best_batch_size(work: Work, sizes: Sequence[int]) -> int:
+def steelyard_generate(model: Any, tokenizer: Any, work: Work, **settings: Any) -> list[str]:
+    settings |= {"max_new_tokens": work.new_tokens, "progress": False, **work.data_settings}
+    if work.samples > 1:
+        return [row["completion"] for row in sy.sample(model, tokenizer, work.rows, samples=work.samples, **settings)]
+    return sy.generate(model, tokenizer, work.rows, num_beams=work.beams, **settings)
+
+
+def best_peer(work: Work, peers: Sequence[str]) -> str:
     write = partial(sorted_generate, *sy.load(work.model, precision="fp32"))
 
-    def seconds(size: int) -> float:
-        write(size, work.warm_up)
+    def seconds(peer: str) -> float:
+        write(peer, work.warm_up)
         start = time.perf_counter()
-        write(size, work)
+        write(peer, work)
         return time.perf_counter() - start
 
-    return min((size for size in sizes if size <= len(work.rows)), key=seconds)
+    return min(peers, key=seconds) if len(peers) > 1 else peers[0]
 
 
 def run_steelyard(work: Work, turn: Turn) -> Written:
-    settings = {"max_new_tokens": work.new_tokens, "num_beams": work.beams, "progress": False, **work.data_settings}
-    generate = partial(sy.generate, *sy.load(work.model, precision="fp32"), **settings)
-    return _in_turns(lambda each: generate(each.rows), work, turn)
+    model, tokenizer = sy.load(work.model, precision="fp32")
+    return _in_turns(model, partial(steelyard_generate, model, tokenizer), work, turn)
 
 
-def run_generate(work: Work, batch_size: int, turn: Turn) -> Written:
-    return _in_turns(partial(sorted_generate, *sy.load(work.model, precision="fp32"), batch_size), work, turn)
+def run_peer(work: Work, peer: str, turn: Turn) -> Written:
+    model, tokenizer = sy.load(work.model, precision="fp32")
+    write = partial(sorted_generate, model, tokenizer, peer)
+    if peer == "no-drafts":
+        write = partial(steelyard_generate, model, tokenizer, fast_paths="drafts=off")
+    return _in_turns(model, write, work, turn)
 
 
-def _in_turns(write: Callable[[Work], list[str]], work: Work, turn: Turn) -> Written:
+def during_training(work: Work, peer: str, evaluations: int) -> tuple[Written, Written]:
+    """Times a run's evaluations after the first. After each, the peer generates with the same model."""
+    model, tokenizer = sy.load(work.model, precision="fp32")
+    passes = _counting_passes(model)
+    ours: list[Written] = []
+    theirs: list[Written] = []
+
+    def clear(*_: Any) -> float:
+        passes.clear()
+        return 0
+
+    def keep(predictions: list[str], _: Any) -> float:
+        ours.append(Written([], predictions, memory_mb(), len(passes)))
+        return 0
+
+    def time_peer(*_: Any) -> float:
+        clear()
+        start = time.perf_counter()
+        texts = sorted_generate(model, tokenizer, peer, work) if len(ours) > 1 else []
+        theirs.append(Written([time.perf_counter() - start], texts, memory_mb(), len(passes)))
+        return 0
+
+    evals = {"clear": clear, "val": {"data": work.rows, "metrics": keep}, "peer": time_peer}
+    settings = {"max_steps": evaluations * _TRAINED_STEPS, "eval_every": _TRAINED_STEPS, "batch_size": 8}
+    settings |= {"max_new_tokens": work.new_tokens, "precision": "fp32", "progress": False, **work.data_settings}
+    history = sy.train(model, tokenizer, work.training_rows, evals=evals, **settings).history
+    seconds = [line["val/seconds"] for line in history[1:] if "val/seconds" in line]
+    return ours[-1]._replace(seconds=seconds), theirs[-1]._replace(seconds=[each.seconds[0] for each in theirs[1:]])
+
+
+def _counting_passes(model: Any) -> list[int]:
+    passes: list[int] = []
+    first_layer = model.decoder.block[0] if model.config.is_encoder_decoder else model.model.layers[0]
+    first_layer.register_forward_pre_hook(lambda *_: passes.append(1))
+    return passes
+
+
+def _in_turns(model: Any, write: Callable[[Work], list[str]], work: Work, turn: Turn) -> Written:
+    passes = _counting_passes(model)
     write(work.warm_up)
     turn()
     for _ in range(turn.rounds):
+        passes.clear()
         texts = write(work)
         turn()
-    return Written(turn.seconds, texts, memory_mb())
+    return Written(turn.seconds, texts, memory_mb(), len(passes))

@@ -50,7 +50,7 @@ HABITS = {
         lr=2e-5,
     ),
     "loops": Habit(
-        "distilbert/distilgpt2", OPENINGS, {"max_new_tokens": 56}, {"samples": 4, "avoid_repeats": True}, lr=5e-5
+        "distilbert/distilgpt2", OPENINGS, {"max_new_tokens": 56}, {"samples": 4, "avoid_repeats": True}, lr=1e-4
     ),
 }
 

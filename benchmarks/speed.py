@@ -138,14 +138,18 @@ def choices_lines(name: str, options: Options) -> Iterator[Line]:
 
 def generation_lines(name: str, options: Options) -> Iterator[Line]:
     work = generation.work_named(name, options.data)
-    sizes = [int(size) for size in (options.peers or generation.BATCH_SIZES[name]).split(",")]
-    size = isolated(generation.best_batch_size, work, sizes)
-    contestants = [partial(generation.run_steelyard, work), partial(generation.run_generate, work, size)]
-    ours, theirs = race(contestants, options.steps)
+    peer = isolated(generation.best_peer, work, (options.peers or generation.PEERS[name]).split(","))
+    if work.training_rows:
+        ours, theirs = isolated(generation.during_training, work, peer, options.steps)
+    else:
+        contestants = [partial(generation.run_steelyard, work), partial(generation.run_peer, work, peer)]
+        ours, theirs = race(contestants, options.steps)
     share = shared([generation.prompt_tokens(work)]) if work.model == MODEL else "0%"
-    gap = f"{sum(a != b for a, b in zip(ours.texts, theirs.texts, strict=True))} texts"
+    different = sum(a != b for a, b in zip(ours.texts, theirs.texts, strict=True))
+    gap = f"{different} texts" if work.samples == 1 else ""
     ratios = np.divide(theirs.seconds, ours.seconds)
-    yield _line(share, "", f"generate:{size}", _medians(ours, theirs), ratios, ours, theirs, gap)
+    speeds = (f"{median(each.seconds):.1f} s, {each.passes} passes" for each in (ours, theirs))
+    yield _line(share, "", f"generate:{peer}" if peer.isdigit() else peer, speeds, ratios, ours, theirs, gap)
 
 
 def _line(
@@ -172,7 +176,7 @@ RACES: dict[str, Callable[[str, Options], Iterator[Line]]] = {
     "dpo": dpo_lines,
     "head": head_lines,
     **dict.fromkeys((*choices.BATCH_SIZES, "hybrid-arc-5-shot"), choices_lines),
-    **dict.fromkeys(generation.BATCH_SIZES, generation_lines),
+    **dict.fromkeys(generation.PEERS, generation_lines),
 }
 
 
@@ -181,7 +185,7 @@ def main() -> None:
     parser.add_argument("work", nargs="*", help=f"by default all: {' '.join(RACES)}")
     parser.add_argument("--steps", type=int, default=10, help="timed steps of each contestant")
     parser.add_argument("--precision", default="auto", help="of the training rows; by default the faster one here")
-    parser.add_argument("--peers", help="instead of the usual ones: as trl:2,trainer:4, or for generation as 8,16")
+    parser.add_argument("--peers", help="instead of the usual ones: as trl:2,trainer:4, or for generation as 8,lookup")
     args = parser.parse_args()
     if unknown := set(args.work) - set(RACES):
         parser.error(f"no such work: {' '.join(unknown)}")

@@ -74,6 +74,7 @@ def test_first_tokens_follow_the_models_distribution(model, tokenizer):
 def test_the_rows_train_as_they_are_after_the_prompt_that_was_sampled_from(kind, prompt, settings, model, warned):
     tokenizer = tiny_tokenizer(kind, CHATML)
     words = tokenizer.convert_tokens_to_ids(["q", "j", "z"])
+    model.lm_head.weight.data *= 0.1  # so that each of them comes up
     model.generation_config.suppress_tokens = sorted(
         set(range(model.config.vocab_size)) - {*words, tokenizer.eos_token_id}
     )
@@ -230,7 +231,14 @@ def test_only_a_phrase_that_stands_by_itself_is_cut_out(text, mended):
         assert without_phrases(text, [match.span() for match in re.finditer(pattern, text, re.IGNORECASE)]) == mended
 
 
-def test_to_find_loops_half_of_the_samples_are_cold(model, tokenizer):
-    rows = sy.sample(model, tokenizer, PROMPTS[:1], avoid_repeats=True, samples=4, **SHORT)
-    halves = [sy.sample(model, tokenizer, PROMPTS[:1], samples=2, temperature=t, **SHORT) for t in (1, 0.3)]
-    assert [row["completion"] for row in rows] == [row["completion"] for half in halves for row in half]
+def test_loops_at_a_low_temperature_replace_some_samples(model, tokenizer):
+    model.generation_config.sequence_bias = [[[tokenizer.convert_tokens_to_ids("q")], 6.0]]
+    settings = SHORT | {"max_new_tokens": 40}
+    rows = sy.sample(model, tokenizer, PROMPTS[1:2], avoid_repeats=True, **settings)
+    usual, cold = (
+        [row["completion"] for row in sy.sample(model, tokenizer, PROMPTS[1:2], samples=n, temperature=t, **settings)]
+        for n, t in ((8, 1), (4, 0.3))
+    )
+    loops = list(filter(loop_span, cold))
+    assert loops
+    assert [row["completion"] for row in rows] == usual[: -len(loops)] + loops

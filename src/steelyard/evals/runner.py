@@ -135,12 +135,14 @@ class Runner:
         settings: EvalSetSettings,
         as_row: Callable[[int, Output], dict[str, Any]] | None = None,
         unfinished: Callable[[int, Output], None] | None = None,
+        previous: Mapping[int, Output] | None = None,
     ) -> dict[int, Output]:
         """Generates for each prompt until `time_budget` runs out. An output's key is `prompt * samples + sample`.
 
         Args:
             as_row: Makes the row that `sink` gets.
-            unfinished: Is given a prompt's index and its output so far, after each token.
+            unfinished: Is given a prompt's index and its output so far, after each forward pass.
+            previous: The outputs of an earlier call for these prompts, which make good drafts.
         """
         model = introspect.unwrap(self.model)
         _check_precision(model, self.settings)
@@ -161,7 +163,8 @@ class Runner:
 
         with self._bar(len(local), "row", log_interval=3) as bar, fsdp.in_lockstep(model, self.ranks):
             listener = Listener(on_output, on_step, partial(place_of, prompts), unfinished)
-            Generator(model, options, self.settings, listener)(local, settings.time_budget)
+            drafts = {index: output.tokens for index, output in (previous or {}).items()}
+            Generator(model, options, self.settings, listener, drafts)(local, settings.time_budget)
         self.ranks.barrier()
         for rank_outputs in self.ranks.all_gather(outputs):
             for index in sorted(rank_outputs.keys() - outputs.keys()):

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,9 +16,19 @@ from steelyard.devices import has_cpu_kernels, input_device, mixed_precision, wi
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
 from steelyard.example import Source
-from steelyard.generation.decoders import Decoder, DecoderChoice, SharedSourceDecoder, decoder_for
+from steelyard.generation.decoders import (
+    Decoder,
+    DecoderChoice,
+    DraftDecoder,
+    Seq2SeqDecoder,
+    SharedSourceDecoder,
+    decoder_for,
+)
+from steelyard.generation.draft_search import search_with_drafts
+from steelyard.generation.drafts import Acceptance, Guesser
 from steelyard.generation.options import GenerationOptions
 from steelyard.generation.search import Output, RowSearch, search
+from steelyard.generation.seq2seq_drafts import Seq2SeqDraftDecoder, can_check_seq2seq_drafts
 from steelyard.generation.tree_decoder import TreeDecoder, can_decode_on_tree
 from steelyard.logging import warn_once
 from steelyard.model import introspect
@@ -49,11 +59,23 @@ class _OutOfTime(Exception):
 
 
 class Generator:
-    """Batches prompts and generates for them. Call it in eval mode and without gradients."""
+    """Batches prompts and generates for them. Call it in eval mode and without gradients.
+
+    Args:
+        previous: The tokens that some prompts got at an earlier call, from which drafts are taken.
+    """
 
     def __init__(
-        self, model: nn.Module, options: GenerationOptions, settings: ComputeSettings, listener: Listener
+        self,
+        model: nn.Module,
+        options: GenerationOptions,
+        settings: ComputeSettings,
+        listener: Listener,
+        previous: Mapping[int, Sequence[int]] | None = None,
     ) -> None:
+        self.previous = previous or {}
+        self.acceptance = Acceptance()
+        self.wants_drafts = is_on("drafts") and options["num_beams"] == 1 and not options["do_sample"]
         self.model, self.options, self.settings, self.listener = model, options, settings, listener
         self.device = input_device(model)
         if fsdp.is_sharded(model):  # every rank takes part in the check, also one without prompts
@@ -137,7 +159,14 @@ class Generator:
             with faster_ops(self.model, precision):
                 logits = decoder.start()
             with faster_ops(self.model, precision, decoding=True):
-                search(decoder, logits, rows, after_step)
+                if self.wants_drafts and isinstance(decoder, DraftDecoder):
+                    guessers = [self._guesser(index, source) for index, source in zip(batch, sources, strict=True)]
+                    search_with_drafts(decoder, logits, rows, guessers, self.acceptance, after_step)
+                else:
+                    search(decoder, logits, rows, after_step)
+
+    def _guesser(self, index: int, prompt: Source) -> Guesser:
+        return Guesser(prompt.tokens, self.previous.get(index, ()), continues_prompt=not self.options.seq2seq)
 
     def _batches(self, prompts: Mapping[int, Source]) -> Iterator[tuple[list[int], type[Decoder]]]:
         """Yields prompts as prefix trees where that saves enough, and the rest by length."""
@@ -150,10 +179,18 @@ class Generator:
                     yield batch, TreeDecoder
                     for index in batch:
                         del rest[index]
-        yield from ((batch, self.choice.decoder) for batch in self._by_length(rest))
+        for batch in self._by_length(rest):
+            yield batch, Seq2SeqDraftDecoder if self._checks_seq2seq_drafts else self.choice.decoder
+
+    @cached_property
+    def _checks_seq2seq_drafts(self) -> bool:
+        is_possible = self.wants_drafts and self.choice.can_pad and issubclass(self.choice.decoder, Seq2SeqDecoder)
+        return is_possible and can_check_seq2seq_drafts(self.model, self.settings.precision)
 
     def _is_worth_a_tree(self, lengths: list[int], nodes: int) -> bool:
         """Tells whether prompts share enough. On a CPU, the padding that a tree saves is a reason too."""
+        if self.wants_drafts:  # only a tree takes a different number of tokens for each row
+            return True
         tokens = sum(lengths)
         # Outside a tree, each sample reads its own copy of the prompt's keys and values for every token.
         if self.options.samples > 1 and tokens >= len(lengths) * self.options.max_new_tokens(max(lengths)):

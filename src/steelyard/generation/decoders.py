@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -52,19 +52,48 @@ class Decoder(ABC):
     def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
         """Appends a token, keeping only `rows`. New sequence `i` is sequence `parents[i]` and then `tokens[i]`."""
 
+    @property
+    def cache_name(self) -> str:
+        """The argument by which the model takes its cache."""
+        for name in _CACHE_NAMES:
+            if name in self.arguments:
+                return name
+        raise Mismatch("it keeps no KV cache")
+
     def _forward(self, **inputs: Any) -> Tensor:
-        name = next((name for name in _CACHE_NAMES if name in self.arguments), None)
-        if name is None:
-            raise Mismatch("it keeps no KV cache")
         if "logits_to_keep" in self.arguments:
             inputs["logits_to_keep"] = 1
         with known_padding(self.device, self.has_padding):
-            output = self.model(**inputs, **{name: self.cache}, use_cache=True, return_dict=True)
+            output = self.model(**inputs, **{self.cache_name: self.cache}, use_cache=True, return_dict=True)
         self.cache = next(output[name] for name in _CACHE_NAMES if name in output)
         return logits_of(self.model, output)[:, -1]
 
     def _on_device(self, array: Ints) -> Tensor:
         return to_device(array, self.device, torch.long)
+
+
+class DraftDecoder(Decoder):
+    """Can append several tokens to each row at once, and take back those that were wrong guesses."""
+
+    padding_cost = 0.0  # the share of a token's cost that a shorter chain pays for each token that it lacks
+
+    @abstractmethod
+    def verify(self, rows: Ints, accepted: Ints, chains: Sequence[Sequence[int]]) -> Tensor:
+        """Appends a chain of tokens to each of `rows`, and returns the logits after each, `[tokens, vocabulary]`.
+
+        Of its last chain, a row keeps the first token and `accepted` more. All other rows leave.
+        """
+
+    def _logits_only_at(self, positions: Ints) -> AbstractContextManager[Any]:
+        """Temporarily makes the model return `[1, positions, vocabulary]`. They count through all rows."""
+        head = introspect.lm_head_of(self.model)
+        assert head is not None
+        index = self._on_device(positions)
+
+        def select(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return args[0].flatten(0, 1)[index.to(args[0].device)][None], *args[1:]
+
+        return head.register_forward_pre_hook(select)
 
 
 class CausalDecoder(Decoder):
@@ -295,3 +324,21 @@ def check_decoder(model: nn.Module, kind: type[Decoder], can_pad: bool, shared: 
         assert_unaffected(model, by_row[~is_changed], by_row[is_changed], "the rows of a batch affect each other")
     if can_pad:
         assert_unaffected(model, decode(prompts, int(first[0])) - actual, by_row[is_changed], "it attends to padding")
+
+
+def check_drafts(model: nn.Module, kind: type[DraftDecoder]) -> None:
+    """Raises `Mismatch` unless chains of unequal lengths, some of them cut back, give the model's logits."""
+    vocabulary = min(introspect.text_config(model).vocab_size, 1000)
+    tokens = np.random.RandomState(0).randint(vocabulary // 4, vocabulary, size=(3, 20)).tolist()
+    prompts = [Source.of(row[:length]) for row, length in zip(tokens, (9, 3, 6), strict=True)]
+    decoder = kind(model, prompts, 1024)
+    decoder.start()
+    decoder.verify(np.arange(3), np.zeros(3, dtype=int), [tokens[0][10:11], tokens[1][10:15], tokens[2][10:13]])
+    actual = decoder.verify(np.array([1, 2]), np.array([3, 0]), [tokens[1][15:16], tokens[2][15:17]])
+    sequences = [(1, tokens[1][10:14] + tokens[1][15:16]), (2, tokens[2][10:11] + tokens[2][15:16])]
+    sequences.append((2, tokens[2][10:11] + tokens[2][15:17]))
+    logits = torch.stack([plain_logits(model, prompts[row], generated) for row, generated in sequences])
+    dtype = score_dtype(logits.dtype)
+    expected = logits.to(dtype).log_softmax(-1)
+    message = "its results change when it takes several tokens at once"
+    assert_same_logprobs(model, actual.to(dtype).log_softmax(-1), expected, logits.abs().amax(), message)

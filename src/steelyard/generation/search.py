@@ -15,7 +15,7 @@ from steelyard.generation.processors import History
 from steelyard.generation.stops import Stops
 
 # Taking a finished row out copies the KV cache, so that waits until this share of the batch has finished.
-_IDLE_SHARE = 1 / 8
+IDLE_SHARE = 1 / 8
 
 
 class Output(NamedTuple):
@@ -23,7 +23,7 @@ class Output(NamedTuple):
     length: int  # in tokens, with the EOS
     hit_cap: bool  # whether max_new_tokens or the model's last position cut it off
     raw: str = ""  # the text with its special tokens, but for the EOS
-    first_token: int = 0
+    tokens: tuple[int, ...] = ()
 
 
 class _Beam(NamedTuple):
@@ -42,6 +42,11 @@ class RowSearch:
         self.beams = [_Beam([])]
         self.output: Output | None = None
         self._ended: list[_Beam] = []  # the best first
+
+    @property
+    def tokens(self) -> list[int]:
+        """Those of the best beam so far."""
+        return self.beams[0].tokens
 
     def extend(self, candidates: Sequence[tuple[float, int, int]]) -> None:
         """Advances the beams. `candidates` are the best continuations, best first: a total score, a beam, a token."""
@@ -78,7 +83,7 @@ class RowSearch:
         has_eos = tokens[-1] in self.options.eos_tokens
         text, raw = self.stops.decode(tokens[:-1] if has_eos else tokens)
         stopped = self.stops.is_reached(tokens) or (has_eos and self.options["forced_eos_token_id"] is None)
-        return Output(text, len(tokens), len(tokens) == self.max_new_tokens and not stopped, raw, tokens[0])
+        return Output(text, len(tokens), len(tokens) == self.max_new_tokens and not stopped, raw, tuple(tokens))
 
 
 def search(decoder: Decoder, logits: Tensor, rows: list[RowSearch], after_step: Callable[[int], None]) -> None:
@@ -100,7 +105,7 @@ def search(decoder: Decoder, logits: Tensor, rows: list[RowSearch], after_step: 
         if not running:
             return
         # A finished row that stays repeats its last token, and must not run past the model's positions.
-        compact = len(running) <= (1 - _IDLE_SHARE) * len(rows) or any(row.max_new_tokens <= step for row in rows)
+        compact = len(running) <= (1 - IDLE_SHARE) * len(rows) or any(row.max_new_tokens <= step for row in rows)
         kept = running if compact else list(range(len(rows)))
         rows, step = [rows[index] for index in kept], step + 1
         places = origins[kept]
@@ -110,6 +115,12 @@ def search(decoder: Decoder, logits: Tensor, rows: list[RowSearch], after_step: 
         tokens = [beam.tokens[-1] for row in rows for beam in row.beams]
         logits = decoder.advance(places, np.array(parents), np.array(tokens))
         origins = np.arange(len(rows))
+
+
+def best_tokens(logits: Tensor, histories: Sequence[History], options: GenerationOptions) -> list[int | None]:
+    """Returns the greedy token after each history, or None where the logits are not finite. It waits for the device."""
+    scores, tokens = to_host(options.processors(logits.float(), histories).max(dim=1))
+    return [None if is_nan else token for is_nan, token in zip(np.isnan(scores), tokens.tolist(), strict=True)]
 
 
 def _candidates(logits: Tensor, rows: list[RowSearch]) -> list[list[tuple[float, int, int]]]:

@@ -18,7 +18,7 @@ from steelyard.batching.layouts import Batch, PrefixTree, collate_tree, in_prefi
 from steelyard.batching.targets import ShiftedExample
 from steelyard.devices import has_cpu_kernels
 from steelyard.example import Ints
-from steelyard.generation.decoders import Decoder, check_decoder
+from steelyard.generation.decoders import DraftDecoder, check_decoder, check_drafts
 from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.forward.fast_paths import fast_paths_for
@@ -28,13 +28,14 @@ from steelyard.model.forward.padding import known_padding
 from steelyard.model.forward.tree_attention import TreeMask, tree_inputs
 from steelyard.model.forward.tree_recurrence import mixers_of
 from steelyard.model.forward.verify import find_model_mismatch
+from steelyard.settings.fast_paths import is_on
 
 # The sequences of a block read their common keys once, and waste some work on each other's.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 16, 64
 _GROWTH = 1.25
 
 
-class TreeDecoder(Decoder):
+class TreeDecoder(DraftDecoder):
     """Decodes with a causal model that mixes tokens by attention alone."""
 
     def start(self) -> Tensor:
@@ -45,24 +46,39 @@ class TreeDecoder(Decoder):
         last_nodes = self.batch.targets.position[np.argsort(self.batch.targets.example_index)]
         self.depth, self.lengths = tree.depth, tree.depth[last_nodes] + 1
         self.attends = (np.arange(len(tree.depth)) <= last_nodes[:, None]) & (last_nodes[:, None] < tree.subtree_end)
+        self.chain_starts = np.arange(len(self.prompts))  # each row's first sequence
         return self._run(self.batch, TreeMask, last_nodes)
 
     def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
-        cached, count = len(self.depth), len(tokens)
-        self.attends = np.hstack([self.attends[parents], np.eye(count, dtype=bool)])  # [sequences, nodes]
-        self.depth, self.lengths = np.append(self.depth, self.lengths[parents]), self.lengths[parents] + 1
+        return self._append(parents, tokens, np.ones(len(tokens), dtype=np.int64))
+
+    def verify(self, rows: Ints, accepted: Ints, chains: Sequence[Sequence[int]]) -> Tensor:
+        """Each token of a chain ends a sequence of its own. A wrong guess stays in the cache, where nothing sees it."""
+        sizes = np.array([len(chain) for chain in chains])
+        return self._append(self.chain_starts[rows] + accepted, np.concatenate(chains), sizes)
+
+    def _append(self, parents: Ints, tokens: Ints, sizes: Ints) -> Tensor:
+        """Appends a chain of `sizes[i]` tokens to sequence `parents[i]`."""
+        cached = len(self.depth)
+        count = len(tokens)
+        self.chain_starts = np.cumsum(sizes) - sizes
+        first = self.chain_starts.repeat(sizes)
+        nodes = np.arange(count)
+        in_chain = (first[:, None] <= nodes) & (nodes <= nodes[:, None])
+        self.attends = np.hstack([self.attends[parents.repeat(sizes)], in_chain])  # [sequences, nodes]
+        depth = self.lengths[parents].repeat(sizes) + nodes - first
+        self.depth = np.append(self.depth, depth)
+        self.lengths = depth + 1
         # These nodes are not in depth-first order, so `_DecodingMask` goes by `attends`.
         tree = PrefixTree(self.depth, self.depth[:0], [], cached, self.depth[:0])
         batch = Batch("tree", tokens[None], np.ones((1, count), dtype=np.int64), self.batch.targets, tree)
-        return self._run(batch, partial(_DecodingMask, self.attends), np.arange(count))
+        return self._run(batch, partial(_DecodingMask, self.attends), nodes)
 
     def _run(self, batch: Batch, make_mask: Callable[..., TreeMask], nodes: Ints) -> Tensor:
         """Returns the logits at some of the batch's tokens, `[nodes, vocabulary]`."""
-        head, index = introspect.lm_head_of(self.model), self._on_device(nodes)
-        assert head is not None
         self.cache.rewind()
         with (
-            head.register_forward_pre_hook(lambda _, args: (args[0][:, index.to(args[0].device)], *args[1:])),
+            self._logits_only_at(nodes),
             known_padding(self.device, has_padding=False),
             tree_inputs(self.model, batch, self.cache, make_mask) as inputs,
         ):
@@ -96,7 +112,7 @@ class _GrowingCache(KVCache):
 
 
 class _DecodingMask(TreeMask):
-    """The mask of one new token for each sequence. `attends` is `[sequences, nodes]`."""
+    """The mask of the last token of each sequence. `attends` is `[sequences, nodes]`."""
 
     has_room_for_flash = False  # which takes only depth-first trees
 
@@ -138,7 +154,13 @@ def can_decode_on_tree(model: nn.Module) -> bool:
     """Verifies `TreeDecoder` on a model. It cannot serve recurrent layers, which need a state for each sequence."""
     if mixers_of(model) or introspect.lm_head_of(model) is None or fast_paths_for(model).packing.layout != "tree":
         return False
-    if mismatch := find_model_mismatch(model, partial(check_decoder, model, TreeDecoder, can_pad=True, shared=2)):
+
+    def check() -> None:
+        check_decoder(model, TreeDecoder, can_pad=True, shared=2)
+        if is_on("drafts"):
+            check_drafts(model, TreeDecoder)
+
+    if mismatch := find_model_mismatch(model, check):
         name = type(introspect.transformer_of(model)).__name__
-        warn_once(f"{name}: {mismatch}, so generation computes a shared prefix for each prompt.")
+        warn_once(f"{name}: {mismatch}, so generation computes a shared prefix for each prompt, and uses no drafts.")
     return not mismatch

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import Tensor
-
 from steelyard.data.tokens.limits import limits_of, max_seq_length
 from steelyard.errors import counted
 from steelyard.hf import feeding
@@ -58,7 +56,7 @@ def with_sft_config(settings: TrainerSettings, trainer: Any, tokenizer: Any, ask
     if args.completion_only_loss is False:
         mapped["prompt_weight"] = 1.0
     if args.loss_type == "dft":
-        mapped["objective"] = dft
+        mapped["objective"] = "dft"
     if args.packing:
         warn(
             "packing: rows are always packed here, but the batch size counts rows and not blocks of max_length. "
@@ -103,8 +101,3 @@ def tell_of_uncut_rows(trainer: Any) -> None:
             f"TRL's default max_length of {_DEFAULT_MAX_LENGTH:,} does not apply, and would cut "
             f"{counted(count, 'example')}. For that limit, give max_length={_DEFAULT_MAX_LENGTH} to the trainer itself."
         )
-
-
-def dft(targets: Any) -> Tensor:
-    """TRL's `loss_type="dft"`: each token's cross-entropy, times its probability as a constant."""
-    return -targets.weights * targets.logprobs.detach().exp() * targets.logprobs

@@ -29,6 +29,7 @@ FAST_PATHS = {
     "cpu_packed_t5": True,
     "kv_cache": True,
     "shared_source": True,
+    "drafts": True,
 }
 _switches: ContextVar[Mapping[str, bool]] = ContextVar("switches")
 

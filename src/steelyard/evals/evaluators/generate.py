@@ -44,6 +44,7 @@ class GenerationEvaluator(Evaluator):
         offsets = list(accumulate((metric.size for metric in self._scorers.values()), initial=_OUTPUT_STATS))
         self._columns = {name: slice(*span) for name, span in zip(names, pairwise(offsets), strict=True)}
         self._num_stats = offsets[-1]
+        self._previous: dict[int, Output] = {}  # each row's last output
 
     def _encoded(self, data: EvalData) -> Prompts:
         encoder = PromptEncoder(
@@ -95,7 +96,10 @@ class GenerationEvaluator(Evaluator):
             return (row_result(index, output) for index, output in outputs.items())
 
         with writing_turns(self._turns):
-            outputs = runner.generate(self.examples, self._settings, lambda *done: with_results(*row_result(*done)))
+            outputs = runner.generate(
+                self.examples, self._settings, lambda *done: with_results(*row_result(*done)), previous=self._previous
+            )
+        self._previous |= outputs
         stats = np.array([stats_of(index, output) for index, output in outputs.items()]).reshape(-1, self._num_stats)
         contents = {index: reply_of(index, output).content for index, output in outputs.items()}
         extra_metrics = self._user_metrics(self.functions, contents)

@@ -10,6 +10,7 @@ from steelyard.data.store.table import arrays_of, meta_of, place_of
 from steelyard.evals.evaluator import EvalData
 from steelyard.evals.runner import Runner
 from steelyard.evals.sampling.grading import Grade, Grader
+from steelyard.evals.sampling.loops import loop_span
 from steelyard.generation.options import writing_turns
 from steelyard.generation.search import Output
 from steelyard.settings.evaluation import EvalSetSettings
@@ -43,18 +44,19 @@ class Sampler:
         return self._draw(runner, self.settings, as_row)
 
     def draw_to_train(self, runner: Runner, as_row: Callable[[int, Answer], dict[str, Any]] | None = None) -> Answers:
-        """Like `draw`. But to find loops, it samples half of the answers at a low temperature, unless one is set.
+        """Like `draw`. But under `avoid_repeats`, loops that are sampled at a low temperature replace up to half.
 
-        A model loops when it takes its likeliest tokens. Yet training on such answers alone makes it loop more.
+        A model loops when it takes its likeliest tokens. Its other answers at that temperature are left out, since
+        training on them would make it loop more.
         """
+        answers = self.draw(runner, as_row)
         samples = self.settings.samples or 1
         if not self.settings.avoid_repeats or self.settings.temperature is not None or samples == 1:
-            return self.draw(runner, as_row)
-        usual = self.settings.model_copy(update={"samples": samples - samples // 2})
+            return answers
         cold = self.settings.model_copy(update={"samples": samples // 2, "temperature": _TEMPERATURE_OF_LOOPS})
-        answers = self._draw(runner, usual, as_row)
-        for index, more in self._draw(runner, cold, as_row).items():
-            answers[index] += more
+        for index, more in self._draw(runner, cold, None).items():
+            loops = [answer for answer in more if loop_span(answer.reply.content) or loop_span(answer.reply.reasoning)]
+            answers[index][samples - len(loops) :] = loops
         return answers
 
     def _draw(
@@ -91,7 +93,7 @@ class Sampler:
         text = output.text
         ending = self.prompt_ending(index)
         if ending and text and not text.startswith(" "):
-            joined = self.tokenizer.decode([*ending, output.first_token])
+            joined = self.tokenizer.decode([*ending, output.tokens[0]])
             if joined.removeprefix(self.tokenizer.decode(ending)).startswith(" "):
                 text = f" {text}"
         return Answer(Reply(text), output)

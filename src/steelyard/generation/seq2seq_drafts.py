@@ -1,0 +1,109 @@
+"""Checks drafts with an encoder-decoder, whose rows then grow at different rates.
+
+Each row's tokens stay at the right end of the KV cache, after padding. Relative positions, as in T5, are then right as
+they are. Absolute ones are looked up for each row.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
+
+from steelyard.batching.layouts import padded
+from steelyard.example import Ints
+from steelyard.generation.decoders import DraftDecoder, Seq2SeqDecoder, check_drafts
+from steelyard.generation.search import IDLE_SHARE
+from steelyard.logging import warn_once
+from steelyard.model import introspect, patches
+from steelyard.model.forward.first_use import verified_once
+from steelyard.model.forward.padding import known_padding
+from steelyard.model.forward.verify import find_model_mismatch
+
+
+class Seq2SeqDraftDecoder(Seq2SeqDecoder, DraftDecoder):
+    padding_cost = 0.6  # the rest is the LM head's, which skips the padding
+
+    def start(self) -> Tensor:
+        self.slots = np.arange(len(self.prompts))  # each running row's place in the cache
+        self.lengths = np.zeros(len(self.prompts), dtype=np.int64)  # of each slot, before its last chain
+        self.width = 1  # of the last chains
+        return super().start()
+
+    def verify(self, rows: Ints, accepted: Ints, chains: Sequence[Sequence[int]]) -> Tensor:
+        self.slots = self.slots[rows]
+        self._keep(accepted)
+        by_slot = [np.zeros(1, dtype=np.int64)] * len(self.lengths)
+        for slot, chain in zip(self.slots, chains, strict=True):
+            by_slot[slot] = np.array(chain)
+        tokens, is_token = padded(by_slot)
+        self.width = tokens.shape[1]
+        is_token[np.setdiff1d(np.arange(len(tokens)), self.slots)] = 0
+        # A chain's padding comes after it, where causal attention hides it.
+        longest = self.lengths.max()
+        mask = np.arange(longest + self.width) >= (longest - self.lengths)[:, None]
+        with (
+            self._logits_only_at(np.flatnonzero(is_token)),
+            self._at_positions(self.lengths[:, None] + np.arange(self.width)),
+            known_padding(self.device, has_padding=True),
+        ):
+            output = self.model(
+                encoder_outputs=BaseModelOutput(last_hidden_state=self.states),
+                attention_mask=self.mask,
+                decoder_input_ids=self._on_device(tokens),
+                decoder_attention_mask=self._on_device(mask),
+                **{self.cache_name: self.cache},
+                use_cache=True,
+                return_dict=True,
+            )
+        return output.logits[0]
+
+    def _keep(self, accepted: Ints) -> None:
+        """Takes the wrong guesses and the padding of the last chains out of the cache, and at times the idle slots."""
+        unwanted = np.zeros(len(self.lengths), dtype=np.int64)  # at the end of each slot
+        unwanted[self.slots] = self.width - 1 - accepted
+        total = self.lengths.max() + self.width
+        lengths = np.ones_like(self.lengths)  # an idle slot keeps any one token
+        lengths[self.slots] = self.lengths[self.slots] + 1 + accepted
+        kept = np.arange(len(lengths))
+        if len(self.slots) <= (1 - IDLE_SHARE) * len(lengths):
+            kept = self.slots
+            self.slots = np.arange(len(kept))
+            index = self._on_device(kept)
+            self.cache.reorder_cache(index)
+            self.states = self.states[index]
+            self.mask = self.mask[index]
+        self.lengths = lengths[kept]
+        longest = self.lengths.max()
+        if longest == total and not unwanted.any():
+            return
+        columns = ((total - unwanted[kept] - longest)[:, None] + np.arange(longest)).clip(min=0)
+        index = self._on_device(columns)[:, None, :, None]
+        for layer in self.cache.self_attention_cache.layers:
+            layer.keys = _gathered(layer.keys, index)
+            layer.values = _gathered(layer.values, index)
+
+    def _at_positions(self, positions: Ints) -> AbstractContextManager[Any]:
+        """Temporarily gives each row its own positions, `[rows, tokens]`, if the decoder has a table of them."""
+        table = getattr(self.transformer.get_decoder(), "embed_positions", None)
+        if not isinstance(table, nn.Embedding):
+            return patches.replaced_forwards({})
+        # Padding may lie beyond the last position.
+        rows = self._on_device((positions + getattr(table, "offset", 0)).clip(max=table.num_embeddings - 1))
+        return patches.replaced_forwards({table: lambda *_, **__: table.weight[rows.to(table.weight.device)]})
+
+
+def _gathered(states: Tensor, index: Tensor) -> Tensor:
+    """Takes `[rows, heads, tokens, width]` at each row's own tokens."""
+    return states.gather(2, index.to(states.device).expand(-1, states.shape[1], -1, states.shape[3]))
+
+
+@verified_once
+def can_check_seq2seq_drafts(model: nn.Module) -> bool:
+    if mismatch := find_model_mismatch(model, partial(check_drafts, model, Seq2SeqDraftDecoder)):
+        name = type(introspect.transformer_of(model)).__name__
+        warn_once(f"{name}: {mismatch}, so it generates one token at a time, without drafts.")
+    return not mismatch
