@@ -67,3 +67,13 @@ def test_a_holdout_has_them_and_names_change_no_training(model, tokenizer):
         assert (named.tokens, named.weights) == (plain.tokens, plain.weights)
     history = sy.train(model, tokenizer, rows, holdout=0.25, lr=1e-2, epochs=3).history
     assert history[-1]["holdout/loss/part=answer"] < history[0]["holdout/loss/part=answer"]
+
+
+def test_a_list_of_examples_keeps_them(model, tokenizer):
+    rows = [{"pieces": PIECES}, {"pieces": [PIECES[0], {"text": " good", "name": "answer"}]}]
+    examples = sy.encode(rows[:1], tokenizer) + sy.encode(rows[1:], tokenizer)
+    expected = part_losses(model, tokenizer, rows)
+    assert expected.keys() == {"steps", "answer"}
+    assert part_losses(model, tokenizer, examples) == pytest.approx(expected)
+    chats = sy.encode([{"prompt": "one", "completion": "two"}], tokenizer, chat=True)
+    assert part_losses(model, tokenizer, list(chats)) == {}

@@ -193,12 +193,17 @@ class _DatasetEncoder:
         writer = self._writer(ExamplesBuilder())
         writer.stats.rows = len(examples)
         end_tokens = end_tokens_of(self.tokenizer)
+        has_chats = False
         for number, example in enumerate(examples):
             if not isinstance(example, Example) or (example.source is not None) != seq2seq:
                 wanted = f"an sy.Example {'with' if seq2seq else 'without'} a source"
                 writer.bad.add(f"row {number}", f"it is not {wanted}. Pass rows through sy.encode, with model=.")
                 continue
             if stored := as_stored(example, end_tokens):
+                has_chats |= bool(stored.stats.chat_systems)
+                # The examples may be of several sets, each of which has numbered its own parts.
+                numbers = self.tokenize.number_parts(["", *stored.stats.parts])
+                stored.example.parts = [numbers[part] for part in stored.example.parts]
                 # A copy of an example is another answer, though it is the same one of its table.
                 repeats = number > 0 and example == examples[number - 1]
                 answer = TokenizedAnswer([stored.example], stored.prompt_id, False, None if repeats else stored.answer)
@@ -208,6 +213,9 @@ class _DatasetEncoder:
             # An example with only negative weights is a bad row like any other, whose shared start is masked.
             tokenized.exact_weights = max(tokenized.weights, default=0) > 0
             writer.add(f"row {number}", example.meta, [TokenizedAnswer([tokenized], token_prompt_id(tokenized))])
+        names = list(self.tokenize.part_numbers)
+        if names != ["reply"] or not has_chats:  # a reply that is all of a chat is no part of it
+            writer.stats.parts = names
         return writer.finish()
 
     def _writer(self, builder: ExamplesBuilder) -> ExampleWriter:

@@ -176,6 +176,7 @@ class Stored(NamedTuple):
     example: TokenizedExample
     prompt_id: int
     answer: tuple[int, int]  # identifies the table and the answer in it
+    stats: EncodingStats  # the table's, which name the example's parts
 
 
 def as_stored(example: Example, end_tokens: Collection[int]) -> Stored | None:
@@ -197,10 +198,12 @@ def as_stored(example: Example, end_tokens: Collection[int]) -> Stored | None:
         end_tokens,
         source,
         source_inputs_of(example),
+        parts=lists["parts"].tolist(),
         **{name: lists[name].astype(bool).tolist() for name in MASKS},
         **{name: scalars[name][row].item() for name in ("exact_weights", "is_inferred", "is_wholly_bad")},
     )
-    return Stored(tokenized, int(scalars["prompt_id"][row]), (id(examples._table), int(scalars["answer"][row])))
+    answer = id(examples._table), int(scalars["answer"][row])
+    return Stored(tokenized, int(scalars["prompt_id"][row]), answer, examples._stats)
 
 
 def columns_of(examples: Examples) -> dict[str, NDArray[Any]]:

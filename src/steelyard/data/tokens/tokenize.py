@@ -146,16 +146,21 @@ class ExampleTokenizer:
             start -= 1
         return _Aligned(tokens, weights, syntax, start, self._parts(pieces, by_token))
 
-    def _parts(self, pieces: list[Piece], by_token: Callable[[Sequence[float]], list[float]]) -> list[int]:
-        """Gives each token the part of the piece that it has its weight from. Names beyond `MAX_PARTS` get none."""
-        names = [piece.name if piece.weight else "" for piece in pieces]
-        if not any(names):
-            return []
+    def number_parts(self, names: Sequence[str]) -> list[int]:
+        """Returns the number of each name in this set, which is 0 for no name and for those beyond `MAX_PARTS`."""
         for name in filter(None, names):
             if len(self.part_numbers) <= MAX_PARTS:
                 self.part_numbers.setdefault(name, len(self.part_numbers) + 1)
+        return [self.part_numbers.get(name, 0) for name in names]
+
+    def _parts(self, pieces: list[Piece], by_token: Callable[[Sequence[float]], list[float]]) -> list[int]:
+        """Gives each token the part of the piece that it has its weight from."""
+        names = [piece.name if piece.weight else "" for piece in pieces]
+        if not any(names):
+            return []
+        of_pieces = self.number_parts(names)
         by_strength = sorted(range(len(pieces)), key=lambda index: abs(pieces[index].weight))
-        numbers: list[Any] = [self.part_numbers.get(names[index], 0) for index in by_strength]
+        numbers: list[Any] = [of_pieces[index] for index in by_strength]
         ranks: list[Any] = by_token(np.argsort(by_strength).tolist())
         return list(map(numbers.__getitem__, ranks))
 
