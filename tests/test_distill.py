@@ -115,7 +115,7 @@ def as_served(row, tokenizer, form):
     given = {"prompt": row["prompt"], "completion": row["completion"]}
     if form == "columns":
         return given | {"logprobs": row["logprobs"], "top_logprobs": tops}
-    if form == "completion":
+    if "completion" in form:
         return given | {"logprobs": {"tokens": tokens, "token_logprobs": row["logprobs"], "top_logprobs": tops}}
     content = [
         {"token": token, "logprob": value, "top_logprobs": [{"token": t, "logprob": v} for t, v in top.items()]}
@@ -132,6 +132,50 @@ def test_a_servers_logprobs_train_alike(form, model, tokenizer):
     scored = sy.score(teacher, tokenizer, ROWS, top_logprobs=4, chat=True)
     served = [as_served(row, tokenizer, form) for row in scored]
     assert first_step(model, tokenizer, served, chat=True) == first_step(model, tokenizer, scored, chat=True).expected
+
+
+@pytest.mark.parametrize("first_bytes", ["", "bytes:\\xc3"])
+def test_a_character_that_a_token_completes_is_not_taken_for_another_token(first_bytes, model):
+    tokenizer = tiny_tokenizer("bos")
+    tokenizer.add_tokens(["\u00e8"])
+    model.resize_token_embeddings(len(tokenizer))
+    row = {"prompt": "one", "completion": "\u00e9"}  # two tokens, of one byte each
+
+    def served(alternatives):
+        tops = [{first_bytes: -0.5, "\u00e8": -2.0}, {"\u00e9": -1.0, **alternatives}]
+        logprobs = {"tokens": [first_bytes, "\u00e9"], "token_logprobs": [-0.5, -1.0], "top_logprobs": tops}
+        return [row | {"logprobs": logprobs}]
+
+    expected = first_step(model, tokenizer, served({})).expected
+    assert first_step(model, tokenizer, served({"\u00e8": -0.7, "a": None})) == expected
+
+
+def test_scores_may_be_arrays_and_a_server_may_echo_the_prompt(model, teacher, tokenizer, tmp_path):
+    import pandas as pd
+
+    def through_pandas(rows):
+        pd.DataFrame(rows).to_parquet(tmp_path / "a.parquet")
+        return pd.read_parquet(tmp_path / "a.parquet").to_dict("records")
+
+    scored = sy.score(teacher, tokenizer, ROWS[:2], top_logprobs=4)
+    expected = first_step(model, tokenizer, scored).expected
+    echoed = [as_served(row, tokenizer, "completion with ids") for row in scored]
+    for row in echoed:
+        prompt = {"tokens": ["<s>", "x"], "token_logprobs": [None, -1.0], "top_logprobs": [None, {"x": -1.0}]}
+        row["logprobs"] = {name: prompt[name] + values for name, values in row["logprobs"].items()}
+    for rows in (scored, echoed, [as_served(row, tokenizer, "chat with ids") for row in scored]):
+        assert first_step(model, tokenizer, through_pandas(rows)) == expected
+    assert "logprobs" not in sy.predict(model, tokenizer, echoed, eval_kind="loss")[0]
+
+
+@pytest.mark.parametrize("setting", ["teacher", "reference_model"])
+def test_the_holdout_of_a_run_is_found_without_its_other_model(setting, model_folder, teacher, jsonl, tmp_path):
+    settings = {"objective": "distill"} if setting == "teacher" else {"keep_tokens": 0.5}
+    settings |= {setting: teacher, "holdout": 0.3, "out": tmp_path / "run"}
+    expected = sy.train(model_folder, None, jsonl(ROWS), **settings, **QUIET).metrics
+    metrics = sy.evaluate(tmp_path / "run", None, None, reference_model=teacher)
+    assert metrics["holdout/loss"] == pytest.approx(expected["holdout/loss"])
+    assert metrics["holdout/kl"] == pytest.approx(expected.get("holdout/teacher_kl") or expected["holdout/kl"])
 
 
 def test_an_ending_that_the_server_has_not_scored_is_certain_unless_it_was_cut_off(model, teacher, tokenizer):

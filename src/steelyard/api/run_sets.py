@@ -9,10 +9,12 @@ from steelyard.logging import resuming, temporarily, warn, warn_once
 from steelyard.report.summary import summary_facts
 from steelyard.runs.fingerprint import fingerprint_of
 from steelyard.runs.folder import RunFolder
+from steelyard.runs.records import own_config
 from steelyard.settings.base import parse
 from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings
 from steelyard.settings.hints import current_syntax
+from steelyard.settings.model import OTHER_MODELS
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.train_data import TrainData
 
@@ -67,6 +69,8 @@ def _holdouts(run: RunFolder, given: EvaluateSettings, tokenizer: Any, config: A
         raise SteelyardError(f"The run got its data from Python, so its holdout cannot be found. {_give_rows()}")
     flags = {name: getattr(given, name) for name in EvalSetSettings.model_fields.keys() - DataSettings.model_fields}
     known = {name: value for name, value in run_config.items() if name in TrainSettings.model_fields}
+    # They are not loaded, but whether the run had them decides how its rows are read.
+    known |= {name: value for name, value in own_config(run.path).items() if name in OTHER_MODELS}
     settings = parse(TrainSettings, known | flags | {"eval_train": False})
     for name in DataSettings.model_fields.keys() - {"split"}:
         if getattr(given, name) != getattr(settings, name):
@@ -84,7 +88,7 @@ def _check_same_rows(train_data: TrainData, overview: dict[str, Any]) -> None:
     """Refuses other data than the run's, whose holdout might have rows that were trained on."""
     for name, examples in train_data.sets.items():
         if "fingerprints" in overview:
-            is_same = overview["fingerprints"].get(name) == fingerprint_of(examples)
+            is_same = overview["fingerprints"].get(name) == fingerprint_of(examples, with_scores=False)
         else:  # an earlier release recorded only the number of examples and tokens
             then = overview.get("data", {}).get(name, {})
             is_same = then.get("trained on") == summary_facts(train_data.summaries[name])["trained on"]

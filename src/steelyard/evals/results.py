@@ -10,7 +10,7 @@ import numpy as np
 
 from steelyard.data.rows.fields import Fields
 from steelyard.data.rows.values import as_scalar
-from steelyard.data.scores.columns import PER_TOKEN_COLUMNS, TOP_LOGPROBS
+from steelyard.data.scores.columns import LOGPROBS, PER_TOKEN_COLUMNS, TOP_LOGPROBS
 from steelyard.errors import SteelyardError
 from steelyard.example import Floats
 
@@ -72,7 +72,7 @@ def with_results(row: Mapping[str, Any], results: dict[str, Any]) -> dict[str, A
     """Adds results to an input row. A field that a result would overwrite gets the prefix `input_`."""
     if Fields(row).has("input_ids"):
         row = {name: _abridged(value) for name, value in row.items()}
-    if TOP_LOGPROBS in row:  # stored scores are far larger than their text
+    if TOP_LOGPROBS in row or isinstance(row.get(LOGPROBS), Mapping):  # stored scores are far larger than their text
         row = {name: value for name, value in row.items() if name not in PER_TOKEN_COLUMNS}
     return {f"input_{name}" if name in results else name: value for name, value in row.items()} | results
 

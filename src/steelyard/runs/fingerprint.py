@@ -18,7 +18,7 @@ from steelyard.distributed.sharded_loading import first_values
 from steelyard.model.loading.lora import has_adapter
 
 
-def fingerprint_of(examples: Examples) -> str:
+def fingerprint_of(examples: Examples, *, with_scores: bool = True) -> str:
     """Hashes the tokens and weights. The bytes and their order are fixed by checkpoint format 1."""
     columns, hasher = columns_of(examples), hashlib.sha256()
     for name in ("length", "source_length"):
@@ -33,7 +33,7 @@ def fingerprint_of(examples: Examples) -> str:
         masks = np.full(len(has_mask), -1.0)
         masks[has_mask] = given
         hasher.update(_after_source(batch, masks, weights).astype("<f8").tobytes())
-    if TEACHER in entry_names(examples):  # scores that came with the rows
+    if with_scores and TEACHER in entry_names(examples):  # scores that came with the rows
         for field in ("tokens", "logprobs"):
             for batch in batches_of(examples):
                 hasher.update(flat(batch[f"{TEACHER}.{field}"])[0].tobytes())

@@ -1,5 +1,6 @@
 """Reads the `logprobs` of an OpenAI-compatible server, which names tokens by their text."""
 
+import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,14 +10,17 @@ from typing import Any, NamedTuple
 from steelyard.data.rows.fields import RowError, shown
 from steelyard.data.rows.values import unpacked
 from steelyard.data.scores.columns import LOGPROBS, TOP_LOGPROBS
+from steelyard.example import Ints
 
 _TOKEN_ID = re.compile(r"token_id:(\d{1,9})")  # as vLLM writes a token under return_tokens_as_token_ids
+_AS_BYTES = re.compile(r"bytes:.*\\x[0-9a-f]{2}")  # as OpenAI's completions write a part of a character
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 _BROKEN = "\ufffd"  # a part of a character
 
 
 class ServerToken(NamedTuple):
     text: str | None  # None where the row lists only the numbers
-    logprob: float
+    logprob: float | None  # None for the first token of a prompt that is echoed
     top: list[tuple[str, float]]
 
 
@@ -25,27 +29,43 @@ def server_tokens(row: Mapping[str, Any]) -> list[ServerToken]:
     given = unpacked(row.get(LOGPROBS))
     if isinstance(given, Mapping):
         row = given
-        given = row.get("content")
+        given = unpacked(row.get("content"))
     if given is None:
         given = unpacked(row.get("token_logprobs"))
     if isinstance(given[0], Mapping):
-        return [ServerToken(_text(item), float(item["logprob"]), _top(item.get(TOP_LOGPROBS))) for item in given]
-    texts = unpacked(row.get("tokens")) or [None] * len(given)
-    tops = unpacked(row.get(TOP_LOGPROBS)) or [None] * len(given)
-    listed = zip(texts, given, tops, strict=True)
-    return [ServerToken(text, float(logprob), _top(top)) for text, logprob, top in listed]
+        return [_token(_text(item), item["logprob"], item.get(TOP_LOGPROBS)) for item in given]
+    texts = _items(row.get("tokens")) or [None] * len(given)
+    tops = _items(row.get(TOP_LOGPROBS)) or [None] * len(given)
+    return [_token(*each) for each in zip(texts, given, tops, strict=True)]
+
+
+def _token(text: str | None, logprob: Any, top: Any) -> ServerToken:
+    is_missing = logprob is None or math.isnan(logprob := float(logprob))  # pandas writes NaN for null
+    return ServerToken(text and _readable(text), None if is_missing else logprob, _top(top))
+
+
+def _items(value: Any) -> list[Any]:
+    """Reads a list, an array, or a table's cell."""
+    return [] if value is None else list(unpacked(value))
+
+
+def _readable(text: str) -> str:
+    return _BROKEN if _AS_BYTES.match(text) else text
 
 
 def _top(given: Any) -> list[tuple[str, float]]:
+    """Leaves out null: JSON writes that for minus infinity, and Arrow for a key that only other objects have."""
     if isinstance(given, Mapping):
-        return [(text, float(logprob)) for text, logprob in given.items()]
-    return [(_text(item), float(item["logprob"])) for item in given or ()]
+        pairs = list(given.items())
+    else:
+        pairs = [(_text(item), item.get("logprob")) for item in _items(given)]
+    return [(_readable(text), float(logprob)) for text, logprob in pairs if logprob is not None]
 
 
 def _text(item: Mapping[str, Any]) -> str:
     text = str(item["token"])
-    if item.get("bytes") and not _TOKEN_ID.fullmatch(text):
-        return bytes(item["bytes"]).decode(errors="replace")
+    if (raw := _items(item.get("bytes"))) and not _TOKEN_ID.fullmatch(text):
+        return bytes(raw).decode(errors="replace")
     return text
 
 
@@ -64,11 +84,19 @@ class TokenTexts:
             return not text.isascii()
         return text in (self.text_of(token), self._tokenizer.convert_ids_to_tokens(token))
 
-    def token_of(self, text: str) -> int:
+    def is_inside_a_character(self, tokens: Ints, index: int) -> bool:
+        """Tells whether the tokens before `index` end with the first bytes of a character."""
+        if not index or _BROKEN not in self.text_of(tokens[index - 1]):
+            return False
+        return self._tokenizer.decode(tokens[max(index - _LONGEST_CHARACTER, 0) : index].tolist()).endswith(_BROKEN)
+
+    def token_of(self, text: str, *, inside_a_character: bool) -> int:
         """Returns -1 for a text that several tokens have. Its probability then counts among the remaining one."""
         if match := _TOKEN_ID.fullmatch(text):
             return int(match[1])
         if not text or _BROKEN in text:
+            return -1
+        if inside_a_character and not text.isascii():  # it is the whole character, which another token may be too
             return -1
         with suppress(KeyError):
             return self._tokens[text]

@@ -8,7 +8,7 @@ import numpy as np
 from steelyard.data.rows.fields import BadRows, RowError, shown
 from steelyard.data.rows.values import unpacked
 from steelyard.data.scores.columns import LOGPROBS, TOKEN_IDS, TOP_LOGPROBS, TOP_TOKEN_IDS
-from steelyard.data.scores.server import TokenTexts, server_tokens
+from steelyard.data.scores.server import ServerToken, TokenTexts, server_tokens
 from steelyard.data.store.table import Examples, arrays_of, columns_of, meta_of, place_of, select, with_entries
 from steelyard.data.tokens.inference import end_tokens_of
 from steelyard.errors import SteelyardError
@@ -99,14 +99,16 @@ class _ScoreReader:
             raise self._mismatch(differing[0], self._texts.text_of(stored[differing[0]]), tokens)
         if len(stored) != len(tokens):
             raise _other_count(len(stored), tokens)
-        logprobs, top_logprobs = (np.array(unpacked(row[name]), dtype=float) for name in (LOGPROBS, TOP_LOGPROBS))
-        top = np.array(unpacked(row[TOP_TOKEN_IDS]), dtype=np.int32)
+        logprobs, top_logprobs = (np.array(list(unpacked(row[name])), dtype=float) for name in (LOGPROBS, TOP_LOGPROBS))
+        top = np.array(list(unpacked(row[TOP_TOKEN_IDS])), dtype=np.int32)
         if logprobs.shape != stored.shape or top.shape != top_logprobs.shape or len(top) != len(stored):
             raise ValueError
         return _Scores(logprobs, top, top_logprobs)
 
     def _from_texts(self, row: Mapping[str, Any], tokens: Ints) -> _Scores:
         stored = server_tokens(row)
+        if stored[0].logprob is None and stored[0].text is not None:
+            stored = self._without_context(stored, tokens)
         if not any(each.top for each in stored):
             raise RowError(f"it has no {TOP_LOGPROBS}. Set top_logprobs when you score it, or ask the server for them.")
         for index, (each, token) in enumerate(zip(stored, tokens.tolist(), strict=False)):
@@ -124,13 +126,21 @@ class _ScoreReader:
         top = np.full((count, max(len(each.top) for each in stored)), -1)
         top_logprobs = np.zeros(top.shape)
         for index, each in enumerate(stored):
+            if each.logprob is None:
+                raise RowError(f"its log-probability of weighted token {index:,} is null. {_REMEDY}")
             logprobs[index] = each.logprob
-            by_token = {self._texts.token_of(text): logprob for text, logprob in each.top}
+            is_inside = self._texts.is_inside_a_character(tokens, index)
+            by_token = {self._texts.token_of(text, inside_a_character=is_inside): value for text, value in each.top}
             if each.text is None and abs(by_token.get(tokens[index], each.logprob) - each.logprob) > 0.01:
                 raise self._mismatch(index, "another token", tokens)
             top[index, : len(by_token)] = list(by_token)
             top_logprobs[index, : len(by_token)] = list(by_token.values())
         return _Scores(logprobs, top, top_logprobs)
+
+    def _without_context(self, echoed: list[ServerToken], tokens: Ints) -> list[ServerToken]:
+        """Takes the last tokens of a text that the server has echoed, as many as are weighted."""
+        count = len(tokens) - (tokens[-1] in self._end_tokens) + self._is_end(echoed[-1].text)
+        return echoed[max(len(echoed) - count, 1) :]
 
     def _is_end(self, text: str | None) -> bool:
         return text is not None and any(self._texts.is_token(text, token) for token in self._end_tokens)

@@ -65,7 +65,9 @@ class RunLogger:
             "samples": {},
         }
         if run_dir and settings.holdout:  # by which `steelyard eval` knows that it has found the same holdout
-            self._overview["fingerprints"] = {name: fingerprint_of(each) for name, each in train_data.sets.items()}
+            self._overview["fingerprints"] = {
+                name: fingerprint_of(each, with_scores=False) for name, each in train_data.sets.items()
+            }
         self._trackers: Trackers | None = None
         self._config: dict[str, Any] | None = None  # None until `begin`
 
