@@ -81,8 +81,8 @@ def test_the_rows_train_as_they_are_after_the_prompt_that_was_sampled_from(kind,
     with model.get_input_embeddings().register_forward_hook(lambda _, args, __: seen.append(args[0][0].tolist())):
         sy.generate(model, tokenizer, [prompt], **settings, max_new_tokens=1)
     given = seen[-1]
-    rows = sy.sample(model, tokenizer, [prompt], avoid="j", samples=40, **SHORT | settings | {"max_new_tokens": 3})
-    rows = [row for row in rows if row["completion"]]
+    rows = sy.sample(model, tokenizer, [prompt], avoid="j", samples=200, **SHORT | settings | {"max_new_tokens": 3})
+    rows = list({(row["completion"], row["hit_cap"]): row for row in rows if row["completion"]}.values())
     assert {(row["negative"], row["hit_cap"]) for row in rows} == {(a, b) for a in (True, False) for b in (True, False)}
     warned.clear()
     for row in json.loads(json.dumps(rows)):
@@ -234,3 +234,25 @@ def test_to_find_loops_half_of_the_samples_are_cold(model, tokenizer):
     rows = sy.sample(model, tokenizer, PROMPTS[:1], avoid_repeats=True, samples=4, **SHORT)
     halves = [sy.sample(model, tokenizer, PROMPTS[:1], samples=2, temperature=t, **SHORT) for t in (1, 0.3)]
     assert [row["completion"] for row in rows] == [row["completion"] for half in halves for row in half]
+
+
+def test_matches_that_overlap_are_one_phrase():
+    text = " Of course, here it is"
+    grader = Grader(SampleSettings(avoid=[r"(?i)^\W*of course", "course"]))
+    assert without_phrases(text, grader({}, "", Reply(text)).spans) == " Here it is"
+
+
+def test_reasoning_without_a_reply_does_not_pass():
+    grader = Grader(SampleSettings(avoid="a"))
+    replies = [Reply("", "hm"), Reply(" "), Reply("yes", "hm"), Reply("", "hm", [{"name": "f"}])]
+    grades = [grader({}, "", reply) for reply in replies]
+    assert good_samples(grades) == [grade.reward > 0 for grade in grades] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("columns", "template", "weight"),
+    [({"weight": -2}, "{q}", 2), ({"weight": 70}, "{q} {weight}", 1), ({"reward": 0, "negative": True}, "{q}", 1)],
+)
+def test_a_prompts_own_marks_do_not_judge_its_samples(columns, template, weight, model, tokenizer):
+    rows = sy.sample(model, tokenizer, [{"q": "one", **columns}], prompt=template, samples=2, **SHORT)
+    assert {value for example in sy.encode(rows, tokenizer) for value in example.weights} == {0, weight}

@@ -110,7 +110,7 @@ class RowReader:
         unused = self._account_for_unused(fields, meanings[0], has_templates=bool(texts))
         meanings = self._with_verdict(meanings, marks)
         if self._purpose.is_training and marks.signed_weight(1.0) > 0:
-            self._refuse_unused_marks(unused, meanings)
+            self._refuse_unused_marks(unused, meanings, is_sample=hit_cap is not None and _is_graded(row))
         prompt_ids = [meaning.prompt_id for meaning in meanings]
         reward = reward_of(row, prompt_ids[0], self._settings) if reward_column else None
         kept = {key: value for key, value in row.items() if key in templated or key in fields.rest}
@@ -123,7 +123,7 @@ class RowReader:
     def _take_columns_of_sample(self, row: Mapping[str, Any], fields: Fields) -> dict[str, Any]:
         """Takes what `predict` or `sample` has added. A sample's reward has already decided whether it is negative."""
         names = ["hit_cap"]
-        if fields.knows("negative") and Fields(row).knows("reward"):
+        if fields.knows("negative") and _is_graded(row):
             names.append("reward")
             if self._settings.reward_column:  # which decides that anew
                 fields.drop("negative")
@@ -159,7 +159,8 @@ class RowReader:
             self.unused_columns |= {str(key): None for key, value in unused.items() if value is not None}
         return unused
 
-    def _refuse_unused_marks(self, unused: Mapping[str, Any], meanings: list[Meaning]) -> None:
+    def _refuse_unused_marks(self, unused: Mapping[str, Any], meanings: list[Meaning], *, is_sample: bool) -> None:
+        """A sample has been graded, and any other reward that it has is one that came with its prompt."""
         of_columns = bad_marks(unused)
         if not of_columns and not self._warnings.inner_marks:
             return
@@ -167,7 +168,7 @@ class RowReader:
         if not any(weights) or min(weights) < 0:  # the row is not trained as a good one
             return
         place = self._warnings.place
-        has_verdict = len(meanings[0].answers) > 1 or bool(self._settings.reward_column)
+        has_verdict = is_sample or len(meanings[0].answers) > 1 or bool(self._settings.reward_column)
         self._unused_marks.refuse(of_columns, place, has_verdict=has_verdict)
         self._unused_marks.refuse(self._warnings.inner_marks, place, has_verdict=has_verdict, is_column=False)
 
@@ -190,6 +191,11 @@ class RowReader:
         if fields.has("chosen", "rejected"):
             return Preference(self._formatter).meanings(fields, texts["prompt"])
         raise RowError("there is a prompt template but nothing to train. Set completion, as in ' {answer}'.")
+
+
+def _is_graded(row: Mapping[str, Any]) -> bool:
+    fields = Fields(row)
+    return fields.knows("negative") and fields.knows("reward")
 
 
 def expected_columns(settings: DataSettings) -> set[str]:

@@ -39,7 +39,7 @@ class GradingFailed(SteelyardError):
 
 @dataclass(frozen=True)
 class Grade:
-    reward: float  # the function's; without one, 1 for an answer that has nothing to avoid and otherwise 0
+    reward: float  # the function's; without one, 1 for a clean answer and otherwise 0
     matches: list[bool]  # for each pattern to avoid
     has_loop: bool
     spans: list[tuple[int, int]]  # the characters of the reply's content that are to be avoided
@@ -68,11 +68,12 @@ class Grader:
             loop = loop_span(reply.content)
             spans += [loop] if loop else []
             has_loop = loop is not None or loop_span(reply.reasoning) is not None
-        reward = float(not spans and not has_loop)
+        # Reasoning alone is no answer. It would otherwise pass by never coming to the text that is judged.
+        is_empty = not (reply.content.strip() or reply.tool_calls)
+        reward = float(not (spans or has_loop or is_empty))
         if self.function is not None:
             reward = self._reward(row, place, reply.content)
-        is_empty = not (reply.content.strip() or reply.reasoning.strip() or reply.tool_calls)
-        return Grade(reward, [bool(of_pattern) for of_pattern in found], has_loop, sorted(set(spans)), is_empty)
+        return Grade(reward, [bool(of_pattern) for of_pattern in found], has_loop, _merged(spans), is_empty)
 
     def _reward(self, row: Mapping[str, Any], place: str, text: str) -> float:
         assert self.function is not None
@@ -105,6 +106,17 @@ def good_samples(grades: Sequence[Grade]) -> list[bool]:
         return (is_clean & (rewards >= rewards[is_clean].mean())).tolist()
     reward = rewards[is_clean][0]
     return (is_clean & (reward > 0 or reward > rewards.min())).tolist()
+
+
+def _merged(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Sorts spans, and joins those that overlap."""
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(spans):
+        if merged and start < merged[-1][1]:
+            merged[-1] = merged[-1][0], max(merged[-1][1], stop)
+        else:
+            merged.append((start, stop))
+    return merged
 
 
 def _spans_of(pattern: re.Pattern[str], text: str) -> list[tuple[int, int]]:

@@ -1,12 +1,15 @@
 """Turns sampled answers into rows that train as they are, with no template and no further setting."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from steelyard.data.chat.messages import Conversation, Message
 from steelyard.data.chat.parsing import Reply
 from steelyard.data.formats.base import format_fields
-from steelyard.data.rows.fields import plain_name
+from steelyard.data.rows.fields import Fields, RowError, plain_name
+from steelyard.data.rows.templates import template_columns
+from steelyard.data.rows.values import as_weight
 from steelyard.data.store.table import meta_of, place_of
 from steelyard.data.weights.marks import MARK_KEYS
 from steelyard.errors import SteelyardError, counted
@@ -40,6 +43,8 @@ class SampleRows:
         self._sampler = sampler
         self._examples = sampler.prompts.examples
         self._renamed = {*format_fields(), *_RESULTS, "label", "contents"} - {"text"}
+        if "weight" in template_columns(sampler.settings):  # it is then a part of the prompt's text
+            self._renamed.add("weight")
         if None in sampler.contexts:
             place = place_of(self._examples, sampler.contexts.index(None))
             raise SteelyardError(f"{place} is tokenised already, and samples are made of text. Give its prompt.")
@@ -65,9 +70,12 @@ class SampleRows:
             if not any(verdicts) and not any("mended" in row for row in rows[-len(verdicts) :]):
                 without_good.append(index)
         if without_good:
+            remedy = "samples or temperature"
+            if any(each.output.hit_cap and not each.reply.content for each in answers[without_good[0]]):
+                remedy = "max_new_tokens, which ended answers before their reply began"
             warn(
                 f"{len(without_good):,} of {counted(len(answers), 'prompt')} had no good sample (the first: "
-                f"{place_of(self._examples, without_good[0])}). To find some, raise samples or temperature."
+                f"{place_of(self._examples, without_good[0])}). To find some, raise {remedy}."
             )
         return rows
 
@@ -123,6 +131,11 @@ class SampleRows:
             plain = plain_name(name)
             if plain not in _LEFT_OUT and (plain != "prompt" or self._sampler.settings.prompt):
                 columns[f"input_{name}" if plain in self._renamed else name] = value
+        fields = Fields(columns)
+        if fields.has("weight"):
+            with suppress(RowError):  # training will name it
+                # Its sign is about the row's own answer, and would turn a good sample into a bad one.
+                columns[fields.key("weight")] = abs(as_weight(fields.get("weight"), "weight"))
         return columns
 
     def _as_continued(self, index: int, prompt: str) -> str:
