@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 import torch
+from hf_ranks import arguments
 from processes import on_ranks
+from safetensors.numpy import load_file
 from tiny import tiny_model
 from tokenizers_made import CHATML, tiny_tokenizer
 from trials import lines_of, weights_of
@@ -13,6 +15,7 @@ from trials import lines_of, weights_of
 import steelyard as sy
 from steelyard.data.chat.parsing import Reply
 from steelyard.evals.sampling.sampler import Answer, Sampler
+from steelyard.hf import WeightedTrainer
 
 PROMPTS = ["the cat is", "one two three", "football", "two"]
 USUAL = {"samples": 4, "avoid": "[a-e]", "max_new_tokens": 4, "batch_size": 8, "lr": 1e-2, "precision": "fp32"}
@@ -63,6 +66,8 @@ def test_it_resumes_inside_a_round_and_between_two(step, settings, tmp_path):
             run(edited, rounds=3, resume=True, **settings)
     run(out, rounds=3, resume=True, **settings)
     assert lines_of(out) == lines_of(tmp_path / "whole")
+    for file in out.rglob("reference.safetensors"):
+        assert len({key.partition("/")[0] for key in load_file(file)}) == 1  # of one round
     assert samples_of(out, 3) == samples_of(tmp_path / "whole", 3) != samples_of(out, 2)
     torch.testing.assert_close(weights_of(out / "model"), weights_of(tmp_path / "whole/model"), rtol=0, atol=0)
 
@@ -83,7 +88,7 @@ def test_the_commands_take_prompts(command, model_folder, jsonl, tmp_path):
     flags = ["--model", model_folder, "--data", data, "--prompt", "{q}:", "--max-new-tokens", 3, "--holdout", 0.25]
     flags += ["--reward", f"{tmp_path / 'mine.py'}:grade", "--avoid", "a", "--avoid", "b"]
     run_folder = tmp_path / "run"
-    for arguments in (
+    for words in (
         ["inspect", *flags],
         ["plan", *flags],
         ["train", *flags, "--out", run_folder],
@@ -92,7 +97,7 @@ def test_the_commands_take_prompts(command, model_folder, jsonl, tmp_path):
         ["sample", run_folder, "--data", data],
         ["eval", run_folder],
     ):
-        status, output, error = command(*arguments)
+        status, output, error = command(*words)
         assert status == 0, error
     assert ("holdout/avoid_rate" in output, "reward is code, and is left out" in error) == (True, True)
 
@@ -115,6 +120,13 @@ def test_what_cannot_work_is_refused(settings, message):
 def test_rows_with_answers_are_not_silently_taken_for_prompts(model, tokenizer):
     with pytest.raises(sy.SteelyardError, match="The training rows have answers"):
         sy.train(model, tokenizer, [{"prompt": "one", "completion": " two"}], avoid="a")
+
+
+def test_a_trainer_refuses_to_sample(model, tokenizer, tmp_path):
+    rows = [{"prompt": prompt} for prompt in PROMPTS]
+    for given in ({"train_dataset": {"a": {"data": rows, "avoid": "a"}}}, {"train_dataset": rows, "avoid": "a"}):
+        with pytest.raises(sy.SteelyardError, match="A trainer does not sample its data"):
+            WeightedTrainer(model, arguments(tmp_path), processing_class=tokenizer, **given)
 
 
 def history_of(parallel):

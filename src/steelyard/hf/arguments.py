@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments, set_seed
 
 from steelyard.api.arguments import prompting_of
 from steelyard.errors import SteelyardError
+from steelyard.hf.feeding import DRAWS_NO_SAMPLES
 from steelyard.losses.selection import with_imported_objective
 from steelyard.model.loading.lora import has_adapter
 from steelyard.runs.inherited import TEMPLATES
@@ -19,7 +20,7 @@ from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.aliases import ALIASES, BY_NAME
 from steelyard.settings.base import Count, parse
 from steelyard.settings.data import DataSettings
-from steelyard.settings.evaluation import ChoiceSettings
+from steelyard.settings.evaluation import ChoiceSettings, SampleSettings
 from steelyard.settings.fast_paths import FastPathSettings
 from steelyard.settings.model import ModelSettings
 from steelyard.settings.training import ObjectiveSettings
@@ -111,6 +112,8 @@ def _remedy_in_a_trainer(name: str, args: Any) -> str | None:
         return "Pass peft_config=LoraConfig(...), or a model from sy.load, which takes lora, quantize and add_tokens."
     if ours in ("metrics", "metrics=rouge", "evals", "eval_train", "eval_sample"):
         return "Evaluation sets and their settings go to EvalCallback."
+    if ours in (*SampleSettings.model_fields, "rounds"):
+        return f"{DRAWS_NO_SAMPLES} To grade answers in an evaluation, use EvalCallback."
     theirs = [name]
     for alias in ALIASES["Trainer"]:
         if ours and alias.ours == ours:

@@ -10,20 +10,26 @@ from transformers import BatchEncoding
 
 from steelyard.data.sources.mixture import named_sets
 from steelyard.data.store.table import lengths_of
+from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet, eval_set_from_training, prepare_eval_sets
 from steelyard.example import Example, ExampleArrays
 from steelyard.losses.selection import trains_questions
 from steelyard.settings.training import TrainSettings
+from steelyard.training.data.prompts import samples_its_data
 from steelyard.training.data.reference import Reference, check_other_models
 from steelyard.training.data.step_source import Member
 from steelyard.training.data.stream import rows_left_out
 from steelyard.training.data.train_data import TrainData
+
+DRAWS_NO_SAMPLES = "A trainer does not sample its data. Give it the rows of sy.sample, or use sy.train."
 
 
 class TrainItems(Dataset[BatchEncoding]):
     """What the Trainer's sampler draws from. An item is one example, or one preference group."""
 
     def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
+        if samples_its_data(data, settings):
+            raise SteelyardError(f"train_dataset asks for samples. {DRAWS_NO_SAMPLES}")
         train_data = TrainData(data, None, tokenizer, config, settings, evaluates_later=True)
         self.stop_tokens, self.steps, self._sets = train_data.stop_tokens, train_data.steps, dict(train_data.sets)
         self.labels, self.objective = train_data.labels, settings.objective

@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -236,7 +237,8 @@ class Run:
             reference.load(start.checkpoint.path)
         if self.data.rounds:
             reference.prepare({}, self.data.eval_sets)
-            self.data.rounds.trainee = Trainee(model, settings.precision, self.run_dir, reference.prepare_round)
+            prepare = partial(reference.prepare_round, self.data.eval_sets)
+            self.data.rounds.trainee = Trainee(model, settings.precision, self.run_dir, prepare)
         else:
             self.data.sets.update(reference.prepare(self.data.sets, self.data.eval_sets))
         logger = None

@@ -106,8 +106,13 @@ class Reference:
             self._teacher.release()
         return prepared
 
-    def prepare_round(self, sets: Mapping[str, Examples]) -> dict[str, Examples]:
+    def prepare_round(
+        self, eval_sets: list[EvalSet], sets: Mapping[str, Examples], is_resumed: bool
+    ) -> dict[str, Examples]:
         """Prepares a round's samples. Unless one is named, their reference is the model that has written them."""
+        if not is_resumed:  # the scores of earlier rounds would fill memory and every checkpoint
+            evaluated = tuple(fingerprint_of(each.examples) for each in _divergences_of(eval_sets))
+            self.values = {key: values for key, values in self.values.items() if key.startswith(evaluated)}
         self._is_restored = False
         return self.prepare(sets, [])
 

@@ -30,13 +30,14 @@ class Trainee:
     """What a round needs of the run, once its model is ready.
 
     Attributes:
-        prepare: Adds the objective's columns to a round's examples, such as the reference's scores.
+        prepare: Adds the objective's columns to a round's examples, such as the reference's scores. It is also
+            told whether the round was under way when the run was resumed.
     """
 
     model: Any
     precision: str
     run_dir: RunDir | None
-    prepare: Callable[[dict[str, Examples]], Mapping[str, Examples]]
+    prepare: Callable[[dict[str, Examples], bool], Mapping[str, Examples]]
 
 
 class Rounds(StepSource):
@@ -89,13 +90,14 @@ class Rounds(StepSource):
         if not mended and all(row["negative"] for row in rows):
             raise SteelyardError(
                 f"Round {number} has no good sample at all, and negatives alone would ruin the model. Check reward "
-                "and avoid on the output of sample; raise samples or temperature; or first train on some good answers."
+                "and avoid on the output of sample; raise samples, temperature or max_new_tokens; or first train on "
+                "some good answers."
             )
         settings = self.settings.model_copy(update={"seed": self._seed(number)})
         with each_kind_once(self._warned_of):
             examples = self.prompts.encode(rows + mended, self.ranks).examples
             self.steps = SampledSteps({self.prompts.name: with_weight(examples, f"round {number}")}, settings)
-        self.steps.sets.update(self.trainee.prepare(self.steps.sets))
+        self.steps.sets.update(self.trainee.prepare(self.steps.sets, is_resumed))
         self._round = number
         self._checksums = {str(number): zlib.crc32(text.encode())}
         return {} if is_resumed else self._summary(number, rows)
