@@ -12,9 +12,9 @@ from tokenizers_made import CHATML, tiny_tokenizer
 
 import steelyard as sy
 from steelyard.data.chat.parsing import Reply
+from steelyard.evals.sampling.editing import without_phrases
 from steelyard.evals.sampling.grading import Grade, Grader, good_samples
 from steelyard.evals.sampling.loops import loop_span
-from steelyard.evals.sampling.mending import without_phrases
 from steelyard.settings.evaluation import SampleSettings
 
 PROMPTS = ["the cat is", "one two three one two", "football"]
@@ -82,8 +82,8 @@ def test_the_rows_train_as_they_are_after_the_prompt_that_was_sampled_from(kind,
     with model.get_input_embeddings().register_forward_hook(lambda _, args, __: seen.append(args[0][0].tolist())):
         sy.generate(model, tokenizer, [prompt], **settings, max_new_tokens=1)
     given = seen[-1]
-    rows = sy.sample(model, tokenizer, [prompt], avoid="j", samples=40, **SHORT | settings | {"max_new_tokens": 3})
-    rows = [row for row in rows if row["completion"]]
+    rows = sy.sample(model, tokenizer, [prompt], avoid="j", samples=200, **SHORT | settings | {"max_new_tokens": 3})
+    rows = list({(row["completion"], row["hit_cap"]): row for row in rows if row["completion"]}.values())
     assert {(row["negative"], row["hit_cap"]) for row in rows} == {(a, b) for a in (True, False) for b in (True, False)}
     warned.clear()
     for row in json.loads(json.dumps(rows)):
@@ -216,7 +216,7 @@ def test_without_samples_an_evaluation_grades_the_usual_output(model, tokenizer)
 
 
 @pytest.mark.parametrize(
-    ("text", "mended"),
+    ("text", "edited"),
     [
         ("Of course, here it is.", "Here it is."),
         (" Of course!\n\nHere. Of course: two.", " Here. Two."),
@@ -226,9 +226,9 @@ def test_without_samples_an_evaluation_grades_the_usual_output(model, tokenizer)
         ("Of course! It is of course here.", None),
     ],
 )
-def test_only_a_phrase_that_stands_by_itself_is_cut_out(text, mended):
+def test_only_a_phrase_that_stands_by_itself_is_cut_out(text, edited):
     for pattern in ("of course", r"\s*of course[,!:]?"):
-        assert without_phrases(text, [match.span() for match in re.finditer(pattern, text, re.IGNORECASE)]) == mended
+        assert without_phrases(text, [match.span() for match in re.finditer(pattern, text, re.IGNORECASE)]) == edited
 
 
 def test_loops_at_a_low_temperature_replace_some_samples(model, tokenizer):
@@ -242,3 +242,25 @@ def test_loops_at_a_low_temperature_replace_some_samples(model, tokenizer):
     loops = list(filter(loop_span, cold))
     assert loops
     assert [row["completion"] for row in rows] == usual[: -len(loops)] + loops
+
+
+def test_matches_that_overlap_are_one_phrase():
+    text = " Of course, here it is"
+    grader = Grader(SampleSettings(avoid=[r"(?i)^\W*of course", "course"]))
+    assert without_phrases(text, grader({}, "", Reply(text)).spans) == " Here it is"
+
+
+def test_reasoning_without_a_reply_does_not_pass():
+    grader = Grader(SampleSettings(avoid="a"))
+    replies = [Reply("", "hm"), Reply(" "), Reply("yes", "hm"), Reply("", "hm", [{"name": "f"}])]
+    grades = [grader({}, "", reply) for reply in replies]
+    assert good_samples(grades) == [grade.reward > 0 for grade in grades] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("columns", "template", "weight"),
+    [({"weight": -2}, "{q}", 2), ({"weight": 70}, "{q} {weight}", 1), ({"reward": 0, "negative": True}, "{q}", 1)],
+)
+def test_a_prompts_own_marks_do_not_judge_its_samples(columns, template, weight, model, tokenizer):
+    rows = sy.sample(model, tokenizer, [{"q": "one", **columns}], prompt=template, samples=2, **SHORT)
+    assert {value for example in sy.encode(rows, tokenizer) for value in example.weights} == {0, weight}

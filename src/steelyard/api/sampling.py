@@ -33,6 +33,7 @@ def sample(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[di
     Returns:
         A dict for each answer, with those of one prompt side by side. It has the prompt's columns, `prompt`,
         `completion`, `reward`, `hit_cap`, `negative` (whether the answer is bad) and the `spans` to avoid.
+        Without `reward`, a bad answer may have an `edited_completion` without those, which is trained as good.
         If `reward` fails, the error's attribute `rows` has the answers without their grades.
     """
     if "seed" not in settings:

@@ -1,17 +1,21 @@
 """Turns sampled answers into rows that train as they are, with no template and no further setting."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from steelyard.data.chat.messages import Conversation, Message
 from steelyard.data.chat.parsing import Reply
 from steelyard.data.formats.base import format_fields
-from steelyard.data.rows.fields import plain_name
+from steelyard.data.reading import EDITED
+from steelyard.data.rows.fields import Fields, RowError, plain_name
+from steelyard.data.rows.templates import template_columns
+from steelyard.data.rows.values import as_weight
 from steelyard.data.store.table import meta_of, place_of
 from steelyard.data.weights.marks import MARK_KEYS
 from steelyard.errors import SteelyardError, counted
+from steelyard.evals.sampling.editing import without_phrases
 from steelyard.evals.sampling.grading import Grade, GradingFailed, good_samples
-from steelyard.evals.sampling.mending import without_phrases
 from steelyard.evals.sampling.sampler import Answer, Answers, Sampler
 from steelyard.logging import warn
 from steelyard.settings.evaluation import EvalSetSettings
@@ -22,7 +26,7 @@ _LEFT_OUT = {*MARK_KEYS, "spans", "system", "history", "tools", "functions", "ch
     "weight",
     "label",
 }
-_RESULTS = ("reward", "hit_cap", "mended")
+_RESULTS = ("reward", "hit_cap", EDITED)
 
 
 def for_sampling(settings: EvalSetSettings) -> EvalSetSettings:
@@ -40,14 +44,16 @@ class SampleRows:
         self._sampler = sampler
         self._examples = sampler.prompts.examples
         self._renamed = {*format_fields(), *_RESULTS, "label", "contents"} - {"text"}
+        if "weight" in template_columns(sampler.settings):  # it is then a part of the prompt's text
+            self._renamed.add("weight")
         if None in sampler.contexts:
             place = place_of(self._examples, sampler.contexts.index(None))
             raise SteelyardError(f"{place} is tokenised already, and samples are made of text. Give its prompt.")
 
-    def graded(self, answers: Answers, *, mends: bool = False) -> list[dict[str, Any]]:
+    def graded(self, answers: Answers) -> list[dict[str, Any]]:
         """Grades the answers. If the user's function fails, the error holds their rows.
 
-        With `mends`, an answer from which the avoided phrases can be cut gets the column `mended`.
+        An answer from which the avoided phrases can be cut gets the column `EDITED`.
         """
         try:
             all_grades = list(self._sampler.grades(answers))
@@ -60,14 +66,17 @@ class SampleRows:
             verdicts = good_samples(grades)
             for answer, grade, is_good in zip(of_prompt, grades, verdicts, strict=True):
                 rows.append(self.row(index, answer.reply, answer.output.hit_cap, grade, is_good=is_good))
-                if mends and (text := self._mended(answer.reply, grade)):
-                    rows[-1]["mended"] = text
-            if not any(verdicts) and not any("mended" in row for row in rows[-len(verdicts) :]):
+                if text := self._edited(answer.reply, grade):
+                    rows[-1][EDITED] = text
+            if not any(verdicts) and not any(EDITED in row for row in rows[-len(verdicts) :]):
                 without_good.append(index)
         if without_good:
+            remedy = "samples or temperature"
+            if any(each.output.hit_cap and not each.reply.content for each in answers[without_good[0]]):
+                remedy = "max_new_tokens, which ended answers before their reply began"
             warn(
                 f"{len(without_good):,} of {counted(len(answers), 'prompt')} had no good sample (the first: "
-                f"{place_of(self._examples, without_good[0])}). To find some, raise samples or temperature."
+                f"{place_of(self._examples, without_good[0])}). To find some, raise {remedy}."
             )
         return rows
 
@@ -79,7 +88,7 @@ class SampleRows:
         row = self._prompt_and_answer(index, reply, grade.spans)
         return row | {"reward": grade.reward, "negative": not is_good, "hit_cap": hit_cap}
 
-    def _mended(self, reply: Reply, grade: Grade) -> str | None:
+    def _edited(self, reply: Reply, grade: Grade) -> str | None:
         """Returns an answer without its avoided phrases, if no reward function says which answers are good.
 
         The answers that happen to lack a phrase are often of another kind, such as refusals. Trained on those alone,
@@ -123,6 +132,11 @@ class SampleRows:
             plain = plain_name(name)
             if plain not in _LEFT_OUT and (plain != "prompt" or self._sampler.settings.prompt):
                 columns[f"input_{name}" if plain in self._renamed else name] = value
+        fields = Fields(columns)
+        if fields.has("weight"):
+            with suppress(RowError):  # training will name it
+                # Its sign is about the row's own answer, and would turn a good sample into a bad one.
+                columns[fields.key("weight")] = abs(as_weight(fields.get("weight"), "weight"))
         return columns
 
     def _as_continued(self, index: int, prompt: str) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 
 from steelyard.data.chat.parsing import Reply
 from steelyard.data.prompts import DEFAULT_NEW_TOKENS
+from steelyard.data.reading import EDITED
 from steelyard.data.rows.fields import BadRow, Row
 from steelyard.data.sources.digest import digest_of
 from steelyard.data.sources.mixture import named_sets, set_spec
@@ -31,6 +32,7 @@ _TRAINED_COLUMNS = (
     "weight",
     "reward",
     "hit_cap",
+    EDITED,
     "tools",
     "chat_template_kwargs",
 )

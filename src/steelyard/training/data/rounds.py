@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from steelyard.data.reading import EDITED
 from steelyard.data.store.table import Examples
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
@@ -30,13 +31,14 @@ class Trainee:
     """What a round needs of the run, once its model is ready.
 
     Attributes:
-        prepare: Adds the objective's columns to a round's examples, such as the reference's scores.
+        prepare: Adds the objective's columns to a round's examples, such as the reference's scores. It is also
+            told whether the round was under way when the run was resumed.
     """
 
     model: Any
     precision: str
     run_dir: RunDir | None
-    prepare: Callable[[dict[str, Examples]], Mapping[str, Examples]]
+    prepare: Callable[[dict[str, Examples], bool], Mapping[str, Examples]]
 
 
 class Rounds(StepSource):
@@ -83,19 +85,17 @@ class Rounds(StepSource):
         assert self.trainee is not None
         text = self.ranks.on_main(lambda: self._stored(number)) if is_resumed else self._sample(number)
         rows = [json.loads(line) for line in text.split("\n") if line]
-        mended = [
-            row | {"completion": row["mended"], "spans": [], "negative": False} for row in rows if "mended" in row
-        ]
-        if not mended and all(row["negative"] for row in rows):
+        if all(row["negative"] and EDITED not in row for row in rows):
             raise SteelyardError(
                 f"Round {number} has no good sample at all, and negatives alone would ruin the model. Check reward "
-                "and avoid on the output of sample; raise samples or temperature; or first train on some good answers."
+                "and avoid on the output of sample; raise samples, temperature or max_new_tokens; or first train on "
+                "some good answers."
             )
         settings = self.settings.model_copy(update={"seed": self._seed(number)})
         with each_kind_once(self._warned_of):
-            examples = self.prompts.encode(rows + mended, self.ranks).examples
+            examples = self.prompts.encode(rows, self.ranks).examples
             self.steps = SampledSteps({self.prompts.name: with_weight(examples, f"round {number}")}, settings)
-        self.steps.sets.update(self.trainee.prepare(self.steps.sets))
+        self.steps.sets.update(self.trainee.prepare(self.steps.sets, is_resumed))
         self._round = number
         self._checksums = {str(number): zlib.crc32(text.encode())}
         return {} if is_resumed else self._summary(number, rows)
@@ -124,7 +124,7 @@ class Rounds(StepSource):
     def _graded(self, answers: Any) -> str:
         assert self.trainee is not None
         try:
-            return "".join(map(json_line, self.prompts.rows.graded(answers, mends=True)))
+            return "".join(map(json_line, self.prompts.rows.graded(answers)))
         except GradingFailed as error:
             if self.trainee.run_dir:  # beside the run's entries, which starting again would remove
                 error.place = path = free_name(self.trainee.run_dir.home / "ungraded.jsonl")
@@ -145,10 +145,10 @@ class Rounds(StepSource):
 
     def _summary(self, number: int, rows: list[dict[str, Any]]) -> dict[str, Any]:
         is_good = np.array([not row["negative"] for row in rows]).reshape(-1, self.prompts.samples)
-        is_mended = np.array(["mended" in row for row in rows]).reshape(is_good.shape)
-        without_good = int((~(is_good | is_mended).any(axis=1)).sum())
+        is_edited = np.array([EDITED in row for row in rows]).reshape(is_good.shape)
+        without_good = int((~(is_good | is_edited).any(axis=1)).sum())
         if self.settings.progress:
-            more = f", and {is_mended.sum():,} more without their avoided phrase" if is_mended.any() else ""
+            more = f", and {is_edited.sum():,} more without their avoided phrase" if is_edited.any() else ""
             show(f"Round {number} of {self.count}: {is_good.sum():,} of {is_good.size:,} samples are good{more}.")
         return {
             "sample_reward": float(np.mean([row["reward"] for row in rows])),
