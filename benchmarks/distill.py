@@ -20,8 +20,8 @@ from benchmarks.training import TakesTurns
 
 STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-ROWS = 32
-HELD_OUT_ROWS = 16
+ROWS = 16
+HELD_OUT_ROWS = 12
 BATCH_SIZE = 8
 EPOCHS = 3
 LR = 5e-5
@@ -50,9 +50,10 @@ def chats(data: Path) -> tuple[Rows, Rows]:
     return [row for step in steps for row in step], rows[ROWS : ROWS + HELD_OUT_ROWS]
 
 
-def saved(model: Any, turn: Turn, first_loss: float, folder: str) -> Result:
+def saved(model: Any, tokenizer: Any, turn: Turn, first_loss: float, folder: str) -> Result:
     peak = memory_mb()
     model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return Result(turn.seconds, first_loss, peak, folder)
 
 
@@ -64,7 +65,7 @@ def run_steelyard(rows: Any, settings: dict[str, Any], folder: str, turn: Turn) 
     result = sy.train(
         model, tokenizer, rows, batch_size=BATCH_SIZE, epochs=EPOCHS, callbacks=turn, progress=False, **settings
     )
-    return saved(model, turn, result.history[0]["loss"], folder)
+    return saved(model, tokenizer, turn, result.history[0]["loss"], folder)
 
 
 def run_trl(rows: Rows, size: int, folder: str, turn: Turn) -> Result:
@@ -96,24 +97,27 @@ def run_trl(rows: Rows, size: int, folder: str, turn: Turn) -> Result:
     trainer = GKDTrainer(model, teacher, arguments, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
     trainer.add_callback(TakesTurns(turn))
     trainer.train()
-    return saved(model, turn, trainer.state.log_history[0]["loss"], folder)
+    return saved(model, tokenizer, turn, trainer.state.log_history[0]["loss"], folder)
 
 
 def store_scores(rows: Rows, path: Path) -> None:
     sy.score(TEACHER, None, rows, top_logprobs=ENTRIES, out=path, progress=False)
 
 
-def run_race(data: Path, folder: Path, sizes: list[int]) -> None:
+def run_race(data: Path, folder: Path, size: int) -> None:
     rows, held_out = chats(data)
     isolated(store_scores, rows, folder / "scores.parquet")
-    contestants = {
-        "Steelyard, with teacher": partial(run_steelyard, rows, {"objective": "distill", "teacher": TEACHER}),
-        "Steelyard, stored scores": partial(run_steelyard, folder / "scores.parquet", {"objective": "distill"}),
-        "Steelyard, cross-entropy": partial(run_steelyard, rows, {}),
-        **{f"TRL, micro-batches of {size}": partial(run_trl, rows, size) for size in sizes},
-    }
-    runs = [partial(run, str(folder / str(number))) for number, run in enumerate(contestants.values())]
-    results = race(runs, EPOCHS * ROWS // BATCH_SIZE)
+    with_teacher = partial(run_steelyard, rows, {"objective": "distill", "teacher": TEACHER})
+    with_scores = partial(run_steelyard, folder / "scores.parquet", {"objective": "distill"})
+    # Two at a time, since each takes several GB.
+    races = [
+        {"Steelyard, with teacher": with_teacher, f"TRL, micro-batches of {size}": partial(run_trl, rows, size)},
+        {"Steelyard, stored scores": with_scores, "Steelyard, cross-entropy": partial(run_steelyard, rows, {})},
+    ]
+    results: dict[str, Result] = {}
+    for contestants in races:
+        runs = [partial(run, str(folder / name)) for name, run in contestants.items()]
+        results.update(zip(contestants, race(runs, EPOCHS * ROWS // BATCH_SIZE), strict=True))
     teacher, tokenizer = sy.load(TEACHER, precision="fp32")
 
     def kl(model: str) -> str:
@@ -121,7 +125,7 @@ def run_race(data: Path, folder: Path, sizes: list[int]) -> None:
         return f"{metrics['held/kl']:.4f}"
 
     table: list[list[Any]] = [["Untrained", "", "", "", "", kl(STUDENT)]]
-    for name, result in zip(contestants, results, strict=True):
+    for name, result in results.items():
         times = [f"{sum(result.seconds):.1f}", f"{median(result.seconds[1:]):.2f}"]
         table.append([name, *times, f"{result.memory_mb:,.0f}", f"{result.first_loss:.4f}", kl(result.folder)])
     print_table(["Run", "Seconds", "Median step", "Peak MB", "First loss", "Held-out KL"], table)
@@ -173,11 +177,11 @@ def run_entries(data: Path, folder: Path) -> None:
 def main() -> None:
     parser = parser_for(__doc__, with_model=False)
     parser.add_argument("experiment", choices=("race", "entries"))
-    parser.add_argument("--sizes", default="2,4", help="TRL's micro-batch sizes")
+    parser.add_argument("--size", type=int, default=2, help="TRL's rows in one forward pass")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if args.experiment == "race":
-            run_race(args.data, Path(folder), list(map(int, args.sizes.split(","))))
+            run_race(args.data, Path(folder), args.size)
         else:
             run_entries(args.data, Path(folder))
 

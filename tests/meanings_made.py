@@ -35,7 +35,8 @@ def policy_gradient(targets):
 
 
 OBJECTIVES = {
-    "tokens": {},
+    "auto": {},
+    "tokens": {"negatives": "tokens"},
     "rows": {"negatives": "rows"},
     "contrast": {"negatives": "contrast"},
     "dpo": {"objective": "dpo", "beta": BETA, "sft_weight": 0.5},
@@ -204,7 +205,7 @@ def formula(objective, data, model, reference):
         if objective == "tokens":  # Welleck et al. 2019
             terms.append(-w * (1 - wrong.exp()).log().sum())
             weights.append(w * len(wrong))
-        elif objective == "rows" and len(wrong):
+        elif objective in ("auto", "rows") and len(wrong):
             terms.append(-w * len(wrong) * (1 - wrong.mean().exp()).log())
             weights.append(w * len(wrong))
         elif objective == "contrast" and len(wrong):

@@ -235,7 +235,7 @@ def first_step(case, family, trainer_folder=None, **changes):
         return trainer.train().training_loss, found
 
 
-def first_steps(folder):
-    """Every case in every way that several ranks can take it."""
+def first_steps(folder, cases):
+    """Some cases in every way that several ranks can take it."""
     ways = {"ddp": {}, "trainer": {"trainer_folder": folder}, "fsdp": {"parallel": "fsdp"}}
-    return {(case, way): first_step(case, "llama", **options) for way, options in ways.items() for case in CASES}
+    return {(case, way): first_step(case, "llama", **options) for way, options in ways.items() for case in cases}

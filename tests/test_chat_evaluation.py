@@ -13,7 +13,7 @@ from steelyard.data.prompts import PromptEncoder
 from steelyard.data.rows.fields import Row
 from steelyard.evals.sets import prepare_eval_sets
 from steelyard.evals.text.tool_calls import row_tool_calls
-from steelyard.generation.decoders import CausalDecoder, decoder_for
+from steelyard.generation.processors import Processors
 from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings
 
 pytestmark = needs_trl_templates
@@ -28,26 +28,19 @@ def memorising(tokenizer, rows, **settings):
 @pytest.fixture
 def writing(monkeypatch):
     """Makes a model that writes the given text after any prompt, and then dots without end."""
+    process = Processors.__call__
 
     def make(tokenizer, text):
         model = tiny_model(dtype=torch.float32, max_position_embeddings=4000)
         model.generation_config.eos_token_id = 299
-        decoder_for(model)  # it is verified while its logits are still its own
         script = tokenizer.encode(text + "." * 300, add_special_tokens=False)
-        start = CausalDecoder.start
-        advance = CausalDecoder.advance
 
-        def forced(decoder, logits):
-            logits = logits.clone()
-            logits[:, next(decoder.script)] += 100
-            return logits
+        def forced(processors, scores, histories):
+            scores = scores.clone()
+            scores[range(len(scores)), [script[len(each.generated)] for each in histories]] += 100
+            return process(processors, scores, histories)
 
-        def scripted_start(decoder):
-            decoder.script = iter(script)
-            return forced(decoder, start(decoder))
-
-        monkeypatch.setattr(CausalDecoder, "start", scripted_start)
-        monkeypatch.setattr(CausalDecoder, "advance", lambda decoder, *args: forced(decoder, advance(decoder, *args)))
+        monkeypatch.setattr(Processors, "__call__", forced)
         return model
 
     return make

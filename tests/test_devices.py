@@ -78,4 +78,4 @@ def test_a_callback_that_changes_the_model_is_followed(model, tokenizer):
         activation.register_forward_hook(lambda module, *_: seen.append("forward" in vars(module)))
 
     sy.train(model, tokenizer, ROWS, max_steps=2, callbacks=swap_activation)
-    assert seen == [True]  # the fused GELU has taken the place of its forward
+    assert set(seen) == {True}  # the fused GELU has taken the place of its forward

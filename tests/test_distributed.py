@@ -113,7 +113,8 @@ def test_each_rank_loads_only_its_shard(family, settings, ranks, tmp_path):
     assert_close_runs(tmp_path / "two", tmp_path / "one")
     assert sizes[1]["loaded"] < 0.2
     saved = sum(tensor.numel() for tensor in weights_of(tmp_path / "two" / "model").values())
-    assert sum(size for size in sizes[1]["gathered"] if size > 1) <= saved
+    saves = 2 if "lora" in settings else 1  # an adapter is also saved with the first checkpoint
+    assert sum(size for size in sizes[1]["gathered"] if size > 1) <= saves * saved
     writers = {path.name.split("-")[1] for path in tmp_path.glob("two/checkpoints/step-000004/shard-*")}
     assert len(writers) == ranks
     if family == "llama":  # its fingerprint is the whole model's

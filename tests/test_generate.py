@@ -11,6 +11,7 @@ from tokenizers_made import tiny_tokenizer
 
 import steelyard as sy
 from steelyard.generation.decoders import CausalDecoder, SharedSourceDecoder, decoder_for
+from steelyard.settings.fast_paths import switched
 
 WORDS = ["one", "two", "three", "the", "cat", "is", "good", "football"]
 # Beam scores are fp32 whatever the model is, so a prompt must not lead to a near tie, as that of 8 words does.
@@ -171,7 +172,7 @@ def test_a_temperature_of_zero_in_the_config_is_greedy_and_beams_can_still_be_as
 def test_generation_continues_from_what_training_saw(kind, prompt, model):
     tokenizer, seen = tiny_tokenizer(kind), []
     (example,) = sy.encode([{"prompt": prompt, "completion": " " * prompt.endswith(":") + "the cat"}], tokenizer)
-    decoder_for(model)
+    sy.generate(model, tokenizer, ["this verifies the fast paths"], max_new_tokens=1)
     model.model.embed_tokens.register_forward_hook(lambda _, args, __: seen.append(args[0][0].tolist()))
     sy.generate(model, tokenizer, [prompt], max_new_tokens=1)
     assert seen == [example.tokens[: example.weights.index(1)]]
@@ -199,7 +200,8 @@ def test_under_checkpointing_the_decoder_gets_one_token_a_step_and_finished_rows
     model, shapes = ending(family), []
     rows = [{"prompt": prompt, "completion": " one"} for prompt in PROMPTS[2:8]]
     model.config.use_cache = model.generation_config.use_cache = False
-    decoder_for(model)
+    with switched({"drafts": False}):
+        decoder_for(model)
 
     def note(module, args, _):
         if not module.training and args[0].shape[1] == 1:
@@ -207,6 +209,7 @@ def test_under_checkpointing_the_decoder_gets_one_token_a_step_and_finished_rows
 
     model.get_decoder().layers[0].register_forward_hook(note)
     settings = {"metrics": "rouge", "max_new_tokens": 20, "activation_checkpointing": True, "lr": 0}
+    settings["fast_paths"] = "drafts=off"
     first, _ = sy.train(model, tokenizer, rows, evals={"a": rows}, precision="fp32", **settings).history
     # A causal model's first token comes from its pass over the prompt.
     assert sum(shapes) / 2 == pytest.approx(6 * (first["a/output_tokens"] - (family == "llama")))

@@ -20,11 +20,13 @@ from tiny import (
 import steelyard as sy
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift
+from steelyard.losses.base import Objective
 from steelyard.losses.terms import fused_token_loss
 from steelyard.model.forward import tree_attention
 from steelyard.model.forward.fast_paths import fast_paths_for
 from steelyard.model.forward.passes import FastPaths, forward_batch
 from steelyard.model.head import lm_head
+from steelyard.model.head.running import HeadRequest
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -70,9 +72,10 @@ def test_any_layout_and_any_sizes_give_one_gradient(seed, monkeypatch):
     rows = [shift(example, i, keep_tail=packing.keep_tail) for i, example in enumerate(examples)]
     batches = micro_batches(rows, packing, rng.choice([1, 30, 80, 1000]))
     total = sum(abs(row.weight).sum() for row in rows)
-    actual = sum(
-        forward_batch(model, b, paths, fused_token_loss(b.targets, b.targets.weight / total)).loss for b in batches
-    )
+    actual = 0
+    for batch in batches:
+        target_loss = fused_token_loss(batch.targets, batch.targets.weight / total, Objective.positive_loss)
+        actual = actual + forward_batch(model, batch, paths, HeadRequest(target_loss)).loss
 
     expected = dense_loss(model, examples)
     assert actual.item() == pytest.approx(expected.item(), rel=1e-6)

@@ -40,6 +40,7 @@ def test_every_spelling_in_any_order_follows_the_formula(objective, data, rng):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @few(3)
 @given(data_sets(), st.randoms(use_true_random=True))
+@pytest.mark.partly_slow(quick=3)
 def test_the_trainer_and_streams_follow_it_too(tmp_path_factory, objective, data, rng):
     expected = expected_step(objective, data)
     rows, options = rng.choice(list(spellings(data, objective).values()))

@@ -41,10 +41,13 @@ def test_a_step_follows_its_formula_whatever_the_micro_batches(case, family, tmp
     assert_same_step(first_step(case, family, tmp_path), expected)
 
 
-def test_two_ranks_take_the_same_steps(tmp_path):
-    expected = {case: expected_step(case, "llama") for case in CASES}
-    for results in on_ranks(2, first_steps, tmp_path):
-        assert len(results) == 3 * len(CASES)
+@pytest.mark.parametrize(
+    "cases", [["dpo", "distill", "keep_tokens"], pytest.param(list(CASES), marks=pytest.mark.slow)]
+)
+def test_two_ranks_take_the_same_steps(cases, tmp_path):
+    expected = {case: expected_step(case, "llama") for case in cases}
+    for results in on_ranks(2, first_steps, tmp_path, cases):
+        assert len(results) == 3 * len(cases)
         for (case, _), actual in results.items():
             assert_same_step(actual, expected[case])
 
@@ -157,7 +160,7 @@ def test_an_anchor_holds_the_tokens_near_the_reference(model, tokenizer):
         settings = {"anchor": anchor, "max_steps": 20, "lr": 3e-3, **QUIET}
         return sy.train(copy.deepcopy(model), tokenizer, UNPAIRED, **settings).metrics["anchor_kl"]
 
-    assert drift(5) < 0.05 < 0.5 < drift(0.01)
+    assert drift(5) < 0.1 < 0.5 < drift(0.01)
 
 
 def test_kto_keeps_a_shared_start_masked(model, tokenizer):

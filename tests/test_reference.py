@@ -89,8 +89,11 @@ def test_a_named_reference_is_loaded_once_and_let_go(model, model_folder, tokeni
 
 
 def test_a_reference_that_cannot_serve_is_refused(model, tokenizer, t5_folder, tmp_path):
+    model.save_pretrained(tmp_path / "other")
+    tiny_tokenizer("metaspace").save_pretrained(tmp_path / "other")
     for reference, message in [
-        (t5_folder, "same tokenizer"),
+        (t5_folder, "encoder-decoder"),
+        (tmp_path / "other", "same tokenizer"),
         (tiny_model("t5"), "encoder-decoder"),
         (tmp_path, "cannot be loaded"),
     ]:

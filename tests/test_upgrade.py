@@ -111,7 +111,9 @@ def test_a_run_of_format_2_goes_on_as_its_release_would(run, format_2, command):
     shutil.copy(f"{run}_continued.jsonl", "expected/metrics.jsonl")
     status, _, error = command("train", f"{run}/config.yaml", "--resume")
     assert (status, "other tokens" in error, "has changed" in error) == (0, False, False)
-    assert lines_of(run) == [pytest.approx(line, rel=1e-4, abs=1e-6) for line in lines_of("expected")]
+    # That release did not give the loss of each part.
+    lines = [{name: value for name, value in line.items() if "/part=" not in name} for line in lines_of(run)]
+    assert lines == [pytest.approx(line, rel=1e-4, abs=1e-6) for line in lines_of("expected")]
 
 
 @pytest.mark.parametrize("run", ["kto", "dpo_on_chats"])
