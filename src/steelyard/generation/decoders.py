@@ -75,6 +75,8 @@ class Decoder(ABC):
 class DraftDecoder(Decoder):
     """Can append several tokens to each row at once, and take back those that were wrong guesses."""
 
+    # What it is worth to spare a pass, in tokens. It is below a pass's cost, since only the slowest row can spare one.
+    cpu_pass_cost = 8
     padding_cost = 0.0  # the share of a token's cost that a shorter chain pays for each token that it lacks
 
     @abstractmethod

@@ -11,8 +11,7 @@ from steelyard.generation.drafts import Acceptance, Guess, Guesser
 from steelyard.generation.processors import History
 from steelyard.generation.search import RowSearch, best_tokens
 
-# What a forward pass costs besides its tokens, in tokens: it reads all weights, and launches all kernels.
-_CPU_PASS_COST = 32
+# Like `DraftDecoder.cpu_pass_cost`. There a pass takes about as long as its kernels take to launch.
 _ACCELERATOR_PASS_COST = 256
 
 
@@ -25,7 +24,7 @@ def search_with_drafts(
     after_step: Callable[[int], None],
 ) -> None:
     """Like `search`. A row takes the model's own tokens, and goes on through its draft while they agree with that."""
-    pass_cost = _CPU_PASS_COST if has_cpu_kernels(decoder.device) else _ACCELERATOR_PASS_COST
+    pass_cost = decoder.cpu_pass_cost if has_cpu_kernels(decoder.device) else _ACCELERATOR_PASS_COST
     running = list(range(len(rows)))
     guesses = [Guess([], 0, is_from_previous=False)] * len(rows)
     drafts: list[list[int]] = [[] for _ in rows]

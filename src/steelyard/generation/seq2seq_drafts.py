@@ -25,6 +25,7 @@ from steelyard.model.forward.verify import find_model_mismatch
 
 
 class Seq2SeqDraftDecoder(Seq2SeqDecoder, DraftDecoder):
+    cpu_pass_cost = 32  # each pass reads all sources' keys and values
     padding_cost = 0.6  # the rest is the LM head's, which skips the padding
 
     def start(self) -> Tensor:
