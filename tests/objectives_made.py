@@ -217,16 +217,23 @@ def expected_step(case, family):
     return loss.item(), gradients(model, loss)
 
 
+def arguments_for(case, reference, tokenizer):
+    """The rows and the settings of a case, with `reference` as its teacher or reference model."""
+    rows, settings = CASES[case]
+    if case == "distill from stored scores":
+        return sy.score(reference, tokenizer, rows, top_logprobs=5), settings
+    if case.startswith("distill"):
+        settings = settings | {"teacher": reference}
+    if case not in ("choices", "dft", "entropy", "distill"):
+        settings = settings | {"reference_model": reference}
+    return rows, settings
+
+
 def first_step(case, family, trainer_folder=None, **changes):
     """The loss and the gradients of one step on all rows, by `sy.train` or, given a folder, by `WeightedTrainer`."""
-    (model, reference, tokenizer), (rows, settings) = model_for(family), CASES[case]
+    model, reference, tokenizer = model_for(family)
+    rows, settings = arguments_for(case, reference, tokenizer)
     settings = settings | changes
-    if case == "distill from stored scores":
-        rows = sy.score(reference, tokenizer, rows, top_logprobs=5)
-    elif case.startswith("distill"):
-        settings["teacher"] = reference
-    if case not in ("choices", "dft", "entropy", "distill", "distill from stored scores"):
-        settings["reference_model"] = reference
     with first_gradients(model) as found:
         if trainer_folder is None:
             return sy.train(model, tokenizer, rows, max_grad_norm=0, **settings, **QUIET).history[0]["loss"], found

@@ -75,6 +75,7 @@ def test_train_merge_and_reload_with_plain_transformers(family, tied, flags, sav
 
 
 @pytest.mark.parametrize("quantize", ["4bit", "8bit"])
+@pytest.mark.partly_slow(quick=1)
 def test_a_quantised_base_trains_with_evaluation_between_steps(quantize, saved):
     folder = saved("llama", hidden_size=64, intermediate_size=128)
     model, tokenizer = sy.load(folder, quantize=quantize, lora=4, precision="fp32")

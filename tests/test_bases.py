@@ -95,6 +95,7 @@ def adapter(trained, tmp_path):
 
 
 @pytest.mark.parametrize("has_fingerprint", [True, False])
+@pytest.mark.partly_slow(quick=1)
 def test_a_moved_base_is_found_and_another_model_of_its_name_is_refused(has_fingerprint, adapter, tmp_path):
     if not has_fingerprint:  # the run's checkpoint can tell too
         (adapter / "steelyard_base.json").unlink()
@@ -148,6 +149,7 @@ def test_a_base_on_the_hub_is_checked_too(adapter, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("case", ["trained", "edited", "untouched", pytest.param("nameless", marks=pytest.mark.slow)])
+@pytest.mark.partly_slow(quick=1)
 def test_a_base_that_is_in_no_files_is_saved_with_the_run(case, model_folder, tmp_path):
     model, tokenizer = sy.load(model_folder)
     settings = {"lora": 2, "add_tokens": NEW}

@@ -255,6 +255,7 @@ def test_stop_strings_follow_a_tokenizers_response_template(writing):
 
 @pytest.mark.parametrize("message", [reply("Ebb", "Look."), reply(calls=[call(), call("moon")])], ids=["text", "calls"])
 @pytest.mark.parametrize("template", ["qwen3", "glm4_7", "inkling", "laguna_v4", "deepseekv3_v2"])
+@pytest.mark.partly_slow(quick=5)
 def test_generation_stops_where_the_template_ends_a_turn(template, message, writing):
     """Some of these end markers are tokens, and others are text."""
     tokenizer = tokenizer_under(template)

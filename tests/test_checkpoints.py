@@ -134,6 +134,7 @@ def test_the_table_of_families(published):
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.partly_slow(quick=6)
 def test_the_usual_names_reach_attention_mlps_and_experts_but_no_tower(name, published):
     chosen, default = (
         adapted_targets(sy.load(published(name), lora=2, lora_targets=n)[0]) for n in (USUAL_NAMES, None)

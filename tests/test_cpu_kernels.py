@@ -66,6 +66,7 @@ def test_fused_lora_obeys_a_switch_between_passes():
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
 @pytest.mark.parametrize("adapted", [False, True])
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+@pytest.mark.partly_slow(quick=2)
 def test_matmuls_through_onednn(adapted, precision, tolerance, monkeypatch):
     monkeypatch.setattr(cpu_matmuls, "_onednn_is_faster", lambda: True)
     monkeypatch.setattr(cpu_matmuls, "has_native_bf16", lambda _: False)

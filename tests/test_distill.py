@@ -75,6 +75,7 @@ def test_scores_are_those_of_the_dense_model(model, tokenizer):
         ([{"pieces": [["one", 0], [" two", 3]]}, {"pieces": [{"text": "a cat", "weight": 0.5}]}], {}),
     ],
 )
+@pytest.mark.partly_slow(quick=4)
 def test_a_file_of_scores_trains_as_the_teacher_does(rows, settings, file, model, teacher, tokenizer, tmp_path, warned):
     expected = first_step(model, tokenizer, rows, teacher=teacher, top_logprobs=4, **settings).expected
     sy.score(teacher, tokenizer, rows, top_logprobs=4, out=tmp_path / file, **settings)

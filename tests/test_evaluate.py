@@ -67,6 +67,7 @@ def test_rows_on_disk_and_a_breakdown_by_column(model, tokenizer, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mamba"])
 @pytest.mark.parametrize("size", [1, 12, 1000])
+@pytest.mark.partly_slow(quick=6)
 def test_choice_logliks_equal_one_forward_pass_each(family, size, tokenizer):
     model = tiny_model(family)
     rows = [row | {"query": "one two three " * 6 + row["query"]} for row in QUESTIONS] + QUESTIONS

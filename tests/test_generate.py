@@ -93,6 +93,7 @@ def test_the_models_config_is_honoured_or_reported(tokenizer, caplog):
     ],
     ids=lambda rules: next(iter(rules)),
 )
+@pytest.mark.partly_slow(quick=3)
 def test_rules_on_lengths_and_tokens_hold_for_each_row_of_a_padded_batch(rules, beams, tokenizer):
     model, settings = ending("llama").double(), {"max_new_tokens": 6, "num_beams": beams}
     prompts = [[11], [11, 12], [5, 6, 11], list(range(30, 39)), list(range(50, 62)), list(range(70, 90))]
@@ -146,6 +147,7 @@ def test_the_eos_and_the_end_marker_stop_whatever_the_config_says(end, beams, mo
 
 @pytest.mark.parametrize("config", [{}, {"do_sample": True, "temperature": 2.0}, {"num_beams": 3}])
 @pytest.mark.parametrize("do_sample", [None, False, True])
+@pytest.mark.partly_slow(quick=4)
 def test_a_temperature_of_zero_is_greedy(do_sample, config, tokenizer, warned):
     model = ending("llama")
     expected = [alone(model, tokenizer, prompt, max_new_tokens=8) for prompt in PROMPTS[:4]]
@@ -169,6 +171,7 @@ def test_a_temperature_of_zero_in_the_config_is_greedy_and_beams_can_still_be_as
 
 @pytest.mark.parametrize("kind", ["plain", "bos", "metaspace"])
 @pytest.mark.parametrize("prompt", ["Answer:", "Answer: ", "Answer:  ", "Answer:\n"])
+@pytest.mark.partly_slow(quick=6)
 def test_generation_continues_from_what_training_saw(kind, prompt, model):
     tokenizer, seen = tiny_tokenizer(kind), []
     (example,) = sy.encode([{"prompt": prompt, "completion": " " * prompt.endswith(":") + "the cat"}], tokenizer)

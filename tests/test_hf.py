@@ -83,6 +83,7 @@ def test_public_names_and_their_parameters():
         ("led", 2, 2, {}),
     ],
 )
+@pytest.mark.partly_slow(quick=3)
 def test_the_bridge_and_the_loop_take_the_same_steps(family, batch, accumulation, settings, tmp_path):
     (model, tokenizer), examples = made(family), examples_for(family, 11)
     loop = sy.train(
@@ -183,6 +184,7 @@ def test_no_column_is_lost(changes, model, tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "reentrant"), [("llama", False), ("llama", True), ("t5", False)])
+@pytest.mark.partly_slow(quick=1)
 def test_an_adapter_with_activation_checkpointing(family, reentrant, tmp_path):
     (base, tokenizer), examples = made(family), examples_for(family, 4)
     model = get_peft_model(base, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
@@ -242,6 +244,7 @@ def test_evaluate_is_total_loss_over_total_weight(model, tokenizer, jsonl, tmp_p
 
 
 @pytest.mark.parametrize("adapter", [False, True])
+@pytest.mark.partly_slow(quick=1)
 def test_a_resumed_run_ends_as_an_unbroken_one_and_saves_a_plain_model(adapter, tokenizer, tmp_path):
     def fresh():
         return tiny_model(dtype=torch.float32, attention_dropout=0.2)
@@ -333,6 +336,7 @@ def test_trls_settings_get_a_notice(model, tokenizer, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.partly_slow(quick=1)
 def test_a_half_precision_model_trains_and_resumes_as_its_fp32_copy(dtype, tokenizer, tmp_path):
     def half():
         model = made("llama")[0]

@@ -90,6 +90,7 @@ def test_metrics_reach_the_log_and_the_trackers_and_leave_no_trace(kind, tmp_pat
         ({"eval_strategy": "epoch", "eval_dataset": {"a": ROWS, "b": ROWS}}, [0, 3, 6, 7]),
     ],
 )
+@pytest.mark.partly_slow(quick=1)
 def test_each_set_is_evaluated_once_when_it_is_due(changes, followed, tmp_path):
     trainer = stock(tmp_path, max_steps=7, **changes)
     periods = {"two": 2, "epoch": "epoch", "end": "end"}
@@ -104,6 +105,7 @@ def test_each_set_is_evaluated_once_when_it_is_due(changes, followed, tmp_path):
 
 
 @pytest.mark.parametrize("eval_dataset", [{}, ROWS, {"a": ROWS, "b": ROWS}], ids=["none", "one", "two"])
+@pytest.mark.partly_slow(quick=1)
 def test_a_metric_selects_the_best_model_and_stops_early(eval_dataset, tmp_path):
     changes = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1, "max_steps": 9}
     changes |= {"load_best_model_at_end": True, "metric_for_best_model": "mine/score"}

@@ -170,6 +170,7 @@ def test_a_term_times_the_share_counts_once_in_a_step(batch, accumulation, token
         (lambda loss, _: loss / 3, {"gradient_accumulation_steps": 2}, {}, False),
     ],
 )
+@pytest.mark.partly_slow(quick=2)
 def test_a_term_that_grows_with_accumulation_is_noticed(
     change, changes, settings, warns, model, tokenizer, tmp_path, caplog
 ):

@@ -77,6 +77,7 @@ class Hub:
 
 
 @pytest.mark.parametrize("changes", [{}, {"push_to_hub": True, "hub_strategy": "all_checkpoints"}], ids=str)
+@pytest.mark.partly_slow(quick=1)
 def test_an_upload_has_no_rows_no_scores_and_no_path_of_the_base(changes, model_folder, tmp_path, monkeypatch):
     def made_trainer(model):
         args = arguments(out, save_strategy="steps", save_steps=1, **changes)

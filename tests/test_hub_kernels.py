@@ -143,6 +143,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.partly_slow(quick=3)
 def test_every_call_goes_on_without_a_kernel_that_raises(call, hub, model_folder, model, tokenizer, warned):
     expected = CALLS[call](model, tokenizer)
     hub(RaisingSilu, RaisingSilu)

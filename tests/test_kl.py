@@ -19,6 +19,7 @@ def expected_kl(model, reference, tokenizer, rows=GOOD):
 
 
 @pytest.mark.parametrize("family", ["llama", "lora", "t5"])
+@pytest.mark.partly_slow(quick=1)
 def test_it_is_the_weighted_mean_over_the_whole_vocabulary(family):
     model, reference, tokenizer = model_for(family)
     sets = {"v": GOOD, "pairs": PAIRS, "text": {"data": GOOD, "metrics": "chrf,kl", "max_new_tokens": 1}}

@@ -91,6 +91,7 @@ def predicted(command, jsonl):
         ),
     ],
 )
+@pytest.mark.partly_slow(quick=1)
 def test_the_cards_program_predicts_as_the_run_does(family, kind, rows, settings, command, predicted, tmp_path):
     tokenizer = tiny_tokenizer(kind, THINKING if kind == "bos" else None)
     tiny_model(family, torch.float32, vocab_size=len(tokenizer)).save_pretrained(tmp_path / "base")

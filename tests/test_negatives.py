@@ -67,6 +67,7 @@ def flat(groups):
 
 @pytest.mark.parametrize("negatives", ["auto", "tokens", "rows", "contrast"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "bloom", "bart"])
+@pytest.mark.partly_slow(quick=10)
 def test_loss_and_gradients_follow_the_formula(family, negatives):
     model, groups = tiny_model(family), answers(0, seq2seq=family == "bart")
     groups += [] if family == "bart" else [(0, [], random_examples(1))]  # rows of both signs

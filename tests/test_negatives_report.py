@@ -78,6 +78,7 @@ def greedy_text(model, tokenizer, prompt, source):
     ],
     ids=["dpo", "kto with an encoder", "a span in a chat"],
 )
+@pytest.mark.partly_slow(quick=1)
 def test_the_report_has_the_models_own_probabilities_and_text(
     family, rows, settings, prompt, penalised, tmp_path, monkeypatch
 ):

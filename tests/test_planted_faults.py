@@ -32,6 +32,7 @@ def leak_between_rows(module):
 
 @halves
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "bart"])
+@pytest.mark.partly_slow(quick=4)
 def test_a_decoder_that_attends_to_padding_gets_none(family, dtype):
     model = tiny_model(family, dtype)
     assert decoder_for(copy.deepcopy(model)).can_pad

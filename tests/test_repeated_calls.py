@@ -25,6 +25,7 @@ def assert_reloads_as(folder, model):
 
 
 @pytest.mark.parametrize("again", [{}, {"lora": 4}])
+@pytest.mark.partly_slow(quick=1)
 def test_a_second_call_goes_on_with_the_adapter_and_saves_it(again, model_folder, tmp_path):
     model, tokenizer = sy.load(model_folder)
     first = sy.train(model, tokenizer, ROWS, lora=4, **FAST)
@@ -74,6 +75,7 @@ def test_a_warm_up_that_is_longer_than_the_run(model, tokenizer, caplog):
 @pytest.mark.parametrize(
     ("name", "direction", "step"), [("wer", "lowest", 1), ("val_MSE", "lowest", 1), ("answer_f1", "highest", 2)]
 )
+@pytest.mark.partly_slow(quick=1)
 def test_the_direction_of_a_users_metric_is_said(name, direction, step, model, tokenizer, tmp_path, caplog):
     scores = iter([2, 1, 3])
     settings = {"best_metric": f"own/{name}", "max_steps": 2, "eval_every": 1, "out": tmp_path / "a"}
@@ -84,6 +86,7 @@ def test_the_direction_of_a_users_metric_is_said(name, direction, step, model, t
 
 
 @pytest.mark.parametrize("targets", [None, "layers.0.self_attn.q_proj"])
+@pytest.mark.partly_slow(quick=1)
 def test_a_lora_runs_own_config_runs_it_again(targets, tokenizer, command, jsonl, tmp_path):
     tiny_model("mixtral", torch.float32).save_pretrained(tmp_path / "moe")
     tokenizer.save_pretrained(tmp_path / "moe")
@@ -106,6 +109,7 @@ def test_a_lora_runs_own_config_runs_it_again(targets, tokenizer, command, jsonl
 
 
 @pytest.mark.parametrize("case", ["as trained", "named as by 0.1", "moved"])
+@pytest.mark.partly_slow(quick=1)
 def test_an_adapter_finds_its_base_from_another_folder(case, model_folder, command, jsonl, tmp_path, monkeypatch):
     project = shutil.copytree(model_folder, tmp_path / "project/base").parent
     monkeypatch.chdir(project)

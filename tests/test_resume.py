@@ -137,6 +137,7 @@ def test_a_run_that_stopped_early_goes_on_with_more_patience(tokenizer, tmp_path
 
 
 @pytest.mark.parametrize("lora", [None, 2])
+@pytest.mark.partly_slow(quick=1)
 def test_a_finished_run_without_checkpoints_gives_its_result_again(lora, model_folder, tmp_path):
     def run(**settings):
         return sy.train(model_folder, None, ROWS, lora=lora, out=tmp_path, resume=True, save_every="never", **settings)

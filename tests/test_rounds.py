@@ -31,6 +31,7 @@ def samples_of(out, number):
 
 
 @pytest.mark.parametrize("settings", [{}, {"chat": True, "lora": 2}, {"family": "t5"}, {"objective": "dpo"}])
+@pytest.mark.partly_slow(quick=2)
 def test_a_round_is_ordinary_training_on_its_samples(settings, tmp_path):
     sampled = run(tmp_path, batch_size=16, **settings)
     rows = samples_of(tmp_path, 1)
@@ -55,6 +56,7 @@ def test_the_habit_goes_and_the_holdout_shows_it(tmp_path):
 
 
 @pytest.mark.parametrize(("step", "settings"), [(3, {}), (2, {}), (3, {"anchor": 1})])
+@pytest.mark.partly_slow(quick=1)
 def test_it_resumes_inside_a_round_and_between_two(step, settings, tmp_path):
     run(tmp_path / "whole", rounds=3, **settings)
     out = tmp_path / "broken"

@@ -73,6 +73,7 @@ def test_a_checkpoint_of_an_unfinished_run_loads(trained, tmp_path):
     assert sy.generate(model, tokenizer, NEW) == sy.generate(trained.out, None, NEW)
 
 
+@pytest.mark.partly_slow(quick=1)
 def test_new_rows_need_no_further_arguments(trained):
     chats = [[{"role": "user", "content": f"two {row['q']}"}] for row in NEW]
     tokenizer = sy.load(trained.out)[1]

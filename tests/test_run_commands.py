@@ -46,6 +46,7 @@ def run(trained, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--model"], ["--best"]])
+@pytest.mark.partly_slow(quick=1)
 def test_eval_gives_the_runs_own_figures(flags, trained, command):
     status, out, notes = command("eval", *flags, trained.out, "--json")
     expected = trained.history[trained.best_step] if "--best" in flags else trained.metrics
@@ -87,6 +88,7 @@ def test_predict_takes_the_holdout_or_new_rows_and_the_chat_setting(trained, com
 
 
 @pytest.mark.parametrize("has_fingerprints", [True, False])
+@pytest.mark.partly_slow(quick=1)
 def test_the_holdout_of_changed_data_is_not_guessed(has_fingerprints, run, command, tmp_path):
     overview = json.loads((path := run() / "overview.json").read_text())
     path.write_text(json.dumps({key: overview[key] for key in overview if has_fingerprints or key != "fingerprints"}))

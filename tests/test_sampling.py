@@ -27,6 +27,7 @@ def is_long(row, text):
 
 @pytest.mark.parametrize("family", ["llama", "t5", "mamba"])
 @pytest.mark.parametrize("new_tokens", [2, 9])
+@pytest.mark.partly_slow(quick=3)
 def test_samples_equal_those_of_the_plain_model_and_each_prompt_is_computed_once(family, new_tokens):
     model, tokenizer = tiny_model(family, torch.float32), tiny_tokenizer("metaspace")
     model.generation_config.eos_token_id = list(range(40))  # so that the samples end at different steps
@@ -71,6 +72,7 @@ def test_first_tokens_follow_the_models_distribution(model, tokenizer):
         ),
     ],
 )
+@pytest.mark.partly_slow(quick=4)
 def test_the_rows_train_as_they_are_after_the_prompt_that_was_sampled_from(kind, prompt, settings, model, warned):
     tokenizer = tiny_tokenizer(kind, CHATML)
     words = tokenizer.convert_tokens_to_ids(["q", "j", "z"])

@@ -67,6 +67,7 @@ def test_a_shared_source_is_encoded_once():
 
 @pytest.mark.parametrize("family", ["t5", "bart", "led"])
 @pytest.mark.parametrize("tokens", [1, 60, 4000])
+@pytest.mark.partly_slow(quick=4)
 def test_a_step_does_not_depend_on_its_micro_batches(family, tokens, tokenizer):
     model, examples = tiny_model(family, dropout=0.0, dropout_rate=0.0), random_pairs(2)
     expected = dense_loss(reference := copy.deepcopy(model), examples)

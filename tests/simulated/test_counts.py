@@ -7,7 +7,7 @@ import pytest
 import torch
 from checkpoints import tiny_checkpoint
 from hf_ranks import arguments
-from objectives_made import CASES, PAIRS
+from objectives_made import CASES, PAIRS, arguments_for
 from peft import LoraConfig, get_peft_model
 from simulated_device import NAME, measured
 from tiny import random_examples, tiny_model
@@ -20,7 +20,8 @@ from steelyard.losses.step import StepLoss
 OBJECTIVES = {name: (ROWS, {"negatives": name}) for name in ("tokens", "rows", "contrast")} | CASES
 SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 20, "top_p": 0.9}
 SEARCHES = {
-    "greedy": {},
+    "greedy": {"fast_paths": "drafts=off"},
+    "drafts": {"no_repeat_ngram_size": 1},  # which makes every guess wrong, so that each pass gives one token
     "sampling": SAMPLING,
     "penalties": SAMPLING | {"repetition_penalty": 1.1, "no_repeat_ngram_size": 3},
     "beams": {"num_beams": 2},
@@ -79,15 +80,20 @@ def generating(model, tokenizer, prompts, tokens, **settings):
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.partly_slow(quick=6)
 def test_a_step_waits_once_and_its_micro_batches_never(objective, tokenizer, micro_batches):
     model, (rows, settings) = on_device(), OBJECTIVES[objective]
+    if objective.startswith("distill") or "keep_tokens" in settings:
+        rows, settings = arguments_for(objective, on_device(), tokenizer)
     waits, _, _ = added_by(*(training(model, tokenizer, rows, steps, **settings) for steps in (3, 1)))
     assert len(micro_batches) > 3 + 1 + 1
     # KTO's baseline is a sum over the whole step, which must be known before its first micro-batch.
-    assert waits.total() == 2 * (2 if objective == "kto" else 1), waits
+    # So must the tokens to keep.
+    assert waits.total() == 2 * (2 if objective == "kto" or "keep_tokens" in settings else 1), waits
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "bloom", "t5", "bart", "LFM2", "Qwen3.5", "Granite 4"])
+@pytest.mark.partly_slow(quick=4)
 def test_no_layout_waits_in_a_micro_batch(family, tokenizer):
     model = on_device(family)
     jobs = (training(model, tokenizer, ROWS, steps, micro_batch_tokens=40, batch_size=4) for steps in (2, 1))
@@ -163,6 +169,7 @@ def test_a_micro_batch_in_the_trainer_neither_waits_nor_walks(kind, rows, settin
     [("llama", PROMPTS), ("llama", PROMPTS[:1]), ("llama", SHARING), ("t5", PROMPTS), ("LFM2", PROMPTS)],
     ids=["padded", "one", "tree", "t5", "hybrid"],
 )
+@pytest.mark.partly_slow(quick=9)
 def test_a_generated_token_waits_once(family, prompts, search, tokenizer):
     model = on_device(family)
     waits, _, _ = added_by(*(generating(model, tokenizer, prompts, n, **SEARCHES[search]) for n in (5, 2)))

@@ -8,7 +8,7 @@ import torch
 from accelerate.state import AcceleratorState
 from checkpoints import tiny_checkpoint
 from hf_ranks import QUIZ, TEXTS, arguments, logged, made
-from objectives_made import CASES, PAIRS, expected_step, first_gradients, model_for
+from objectives_made import CASES, PAIRS, arguments_for, expected_step, first_gradients, model_for
 from simulated_device import NAME, hidden
 from tiny import assert_same_gradients, dense_loss, gradients, random_examples, random_pairs, tiny_model
 from transformers import AutoModelForCausalLM
@@ -55,11 +55,11 @@ def assert_same_history(actual, expected, tolerance=1e-4):
 
 @pytest.mark.parametrize("family", ["lora", pytest.param("t5", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.partly_slow(quick=4)
 def test_each_objective_takes_the_step_of_its_formula(case, family):
     expected_loss, expected = expected_step(case, family)
-    (model, reference, tokenizer), (rows, settings) = model_for(family), CASES[case]
-    if case not in ("choices", "dft"):
-        settings = settings | {"reference_model": reference.to(NAME)}
+    model, reference, tokenizer = model_for(family)
+    rows, settings = arguments_for(case, reference.to(NAME), tokenizer)
     with first_gradients(model) as found:
         result = sy.train(model, tokenizer, rows, max_grad_norm=0, precision="fp32", **settings, **QUIET)
     assert model.device.type == NAME
@@ -72,6 +72,7 @@ def test_each_objective_takes_the_step_of_its_formula(case, family):
     [{"negatives": "tokens", "activation_checkpointing": True}, {"negatives": "rows"}, {"negatives": "contrast"}],
     ids=str,
 )
+@pytest.mark.partly_slow(quick=1)
 def test_a_run_with_negatives_equals_the_cpus(settings):
     def history():
         usual = {"max_steps": 3, "batch_size": 4, "lr": 1e-3, "micro_batch_tokens": 24, "precision": "fp32"}
@@ -85,6 +86,7 @@ def test_a_run_with_negatives_equals_the_cpus(settings):
 @pytest.mark.parametrize(
     "family", ["gpt2", "mistral", "gemma2", "bloom", "bart", "led", "LFM2", "Qwen3.5", "Granite 4"]
 )
+@pytest.mark.partly_slow(quick=3)
 def test_each_kind_of_layer_gives_the_dense_gradients(family):
     model = tiny_model(family, torch.float32) if family.islower() else tiny_checkpoint(family)
     examples = random_pairs(0) if model.config.is_encoder_decoder else random_examples(0)
@@ -105,6 +107,7 @@ def test_each_kind_of_evaluation_equals_the_cpus(family):
 
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.parametrize(("family", "prompts"), [("llama", PROMPTS), ("mistral", SHARING), ("t5", PROMPTS)])
+@pytest.mark.partly_slow(quick=4)
 def test_each_search_equals_the_cpus(family, prompts, search):
     (model, tokenizer), settings = made(family), SEARCHES[search] | {"max_new_tokens": 6}
     expected = sy.generate(model, tokenizer, prompts, **settings, **QUIET)
@@ -113,6 +116,7 @@ def test_each_search_equals_the_cpus(family, prompts, search):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-2), ("fp16", 2e-3)])
 @pytest.mark.parametrize("lora", [None, 4])
+@pytest.mark.partly_slow(quick=2)
 def test_a_run_in_half_precision_keeps_its_fast_paths(lora, precision, tolerance, flash_calls, tmp_path, warned):
     def history(**settings):
         model, tokenizer = model_for("lora" if lora else "llama")[::2]
@@ -132,6 +136,7 @@ def test_a_run_in_half_precision_keeps_its_fast_paths(lora, precision, tolerance
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora": 2, "objective": "dpo"}], ids=str)
+@pytest.mark.partly_slow(quick=1)
 def test_a_resumed_run_equals_an_unbroken_one(settings, model_folder, tmp_path):
     def run(out):
         usual = {"max_steps": 4, "save_every": 2, "batch_size": 2, "lr": 1e-2, "resume": True, "precision": "fp32"}
@@ -159,6 +164,7 @@ def test_the_command_trains_an_adapter_that_plain_transformers_can_use(command, 
 @pytest.mark.parametrize(
     ("base", "rows", "settings"), [(None, PAIRS, {"objective": "dpo"}), (SFTTrainer, TEXTS, {})], ids=["dpo", "sft"]
 )
+@pytest.mark.partly_slow(quick=1)
 def test_the_trainer_and_its_callback_equal_the_cpus(base, rows, settings, tmp_path):
     def history(use_cpu):
         model, tokenizer = made("llama")
