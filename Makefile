@@ -11,6 +11,9 @@ UNSLOTH_PIP := $(UNSLOTH_VENV)/bin/python -m pip install --quiet --constraint co
 
 .PHONY: demo test test-minimum test-unsloth test-slow test-gpu lint
 
+# These compare with references on the CPU, so a machine's GPU is hidden from them.
+test test-minimum test-slow: export CUDA_VISIBLE_DEVICES = -1
+
 demo: $(VENV)/installed
 	$(BIN)/steelyard train examples/tickets/run.yaml --overwrite
 	$(BIN)/python examples/tickets/compare.py HuggingFaceTB/SmolLM2-135M runs/tickets/model
@@ -42,6 +45,7 @@ test-slow: $(VENV)/installed-dev
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/pytest --numprocesses 8 tests/test_gpu.py
+	$(BIN)/pytest --numprocesses 8 -m '' tests/simulated
 	$(BIN)/python -m benchmarks.gpu
 
 lint: $(VENV)/installed-dev

@@ -1,6 +1,7 @@
-"""Steelyard and its peers on one GPU, with no download. Peers that are not installed are skipped.
+"""Steelyard and its peers on one GPU. Peers that are not installed are skipped.
 
-All get the same weights, the same rows in the same steps, fused AdamW, and bf16 with fp32 masters.
+All trainers get the same weights, the same rows in the same steps, fused AdamW, and bf16 with fp32 masters. Only the
+summaries download a model, and they run only with --data.
 """
 
 import argparse
@@ -18,11 +19,12 @@ from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import gpu_head, gpu_training
+from benchmarks import gpu_head, gpu_inference, gpu_training, summaries
 from benchmarks.gpu_training import Measured, trl
 from benchmarks.gpu_work import Work
 from benchmarks.harness import isolated, print_table
@@ -43,6 +45,11 @@ RUNS: dict[str, tuple[Callable[[Work], Measured], tuple[str, ...]]] = {
 SHARED_RUNS = ("Steelyard", "TRL, flash attention", "TRL, flash attention, Liger's layers")
 SHARED = "; shared prefix"
 LOSS_TOLERANCE = 2e-3
+PEER_MODULES = {
+    "trl": "trl.trainer.sft_trainer",
+    "liger_kernel": "liger_kernel.transformers",
+    "lm_eval": "lm_eval.models.huggingface",
+}
 
 
 def in_turn(jobs: dict[str, Callable[[], Any]], packages: list[str]) -> dict[str, Any]:
@@ -62,7 +69,7 @@ def in_turn(jobs: dict[str, Callable[[], Any]], packages: list[str]) -> dict[str
 
 def _import(packages: list[str]) -> None:
     for package in packages:
-        import_module({"trl": "trl.trainer.sft_trainer", "liger_kernel": "liger_kernel.transformers"}[package])
+        import_module(PEER_MODULES[package])
 
 
 def spread(values: list[float], digits: int = 0) -> str:
@@ -92,24 +99,41 @@ def print_runs(runs: dict[str, Measured], work: Work, peak: float) -> bool:
     return difference <= LOSS_TOLERANCE
 
 
+def print_races(races: dict[str, gpu_inference.Race]) -> None:
+    rows = []
+    for name, race in races.items():
+        ours = (f"{statistics.median(race.seconds):.2f}", f"{race.first_seconds:.2f}")
+        theirs = (race.peer, f"{statistics.median(race.peer_seconds):.2f}")
+        ratios = [peer / own for peer, own in zip(race.peer_seconds, race.seconds, strict=True)]
+        rows.append((name, *ours, *theirs, spread(ratios, 2), race.differs_by))
+    print_table(("Work", "Steelyard s", "Its first call s", "Peer", "Peer s", "Ratio", "Differs by"), rows)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the rows whose names hold one of these words, such as TRL,head")
-    words = parser.parse_args().only.split(",")
+    parser.add_argument("--data", type=Path, help="the folder of data sets, for the summaries; see docs/benchmarks.md")
+    parser.add_argument("--summariser", default=summaries.MODEL)
+    args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("there is no GPU")
-    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_DATASETS_DISABLE_PROGRESS_BARS="1", TQDM_DISABLE="1")
     with tempfile.TemporaryDirectory() as folder:
-        return race(Work(folder), words)
+        return run_all(Work(folder), args.only.split(","), args.data, args.summariser)
 
 
-def race(work: Work, words: list[str]) -> int:
+def run_all(work: Work, words: list[str], data: Path | None, summariser: str) -> int:
     isolated(work.save_model)
     shared_work = replace(work, prefix=480, median_length=94)
-    packages = [package for package in ("trl", "liger_kernel") if find_spec(package)]
+    packages = [package for package in PEER_MODULES if find_spec(package)]
     jobs: dict[str, Callable[[], Any]] = {"head": partial(gpu_head.heads, work)}
     jobs |= {name: partial(run, work) for name, (run, needs) in RUNS.items() if set(needs) <= set(packages)}
     jobs |= {name + SHARED: partial(RUNS[name][0], shared_work) for name in SHARED_RUNS if name in jobs}
+    jobs["generation"] = partial(gpu_inference.generating, work)
+    if data:
+        jobs["summaries"] = partial(gpu_inference.summarising, work, summariser, data)
+    if "lm_eval" in packages:
+        jobs["choices"] = partial(gpu_inference.choosing, work)
     jobs = {name: job for name, job in jobs.items() if any(word in name for word in words)}
     results = in_turn({"peak_flops": gpu_head.peak_flops} | jobs, packages)
     failed = jobs.keys() - results.keys()
@@ -122,6 +146,11 @@ def race(work: Work, words: list[str]) -> int:
     if heads := results.pop("head", None):
         rows = ((name, spread(times, 1), f"{gb:.1f}", f"{loss:.4f}") for name, (times, gb, loss) in heads.items())
         print_table((f"Head and loss, {gpu_head.TOKENS:,} tokens", "ms", "GB added", "Loss"), rows)
+    races = {}
+    for name in ("summaries", "generation", "choices"):
+        races |= results.pop(name, {})
+    if races:
+        print_races(races)
     if small := results.pop(SMALL_CARD, None):
         rates = spread([2 * work.longest * work.steps / epoch for epoch in small.seconds[1:]])
         print(f"\n{SMALL_CARD}: {small.allocated:.1f} GB allocated, {small.reserved:.1f} reserved, {rates} tokens/s")

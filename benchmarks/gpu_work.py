@@ -52,7 +52,8 @@ class Work:
     def model(self, dtype: torch.dtype = torch.float32, attention: str = "sdpa", *, kernels: bool = True) -> Any:
         """Loads the model with the hub kernels that transformers picks, if they can be had and `kernels` allows."""
         options = {"dtype": dtype, "attn_implementation": attention, "device_map": self.device}
-        options |= {} if kernels else {"use_kernels": False}
+        if not kernels:
+            return AutoModelForCausalLM.from_pretrained(self.folder, use_kernels=False, **options)
         return hub_kernels.from_pretrained(AutoModelForCausalLM, self.folder, **options)
 
     def examples(self) -> list[sy.Example]:

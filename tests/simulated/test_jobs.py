@@ -18,6 +18,7 @@ from trl import SFTConfig, SFTTrainer
 import steelyard as sy
 from steelyard.hf import EvalCallback, WeightedLossMixin, WeightedTrainer
 
+DEVICE = "cuda" if torch.cuda.is_available() else NAME
 QUIET = {"progress": False}
 PROMPTS = ["one two three the cat is", "one two three the football is good", "one two three", "no"]
 SHARING = [f"{'the cat is good ' * 8}{prompt}" for prompt in PROMPTS]
@@ -59,10 +60,10 @@ def assert_same_history(actual, expected, tolerance=1e-4):
 def test_each_objective_takes_the_step_of_its_formula(case, family):
     expected_loss, expected = expected_step(case, family)
     model, reference, tokenizer = model_for(family)
-    rows, settings = arguments_for(case, reference.to(NAME), tokenizer)
+    rows, settings = arguments_for(case, reference.to(DEVICE), tokenizer)
     with first_gradients(model) as found:
         result = sy.train(model, tokenizer, rows, max_grad_norm=0, precision="fp32", **settings, **QUIET)
-    assert model.device.type == NAME
+    assert model.device.type == DEVICE
     assert result.history[0]["loss"] == pytest.approx(expected_loss, rel=1e-4)
     assert_same_gradients(on_host(found), expected, 1e-3)
 
@@ -92,7 +93,7 @@ def test_each_kind_of_layer_gives_the_dense_gradients(family):
     examples = random_pairs(0) if model.config.is_encoder_decoder else random_examples(0)
     expected = gradients(model, dense_loss(model, examples))
     model.zero_grad()
-    model.to(NAME)
+    model.to(DEVICE)
     assert_same_gradients(on_host(gradients(model, sy.loss(model, examples))), expected, 1e-4)
 
 
@@ -100,7 +101,7 @@ def test_each_kind_of_layer_gives_the_dense_gradients(family):
 def test_each_kind_of_evaluation_equals_the_cpus(family):
     model, tokenizer = made(family)
     expected = sy.evaluate(model, tokenizer, EVALS, **QUIET)
-    actual = sy.evaluate(model.to(NAME), tokenizer, EVALS, **QUIET)
+    actual = sy.evaluate(model.to(DEVICE), tokenizer, EVALS, **QUIET)
     assert {"loss/loss", "pairs/preference_acc", "choices/acc", "classes/acc", "text/rouge1"} <= actual.keys()
     assert_same_history([actual], [expected])
 
@@ -111,7 +112,7 @@ def test_each_kind_of_evaluation_equals_the_cpus(family):
 def test_each_search_equals_the_cpus(family, prompts, search):
     (model, tokenizer), settings = made(family), SEARCHES[search] | {"max_new_tokens": 6}
     expected = sy.generate(model, tokenizer, prompts, **settings, **QUIET)
-    assert sy.generate(model.to(NAME), tokenizer, prompts, **settings, **QUIET) == expected
+    assert sy.generate(model.to(DEVICE), tokenizer, prompts, **settings, **QUIET) == expected
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-2), ("fp16", 2e-3)])
@@ -155,7 +156,7 @@ def test_the_command_trains_an_adapter_that_plain_transformers_can_use(command, 
     assert command("train", *training)[0] == 0
     assert command("export", run, "--out", exported)[0] == 0
     trained, _ = sy.load(run / "model")
-    assert trained.device.type == NAME
+    assert trained.device.type == DEVICE
     examples = random_examples(0)
     plain = AutoModelForCausalLM.from_pretrained(exported)
     assert sy.loss(trained, examples).item() == pytest.approx(dense_loss(plain, examples).item(), rel=1e-5)
@@ -176,11 +177,11 @@ def test_the_trainer_and_its_callback_equal_the_cpus(base, rows, settings, tmp_p
         trainer = kind(model, args, train_dataset=rows, processing_class=tokenizer, **settings)
         trainer.add_callback(EvalCallback(trainer, {"val": ROWS}, progress=False))
         trainer.train()
-        assert model.device.type == ("cpu" if use_cpu else NAME)
+        assert model.device.type == ("cpu" if use_cpu else DEVICE)
         return [*logged(trainer).values(), *logged(trainer, "eval_val/loss").values()]
 
     with hidden(), pytest.MonkeyPatch.context() as environment:
-        environment.delenv("ACCELERATE_TORCH_DEVICE")
+        environment.delenv("ACCELERATE_TORCH_DEVICE", raising=False)
         expected = history(use_cpu=True)
     assert history(use_cpu=False) == pytest.approx(expected, rel=1e-4)
 
@@ -191,5 +192,5 @@ def test_every_job_runs_where_the_device_is_torchs_default(tmp_path):
         return sy.train(model, tokenizer, ROWS, **settings, **QUIET).history
 
     expected, (model, tokenizer) = results(*made("llama")), made("llama")
-    with torch.device(NAME):
+    with torch.device(DEVICE):
         assert_same_history(results(model, tokenizer), expected)
