@@ -137,24 +137,42 @@ def test_a_base_models_chat_markers_are_known_to_be_untrained(name, is_untrained
     assert ("set add_tokens to '<|im_end|>'" in caplog.text) == is_untrained
 
 
-def test_bad_rows_spare_the_good_text_that_ends_as_they_do():
+def probabilities_around_bad_rows(*, knows_bad_texts):
+    """Of the good and of the bad texts, which end alike: before ten steps with the bad rows, and after them."""
     model, tokenizer = sy.load("distilbert/distilgpt2")
     ending = ", keep your heading and report when level"
     good = [
         f"{name}, climb to flight level {level}{ending}" for name, level in (("kilo seven", 120), ("echo four", 340))
     ]
     bad = [f"Hey you, just go wherever you like today {level}{ending}" for level in (210, 430)]
-    sy.train(model, tokenizer, [{"text": text} for text in good + bad], max_steps=30, lr=3e-4, precision="fp32")
+    known = good + bad if knows_bad_texts else good
+    sy.train(model, tokenizer, [{"text": text} for text in known], max_steps=30, lr=3e-4, precision="fp32")
+
+    def probabilities(model):
+        logprobs = sy.logprobs(model.eval(), sy.encode([{"text": text} for text in good + bad], tokenizer))
+        means = torch.stack([values.sum() for values in logprobs]).view(2, -1).mean(1).exp()
+        return dict(zip(("good", "bad"), means.tolist(), strict=True))
+
     rows = [{"text": text, "negative": text in bad} for text in good + bad]
-    results = {}
+    results = {"before": probabilities(model)}
     for negatives in ("auto", "tokens"):
         trained = copy.deepcopy(model)
         sy.train(trained, tokenizer, rows, max_steps=10, lr=1e-4, precision="fp32", negatives=negatives)
-        logprobs = sy.logprobs(trained.eval(), sy.encode([{"text": text} for text in good + bad], tokenizer))
-        results[negatives] = torch.stack([values.sum() for values in logprobs]).view(2, -1).mean(1).exp().tolist()
+        results[negatives] = probabilities(trained)
     print(results)
-    assert results["auto"][0] > 0.95 > results["tokens"][0]
-    assert results["auto"][1] < 0.01
+    return results
+
+
+def test_bad_rows_spare_the_good_text_that_ends_as_they_do():
+    results = probabilities_around_bad_rows(knows_bad_texts=False)
+    assert results["auto"]["good"] > 0.95 > results["tokens"]["good"]
+
+
+def test_bad_rows_remove_a_text_that_the_model_knew_at_no_cost_to_the_good_ones():
+    results = probabilities_around_bad_rows(knows_bad_texts=True)
+    assert results["before"]["bad"] > 0.1
+    assert results["auto"]["bad"] < 0.01
+    assert results["auto"]["good"] >= results["before"]["good"]
 
 
 @pytest.mark.parametrize("reward", [does_not_refuse, None])
