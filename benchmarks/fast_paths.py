@@ -41,7 +41,7 @@ FAST_PATHS = {
     "fp32-attention": FastPath(
         "forward.tree_attention._attention_dtype", lambda value: value.dtype, {"gsm8k-lora-bf16": 4}
     ),
-    "lora": FastPath("kernels.cpu_lora.faster_forward", lambda _: None, {"gsm8k-lora-bf16": 4}),
+    "lora": FastPath("kernels.cpu_lora.faster_forward", lambda _: None, {"gsm8k-lora": 4, "gsm8k-lora-bf16": 4}),
     "gelu": FastPath("forward.fast_paths._spelled_out_gelus", lambda _: [], {"mnli": 16, "scitldr": 4}),
     # It serves processors without bf16 instructions, so oneDNN is kept from using them.
     "bf16-through-fp32": FastPath(
@@ -49,7 +49,9 @@ FAST_PATHS = {
     ),
     "onednn": FastPath("kernels.cpu_matmuls._onednn_is_faster", lambda: False, {"gsm8k": 2}, lambda: True),
     "thin-linear": FastPath(
-        "kernels.cpu_thin_linear.faster_forward", lambda _: None, {"greedy": 48, "shared-prefix": 16}
+        "kernels.cpu_thin_linear.faster_forward",
+        lambda _: None,
+        {"greedy": 48, "shared-prefix": 16, "gsm8k-answers": 16},
     ),
 }
 

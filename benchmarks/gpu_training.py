@@ -1,6 +1,5 @@
 """Whole training runs on a GPU: Steelyard's, and each peer's at its best settings."""
 
-import inspect
 import tempfile
 import time
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from transformers.trainer_callback import PrinterCallback
 import steelyard as sy
 from benchmarks.gpu_head import liger_loss
 from benchmarks.gpu_work import LR, Work, tokenizer
+from benchmarks.training import NO_CHECKPOINTING
 from steelyard.compat import VARLEN_GQA
 
 SMALL_CARD_BYTES = 14.5 * 2**30  # what PyTorch can have of a 16 GB card
@@ -57,7 +57,7 @@ def trl(work: Work, attention: str, layers: str = "plain", rows: int | None = No
     for layer in model.model.layers if layers == "compiled" else ():
         layer.compile(dynamic=True)
     options = {"padding_free": attention == "varlen", "max_length": None, "use_liger_kernel": layers == "liger"}
-    arguments = SFTConfig(**options, **_arguments(work, SFTConfig, rows or work.batch_size))
+    arguments = SFTConfig(**options, **_arguments(work, rows or work.batch_size))
     return _timed(SFTTrainer(model, arguments, train_dataset=_labelled(work), processing_class=tokenizer()))
 
 
@@ -66,7 +66,7 @@ def trainer_with_liger(work: Work) -> Measured:
     from liger_kernel.transformers import functional
 
     functional.liger_fused_linear_cross_entropy = liger_loss
-    arguments = TrainingArguments(use_liger_kernel=True, **_arguments(work, TrainingArguments, work.batch_size))
+    arguments = TrainingArguments(use_liger_kernel=True, **_arguments(work, work.batch_size))
     collator = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
     return _timed(Trainer(_peer_model(work, "varlen", kernels=False), arguments, collator, _labelled(work)))
 
@@ -87,10 +87,9 @@ def _varlen_attention(
     return varlen_attn(*parts, *layout, scale=scaling, window_size=(-1, 0), **VARLEN_GQA)[None], None
 
 
-def _arguments(work: Work, kind: Any, rows: int) -> dict[str, Any]:
-    renamed = "activation_checkpointing" in inspect.signature(kind).parameters
+def _arguments(work: Work, rows: int) -> dict[str, Any]:
     return {
-        "activation_checkpointing" if renamed else "gradient_checkpointing": False,
+        **NO_CHECKPOINTING,
         "output_dir": tempfile.mkdtemp(),
         "per_device_train_batch_size": rows,
         "gradient_accumulation_steps": work.batch_size // rows,

@@ -96,11 +96,15 @@ def training_work(name: str, data: Path, steps: int, precision: str) -> Work:
 def training_lines(name: str, options: Options) -> Iterator[Line]:
     work = training_work(name, options.data, options.steps, options.precision)
     peers = (options.peers or TRAINING_PEERS[name]).split(",")
-    peak = isolated(peak_flops, work.precision)
     ours, *others = race([partial(run_steelyard, work), *(partial(run_peer, p, work) for p in peers)], len(work.steps))
-    share = "0%" if name == "scitldr" else shared([[each.tokens for each in step] for step in work.steps])
+    return compare_trainers(work, ours, dict(zip(peers, others, strict=True)))
+
+
+def compare_trainers(work: Work, ours: Measured, peers: dict[str, Measured]) -> Iterator[Line]:
+    peak = isolated(peak_flops, work.precision)
+    share = "0%" if work.steps[0][0].source else shared([[each.tokens for each in step] for step in work.steps])
     tokens = np.array([sum(map(length, step)) for step in work.steps])
-    for peer, theirs in zip(peers, others, strict=True):
+    for peer, theirs in peers.items():
         ratios = np.divide(theirs.seconds, ours.seconds)
         speeds = (f"{median(tokens / each.seconds):,.0f} tokens/s" for each in (ours, theirs))
         yield _line(share, _of_peak(ours, peak), peer, speeds, ratios, ours, theirs, _loss_gap(ours, theirs))

@@ -4,6 +4,7 @@ All get the same tokens, optimizer and precision, and no dropout, so that their 
 a few tokens is not timed.
 """
 
+import inspect
 import tempfile
 from dataclasses import dataclass
 from itertools import chain, repeat
@@ -20,6 +21,9 @@ import steelyard as sy
 from benchmarks.harness import Turn, memory_mb
 
 LR = 2e-5
+# The argument was renamed between the supported versions of transformers.
+_IS_RENAMED = "activation_checkpointing" in inspect.signature(TrainingArguments).parameters
+NO_CHECKPOINTING = {"activation_checkpointing" if _IS_RENAMED else "gradient_checkpointing": False}
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ def make_peer(peer: str, work: Work, examples: list[sy.Example], **arguments: An
         "per_device_eval_batch_size": int(rows),
         "bf16": work.precision == "bf16",
         "use_cpu": not torch.cuda.is_available(),
-        "activation_checkpointing": False,
+        **NO_CHECKPOINTING,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,

@@ -20,7 +20,9 @@ _CPU_SCORES, _ACCELERATOR_SCORES = 2**20, 2**25
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float, dropout: float) -> Tensor:
     groups = query.shape[1] // key.shape[1]
     # Accelerators' fast kernels take grouped heads only in some cases, and fall back to the slowest one.
-    if groups > 1 and not has_cpu_kernels(query.device):
+    # The CPU's backward pass gives each thread whole key heads.
+    leaves_threads_idle = query.requires_grad and key.shape[1] % torch.get_num_threads()
+    if groups > 1 and (leaves_threads_idle or not has_cpu_kernels(query.device)):
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
