@@ -32,7 +32,7 @@ def run_unsloth(rows: int, data: Path, steps: int, precision: str, turn: Turn) -
             model, tokenizer = FastLanguageModel.from_pretrained(
                 self.model, dtype=dtype, load_in_4bit=False, use_exact_model_name=True, use_gradient_checkpointing=False
             )
-            lora = {"r": self.lora, "lora_alpha": self.lora, "use_gradient_checkpointing": False}
+            lora = {"r": self.lora, "lora_alpha": 2 * self.lora, "use_gradient_checkpointing": False}
             return FastLanguageModel.get_peft_model(model, **lora), tokenizer
 
     work = UnslothWork(**vars(speed.training_work(WORK, data, steps, precision)))

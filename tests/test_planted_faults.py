@@ -37,7 +37,8 @@ def test_a_decoder_that_attends_to_padding_gets_none(family, dtype):
     model = tiny_model(family, dtype)
     assert decoder_for(copy.deepcopy(model)).can_pad
     attend_to_padding(model.get_encoder() if model.config.is_encoder_decoder else model.base_model)
-    assert not decoder_for(model).can_pad
+    with switched({"cpu_packed_t5": False}):  # which has no padding
+        assert not decoder_for(model).can_pad
 
 
 @halves

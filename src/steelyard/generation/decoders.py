@@ -23,7 +23,7 @@ from steelyard.model.forward.outputs import check_length, logits_of
 from steelyard.model.forward.padding import known_padding
 from steelyard.model.forward.verify import Mismatch, assert_same_logprobs, assert_unaffected, find_model_mismatch
 from steelyard.model.head.lm_head import score_dtype
-from steelyard.model.kernels import hub_kernels
+from steelyard.model.kernels import cpu_packed_t5, hub_kernels
 from steelyard.settings.fast_paths import is_on
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the version of transformers, and the family
@@ -170,16 +170,21 @@ class Seq2SeqDecoder(Decoder):
 
     def _encode(self) -> Tensor:
         """Encodes the prompts to `[rows, length, hidden size]`, in micro-batches with only the padding they need."""
-        length, parts = self.mask.shape[1], []
-        size = max(self.max_tokens // length, 1)
+        size = max(self.max_tokens // self.mask.shape[1], 1)
+        states: list[Tensor] = []
         for start in range(0, len(self.prompts), size):
-            sources = collate_sources(self.prompts[start : start + size])
-            sources.tokens[sources.mask == 0] = self.pad_token
-            inputs = {name: self._on_device(array) for name, array in encoder_inputs(self.model, sources).items()}
-            states = self.transformer.get_encoder()(**inputs, return_dict=True).last_hidden_state
-            states = states[self._on_device(sources.of_row)]
-            parts.append(nn.functional.pad(states, (0, 0, 0, length - states.shape[1])))
-        return torch.cat(parts)
+            states += self._encode_together(self.prompts[start : start + size])
+        return nn.utils.rnn.pad_sequence(states, batch_first=True)
+
+    def _encode_together(self, prompts: Sequence[Source]) -> Sequence[Tensor]:
+        # Prompts of one length are the fallback if verification fails, so they run the model's own code.
+        if self.has_padding and cpu_packed_t5.can_pack(self.model):
+            return cpu_packed_t5.encode(self.model, [prompt.tokens for prompt in prompts])
+        sources = collate_sources(prompts)
+        sources.tokens[sources.mask == 0] = self.pad_token
+        inputs = {name: self._on_device(array) for name, array in encoder_inputs(self.model, sources).items()}
+        states = self.transformer.get_encoder()(**inputs, return_dict=True).last_hidden_state
+        return [states[row, : len(prompt.tokens)] for row, prompt in zip(sources.of_row, prompts, strict=True)]
 
 
 class SharedSourceDecoder(Seq2SeqDecoder):

@@ -3,7 +3,7 @@
 Attention runs example by example, which suits a CPU. T5's positions are relative, so one bias serves every example.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -63,19 +63,6 @@ def packed_inputs(model: nn.Module, batch: Batch, kv_cache: object) -> Iterator[
     sources = batch.sources
     assert sources is not None
     packed = _Packed(sources.mask.sum(axis=1).tolist(), batch.mask.sum(axis=1).tolist(), sources.of_row.tolist())
-    AttentionInterface.register(_NAME, _attend)
-    configs = introspect.configs_in(model)
-    biased = [each for each in introspect.attention_modules(model) if vars(each).get("has_relative_attention_bias")]
-
-    @contextmanager
-    def patch() -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.callback(_current.reset, _current.set(packed))
-            stack.enter_context(compat.attention_implementation(configs, _NAME))
-            for module in biased:
-                longest = partial(_bias_of_length, module, max(packed.lengths(module)))
-                stack.enter_context(patches.replaced_attribute(module, "compute_bias", longest))
-            yield
 
     def pad(_: nn.Module, __: Any, output: Any) -> None:
         states = output.last_hidden_state[0]  # [tokens, hidden size]
@@ -84,13 +71,35 @@ def packed_inputs(model: nn.Module, batch: Batch, kv_cache: object) -> Iterator[
         output.last_hidden_state = padded.unflatten(0, batch.mask.shape)
 
     with (
-        patches.also_in_backward(model, patch),
+        patches.also_in_backward(model, partial(_packed_attention, model, packed)),
         introspect.transformer_of(model).get_decoder().register_forward_hook(pad),
     ):
         yield {
             "input_ids": sources.tokens[sources.mask > 0][None],
             "decoder_input_ids": batch.tokens[batch.mask > 0][None],
         }
+
+
+def encode(model: nn.Module, sources: Sequence[Ints]) -> tuple[Tensor, ...]:
+    """Returns the encoder's output for each source, `[tokens, hidden size]`, computed in one packed row."""
+    lengths = [len(source) for source in sources]
+    tokens = to_device(np.concatenate(sources)[None], input_device(model), torch.long)
+    with _packed_attention(model, _Packed(lengths, [], [])):
+        output = introspect.transformer_of(model).get_encoder()(input_ids=tokens, return_dict=True)
+    return output.last_hidden_state[0].split(lengths)
+
+
+@contextmanager
+def _packed_attention(model: nn.Module, packed: _Packed) -> Iterator[None]:
+    AttentionInterface.register(_NAME, _attend)
+    with ExitStack() as stack:
+        stack.callback(_current.reset, _current.set(packed))
+        stack.enter_context(compat.attention_implementation(introspect.configs_in(model), _NAME))
+        for module in introspect.attention_modules(model):
+            if vars(module).get("has_relative_attention_bias"):
+                longest = partial(_bias_of_length, module, max(packed.lengths(module), default=0))
+                stack.enter_context(patches.replaced_attribute(module, "compute_bias", longest))
+        yield
 
 
 def _bias_of_length(attention: Any, length: int, *_: int, **options: Any) -> Tensor:

@@ -16,6 +16,9 @@ from steelyard.logging import cache_with_warnings
 from steelyard.model.forward.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 from steelyard.model.introspect import is_plain_linear
 
+_FEW_ROWS = 6
+_TILE_ROWS = 8
+
 
 def faster_forward(layer: Any) -> Callable[..., Tensor] | None:
     """Returns a faster `forward` for a plain linear layer in fp32."""
@@ -25,7 +28,8 @@ def faster_forward(layer: Any) -> Callable[..., Tensor] | None:
 
 def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
-    if len(rows) < 2:  # a matrix times a vector has its own kernel
+    # A matrix times a vector has its own kernel, and a partly filled tile is slower than repacking.
+    if len(rows) < 2 or (len(rows) > _FEW_ROWS and len(rows) % _TILE_ROWS):
         return F.linear(x, layer.weight, layer.bias)
     output = (layer.weight @ rows.T).T.contiguous().view(*x.shape[:-1], layer.out_features)
     return output if layer.bias is None else output + layer.bias
