@@ -322,7 +322,7 @@ def test_a_template_that_looks_far_back_still_trains_each_turn_after_its_own_con
 
 
 @pytest.mark.parametrize(("row", "limit"), [(trace(150, "6"), 12_000), (varied_trace(0), 3000)])
-@pytest.mark.partly_slow(quick=1)
+@pytest.mark.slow
 def test_windows_are_the_same_if_only_some_turns_are_measured(row, limit, rendered):
     brancher = Brancher(TurnFinder(Renderer(tokenizer_under("qwen3"), None, None, {}), DataSettings()))
     chat = Conversation(parse_messages(row["messages"], "messages", RowWarnings()))

@@ -57,7 +57,7 @@ def randomised(adapter):
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
-@pytest.mark.partly_slow(quick=4)
+@pytest.mark.partly_slow(quick=2)
 def test_a_full_fine_tune(name, published, tmp_path):
     model, tokenizer = sy.load(published(name))
     history = sy.train(
@@ -82,7 +82,7 @@ ALIKE = ("Qwen3.5 MoE", "Qwen3-Next", "Gemma 4 MoE", "Qwen3-VL", "Gemma 3", "Mis
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow) if name in ALIKE else name for name in CHECKPOINTS]
 )
-@pytest.mark.partly_slow(quick=2)
+@pytest.mark.partly_slow(quick=1)
 def test_an_adapter_trains_resumes_loads_in_peft_and_exports(name, published, command, jsonl, tmp_path):
     source, run = published(name), tmp_path / "run"
     given = ["--model", source, "--data", jsonl(ROWS), "--lora", 2, "--save-every", 1, "--out", run, *FLAGS]

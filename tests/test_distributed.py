@@ -40,7 +40,7 @@ def assert_close_runs(one, other):
         pytest.param("Qwen3.5 MoE", {"lora": 2, "activation_checkpointing": True}, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.partly_slow(quick=4)
+@pytest.mark.partly_slow(quick=2)
 def test_two_ranks_give_the_results_of_one(family, settings, parallel, tmp_path):
     alone = Child(trials.trained, family, {**settings, "out": tmp_path / "one"})
     on_ranks(2, trials.trained, family, {**settings, "parallel": parallel, "out": tmp_path / "two"})
@@ -125,6 +125,7 @@ def test_each_rank_loads_only_its_shard(family, settings, ranks, tmp_path):
         assert_close_runs(tmp_path / "two", tmp_path / "one")
 
 
+@pytest.mark.slow
 def test_fsdp_gathers_weights_in_half_precision(model_folder, tmp_path):
     settings = {"parallel": "fsdp", "precision": "bf16"}
     alone = Child(trials.by_name, model_folder, settings | {"out": tmp_path / "one"})

@@ -175,7 +175,7 @@ def test_verification_may_fall_inside_a_checkpointed_layer(kernel, model):
 @pytest.mark.parametrize(
     ("family", "lora", "checkpointing"), [("mistral", False, False), ("llama", True, True), ("gpt2", False, True)]
 )
-@pytest.mark.partly_slow(quick=1)
+@pytest.mark.slow
 def test_one_graph_serves_every_layer_and_length(family, lora, checkpointing, graphs, warned):
     model = tiny_model(family, torch.float32, resid_pdrop=0, attn_pdrop=0, embd_pdrop=0).train()
     if lora:

@@ -33,7 +33,7 @@ def assert_same_step(actual, expected):
 
 @pytest.mark.parametrize("family", ["llama", "lora", "t5", "one-by-one"])
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.partly_slow(quick=12)
+@pytest.mark.partly_slow(quick=9)
 def test_a_step_follows_its_formula_whatever_the_micro_batches(case, family, tmp_path):
     expected = expected_step(case, family)
     assert_same_step(first_step(case, family), expected)

@@ -136,6 +136,7 @@ def test_muon_learns_in_fp16_as_in_fp32(tokenizer, warned):
         pytest.param("ddp", 2, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_muon_on_several_ranks_makes_the_updates_of_one_and_resumes(parallel, ranks, tmp_path):
     trained, replayed, resumed = on_ranks(ranks, rank_trials.with_muon, parallel, tmp_path)[-1]
     torch.testing.assert_close(trained, replayed, rtol=0, atol=1e-6)  # of updates of about 1e-2

@@ -81,7 +81,7 @@ def test_killed_at_random_moments_it_ends_as_an_unbroken_run(kills, train, tmp_p
         ["--precision", "bf16"],
     ],
 )
-@pytest.mark.partly_slow(quick=2)
+@pytest.mark.partly_slow(quick=1)
 def test_a_moved_folder_resumes_from_its_own_config(flags, train, command, tmp_path):
     assert command(*train("whole", *flags, "--keep-checkpoints", 9))[0] == 0
     cut_short(moved := shutil.copytree(tmp_path / "whole", tmp_path / "moved"), 4)

@@ -97,6 +97,7 @@ def test_the_page_in_a_browser(width, run, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_long_broken_run_beside_another(run, command, tmp_path):
     (long := tmp_path / "long").mkdir()
     lines = ({"step": n, "loss": 50.0 if n == 777 else 1 / n, "lr": 1e-4, "elapsed": n} for n in range(1, 100_001))

@@ -97,7 +97,7 @@ def test_the_digest_of_a_function_leaves_out_its_counters():
 
 @pytest.mark.parametrize("lora", [None, 2])
 @pytest.mark.parametrize("given", ["its first model", "the trained object", "the loaded run", "the folder"])
-@pytest.mark.partly_slow(quick=3)
+@pytest.mark.partly_slow(quick=2)
 def test_an_extended_run_equals_a_longer_one(given, lora, model_folder, jsonl, tmp_path):
     data, out = jsonl(ROWS), tmp_path / "run"
     settings = CONSTANT | {"lora": lora, "evals": {"val": data}, "keep_best": True}

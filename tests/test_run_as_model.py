@@ -33,7 +33,7 @@ def trained(request, model_folder, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("choice", "step"), [({}, 4), ({"best": True}, 2), ({"step": 1}, 1), ({"step": 4}, 4)])
-@pytest.mark.partly_slow(quick=3)
+@pytest.mark.partly_slow(quick=2)
 def test_each_model_of_a_run_gives_the_loss_of_its_step(choice, step, trained):
     expected = pytest.approx(trained.history[step]["val/loss"], rel=1e-5)
     assert sy.evaluate(trained.out, None, {"val": ROWS}, **choice)["val/loss"] == expected

@@ -44,7 +44,7 @@ def write(path, text="mine"):
         "tensorboard",
     ],
 )
-@pytest.mark.partly_slow(quick=4)
+@pytest.mark.partly_slow(quick=2)
 def test_overwrite_refuses_to_delete_a_users_file(name, has_run, train, tmp_path):
     if has_run:
         train()

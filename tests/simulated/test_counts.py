@@ -80,7 +80,7 @@ def generating(model, tokenizer, prompts, tokens, **settings):
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.partly_slow(quick=6)
+@pytest.mark.partly_slow(quick=4)
 def test_a_step_waits_once_and_its_micro_batches_never(objective, tokenizer, micro_batches):
     model, (rows, settings) = on_device(), OBJECTIVES[objective]
     if objective.startswith("distill") or "keep_tokens" in settings:
@@ -93,7 +93,7 @@ def test_a_step_waits_once_and_its_micro_batches_never(objective, tokenizer, mic
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "bloom", "t5", "bart", "LFM2", "Qwen3.5", "Granite 4"])
-@pytest.mark.partly_slow(quick=4)
+@pytest.mark.partly_slow(quick=2)
 def test_no_layout_waits_in_a_micro_batch(family, tokenizer):
     model = on_device(family)
     jobs = (training(model, tokenizer, ROWS, steps, micro_batch_tokens=40, batch_size=4) for steps in (2, 1))
@@ -101,6 +101,7 @@ def test_no_layout_waits_in_a_micro_batch(family, tokenizer):
     assert waits.total() == 1, waits
 
 
+@pytest.mark.slow
 def test_led_waits_twice_in_a_micro_batch_however_deep_it_is(tokenizer):
     """It counts its global tokens, as does transformers' encoder around it."""
     model = on_device("led", encoder_layers=3)
@@ -109,6 +110,7 @@ def test_led_waits_twice_in_a_micro_batch_however_deep_it_is(tokenizer):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.partly_slow(quick=1)
 def test_a_step_with_flash_attention_and_checkpointing_waits_once(precision, tokenizer, flash_calls, monkeypatch):
     monkeypatch.setattr("steelyard.training.step._FIRST_FP16_SCALE", 256.0)  # a step that overflows runs again
     model, settings = on_device(lora=True), {"precision": precision, "activation_checkpointing": True}
@@ -145,6 +147,7 @@ class WithOverride(WeightedTrainer):
 @pytest.mark.parametrize(
     ("kind", "rows", "settings"), [(WeightedTrainer, PAIRS, {"objective": "dpo"}), (WithOverride, ROWS[:10:2], {})]
 )
+@pytest.mark.partly_slow(quick=1)
 def test_a_micro_batch_in_the_trainer_neither_waits_nor_walks(kind, rows, settings, tokenizer, tmp_path, micro_batches):
     model, counts = on_device(lora=True), {}
     args = arguments(tmp_path, use_cpu=False, per_device_train_batch_size=5, gradient_accumulation_steps=2)
@@ -169,7 +172,7 @@ def test_a_micro_batch_in_the_trainer_neither_waits_nor_walks(kind, rows, settin
     [("llama", PROMPTS), ("llama", PROMPTS[:1]), ("llama", SHARING), ("t5", PROMPTS), ("LFM2", PROMPTS)],
     ids=["padded", "one", "tree", "t5", "hybrid"],
 )
-@pytest.mark.partly_slow(quick=9)
+@pytest.mark.partly_slow(quick=6)
 def test_a_generated_token_waits_once(family, prompts, search, tokenizer):
     model = on_device(family)
     waits, _, _ = added_by(*(generating(model, tokenizer, prompts, n, **SEARCHES[search]) for n in (5, 2)))
@@ -177,6 +180,7 @@ def test_a_generated_token_waits_once(family, prompts, search, tokenizer):
 
 
 @pytest.mark.parametrize("search", ["sampling", "penalties"])
+@pytest.mark.partly_slow(quick=1)
 def test_prompts_of_many_lengths_take_no_more_operations_than_prompts_of_one(search, tokenizer):
     model = on_device()
     model.generation_config.update(forced_eos_token_id=2, begin_suppress_tokens=[5])
@@ -202,6 +206,7 @@ def test_a_generated_token_walks_no_modules(prompts, beams, tokenizer):
 
 
 @pytest.mark.parametrize("settings", [{}, {"objective": "dpo", "activation_checkpointing": True}], ids=str)
+@pytest.mark.partly_slow(quick=1)
 def test_neither_a_step_nor_a_micro_batch_walks_the_modules(settings, tokenizer):
     def visits(layers):
         model = on_device(lora=True, num_hidden_layers=layers)

@@ -87,7 +87,7 @@ def test_a_run_with_negatives_equals_the_cpus(settings):
 @pytest.mark.parametrize(
     "family", ["gpt2", "mistral", "gemma2", "bloom", "bart", "led", "LFM2", "Qwen3.5", "Granite 4"]
 )
-@pytest.mark.partly_slow(quick=3)
+@pytest.mark.partly_slow(quick=2)
 def test_each_kind_of_layer_gives_the_dense_gradients(family):
     model = tiny_model(family, torch.float32) if family.islower() else tiny_checkpoint(family)
     examples = random_pairs(0) if model.config.is_encoder_decoder else random_examples(0)
@@ -117,7 +117,7 @@ def test_each_search_equals_the_cpus(family, prompts, search):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-2), ("fp16", 2e-3)])
 @pytest.mark.parametrize("lora", [None, 4])
-@pytest.mark.partly_slow(quick=2)
+@pytest.mark.partly_slow(quick=1)
 def test_a_run_in_half_precision_keeps_its_fast_paths(lora, precision, tolerance, flash_calls, tmp_path, warned):
     def history(**settings):
         model, tokenizer = model_for("lora" if lora else "llama")[::2]
@@ -150,6 +150,7 @@ def test_a_resumed_run_equals_an_unbroken_one(settings, model_folder, tmp_path):
     torch.testing.assert_close(weights_of(tmp_path / "cut/model"), weights_of(tmp_path / "whole/model"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_command_trains_an_adapter_that_plain_transformers_can_use(command, model_folder, jsonl, tmp_path):
     run, exported = tmp_path / "run", tmp_path / "exported"
     training = ["--model", model_folder, "--data", jsonl(ROWS), "--lora", 2, "--lr", 0.01, "--out", run]
