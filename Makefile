@@ -36,12 +36,12 @@ test-unsloth:
 	# Its other requirements serve GPUs, and some would replace torch.
 	$(UNSLOTH_PIP) --no-deps unsloth unsloth_zoo
 	UNSLOTH_DISABLE_STATISTICS=1 CUDA_VISIBLE_DEVICES= $(UNSLOTH_VENV)/bin/pytest -p unsloth tests/real_unsloth
-	$(UNSLOTH_VENV)/bin/pytest --numprocesses 2 tests/test_unsloth.py tests/test_hf*.py
+	$(UNSLOTH_VENV)/bin/pytest --numprocesses 2 tests/model/test_unsloth.py tests/hf
 
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -m slow
 	$(BIN)/pytest -m slow tests/simulated
-	MORE_EXAMPLES=8 $(BIN)/pytest --numprocesses 2 tests/test_meaning_properties.py
+	MORE_EXAMPLES=8 $(BIN)/pytest --numprocesses 2 tests/data/test_meaning_properties.py
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/pytest --numprocesses 8 tests/test_gpu.py

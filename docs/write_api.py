@@ -10,7 +10,7 @@ from typing import Any
 import steelyard
 import steelyard.hf
 
-PAGE = Path(__file__).with_name("api.md")
+PAGE = Path(__file__).parent / "reference" / "api.md"
 INTRODUCTION = """# Python API
 
 ```py
@@ -95,7 +95,7 @@ def _markdown(value: Any) -> str:
         return "\n".join([f"| {'Argument' if section[1] == 'Args' else 'Field'} | Meaning |", "|---|---|", *rows, ""])
 
     text = _SECTION.sub(table, inspect.cleandoc(value.__doc__) + "\n")
-    return re.sub(r"docs/(\w+)\.md", r"[\1](\1.md)", text)
+    return re.sub(r"docs/reference/(\w+)\.md", r"[\1](\1.md)", text)
 
 
 if __name__ == "__main__":

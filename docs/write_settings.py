@@ -1,4 +1,4 @@
-"""Writes settings.md, config.schema.json and the names in migration.md: `python docs/write_settings.py`."""
+"""Writes the pages of settings and of names, and config.schema.json: `python docs/write_settings.py`."""
 
 import json
 from pathlib import Path
@@ -9,9 +9,10 @@ from steelyard.settings import data, evaluation, model, run_choice, training
 from steelyard.settings.aliases import ALIASES
 from steelyard.settings.base import choices_of
 
-PAGE = Path(__file__).with_name("settings.md")
-SCHEMA = PAGE.with_name("config.schema.json")
-MIGRATION = PAGE.with_name("migration.md")
+DOCS = Path(__file__).parent
+PAGE = DOCS / "reference" / "settings.md"
+NAMES = DOCS / "reference" / "names.md"
+SCHEMA = DOCS / "config.schema.json"
 BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 TAKEN_BY = {
     data.ReadSettings: "`encode`, `evaluate`, `train`, and each set",
@@ -36,7 +37,7 @@ TAKEN_BY = {
 def page() -> str:
     lines = ["# Settings", "", "A setting has one name in Python and in YAML. Its flag has dashes: `--batch-size 8`,"]
     lines.append("`--no-shuffle`. The commands add `model`, `data` and `evals` (`--eval`); see their `--help`.")
-    lines.append("[config.schema.json](config.schema.json) lets an editor check and complete a file of them.")
+    lines.append("[config.schema.json](../config.schema.json) lets an editor check and complete a file of them.")
     for group, takers in TAKEN_BY.items():
         lines += ["", f"## {str(group.__doc__).rstrip('.')}", "", f"For {takers}.", ""]
         lines += ["| Setting | Default | Meaning |", "|---|---|---|"]
@@ -50,17 +51,18 @@ def page() -> str:
     return "\n".join(lines) + "\n"
 
 
-def migration() -> str:
-    """Returns the page with its last section, on other libraries' names, written anew."""
+def names() -> str:
     lines = [
-        MIGRATION.read_text(encoding="utf-8").partition("## Names\n")[0] + "## Names\n",
-        "For `sy.train`, YAML files and flags; an error gives the same answer. A name that is not listed is the same",
-        "here, or has no counterpart. A trainer that you keep goes on taking its own arguments.",
+        "# Other libraries' names",
+        "",
+        "These are the settings of `sy.train`, YAML files and flags that other libraries call something else. If you",
+        "pass one of their names, the error gives you ours. A name that is not listed is the same here, or has no",
+        "counterpart. A trainer that you keep goes on taking its own arguments.",
     ]
     for library, aliases in ALIASES.items():
         lines += ["", f"| {library} | Steelyard | Note |", "|---|---|---|"]
         for alias in aliases:
-            theirs, ours = ([f"`{name}`" for name in names.split()] for names in (alias.theirs, alias.ours))
+            theirs, ours = ([f"`{name}`" for name in each.split()] for each in (alias.theirs, alias.ours))
             lines.append(f"| {', '.join(theirs)} | {' or '.join(ours)} | {alias.note} |")
     return "\n".join(lines) + "\n"
 
@@ -85,5 +87,5 @@ def schema() -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
-    MIGRATION.write_text(migration(), encoding="utf-8")
+    NAMES.write_text(names(), encoding="utf-8")
     SCHEMA.write_text(schema(), encoding="utf-8")

@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 from objectives_made import first_gradients
+from paths import ROOT
 from tiny import assert_same_gradients, dense_weighted_logprobs, gradients, random_examples, tiny_model
 from trials import ROWS
 
 import steelyard as sy
 from steelyard.losses.objectives.tokens import TokenUnlikelihood
-from steelyard.training.data.step_source import SampledSteps
+from steelyard.training.data.step_provider import SampledSteps
 
-ROOT = Path(__file__).parents[1]
 EXAMPLES = dict(re.findall(r"(?s)```python\n# (\S+)\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")))
 QUIET = {"progress": False, "precision": "fp32"}
 WITH_A_COLUMN = """

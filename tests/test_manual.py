@@ -81,7 +81,7 @@ def test_each_job_is_migrated_in_both_ways():
 def test_the_page_of_settings_is_current():
     written = runpy.run_path(str(ROOT / "docs" / "write_settings.py"))
     assert written["PAGE"].read_text(encoding="utf-8") == written["page"]()
-    assert written["MIGRATION"].read_text(encoding="utf-8") == written["migration"]()
+    assert written["NAMES"].read_text(encoding="utf-8") == written["names"]()
     assert json.loads(written["schema"]()) == SCHEMA
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from paths import ROOT
 from tiny import assert_same_gradients, dense_loss, gradients
 from tokenizers_made import CHATML, weighted_runs
 from transformers import AutoConfig
@@ -65,7 +66,7 @@ def test_verification_accepts_a_real_model(name, dtype, caplog):
 
 @pytest.mark.slow
 def test_the_readmes_first_example_prints_what_it_says(capsys):
-    code = re.search(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)[1]
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     exec(code, {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"(?m)^print.*  # (.*)", code)
 

@@ -2,14 +2,12 @@
 
 import tomllib
 from importlib.metadata import metadata
-from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
-
-ROOT = Path(__file__).parents[1]
+from paths import ROOT
 
 
 def versions(lines, operator):

@@ -2,12 +2,12 @@
 
 import copy
 import re
-from pathlib import Path
 
 import pytest
 import torch
 from hf_ranks import QUIZ, TEXTS, Gradients, arguments, assert_steps, logged
 from objectives_made import PAIRS
+from paths import ROOT
 from peft import get_peft_model
 from tiny import assert_same_gradients, dense_loss, gradients, random_examples, tiny_model
 from tokenizers_made import CHATML, tiny_tokenizer
@@ -144,7 +144,7 @@ def test_the_mixin_on_unsloths_sft_trainer(packing, load, tmp_path, caplog):
 
 
 def test_the_manuals_code_teaches_a_real_model():
-    page = (Path(__file__).parents[2] / "docs" / "unsloth.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/unsloth.md").read_text(encoding="utf-8")
     variables = {}
     exec("".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL)), variables)
     assert variables["answers"] == [" It leaves at dawn."]

@@ -8,11 +8,11 @@ from typing import Any
 
 from steelyard.data.encode import is_encoded
 from steelyard.data.formats.base import format_fields
+from steelyard.data.readers.inputs import input_paths
+from steelyard.data.readers.mixture import is_column_of_text, named_sets
+from steelyard.data.readers.opening import open_source
 from steelyard.data.rows.fields import Fields, Row
 from steelyard.data.rows.templates import Template
-from steelyard.data.sources.inputs import input_paths
-from steelyard.data.sources.mixture import is_column_of_text, named_sets
-from steelyard.data.sources.opening import open_source
 from steelyard.errors import SteelyardError
 from steelyard.logging import warn, without_warnings
 from steelyard.model import introspect

@@ -37,12 +37,12 @@ def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any] | None, **sett
         evals: For each name: data as `encode` takes it, or a dict of `data` and that set's settings, or a
             function `(model, tokenizer)` that returns a number or a dict of numbers. With a run's folder, None
             stands for the run's own sets.
-        **settings: Those on data and evaluation in docs/settings.md, for all sets. With `out`, each set's rows
-            and results are written to `out/NAME.results.jsonl`. With `reference_model`, each set that has a loss
+        **settings: Those on data and evaluation in docs/reference/settings.md, for all sets. With `out`, each set's
+            rows and results are written to `out/NAME.results.jsonl`. With `reference_model`, each set that has a loss
             also gives `NAME/kl`.
 
     Returns:
-        `{"NAME/METRIC": value}`, with the metrics of docs/evaluation.md. Each value is a number, except that
+        `{"NAME/METRIC": value}`, with the metrics of docs/reference/evaluation.md. Each value is a number, except that
         `NAME/confusion` holds counts as `[true][predicted]`, and `NAME/partial` whether `time_budget` ran out.
     """
     call = ModelArguments(model, tokenizer, settings)
@@ -131,8 +131,8 @@ def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[
     Args:
         model: A model, a name or a run's folder, as in `evaluate`.
         prompts: A list of strings, chats (lists of messages), rows (dicts) or examples; or a `Dataset` of rows.
-        **settings: Those on generation and data in docs/settings.md, such as `max_new_tokens` and `num_beams`.
-            Without `seed`, sampling draws on torch's random state.
+        **settings: Those on generation and data in docs/reference/settings.md, such as `max_new_tokens` and
+            `num_beams`. Without `seed`, sampling draws on torch's random state.
     """
     if isinstance(prompts, str):
         raise SteelyardError("prompts is one string. Pass a list: [prompt].")

@@ -40,7 +40,7 @@ def loss(
         examples: A list of `Example`, or what `encode` returns.
         total_weight: The denominator. For gradient accumulation, pass `sum(|w|)` of the whole step to each call,
             and add the results up without dividing again.
-        negatives: `auto`, `tokens`, `rows` or `contrast`, as in docs/weights.md.
+        negatives: `auto`, `tokens`, `rows` or `contrast`, as in docs/reference/weights.md.
         negative_strength: Multiplies the terms of the negatives.
     """
     settings = parse(ObjectiveSettings, {"negatives": negatives, "negative_strength": negative_strength})

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from steelyard.data.sources.mixture import named_sets
+from steelyard.data.readers.mixture import named_sets
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet, prepare_eval_sets
 from steelyard.logging import resuming, temporarily, warn, warn_once

@@ -27,8 +27,8 @@ def sample(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[di
         model: A model, a name or a run's folder, as in `evaluate`.
         prompts: A list of strings, chats or rows; or data as `encode` takes it.
         **settings: `samples`, `reward`, `avoid`, `avoid_repeats`, and those on generation and data in
-            docs/settings.md. `out` names a new file, to which the rows are written too. Without `seed`, sampling
-            draws on torch's random state.
+            docs/reference/settings.md. `out` names a new file, to which the rows are written too. Without `seed`,
+            sampling draws on torch's random state.
 
     Returns:
         A dict for each answer, with those of one prompt side by side. It has the prompt's columns, `prompt`,

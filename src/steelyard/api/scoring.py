@@ -29,8 +29,8 @@ def score(model: Any, tokenizer: Any, data: Any, **settings: Any) -> list[dict[s
     Args:
         model: A model, a name or a run's folder, as in `evaluate`.
         data: Whatever `encode` takes, or examples.
-        **settings: `top_logprobs`, and those on data in docs/settings.md. `out` names a new `.jsonl` or `.parquet`
-            file, to which the rows are written as they are scored.
+        **settings: `top_logprobs`, and those on data in docs/reference/settings.md. `out` names a new `.jsonl` or
+            `.parquet` file, to which the rows are written as they are scored.
 
     Returns:
         A dict for each row: its columns, its `loss`, and `token_ids`, `logprobs` and `entropies`, which have an item

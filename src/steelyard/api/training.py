@@ -39,7 +39,7 @@ def train(
         data: Whatever `encode` takes, or examples, or a dict of several such sets by name. With `samples`, `reward`
             or `avoid`, it is prompts as `sample` takes them, and the run trains on its own graded answers.
         evals: Sets to evaluate while training, as `evaluate` takes them.
-        **settings: Those in docs/settings.md, such as `out`, `epochs`, `batch_size` and `lr`.
+        **settings: Those in docs/reference/settings.md, such as `out`, `epochs`, `batch_size` and `lr`.
             Without `out`, nothing is written.
 
     Returns:

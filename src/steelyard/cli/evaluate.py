@@ -10,7 +10,7 @@ from steelyard.api.arguments import without_unfitting_templates
 from steelyard.api.reference import score_with_reference
 from steelyard.api.run_sets import holdout_to_predict, sets_of_run
 from steelyard.cli.options import EvalCommand, PredictCommand
-from steelyard.data.sources.inputs import input_paths
+from steelyard.data.readers.inputs import input_paths
 from steelyard.distributed.process_group import launched_ranks
 from steelyard.evals.predictions import prediction_set
 from steelyard.evals.result_files import new_rows_file, results_file

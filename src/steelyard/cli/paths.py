@@ -49,7 +49,7 @@ def check_function_files(settings: TrainSettings) -> None:
 
 
 def _problem_with(name: str) -> str | None:
-    from steelyard.data.sources.opening import check_exists
+    from steelyard.data.readers.opening import check_exists
 
     try:
         check_exists(name)

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from steelyard.data.chat.rendering import prints_the_date, template_text
 from steelyard.data.chat.template import ChatTemplate
 from steelyard.data.formats.formatter import Formatter
+from steelyard.data.readers.digest import RowsDigest
+from steelyard.data.readers.opening import DataReader, open_source
 from steelyard.data.reading import Purpose, ReadRow, RowReader
 from steelyard.data.rows.fields import BadRow, Row, RowError, RowWarnings, fields_of
 from steelyard.data.rows.templates import template_columns
-from steelyard.data.sources.digest import RowsDigest
-from steelyard.data.sources.opening import DataSource, open_source
 from steelyard.data.store.builder import ExamplesBuilder
 from steelyard.data.store.cache import cache_key, cached
 from steelyard.data.store.table import Examples, as_stored, columns_of, stats_of, with_stats, with_token_texts
@@ -51,7 +51,7 @@ def encode(data: Any, tokenizer: Any, *, model: Any = None, **settings: Any) -> 
         data: A file, folder or glob, a hub name, a `Dataset`, a `DataFrame`, or any sequence of dicts.
         tokenizer: The model's transformers tokenizer.
         model: The model or its config, for its limits. An encoder-decoder takes each prompt as its source.
-        **settings: Those on data in docs/settings.md, such as `prompt`, `completion` and `max_length`.
+        **settings: Those on data in docs/reference/settings.md, such as `prompt`, `completion` and `max_length`.
 
     Returns:
         A read-only sequence of `Example`s in the order of the rows; use `list()` to edit it. A preference pair makes
@@ -77,7 +77,7 @@ def examples_of(
     return with_token_texts(examples, tokenizer)
 
 
-def key_of(source: DataSource, tokenizer: Any, config: Any, settings: DataSettings, *more: Any) -> str | None:
+def key_of(source: DataReader, tokenizer: Any, config: Any, settings: DataSettings, *more: Any) -> str | None:
     """Returns the cache's key for what is made of a source's rows, and of `more`. None means that it is not cached."""
     return _DatasetEncoder(tokenizer, config, settings).key_of(source, *more)
 
@@ -87,7 +87,7 @@ def check_tokenizer(tokenizer: Any) -> None:
         raise SteelyardError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
 
 
-def _with_progress(source: DataSource) -> DataSource:
+def _with_progress(source: DataReader) -> DataReader:
     def read(expected: Collection[str]) -> Iterator[Row | BadRow]:
         total = None if source.dataset is None else len(source.dataset)
         with progress_bar(total, "tokenising", "row", shown=True, leave=False, log_interval=5, delay=1) as bar:
@@ -139,13 +139,13 @@ class _DatasetEncoder:
         self.limits = limits_of(settings, tokenizer, config)
         self.vocabulary = vocabulary_size(tokenizer, config)
 
-    def key_of(self, source: DataSource, *more: Any) -> str | None:
+    def key_of(self, source: DataReader, *more: Any) -> str | None:
         if not self.settings.cache:
             return None
         model_key = (self.limits, self.vocabulary, is_seq2seq(self.config) and self.config.model_type)
         return cache_key(source, self.tokenizer, self.settings, model_key, resuming.get(), *more)
 
-    def from_rows(self, source: DataSource, builder: ExamplesBuilder, purpose: Purpose) -> Examples:
+    def from_rows(self, source: DataReader, builder: ExamplesBuilder, purpose: Purpose) -> Examples:
         writer = self._writer(builder)
         stats = writer.stats
         formatter = Formatter(self.settings, self.tokenizer, self.config, RowWarnings(), self.limits.tokens)

@@ -15,10 +15,10 @@ from steelyard.data.formats.formatter import Formatter
 from steelyard.data.groups.holdout import Candidates, is_too_large, tasks_of
 from steelyard.data.groups.ids import Flags, joined_groups
 from steelyard.data.meaning import Answer, Meaning, chat_prompt_ids
+from steelyard.data.readers.digest import RowsDigest
+from steelyard.data.readers.opening import DataReader
 from steelyard.data.reading import Purpose, RowReader, rollout_rows
 from steelyard.data.rows.fields import BadRow, Row, RowError, RowWarnings, fields_of
-from steelyard.data.sources.digest import RowsDigest
-from steelyard.data.sources.opening import DataSource
 from steelyard.data.store.cache import Arrays, cached_arrays
 from steelyard.data.store.schema import digest
 from steelyard.data.weights.pieces import text_of
@@ -40,7 +40,7 @@ class RowSurvey(NamedTuple):
 
 
 def survey_of(
-    source: DataSource, tokenizer: Any, config: Any, settings: DataSettings, purpose: Purpose, share: float
+    source: DataReader, tokenizer: Any, config: Any, settings: DataSettings, purpose: Purpose, share: float
 ) -> RowSurvey:
     """Reads all rows, unless the cache has the result. `share` is the holdout's."""
 
@@ -121,7 +121,7 @@ class _Surveyor:
         return joined_groups(members, linked)[: len(tasks)]
 
 
-def selected_rows(source: DataSource, settings: DataSettings, chosen: Flags) -> DataSource:
+def selected_rows(source: DataReader, settings: DataSettings, chosen: Flags) -> DataReader:
     """Returns a source of some rows, as `RowSurvey` counts them. Read it without `max_rows`, which it applies."""
 
     def read(expected: Collection[str]) -> Iterator[Row | BadRow]:

@@ -8,6 +8,7 @@ from steelyard.data.formats.formatter import Formatter
 from steelyard.data.formats.preference import Preference
 from steelyard.data.formats.spellings import resolve_spellings
 from steelyard.data.meaning import Meaning
+from steelyard.data.readers.opening import DataReader
 from steelyard.data.rows.fields import BadRow, Fields, Row, RowError, plain_name
 from steelyard.data.rows.numbering import NumberingCheck, whole_number
 from steelyard.data.rows.templates import label_names_of, label_text, template_columns, templates_of
@@ -15,7 +16,6 @@ from steelyard.data.rows.unused import check_media, warn_of_unused_columns
 from steelyard.data.rows.unused_marks import UnusedMarks, bad_marks
 from steelyard.data.rows.values import flag_in
 from steelyard.data.scores.columns import SCORE_COLUMNS
-from steelyard.data.sources.opening import DataSource
 from steelyard.data.weights.marks import Marks, RowMarks
 from steelyard.data.weights.rewards import Reward, reward_of, rollouts_in
 from steelyard.errors import SteelyardError
@@ -63,7 +63,7 @@ class RowReader:
         unused_columns: Those that have had no effect so far, as the keys of a dict.
     """
 
-    def __init__(self, source: DataSource, formatter: Formatter, purpose: Purpose) -> None:
+    def __init__(self, source: DataReader, formatter: Formatter, purpose: Purpose) -> None:
         self._source = source
         self._formatter = formatter
         self._purpose = purpose
@@ -204,7 +204,7 @@ def expected_columns(settings: DataSettings) -> set[str]:
     return template_columns(settings) or set(format_fields())
 
 
-def rollout_rows(source: DataSource, expected: Collection[str], settings: DataSettings) -> Iterator[Row | BadRow]:
+def rollout_rows(source: DataReader, expected: Collection[str], settings: DataSettings) -> Iterator[Row | BadRow]:
     """Yields a set's rows as they are given, but with a row for each rollout, and for each edited sample."""
     rows = source.rows(expected, settings)
     if column := settings.reward_column:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from steelyard.data.encode import examples_of
+from steelyard.data.readers.opening import DataReader
 from steelyard.data.reading import Purpose
 from steelyard.data.rows.fields import BadRow, Row
 from steelyard.data.rows.templates import label_names_of
-from steelyard.data.sources.opening import DataSource
 from steelyard.data.store.table import Examples, columns_of, select
 from steelyard.evals.distributions.kl import Divergences
 from steelyard.evals.preferences import Preferences
@@ -31,7 +31,7 @@ class EvalData:
     tokenizer: Any
     config: Any  # the model's
     seed: int
-    source: DataSource
+    source: DataReader
     expected_columns: Collection[str] = ()  # what a reader of tables looks for in a header
     encoded: Examples | None = None  # for data that came tokenised
     needs_loss: bool = False  # besides the evaluator's own metrics

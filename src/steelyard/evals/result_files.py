@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from steelyard.data.sources.inputs import first_input_in
+from steelyard.data.readers.inputs import first_input_in
 from steelyard.errors import SteelyardError
 from steelyard.evals.results import Sink
 from steelyard.fileio import LEFTOVERS, json_line, new_file, write_atomic, writing

@@ -9,11 +9,11 @@ import numpy as np
 
 from steelyard.data.encode import examples_of, is_encoded
 from steelyard.data.prompts import row_of_example
+from steelyard.data.readers.digest import digest_of
+from steelyard.data.readers.mixture import data_sets, set_spec
+from steelyard.data.readers.opening import DataReader, open_source
 from steelyard.data.reading import Purpose
 from steelyard.data.rows.fields import BadRow, Fields, Row
-from steelyard.data.sources.digest import digest_of
-from steelyard.data.sources.mixture import data_sets, set_spec
-from steelyard.data.sources.opening import DataSource, open_source
 from steelyard.data.store.table import Examples, columns_of, meta_of, place_of, skipping, stats_of
 from steelyard.data.weights.rewards import has_reward
 from steelyard.errors import SteelyardError, did_you_mean
@@ -128,7 +128,7 @@ def eval_set_from_training(
                 yield row_of_example(examples[index], place)
 
     with _errors_prefixed(f"Evaluation set {name}"):
-        source = DataSource(name, read_rows, {settings.label_column or "label": stats_of(examples).label_names})
+        source = DataReader(name, read_rows, {settings.label_column or "label": stats_of(examples).label_names})
         data = EvalData(name, settings, tokenizer, config, shared.seed, source, encoded=examples)
         return _build(kind, replace(data, needs_loss=needs_loss(name, settings, shared.best_metric)))
 
@@ -140,7 +140,7 @@ def read_eval_data(name: str, data: Any, settings: EvalSetSettings, tokenizer: A
         def read_rows(_: Any) -> Iterator[Row]:
             return (row_of_example(example, f"row {i}") for i, example in enumerate(data[: settings.max_rows]))
 
-        return EvalData(name, settings, tokenizer, config, seed, DataSource(name, read_rows))
+        return EvalData(name, settings, tokenizer, config, seed, DataReader(name, read_rows))
     source, expected = open_source(data, settings), auto_kind.expected_eval_columns(settings)
     rows: list[Row | BadRow] = list(source.rows(expected, settings))
     in_memory = replace(source, read=lambda _: rows, stream=None)

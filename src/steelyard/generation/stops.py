@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from steelyard.data.chat.markers import any_of
-from steelyard.data.chat.parsing import Reply
+from steelyard.data.chat.output.parsing import Reply
 from steelyard.data.chat.replies import ChatTurn
 
 _PROBE = "Qzprobe"  # stands for the next word of an output, to see which part of the reply it would join

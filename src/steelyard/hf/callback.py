@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback
 
 from steelyard.api.reference import score_with_reference
-from steelyard.data.sources.inputs import input_paths
+from steelyard.data.readers.inputs import input_paths
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError, counted, did_you_mean
 from steelyard.evals.excerpts import keeping_excerpts

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from steelyard.data.sources.mixture import named_sets
+from steelyard.data.readers.mixture import named_sets
 from steelyard.errors import SteelyardError
 from steelyard.hf import feeding, integration
 from steelyard.hf.streaming import StreamedBatches

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset
 from transformers import BatchEncoding
 
-from steelyard.data.sources.mixture import named_sets
+from steelyard.data.readers.mixture import named_sets
 from steelyard.data.store.table import lengths_of
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet, eval_set_from_training, prepare_eval_sets
@@ -17,7 +17,7 @@ from steelyard.losses.selection import trains_questions
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.prompts import samples_its_data
 from steelyard.training.data.reference import Reference, check_other_models
-from steelyard.training.data.step_source import Member
+from steelyard.training.data.step_provider import Member
 from steelyard.training.data.stream import rows_left_out
 from steelyard.training.data.train_data import TrainData
 

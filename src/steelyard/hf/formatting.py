@@ -8,9 +8,9 @@ from typing import Any
 from steelyard.data.encode import is_encoded
 from steelyard.data.formats.base import format_fields
 from steelyard.data.formats.questions import CHOICE_FIELDS
+from steelyard.data.readers.mixture import set_spec
+from steelyard.data.readers.opening import open_source
 from steelyard.data.rows.fields import BadRow, Fields, Row, plain_name, shown
-from steelyard.data.sources.mixture import set_spec
-from steelyard.data.sources.opening import open_source
 from steelyard.errors import first_line
 from steelyard.logging import warn_once
 from steelyard.settings.base import Settings

@@ -7,13 +7,13 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from steelyard.data.formats.base import format_fields
-from steelyard.data.sources.stream import Window, windows
+from steelyard.data.readers.stream import Window, windows
 from steelyard.errors import SteelyardError
 from steelyard.example import ExampleArrays
 from steelyard.hf import feeding
 from steelyard.hf.formatting import RowFormatting
 from steelyard.settings.training import TrainSettings
-from steelyard.training.data.step_source import NamedExample, renumbered
+from steelyard.training.data.step_provider import NamedExample, renumbered
 from steelyard.training.data.stream import WindowEncoder, check_streamable
 
 _WINDOW_ROWS = 2000

@@ -1,6 +1,6 @@
 """Per-token losses as functions of the log-odds, `log(p / (1 - p))`, which keep both `p` and `1 - p` exact.
 
-Log-odds and weights are `[targets]`. docs/weights.md has the formulas.
+Log-odds and weights are `[targets]`. docs/reference/weights.md has the formulas.
 """
 
 from collections.abc import Callable, Sequence

@@ -9,8 +9,8 @@ import numpy as np
 
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift
-from steelyard.data.sources.mixture import named_sets
-from steelyard.data.sources.opening import open_source
+from steelyard.data.readers.mixture import named_sets
+from steelyard.data.readers.opening import open_source
 from steelyard.data.store.table import Examples, columns_of, place_of
 from steelyard.distributed.process_group import ALONE
 from steelyard.errors import SteelyardError, counted

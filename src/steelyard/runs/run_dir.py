@@ -14,7 +14,7 @@ import numpy as np
 import yaml
 from filelock import FileLock, Timeout
 
-from steelyard.data.sources.inputs import first_input_in, input_paths
+from steelyard.data.readers.inputs import first_input_in, input_paths
 from steelyard.errors import SteelyardError, counted
 from steelyard.example import Floats
 from steelyard.fileio import LEFTOVERS, finish_replacing, flush, json_line, remove, rename, writing

@@ -10,7 +10,7 @@ from steelyard.errors import SteelyardError
 from steelyard.model.loading import lora, preparation
 from steelyard.model.loading.adapters import adapter_base
 from steelyard.model.loading.bases import BaseRecord
-from steelyard.model.loading.source import Source
+from steelyard.model.loading.pretrained_files import PretrainedFiles
 from steelyard.model.loading.weights import load_config_and_tokenizer, load_weights, resolve_model_path
 from steelyard.runs.checkpoint import read_checkpoint
 from steelyard.runs.fingerprint import frozen_weights_fingerprint
@@ -124,7 +124,7 @@ class SavedModel:
         model = load_weights(self.files, settings, **options)
         if self._is_rebuilt:
             record = BaseRecord.model_validate(checkpoint.state.get("base") or {})
-            if record.fits(Source(str(self.base))) is False:
+            if record.fits(PretrainedFiles(str(self.base))) is False:
                 raise SteelyardError(
                     f"{self.base} is not the model that {self.name} was trained on. Restore it, or put its new "
                     "path into the run's config.yaml."

@@ -13,7 +13,7 @@ from steelyard.errors import did_you_mean
 from steelyard.settings.base import Settings, parse
 
 ENVIRONMENT_VARIABLE = "STEELYARD_FAST_PATHS"
-# Whether each is on by default. docs/gpu.md says what they do.
+# Whether each is on by default. docs/reference/gpu.md says what they do.
 FAST_PATHS = {
     "prefix_tree": True,
     "padded_batches": True,

@@ -59,7 +59,7 @@ def not_a_setting(name: str, known: Collection[str]) -> str:
                 return f"{start}. Use {remedy}. {alias.note}".rstrip()
         if alias.ours in ("model", "data", "evals") and _syntax.get() == "python":
             return f"{start}. Pass it as the argument {alias.ours}, where the function has that."
-    listed = ", ".join(map(shown, known)) if len(known) <= _MOST_LISTED else "listed in docs/settings.md"
+    listed = ", ".join(map(shown, known)) if len(known) <= _MOST_LISTED else "listed in docs/reference/settings.md"
     if (theirs in BY_NAME and theirs not in known) or name in _IN_ALIASES:
         return f"{start} here, only of a training run as a whole. The settings are {listed}."
     if nearest := get_close_matches(name, known, n=1, cutoff=0.7):

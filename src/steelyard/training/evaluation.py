@@ -24,7 +24,7 @@ from steelyard.training.data.train_data import TrainData
 
 class EvalSchedule:
     def __init__(self, data: TrainData, settings: TrainSettings, out: Path | None, ranks: Ranks) -> None:
-        self.sets, self.step_source, self.ranks = data.eval_sets, data.step_source, ranks
+        self.sets, self.step_provider, self.ranks = data.eval_sets, data.step_provider, ranks
         self._holdout_shares = data.holdout_shares
         # Without gradients a token takes a small part of the memory, so training's budget would be far too low.
         self.settings = settings.model_copy(update={"micro_batch_tokens": settings.eval_micro_batch_tokens})
@@ -34,7 +34,7 @@ class EvalSchedule:
 
     def due(self, step: int, *, everything: bool) -> list[EvalSet]:
         """Lists the sets that `eval_every` asks for after a step, or with `everything` all. None runs twice."""
-        ends_epoch = self.step_source.ends_epoch(step)
+        ends_epoch = self.step_provider.ends_epoch(step)
         pending = [eval_set for eval_set in self.sets if self._last_step.get(eval_set.name) != step]
         return [eval_set for eval_set in pending if is_due(eval_set, step, ends_epoch=ends_epoch, is_last=everything)]
 

@@ -23,7 +23,7 @@ from steelyard.runs.run_dir import RunDir
 from steelyard.settings.training import TrainSettings, seconds
 from steelyard.training.callbacks import Callbacks
 from steelyard.training.data.reference import Reference
-from steelyard.training.data.step_source import StepData, StepSource
+from steelyard.training.data.step_provider import StepData, StepProvider
 from steelyard.training.data.train_data import TrainData
 from steelyard.training.early_stopping import EarlyStopping
 from steelyard.training.evaluation import EvalSchedule
@@ -68,7 +68,7 @@ class TrainLoop:
         self.model, self.tokenizer, self.data, self.settings = model, tokenizer, data, settings
         self.total_steps, self.ranks, self.run_dir = total_steps, ranks, run_dir
         self.identity, self.reference, self.logger = identity, reference, logger
-        self.step_source: StepSource = data.step_source
+        self.step_provider: StepProvider = data.step_provider
         self.train_step = TrainStep(model, ranks, settings)
         out = run_dir.path if run_dir else None
         self.evals = EvalSchedule(data, settings, out, ranks)
@@ -125,7 +125,7 @@ class TrainLoop:
         is_last = (
             checkpoint.step >= self.total_steps
             or self.early_stopping.had_stopped(checkpoint.early_stopping)
-            or self.step_source.was_exhausted(checkpoint.state.get("step_source"))
+            or self.step_provider.was_exhausted(checkpoint.state.get("step_provider"))
         )
         has_model = (path / "model").is_dir() or not self.settings.save_model
         # An overview without `ended` is of a run that was killed while it saved. A missing one counts as finished.
@@ -162,7 +162,7 @@ class TrainLoop:
                 if self.callbacks.should_stop:
                     note(f"Stopped after step {step - 1:,}, as a callback asked.")
                     break
-                if self.step_source.is_exhausted:
+                if self.step_provider.is_exhausted:
                     warn(f"Stopped after step {step - 1:,}: the data has ended, and cannot be read again.")
                     break
                 step_start = time.perf_counter()
@@ -198,7 +198,7 @@ class TrainLoop:
 
     def _step(self, step: int) -> Metrics:
         try:
-            data = self.step_source.step(step)
+            data = self.step_provider.step(step)
         except SteelyardError:  # a stream's bad row or a failed grader, of which every rank is told
             self._save_before(step, "Once that is fixed")
             raise
@@ -289,7 +289,7 @@ class TrainLoop:
             self.logger.log(metrics, results)
 
     def _is_last(self, step: int) -> bool:
-        is_stopped = self.early_stopping.should_stop or self.callbacks.should_stop or self.step_source.is_exhausted
+        is_stopped = self.early_stopping.should_stop or self.callbacks.should_stop or self.step_provider.is_exhausted
         return step == self.total_steps or is_stopped
 
     def _is_best(self, step: int) -> bool:
@@ -333,7 +333,7 @@ class TrainLoop:
             "watch": self.early_stopping.state_dict(),
             "micro_batch_tokens": self.settings.micro_batch_tokens,
             "adjustments": self.ranks.all_gather(asdict(self.train_step.state)),
-            "step_source": self.step_source.state_at(step),
+            "step_provider": self.step_provider.state_at(step),
             **self.identity,
         }
         if step == self._saved_step:
@@ -351,7 +351,7 @@ class TrainLoop:
         state, step, optimizer = checkpoint.state, checkpoint.step, self.train_step.optimizer
         self.early_stopping.load_state_dict(migrated_early_stopping(state, self.early_stopping.lower_is_better))
         other_release = release_of(state) if is_of_another_release(state) else None
-        self.step_source.load_state_dict(state.get("step_source"), other_release)
+        self.step_provider.load_state_dict(state.get("step_provider"), other_release)
         step_state = StepState(**checkpoint.step_state(self.ranks.rank))
         if state["micro_batch_tokens"] != self.settings.micro_batch_tokens:  # another machine, or the user's choice
             step_state.micro_batch_tokens = self.train_step.state.micro_batch_tokens

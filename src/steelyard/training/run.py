@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from steelyard.data.chat.rendering import template_text
-from steelyard.data.sources.inputs import input_paths
-from steelyard.data.sources.mixture import recorded
+from steelyard.data.readers.inputs import input_paths
+from steelyard.data.readers.mixture import recorded
 from steelyard.device_memory import peak_memory_gb, reset_peak_memory, without_spilling
 from steelyard.devices import default_device, fork_rng, input_device, seed_torch, warn_of_unused_gpu
 from steelyard.distributed import fsdp

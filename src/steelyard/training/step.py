@@ -30,7 +30,7 @@ from steelyard.model.patches import activation_checkpointing
 from steelyard.settings.fast_paths import is_on
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.reference import score_examples
-from steelyard.training.data.step_source import StepData
+from steelyard.training.data.step_provider import StepData
 from steelyard.training.optim import build_optimizer
 
 _FIRST_FP16_SCALE, _STEPS_TO_DOUBLE_SCALE = 2.0**16, 2000

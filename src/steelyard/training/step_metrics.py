@@ -11,7 +11,7 @@ from steelyard.logging import warn
 from steelyard.losses.selection import objective_class
 from steelyard.report.verdict import TRAINING_METRICS, judge
 from steelyard.settings.training import TrainSettings
-from steelyard.training.data.step_source import StepData
+from steelyard.training.data.step_provider import StepData
 from steelyard.training.step import StepResult
 
 _WINDOW = 10

@@ -12,9 +12,9 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 
-from steelyard.data.chat.anchors import CLOSES_REASONING, OPENS_REASONING, Anchor, Dialect, plain
 from steelyard.data.chat.messages import TRIAL_TOOL, Conversation, Message, call_of, in_every_field, message_of
 from steelyard.data.chat.rendering import Rendering, lost_weighted_text, warn_of_lost_text
+from steelyard.data.chat.sentinels import CLOSES_REASONING, OPENS_REASONING, Anchor, Dialect, plain
 from steelyard.data.chat.turn_by_turn import TurnByTurn
 from steelyard.data.chat.turns import SHORT_HISTORY, TurnFinder
 from steelyard.data.rows.fields import RowError, RowWarnings

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from steelyard.data.chat.anchors import Dialect, plain
 from steelyard.data.chat.messages import Message, call_of, message_of
 from steelyard.data.chat.rendering import Renderer
+from steelyard.data.chat.sentinels import Dialect, plain
 from steelyard.data.rows.fields import RowError
 
 # A value that is no string gets a number, so that the template leaves it unquoted too.

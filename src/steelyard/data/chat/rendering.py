@@ -12,8 +12,8 @@ from typing import Any
 
 from jinja2 import Environment, TemplateSyntaxError
 
-from steelyard.data.chat.anchors import DIALECTS, Anchor, Dialect, SentinelChat, plain
 from steelyard.data.chat.messages import TRIAL_TOOL, Conversation, Message, call_of, message_of
+from steelyard.data.chat.sentinels import DIALECTS, Anchor, Dialect, SentinelChat, plain
 from steelyard.data.rows.fields import RowError, RowWarnings
 from steelyard.data.rows.values import as_text
 from steelyard.errors import SteelyardError, first_line

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from steelyard.data.chat.anchors import INLINE_REASONING
 from steelyard.data.chat.messages import Conversation, Message
-from steelyard.data.chat.parsing import Reply, ResponseParser
+from steelyard.data.chat.output.parsing import Reply, ResponseParser
+from steelyard.data.chat.sentinels import INLINE_REASONING
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
-from steelyard.data.chat.anchors import INLINE_REASONING, SECTION_TAGS, Dialect, plain
 from steelyard.data.chat.branches import Branch, Brancher
+from steelyard.data.chat.long_chats import has_borders, windows
 from steelyard.data.chat.markers import MarkerEscaper, has_escapes
 from steelyard.data.chat.messages import Conversation, Message, as_context, call_of, in_every_field, message_of
-from steelyard.data.chat.parsing import ResponseParser
+from steelyard.data.chat.output.parsing import ResponseParser
 from steelyard.data.chat.rendering import Renderer, template_text
+from steelyard.data.chat.sentinels import INLINE_REASONING, SECTION_TAGS, Dialect, plain
 from steelyard.data.chat.turns import LAST_TAG, TurnFinder
-from steelyard.data.chat.windows import has_borders, windows
 from steelyard.data.rows.fields import RowError, RowWarnings
 from steelyard.data.tokens.limits import is_seq2seq
 from steelyard.data.tokens.text_example import TextExample

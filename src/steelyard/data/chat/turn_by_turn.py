@@ -12,8 +12,8 @@ from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
-from steelyard.data.chat.anchors import INLINE_REASONING
 from steelyard.data.chat.messages import SYSTEM_ROLES, Conversation, Message, as_context
+from steelyard.data.chat.sentinels import INLINE_REASONING
 from steelyard.data.chat.turns import SHORT_HISTORY
 from steelyard.data.rows.fields import RowError, RowWarnings
 from steelyard.data.weights.pieces import Piece, slice_pieces, text_of

@@ -12,10 +12,10 @@ from functools import cached_property
 from itertools import groupby, takewhile
 from typing import Any
 
-from steelyard.data.chat.anchors import SECTION_TAGS, Anchor, Dialect, plain
 from steelyard.data.chat.calls import CallFinder
 from steelyard.data.chat.messages import Conversation, Message, call_of, message_of
 from steelyard.data.chat.rendering import Renderer, Rendering
+from steelyard.data.chat.sentinels import SECTION_TAGS, Anchor, Dialect, plain
 from steelyard.data.rows.fields import RowError
 from steelyard.data.weights.marks import scaled
 from steelyard.data.weights.pieces import Piece, named, syntax_piece, text_of

@@ -16,7 +16,7 @@ from zipfile import BadZipFile
 import numpy as np
 from filelock import FileLock, Timeout
 
-from steelyard.data.sources.opening import DataSource
+from steelyard.data.readers.opening import DataReader
 from steelyard.data.store.builder import SAVED_FILES, ExamplesBuilder, load_examples, save_examples
 from steelyard.data.store.table import Examples, stats_of
 from steelyard.errors import SteelyardError, first_line
@@ -32,7 +32,7 @@ _FILES_OF_0_1 = ("index", "tokens", "weights", "records", "record_ends", "tally.
 _ENTRY_FILES = (*SAVED_FILES, _ARRAYS_FILE, *_FILES_OF_0_1)
 
 
-def cache_key(source: DataSource, tokenizer: Any, *settings: Any) -> str | None:
+def cache_key(source: DataReader, tokenizer: Any, *settings: Any) -> str | None:
     """Hashes all that the examples depend on. None means too little data, or that a change could go unseen."""
     size = sum(file.stat().st_size for file in source.files) if source.dataset is None else source.dataset.data.nbytes
     if size < _SMALLEST_CACHED_BYTES or not getattr(tokenizer, "is_fast", False):

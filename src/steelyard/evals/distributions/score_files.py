@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow.parquet import ParquetWriter
 
+from steelyard.data.readers.arrow_files import column_rows
 from steelyard.data.scores.columns import ENTROPIES, LOGPROBS, TOKEN_IDS, TOP_LOGPROBS, TOP_TOKEN_IDS
-from steelyard.data.sources.arrow_files import column_rows
 from steelyard.evals.result_files import SO_FAR
 from steelyard.fileio import flush, json_line, new_file, rename, writing
 

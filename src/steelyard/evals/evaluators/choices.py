@@ -8,7 +8,7 @@ import numpy as np
 
 from steelyard.data.choices import EncodedQuestion, QuestionEncoder
 from steelyard.data.formats.questions import QuestionReader
-from steelyard.data.sources.opening import open_few_shot
+from steelyard.data.readers.opening import open_few_shot
 from steelyard.data.store.table import arrays_of
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.evaluator import EvalData, Evaluator

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.data.chat.parsing import Reply
+from steelyard.data.chat.output.parsing import Reply
 from steelyard.data.prompts import PromptEncoder, Prompts
 from steelyard.data.store.table import arrays_of, meta_of
 from steelyard.errors import SteelyardError, counted

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.data.chat.parsing import Reply
+from steelyard.data.chat.output.parsing import Reply
 from steelyard.errors import SteelyardError, first_line
 from steelyard.evals.sampling.loops import loop_span
 from steelyard.settings.evaluation import SampleSettings

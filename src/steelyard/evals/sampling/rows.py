@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from steelyard.data.chat.messages import Conversation, Message
-from steelyard.data.chat.parsing import Reply
+from steelyard.data.chat.output.parsing import Reply
 from steelyard.data.formats.base import format_fields
 from steelyard.data.reading import EDITED
 from steelyard.data.rows.fields import Fields, RowError, plain_name

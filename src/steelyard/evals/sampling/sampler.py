@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from steelyard.data.chat.parsing import Reply
+from steelyard.data.chat.output.parsing import Reply
 from steelyard.data.prompts import PromptEncoder
 from steelyard.data.rows.fields import BadRow, Row
 from steelyard.data.store.table import arrays_of, meta_of, place_of

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, speed_metrics
 
-from steelyard.data.sources.inputs import input_paths
+from steelyard.data.readers.inputs import input_paths
 from steelyard.errors import SteelyardError
 from steelyard.evals.names import seconds_metric
 from steelyard.evals.predictions import as_rows, prediction_set

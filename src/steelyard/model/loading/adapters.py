@@ -17,8 +17,8 @@ from steelyard.model import introspect
 from steelyard.model.loading import bases, earlier_adapters
 from steelyard.model.loading.lora import EMBEDDING, mark_as_trained, resize_embeddings
 from steelyard.model.loading.lora_targets import towers_pattern
+from steelyard.model.loading.pretrained_files import PretrainedFiles
 from steelyard.model.loading.quantisation import quantisation_of
-from steelyard.model.loading.source import Source
 from steelyard.settings.model import DORA_ON_8_BITS
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -30,7 +30,7 @@ def load_adapter(model: Any, folder: str) -> Any:
     from peft import PeftConfig, get_peft_model, load_peft_weights
 
     record = bases.read_record(folder)
-    if record and record.fits(Source.of(model)) is False:
+    if record and record.fits(PretrainedFiles.of(model)) is False:
         raise _wrong_base_error(model.name_or_path, Path(folder), record)
     base_size = model.get_input_embeddings().num_embeddings
     if (size := adapter_vocabulary(folder, base_size)) != base_size:
@@ -186,7 +186,7 @@ def _find_base(base: str, adapter: Path) -> str:
         moved += [kept for folder in (*recorded, *moved) for kept in sorted(folder.parent.glob("earlier_models/*"))]
     rejected = []
     for folder in dict.fromkeys([*filter(Path.is_dir, recorded), *filter(_is_model, moved)]):
-        fits = record.fits(Source(str(folder))) if record else None
+        fits = record.fits(PretrainedFiles(str(folder))) if record else None
         if fits is False:
             rejected.append(folder)
         elif fits or folder in recorded:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from steelyard.errors import SteelyardError
 from steelyard.model import introspect
 from steelyard.model.loading.bare_copy import bare_copy
+from steelyard.model.loading.pretrained_files import PretrainedFiles, short_name
 from steelyard.model.loading.quantisation import quantisation_options
-from steelyard.model.loading.source import Source, short_name
 
 RECORD_FILE = "steelyard_base.json"
 _NOTE = "steelyard_base"  # an attribute of the transformers model
@@ -35,7 +35,7 @@ class BaseRecord(BaseModel):
     is_changed: bool = False
     quantisation: dict[str, JsonValue] = {}
 
-    def fits(self, source: Source) -> bool | None:
+    def fits(self, source: PretrainedFiles) -> bool | None:
         """Whether `source` holds the adapter's base. None if that cannot be told."""
         theirs = source.fingerprint() if self.fingerprint else {}
         if not theirs:
@@ -93,7 +93,7 @@ def note_base(model: Any, *, is_new_adapter: bool = False, is_trained: bool = Fa
     transformer = introspect.transformer_of(model)
     if all(parameter.is_meta for parameter in transformer.parameters()):
         return
-    source = Source.of(transformer)
+    source = PretrainedFiles.of(transformer)
     note = None if is_new_adapter else vars(transformer).get(_NOTE)
     if note is None:
         note = _Note(source.fingerprint(), is_changed=is_trained or not source.name)
@@ -126,7 +126,7 @@ def _note_of(model: Any) -> _Note:
 
 
 @torch.no_grad()
-def _differs_from(source: Source, model: Any) -> bool:
+def _differs_from(source: PretrainedFiles, model: Any) -> bool:
     """Compares a sample of each frozen weight with the stored tensor of its name and shape, where there is one."""
     inits = [getattr(config, "init_lora_weights", True) for config in model.peft_config.values()]
     if any(init not in (True, False, "gaussian") for init in inits):

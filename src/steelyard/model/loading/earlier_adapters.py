@@ -10,8 +10,8 @@ import torch
 from steelyard.distributed.sharded_loading import first_values, is_placeholder
 from steelyard.errors import SteelyardError
 from steelyard.model import introspect
+from steelyard.model.loading.pretrained_files import read_json
 from steelyard.model.loading.quantisation import quantisation_of
-from steelyard.model.loading.source import read_json
 from steelyard.yaml_file import read_yaml
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

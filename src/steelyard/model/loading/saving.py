@@ -20,7 +20,7 @@ from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.loading import bases
 from steelyard.model.loading.lora import has_adapter, save_pretrained
-from steelyard.model.loading.source import INDEX, WEIGHTS, Source, read_json
+from steelyard.model.loading.pretrained_files import INDEX, WEIGHTS, PretrainedFiles, read_json
 
 _ONLY_SHARD, _EXTRA_SHARD = "model-00001-of-00001.safetensors", "model-extra.safetensors"
 PROCESSOR_TEMPLATE = "chat_template.json"
@@ -66,7 +66,7 @@ def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = N
         tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
 
-    source = Source.of(transformer)
+    source = PretrainedFiles.of(transformer)
     if source.is_gone:
         warn_once(
             f"{source.name} is gone, so any processor files and multi-token-prediction tensors in it are not saved."
@@ -110,11 +110,11 @@ def warn_if_text_only(model: Any) -> None:
 
 
 def _is_text_only(transformer: Any) -> bool:
-    published = Source.of(transformer).config()
+    published = PretrainedFiles.of(transformer).config()
     return "text_config" in published and published.get("model_type") != transformer.config.model_type
 
 
-def _record_base(model: Any, folder: Path, source: Source) -> None:
+def _record_base(model: Any, folder: Path, source: PretrainedFiles) -> None:
     if bases.write_record(model, folder).is_changed and source.name and not source.is_gone:
         warn_once(
             f"The model has changed since it was loaded from {source.name}, so its adapter does not work on that. "
@@ -122,7 +122,7 @@ def _record_base(model: Any, folder: Path, source: Source) -> None:
         )
 
 
-def _make_whole(transformer: Any, folder: Path, source: Source) -> bool:
+def _make_whole(transformer: Any, folder: Path, source: PretrainedFiles) -> bool:
     """Turns a saved text-only model into the class that its checkpoint has. Returns whether that was possible."""
     # transformers saves under the names that it has loaded from. A tied head may be saved on one side alone.
     published = {name for name, _ in source.tensors()}
@@ -143,7 +143,7 @@ def _make_whole(transformer: Any, folder: Path, source: Source) -> bool:
     return True
 
 
-def _copy_side_files(source: Source, folder: Path, *, has_towers: bool, has_new_template: bool) -> None:
+def _copy_side_files(source: PretrainedFiles, folder: Path, *, has_towers: bool, has_new_template: bool) -> None:
     for name in (_SENTENCEPIECE_FILE, *(_PROCESSOR_FILES if has_towers else ())):
         is_outdated = has_new_template and name == PROCESSOR_TEMPLATE
         if is_outdated or (folder / name).exists():
@@ -152,7 +152,7 @@ def _copy_side_files(source: Source, folder: Path, *, has_towers: bool, has_new_
             shutil.copyfile(path, folder / name)
 
 
-def _copy_unloaded_tensors(source: Source, folder: Path, is_wanted: Callable[[str], bool]) -> None:
+def _copy_unloaded_tensors(source: PretrainedFiles, folder: Path, is_wanted: Callable[[str], bool]) -> None:
     """Adds those of the checkpoint's tensors for which the model's class has no modules."""
     saved = _weight_map(folder)
     tensors = {name: tensor.clone() for name, tensor in source.tensors() if name not in saved and is_wanted(name)}

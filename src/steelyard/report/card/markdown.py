@@ -11,7 +11,7 @@ from steelyard.colours import printable
 from steelyard.data.chat.rendering import prints_the_date
 from steelyard.errors import counted
 from steelyard.model import introspect
-from steelyard.model.loading.source import read_json
+from steelyard.model.loading.pretrained_files import read_json
 from steelyard.report.card.snippet import Snippet
 from steelyard.report.card.snippet_loading import is_adapter
 from steelyard.report.runs import RunFiles

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.data.chat.branches import OPEN_REASONING
-from steelyard.data.chat.parsing import has_foreign_response_template
-from steelyard.data.chat.serving import content_start
+from steelyard.data.chat.output.parsing import has_foreign_response_template
+from steelyard.data.chat.output.serving import content_start
 from steelyard.data.tokens.limits import limits_of
 from steelyard.data.weights.pieces import ANY_ANSWER
 from steelyard.example import SOURCE_INPUTS

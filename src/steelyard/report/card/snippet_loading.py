@@ -7,8 +7,8 @@ from transformers import AutoConfig
 
 from steelyard.model import introspect
 from steelyard.model.loading.bare_copy import bare_copy
+from steelyard.model.loading.pretrained_files import PretrainedFiles, read_json
 from steelyard.model.loading.quantisation import quantisation_options
-from steelyard.model.loading.source import Source, read_json
 from steelyard.model.loading.weights import auto_class
 
 _START = [
@@ -37,7 +37,7 @@ def loading_lines(model: Any, folder: Path) -> list[str]:
     names = [model_class, "AutoTokenizer", "GenerationConfig"]
     lines = ["base = PeftConfig.from_pretrained(path).base_model_name_or_path"]
     arguments = "base, dtype=torch.float32"
-    stored = Source.of(transformer).config()
+    stored = PretrainedFiles.of(transformer).config()
     if (options := quantisation_options(model)) and "quantization_config" not in stored:
         names.append("BitsAndBytesConfig")
         listed = ", ".join(f"{name}={value!r}" for name, value in options.items())

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, JsonValue
 
-from steelyard.data.chat.anchors import CLOSES_REASONING, OPENS_REASONING
 from steelyard.data.chat.messages import Conversation, message_of
 from steelyard.data.chat.rendering import template_text
+from steelyard.data.chat.sentinels import CLOSES_REASONING, OPENS_REASONING
 from steelyard.data.chat.template import ChatTemplate
 from steelyard.data.rows.fields import RowWarnings
 from steelyard.data.store.table import Examples

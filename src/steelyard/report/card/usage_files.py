@@ -11,15 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from steelyard.data.chat.parsing import has_foreign_response_template
-from steelyard.data.chat.serving import response_template, with_defaults
+from steelyard.data.chat.output.parsing import has_foreign_response_template
+from steelyard.data.chat.output.serving import response_template, with_defaults
 from steelyard.data.store.table import Examples
 from steelyard.errors import SteelyardError
 from steelyard.generation.options import GenerationOptions
 from steelyard.logging import warning_on_failure, without_warnings
 from steelyard.model.loading.preparation import as_token_list
+from steelyard.model.loading.pretrained_files import read_json
 from steelyard.model.loading.saving import PROCESSOR_TEMPLATE
-from steelyard.model.loading.source import read_json
 from steelyard.report.card.markdown import model_card
 from steelyard.report.card.snippet import Snippet
 from steelyard.report.card.usage import (

@@ -15,11 +15,11 @@ from steelyard.data.groups.compare import with_answers_compared
 from steelyard.data.groups.holdout import Candidates, held_out_rows
 from steelyard.data.groups.ids import any_in_group
 from steelyard.data.holdout_rows import RowSurvey, selected_rows, survey_of
+from steelyard.data.readers.mixture import SetSpec, data_sets, named_sets
+from steelyard.data.readers.opening import DataReader, open_source
 from steelyard.data.reading import expected_columns, rollout_rows
 from steelyard.data.rows.fields import NoUsableRows, Row
 from steelyard.data.scores.stored import with_stored_scores
-from steelyard.data.sources.mixture import SetSpec, data_sets, named_sets
-from steelyard.data.sources.opening import DataSource, open_source
 from steelyard.data.store.builder import is_memory_mapped
 from steelyard.data.store.table import Examples, columns_of, lengths_of, place_of, select, stats_of, with_stats
 from steelyard.data.tokens.limits import vocabulary_size
@@ -131,7 +131,7 @@ class _SetEncoder:
         self._has_rows = not self._has_questions and not is_encoded(spec.data)
         self._whole: Examples | None = None
         self._survey: RowSurvey | None = None
-        self._opened: DataSource | None = None
+        self._opened: DataReader | None = None
         self._generates = asks_for_generation(settings) and self._has_rows
         if unit == "answer" and spec.settings.prompt_weight:
             raise SteelyardError(
@@ -188,7 +188,7 @@ class _SetEncoder:
         source = selected_rows(self._source(), self._set_settings, chosen)
         return self._part(source, self._set_settings.model_copy(update={"max_rows": None}), keeps_rows=keeps_rows)
 
-    def _source(self) -> DataSource:
+    def _source(self) -> DataReader:
         """Opens the rows so that they come in the same order each time, which a loader that shuffles would not do."""
         if self._opened is None:
             source = open_source(self._data, self._set_settings)

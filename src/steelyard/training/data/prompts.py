@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.data.chat.parsing import Reply
+from steelyard.data.chat.output.parsing import Reply
 from steelyard.data.prompts import DEFAULT_NEW_TOKENS
+from steelyard.data.readers.digest import digest_of
+from steelyard.data.readers.mixture import named_sets, set_spec
 from steelyard.data.reading import EDITED
 from steelyard.data.rows.fields import BadRow, Row
-from steelyard.data.sources.digest import digest_of
-from steelyard.data.sources.mixture import named_sets, set_spec
 from steelyard.data.store.table import columns_of, lengths_of, place_of
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError, counted

@@ -6,11 +6,11 @@ import numpy as np
 
 from steelyard.data.encode import is_encoded
 from steelyard.data.formats.questions import is_question_field
+from steelyard.data.readers.digest import digest_of
+from steelyard.data.readers.opening import open_source
 from steelyard.data.rows.fields import BadRows, Fields, Row, RowError, RowWarnings, plain_name, shown
 from steelyard.data.rows.unused import warn_of_unused_columns
 from steelyard.data.rows.unused_marks import UnusedMarks, bad_marks
-from steelyard.data.sources.digest import digest_of
-from steelyard.data.sources.opening import open_source
 from steelyard.data.store.table import Examples, place_of, scaled_by, stats_of
 from steelyard.data.weights.marks import take_marks
 from steelyard.errors import SteelyardError

@@ -23,7 +23,7 @@ from steelyard.runs.manifest import free_name
 from steelyard.runs.run_dir import RunDir
 from steelyard.training.data.encoding import with_weight
 from steelyard.training.data.prompts import TrainingPrompts
-from steelyard.training.data.step_source import SampledSteps, StepData, StepSource
+from steelyard.training.data.step_provider import SampledSteps, StepData, StepProvider
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Trainee:
     prepare: Callable[[dict[str, Examples], bool], Mapping[str, Examples]]
 
 
-class Rounds(StepSource):
+class Rounds(StepProvider):
     """Every round has the same number of steps, so that the learning rate's schedule is known from the start.
 
     Attributes:

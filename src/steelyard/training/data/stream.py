@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steelyard.data.encode import is_encoded
+from steelyard.data.readers.mixture import SetSpec, data_sets, named_sets
+from steelyard.data.readers.stream import Position, Window, windows
 from steelyard.data.reading import expected_columns
 from steelyard.data.rows.fields import NoUsableRows
-from steelyard.data.sources.mixture import SetSpec, data_sets, named_sets
-from steelyard.data.sources.stream import Position, Window, windows
 from steelyard.data.store.table import Examples, columns_of, place_of, stats_of
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError, counted
@@ -25,7 +25,7 @@ from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import EvalSetSettings
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.encoding import EncodedSet, encode_sets, warn_if_ranks_differ, with_weight
-from steelyard.training.data.step_source import NamedExample, SampledSteps, StepData, StepSource, renumbered
+from steelyard.training.data.step_provider import NamedExample, SampledSteps, StepData, StepProvider, renumbered
 
 Encoded = TypeVar("Encoded")
 _MAX_UNUSABLE_WINDOWS = 100  # one after another
@@ -68,7 +68,7 @@ class WindowEncoder(Generic[Encoded]):
             self._reported = self._left_out
 
 
-class StreamedSteps(StepSource):
+class StreamedSteps(StepProvider):
     """Rank 0 reads the streams and sends each step to the others, which read only the first windows.
 
     A single set's steps are those of `SampledSteps` if it fits in one window. In a mixture, each set begins again by

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from steelyard.batching.layouts import shared_length
-from steelyard.data.sources.mixture import named_sets
+from steelyard.data.readers.mixture import named_sets
 from steelyard.data.store.table import Examples, columns_of, stats_of
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
@@ -30,7 +30,7 @@ from steelyard.training.data.prompts import TrainingPrompts, samples_its_data
 from steelyard.training.data.reference import sets_with_kl
 from steelyard.training.data.reuse import ReusedData
 from steelyard.training.data.rounds import Rounds
-from steelyard.training.data.step_source import SampledSteps, StepSource
+from steelyard.training.data.step_provider import SampledSteps, StepProvider
 from steelyard.training.data.stream import StreamedSteps
 
 
@@ -40,7 +40,7 @@ class TrainData:
     Attributes:
         encoded: Each training set, or under `stream` its first window.
         rounds: Samples the rows, if the data is prompts.
-        step_source: What the run trains on: `steps`, the streams or the rounds.
+        step_provider: What the run trains on: `steps`, the streams or the rounds.
         labels: The classes. One that an evaluation set happens to lack must still compete there.
         holdout_shares: Where there are several holdouts, the share of training that each one's set has.
     """
@@ -120,7 +120,7 @@ class TrainData:
 
         self.has_negatives = any(columns_of(examples)["negative"].any() for examples in sets.values())
         self._steps = SampledSteps(sets, settings)
-        self.step_source: StepSource = self.rounds or stream or self.steps
+        self.step_provider: StepProvider = self.rounds or stream or self.steps
         self.total_steps = settings.max_steps or math.ceil(settings.epochs * self.steps_per_epoch)
         if self.rounds:
             self.total_steps = settings.max_steps or self.rounds.count * self.rounds.steps_per_round

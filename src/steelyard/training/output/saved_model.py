@@ -11,7 +11,7 @@ from steelyard.fileio import remove
 from steelyard.model.loading import bases, saving
 from steelyard.model.loading.bare_copy import bare_copy
 from steelyard.model.loading.lora import has_adapter
-from steelyard.model.loading.source import Source
+from steelyard.model.loading.pretrained_files import PretrainedFiles
 from steelyard.report.card.usage_files import write_usage
 from steelyard.report.runs import read_run
 from steelyard.runs.folder import START
@@ -84,7 +84,7 @@ class ModelSaver:
             if self.ranks.is_main:
                 with self.run_dir.manifest.replacing(path) as folder:
                     saving.save(base, self.tokenizer, folder, weights=weights)
-        fingerprint = self.ranks.on_main(Source(str(path)).fingerprint)
+        fingerprint = self.ranks.on_main(PretrainedFiles(str(path)).fingerprint)
         bases.name_copy_as_base(self.model, self.run_dir.home / "base", fingerprint)
         self._names_own_base = True
 

@@ -1,0 +1,59 @@
+"""Follows the manual as a reader would: page after page, in one folder that starts as a clone's.
+
+A block's language says what is done with it. `python` is run, in one namespace for each page. `bash` is run. `yaml` is
+saved under the name in its first line. `py` and `sh` need something that a test lacks, such as a cluster. `text` is
+what a command prints.
+"""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+from paths import ROOT
+
+README = ROOT / "README.md"
+PAGES = [
+    README,
+    *(ROOT / page for page in re.findall(r"\]\((docs/\w+\.md)\)", README.read_text().split("## Manual")[1])),
+]
+
+
+def blocks(page):
+    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"))
+
+
+def commands_in(text):
+    return [shlex.split(line, comments=True) for line in text.replace("\\\n", " ").splitlines()]
+
+
+def follow(pages, command, models):
+    """Runs the pages in the working folder, with `models` in place of those that it names. Returns who wrote what."""
+
+    def with_models(text):
+        return re.sub(r"\b(?:HuggingFaceTB|distilbert|openai-community|google|allenai)/[\w.-]+", replaced, text)
+
+    def replaced(name):
+        return models(name[0])
+
+    shutil.copytree(ROOT / "examples", "examples")
+    for config in Path("examples").glob("*/*.yaml"):
+        config.write_text(with_models(config.read_text(encoding="utf-8")), encoding="utf-8")
+    written = {}
+    for page in pages:
+        variables, before = {}, _files()
+        for language, text in blocks(page):
+            if language == "python":
+                exec(compile(with_models(text), page.name, "exec"), variables)
+            elif language == "yaml":
+                Path(re.match(r"# (\S+\.yaml)\n", text)[1]).write_text(with_models(text), encoding="utf-8")
+            elif language == "bash":
+                for program, *arguments in commands_in(with_models(text)):
+                    status, _, error = command(*arguments)
+                    assert (program, status) == ("steelyard", 0), f"{page.name}: {shlex.join(arguments)}\n{error}"
+        written[page.name] = {path for path, changed in _files().items() if before.get(path) != changed}
+    return written
+
+
+def _files():
+    return {path: path.stat().st_mtime_ns for path in Path().rglob("*") if path.is_file() and path.parts[0] != "cache"}
