@@ -1,4 +1,4 @@
-"""Other libraries' names for Steelyard's settings. Errors and the manual's page of names are written from this table."""
+"""Other libraries' names for Steelyard's settings. Errors and a page of the manual are written from this table."""
 
 from typing import NamedTuple
 

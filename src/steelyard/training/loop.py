@@ -125,7 +125,7 @@ class TrainLoop:
         is_last = (
             checkpoint.step >= self.total_steps
             or self.early_stopping.had_stopped(checkpoint.early_stopping)
-            or self.step_provider.was_exhausted(checkpoint.state.get("step_provider"))
+            or self.step_provider.was_exhausted(checkpoint.state.get("step_source"))
         )
         has_model = (path / "model").is_dir() or not self.settings.save_model
         # An overview without `ended` is of a run that was killed while it saved. A missing one counts as finished.
@@ -333,7 +333,7 @@ class TrainLoop:
             "watch": self.early_stopping.state_dict(),
             "micro_batch_tokens": self.settings.micro_batch_tokens,
             "adjustments": self.ranks.all_gather(asdict(self.train_step.state)),
-            "step_provider": self.step_provider.state_at(step),
+            "step_source": self.step_provider.state_at(step),
             **self.identity,
         }
         if step == self._saved_step:
@@ -351,7 +351,7 @@ class TrainLoop:
         state, step, optimizer = checkpoint.state, checkpoint.step, self.train_step.optimizer
         self.early_stopping.load_state_dict(migrated_early_stopping(state, self.early_stopping.lower_is_better))
         other_release = release_of(state) if is_of_another_release(state) else None
-        self.step_provider.load_state_dict(state.get("step_provider"), other_release)
+        self.step_provider.load_state_dict(state.get("step_source"), other_release)
         step_state = StepState(**checkpoint.step_state(self.ranks.rank))
         if state["micro_batch_tokens"] != self.settings.micro_batch_tokens:  # another machine, or the user's choice
             step_state.micro_batch_tokens = self.train_step.state.micro_batch_tokens
