@@ -14,7 +14,7 @@ from tokenizers_made import runs
 
 import steelyard as sy
 from steelyard.data.chat.branches import Brancher
-from steelyard.data.chat.long_chats import windows
+from steelyard.data.chat.long_chats import cut_into_segments
 from steelyard.data.chat.messages import Conversation, parse_messages
 from steelyard.data.chat.rendering import Renderer
 from steelyard.data.chat.turns import TurnFinder
@@ -83,20 +83,24 @@ def test_a_bad_chat_is_negative_in_its_last_reply_alone():
 
 
 def test_the_turns_that_a_pair_of_traces_shares_are_its_prompt():
-    tokenizer, rejected = tokenizer_under("qwen3"), [*TWO_TURNS[1:3], reply("A3", "R2")]
+    tokenizer = tokenizer_under("qwen3")
+    rejected = [*TWO_TURNS[1:3], reply("A3", "R2")]
     examples = sy.encode([{"prompt": TWO_TURNS[:1], "chosen": TWO_TURNS[1:], "rejected": rejected}], tokenizer)
     assert [[run for run in runs(e, tokenizer) if run[1] < 0] for e in examples] == [[], [("3", -1)]]
 
 
-def test_loss_and_gradients_are_those_of_a_row_for_each_turn():
-    tokenizer, model, expected = tokenizer_under("qwen3"), tiny_model(), []
+def test_loss_and_gradients_are_those_of_an_example_for_each_turn():
+    tokenizer = tokenizer_under("qwen3")
+    model = tiny_model()
+    expected = []
     for stop in (2, 4):
         whole = tokenizer.apply_chat_template(TWO_TURNS[:stop]).input_ids[:-1]
         prompt = tokenizer.apply_chat_template(TWO_TURNS[: stop - 1], add_generation_prompt=True).input_ids
         expected.append(sy.Example(whole, [0] * len(prompt) + [1] * (len(whole) - len(prompt))))
-    actual, reference = sy.loss(model, sy.encode([{"messages": TWO_TURNS}], tokenizer)), dense_loss(model, expected)
-    assert actual.item() == pytest.approx(reference.item(), rel=1e-6)
-    assert_same_gradients(gradients(model, actual), gradients(model, reference), 1e-5)
+    actual = sy.loss(model, sy.encode([{"messages": TWO_TURNS}], tokenizer))
+    dense = dense_loss(model, expected)
+    assert actual.item() == pytest.approx(dense.item(), rel=1e-6)
+    assert_same_gradients(gradients(model, actual), gradients(model, dense), 1e-5)
 
 
 @pytest.mark.parametrize("negatives", ["tokens", "contrast"])
@@ -126,7 +130,8 @@ def test_a_run_that_began_without_branches_resumes_without_them(tmp_path):
         settings |= {"out": tmp_path / out, "batch_size": 2, "save_every": 1, "keep_checkpoints": 9, "progress": False}
         return [line["loss"] for line in sy.train(model, tokenizer_under("qwen3"), chats(6), **settings).history]
 
-    single, config = train("a", chat_branches=False), tmp_path / "a" / "config.yaml"
+    single = train("a", chat_branches=False)
+    config = tmp_path / "a" / "config.yaml"
     assert train("b") != single
     config.write_text(
         yaml.safe_dump({k: v for k, v in yaml.safe_load(config.read_text()).items() if k != "chat_branches"})
@@ -178,8 +183,11 @@ def test_a_long_trace_is_cut_at_turn_borders(template, output, caplog):
 
 
 def test_a_long_prompt_keeps_its_system_prompt_and_its_last_turns(tmp_path):
-    tokenizer, model, seen = tokenizer_under("qwen3"), tiny_model(max_position_embeddings=1000), []
-    row, settings = trace(12), {"max_length": 900, "max_new_tokens": 1}
+    tokenizer = tokenizer_under("qwen3")
+    model = tiny_model(max_position_embeddings=1000)
+    seen = []
+    row = trace(12)
+    settings = {"max_length": 900, "max_new_tokens": 1}
     sy.generate(model, tokenizer, ["a"], **settings)
     model.model.embed_tokens.register_forward_hook(lambda _, args, __: seen.append(args[0][0].tolist()))
     sy.generate(model, tokenizer, [row], **settings)
@@ -191,7 +199,8 @@ def test_a_long_prompt_keeps_its_system_prompt_and_its_last_turns(tmp_path):
 
 @pytest.mark.parametrize("column", [{"reasoning_effort": "high"}, json.dumps({"reasoning_effort": "high"})])
 def test_a_rows_template_arguments_go_over_the_settings(column):
-    tokenizer, messages = tokenizer_under("gptoss"), [user("Q"), reply("A")]
+    tokenizer = tokenizer_under("gptoss")
+    messages = [user("Q"), reply("A")]
     shared = {"reasoning_effort": "low", "model_identity": "You are terse."}
     rows = [{"messages": messages}, {"messages": messages, "chat_template_kwargs": column}]
     expected = [
@@ -204,7 +213,8 @@ def test_a_rows_template_arguments_go_over_the_settings(column):
 
 @pytest.mark.parametrize("flag", ["enable_thinking=false", '{"enable_thinking": false}'])
 def test_template_arguments_as_a_flag(flag, command, jsonl, tmp_path):
-    tokenizer, messages = tokenizer_under("qwen3"), [user("Q"), reply("A")]
+    tokenizer = tokenizer_under("qwen3")
+    messages = [user("Q"), reply("A")]
     tiny_model().save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     arguments = ["--model", tmp_path / "model", "--data", jsonl([messages]), "--json"]
@@ -218,12 +228,13 @@ def test_template_arguments_that_can_do_nothing_are_reported(caplog):
     sy.encode([{"text": "a b"}], tokenizer_under("qwen3"), chat_template_kwargs={"a": 1}, reasoning_weight=2)
     assert "since no row is a chat" in caplog.text
     assert "reasoning_weight has no effect" in caplog.text
-    with pytest.raises(sy.SteelyardError, match="'tokenize', which is no variable"):
+    with pytest.raises(sy.SteelyardError, match="'tokenize', which is not a template variable"):
         trained(TWO_TURNS, "qwen3", chat_template_kwargs={"tokenize": True})
 
 
-def test_a_window_keeps_a_later_system_message():
-    tokenizer, exchange = tokenizer_under("qwen2_5"), [user("Q" * 20), reply("A")]
+def test_a_segment_keeps_a_later_system_message():
+    tokenizer = tokenizer_under("qwen2_5")
+    exchange = [user("Q" * 20), reply("A")]
     examples = sy.encode([[system("OLD"), *exchange, system("NEW"), *exchange * 6]], tokenizer, max_length=260)
     assert len(examples) > 1
     assert all(re.search(r"(?s)OLD.*NEW", tokenizer.decode(example.tokens)) for example in examples[1:])
@@ -323,21 +334,21 @@ def test_a_template_that_looks_far_back_still_trains_each_turn_after_its_own_con
 
 @pytest.mark.parametrize(("row", "limit"), [(trace(150, "6"), 12_000), (varied_trace(0), 3000)])
 @pytest.mark.slow
-def test_windows_are_the_same_if_only_some_turns_are_measured(row, limit, rendered):
+def test_segments_are_the_same_if_only_some_turns_are_measured(row, limit, rendered):
     brancher = Brancher(TurnFinder(Renderer(tokenizer_under("qwen3"), None, None, {}), DataSettings()))
     chat = Conversation(parse_messages(row["messages"], "messages", RowWarnings()))
 
-    def length_of(window):
-        return len(text_of(brancher.last_turn(window, RowWarnings())))
+    def length_of(segment):
+        return len(text_of(brancher.last_turn(segment, RowWarnings())))
 
-    def lengths_of(window):
-        return ((index, len(text_of(pieces))) for index, pieces in brancher.last_turns(window))
+    def lengths_of(segment):
+        return ((index, len(text_of(pieces))) for index, pieces in brancher.last_turns(segment))
 
-    expected = windows(chat, length_of, limit, RowWarnings())
+    expected = cut_into_segments(chat, length_of, limit, RowWarnings())
     cost = sum(rendered)
     rendered.clear()
     assert len(expected) > 1
-    assert windows(chat, length_of, limit, RowWarnings(), lengths_of) == expected
+    assert cut_into_segments(chat, length_of, limit, RowWarnings(), lengths_of) == expected
     if len(chat.messages) > 300:
         assert sum(rendered) < cost * 2 / 3
 

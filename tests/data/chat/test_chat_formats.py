@@ -11,7 +11,8 @@ import steelyard as sy
 pytestmark = needs_trl_templates
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}}}
 TOOL = {"name": "tide", "description": "Tides", "parameters": SCHEMA}
-PORT, OUTPUT = {"port": "Kiel"}, '{"high": 6}'
+PORT = {"port": "Kiel"}
+OUTPUT = '{"high": 6}'
 MESSAGES = [system("S"), user("Q"), reply("Wait", "R1", [call(**PORT)]), result(OUTPUT), reply("A", "R2")]
 OPENAI = {"messages": MESSAGES, "tools": [{"type": "function", "function": TOOL}]}
 

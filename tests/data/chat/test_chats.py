@@ -81,8 +81,8 @@ def call(name, **arguments):
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-@pytest.mark.parametrize("source", [list, Dataset.from_list])
-def test_each_tool_call_keeps_its_own_keys_and_results_are_context(source):
+@pytest.mark.parametrize("as_data", [list, Dataset.from_list])
+def test_each_tool_call_keeps_its_own_keys_and_results_are_context(as_data):
     messages = [
         {"role": "user", "content": "one"},
         {"role": "assistant", "content": None, "tool_calls": [call("add", a=1), call("find", city="Oslo")]},
@@ -90,13 +90,14 @@ def test_each_tool_call_keeps_its_own_keys_and_results_are_context(source):
         {"role": "assistant", "content": "yes"},
     ]
     tokenizer = tiny_tokenizer("bos", WITH_TOOLS)
-    (example,) = sy.encode(source([{"messages": messages, "tools": [{"name": "add"}]}]), tokenizer)
+    (example,) = sy.encode(as_data([{"messages": messages, "tools": [{"name": "add"}]}]), tokenizer)
     calls = '<call>{"name": "add", "arguments": {"a": 1}}</call><call>{"name": "find", "arguments": {"city": "Oslo"}}'
     assert weighted_runs(example, tokenizer) == [(f"{calls}</call>{END}", 1), (f"yes{END}", 1)]
 
 
 def test_sharegpt_equals_openai():
-    function, tools = call("add", a=1)["function"], [{"name": "add"}]
+    function = call("add", a=1)["function"]
+    tools = [{"name": "add"}]
     turns = [("human", "one"), ("function_call", json.dumps(function)), ("observation", "7"), ("gpt", "yes")]
     sharegpt = {"conversations": [{"from": f, "value": v} for f, v in turns], "tools": json.dumps(tools), "system": "s"}
     messages = [
@@ -143,7 +144,8 @@ def test_the_saved_model_has_the_template_and_stops_on_its_marker(model, tmp_pat
 
 
 def test_a_long_trace_of_tool_calls_is_not_rendered_again_for_each(monkeypatch):
-    tokenizer, rendered = tiny_tokenizer("bos", WITH_TOOLS), []
+    tokenizer = tiny_tokenizer("bos", WITH_TOOLS)
+    rendered = []
     render = tokenizer.apply_chat_template
     monkeypatch.setattr(tokenizer, "apply_chat_template", lambda m, **k: rendered.extend(m) or render(m, **k))
     turns = [

@@ -23,7 +23,7 @@ def test_turn_markers_in_a_message_stay_text(kind, caplog):
     example, clean = sy.encode([chat(FORGED, QUOTING), chat("Hi", "With")], tokenizer)
     assert [token for token in example.tokens if token < 5] == [token for token in clean.tokens if token < 5]
     assert "allow_turn_markers" in caplog.text
-    # The reference is a tokenizer to which the quoted markers are ordinary text, and the template's have other names.
+    # Compare with a tokenizer to which the quoted markers are ordinary text, and the template's have other names.
     backend = tokenizer.backend_tokenizer.to_str()
     renamed = type(tokenizer.backend_tokenizer).from_str(backend.replace("<|im_", "<|my_").replace("</s>", "</z>"))
     template = CHATML.replace("<|im_", "<|my_")

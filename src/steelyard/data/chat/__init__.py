@@ -1,1 +1,1 @@
-"""Chats: messages, and where a template puts the turns that are trained."""
+"""Reads chats, renders them with a chat template, and finds the turns that are trained."""

@@ -1,6 +1,7 @@
 """Rewrites content blocks and response items as OpenAI's chat messages.
 
-Blocks are Anthropic's, Gemini's parts, and LLaMA-Factory's `{"type", "value"}`. Items are the Responses API's.
+"Blocks" means Anthropic's content blocks, Gemini's parts, and LLaMA-Factory's `{"type", "value"}` objects. "Items"
+means the input and output items of OpenAI's Responses API.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,7 +23,7 @@ _GEMINI_TYPES = {
     **{key: key for key in ("inlineData", "inline_data", "fileData", "file_data")},
 }
 
-PlacedMessage = tuple[str, Any]  # a message, after its place in the row
+PlacedMessage = tuple[str, Any]  # a message's place in the row, and the message
 
 
 def as_openai_messages(items: Sequence[Any], name: str, warnings: RowWarnings) -> Iterator[PlacedMessage]:
@@ -31,13 +32,13 @@ def as_openai_messages(items: Sequence[Any], name: str, warnings: RowWarnings) -
         if not isinstance(item, Mapping):
             yield place, item
             continue
-        key = "parts" if item.get("content") is None and item.get("parts") is not None else "content"
+        has_parts = item.get("content") is None and item.get("parts") is not None
+        key = "parts" if has_parts else "content"
         blocks = item.get(key)
         if not isinstance(blocks, list | tuple) or (item.get("role") == "tool" and not _are_blocks(blocks)):
             yield place, item
             continue
-        rest = {field: value for field, value in item.items() if field != key}
-        for message in _from_blocks(rest, map(_typed, blocks), f"{place}.{key}", warnings):
+        for message in _from_blocks(_without(item, key), map(_typed, blocks), f"{place}.{key}", warnings):
             yield place, message
 
 
@@ -51,7 +52,7 @@ def text_in(value: Any, name: str) -> str:
 
 
 def _with_items_joined(items: Sequence[Any], name: str) -> list[PlacedMessage]:
-    """Joins the items of one response, which are its reasoning, its message and its calls, into one message."""
+    """Joins the items of one response (its reasoning, its message and its calls) into one message."""
     messages: list[PlacedMessage] = []
     reply: dict[str, Any] | None = None  # the message that the next item may belong to
     for index, item in enumerate(items):
@@ -59,7 +60,8 @@ def _with_items_joined(items: Sequence[Any], name: str) -> list[PlacedMessage]:
         kind = item.get("type") if isinstance(item, Mapping) else None
         if kind in (*_REASONING_TYPES, *_CALL_TYPES) and item.get("role") is None:
             if reply is None:
-                messages.append((place, reply := {"role": "assistant", "content": []}))
+                reply = {"role": "assistant", "content": []}
+                messages.append((place, reply))
             reply["content"].append(item)
         elif kind in _RESULT_TYPES and item.get("role") is None:
             messages.append((place, {"role": "user", "content": [item]}))
@@ -71,10 +73,12 @@ def _with_items_joined(items: Sequence[Any], name: str) -> list[PlacedMessage]:
             if content is None:
                 content = []
             blocks = list(content) if isinstance(content, list | tuple) else [content]
+            is_before_call = index + 1 < len(items) and _type_of(items[index + 1]) in _CALL_TYPES
             if reply is not None and all(_type_of(block) in _REASONING_TYPES for block in reply["content"]):
                 reply |= {**item, "content": reply["content"] + blocks}
-            elif any(_type_of(following) in _CALL_TYPES for following in items[index + 1 : index + 2]):
-                messages.append((place, reply := {**item, "content": blocks}))
+            elif is_before_call:
+                reply = {**item, "content": blocks}
+                messages.append((place, reply))
             else:
                 messages.append((place, item))
                 reply = None
@@ -86,9 +90,13 @@ def _with_items_joined(items: Sequence[Any], name: str) -> list[PlacedMessage]:
 
 def _from_blocks(rest: dict[str, Any], blocks: Iterable[Any], name: str, warnings: RowWarnings) -> list[dict[str, Any]]:
     """Sorts a message's blocks into its content, reasoning and calls. Each tool result becomes a message."""
-    content, reasoning, calls, results = [], [], [], []
+    content = []
+    reasoning = []
+    calls = []
+    results = []
     for index, block in enumerate(blocks):
-        kind, place = _type_of(block), f"{name}[{index}]"
+        kind = _type_of(block)
+        place = f"{name}[{index}]"
         if kind in _TEXT_TYPES:
             content.append(_without(block, "type", *_TEXT_KEYS) | {"text": _text_of(block)})
         elif kind in _REASONING_TYPES:
@@ -136,13 +144,14 @@ def _result(block: Mapping[str, Any], warnings: RowWarnings) -> dict[str, Any]:
     message = _without(block, "type", *content_keys, *RESULT_ID_KEYS) | {"role": "tool", "content": content}
     if message.pop("is_error", None):
         warnings.add("A tool result's is_error does not reach the model, which sees only the result's text.")
-    if call_id := next((block[key] for key in RESULT_ID_KEYS if block.get(key)), None):
+    call_id = next((block[key] for key in RESULT_ID_KEYS if block.get(key)), None)
+    if call_id:
         message["tool_call_id"] = call_id
     return message
 
 
 def _typed(part: Any) -> Any:
-    """Gives one of Gemini's parts, which only its keys tell apart, a type."""
+    """Adds a `type` to one of Gemini's parts, whose kind otherwise shows only in its keys."""
     if not isinstance(part, Mapping) or part.get("type") is not None:
         return part
     for key, kind in _GEMINI_TYPES.items():
@@ -154,7 +163,7 @@ def _typed(part: Any) -> Any:
 
 
 def _are_blocks(parts: Iterable[Any]) -> bool:
-    """Tells blocks from a list that a tool has returned."""
+    """Whether a list holds blocks, and is not simply a list that a tool returned."""
     typed = list(map(_typed, parts))
     return bool(typed) and all(
         _type_of(part) in _RESULT_TYPES or (_type_of(part) in _TEXT_TYPES and isinstance(_text_of(part), str))

@@ -1,7 +1,7 @@
-"""Tells a rendered tool call's name and arguments from the template's syntax around them.
+"""Separates a rendered tool call's name and arguments from the template's syntax around them.
 
-The call is rendered again with a placeholder for its name and for each key and value. What lies between those is
-the syntax, along which the real rendering is then read.
+The call is rendered again, with placeholders for its name and for each key and value. The text between the
+placeholders is the syntax. The real rendering is then split at that syntax.
 """
 
 import json
@@ -15,7 +15,7 @@ from steelyard.data.chat.rendering import Renderer
 from steelyard.data.chat.sentinels import Dialect, plain
 from steelyard.data.rows.fields import RowError
 
-# A value that is no string gets a number, so that the template leaves it unquoted too.
+# The placeholder for a value that is not a string is a number, so that the template does not quote it either.
 _FIRST_NUMBER = 7_391_000_000
 _PLACEHOLDER = re.compile(r"qzjx\d{6}x(\d+)x|7391(\d{6})")
 _CACHED_SYNTAXES = 1024
@@ -30,15 +30,14 @@ class CallFinder:
         """Finds the name and each key and value in `text`, which begins with the name. Returns None if it cannot."""
         leaves = [call["function"]["name"]]
         placeholders = _with_placeholders(call["function"]["arguments"], leaves)
-        steps, spans, position = self._syntax(json.dumps(placeholders), dialect), [], 0
+        steps = self._syntax(json.dumps(placeholders), dialect)
+        spans = []
+        position = 0
         for number, (leaf, syntax) in enumerate(steps):
-            is_last = number + 1 == len(steps)
-            # How the turn ends depends on what follows it, so the syntax after the last value is only begun.
-            syntax = syntax[:1] if is_last else syntax
-            forms = (form for form in _forms(leaves[leaf]) if text.startswith(form + syntax, position))
-            stop = next((position + len(form) for form in forms), None)
-            if stop is None:
-                stop = text.find(syntax, position)
+            if number == len(steps) - 1:
+                # How the turn ends depends on what follows it, so only one character after the last value is matched.
+                syntax = syntax[:1]
+            stop = _end_of_value(text, position, leaves[leaf], syntax)
             if stop < 0:
                 return None
             spans.append((position, stop))
@@ -54,11 +53,23 @@ class CallFinder:
             return []
         found = list(_PLACEHOLDER.finditer(text))
         stops = [*(match.start() for match in found[1:]), len(text)]
-        return [(int(m[1] or m[2]), text[m.end() : stop]) for m, stop in zip(found, stops, strict=False)]
+        steps = []
+        for match, stop in zip(found, stops, strict=False):
+            steps.append((int(match[1] or match[2]), text[match.end() : stop]))
+        return steps
+
+
+def _end_of_value(text: str, start: int, value: Any, syntax: str) -> int:
+    """Finds the end of the value that begins at `start` and is followed by `syntax`. Returns -1 if there is none."""
+    # The value may contain the syntax, so its known forms are tried first.
+    for form in _forms(value):
+        if text.startswith(form + syntax, start):
+            return start + len(form)
+    return text.find(syntax, start)
 
 
 def _with_placeholders(value: Any, leaves: list[Any]) -> Any:
-    """Replaces each key and scalar by a numbered placeholder, and appends what it was to `leaves`."""
+    """Replaces each key and scalar by a numbered placeholder, and appends the original to `leaves`."""
     if isinstance(value, Mapping):
         ranks = {key: rank for rank, key in enumerate(sorted(value, key=lambda key: str(key).lower()))}
         placeholders = {}

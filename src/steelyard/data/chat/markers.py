@@ -26,7 +26,9 @@ class MarkerEscaper:
             return self._pattern.sub(lambda match: _ESCAPES[match.group()[0]] + match.group()[1:], value)
         if isinstance(value, Mapping):
             return {key: self(item) for key, item in value.items()}
-        return [self(item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self(item) for item in value]
+        return value
 
     def finds_any(self, value: Any) -> bool:
         return self._pattern.search(str(value)) is not None
@@ -41,9 +43,9 @@ def unescaped(text: str) -> str:
 
 
 class EscapeTokenizer:
-    """Tokenises a rendering that has escapes, by a copy of the tokenizer in which added tokens go by other names.
+    """Tokenises a rendering that has escaped markers, using a copy of the tokenizer whose added tokens are renamed.
 
-    Tokenising the text between the real markers piece by piece would give some tokenizers' prefix space to each.
+    Tokenising each text between the real markers separately would be wrong: some tokenizers add a space before each.
     """
 
     def __init__(self, tokenizer: Any) -> None:
@@ -72,14 +74,15 @@ class EscapeTokenizer:
         backend.no_truncation()
         backend.no_padding()
         backend.add_special_tokens(list(self._added))
-        backend.encode_special_tokens = True  # which means: as ordinary text
+        backend.encode_special_tokens = True  # this means that they are encoded as ordinary text
         return backend
 
     def _stand_in(self, content: str) -> str:
-        """Makes a new added token of the same length, which strips the same space."""
+        """Returns the new name of an added token. It has the same length, and strips the same spaces."""
         if content not in self._stand_ins:
             number, token = self._added[content]
-            stand_in = self._stand_ins[content] = chr(_FIRST_STAND_IN + len(self._stand_ins)) * len(content)
+            stand_in = chr(_FIRST_STAND_IN + len(self._stand_ins)) * len(content)
+            self._stand_ins[content] = stand_in
             added = type(token)(stand_in, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
             self._backend.add_tokens([added])
             self._real_ids[self._backend.token_to_id(stand_in)] = number

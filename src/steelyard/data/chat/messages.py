@@ -1,4 +1,4 @@
-"""A conversation's messages, tool calls and tools, in one form."""
+"""Reads a conversation's messages, tool calls and tools into one standard form."""
 
 import json
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _ROLES = {
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ARGUMENT_FIELDS = ("arguments", "input", "args", "parameters")
 _DETAIL_FIELDS = ("train_detail", "training_detail")
-# A tool to try a template with.
+# A made-up tool, for testing how a template renders tools.
 TRIAL_TOOL = {
     "type": "function",
     "function": {"name": "f", "description": "e", "parameters": {"type": "object", "properties": {}, "required": []}},
@@ -38,17 +38,17 @@ class Message:
     pieces: list[Piece]  # the content, before the message's own weight
     weight: float | None  # None for a part of the prompt
     calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form, with parsed arguments
-    reasoning: dict[str, str] = field(default_factory=dict)  # under the field that it came in
-    extras: dict[str, Any] = field(default_factory=dict)  # passed to the template as they are
-    call_weights: dict[int, float] = field(default_factory=dict)  # by index, of the calls whose weight is not 1
-    earlier: bool = False  # it is trained, but comes before the row's answer
+    reasoning: dict[str, str] = field(default_factory=dict)  # keyed by the name of the field that held it
+    extras: dict[str, Any] = field(default_factory=dict)  # passed to the template unchanged
+    call_weights: dict[int, float] = field(default_factory=dict)  # keyed by the call's index; weights of 1 are omitted
+    earlier: bool = False  # the message is trained, but comes before the row's answer
 
     @property
     def text(self) -> str:
         return text_of(self.pieces)
 
     def weighted(self, pieces: list[Piece]) -> list[Piece]:
-        """Applies the message's weight to the pieces of its rendered turn, and marks those of an earlier turn."""
+        """Applies the message's weight and its `earlier` flag to the pieces of its rendered turn."""
         pieces = scaled(pieces, self.weight or 0.0)
         return [piece._replace(earlier=True) for piece in pieces] if self.earlier else pieces
 
@@ -59,10 +59,10 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """All that a chat template is given.
+    """Everything that is passed to a chat template.
 
-    Tools' results are put in the order of their calls here and not when they are read, since a row may have the calls
-    and the results in different columns, and its `loss_mask` counts messages in the file's order.
+    Tool results are sorted into the order of their calls here, not when they are read. A row may have the calls and
+    the results in different columns, and its `loss_mask` counts messages in the file's order.
     """
 
     messages: list[Message]
@@ -82,16 +82,17 @@ class Conversation:
 
 
 def as_context(messages: list[Message]) -> list[Message]:
+    """Returns the messages without their weights, so that none of them is trained."""
     return [message if message.weight is None else replace(message, weight=None) for message in messages]
 
 
 def call_of(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Makes a call to try a template with. Mistral's want an id of nine letters."""
+    """Makes a tool call for testing a template. Mistral's templates require an id of nine letters."""
     return {"type": "function", "function": {"name": name, "arguments": arguments}, "id": "abcdefghi"}
 
 
 def in_every_field(reasoning: str) -> dict[str, str]:
-    """Puts reasoning under each of its names, since each template reads another."""
+    """Puts reasoning under all of its field names, because different templates read different ones."""
     return dict.fromkeys(REASONING_FIELDS, reasoning)
 
 
@@ -108,7 +109,7 @@ def is_chat(value: Any) -> bool:
 
 
 def parse_messages(value: Any, name: str, warnings: RowWarnings, *, trained: bool = True) -> list[Message]:
-    """Reads messages. An assistant's turn has weight 1 by default, or 0 unless `trained`."""
+    """Reads messages. By default an assistant's turn has weight 1. If `trained` is false, it is context."""
     items = as_list(value, name, '[{"role": "user", "content": "..."}]')
     return [_parse_message(item, place, warnings, trained) for place, item in as_openai_messages(items, name, warnings)]
 
@@ -119,8 +120,10 @@ def parse_history(value: Any, warnings: RowWarnings) -> list[Message] | None:
     if not isinstance(items, list | tuple):
         return None
     if all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
-        turns = (turn for pair in items for turn in zip(("user", "assistant"), pair, strict=True))
-        items = [{"role": role, "content": text} for role, text in turns]
+        pairs = items
+        items = []
+        for question, answer in pairs:
+            items += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     if not all(map(_is_message, items)):
         return None
     return parse_messages(items, "history", warnings, trained=False)
@@ -156,7 +159,7 @@ def parse_tools(value: Any) -> list[dict[str, Any]] | None:
 
 
 def _with_results_in_order(messages: list[Message]) -> list[Message]:
-    """Sorts each run of results by the calls of the assistant's messages just before it."""
+    """Sorts consecutive tool results into the order of the tool calls just before them."""
     if [message.role for message in messages].count("tool") < 2:
         return messages
     ordered: list[Message] = []
@@ -183,26 +186,31 @@ def _tool_schemas(tool: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _is_message(item: Any) -> bool:
-    return isinstance(item, Mapping) and bool({"role", "content"} <= item.keys() or {"from", "value"} <= item.keys())
+    if not isinstance(item, Mapping):
+        return False
+    return {"role", "content"} <= item.keys() or {"from", "value"} <= item.keys()
 
 
 def _parse_message(item: Any, name: str, warnings: RowWarnings, trained: bool) -> Message:
     if not isinstance(item, Mapping):
         raise RowError(f'{name} is {shown(item)}. Give an object such as {{"role": "user", "content": "..."}}.')
     rest = {key: value for key, value in item.items() if value is not None}
-    speaker = as_text(rest.pop("role" if "role" in rest else "from", None), f"{name}.role").strip().lower()
+    role_key = "role" if "role" in rest else "from"
+    speaker = as_text(rest.pop(role_key, None), f"{name}.role").strip().lower()
     if speaker not in _ROLES:
         raise RowError(f"{name} has the role {shown(speaker)}. Use system, user, assistant or tool.")
     role = _ROLES[speaker]
+
     content = next((rest.pop(key) for key in ("content", "value", "pieces") if key in rest), None)
-    calls = rest.pop("tool_calls", None) or rest.pop("function_call", None) or []
-    if speaker == "function_call":
-        calls, content = content, None
-    if calls := unpacked(calls):
-        calls = [calls] if isinstance(calls, Mapping) else as_list(calls, f"{name}.tool_calls", "[{}]")
+    given_calls = rest.pop("tool_calls", None) or rest.pop("function_call", None) or []
+    if speaker == "function_call":  # ShareGPT puts the call where the content would be
+        given_calls = content
+        content = None
+    calls = _call_list(given_calls, f"{name}.tool_calls")
     reasoning = {key: as_text(rest.pop(key), f"{name}.{key}") for key in REASONING_FIELDS if key in rest}
     if content is None and not calls and not reasoning:
         raise RowError(f"{name} has no content. Give it content or tool_calls.")
+
     fields = Fields(rest)
     marks = take_marks(fields, "message", f"{name}.")
     # Outside the assistant's turns, only text that is given a weight is trained.
@@ -212,26 +220,39 @@ def _parse_message(item: Any, name: str, warnings: RowWarnings, trained: bool) -
         pieces = with_spans(pieces, fields.take("spans"), f"{name}.spans")
     if detail := fields.first(*_DETAIL_FIELDS):
         pieces = with_train_detail(pieces, fields.take(detail), f"{name}.{detail}")
-    weight = marks.signed_weight(1.0) if is_trained or any(piece.weight for piece in pieces) else None
+    weight = None
+    if is_trained or any(piece.weight for piece in pieces):
+        weight = marks.signed_weight(1.0)
     if weight is None and marks.negative:
         warnings.add(UNTRAINED_NEGATIVE)
     check_media(fields, warnings, refuse=True)
     warn_of_unused_keys(fields.rest, "message", warnings)
-    parsed = [_parse_call(call, f"{name}.tool_calls[{i}]", warnings) for i, call in enumerate(calls or ())]
+
+    parsed = [_parse_call(call, f"{name}.tool_calls[{index}]", warnings) for index, call in enumerate(calls)]
     call_weights = {index: call_weight for index, (_, call_weight) in enumerate(parsed) if call_weight != 1}
     if weight is None and any(call_weights.values()):
         warnings.add("A tool call has a weight, but its turn is context. Give the message a weight too.")
     return Message(role, pieces, weight, [call for call, _ in parsed], reasoning, fields.rest, call_weights)
 
 
+def _call_list(value: Any, name: str) -> list[Any]:
+    """Reads one tool call or a list of them. Either may be given as JSON text."""
+    calls = unpacked(value)
+    if not calls:
+        return []
+    if isinstance(calls, Mapping):
+        return [calls]
+    return as_list(calls, name, "[{}]")
+
+
 def _content(content: Any, name: str, role: str, warnings: RowWarnings, default_weight: float) -> list[Piece]:
     if content is None:
         return []
-    listed = isinstance(content, list | tuple)
-    in_parts = listed and content and all(isinstance(part, Mapping) and "text" in part for part in content)
-    if role == "tool" and not isinstance(content, str) and not in_parts:
-        content, listed = json.dumps(content, ensure_ascii=False, default=str), False
-    if listed:
+    is_list = isinstance(content, list | tuple)
+    is_text_parts = is_list and content and all(isinstance(part, Mapping) and "text" in part for part in content)
+    if role == "tool" and not isinstance(content, str) and not is_text_parts:
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    elif is_list:
         return parse_pieces(content, name, warnings, default_weight)
     return [Piece(as_answer(content, name), default_weight)]
 
@@ -250,6 +271,6 @@ def _parse_call(call: Any, name: str, warnings: RowWarnings) -> tuple[dict[str, 
     weight = take_marks(fields, "message", f"{name}.").signed_weight(1.0)
     warn_of_unused_keys(fields.rest, "tool call", warnings)
     result = {"type": "function", "function": parsed}
-    if call_id := call.get("call_id") or call.get("id"):  # where a call has both, its result names the first
+    if call_id := call.get("call_id") or call.get("id"):  # if a call has both, its result refers to `call_id`
         result["id"] = call_id
     return result, weight

@@ -1,4 +1,4 @@
-"""Renders a chat by the tokenizer's template, in a form that the template takes, and says what it lost."""
+"""Renders a chat with the chat template, and reports any text that the template leaves out."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from typing import Any
 from jinja2 import Environment, TemplateSyntaxError
 
 from steelyard.data.chat.messages import TRIAL_TOOL, Conversation, Message, call_of, message_of
-from steelyard.data.chat.sentinels import DIALECTS, Anchor, Dialect, SentinelChat, plain
+from steelyard.data.chat.sentinels import DIALECTS, Dialect, SentinelChat, TextLocation, plain
 from steelyard.data.rows.fields import RowError, RowWarnings
 from steelyard.data.rows.values import as_text
 from steelyard.errors import SteelyardError, first_line
@@ -46,20 +46,22 @@ def prints_the_date(tokenizer: Any, template: str | None) -> bool:
 class Rendering:
     text: str
     sentinels: SentinelChat
-    anchors: list[Anchor]  # those that are in the text, in its order
-    lost: list[Anchor]  # those that the template left out
+    locations: list[TextLocation]  # of the messages' text, in the order of the rendering
+    lost: list[TextLocation]  # the messages' text that the template left out
 
 
 class Renderer:
     """Calls `apply_chat_template` with fixed template arguments and a fixed date."""
 
     def __init__(self, tokenizer: Any, template: str | None, today: date | None, kwargs: dict[str, Any]) -> None:
-        self.tokenizer, self.template, self._kwargs = tokenizer, template, kwargs
+        self.tokenizer = tokenizer
+        self.template = template
+        self._kwargs = kwargs
         self._today = today or date.today()
         self._prints_the_date = prints_the_date(tokenizer, template)
-        self.source = str(template or getattr(tokenizer, "chat_template", None))
+        self.jinja = str(template or getattr(tokenizer, "chat_template", None))
         # OLMo 3 Think reads the tools from a message.
-        self._takes_functions = "message['functions']" in self.source and not re.search(r"\btools\b", self.source)
+        self._takes_functions = "message['functions']" in self.jinja and not re.search(r"\btools\b", self.jinja)
         self._frames: dict[tuple[Any, ...], list[str] | None] = {}
 
     @property
@@ -68,14 +70,14 @@ class Renderer:
 
     @property
     def counts_messages(self) -> bool:
-        """Whether the template may treat a turn differently for its number, as one with a periodic reminder does."""
+        """Whether a turn's position may change how it is rendered, as in a template with a periodic reminder."""
         templates = self.template or getattr(self.tokenizer, "chat_template", None) or ""
         if isinstance(templates, dict):
-            return any(map(_singles_out_numbers, templates.values()))
-        return _singles_out_numbers(templates)
+            return any(map(_may_count_messages, templates.values()))
+        return _may_count_messages(templates)
 
     def __call__(self, messages: list[dict[str, Any]], tools: Any, *, prompt: bool = False) -> str:
-        """Renders a chat. With `prompt`, the text goes on to where the assistant would begin."""
+        """Renders a chat. With `prompt`, the generation prompt is added."""
         if any(message["role"] == "developer" for message in messages) and not self._has_developer_role:
             messages = [_developer_as_system(message) for message in messages]
         return self._apply(messages, tools, prompt)
@@ -99,8 +101,8 @@ class Renderer:
 
     @cached_property
     def _has_developer_role(self) -> bool:
-        """A template that prints any role it is given does not count, since its model has never seen this one."""
-        if not _QUOTED_DEVELOPER.search(self.source):
+        """Whether the template handles this role by name. Printing any given role does not count as handling it."""
+        if not _QUOTED_DEVELOPER.search(self.jinja):
             return False
         messages = [message_of("developer", "Qzinstruction"), message_of("user", "a")]
         for dialect in DIALECTS:
@@ -111,12 +113,13 @@ class Renderer:
 
     @cached_property
     def _lacks_tool_calls(self) -> bool:
-        """Whether the template writes a plain reply, but a call in no dialect."""
+        """Whether the template renders a plain reply, but cannot render a tool call in any dialect."""
         question = message_of("user", "a")
         calling = Message("assistant", [], 1.0, [call_of("f", {"x": "y"})])
-        return self._takes([question, message_of("assistant", "b")]) and not self._takes([question, calling])
+        renders_replies = self._can_render([question, message_of("assistant", "b")])
+        return renders_replies and not self._can_render([question, calling])
 
-    def _takes(self, messages: list[Message]) -> bool:
+    def _can_render(self, messages: list[Message]) -> bool:
         for dialect in DIALECTS:
             with suppress(RowError):
                 self._in_dialect(messages, [TRIAL_TOOL], dialect)
@@ -125,7 +128,7 @@ class Renderer:
 
     def _no_tool_calls_error(self) -> RowError:
         problem = "this model's chat template has no tool calls, so it leaves out the tool calls of any chat."
-        if "<|im_start|>" in self.source and "<|im_end|>" in self.source:
+        if "<|im_start|>" in self.jinja and "<|im_end|>" in self.jinja:
             return RowError(f"{problem} Set chat_template to one that has them, such as {_TOOLS_TEMPLATE}.")
         return RowError(
             f"{problem} Set chat_template to one that has them, such as a copy of {_TOOLS_TEMPLATE}, with this "
@@ -133,20 +136,25 @@ class Renderer:
         )
 
     def _dated(self, tools: Any) -> str:
-        """Returns the template with the date written in, since transformers lets no function be passed to one."""
+        """Returns the template with the date written in, because transformers cannot pass it another clock."""
         template = self.tokenizer.get_chat_template(self.template, tools)
         return _DATE_CALL.sub(lambda call: json.dumps(self._today.strftime(call[2]), ensure_ascii=False), template)
 
-    def anchored(self, messages: Sequence[Message], tools: Any) -> Rendering:
-        """Renders a chat in the first dialect that keeps every tool call, or else every weighted one."""
-        errors, lossy = [], []
+    def locate(self, messages: Sequence[Message], tools: Any) -> Rendering:
+        """Renders a chat, and finds each message's text in the result.
+
+        It uses the first dialect that keeps every tool call. Failing that, it uses the first that keeps every
+        weighted call.
+        """
+        errors = []
+        lossy = []
         for dialect in DIALECTS:
             try:
                 rendering = self._in_dialect(messages, tools, dialect)
             except RowError as error:
                 errors.append(error)
                 continue
-            if all(anchor.kind != "call" for anchor in rendering.lost):
+            if all(location.kind != "call" for location in rendering.lost):
                 return rendering
             lossy.append(rendering)
         if lossy:
@@ -158,33 +166,52 @@ class Renderer:
     def _in_dialect(self, messages: Sequence[Message], tools: Any, dialect: Dialect) -> Rendering:
         text = as_text(self(plain(messages, dialect), tools), "the chat")
         sentinels = SentinelChat(messages, dialect, avoiding=text)
-        # Most chats differ from an earlier one only in their anchors' text, which spares the second rendering.
-        anchors = sentinels.anchors
-        structure = (dialect, *(message.role for message in messages), *((a.message, a.kind) for a in anchors))
-        if not sentinels.fit(self._frames.get(structure), text):
-            if sentinels.locate(self(sentinels.messages, tools)) != text:
-                raise RowError(f"the chat template rewrites its text, so the turns cannot be found. {_REMEDY}")
-            if structure in self._frames or len(self._frames) < _CACHED_FRAMES:
-                self._frames[structure] = sentinels.frame(text)
-        found = sorted((anchor for anchor in anchors if anchor.stop >= 0), key=lambda anchor: anchor.start)
-        lost = [anchor for anchor in anchors if anchor.stop < 0]
-        shown = {anchor.message for anchor in found}
-        for anchor in lost:
-            if anchor.kind == "call" and messages[anchor.message].weight:
-                raise RowError(f"the chat template leaves out the tool call of message {anchor.message}. {_REMEDY}")
-        if lost and not any(messages[index].role in ("user", "assistant") for index in shown):
+        self._set_offsets(sentinels, messages, tools, text)
+        found = [location for location in sentinels.locations if location.stop >= 0]
+        found.sort(key=lambda location: location.start)
+        lost = [location for location in sentinels.locations if location.stop < 0]
+
+        for location in lost:
+            if location.kind == "call" and messages[location.message].weight:
+                raise RowError(f"the chat template leaves out the tool call of message {location.message}. {_REMEDY}")
+        if lost and not any(messages[location.message].role in ("user", "assistant") for location in found):
             raise RowError(f"the chat template leaves out its messages. {_REMEDY}")
-        if not dialect.arguments_as_json:
-            quoted = [each for message in messages for each in (message.text, *message.reasoning.values())]
-            for arguments in (call["function"]["arguments"] for message in messages for call in message.calls):
-                if arguments and (printed := repr(arguments)) in text and not any(printed in each for each in quoted):
-                    raise RowError(f"the chat template prints a tool's arguments as Python. {_REMEDY}")
+        if not dialect.arguments_as_json and _has_arguments_as_python(text, messages):
+            raise RowError(f"the chat template prints a tool's arguments as Python. {_REMEDY}")
         return Rendering(text, sentinels, found, lost)
+
+    def _set_offsets(self, sentinels: SentinelChat, messages: Sequence[Message], tools: Any, text: str) -> None:
+        """Sets where each of the text locations starts and stops in `text`, the rendering without sentinels."""
+        roles = [message.role for message in messages]
+        parts = [(location.message, location.kind) for location in sentinels.locations]
+        structure = (sentinels.dialect, *roles, *parts)
+        # Most chats differ from an earlier one only in their messages' text, which saves the second rendering.
+        if sentinels.locate_by_frame(self._frames.get(structure), text):
+            return
+        if sentinels.locate(self(sentinels.messages, tools)) != text:
+            raise RowError(f"the chat template rewrites its text, so the turns cannot be found. {_REMEDY}")
+        if structure in self._frames or len(self._frames) < _CACHED_FRAMES:
+            self._frames[structure] = sentinels.frame(text)
+
+
+def _has_arguments_as_python(text: str, messages: Sequence[Message]) -> bool:
+    """Whether a rendering has a call's arguments as a Python dict, although no message quotes them in that form."""
+    own_texts = []
+    calls = []
+    for message in messages:
+        own_texts += [message.text, *message.reasoning.values()]
+        calls += message.calls
+    for call in calls:
+        arguments = call["function"]["arguments"]
+        printed = repr(arguments)
+        if arguments and printed in text and not any(printed in own_text for own_text in own_texts):
+            return True
+    return False
 
 
 @lru_cache(_CACHED_TEMPLATES)
-def _singles_out_numbers(template: str) -> bool:
-    """Looks for a remainder or a test for one number. Up to 2, these only check that the roles alternate."""
+def _may_count_messages(template: str) -> bool:
+    """Looks for a modulo or a comparison with an integer. Those with 2 or less only check that roles alternate."""
     try:
         tokens = [(kind, text) for _, kind, text in Environment().lex(template) if kind != "whitespace"]
     except TemplateSyntaxError:
@@ -203,22 +230,23 @@ def _developer_as_system(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"role": "system"} if message["role"] == "developer" else message
 
 
-def lost_weighted_text(rendering: Rendering, messages: Sequence[Message]) -> list[Anchor]:
-    return [a for a in rendering.lost if messages[a.message].weight and any(piece.weight for piece in a.pieces)]
+def lost_weighted_text(rendering: Rendering, messages: Sequence[Message]) -> list[TextLocation]:
+    """Returns the text that should be trained, but that the template left out."""
+    return [lost for lost in rendering.lost if messages[lost.message].weight and any(p.weight for p in lost.pieces)]
 
 
 def warn_of_lost_text(rendering: Rendering, chat: Conversation, warnings: RowWarnings) -> None:
-    for anchor in lost_weighted_text(rendering, chat.messages):
+    for location in lost_weighted_text(rendering, chat.messages):
         remedy = "Supply another template with chat_template."
-        if anchor.message < len(chat.messages) - 1:
+        if location.message < len(chat.messages) - 1:
             remedy = "To train an earlier turn's reasoning, leave chat_branches on."
-        elif anchor.is_reasoning:
+        elif location.is_reasoning:
             remedy = "Set its switch for reasoning in chat_template_kwargs, or supply another with chat_template."
-        what = "reasoning" if anchor.is_reasoning else "text beside a tool call"
+        what = "reasoning" if location.is_reasoning else "text beside a tool call"
         warnings.add(f"The chat template removes weighted text, such as {what}, so that is not trained. {remedy}")
-    for anchor in rendering.lost:
-        role = chat.messages[anchor.message].role
-        if anchor.kind == "call":
+    for location in rendering.lost:
+        role = chat.messages[location.message].role
+        if location.kind == "call":
             warnings.add("The chat template leaves out a tool call of the context.")
         elif role != "assistant":
             warnings.add(f"The chat template leaves out text of a {role} message.")

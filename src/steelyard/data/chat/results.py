@@ -1,6 +1,6 @@
-"""Puts tools' results in the order of their calls.
+"""Puts tool results in the order of their calls.
 
-Most templates print no ids, so a model can tell which call a result answers only by its place.
+Most templates print no ids, so only a result's position tells the model which call it answers.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,10 +12,10 @@ RESULT_ID_KEYS = ("tool_call_id", "tool_use_id", "call_id", "id")
 def call_order(calls: Sequence[Mapping[str, Any]], results: Sequence[Mapping[str, Any]]) -> list[int]:
     """Returns the indices of the results, in the order of the calls that they answer.
 
-    A result answers the first free call with its id. Failing that, it answers the first free call of the function
-    that it names, and then any free call. Results that are left over go last.
+    A result answers the first unanswered call with its id. Failing that, it answers the first unanswered call of the
+    function that it names, and failing that, any unanswered call. Results that are left over go last.
     """
-    places: dict[int, int] = {}  # for the index of a result, that of its call
+    places: dict[int, int] = {}  # maps a result's index to its call's index
     free = list(range(len(calls)))
 
     def take(result: int, candidates: list[int]) -> None:

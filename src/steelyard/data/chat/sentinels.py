@@ -1,6 +1,6 @@
-"""Finds each message's text in a rendered chat, by rendering it again between sentinel strings.
+"""Finds each message's text in a rendered chat, by rendering the chat again with sentinel strings around that text.
 
-Searching for the text itself would go wrong wherever a user quotes the reply.
+Searching for the text itself would go wrong whenever a user quotes the reply.
 """
 
 import json
@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from steelyard.data.chat.messages import Message
 from steelyard.data.weights.pieces import Piece, slice_pieces, text_of
 
-# Templates trim content and cut it at tags like these, so sentinels go inside both.
+# Templates trim content and split it at tags like these. So sentinels go around the trimmed text between the tags.
 SECTION_TAGS = re.compile(
     r"(<\|channel>thought|<[^<>\s]{0,12}(?:think|thought|reasoning|channel|tool_response)[^<>\s]{0,12}>|\[/?THINK\])"
 )
@@ -30,7 +30,7 @@ class Dialect(NamedTuple):
     content_as_parts: bool = False
     arguments_as_json: bool = False
     empty_as_null: bool = False
-    content_in_reasoning: bool = False  # beside a tool call, gpt-oss takes one of the two
+    content_in_reasoning: bool = False  # beside a tool call, gpt-oss accepts content or reasoning, but not both
     calls_as_python: bool = False  # OLMo 3's `function_calls`, `functions` and `environment`
 
 
@@ -44,69 +44,81 @@ DIALECTS = (
     Dialect(calls_as_python=True),
 )
 
+LocationKind = Literal["content", "reasoning", "call"]
+
 
 @dataclass(slots=True)
-class Anchor:
-    """A span of one message that a template copies verbatim, if at all."""
+class TextLocation:
+    """A part of a message that a template copies verbatim or leaves out, and where it is in the rendered chat."""
 
-    number: int
-    message: int
-    kind: Literal["content", "reasoning", "call"]
+    number: int  # its index in `SentinelChat.locations`
+    message: int  # the message's index in the chat
+    kind: LocationKind  # for a call, the text is the function's name
     pieces: list[Piece]
-    weight_after: float  # of the space or tag that follows it in the message
-    is_reasoning: bool = False  # in a field of its own, or between tags in the content
-    call: int = 0  # the index of the call whose name it is
-    start: int = -1  # in the rendered text; -1 if the template left it out
+    weight_after: float  # the weight of the space or tag that follows it in the message
+    is_reasoning: bool = False  # it is in a reasoning field, or between reasoning tags in the content
+    call: int = 0  # for a call, its index among the message's calls
+    start: int = -1  # the offset in the rendered text, or -1 if the template left it out
     stop: int = -1
 
 
 class SentinelChat:
-    """A chat's messages with sentinels around each anchor. Those are letters and digits, which survive `tojson`."""
+    """A chat's messages, with sentinels around each part of their text.
+
+    The sentinels of location 3 are `qzjx3o`, which opens it, and `qzjx3c`, which closes it. They have only letters and
+    digits, so Jinja's `tojson` does not change them.
+    """
 
     def __init__(self, messages: Sequence[Message], dialect: Dialect, avoiding: str = "") -> None:
-        self.dialect, self.prefix = dialect, "qzjx"
+        self.dialect = dialect
+        self.prefix = "qzjx"
         while self.prefix in avoiding:
             self.prefix += "q"
-        self.anchors: list[Anchor] = []
+        self.locations: list[TextLocation] = []
         self._pattern = re.compile(rf"{self.prefix}(\d+)([oc])")
         self.messages = [self._message(message, index) for index, message in enumerate(messages)]
 
     def locate(self, rendered: str) -> str:
-        """Notes where each anchor first stands in a rendering with sentinels, and returns that without them."""
+        """Sets each location's offsets from its first sentinels in `rendered`. Returns the text without sentinels."""
         removed = 0
         for match in self._pattern.finditer(rendered):
-            anchor, position = self.anchors[int(match.group(1))], match.start() - removed
+            location = self.locations[int(match.group(1))]
+            position = match.start() - removed
             removed += len(match.group())
-            if match.group(2) == "o" and anchor.stop < 0:
-                anchor.start = position
-            elif anchor.start >= 0 and anchor.stop < 0:
-                anchor.stop = position
+            if match.group(2) == "o" and location.stop < 0:
+                location.start = position
+            elif location.start >= 0 and location.stop < 0:
+                location.stop = position
         return self._pattern.sub("", rendered)
 
     def frame(self, text: str) -> list[str] | None:
-        """Returns the text around the located anchors, or None unless all are there and in order."""
-        borders = [0, *(border for anchor in self.anchors for border in (anchor.start, anchor.stop)), len(text)]
+        """Returns the template's text between the locations, or None if any location is missing or out of order."""
+        borders = [0]
+        for location in self.locations:
+            borders += [location.start, location.stop]
+        borders.append(len(text))
         if borders != sorted(borders):
             return None
         return [text[start:stop] for start, stop in zip(borders[::2], borders[1::2], strict=True)]
 
-    def fit(self, frame: list[str] | None, text: str) -> bool:
-        """Locates the anchors by another chat's frame, if `text` is exactly that frame around them."""
+    def locate_by_frame(self, frame: list[str] | None, text: str) -> bool:
+        """Sets the offsets from another chat's `frame`. Returns False unless `text` has exactly that frame."""
         if frame is None:
             return False
-        contents = [text_of(anchor.pieces) for anchor in self.anchors]
+        contents = [text_of(location.pieces) for location in self.locations]
         if "".join(gap + content for gap, content in zip(frame, [*contents, ""], strict=True)) != text:
             return False
         position = 0
-        for anchor, gap, content in zip(self.anchors, frame, contents, strict=False):
-            anchor.start = position + len(gap)
-            anchor.stop = position = anchor.start + len(content)
+        for location, gap, content in zip(self.locations, frame, contents, strict=False):
+            location.start = position + len(gap)
+            location.stop = location.start + len(content)
+            position = location.stop
         return True
 
-    def after(self, anchor: Anchor | None, rendered: str) -> str | None:
-        """Returns what follows an anchor in a rendering with sentinels, without them."""
-        if anchor is not None:
-            _, found, rendered = rendered.partition(f"{self.prefix}{anchor.number}c")
+    def after(self, location: TextLocation | None, rendered: str) -> str | None:
+        """Returns the text after a location, without sentinels. Returns None if `rendered` lacks the location."""
+        if location is not None:
+            _, found, rendered = rendered.partition(f"{self.prefix}{location.number}c")
             if not found:
                 return None
         return self._pattern.sub("", rendered)
@@ -119,20 +131,30 @@ class SentinelChat:
         names = [self._wrap([Piece(name, 1.0)], index, "call", call) for call, name in enumerate(message.call_names)]
         return for_template(message, self.dialect, content, reasoning, names)
 
-    def _wrap(self, pieces: list[Piece], message: int, kind: Any, call: int = 0, *, may_reason: bool = False) -> str:
+    def _wrap(
+        self, pieces: list[Piece], message: int, kind: LocationKind, call: int = 0, *, may_reason: bool = False
+    ) -> str:
+        """Returns the pieces' text with sentinels around each section between tags, and adds a location for each."""
         text = text_of(pieces)
-        sections, offset = SECTION_TAGS.split(text), 0
-        inline = INLINE_REASONING.match(text) if may_reason and len(sections) > 1 else None
+        sections = SECTION_TAGS.split(text)  # text at the even indices, tags at the odd ones
+        inline = None
+        if may_reason and len(sections) > 1:
+            inline = INLINE_REASONING.match(text)
+        offset = 0
         for index, section in enumerate(sections):
-            if index % 2 == 0 and (core := section.strip()):
-                lead = section.index(core)
-                start, stop, number = offset + lead, offset + lead + len(core), len(self.anchors)
-                inside, following = slice_pieces(pieces, start, stop), slice_pieces(pieces, stop, stop + 1)
-                is_reasoning = kind == "reasoning" or (inline is not None and stop <= inline.end())
+            core = section.strip()
+            if index % 2 == 0 and core:
+                indent = section.index(core)
+                start = offset + indent
+                stop = start + len(core)
+                inside = slice_pieces(pieces, start, stop)
+                following = slice_pieces(pieces, stop, stop + 1)
                 weight_after = (following or inside)[-1].weight
-                self.anchors.append(Anchor(number, message, kind, inside, weight_after, is_reasoning, call))
+                is_reasoning = kind == "reasoning" or (inline is not None and stop <= inline.end())
+                number = len(self.locations)
+                self.locations.append(TextLocation(number, message, kind, inside, weight_after, is_reasoning, call))
                 wrapped = f"{self.prefix}{number}o{core}{self.prefix}{number}c"
-                sections[index] = section[:lead] + wrapped + section[lead + len(core) :]
+                sections[index] = section[:indent] + wrapped + section[indent + len(core) :]
             offset += len(section)
         return "".join(sections)
 
@@ -156,7 +178,8 @@ def for_template(
         return _in_olmo_form(result, message, call_names)
     for call, name in zip(message.calls, call_names, strict=True):
         arguments = call["function"]["arguments"]
-        arguments = json.dumps(arguments, ensure_ascii=False) if dialect.arguments_as_json else arguments
+        if dialect.arguments_as_json:
+            arguments = json.dumps(arguments, ensure_ascii=False)
         result.setdefault("tool_calls", []).append(call | {"function": {"name": name, "arguments": arguments}})
     return result
 
@@ -164,8 +187,9 @@ def for_template(
 def _in_olmo_form(result: dict[str, Any], message: Message, call_names: list[str]) -> dict[str, Any]:
     lines = []
     for call, name in zip(message.calls, call_names, strict=True):
-        arguments = call["function"]["arguments"].items()
-        lines.append(f"{name}({', '.join(f'{k}={json.dumps(v, ensure_ascii=False)}' for k, v in arguments)})")
+        arguments = call["function"]["arguments"]
+        listed = ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())
+        lines.append(f"{name}({listed})")
     if lines:
         result["function_calls"] = "\n".join(lines)
     return result | {"role": "environment"} if message.role == "tool" else result

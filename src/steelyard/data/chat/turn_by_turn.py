@@ -1,8 +1,10 @@
 """Joins the renderings of a chat's turns into branches, in time that is proportional to the branches' length.
 
-To render the whole history for each turn would take quadratic time. So once a branch has gone on for a while, its next
-turns are rendered in excerpts: short chats of the system prompt, the user's latest message and a few turns. Such a
-stretch of turns is kept only if its last turn, rendered after the whole history, shows that same text in its place.
+Rendering the whole history for each turn would take quadratic time. So once a branch has several turns, the next turns
+are rendered in excerpts. An excerpt is a short chat: the system prompt, the user's latest message and a few turns.
+
+Consecutive turns that were rendered in this way are called a stretch. To check a stretch, its last turn is also
+rendered after the whole history. The stretch is kept only if that rendering has the same text in the same place.
 """
 
 from bisect import bisect_left
@@ -25,7 +27,7 @@ _TURNS_IN_EXCERPT = 4
 
 
 class _HeldWarnings(RowWarnings):
-    """Keeps an excerpt's warnings until it is known to be right."""
+    """Holds back an excerpt's warnings until the excerpt is known to be right."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,7 +38,7 @@ class _HeldWarnings(RowWarnings):
 
 
 class _Step(NamedTuple):
-    """What one turn adds to its branch, going by an excerpt."""
+    """What one turn adds to its branch, according to an excerpt."""
 
     pieces: list[Piece]
     warnings: list[str]
@@ -46,7 +48,7 @@ class TurnByTurn:
     """Builds the branches of one chat.
 
     Attributes:
-        branches: Those so far. The last piece of each is what the template writes after its last turn.
+        branches: The branches so far. The last piece of each is what the template writes after its last turn.
         first: The index of the first message that is in no branch yet.
     """
 
@@ -58,15 +60,15 @@ class TurnByTurn:
         self._last_turn = last_turn
         self._warnings = warnings
         self._use_excerpts = use_excerpts
-        self._done = ""  # the text of the last branch, without its last piece
-        # The most turns that a stretch may have. It doubles, so that the checks together take linear time.
-        self._reach = 0
-        self._checked_shapes: set[tuple[object, ...]] = set()  # of the turns of this branch
+        self._branch_text = ""  # the text of the last branch, without its last piece
+        # This doubles with each stretch that passes its check, so that all the checks together take linear time.
+        self._max_stretch = 0
+        self._checked_shapes: set[tuple[object, ...]] = set()  # of this branch's turns; see `_shape`
 
     def add_turns(self) -> Iterator[tuple[int, list[Piece]]]:
-        """Adds the trained turns, and yields the index and rendering of each that is rendered after its whole history.
+        """Adds the trained turns. Yields the index and rendering of each turn that is rendered after its whole history.
 
-        The text of any other turn, with its context, is the start of the next rendering that is yielded.
+        Any other turn, with its context, is a prefix of the next rendering that is yielded.
         """
         number = 0
         while number < len(self._turns):
@@ -74,7 +76,7 @@ class TurnByTurn:
             if len(steps) > 1:
                 pieces = self._add_stretch(number, steps)
                 if pieces is None:
-                    self._reach = len(steps) // 2
+                    self._max_stretch = len(steps) // 2
                     continue
                 number += len(steps)
             else:
@@ -88,29 +90,29 @@ class TurnByTurn:
                 yield turn, pieces
 
     def add(self, pieces: list[Piece]) -> None:
-        """Continues the last branch with a rendering if that begins with it, and otherwise starts a new one."""
-        added = _added(pieces, self._done)
+        """Extends the last branch if the rendering begins with that branch's text. Otherwise starts a new branch."""
+        added = _added(pieces, self._branch_text)
         if self.branches and added is not None:
             self._extend(added, pieces)
-            self._reach += 1
+            self._max_stretch += 1
             return
-        self._reach = 0
+        self._max_stretch = 0
         self._checked_shapes.clear()
         if self.branches:
             if not any(piece.weight for piece in pieces):
                 return
             self.branches[-1][-1] = self.branches[-1][-1]._replace(weight=0.0)  # the next branch has it too
         self.branches.append(list(pieces))
-        self._done = text_of(pieces[:-1])
+        self._branch_text = text_of(pieces[:-1])
 
     def as_far_as(self, stop: int, first: int) -> Conversation:
-        """Returns the messages before `stop`, of which those before `first` are context."""
+        """Returns the messages before `stop`. Those before `first` become context."""
         messages = self._chat.messages
         return self._chat.with_messages(as_context(messages[:first]) + messages[first:stop])
 
     def _extend(self, added: list[Piece], rendering: list[Piece]) -> None:
-        self._done += text_of(added)
-        ending = rendering[-1]._replace(text=text_of(rendering)[len(self._done) :])
+        self._branch_text += text_of(added)
+        ending = rendering[-1]._replace(text=text_of(rendering)[len(self._branch_text) :])
         self.branches[-1][-1:] = [*added, ending]
 
     def _add_turn(self, turn: int) -> list[Piece] | None:
@@ -119,13 +121,16 @@ class TurnByTurn:
         except RowError:
             if turn == self._turns[-1]:
                 raise
-            self._reach = 0
-            return None  # the template takes no chat that ends here, so the next rendering trains this turn
+            self._max_stretch = 0
+            return None  # the template refuses a chat that ends here, so the next rendering trains this turn
         self.add(pieces)
         return pieces
 
     def _add_stretch(self, number: int, steps: list[_Step]) -> list[Piece] | None:
-        """Adds the steps from the `number`th trained turn on, if the rendering of the last agrees. Returns that."""
+        """Checks a stretch that starts at the `number`th trained turn, and adds it if it is right.
+
+        Returns the rendering of its last turn after the whole history, or None if the check fails.
+        """
         last = number + len(steps) - 1
         first = self._turns[last - 1] + 1
         held = _HeldWarnings()
@@ -134,10 +139,10 @@ class TurnByTurn:
         except RowError:
             return None
         between = [piece for step in steps[:-1] for piece in step.pieces]
-        if _added(pieces, self._done + text_of(between)) != steps[-1].pieces:
+        if _added(pieces, self._branch_text + text_of(between)) != steps[-1].pieces:
             return None
         self._extend(between + steps[-1].pieces, pieces)
-        self._reach += len(steps)
+        self._max_stretch += len(steps)
         for warnings in (*(step.warnings for step in steps[:-1]), held.messages):
             for warning in warnings:
                 self._warnings.add(warning)
@@ -145,11 +150,15 @@ class TurnByTurn:
 
     def _stretch(self, number: int) -> list[_Step]:
         """Renders turns in excerpts, from the `number`th trained one, for as long as each continues the one before."""
-        if not self._use_excerpts or self._reach < _TURNS_IN_EXCERPT or self.first < SHORT_HISTORY:
+        if not self._use_excerpts or self._max_stretch < _TURNS_IN_EXCERPT or self.first < SHORT_HISTORY:
             return []
-        stop = min(number + self._reach, len(self._turns))
-        # A template may treat each shape of turn in its own way, so the first of a shape has to be the one checked.
-        stop = next((n + 1 for n in range(number, stop) if self._shape(n) not in self._checked_shapes), stop)
+        stop = min(number + self._max_stretch, len(self._turns))
+        # A template may treat each shape of turn differently. Only a stretch's last turn is checked, so a turn with a
+        # new shape has to end the stretch.
+        for candidate in range(number, stop):
+            if self._shape(candidate) not in self._checked_shapes:
+                stop = candidate + 1
+                break
         steps: list[_Step] = []
         if stop - number < 2:
             return steps
@@ -182,9 +191,9 @@ class TurnByTurn:
         return steps
 
     def _context_for(self, turn: int) -> list[Message]:
-        """Returns the exchange before a turn, after the system prompt and the user's latest message before that.
+        """Returns an excerpt's context: the system prompt, the user's latest message, and the exchange before `turn`.
 
-        The exchange is there because some templates write a chat's first result in a way of its own.
+        The exchange is included because some templates render a chat's first tool result differently from the others.
         """
         messages = self._chat.messages
         start = next((index for index in reversed(range(turn)) if messages[index].role == "assistant"), turn)
@@ -198,7 +207,7 @@ class TurnByTurn:
         return [index for index, message in enumerate(self._chat.messages) if message.role == "user"]
 
     def _shape(self, number: int) -> tuple[object, ...]:
-        """Says which parts the `number`th trained turn has, and what lies between it and the one before."""
+        """Describes the parts of the `number`th trained turn, and the messages since the previous trained turn."""
         start = self._turns[number - 1] + 1 if number else 0
         *before, reply = self._chat.messages[start : self._turns[number] + 1]
         roles = frozenset((message.role, bool(message.weight)) for message in before)
@@ -207,7 +216,7 @@ class TurnByTurn:
 
 
 def _added(rendering: list[Piece], done: str) -> list[Piece] | None:
-    """Returns what a rendering has after `done`, without its last piece. Returns None if it begins otherwise."""
+    """Returns a rendering's pieces after the prefix `done`, except the last. Returns None if it starts otherwise."""
     text = text_of(rendering)
     if not text.startswith(done):
         return None

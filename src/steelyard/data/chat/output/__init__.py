@@ -1,1 +1,1 @@
-"""What a chat model writes: parsing it into reasoning, content and tool calls, here and in other tools."""
+"""Parses a chat model's output into reasoning, content and tool calls, and lets other tools do the same."""
