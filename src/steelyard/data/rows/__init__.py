@@ -1,1 +1,1 @@
-"""A row's fields, their values, templates over them, and the columns that nothing uses."""
+"""Reads a row's fields and their values, fills templates from them, and reports the columns that nothing uses."""

@@ -12,16 +12,17 @@ from typing import Any
 from steelyard.errors import SteelyardError, counted
 from steelyard.logging import warn
 
-# Far above real rows, and low enough that a wrong file is refused at once.
+# These limits are far above any real row, and low enough that a wrong file is refused at once.
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 64
 TOO_LONG = f"over {MAX_ROW_CHARACTERS:,} characters, the limit for a row. Split it."
-_SHOWN_PROBLEMS, _SHOWN_PLACES = 10, 8
+_SHOWN_PROBLEMS = 10
+_SHOWN_PLACES = 8
 _IDENTIFIERS = {"id", "index", "idx", "turn", "timestamp", "time", "created", "at"}  # as a name's last word
 
 
 class RowError(SteelyardError):
-    """An error in one row. It names the field and the remedy; whoever catches it adds the place."""
+    """An error in one row. It names the field and the remedy. The code that catches it adds the row's place."""
 
 
 class NoUsableRows(SteelyardError):
@@ -50,7 +51,8 @@ class BadRows:
 
     def add(self, place: str, problem: object) -> None:
         self.count += 1
-        if (text := str(problem)) in self._places or len(self._places) < _SHOWN_PROBLEMS:
+        text = str(problem)
+        if text in self._places or len(self._places) < _SHOWN_PROBLEMS:
             self._counts[text] += 1
             if self._counts[text] <= _SHOWN_PLACES:
                 self._places.setdefault(text, []).append(place)
@@ -60,16 +62,19 @@ class BadRows:
         for problem, (first, *others) in self._places.items():
             lines.append(f"  {first}: {problem}")
             if others:
-                unnamed = self._counts[problem] - len(others) - 1
-                named = "; ".join(place.removeprefix(first.rpartition(", ")[0] + ", ") for place in others)
-                lines.append(f"    Likewise {named}" + (f"; and {unnamed:,} more." if unnamed else "."))
+                prefix = first.rpartition(", ")[0] + ", "  # the file's name, which need not be repeated
+                listed = "; ".join(place.removeprefix(prefix) for place in others)
+                num_unlisted = self._counts[problem] - len(others) - 1
+                if num_unlisted:
+                    listed += f"; and {num_unlisted:,} more"
+                lines.append(f"    Likewise {listed}.")
         rest = self.count - self._counts.total()
         if rest:
             lines.append(f"  ... and {rest:,} more.")
         return "\n".join(lines)
 
     def finish(self, total: int, *, skip: bool) -> None:
-        """Stops if there are bad rows, or with `skip` only if there are no others."""
+        """Raises an error if any row is bad. With `skip`, it only warns, unless every row is bad."""
         if self.count == total and skip:
             raise NoUsableRows(str(self.error(total)))
         if self.count == total or (self.count and not skip):
@@ -84,11 +89,11 @@ class BadRows:
 
 
 class RowWarnings:
-    """Counts the warnings about single rows, to give each once."""
+    """Counts the warnings about single rows, so that each is shown only once."""
 
     def __init__(self) -> None:
-        self.place = ""  # of the row at hand
-        self.inner_marks: dict[str, Any] = {}  # the unused fields of its messages and pieces that call them bad
+        self.place = ""  # of the current row
+        self.inner_marks: dict[str, Any] = {}  # unused fields of its messages and pieces that say that they are bad
         self._counts: Counter[str] = Counter()
         self._first: dict[str, str] = {}
         self._last: dict[str, str] = {}
@@ -105,7 +110,7 @@ class RowWarnings:
 
 
 def fields_of(row: Row | BadRow) -> dict[str, Any]:
-    """Returns a row's fields, or raises the reason why it has none."""
+    """Returns a row's fields. For a bad row, it raises that row's problem."""
     if isinstance(row, BadRow):
         raise RowError(row.problem)
     return row.fields
@@ -133,8 +138,9 @@ def plain_name(name: object) -> str:
 
 @lru_cache(maxsize=4096)
 def near_miss(name: object, known: tuple[str, ...]) -> str | None:
-    """Returns the known name of which `name` looks like a misspelling."""
-    return next(iter(get_close_matches(plain_name(name), known, n=1, cutoff=0.8)), None)
+    """Returns the known name that `name` seems to be a misspelling of, if there is one."""
+    matches = get_close_matches(plain_name(name), known, n=1, cutoff=0.8)
+    return matches[0] if matches else None
 
 
 @lru_cache(maxsize=4096)
@@ -154,7 +160,7 @@ def shown(value: Any) -> str:
 
 
 class Fields:
-    """A row's, message's or piece's fields by normalised name. `take` removes one, so `rest` holds the unused."""
+    """The fields of a row, message or piece, by normalised name. `take` removes one, so `rest` has the unused ones."""
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self.rest = dict(fields)

@@ -7,11 +7,12 @@ from steelyard.data.rows.values import as_scalar
 from steelyard.errors import SteelyardError
 from steelyard.logging import refuse_unless_resuming, warn
 
-_ENOUGH_TO_SUSPECT = 50
+_ENOUGH_TO_SUSPECT = 50  # this many answers without a 0 suggest that they count from 1
+_TOO_MANY_DIGITS = 20
 
 
 class ClassNames(list[str]):
-    """The names of a column's classes, of which the first has the number `first`."""
+    """The names of a column's classes. The first class has the number `first`."""
 
     def __init__(self, names: Iterable[str], first: int) -> None:
         super().__init__(names)
@@ -21,15 +22,19 @@ class ClassNames(list[str]):
 def whole_number(value: Any) -> int | None:
     """Returns the number in `3`, `3.0` or `"3"`, if it is not negative."""
     text = str(as_scalar(value)).strip().removesuffix(".0")
-    return int(text) if text.isdecimal() and len(text) < 20 else None
+    return int(text) if text.isdecimal() and len(text) < _TOO_MANY_DIGITS else None
 
 
 class NumberingCheck:
-    """Detects a set that counts from 1. Leaving out its rows with the highest number would misread all the others."""
+    """Detects a set that counts from 1.
+
+    Only its rows with the highest number would raise an error. If those were skipped, all the others would be misread.
+    """
 
     def __init__(self, count_from: int | None) -> None:
         self._is_set = count_from is not None
-        self._seen, self._saw_zero = 0, False
+        self._seen = 0
+        self._saw_zero = False
         self._past_the_end: str | None = None
 
     def observe(self, number: int | None, count: int, column: str, place: str) -> None:

@@ -32,7 +32,9 @@ def parse_repr(text: str) -> Any:
         token = match.group()
         if as_json and as_json[-1] not in ("[", "{", ":") and token not in ("]", "}", ":"):
             as_json.append(",")
-        as_json.append(token if match.lastgroup == "punctuation" else json.dumps(_value(token, match.lastgroup)))
+        if match.lastgroup != "punctuation":
+            token = json.dumps(_value(token, match.lastgroup))
+        as_json.append(token)
     return json.loads("".join(as_json))
 
 

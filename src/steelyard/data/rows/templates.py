@@ -1,4 +1,4 @@
-"""Templates such as `Question: {question}`. They substitute, and run no code."""
+"""Templates such as `Question: {question}`. They only substitute values, and never run code."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,31 +19,38 @@ class Template:
     """`{a}` is a column, `{a.b}` a field in it and `{a[0]}` an item. `{{` and `}}` are plain braces."""
 
     def __init__(self, text: str, setting: str, label_names: Mapping[str, Sequence[str]]) -> None:
-        self._text, self._setting = text, setting
+        self._text = text
+        self._setting = setting
         self._label_names = {plain_name(column): names for column, names in label_names.items()}
         self.paths = []
+        self.columns: set[str] = set()
         for match in _PARTS.finditer(text):
             if match.group() in ("{{", "}}"):
                 continue
-            if not _STEPS.search(match.group(1) or ""):
+            path = match.group(1) or ""
+            steps = _STEPS.findall(path)
+            if not steps:
                 raise SteelyardError(
                     f"{setting}: the brace at character {match.start()} of {text!r} names no column. "
                     "Write {column}, or double a plain brace."
                 )
-            self.paths.append(match.group(1))
-        self.columns = {plain_name(name) for path in self.paths for name in (path, _STEPS.findall(path)[0])}
+            self.paths.append(path)
+            self.columns |= {plain_name(path), plain_name(steps[0])}  # a column's own name may contain a dot
 
     def render(self, fields: Mapping[str, Any]) -> str:
         if not self.paths and self._text.strip() in fields:
             column = self._text.strip()
+            with_braces = self._text.replace(column, "{" + column + "}")
             raise RowError(
                 f"{self._setting} is the plain text {self._text!r}, the same in every row. "
-                f"For the column of that name, put it in braces: {self._text.replace(column, f'{{{column}}}')!r}."
+                f"For the column of that name, put it in braces: {with_braces!r}."
             )
 
         def fill(match: re.Match[str]) -> str:
             path = match.group(1)
-            return match.group()[0] if path is None else self._as_text(self.value(fields, path), path)
+            if path is None:  # a doubled brace
+                return match.group()[0]
+            return self._as_text(self.value(fields, path), path)
 
         return _PARTS.sub(fill, self._text)
 
@@ -54,13 +61,14 @@ class Template:
         for step in _STEPS.findall(path):
             value = unpacked(value)
             if isinstance(value, Mapping):
-                key = step if step in value else next((k for k in value if plain_name(k) == plain_name(step)), None)
+                key: Any = step
+                if step not in value:
+                    key = next((name for name in value if plain_name(name) == plain_name(step)), None)
                 if key is None:
                     names = list(map(str, value))
-                    raise RowError(
-                        f"{self._setting} uses {{{path}}}, but there is no {step!r} among {shown(names)}."
-                        + (did_you_mean(step, names) or " Name a column, or double a plain brace.")
-                    )
+                    problem = f"{self._setting} uses {{{path}}}, but there is no {step!r} among {shown(names)}."
+                    hint = did_you_mean(step, names) or " Name a column, or double a plain brace."
+                    raise RowError(problem + hint)
                 value = value[key]
             elif isinstance(value, list | tuple) and re.fullmatch(r"-?\d+", step):
                 if not -len(value) <= int(step) < len(value):
@@ -94,7 +102,10 @@ def templates_of(settings: DataSettings, label_names: Mapping[str, Sequence[str]
 
 
 def template_columns(settings: DataSettings) -> set[str]:
-    return {column for template in templates_of(settings, {}).values() for column in template.columns}
+    columns: set[str] = set()
+    for template in templates_of(settings, {}).values():
+        columns |= template.columns
+    return columns
 
 
 def label_names_of(stored: Mapping[str, list[str]], settings: DataSettings) -> dict[str, list[str]]:
@@ -102,7 +113,8 @@ def label_names_of(stored: Mapping[str, list[str]], settings: DataSettings) -> d
     given = dict(settings.label_names)
     if settings.label_column and list(given) == ["label"]:
         given = {settings.label_column: given["label"]}
-    return {**stored, **{column: ClassNames(names, settings.count_from or 0) for column, names in given.items()}}
+    first = settings.count_from or 0
+    return {**stored, **{column: ClassNames(names, first) for column, names in given.items()}}
 
 
 def label_text(value: Any, names: Sequence[str] | None, path: str) -> str:

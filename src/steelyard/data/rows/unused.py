@@ -1,4 +1,4 @@
-"""Accounts for the keys and columns that nothing has used: what looks meant to have an effect is named."""
+"""Warns of unused keys and columns whose names suggest that they were meant to have an effect."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -56,12 +56,16 @@ def warn_of_unused_keys(rest: Mapping[str, Any], noun: str, warnings: RowWarning
 def warn_of_unused_columns(rest: Mapping[str, Any], warnings: RowWarnings, *, is_pair: bool) -> None:
     """Warns of a row's unused columns. `is_pair` says that its chosen and rejected answers have been found."""
     for name, value in rest.items():
-        if (message := _column_warning(name, is_pair)) and not _is_empty(value):
+        message = _column_warning(name, is_pair)
+        if message and not _is_empty(value):
             warnings.add(message)
 
 
 def likely_label(rows: Iterable[Mapping[str, Any]], unused: Collection[str]) -> tuple[str, list[str]] | None:
-    """Finds the unused column that seems to tell good rows from bad, and its values. It has two, or a telling name."""
+    """Finds an unused column that seems to separate good rows from bad. Returns its name and up to two values.
+
+    A column is a candidate if it has exactly two values, or a name such as `verdict`.
+    """
     values: dict[str, dict[str, None]] = {}
     for row in rows:
         for name, value in row.items():
@@ -75,12 +79,12 @@ def likely_label(rows: Iterable[Mapping[str, Any]], unused: Collection[str]) -> 
 
 
 def check_media(fields: Fields, warnings: RowWarnings, *, refuse: bool) -> None:
-    """Refuses an answer about an image without the image. Where the column may be beside the point, it warns."""
+    """Warns of fields that hold images, video or audio. With `refuse`, those with a standard name raise an error."""
     for name in _media_columns(tuple(fields.rest)):
         if _holds_media(fields.rest[name]):
             problem = f"field {name!r} cannot reach the model, since Steelyard takes text only."
             if refuse and plain_name(name) in _MEDIA_FIELDS:
-                refuse_unless_resuming(RowError(f"its {problem} Remove the field if the text stands by itself."))
+                refuse_unless_resuming(RowError(f"its {problem} Remove the field if the text makes sense without it."))
             else:
                 warnings.add(f"The {problem}")
 
@@ -93,7 +97,8 @@ def _media_columns(names: tuple[str, ...]) -> list[str]:
 @lru_cache(maxsize=4096)
 def _column_warning(name: str, is_pair: bool) -> str | None:
     """Returns the warning for an unused column, if its name suggests that it was meant to have an effect."""
-    plain, words = plain_name(name), words_of(name)
+    plain = plain_name(name)
+    words = words_of(name)
     if plain in _ORDINARY or is_identifier(name):
         return None
     meant = plain if plain in _CONTENT_FIELDS else near_miss(name, _CONTROL_FIELDS)
@@ -116,7 +121,7 @@ def _column_warning(name: str, is_pair: bool) -> str | None:
 
 
 def _holds_media(value: Any) -> bool:
-    """Tells a file, an address or pixels from a flag or a plain word, such as a container's `image`."""
+    """Whether a value is a file, a URL or pixels, and not a flag or a plain word such as a container's `image`."""
     if isinstance(value, str):
         return bool(_MEDIA_TEXT.search(value))
     return not _is_empty(value) and not isinstance(as_scalar(value), Real)

@@ -1,4 +1,4 @@
-"""Refuses to train a row as a good one where a field that has no effect says that it is bad."""
+"""Refuses to train a row as a good one if an unused field says that it is bad."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,7 +12,7 @@ from steelyard.logging import refuse_unless_resuming
 from steelyard.settings.data import DataSettings
 
 _Meant = Literal["weight", "reward", "negative", "label"]
-NO_MISSPELLINGS = ("height", "native")  # however like weight and negative they look
+NO_MISSPELLINGS = ("height", "native")  # real words that look like misspellings of weight and negative
 _REWARD_WORDS = {"reward", "rewards", "advantage", "advantages"}
 _FILLER_WORDS = {"is", "example", "sample", "row", "flag"}
 
@@ -25,13 +25,13 @@ class UnusedMarks:
         self._reported: set[str] = set()
 
     def undeclared(self, unused: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Leaves out the fields of which the user has said that they do not count."""
+        """Returns the fields that are not listed in `unused_columns`."""
         if not self._declared:
             return unused
         return {name: value for name, value in unused.items() if plain_name(name) not in self._declared}
 
     def check_declared(self, row: Mapping[str, Any], kept: Mapping[str, Any], place: str) -> None:
-        """Refuses a declared column that does have an effect, which shows in that it is not `kept` as meta."""
+        """Refuses a column in `unused_columns` that does have an effect. Such a column is not `kept` as meta."""
         for name in self._declared:
             fields = Fields(row)
             if not is_blank(fields.get(name)) and fields.key(name) not in kept:
@@ -52,7 +52,8 @@ class UnusedMarks:
             if name in self._reported or (has_verdict and meant != "weight"):
                 continue
             self._reported.add(name)
-            remedy = f"rename it to {'weight' if meant == 'reward' else meant}"
+            new_name = "weight" if meant == "reward" else meant
+            remedy = f"rename it to {new_name}"
             if meant == "reward" and is_column:
                 remedy = f"set reward_column to {name!r}, or {remedy}"
             field = f"the column {name!r}" if is_column else f"the field {name!r} inside the row"
@@ -66,12 +67,17 @@ class UnusedMarks:
 
 def bad_marks(unused: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the fields that say, by their name and value, that their text is not to be learnt."""
-    return {name: value for name, value in unused.items() if (meant := _meant_as(name)) and _is_bad(value, meant)}
+    marks = {}
+    for name, value in unused.items():
+        meant = _meant_as(name)
+        if meant and _is_bad(value, meant):
+            marks[name] = value
+    return marks
 
 
 @lru_cache(maxsize=4096)
 def _meant_as(name: str) -> _Meant | None:
-    """Tells which mark a name stands for. Those such as `weight_kg` and `negative_votes` stand for none."""
+    """Returns the mark that a name seems to mean. Names such as `weight_kg` and `negative_votes` mean none."""
     words = [word for word in words_of(name) if word not in _FILLER_WORDS]
     if not words or words[-1] in NO_MISSPELLINGS or is_identifier(name):
         return None

@@ -1,4 +1,4 @@
-"""The values in a row, each read as what its field needs."""
+"""Converts a row's values to the types that their fields need."""
 
 import json
 import math
@@ -32,7 +32,8 @@ def as_scalar(value: Any) -> Any:
 
 def as_text(value: Any, name: str) -> str:
     if not isinstance(value, str):
-        raise RowError(f"{name} is {'missing or null' if value is None else shown(value)}. Give a string.")
+        found = "missing or null" if value is None else shown(value)
+        raise RowError(f"{name} is {found}. Give a string.")
     if len(value) > MAX_ROW_CHARACTERS:
         raise RowError(f"{name} has {TOO_LONG}")
     try:
@@ -57,7 +58,7 @@ def as_answer(value: Any, name: str) -> str:
 
 
 def as_weight(value: Any, name: str, default: float = 1.0) -> float:
-    """Reads a finite number, also where a table holds it as text. A missing value gives `default`."""
+    """Reads a finite number, which a table may hold as text. A missing value gives `default`."""
     value = as_scalar(value)
     number = value.strip().replace("\N{MINUS SIGN}", "-") if isinstance(value, str) else value
     if number is None or (isinstance(number, str) and not number):
@@ -78,13 +79,13 @@ def as_weight(value: Any, name: str, default: float = 1.0) -> float:
 
 
 def flag_in(value: Any) -> bool | None:
-    """Returns what `TRUE`, `no`, `1` and the like say; None for anything else."""
+    """Returns the flag that a value such as `TRUE`, `no` or `1` stands for. Returns None for any other value."""
     value = as_scalar(value)
     return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | Real) else None
 
 
 def is_true_or_false(value: Any) -> bool:
-    """Whether a value is a flag that cannot be a class or a count, as `0` and `no` can."""
+    """Whether a value is the word true or false. Other flags, such as `0` and `no`, could be a count or a class."""
     return str(as_scalar(value)).strip().lower() in ("true", "false")
 
 
@@ -92,15 +93,17 @@ def as_flag(value: Any, name: str) -> bool:
     """Reads true or false. A missing value is false."""
     if is_blank(value):
         return False
-    if (flag := flag_in(value)) is None:
+    flag = flag_in(value)
+    if flag is None:
         raise RowError(f"{name} is {shown(value)}. Give true or false.")
     return flag
 
 
 def as_list(value: Any, name: str, example: str) -> list[Any]:
-    """Reads a list, also where it is an array, or where a table's cell holds it as text."""
+    """Reads a list, an array, or a list that a table's cell holds as text."""
     items = unpacked(value)
-    items = items.tolist() if hasattr(items, "tolist") else items
+    if hasattr(items, "tolist"):
+        items = items.tolist()
     if not isinstance(items, list | tuple):
         raise RowError(f"{name} is {shown(value)}. Give a list such as {example}.")
     return list(items)

@@ -1,1 +1,1 @@
-"""Text in weighted pieces, and what weights it: marks, spans, rules and rewards."""
+"""Splits text into weighted pieces, and sets their weights from marks, spans, rules and rewards."""

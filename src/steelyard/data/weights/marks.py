@@ -1,6 +1,6 @@
 """Reads the weights of rows, messages and pieces, and multiplies them.
 
-A mark is a key that gives a weight or a sign. Those of TRL, ms-swift, xtuner, LLaMA-Factory and Axolotl count too.
+A mark is a key that gives a weight or a sign. The keys of TRL, ms-swift, xtuner, LLaMA-Factory and Axolotl count too.
 """
 
 import math
@@ -28,9 +28,9 @@ from steelyard.example import MAX_WEIGHT, within_weight_limit
 Level = Literal["row", "message", "piece"]
 
 WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")
-_TRAIN_KEYS = ("train", "training", "loss", "loss_mask")  # false is weight 0
+_TRAIN_KEYS = ("train", "training", "loss", "loss_mask")  # false means weight 0
 _NEGATIVE_KEYS = ("negative", "negative_mask", "is_negative")
-_GOOD_KEYS = ("label", "kto_tag")  # false is negative
+_GOOD_KEYS = ("label", "kto_tag")  # false means negative
 MARK_KEYS = (*WEIGHT_KEYS, *_TRAIN_KEYS, *_NEGATIVE_KEYS, *_GOOD_KEYS)
 _OWN_KEYS = {
     "row": {"weight", "negative"},
@@ -42,7 +42,7 @@ UNTRAINED_NEGATIVE = "Text that is marked as negative is context, so the mark ha
 
 
 class Marks(NamedTuple):
-    weight: float | None = None  # None where no key gives one
+    weight: float | None = None  # None if no key gives a weight
     negative: bool = False
 
     def signed_weight(self, default: float) -> float:
@@ -51,9 +51,9 @@ class Marks(NamedTuple):
 
 
 def take_marks(fields: Fields, level: Level, prefix: str = "") -> Marks:
-    """Takes the marks out of `fields`. A key whose value is no mark, such as a class under `label`, stays there.
+    """Removes the marks from `fields`. A key whose value is not a mark, such as a class under `label`, stays.
 
-    A row's own `label` always stays, since only the whole set can tell whether that holds classes.
+    A row's own `label` always stays, because only the whole set shows whether that column holds classes.
     """
     if not fields.has(*MARK_KEYS):
         return Marks()
@@ -62,7 +62,8 @@ def take_marks(fields: Fields, level: Level, prefix: str = "") -> Marks:
     for key in filter(fields.has, MARK_KEYS):
         if not _is_mark(fields, key, level):
             continue
-        name, value = prefix + fields.key(key), fields.take(key)
+        name = prefix + fields.key(key)
+        value = fields.take(key)
         if is_blank(value):
             continue
         if key in WEIGHT_KEYS:
@@ -77,7 +78,7 @@ def take_marks(fields: Fields, level: Level, prefix: str = "") -> Marks:
 
 
 def _is_mark(fields: Fields, key: str, level: Level) -> bool:
-    """Tells whether a key is a mark. Steelyard's keys always are, so that a bad value is an error."""
+    """Whether a key is a mark. Steelyard's own keys always are, so that a bad value raises an error."""
     value = fields.get(key)
     if key in _OWN_KEYS[level]:
         return True
@@ -85,7 +86,7 @@ def _is_mark(fields: Fields, key: str, level: Level) -> bool:
         return level != "row" and is_true_or_false(value)
     if key == "loss" and level == "row":  # a number there is more likely a model's loss on the row
         return is_true_or_false(value)
-    if key == "negative_mask":  # one value for each token is read with the tokens
+    if key == "negative_mask":  # a list has one value for each token, and is read with the tokens
         return not isinstance(as_scalar(unpacked(value)), list | tuple)
     if key in WEIGHT_KEYS:
         with suppress(RowError):
@@ -109,13 +110,15 @@ def _parse_piece(item: Any, name: str, warnings: RowWarnings, default_weight: fl
     elif not isinstance(item, Mapping):
         raise RowError(f'{name} is {shown(item)}. Give an object such as {{"text": "...", "weight": 1}}.')
     fields = Fields(item)
-    if (kind := fields.take("type")) not in (None, "text"):
+    kind = fields.take("type")
+    if kind not in (None, "text"):
         raise RowError(f"{name} has the type {shown(kind)}. Only text can be trained; remove the part.")
     text = fields.take("text")
     marks = take_marks(fields, "piece", f"{name}.")
     part = part_name(fields.take("name"))
     for key, value in fields.rest.items():
-        if value is not None and (meant := near_miss(key, ("text", "weight"))):
+        meant = None if value is None else near_miss(key, ("text", "weight"))
+        if meant:
             raise RowError(f"{name} has the unknown field {shown(key)}. Did you mean {meant!r}?")
     warn_of_unused_keys(fields.rest, "piece", warnings)
     if marks.negative and marks.weight is None and not default_weight:
@@ -139,9 +142,13 @@ def scaled(pieces: Sequence[Piece], factor: float) -> list[Piece]:
 
 
 def scaled_weights(weights: Sequence[float], factor: float) -> list[float]:
-    """Multiplies weights. A negative factor keeps those that are negative already, and makes the rest context."""
+    """Multiplies weights by a factor.
+
+    If the factor and some of the weights are negative, those weights stay negative and the others become 0.
+    """
     if factor < 0 and min(weights, default=0) < 0:
-        weights, factor = [min(weight, 0.0) for weight in weights], -factor
+        weights = [min(weight, 0.0) for weight in weights]
+        factor = -factor
     products = [weight * factor or 0.0 for weight in weights]  # never -0.0
     check_limit(products)
     return products
@@ -155,15 +162,20 @@ class RowMarks:
         self._classes = classes
         self._warnings = warnings
         self._labels_are_signs = labels_are_signs
-        self._labels_seen: dict[bool, Any] = {}  # by whether it is no flag: one label of each kind
+        self._labels_seen: dict[bool, Any] = {}  # one label that is a flag (key False) and one that is not (key True)
 
     def take(self, fields: Fields) -> Marks:
         marks = take_marks(fields, "row")
         return marks._replace(negative=self._label_is_false(fields) or marks.negative)
 
     def _label_is_false(self, fields: Fields) -> bool:
-        """Reads TRL's `label`. Any flag will do beside a completion, or for KTO. Else 0 and 1 are likelier classes."""
-        label, warnings = as_scalar(fields.get("label")), self._warnings
+        """Reads TRL's `label`.
+
+        Beside a completion, or for KTO, any flag counts. Elsewhere only true and false do, because 0 and 1 are more
+        likely to be classes.
+        """
+        label = as_scalar(fields.get("label"))
+        warnings = self._warnings
         if is_blank(label):
             return False
         flag = flag_in(label)
@@ -180,8 +192,9 @@ class RowMarks:
             return False
         self._labels_seen[flag is None] = label
         if len(self._labels_seen) > 1:
+            both = " and ".join(map(shown, self._labels_seen.values()))
             raise SteelyardError(
-                f"{warnings.place}: label holds both {' and '.join(map(shown, self._labels_seen.values()))}, "
+                f"{warnings.place}: label holds both {both}, "
                 "so it is unclear whether it marks bad completions or classes. If classes, rename the column."
             )
         if flag is None:

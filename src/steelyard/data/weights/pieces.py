@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-ANY_ANSWER = "the"  # stands in for an answer, to see what training would put before it
+ANY_ANSWER = "the"  # a placeholder answer, for finding out what training would put before an answer
 
 
 class Piece(NamedTuple):
@@ -12,8 +12,8 @@ class Piece(NamedTuple):
     weight: float
     # A `prompt` is never negated. `syntax` is what a chat template writes inside a turn, and `end` is its end marker.
     role: Literal["text", "prompt", "syntax", "end"] = "text"
-    earlier: bool = False  # it is in a turn that is trained, but comes before the row's answer
-    name: str = ""  # of the part whose loss an evaluation gives
+    earlier: bool = False  # the piece is in a turn that is trained, but comes before the row's answer
+    name: str = ""  # an evaluation reports a separate loss for each name
 
     @property
     def is_answer(self) -> bool:
@@ -21,7 +21,7 @@ class Piece(NamedTuple):
 
 
 def syntax_piece(text: str, weight: float) -> Piece:
-    """Makes a piece of what a template writes inside a turn. Mere space counts as part of the text."""
+    """Makes a piece of what a template writes inside a turn. If that is only whitespace, it counts as text."""
     return Piece(text, weight, "syntax" if text.strip() else "text")
 
 
@@ -35,7 +35,7 @@ def text_of(pieces: Sequence[Piece]) -> str:
 
 
 def split_at_answer(pieces: Sequence[Piece]) -> tuple[list[Piece], list[Piece]]:
-    """Splits a rendering before its last turn. Without a marked prompt, that starts at the first weight."""
+    """Splits a rendering before its last turn. If no piece is a prompt, the turn starts at the first weight."""
     pieces = list(pieces)
     while len(pieces) > 1 and pieces[-1].role == "prompt":  # what a template writes after the last turn
         pieces.pop()
@@ -48,9 +48,11 @@ def split_at_answer(pieces: Sequence[Piece]) -> tuple[list[Piece], list[Piece]]:
 
 def slice_pieces(pieces: Sequence[Piece], start: int, stop: int) -> list[Piece]:
     """Returns the pieces of `text[start:stop]`."""
-    parts, offset = [], 0
+    parts = []
+    offset = 0
     for piece in pieces:
-        if part := piece.text[max(start - offset, 0) : max(stop - offset, 0)]:
+        part = piece.text[max(start - offset, 0) : max(stop - offset, 0)]
+        if part:
             parts.append(Piece(part, *piece[1:]))
         offset += len(piece.text)
     return parts
@@ -63,7 +65,7 @@ def end_weight(turn: Sequence[Piece]) -> float:
 
 
 def with_turn_weights(pieces: Sequence[Piece]) -> list[Piece]:
-    """Gives a chat's syntax and end markers their weights, once those of the text are final."""
+    """Sets the weights of a chat's syntax and end markers. Call it once the weights of the text are final."""
     result: list[Piece] = []
     for _, grouped in groupby(pieces, key=lambda piece: piece.role == "prompt"):
         turn = list(grouped)

@@ -1,7 +1,7 @@
 """Applies the weight rules, and then a row's own weight and sign, to its examples."""
 
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from steelyard.data.store.schema import TokenizedExample
 from steelyard.data.tokens.text_example import TextExample
@@ -14,29 +14,34 @@ def with_row_weight(example: TextExample, factor: float, rules: WeightRules) -> 
     """Returns the example with its final weights."""
     if example.tokenized:
         return example if factor == 1 else replace(example, tokenized=_scaled_tokens(example.tokenized, factor))
-    if not example.chat:
-        marked = rules.apply(example.pieces)
-        pieces = scaled(marked, factor)
-        check_limit(piece.weight for piece in pieces)
-        is_wholly_bad = _is_wholly_bad(marked, factor)
-        if pieces == example.pieces and not is_wholly_bad:
-            return example
-        return replace(example, pieces=pieces, is_wholly_bad=is_wholly_bad)
+    if example.chat:
+        return _weighted_chat(example, factor, rules)
+    marked = rules.apply(example.pieces)
+    pieces = scaled(marked, factor)
+    check_limit(piece.weight for piece in pieces)
+    is_wholly_bad = _is_wholly_bad(marked, factor)
+    if pieces == example.pieces and not is_wholly_bad:
+        return example
+    return replace(example, pieces=pieces, is_wholly_bad=is_wholly_bad)
 
+
+def _weighted_chat(example: TextExample, factor: float, rules: WeightRules) -> TextExample:
     branches = [rules.apply(pieces) for pieces in (*example.earlier_branches, example.pieces)]
-    marked = [piece for branch in branches for piece in branch]
-    pieces = scaled(marked, factor)  # the sign is about all together
+    # What a negative factor does depends on whether any branch has negative text, so they are scaled together.
+    marked = list(chain.from_iterable(branches))
+    pieces = scaled(marked, factor)
     check_limit(piece.weight for piece in pieces)
     remaining = iter(pieces)
     branches = [with_turn_weights(list(islice(remaining, len(branch)))) for branch in branches]
     if example.hit_cap:
         branches[-1] = _without_ending(branches[-1])
-    *earlier, last = [branch for branch in branches if any(piece.weight for piece in branch)] or branches[-1:]
+    weighted_branches = [branch for branch in branches if any(piece.weight for piece in branch)]
+    *earlier, last = weighted_branches or branches[-1:]
     return replace(example, pieces=last, earlier_branches=earlier, is_wholly_bad=_is_wholly_bad(marked, factor))
 
 
 def _is_wholly_bad(pieces: list[Piece], factor: float) -> bool:
-    """Tells a negative row that marks no span, or an answer whose text is all negative in any other way."""
+    """Whether the whole answer is bad: the row is negative and marks no span, or all the answer's text is negative."""
     if not any(piece.weight < 0 for piece in pieces):
         return factor < 0
     texts = [piece for piece in pieces if piece.is_answer and piece.role == "text" and piece.text.strip()]
@@ -44,7 +49,7 @@ def _is_wholly_bad(pieces: list[Piece], factor: float) -> bool:
 
 
 def _without_ending(pieces: list[Piece]) -> list[Piece]:
-    """Takes the weight from all that a chat template writes after the last text."""
+    """Sets the weight to 0 for everything that a chat template writes after the last text."""
     written = [index for index, piece in enumerate(pieces) if piece.role == "text" and piece.text.strip()]
     end = written[-1] + 1 if written else 0
     return pieces[:end] + [piece._replace(weight=0.0) for piece in pieces[end:]]
