@@ -1,1 +1,1 @@
-"""Which answers belong together: prompt ids, pairs, the shared mask and the holdout."""
+"""Finds the answers that belong together, for prompt ids, pairs, the shared mask and the holdout."""

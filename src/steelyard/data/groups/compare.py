@@ -1,4 +1,4 @@
-"""The steps that look at all answers to a prompt together, once they are stored."""
+"""Runs the steps that need all the answers to a prompt, once the examples are stored."""
 
 from collections.abc import Sequence
 
@@ -12,8 +12,8 @@ from steelyard.data.store.table import Examples, columns_of, skipping
 def with_answers_compared(sets: Sequence[Examples], *, cuts_alike: bool = True) -> list[Examples]:
     """Finds each bad answer's prompt, cuts a prompt alike for all its answers, and marks what bad and good text share.
 
-    It may be called again on the result, together with other sets. Those may have limits of their own, so
-    `cuts_alike` is then for the objectives that compare whole answers.
+    It may be called again on the result, together with other sets. Those may have different length limits, so such a
+    call should set `cuts_alike` only for the objectives that compare whole answers.
     """
     if not any(columns_of(skipping(examples, ()))["negative"].any() for examples in sets):
         return list(sets)

@@ -1,4 +1,4 @@
-"""Chooses the rows to hold out of training, with all rows of a prompt on one side."""
+"""Chooses the rows to hold out of training. All the rows of a prompt go to the same side."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,20 +12,20 @@ from steelyard.errors import SteelyardError
 from steelyard.example import Ints
 from steelyard.logging import warn
 
-_SLACK_ANSWERS = 16  # by which a holdout may always miss its share, to keep a prompt's rows together
+_SLACK_ANSWERS = 16  # a holdout may always miss its share by this many answers, to keep a prompt's rows together
 
 
 class Candidates(NamedTuple):
     """The answers of a set that would be trained. Each field is `[answers]`."""
 
     row: Ints
-    task: Ints  # rows that must stay together whatever their prompts, by the number of the first
-    prompt_id: NDArray[np.uint64]  # where there is no prompt, a digest of the text
+    task: Ints  # rows of one task stay together whatever their prompts; a task has the number of its first row
+    prompt_id: NDArray[np.uint64]  # a digest of the text if there is no prompt
     is_bad: Flags
 
     @classmethod
     def of_examples(cls, examples: Examples) -> "Candidates":
-        """Lists the candidates of a set that has no rows to read, since it came tokenised."""
+        """Lists the candidates of a set that was given already tokenised, and so has no rows to read."""
         columns = columns_of(select(examples, columns_of(examples)["top_weight"] > 0))
         prompt_id = np.where(columns["prompt_id"] != 0, columns["prompt_id"], columns["digest"])
         is_bad = (columns["negative"] > 0) & (columns["prompt_id"] != 0)
@@ -37,7 +37,7 @@ class Candidates(NamedTuple):
 
 
 def tasks_of(row: Ints, reward_group: Ints) -> Ints:
-    """Counts the rollouts of one reward group as one row."""
+    """Returns each answer's task. The rollouts of a reward group share one, and any other row is its own task."""
     if not (reward_group >= 0).any():
         return row
     return np.where(reward_group >= 0, least_in_group(row, reward_group + 1), row)
@@ -46,27 +46,19 @@ def tasks_of(row: Ints, reward_group: Ints) -> Ints:
 def held_out_rows(sets: Mapping[str, Candidates], share: float, seed: int) -> dict[str, Ints]:
     """Returns the numbers of each set's rows that are evaluated and not trained on."""
     result = {}
-    held_prompts = trained_prompts = np.zeros(0, dtype=np.uint64)
+    held_prompts = np.zeros(0, dtype=np.uint64)
+    trained_prompts = np.zeros(0, dtype=np.uint64)
     for name, candidates in sets.items():
         prompts = candidates.prompt_id
         if not len(prompts):  # encoding will say what is wrong with its rows
             result[name] = candidates.row
             continue
-        wanted = share * len(prompts)
-        group = _holdout_groups(candidates, wanted)
+        group = _holdout_groups(candidates, share * len(prompts))
         sizes = np.bincount(group)
-        # An earlier set may have settled a prompt's side.
+        # An earlier set may already have decided a prompt's side.
         is_held = np.bincount(group, np.isin(prompts, np.setdiff1d(held_prompts, trained_prompts))) > 0
         is_trained = np.bincount(group, np.isin(prompts, np.setdiff1d(trained_prompts, held_prompts))) > 0
-
-        order = np.argsort(np.random.RandomState(seed).permutation(len(sizes)))
-        order = order[(~is_held & ~is_trained & ~is_too_large(sizes, wanted, len(prompts)))[order]]
-        count = max(max(round(share * len(sizes)), 1) - int(is_held.sum()), 0)
-        totals = np.cumsum([sizes[is_held].sum(), *sizes[order]])  # the answers that each count would hold out
-        count = min(count, len(order))
-        if abs(totals[count] - wanted) > max(wanted / 2, _SLACK_ANSWERS):  # the groups differ much in size
-            count = max(int(np.abs(totals - wanted).argmin()), not is_held.any())
-        is_held[order[:count]] = True
+        is_held[_drawn_groups(sizes, is_held, is_trained, share, seed)] = True
 
         held = is_held[group]
         if held.all() or len(sizes) == 1:
@@ -79,13 +71,32 @@ def held_out_rows(sets: Mapping[str, Candidates], share: float, seed: int) -> di
     return result
 
 
-def is_too_large(sizes: Ints, wanted: float, total: int) -> NDArray[np.bool_]:
-    """Tells the groups that would take far more than `wanted` answers, or most of them, from training."""
+def _drawn_groups(sizes: Ints, is_held: Flags, is_trained: Flags, share: float, seed: int) -> Ints:
+    """Draws the groups to hold out, from those whose side is still open. The arrays are `[groups]`."""
+    num_answers = int(sizes.sum())
+    wanted = share * num_answers
+    may_be_drawn = ~is_held & ~is_trained & ~is_too_large(sizes, wanted, num_answers)
+    order = np.argsort(np.random.RandomState(seed).permutation(len(sizes)))
+    order = order[may_be_drawn[order]]
+
+    wanted_groups = max(round(share * len(sizes)), 1)
+    count = max(wanted_groups - int(is_held.sum()), 0)
+    count = min(count, len(order))
+    totals = np.cumsum([sizes[is_held].sum(), *sizes[order]])  # the answers that each count would hold out
+    if abs(totals[count] - wanted) > max(wanted / 2, _SLACK_ANSWERS):
+        # The groups differ a lot in size, so the share is measured in answers instead of groups.
+        min_count = 0 if is_held.any() else 1
+        count = max(int(np.abs(totals - wanted).argmin()), min_count)
+    return order[:count]
+
+
+def is_too_large(sizes: Ints, wanted: float, total: int) -> Flags:
+    """Whether holding out each group would take far more than `wanted` answers, or most of the answers."""
     return (sizes > max(2 * wanted, wanted + _SLACK_ANSWERS, total / 4)) | (2 * sizes > total)
 
 
 def _holdout_groups(candidates: Candidates, wanted: float) -> Ints:
-    """Numbers the groups of answers that a common task or a common prompt joins. Returns `[answers]`."""
+    """Numbers the groups of answers that are connected by a common task or prompt. Returns `[answers]`."""
     task = np.unique(candidates.task, return_inverse=True)[1]
     first_task = joined_groups(task, np.unique(candidates.prompt_id, return_inverse=True)[1])
     in_large_group = is_too_large(np.bincount(first_task), wanted, len(task))[first_task]

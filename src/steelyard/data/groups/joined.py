@@ -1,4 +1,4 @@
-"""Several sets of examples end to end, since a prompt's answers may lie in any of them."""
+"""Treats several sets of examples as one, because a prompt's answers may be in any of them."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +16,7 @@ from steelyard.example import ExampleArrays, Ints
 
 
 class JoinedSets:
-    """A position counts the examples of all sets."""
+    """Several sets, concatenated. A position is an index into that concatenation."""
 
     def __init__(self, sets: Mapping[str, Examples]) -> None:
         self.sets = sets
@@ -24,7 +24,9 @@ class JoinedSets:
         self._starts = list(accumulate(map(len, self._listed), initial=0))
 
     def __iter__(self) -> Iterator[ExampleArrays]:
-        return (arrays_of(examples, index) for examples in self._listed for index in range(len(examples)))
+        for examples in self._listed:
+            for index in range(len(examples)):
+                yield arrays_of(examples, index)
 
     def __getitem__(self, position: int) -> ExampleArrays:
         return arrays_of(*self._locate(position))
@@ -53,7 +55,7 @@ class JoinedSets:
         return {name: with_column(self.sets[name], "group", ids) for name, ids in self.split(group_ids).items()}
 
     def changed(self, change: Callable[[pa.RecordBatch, slice], pa.RecordBatch]) -> "JoinedSets":
-        """Returns the sets with other columns. `change` is given each batch, and the positions of its examples."""
+        """Returns the sets with `change` applied to each batch. It is also passed the batch's positions."""
         batches: dict[str, list[pa.RecordBatch]] = {name: [] for name in self.sets}
         for name, batch, positions in self.batches():
             batches[name].append(change(batch, positions))

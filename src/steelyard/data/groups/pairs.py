@@ -36,23 +36,32 @@ class Pair(NamedTuple):
 
     chosen: list[int]
     rejected: list[int]
-    shared: dict[int, int]  # for each of the examples, how many of its first targets the other answer has too
+    shared: dict[int, int]  # for each example, the number of its leading targets that the other answer has too
 
     def margin(self, values: Mapping[int, Floats]) -> float:
-        """Sums each example's signed values, `[targets]`, without those that both answers begin with."""
+        """Sums each example's signed values, `[targets]`, leaving out the targets that both answers begin with."""
         return float(sum(values[index][count:].sum() for index, count in self.shared.items()))
 
 
 def pairs_of(examples: Sequence[ExampleArrays], max_pairs: float = math.inf) -> list[Pair]:
-    """Pairs every chosen answer with every rejected one of its group. Beyond `max_pairs`, with the next one alone."""
+    """Pairs every chosen answer with every rejected one of its group.
+
+    If that would give a group more than `max_pairs`, its chosen and rejected answers are paired in order instead,
+    and the shorter list is repeated.
+    """
     groups: dict[int, dict[int | None, list[int]]] = {}
     for index, example in enumerate(examples):
         if example.group is not None and example.group >= 0:
             groups.setdefault(example.group, {}).setdefault(example.answer, []).append(index)
     pairs = []
     for answers in groups.values():
-        all_chosen = [answer for answer in answers.values() if any(is_chosen(examples[i]) for i in answer)]
-        all_rejected = [answer for answer in answers.values() if not any(is_chosen(examples[i]) for i in answer)]
+        all_chosen = []
+        all_rejected = []
+        for answer in answers.values():
+            if any(is_chosen(examples[index]) for index in answer):
+                all_chosen.append(answer)
+            else:
+                all_rejected.append(answer)
         combinations: Iterable[tuple[list[int], list[int]]] = product(all_chosen, all_rejected)
         if len(all_chosen) * len(all_rejected) > max_pairs:
             count = max(len(all_chosen), len(all_rejected))
@@ -65,7 +74,7 @@ def pairs_of(examples: Sequence[ExampleArrays], max_pairs: float = math.inf) -> 
 
 
 def wins(margin: float) -> float:
-    """Returns 1 where the chosen answer is ahead, and a half for a tie, as all pairs are before the first step."""
+    """Returns 1 if the chosen answer is ahead, 0 if it is behind, and 0.5 for a tie, as before DPO's first step."""
     return float(np.sign(np.round(margin, 4)) + 1) / 2
 
 

@@ -11,7 +11,7 @@ Hashes = NDArray[np.uint64]
 
 
 def prefix_hashes(batch: pa.RecordBatch, *, inclusive: bool) -> Hashes:
-    """Returns `[tokens]`: a hash of the source and the tokens before each token, and if `inclusive` of itself too."""
+    """Returns `[tokens]`: a hash of the source and the tokens before each token. With `inclusive`, of that one too."""
     tokens, lengths = flat(batch["tokens"])
     own = _token_hashes(tokens, lengths)
     hashes = _running_sums(own, lengths)
@@ -19,13 +19,14 @@ def prefix_hashes(batch: pa.RecordBatch, *, inclusive: bool) -> Hashes:
         hashes -= own
     source, source_lengths = flat(batch["source"])
     if len(source):
-        of_source = _running_sums(_token_hashes(source, source_lengths), source_lengths)[np.cumsum(source_lengths) - 1]
-        hashes += np.repeat(_splitmix64(of_source), lengths)
+        source_sums = _running_sums(_token_hashes(source, source_lengths), source_lengths)
+        source_hashes = source_sums[np.cumsum(source_lengths) - 1]  # [examples]
+        hashes += np.repeat(_splitmix64(source_hashes), lengths)
     return hashes
 
 
 def is_among(hashes: Hashes, sorted_hashes: Hashes) -> NDArray[np.bool_]:
-    """Tests membership as `np.isin` does, which would sort again for every batch."""
+    """Does what `np.isin` does, without sorting again for every batch."""
     if not len(sorted_hashes):
         return np.zeros(len(hashes), dtype=bool)
     return sorted_hashes.take(np.searchsorted(sorted_hashes, hashes), mode="clip") == hashes
@@ -37,6 +38,7 @@ def _token_hashes(tokens: Ints, lengths: Ints) -> Hashes:
 
 
 def _running_sums(values: Hashes, lengths: Ints) -> Hashes:
+    """Returns cumulative sums that start again at each example."""
     sums = np.cumsum(np.append(np.uint64(0), values))
     return sums[1:] - np.repeat(sums[np.cumsum(lengths) - lengths], lengths)
 

@@ -1,4 +1,4 @@
-"""Gives the answers that are compared the same part of their prompt, where that had to be cut for one of them."""
+"""Gives all the answers that are compared the same part of their prompt, if it had to be cut for one of them."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _COMPARED_TOKENS = 4
 
 
 def with_same_prompts(joined: JoinedSets) -> JoinedSets:
-    """Each answer gets the shortest prompt that truncation has left to any. One whose prompt is trained keeps it."""
+    """Gives each answer the shortest prompt that truncation left to any of them. A trained prompt is not cut."""
     columns = joined.columns
     prompt_id = columns["prompt_id"]
     starts = columns["answer_start"]
@@ -36,8 +36,9 @@ def with_same_prompts(joined: JoinedSets) -> JoinedSets:
                 prompts[position] = _shortened_prompt(example, joined[other])
     if not prompts:
         return joined
-    # Truncation has counted the rows that were too long themselves.
-    uncounted = sorted(set(prompts) - set(np.flatnonzero(any_in_group(columns["is_cut"], columns["row"])).tolist()))
+    # Truncation has already warned of the rows that were too long themselves.
+    is_in_cut_row = any_in_group(columns["is_cut"], columns["row"])
+    uncounted = [position for position in prompts if not is_in_cut_row[position]]
     if uncounted:
         warn(
             f"The prompt of {counted(len(uncounted), 'answer')} is cut as that of a longer answer to it is, so that "
@@ -45,9 +46,10 @@ def with_same_prompts(joined: JoinedSets) -> JoinedSets:
         )
 
     def shortened(batch: pa.RecordBatch, positions: slice) -> pa.RecordBatch:
-        changes = {
-            index: prompts[each] for index, each in enumerate(range(positions.stop)[positions]) if each in prompts
-        }
+        changes = {}
+        for position in range(positions.start, positions.stop):
+            if position in prompts:
+                changes[position - positions.start] = prompts[position]
         return _with_prompts(batch, changes) if changes else batch
 
     return joined.changed(shortened)
@@ -59,8 +61,8 @@ def _shortened_prompt(example: ExampleArrays, other: ExampleArrays) -> Ints:
     compared = min(_COMPARED_TOKENS, len(prompt) - 1)
     if np.array_equal(own[len(own) - compared :], prompt[len(prompt) - compared :]):
         return prompt
-    # An answer's first token may have taken in the end of the prompt, so each keeps its own tokens.
-    num_bos = int(own[0] == prompt[0])
+    # An answer's first token may include the end of the prompt, so this example keeps its own tokens.
+    num_bos = 1 if own[0] == prompt[0] else 0
     return np.concatenate([own[:num_bos], own[len(own) - len(prompt) + num_bos :]])
 
 
@@ -74,9 +76,11 @@ def _with_prompts(batch: pa.RecordBatch, prompts: dict[int, Ints]) -> pa.RecordB
         columns[name] = batch[name].to_pylist()
     for index, prompt in prompts.items():
         start = columns["answer_start"][index]
-        tokens = columns["tokens"][index] = np.concatenate([prompt, columns["tokens"][index][start:]])
+        tokens = np.concatenate([prompt, columns["tokens"][index][start:]])
+        columns["tokens"][index] = tokens
         for name in ("weights", "parts", *MASKS):
-            if len(values := columns[name][index]):
+            values = columns[name][index]
+            if len(values):
                 columns[name][index] = np.pad(values[start:], (len(prompt), 0))
         columns["answer_start"][index] = len(prompt)
         columns["digest"][index] = digest(tokens.tobytes())

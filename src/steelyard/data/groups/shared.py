@@ -15,7 +15,7 @@ from steelyard.example import Ints
 
 
 def with_shared_mask(joined: JoinedSets) -> JoinedSets:
-    """Marks negative text for as long as it runs along positive text, of the same set or of another."""
+    """Marks the tokens with which bad text begins, if good text in any of the sets begins with the same tokens."""
     shared_ends, opening_ends = _answer_starts(joined)
     conflicts = _conflicting_prefixes(joined)
 
@@ -31,10 +31,10 @@ def with_shared_mask(joined: JoinedSets) -> JoinedSets:
 
 
 def _answer_starts(joined: JoinedSets) -> tuple[Ints, Ints]:
-    """Compares each bad answer with the good ones to its prompt. Returns two places in each example, `[examples]`.
+    """Compares each bad answer with the good answers to its prompt. Returns two token indices, each `[examples]`.
 
-    The first is where it differs from all of them. The second ends the syntax that it opens with, such as a tool call's
-    tag, which counts as text: how it opens may be all that is wrong with it.
+    The first is where the bad answer starts to differ from all the good ones. The second is the end of the syntax that
+    it opens with, such as a tool call's tag. That syntax is penalised like text, because it may be the only mistake.
     """
     columns = joined.columns
     prompt_id = columns["prompt_id"]
@@ -45,13 +45,15 @@ def _answer_starts(joined: JoinedSets) -> tuple[Ints, Ints]:
     members = np.flatnonzero((is_good | is_bad) & has_both)
     shared_ends = np.zeros(len(prompt_id), dtype=np.int64)
     opening_ends = np.zeros(len(prompt_id), dtype=np.int64)
-    for _, same_prompt in groupby(members[np.argsort(prompt_id[members])].tolist(), key=prompt_id.__getitem__):
+    by_prompt = members[np.argsort(prompt_id[members])].tolist()
+    for _, same_prompt in groupby(by_prompt, key=lambda position: prompt_id[position]):
         examples = {position: joined[position] for position in same_prompt}
         answers = {position: each.tokens[each.answer_start :].tobytes() for position, each in examples.items()}
         good = sorted(answer for position, answer in answers.items() if is_good[position])
-        for position in filter(is_bad.__getitem__, examples):
-            example, answer = examples[position], answers[position]
-            place = bisect_left(good, answer)  # the longest shared start is with a neighbour in sorted order
+        for position, example in examples.items():
+            if not is_bad[position]:
+                continue
+            place = bisect_left(good, answers[position])  # the longest shared prefix is with a neighbour when sorted
             neighbours = (np.frombuffer(other, np.int32) for other in good[max(place - 1, 0) : place + 1])
             shared = max(shared_length(example.tokens[example.answer_start :], other) for other in neighbours)
             shared_ends[position] = example.answer_start + shared
@@ -64,14 +66,17 @@ def _answer_starts(joined: JoinedSets) -> tuple[Ints, Ints]:
 def _conflicting_prefixes(joined: JoinedSets) -> Hashes:
     """Returns the sorted hashes of the prefixes whose last token is negative in one example and positive in another."""
     batches = [batch for _, batch, _ in joined.batches()]
-    negative = np.sort(np.concatenate([prefix_hashes(each, inclusive=True)[_maskable(each)] for each in batches]))
+    negative = np.concatenate([prefix_hashes(batch, inclusive=True)[_maskable(batch)] for batch in batches])
+    negative.sort()
     conflicts = []
     for batch in batches:
-        positive = prefix_hashes(batch, inclusive=True)[flat(batch["weights"])[0] > 0]
+        weights, _ = flat(batch["weights"])
+        positive = prefix_hashes(batch, inclusive=True)[weights > 0]
         conflicts.append(positive[is_among(positive, negative)])
     return np.sort(np.concatenate(conflicts))
 
 
 def _maskable(batch: pa.RecordBatch) -> NDArray[np.bool_]:
+    """Returns `[tokens]`: true for the negative tokens of the examples without `exact_weights`."""
     weights, lengths = flat(batch["weights"])
     return (weights < 0) & ~np.repeat(batch["exact_weights"].to_numpy(zero_copy_only=False), lengths)

@@ -1,4 +1,4 @@
-"""Reads the `logprobs` of an OpenAI-compatible server, which names tokens by their text."""
+"""Reads the `logprobs` of an OpenAI-compatible server, which identifies tokens by their text."""
 
 import math
 import re
@@ -15,17 +15,17 @@ from steelyard.example import Ints
 _TOKEN_ID = re.compile(r"token_id:(\d{1,9})")  # as vLLM writes a token under return_tokens_as_token_ids
 _AS_BYTES = re.compile(r"bytes:.*\\x[0-9a-f]{2}")  # as OpenAI's completions write a part of a character
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
-_BROKEN = "\ufffd"  # a part of a character
+_BROKEN = "\ufffd"  # what an incomplete character decodes to
 
 
 class ServerToken(NamedTuple):
-    text: str | None  # None where the row lists only the numbers
-    logprob: float | None  # None for the first token of a prompt that is echoed
+    text: str | None  # None if the row lists only the log-probabilities
+    logprob: float | None  # None for the first token of an echoed prompt
     top: list[tuple[str, float]]
 
 
 def server_tokens(row: Mapping[str, Any]) -> list[ServerToken]:
-    """Reads the form of chat completions or of completions, whole or with its lists as columns."""
+    """Reads the `logprobs` of a chat completion or a completion. Its lists may also be separate columns."""
     given = unpacked(row.get(LOGPROBS))
     if isinstance(given, Mapping):
         row = given
@@ -40,8 +40,11 @@ def server_tokens(row: Mapping[str, Any]) -> list[ServerToken]:
 
 
 def _token(text: str | None, logprob: Any, top: Any) -> ServerToken:
-    is_missing = logprob is None or math.isnan(logprob := float(logprob))  # pandas writes NaN for null
-    return ServerToken(text and _readable(text), None if is_missing else logprob, _top(top))
+    if logprob is not None:
+        logprob = float(logprob)
+        if math.isnan(logprob):  # pandas writes NaN for null
+            logprob = None
+    return ServerToken(text and _readable(text), logprob, _top(top))
 
 
 def _items(value: Any) -> list[Any]:
@@ -54,7 +57,10 @@ def _readable(text: str) -> str:
 
 
 def _top(given: Any) -> list[tuple[str, float]]:
-    """Leaves out null: JSON writes that for minus infinity, and Arrow for a key that only other objects have."""
+    """Reads a position's top tokens.
+
+    Nulls are left out. JSON writes null for minus infinity, and Arrow writes it for a key that only other objects have.
+    """
     if isinstance(given, Mapping):
         pairs = list(given.items())
     else:
@@ -64,7 +70,8 @@ def _top(given: Any) -> list[tuple[str, float]]:
 
 def _text(item: Mapping[str, Any]) -> str:
     text = str(item["token"])
-    if (raw := _items(item.get("bytes"))) and not _TOKEN_ID.fullmatch(text):
+    raw = _items(item.get("bytes"))
+    if raw and not _TOKEN_ID.fullmatch(text):
         return bytes(raw).decode(errors="replace")
     return text
 
@@ -80,18 +87,18 @@ class TokenTexts:
             return int(match[1]) == token
         if not text or _BROKEN in text:  # servers leave out special tokens, and those that begin a character
             return _BROKEN in self.text_of(token) or token in self._tokenizer.added_tokens_decoder
-        if _BROKEN in self.text_of(token):  # and may give the whole character to its last token
+        if _BROKEN in self.text_of(token):  # a server may give the whole character as the text of its last token
             return not text.isascii()
         return text in (self.text_of(token), self._tokenizer.convert_ids_to_tokens(token))
 
     def is_inside_a_character(self, tokens: Ints, index: int) -> bool:
-        """Tells whether the tokens before `index` end with the first bytes of a character."""
+        """Whether the tokens before `index` end with an incomplete character."""
         if not index or _BROKEN not in self.text_of(tokens[index - 1]):
             return False
         return self._tokenizer.decode(tokens[max(index - _LONGEST_CHARACTER, 0) : index].tolist()).endswith(_BROKEN)
 
     def token_of(self, text: str, *, inside_a_character: bool) -> int:
-        """Returns -1 for a text that several tokens have. Its probability then counts among the remaining one."""
+        """Returns a text's token id, or -1 if it is ambiguous. Its probability then counts as outside the top."""
         if match := _TOKEN_ID.fullmatch(text):
             return int(match[1])
         if not text or _BROKEN in text:
@@ -122,7 +129,7 @@ class TokenTexts:
     def _tokens(self) -> dict[str, int]:
         names = self._tokenizer.convert_ids_to_tokens(range(len(self._texts)))
         by_text: dict[str, int] = {}
-        # SentencePiece has a fallback such as <0x41> for each byte, which stands only where no other token does.
+        # SentencePiece has a fallback token such as <0x41> for each byte. It is used only if no other token fits.
         fallbacks = {}
         for token, (name, text) in enumerate(zip(names, self._texts, strict=True)):
             if name and re.fullmatch(r"<0x[0-9A-F]{2}>", name):
