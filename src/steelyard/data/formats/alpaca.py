@@ -16,7 +16,8 @@ Turn = tuple[str, str, list[Piece]]  # an instruction, its input, and the output
 
 
 class Alpaca(Format):
-    order, fields = 50, ("instruction", "output")
+    order = 50
+    fields = ("instruction", "output")
 
     def matches(self, fields: Fields) -> bool:
         return fields.has("instruction") and fields.has("output", "instances")
@@ -31,9 +32,11 @@ class Alpaca(Format):
             raise RowError(f'history is {shown(history)}. Give pairs such as [["question", "answer"]].')
         earlier = [(as_text(question, "history"), "", answer_pieces(answer, "history")) for question, answer in history]
         if fields.has("output"):
-            instances, spans = [{"input": fields.take("input"), "output": fields.take("output")}], fields.take("spans")
+            instances = [{"input": fields.take("input"), "output": fields.take("output")}]
+            spans = fields.take("spans")
         else:
-            instances, spans = as_list(fields.take("instances"), "instances", '[{"output": "..."}]'), None
+            instances = as_list(fields.take("instances"), "instances", '[{"output": "..."}]')
+            spans = None
         if not instances or not all(isinstance(instance, Mapping) for instance in instances):
             raise RowError(f"instances is {shown(instances)}. Give objects with input and output.")
         as_chat = self.formatter.chat.available if self.settings.chat is None else self.settings.chat
@@ -43,8 +46,10 @@ class Alpaca(Format):
             render = partial(self._as_text, fields.take("system"))
         meanings = []
         for instance in instances:
-            given = "" if instance.get("input") is None else as_answer(instance["input"], "input").strip()
-            last = (instruction, given, answer_pieces(instance.get("output"), "output", spans))
+            input_text = ""
+            if instance.get("input") is not None:
+                input_text = as_answer(instance["input"], "input").strip()
+            last = (instruction, input_text, answer_pieces(instance.get("output"), "output", spans))
             meanings.append(render([*earlier, last]))
         return meanings
 
@@ -56,8 +61,9 @@ class Alpaca(Format):
 
     def _as_chat(self, chat: Conversation, turns: list[Turn]) -> Meaning:
         messages = list(chat.messages)
-        for instruction, given, output in turns:
-            messages.append(message_of("user", f"{instruction}\n\n{given}" if given else instruction))
+        for instruction, input_text, output in turns:
+            request = f"{instruction}\n\n{input_text}" if input_text else instruction
+            messages.append(message_of("user", request))
             messages.append(Message("assistant", output, 1.0))
         return Meaning.of_chat(chat.with_messages(messages))
 
@@ -65,10 +71,10 @@ class Alpaca(Format):
         context: list[Piece] = []
         answer: list[Piece] = []
         before = f"{as_text(system, 'system')}\n\n" if system else ""
-        for instruction, given, output in turns:
+        for instruction, input_text, output in turns:
             prompt = f"{before}### Instruction:\n{instruction}\n\n"
-            if given:
-                prompt += f"### Input:\n{given}\n\n"
+            if input_text:
+                prompt += f"### Input:\n{input_text}\n\n"
             context += [piece._replace(earlier=True) for piece in answer]
             context.append(Piece(f"{prompt}### Response:\n", self.settings.prompt_weight, "prompt"))
             answer = output

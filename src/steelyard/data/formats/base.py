@@ -16,32 +16,38 @@ if TYPE_CHECKING:
 class Prompt(NamedTuple):
     """A row to generate from: text without weights, or a chat."""
 
-    example: TextExample  # a chat's is still empty
+    example: TextExample  # still empty for a chat
     references: list[str]
-    conversation: Conversation | None = None  # it may end with the reference
+    conversation: Conversation | None = None  # its last message may be the reference text
 
     @classmethod
-    def of_text(cls, text: str, references: list[str]) -> "Prompt":
-        return cls(TextExample([Piece(text, 0.0)]), references)
+    def of_text(cls, text: str, reference_texts: list[str]) -> "Prompt":
+        return cls(TextExample([Piece(text, 0.0)]), reference_texts)
 
     @classmethod
     def of_chat(cls, chat: Conversation) -> "Prompt":
-        last = chat.messages[-1:]
-        references = [reply.text for reply in last if reply.role == "assistant" and (reply.weight or 0) >= 0]
-        return cls(TextExample([], chat=True), references, chat)
+        reference_texts = []
+        if chat.messages:
+            last = chat.messages[-1]
+            if last.role == "assistant" and (last.weight or 0) >= 0:
+                reference_texts.append(last.text)
+        return cls(TextExample([], chat=True), reference_texts, chat)
 
 
 class Format:
-    """One way in which a row gives its context and its answer. A module of `data/formats` names one as `FORMAT`.
+    """One way in which a row gives its context and its answer.
 
-    Its methods `take` the fields that they use. The rest become the example's meta.
+    To add a format, put a subclass in a module of `data/formats`, and assign it to `FORMAT` there. Its methods `take`
+    the fields that they use. The fields that are left become the example's meta.
     """
 
-    order: ClassVar[int]  # of the formats that match a row, the lowest is used
-    fields: ClassVar[tuple[str, ...]]  # by which a table's header is found, and a misspelt column gets a hint
+    order: ClassVar[int]  # If several formats match a row, the one with the lowest order is used.
+    fields: ClassVar[tuple[str, ...]]  # These names identify a table's header, and are suggested for misspelt columns.
 
     def __init__(self, formatter: "Formatter") -> None:
-        self.formatter, self.settings, self.warnings = formatter, formatter.settings, formatter.warnings
+        self.formatter = formatter
+        self.settings = formatter.settings
+        self.warnings = formatter.warnings
 
     def matches(self, fields: Fields) -> bool:
         return fields.has(*self.fields)
@@ -55,7 +61,7 @@ class Format:
         return self.matches(fields)
 
     def prompt(self, fields: Fields) -> Prompt:
-        """Returns what training puts before the row's answer, with that answer as the reference."""
+        """Returns what training puts before the row's answer, with that answer as the reference text."""
         meaning = self.meanings(fields)[0]
         answer = meaning.answers[0]
         if isinstance(meaning.context, Conversation):
@@ -77,4 +83,7 @@ def format_classes() -> list[type[Format]]:
 
 
 def format_fields() -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for kind in format_classes() for name in kind.fields))
+    names: list[str] = []
+    for kind in format_classes():
+        names += kind.fields
+    return tuple(dict.fromkeys(names))

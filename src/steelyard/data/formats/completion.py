@@ -8,7 +8,8 @@ from steelyard.data.weights.pieces import ANY_ANSWER
 
 
 class Completion(Format):
-    order, fields = 60, ("prompt", "completion")
+    order = 60
+    fields = ("prompt", "completion")
 
     def matches(self, fields: Fields) -> bool:
         return fields.has("completion") or (fields.has("prompt") and not fields.has("text"))
@@ -26,7 +27,8 @@ class Completion(Format):
         answer = fields.get("completion")
         if answer is None:
             return self.formatter.unanswered(fields.get(fields.first("prompt") or "query"), fields)
-        if isinstance(answer, list | tuple) and all(isinstance(item, str) for item in answer):  # several references
+        if isinstance(answer, list | tuple) and all(isinstance(item, str) for item in answer):
+            # These are several reference texts, which cannot be read as one answer.
             fields.put("completion", ANY_ANSWER)
         return super().prompt(fields)
 

@@ -40,9 +40,14 @@ class Formatter:
         self, settings: DataSettings, tokenizer: Any, config: Any, warnings: RowWarnings, limit: int | None = None
     ) -> None:
         """A chat of more than `limit` tokens is cut at turn borders."""
-        self.settings, self.tokenizer, self.config, self.warnings = settings, tokenizer, config, warnings
-        self.chat, self._limit = ChatTemplate(tokenizer, config, settings, warnings), limit
-        self.formats, self._known_fields = [kind(self) for kind in format_classes()], format_fields()
+        self.settings = settings
+        self.tokenizer = tokenizer
+        self.config = config
+        self.warnings = warnings
+        self.chat = ChatTemplate(tokenizer, config, settings, warnings)
+        self._limit = limit
+        self.formats = [kind(self) for kind in format_classes()]
+        self._known_fields = format_fields()
         self._is_seq2seq = is_seq2seq(config)
 
     def meanings(self, fields: Fields) -> list[Meaning]:
@@ -61,7 +66,7 @@ class Formatter:
     def answered(self, prompt: Any, answers: Mapping[str, Any], fields: Fields) -> Meaning:
         """Reads a prompt and its answers, each a string or messages. An answer named `rejected` is the worse one."""
         spans = fields.take("spans") if len(answers) == 1 else None
-        # A string that merely looks like messages may well be the text to train.
+        # An answer that is a string may be text to train on, even if it looks like messages.
         if self.settings.chat or is_chat(prompt) or any(map(_is_parsed_chat, answers.values())):
             meaning = self._answered_chat(prompt, answers, spans, fields)
         else:
@@ -81,18 +86,22 @@ class Formatter:
         all_replies = []
         for name, answer in answers.items():
             if _is_parsed_chat(answer) or (isinstance(prompt, str) and is_chat(prompt) and is_chat(answer)):
-                replies = parse_messages([answer] if isinstance(answer, Mapping) else answer, name, self.warnings)
+                given = [answer] if isinstance(answer, Mapping) else answer
+                replies = parse_messages(given, name, self.warnings)
             else:
                 replies = [Message("assistant", answer_pieces(answer, name, spans), 1.0)]
             # Preference data often repeats the prompt in front of each answer.
-            if [(m.role, m.text) for m in replies[: len(prompt_turns)]] == prompt_turns:
+            if [(reply.role, reply.text) for reply in replies[: len(prompt_turns)]] == prompt_turns:
                 replies = replies[len(prompt_turns) :]
             all_replies.append(replies)
         if len(all_replies) == 1:
             return Meaning.of_chat(chat.with_messages(chat.messages + all_replies[0]))
         # The turns that a pair's answers share belong to its prompt.
-        turns = zip(*(replies[:-1] for replies in all_replies), strict=False)
-        shared = [turn[0] for turn in takewhile(lambda turn: turn.count(turn[0]) == len(turn), turns)]
+        shared = []
+        for versions in zip(*(replies[:-1] for replies in all_replies), strict=False):
+            if versions.count(versions[0]) != len(versions):
+                break
+            shared.append(versions[0])
         context = chat.with_messages(chat.messages + as_context(shared))
         return Meaning(context, [Answer(messages=replies[len(shared) :]) for replies in all_replies])
 
@@ -115,17 +124,25 @@ class Formatter:
 
     def conversation(self, messages: list[Message], fields: Fields) -> Conversation:
         """Adds the row's system prompt, history, tools and template arguments to some messages."""
-        messages, tools = with_system(messages, fields.take("system")), fields.take("tools")
+        messages = with_system(messages, fields.take("system"))
+        tools = fields.take("tools")
         start = len(list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages)))
         messages = [*messages[:start], *self._history(fields), *messages[start:]]
         kwargs = _template_kwargs(fields.take("chat_template_kwargs"))
-        return Conversation(messages, None if tools is None else parse_tools(tools), kwargs)
+        if tools is not None:
+            tools = parse_tools(tools)
+        return Conversation(messages, tools, kwargs)
 
     def source_inputs(self, fields: Fields) -> dict[str, list[int]]:
-        """Takes the row's further arguments for this model's encoder."""
+        """Takes the row's extra inputs for this model's encoder, such as a global attention mask."""
+        if not self._is_seq2seq:
+            return {}
         inputs = {}
-        for name, config_field in SOURCE_INPUTS.items() if self._is_seq2seq else ():
-            if hasattr(self.config, config_field) and not is_blank(mask := fields.take(name)):
+        for name, config_field in SOURCE_INPUTS.items():
+            if not hasattr(self.config, config_field):
+                continue
+            mask = fields.take(name)
+            if not is_blank(mask):
                 inputs[name] = as_list(mask, name, "[1, 0, 0]")
                 if any(value not in (0, 1) for value in inputs[name]):
                     raise RowError(f"{name} may hold only 0 and 1. Give one for each source token.")
@@ -136,7 +153,9 @@ class Formatter:
         if not self._is_seq2seq:
             return example
         context, answer = split_at_answer(example.pieces)
-        source, target = text_of(context).rstrip(), text_of(answer)  # space at the join belongs to neither side
+        # A space between the prompt and the answer belongs to neither the source nor the target.
+        source = text_of(context).rstrip()
+        target = text_of(answer)
         if not source:
             raise RowError(
                 "it has no prompt, which an encoder-decoder takes as its source. Give prompt and completion."
@@ -154,7 +173,7 @@ class Formatter:
         return [message_of("user", as_text(prompt, name))]
 
     def plain_prompt(self, prompt: Any, fields: Fields) -> str:
-        """Puts the row's history before a prompt that is no chat. Each exchange is joined as the row's own is."""
+        """Puts the row's history before a plain-text prompt. As in the row itself, no separator precedes an answer."""
         text = ""
         for message in self._history(fields):
             text += message.text if message.role == "user" else f"{message.text}\n\n"
@@ -193,7 +212,8 @@ def with_system(messages: list[Message], system: Any) -> list[Message]:
 def _template_kwargs(value: Any) -> dict[str, Any]:
     if is_blank(value):
         return {}
-    if not isinstance(kwargs := unpacked(value), Mapping):
+    kwargs = unpacked(value)
+    if not isinstance(kwargs, Mapping):
         raise RowError(f'chat_template_kwargs is {shown(value)}. Give an object such as {{"enable_thinking": false}}.')
     return {str(name): as_scalar(item) if hasattr(item, "item") else item for name, item in kwargs.items()}
 

@@ -7,7 +7,8 @@ from steelyard.data.rows.values import holds_objects
 
 
 class Gemini(Chat):
-    order, fields = 42, ()  # a column `contents` is more often text
+    order = 42
+    fields = ()  # A column named `contents` is usually plain text, so the name alone says nothing.
 
     def matches(self, fields: Fields) -> bool:
         return holds_objects(fields.get("contents")) and not fields.has("completion")

@@ -13,11 +13,12 @@ from steelyard.settings.hints import spelled
 
 _PROMPT_NAMES = ("prompt", "question", "query", "instruction", "input", "problem", "source", "document", "article")
 _ANSWER_NAMES = (
-    *("answer", "response", "output", "reply", "target", "solution", "summary", "completion", "ground_truth", "label"),
-)
+    "answer", "response", "output", "reply", "target", "solution", "summary", "completion", "ground_truth", "label",
+)  # fmt: skip
 _BAD_ANSWER_WORDS = {"incorrect", "wrong", "worse", "worst", "bad", "rejected", "false", "negative", "loser", "losing"}
 _PAIR_REMEDY = "are a good and a bad answer, rename them chosen and rejected."
 _DEEPEST_PATH = 3
+_MOST_COMPARED_COLUMNS = 100
 
 
 def why_unknown(fields: Mapping[str, Any], known_fields: tuple[str, ...]) -> str:
@@ -36,7 +37,7 @@ def why_unknown(fields: Mapping[str, Any], known_fields: tuple[str, ...]) -> str
 
 
 def template_hint(fields: Mapping[str, Any]) -> str:
-    """Suggests templates for a row. A column is offered for its name, or because the row has no other."""
+    """Suggests templates for a row. A column is suggested because of its name, or because the row has no other."""
     values = {path: value for path, value in _values_in(fields, "") if not is_identifier(path)}
     chats = [path for path, value in values.items() if is_message_list(value)]
     texts = [path for path, value in values.items() if _fits_a_template(value)]
@@ -52,36 +53,43 @@ def template_hint(fields: Mapping[str, Any]) -> str:
     others = [path for path in texts if path != answer]
     if _has_choices({path: values[path] for path in others}):
         return "If it is a question with choices, evaluate it, or set objective to choices. Else rename its columns."
-    # A name or a tag, such as a `source`, is no prompt where the row has a sentence.
+    # If the row has a sentence, a one-word column such as `source` is a tag and not the prompt.
     sentences = [path for path in others if _is_text(values[path]) and len(values[path].split()) > 1]
     prompt = own_prompt or _named(sentences or others, _PROMPT_NAMES)
     if not prompt and answer and len(sentences) == 1:
         prompt = sentences[0]
     unnamed = [path for path in others if path != prompt]
-    if len(unnamed) == (prompt is None) + (answer is None) and all(_is_text(values[path]) for path in unnamed):
+    num_missing = [prompt, answer].count(None)
+    if len(unnamed) == num_missing and all(_is_text(values[path]) for path in unnamed):
         prompt = prompt or unnamed[0]
         answer = answer or unnamed[-1]
 
     if own_prompt and answer:
         space = "" if chats else " "
-        hint = f"Name its answer: {spelled(completion=f'{space}{{{answer}}}')}."
+        hint = f"Name its answer: {spelled(completion=space + _in_braces(answer))}."
     elif prompt and answer:
-        hint = f"Name the columns in templates: {spelled(prompt=f'{{{prompt}}}', completion=f' {{{answer}}}')}."
+        templates = spelled(prompt=_in_braces(prompt), completion=" " + _in_braces(answer))
+        hint = f"Name the columns in templates: {templates}."
     elif own_prompt:
         hint = "Give the row an answer, in a column completion."
     elif len(texts) == len(values) == 1 and _is_text(values[texts[0]]):
-        hint = f"Name its text: {spelled(completion=f'{{{texts[0]}}}')}."
+        hint = f"Name its text: {spelled(completion=_in_braces(texts[0]))}."
     else:
         hint = "Rename its columns, or name them in braces in the templates prompt and completion."
-    if prompt and answer and (left_out := [path for path in sentences if path not in (prompt, answer)]):
+    left_out = [path for path in sentences if path not in (prompt, answer)]
+    if prompt and answer and left_out:
         hint = f"Add {shown(left_out)} to the prompt if the model needs that. {hint}"
     if has_bad_answer or (len(texts) == 3 and all(_is_text(values[path]) for path in texts)):
         hint += f" If two {_PAIR_REMEDY}"
     return hint
 
 
+def _in_braces(path: str) -> str:
+    return "{" + path + "}"
+
+
 def _values_in(fields: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    """Yields the values that are not blank by their paths in a template, also those inside objects."""
+    """Yields each value that is not blank, with its path in a template. It looks inside objects too."""
     for name, given in fields.items():
         value = unpacked(given)
         if isinstance(value, Mapping) and prefix.count(".") + 1 < _DEEPEST_PATH:
@@ -105,7 +113,7 @@ def _named(paths: list[str], names: tuple[str, ...]) -> str | None:
 
 def _parallel_answers(paths: list[str]) -> tuple[str, str] | None:
     """Finds two answers whose names differ in a last letter or number, such as `response_a` and `response_b`."""
-    for first, second in combinations(paths[:100], 2):
+    for first, second in combinations(paths[:_MOST_COMPARED_COLUMNS], 2):
         stem = os.path.commonprefix([words_of(first), words_of(second)])
         endings = ["".join(words_of(path)[len(stem) :]) for path in (first, second)]
         if set(stem) & set(_ANSWER_NAMES) and all(len(ending) == 1 for ending in endings):
@@ -114,10 +122,9 @@ def _parallel_answers(paths: list[str]) -> tuple[str, str] | None:
 
 
 def _has_choices(values: Mapping[str, Any]) -> bool:
-    names = set(map(plain_name, values))
-    return {"a", "b"} < names or any(
-        isinstance(values[path], list) and plain_name(path) in CHOICE_FIELDS for path in values
-    )
+    if {"a", "b"} < set(map(plain_name, values)):  # There is a column for each choice.
+        return True
+    return any(isinstance(value, list) and plain_name(path) in CHOICE_FIELDS for path, value in values.items())
 
 
 def _fits_a_template(value: Any) -> bool:

@@ -10,10 +10,12 @@ from steelyard.data.rows.values import unpacked
 
 
 class OpenAIPreference(Preference):
-    order = 25  # `resolve_spellings` has named the outputs chosen and rejected
+    order = 25  # By now, `resolve_spellings` has renamed the two outputs to chosen and rejected.
 
     def matches(self, fields: Fields) -> bool:
-        request = unpacked(fields.get("input")) if super().matches(fields) else None
+        if not super().matches(fields):
+            return False
+        request = unpacked(fields.get("input"))
         return isinstance(request, Mapping) and "messages" in request
 
     def meanings(self, fields: Fields, prompt: Any = None) -> list[Meaning]:

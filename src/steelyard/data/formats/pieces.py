@@ -8,7 +8,8 @@ from steelyard.data.weights.spans import with_spans
 
 
 class Pieces(Format):
-    order, fields = 20, ("pieces",)
+    order = 20
+    fields = ("pieces",)
 
     def meanings(self, fields: Fields) -> list[Meaning]:
         pieces = parse_pieces(fields.take("pieces"), "pieces", self.warnings)

@@ -1,4 +1,4 @@
-"""Reads multiple-choice and classification rows, in the formats that people have them."""
+"""Reads multiple-choice and classification rows, in the formats that are commonly published."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -29,8 +29,8 @@ _CHOICE_COLUMN = re.compile(r"(?P<prefix>choice|option|opt|op|ending|answer|sol)
 class Question:
     query: Any  # text, or messages
     choices: list[str]
-    gold: list[int]  # the correct choices; empty where the row has no answer
-    contexts: list[str] | None = None  # one for each choice, in place of the query; the choices are then all alike
+    gold: list[int]  # the indices of the correct choices; empty if the row has no answer
+    contexts: list[str] | None = None  # one for each choice, instead of the query; the choices are then identical
 
     def by_context(self) -> "list[Question]":
         """Returns a question for each different query."""
@@ -40,7 +40,9 @@ class Question:
 
     def answered(self) -> tuple[Any, str]:
         """Returns the query and its correct choice."""
-        return (self.contexts[self.gold[0]] if self.contexts else self.query), self.choices[self.gold[0]]
+        correct = self.gold[0]
+        query = self.contexts[correct] if self.contexts else self.query
+        return query, self.choices[correct]
 
 
 class QuestionReader:
@@ -49,7 +51,9 @@ class QuestionReader:
     has_completion_template = False
 
     def __init__(self, settings: EvalSetSettings, label_names: Mapping[str, Sequence[str]]) -> None:
-        self.settings, self.label_names, self.warnings = settings, label_names, RowWarnings()
+        self.settings = settings
+        self.label_names = label_names
+        self.warnings = RowWarnings()
         self.numbering = NumberingCheck(settings.count_from)
         self.prompt = None if settings.prompt is None else Template(settings.prompt, "prompt", label_names)
 
@@ -60,15 +64,17 @@ class QuestionReader:
         several_contexts = has_contexts(fields) and not self.prompt
         column = fields.first(*CONTEXTS_FIELDS) if several_contexts else self.settings.choices_column
         choices, letters, gold = choices_in(row, column)
-        first = self.settings.count_from
-        if first is None:  # WinoGrande's answer is the number in the name of its column
-            first = int(bool(blank) and fields.has("option1") and not fields.has("option0"))
-        answer_columns = (name for name in _ANSWER_FIELDS if _is_given(fields.get(name), choices))
-        given = self.settings.answer_column or next(answer_columns, "")
-        if self.settings.answer_column and not fields.knows(given):
-            raise RowError(f"answer_column is {given!r}, but the row has {shown(list(row))}. Name one of them.")
-        if _is_given(answer := as_scalar(fields.get(given)), choices):
-            gold = [self._index_of(answer, given, choices, letters, first)]
+        first_index = self.settings.count_from
+        if first_index is None:  # WinoGrande's answer is the number in a column's name, as in `option1`.
+            counts_from_1 = blank and fields.has("option1") and not fields.has("option0")
+            first_index = 1 if counts_from_1 else 0
+        filled_columns = (name for name in _ANSWER_FIELDS if _is_given(fields.get(name), choices))
+        answer_column = self.settings.answer_column or next(filled_columns, "")
+        if self.settings.answer_column and not fields.knows(answer_column):
+            raise RowError(f"answer_column is {answer_column!r}, but the row has {shown(list(row))}. Name one of them.")
+        answer = as_scalar(fields.get(answer_column))
+        if _is_given(answer, choices):
+            gold = [self._index_of(answer, answer_column, choices, letters, first_index)]
         if blank:
             start, _, continuation = blank.partition("_")
             return _with_contexts([start + choice for choice in choices], continuation, gold)
@@ -83,9 +89,11 @@ class QuestionReader:
         name = next(filter(fields.has, QUERY_FIELDS), None)
         if name is None:
             raise RowError(f"it has no query among {shown(list(row))}. Add one, or set prompt to a template.")
-        if is_chat(query := fields.get(name)):
+        query = fields.get(name)
+        if is_chat(query):
             return query
-        query, column = as_text(query, name), fields.first(*_PASSAGE_FIELDS)
+        query = as_text(query, name)
+        column = fields.first(*_PASSAGE_FIELDS)
         passage = fields.get(column) if column else None
         if not isinstance(passage, str) or passage.strip() in query:
             return query
@@ -94,31 +102,34 @@ class QuestionReader:
         self.warnings.add(f"The column {column!r} is not shown to the model. To show it, use it in prompt.")
         return query
 
-    def _index_of(self, answer: Any, name: str, choices: list[str], letters: list[str], first: int) -> int:
+    def _index_of(self, answer: Any, name: str, choices: list[str], letters: list[str], first_index: int) -> int:
+        """Finds the choice that an answer names, by its index, its letter or its text."""
         if isinstance(answer, bool) or not isinstance(answer, str | Real):
             raise RowError(f"{name} is {shown(answer)}. Give the correct choice's index, letter or text.")
         text = str(answer).strip()
-        number = text.removesuffix(".0")
-        index = whole_number(text)
+        number = whole_number(text)
         letter = re.sub(r"^\(|[.)]$", "", text).upper()
-        readings = {
-            "index": index - first if index is not None and 0 <= index - first < len(choices) else None,
-            "letter": letters.index(letter) if letter in letters else None,
-            "text": next((i for i, choice in enumerate(choices) if choice.strip() in (text, number)), None),
-        }
+        spellings = (text, text.removesuffix(".0"))
+        readings: dict[str, int | None] = {"index": None, "letter": None}
+        if number is not None and 0 <= number - first_index < len(choices):
+            readings["index"] = number - first_index
+        if letter in letters:
+            readings["letter"] = letters.index(letter)
+        readings["text"] = next((index for index, choice in enumerate(choices) if choice.strip() in spellings), None)
+
         if self.settings.answer_as != "auto":
             readings = {self.settings.answer_as: readings[self.settings.answer_as]}
-        elif readings["letter"] is not None and letters[0] != "A" and isinstance(answer, str):
-            return readings["letter"]  # the row's own labels, such as ARC's 1 to 4
-        elif readings["letter"] is not None and name == "answerkey":
-            return readings["letter"]
+        elif readings["letter"] is not None:
+            is_own_label = letters[0] != "A" and isinstance(answer, str)  # such as ARC's labels 1 to 4
+            if is_own_label or name == "answerkey":
+                return readings["letter"]
         found = {way: index for way, index in readings.items() if index is not None}
-        if (not found or "index" in found) and first == (self.settings.count_from or 0):
-            self.numbering.observe(whole_number(text), len(choices), name, self.warnings.place)
+        if (not found or "index" in found) and first_index == (self.settings.count_from or 0):
+            self.numbering.observe(number, len(choices), name, self.warnings.place)
         if not found:
             raise RowError(
                 f"{name} is {shown(answer)}, which names none of the {len(choices)} choices. "
-                f"Give an index from {first}, a letter or the text."
+                f"Give an index from {first_index}, a letter or the text."
             )
         if len(set(found.values())) > 1:
             ways = " but ".join(f"{shown(choices[index])} as {way}" for way, index in found.items())
@@ -142,7 +153,9 @@ class ClassReader(QuestionReader):
         names = self.label_names.get(self.column)
         if names:
             self.numbering.observe(whole_number(value), len(names), self.column, self.warnings.place)
-        return label_text(value, names, self.column) if _is_given(value, names or self.labels or ["-1"]) else None
+        if not _is_given(value, names or self.labels or ["-1"]):
+            return None
+        return label_text(value, names, self.column)
 
     def __call__(self, row: Mapping[str, Any]) -> Question:
         label = self.label_of(row)
@@ -151,11 +164,12 @@ class ClassReader(QuestionReader):
         choices = self.labels
         if self._completion:
             choices = [self._completion.render({**row, self.column: label}) for label in self.labels]
-        return Question(self.query(row), choices, [] if label is None else [self.labels.index(label)])
+        gold = [] if label is None else [self.labels.index(label)]
+        return Question(self.query(row), choices, gold)
 
 
 def is_question_field(name: str) -> bool:
-    """Tells the columns that a question may be read from."""
+    """Tells whether a question may be read from a column of this name."""
     known = (*QUERY_FIELDS, *CHOICE_FIELDS, *CONTEXTS_FIELDS, *_ANSWER_FIELDS, *_PASSAGE_FIELDS, "continuation")
     return plain_name(name) in known or bool(_CHOICE_COLUMN.fullmatch(plain_name(name)))
 
@@ -179,7 +193,7 @@ def _with_contexts(contexts: list[str], continuation: str, gold: list[int]) -> Q
 
 
 def _is_given(value: Any, choices: Sequence[str]) -> bool:
-    """Whether a row has an answer. Test sets withhold theirs as -1, unless that is a choice."""
+    """Whether a row has an answer. Test sets hide their answers as -1, so that counts only if it is a choice."""
     text = "" if value is None else str(value).strip()
     return text in choices or text not in ("", "-1", "nan")
 
@@ -192,9 +206,12 @@ def choice_columns(names: tuple[str, ...]) -> list[str]:
         if match := _CHOICE_COLUMN.fullmatch(plain_name(name)):
             by_prefix.setdefault(match["prefix"] or "", {})[match["suffix"]] = name
     for prefix, columns in by_prefix.items():
-        for suffixes in [ascii_lowercase, *([digits, digits[1:]] if prefix else [])]:
-            if len(run := [columns[suffix] for suffix in takewhile(columns.__contains__, suffixes)]) > 1:
-                return run
+        # A name that is only a digit is not a choice.
+        numberings = [ascii_lowercase, digits, digits[1:]] if prefix else [ascii_lowercase]
+        for suffixes in numberings:
+            consecutive = [columns[suffix] for suffix in takewhile(columns.__contains__, suffixes)]
+            if len(consecutive) > 1:
+                return consecutive
     return []
 
 
@@ -202,24 +219,16 @@ def choices_in(row: Mapping[str, Any], column: str | None) -> tuple[list[str], l
     """Returns a row's choices, their letters, and the indices of those that it marks as correct."""
     fields = Fields(row)
     name = column or fields.first(*CHOICE_FIELDS) or "choices"
-    if not fields.has(name) and not column and (columns := choice_columns(tuple(row))):
-        cells = [row[key] for key in columns]
-        while cells and is_blank(cells[-1]):  # a row may have fewer choices than the table has columns
-            cells.pop()
-        fields.put(name, cells)
+    if not fields.has(name) and not column:
+        columns = choice_columns(tuple(row))
+        if columns:
+            cells = [row[key] for key in columns]
+            while cells and is_blank(cells[-1]):  # A row may have fewer choices than the table has columns.
+                cells.pop()
+            fields.put(name, cells)
     if not fields.has(name):
         raise RowError(f"{name} is missing or null. Give a list of choices, or to classify, set labels.")
-    value: Any = unpacked(fields.get(name))
-    letters, flags = None, None
-    if isinstance(value, Mapping):
-        if isinstance(value.get("text"), list):  # ARC
-            value, letters = value["text"], value.get("label")
-        elif isinstance(value.get("choices"), list):  # TruthfulQA on the hub
-            value, flags = value["choices"], value.get("labels")
-        elif all(isinstance(flag, int) and flag_in(flag) is not None for flag in value.values()):  # as published
-            value, flags = list(value), list(value.values())
-        else:
-            value, letters = list(value.values()), list(value)
+    value, letters, flags = _unwrapped_choices(unpacked(fields.get(name)))
     items = as_list(value, name, '["yes", "no"]')
     if items and all(isinstance(item, Mapping) for item in items):
         letters = [item["label"] for item in items] if all("label" in item for item in items) else None
@@ -234,3 +243,16 @@ def choices_in(row: Mapping[str, Any], column: str | None) -> tuple[list[str], l
         raise RowError(f"{name} has {len(texts)} texts but another number of labels. Give one for each.")
     letters = [str(letter).upper() for letter in letters or ascii_lowercase[: len(texts)]]
     return texts, letters, [index for index, flag in enumerate(flags or ()) if flag_in(flag)]
+
+
+def _unwrapped_choices(value: Any) -> tuple[Any, Any, Any]:
+    """Returns the choices in an object, their letters, and the flags that mark the correct ones. Those may be None."""
+    if not isinstance(value, Mapping):
+        return value, None, None
+    if isinstance(value.get("text"), list):  # ARC
+        return value["text"], value.get("label"), None
+    if isinstance(value.get("choices"), list):  # TruthfulQA on the hub
+        return value["choices"], None, value.get("labels")
+    if all(isinstance(flag, int) and flag_in(flag) is not None for flag in value.values()):  # TruthfulQA as published
+        return list(value), None, list(value.values())
+    return list(value.values()), list(value), None

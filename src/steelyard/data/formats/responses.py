@@ -7,24 +7,30 @@ from steelyard.data.rows.values import as_text, holds_objects, unpacked
 
 
 class Responses(Chat):
-    order, fields = 75, ()  # `input` and `output` are any table's names
+    order = 75
+    fields = ()  # Any table may have columns named `input` and `output`, so the names alone say nothing.
 
     def matches(self, fields: Fields) -> bool:
         items = [unpacked(fields.get(name)) for name in ("input", "output")]
-        return fields.has("input") and any(holds_objects(each) and {"role", "type"} & {*each[0]} for each in items)
+        if not fields.has("input"):
+            return False
+        return any(holds_objects(each) and not {"role", "type"}.isdisjoint(each[0]) for each in items)
 
     def messages(self, fields: Fields) -> list[Message]:
-        """Beside an `output`, the replies in the `input` are context."""
+        """If the row has an `output`, the replies in its `input` are context."""
         if fields.has("instructions"):
             fields.alias("system", "instructions")
-        given, output = fields.take("input"), fields.take("output")
+        given = fields.take("input")
+        output = fields.take("output")
         if holds_objects(given):
             messages = parse_messages(given, "input", self.warnings, trained=not output)
         else:
             messages = [message_of("user", as_text(given, "input"))]
         if holds_objects(output):
             return messages + parse_messages(output, "output", self.warnings)
-        return [*messages, message_of("assistant", as_text(output, "output"))] if output else messages
+        if output:
+            return [*messages, message_of("assistant", as_text(output, "output"))]
+        return messages
 
 
 FORMAT = Responses

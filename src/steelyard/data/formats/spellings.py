@@ -1,5 +1,6 @@
 """Maps other tools' names for a row's fields to Steelyard's, and drops the empty cells of a mixed table."""
 
+from itertools import product
 from numbers import Real
 from typing import Any
 
@@ -18,7 +19,8 @@ _ANSWER_FIELDS = (
     ("completion",),
     ("text",),
 )
-_DECISIVE_FIELDS = tuple(name for names in _ANSWER_FIELDS for name in names if name not in ("output", "rejected"))
+# A row with one of these needs no other name for its answer.
+_DECISIVE_FIELDS = ("input_ids", "pieces", "chosen", "messages", "conversations", "instances", "completion", "text")
 _ANSWER_NAMES = ("response", "answer", "output", "reply", "target")
 _PAIR_ADJECTIVES = (
     ("chosen", "rejected"),
@@ -31,17 +33,16 @@ _PAIR_ADJECTIVES = (
     ("winning", "losing"),
 )
 _PAIR_NOUNS = ("response", "answer", "completion", "output", "reply", "text", "messages", "summary")
+_PAIR_PATTERNS = ["{}", *("{}_" + noun for noun in _PAIR_NOUNS), *(noun + "_{}" for noun in _PAIR_NOUNS)]
 _PAIR_NAMES = [
-    (pattern.format(good), pattern.format(bad))
-    for good, bad in _PAIR_ADJECTIVES
-    for pattern in ("{}", *(f"{{}}_{noun}" for noun in _PAIR_NOUNS), *(f"{noun}_{{}}" for noun in _PAIR_NOUNS))
+    (pattern.format(good), pattern.format(bad)) for (good, bad), pattern in product(_PAIR_ADJECTIVES, _PAIR_PATTERNS)
 ]
 # ms-swift puts a rejected answer beside an ordinary row.
 _REJECTED_NAMES = ("rejected_response", "rejected_messages")
 
 
 def resolve_spellings(fields: Fields, warnings: RowWarnings, *, find_answers: bool = True) -> None:
-    """Makes `fields` answer to Steelyard's names. Without `find_answers`, a template gives the answer."""
+    """Gives `fields` Steelyard's names. Set `find_answers` to False if a template gives the answer."""
     _drop_empty_formats(fields)
     if fields.has("functions") and is_blank(fields.get("tools")) and holds_objects(fields.get("functions")):
         fields.take("tools")
@@ -69,16 +70,14 @@ def _find_answers(fields: Fields, warnings: RowWarnings) -> None:
         return
     answers = [name for name in _ANSWER_NAMES if _is_answer(fields.get(name), numbers=True)]
     for good, bad in _PAIR_NAMES:
-        if answers and (good, bad) in _PAIR_ADJECTIVES:  # beside an answer, a `winner` is more likely a model's name
+        if answers and (good, bad) in _PAIR_ADJECTIVES:  # Beside an answer, a `winner` is more likely a model's name.
             continue
         if _is_answer(fields.get(good), numbers=False) and _is_answer(fields.get(bad), numbers=False):
             fields.alias("chosen", good)
             fields.alias("rejected", bad)
             return
     if holds_objects(fields.get("segments")):
-        # In Axolotl's segments, a false label means context and not bad text.
-        segments = as_list(fields.take("segments"), "segments", "[]")
-        fields.put("pieces", [{"train" if key == "label" else key: s[key] for key in s} for s in segments])
+        fields.put("pieces", [_as_piece(segment) for segment in as_list(fields.take("segments"), "segments", "[]")])
         return
     if holds_objects(fields.get("conversation")):
         fields.put("messages", _conversation_messages(fields.take("conversation")))
@@ -95,12 +94,17 @@ def _find_answers(fields: Fields, warnings: RowWarnings) -> None:
         fields.alias("completion", answers[0])
         for name in ("input", "context"):
             if not is_blank(fields.get(name)):
-                template = f"{{{fields.key(name)}}} {{{fields.key('prompt')}}}"
+                template = "{" + fields.key(name) + "} {" + fields.key("prompt") + "}"
                 warnings.add(f"The column {name!r} is only kept as meta. To use it, set prompt, as in {template!r}.")
     elif fields.has("instruction"):
         fields.alias("output", answers[0])
         if not fields.has("input") and isinstance(fields.get("context"), str):
             fields.alias("input", "context")
+
+
+def _as_piece(segment: Any) -> dict[str, Any]:
+    """In Axolotl's segments, a false `label` means context and not bad text, so it becomes `train`."""
+    return {"train" if key == "label" else key: segment[key] for key in segment}
 
 
 def _conversation_messages(conversation: Any) -> list[Any]:
@@ -112,7 +116,8 @@ def _conversation_messages(conversation: Any) -> list[Any]:
             continue
         reply = dict(item)
         for key, role in (("system", "system"), ("input", "user")):
-            if not is_blank(text := reply.pop(key, None)):
+            text = reply.pop(key, None)
+            if not is_blank(text):
                 messages.append({"role": role, "content": text})
         messages.append({"role": "assistant", "content": reply.pop("output"), **reply})
     return messages
@@ -120,7 +125,8 @@ def _conversation_messages(conversation: Any) -> list[Any]:
 
 def _pair_with_rejected(fields: Fields) -> None:
     name = fields.first(*_REJECTED_NAMES) or ""
-    chosen, rejected = fields.first("completion", "messages"), fields.get(name)
+    chosen = fields.first("completion", "messages")
+    rejected = fields.get(name)
     if chosen is None or not _is_answer(rejected, numbers=False):
         return
     fields.take(name)

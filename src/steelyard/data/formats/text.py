@@ -10,12 +10,13 @@ from steelyard.data.weights.pieces import Piece
 
 
 class Text(Format):
-    order, fields = 70, ("text",)
+    order = 70
+    fields = ("text",)
 
     def meanings(self, fields: Fields) -> list[Meaning]:
-        return [
-            Meaning([], [Answer(answer_pieces(as_text(fields.take("text"), "text"), "text", fields.take("spans")))])
-        ]
+        text = as_text(fields.take("text"), "text")
+        pieces = answer_pieces(text, "text", fields.take("spans"))
+        return [Meaning([], [Answer(pieces)])]
 
     def prompt(self, fields: Fields) -> Prompt:
         return Prompt(TextExample([Piece(as_text(fields.get("text"), "text"), 0.0)], is_document=True), [])

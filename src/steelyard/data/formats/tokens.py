@@ -26,15 +26,17 @@ _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
 class Tokens(Format):
-    """The tokens stay as given, less their padding."""
+    """The tokens stay as they are given, except that padding is removed."""
 
-    order, fields = 10, ("input_ids",)
+    order = 10
+    fields = ("input_ids",)
 
     def __init__(self, formatter: Formatter) -> None:
         super().__init__(formatter)
         tokenizer = formatter.tokenizer
         self._vocabulary = vocabulary_size(tokenizer, formatter.config)
-        self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+        self._bos = tokenizer.bos_token_id
+        self._eos = tokenizer.eos_token_id
         self._pad = self._eos if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         self._end_tokens = end_tokens_of(tokenizer)
 
@@ -43,7 +45,7 @@ class Tokens(Format):
         return [Meaning.of_tokens(inferred(example, self._end_tokens)) for example in examples]
 
     def prompt(self, fields: Fields) -> Prompt:
-        take_marks(fields, "row")  # or a flag for the row would be taken for a mask of its tokens
+        take_marks(fields, "row")  # Otherwise, a flag for the whole row would be read as a mask of its tokens.
         first, *others = self.meanings(fields)
         if others:
             raise RowError("it packs several texts, and a prompt is one. Give each a row of its own.")
@@ -73,11 +75,13 @@ class Tokens(Format):
         if len(borders) <= 2:
             return [whole]
         texts = [Example(whole.tokens[start:stop], whole.weights[start:stop]) for start, stop in pairwise(borders)]
-        return [text for text in texts if any(text.weights[1:])] or texts[:1]  # padding may have positions of its own
+        # Padding may have positions of its own, and then it looks like a text with nothing to train.
+        return [text for text in texts if any(text.weights[1:])] or texts[:1]
 
     def _seq2seq(self, fields: Fields) -> Example:
         """Takes `input_ids` as the source, and `labels` as the target."""
-        source, labels = _flat_list(fields.take("input_ids"), "input_ids"), fields.take("labels")
+        source = _flat_list(fields.take("input_ids"), "input_ids")
+        labels = fields.take("labels")
         attention_mask = _column(fields, "attention_mask", source, "input_ids")
         columns = {name: _column(fields, name, source, "input_ids") for name in SOURCE_INPUTS}
         kept = [index for index in range(len(source)) if attention_mask is None or attention_mask[index]]
@@ -97,7 +101,7 @@ class Tokens(Format):
         applied = []
         for name in filter(fields.has, _WEIGHT_COLUMNS):
             factors = _column(fields, name, tokens, tokens_name)
-            if not factors or factors in applied:  # the same weights under a second name count once
+            if not factors or factors in applied:  # The same weights under a second name count only once.
                 continue
             applied.append(factors)
             try:
@@ -116,17 +120,20 @@ class Tokens(Format):
 
     def _without_trained_padding(self, tokens: list[Any], weights: list[float]) -> list[int]:
         """Returns the indices to keep of a row without an attention mask. A pad that is also BOS or EOS stays once."""
-        start, stop = 0, len(tokens)
+        start = 0
+        stop = len(tokens)
         while start < stop and tokens[start] == self._pad:
             start += 1
         while start < stop and tokens[stop - 1] == self._pad:
             stop -= 1
         if start == stop:
             return list(range(len(tokens)))
-        stop = min(stop + (self._pad == self._eos), len(tokens))
+        if self._pad == self._eos:  # The first of the trailing pads is the EOS.
+            stop = min(stop + 1, len(tokens))
         if not any(weights[1:start]) and not any(weights[stop : len(tokens)]):
             return list(range(len(tokens)))
-        start = max(start - (self._pad in (self._bos, self._eos)), 0)
+        if self._pad in (self._bos, self._eos):  # The last of the leading pads may begin the text.
+            start = max(start - 1, 0)
         self.warnings.add("Pad tokens at a row's ends are left out. The tokenizer's attention_mask would mark them.")
         return list(range(start, stop))
 
@@ -135,7 +142,8 @@ class Tokens(Format):
             example = make()
         except SteelyardError as error:
             raise RowError(str(error).replace("tokens", "input_ids", 1)) from None
-        if (highest := max(example.tokens + (example.source or []), default=0)) >= self._vocabulary:
+        highest = max(example.tokens + (example.source or []), default=0)
+        if highest >= self._vocabulary:
             raise RowError(
                 f"input_ids holds {highest}, but there are {self._vocabulary:,} tokens. "
                 "Tokenise with this model's tokenizer."
@@ -144,17 +152,17 @@ class Tokens(Format):
 
 
 def tokenized_prompt(example: TokenizedExample, formatter: Formatter) -> Prompt:
-    """Splits an example before its answer, which is the reference. Without a context, all of it is the prompt."""
+    """Splits an example into a prompt and a reference text, which is its answer. Without context, it is all prompt."""
     if (example.source is not None) != is_seq2seq(formatter.config):
         raise RowError("it was encoded for another kind of model. Pass model= to sy.encode.")
     start = example.answer_start
     if example.source is None and start <= 1:
         start = len(example.tokens)
-    references = []
+    reference_texts = []
     if max(example.weights[start:], default=0) > 0:
-        references.append(formatter.tokenizer.decode(example.tokens[start:], skip_special_tokens=True))
+        reference_texts.append(formatter.tokenizer.decode(example.tokens[start:], skip_special_tokens=True))
     prompt = replace(example, tokens=example.tokens[:start], weights=[0.0] * start, syntax=[], parts=[])
-    return Prompt(TextExample([], tokenized=prompt), references)
+    return Prompt(TextExample([], tokenized=prompt), reference_texts)
 
 
 def _packing_borders(fields: Fields, tokens: list[Any], kept: list[int]) -> list[int]:
@@ -165,11 +173,15 @@ def _packing_borders(fields: Fields, tokens: list[Any], kept: list[int]) -> list
     try:
         if positions := _column(fields, "position_ids", tokens, "input_ids"):
             starts = np.flatnonzero(np.diff(np.array(positions, dtype=np.int64)[kept]) <= 0) + 1
-        if not is_blank(given := fields.take("seq_lengths")):
-            ends = np.cumsum(np.array(_flat_list(given, "seq_lengths"), dtype=np.int64))
-            if not len(kept) <= ends[-1:].sum() <= len(tokens) or (np.diff(ends, prepend=0) <= 0).any():
+        lengths = fields.take("seq_lengths")
+        if not is_blank(lengths):
+            ends = np.cumsum(np.array(_flat_list(lengths, "seq_lengths"), dtype=np.int64))
+            total = ends[-1] if len(ends) else 0
+            if not len(kept) <= total <= len(tokens) or (np.diff(ends, prepend=0) <= 0).any():
                 raise RowError(f"seq_lengths does not divide the {len(tokens):,} input_ids. Give each text's length.")
-            starts = np.union1d(starts, np.searchsorted(kept, ends) if ends[-1] == len(tokens) else ends)
+            if ends[-1] == len(tokens):  # The lengths include the padding.
+                ends = np.searchsorted(kept, ends)
+            starts = np.union1d(starts, ends)
     except RowError:
         raise
     except (TypeError, ValueError, OverflowError):
@@ -182,13 +194,17 @@ def _flat_list(value: Any, name: str) -> list[Any]:
     items = as_list(value, name, "[1, 2, 3]")
     if len(items) == 1 and isinstance(items[0], list | tuple):
         items = list(items[0])
-    return list(map(as_scalar, items)) if items and hasattr(items[0], "tolist") else items
+    if items and hasattr(items[0], "tolist"):
+        return list(map(as_scalar, items))
+    return items
 
 
 def _column(fields: Fields, name: str, tokens: list[Any], tokens_name: str) -> list[Any] | None:
-    if is_blank(value := fields.take(name)):
+    value = fields.take(name)
+    if is_blank(value):
         return None
-    if len(values := _flat_list(value, name)) != len(tokens):
+    values = _flat_list(value, name)
+    if len(values) != len(tokens):
         raise RowError(f"{name} has {len(values)} items for {len(tokens)} {tokens_name}. Give one for each.")
     return values
 
