@@ -24,8 +24,14 @@ def is_arrow(start: bytes) -> bool:
 def arrow_rows(path: Path) -> Iterator[Row]:
     """Yields the rows of a Parquet or an Arrow file."""
     with _opened(path) as (_, batches):
-        parts = (batch.slice(start, BATCH_ROWS) for batch in batches for start in range(0, len(batch), BATCH_ROWS))
-        yield from column_rows((row for part in parts for row in part.to_pylist()), f"{path}, ")
+        yield from column_rows(_records(batches), f"{path}, ")
+
+
+def _records(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    """Converts a slice at a time to Python objects, because one batch may be the whole file."""
+    for batch in batches:
+        for start in range(0, len(batch), BATCH_ROWS):
+            yield from batch.slice(start, BATCH_ROWS).to_pylist()
 
 
 def stored_label_names(path: Path) -> dict[str, list[str]]:
@@ -65,7 +71,7 @@ def column_rows(records: Iterable[dict[str, Any]], prefix: str = "") -> Iterator
 
 
 def _as_in_json(value: Any) -> Any:
-    """Turns dates into text, and drops the null keys that Arrow gives an object because others have them."""
+    """Turns dates into text, and drops null keys. Arrow gives every object in a column the keys of all the others."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, dict):

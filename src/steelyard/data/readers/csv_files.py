@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets and people save them: the delimiter and the quoting."""
+"""Reads CSV and TSV files as spreadsheets and people save them, and finds their delimiter and their quoting."""
 
 import csv
 import re
@@ -33,17 +33,19 @@ class CsvLayout:
 
 
 def find_layout(sample: str, expected: Collection[str], columns: list[str] | None, *, is_tsv: bool) -> CsvLayout | None:
-    """Finds the delimiter and the header that give the most expected names, or else the most even rows."""
-    stated = re.match(r'"?sep=(.)"?\n', sample)
-    delimiters = "\t,;|" if is_tsv else ",\t;|"  # on a tie, the first wins
+    """Finds the delimiter and the header that give the most expected names, or else the most rows of equal width."""
+    stated = re.match(r'"?sep=(.)"?\n', sample)  # Excel's way to state the delimiter
+    delimiters = "\t,;|" if is_tsv else ",\t;|"  # On a tie, the first one wins.
     if stated:
         delimiters = stated.group(1)
     lines = [f"{line}\n" for line in sample.split("\n")]
     layouts = []
     for delimiter in delimiters:
-        parsed = islice(_records(lines, delimiter=delimiter), SAMPLE_ROWS)
-        records = [(line, trimmed(cells)) for line, cells in parsed if isinstance(cells, list)]
-        if records := [(line, cells) for line, cells in records if cells and not (stated and line == 1)]:
+        records = []
+        for line, cells in islice(_records(lines, delimiter=delimiter), SAMPLE_ROWS):
+            if isinstance(cells, list) and trimmed(cells) and not (stated and line == 1):
+                records.append((line, trimmed(cells)))
+        if records:
             layouts.append(_layout(delimiter, records, expected, columns))
     if not layouts:
         return None
@@ -52,7 +54,7 @@ def find_layout(sample: str, expected: Collection[str], columns: list[str] | Non
     best = max(layouts, key=_rank)
     has_names = best.header.line == 1 and could_be_names(best.header.names) and not best.padded
     if is_tsv and not best.header.recognised and not has_names:
-        return layouts[0]  # its commas are those of its sentences
+        return layouts[0]  # Use tabs. The commas are part of the file's sentences.
     return best
 
 
@@ -71,11 +73,13 @@ def _rank(layout: CsvLayout) -> tuple[int, bool, int]:
     """Scores a layout. A header of one name says nothing of the delimiter, so the file's extension decides."""
     width, even_rows = usual_width(layout.records)
     has_several = len(layout.header.names) > 1
-    return layout.header.recognised, has_several, even_rows if has_several and width > 1 else 0
+    if not has_several or width <= 1:
+        even_rows = 0
+    return layout.header.recognised, has_several, even_rows
 
 
 def is_table_and_not_prose(layout: CsvLayout) -> bool:
-    """Whether a `.txt` file is a table. A list of words in prose may happen to hold the name of a column."""
+    """Whether a `.txt` file is a table. Prose with commas may happen to contain the name of a column."""
     header = layout.header
     if not header.recognised or len(header.names) < 2:
         return False
@@ -95,7 +99,8 @@ def csv_rows(file: TextFile, layout: CsvLayout, expected: Collection[str]) -> It
     dialect: dict[str, Any] = {"delimiter": layout.delimiter, "skipinitialspace": layout.padded}
     if layout.delimiter == "\t" and _is_unquoted(file, header):
         dialect["quoting"] = csv.QUOTE_NONE
-    reader, last_line = TableReader(header, file.path, layout.delimiter), ""
+    reader = TableReader(header, file.path, layout.delimiter)
+    last_line = ""
 
     def lines() -> Iterator[str]:
         nonlocal last_line
@@ -105,7 +110,7 @@ def csv_rows(file: TextFile, layout: CsvLayout, expected: Collection[str]) -> It
     def checked(cells: list[str] | str) -> list[str] | str:
         if isinstance(cells, str):
             return cells
-        # Some writers leave out a row's empty last cells. In the others' files, only a cut makes a short row.
+        # Some programs leave out a row's empty last cells. If this one has not done so, a short row was cut off.
         is_short = 0 < len(trimmed(cells)) <= len(cells) < len(header.names)
         if is_short and not last_line.endswith("\n") and not reader.short_rows:
             return (
@@ -114,21 +119,26 @@ def csv_rows(file: TextFile, layout: CsvLayout, expected: Collection[str]) -> It
             )
         return file.undecodable("".join(cells)) or cells
 
-    records = islice(_records(lines(), **dialect), header.is_in_file, None)
+    header_records = 1 if header.is_in_file else 0
+    records = islice(_records(lines(), **dialect), header_records, None)
     yield from reader.rows((file.place(header.line - 1 + line), checked(cells)) for line, cells in records)
 
 
 def _is_unquoted(file: TextFile, header: Header) -> bool:
-    """Whether a TSV file has no quoting, so that a cell may begin with a quote that it does not end with."""
+    """Whether a TSV file has no quoting. Then a cell may begin with a quote that is never closed."""
 
     def body() -> Iterator[str]:
         return islice(file.lines(), header.line - 1, None)
 
     one_row_a_line = len({line.count("\t") for line in body() if line.strip()}) == 1
-    return one_row_a_line and any(
-        isinstance(cells, str) or (any("\n" in cell for cell in cells) and len(header.names) > 1)
-        for _, cells in _records(body(), delimiter="\t")
-    )
+    if not one_row_a_line:
+        return False
+    for _, cells in _records(body(), delimiter="\t"):
+        if isinstance(cells, str):  # The quotes do not pair up.
+            return True
+        if len(header.names) > 1 and any("\n" in cell for cell in cells):  # A quote would swallow the next row.
+            return True
+    return False
 
 
 def _records(lines: Iterable[str], **dialect: Any) -> Iterator[tuple[int, list[str] | str]]:
@@ -136,7 +146,7 @@ def _records(lines: Iterable[str], **dialect: Any) -> Iterator[tuple[int, list[s
     reader = csv.reader(lines, strict=True, **dialect)
     while True:
         line = reader.line_num + 1
-        limit = csv.field_size_limit(MAX_ROW_CHARACTERS)  # it is global, so it is restored below
+        limit = csv.field_size_limit(MAX_ROW_CHARACTERS)  # The limit is global, so it is restored below.
         record: list[str] | str | None
         try:
             record = next(reader, None)

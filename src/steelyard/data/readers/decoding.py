@@ -1,4 +1,4 @@
-"""Bytes to lines of text, through gzip and in the file's encoding."""
+"""Decodes a file into lines of text, and unpacks it first if it is gzipped."""
 
 import gzip
 import io
@@ -14,14 +14,17 @@ from steelyard.data.rows.fields import MAX_ROW_CHARACTERS, TOO_LONG
 from steelyard.errors import SteelyardError
 
 _SAMPLE_BYTES = 2**22
+_SAMPLE_CHARACTERS = 2**18
 _CUTS_TO_TRY = 100
 _GZIP = b"\x1f\x8b"
-_MAX_EXPANSION, _ALWAYS_ALLOWED_BYTES, _CHECKED_BYTES = 200, 2**25, 2**23
+_MAX_EXPANSION = 200
+_ALWAYS_ALLOWED_BYTES = 2**25
+_CHECKED_BYTES = 2**23
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class TextFile:
-    """Lines end in `\\n` however they were saved. Bytes that do not decode are kept for `undecodable`."""
+    """A file whose lines end in `\\n`, however they were saved. Bytes that do not decode are kept for `undecodable`."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path = path
@@ -32,7 +35,7 @@ class TextFile:
 
     def sample(self) -> str:
         with self.open() as file:
-            return file.read(2**18).lstrip("\ufeff")
+            return file.read(_SAMPLE_CHARACTERS).lstrip("\ufeff")
 
     def lines(self) -> Iterator[str]:
         with self.open() as file:
@@ -47,7 +50,10 @@ class TextFile:
 
     def undecodable(self, text: str) -> str | None:
         """Returns the error message for a row with bytes that are not in the file's encoding."""
-        if text.isascii() or not (found := _UNDECODED.search(text)):
+        if text.isascii():
+            return None
+        found = _UNDECODED.search(text)
+        if not found:
             return None
         byte = ord(found.group()) - 0xDC00
         return f"the byte 0x{byte:02x} is not {self.encoding}. Save the file as UTF-8, or set encoding."
@@ -65,7 +71,7 @@ def first_bytes(path: Path, count: int) -> bytes:
 
 
 def check_expansion(path: Path) -> None:
-    """Refuses a gzip file whose start unpacks to far more than any data does, before a row of it is read."""
+    """Refuses a gzip file whose start unpacks to far more than real data would, before any row is read."""
     with path.open("rb") as packed:
         if packed.read(2) != _GZIP:
             return
@@ -80,15 +86,15 @@ def check_expansion(path: Path) -> None:
 def check_unpacked_size(path: Path, packed: int, unpacked: int) -> None:
     if unpacked > max(_MAX_EXPANSION * packed, _ALWAYS_ALLOWED_BYTES):
         raise SteelyardError(
-            f"{path} unpacks to over {_MAX_EXPANSION} times its size, the limit. If it is meant so, unpack it first."
+            f"{path} unpacks to over {_MAX_EXPANSION} times its size, the limit. If that is expected, unpack it first."
         )
 
 
 def _first_characters(path: Path) -> bytes:
-    """Returns a file's first bytes. They end between two characters, or else they would not fit their own encoding."""
+    """Returns a file's first bytes. They must end between two characters, or their encoding would not be found."""
     start = first_bytes(path, _SAMPLE_BYTES)
     if len(start) < _SAMPLE_BYTES:
         return start
-    # A byte below "0" ends its character, except in UTF-16 and UTF-32, whose lengths are multiples of 2 and 4.
+    # A byte below "0" always ends a character, except in UTF-16 and UTF-32. For those, prefer a multiple of 4 or 2.
     ends = (end for end in range(len(start), 0, -1) if start[end - 1] < ord("0"))
     return start[: max(islice(ends, _CUTS_TO_TRY), key=lambda end: math.gcd(end, 4), default=None)]

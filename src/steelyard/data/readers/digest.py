@@ -1,7 +1,6 @@
-"""Digests a set's rows as they were given, so that a resumed run can tell other rows from other tokenisation."""
+"""Hashes a set's rows as they were given, so that a resumed run can tell changed rows from changed tokenisation."""
 
 import json
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from hashlib import blake2b
@@ -13,17 +12,17 @@ from steelyard.fileio import checksum
 
 
 class RowsDigest:
-    """Takes the bytes of a source's files if it has any, since how those are read may change too."""
+    """Hashes the bytes of the files if the data has any, because the way that files are read may change too."""
 
-    def __init__(self, source: DataReader) -> None:
-        self._files = source.files
+    def __init__(self, reader: DataReader) -> None:
+        self._files = reader.files
         self._hasher = blake2b(digest_size=8)
 
     def following(self, rows: Iterable[Row | BadRow]) -> Iterator[Row | BadRow]:
-        """Passes the source's rows on, and adds each to the digest."""
+        """Yields the rows unchanged, and adds each to the digest."""
         for row in rows:
             if isinstance(row, Row) and not self._files:
-                with suppress(ValueError, RecursionError):  # a row may hold itself
+                with suppress(ValueError, RecursionError):  # A row may contain itself.
                     self._hasher.update(json.dumps(row.fields, default=_as_json, skipkeys=True).encode())
             yield row
 
@@ -33,12 +32,13 @@ class RowsDigest:
         return self._hasher.hexdigest()
 
 
-def digest_of(source: DataReader, rows: Iterable[Row | BadRow]) -> str:
-    digest = RowsDigest(source)
-    deque(digest.following(rows), maxlen=0)
+def digest_of(reader: DataReader, rows: Iterable[Row | BadRow]) -> str:
+    digest = RowsDigest(reader)
+    for _ in digest.following(rows):
+        pass
     return digest.result()
 
 
 def _as_json(value: Any) -> Any:
-    """Any other object's text may hold its address, which differs in each process."""
+    """Converts an array to a list. Other objects give their type, since their text may hold a memory address."""
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__

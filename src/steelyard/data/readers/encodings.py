@@ -1,4 +1,4 @@
-"""Asks charset-normalizer for a file's encoding, and tells the user where its answer is open to doubt."""
+"""Detects a file's encoding with charset-normalizer, and tells the user when the result is uncertain."""
 
 import codecs
 import math
@@ -18,17 +18,17 @@ _ENCODINGS = [
     *(f"cp{number}" for number in (1252, 1250, 1251, 1253, 1254, 1255, 1256, 932, 949, 950)),
     "gb18030",
 ]
-# The library's own limits: the chaos at which a reading is no text, and the differences that it takes for a tie.
+# These are the library's own thresholds: the chaos above which a reading is not text, and the margins for a tie.
 _MAX_CHAOS = 0.2
 _SAME_CHAOS = 0.005
 _SAME_COHERENCE = 0.02
-_CHAOS_OF_UTF_16 = 3.0  # it has 4 when it is read as UTF-8, since half of its bytes are then control characters
+_CHAOS_OF_UTF_16 = 3.0  # UTF-16 scores 4 when it is read as UTF-8, since half of its bytes are control characters.
 _NON_ASCII_WORD = re.compile(r"(?<![A-Za-z])[A-Za-z]*+[^\x00-\x7f][^\x00-/]*")
 _COMPARED_WORDS = 1000
 
 
 def encoding_of(content: bytes, name: str) -> str:
-    """Returns the encoding of a file's `content`. It refuses one that has several about equally likely readings."""
+    """Returns the encoding of a file's `content`. It raises an error if several are about equally likely."""
     # Without a threshold, the result has every encoding that the bytes are valid in.
     matches = from_bytes(content, threshold=math.inf, cp_isolation=["ascii", *_ENCODINGS], preemptive_behaviour=False)
     readings = _likeliest(matches)
@@ -49,7 +49,7 @@ def encoding_of(content: bytes, name: str) -> str:
 
 
 def _likeliest(matches: CharsetMatches) -> list[CharsetMatch]:
-    """Returns the best of the library's readings, and the other texts that it rates as well."""
+    """Returns the library's best reading, and any different texts that it rates about as highly."""
     texts = [match for match in matches if match.chaos < _MAX_CHAOS or match.bom]
     # Emoji, colour codes and box drawings count as chaos, but bytes are hardly ever valid UTF-8 by chance.
     for match in matches:
@@ -63,15 +63,15 @@ def _likeliest(matches: CharsetMatches) -> list[CharsetMatch]:
 
 
 def _name_of(match: CharsetMatch) -> str:
-    """ASCII counts as UTF-8, in which the rest of a long file may go on."""
+    """Names the encoding. ASCII counts as UTF-8, because the rest of a long file may have other characters."""
     names = [name.replace("ascii", "utf_8") for name in match.could_be_from_charset]
     return codecs.lookup(min(names, key=_ENCODINGS.index)).name
 
 
 def _telling_words(readings: Sequence[CharsetMatch]) -> tuple[str, ...]:
-    """Returns a word as each reading has it: the first in which the most of them differ."""
-    words = [
-        [found.group() for found in islice(_NON_ASCII_WORD.finditer(str(reading)), _COMPARED_WORDS)] or [""]
-        for reading in readings
-    ]
+    """Returns one word as each reading spells it. It is the first word that has the most different spellings."""
+    words = []
+    for reading in readings:
+        matches = islice(_NON_ASCII_WORD.finditer(str(reading)), _COMPARED_WORDS)
+        words.append([match.group() for match in matches] or [""])
     return max(zip(*words, strict=False), key=lambda forms: len(set(forms)))

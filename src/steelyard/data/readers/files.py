@@ -1,4 +1,4 @@
-"""Data files, told apart by what they hold more than by their names."""
+"""Chooses the reader for a file. Its content counts for more than its name."""
 
 import csv
 import zipfile
@@ -17,9 +17,11 @@ from steelyard.errors import SteelyardError, first_line
 from steelyard.logging import warn_once
 from steelyard.settings.data import ReadSettings
 
-_JSON, _TSV, _TEXT = (".jsonl", ".ndjson", ".json"), (".tsv", ".tab"), (".txt", ".text")
+_JSON = (".jsonl", ".ndjson", ".json")
+_TSV = (".tsv", ".tab")
+_TEXT = (".txt", ".text")
 DATA_SUFFIXES = (*_JSON, ".csv", *_TSV, *_TEXT, ".parquet")
-# Beside other data in a folder, these are more likely its source or its cache than more of it.
+# If a folder has other data too, these are probably its original or its cache, and not more data.
 OTHER_DATA_SUFFIXES = (".xlsx", ".arrow", ".feather")
 _OTHER_KINDS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
@@ -56,7 +58,8 @@ def file_rows(path: Path, settings: ReadSettings, expected: Collection[str]) -> 
 
 
 def _text_file_rows(file: TextFile, settings: ReadSettings, expected: Collection[str]) -> Iterator[Row | BadRow]:
-    suffix, sample = suffix_of(file.path), file.sample()
+    suffix = suffix_of(file.path)
+    sample = file.sample()
     if not sample.strip():
         return iter(())
     if looks_like_json(sample, claimed=suffix in _JSON):
@@ -64,7 +67,9 @@ def _text_file_rows(file: TextFile, settings: ReadSettings, expected: Collection
             warn_once(f"columns does not apply to {file.path}, which is JSON.")
         return json_rows(file)
     if layout := find_layout(sample, expected, settings.columns, is_tsv=suffix in _TSV):
-        is_table = is_table_and_not_prose(layout) if suffix in _TEXT else layout.header.recognised
+        is_table = layout.header.recognised > 0
+        if suffix in _TEXT:
+            is_table = is_table_and_not_prose(layout)
         if is_table or settings.columns or suffix in (".csv", *_TSV):
             return csv_rows(file, layout, expected)
     return json_rows(file) if suffix in _JSON else text_rows(file, settings.text_rows)

@@ -14,17 +14,23 @@ _PATH_SETTINGS = ("data", "shots_data", "chat_template")
 
 
 def input_paths(*given: Any) -> list[Path]:
-    """Lists the files and folders that paths, globs, lists of them and named sets stand for. Rows name none."""
-    sets = [item for each in given for item in (each.values() if type(each) is dict else [each])]
-    return [path.resolve() for each in sets for path in _paths(each)]
+    """Lists the files and folders behind paths, globs, lists of those, and named sets. Rows in memory have none."""
+    paths = []
+    for data in given:
+        sets = data.values() if type(data) is dict else [data]
+        for one_set in sets:
+            paths += [path.resolve() for path in _paths(one_set)]
+    return paths
 
 
 def first_input_in(outputs: Iterable[Path], inputs: Iterable[Path]) -> Path | None:
     """Returns an input that is one of the outputs or lies in one, if there is any."""
-    # Unlike names, these are also right where a file system ignores case.
+    # Compare ids and not names, because some file systems ignore case.
     taken = {_file_id(output) for output in outputs if output.exists()}
+    if not taken:
+        return None
     file_id = cache(_file_id)
-    for path in inputs if taken else ():
+    for path in inputs:
         if any(file_id(place) in taken for place in (path, *path.parents)):
             return path
     return None
@@ -46,5 +52,5 @@ def _paths(given: Any) -> Iterator[Path]:
         name = os.path.expanduser(given)  # noqa: PTH111
         if os.path.exists(name):  # noqa: PTH110
             yield Path(name)
-        with suppress(SteelyardError, ValueError):  # whoever reads it says what is wrong
+        with suppress(SteelyardError, ValueError):  # The error is reported when the data is read.
             yield from files_at(name)[0]

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count, islice
+from itertools import count
 from typing import IO, Any
 
 from steelyard.data.readers.decoding import TextFile
@@ -27,7 +27,9 @@ from steelyard.logging import warn
 _TOO_DEEP = f"it is nested deeper than {MAX_NESTING} levels, the limit. Flatten it."
 _WRAPPER_KEYS = ("data", "rows", "train", "examples", "records", "items")
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
-_MAX_OBJECT_CHARACTERS, _MAX_CONTAINERS = 2**30, 10_000_000
+_MAX_OBJECT_CHARACTERS = 2**30
+_MAX_CONTAINERS = 10_000_000
+_NEAR_THE_END = 16  # An error within this many characters of the buffer's end may be a value that continues after it.
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -43,7 +45,8 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
 
 def looks_like_json(sample: str, *, claimed: bool) -> bool:
     """Whether text begins as JSON does. `claimed` is whether the file's name says so."""
-    return bool(re.match(r"\s*[\[{]" if claimed else r'\s*(\[\s*){0,2}\{\s*"', sample))
+    pattern = r"\s*[\[{]" if claimed else r'\s*(\[\s*){0,2}\{\s*"'
+    return bool(re.match(pattern, sample))
 
 
 def json_rows(file: TextFile) -> Iterator[Row | BadRow]:
@@ -51,13 +54,16 @@ def json_rows(file: TextFile) -> Iterator[Row | BadRow]:
 
 
 def _is_json_lines(file: TextFile) -> bool:
-    """Whether a file is JSON Lines, by its first two lines, of which the first may be broken."""
+    """Decides from its first two lines whether a file is JSON Lines. The first line may be broken."""
     with file.open() as text:
         lines = (line.lstrip("\ufeff") for line in iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""))
-        first, second = [*islice(filter(str.strip, lines), 2), "", ""][:2]
+        filled_lines = filter(str.strip, lines)
+        first = next(filled_lines, "")
+        second = next(filled_lines, "")
     if not second and ".jsonl" in file.path.suffixes and first.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):  # its one line is a chat, or else an array of rows
-            return is_message_list(items := json.loads(first)) and any(m.get("role") == "assistant" for m in items)
+        with suppress(ValueError, RecursionError):  # The only line is either one chat or an array of rows.
+            items = json.loads(first)
+            return is_message_list(items) and any(message.get("role") == "assistant" for message in items)
     if not second or not first.endswith("\n"):
         return False
     first = first.strip().rstrip(",")
@@ -68,7 +74,8 @@ def _is_json_lines(file: TextFile) -> bool:
 
 def _line_rows(file: TextFile) -> Iterator[Row | BadRow]:
     for number, line in enumerate(file.lines(), start=1):
-        if not (text := line.strip().rstrip(",\x1a")):
+        text = line.strip().rstrip(",\x1a")
+        if not text:
             continue
         try:
             yield _checked(_DECODER.decode(text), text, file, number)
@@ -77,17 +84,21 @@ def _line_rows(file: TextFile) -> Iterator[Row | BadRow]:
 
 
 class _Buffer:
-    """A long document, with at least one row's limit of it in memory from `position` on."""
+    """A long document. From `position` on, it keeps enough text in memory for the longest row that is allowed."""
 
     def __init__(self, stream: IO[str]) -> None:
-        self.stream, self.text, self.position, self.line, self.ended = stream, "", 0, 1, False
+        self.stream = stream
+        self.text = ""
+        self.position = 0
+        self.line = 1
+        self.ended = False
 
     def move_to(self, position: int) -> None:
         self.line += self.text.count("\n", self.position, position)
         self.position = position
 
     def next_character(self) -> str:
-        """Skips what lies between rows. Empty at the document's end."""
+        """Skips what lies between rows, and returns the next character. That is empty at the document's end."""
         while True:
             self.move_to(_BETWEEN_ROWS.match(self.text, self.position).end())  # type: ignore[union-attr]
             if self.ended or len(self.text) - self.position > MAX_ROW_CHARACTERS:
@@ -96,13 +107,15 @@ class _Buffer:
 
     def extend(self, count: int) -> None:
         more = self.stream.read(count)
-        self.text, self.position, self.ended = self.text[self.position :] + more, 0, len(more) < count
+        self.text = self.text[self.position :] + more
+        self.position = 0
+        self.ended = len(more) < count
 
     def cut_short(self, error: Exception) -> bool:
         """Whether parsing failed because the value runs past the buffer."""
         if self.ended or not isinstance(error, json.JSONDecodeError):
             return False
-        return error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated string")
+        return error.pos > len(self.text) - _NEAR_THE_END or error.msg.startswith("Unterminated string")
 
 
 def _document_rows(file: TextFile) -> Iterator[Row | BadRow]:
@@ -110,19 +123,29 @@ def _document_rows(file: TextFile) -> Iterator[Row | BadRow]:
     with file.open() as stream:
         buffer = _Buffer(stream)
         in_array = buffer.next_character() == "["
-        buffer.position += in_array  # past the bracket
+        if in_array:
+            buffer.position += 1
         for index in count():
             character = buffer.next_character()
             if not character and in_array:
                 raise SteelyardError(f"{file.path}: the array is never closed. Check that the file is whole.")
-            if not character or (in_array and character == "]" and not buffer.text[buffer.position + 1 :].strip()):
+            if not character:
                 return
-            line, may_hold_rows = buffer.line, not in_array and not index
-            value, source = _next_value(buffer, file, may_hold_rows=may_hold_rows)
-            if may_hold_rows and not buffer.next_character() and (rows := _wrapped_rows(value, file)) is not None:
-                yield from (_checked(item, "", file, line, number) for number, item in enumerate(rows))
+            if in_array and character == "]" and not buffer.text[buffer.position + 1 :].strip():
+                return
+            line = buffer.line
+            may_hold_rows = not in_array and index == 0
+            value, text = _next_value(buffer, file, may_hold_rows=may_hold_rows)
+            rows = None
+            if may_hold_rows and not buffer.next_character():
+                rows = _wrapped_rows(value, file)
+            if rows is not None:
+                for number, item in enumerate(rows):
+                    yield _checked(item, "", file, line, number)
+            elif in_array and line == 1:  # If the array is all on one line, the index says more than the line.
+                yield _checked(value, text, file, line, index)
             else:
-                yield _checked(value, source, file, line, index if in_array and line == 1 else None)
+                yield _checked(value, text, file, line)
 
 
 def _next_value(buffer: _Buffer, file: TextFile, *, may_hold_rows: bool) -> tuple[Any, str]:
@@ -142,9 +165,9 @@ def _next_value(buffer: _Buffer, file: TextFile, *, may_hold_rows: bool) -> tupl
                 "lists and objects, the limit. Save it as JSON Lines, with each row on a line of its own."
             ) from None
         return _next_value(buffer, file, may_hold_rows=False)
-    source = buffer.text[buffer.position : stop]
+    text = buffer.text[buffer.position : stop]
     buffer.move_to(stop)
-    return value, source
+    return value, text
 
 
 def _wrapped_rows(document: Any, file: TextFile) -> list[Any] | None:
@@ -154,16 +177,17 @@ def _wrapped_rows(document: Any, file: TextFile) -> list[Any] | None:
     keys = [key for key in _WRAPPER_KEYS if isinstance(document.get(key), list)]
     if len(keys) == 1 and all(isinstance(item, dict) for item in document[keys[0]]):
         if len(document) > 1:
-            warn(f"{file.path}: only {keys[0]!r} is read of {shown(list(document))}.")
+            warn(f"{file.path}: of the keys {shown(list(document))}, only {keys[0]!r} is read.")
         return document[keys[0]]
     values = list(document.values())
-    if all(isinstance(c, dict) and c.keys() == values[0].keys() and all(map(str.isdecimal, c)) for c in values):
+    if all(_is_pandas_column(column, values[0]) for column in values):  # pandas' orient="columns"
         return [{name: column[row] for name, column in document.items()} for row in values[0]]
-    if all(map(str.isdecimal, document)) and all(isinstance(row, dict) for row in values):
+    if all(map(str.isdecimal, document)) and all(isinstance(row, dict) for row in values):  # orient="index"
         return values
     if not all(isinstance(column, list) for column in values) or ".jsonl" in file.path.suffixes:
         return None
     if document.keys() - {"index"} == {"columns", "data"} and all(isinstance(row, list) for row in document["data"]):
+        # pandas' orient="split"
         return [dict(zip(map(str, document["columns"]), row, strict=False)) for row in document["data"]]
     if any(_is_one_rows_list(name, items) for name, items in document.items()):
         return None
@@ -173,20 +197,27 @@ def _wrapped_rows(document: Any, file: TextFile) -> list[Any] | None:
     return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
 
 
+def _is_pandas_column(column: Any, first_column: Any) -> bool:
+    """Whether a value maps the same row numbers to cells as the first column does."""
+    return isinstance(column, dict) and column.keys() == first_column.keys() and all(map(str.isdecimal, column))
+
+
 def _is_one_rows_list(name: str, items: list[Any]) -> bool:
-    """Whether a list is a row's tokens, pieces or messages, and so no column."""
+    """Whether a list is one row's tokens, pieces or messages, and so not a column."""
     if plain_name(name) in ("input_ids", "pieces", "segments", "messages", "conversations"):
         return not all(isinstance(item, list) for item in items)
     return any(isinstance(item, dict) and "role" in item for item in items)
 
 
-def _checked(value: Any, source: str, file: TextFile, line: int, index: int | None = None) -> Row | BadRow:
+def _checked(value: Any, text: str, file: TextFile, line: int, index: int | None = None) -> Row | BadRow:
+    """Makes a row of a parsed value. `text` is its JSON, or is empty if the value was part of a larger one."""
     place = file.place(line) if index is None else f"{file.path}, item {index}"
-    if len(source) > MAX_ROW_CHARACTERS:
+    if len(text) > MAX_ROW_CHARACTERS:
         return BadRow(f"it has {TOO_LONG}", place)
-    if (not source or source.count("[") + source.count("{") > MAX_NESTING) and _too_deep(value):
+    may_be_too_deep = not text or text.count("[") + text.count("{") > MAX_NESTING
+    if may_be_too_deep and _too_deep(value):
         return BadRow(_TOO_DEEP, place)
-    problem = file.undecodable(source)
+    problem = file.undecodable(text)
     return BadRow(problem, place) if problem else row_of(value, place)
 
 
@@ -196,7 +227,9 @@ def _too_deep(value: Any) -> bool:
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return False
-        level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
     return True
 
 

@@ -37,7 +37,7 @@ def set_spec(
 def data_sets(
     given: Mapping[str, Any], shared: Settings, kind: type[AnySettings], not_inherited: Collection[str] = ()
 ) -> dict[str, SetSpec[AnySettings]]:
-    """Reads several sets. A `split` that they share is for those that have splits, if any has."""
+    """Reads several sets. A shared `split` applies only to the sets that have splits, unless none has any."""
     sets = {name: set_spec(name, value, shared, kind, not_inherited) for name, value in given.items()}
     if getattr(shared, "split", None) and len(sets) > 1:
         unsplit = [name for name in sets if not has_splits(sets[name].data)]
@@ -56,7 +56,7 @@ def named_sets(data: Any) -> Mapping[str, Any]:
 
 
 def is_column_of_text(value: Any) -> bool:
-    """Tells a list of strings that is a column of rows from one of paths or globs."""
+    """Whether a value is a list of texts, as opposed to a list of paths or globs."""
     if not (isinstance(value, list) and value and isinstance(value[0], str)):
         return False
     path = os.path.expanduser(value[0][:1000])  # noqa: PTH111

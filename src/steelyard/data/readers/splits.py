@@ -23,21 +23,15 @@ def splits_in(files: Sequence[Path]) -> list[str]:
 
 def files_of_split(files: list[Path], split: str | None, name: str, *, listed: bool) -> list[Path]:
     """Chooses the files to read. `listed` says that the user named each one, and so may mean several splits."""
-    word_of, splits = _split_words(files), splits_in(files)
+    word_of = _split_words(files)
+    splits = splits_in(files)
     if split is None:
         if len(splits) > 1 and not listed:
             remedy = "Set split to one of them, or list the files to read."
             refuse_unless_resuming(SteelyardError(f"{name} holds the splits {', '.join(splits)}. {remedy}"))
         return files
 
-    wanted, chosen = split.lower(), []
-    if wanted in _SPLITS:  # by its own name, or else by a synonym
-        chosen = [file for file in files if word_of[file] == wanted]
-        chosen = chosen or [file for file in files if _SPLITS.get(word_of[file] or "") == _SPLITS[wanted]]
-    if not chosen:  # any other name, such as train_sft
-        candidates = [file for file in files if wanted not in _SPLITS or not word_of[file]]
-        phrase, parts = f" {' '.join(words_of(split))} ", _parts_of(files)
-        chosen = [file for file in candidates if phrase in f" {' '.join(words_of('/'.join(parts[file])))} "]
+    chosen = _files_named_for(split, files, word_of)
     if not chosen:
         if splits:
             remedy = f"Set split to one of: {', '.join(splits)}." if len(files) > 1 else "Leave split out."
@@ -45,13 +39,34 @@ def files_of_split(files: list[Path], split: str | None, name: str, *, listed: b
         elif not all(file.parent.name == split for file in files):
             check_without_splits(split, name)
         return files
-    if unnamed := [file.name for file in files if file not in chosen and not word_of[file]]:
-        warn(f"{name}: not read, since their names hold no split: {shown(unnamed)}.")
+    unnamed = [file.name for file in files if file not in chosen and not word_of[file]]
+    if unnamed:
+        warn(f"{name}: these files are not read, because their names hold no split: {shown(unnamed)}.")
     return chosen
 
 
+def _files_named_for(split: str, files: list[Path], word_of: dict[Path, str | None]) -> list[Path]:
+    """Finds a split's files by its own name, or else by a synonym, or else by its words anywhere in their paths."""
+    wanted = split.lower()
+    if wanted in _SPLITS:
+        chosen = [file for file in files if word_of[file] == wanted]
+        if not chosen:
+            chosen = [file for file in files if _SPLITS.get(word_of[file] or "") == _SPLITS[wanted]]
+        if chosen:
+            return chosen
+    # This finds any other name, such as train_sft.
+    candidates = [file for file in files if wanted not in _SPLITS or not word_of[file]]
+    parts = _parts_of(files)
+    return [file for file in candidates if _spaced_words(split) in _spaced_words("/".join(parts[file]))]
+
+
+def _spaced_words(text: str) -> str:
+    """Puts a space on both sides of each word, so that a substring matches only whole words."""
+    return " " + " ".join(words_of(text)) + " "
+
+
 def check_without_splits(split: str | None, name: str) -> None:
-    """Refuses a `split` for data that has none. To `datasets` all such data is `train`, so that is let through."""
+    """Refuses a `split` for data that has none. It allows `train`, because `datasets` calls all such data that."""
     if split == "train":
         warn(f"split is train, but {name} has no splits, so all of it is read.")
     elif split is not None:
@@ -62,7 +77,11 @@ def check_without_splits(split: str | None, name: str) -> None:
 def _split_words(files: Sequence[Path]) -> dict[Path, str | None]:
     """Returns the word that names each file's split. Beside a test file and no train file, the rest are `train`."""
     names = {file: list(map(_words_without_filler, parts)) for file, parts in _parts_of(files).items()}
-    has_train = any(_SPLITS.get(word) == "train" for parts in names.values() for words in parts for word in words)
+    all_words = set()
+    for parts in names.values():
+        for words in parts:
+            all_words.update(words)
+    has_train = any(_SPLITS.get(word) == "train" for word in all_words)
     found = {file: _split_word(parts, anywhere=has_train) for file, parts in names.items()}
     if any(found.values()) and not has_train:
         return {file: word or "train" for file, word in found.items()}

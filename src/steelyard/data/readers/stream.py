@@ -1,4 +1,4 @@
-"""Reads a source that may have no end, in windows of rows, and goes back to where a window began."""
+"""Reads data that may have no end, one buffer of rows at a time, and can go back to where a buffer began."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -12,11 +12,11 @@ from steelyard.data.rows.fields import BadRow, Row
 from steelyard.errors import SteelyardError, first_line
 from steelyard.settings.data import DataSettings
 
-_WINDOW_CHARACTERS = 2**25
+_BUFFER_CHARACTERS = 2**25
 
 
 class Position(NamedTuple):
-    """A place in a stream, which JSON can hold."""
+    """A place in a stream. It can be stored as JSON."""
 
     epoch: int = 0
     rows: int = 0  # those before it in this epoch
@@ -24,84 +24,90 @@ class Position(NamedTuple):
 
 
 class Window(NamedTuple):
+    """One buffer of a stream's rows."""
+
     source: DataReader
     start: Position
     ends_epoch: bool
-    is_last: bool  # the source cannot be read again
+    is_last: bool  # the data cannot be read again
 
 
 class _Chunk(NamedTuple):
     rows: list[Row | BadRow]
     start: Position
     ends_epoch: bool
-    source: DataReader
+    reader: DataReader
 
 
 def windows(
     data: Any, settings: DataSettings, size: int, expected: Collection[str], start: Position | None = None
 ) -> Iterator[Window]:
-    """Yields `size` rows at a time, or fewer if they are long, epoch after epoch. It reads one window ahead.
+    """Yields `size` rows at a time, or fewer if they are long, epoch after epoch. It reads one buffer ahead.
 
     Args:
         expected: The columns by which a table's header is found.
-        start: An epoch's start, or a window's if that has a `state`.
+        start: The start of an epoch, or of a buffer if that position has a `state`.
     """
     chunks = _chunks(data, settings, size, expected, start or Position())
     chunk = next(chunks, None)
     while chunk:
         following = next(chunks, None)
-        # A few last rows might all be unusable, which in a window of their own would be an error.
+        # The last few rows might all be unusable, which would be an error if they had a buffer of their own.
         if following and following.ends_epoch and not chunk.ends_epoch:
-            chunk, following = chunk._replace(rows=chunk.rows + following.rows, ends_epoch=True), next(chunks, None)
-        yield Window(chunk.source.holding(chunk.rows), chunk.start, chunk.ends_epoch, following is None)
+            chunk = chunk._replace(rows=chunk.rows + following.rows, ends_epoch=True)
+            following = next(chunks, None)
+        yield Window(chunk.reader.holding(chunk.rows), chunk.start, chunk.ends_epoch, following is None)
         chunk = following
 
 
 def _chunks(
     data: Any, settings: DataSettings, size: int, expected: Collection[str], start: Position
 ) -> Iterator[_Chunk]:
-    # `set_epoch` is never called: it would shuffle anew before a `skip`, and so let held-out rows in.
-    for epoch in [start.epoch] if isinstance(data, Iterator) else count(start.epoch):
-        source = open_source(data, settings, streaming=True)
-        stream = source.stream
+    # `set_epoch` is never called. It would shuffle again before a `skip`, and so let held-out rows into training.
+    epochs = [start.epoch] if isinstance(data, Iterator) else count(start.epoch)
+    for epoch in epochs:
+        reader = open_source(data, settings, streaming=True)
+        stream = reader.stream
         if start.state is not None:
             stream.load_state_dict(start.state)
         done = start.rows
         remaining = settings.max_rows - done if settings.max_rows else None
-        rows: Iterator[Row | BadRow] = islice(source.readable_rows(expected), remaining)
+        rows: Iterator[Row | BadRow] = islice(reader.readable_rows(expected), remaining)
         if start.rows:
             rows = (replace(row, place=f"row {number}") for number, row in enumerate(rows, start.rows))
         is_full = True
         while is_full:
-            position = Position(epoch, done, _state_of(stream) if done > start.rows else start.state)
+            state = _state_of(stream) if done > start.rows else start.state
+            position = Position(epoch, done, state)
             try:
                 taken, is_full = _take(rows, size)
             except SteelyardError:
                 raise
-            except Exception as error:  # the network, or the user's generator
+            except Exception as error:  # It comes from the network, or from the user's generator.
                 raise SteelyardError(
-                    f"Reading {source.name} failed after {done:,} rows or more ({type(error).__name__}: "
+                    f"Reading {reader.name} failed after {done:,} rows or more ({type(error).__name__}: "
                     f"{first_line(error)}). Fix it, or try again."
                 ) from error
             if not taken and not done:
                 return
-            yield _Chunk(taken, position, not is_full, source)
+            yield _Chunk(taken, position, not is_full, reader)
             done += len(taken)
         start = Position()
 
 
 def _take(rows: Iterator[Row | BadRow], size: int) -> tuple[list[Row | BadRow], bool]:
     """Returns the next rows, and whether more may follow."""
-    taken, characters = [], 0
+    taken = []
+    characters = 0
     for row in rows:
         taken.append(row)
         characters += len(repr(row))
-        if len(taken) == size or characters >= _WINDOW_CHARACTERS:
+        if len(taken) == size or characters >= _BUFFER_CHARACTERS:
             return taken, True
     return taken, False
 
 
 def _state_of(stream: Any) -> Any:
-    with suppress(AttributeError, TypeError):  # it has no state, or one that JSON cannot hold
+    with suppress(AttributeError, TypeError):  # It has no state, or one that JSON cannot hold.
         return json.loads(json.dumps(stream.state_dict()))
     return None

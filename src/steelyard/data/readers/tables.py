@@ -1,4 +1,4 @@
-"""A table's header and rows, given its cells from a CSV file or a spreadsheet. Every cell stays a string."""
+"""Finds a table's header and rows in the cells of a CSV file or a spreadsheet. Every cell stays a string."""
 
 import re
 from collections import Counter
@@ -15,6 +15,7 @@ from steelyard.logging import refuse_unless_resuming, warn
 
 Record = tuple[int, list[str]]  # a line's number, and its cells
 SAMPLE_ROWS = 50
+_LONGEST_NAME = 99  # in characters
 _POINT_OR_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*")
 _DECIMAL_COMMA = re.compile(r"\s*[^\s.,]*,[^\s.,]*\s*")
 _TOTAL = re.compile(r"(?i)\s*((grand |sub-?)?totals?|sum):?\s*")
@@ -26,15 +27,18 @@ class Header:
     line: int
     names: list[str]
     recognised: int  # how many of the names are expected ones
-    is_in_file: bool = True  # or else `line` is the first row
+    is_in_file: bool = True  # if False, `line` is the line of the first row
 
 
 def find_header(records: Sequence[Record], expected: Collection[str]) -> Header:
     """Finds the record with the most expected names, or else the first of the usual width."""
-    hits = [sum(plain_name(cell) in expected for cell in cells if len(cell) < 100) for _, cells in records]
+    hits = []
+    for _, cells in records:
+        hits.append(len([cell for cell in cells if len(cell) <= _LONGEST_NAME and plain_name(cell) in expected]))
     width, _ = usual_width(records)
     first_full = next(index for index, (_, cells) in enumerate(records) if len(cells) >= width)
-    for index in range(first_full + 1, len(records)):  # below a row of the table, only names make a header
+    # Below the first full record, a header has to look like names. Otherwise it is a row that mentions one.
+    for index in range(first_full + 1, len(records)):
         if not could_be_names(records[index][1]):
             hits[index] = 0
     best = hits.index(max(hits)) if any(hits) else first_full
@@ -57,7 +61,8 @@ def could_be_names(cells: Sequence[str]) -> bool:
 
 def given_header(records: Sequence[Record], columns: list[str]) -> Header:
     line, cells = records[0]
-    return Header(line, columns, len(columns), list(map(plain_name, cells)) == list(map(plain_name, columns)))
+    is_in_file = list(map(plain_name, cells)) == list(map(plain_name, columns))
+    return Header(line, columns, len(columns), is_in_file)
 
 
 def guessed_header(records: Sequence[Record], expected: Collection[str], path: Path) -> Header:
@@ -79,14 +84,17 @@ class TableReader:
     """Makes rows of the records below a header. `delimiter` is None for a spreadsheet."""
 
     def __init__(self, header: Header, path: Path, delimiter: str | None) -> None:
-        self._header, self._delimiter = header, delimiter
+        self._header = header
+        self._delimiter = delimiter
         self._names = [name or f"column {number}" for number, name in enumerate(header.names, start=1)]
         for name, count in Counter(self._names).items():
             if count > 1:
                 raise SteelyardError(f"{path}, line {header.line}: two columns are named {name!r}. Rename one.")
         self._weight_columns = [name for name in self._names if plain_name(name) in WEIGHT_KEYS]
-        self._decimal_marks: dict[str, str] = {}  # a weight with a comma, and one whose point may mark thousands
-        self._warnings, self.short_rows = RowWarnings(), 0
+        # For "," and ".", the first weight that uses the mark. A point counts only if it could mark thousands.
+        self._decimal_marks: dict[str, str] = {}
+        self._warnings = RowWarnings()
+        self.short_rows = 0
 
     def rows(self, records: Iterable[tuple[str, list[str] | str]]) -> Iterator[Row | BadRow]:
         """Makes rows from records. Each is a place, with its cells or with an error message."""
@@ -136,7 +144,8 @@ class TableReader:
             return
         self._decimal_marks[mark] = f"{shown(weight)} ({place})"
         if len(self._decimal_marks) == 2:
-            comma, point = self._decimal_marks[","], self._decimal_marks["."]
+            comma = self._decimal_marks[","]
+            point = self._decimal_marks["."]
             problem = f"{name} has a decimal comma in {comma}, so the point in {point} may mark decimals or thousands."
             refuse_unless_resuming(SteelyardError(f"{problem} Use one decimal mark throughout."))
 
@@ -147,8 +156,11 @@ def _is_row_of_totals(cells: list[str], above: list[str]) -> bool:
     if not _TOTAL.fullmatch(next(filled, "")):
         return False
     others = list(filled)
-    gaps = [upper for upper, cell in zip_longest(above, cells, fillvalue="") if upper.strip() and not cell.strip()]
-    return bool(others) and all(map(_NUMBER.fullmatch, others)) and not all(map(_NUMBER.fullmatch, gaps))
+    above_gaps = []
+    for upper, cell in zip_longest(above, cells, fillvalue=""):
+        if upper.strip() and not cell.strip():
+            above_gaps.append(upper)
+    return bool(others) and all(map(_NUMBER.fullmatch, others)) and not all(map(_NUMBER.fullmatch, above_gaps))
 
 
 def warn_of_titles(titles: Sequence[str], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Plain text."""
+"""Reads plain text as rows."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -16,7 +16,9 @@ def text_rows(file: TextFile, unit: str) -> Iterator[Row | BadRow]:
         return {"line": number, "paragraph": bool(line.strip()), "file": 0}[unit]
 
     for _, group in groupby(enumerate(file.lines(), start=1), key=group_of):
-        lines, length, place = [], 0, ""
+        lines = []
+        length = 0
+        place = ""
         for number, line in group:
             place = place or file.place(number)
             lines.append(line)

@@ -42,12 +42,14 @@ def xlsx_rows(path: Path, settings: ReadSettings, expected: Collection[str]) -> 
     if not header.recognised and not could_be_names(header.names):
         header = guessed_header(sample, expected, path)
     warn_of_titles([" ".join(cells) for line, cells in sample if line < header.line], path)
-    width, first_row = len(header.names), header.line + header.is_in_file
-    yield from TableReader(header, path, None).rows(
-        (f"{path}, line {line}", cells + [""] * (width - len(cells)))
-        for line, cells in chain(sample, records)
-        if line >= first_row
-    )
+    first_row = header.line + 1 if header.is_in_file else header.line
+
+    def padded_records() -> Iterator[tuple[str, list[str]]]:
+        for line, cells in chain(sample, records):
+            if line >= first_row:
+                yield f"{path}, line {line}", cells + [""] * (len(header.names) - len(cells))
+
+    yield from TableReader(header, path, None).rows(padded_records())
 
 
 def _records(path: Path, sheet_name: str | None) -> Iterator[Record]:
@@ -59,9 +61,10 @@ def _records(path: Path, sheet_name: str | None) -> Iterator[Record]:
             check_unpacked_size(path, path.stat().st_size, sum(part.file_size for part in archive.infolist()))
         with path.open("rb") as file, closing(load_workbook(file, read_only=True, data_only=True)) as workbook:
             sheet = _sheet(workbook.worksheets, sheet_name, path)
-            sheet.reset_dimensions()  # some writers state a wrong size
+            sheet.reset_dimensions()  # Some programs save a wrong size.
             for line, values in enumerate(sheet.iter_rows(values_only=True), start=1):
-                if cells := trimmed(list(map(_text, values))):
+                cells = trimmed(list(map(_text, values)))
+                if cells:
                     yield line, cells
     except SteelyardError:
         raise
@@ -88,6 +91,8 @@ def _text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return unescape(value or "").replace("\r\n", "\n")
     if isinstance(value, datetime):
-        return (value.date() if value.time() == time() else value).isoformat()
-    # Excel shows 15 digits, which hides the rounding of its sums.
-    return f"{value:.15g}" if isinstance(value, float) else str(value).lower()
+        is_midnight = value.time() == time()
+        return value.date().isoformat() if is_midnight else value.isoformat()
+    if isinstance(value, float):
+        return f"{value:.15g}"  # Excel shows 15 digits, which hides the rounding errors of its sums.
+    return str(value).lower()
