@@ -34,7 +34,9 @@ class ExamplesBuilder:
         self._batches: list[pa.RecordBatch] = []
         self._rows: list[tuple[str, dict[str, Any]]] = []
         self._pending: list[dict[str, Any]] = []
-        self._row_count = self._answer_count = self._pending_tokens = 0
+        self._row_count = 0
+        self._answer_count = 0
+        self._pending_tokens = 0
 
     def add_row(self, place: str, meta: dict[str, Any]) -> None:
         self._rows.append((place, meta))
@@ -56,6 +58,7 @@ class ExamplesBuilder:
         tokens = np.array(example.tokens, dtype="<i4")
         source = np.array(example.source, dtype="<i4") if example.source else _NO_SOURCE
         weights = np.array(example.weights, dtype=np.float64)
+        trained_tokens = tokens[weights > 0][::-1].tolist()  # reversed, because an end token is usually last
         entry = {
             "tokens": tokens,
             "weights": weights,
@@ -72,7 +75,7 @@ class ExamplesBuilder:
             "answer_start": min(example.answer_start, len(tokens)),
             "is_inferred": example.is_inferred,
             "is_cut": example.is_cut,
-            "stops": any(map(example.end_tokens.__contains__, tokens[weights > 0][::-1].tolist())),
+            "stops": any(map(example.end_tokens.__contains__, trained_tokens)),
             "exact_weights": example.exact_weights,
             "is_wholly_bad": example.is_wholly_bad,
         }
@@ -94,21 +97,28 @@ class ExamplesBuilder:
 
     def _flush(self) -> None:
         if self._pending:
-            store = self._writers[0].write if self._folder else self._batches.append
-            store(pa.RecordBatch.from_pylist(self._pending, SCHEMA))
-        self._pending, self._pending_tokens = [], 0
+            batch = pa.RecordBatch.from_pylist(self._pending, SCHEMA)
+            if self._folder:
+                self._writers[0].write(batch)
+            else:
+                self._batches.append(batch)
+        self._pending = []
+        self._pending_tokens = 0
         if self._folder:
             self._writers[1].write(pa.record_batch([list(map(json.dumps, self._rows))], schema=_ROWS_SCHEMA))
             self._rows = []
 
 
 def examples_from(arrays: Iterable[ExampleArrays], place: str) -> Examples:
-    """Stores arrays as a table, each as a row at `place` whose answer is inferred from its weights."""
+    """Stores arrays as a table. Each gets a row of its own at `place`, and its answer is inferred from its weights."""
     builder = ExamplesBuilder()
     for tokens, weights, source, *_ in arrays:
-        example = TokenizedExample(tokens.tolist(), weights.tolist(), source=source.tokens.tolist() if source else None)
-        example.source_inputs = {name: values.tolist() for name, values in (source.inputs if source else {}).items()}
-        example.answer_start = 0 if source else first_weight(example.weights, 1)
+        source_tokens = source.tokens.tolist() if source else None
+        example = TokenizedExample(tokens.tolist(), weights.tolist(), source=source_tokens)
+        if source:
+            example.source_inputs = {name: values.tolist() for name, values in source.inputs.items()}
+        else:
+            example.answer_start = first_weight(example.weights, untrainable=1)
         example.is_inferred = True
         builder.add_row(place, {})
         builder.add_answer([example], token_prompt_id(example))
@@ -131,7 +141,7 @@ def is_memory_mapped(examples: Examples) -> bool:
 
 
 def load_examples(folder: Path) -> Examples | None:
-    """Memory-maps what `save_examples` wrote. Returns None unless it is whole."""
+    """Memory-maps what `save_examples` wrote. Returns None if a file is missing or damaged."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         saved = json.loads((folder / "stats.json").read_text())
         if all(checksum(folder / name) == saved["checksums"][name] for name in _TABLE_FILES):
@@ -145,13 +155,18 @@ def _open_writers(folder: Path, schema: pa.Schema) -> list[Any]:
 
 
 def _mapped(folder: Path, stats: EncodingStats) -> Examples:
-    table, rows = (pa.ipc.open_file(pa.memory_map(str(folder / name))).read_all() for name in _TABLE_FILES)
-    return Examples(table, _JsonRows(rows), stats)
+    examples_file, rows_file = _TABLE_FILES
+    return Examples(_map_table(folder / examples_file), _JsonRows(_map_table(folder / rows_file)), stats)
+
+
+def _map_table(path: Path) -> pa.Table:
+    return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
 
 
 class _JsonRows(Sequence[Any]):
     def __init__(self, table: pa.Table) -> None:
-        self.table, self._column = table, table.column(0)
+        self.table = table
+        self._column = table.column(0)
 
     def __len__(self) -> int:
         return len(self._column)

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from importlib.metadata import version
 from importlib.resources import files
@@ -24,42 +24,55 @@ from steelyard.logging import warn
 
 Arrays = dict[str, Any]
 Stored = TypeVar("Stored")
-# Less than this is tokenised about as fast as it is fingerprinted.
+# Less data than this is tokenised about as fast as its key is computed.
 _SMALLEST_CACHED_BYTES = 2**20
 _DEFAULT_GIGABYTES = 20
+_BLOCK_BYTES = 2**22
 _ARRAYS_FILE = "arrays.npz"
+# Version 0.1 wrote these files. Knowing them lets its entries be evicted.
 _FILES_OF_0_1 = ("index", "tokens", "weights", "records", "record_ends", "tally.json")
 _ENTRY_FILES = (*SAVED_FILES, _ARRAYS_FILE, *_FILES_OF_0_1)
 
 
-def cache_key(source: DataReader, tokenizer: Any, *settings: Any) -> str | None:
-    """Hashes all that the examples depend on. None means too little data, or that a change could go unseen."""
-    size = sum(file.stat().st_size for file in source.files) if source.dataset is None else source.dataset.data.nbytes
-    if size < _SMALLEST_CACHED_BYTES or not getattr(tokenizer, "is_fast", False):
+def cache_key(reader: DataReader, tokenizer: Any, *settings: Any) -> str | None:
+    """Hashes all that the examples depend on. Returns None if the data is small, or if a change could go unnoticed."""
+    if _size_in_bytes(reader) < _SMALLEST_CACHED_BYTES or not getattr(tokenizer, "is_fast", False):
         return None
     inputs = (
         (type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.split_special_tokens),
         (tokenizer.chat_template, tokenizer.backend_tokenizer.to_str()),
-        (version("transformers"), version("tokenizers"), source.label_names, source.files, source.transform, settings),
+        (version("transformers"), version("tokenizers"), reader.label_names, reader.files, reader.transform, settings),
     )
     hasher = hashlib.sha256(repr(inputs).encode())
-    if source.dataset is not None:
-        # Its own fingerprint tells how it was made, not what it holds.
-        hasher.update(source.dataset._fingerprint.encode())
-        for table in filter(None, (source.dataset.data, source.dataset._indices)):
-            for chunk in (chunk for column in table.columns for chunk in column.chunks):
-                for buffer in filter(None, chunk.buffers()):
-                    hasher.update(buffer)
-    # The code that makes the examples counts too, so that no upgrade meets a stale cache.
-    for path in [*sorted(Path(str(files("steelyard"))).rglob("*.py")), *source.files]:
+    if reader.dataset is not None:
+        # A Dataset's fingerprint tells how it was made, and not what it holds. So its bytes are hashed too.
+        hasher.update(reader.dataset._fingerprint.encode())
+        for buffer in _buffers_of(reader.dataset):
+            hasher.update(buffer)
+    # Steelyard's own code counts too, so that an upgrade never reads a stale entry.
+    for path in [*sorted(Path(str(files("steelyard"))).rglob("*.py")), *reader.files]:
         try:
             with path.open("rb") as file:
-                while block := file.read(2**22):
+                while block := file.read(_BLOCK_BYTES):
                     hasher.update(block)
                 hasher.update(file.tell().to_bytes(8, "little"))
-        except OSError:  # the reader will say what is wrong
+        except OSError:  # The reader will report what is wrong.
             return None
     return hasher.hexdigest()[:32]
+
+
+def _size_in_bytes(reader: DataReader) -> int:
+    if reader.dataset is not None:
+        return reader.dataset.data.nbytes
+    return sum(file.stat().st_size for file in reader.files)
+
+
+def _buffers_of(dataset: Any) -> Iterator[Any]:
+    """Yields the Arrow buffers of a Dataset's rows, and those of the indices that select among them."""
+    for table in filter(None, (dataset.data, dataset._indices)):
+        for column in table.columns:
+            for chunk in column.chunks:
+                yield from filter(None, chunk.buffers())
 
 
 def cached(key: str | None, build: Callable[[ExamplesBuilder], Examples]) -> Examples:
@@ -79,13 +92,13 @@ def cached(key: str | None, build: Callable[[ExamplesBuilder], Examples]) -> Exa
 
 
 def cached_arrays(key: str | None, compute: Callable[[], Arrays]) -> Arrays:
-    """Does the same for named arrays. The warnings that computing them gave are not repeated."""
+    """Loads the named arrays under `key`, or computes and stores them. Unlike `cached`, it repeats no warnings."""
     arrays, _ = _entry(key, _load_arrays, lambda entry: np.savez(entry / _ARRAYS_FILE, **compute()))
     return arrays or compute()
 
 
 def _load_arrays(folder: Path) -> Arrays | None:
-    """Returns None unless they are whole, which the archive's checksums tell."""
+    """Returns None if the file is missing or damaged. The archive's own checksums detect damage."""
     with suppress(OSError, ValueError, EOFError, RuntimeError, BadZipFile), (folder / _ARRAYS_FILE).open("rb") as file:
         return dict(np.load(file))
     return None
@@ -94,16 +107,18 @@ def _load_arrays(folder: Path) -> Arrays | None:
 def _entry(
     key: str | None, load: Callable[[Path], Stored | None], write: Callable[[Path], None]
 ) -> tuple[Stored | None, bool]:
-    """Returns what is stored under `key`, or None if it cannot be stored; and whether it was there before."""
+    """Returns what is stored under `key` (None if it cannot be stored), and whether it was there before."""
     if key is None:
         return None, False
     folder = _cache_folder() / key
-    if (stored := _reused(folder, load)) is not None:
+    stored = _reused(folder, load)
+    if stored is not None:
         return stored, True
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.parent / f".{key[0]}.lock"):  # of a machine's ranks, one builds it and the others wait
-            if (stored := _reused(folder, load)) is not None:
+        with FileLock(folder.parent / f".{key[0]}.lock"):  # One rank of a machine builds it, and the others wait.
+            stored = _reused(folder, load)
+            if stored is not None:
                 return stored, True
             _store(folder, load, write)
     except OSError as error:
@@ -112,28 +127,31 @@ def _entry(
 
 
 def _reused(folder: Path, load: Callable[[Path], Stored | None]) -> Stored | None:
-    if (stored := load(folder)) is not None:
-        with suppress(OSError):  # the least recently used entry is the first to go
+    stored = load(folder)
+    if stored is not None:
+        with suppress(OSError):  # Mark it as used, because the least recently used entry is evicted first.
             os.utime(folder)
     return stored
 
 
 def _store(folder: Path, load: Callable[[Path], Any], write: Callable[[Path], None]) -> None:
     """`write` fills the folder that it is given, and may keep temporary files beside that."""
-    cache, limit = folder.parent, _size_limit()
+    cache = folder.parent
+    limit = _size_limit()
     with ExitStack() as stack:
-        # A partial entry is locked for as long as its writer lives, which tells it from one that a kill has left.
+        # A partial entry stays locked while its writer lives. An unlocked one was left by a process that was killed.
         with FileLock(cache / ".lock"):
             _remove_abandoned(cache)
             partial = Path(tempfile.mkdtemp(prefix="partial-", dir=cache))
             stack.callback(shutil.rmtree, partial, ignore_errors=True)
             stack.enter_context(FileLock(partial / ".lock"))
-        (entry := partial / "entry").mkdir()
+        entry = partial / "entry"
+        entry.mkdir()
         write(entry)
-        if load(folder) is None:  # else another process was faster
+        if load(folder) is None:  # Otherwise, another process was faster.
             shutil.rmtree(folder, ignore_errors=True)
             entry.rename(folder)
-    with suppress(OSError):  # another process may be evicting too
+    with suppress(OSError):  # Another process may be evicting too.
         _evict(cache, limit, keep=folder)
 
 
@@ -141,7 +159,7 @@ def _remove_abandoned(cache: Path) -> None:
     for partial in cache.glob("partial-*"):
         if partial.is_dir() and all(path.name in (".lock", "entry", *_ENTRY_FILES) for path in partial.iterdir()):
             with suppress(Timeout, OSError):
-                FileLock(partial / ".lock", timeout=0).acquire().lock.release()  # times out if its writer lives
+                FileLock(partial / ".lock", timeout=0).acquire().lock.release()  # It times out if the writer lives.
                 shutil.rmtree(partial, ignore_errors=True)
 
 

@@ -8,10 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from steelyard.data.store.schema import Skipped
-from steelyard.example import (
-    Floats,
-    Ints,
-)
+from steelyard.example import Floats, Ints
 
 
 def sizes_and_signs(batch: pa.RecordBatch) -> dict[str, NDArray[Any]]:
@@ -29,7 +26,7 @@ def weight_counts(batch: pa.RecordBatch, skipped: Skipped) -> dict[str, NDArray[
     weights = shown_weights(batch, skipped)
     lengths = flat(batch["weights"])[1]
     top_weight = np.zeros(len(batch))
-    top_weight[lengths > 0] = np.maximum.reduceat(np.abs(weights), (np.cumsum(lengths) - lengths)[lengths > 0])
+    top_weight[lengths > 0] = np.maximum.reduceat(np.abs(weights), _nonempty_starts(lengths))
     return {
         "positive": _counts(weights > 0, lengths),  # tokens
         "negative": _counts(weights < 0, lengths),
@@ -38,13 +35,20 @@ def weight_counts(batch: pa.RecordBatch, skipped: Skipped) -> dict[str, NDArray[
 
 
 def _counts(flags: NDArray[np.bool_], lengths: Ints) -> Ints:
-    """Counts the flags, `[tokens]`, of each example."""
+    """Counts the true flags of each example. `flags` is `[tokens]`, and `lengths` is `[examples]`."""
     counts = np.zeros(len(lengths), dtype=np.int64)
-    counts[lengths > 0] = np.add.reduceat(flags, (np.cumsum(lengths) - lengths)[lengths > 0], dtype=np.int64)
+    counts[lengths > 0] = np.add.reduceat(flags, _nonempty_starts(lengths), dtype=np.int64)
     return counts
 
 
+def _nonempty_starts(lengths: Ints) -> Ints:
+    """Returns where each example begins. Empty ones are left out, because `reduceat` would give them a wrong value."""
+    starts = np.cumsum(lengths) - lengths
+    return starts[lengths > 0]
+
+
 def shown_weights(batch: pa.RecordBatch, skipped: Skipped) -> Floats:
+    """Returns the weights as `[tokens]`, with 0 on the kinds of token that are `skipped`."""
     weights = flat(batch["weights"])[0]
     for name in skipped:
         if name == "context":
@@ -72,7 +76,9 @@ def with_mask(batch: pa.RecordBatch, name: str, mask: NDArray[np.bool_]) -> pa.R
     """Stores one of `MASKS`, as the reverse of `mask_of`."""
     lengths = flat(batch["tokens"])[1]
     is_used = _counts(mask, lengths) > 0
-    return with_array(batch, name, list_array(mask[np.repeat(is_used, lengths)].astype(np.uint8), lengths * is_used))
+    values = mask[np.repeat(is_used, lengths)].astype(np.uint8)
+    sizes = np.where(is_used, lengths, 0)  # A mask that marks nothing is stored as an empty list.
+    return with_array(batch, name, list_array(values, sizes))
 
 
 def in_context(batch: pa.RecordBatch) -> NDArray[np.bool_]:
@@ -83,7 +89,9 @@ def in_context(batch: pa.RecordBatch) -> NDArray[np.bool_]:
 def is_before(places: Ints, lengths: Ints) -> NDArray[np.bool_]:
     """Returns `[tokens]`: whether each token comes before its example's place. Both arguments are `[examples]`."""
     places = np.minimum(places, lengths)
-    return np.repeat(np.tile([True, False], len(lengths)), np.stack([places, lengths - places], axis=1).ravel())
+    # Each example is a run of True and then a run of False.
+    run_lengths = np.stack([places, lengths - places], axis=1).ravel()
+    return np.repeat(np.tile([True, False], len(lengths)), run_lengths)
 
 
 def flat(column: pa.Array) -> tuple[NDArray[Any], Ints]:

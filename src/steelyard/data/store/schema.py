@@ -1,6 +1,6 @@
 """What is stored of each example, and of the set that it belongs to.
 
-The table has a row for each example. A list column has a value for each token, and is sliced along with the tokens
+The table has one record for each example. A list column has a value for each token, and is sliced along with the tokens
 all the way to the loss. Any other column has one value for the example.
 """
 
@@ -11,10 +11,7 @@ from typing import Literal
 
 import pyarrow as pa
 
-from steelyard.example import (
-    SOURCE_INPUTS,
-    trainable_weights,
-)
+from steelyard.example import SOURCE_INPUTS, trainable_weights
 
 MASKS = ("shared", "syntax")
 MAX_PARTS = 64
@@ -57,13 +54,13 @@ class TokenizedExample:
     source: list[int] | None = None
     source_inputs: dict[str, list[int]] = field(default_factory=dict)
     syntax: list[bool] = field(default_factory=list)
-    shared: list[bool] = field(default_factory=list)  # only an example that was stored before has it yet
+    shared: list[bool] = field(default_factory=list)  # set only if the example has been stored before
     parts: list[int] = field(default_factory=list)
     exact_weights: bool = False  # the user has set each token's weight and sign, so none is masked
     is_wholly_bad: bool = False
     is_inferred: bool = False
     is_cut: bool = False
-    quoted_eos: int = 0  # how often its text quotes the EOS, which has stayed text
+    quoted_eos: int = 0  # how often its text quotes the EOS; those quotes are tokenised as text
     inner_eos: int = 0  # how many EOS tokens it has before its end, as a document
 
     def __post_init__(self) -> None:
@@ -88,10 +85,10 @@ class EncodingStats:
     tokenized_without_eos: int = 0  # the rows that came as tokens, and hold no EOS
     dropped_prompts: list[int] = field(default_factory=list)  # the prompt ids of the rows that were too long
     warnings: list[str] = field(default_factory=list)
-    rows_digest: str | None = None  # of the rows as they were given, which no release changes
+    rows_digest: str | None = None  # of the rows as they were given; it stays the same across releases
     chat_systems: list[str] = field(default_factory=list)  # the first two system messages of chats; "" for none
     parts: list[str] = field(default_factory=list)  # the names of the pieces; the column counts them from 1
-    has_rows_of_text: bool = False  # some are no chats
+    has_rows_of_text: bool = False  # some rows are not chats
     is_plain_text: bool = False  # encoded for a loss, with no chat, no tokenised row and no negative weight
 
 

@@ -1,6 +1,6 @@
 """Tokenised examples in an Arrow table, in memory or memory-mapped.
 
-The table keeps every token's full weight. A set of `Examples` shows those less the tokens that it skips.
+The table keeps every token's full weight. `Examples` is a view of it, which shows weight 0 on the tokens that it skips.
 """
 
 import copy
@@ -37,9 +37,11 @@ class Examples(Sequence[Example]):
 
     def __init__(self, table: pa.Table, rows: Sequence[tuple[str, dict[str, Any]]], stats: EncodingStats) -> None:
         """`rows` has each row's place and meta."""
-        self._table, self._rows, self._stats = _Table(table), rows, stats
+        self._table = _Table(table)
+        self._rows = rows
+        self._stats = stats
         self._selected: Ints = np.arange(len(table))
-        self._skipped: Skipped = ("shared", "syntax")  # as unlikelihood trains them
+        self._skipped: Skipped = ("shared", "syntax")  # Unlikelihood does not train these.
         self._decode: Callable[[list[int]], str] | None = None  # for notebooks
 
     def __len__(self) -> int:
@@ -53,7 +55,11 @@ class Examples(Sequence[Example]):
         if isinstance(key, slice):
             return select(self, key)
         arrays: Any = arrays_of(self, key)
-        source, inputs = (arrays.source.tokens, arrays.source.inputs) if arrays.source else (None, {})
+        source = None
+        inputs = {}
+        if arrays.source:
+            source = arrays.source.tokens
+            inputs = arrays.source.inputs
         example = Example(arrays.tokens, arrays.weights, source, dict(meta_of(self, key)), **inputs)
         vars(example)["_origin"] = self, key
         if self._decode:
@@ -85,7 +91,8 @@ class _Table:
     """An Arrow table with NumPy views of it, which are far faster to index."""
 
     def __init__(self, table: pa.Table) -> None:
-        self.arrow, self.batches = table, table.to_batches()
+        self.arrow = table
+        self.batches = table.to_batches()
         self.starts = list(accumulate(map(len, self.batches), initial=0))
         self._list_names = [column.name for column in table.schema if pa.types.is_large_list(column.type)]
         self.entry_names = [name.removesuffix(".at") for name in self._list_names if name.endswith(".at")]
@@ -93,8 +100,11 @@ class _Table:
 
     def lists_at(self, index: int) -> dict[str, NDArray[Any]]:
         batch = bisect_right(self.starts, index) - 1
-        row = index - self.starts[batch]
-        return {name: values[offsets[row] : offsets[row + 1]] for name, (values, offsets) in self._views[batch].items()}
+        in_batch = index - self.starts[batch]
+        lists = {}
+        for name, (values, offsets) in self._views[batch].items():
+            lists[name] = values[offsets[in_batch] : offsets[in_batch + 1]]
+        return lists
 
     @cached_property
     def scalars(self) -> dict[str, NDArray[Any]]:
@@ -123,17 +133,17 @@ class _Table:
         return _Table, (self.arrow,)
 
 
-# The rest of the package goes through these functions, which keeps them off the class that users see.
+# These are functions and not methods, to keep them off the class that users see.
 
 
 def arrays_of(examples: Examples, index: int) -> ExampleArrays:
-    """Returns one example's arrays. Where nothing is skipped, its masks are among its columns."""
-    row = int(examples._selected[index])
-    lists = examples._table.lists_at(row)
+    """Returns one example's arrays. If nothing is skipped, its masks are among its columns."""
+    in_table = int(examples._selected[index])
+    lists = examples._table.lists_at(in_table)
     scalars = examples._table.scalars
     tokens = lists.pop("tokens")
     weights = lists.pop("weights")
-    answer_start = int(scalars["answer_start"][row])
+    answer_start = int(scalars["answer_start"][in_table])
     for name in MASKS:
         mask = lists.pop(name)
         if not examples._skipped:
@@ -144,23 +154,31 @@ def arrays_of(examples: Examples, index: int) -> ExampleArrays:
         weights = np.pad(weights[answer_start:], (answer_start, 0))
     source = lists.pop("source")
     del lists["parts"]
-    entries = {}
-    for name in entry_names(examples):
-        at, entry_tokens, logprobs = (lists.pop(f"{name}.{field}") for field in Entries._fields)
-        shape = len(at), len(entry_tokens) // len(at) if len(at) else 1
-        entries[name] = Entries(at, entry_tokens.reshape(shape), logprobs.reshape(shape))
-    inputs = {name: values for name in SOURCE_INPUTS if len(values := lists.pop(name))}
+    entries = {name: _pop_entries(lists, name) for name in entry_names(examples)}
+    inputs = {}
+    for name in SOURCE_INPUTS:
+        values = lists.pop(name)
+        if len(values):
+            inputs[name] = values
     return ExampleArrays(
         tokens,
         weights,
         Source(source, inputs) if len(source) else None,
         columns=lists,
-        group=int(scalars["group"][row]) if "group" in scalars else None,
-        answer=int(scalars["answer"][row]),
+        group=int(scalars["group"][in_table]) if "group" in scalars else None,
+        answer=int(scalars["answer"][in_table]),
         answer_start=answer_start,
-        is_wholly_bad=bool(scalars["is_wholly_bad"][row]),
+        is_wholly_bad=bool(scalars["is_wholly_bad"][in_table]),
         entries=entries,
     )
+
+
+def _pop_entries(lists: dict[str, NDArray[Any]], name: str) -> Entries:
+    """Takes the three flat columns that `with_entries` has stored, and restores their shape."""
+    stored = Entries(*[lists.pop(f"{name}.{field}") for field in Entries._fields])
+    count = len(stored.at)
+    width = len(stored.tokens) // count if count else 1
+    return Entries(stored.at, stored.tokens.reshape(count, width), stored.logprobs.reshape(count, width))
 
 
 def entry_names(examples: Examples) -> list[str]:
@@ -180,7 +198,7 @@ class Stored(NamedTuple):
 
 
 def as_stored(example: Example, end_tokens: Collection[int]) -> Stored | None:
-    """Returns all that the table knows of an example that was taken from one, unless the user has edited it since."""
+    """Returns all that is stored of an example. Returns None if it came from no table, or the user has edited it."""
     examples, index = vars(example).get("_origin", (None, 0))
     if examples is None:
         return None
@@ -188,8 +206,8 @@ def as_stored(example: Example, end_tokens: Collection[int]) -> Stored | None:
     source = shown.source.tokens.tolist() if shown.source else None
     if (example.tokens, example.weights, example.source) != (shown.tokens.tolist(), shown.weights.tolist(), source):
         return None
-    row = int(examples._selected[index])
-    lists = examples._table.lists_at(row)
+    in_table = int(examples._selected[index])
+    lists = examples._table.lists_at(in_table)
     scalars = examples._table.scalars
     tokenized = TokenizedExample(
         example.tokens,
@@ -199,11 +217,14 @@ def as_stored(example: Example, end_tokens: Collection[int]) -> Stored | None:
         source,
         source_inputs_of(example),
         parts=lists["parts"].tolist(),
-        **{name: lists[name].astype(bool).tolist() for name in MASKS},
-        **{name: scalars[name][row].item() for name in ("exact_weights", "is_inferred", "is_wholly_bad")},
+        shared=lists["shared"].astype(bool).tolist(),
+        syntax=lists["syntax"].astype(bool).tolist(),
+        exact_weights=scalars["exact_weights"][in_table].item(),
+        is_inferred=scalars["is_inferred"][in_table].item(),
+        is_wholly_bad=scalars["is_wholly_bad"][in_table].item(),
     )
-    answer = id(examples._table), int(scalars["answer"][row])
-    return Stored(tokenized, int(scalars["prompt_id"][row]), answer, examples._stats)
+    answer = id(examples._table), int(scalars["answer"][in_table])
+    return Stored(tokenized, int(scalars["prompt_id"][in_table]), answer, examples._stats)
 
 
 def columns_of(examples: Examples) -> dict[str, NDArray[Any]]:
@@ -213,7 +234,7 @@ def columns_of(examples: Examples) -> dict[str, NDArray[Any]]:
 
 
 def skipping(examples: Examples, skipped: Skipped = ("shared", "syntax")) -> Examples:
-    """Shows the same examples with weight 0 on other tokens. Their full weights stay in the table."""
+    """Returns a view of the same examples that skips these kinds of token. The table keeps their full weights."""
     view = copy.copy(examples)
     view._skipped = skipped
     return view
@@ -226,7 +247,7 @@ def lengths_of(examples: Examples) -> Ints:
 
 
 def token_offsets(examples: Examples) -> Ints:
-    """Returns where each example begins among the set's weighted tokens, and last their number."""
+    """Returns where each example begins among the set's weighted tokens. The last item is the total."""
     columns = columns_of(examples)
     return np.append(0, np.cumsum(columns["positive"] + columns["negative"]))
 
@@ -269,14 +290,17 @@ def with_token_texts(examples: Examples, tokenizer: Any) -> Examples:
 
 def batches_of(examples: Examples) -> Iterator[pa.RecordBatch]:
     """Yields the examples in order and with their full weights, a few hundred thousand tokens at a time."""
-    table, selected = examples._table, examples._selected
+    table = examples._table
+    selected = examples._selected
     if not len(selected):
         return
     batch_of = np.searchsorted(table.starts, selected, "right") - 1
-    for rows in np.split(selected, np.flatnonzero(np.diff(batch_of)) + 1):
-        number = bisect_right(table.starts, rows[0]) - 1
-        batch, rows = table.batches[number], rows - table.starts[number]
-        yield batch if np.array_equal(rows, np.arange(len(batch))) else batch.take(rows)
+    for indices in np.split(selected, np.flatnonzero(np.diff(batch_of)) + 1):
+        number = bisect_right(table.starts, indices[0]) - 1
+        batch = table.batches[number]
+        in_batch = indices - table.starts[number]
+        is_whole_batch = np.array_equal(in_batch, np.arange(len(batch)))
+        yield batch if is_whole_batch else batch.take(in_batch)
 
 
 def weights_by_batch(examples: Examples) -> Iterator[tuple[pa.RecordBatch, Floats]]:
@@ -287,16 +311,24 @@ def weights_by_batch(examples: Examples) -> Iterator[tuple[pa.RecordBatch, Float
 def with_batches(examples: Examples, batches: Iterable[pa.RecordBatch]) -> Examples:
     """Returns the same examples with the columns of `batches`, which are those of `batches_of` after a change."""
     changed = copy.copy(examples)
-    changed._table, changed._selected = _Table(pa.Table.from_batches(batches)), np.arange(len(examples))
+    changed._table = _Table(pa.Table.from_batches(batches))
+    changed._selected = np.arange(len(examples))
     return changed
 
 
 def with_column(examples: Examples, name: str, values: NDArray[Any] | Sequence[NDArray[Any]]) -> Examples:
-    """Adds a column: a scalar for each example, or for each an array as long as its tokens."""
-    batches, start = [], 0
+    """Adds a column. `values` has a scalar for each example, or an array with a value for each of its tokens."""
+    batches = []
+    start = 0
     for batch in batches_of(examples):
-        part, start = values[start : start + len(batch)], start + len(batch)
-        column = list_array(np.concatenate(part), list(map(len, part))) if np.ndim(part[0]) else pa.array(part)
+        part = values[start : start + len(batch)]
+        start += len(batch)
+        is_list_column = np.ndim(part[0]) > 0
+        if is_list_column:
+            lengths = list(map(len, part))
+            column = list_array(np.concatenate(part), lengths)
+        else:
+            column = pa.array(part)
         batches.append(batch.append_column(name, column))
     return with_batches(examples, batches)
 
@@ -314,7 +346,8 @@ def scaled_by(examples: Examples, factors: Floats) -> Examples:
 
     def scaled(batch: pa.RecordBatch) -> pa.RecordBatch:
         weights, lengths = flat(batch["weights"])
-        weights = weights * np.repeat(np.fromiter(remaining, float, len(batch)), lengths) + 0.0  # never -0.0
+        token_factors = np.repeat(np.fromiter(remaining, float, len(batch)), lengths)
+        weights = weights * token_factors + 0.0  # Adding 0.0 turns -0.0 into 0.0.
         return with_array(batch, "weights", list_array(weights, lengths))
 
     return with_batches(examples, map(scaled, batches_of(examples)))
