@@ -11,8 +11,8 @@ from steelyard.data.weights.pieces import Piece, text_of
 def weights_by_offsets(pieces: Sequence[Piece], offsets: Sequence[tuple[int, int]]) -> list[float]:
     """Gives each token a weight by the characters that it covers. No piece may be empty.
 
-    A token that straddles pieces takes the strongest among those that hold its non-space characters, or any
-    of its characters if it is all space.
+    A token that spans several pieces takes the strongest weight among those that hold its non-space characters. If
+    the token is all whitespace, every piece that it covers counts.
     """
     text = text_of(pieces)
     borders = list(accumulate((len(piece.text) for piece in pieces), initial=0))
@@ -26,15 +26,16 @@ def weights_by_offsets(pieces: Sequence[Piece], offsets: Sequence[tuple[int, int
         ]
 
     def border_weight(token: int) -> float:
-        # Offsets leave gaps. A mark that normalisation merged belongs to the token before the gap, and a
-        # space that was trimmed to the token after it.
+        # Offsets leave gaps. A combining mark that normalisation merged belongs to the token before the gap. A space
+        # that was trimmed from the offsets belongs to the token after the gap.
         start, stop = offsets[token]
         earlier = offsets[token - 1][1] if token else 0
         # The bytes of one character may be several tokens with the same offsets.
         others = (offsets[other] for other in range(token + 1, len(offsets)) if offsets[other] != offsets[token])
         later, _ = next(others, (len(text), 0))
+        own_start = start if token else 0
         return _strongest(
-            piece_weights(start if token else 0, max(stop, later), skip_space=True)
+            piece_weights(own_start, max(stop, later), skip_space=True)
             or piece_weights(min(start, earlier), stop, skip_space=False)
             or piece_weights(start, start + 1, skip_space=False)
         )
@@ -46,10 +47,12 @@ def weights_by_offsets(pieces: Sequence[Piece], offsets: Sequence[tuple[int, int
         weights += [piece.weight] * (stop - len(weights))
     for border, first in zip(borders[1:-1], first_tokens[1:-1], strict=True):
         if 0 < first < len(offsets):
-            (start, stop), (next_start, next_stop) = offsets[first - 1 : first + 1]
-            if start < stop == border == next_start < next_stop:  # it falls between two tokens
+            start, stop = offsets[first - 1]
+            next_start, next_stop = offsets[first]
+            if start < stop == border == next_start < next_stop:  # The border is exactly between two tokens.
                 continue
-        low, high = max(first - 1, 0), min(first + 1, len(offsets))
+        low = max(first - 1, 0)
+        high = min(first + 1, len(offsets))
         while low > 0 and offsets[low - 1][1] >= border:
             low -= 1
         while high < len(offsets) and offsets[high][0] <= border:
@@ -61,19 +64,20 @@ def weights_by_offsets(pieces: Sequence[Piece], offsets: Sequence[tuple[int, int
 def weights_by_prefixes(
     pieces: Sequence[Piece], tokens: Sequence[int], tokenise: Callable[[str], list[int]]
 ) -> list[float]:
-    """Gives each token a weight without offsets: a piece's tokens end where those of the text so far do."""
+    """Gives each token a weight without offsets. A piece ends where the tokens of the text up to it end."""
 
     def num_shared(prefix: list[int]) -> int:
         return len(os.path.commonprefix([prefix, list(tokens)]))
 
     weights: list[float] = []
-    straddling: list[float] = []  # pieces with a non-space character in the next token
+    straddling: list[float] = []  # the weights of the pieces that have a non-space character in the next token
     text = ""
     for piece in pieces:
         text += piece.text
         count = len(tokens) if piece is pieces[-1] else num_shared(tokenise(text))
         if count > len(weights):
-            weights += [_strongest([*straddling, piece.weight])] + [piece.weight] * (count - len(weights) - 1)
+            weights.append(_strongest([*straddling, piece.weight]))
+            weights += [piece.weight] * (count - len(weights))
             straddling = []
         if piece.text.strip():
             prefix = tokenise(text.rstrip())
@@ -83,5 +87,5 @@ def weights_by_prefixes(
 
 
 def _strongest(weights: Iterable[float]) -> float:
-    """Returns the largest in size; on a tie, the later."""
+    """Returns the weight with the largest absolute value. On a tie, the later one wins."""
     return max(reversed(list(weights)), key=abs)

@@ -1,4 +1,4 @@
-"""Infers the context and the answer of an example that comes as tokens and weights, and says nothing of them."""
+"""Infers where the answer starts in an example that comes as nothing but tokens and weights."""
 
 from collections.abc import Collection, Sequence
 from itertools import compress, count
@@ -20,8 +20,8 @@ def end_tokens_of(tokenizer: Any) -> frozenset[int]:
 def inferred(example: Example, end_tokens: Collection[int]) -> TokenizedExample:
     """Takes tokens as they are, and finds their answer.
 
-    The answer begins with the first weight. In a chat it is the last turn, unless an earlier one is bad. A bad
-    answer's end marker gets back the weight that `encode` does not show.
+    The answer begins at the first weight. In a chat it is the last turn, unless an earlier one is bad. `encode` shows
+    weight 0 on a bad answer's end marker, so that weight is restored here.
     """
     inputs = source_inputs_of(example)
     result = TokenizedExample(example.tokens, example.weights, 0, end_tokens, example.source, inputs, is_inferred=True)
@@ -34,14 +34,16 @@ def inferred(example: Example, end_tokens: Collection[int]) -> TokenizedExample:
         if end < len(weights) and example.tokens[end] in end_tokens:
             result.weights = [*result.weights[:end], result.weights[end - 1], *result.weights[end + 1 :]]
             result.syntax = [index == end for index in range(len(weights))]
-        result.is_wholly_bad = end == len(weights) or not set(example.tokens[end - 1 : end + 1]).isdisjoint(end_tokens)
+        reaches_end_token = any(token in end_tokens for token in example.tokens[end - 1 : end + 1])
+        result.is_wholly_bad = end == len(weights) or reaches_end_token
     return result
 
 
 def first_weight(weights: Sequence[float], untrainable: int) -> int:
-    """Finds the first weight. The first `untrainable` places are no context, since they have none in any case.
+    """Returns the index at which the answer begins, which is normally that of the first nonzero weight.
 
-    Where no context comes first, weights below 1 that lead up to a larger one are those of a prompt.
+    The first `untrainable` places can never have a weight, so they do not count as context. If there is no context,
+    weights from 0 to below 1 that lead up to another weight are taken as a lightly weighted prompt.
     """
     start = next(compress(count(), weights), len(weights))
     if start > untrainable:
@@ -51,14 +53,15 @@ def first_weight(weights: Sequence[float], untrainable: int) -> int:
 
 
 def token_prompt_id(example: TokenizedExample) -> int:
-    """Digests the source, or the tokens before the answer. A first token alone, such as a BOS, is no prompt."""
+    """Hashes the source, or the tokens before the answer. A single token, such as a BOS, does not count as a prompt."""
     if example.source is None and example.answer_start <= 1:
         return 0
     return digest(np.array(example.source or example.tokens[: example.answer_start], dtype="<i4").tobytes())
 
 
 def _answer_start(tokens: list[int], weights: np.ndarray, end_tokens: Collection[int]) -> int:
-    start = first_weight(weights.tolist(), 1)
+    """Moves the answer's start past each earlier turn, until it meets one with a negative weight."""
+    start = first_weight(weights.tolist(), untrainable=1)
     weighted = np.flatnonzero(weights)
     for gap in np.flatnonzero(np.diff(weighted) > 1).tolist():
         last = int(weighted[gap])

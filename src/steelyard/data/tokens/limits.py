@@ -8,20 +8,20 @@ from steelyard.errors import SteelyardError
 from steelyard.logging import warn
 from steelyard.settings.data import DataSettings
 
-_NO_LIMIT = 10**8  # tokenizers without a limit claim a huge one
-
-
-_MAX_SEQ_LENGTH = "loaded_max_seq_length"  # on the configs that `config_of` makes
+_NO_LIMIT = 10**8  # A tokenizer without a limit states a huge one.
+_MAX_SEQ_LENGTH = "loaded_max_seq_length"  # an attribute of the configs that `config_of` makes
 
 
 class Limits(NamedTuple):
-    tokens: int | None  # of a causal model's row, or of a target
+    tokens: int | None  # of a causal model's example, or of an encoder-decoder's target
     source: int | None = None
 
     def __str__(self) -> str:
         if self.source is None:
             return f"{self.tokens:,} tokens"
-        return f"{self.source:,} source tokens" + (f" or {self.tokens:,} target tokens" if self.tokens else "")
+        if self.tokens:
+            return f"{self.source:,} source tokens or {self.tokens:,} target tokens"
+        return f"{self.source:,} source tokens"
 
 
 def is_seq2seq(config: Any) -> bool:
@@ -33,7 +33,7 @@ def vocabulary_size(tokenizer: Any, config: Any) -> int:
 
 
 def max_seq_length(model: Any) -> int | None:
-    """Returns the length at which a causal model cuts its input, as Unsloth's do. It is on the modules alone."""
+    """Returns the length at which a causal model cuts its input, as Unsloth's models do. It is not in the config."""
     if not hasattr(model, "children") or is_seq2seq(getattr(model, "config", None)):
         return None
     lengths = [vars(module).get("max_seq_length") for module in _nested_models(model)]
@@ -43,12 +43,13 @@ def max_seq_length(model: Any) -> int | None:
 def _nested_models(module: Any, *, is_inside: bool = False) -> Iterator[Any]:
     """Yields a model and the models in it, such as its backbone, without walking their layers.
 
-    This runs at every step. Besides, MPT's attention has a `max_seq_length` too, for the length of its ALiBi table.
+    Walking the layers would be slow, since this runs at every step. It would also be wrong: MPT's attention has a
+    `max_seq_length` too, which is the length of its ALiBi table.
     """
     is_model = hasattr(module, "get_input_embeddings")
     if is_model:
         yield module
-    if is_model or not is_inside:  # a wrapper, such as DDP, is no model itself
+    if is_model or not is_inside:  # A wrapper such as DDP is not a model, but contains one.
         for child in module.children():
             yield from _nested_models(child, is_inside=is_model)
 
@@ -63,11 +64,12 @@ def config_of(model: Any) -> Any:
 
 
 def limits_of(settings: DataSettings, tokenizer: Any, config: Any) -> Limits:
-    """Takes the settings, checked against the model; or else the model's limits; or else the tokenizer's."""
+    """Returns the limits that are set, checked against the model. The defaults are the model's or the tokenizer's."""
     stated = getattr(tokenizer, "model_max_length", _NO_LIMIT)
     stated = stated if stated < _NO_LIMIT else None
     if is_seq2seq(config):
-        target, source = (_stack_limit(settings, config, side) for side in ("target", "source"))
+        target = _stack_limit(settings, config, "target")
+        source = _stack_limit(settings, config, "source")
         return Limits(target, source or stated)
     for name in ("max_source_length", "max_target_length"):
         if getattr(settings, name):
@@ -78,14 +80,15 @@ def limits_of(settings: DataSettings, tokenizer: Any, config: Any) -> Limits:
 
 
 def stack_positions(config: Any, side: str) -> int | None:
-    """Counts an encoder-decoder's positions for its `source` or its `target`. None means relative ones."""
+    """Counts an encoder-decoder's positions for its `source` or its `target`. Returns None for relative positions."""
     stack = "encoder" if side == "source" else "decoder"
-    config = getattr(config, stack, config)  # a model that is made of two has a config for each
+    config = getattr(config, stack, config)  # A model that is made of two models has a config for each.
     return getattr(config, f"max_{stack}_position_embeddings", None) or getattr(config, "max_position_embeddings", None)
 
 
 def _stack_limit(settings: DataSettings, config: Any, side: str) -> int | None:
-    given, positions = getattr(settings, f"max_{side}_length"), stack_positions(config, side)
+    given = getattr(settings, f"max_{side}_length")
+    positions = stack_positions(config, side)
     if given and positions and given > positions:
         raise SteelyardError(f"max_{side}_length is {given:,}, but the model has {positions:,} positions. Lower it.")
     return given or min(filter(None, (settings.max_length, positions)), default=None)
@@ -98,7 +101,8 @@ def causal_positions(config: Any) -> int | None:
 
 
 def _causal_limit(max_length: int | None, config: Any) -> int | None:
-    cut_at, config = getattr(config, _MAX_SEQ_LENGTH, None), config.get_text_config(decoder=True)
+    cut_at = getattr(config, _MAX_SEQ_LENGTH, None)
+    config = config.get_text_config(decoder=True)
     if max_length and cut_at and max_length > cut_at:
         raise SteelyardError(
             f"max_length is {max_length:,}, but the model's max_seq_length is {cut_at:,}. Lower it, or load the "

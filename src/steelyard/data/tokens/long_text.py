@@ -1,4 +1,4 @@
-"""Tokenises a very long text in overlapping parts. In one call, a tokenizer takes some 300 bytes a character."""
+"""Tokenises a very long text in overlapping parts, because a tokenizer needs about 300 bytes of memory a character."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -29,7 +29,10 @@ def text_parts(text: str, encode: Callable[[str], tuple[list[int], Offsets]]) ->
     part = part_at(0)
     while part.stop < len(text):
         border = _overlap_start(part)
-        following = part_at(part.start + part.offsets[border][0] if border < len(part.tokens) else part.stop)
+        following_start = part.stop
+        if border < len(part.tokens):
+            following_start = part.start + part.offsets[border][0]
+        following = part_at(following_start)
         end, begin = _meeting_point(part, following, border)
         yield part._replace(kept=slice(part.kept.start, end))
         part = following._replace(kept=slice(begin, None))
@@ -52,6 +55,7 @@ def _meeting_point(part: TextPart, following: TextPart, border: int) -> tuple[in
 
     runs = {run_at(part, index): index for index in range(border, len(part.tokens) - 2 * _AGREEING_TOKENS)}
     for index in range(_AGREEING_TOKENS, min(_OVERLAP_TOKENS, len(following.tokens))):
-        if (run := run_at(following, index)) in runs:
+        run = run_at(following, index)
+        if run in runs:
             return runs[run], index
     return border, 0

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import accumulate, groupby
+from itertools import groupby
 
 from steelyard.data.chat.markers import MarkerEscaper, has_escapes
 from steelyard.data.rows.fields import RowError
@@ -29,13 +29,20 @@ def with_eos_as_text(pieces: list[Piece], eos: str, can_escape: bool) -> tuple[l
     for place in places:
         characters[place] = stand_in
     text = "".join(characters)
-    ends = accumulate(len(piece.text) for piece in pieces)
-    escaped = [each._replace(text=text[end - len(each.text) : end]) for each, end in zip(pieces, ends, strict=True)]
+    escaped = []
+    start = 0
+    for piece in pieces:
+        stop = start + len(piece.text)
+        escaped.append(piece._replace(text=text[start:stop]))
+        start = stop
     return escaped, len(places)
 
 
 def _quotations(pieces: list[Piece], eos: str) -> Iterator[int]:
-    """Yields their places. An EOS at either end of a prompt or an answer is meant, as is one that is a whole piece."""
+    """Yields the index of each quoted EOS in the text.
+
+    An EOS is not a quote if it is at either end of a prompt or an answer, is a whole piece, or ends a prompt's turn.
+    """
     offset = 0
     runs = groupby(pieces, key=lambda piece: (piece.is_answer and piece.weight != 0, piece.text.strip() == eos))
     for (is_trained, _), run in runs:

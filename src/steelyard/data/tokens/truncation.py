@@ -16,6 +16,7 @@ OUTCOMES = {
     "split": "split into parts",
     "drop": "dropped",
 }
+_OVERLAP_DIVISOR = 8  # Each later part of a split example begins with at least an eighth as context.
 
 
 def truncate(
@@ -40,13 +41,13 @@ def _truncate_causal(
     weighted = np.flatnonzero(example.weights)
     if policy == "cut_end" or not len(weighted) or weighted[-1] < limit:
         return [_cut_end(example, limit)], "cut_end"
-    num_bos = int(example.tokens[0] == bos)  # each part keeps the BOS
+    num_bos = 1 if example.tokens[0] == bos else 0  # Each part keeps the BOS.
     room = limit - num_bos
     first_weight = int(weighted[0])
     end = int(weighted[-1]) + 1
 
     def part(start: int, first_target: int, stop: int, done: int = 0) -> TokenizedExample:
-        """Takes `tokens[start:stop]`. An earlier part has trained those before `done`."""
+        """Takes `tokens[start:stop]`, trained from `first_target` on. Earlier parts hold the tokens before `done`."""
         context = num_bos + first_target - start
         return replace(
             example,
@@ -59,7 +60,7 @@ def _truncate_causal(
             is_cut=True,
         )
 
-    # A weighted prompt gives way only where the user asked for it to be cut.
+    # A weighted prompt is cut only if the user has asked for `cut_prompt`.
     first = first_weight
     if policy == "cut_prompt" and 0 < example.answer_start < end:
         first = example.answer_start
@@ -70,9 +71,10 @@ def _truncate_causal(
             f"its weighted tokens span {end - first:,}, which leaves no prompt within max_length "
             f"({limit:,}). Raise that, or set long_rows to split."
         )
-    # Each later part repeats a little as context, so that no target is lost to being a part's first token.
-    overlap = max(1, room // 8)
-    parts, done = [], 0
+    # Each later part repeats some tokens as context, because the first token of a part cannot be trained.
+    overlap = max(1, room // _OVERLAP_DIVISOR)
+    parts = []
+    done = 0
     while done < end:
         index = int(weighted[np.searchsorted(weighted, done)])
         start = num_bos if index < limit else min(index - overlap, end - room)
@@ -84,8 +86,10 @@ def _truncate_causal(
 def _truncate_seq2seq(
     example: TokenizedExample, limits: Limits, policy: str, bos: int | None, eos: int | None
 ) -> tuple[list[TokenizedExample], list[str]]:
-    outcomes, source, inputs = [], example.source or [], {}
-    for name, mask in example.source_inputs.items():  # a row's mask may stop at its last 1
+    outcomes = []
+    source = example.source or []
+    inputs = {}
+    for name, mask in example.source_inputs.items():  # A row's mask may stop at its last 1.
         if any(mask[len(source) :]):
             raise RowError(f"{name} marks a token beyond the source's {len(source):,}. Fix it.")
         inputs[name] = (mask + [0] * len(source))[: len(source)]
@@ -95,11 +99,13 @@ def _truncate_seq2seq(
                 f"its source has {len(source):,} tokens. Raise max_source_length ({limits.source:,}), "
                 "or change long_rows."
             )
-        # The cut spares the special token at that end.
+        # The cut keeps the special token at that end.
         if policy == "cut_prompt":
-            start, outcome = int(source[0] == bos), "cut_prompt"
+            start = 1 if source[0] == bos else 0
+            outcome = "cut_prompt"
         else:
-            start, outcome = limits.source - int(source[-1] == eos), "cut_source"
+            start = limits.source - 1 if source[-1] == eos else limits.source
+            outcome = "cut_source"
         stop = start + len(source) - limits.source
         source = source[:start] + source[stop:]
         inputs = {name: mask[:start] + mask[stop:] for name, mask in inputs.items()}
