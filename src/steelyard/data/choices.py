@@ -28,7 +28,7 @@ _SHOT_SEPARATOR = "\n\n"
 
 @dataclass(frozen=True)
 class EncodedQuestion:
-    """A row whose choices are the examples from `first` on."""
+    """A question whose choices are consecutive examples, beginning at the index `first`."""
 
     fields: dict[str, Any]
     first: int
@@ -40,7 +40,9 @@ class QuestionEncoder:
     """Tokenises each choice of a row after its query, with weight on the choice alone."""
 
     def __init__(self, reader: QuestionReader, tokenizer: Any, config: Any, settings: EvalSetSettings) -> None:
-        self.reader, self.settings, self.warnings = reader, settings, reader.warnings
+        self.reader = reader
+        self.settings = settings
+        self.warnings = reader.warnings
         self.tokenize = ExampleTokenizer(tokenizer, config, with_eos=False, allow_markers=settings.allow_turn_markers)
         self.formatter = Formatter(settings, tokenizer, config, self.warnings)
         self.limits = limits_of(settings, tokenizer, config)
@@ -50,19 +52,21 @@ class QuestionEncoder:
     def __call__(
         self, rows: Sequence[Row | BadRow], shot_rows: Sequence[Row | BadRow]
     ) -> tuple[list[EncodedQuestion], Examples]:
-        """Encodes every row. `shot_rows` are the few-shot examples, then spares for a row that is one of them."""
-        bad, bad_shots, count = BadRows(), BadRows(), self.settings.shots
-        shots = []
-        for row, shot in self._questions(shot_rows[:count], bad_shots):
-            if not shot.gold:
-                bad_shots.add(row.place, "it is a few-shot example without an answer. Give it one, or set shots_data.")
-            shots.append(shot)
-        shots += [shot for _, shot in self._questions(shot_rows[count:], BadRows()) if shot.gold]
+        """Encodes every row.
+
+        `shot_rows` begins with the few-shot examples. The rest are spares, used when a scored row is itself a shot.
+        """
+        bad = BadRows()
+        bad_shots = BadRows()
+        shots = self._read_shots(shot_rows, bad_shots)
         questions = list(self._questions(rows, bad))
         self.reader.numbering.finish()
         if bad_shots.count:
             raise SteelyardError(f"The few-shot examples cannot be used:\n{bad_shots.listing()}")
-        builder, encoded, first = ExamplesBuilder(), [], 0
+
+        builder = ExamplesBuilder()
+        encoded = []
+        first = 0
         for row, question in questions:
             self.warnings.place = row.place
             try:
@@ -82,6 +86,17 @@ class QuestionEncoder:
         warn_of_unknown_tokens(stored, self.tokenize.tokenizer)
         return encoded, stored
 
+    def _read_shots(self, rows: Sequence[Row | BadRow], bad: BadRows) -> list[Question]:
+        """Reads the few-shot examples, and then the spares. A spare that cannot be used is not reported."""
+        count = self.settings.shots
+        shots = []
+        for row, shot in self._questions(rows[:count], bad):
+            if not shot.gold:
+                bad.add(row.place, "it is a few-shot example without an answer. Give it one, or set shots_data.")
+            shots.append(shot)
+        spares = [shot for _, shot in self._questions(rows[count:], BadRows()) if shot.gold]
+        return shots + spares
+
     def _questions(self, rows: Iterable[Row | BadRow], bad: BadRows) -> Iterator[tuple[Row, Question]]:
         for row in rows:
             self.warnings.place = row.place
@@ -99,7 +114,8 @@ class QuestionEncoder:
         return others[:count]
 
     def _examples(self, question: Question, shots: list[Question], row: Row) -> list[TokenizedExample]:
-        chat, texts = bool(self.settings.chat) or is_chat(question.query), []
+        chat = bool(self.settings.chat) or is_chat(question.query)
+        texts = []
         render = self._as_chat if chat else self._as_text
         for variant in question.by_context():
             query, choices = render(variant, shots, self._context_fields(row))
@@ -115,7 +131,9 @@ class QuestionEncoder:
         examples = [self._truncated(example, index) for index, example in enumerate(tokenized)]
         if question.contexts is None and any(example.is_cut for example in examples):
             examples = self._with_same_query(tokenized)
-        if len({tuple(example.tokens) for example in examples}) < len({text.text for text in texts}):
+        num_distinct_examples = len({tuple(example.tokens) for example in examples})
+        num_distinct_texts = len({text.text for text in texts})
+        if num_distinct_examples < num_distinct_texts:
             self.warnings.add(
                 "Different choices have the same tokens, so they always tie. The tokenizer lacks some text."
             )
@@ -138,44 +156,57 @@ class QuestionEncoder:
         return query, choices
 
     def _as_chat(self, question: Question, shots: list[Question], fields: Fields) -> tuple[str, list[str]]:
-        formatter, earlier = self.formatter, []
-        for query, answer in (shot.answered() for shot in shots):
-            messages, begun = self._split_at_open_turn(formatter.prompt_messages(query, "query"))
-            earlier += [*messages, message_of("assistant", self._continued(begun, answer))]
-        messages, begun = self._split_at_open_turn(formatter.prompt_messages(question.query, "query"))
+        """Returns the query after its shots, and each choice, as the chat template writes them."""
+        formatter = self.formatter
+        shot_messages = []
+        for shot in shots:
+            query, answer = shot.answered()
+            messages, prefill = self._split_at_open_turn(formatter.prompt_messages(query, "query"))
+            shot_messages += [*messages, message_of("assistant", self._continued(prefill, answer))]
+
+        messages, prefill = self._split_at_open_turn(formatter.prompt_messages(question.query, "query"))
         chat = formatter.conversation(messages, fields)
-        if earlier:  # the system prompt stands once, before the shots
+        if shot_messages:  # The system prompt appears only once, before the shots.
             system = [message for message in chat.messages if message.role in SYSTEM_ROLES]
-            chat = chat.with_messages(system + [m for m in [*earlier, *chat.messages] if m.role not in SYSTEM_ROLES])
-        replies = [formatter.chat.reply(self._continued(begun, choice), chat) for choice in question.choices]
-        begun = os.path.commonprefix([formatter.chat.reply(begun.rstrip(), chat), *replies]) if begun else ""
+            turns = [message for message in [*shot_messages, *chat.messages] if message.role not in SYSTEM_ROLES]
+            chat = chat.with_messages(system + turns)
+
+        replies = [formatter.chat.reply(self._continued(prefill, choice), chat) for choice in question.choices]
+        rendered_prefill = ""
+        if prefill:  # It belongs to the query, so it is not scored.
+            rendered_prefill = os.path.commonprefix([formatter.chat.reply(prefill.rstrip(), chat), *replies])
         room = self.limits.tokens
         if room:
             room -= len(self.tokenize.tokenizer.tokenize(max(replies, key=len)))
-        return formatter.chat.prompt(chat, room, with_opening=True) + begun, [reply[len(begun) :] for reply in replies]
+        prompt = formatter.chat.prompt(chat, room, with_opening=True) + rendered_prefill
+        return prompt, [reply[len(rendered_prefill) :] for reply in replies]
 
     @staticmethod
     def _split_at_open_turn(messages: list[Message]) -> tuple[list[Message], str]:
-        """Takes off what the assistant has already said of its reply, which each choice continues."""
+        """Separates the prefill from the messages. That is the start of the reply, which each choice continues."""
         if messages and messages[-1].role == "assistant" and not messages[-1].calls:
             return messages[:-1], messages[-1].text
         return messages, ""
 
-    def _continued(self, begun: str, choice: str) -> str:
-        needs_separator = begun[-1:].strip() and choice[:1].strip()
-        return begun + self.settings.separator + choice if needs_separator else begun + choice
+    def _continued(self, prefill: str, choice: str) -> str:
+        needs_separator = prefill[-1:].strip() and choice[:1].strip()
+        return prefill + self.settings.separator + choice if needs_separator else prefill + choice
 
     def _with_same_query(self, examples: list[TokenizedExample]) -> list[TokenizedExample]:
         """Cuts as much from the query of each choice as the longest needs, so that their scores can be compared."""
         assert self.limits.tokens is not None
         excess = max(len(example.tokens) for example in examples) - self.limits.tokens
-        bos, eos = self.tokenize.bos, self.tokenize.eos
-        return [truncate(each, Limits(len(each.tokens) - excess), "cut_prompt", bos, eos)[0][0] for each in examples]
+        truncated = []
+        for example in examples:
+            limits = Limits(len(example.tokens) - excess)
+            parts, _ = truncate(example, limits, "cut_prompt", self.tokenize.bos, self.tokenize.eos)
+            truncated.append(parts[0])
+        return truncated
 
     def _truncated(self, example: TokenizedExample, index: int) -> TokenizedExample:
         if not any(example.weights):
             raise RowError(f"choice {index} makes no token that can be scored. Give it text, and a query.")
-        # The question stands at the end of the query, so that is kept.
+        # The question is at the end of the query, so the start is what gets cut.
         policy = "error" if self.settings.long_rows == "error" else "cut_prompt"
         try:
             (truncated,), outcomes = truncate(example, self.limits, policy, self.tokenize.bos, self.tokenize.eos)

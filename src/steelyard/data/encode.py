@@ -35,10 +35,20 @@ from steelyard.progress import progress_bar
 from steelyard.settings.base import parse, part_of
 from steelyard.settings.data import DataSettings
 
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**20
+_CHUNK_ROWS = 512
+_CHUNK_CHARACTERS = 2**20
 _TEXT_SETTINGS = (
-    *("prompt", "completion", "prompt_weight", "weight_rules", "reasoning_weight"),
-    *("chat", "chat_template_kwargs", "split", "reward_column", "reward_group", "unused_columns"),
+    "prompt",
+    "completion",
+    "prompt_weight",
+    "weight_rules",
+    "reasoning_weight",
+    "chat",
+    "chat_template_kwargs",
+    "split",
+    "reward_column",
+    "reward_group",
+    "unused_columns",
 )
 _ROWS_TO_GIVE_UP_AFTER = 1000
 
@@ -51,7 +61,7 @@ def encode(data: Any, tokenizer: Any, *, model: Any = None, **settings: Any) -> 
         data: A file, folder or glob, a hub name, a `Dataset`, a `DataFrame`, or any sequence of dicts.
         tokenizer: The model's transformers tokenizer.
         model: The model or its config, for its limits. An encoder-decoder takes each prompt as its source.
-        **settings: Those on data in docs/reference/settings.md, such as `prompt`, `completion` and `max_length`.
+        **settings: The data settings in docs/reference/settings.md, such as `prompt`, `completion` and `max_length`.
 
     Returns:
         A read-only sequence of `Example`s in the order of the rows; use `list()` to edit it. A preference pair makes
@@ -69,17 +79,18 @@ def examples_of(
     if is_encoded(data):
         examples = encoder.from_examples(data)
     else:
-        source = open_source(data, settings)
+        data_reader = open_source(data, settings)
         if progress:
-            source = _with_progress(source)
-        examples = cached(encoder.key_of(source, purpose), lambda builder: encoder.from_rows(source, builder, purpose))
+            data_reader = _with_progress(data_reader)
+        key = encoder.key_of(data_reader, purpose)
+        examples = cached(key, lambda builder: encoder.from_rows(data_reader, builder, purpose))
     warn_of_unknown_tokens(examples, tokenizer)
     return with_token_texts(examples, tokenizer)
 
 
-def key_of(source: DataReader, tokenizer: Any, config: Any, settings: DataSettings, *more: Any) -> str | None:
-    """Returns the cache's key for what is made of a source's rows, and of `more`. None means that it is not cached."""
-    return _DatasetEncoder(tokenizer, config, settings).key_of(source, *more)
+def key_of(data_reader: DataReader, tokenizer: Any, config: Any, settings: DataSettings, *more: Any) -> str | None:
+    """Returns the cache key for a result that depends on these rows and on `more`, or None if it is not cached."""
+    return _DatasetEncoder(tokenizer, config, settings).key_of(data_reader, *more)
 
 
 def check_tokenizer(tokenizer: Any) -> None:
@@ -87,15 +98,15 @@ def check_tokenizer(tokenizer: Any) -> None:
         raise SteelyardError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
 
 
-def _with_progress(source: DataReader) -> DataReader:
+def _with_progress(data_reader: DataReader) -> DataReader:
     def read(expected: Collection[str]) -> Iterator[Row | BadRow]:
-        total = None if source.dataset is None else len(source.dataset)
+        total = None if data_reader.dataset is None else len(data_reader.dataset)
         with progress_bar(total, "tokenising", "row", shown=True, leave=False, log_interval=5, delay=1) as bar:
-            for row in source.read(expected):
+            for row in data_reader.read(expected):
                 bar.update()
                 yield row
 
-    return replace(source, read=read)
+    return replace(data_reader, read=read)
 
 
 def is_encoded(data: Any) -> bool:
@@ -127,8 +138,9 @@ class _DatasetEncoder:
             raise SteelyardError("prompt_weight: an encoder-decoder cannot be trained on its source. Leave it out.")
         if settings.reward_group and not settings.reward_column:
             warn("reward_group has no effect without reward_column.")
-        # The cache's key takes these as they are, so it needs the template's text, and the date only if that shows.
-        template, today = template_text(settings.chat_template), None
+        # The settings go into the cache key. So they hold the template's text, and the date only if it is printed.
+        template = template_text(settings.chat_template)
+        today = None
         if prints_the_date(tokenizer, template):
             today = settings.chat_date or date.today()
         resolved = {"chat_template": template, "chat_date": today}
@@ -139,30 +151,31 @@ class _DatasetEncoder:
         self.limits = limits_of(settings, tokenizer, config)
         self.vocabulary = vocabulary_size(tokenizer, config)
 
-    def key_of(self, source: DataReader, *more: Any) -> str | None:
+    def key_of(self, data_reader: DataReader, *more: Any) -> str | None:
         if not self.settings.cache:
             return None
         model_key = (self.limits, self.vocabulary, is_seq2seq(self.config) and self.config.model_type)
-        return cache_key(source, self.tokenizer, self.settings, model_key, resuming.get(), *more)
+        return cache_key(data_reader, self.tokenizer, self.settings, model_key, resuming.get(), *more)
 
-    def from_rows(self, source: DataReader, builder: ExamplesBuilder, purpose: Purpose) -> Examples:
+    def from_rows(self, data_reader: DataReader, builder: ExamplesBuilder, purpose: Purpose) -> Examples:
         writer = self._writer(builder)
         stats = writer.stats
         formatter = Formatter(self.settings, self.tokenizer, self.config, RowWarnings(), self.limits.tokens)
-        reader = RowReader(source, formatter, purpose)
+        reader = RowReader(data_reader, formatter, purpose)
         rules = WeightRules(self.settings.weight_rules)
-        digest = RowsDigest(source) if source.files or purpose.with_digest else None
+        digest = RowsDigest(data_reader) if data_reader.files or purpose.with_digest else None
         stats.is_plain_text = True
         with recording_warnings(stats.warnings):
-            rows = self._text_rows(
-                digest.following(reader.rows()) if digest else reader.rows(), reader, formatter, writer
-            )
+            given_rows = reader.rows()
+            if digest:
+                given_rows = digest.following(given_rows)
+            rows = self._text_rows(given_rows, reader, formatter, writer)
             if self.settings.reward_column:
                 rows = self._with_advantages(list(rows), writer)
             for row, answers in self._tokenized(self._weighted_chunks(rows, rules, writer)):
                 writer.add(row.place, row.meta, answers, row.reward_group)
             if not stats.rows:
-                raise SteelyardError(f"There are no rows in {source.name}.")
+                raise SteelyardError(f"There are no rows in {data_reader.name}.")
             reader.numbering.finish()
             result = writer.finish()
             formatter.warnings.emit()
@@ -183,13 +196,26 @@ class _DatasetEncoder:
         for name in _TEXT_SETTINGS:
             if name in given:
                 warn(f"{name} does not apply to examples that are already encoded. Pass it to sy.encode.")
-        examples, seq2seq = examples[: self.settings.max_rows], is_seq2seq(self.config)
-        if isinstance(examples, Examples):
-            longest, longest_source = (columns_of(examples)[name].max() for name in ("length", "source_length"))
-            max_length, max_source_length = (limit or math.inf for limit in self.limits)
-            if longest <= max_length and longest_source <= max_source_length and bool(longest_source) == seq2seq:
-                stats = replace(stats_of(examples), max_length=self.limits.tokens, max_source_length=self.limits.source)
-                return with_stats(examples, stats)
+        examples = examples[: self.settings.max_rows]
+        if isinstance(examples, Examples) and self._fit_the_model(examples):
+            stats = replace(stats_of(examples), max_length=self.limits.tokens, max_source_length=self.limits.source)
+            return with_stats(examples, stats)
+        return self._stored_again(examples)
+
+    def _fit_the_model(self, examples: Examples) -> bool:
+        """Tells whether the examples are within the limits, and have sources only if the model takes them."""
+        columns = columns_of(examples)
+        longest = columns["length"].max()
+        longest_source = columns["source_length"].max()
+        return (
+            longest <= (self.limits.tokens or math.inf)
+            and longest_source <= (self.limits.source or math.inf)
+            and bool(longest_source) == is_seq2seq(self.config)
+        )
+
+    def _stored_again(self, examples: Sequence[Example]) -> Examples:
+        """Checks and truncates examples, and puts them in a new table."""
+        seq2seq = is_seq2seq(self.config)
         writer = self._writer(ExamplesBuilder())
         writer.stats.rows = len(examples)
         end_tokens = end_tokens_of(self.tokenizer)
@@ -201,20 +227,21 @@ class _DatasetEncoder:
                 continue
             if stored := as_stored(example, end_tokens):
                 has_chats |= bool(stored.stats.chat_systems)
-                # The examples may be of several sets, each of which has numbered its own parts.
+                # The examples may come from several sets, and each set has numbered its own parts.
                 numbers = self.tokenize.number_parts(["", *stored.stats.parts])
                 stored.example.parts = [numbers[part] for part in stored.example.parts]
-                # A copy of an example is another answer, though it is the same one of its table.
-                repeats = number > 0 and example == examples[number - 1]
-                answer = TokenizedAnswer([stored.example], stored.prompt_id, False, None if repeats else stored.answer)
+                # A repeated example counts as a new answer, although both copies come from one stored answer.
+                is_repeat = number > 0 and example == examples[number - 1]
+                identity = None if is_repeat else stored.answer
+                answer = TokenizedAnswer([stored.example], stored.prompt_id, was_tokenized=False, identity=identity)
                 writer.add(f"row {number}", example.meta, [answer])
                 continue
             tokenized = inferred(example, end_tokens)
-            # An example with only negative weights is a bad row like any other, whose shared start is masked.
+            # An example with no positive weight is a negative example like any other, so its shared start is masked.
             tokenized.exact_weights = max(tokenized.weights, default=0) > 0
             writer.add(f"row {number}", example.meta, [TokenizedAnswer([tokenized], token_prompt_id(tokenized))])
         names = list(self.tokenize.part_numbers)
-        if names != ["reply"] or not has_chats:  # a reply that is all of a chat is no part of it
+        if names != ["reply"] or not has_chats:  # If chats have nothing but replies, there are no parts to report.
             writer.stats.parts = names
         return writer.finish()
 
@@ -245,15 +272,17 @@ class _DatasetEncoder:
                 writer.bad.add(row.place, error)
                 all_are_bad = writer.bad.count == stats.rows == _ROWS_TO_GIVE_UP_AFTER
                 if all_are_bad and not self.settings.skip_bad_rows:
-                    raise writer.bad.error(stats.rows) from None  # the rest will be no better
+                    raise writer.bad.error(stats.rows) from None  # The remaining rows are surely bad too.
                 continue
-            stats.hit_cap += any(answer.example.hit_cap for answer in answers)
+            if any(answer.example.hit_cap for answer in answers):
+                stats.hit_cap += 1
             yield _TextRow(read.place, read.meta, answers, read.weight, read.reward)
 
     def _with_advantages(self, rows: list[_TextRow], writer: ExampleWriter) -> Iterator[_TextRow]:
         """Gives each rollout its advantage, which needs all rewards first."""
         if writer.bad.count and not (rows and self.settings.skip_bad_rows):
-            raise writer.bad.error(writer.stats.rows)  # before the groups that they leave short are reported
+            # Missing rows leave reward groups incomplete, so report the bad rows before those groups.
+            raise writer.bad.error(writer.stats.rows)
         values, groups = advantages([row.reward for row in rows if row.reward], self.settings)
         for row, advantage, group in zip(rows, values.tolist(), groups.tolist(), strict=True):
             yield row._replace(weight=row.weight * advantage, reward_group=group)
@@ -261,14 +290,14 @@ class _DatasetEncoder:
     def _weighted_chunks(
         self, rows: Iterable[_TextRow], rules: WeightRules, writer: ExampleWriter
     ) -> Iterator[list[_TextRow]]:
-        """Applies the weights. Yields enough rows at a time for the tokenizer's threads, and few enough for memory."""
-        chunk, characters = [], 0
+        """Applies the weights, and yields chunks that keep the tokenizer's threads busy but fit in memory."""
+        chunk = []
+        characters = 0
         for row in rows:
             try:
                 for answer in row.answers:
-                    answer.example = with_row_weight(
-                        self.tokenize.with_quotes_escaped(answer.example), row.weight * answer.sign, rules
-                    )
+                    escaped = self.tokenize.with_quotes_escaped(answer.example)
+                    answer.example = with_row_weight(escaped, row.weight * answer.sign, rules)
                     characters += sum(len(piece.text) for piece in answer.example.pieces)
             except RowError as error:
                 writer.bad.add(row.place, error)
@@ -276,7 +305,8 @@ class _DatasetEncoder:
             chunk.append(row)
             if len(chunk) >= _CHUNK_ROWS or characters >= _CHUNK_CHARACTERS:
                 yield chunk
-                chunk, characters = [], 0
+                chunk = []
+                characters = 0
         yield chunk
 
     def _tokenized(self, chunks: Iterator[list[_TextRow]]) -> Iterator[tuple[_TextRow, list[TokenizedAnswer]]]:
@@ -290,7 +320,10 @@ class _DatasetEncoder:
             yield from previous.result()
 
     def _tokenize_chunk(self, rows: list[_TextRow]) -> list[tuple[_TextRow, list[TokenizedAnswer]]]:
-        texts = [branch for row in rows for answer in row.answers for branch in answer.example.branches]
+        texts = []
+        for row in rows:
+            for answer in row.answers:
+                texts += answer.example.branches
         results = iter(self.tokenize(texts))
 
         def tokenized(answer: _TextAnswer) -> TokenizedAnswer:
@@ -303,7 +336,7 @@ class _DatasetEncoder:
         return [(row, list(map(tokenized, row.answers))) for row in rows]
 
     def _is_generated_answer(self, row: ReadRow) -> bool:
-        """Tells whether `hit_cap` is about the row's answer. Beside a `prediction`, that may be the gold one."""
+        """Tells whether `hit_cap` describes the row's answer. Beside a `prediction`, that may be a reference text."""
         prediction = row.meta.get("prediction")
         if not isinstance(prediction, str) or "prediction" in template_columns(self.settings):
             return True

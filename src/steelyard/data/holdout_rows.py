@@ -32,7 +32,7 @@ _ANSWER = np.dtype([("row", np.int64), ("prompt_id", np.uint64), ("has_prompt", 
 
 
 class RowSurvey(NamedTuple):
-    """What a holdout needs to know of a set's rows. One that cannot be used is no candidate, and is reported later."""
+    """What a holdout needs to know about a set's rows. A bad row is not a candidate, and is reported later."""
 
     num_rows: int  # each rollout counts as one
     rows_digest: str
@@ -40,17 +40,18 @@ class RowSurvey(NamedTuple):
 
 
 def survey_of(
-    source: DataReader, tokenizer: Any, config: Any, settings: DataSettings, purpose: Purpose, share: float
+    data_reader: DataReader, tokenizer: Any, config: Any, settings: DataSettings, purpose: Purpose, share: float
 ) -> RowSurvey:
-    """Reads all rows, unless the cache has the result. `share` is the holdout's."""
+    """Reads all rows, unless the result is in the cache. `share` is the share of the rows to hold out."""
 
     def read() -> Arrays:
-        reader = RowReader(source, Formatter(settings, tokenizer, config, RowWarnings()), purpose)
-        survey = _Surveyor().survey(reader, RowsDigest(source), settings, share)
+        reader = RowReader(data_reader, Formatter(settings, tokenizer, config, RowWarnings()), purpose)
+        survey = _Surveyor().survey(reader, RowsDigest(data_reader), settings, share)
         return {"num_rows": survey.num_rows, "rows_digest": survey.rows_digest, **survey.candidates._asdict()}
 
-    with without_warnings():  # encoding gives them
-        arrays = cached_arrays(key_of(source, tokenizer, config, settings, purpose, "survey", share), read)
+    with without_warnings():  # The same warnings are given later, when the rows are encoded.
+        key = key_of(data_reader, tokenizer, config, settings, purpose, "survey", share)
+        arrays = cached_arrays(key, read)
     candidates = Candidates(*(arrays[name] for name in Candidates._fields))
     return RowSurvey(int(arrays["num_rows"]), str(arrays["rows_digest"]), candidates)
 
@@ -61,7 +62,8 @@ class _Surveyor:
     def __init__(self) -> None:
         self._num_rows = 0
         self._rewards: dict[int, Reward] = {}
-        self._earlier_prompts: list[tuple[int, int]] = []  # a row, and the id of a context that it trains a reply after
+        # Each item is a row's number, and the prompt id of one of its earlier trained replies.
+        self._earlier_prompts: list[tuple[int, int]] = []
 
     def survey(self, reader: RowReader, rows_digest: RowsDigest, settings: DataSettings, share: float) -> RowSurvey:
         answers = np.fromiter(self._answers(reader, rows_digest.following(reader.rows())), _ANSWER)
@@ -73,6 +75,7 @@ class _Surveyor:
         return RowSurvey(self._num_rows, rows_digest.result(), candidates)
 
     def _answers(self, reader: RowReader, rows: Iterator[Row | BadRow]) -> Iterator[tuple[int, int, bool, bool]]:
+        """Yields the fields of `_ANSWER` for each answer that would be trained."""
         for number, row in enumerate(rows):
             self._num_rows += 1
             try:
@@ -95,7 +98,7 @@ class _Surveyor:
         """Leaves out the rollouts that have no advantage, and returns the others with their groups."""
         values = np.zeros(len(self._rewards))
         groups = np.zeros(len(self._rewards), dtype=np.int64)
-        with suppress(SteelyardError):  # no group has a signal
+        with suppress(SteelyardError):  # It is raised if no group has a signal.
             values, groups = advantages(list(self._rewards.values()), settings)
         rollout = np.searchsorted(list(self._rewards), answers["row"])
         answers["is_bad"] |= values[rollout] < 0
@@ -103,7 +106,7 @@ class _Surveyor:
         return answers[is_trained], groups[rollout][is_trained]
 
     def _with_earlier_prompts(self, answers: Any, tasks: Ints, share: float) -> Ints:
-        """Joins a chat with the rows whose prompt is one of its earlier turns, unless that is an opening of many."""
+        """Puts a chat in one task with the rows that are its beginning, unless many chats begin that way."""
         position_of_row = dict(zip(answers["row"].tolist(), range(len(answers)), strict=True))
         position_of_prompt = dict(zip(answers["prompt_id"].tolist(), range(len(answers)), strict=True))
         counts = Counter(prompt_id for _, prompt_id in self._earlier_prompts)
@@ -115,23 +118,25 @@ class _Surveyor:
                     links.append((position_of_row[row], position_of_prompt[prompt_id]))
         if not links:
             return tasks
-        # Each answer stands alone in the second grouping, and each link adds two entries that share a number in it.
+        # Each link adds two extra entries, one in each of its tasks. The second grouping gives both the same number,
+        # which joins the two tasks. Every real answer has a number of its own there.
         members = np.concatenate([tasks, tasks[np.ravel(links)]])
         linked = np.concatenate([np.arange(len(tasks)), len(tasks) + np.arange(2 * len(links)) // 2])
         return joined_groups(members, linked)[: len(tasks)]
 
 
-def selected_rows(source: DataReader, settings: DataSettings, chosen: Flags) -> DataReader:
-    """Returns a source of some rows, as `RowSurvey` counts them. Read it without `max_rows`, which it applies."""
+def selected_rows(data_reader: DataReader, settings: DataSettings, chosen: Flags) -> DataReader:
+    """Returns a reader of the chosen rows, numbered as in `RowSurvey`. It already applies `max_rows`."""
 
     def read(expected: Collection[str]) -> Iterator[Row | BadRow]:
-        return compress(rollout_rows(source, expected, settings), chosen.tolist())
+        return compress(rollout_rows(data_reader, expected, settings), chosen.tolist())
 
-    return replace(source, read=read, transform=f"{source.transform} {settings.max_rows} {digest(chosen.tobytes())}")
+    transform = f"{data_reader.transform} {settings.max_rows} {digest(chosen.tobytes())}"
+    return replace(data_reader, read=read, transform=transform)
 
 
 def _content_id(meaning: Meaning, answer: Answer) -> int:
-    """Digests a text that has no prompt, so that its copies stay on one side."""
+    """Hashes a text that has no prompt, so that all its copies stay on the same side of the holdout."""
     if answer.tokenized:
         return digest(repr(answer.tokenized.tokens).encode())
     if isinstance(meaning.context, Conversation):

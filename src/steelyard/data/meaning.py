@@ -13,7 +13,7 @@ from steelyard.data.weights.pieces import Piece, text_of
 
 @dataclass(slots=True)
 class Answer:
-    """Pieces after a context of text, messages after a chat, or tokens that include their context."""
+    """One answer. It is pieces if the context is text, messages if that is a chat, or tokens that include it."""
 
     pieces: list[Piece] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
@@ -26,8 +26,8 @@ class Meaning:
     """A context with its answers. The row's weight, sign or reward is still to be applied to them.
 
     Attributes:
-        context: All that comes before the answers. It may be trained too, as a chat's earlier replies are.
-        is_inferred: The row does not say where its context ends, so that was taken from its weights.
+        context: Everything before the answers. It may be trained too, as a chat's earlier replies are.
+        is_inferred: The row does not say where its context ends, so that was inferred from its weights.
     """
 
     context: list[Piece] | Conversation
@@ -45,8 +45,8 @@ class Meaning:
 
     @classmethod
     def of_pieces(cls, pieces: list[Piece]) -> "Meaning":
-        """Takes the pieces before the first weight as the context, or else a start that is weighted lightly."""
-        start = first_weight([piece.weight for piece in pieces], 0)
+        """Takes the pieces before the first weight as the context, or else a lightly weighted start."""
+        start = first_weight([piece.weight for piece in pieces], untrainable=0)
         context = [piece._replace(role="prompt") for piece in pieces[:start]]
         return cls(context, [Answer(pieces[start:])], is_inferred=True)
 
@@ -63,10 +63,13 @@ class Meaning:
 
     @property
     def system(self) -> str | None:
-        """A chat's system message, which is empty if it has none. None for a row that is no chat."""
+        """A chat's system message, or an empty string if it has none. It is None if the row is not a chat."""
         if not isinstance(self.context, Conversation):
             return None
-        return next((message.text for message in self.context.messages[:1] if message.role == "system"), "")
+        messages = self.context.messages
+        if messages and messages[0].role == "system":
+            return messages[0].text
+        return ""
 
     @property
     def has_earlier_replies(self) -> bool:
@@ -75,7 +78,7 @@ class Meaning:
         return any(part.weight for part in parts)
 
     def with_answers_alone(self) -> "Meaning":
-        """Takes the weights from the context, for a verdict that is about the answers."""
+        """Gives the context weight 0. Use it when a row's verdict is only about its answers."""
         if isinstance(self.context, Conversation):
             return replace(self, context=self.context.with_messages(as_context(self.context.messages)))
         if tokenized := self.answers[0].tokenized:
@@ -87,7 +90,7 @@ class Meaning:
         """Makes the answer begin with the first trained turn, since a reward is for all of them."""
         (answer,) = self.answers
         if tokenized := answer.tokenized:
-            start = min(tokenized.answer_start, first_weight(tokenized.weights, 1))
+            start = min(tokenized.answer_start, first_weight(tokenized.weights, untrainable=1))
             return Meaning.of_tokens(replace(tokenized, answer_start=start))
         if isinstance(self.context, Conversation):
             messages = self.context.messages
@@ -118,7 +121,7 @@ class Meaning:
 def prompt_id_of(context: str | Conversation) -> int:
     if isinstance(context, Conversation):
         return chat_prompt_ids(context)[-1]
-    text = context.rstrip()  # space at the join may lie on either side of it
+    text = context.rstrip()  # A space between the prompt and the answer may be in either of them.
     return digest(text.encode()) if text else 0
 
 
@@ -128,7 +131,7 @@ def chat_prompt_ids(chat: Conversation) -> list[int]:
     if chat.tools or chat.template_kwargs:
         ids = [_digest_of([chat.tools, chat.template_kwargs])]
     for message in chat.messages:
-        calls = [call["function"] for call in message.calls]  # without their ids, which each recording draws anew
+        calls = [call["function"] for call in message.calls]  # Their ids are left out, because those are random.
         reasoning = sorted(set(filter(None, message.reasoning.values())))
         ids.append(_digest_of([ids[-1], message.role, message.text.strip(), calls, reasoning]))
     return ids

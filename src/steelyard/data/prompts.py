@@ -1,4 +1,4 @@
-"""Turns rows into prompts to generate from, each with the references for its output."""
+"""Turns rows into prompts to generate from, each with the reference texts for its output."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -36,9 +36,9 @@ _ANSWER_FIELDS = ("completion", "chosen", "output")
 
 
 class Prompts(NamedTuple):
-    examples: Examples  # each prompt as tokens without weights, or as a source; the meta is its row
+    examples: Examples  # each prompt as tokens of weight 0, or as a source; its row is the meta
     references: list[list[str]]
-    turns: list[ChatTurn | None]  # None where the prompt is no chat
+    turns: list[ChatTurn | None]  # None if the prompt is not a chat
 
 
 class PromptsWithContexts(NamedTuple):
@@ -49,7 +49,7 @@ class PromptsWithContexts(NamedTuple):
 class _RowPrompt(NamedTuple):
     prompt: TextExample
     prompt_id: int
-    references: list[str]
+    reference_texts: list[str]
     turn: ChatTurn | None = None
     chat: Conversation | None = None  # the messages before that turn
 
@@ -60,7 +60,7 @@ def row_of_example(example: Example, place: str) -> Row:
 
 
 class PromptEncoder:
-    """Tokenises prompts for generation. A row gives the same tokens with and without a reference."""
+    """Tokenises prompts for generation. A row gives the same tokens with and without a reference text."""
 
     def __init__(
         self,
@@ -72,13 +72,15 @@ class PromptEncoder:
         labels_are_signs: bool = False,
     ) -> None:
         self._labels_are_signs = labels_are_signs and "label" not in label_names
-        self.settings, self.warnings, self.seq2seq = settings, RowWarnings(), is_seq2seq(config)
+        self.settings = settings
+        self.warnings = RowWarnings()
+        self.seq2seq = is_seq2seq(config)
         self.tokenize = ExampleTokenizer(tokenizer, config, with_eos=False, allow_markers=settings.allow_turn_markers)
         self._end_tokens = end_tokens_of(tokenizer)
         self.formatter = Formatter(settings, tokenizer, config, self.warnings)
         self.templates = templates_of(settings, label_names)
         self.limits = limits_of(settings, tokenizer, config)
-        self._cut_length: int | None = None  # what is left of a causal prompt that is over the limit
+        self._cut_length: int | None = None  # A causal model's prompt that is over the limit is cut to this length.
         if not self.seq2seq:
             longest, self._cut_length = self._prompt_lengths(tokenizer, config)
             self.limits = Limits(longest)
@@ -89,7 +91,10 @@ class PromptEncoder:
         return self.with_contexts(rows).prompts
 
     def with_contexts(self, rows: Sequence[Row | BadRow]) -> PromptsWithContexts:
-        builder, references, turns, bad = ExamplesBuilder(), [], [], BadRows()
+        builder = ExamplesBuilder()
+        reference_texts = []
+        turns = []
+        bad = BadRows()
         contexts: list[str | Conversation | None] = []
         for row in rows:
             self.warnings.place = row.place
@@ -104,9 +109,12 @@ class PromptEncoder:
             for each, kept in zip(prompts, truncated, strict=True):
                 for example in kept:
                     builder.add_answer([example], each.prompt_id)
-                    references.append(each.references)
+                    reference_texts.append(each.reference_texts)
                     turns.append(each.turn)
-                    contexts.append(None if each.prompt.tokenized else each.chat or each.prompt.text)
+                    if each.prompt.tokenized:
+                        contexts.append(None)
+                    else:
+                        contexts.append(each.chat or each.prompt.text)
         bad.finish(len(rows), skip=self.settings.skip_bad_rows)
         if self._at_each_call and not any(turn and turn.calls for turn in turns):
             raise SteelyardError(
@@ -115,51 +123,58 @@ class PromptEncoder:
             )
         self.warnings.emit()
         self.formatter.chat.warn_of_unused_settings(is_training=False)
-        if not references:
+        if not reference_texts:
             raise SteelyardError(f"Every prompt is over {self.limits}. Raise the limit, or change long_rows.")
         examples = builder.finish(EncodingStats(len(rows), bad.count, *self.limits))
         warn_of_unknown_tokens(examples, self.tokenize.tokenizer)
-        return PromptsWithContexts(Prompts(examples, references, turns), contexts)
+        return PromptsWithContexts(Prompts(examples, reference_texts, turns), contexts)
 
     def _row_prompts(self, row: Mapping[str, Any], encoded: Example | None) -> list[_RowPrompt]:
-        """Lists a row's prompts: one, or for `tool_calls` one for each turn that has some."""
-        prompt = tokenized_prompt(inferred(encoded, self._end_tokens), self.formatter) if encoded else self._prompt(row)
-        references = self._references(row, prompt.references, is_encoded=encoded is not None)
+        """Lists a row's prompts. There is one, but the metric `tool_calls` adds one for each turn with a call."""
+        if encoded:
+            tokenized = inferred(encoded, self._end_tokens)
+            prompt = tokenized_prompt(tokenized, self.formatter)
+        else:
+            prompt = self._prompt(row)
+        reference_texts = self._reference_texts(row, prompt.references, is_encoded=encoded is not None)
         if chat := prompt.conversation:
-            prompts = self._turns(chat, prompt.example, references, is_negative=self._is_negative(Fields(row)))
+            prompts = self._turns(chat, prompt.example, reference_texts, is_negative=self._is_negative(Fields(row)))
         elif self._at_last_turn:
-            prompts = [_RowPrompt(prompt.example, prompt_id_of(prompt.example.text), references)]
+            prompts = [_RowPrompt(prompt.example, prompt_id_of(prompt.example.text), reference_texts)]
         else:
             prompts = []
-        if encoded and self.settings.text_metrics and any(without_reasoning(text) != text for text in references):
+        if encoded and self.settings.text_metrics and any(without_reasoning(text) != text for text in reference_texts):
             self.warnings.add("An encoded example is judged with its reasoning. To judge the answer alone, give rows.")
         if not prompts:
             self.warnings.add("A row has no tool call to compare with, so it is left out.")
         return prompts
 
     def _turns(
-        self, chat: Conversation, example: TextExample, references: list[str], *, is_negative: bool
+        self, chat: Conversation, example: TextExample, reference_texts: list[str], *, is_negative: bool
     ) -> list[_RowPrompt]:
-        last, template, prompts = last_turn(chat), self.formatter.chat, []
+        last = last_turn(chat)
+        template = self.formatter.chat
+        prompts = []
         parser = template.parser(chat)
-        for index in range(last + 1) if self._at_each_call else [last]:
+        indices = range(last + 1) if self._at_each_call else [last]
+        for index in indices:
             is_judged = index < len(chat.messages) and not is_negative
             calls = reference_calls(chat.messages[index], parser) if is_judged else []
             if calls or (self._at_last_turn and index == last):
                 context = chat.with_messages(chat.messages[:index])
                 text = template.prompt(context, self._cut_length, whole_up_to=self.limits.tokens)
-                contents = list(filter(None, map(without_reasoning, references))) if index == last else []
+                contents = []
+                if index == last:
+                    contents = [content for content in map(without_reasoning, reference_texts) if content]
                 calls_are_text = any(written_calls(content, parser) for content in contents)
                 turn = ChatTurn(index, calls, parser, text, chat.tools, calls_are_text)
-                prompts.append(
-                    _RowPrompt(
-                        replace(example, pieces=[Piece(text, 0.0)]), prompt_id_of(context), contents, turn, context
-                    )
-                )
+                prompt = replace(example, pieces=[Piece(text, 0.0)])
+                prompts.append(_RowPrompt(prompt, prompt_id_of(context), contents, turn, context))
         return prompts
 
     def _prompt(self, row: Mapping[str, Any]) -> Prompt:
-        fields, template = Fields(row), self.templates.get("prompt")
+        fields = Fields(row)
+        template = self.templates.get("prompt")
         resolve_spellings(fields, self.warnings, find_answers=template is None)
         check_media(fields, self.warnings, refuse=False)
         if template is None:
@@ -169,30 +184,34 @@ class PromptEncoder:
             prompt = self.formatter.unanswered(template.render(row), fields)
         return prompt._replace(example=replace(prompt.example, source_inputs=self.formatter.source_inputs(fields)))
 
-    def _references(self, row: Mapping[str, Any], format_references: list[str], *, is_encoded: bool) -> list[str]:
-        fields, template, column = Fields(row), self.templates.get("completion"), self.settings.reference_column
+    def _reference_texts(self, row: Mapping[str, Any], from_format: list[str], *, is_encoded: bool) -> list[str]:
+        """Finds a row's reference texts. `from_format` are those that the row's format has found."""
+        fields = Fields(row)
+        template = self.templates.get("completion")
+        column = self.settings.reference_column
         if column:
-            references = _texts(Template("", "reference_column", {}).value(row, column), column)
+            texts = _texts(Template("", "reference_column", {}).value(row, column), column)
         elif name := fields.first("references", "reference"):
-            references = _texts(fields.get(name), name)
+            texts = _texts(fields.get(name), name)
         elif is_encoded:
-            references = format_references
+            texts = from_format
         elif template and any(map(fields.has, template.columns)):
-            references = [template.render(row)]
+            texts = [template.render(row)]
         elif name := fields.first(*_ANSWER_FIELDS):
-            references = _texts(fields.get(name), name)
+            texts = _texts(fields.get(name), name)
         else:
-            references = format_references
-        if references and not column and self._is_negative(fields):
-            self.warnings.add("The answer of a negative row is no reference, so its output is not judged.")
+            texts = from_format
+        if texts and not column and self._is_negative(fields):
+            self.warnings.add("The answer of a negative row is not a reference text, so its output is not judged.")
             return []
-        return [text.strip() for text in references if text.strip()]
+        return [text.strip() for text in texts if text.strip()]
 
     def _is_negative(self, fields: Fields) -> bool:
         for template in self.templates.values():
             fields.drop(*template.columns)
-        label, negative = fields.get("label"), False
-        with suppress(RowError):  # these columns need not be marks in a set that is only generated for
+        label = fields.get("label")
+        negative = False
+        with suppress(RowError):  # In a set that is only used for generation, these columns may mean something else.
             negative = take_marks(fields, "row").signed_weight(1.0) < 0
         return negative or (flag_in(label) is False and (self._labels_are_signs or is_true_or_false(label)))
 
@@ -204,7 +223,7 @@ class PromptEncoder:
             (example,) = self.tokenize([replace(prompt, pieces=[], source=text.rstrip())])
             return replace(example, tokens=[], weights=[])
         if not prompt.tokenized and (not text or text[-1].isspace()):
-            # Training would have joined some of these last spaces to the answer.
+            # In training, some of the trailing spaces would be in the answer's first token. Leave those out here too.
             (example,) = self.tokenize([replace(prompt, pieces=[Piece(text, 0.0), Piece(ANY_ANSWER, 1.0)])])
             tokens = example.tokens[: example.weights.index(1.0)] if 1.0 in example.weights else []
         else:
@@ -219,7 +238,9 @@ class PromptEncoder:
         return TokenizedExample(tokens, [0.0] * len(tokens))
 
     def _truncated(self, example: TokenizedExample) -> list[TokenizedExample]:
-        policy, limit, bos = self.settings.long_rows, self.limits.tokens, self.tokenize.bos
+        policy = self.settings.long_rows
+        limit = self.limits.tokens
+        bos = self.tokenize.bos
         if self.seq2seq:
             examples, outcomes = truncate(example, self.limits, policy, bos, self.tokenize.eos)
             for outcome in outcomes:
@@ -242,32 +263,39 @@ class PromptEncoder:
             return []
         self.warnings.add(f"A prompt over {limit:,} tokens loses its start.")
         kept = self._cut_length or limit
-        num_bos = int(example.tokens[0] == bos and kept > 1)
-        return [TokenizedExample(example.tokens[:num_bos] + example.tokens[num_bos - kept :], [0.0] * kept)]
+        num_bos = 1 if example.tokens[0] == bos and kept > 1 else 0
+        tokens = example.tokens[:num_bos] + example.tokens[num_bos - kept :]
+        return [TokenizedExample(tokens, [0.0] * kept)]
 
     def _prompt_lengths(self, tokenizer: Any, config: Any) -> tuple[int | None, int | None]:
         """Returns the longest prompt that a causal model takes whole, and the length to which a longer one is cut.
 
-        The default cap gives way to a prompt that fits. One that is cut in any case leaves room for that cap.
+        A prompt that fits the model is not cut to make room for the default number of new tokens. A prompt that has
+        to be cut anyway is cut enough to leave that room.
         """
         positions = limits_of(self.settings.model_copy(update={"max_length": None}), tokenizer, config).tokens
         if not positions or (self.settings.max_length or 0) > positions:
             return self.limits.tokens, self.limits.tokens
-        new = self.settings.max_new_tokens or min(DEFAULT_NEW_TOKENS, positions // 2)
-        if new >= positions:
-            raise SteelyardError(f"max_new_tokens is {new:,}, but the model has {positions:,} positions. Lower it.")
-        fewest_new = self.settings.max_new_tokens or min(self.settings.min_new_tokens or 1, new)
+        most_new = self.settings.max_new_tokens or min(DEFAULT_NEW_TOKENS, positions // 2)
+        if most_new >= positions:
+            raise SteelyardError(
+                f"max_new_tokens is {most_new:,}, but the model has {positions:,} positions. Lower it."
+            )
+        fewest_new = self.settings.max_new_tokens or min(self.settings.min_new_tokens or 1, most_new)
         longest = min(self.limits.tokens or positions, positions - fewest_new)
-        return longest, min(longest, positions - new)
+        return longest, min(longest, positions - most_new)
 
 
 def _texts(value: Any, name: str) -> list[str]:
-    """Reads one reference or a list of them. Of messages, the last one counts."""
+    """Reads one reference text or a list of them. If the value is messages, it takes the last one's text."""
     if is_chat(value) and (isinstance(value, str) or not all(isinstance(item, str | int | float) for item in value)):
-        return [parse_messages([value] if isinstance(value, Mapping) else value, name, RowWarnings())[-1].text]
-    # A completion that looks like a Python list may be the very text to write.
+        messages = [value] if isinstance(value, Mapping) else value
+        return [parse_messages(messages, name, RowWarnings())[-1].text]
+    # A completion that looks like a Python list may be exactly the text that the model should write.
     list_starts = ('["',) if name in _ANSWER_FIELDS else ('["', "['")
-    items = unpacked(value) if isinstance(value, str) and value.startswith(list_starts) else value
+    items = value
+    if isinstance(value, str) and value.startswith(list_starts):
+        items = unpacked(value)
     if not isinstance(items, list | tuple):
         items = [value]
     return [as_answer(item, name) for item in items if item is not None]

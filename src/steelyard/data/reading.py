@@ -31,7 +31,7 @@ class Purpose(NamedTuple):
 
     labels_are_signs: bool = False  # the objective judges answers, so a `label` of 0 marks a bad row in any format
     whole_rows: bool = False  # they are only evaluated, and an example's meta is its row as it was read
-    with_digest: bool = False  # of rows in memory, for a checkpoint; that of files is cheap, and always made
+    with_digest: bool = False  # a checkpoint needs a digest of rows in memory; files always get one, as that is cheap
     reads_scores: bool = False  # a teacher's scores are taken from the meta
 
     @property
@@ -40,7 +40,7 @@ class Purpose(NamedTuple):
 
     @property
     def answers_alone(self) -> bool:
-        """Whether no context is trained. An evaluation keeps it, since it reports the default objective's loss."""
+        """Whether the context gets weight 0. Evaluation keeps those weights, to report the default objective's loss."""
         return self.labels_are_signs and self.is_training
 
 
@@ -59,17 +59,17 @@ class RowReader:
     """Turns each row of one set into its meaning, without rendering or tokenising it.
 
     Attributes:
-        classes: Those that the label column has shown so far.
-        unused_columns: Those that have had no effect so far, as the keys of a dict.
+        classes: The values of the label column that have been seen so far.
+        unused_columns: The columns that have had no effect so far. It is a dict, used as an ordered set.
     """
 
-    def __init__(self, source: DataReader, formatter: Formatter, purpose: Purpose) -> None:
-        self._source = source
+    def __init__(self, data_reader: DataReader, formatter: Formatter, purpose: Purpose) -> None:
+        self._data_reader = data_reader
         self._formatter = formatter
         self._purpose = purpose
         self._settings = formatter.settings
         self._warnings = formatter.warnings
-        self.label_names = label_names_of(source.label_names, self._settings)
+        self.label_names = label_names_of(data_reader.label_names, self._settings)
         self.numbering = NumberingCheck(self._settings.count_from)
         self.classes: set[str] = set()
         self.unused_columns: dict[str, None] = {}
@@ -87,7 +87,7 @@ class RowReader:
                 )
 
     def rows(self) -> Iterator[Row | BadRow]:
-        return rollout_rows(self._source, expected_columns(self._settings), self._settings)
+        return rollout_rows(self._data_reader, expected_columns(self._settings), self._settings)
 
     def __call__(self, row: dict[str, Any], place: str) -> ReadRow:
         self._warnings.place = place
@@ -95,43 +95,52 @@ class RowReader:
         fields = Fields(row)
         reward_column = self._settings.reward_column
         texts = self._render_templates(row, fields)
-        # The columns of the templates and of the reward stay in the meta, and no format or mark may use them.
-        templated = {key: fields.rest.pop(key) for key in row if texts and plain_name(key) in self._templated}
-        if reward_column and fields.has(name := plain_name(reward_column)):
-            templated[fields.key(name)] = fields.take(name)
-        hit_cap = flag_in(fields.get("hit_cap"))
-        if hit_cap is not None:
-            templated |= self._take_columns_of_sample(row, fields)
-        if self._purpose.reads_scores:
-            templated |= {name: fields.rest.pop(name) for name in SCORE_COLUMNS if name in fields.rest}
+        hit_cap, reserved = self._take_reserved_columns(row, fields, has_templates=bool(texts))
         resolve_spellings(fields, self._warnings, find_answers="completion" not in texts)
         marks = self._marks.take(fields)
         meanings = self._from_templates(texts, fields) if texts else self._formatter.meanings(fields)
         source_inputs = self._formatter.source_inputs(fields)
         unused = self._account_for_unused(fields, meanings[0], has_templates=bool(texts))
         meanings = self._with_verdict(meanings, marks)
-        if self._purpose.is_training and marks.signed_weight(1.0) > 0:
+        weight = marks.signed_weight(1.0)
+        if self._purpose.is_training and weight > 0:
             self._refuse_unused_marks(unused, meanings, is_sample=hit_cap is not None and _is_graded(row))
         prompt_ids = [meaning.prompt_id for meaning in meanings]
         reward = reward_of(row, prompt_ids[0], self._settings) if reward_column else None
-        kept = {key: value for key, value in row.items() if key in templated or key in fields.rest}
+        kept = {key: value for key, value in row.items() if key in reserved or key in fields.rest}
         self._unused_marks.check_declared(row, kept, place)
         meta = row if self._purpose.whole_rows else kept
-        return ReadRow(
-            place, meanings, prompt_ids, marks.signed_weight(1.0), reward, source_inputs, meta, bool(hit_cap)
-        )
+        return ReadRow(place, meanings, prompt_ids, weight, reward, source_inputs, meta, bool(hit_cap))
+
+    def _take_reserved_columns(
+        self, row: Mapping[str, Any], fields: Fields, *, has_templates: bool
+    ) -> tuple[bool | None, dict[str, Any]]:
+        """Takes the columns that stay in the meta, but that no format or mark may use. Returns `hit_cap` and them."""
+        reserved = {}
+        if has_templates:
+            reserved = {key: fields.rest.pop(key) for key in row if plain_name(key) in self._templated}
+        if self._settings.reward_column:
+            name = plain_name(self._settings.reward_column)
+            if fields.has(name):
+                reserved[fields.key(name)] = fields.take(name)
+        hit_cap = flag_in(fields.get("hit_cap"))
+        if hit_cap is not None:
+            reserved |= self._take_columns_of_sample(row, fields)
+        if self._purpose.reads_scores:
+            reserved |= {name: fields.rest.pop(name) for name in SCORE_COLUMNS if name in fields.rest}
+        return hit_cap, reserved
 
     def _take_columns_of_sample(self, row: Mapping[str, Any], fields: Fields) -> dict[str, Any]:
         """Takes what `predict` or `sample` has added. A sample's reward has already decided whether it is negative."""
         names = ["hit_cap", EDITED]
         if fields.knows("negative") and _is_graded(row):
             names.append("reward")
-            if self._settings.reward_column:  # which decides that anew
+            if self._settings.reward_column:  # Then the rewards decide the sign again.
                 fields.drop("negative")
         return {fields.key(name): fields.take(name) for name in names if fields.has(name)}
 
     def _with_verdict(self, meanings: list[Meaning], marks: Marks) -> list[Meaning]:
-        """Settles which turns the row's sign or reward is about."""
+        """Decides which turns the row's sign or reward applies to."""
         is_pair = len(meanings[0].answers) > 1
         is_negative = marks.signed_weight(1.0) < 0
         if self._settings.reward_column:
@@ -161,12 +170,18 @@ class RowReader:
         return unused
 
     def _refuse_unused_marks(self, unused: Mapping[str, Any], meanings: list[Meaning], *, is_sample: bool) -> None:
-        """A sample has been graded, and any other reward that it has is one that came with its prompt."""
+        """Refuses a row that would be trained as a good one, although a field without effect says that it is bad.
+
+        `is_sample` means that `sample` has graded the row. Any other reward in it came with its prompt.
+        """
         of_columns = bad_marks(unused)
         if not of_columns and not self._warnings.inner_marks:
             return
-        weights = [weight for meaning in meanings for answer in meaning.answers for weight in meaning.weights(answer)]
-        if not any(weights) or min(weights) < 0:  # the row is not trained as a good one
+        weights: list[float] = []
+        for meaning in meanings:
+            for answer in meaning.answers:
+                weights += meaning.weights(answer)
+        if not any(weights) or min(weights) < 0:  # The row is not trained as a good one.
             return
         place = self._warnings.place
         has_verdict = is_sample or len(meanings[0].answers) > 1 or bool(self._settings.reward_column)
@@ -184,10 +199,12 @@ class RowReader:
         return texts
 
     def _from_templates(self, texts: Mapping[str, str], fields: Fields) -> list[Meaning]:
-        """Takes the prompt and the completion from their templates, and where one has none from the row."""
+        """Takes the prompt and the completion from their templates. One without a template comes from the row."""
         if "completion" in texts or fields.has("completion"):
             completion = texts["completion"] if "completion" in texts else fields.take("completion")
-            prompt = texts["prompt"] if "prompt" in texts else fields.take("prompt") or ""
+            prompt = texts.get("prompt")
+            if prompt is None:
+                prompt = fields.take("prompt") or ""
             return [self._formatter.answered(prompt, {"completion": completion}, fields)]
         if fields.has("chosen", "rejected"):
             return Preference(self._formatter).meanings(fields, texts["prompt"])
@@ -204,9 +221,9 @@ def expected_columns(settings: DataSettings) -> set[str]:
     return template_columns(settings) or set(format_fields())
 
 
-def rollout_rows(source: DataReader, expected: Collection[str], settings: DataSettings) -> Iterator[Row | BadRow]:
+def rollout_rows(data_reader: DataReader, expected: Collection[str], settings: DataSettings) -> Iterator[Row | BadRow]:
     """Yields a set's rows as they are given, but with a row for each rollout, and for each edited sample."""
-    rows = source.rows(expected, settings)
+    rows = data_reader.rows(expected, settings)
     if column := settings.reward_column:
         return (rollout for row in rows for rollout in rollouts_in(row, column))
     return _with_edited_samples(rows)
@@ -215,6 +232,9 @@ def rollout_rows(source: DataReader, expected: Collection[str], settings: DataSe
 def _with_edited_samples(rows: Iterator[Row | BadRow]) -> Iterator[Row | BadRow]:
     for row in rows:
         yield row
-        if isinstance(row, Row) and isinstance(text := row.fields.get(EDITED), str) and text:
+        if not isinstance(row, Row):
+            continue
+        text = row.fields.get(EDITED)
+        if isinstance(text, str) and text:
             good = {"completion": text, "spans": [], "negative": False, "reward": 1.0, EDITED: None}
             yield Row({**row.fields, **good}, f"{row.place}, edited")

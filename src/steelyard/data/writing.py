@@ -19,7 +19,7 @@ from steelyard.settings.data import DataSettings
 class TokenizedAnswer(NamedTuple):
     branches: list[TokenizedExample]  # only a chat has several
     prompt_id: int
-    was_tokenized: bool = True  # by the user
+    was_tokenized: bool = True  # the user gave it as tokens
     identity: Hashable = None  # the same for consecutive rows that hold parts of one answer
 
 
@@ -43,12 +43,19 @@ class ExampleWriter:
     def add(self, place: str, meta: dict[str, Any], answers: list[TokenizedAnswer], reward_group: int = -1) -> None:
         """Adds a row. If one of its answers is dropped for its length, all are."""
         outcomes: set[str] = set()
+        all_parts = []
         try:
-            all_parts = [[part for each in answer.branches for part in self._cut(each, outcomes)] for answer in answers]
+            for answer in answers:
+                parts = []
+                for branch in answer.branches:
+                    parts += self._cut(branch, outcomes)
+                all_parts.append(parts)
         except RowError as error:
             self.bad.add(place, error)
             return
-        for outcome in ["drop"] if "drop" in outcomes else sorted(outcomes):
+        if "drop" in outcomes:
+            outcomes = {"drop"}
+        for outcome in sorted(outcomes):
             self.stats.long_rows[outcome] = self.stats.long_rows.get(outcome, 0) + 1
             self._first_long_rows.setdefault(outcome, place)
         if "drop" in outcomes:
@@ -61,7 +68,8 @@ class ExampleWriter:
             if len(answer.branches) > 1:
                 chat = self._chats
                 self._chats += 1
-                parts = [part for part in parts if any(part.weights)] or parts[:1]  # `cut_end` may have taken a turn
+                # `cut_end` may have removed the only trained turn of a branch.
+                parts = [part for part in parts if any(part.weights)] or parts[:1]
             if answer.identity is not None and answer.identity == self._last_identity:
                 self._builder.reopen_answer()
             self._last_identity = answer.identity
