@@ -21,7 +21,7 @@ def trained(tokenizer):
     return lambda *rows, **settings: [weighted_runs(e, tokenizer) for e in sy.encode(rows, tokenizer, **settings)]
 
 
-def test_other_columns_stay_as_meta_and_a_near_miss_is_told(tokenizer, caplog):
+def test_other_columns_stay_as_meta_and_a_near_miss_gets_a_warning(tokenizer, caplog):
     (example,) = sy.encode([{"Text": "one", "weight": 2, "id": 7, "wieght": 3, "tags": ["a"]}], tokenizer)
     assert example.meta == {"id": 7, "wieght": 3, "tags": ["a"]}
     assert set(example.weights) == {0, 2}
@@ -87,10 +87,8 @@ def test_it_must_differ_from_every_right_answer_to_its_own_prompt_only(trained):
 
 def test_preferences_with_the_prompt_inside_them(trained):
     assert trained({"chosen": "the cat is good", "rejected": "the cat is bad"}) == [[(" good</s>", 1)], [(" bad", -1)]]
-    chosen, rejected = (
-        [{"role": "user", "content": "Answer:"}, {"role": "assistant", "content": f"the cat is {word}"}]
-        for word in ("good", "bad")
-    )
+    chosen = [{"role": "user", "content": "Answer:"}, {"role": "assistant", "content": "the cat is good"}]
+    rejected = [{"role": "user", "content": "Answer:"}, {"role": "assistant", "content": "the cat is bad"}]
     expected = [[("the cat is good<|im_end|>", 1)], [(" bad", -1)]]
     for prompt in ({}, {"prompt": "Answer:"}, {"prompt": chosen[:1]}):
         assert trained({"chosen": chosen, "rejected": rejected, **prompt}) == expected
@@ -184,7 +182,8 @@ def test_the_other_policies(tokenizer, caplog):
     st.sampled_from([1, 9]),
 )
 def test_no_weighted_token_is_lost_or_doubled(weights, limit, policy, first):
-    tokens, weights = [first, *range(10, 10 + len(weights))], [0, *weights]
+    tokens = [first, *range(10, 10 + len(weights))]
+    weights = [0, *weights]
     parts = sy.encode([{"input_ids": tokens, "weights": weights}], tiny_tokenizer(), max_length=limit, long_rows=policy)
     assert all(len(part.tokens) <= limit and part.weights[0] == 0 for part in parts)
 
@@ -216,14 +215,14 @@ def test_templates_leave_flags_and_pairs_at_work(trained):
     assert trained(pair, prompt="{q}:") == [[(" yes</s>", 1)], [(" no", -1)]]
 
 
-def test_a_pairs_prompt_is_found_or_missed_aloud(tokenizer, caplog):
+def test_a_pairs_prompt_is_found_or_a_warning_says_that_it_is_missing(tokenizer, caplog):
     pair = {"chosen": " yes", "rejected": " no"}
     assert sy.encode([pair | {"question": "one"}], tokenizer) == sy.encode([pair | {"prompt": "one"}], tokenizer)
     sy.encode([pair | {"asked": "one"}], tokenizer)
     assert "have no prompt" in caplog.text
 
 
-def test_muting_holds_for_negative_pieces_and_for_a_pair_that_is_split(trained):
+def test_shared_tokens_are_masked_for_negative_pieces_and_for_a_pair_that_is_split(trained):
     rows = [{"pieces": [["A:", 0], [f" the cat is {word}", weight]]} for word, weight in (("good", 1), ("bad", -1))]
     assert trained(*rows)[1] == [(" bad", -1)]
     pair = {"prompt": "A:", "chosen": " one" * 40 + " yes", "rejected": " one" * 40 + " no"}
@@ -247,7 +246,7 @@ def test_fields_that_are_easily_misread(row, expected, trained):
     assert trained(row) == [expected]
 
 
-def test_a_field_that_the_shape_does_not_use_is_told(trained, caplog):
+def test_a_field_that_the_format_does_not_use_gets_a_warning(trained, caplog):
     trained({"prompt": "one", "text": "two"})
     assert "'prompt' does not apply to this format" in caplog.text
     with pytest.raises(sy.SteelyardError, match="no template uses"):
@@ -257,9 +256,11 @@ def test_a_field_that_the_shape_does_not_use_is_told(trained, caplog):
 def test_max_seq_length_is_found_without_walking_the_layers():
     model = tiny_model()
     assert max_seq_length(model) is None
-    model.max_seq_length, model.model.max_seq_length = 64, 48
+    model.max_seq_length = 64
+    model.model.max_seq_length = 48
     layer = model.model.layers[0]
-    layer.get_input_embeddings, layer.max_seq_length = model.get_input_embeddings, 8  # a walk would find this
+    layer.get_input_embeddings = model.get_input_embeddings
+    layer.max_seq_length = 8  # A walk through the layers would find this.
     assert max_seq_length(model) == 48
     assert max_seq_length(torch.nn.Sequential(torch.nn.Sequential(model))) == 48
 

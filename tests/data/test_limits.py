@@ -34,7 +34,8 @@ BOMB = "".join(f"  - &a{n} [{', '.join([f'*a{n - 1}' if n else 'x'] * 9)}]\n" fo
 def test_a_bad_file_of_settings(text, message, command, tmp_path):
     (tmp_path / "run.yaml").write_text(text)
     status, _, error = command("train", tmp_path / "run.yaml")
-    assert (status, message in error) == (2, True)
+    assert status == 2
+    assert message in error
 
 
 @pytest.mark.parametrize("labels", [["yes", "no"], ["true", "false"], ["0", "1"], ["on", "2026-01-02"]])
@@ -66,7 +67,7 @@ def test_a_file_that_unpacks_to_far_more_than_data_does(name, read):
         read(name, content)
 
 
-def test_a_json_document_is_read_through_a_window(read, tokenizer, monkeypatch):
+def test_a_json_document_is_read_through_a_buffer(read, tokenizer, monkeypatch):
     json_rows = sys.modules["steelyard.data.readers.json_files"]
     monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 200)
     monkeypatch.setattr(json_rows, "_MAX_CONTAINERS", 500)
@@ -104,7 +105,9 @@ def test_absurd_numbers(flags, command, model_folder, jsonl, tmp_path):
     status, _, error = command(
         "train", "--model", model_folder, "--data", data, "--out", tmp_path / "a", "--batch-size", 99, *flags
     )
-    assert (status, "error: " in error, (tmp_path / "a/model").exists()) == (2, True, False)
+    assert status == 2
+    assert "error: " in error
+    assert not (tmp_path / "a/model").exists()
 
 
 def test_many_classes_and_tokenised_rows_take_linear_space(model, tokenizer, tmp_path):
@@ -115,24 +118,22 @@ def test_many_classes_and_tokenised_rows_take_linear_space(model, tokenizer, tmp
     }
     metrics = sy.evaluate(model, tokenizer, evals, out=tmp_path)
     confusion = metrics["classes/confusion"]
-    assert (len(json.dumps(confusion)) < 20 * len(labels), sum(confusion["c7"].values()), confusion["c1"]["c2"]) == (
-        True,
-        1,
-        0,
-    )
+    assert len(json.dumps(confusion)) < 20 * len(labels)
+    assert sum(confusion["c7"].values()) == 1
+    assert confusion["c1"]["c2"] == 0
     row = json.loads((tmp_path / "tokens.results.jsonl").read_text())
     assert (row["input_ids"], row["attention_mask"], row["id"]) == ("(295 numbers)", "(295 numbers)", 3)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_long_rows_with_a_shared_start_equal_the_dense_loss(family, monkeypatch):
+def test_long_examples_with_a_shared_start_equal_the_dense_loss(family, monkeypatch):
     monkeypatch.setattr(tree_attention, "_LARGEST_DENSE_MASK", 0)
     tokens = torch.randint(300, (3, 300), generator=torch.Generator().manual_seed(0)).tolist()
     rows = [tokens[0], tokens[0][:1] + tokens[1], tokens[0][:150] + tokens[2], tokens[0][:150] + tokens[1][:9]]
     assert_matches_dense(tiny_model(family), [sy.Example(row, [0] + [1] * (len(row) - 1)) for row in rows])
 
 
-def test_long_rows_with_a_shared_start_keep_no_square_mask():
+def test_long_examples_with_a_shared_start_keep_no_square_mask():
     def saved_bytes(length):
         storages = {}
 
@@ -155,10 +156,13 @@ def test_stdout_is_utf_8_and_a_full_one_gets_a_message(model_folder, jsonl, monk
             raise OSError(28, "No space left on device")
 
     arguments = ["inspect", "--model", model_folder, "--data", jsonl([{"text": "a", "id": "河"}]), "--json"]
-    monkeypatch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252"))
-    assert (main(arguments), json.loads(pipe.buffer.getvalue())["meta"]) == (0, {"id": "河"})
+    pipe = io.TextIOWrapper(io.BytesIO(), "cp1252")
+    monkeypatch.setattr(sys, "stdout", pipe)
+    assert main(arguments) == 0
+    assert json.loads(pipe.buffer.getvalue())["meta"] == {"id": "河"}
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(Full()))
-    assert (main(arguments), "stdout: No space left" in capsys.readouterr().err) == (2, True)
+    assert main(arguments) == 2
+    assert "stdout: No space left" in capsys.readouterr().err
 
 
 def test_help_and_a_log_file_are_plain(command, model_folder, jsonl, tmp_path, capsys):
@@ -170,4 +174,5 @@ def test_help_and_a_log_file_are_plain(command, model_folder, jsonl, tmp_path, c
         "train", "--model", model_folder, "--data", data, "--eval", data, "--max-steps", 2, "--out", tmp_path / "a"
     )[2]
     ours = [line for line in error.split("\n") if "Loading weights" not in line and "Writing model" not in line]
-    assert ("a: 2/2" in error, any("\r" in line for line in ours)) == (True, False)
+    assert "a: 2/2" in error
+    assert not any("\r" in line for line in ours)

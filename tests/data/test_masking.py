@@ -1,4 +1,4 @@
-"""No token is pulled both ways: negative text has weight 0 for as long as it runs along positive text."""
+"""If a bad answer begins with the same tokens as a good one, those tokens are not penalised."""
 
 import random
 
@@ -9,7 +9,8 @@ from tokenizers_made import weighted_runs
 import steelyard as sy
 from steelyard.data.store import builder as storage
 
-GOOD, BAD = "the cat is good", "the cat is bad"
+GOOD = "the cat is good"
+BAD = "the cat is bad"
 
 
 def test_plain_text_pieces_and_a_later_turn(tokenizer):
@@ -29,7 +30,8 @@ def test_plain_text_pieces_and_a_later_turn(tokenizer):
 
 
 def test_across_sets_and_for_examples_that_are_wholly_negative(model, tokenizer):
-    good, bad = sy.encode([{"text": GOOD}], tokenizer), sy.encode([{"text": BAD, "negative": True}], tokenizer)
+    good = sy.encode([{"text": GOOD}], tokenizer)
+    bad = sy.encode([{"text": BAD, "negative": True}], tokenizer)
     before = list(bad)
     for data in ({"good": good, "bad": bad}, good + bad):
         assert sy.train(model, tokenizer, data).metrics["negative_tokens"] == 1
@@ -39,7 +41,8 @@ def test_across_sets_and_for_examples_that_are_wholly_negative(model, tokenizer)
 @pytest.mark.parametrize("seq2seq", [False, True])
 def test_random_tokenised_rows_against_a_set_of_prefixes(seq2seq, tokenizer, monkeypatch):
     monkeypatch.setattr(storage, "_BATCH_TOKENS", 50)
-    rng, rows = random.Random(0), []
+    rng = random.Random(0)
+    rows = []
     for _ in range(200):
         tokens = [rng.choice((50, 51)) for _ in range(rng.randint(2, 9))]
         weights = [rng.choice((-1, 0, 1, 1)) * (seq2seq or i > 0) for i in range(len(tokens))]

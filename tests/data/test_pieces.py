@@ -72,7 +72,8 @@ def test_each_weight_follows_the_rule_character_by_character(pieces):
 @given(pieces=PIECES)
 @hypothesis.example(pieces=[("ball", 0), ("\u0301", 1)])
 def test_no_weighted_character_is_lost_to_normalisation_or_trimmed_offsets(pieces):
-    tokenizer, pieces = TOKENIZERS["trimmed"], [("the\n", 0), *pieces]
+    tokenizer = TOKENIZERS["trimmed"]
+    pieces = [("the\n", 0), *pieces]
     example = encoded(tokenizer, *pieces)
     kept = [token for token, weight in zip(example.tokens, example.weights, strict=True) if weight]
     trained = unicodedata.normalize("NFD", tokenizer.decode(kept))
@@ -88,7 +89,8 @@ def test_a_tokenizer_without_offsets():
 @pytest.mark.parametrize("texts", [("Answer: ", "yes"), ("the foot", "ball", " is"), ("the f", "oo", "tball is")])
 @pytest.mark.parametrize("weights", [(0, 1, 2), (3, 1, 0)])
 def test_prefixes_give_what_offsets_give(texts, weights):
-    tokenizer, pieces = TOKENIZERS["plain"], list(map(Piece, texts, weights))
+    tokenizer = TOKENIZERS["plain"]
+    pieces = list(map(Piece, texts, weights))
     whole = tokenizer("".join(texts), return_offsets_mapping=True)
     by_prefixes = weights_by_prefixes(pieces, whole.input_ids, tokenizer.encode)
     assert by_prefixes == weights_by_offsets(pieces, whole.offset_mapping)

@@ -1,4 +1,4 @@
-"""Files as people save them, other sources, and the cache."""
+"""Files as people save them, other kinds of data, and the cache."""
 
 import csv
 import gzip
@@ -42,7 +42,8 @@ def table(delimiter=",", header=None, **changes):
 
 
 def written(write):
-    write(file := io.BytesIO())
+    file = io.BytesIO()
+    write(file)
     return file.getvalue()
 
 
@@ -114,7 +115,7 @@ class TorchRows(torch.utils.data.Dataset):
         iter,
     ],
 )
-def test_other_sources(make, tokenizer):
+def test_other_kinds_of_data(make, tokenizer):
     assert sy.encode(make(ROWS), tokenizer) == sy.encode(ROWS, tokenizer)
 
 
@@ -158,7 +159,7 @@ def test_plain_text(unit, texts, read, tokenizer):
         ("cp932", "今日は天気がとても良いので、友達と公園へ散歩に行きました。"),
     ],
 )
-def test_other_code_pages_are_detected_and_told(encoding, text, read, tokenizer, caplog):
+def test_other_code_pages_are_detected_and_named_in_a_warning(encoding, text, read, tokenizer, caplog):
     assert read("a.txt", text.encode(encoding)) == sy.encode([{"text": text}], tokenizer)
     assert f"is read as {encoding}" in caplog.text
 
@@ -231,7 +232,9 @@ def test_a_very_long_cell_and_a_field_first_set_on_the_last_line(name, read):
     }
     limit = csv.field_size_limit()
     first, last = read(name, lines[name])
-    assert (len(first.tokens) > 80_000, last.weights[-1], csv.field_size_limit()) == (True, 3, limit)
+    assert len(first.tokens) > 80_000
+    assert last.weights[-1] == 3
+    assert csv.field_size_limit() == limit
 
 
 @pytest.mark.parametrize(
@@ -266,19 +269,23 @@ def test_a_bad_file_is_named_by_line_and_cause(name, content, message, read):
 
 @pytest.fixture
 def tokenised(monkeypatch):
-    """Caches even small files, and lists the drafts that get tokenised."""
+    """Caches even small files, and lists the examples that get tokenised."""
     monkeypatch.setattr(cache, "_SMALLEST_CACHED_BYTES", 0)
-    drafts, original = [], ExampleTokenizer.__call__
-    monkeypatch.setattr(ExampleTokenizer, "__call__", lambda self, chunk: drafts.extend(chunk) or original(self, chunk))
-    return drafts
+    examples = []
+    original = ExampleTokenizer.__call__
+
+    def recording(self, chunk):
+        examples.extend(chunk)
+        return original(self, chunk)
+
+    monkeypatch.setattr(ExampleTokenizer, "__call__", recording)
+    return examples
 
 
-def test_a_second_start_reads_the_cache_and_repeats_the_notices(tokenised, jsonl, tokenizer, caplog):
+def test_a_second_start_reads_the_cache_and_repeats_the_warnings(tokenised, jsonl, tokenizer, caplog):
     rows = [*ROWS, {"prompt": "a", "chosen": " one two", "rejected": " one three", "wieght": 1}]
-    first, second = (
-        sy.encode(jsonl(rows), tokenizer),
-        sy.encode(jsonl(rows), tiny_tokenizer("bos", tokenizer.chat_template)),
-    )
+    first = sy.encode(jsonl(rows), tokenizer)
+    second = sy.encode(jsonl(rows), tiny_tokenizer("bos", tokenizer.chat_template))
     assert len(tokenised) == 5
     assert caplog.text.count("wieght") == 2
     assert first == second == sy.encode(rows, tokenizer)
@@ -296,7 +303,8 @@ def test_any_change_misses_the_cache(tokenised, jsonl, tokenizer):
 def test_a_second_start_with_a_holdout_reads_no_row_unless_something_has_changed(
     tokenised, jsonl, tokenizer, tmp_path, monkeypatch
 ):
-    places, read_row = [], RowReader.__call__
+    places = []
+    read_row = RowReader.__call__
     monkeypatch.setattr(RowReader, "__call__", lambda *given: places.append(given[2]) or read_row(*given))
 
     def split(rows, **settings):
@@ -349,11 +357,9 @@ def test_the_cache_keeps_to_its_limit_and_deletes_only_its_own(tokenised, jsonl,
         sy.encode(jsonl(ROWS), tokenizer, prompt_weight=weight)
     tokenised.clear()
     sy.encode(jsonl(ROWS), tokenizer, prompt_weight=1)
-    assert (len(list(folder.glob("*/stats.json"))), tokenised, (folder / ("a" * 32) / "notes").exists()) == (
-        2,
-        [],
-        True,
-    )
+    assert len(list(folder.glob("*/stats.json"))) == 2
+    assert tokenised == []
+    assert (folder / ("a" * 32) / "notes").exists()
 
 
 def test_a_dataset_is_cached_by_what_it_holds(tokenised, tokenizer):

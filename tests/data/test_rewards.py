@@ -18,7 +18,8 @@ def rollouts(prompt, rewards, **more):
 
 def weighted(rows):
     rewards = [float(row["reward"]) for row in rows]
-    mean, deviation = statistics.fmean(rewards), statistics.pstdev(rewards)
+    mean = statistics.fmean(rewards)
+    deviation = statistics.pstdev(rewards)
     return [
         row | {"weight": row.get("weight", 1) * (reward - mean) / deviation}
         for row, reward in zip(rows, rewards, strict=True)
@@ -33,10 +34,12 @@ def assert_same_examples(actual, expected):
 
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_weight_is_the_advantage_within_the_prompt(chat, tokenizer, caplog):
-    first, second = rollouts("the cat", [True, False, False, False]), rollouts("is good", [100, "250", -3e3], weight=2)
+    first = rollouts("the cat", [True, False, False, False])
+    second = rollouts("is good", [100, "250", -3e3], weight=2)
     actual = sy.encode([first[0], *second, *first[1:]], tokenizer, reward_column="reward", chat=chat)
     assert not caplog.text
-    first, second = weighted(first), weighted(second)
+    first = weighted(first)
+    second = weighted(second)
     assert_same_examples(actual, sy.encode([first[0], *second, *first[1:]], tokenizer, chat=chat))
     assert actual[1].meta == {"reward": 100}
 

@@ -85,7 +85,7 @@ def test_the_preference_margin_of_two_chats_is_that_of_their_pair(model):
     assert metrics["chats/preference_margin"] == pytest.approx(metrics["pair/preference_margin"], rel=1e-4)
 
 
-def test_neftune_is_off_beside_a_reference(model, tokenizer, tmp_path, caplog):
+def test_neftune_is_off_beside_a_reference_model(model, tokenizer, tmp_path, caplog):
     args = arguments(tmp_path, neftune_noise_alpha=50)
     trainer = WeightedTrainer(model, args, train_dataset=[PAIR], processing_class=tokenizer, objective="dpo")
     assert trainer.train().training_loss == pytest.approx(np.log(2), abs=1e-5)
@@ -136,7 +136,8 @@ def test_a_pair_without_a_prompt_names_the_text_that_it_leaves_out(tokenizer, ca
 
 
 def test_a_pair_of_objects_that_hold_messages(tokenizer):
-    good, bad = ([user("one"), reply(text)] for text in ("two", "no"))
+    good = [user("one"), reply("two")]
+    bad = [user("one"), reply("no")]
     row = {"chosen": {"messages": good, "system": "S"}, "rejected": {"messages": bad, "system": "S"}}
     assert sy.encode([row], tokenizer) == sy.encode([{"chosen": good, "rejected": bad, "system": "S"}], tokenizer)
     row["rejected"]["system"] = "T"
@@ -180,7 +181,8 @@ def test_an_eos_that_ends_a_turn_or_a_document_is_the_token(row, tokenizer, capl
     ],
 )
 def test_a_packed_row_is_split(borders, model, tokenizer, tmp_path):
-    tokens, mask = [50, 51, 52, 53, 60, 61, 62], [0, 0, 1, 1, 1, 1, 1]
+    tokens = [50, 51, 52, 53, 60, 61, 62]
+    mask = [0, 0, 1, 1, 1, 1, 1]
     apart = [{"input_ids": tokens[part], "completion_mask": mask[part]} for part in (slice(4), slice(4, 7))]
     packed = [{"input_ids": tokens, "completion_mask": mask, **borders}]
     assert sy.encode(packed, tokenizer) == sy.encode(apart, tokenizer)
@@ -304,9 +306,11 @@ def test_a_long_row_is_tokenised_in_parts_as_it_is_whole(kind, monkeypatch):
     words = ["the", " cat", " football", " is", "\n\n", "   ", "é", "語", " three" * 90, "a" * 700, "Answer:", " </s> "]
     texts = ["".join(rng.choice(words, 150)) for _ in range(3)]
     rows = [{"pieces": [[texts[0], 0], [texts[1], -1], [texts[2], -2]]}, {"text": "".join(texts)}]
-    tokenizer, settings = tiny_tokenizer(kind), {"objective": "kto"}
+    tokenizer = tiny_tokenizer(kind)
+    settings = {"objective": "kto"}
     whole = encoded(rows, tokenizer, **settings).examples
-    lengths, encode = [], tokenize.ExampleTokenizer._encode
+    lengths = []
+    encode = tokenize.ExampleTokenizer._encode
     monkeypatch.setattr(long_text, "PART_CHARACTERS", 4000)
     monkeypatch.setattr(tokenize, "PART_CHARACTERS", 4000)
 
@@ -354,14 +358,15 @@ def test_a_list_of_encoded_examples_keeps_their_meaning_until_one_is_edited(obje
     answers = [[reply(text, "R"), user("again"), reply(text, "S")] for text in ("the cat", "the dog")]
     examples = sy.encode([{"prompt": [user("q")], "chosen": answers[0], "rejected": answers[1]}], tokenizer)
     settings = {"objective": objective, "lr": 1e-12, "max_grad_norm": 0, **QUIET}
-    whole, listed = (sy.train(model, tokenizer, data, **settings).metrics for data in (examples, list(examples)))
+    whole = sy.train(model, tokenizer, examples, **settings).metrics
+    listed = sy.train(model, tokenizer, list(examples), **settings).metrics
     assert (listed["loss"], listed["grad_norm"]) == pytest.approx((whole["loss"], whole["grad_norm"]), rel=1e-4)
     edited = list(examples)
     edited[-1].weights = [2 * weight for weight in edited[-1].weights]
     assert min(encoded(edited, tokenizer, objective=objective).examples[-1].weights) == -2
 
 
-def test_a_label_of_0_is_no_reference_where_it_is_a_sign(tokenizer):
+def test_an_answer_with_label_0_is_not_a_reference_text_where_labels_are_signs(tokenizer):
     rows = [{"messages": [user("q"), reply(text)], "label": label} for text, label in (("yes", 1), ("no", 0))]
     assert evaluated(rows, tokenizer, objective="kto", metrics="exact_match").answers == [["yes"], []]
 

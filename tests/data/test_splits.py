@@ -19,7 +19,8 @@ def texts(examples, tokenizer):
 def folder(tmp_path):
     def write(*names):
         for name in names:
-            (path := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+            path = tmp_path / "data" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps({"text": name}))
         return tmp_path / "data"
 
@@ -53,7 +54,8 @@ def test_a_word_inside_a_files_name_is_no_split(folder, tokenizer):
 
 
 def test_a_split_that_cannot_apply(folder, tokenizer, caplog):
-    path, rows = folder("train.jsonl", "rows.jsonl"), [{"text": "a"}]
+    path = folder("train.jsonl", "rows.jsonl")
+    rows = [{"text": "a"}]
     for data in (path, path / "train.jsonl", path / "rows.jsonl", rows, Dataset.from_list(rows)):
         with pytest.raises(sy.SteelyardError, match="has no split"):
             sy.encode(data, tokenizer, split="test")
@@ -73,10 +75,12 @@ def question(text):
 
 @pytest.mark.parametrize("saved_as", ["DatasetDict", "folder"])
 def test_shots_come_from_the_train_split(saved_as, model, tokenizer, jsonl, tmp_path):
-    splits, path = {"train": [question("one")], "test": [question("two")]}, tmp_path / "set"
+    splits = {"train": [question("one")], "test": [question("two")]}
+    path = tmp_path / "set"
     if saved_as == "folder":
         path.mkdir()
-        [jsonl(rows, f"set/{name}.jsonl") for name, rows in splits.items()]
+        for name, rows in splits.items():
+            jsonl(rows, f"set/{name}.jsonl")
     else:
         DatasetDict({name: Dataset.from_list(rows) for name, rows in splits.items()}).save_to_disk(path)
     actual = sy.score_choices(model, tokenizer, path, split="test", shots=1, shots_data=path)

@@ -134,7 +134,8 @@ def test_the_sheets_of_a_workbook(tokenizer, tmp_path, caplog):
         sheet = workbook.create_sheet(title)
         sheet.append(["prompt", "completion"])
         sheet.append(["Q", answer])
-    workbook.save(path := tmp_path / "a.xlsx")
+    path = tmp_path / "a.xlsx"
+    workbook.save(path)
     assert sy.encode(path, tokenizer) == sy.encode([{"prompt": "Q", "completion": "4"}], tokenizer)
     assert "only the sheet 'first' is read" in caplog.text
     assert sy.encode(path, tokenizer, subset="second") == sy.encode([{"prompt": "Q", "completion": "0.3"}], tokenizer)
@@ -161,10 +162,8 @@ def test_answers_and_labels_that_count_from_1(skip, model, tokenizer):
     with pytest.raises(sy.SteelyardError, match=r"seem to count from 1\. Set count_from to 1"):
         sy.evaluate(model, tokenizer, quiz(1), skip_bad_rows=skip)
     assert sy.evaluate(model, tokenizer, quiz(1), count_from=1) == sy.evaluate(model, tokenizer, quiz(0))
-    rows, settings = (
-        [{"text": "Q", "label": 1}, {"text": "R", "label": [2]}],
-        {"prompt": "{text}", "label_column": "label"},
-    )
+    rows = [{"text": "Q", "label": 1}, {"text": "R", "label": [2]}]
+    settings = {"prompt": "{text}", "label_column": "label"}
     with pytest.raises(sy.SteelyardError, match="seem to count from 1"):
         sy.encode(rows, tokenizer, label_names="Y,Z", skip_bad_rows=skip, **settings)
     examples = sy.encode(rows, tokenizer, label_names="Y,Z", count_from=1, **settings)

@@ -93,7 +93,7 @@ def test_evaluation_and_prediction_take_such_rows(model, tokenizer):
     assert "a/loss" in sy.train(model, tokenizer, [GOOD], evals={"a": REWARDED}, **QUIET).metrics
 
 
-def test_a_stream_that_another_release_began_goes_on_in_its_later_windows(tokenizer, caplog):
+def test_a_stream_that_another_release_began_goes_on_in_its_later_buffers(tokenizer, caplog):
     settings = TrainSettings(stream=True, max_steps=1, shuffle_buffer=2, batch_size=8)
     rows = [GOOD, GOOD, *REWARDED * 3]
     with pytest.raises(sy.SteelyardError, match="row 3: the column 'reward'"):

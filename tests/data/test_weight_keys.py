@@ -161,7 +161,8 @@ def test_a_class_is_never_a_sign(tokenizer, tmp_path, caplog):
 
 
 def test_functions_and_history_reach_the_prompt_in_training_and_generation(model):
-    tokenizer, seen = tiny_tokenizer("bos", TOOLS_TEMPLATE), []
+    tokenizer = tiny_tokenizer("bos", TOOLS_TEMPLATE)
+    seen = []
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: seen.append(tokenizer.decode(args[0][0])))
     history = [["EARLIER", "BEFORE"]]
     for row, expected in [
