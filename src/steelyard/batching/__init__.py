@@ -1,1 +1,1 @@
-"""Which examples make a step, and how they lie in a batch. Everything here stays on the host."""
+"""Chooses the examples of each step and collates them into batches. Nothing here runs on a GPU."""

@@ -12,17 +12,17 @@ from steelyard.example import Ints
 
 @dataclass(frozen=True)
 class Block:
-    """Consecutive queries, and every key that any of them may see."""
+    """A run of consecutive queries, with every key that any of them may attend to."""
 
     queries: Ints  # [queries], nodes
     keys: Ints  # [keys], nodes
-    causal: bool  # a plain row from its first token, which needs no mask
+    causal: bool  # whether it is one whole sequence from its first token, which needs no explicit mask
 
 
 def attention_blocks(tree: PrefixTree, size: int, window: int | None = None) -> list[Block]:
     """Returns blocks that cover the nodes in order. Short branches are joined, up to `size` queries.
 
-    With a `window`, keys further back than that are left out.
+    Keys that lie further back than the sliding `window` are left out.
     """
     blocks = []
     for start, stop, causal in _spans(tree, size, window):
@@ -39,16 +39,23 @@ def _spans(tree: PrefixTree, size: int, window: int | None) -> list[tuple[int, i
     """Returns each block's first node, its end, and whether it is causal."""
     spans: list[tuple[int, int, bool]] = []
     for start, stop in pairwise(branch_offsets(tree).tolist()):
-        length, depth = stop - start, int(tree.depth[start])
-        if depth == 0 and length >= size // 2 and (window is None or length <= window):
+        length = stop - start
+        depth = int(tree.depth[start])
+        fits_window = window is None or length <= window
+        if depth == 0 and length >= size // 2 and fits_window:
             spans.append((start, stop, True))
             continue
-        # Each block keeps a copy of its keys for the backward pass; blocks grow with depth to bound those.
-        step = max(size, min(depth + length, window or depth + length) // 4)
-        if spans and not spans[-1][2] and stop - spans[-1][0] <= step:
-            spans[-1] = (spans[-1][0], stop, False)
-        else:
-            spans += [(cut, min(cut + step, stop), False) for cut in range(start, stop, step)]
+        # Each block keeps a copy of its keys for the backward pass. Deeper blocks are larger, so that copies are few.
+        num_keys = depth + length
+        if window:
+            num_keys = min(num_keys, window)
+        block_size = max(size, num_keys // 4)
+        if spans:
+            last_start, _, last_is_causal = spans[-1]
+            if not last_is_causal and stop - last_start <= block_size:
+                spans[-1] = (last_start, stop, False)
+                continue
+        spans += [(cut, min(cut + block_size, stop), False) for cut in range(start, stop, block_size)]
     return spans
 
 

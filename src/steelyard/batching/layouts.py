@@ -1,4 +1,4 @@
-"""The layouts in which examples can lie in a batch: a prefix tree, padded rows, seq2seq rows, or one row alone.
+"""The ways to lay examples out in a batch: as a prefix tree, padded, padded with their sources, or one at a time.
 
 To add one, subclass `Layout`, list it in `LAYOUTS`, give its model inputs in `model/forward/passes.py`, and choose it
 in `model/forward/probe.py`.
@@ -16,8 +16,10 @@ from steelyard.example import Ints, Source
 
 Rows = Sequence[ShiftedExample]
 
-LONG_ROW_SLACK = 1.25  # a row that is over the limit by itself is worth sharing with a few more
-_NOTABLE_SHARE = 0.05  # of the tokens, to be computed again
+# If an example is over the token limit by itself, its batch may be this many times as long, to share its prefix.
+LONG_ROW_SLACK = 1.25
+# If more than this share of the tokens would be computed twice, it pays to search for a better split.
+_MAX_RECOMPUTED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,12 @@ class PrefixTree:
 
 @dataclass(frozen=True)
 class Sources:
-    """An encoder's padded rows. A source that several examples share appears once."""
+    """An encoder's padded inputs. A source that several examples share appears once."""
 
     tokens: Ints  # [sources, length]
     mask: Ints  # [sources, length], 0 on padding
     distinct: list[Source]
-    of_row: Ints  # [rows], the source of each of the decoder's rows
+    of_row: Ints  # [sequences], the index of the source of each of the decoder's sequences
 
 
 @dataclass(frozen=True)
@@ -49,112 +51,137 @@ class Batch:
     """The arrays of one forward pass."""
 
     input_kind: str  # which model inputs it needs: the name of a layout other than `single`
-    tokens: Ints  # [rows, length]; a prefix tree is one row
-    mask: Ints  # [rows, length], 0 on padding
+    tokens: Ints  # [sequences, length]; a prefix tree is one sequence
+    mask: Ints  # [sequences, length], 0 on padding
     targets: Targets
     tree: PrefixTree | None = None
     sources: Sources | None = None
 
     @property
     def has_padding(self) -> bool:
-        return not (self.mask.all() and (self.sources is None or self.sources.mask.all()))
+        if not self.mask.all():
+            return True
+        return self.sources is not None and not self.sources.mask.all()
 
 
 class Layout(ABC):
     """How examples are grouped and collated into batches."""
 
     @abstractmethod
-    def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
-        """Yields each row once, in batches of about `max_tokens` at most. A longer row gets a batch to itself."""
+    def batches(self, examples: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+        """Yields each example once, in batches of up to about `max_tokens`. A longer example gets its own batch."""
 
-    def computed_tokens(self, rows: Rows) -> int:
-        """Returns how many tokens the model computes if the rows are one batch, padding included."""
-        sources = {row.source.key: len(row.source.tokens) for row in rows if row.source}
-        return len(rows) * max(len(row.inputs) for row in rows) + len(sources) * max(sources.values(), default=0)
+    def computed_tokens(self, examples: Rows) -> int:
+        """Returns how many tokens the model computes if the examples are one batch, padding included."""
+        longest = max(len(example.inputs) for example in examples)
+        source_lengths = _source_lengths(examples)
+        return len(examples) * longest + len(source_lengths) * max(source_lengths, default=0)
+
+
+def _source_lengths(examples: Rows) -> list[int]:
+    """Returns the length of each distinct source."""
+    lengths = {example.source.key: len(example.source.tokens) for example in examples if example.source}
+    return list(lengths.values())
 
 
 class TreeLayout(Layout):
-    """One packed row in which each shared prefix appears once."""
+    """One packed sequence in which each shared prefix appears once."""
 
-    def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
-        batches = list(self._split(rows, max_tokens, use_kv_cache))
+    def batches(self, examples: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+        batches = list(self._split(examples, max_tokens, use_kv_cache))
         if not use_kv_cache:
             recomputed = sum(shared_length(a[-1].inputs, b[0].inputs) for a, b in pairwise(batches))
-            if recomputed > _NOTABLE_SHARE * max_tokens * len(batches):
-                batches = _cheapest_split([row for batch in batches for row in batch], max_tokens)
+            if recomputed > _MAX_RECOMPUTED_SHARE * max_tokens * len(batches):
+                batches = _cheapest_split([example for batch in batches for example in batch], max_tokens)
         num_cached = 0
         for batch, following in pairwise([*batches, []]):
-            num_to_cache = _cacheable_length(batch[-1], following) if use_kv_cache and following else 0
+            num_to_cache = 0
+            if use_kv_cache and following:
+                num_to_cache = _cacheable_length(batch[-1], following)
             yield collate_tree(batch, num_cached, num_to_cache)
             num_cached = num_to_cache
 
-    def computed_tokens(self, rows: Rows) -> int:
-        shared = sum(shared_length(a.inputs, b.inputs) for a, b in pairwise(in_prefix_order(rows)))
-        return sum(len(row.inputs) for row in rows) - shared
+    def computed_tokens(self, examples: Rows) -> int:
+        shared = sum(shared_length(a.inputs, b.inputs) for a, b in pairwise(in_prefix_order(examples)))
+        return sum(len(example.inputs) for example in examples) - shared
 
-    def _split(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Rows]:
+    def _split(self, examples: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Rows]:
+        """Takes the examples in prefix order, and starts a new batch whenever the next one does not fit."""
         batch: list[ShiftedExample] = []
-        size, limit = 0, max_tokens
-        for row in in_prefix_order(rows):
-            new_tokens = len(row.inputs) - (shared_length(batch[-1].inputs, row.inputs) if batch else 0)
+        size = 0
+        limit = max_tokens
+        for example in in_prefix_order(examples):
+            shared = shared_length(batch[-1].inputs, example.inputs) if batch else 0
+            new_tokens = len(example.inputs) - shared
             if batch and size + new_tokens > limit:
                 yield batch
-                new_tokens = len(row.inputs) - (_cacheable_length(batch[-1], [row]) if use_kv_cache else 0)
-                batch, size = [], 0
+                cached = _cacheable_length(batch[-1], [example]) if use_kv_cache else 0
+                new_tokens = len(example.inputs) - cached
+                batch = []
+                size = 0
             if not batch:
                 limit = max_tokens if new_tokens <= max_tokens else LONG_ROW_SLACK * new_tokens
-            batch.append(row)
+            batch.append(example)
             size += new_tokens
         if batch:
             yield batch
 
 
-def _cheapest_split(rows: Rows, max_tokens: float) -> list[Rows]:
-    """Cuts rows in prefix order where the fewest tokens are computed again: between two chats, say, and not in one."""
-    lengths = np.array([len(row.inputs) for row in rows])
-    shared = np.array([0, *(shared_length(a.inputs, b.inputs) for a, b in pairwise(rows))])
-    nodes = np.append(0, np.cumsum(lengths - shared))  # in the tree of the first n rows
-    cost, start_of = np.zeros(len(rows) + 1), [0] * (len(rows) + 1)  # of the best split of those, and its last batch
-    for stop in range(1, len(rows) + 1):
-        sizes = nodes[stop] - nodes[:stop] + shared[:stop]  # of the batch from each start
+def _cheapest_split(examples: Rows, max_tokens: float) -> list[Rows]:
+    """Splits examples, given in prefix order, so that the fewest tokens are computed twice.
+
+    For instance, it cuts between two chats rather than inside one. The split is found by dynamic programming.
+    """
+    lengths = np.array([len(example.inputs) for example in examples])
+    shared = np.array([0, *(shared_length(a.inputs, b.inputs) for a, b in pairwise(examples))])
+    # Entry `n` of each of these describes the first `n` examples.
+    nodes = np.append(0, np.cumsum(lengths - shared))  # the size of their prefix tree
+    cost = np.zeros(len(examples) + 1)  # the cost of their best split
+    start_of = [0] * (len(examples) + 1)  # where the last batch of that split starts
+    for stop in range(1, len(examples) + 1):
+        # Entry `start` of each of these describes a last batch that runs from `start` to `stop`.
+        sizes = nodes[stop] - nodes[:stop] + shared[:stop]
         longest = np.maximum.accumulate(lengths[:stop][::-1])[::-1]
         fits = sizes <= np.where(longest > max_tokens, LONG_ROW_SLACK * longest, max_tokens)
-        totals = np.where(fits, cost[:stop] + sizes + 1, np.inf)  # on a tie, fewer batches
-        cost[stop], start_of[stop] = totals.min(), int(totals.argmin())
-    borders = [len(rows)]
+        totals = np.where(fits, cost[:stop] + sizes + 1, np.inf)  # the 1 breaks a tie in favour of fewer batches
+        cost[stop] = totals.min()
+        start_of[stop] = int(totals.argmin())
+    borders = [len(examples)]
     while borders[0]:
         borders.insert(0, start_of[borders[0]])
-    return [rows[start:stop] for start, stop in pairwise(borders)]
+    return [examples[start:stop] for start, stop in pairwise(borders)]
 
 
 class PaddedLayout(Layout):
-    """Rows side by side, sorted by length."""
+    """One padded sequence for each example. Examples of similar length share a batch."""
 
-    def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
-        return map(collate_padded, _batches_by_length(rows, max_tokens))
+    def batches(self, examples: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+        return map(collate_padded, _batches_by_length(examples, max_tokens))
 
 
 class SingleLayout(Layout):
-    """One row in each batch, which is right for any model."""
+    """One example in each batch, which works with any model."""
 
-    def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
-        # Shortest first: dynamic RoPE keeps the frequencies of the longest row that it has seen.
-        for row in sorted(rows, key=lambda row: row.full_length):
-            yield collate_padded([row])
+    def batches(self, examples: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+        # The shortest goes first, because dynamic RoPE keeps the frequencies of the longest sequence that it has seen.
+        for example in sorted(examples, key=lambda example: example.full_length):
+            yield collate_padded([example])
 
 
 class Seq2SeqLayout(Layout):
-    """Padded rows, longest source first. Rows with one source stay together, so that it is encoded once."""
+    """Padded sequences, longest source first. Examples that share a source stay together, so it is encoded once."""
 
-    def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+    def batches(self, examples: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
         batch: list[ShiftedExample] = []
         num_sources = longest_source = longest_target = 0
-        for source_length, same_source in self._by_source(rows, max_tokens):
+        for source_length, same_source in self._by_source(examples, max_tokens):
             longest_target = max(longest_target, len(same_source[0].inputs))
             size = (num_sources + 1) * longest_source + (len(batch) + len(same_source)) * longest_target
             if batch and size > max_tokens:
                 yield collate_padded(batch)
-                batch, num_sources, longest_target = [], 0, len(same_source[0].inputs)
+                batch = []
+                num_sources = 0
+                longest_target = len(same_source[0].inputs)
             if not batch:
                 longest_source = source_length
             batch += same_source
@@ -162,26 +189,29 @@ class Seq2SeqLayout(Layout):
         if batch:
             yield collate_padded(batch)
 
-    def _by_source(self, rows: Rows, max_tokens: float) -> Iterator[tuple[int, Rows]]:
-        """Yields each source's length and rows, split where those cost more than a batch and more than the source."""
+    def _by_source(self, examples: Rows, max_tokens: float) -> Iterator[tuple[int, Rows]]:
+        """Yields each source's length with its examples.
 
-        def key(row: ShiftedExample) -> tuple[int, bytes]:
-            assert row.source is not None
-            return -len(row.source.tokens), row.source.key
+        A source's examples come in several parts if they cost more than `max_tokens` and more than the source itself.
+        """
 
-        for (negative_length, _), same_source in groupby(sorted(rows, key=key), key=key):
+        def key(example: ShiftedExample) -> tuple[int, bytes]:
+            assert example.source is not None
+            return -len(example.source.tokens), example.source.key
+
+        for (negative_length, _), same_source in groupby(sorted(examples, key=key), key=key):
             length = -negative_length
-            # Each row projects the source's keys and values again, at about an eighth of the encoder's cost.
+            # Each example projects the source's keys and values again, at about an eighth of the encoder's cost.
             for batch in _batches_by_length(list(same_source), max(max_tokens, length), overhead=length // 8):
                 yield length, batch
 
 
 class PackedSeq2SeqLayout(Seq2SeqLayout):
-    """Seq2seq rows whose padding the model skips, so that it counts for nothing."""
+    """Like `Seq2SeqLayout`, for a model that skips the padding. Padding therefore does not count against the limit."""
 
-    def batches(self, rows: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+    def batches(self, examples: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
         batch: list[ShiftedExample] = []
-        for _, same_source in self._by_source(rows, max_tokens):
+        for _, same_source in self._by_source(examples, max_tokens):
             if batch and self.computed_tokens([*batch, *same_source]) > max_tokens:
                 yield replace(collate_padded(batch), input_kind="packed_seq2seq")
                 batch = []
@@ -189,9 +219,8 @@ class PackedSeq2SeqLayout(Seq2SeqLayout):
         if batch:
             yield replace(collate_padded(batch), input_kind="packed_seq2seq")
 
-    def computed_tokens(self, rows: Rows) -> int:
-        sources = {row.source.key: len(row.source.tokens) for row in rows if row.source}
-        return sum(len(row.inputs) for row in rows) + sum(sources.values())
+    def computed_tokens(self, examples: Rows) -> int:
+        return sum(len(example.inputs) for example in examples) + sum(_source_lengths(examples))
 
 
 LAYOUTS: dict[str, Layout] = {
@@ -210,9 +239,9 @@ def shared_length(first: Ints, second: Ints) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def in_prefix_order(rows: Rows) -> list[ShiftedExample]:
-    """Sorts rows so that each one's longest shared prefix is with a neighbour."""
-    return sorted(rows, key=lambda row: prefix_key(row.inputs))
+def in_prefix_order(examples: Rows) -> list[ShiftedExample]:
+    """Sorts examples so that each one's longest shared prefix is with a neighbour."""
+    return sorted(examples, key=lambda example: prefix_key(example.inputs))
 
 
 def prefix_key(tokens: Ints) -> bytes:
@@ -220,38 +249,44 @@ def prefix_key(tokens: Ints) -> bytes:
     return tokens.astype(">u4").tobytes()
 
 
-def collate_tree(rows: Rows, num_cached: int = 0, num_to_cache: int = 0) -> Batch:
+def collate_tree(examples: Rows, num_cached: int = 0, num_to_cache: int = 0) -> Batch:
     """Collates examples, given in prefix order, into one sequence in which each shared token appears once.
 
-    The first row's first `num_cached` tokens are in the KV cache. The last row's first `num_to_cache` go into it.
+    The first `num_cached` tokens of the first example are already in the KV cache. The first `num_to_cache` tokens of
+    the last example will be put there.
     """
-    capacity = sum(len(row.inputs) for row in rows)
+    capacity = sum(len(example.inputs) for example in examples)
     tokens, depth, subtree_end = np.zeros((3, capacity), dtype=np.int64)
-    previous = path = np.zeros(0, dtype=np.int64)  # the last row's tokens, and their nodes
+    previous = np.zeros(0, dtype=np.int64)  # the tokens of the previous example
+    path = np.zeros(0, dtype=np.int64)  # the nodes of those tokens
     size = 0
-    branch_starts, positions = [], []
-    for row in rows:
-        shared = shared_length(previous, row.inputs)
-        new_nodes = np.arange(size, size + len(row.inputs) - shared)
+    branch_starts = []
+    positions = []
+    for example in examples:
+        shared = shared_length(previous, example.inputs)
+        new_nodes = np.arange(size, size + len(example.inputs) - shared)
         if len(new_nodes) and (shared < len(previous) or not size):
             branch_starts.append(size or num_cached)  # the first branch starts after the cached nodes
         path = np.concatenate([path[:shared], new_nodes])
         size += len(new_nodes)
-        tokens[new_nodes] = row.inputs[shared:]
+        tokens[new_nodes] = example.inputs[shared:]
         depth[new_nodes] = np.arange(shared, len(path))
         subtree_end[path] = size
-        positions.append(path[row.position] - num_cached)
-        previous = row.inputs
+        positions.append(path[example.position] - num_cached)
+        previous = example.inputs
     tree = PrefixTree(depth[:size], subtree_end[:size], branch_starts, num_cached, path[:num_to_cache])
     packed = tokens[None, num_cached:size]
-    return Batch("tree", packed, np.ones_like(packed), Targets.of(rows, positions), tree)
+    return Batch("tree", packed, np.ones_like(packed), Targets.of(examples, positions), tree)
 
 
-def collate_padded(rows: Rows) -> Batch:
-    """Collates rows side by side. Padding goes on the right, where no causal model can see it."""
-    tokens, mask = padded([row.inputs for row in rows])
-    targets = Targets.of(rows, [index * tokens.shape[1] + row.position for index, row in enumerate(rows)])
-    if sources := [row.source for row in rows if row.source is not None]:
+def collate_padded(examples: Rows) -> Batch:
+    """Collates one sequence for each example. Padding goes on the right, where no causal model can see it."""
+    tokens, mask = padded([example.inputs for example in examples])
+    targets = Targets.of(
+        examples, [index * tokens.shape[1] + example.position for index, example in enumerate(examples)]
+    )
+    sources = [example.source for example in examples if example.source is not None]
+    if sources:
         return Batch("seq2seq", tokens, mask, targets, sources=collate_sources(sources))
     return Batch("padded", tokens, mask, targets)
 
@@ -263,34 +298,34 @@ def collate_sources(sources: Sequence[Source]) -> Sources:
     return Sources(tokens, mask, list(distinct.values()), np.array([index_of[source.key] for source in sources]))
 
 
-def padded(rows: Sequence[Ints], *, on_left: bool = False) -> tuple[Ints, Ints]:
-    """Pads rows with zeros to `[rows, longest]`. Also returns a mask that is 0 on the padding."""
-    lengths = np.array([len(row) for row in rows])
+def padded(sequences: Sequence[Ints], *, on_left: bool = False) -> tuple[Ints, Ints]:
+    """Pads sequences with zeros to `[sequences, longest]`. Also returns a mask that is 0 on the padding."""
+    lengths = np.array([len(sequence) for sequence in sequences])
     mask = np.arange(lengths.max()) < lengths[:, None]
     if on_left:
         mask = mask[:, ::-1].copy()
     values = np.zeros(mask.shape, dtype=np.int64)
-    values[mask] = np.concatenate(rows)
+    values[mask] = np.concatenate(sequences)
     return values, mask.astype(np.int64)
 
 
 def _cacheable_length(previous: ShiftedExample, batch: Rows) -> int:
     """Returns the length of the prefix that `batch` shares with `previous`, up to the first position with a target."""
     length = shared_length(previous.inputs, batch[0].inputs)
-    for row in batch:
-        first_target = int(row.position[0])
-        if first_target < length and shared_length(previous.inputs, row.inputs) > first_target:
+    for example in batch:
+        first_target = int(example.position[0])
+        if first_target < length and shared_length(previous.inputs, example.inputs) > first_target:
             length = first_target
     return length
 
 
-def _batches_by_length(rows: Rows, max_tokens: float, overhead: int = 0) -> Iterator[Rows]:
-    """Batches rows, longest first, within `max_tokens` after padding. Each row costs `overhead` tokens more."""
+def _batches_by_length(examples: Rows, max_tokens: float, overhead: int = 0) -> Iterator[Rows]:
+    """Batches examples, longest first, within `max_tokens` after padding. Each costs `overhead` tokens more."""
     batch: list[ShiftedExample] = []
-    for row in sorted(rows, key=lambda row: -len(row.inputs)):
+    for example in sorted(examples, key=lambda example: -len(example.inputs)):
         if batch and (len(batch) + 1) * (len(batch[0].inputs) + overhead) > max_tokens:
             yield batch
             batch = []
-        batch.append(row)
+        batch.append(example)
     if batch:
         yield batch

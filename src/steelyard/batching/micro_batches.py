@@ -14,9 +14,9 @@ class Packing:
     """How one model's examples may be batched."""
 
     layout: str = "tree"  # a key of `LAYOUTS`
-    # Some position encodings change with the length of the batch, so longer rows run alone.
+    # Some position encodings change with the length of the batch, so longer examples run alone.
     max_batched_length: float = math.inf
-    # Whether tokens after a row's last target still matter, as they do to an auxiliary loss.
+    # Whether tokens after an example's last target still matter, as they do to an auxiliary loss.
     keep_tail: bool = False
     start_token: int = 0  # a seq2seq decoder's first input
 
@@ -25,42 +25,42 @@ class Packing:
 
 
 def micro_batches(
-    rows: Rows, packing: Packing, max_tokens: float = math.inf, *, use_kv_cache: bool = False
+    examples: Rows, packing: Packing, max_tokens: float = math.inf, *, use_kv_cache: bool = False
 ) -> Iterator[Batch]:
-    """Yields each row that has a target once, in batches of about `max_tokens` at most.
+    """Yields each example that has a target once, in batches of up to about `max_tokens`.
 
     With `use_kv_cache`, a batch reuses the prefix that it shares with the batch before. No gradient flows through that.
     """
-    rows = [row for row in rows if len(row.position)]
-    short = [row for row in rows if row.full_length <= packing.max_batched_length]
-    long = [row for row in rows if row.full_length > packing.max_batched_length]
-    yield from _layout_for(rows, packing).batches(short, max_tokens, use_kv_cache)
+    examples = [example for example in examples if len(example.position)]
+    short = [example for example in examples if example.full_length <= packing.max_batched_length]
+    long = [example for example in examples if example.full_length > packing.max_batched_length]
+    yield from _layout_for(examples, packing).batches(short, max_tokens, use_kv_cache)
     yield from LAYOUTS["single"].batches(long, max_tokens, use_kv_cache)
 
 
 def whole_groups(groups: Sequence[Rows], packing: Packing, max_tokens: float) -> Iterator[list[Batch]]:
-    """Yields micro-batches that never split a group, for a loss that needs all rows of a group at once.
+    """Yields micro-batches that never split a group, for a loss that needs all examples of a group at once.
 
-    Each is one forward pass, unless the model has to take some rows alone.
+    Each micro-batch is one forward pass, unless the model has to take some examples alone.
     """
     group_of = {id(group[0]): group for group in groups}
-    rows: list[ShiftedExample] = []
+    examples: list[ShiftedExample] = []
     for first in in_prefix_order([group[0] for group in groups]):
         group = group_of[id(first)]
-        if rows and computed_tokens([*rows, *group], packing) > max_tokens:
-            yield list(micro_batches(rows, packing))
-            rows = []
-        rows += group
-    if rows:
-        yield list(micro_batches(rows, packing))
+        if examples and computed_tokens([*examples, *group], packing) > max_tokens:
+            yield list(micro_batches(examples, packing))
+            examples = []
+        examples += group
+    if examples:
+        yield list(micro_batches(examples, packing))
 
 
-def computed_tokens(rows: Rows, packing: Packing) -> int:
-    """Returns how many tokens the model computes if the rows are one batch."""
-    return _layout_for(rows, packing).computed_tokens(rows)
+def computed_tokens(examples: Rows, packing: Packing) -> int:
+    """Returns how many tokens the model computes if the examples are one batch."""
+    return _layout_for(examples, packing).computed_tokens(examples)
 
 
-def _layout_for(rows: Rows, packing: Packing) -> Layout:
-    if packing.layout in ("tree", "padded") and rows and rows[0].source is not None:
+def _layout_for(examples: Rows, packing: Packing) -> Layout:
+    if packing.layout in ("tree", "padded") and examples and examples[0].source is not None:
         return LAYOUTS["seq2seq"]
     return LAYOUTS[packing.layout]

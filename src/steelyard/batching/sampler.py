@@ -1,4 +1,4 @@
-"""Which examples make each step: a pure function of the sets' sizes, the seed and the step."""
+"""Chooses the examples of each step. The choice depends only on the sizes of the sets, the seed and the step."""
 
 import math
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from steelyard.example import Ints
 
 @dataclass(frozen=True)
 class Sampler:
-    """An epoch has as many examples as all sets together; its last step may be short.
+    """Samples from several sets. An epoch has as many examples as all sets together, and its last step may be short.
 
-    Without `shares` it visits each example once. With them it draws from each set in proportion, and a set is
-    used up before any of its examples comes again.
+    Without `shares`, an epoch visits each example once. With `shares`, it draws from the sets in those proportions,
+    and it uses a set up before it repeats any example of that set.
     """
 
     sizes: tuple[int, ...]
@@ -35,20 +35,25 @@ class Sampler:
 
     def members(self, step: int) -> list[tuple[int, int]]:
         """Returns the set and the index of each example of a step. Steps count from 1."""
-        epoch, within = divmod(step - 1, self.steps_per_epoch)
-        chosen = _epoch(self, epoch)[within * self.batch_size : (within + 1) * self.batch_size]
+        epoch, step_in_epoch = divmod(step - 1, self.steps_per_epoch)
+        start = step_in_epoch * self.batch_size
+        chosen = _epoch(self, epoch)[start : start + self.batch_size]
         return [(set_index, index) for set_index, index in chosen.tolist()]
 
     def _order(self, size: int, *stream: int) -> Ints:
+        if not self.shuffle:
+            return np.arange(size)
         # numpy promises that RandomState's stream never changes, which it does not promise of Generator.
-        return np.random.RandomState([self.seed, *stream]).permutation(size) if self.shuffle else np.arange(size)
+        return np.random.RandomState([self.seed, *stream]).permutation(size)
 
 
 @lru_cache(maxsize=1)
 def _epoch(sampler: Sampler, epoch: int) -> Ints:
     """Returns `[examples, 2]`: the set and the index of each example of an epoch, in order."""
-    members, fractions = [], []
+    members = []
+    fractions = []
     for set_index, (size, count) in enumerate(zip(sampler.sizes, sampler.counts, strict=True)):
+        # Earlier epochs have made some whole passes over this set, and used `skipped` examples of the next pass.
         first_pass, skipped = divmod(epoch * count, size)
         passes = range(first_pass, first_pass + (skipped + count) // size + 1)
         indices = np.concatenate([sampler._order(size, set_index, number) for number in passes])

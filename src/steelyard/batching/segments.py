@@ -1,7 +1,8 @@
-"""Says how convolutions and recurrent layers run over a prefix tree.
+"""Plans how convolutions and recurrent layers run over a prefix tree.
 
-A convolution runs on one row in which each branch follows the last few tokens of its path. A recurrent layer runs on
-segments, the stretches between two forks, each of which starts from the final state of its parent.
+A convolution runs on one sequence, in which each branch comes after a copy of the last few tokens before it on its
+path. A recurrent layer runs on segments, which are the stretches between two forks of the tree. Each segment starts
+from the final state of its parent.
 """
 
 import math
@@ -15,24 +16,30 @@ from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.layouts import PrefixTree
 from steelyard.example import Ints
 
-# In one call, since each has a state of up to several MB. A kernel that takes them packed keeps fewer copies of it.
-_MAX_SEGMENTS, _MAX_PACKED_SEGMENTS = 64, 256
+# The segments in one call are limited, because each has a state of up to several MB.
+_MAX_SEGMENTS = 64
+_MAX_PACKED_SEGMENTS = 256  # a kernel that takes packed segments keeps fewer copies of each state
 
 
 @dataclass(frozen=True)
 class Segments:
-    """The segments for one call of a scan: side by side with padding, or packed one after another into one row."""
+    """The segments for one call of a scan. Each is a padded sequence, or all are packed into one sequence."""
 
-    nodes: Ints  # [rows, length]; padding repeats the last node
-    mask: NDArray[np.bool_]  # [rows, length], false on padding
+    nodes: Ints  # [sequences, length]; padding repeats the last node
+    mask: NDArray[np.bool_]  # [sequences, length], false on padding
     parents: Ints | None  # [segments], into the final states that the level above keeps; None for roots
     keeps_states: bool  # whether any of them has children
-    offsets: Ints | None = None  # [segments + 1], where each starts in a packed row
+    offsets: Ints | None = None  # [segments + 1], where each starts in a packed sequence
 
 
-def convolution_row(tree: PrefixTree, history: int) -> tuple[Ints, Ints]:
-    """Returns the row's nodes, with -1 where a path has too few, and the place in it of each uncached node."""
-    parts, places, size = [], [], 0
+def convolution_sequence(tree: PrefixTree, history: int) -> tuple[Ints, Ints]:
+    """Returns the nodes of the sequence to convolve, and the place of each uncached node in that sequence.
+
+    Each branch comes after its `history` nearest ancestors. If it has fewer, -1 stands for the missing ones.
+    """
+    parts = []
+    places = []
+    size = 0
     for path, length in zip(branch_paths(tree), np.diff(branch_offsets(tree)), strict=True):
         parts.append(np.concatenate([np.full(history, -1), path])[-(history + length) :])
         size += history + length
@@ -41,9 +48,9 @@ def convolution_row(tree: PrefixTree, history: int) -> tuple[Ints, Ints]:
 
 
 def segment_levels(tree: PrefixTree, free_padding: int, *, packed: bool = False) -> list[list[Segments]]:
-    """Cuts all nodes, the cached ones too, into segments. Those of a level have their parents in the level before.
+    """Cuts all nodes, including the cached ones, into segments. A segment's parent is in the level before its own.
 
-    `free_padding` is as many tokens as cost less than another call.
+    `free_padding` is the number of padding tokens that still cost less than another call of the scan.
     """
     starts, parent_nodes = _cuts(tree)
     lengths = np.diff([*starts, len(tree.depth)])
@@ -52,12 +59,16 @@ def segment_levels(tree: PrefixTree, free_padding: int, *, packed: bool = False)
     members = np.flatnonzero(parent < 0)
     state_of = np.zeros(len(starts), dtype=np.int64)
     while len(members):
-        level, num_states = [], 0
-        for group in _in_parts(members) if packed else _by_length(members, lengths, free_padding):
+        level = []
+        num_states = 0
+        groups = _in_parts(members) if packed else _by_length(members, lengths, free_padding)
+        for group in groups:
             keeps_states = bool(np.isin(group, parent).any())
             parents = state_of[parent[group]] if levels else None
-            positions, last = np.arange(lengths[group].max()), lengths[group, None] - 1
-            nodes, mask = starts[group, None] + np.minimum(positions, last), positions <= last
+            positions = np.arange(lengths[group].max())
+            last = lengths[group, None] - 1
+            nodes = starts[group, None] + np.minimum(positions, last)
+            mask = positions <= last
             if packed:
                 offsets = np.cumsum([0, *lengths[group]])
                 level.append(Segments(nodes[mask][None], mask[mask][None], parents, keeps_states, offsets))
@@ -86,9 +97,10 @@ def _in_parts(members: Ints) -> list[Ints]:
 
 
 def _by_length(members: Ints, lengths: Ints, free_padding: int) -> Iterator[Ints]:
-    """Groups segments, longest first, so that about a quarter of a group is padding at most."""
+    """Groups segments, longest first, so that no more than about a quarter of a group is padding."""
     members = members[np.argsort(-lengths[members], kind="stable")]
     while len(members):
-        count = min(int((lengths[members] + free_padding >= 0.75 * lengths[members[0]]).sum()), _MAX_SEGMENTS)
+        is_long_enough = lengths[members] + free_padding >= 0.75 * lengths[members[0]]
+        count = min(int(is_long_enough.sum()), _MAX_SEGMENTS)
         yield members[:count]
         members = members[count:]

@@ -37,14 +37,19 @@ def shift(
     chosen = np.flatnonzero(weights if is_target is None else is_target)
     if source is None:
         chosen = chosen[chosen > 0]  # nothing predicts the first token
-        inputs, position, full_length = tokens, chosen - 1, len(tokens)
+        inputs = tokens
+        position = chosen - 1
+        full_length = len(tokens)
     else:
-        inputs, position, full_length = np.insert(tokens, 0, start_token)[:-1], chosen, len(tokens) + 1
+        inputs = np.insert(tokens, 0, start_token)[:-1]
+        position = chosen
+        full_length = len(tokens) + 1
     if not keep_tail:
         inputs = inputs[: position.max(initial=-1) + 1]
     columns = {name: values[chosen] for name, values in columns.items()}
-    target, weight = tokens[chosen], weights[chosen]
-    return ShiftedExample(example_index, inputs, position, target, weight, full_length, source, columns)
+    return ShiftedExample(
+        example_index, inputs, position, tokens[chosen], weights[chosen], full_length, source, columns
+    )
 
 
 @dataclass(frozen=True)
@@ -58,10 +63,11 @@ class Targets:
     columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # each [targets]
 
     @classmethod
-    def of(cls, rows: Sequence[ShiftedExample], positions: Sequence[Ints]) -> "Targets":
-        """Collates rows. `positions[i]` tells where the targets of `rows[i]` lie in the batch."""
-        example_index = np.repeat([row.example_index for row in rows], [len(row.target) for row in rows])
-        return cls._concatenated(rows, positions, example_index)
+    def of(cls, examples: Sequence[ShiftedExample], positions: Sequence[Ints]) -> "Targets":
+        """Collates the examples' targets. `positions[i]` tells where those of `examples[i]` lie in the batch."""
+        counts = [len(example.target) for example in examples]
+        example_index = np.repeat([example.example_index for example in examples], counts)
+        return cls._concatenated(examples, positions, example_index)
 
     @classmethod
     def joined(cls, parts: Sequence["Targets"]) -> "Targets":
@@ -91,9 +97,9 @@ class Targets:
 
     @cached_property
     def unique(self) -> tuple[Ints, Ints]:
-        """Finds the distinct (position, token) pairs, which lm_head computes once each.
+        """Finds the distinct (position, token) pairs, which the LM head computes once each.
 
-        Returns a target for each pair, `[unique]`, and the pair of each target, `[targets]`.
+        Returns the index of the first target of each pair, `[unique]`, and the pair of each target, `[targets]`.
         """
         pair = self.position * (self.target.max() + 1) + self.target
         _, first_of_unique, unique_of_target = np.unique(pair, return_index=True, return_inverse=True)
