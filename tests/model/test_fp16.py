@@ -34,9 +34,10 @@ def trainers_gradients(model, tokenizer, examples, folder):
 
 
 def test_the_trainer_scales_the_loss_of_fp16_weights(tokenizer, tmp_path, monkeypatch):
-    model, examples = with_lora(torch.float16), random_examples(0, count=200, weights=(1,))
-    reference = copy.deepcopy(model).double()
-    expected = gradients(reference, dense_loss(reference, examples))
+    model = with_lora(torch.float16)
+    examples = random_examples(0, count=200, weights=(1,))
+    plain = copy.deepcopy(model).double()
+    expected = gradients(plain, dense_loss(plain, examples))
     assert_same_gradients(trainers_gradients(model, tokenizer, examples, tmp_path), expected, 0.02)
     monkeypatch.setattr(trainer, "static_loss_scale", lambda *_: 1)
     unscaled = trainers_gradients(model, tokenizer, examples, tmp_path)

@@ -32,7 +32,7 @@ def tokenizer():
 
 
 @pytest.mark.parametrize("family", PAIRED)
-def test_loss_and_gradients_equal_the_dense_reference(family, caplog):
+def test_loss_and_gradients_equal_those_of_dense_logits(family, caplog):
     model = tiny_model(family)
     assert_matches_dense(model, random_pairs(0))
     layout = "packed_seq2seq" if family in ("t5", "flan-t5") else "seq2seq"
@@ -40,7 +40,7 @@ def test_loss_and_gradients_equal_the_dense_reference(family, caplog):
     assert not [record for record in caplog.records if record.name == "steelyard"]
 
 
-def test_t5_on_padded_rows_equals_the_dense_reference():
+def test_t5_on_padded_batches_equals_the_dense_loss():
     model = tiny_model("t5")
     with switched({"cpu_packed_t5": False}):
         assert_matches_dense(model, random_pairs(0))
@@ -49,7 +49,8 @@ def test_t5_on_padded_rows_equals_the_dense_reference():
 
 @pytest.mark.parametrize("family", ["t5", "led"])
 def test_logprobs_are_the_models_own_and_a_target_of_five_has_five(family):
-    model, examples = tiny_model(family), [*random_pairs(1), sy.Example([5, 6, 7, 8, 2], [1] * 5, [9, 9])]
+    model = tiny_model(family)
+    examples = [*random_pairs(1), sy.Example([5, 6, 7, 8, 2], [1] * 5, [9, 9])]
     with torch.no_grad():
         actual = sy.logprobs(model, examples)
     for values, example in zip(actual, examples, strict=True):
@@ -58,7 +59,8 @@ def test_logprobs_are_the_models_own_and_a_target_of_five_has_five(family):
 
 
 def test_a_shared_source_is_encoded_once():
-    model, seen = tiny_model("bart"), []
+    model = tiny_model("bart")
+    seen = []
     fast_paths_for(model)
     model.get_encoder().layers[0].register_forward_hook(lambda _, args, __: seen.append(len(args[0])))
     sy.loss(model, random_pairs(0, count=12))
@@ -69,10 +71,12 @@ def test_a_shared_source_is_encoded_once():
 @pytest.mark.parametrize("tokens", [1, 60, 4000])
 @pytest.mark.partly_slow(quick=4)
 def test_a_step_does_not_depend_on_its_micro_batches(family, tokens, tokenizer):
-    model, examples = tiny_model(family, dropout=0.0, dropout_rate=0.0), random_pairs(2)
-    expected = dense_loss(reference := copy.deepcopy(model), examples)
+    model = tiny_model(family, dropout=0.0, dropout_rate=0.0)
+    examples = random_pairs(2)
+    plain = copy.deepcopy(model)
+    expected = dense_loss(plain, examples)
     expected.backward()
-    norm = torch.nn.utils.get_total_norm([p.grad for p in reference.parameters() if p.grad is not None])
+    norm = torch.nn.utils.get_total_norm([p.grad for p in plain.parameters() if p.grad is not None])
     line = sy.train(model, tokenizer, examples, micro_batch_tokens=tokens, precision="fp32", progress=False).metrics
     assert [line["loss"], line["grad_norm"]] == pytest.approx([expected.item(), norm.item()], rel=1e-5)
 
@@ -99,7 +103,8 @@ def test_a_rejected_target_is_masked_while_it_agrees_with_the_chosen_one(tokeniz
 
 
 def test_source_and_target_have_their_own_limits(tokenizer, caplog):
-    model, long = tiny_model("led"), "one two three " * 400
+    model = tiny_model("led")
+    long = "one two three " * 400
     (example,) = sy.encode([{"prompt": long, "completion": "one"}], tokenizer, model=model, max_source_length=10)
     assert example.source == [*tokenizer(long).input_ids[:9], 2]
     assert "cut at the end of the source" in caplog.text
@@ -126,7 +131,8 @@ def test_what_cannot_be_a_source_is_refused(tokenizer):
 
 
 def test_led_has_one_global_attention_mask_in_training_and_generation(tokenizer):
-    model, seen = tiny_model("led", torch.float32), []
+    model = tiny_model("led", torch.float32)
+    seen = []
     rows = [{"prompt": "one " * 28, "completion": "two"}, {"prompt": "one " * 698, "completion": "two"}]
     rows[0]["global_attention_mask"] = [0, 1, 0, 1]
     examples = sy.encode(rows, tokenizer, model=model)
@@ -135,7 +141,7 @@ def test_led_has_one_global_attention_mask_in_training_and_generation(tokenizer)
     sy.generate(model, tokenizer, rows, max_new_tokens=1)
 
     def note(_, __, kwargs):
-        seen.extend(row.nonzero()[:, 0].tolist() for row in kwargs["global_attention_mask"])
+        seen.extend(mask.nonzero()[:, 0].tolist() for mask in kwargs["global_attention_mask"])
 
     model.get_encoder().register_forward_pre_hook(note, with_kwargs=True)
     sy.loss(model, examples)
@@ -166,9 +172,11 @@ def test_auto_never_picks_fp16_for_t5(monkeypatch):
 
 
 def test_the_commands_take_an_encoder_decoder(command, jsonl, tokenizer, tmp_path):
-    tiny_model("t5", torch.float32).save_pretrained(folder := tmp_path / "t5")
+    folder = tmp_path / "t5"
+    tiny_model("t5", torch.float32).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    given = ["--model", folder, "--data", data := jsonl(ROWS)]
+    data = jsonl(ROWS)
+    given = ["--model", folder, "--data", data]
     assert "source «0»<s> the cat is</s>\ntarget «1»<s> one two</s>" in command("inspect", *given)[1]
     flags = ["--eval", f"val={data}", "--metrics", "rouge", "--max-new-tokens", 4, "--lora", 2, "--precision", "bf16"]
     assert command("train", *given, *flags, "--out", tmp_path / "run")[0] == 0
@@ -180,14 +188,17 @@ def test_the_commands_take_an_encoder_decoder(command, jsonl, tokenizer, tmp_pat
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_leds_attention_in_blocks_gives_its_own_loss_and_gradients(checkpointing):
-    model, examples = tiny_model("led", torch.float32, attention_window=[4, 8], dropout=0.0), random_pairs(0)
+    model = tiny_model("led", torch.float32, attention_window=[4, 8], dropout=0.0)
+    examples = random_pairs(0)
     for example, marked in zip(examples, ([0, 5, 6, 36], [], [3]), strict=False):
         example.global_attention_mask = [int(i in marked) for i in range(len(example.source))]
-    # In float64, LED's own gradients are NaN for a row without a global token.
-    expected = dense_loss(reference := copy.deepcopy(model), examples)
+    # In float64, LED's own gradients are NaN for a source without a global token.
+    plain = copy.deepcopy(model)
+    expected = dense_loss(plain, examples)
     with activation_checkpointing(model.train(), checkpointing), faster_ops(model, "fp32"):
         assert "forward" in vars(model.get_encoder().layers[1].self_attn.longformer_self_attn)
-        actual = gradients(model, loss := sy.loss(model, examples))
+        loss = sy.loss(model, examples)
+        actual = gradients(model, loss)
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
-    assert_same_gradients(actual, gradients(reference, expected), 1e-5)
+    assert_same_gradients(actual, gradients(plain, expected), 1e-5)
     assert not any("forward" in vars(module) for module in model.modules())

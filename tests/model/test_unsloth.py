@@ -29,7 +29,8 @@ def unsloths_checkpoint(monkeypatch):
 
 
 def assert_same_loss(model, plain, examples, dtype=torch.float32):
-    actual, expected = sy.loss(model, examples), dense_loss(plain, examples)
+    actual = sy.loss(model, examples)
+    expected = dense_loss(plain, examples)
     assert actual.item() == pytest.approx(expected.item(), rel=TOLERANCE[dtype] / 10)
     assert_same_gradients(gradients(model, actual), gradients(plain, expected), TOLERANCE[dtype])
 
@@ -61,7 +62,8 @@ def test_one_token_that_bypasses_the_head(dtype):
 
 def test_a_trained_head_keeps_torchs_own_checkpointing():
     """A reentrant checkpoint gives nothing to `autograd.grad`."""
-    (model, plain), examples = model_pair(modules_to_save=["lm_head"]), random_examples(0)
+    model, plain = model_pair(modules_to_save=["lm_head"])
+    examples = random_examples(0)
     heads = [[each.get_output_embeddings().modules_to_save["default"].weight] for each in (model, plain)]
     actual = torch.autograd.grad(sy.loss(model.for_inference(), examples), heads[0])
     torch.testing.assert_close(actual, torch.autograd.grad(dense_loss(plain, examples), heads[1]))
@@ -91,7 +93,8 @@ def test_train(kind, dtype, objective, tokenizer):
 
 
 def test_our_checkpointing_after_for_inference_leaves_unsloths_working(tokenizer):
-    (model, plain), examples = model_pair(), random_examples(0, count=2)
+    model, plain = model_pair()
+    examples = random_examples(0, count=2)
     sy.train(model.for_inference(), tokenizer, examples, activation_checkpointing=True, progress=False)
     plain.load_state_dict(model.state_dict())
     assert_same_loss(model.for_training(), plain, examples)
@@ -100,7 +103,8 @@ def test_our_checkpointing_after_for_inference_leaves_unsloths_working(tokenizer
 @dtypes
 @pytest.mark.parametrize("kind", ["patched", "cutting"])
 def test_evaluate(kind, dtype, tokenizer):
-    (model, plain), evals = model_pair(kind, dtype), {"text": TEXTS[:3], "quiz": QUIZ, "rows": random_examples(0)}
+    model, plain = model_pair(kind, dtype)
+    evals = {"text": TEXTS[:3], "quiz": QUIZ, "rows": random_examples(0)}
     actual, expected = (sy.evaluate(each, tokenizer, evals, progress=False) for each in (model, plain))
     for name in ("text/loss", "rows/loss", "quiz/acc"):
         assert actual[name] == pytest.approx(expected[name], rel=TOLERANCE[dtype] / 10)
@@ -130,7 +134,9 @@ def test_generation_ends_at_max_seq_length(tokenizer):
 
 @dtypes
 def test_the_trainer_and_its_callback(dtype, tokenizer, tmp_path):
-    (model, plain), examples, seen = model_pair(dtype=dtype), random_examples(0, count=4), Gradients()
+    model, plain = model_pair(dtype=dtype)
+    examples = random_examples(0, count=4)
+    seen = Gradients()
     args = arguments(tmp_path, learning_rate=0.0, max_grad_norm=0.0, gradient_accumulation_steps=2)
     trainer = WeightedTrainer(model, args, train_dataset=examples, processing_class=tokenizer, callbacks=[seen])
     trainer.add_callback(EvalCallback(trainer, {"rows": examples}))
@@ -160,7 +166,8 @@ def test_encoding_truncates_at_max_seq_length(tokenizer):
 
 
 def test_every_call_truncates_at_max_seq_length(tokenizer, tmp_path):
-    (model, plain), rows = model_pair(), [LONG]
+    model, plain = model_pair()
+    rows = [LONG]
     expected = sy.evaluate(plain, tokenizer, {"a": rows}, max_length=48)["a/loss"]
     trainer = WeightedTrainer(model, arguments(tmp_path, learning_rate=0.0), None, rows, rows, tokenizer)
     trainer.add_callback(EvalCallback(trainer, {"a": rows}))
@@ -191,7 +198,8 @@ def test_a_cut_that_nothing_announces_is_refused_and_the_remedy_works(fast_paths
 
 
 def test_hidden_states_are_not_read_as_logits(tokenizer, monkeypatch):
-    model, examples = model_pair()[0], [sy.Example([5, 6, 7], [0, 1, 1])]
+    model = model_pair()[0]
+    examples = [sy.Example([5, 6, 7], [0, 1, 1])]
     calls = partial(sy.loss, model, examples), partial(sy.generate, model, tokenizer, ["no"], max_new_tokens=2)
     for call in calls:
         call()
@@ -202,7 +210,8 @@ def test_hidden_states_are_not_read_as_logits(tokenizer, monkeypatch):
 
 
 def test_the_mixin_on_unsloths_sft_trainer(tokenizer, tmp_path, caplog):
-    (model, plain), seen = model_pair(), Gradients()
+    model, plain = model_pair()
+    seen = Gradients()
     rows = [{"body": "the cat is good " * 9, "weight": 3}, {"body": "one two"}]
     args = arguments(tmp_path, SFTConfig, learning_rate=0.0, max_grad_norm=0.0)
     keywords = {"tokenizer": tokenizer, "dataset_text_field": "body", "max_seq_length": 16, "callbacks": [seen]}

@@ -48,12 +48,13 @@ def text_config(model: nn.Module) -> Any:
     """Returns the config of the model's text decoder."""
     config = transformer_of(model).config
     # For an encoder-decoder with one flat config, transformers would make a copy at each call.
-    flat = config.is_encoder_decoder and not config.sub_configs
-    return config if flat else config.get_text_config(decoder=True)
+    if config.is_encoder_decoder and not config.sub_configs:
+        return config
+    return config.get_text_config(decoder=True)
 
 
 def data_config(model: nn.Module) -> Any:
-    """Returns the config that gives encoding the model's limits."""
+    """Returns the config from which the model's length limits are read when data is encoded."""
     return config_of(transformer_of(model))
 
 
@@ -88,7 +89,7 @@ def can_checkpoint(model: nn.Module) -> bool:
 
 @found_once
 def checkpointable_modules(model: nn.Module) -> list[nn.Module]:
-    """Returns the modules that transformers can checkpoint, and those that torch's wrapper does checkpoint."""
+    """Returns the modules that transformers can checkpoint, and those that are in torch's checkpoint wrapper."""
     return [
         module
         for module in model.modules()
@@ -111,7 +112,7 @@ def attention_modules(model: nn.Module) -> list[nn.Module]:
 
 @found_once
 def lora_layers(model: nn.Module) -> list[nn.Module]:
-    """Returns PEFT's LoRA layers. They are known by their attributes, since importing PEFT would slow every start."""
+    """Returns PEFT's LoRA layers. They are recognised by an attribute, because importing PEFT is slow."""
     return [module for module in model.modules() if compat.child(module, "lora_A") is not None]
 
 
@@ -122,14 +123,14 @@ def is_untouched(module: nn.Module) -> bool:
 
 def is_plain_linear(head: nn.Module) -> bool:
     """Whether calling `head` does nothing but multiply by its weight and add its bias."""
-    if fsdp.is_sharded(head):  # which has given it hooks and a class of its own
+    if fsdp.is_sharded(head):  # FSDP adds its own hooks and makes a subclass
         return type(head).__bases__[-1] is nn.Linear and "forward" not in vars(head)
     plain_weight = type(head) is nn.Linear and type(head.weight).__name__ in _PLAIN_WEIGHTS
     return plain_weight and is_untouched(head)
 
 
 def auxiliary_coefficient(model: nn.Module) -> float:
-    """Returns the coefficient of a mixture-of-experts model's load-balancing loss; 0 unless its config enables that."""
+    """Returns the coefficient of a mixture-of-experts model's load-balancing loss, or 0 if that loss is off."""
     config = text_config(model)
     if not getattr(config, "output_router_logits", False):
         return 0.0
@@ -141,11 +142,11 @@ def auxiliary_coefficient(model: nn.Module) -> float:
 
 
 def stable_length(model: nn.Module) -> float:
-    """Returns the length past which a row's results depend on its batch's length, as with some kinds of RoPE."""
+    """Returns the length past which an example's results depend on its batch's length, as with some kinds of RoPE."""
     config = text_config(model)
     parameters = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
-    limit = getattr(config, "keep_window_size", None) or math.inf  # Doge attends to the top keys of the whole row
+    limit = getattr(config, "keep_window_size", None) or math.inf  # Doge picks its top keys from the whole input
     for rope in by_layer_type or [parameters]:
         if "dynamic" in rope.get("rope_type", ""):
             # At exactly this length it keeps the frequencies of an earlier, longer batch.
@@ -167,8 +168,8 @@ def towers_of(model: nn.Module) -> list[str]:
     text_parts = {transformer.get_decoder(), transformer.get_output_embeddings()}
     towers: list[str] = []
     for path, module in transformer.named_modules():
-        is_named_so = _TOWER_NAME.search(path.rpartition(".")[2])
-        if is_named_so and not is_within(path, towers) and text_parts.isdisjoint(module.modules()):
+        has_tower_name = _TOWER_NAME.search(path.rpartition(".")[2])
+        if has_tower_name and not is_within(path, towers) and text_parts.isdisjoint(module.modules()):
             towers.append(path)
     return towers
 
@@ -181,7 +182,9 @@ def is_within(path: str, parents: Iterable[str]) -> bool:
 def text_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Returns the parameters outside the towers, by their names in `model`."""
     transformer = transformer_of(model)
-    in_towers = {p for tower in towers_of(model) for p in transformer.get_submodule(tower).parameters()}
+    in_towers: set[nn.Parameter] = set()
+    for tower in towers_of(model):
+        in_towers.update(transformer.get_submodule(tower).parameters())
     return {name: parameter for name, parameter in model.named_parameters() if parameter not in in_towers}
 
 
@@ -192,11 +195,14 @@ def has_experts(model: nn.Module) -> bool:
 
 def fused_experts_of(model: nn.Module) -> dict[str, nn.Parameter]:
     """Returns the routed experts' fused weights, `[experts, features, features]`, by their paths."""
-    found: dict[str, nn.Parameter] = {}
+    found = {}
     for path, module in transformer_of(model).named_modules():
-        if "expert" in f"{path} {type(module).__name__}".lower():
-            found |= {name: weight for name, weight in module.named_parameters(path, recurse=False) if weight.ndim == 3}
-    return {name.replace(".base_layer", ""): weight for name, weight in found.items()}
+        if "expert" not in f"{path} {type(module).__name__}".lower():
+            continue
+        for name, weight in module.named_parameters(path, recurse=False):
+            if weight.ndim == 3:
+                found[name.replace(".base_layer", "")] = weight
+    return found
 
 
 def text_only_prefixes(model: nn.Module) -> tuple[str, str] | None:
@@ -209,6 +215,10 @@ def text_only_prefixes(model: nn.Module) -> tuple[str, str] | None:
 
 @found_once
 def configs_in(model: nn.Module) -> list[PreTrainedConfig]:
-    """Returns each config that one of the model's modules holds, once."""
-    found = (vars(module).get("config") for module in model.modules())
-    return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
+    """Returns the distinct configs that the model's modules hold."""
+    configs = {}
+    for module in model.modules():
+        config = vars(module).get("config")
+        if isinstance(config, PreTrainedConfig):
+            configs[id(config)] = config
+    return list(configs.values())

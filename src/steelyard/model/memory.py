@@ -18,9 +18,13 @@ from steelyard.model.kernels import cpu_packed_t5
 from steelyard.model.structure import found_once
 
 Result = TypeVar("Result")
-# Past these, larger micro-batches are no faster.
-_CPU_TOKENS, MAX_GPU_TOKENS = 1024, 16384
+# Micro-batches with more tokens than these are no faster.
+_CPU_TOKENS = 1024
+MAX_GPU_TOKENS = 16384
 _MIN_TOKENS = 256
+_MIN_KV_CACHE_BYTES = 2**28
+# A trained parameter also has an fp32 gradient, two fp32 moments and a half-precision copy.
+_TRAINING_BYTES_PER_PARAMETER = 14
 HEAD_BYTES = 3 * 2**29  # the most that the chunked head takes on a GPU
 _HOST_BYTES = 2**30  # for the activations of one micro-batch, or for the KV cache of one batch
 
@@ -37,41 +41,51 @@ def retry_out_of_memory(work: Callable[[], Result], shrink: Callable[[], None], 
         empty_cache(device)
 
 
-def check_rows(model: nn.Module, rows: Sequence[ShiftedExample]) -> None:
-    """Refuses rows that the model would cut, or that would cause an index error in it, which on a GPU is fatal."""
+def check_rows(model: nn.Module, examples: Sequence[ShiftedExample]) -> None:
+    """Refuses examples that the model would truncate, or that would cause an index error, which is fatal on a GPU."""
     transformer = introspect.transformer_of(model)
     embeddings = transformer.get_input_embeddings()
     vocabulary = getattr(embeddings, "num_embeddings", None) or introspect.text_config(model).vocab_size
     seq2seq = introspect.has_encoder(model)
-    longest = stack_positions(transformer.config, "target") if seq2seq else _position_table_size(model)
-    longest_source = stack_positions(transformer.config, "source") if seq2seq else None
+    if seq2seq:
+        longest = stack_positions(transformer.config, "target")
+        longest_source = stack_positions(transformer.config, "source")
+    else:
+        longest = _position_table_size(model)
+        longest_source = None
     cut_at = max_seq_length(transformer)
-    for row in rows:
-        if (row.source is not None) != seq2seq:
-            has, lacks = ("no source", "an encoder") if seq2seq else ("a source", "no encoder")
+    for example in examples:
+        index = example.example_index
+        if seq2seq and example.source is None:
             raise SteelyardError(
-                f"Example {row.example_index} has {has}, but the model has {lacks}. Pass model= to sy.encode."
+                f"Example {index} has no source, but the model has an encoder. Pass model= to sy.encode."
             )
-        source = row.inputs[:0] if row.source is None else row.source.tokens
+        if not seq2seq and example.source is not None:
+            raise SteelyardError(
+                f"Example {index} has a source, but the model has no encoder. Pass model= to sy.encode."
+            )
+        source = example.inputs[:0] if example.source is None else example.source.tokens
         if longest_source and len(source) > longest_source:
             raise SteelyardError(
-                f"The source of example {row.example_index} has {len(source):,} tokens, but the encoder has "
+                f"The source of example {index} has {len(source):,} tokens, but the encoder has "
                 f"{longest_source:,} positions. Pass model= to sy.encode."
             )
-        highest = max(tokens.max(initial=0) for tokens in (row.inputs, row.target, source))
+        highest = max(tokens.max(initial=0) for tokens in (example.inputs, example.target, source))
         if highest >= vocabulary:
             raise SteelyardError(
-                f"Example {row.example_index} holds token {highest}, but the model has {vocabulary:,} tokens. Use the "
+                f"Example {index} holds token {highest}, but the model has {vocabulary:,} tokens. Use the "
                 "model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer)) after adding some."
             )
-        if longest is not None and len(row.inputs) > longest:
+        if longest is not None and len(example.inputs) > longest:
+            part = "decoder" if seq2seq else "model"
+            length = example.full_length - 1 if seq2seq else example.full_length  # without the decoder's start token
             raise SteelyardError(
-                f"Example {row.example_index} has {row.full_length - seq2seq:,} tokens, but the "
-                f"{'decoder' if seq2seq else 'model'} has {longest:,} positions. Pass model= to sy.encode."
+                f"Example {index} has {length:,} tokens, but the {part} has {longest:,} positions. "
+                "Pass model= to sy.encode."
             )
-        if cut_at and len(row.inputs) > cut_at:
+        if cut_at and len(example.inputs) > cut_at:
             raise SteelyardError(
-                f"Example {row.example_index} has {row.full_length:,} tokens, but the model's max_seq_length is "
+                f"Example {index} has {example.full_length:,} tokens, but the model's max_seq_length is "
                 f"{cut_at:,}. Encode it with max_length={cut_at}, or load the model with a larger max_seq_length."
             )
 
@@ -93,48 +107,62 @@ def micro_batch_tokens(model: nn.Module, *, training: bool, checkpointing: bool 
         return cpu_micro_batch_tokens(model, token_bytes)
     held = allocated_memory(device)
     if training:
-        # A trained parameter has an fp32 gradient, two moments and a half-precision copy.
-        held = sum(p.nbytes + 14 * p.numel() * p.requires_grad for p in model.parameters())
+        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        held = sum(p.nbytes for p in model.parameters()) + _TRAINING_BYTES_PER_PARAMETER * trained
     budget = usable_memory(available_memory(device)) - held - HEAD_BYTES
-    # A power of two is the same from run to run, though what is allocated differs a little.
+    # The allocated memory differs a little from run to run. Rounding to a power of two hides that.
     return min(power_of_two(max(budget / token_bytes, _MIN_TOKENS)), MAX_GPU_TOKENS)
 
 
 def cpu_micro_batch_tokens(model: nn.Module, token_bytes: int, shared_prefix: float = 0) -> int:
-    """Returns the tokens in a micro-batch that are fastest on a CPU, where they keep the activations small too."""
-    # Each micro-batch computes a shared prefix again, so fewer and longer ones are faster.
-    budget, most = _HOST_BYTES, _CPU_TOKENS
+    """Returns the number of tokens in a micro-batch that is fastest on a CPU, within a budget for the activations."""
     if shared_prefix >= _CPU_TOKENS / 4 and obstacle_to_tree(model) is None:
-        budget, most = 3 * _HOST_BYTES, max(2 * _CPU_TOKENS, power_of_two(8 * shared_prefix))
-    elif cpu_packed_t5.can_pack(model):  # longer ones bring it no padding, and its decoder has few tokens
-        budget, most = 2 * _HOST_BYTES, 2 * _CPU_TOKENS
-    return min(max(budget // token_bytes, _CPU_TOKENS // 2), most)
+        # Each micro-batch computes a shared prefix again, so fewer and longer ones are faster.
+        budget = 3 * _HOST_BYTES
+        max_tokens = max(2 * _CPU_TOKENS, power_of_two(8 * shared_prefix))
+    elif cpu_packed_t5.can_pack(model):
+        # A longer micro-batch adds no padding to packed T5, and its decoder has few tokens.
+        budget = 2 * _HOST_BYTES
+        max_tokens = 2 * _CPU_TOKENS
+    else:
+        budget = _HOST_BYTES
+        max_tokens = _CPU_TOKENS
+    return min(max(budget // token_bytes, _CPU_TOKENS // 2), max_tokens)
 
 
 def activation_bytes(model: nn.Module, *, training: bool, checkpointing: bool) -> int:
     """Returns a rule of thumb for the activation memory of one token under mixed precision."""
     config = introspect.text_config(model)
-    hidden_size, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
-    layers *= 1 + introspect.has_encoder(model)
-    layer_bytes = (80 if has_cpu_kernels(input_device(model)) else 115) * hidden_size
+    hidden_size = getattr(config, "hidden_size", 4096)
+    layers = getattr(config, "num_hidden_layers", 32)
+    if introspect.has_encoder(model):
+        layers *= 2
+    bytes_per_feature = 80 if has_cpu_kernels(input_device(model)) else 115
+    layer_bytes = bytes_per_feature * hidden_size
     if not training:
         return 2 * layer_bytes
-    return 2 * layer_bytes + 4 * hidden_size * layers if checkpointing else layer_bytes * layers
+    if checkpointing:
+        return 2 * layer_bytes + 4 * hidden_size * layers  # each layer keeps only its input, in fp32
+    return layer_bytes * layers
 
 
 def kv_cache_tokens(model: nn.Module, max_tokens: int) -> int:
     """Returns how many tokens the KV cache of one batch may hold during generation."""
-    device, config = input_device(model), introspect.text_config(model)
+    device = input_device(model)
+    config = introspect.text_config(model)
     budget = _HOST_BYTES
-    if device.type != "cpu":  # a third, since reordering beams copies the cache and the forward pass needs room
-        budget = power_of_two(max((usable_memory(available_memory(device)) - allocated_memory(device)) / 3, 2**28))
+    if device.type != "cpu":
+        free = usable_memory(available_memory(device)) - allocated_memory(device)
+        # The cache gets a third, because reordering beams copies it and the forward pass needs room too.
+        budget = power_of_two(max(free / 3, _MIN_KV_CACHE_BYTES))
     heads = getattr(config, "num_attention_heads", 1)
     head_size = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 4096) // heads
     kv_size = head_size * heads // introspect.query_heads_per_key_head(model)
     value_bytes = 4 if device.type == "cpu" else next(model.parameters()).dtype.itemsize
-    return min(32 * max_tokens, budget // (2 * kv_size * getattr(config, "num_hidden_layers", 32) * value_bytes))
+    token_bytes = 2 * kv_size * getattr(config, "num_hidden_layers", 32) * value_bytes
+    return min(32 * max_tokens, budget // token_bytes)
 
 
 def power_of_two(limit: float) -> int:
-    """Rounds down to one."""
+    """Rounds down to a power of two."""
     return 2 ** int(math.log2(limit))

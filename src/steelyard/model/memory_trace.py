@@ -1,4 +1,4 @@
-"""Counts the memory of the tensors that some work makes, with real tensors or with fake ones that take none."""
+"""Counts the memory of the tensors that some code creates. They may be real, or fake tensors that take no memory."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -24,7 +24,8 @@ class MemoryCounter(compat.TorchDispatchMode):
         self.live = self.peak = 0
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (result := compat.fake_result(operator, args, kwargs or {})) is None:
+        result = compat.fake_result(operator, args, kwargs or {})
+        if result is None:
             result = operator(*args, **kwargs or {})
         known = _storages((args, kwargs))
         for key, storage in _storages(result).items():
@@ -47,8 +48,8 @@ def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
 def like_a_gpu(*, has_flash: bool = False, keeps_scores: bool = False) -> Iterator[None]:
     """Temporarily makes this thread's work on a CPU keep the tensors that it would keep on a GPU.
 
-    Flash attention has no CPU kernel, so `has_flash` is for fake tensors alone. `keeps_scores` is for a GPU whose
-    fused attention has no backward pass, so that training takes the plain one.
+    Flash attention has no CPU kernel, so `has_flash` works only with fake tensors. `keeps_scores` imitates a GPU whose
+    fused attention has no backward pass. Training on such a GPU uses plain attention, which keeps all scores.
     """
     with ExitStack() as stack:
         stack.enter_context(with_gpu_kernels())
@@ -84,14 +85,20 @@ def _attention(
     dropout_p: float = 0.0,
     **options: Any,
 ) -> Tensor:
-    """Leaves out what would make a CPU keep all scores, which a GPU's fused kernels never do."""
-    size, extra = value.shape[-1], query.shape[-1] - value.shape[-1]
-    value = F.pad(value, (0, extra)) if extra > 0 else value
-    return original(query, key, value, None if attn_mask is None else attn_mask.detach(), **options)[..., :size]
+    """Avoids the cases in which a CPU keeps all attention scores, which a GPU's fused kernels never do.
+
+    Those are dropout, a mask that needs a gradient, and values that are narrower than the queries.
+    """
+    size = value.shape[-1]
+    if query.shape[-1] > size:
+        value = F.pad(value, (0, query.shape[-1] - size))
+    if attn_mask is not None:
+        attn_mask = attn_mask.detach()
+    return original(query, key, value, attn_mask, **options)[..., :size]
 
 
 def _dropout(_: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Keeps a mask of one byte for each value."""
+    """Saves a mask of one byte for each value, as dropout does on a GPU."""
     return torch.native_dropout(input, p, True)[0] if training and p else input
 
 

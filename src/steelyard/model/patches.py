@@ -10,17 +10,17 @@
 | Fused GELU                     | `fast_paths.faster_ops`                   | Training steps, evaluation, generation  |
 | No casts of LoRA's inputs      | `fast_paths.faster_ops`                   | The same, in half precision             |
 | Fused LoRA                     | `fast_paths.faster_ops`                   | The same, on a CPU                      |
-| Linear layers for few rows     | `fast_paths.faster_ops`                   | Generation on AMD's CPUs                |
+| Linear layers for few tokens   | `fast_paths.faster_ops`                   | Generation on AMD's CPUs                |
 | LED's attention and its mask   | `fast_paths.faster_ops`                   | Any of these, for LED                   |
 | Compiled decoder layers        | `kernels.compiled.compiled_layers`        | `train` on a GPU                        |
-| Hooks that replace the LM head | `forward.forward_batch`                   | Each forward pass                       |
+| Hooks that replace the LM head | `passes.forward_batch`                    | Each forward pass                       |
 | Masks that are not read back   | `padding.known_padding`                   | The same, on a GPU, in transformers     |
 | Tree attention                 | `tree_attention.tree_inputs`              | Each forward pass on a prefix tree      |
 | A larger `max_seq_length`      | `unsloth.allowing_length`                 | The same, under Unsloth                 |
 | Convolutions and scans         | `tree_recurrence.TreeRecurrence.patched`  | The same, in a hybrid's Python module   |
 | Last MLP only at targets       | `kernels.cpu_last_layer.only_at_targets`  | The same, on a CPU                      |
 | Shared sources encoded once    | `encoder.seq2seq_inputs`                  | Each seq2seq forward pass               |
-| T5's attention on packed rows  | `kernels.cpu_packed_t5.packed_inputs`     | The same, and generation, on a CPU      |
+| T5's attention without padding | `kernels.cpu_packed_t5.packed_inputs`     | The same, and generation, on a CPU      |
 | Logits only at a prompt's end  | `generation.tree_decoder.TreeDecoder`     | Each step of generation on a tree       |
 | A hook that counts positions   | `generation.decoders.CausalDecoder`       | The prompts' forward pass               |
 | Beams as queries               | `generation.decoders.SharedSourceDecoder` | Each step of a seq2seq beam search      |
@@ -38,8 +38,8 @@
 
 These changes are permanent: LoRA layers and added tokens (`lora.apply_lora`, `lora.link_to_adapter`), stop tokens
 (`preparation.add_stop_tokens`), FSDP's shards (`fsdp.shard`), `quantisation.prevent_repacking`,
-`preparation.cast_frozen_to_fp16`, `copy_quantised_queries`, and the end of hub kernels that cannot be loaded or fail
-verification (`hub_kernels.give_up`).
+`preparation.cast_frozen_to_fp16`, `copy_quantised_queries`, and the removal of hub kernels that cannot be loaded or
+fail verification (`hub_kernels.give_up`).
 """
 
 from collections import Counter
@@ -62,7 +62,7 @@ from steelyard.model.kernels import hub_kernels
 from steelyard.model.loading.quantisation import prevent_repacking
 from steelyard.model.structure import found_once
 
-_COPIES_OUTPUT = "steelyard_copies_output"  # an attribute of a layer, which `deepcopy` keeps with its hook
+_COPIES_OUTPUT = "steelyard_copies_output"  # marks a hooked layer; `deepcopy` copies both the mark and the hook
 _wrappers_lock = Lock()
 _wrapper_users: Counter[tuple[ModuleType, str]] = Counter()
 
@@ -70,12 +70,14 @@ _wrapper_users: Counter[tuple[ModuleType, str]] = Counter()
 @contextmanager
 def replaced_attribute(owner: object, name: str, value: Any) -> Iterator[None]:
     """Temporarily replaces an attribute that `owner` has."""
-    original, is_inherited = getattr(owner, name), name not in vars(owner) and hasattr(type(owner), name)
+    original = getattr(owner, name)
+    is_inherited = name not in vars(owner) and hasattr(type(owner), name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        if is_inherited and name in vars(owner):  # a bound method left on a module would tie its copies to it
+        if is_inherited and name in vars(owner):
+            # If a bound method stayed on a module, copies of that module would still call the original.
             delattr(owner, name)
         else:
             setattr(owner, name, original)
@@ -83,7 +85,7 @@ def replaced_attribute(owner: object, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def also_in_backward(model: nn.Module, patch: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-    """Enters `patch()`. So does each checkpointed layer that runs now, when the backward pass runs it again."""
+    """Applies `patch()` now, and again whenever the backward pass recomputes a checkpointed layer that ran inside."""
 
     def checkpoint_patched(checkpoint: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         def patched(*args: Any, **kwargs: Any) -> Any:
@@ -148,7 +150,7 @@ def in_mode(model: nn.Module, *, training: bool, keep_kernels: bool = False) -> 
     try:
         yield
     finally:
-        # Only `train` makes transformers swap its hub kernels, and those for inference have no backward pass.
+        # transformers swaps hub kernels only in `model.train`, and the kernels for inference have no backward pass.
         for module, mode in modes:
             if isinstance(module, PreTrainedModel) and module.training != mode and not keep_kernels:
                 hub_kernels.set_mode(module, training=mode)
@@ -157,7 +159,7 @@ def in_mode(model: nn.Module, *, training: bool, keep_kernels: bool = False) -> 
 
 
 def copy_quantised_queries(model: nn.Module) -> None:
-    """Makes LED's quantised query layers return a copy of their output, for good.
+    """Permanently makes LED's quantised query layers return a copy of their output.
 
     transformers scales the queries in place, which autograd forbids for the view that bitsandbytes returns.
     """
@@ -179,8 +181,9 @@ def _copy_for_autograd(_layer: nn.Module, _inputs: Any, output: Tensor) -> Tenso
 @contextmanager
 def without_dropout(model: nn.Module, enabled: bool) -> Iterator[None]:
     """Temporarily sets every dropout rate to 0. Eval mode would also turn activation checkpointing off."""
+    rates = _dropout_rates(model) if enabled else []
     with ExitStack() as stack:
-        for module, name in _dropout_rates(model) if enabled else ():
+        for module, name in rates:
             stack.enter_context(replaced_attribute(module, name, 0.0))
         yield
 
@@ -235,18 +238,20 @@ def without_accelerate_autocast(model: nn.Module) -> Iterator[None]:
 def fp32_masters(model: nn.Module, precision: str, *, permanent: bool = False) -> Iterator[None]:
     """Holds trained weights in fp32, since small updates vanish in half precision. An fp32 run casts frozen ones too.
 
-    They are cast back only if the model would otherwise be left with two dtypes, and never if `permanent`.
+    Afterwards they are cast back only if some other weights are still in half precision, and never if `permanent`.
     """
     half = [p for p in model.parameters() if p.dtype in HALF_DTYPES.values() and type(p) is nn.Parameter]
     upcast = [(p, p.dtype) for p in half if p.requires_grad or precision == "fp32"]
     for parameter, _ in upcast:
-        parameter.grad, parameter.data = None, parameter.data.float()
+        parameter.grad = None
+        parameter.data = parameter.data.float()
     try:
         yield
     finally:
         if len(upcast) < len(half) and not permanent:
             for parameter, dtype in upcast:
-                parameter.grad, parameter.data = None, parameter.data.to(dtype)
+                parameter.grad = None
+                parameter.data = parameter.data.to(dtype)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Finds a model's modules of some kind once for each run or call, and not for each step, micro-batch or token.
+"""Caches searches through a model's modules, so that they are not repeated for each step, micro-batch or token.
 
 A large model with LoRA has thousands of modules. A walk over them takes milliseconds, during which a GPU may be idle.
 """
@@ -20,10 +20,10 @@ _found: ContextVar[dict[Hashable, Any] | None] = ContextVar("found", default=Non
 
 @contextmanager
 def fixed_structure() -> Iterator[None]:
-    """Marks work during which no model gains or loses a module.
+    """Marks work during which no model gains or loses a module, so that searches can be cached.
 
-    A user's callback or evaluator may do just that. It runs in a context of its own, after which the enclosing one
-    looks for the modules again.
+    A user's callback or evaluator may add or remove modules. It therefore runs in a nested context, and the end of a
+    nested context clears the cache of the enclosing one.
     """
     enclosing = _found.get()
     try:

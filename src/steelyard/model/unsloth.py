@@ -1,4 +1,4 @@
-"""Every use of what Unsloth leaves on a model or in torch. Unsloth itself is never imported."""
+"""Deals with the changes that Unsloth makes to a model and to torch. Unsloth itself is never imported."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,9 +14,10 @@ from steelyard.model.structure import found_once
 
 @contextmanager
 def allowing_length(model: nn.Module, length: int) -> Iterator[None]:
-    """Temporarily raises `max_seq_length` for a prefix tree, which is one long row although each path in it fits."""
+    """Temporarily raises `max_seq_length` for a prefix tree, which is one long sequence although each path fits."""
+    limit = max_seq_length(model)
     with ExitStack() as stack:
-        if length > (max_seq_length(model) or length):
+        if limit and length > limit:
             for module in _limited_modules(model):
                 stack.enter_context(patches.replaced_attribute(module, "max_seq_length", length))
         yield
@@ -28,7 +29,10 @@ def _limited_modules(model: nn.Module) -> list[nn.Module]:
 
 
 def drop_decoding_buffers(model: nn.Module) -> None:
-    """Makes attention read the KV cache that it is given. After the first new token it reads its own copy instead."""
+    """Makes attention read the KV cache that it is given.
+
+    After the first new token, Unsloth's attention would otherwise read a copy of its own.
+    """
     for module in introspect.attention_modules(model):
         vars(module).pop("paged_attention", None)
 

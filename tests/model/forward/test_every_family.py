@@ -68,7 +68,8 @@ def shrunk(family):
     settings = {name: value for name, value in SMALL.items() if getattr(default, name, None) is not None}
     if hasattr(default, "qk_rope_head_dim") or isinstance(getattr(type(default), "head_dim", None), property):
         settings.pop("head_dim", None)
-    settings |= {"is_decoder": True} if hasattr(default, "is_decoder") else {}
+    if hasattr(default, "is_decoder"):
+        settings["is_decoder"] = True
     config = AutoConfig.for_model(family, **settings)
     with torch.device("meta"):
         if AutoModelForCausalLM.from_config(config).num_parameters() > 2e7:

@@ -95,7 +95,7 @@ def test_a_layer_that_mixes_tokens_is_caught(dtype):
     assert path(model) == ("padded", "linear")
 
 
-def test_a_model_that_sees_the_future_runs_row_by_row():
+def test_a_model_that_sees_the_future_runs_one_example_at_a_time():
     model = tiny_model()
     model.model.norm.register_forward_hook(lambda module, inputs, out: out + out.mean(dim=1, keepdim=True))
     assert path(model) == ("single", "linear")
@@ -119,7 +119,8 @@ def test_rope_that_depends_on_the_length(rope):
     def fresh():
         return tiny_model(max_position_embeddings=20, rope_parameters={"rope_theta": 100.0, **rope})
 
-    model, examples = fresh(), random_examples(1, count=10)
+    model = fresh()
+    examples = random_examples(1, count=10)
     for _ in range(2):
         for actual, example in zip(sy.logprobs(model, examples), examples, strict=True):
             torch.testing.assert_close(actual, dense_weighted_logprobs(fresh(), example), atol=1e-5, rtol=0)
@@ -140,7 +141,8 @@ def test_the_model_is_left_as_it_was():
         modules = [(m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()]
         return modules, model.config.to_dict(), model.config._attn_implementation
 
-    before, random_state = state(), torch.get_rng_state()
+    before = state()
+    random_state = torch.get_rng_state()
     fast_paths_for(model)
     assert torch.equal(torch.get_rng_state(), random_state)
     sy.loss(model, random_examples(0)).backward()

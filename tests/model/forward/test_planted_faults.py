@@ -26,7 +26,7 @@ def attend_to_padding(stack):
     stack.register_forward_pre_hook(without_mask, with_kwargs=True)
 
 
-def leak_between_rows(module):
+def leak_between_sequences(module):
     module.register_forward_hook(lambda _, __, output: output + 0.02 * (output.roll(1, dims=0) - output))
 
 
@@ -43,7 +43,7 @@ def test_a_decoder_that_attends_to_padding_gets_none(family, dtype):
 
 @halves
 @pytest.mark.parametrize("family", ["t5", "bart"])
-def test_an_encoder_that_attends_to_padding_scores_rows_one_by_one(family, dtype):
+def test_an_encoder_that_attends_to_padding_scores_examples_one_by_one(family, dtype):
     model = tiny_model(family, dtype)
     attend_to_padding(model.get_encoder())
     with switched({"cpu_packed_t5": False}):  # which has no padding
@@ -51,17 +51,17 @@ def test_an_encoder_that_attends_to_padding_scores_rows_one_by_one(family, dtype
 
 
 @halves
-def test_a_faint_leak_between_padded_rows_is_found(dtype):
+def test_a_faint_leak_between_padded_examples_is_found(dtype):
     model = tiny_model("bloom", dtype)
-    leak_between_rows(model.transformer.h[0].input_layernorm)
+    leak_between_sequences(model.transformer.h[0].input_layernorm)
     assert fast_paths_for(model).packing.layout == "single"
     assert decoder_for(model).decoder is UncachedDecoder
 
 
 @halves
-def test_a_faint_leak_between_packed_rows_is_found(dtype, monkeypatch):
-    visible = tree_attention.TreeMask.bias
-    monkeypatch.setattr(tree_attention.TreeMask, "bias", lambda *args: visible(*args).clamp_min(-5))
+def test_a_faint_leak_between_packed_examples_is_found(dtype, monkeypatch):
+    bias = tree_attention.TreeMask.bias
+    monkeypatch.setattr(tree_attention.TreeMask, "bias", lambda *args: bias(*args).clamp_min(-5))
     assert fast_paths_for(tiny_model(dtype=dtype)).packing.layout == "padded"
 
 
@@ -94,7 +94,8 @@ def test_an_outcome_in_fp32_does_not_stand_for_tf32(model, monkeypatch):
     # An error of TF32's size, which only the tolerance of TF32 allows.
     monkeypatch.setattr(block_attention, "attend", lambda *args, **options: 1.002 * attend(*args, **options))
     assert fast_paths_for(model).packing.layout == "padded"
-    original, torch.backends.mkldnn.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision, "tf32"
+    original = torch.backends.mkldnn.matmul.fp32_precision
+    torch.backends.mkldnn.matmul.fp32_precision = "tf32"
     try:
         assert fast_paths_for(model).packing.layout == "tree"
     finally:
@@ -102,7 +103,7 @@ def test_an_outcome_in_fp32_does_not_stand_for_tf32(model, monkeypatch):
 
 
 def test_attention_dropout_does_not_reach_a_kernel_for_inference(monkeypatch):
-    """That of MPS raises."""
+    """The MPS kernel for inference raises an error if it is given dropout."""
     attention = F.scaled_dot_product_attention
 
     def as_on_mps(query, key, value, attn_mask=None, dropout_p=0.0, **options):

@@ -1,4 +1,4 @@
-"""Convolutions, Gated DeltaNet, Mamba2 and attention sinks on the prefix tree, against each row run alone."""
+"""Convolutions, Gated DeltaNet, Mamba2 and attention sinks on the prefix tree, against each example run alone."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +27,7 @@ def layout(model):
     return fast_paths_for(model).packing.layout
 
 
-def source_of(model):
+def modeling_module(model):
     return sys.modules[type(mixers_of(model)[0]).__module__]
 
 
@@ -43,7 +43,8 @@ def test_each_takes_the_tree(name, dtype, caplog):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.partly_slow(quick=6)
 def test_loss_and_gradients(name, checkpointing):
-    model, examples = tiny_checkpoint(name).train(), random_examples(3 + checkpointing, count=12, longest=150)
+    model = tiny_checkpoint(name).train()
+    examples = random_examples(4 if checkpointing else 3, count=12, longest=150)
     expected = dense_loss(model, examples)
     expected_gradients = gradients(model, expected)
     with patches.activation_checkpointing(model, checkpointing):
@@ -57,14 +58,15 @@ def test_loss_and_gradients(name, checkpointing):
 @torch.no_grad()
 @pytest.mark.partly_slow(quick=7)
 def test_scores_with_a_prefix_from_the_cache(name, max_tokens):
-    model, prefix = tiny_checkpoint(name), list(range(10, 80))
+    model = tiny_checkpoint(name)
+    prefix = list(range(10, 80))
     examples = [
-        sy.Example(prefix[:length] + row.tokens, [0] * length + row.weights)
-        for row, length in zip(random_examples(5, count=9, longest=9), [70, 70, 40] * 3, strict=True)
+        sy.Example(prefix[:length] + ending.tokens, [0] * length + ending.weights)
+        for ending, length in zip(random_examples(5, count=9, longest=9), [70, 70, 40] * 3, strict=True)
     ]
     paths = fast_paths_for(model)
-    rows = [paths.packing.shift(example, index) for index, example in enumerate(examples)]
-    results = list(forward_examples(model, rows, paths, max_tokens))
+    shifted = [paths.packing.shift(example, index) for index, example in enumerate(examples)]
+    results = list(forward_examples(model, shifted, paths, max_tokens))
     assert any(batch.tree.num_cached for batch, _ in results) == (max_tokens < 1000)
     for batch, output in results:
         for index, span in batch.targets.by_example():
@@ -82,36 +84,39 @@ def test_sinks_on_a_long_branch(monkeypatch):
 
 @pytest.mark.parametrize("name", SCANS)
 def test_the_models_scan_gets_each_shared_token_once(name, monkeypatch):
-    model, (function, _), shapes = tiny_checkpoint(name), SCANS[name], []
-    original = getattr(source_of(model), function)
+    model = tiny_checkpoint(name)
+    function, _ = SCANS[name]
+    shapes = []
+    original = getattr(modeling_module(model), function)
 
     def kernel(*args, **kwargs):
         shapes.append(tuple(args[0].shape[:2]))
         return original(*args, **kwargs)
 
     assert layout(model) == "tree"
-    monkeypatch.setattr(source_of(model), function, kernel)
+    monkeypatch.setattr(modeling_module(model), function, kernel)
     sy.loss(model, [sy.Example([5] * 100 + [token] * 11, [0] * 100 + [1] * 11) for token in (6, 7, 8)])
     assert shapes == [(1, 100), (3, 10)] * len(mixers_of(model))
-    assert getattr(source_of(model), function) is kernel
+    assert getattr(modeling_module(model), function) is kernel
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("spoil", [lambda state: None, torch.Tensor.detach], ids=["ignored", "no gradient"])
 @pytest.mark.parametrize("name", SCANS)
-def test_a_scan_that_mistreats_its_initial_state_gets_padded_rows(name, spoil, dtype, monkeypatch):
-    model, (function, argument) = tiny_checkpoint(name, dtype), SCANS[name]
-    original = getattr(source_of(model), function)
+def test_a_scan_that_mistreats_its_initial_state_gets_padded_batches(name, spoil, dtype, monkeypatch):
+    model = tiny_checkpoint(name, dtype)
+    function, argument = SCANS[name]
+    original = getattr(modeling_module(model), function)
 
     def kernel(*args, **kwargs):
         state = kwargs.get(argument)
         return original(*args, **kwargs | {argument: state if state is None else spoil(state)})
 
-    monkeypatch.setattr(source_of(model), function, kernel)
+    monkeypatch.setattr(modeling_module(model), function, kernel)
     assert layout(model) == "padded"
 
 
-def test_a_kernel_for_a_whole_layer_gets_padded_rows(caplog):
+def test_a_kernel_for_a_whole_layer_gets_padded_batches(caplog):
     model = tiny_checkpoint("LFM2")
     (mixer,) = mixers_of(model)
     mixer.forward = lambda hidden_states, **_: 1e-9 * mixer.conv(hidden_states.mT)[..., :-2].mT
@@ -120,14 +125,18 @@ def test_a_kernel_for_a_whole_layer_gets_padded_rows(caplog):
 
 
 def test_mamba2s_fused_training_kernel_is_passed_over(monkeypatch):
-    model, examples = tiny_checkpoint("Granite 4").train(), random_examples(0)
+    model = tiny_checkpoint("Granite 4").train()
+    examples = random_examples(0)
     expected = dense_loss(model, examples).item()
-    monkeypatch.setattr(source_of(model), "mamba2_split_conv1d_scan_combined", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(modeling_module(model), "mamba2_split_conv1d_scan_combined", lambda *_, **__: 1 / 0)
     assert sy.loss(model, examples).item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_another_thread_runs_its_model_plainly_meanwhile():
-    model, other, tokens, seen = tiny_checkpoint("LFM2"), tiny_checkpoint("LFM2"), torch.tensor([[5, 6, 7]]), []
+    model = tiny_checkpoint("LFM2")
+    other = tiny_checkpoint("LFM2")
+    tokens = torch.tensor([[5, 6, 7]])
+    seen = []
     assert layout(model) == "tree"
     with ThreadPoolExecutor(1) as pool:
         model.model.embed_tokens.register_forward_hook(lambda *_: seen.append(pool.submit(other, tokens).result()))
@@ -135,7 +144,7 @@ def test_another_thread_runs_its_model_plainly_meanwhile():
     assert torch.equal(seen[0].logits, other(tokens).logits)
 
 
-def taking_packed_rows(scan, calls, *, heeds_borders=True):
+def taking_packed_segments(scan, calls, *, heeds_borders=True):
     """Makes transformers' scan take `cu_seqlens` as FLA's kernel does."""
 
     def kernel(query, key, value, g, beta, initial_state=None, cu_seqlens=None, cu_seqlens_cpu=None, **options):
@@ -156,25 +165,31 @@ def taking_packed_rows(scan, calls, *, heeds_borders=True):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_a_kernel_that_takes_packed_rows_is_called_once_for_each_level(checkpointing, monkeypatch):
-    model, calls, function = tiny_checkpoint("Qwen3.5").train(), [], SCANS["Qwen3.5"][0]
+def test_a_kernel_that_takes_packed_segments_is_called_once_for_each_level(checkpointing, monkeypatch):
+    model = tiny_checkpoint("Qwen3.5").train()
+    calls = []
+    function = SCANS["Qwen3.5"][0]
     ends = [[token] * length for token, length in ((6, 3), (7, 40), (8, 90))]
-    rows = [*([5] * 30 + end for end in ends), [9] * 4, [10] * 120]
-    examples = [sy.Example(tokens, [0] + [1] * (len(tokens) - 1)) for tokens in rows]
+    sequences = [*([5] * 30 + end for end in ends), [9] * 4, [10] * 120]
+    examples = [sy.Example(tokens, [0] + [1] * (len(tokens) - 1)) for tokens in sequences]
     expected = gradients(model, dense_loss(model, examples))
-    monkeypatch.setattr(source_of(model), function, taking_packed_rows(getattr(source_of(model), function), calls))
+    monkeypatch.setattr(
+        modeling_module(model), function, taking_packed_segments(getattr(modeling_module(model), function), calls)
+    )
     assert fast_paths_for(model).packed_scans
     calls.clear()
     with patches.activation_checkpointing(model, checkpointing):
         assert_same_gradients(gradients(model, sy.loss(model, examples)), expected, 1e-4)
-    # A row's last token is no input.
-    assert calls == [(1, 30 + 3 + 119), (1, 2 + 39 + 89)] * len(mixers_of(model)) * (1 + checkpointing)
+    # An example's last token is not an input. A checkpointed layer runs twice.
+    passes = 2 if checkpointing else 1
+    assert calls == [(1, 30 + 3 + 119), (1, 2 + 39 + 89)] * len(mixers_of(model)) * passes
 
 
 @pytest.mark.parametrize("ignores_borders", [False, True], ids=["refuses them", "ignores them"])
 def test_any_other_kernel_keeps_the_tree_with_padded_segments(ignores_borders, monkeypatch, warned):
-    model, function = tiny_checkpoint("Qwen3.5"), SCANS["Qwen3.5"][0]
+    model = tiny_checkpoint("Qwen3.5")
+    function = SCANS["Qwen3.5"][0]
     if ignores_borders:
-        kernel = taking_packed_rows(getattr(source_of(model), function), [], heeds_borders=False)
-        monkeypatch.setattr(source_of(model), function, kernel)
+        kernel = taking_packed_segments(getattr(modeling_module(model), function), [], heeds_borders=False)
+        monkeypatch.setattr(modeling_module(model), function, kernel)
     assert (layout(model), fast_paths_for(model).packed_scans, warned) == ("tree", False, [])

@@ -37,7 +37,9 @@ def cross_entropy(weights):
 @pytest.mark.parametrize("transform", [LogitTransform(50), LogitTransform(45, 0.5), LogitTransform(50, 3.0, 2.0)])
 def test_gradients_of_hidden_states_weight_and_bias(transform):
     hidden, weight, targets = problem(4, 8, 50)
-    targets, bias, weights = targets % 45, torch.randn(50, requires_grad=True), torch.tensor([0, 2, 0.5, 1])
+    targets = targets % 45
+    bias = torch.randn(50, requires_grad=True)
+    weights = torch.tensor([0, 2, 0.5, 1])
     logits = (F.linear(hidden, weight, bias) * transform.scale)[:, : transform.vocab_size]
     logits = transform.cap * torch.tanh(logits / transform.cap) if transform.cap else logits
     expected = (F.cross_entropy(logits, targets, reduction="none") * weights).sum()

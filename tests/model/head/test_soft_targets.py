@@ -22,9 +22,11 @@ def test_loss_and_gradients_in_many_chunks(family, fast_paths, entries, monkeypa
     model = tiny_model(family)
     examples = random_examples(0, weights=(0, 1, 0.5))
     generator = torch.Generator().manual_seed(0)
-    expected, arrays = 0, []
+    expected = 0
+    arrays = []
     for example in examples:
-        tokens, weights = torch.tensor(example.tokens[1:]), torch.tensor(example.weights[1:]).double()
+        tokens = torch.tensor(example.tokens[1:])
+        weights = torch.tensor(example.weights[1:]).double()
         theirs = (3 * torch.randn(len(tokens), 300, generator=generator)).log_softmax(1)
         top = theirs.topk(entries)
         own = theirs[range(len(tokens)), tokens]
@@ -32,7 +34,8 @@ def test_loss_and_gradients_in_many_chunks(family, fast_paths, entries, monkeypa
         arrays.append(as_arrays(example)._replace(entries={"teacher": of_teacher}))
         is_kept = theirs >= top.values[:, -1:]
         is_kept[range(len(tokens)), tokens] = True
-        p, q = dense_logprobs(model, example).exp(), theirs.double().exp()
+        p = dense_logprobs(model, example).exp()
+        q = theirs.double().exp()
         terms = (q * (q / p).log() * is_kept).sum(1)
         if entries < 300:
             terms = terms + (q * ~is_kept).sum(1) * ((q * ~is_kept).sum(1) / (p * ~is_kept).sum(1)).log()

@@ -20,20 +20,21 @@ def with_lora(model, **options):
 
 
 def assert_faster_ops_match_dense(model, examples, precision="fp32", tolerance=1e-4):
-    reference = copy.deepcopy(model).double()
-    expected = dense_loss(reference, examples)
+    plain = copy.deepcopy(model).double()
+    expected = dense_loss(plain, examples)
     fast_paths_for(model)
     with faster_ops(model, precision):
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
             loss = sy.loss(model, examples)
         actual = gradients(model, loss)
     assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
-    assert_same_gradients(actual, gradients(reference, expected), tolerance)
+    assert_same_gradients(actual, gradients(plain, expected), tolerance)
     assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
 
 
 def spy(monkeypatch, owner, name):
-    calls, original = [], getattr(owner, name)
+    calls = []
+    original = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(args) or original(*args, **kwargs))
     return calls
 
@@ -55,7 +56,9 @@ def test_fused_lora_on_a_base_in_half_precision():
 
 
 def test_fused_lora_obeys_a_switch_between_passes():
-    model, examples = with_lora(base := tiny_model()), random_examples(2)
+    base = tiny_model()
+    model = with_lora(base)
+    examples = random_examples(2)
     with model.disable_adapter():
         expected = dense_loss(base, examples).item()
     with faster_ops(model, "fp32"), model.disable_adapter():
@@ -72,7 +75,8 @@ def test_matmuls_through_onednn(adapted, precision, tolerance, monkeypatch):
     monkeypatch.setattr(cpu_matmuls, "has_native_bf16", lambda _: False)
     monkeypatch.setattr(cpu_matmuls, "_MIN_DIMENSION", 2)
     monkeypatch.setattr(cpu_matmuls, "_MIN_HIDDEN_SIZE", 2)
-    calls, model = spy(monkeypatch, compat, "onednn_matmul"), tiny_model("phi", torch.float32)
+    calls = spy(monkeypatch, compat, "onednn_matmul")
+    model = tiny_model("phi", torch.float32)
     assert_faster_ops_match_dense(with_lora(model) if adapted else model, random_examples(3), precision, tolerance)
     assert len(calls) >= 3 * 12
 
@@ -88,7 +92,9 @@ def test_matmuls_through_fp32_are_bf16_matmuls(monkeypatch):
 
 @pytest.mark.parametrize(("checkpointing", "positions"), [(False, 2), (True, 19)])
 def test_the_last_mlp_skips_positions_without_targets(checkpointing, positions):
-    model, examples, seen = tiny_model().train(), [sy.Example(list(range(20)), [0] * 18 + [1, -1])], []
+    model = tiny_model().train()
+    examples = [sy.Example(list(range(20)), [0] * 18 + [1, -1])]
+    seen = []
     expected = gradients(model, dense_loss(model, examples))
     fast_paths_for(model)
     model.model.layers[-1].mlp.up_proj.register_forward_hook(lambda _, args, __: seen.append(args[0].shape[1]))
@@ -100,7 +106,9 @@ def test_the_last_mlp_skips_positions_without_targets(checkpointing, positions):
 @pytest.mark.parametrize("part", ["model.norm", "model.layers.1", "model.layers.1.mlp"])
 @pytest.mark.parametrize("checked_before", [False, True])
 def test_a_users_hook_sees_every_position(part, checked_before):
-    model, example, seen = tiny_model(), sy.Example(list(range(20)), [0] * 19 + [1]), []
+    model = tiny_model()
+    example = sy.Example(list(range(20)), [0] * 19 + [1])
+    seen = []
     if checked_before:
         fast_paths_for(model)
     model.get_submodule(part).register_forward_hook(lambda _, __, output: seen.append(output))
@@ -119,8 +127,10 @@ def test_a_last_layer_that_attention_follows_runs_everywhere(caplog):
 
 
 def test_a_retained_graph_gives_its_gradients_again():
-    model, examples = tiny_model(), random_examples(5)
-    loss, weight = 3 * sy.loss(model, examples), model.lm_head.weight
+    model = tiny_model()
+    examples = random_examples(5)
+    loss = 3 * sy.loss(model, examples)
+    weight = model.lm_head.weight
     first, second = (torch.autograd.grad(loss, weight, retain_graph=keep)[0] for keep in (True, False))
     torch.testing.assert_close(first, second)
     torch.testing.assert_close(first, torch.autograd.grad(3 * dense_loss(model, examples), weight)[0])
@@ -145,8 +155,10 @@ def test_a_long_shared_prefix_gets_longer_micro_batches(shared, tokens, tokenize
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_packed_t5_computes_no_padding_and_each_source_once(reentrant):
-    model, examples, seen = tiny_model("t5", dropout_rate=0.0).train(), random_pairs(3), []
-    reference = copy.deepcopy(model)
+    model = tiny_model("t5", dropout_rate=0.0).train()
+    examples = random_pairs(3)
+    seen = []
+    plain = copy.deepcopy(model)
     fast_paths_for(model)
     if reentrant is not None:
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
@@ -154,7 +166,7 @@ def test_packed_t5_computes_no_padding_and_each_source_once(reentrant):
     for stack in (model.encoder, model.decoder):
         stack.final_layer_norm.register_forward_hook(lambda _, args, __: seen.append(args[0].shape[:2].numel()))
     actual = gradients(model, sy.loss(model, examples))
-    assert_same_gradients(actual, gradients(reference, dense_loss(reference, examples)), 1e-5)
+    assert_same_gradients(actual, gradients(plain, dense_loss(plain, examples)), 1e-5)
     up_to_last_target = [max(i + 1 for i, weight in enumerate(each.weights) if weight) for each in examples]
     assert seen == [37 + 9 + 21 + 10, sum(up_to_last_target)]
     assert not any("compute_bias" in vars(module) for module in model.modules())
@@ -165,13 +177,14 @@ def test_packed_t5_that_reads_another_examples_source_falls_back(dtype, monkeypa
     made = cpu_packed_t5._Packed
     monkeypatch.setattr(cpu_packed_t5, "_Packed", lambda *parts: made(*parts[:2], [0] * len(parts[2])))
     assert fast_paths_for(tiny_model("t5", dtype)).packing.layout == "seq2seq"
-    assert "rows are padded instead of packed" in caplog.text
+    assert "examples are padded instead of packed" in caplog.text
 
 
 @pytest.mark.parametrize("family", ["phi", "t5"])
-def test_linear_layers_for_few_rows_change_no_text(family, tokenizer, monkeypatch):
+def test_linear_layers_for_few_tokens_change_no_text(family, tokenizer, monkeypatch):
     monkeypatch.setattr(cpu_thin_linear, "has_amd_with_mkl", lambda: True)
-    model, prompts = tiny_model(family, torch.float32), ["one", "the cat is good", "two three"]
+    model = tiny_model(family, torch.float32)
+    prompts = ["one", "the cat is good", "two three"]
     settings = {"max_new_tokens": 8, "num_beams": 2}
     expected = sy.generate(model, tokenizer, prompts, fast_paths="cpu_matmuls=off", **settings)
     calls = spy(monkeypatch, cpu_thin_linear, "_forward")

@@ -25,7 +25,7 @@ from steelyard.settings.fast_paths import is_on
 
 @pytest.fixture
 def kernel(monkeypatch):
-    """Makes the CPU pass for a GPU, with fp32 for its half precision. Gives the queries of each call."""
+    """Makes the CPU pass for a GPU, with fp32 for its half precision. Yields the queries of each call."""
     monkeypatch.setattr(flash, "has_flash", lambda device: is_on("flash_attention"))
     monkeypatch.setattr(flash, "HALF_DTYPES", {"fp32": torch.float32})
     with dense_flash_kernel() as calls:
@@ -34,8 +34,9 @@ def kernel(monkeypatch):
 
 @pytest.fixture
 def graphs(kernel, monkeypatch):
-    """Traces as the compiler does, but makes no machine code. Gives the graphs."""
-    made, compile_ = [], torch.compile
+    """Traces as the compiler does, but makes no machine code. Returns the list of graphs."""
+    made = []
+    compile_ = torch.compile
 
     def backend(graph, inputs, options):
         made.append(graph)
@@ -48,17 +49,18 @@ def graphs(kernel, monkeypatch):
     return made
 
 
-def assert_equals_dense(model, examples, reference=None):
-    reference = reference or copy.deepcopy(model).double()
-    actual, expected = sy.loss(model, examples), dense_loss(reference, examples)
+def assert_equals_dense(model, examples, plain=None):
+    plain = plain or copy.deepcopy(model).double()
+    actual = sy.loss(model, examples)
+    expected = dense_loss(plain, examples)
     assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
-    assert_same_gradients(gradients(model, actual), gradients(reference, expected), 1e-4)
+    assert_same_gradients(gradients(model, actual), gradients(plain, expected), 1e-4)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_branchs_path_is_what_its_last_node_sees(seed):
-    rows = [shift(example, i) for i, example in enumerate(random_examples(seed, 12, weights=(0,) * 9 + (1,)))]
-    for batch in micro_batches(rows, Packing(), 30, use_kv_cache=True):
+    shifted = [shift(example, i) for i, example in enumerate(random_examples(seed, 12, weights=(0,) * 9 + (1,)))]
+    for batch in micro_batches(shifted, Packing(), 30, use_kv_cache=True):
         tree = batch.tree
         for stop, path in zip(branch_offsets(tree)[1:], branch_paths(tree), strict=True):
             assert path.tolist() == np.flatnonzero(tree.subtree_end[:stop] >= stop).tolist()
@@ -66,7 +68,8 @@ def test_a_branchs_path_is_what_its_last_node_sees(seed):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "granite"])
 def test_loss_and_gradients_through_the_kernel(family, kernel, warned):
-    model, examples = tiny_model(family, torch.float32), random_examples(1)
+    model = tiny_model(family, torch.float32)
+    examples = random_examples(1)
     sy.loss(model, examples)
     kernel.clear()
     assert_equals_dense(model, examples)
@@ -133,7 +136,9 @@ def test_a_model_with_fp32_weights_is_verified_through_the_kernel_of_its_autocas
 
 
 def test_the_kernel_runs_without_cudnn_attention(kernel, model, monkeypatch):
-    entered, seen, varlen_attn = [], [], flash.varlen_attn
+    entered = []
+    seen = []
+    varlen_attn = flash.varlen_attn
 
     @contextmanager
     def without_cudnn_attention(_):
@@ -165,11 +170,11 @@ def test_a_wrong_kernel_falls_back_with_one_warning(kernel, model, monkeypatch, 
 
 
 def test_verification_may_fall_inside_a_checkpointed_layer(kernel, model):
-    reference = copy.deepcopy(model).double()
+    plain = copy.deepcopy(model).double()
     with patches.activation_checkpointing(model.train(), True):
         sy.loss(model, random_examples(0))
         flash._verify.cache_clear()
-        assert_equals_dense(model, random_examples(1), reference)
+        assert_equals_dense(model, random_examples(1), plain)
 
 
 @pytest.mark.parametrize(
@@ -180,13 +185,14 @@ def test_one_graph_serves_every_layer_and_length(family, lora, checkpointing, gr
     model = tiny_model(family, torch.float32, resid_pdrop=0, attn_pdrop=0, embd_pdrop=0).train()
     if lora:
         model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
-    reference, names = copy.deepcopy(model).double(), list(model.state_dict())
+    plain = copy.deepcopy(model).double()
+    names = list(model.state_dict())
     # The first has as many tokens as the model is wide, and the second has one branch.
     batches = [[sy.Example(list(range(n)), [0] + [1] * (n - 1))] for n in (33, 3)] + [random_examples(0)]
     with patches.activation_checkpointing(model, checkpointing), compiled_layers(model, "bf16", True):
         for examples in batches:
             with faster_ops(model, "fp32"):
-                assert_equals_dense(model, examples, reference)
+                assert_equals_dense(model, examples, plain)
     assert len(graphs) == 1
     assert not warned
     assert list(model.state_dict()) == names
@@ -195,10 +201,10 @@ def test_one_graph_serves_every_layer_and_length(family, lora, checkpointing, gr
 
 def test_a_wrong_graph_falls_back_with_one_warning(kernel, model, monkeypatch, warned):
     monkeypatch.setattr(torch, "compile", lambda function, **_: lambda *args: 2 * function(*args))
-    reference = copy.deepcopy(model).double()
+    plain = copy.deepcopy(model).double()
     with compiled_layers(model.train(), "bf16", True):
         for seed in range(2):
-            assert_equals_dense(model, random_examples(seed), reference)
+            assert_equals_dense(model, random_examples(seed), plain)
     assert ["compiled layers" in message for message in warned] == [True]
 
 
@@ -207,7 +213,8 @@ def test_a_wrong_graph_falls_back_with_one_warning(kernel, model, monkeypatch, w
 )
 def test_what_flash_attention_cannot_serve_is_not_compiled(family, precision, warned, monkeypatch):
     monkeypatch.setattr(flash, "has_flash", lambda device: True)
-    with compiled_layers(model := tiny_model(family), precision, True):
+    model = tiny_model(family)
+    with compiled_layers(model, precision, True):
         assert not any("forward" in vars(module) for module in model.modules())
     assert ["uncompiled" in message for message in warned] == [True]
 

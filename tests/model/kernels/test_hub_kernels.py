@@ -51,9 +51,11 @@ def test_training_uses_the_hub_kernels_for_training(hub, model_folder, caplog):
 @pytest.mark.parametrize("training", [True, False])
 def test_a_hub_kernel_without_a_backward_pass_is_turned_off(training, dtype, hub, model_folder, caplog):
     hub(training=SiluWithoutBackward, inference=SiluWithoutBackward)
-    model, examples = sy.load(model_folder)[0].to(dtype).train(training), random_examples(0, longest=200)
+    model = sy.load(model_folder)[0].to(dtype).train(training)
+    examples = random_examples(0, longest=200)
     assert hub_kernels.in_use(model)
-    actual, plain = gradients(model, sy.loss(model, examples)), tiny_model(dtype=dtype)
+    actual = gradients(model, sy.loss(model, examples))
+    plain = tiny_model(dtype=dtype)
     assert_same_gradients(actual, gradients(plain, dense_loss(plain, examples)), 0.05)
     assert caplog.text.count(WARNING) == 1
 
@@ -77,7 +79,8 @@ def test_offline_a_run_goes_on_without_hub_kernels(inference, hub, model_folder,
 )
 def test_the_gradients_are_right_whatever_a_kernel_does(name, kernel, is_kept, hub, model_folder, model, caplog):
     hub(kernel, kernel, name)
-    loaded, examples = sy.load(model_folder)[0].train(), random_examples(0)
+    loaded = sy.load(model_folder)[0].train()
+    examples = random_examples(0)
     assert hub_kernels.in_use(loaded)
     actual = gradients(loaded, sy.loss(loaded, examples))
     assert_same_gradients(actual, gradients(model, dense_loss(model, examples)), 1e-4)
@@ -101,7 +104,8 @@ def gate_has_gradient_under_accelerate(model, *_):
 
 
 def gate_has_gradient_in_the_trainer(model, tokenizer, folder):
-    seen, args = Gradients(), arguments(folder, bf16=True, max_steps=1)
+    seen = Gradients()
+    args = arguments(folder, bf16=True, max_steps=1)
     WeightedTrainer(model, args, train_dataset=ROWS, processing_class=tokenizer, callbacks=[seen]).train()
     return "model.layers.0.mlp.gate_proj.weight" in seen.steps[0]
 
@@ -158,7 +162,8 @@ def raising(*_, **__):
 
 
 def test_a_kernel_that_only_decoding_calls_does_not_cost_the_kv_cache(hub, tokenizer, warned):
-    model, settings = tiny_checkpoint("LFM2"), {"max_new_tokens": 4}
+    model = tiny_checkpoint("LFM2")
+    settings = {"max_new_tokens": 4}
     expected = sy.generate(model, tokenizer, ["one two"], **settings)
     kernel = kernel_for(sys.modules[type(model).__module__].causal_conv1d_update, raising)
     hub(kernel, kernel, "causal_conv1d_update")
@@ -171,7 +176,8 @@ def test_a_kernel_that_only_decoding_calls_does_not_cost_the_kv_cache(hub, token
 @pytest.mark.parametrize("is_right", [True, False])
 def test_a_fused_kernel_without_code_of_its_own_is_compared_with_its_layer(is_right, hub):
     model = tiny_checkpoint("Granite 4").train()
-    mixer, plain = mixers_of(model)[0], mixers_of(tiny_checkpoint("Granite 4"))[0]
+    mixer = mixers_of(model)[0]
+    plain = mixers_of(tiny_checkpoint("Granite 4"))[0]
     plain.in_proj = torch.nn.Identity()
 
     def fused(_, projected, *args, **kwargs):
@@ -210,7 +216,8 @@ def test_a_kernel_that_the_user_put_in_is_turned_off_too(hub, model):
 
 def test_offline_the_weights_are_read_once(hub, model_folder, monkeypatch, caplog):
     hub(None, None)
-    loads, post_init = [], PreTrainedModel.post_init
+    loads = []
+    post_init = PreTrainedModel.post_init
     monkeypatch.setattr(PreTrainedModel, "post_init", lambda self: loads.append(type(self).__name__) or post_init(self))
     sy.load(model_folder)
     assert loads.count("LlamaForCausalLM") == 1

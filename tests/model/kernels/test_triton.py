@@ -19,15 +19,19 @@ def verify(dtype):
 def test_loss_and_gradients_equal_cross_entropy(biased, cap, monkeypatch):
     monkeypatch.setattr(lm_head, "uses_triton", lambda *_: True)
     torch.manual_seed(0)
-    hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((5, 8), (20_001, 8), (20_001,)))
-    inputs, targets = (hidden, weight, bias)[: 2 + biased], torch.tensor([0, 1, 8191, 8192, 20_000])
+    hidden = torch.randn(5, 8, requires_grad=True)
+    weight = torch.randn(20_001, 8, requires_grad=True)
+    bias = torch.randn(20_001, requires_grad=True) if biased else None
+    inputs = [tensor for tensor in (hidden, weight, bias) if tensor is not None]
+    targets = torch.tensor([0, 1, 8191, 8192, 20_000])
     transform = LogitTransform(len(weight), 1.5, cap)
 
     def target_loss(log_odds, _):
         return -torch.nn.functional.logsigmoid(log_odds).sum()
 
-    actual = linear_head(hidden, weight, bias if biased else None, targets, transform, target_loss).loss
-    expected = torch.nn.functional.cross_entropy(transform(hidden @ weight.T + bias * biased), targets, reduction="sum")
+    actual = linear_head(hidden, weight, bias, targets, transform, target_loss).loss
+    logits = transform(torch.nn.functional.linear(hidden, weight, bias))
+    expected = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(torch.autograd.grad(actual, inputs), torch.autograd.grad(expected, inputs))
 

@@ -1,1 +1,1 @@
-"""Runs a model: the chunked LM head, attention over a prefix tree, and the verification of fast paths."""
+"""Runs a model's forward pass on a batch, and chooses and verifies the fast paths for it."""

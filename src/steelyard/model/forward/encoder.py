@@ -20,9 +20,7 @@ def start_token(model: nn.Module) -> int:
     """Returns the decoder's first input, as the model uses it when it is given labels."""
     transformer = introspect.transformer_of(model)
     name = type(transformer).__name__
-    configs = (transformer.config, transformer.generation_config, introspect.text_config(model))
-    found = (getattr(config, key, None) for key in ("decoder_start_token_id", "bos_token_id") for config in configs)
-    configured = next((token for token in found if token is not None), None)
+    configured = _configured_start_token(model)
     if configured is None:
         raise SteelyardError(f"{name} names no first token for its decoder. Set config.decoder_start_token_id.")
     labels = [7, 8, 9]
@@ -35,6 +33,17 @@ def start_token(model: nn.Module) -> int:
     return token
 
 
+def _configured_start_token(model: nn.Module) -> int | None:
+    transformer = introspect.transformer_of(model)
+    configs = (transformer.config, transformer.generation_config, introspect.text_config(model))
+    for key in ("decoder_start_token_id", "bos_token_id"):
+        for config in configs:
+            token = getattr(config, key, None)
+            if token is not None:
+                return token
+    return None
+
+
 def encoder_inputs(model: nn.Module, sources: Sources) -> dict[str, Ints]:
     """Returns the encoder's arguments, each `[distinct sources, length]`."""
     return {"input_ids": sources.tokens, "attention_mask": sources.mask, **led.extra_inputs(model, sources)}
@@ -42,13 +51,13 @@ def encoder_inputs(model: nn.Module, sources: Sources) -> dict[str, Ints]:
 
 @contextmanager
 def seq2seq_inputs(model: nn.Module, batch: Batch, kv_cache: object) -> Iterator[dict[str, Ints]]:
-    """Yields inputs with a source for each row, and hooks the encoder so that it encodes each distinct one once."""
+    """Yields inputs with a source for each sequence. Hooks make the encoder encode each distinct source only once."""
     sources = batch.sources
     assert sources is not None
-    first_rows = np.unique(sources.of_row, return_index=True)[1]
+    first_sequences = np.unique(sources.of_row, return_index=True)[1]
 
     def distinct(value: Any) -> Any:
-        return value[to_device(first_rows, value.device)] if isinstance(value, Tensor) else value
+        return value[to_device(first_sequences, value.device)] if isinstance(value, Tensor) else value
 
     def deduplicate(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         return tuple(map(distinct, args)), {name: distinct(value) for name, value in kwargs.items()}
@@ -59,7 +68,7 @@ def seq2seq_inputs(model: nn.Module, batch: Batch, kv_cache: object) -> Iterator
 
     inputs = {name: array[sources.of_row] for name, array in encoder_inputs(model, sources).items()}
     with ExitStack() as stack:
-        if len(first_rows) < len(sources.of_row):
+        if len(first_sequences) < len(sources.of_row):
             encoder = introspect.transformer_of(model).get_encoder()
             stack.enter_context(encoder.register_forward_pre_hook(deduplicate, with_kwargs=True))
             stack.enter_context(encoder.register_forward_hook(expand))

@@ -43,19 +43,16 @@ def fast_paths_for(model: nn.Module) -> FastPaths:
     if is_on("chunked_head"):
         paths = probe.choose_head(paths)
     paths = probe.choose_layout(paths)
-    return probe.choose_last_mlp(paths) if is_on("cpu_last_mlp") else paths
+    if is_on("cpu_last_mlp"):
+        paths = probe.choose_last_mlp(paths)
+    return paths
 
 
 def expected_fast_paths(model: nn.Module) -> FastPaths:
-    """Returns what `fast_paths_for` does if every check passes. It needs no weights."""
-    if introspect.has_encoder(model):
-        layout = "seq2seq" if is_on("padded_batches") else "single"
-        packing = Packing("packed_seq2seq" if cpu_packed_t5.can_pack(model) else layout, start_token=start_token(model))
-    elif is_on("prefix_tree") and not obstacle_to_tree(model):
-        packing = Packing("tree")
-    else:
-        packing = Packing("padded" if is_on("padded_batches") else "single")
-    packing, head = with_limits(packing, model), introspect.lm_head_of(model)
+    """Returns what `fast_paths_for` would return if every check passed. It needs no weights."""
+    first_token = start_token(model) if introspect.has_encoder(model) else 0
+    packing = with_limits(Packing(_expected_layout(model), start_token=first_token), model)
+    head = introspect.lm_head_of(model)
     if head is None or not is_on("chunked_head"):
         return FastPaths(packing)
     config = introspect.text_config(model)
@@ -63,12 +60,22 @@ def expected_fast_paths(model: nn.Module) -> FastPaths:
     return FastPaths(packing, "linear" if introspect.is_plain_linear(head) else "module", transform)
 
 
+def _expected_layout(model: nn.Module) -> str:
+    if introspect.has_encoder(model):
+        if cpu_packed_t5.can_pack(model):
+            return "packed_seq2seq"
+        return "seq2seq" if is_on("padded_batches") else "single"
+    if is_on("prefix_tree") and not obstacle_to_tree(model):
+        return "tree"
+    return "padded" if is_on("padded_batches") else "single"
+
+
 @contextmanager
 def faster_ops(model: nn.Module, precision: str, *, decoding: bool = False) -> Iterator[None]:
     """Temporarily replaces GELU, LoRA, LED's attention and CPU matmuls with faster equivalents.
 
     It must span the backward pass too, in which checkpointed layers run again. `decoding` says that each forward
-    pass has one token for each row.
+    pass has one token for each sequence.
     """
     device = input_device(model)
     with ExitStack() as stack:
@@ -86,8 +93,10 @@ def faster_ops(model: nn.Module, precision: str, *, decoding: bool = False) -> I
 
 def active_fast_paths(model: nn.Module, precision: str) -> list[str]:
     """Names the switchable fast paths that a training step of this model takes."""
-    paths, device = fast_paths_for(model, precision), input_device(model)
-    is_tree, is_cpu = paths.packing.layout == "tree", has_cpu_kernels(device)
+    paths = fast_paths_for(model, precision)
+    device = input_device(model)
+    is_tree = paths.packing.layout == "tree"
+    is_cpu = has_cpu_kernels(device)
     hidden_size = getattr(introspect.text_config(model), "hidden_size", 0)
     dtype = HALF_DTYPES.get(precision, torch.float32)
     lora_layers = introspect.lora_layers(model)
@@ -96,7 +105,7 @@ def active_fast_paths(model: nn.Module, precision: str) -> list[str]:
         "padded_batches": paths.packing.layout in ("padded", "seq2seq", "packed_seq2seq"),
         "chunked_head": paths.head != "dense",
         "flash_attention": is_tree and precision in HALF_DTYPES and flash.has_flash(device) and flash.suits(model),
-        "triton_softmax": paths.head == "linear" and uses_triton(device, dtype, False, False),
+        "triton_softmax": paths.head == "linear" and uses_triton(device, dtype, biased=False, capped=False),
         "fused_gelu": bool(_spelled_out_gelus(model)),
         "led_attention": is_on("led_attention") and bool(led.faster_forwards(model, precision)),
         "cpu_last_mlp": paths.trim_last_mlp,
@@ -104,7 +113,7 @@ def active_fast_paths(model: nn.Module, precision: str) -> list[str]:
         "cpu_lora": is_cpu and not fsdp.is_sharded(model) and any(map(cpu_lora.faster_forward, lora_layers)),
         "cpu_matmuls": is_cpu and not isinstance(fast_matmuls(precision, hidden_size), nullcontext),
     }
-    return [name for name, does in applies.items() if does and is_on(name)]
+    return [name for name, is_applicable in applies.items() if is_applicable and is_on(name)]
 
 
 def _faster_forwards(model: nn.Module, precision: str, decoding: bool) -> dict[nn.Module, Callable[..., Any]]:
@@ -123,7 +132,7 @@ def _faster_forwards(model: nn.Module, precision: str, decoding: bool) -> dict[n
 
 @found_once
 def _spelled_out_gelus(model: nn.Module) -> list[nn.Module]:
-    """Returns the modules in which GPT-2 and FLAN-T5 spell GELU's formula out in eight passes."""
+    """Returns the modules that compute GELU's formula in eight separate operations, as in GPT-2 and FLAN-T5."""
     return [module for module in model.modules() if type(module) is NewGELUActivation]
 
 

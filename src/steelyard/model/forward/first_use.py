@@ -27,7 +27,7 @@ def verified_once(choose: Callable[[nn.Module], Result]) -> Verified[Result]:
 
     @wraps(choose)
     def cached_choice(model: nn.Module, precision: str = "auto") -> Result:
-        introspect.transformer_of(model)  # refuses anything else
+        introspect.transformer_of(model)  # raises if this is not a transformers model
         model = introspect.unwrap(model)
         in_use = precision_in_use(model, precision)
         check_kernels(model, in_use)
@@ -44,7 +44,8 @@ def verified_once(choose: Callable[[nn.Module], Result]) -> Verified[Result]:
 
 def _fingerprint(model: nn.Module) -> Hashable:
     """Returns a value that changes with anything that a user may change and that would affect the fast paths."""
-    transformer, head = introspect.transformer_of(model), introspect.lm_head_of(model)
+    transformer = introspect.transformer_of(model)
+    head = introspect.lm_head_of(model)
     parameter = next(model.parameters())
     config = [item for item in vars(introspect.text_config(model)).items() if item[0] not in _IGNORED_CONFIG_KEYS]
     forward = compat.forward_before_accelerate(transformer) or vars(transformer).get("forward")

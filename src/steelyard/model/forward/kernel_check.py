@@ -1,7 +1,8 @@
 """Verifies the kernels that other code has put into a model: their results, and the gradients that pass through them.
 
-The model makes one forward pass on its own code, during which each kind of hub kernel is tried on the inputs that it
-would have got. So a kernel that raises does not end the pass, and under FSDP no rank falls out of step with the others.
+The model makes one forward pass with its original code. During that pass, each kind of hub kernel is tried on the
+inputs that it would have received. A kernel that raises therefore does not end the pass, and under FSDP no rank falls
+out of step with the others.
 """
 
 from collections.abc import Callable
@@ -31,13 +32,14 @@ from steelyard.model.forward.verify import (
 )
 from steelyard.model.kernels import hub_kernels
 
-_ROWS, _LENGTH = 2, 8
+_BATCH_SIZE = 2
+_LENGTH = 8
 
 
 def check_kernels(model: nn.Module, precision: Precision) -> None:
-    """Turns the hub kernels of the model's present mode off if one fails. Each kind of use is checked once.
+    """Turns the model's hub kernels off if one of them fails. The check runs once for each precision and mode.
 
-    If gradients are enabled, it checks those too, and warns of any other replaced layer that passes none.
+    If gradients are enabled, it checks them too, and warns about any other replaced layer that blocks them.
     """
     use = __name__, precision, introspect.transformer_of(model).training, torch.is_grad_enabled()
     kernels = frozenset(hub_kernels.in_use(model).values())
@@ -47,16 +49,19 @@ def check_kernels(model: nn.Module, precision: Precision) -> None:
 def _check(model: nn.Module, precision: Precision) -> None:
     ranks = Ranks.present() if fsdp.is_sharded(model) else Ranks()
     if fsdp.is_sharded(model):
-        hub_kernels.reload(model)  # it was sharded on its way to the GPU, and is not checked a second time
+        # The model moved to the GPU while it was being sharded, and a sharded model is never checked again.
+        hub_kernels.reload(model)
     # Verification makes passes that depend on the kernels, and the ranks that share a model must make the same ones.
     names = frozenset(map(hub_kernels.name_of, hub_kernels.in_use(model)))
     if len(set(ranks.all_gather(names))) > 1:
         hub_kernels.give_up(model, "some rank could not load them")
     if hub_kernels.in_use(model):
         mismatches = ranks.all_gather(_KernelTrial(model, precision).run())
-        if mismatch := next(filter(None, mismatches), None):
-            is_mode_at_fault = torch.is_grad_enabled() and not introspect.transformer_of(model).training
-            remedy = " Those for eval mode need no backward pass: call model.train() first." * is_mode_at_fault
+        mismatch = next(filter(None, mismatches), None)
+        if mismatch:
+            remedy = ""
+            if torch.is_grad_enabled() and not introspect.transformer_of(model).training:
+                remedy = " Those for eval mode need no backward pass: call model.train() first."
             hub_kernels.give_up(model, mismatch, remedy)
     if torch.is_grad_enabled():
         _warn_of_cut_gradients(model, precision)
@@ -66,11 +71,12 @@ class _KernelTrial:
     """Compares each hub kernel with the code that it replaces, once for each shape of its inputs."""
 
     def __init__(self, model: nn.Module, precision: Precision) -> None:
-        self.model, self.precision = model, precision
+        self.model = model
+        self.precision = precision
         self.kernels = hub_kernels.in_use(model)
         self.mismatch: str | None = None
         self._compared: set[object] = set()
-        # Kernels whose own code returns None, on which the calling layer does the work in several steps.
+        # Kernels whose original code returns None, which tells the calling layer to do the work in several steps.
         self._fused: dict[nn.Module, Callable[..., Any]] = {}
 
     def run(self) -> str | None:
@@ -86,30 +92,33 @@ class _KernelTrial:
                 stack.enter_context(patches.replaced_attribute(module, "training", True))
             for module in callers:
                 stack.enter_context(module.register_forward_hook(self._try_fused_kernels, with_kwargs=True))
-            _run_short_rows(self.model, has_gradients=has_gradients)
+            _run_short_batch(self.model, has_gradients=has_gradients)
         return self.mismatch
 
     def _try_kernel(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        own_code, kernel = partial(type(module).forward, module), self.kernels[module]
-        # A kernel may write into its inputs, and so may the layer's own code.
+        original = partial(type(module).forward, module)
+        kernel = self.kernels[module]
+        # A kernel may write into its inputs, and so may the original code.
         inputs = compat.tree_map_only(Tensor, Tensor.clone, (args, kwargs))
-        output = own_code(*args, **kwargs)
+        output = original(*args, **kwargs)
         if output is None:
             self._fused[module] = kernel
         else:
-            self._compare(module, partial(kernel, module), own_code, inputs)
+            self._compare(module, partial(kernel, module), original, inputs)
         return output
 
     def _try_fused_kernels(self, caller: nn.Module, args: Any, kwargs: Any, _: Any) -> None:
+        fused = {each: self._fused[each] for each in compat.kernel_functions(caller) if each in self._fused}
+
         def with_fused_kernels(*args: Any, **kwargs: Any) -> Any:
             with hub_kernels.replaced(fused):
                 return caller.forward(*args, **kwargs)
 
-        if fused := {each: self._fused[each] for each in compat.kernel_functions(caller) if each in self._fused}:
+        if fused:
             self._compare(caller, with_fused_kernels, caller.forward, (args, kwargs))
 
     def _compare(
-        self, module: nn.Module, kernel: Callable[..., Any], own_code: Callable[..., Any], inputs: Any
+        self, module: nn.Module, kernel: Callable[..., Any], original: Callable[..., Any], inputs: Any
     ) -> None:
         tensors = _tensors_in(inputs)
         kind = type(module), tuple((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors)
@@ -118,7 +127,7 @@ class _KernelTrial:
         self._compared.add(kind)
 
         def check() -> None:
-            expected_outputs, expected_grads = _outputs_and_gradients(module, own_code, inputs)
+            expected_outputs, expected_grads = _outputs_and_gradients(module, original, inputs)
             outputs, grads = _outputs_and_gradients(module, kernel, inputs)
             dtypes = [self.precision.autocast, self.precision.fp32_matmuls, *(each.dtype for each in tensors + outputs)]
             tolerance = max(SCAN_TOLERANCE[dtype] for dtype in dtypes if dtype in SCAN_TOLERANCE)
@@ -164,14 +173,18 @@ def _warn_of_cut_gradients(model: nn.Module, precision: Precision) -> None:
             if is_cut and output.shape[:-1] == args[0].shape[:-1] and "rotary" not in name:
                 cutting.append(name)
 
-    replaced = {name: m for name, m in model.named_modules() if "forward" in vars(m) and not any(m.children())}
+    replaced = {
+        name: module
+        for name, module in model.named_modules()
+        if "forward" in vars(module) and not any(module.children())
+    }
     if not replaced:
         return
     with ExitStack() as stack:
         stack.enter_context(probing(model, precision))
         for name, module in replaced.items():
             stack.enter_context(module.register_forward_hook(partial(note, name)))
-        find_mismatch(partial(_run_short_rows, model, has_gradients=True))
+        find_mismatch(partial(_run_short_batch, model, has_gradients=True))
     if cutting:
         warn_once(
             f"No gradient passes through {cutting[0]}, so the layers before it are trained wrongly or not at all. "
@@ -179,10 +192,11 @@ def _warn_of_cut_gradients(model: nn.Module, precision: Precision) -> None:
         )
 
 
-def _run_short_rows(model: nn.Module, *, has_gradients: bool) -> None:
-    """Makes a forward pass. With `has_gradients`, all that follows from the embeddings requires a gradient."""
-    device, transformer = input_device(model), introspect.transformer_of(model)
-    ids = torch.arange(_ROWS * _LENGTH, device=device).view(_ROWS, _LENGTH) + 5
+def _run_short_batch(model: nn.Module, *, has_gradients: bool) -> None:
+    """Makes a forward pass. With `has_gradients`, everything after the embeddings requires a gradient."""
+    device = input_device(model)
+    transformer = introspect.transformer_of(model)
+    ids = torch.arange(_BATCH_SIZE * _LENGTH, device=device).view(_BATCH_SIZE, _LENGTH) + 5
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     embeddings = transformer.get_input_embeddings()
     if introspect.has_encoder(model):

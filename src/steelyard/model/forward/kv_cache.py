@@ -11,7 +11,10 @@ from steelyard.devices import to_device
 
 
 class KVCache:
-    """Holds an entry for each call that mixes tokens, in order: keys and values, or a recurrent layer's inputs."""
+    """Holds the keys and values of each attention layer, and the inputs of each convolution and recurrent layer.
+
+    The layers run in the same order in each batch, so the entries form a queue.
+    """
 
     def __init__(self) -> None:
         self._entries: deque[list[Tensor]] = deque()

@@ -46,21 +46,22 @@ def extra_inputs(model: nn.Module, sources: Sources) -> dict[str, Ints]:
 
 def faster_forwards(model: nn.Module, precision: str) -> dict[nn.Module, Callable[..., Any]]:
     """Maps the encoder's attention modules to `attend`, once that is verified on the first of them."""
-    found = [module for module in _encoder_attentions(model) if "forward" not in vars(module)]
-    if not found or fsdp.is_sharded(model):  # a sharded layer cannot run by itself
+    attentions = [module for module in _encoder_attentions(model) if "forward" not in vars(module)]
+    if not attentions or fsdp.is_sharded(model):  # a sharded layer cannot run by itself
         return {}
 
     in_use = precision_in_use(model, precision)
 
     def verify() -> str | None:
         with probing(model, in_use):
-            return find_model_mismatch(model, lambda: _check(model, found[0]))
+            return find_model_mismatch(model, lambda: _check(model, attentions[0]))
 
     has_weights = not compat.is_fake(next(model.parameters()))
-    if has_weights and (mismatch := cached(found[0], (__name__, in_use), verify)):
+    mismatch = cached(attentions[0], (__name__, in_use), verify) if has_weights else None
+    if mismatch:
         warn_once(f"LED: {mismatch}, so its encoder keeps transformers' attention, which is slower.")
         return {}
-    return {module: partial(attend, module) for module in found}
+    return {module: partial(attend, module) for module in attentions}
 
 
 @found_once
@@ -69,7 +70,7 @@ def _encoder_attentions(model: nn.Module) -> list[nn.Module]:
 
 
 def narrow_mask(model: nn.Module) -> AbstractContextManager[None]:
-    """Returns a context in which the encoder builds only the row that it uses of its `[length, length]` mask.
+    """Returns a context in which the encoder builds only one row of its `[length, length]` mask. It uses no other.
 
     The whole mask and its copies take 4 GB at 16,384 tokens.
     """
@@ -85,38 +86,53 @@ def narrow_mask(model: nn.Module) -> AbstractContextManager[None]:
 
 def attend(
     module: Any,
-    hidden_states: Tensor,  # [rows, length, hidden size]; the length is a multiple of the window
-    attention_mask: Tensor,  # [rows, length]: below 0 on padding, above 0 on global tokens
+    hidden_states: Tensor,  # [sequences, length, hidden size]; the length is a multiple of the window
+    attention_mask: Tensor,  # [sequences, length]: below 0 on padding, above 0 on global tokens
     **_: Any,
 ) -> tuple[Tensor]:
     """Attends block by block. A token sees its window and the global tokens; a global token sees every token."""
-    radius, dropout = module.one_sided_attn_window_size, module.dropout * module.training
-    is_padding, is_global = attention_mask < 0, attention_mask > 0
-    # Each row's global tokens, padded with others that `is_real` masks.
+    radius = module.one_sided_attn_window_size
+    dropout = module.dropout if module.training else 0.0
+    is_padding = attention_mask < 0
+    is_global = attention_mask > 0
+    # The positions of each sequence's global tokens. Other positions fill the list up, and `is_real` masks those.
     num_global = _most_global_tokens(attention_mask)
     global_positions = is_global.int().argsort(dim=1, descending=True, stable=True)[:, :num_global]
     is_real = is_global.gather(1, global_positions)
     index = global_positions[..., None].expand(-1, -1, hidden_states.shape[2])
 
-    def attention(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor) -> Tensor:
-        query, key, value = (part.unflatten(2, (module.num_heads, -1)).transpose(1, 2) for part in (query, key, value))
-        return F.scaled_dot_product_attention(query, key, value, allowed[:, None], dropout).transpose(1, 2).flatten(2)
+    def split_heads(states: Tensor) -> Tensor:
+        return states.unflatten(2, (module.num_heads, -1)).transpose(1, 2)
 
-    key, value = module.key(hidden_states), module.value(hidden_states)
-    global_key, global_value = key.gather(1, index), value.gather(1, index)
+    def attention(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor) -> Tensor:
+        output = F.scaled_dot_product_attention(
+            split_heads(query), split_heads(key), split_heads(value), allowed[:, None], dropout
+        )
+        return output.transpose(1, 2).flatten(2)
+
+    key = module.key(hidden_states)
+    value = module.value(hidden_states)
+    global_key = key.gather(1, index)
+    global_value = value.gather(1, index)
+
+    # Each block of `radius` queries attends to the global tokens, to itself and to the two blocks next to it.
     positions = torch.arange(hidden_states.shape[1], device=hidden_states.device)[None].split(radius, dim=1)
-    keys, values, local = (part.split(radius, dim=1) for part in (key, value, attention_mask == 0))
+    keys = key.split(radius, dim=1)
+    values = value.split(radius, dim=1)
+    is_local = (attention_mask == 0).split(radius, dim=1)
     outputs = []
     for block, query in enumerate(module.query(hidden_states).split(radius, dim=1)):
         nearby = slice(max(block - 1, 0), block + 2)
         distance = (positions[block].T - torch.cat(positions[nearby], dim=1)).abs()
+        near = (distance <= radius) & torch.cat(is_local[nearby], dim=1)[:, None]
         # Padding sees itself, so that its softmax has something to sum.
-        near = (distance <= radius) & torch.cat(local[nearby], dim=1)[:, None]
         near |= (distance == 0) & is_padding[:, positions[block][0], None]
         allowed = torch.cat([is_real[:, None].expand(-1, query.shape[1], -1), near], dim=2)
         key_value = torch.cat([global_key, *keys[nearby]], dim=1), torch.cat([global_value, *values[nearby]], dim=1)
         outputs.append(attention(query, *key_value, allowed))
     output = torch.cat(outputs, dim=1).masked_fill(is_padding[..., None], 0)
+
+    # The global tokens attend to every token, through projections of their own.
     if num_global:
         key_value = module.key_global(hidden_states), module.value_global(hidden_states)
         global_output = attention(module.query_global(hidden_states.gather(1, index)), *key_value, ~is_padding[:, None])
@@ -125,14 +141,15 @@ def attend(
 
 
 def _most_global_tokens(attention_mask: Tensor) -> int:
-    """Counts those of the row that has most. That waits for the device, so the count is kept for the other layers."""
+    """Returns the most global tokens in one sequence. Counting waits for the GPU, so the mask keeps the result."""
     if _NUM_GLOBAL not in vars(attention_mask):
         vars(attention_mask)[_NUM_GLOBAL] = int((attention_mask > 0).sum(dim=1).max())
     return vars(attention_mask)[_NUM_GLOBAL]
 
 
 def _check(model: nn.Module, module: Any) -> None:
-    device, length = input_device(model), 4 * module.one_sided_attn_window_size
+    device = input_device(model)
+    length = 4 * module.one_sided_attn_window_size
     hidden = torch.randn(1, length, module.embed_dim, device=device).to(next(model.parameters()).dtype)
     mask = torch.zeros(1, length, dtype=hidden.dtype, device=device)
     mask[0, -2:] = torch.finfo(hidden.dtype).min  # padding

@@ -16,23 +16,32 @@ from steelyard.model.memory import power_of_two
 
 # A scale makes a step's gradients as large as those of this many tokens, which neither underflow nor overflow.
 _SAFE_TOKENS = 16
-_MAX_SCALE, _MAX_UNSCALED_TOKENS = 256, 256
+_MAX_SCALE = 256
+_MAX_UNSCALED_TOKENS = 256
 
 
 def static_loss_scale(model: nn.Module, tokens: float) -> int:
-    """Returns a scale for a step of `tokens` weighted tokens; above 1 only for fp32 weights trained over fp16 ones."""
-    dtypes = {(parameter.dtype, parameter.requires_grad) for parameter in model.parameters()}
-    if (torch.float16, False) not in dtypes or (torch.float16, True) in dtypes:
+    """Returns the loss scale for a step of `tokens` weighted tokens.
+
+    It is above 1 only if some frozen weights are in fp16 and no trained weights are.
+    """
+    frozen = {parameter.dtype for parameter in model.parameters() if not parameter.requires_grad}
+    trained = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
+    if torch.float16 not in frozen or torch.float16 in trained:
         return 1
     return min(power_of_two(max(tokens / _SAFE_TOKENS, 1)), _MAX_SCALE)
 
 
 @contextmanager
 def scaled_gradients(model: nn.Module, scale: int) -> Iterator[None]:
-    """Holds the gradients multiplied by `scale`, while those of a scaled loss are added. A power of two is exact."""
+    """Multiplies the gradients by `scale` while those of a scaled loss are added, and divides them again afterwards.
+
+    No precision is lost if `scale` is a power of two.
+    """
 
     def multiply(factor: float) -> None:
-        if gradients := [parameter.grad for parameter in model.parameters() if parameter.grad is not None]:
+        gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+        if gradients:
             compat.scale_in_place(gradients, factor)
 
     multiply(scale)
@@ -57,4 +66,5 @@ def warn_if_unscaled(model: nn.Module, loss: Tensor, tokens: float) -> None:
                 "scaler.scale(loss).backward() with a torch.amp.GradScaler, or load the model with precision='fp32'."
             )
 
-    loss.register_hook(lambda gradient: cached(model, __name__, lambda: check(gradient)))  # it waits for the GPU once
+    # Reading the gradient waits for the GPU, so each model is checked only once.
+    loss.register_hook(lambda gradient: cached(model, __name__, lambda: check(gradient)))

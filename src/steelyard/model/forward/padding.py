@@ -20,7 +20,7 @@ _has_padding: ContextVar[bool | None] = ContextVar("has_padding", default=None) 
 def known_padding(device: torch.device, has_padding: bool) -> Iterator[None]:
     """Temporarily keeps transformers from reading the attention masks of a forward pass on an accelerator.
 
-    It builds every mask if `has_padding`, which is always right. Otherwise it leaves out those that it can.
+    With `has_padding`, transformers builds every mask, which is always correct. Without, it skips those that it can.
     """
     with ExitStack() as stack:
         if device.type != "cpu":
@@ -32,7 +32,7 @@ def known_padding(device: torch.device, has_padding: bool) -> Iterator[None]:
 
 
 def _is_unreadable(is_tracing: Callable[..., bool], *args: Any) -> bool:
-    """transformers takes no decision from the values of a tensor that is being traced."""
+    """Pretends that the mask is being traced, because transformers never reads the values of a traced tensor."""
     return _has_padding.get() is not None or is_tracing(*args)
 
 

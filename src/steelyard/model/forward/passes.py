@@ -72,7 +72,8 @@ def forward_batch(
     kv_cache: KVCache | None = None,
 ) -> ForwardOutput:
     """Returns the log-odds of a batch's targets, and whatever else `request` asks for."""
-    inner, device = introspect.unwrap(model), input_device(model)
+    inner = introspect.unwrap(model)
+    device = input_device(model)
     head = introspect.lm_head_of(model)
     hooks = _HeadHooks(batch, paths, request or HeadRequest())
     if kv_cache is None:
@@ -83,27 +84,28 @@ def forward_batch(
         inputs = stack.enter_context(_MODEL_INPUTS[batch.input_kind](inner, batch, kv_cache))
         if paths.trim_last_mlp:
             stack.enter_context(only_at_targets(inner, batch))
-        if head is not None and paths.head != "dense" and fsdp.is_sharded(inner):
-            stack.enter_context(head.register_forward_pre_hook(partial(hooks.run_while_gathered, inner)))
-        elif head is not None and paths.head != "dense":
-            stack.enter_context(head.register_forward_pre_hook(hooks.capture_hidden, prepend=True))
+        if head is not None and paths.head != "dense":
+            if fsdp.is_sharded(inner):
+                stack.enter_context(head.register_forward_pre_hook(partial(hooks.run_while_gathered, inner)))
+            else:
+                stack.enter_context(head.register_forward_pre_hook(hooks.capture_hidden, prepend=True))
         # As a hook, the chunked head runs inside DDP's forward, and after a user's hook, which may change the logits.
         stack.enter_context(inner.register_forward_hook(hooks.compute_output))
         tensors = {name: to_device(array, device) for name, array in inputs.items()}
-        # The hooks would only break a compiled graph.
+        # The hooks would break a compiled model's graph, so the uncompiled model runs.
         return ForwardOutput(*compat.uncompiled(model)(**tensors, use_cache=False, return_dict=True))
 
 
 def forward_examples(
     model: nn.Module,
-    rows: Sequence[ShiftedExample],
+    examples: Sequence[ShiftedExample],
     paths: FastPaths,
     max_tokens: float,
     request: HeadRequest | None = None,
 ) -> Iterator[tuple[Batch, ForwardOutput]]:
-    """Runs any number of rows in micro-batches. Without gradients, those share their prefixes through a KV cache."""
+    """Runs any number of examples in micro-batches. Without gradients, these share prefixes through a KV cache."""
     kv_cache = KVCache()
-    for batch in micro_batches(rows, paths.packing, max_tokens, use_kv_cache=not torch.is_grad_enabled()):
+    for batch in micro_batches(examples, paths.packing, max_tokens, use_kv_cache=not torch.is_grad_enabled()):
         yield batch, forward_batch(model, batch, paths, request, kv_cache)
         trim_cache(input_device(model))
 
@@ -123,29 +125,33 @@ class _HeadHooks:
         """Saves the LM head's input, and passes it an empty tensor."""
         if self.hidden is not None:  # a call from the chunked head
             return None
-        self.hidden, device = args[0], args[0].device.type
+        self.hidden = args[0]
+        device = args[0].device.type
         # Accelerate puts autocast inside the model's forward, so it has ended by the time of `compute_output`.
         if torch.is_autocast_enabled(device) and self.hidden.dtype != torch.float64:
             self.autocast_dtype = torch.get_autocast_dtype(device)
         return (self.hidden[:, :0], *args[1:])
 
     def run_while_gathered(self, model: nn.Module, head: nn.Module, args: tuple[Tensor, ...]) -> Any:
-        """Runs the chunked head as the LM head is called, the one time at which FSDP is sure to have its weight.
+        """Runs the chunked head when the LM head is called, the only time at which FSDP is sure to have its weight.
 
-        FSDP gathers weights for the backward pass when a module's output gets its gradient, and may round outputs.
-        So the empty logits are made to depend on the result, and `compute_output` makes the result depend on them.
+        For the backward pass, FSDP gathers a module's weights when that module's output gets its gradient. The result
+        cannot simply be the head's output, because FSDP may round outputs. Instead, the empty logits are made to depend
+        on the result here, and `compute_output` makes the final result depend on the empty logits.
         """
-        if (empty := self.capture_hidden(head, args)) is None:
+        empty = self.capture_hidden(head, args)
+        if empty is None:
             return None
-        self.result = result = self._at_targets(model, args[0])
+        result = self._at_targets(model, args[0])
+        self.result = result
         linked = [values for values in (result.loss, *result.extras.values()) if values is not None]
-        link = result.log_odds[:0].sum()
+        link = result.log_odds[:0].sum()  # a zero that depends on the result
         for values in linked:
             link = link + values.reshape(-1)[:0].sum()
         return (empty[0] + link.to(empty[0]), *empty[1:])
 
     def compute_output(self, model: nn.Module, _: Any, output: Any) -> ForwardOutput:
-        """Replaces the model's output, as its hook, by that of the chunked head."""
+        """A forward hook that replaces the model's output with that of the chunked head."""
         if self.result is None:
             # A verified head may still go uncalled: for a single token, Unsloth multiplies by its weight directly.
             result = self._at_targets(model, logits_of(model, output) if self.hidden is None else self.hidden)
@@ -160,7 +166,7 @@ class _HeadHooks:
         return ForwardOutput(result.log_odds, result.is_argmax, result.loss, auxiliary_loss, dict(result.extras))
 
     def _at_targets(self, model: nn.Module, states: Tensor) -> HeadOutput:
-        """Runs the head on `[rows, length, width]` at the positions of the targets."""
+        """Runs the head on `[sequences, length, width]` at the positions of the targets."""
         length = self.batch.tokens.shape[1]
         check_length(states.shape[1], length, is_tree=self.batch.tree is not None)
         states = states[:, -length:].flatten(0, 1)  # prompt tuning puts virtual tokens in front
@@ -177,6 +183,7 @@ class _HeadHooks:
 
 
 def _depending_on(result: HeadOutput, zero: Tensor) -> HeadOutput:
+    """Adds `zero` to the differentiable results, so that the backward pass goes through it."""
     extras = {name: values + zero if values.requires_grad else values for name, values in result.extras.items()}
     if result.loss is None:
         return result._replace(log_odds=result.log_odds + zero, extras=extras)

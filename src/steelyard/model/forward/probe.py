@@ -1,4 +1,4 @@
-"""Runs a few short rows through each of a model's fast paths, and compares them with its plain forward pass."""
+"""Runs a few short examples through each of a model's fast paths, and compares them with its plain forward pass."""
 
 import math
 from collections.abc import Callable
@@ -38,13 +38,14 @@ from steelyard.settings.fast_paths import is_on
 
 
 def with_limits(packing: Packing, model: nn.Module) -> Packing:
+    """Adds the model's limits on batching to `packing`."""
     stable_length = introspect.stable_length(model)
     keep_tail = bool(introspect.auxiliary_coefficient(model)) or math.isfinite(stable_length)
     return replace(packing, max_batched_length=stable_length, keep_tail=keep_tail)
 
 
 class _Unrounded(Tensor):
-    """A tensor that ignores casts to half precision, as of a model's logits. They would overflow or blur the fit."""
+    """Made-up logits that ignore a model's casts to half precision, which would overflow them or blur the fit."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -56,10 +57,11 @@ class _Unrounded(Tensor):
 
 
 class Probe:
-    """Runs a few short rows, two with a shared prefix, through each fast path and through the plain path."""
+    """Runs three short examples, two of which share a prefix, through each fast path and through the plain path."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.transformer = model, introspect.transformer_of(model)
+        self.model = model
+        self.transformer = introspect.transformer_of(model)
         self.name = type(self.transformer).__name__
         self.device = input_device(model)
         self.seq2seq = introspect.has_encoder(model)
@@ -69,9 +71,10 @@ class Probe:
         vocabulary = min(introspect.text_config(model).vocab_size, 1000)
         a, b, c, d = np.random.RandomState(0).randint(vocabulary // 4, vocabulary, size=(4, 4)).tolist()
         self.tokens = [a + b, a + c[:3], [vocabulary - 1, *d, *a[:2]]]
-        # Long enough for LongT5's blocks of global tokens.
-        self.sources: list[Any] = [(b + c) * 3, (b + c) * 3, (d + a) * 5] if self.seq2seq else [None] * 3
-        self._packed_scans: list[bool] = []  # in each precision, whether the scan has passed on packed rows
+        self.sources: list[Any] = [None] * 3
+        if self.seq2seq:  # the sources must be long enough for LongT5's blocks of global tokens
+            self.sources = [(b + c) * 3, (b + c) * 3, (d + a) * 5]
+        self._packed_scans: list[bool] = []  # for each precision, whether the scan was right on packed segments
         self._plain_results: dict[bool, tuple[Tensor, Tensor]] = {}  # with and without autocast
         expected, _ = self._expected()
         if not expected.isfinite().all():
@@ -89,9 +92,8 @@ class Probe:
             if head is None:
                 raise Mismatch("it names no LM head")
             transform = self._fit_transform(head)
-            chunked = replace(
-                paths, head="linear" if introspect.is_plain_linear(head) else "module", transform=transform
-            )
+            is_linear = introspect.is_plain_linear(head)
+            chunked = replace(paths, head="linear" if is_linear else "module", transform=transform)
             self._compare(chunked, "its logits do not follow from its LM head")
 
         if mismatch := find_model_mismatch(self.model, check):
@@ -117,23 +119,27 @@ class Probe:
                 return packed
         if not is_on("padded_batches"):
             return paths
-        if mismatch := find_model_mismatch(self.model, lambda: self._check_padded(padded, "padding")):
-            warn_once(f"{self.name}: {mismatch}, so rows run one at a time, which is slower.")
+        mismatch = find_model_mismatch(self.model, lambda: self._check_padded(padded, "padding"))
+        if mismatch:
+            warn_once(f"{self.name}: {mismatch}, so examples run one at a time, which is slower.")
             return paths
         if packing_mismatch:
-            warn_once(f"{self.name}: {packing_mismatch}, so rows are padded instead of packed, which is slower.")
+            warn_once(f"{self.name}: {packing_mismatch}, so examples are padded instead of packed, which is slower.")
         return padded
 
     def choose_last_mlp(self, paths: FastPaths) -> FastPaths:
         # On a GPU the last layer stays like the others, with which it shares a compiled graph.
-        if paths.packing.layout != "tree" or not has_cpu_kernels(self.device) or (mlp := last_mlp(self.model)) is None:
+        if paths.packing.layout != "tree" or not has_cpu_kernels(self.device):
+            return paths
+        mlp = last_mlp(self.model)
+        if mlp is None:
             return paths
         trimmed = replace(paths, trim_last_mlp=True)
-        (batch,) = micro_batches(self._rows(paths), paths.packing)
+        (batch,) = micro_batches(self._examples(paths), paths.packing)
         no_target = to_device(np.setdiff1d(np.arange(batch.tokens.shape[1]), batch.targets.position), self.device)
 
         def check() -> None:
-            # A faint effect of the other positions would pass for rounding. A NaN does not.
+            # A faint effect on other positions would look like rounding, but a NaN cannot be missed.
             with mlp.register_forward_hook(lambda _, __, output: output.index_fill(-2, no_target, torch.nan)):
                 if forward_batch(self.model, batch, paths).log_odds.isnan().any():
                     raise Mismatch("its last layer's output affects other positions")
@@ -147,6 +153,7 @@ class Probe:
     def _fit_transform(self, head: nn.Module) -> LogitTransform:
         """Finds the scale and soft cap after the LM head from made-up logits. Real ones may be too small to show it."""
         dtype = torch.float32 if self.device.type == "mps" else torch.float64
+        # The second level is so small that it shows the scale, and the third so large that it shows the cap.
         levels = torch.tensor([0, 2**-20, 2**40, -300, -20, 1, 7, 60], dtype=dtype, device=self.device)
 
         def inject(_: nn.Module, __: object, logits: Tensor) -> Tensor:
@@ -157,7 +164,8 @@ class Probe:
         with head.register_forward_hook(inject):
             logits = self._plain_logits().as_subclass(Tensor)
         logits = logits[-len(levels) :].to(dtype) - getattr(self.transformer, "final_logits_bias", 0)
-        scale, largest = (logits[1, 0] / levels[1]).item(), logits[2, 0].item()
+        scale = (logits[1, 0] / levels[1]).item()
+        largest = logits[2, 0].item()
         is_capped = largest < scale * levels[2] / 2
         transform = LogitTransform(logits.shape[1], scale, largest if is_capped else None)
         if not torch.allclose(logits, transform(levels[:, None]).to(logits.device), rtol=1e-5, atol=1e-7):
@@ -170,7 +178,7 @@ class Probe:
         self._compare(paths, "a prefix from the KV cache changes its results", max_tokens=1)
 
         # Rounding in half precision can hide a wrong position or a leak, so each has a check of its own.
-        (batch,) = micro_batches(self._rows(paths), paths.packing)
+        (batch,) = micro_batches(self._examples(paths), paths.packing)
         assert batch.tree is not None
         before = forward_batch(self.model, batch, paths).log_odds
         stretched = replace(batch, tree=replace(batch.tree, depth=batch.tree.depth * 2))
@@ -178,14 +186,15 @@ class Probe:
         if needs_positions and torch.equal(before, forward_batch(self.model, stretched, paths).log_odds):
             raise Mismatch("it ignores position ids")
 
+        # Changing the tokens of the first tree must not change the results of any other tree.
         first_tree_end = batch.tree.subtree_end[0]
         tokens = np.where(np.arange(batch.tokens.shape[1]) < first_tree_end, batch.tokens // 2, batch.tokens)
         edited = replace(batch, tokens=tokens)
         elsewhere = torch.as_tensor(batch.targets.position >= first_tree_end, device=before.device)
         change = forward_batch(self.model, edited, paths).log_odds - before
-        assert_unaffected(self.model, change[elsewhere], change[~elsewhere], "packed rows affect each other")
+        assert_unaffected(self.model, change[elsewhere], change[~elsewhere], "packed examples affect each other")
         change = self._as_in_training(edited, paths) - self._as_in_training(batch, paths)
-        assert_unaffected(self.model, change[elsewhere], change[~elsewhere], "its attention in training mixes rows")
+        assert_unaffected(self.model, change[elsewhere], change[~elsewhere], "its attention in training mixes examples")
 
     def _as_in_training(self, batch: Batch, paths: FastPaths) -> Tensor:
         """Returns the log-odds with attention in train mode, where it may take a kernel that ignores the mask."""
@@ -198,22 +207,26 @@ class Probe:
 
     def _check_padded(self, paths: FastPaths, name: str) -> None:
         self._compare(paths, f"{name} changes its results")
-        batch = collate_padded(self._rows(paths))
+        batch = collate_padded(self._examples(paths))
         if paths.packing.layout == "packed_seq2seq":
             batch = replace(batch, input_kind=paths.packing.layout)
         before = forward_batch(self.model, batch, paths).log_odds
 
         def change_with(edit: Callable[[Ints, Ints], Ints]) -> Tensor:
-            sources = batch.sources and replace(batch.sources, tokens=edit(batch.sources.tokens, batch.sources.mask))
+            """Returns how the log-odds change when `edit(tokens, mask)` is applied to the inputs and the sources."""
+            sources = batch.sources
+            if sources is not None:
+                sources = replace(sources, tokens=edit(sources.tokens, sources.mask))
             edited = replace(batch, tokens=edit(batch.tokens, batch.mask), sources=sources)
             return forward_batch(self.model, edited, paths).log_odds - before
 
-        # The first two rows share their source, so they change together.
+        # The first two examples share their source, so they change together.
         by_first = change_with(lambda tokens, _: np.concatenate([tokens[:-1] // 2, tokens[-1:]]))
         by_last = change_with(lambda tokens, _: np.concatenate([tokens[:-1], tokens[-1:] // 2]))
         is_last = torch.as_tensor(batch.targets.example_index == len(self.tokens) - 1, device=before.device)
-        leaked, scale = torch.where(is_last, by_first, by_last), torch.where(is_last, by_last, by_first)
-        assert_unaffected(self.model, leaked, scale, "the rows of a batch affect each other")
+        leaked = torch.where(is_last, by_first, by_last)
+        scale = torch.where(is_last, by_last, by_first)
+        assert_unaffected(self.model, leaked, scale, "the examples of a batch affect each other")
         by_padding = change_with(lambda tokens, mask: np.where(mask, tokens, self.tokens[0][0]))
         assert_unaffected(self.model, by_padding, scale, "it attends to padding")
 
@@ -229,23 +242,23 @@ class Probe:
             self._plain_results[is_mixed] = self._log_odds(self.plain_paths), largest_logit
         return self._plain_results[is_mixed]
 
-    def _rows(self, paths: FastPaths) -> list[ShiftedExample]:
-        rows = []
+    def _examples(self, paths: FastPaths) -> list[ShiftedExample]:
+        examples = []
         for index, (tokens, source) in enumerate(zip(self.tokens, self.sources, strict=True)):
             # The shared prefix starts without targets, so that it can come from the KV cache.
             weights = [0.0] * 3 + [1.0] * (len(tokens) - 3)
-            rows.append(paths.packing.shift(Example(tokens, weights, source), index))
-        return rows
+            examples.append(paths.packing.shift(Example(tokens, weights, source), index))
+        return examples
 
     def _log_odds(self, paths: FastPaths, max_tokens: float = math.inf) -> Tensor:
-        """Returns `[targets]` in the order of the rows, whatever the layout."""
-        results = list(forward_examples(self.model, self._rows(paths), paths, max_tokens))
+        """Returns `[targets]` in the order of the examples, whatever the layout."""
+        results = list(forward_examples(self.model, self._examples(paths), paths, max_tokens))
         values = torch.cat([output.log_odds for _, output in results])
         order = np.concatenate([batch.targets.example_index for batch, _ in results]).argsort(kind="stable")
         return values[torch.as_tensor(order, device=values.device)]
 
     def _plain_logits(self) -> Tensor:
-        """Returns `[length, vocabulary]` for the first row, from the model as the user would call it."""
+        """Returns `[length, vocabulary]` for the first example, from the model as the user would call it."""
         ids = torch.tensor([self.tokens[0]], device=self.device)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if self.seq2seq:

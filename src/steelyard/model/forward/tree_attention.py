@@ -1,8 +1,8 @@
 """Attention over a prefix tree, through transformers' attention interface.
 
-transformers asks a registered function for each kind of mask, and hands the result to each layer's attention
-function. Ours returns a `TreeMask`, which is no tensor: code that tries to use it as one fails loudly instead of
-letting rows see each other.
+transformers asks a registered function for each kind of mask, and passes the result to each layer's attention
+function. Ours returns a `TreeMask`, which is not a tensor. Code that tries to use it as a tensor therefore raises an
+error, instead of silently letting examples attend to each other.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,6 +23,7 @@ from steelyard.batching.blocks import Block, attention_blocks, is_one_path, visi
 from steelyard.batching.layouts import Batch, PrefixTree
 from steelyard.devices import has_cpu_kernels, to_device, without_cudnn_attention
 from steelyard.example import Ints
+from steelyard.logging import temporarily
 from steelyard.model import introspect, patches, unsloth
 from steelyard.model.forward.kv_cache import KVCache
 from steelyard.model.forward.outputs import check_length
@@ -31,10 +32,11 @@ from steelyard.model.forward.verify import Mismatch
 from steelyard.model.kernels import block_attention, flash
 
 _NAME = "steelyard_tree"
-# Small blocks waste less on masked pairs; an accelerator would rather have few kernels to launch.
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 1024
+# Small blocks waste less work on masked pairs, but an accelerator is faster with fewer kernel launches.
+_CPU_BLOCK = 128
+_ACCELERATOR_BLOCK = 1024
 _LARGEST_DENSE_MASK = 2**18
-_current: ContextVar[Callable[..., "TreeMask"]] = ContextVar("tree")  # makes the masks of the batch at hand
+_current: ContextVar[Callable[..., "TreeMask"]] = ContextVar("tree")  # makes the masks of the current batch
 
 
 class TreeMask:
@@ -49,9 +51,13 @@ class TreeMask:
         window: int | None,
         local_rule: Callable[..., Tensor],
     ) -> None:
-        self.tree, self.device, self.window, self.local_rule = tree, device, window, local_rule
-        self.kv_cache, self.query_heads_per_key_head = kv_cache, query_heads_per_key_head
-        self.was_too_large_for_flash = False  # for a layer that flash attention would otherwise have served
+        self.tree = tree
+        self.kv_cache = kv_cache
+        self.query_heads_per_key_head = query_heads_per_key_head
+        self.device = device
+        self.window = window
+        self.local_rule = local_rule
+        self.was_too_large_for_flash = False  # whether only the tree's size kept a layer from using flash attention
         self._biases: dict[tuple[int, torch.dtype, int], Tensor] = {}
 
     def __getitem__(self, index: Any) -> "TreeMask":
@@ -79,14 +85,16 @@ class TreeMask:
             return None
         if self.window is None or self._is_sliding_window(self.window):
             return flash.branches_of(self.tree, self.window, self.device)
-        return flash.branches_of(self.tree, None, self.device) if self.tree.depth.max() < self.window else None
+        if self.tree.depth.max() < self.window:  # no path is long enough for the local rule to matter
+            return flash.branches_of(self.tree, None, self.device)
+        return None
 
     def split_queries(self, query: Tensor) -> tuple[Tensor, ...]:
         """Splits `[1, heads, nodes, head size]` along the nodes into each block's queries."""
         return query.split([len(block.queries) for block in self.blocks], dim=2)
 
     def split_keys(self, key: Tensor) -> tuple[Tensor, ...]:
-        """Splits keys or values into each block's. One gather and one split keep the backward pass linear."""
+        """Splits keys or values by block. With a single gather and split, the backward pass takes linear time."""
         sizes = [len(block.keys) for block in self.blocks]
         if self.tree.num_cached or sum(sizes) > key.shape[2]:
             key = key.index_select(2, self._gathered_keys.to(key.device))
@@ -97,7 +105,8 @@ class TreeMask:
 
     def bias(self, index: int, like: Tensor, num_sinks: int) -> Tensor:
         """Returns a block's additive mask, `[queries, sinks + keys]`, which is made once for all layers."""
-        if (index, like.dtype, num_sinks) not in self._biases:
+        key = (index, like.dtype, num_sinks)
+        if key not in self._biases:
             block = self.blocks[index]
             allowed = to_device(self.visible(block), self.device)
             if self.window is not None:
@@ -106,17 +115,18 @@ class TreeMask:
                 first = torch.zeros((1, 1), dtype=torch.long, device=self.device)
                 allowed = allowed & self.local_rule(first, first, query_depth[:, None], key_depth[None])
             bias = torch.full(allowed.shape, -torch.inf, dtype=like.dtype, device=self.device)
-            self._biases[index, like.dtype, num_sinks] = F.pad(bias.masked_fill_(allowed, 0), (num_sinks, 0))
-        return self._biases[index, like.dtype, num_sinks].to(like.device)
+            self._biases[key] = F.pad(bias.masked_fill_(allowed, 0), (num_sinks, 0))
+        return self._biases[key].to(like.device)
 
     def reversed_causal_bias(self, index: int, like: Tensor, num_sinks: int) -> Tensor | None:
-        """Returns the mask of a large block on one path in linear memory, for its queries in reverse order.
+        """Returns a causal mask that takes only linear memory, or None unless the block is large and on one path.
 
-        Entry `[i, j]` then depends on `i + j` alone, so the mask is a view of one vector. Only the CPU's kernel takes
-        a mask with such strides.
+        The mask is for the queries in reverse order. Entry `[i, j]` then depends only on `i + j`, so the mask can be a
+        view of one vector. Only the CPU's kernel accepts a mask with such strides.
         """
         block = self.blocks[index]
-        queries, keys = len(block.queries), num_sinks + len(block.keys)
+        queries = len(block.queries)
+        keys = num_sinks + len(block.keys)
         is_plain = self.window is None or self.tree.depth[block.queries[-1]] < self.window
         is_large = queries * keys > _LARGEST_DENSE_MASK
         if not (is_large and has_cpu_kernels(like.device) and is_plain and is_one_path(self.tree, block)):
@@ -128,10 +138,11 @@ class TreeMask:
     def _is_sliding_window(self, window: int) -> bool:
         """Whether `local_rule` is a plain sliding window. It is evaluated on the host, to avoid synchronising."""
         keys = torch.arange(max(int(self.tree.depth.max()), window) + 1, device="cpu")[None]
-        queries, first = keys[0, [window - 1, window, -1], None], keys[:, :1]
+        queries = keys[0, [window - 1, window, -1], None]
+        first = keys[:, :1]
         try:
             seen = self.local_rule(first, first, queries, keys)
-        except RuntimeError:  # a rule that holds tensors on the device, as that for chunks does
+        except RuntimeError:  # the rule holds tensors on the device, as the rule for chunked attention does
             return False
         return seen.is_cpu and torch.equal(seen, (keys <= queries) & (keys > queries - window))
 
@@ -160,7 +171,8 @@ def tree_inputs(
     assert tree is not None
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _make_mask)
-    configs, recurrence = introspect.configs_in(model), TreeRecurrence(model, tree, kv_cache)
+    configs = introspect.configs_in(model)
+    recurrence = TreeRecurrence(model, tree, kv_cache)
 
     @contextmanager
     def on_tree() -> Iterator[None]:
@@ -174,7 +186,7 @@ def tree_inputs(
         return masks[-1]
 
     with ExitStack() as stack:
-        stack.callback(_current.reset, _current.set(new_mask))
+        stack.enter_context(temporarily(_current, new_mask))
         stack.enter_context(patches.also_in_backward(model, on_tree))
         stack.enter_context(unsloth.allowing_length(model, batch.tokens.shape[1]))
         # Without a mask, transformers would synchronise with the device to see whether the position ids restart.
@@ -234,9 +246,12 @@ def _attend_in_blocks(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    device, output_dtype = query.device.type, value.dtype
-    dtype, num_sinks = _attention_dtype(value), int(sinks is not None)
-    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    output_dtype = value.dtype
+    dtype = _attention_dtype(value)
+    num_sinks = 0 if sinks is None else 1
+    query = query.to(dtype)
+    key = key.to(dtype)
+    value = value.to(dtype)
     parts = zip(mask.split_queries(query), mask.split_keys(key), mask.split_keys(value), strict=True)
     attend_block: Callable[..., Tensor] = block_attention.attend
     if softcap is not None:
@@ -244,12 +259,16 @@ def _attend_in_blocks(
     elif sinks is not None:
         attend_block = partial(block_attention.attend_with_sinks, sinks=sinks)
     outputs = []
-    with torch.autocast(device, enabled=False), without_cudnn_attention(query.device):
+    with torch.autocast(query.device.type, enabled=False), without_cudnn_attention(query.device):
         for index, (block_query, block_key, block_value) in enumerate(parts):
             attend = partial(attend_block, key=block_key, value=block_value, scale=scale, dropout=dropout)
-            if mask.blocks[index].causal:
+            is_causal = mask.blocks[index].causal
+            bias = None
+            if not is_causal and softcap is None:
+                bias = mask.reversed_causal_bias(index, query, num_sinks)
+            if is_causal:
                 output = attend(block_query, bias=None)
-            elif softcap is None and (bias := mask.reversed_causal_bias(index, query, num_sinks)) is not None:
+            elif bias is not None:
                 output = attend(block_query.flip(2), bias=bias).flip(2)
             else:
                 output = attend(block_query, bias=mask.bias(index, query, num_sinks))
@@ -258,5 +277,5 @@ def _attend_in_blocks(
 
 
 def _attention_dtype(value: Tensor) -> torch.dtype:
-    """Returns fp32 on a CPU, where attention is slower in half precision, by far in the backward pass."""
+    """Returns at least fp32 on a CPU, where half-precision attention is slower, especially in the backward pass."""
     return torch.promote_types(value.dtype, torch.float32) if has_cpu_kernels(value.device) else value.dtype

@@ -1,7 +1,8 @@
 """Short convolutions, Gated DeltaNet and Mamba2 over a prefix tree.
 
-transformers runs these through functions of each model's Python module. Those are temporarily replaced by ones that
-rearrange the tokens as `batching/segments.py` says and call the original, so a GPU still gets its fast kernels.
+transformers runs these through functions in each model's Python module. We temporarily replace those functions. The
+replacements rearrange the tokens as planned in `batching/segments.py` and then call the original function, so a GPU
+still uses its fast kernels.
 """
 
 import math
@@ -21,7 +22,7 @@ from torch import Tensor, nn
 
 from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.layouts import PrefixTree
-from steelyard.batching.segments import Segments, convolution_row, segment_levels
+from steelyard.batching.segments import Segments, convolution_sequence, segment_levels
 from steelyard.devices import CPU, has_cpu_kernels, to_device
 from steelyard.example import Ints
 from steelyard.logging import temporarily
@@ -30,15 +31,18 @@ from steelyard.model.forward.kv_cache import KVCache
 from steelyard.model.forward.verify import SCAN_TOLERANCE, Mismatch, assert_close, find_mismatch, with_gradients
 from steelyard.model.structure import found_once
 
-# Takes inputs `[rows, length, ...]`, the segments' initial states, whether to return their final ones, and the
-# arguments that tell where the segments of a packed row start.
+# Takes inputs `[sequences, length, ...]`, the segments' initial states, whether to return their final states, and the
+# arguments that tell where the segments of a packed sequence start.
 Scan = Callable[[Sequence[Tensor], Tensor | None, bool, dict[str, Tensor]], tuple[Tensor, Tensor | None]]
 
-_CONVOLUTION, _MAMBA2 = "causal_conv1d_fn", "mamba2_chunk_scan"
+_CONVOLUTION = "causal_conv1d_fn"
+_MAMBA2 = "mamba2_chunk_scan"
 _DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
 _FUSED_MAMBA2 = "mamba2_split_conv1d_scan_combined"
 _LAYERS_WITHOUT_STATE = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
-_CPU_FREE_PADDING, _ACCELERATOR_FREE_PADDING = 4, 64
+# This many padding tokens cost less than another call of the scan.
+_CPU_FREE_PADDING = 4
+_ACCELERATOR_FREE_PADDING = 64
 _current: ContextVar["TreeRecurrence | None"] = ContextVar("recurrence", default=None)
 _packed_outcomes: ContextVar[list[bool] | None] = ContextVar("packed_outcomes", default=None)  # set while checking
 _packed = ContextVar("packed", default=False)
@@ -52,25 +56,29 @@ def mixers_of(model: nn.Module) -> list[nn.Module]:
 
 
 def has_unknown_mixers(model: nn.Module) -> bool:
-    """Whether a layer mixes tokens in another way than attention and the functions that are replaced here."""
-    mixers, layer_types = mixers_of(model), getattr(introspect.text_config(model), "layer_types", None) or ()
+    """Whether a layer mixes tokens by some means other than attention and the functions that are replaced here."""
+    mixers = mixers_of(model)
     for mixer in mixers:
         names = vars(_modeling_module(mixer))
-        if _CONVOLUTION not in names or (hasattr(mixer, "A_log") and names.keys().isdisjoint((_MAMBA2, *_DELTA_RULES))):
+        if _CONVOLUTION not in names:
             return True
+        if hasattr(mixer, "A_log") and names.keys().isdisjoint((_MAMBA2, *_DELTA_RULES)):
+            return True
+    layer_types = getattr(introspect.text_config(model), "layer_types", None) or ()
     return sum(kind not in _LAYERS_WITHOUT_STATE for kind in layer_types) > len(mixers)
 
 
 def checking_scans(packed_outcomes: list[bool]) -> AbstractContextManager[None]:
     """Makes each forward pass inside compare its first scan, with gradients, against the scan of each whole path.
 
-    Whether that scan is right on packed rows too is added to `packed_outcomes`. transformers' own code refuses them.
+    Each pass also appends to `packed_outcomes` whether that scan is right on packed segments. It is not right without
+    a fast kernel, because transformers' own code does not support them.
     """
     return temporarily(_packed_outcomes, packed_outcomes)
 
 
 def packed_scans(enabled: bool) -> AbstractContextManager[None]:
-    """Makes each forward pass inside give a level's segments to the scan as one row, with `cu_seqlens`."""
+    """Makes each forward pass inside give a level's segments to the scan as one sequence, with `cu_seqlens`."""
     return temporarily(_packed, enabled)
 
 
@@ -78,25 +86,29 @@ class TreeRecurrence:
     """Runs a model's convolutions and scans over one batch's prefix tree."""
 
     def __init__(self, model: nn.Module, tree: PrefixTree, kv_cache: KVCache) -> None:
-        self.mixers, self.tree, self.kv_cache = mixers_of(model), tree, kv_cache
+        self.mixers = mixers_of(model)
+        self.tree = tree
+        self.kv_cache = kv_cache
         self._is_packed = _packed.get()  # a checkpointed layer runs again after that context has ended
         self._calls: Counter[str] = Counter()
         self._plans: dict[torch.device, _ScanPlan] = {}
-        self._rows: dict[tuple[int, torch.device], list[Tensor]] = {}
+        self._convolution_indices: dict[tuple[int, torch.device], list[Tensor]] = {}
 
     @contextmanager
     def patched(self) -> Iterator[None]:
         """Temporarily replaces the convolution and scan functions. Other threads still reach the originals."""
         with ExitStack() as stack:
-            stack.callback(_current.reset, _current.set(self))
+            stack.enter_context(temporarily(_current, self))
             for module in set(map(_modeling_module, self.mixers)):
                 for name in _REPLACEMENTS.keys() & vars(module).keys():
                     stack.enter_context(patches.shared_wrapper(module, name, partial(_dispatch, name)))
             yield
 
     def check_calls(self) -> None:
-        """Raises if a layer has gone around the functions, as a kernel for the whole layer would."""
-        convolutions = sum(isinstance(child, nn.Conv1d) for mixer in self.mixers for child in mixer.children())
+        """Raises if a layer has bypassed the replaced functions, as a kernel for the whole layer would."""
+        convolutions = 0
+        for mixer in self.mixers:
+            convolutions += sum(isinstance(child, nn.Conv1d) for child in mixer.children())
         scans = sum(hasattr(mixer, "A_log") for mixer in self.mixers)
         if self._calls["convolution"] < convolutions or self._calls["scan"] < scans:
             raise Mismatch("some of its convolutions or recurrent layers cannot follow a prefix tree")
@@ -105,22 +117,24 @@ class TreeRecurrence:
         """Convolves `[1, channels, nodes]`, where each output depends on `history` earlier tokens."""
         self._calls["convolution"] += 1
         (tokens,) = self.kv_cache.extend(self.tree, [hidden[0].T], dim=0)
-        if (history, hidden.device) not in self._rows:
-            nodes, places = convolution_row(self.tree, history)
+        if (history, hidden.device) not in self._convolution_indices:
+            nodes, places = convolution_sequence(self.tree, history)
             indices = (nodes.clip(0), np.flatnonzero(nodes < 0), places)
-            self._rows[history, hidden.device] = [to_device(index, hidden.device) for index in indices]
-        gathered, zeros, kept = self._rows[history, hidden.device]
-        row = tokens.index_select(0, gathered).index_fill_(0, zeros, 0)
-        return convolution(row[None].mT)[0].T.index_select(0, kept)[None].mT
+            self._convolution_indices[history, hidden.device] = [to_device(index, hidden.device) for index in indices]
+        gathered, zeros, kept = self._convolution_indices[history, hidden.device]
+        sequence = tokens.index_select(0, gathered).index_fill_(0, zeros, 0)
+        return convolution(sequence[None].mT)[0].T.index_select(0, kept)[None].mT
 
     def scan(self, scan: Scan, values: Sequence[Tensor], gates: Sequence[Tensor]) -> Tensor:
         """Scans `[*values, *gates]`, each `[1, nodes, ...]`. Gates of 0 must leave the state as it is."""
         self._calls["scan"] += 1
-        inputs, device = self.kv_cache.extend(self.tree, [*values, *gates], dim=1), values[0].device
+        inputs = self.kv_cache.extend(self.tree, [*values, *gates], dim=1)
+        device = values[0].device
         if device not in self._plans:
             self._plans[device] = _ScanPlan(self.tree, device, packed=self._is_packed)
         on_tree = partial(self._plans[device].run, scan, len(gates))
-        if (outcomes := _packed_outcomes.get()) is not None and self._calls["scan"] == 1:
+        outcomes = _packed_outcomes.get()
+        if outcomes is not None and self._calls["scan"] == 1:
             each_path = partial(_scan_each_path, scan, self.tree)
             _compare_with_gradients(on_tree, each_path, inputs)
             packed = partial(_ScanPlan(self.tree, device, packed=True).run, scan, len(gates))
@@ -139,26 +153,29 @@ class _ScanPlan:
         nodes = np.concatenate([group.nodes.ravel() for group in self.groups])
         mask = np.concatenate([group.mask.ravel() for group in self.groups])
         place_of_node = np.flatnonzero(mask)[np.argsort(nodes[mask])]
-        self.nodes, self.padding = to_device(nodes, device), to_device(np.flatnonzero(~mask), device)
+        self.nodes = to_device(nodes, device)
+        self.padding = to_device(np.flatnonzero(~mask), device)
         self.places = to_device(place_of_node[tree.num_cached :], device)
-        # FLA keeps what it derives from these for as long as it is given the same tensors, as all layers do here.
+        # FLA caches what it derives from these tensors for as long as it gets the same ones, so all layers share them.
         self.borders = [self._borders_of(group) for group in self.groups]
 
     def run(self, scan: Scan, num_gates: int, inputs: Sequence[Tensor]) -> Tensor:
         """Scans `inputs`, each `[1, nodes, ...]`, level by level, starting each segment from its parent's state."""
-        # One gather and one split for each input keep the backward pass linear.
+        # With a single gather and split for each input, the backward pass takes linear time.
         gathered = [tensor[0].index_select(0, self.nodes) for tensor in inputs]
         for gate in gathered[-num_gates:]:
             gate.index_fill_(0, self.padding, 0)
-        by_group = zip(*(tensor.split([group.nodes.size for group in self.groups]) for tensor in gathered), strict=True)
+        sizes = [group.nodes.size for group in self.groups]
+        by_group = zip(*(tensor.split(sizes) for tensor in gathered), strict=True)
         borders = iter(self.borders)
-        outputs, parent_states = [], None
+        outputs = []
+        parent_states = None
         for level in self.levels:
             states = []
             for group in level:
-                rows = [tensor.unflatten(0, group.nodes.shape) for tensor in next(by_group)]
+                sequences = [tensor.unflatten(0, group.nodes.shape) for tensor in next(by_group)]
                 initial_states = self._initial_states(group, parent_states)
-                output, state = scan(rows, initial_states, group.keeps_states, next(borders))
+                output, state = scan(sequences, initial_states, group.keeps_states, next(borders))
                 outputs.append(output.flatten(0, 1))
                 if state is not None:
                     states.append(state)
@@ -178,7 +195,7 @@ class _ScanPlan:
 
 
 def _scan_each_path(scan: Scan, tree: PrefixTree, inputs: Sequence[Tensor]) -> Tensor:
-    """Computes what `_ScanPlan.run` does, without handing on any state."""
+    """Computes the same as `_ScanPlan.run`, but scans each path from its root and so passes no state on."""
     outputs = []
     lengths: Ints = np.diff(branch_offsets(tree))
     for path, length in zip(branch_paths(tree), lengths, strict=True):
@@ -208,7 +225,8 @@ def _modeling_module(mixer: nn.Module) -> ModuleType:
 
 
 def _dispatch(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (recurrence := _current.get()) is None:
+    recurrence = _current.get()
+    if recurrence is None:
         return original(*args, **kwargs)
     return _REPLACEMENTS[name](recurrence, original, *args, **kwargs)
 
@@ -222,7 +240,7 @@ def _convolution(
     **kwargs: Any,
 ) -> Tensor:
     history = (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
-    return recurrence.convolve(lambda row: original(row, weight, *args, **kwargs), hidden_states, history)
+    return recurrence.convolve(lambda sequence: original(sequence, weight, *args, **kwargs), hidden_states, history)
 
 
 def _delta_rule(
@@ -236,10 +254,12 @@ def _delta_rule(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     def scan(
-        rows: Sequence[Tensor], states: Tensor | None, keeps_states: bool, borders: dict[str, Tensor]
+        sequences: Sequence[Tensor], states: Tensor | None, keeps_states: bool, borders: dict[str, Tensor]
     ) -> tuple[Tensor, Tensor | None]:
-        options = {"initial_state": states, "output_final_state": keeps_states, **borders} | _chunk_size(rows[0], 64)
-        query, key, value, g, beta = rows
+        options = {"initial_state": states, "output_final_state": keeps_states, **borders} | _chunk_size(
+            sequences[0], 64
+        )
+        query, key, value, g, beta = sequences
         return original(query, key, value, g=g, beta=beta, **kwargs | options)
 
     return recurrence.scan(scan, [query, key, value], [g, beta]), None
@@ -257,37 +277,41 @@ def _mamba2(
 ) -> Tensor:
     if kwargs.get("z") is not None or kwargs.get("return_final_states"):
         raise Mismatch("its Mamba2 layers use their scan in an unknown way")
-    # The time step is finished here, since the scan's bias and lower limit would make that of padding positive.
+    # The time step is computed here, because inside the scan the bias and the lower limit would give padding a step.
     dt = dt.to(torch.promote_types(dt.dtype, torch.float32))
-    if (bias := kwargs.pop("dt_bias", None)) is not None:
+    bias = kwargs.pop("dt_bias", None)
+    if bias is not None:
         dt = dt + bias
     if kwargs.pop("dt_softplus", False):
         dt = F.softplus(dt)
     dt = dt.clamp(*kwargs.pop("dt_limit", (0.0, math.inf)))
 
     def scan(
-        rows: Sequence[Tensor], states: Tensor | None, keeps_states: bool, borders: dict[str, Tensor]
+        sequences: Sequence[Tensor], states: Tensor | None, keeps_states: bool, borders: dict[str, Tensor]
     ) -> tuple[Tensor, Tensor | None]:
         if borders:
-            raise Mismatch("Mamba2's kernel takes no initial state for each part of a packed row")
+            raise Mismatch("Mamba2's kernel takes no initial state for each part of a packed sequence")
         options = {"initial_states": states, "return_final_states": keeps_states}
-        options |= _chunk_size(rows[0], kwargs["chunk_size"])
-        hidden_states, b, c, dt = rows
+        options |= _chunk_size(sequences[0], kwargs["chunk_size"])
+        hidden_states, b, c, dt = sequences
         result = original(hidden_states, dt, decay, b, c, **kwargs | options)
         return result if keeps_states else (result, None)
 
     return recurrence.scan(scan, [hidden_states, b, c], [dt])
 
 
-def _chunk_size(rows: Tensor, largest: int) -> dict[str, Any]:
-    """Chooses even chunks on a CPU, where a scan pads each row to whole ones. A GPU's kernels keep their size."""
-    length = rows.shape[1]
-    return {"chunk_size": math.ceil(length / math.ceil(length / largest))} if has_cpu_kernels(rows.device) else {}
+def _chunk_size(sequences: Tensor, largest: int) -> dict[str, Any]:
+    """Chooses equal chunks on a CPU, where a scan pads each sequence to whole chunks. A GPU keeps its default."""
+    if not has_cpu_kernels(sequences.device):
+        return {}
+    length = sequences.shape[1]
+    num_chunks = math.ceil(length / largest)
+    return {"chunk_size": math.ceil(length / num_chunks)}
 
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     _CONVOLUTION: _convolution,
     **dict.fromkeys(_DELTA_RULES, _delta_rule),
     _MAMBA2: _mamba2,
-    _FUSED_MAMBA2: lambda *_, **__: None,  # on which the layer calls the convolution and the scan one by one
+    _FUSED_MAMBA2: lambda *_, **__: None,  # None makes the layer call the convolution and the scan separately
 }

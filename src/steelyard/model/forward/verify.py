@@ -1,7 +1,7 @@
 """Verifies a fast path against the plain path. Every fast path goes through here before its first use.
 
-A check is a function that raises `Mismatch` if its fast path is wrong. `find_mismatch` runs it. Around that,
-`verify_kernel` serves single operations, and `first_use.verified_once` serves paths through a whole model.
+A check is a function that raises `Mismatch` if its fast path is wrong, and `find_mismatch` runs a check. Two helpers
+build on that: `verify_kernel` for single operations, and `first_use.verified_once` for paths through a whole model.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -28,7 +28,8 @@ TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-5, torch.float16: 4e-3, torc
 # A kernel's check covers its gradients too, which are long sums.
 KERNEL_TOLERANCE = TOLERANCE | {torch.float32: 1e-4}
 # A compiled layer rounds less often than a plain one, and its gradients pass through many roundings.
-LAYER_TOLERANCE, LAYER_GRADIENT_FLOOR = 0.1, 0.01
+LAYER_TOLERANCE = 0.1
+LAYER_GRADIENT_FLOOR = 0.01
 # A GPU's scans, and so any hub kernel, may multiply in TF32 or half precision, whatever the inputs are.
 SCAN_TOLERANCE = {torch.float64: 1e-2, torch.float32: 1e-2, torch.float16: 2e-2, torch.bfloat16: 5e-2}
 
@@ -54,7 +55,10 @@ def find_mismatch(check: Callable[[], object]) -> str | None:
 
 
 def assert_close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float, floor: float = 0.0) -> None:
-    """Raises `Mismatch` unless each error is within `tolerance` of its tensor's norm, or of `floor` x the largest."""
+    """Raises `Mismatch` unless each tensor's relative error is within `tolerance`.
+
+    The error is relative to the tensor's norm, or to `floor` times the largest tensor's norm if that is more.
+    """
     errors = torch.stack([(a.float() - e.float()).norm() for a, e in zip(actual, expected, strict=True)])
     norms = torch.stack([e.float().norm() for e in expected])
     if not (errors <= tolerance * norms.clamp_min(floor * norms.max())).all():
@@ -63,7 +67,7 @@ def assert_close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance
 
 @contextmanager
 def with_gradients(device: torch.device) -> Iterator[None]:
-    """Lets a check compute gradients and draw numbers, even in the middle of a forward pass."""
+    """Lets a check compute gradients and draw random numbers, even in the middle of a forward pass."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -86,21 +90,23 @@ def verify_kernel(name: str, check: Callable[[], object], device: torch.device) 
 def cached(module: nn.Module, name: Hashable, compute: Callable[[], Result], version: Hashable = None) -> Result:
     """Calls `compute` once for each module, name and version. A later run repeats its warnings."""
     outcomes = _outcomes.setdefault(module, {})
-    # The ranks that share a model cannot verify it again one without the others.
-    if name not in outcomes or (outcomes[name][0] != version and not fsdp.is_sharded(module)):
+    # A sharded model is never verified again, because one rank cannot do that without the others.
+    is_stale = name in outcomes and outcomes[name][0] != version and not fsdp.is_sharded(module)
+    if name not in outcomes or is_stale:
         outcomes[name] = version, CachedResult(compute)
-    return outcomes[name][1].get()  # type: ignore[return-value]
+    _, outcome = outcomes[name]
+    return outcome.get()  # type: ignore[return-value]
 
 
 class Precision(NamedTuple):
-    """What decides the rounding of a model's passes, besides its weights. An outcome holds for one of these only."""
+    """The settings that decide a model's rounding, besides its weights. Each combination is verified separately."""
 
     autocast: torch.dtype | None
     fp32_matmuls: torch.dtype  # coarser with TF32
 
 
 def precision_in_use(model: nn.Module, precision: str = "auto") -> Precision:
-    """Returns what a run in `precision` computes with. If that names no half precision, the caller's autocast holds."""
+    """Returns the dtypes in which a run computes. Unless it is in half precision, the caller's autocast applies."""
     device = input_device(model)
     autocast = HALF_DTYPES.get(precision) or HALF_DTYPES.get(compat.accelerate_precision(model) or "")
     if autocast is None and torch.is_autocast_enabled(device.type):
@@ -129,7 +135,7 @@ def probing(model: nn.Module, precision: Precision) -> Iterator[None]:
 def find_model_mismatch(model: nn.Module, check: Callable[[], object]) -> str | None:
     """Calls `find_mismatch` in the precision that `probing` has set. A model with fp32 weights is checked in fp32 too.
 
-    Half precision shows the faults of the kernels that only it reaches. Its rounding may hide what fp32 would show.
+    Both are needed. Some kernels run only in half precision, but its rounding may hide a fault that fp32 would show.
     """
     device = input_device(model)
 
@@ -152,10 +158,11 @@ def find_model_mismatch(model: nn.Module, check: Callable[[], object]) -> str | 
 
 def model_tolerance(model: nn.Module) -> float:
     """Returns the tolerance of the coarsest dtype in which the model computes now."""
-    dtypes, precision = _weight_dtypes(model), precision_in_use(model)
+    dtypes = _weight_dtypes(model)
+    precision = precision_in_use(model)
     if torch.float32 in dtypes:
         dtypes.add(precision.fp32_matmuls)
-    if precision.autocast and dtypes != {torch.float64}:  # which autocast leaves alone
+    if precision.autocast and dtypes != {torch.float64}:  # autocast does not affect fp64
         dtypes.add(precision.autocast)
     return max(TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
 
@@ -170,19 +177,21 @@ def _weight_dtypes(model: nn.Module) -> set[torch.dtype]:
 def assert_same_logprobs(
     model: nn.Module, actual: Tensor, expected: Tensor, largest_logit: Tensor, message: str
 ) -> None:
-    """Raises `Mismatch` if a row of `[rows, values]` is off by more than rounding, which grows with the logits."""
+    """Raises `Mismatch` if any row of the matrix is off by more than rounding error, which grows with the logits."""
     tolerance = model_tolerance(model)
     if tolerance >= TOLERANCE[torch.float16] and not _rounds_by_batch(model):
         tolerance /= 3  # about one rounding of the largest logit; real models are off by under a third of that
-    if not (actual - expected).abs().mean(dim=-1).max() <= tolerance * (expected.abs().mean() + largest_logit):
+    error = (actual - expected).abs().mean(dim=-1).max()
+    if not error <= tolerance * (expected.abs().mean() + largest_logit):  # written so that a NaN fails
         raise Mismatch(message)
 
 
 def assert_unaffected(model: nn.Module, change: Tensor, scale: Tensor, message: str) -> None:
-    """Raises `Mismatch` if results have changed with tokens that they must not see. `scale` is what a seen one does.
+    """Raises `Mismatch` if results depend on tokens that they must not attend to.
 
-    Half precision rounds so much that a leak can hide in a comparison with the plain path. Two passes of one shape
-    round alike, so between those it cannot.
+    `change` is the effect of editing such tokens. `scale` is the effect of editing tokens that they do attend to.
+    Half precision rounds so much that a leak can hide in a comparison with the plain path. It cannot hide here,
+    because two passes of the same shape round in the same way.
     """
     share = 0.05 if _rounds_by_batch(model) else 0.001
     if not change.abs().mean() <= share * scale.abs().mean():

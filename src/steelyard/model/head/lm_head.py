@@ -4,6 +4,7 @@ The log-odds `s = z[target] - logsumexp(the other logits)` give both the cross-e
 the unlikelihood, `-log(1 - p) = -logsigmoid(-s)`, exactly, however sure the model is.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +26,8 @@ from steelyard.settings.fast_paths import is_on, switched
 TargetLoss = Callable[[Tensor, slice], Tensor]
 ChunkReadout = Callable[[Tensor, slice], dict[str, Tensor]]
 
-_CPU_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 2**27, 2**29
+_CPU_CHUNK_BYTES = 2**27
+_ACCELERATOR_CHUNK_BYTES = 2**29
 # The softmax takes several passes, so it works through a chunk in parts that stay in a CPU's cache.
 _CPU_PART_BYTES = 2**21
 # The fused softmax makes no copies of a chunk, which can therefore be larger.
@@ -87,8 +89,8 @@ def soft_linear_head(
     """Like `linear_head`, for soft targets. Returns the sum of `factors` times their cross-entropy, and log-odds."""
     weight, bias = _without_padding(weight, bias, transform)
 
-    def weighted(cross_entropy: Tensor, rows: slice) -> Tensor:
-        return (cross_entropy * factors[rows]).sum()
+    def weighted(cross_entropy: Tensor, span: slice) -> Tensor:
+        return (cross_entropy * factors[span]).sum()
 
     with torch.autocast(hidden.device.type, enabled=False):
         loss, _, log_odds = _LinearHead.apply(
@@ -100,7 +102,10 @@ def soft_linear_head(
 def _without_padding(weight: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
     if len(weight) <= transform.vocab_size:
         return weight, bias
-    return weight[: transform.vocab_size], None if bias is None else bias[: transform.vocab_size]
+    weight = weight[: transform.vocab_size]
+    if bias is not None:
+        bias = bias[: transform.vocab_size]
+    return weight, bias
 
 
 def uses_triton(device: torch.device, dtype: torch.dtype, biased: bool, capped: bool) -> bool:
@@ -132,31 +137,37 @@ def checkpointed_head(
     `readout` takes a chunk's logits and its range, and its results are joined as the output's `extras`.
     """
 
-    def run_chunk(hidden: Tensor, rows: slice) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def run_chunk(hidden: Tensor, span: slice) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         logits = logits_of(hidden)
         logits = logits.to(score_dtype(logits.dtype))
         # With a `device_map`, a tied head is on the first GPU and its input on the last.
-        chunk_targets = targets[rows, None].to(logits.device)
+        chunk_targets = targets[span, None].to(logits.device)
         target_logit = logits.gather(1, chunk_targets)[:, 0]
         others = logits.scatter(1, chunk_targets, -torch.inf)
         is_argmax = target_logit >= others.detach().amax(dim=1)
-        return target_logit - others.logsumexp(dim=1), is_argmax, readout(logits, rows) if readout else {}
+        log_odds = target_logit - others.logsumexp(dim=1)
+        extras = readout(logits, span) if readout else {}
+        return log_odds, is_argmax, extras
 
     # Autograd holds about four copies of a chunk's logits.
-    size = _rows_in(_chunk_bytes(hidden.device) // 4, vocabulary, score_dtype(hidden.dtype))
-    run = partial(torch_checkpoint(), run_chunk, use_reentrant=False) if torch.is_grad_enabled() else run_chunk
+    size = _positions_in(_chunk_bytes(hidden.device) // 4, vocabulary, score_dtype(hidden.dtype))
+    run: Callable[[Tensor, slice], tuple[Tensor, Tensor, dict[str, Tensor]]] = run_chunk
+    if torch.is_grad_enabled():
+        run = partial(torch_checkpoint(), run_chunk, use_reentrant=False)
     chunks = [run(chunk, slice(number * size, (number + 1) * size)) for number, chunk in enumerate(hidden.split(size))]
-    log_odds = torch.cat([chunk[0] for chunk in chunks])
-    is_argmax = torch.cat([chunk[1] for chunk in chunks])
-    extras = {name: torch.cat([chunk[2][name] for chunk in chunks]) for name in chunks[0][2]}
-    return HeadOutput(log_odds, is_argmax, target_loss(log_odds, slice(None)) if target_loss else None, extras)
+    chunk_log_odds, chunk_is_argmax, chunk_extras = zip(*chunks, strict=True)
+    log_odds = torch.cat(chunk_log_odds)
+    is_argmax = torch.cat(chunk_is_argmax)
+    extras = {name: torch.cat([each[name] for each in chunk_extras]) for name in chunk_extras[0]}
+    loss = target_loss(log_odds, slice(None)) if target_loss else None
+    return HeadOutput(log_odds, is_argmax, loss, extras)
 
 
 class _LinearHead(torch.autograd.Function):
     """Computes the gradients during the forward pass, while each chunk's logits are at hand.
 
-    It returns the loss, the log-odds and `is_argmax`. For soft targets, the cross-entropy takes the place of the
-    log-odds throughout, and the log-odds that of `is_argmax`.
+    It returns the loss, the log-odds and `is_argmax`. With soft targets, it returns the loss, the cross-entropy and the
+    log-odds instead. The variable `log_odds` then holds the cross-entropy, and `is_argmax` holds the log-odds.
     """
 
     @staticmethod
@@ -173,7 +184,8 @@ class _LinearHead(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         needs_grad = [grad_enabled and target_loss is not None and need for need in ctx.needs_input_grad[:3]]
         hidden_needs_grad, weight_needs_grad, bias_needs_grad = needs_grad
-        full_dtype, vocabulary = score_dtype(hidden.dtype), len(weight)
+        full_dtype = score_dtype(hidden.dtype)
+        vocabulary = len(weight)
         weight = weight.to(hidden.dtype)
         if use_triton and vocabulary % _ALIGNMENT:
             weight = F.pad(weight, (0, 0, 0, -vocabulary % _ALIGNMENT))
@@ -184,33 +196,35 @@ class _LinearHead(torch.autograd.Function):
         log_odds = hidden.new_empty(len(hidden), dtype=full_dtype)
         is_soft = isinstance(targets, SoftTargets)
         is_argmax = hidden.new_empty(len(hidden), dtype=full_dtype if is_soft else torch.bool)
+
         softmax: Callable[..., tuple[Tensor, Tensor]] = _softmax_in_place
-        max_rows = _rows_in(_chunk_bytes(hidden.device), len(weight), full_dtype)
+        max_size = _positions_in(_chunk_bytes(hidden.device), len(weight), full_dtype)
         if use_triton:
             softmax = _fused_softmax_in_place
-            max_rows = _rows_in(_FUSED_CHUNK_BYTES, len(weight), hidden.dtype)
-        size = _even_chunk(len(hidden), max_rows)
+            max_size = _positions_in(_FUSED_CHUNK_BYTES, len(weight), hidden.dtype)
+        size = _even_chunk(len(hidden), max_size)
         buffer = hidden.new_empty(size, len(weight))
         transform = replace(transform, vocab_size=vocabulary)
         softmax_grad_scale = grad_scale if any(needs_grad) else None
 
         for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
-            chunk = hidden[rows]
+            span = slice(start, start + size)
+            chunk = hidden[span]
             logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
-            log_odds[rows], is_argmax[rows] = softmax(logits, bias, _of(targets, rows), transform, softmax_grad_scale)
+            chunk_targets = _targets_in(targets, span)
+            log_odds[span], is_argmax[span] = softmax(logits, bias, chunk_targets, transform, softmax_grad_scale)
             if target_loss is None:
                 continue
             with torch.enable_grad():
-                leaf = log_odds[rows].clone().requires_grad_()
-                chunk_loss = target_loss(leaf, rows)
+                leaf = log_odds[span].clone().requires_grad_()
+                chunk_loss = target_loss(leaf, span)
                 (grad_log_odds,) = torch.autograd.grad(chunk_loss, leaf)
             loss += chunk_loss.detach()
             grad_logits = logits  # the softmax has overwritten them with grad_scale * d(log-odds) / d(logits)
             # d(loss) / d(log-odds) may be tiny, so it is applied in full precision, outside the matmuls.
             grad_log_odds = grad_log_odds[:, None] / grad_scale
             if grad_hidden is not None:
-                grad_hidden[rows] = (grad_logits @ weight).to(full_dtype) * grad_log_odds
+                grad_hidden[span] = (grad_logits @ weight).to(full_dtype) * grad_log_odds
             if weight_needs_grad:
                 grad_weight = _add_matmul(grad_weight, grad_logits.T, chunk * grad_log_odds, in_one_kernel=use_triton)
             if bias_needs_grad:
@@ -218,7 +232,9 @@ class _LinearHead(torch.autograd.Function):
 
         if grad_weight is not None and len(grad_weight) > vocabulary:
             grad_weight = grad_weight[:vocabulary]
-        ctx.save_for_backward(grad_hidden, grad_weight, None if grad_bias is None else grad_bias[:, 0])
+        if grad_bias is not None:
+            grad_bias = grad_bias[:, 0]
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         ctx.mark_non_differentiable(log_odds, is_argmax)
         return loss, log_odds, is_argmax
 
@@ -231,8 +247,8 @@ class _LinearHead(torch.autograd.Function):
         return (*grads, None, None, None, None, None)
 
 
-def _of(targets: Tensor | SoftTargets, rows: slice) -> Tensor | SoftTargets:
-    return targets.rows(rows) if isinstance(targets, SoftTargets) else targets[rows]
+def _targets_in(targets: Tensor | SoftTargets, span: slice) -> Tensor | SoftTargets:
+    return targets.at(span) if isinstance(targets, SoftTargets) else targets[span]
 
 
 def _softmax_in_place(
@@ -244,13 +260,17 @@ def _softmax_in_place(
 ) -> tuple[Tensor, Tensor]:
     """Returns the log-odds and `is_argmax`. With a `grad_scale`, overwrites `logits` with their scaled gradient."""
     full_dtype = score_dtype(logits.dtype)
-    size = _rows_in(_CPU_PART_BYTES, logits.shape[1], full_dtype) if has_cpu_kernels(logits.device) else len(logits)
+    size = len(logits)
+    if has_cpu_kernels(logits.device):
+        size = _positions_in(_CPU_PART_BYTES, logits.shape[1], full_dtype)
     factor = None if grad_scale is None else grad_scale * transform.scale
     results = []
     for number, part in enumerate(logits.split(size)):
         scores = transform(part.to(full_dtype) if bias is None else part.to(full_dtype).add_(bias))
-        cap_slope = None if transform.cap is None or grad_scale is None else 1 - (scores / transform.cap) ** 2
-        part_targets = _of(targets, slice(number * size, (number + 1) * size))
+        cap_slope = None
+        if transform.cap is not None and grad_scale is not None:
+            cap_slope = 1 - (scores / transform.cap) ** 2  # the derivative of tanh
+        part_targets = _targets_in(targets, slice(number * size, (number + 1) * size))
         if isinstance(part_targets, SoftTargets):
             results.append(soft_cross_entropy_in_place(scores, part_targets, factor))
         else:
@@ -283,27 +303,25 @@ def _fused_softmax_in_place(
 def _verify_fused_softmax(
     device: torch.device, dtype: torch.dtype, biased: bool, capped: bool, fp32_matmuls: torch.dtype = torch.float32
 ) -> bool:
-    """Verifies the Triton softmax, on a vocabulary that is odd and takes the kernel several blocks."""
+    """Verifies the Triton softmax, on a vocabulary that has an odd size and spans several of the kernel's blocks."""
 
     def results(use_triton: bool) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)
-        hidden, weight, bias = (
-            (torch.randn(shape, generator=generator, device="cpu") / 2).to(device, dtype).requires_grad_()
-            for shape in ((8, 16), (20_001, 16), (20_001,))
-        )
-        targets = torch.arange(8, device=device) * 2857
-        transform = LogitTransform(len(weight), 1.5, 4.0 if capped else None)
-        loss, log_odds, _ = _LinearHead.apply(
-            hidden,
-            weight,
-            bias if biased else None,
-            targets,
-            transform,
-            lambda s, _: s.square().mean(),
-            True,
-            use_triton,
-        )
-        return [log_odds, *torch.autograd.grad(loss, (hidden, weight, bias)[: 2 + biased])]
+
+        def random(*shape: int) -> Tensor:
+            return (torch.randn(shape, generator=generator, device="cpu") / 2).to(device, dtype).requires_grad_()
+
+        def target_loss(log_odds: Tensor, _: slice) -> Tensor:
+            return log_odds.square().mean()
+
+        hidden = random(8, 16)
+        weight = random(20_001, 16)
+        bias = random(20_001) if biased else None
+        targets = torch.arange(8, device=device) * 2857  # spread over the whole vocabulary
+        transform = LogitTransform(len(weight), scale=1.5, cap=4.0 if capped else None)
+        loss, log_odds, _ = _LinearHead.apply(hidden, weight, bias, targets, transform, target_loss, True, use_triton)
+        inputs = [tensor for tensor in (hidden, weight, bias) if tensor is not None]
+        return [log_odds, *torch.autograd.grad(loss, inputs)]
 
     def check() -> None:
         tolerance = KERNEL_TOLERANCE[fp32_matmuls if dtype == torch.float32 else dtype]
@@ -316,7 +334,8 @@ def _add_matmul(total: Tensor | None, left: Tensor, right: Tensor, *, in_one_ker
     """Computes `total += left @ right`, multiplying in the dtype of `left`. The other two are in full precision."""
     if left.dtype == right.dtype:
         return left @ right if total is None else total.addmm_(left, right)
-    total = right.new_zeros(len(left), right.shape[1]) if total is None else total
+    if total is None:
+        total = right.new_zeros(len(left), right.shape[1])
     if in_one_kernel and left.dtype == torch.bfloat16 and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.addmm(total, left, right.to(left.dtype), out_dtype=total.dtype, out=total)
     # Dividing by the largest column sum keeps an fp16 result within the size of `left`'s entries.
@@ -328,17 +347,20 @@ def _chunk_bytes(device: torch.device) -> int:
     return _CPU_CHUNK_BYTES if has_cpu_kernels(device) else _ACCELERATOR_CHUNK_BYTES
 
 
-def _rows_in(budget: int, vocabulary: int, dtype: torch.dtype) -> int:
+def _positions_in(budget: int, vocabulary: int, dtype: torch.dtype) -> int:
+    """Returns how many positions' logits fit into `budget` bytes."""
     return max(1, budget // (vocabulary * dtype.itemsize))
 
 
-def _even_chunk(rows: int, most: int) -> int:
+def _even_chunk(length: int, max_size: int) -> int:
     """Returns a chunk size that leaves no small last chunk, whose matmuls would be slow."""
-    chunks = -(-rows // most)
-    return -(-rows // chunks)
+    num_chunks = math.ceil(length / max_size)
+    return math.ceil(length / num_chunks)
 
 
 class _TwoPassHead(torch.autograd.Function):
+    """Computes the log-odds in the forward pass, and runs the head again for the gradients in the backward pass."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
@@ -346,23 +368,24 @@ class _TwoPassHead(torch.autograd.Function):
         log_odds, is_argmax, *_ = linear_head(hidden, weight, bias, targets, transform, None)
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.mark_non_differentiable(is_argmax)
-        ctx.transform, ctx.triton = transform, is_on("triton_softmax")  # the backward pass has a thread of its own
+        ctx.transform = transform
+        ctx.triton = is_on("triton_softmax")  # the backward pass may run in another thread, which lacks this setting
         return log_odds, is_argmax
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_log_odds: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, targets = ctx.saved_tensors
-        hidden, weight, bias = (
-            tensor if tensor is None else tensor.detach().requires_grad_(wanted)
-            for tensor, wanted in zip(inputs, ctx.needs_input_grad, strict=False)
-        )
-        assert hidden is not None
-        assert weight is not None
+        hidden, weight, bias, targets = ctx.saved_tensors
+        hidden = hidden.detach().requires_grad_(ctx.needs_input_grad[0])
+        weight = weight.detach().requires_grad_(ctx.needs_input_grad[1])
+        if bias is not None:
+            bias = bias.detach().requires_grad_(ctx.needs_input_grad[2])
+
+        def target_loss(log_odds: Tensor, span: slice) -> Tensor:
+            return log_odds @ grad_log_odds[span]
+
         with torch.enable_grad(), switched({"triton_softmax": ctx.triton}):
-            loss = linear_head(
-                hidden, weight, bias, targets, ctx.transform, lambda odds, rows: odds @ grad_log_odds[rows]
-            ).loss
+            loss = linear_head(hidden, weight, bias, targets, ctx.transform, target_loss).loss
         assert loss is not None
         loss.backward()
         return hidden.grad, weight.grad, None if bias is None else bias.grad, None, None

@@ -1,4 +1,4 @@
-"""Runs whatever a caller wants of the LM head on a batch's hidden states, in the fastest way that the model allows."""
+"""Computes what a caller requests from the LM head, in the fastest way that the model allows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -41,8 +41,8 @@ class HeadRequest:
 
     Attributes:
         target_loss: A loss of the unique targets. With it, the log-odds are not differentiable.
-        soft_losses: Each one's value becomes the extra of its name.
-        readout: Its results become extras, with a row for each target. It does not go with `target_loss`.
+        soft_losses: The value of each is returned in `extras`, under the same name.
+        readout: Its results for each target are returned in `extras`. It cannot be combined with `target_loss`.
         is_soft_only: Whether the log-odds need no gradient, so that a soft loss can give them at no cost.
     """
 
@@ -63,19 +63,21 @@ class Head:
     autocast_dtype: torch.dtype | None = None
 
     def __call__(self, states: Tensor, targets: Targets, request: HeadRequest) -> HeadOutput:
-        """Takes `[positions, width]`, and returns a row for each target."""
+        """Takes `[positions, width]`, and returns the results for each target."""
+        every_target = slice(None)
 
         def at(chosen: Ints | slice) -> tuple[Tensor, Tensor]:
+            """Returns the states and the tokens of the chosen targets."""
             positions = to_device(targets.position[chosen], states.device)
             return states.index_select(0, positions), to_device(targets.target[chosen], states.device)
 
         extras = {}
         for name, soft_loss in request.soft_losses.items():
-            extras[name], log_odds = self._soft_loss(at(slice(None))[0], soft_loss)
+            extras[name], log_odds = self._soft_loss(at(every_target)[0], soft_loss)
         if request.is_soft_only:
             return HeadOutput(log_odds.detach(), torch.zeros_like(log_odds, dtype=torch.bool), None, extras)
         if readout := request.readout:
-            output = self._checkpointed(*at(slice(None)), None, lambda logits, rows: readout(logits, targets, rows))
+            output = self._checkpointed(*at(every_target), None, lambda logits, span: readout(logits, targets, span))
             return output._replace(extras={**output.extras, **extras})
         first_of_unique, unique_of_target = targets.unique
         output = self._log_odds(*at(first_of_unique), request.target_loss)
@@ -100,9 +102,10 @@ class Head:
             assert self.transform is not None
             return soft_linear_head(*self._linear_inputs(states), soft, self.transform, factors)
 
-        def read(logits: Tensor, rows: slice) -> dict[str, Tensor]:
-            of_chunk = SoftTargets(*(values.to(logits.device) for values in soft.rows(rows)))
-            return {"cross_entropy": soft_cross_entropy(logits, of_chunk)[0]}
+        def read(logits: Tensor, span: slice) -> dict[str, Tensor]:
+            chunk = soft.at(span)
+            chunk = SoftTargets(chunk.tokens.to(logits.device), chunk.weights.to(logits.device))
+            return {"cross_entropy": soft_cross_entropy(logits, chunk)[0]}
 
         output = self._checkpointed(states, tokens[:, 0], None, read)
         cross_entropy = output.extras["cross_entropy"]
@@ -125,8 +128,9 @@ class Head:
             return checkpointed_head(lambda logits: logits, states, tokens, states.shape[-1], target_loss, read)
 
         def logits_of(hidden: Tensor) -> Tensor:
-            # FSDP's hooks have run, and a plain linear head has none of its own.
-            logits = (module.forward if self.is_linear or fsdp.is_sharded(module) else module)(hidden[None])[0]
+            # Calling `forward` skips the hooks. FSDP's have already run, and a plain linear head has none.
+            call = module.forward if self.is_linear or fsdp.is_sharded(module) else module
+            logits = call(hidden[None])[0]
             return transform(logits if self.final_bias is None else logits + self.final_bias)
 
         if self.is_linear:

@@ -13,8 +13,8 @@ class SoftTargets(NamedTuple):
     tokens: Tensor  # [positions, entries], each once. The first is the example's own token, and -1 is an unused entry
     weights: Tensor  # [positions, entries + 1]; the last is that of the remaining vocabulary
 
-    def rows(self, rows: slice) -> "SoftTargets":
-        return SoftTargets(self.tokens[rows], self.weights[rows])
+    def at(self, span: slice) -> "SoftTargets":
+        return SoftTargets(self.tokens[span], self.weights[span])
 
 
 def soft_cross_entropy(logits: Tensor, soft: SoftTargets) -> tuple[Tensor, Tensor]:
@@ -25,7 +25,7 @@ def soft_cross_entropy(logits: Tensor, soft: SoftTargets) -> tuple[Tensor, Tenso
 
 
 def soft_cross_entropy_in_place(logits: Tensor, soft: SoftTargets, grad_scale: float | None) -> tuple[Tensor, Tensor]:
-    """Like `soft_cross_entropy`, but overwrites `logits`: given a `grad_scale`, with their scaled gradient."""
+    """Like `soft_cross_entropy`, but overwrites `logits`. With a `grad_scale`, they become their scaled gradient."""
     tokens, picked = _entry_logits(logits, soft)
     best = logits.scatter_(1, tokens, _NO_LOGIT).amax(dim=1, keepdim=True)
     total = logits.sub_(best).exp_().sum(dim=1, keepdim=True)

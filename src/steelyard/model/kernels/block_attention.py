@@ -13,17 +13,19 @@ from torch import Tensor
 from steelyard.devices import checkpoint_options, has_cpu_kernels
 from steelyard.model.unsloth import torch_checkpoint
 
-# How many attention scores exist at once under a soft cap. An accelerator would rather have few kernels to launch.
-_CPU_SCORES, _ACCELERATOR_SCORES = 2**20, 2**25
+# How many attention scores exist at once under a soft cap. An accelerator is faster with fewer kernel launches.
+_CPU_SCORES = 2**20
+_ACCELERATOR_SCORES = 2**25
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float, dropout: float) -> Tensor:
     groups = query.shape[1] // key.shape[1]
-    # Accelerators' fast kernels take grouped heads only in some cases, and fall back to the slowest one.
-    # The CPU's backward pass gives each thread whole key heads.
-    leaves_threads_idle = query.requires_grad and key.shape[1] % torch.get_num_threads()
+    # A CPU's backward pass gives whole key heads to each thread, so it needs a multiple of the number of threads.
+    leaves_threads_idle = query.requires_grad and key.shape[1] % torch.get_num_threads() != 0
+    # An accelerator's fast kernels take grouped heads only in some cases. Otherwise the slowest kernel would run.
     if groups > 1 and (leaves_threads_idle or not has_cpu_kernels(query.device)):
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+        key = key.repeat_interleave(groups, dim=1)
+        value = value.repeat_interleave(groups, dim=1)
     grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
         query, key, value, bias, dropout, is_causal=bias is None, scale=scale, enable_gqa=grouped
@@ -37,7 +39,8 @@ def attend_with_softcap(
 
     The queries go in chunks, and the backward pass computes each chunk's scores again, so that memory stays linear.
     """
-    heads, num_queries, num_keys = query.shape[1], query.shape[2], key.shape[2]
+    _, heads, num_queries, _ = query.shape
+    num_keys = key.shape[2]
     max_scores = _CPU_SCORES if has_cpu_kernels(query.device) else _ACCELERATOR_SCORES
     size = max(max_scores // (heads * num_keys), 1)
     attend_chunk = partial(_capped_attention, scale=scale, dropout=dropout, softcap=softcap)
@@ -57,9 +60,11 @@ def _capped_attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *, scale: float, dropout: float, softcap: float
 ) -> Tensor:
     groups = query.shape[1] // key.shape[1]
-    key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    key = key.repeat_interleave(groups, dim=1)
+    value = value.repeat_interleave(groups, dim=1)
     if bias is None:
-        num_queries, num_keys = query.shape[2], key.shape[2]
+        num_queries = query.shape[2]
+        num_keys = key.shape[2]
         bias = query.new_full((num_queries, num_keys), -torch.inf).triu(num_keys - num_queries + 1)
     scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + bias
     attention = scores.softmax(dim=-1, dtype=torch.promote_types(scores.dtype, torch.float32))
@@ -71,14 +76,16 @@ def attend_with_sinks(
 ) -> Tensor:
     """Attends with each head's sink as a first key whose value is 0.
 
-    A further dimension of the heads carries the sink's logit. As a part of the mask it would need a gradient there,
-    which only the slowest kernel has.
+    An extra dimension of each head carries the sink's logit. If the logit were in the mask, the mask would need a
+    gradient, which only the slowest kernel computes.
     """
-    size, num_queries = value.shape[-1], query.shape[2]
-    extra = 8  # kernels want a multiple of this
+    size = value.shape[-1]
+    num_queries = query.shape[2]
+    extra = 8  # one dimension would do, but kernels need a head size that is a multiple of 8
     sink_logits = F.pad((sinks / scale).to(query)[None, :, None, None], (0, extra - 1))
     query = torch.cat([query, sink_logits.expand(-1, -1, num_queries, -1)], dim=-1)
-    key, value = (F.pad(tensor, (0, extra, 1, 0)) for tensor in (key, value))
+    key = F.pad(key, (0, extra, 1, 0))
+    value = F.pad(value, (0, extra, 1, 0))
     key[:, :, 0, -extra] = 1
     if bias is None:  # a causal mask needs a query for each key
         query = F.pad(query, (0, 0, 1, 0))

@@ -28,7 +28,9 @@ _OPTIONS = {
     "fallback_random": True,  # dropout draws what it would draw uncompiled
     "triton.mix_order_reduction": False,  # it would compile again for some lengths
 }
+# A model that needs a separate graph for each layer should fail verification, so the limit is low until then.
 _MAX_GRAPHS = 4
+_MAX_GRAPHS_ONCE_VERIFIED = 256
 
 
 @contextmanager
@@ -38,7 +40,8 @@ def compiled_layers(model: nn.Module, precision: str, enabled: bool | None) -> I
     Enter it after wrapping the model.
     """
     forwards = {}
-    if enabled and (obstacle := _obstacle(model, input_device(model), precision)):
+    obstacle = _obstacle(model, input_device(model), precision) if enabled else None
+    if obstacle:
         warn_once(f"compile: {obstacle}, so the layers run uncompiled.")
     elif enabled:
         compiler = _Compiler()
@@ -52,16 +55,16 @@ def _obstacle(model: nn.Module, device: torch.device, precision: str) -> str | N
         return "it needs bf16 or fp16 on a GPU with flash attention"
     layers = introspect.decoder_layers(model)
     if not layers or introspect.transformer_of(model).config.is_encoder_decoder or obstacle_to_tree(model):
-        return "this model's rows cannot be packed"
+        return "this model's examples cannot be packed"
     if mixers_of(model):
         return "it has convolutions or recurrent layers"
-    parts = [part for layer in layers for part in layer.modules()]
     if not flash.suits(model):
         return "flash attention has no soft cap, sinks or dropout"
-    # Hooks on a layer itself, FSDP's among them, run outside its forward.
-    hooked = not all(map(introspect.is_untouched, set(parts) - set(layers)))
     if hub_kernels.in_use(model):
         return "the layers run hub kernels, which USE_HUB_KERNELS=0 in the environment turns off"
+    parts = [part for layer in layers for part in layer.modules()]
+    # Hooks on a layer itself, such as FSDP's, do no harm, because they run outside its forward.
+    hooked = not all(map(introspect.is_untouched, set(parts) - set(layers)))
     if hooked or any("forward" in vars(part) or compat.is_compiled_in_place(part) for part in parts):
         return "other code has hooked or replaced parts of the layers"
     return None
@@ -104,14 +107,15 @@ class _Compiler:
     def _compiled(self, forward: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any) -> Any:
         hidden, *rest = args
         # Above frozen embeddings, the first layer would otherwise need a separate graph.
-        args = (hidden if hidden.requires_grad else hidden.detach().requires_grad_(), *rest)
+        first = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
+        args = (first, *rest)
         for leaf in compat.tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor) and hidden.shape[1] in leaf.shape:
                 compat.mark_dynamic(leaf, leaf.shape.index(hidden.shape[1]))
-        args, kwargs = tuple(map(_symbolic, args)), {name: _symbolic(value) for name, value in kwargs.items()}
-        # A model that needs a graph for each layer fails verification; a verified layer must never meet the limit.
-        # DDP would cut the graph up to overlap its work, which one graph for each layer does already.
-        limit = 256 if layer in self.verified else _MAX_GRAPHS
+        args = tuple(map(_symbolic, args))
+        kwargs = {name: _symbolic(value) for name, value in kwargs.items()}
+        limit = _MAX_GRAPHS_ONCE_VERIFIED if layer in self.verified else _MAX_GRAPHS
+        # DDP would split the graph to overlap communication with compute. A graph of one layer is small enough already.
         with compat.dynamo_config(recompile_limit=limit, optimize_ddp=False):
             return self.graph(forward, layer, args, kwargs)
 
@@ -127,7 +131,8 @@ class _Compiler:
                 grads = torch.autograd.grad(output, inputs, grad.to(output), materialize_grads=True)
             return [output.detach(), *grads]
 
-        actual, expected = results(self._compiled), results(_call)
+        actual = results(self._compiled)
+        expected = results(_call)
         assert_close(actual[:1], expected[:1], LAYER_TOLERANCE)
         assert_close(actual[1:], expected[1:], LAYER_TOLERANCE, LAYER_GRADIENT_FLOOR)
 

@@ -25,8 +25,11 @@ def last_mlp(model: nn.Module) -> nn.Module | None:
         return None
     transformer = introspect.transformer_of(model)
     parents = (transformer, transformer.get_decoder(), introspect.decoder_layers(model)[-1])
-    later = (part for parent in parents for part in parent.children() if not isinstance(part, nn.Embedding))
-    return None if any(map(compat.has_hooks, (*parents, *later))) else mlp
+    for parent in parents:
+        children = [child for child in parent.children() if not isinstance(child, nn.Embedding)]
+        if any(map(compat.has_hooks, (parent, *children))):
+            return None
+    return mlp
 
 
 @found_once
@@ -44,8 +47,9 @@ def only_at_targets(model: nn.Module, batch: Batch) -> Iterator[None]:
     mlp = last_mlp(model) if batch.tree else None
     length = batch.tokens.shape[1]
     positions = to_device(np.unique(batch.targets.position), CPU)
-    # A checkpointed layer runs again when the hooks are gone.
-    if mlp is None or len(positions) == length or (torch.is_grad_enabled() and introspect.is_checkpointed(model)):
+    # A checkpointed layer would be recomputed after the hooks are removed, and would then see other shapes.
+    is_recomputed = torch.is_grad_enabled() and introspect.is_checkpointed(model)
+    if mlp is None or len(positions) == length or is_recomputed:
         yield
         return
 

@@ -1,7 +1,7 @@
 """A fused LoRA forward that adds its update inside the second matmul.
 
-PEFT writes the update out, scales it and adds it: three passes over the layer's output, and under mixed precision two
-casts of its input.
+PEFT computes the update, scales it and adds it, which makes three passes over the layer's output. Under mixed
+precision it also casts the layer's input twice.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from steelyard.model.introspect import is_untouched
 
 def faster_forward(layer: Any) -> Callable[..., Tensor] | None:
     """Returns a fused `forward` if `layer` is one of PEFT's plain LoRA layers on unquantised weights."""
-    kind = (type(layer).__module__, type(layer).__name__)  # importing PEFT would slow every start
+    kind = (type(layer).__module__, type(layer).__name__)  # by name, because importing PEFT is slow
     if kind != ("peft.tuners.lora.layer", "Linear") or type(layer.base_layer) not in (nn.Linear, Conv1D):
         return None
     bypassed = (layer.base_layer, *layer.lora_B.values())
@@ -34,18 +34,22 @@ def faster_forward(layer: Any) -> Callable[..., Tensor] | None:
 
 def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     # A user's loss may switch adapters between two passes, so this is asked at each call.
-    names, base = layer.active_adapters, layer.base_layer
+    names = layer.active_adapters
     plain = len(names) == 1 and names[0] in layer.lora_A and names[0] not in layer.lora_variant
     if args or kwargs or not plain or layer.disable_adapters or layer.merged:
         return type(layer).forward(layer, x, *args, **kwargs)
-    down, up = layer.lora_A[names[0]], layer.lora_B[names[0]]
+    name = names[0]
+    base = layer.base_layer
+    down = layer.lora_A[name]
+    up = layer.lora_B[name]
     if torch.is_autocast_enabled("cpu") and x.dtype != torch.float64:
         x = x.to(torch.get_autocast_dtype("cpu"))
     elif x.dtype != down.weight.dtype:
         return type(layer).forward(layer, x)
-    rows = x.reshape(-1, x.shape[-1])
-    result = F.linear(rows, base.weight.T if isinstance(base, Conv1D) else base.weight, base.bias)
-    low_rank = down(layer.lora_dropout[names[0]](rows)) * layer.scaling[names[0]]
+    flat = x.reshape(-1, x.shape[-1])
+    base_weight = base.weight.T if isinstance(base, Conv1D) else base.weight
+    result = F.linear(flat, base_weight, base.bias)
+    low_rank = down(layer.lora_dropout[name](flat)) * layer.scaling[name]
     return torch.addmm(result, low_rank, up.weight.T).view(*x.shape[:-1], result.shape[1])
 
 
@@ -59,8 +63,11 @@ def _verify() -> bool:
         layer = inject_adapter_in_model(config, nn.Sequential(nn.Linear(5, 7, device=CPU)))[0].float()
         x = torch.randn(2, 3, 5, dtype=torch.float32, device=CPU, requires_grad=True)
         inputs = [x, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
-        actual, expected = ([y, *torch.autograd.grad(y.square().sum(), inputs)] for y in (_forward(layer, x), layer(x)))
-        assert_close(actual, expected, KERNEL_TOLERANCE[torch.float32])
+
+        def with_gradients(output: Tensor) -> list[Tensor]:
+            return [output, *torch.autograd.grad(output.square().sum(), inputs)]
+
+        assert_close(with_gradients(_forward(layer, x)), with_gradients(layer(x)), KERNEL_TOLERANCE[torch.float32])
 
     with torch.autocast("cpu", enabled=False):
         return verify_kernel("fused LoRA layers", check, CPU)

@@ -13,8 +13,10 @@ from steelyard.model.forward.verify import KERNEL_TOLERANCE, assert_close, verif
 
 _aten = torch.ops.aten
 _MATMULS = (_aten.mm, _aten.addmm, _aten.addmm_, _aten.bmm)
-# oneDNN repacks its operands, which a thin matmul does not repay; nor does a narrow model repay the detour.
-_MIN_DIMENSION, _MIN_HIDDEN_SIZE = 64, 256
+# oneDNN repacks its operands, which costs more than it saves in a thin matmul.
+_MIN_DIMENSION = 64
+# Intercepting every operation costs more than it saves in a narrow model.
+_MIN_HIDDEN_SIZE = 256
 
 
 def fast_matmuls(precision: str, hidden_size: int) -> AbstractContextManager[Any]:
@@ -37,20 +39,25 @@ class _Matmuls(compat.TorchDispatchMode):
         self.upcast_dtypes = tuple(HALF_DTYPES.values()) if through_fp32 else ()
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kind, options = operation.overloadpacket, dict(kwargs or {})
+        kind = operation.overloadpacket
+        options = dict(kwargs or {})
         if kind not in _MATMULS or types or not all(arg.is_cpu and arg.layout == torch.strided for arg in args):
             return operation(*args, **options)
-        out = options.pop("out", args[0] if kind is _aten.addmm_ else None)
+        in_place_out = args[0] if kind is _aten.addmm_ else None
+        out = options.pop("out", in_place_out)
         onednn = self.through_onednn and kind is not _aten.bmm and not options and _suits_onednn(*args[-2:])
-        if args[0].dtype not in self.upcast_dtypes and not (onednn and args[0].dtype == torch.float32):
+        dtype = args[0].dtype
+        is_rerouted = dtype in self.upcast_dtypes or (onednn and dtype == torch.float32)
+        if not is_rerouted:
             return operation(*args, **(kwargs or {}))
         operands = [tensor.float() for tensor in args]
         if onednn:
             result = compat.onednn_matmul(*operands[-2:])
-            result = result if kind is _aten.mm else result.add_(operands[0])
+            if kind is not _aten.mm:
+                result.add_(operands[0])
         else:
             result = kind(*operands, **options)
-        return result.to(args[0].dtype) if out is None else out.copy_(result)
+        return result.to(dtype) if out is None else out.copy_(result)
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:

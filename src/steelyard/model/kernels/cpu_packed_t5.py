@@ -1,4 +1,4 @@
-"""Runs T5 without padding: its sources in one packed row, and its targets in another.
+"""Runs T5 without padding: its sources are packed into one sequence, and its targets into another.
 
 Attention runs example by example, which suits a CPU. T5's positions are relative, so one bias serves every example.
 """
@@ -20,6 +20,7 @@ from steelyard import compat
 from steelyard.batching.layouts import Batch
 from steelyard.devices import has_cpu_kernels, input_device, to_device
 from steelyard.example import Ints
+from steelyard.logging import temporarily
 from steelyard.model import introspect, patches
 from steelyard.settings.fast_paths import is_on
 
@@ -44,7 +45,7 @@ class _Packed:
             bias = longest[:, :, :length, :length].contiguous()
             if is_causal:
                 bias = bias + bias.new_full((length, length), -torch.inf).triu(1)
-            self._biases[key] = bias, longest  # which is kept so that no other tensor gets its id
+            self._biases[key] = bias, longest  # keeping `longest` alive stops another tensor from reusing its id
         return self._biases[key][0]
 
 
@@ -81,7 +82,7 @@ def packed_inputs(model: nn.Module, batch: Batch, kv_cache: object) -> Iterator[
 
 
 def encode(model: nn.Module, sources: Sequence[Ints]) -> tuple[Tensor, ...]:
-    """Returns the encoder's output for each source, `[tokens, hidden size]`, computed in one packed row."""
+    """Returns the encoder's output for each source, `[tokens, hidden size]`, computed in one packed sequence."""
     lengths = [len(source) for source in sources]
     tokens = to_device(np.concatenate(sources)[None], input_device(model), torch.long)
     with _packed_attention(model, _Packed(lengths, [], [])):
@@ -93,7 +94,7 @@ def encode(model: nn.Module, sources: Sequence[Ints]) -> tuple[Tensor, ...]:
 def _packed_attention(model: nn.Module, packed: _Packed) -> Iterator[None]:
     AttentionInterface.register(_NAME, _attend)
     with ExitStack() as stack:
-        stack.callback(_current.reset, _current.set(packed))
+        stack.enter_context(temporarily(_current, packed))
         stack.enter_context(compat.attention_implementation(introspect.configs_in(model), _NAME))
         for module in introspect.attention_modules(model):
             if vars(module).get("has_relative_attention_bias"):
@@ -119,12 +120,19 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     packed = _current.get()
-    lengths, is_cross = packed.lengths(module), module.is_decoder and not module.is_causal
-    keys, values = (part.split(packed.source_lengths if is_cross else lengths, dim=2) for part in (key, value))
+    lengths = packed.lengths(module)
+    is_cross_attention = module.is_decoder and not module.is_causal
+    key_lengths = packed.source_lengths if is_cross_attention else lengths
+    keys = key.split(key_lengths, dim=2)
+    values = value.split(key_lengths, dim=2)
     outputs = []
     for index, part in enumerate(query.split(lengths, dim=2)):
-        seen = packed.source_of_target[index] if is_cross else index
-        bias = None if is_cross else packed.bias(position_bias, lengths[index], module.is_causal)
+        if is_cross_attention:
+            seen = packed.source_of_target[index]
+            bias = None
+        else:
+            seen = index
+            bias = packed.bias(position_bias, lengths[index], module.is_causal)
         output = F.scaled_dot_product_attention(part, keys[seen], values[seen], bias, dropout, scale=scaling)
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1), None  # [1, tokens, heads, head size]

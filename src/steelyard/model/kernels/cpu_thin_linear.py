@@ -1,6 +1,6 @@
-"""A linear layer for few rows, as in generation, with the matmul's operands swapped.
+"""A linear layer for few tokens, as in generation, with the matmul's operands swapped.
 
-On AMD's processors MKL repacks its second operand at every call, so that should be the rows and not the weight.
+On AMD's processors MKL repacks its second operand at every call, so that should be the input and not the weight.
 """
 
 from collections.abc import Callable
@@ -16,8 +16,8 @@ from steelyard.logging import cache_with_warnings
 from steelyard.model.forward.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 from steelyard.model.introspect import is_plain_linear
 
-_FEW_ROWS = 6
-_TILE_ROWS = 8
+_FEW_TOKENS = 6
+_TILE_SIZE = 8
 
 
 def faster_forward(layer: Any) -> Callable[..., Tensor] | None:
@@ -27,18 +27,19 @@ def faster_forward(layer: Any) -> Callable[..., Tensor] | None:
 
 
 def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
+    flat = x.reshape(-1, x.shape[-1])
     # A matrix times a vector has its own kernel, and a partly filled tile is slower than repacking.
-    if len(rows) < 2 or (len(rows) > _FEW_ROWS and len(rows) % _TILE_ROWS):
+    if len(flat) < 2 or (len(flat) > _FEW_TOKENS and len(flat) % _TILE_SIZE):
         return F.linear(x, layer.weight, layer.bias)
-    output = (layer.weight @ rows.T).T.contiguous().view(*x.shape[:-1], layer.out_features)
+    output = (layer.weight @ flat.T).T.contiguous().view(*x.shape[:-1], layer.out_features)
     return output if layer.bias is None else output + layer.bias
 
 
 @cache_with_warnings
 def _verify() -> bool:
     def check() -> None:
-        layer, x = nn.Linear(5, 7, device=CPU).float(), torch.randn(2, 3, 5, dtype=torch.float32, device=CPU)
+        layer = nn.Linear(5, 7, device=CPU).float()
+        x = torch.randn(2, 3, 5, dtype=torch.float32, device=CPU)
         assert_close([_forward(layer, x)], [layer(x)], KERNEL_TOLERANCE[torch.float32])
 
-    return verify_kernel("linear layers for few rows", check, CPU)
+    return verify_kernel("linear layers for few tokens", check, CPU)

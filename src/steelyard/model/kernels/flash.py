@@ -25,9 +25,11 @@ from steelyard.model import introspect
 from steelyard.model.forward.verify import KERNEL_TOLERANCE, assert_close, verify_kernel
 from steelyard.settings.fast_paths import is_on
 
-# Each branch needs a copy of its prefix. These many are always allowed. The backward pass keeps the copies of every
-# layer, so with gradients the second limit alone counts.
-_MAX_KEYS, _MAX_KEYS_PER_NODE = 2**16, 4
+# Each branch needs a copy of the keys of its prefix. Without gradients, `_MAX_KEYS` keys are always allowed. With
+# gradients, the copies of every layer are kept for the backward pass, so only the limit for each node applies.
+_MAX_KEYS = 2**16
+_MAX_KEYS_PER_NODE = 4
+_MAX_HEAD_SIZE = 256
 _had_room: ContextVar[Counter[bool] | None] = ContextVar("had_room", default=None)
 
 
@@ -37,6 +39,7 @@ class Branches(NamedTuple):
     query_starts: Tensor  # [branches + 1], int32
     key_starts: Tensor  # [branches + 1], int32, into `keys`
     keys: Tensor  # the nodes of each branch's path, one path after another
+    # These two are empty. Each carries a number in its shape, which a compiled layer can treat as dynamic.
     most_queries: Tensor  # [the most queries of a branch, 0]
     most_keys: Tensor  # [the most keys of a branch, 0]
     window_left: int  # how far back a query sees, or -1
@@ -50,15 +53,18 @@ def has_flash(device: torch.device) -> bool:
 
 
 def suits(model: nn.Module) -> bool:
-    """Whether a model trains without what the kernel lacks: a soft cap, attention sinks and attention dropout."""
+    """Whether the kernel can train this model. It supports no soft cap, attention sinks or attention dropout."""
     config = introspect.text_config(model)
-    lacking = (getattr(config, name, 0) for name in ("attn_logit_softcapping", "attention_dropout", "attn_pdrop"))
-    return not any(lacking) and not any(hasattr(module, "sinks") for module in model.modules())
+    if any(getattr(config, name, 0) for name in ("attn_logit_softcapping", "attention_dropout", "attn_pdrop")):
+        return False
+    return not any(hasattr(module, "sinks") for module in model.modules())
 
 
 def has_room(tree: PrefixTree, keys_in_blocks: Callable[[], int]) -> bool:
     """Whether the branches' copies of the keys are few, or no more than masked blocks would make in their place."""
-    always_allowed = max(0 if torch.is_grad_enabled() else _MAX_KEYS, _MAX_KEYS_PER_NODE * len(tree.depth))
+    always_allowed = _MAX_KEYS_PER_NODE * len(tree.depth)
+    if not torch.is_grad_enabled():
+        always_allowed = max(always_allowed, _MAX_KEYS)
     keys = int(_key_counts(tree).sum())
     return keys <= always_allowed or keys <= keys_in_blocks()
 
@@ -83,19 +89,21 @@ def reporting_fallbacks() -> Iterator[None]:
 
 
 def record_micro_batch(*, had_room: bool) -> None:
-    """Counts a training micro-batch that the kernel could otherwise serve, for `reporting_fallbacks`."""
-    if (counts := _had_room.get()) is not None and torch.is_grad_enabled():
+    """Records for `reporting_fallbacks` whether a training micro-batch had few enough branches for the kernel."""
+    counts = _had_room.get()
+    if counts is not None and torch.is_grad_enabled():
         counts[had_room] += 1
 
 
 def branches_of(tree: PrefixTree, window: int | None, device: torch.device) -> Branches:
     """Returns the tree's branches. A `window` counts the query itself."""
-    offsets, key_counts = branch_offsets(tree), _key_counts(tree)
+    offsets = branch_offsets(tree)
+    key_counts = _key_counts(tree)
     return Branches(
         to_device(offsets - tree.num_cached, device, torch.int32),
         to_device(np.cumsum([0, *key_counts]), device, torch.int32),
         to_device(np.concatenate(branch_paths(tree)), device),
-        # Told of one query at most, the kernel takes a path that is meant for decoding.
+        # The counts are at least 2, because with a maximum of one query the kernel takes a path meant for decoding.
         torch.empty(max(np.diff(offsets).max(), 2), 0, device=device),
         torch.empty(max(key_counts.max(), 2), 0, device=device),
         -1 if window is None else window - 1,
@@ -104,8 +112,9 @@ def branches_of(tree: PrefixTree, window: int | None, device: torch.device) -> B
 
 def supports(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Whether the kernel takes heads of this shape and dtype, and has been verified on them."""
-    heads, head_size = query.shape[1], query.shape[3]
-    if value.dtype not in HALF_DTYPES.values() or value.shape[3] != head_size or head_size % 8 or head_size > 256:
+    _, heads, _, head_size = query.shape
+    is_supported_size = value.shape[3] == head_size and head_size % 8 == 0 and head_size <= _MAX_HEAD_SIZE
+    if value.dtype not in HALF_DTYPES.values() or not is_supported_size:
         return False
     return compat.is_fake(value) or _verify(value.device, value.dtype, heads, key.shape[1], head_size)
 
@@ -113,10 +122,13 @@ def supports(query: Tensor, key: Tensor, value: Tensor) -> bool:
 def attend(query: Tensor, key: Tensor, value: Tensor, branches: Branches, scale: float) -> Tensor:
     """Attends from `[1, heads, nodes, head size]` to `[1, nodes, heads, head size]`. Keys include cached nodes."""
     dtype = value.dtype
-    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    # A shared key's gradient gets a term from each branch, too many to add up in half precision.
-    key, value = (part.float().index_select(0, branches.keys).to(dtype) for part in (key, value))
-    # A graph cannot hold the switch. Compiled layers run only in training steps, which have set it already.
+    query = query.squeeze(0).transpose(0, 1)
+    key = key.squeeze(0).transpose(0, 1)
+    value = value.squeeze(0).transpose(0, 1)
+    # A shared key's gradient gets a term from each branch, which is too many to add up in half precision.
+    key = key.float().index_select(0, branches.keys).to(dtype)
+    value = value.float().index_select(0, branches.keys).to(dtype)
+    # A compiled graph cannot turn cuDNN off. It runs only in training steps, which have turned it off already.
     with nullcontext() if torch.compiler.is_compiling() else without_cudnn_attention(query.device):
         output = varlen_attn(
             query.to(dtype).contiguous(),
@@ -142,11 +154,15 @@ def _verify(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int
 
     def check_window(window: int | None) -> None:
         generator = torch.Generator().manual_seed(0)
-        grad, *parts = (
-            torch.randn(1, count, len(depth), head_size, generator=generator, device="cpu").to(device, dtype)
-            for count in (heads, heads, key_heads, key_heads)
-        )
-        query, key, value = (part.requires_grad_() for part in parts)
+
+        def random(num_heads: int) -> Tensor:
+            return torch.randn(1, num_heads, len(depth), head_size, generator=generator, device="cpu").to(device, dtype)
+
+        grad = random(heads)
+        query = random(heads).requires_grad_()
+        key = random(key_heads).requires_grad_()
+        value = random(key_heads).requires_grad_()
+        parts = (query, key, value)
         branches = branches_of(tree, window, device)
         actual = attend(query, key, value, branches, 0.1).transpose(1, 2)
         expected = _dense(query, key, value, tree, window, 0.1)
@@ -166,6 +182,8 @@ def _dense(query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, window: 
     nodes = np.arange(len(tree.depth))
     allowed = (nodes <= nodes[:, None]) & (nodes[:, None] < tree.subtree_end)
     allowed &= tree.depth[:, None] - tree.depth < (window or len(nodes))
-    key, value = (part.float().repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
+    groups = query.shape[1] // key.shape[1]
+    key = key.float().repeat_interleave(groups, dim=1)
+    value = value.float().repeat_interleave(groups, dim=1)
     scores = (query.float() @ key.mT * scale).masked_fill(~to_device(allowed, query.device), -torch.inf)
     return scores.softmax(dim=-1) @ value

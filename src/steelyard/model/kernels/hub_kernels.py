@@ -21,9 +21,12 @@ from steelyard.model.structure import found_once
 
 def in_use(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
     """Maps each layer or function that runs a hub kernel to that kernel, which takes the module first."""
-    active = (module for module in _replaceable_modules(model) if compat.HUB_KERNEL_MARK in vars(module))
-    forwards = {module: getattr(module, compat.forward_attribute(module)) for module in active}
-    return {module: getattr(forward, "__func__", forward) for module, forward in forwards.items()}
+    kernels = {}
+    for module in _replaceable_modules(model):
+        if compat.HUB_KERNEL_MARK in vars(module):
+            forward = getattr(module, compat.forward_attribute(module))
+            kernels[module] = getattr(forward, "__func__", forward)
+    return kernels
 
 
 @found_once
@@ -56,13 +59,13 @@ def replaced(functions: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None
 
 @contextmanager
 def suspended(model: nn.Module) -> Iterator[None]:
-    """Temporarily gives the layers and functions their own code back."""
+    """Temporarily restores the original code of the layers and functions."""
     with replaced({module: type(module).forward for module in in_use(model)}):
         yield
 
 
 def give_up(model: nn.Module, reason: str, remedy: str = "") -> None:
-    """Gives the layers and functions their own code back for good, and says why."""
+    """Permanently restores the original code of the layers and functions, and warns with the reason."""
     warn_once(f"Going without hub kernels, which is slower ({reason}).{remedy}")
     transformer = introspect.transformer_of(model)
     if transformer.use_kernels:
@@ -70,7 +73,8 @@ def give_up(model: nn.Module, reason: str, remedy: str = "") -> None:
     # transformers does not know of kernels that the user has put in, nor of those that it had loaded before it failed.
     for module in in_use(model):
         del vars(module)[compat.HUB_KERNEL_MARK]
-        if (attribute := compat.forward_attribute(module)) == "forward":
+        attribute = compat.forward_attribute(module)
+        if attribute == "forward":
             del module.forward
         else:
             setattr(module, attribute, MethodType(type(module).forward, module))
@@ -83,14 +87,14 @@ def set_mode(model: nn.Module, *, training: bool) -> None:
 
 
 def reload(model: nn.Module) -> None:
-    """Takes the kernels for the device that the model is on now. transformers does so only when the mode changes."""
+    """Loads the kernels for the model's current device. transformers does so only when the mode changes."""
     transformer = introspect.transformer_of(model)
     if transformer.use_kernels:
         _can_load(model, lambda: transformer.set_use_kernels(True))
 
 
 def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
-    """Loads a model with the kernels that transformers takes by default, or without any if they cannot be had."""
+    """Loads a model with the kernels that transformers uses by default, or without any if they cannot be loaded."""
     # `from_pretrained` would fail only after it had read all the weights.
     model = kind.from_pretrained(name, use_kernels=False, **options)
     if compat.loads_hub_kernels_by_default():
@@ -99,12 +103,12 @@ def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
 
 
 def _can_load(model: nn.Module, load_kernels: Callable[[], object]) -> bool:
-    """Calls `load_kernels`. If the kernels cannot be had, the model goes without them."""
+    """Calls `load_kernels`. If that fails, turns the model's hub kernels off and returns False."""
     try:
         load_kernels()
-    except Exception as error:  # the kernels library has no exception class, so the place tells whose error it is
-        places = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)]
-        if is_out_of_memory(error) or "set_use_kernels" not in places:
+    except Exception as error:  # the kernels library has no exception class, so the traceback must tell
+        functions = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)]
+        if is_out_of_memory(error) or "set_use_kernels" not in functions:
             raise
         give_up(model, f"they cannot be loaded: {first_line(error)}")
         return False

@@ -1,7 +1,7 @@
 # mypy: ignore-errors
 """The LM head's softmax and its gradient as one Triton kernel. Importing this needs Triton.
 
-It is written out because `torch.compile` would add many seconds to the first call of `sy.loss`.
+The kernel is written by hand, because `torch.compile` would add many seconds to the first call of `sy.loss`.
 """
 
 import torch
@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK, _WARPS = 8192, 16
+_BLOCK = 8192
+_WARPS = 16
 
 
 def softmax_in_place(
