@@ -35,7 +35,8 @@ def test_adapters_move_in_encoder_and_decoder_under_checkpointing(family, tokeni
 
 
 def test_names_that_miss_a_stack_are_a_warning_and_those_that_miss_all_an_error(saved, caplog):
-    sy.load(folder := saved("led"), lora=2, lora_targets="q_proj,v_proj")
+    folder = saved("led")
+    sy.load(folder, lora=2, lora_targets="q_proj,v_proj")
     assert "misses the whole encoder, whose linear layers are fc1, fc2, key, key_global" in caplog.text
     with pytest.raises(sy.SteelyardError, match=r"no layer is named 'querry'\. Did you mean 'query'"):
         sy.load(folder, lora=2, lora_targets="q_proj,querry")
@@ -56,14 +57,18 @@ def test_names_that_miss_a_stack_are_a_warning_and_those_that_miss_all_an_error(
 )
 @pytest.mark.partly_slow(quick=3)
 def test_train_merge_and_reload_with_plain_transformers(family, tied, flags, saved, command, jsonl, tmp_path):
-    base, run, merged = saved(family, tie_word_embeddings=tied), tmp_path / "run", tmp_path / "merged"
+    base = saved(family, tie_word_embeddings=tied)
+    run = tmp_path / "run"
+    merged = tmp_path / "merged"
     flags = [*(flags or ["--add-tokens", "<ok>,<no>"]), "--lora", 2, "--lr", 0.02, "--epochs", 3, "--precision", "fp32"]
     data = jsonl(ROWS)
     assert command("train", "--model", base, "--data", data, "--eval", f"val={data}", "--out", run, *flags)[0] == 0
     assert command("export", "--model", run, "--out", merged)[0] == 0
-    plain = (AutoModelForSeq2SeqLM if family in PAIRED else AutoModelForCausalLM).from_pretrained(merged)
+    model_class = AutoModelForSeq2SeqLM if family in PAIRED else AutoModelForCausalLM
+    plain = model_class.from_pretrained(merged)
     adapted, _ = sy.load(run / "model", precision="fp32")
-    examples = sy.encode(ROWS, tokenizer := AutoTokenizer.from_pretrained(merged), model=plain)
+    tokenizer = AutoTokenizer.from_pretrained(merged)
+    examples = sy.encode(ROWS, tokenizer, model=plain)
     torch.testing.assert_close(
         dense_logprobs(plain, examples[0]), dense_logprobs(adapted, examples[0]), atol=1e-4, rtol=0
     )
@@ -99,7 +104,8 @@ def test_4bit_gradients_equal_those_of_its_dequantised_twin_after_an_evaluation(
     examples = random_examples(0)
     sy.evaluate(model, tokenizer, {"val": examples}, progress=False)
     model(torch.tensor([[5, 6]], device=model.device))  # the user's own pass in eval mode
-    actual, expected = gradients(model, sy.loss(model, examples)), gradients(twin, dense_loss(twin, examples))
+    actual = gradients(model, sy.loss(model, examples))
+    expected = gradients(twin, dense_loss(twin, examples))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
@@ -109,19 +115,20 @@ def test_what_cannot_be_trained_or_merged_is_refused(model_folder, model, tokeni
     with pytest.raises(sy.SteelyardError, match="already loaded"):
         sy.train(model, tokenizer, ROWS, quantize="4bit", lora=2, **QUIET)
     status, _, error = command("export", "--model", model_folder, "--best", "--out", tmp_path / "new")
-    assert (status, "is no run's folder" in error) == (2, True)
+    assert status == 2
+    assert "is no run's folder" in error
 
 
 @pytest.mark.parametrize("family", ["llama", "flan-t5", "bart"])
 def test_added_tokens_leave_the_other_logits_alone(family, saved):
-    folder, example = (
-        saved(family, vocab_size=296),
-        sy.Example([5, 6, 7], [0, 1, 1], [8, 9] if family in PAIRED else None),
-    )
+    folder = saved(family, vocab_size=296)
+    example = sy.Example([5, 6, 7], [0, 1, 1], [8, 9] if family in PAIRED else None)
     words = ",".join(f"<{number}>" for number in range(20))
-    before, after = (sy.load(folder, lora=2, precision="fp32", add_tokens=added)[0] for added in (None, words))
+    before, _ = sy.load(folder, lora=2, precision="fp32")
+    after, _ = sy.load(folder, lora=2, precision="fp32", add_tokens=words)
     assert after.config.vocab_size > 296
-    old, new = (dense_logprobs(model, example)[:, :280].log_softmax(-1) for model in (before, after))
+    old = dense_logprobs(before, example)[:, :280].log_softmax(-1)
+    new = dense_logprobs(after, example)[:, :280].log_softmax(-1)
     torch.testing.assert_close(new, old, atol=1e-5, rtol=0)
 
 

@@ -68,7 +68,8 @@ def test_the_first_weights_are_pefts_own_for_the_seed(model_folder):
 
 @pytest.mark.parametrize("case", ["changed", "seeded"])
 def test_an_adapter_that_is_the_users_is_not_drawn_again(case, model_folder):
-    model, tokenizer = sy.load(model_folder, lora=2, precision="fp32", **({"seed": 3} if case == "seeded" else {}))
+    seed = {"seed": 3} if case == "seeded" else {}
+    model, tokenizer = sy.load(model_folder, lora=2, precision="fp32", **seed)
     if case == "changed":
         [weight for weight in model.parameters() if weight.requires_grad][-1].data[-1, -1] += 1e-9
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -113,7 +114,8 @@ def test_a_fine_tuned_copy_at_the_bases_path_is_refused(adapter, command, tmp_pa
     with pytest.raises(sy.SteelyardError, match="is not the model"):
         sy.load(adapter, quantize="4bit")
     status, _, error = command("export", adapter, "--out", tmp_path / "merged")
-    assert (status, "delete its steelyard_base.json" in error) == (2, True)
+    assert status == 2
+    assert "delete its steelyard_base.json" in error
     (adapter / "steelyard_base.json").unlink()
     sy.load(adapter, precision="fp32")
     assert "does not match the checkpoint" in caplog.text
@@ -190,7 +192,8 @@ def test_an_adapter_is_evaluated_on_the_quantised_base_that_it_was_trained_on(tr
     (moved,) = re.findall(r"trained on 4bit weights.* by (\S+) on average", output)
     tokens = torch.tensor([tiny_tokenizer("bos").encode(export._TEXT)[:32]])
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "b")
-    before, after = (model.eval()(tokens).logits[0].log_softmax(-1) for model in (result.model, merged))
+    before = result.model.eval()(tokens).logits[0].log_softmax(-1)
+    after = merged.eval()(tokens).logits[0].log_softmax(-1)
     assert moved == f"{(before.exp() * (after - before).abs()).sum(-1).mean():.2g}"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ from steelyard.model.loading.lora_targets import adapted_targets
 
 TOKENS = torch.tensor([[1, 50, 51, 52, 53, 54]])
 FAST = {"lr": 0.01, "precision": "fp32", "max_steps": 2, "batch_size": 4}
-FLAGS = [part for name, value in FAST.items() for part in (f"--{name}", value)]
+FLAGS = list(chain.from_iterable((f"--{name}", value) for name, value in FAST.items()))
 UNUSED_BY_TEXT = re.compile("vis(ion|ual)|audio|projector|^mtp")
 USUAL_NAMES = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
 
@@ -33,19 +34,23 @@ def published(tmp_path_factory):
 
 
 def tensors_in(folder):
-    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    tensors = {}
+    for path in folder.glob("*.safetensors"):
+        tensors |= load_file(path)
+    return tensors
 
 
 def assert_same_logits(first, second, atol=1e-4):
     torch.testing.assert_close(first.eval()(TOKENS).logits, second.eval()(TOKENS).logits, atol=atol, rtol=0)
 
 
-def assert_whole(folder, source):
-    saved, original = tensors_in(folder), tensors_in(source)
+def assert_whole(folder, base_folder):
+    saved = tensors_in(folder)
+    original = tensors_in(base_folder)
     assert saved.keys() == original.keys()
     assert all(torch.equal(saved[name].float(), original[name]) for name in original if UNUSED_BY_TEXT.search(name))
-    assert {path.name for path in source.glob("*.json")} <= {path.name for path in folder.iterdir()}
-    classes = [json.loads((path / "config.json").read_text())["architectures"] for path in (folder, source)]
+    assert {path.name for path in base_folder.glob("*.json")} <= {path.name for path in folder.iterdir()}
+    classes = [json.loads((path / "config.json").read_text())["architectures"] for path in (folder, base_folder)]
     assert classes[0] == classes[1]
     assert "def predict(row)" in (folder / "README.md").read_text(encoding="utf-8")
 
@@ -85,12 +90,15 @@ ALIKE = ("Qwen3.5 MoE", "Qwen3-Next", "Gemma 4 MoE", "Qwen3-VL", "Gemma 3", "Mis
 )
 @pytest.mark.partly_slow(quick=1)
 def test_an_adapter_trains_resumes_loads_in_peft_and_exports(name, published, command, jsonl, tmp_path):
-    source, run = published(name), tmp_path / "run"
-    given = ["--model", source, "--data", jsonl(ROWS), "--lora", 2, "--save-every", 1, "--out", run, *FLAGS]
+    base_folder = published(name)
+    run = tmp_path / "run"
+    given = ["--model", base_folder, "--data", jsonl(ROWS), "--lora", 2, "--save-every", 1, "--out", run, *FLAGS]
     status, _, error = command("train", *given, "--activation-checkpointing")
-    saved, lines = tensors_in(run / "model"), lines_of(run)
+    saved = tensors_in(run / "model")
+    lines = lines_of(run)
     count = sum(tensor.numel() for tensor in saved.values())
-    assert (status, f": {count:,} of " in error) == (0, True)
+    assert status == 0
+    assert f": {count:,} of " in error
     assert [key for key in saved if re.search(rf"{UNUSED_BY_TEXT.pattern}|router|\.gate\.|expert_gate", key)] == []
     assert [key for key, tensor in saved.items() if "lora_B" in key and not tensor.any()] == []
 
@@ -101,14 +109,15 @@ def test_an_adapter_trains_resumes_loads_in_peft_and_exports(name, published, co
     torch.testing.assert_close(tensors_in(run / "model"), saved, atol=0, rtol=0)
 
     ours, _ = sy.load(run / "model", precision="fp32")
-    theirs = PeftModel.from_pretrained(published_class(name).from_pretrained(source), run / "model")
+    theirs = PeftModel.from_pretrained(published_class(name).from_pretrained(base_folder), run / "model")
     theirs.save_pretrained(tmp_path / "again")
     torch.testing.assert_close(tensors_in(tmp_path / "again"), saved, atol=0, rtol=0)
     assert_same_logits(theirs, ours)
 
     assert command("export", run, "--out", tmp_path / "merged")[0] == 0
-    assert_whole(tmp_path / "merged", source)
-    plain, base = (published_class(name).from_pretrained(folder) for folder in (tmp_path / "merged", source))
+    assert_whole(tmp_path / "merged", base_folder)
+    plain = published_class(name).from_pretrained(tmp_path / "merged")
+    base = published_class(name).from_pretrained(base_folder)
     assert_same_logits(plain, ours)
     experts = {key: weight for key, weight in base.named_parameters() if weight.ndim == 3 and "experts" in key}
     assert not any(torch.equal(weight, plain.get_parameter(key)) for key, weight in experts.items())
@@ -137,9 +146,8 @@ def test_the_table_of_families(published):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 @pytest.mark.partly_slow(quick=6)
 def test_the_usual_names_reach_attention_mlps_and_experts_but_no_tower(name, published):
-    chosen, default = (
-        adapted_targets(sy.load(published(name), lora=2, lora_targets=n)[0]) for n in (USUAL_NAMES, None)
-    )
+    chosen = adapted_targets(sy.load(published(name), lora=2, lora_targets=USUAL_NAMES)[0])
+    default = adapted_targets(sy.load(published(name), lora=2)[0])
     others = "linear_attn|in_proj|conv|per_layer"
     assert chosen == [path for path in default if not re.search(others, path)]
 
@@ -163,10 +171,11 @@ def test_regular_expressions_experts_and_routers_by_name(targets, expected, publ
 
 def test_what_the_adapter_or_quantize_leaves_out_is_said(published, caplog):
     model, _ = sy.load(published("gpt-oss"), lora=2, lora_dropout=0.1)
-    assert ("experts get no adapter" in caplog.text, "experts" in str(adapted_targets(model))) == (True, False)
+    assert "experts get no adapter" in caplog.text
+    assert "experts" not in str(adapted_targets(model))
     sy.load(published("Gemma 3"), lora=2, lora_targets="q_proj,fc1")
     assert "the language model has no layer fc1" in caplog.text
-    with pytest.raises(sy.SteelyardError, match="no regular expression"):
+    with pytest.raises(sy.SteelyardError, match="not a valid regular expression"):
         sy.load(published("Gemma 3"), lora=2, lora_targets="(q_proj")
     model, _ = sy.load(published("Qwen3 MoE"), quantize="4bit", precision="bf16")
     size = sum(weight.nbytes for name, weight in model.named_parameters() if ".experts." in name)
@@ -206,12 +215,16 @@ def test_an_adapter_with_the_names_of_transformers_4(published, tmp_path):
 
 
 def test_a_tensor_without_a_place_is_an_error_and_a_missing_one_a_warning(published, command, jsonl, tmp_path):
-    sy.load(published("Qwen3.5"), lora=2)[0].save_pretrained(adapter := tmp_path / "a")
-    tensors, file = tensors_in(adapter), adapter / "adapter_model.safetensors"
+    adapter = tmp_path / "a"
+    sy.load(published("Qwen3.5"), lora=2)[0].save_pretrained(adapter)
+    tensors = tensors_in(adapter)
+    file = adapter / "adapter_model.safetensors"
     save_file({name.replace("layers.2", "layers.7"): tensor.clone() for name, tensor in tensors.items()}, file)
     for arguments in (["export", "--out", tmp_path / "b"], ["eval", "--data", jsonl(ROWS)]):
         status, _, error = command(*arguments, "--model", adapter)
-        assert (status, "would have no place" in error, "layers.7" in error) == (2, True, True)
+        assert status == 2
+        assert "would have no place" in error
+        assert "layers.7" in error
     save_file({name: tensor.clone() for name, tensor in tensors.items() if "layers.2" not in name}, tmp_path / "new")
     (tmp_path / "new").replace(file)
     assert "that its config names" in command("eval", "--data", jsonl(ROWS), "--model", adapter)[2]
@@ -229,16 +242,21 @@ def test_a_text_only_model_is_saved_whole(name, published, tokenizer, tmp_path, 
 
 
 def test_export_of_a_full_fine_tune_in_its_checkpoints_dtype(command, jsonl, tmp_path):
-    source, run = save_checkpoint("Qwen3.5", tmp_path / "source", torch.bfloat16), tmp_path / "run"
-    given = ["--model", source, "--data", data := jsonl(ROWS), "--eval", f"val={data}", "--out", run, *FLAGS]
+    base_folder = save_checkpoint("Qwen3.5", tmp_path / "base", torch.bfloat16)
+    run = tmp_path / "run"
+    data = jsonl(ROWS)
+    given = ["--model", base_folder, "--data", data, "--eval", f"val={data}", "--out", run, *FLAGS]
     assert command("train", *given, "--keep-best", "--lr", 3, "--eval-every", 1)[0] == 0
     for flags, folder in (([], "model"), (["--best"], "best")):
         status, output, error = command("export", run, *flags, "--dtype", "bf16", "--out", tmp_path / folder)
-        assert (status, "Rounding to bf16" in output, "add --best" in error) == (0, True, not flags)
+        assert status == 0
+        assert "Rounding to bf16" in output
+        assert ("add --best" in error) == (not flags)
         expected = {name: tensor.bfloat16() for name, tensor in tensors_in(run / folder).items()}
         torch.testing.assert_close(tensors_in(tmp_path / folder), expected, atol=0, rtol=0)
         config = json.loads((tmp_path / folder / "config.json").read_text())
-        assert (config["dtype"], config["text_config"]["dtype"]) == ("bfloat16", "bfloat16")
+        assert config["dtype"] == "bfloat16"
+        assert config["text_config"]["dtype"] == "bfloat16"
     assert not torch.equal(*(tensors_in(run / folder)["lm_head.weight"] for folder in ("model", "best")))
 
 
@@ -250,35 +268,41 @@ def test_export_leaves_nothing_if_what_it_wrote_differs(damage, published, comma
     def save_badly(model, tokenizer, folder):
         save(model, tokenizer, folder)
         tensors = {name: tensor.clone() for name, tensor in tensors_in(folder).items()}
-        weight = tensors.pop(name := "model.layers.0.feed_forward.w1.weight")
-        save_file(tensors | ({name: 1.1 * weight} if damage == "values" else {}), folder / "model.safetensors")
+        name = "model.layers.0.feed_forward.w1.weight"
+        weight = tensors.pop(name)
+        if damage == "values":
+            tensors[name] = 1.1 * weight
+        save_file(tensors, folder / "model.safetensors")
 
-    monkeypatch.setattr(
-        export, *(("merge_adapter", lambda model: model.unload()) if damage == "merge" else ("save", save_badly))
-    )
+    if damage == "merge":
+        monkeypatch.setattr(export, "merge_adapter", lambda model: model.unload())
+    else:
+        monkeypatch.setattr(export, "save", save_badly)
     assert command("export", tmp_path / "a", "--out", tmp_path / "b")[0] == 2
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
 
 
 def test_a_checkpoint_in_mxfp4_is_unpacked_trained_and_exported(command, jsonl, tmp_path):
-    source = save_checkpoint("gpt-oss", tmp_path / "source", torch.bfloat16)
-    tensors = {name: tensor.clone() for name, tensor in tensors_in(source).items()}
+    base_folder = save_checkpoint("gpt-oss", tmp_path / "base", torch.bfloat16)
+    tensors = {name: tensor.clone() for name, tensor in tensors_in(base_folder).items()}
     for name in [name for name in tensors if name.endswith("_proj")]:
         experts, inputs, outputs = tensors.pop(name).shape
         tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
         tensors[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 122, dtype=torch.uint8)
-    save_file(tensors, source / "model.safetensors", {"format": "pt"})
-    config = json.loads((source / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
-    (source / "config.json").write_text(json.dumps(config))
+    save_file(tensors, base_folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((base_folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (base_folder / "config.json").write_text(json.dumps(config))
     status, _, error = command(
-        "train", "--model", source, "--data", jsonl(ROWS), "--lora", 2, "--out", tmp_path / "a", *FLAGS
+        "train", "--model", base_folder, "--data", jsonl(ROWS), "--lora", 2, "--out", tmp_path / "a", *FLAGS
     )
-    assert (status, "stored in MXFP4" in error, "the routed experts:" in error) == (0, True, True)
+    assert status == 0
+    assert "stored in MXFP4" in error
+    assert "the routed experts:" in error
     assert command("export", tmp_path / "a", "--out", tmp_path / "b")[0] == 0
     plain = published_class("gpt-oss").from_pretrained(tmp_path / "b")
     assert_same_logits(plain, sy.load(tmp_path / "a/model", precision="fp32")[0])
 
-    model, tokenizer = sy.load(source, precision="fp32")
+    model, tokenizer = sy.load(base_folder, precision="fp32")
     assert {p.dtype for p in model.parameters()} == {torch.float32}
     sy.train(model, tokenizer, ROWS, out=tmp_path / "c", **FAST)
     assert_same_logits(published_class("gpt-oss").from_pretrained(tmp_path / "c/model"), model)
@@ -299,14 +323,16 @@ def test_special_tokens_that_were_never_trained_get_a_warning_whose_remedy_works
     model, tokenizer = sy.load(tmp_path / "untrained")
     trained = sy.train(model, tokenizer, chats, lora=2, add_tokens=remedy, **FAST | {"max_steps": 60}).model
     assert sy.logprobs(trained, sy.encode(chats, tokenizer))[0][-1].exp() > 0.5  # two equal rows would share it
-    assert ("add_tokens" in caplog.text, tokenizer.decode(special, skip_special_tokens=True)) == (False, "")
+    assert "add_tokens" not in caplog.text
+    assert tokenizer.decode(special, skip_special_tokens=True) == ""
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "Gemma 3", "Gemma 4"])
 @pytest.mark.partly_slow(quick=1)
 def test_new_tokens_that_grow_the_embeddings_of_a_model_with_towers(name, published, command, tmp_path):
     model, tokenizer = sy.load(published(name), lora=2, precision="fp32", add_tokens=[f"<{n}>" for n in range(30)])
-    sy.train(model, tokenizer, rows := [{"prompt": "one <29>", "completion": "<28> two"}], out=tmp_path / "a", **FAST)
+    rows = [{"prompt": "one <29>", "completion": "<28> two"}]
+    sy.train(model, tokenizer, rows, out=tmp_path / "a", **FAST)
     assert command("export", tmp_path / "a", "--out", tmp_path / "b")[0] == 0
     tokens = torch.tensor([sy.encode(rows, tokenizer)[0].tokens])
     plain = published_class(name).from_pretrained(tmp_path / "b")
@@ -340,10 +366,12 @@ def test_a_checkpoint_in_several_files_with_layers_for_multi_token_prediction(to
     shape = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8}
     model = tiny_model("glm4_moe", torch.float32, num_hidden_layers=3, num_nextn_predict_layers=1, **shape)
     model.config.num_hidden_layers = 2
-    model.save_pretrained(source := tmp_path / "source", max_shard_size="40KB")
-    tokenizer.save_pretrained(source)
-    sy.train(*sy.load(source), ROWS, out=tmp_path / "a", **FAST)
-    saved, original = tensors_in(tmp_path / "a/model"), tensors_in(source)
+    base_folder = tmp_path / "base"
+    model.save_pretrained(base_folder, max_shard_size="40KB")
+    tokenizer.save_pretrained(base_folder)
+    sy.train(*sy.load(base_folder), ROWS, out=tmp_path / "a", **FAST)
+    saved = tensors_in(tmp_path / "a/model")
+    original = tensors_in(base_folder)
     assert (
         saved.keys()
         == original.keys()

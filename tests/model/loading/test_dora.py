@@ -69,7 +69,8 @@ def test_it_is_planned_resumed_and_exported(model_folder, command, jsonl, tmp_pa
     lines = lines_of(run)
     assert sum("magnitude" in name for name in weights) == 14
     plan = json.loads(command("plan", *given, "--as-json")[1])
-    assert (plan["trainable_parameters"], plan["activations_traced"]) == (sum(map(torch.numel, weights.values())), True)
+    assert plan["trainable_parameters"] == sum(map(torch.numel, weights.values()))
+    assert plan["activations_traced"]
 
     for name in ("model", "checkpoints/step-000002"):
         shutil.rmtree(run / name)
@@ -123,16 +124,16 @@ def test_on_a_quantised_base(command, tmp_path):
 @slow
 def test_in_a_trainer(model_folder, tmp_path):
     model, tokenizer = sy.load(model_folder, **DORA)
-    reference = get_peft_model(
+    plain_peft = get_peft_model(
         AutoModelForCausalLM.from_pretrained(model_folder),
         LoraConfig(r=2, lora_alpha=4, use_dora=True, target_modules="all-linear"),
     )
-    reference.load_state_dict(moved(model).state_dict())
-    dense_loss(reference, sy.encode(GOOD, tokenizer)).backward()
+    plain_peft.load_state_dict(moved(model).state_dict())
+    dense_loss(plain_peft, sy.encode(GOOD, tokenizer)).backward()
     options = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "use_cpu": True}
     args = TrainingArguments(tmp_path, per_device_train_batch_size=len(GOOD), save_strategy="no", **options)
     WeightedTrainer(model=model, args=args, train_dataset=GOOD, processing_class=tokenizer).train()
-    for name, weight in reference.named_parameters():
+    for name, weight in plain_peft.named_parameters():
         if weight.requires_grad:
             torch.testing.assert_close(model.get_parameter(name), weight - weight.grad, rtol=0, atol=1e-5)
 

@@ -6,6 +6,7 @@ import re
 import warnings
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,40 +28,34 @@ _PEFT_PREFIX = "base_model.model."
 
 def load_adapter(model: Any, folder: str) -> Any:
     """Returns a PEFT model around `model`. The adapter may have been made on the family's text-only class."""
-    from peft import PeftConfig, get_peft_model, load_peft_weights
+    from peft import PeftConfig, get_peft_model
 
     record = bases.read_record(folder)
     if record and record.fits(PretrainedFiles.of(model)) is False:
         raise _wrong_base_error(model.name_or_path, Path(folder), record)
-    base_size = model.get_input_embeddings().num_embeddings
-    if (size := adapter_vocabulary(folder, base_size)) != base_size:
-        # Where the adapter lacks a table, as with towers or Gemma's per-layer one, its new rows must be the mean again.
-        lacks_tables = introspect.towers_of(model) or hasattr(model.config, "vocab_size_per_layer_input")
-        resize_embeddings(model, size, mean_resizing=bool(lacks_tables))
+    _match_vocabulary(model, folder)
     if (Path(folder) / "generation_config.json").is_file():  # it knows the end markers that were trained
         model.generation_config = GenerationConfig.from_pretrained(folder)
-    config, key_mapping = PeftConfig.from_pretrained(folder), None
+    config = PeftConfig.from_pretrained(folder)
     if getattr(config, "use_dora", False) and quantisation_of(model) == "8bit":
         raise SteelyardError(f"The adapter {folder} is a DoRA, and {DORA_ON_8_BITS}")
-    config.inference_mode, config.base_model_name_or_path = False, model.name_or_path
-    if prefixes := introspect.text_only_prefixes(model):
-        names = [name.removeprefix(_PEFT_PREFIX) for name in load_peft_weights(folder, device="cpu")]
-        multimodal_names = {"language_model", *(tower.rpartition(".")[2] for tower in introspect.towers_of(model))}
-        if all(multimodal_names.isdisjoint(name.split(".")) for name in names):  # it was made on the text-only class
-            _retarget(config, model, names, *prefixes)
-            key_mapping = {f"^{re.escape(prefixes[0])}": prefixes[1]}
+    config.inference_mode = False
+    config.base_model_name_or_path = model.name_or_path
+    key_mapping = _retarget_if_text_only(config, model, folder)
 
     adapter = get_peft_model(model, config)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*adapter keys")  # they are named below
         result = adapter.load_adapter(folder, "default", is_trainable=True, key_mapping=key_mapping, torch_device="cpu")
-    if lost := sorted(name for name in result.unexpected_keys if not _is_tied_copy(adapter, name)):
+    lost = sorted(name for name in result.unexpected_keys if not _is_tied_copy(adapter, name))
+    if lost:
         raise SteelyardError(
             f"model: {counted(len(lost), 'tensor')} of the adapter {folder} would have no place in "
             f"{type(model).__name__}, such as {lost[0]}. Name the model that it was trained on as "
             f"base_model_name_or_path in its {_ADAPTER_CONFIG}."
         )
-    if missing := sorted(introspect.text_parameters(adapter).keys() & result.missing_keys):
+    missing = sorted(introspect.text_parameters(adapter).keys() & result.missing_keys)
+    if missing:
         warn(
             f"The adapter {folder} lacks {counted(len(missing), 'tensor')} that its config names, such as {missing[0]}."
         )
@@ -68,6 +63,17 @@ def load_adapter(model: Any, folder: str) -> Any:
         _check_base_by_checkpoint(adapter, Path(folder))
     mark_as_trained(adapter)
     return adapter
+
+
+def _match_vocabulary(model: Any, folder: str) -> None:
+    """Resizes the base's embeddings to the vocabulary that the adapter was trained with."""
+    base_size = model.get_input_embeddings().num_embeddings
+    size = adapter_vocabulary(folder, base_size)
+    if size != base_size:
+        # The adapter does not save the embeddings of a model with towers, or Gemma's per-layer embeddings.
+        # So their new rows must start from the mean again, as they did in training.
+        lacks_embeddings = introspect.towers_of(model) or hasattr(model.config, "vocab_size_per_layer_input")
+        resize_embeddings(model, size, mean_resizing=bool(lacks_embeddings))
 
 
 def _check_base_by_checkpoint(model: Any, adapter: Path) -> None:
@@ -96,12 +102,13 @@ def _wrong_base_error(base: str | Path, adapter: Path, record: bases.BaseRecord 
 def base_quantisation(folder: str, *, by_run: bool) -> dict[str, Any]:
     """Returns the `quantisation_options` that an adapter's base was trained with; empty if it was not quantised.
 
-    With `by_run`, the run's settings stand in for a record that the adapter lacks.
+    With `by_run`, an adapter that has no record gets the options from its run's settings.
     """
     if record := bases.read_record(folder):
         return record.quantisation
-    is_of_run = by_run and Path(folder).name in ("model", "best")
-    quantize = earlier_adapters.run_setting(Path(folder), "quantize") if is_of_run else None
+    if not by_run or Path(folder).name not in ("model", "best"):
+        return {}
+    quantize = earlier_adapters.run_setting(Path(folder), "quantize")
     return {f"load_in_{quantize}": True} if quantize in ("4bit", "8bit") else {}
 
 
@@ -111,8 +118,25 @@ def _is_tied_copy(adapter: Any, name: str) -> bool:
     return bool(getattr(owner, "tied_adapter", None))
 
 
+def _retarget_if_text_only(config: Any, model: Any, folder: str) -> dict[str, str] | None:
+    """Updates the config of an adapter that was made on the text-only class, and returns PEFT's `key_mapping`."""
+    from peft import load_peft_weights
+
+    prefixes = introspect.text_only_prefixes(model)
+    if not prefixes:
+        return None
+    tensor_names = [name.removeprefix(_PEFT_PREFIX) for name in load_peft_weights(folder, device="cpu")]
+    multimodal_parts = {"language_model", *(tower.rpartition(".")[2] for tower in introspect.towers_of(model))}
+    is_text_only = all(multimodal_parts.isdisjoint(name.split(".")) for name in tensor_names)
+    if not is_text_only:
+        return None
+    old, new = prefixes
+    _retarget(config, model, tensor_names, old, new)
+    return {f"^{re.escape(old)}": new}
+
+
 def _retarget(config: Any, model: Any, tensor_names: list[str], old: str, new: str) -> None:
-    """Makes a config for a text-only class select the same layers of the class with towers."""
+    """Makes a text-only class's config select the same layers in the multimodal class, whose prefix is `new`."""
     from peft.tuners.tuners_utils import check_target_module_exists
 
     def renamed(name: str) -> str:
@@ -122,14 +146,15 @@ def _retarget(config: Any, model: Any, tensor_names: list[str], old: str, new: s
         paths = (path.replace(new, old, 1) for path, _ in model.named_modules())
         config.target_modules = {path for path in paths if check_target_module_exists(config, path)}
     config.exclude_modules = towers_pattern(model)
-    if saved := getattr(config, "modules_to_save", None):  # to which exclude_modules does not apply
+    if saved := getattr(config, "modules_to_save", None):  # exclude_modules does not apply to these
         paths = (path.replace(new, old, 1) for path, _ in model.named_modules() if path.endswith(tuple(saved)))
         config.modules_to_save = [path for path in paths if any(name.startswith(f"{path}.") for name in tensor_names)]
     for field in ("target_modules", "target_parameters", "modules_to_save"):
         if names := getattr(config, field, None):
             setattr(config, field, type(names)(map(renamed, names)))
     for field in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
-        if isinstance(values := getattr(config, field, None), dict):
+        values = getattr(config, field, None)
+        if isinstance(values, dict):
             setattr(config, field, {renamed(name): value for name, value in values.items()})
 
 
@@ -140,9 +165,10 @@ def adapter_vocabulary(folder: str, base_size: int) -> int:
     for name, tensor in load_peft_weights(folder, device="cpu").items():
         if EMBEDDING.search(name):
             return len(tensor)
-    # PEFT saves no embeddings where the size is in a nested config. The rows of new tokens are then all trainable.
-    rows = getattr(PeftConfig.from_pretrained(folder), "trainable_token_indices", None) or []
-    tokens = [token for values in rows.values() for token in values] if isinstance(rows, dict) else rows
+    # PEFT saves no embeddings if the vocabulary size is in a nested config. Every new token is then a trainable one.
+    tokens = getattr(PeftConfig.from_pretrained(folder), "trainable_token_indices", None) or []
+    if isinstance(tokens, dict):  # a list for each layer
+        tokens = list(chain.from_iterable(tokens.values()))
     return max(base_size, max(tokens, default=0) + 1)
 
 
@@ -178,12 +204,10 @@ def _find_base(base: str, adapter: Path) -> str:
     if not recorded:
         return base  # a name on the hub, which is checked once it is downloaded
     record = bases.read_record(adapter)
-    # After those, each tail of the path is tried under each folder above the adapter, the longest first.
-    given = Path(base)
-    tails = [Path(*given.parts[start:]) for start in range(int(given.is_absolute()), len(given.parts))]
-    moved = [parent / tail for tail in tails for parent in adapter.parents]
+    moved = _possible_new_folders(base, adapter)
     if record and record.fingerprint:  # a run that has been extended keeps its former model beside the new one
-        moved += [kept for folder in (*recorded, *moved) for kept in sorted(folder.parent.glob("earlier_models/*"))]
+        for folder in (*recorded, *moved):
+            moved += sorted(folder.parent.glob("earlier_models/*"))
     rejected = []
     for folder in dict.fromkeys([*filter(Path.is_dir, recorded), *filter(_is_model, moved)]):
         fits = record.fits(PretrainedFiles(str(folder))) if record else None
@@ -193,8 +217,8 @@ def _find_base(base: str, adapter: Path) -> str:
             return str(folder)
         elif not (record and record.fingerprint):
             warn_once(
-                f"The adapter's base is no longer at {base}, so {folder} is taken for it by its name. The adapter has "
-                "no fingerprint of its base, so make sure that this is the same model."
+                f"The adapter's base is no longer at {base}, so {folder} is used because it has the same name. The "
+                "adapter has no fingerprint of its base, so make sure that this is the same model."
             )
             return str(folder)
     if rejected:
@@ -210,7 +234,18 @@ def _recorded_folders(base: str, adapter: Path) -> list[Path]:
     trained_on = Path(str(earlier_adapters.run_setting(adapter, "model")))  # a run records an absolute path
     if not given.is_absolute() and trained_on.is_absolute() and trained_on.name == given.name:
         return [trained_on, given.absolute()]
-    return [given.absolute()] if given.is_dir() or given.is_absolute() or base.startswith(".") else []
+    is_local = given.is_dir() or given.is_absolute() or base.startswith(".")
+    return [given.absolute()] if is_local else []
+
+
+def _possible_new_folders(base: str, adapter: Path) -> list[Path]:
+    """Lists where a base may have moved to: each tail of its path, the longest first, in each parent of the adapter."""
+    path = Path(base)
+    parts = path.parts[1:] if path.is_absolute() else path.parts
+    folders = []
+    for start in range(len(parts)):
+        folders += [parent.joinpath(*parts[start:]) for parent in adapter.parents]
+    return folders
 
 
 def _is_model(folder: Path) -> bool:

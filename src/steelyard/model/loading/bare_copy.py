@@ -6,7 +6,7 @@ from torch import nn
 
 from steelyard.model import introspect
 
-_OF_THE_ADAPTER = ("peft_config", "save_pretrained")  # attributes; the second is from `lora.link_to_adapter`
+_ADAPTER_ATTRIBUTES = ("peft_config", "save_pretrained")  # `lora.link_to_adapter` sets the second
 
 
 def bare_copy(model: Any) -> Any:
@@ -17,7 +17,7 @@ def bare_copy(model: Any) -> Any:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
-    copies: dict[int, Any] = {}  # so that tied weights and shared modules stay so
+    copies: dict[int, Any] = {}  # by the original's id, so that tied weights and shared modules stay shared
 
     def copy_of(value: Any) -> Any:
         while isinstance(value, BaseTunerLayer | AuxiliaryTrainingWrapper):
@@ -27,12 +27,13 @@ def bare_copy(model: Any) -> Any:
         if type(value) is nn.Parameter:
             copies[id(value)] = nn.Parameter(value.data, value.requires_grad)
         elif isinstance(value, nn.Module):
-            module = copies[id(value)] = object.__new__(type(value))
+            module = object.__new__(type(value))
+            copies[id(value)] = module
             for name, attribute in vars(value).items():
                 if isinstance(attribute, dict):  # a module keeps its children and its parameters in these
                     attribute = attribute.copy()
                     attribute.update({key: copy_of(item) for key, item in attribute.items()})
-                if name not in _OF_THE_ADAPTER:
+                if name not in _ADAPTER_ATTRIBUTES:
                     vars(module)[name] = attribute
         return copies.get(id(value), value)
 

@@ -1,4 +1,4 @@
-"""Records which base an adapter was trained on, and tells that base from any other model."""
+"""Records which base model an adapter was trained on, and checks whether a given model is that base."""
 
 import json
 import os
@@ -26,8 +26,8 @@ class BaseRecord(BaseModel):
     """What a saved adapter knows of its base.
 
     Attributes:
-        is_changed: The base was changed in memory, and not saved. The fingerprint is then of the one model that is
-            known to be wrong.
+        is_changed: The base was changed in memory, and not saved. The fingerprint then belongs to the files that it
+            was loaded from, which are known to be the wrong base.
         quantisation: The arguments of the `BitsAndBytesConfig` with which the base was loaded.
     """
 
@@ -35,9 +35,9 @@ class BaseRecord(BaseModel):
     is_changed: bool = False
     quantisation: dict[str, JsonValue] = {}
 
-    def fits(self, source: PretrainedFiles) -> bool | None:
-        """Whether `source` holds the adapter's base. None if that cannot be told."""
-        theirs = source.fingerprint() if self.fingerprint else {}
+    def fits(self, files: PretrainedFiles) -> bool | None:
+        """Whether `files` hold the adapter's base. None if that is unknown."""
+        theirs = files.fingerprint() if self.fingerprint else {}
         if not theirs:
             return None
         # A copy may lack tied or unused tensors, and a quantised checkpoint has few plain ones.
@@ -50,9 +50,11 @@ class BaseRecord(BaseModel):
 
 @dataclass(frozen=True)
 class _Note:
+    """What a model in memory knows of the base under its adapter."""
+
     fingerprint: dict[str, int]  # of the files that the base was loaded from
     is_changed: bool  # whether the base differs from those files, or has none
-    of_copy: dict[str, int] | None = None  # the fingerprint of the copy that a run has saved for that reason
+    copy_fingerprint: dict[str, int] | None = None  # of the copy that a run has saved of a changed base
 
 
 def read_record(adapter: str | Path) -> BaseRecord | None:
@@ -72,8 +74,8 @@ def record_of(model: Any) -> BaseRecord:
     """Returns what is known of the base under the model's adapter."""
     note = _note_of(model)
     return BaseRecord(
-        fingerprint=note.of_copy or note.fingerprint,
-        is_changed=note.is_changed and not note.of_copy,
+        fingerprint=note.copy_fingerprint or note.fingerprint,
+        is_changed=note.is_changed and not note.copy_fingerprint,
         quantisation=quantisation_options(model),
     )
 
@@ -93,17 +95,18 @@ def note_base(model: Any, *, is_new_adapter: bool = False, is_trained: bool = Fa
     transformer = introspect.transformer_of(model)
     if all(parameter.is_meta for parameter in transformer.parameters()):
         return
-    source = PretrainedFiles.of(transformer)
+    files = PretrainedFiles.of(transformer)
     note = None if is_new_adapter else vars(transformer).get(_NOTE)
     if note is None:
-        note = _Note(source.fingerprint(), is_changed=is_trained or not source.name)
-    if not note.is_changed and (source.is_gone or _differs_from(source, model)):
+        note = _Note(files.fingerprint(), is_changed=is_trained or not files.name)
+    if not note.is_changed and (files.is_gone or _differs_from(files, model)):
         note = replace(note, is_changed=True)
     vars(transformer)[_NOTE] = note
     for config in model.peft_config.values():
         base = config.base_model_name_or_path
         if base and os.path.isdir(base):  # noqa: PTH112
-            config.base_model_name_or_path = str(Path(base).absolute())  # or it is found only from this folder
+            # A relative path would work only from the current folder.
+            config.base_model_name_or_path = str(Path(base).absolute())
 
 
 def lacks_saved_base(model: Any) -> bool:
@@ -113,32 +116,29 @@ def lacks_saved_base(model: Any) -> bool:
 
 def name_copy_as_base(model: Any, folder: Path, fingerprint: dict[str, int]) -> None:
     """Makes the model's adapter name a saved copy of its base, wherever it is saved from now on."""
-    vars(introspect.transformer_of(model))[_NOTE] = replace(_note_of(model), of_copy=fingerprint)
+    vars(introspect.transformer_of(model))[_NOTE] = replace(_note_of(model), copy_fingerprint=fingerprint)
     for config in model.peft_config.values():
         config.base_model_name_or_path = str(folder.absolute())
 
 
 def _note_of(model: Any) -> _Note:
     attributes = vars(introspect.transformer_of(model))
-    if _NOTE not in attributes:  # a Trainer was given a PEFT model of the user's
+    if _NOTE not in attributes:  # the user made the PEFT model, and gave it to a Trainer
         note_base(model)
     return attributes[_NOTE]
 
 
 @torch.no_grad()
-def _differs_from(source: PretrainedFiles, model: Any) -> bool:
+def _differs_from(files: PretrainedFiles, model: Any) -> bool:
     """Compares a sample of each frozen weight with the stored tensor of its name and shape, where there is one."""
     inits = [getattr(config, "init_lora_weights", True) for config in model.peft_config.values()]
     if any(init not in (True, False, "gaussian") for init in inits):
-        return False  # PiSSA and its like change the base, and do so again when they are loaded
+        return False  # methods such as PiSSA change the base, and make the same change when they are loaded
     weights = {
-        short_name(name): weight
-        for name, weight in bare_copy(model).named_parameters()
-        if type(weight) is nn.Parameter and not weight.requires_grad and not weight.is_meta
-        if weight.ndim in (1, 2) and 0 not in weight.stride()  # a shard's placeholder repeats one value
+        short_name(name): weight for name, weight in bare_copy(model).named_parameters() if _is_comparable(weight)
     }
     vocab_size = introspect.text_config(model).vocab_size
-    for name, stored in source.plain_tensors():
+    for name, stored in files.plain_tensors():
         if name in weights and weights[name].shape == stored.shape:
             held = _sample(weights[name], vocab_size).cpu()
             if not _is_cast_of(_sample(stored, vocab_size), held):
@@ -146,11 +146,20 @@ def _differs_from(source: PretrainedFiles, model: Any) -> bool:
     return False
 
 
+def _is_comparable(weight: Tensor) -> bool:
+    """Whether a weight is a frozen, unquantised vector or matrix whose values are in memory."""
+    if type(weight) is not nn.Parameter or weight.requires_grad or weight.is_meta:
+        return False
+    return weight.ndim in (1, 2) and 0 not in weight.stride()  # a shard's placeholder repeats one value
+
+
 def _sample(weight: Tensor, vocab_size: int) -> Tensor:
     """Takes a matrix's first row. An embedding is often edited row by row, so it gives its first column too."""
     if weight.ndim == 1:
         return weight
-    return torch.cat([weight[0], weight[:, 0]]) if len(weight) == vocab_size else weight[0]
+    if len(weight) == vocab_size:
+        return torch.cat([weight[0], weight[:, 0]])
+    return weight[0]
 
 
 def _is_cast_of(stored: Tensor, held: Tensor) -> bool:

@@ -47,13 +47,16 @@ def fits_checkpoint(model: Any, adapter: Path) -> bool | None:
     if any(_checksum(model, dtype) == expected for dtype in _DTYPES.values()):
         return True
     # A run in half precision may have held its base in fp32, whose values are lost in a base that is loaded in half.
-    return False if all(weight.dtype == torch.float32 for weight in frozen) else None
+    is_exact = all(weight.dtype == torch.float32 for weight in frozen)
+    return False if is_exact else None
 
 
 def _checksum(model: Any, dtype: torch.dtype) -> int:
     """Hashes the model as checkpoints of formats 1 and 2 do, as if its frozen weights were held in `dtype`."""
     checksum = 0
     for name, weight in model.named_parameters():
-        start = [] if weight.requires_grad else torch.tensor(first_values(weight)).to(dtype).float().tolist()
+        start = []
+        if not weight.requires_grad:
+            start = torch.tensor(first_values(weight)).to(dtype).float().tolist()
         checksum = zlib.crc32(repr((name, tuple(weight.shape), start)).encode(), checksum)
     return checksum

@@ -29,7 +29,8 @@ from steelyard.settings.model import ModelSettings
 Loader = Callable[[ModelSettings, torch.device], Any]
 
 _TEXT = "The ferry leaves at 7:45, and the crossing takes about an hour. When does it arrive?"
-_TOLERANCE = 1e-3  # of the mean difference between two fp32 computations of the log-probabilities, in nats
+_MAX_TOKENS = 32
+_TOLERANCE = 1e-3  # for the mean difference between two fp32 computations of the log-probabilities, in nats
 
 
 class Exported(NamedTuple):
@@ -37,7 +38,7 @@ class Exported(NamedTuple):
 
     rounding: float
     quantize: str | None  # how the adapter's base was quantised in training
-    change_of_base: float | None  # from that to the unquantised base; None if it was not measured
+    change_of_base: float | None  # from the quantised base to the unquantised one; None if it was not measured
 
 
 def export(
@@ -54,7 +55,7 @@ def export(
     """Writes the model to `out`, which appears only if plain transformers loads it with the same log-probabilities.
 
     Args:
-        name: The model or the adapter. It supplies whichever of the next three is not given.
+        name: The model or the adapter. It supplies `load`, `tokenizer` and `quantize` where they are not given.
         load: Returns the model, on the device and quantised as the settings say.
         quantize: How an adapter's base was quantised in training.
         finish: Gets the model, the tokenizer and the folder, to add files to it.
@@ -65,13 +66,14 @@ def export(
         _, tokenizer = load_config_and_tokenizer(name, settings)
     if load is None:
         load = partial(_load, name)
-        if not quantize and adapter_base(path := resolve_model_path(name)):
-            quantize = quantize_of(base_quantisation(path, by_run=True))
-    tokens = torch.tensor([tokenizer.encode(_TEXT)[:32]])
+        if not quantize:
+            quantize = _quantize_in_training(name)
+    tokens = torch.tensor([tokenizer.encode(_TEXT)[:_MAX_TOKENS]])
     quantised = None
     if quantize:
         with warning_on_failure(f"run the adapter on {quantize} weights"):
-            quantised = _logprobs(load(settings.model_copy(update={"quantize": quantize}), CPU).eval(), tokens)
+            quantised_settings = settings.model_copy(update={"quantize": quantize})
+            quantised = _logprobs(load(quantised_settings, CPU).eval(), tokens)
 
     model = load(settings, CPU).float().eval()  # unpacking a checkpoint may ignore the dtype
     trained = _logprobs(model, tokens)
@@ -79,6 +81,29 @@ def export(
         model = merge_adapter(model)
         _check(_logprobs(model, tokens), trained, "Merging changes this adapter's results. Keep it beside its base.")
 
+    rounded = _cast_and_score(model, dtype_name, tokens)
+
+    with _new_folder(out) as folder:
+        save(model, tokenizer, folder)
+        if finish:
+            finish(model, tokenizer, folder)
+        model_class = auto_class(model.config)
+        del model  # so that only one copy is held at a time
+        _check_reloaded(model_class, folder, tokens, rounded, trust_remote_code=trust_remote_code)
+    change_of_base = None if quantised is None else _mean_difference(trained, quantised)
+    return Exported(_mean_difference(rounded, trained), quantize, change_of_base)
+
+
+def _quantize_in_training(name: str) -> str | None:
+    """Returns how an adapter's base was quantised in training; None if it was not, or if `name` is not an adapter."""
+    path = resolve_model_path(name)
+    if not adapter_base(path):
+        return None
+    return quantize_of(base_quantisation(path, by_run=True))
+
+
+def _cast_and_score(model: Any, dtype_name: str, tokens: Tensor) -> Tensor:
+    """Casts an fp32 model in place. Returns the log-probabilities that its rounded weights give, computed in fp32."""
     dtype = HALF_DTYPES.get(dtype_name, torch.float32)
     in_fp32 = compat.always_in_fp32(model)
     weights = [weight for path, weight in model.named_parameters() if not any(part in path for part in in_fp32)]
@@ -89,28 +114,24 @@ def export(
     rounded = _logprobs(model, tokens)
     for weight in weights:
         weight.data = weight.data.to(dtype)
-    for config in (getattr(model.config, key, None) for key in model.config.sub_configs):
-        if config is not None:  # transformers updates only the outer one
-            config.dtype = dtype
+    for key in model.config.sub_configs:  # transformers updates only the outer config
+        sub_config = getattr(model.config, key, None)
+        if sub_config is not None:
+            sub_config.dtype = dtype
+    return rounded
 
-    with _new_folder(out) as folder:
-        save(model, tokenizer, folder)
-        if finish:
-            finish(model, tokenizer, folder)
-        model_class = auto_class(model.config)
-        del model, weights  # so that only one copy is held at a time
-        reloaded, report = model_class.from_pretrained(
-            folder, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise SteelyardError(
-                f"transformers does not find {missing[0]} in the saved model, so nothing was exported."
-            )
-        problem = "transformers loads the saved model with other results, so nothing was exported. Use the run's model."
-        _check(_logprobs(reloaded, tokens), rounded, problem)
-        del reloaded  # Windows cannot rename a folder whose files are mapped
-    change_of_base = None if quantised is None else _mean_difference(trained, quantised)
-    return Exported(_mean_difference(rounded, trained), quantize, change_of_base)
+
+def _check_reloaded(
+    model_class: Any, folder: Path, tokens: Tensor, expected: Tensor, *, trust_remote_code: bool
+) -> None:
+    """Checks the saved model. It is freed on return, since Windows cannot rename a folder whose files are mapped."""
+    reloaded, report = model_class.from_pretrained(
+        folder, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise SteelyardError(f"transformers does not find {missing[0]} in the saved model, so nothing was exported.")
+    problem = "The saved model gives different results in transformers, so nothing was exported. Use the run's model."
+    _check(_logprobs(reloaded, tokens), expected, problem)
 
 
 def _load(name: str, settings: ModelSettings, device: torch.device) -> Any:
@@ -127,7 +148,7 @@ def _new_folder(out: Path) -> Iterator[Path]:
     """Yields a folder to fill, which appears as `out` once it is complete. Nothing that exists is replaced."""
     with writing(out.parent):
         out.parent.mkdir(parents=True, exist_ok=True)
-        # `atomic_folder` clears the names that it uses, which beside `out` may be the user's.
+        # `atomic_folder` deletes whatever has its temporary names. Next to `out`, that could be a file of the user's.
         scratch = Path(tempfile.mkdtemp(prefix=f"{out.name}.being-written-", dir=out.parent))
         try:
             with atomic_folder(scratch / "model") as folder:
@@ -151,7 +172,7 @@ def _logprobs(model: Any, tokens: Tensor) -> Tensor:
 
 
 def _mean_difference(actual: Tensor, expected: Tensor) -> float:
-    """Weights each token by its probability, since those that would never be written do not matter."""
+    """Returns the mean absolute difference. Tokens are weighted by probability, since unlikely ones do not matter."""
     return float((expected.exp() * (actual - expected).abs()).nan_to_num(0.0).sum(dim=-1).mean())
 
 

@@ -20,8 +20,10 @@ _DRAW = "steelyard_draw"  # an attribute of the transformers model
 
 @dataclass(frozen=True)
 class Draw:
+    """What is needed to initialise the same weights again."""
+
     seed: int
-    first_new_row: int  # of the embeddings; their number of rows if none is new
+    first_new_row: int  # of the embedding matrix; equal to the vocabulary size if no token is new
     add_adapter: Callable[[Any], Any] | None
 
 
@@ -48,7 +50,9 @@ def forget(model: Any) -> None:
 def untouched_draw(model: Any) -> Draw | None:
     """Returns how the model's new weights were drawn, unless any of them has been changed, cast or frozen since."""
     draw, checksum = vars(introspect.transformer_of(model)).get(_DRAW, (None, None))
-    return draw if draw and _checksum(model, draw) == checksum else None
+    if draw and _checksum(model, draw) == checksum:
+        return draw
+    return None
 
 
 def drawn_tensors(model: Any, draw: Draw) -> list[Tensor]:

@@ -1,4 +1,7 @@
-"""Gives a model a LoRA adapter and new tokens, and merges an adapter. PEFT is slow to import, so that is put off."""
+"""Gives a model a LoRA adapter and new tokens, and merges an adapter.
+
+PEFT is slow to import, so the functions that need it import it themselves.
+"""
 
 import copy
 import re
@@ -35,8 +38,10 @@ from steelyard.settings.training import TrainSettings
 EMBEDDING = re.compile(
     r"(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
 )
-# Attributes of a user's model, which `deepcopy` keeps.
-_ADDED_TOKENS, _PEFT_MODEL, _TRAINED = "steelyard_added_tokens", "steelyard_peft_model", "steelyard_trained"
+# These attributes are set on the user's model, so that `deepcopy` keeps them.
+_ADDED_TOKENS = "steelyard_added_tokens"
+_PEFT_MODEL = "steelyard_peft_model"
+_TRAINED = "steelyard_trained"
 _LORA_SETTINGS = "steelyard_lora_settings"
 
 
@@ -60,7 +65,7 @@ def lora_settings(model: Any) -> dict[str, Any]:
 
 
 def link_to_adapter(model: Any, peft_model: Any) -> None:
-    """Makes the model inside a PEFT model save the adapter, and lets `adapted` find the wrapper.
+    """Makes the model inside a PEFT model save the adapter, and lets `apply_lora` find the wrapper.
 
     PEFT puts its layers into the model that it wraps, whose `save_pretrained` would write names that nothing loads.
     """
@@ -100,8 +105,11 @@ def apply_lora(
         _check_same_adapter(model, settings)
         warn_once("The model already has this adapter, so training goes on from it. To start afresh, load it again.")
     elif settings.lora:
-        adapter_settings = attributes[_LORA_SETTINGS] = part_of(settings, ModelSettings)
-        chosen = choose_targets(model, settings.lora_targets, settings.lora_dropout) if targets is None else []
+        adapter_settings = part_of(settings, ModelSettings)
+        attributes[_LORA_SETTINGS] = adapter_settings
+        chosen = []
+        if targets is None:
+            chosen = choose_targets(model, settings.lora_targets, settings.lora_dropout)
         if settings.dora:
             check_dora_targets(model, chosen)
             if quantisation_of(model) == "8bit":
@@ -109,11 +117,13 @@ def apply_lora(
         targets = targets or peft_targets(model, chosen)
         add_adapter = partial(_add_lora, new_tokens=tokens, settings=adapter_settings, targets=targets)
 
-    model = _draw_weights(model, max(new_tokens, default=-1) + 1, add_adapter, settings)
+    needed_vocab_size = max(new_tokens, default=-1) + 1
+    model = _draw_weights(model, needed_vocab_size, add_adapter, settings)
     if tokens:  # so that an adapter that is added later trains them
         attributes[_ADDED_TOKENS] = tokens
     if add_adapter:
-        if missed := sorted(set(chosen) - set(adapted_targets(model))):  # PEFT rewrites the targets of some families
+        missed = sorted(set(chosen) - set(adapted_targets(model)))
+        if missed:  # PEFT rewrites the targets of some families
             warn_once(f"PEFT has left {counted(len(missed), 'layer')} out of the adapter, such as {missed[0]}.")
         bases.note_base(model, is_new_adapter=True, is_trained=bool(attributes.get(_TRAINED)))
         _warn_of_unsaved_base(model, settings)
@@ -140,7 +150,8 @@ def _draw_weights(
             resize_embeddings(model, vocab_size, mean_resizing=True)
         if add_adapter:
             model = add_adapter(model)
-    if "seed" in settings.model_fields_set and not isinstance(settings, TrainSettings):
+    is_seed_from_load = "seed" in settings.model_fields_set and not isinstance(settings, TrainSettings)
+    if is_seed_from_load:  # the user chose these weights, so a later run must not draw them again
         first_weights.forget(model)
     else:
         first_weights.remember(model, draw)
@@ -152,7 +163,7 @@ def _draw_again(model: Any, draw: first_weights.Draw) -> None:
     twin = bare_copy(model)
     size = introspect.text_config(model).vocab_size
     if draw.first_new_row < size:
-        with fork_rng(input_device(model)):  # the first draw had no such step
+        with fork_rng(input_device(model)):  # the first draw did not shrink, so this must use up no random numbers
             resize_embeddings(twin, draw.first_new_row, mean_resizing=False)
         resize_embeddings(twin, size, mean_resizing=True)
     if draw.add_adapter:
@@ -165,7 +176,7 @@ def _draw_again(model: Any, draw: first_weights.Draw) -> None:
 
 
 def _warn_of_unsaved_base(model: Any, settings: ModelSettings) -> None:
-    """A run with a folder saves such a base. Without one, the user saves the adapter, which cannot bring it along."""
+    """Warns if the base differs from its files and will not be saved. Only a run with `out` saves it."""
     name = introspect.transformer_of(model).name_or_path
     has_folder = isinstance(settings, TrainSettings) and settings.out
     if name and not has_folder and input_device(model).type != "meta" and bases.lacks_saved_base(model):
@@ -176,7 +187,7 @@ def _warn_of_unsaved_base(model: Any, settings: ModelSettings) -> None:
 
 
 def untrained_adapter_settings(model: Any) -> ModelSettings | None:
-    """Returns the settings from which `adapted` made the model's adapter, if that has not been trained since."""
+    """Returns the settings from which `apply_lora` made the model's adapter, if that has not been trained since."""
     attributes = vars(introspect.transformer_of(model))
     return attributes.get(_LORA_SETTINGS) if has_adapter(model) and not attributes.get(_TRAINED) else None
 
@@ -198,7 +209,7 @@ def _check_same_adapter(model: Any, settings: ModelSettings) -> None:
         if not is_same:
             raise SteelyardError(
                 f"{name} is {given}, but the model already has an adapter with {present.get(name)}. Leave the lora "
-                "settings out to go on training that, or load the model again."
+                "settings out to keep training that adapter, or load the model again."
             )
 
 
@@ -209,8 +220,12 @@ def added_tokens(model: Any) -> list[int]:
 
 
 def trainable_tokens(model: Any) -> list[int]:
-    rows = getattr(next(iter(model.peft_config.values())), "trainable_token_indices", None) or []
-    return next(iter(rows.values())) if isinstance(rows, dict) else rows
+    """Returns the tokens whose embeddings the model's adapter trains."""
+    config = next(iter(model.peft_config.values()))
+    tokens = getattr(config, "trainable_token_indices", None) or []
+    if isinstance(tokens, dict):  # a list for each layer
+        return next(iter(tokens.values()))
+    return tokens
 
 
 def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings, targets: dict[str, Any]) -> Any:
@@ -226,7 +241,7 @@ def _add_lora(model: Any, new_tokens: list[int], settings: ModelSettings, target
         lora_dropout=settings.lora_dropout,
         use_dora=settings.dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        trainable_token_indices=_token_rows(model, new_tokens),
+        trainable_token_indices=_token_indices(model, new_tokens),
         **targets,
     )
     try:
@@ -251,9 +266,10 @@ def _check_magnitudes(model: Any) -> None:
             )
 
 
-def _token_rows(model: Any, tokens: list[int]) -> Any:
+def _token_indices(model: Any, tokens: list[int]) -> Any:
     """Returns PEFT's `trainable_token_indices`. PEFT follows ties by itself, but an untied head has to be named."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     if not tokens or head is None or head.weight is embedding.weight:
         return tokens or None
     return {name: tokens for name, module in model.named_modules() if module is embedding or module is head}
@@ -270,7 +286,7 @@ def warn_of_unadapted_stacks(model: Any) -> None:
             layers = {path.rpartition(".")[2] for path in linear}
             warn_once(
                 f"The adapter misses the whole {name}, whose linear layers are {', '.join(sorted(layers))}. "
-                "Add them to lora_targets, or leave that out to adapt every one."
+                "Add them to lora_targets, or leave lora_targets out to adapt every linear layer."
             )
 
 
@@ -286,16 +302,19 @@ def add_tokens(tokenizer: Any, tokens: list[str] | None) -> list[int]:
 
 
 def config_with_tokens(config: Any, new_tokens: list[int]) -> Any:
-    """Returns a copy of the config with the vocabulary size that `adapted` will give the model."""
+    """Returns a copy of the config with the vocabulary size that `apply_lora` will give the model."""
     config = copy.deepcopy(config)
     if new_tokens and max(new_tokens) >= config.get_text_config(decoder=True).vocab_size:
-        config.get_text_config(decoder=True).vocab_size = config.vocab_size = max(new_tokens) + 1
+        size = max(new_tokens) + 1
+        config.get_text_config(decoder=True).vocab_size = size
+        config.vocab_size = size
     return config
 
 
 def resize_embeddings(model: Any, size: int, *, mean_resizing: bool) -> None:
     """Resizes the embeddings and the LM head, without tying weights that only the config calls tied, as in FLAN-T5."""
-    config, head = model.config, model.get_output_embeddings()
+    config = model.config
+    head = model.get_output_embeddings()
     claimed = getattr(config, "tie_word_embeddings", False)
     config.tie_word_embeddings = claimed and head is not None and head.weight is model.get_input_embeddings().weight
     model.resize_token_embeddings(size, mean_resizing=mean_resizing)
@@ -304,19 +323,11 @@ def resize_embeddings(model: Any, size: int, *, mean_resizing: bool) -> None:
 
 def merge_adapter(model: Any) -> Any:
     """Returns the transformers model with its adapter merged into its weights."""
-    transformer = introspect.transformer_of(model)
     if quantisation_of(model):
         raise SteelyardError("The adapter's base is stored quantised. Name its original in adapter_config.json.")
     if not hasattr(model, "merge_and_unload"):
         raise SteelyardError("This kind of adapter cannot be merged. Keep it beside its base.")
-    # An adapter on one of several tied matrices must not be merged into the others.
-    shared = transformer.get_input_embeddings().weight
-    tied = [module for module in transformer.modules() if compat.direct_parameters(module).get("weight") is shared]
-    bases = [getattr(module, "base_layer", None) for module in transformer.modules() if hasattr(module, "lora_A")]
-    if len(tied) > 1 and any(base in tied for base in bases):
-        for module in tied:
-            module.weight = nn.Parameter(shared.detach().clone())
-        introspect.text_config(model).tie_word_embeddings = transformer.config.tie_word_embeddings = False
+    _untie_adapted_embeddings(model)
     try:
         return model.merge_and_unload()
     except (RuntimeError, ValueError) as error:
@@ -325,3 +336,16 @@ def merge_adapter(model: Any) -> Any:
         raise SteelyardError(
             f"This adapter cannot be merged ({first_line(error)}). Keep it beside its base."
         ) from error
+
+
+def _untie_adapted_embeddings(model: Any) -> None:
+    """Unties the embeddings if one of the tied layers has an adapter, which must not be merged into the others."""
+    transformer = introspect.transformer_of(model)
+    shared = transformer.get_input_embeddings().weight
+    tied = [module for module in transformer.modules() if compat.direct_parameters(module).get("weight") is shared]
+    adapted = [getattr(module, "base_layer", None) for module in transformer.modules() if hasattr(module, "lora_A")]
+    if len(tied) > 1 and any(layer in tied for layer in adapted):
+        for module in tied:
+            module.weight = nn.Parameter(shared.detach().clone())
+        introspect.text_config(model).tie_word_embeddings = False
+        transformer.config.tie_word_embeddings = False

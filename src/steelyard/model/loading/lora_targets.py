@@ -11,8 +11,10 @@ from steelyard.errors import SteelyardError, did_you_mean
 from steelyard.logging import warn_once
 from steelyard.model import introspect
 
-# What Llama's names, which most recipes use, are called in other families. A fused layer answers to each of its parts.
-_QKV, _GATE_UP = ("qkv_proj", "c_attn", "query_key_value"), ("gate_up_proj", "input_linear", "input_linear.weight")
+_QKV = ("qkv_proj", "c_attn", "query_key_value")
+_GATE_UP = ("gate_up_proj", "input_linear", "input_linear.weight")
+# Most recipes use Llama's layer names. These are the same layers in other families.
+# A fused layer is selected by the name of any of its parts.
 _OTHER_NAMES = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), _QKV),
     "o_proj": ("self_attn.out_proj", "attn.c_proj"),
@@ -22,7 +24,9 @@ _OTHER_NAMES = {
 }
 _FUSED_INTO = {"w1": "gate_up_proj", "w3": "gate_up_proj", "w2": "down_proj"}  # Mixtral's names for its experts
 _ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)(\.|$)")
-_REGEX = re.compile(r"[*+?|()\[\]{}^$\\]")
+_REGEX_CHARACTER = re.compile(r"[*+?|()\[\]{}^$\\]")
+# In a mixture of experts, PEFT takes these names by themselves for old names of the experts or the router.
+_AMBIGUOUS_NAMES = ("gate_proj", "up_proj", "down_proj", "gate", *_FUSED_INTO)
 
 
 def choose_targets(model: nn.Module, names: Sequence[str] | None, dropout: float) -> list[str]:
@@ -43,7 +47,7 @@ def choose_targets(model: nn.Module, names: Sequence[str] | None, dropout: float
     if not chosen:
         raise layers.unknown(skipped[0])
     if skipped:
-        warn_once(f"lora_targets: the language model has no layer {', '.join(skipped)}, so the adapter goes without.")
+        warn_once(f"lora_targets: the language model has no layer {', '.join(skipped)}, so that is not adapted.")
     chosen_modules = chosen & layers.modules.keys()
     if dropout and chosen_modules and chosen_modules != chosen:
         warn_once(
@@ -77,21 +81,27 @@ def adapted_targets(model: nn.Module) -> list[str]:
 
 def short_names(model: nn.Module, targets: Collection[str]) -> list[str]:
     """Returns a value of `lora_targets` that selects `targets`: their last names, if those select nothing else."""
-    layers, names = _Layers(model), _last_names(targets)
+    layers = _Layers(model)
+    names = _last_names(targets)
     selected = {path for name in names for path in layers.matching(name)}
     return names if selected == set(targets) else sorted(targets)
 
 
 def peft_targets(model: nn.Module, targets: Collection[str]) -> dict[str, Any]:
     """Returns the arguments of a `LoraConfig` that adapts exactly `targets`."""
-    layers, chosen = _Layers(model), set(targets)
+    layers = _Layers(model)
+    chosen = set(targets)
 
     def shortest_suffix(path: str, among: Collection[str]) -> str:
-        words = path.split(".")
-        # In a mixture of experts, PEFT takes a bare gate_proj or gate for an old name of the experts or the router.
-        is_ambiguous = layers.experts and words[-1] in ("gate_proj", "up_proj", "down_proj", "gate", *_FUSED_INTO)
-        suffixes = (".".join(words[-count:]) for count in range(2 if is_ambiguous else 1, len(words)))
-        return next((suffix for suffix in suffixes if _ending_in(among, suffix) <= chosen), path)
+        """Returns the shortest ending of `path` that selects only chosen paths."""
+        parts = path.split(".")
+        is_ambiguous = layers.experts and parts[-1] in _AMBIGUOUS_NAMES
+        min_parts = 2 if is_ambiguous else 1
+        for count in range(min_parts, len(parts)):
+            suffix = ".".join(parts[-count:])
+            if _ending_in(among, suffix) <= chosen:
+                return suffix
+        return path
 
     def covering_suffixes(paths: set[str], among: Collection[str]) -> list[str]:
         found: list[str] = []
@@ -108,16 +118,20 @@ def peft_targets(model: nn.Module, targets: Collection[str]) -> dict[str, Any]:
 
 
 def towers_pattern(model: nn.Module) -> str | None:
-    """Returns the `exclude_modules` that keeps PEFT out of the towers, whose layers have the usual names too."""
+    """Returns the `exclude_modules` that keeps PEFT out of the vision and audio towers, which reuse layer names."""
     towers = introspect.towers_of(model)
-    return rf"({'|'.join(map(re.escape, towers))})(\..*)?" if towers else None
+    if not towers:
+        return None
+    any_tower = "|".join(map(re.escape, towers))
+    return rf"({any_tower})(\..*)?"
 
 
 class _Layers:
     """The modules and parameters of a language model, by the paths that they have without an adapter."""
 
     def __init__(self, model: nn.Module) -> None:
-        transformer, towers = introspect.transformer_of(model), introspect.towers_of(model)
+        transformer = introspect.transformer_of(model)
+        towers = introspect.towers_of(model)
         named = transformer.named_modules()
         modules = {path.replace(".base_layer", ""): module for path, module in named if ".lora_" not in path}
         self.in_towers = [path for path in modules if introspect.is_within(path, towers)]
@@ -132,17 +146,11 @@ class _Layers:
         """Returns the paths that one entry of `lora_targets` selects."""
         if name == "all-linear":
             return self._default()
-        if _REGEX.search(name):
-            try:
-                pattern = re.compile(rf"(?:.*\.)?(?:{name})")
-            except re.error as error:
-                raise SteelyardError(
-                    f"lora_targets: {name!r} is no regular expression ({error.msg}). Fix it."
-                ) from None
-            # A pattern that is written for the text-only class has no language_model in it.
-            paths = self.linear | self.experts
-            return {p for p in paths if pattern.fullmatch(p) or pattern.fullmatch(p.replace(".language_model", ""))}
-        found = {path for module in _ending_in(self.modules, name) for path in self._adaptable(module)}
+        if _REGEX_CHARACTER.search(name):
+            return self._matching_regex(name)
+        found: set[str] = set()
+        for path in _ending_in(self.modules, name):
+            found |= self._adaptable(path)
         found |= _ending_in(self.experts, name) | _ending_in(self.experts, _FUSED_INTO.get(name, name))
         if name.endswith(".weight"):
             found |= {path for path in _ending_in(self.parameters, name) if _ROUTER.search(path)}
@@ -158,6 +166,20 @@ class _Layers:
         return SteelyardError(
             f"lora_targets: no layer is named {name!r}.{did_you_mean(name, layers)} The model has: {', '.join(layers)}."
         )
+
+    def _matching_regex(self, regex: str) -> set[str]:
+        try:
+            pattern = re.compile(rf"(?:.*\.)?(?:{regex})")
+        except re.error as error:
+            raise SteelyardError(
+                f"lora_targets: {regex!r} is not a valid regular expression ({error.msg}). Fix it."
+            ) from None
+        # A pattern that is written for the text-only class has no language_model in it.
+        return {
+            path
+            for path in self.linear | self.experts
+            if pattern.fullmatch(path) or pattern.fullmatch(path.replace(".language_model", ""))
+        }
 
     def _adaptable(self, path: str) -> set[str]:
         """Returns what naming a module adapts: itself, a router's matrix, or the layers and experts inside it."""
@@ -175,9 +197,10 @@ class _Layers:
         chosen = set(self.experts)
         for path in self.linear:
             parent, _, name = path.rpartition(".")
-            # Mamba's fused kernel takes out_proj's weight, and so would pass over an adapter on it.
-            is_passed_over = name == "out_proj" and all(hasattr(self.modules[parent], key) for key in ("A_log", "D"))
-            if not (self.modules[path] in head or is_passed_over or (has_experts and _ROUTER.search(path))):
+            # Mamba's fused kernel reads out_proj's weight directly, so it would ignore an adapter on that layer.
+            is_mamba_output = name == "out_proj" and all(hasattr(self.modules[parent], key) for key in ("A_log", "D"))
+            is_router = has_experts and _ROUTER.search(path)
+            if not (self.modules[path] in head or is_mamba_output or is_router):
                 chosen.add(path)
         return chosen
 

@@ -15,12 +15,13 @@ from steelyard.model.loading.saving import warn_if_text_only
 
 
 def cast_frozen_to_fp16(model: nn.Module) -> None:
-    """Casts bf16 weights to fp16 for good. Autocast would keep a second copy of each for the backward pass."""
+    """Casts bf16 weights to fp16 permanently. Autocast would keep a second copy of each for the backward pass."""
     weights = [p for p in model.parameters() if p.dtype == torch.bfloat16 and type(p) is nn.Parameter]
     if any(not weight.requires_grad for weight in weights):
         warn("The model's frozen weights are in bf16 and the run is in fp16, so they are cast to fp16 and stay so.")
         for weight in weights:
-            weight.grad, weight.data = None, weight.data.half()
+            weight.grad = None
+            weight.data = weight.data.half()
     quantisation.set_compute_dtype(model, torch.float16)
 
 
@@ -56,14 +57,16 @@ def add_stop_tokens(model: nn.Module, tokenizer: Any, stop_tokens: Sequence[int]
     if generation is None:
         return
     known = as_token_list(generation.eos_token_id)
-    if not (new := [token for token in stop_tokens if token not in known]):
+    new = [token for token in stop_tokens if token not in known]
+    if not new:
         return
     generation.eos_token_id = known + new
     head = introspect.lm_head_of(model)
     if head is not None and not any(parameter.requires_grad for parameter in head.parameters()):
         warn(
             f"The data ends its answers with {tokenizer.decode(new)!r}, which this model does not stop on, and "
-            "its head is frozen. It may never learn to: add the head to lora_targets, or start from a chat model."
+            "its head is frozen, so it may never learn to stop. Add the head to lora_targets, or start from a chat "
+            "model."
         )
 
 

@@ -20,9 +20,9 @@ WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
 _PICKLED_WEIGHTS = "pytorch_model.bin"
 _PLAIN_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-# A tensor's name has these or not, depending on the class and the version of transformers that saved it.
+# Whether a tensor's name has these parts depends on the class and on the version of transformers that saved it.
 _WRAPPERS = ("model", "transformer", "language_model")
-# The first expert of a layer stands for all. What follows `.weight.` are the scales of a quantised weight.
+# Only the first expert of a layer is hashed. Names that go on after `.weight.` are the scales of a quantised weight.
 _NOT_IN_FINGERPRINT = re.compile(r"experts\.[1-9]|\.weight\.")
 _SAMPLED_VALUES = 256
 
@@ -43,13 +43,15 @@ class PretrainedFiles:
         return Path(self.name).is_absolute() and not Path(self.name).is_dir()
 
     def file(self, name: str, *, download: bool = False) -> Path | None:
+        """Returns the path of one of the model's files, or None if it is not available."""
         if not self.name or self.is_gone:
             return None
         if Path(self.name).is_dir():
-            return Path(self.name, name) if Path(self.name, name).is_file() else None
+            path = Path(self.name, name)
+            return path if path.is_file() else None
         try:
             return Path(hf_hub_download(self.name, name, revision=self.revision, local_files_only=not download))
-        except Exception:  # the repository has no such file; and no failure of the network may cost the weights
+        except Exception:  # the file may not exist, and a network error must not keep a model from being saved
             return None
 
     def config(self) -> dict[str, Any]:
@@ -63,7 +65,9 @@ class PretrainedFiles:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
                     yield name, file.get_tensor(name)
-        for path in [] if shards else self._shards(_PICKLED_WEIGHTS):
+        if shards:
+            return
+        for path in self._shards(_PICKLED_WEIGHTS):
             with suppress(RuntimeError):  # a file from before torch 1.6 cannot be mapped
                 yield from torch.load(path, map_location="cpu", mmap=True, weights_only=True).items()
 
@@ -76,8 +80,8 @@ class PretrainedFiles:
     def fingerprint(self) -> dict[str, int]:
         """Returns a checksum of the first values of each tensor; empty if the weights cannot be found.
 
-        It is taken from the files, so that it does not depend on how the model is loaded. The values are rounded to
-        bf16, so that a copy in that dtype has the same. Training moves some of them by more than that rounding.
+        It is taken from the files, so it does not depend on how the model is loaded. The values are rounded to bf16,
+        so a bf16 copy has the same fingerprint. Training moves some of the values by more than that rounding.
         """
         checksums = {}
         for name, tensor in self.plain_tensors():
@@ -86,12 +90,16 @@ class PretrainedFiles:
                 checksums[name] = zlib.crc32(start.numpy().astype("<f4").tobytes())
         return dict(sorted(checksums.items()))
 
-    def _shards(self, single: str) -> list[Path]:
-        if path := self.file(single):
+    def _shards(self, unsharded_name: str) -> list[Path]:
+        """Lists the file of that name, or else the shards that its index names."""
+        if path := self.file(unsharded_name):
             return [path]
-        index = self.file(f"{single}.index.json")
-        names = sorted(set(read_json(index)["weight_map"].values())) if index else []
-        return [path for name in names if (path := self.file(name))]
+        index = self.file(f"{unsharded_name}.index.json")
+        if index is None:
+            return []
+        names = sorted(set(read_json(index)["weight_map"].values()))
+        paths = [self.file(name) for name in names]
+        return [path for path in paths if path]
 
 
 def short_name(name: str) -> str:

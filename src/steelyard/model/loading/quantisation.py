@@ -19,6 +19,10 @@ _OPTIONS = {
     "4bit": ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules"),
     "8bit": ("load_in_8bit", "llm_int8_threshold", "llm_int8_skip_modules"),
 }
+# Bits for each weight, with its share of the scales.
+_BITS = {"4bit": 4.5, "8bit": 8.0}
+_DOUBLE_QUANTISED_BITS = 4.13
+_GPTQ_SCALE_BITS = 0.25
 QUANTISED_NEEDS_LORA = "Quantised weights cannot be trained. Set lora to a rank, such as 16."
 
 
@@ -32,7 +36,7 @@ def bitsandbytes_for(setting: str) -> Any:
 
 
 def quantisation_config(quantize: str, dtype: torch.dtype, recorded: Mapping[str, Any]) -> BitsAndBytesConfig:
-    """Returns the config for `quantize`, with the `quantisation_options` of an adapter's base if they are for that."""
+    """Returns the config for `quantize`. An adapter's `recorded` options are used if they have the same bit width."""
     bitsandbytes_for("quantize")
     options: dict[str, Any] = {f"load_in_{quantize}": True}
     if quantize == "8bit":
@@ -46,7 +50,8 @@ def quantisation_config(quantize: str, dtype: torch.dtype, recorded: Mapping[str
 
 def quantisation_options(model: Any) -> dict[str, Any]:
     """Returns the arguments of the `BitsAndBytesConfig` that quantises a model as this one is; empty if it is not."""
-    if not (quantize := quantisation_of(model)):
+    quantize = quantisation_of(model)
+    if not quantize:
         return {}
     stored = stored_quantisation(introspect.transformer_of(model).config)
     options = {name: stored[name] for name in _OPTIONS[quantize] if stored.get(name) is not None}
@@ -68,16 +73,16 @@ def bits_per_weight(config: Any, quantize: str | None) -> float | None:
     """Returns the size of a quantised weight with its share of the scales, or None if the model trains unquantised."""
     stored = stored_quantisation(config)
     if stored.get("load_in_4bit"):
-        return 4.13 if stored.get("bnb_4bit_use_double_quant") else 4.5
+        return _DOUBLE_QUANTISED_BITS if stored.get("bnb_4bit_use_double_quant") else _BITS["4bit"]
     if stored.get("load_in_8bit"):
-        return 8.0
+        return _BITS["8bit"]
     if "bits" in stored:  # GPTQ and AWQ
-        return stored["bits"] + 0.25
-    return {"4bit": 4.5, "8bit": 8.0}.get(quantize or "")
+        return stored["bits"] + _GPTQ_SCALE_BITS
+    return _BITS.get(quantize or "")
 
 
 def dequantising_config(config: Any) -> Any:
-    """Returns what unpacks a checkpoint that is published in MXFP4 or FP8, whose kernels have no backward pass."""
+    """Returns the config that unpacks an MXFP4 or FP8 checkpoint, whose kernels have no backward pass; else None."""
     method = stored_quantisation(config).get("quant_method")
     if method not in _DEQUANTISERS:
         return None
@@ -87,8 +92,11 @@ def dequantising_config(config: Any) -> Any:
 
 def quantisation_of(model: nn.Module) -> str | None:
     """Returns `4bit` or `8bit` if bitsandbytes holds some of the model's layers."""
-    kinds = (type(module) for module in model.modules() if type(module).__module__.startswith("bitsandbytes"))
-    return next((_LAYERS[kind.__name__] for kind in kinds if kind.__name__ in _LAYERS), None)
+    for module in model.modules():
+        layer_class = type(module)
+        if layer_class.__module__.startswith("bitsandbytes") and layer_class.__name__ in _LAYERS:
+            return _LAYERS[layer_class.__name__]
+    return None
 
 
 def prevent_repacking(model: nn.Module) -> None:

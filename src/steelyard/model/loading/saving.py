@@ -1,4 +1,4 @@
-"""Saves a model or an adapter with all that its checkpoint came with, also what transformers does not load."""
+"""Saves a model or an adapter with everything that its checkpoint had, including what transformers does not load."""
 
 import copy
 import json
@@ -22,7 +22,8 @@ from steelyard.model.loading import bases
 from steelyard.model.loading.lora import has_adapter, save_pretrained
 from steelyard.model.loading.pretrained_files import INDEX, WEIGHTS, PretrainedFiles, read_json
 
-_ONLY_SHARD, _EXTRA_SHARD = "model-00001-of-00001.safetensors", "model-extra.safetensors"
+_ONLY_SHARD = "model-00001-of-00001.safetensors"
+_EXTRA_SHARD = "model-extra.safetensors"
 PROCESSOR_TEMPLATE = "chat_template.json"
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -35,16 +36,42 @@ _SENTENCEPIECE_FILE = "tokenizer.model"  # transformers no longer writes it, and
 # Multi-token-prediction layers have a name of their own, or follow the last layer.
 _MTP_NAME = re.compile(r"(^|[._])(mtp|nextn)")
 _LAYER_NUMBER = re.compile(r"^(?:model\.|language_model\.|backbone\.)+layers\.(\d+)\.")
-_OF_TEXT = re.compile("language_model|lm_head")
-_OF_THE_WHOLE = ("dtype", "tie_word_embeddings", "quantization_config")  # transformers reads them in the outer config
+_TEXT_TENSOR = re.compile("language_model|lm_head")
+# transformers reads these in the outer config, and not in `text_config`.
+_OUTER_CONFIG_KEYS = ("dtype", "tie_word_embeddings", "quantization_config")
 
 
 def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = None, weights: Any = None) -> None:
-    """Saves a model or an adapter so that plain transformers or PEFT load it. `weights` stand in for sharded ones."""
+    """Saves a model or an adapter for plain transformers or PEFT. `weights` are a sharded model's gathered tensors."""
+    _save_model(model, folder, weights)
+    if chat_template is not None:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = chat_template
+    tokenizer.save_pretrained(folder)
+
+    transformer = introspect.transformer_of(model)
+    files = PretrainedFiles.of(transformer)
+    if files.is_gone:
+        warn_once(
+            f"{files.name} is gone, so any processor files and multi-token-prediction tensors in it are not saved."
+        )
+    has_towers = bool(introspect.towers_of(transformer))
+    if has_adapter(model):
+        _record_base(model, folder, files)
+    elif _is_text_only(transformer):
+        has_towers = _make_whole(transformer, folder, files)
+    elif files.config().get("model_type") == transformer.config.model_type:
+        _copy_unloaded_tensors(files, folder, lambda name: _is_mtp(name, transformer))
+    _copy_side_files(files, folder, has_towers=has_towers, has_new_template=chat_template is not None)
+
+
+def _save_model(model: Any, folder: Path, weights: Any) -> None:
+    """Writes the weights, the config and the generation config."""
     transformer = introspect.transformer_of(model)
     compat.drop_mxfp4_unpacking(transformer)
     generation = getattr(transformer, "generation_config", None)
-    # transformers loads generation settings that it refuses to save, which must not cost the weights.
+    # transformers loads some generation settings that it then refuses to save, and the weights would be lost.
+    # So they are taken off the model while it is saved, and written separately.
     legacy = compat.legacy_generation_settings(transformer.config)
     transformer.generation_config = GenerationConfig()
     for name in legacy:
@@ -61,28 +88,10 @@ def save(model: Any, tokenizer: Any, folder: Path, chat_template: str | None = N
         generation = copy.copy(generation)
         vars(generation).update(legacy)
         generation.to_json_file(folder / "generation_config.json")
-    if chat_template is not None:
-        tokenizer = copy.copy(tokenizer)
-        tokenizer.chat_template = chat_template
-    tokenizer.save_pretrained(folder)
-
-    source = PretrainedFiles.of(transformer)
-    if source.is_gone:
-        warn_once(
-            f"{source.name} is gone, so any processor files and multi-token-prediction tensors in it are not saved."
-        )
-    has_towers = bool(introspect.towers_of(transformer))
-    if has_adapter(model):
-        _record_base(model, folder, source)
-    elif _is_text_only(transformer):
-        has_towers = _make_whole(transformer, folder, source)
-    elif source.config().get("model_type") == transformer.config.model_type:
-        _copy_unloaded_tensors(source, folder, lambda name: _is_mtp(name, transformer))
-    _copy_side_files(source, folder, has_towers=has_towers, has_new_template=chat_template is not None)
 
 
 def saved_names(model: Any) -> set[str]:
-    """Names the tensors that `save` needs. For an adapter, those are not the frozen base's."""
+    """Returns the names of the tensors that `save` needs. An adapter does not need those of its frozen base."""
     state = model.state_dict(keep_vars=True)
     if not hasattr(model, "get_base_model"):
         return set(state)
@@ -90,17 +99,16 @@ def saved_names(model: Any) -> set[str]:
 
     empty = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # saving gives them again
-        picked = {
-            id(tensor)
-            for adapter in model.peft_config
-            for tensor in get_peft_model_state_dict(model, dict(empty), adapter).values()
-        }
+        warnings.simplefilter("ignore")  # saving gives the same warnings again
+        picked: set[int] = set()
+        for adapter in model.peft_config:
+            adapter_state = get_peft_model_state_dict(model, dict(empty), adapter)
+            picked.update(map(id, adapter_state.values()))
     return {name for name, tensor in state.items() if tensor.requires_grad or id(empty[name]) in picked}
 
 
 def warn_if_text_only(model: Any) -> None:
-    """Warns of an adapter on a model without the towers of its checkpoint, as `AutoModelForCausalLM` loads some."""
+    """Warns if an adapter is on a text-only class, which `AutoModelForCausalLM` loads for some multimodal models."""
     transformer = introspect.transformer_of(model)
     if has_adapter(model) and _is_text_only(transformer):
         warn_once(
@@ -114,52 +122,57 @@ def _is_text_only(transformer: Any) -> bool:
     return "text_config" in published and published.get("model_type") != transformer.config.model_type
 
 
-def _record_base(model: Any, folder: Path, source: PretrainedFiles) -> None:
-    if bases.write_record(model, folder).is_changed and source.name and not source.is_gone:
+def _record_base(model: Any, folder: Path, files: PretrainedFiles) -> None:
+    record = bases.write_record(model, folder)
+    if record.is_changed and files.name and not files.is_gone:
         warn_once(
-            f"The model has changed since it was loaded from {source.name}, so its adapter does not work on that. "
+            f"The model has changed since it was loaded from {files.name}, so its adapter does not work on that model. "
             "Save the merged model too."
         )
 
 
-def _make_whole(transformer: Any, folder: Path, source: PretrainedFiles) -> bool:
+def _make_whole(transformer: Any, folder: Path, files: PretrainedFiles) -> bool:
     """Turns a saved text-only model into the class that its checkpoint has. Returns whether that was possible."""
-    # transformers saves under the names that it has loaded from. A tied head may be saved on one side alone.
-    published = {name for name, _ in source.tensors()}
-    if strangers := sorted(name for name in _weight_map(folder) if name not in published and "lm_head" not in name):
+    # transformers saves under the names that it has loaded from. A tied head may be in only one of the two.
+    published = {name for name, _ in files.tensors()}
+    unknown = sorted(name for name in _weight_map(folder) if name not in published and "lm_head" not in name)
+    if unknown:
         warn_once(
-            f"The model is saved as the text-only part of {source.name}, which has no tensor {strangers[0]}. To keep "
+            f"The model is saved as the text-only part of {files.name}, which has no tensor {unknown[0]}. To keep "
             "the checkpoint whole, load it with sy.load."
         )
         return False
-    _copy_unloaded_tensors(source, folder, lambda name: _is_mtp(name, transformer) or not _OF_TEXT.search(name))
+    _copy_unloaded_tensors(files, folder, lambda name: _is_mtp(name, transformer) or not _TEXT_TENSOR.search(name))
     text_config = read_json(folder / "config.json")
-    config = source.config()
+    config = files.config()
     text_config.pop("architectures", None)
     config.pop("quantization_config", None)
-    config |= {name: text_config[name] for name in _OF_THE_WHOLE if name in text_config}
+    config |= {name: text_config[name] for name in _OUTER_CONFIG_KEYS if name in text_config}
     config["text_config"] = text_config
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     return True
 
 
-def _copy_side_files(source: PretrainedFiles, folder: Path, *, has_towers: bool, has_new_template: bool) -> None:
-    for name in (_SENTENCEPIECE_FILE, *(_PROCESSOR_FILES if has_towers else ())):
+def _copy_side_files(files: PretrainedFiles, folder: Path, *, has_towers: bool, has_new_template: bool) -> None:
+    names = [_SENTENCEPIECE_FILE]
+    if has_towers:
+        names += _PROCESSOR_FILES
+    for name in names:
         is_outdated = has_new_template and name == PROCESSOR_TEMPLATE
         if is_outdated or (folder / name).exists():
             continue
-        if path := source.file(name, download=True):
+        if path := files.file(name, download=True):
             shutil.copyfile(path, folder / name)
 
 
-def _copy_unloaded_tensors(source: PretrainedFiles, folder: Path, is_wanted: Callable[[str], bool]) -> None:
-    """Adds those of the checkpoint's tensors for which the model's class has no modules."""
+def _copy_unloaded_tensors(files: PretrainedFiles, folder: Path, is_wanted: Callable[[str], bool]) -> None:
+    """Copies the checkpoint's tensors for which the model's class has no modules into an extra shard."""
     saved = _weight_map(folder)
-    tensors = {name: tensor.clone() for name, tensor in source.tensors() if name not in saved and is_wanted(name)}
+    tensors = {name: tensor.clone() for name, tensor in files.tensors() if name not in saved and is_wanted(name)}
     if not tensors:
         return
     save_file(tensors, folder / _EXTRA_SHARD, {"format": "pt"})
-    if (folder / WEIGHTS).exists():  # which would be loaded in place of the index
+    if (folder / WEIGHTS).exists():  # transformers would load this file and ignore the index
         (folder / WEIGHTS).rename(folder / _ONLY_SHARD)
         saved = dict.fromkeys(saved, _ONLY_SHARD)
     weight_map = saved | dict.fromkeys(tensors, _EXTRA_SHARD)
@@ -168,7 +181,9 @@ def _copy_unloaded_tensors(source: PretrainedFiles, folder: Path, is_wanted: Cal
 
 
 def _is_mtp(name: str, transformer: Any) -> bool:
-    config, layer = introspect.text_config(transformer), _LAYER_NUMBER.match(name)
+    """Whether a tensor belongs to a multi-token-prediction layer."""
+    config = introspect.text_config(transformer)
+    layer = _LAYER_NUMBER.match(name)
     if layer and int(layer[1]) >= getattr(config, "num_hidden_layers", math.inf):
         return bool(getattr(config, "num_nextn_predict_layers", 0))
     return bool(_MTP_NAME.search(name))

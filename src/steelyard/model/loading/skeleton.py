@@ -32,8 +32,10 @@ def skeleton(name: str, config: Any, new_tokens: list[int], settings: ModelSetti
             model = _with_adapter(model, PeftConfig.from_pretrained(name))
             is_quantised = settings.quantize or stored_quantisation(config)
             is_sharded = isinstance(settings, TrainSettings) and settings.parallel in ("fsdp", "hsdp")
-            if not is_quantised and not is_sharded and (trained_with := base_quantisation(name, by_run=False)):
-                model.config.quantization_config = trained_with  # as `load_weights` would quantise the base
+            if not is_quantised and not is_sharded:
+                trained_with = base_quantisation(name, by_run=False)
+                if trained_with:  # `load_weights` would quantise the base in this way
+                    model.config.quantization_config = trained_with
         model = apply_lora(model, new_tokens, settings)
     return _with_fake_tensors(model, settings.precision)
 
@@ -57,17 +59,21 @@ def skeleton_of(model: Any, precision: str) -> Any:
 def quantised_weights(model: nn.Module, quantize: str | None) -> dict[Tensor, float]:
     """Maps each of a skeleton's weights that would be quantised to its bytes."""
     transformer = introspect.transformer_of(model)
-    if not (bits := bits_per_weight(transformer.config, quantize)):
+    bits = bits_per_weight(transformer.config, quantize)
+    if not bits:
         return {}
     skipped = stored_quantisation(transformer.config).get("llm_int8_skip_modules") or ()
     head = introspect.lm_head_of(model) or nn.Module()
-    weights = (
-        module.weight
-        for path, module in transformer.named_modules()
-        if type(module) in (nn.Linear, Conv1D) and not any(f".{name}." in f".{path}." for name in skipped)
-    )
-    kept = set(head.parameters())
-    return {w: w.numel() * bits / 8 for w in weights if not w.requires_grad and w not in kept}
+    head_weights = set(head.parameters())
+    sizes = {}
+    for path, module in transformer.named_modules():
+        is_skipped = any(f".{name}." in f".{path}." for name in skipped)
+        if type(module) not in (nn.Linear, Conv1D) or is_skipped:
+            continue
+        weight = module.weight
+        if not weight.requires_grad and weight not in head_weights:
+            sizes[weight] = weight.numel() * bits / 8
+    return sizes
 
 
 def _with_adapter(model: Any, config: Any) -> Any:
@@ -75,7 +81,7 @@ def _with_adapter(model: Any, config: Any) -> Any:
 
     config.inference_mode = False
     if hasattr(config, "init_lora_weights"):
-        config.init_lora_weights = True  # the other ways need the base's weights
+        config.init_lora_weights = True  # the other initialisations read the base's weights
     config.base_model_name_or_path = None
     return get_peft_model(model, config)
 

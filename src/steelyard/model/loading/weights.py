@@ -36,11 +36,12 @@ from steelyard.settings.model import ModelSettings, WeightsSettings
 def load_config_and_tokenizer(name: str, settings: WeightsSettings) -> tuple[Any, Any]:
     """Loads the config and the tokenizer, without touching the weights."""
     name = resolve_model_path(name)
-    config, trust = _load_config(name, settings), settings.trust_remote_code
+    config = _load_config(name, settings)
     base = adapters.adapter_base(name) or name
     with _explaining_errors(base):
         has_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
-        tokenizer = AutoTokenizer.from_pretrained(name if has_tokenizer else base, trust_remote_code=trust)
+        tokenizer_name = name if has_tokenizer else base
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer_name, trust_remote_code=settings.trust_remote_code)
     if base != name:
         text_config = config.get_text_config(decoder=True)
         with _explaining_adapter_errors(name):
@@ -61,17 +62,21 @@ def load_weights(
 ) -> Any:
     """Loads the model as it was saved, with no new adapter. With a `mesh`, it cannot run before `fsdp.shard`.
 
-    An adapter's base is quantised as it was in training. A caller that names a `device` will merge or move the
-    weights, and so gets them quantised only if `settings` say so.
+    An adapter's base is quantised as it was in training. The exception is a caller that names a `device`. It will
+    merge or move the weights, so they are quantised only if `settings` say so.
     """
     set_local_gpu()
     name = resolve_model_path(name)
     config = _load_config(name, settings)
     base = adapters.adapter_base(name)
-    # A run that an earlier release began on an earlier run's adapter must find its base as it was then.
+    pretrained = base or name
+    # Only evaluation looks in the settings of the adapter's run. Earlier releases did not look there, and a run that
+    # they began on this adapter must get the same base again when it resumes.
     trained_with = adapters.base_quantisation(name, by_run=to_evaluate) if base else {}
-    if device is None and not quantisation.stored_quantisation(config):
+    stored = quantisation.stored_quantisation(config)
+    if device is None and not stored:
         settings = _as_trained(settings, quantisation.quantize_of(trained_with), is_sharded=mesh is not None)
+
     device = device or default_device()
     precision = resolve_precision(settings.precision, device, config)
     dtype = weights_dtype(precision, config, settings, is_adapter=bool(base))
@@ -80,34 +85,41 @@ def load_weights(
     options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
     if mesh is None and (device.type != "cpu" or settings.quantize):
         options["device_map"] = {"": device}  # each weight goes straight there, and the host never holds them all
-    with _explaining_errors(base or name):
+    with _explaining_errors(pretrained):
         model_class = auto_class(config)
-    stored = quantisation.stored_quantisation(config)
+
     if settings.quantize and stored and not stored.get(f"load_in_{settings.quantize}"):
-        raise SteelyardError(f"quantize: {base or name} is stored quantised already. Leave quantize out.")
-    if not (to_evaluate and device.type == "cuda") and (dequantising := quantisation.dequantising_config(config)):
+        raise SteelyardError(f"quantize: {pretrained} is stored quantised already. Leave quantize out.")
+    may_stay_packed = to_evaluate and device.type == "cuda"
+    dequantising = None if may_stay_packed else quantisation.dequantising_config(config)
+    if dequantising:
         options["quantization_config"] = dequantising
     elif settings.quantize and not stored:
         options["quantization_config"] = quantisation.quantisation_config(settings.quantize, dtype, trained_with)
         _warn_of_unquantised_experts(model_class, config, dtype, settings)
-    # transformers draws the weights that a checkpoint lacks, and PEFT those that it is about to load.
+
+    # transformers randomly initialises the weights that a checkpoint lacks, and PEFT those that it is about to load.
     with _explaining_lack_of_memory(device), first_weights.seeded(settings.seed, device):
-        load = partial(hub_kernels.from_pretrained, model_class, base or name, **options)
-        # With that variable of Accelerate's, transformers would leave buffers empty on all ranks but the first.
-        with _explaining_errors(base or name), patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+        load = partial(hub_kernels.from_pretrained, model_class, pretrained, **options)
+        # If Accelerate has set this variable, transformers leaves the buffers empty on all ranks but the first.
+        with _explaining_errors(pretrained), patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
             needs_whole_layers = settings.dora or (base and adapters.reads_base_weights(name))
             in_shards = mesh is not None and not needs_whole_layers
             model = load_in_shards(load, mesh, Ranks.present()) if in_shards else load()
-        if isinstance(options.get("quantization_config"), Mxfp4Config):
-            for weight in introspect.fused_experts_of(model).values():
-                weight.data = weight.data.to(dtype)  # some versions unpack to bf16, whatever was asked for
-        quantisation.prevent_repacking(model)
-        quantisation.set_compute_dtype(model, dtype)
-        patches.copy_quantised_queries(model)
+        _fix_up_quantised_layers(model, options.get("quantization_config"), dtype)
         if base:
             with _explaining_adapter_errors(name):
                 model = adapters.load_adapter(model, name)
     return model
+
+
+def _fix_up_quantised_layers(model: Any, quantization_config: Any, dtype: torch.dtype) -> None:
+    if isinstance(quantization_config, Mxfp4Config):
+        for weight in introspect.fused_experts_of(model).values():
+            weight.data = weight.data.to(dtype)  # some versions unpack to bf16, whatever was asked for
+    quantisation.prevent_repacking(model)
+    quantisation.set_compute_dtype(model, dtype)
+    patches.copy_quantised_queries(model)
 
 
 def _as_trained(settings: ModelSettings, quantize: str | None, *, is_sharded: bool) -> ModelSettings:
@@ -132,7 +144,7 @@ def move_to(model: nn.Module, device: torch.device) -> None:
 def _evaluation_dtype(precision: str, device: torch.device, config: Any) -> torch.dtype:
     """Returns the dtype that was asked for, or else the checkpoint's where the device computes well in it."""
     if device.type == "cpu":
-        return torch.float32  # half precision is autocast alone, since a CPU is slow at all but its matmuls
+        return torch.float32  # a CPU is slow at half precision outside matmuls, so only autocast uses it
     saved = getattr(config, "dtype", None) or torch.float32
     if precision == "auto" and not (saved == torch.bfloat16 and lacks_bf16(device)):
         return saved
@@ -140,7 +152,7 @@ def _evaluation_dtype(precision: str, device: torch.device, config: Any) -> torc
 
 
 def weights_dtype(precision: str, config: Any, settings: ModelSettings, *, is_adapter: bool) -> torch.dtype:
-    """Returns the dtype in which a model is loaded for training. Only a frozen one can do without fp32."""
+    """Returns the dtype in which a model is loaded for training. Weights that are trained are always in fp32."""
     is_frozen = is_adapter or settings.lora or quantisation.bits_per_weight(config, settings.quantize)
     return HALF_DTYPES.get(precision, torch.float32) if is_frozen else torch.float32
 
@@ -160,10 +172,13 @@ def _warn_of_unquantised_experts(model_class: Any, config: Any, dtype: torch.dty
     """Says how large the routed experts stay, before any weight is downloaded."""
     with _explaining_errors(config.name_or_path), torch.device("meta"):
         model = model_class.from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
-    if count := sum(weight.numel() for weight in introspect.fused_experts_of(model).values()):
+    count = sum(weight.numel() for weight in introspect.fused_experts_of(model).values())
+    if count:
+        share = count / model.num_parameters()
+        gigabytes = count * dtype.itemsize / 1e9
         warn(
-            f"quantize does not reach the routed experts, which are {count / model.num_parameters():.0%} of this "
-            f"model. They stay in {8 * dtype.itemsize} bits, and take {count * dtype.itemsize / 1e9:,.3g} GB."
+            f"quantize does not apply to the routed experts, which are {share:.0%} of this model. "
+            f"They stay in {8 * dtype.itemsize} bits, and take {gigabytes:,.3g} GB."
         )
 
 
@@ -181,8 +196,8 @@ def _explaining_lack_of_memory(device: torch.device) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise SteelyardError(
-            f"model: its weights do not fit in the memory of {device_name(device)}. Set quantize to 4bit, with lora "
-            "to train; steelyard plan names the settings that would fit."
+            f"model: its weights do not fit in the memory of {device_name(device)}. Set quantize to 4bit, and to "
+            "train set lora too. steelyard plan names the settings that would fit."
         ) from None
 
 
@@ -212,9 +227,9 @@ def _explaining_adapter_errors(folder: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, SteelyardError) or is_out_of_memory(error):
             raise
-        reason = " ".join(str(error).split())[:300]  # torch names a tensor of another shape on the second line
+        reason = " ".join(str(error).split())[:300]  # torch reports a shape mismatch on the second line
         raise SteelyardError(
-            f"model: the adapter {folder} cannot be loaded ({reason}). Check that it is whole, and that "
+            f"model: the adapter {folder} cannot be loaded ({reason}). Check that its files are complete, and that "
             "base_model_name_or_path in its adapter_config.json names the model that it was trained on."
         ) from error
 
