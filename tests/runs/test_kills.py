@@ -36,7 +36,8 @@ def moments_of(run, out, monkeypatch):
         return wrapped
 
     def remove_half(path, **options):
-        if path.is_dir() and (file := next((file for file in path.rglob("*") if file.is_file()), None)):
+        file = next((file for file in path.rglob("*") if file.is_file()), None)
+        if file:
             file.unlink()
             return copying(rmtree)(path, **options)
         return rmtree(path, **options)
@@ -92,7 +93,10 @@ def test_a_kill_at_any_moment_changes_nothing(scenario, every, train, tmp_path, 
     expected = contents(out)
     assert len(moments) > 12
     assert "report.html" in expected
-    for moment in moments[-3::-every] + moments[-2:] * (every == 1):
+    chosen = moments[-3::-every]
+    if every == 1:
+        chosen += moments[-2:]
+    for moment in chosen:
         shutil.rmtree(out)
         shutil.copytree(moment, out)
         status, _, error = train(*flags, "--resume")
@@ -102,7 +106,8 @@ def test_a_kill_at_any_moment_changes_nothing(scenario, every, train, tmp_path, 
 
 def test_the_best_model_can_be_loaded_at_any_moment_of_its_replacement(train, tmp_path, monkeypatch):
     moments = moments_of(train, tmp_path / "run", monkeypatch)
-    between_renames = [path for path in moments if (path / "best.being-removed").exists() > (path / "best").exists()]
+    being_removed = [path for path in moments if (path / "best.being-removed").exists()]
+    between_renames = [path for path in being_removed if not (path / "best").exists()]
     assert between_renames
     for moment in between_renames:
         model, tokenizer = sy.load(moment, best=True)
@@ -112,6 +117,8 @@ def test_the_best_model_can_be_loaded_at_any_moment_of_its_replacement(train, tm
 
 def test_a_missing_report_is_written_again(train, tmp_path):
     train()
-    before = (report := tmp_path / "run/report.html").read_bytes()
+    report = tmp_path / "run/report.html"
+    before = report.read_bytes()
     report.unlink()
-    assert (train("--resume")[0], report.read_bytes()) == (0, before)
+    assert train("--resume")[0] == 0
+    assert report.read_bytes() == before

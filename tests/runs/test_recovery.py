@@ -29,7 +29,8 @@ def train(jsonl, tokenizer, tmp_path):
     """The arguments of a run with dropout, into a folder."""
     tiny_model("gpt2", torch.float32).save_pretrained(tmp_path / "gpt2")
     tokenizer.save_pretrained(tmp_path / "gpt2")
-    given = ["--model", tmp_path / "gpt2", "--data", data := jsonl(ROWS), "--eval", f"val={data}", "--eval-every", 3]
+    data = jsonl(ROWS)
+    given = ["--model", tmp_path / "gpt2", "--data", data, "--eval", f"val={data}", "--eval-every", 3]
     return lambda out, *more: [
         *("train", *given, "--batch-size", 4, "--lr", 0.003, "--max-steps", 8, "--save-every", 2, "--no-progress"),
         *("--precision", "fp32", "--out", tmp_path / out, *more),
@@ -53,8 +54,11 @@ def cut_short(out, step):
 @pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.slow
 def test_killed_at_random_moments_it_ends_as_an_unbroken_run(kills, train, tmp_path):
-    flags, out, rng = ["--max-steps", 10 * kills, "--keep-best", "--resume"], tmp_path / "broken", random.Random(0)
-    whole, log = Child(steelyard, *train("whole", *flags)), out / "metrics.jsonl"
+    flags = ["--max-steps", 10 * kills, "--keep-best", "--resume"]
+    out = tmp_path / "broken"
+    rng = random.Random(0)
+    whole = Child(steelyard, *train("whole", *flags))
+    log = out / "metrics.jsonl"
     for kill in range(kills):
         if kill % 3 == 1:
             child = Child(trials.killed_while_saving, rng.randint(1, 2), *train("broken", *flags))
@@ -85,9 +89,11 @@ def test_killed_at_random_moments_it_ends_as_an_unbroken_run(kills, train, tmp_p
 @pytest.mark.partly_slow(quick=1)
 def test_a_moved_folder_resumes_from_its_own_config(flags, train, command, tmp_path):
     assert command(*train("whole", *flags, "--keep-checkpoints", 9))[0] == 0
-    cut_short(moved := shutil.copytree(tmp_path / "whole", tmp_path / "moved"), 4)
+    moved = shutil.copytree(tmp_path / "whole", tmp_path / "moved")
+    cut_short(moved, 4)
     status, _, error = command("train", moved / "config.yaml", "--resume")
-    assert (status, "Resuming after step 4" in error) == (0, True)
+    assert status == 0
+    assert "Resuming after step 4" in error
     assert_same_run(moved, tmp_path / "whole")
     elapsed = [json.loads(line).get("elapsed", 0) for line in (moved / "metrics.jsonl").read_text().splitlines()]
     assert elapsed == sorted(elapsed)
@@ -97,8 +103,10 @@ def test_a_moved_folder_resumes_from_its_own_config(flags, train, command, tmp_p
 @pytest.mark.partly_slow(quick=1)
 def test_a_damaged_checkpoint_is_passed_over(damage, train, command, tmp_path):
     command(*train("whole"))
-    cut_short(out := shutil.copytree(tmp_path / "whole", tmp_path / "damaged"), 8)
-    content = (path := next(out.glob("checkpoints/step-000008/*.safetensors"))).read_bytes()
+    out = shutil.copytree(tmp_path / "whole", tmp_path / "damaged")
+    cut_short(out, 8)
+    path = next(out.glob("checkpoints/step-000008/*.safetensors"))
+    content = path.read_bytes()
     path.write_bytes(content[:-9] + {"truncated": b"", "a changed byte": b"12345678!"}.get(damage, content[-9:]))
     if damage == "no state":
         (path.parent / "state.json").write_text("{")
@@ -139,10 +147,8 @@ def test_checkpoints_by_time_and_a_finished_run(model, tokenizer, tmp_path):
 )
 @pytest.mark.partly_slow(quick=1)
 def test_a_signal_saves_and_exits_cleanly(number, in_evaluation, tmp_path):
-    whole, child = (
-        Child(trials.signalled, 0, False, tmp_path / "whole"),
-        Child(trials.signalled, number, in_evaluation, tmp_path / "a"),
-    )
+    whole = Child(trials.signalled, 0, False, tmp_path / "whole")
+    child = Child(trials.signalled, number, in_evaluation, tmp_path / "a")
     assert child.wait() == 128 + number
     assert "Stopped and saved after step 3" in child.output
     assert "Traceback" not in child.output
@@ -153,7 +159,8 @@ def test_a_signal_saves_and_exits_cleanly(number, in_evaluation, tmp_path):
 @posix
 def test_a_full_disk_is_a_clear_error_and_leaves_the_last_checkpoint_whole(train, tmp_path):
     assert Child(steelyard, *train("whole", "--keep-checkpoints", 9)).wait() == 0
-    cut_short(out := shutil.copytree(tmp_path / "whole", tmp_path / "full"), 4)
+    out = shutil.copytree(tmp_path / "whole", tmp_path / "full")
+    cut_short(out, 4)
     child = Child(trials.with_file_limit, 100_000, *train("full", "--resume"))
     assert child.wait() == 2
     assert "error: out: cannot write to" in child.output
@@ -168,7 +175,8 @@ def test_predictions_on_a_full_disk_name_their_file_and_leave_nothing(row, model
     out = tmp_path / "predictions" / "out.jsonl"
     flags = ["--model", model_folder, "--data", jsonl([row] * 12), "--max-new-tokens", 2, "--no-progress"]
     child = Child(trials.with_file_limit, 1024, "predict", *flags, "--out", out)
-    assert (child.wait(), f"cannot write to {out}" in child.output) == (2, True)
+    assert child.wait() == 2
+    assert f"cannot write to {out}" in child.output
     assert list(out.parent.iterdir()) == []
 
 
@@ -183,15 +191,16 @@ def test_two_runs_cannot_write_to_one_folder(train, command, tmp_path):
 
 
 def test_it_keeps_to_windows_rules_for_renames(train, command, tmp_path, monkeypatch):
-    replace, held = Path.replace, set()
+    replace = Path.replace
+    held = set()
 
-    def strict(source, target):
+    def strict(path, target):
         if Path(target).is_dir():
             raise FileExistsError(target)
-        if source.is_dir() and source not in held:  # a scanner has it open, once
-            held.add(source)
-            raise PermissionError(source)
-        return replace(source, target)
+        if path.is_dir() and path not in held:  # a virus scanner has it open, once
+            held.add(path)
+            raise PermissionError(path)
+        return replace(path, target)
 
     monkeypatch.setattr(Path, "replace", strict)
     monkeypatch.setattr(fileio, "_RENAME_WAITS", (0,))
@@ -208,7 +217,8 @@ def test_it_keeps_to_windows_rules_for_renames(train, command, tmp_path, monkeyp
 @pytest.mark.parametrize("work", ["train", "score", "generate"])
 @pytest.mark.partly_slow(quick=1)
 def test_under_a_cap_on_memory_it_halves_its_batches_and_gives_the_same_result(work):
-    free, capped = (Child(trials.under_memory_cap, spare, work) for spare in (0, 150_000_000))
+    free = Child(trials.under_memory_cap, 0, work)
+    capped = Child(trials.under_memory_cap, 150_000_000, work)
     if work == "generate":
         assert capped.result == free.result
     else:
@@ -260,10 +270,12 @@ def test_no_secret_reaches_the_folder(train, command, tmp_path, monkeypatch):
 
 def test_a_run_of_format_1_still_opens_and_resumes(command, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "format_1", tmp_path / "format_1"))
-    expected, weights = lines_of("run"), weights_of("run/model")
+    expected = lines_of("run")
+    weights = weights_of("run/model")
     cut_short(Path("run"), 2)
     status, _, error = command("train", "run/config.yaml", "--resume")
-    assert (status, "Resuming after step 2" in error) == (0, True)
+    assert status == 0
+    assert "Resuming after step 2" in error
     lines = [{name: value for name, value in line.items() if "/preference_" not in name} for line in lines_of("run")]
     assert lines == [pytest.approx(line, rel=1e-4) for line in expected]  # 0.1 had no metrics of pairs
     torch.testing.assert_close(weights_of("run/model"), weights, rtol=0, atol=1e-4)
@@ -302,7 +314,8 @@ def test_changed_answers_order_and_config_are_changes(model, tokenizer, tmp_path
 
 
 def test_a_failed_evaluation_costs_no_training_and_backups_stay(model, tokenizer, tmp_path):
-    settings, scores = {"out": tmp_path / "a", "resume": True, "max_steps": 3, "eval_every": "end"}, iter([1])
+    settings = {"out": tmp_path / "a", "resume": True, "max_steps": 3, "eval_every": "end"}
+    scores = iter([1])
     with pytest.raises(StopIteration):
         sy.train(model, tokenizer, ROWS, evals={"own": lambda *_: next(scores)}, **settings)
     for name in ("model.old", "checkpoints/step-000003.keep"):
@@ -320,8 +333,10 @@ def test_a_failed_evaluation_costs_no_training_and_backups_stay(model, tokenizer
 
 def test_best_goes_back_with_a_damaged_checkpoint(model, tokenizer, tmp_path):
     def run(model, *scores):
-        own, settings = iter(scores), {"eval_every": 1, "save_every": 1, "max_steps": 3, "keep_checkpoints": 3}
-        evals, out = {"own": lambda *_: next(own)}, tmp_path / "a"
+        own = iter(scores)
+        settings = {"eval_every": 1, "save_every": 1, "max_steps": 3, "keep_checkpoints": 3}
+        evals = {"own": lambda *_: next(own)}
+        out = tmp_path / "a"
         return sy.train(model, tokenizer, ROWS, evals=evals, best_metric="own/score", out=out, resume=True, **settings)
 
     run(model, 0, 5, 1, 9)

@@ -15,7 +15,8 @@ import steelyard as sy
 
 @pytest.fixture
 def train(command, model_folder, jsonl, tmp_path):
-    given = ["--model", model_folder, "--data", data := jsonl(ROWS), "--eval", f"val={data}", "--max-steps", 2]
+    data = jsonl(ROWS)
+    given = ["--model", model_folder, "--data", data, "--eval", f"val={data}", "--max-steps", 2]
     return lambda *more: command("train", *given, "--save-every", 1, "--out", tmp_path / "run", *more)
 
 
@@ -51,16 +52,20 @@ def test_overwrite_refuses_to_delete_a_users_file(name, has_run, train, tmp_path
     path = write(tmp_path / "run" / name)
     before = snapshot(tmp_path / "run")
     status, _, error = train("--overwrite")
-    assert (status, name.split("/")[0] in error, snapshot(tmp_path / "run")) == (2, True, before)
+    assert status == 2
+    assert name.split("/")[0] in error
+    assert snapshot(tmp_path / "run") == before
     path.unlink()
     beside = write(tmp_path / "run" / "notes.txt")
-    assert (train("--overwrite")[0], beside.read_text()) == (0, "mine")
+    assert train("--overwrite")[0] == 0
+    assert beside.read_text() == "mine"
 
 
 def test_overwrite_refuses_to_delete_an_input(train, command, jsonl, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     train()
-    before, data = snapshot(tmp_path / "run"), ["--data", jsonl(ROWS)]
+    before = snapshot(tmp_path / "run")
+    data = ["--data", jsonl(ROWS)]
     assert (
         command("train", "--model", tmp_path / "run/model", *data, "--lora", 2, "--out", tmp_path / "adapter")[0] == 0
     )
@@ -75,12 +80,15 @@ def test_overwrite_refuses_to_delete_an_input(train, command, jsonl, tmp_path, m
         ["--shots-data", "~/run/evals/val/step-000000.jsonl"],
     ):
         status, _, error = train("--overwrite", *flags)
-        assert (status, "would delete" in error, snapshot(tmp_path / "run")) == (2, True, before)
+        assert status == 2
+        assert "would delete" in error
+        assert snapshot(tmp_path / "run") == before
 
 
 def test_a_runs_own_config_is_kept_when_it_replaces_the_run(train, command, tmp_path):
     train()
-    edited = write(config := tmp_path / "run/config.yaml", config.read_text() + "# mine\n").read_text()
+    config = tmp_path / "run/config.yaml"
+    edited = write(config, config.read_text() + "# mine\n").read_text()
     assert command("train", config, "--overwrite")[0] == 0
     assert (tmp_path / "run/config.yaml.kept").read_text() == edited
 
@@ -97,12 +105,16 @@ EDITS = {
 def test_an_edited_record_is_never_lost(train, command, tmp_path):
     train()
     for name, addition in EDITS.items():
-        original = (path := tmp_path / "run" / name).read_text()
+        path = tmp_path / "run" / name
+        original = path.read_text()
         path.write_text(original + addition)
         before = snapshot(tmp_path / "run")
         status, _, error = train("--overwrite")
-        assert (status, name in error, snapshot(tmp_path / "run")) == (2, True, before)
-        assert command("report", tmp_path / "run", "--out", tmp_path / "run/report.html")[0] == 2 * ("html" in name)
+        assert status == 2
+        assert name in error
+        assert snapshot(tmp_path / "run") == before
+        status, _, _ = command("report", tmp_path / "run", "--out", tmp_path / "run/report.html")
+        assert status == (2 if "html" in name else 0)
         path.write_text(original)
 
     edited = {name: (tmp_path / "run" / name).read_text() + addition for name, addition in EDITS.items()}
@@ -129,10 +141,12 @@ def test_results_never_replace_an_input(name, command, model_folder, model, toke
     path = Path(jsonl(ROWS, name))
     before = path.read_text()
     status, _, error = command("eval", "--model", model_folder, "--eval", f"caps={path}", "--out", tmp_path)
-    assert (status, "which is an input" in error) == (2, True)
+    assert status == 2
+    assert "which is an input" in error
     with pytest.raises(sy.SteelyardError, match="which is an input"):
         sy.evaluate(model, tokenizer, {"first": ROWS, "caps": ROWS, "a": tmp_path / "caps.*"}, out=tmp_path)
-    assert (path.read_text(), list(tmp_path.glob("first*"))) == (before, [])
+    assert path.read_text() == before
+    assert list(tmp_path.glob("first*")) == []
 
 
 def test_results_replace_only_unedited_results(model, tokenizer, tmp_path):
@@ -152,16 +166,21 @@ def test_resuming_a_finished_run_touches_nothing(train, tmp_path):
     write(tmp_path / "run/model/model.gguf")
     before = snapshot(tmp_path / "run")
     status, output, error = train("--keep-best", "--resume")
-    assert (status, "is finished" in error, "Trained 2 steps" in output) == (0, True, True)
+    assert status == 0
+    assert "is finished" in error
+    assert "Trained 2 steps" in output
     assert snapshot(tmp_path / "run") == before
 
 
 def test_a_users_files_outlast_a_better_model_and_a_newer_checkpoint(model, tokenizer, tmp_path):
-    out, scores = tmp_path / "run", iter(range(9))
+    out = tmp_path / "run"
+    scores = iter(range(9))
 
     def score(*_):
-        if (step := next(scores)) == 2:
-            [write(out / name) for name in ("best/a/notes.txt", "best/README.md", "checkpoints/step-000001/notes.txt")]
+        step = next(scores)
+        if step == 2:
+            for name in ("best/a/notes.txt", "best/README.md", "checkpoints/step-000001/notes.txt"):
+                write(out / name)
         return step
 
     settings = {"best_metric": "own/score", "eval_every": 1, "save_every": 1, "keep_checkpoints": 1, "max_steps": 4}
@@ -172,20 +191,23 @@ def test_a_users_files_outlast_a_better_model_and_a_newer_checkpoint(model, toke
 
 
 def test_a_link_at_a_temporary_name_is_never_followed(train, tmp_path):
-    target, out = write(tmp_path / "precious" / "file"), tmp_path / "run"
+    target = write(tmp_path / "precious" / "file")
+    out = tmp_path / "run"
     out.mkdir()
     for name in ("report.html.being-written", "config.yaml.being-written", "val.jsonl.so-far"):
         (out / name).symlink_to(target)
     for name in ("model.being-written", "model.being-removed"):
         (out / name).symlink_to(target.parent)
     assert train("--metrics", "rouge", "--max-new-tokens", 1)[0] == 0
-    assert (target.read_text(), list(target.parent.iterdir())) == ("mine", [target])
+    assert target.read_text() == "mine"
+    assert list(target.parent.iterdir()) == [target]
 
 
 def test_report_replaces_only_a_report(train, command, tmp_path):
     train()
     assert command("report", tmp_path / "run")[0] == 0
-    assert command("report", tmp_path / "run", "--out", page := write(tmp_path / "index.html"))[0] == 2
+    page = write(tmp_path / "index.html")
+    assert command("report", tmp_path / "run", "--out", page)[0] == 2
     assert page.read_text() == "mine"
 
 
@@ -195,7 +217,8 @@ def test_the_chat_template_is_read_once(model, tokenizer, tmp_path):
         sy.train(model, tokenizer, ROWS, evals=evals, chat_template=path, out=tmp_path / "run", **settings)
         return AutoTokenizer.from_pretrained(tmp_path / "run/model").chat_template
 
-    assert run(write(tmp_path / "a.jinja", template := f"A{CHATML}")) == template
+    template = f"A{CHATML}"
+    assert run(write(tmp_path / "a.jinja", template)) == template
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["chat_template"] == template
 
 
@@ -206,7 +229,8 @@ def test_metrics_that_are_cut_short(size, train, tmp_path):
     path = tmp_path / "run/metrics.jsonl"
     path.write_bytes(path.read_bytes()[:size])
     status, _, error = train("--resume")
-    assert (status, "metrics.jsonl lacks the line of the last step" in error) == (2, True)
+    assert status == 2
+    assert "metrics.jsonl lacks the line of the last step" in error
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "overview.json", "metrics.jsonl", "evals/val/step-000002.jsonl"])
@@ -215,7 +239,8 @@ def test_wrongly_typed_run_files_end_in_a_result_or_a_message(name, train, comma
     monkeypatch.setattr("steelyard.report.plots._picture", lambda *_: "")
     train()
     shutil.rmtree(tmp_path / "run/model")
-    whole, path = shutil.copytree(tmp_path / "run", tmp_path / "whole"), tmp_path / "run" / name
+    whole = shutil.copytree(tmp_path / "run", tmp_path / "whole")
+    path = tmp_path / "run" / name
     *others, last = [path.read_text()] if name == "config.yaml" else path.read_text().splitlines()
     values = yaml.safe_load(last) if name == "config.yaml" else json.loads(last)
     statuses = set()
@@ -233,4 +258,6 @@ def test_export_into_the_working_folder(train, command, tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
     monkeypatch.chdir(tmp_path / "empty")
     status, _, error = command("export", "--model", tmp_path / "run", "--out", ".")
-    assert (status, "Name a new folder" in error, Path.cwd().exists()) == (2, True, True)
+    assert status == 2
+    assert "Name a new folder" in error
+    assert Path.cwd().exists()

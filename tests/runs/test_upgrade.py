@@ -34,24 +34,29 @@ def resume(command, tmp_path, monkeypatch):
 
 def test_other_weights_are_named_and_later_changes_are_refused_again(resume):
     status, error = resume(2, "--save-every", 1, negative_mask=1)
-    assert (status, "other tokens or weights of the training set train and the evaluation set" in error) == (0, True)
+    assert status == 0
+    assert "other tokens or weights of the training set train and the evaluation set" in error
     assert [line["step"] for line in lines_of("run")] == [0, 1, 2, 3, 4]
     status, error = resume(3)
-    assert (status, "other tokens" in error) == (0, False)
+    assert status == 0
+    assert "other tokens" not in error
     status, error = resume(3, weight=5)
-    assert (status, "the training set train has changed" in error) == (2, True)
+    assert status == 2
+    assert "the training set train has changed" in error
 
 
 def test_another_number_of_rows_is_refused(resume):
     with Path("data.jsonl").open("a") as file:
         file.write('{"text": "one more"}')
     status, error = resume(2)
-    assert (status, "the training set train has changed" in error) == (2, True)
+    assert status == 2
+    assert "the training set train has changed" in error
 
 
 def test_data_that_is_now_refused_goes_on_with_a_warning(resume, command):
     status, error = resume(2, images=["a.jpg"])
-    assert (status, "a new one would be refused" in error) == (0, True)
+    assert status == 0
+    assert "a new one would be refused" in error
     assert command("train", "run/config.yaml", "--out", "new")[0] == 2
 
 
@@ -66,7 +71,8 @@ def test_an_edited_model_card_of_a_stored_run_is_kept(resume, command):
     with Path("run/model/README.md").open("a") as card:
         card.write("\nMy notes.\n")
     status, _, error = command("train", "run/config.yaml", "--out", "run", "--overwrite")
-    assert (status, "README.md" in error) == (2, True)
+    assert status == 2
+    assert "README.md" in error
 
 
 def test_a_best_error_rate_changes_direction(caplog):
@@ -85,7 +91,8 @@ def test_a_best_error_rate_changes_direction(caplog):
 def test_a_run_on_a_text_only_class_or_with_pefts_choice_of_layers(run, in_python, command, tmp_path, monkeypatch):
     """0.1 wrote these folders, whose last line of metrics is what it got after the stored checkpoint."""
     monkeypatch.chdir(shutil.copytree(STORED / "format_1_families", tmp_path / "stored"))
-    (base, kind), expected = run.split("-"), lines_of(run)
+    base, kind = run.split("-")
+    expected = lines_of(run)
     for _ in range(2):  # the second time from a checkpoint of today's
         if in_python:
             model, tokenizer = sy.load(base, lora=1 if kind == "lora" else None, precision="fp32")
@@ -111,7 +118,9 @@ def test_a_run_of_format_2_goes_on_as_its_release_would(run, format_2, command):
     Path("expected").mkdir()
     shutil.copy(f"{run}_continued.jsonl", "expected/metrics.jsonl")
     status, _, error = command("train", f"{run}/config.yaml", "--resume")
-    assert (status, "other tokens" in error, "has changed" in error) == (0, False, False)
+    assert status == 0
+    assert "other tokens" not in error
+    assert "has changed" not in error
     # That release did not give the loss of each part.
     lines = [{name: value for name, value in line.items() if "/part=" not in name} for line in lines_of(run)]
     assert lines == [pytest.approx(line, rel=1e-4, abs=1e-6) for line in lines_of("expected")]
@@ -121,7 +130,8 @@ def test_a_run_of_format_2_goes_on_as_its_release_would(run, format_2, command):
 def test_a_run_of_format_2_goes_on_where_its_objective_was_corrected(run, format_2, command):
     before = lines_of(run)
     status, _, error = command("train", f"{run}/config.yaml", "--resume")
-    assert (status, "other tokens or weights" in error) == (0, run == "dpo_on_chats")
+    assert status == 0
+    assert ("other tokens or weights" in error) == (run == "dpo_on_chats")
     assert lines_of(run)[: len(before)] == before
     assert lines_of(run)[-1]["step"] == 5
 

@@ -67,12 +67,14 @@ class Checkpoint:
         tensors = {name: tensor.detach() for name, tensor in targets.items()}
         for key in sorted(reader.stored.keys() - targets.keys()):
             name, _, moment = key.partition("/")
-            size, dtype = reader.stored[key].size, reader.stored[key].properties.dtype
+            size = reader.stored[key].size
+            dtype = reader.stored[key].properties.dtype
             if size == targets[name].shape and moment != "step":  # it is sharded as its weight is
                 tensors[key] = torch.empty_like(targets[name], dtype=dtype)
             else:
                 on_host = moment == "step" and not optimizer.defaults.get("fused")
-                tensors[key] = torch.empty(size, dtype=dtype, device="cpu" if on_host else targets[name].device)
+                device = "cpu" if on_host else targets[name].device
+                tensors[key] = torch.empty(size, dtype=dtype, device=device)
             optimizer.state[targets[name]][moment] = tensors[key]
         reader.read_into(tensors)
 
@@ -83,7 +85,7 @@ class Checkpoint:
         return set(reader.stored)
 
     def _open(self, model: nn.Module, targets: dict[str, Tensor]) -> tuple["TensorReader", dict[str, Tensor]]:
-        """Returns a reader, and the model's tensors under their names here. Each stored one must have its place."""
+        """Returns a reader, and `targets` under the checkpoint's names. Raises if a stored tensor has no target."""
         from steelyard.runs.checkpoint_files import TensorReader  # slow to import
 
         if self.text_only:
@@ -110,7 +112,8 @@ class Checkpoints:
     def latest(self) -> Checkpoint | None:
         """Returns the last undamaged checkpoint. Raises if all are damaged, since a fresh start would delete them."""
         for step in sorted(self._steps(), reverse=True):
-            if (checkpoint := read_checkpoint(self._folder(step))) is not None:
+            checkpoint = read_checkpoint(self._folder(step))
+            if checkpoint is not None:
                 return checkpoint
             warn(f"{self._folder(step)} is damaged, so it is skipped.")
         if self._steps():
@@ -118,32 +121,32 @@ class Checkpoints:
         return None
 
     def save(
-        self, state: Mapping[str, Any], model: nn.Module, optimizer: torch.optim.Optimizer, reference: Mapping[str, Any]
+        self,
+        state: Mapping[str, Any],
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        reference_scores: Mapping[str, Any],
     ) -> None:
         """Saves a checkpoint. Every rank must call it, and writes a part of the tensors."""
         from steelyard.runs.checkpoint_files import write_tensors  # slow to import
 
-        tensors, numbers = _changing_tensors(model), {}
-        for name, parameter in list(tensors.items()):
-            moments = optimizer.state.get(parameter, {})
-            tensors |= {f"{name}/{key}": value for key, value in moments.items() if isinstance(value, Tensor)}
-            if plain := {key: value for key, value in moments.items() if not isinstance(value, Tensor)}:
-                numbers[name] = plain
+        tensors, numbers = _tensors_and_numbers(model, optimizer)
         replacing = self.manifest.replacing(self._folder(state["step"])) if self.ranks.is_main else nullcontext()
         with replacing as made:
             folder = self.ranks.broadcast(made.absolute() if made else Path())
             with writing(self.path):
                 files = write_tensors(tensors, folder, self.ranks)
             if self.ranks.is_main:
-                if reference:
-                    save_file(dict(reference), folder / REFERENCE_FILE)
+                if reference_scores:
+                    save_file(dict(reference_scores), folder / REFERENCE_FILE)
                     files[REFERENCE_FILE] = checksum(folder / REFERENCE_FILE)
                 _write_state(folder, {"format_version": FORMAT_VERSION, **state, "optimizer": numbers, "files": files})
 
     def update_state(self, state: Mapping[str, Any]) -> None:
         """Rewrites the state of a step that is already saved, and keeps its tensors."""
         if self.ranks.is_main:
-            with writing(folder := self._folder(state["step"])):
+            folder = self._folder(state["step"])
+            with writing(folder):
                 _write_state(folder, json.loads((folder / _STATE).read_bytes()) | dict(state))
 
     def at(self, step: int) -> Checkpoint | None:
@@ -160,7 +163,7 @@ class Checkpoints:
         with writing(self.path):
             for step in set(self._steps()) - {*steps[-count:], best_step}:
                 if foreign := self.manifest.foreign(self._folder(step)):
-                    warn_once(f"{foreign[0]} is no file of Steelyard's, so its checkpoint is not removed.")
+                    warn_once(f"Steelyard did not write {foreign[0]}, so the checkpoint that holds it is not removed.")
                 else:
                     remove(self._folder(step))
 
@@ -175,16 +178,34 @@ def _changing_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Returns the trained weights and the persistent buffers, which a forward pass may update."""
     tensors: dict[str, Tensor] = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     for prefix, module in model.named_modules():
-        buffers = module.named_buffers(prefix, recurse=False)
-        tensors |= {k: b for k, b in buffers if compat.is_persistent_buffer(module, k.rpartition(".")[2])}
+        for name, buffer in module.named_buffers(prefix, recurse=False):
+            if compat.is_persistent_buffer(module, name.rpartition(".")[2]):
+                tensors[name] = buffer
     return tensors
+
+
+def _tensors_and_numbers(
+    model: nn.Module, optimizer: torch.optim.Optimizer
+) -> tuple[dict[str, Tensor], dict[str, dict[str, Any]]]:
+    """Returns the tensors to save, and the part of the optimizer's state that is plain numbers and goes into JSON."""
+    tensors = _changing_tensors(model)
+    numbers: dict[str, dict[str, Any]] = {}
+    for name, parameter in list(tensors.items()):
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, Tensor):
+                tensors[f"{name}/{key}"] = value
+            else:
+                numbers.setdefault(name, {})[key] = value
+    return tensors, numbers
 
 
 def _with_text_only_names(tensors: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """Names the tensors as the model's text-only class does, and drops those of its towers."""
-    if not (prefixes := introspect.text_only_prefixes(model)):
+    prefixes = introspect.text_only_prefixes(model)
+    if not prefixes:
         return tensors
-    (old, new), towers = prefixes, introspect.towers_of(model)
+    old, new = prefixes
+    towers = introspect.towers_of(model)
     kept = [name for name in tensors if not any(f"{tower}." in name for tower in towers)]
     return {name.replace(new, old, 1): tensors[name] for name in kept}
 
@@ -197,16 +218,21 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
     """Returns None for a checkpoint that is missing or damaged."""
     try:
         state = json.loads((folder / _STATE).read_bytes())
-        if (version := state["format_version"]) in (1, FORMAT_VERSION):
-            is_intact = state["checksum"] == _state_checksum(state) and all(
-                Path(name).name == name and checksum(folder / name) == saved for name, saved in state["files"].items()
-            )
-            return Checkpoint(folder, state) if is_intact else None
+        version = state["format_version"]
+        if version in (1, FORMAT_VERSION):
+            return Checkpoint(folder, state) if _is_intact(folder, state) else None
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         return None
     except OSError as error:  # it may be undamaged, and would be deleted if it were skipped
         raise SteelyardError(f"Cannot read {folder} ({error.strerror}). Try again, or remove it.") from error
     raise SteelyardError(f"{folder} has format {version}, and this Steelyard reads {FORMAT_VERSION}. Upgrade it.")
+
+
+def _is_intact(folder: Path, state: Mapping[str, Any]) -> bool:
+    if state["checksum"] != _state_checksum(state):
+        return False
+    # A name with a folder in it could point outside the checkpoint.
+    return all(Path(name).name == name and checksum(folder / name) == saved for name, saved in state["files"].items())
 
 
 def _state_checksum(state: Mapping[str, Any]) -> int:

@@ -21,31 +21,39 @@ from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.fileio import checksum
 
 _MAX_CLONED_ELEMENTS = 4096
-_FILE_BYTES = 2**30  # of whole tensors; a rank holds twice its part of that on the host while it writes
-_FILE_BYTES_ON_CPU = 2**26  # there the copies would raise the run's peak
+# The size of the whole tensors in one file. While it writes, a rank holds two copies of its part on the host.
+_FILE_BYTES = 2**30
+_FILE_BYTES_ON_CPU = 2**26  # smaller, since on a CPU those copies would raise the run's peak memory
 
 
 def write_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> dict[str, int]:
     """Writes the tensors, and returns each file's checksum. Every rank must call it."""
     is_shared = not ranks.any(not folder.is_dir())  # if some rank does not see the folder, rank 0 writes everything
     groups = list(_keys_by_file(tensors))
-    numbers = {key: number for number, group in enumerate(groups, start=1) for key in group}
+    file_numbers: dict[str, int] = {}
+    for number, group in enumerate(groups, start=1):
+        file_numbers |= dict.fromkeys(group, number)
     for group in groups:
-        part = {key: tensors[key].detach() if is_shared else fsdp.full_tensor(tensors[key].detach()) for key in group}
+        part = {key: tensors[key].detach() for key in group}
+        if not is_shared:
+            part = {key: fsdp.full_tensor(tensor) for key, tensor in part.items()}
         # safetensors refuses tensors that share memory, as the 8-bit optimizer's small tables do.
         part |= {key: tensor.clone() for key, tensor in part.items() if tensor.numel() <= _MAX_CLONED_ELEMENTS}
         if is_shared or ranks.is_main:
             with _plain_errors():
-                writer = _Writer(str(folder), numbers, save_distributed=True)
+                writer = _Writer(str(folder), file_numbers, save_distributed=True)
                 writer.ranks = ranks if is_shared else ALONE
                 save(part, storage_writer=writer, no_dist=not is_shared or ranks.size == 1)
         ranks.meet()  # rank 0 may have written alone
-    checksums = {path.name: checksum(path) for path in folder.glob(f"shard-{ranks.rank + 1:05d}-*")}
-    return dict(sorted(item for of_rank in ranks.all_gather(checksums) for item in of_rank.items()))
+    own_checksums = {path.name: checksum(path) for path in folder.glob(f"shard-{ranks.rank + 1:05d}-*")}
+    checksums: dict[str, int] = {}
+    for rank_checksums in ranks.all_gather(own_checksums):
+        checksums |= rank_checksums
+    return dict(sorted(checksums.items()))
 
 
 class _Writer(HuggingFaceStorageWriter):
-    """Waits for a rank with a slow disk, which torch's next collective would do only for `rank_timeout`."""
+    """Waits for a rank with a slow disk. Otherwise torch's next collective would give up after `rank_timeout`."""
 
     ranks = ALONE
 
@@ -57,7 +65,7 @@ class _Writer(HuggingFaceStorageWriter):
 
 
 class TensorReader:
-    """Reads the given files, and no other that lies beside them.
+    """Reads only the given files, and ignores any others in their folder.
 
     Attributes:
         stored: For each key, its `size` and its `properties.dtype`.
@@ -78,20 +86,23 @@ def _keys_by_file(tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
     size = 0
     limit = _FILE_BYTES_ON_CPU if all(tensor.is_cpu for tensor in tensors.values()) else _FILE_BYTES
     for key, tensor in tensors.items():
-        if group and size + tensor.numel() * tensor.itemsize > limit:
+        tensor_bytes = tensor.numel() * tensor.itemsize
+        if group and size + tensor_bytes > limit:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
         group.append(key)
-        size += tensor.numel() * tensor.itemsize
+        size += tensor_bytes
     yield group
 
 
 @contextmanager
 def _plain_errors() -> Iterator[None]:
-    """Raises the first rank's own error, such as a full disk, in place of the one that wraps all ranks'."""
+    """Raises the first failed rank's own error, such as a full disk, instead of torch's wrapper around all errors."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             yield
     except CheckpointException as error:
-        raise next(iter(error.failures.values()))[0] from None
+        cause, _ = next(iter(error.failures.values()))
+        raise cause from None

@@ -14,6 +14,7 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """Reads a YAML file of settings, such as a run's `config.yaml`. Also returns each setting's place in it."""
     values, places = read_yaml(path)
     values.pop("versions", None)
-    if (found := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    found = values.pop("format_version", FORMAT_VERSION)
+    if found != FORMAT_VERSION:
         raise SteelyardError(f"{path} has format {found}, and this Steelyard reads {FORMAT_VERSION}. Upgrade it.")
     return migrated_config(values), places

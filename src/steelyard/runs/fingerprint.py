@@ -20,19 +20,22 @@ from steelyard.model.loading.lora import has_adapter
 
 def fingerprint_of(examples: Examples, *, with_scores: bool = True) -> str:
     """Hashes the tokens and weights. The bytes and their order are fixed by checkpoint format 1."""
-    columns, hasher = columns_of(examples), hashlib.sha256()
+    columns = columns_of(examples)
+    hasher = hashlib.sha256()
     for name in ("length", "source_length"):
         hasher.update(columns[name].astype("<i4").tobytes())
     for batch in batches_of(examples):
-        tokens = _after_source(batch, flat(batch["source"])[0], flat(batch["tokens"])[0])
-        hasher.update(tokens.astype("<i4").tobytes())
+        source_tokens, _ = flat(batch["source"])
+        tokens, _ = flat(batch["tokens"])
+        hasher.update(_with_source(batch, source_tokens, tokens).astype("<i4").tobytes())
     for batch, weights in weights_by_batch(examples):
-        # In the place of a source token's weight stands its global attention, or -1 where the row has none.
+        # A source token has no weight. Its global attention is hashed instead, or -1 if the example has no such mask.
         given, given_lengths = flat(batch["global_attention_mask"])
-        has_mask = np.repeat(given_lengths > 0, flat(batch["source"])[1])
+        _, source_lengths = flat(batch["source"])
+        has_mask = np.repeat(given_lengths > 0, source_lengths)
         masks = np.full(len(has_mask), -1.0)
         masks[has_mask] = given
-        hasher.update(_after_source(batch, masks, weights).astype("<f8").tobytes())
+        hasher.update(_with_source(batch, masks, weights).astype("<f8").tobytes())
     if with_scores and TEACHER in entry_names(examples):  # scores that came with the rows
         for field in ("tokens", "logprobs"):
             for batch in batches_of(examples):
@@ -50,7 +53,7 @@ def model_fingerprint(weights: Mapping[str, nn.Parameter]) -> int:
 
 
 def trained_weights_fingerprint(model: nn.Module) -> int:
-    """Hashes the first values of the weights that will be trained, less an adapter's that are drawn at random."""
+    """Hashes the first values of the trainable weights. In an adapter only `lora_B` counts, as `lora_A` is random."""
     is_adapter = has_adapter(model)
     checksum = 0
     for name, weight in model.named_parameters():
@@ -60,7 +63,7 @@ def trained_weights_fingerprint(model: nn.Module) -> int:
 
 
 def frozen_weights_fingerprint(model: nn.Module, trained: Container[str]) -> int:
-    """Hashes the first values of all other weights than the `trained` ones, whether they are held in fp32 or bf16."""
+    """Hashes the first values of the weights that are not in `trained`. The hash is the same in fp32 and bf16."""
     checksum = 0
     for name, weight in model.named_parameters():
         if name not in trained:
@@ -69,7 +72,9 @@ def frozen_weights_fingerprint(model: nn.Module, trained: Container[str]) -> int
     return checksum
 
 
-def _after_source(batch: pa.RecordBatch, source_values: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+def _with_source(batch: pa.RecordBatch, source_values: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
     """Puts each example's `source_values` in front of its `values`, which are `[tokens]`."""
-    lengths = flat(batch["tokens"])[1]
-    return np.insert(values, np.repeat(np.cumsum(lengths) - lengths, flat(batch["source"])[1]), source_values)
+    _, lengths = flat(batch["tokens"])
+    _, source_lengths = flat(batch["source"])
+    starts = np.cumsum(lengths) - lengths
+    return np.insert(values, np.repeat(starts, source_lengths), source_values)

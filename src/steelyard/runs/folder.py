@@ -1,4 +1,4 @@
-"""Opens a run's folder, for the command and for Python alike. Nothing in it runs code, since it may be a download."""
+"""Reads a run's folder, for both the command and Python. The folder may be a download, so no code in it is run."""
 
 import copy
 import os
@@ -15,9 +15,10 @@ from steelyard.runs.records import own_config, read_metrics, read_overview
 from steelyard.settings.hints import spelled
 
 _SAVED_MODELS = ("model", "best", "base")
-START = ".start"  # until a model is saved: the tokenizer and the adapter, on which checkpoints are loaded
+START = ".start"  # until a model is saved, it holds the tokenizer and the adapter that checkpoints are loaded into
 EARLIER_MODELS = "earlier_models"  # the final models of a run before it was extended
 _CHECKPOINT = re.compile(r"step-(\d+)")
+_MAX_PATH_LENGTH = 1000  # a longer name is cut, since the file system might refuse to look it up
 
 
 class RunFolder:
@@ -35,23 +36,24 @@ class RunFolder:
         def has(*entries: str) -> bool:
             return any(os.path.exists(f"{folder}/{entry}") for entry in entries)  # noqa: PTH110
 
-        if name and not has("config.json", "adapter_config.json") and has("model", "metrics.jsonl", "overview.json"):
+        is_model = has("config.json", "adapter_config.json")
+        if name and not is_model and has("model", "metrics.jsonl", "overview.json"):
             return cls(name)
         return None
 
     @classmethod
     def around(cls, name: str) -> "RunFolder | None":
         """Opens the run of which `name` is a saved model or a checkpoint."""
-        path = Path(name[:1000]).expanduser()
+        path = Path(name[:_MAX_PATH_LENGTH]).expanduser()
         if is_checkpoint(name) or path.parent.name == EARLIER_MODELS:
             return cls(path.absolute().parent.parent)
         return cls.at(str(path.parent)) if path.name in _SAVED_MODELS else None
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """The run's settings, less `trust_remote_code` and the functions that they name.
+        """The run's settings, without `trust_remote_code` and without any function that they name.
 
-        The metrics that were left out for that are listed under `code`, and `has_grader` says whether a `reward` was.
+        `code` lists the metrics that were left out for being functions. `has_grader` says whether a `reward` was.
         """
         path = self.path / "config.yaml"
         if not path.is_file():
@@ -103,7 +105,8 @@ class RunFolder:
         for name, saved_step in self._saved_steps().items():
             if saved_step == step:
                 return self.path / name
-        if (earlier := self.path / EARLIER_MODELS / f"step-{step:06d}").is_dir():
+        earlier = self.path / EARLIER_MODELS / f"step-{step:06d}"
+        if earlier.is_dir():
             return earlier
         if step in self.checkpoint_steps():
             return self.checkpoint_path(step)
@@ -116,14 +119,16 @@ class RunFolder:
 
     def _saved_steps(self) -> dict[str, int]:
         """Returns the steps of `model` and `best`. They are certain only once the run has finished."""
-        overview, lines = self.overview, self.metrics
+        overview = self.overview
+        lines = self.metrics
         if overview.get("ended") != "finished" or not lines:
             return {}
         steps = {"model": lines[-1]["step"], "best": overview.get("best_step")}
         return {name: step for name, step in steps.items() if step is not None and self.saved_model(name)}
 
     def _explain_last_model(self) -> None:
-        overview, steps = self.overview, self._saved_steps()
+        overview = self.overview
+        steps = self._saved_steps()
         if overview and overview.get("ended") != "finished":
             note(f"The run in {self.name} has gone on since it saved this model, and has not finished.")
         elif self.saved_model("best") and steps.get("best", -1) != steps.get("model"):
@@ -140,9 +145,9 @@ class RunFolder:
 
 
 def is_checkpoint(name: str) -> bool:
-    path = Path(name[:1000]).expanduser().absolute()
-    has_its_name = path.parent.name == "checkpoints" and _CHECKPOINT.fullmatch(path.name) is not None
-    return has_its_name and RunFolder.at(str(path.parent.parent)) is not None
+    path = Path(name[:_MAX_PATH_LENGTH]).expanduser().absolute()
+    has_checkpoint_name = path.parent.name == "checkpoints" and _CHECKPOINT.fullmatch(path.name) is not None
+    return has_checkpoint_name and RunFolder.at(str(path.parent.parent)) is not None
 
 
 def is_in_folder(model: str, out: Any) -> bool:
@@ -166,7 +171,9 @@ def model_path(name: str, *, best: bool = False, step: int | None = None) -> str
 def sets_with_settings(config: dict[str, Any], setting: str) -> list[dict[str, Any]]:
     """Lists those of a run's training or evaluation sets that have settings of their own."""
     sets = config.get(setting)
-    return [given for given in sets.values() if isinstance(given, dict)] if isinstance(sets, dict) else []
+    if not isinstance(sets, dict):
+        return []
+    return [given for given in sets.values() if isinstance(given, dict)]
 
 
 def without_code(config: dict[str, Any]) -> dict[str, Any]:
@@ -182,15 +189,22 @@ def without_code(config: dict[str, Any]) -> dict[str, Any]:
         if given.pop("reward", None):
             has_grader = True
             given["samples"] = given.get("samples") or values.get("samples") or 1
-        listed = given.get("metrics") or []
-        if not isinstance(listed, list):
-            listed = str(listed).split(",")
-        listed = [str(metric).strip() for metric in listed]
-        if "kl" in listed:  # which needs the reference
-            listed = given["metrics"] = [metric for metric in listed if metric not in ("kl", "loss")] + ["loss"]
-        if functions := [metric for metric in listed if not metric.isidentifier()]:
-            given["metrics"] = [metric for metric in listed if metric not in functions]
-            if given.get("eval_kind", "auto") == "auto":
-                given["eval_kind"] = "generate"
-            code += functions
+        code += _remove_metric_functions(given)
     return values | {"code": code, "has_grader": has_grader}
+
+
+def _remove_metric_functions(settings: dict[str, Any]) -> list[str]:
+    """Removes the metrics that are functions from the settings, and returns them. It also replaces `kl` by `loss`."""
+    metrics = settings.get("metrics") or []
+    if not isinstance(metrics, list):
+        metrics = str(metrics).split(",")
+    metrics = [str(metric).strip() for metric in metrics]
+    if "kl" in metrics:  # it needs the reference model
+        metrics = [metric for metric in metrics if metric not in ("kl", "loss")] + ["loss"]
+        settings["metrics"] = metrics
+    functions = [metric for metric in metrics if not metric.isidentifier()]
+    if functions:
+        settings["metrics"] = [metric for metric in metrics if metric not in functions]
+        if settings.get("eval_kind", "auto") == "auto":
+            settings["eval_kind"] = "generate"
+    return functions

@@ -22,27 +22,31 @@ _HOLDOUT_SETTINGS = ("data", "holdout", "seed")
 def inherited_settings(
     config: Mapping[str, Any], kind: type[Settings], given: Mapping[str, Any], *, new_rows: bool, predicts: bool
 ) -> dict[str, Any]:
-    """Returns the settings of `kind` that a run's config decides, less those that are `given`.
+    """Returns the settings of `kind` that a run's config decides, except those that are `given`.
 
     Args:
         new_rows: Whether the caller has rows of its own, and does not take the run's sets.
         predicts: Whether it wants an output for each row, and not metrics.
     """
     values = dict(config)
-    dropped = {*_NEVER_INHERITED}
+    dropped = set(_NEVER_INHERITED)
     if values.get("code") and "metrics" not in given and not (new_rows and predicts):
         warn(f"The run's metric {values['code'][0]} is code, and is left out. To run it, give it in metrics.")
     if values.get("has_grader") and "reward" not in given and not predicts:
         warn("The run's reward is code, and is left out. To run it, give it in reward.")
     if new_rows:
-        dropped |= {*_NOT_FOR_NEW_ROWS, *(_NOT_FOR_PREDICTIONS if predicts else ())}
-        values |= settings_of_lone_set(config, given) | generation_of_run(config)[0]
-    if predicts and new_rows and values.get("has_only_chats") and values.get("chat") is None:
-        values["chat"] = True  # a plain prompt is then a user's message
+        dropped.update(_NOT_FOR_NEW_ROWS)
+        values |= settings_of_lone_set(config, given)
+        generation_settings, _ = generation_of_run(config)
+        values |= generation_settings
+    if predicts and new_rows:
+        dropped.update(_NOT_FOR_PREDICTIONS)
+        if values.get("has_only_chats") and values.get("chat") is None:
+            values["chat"] = True  # a plain prompt is then a user's message
+        if values.get("long_rows") == "drop":  # every row needs its prediction
+            dropped.add("long_rows")
     if predicts and values.get("eval_kind") == "loss":
         dropped.add("eval_kind")
-    if predicts and new_rows and values.get("long_rows") == "drop":
-        dropped.add("long_rows")
     if given.get("label_column", values.get("label_column")) != values.get("label_column"):
         dropped.add("labels")
     settings = {name: value for name, value in values.items() if name in kind.model_fields and name not in dropped}
@@ -55,7 +59,9 @@ def settings_of_lone_set(config: Mapping[str, Any], given: Mapping[str, Any]) ->
     sets = sets_with_settings(dict(config), "data")
     if len(sets) == 1 and len(config["data"]) == 1:
         return sets[0]
-    if differing := sorted({name for each in sets for name in each if name in PROMPT_SETTINGS} - given.keys()):
+    set_by_any = set().union(*sets)
+    differing = sorted(set_by_any.intersection(PROMPT_SETTINGS) - given.keys())
+    if differing:
         warn(f"The run's sets each have their own {' and '.join(differing)}. Give those that these rows need.")
     return {}
 
@@ -73,7 +79,8 @@ def warn_of_differences(run: RunFolder, other: RunFolder, *, takes_holdout: bool
     """Warns where `other` is evaluated with the settings of `run`, and was trained with different ones."""
     first = run.config
     second = other.config
-    if differing := [name for name in PROMPT_SETTINGS if first.get(name) != second.get(name)]:
+    differing = [name for name in PROMPT_SETTINGS if first.get(name) != second.get(name)]
+    if differing:
         warn(
             f"{other.name} was trained with another {' and '.join(differing)}, and is evaluated with that of "
             f"{run.name}."
@@ -120,7 +127,8 @@ def agreed_settings(
     agreed = {}
     for name in names:
         values = [own.get(name, config.get(name)) for own in sets]
-        value = values[0] if values and values.count(values[0]) == len(values) else config.get(name)
+        all_agree = bool(values) and values.count(values[0]) == len(values)
+        value = values[0] if all_agree else config.get(name)
         if value is not None:
             agreed[name] = value
     return agreed

@@ -22,17 +22,20 @@ _BINARY_AND_TEMPORARY_NAMES = re.compile(
     r"|.*\.being-(written|removed)(/.*)?"
 )
 _FILE_BROWSER_NAMES = (".DS_Store", "Thumbs.db")
+_LINE_START = '{"step": '  # of every line in metrics.jsonl
 _GROWING = "growing"  # the mark of a log to which lines are being added
 
 
 class Manifest:
+    """Keeps a ledger of the files that Steelyard has written in a run's folder, with their checksums."""
+
     def __init__(self, folder: Path, version: str | None) -> None:
-        """`version` is that of the Steelyard which began the run; None if the folder holds no run."""
+        """`version` is the release of Steelyard that began the run; None if the folder holds no run."""
         self.version = version
         self.open(folder)
 
     def open(self, folder: Path) -> None:
-        """Turns to a folder, or reads its ledger again."""
+        """Switches to a folder, and reads its ledger."""
         self.folder = folder
         self.ledger = Ledger(folder / MANIFEST)
 
@@ -79,7 +82,8 @@ class Manifest:
             if entry.parent != self.folder / "checkpoints":
                 self.ledger.add({entry / path.relative_to(new): mark_of(path) for path in _files_at(new)})
             for path in foreign:
-                kept = free_name(entry if path == entry else new / path.relative_to(entry))
+                destination = entry if path == entry else new / path.relative_to(entry)
+                kept = free_name(destination)
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(path, kept, follow_symlinks=False)
                 if kept.name != path.name:
@@ -108,9 +112,9 @@ def _has_only_logged_lines(path: Path) -> bool:
     with path.open(encoding="utf-8", errors="replace", newline="") as file:
         for line in file:
             if not line.endswith("\n"):
-                return '{"step": '.startswith(line[:9])
+                return _LINE_START.startswith(line[: len(_LINE_START)])
             try:
-                if not line.startswith('{"step": ') or json_line(json.loads(line)) != line:
+                if not line.startswith(_LINE_START) or json_line(json.loads(line)) != line:
                     return False
             except (ValueError, RecursionError):
                 return False
@@ -120,10 +124,14 @@ def _has_only_logged_lines(path: Path) -> bool:
 def _files_at(entry: Path) -> list[Path]:
     if entry.is_symlink() or not entry.is_dir():
         return [entry] if os.path.lexists(entry) else []
-    return [file for child in sorted(entry.iterdir()) for file in _files_at(child)]
+    files = []
+    for child in sorted(entry.iterdir()):
+        files += _files_at(child)
+    return files
 
 
 def free_name(path: Path) -> Path:
+    """Adds `.kept` to the name until nothing exists at the path."""
     while os.path.lexists(path):
         path = path.with_name(f"{path.name}.kept")
     return path

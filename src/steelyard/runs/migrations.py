@@ -28,7 +28,7 @@ _LOWER_IS_BETTER_IN_0_1 = re.compile("loss|perplexity|bits|error")
 
 
 def release_of(state: Mapping[str, Any]) -> str:
-    """Returns the release that wrote a checkpoint. The first did not name itself."""
+    """Returns the release that wrote a checkpoint. The first release did not record its version."""
     return str(state.get("steelyard", FIRST_RELEASE))
 
 
@@ -55,7 +55,7 @@ def chat_settings(config: Mapping[str, Any], file: Path) -> tuple[date, bool]:
 
 
 def recorded_negatives(config: Mapping[str, Any]) -> dict[str, str]:
-    """Returns the setting `negatives` of a run that was begun when its default was `tokens`."""
+    """Returns the setting `negatives` for a run of an earlier release, in which its default was `tokens`."""
     versions = config.get("versions", {})
     is_earlier = versions.get("steelyard") in _EARLIER_RELEASES and config.get("negatives") == "tokens"
     return {"negatives": "tokens"} if is_earlier else {}
@@ -71,25 +71,26 @@ def migrated_settings(state: Mapping[str, Any], now: Mapping[str, Any]) -> dict[
     return settings
 
 
-def has_only_target_logprobs(reference: Mapping[str, Any]) -> bool:
-    """Tells the reference's scores of 0.2, which kept nothing but the log-probability of each weighted token."""
-    return not any("/" in key for key in reference)
+def has_only_target_logprobs(reference_scores: Mapping[str, Any]) -> bool:
+    """Whether these are reference scores of 0.2, which kept only the log-probability of each weighted token."""
+    return not any("/" in key for key in reference_scores)
 
 
 def migrated_anchor_entries(logprobs: Any) -> dict[str, Any]:
-    """Makes the top tokens of a reference that 0.2 has scored: there are none besides each example's own."""
+    """Converts the reference scores of 0.2. They have no top tokens, only each example's own."""
     warn(
-        "Steelyard 0.2 kept only the reference's probability of each trained token. So from here on, anchor compares "
-        "that token and all others taken together."
+        "Steelyard 0.2 kept only the reference model's probability of each trained token. So from here on, anchor "
+        "compares that token and all others taken together."
     )
-    none = logprobs[:, None][:, :0]
-    return {"own": logprobs, "tokens": none, "logprobs": none}
+    no_top_tokens = logprobs[:, None][:, :0]  # [tokens, 0]
+    return {"own": logprobs, "tokens": no_top_tokens, "logprobs": no_top_tokens}
 
 
 def migrated_early_stopping(state: Mapping[str, Any], lower_is_better: Callable[[str], bool]) -> dict[str, Any]:
-    """Turns the best value round where 0.1 took an error rate, such as `wer`, for a score."""
+    """Flips the sign of the best value where 0.1 wrongly preferred a higher error rate, such as `wer`."""
     watch = dict(state["watch"])
-    metric, best = watch["metric"], watch["best_badness"]
+    metric = watch["metric"]
+    best = watch["best_badness"]
     if release_of(state) != FIRST_RELEASE or best is None or state["settings"]["best_is"] != "auto":
         return watch
     if not lower_is_better(metric) or _LOWER_IS_BETTER_IN_0_1.search(metric.split("/")[1]):
@@ -99,10 +100,11 @@ def migrated_early_stopping(state: Mapping[str, Any], lower_is_better: Callable[
 
 
 def has_same_rows(release: str, digest: str | None, stats: "EncodingStats") -> bool:
-    """Tells whether a set whose examples have changed since `release` wrote a checkpoint may still have its rows.
+    """Whether a set may still have the same rows, although its examples differ from those that `release` made.
 
-    There is no digest of examples that the user has encoded, and 0.1 and 0.2 recorded none at all. But 0.2 made today's
-    examples of plain text that has no negative weight and gets no warning, so a change to those is the user's.
+    A digest of the rows decides, if there is one. Examples that the user has encoded have none, and 0.1 and 0.2
+    recorded none at all. But 0.2 encoded plain text exactly as this release does, if it has no negative weight and
+    gets no warning. So if such examples differ, the user has changed the rows.
     """
     if digest is not None:
         return digest == stats.rows_digest
@@ -112,10 +114,10 @@ def has_same_rows(release: str, digest: str | None, stats: "EncodingStats") -> b
 def warn_of_reread_rows(sets: str, release: str, *, has_digest: bool) -> None:
     message = (
         f"Steelyard {release} wrote this checkpoint, and made other tokens or weights of {sets} than this release "
-        "does. The run goes on with the new ones. CHANGELOG.md lists the corrections."
+        "does. The run continues with the new ones. CHANGELOG.md lists the corrections."
     )
     if not has_digest:
-        message += " The checkpoint has no digest of the rows, so a change of your own cannot be told from these."
+        message += " The checkpoint has no digest of the rows, so Steelyard cannot check whether you changed them too."
     warn(message)
 
 
@@ -129,12 +131,12 @@ def recorded_row_counts(overview: Mapping[str, Any]) -> dict[str, int]:
 
 
 def has_size_as_mark(release: str, path: Path, marks: list[str]) -> bool:
-    """Tells a file that 0.2 listed by its size alone, as it did all files above a megabyte."""
+    """Whether the ledger lists the file by its size alone, as 0.2 did for all files above a megabyte."""
     return release in _EARLIER_RELEASES and str(path.stat().st_size) in marks
 
 
 def is_unlisted_own_file(release: str, name: str, path: Path) -> bool:
-    """Tells the files that an earlier release wrote and did not list: its records, and in 0.1 its models too."""
+    """Whether an earlier release wrote this file without listing it: a run's records, and in 0.1 its models too."""
     if release in _EARLIER_RELEASES and _RECORDS.fullmatch(name):
         return True
     if release != FIRST_RELEASE:

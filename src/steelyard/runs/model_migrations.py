@@ -1,4 +1,4 @@
-"""Lets a run go on that Steelyard 0.1 began on a model with towers, experts or Mamba layers.
+"""Resumes a run that Steelyard 0.1 began on a model with towers, experts or Mamba layers.
 
 0.1 loaded some families as their text-only class, and left the choice of an adapter's layers to PEFT.
 """
@@ -34,7 +34,8 @@ def adapted_as_by(release: str | None, model: Any, new_tokens: list[int], settin
     }
     if loaded_with is None:
         return apply_lora(model, new_tokens, settings, targets)
-    vars(model).update(vars(apply_lora(model.unload(), new_tokens, settings, targets)))  # the user holds this object
+    readapted = apply_lora(model.unload(), new_tokens, settings, targets)
+    vars(model).update(vars(readapted))  # the user holds `model`, so it has to change in place
     return model
 
 
@@ -53,8 +54,8 @@ def with_current_names(checkpoint: Checkpoint, model: Any) -> Checkpoint:
 
 
 def _as_given(recorded: list[str] | None) -> list[str] | str:
-    """Undoes how 0.1 wrote an adapter's layers into `config.yaml`: by their last names, also those of wrappers."""
-    if not recorded or "linear" in recorded:  # inside each layer of Gemma 4's towers
+    """Recovers the targets that the user gave. 0.1 recorded the last names of the adapted layers and their wrappers."""
+    if not recorded or "linear" in recorded:  # each layer of Gemma 4's towers wraps a layer of that name
         return "all-linear"
     return [name for name in recorded if name != "experts"]
 

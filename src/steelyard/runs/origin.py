@@ -14,7 +14,7 @@ class Origin:
 
     Attributes:
         config: The run's settings, as `RunFolder.config` has them.
-        brings_settings: Whether calls take those as their defaults, which they do if the model came from the folder.
+        brings_settings: Whether calls use those settings as defaults. They do if the model came from the run's folder.
         start_weights: The fingerprint of the weights that the run began with.
     """
 

@@ -24,13 +24,13 @@ class TokenChange(BaseModel):
 
 
 class PositionChange(BaseModel):
-    context: str  # its end
+    context: str  # only the end of it
     penalised: list[TokenChange]
     gained: list[TokenChange]
 
 
 class Gains(BaseModel):
-    """The changes at some penalised positions. All but `positions` are means over them."""
+    """The changes in probability at some penalised positions. The other fields are means over `positions`."""
 
     positions: list[PositionChange]
     penalised_before: float
@@ -39,7 +39,7 @@ class Gains(BaseModel):
 
 
 class GeneratedText(BaseModel):
-    prompt: str  # its end
+    prompt: str  # only the end of it
     before: str
     after: str
 
@@ -48,7 +48,7 @@ class NegativesEffect(BaseModel):
     """What a run's negative weights had done by `step`."""
 
     step: int
-    warning: str | None = None  # that the positive rows lost probability
+    warning: str | None = None  # says that the positive rows lost probability
     gains: Gains | None = None
     generated: list[GeneratedText] = []
 
@@ -80,7 +80,8 @@ def own_config(folder: Path) -> dict[str, Any]:
     """Returns the config of the run in a folder, which is empty if Steelyard wrote none."""
     config = read_run_config(folder)
     versions = config.get("versions")
-    return config if "format_version" in config and isinstance(versions, dict) and "steelyard" in versions else {}
+    is_ours = "format_version" in config and isinstance(versions, dict) and "steelyard" in versions
+    return config if is_ours else {}
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -88,15 +89,17 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     lines = [line for line in read_lines(path) if isinstance(line.get("step"), int)]
     for line in lines:
         for name in _NUMBERS:
-            if not isinstance(line.get(name, 0.0), int | float) and (line[name] is not None or name == "elapsed"):
+            value = line.get(name, 0.0)
+            is_allowed_null = value is None and name != "elapsed"
+            if not isinstance(value, int | float) and not is_allowed_null:
                 raise SteelyardError(
-                    f"{path}: {name} of step {line['step']:,} is no number. Fix that line, or remove it."
+                    f"{path}: {name} of step {line['step']:,} is not a number. Fix that line, or remove it."
                 )
     return lines
 
 
 def negatives_effect(overview: Mapping[str, Any]) -> NegativesEffect | None:
-    """Returns that part of an overview. Only a run with negative weights that has reached its end has it."""
+    """Returns the overview's `negatives`. Only a run that has negative weights and has reached its end has them."""
     effect = overview.get("negatives")
     return NegativesEffect.model_validate(effect) if effect else None
 

@@ -1,4 +1,4 @@
-"""Writes a report with its own checksum in it, since a report may lie anywhere and a user may have edited it."""
+"""Writes a report that contains its own checksum, since a report can be anywhere and a user may have edited it."""
 
 import re
 import zlib
@@ -7,8 +7,8 @@ from pathlib import Path
 from steelyard.errors import SteelyardError
 from steelyard.fileio import write_atomic
 
-_POLICY = b"default-src 'none'; style-src 'unsafe-inline'; img-src data:"  # in every release's page
-_SEAL = re.compile(rb"<!-- Written by Steelyard, with the checksum (\d+) -->\n")
+_SECURITY_POLICY = b"default-src 'none'; style-src 'unsafe-inline'; img-src data:"  # in every release's page
+_CHECKSUM_LINE = re.compile(rb"<!-- Written by Steelyard, with the checksum (\d+) -->\n")
 
 
 def write_report(path: Path, page: str) -> None:
@@ -23,13 +23,14 @@ def is_own_report(path: Path) -> bool:
     if path.is_symlink() or not path.is_file():
         return False
     content = path.read_bytes()
-    seal = _SEAL.search(content)
-    if seal is None:
-        return _POLICY in content
-    return int(seal[1]) == zlib.crc32(content[: seal.start()] + content[seal.end() :])
+    line = _CHECKSUM_LINE.search(content)
+    if line is None:
+        return _SECURITY_POLICY in content
+    page = content[: line.start()] + content[line.end() :]
+    return int(line[1]) == zlib.crc32(page)
 
 
 def check_report_path(path: Path) -> None:
     """Refuses a path at which a report would replace a file of the user's."""
     if path.is_symlink() or (path.exists() and not is_own_report(path)):
-        raise SteelyardError(f"out: {path} exists, and is no report as Steelyard wrote it. Move it, or change out.")
+        raise SteelyardError(f"out: {path} exists, and is not an unedited Steelyard report. Move it, or change out.")

@@ -4,7 +4,7 @@ Which columns the model saw is inferred from the run's templates and from the na
 column is left out.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -21,31 +21,26 @@ _PROMPT_FIELDS = ("pieces", "messages", "conversations", "instruction", "prompt"
 
 
 def inferred_excerpt(row: Mapping[str, Any], setting: Callable[[str], Any]) -> Excerpt:
-    """`setting` looks up a setting of the row's evaluation set."""
+    """Infers what the model saw and wrote for a row. `setting` looks up a setting of the row's evaluation set."""
     fields = Fields(row)
     has_choices = "choice_logliks" in row
     generates = "output_tokens" in row and "hit_cap" in row
     if "place" in row and not has_choices and not generates:  # held out, and stored without the columns of its format
         fields = Fields({})
-    prompt = _rendered(setting("prompt"), row)
-    if not prompt and (name := fields.first(*(QUERY_FIELDS if has_choices else _PROMPT_FIELDS))):
-        # A turn's index counts a system prompt that the row has in a column of its own.
-        turn = row["turn"] - bool(row.get("system")) if "reference_tool_calls" in row else None
-        prompt = _text(fields.get(name), name, turn)
+    prompt_fields = QUERY_FIELDS if has_choices else _PROMPT_FIELDS
+    prompt = _rendered(setting("prompt"), row) or _prompt_from_columns(row, fields, prompt_fields)
     excerpt: Excerpt = {"prompt": shortened(prompt)}
     if has_choices:
         excerpt["output"] = shortened(_choice(row, setting("choices_column")))
     elif generates:
-        calls = row.get("tool_calls") if "reasoning" in row else None  # only a chat's are results
+        calls = row.get("tool_calls") if "reasoning" in row else None  # outside a chat, that column is the user's own
         excerpt["output"] = reply_text([row.get("prediction") or ""], calls or [])
-        references = row.get("references") or []
-        if not isinstance(references, list):
-            references = [references]
-        excerpt["answer"] = reply_text(references, row.get("reference_tool_calls") or [])
+        reference_texts = row.get("references") or []
+        if not isinstance(reference_texts, list):
+            reference_texts = [reference_texts]
+        excerpt["answer"] = reply_text(reference_texts, row.get("reference_tool_calls") or [])
     else:
-        answer = _rendered(setting("completion"), row)
-        if not answer and (name := fields.first("completion", "chosen")):
-            answer = _text(fields.get(name), name)
+        answer = _rendered(setting("completion"), row) or _answer_from_columns(fields)
         if "negative_loss" in row and "positive_loss" not in row:
             excerpt["bad_answer"] = shortened(answer)
         else:
@@ -53,6 +48,23 @@ def inferred_excerpt(row: Mapping[str, Any], setting: Callable[[str], Any]) -> E
         if fields.has("chosen") and fields.has("rejected"):
             excerpt["bad_answer"] = shortened(_text(fields.get("rejected"), "rejected"))
     return excerpt
+
+
+def _prompt_from_columns(row: Mapping[str, Any], fields: Fields, names: Iterable[str]) -> str:
+    name = fields.first(*names)
+    if not name:
+        return ""
+    turn = None
+    if "reference_tool_calls" in row:
+        turn = row["turn"]
+        if row.get("system"):  # the turn's index counts the system prompt, which is not among the row's messages
+            turn -= 1
+    return _text(fields.get(name), name, turn)
+
+
+def _answer_from_columns(fields: Fields) -> str:
+    name = fields.first("completion", "chosen")
+    return _text(fields.get(name), name) if name else ""
 
 
 def _rendered(template: Any, row: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Checks, locks and writes a run's folder, so that no other run and no user's file is lost to it."""
+"""Checks, locks and writes a run's folder, without overwriting another run or a user's file by accident."""
 
 import os
 import platform
@@ -29,7 +29,7 @@ from steelyard.settings.training import LoopSettings
 from steelyard.version import __version__
 
 FIRST_SCORES = ".first_scores"  # NAME.npy has the log-odds of a loss set's weighted tokens at step 0
-# In the order in which they are removed: what is left of a run must never look resumable.
+# They are removed in this order, so that a half-removed run never looks resumable.
 _ENTRIES = (
     "checkpoints",
     "model",
@@ -51,20 +51,21 @@ _LIBRARIES = ("torch", "transformers", "accelerate", "peft")
 
 
 class RunDir:
-    """Checks the folder when made, and first changes what is in it in `begin` or `rewind`.
+    """The folder that a run writes to. The constructor checks it, and the run first changes it in `begin` or `rewind`.
 
-    A run that replaces another is written to a folder inside until `settle`, so that an early failure loses nothing.
+    A run that replaces another is written to a subfolder until `settle`, so that an early failure loses nothing.
 
     Attributes:
         home: The run's folder.
-        earlier_config: That of the run which the folder holds; empty if it holds none.
-        was_being_replaced: Whether a run was killed while it was taking that one's place.
+        earlier_config: The config of the run that is already in the folder; empty if there is none.
+        was_being_replaced: Whether a new run was killed while it was replacing that one.
     """
 
     def __init__(self, settings: LoopSettings, inputs: list[Path], settings_file: str | None = None) -> None:
-        """`inputs` are the files and folders that the run reads. Its file of settings may be the folder's own."""
+        """`inputs` are the files and folders that the run reads. `settings_file` may be the folder's own config."""
         assert settings.out is not None
-        out = self.out = settings.out
+        out = settings.out
+        self.out = out
         resume = settings.resume
         self.home = Path(out).expanduser()
         self._reusable = settings.overwrite or resume
@@ -102,7 +103,10 @@ class RunDir:
         entries = self._entries()
         if self._reads_config:  # `settle` keeps it
             entries = [entry for entry in entries if entry.name != "config.yaml"]
-        if foreign := [path for entry in entries for path in self._earlier_manifest.foreign(entry)]:
+        foreign: list[Path] = []
+        for entry in entries:
+            foreign += self._earlier_manifest.foreign(entry)
+        if foreign:
             others = f" and {counted(len(foreign) - 1, 'other file')}" if len(foreign) > 1 else ""
             raise SteelyardError(
                 f"out: replacing the run in {self.out} would delete {foreign[0]}{others}, which Steelyard did not "
@@ -112,7 +116,7 @@ class RunDir:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Locks the folder. The system frees the lock when its process ends, in whatever way."""
-        new = [folder for folder in (self.home, *self.home.parents) if not folder.exists()]
+        new_folders = [folder for folder in (self.home, *self.home.parents) if not folder.exists()]
         with ExitStack() as stack:
             with writing(self.home):
                 self.home.mkdir(parents=True, exist_ok=True)
@@ -128,10 +132,10 @@ class RunDir:
                 if self.path != self.home and self._earlier_run_is_whole:
                     remove(self.path)
                     self.manifest.open(self.home)
-                if new and not self._entries():  # a run that was refused leaves nothing
+                if new_folders and not self._entries():  # a run that was refused leaves nothing
                     with suppress(OSError):
                         (self.home / ".lock").unlink()
-                        for folder in new:
+                        for folder in new_folders:
                             folder.rmdir()
 
     def begin(self, config: Mapping[str, Any]) -> None:
@@ -162,11 +166,13 @@ class RunDir:
         if stage == self.home:
             return
         self.check_replaceable()
-        old, new = (folder / "config.yaml" for folder in (self.home, stage))
-        if self._reads_config and old.read_bytes() != new.read_bytes():
+        old_config = self.home / "config.yaml"
+        new_config = stage / "config.yaml"
+        if self._reads_config and old_config.read_bytes() != new_config.read_bytes():
             with writing(self.home):
-                shutil.copy2(old, kept := free_name(old))
-            note(f"The file of settings is kept as {kept}.")
+                kept = free_name(old_config)
+                shutil.copy2(old_config, kept)
+            note(f"The settings file is kept as {kept}.")
         self._earlier_run_is_whole = False
         with writing(self.home):
             for entry in self._entries():
@@ -180,8 +186,9 @@ class RunDir:
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Forgets what was recorded after `step`, and returns the lines that stay."""
         lines = [line for line in read_metrics(self.path) if line["step"] <= step]
-        if len({line["step"] for line in lines} - {0}) < step:
-            warn(f"{self._log} has lost lines before step {step:,}. They cannot be made again.")
+        logged_steps = {line["step"] for line in lines} - {0}
+        if len(logged_steps) < step:
+            warn(f"{self._log} has lost lines before step {step:,}. They cannot be recovered.")
         self.manifest.write(self._log, map(json_line, lines))
         self.manifest.open_log(self._log)
         with writing(self.path):
@@ -193,7 +200,7 @@ class RunDir:
         return lines
 
     def keep_final_model(self, step: int) -> None:
-        """Copies `model` before the run is extended, since it may be the base of adapters. An adapter is none's."""
+        """Copies `model` before the run is extended, since it may be an adapter's base. An adapter is not copied."""
         model = self.path / "model"
         kept = self.path / EARLIER_MODELS / f"step-{step:06d}"
         if kept.exists() or not (model / "config.json").is_file():
@@ -222,7 +229,7 @@ class RunDir:
         write_report(self.path / "report.html", page)
 
     def close(self) -> None:
-        """Notes the final state of the files, and removes what a killed attempt at the run has left."""
+        """Records the final state of the files, and removes the temporary files of an earlier, killed attempt."""
         self.manifest.close_log(self._log)
         self.manifest.ledger.compact()
         if self.path == self.home:

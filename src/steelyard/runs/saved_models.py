@@ -12,7 +12,7 @@ from steelyard.model.loading.adapters import adapter_base
 from steelyard.model.loading.bases import BaseRecord
 from steelyard.model.loading.pretrained_files import PretrainedFiles
 from steelyard.model.loading.weights import load_config_and_tokenizer, load_weights, resolve_model_path
-from steelyard.runs.checkpoint import read_checkpoint
+from steelyard.runs.checkpoint import Checkpoint, read_checkpoint
 from steelyard.runs.fingerprint import frozen_weights_fingerprint
 from steelyard.runs.folder import START, RunFolder, is_checkpoint, model_path
 from steelyard.runs.migrations import release_of
@@ -28,7 +28,7 @@ class SavedModel:
     Attributes:
         name: Its hub name or its folder, which may be a checkpoint's.
         run: The run that it is a part of, if any.
-        origin: What it will know of that run.
+        origin: What the loaded model will know about that run.
     """
 
     def __init__(self, name: str | os.PathLike[str], *, best: bool = False, step: int | None = None) -> None:
@@ -46,7 +46,7 @@ class SavedModel:
 
     @property
     def base(self) -> str | None:
-        """The model under this one, if this is an adapter."""
+        """The base model, if this is an adapter."""
         base = adapter_base(resolve_model_path(self.files))
         if base is None and self._is_rebuilt and self._run_settings().lora:
             return self.files
@@ -63,7 +63,7 @@ class SavedModel:
 
     def weights(self, settings: ModelSettings, *, mesh: Any = None, **options: Any) -> Any:
         """Loads the model, with no new adapter. The options are those of `load_weights`."""
-        # An adapter that an earlier release saved does not say itself how its base was quantised.
+        # An adapter from an earlier release does not record how its base was quantised, so its run's setting is used.
         is_as_trained = self.origin.brings_settings and mesh is None and "device" not in options
         if is_as_trained and not settings.quantize:
             settings = settings.model_copy(update={"quantize": self.origin.config.get("quantize")})
@@ -77,7 +77,7 @@ class SavedModel:
 
     @property
     def files(self) -> str:
-        """What transformers loads. A checkpoint has only the trained weights, and takes all else from here."""
+        """The name or folder that transformers loads. For a checkpoint, it supplies all but the trained weights."""
         if not self.is_checkpoint:
             return self.name
         if not self._is_rebuilt:
@@ -95,14 +95,18 @@ class SavedModel:
 
     @property
     def _is_rebuilt(self) -> bool:
-        """Whether this is a checkpoint of a run that has saved no model, which must be made as the run made it."""
+        """Whether this is a checkpoint of a run that has saved no model, so it is rebuilt from the run's settings."""
         return self.is_checkpoint and self._saved_by_run() is None
 
     def _saved_by_run(self) -> Path | None:
         assert self.run is not None
         saved = self.run.saved_model("model") or self.run.saved_model("best")
         start = self.run.saved_model(START)
-        return saved or (start if start and (start / "adapter_config.json").is_file() else None)
+        if saved:
+            return saved
+        if start and (start / "adapter_config.json").is_file():
+            return start
+        return None
 
     def _tokenizer_of_run(self, tokenizer: Any, settings: WeightsSettings) -> tuple[Any, list[int]]:
         """Returns the run's tokenizer and its new tokens, given that of the model which the run began with."""
@@ -123,22 +127,29 @@ class SavedModel:
             raise SteelyardError(f"The checkpoint {self.name} is missing or damaged. Choose another step.")
         model = load_weights(self.files, settings, **options)
         if self._is_rebuilt:
-            record = BaseRecord.model_validate(checkpoint.state.get("base") or {})
-            if record.fits(PretrainedFiles(str(self.base))) is False:
-                raise SteelyardError(
-                    f"{self.base} is not the model that {self.name} was trained on. Restore it, or put its new "
-                    "path into the run's config.yaml."
-                )
-            run_settings = self._run_settings()
-            _, new_tokens = self._tokenizer_of_run(load_config_and_tokenizer(self.files, settings)[1], settings)
-            model = adapted_as_by(release_of(checkpoint.state), model, new_tokens, run_settings).eval()
-            preparation.stop_on(model, checkpoint.state.get("stop_tokens", []))
+            model = self._rebuild(model, checkpoint, settings)
         loaded = with_current_names(checkpoint, model).load_weights(model)
-        expected = checkpoint.state.get("frozen_weights") if self._is_rebuilt and not settings.quantize else None
-        if expected is not None and frozen_weights_fingerprint(model, loaded) != expected:
+        expected = checkpoint.state.get("frozen_weights")
+        can_check = self._is_rebuilt and not settings.quantize and expected is not None
+        if can_check and frozen_weights_fingerprint(model, loaded) != expected:
             raise SteelyardError(
                 f"{self.name} holds only the weights that were trained, and the others were not those of "
                 f"{self.files}. Finish the run with resume and save_model, and then load the checkpoint."
             )
         lora.mark_as_trained(model)
+        return model
+
+    def _rebuild(self, model: Any, checkpoint: Checkpoint, settings: ModelSettings) -> Any:
+        """Gives the model that the run began with the run's adapter, new tokens and stop tokens."""
+        record = BaseRecord.model_validate(checkpoint.state.get("base") or {})
+        if record.fits(PretrainedFiles(str(self.base))) is False:
+            raise SteelyardError(
+                f"{self.base} is not the model that {self.name} was trained on. Restore it, or put its new "
+                "path into the run's config.yaml."
+            )
+        run_settings = self._run_settings()
+        _, tokenizer = load_config_and_tokenizer(self.files, settings)
+        _, new_tokens = self._tokenizer_of_run(tokenizer, settings)
+        model = adapted_as_by(release_of(checkpoint.state), model, new_tokens, run_settings).eval()
+        preparation.stop_on(model, checkpoint.state.get("stop_tokens", []))
         return model
