@@ -68,7 +68,8 @@ def test_under_fsdp_a_fast_path_that_raises_leads_to_the_next():
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_when_one_rank_dies_the_other_exits(parallel):
     survivor, victim = start_ranks(2, trials.one_rank_fails, "dies", parallel)
-    assert (victim.wait(), survivor.wait(60)) == (-signal.SIGKILL, 1)
+    assert victim.wait() == -signal.SIGKILL
+    assert survivor.wait(60) == 1
     assert "Another rank has stopped" in survivor.output
 
 
@@ -152,7 +153,8 @@ def test_without_a_shared_folder_rank_0_writes_the_whole_checkpoint(tmp_path):
 @pytest.mark.parametrize("in_a_file", [False, True])
 def test_the_data_is_tokenised_once(in_a_file, jsonl, tmp_path):
     (calls, loss), other = on_ranks(2, trials.tokenising_calls, jsonl(ROWS) if in_a_file else ROWS, tmp_path / "cache")
-    assert (calls, other) == (len(ROWS), (0, loss))
+    assert calls == len(ROWS)
+    assert other == (0, loss)
 
 
 @pytest.mark.slow

@@ -45,7 +45,8 @@ def hosts():
 
 @pytest.fixture
 def arguments(model_folder, jsonl):
-    given = ["train", "--model", model_folder, "--data", data := jsonl(ROWS), "--eval", f"val={data}"]
+    data = jsonl(ROWS)
+    given = ["train", "--model", model_folder, "--data", data, "--eval", f"val={data}"]
     return [*given, "--batch-size=4", "--precision=fp32", "--lr=1e-4", "--eval-every=end", "--no-progress"]
 
 
@@ -73,7 +74,8 @@ def test_two_hosts_give_the_losses_of_one_process(parallel, per_host, hosts, arg
 def test_when_a_host_is_lost_the_other_exits_and_one_process_resumes(
     parallel, how, hosts, arguments, command, tmp_path, capsys
 ):
-    arguments, out = [*arguments, "--max-steps=60", "--save-every=20", "--resume"], tmp_path / "two"
+    arguments = [*arguments, "--max-steps=60", "--save-every=20", "--resume"]
+    out = tmp_path / "two"
     flags = ["--parallel", parallel, f"--rank-timeout={TIMEOUT}s", "--out", out]
     survivor, victim = launch(hosts, 1, arguments + flags, tmp_path)
     wait_for(lambda: (out / "metrics.jsonl").exists() and (out / "metrics.jsonl").read_text().count("\n") > 25)

@@ -24,13 +24,15 @@ class _TrainedParameters(nn.Module):
 class GradientReducer:
     """All-reduces the gradients. Call `start` just before a step's last backward pass, and `finish` after it.
 
-    DDP all-reduces a bucket once each of its gradients has come. `finish` adds zeros for those that have not, so the
-    ranks' collectives match even if one had no rows, left an expert unused, or ran out of memory in that pass.
+    DDP all-reduces a bucket once it has all of its gradients. `finish` adds zeros for the missing ones, so the ranks'
+    collectives match even if one rank had no examples, left an expert unused, or ran out of memory in that pass.
     """
 
     def __init__(self, parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
-        self.parameters, self.ranks, self.is_started = parameters, ranks, False
-        # The gradients are views of the buckets, and so take no memory twice.
+        self.parameters = parameters
+        self.ranks = ranks
+        self.is_started = False
+        # The gradients are views of DDP's buckets, so they are not stored twice.
         self._ddp = DistributedDataParallel(
             _TrainedParameters(parameters), init_sync=False, gradient_as_bucket_view=True
         )
@@ -40,7 +42,7 @@ class GradientReducer:
             parameter.register_post_accumulate_grad_hook(partial(self._record_gradient, index))
             for index, parameter in enumerate(parameters)
         ]
-        # DDP lays its buckets out by the order of its first pass. That is best done before the optimizer takes memory.
+        # DDP rebuilds its buckets after its first pass. Two empty passes do that before the optimizer takes memory.
         for _ in range(2):
             self._reduce_remaining()
 
@@ -52,15 +54,16 @@ class GradientReducer:
 
     def start(self) -> None:
         self._ddp()
-        self._reduced, self.is_started = set(), True
+        self._reduced = set()
+        self.is_started = True
 
     def finish(self, *, failed: bool = False) -> bool:
         """Waits for the all-reduce. Returns False if any rank has `failed`, and then all must do the step again."""
         used = [index in self._used for index in range(len(self.parameters))]
         self._reduce_remaining()
-        failures, *users = self.ranks.all_reduce([failed, *used])
-        for parameter, count in zip(self.parameters, users, strict=True):
-            if not count:  # as on one rank, where the optimizer would leave it alone
+        failures, *use_counts = self.ranks.all_reduce([failed, *used])
+        for parameter, use_count in zip(self.parameters, use_counts, strict=True):
+            if not use_count:  # no rank used it, so the optimizer must skip it, as it would on one rank
                 parameter.grad = None
         return not failures
 
@@ -76,7 +79,8 @@ class GradientReducer:
             self.start()
         for index, parameter in reversed(list(enumerate(self.parameters))):
             if index not in self._reduced:
-                is_trained, parameter.requires_grad = parameter.requires_grad, True  # a callback may have frozen it
+                is_trained = parameter.requires_grad  # a callback may have frozen it
+                parameter.requires_grad = True
                 parameter.backward(parameter.new_zeros(()).expand_as(parameter))
                 parameter.requires_grad = is_trained
         self.is_started = False

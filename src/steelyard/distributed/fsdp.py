@@ -1,5 +1,6 @@
 """FSDP2: each rank holds a shard of every weight, and all-gathers a block's weights when it runs."""
 
+import itertools
 import os
 import sys
 from collections.abc import Collection, Iterator
@@ -25,10 +26,11 @@ def device_mesh(device: torch.device, ranks: Ranks, timeout: float, *, within_ma
     if not within_machines:
         return init_device_mesh(device.type, (ranks.size,))
     counts = set(ranks.all_gather(int(os.environ.get("LOCAL_WORLD_SIZE", "0"))))
-    if len(counts) > 1 or not (local := min(counts)) or ranks.size % local:
+    local = min(counts)
+    if len(counts) > 1 or not local or ranks.size % local:
         raise SteelyardError(
             "parallel: hsdp needs the same number of ranks on each machine, in LOCAL_WORLD_SIZE as torchrun sets it. "
-            "Start them so, or use fsdp."
+            "Start the same number on each, or use fsdp."
         )
     mesh = init_device_mesh(device.type, (ranks.size // local, local), mesh_dim_names=("replicate", "shard"))
     for group in mesh.get_all_groups():
@@ -43,15 +45,19 @@ def shard(model: nn.Module, mesh: Any, precision: str) -> None:
     """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    transformer, loaded = _transformer_of(model), take_shards(model)
-    blocks, in_fp32 = compat.block_class_names(transformer), compat.always_in_fp32(transformer)
+    transformer = _transformer_of(model)
+    loaded = take_shards(model)
+    block_classes = compat.block_class_names(transformer)
+    in_fp32 = compat.always_in_fp32(transformer)
     policy = MixedPrecisionPolicy()
     if precision in HALF_DTYPES:
         policy = MixedPrecisionPolicy(HALF_DTYPES[precision], torch.float32, cast_forward_inputs=False)
     for module in reversed(list(model.modules())):
-        if type(module).__name__ in blocks:
-            needs_fp32 = any(part in name for name, _ in module.named_parameters() for part in in_fp32)
-            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy() if needs_fp32 else policy)
+        if type(module).__name__ in block_classes:
+            names = [name for name, _ in module.named_parameters()]
+            needs_fp32 = any(part in name for name, part in itertools.product(names, in_fp32))
+            block_policy = MixedPrecisionPolicy() if needs_fp32 else policy
+            fully_shard(module, mesh=mesh, mp_policy=block_policy)
     for module in separable_ends(transformer):
         fully_shard(module, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
@@ -61,7 +67,8 @@ def shard(model: nn.Module, mesh: Any, precision: str) -> None:
 
 def separable_ends(transformer: Any) -> list[nn.Module]:
     """Returns the embedding and the LM head, if each can be gathered by itself instead of for the whole pass."""
-    embedding, head = transformer.get_input_embeddings(), transformer.get_output_embeddings()
+    embedding = transformer.get_input_embeddings()
+    head = transformer.get_output_embeddings()
     is_plain = type(embedding) is nn.Embedding and type(head) is nn.Linear and embedding.weight is not head.weight
     # Models with an encoder or with towers share the embedding, or read its weight directly.
     is_alone = not transformer.config.is_encoder_decoder and not transformer.config.sub_configs
@@ -111,11 +118,12 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 def full_state_dict(model: nn.Module, names: Collection[str], ranks: Ranks) -> dict[str, Tensor]:
     """Gathers the named tensors of a sharded model on rank 0's host, keeping tied weights."""
-    full: dict[int, Tensor] = {}
     state = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name in names}
-    for tensor in {id(tensor): tensor for tensor in state.values()}.values():
-        gathered = full_tensor(tensor.detach())
-        full[id(tensor)] = gathered.cpu() if ranks.is_main else gathered.new_empty(0)
+    full: dict[int, Tensor] = {}  # by the sharded tensor's id, so that a tied weight is gathered once
+    for tensor in state.values():
+        if id(tensor) not in full:
+            whole = full_tensor(tensor.detach())
+            full[id(tensor)] = whole.cpu() if ranks.is_main else whole.new_empty(0)
     return {name: full[id(tensor)] for name, tensor in state.items()}
 
 

@@ -1,8 +1,8 @@
-"""Waits for the other ranks for as long as they are alive, and so tells a busy rank from a silent one.
+"""Waits for the other ranks for as long as they are alive, so that a busy rank is not mistaken for a frozen one.
 
-Each rank runs a `TCPStore`, whose server is a C++ thread. That thread answers while the rank holds the GIL, and stops
-when its process or host freezes. Ranks count their arrivals in rank 0's store. A collective could not do the waiting,
-since one that is pending cannot be given up. Nothing runs between two waits, so a rank is free to leave then.
+Each rank runs a `TCPStore`, whose server is a C++ thread. That thread answers even while the rank holds the GIL, and
+stops when its process or host freezes. Ranks count their arrivals in rank 0's store. A collective cannot be used for
+waiting, because a pending one cannot be cancelled. Nothing runs between two waits, so a rank is free to exit then.
 """
 
 import ipaddress
@@ -44,17 +44,18 @@ class Meetings:
         self._server = _store("localhost", 0, is_master=True, use_libuv=sys.platform != "win32")
         self._addresses: list[Address] = all_gather((_own_host(), self._server.port))
         self._size = len(self._addresses)
-        self._arrivals = 0  # of all ranks, once this meeting is complete
-        asked = {0, (rank + 1) % self._size}
-        failed = [other for other in asked if not _accepts(self._addresses[other], min(_CONNECT_SECONDS, timeout / 4))]
-        self.unreachable = sorted({other for of_rank in all_gather(failed) for other in of_rank})
+        self._arrivals = 0  # the count over all ranks at which the current meeting is complete
+        next_rank = (rank + 1) % self._size
+        connect_seconds = min(_CONNECT_SECONDS, timeout / 4)
+        failed = [other for other in {0, next_rank} if not _accepts(self._addresses[other], connect_seconds)]
+        self.unreachable = sorted(set(itertools.chain.from_iterable(all_gather(failed))))
         self._counter = self._server if rank == 0 else None
 
     def wait(self) -> None:
         """Returns once all ranks have called it. A collective must follow, so that rank 0 stays until all know."""
         self._arrivals += self._size
         met: Future[None] = Future()
-        # A call to a frozen store never returns, so this thread makes none.
+        # A call to a frozen store never returns, so another thread makes those calls.
         counting = threading.Thread(target=self._arrive, args=(met,), daemon=True)
         counting.start()
         try:
@@ -71,7 +72,8 @@ class Meetings:
             self._counter = self._counter or _store(*self._addresses[0])
             arrivals = self._counter.add("arrivals", 1)
             while arrivals < self._arrivals and not met.cancelled():
-                time.sleep(min(_SHORTEST_POLL + (time.monotonic() - start) / 20, _LONGEST_POLL))
+                waited = time.monotonic() - start  # the longer the wait, the less often it polls
+                time.sleep(min(_SHORTEST_POLL + waited / 20, _LONGEST_POLL))
                 arrivals = self._counter.add("arrivals", 0)
         except RuntimeError:
             error = _lost(0, STOPPED)
@@ -91,12 +93,12 @@ class Meetings:
             if time.monotonic() > deadline:
                 raise SteelyardError(
                     "Another rank is alive, but has kept this one waiting for over six hours. If it is only slow, "
-                    "set rank_timeout to more than it needs; else see its output."
+                    "set rank_timeout to more than it needs. Otherwise, see its output."
                 )
         met.result()
 
     def _check_alive(self, other: int, met: Future[None]) -> None:
-        # The tries are counted, and not timed, so that a job whose ranks were all suspended can go on.
+        # Tries are counted instead of timed, so that a job can continue after all of its ranks were suspended.
         seconds = min(self.timeout / 4, 5.0)
         for _ in range(round(self.timeout / seconds)):
             try:
@@ -117,7 +119,7 @@ def _lost(rank: int, problem: str) -> SteelyardError:
 
 
 def _answers(address: Address, seconds: float) -> bool:
-    """Whether a store's thread is running. The OS accepts a connection in any case, but only that thread ends one."""
+    """Whether a store's thread is running. The OS accepts a connection anyway, but only that thread closes it."""
     start = time.monotonic()
     try:
         with socket.create_connection(address, seconds) as connection:
@@ -125,7 +127,7 @@ def _answers(address: Address, seconds: float) -> bool:
             connection.recv(1)
     except ConnectionRefusedError:
         raise
-    except OSError:  # such as "no route to host", which comes at once and may pass
+    except OSError:  # such as "no route to host", which is raised at once and may be temporary
         time.sleep(max(start + seconds - time.monotonic(), 0))
         return False
     return True
@@ -140,7 +142,7 @@ def _accepts(address: Address, seconds: float) -> bool:
 
 
 def _own_host() -> str:
-    """Returns the address that this machine has on its way to the main one. A host's name may not resolve."""
+    """Returns the address from which this host reaches the main one, since a host's name may not resolve."""
     main = os.environ.get("MASTER_ADDR")
     if main:
         with suppress(OSError):

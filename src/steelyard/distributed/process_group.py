@@ -28,7 +28,7 @@ from steelyard.settings.training import LoopSettings, seconds
 Value = TypeVar("Value")
 _DEFAULT_TIMEOUT = seconds(LoopSettings.model_fields["rank_timeout"].default)
 _UNSUPPORTED = {"ACCELERATE_USE_DEEPSPEED": "DeepSpeed", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
-# Both are by process group, since a program may close one and make another.
+# Both are kept for each process group, since a program may close one group and make another.
 _meetings: WeakKeyDictionary[Any, Meetings] = WeakKeyDictionary()
 _own_groups: WeakSet[Any] = WeakSet()
 
@@ -38,7 +38,7 @@ class Ranks:
     """This rank's place in the process group. Every rank must call the same methods in the same order.
 
     After `launched_ranks`, each method waits for a busy rank, and raises once one has been silent for the timeout.
-    The exception is `all_reduce`, which like torch's own collectives waits no longer than the timeout for either.
+    The exception is `all_reduce`. Like torch's own collectives, it gives up after the timeout even on a busy rank.
     """
 
     rank: int = 0
@@ -47,7 +47,9 @@ class Ranks:
     @classmethod
     def present(cls) -> "Ranks":
         """Returns the ranks of torch's process group, or one rank if there is none."""
-        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else cls()
+        if dist.is_available() and dist.is_initialized():
+            return cls(dist.get_rank(), dist.get_world_size())
+        return cls()
 
     @property
     def is_main(self) -> bool:
@@ -68,17 +70,17 @@ class Ranks:
             meetings.wait()
 
     def barrier(self) -> None:
-        """Waits for all ranks. It follows work that may be slow on one."""
+        """Waits for all ranks. Call it after work that may be slow on one of them."""
         if self._meetings:
             self.any(False)
-        elif self.size > 1:  # as under a Trainer, where a silent rank looks like a busy one
+        elif self.size > 1:  # the ranks are not watched, as under a Trainer, so a silent one looks like a busy one
             flag = torch.zeros(1, device=self._device)
             with reporting_lost_ranks():
                 dist.all_reduce(flag, group=_long_timeout_group(dist.group.WORLD))
                 flag.item()  # NCCL returns before it is done
 
     def on_main(self, work: Callable[[], Value], *, may_take_long: bool = True) -> Value:
-        """Has rank 0 alone do `work`. Every rank gets its result, or its `SteelyardError`."""
+        """Runs `work` on rank 0 only. Every rank gets its result, or its `SteelyardError`."""
         if self.size == 1:
             return work()
         outcome: Any = None
@@ -131,7 +133,9 @@ class Ranks:
 
     @property
     def _meetings(self) -> Meetings | None:
-        meetings = _meetings.get(dist.group.WORLD) if self.size > 1 else None
+        if self.size == 1:
+            return None
+        meetings = _meetings.get(dist.group.WORLD)
         return meetings if meetings and not meetings.unreachable else None
 
     @property
@@ -145,8 +149,8 @@ ALONE = Ranks()
 def launched_ranks(timeout: float = _DEFAULT_TIMEOUT) -> Ranks:
     """Joins the process group of `torchrun` or `accelerate launch`, and gives each rank its GPU.
 
-    `timeout` is the seconds for which a rank may be silent, and for which a collective waits. The collectives of a
-    group that the user has made keep their own.
+    `timeout` is the seconds for which a rank may be silent, and for which a collective waits. If the user has made
+    the process group, its collectives keep their own timeout.
     """
     for variable, name in _UNSUPPORTED.items():
         if os.environ.get(variable, "").lower() == "true":
@@ -154,25 +158,35 @@ def launched_ranks(timeout: float = _DEFAULT_TIMEOUT) -> Ranks:
                 f"{name} is not supported. Launch without it; to shard the model, set parallel to fsdp."
             )
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
-        if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
-            raise SteelyardError(f"WORLD_SIZE is set, but {missing[0]} is not. Start the processes with torchrun.")
-        set_local_gpu()
-        backend = "nccl" if default_device().type == "cuda" and dist.is_nccl_available() else "gloo"
-        try:
-            dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
-        except dist.DistError as error:
-            raise SteelyardError(
-                f"The ranks could not join ({first_line(error)[:200]}). Check MASTER_ADDR, MASTER_PORT and the other "
-                "ranks' output. If one is only slow to start, raise rank_timeout."
-            ) from error
-        _own_groups.add(dist.group.WORLD)
-        # The group stays to the end, since a program may train again, and a sharded model needs it. Closing
-        # NCCL's would wait for the others, also where this rank alone has failed.
-        atexit.register(lambda: dist.is_initialized() and dist.get_backend() == "gloo" and dist.destroy_process_group())
+        _init_process_group(timeout)
     ranks = Ranks.present()
     if ranks.size > 1:
         _watch_ranks(ranks, timeout)
     return ranks
+
+
+def _init_process_group(timeout: float) -> None:
+    missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+    if missing:
+        raise SteelyardError(f"WORLD_SIZE is set, but {missing[0]} is not. Start the processes with torchrun.")
+    set_local_gpu()
+    has_nccl = default_device().type == "cuda" and dist.is_nccl_available()
+    try:
+        dist.init_process_group("nccl" if has_nccl else "gloo", timeout=timedelta(seconds=timeout))
+    except dist.DistError as error:
+        raise SteelyardError(
+            f"The ranks could not join ({first_line(error)[:200]}). Check MASTER_ADDR, MASTER_PORT and the other "
+            "ranks' output. If one is only slow to start, raise rank_timeout."
+        ) from error
+    _own_groups.add(dist.group.WORLD)
+    # The group stays open until exit, since a program may train again, and a sharded model needs it.
+    atexit.register(_close_gloo_group)
+
+
+def _close_gloo_group() -> None:
+    # Closing an NCCL group would wait for the other ranks, even if only this one has failed.
+    if dist.is_initialized() and dist.get_backend() == "gloo":
+        dist.destroy_process_group()
 
 
 def _watch_ranks(ranks: Ranks, timeout: float) -> None:
@@ -194,8 +208,9 @@ def set_local_gpu() -> None:
     """Makes this rank's GPU the current one, under a launcher."""
     if torch.cuda.is_available() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         local = int(os.environ.get("LOCAL_RANK", "0"))
-        if torch.cuda.device_count() == 1 and "SLURM_LOCALID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
-            local = 0  # srun can show each task its GPU alone
+        is_started_by_srun = "SLURM_LOCALID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+        if torch.cuda.device_count() == 1 and is_started_by_srun:
+            local = 0  # srun can hide all other GPUs from each task
         if local >= torch.cuda.device_count():
             raise SteelyardError(f"There are more ranks than GPUs ({torch.cuda.device_count()}). Start one for each.")
         torch.cuda.set_device(local)
@@ -215,13 +230,14 @@ def reporting_lost_ranks() -> Iterator[None]:
         if not (dist.is_available() and dist.is_initialized()):
             raise
         if re.search(r"(?i)timed out|timeout", str(error)) and re.search(r"(?i)gloo|nccl", str(error)):
-            problem = "has not answered in time. If it is only slow, raise rank_timeout; else see its output"
+            problem = "has not answered in time. If it is only slow, raise rank_timeout. Otherwise, see its output"
         elif re.search(r"Connection (closed|reset)|Broken pipe|remote process exited", str(error)):
             problem = STOPPED
         else:
             raise
-        reason = first_line(error).partition("] ")[2] or first_line(error)  # without the place in gloo's source
-        raise SteelyardError(f"Another rank {problem}. ({reason.partition('. ')[0][:200]})") from error
+        reason = first_line(error).partition("] ")[2] or first_line(error)  # without gloo's file and line number
+        first_sentence = reason.partition(". ")[0]
+        raise SteelyardError(f"Another rank {problem}. ({first_sentence[:200]})") from error
 
 
 def split_by_cost(costs: Sequence[float], parts: int) -> list[list[int]]:

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from steelyard import compat
 from steelyard.distributed.process_group import Ranks
 
-_SHARD, _FIRST_VALUES = "steelyard_shard", "steelyard_first_values"
+# Attributes of a placeholder.
+_SHARD = "steelyard_shard"
+_FIRST_VALUES = "steelyard_first_values"
 _NUM_FIRST_VALUES = 16
 
 
@@ -29,7 +31,8 @@ def load_in_shards(load: Callable[[], nn.Module], mesh: Any, ranks: Ranks) -> nn
         for name, weight in _weights_of_blocks(model).items():
             is_even = weight.ndim > 1 and len(weight) % num_shards == 0 and weight[0].numel() >= _NUM_FIRST_VALUES
             if is_even and not any(re.search(pattern, name) for pattern in rearranged):
-                _set(model, name, distribute_tensor(weight.detach(), mesh, placements, src_data_rank=None), weight)
+                sharded = distribute_tensor(weight.detach(), mesh, placements, src_data_rank=None)
+                _set_parameter(model, name, sharded, like=weight)
 
     with compat.before_weights_are_read(make_dtensors):
         model = load()
@@ -38,7 +41,8 @@ def load_in_shards(load: Callable[[], nn.Module], mesh: Any, ranks: Ranks) -> nn
     ranks.barrier()
     for name, start in ranks.broadcast(starts).items():
         shard = shards[name]
-        placeholder = _set(model, name, torch.full((), torch.nan, dtype=shard.dtype).expand(shard.shape), shard)
+        nans = torch.full((), torch.nan, dtype=shard.dtype).expand(shard.shape)
+        placeholder = _set_parameter(model, name, nans, like=shard)
         vars(placeholder).update({_SHARD: shard.detach(), _FIRST_VALUES: start})
     return model
 
@@ -58,18 +62,20 @@ def take_shards(model: nn.Module) -> dict[str, Tensor]:
     for name, weight in list(model.named_parameters()):
         if is_placeholder(weight):
             shards[name] = vars(weight)[_SHARD].to(weight.dtype)
-            _set(model, name, torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight)
+            _set_parameter(model, name, torch.empty(weight.shape, dtype=weight.dtype, device="meta"), like=weight)
     return shards
 
 
 def _weights_of_blocks(model: Any) -> dict[str, nn.Parameter]:
-    """Lists the weights of the transformer's layers, less those that are tied or shared."""
-    kinds, tied = compat.block_class_names(model), {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-    blocks = tuple(f"{path}." for path, module in model.named_modules() if type(module).__name__ in kinds)
+    """Lists the weights of the transformer's layers, except those that are tied or shared."""
+    block_classes = compat.block_class_names(model)
+    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    blocks = tuple(f"{path}." for path, module in model.named_modules() if type(module).__name__ in block_classes)
     return {name: p for name, p in model.named_parameters() if name.startswith(blocks) and name not in tied}
 
 
-def _set(model: nn.Module, name: str, values: Tensor, like: Tensor) -> nn.Parameter:
+def _set_parameter(model: nn.Module, name: str, values: Tensor, *, like: Tensor) -> nn.Parameter:
     path, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(path), attribute, parameter := nn.Parameter(values, like.requires_grad))
+    parameter = nn.Parameter(values, like.requires_grad)
+    setattr(model.get_submodule(path), attribute, parameter)
     return parameter
