@@ -20,7 +20,8 @@ EVALS = {"often": {"data": ROWS[:2], "eval_every": 2}, "rarely": {"data": ROWS[2
 
 
 def test_callbacks_see_each_step_and_evaluation_and_leave_no_trace(tokenizer):
-    model, events = tiny_model("gpt2", torch.float32), []
+    model = tiny_model("gpt2", torch.float32)
+    events = []
     plain = sy.train(copy.deepcopy(model), tokenizer, ROWS, **RUN)
     callbacks = [events.append, lambda event: event.model.eval(), lambda _: torch.rand(1), lambda _: 1]
     history = sy.train(model, tokenizer, ROWS, evals=EVALS, callbacks=callbacks, **RUN).history

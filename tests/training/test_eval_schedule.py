@@ -51,14 +51,16 @@ def test_evaluation_leaves_no_trace(tokenizer):
         return model, sy.train(model, tokenizer, ROWS, epochs=2, activation_checkpointing=True, **SETTINGS, **extra)
 
     states = random.getstate(), np.random.get_state()[2]
-    (plain, _), (watched, result) = run(), run(evals={"val": ROWS, "quiz": QUIZ, "own": noisy}, eval_every=1)
+    plain, _ = run()
+    watched, result = run(evals={"val": ROWS, "quiz": QUIZ, "own": noisy}, eval_every=1)
     torch.testing.assert_close(watched.state_dict(), plain.state_dict(), atol=0, rtol=0)
     assert (result.metrics["own/training"], watched.config.use_cache) == (0, True)
     assert (random.getstate(), np.random.get_state()[2]) == states
 
 
 def test_the_best_model_is_kept_and_patience_stops(model, tokenizer, tmp_path):
-    values, weights = iter([0.1, 0.5, 0.9, 0.9, 0.2, 1.0]), []
+    values = iter([0.1, 0.5, 0.9, 0.9, 0.2, 1.0])
+    weights = []
 
     def scripted(model, tokenizer):
         weights.append(model.lm_head.weight.cpu().clone())
@@ -76,7 +78,8 @@ def test_the_default_is_the_lowest_loss_on_positive_tokens(model, tokenizer, tmp
     evals = {"quiz": QUIZ, "val": [ROWS[1], ROWS[2] | {"weight": -99}]}
     result = sy.train(model, tokenizer, ROWS, evals=evals, keep_best=True, epochs=8, out=tmp_path, **SETTINGS)
     lines = [line for line in result.history if "val/loss" in line]
-    positive, overall = (min(lines, key=itemgetter(key))["step"] for key in ("val/positive_loss", "val/loss"))
+    positive = min(lines, key=itemgetter("val/positive_loss"))["step"]
+    overall = min(lines, key=itemgetter("val/loss"))["step"]
     assert result.best_step == positive != overall
 
 

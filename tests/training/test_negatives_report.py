@@ -83,7 +83,8 @@ def test_the_report_has_the_models_own_probabilities_and_text(
     family, rows, settings, prompt, penalised, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(measuring, "_NEW_TOKENS", 5)
-    model, tokenizer = tiny_model(family, torch.float32), tiny_tokenizer("plain", CHATML)
+    model = tiny_model(family, torch.float32)
+    tokenizer = tiny_tokenizer("plain", CHATML)
     model.generation_config.update(num_beams=2, no_repeat_ngram_size=1, max_new_tokens=2)
     first = copy.deepcopy(model)
     last = sy.train(model, tokenizer, rows, max_steps=2, lr=0.01, out=tmp_path, **settings, **QUIET).model
@@ -92,7 +93,8 @@ def test_the_report_has_the_models_own_probabilities_and_text(
     prompt_tokens = [] if source else tokenizer.encode(prompt)
     context = example.tokens[: len(prompt_tokens) + 1]
     assert tokenizer.decode(context).endswith("is")
-    before, after = (next_probabilities(each, context, source) for each in (first, last))
+    before = next_probabilities(first, context, source)
+    after = next_probabilities(last, context, source)
 
     effect = effect_of(tmp_path)
     (position,) = effect["gains"]["positions"]
@@ -223,7 +225,8 @@ def test_the_sample_is_bounded_prefers_short_examples_and_ignores_their_order(to
 
 @pytest.mark.parametrize("family", ["llama", "bart"])
 def test_a_context_makes_logits_for_its_last_position_alone(family):
-    model, lengths = tiny_model(family), []
+    model = tiny_model(family)
+    lengths = []
     model.lm_head.register_forward_hook(lambda _, __, logits: lengths.append(logits.shape[1]))
     source = [5, 6] if family == "bart" else []
     actual = measuring._next_logits(model, measuring.Context(tokens=range(3, 60), source=source))
@@ -241,7 +244,8 @@ def test_two_ranks_find_what_one_finds_also_after_resuming(family, parallel, tmp
         more = {"parallel": parallel, "max_steps": steps, "resume": True, "out": tmp_path / "two"}
         on_ranks(2, trials.trained, family, settings | more)
     assert alone.wait() == 0
-    one, two = (effect_of(tmp_path / name) for name in ("one", "two"))
+    one = effect_of(tmp_path / "one")
+    two = effect_of(tmp_path / "two")
     assert two["generated"] == one["generated"] != []
     for ours, theirs in zip(two["gains"]["gained"], one["gains"]["gained"], strict=True):
         assert ours.pop("text") == theirs.pop("text")

@@ -53,22 +53,22 @@ def with_lora(model):
 )
 def test_muon_equals_a_pair_of_torchs_optimizers(make, pattern, tokenizer):
     model = make()
-    reference = copy.deepcopy(model)
+    plain_model = copy.deepcopy(model)
     start = copy.deepcopy(model.state_dict())
     examples = random_examples(0, count=6, longest=60)
     settings = {"lr": 1e-2, "warmup": 2, "weight_decay": 2.0, "max_grad_norm": 0.5, "shuffle": False}
     sy.train(model, tokenizer, examples, batch_size=2, **settings, **MUON)
 
-    optimizers = torchs_pair(reference, pattern, weight_decay=2.0)
+    optimizers = torchs_pair(plain_model, pattern, weight_decay=2.0)
     for step, lr in enumerate([5e-3, 1e-2, 1e-2]):
-        reference.zero_grad()
-        dense_loss(reference, examples[2 * step : 2 * step + 2]).backward()
-        torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.5)
+        plain_model.zero_grad()
+        dense_loss(plain_model, examples[2 * step : 2 * step + 2]).backward()
+        torch.nn.utils.clip_grad_norm_(plain_model.parameters(), 0.5)
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr
             optimizer.step()
-    assert_moved_alike(start, model.state_dict(), reference.state_dict())
+    assert_moved_alike(start, model.state_dict(), plain_model.state_dict())
 
 
 def test_each_expert_is_a_matrix_of_its_own():

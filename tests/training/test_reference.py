@@ -29,7 +29,7 @@ def results(history):
 
 @pytest.mark.parametrize("settings", [{"objective": "dpo"}, {"objective": "kto"}, {"anchor": 1}])
 @pytest.mark.partly_slow(quick=1)
-def test_a_resume_keeps_the_reference_though_the_first_model_is_gone(settings, model, tokenizer, tmp_path):
+def test_a_resume_keeps_the_reference_scores_though_the_first_model_is_gone(settings, model, tokenizer, tmp_path):
     whole = sy.train(copy.deepcopy(model), tokenizer, PAIRS, **settings, **RUN)
     sy.train(model, tokenizer, PAIRS, out=tmp_path / "a", callbacks=lambda event: event.step == 2, **settings, **RUN)
     resumed = sy.train(model, tokenizer, PAIRS, out=tmp_path / "a", resume=True, **settings, **RUN)
@@ -39,7 +39,7 @@ def test_a_resume_keeps_the_reference_though_the_first_model_is_gone(settings, m
     sy.train(model, tokenizer, PAIRS, out=tmp_path / "a", overwrite=True, **settings, **RUN)  # all its files are ours
 
 
-def test_a_checkpoint_with_a_damaged_reference_is_passed_over(model, tokenizer, tmp_path, capsys):
+def test_a_checkpoint_with_damaged_reference_scores_is_passed_over(model, tokenizer, tmp_path, capsys):
     settings = {"objective": "dpo", "out": tmp_path / "a", "save_every": 1, "resume": True, **RUN}
     sy.train(model, tokenizer, PAIRS, callbacks=lambda event: event.step == 2, **settings)
     (tmp_path / "a/checkpoints/step-000002/reference.safetensors").write_bytes(b"")
@@ -47,31 +47,33 @@ def test_a_checkpoint_with_a_damaged_reference_is_passed_over(model, tokenizer, 
     assert "Resuming after step 1" in capsys.readouterr().err
 
 
-def test_a_trainer_resumes_with_its_reference(model, tokenizer, tmp_path):
+def test_a_trainer_resumes_with_its_reference_scores(model, tokenizer, tmp_path):
     def trainer():
         args = arguments(tmp_path, save_strategy="steps", save_steps=1)
         return WeightedTrainer(
             model, args, train_dataset=PAIRS, eval_dataset=PAIRS, processing_class=tokenizer, objective="dpo"
         )
 
-    whole, resumed = trainer(), trainer()
+    whole = trainer()
+    resumed = trainer()
     whole.train()
     expected = whole.evaluate()["eval_reward_margin"]
     resumed.train(str(tmp_path / "checkpoint-1"))
     assert resumed.evaluate()["eval_reward_margin"] == expected != 0
-    ours, theirs = (
-        [line["reward_margin"] for line in each.state.log_history if "loss" in line] for each in (whole, resumed)
-    )
+    ours = [line["reward_margin"] for line in whole.state.log_history if "loss" in line]
+    theirs = [line["reward_margin"] for line in resumed.state.log_history if "loss" in line]
     assert ours == theirs
     assert ours[0] == pytest.approx(0, abs=1e-5)
 
 
-def test_a_named_reference_is_loaded_once_and_let_go(model, model_folder, tokenizer, monkeypatch):
-    loaded, load = [], loading.load_weights
+def test_a_named_reference_model_is_loaded_once_and_then_freed(model, model_folder, tokenizer, monkeypatch):
+    loaded = []
+    load = loading.load_weights
 
     def spy(*args, **kwargs):
-        loaded.append(weakref.ref(reference := load(*args, **kwargs)))
-        return reference
+        reference_model = load(*args, **kwargs)
+        loaded.append(weakref.ref(reference_model))
+        return reference_model
 
     def is_kept(event):
         return loaded[0]() is not None
@@ -88,7 +90,7 @@ def test_a_named_reference_is_loaded_once_and_let_go(model, model_folder, tokeni
     assert (results(actual.history), len(loaded)) == (results(expected.history), 1)
 
 
-def test_a_reference_that_cannot_serve_is_refused(model, tokenizer, t5_folder, tmp_path):
+def test_an_unsuitable_reference_model_is_refused(model, tokenizer, t5_folder, tmp_path):
     model.save_pretrained(tmp_path / "other")
     tiny_tokenizer("metaspace").save_pretrained(tmp_path / "other")
     for reference, message in [
@@ -101,7 +103,7 @@ def test_a_reference_that_cannot_serve_is_refused(model, tokenizer, t5_folder, t
             sy.train(model, tokenizer, PAIRS, objective="dpo", reference_model=reference, **QUIET)
 
 
-def test_dropout_is_off_with_a_reference_and_comes_back(tokenizer):
+def test_dropout_is_off_with_a_reference_model_and_comes_back(tokenizer):
     model = tiny_model("gpt2", torch.float32)
     assert sy.train(model, tokenizer, PAIRS, anchor=1, **QUIET).metrics["anchor_kl"] < 1e-9
     assert model.transformer.drop.p == 0.1
@@ -132,11 +134,15 @@ def test_pairs_report_preference_accuracy_and_margin(model, tokenizer):
 
 
 def test_classes_report_calibration():
-    model, tokenizer, labels = tiny_model(), tiny_tokenizer(), ["one", "three", "two"]
+    model = tiny_model()
+    tokenizer = tiny_tokenizer()
+    labels = ["one", "three", "two"]
     rows = [{"text": f"the cat {number}", "label": labels[number % 3]} for number in range(40)]
     logliks = sy.score_choices(model, tokenizer, [{"query": row["text"], "choices": labels} for row in rows])
-    p, truth = torch.tensor(logliks).softmax(1).numpy(), np.arange(40) % 3
-    bins, right = np.digitize(p.max(1), np.linspace(0, 1, 16)), p.argmax(1) == truth
+    p = torch.tensor(logliks).softmax(1).numpy()
+    truth = np.arange(40) % 3
+    bins = np.digitize(p.max(1), np.linspace(0, 1, 16))
+    right = p.argmax(1) == truth
     assert len(set(bins)) > 2
     ece = sum((bins == b).mean() * abs(p.max(1)[bins == b].mean() - right[bins == b].mean()) for b in set(bins))
     metrics = sy.evaluate(model, tokenizer, {"a": [*rows, {"text": "no label"}]}, labels=labels)

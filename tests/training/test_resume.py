@@ -44,8 +44,8 @@ def test_another_saved_adapter_is_refused(model_folder, tmp_path):
 
 
 def test_a_changed_loss_is_refused_and_a_new_comment_is_not(tokenizer, tmp_path):
-    def run(source, **settings):
-        (tmp_path / "mine.py").write_text(source)
+    def run(code, **settings):
+        (tmp_path / "mine.py").write_text(code)
         objective = f"{tmp_path / 'mine.py'}:loss"
         return sy.train(fresh(), tokenizer, ROWS, objective=objective, out=tmp_path / "run", **USUAL, **settings)
 
@@ -67,13 +67,14 @@ def test_a_changed_evaluator_is_refused_if_it_picks_the_best_model(tokenizer, tm
     assert any("evaluates other has changed" in warning for warning in warned)
 
 
-def defined(source):
-    exec(source, names := {"__name__": "mine", "partial": partial})
+def defined(code):
+    names = {"__name__": "mine", "partial": partial}
+    exec(code, names)
     return names["f"]
 
 
 @pytest.mark.parametrize(
-    "source",
+    "code",
     [
         "SCALE = {}\ndef f(x): return SCALE * x",
         "def g(x): return {} * x\ndef f(x): return [g(y) for y in x]",
@@ -84,9 +85,11 @@ def defined(source):
         "import torch\n@torch.no_grad()\ndef f(x): return {} * x",
     ],
 )
-def test_the_digest_of_a_function_covers_its_constants_and_helpers(source):
-    one, again, other = (code_digest(defined(source.format(scale))) for scale in (1, 1, 100))
-    assert one == again != other
+def test_the_digest_of_a_function_covers_its_constants_and_helpers(code):
+    def digest(scale):
+        return code_digest(defined(code.format(scale)))
+
+    assert digest(1) == digest(1) != digest(100)
 
 
 def test_the_digest_of_a_function_leaves_out_its_counters():
@@ -100,7 +103,8 @@ def test_the_digest_of_a_function_leaves_out_its_counters():
 @pytest.mark.parametrize("given", ["its first model", "the trained object", "the loaded run", "the folder"])
 @pytest.mark.partly_slow(quick=2)
 def test_an_extended_run_equals_a_longer_one(given, lora, model_folder, jsonl, tmp_path):
-    data, out = jsonl(ROWS), tmp_path / "run"
+    data = jsonl(ROWS)
+    out = tmp_path / "run"
     settings = CONSTANT | {"lora": lora, "evals": {"val": data}, "keep_best": True}
     sy.train(model_folder, None, data, epochs=2, out=tmp_path / "whole", **settings)
     model, tokenizer = sy.load(model_folder)
@@ -143,7 +147,8 @@ def test_a_finished_run_without_checkpoints_gives_its_result_again(lora, model_f
     def run(**settings):
         return sy.train(model_folder, None, ROWS, lora=lora, out=tmp_path, resume=True, save_every="never", **settings)
 
-    first, again = run(**USUAL), run(**USUAL)
+    first = run(**USUAL)
+    again = run(**USUAL)
     torch.testing.assert_close(again.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
     assert again.history == first.history
     with pytest.raises(sy.SteelyardError, match="lr was"):

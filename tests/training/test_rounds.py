@@ -150,6 +150,7 @@ def test_without_a_reward_an_answer_is_also_trained_without_its_avoided_phrase(t
     rows += [row | {"completion": " Yes, the cat", "spans": spans, "negative": True} for row in rows]
     expected = sy.loss(tiny_model(dtype=torch.float32), sy.encode(rows, tiny_tokenizer("bos", CHATML)))
     assert sampled.metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)
-    model, tokenizer = tiny_model(dtype=torch.float32), tiny_tokenizer("bos", CHATML)
+    model = tiny_model(dtype=torch.float32)
+    tokenizer = tiny_tokenizer("bos", CHATML)
     rows = sy.sample(model, tokenizer, PROMPTS, avoid="Yes", samples=1, max_new_tokens=1)
     assert sy.loss(model, sy.encode(rows, tokenizer)).item() == pytest.approx(expected.item(), rel=1e-5)

@@ -56,8 +56,10 @@ def test_a_switch_changes_the_path_and_not_the_gradients(name, family, monkeypat
 
 @pytest.mark.parametrize(("name", "family"), [("kv_cache", "llama"), ("shared_source", "t5")])
 def test_a_switch_changes_the_decoder_and_not_the_text(name, family, tokenizer):
-    model, prompts = tiny_model(family), ["One", "Two and three"]
-    decoder, texts = decoder_for(model), sy.generate(model, tokenizer, prompts, max_new_tokens=6)
+    model = tiny_model(family)
+    prompts = ["One", "Two and three"]
+    decoder = decoder_for(model)
+    texts = sy.generate(model, tokenizer, prompts, max_new_tokens=6)
     with switched({name: False}):
         assert decoder_for(model) != decoder
         assert sy.generate(model, tokenizer, prompts, max_new_tokens=6) == texts

@@ -14,7 +14,7 @@ from processes import on_ranks
 from trials import ROWS, counted_rows, lines_of, weights_of
 
 import steelyard as sy
-from steelyard.data.readers import opening as sources
+from steelyard.data.readers import opening
 from steelyard.distributed.process_group import ALONE
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.stream import StreamedSteps
@@ -42,9 +42,10 @@ def test_data_that_fits_the_buffer_trains_as_without_stream(settings, model, tok
         assert [line.get("loss"), line.get("val/loss")] == [other.get("loss"), other.get("val/loss")]
 
 
-def test_each_epoch_has_every_row_once_shuffled_within_its_window(tokenizer):
+def test_each_epoch_has_every_row_once_shuffled_within_its_buffer(tokenizer):
     steps = numbers(steps_of(NUMBERED, tokenizer, shuffle_buffer=8), tokenizer, 1, 16)
-    first, second = (list(itertools.chain(*epoch)) for epoch in (steps[:8], steps[8:]))
+    first = list(itertools.chain(*steps[:8]))
+    second = list(itertools.chain(*steps[8:]))
     assert sorted(first) == sorted(second) == list(range(30))
     assert first != second
     assert [sorted(first[:8]), sorted(first[8:16])] == [list(range(8)), list(range(8, 16))]
@@ -73,7 +74,7 @@ def test_a_mixture_is_drawn_by_its_shares_and_each_set_begins_again(tokenizer):
     assert Counter(itertools.chain(*steps)) == dict.fromkeys(range(3), 2) | dict.fromkeys(range(100, 118), 1)
 
 
-SOURCES = {
+STREAMS = {
     "file": lambda jsonl: jsonl(NUMBERED),
     "generator": lambda _: counted_rows(),
     "iterable": lambda _: Dataset.from_list(NUMBERED).to_iterable_dataset(num_shards=3),
@@ -82,16 +83,18 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("name", STREAMS)
 def test_a_resume_at_any_step_repeats_and_skips_nothing(name, tokenizer, jsonl):
     settings = {"shuffle_buffer": 5, "max_rows": 28 if name == "iterable" else None}
     settings["shares"] = {"a": 1, "b": 2} if name == "mixture" else {}
-    whole, states, expected = steps_of(SOURCES[name](jsonl), tokenizer, **settings), [], []
+    whole = steps_of(STREAMS[name](jsonl), tokenizer, **settings)
+    states = []
+    expected = []
     for number in range(1, 15):
         expected += numbers(whole, tokenizer, number, number)
         states.append(json.loads(json.dumps(whole.state_dict())))
     for done in (1, 2, 4, 5, 7, 8, 11):
-        resumed = steps_of(SOURCES[name](jsonl), tokenizer, **settings)
+        resumed = steps_of(STREAMS[name](jsonl), tokenizer, **settings)
         resumed.load_state_dict(states[done - 1])
         assert numbers(resumed, tokenizer, done + 1, done + 3) == expected[done : done + 3]
 
@@ -102,9 +105,11 @@ def test_the_state_of_datasets_spares_reading_the_start_again(tokenizer):
     def stream():
         return IterableDataset.from_generator(trials.sharded_rows, gen_kwargs={"shards": list(range(50))})
 
-    whole, resumed = (steps_of(stream(), tokenizer, shuffle_buffer=8) for _ in range(2))
+    whole = steps_of(stream(), tokenizer, shuffle_buffer=8)
+    resumed = steps_of(stream(), tokenizer, shuffle_buffer=8)
     numbers(whole, tokenizer, 1, 20)
-    state, expected = whole.state_dict(), numbers(whole, tokenizer, 21, 22)
+    state = whole.state_dict()
+    expected = numbers(whole, tokenizer, 21, 22)
     trials.SHARDS_READ.clear()
     resumed.load_state_dict(state)
     assert numbers(resumed, tokenizer, 21, 22) == expected
@@ -113,7 +118,7 @@ def test_the_state_of_datasets_spares_reading_the_start_again(tokenizer):
 
 def test_a_hub_name_is_streamed(tokenizer, monkeypatch):
     def load_dataset(name, subset, streaming):
-        return IterableDatasetDict(train=SOURCES["iterable"](None), test=None)
+        return IterableDatasetDict(train=STREAMS["iterable"](None), test=None)
 
     monkeypatch.setattr("datasets.load_dataset", load_dataset)
     assert numbers(steps_of("someone/rows", tokenizer, shuffle=False), tokenizer, 1, 1) == [[0, 1, 2, 3]]
@@ -173,7 +178,7 @@ def test_rows_that_were_skipped_for_validation_stay_out_in_every_epoch(tokenizer
 
 
 @pytest.mark.parametrize("unusable", [{"text": "one", "weight": 0}, {"text": None}, {"text": "one two " * 30}])
-def test_a_window_with_no_usable_row_is_passed_over_and_counted(unusable, tokenizer, caplog):
+def test_a_buffer_with_no_usable_row_is_passed_over_and_counted(unusable, tokenizer, caplog):
     settings = {"shuffle_buffer": 4, "shuffle": False, "skip_bad_rows": True, "long_rows": "drop", "max_length": 9}
     steps = steps_of(NUMBERED[:4] + [unusable] * 8 + NUMBERED[4:], tokenizer, **settings)
     assert numbers(steps, tokenizer, 1, 2) == [[0, 1, 2, 3], [4, 5, 6, 7]]
@@ -181,7 +186,8 @@ def test_a_window_with_no_usable_row_is_passed_over_and_counted(unusable, tokeni
 
 
 def test_a_generator_is_read_once_and_its_function_in_each_epoch(tokenizer):
-    once, again = (steps_of(data, tokenizer, max_rows=4, shuffle=False) for data in (counted_rows(), counted_rows))
+    once = steps_of(counted_rows(), tokenizer, max_rows=4, shuffle=False)
+    again = steps_of(counted_rows, tokenizer, max_rows=4, shuffle=False)
     assert numbers(again, tokenizer, 1, 2) == numbers(once, tokenizer, 1, 1) * 2
     assert (once.is_exhausted, again.is_exhausted) == (True, False)
 
@@ -196,19 +202,19 @@ def test_a_stream_that_fails_saves_the_run(model, tokenizer, tmp_path):
     assert [path.name for path in tmp_path.glob("a/checkpoints/*")] == ["step-000006"]
 
 
-def test_the_window_of_masking_is_stated_once(model, tokenizer, caplog):
+def test_a_warning_says_once_that_masking_stays_within_a_buffer(model, tokenizer, caplog):
     sy.train(model, tokenizer, ROWS * 2, max_steps=6, shuffle_buffer=4, **USUAL)
-    assert caplog.text.count("negative rows meet only the positive rows of their own set and window of 4") == 1
+    assert caplog.text.count("compared only with positive rows in the same set and the same buffer of 4 rows") == 1
 
 
-def test_without_stream_an_endless_source_gets_a_message(model, tokenizer, monkeypatch):
-    monkeypatch.setattr(sources, "_UNSIZED_ROWS", 20)
+def test_without_stream_endless_data_gets_a_message(model, tokenizer, monkeypatch):
+    monkeypatch.setattr(opening, "_UNSIZED_ROWS", 20)
     for data in (counted_rows(), IterableDataset.from_generator(counted_rows)):
         with pytest.raises(sy.SteelyardError, match=r"has not ended after 20 rows.*set stream and max_steps"):
             sy.train(model, tokenizer, data, max_steps=1)
     assert len(sy.encode(iter(NUMBERED), tokenizer, max_rows=100)) == 30
-    monkeypatch.setattr(sources, "_UNSIZED_ROWS", 10**6)
-    monkeypatch.setattr(sources, "_UNSIZED_BYTES", 10**7)
+    monkeypatch.setattr(opening, "_UNSIZED_ROWS", 10**6)
+    monkeypatch.setattr(opening, "_UNSIZED_BYTES", 10**7)
     with pytest.raises(sy.SteelyardError, match=r"has not ended after \d{1,3}(,\d{3})? rows"):
         sy.encode(({"text": str(n) * 10**5} for n in itertools.count()), tokenizer)
 

@@ -27,7 +27,8 @@ def wandb(tmp_path, monkeypatch):
 
 
 def test_the_model_card_has_results_and_settings_and_no_folder(command, model_folder, jsonl, tmp_path):
-    given = ["--model", model_folder, "--data", data := jsonl(ROWS), "--eval", f"val={data}", "--lora", 2]
+    data = jsonl(ROWS)
+    given = ["--model", model_folder, "--data", data, "--eval", f"val={data}", "--lora", 2]
     command("train", *given, "--out", tmp_path / "a")
     card = ModelCard.load(tmp_path / "a" / "model" / "README.md")
     last = json.loads((tmp_path / "a" / "metrics.jsonl").read_text().splitlines()[-1])

@@ -26,24 +26,25 @@ def losses(result):
     "variant", [{}, {"micro_batch_tokens": 1}, {"micro_batch_tokens": 50}, {"activation_checkpointing": True}], ids=str
 )
 def test_the_loop_equals_a_plain_one(variant, tokenizer):
-    model, examples = tiny_model(), random_examples(0, count=7)
-    reference = copy.deepcopy(model)
+    model = tiny_model()
+    examples = random_examples(0, count=7)
+    plain_model = copy.deepcopy(model)
     settings = {"lr": 1e-3, "warmup": 2, "weight_decay": 0.1, "max_grad_norm": 0.5, "shuffle": False}
     history = sy.train(model, tokenizer, examples, batch_size=4, epochs=2, **settings, **variant, **QUIET).history
 
-    groups = [[p for p in reference.parameters() if (p.ndim > 1) == matrix] for matrix in (True, False)]
+    groups = [[p for p in plain_model.parameters() if (p.ndim > 1) == matrix] for matrix in (True, False)]
     optimizer = torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], weight_decay=0.1)
     for line, lr, step in zip(history, [5e-4, 1e-3, 1e-3, 5e-4], [examples[:4], examples[4:]] * 2, strict=True):
         optimizer.zero_grad()
-        loss = dense_loss(reference, step)
+        loss = dense_loss(plain_model, step)
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.5)
+        norm = torch.nn.utils.clip_grad_norm_(plain_model.parameters(), 0.5)
         for group in optimizer.param_groups:
             group["lr"] = lr
         optimizer.step()
         assert (line["loss"], line["grad_norm"], line["lr"]) == pytest.approx((loss.item(), norm.item(), lr), rel=1e-5)
         assert line["tokens"] == sum(len(example.tokens) for example in step)
-    torch.testing.assert_close(model.state_dict(), reference.state_dict(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(model.state_dict(), plain_model.state_dict(), atol=1e-5, rtol=0)
 
 
 def test_a_short_last_step_has_the_same_loss(model, tokenizer):
@@ -52,7 +53,8 @@ def test_a_short_last_step_has_the_same_loss(model, tokenizer):
 
 
 def test_dividing_by_tokens_keeps_a_rows_weight(model, tokenizer, caplog):
-    rows, settings = ([ROWS[0], {**ROWS[0], "weight": 3}], {"batch_size": 1, "lr": 0, "shuffle": False, **QUIET})
+    rows = [ROWS[0], {**ROWS[0], "weight": 3}]
+    settings = {"batch_size": 1, "lr": 0, "shuffle": False, **QUIET}
     plain, heavy = losses(sy.train(model, tokenizer, rows, divide_by="tokens", **settings))
     assert heavy == pytest.approx(3 * plain)
     assert "cancels" not in caplog.text
@@ -83,7 +85,8 @@ def test_the_seed_decides_the_run_and_the_callers_state_is_kept(tokenizer):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_keeps_fp32_masters_and_follows_fp32(precision, tokenizer):
-    model, settings = tiny_model(dtype=torch.bfloat16), {"max_steps": 12, "lr": 1e-3, "progress": False}
+    model = tiny_model(dtype=torch.bfloat16)
+    settings = {"max_steps": 12, "lr": 1e-3, "progress": False}
     exact = losses(sy.train(copy.deepcopy(model), tokenizer, ROWS, precision="fp32", **settings))
     history = sy.train(model, tokenizer, ROWS, precision=precision, **settings).history
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
@@ -192,7 +195,8 @@ def test_a_heavier_span_is_learned_better(tokenizer):
 def test_fp16_does_a_step_again_instead_of_skipping_it(model, tokenizer):
     overflows = [torch.inf] * 3
     model.model.norm.weight.register_hook(lambda gradient: gradient * (overflows.pop() if overflows else 1))
-    expected = gradients(reference := copy.deepcopy(model), dense_loss(reference, sy.encode(ROWS, tokenizer)))
+    plain_model = copy.deepcopy(model)
+    expected = gradients(plain_model, dense_loss(plain_model, sy.encode(ROWS, tokenizer)))
     line = sy.train(model, tokenizer, ROWS, precision="fp16", progress=False).metrics
     assert not overflows
     assert line["grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(expected.values()).item(), rel=0.01)
@@ -206,7 +210,8 @@ def test_a_partly_frozen_half_precision_model_trains_and_still_runs(tokenizer):
 
 
 def test_generation_settings_that_transformers_would_not_save(model, tokenizer, tmp_path):
-    model.generation_config.temperature, model.generation_config.do_sample = 0.6, False
+    model.generation_config.temperature = 0.6
+    model.generation_config.do_sample = False
     sy.train(model, tokenizer, ROWS, out=tmp_path, **QUIET)
     assert sy.load(tmp_path / "model")[0].generation_config.temperature == 0.6
 

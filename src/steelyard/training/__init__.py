@@ -1,1 +1,1 @@
-"""The loop and the folder of a run."""
+"""Sets up a training run, and runs its loop."""

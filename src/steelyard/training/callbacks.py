@@ -19,7 +19,7 @@ class Event:
         kind: `"step"` after an optimizer step, and `"evaluation"` after an evaluation.
         step: The number of steps so far, which is 0 for the first evaluation.
         metrics: A step's line of `metrics.jsonl`, or an evaluation's `NAME/METRIC`s.
-        model: In eval mode and without gradients, for as long as the callback runs.
+        model: The model. While the callback runs, it is in eval mode and computes no gradients.
         tokenizer: The run's tokenizer.
         is_main: Whether this is rank 0. Every rank calls every callback.
     """
@@ -36,7 +36,10 @@ class Callbacks:
     """Calls the callbacks, and remembers whether one has returned True on any rank."""
 
     def __init__(self, functions: list[Any], model: Any, tokenizer: Any, ranks: Ranks) -> None:
-        self.functions, self.model, self.tokenizer, self.ranks = functions, model, tokenizer, ranks
+        self.functions = functions
+        self.model = model
+        self.tokenizer = tokenizer
+        self.ranks = ranks
         self.should_stop = False
 
     def __call__(self, kind: Literal["step", "evaluation"], step: int, metrics: Mapping[str, Any]) -> None:
@@ -50,6 +53,6 @@ class Callbacks:
 
 
 def _is_true(result: Any) -> bool:
-    """Takes only a boolean, since `lambda event: file.write(...)` means nothing by its result."""
+    """Accepts only a boolean, so that a callback such as `lambda event: file.write(...)` does not stop the run."""
     is_boolean = isinstance(result, bool | np.bool_) or getattr(result, "dtype", None) == torch.bool
     return is_boolean and bool(result)

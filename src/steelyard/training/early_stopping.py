@@ -35,20 +35,25 @@ class EarlyStopping:
         return state["waited"] >= (self.settings.patience or math.inf)
 
     def update(self, metrics: Mapping[str, Any], step: int) -> None:
-        """Takes the metrics of the sets that were evaluated after a step."""
+        """Updates the best step from the metrics of the sets that were evaluated after `step`."""
         if step == 0 and not any(value for name, value in metrics.items() if name.endswith("/partial")):
             self._choose_metric([name for name, value in metrics.items() if isinstance(value, float)])
-        metric = self.metric = self.metric or self._default_metric(list(metrics))
+        self.metric = self.metric or self._default_metric(list(metrics))
+        metric = self.metric
         if metric is None:
             return
-        # A partial result is of other rows than the rest, and so compares with none.
-        if metrics.get(f"{metric.split('/')[0]}/partial"):
+        # A partial result covers other rows than the other results do, so it cannot be compared with them.
+        set_name = metric.split("/")[0]
+        if metrics.get(f"{set_name}/partial"):
             warn_once(f"A partial result chooses no best model. For {metric} to count, raise time_budget.")
         elif metric in metrics:
             value = metrics[metric] if self.lower_is_better(metric) else -metrics[metric]
             self._evals_since_best += 1
-            if value < (math.inf if self._best is None else self._best):
-                self._best, self.best_step, self._evals_since_best = value, step, 0
+            best = math.inf if self._best is None else self._best
+            if value < best:
+                self._best = value
+                self.best_step = step
+                self._evals_since_best = 0
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state under the keys of checkpoint format 1."""
@@ -60,14 +65,19 @@ class EarlyStopping:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.metric, self.best_step = state["metric"], state["best_step"]
-        self._best, self._evals_since_best = state["best_badness"], state["waited"]
+        self.metric = state["metric"]
+        self.best_step = state["best_step"]
+        self._best = state["best_badness"]
+        self._evals_since_best = state["waited"]
 
     def lower_is_better(self, metric: str) -> bool:
         return direction.lower_is_better(metric, self.settings.best_is)
 
     def _choose_metric(self, known: list[str]) -> None:
-        """Checks or chooses the metric, and says its direction. That of a user's metric is a guess, so it warns."""
+        """Checks or chooses the metric, and says whether lower or higher is better.
+
+        For a user's own metric the direction is a guess, so the message is then a warning.
+        """
         metric = self.metric or self._default_metric(known)
         if metric is None or metric not in known:
             hint = did_you_mean(self.metric or "", known) or f" Set it to one of: {', '.join(known)}."
@@ -76,7 +86,8 @@ class EarlyStopping:
         is_lowest = self.lower_is_better(metric)
         message = direction.describe_best(metric, is_lowest=is_lowest)
         if self.settings.best_is == "auto" and not direction.is_built_in(metric):
-            warn(f"{message} If it should be the {'highest' if is_lowest else 'lowest'}, set best_is.")
+            opposite = "highest" if is_lowest else "lowest"
+            warn(f"{message} If it should be the {opposite}, set best_is.")
         elif self.settings.progress:
             show(message)
 

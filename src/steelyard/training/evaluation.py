@@ -23,38 +23,45 @@ from steelyard.training.data.train_data import TrainData
 
 
 class EvalSchedule:
+    """Decides which evaluation sets are due after a step, and evaluates them."""
+
     def __init__(self, data: TrainData, settings: TrainSettings, out: Path | None, ranks: Ranks) -> None:
-        self.sets, self.step_provider, self.ranks = data.eval_sets, data.step_provider, ranks
+        self.sets = data.eval_sets
+        self.step_provider = data.step_provider
+        self.ranks = ranks
         self._holdout_shares = data.holdout_shares
-        # Without gradients a token takes a small part of the memory, so training's budget would be far too low.
+        # A token needs far less memory without gradients, so training's micro-batch size would be too small here.
         self.settings = settings.model_copy(update={"micro_batch_tokens": settings.eval_micro_batch_tokens})
         self.out = out if ranks.is_main else None
         self._last_step: dict[str, int] = {}
         self._unchecked_columns = settings.report_columns
 
     def due(self, step: int, *, everything: bool) -> list[EvalSet]:
-        """Lists the sets that `eval_every` asks for after a step, or with `everything` all. None runs twice."""
+        """Lists the sets that `eval_every` asks for, or all with `everything`. No set runs twice for one step."""
         ends_epoch = self.step_provider.ends_epoch(step)
         pending = [eval_set for eval_set in self.sets if self._last_step.get(eval_set.name) != step]
         return [eval_set for eval_set in pending if is_due(eval_set, step, ends_epoch=ends_epoch, is_last=everything)]
 
     def run(self, model: Any, tokenizer: Any, step: int, *, everything: bool) -> dict[str, EvalResult]:
-        """Evaluates the sets that are due, and adds to each one's metrics its time in seconds."""
+        """Evaluates the sets that are due, and adds the time that each one took to its metrics."""
         results = {}
         for eval_set in self.due(step, everything=everything):
-            name, start = eval_set.name, time.perf_counter()
+            name = eval_set.name
+            start = time.perf_counter()
             # A user's function may call `predict`, whose rows are not for the report.
             excerpts = keeping_excerpts() if self.out and eval_set.evaluator else nullcontext()
             with excerpts, rows_so_far(self.out and self.out / f"{name}.jsonl") as sink:
-                result = results[name] = run_set(model, tokenizer, eval_set, self.settings, sink, self.ranks)
+                result = run_set(model, tokenizer, eval_set, self.settings, sink, self.ranks)
+            results[name] = result
             warn_if_no_metrics(result, name)
             result.metrics[seconds_metric(name)] = time.perf_counter() - start
             self._last_step[name] = step
         if self._holdout_shares and self._holdout_shares.keys() <= results.keys():
             combined = EvalResult(_combined(results, self._holdout_shares), None)
-            # It stands before its parts, which makes it the default for the best model.
-            first = list(results).index(next(iter(self._holdout_shares)))
-            results = dict(list(results.items())[:first]) | {"holdout": combined} | results
+            # The combined result goes before its parts, which makes it the default for choosing the best model.
+            first_part = list(results).index(next(iter(self._holdout_shares)))
+            earlier_results = dict(list(results.items())[:first_part])
+            results = earlier_results | {"holdout": combined} | results
         if step == 0:
             self._warn_of_missing_columns(results)
         if self.settings.progress and (step == 0 or not everything):  # the closing summary has the last results
@@ -72,10 +79,13 @@ class EvalSchedule:
 
 
 def _combined(results: Mapping[str, EvalResult], shares: Mapping[str, float]) -> dict[str, Any]:
-    """Averages the metrics that all holdouts have, by their sets' shares of training."""
-    parts = [{key.partition("/")[2]: value for key, value in results[name].metrics.items()} for name in shares]
+    """Averages the metrics that all holdouts have. Each holdout counts by its training set's share."""
+    parts = []
+    for name in shares:
+        parts.append({key.partition("/")[2]: value for key, value in results[name].metrics.items()})
+    shared_metrics = [metric for metric in parts[0] if all(metric in part for part in parts)]
     combined: dict[str, Any] = {}
-    for metric in (metric for metric in parts[0] if all(metric in part for part in parts)):
+    for metric in shared_metrics:
         values = [part[metric] for part in parts]
         if metric in ("seconds", "rows"):
             combined[metric] = sum(values)

@@ -1,4 +1,4 @@
-"""What `resume` does with a run that has finished: it completes the records, and gives the run's result again."""
+"""Handles `resume` for a run that has finished: completes its records, and returns its result again."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def complete_finished_run(run_dir: RunDir, settings: TrainSettings, ranks: Ranks
 
 
 def recorded_result(run: RunFolder, model: Any, settings: TrainSettings, origin: Origin) -> TrainResult:
-    """Returns the result of a run without checkpoints. `model`, unless it is None, gets the weights that were saved."""
+    """Returns the result of a run that has no checkpoint. The saved weights are copied into `model`, if it is given."""
     folder = run.saved_model("model")
     if folder is None or model is None:
         model = None
@@ -49,8 +49,9 @@ def recorded_result(run: RunFolder, model: Any, settings: TrainSettings, origin:
 @torch.no_grad()
 def _copy_trained_weights(saved: Any, model: Any) -> None:
     weights = dict(saved.named_parameters())
-    # A model of a family's text-only class is saved in the class with towers.
+    # A text-only model is saved in its family's multimodal class, where the weights have another prefix.
     old, new = text_only_prefixes(saved) or ("", "")
     for name, weight in model.named_parameters():
         if weight.requires_grad:
-            weight.copy_(weights[name if name in weights else name.replace(old, new, 1)])
+            saved_name = name if name in weights else name.replace(old, new, 1)
+            weight.copy_(weights[saved_name])

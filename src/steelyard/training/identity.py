@@ -1,4 +1,4 @@
-"""Fingerprints a run's settings, model, data and functions, so that it is never resumed as another."""
+"""Fingerprints a run's settings, model, data and functions, so that `resume` can refuse a different run."""
 
 import json
 import zlib
@@ -28,7 +28,7 @@ from steelyard.settings.functions import without_folders
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.train_data import TrainData
 
-# These change time, memory or files, and not the result; or the fingerprints cover what they change.
+# These settings affect only time, memory or files, or else a fingerprint already covers their effect.
 _UNCOMPARED_SETTINGS = {
     *("out", "run_name", "overwrite", "resume", "save_model", "save_every", "keep_checkpoints", "progress", "cache"),
     *("micro_batch_tokens", "activation_checkpointing", "parallel", "trust_remote_code", "time_budget"),
@@ -42,7 +42,7 @@ _UNCOMPARED_CONFIG = {"_name_or_path", "transformers_version", "architectures", 
 
 
 class CannotResume(SteelyardError):
-    """The folder holds another run than the one that was asked for."""
+    """The folder holds a different run from the one that was asked for."""
 
 
 def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings) -> dict[str, Any]:
@@ -52,10 +52,11 @@ def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings
         f"the training set {name}": fingerprint_of(examples) for name, examples in train_data.sets.items()
     }
     if rounds := train_data.rounds:
+        sampler = rounds.prompts.sampler
         fingerprints = {
-            "the set of prompts": [fingerprint_of(rounds.prompts.sampler.prompts.examples), rounds.prompts.digest],
+            "the set of prompts": [fingerprint_of(sampler.prompts.examples), rounds.prompts.digest],
             "the number of steps in a round": rounds.steps_per_round,
-            "the set's sampling": rounds.prompts.sampler.settings.model_dump(mode="json", include=_SAMPLING_SETTINGS),
+            "the set's sampling": sampler.settings.model_dump(mode="json", include=_SAMPLING_SETTINGS),
         }
     fingerprints["the order of the training sets"] = list(train_data.sets)
     for eval_set in train_data.eval_sets:
@@ -64,8 +65,10 @@ def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings
     trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
     config = introspect.text_config(model).to_dict()
     scalars = {key: value for key, value in config.items() if isinstance(value, str | int | float)}
-    # A stream's bad row shows only when it is reached, and the run must be able to go on past it.
-    uncompared = _UNCOMPARED_SETTINGS | {"skip_bad_rows"} if settings.stream else _UNCOMPARED_SETTINGS
+    uncompared = set(_UNCOMPARED_SETTINGS)
+    if settings.stream:
+        # A stream's bad row is only found when it is reached, and the run must be able to resume past it.
+        uncompared.add("skip_bad_rows")
     return {
         "settings": settings.model_dump(mode="json", exclude=uncompared),
         "config": {key: value for key, value in scalars.items() if key not in _UNCOMPARED_CONFIG},
@@ -81,18 +84,21 @@ def _function_digests(train_data: TrainData, settings: TrainSettings) -> dict[st
     """Hashes the user's loss, and the functions of each evaluation set under `evals/NAME`."""
     functions = {"objective": [settings.objective] if callable(settings.objective) else []}
     if train_data.rounds:
-        functions["reward"] = list(filter(None, [train_data.rounds.prompts.sampler.grader.function]))
+        reward = train_data.rounds.prompts.sampler.grader.function
+        functions["reward"] = [reward] if reward else []
     for eval_set in train_data.eval_sets:
-        functions[f"evals/{eval_set.name}"] = [eval_set.function] if eval_set.function else []
+        key = f"evals/{eval_set.name}"
         if eval_set.evaluator:
-            functions[f"evals/{eval_set.name}"] = list(eval_set.evaluator.functions)
+            functions[key] = list(eval_set.evaluator.functions)
+        else:
+            functions[key] = [eval_set.function] if eval_set.function else []
     return {name: list(map(code_digest, each)) for name, each in functions.items()}
 
 
 def _eval_fingerprint(eval_set: EvalSet) -> list[Any] | None:
     if eval_set.evaluator is None:
         return None
-    # The settings on data are left out, since they show in the tokens.
+    # The data settings are left out, because the fingerprint of the tokens already covers them.
     ignored = {*_UNCOMPARED_SETTINGS, *DataSettings.model_fields}
     settings = eval_set.settings.model_dump(mode="json", exclude_defaults=True, exclude=ignored)
     answers = zlib.crc32(json.dumps(eval_set.evaluator.answers).encode())
@@ -102,7 +108,7 @@ def _eval_fingerprint(eval_set: EvalSet) -> list[Any] | None:
 
 
 def _stats_by_set(train_data: TrainData) -> dict[str, EncodingStats]:
-    """Returns what is known of each set's rows, under the name of its fingerprint."""
+    """Returns each set's encoding statistics, under the same key as its fingerprint."""
     sets = {f"the training set {name}": examples for name, examples in train_data.sets.items()}
     for eval_set in train_data.eval_sets:
         if eval_set.evaluator:
@@ -113,14 +119,17 @@ def _stats_by_set(train_data: TrainData) -> dict[str, EncodingStats]:
 def check_resumable(
     state: Mapping[str, Any], now: Mapping[str, Any], train_data: TrainData, overview: Mapping[str, Any]
 ) -> None:
-    """Calls `check_same`, but lets the length differ, and another release have made other tokens of the same rows."""
+    """Refuses a checkpoint of a different run, as `check_same` does, with two exceptions.
+
+    The run's length may differ, and another release may have encoded the same rows into other tokens.
+    """
     settings = migrations.migrated_settings(state, now["settings"])
     settings |= {name: now["settings"][name] for name in LENGTH_SETTINGS}
     fingerprints = dict(state["fingerprints"])
     reread = _sets_read_differently(state, now["fingerprints"], train_data, overview)
     for name in reread:
         fingerprint = now["fingerprints"][name]
-        if isinstance(fingerprint, list):  # an evaluation set's ends with its settings, which must still agree
+        if isinstance(fingerprint, list):  # an evaluation set's list ends with its settings, which must still agree
             fingerprint = [*fingerprint[:-1], fingerprints[name][-1]]
         fingerprints[name] = fingerprint
     if reread:
@@ -134,6 +143,7 @@ def check_resumable(
 def _sets_read_differently(
     state: Mapping[str, Any], fingerprints: Mapping[str, Any], train_data: TrainData, overview: Mapping[str, Any]
 ) -> list[str]:
+    """Lists the sets whose rows are unchanged, but which another release encoded differently."""
     if not migrations.is_of_another_release(state):
         return []
     if "rows" not in state:
@@ -150,7 +160,7 @@ def _sets_read_differently(
 
 
 def check_same(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """Refuses two identities that differ. A setting that an earlier version did not have counts as its default."""
+    """Raises if two identities differ. A setting that an earlier version did not have counts as its default."""
     before = TrainSettings().model_dump(mode="json") | dict(then["settings"])
     changes = []
     for name, value in now["settings"].items():
@@ -161,8 +171,10 @@ def check_same(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         if then["config"].get(name, value) != value:
             changes.append(f"the model's {name} was {then['config'][name]!r} and is {value!r}")
     for name in dict.fromkeys([*then["fingerprints"], *now["fingerprints"]]):
-        if name not in now["fingerprints"] or name not in then["fingerprints"]:
-            changes.append(f"{name} is {'new' if name in now['fingerprints'] else 'gone'}")
+        if name not in now["fingerprints"]:
+            changes.append(f"{name} is gone")
+        elif name not in then["fingerprints"]:
+            changes.append(f"{name} is new")
         elif then["fingerprints"][name] != now["fingerprints"][name]:
             changes.append(f"{name} has changed")
     if then.get("start_weights", now["start_weights"]) != now["start_weights"]:
@@ -174,12 +186,12 @@ def check_same(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
 
 def refusal(changes: str) -> CannotResume:
     return CannotResume(
-        f"resume: {changes}. Undo that, or start anew: in another folder, or with overwrite for resume."
+        f"resume: {changes}. Undo that, or start a new run: choose another folder, or set overwrite instead of resume."
     )
 
 
 def _changed_functions(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Lists the changed functions that decide the result. Of those that only measure it, it warns."""
+    """Lists the changes to functions that decide the result. For a function that only measures it, it warns."""
     best_metric = then.get("watch", {}).get("metric") or ""
     changes = []
     for name, digests in now["functions"].items():
@@ -189,10 +201,10 @@ def _changed_functions(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[
         set_name = name.removeprefix("evals/")
         if name == "objective":
             changes.append("the code of objective has changed")
-        elif name == "reward":  # a run whose grader has failed must be able to go on with a mended one
+        elif name == "reward":  # after a grader has failed, the run must be able to resume with a fixed one
             warn("The code of reward has changed, so the rounds from here on are graded by the new code.")
         elif best_metric.startswith(f"{set_name}/"):
             changes.append(f"the code that evaluates {set_name}, and so picks the best model, has changed")
         else:
-            warn(f"The code that evaluates {set_name} has changed, so its metrics from here on are of the new code.")
+            warn(f"The code that evaluates {set_name} has changed, so its metrics from here on come from the new code.")
     return changes

@@ -47,8 +47,8 @@ class TrainLoop:
     This is the loop of `sy.train`. The integration with transformers' `Trainer` is in `steelyard.hf`.
 
     Args:
-        identity: The settings and fingerprints by which a checkpoint tells this run from another.
-        logger: None on all ranks but the main one.
+        identity: The settings and fingerprints that tell this run from another. Each checkpoint stores them.
+        logger: The run's logger on the main rank, and None on the other ranks.
     """
 
     def __init__(
@@ -65,49 +65,62 @@ class TrainLoop:
         reference: Reference,
         logger: RunLogger | None,
     ) -> None:
-        self.model, self.tokenizer, self.data, self.settings = model, tokenizer, data, settings
-        self.total_steps, self.ranks, self.run_dir = total_steps, ranks, run_dir
-        self.identity, self.reference, self.logger = identity, reference, logger
+        self.model = model
+        self.tokenizer = tokenizer
+        self.data = data
+        self.settings = settings
+        self.total_steps = total_steps
+        self.ranks = ranks
+        self.run_dir = run_dir
+        self.identity = identity
+        self.reference = reference
+        self.logger = logger
         self.step_provider: StepProvider = data.step_provider
         self.train_step = TrainStep(model, ranks, settings)
         out = run_dir.path if run_dir else None
         self.evals = EvalSchedule(data, settings, out, ranks)
         self.early_stopping = EarlyStopping(settings, has_eval_sets=bool(data.eval_sets))
         self.callbacks = Callbacks(settings.callbacks, model, tokenizer, ranks)
-        self.checkpoints = Checkpoints(run_dir.manifest, ranks) if run_dir else None
-        self.saver = ModelSaver(model, tokenizer, settings, run_dir, ranks, data.sets.values()) if run_dir else None
-        self.stop_request, self.divergence = StopRequest(), DivergenceWarning(settings)
+        self.checkpoints: Checkpoints | None = None
+        self.saver: ModelSaver | None = None
+        if run_dir:
+            self.checkpoints = Checkpoints(run_dir.manifest, ranks)
+            self.saver = ModelSaver(model, tokenizer, settings, run_dir, ranks, data.sets.values())
+        self.stop_request = StopRequest()
+        self.divergence = DivergenceWarning(settings)
         self.negatives_probe = NegativesProbe(model, tokenizer, settings, ranks, run_dir)
         self.history: list[Metrics] = []
-        self._is_settled = False
+        self._owns_folder = False
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
 
     def start(self, config: dict[str, Any]) -> None:
         """Trains from step 0. `config` is what `config.yaml` will hold."""
-        # The first evaluation may still refuse a setting, and then leaves no folder.
+        # The first evaluation may still refuse a setting. It runs first, so that a refusal leaves no folder behind.
         results = self._evaluate(0)
         if self.run_dir and self.ranks.is_main:
             self.run_dir.begin(config)
         if self.logger:
             self.logger.begin(config, first_step=0)
         if not self.run_dir or self.run_dir.path == self.run_dir.home:
-            self._settle()
+            self._take_over_folder()
         if results:
             self._log({"step": 0}, results)
             self._save_what_is_due(0, is_last=False, stopping=False)
         self._loop(0)
 
     def resume(self, checkpoint: Checkpoint, config: dict[str, Any]) -> None:
-        """Trains on from a checkpoint."""
-        step, unlogged = checkpoint.step, checkpoint.unlogged_metrics
+        """Continues training from a checkpoint."""
+        step = checkpoint.step
+        unlogged = checkpoint.unlogged_metrics
         note(f"Resuming after step {step:,}.")
         if self.run_dir and self.ranks.is_main and step < self.total_steps:
             has_ended = read_overview(self.run_dir.path).get("ended") == "finished"
-            if has_ended and [line["step"] for line in read_metrics(self.run_dir.path)[-1:]] == [step]:
+            last_lines = read_metrics(self.run_dir.path)[-1:] if has_ended else []
+            if last_lines and last_lines[0]["step"] == step:
                 self.run_dir.keep_final_model(step)
         self._restore(checkpoint)
-        self._is_settled = True
+        self._owns_folder = True
         if self.logger and self.run_dir:
             first_step = step if unlogged else step + 1
             self.logger.set_best_step(self.early_stopping.best_step)
@@ -119,7 +132,7 @@ class TrainLoop:
         self._loop(step, unlogged)
 
     def is_finished(self, checkpoint: Checkpoint) -> bool:
-        """Whether the checkpoint is of the run's last step, and all that follows that step has been written."""
+        """Whether the checkpoint is from the run's last step, and everything after that step has been written."""
         assert self.run_dir is not None
         path = self.run_dir.path
         is_last = (
@@ -128,26 +141,29 @@ class TrainLoop:
             or self.step_provider.was_exhausted(checkpoint.state.get("step_source"))
         )
         has_model = (path / "model").is_dir() or not self.settings.save_model
-        # An overview without `ended` is of a run that was killed while it saved. A missing one counts as finished.
+        # If the overview lacks `ended`, the run was killed while it saved. A missing overview counts as finished.
         overview = read_overview(path)
         has_ended = not overview or overview.get("ended") == "finished"
         return self.ranks.broadcast(is_last and not checkpoint.unlogged_metrics and has_model and has_ended)
 
     def load_finished(self, checkpoint: Checkpoint) -> None:
-        """Gives the model and the history the final state of a finished run, and writes nothing."""
+        """Loads the final weights and the history of a finished run. It writes nothing."""
         assert self.run_dir is not None
         checkpoint.load(self.model, self.train_step.optimizer)
         self.early_stopping.load_state_dict(checkpoint.early_stopping)
         if self.early_stopping.should_stop and checkpoint.step < self.total_steps:
             note(f"The run stopped early, after step {checkpoint.step:,}. To go on from there, raise patience.")
-        self.history = self.ranks.broadcast(read_metrics(self.run_dir.path) if self.ranks.is_main else [])
+        history = read_metrics(self.run_dir.path) if self.ranks.is_main else []
+        self.history = self.ranks.broadcast(history)
 
     def _loop(self, done: int, unlogged: Metrics | None = None) -> None:
         """Runs the steps after `done`. `unlogged` holds that step's metrics, if its evaluation was interrupted."""
         settings = self.settings
-        previous = unlogged or (self.history[-1] if self.history else {})
+        last_logged = self.history[-1] if self.history else {}
+        previous = unlogged or last_logged
         start = time.perf_counter() - previous.get("elapsed", 0.0)
-        tokens, step_seconds = 0, 0.0
+        tokens = 0
+        step_seconds = 0.0
         name = settings.run_name or "train"
         progress = progress_bar(self.total_steps, name, "step", shown=settings.progress, done=done)
         listening = self.stop_request.listening(single_rank=self.ranks.size == 1, enabled=self.run_dir is not None)
@@ -155,15 +171,7 @@ class TrainLoop:
             if unlogged:
                 self._after_step(unlogged)
             for step in range(done + 1, self.total_steps + 1):
-                if self.early_stopping.should_stop:
-                    best = self.early_stopping
-                    note(f"Stopped after step {step - 1:,}: {best.metric} was best at step {best.best_step}.")
-                    break
-                if self.callbacks.should_stop:
-                    note(f"Stopped after step {step - 1:,}, as a callback asked.")
-                    break
-                if self.step_provider.is_exhausted:
-                    warn(f"Stopped after step {step - 1:,}: the data has ended, and cannot be read again.")
+                if self._stops_early(step - 1):
                     break
                 step_start = time.perf_counter()
                 metrics = self._step(step) | {"elapsed": time.perf_counter() - start}
@@ -171,26 +179,45 @@ class TrainLoop:
                 step_seconds += time.perf_counter() - step_start
                 bar.set_postfix_str(f"loss {metrics['loss']:.4f}, {tokens / step_seconds:,.0f} tokens/s", refresh=False)
                 bar.update()
-                self._settle()
+                self._take_over_folder()
                 self._after_step(metrics)
 
-            self._settle()
-            effect = self.negatives_probe.measure_after(self.history)
-            if self.logger:  # a saved model may be all that shows that the run has ended
-                self.logger.set_negatives_effect(effect)
-                self.logger.write_overview()
-            if settings.save_model and self.run_dir:
-                self._save_model("model")
-            else:
-                self.train_step.check_weights()
-        if self._stop_is_requested():  # too late to stop the run, but not whatever would follow it
+            self._take_over_folder()
+            self._finish()
+        # A signal that came too late to stop this run must still stop whatever would follow it.
+        if self._stop_is_requested():
             self.stop_request.exit()
 
-    def _settle(self) -> None:
-        """Makes the folder this run's. If that replaces an earlier run, it waits until a step has been completed."""
-        if self._is_settled:
+    def _stops_early(self, done: int) -> bool:
+        """Returns whether the run ends after step `done`, before its planned length, and tells the user why."""
+        best = self.early_stopping
+        if best.should_stop:
+            note(f"Stopped after step {done:,}: {best.metric} was best at step {best.best_step}.")
+        elif self.callbacks.should_stop:
+            note(f"Stopped after step {done:,}, as a callback asked.")
+        elif self.step_provider.is_exhausted:
+            warn(f"Stopped after step {done:,}: the data has ended, and cannot be read again.")
+        else:
+            return False
+        return True
+
+    def _finish(self) -> None:
+        """Measures what the negative weights did, and saves the final model."""
+        effect = self.negatives_probe.measure_after(self.history)
+        # The overview is written first, because a saved model may be the only sign that the run has ended.
+        if self.logger:
+            self.logger.set_negatives_effect(effect)
+            self.logger.write_overview()
+        if self.settings.save_model and self.run_dir:
+            self._save_model("model")
+        else:
+            self.train_step.check_weights()
+
+    def _take_over_folder(self) -> None:
+        """Makes the folder this run's. If that replaces an earlier run, it is called only after a step has worked."""
+        if self._owns_folder:
             return
-        self._is_settled = True
+        self._owns_folder = True
         if self.run_dir and self.ranks.is_main:
             self.run_dir.settle()
         if self.logger:
@@ -199,7 +226,7 @@ class TrainLoop:
     def _step(self, step: int) -> Metrics:
         try:
             data = self.step_provider.step(step)
-        except SteelyardError:  # a stream's bad row or a failed grader, of which every rank is told
+        except SteelyardError:  # a stream's bad row or a failed grader; every rank gets this error
             self._save_before(step, "Once that is fixed")
             raise
         if step == 1:
@@ -209,7 +236,7 @@ class TrainLoop:
             data = self.train_step.with_kept_tokens(data)
             result = self.train_step(step, data, lr)
         except DoesNotFit:
-            if self.ranks.size == 1:  # saving is a collective
+            if self.ranks.size == 1:  # saving needs all ranks, and the others may not have run out of memory
                 self._save_before(step, "With more memory")
             raise
         if not result.is_finite:
@@ -223,24 +250,30 @@ class TrainLoop:
         return metrics
 
     def _non_finite_error(self, step: int, data: StepData, result: StepResult) -> SteelyardError:
-        # Where every loss is finite the gradient is at fault, which any row may have caused.
-        suspects = np.flatnonzero(~np.isfinite(result.example_losses).all(axis=1)).tolist() or range(len(data.examples))
+        is_finite = np.isfinite(result.example_losses).all(axis=1)
+        # If every loss is finite then the gradient is at fault, and any example may have caused that.
+        suspects = np.flatnonzero(~is_finite).tolist() or range(len(data.examples))
         places = dict.fromkeys(map(data.place, suspects[:_MAX_NAMED_ROWS]))
-        wider = wider_than_fp16(self.train_step.device) if self.settings.precision == "fp16" else "fp32"
-        precision = "" if self.settings.precision == "fp32" else f"or set precision to {wider}; "
+        precision = ""
+        if self.settings.precision == "fp16":
+            precision = f"or set precision to {wider_than_fp16(self.train_step.device)}; "
+        elif self.settings.precision != "fp32":
+            precision = "or set precision to fp32; "
         return SteelyardError(
             f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, and was not applied. "
             f"Lower lr; {precision}or check its rows: {'; '.join(places)}."
         )
 
     def _save_before(self, step: int, condition: str) -> None:
+        """Saves the state from before a step that has failed. `condition` says what a resume needs first."""
         if self.run_dir and step > 1:
             self._save_checkpoint(step - 1)
             note(f"The run is saved after step {step - 1:,}. {condition}, it can go on with resume.")
 
     def _after_step(self, metrics: Metrics) -> None:
         """Evaluates, logs and saves. If the evaluation does not finish, the step is saved and a resume repeats it."""
-        step, results = metrics["step"], {}
+        step = metrics["step"]
+        results = {}
         before = self.early_stopping.state_dict()
         try:
             self.callbacks("step", step, metrics)
@@ -254,7 +287,7 @@ class TrainLoop:
             self._save_checkpoint(step, unlogged=metrics)
             self._exit(step)
         except Exception:
-            if self.ranks.size == 1:  # saving is a collective, and the other ranks may not have failed
+            if self.ranks.size == 1:  # saving needs all ranks, and the others may not have failed
                 self.early_stopping.load_state_dict(before)
                 with suppress(SteelyardError):
                     self._save_checkpoint(step, unlogged=metrics)
@@ -268,13 +301,18 @@ class TrainLoop:
             self._exit(step)
 
     def _evaluate(self, step: int) -> dict[str, EvalResult]:
-        seed_torch((self.settings.seed, step), input_device(self.model))  # a user's evaluator draws alike on every rank
+        # With this seed, a user's evaluator draws the same random numbers on every rank.
+        seed_torch((self.settings.seed, step), input_device(self.model))
         results: dict[str, EvalResult] = {}
-        # An evaluation may end the run, and then the sets that were not due are evaluated too.
-        while new := self.evals.run(self.model, self.tokenizer, step, everything=step == 0 or self._is_last(step)):
+        # An evaluation may end the run. The next pass of this loop then evaluates the sets that were not due.
+        while True:
+            everything = step == 0 or self._is_last(step)
+            new = self.evals.run(self.model, self.tokenizer, step, everything=everything)
+            if not new:
+                break
             metrics = {name: value for result in new.values() for name, value in result.metrics.items()}
             if self.early_stopping.enabled:
-                # The ranks must agree on when to stop, which a user's evaluator might not.
+                # A user's evaluator may give each rank other values, and the ranks must agree on when to stop.
                 self.early_stopping.update(self.ranks.broadcast(metrics), step)
             self.callbacks("evaluation", step, metrics)
             results |= new
@@ -295,19 +333,25 @@ class TrainLoop:
     def _is_best(self, step: int) -> bool:
         return self.early_stopping.keeps_best and self.early_stopping.best_step == step
 
-    def _save_what_is_due(self, step: int, *, is_last: bool, stopping: bool) -> None:
-        every, has_checkpoint = self.settings.save_every, self._saved_step is not None
+    def _checkpoint_is_due(self, step: int, *, is_last: bool) -> bool:
+        """Whether `save_every`, or the end of the run, asks for a checkpoint."""
+        every = self.settings.save_every
+        has_checkpoint = self._saved_step is not None
         if isinstance(every, int):
-            due = step % every == 0 or is_last
-        elif every == "never":
-            due = is_last and has_checkpoint  # which would otherwise be taken for the latest state
-        else:
-            # The last checkpoint lets a finished run be extended. A run that keeps no model is spared it.
-            overdue = self.ranks.any(time.monotonic() - self._saved_at >= seconds(every))
-            # One that a callback cuts short may be meant to go on later.
-            is_cut_short = self.callbacks.should_stop and step < self.total_steps
-            keeps_last = self.settings.save_model or self.settings.resume or has_checkpoint
-            due = overdue or is_cut_short or (is_last and keeps_last)
+            return step % every == 0 or is_last
+        if every == "never":
+            # Without a final checkpoint, a resume would take the earlier one for the latest state.
+            return is_last and has_checkpoint
+        overdue = self.ranks.any(time.monotonic() - self._saved_at >= seconds(every))
+        # If a callback has cut the run short, the user may mean to continue it later.
+        is_cut_short = self.callbacks.should_stop and step < self.total_steps
+        # The final checkpoint lets a finished run be extended. A run that keeps no model does not need it.
+        keeps_last = self.settings.save_model or self.settings.resume or has_checkpoint
+        return overdue or is_cut_short or (is_last and keeps_last)
+
+    def _save_what_is_due(self, step: int, *, is_last: bool, stopping: bool) -> None:
+        due = self._checkpoint_is_due(step, is_last=is_last)
+        has_checkpoint = self._saved_step is not None
         # `best/` must never be ahead of the last checkpoint, or a resumed run would not know what it holds.
         if step and (due or stopping or (self._is_best(step) and has_checkpoint)):
             self._save_checkpoint(step)
@@ -323,7 +367,7 @@ class TrainLoop:
             self.saver.save_start()
         if self.ranks.is_main:
             self.run_dir.flush_log()
-        state = {  # earlier formats fix the names of these keys
+        state = {  # these keys are part of the checkpoint format
             "steelyard": __version__,
             "step": step,
             "total_steps": self.total_steps,
@@ -342,23 +386,28 @@ class TrainLoop:
             self.checkpoints.save(state, self.model, self.train_step.optimizer, self.reference.values)
         self.checkpoints.prune(self.settings.keep_checkpoints, self.early_stopping.best_step, up_to=step)
         self.ranks.barrier()
-        self._saved_step, self._saved_at = step, time.monotonic()
+        self._saved_step = step
+        self._saved_at = time.monotonic()
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        """Loads all that `_save_checkpoint` kept, and removes from the run's folder what came after it."""
+        """Loads all that `_save_checkpoint` saved, and removes from the run's folder what was written later."""
         assert self.run_dir is not None
         assert self.checkpoints is not None
-        state, step, optimizer = checkpoint.state, checkpoint.step, self.train_step.optimizer
+        state = checkpoint.state
+        step = checkpoint.step
+        optimizer = self.train_step.optimizer
         self.early_stopping.load_state_dict(migrated_early_stopping(state, self.early_stopping.lower_is_better))
         other_release = release_of(state) if is_of_another_release(state) else None
         self.step_provider.load_state_dict(state.get("step_source"), other_release)
         step_state = StepState(**checkpoint.step_state(self.ranks.rank))
-        if state["micro_batch_tokens"] != self.settings.micro_batch_tokens:  # another machine, or the user's choice
+        # A changed setting means another machine or the user's choice, and either one overrides the saved size.
+        if state["micro_batch_tokens"] != self.settings.micro_batch_tokens:
             step_state.micro_batch_tokens = self.train_step.state.micro_batch_tokens
         self.train_step.state = step_state
 
-        # Where a later checkpoint was damaged, `best/` may be from a step that is about to be forgotten.
-        best_step, checkpoints = self.early_stopping.best_step, self.checkpoints
+        # If a later checkpoint was damaged, `best/` may be from a step that is about to be discarded.
+        best_step = self.early_stopping.best_step
+        checkpoints = self.checkpoints
 
         def best_to_restore() -> Checkpoint | None:
             if best_step and self._is_best(best_step) and checkpoints.has_later(step):
@@ -372,7 +421,8 @@ class TrainLoop:
         self.ranks.barrier()
 
         last_logged = step - 1 if checkpoint.unlogged_metrics else step
-        self.history = self.ranks.broadcast(self.run_dir.rewind(last_logged) if self.ranks.is_main else [])
+        history = self.run_dir.rewind(last_logged) if self.ranks.is_main else []
+        self.history = self.ranks.broadcast(history)
         for metrics in self.history:
             self.divergence.update(metrics)
         self.checkpoints.prune(self.settings.keep_checkpoints, best_step, up_to=step)
@@ -388,5 +438,5 @@ class TrainLoop:
 
     def _exit(self, step: int) -> NoReturn:
         note(f"Stopped and saved after step {step:,}. To go on, load the model and train again, with resume.")
-        self.ranks.barrier()  # a launcher ends all ranks once one has left
+        self.ranks.barrier()  # a launcher kills all ranks as soon as one has exited
         self.stop_request.exit()

@@ -19,17 +19,19 @@ from steelyard.settings.fast_paths import is_on
 from steelyard.settings.training import LoopSettings
 
 _MOMENTUM = "momentum_buffer"  # torch's name for Muon's only state
+_WSD_PARTS = 5  # the schedule wsd decays over the last of this many equal parts of the run
 
 
 def learning_rate(step: int, total_steps: int, settings: LoopSettings) -> float:
-    """Returns the rate of a step, counted from 1. Neither the first step nor the last is wasted on a rate of 0."""
+    """Returns the learning rate of a step, counted from 1. It is above zero at both the first step and the last."""
     assert settings.lr is not None
-    warmup = math.ceil(settings.warmup * total_steps if settings.warmup < 1 else settings.warmup)
+    is_share = settings.warmup < 1
+    warmup = math.ceil(settings.warmup * total_steps if is_share else settings.warmup)
     if step <= warmup:
         return settings.lr * step / warmup
     decay_start = warmup
     if settings.schedule == "wsd":
-        decay_start = max(total_steps - math.ceil(total_steps / 5), warmup)
+        decay_start = max(total_steps - math.ceil(total_steps / _WSD_PARTS), warmup)
     if settings.schedule == "constant" or step <= decay_start:
         return settings.lr
     done = (step - decay_start - 1) / (total_steps - decay_start)
@@ -62,8 +64,8 @@ def build_optimizer(model: nn.Module, settings: LoopSettings, *, fused: bool) ->
 def muon_matrices(model: nn.Module) -> list[nn.Parameter]:
     """Returns the trained weights of linear layers, LoRA's among them, and those of fused experts.
 
-    The embeddings and the LM head are left out, with their adapters and whatever is tied to them. A shape does not
-    tell enough: tables of positions, trainable token rows and the experts' biases have two dimensions too.
+    The embeddings and the LM head are left out, with their adapters and whatever is tied to them. The shape alone
+    cannot decide this: position embeddings, trainable token rows and the experts' biases have two dimensions too.
     """
     weights = {module.weight for module in model.modules() if isinstance(module, nn.Linear | Conv1D)}
     weights.update(introspect.fused_experts_of(model).values())
@@ -80,7 +82,7 @@ def muon_matrices(model: nn.Module) -> list[nn.Parameter]:
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
-    """torch's Muon for `matrices` and `adamw` for the rest, with one `state` and one list of groups."""
+    """Applies torch's Muon to `matrices` and `adamw` to the rest. It has one `state` and one list of groups."""
 
     def __init__(self, matrices: list[nn.Parameter], adamw: torch.optim.AdamW, weight_decay: float) -> None:
         super().__init__([{"params": matrices, "weight_decay": weight_decay}, *adamw.param_groups], adamw.defaults)
@@ -93,8 +95,9 @@ class MuonWithAdamW(torch.optim.Optimizer):
         self._adamw.step()
         group = self.param_groups[0]
         # Muon multiplies in bf16, which most CPUs do very slowly.
-        is_routed = has_cpu_kernels(group["params"][0].device) and is_on("cpu_matmuls")
-        with fast_matmuls("bf16", hidden_size=0) if is_routed else nullcontext():
+        uses_cpu_kernels = has_cpu_kernels(group["params"][0].device) and is_on("cpu_matmuls")
+        matmuls = fast_matmuls("bf16", hidden_size=0) if uses_cpu_kernels else nullcontext()
+        with matmuls:
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
@@ -107,7 +110,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
 
 def _muon_step(weight: Tensor, gradient: Tensor, momentum: Tensor, lr: float, weight_decay: float) -> None:
-    """Updates `weight` and `momentum` in place. Each of `[experts, features, features]` is a matrix of its own."""
+    """Updates `weight` and `momentum` in place. In `[experts, features, features]`, each expert is its own matrix."""
     if weight.ndim == 3:
         for expert in range(len(weight)):
             _muon_step(weight[expert], gradient[expert], momentum[expert], lr, weight_decay)

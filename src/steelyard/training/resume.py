@@ -21,7 +21,12 @@ from steelyard.training.identity import LENGTH_SETTINGS, CannotResume, check_res
 
 @dataclass(frozen=True)
 class Start:
-    """Where a run starts: at step 0, unless it has a `checkpoint` or `has_ended` without leaving one."""
+    """Where a run starts.
+
+    Attributes:
+        checkpoint: The checkpoint to continue from. Without one, the run starts at step 0.
+        has_ended: Whether the run has already finished and left no checkpoint. Nothing is then trained.
+    """
 
     identity: dict[str, Any]
     total_steps: int
@@ -31,7 +36,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Resumption:
-    """Compares a call with the run in its folder.
+    """Compares the run that was asked for with the run that is in its folder.
 
     Attributes:
         is_runs_own_model: Whether the model was loaded from that folder.
@@ -52,7 +57,7 @@ class Resumption:
         try:
             start = self._of_earlier_run()
         except SteelyardError:
-            # Nothing of a finished run is left to resume. An unfinished one is worth a second look by the user.
+            # `overwrite` may replace a finished run. For an unfinished one, the user should see the error first.
             if not may_replace or RunFolder(self.run_dir.home).overview.get("ended") != "finished":
                 raise
             start = None
@@ -81,7 +86,7 @@ class Resumption:
             return None
         if run.saved_model("model") or run.overview.get("ended") == "finished":
             return self._without_checkpoint(run)
-        if not self.settings.overwrite:  # what a fresh start replaces must be an attempt at this very run
+        if not self.settings.overwrite:  # a fresh start may replace only an earlier attempt at the same run
             check_same(self.identity | {"settings": self.run_dir.earlier_config}, self.identity)
         return None
 
@@ -101,7 +106,10 @@ class Resumption:
         )
 
     def _checked_identity(self, state: Mapping[str, Any], run: RunFolder) -> dict[str, Any]:
-        """Returns the identity to record from here on. A model that this run has trained stands for its first one."""
+        """Checks that the run can be resumed, and returns the identity to record from here on.
+
+        A model that this run has trained is accepted in place of the model that it began with.
+        """
         identity = self.identity
         first_weights = state.get("start_weights")
         if first_weights is None:  # an earlier release did not record them, and this model may be any of the run's
@@ -115,7 +123,7 @@ class Resumption:
         """Returns the length of a run that goes on from a checkpoint. It may have been raised, but not lowered."""
         settings = self.settings
         before = TrainSettings().model_dump() | state["settings"]
-        # After an upgrade the same rows may make more or fewer examples, and the schedule must not jump for that.
+        # After an upgrade, the same rows may give more or fewer examples. That must not change the schedule.
         earlier_total: int = state.get("total_steps") or run.overview.get("total_steps") or self.data.total_steps
         changes = {
             name: f"{name} was {before[name]!r} and is {getattr(settings, name)!r}"

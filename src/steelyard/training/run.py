@@ -86,7 +86,7 @@ class RunInputs:
 
 
 class Run:
-    """Sets a run up. Making one checks the folder and the data, which needs no weights and so fails early."""
+    """Sets a run up. The constructor checks the folder and the data, so that mistakes show before any weights load."""
 
     def __init__(self, inputs: RunInputs, config: Any, tokenizer: Any, settings: TrainSettings) -> None:
         self.ranks = launched_ranks(seconds(settings.rank_timeout))
@@ -118,15 +118,16 @@ class Run:
                     "rate never reaches lr. Lower warmup; below 1 it is a share of the steps."
                 )
 
-        if not (resumed and resumed.earlier_config):  # a checkpoint needs the other models no more
+        # A resumed run does not need the reference model or the teacher, because its checkpoint has their scores.
+        if not (resumed and resumed.earlier_config):
             check_other_models(self.data.sets, self.data.eval_sets, config, tokenizer, settings)
-        asked_of_launcher = settings.parallel == "auto" and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-        self.sharded = self.ranks.size > 1 and (settings.parallel in ("fsdp", "hsdp") or asked_of_launcher)
+        self.sharded = self.ranks.size > 1 and _asks_for_sharding(settings)
         self.mesh: Any = None
         self.ranks.barrier()
         if self.sharded:
             check_shardable(config, self.data, settings)
-            timeout, within_machines = seconds(settings.rank_timeout), settings.parallel == "hsdp"
+            timeout = seconds(settings.rank_timeout)
+            within_machines = settings.parallel == "hsdp"
             self.mesh = fsdp.device_mesh(default_device(), self.ranks, timeout, within_machines=within_machines)
         announce_data(self.data, self.settings)
 
@@ -135,7 +136,9 @@ class Run:
         out = self.run_dir.path if self.run_dir else None
         if fsdp.is_sharded(model):
             raise SteelyardError("The model is already sharded. Load it again; parallel fsdp shards it.")
-        device = default_device() if input_device(model).type == "cpu" else input_device(model)
+        device = input_device(model)
+        if device.type == "cpu":
+            device = default_device()
         self.ranks.barrier()  # every rank has looked at the folder before the main one writes to it
         with ExitStack() as stack:
             if self.run_dir and self.ranks.is_main:
@@ -178,7 +181,7 @@ class Run:
                 complete_finished_run(self.run_dir, settings, self.ranks)
             else:
                 loop.resume(checkpoint, config)
-        self.ranks.barrier()  # the files are there for every rank that returns
+        self.ranks.barrier()  # no rank returns before the main one has written all files
 
         last = loop.history[-1] if loop.history else {}
         if checkpoint and (last.get("step", 0) < checkpoint.step or not {"loss", "elapsed"} <= last.keys()):
@@ -192,8 +195,9 @@ class Run:
         if settings.push_to_hub and not settings.save_model:
             raise SteelyardError("push_to_hub uploads the saved model. Leave save_model on.")
         if not settings.out:
-            if wanted := [name for name in ("keep_best", "resume", "push_to_hub") if getattr(settings, name)]:
-                raise SteelyardError(f"{wanted[0]} needs the run's folder. Set out.")
+            for name in ("keep_best", "resume", "push_to_hub"):
+                if getattr(settings, name):
+                    raise SteelyardError(f"{name} needs the run's folder. Set out.")
             return None
         inputs = self.inputs
         names = [inputs.data, inputs.evals, settings.shots_data, settings.chat_template]
@@ -210,7 +214,7 @@ class Run:
         inputs = self.inputs
         names = {"model": recorded(inputs.model), "data": recorded(inputs.data), "evals": recorded(inputs.evals or {})}
         config = names | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
-        # The config must give this very model again, also where the user has prepared it.
+        # Running the config again must give the same model, even if the user prepared the model themselves.
         if self.run_dir and has_adapter(model) and not inputs.base and lacks_saved_base(model):
             config["model"] = str(self.run_dir.home.resolve() / "base")
         if tokens := added_tokens(model):
@@ -219,19 +223,18 @@ class Run:
 
     def _find_start(self, model: Any, settings: TrainSettings) -> Start:
         identity = identity_of(model, self.data, settings)
-        # A model that was made without a seed, or a function that holds its rank, differs from rank to rank.
+        # These two may differ between ranks: a model may be built without a seed, and a function may capture its rank.
         identity |= self.ranks.broadcast({name: identity[name] for name in ("start_weights", "functions")})
         if not settings.resume:
             return Start(identity, self.data.total_steps)
         assert self.run_dir is not None
-        return Resumption(
-            self.run_dir, model, identity, self.data, settings, self.ranks, self.is_runs_own_model
-        ).start()
+        resumption = Resumption(self.run_dir, model, identity, self.data, settings, self.ranks, self.is_runs_own_model)
+        return resumption.start()
 
     def _make_loop(
         self, model: Any, settings: TrainSettings, start: Start, runtime: dict[str, Any], stack: ExitStack
     ) -> TrainLoop:
-        """Runs the reference pass, and builds the loop with its logger, which `stack` ends."""
+        """Computes the reference scores, and builds the loop. Closing `stack` ends the loop's logger."""
         reference = Reference(model, self.tokenizer, settings, self.ranks)
         if start.checkpoint and REFERENCE_FILE in start.checkpoint.state["files"]:
             reference.load(start.checkpoint.path)
@@ -290,23 +293,31 @@ class Run:
         return runtime_of(model, settings, self.ranks.size, compiled=compiled)
 
     def _resolved_settings(self, model: Any, device: torch.device) -> TrainSettings:
-        """Returns the settings with every choice made that was left to Steelyard."""
+        """Returns the settings with a value for each one that was left to Steelyard."""
         settings = with_defaults(self.settings, model, device, self.data)
-        hardware = hardware_of(model, device, self.ranks, self.mesh.shape[-1] if self.sharded else 1)
+        shards = self.mesh.shape[-1] if self.sharded else 1
+        hardware = hardware_of(model, device, self.ranks, shards)
         settings = fit_to_memory(settings, model, hardware, self.data, self.data.total_steps)
-        run_name = settings.run_name or (self.run_dir.path.resolve().name if self.run_dir else None)
+        folder_name = self.run_dir.path.resolve().name if self.run_dir else None
+        run_name = settings.run_name or folder_name
         # A saved adapter brings its own settings when the config is run again.
         adapter = {} if self.inputs.base else lora_settings(model)
         if self.is_runs_own_model and self.run_dir:
-            adapter = {
-                name: self.run_dir.earlier_config.get(name, value) for name, value in lora_settings(model).items()
-            }
+            earlier = self.run_dir.earlier_config
+            adapter = {name: earlier.get(name, value) for name, value in lora_settings(model).items()}
         return settings.model_copy(update={"run_name": run_name} | adapter)
 
 
+def _asks_for_sharding(settings: TrainSettings) -> bool:
+    if settings.parallel == "auto":  # `accelerate launch` may have been asked for FSDP
+        return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    return settings.parallel in ("fsdp", "hsdp")
+
+
 def _with_chat_settings(settings: TrainSettings, resumed: RunDir | None, ranks: Ranks) -> TrainSettings:
-    """Fixes how chats are rendered: alike on all ranks, and in a resumed run as when it began."""
-    day, branches = settings.chat_date, settings.chat_branches
+    """Pins how chats are rendered, so that all ranks agree, and a resumed run renders them as it did at its start."""
+    day = settings.chat_date
+    branches = settings.chat_branches
     if resumed and resumed.earlier_config:
         first_day, had_branches = chat_settings(resumed.earlier_config, resumed.path / "config.yaml")
         day = day or first_day

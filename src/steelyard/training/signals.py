@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request, which the loop answers once it has saved."""
+"""Turns Ctrl-C and SIGTERM into a request to stop, so that the loop can save before it exits."""
 
 import signal
 import threading
@@ -6,33 +6,40 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGBREAK")  # the last is Windows' own
+_NAMES = ("SIGINT", "SIGTERM", "SIGBREAK")  # SIGBREAK exists only on Windows
 
 
 class Interrupted(BaseException):
-    """Raised by a signal during an evaluation, which a resumed run repeats."""
+    """Raised when a signal arrives during an evaluation. A resumed run repeats that evaluation."""
 
 
 class StopRequest:
+    """Records a signal until the loop is ready to stop."""
+
     def __init__(self) -> None:
-        self.signal_number = 0  # 0 until a signal comes
-        self._interrupts = self._single_rank = False
+        self.signal_number = 0  # 0 until a signal arrives
+        self._interrupts = False
+        self._single_rank = False
 
     @contextmanager
     def listening(self, *, single_rank: bool, enabled: bool) -> Iterator[None]:
-        """Catches the signals. On a `single_rank` a second Ctrl-C stops at once; launchers repeat signals unasked."""
+        """Catches the signals inside the block.
+
+        With a `single_rank`, a second Ctrl-C stops at once. With several it does not, as launchers repeat signals.
+        """
         self._single_rank = single_rank
         with ExitStack() as stack:
-            can_listen = enabled and threading.current_thread() is threading.main_thread()
-            for name in _NAMES if can_listen else ():
-                number = getattr(signal, name, None)
-                if number is not None and signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    stack.callback(signal.signal, number, signal.signal(number, self._handle))
+            if enabled and threading.current_thread() is threading.main_thread():
+                for name in _NAMES:
+                    number = getattr(signal, name, None)
+                    if number is not None and signal.getsignal(number) not in (signal.SIG_IGN, None):
+                        previous_handler = signal.signal(number, self._handle)
+                        stack.callback(signal.signal, number, previous_handler)
             yield
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Makes a signal raise `Interrupted` inside, where there is a single rank."""
+        """Makes a signal raise `Interrupted` inside the block, if there is a single rank."""
         self._interrupts = self._single_rank
         try:
             if self.signal_number and self._interrupts:
@@ -42,7 +49,7 @@ class StopRequest:
             self._interrupts = False
 
     def exit(self) -> NoReturn:
-        """Exits as the signal would have, but through every `finally`."""
+        """Exits as the signal would have, but runs every `finally` block first."""
         if self.signal_number == signal.SIGINT:
             raise KeyboardInterrupt
         raise SystemExit(128 + (self.signal_number or signal.SIGTERM))

@@ -33,7 +33,9 @@ from steelyard.training.data.reference import score_examples
 from steelyard.training.data.step_provider import StepData
 from steelyard.training.optim import build_optimizer
 
-_FIRST_FP16_SCALE, _STEPS_TO_DOUBLE_SCALE = 2.0**16, 2000
+_FIRST_FP16_SCALE = 2.0**16
+_STEPS_TO_DOUBLE_SCALE = 2000
+_CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 
 
 class DoesNotFit(SteelyardError):
@@ -47,7 +49,7 @@ class StepResult:
     loss: float
     grad_norm: float  # before clipping
     example_losses: Floats  # [examples, 2]: sum(|w| * l) over positive tokens, and over negative ones
-    metrics: dict[str, float]  # the objective's
+    metrics: dict[str, float]  # the objective's own metrics
 
     @property
     def is_finite(self) -> bool:
@@ -74,7 +76,7 @@ class _Accumulated:
 
 
 class TrainStep:
-    """Owns the optimizer. `settings` must be resolved, with none left to be chosen.
+    """Runs optimizer steps, and owns the optimizer. `settings` must be resolved.
 
     Attributes:
         patches: Undoes DDP, and the activation checkpointing that a step may turn on. Close it when the run ends.
@@ -82,17 +84,23 @@ class TrainStep:
 
     def __init__(self, model: nn.Module, ranks: Ranks, settings: TrainSettings) -> None:
         assert settings.micro_batch_tokens is not None
-        self.model, self.ranks, self.settings = model, ranks, settings
-        self.device, self.sharded = input_device(model), fsdp.is_sharded(model)
+        self.model = model
+        self.ranks = ranks
+        self.settings = settings
+        self.device = input_device(model)
+        self.sharded = fsdp.is_sharded(model)
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.state = StepState(settings.micro_batch_tokens, _FIRST_FP16_SCALE if settings.precision == "fp16" else 1.0)
+        loss_scale = _FIRST_FP16_SCALE if settings.precision == "fp16" else 1.0
+        self.state = StepState(settings.micro_batch_tokens, loss_scale)
         self.optimizer = build_optimizer(model, settings, fused=has_fused_optimizer(self.device, settings))
         self.optimizer.zero_grad()
         self.patches = ExitStack()
-        self.reducer = GradientReducer(self.parameters, ranks) if ranks.size > 1 and not self.sharded else None
-        if self.reducer:
+        self.reducer: GradientReducer | None = None
+        if ranks.size > 1 and not self.sharded:
+            self.reducer = GradientReducer(self.parameters, ranks)
             self.patches.callback(self.reducer.close)
-        self._overlaps = not compat.checkpoints_reentrantly(model)  # which may give DDP a gradient more than once
+        # Reentrant checkpointing may give DDP a gradient twice, so the all-reduce must then wait for the backward pass.
+        self._overlaps = not compat.checkpoints_reentrantly(model)
         self._zero_grad = (self.reducer or self.optimizer).zero_grad
 
     def with_kept_tokens(self, data: StepData) -> StepData:
@@ -112,21 +120,24 @@ class TrainStep:
             if self.reducer and not self.reducer.finish():
                 continue  # another rank ran out of memory
             gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-            result = self._reduce(step_loss, accumulated, fsdp.full_tensor(nn.utils.get_total_norm(gradients)))
+            grad_norm = fsdp.full_tensor(nn.utils.get_total_norm(gradients))
+            result = self._reduce(step_loss, accumulated, grad_norm)
             overflowed = self.state.loss_scale > 1 and math.isfinite(result.loss) and not result.is_finite
             if not overflowed:
                 break
             # Unlike GradScaler, which skips such a step, this runs it again with half the scale.
-            self.state.loss_scale, self.state.steps_at_scale = self.state.loss_scale / 2, 0
+            self.state.loss_scale /= 2
+            self.state.steps_at_scale = 0
         if result.is_finite:
             self._update(gradients, result.grad_norm, lr)
-        if not self.reducer:  # whose gradients stay in its buckets
+        if not self.reducer:  # under DDP the gradients stay in the reducer's buckets
             self.optimizer.zero_grad()
         return result
 
     def check_weights(self) -> None:
-        """Refuses weights that are not finite. A later step would show them, but a saved model may have none."""
-        shards = [shard for parameter in self.parameters if (shard := fsdp.local_shard(parameter.detach())).numel()]
+        """Raises if a weight is not finite. The next step would notice that, but there may be no next step."""
+        local_shards = [fsdp.local_shard(parameter.detach()) for parameter in self.parameters]
+        shards = [shard for shard in local_shards if shard.numel()]
         if self.ranks.any(not nn.utils.get_total_norm(shards, math.inf).isfinite()):
             raise SteelyardError("The weights are no longer finite, so they are not saved. Lower lr or weight_decay.")
 
@@ -148,7 +159,7 @@ class TrainStep:
                 self.reducer.finish(failed=True)
             not_run = accumulated.micro_batches[len(accumulated.losses) :]
             failed = example_indices(not_run[0]) if not_run else []
-            is_one_group = any(set(failed) <= {row.example_index for row in group} for group in groups)
+            is_one_group = any(set(failed) <= {example.example_index for example in group} for group in groups)
             could_checkpoint = introspect.can_checkpoint(self.model) and not introspect.is_checkpointed(self.model)
             remedy = "set activation_checkpointing, lora or quantize" if could_checkpoint else "set lora or quantize"
             if failed and (is_one_group or self.state.micro_batch_tokens == 1):
@@ -197,7 +208,8 @@ class TrainStep:
             targets = targets_of(batch for micro_batch in accumulated.micro_batches for batch in micro_batch)
             with np.errstate(invalid="ignore"):
                 losses = np.abs(targets.weight) * token_losses(log_odds, targets.weight)
-                np.add.at(example_losses, (targets.example_index, (targets.weight < 0).astype(int)), losses)
+                column = (targets.weight < 0).astype(int)  # 0 for a positive token, 1 for a negative one
+                np.add.at(example_losses, (targets.example_index, column), losses)
         else:
             norm = float(grad_norm)
             loss = anchor_kl = 0.0
@@ -212,9 +224,11 @@ class TrainStep:
 
     def _update(self, gradients: list[Tensor], grad_norm: float, lr: float) -> None:
         """Unscales and clips the gradients, and steps the optimizer."""
-        state, max_norm = self.state, self.settings.max_grad_norm
-        clip = max_norm / (grad_norm + 1e-6) if 0 < max_norm < grad_norm else 1.0
-        if (factor := clip / state.loss_scale) != 1:
+        state = self.state
+        max_norm = self.settings.max_grad_norm
+        clip = max_norm / (grad_norm + _CLIP_EPSILON) if 0 < max_norm < grad_norm else 1.0
+        factor = clip / state.loss_scale
+        if factor != 1:
             compat.scale_in_place(gradients, factor)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
@@ -227,7 +241,8 @@ class TrainStep:
             raise SteelyardError(f"The optimizer does not fit in memory. Set lora, or {remedy}.") from None
         state.steps_at_scale += 1
         if self.settings.precision == "fp16" and state.steps_at_scale >= _STEPS_TO_DOUBLE_SCALE:
-            state.loss_scale, state.steps_at_scale = state.loss_scale * 2, 0
+            state.loss_scale *= 2
+            state.steps_at_scale = 0
 
 
 def has_fused_optimizer(device: torch.device, settings: TrainSettings) -> bool:
@@ -236,9 +251,9 @@ def has_fused_optimizer(device: torch.device, settings: TrainSettings) -> bool:
 
 @contextmanager
 def step_context(model: nn.Module, precision: str) -> Iterator[None]:
-    """Spans the forward and backward passes of one step."""
+    """Wraps all forward and backward passes of one step."""
     # autocast keeps its casts of the weights until its outermost context ends, so one set serves the whole step.
-    # Sharded weights must not stay whole, and a checkpointed layer may cast them without gradients.
+    # That cannot be used if the weights are sharded, or if a checkpointed layer may cast them without gradients.
     keeps_casts = precision != "fp32" and not fsdp.is_sharded(model) and not introspect.is_checkpointed(model)
     outermost = torch.autocast(input_device(model).type, enabled=False) if keeps_casts else nullcontext()
     with faster_ops(model, precision), outermost:
@@ -246,7 +261,7 @@ def step_context(model: nn.Module, precision: str) -> Iterator[None]:
 
 
 def _to_host(grad_norm: Tensor, accumulated: _Accumulated) -> tuple[float, float, float, Floats]:
-    """Returns the gradient's norm, the loss, `anchor_kl` and the log-odds, in the step's one wait for the device."""
+    """Returns the gradient norm, the loss, `anchor_kl` and the log-odds. It is the step's only wait for the device."""
     loss = torch.stack(accumulated.losses).sum()
     scalars = torch.stack([grad_norm.to(loss), loss, torch.cat(accumulated.anchor_kls).sum().to(loss)])
     values = torch.cat([scalars, *accumulated.log_odds]).cpu().double().numpy()

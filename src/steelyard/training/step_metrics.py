@@ -14,10 +14,14 @@ from steelyard.settings.training import TrainSettings
 from steelyard.training.data.step_provider import StepData
 from steelyard.training.step import StepResult
 
-_WINDOW = 10
+_RECENT_STEPS = 10  # the loss on positive tokens is averaged over this many steps
 _NOISE_STEPS = 100
-_FIRST_LOOK = 10
-_LOOK_GROWTH = 1.1
+# That average has run away if it exceeds its lowest value times the factor, plus the margin and the scaled noise.
+_RUNAWAY_FACTOR = 1.5
+_RUNAWAY_MARGIN = 0.5
+_NOISE_FACTOR = 2
+_FIRST_CHECK = 10  # the step of the first check for divergence
+_CHECK_GROWTH = 1.1
 
 
 def step_metrics(data: StepData, result: StepResult, lr: float, *, by_sign: bool, by_set: bool) -> dict[str, Any]:
@@ -45,9 +49,9 @@ def step_metrics(data: StepData, result: StepResult, lr: float, *, by_sign: bool
 
 
 class DivergenceWarning:
-    """Warns once during a run, so that it can be stopped: of a loss that diverges, or of negatives that do harm.
+    """Warns, once in a run, if the loss diverges or the negative weights do harm. The user can then stop early.
 
-    A resumed run feeds it the earlier lines, and it then says the same as an unbroken run.
+    A resumed run passes it the earlier lines of metrics, so that it warns exactly as an uninterrupted run would.
     """
 
     def __init__(self, settings: TrainSettings) -> None:
@@ -56,7 +60,7 @@ class DivergenceWarning:
         if "sft_weight" in used_settings:
             self._remedy += ", or raise sft_weight"
         self._lines: list[dict[str, Any]] = []
-        self._next_look = _FIRST_LOOK
+        self._next_check = _FIRST_CHECK
         self._seemed_to_diverge = False
         self._positive_losses: list[float] = []
         self._lowest = math.inf
@@ -65,17 +69,17 @@ class DivergenceWarning:
     def update(self, line: dict[str, Any]) -> None:
         if self._has_warned or not line["step"]:
             return
-        # A step's evaluations come after this call, so only a resumed run would have them.
+        # Evaluation metrics are left out. A step is evaluated after this call, so only a resumed run would have them.
         self._lines.append({name: value for name, value in line.items() if name in TRAINING_METRICS})
         if message := self._runaway(line) or self._divergence(line["step"]):
             self._has_warned = True
             warn(message)
 
     def _divergence(self, step: int) -> str | None:
-        """Looks ever more seldom, and needs two bad looks in a row, since many looks would find a rise in noise."""
-        if step < self._next_look:
+        """Frequent checks would mistake noise for a rise, so checks grow rarer, and two in a row must fail."""
+        if step < self._next_check:
             return None
-        self._next_look = max(math.ceil(step * _LOOK_GROWTH), step + _WINDOW // 2)
+        self._next_check = max(math.ceil(step * _CHECK_GROWTH), step + _RECENT_STEPS // 2)
         divergence = judge(self._lines).divergence
         if divergence and self._seemed_to_diverge:
             return f"The loss is diverging: by step {step:,}, {divergence}. Stop the run, and lower lr."
@@ -83,17 +87,17 @@ class DivergenceWarning:
         return None
 
     def _runaway(self, line: dict[str, Any]) -> str | None:
-        """Finds a loss on positive tokens that has climbed far above its lowest, by more than its noise."""
+        """Detects that the loss on positive tokens has climbed far above its lowest value, by more than its noise."""
         if line.get("positive_loss") is None:
             return None
         losses = self._positive_losses
         losses.append(line["positive_loss"])
-        if len(losses) < _WINDOW // 2:
+        if len(losses) < _RECENT_STEPS // 2:
             return None
-        mean = fmean(losses[-_WINDOW:])
+        mean = fmean(losses[-_RECENT_STEPS:])
         self._lowest = min(self._lowest, mean)
         noise = fmean(abs(second - first) for first, second in pairwise(losses[-_NOISE_STEPS:]))
-        if mean <= 1.5 * self._lowest + 0.5 + 2 * noise:
+        if mean <= _RUNAWAY_FACTOR * self._lowest + _RUNAWAY_MARGIN + _NOISE_FACTOR * noise:
             return None
         return (
             f"The loss on positive tokens is running away: {mean:.2f} around step {line['step']:,}, after "

@@ -35,8 +35,8 @@ from steelyard.settings.training import TrainSettings
 from steelyard.training.data.questions import encode_questions
 
 Result = TypeVar("Result")
-_MOST_DRAWS = 100
-_MAX_SENT_TOKENS = 10**8  # a broadcast passes through a GPU's memory whole
+_MAX_HOLDOUT_DRAWS = 100
+_MAX_SENT_TOKENS = 10**8  # a broadcast must fit in a GPU's memory
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,9 @@ class EncodedSet:
     """A training set, with the weights that the objective trains with.
 
     Attributes:
-        examples: Those of every row that is not held out. Their statistics count all rows.
-        rows: The rows that they were made of, if an evaluation will generate from those.
+        examples: The examples of every row that is not held out. Their statistics count the held-out rows too.
+        rows: The rows behind the examples. They are kept only if an evaluation will generate from them.
+        holdout: The rows that were held out, encoded in the same way.
     """
 
     examples: Examples
@@ -56,12 +57,12 @@ class EncodedSet:
 def encode_sets(
     data: Any, tokenizer: Any, config: Any, settings: TrainSettings, ranks: Ranks = ALONE
 ) -> dict[str, EncodedSet]:
+    """Encodes each training set, with the weights of the run's objective, and splits off its holdout."""
     check_tokenizer(tokenizer)
     objective = objective_class(settings)
-    specs: Mapping[str, SetSpec[Any]] = data_sets(
-        named_sets(data), settings, EvalSetSettings if objective.unit == "question" else DataSettings
-    )
-    encoders = {name: _SetEncoder(name, spec, (tokenizer, config), settings, ranks) for name, spec in specs.items()}
+    settings_class = EvalSetSettings if objective.unit == "question" else DataSettings
+    specs: Mapping[str, SetSpec[Any]] = data_sets(named_sets(data), settings, settings_class)
+    encoders = {name: _SetEncoder(name, spec, tokenizer, config, settings, ranks) for name, spec in specs.items()}
 
     holdouts = _holdouts(encoders, settings) if settings.holdout else {}
     sets = {}
@@ -83,25 +84,24 @@ def encode_sets(
 
 
 def about(name: str, num_sets: int) -> AbstractContextManager[None]:
-    """Names a training set in the warnings inside, if there are several."""
+    """Makes the warnings inside the block name their training set, if there are several sets."""
     return about_set(f"Training set {name}") if num_sets > 1 else nullcontext()
 
 
 class _Holdout(NamedTuple):
-    rows: Ints  # their numbers
+    rows: Ints  # the indices of the held-out rows
     encoded: EncodedSet
 
 
 def _holdouts(encoders: Mapping[str, "_SetEncoder"], settings: TrainSettings) -> dict[str, _Holdout]:
-    """Draws and encodes the holdouts. Where all rows of one turn out to be too long, others are drawn."""
+    """Draws and encodes the holdouts. If all rows of a holdout turn out to be too long, it draws other rows."""
     candidates = {}
     for name, encoder in encoders.items():
         with about(name, len(encoders)):
             candidates[name] = encoder.candidates()
-    for _ in range(_MOST_DRAWS):
-        drawn = {
-            name: rows for name, rows in held_out_rows(candidates, settings.holdout, settings.seed).items() if len(rows)
-        }
+    for _ in range(_MAX_HOLDOUT_DRAWS):
+        rows_by_set = held_out_rows(candidates, settings.holdout, settings.seed)
+        drawn = {name: rows for name, rows in rows_by_set.items() if len(rows)}
         holdouts = {}
         for name, rows in drawn.items():
             try:
@@ -114,14 +114,17 @@ def _holdouts(encoders: Mapping[str, "_SetEncoder"], settings: TrainSettings) ->
 
 
 class _SetEncoder:
-    """Encodes one set. Its rows are split before they are tokenised; examples and questions are split afterwards."""
+    """Encodes one set, and splits off its holdout.
+
+    Plain rows are split before they are tokenised. Questions, and data that is already encoded, are split afterwards.
+    """
 
     def __init__(
-        self, name: str, spec: SetSpec[Any], model: tuple[Any, Any], settings: TrainSettings, ranks: Ranks
+        self, name: str, spec: SetSpec[Any], tokenizer: Any, config: Any, settings: TrainSettings, ranks: Ranks
     ) -> None:
-        """`model` is the tokenizer and the config."""
         self._name = name
-        self._model = model
+        self._tokenizer = tokenizer
+        self._config = config
         self._settings = settings
         self._set_settings = spec.settings
         self._ranks = ALONE if is_encoded(spec.data) else ranks
@@ -129,7 +132,7 @@ class _SetEncoder:
         unit = objective_class(settings).unit
         self._has_questions = unit == "question"
         self._has_rows = not self._has_questions and not is_encoded(spec.data)
-        self._whole: Examples | None = None
+        self._whole: Examples | None = None  # all examples, if the set is split after it is encoded
         self._survey: RowSurvey | None = None
         self._opened: DataReader | None = None
         self._generates = asks_for_generation(settings) and self._has_rows
@@ -139,16 +142,21 @@ class _SetEncoder:
             )
 
     def candidates(self) -> Candidates:
+        """Returns the rows that may be held out."""
         if not self._has_rows:
             self._whole = self._examples(self._data, self._set_settings)
             return Candidates.of_examples(self._whole)
-        arguments = (*self._model, self._set_settings, purpose_of(self._settings), self._settings.holdout)
-        source = self._source()
-        self._survey = self._ranks.on_main(lambda: survey_of(source, *arguments))
+        purpose = purpose_of(self._settings)
+        reader = self._reader()
+        self._survey = self._ranks.on_main(
+            lambda: survey_of(
+                reader, self._tokenizer, self._config, self._set_settings, purpose, self._settings.holdout
+            )
+        )
         return self._survey.candidates
 
     def held_out(self, rows: Ints) -> EncodedSet:
-        """Encodes some rows of `candidates`, without those that have no weight."""
+        """Encodes the given rows of `candidates` as a holdout. Rows that have no weight are left out."""
         if self._whole is not None:
             held = EncodedSet(select(self._whole, np.isin(columns_of(self._whole)["row"], rows)))
         else:
@@ -158,19 +166,22 @@ class _SetEncoder:
             return replace(held, examples=with_weight(held.examples, self._name))
 
     def encode(self, holdout: _Holdout | None) -> EncodedSet:
+        """Encodes all rows that are not in `holdout`."""
         keeps_rows = self._generates and self._settings.eval_train
         if holdout is None and self._whole is not None:
             return EncodedSet(self._whole)
         if holdout is None:
-            data = self._source() if keeps_rows or self._opened else self._data
-            return self._part(data, self._set_settings, keeps_rows=keeps_rows)
+            data = self._reader() if keeps_rows or self._opened else self._data
+            return self._encode_rows(data, self._set_settings, keeps_rows=keeps_rows)
         held = holdout.encoded
         if self._whole is not None:
-            return EncodedSet(select(self._whole, ~np.isin(columns_of(self._whole)["row"], holdout.rows)), None, held)
+            is_held = np.isin(columns_of(self._whole)["row"], holdout.rows)
+            return EncodedSet(select(self._whole, ~is_held), holdout=held)
 
         assert self._survey is not None
         trained = self._selection(holdout.rows, is_held=False, keeps_rows=keeps_rows)
-        stats, held_stats = stats_of(trained.examples), stats_of(held.examples)
+        stats = stats_of(trained.examples)
+        held_stats = stats_of(held.examples)
         held_stats.rows_digest = self._survey.rows_digest
         of_all_rows = replace(
             stats,
@@ -183,34 +194,40 @@ class _SetEncoder:
         return EncodedSet(with_stats(trained.examples, of_all_rows), trained.rows, held)
 
     def _selection(self, held_rows: Ints, *, is_held: bool, keeps_rows: bool) -> EncodedSet:
+        """Encodes `held_rows` if `is_held`, or else all other rows."""
         assert self._survey is not None
         chosen = np.isin(np.arange(self._survey.num_rows), held_rows) == is_held
-        source = selected_rows(self._source(), self._set_settings, chosen)
-        return self._part(source, self._set_settings.model_copy(update={"max_rows": None}), keeps_rows=keeps_rows)
+        reader = selected_rows(self._reader(), self._set_settings, chosen)
+        return self._encode_rows(
+            reader, self._set_settings.model_copy(update={"max_rows": None}), keeps_rows=keeps_rows
+        )
 
-    def _source(self) -> DataReader:
-        """Opens the rows so that they come in the same order each time, which a loader that shuffles would not do."""
+    def _reader(self) -> DataReader:
+        """Opens the rows. Unless they are in files or a dataset, it reads them once, since a loader may shuffle."""
         if self._opened is None:
-            source = open_source(self._data, self._set_settings)
-            if not source.files and source.dataset is None:
-                source = source.holding(list(source.rows(expected_columns(self._set_settings), self._set_settings)))
-            self._opened = source
+            reader = open_source(self._data, self._set_settings)
+            if not reader.files and reader.dataset is None:
+                rows = reader.rows(expected_columns(self._set_settings), self._set_settings)
+                reader = reader.holding(list(rows))
+            self._opened = reader
         return self._opened
 
-    def _part(self, data: Any, settings: DataSettings, *, keeps_rows: bool) -> EncodedSet:
+    def _encode_rows(self, data: Any, settings: DataSettings, *, keeps_rows: bool) -> EncodedSet:
         def read_rows() -> list[Row]:
-            with without_warnings():  # encoding has given them
+            with without_warnings():  # encoding has already given the same warnings
                 return [row for row in rollout_rows(data, expected_columns(settings), settings) if isinstance(row, Row)]
 
-        return EncodedSet(self._examples(data, settings), _on_main(read_rows, self._ranks) if keeps_rows else None)
+        examples = self._examples(data, settings)
+        rows = _on_main(read_rows, self._ranks) if keeps_rows else None
+        return EncodedSet(examples, rows)
 
     def _examples(self, data: Any, settings: Any) -> Examples:
         def encode() -> Examples:
             if self._has_questions:
-                return encode_questions(self._name, data, *self._model, settings)
+                return encode_questions(self._name, data, self._tokenizer, self._config, settings)
             progress = self._settings.progress and self._ranks.is_main
             purpose = purpose_of(self._settings)._replace(with_digest=bool(self._settings.out))
-            return examples_of(data, *self._model, settings, purpose, progress=progress)
+            return examples_of(data, self._tokenizer, self._config, settings, purpose, progress=progress)
 
         def is_worth_sending(examples: Examples) -> bool:
             return not is_memory_mapped(examples) and lengths_of(examples).sum() <= _MAX_SENT_TOKENS
@@ -228,7 +245,7 @@ def with_weight(examples: Examples, name: str) -> Examples:
         )
     if weighted.all():
         return examples
-    # An earlier turn that the objective takes as context is no loss.
+    # The objective may use an earlier turn only as context. Nothing is lost then, so that needs no warning.
     is_empty = ~any_in_group(weighted, columns_of(examples)["answer"])
     if is_empty.any():
         count = len(np.unique(columns_of(examples)["row"][is_empty]))
@@ -247,7 +264,7 @@ def warn_if_ranks_differ(start: Any, name: str, ranks: Ranks) -> None:
 
 
 def _compared_across_ranks(data: Any, name: str, ranks: Ranks) -> Any:
-    """Looks at the first row of data that a script may have split by rank, and returns the data whole."""
+    """Warns if the ranks have different first rows, as when a script has split the data. Returns all of the data."""
     # Another iterable may wrap a generator, whose first row would then be lost.
     can_peek = isinstance(data, list | tuple | Iterator) or hasattr(data, "with_format")
     if ranks.size == 1 or not can_peek or isinstance(data, Mapping) or is_encoded(data):
@@ -260,7 +277,10 @@ def _compared_across_ranks(data: Any, name: str, ranks: Ranks) -> Any:
 def _on_main(
     compute: Callable[[], Result], ranks: Ranks, is_worth_sending: Callable[[Result], bool] = lambda _: True
 ) -> Result:
-    """Has rank 0 compute a result and send it. Where it is not sent, the others compute it, or find it in the cache."""
+    """Computes a result on rank 0, and sends it to the other ranks.
+
+    If it is not worth sending or cannot be pickled, they call `compute` too, which may find it in the cache.
+    """
     if ranks.size == 1:
         return compute()
     results = []

@@ -1,4 +1,4 @@
-"""A reference model or a teacher, which scores data once and then leaves memory."""
+"""Runs a reference model or a teacher. Each scores the data once, and is then removed from memory."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -26,19 +26,20 @@ _SAME_TOKENIZER = "Choose one with the same tokenizer."
 def run_model(
     model: Any, work: Callable[[Runner], Result], settings: ComputeSettings, ranks: Ranks, bar: str = ""
 ) -> Result:
-    """Lets `work` score with a model, and leaves no trace on that."""
+    """Calls `work` with a runner for `model`, and leaves the model as it was. `bar` names the progress bar, if any."""
     settings = settings.model_copy(update={"progress": settings.progress and bool(bar)})
     with evaluation_mode(model), patches.without_accelerate_autocast(model):
         return work(Runner(model, None, bar, settings, ranks=ranks))
 
 
 class OtherModel:
-    """Checks that a model fits the one that is trained or evaluated, and loads it when it is first run.
+    """A reference model or a teacher. If it is given by name, its weights are loaded on first use.
 
     Args:
-        setting: The name of the setting that gives it, which starts its errors.
-        given: A name or a model.
-        config: That of the model which it is compared with. So is `tokenizer`.
+        setting: The name of the setting that gives this model. Its error messages start with that name.
+        given: A model, or the name of one.
+        config: The config of the model that is trained or evaluated.
+        tokenizer: The tokenizer of the model that is trained or evaluated.
     """
 
     def __init__(self, setting: str, given: Any, config: Any, tokenizer: Any, loading: ModelSettings) -> None:
@@ -50,7 +51,10 @@ class OtherModel:
         self._loaded: Any = None
 
     def check(self, examples: Examples, *, whole_vocabulary: bool) -> None:
-        """Compares the tokens of the examples, and with `whole_vocabulary` all ordinary tokens. It loads no weights."""
+        """Checks that both models give the examples' tokens the same meaning. It loads no weights.
+
+        With `whole_vocabulary`, it also checks every token that is not an added token.
+        """
         with self._named_errors():
             config, tokenizer = self._config_and_tokenizer()
             if is_seq2seq(config) != is_seq2seq(self._config):
@@ -60,11 +64,12 @@ class OtherModel:
                 tokens |= set(range(len(self._tokenizer))) - self._tokenizer.added_tokens_decoder.keys()
             if tokenizer is not None:
                 _check_same_tokens(tokens, self._tokenizer, tokenizer)
-            if max(tokens) >= (size := vocabulary_size(tokenizer, config)):
+            size = vocabulary_size(tokenizer, config)
+            if max(tokens) >= size:
                 raise SteelyardError(f"it has only {size:,} tokens, and the model has more. {_SAME_TOKENIZER}")
 
     def run(self, work: Callable[[Runner], Result], settings: ComputeSettings, ranks: Ranks) -> Result:
-        if settings.precision == "fp32":  # it runs in whatever dtype it has
+        if settings.precision == "fp32":  # this model runs in whatever dtype it has
             settings = settings.model_copy(update={"precision": "auto"})
         with self._named_errors():
             model = self._given
@@ -77,10 +82,10 @@ class OtherModel:
     def release(self) -> None:
         if self._loaded is not None:
             self._loaded = None
-            gc.collect()  # a model has cycles, and the optimizer needs its memory
+            gc.collect()  # a model has reference cycles, and the optimizer needs its memory
 
     def _config_and_tokenizer(self) -> tuple[Any, Any]:
-        """A model that is given as an object has the tokenizer that lies where it was loaded from, if any."""
+        """For a model that is given as an object, the tokenizer is the one where it was loaded from, or None."""
         if isinstance(self._given, str):
             return SavedModel(self._given).config_and_tokenizer(self._loading)
         config = introspect.data_config(self._given)
@@ -110,7 +115,8 @@ def _tokens_in(examples: Examples) -> set[int]:
 
 
 def _check_same_tokens(tokens: set[int], tokenizer: Any, other: Any) -> None:
-    ours, theirs = ({number: text for text, number in each.get_vocab().items()} for each in (tokenizer, other))
+    ours = {number: text for text, number in tokenizer.get_vocab().items()}
+    theirs = {number: text for text, number in other.get_vocab().items()}
     for token in sorted(tokens):
         if ours.get(token) != theirs.get(token):
             raise SteelyardError(

@@ -36,7 +36,7 @@ _TRAINED_COLUMNS = (
     "tools",
     "chat_template_kwargs",
 )
-# A sample's row has its prompt written out, and is no file.
+# These settings do not apply to sampled rows, which have their prompt written out and do not come from a file.
 _NOT_FOR_SAMPLES = (
     "prompt",
     "completion",
@@ -51,55 +51,60 @@ _STAND_IN_PROMPTS = 64
 
 
 def samples_its_data(data: Any, settings: TrainSettings) -> bool:
-    """Tells whether the data is prompts, to which the run samples the answers."""
-    own = [given for given in named_sets(data).values() if type(given) is dict]
-    has_own = any(given.get(name) for given in own for name in SampleSettings.model_fields)
-    return settings.is_sampled or settings.rounds is not None or has_own
+    """Tells whether the data is a set of prompts, for which the run samples its own answers."""
+    if any(type(given) is dict and _has_sampling_settings(given) for given in named_sets(data).values()):
+        return True
+    return settings.is_sampled or settings.rounds is not None
+
+
+def _has_sampling_settings(given: dict[str, Any]) -> bool:
+    return any(given.get(name) for name in SampleSettings.model_fields)
 
 
 class TrainingPrompts:
     """Reads and checks the prompts, and encodes the rows that are sampled for them.
 
     Attributes:
-        settings: The run's, with those of its one set.
-        evals: The sets that `holdout` and `eval_train` ask for, as `train` takes them.
-        digest: Of the rows, since the grader may read any of their columns.
+        settings: The run's settings, overridden by those of its only training set.
+        evals: The evaluation sets that `holdout` and `eval_train` ask for, in the form that `train` takes.
+        digest: A digest of the whole rows, because the grader may read any of their columns.
     """
 
     def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
         sets = named_sets(data)
         _check_settings(settings, len(sets))
-        ((self.name, given),) = sets.items()
+        self.name, given = next(iter(sets.items()))
         spec = set_spec(self.name, given, settings, EvalSetSettings)
         if not spec.settings.has_grader:
             raise SteelyardError("Training on samples needs a way to grade them. Set reward, avoid or avoid_repeats.")
         self.samples = spec.settings.samples or DEFAULT_SAMPLES
         self.settings = settings.model_copy(update=dict(spec.settings))
-        self._model = tokenizer, config
+        self._tokenizer = tokenizer
+        self._config = config
 
         sampling = for_sampling(spec.settings).model_copy(update={"time_budget": None, "metrics": []})
-        read = read_eval_data(self.name, spec.data, sampling, tokenizer, config, settings.seed)
-        rows = read.rows()
+        eval_data = read_eval_data(self.name, spec.data, sampling, tokenizer, config, settings.seed)
+        rows = eval_data.rows()
         if not rows:
-            raise SteelyardError(f"There are no rows in {read.source.name}.")
+            raise SteelyardError(f"There are no rows in {eval_data.source.name}.")
         self.num_rows = len(rows)
-        self.digest = digest_of(read.source, rows)
-        self.sampler = Sampler(read, rows)
-        own = {**given} if type(given) is dict else {}
+        self.digest = digest_of(eval_data.source, rows)
+        self.sampler = Sampler(eval_data, rows)
+        overrides = {**given} if type(given) is dict else {}
         self.evals: dict[str, Any] = {}
         if settings.holdout:
             rows, held = self._split(rows)
-            self.evals["holdout"] = own | {"data": read.source.holding(held)}
+            self.evals["holdout"] = overrides | {"data": eval_data.source.holding(held)}
             with without_warnings():
-                self.sampler = Sampler(read, rows)
+                self.sampler = Sampler(eval_data, rows)
         if settings.eval_train:
-            self.evals["train"] = own | {"data": read.source.holding(rows)}
+            self.evals["train"] = overrides | {"data": eval_data.source.holding(rows)}
         self.rows = SampleRows(self.sampler)
         self._check_answers_are_not_wanted(spec.settings)
 
     @property
     def num_answers(self) -> int:
-        """How many a round has."""
+        """The number of answers that are sampled in each round."""
         return len(self.sampler.prompts.examples) * self.samples
 
     def describe(self) -> str:
@@ -108,17 +113,21 @@ class TrainingPrompts:
         return f"{rounds} of {counted(self.samples, 'sample')} for each of {prompts}"
 
     def encode(self, rows: list[dict[str, Any]], ranks: Ranks = ALONE, **changes: Any) -> EncodedSet:
+        """Encodes graded samples for training. `changes` override the settings."""
         columns = set(_TRAINED_COLUMNS)
-        if objective_class(self.settings).unit == "answer":  # which judges whole answers
+        if objective_class(self.settings).unit == "answer":  # such an objective judges whole answers
             columns.remove("spans")
         trained = [{name: value for name, value in row.items() if name in columns} for row in rows]
         defaults = TrainSettings()
         unset = {name: getattr(defaults, name) for name in (*_NOT_FOR_SAMPLES, *ReadSettings.model_fields)}
         settings = self.settings.model_copy(update=unset | {"cache": False} | changes)
-        return encode_sets({self.name: {"data": trained}}, *self._model, settings, ranks)[self.name]
+        return encode_sets({self.name: {"data": trained}}, self._tokenizer, self._config, settings, ranks)[self.name]
 
     def stand_ins(self) -> EncodedSet:
-        """Encodes the longest prompts with the longest answers, for all that must be known before the first round."""
+        """Encodes the longest prompts with placeholder answers of the greatest length.
+
+        They stand in for the samples in all that must be known before the first round, such as the memory estimate.
+        """
         lengths = lengths_of(self.sampler.prompts.examples)
         words = self.settings.max_new_tokens or DEFAULT_NEW_TOKENS
         rows = []
@@ -137,7 +146,8 @@ class TrainingPrompts:
         count = max(round(self.settings.holdout * len(distinct)), 1)
         if count >= len(distinct):
             raise SteelyardError("holdout leaves no prompt to train on. Lower it, or add prompts.")
-        held = {place_of(examples, index) for index in np.flatnonzero(np.isin(prompt_ids, distinct[:count])).tolist()}
+        held_indices = np.flatnonzero(np.isin(prompt_ids, distinct[:count]))
+        held = {place_of(examples, index) for index in held_indices.tolist()}
         return [row for row in rows if row.place not in held], [row for row in rows if row.place in held]
 
     def _check_answers_are_not_wanted(self, given: EvalSetSettings) -> None:

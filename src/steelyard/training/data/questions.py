@@ -1,4 +1,4 @@
-"""Encodes a training set for the objective `choices`, by the very code that would encode it for scoring."""
+"""Encodes a training set for the objective `choices`, with the same code that encodes it for evaluation."""
 
 from typing import Any
 
@@ -15,9 +15,11 @@ from steelyard.data.store.table import Examples, place_of, scaled_by, stats_of
 from steelyard.data.weights.marks import take_marks
 from steelyard.errors import SteelyardError
 from steelyard.evals.auto_kind import is_multiple_choice
+from steelyard.evals.evaluator import EvalData
 from steelyard.evals.evaluators.choices import ChoiceEvaluator
 from steelyard.evals.evaluators.classes import ClassEvaluator
 from steelyard.evals.sets import read_eval_data
+from steelyard.example import Floats
 from steelyard.logging import warn
 from steelyard.settings.base import part_of
 from steelyard.settings.data import DataSettings
@@ -28,7 +30,7 @@ _CONTEXT_FIELDS = ("prompt", "system", "tools", "functions", "chat_template_kwar
 
 
 def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings: EvalSetSettings) -> Examples:
-    """Makes an example of each choice. Its tokens have the row's weight, negated if the choice is incorrect."""
+    """Makes one example for each choice. Its tokens have the row's weight, negated if the choice is incorrect."""
     if is_encoded(data):
         raise SteelyardError("objective: choices needs each row's choices, which examples lack. Give the rows.")
     for setting in _TOKEN_WEIGHT_SETTINGS:
@@ -38,30 +40,50 @@ def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings
             )
     if settings.long_rows not in ("auto", "cut_prompt", "error"):
         warn(f"long_rows {settings.long_rows} does not apply to choices: a long query loses its start, as in scoring.")
-    data = open_source(data, part_of(settings, DataSettings))  # whose default split is train
-    source = read_eval_data(name, data, settings.model_copy(update={"eval_sample": None}), tokenizer, config, 0)
-    first = next((row.fields for row in source.rows() if isinstance(row, Row)), {})
+    reader = open_source(data, part_of(settings, DataSettings))  # with these settings, the default split is train
+    eval_data = read_eval_data(name, reader, settings.model_copy(update={"eval_sample": None}), tokenizer, config, 0)
+    evaluator = _evaluator_for(eval_data, settings)
+    factors, unused_columns = _weigh_choices(evaluator, eval_data, settings)
+    stats = stats_of(evaluator.examples)
+    stats.unused_columns = unused_columns
+    stats.rows_digest = digest_of(eval_data.source, eval_data.rows())
+    return scaled_by(evaluator.examples, factors)
+
+
+def _evaluator_for(eval_data: EvalData, settings: EvalSetSettings) -> ChoiceEvaluator:
+    """Encodes the rows as multiple-choice questions or as classes, depending on the first row."""
+    first = next((row.fields for row in eval_data.rows() if isinstance(row, Row)), {})
     if is_multiple_choice(first, settings):
-        evaluator = ChoiceEvaluator(source)
+        evaluator = ChoiceEvaluator(eval_data)
     elif settings.label_column or settings.labels or Fields(first).has("label"):
-        evaluator = classifier = ClassEvaluator(source)
-        stats, column = stats_of(evaluator.examples), settings.label_column or "label"
-        stats.classes, stats.label_names = classifier.labels, source.label_names.get(column, [])
+        evaluator = ClassEvaluator(eval_data)
+        stats = stats_of(evaluator.examples)
+        stats.classes = evaluator.labels
+        stats.label_names = eval_data.label_names.get(settings.label_column or "label", [])
     else:
         raise SteelyardError(
-            f"objective: choices needs rows with choices or a class, and those of {source.source.name} have "
+            f"objective: choices needs rows with choices or a class, and those of {eval_data.source.name} have "
             f"{shown(list(first))}. Set choices_column or label_column."
         )
     if not any(evaluator.answers):
-        raise SteelyardError(f"No row of {source.source.name} has an answer. Set answer_column or label_column.")
+        raise SteelyardError(f"No row of {eval_data.source.name} has an answer. Set answer_column or label_column.")
+    return evaluator
 
-    factors, bad = np.zeros(len(evaluator.examples)), BadRows()
-    warnings, used = RowWarnings(), {*_CONTEXT_FIELDS, *source.expected_columns}
+
+def _weigh_choices(
+    evaluator: ChoiceEvaluator, eval_data: EvalData, settings: EvalSetSettings
+) -> tuple[Floats, list[str]]:
+    """Checks each row. Returns the signed weight of each choice, and the names of the columns that nothing reads."""
+    factors = np.zeros(len(evaluator.examples))
+    bad = BadRows()
+    warnings = RowWarnings()
+    used = {*_CONTEXT_FIELDS, *eval_data.expected_columns}
     used |= {plain_name(column) for column in (settings.choices_column, settings.answer_column, settings.label_column)}
     unused_columns: dict[str, None] = {}
     unused_marks = UnusedMarks(settings)
     for question in evaluator.questions:
-        fields, warnings.place = Fields(question.fields), place_of(evaluator.examples, question.first)
+        fields = Fields(question.fields)
+        warnings.place = place_of(evaluator.examples, question.first)
         try:
             weight = take_marks(fields, "row").signed_weight(1.0)
             if weight < 0:
@@ -80,7 +102,4 @@ def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings
             factors[question.first : question.first + len(is_gold)] = np.where(is_gold, weight, -weight)
     bad.finish(len(evaluator.questions), skip=settings.skip_bad_rows)
     warnings.emit()
-    stats = stats_of(evaluator.examples)
-    stats.unused_columns = list(unused_columns)
-    stats.rows_digest = digest_of(source.source, source.rows())
-    return scaled_by(evaluator.examples, factors)
+    return factors, list(unused_columns)

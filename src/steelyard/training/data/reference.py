@@ -1,4 +1,4 @@
-"""The reference pass: other models score the data once before training, so that no second model stays in memory."""
+"""The reference pass. The reference model and the teacher score the data before training, and then leave memory."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -39,7 +39,10 @@ def score_examples(model: Any, examples: Examples, settings: TrainSettings, rank
 
 
 def sets_with_kl(eval_sets: Iterable[EvalSet], settings: TrainSettings) -> list[Divergences]:
-    """Finds the sets that give `kl`: all with a loss if the run has a named reference or an anchor, else if asked."""
+    """Finds the evaluation sets that report `kl`.
+
+    With `reference_model` or `anchor`, that is every set with a loss. Otherwise it is those that ask for the metric.
+    """
     is_for_all = settings.reference_model is not None or settings.anchor > 0
     return _divergences_of(each for each in eval_sets if is_for_all or "kl" in each.settings.metrics)
 
@@ -47,20 +50,20 @@ def sets_with_kl(eval_sets: Iterable[EvalSet], settings: TrainSettings) -> list[
 def check_other_models(
     sets: Mapping[str, Examples], eval_sets: list[EvalSet], config: Any, tokenizer: Any, settings: TrainSettings
 ) -> None:
-    """Checks the teacher and a named reference, so that a wrong one fails before any weights are loaded."""
-    reference, teacher = _other_models(config, tokenizer, settings)
+    """Checks `teacher` and `reference_model`, so that a wrong one fails before any weights are loaded."""
+    reference_model, teacher = _other_models(config, tokenizer, settings)
     has_kl = bool(sets_with_kl(eval_sets, settings))
     for examples in sets.values():
         if settings.reference_model is not None and (needs_reference(settings) or has_kl):
-            reference.check(examples, whole_vocabulary=has_kl or settings.anchor > 0)
+            reference_model.check(examples, whole_vocabulary=has_kl or settings.anchor > 0)
         if needs_teacher(settings):
             teacher.check(examples, whole_vocabulary=True)
 
 
 class Reference:
-    """The scores of the reference model and of the teacher, by the fingerprint of their examples.
+    """Computes and keeps the scores of the reference model and the teacher, keyed by their examples' fingerprint.
 
-    A checkpoint keeps them. By the time of a resume, those models may be gone.
+    Each checkpoint stores these scores, because the two models may be gone by the time the run is resumed.
     """
 
     def __init__(self, model: Any, tokenizer: Any, settings: TrainSettings, ranks: Ranks) -> None:
@@ -70,10 +73,10 @@ class Reference:
         self.values: dict[str, NDArray[Any]] = {}
         self._is_restored = False
         self._vocabulary = introspect.text_config(model).vocab_size
-        self._reference, self._teacher = _other_models(introspect.data_config(model), tokenizer, settings)
+        self._reference_model, self._teacher = _other_models(introspect.data_config(model), tokenizer, settings)
 
     def prepare(self, sets: Mapping[str, Examples], eval_sets: list[EvalSet]) -> dict[str, Examples]:
-        """Returns the training sets with all that the objective needs, and gives the evaluation sets their scores."""
+        """Returns the training sets with the scores that the objective needs, and scores the evaluation sets."""
         settings = self.settings
         objective = objective_class(settings)
         has_no_entries = self._is_restored and has_only_target_logprobs(self.values)
@@ -93,9 +96,10 @@ class Reference:
                 preferences.beta = settings.beta
         for divergences in _divergences_of(eval_sets):
             divergences.samples.clear()  # a sweep's trials share their sets
-        for divergences in [] if has_no_entries else sets_with_kl(eval_sets, settings):
-            self._draw(divergences, "kl", self._reference)
-        self._reference.release()
+        if not has_no_entries:
+            for divergences in sets_with_kl(eval_sets, settings):
+                self._draw(divergences, "kl", self._reference_model)
+        self._reference_model.release()
 
         if needs_teacher(settings):
             for name, examples in sets.items():
@@ -109,7 +113,7 @@ class Reference:
     def prepare_round(
         self, eval_sets: list[EvalSet], sets: Mapping[str, Examples], is_resumed: bool
     ) -> dict[str, Examples]:
-        """Prepares a round's samples. Unless one is named, their reference is the model that has written them."""
+        """Prepares a round's samples. Without `reference_model`, the model that wrote them is the reference model."""
         if not is_resumed:  # the scores of earlier rounds would fill memory and every checkpoint
             evaluated = tuple(fingerprint_of(each.examples) for each in _divergences_of(eval_sets))
             self.values = {key: values for key, values in self.values.items() if key.startswith(evaluated)}
@@ -117,9 +121,10 @@ class Reference:
         return self.prepare(sets, [])
 
     def logprobs(self, examples: Examples) -> list[Floats]:
+        """Returns the reference model's log-probabilities of each example's weighted tokens."""
         key = fingerprint_of(examples)
         if key not in self.values:
-            logprobs = self._run(self._reference, lambda runner: runner.logprobs(examples))
+            logprobs = self._run(self._reference_model, lambda runner: runner.logprobs(examples))
             self.values[key] = np.concatenate(logprobs, dtype=np.float32)
         return np.split(self.values[key].astype(np.float64), token_offsets(examples)[1:-1])
 
@@ -134,18 +139,18 @@ class Reference:
         if from_targets:
             return _entries(examples, migrated_anchor_entries(np.concatenate(self.logprobs(examples))))
         count = self.settings.top_logprobs or entries_for(examples)
-        return _entries(examples, self._top(examples, REFERENCE_ENTRIES, self._reference, count))
+        return _entries(examples, self._top(examples, REFERENCE_ENTRIES, self._reference_model, count))
 
     def _top(self, examples: Examples, name: str, other: OtherModel, count: int) -> Arrays:
         readout = top_tokens(count, self._vocabulary)
-        return self._kept(examples, f"{name}-{count}", other, lambda runner: runner.read(examples, readout))
+        return self._cached(examples, f"{name}-{count}", other, lambda runner: runner.read(examples, readout))
 
     def _draw(self, divergences: Divergences, metric: str, other: OtherModel) -> None:
         draw = partial(divergences.draw, vocabulary=self._vocabulary)
-        divergences.samples[metric] = self._kept(divergences.examples, metric, other, draw)
+        divergences.samples[metric] = self._cached(divergences.examples, metric, other, draw)
 
-    def _kept(self, examples: Examples, name: str, other: OtherModel, work: Callable[[Runner], Arrays]) -> Arrays:
-        """Returns the results of `work`, which is run only if they are not among the values yet."""
+    def _cached(self, examples: Examples, name: str, other: OtherModel, work: Callable[[Runner], Arrays]) -> Arrays:
+        """Returns the results of `work`. It runs only if they are not in `values` yet."""
         prefix = f"{fingerprint_of(examples)}/{name}/"
         if not any(key.startswith(prefix) for key in self.values):
             self.values |= {prefix + field: values for field, values in self._run(other, work).items()}
@@ -156,14 +161,18 @@ class Reference:
         if other is self._teacher or self.settings.reference_model not in (None, self.model):
             return other.run(work, settings, self.ranks)
         if self._is_restored and self.settings.reference_model is None:
-            warn_once("The data has changed since the checkpoint, so its reference is the model as it is given now.")
+            warn_once(
+                "The data has changed since the checkpoint, so its reference scores come from the model as it is "
+                "given now."
+            )
         return run_model(self.model, work, settings, self.ranks, "reference")
 
 
 def _other_models(config: Any, tokenizer: Any, settings: TrainSettings) -> tuple[OtherModel, OtherModel]:
     loading = part_of(settings, ModelSettings)
-    reference = OtherModel("reference_model", settings.reference_model, config, tokenizer, loading)
-    return reference, OtherModel("teacher", settings.teacher, config, tokenizer, loading)
+    reference_model = OtherModel("reference_model", settings.reference_model, config, tokenizer, loading)
+    teacher = OtherModel("teacher", settings.teacher, config, tokenizer, loading)
+    return reference_model, teacher
 
 
 def _divergences_of(eval_sets: Iterable[EvalSet]) -> list[Divergences]:
@@ -175,13 +184,12 @@ def _for_scoring(settings: TrainSettings) -> TrainSettings:
 
 
 def _entries(examples: Examples, top: Arrays) -> list[Entries]:
-    """Splits what `top_tokens` has read for a whole set."""
+    """Splits the output of `top_tokens` for a whole set into the entries of each example."""
     entries = []
     for index, start in enumerate(token_offsets(examples)[:-1].tolist()):
         example = arrays_of(examples, index)
-        at = np.flatnonzero(example.weights)
-        rows = slice(start, start + len(at))
-        entries.append(
-            Entries.of_top(at, example.tokens[at], *(top[key][rows] for key in ("own", "tokens", "logprobs")))
-        )
+        positions = np.flatnonzero(example.weights)
+        span = slice(start, start + len(positions))
+        targets = example.tokens[positions]
+        entries.append(Entries.of_top(positions, targets, top["own"][span], top["tokens"][span], top["logprobs"][span]))
     return entries

@@ -1,4 +1,4 @@
-"""Keeps tokenised data in memory, for later runs on the same rows whose settings would tokenise them alike."""
+"""Keeps tokenised data in memory, so that a sweep's later trials can reuse it if they would get the same tokens."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,13 +17,13 @@ _NO_EFFECT_ON_TOKENS = {
 
 
 class ReusedData:
-    """The encoded sets of runs that all have the same model's name, data and evaluation sets."""
+    """A cache of encoded sets. All runs that share it must have the same model name, data and evaluation sets."""
 
     def __init__(self) -> None:
         self._results: dict[tuple[str, str], CachedResult[Any]] = {}
 
     def get(self, part: str, settings: TrainSettings, encode: Callable[[], Result], *, needs_seed: bool) -> Result:
-        """Calls `encode`, unless it has been called for this part of the data with settings of the same effect."""
+        """Calls `encode`, unless it was already called for this part of the data with equivalent settings."""
         ignored = _NO_EFFECT_ON_TOKENS if needs_seed else _NO_EFFECT_ON_TOKENS | {"seed"}
         key = part, settings.model_dump_json(exclude=ignored)
         if key not in self._results:

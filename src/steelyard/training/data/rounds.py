@@ -1,4 +1,4 @@
-"""Draws a run's steps from the model's own answers: each round samples them, grades them, and trains on them."""
+"""Trains on the model's own answers. Each round samples answers, grades them, and trains on them."""
 
 import json
 import math
@@ -31,8 +31,8 @@ class Trainee:
     """What a round needs of the run, once its model is ready.
 
     Attributes:
-        prepare: Adds the objective's columns to a round's examples, such as the reference's scores. It is also
-            told whether the round was under way when the run was resumed.
+        prepare: Adds the objective's columns, such as the reference scores, to a round's examples. Its second
+            argument says whether the run was resumed in the middle of this round.
     """
 
     model: Any
@@ -42,16 +42,19 @@ class Trainee:
 
 
 class Rounds(StepProvider):
-    """Every round has the same number of steps, so that the learning rate's schedule is known from the start.
+    """Provides the steps of all rounds.
+
+    Every round has the same number of steps, so that the learning rate's schedule is known from the start.
 
     Attributes:
-        steps: Those of the current round; None before the first.
+        steps: The steps of the current round, or None before the first round.
     """
 
     def __init__(self, prompts: TrainingPrompts, ranks: Ranks) -> None:
         self.prompts = prompts
         self.ranks = ranks
-        settings = self.settings = prompts.settings
+        settings = prompts.settings
+        self.settings = settings
         self.count = settings.rounds or 1
         steps_per_epoch = math.ceil(prompts.num_answers / settings.batch_size)
         self.steps_per_round = math.ceil(settings.epochs * steps_per_epoch)
@@ -60,7 +63,7 @@ class Rounds(StepProvider):
         self.trainee: Trainee | None = None
         self.steps: SampledSteps | None = None
         self._round = 0
-        self._checksums: dict[str, int] = {}  # of the last round's samples, under its number
+        self._checksums: dict[str, int] = {}  # the checksum of the last round's samples, keyed by its number
         self._warned_of: set[str] = set()
 
     def step(self, number: int) -> StepData:
@@ -81,7 +84,7 @@ class Rounds(StepProvider):
         self._checksums = dict(state)
 
     def _begin_round(self, number: int, *, is_resumed: bool) -> dict[str, Any]:
-        """Samples a round, or reads the samples of one that was under way. Returns the metrics of new ones."""
+        """Samples a round and returns its metrics. A resumed round reads its saved samples, and has no metrics."""
         assert self.trainee is not None
         text = self.ranks.on_main(lambda: self._stored(number)) if is_resumed else self._sample(number)
         rows = [json.loads(line) for line in text.split("\n") if line]
@@ -101,18 +104,17 @@ class Rounds(StepProvider):
         return {} if is_resumed else self._summary(number, rows)
 
     def _sample(self, number: int) -> str:
-        """Returns the round's rows as JSON lines. Training reads that text, as a resumed run will."""
+        """Returns the round's rows as JSON lines. Training parses that text, exactly as a resumed run would."""
         assert self.trainee is not None
         model = self.trainee.model
         changes: dict[str, Any] = {
             "micro_batch_tokens": self.settings.eval_micro_batch_tokens,
             "seed": self._seed(number),
+            "precision": self.trainee.precision,
         }
-        changes["precision"] = self.trainee.precision
+        settings = self.settings.model_copy(update=changes)
         sampler = self.prompts.sampler
-        runner = Runner(
-            model, sampler.tokenizer, f"round {number}", self.settings.model_copy(update=changes), None, self.ranks
-        )
+        runner = Runner(model, sampler.tokenizer, f"round {number}", settings, None, self.ranks)
         with evaluation_mode(model):
             answers = sampler.draw_to_train(runner)
             text = self.ranks.on_main(lambda: self._graded(answers))
@@ -126,8 +128,10 @@ class Rounds(StepProvider):
         try:
             return "".join(map(json_line, self.prompts.rows.graded(answers)))
         except GradingFailed as error:
-            if self.trainee.run_dir:  # beside the run's entries, which starting again would remove
-                error.place = path = free_name(self.trainee.run_dir.home / "ungraded.jsonl")
+            if self.trainee.run_dir:
+                # The file is not listed as one of the run's own, because a new start would then remove it.
+                path = free_name(self.trainee.run_dir.home / "ungraded.jsonl")
+                error.place = path
                 write_atomic(path, map(json_line, error.rows))
             raise
 
@@ -158,7 +162,7 @@ class Rounds(StepProvider):
         }
 
     def _seed(self, number: int) -> int:
-        """Differs from round to round, and from the seed with which the evaluation sets are sampled."""
+        """Returns a seed that differs from round to round, and from the one that samples the evaluation sets."""
         return int(np.random.RandomState([self.settings.seed, number]).randint(2**31))
 
 

@@ -17,16 +17,19 @@ from steelyard.losses.selection import objective_class
 from steelyard.settings.training import TrainSettings
 
 _MAX_GROUP_SIZE = 64
-_SCANNED_STEPS, _LARGEST_STEPS = 5000, 6
+_SCANNED_STEPS = 5000  # how many steps are searched for the largest ones
+_LARGEST_STEPS = 6
 Member = tuple[str, int]  # a set's name, and an index in it
 NamedExample = tuple[str, ExampleArrays]  # with its set's name
 
 
 class StepData(NamedTuple):
+    """The examples of one optimizer step."""
+
     examples: list[ExampleArrays]
-    set_names: list[str]  # of each example
-    place: Callable[[int], str]  # tells an example's file and row, for errors
-    metrics: Mapping[str, Any] = {}  # for the step's line
+    set_names: list[str]  # the training set of each example
+    place: Callable[[int], str]  # gives the file and row of the example at an index, for error messages
+    metrics: Mapping[str, Any] = {}  # added to the step's line of metrics.jsonl
 
 
 class StepProvider(ABC):
@@ -54,11 +57,11 @@ class StepProvider(ABC):
         return self.state_dict()
 
     def state_dict(self) -> Any:
-        """Returns what a checkpoint must keep, as JSON. A pure function of the step needs nothing."""
+        """Returns what a checkpoint must store, as JSON. If the data depends only on the step, that is nothing."""
         return None
 
     def load_state_dict(self, state: Any, other_release: str | None = None) -> None:  # noqa: B027
-        """Goes back to where `state_dict` was called, by this release or by `other_release`."""
+        """Restores a state from `state_dict`. If another release of Steelyard saved it, `other_release` names it."""
 
 
 class SampledSteps(StepProvider):
@@ -66,15 +69,16 @@ class SampledSteps(StepProvider):
 
     Attributes:
         sets: The training sets, with the column `group` if the objective has groups.
-        groups: What each set is drawn by, where that is not by example: the objective's groups, which may reach into
-            other sets, and chats with all their branches.
-        unit_starts: Marks the first example of each thing that counts as one in `batch_size`: a chat, or a whole row.
+        groups: For each set, the groups of examples that must be drawn together: the objective's groups, which may
+            reach into other sets, and chats with all their branches. It is empty if examples are drawn one by one.
+        unit_starts: Marks the first example of each unit that counts as one in `batch_size`: a chat, or a whole row.
     """
 
     def __init__(self, sets: dict[str, Examples], settings: TrainSettings) -> None:
         objective = objective_class(settings)
         sets = dict(objective.grouped(JoinedSets(sets), settings, max(_MAX_GROUP_SIZE, settings.batch_size)))
-        self.sets, self.groups = sets, _groups_of(sets, settings)
+        self.sets = sets
+        self.groups = _groups_of(sets, settings)
         self.unit_starts = chat_starts if objective.unit == "token" else row_starts
         starts = np.concatenate([chat_starts(examples) for examples in sets.values()])
         if not starts.all():
@@ -85,7 +89,7 @@ class SampledSteps(StepProvider):
             raise SteelyardError(
                 f"shares names {', '.join(settings.shares)}, but the sets are {', '.join(sets)}. Give a share for each."
             )
-        # As many groups as have batch_size examples on average.
+        # A step draws enough groups to hold `batch_size` units on average.
         units = sum(int(self.unit_starts(examples).sum()) for examples in sets.values())
         per_step = max(round(settings.batch_size * sum(sizes.values()) / units), 1)
         shares = tuple(settings.shares[name] for name in sizes) if settings.shares else None
@@ -122,27 +126,33 @@ class SampledSteps(StepProvider):
         return float(np.dot(totals, np.divide(self.sampler.counts, self.sampler.sizes)))
 
     def largest(self, total_steps: int) -> list[list[ExampleArrays]]:
-        """Returns the examples of a run's few largest steps, by their tokens and by their longest row."""
+        """Returns the examples of a run's few steps with the most tokens, and of the step with the longest example."""
         lengths = {name: lengths_of(examples) for name, examples in self.sets.items()}
         steps = [self._draws(number) for number in range(1, min(total_steps, _SCANNED_STEPS) + 1)]
-        if total_steps > _SCANNED_STEPS:  # the longest row may come later
+        if total_steps > _SCANNED_STEPS:  # the longest example may come in a later step
             name = max(lengths, key=lambda name: lengths[name].max())
             longest = name, int(lengths[name].argmax())
-            groups = (group for groups in self.groups.values() for group in groups)
-            steps.append([next((group for group in groups if longest in group), [longest])])
-        sizes = [[lengths[name][index] for members in draws for name, index in members] for draws in steps]
+            groups = chain.from_iterable(self.groups.values())
+            its_group = next((group for group in groups if longest in group), [longest])
+            steps.append([its_group])
+        sizes = []  # for each step, the length of each of its examples
+        for draws in steps:
+            sizes.append([lengths[name][index] for name, index in chain.from_iterable(draws)])
         by_tokens = sorted(range(len(steps)), key=lambda step: -sum(sizes[step]))
         by_longest = max(by_tokens, key=lambda step: max(sizes[step]))
         chosen = dict.fromkeys([*by_tokens[:_LARGEST_STEPS], by_longest])
         return [self.arrays(steps[step]) for step in chosen]
 
     def _draws(self, number: int) -> list[list[Member]]:
-        members = [(self._names[which], index) for which, index in self.sampler.members(number)]
-        return [self.groups[name][index] if self.groups else [(name, index)] for name, index in members]
+        """Returns a step's draws. A draw is a single example, or a group of examples that belong together."""
+        drawn = [(self._names[set_index], index) for set_index, index in self.sampler.members(number)]
+        if self.groups:
+            return [self.groups[name][index] for name, index in drawn]
+        return [[member] for member in drawn]
 
 
 def renumbered(draws: Iterable[Sequence[NamedExample]]) -> list[ExampleArrays]:
-    """Joins a step's draws, and numbers their groups and answers anew, since one may be drawn twice."""
+    """Joins a step's draws, and renumbers their groups and answers, because the same one may be drawn twice."""
     numbers: dict[tuple[Any, ...], int] = {}
     examples = []
     for draw, members in enumerate(draws):
@@ -155,12 +165,16 @@ def renumbered(draws: Iterable[Sequence[NamedExample]]) -> list[ExampleArrays]:
     return examples
 
 
+def _all_members(sets: dict[str, Examples]) -> list[Member]:
+    return [(name, index) for name, examples in sets.items() for index in range(len(examples))]
+
+
 def _groups_of(sets: dict[str, Examples], settings: TrainSettings) -> dict[str, list[list[Member]]]:
     """Lists the objective's groups. Each is drawn from the set of its first chosen answer."""
     joined = JoinedSets(sets)
     if "group" not in joined.columns:
         return {}
-    members = [(name, index) for name, examples in sets.items() for index in range(len(examples))]
+    members = _all_members(sets)
     groups: dict[str, list[list[Member]]] = {}
     for indices in group_members(list(joined)):
         group = [members[index] for index in indices]
@@ -177,10 +191,11 @@ def _groups_of(sets: dict[str, Examples], settings: TrainSettings) -> dict[str, 
 def _with_whole_chats(
     sets: dict[str, Examples], groups: dict[str, list[list[Member]]], chat_of: Ints
 ) -> dict[str, list[list[Member]]]:
-    """Joins the groups that have branches of one chat. `chat_of` numbers the chats of all sets' examples."""
-    members = [(name, index) for name, examples in sets.items() for index in range(len(examples))]
+    """Merges groups that hold branches of the same chat. `chat_of` gives the chat of each example, over all sets."""
+    members = _all_members(sets)
     position = {member: number for number, member in enumerate(members)}
-    group_of = np.arange(len(members))  # by its first member, whose set it is drawn from
+    # A group is known by the position of its first member, and is drawn from that member's set.
+    group_of = np.arange(len(members))
     for group in chain.from_iterable(groups.values()):
         group_of[[position[member] for member in group]] = position[group[0]]
     joined: dict[int, list[Member]] = {}

@@ -1,15 +1,17 @@
 """Encodes and checks a run's data, which needs none of the model's weights."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
 from steelyard.batching.layouts import shared_length
 from steelyard.data.readers.mixture import named_sets
+from steelyard.data.rows.fields import Row
 from steelyard.data.store.table import Examples, columns_of, stats_of
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
@@ -33,16 +35,18 @@ from steelyard.training.data.rounds import Rounds
 from steelyard.training.data.step_provider import SampledSteps, StepProvider
 from steelyard.training.data.stream import StreamedSteps
 
+_PREFIX_STEPS = 8  # about this many steps are searched for a shared prefix
+
 
 class TrainData:
     """A run's training and evaluation sets.
 
     Attributes:
-        encoded: Each training set, or under `stream` its first window.
-        rounds: Samples the rows, if the data is prompts.
+        encoded: Each training set, or under `stream` its first buffer.
+        rounds: Samples the rows to train on, if the data is a set of prompts. Otherwise it is None.
         step_provider: What the run trains on: `steps`, the streams or the rounds.
-        labels: The classes. One that an evaluation set happens to lack must still compete there.
-        holdout_shares: Where there are several holdouts, the share of training that each one's set has.
+        labels: The classes. A class that an evaluation set happens to lack must still be a candidate there.
+        holdout_shares: If there are several holdouts, the share of training that each one's set has.
     """
 
     def __init__(
@@ -63,7 +67,8 @@ class TrainData:
         A Trainer passes `evaluates_later`, since it has evaluation sets of its own.
         """
         check_keep_tokens(settings)
-        given, stream = named_sets(data), None
+        given = named_sets(data)
+        stream = None
         is_mixture = len(given) > 1
         self.rounds: Rounds | None = None
         if samples_its_data(data, settings):
@@ -81,40 +86,20 @@ class TrainData:
         if reused:
             encode = partial(reused.get, "training", settings, encode, needs_seed=bool(settings.holdout))
         self.encoded: dict[str, EncodedSet] = encoded or encode()
-        # A stream's first rows need not show every class.
-        all_stats = [stats_of(each.examples) for each in self.encoded.values()]
-        known = [stats.label_names if stream else stats.classes for stats in all_stats]
-        classes = dict.fromkeys(label for labels in known for label in labels)
-        # The classes of questions are part of their encoding, so each set of a mixture keeps its own.
-        has_own_classes = trains_questions(settings) and is_mixture
-        self.labels = settings.labels
-        if not self.labels and classes and not has_own_classes:
-            self.labels = list(classes)
+        self.labels = self._labels_of(settings, is_streamed=stream is not None, is_mixture=is_mixture)
         settings = settings.model_copy(update={"labels": self.labels})
 
         sets = {}
-        derived = []  # the evaluation sets that are made of training data: kind, training set, examples, rows
         for name, each in self.encoded.items():
             with about(name, len(given)):
                 sets[name] = with_weight(each.examples, name if is_mixture else "the data")
-            if each.holdout:
-                derived.append(("holdout", name, each.holdout.examples, each.holdout.rows))
-        if settings.eval_train:
-            derived += [("train", name, examples, self.encoded[name].rows) for name, examples in sets.items()]
 
         prepare = partial(prepare_eval_sets, evals, tokenizer, config, settings, best_metric=settings.best_metric)
         if reused and not self.rounds:
             prepare = partial(reused.get, "evaluation", settings, prepare, needs_seed=True)
         self.eval_sets: list[EvalSet] = list(prepare())
-        self._evals_of_trained_rows = set()
-        for kind, origin, examples, rows in derived:
-            name = f"{origin}-{kind}" if is_mixture else kind
-            if any(eval_set.name == name for eval_set in self.eval_sets):
-                raise SteelyardError(f"Two evaluation sets would be named {name}. Rename yours.")
-            eval_set = eval_set_from_training(name, examples, rows, given[origin], tokenizer, config, settings)
-            self.eval_sets.append(eval_set)
-            if kind == "train":
-                self._evals_of_trained_rows.add(name)
+        self._evals_of_trained_rows: set[str] = set()
+        self._add_evals_from_training(sets, given, tokenizer, config, settings)
         if not self.rounds:
             warn_of_unused_generation(self.eval_sets, settings)
 
@@ -129,8 +114,10 @@ class TrainData:
 
     @property
     def steps(self) -> SampledSteps:
-        """Draws each step from the examples that have weight. Until a first round is sampled, those are stand-ins."""
-        return (self.rounds and self.rounds.steps) or self._steps
+        """Draws each step from the examples that have weight. Before the first round, these are placeholders."""
+        if self.rounds and self.rounds.steps:
+            return self.rounds.steps
+        return self._steps
 
     @property
     def sets(self) -> dict[str, Examples]:
@@ -147,23 +134,25 @@ class TrainData:
 
     @property
     def shared_prefix(self) -> float:
-        """How many leading tokens an example typically shares with another, in the most alike of a few steps."""
+        """How many leading tokens an example typically shares with another: the highest median over a few steps."""
+        stride = self.steps_per_epoch // _PREFIX_STEPS + 1
         medians = []
-        for step in range(1, self.steps_per_epoch + 1, self.steps_per_epoch // 8 + 1):
-            rows = sorted((example.tokens for example in self.steps.step(step).examples), key=np.ndarray.tolist)
-            medians.append(float(np.median([shared_length(*pair) for pair in pairwise(rows)] or [0])))
+        for step in range(1, self.steps_per_epoch + 1, stride):
+            sequences = sorted((example.tokens for example in self.steps.step(step).examples), key=np.ndarray.tolist)
+            lengths = [shared_length(first, second) for first, second in pairwise(sequences)]
+            medians.append(float(np.median(lengths or [0])))
         return max(medians)
 
     @property
     def stop_tokens(self) -> list[int]:
-        return list(
-            dict.fromkeys(token for examples in self._steps.sets.values() for token in stats_of(examples).stop_tokens)
-        )
+        tokens = chain.from_iterable(stats_of(examples).stop_tokens for examples in self._steps.sets.values())
+        return list(dict.fromkeys(tokens))
 
     @property
     def chat_systems(self) -> list[str]:
-        """Some system messages of the chats that are trained on: none without chats, and one if all have the same."""
-        return list(dict.fromkeys(text for each in self.sets.values() for text in stats_of(each).chat_systems))
+        """Some system messages of the training chats. There is none without chats, and one if all have the same."""
+        texts = chain.from_iterable(stats_of(examples).chat_systems for examples in self.sets.values())
+        return list(dict.fromkeys(texts))
 
     @property
     def has_only_chats(self) -> bool:
@@ -176,16 +165,48 @@ class TrainData:
             for eval_set in self.eval_sets
             if eval_set.evaluator and eval_set.name not in self._evals_of_trained_rows
         }
-        summaries = {
-            name: summarise(
-                self.encoded[name].examples, examples, evaluated, self.steps.sampler, self.steps.unit_starts(examples)
-            )
-            for name, examples in self.sets.items()
-        }
+        summaries = {}
+        for name, examples in self.sets.items():
+            starts = self.steps.unit_starts(examples)
+            summaries[name] = summarise(self.encoded[name].examples, examples, evaluated, self.steps.sampler, starts)
         if self.rounds:
             prompts = self.rounds.prompts
             return {prompts.name: replace(summaries[prompts.name], rows=prompts.num_rows, sampling=prompts.describe())}
         return summaries
+
+    def _labels_of(self, settings: TrainSettings, *, is_streamed: bool, is_mixture: bool) -> list[str] | None:
+        """Returns the setting `labels`, or else the classes that the training sets have."""
+        classes: list[str] = []
+        for each in self.encoded.values():
+            stats = stats_of(each.examples)
+            # A stream's first rows may not show every class, so only the names that the data declares count.
+            classes += stats.label_names if is_streamed else stats.classes
+        # The classes of questions are part of their encoding, so each set of a mixture keeps its own.
+        has_own_classes = trains_questions(settings) and is_mixture
+        if settings.labels or not classes or has_own_classes:
+            return settings.labels
+        return list(dict.fromkeys(classes))
+
+    def _add_evals_from_training(
+        self, sets: dict[str, Examples], given: Mapping[str, Any], tokenizer: Any, config: Any, settings: TrainSettings
+    ) -> None:
+        """Adds the evaluation sets that `holdout` and `eval_train` make of the training data."""
+
+        def add(kind: str, origin: str, examples: Examples, rows: list[Row] | None) -> str:
+            name = f"{origin}-{kind}" if len(given) > 1 else kind
+            if any(eval_set.name == name for eval_set in self.eval_sets):
+                raise _name_clash(name)
+            eval_set = eval_set_from_training(name, examples, rows, given[origin], tokenizer, config, settings)
+            self.eval_sets.append(eval_set)
+            return name
+
+        for origin, each in self.encoded.items():
+            if each.holdout:
+                add("holdout", origin, each.holdout.examples, each.holdout.rows)
+        if settings.eval_train:
+            for origin, examples in sets.items():
+                name = add("train", origin, examples, self.encoded[origin].rows)
+                self._evals_of_trained_rows.add(name)
 
     def _shares_of(self, held_out_sets: list[str], settings: TrainSettings) -> dict[str, float]:
         if len(held_out_sets) < 2:
@@ -202,8 +223,8 @@ class TrainData:
         unit = objective_class(settings).unit
         warn_of_unused_settings(settings, evaluates_kl=evaluates_later or bool(sets_with_kl(self.eval_sets, settings)))
         if needs_reference(settings) and settings.lora_dropout:
-            warn("lora_dropout has no effect: dropout is off in a run that compares the model with a reference.")
-        groups = (group for groups in self.steps.groups.values() for group in groups)
+            warn("lora_dropout has no effect: dropout is off in a run that compares the model with a reference model.")
+        groups = chain.from_iterable(self.steps.groups.values())
         is_evaluated = settings.holdout or settings.eval_train
         if unit == "answer" and is_evaluated and any(len({name for name, _ in group}) > 1 for group in groups):
             warn(
@@ -234,6 +255,11 @@ def _with_sets(evals: Any, derived: dict[str, Any]) -> Any:
     if not derived:
         return evals
     given = named(evals or {})
-    for name in derived.keys() & given.keys():
-        raise SteelyardError(f"Two evaluation sets would be named {name}. Rename yours.")
+    for name in derived:
+        if name in given:
+            raise _name_clash(name)
     return {**given, **derived}
+
+
+def _name_clash(name: str) -> SteelyardError:
+    return SteelyardError(f"Two evaluation sets would be named {name}. Rename yours.")

@@ -1,4 +1,4 @@
-"""Uploads a run's final model to the hub, without the paths of this machine."""
+"""Uploads a run's final model to the Hugging Face Hub, with local paths removed from its files."""
 
 import json
 import os
@@ -23,14 +23,15 @@ def push_to_hub(folder: Path, repository: str) -> None:
 
     cleaned = _without_local_paths(folder)
     remedy = f"try: hf upload {repository} {folder}"
-    if cleaned:  # that would upload the paths
+    if cleaned:  # uploading the folder as it is would publish the local paths
         remedy = f"export it, and try: hf upload {repository} EXPORT"
     with warning_on_failure("push to the hub", f" The model is safe; {remedy}"):
         created = HfApi().create_repo(repository, private=True, exist_ok=True)
         with _with_files_replaced(folder, cleaned) as uploaded:
             HfApi().upload_folder(repo_id=created.repo_id, folder_path=uploaded)
         note(f"Pushed the model to {created}.")
-        if str(json.loads(cleaned.get("adapter_config.json", "{}")).get(_BASE)).startswith("./"):
+        adapter_config = json.loads(cleaned.get("adapter_config.json", "{}"))
+        if str(adapter_config.get(_BASE)).startswith("./"):
             warn(
                 "The adapter's base is a local folder, which was not uploaded. To publish a model that needs no base, "
                 "export the run and upload that."
@@ -40,7 +41,7 @@ def push_to_hub(folder: Path, repository: str) -> None:
 def _without_local_paths(folder: Path) -> dict[str, str]:
     """Returns a new text for each of the folder's files that names a local path."""
     cleaned = {}
-    public: dict[str, str] = {}
+    public: dict[str, str] = {}  # the name that replaces each local path
 
     def clean(value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
@@ -52,10 +53,13 @@ def _without_local_paths(folder: Path) -> dict[str, str]:
     for path in sorted(folder.rglob("*config.json")):
         with suppress(OSError, ValueError):  # a file of the user's need not be readable
             config = json.loads(path.read_bytes())
-            if (new := clean(config)) != config:
-                cleaned[path.relative_to(folder).as_posix()] = json.dumps(new, indent=2) + "\n"
-    with suppress(OSError, ValueError):  # PEFT's card names the base, and stays if ours could not be written
-        card = new_card = (folder / "README.md").read_text(encoding="utf-8")
+            new_config = clean(config)
+            if new_config != config:
+                cleaned[path.relative_to(folder).as_posix()] = json.dumps(new_config, indent=2) + "\n"
+    # PEFT's model card names the base model's path. That card is still there if ours could not be written.
+    with suppress(OSError, ValueError):
+        card = (folder / "README.md").read_text(encoding="utf-8")
+        new_card = card
         for local in sorted(filter(os.path.isabs, public), key=len, reverse=True):
             new_card = new_card.replace(local, public[local])
         if new_card != card:
@@ -68,7 +72,7 @@ def _is_local(name: str) -> bool:
 
 
 def _public_name(path: str) -> str:
-    """Names a local model. A bare name would be taken for another model on the hub."""
+    """Returns a name to publish for a local model. A bare name would be mistaken for a model on the Hub."""
     if cached := _IN_HUB_CACHE.search(Path(path).as_posix()):
         return cached[1].replace("--", "/")
     return f"./{Path(path).name}"
@@ -76,7 +80,7 @@ def _public_name(path: str) -> str:
 
 @contextmanager
 def _with_files_replaced(folder: Path, texts: dict[str, str]) -> Iterator[Path]:
-    """Yields a folder that is like `folder` but for these files, so that one commit uploads them all."""
+    """Yields a copy of `folder` in which these files have the given texts, so that one commit uploads everything."""
     if not texts:
         yield folder
         return
@@ -88,8 +92,8 @@ def _with_files_replaced(folder: Path, texts: dict[str, str]) -> Iterator[Path]:
         yield copy
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def _link_or_copy(original: str, target: str) -> None:
     try:
-        Path(target).symlink_to(source)
-    except OSError:  # Windows allows links to few users
-        shutil.copyfile(source, target)
+        Path(target).symlink_to(original)
+    except OSError:  # on Windows, most users may not create links
+        shutil.copyfile(original, target)

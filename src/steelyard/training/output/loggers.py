@@ -1,6 +1,6 @@
 """Logs a run: its metrics and evaluated rows, its report and model card, trackers, and the hub.
 
-Only a failure to write metrics or rows ends the run.
+A failure to write the metrics or the rows ends the run. Any other failure gives only a warning.
 """
 
 import json
@@ -37,7 +37,7 @@ _MAX_WARNINGS = 100
 
 
 class RunLogger:
-    """Logs a run, on the main rank alone. `warnings` is a list that grows as they are given."""
+    """Logs a run. It exists only on the main rank. `warnings` is a live list, which grows during the run."""
 
     def __init__(
         self,
@@ -53,7 +53,8 @@ class RunLogger:
         self.settings = settings
         self.warnings = warnings
         self.device = device
-        data = {name: summary_facts(summary) for name, summary in train_data.summaries.items()} if run_dir else {}
+        summaries = train_data.summaries if run_dir else {}
+        data = {name: summary_facts(summary) for name, summary in summaries.items()}
         self._overview: dict[str, Any] = {
             "id": uuid.uuid4().hex[:12],
             "total_steps": start.total_steps,
@@ -64,7 +65,7 @@ class RunLogger:
             "has_only_chats": train_data.has_only_chats,
             "samples": {},
         }
-        if run_dir and settings.holdout:  # by which `steelyard eval` knows that it has found the same holdout
+        if run_dir and settings.holdout:  # `steelyard eval` uses these to check that it has found the same holdout
             self._overview["fingerprints"] = {
                 name: fingerprint_of(each, with_scores=False) for name, each in train_data.sets.items()
             }
@@ -76,7 +77,7 @@ class RunLogger:
         if first_step and self.run_dir:
             earlier = read_overview(self.run_dir.path)
             self._overview |= {key: earlier[key] for key in ("id", "samples") if key in earlier}
-            # What the negatives did is judged anew at the end of a run that goes on.
+            # The warning about the negative weights is dropped, because the end of this run judges them again.
             effect = negatives_effect(earlier)
             outdated = effect.warning if effect else None
             self.warnings[:0] = [notice for notice in earlier.get("notices", []) if notice != outdated]
@@ -84,7 +85,7 @@ class RunLogger:
         self.write_overview()
 
     def start_trackers(self, first_step: int, unsent: list[dict[str, Any]]) -> None:
-        """Starts the trackers, once the run is in its own folder. `unsent` are the lines that were logged before."""
+        """Starts the trackers, once the run is in its own folder. `unsent` holds the lines that were logged earlier."""
         assert self._config is not None
         if self.settings.trackers:
             out = self.run_dir.path if self.run_dir else None
@@ -108,14 +109,15 @@ class RunLogger:
                 self.run_dir.manifest.write(path, map(json_line, evaluation.rows()))
         if self._trackers:
             self._trackers.log(line)
-        if samples := {name: evaluation.samples for name, evaluation in evaluations.items() if evaluation.samples}:
+        samples = {name: evaluation.samples for name, evaluation in evaluations.items() if evaluation.samples}
+        if samples:
             with warning_on_failure("keep the report's token maps"):
                 self._keep_samples(samples, line["step"])
         if results:
             self.write_overview()
 
     def end(self, error: BaseException | None) -> None:
-        """Writes the report, then finishes the uploads, which may take long and be given up on."""
+        """Writes the report first, because the uploads that follow may take long, and the user may interrupt them."""
         if self._config is None:
             return
         if self.run_dir:
@@ -126,18 +128,20 @@ class RunLogger:
             _push(self.run_dir, self.settings)
 
     def _keep_samples(self, samples: Mapping[str, list[dict[str, Any]]], step: int) -> None:
-        """Puts each loss set's worst rows into the overview, with their probabilities now and at step 0."""
+        """Puts the worst rows of each set with a loss into the overview, with their scores now and at step 0."""
         if not self.run_dir:
             return
         for name, rows in samples.items():
-            now, first = rows[0]["log_odds"], self.run_dir.first_scores(name)
+            now = rows[0]["log_odds"]
+            first = self.run_dir.first_scores(name)
             kept = {"last": [row | {"step": step, "logprobs": _logprobs(row, now)} for row in rows]}
             for row in kept["last"]:
                 del row["log_odds"], row["offset"]
             if first is not None and first.shape == now.shape:
                 kept["first"] = [{"logprobs": _logprobs(row, first)} for row in rows]
             self._overview["samples"][name] = kept
-        if step == 0:  # any row may turn out worst, so all are kept: on disk, where a resumed run finds them
+        # Any row may turn out to be the worst, so the first scores of all rows are saved. A resumed run needs them too.
+        if step == 0:
             self.run_dir.write_first_scores({name: rows[0]["log_odds"] for name, rows in samples.items()})
 
     def write_overview(self) -> None:
@@ -150,7 +154,7 @@ class RunLogger:
 
 
 def complete_records(run_dir: RunDir, settings: TrainSettings) -> None:
-    """Does what a run has left undone if it was killed after its last step. A complete folder is not touched."""
+    """Finishes the records of a run that was killed after its last step. It does not change a complete folder."""
     overview = read_overview(run_dir.path)
     has_ended = not overview or overview.get("ended") == "finished"
     if not has_ended or not os.path.lexists(run_dir.path / "report.html"):
@@ -181,9 +185,16 @@ def _push(run_dir: RunDir, settings: TrainSettings) -> None:
 
 
 def _logprobs(sample: Mapping[str, Any], log_odds: Floats) -> list[float | None]:
-    """Looks a sample's tokens up in the log-odds of its set. Those without a weight get None."""
+    """Looks up a sample's tokens in the log-odds of its set, as log-probabilities. A token without weight gets None."""
     scores = iter(log_odds[sample["offset"] :])
-    return [-float(np.logaddexp(0, -float(next(scores)))) if weight else None for weight in sample["weights"]]
+    logprobs: list[float | None] = []
+    for weight in sample["weights"]:
+        if weight:
+            token_log_odds = float(next(scores))
+            logprobs.append(-float(np.logaddexp(0, -token_log_odds)))
+        else:
+            logprobs.append(None)
+    return logprobs
 
 
 def _ending(error: BaseException | None) -> str:

@@ -55,7 +55,7 @@ class TrainResult:
             raise SteelyardError("The best model was not kept. Train with keep_best and out.")
         saved = SavedModel(self.out, best=True)
         settings = {"precision": saved.origin.config.get("precision")}
-        # The model's own code may run if it already has, in this process.
+        # The model's remote code is trusted only if it has already run in this process.
         is_trusted = self.model is not None and "transformers_modules" in type(transformer_of(self.model)).__module__
         return saved.weights(parse(ModelSettings, settings | {"trust_remote_code": is_trusted})).eval()
 
@@ -75,10 +75,11 @@ class ClosingSummary:
     """The closing summary of a run. It names only files that exist."""
 
     def __init__(self, result: TrainResult, *, with_divergence: bool = True) -> None:
-        """Without `with_divergence`, it leaves out what the caller gives as a warning."""
+        """With `with_divergence=False`, the problems of a diverged run are left out, since the caller warns of them."""
         self._result = result
         self.verdict: Verdict = judge(result.history)
-        self._problems = self.verdict.problems() if with_divergence or not self.verdict.divergence else []
+        is_left_to_caller = self.verdict.divergence and not with_divergence
+        self._problems = [] if is_left_to_caller else self.verdict.problems()
 
     def text(self) -> str:
         lines = [self._opening()]
@@ -105,8 +106,9 @@ class ClosingSummary:
         return "".join(parts)
 
     def announce(self) -> None:
-        """Shows it on stderr; or in IPython, where the result then does not show itself again as the cell's value."""
-        if (cell := _running_cell()) is None:
+        """Shows the summary on stderr, or in IPython's output, where the result then does not show it a second time."""
+        cell = _running_cell()
+        if cell is None:
             show(self.text())
         else:
             self.display()
@@ -130,9 +132,13 @@ class ClosingSummary:
         best_step = self._result.best_step
         steps = {0, best_step, self._result.metrics.get("step")}
         lines = {line["step"]: line for line in self._result.history if line["step"] in steps}
-        header = ["", *(f"step {step:,} (best)" if step == best_step else f"step {step:,}" for step in lines)]
-        names = main_metrics(list(lines.values()))
-        return header, [[name, *(with_stderr(line, name) for line in lines.values())] for name in names]
+        header = [""]
+        for step in lines:
+            header.append(f"step {step:,} (best)" if step == best_step else f"step {step:,}")
+        rows = []
+        for name in main_metrics(list(lines.values())):
+            rows.append([name, *(with_stderr(line, name) for line in lines.values())])
+        return header, rows
 
     def _whereabouts(self) -> list[str]:
         """Says where the models and the report are."""
@@ -156,7 +162,8 @@ class ClosingSummary:
         best = f"The best model was that of step {self._result.best_step:,}, and {last} is the last step's."
         if not self._kept_best():
             return f"{best} To keep the best, set keep_best."
-        return f"{best} For the best, {'use result.best_model' if in_python else 'add --best to a command'}."
+        advice = "use result.best_model" if in_python else "add --best to a command"
+        return f"{best} For the best, {advice}."
 
     def _files(self, out: Path) -> list[tuple[str, str]]:
         files = []

@@ -1,4 +1,4 @@
-"""Says what a run computes with: its device, precision, layout and fast paths."""
+"""Describes how a run computes: its device, precision, batch layout and fast paths."""
 
 from typing import Any
 
@@ -24,8 +24,9 @@ LAYOUTS = {
 
 def runtime_of(model: nn.Module, settings: TrainSettings, num_ranks: int, *, compiled: bool) -> dict[str, Any]:
     """Returns the `runtime` entry of overview.json, for a model that is ready to train with resolved settings."""
-    device, fast_paths = input_device(model), active_fast_paths(model, settings.precision)
-    sharding = "hsdp" if settings.parallel == "hsdp" else "fsdp"
+    device = input_device(model)
+    fast_paths = active_fast_paths(model, settings.precision)
+    layout = fast_paths_for(model, settings.precision).packing.layout
     others = {
         "fused_adamw": has_fused_optimizer(device, settings),
         "compile": compiled,
@@ -35,17 +36,25 @@ def runtime_of(model: nn.Module, settings: TrainSettings, num_ranks: int, *, com
         "trained": describe_trained(model),
         "device": device_name(device),
         "ranks": num_ranks,
-        "parallel": (sharding if fsdp.is_sharded(model) else "ddp") if num_ranks > 1 else None,
+        "parallel": _parallelism(model, settings, num_ranks),
         "precision": settings.precision,
-        "layout": LAYOUTS.get(layout := fast_paths_for(model, settings.precision).packing.layout, layout),
+        "layout": LAYOUTS.get(layout, layout),
         "micro_batch_tokens": settings.micro_batch_tokens,
         "activation_checkpointing": introspect.is_checkpointed(model),
         "fast_paths": fast_paths + [name for name, is_used in others.items() if is_used],
     }
 
 
+def _parallelism(model: nn.Module, settings: TrainSettings, num_ranks: int) -> str | None:
+    if num_ranks == 1:
+        return None
+    if not fsdp.is_sharded(model):
+        return "ddp"
+    return "hsdp" if settings.parallel == "hsdp" else "fsdp"
+
+
 def describe_runtime(runtime: dict[str, Any]) -> str:
     """Says where the run computes. The report has the rest."""
     ranks = f", {runtime['ranks']} ranks with {runtime['parallel'].upper()}," if runtime["parallel"] else ""
-    checkpointing = ", with activation checkpointing" * runtime["activation_checkpointing"]
+    checkpointing = ", with activation checkpointing" if runtime["activation_checkpointing"] else ""
     return f"on {runtime['device']}{ranks} in {runtime['precision']}{checkpointing}"

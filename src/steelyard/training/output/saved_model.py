@@ -31,7 +31,7 @@ class ModelSaver:
         ranks: Ranks,
         sets: Iterable[Examples] = (),
     ) -> None:
-        """`sets` are those that are trained on. Without them, the model card covers both text and chats."""
+        """`sets` are the training sets. Without them, the model card explains use with both text and chats."""
         self.model = model
         self.tokenizer = tokenizer
         self.settings = settings
@@ -41,7 +41,7 @@ class ModelSaver:
         self._names_own_base = False
 
     def save(self, name: str, step: int | None = None) -> None:
-        """Writes the folder `name`, which is `model` or `best`. By default, it is of the last step that is logged."""
+        """Writes the folder `name`, which is `model` or `best`. `step` defaults to the last step that was logged."""
         self.save_base()
         weights = self._gathered(self.model)
         if self.ranks.is_main:
@@ -57,7 +57,7 @@ class ModelSaver:
         self.ranks.barrier()
 
     def save_start(self) -> None:
-        """Writes what a checkpoint lacks to be loaded, if the run has no model yet: the tokenizer and any adapter."""
+        """Writes the tokenizer and any adapter, which are needed to load a checkpoint before the run has a model."""
         path = self.run_dir.path / START
         if self.ranks.broadcast(path.is_dir() or (self.run_dir.path / "model").is_dir()):
             return
@@ -71,7 +71,7 @@ class ModelSaver:
         self.ranks.barrier()
 
     def save_base(self) -> None:
-        """Writes the folder `base`, if it is missing and the adapter's base is in no other files."""
+        """Writes the adapter's base model to the folder `base`, unless it is already saved somewhere."""
         if self._names_own_base or not has_adapter(self.model):
             return
         path = self.run_dir.path / "base"
@@ -89,7 +89,7 @@ class ModelSaver:
         self._names_own_base = True
 
     def _gathered(self, model: Any) -> Any:
-        """Returns the tensors to save of a sharded model, and None for any other."""
+        """Gathers the tensors to save if the model is sharded. Otherwise it returns None."""
         if not fsdp.is_sharded(self.model):
             return None
         names = self.ranks.on_main(lambda: saving.saved_names(model))

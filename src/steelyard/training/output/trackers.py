@@ -64,7 +64,7 @@ class _TensorBoard:
     def __init__(self, folder: Path, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # What the folder has from `first_step` on is of a run that was killed, and is hidden.
+        # Events from `first_step` on were written by a run that was killed, so TensorBoard is told to hide them.
         self._writer = SummaryWriter(folder, purge_step=first_step or None)
 
     def log(self, values: dict[str, float], step: int) -> None:
@@ -77,18 +77,20 @@ class _TensorBoard:
 
 
 class _WandB:
-    """Logs to a W&B run, with the step as a metric that is the others' axis.
+    """Logs to a Weights & Biases run. The step is logged as a metric, and is the x-axis of all other metrics.
 
-    W&B drops a line whose step is below its counter, which may be ahead in a user's run or a resumed one.
+    W&B drops a line whose step is below its own counter, which may be ahead in a user's run or in a resumed one.
     """
 
     def __init__(self, settings: TrainSettings, config: dict[str, Any], run_id: str, first_step: int) -> None:
         wandb = import_module("wandb")
-        self._is_users = wandb.run is not None
-        self._sets_counter = not self._is_users and not first_step
+        self._is_users_run = wandb.run is not None
+        self._sets_counter = not self._is_users_run and not first_step
         self._defined: set[str] = set()
         can_give_up = "finish_timeout" in getattr(wandb.Settings, "model_fields", ())
-        limit = {"finish_timeout": _UPLOAD_SECONDS} if can_give_up and "WANDB_FINISH_TIMEOUT" not in os.environ else {}
+        limit = {}
+        if can_give_up and "WANDB_FINISH_TIMEOUT" not in os.environ:
+            limit["finish_timeout"] = _UPLOAD_SECONDS
         self._run = wandb.run or wandb.init(
             project=settings.project, name=settings.run_name, config=config, id=run_id, resume="allow", settings=limit
         )
@@ -100,5 +102,5 @@ class _WandB:
         self._run.log(values | {_WANDB_AXIS: step}, step=step if self._sets_counter else None, commit=True)
 
     def finish(self, *, failed: bool) -> None:
-        if not self._is_users:
+        if not self._is_users_run:
             self._run.finish(exit_code=int(failed))

@@ -11,6 +11,7 @@ from steelyard.training.output.negatives.texts import Texts
 
 _TOKENS_AT_POSITION = 3
 _TOKENS_OVERALL = 5
+_NOISE_RATIO = 100  # a gain that is this many times smaller than the largest is only noise to a reader
 Probabilities = NDArray[np.float32]
 
 
@@ -43,7 +44,7 @@ def gains_at(positions: Sequence[Position], before: Probabilities, after: Probab
 
 
 def _gained_most(before: Probabilities, after: Probabilities, count: int) -> list[int]:
-    """Leaves out a token whose gain is under a hundredth of the largest, which would only be noise to a reader."""
+    """Lists up to `count` tokens that gained the most probability, without those whose gain is only noise."""
     gains = after - before
     tokens = np.argsort(-gains, kind="stable")[:count]
-    return tokens[gains[tokens] > max(gains.max() / 100, 0)].tolist()
+    return tokens[gains[tokens] > max(gains.max() / _NOISE_RATIO, 0)].tolist()

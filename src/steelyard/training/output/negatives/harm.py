@@ -1,4 +1,4 @@
-"""Judges whether the negative rows have cost the positive ones probability, and words the warning."""
+"""Judges whether the negative rows have made the positive rows less likely, and writes the warning."""
 
 import numpy as np
 
@@ -9,19 +9,26 @@ from steelyard.settings.training import TrainSettings
 from steelyard.training.output.negatives.sample import Sample
 from steelyard.training.output.negatives.texts import Texts
 
-# An example's summed loss has clearly risen if it has by this many nats, plus this share of what it was. The sum is
-# judged, and not the mean, so that a damaged ending counts in a long text too.
+# An example's summed loss has clearly risen if the rise is more than this many nats, plus this share of the old loss.
+# The sum is used instead of the mean, so that a damaged ending is noticed in a long text too.
 _CLEAR_RISE = 0.15
 _CLEAR_SHARE = 0.1
-# Too high a learning rate harms all tokens. It is not the cause if the penalised ones lost this many times as much.
+# A learning rate that is too high harms all tokens. It is not the cause if penalised tokens lost this many times more.
 _FAR_MORE = 5
+# That comparison means little if the penalised tokens have this share of the weight or more.
+_MAX_PENALISED_SHARE = 0.9
+_MAJORITY = 0.5
 _NAMED_TOKENS = 3
+_MINOR_RATIO = 10  # a token is not named if it lost this many times less than the worst one
 
 
 def harm_warning(
     sample: Sample, before: Floats, after: Floats, settings: TrainSettings, texts: Texts, *, has_diverged: bool
 ) -> str | None:
-    """`before` and `after` are the log-probabilities of the sample's positive tokens, `[tokens]`."""
+    """Returns the warning, or None if there is no harm.
+
+    `before` and `after` are the log-probabilities of the sample's positive tokens, `[tokens]`.
+    """
     trains_negatives = settings.negative_strength or "negative_strength" not in objective_class(settings).used_settings
     if not sample.positives or not trains_negatives or not np.isfinite([before, after]).all():
         return None
@@ -39,10 +46,9 @@ def harm_warning(
     is_penalised = np.isin(tokens, sample.negative_tokens)
     share_of_loss = lost[is_penalised].sum() / lost.sum()
     share_of_weight = weights[is_penalised].sum()
-    # The odds of the loss against those of the weight, multiplied out. They say little if few tokens are left over.
-    is_singled_out = share_of_weight < 0.9 and (
-        share_of_loss * (1 - share_of_weight) > _FAR_MORE * (1 - share_of_loss) * share_of_weight
-    )
+    # This compares the odds of the two shares. They are cross-multiplied, so that nothing is divided by zero.
+    lost_far_more = share_of_loss * (1 - share_of_weight) > _FAR_MORE * (1 - share_of_loss) * share_of_weight
+    is_singled_out = share_of_weight < _MAX_PENALISED_SHARE and lost_far_more
     if has_diverged and not is_singled_out:
         return None
 
@@ -51,8 +57,8 @@ def harm_warning(
         f"{counted(len(arrays), 'sampled example')}, the mean probability of a positive token fell from "
         f"{np.exp(-old_loss):.3g} to {np.exp(-new_loss):.3g}."
     )
-    worst = _worst_tokens(tokens, weights * (before - after) * is_penalised)
-    if share_of_loss > 0.5 and worst:
+    worst = _worst_tokens(tokens, np.where(is_penalised, weights * (before - after), 0))
+    if share_of_loss > _MAJORITY and worst:
         named = ", ".join(
             f"{texts.token(token)!r} ({_mean(before[tokens == token])} to {_mean(after[tokens == token])})"
             for token in worst
@@ -62,10 +68,10 @@ def harm_warning(
 
 
 def _worst_tokens(tokens: Ints, lost: Floats) -> list[int]:
-    """Lists the few tokens that lost most over all their places. Both arguments are `[tokens]`."""
+    """Lists the few tokens that lost most over all their positions. Both arguments are `[tokens]`."""
     by_token = np.bincount(tokens, lost)
     worst = np.argsort(-by_token, kind="stable")[:_NAMED_TOKENS]
-    return worst[by_token[worst] > max(by_token.max() / 10, 0)].tolist()
+    return worst[by_token[worst] > max(by_token.max() / _MINOR_RATIO, 0)].tolist()
 
 
 def _mean(logprobs: Floats) -> str:

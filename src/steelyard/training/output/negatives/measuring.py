@@ -1,4 +1,4 @@
-"""Runs the model on the sample, in the run's precision and without a trace. Under FSDP, every rank must take part."""
+"""Runs the model on the sample in the run's precision, without side effects. Under FSDP, every rank must take part."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -38,13 +38,14 @@ _LONGEST_PROMPT = 16_384
 # Without a KV cache, each new token computes its whole prompt again.
 _UNCACHED_PROMPTS = 2
 _LONGEST_UNCACHED_PROMPT = 256
-# These replace the model's own generation config, in which a penalty could hide the very habit.
+# These override the model's own generation config, where a penalty could hide the habit that is being measured.
 _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_new_tokens": 0}
 
 
 class Measurer:
+    """Scores and generates with the model as it is now. `ranks` are the ranks that take part."""
+
     def __init__(self, model: nn.Module, tokenizer: Any, settings: TrainSettings, ranks: Ranks) -> None:
-        """`ranks` are those that take part."""
         self.model = introspect.unwrap(model)
         self.tokenizer = tokenizer
         self.settings = settings.model_copy(update={"micro_batch_tokens": settings.eval_micro_batch_tokens})
@@ -69,21 +70,22 @@ class Measurer:
         """Returns greedy outputs by the index of their prompt. Prompts that would take too long are left out."""
         outputs: dict[int, Output] = {}
         listener = Listener(outputs.__setitem__, lambda _: None, lambda _: "a prompt")
-        # A cached decoder calls the encoder by itself, for which FSDP does not gather the weights.
+        # A decoder with a KV cache calls the encoder directly, and FSDP would then not gather the encoder's weights.
         is_sharded_encoder = fsdp.is_sharded(self.model) and introspect.has_encoder(self.model)
-        with self._evaluating(), switched({"kv_cache": False} if is_sharded_encoder else {}):
+        overrides = {"kv_cache": False} if is_sharded_encoder else {}
+        with self._evaluating(), switched(overrides):
             options = self._greedy_options()
-            longest = min(_LONGEST_PROMPT, np.inf if options.seq2seq else options.positions)
+            longest = _LONGEST_PROMPT if options.seq2seq else min(_LONGEST_PROMPT, options.positions)
             count = len(prompts)
             if decoder_for(self.model, self.settings.precision).decoder is UncachedDecoder:
                 longest = min(longest, _LONGEST_UNCACHED_PROMPT)
                 count = _UNCACHED_PROMPTS
-            sources = {
+            inputs = {
                 index: prompt.encoder_input() or Source.of(prompt.tokens)
                 for index, prompt in enumerate(prompts[:count])
                 if prompt.length <= longest
             }
-            Generator(self.model, options, self.settings, listener)(sources)
+            Generator(self.model, options, self.settings, listener)(inputs)
         return outputs
 
     def _greedy_options(self) -> GenerationOptions:
@@ -112,7 +114,8 @@ def _next_logits(model: nn.Module, context: Context) -> Tensor:
     tensors = {name: to_device(array, device, torch.long) for name, array in inputs.items()}
     with ExitStack() as stack:
         stack.enter_context(known_padding(device, has_padding=False))
-        if (head := introspect.lm_head_of(model)) is not None:
+        head = introspect.lm_head_of(model)
+        if head is not None:
             stack.enter_context(head.register_forward_pre_hook(_last_position, prepend=True))
         output = model(**tensors, use_cache=False, return_dict=True)
     return logits_of(model, output)[0, -1].clone()

@@ -33,15 +33,15 @@ class _Before(BaseModel, ser_json_inf_nan="constants"):
 
     sample: Sample
     logprobs: list[float]  # of the positive tokens
-    probabilities: str = ""  # [positions, vocabulary], in base64; any token may be the one that gains
+    probabilities: str = ""  # [positions, vocabulary], in base64; all are kept because any token may gain
     outputs: dict[int, str] = {}  # by the index of the prompt
 
 
 class NegativesProbe:
     """Finds out what the negative weights did. Every rank calls every method.
 
-    The main rank measures alone, and a failure is then only a warning. A sharded model needs all ranks, and there a
-    failure ends the run, since the others are inside a collective.
+    Normally the main rank measures alone, and a failure gives only a warning. A sharded model needs all ranks, so a
+    failure then ends the run, because the other ranks are waiting inside a collective operation.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class NegativesProbe:
         self._before: _Before | None = None
 
     def measure_before(self, sets: Mapping[str, Examples]) -> None:
-        """Call it before step 1 changes the model, and after step 0 has been logged, which replaces `FIRST_SCORES`."""
+        """Call it before step 1 changes the model, but after step 0 is logged, since that replaces `FIRST_SCORES`."""
         # A question's wrong choices have negative weights only to tell them from the right one.
         if self._takes_part and not trains_questions(self._settings):
             with self._guarded():
@@ -70,7 +70,9 @@ class NegativesProbe:
     def measure_after(self, history: Sequence[Mapping[str, Any]]) -> NegativesEffect | None:
         """Warns if the positive rows have lost probability, and returns what the report shows."""
         effect = None
-        before = (self._before or self._stored()) if self._takes_part else None
+        before = None
+        if self._takes_part:
+            before = self._before or self._stored()
         if before:
             effect = NegativesEffect(step=history[-1]["step"] if history else 0)
             with self._guarded():
@@ -85,7 +87,7 @@ class NegativesProbe:
         sample = self._measurer.ranks.broadcast(pick_sample(sets, self._tokenizer))
         if sample is None:
             return
-        # Each part is kept as soon as it is there, since the next may fail.
+        # Each part is stored as soon as it is measured, because the next one may fail.
         self._before = _Before(sample=sample, logprobs=self._measurer.logprobs(sample.positives).tolist())
         if self._run_dir:
             probabilities = self._measurer.probabilities(sample.positions)
@@ -106,7 +108,7 @@ class NegativesProbe:
         sample = before.sample
         new = self._measurer.probabilities(sample.positions)
         old = np.frombuffer(b64decode(before.probabilities), _STORED_DTYPE).reshape(new.shape)
-        if not self._are_finite(old + new):  # the run says so itself
+        if not self._are_finite(old + new):  # the run reports weights that are not finite by itself
             return
         texts = Texts(self._tokenizer)
         effect.gains = gains_at(sample.positions, old, new, texts)
@@ -126,11 +128,13 @@ class NegativesProbe:
         return not self._measurer.ranks.any(not np.isfinite(values).all())
 
     def _stored(self) -> _Before | None:
-        """Reads the first measurement of a resumed run. One without negatives, or of an earlier release, has none."""
+        """Reads the first measurement of a resumed run. A run without negatives, or of an earlier release, has none."""
         before = None
-        if self._run_dir and self._ranks.is_main and (path := _path_in(self._run_dir)).is_file():
-            with warning_on_failure(f"read {path}", " The report will not show what the negatives did."):
-                before = _Before.model_validate_json(path.read_bytes())
+        if self._run_dir and self._ranks.is_main:
+            path = _path_in(self._run_dir)
+            if path.is_file():
+                with warning_on_failure(f"read {path}", " The report will not show what the negatives did."):
+                    before = _Before.model_validate_json(path.read_bytes())
         return self._measurer.ranks.broadcast(before)
 
     def _guarded(self) -> AbstractContextManager[None]:

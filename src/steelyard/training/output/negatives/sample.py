@@ -1,4 +1,4 @@
-"""Picks the few examples and positions that are measured. The order of the data makes no difference to them."""
+"""Picks the few examples and positions that are measured. The choice does not depend on the order of the data."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, zip_longest
@@ -15,7 +15,7 @@ _POSITIVE_EXAMPLES = 32
 _PROMPTS = 6
 _SCANNED_EXAMPLES = 256  # of each sign
 _SHORT_TOKENS = 256  # up to this length, a shorter example is not preferred
-# For the positions, and again for the positive examples. The first of each is taken however long it is.
+# The token budget of the positions, and separately of the positive examples. The first of each is always taken.
 _MEASURED_TOKENS = 8192
 _PROMPT_TOKENS = 2048
 
@@ -48,7 +48,7 @@ class Position(BaseModel):
 
     context: Context
     penalised: list[int]
-    prompt: Context  # of the answer in which it lies
+    prompt: Context  # the prompt of the answer that holds this position
 
     @property
     def length(self) -> int:
@@ -56,7 +56,7 @@ class Position(BaseModel):
 
 
 class PositiveExample(BaseModel):
-    """An example with its positive weights alone."""
+    """An example that keeps only its positive weights."""
 
     text: Context
     weights: list[float]
@@ -99,31 +99,35 @@ def pick_sample(sets: Mapping[str, Examples], tokenizer: Any) -> Sample | None:
 
 
 def _shortest(sets: Mapping[str, Examples], sign: str) -> list[tuple[Examples, int]]:
-    """Lists some distinct examples that have a weight of this sign. Short ones are shuffled by their digests."""
+    """Lists the shortest distinct examples that have a weight of this sign. Ties are broken by the digest."""
     found = []
     for examples in sets.values():
         columns = columns_of(examples)
         indices = np.flatnonzero(columns[sign])
         digests, first = np.unique(columns["digest"][indices], return_index=True)
-        lengths = np.maximum(lengths_of(examples)[indices[first]], _SHORT_TOKENS)
-        for place in np.argsort(lengths, kind="stable")[:_SCANNED_EXAMPLES]:
-            found.append((int(lengths[place]), int(digests[place]), examples, int(indices[first[place]])))
-    found.sort(key=lambda entry: entry[:2])
-    return [(examples, index) for _, _, examples, index in found[:_SCANNED_EXAMPLES]]
+        distinct = indices[first]
+        lengths = np.maximum(lengths_of(examples)[distinct], _SHORT_TOKENS)
+        for at in np.argsort(lengths, kind="stable")[:_SCANNED_EXAMPLES]:
+            sort_key = int(lengths[at]), int(digests[at])
+            found.append((sort_key, examples, int(distinct[at])))
+    found.sort(key=lambda entry: entry[0])
+    return [(examples, index) for _, examples, index in found[:_SCANNED_EXAMPLES]]
 
 
 def _without_shared(examples: Examples, index: int) -> ExampleArrays:
-    """Leaves out the start that a bad answer shares with a good one. DPO gives it a weight, which cancels."""
+    """Removes the weight from the start that a bad answer shares with a good one. In DPO, that weight cancels out."""
     example = arrays_of(examples, index)
     is_own = arrays_of(skipping(examples, ("shared",)), index).weights != 0
-    return example._replace(weights=example.weights * is_own)
+    return example._replace(weights=np.where(is_own, example.weights, 0))
 
 
 def _positions(negatives: Sequence[ExampleArrays], tokenizer: Any) -> list[Position]:
     """Takes the first span of each example, then the second of each, and so on. Equal contexts are joined."""
     positions: dict[tuple[bytes, bytes], Position] = {}
-    for example, start in filter(None, chain.from_iterable(zip_longest(*map(_span_starts, negatives)))):
-        key = (example.source.key if example.source else b"", example.tokens[:start].tobytes())
+    in_turns = chain.from_iterable(zip_longest(*map(_span_starts, negatives)))
+    for example, start in filter(None, in_turns):
+        source_key = example.source.key if example.source else b""
+        key = (source_key, example.tokens[:start].tobytes())
         token = int(example.tokens[start])
         if key not in positions and len(positions) < _POSITIONS:
             prompt = _prompt(example, start, tokenizer)
@@ -143,7 +147,7 @@ def _prompt(example: ExampleArrays, start: int, tokenizer: Any) -> Context:
     if example.source is not None:
         return Context.of(example, 0)
     end = example.answer_start if 1 < example.answer_start < start else start
-    # An answer starts with any space at the join, but the line break that ends a chat's prompt belongs to that.
+    # `answer_start` is before any whitespace at the join, but the line break that ends a chat's prompt is part of it.
     while end < start and tokenizer.decode([int(example.tokens[end])]).isspace():
         end += 1
     return Context.of(example, end)
@@ -155,7 +159,7 @@ def _positive_part(example: ExampleArrays) -> PositiveExample:
 
 
 def _within(candidates: Iterable[Measured], count: int, tokens: int) -> list[Measured]:
-    """Takes up to `count` from the start, for as long as they have no more than `tokens` together."""
+    """Takes up to `count` candidates from the start, while they fit in `tokens`. The first one is always taken."""
     taken: list[Measured] = []
     for candidate in islice(candidates, count):
         tokens -= candidate.length
