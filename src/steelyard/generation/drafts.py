@@ -1,6 +1,7 @@
-"""Guesses a row's next tokens from text that it is likely to copy, and decides how many guesses are worth checking.
+"""Guesses an output's next tokens from text that it is likely to copy, and decides how many are worth checking.
 
-All decisions rest on counts of right and wrong guesses, and none on a clock, so that every run makes the same passes.
+This is prompt lookup decoding. Its decisions depend on counts of right and wrong guesses and never on a clock, so that
+every run makes the same forward passes.
 """
 
 from collections.abc import Sequence
@@ -11,12 +12,12 @@ import numpy as np
 from steelyard.example import Floats, Ints
 
 _LONGEST_DRAFT = 24
-_LONGEST_MATCH = 8  # a longer one says no more about the next token
+_LONGEST_MATCH = 8  # a longer match says no more about the next token
 _GAP = -1  # stands between two texts, so that no match or draft crosses it
 _START = -2  # stands before an output
 # How often a guess is right after a match of 1, 2, ... tokens, until the counts say otherwise.
 _FIRST_RATES = (0.3, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9)
-_FIRST_COUNT = 4
+_FIRST_COUNT = 4  # each of those rates weighs as much as this many guesses
 
 
 class Guess(NamedTuple):
@@ -26,7 +27,10 @@ class Guess(NamedTuple):
 
 
 class Guesser:
-    """Continues one row's output as the longest match goes on: in its previous output, its prompt, or itself."""
+    """Finds the longest match of an output's last tokens, and guesses that the same tokens follow them again.
+
+    It looks in the prompt's previous output, in the prompt, and in the output itself.
+    """
 
     def __init__(self, prompt: Ints, previous: Sequence[int], *, continues_prompt: bool) -> None:
         self._previous_length = len(previous) + 1
@@ -35,57 +39,72 @@ class Guesser:
 
     def __call__(self, generated: list[int]) -> Guess:
         text = np.concatenate([self._known, generated])
-        ends = np.flatnonzero(text[:-1] == text[-1])
-        match = 1
-        while match < _LONGEST_MATCH and len(
-            longer := ends[(ends >= match) & (text[ends - match] == text[-1 - match])]
-        ):
-            ends = longer
-            match += 1
-        if len(generated) < self._previous_length and np.array_equal(text[1 : len(generated) + 1], generated):
-            ends = np.array([len(generated)])  # the output has been the previous one so far
+        ends, match = _longest_matches(text)
+        repeats_previous = len(generated) < self._previous_length and np.array_equal(
+            text[1 : len(generated) + 1], generated
+        )
+        if repeats_previous:
+            ends = np.array([len(generated)])
             match = _LONGEST_MATCH
         if not len(ends):
             return Guess([], 0, is_from_previous=False)
         is_from_previous = bool(ends[0] < self._previous_length)
-        start = (ends[0] if is_from_previous else ends[-1]) + 1
+        end = ends[0] if is_from_previous else ends[-1]
+        start = end + 1
         tokens = text[start : start + _LONGEST_DRAFT]
-        if start + _LONGEST_DRAFT > len(text) and tokens.min() >= 0:  # it has come round in a loop
+        # If the guess reaches the end of the output, the output is in a loop, and the guess repeats that loop.
+        if start + _LONGEST_DRAFT > len(text) and tokens.min() >= 0:
             tokens = np.resize(tokens, _LONGEST_DRAFT)
-        return Guess(tokens[np.minimum.accumulate(tokens) >= 0].tolist(), match, is_from_previous)
+        is_before_gap = np.minimum.accumulate(tokens) >= 0
+        return Guess(tokens[is_before_gap].tolist(), match, is_from_previous)
+
+
+def _longest_matches(text: Ints) -> tuple[Ints, int]:
+    """Returns where the longest earlier matches of a text's last tokens end, and the length of those matches."""
+    ends = np.flatnonzero(text[:-1] == text[-1])
+    match = 1
+    while match < _LONGEST_MATCH:
+        longer = ends[(ends >= match) & (text[ends - match] == text[-1 - match])]
+        if not len(longer):
+            break
+        ends = longer
+        match += 1
+    return ends, match
 
 
 class Acceptance:
-    """Counts how often a guess was right, by its source and by the length of the match before it."""
+    """Counts how often a guessed token was right, by where it was found and by the length of the match before it."""
 
     def __init__(self) -> None:
         self._right = np.tile(_FIRST_RATES, (2, 1)) * _FIRST_COUNT
         self._total = np.full(self._right.shape, float(_FIRST_COUNT))
 
     def count(self, guess: Guess, written: Sequence[int]) -> None:
-        """Compares a guess with what the model wrote next, also where the guess was not worth checking."""
+        """Compares a guess with what the model wrote next, even if the guess was not worth checking."""
+        origin = int(guess.is_from_previous)
         for match, guessed, token in zip(_matches(guess), guess.tokens, written, strict=False):
-            self._total[int(guess.is_from_previous), match] += 1
-            self._right[int(guess.is_from_previous), match] += guessed == token
+            self._total[origin, match] += 1
+            if guessed == token:
+                self._right[origin, match] += 1
 
     def drafts(self, guesses: Sequence[Guess], pass_cost: float, padding_cost: float) -> list[list[int]]:
         """Cuts the guesses to the tokens that save more than they cost.
 
         Args:
             pass_cost: What a forward pass costs besides its tokens, in tokens.
-            padding_cost: The share of a token's cost that is paid for each row, up to the longest draft.
+            padding_cost: The share of a token's cost that a draft pays for each token of padding, up to the longest.
         """
-        # An accepted token spares its own cost later, and its row's share of a pass.
+        # An accepted token saves its own cost later, and its prompt's share of a forward pass.
         worth = 1 + pass_cost / len(guesses)
         gains = np.zeros((len(guesses), _LONGEST_DRAFT))
-        for row, guess in enumerate(guesses):
-            gains[row, : len(guess.tokens)] = (worth * self._chances(guess) - (1 - padding_cost)).clip(min=0)
+        for index, guess in enumerate(guesses):
+            gains[index, : len(guess.tokens)] = (worth * self._chances(guess) - (1 - padding_cost)).clip(min=0)
         width = np.count_nonzero(gains.sum(axis=0) > padding_cost * len(guesses))
         lengths = np.count_nonzero(gains[:, :width], axis=1)
         return [guess.tokens[:length] for guess, length in zip(guesses, lengths, strict=True)]
 
     def _chances(self, guess: Guess) -> Floats:
-        """Returns the probability that each token is accepted, which takes all before it to be right too."""
+        """Returns the probability that each token is accepted, for which all earlier tokens must be right too."""
         rates = self._right / self._total
         return np.cumprod(rates[int(guess.is_from_previous), _matches(guess)])
 

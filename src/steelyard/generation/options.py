@@ -22,27 +22,54 @@ from steelyard.model.loading.preparation import as_token_list
 from steelyard.settings.evaluation import EvalSetSettings, GenerateSettings
 
 _DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys(("max_new_tokens", "max_length", "stop_strings", "sequence_bias", "bad_words_ids", "min_p")),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens")),
-    **dict.fromkeys(("length_penalty", "repetition_penalty", "temperature", "top_p", "typical_p"), 1.0),
-    **dict.fromkeys(("min_new_tokens", "min_length", "no_repeat_ngram_size"), 0),
-    **dict.fromkeys(("do_sample", "early_stopping", "renormalize_logits"), False),
-    **{"num_beams": 1, "top_k": 50},
+    "max_new_tokens": None,
+    "max_length": None,
+    "stop_strings": None,
+    "sequence_bias": None,
+    "bad_words_ids": None,
+    "min_p": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+    "length_penalty": 1.0,
+    "repetition_penalty": 1.0,
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "typical_p": 1.0,
+    "min_new_tokens": 0,
+    "min_length": 0,
+    "no_repeat_ngram_size": 0,
+    "do_sample": False,
+    "early_stopping": False,
+    "renormalize_logits": False,
+    "num_beams": 1,
+    "top_k": 50,
 }
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
-# Each with the value at which it does nothing.
+# The settings that Steelyard does not follow, each with the value at which it has no effect.
 _UNSUPPORTED = {
-    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "penalty_alpha", "top_h")),
-    **dict.fromkeys(("guidance_scale", "encoder_repetition_penalty", "num_beam_groups", "num_return_sequences"), 1),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
-    **dict.fromkeys(("force_words_ids", "dola_layers", "max_time")),
+    "exponential_decay_length_penalty": None,
+    "watermarking_config": None,
+    "penalty_alpha": None,
+    "top_h": None,
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "num_beam_groups": 1,
+    "num_return_sequences": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "force_words_ids": None,
+    "dola_layers": None,
+    "max_time": None,
 }
-_OLD_DEFAULT_MAX_LENGTH = 20  # many configs have it without meaning it
+_OLD_DEFAULT_MAX_LENGTH = 20  # many configs have this value only because it was transformers' default
 _turns: ContextVar[Sequence[ChatTurn | None]] = ContextVar("turns", default=())
 
 
 def writing_turns(turns: Sequence[ChatTurn | None]) -> AbstractContextManager[None]:
-    """Tells the generation inside which turn of a chat each prompt asks for. None is for a prompt that is no chat."""
+    """Tells generation inside the block which turn of a chat each prompt asks for. A plain prompt has None."""
     return temporarily(_turns, turns)
 
 
@@ -51,7 +78,8 @@ class GenerationOptions:
 
     def __init__(self, model: nn.Module, tokenizer: Any, settings: EvalSetSettings) -> None:
         transformer = introspect.transformer_of(model)
-        self.tokenizer, self.seq2seq = tokenizer, introspect.has_encoder(model)
+        self.tokenizer = tokenizer
+        self.seq2seq = introspect.has_encoder(model)
         config = transformer.generation_config.to_dict() if transformer.generation_config else {}
         config |= compat.legacy_generation_settings(transformer.config)
         given = settings.model_dump(include=set(GenerateSettings.model_fields), exclude_none=True)
@@ -71,7 +99,13 @@ class GenerationOptions:
         self._stop_strings: list[str] = [stops] if isinstance(stops, str) else list(stops)
         text_config = introspect.text_config(model)
         positions = stack_positions(text_config, "target") if self.seq2seq else causal_positions(text_config)
-        self.positions = min(filter(None, (positions, max_seq_length(transformer))), default=math.inf)
+        limits = [limit for limit in (positions, max_seq_length(transformer)) if limit]
+        self.positions = min(limits, default=math.inf)
+        self._check(given, is_greedy=is_greedy)
+        self.processors = Processors(self._values, self.eos_tokens)
+
+    def _check(self, given: dict[str, Any], *, is_greedy: bool) -> None:
+        """Refuses settings that cannot work together, and warns of those that have no effect."""
         if self.seq2seq and (given.get("max_new_tokens") or 0) > self.positions:
             raise SteelyardError(
                 f"max_new_tokens is {given['max_new_tokens']:,}, but the decoder has {self.positions:,} positions. "
@@ -84,10 +118,10 @@ class GenerationOptions:
             )
         if self["do_sample"] and self["num_beams"] > 1:
             raise SteelyardError("do_sample and num_beams exclude each other. Set one of them.")
-        if unused := [name for name in _SAMPLING if name in given and not self["do_sample"]]:
+        unused = [name for name in _SAMPLING if name in given]
+        if unused and not self["do_sample"]:
             reason = "At a temperature of 0" if is_greedy else "Without do_sample"
             warn_once(f"{reason}, {' and '.join(unused)} can have no effect.")
-        self.processors = Processors(self._values, self.eos_tokens)
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
@@ -97,7 +131,9 @@ class GenerationOptions:
         default = self["max_length"] - 1 if self["max_length"] else DEFAULT_NEW_TOKENS
         wanted = self["max_new_tokens"] or default
         room = self.positions - prompt_length + 1
-        return int(min(wanted, room)) if room > 0 else wanted  # the user has allowed longer prompts
+        if room <= 0:  # the user has allowed prompts that are longer than the model's positions
+            return wanted
+        return int(min(wanted, room))
 
     def stops(self, index: int) -> Stops:
         """Returns the stop strings of the prompt with this index."""
@@ -122,7 +158,7 @@ def _as_greedy(given: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_config(config: dict[str, Any], given: dict[str, Any], seq2seq: bool) -> dict[str, Any]:
-    """Returns the config's settings that the user's leave in force. Warns of those, and of the unsupported ones."""
+    """Returns the config's settings that the user has not overridden. Warns of those, and of unsupported ones."""
     found = {name: config[name] for name, default in _DEFAULTS.items() if config.get(name) not in (None, default)}
     overridden = {
         "max_length": "max_new_tokens" in given or found.get("max_length") == _OLD_DEFAULT_MAX_LENGTH,
@@ -136,11 +172,12 @@ def _from_config(config: dict[str, Any], given: dict[str, Any], seq2seq: bool) -
     if not (given | found).get("do_sample"):
         found = {name: value for name, value in found.items() if name not in _SAMPLING}
     ignored = [name for name, neutral in _UNSUPPORTED.items() if config.get(name) not in (None, neutral)]
-    if not seq2seq and found.pop("max_length", None):  # it would count the prompt
+    if not seq2seq and found.pop("max_length", None):  # for a causal model, it would count the prompt's tokens too
         ignored.append("max_length")
-    # A saved run has our default cap, since transformers has another.
+    # Steelyard saves its own default cap in a model's config, since transformers' differs, so that needs no warning.
     unusual = {name: value for name, value in found.items() if (name, value) != ("max_new_tokens", DEFAULT_NEW_TOKENS)}
-    if shown := [f"{name} {value}" for name, value in unusual.items() if not isinstance(value, list | dict)]:
+    shown = [f"{name} {value}" for name, value in unusual.items() if not isinstance(value, list | dict)]
+    if shown:
         warn_once(f"From the model's generation config: {', '.join(shown)}.")
     if ignored:
         warn_once(f"The model's generation config sets {', '.join(ignored)}, which Steelyard does not follow.")

@@ -1,7 +1,7 @@
 """Applies transformers' logits processors to a whole batch at once, whatever the lengths of its prompts.
 
-Those that read the tokens so far get them padded with a token that does not exist. Those that go by a row's length take
-one length for the whole batch, so their rules are applied here, row by row.
+The processors that read the tokens so far get them padded with a token that does not exist. The processors that depend
+on the length assume one length for the whole batch, so their rules are implemented here for each sequence.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ from steelyard.model.loading.preparation import as_token_list
 
 
 class History(NamedTuple):
-    """The tokens before one row of the scores, and how many may follow the prompt."""
+    """The tokens of one sequence so far, and how many tokens may follow its prompt."""
 
     prompt: Ints
     generated: list[int]
@@ -32,7 +32,8 @@ class Processors:
     """The processors of some generation settings, in transformers' order. None of them waits for the device."""
 
     def __init__(self, settings: Mapping[str, Any], eos_tokens: list[int]) -> None:
-        self.settings, self.eos_tokens = settings, eos_tokens
+        self.settings = settings
+        self.eos_tokens = eos_tokens
         self._by_history = transformers.LogitsProcessorList(self._history_processors())
         self._warpers = transformers.LogitsProcessorList(self._score_processors())
         self._token_masks: dict[tuple[int, ...], Tensor] = {}
@@ -46,9 +47,9 @@ class Processors:
 
     def _apply_by_history(self, scores: Tensor, sequences: Sequence[History]) -> Tensor:
         vocabulary = scores.shape[1]
-        # Every row starts with padding, so that none is treated differently for being the longest of its batch.
-        rows = [np.concatenate([[vocabulary], each.prompt, each.generated]) for each in sequences]
-        tokens, mask = padded(rows, on_left=True)
+        # Every sequence starts with padding, so that none is treated differently for being the longest of its batch.
+        joined = [np.concatenate([[vocabulary], each.prompt, each.generated]) for each in sequences]
+        tokens, mask = padded(joined, on_left=True)
         history = to_device(np.where(mask, tokens, vocabulary), scores.device)
         return self._by_history(history, F.pad(scores, (0, 1)))[:, :vocabulary]
 
@@ -67,18 +68,20 @@ class Processors:
         scores = self._force(scores, forced_bos, has_forced_bos & (generated == 0))
         scores = self._force(scores, as_token_list(settings["forced_eos_token_id"]), is_last)
         scores = self._ban(scores, settings["suppress_tokens"], np.full(len(sequences), True))
-        return self._ban(scores, settings["begin_suppress_tokens"], generated == has_forced_bos)
+        first_free_step = np.where(has_forced_bos, 1, 0)
+        return self._ban(scores, settings["begin_suppress_tokens"], generated == first_free_step)
 
-    def _ban(self, scores: Tensor, tokens: Sequence[int] | None, rows: NDArray[np.bool_]) -> Tensor:
-        if not tokens or not rows.any():
+    def _ban(self, scores: Tensor, tokens: Sequence[int] | None, applies: NDArray[np.bool_]) -> Tensor:
+        if not tokens or not applies.any():
             return scores
-        return scores.masked_fill(to_device(rows[:, None], scores.device) & self._mask_of(tokens, scores), -torch.inf)
+        is_banned = to_device(applies[:, None], scores.device) & self._mask_of(tokens, scores)
+        return scores.masked_fill(is_banned, -torch.inf)
 
-    def _force(self, scores: Tensor, tokens: Sequence[int], rows: NDArray[np.bool_]) -> Tensor:
-        if not tokens or not rows.any():
+    def _force(self, scores: Tensor, tokens: Sequence[int], applies: NDArray[np.bool_]) -> Tensor:
+        if not tokens or not applies.any():
             return scores
         forced = self._mask_of(tokens, scores).to(scores.dtype).log()  # 0 for these tokens, and -inf for the others
-        return torch.where(to_device(rows[:, None], scores.device), forced, scores)
+        return torch.where(to_device(applies[:, None], scores.device), forced, scores)
 
     def _mask_of(self, tokens: Sequence[int], scores: Tensor) -> Tensor:
         """Returns `[vocabulary]`, true at `tokens`."""

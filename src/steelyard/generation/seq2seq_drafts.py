@@ -1,7 +1,7 @@
-"""Checks drafts with an encoder-decoder, whose rows then grow at different rates.
+"""Checks drafts with an encoder-decoder, whose sequences then grow at different rates.
 
-Each row's tokens stay at the right end of the KV cache, after padding. Relative positions, as in T5, are then right as
-they are. Absolute ones are looked up for each row.
+Each sequence is padded on the left in the KV cache. Relative positions, as in T5, are then correct without any change.
+Absolute positions are looked up for each sequence.
 """
 
 from collections.abc import Sequence
@@ -29,13 +29,13 @@ class Seq2SeqDraftDecoder(Seq2SeqDecoder, DraftDecoder):
     padding_cost = 0.6  # the rest is the LM head's, which skips the padding
 
     def start(self) -> Tensor:
-        self.slots = np.arange(len(self.prompts))  # each running row's place in the cache
+        self.slots = np.arange(len(self.prompts))  # each running prompt's place in the cache
         self.lengths = np.zeros(len(self.prompts), dtype=np.int64)  # of each slot, before its last chain
         self.width = 1  # of the last chains
         return super().start()
 
-    def verify(self, rows: Ints, accepted: Ints, chains: Sequence[Sequence[int]]) -> Tensor:
-        self.slots = self.slots[rows]
+    def verify(self, kept: Ints, accepted: Ints, chains: Sequence[Sequence[int]]) -> Tensor:
+        self.slots = self.slots[kept]
         self._keep(accepted)
         by_slot = [np.zeros(1, dtype=np.int64)] * len(self.lengths)
         for slot, chain in zip(self.slots, chains, strict=True):
@@ -63,7 +63,7 @@ class Seq2SeqDraftDecoder(Seq2SeqDecoder, DraftDecoder):
         return output.logits[0]
 
     def _keep(self, accepted: Ints) -> None:
-        """Takes the wrong guesses and the padding of the last chains out of the cache, and at times the idle slots."""
+        """Removes the last chains' wrong guesses and padding from the cache, and the idle slots if there are many."""
         unwanted = np.zeros(len(self.lengths), dtype=np.int64)  # at the end of each slot
         unwanted[self.slots] = self.width - 1 - accepted
         total = self.lengths.max() + self.width
@@ -81,14 +81,15 @@ class Seq2SeqDraftDecoder(Seq2SeqDecoder, DraftDecoder):
         longest = self.lengths.max()
         if longest == total and not unwanted.any():
             return
-        columns = ((total - unwanted[kept] - longest)[:, None] + np.arange(longest)).clip(min=0)
+        starts = total - unwanted[kept] - longest  # negative where a sequence needs more padding on its left
+        columns = (starts[:, None] + np.arange(longest)).clip(min=0)
         index = self._on_device(columns)[:, None, :, None]
         for layer in self.cache.self_attention_cache.layers:
             layer.keys = _gathered(layer.keys, index)
             layer.values = _gathered(layer.values, index)
 
     def _at_positions(self, positions: Ints) -> AbstractContextManager[Any]:
-        """Temporarily gives each row its own positions, `[rows, tokens]`, if the decoder has a table of them."""
+        """Temporarily gives each sequence its own positions, `[sequences, tokens]`, if the decoder embeds them."""
         table = getattr(self.transformer.get_decoder(), "embed_positions", None)
         if not isinstance(table, nn.Embedding):
             return patches.replaced_forwards({})
@@ -98,7 +99,7 @@ class Seq2SeqDraftDecoder(Seq2SeqDecoder, DraftDecoder):
 
 
 def _gathered(states: Tensor, index: Tensor) -> Tensor:
-    """Takes `[rows, heads, tokens, width]` at each row's own tokens."""
+    """Selects each sequence's own tokens from `states`, which is `[sequences, heads, tokens, head size]`."""
     return states.gather(2, index.to(states.device).expand(-1, states.shape[1], -1, states.shape[3]))
 
 

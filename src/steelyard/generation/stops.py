@@ -1,4 +1,4 @@
-"""Ends an output before its first stop string. In a chat, the reasoning and the template's syntax never end it."""
+"""Ends an output before its first stop string. In a chat, a match in the reasoning or in template syntax is ignored."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,11 +7,11 @@ from steelyard.data.chat.markers import any_of
 from steelyard.data.chat.output.parsing import Reply
 from steelyard.data.chat.replies import ChatTurn
 
-_PROBE = "Qzprobe"  # stands for the next word of an output, to see which part of the reply it would join
+_PROBE = "Qzprobe"  # a made-up next word for an output, which shows what part of the reply is being written
 
 
 class Stops:
-    """The stop strings of a prompt that is no chat."""
+    """The stop strings of a prompt that is not a chat."""
 
     def __init__(self, strings: Sequence[str], tokenizer: Any) -> None:
         self._strings = strings
@@ -30,7 +30,9 @@ class Stops:
         """Returns the output up to its first stop string, without its special tokens and with them."""
         text = self._tokenizer.decode(tokens, skip_special_tokens=True)
         raw = self._tokenizer.decode(tokens, skip_special_tokens=False)
-        return text[: next(self._matches(text), None)], raw[: next(self._matches(raw), None)]
+        text_end = next(self._matches(text), None)
+        raw_end = next(self._matches(raw), None)
+        return text[:text_end], raw[:raw_end]
 
     def _matches(self, text: str, start: int = 0) -> Iterator[int]:
         """Yields each position from `start` at which a stop string begins, in order."""
@@ -44,7 +46,7 @@ class ReplyStops(Stops):
     """The stop strings of a chat's turn, which apply from the first word of the reply's content."""
 
     def __init__(self, strings: Sequence[str], tokenizer: Any, turn: ChatTurn, leads: Sequence[str]) -> None:
-        """`leads` are those of `TurnSyntax`."""
+        """`leads` is the syntax that the template writes before a reply's content: see `TurnSyntax.leads`."""
         super().__init__(strings, tokenizer)
         self._turn = turn
         self._leads = leads
@@ -68,7 +70,10 @@ class ReplyStops(Stops):
         return any_of(filter(None, special)).sub("", raw[:stop]), raw[:stop]
 
     def _first_stop(self, raw: str, start: int = 0) -> int | None:
-        return next((position for position in self._matches(raw, start) if self._applies_at(raw, position)), None)
+        for position in self._matches(raw, start):
+            if self._applies_at(raw, position):
+                return position
+        return None
 
     def _applies_at(self, raw: str, position: int) -> bool:
         """Tells whether the reply's content has begun with the character at `position`, or earlier."""
@@ -82,7 +87,7 @@ class ReplyStops(Stops):
     def _is_in_lead(self, raw: str, position: int) -> bool:
         """Tells whether `position` is in the template's syntax, of which only a part may be written so far.
 
-        The parser takes such a part for content.
+        The parser would mistake such an unfinished tag for content.
         """
         for lead in self._leads:
             for start in range(max(position - len(lead) + 1, 0), position + 1):

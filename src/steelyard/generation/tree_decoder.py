@@ -1,7 +1,7 @@
 """Decodes on a prefix tree, so that what prompts and beams share is computed once and cached once.
 
-All tokens lie in one row. The prompts run as the tree that training uses; each new token is then one more node, which
-sees the nodes of its own sequence.
+The model gets a batch of size 1 that holds all tokens. The prompts run as the same tree that training uses. Each new
+token is then one more node, which attends only to the nodes of its own sequence.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,32 +30,36 @@ from steelyard.model.forward.tree_recurrence import mixers_of
 from steelyard.model.forward.verify import find_model_mismatch
 from steelyard.settings.fast_paths import is_on
 
-# The sequences of a block read their common keys once, and waste some work on each other's.
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 16, 64
-_GROWTH = 1.25
+# Sequences in a block of attention. They read their common keys once, but waste some work on each other's keys.
+_CPU_BLOCK = 16
+_ACCELERATOR_BLOCK = 64
+_GROWTH = 1.25  # a full buffer of the KV cache is replaced by one of this many times the size that is needed
 
 
 class TreeDecoder(DraftDecoder):
     """Decodes with a causal model that mixes tokens by attention alone."""
 
     def start(self) -> Tensor:
-        rows = in_prefix_order([_ending_in_a_target(prompt.tokens, index) for index, prompt in enumerate(self.prompts)])
-        self.batch, self.cache = collate_tree(rows), _GrowingCache()
+        examples = [_ending_in_a_target(prompt.tokens, index) for index, prompt in enumerate(self.prompts)]
+        self.batch = collate_tree(in_prefix_order(examples))
+        self.cache = _GrowingCache()
         tree = self.batch.tree
         assert tree is not None
         last_nodes = self.batch.targets.position[np.argsort(self.batch.targets.example_index)]
-        self.depth, self.lengths = tree.depth, tree.depth[last_nodes] + 1
+        self.depth = tree.depth
+        self.lengths = tree.depth[last_nodes] + 1
+        # [sequences, nodes]: a sequence attends to each node whose subtree holds the sequence's last node.
         self.attends = (np.arange(len(tree.depth)) <= last_nodes[:, None]) & (last_nodes[:, None] < tree.subtree_end)
-        self.chain_starts = np.arange(len(self.prompts))  # each row's first sequence
+        self.chain_starts = np.arange(len(self.prompts))  # each prompt's first sequence
         return self._run(self.batch, TreeMask, last_nodes)
 
-    def advance(self, rows: Ints, parents: Ints, tokens: Ints) -> Tensor:
+    def advance(self, kept: Ints, parents: Ints, tokens: Ints) -> Tensor:
         return self._append(parents, tokens, np.ones(len(tokens), dtype=np.int64))
 
-    def verify(self, rows: Ints, accepted: Ints, chains: Sequence[Sequence[int]]) -> Tensor:
+    def verify(self, kept: Ints, accepted: Ints, chains: Sequence[Sequence[int]]) -> Tensor:
         """Each token of a chain ends a sequence of its own. A wrong guess stays in the cache, where nothing sees it."""
         sizes = np.array([len(chain) for chain in chains])
-        return self._append(self.chain_starts[rows] + accepted, np.concatenate(chains), sizes)
+        return self._append(self.chain_starts[kept] + accepted, np.concatenate(chains), sizes)
 
     def _append(self, parents: Ints, tokens: Ints, sizes: Ints) -> Tensor:
         """Appends a chain of `sizes[i]` tokens to sequence `parents[i]`."""
@@ -69,7 +73,7 @@ class TreeDecoder(DraftDecoder):
         depth = self.lengths[parents].repeat(sizes) + nodes - first
         self.depth = np.append(self.depth, depth)
         self.lengths = depth + 1
-        # These nodes are not in depth-first order, so `_DecodingMask` goes by `attends`.
+        # These nodes are not in depth-first order, so `_DecodingMask` uses `attends` and not the tree's subtrees.
         tree = PrefixTree(self.depth, self.depth[:0], [], cached, self.depth[:0])
         batch = Batch("tree", tokens[None], np.ones((1, count), dtype=np.int64), self.batch.targets, tree)
         return self._run(batch, partial(_DecodingMask, self.attends), nodes)
@@ -97,24 +101,26 @@ class _GrowingCache(KVCache):
         self._call = 0
 
     def extend(self, tree: PrefixTree, tensors: Sequence[Tensor], dim: int) -> Sequence[Tensor]:
-        cached, total = tree.num_cached, len(tree.depth)
+        cached = tree.num_cached
+        total = len(tree.depth)
         if self._call == len(self._buffers):
             self._buffers.append([tensor.narrow(dim, 0, 0) for tensor in tensors])
         buffers = self._buffers[self._call]
         self._call += 1
-        for which, tensor in enumerate(tensors):
-            if buffers[which].shape[dim] < total:
+        for index, tensor in enumerate(tensors):
+            old = buffers[index]
+            if old.shape[dim] < total:
                 shape = [*tensor.shape[:dim], int(_GROWTH * total), *tensor.shape[dim + 1 :]]
-                buffers[which], old = tensor.new_empty(shape), buffers[which]
-                buffers[which].narrow(dim, 0, cached).copy_(old.narrow(dim, 0, cached))
-            buffers[which].narrow(dim, cached, total - cached).copy_(tensor)
+                buffers[index] = tensor.new_empty(shape)
+                buffers[index].narrow(dim, 0, cached).copy_(old.narrow(dim, 0, cached))
+            buffers[index].narrow(dim, cached, total - cached).copy_(tensor)
         return [buffer.narrow(dim, 0, total) for buffer in buffers]
 
 
 class _DecodingMask(TreeMask):
     """The mask of the last token of each sequence. `attends` is `[sequences, nodes]`."""
 
-    has_room_for_flash = False  # which takes only depth-first trees
+    has_room_for_flash = False  # flash attention takes only trees in depth-first order
 
     def __init__(self, attends: NDArray[np.bool_], *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -145,7 +151,7 @@ class _DecodingMask(TreeMask):
 
 
 def _ending_in_a_target(tokens: Ints, index: int) -> ShiftedExample:
-    """Gives a prompt one target, by which collating tells its last node."""
+    """Gives a prompt one target at its end. The target's position in the batch is then the prompt's last node."""
     return ShiftedExample(index, tokens, np.array([len(tokens) - 1]), tokens[-1:], np.ones(1), len(tokens))
 
 

@@ -34,7 +34,8 @@ class TurnSyntax:
         self._template = ChatTemplate(tokenizer, None, chat_settings, RowWarnings())
         self._question = Conversation([message_of("user", "a")])
         self._plain = self._render(message_of("assistant", _CONTENT))
-        for names in (["qzfirst"], ["qzfirst", "qzsecond"]):  # for their end markers, which may differ
+        # Rendering teaches the template its end markers, which may differ after one tool call and after several.
+        for names in (["qzfirst"], ["qzfirst", "qzsecond"]):
             self._render(Message("assistant", [], 1.0, [call_of(name, {}) for name in names]))
 
         self.end_tokens: list[int] = []
@@ -49,7 +50,7 @@ class TurnSyntax:
 
     @cached_property
     def leads(self) -> list[str]:
-        """What a model writes to open its reasoning, to go from there to its content, or to open its content."""
+        """The texts that a model writes to open its reasoning, to go from there to its content, or to open that."""
         reply = replace(message_of("assistant", _CONTENT), reasoning=in_every_field(_REASONING))
         prompt = ""
         with suppress(SteelyardError):  # a template may insist on something that the user's chats have
@@ -64,12 +65,15 @@ class TurnSyntax:
         """Returns the text of a chat that ends with `reply`, or nothing if the template does not take it."""
         if self._template.available:
             chat = self._question.with_messages([*self._question.messages, reply])
-            with suppress(SteelyardError):  # prompts that are no chats must work even with a broken template
+            with suppress(SteelyardError):  # plain prompts must work even if the template is broken
                 return self._template.example(chat, None).text
         return ""
 
     def _last_markers(self, tokenizer: Any) -> Iterator[tuple[str, int | None]]:
-        """Yields the last tag of each end marker with its token, if it has one. Earlier tags also occur in a turn."""
+        """Yields the last tag of each end marker, with its token if it has one.
+
+        The earlier tags of a marker cannot end generation, since they also occur inside a turn.
+        """
         for marker in sorted({marker.strip() for marker in self._template.end_markers}):
             added = tokenizer.get_added_vocab()
             if endings := [text for text in added if marker.endswith(text)]:
