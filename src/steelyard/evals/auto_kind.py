@@ -41,19 +41,26 @@ def kind_of_row(row: Mapping[str, Any], settings: EvalSetSettings, default_kind:
         return settings.eval_kind
     if has_choices:
         return "choices"
-    if settings.is_sampled and not settings.prompt and list(filter(Fields(row).has, format_fields())) == ["text"]:
+    if settings.is_sampled and not settings.prompt and _is_document(row):
         return "loss"  # a document has no prompt to answer
     if asks_for_generation(settings):
         return "generate"
     if settings.label_column or settings.labels:
         return "classes"
     if default_kind == "generate":
-        for column in map(str, row):
-            if meant := near_miss(column, CHOICE_FIELDS):
-                raise SteelyardError(
-                    f"The column {column!r} is not {meant!r}. Rename it, or set eval_kind to generate."
-                )
+        _check_for_misspelt_choices(row)
     return default_kind
+
+
+def _is_document(row: Mapping[str, Any]) -> bool:
+    fields = Fields(row)
+    return [name for name in format_fields() if fields.has(name)] == ["text"]
+
+
+def _check_for_misspelt_choices(row: Mapping[str, Any]) -> None:
+    for column in map(str, row):
+        if meant := near_miss(column, CHOICE_FIELDS):
+            raise SteelyardError(f"The column {column!r} is not {meant!r}. Rename it, or set eval_kind to generate.")
 
 
 def is_multiple_choice(row: Mapping[str, Any], settings: EvalSetSettings) -> bool:
@@ -67,26 +74,28 @@ def is_multiple_choice(row: Mapping[str, Any], settings: EvalSetSettings) -> boo
         return False
     used = template_columns(settings)
     if used and all(map(fields.knows, used)):
-        return not (settings.completion or settings.label_column or used & set(map(plain_name, columns)))
+        template_uses_choices = used & set(map(plain_name, columns))
+        return not (settings.completion or settings.label_column or template_uses_choices)
     return fields.has(*QUERY_FIELDS) or sentence_with_blank(fields) is not None
 
 
 def inherits_templates(
     row: Mapping[str, Any], settings: EvalSetSettings, default_kind: str, *, has_choices: bool
 ) -> bool:
-    """Tells whether the shared templates apply: not to a set that is in a known format and lacks their columns."""
+    """Tells whether the shared templates apply. They do not if a set is in a known format and lacks their columns."""
     fields = Fields(row)
     if not has_choices:
-        if default_kind == "generate" or not fields.has(*format_fields()):  # `predict` always means its prompt
+        if default_kind == "generate" or not fields.has(*format_fields()):  # `predict` always applies its prompt
             return True
         if asks_for_generation(settings) and settings.prompt:  # a row to generate for needs no answer
             settings = settings.model_copy(update={"completion": None, "label_column": None})
     needed = template_columns(settings) - {plain_name(settings.label_column or "label")}
-    return all(fields.knows(column.partition(".")[0].partition("[")[0]) for column in needed)
+    top_level = [column.partition(".")[0].partition("[")[0] for column in needed]  # `a` of `a.b` or `a[0]`
+    return all(map(fields.knows, top_level))
 
 
 def expected_eval_columns(settings: EvalSetSettings) -> set[str]:
-    """Returns the columns by which a table's header is found, where its rows may be questions too."""
+    """Returns the column names that identify a table's header, including those of multiple-choice questions."""
     return {
         *format_fields(),
         *CHOICE_FIELDS,

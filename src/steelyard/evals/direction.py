@@ -1,4 +1,4 @@
-"""Says which metric picks the best model and which way it improves, in the loop and in a Trainer alike.
+"""Chooses the metric that picks the best model, and its direction. The training loop and the Trainers share this.
 
 A metric is named `NAME/METRIC`, perhaps with a group after that.
 """
@@ -19,7 +19,7 @@ _BUILT_IN_METRICS = {
     *("tool_name_acc", "tool_call_acc", "ece", "brier", "nll", "kl", "teacher_kl"),
     *("preference_acc", "preference_margin", "reward_acc", "reward_margin"),
 }
-# In order.
+# The first of these that a set reports picks the best model.
 _DEFAULT_METRICS = (
     "/teacher_kl",
     "/positive_loss",
@@ -30,18 +30,19 @@ _DEFAULT_METRICS = (
     "/chrf",
     "/bleu",
 )
-# These objectives may well raise the loss on positive tokens.
+# By the objective's unit. Such objectives may raise the loss on positive tokens, so another metric comes first.
 _FIRST_METRIC = {"answer": ("/reward_acc",), "question": ("/acc",)}
 
 
 def lower_is_better(metric: str, best_is: str = "auto") -> bool:
-    """Goes by the setting `best_is`, or else by the metric's name."""
+    """Decides by the setting `best_is`, or if that is `auto`, by the metric's name."""
     if best_is != "auto":
         return best_is == "lowest"
     name = metric.split("/")[1].lower()
     if name in _RATES_OF_FAULTS:
         return True
-    return bool(_LOWER_IS_BETTER_PARTS.search(name) or _LOWER_IS_BETTER_WORDS & set(re.findall("[a-z]+", name)))
+    words = re.findall("[a-z]+", name)
+    return bool(_LOWER_IS_BETTER_PARTS.search(name) or _LOWER_IS_BETTER_WORDS.intersection(words))
 
 
 def is_built_in(metric: str) -> bool:
@@ -52,12 +53,17 @@ def is_built_in(metric: str) -> bool:
 def default_metric(known: Collection[str], unit: str | None = None) -> str | None:
     """Chooses the metric that picks the best model. `unit` is that of the objective."""
     suffixes = (*_FIRST_METRIC.get(unit or "", ()), *_DEFAULT_METRICS)
-    # A reward says nothing of what is to be avoided, and passing takes both.
+    # In a graded set, the reward ignores the text to avoid. pass@1 covers both, so it is used if there is such text.
     if any(name.endswith("/pass@1") for name in known):
         avoids = any(name.endswith(_RATES_OF_FAULTS) for name in known)
         suffixes = ("/pass@1",) if avoids else ("/reward",)
-    return next((name for suffix in suffixes for name in known if name.endswith(suffix)), None)
+    for suffix in suffixes:
+        for name in known:
+            if name.endswith(suffix):
+                return name
+    return None
 
 
 def describe_best(metric: str, *, is_lowest: bool) -> str:
-    return f"The best model is the one with the {'lowest' if is_lowest else 'highest'} {metric}."
+    extreme = "lowest" if is_lowest else "highest"
+    return f"The best model is the one with the {extreme} {metric}."

@@ -32,10 +32,10 @@ class EvalData:
     config: Any  # the model's
     seed: int
     source: DataReader
-    expected_columns: Collection[str] = ()  # what a reader of tables looks for in a header
-    encoded: Examples | None = None  # for data that came tokenised
-    needs_loss: bool = False  # besides the evaluator's own metrics
-    labels_are_signs: bool = False  # as they are in the run's training data
+    expected_columns: Collection[str] = ()  # the names by which a reader finds a table's header
+    encoded: Examples | None = None  # set if the data came tokenised
+    needs_loss: bool = False  # whether to report the loss besides the evaluator's own metrics
+    labels_are_signs: bool = False  # whether labels mark rows as good or bad, as in the run's training data
 
     @property
     def label_names(self) -> dict[str, list[str]]:
@@ -43,7 +43,7 @@ class EvalData:
         return label_names_of(self.source.label_names, self.settings)
 
     def examples(self) -> Examples:
-        """Tokenises the rows as training would, and keeps the `eval_sample` of them."""
+        """Tokenises the rows as training would, and keeps `eval_sample` of them."""
         examples = self.encoded
         if examples is None:
             purpose = Purpose(labels_are_signs=self.labels_are_signs, whole_rows=True)
@@ -51,7 +51,8 @@ class EvalData:
         if not self.settings.eval_sample:
             return examples
         row_of = columns_of(examples)["row"]
-        return select(examples, np.isin(row_of, self.sample(np.unique(row_of).tolist())))
+        sampled_rows = self.sample(np.unique(row_of).tolist())
+        return select(examples, np.isin(row_of, sampled_rows))
 
     def rows(self) -> list[Row | BadRow]:
         """Returns every row as it was read. Apply `sample` to those that are to be evaluated."""
@@ -68,12 +69,12 @@ class Evaluator(ABC):
 
     # A resumed run must have the same `examples` and `answers`.
     examples: Examples
-    answers: Sequence[Any] = ()  # the gold answers or references, as JSON values
-    functions: Sequence[Any] = ()  # the user's own, which a resumed run compares
+    answers: Sequence[Any] = ()  # the gold answers or reference texts, as JSON values
+    functions: Sequence[Any] = ()  # the user's functions, which a resumed run checks for changes
     generates = False  # whether it follows the generation settings
     supports_few_shot = False
-    preferences: Preferences | None = None  # a run's reference model scores these too
-    divergences: Divergences | None = None  # likewise, and so does a teacher
+    preferences: Preferences | None = None  # a run fills in its reference scores
+    divergences: Divergences | None = None  # a run fills in the samples of its reference model and its teacher
 
     @abstractmethod
     def __init__(self, data: EvalData) -> None:

@@ -24,13 +24,13 @@ _are_kept = ContextVar("excerpts_are_kept", default=False)
 
 class Excerpt(TypedDict, total=False):
     prompt: str
-    answer: str  # the gold one
+    answer: str  # the gold answer
     bad_answer: str
     output: str  # what the model wrote or chose
 
 
 def keeping_excerpts() -> AbstractContextManager[None]:
-    """Makes the evaluations inside add excerpts to their rows. Those of `evaluate` and `predict` have none."""
+    """Makes evaluations inside the block add excerpts to their rows. `evaluate` and `predict` do not use this."""
     return temporarily(_are_kept, True)
 
 
@@ -49,7 +49,8 @@ def decoded(tokens: Ints, tokenizer: Any) -> str:
     """Decodes the start and the end of some tokens, without the BOS and the EOS."""
     if len(tokens) and tokens[0] == tokenizer.bos_token_id:
         tokens = tokens[1:]
-    while len(tokens) and tokens[-1] in (tokenizer.eos_token_id, tokenizer.bos_token_id):  # a target may begin here
+    # In some encoder-decoders the BOS can come last, since it begins the target.
+    while len(tokens) and tokens[-1] in (tokenizer.eos_token_id, tokenizer.bos_token_id):
         tokens = tokens[:-1]
     parts = [tokens]
     if len(tokens) > _HEAD_CHARACTERS + _TAIL_CHARACTERS:  # most tokens have at least one character
@@ -59,9 +60,10 @@ def decoded(tokens: Ints, tokenizer: Any) -> str:
 
 
 def reply_text(texts: Sequence[Any], calls: Sequence[Mapping[str, Any]]) -> str:
-    """Joins a reply's text, or several references, with its tool calls."""
+    """Joins a reply's text, or several reference texts, with its tool calls."""
     written = [json.dumps(call.get("function", call), ensure_ascii=False, default=str) for call in calls]
-    return shortened(" ".join(filter(None, [" | ".join(map(str, texts)), *written])))
+    parts = [" | ".join(map(str, texts)), *written]
+    return shortened(" ".join(part for part in parts if part))
 
 
 def loss_excerpt(examples: Examples, indices: range, tokenizer: Any) -> Excerpt:
@@ -74,7 +76,8 @@ def loss_excerpt(examples: Examples, indices: range, tokenizer: Any) -> Excerpt:
         if not weights.any():
             continue
         if "prompt" not in excerpt:
-            excerpt["prompt"] = decoded(example.source.tokens if example.source else example.tokens[:start], tokenizer)
+            prompt = example.source.tokens if example.source else example.tokens[:start]
+            excerpt["prompt"] = decoded(prompt, tokenizer)
         answer = example.tokens[start : start + np.flatnonzero(weights)[-1] + 1]
         if weights.max() > 0:
             excerpt.setdefault("answer", decoded(answer, tokenizer))
@@ -86,7 +89,7 @@ def loss_excerpt(examples: Examples, indices: range, tokenizer: Any) -> Excerpt:
 def choice_excerpt(
     chosen: ExampleArrays, gold: list[ExampleArrays], others: list[ExampleArrays], tokenizer: Any
 ) -> Excerpt:
-    """Quotes the query that a question's examples share, and the rest of the chosen one and of the right ones."""
+    """Quotes the query that a question's examples share, the chosen answer, and the right answers."""
     tokens = _with_source(chosen)
     # The query ends where a choice begins, or earlier if each choice has a context of its own.
     end = len(tokens) - len(chosen.tokens) + int(np.flatnonzero(chosen.weights)[0])

@@ -1,8 +1,9 @@
-"""Names the results of an evaluation during training, in the loop and in a Trainer alike."""
+"""Names the results of an evaluation during training. The training loop and the Trainers share this."""
 
 from pathlib import Path
 
-TRAINER_FOLDER = "_evals"  # in a Trainer's `output_dir`, whose upload leaves out the names that start with "_"
+# A folder in a Trainer's `output_dir`. When a Trainer uploads that, it leaves out names that start with "_".
+TRAINER_FOLDER = "_evals"
 
 
 def seconds_metric(set_name: str) -> str:

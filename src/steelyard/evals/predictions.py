@@ -23,7 +23,8 @@ def prediction_set(
     asks_for_loss = settings.eval_kind == "loss" and "eval_kind" not in inherited
     if settings.eval_kind in ("auto", "loss") and not asks_for_loss:
         has_labels = settings.label_column or settings.labels or settings.label_names
-        given["eval_kind"] = "classes" if has_labels and not asks_for_generation(settings) else "auto"
+        is_classification = has_labels and not asks_for_generation(settings)
+        given["eval_kind"] = "classes" if is_classification else "auto"
     if is_encoded(data) and not asks_for_loss:
         given["eval_kind"] = "generate"
     (eval_set,) = prepare_eval_sets({"data": given}, tokenizer, config, settings, default_kind="generate")

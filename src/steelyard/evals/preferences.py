@@ -12,7 +12,8 @@ from steelyard.example import ExampleArrays, Floats
 
 _METRICS = ("preference_acc", "preference_margin", "reward_acc", "reward_margin")
 _MAX_PAIRS_OF_A_PROMPT = 1024
-NUM_STATS = 3 * len(_METRICS)  # a count, a sum and a sum of squares for each
+_NUM_MOMENTS = 3  # each metric has a count, a sum and a sum of squares
+NUM_STATS = _NUM_MOMENTS * len(_METRICS)
 
 
 class Preferences:
@@ -23,37 +24,51 @@ class Preferences:
     """
 
     def __init__(self, examples: Examples) -> None:
-        self.examples, self._arrays = examples, []
+        self.examples = examples
+        self._arrays: list[ExampleArrays] = []
         self.reference: list[Floats] | None = None
         self.beta = 1.0
         if columns_of(examples)["has_bad_text"].any():
             joined = JoinedSets({"": skipping(examples, ())})
-            if ((group_ids := pair_groups(joined)) >= 0).any():
+            group_ids = pair_groups(joined)
+            if (group_ids >= 0).any():
                 (self.examples,) = joined.with_groups(group_ids).values()
                 self._arrays = [arrays_of(self.examples, index) for index in range(len(examples))]
         self.pairs = pairs_of(self._arrays, _MAX_PAIRS_OF_A_PROMPT)
 
     def stats(self, logprobs: Mapping[int, Floats]) -> dict[int, Floats]:
-        """Returns `[NUM_STATS]` for each group, under its first example.
+        """Returns `[NUM_STATS]` for each group of pairs. The key is the index of the group's first chosen example.
 
         A group's pairs are not independent, so their mean counts as one observation.
         """
-        weights = list(map(_answer_weights, self._arrays))
-        # Signed per-token values by example: those of the preference margin, then those of the reward margin.
-        signed = [{index: np.sign(w) * logprobs.get(index, 0) for index, w in enumerate(weights)}]
-        if reference := self.reference:
-            signed.append({i: self.beta * w * (logprobs.get(i, 0) - reference[i]) for i, w in enumerate(weights)})
+        terms_of_margins = self._margin_terms(logprobs)
         first_of_group: dict[int | None, int] = {}
         by_group: dict[int, list[list[float]]] = {}  # each [pairs, metrics]
         for pair in self.pairs:
             index = first_of_group.setdefault(self._arrays[pair.chosen[0]].group, pair.chosen[0])
-            margins = map(pair.margin, signed)
-            by_group.setdefault(index, []).append([value for margin in margins for value in (wins(margin), margin)])
+            values: list[float] = []
+            for terms in terms_of_margins:
+                margin = pair.margin(terms)
+                values += [wins(margin), margin]
+            by_group.setdefault(index, []).append(values)
         stats = {}
-        for index, values in by_group.items():
-            moments = np.mean(values, axis=0)[:, None] ** np.arange(3)  # [metrics, 3]: 1, the mean and its square
+        for index, of_pairs in by_group.items():
+            means = np.mean(of_pairs, axis=0)
+            moments = means[:, None] ** np.arange(_NUM_MOMENTS)  # [metrics, 3]: 1, the mean and its square
             stats[index] = np.pad(moments.ravel(), (0, NUM_STATS - moments.size))
         return stats
+
+    def _margin_terms(self, logprobs: Mapping[int, Floats]) -> list[dict[int, Floats]]:
+        """Returns each example's signed per-token terms: of the preference margin, then of any reward margin."""
+        preference = {}
+        reward = {}
+        for index, example in enumerate(self._arrays):
+            weights = _answer_weights(example)
+            own = logprobs.get(index, 0)
+            preference[index] = np.sign(weights) * own
+            if self.reference:
+                reward[index] = self.beta * weights * (own - self.reference[index])
+        return [preference, reward] if self.reference else [preference]
 
 
 def _answer_weights(example: ExampleArrays) -> Floats:
@@ -64,6 +79,6 @@ def _answer_weights(example: ExampleArrays) -> Floats:
 
 def preference_metrics(sums: Floats) -> dict[str, float]:
     metrics: dict[str, float] = {}
-    for name, moments in zip(_METRICS, sums.reshape(-1, 3).tolist(), strict=True):
+    for name, moments in zip(_METRICS, sums.reshape(-1, _NUM_MOMENTS).tolist(), strict=True):
         metrics |= mean_and_stderr(name, *moments)
     return metrics

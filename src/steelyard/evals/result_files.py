@@ -1,4 +1,4 @@
-"""Writes evaluated rows to a file, which is never an input and never a file of the user's."""
+"""Writes evaluated rows to a file, without ever replacing an input or one of the user's own files."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -64,7 +64,10 @@ def check_no_input(path: Path, inputs: Iterable[Path]) -> None:
 
 @contextmanager
 def rows_so_far(path: Path | None) -> Iterator[Sink | None]:
-    """Streams finished rows to `PATH.so-far`. That stays only if the block fails, and not in writing that file."""
+    """Writes rows to `PATH.so-far` as they finish.
+
+    That file is kept only if the block fails. If writing to it is what failed, as on a full disk, it is removed too.
+    """
     if path is None:
         yield None
         return

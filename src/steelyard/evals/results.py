@@ -31,9 +31,9 @@ class Evaluation:
     stats: Floats  # [rows, statistics]
     metrics_of: Callable[[Floats], dict[str, float]]  # takes `stats` summed over any rows
     row_results: Callable[[], Iterable[RowResult]]  # in the order of `stats`
-    extra_metrics: dict[str, Any] = field(default_factory=dict)  # no function of the sums, such as a confusion matrix
+    extra_metrics: dict[str, Any] = field(default_factory=dict)  # those that the sums cannot give, like `confusion`
     samples: list[dict[str, Any]] = field(default_factory=list)  # the worst rows token by token, for the logger
-    example_indices: list[int] | None = None  # an example for each row of `stats`; by default each input row's first
+    example_indices: list[int] | None = None  # an example for each row of `stats`; by default each row's first example
 
     def metrics(self, group_by: str | None = None) -> dict[str, Any]:
         metrics: dict[str, Any] = self.metrics_of(self.stats.sum(axis=0)) | self.extra_metrics
@@ -54,7 +54,8 @@ def mean_and_stderr(name: str, count: float, total: float, squares: float) -> di
         return {}
     metrics = {name: float(total / count)}
     if count > 1:
-        metrics[f"{name}_stderr"] = math.sqrt(max(squares - total**2 / count, 0) / (count - 1) / count)
+        variance = max(squares - total**2 / count, 0) / (count - 1)
+        metrics[f"{name}_stderr"] = math.sqrt(variance / count)
     return metrics
 
 
@@ -74,7 +75,8 @@ def with_results(row: Mapping[str, Any], results: dict[str, Any]) -> dict[str, A
         row = {name: _abridged(value) for name, value in row.items()}
     if TOP_LOGPROBS in row or isinstance(row.get(LOGPROBS), Mapping):  # stored scores are far larger than their text
         row = {name: value for name, value in row.items() if name not in PER_TOKEN_COLUMNS}
-    return {f"input_{name}" if name in results else name: value for name, value in row.items()} | results
+    renamed = {f"input_{name}" if name in results else name: value for name, value in row.items()}
+    return renamed | results
 
 
 def _abridged(value: Any) -> Any:
@@ -97,16 +99,23 @@ class Difference(NamedTuple):
 def paired_differences(first: Evaluation, second: Evaluation, seed: int) -> dict[str, Difference]:
     """Compares two models on one set, with a percentile bootstrap that draws the same rows for both."""
     if [row for row, _ in first.row_results()] != [row for row, _ in second.row_results()]:
-        raise SteelyardError("The two models were left with different rows. Set one max_length and long_rows auto.")
+        raise SteelyardError(
+            "The two models were evaluated on different rows. Set one max_length for both, and set long_rows to auto."
+        )
 
     def differences(counts: np.ndarray) -> dict[str, float]:
-        old, new = first.metrics_of(counts @ first.stats), second.metrics_of(counts @ second.stats)
+        old = first.metrics_of(counts @ first.stats)
+        new = second.metrics_of(counts @ second.stats)
         return {name: new[name] - old[name] for name in old if name in new and not name.endswith("_stderr")}
 
-    rows, rng = len(first.stats), np.random.RandomState(seed)
-    draws = [differences(np.bincount(rng.randint(rows, size=rows), minlength=rows)) for _ in range(_BOOTSTRAP_SAMPLES)]
+    num_rows = len(first.stats)
+    random = np.random.RandomState(seed)
+    draws = []
+    for _ in range(_BOOTSTRAP_SAMPLES):
+        drawn_rows = random.randint(num_rows, size=num_rows)
+        draws.append(differences(np.bincount(drawn_rows, minlength=num_rows)))
     result = {}
-    for name, value in differences(np.ones(rows)).items():
+    for name, value in differences(np.ones(num_rows)).items():
         low, high = np.percentile([draw[name] for draw in draws if name in draw], [2.5, 97.5]).tolist()
         result[name] = Difference(value, low, high)
     return result

@@ -63,9 +63,11 @@ class TokenScores(NamedTuple):
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """Enters eval mode without gradients, then restores the modules' modes, `use_cache` and the random states."""
-    config, device = introspect.text_config(model), input_device(model)
+    config = introspect.text_config(model)
+    device = input_device(model)
     use_cache = getattr(config, "use_cache", None)
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with (
             torch.no_grad(),
@@ -140,16 +142,18 @@ class Runner:
         """Generates for each prompt until `time_budget` runs out. An output's key is `prompt * samples + sample`.
 
         Args:
-            as_row: Makes the row that `sink` gets.
-            unfinished: Is given a prompt's index and its output so far, after each forward pass.
+            as_row: Makes the row that `sink` gets for a finished output.
+            unfinished: Is called after each forward pass with a prompt's index and its output so far.
             previous: The outputs of an earlier call for these prompts, which make good drafts.
         """
         model = introspect.unwrap(self.model)
         _check_precision(model, self.settings)
-        rows = [shift(arrays_of(prompts, index), index, keep_tail=True) for index in range(len(prompts))]
-        check_rows(model, rows)
+        shifted = [shift(arrays_of(prompts, index), index, keep_tail=True) for index in range(len(prompts))]
+        check_rows(model, shifted)
         options = GenerationOptions(model, self.tokenizer, settings)
-        local = {index: rows[index].source or Source.of(rows[index].inputs) for index in self._local_indices(prompts)}
+        local = {}
+        for index in self._local_indices(prompts):
+            local[index] = shifted[index].source or Source.of(shifted[index].inputs)
         outputs: dict[int, Output] = {}
 
         def on_output(index: int, output: Output) -> None:
@@ -164,18 +168,17 @@ class Runner:
         with self._bar(len(local), "row", log_interval=3) as bar, fsdp.in_lockstep(model, self.ranks):
             listener = Listener(on_output, on_step, partial(place_of, prompts), unfinished)
             drafts = {index: output.tokens for index, output in (previous or {}).items()}
-            Generator(model, options, self.settings, listener, drafts)(local, settings.time_budget)
+            generator = Generator(model, options, self.settings, listener, drafts)
+            generator(local, settings.time_budget)
         self.ranks.barrier()
         for rank_outputs in self.ranks.all_gather(outputs):
             for index in sorted(rank_outputs.keys() - outputs.keys()):
                 on_output(index, rank_outputs[index])
-        if (done := len(outputs) // options.samples) < len(prompts):
+        done = len(outputs) // options.samples
+        if done < len(prompts):
             warn(f"time_budget ran out after {done:,} of {len(prompts):,} rows, so the result is partial.")
-        if (
-            not settings.max_new_tokens
-            and not settings.is_sampled
-            and any(output.hit_cap for output in outputs.values())
-        ):
+        any_hit_cap = any(output.hit_cap for output in outputs.values())
+        if any_hit_cap and not settings.max_new_tokens and not settings.is_sampled:
             cap = max(output.length for output in outputs.values())
             warn_once(f"Some outputs were cut off after {cap:,} tokens. To allow more, set max_new_tokens.")
         return dict(sorted(outputs.items()))
@@ -184,8 +187,9 @@ class Runner:
         """Picks this rank's examples. Those of one row stay together, since they share a prefix."""
         if self.ranks.size == 1:
             return list(range(len(examples)))
-        row_of = np.unique(columns_of(examples)["row"], return_inverse=True)[1]
-        rows = split_by_cost(np.bincount(row_of, lengths_of(examples)).tolist(), self.ranks.size)[self.ranks.rank]
+        _, row_of = np.unique(columns_of(examples)["row"], return_inverse=True)
+        tokens_of_row = np.bincount(row_of, weights=lengths_of(examples)).tolist()
+        rows = split_by_cost(tokens_of_row, self.ranks.size)[self.ranks.rank]
         return np.flatnonzero(np.isin(row_of, rows)).tolist()
 
     def _bar(self, total: int, unit: str, **options: Any) -> Any:
@@ -199,16 +203,17 @@ def _score_examples(
     """Scores one micro-batch at a time, and halves the micro-batches when memory runs out."""
     _check_precision(model, settings)
     paths = fast_paths_for(model, settings.precision)
-    rows = [paths.packing.shift(arrays_of(examples, index), index) for index in range(len(examples))]
-    check_rows(model, rows)
-    pending = {row.example_index: row for row in rows if len(row.target)}
+    shifted = [paths.packing.shift(arrays_of(examples, index), index) for index in range(len(examples))]
+    check_rows(model, shifted)
+    pending = {example.example_index: example for example in shifted if len(example.target)}
     max_tokens = settings.micro_batch_tokens or micro_batch_tokens(model, training=False)
-    device, sharded = input_device(model), fsdp.is_sharded(model)
+    device = input_device(model)
+    sharded = fsdp.is_sharded(model)
     request = HeadRequest(readout=readout)
     forwards = forward_examples(model, list(pending.values()), paths, max_tokens, request)
 
     def score_next() -> dict[int, TokenScores]:
-        # Autocast and the patches cover the forward pass alone, and not the caller's code between two.
+        # Autocast and the patches must cover only the forward pass, not the caller's code between two passes.
         with faster_ops(model, settings.precision), mixed_precision(settings.precision, device):
             batch, output = next(forwards)
         log_odds, is_argmax, *extras = to_host([output.log_odds, output.is_argmax, *output.extras.values()])

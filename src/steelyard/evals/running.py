@@ -26,7 +26,8 @@ def run_set(
     ranks: Ranks = ALONE,
 ) -> EvalResult:
     """Evaluates a model on one set, leaving no trace on the model or the random states."""
-    name, evaluation = eval_set.name, None
+    name = eval_set.name
+    evaluation = None
     with about_set(f"Evaluation set {name}"), evaluation_mode(model), switched(settings.fast_paths):
         if eval_set.evaluator is None:
             assert eval_set.function is not None

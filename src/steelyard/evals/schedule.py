@@ -1,4 +1,4 @@
-"""Says when a set is evaluated during training, in the loop and in a Trainer alike."""
+"""Decides when a set is evaluated during training. The training loop and the Trainers share this."""
 
 from steelyard.errors import counted
 from steelyard.evals.sets import EvalSet

@@ -56,14 +56,14 @@ def prepare_eval_sets(
 
     Args:
         evals: Maps each name to data, to a dict of `data` and that set's settings, or to a function.
-        default_kind: The evaluator for a set that shows no sign of needing another.
-        best_metric: `NAME/METRIC`. If it is a metric of the loss, that set gives the loss too.
+        default_kind: The evaluator for a set whose rows and settings ask for no other.
+        best_metric: `NAME/METRIC`. If it is a metric of the loss, the set `NAME` reports the loss too.
     """
     with _errors_prefixed("evals"):
         evals = named(evals) if evals else {}
     if not isinstance(evals, Mapping):
         raise SteelyardError('evals must map names to data, as in {"val": "val.jsonl"}.')
-    # The split that is trained on is no default for evaluation.
+    # An evaluation set must not default to the split that is trained on.
     not_inherited = ("split",) if isinstance(shared, TrainSettings) else ()
     has_signs = isinstance(shared, TrainSettings) and purpose_of(shared).labels_are_signs
     sets = []
@@ -97,8 +97,8 @@ def eval_set_from_training(
     """Makes an evaluation set of some training data, for `holdout` or `eval_train`.
 
     Args:
-        rows: Those that `examples` were made of, if the set is to be generated for and did not come tokenised.
-        given: The training set that they are from, as the user gave it: data, or a dict of `data` and settings.
+        rows: The rows that `examples` were made from. Needed only if the set generates and did not come tokenised.
+        given: The training set that they come from, as the user gave it: data, or a dict of `data` and settings.
     """
     has_questions = trains_questions(shared)
     if not has_questions:
@@ -114,10 +114,12 @@ def eval_set_from_training(
     row_at = {row.place: row for row in rows or ()}
 
     def read_rows(_: Any) -> Iterator[Row]:
-        columns, candidates = columns_of(examples), np.arange(len(examples))
-        if kind == "generate":  # a negative example is no reference
+        columns = columns_of(examples)
+        candidates = np.arange(len(examples))
+        if kind == "generate":  # a negative example cannot serve as a reference text
             candidates = np.flatnonzero(columns["has_good_text"])
-        first_of_row = candidates[np.unique(columns["row"][candidates], return_index=True)[1]]
+        _, firsts = np.unique(columns["row"][candidates], return_index=True)
+        first_of_row = candidates[firsts]
         for index in first_of_row.tolist():
             place = place_of(examples, index)
             if rows is not None:
@@ -128,46 +130,65 @@ def eval_set_from_training(
                 yield row_of_example(examples[index], place)
 
     with _errors_prefixed(f"Evaluation set {name}"):
-        source = DataReader(name, read_rows, {settings.label_column or "label": stats_of(examples).label_names})
-        data = EvalData(name, settings, tokenizer, config, shared.seed, source, encoded=examples)
+        reader = DataReader(name, read_rows, {settings.label_column or "label": stats_of(examples).label_names})
+        data = EvalData(name, settings, tokenizer, config, shared.seed, reader, encoded=examples)
         return _build(kind, replace(data, needs_loss=needs_loss(name, settings, shared.best_metric)))
 
 
 def read_eval_data(name: str, data: Any, settings: EvalSetSettings, tokenizer: Any, config: Any, seed: int) -> EvalData:
-    """Reads the rows into memory, since a source may be an iterator that can be read only once."""
+    """Reads the rows into memory, since the data may be an iterator that can be read only once."""
     if is_encoded(data):
 
         def read_rows(_: Any) -> Iterator[Row]:
             return (row_of_example(example, f"row {i}") for i, example in enumerate(data[: settings.max_rows]))
 
         return EvalData(name, settings, tokenizer, config, seed, DataReader(name, read_rows))
-    source, expected = open_source(data, settings), auto_kind.expected_eval_columns(settings)
-    rows: list[Row | BadRow] = list(source.rows(expected, settings))
-    in_memory = replace(source, read=lambda _: rows, stream=None)
+    reader = open_source(data, settings)
+    expected = auto_kind.expected_eval_columns(settings)
+    rows: list[Row | BadRow] = list(reader.rows(expected, settings))
+    in_memory = replace(reader, read=lambda _: rows, stream=None)
     return EvalData(name, settings, tokenizer, config, seed, in_memory, expected)
 
 
 def _from_rows(data: EvalData, overridden: Mapping[str, Any], default_kind: str) -> EvalSet:
     """Chooses the evaluator by the first row. `overridden` holds the settings given for this set alone."""
-    rows, settings = data.rows(), data.settings
+    rows = data.rows()
     if not rows:
         raise SteelyardError(f"There are no rows in {data.source.name}.")
     first = next((row.fields for row in rows if isinstance(row, Row)), {})
-    has_choices = auto_kind.is_multiple_choice(first, settings)
-    # Drops the shared templates that do not fit this set: none, those of the answer, or all.
-    for unused in ((), _ANSWER_SETTINGS, ("prompt", *_ANSWER_SETTINGS)):
-        candidate = settings.model_copy(update={name: None for name in unused if name not in overridden})
-        # A row with a completion of its own may still need the template for its prompt.
-        applies = unused != _ANSWER_SETTINGS or Fields(first).has("completion")
-        if applies and auto_kind.inherits_templates(first, candidate, default_kind, has_choices=has_choices):
-            break
-    settings = candidate
+    has_choices = auto_kind.is_multiple_choice(first, data.settings)
+    settings = _without_unfit_templates(data.settings, first, overridden, default_kind, has_choices=has_choices)
     if settings.reward_column and "reward_column" not in overridden and not has_reward(first, settings.reward_column):
         settings = settings.model_copy(update={"reward_column": None, "reward_group": None})
     kind = auto_kind.kind_of_row(first, settings, default_kind, has_choices=has_choices)
     if settings.shots and not load_plugin(EVALUATORS, kind).EVALUATOR.supports_few_shot:
         warn(f"shots does not apply to a set whose eval_kind is {kind}.")
     return _build(kind, replace(data, settings=settings))
+
+
+def _without_unfit_templates(
+    settings: EvalSetSettings,
+    row: Mapping[str, Any],
+    overridden: Collection[str],
+    default_kind: str,
+    *,
+    has_choices: bool,
+) -> EvalSetSettings:
+    """Drops the shared templates that do not fit a set's first row: none, those of the answer, or all."""
+
+    def without(names: Sequence[str]) -> EvalSetSettings:
+        return settings.model_copy(update={name: None for name in names if name not in overridden})
+
+    def fits(candidate: EvalSetSettings) -> bool:
+        return auto_kind.inherits_templates(row, candidate, default_kind, has_choices=has_choices)
+
+    if fits(settings):
+        return settings
+    # A row with a completion of its own may still need the template for its prompt.
+    without_answer = without(_ANSWER_SETTINGS)
+    if Fields(row).has("completion") and fits(without_answer):
+        return without_answer
+    return without(("prompt", *_ANSWER_SETTINGS))
 
 
 def _build(kind: str, data: EvalData) -> EvalSet:
@@ -200,7 +221,7 @@ def _check_group_by(column: str, examples: Examples) -> None:
 
 @contextmanager
 def _errors_prefixed(prefix: str) -> Iterator[None]:
-    """Starts the errors and the warnings from inside with `prefix`."""
+    """Puts `prefix` before the errors and the warnings that come from inside the block."""
     try:
         with about_set(prefix):
             yield
@@ -217,11 +238,11 @@ def warn_of_unused_generation(
     others = [eval_set for eval_set in sets if not eval_set.generates]
     for name in (*GenerateSettings.model_fields, *SampleSettings.model_fields, "time_budget"):
         value = getattr(shared, name)
-        remedy = "Give it metrics, such as rouge."
+        message = f"{name} has no effect on a set that does not generate. Give it metrics, such as rouge."
         is_given = value != EvalSetSettings.model_fields[name].get_default(call_default_factory=True)
         if is_given and len(others) == len(sets) and name not in inherited:
-            warn(f"{name} has no effect on a set that does not generate. {remedy}")
+            warn(message)
         for eval_set in others:
             if getattr(eval_set.settings, name) not in (value, None, False, []):
                 with about_set(f"Evaluation set {eval_set.name}"):
-                    warn(f"{name} has no effect on a set that does not generate. {remedy}")
+                    warn(message)

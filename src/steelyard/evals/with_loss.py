@@ -26,25 +26,21 @@ class WithLoss(Evaluator):
     """Runs `other`, then the loss. `examples` and `answers` are those of `other`."""
 
     def __init__(self, data: EvalData, other: Evaluator) -> None:
-        self.other, self.loss = other, LossEvaluator(_with_completions(data))
-        self.examples, self.answers, self.generates = other.examples, other.answers, other.generates
+        self.other = other
+        self.loss = LossEvaluator(_with_completions(data))
+        self.examples = other.examples
+        self.answers = other.answers
+        self.generates = other.generates
         self.functions = other.functions
         self.preferences = self.loss.preferences
         self.divergences = self.loss.divergences
 
     def __call__(self, runner: Runner) -> Evaluation:
-        other, loss = self.other(runner), self.loss(runner)
-        places = _places(other, self.examples)
-        unmatched = {place: row for row, place in reversed(list(enumerate(places)))}
-        # A row that only the loss has, such as a negative one, is added at the end.
-        rows = []
-        for place in _places(loss, self.loss.examples):
-            if place not in unmatched:
-                unmatched[place] = len(places)
-                places.append(place)
-            rows.append(unmatched.pop(place))
+        other = self.other(runner)
+        loss = self.loss(runner)
+        rows, num_rows = _match_rows(_places(other, self.examples), _places(loss, self.loss.examples))
         split = other.stats.shape[1]
-        stats = np.zeros((len(places), split + loss.stats.shape[1]))
+        stats = np.zeros((num_rows, split + loss.stats.shape[1]))
         stats[: len(other.stats), :split] = other.stats
         stats[rows, split:] = loss.stats
 
@@ -54,7 +50,8 @@ class WithLoss(Evaluator):
         def row_results() -> Iterator[RowResult]:
             losses = dict(zip(rows, loss.row_results(), strict=True))
             for row, (fields, results) in enumerate(other.row_results()):
-                yield fields, (losses.pop(row)[1] if row in losses else {}) | results
+                loss_results = losses.pop(row)[1] if row in losses else {}
+                yield fields, loss_results | results
             yield from losses.values()
 
         return Evaluation(stats, metrics_of, row_results, other.extra_metrics, loss.samples)
@@ -64,11 +61,27 @@ def needs_loss(name: str, settings: EvalSetSettings, best_metric: str | None) ->
     """Tells whether a set is asked for its loss: in `metrics`, or to choose the best model."""
     set_name, _, metric = (best_metric or "").partition("/")
     is_named = set_name == name or (set_name == "holdout" and name.endswith("-holdout"))
-    return (
-        "loss" in settings.metrics
-        or "kl" in settings.metrics
-        or (is_named and metric.partition("/")[0] in _METRICS_OF_LOSS)
-    )
+    picks_best_by_loss = is_named and metric.partition("/")[0] in _METRICS_OF_LOSS
+    return "loss" in settings.metrics or "kl" in settings.metrics or picks_best_by_loss
+
+
+def _match_rows(other_places: list[str], loss_places: list[str]) -> tuple[list[int], int]:
+    """Returns where each row of the loss goes among the other evaluator's rows, and the total number of rows.
+
+    A row that only the loss has, such as a negative one, is added at the end.
+    """
+    unmatched: dict[str, int] = {}
+    for row, place in enumerate(other_places):
+        unmatched.setdefault(place, row)
+    rows = []
+    num_rows = len(other_places)
+    for place in loss_places:
+        if place in unmatched:
+            rows.append(unmatched.pop(place))
+        else:
+            rows.append(num_rows)
+            num_rows += 1
+    return rows, num_rows
 
 
 def _places(evaluation: Evaluation, examples: Examples) -> list[str]:
@@ -80,7 +93,7 @@ def _places(evaluation: Evaluation, examples: Examples) -> list[str]:
 
 
 def _with_completions(data: EvalData) -> EvalData:
-    """Makes a row's reference, or the first of several, its completion, unless it has a single one already."""
+    """Makes each row's first reference text its completion, unless the row already has a single completion."""
     settings = data.settings
     if data.encoded is not None or settings.completion or settings.label_column:
         return data
@@ -93,11 +106,14 @@ def _with_completions(data: EvalData) -> EvalData:
         name = fields.first("completion", plain_name(settings.reference_column or "references"), "reference")
         answer: Any = fields.get(name) if name else None
         is_list = isinstance(answer, list | tuple) and answer and isinstance(answer[0], str)
-        if not prompt or not (is_list or (isinstance(answer, str) and name != "completion")):
+        is_in_other_column = isinstance(answer, str) and name != "completion"
+        if not prompt or not (is_list or is_in_other_column):
             return row
+        if is_list:
+            answer = answer[0]
         is_plain_text = isinstance(prompt, str) and not settings.chat and not is_seq2seq(data.config)
         separator = " " if is_plain_text and not prompt[-1].isspace() else ""
-        fields.put("completion", separator + (answer[0] if is_list else answer).strip())
+        fields.put("completion", separator + answer.strip())
         return Row(fields.rest, row.place)
 
     return replace(data, source=data.source.holding(list(map(with_completion, data.rows()))))

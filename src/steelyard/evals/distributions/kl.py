@@ -28,7 +28,7 @@ class Divergences:
     """The KL divergences of one loss set.
 
     Attributes:
-        samples: Each other model's, by the name of its metric.
+        samples: A sample of each other model's distributions, by the name of its metric.
     """
 
     def __init__(self, examples: Examples) -> None:
@@ -42,7 +42,7 @@ class Divergences:
 
     @cached_property
     def numbered(self) -> Examples:
-        """The examples with the column that the readouts need."""
+        """The examples, with a column that numbers the set's weighted tokens. The readouts need that column."""
         numbers = []
         for index, start in enumerate(self._offsets[:-1].tolist()):
             numbers.append(start + np.cumsum(arrays_of(self.examples, index).weights != 0) - 1)
@@ -54,14 +54,15 @@ class Divergences:
 
     def of_example(self, index: int, scores: TokenScores) -> dict[str, Floats]:
         """Returns each divergence at each weighted token of an example."""
-        rows = slice(self._offsets[index], self._offsets[index + 1])
+        positions = slice(self._offsets[index], self._offsets[index + 1])
         results = {}
         start = 0
         for metric, sample in self.samples.items():
-            theirs = sample["logprobs"][rows].astype(float)
-            ours = scores.extras["logprobs"][:, start : start + theirs.shape[1]]
-            weights = np.exp(np.maximum(theirs, sample["threshold"][rows, None]))
+            other = sample["logprobs"][positions].astype(float)  # [positions, sampled tokens]
+            own = scores.extras["logprobs"][:, start : start + other.shape[1]]
+            # These weights make the sum an unbiased estimate: see `readouts.sampled_tokens`.
+            weights = np.exp(np.maximum(other, sample["threshold"][positions, None]))
             with np.errstate(invalid="ignore"):
-                results[metric] = np.where(np.isfinite(theirs), weights * (theirs - ours), 0).sum(axis=1)
-            start += theirs.shape[1]
+                results[metric] = np.where(np.isfinite(other), weights * (other - own), 0).sum(axis=1)
+            start += other.shape[1]
         return results

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +30,13 @@ _TYPES = {
 def score_file(path: Path, given: Rows) -> Iterator[Callable[[Rows], None]]:
     """Yields a function that takes the new columns of the next rows of `given`.
 
-    The file is named `PATH.so-far` until it is complete. After an error or an interrupt, that can be read as it is.
+    The file is named `PATH.so-far` until it is complete. After an error or an interrupt, it is still a valid file.
     """
     so_far = path.with_name(path.name + SO_FAR)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = _ParquetFile(so_far, given) if path.suffix.lower() == ".parquet" else _JsonLinesFile(so_far, given)
+        file_class = _ParquetFile if path.suffix.lower() == ".parquet" else _JsonLinesFile
+        file = file_class(so_far, given)
 
     def write(scores: Rows) -> None:
         with writing(path):
@@ -65,7 +67,7 @@ class _ParquetFile:
     def __init__(self, path: Path, given: Rows) -> None:
         path.unlink(missing_ok=True)
         self._path = path
-        names = dict.fromkeys(name for row in given for name in row)
+        names = dict.fromkeys(chain.from_iterable(given))
         self._given = {str(name): _column([row.get(name) for row in given]) for name in names}
         self._written = 0
         self._writer: ParquetWriter | None = None

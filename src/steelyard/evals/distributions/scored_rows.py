@@ -15,8 +15,8 @@ from steelyard.losses.terms import token_losses
 from steelyard.model.head import readouts
 from steelyard.progress import progress_bar
 
-_BLOCK_TOKENS = 2**16  # are scored together, and so share their prefixes
-_DECIMALS = 6  # about all that fp32 has of a log-probability
+_BLOCK_TOKENS = 2**16  # the rows of a block are scored together, so their shared prefixes are computed once
+_DECIMALS = 6  # about the precision of a log-probability in fp32
 _LOWEST_LOGPROB = -1e4  # JSON has no infinity
 
 
@@ -26,7 +26,7 @@ def first_examples(examples: Examples) -> NDArray[np.intp]:
 
 
 def scores_by_block(runner: Runner, examples: Examples, top_logprobs: int) -> Iterator[list[dict[str, Any]]]:
-    """Yields the new columns of some rows at a time, in order. A row's lists run over all its weighted tokens."""
+    """Yields the new columns for one block of rows at a time, in order. A row's lists cover all its weighted tokens."""
     readout: readouts.Readout = readouts.entropy
     if top_logprobs:
         readout = readouts.together(readout, readouts.top_tokens(top_logprobs))
@@ -54,8 +54,11 @@ def _columns(
     if top_logprobs:
         names += [TOP_TOKEN_IDS, TOP_LOGPROBS]
     lists: dict[str, list[Any]] = {name: [] for name in names}
-    loss = total_weight = 0.0
-    for index in filter(scores.__contains__, members):
+    loss = 0.0
+    total_weight = 0.0
+    for index in members:
+        if index not in scores:
+            continue
         tokens, weights, *_ = arrays_of(examples, index)
         own = scores[index]
         lists[TOKEN_IDS] += tokens[weights != 0].tolist()
@@ -67,7 +70,8 @@ def _columns(
         weights = weights[weights != 0]
         loss += np.abs(weights) @ token_losses(own.log_odds, weights)
         total_weight += np.abs(weights).sum()
-    return {"loss": float(loss / total_weight) if total_weight else None, **lists}
+    mean_loss = float(loss / total_weight) if total_weight else None
+    return {"loss": mean_loss, **lists}
 
 
 def _rounded(values: NDArray[Any]) -> list[Any]:

@@ -23,15 +23,21 @@ class ChoiceEvaluator(Evaluator):
     supports_few_shot = True
 
     def __init__(self, data: EvalData) -> None:
-        settings, rows, reader = data.settings, data.rows(), self._reader(data)
+        settings = data.settings
+        rows = data.rows()
+        reader = self._reader(data)
         if settings.shots_data:
-            # One spare, to replace a few-shot row that is itself being scored.
+            # One extra row is read, to replace a few-shot row while that row is itself being scored.
             available = open_few_shot(settings.shots_data, settings).read(data.expected_columns)
             few_shot = list(islice(available, min(settings.shots, 2**31) + 1))
         else:
-            few_shot, rows = rows[: settings.shots], rows[settings.shots :]
+            few_shot = rows[: settings.shots]
+            rows = rows[settings.shots :]
         if len(few_shot) < settings.shots or not rows or (settings.shots_data and not settings.shots):
-            raise SteelyardError(f"shots is {settings.shots}, which does not fit the rows that there are. Change it.")
+            raise SteelyardError(
+                f"shots is {settings.shots}, which does not fit the number of rows. It needs that many few-shot rows "
+                "and at least one row to score, and with shots_data it must be above 0."
+            )
         encoder = QuestionEncoder(reader, data.tokenizer, data.config, settings)
         self.questions, self.examples = encoder(data.sample(rows), few_shot)
         self.answers = [list(map(int, question.gold)) for question in self.questions]
@@ -41,13 +47,14 @@ class ChoiceEvaluator(Evaluator):
             warn(f"{data.source.name} has {counted(unanswered, 'row')} with no answer, which accuracy leaves out.")
 
     def __call__(self, runner: Runner) -> Evaluation:
-        totals, details = np.zeros(len(self.examples)), {}
+        totals = np.zeros(len(self.examples))
+        details = {}
         for index, scores in runner.score(self.examples):
             totals[index] = scores.logprobs.sum()
             if self._with_details:
                 tokens, weights, *_ = arrays_of(self.examples, index)
                 details[index] = scores.details(tokens[weights != 0], runner.tokenizer)
-        scored = [(row, totals[row.first : row.first + len(row.lengths)]) for row in self.questions]
+        scored = [(each, totals[each.first : each.first + len(each.lengths)]) for each in self.questions]
         with_excerpts = keeps_excerpts()
 
         def row_results() -> Iterator[RowResult]:
@@ -90,7 +97,9 @@ class ChoiceEvaluator(Evaluator):
         return [bool(question.gold), acc, acc**2, acc_norm, acc_norm**2]
 
     def _metrics(self, sums: Floats) -> dict[str, float]:
-        return mean_and_stderr("acc", sums[0], *sums[1:3]) | mean_and_stderr("acc_norm", sums[0], *sums[3:5])
+        count, acc, acc_squares, acc_norm, acc_norm_squares = sums
+        metrics = mean_and_stderr("acc", count, acc, acc_squares)
+        return metrics | mean_and_stderr("acc_norm", count, acc_norm, acc_norm_squares)
 
     def _extra_metrics(self, scored: list[tuple[EncodedQuestion, Floats]]) -> dict[str, Any]:
         return {}

@@ -42,28 +42,35 @@ class ClassEvaluator(ChoiceEvaluator):
         return results
 
     def _stats(self, question: EncodedQuestion, logliks: Floats) -> list[float]:
-        """Returns accuracy's moments, NLL, Brier score, overconfidence by bin, and F1's two counts by class."""
+        """Returns accuracy's moments, NLL, Brier score, overconfidence by bin, and F1's two counts by class.
+
+        A row without a label adds nothing to them.
+        """
+        count = 1.0 if question.gold else 0.0
         truth = np.bincount(question.gold, minlength=len(self.labels))
-        predicted = argmax_shares(logliks) * bool(question.gold)
+        predicted = argmax_shares(logliks) * count
         acc = float(predicted @ truth)
         logprobs = logliks - np.logaddexp.reduce(logliks)
-        probabilities = np.exp(logprobs) * bool(question.gold)
-        nll, brier = -logprobs[question.gold].sum(), np.square(probabilities - truth).sum()
+        probabilities = np.exp(logprobs) * count
+        nll = -logprobs[question.gold].sum()
+        brier = np.square(probabilities - truth).sum()
         confidence = probabilities.max()
-        in_bin = np.arange(_CONFIDENCE_BINS) == np.minimum(confidence * _CONFIDENCE_BINS // 1, _CONFIDENCE_BINS - 1)
-        calibration = [nll, brier, *(in_bin * (confidence - acc))]
-        return [bool(question.gold), acc, acc**2, *calibration, *(predicted * truth), *(predicted + truth)]
+        confidence_bin = np.minimum(np.floor(confidence * _CONFIDENCE_BINS), _CONFIDENCE_BINS - 1)
+        overconfidence = np.where(np.arange(_CONFIDENCE_BINS) == confidence_bin, 1.0, 0.0) * (confidence - acc)
+        true_positives = predicted * truth
+        predicted_plus_true = predicted + truth
+        return [count, acc, acc**2, nll, brier, *overconfidence, *true_positives, *predicted_plus_true]
 
     def _metrics(self, sums: Floats) -> dict[str, float]:
         if not sums[0]:
             return {}
-        calibration, by_class = np.split(sums[3:], [2 + _CONFIDENCE_BINS])
+        moments, calibration, by_class = np.split(sums, [3, 5 + _CONFIDENCE_BINS])  # in the order of `_stats`
         nll, brier, *overconfidence = (calibration / sums[0]).tolist()
         true_positives, predicted_plus_true = by_class.reshape(2, -1)
         present = predicted_plus_true > 0
         f1 = 2 * true_positives[present] / predicted_plus_true[present]
         metrics = {"macro_f1": float(f1.mean()), "ece": sum(map(abs, overconfidence)), "brier": brier, "nll": nll}
-        return mean_and_stderr("acc", *sums[:3]) | metrics
+        return mean_and_stderr("acc", *moments) | metrics
 
     def _extra_metrics(self, scored: list[tuple[EncodedQuestion, Floats]]) -> dict[str, Any]:
         """Counts rows as `confusion[true][predicted]`. With many classes, only the pairs that occur are listed."""
@@ -83,14 +90,17 @@ class ClassEvaluator(ChoiceEvaluator):
 
 def _check_labels(labels: list[str], column: str) -> None:
     known = set(labels)
-    if len(known) < max(len(labels), 2) or not all(map(str.strip, labels)):
+    has_duplicates = len(known) < len(labels)
+    has_blank = not all(label.strip() for label in labels)
+    if len(known) < 2 or has_duplicates or has_blank:
         raise SteelyardError(
             f"The classes in the column {column!r} are {shown(labels)}. "
             "Name two or more different ones with labels, or fix label_column."
         )
     for label in labels:
         for end, character in enumerate(label):
-            if character == " " and (prefix := label[:end]) in known:
+            prefix = label[:end]
+            if character == " " and prefix in known:
                 warn(f"The label {label!r} begins with the label {prefix!r}, so it can never score higher. Rename one.")
                 break
 

@@ -1,8 +1,7 @@
-"""Generates a text for each row, and compares it with the row's references. A chat's output is parsed first."""
+"""Generates a text for each row, and compares it with the row's reference texts. A chat's output is parsed first."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -30,20 +29,25 @@ class GenerationEvaluator(Evaluator):
     generates = True
 
     def __init__(self, data: EvalData) -> None:
-        settings = self._settings = data.settings
-        self.examples, self._references, self._turns = self._encoded(data)
+        settings = data.settings
+        self._settings = settings
+        self.examples, self._reference_texts, self._turns = self._encoded(data)
         self._calls = [turn.calls if turn else [] for turn in self._turns]
         wanted = self._wanted_metrics(data.name)
-        self.answers = self._references
+        self.answers = self._reference_texts
         if "tool_calls" in settings.metrics:
-            self.answers = [[texts, repr(calls)] for texts, calls in zip(self._references, self._calls, strict=True)]
+            self.answers = [
+                [texts, repr(calls)] for texts, calls in zip(self._reference_texts, self._calls, strict=True)
+            ]
         custom = [metric for metric in wanted if metric not in METRICS]
         self.functions = [load_function(metric, "metrics", "predictions", "references") for metric in custom]
         names = dict.fromkeys(metric for metric in wanted if metric in METRICS)
-        self._scorers = {name: text_metric(name, self._references, settings.answer_pattern) for name in names}
-        offsets = list(accumulate((metric.size for metric in self._scorers.values()), initial=_OUTPUT_STATS))
-        self._columns = {name: slice(*span) for name, span in zip(names, pairwise(offsets), strict=True)}
-        self._num_stats = offsets[-1]
+        self._scorers = {name: text_metric(name, self._reference_texts, settings.answer_pattern) for name in names}
+        self._columns: dict[str, slice] = {}  # where each metric's statistics are among those of a row
+        self._num_stats = _OUTPUT_STATS
+        for name, metric in self._scorers.items():
+            self._columns[name] = slice(self._num_stats, self._num_stats + metric.size)
+            self._num_stats += metric.size
         self._previous: dict[int, Output] = {}  # each row's last output
 
     def _encoded(self, data: EvalData) -> Prompts:
@@ -53,21 +57,26 @@ class GenerationEvaluator(Evaluator):
         return encoder(data.sample(data.rows()))
 
     def _wanted_metrics(self, set_name: str) -> list[Any]:
-        """Chooses the metrics, and checks that the rows have references for them."""
-        settings, wanted = self._settings, self._settings.text_metrics
+        """Chooses the metrics, and checks that the rows have reference texts for them."""
+        settings = self._settings
+        wanted = settings.text_metrics
         if not wanted:
             wanted = ["exact_match" if settings.answer_pattern else "rouge"]
             if any(self._calls):
                 wanted.append("tool_calls")
         if settings.answer_pattern and "exact_match" not in wanted:
             raise SteelyardError("answer_pattern is for exact_match. Add that to metrics.")
-        if not any(self._references) and any(m in METRICS and m != "tool_calls" for m in settings.metrics):
+        compares_texts = any(metric in METRICS and metric != "tool_calls" for metric in settings.metrics)
+        if compares_texts and not any(self._reference_texts):
             if any(self._calls):
                 raise SteelyardError("The replies are tool calls, with no text to compare. Set metrics to tool_calls.")
-            raise SteelyardError("No row has a reference to judge its output by. Name the column in reference_column.")
-        pairs = zip(self._references, self._calls, strict=True)
-        missing = sum(not texts and not (calls and "tool_calls" in wanted) for texts, calls in pairs)
-        if 0 < missing < len(self._references):
+            raise SteelyardError("No row has a reference text for its output. Name the column in reference_column.")
+        missing = 0
+        for texts, calls in zip(self._reference_texts, self._calls, strict=True):
+            is_judged = texts or (calls and "tool_calls" in wanted)
+            if not is_judged:
+                missing += 1
+        if 0 < missing < len(self._reference_texts):
             warn(f"{set_name} has {counted(missing, 'row')} with no reference, which the metrics leave out.")
         return wanted
 
@@ -77,15 +86,17 @@ class GenerationEvaluator(Evaluator):
         with_excerpts = keeps_excerpts()
 
         def row_result(index: int, output: Output) -> RowResult:
-            row, reply, turn = meta_of(self.examples, index), reply_of(index, output), self._turns[index]
+            row = meta_of(self.examples, index)
+            reply = reply_of(index, output)
+            turn = self._turns[index]
             results: dict[str, Any] = {"prediction": reply.content}
             if turn:
                 results |= {"reasoning": reply.reasoning, "tool_calls": reply.tool_calls}
             results |= {"output_tokens": output.length, "hit_cap": output.hit_cap}
             for name, metric in self._scorers.items():
                 results |= metric.row_results(stats_of(index, output)[self._columns[name]])
-            if self._references[index] and "references" not in row:
-                results["references"] = self._references[index]
+            if self._reference_texts[index] and "references" not in row:
+                results["references"] = self._reference_texts[index]
             if turn and "tool_calls" in self._scorers:
                 results |= {"turn": turn.index, "reference_tool_calls": turn.calls}
             if with_excerpts:
@@ -95,10 +106,11 @@ class GenerationEvaluator(Evaluator):
         def row_results() -> Iterator[RowResult]:
             return (row_result(index, output) for index, output in outputs.items())
 
+        def as_row(index: int, output: Output) -> dict[str, Any]:
+            return with_results(*row_result(index, output))
+
         with writing_turns(self._turns):
-            outputs = runner.generate(
-                self.examples, self._settings, lambda *done: with_results(*row_result(*done)), previous=self._previous
-            )
+            outputs = runner.generate(self.examples, self._settings, as_row, previous=self._previous)
         self._previous |= outputs
         stats = np.array([stats_of(index, output) for index, output in outputs.items()]).reshape(-1, self._num_stats)
         contents = {index: reply_of(index, output).content for index, output in outputs.items()}
@@ -109,13 +121,15 @@ class GenerationEvaluator(Evaluator):
 
     def _reply(self, index: int, output: Output) -> Reply:
         turn = self._turns[index]
-        return (turn and turn.parse(output.raw)) or Reply(output.text)
+        parsed = turn.parse(output.raw) if turn else None
+        return parsed or Reply(output.text)
 
     def _excerpt(self, index: int, reply: Reply, tokenizer: Any) -> Excerpt:
         prompt = arrays_of(self.examples, index)
+        tokens = prompt.source.tokens if prompt.source else prompt.tokens
         return {
-            "prompt": decoded(prompt.source.tokens if prompt.source else prompt.tokens, tokenizer),
-            "answer": reply_text(self._references[index], self._calls[index]),
+            "prompt": decoded(tokens, tokenizer),
+            "answer": reply_text(self._reference_texts[index], self._calls[index]),
             "output": reply_text([reply.content], reply.tool_calls),
         }
 
@@ -125,7 +139,7 @@ class GenerationEvaluator(Evaluator):
             if name == "tool_calls":
                 stats += metric.stats(reply.tool_calls, self._calls[index])
             else:
-                stats += metric.stats(reply.content, self._references[index])
+                stats += metric.stats(reply.content, self._reference_texts[index])
         return np.array(stats, dtype=np.float64)
 
     def _metrics(self, sums: Floats) -> dict[str, float]:
@@ -138,20 +152,20 @@ class GenerationEvaluator(Evaluator):
         return metrics | {"output_tokens": tokens / rows, "hit_cap": capped / rows}
 
     def _user_metrics(self, functions: Sequence[Any], contents: dict[int, str]) -> dict[str, Any]:
-        """Calls the user's functions, with a string as each row's reference, or lists if any row has several."""
-        most_references = max(map(len, self._references), default=0)
-        indices = [index for index in contents if self._references[index] or not most_references]
+        """Calls the user's functions. Each row's reference text is a string, or a list if any row has several."""
+        most_references = max(map(len, self._reference_texts), default=0)
+        indices = [index for index in contents if self._reference_texts[index] or not most_references]
         if not indices:
             return {}
         metrics: dict[str, Any] = {}
         for number, function in enumerate(functions, start=1):
             predictions = [contents[index].strip() for index in indices]
-            references: list[Any] = [list(self._references[index]) for index in indices]
+            reference_texts: list[Any] = [list(self._reference_texts[index]) for index in indices]
             if most_references == 1:
-                references = [texts[0] for texts in references]
+                reference_texts = [texts[0] for texts in reference_texts]
             name = getattr(function, "__name__", "score").replace("<lambda>", "score")
             unique_name = f"{name}_{number}" if name in metrics else name
-            metrics |= as_metrics(function(predictions, references), f"The metric {name}", unique_name)
+            metrics |= as_metrics(function(predictions, reference_texts), f"The metric {name}", unique_name)
         return metrics
 
 

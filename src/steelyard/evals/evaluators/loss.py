@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,25 +26,45 @@ from steelyard.evals.evaluator import EvalData, Evaluator
 from steelyard.evals.excerpts import EXCERPT, keeps_excerpts, loss_excerpt
 from steelyard.evals.preferences import NUM_STATS, Preferences, preference_metrics
 from steelyard.evals.results import Evaluation, RowResult
-from steelyard.evals.runner import Runner
+from steelyard.evals.runner import Runner, TokenScores
 from steelyard.example import Floats
 from steelyard.logging import warn
 from steelyard.losses.terms import token_losses
 
-_SAMPLES, _SAMPLE_TOKENS, _CONTEXT_TOKENS = 4, 240, 60
-_STATS = (
-    *("positive_loss", "positive_weight", "negative_loss", "negative_weight"),
-    *("nll", "correct", "tokens"),  # of the positive tokens, unweighted
-    *("text_nll", "text_bytes"),  # the same without special tokens
-)
-_NUM_FIXED = len(_STATS) + NUM_STATS
+# The report shows this many samples, of this many tokens, which begin with some context before the worst span.
+_SAMPLES = 4
+_SAMPLE_TOKENS = 240
+_CONTEXT_TOKENS = 60
+_LARGEST_EXPONENT = 700  # `math.exp` overflows a little above this
+
+
+class _TokenSums(NamedTuple):
+    """The first statistics of a row."""
+
+    positive_loss: float
+    positive_weight: float
+    negative_loss: float
+    negative_weight: float
+    # These three are of the positive tokens, without their weights.
+    nll: float
+    correct: float
+    tokens: float
+    # These two leave out the special tokens as well.
+    text_nll: float
+    text_bytes: float
+
+
+# A row's statistics are its `_TokenSums`, then those of `Preferences`, then two for each mean that only some sets have.
+_NUM_TOKEN_SUMS = len(_TokenSums._fields)
+_NUM_FIXED = _NUM_TOKEN_SUMS + NUM_STATS
 
 
 class LossEvaluator(Evaluator):
     def __init__(self, data: EvalData) -> None:
-        self.examples, self._tokenizer = data.examples(), data.tokenizer
+        self.examples = data.examples()
+        self._tokenizer = data.tokenizer
         self._with_details = data.settings.token_details
-        self._with_places = data.encoded is not None  # its meta lacks the text that would identify a row
+        self._with_places = data.encoded is not None  # tokenised data lacks the text that would identify a row
         columns = columns_of(self.examples)
         unweighted = int((columns["top_weight"] == 0).sum())
         if unweighted == len(self.examples):
@@ -80,51 +100,67 @@ class LossEvaluator(Evaluator):
         for index, scores in all_scores:
             tokens, weights, *_ = arrays_of(self.examples, index)
             divergences = list(self.divergences.of_example(index, scores).values())
-            if self.preferences.pairs:  # which score the masked tokens of rejected answers too
+            if self.preferences.pairs:
+                # For pairs, the masked tokens of rejected answers are scored too. The loss must leave them out.
                 unmasked_logprobs[index] = scores.logprobs
                 has_weight = weights[arrays_of(self.preferences.examples, index).weights != 0] != 0
                 scores = scores.at(has_weight)
                 divergences = [values[has_weight] for values in divergences]
             if means:
                 stats[self._row_of[index], _NUM_FIXED:] += self._weighted_sums(index, scores.log_odds, divergences)
-            tokens = tokens[weights != 0]
-            weights = weights[weights != 0]
-            losses, positive = token_losses(scores.log_odds, weights), weights > 0
-            in_text = positive & ~np.isin(tokens, self._special)
-            stats[self._row_of[index], : len(_STATS)] += (
-                *(weights[positive] @ losses[positive], weights[positive].sum()),
-                *(-weights[~positive] @ losses[~positive], -weights[~positive].sum()),
-                *(losses[positive].sum(), scores.is_argmax[positive].sum(), positive.sum()),
-                *(losses[in_text].sum(), self._bytes[index]),
-            )
+            stats[self._row_of[index], :_NUM_TOKEN_SUMS] += self._token_sums(index, scores)
             log_odds[self._offsets[index] : self._offsets[index + 1]] = scores.log_odds
             if self._with_details:
-                details[index] = scores.details(tokens, self._tokenizer)
+                details[index] = scores.details(tokens[weights != 0], self._tokenizer)
         for index, values in self.preferences.stats(unmasked_logprobs).items():
-            stats[self._row_of[index], len(_STATS) : _NUM_FIXED] += values
+            stats[self._row_of[index], _NUM_TOKEN_SUMS:_NUM_FIXED] += values
         with_excerpts = keeps_excerpts()
 
         def row_results() -> Iterator[RowResult]:
             starts = self._first_of_row.tolist()
             for sums, start, stop in zip(stats, starts, [*starts[1:], len(self.examples)], strict=True):
-                total_weight = sums[_STATS.index("positive_weight")] + sums[_STATS.index("negative_weight")]
+                token_sums = _TokenSums(*sums[:_NUM_TOKEN_SUMS])
+                total_weight = token_sums.positive_weight + token_sums.negative_weight
                 results: dict[str, Any] = {"loss": None, **metrics_of(sums), "total_weight": total_weight}
                 if self._with_places:
                     results["place"] = place_of(self.examples, start)
                 if self._with_details:
-                    results["token_details"] = [token for i in range(start, stop) for token in details.get(i, ())]
+                    results["token_details"] = []
+                    for index in range(start, stop):
+                        results["token_details"] += details.get(index, [])
                 if with_excerpts:
                     results[EXCERPT] = loss_excerpt(skipping(self.examples, ()), range(start, stop), self._tokenizer)
                 yield meta_of(self.examples, start), results
 
         return Evaluation(stats, metrics_of, row_results, samples=self._samples(stats, log_odds))
 
+    def _token_sums(self, index: int, scores: TokenScores) -> _TokenSums:
+        tokens, weights, *_ = arrays_of(self.examples, index)
+        tokens = tokens[weights != 0]
+        weights = weights[weights != 0]
+        losses = token_losses(scores.log_odds, weights)
+        positive = weights > 0
+        in_text = positive & ~np.isin(tokens, self._special)
+        return _TokenSums(
+            positive_loss=float(weights[positive] @ losses[positive]),
+            positive_weight=weights[positive].sum(),
+            negative_loss=float(-weights[~positive] @ losses[~positive]),
+            negative_weight=-weights[~positive].sum(),
+            nll=losses[positive].sum(),
+            correct=scores.is_argmax[positive].sum(),
+            tokens=positive.sum(),
+            text_nll=losses[in_text].sum(),
+            text_bytes=self._bytes[index],
+        )
+
     def _weighted_sums(self, index: int, log_odds: Floats, divergences: list[Floats]) -> list[float]:
         """Returns an example's sum and weight for each divergence, and then for the loss of each part."""
         all_weights = arrays_of(self.examples, index).weights
         weights = all_weights[all_weights != 0]
         sizes = np.abs(weights)
-        sums = [value for values in divergences for value in (sizes @ values, sizes.sum())]
+        sums = []
+        for values in divergences:
+            sums += [sizes @ values, sizes.sum()]
         parts = parts_of(self.examples, index)
         parts = parts[all_weights != 0] if len(parts) else np.zeros(len(weights), dtype=np.uint8)
         losses = sizes * token_losses(log_odds, weights)
@@ -157,23 +193,28 @@ class LossEvaluator(Evaluator):
         return sorted(chosen.values(), key=lambda sample: "negative_loss" in sample["metrics"])
 
     def _token_losses(self, index: int, log_odds: Floats, metric: str) -> Floats:
-        """Returns what each token of an example adds to a metric, `[length]`: above 0 if it counts, and never NaN."""
+        """Returns what each token adds to a metric, `[length]`. It is above 0 if the token counts, and never NaN."""
         weights = arrays_of(self.examples, index).weights
-        losses, weighted = np.zeros(len(weights)), weights != 0
+        weighted = weights != 0
         scored = log_odds[self._offsets[index] : self._offsets[index + 1]].astype(float)
+        losses = np.zeros(len(weights))
         losses[weighted] = np.nan_to_num(token_losses(scored, weights[weighted]), nan=1e9).clip(1e-30, 1e9)
-        return losses * (np.maximum(-weights, 0) if metric == "negative_loss" else np.abs(weights))
+        if metric == "negative_loss":
+            return losses * np.maximum(-weights, 0)
+        return losses * np.abs(weights)
 
     def _sample(self, index: int, log_odds: Floats, losses: Floats) -> dict[str, Any]:
         """Cuts out the span of an example that has the most loss, with some context before it.
 
-        `log_odds` is the whole set's, and `offset` is where the span's begin in it. The run's logger keeps those of
-        the first evaluation, to compare with.
+        `log_odds` covers the whole set, and the result's `offset` is where the span begins in it. The run's logger
+        keeps the log-odds of the first evaluation, to compare later ones with.
         """
         tokens, weights, *_ = arrays_of(self.examples, index)
         span = _SAMPLE_TOKENS - _CONTEXT_TOKENS
-        starts, cumulative = np.flatnonzero(losses), np.cumsum([0, *losses])
-        worst = starts[np.argmax(cumulative[np.minimum(starts + span, len(losses))] - cumulative[starts])]
+        starts = np.flatnonzero(losses)
+        stops = np.minimum(starts + span, len(losses))
+        cumulative = np.cumsum([0, *losses])
+        worst = starts[np.argmax(cumulative[stops] - cumulative[starts])]
         start = max(int(worst) - _CONTEXT_TOKENS, 0)
         shown = slice(start, start + _SAMPLE_TOKENS)
         return {
@@ -196,35 +237,40 @@ class LossEvaluator(Evaluator):
         def length(start: int, stop: int) -> int:
             return len(self._tokenizer.decode(tokens[start:stop].tolist(), clean_up_tokenization_spaces=False).encode())
 
-        # Decoding from the token before keeps a leading space, which some decoders drop.
-        return sum(length(max(start - 1, 0), stop) - length(max(start - 1, 0), start) for start, stop in spans)
+        total = 0
+        for start, stop in spans:
+            # Decoding from the token before keeps a leading space, which some decoders drop.
+            before = max(start - 1, 0)
+            total += length(before, stop) - length(before, start)
+        return total
 
 
 def _reported_parts(examples: Examples) -> list[str]:
     stats = stats_of(examples)
-    if stats.parts == ["reply"] and stats.chat_systems:  # which is all that such chats have
+    if stats.parts == ["reply"] and stats.chat_systems:  # a chat's only part would say no more than its loss
         return []
     if len(stats.parts) > MAX_PARTS:
-        warn(f"The pieces have more than {MAX_PARTS} names, so none gets a loss of its own. Name kinds of text.")
+        warn(f"The pieces have more than {MAX_PARTS} names, so none gets a loss of its own. Use fewer names.")
         return []
     return stats.parts
 
 
 def _metrics(sums: Floats, means: list[str]) -> dict[str, float]:
-    token_sums = sums[: len(_STATS)].tolist()
-    pair_sums = sums[len(_STATS) : _NUM_FIXED]
-    positive, positive_weight, negative, negative_weight, nll, correct, tokens, text_nll, text_bytes = token_sums
+    totals = _TokenSums(*sums[:_NUM_TOKEN_SUMS].tolist())
+    pair_sums = sums[_NUM_TOKEN_SUMS:_NUM_FIXED]
     metrics = {}
-    if positive_weight or negative_weight:
-        metrics["loss"] = (positive + negative) / (positive_weight + negative_weight)
-    if positive_weight:
-        metrics["positive_loss"] = positive / positive_weight
-        metrics["perplexity"] = math.inf if nll / tokens > 700 else math.exp(nll / tokens)
-        metrics["token_accuracy"] = correct / tokens
-    if text_bytes > 0:
-        metrics["bits_per_byte"] = text_nll / math.log(2) / text_bytes
-    if negative_weight:
-        metrics["negative_loss"] = negative / negative_weight
+    if totals.positive_weight or totals.negative_weight:
+        total_weight = totals.positive_weight + totals.negative_weight
+        metrics["loss"] = (totals.positive_loss + totals.negative_loss) / total_weight
+    if totals.positive_weight:
+        metrics["positive_loss"] = totals.positive_loss / totals.positive_weight
+        mean_nll = totals.nll / totals.tokens
+        metrics["perplexity"] = math.inf if mean_nll > _LARGEST_EXPONENT else math.exp(mean_nll)
+        metrics["token_accuracy"] = totals.correct / totals.tokens
+    if totals.text_bytes > 0:
+        metrics["bits_per_byte"] = totals.text_nll / math.log(2) / totals.text_bytes
+    if totals.negative_weight:
+        metrics["negative_loss"] = totals.negative_loss / totals.negative_weight
     for name, (total, weight) in zip(means, sums[_NUM_FIXED:].reshape(-1, 2).tolist(), strict=True):
         if weight:
             metrics[name] = total / weight

@@ -1,4 +1,4 @@
-"""Samples answers to each row, and grades them: the mean reward, pass@k, and how often they have what to avoid."""
+"""Samples and grades answers to each row, for the mean reward, pass@k, and the rates of text to avoid."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,36 +15,29 @@ from steelyard.evals.runner import Runner
 from steelyard.evals.sampling.grading import Grade
 from steelyard.evals.sampling.sampler import Answer, Sampler
 from steelyard.example import Floats
+from steelyard.settings.evaluation import SampleSettings
 
 
 class SampleEvaluator(GenerationEvaluator):
-    """A row's statistics are means over its samples, so a standard error is that of the prompts."""
+    """A row's statistics are means over its samples, so a standard error treats each prompt as one observation."""
 
     def __init__(self, data: EvalData) -> None:
         super().__init__(data)
-        settings = data.settings
-        self._samples = settings.samples or 1
+        self._samples = data.settings.samples or 1
         self._text_functions = list(self.functions)
-        self.functions = [*self.functions, *filter(None, [self._sampler.grader.function])]
-        self._rate_names = []
-        if settings.has_grader:
-            self._rate_names = ["pass@1"] + [f"pass@{self._samples}"] * (self._samples > 1)
-        if settings.reward is not None:
-            self._rate_names.append("reward")
-        if settings.avoid:
-            self._rate_names.append("avoid_rate")
-        if len(settings.avoid) > 1:
-            self._rate_names += [f"avoid_rate/pattern={pattern}" for pattern in dict.fromkeys(settings.avoid)]
-        if settings.avoid_repeats:
-            self._rate_names.append("repeat_rate")
+        if self._sampler.grader.function:
+            self.functions = [*self.functions, self._sampler.grader.function]
+        self._rate_names = _rate_names(data.settings)
 
     def _encoded(self, data: EvalData) -> Prompts:
         self._sampler = Sampler(data, data.sample(data.rows()))
         return self._sampler.prompts
 
     def _wanted_metrics(self, set_name: str) -> list[Any]:
-        has_own = self._settings.text_metrics or self._settings.answer_pattern
-        return super()._wanted_metrics(set_name) if has_own or not self._settings.has_grader else []
+        has_text_metrics = self._settings.text_metrics or self._settings.answer_pattern
+        if self._settings.has_grader and not has_text_metrics:
+            return []
+        return super()._wanted_metrics(set_name)
 
     def __call__(self, runner: Runner) -> Evaluation:
         def ungraded(index: int, answer: Answer) -> dict[str, Any]:
@@ -69,10 +62,8 @@ class SampleEvaluator(GenerationEvaluator):
                     results |= metric.row_results(row[self._columns[name]])
                 results |= rates[index] | {"samples": samples}
                 if with_excerpts:
-                    worst = min(
-                        range(len(samples)), key=lambda at: (grades[index][at].passes, grades[index][at].reward)
-                    )
-                    results[EXCERPT] = self._excerpt(index, of_prompt[worst].reply, runner.tokenizer)
+                    worst = of_prompt[_worst_index(grades[index])]
+                    results[EXCERPT] = self._excerpt(index, worst.reply, runner.tokenizer)
                 yield meta_of(self.examples, index), results
 
         extra_metrics = self._mean_user_metrics(answers)
@@ -110,6 +101,28 @@ class SampleEvaluator(GenerationEvaluator):
             contents = {index: of_prompt[number].reply.content for index, of_prompt in answers.items()}
             results.append(self._user_metrics(self._text_functions, contents))
         return {name: float(np.mean([each[name] for each in results if name in each])) for name in results[0]}
+
+
+def _rate_names(settings: SampleSettings) -> list[str]:
+    """Lists the metrics that come from the grades."""
+    names = []
+    if settings.has_grader:
+        names.append("pass@1")
+        if (settings.samples or 1) > 1:
+            names.append(f"pass@{settings.samples}")
+    if settings.reward is not None:
+        names.append("reward")
+    if settings.avoid:
+        names.append("avoid_rate")
+    if len(settings.avoid) > 1:
+        names += [f"avoid_rate/pattern={pattern}" for pattern in dict.fromkeys(settings.avoid)]
+    if settings.avoid_repeats:
+        names.append("repeat_rate")
+    return names
+
+
+def _worst_index(grades: list[Grade]) -> int:
+    return min(range(len(grades)), key=lambda index: (grades[index].passes, grades[index].reward))
 
 
 def _described(answer: Answer, grade: Grade) -> dict[str, Any]:

@@ -17,7 +17,8 @@ def without_phrases(text: str, spans: Sequence[tuple[int, int]]) -> str | None:
         phrase = text[start:stop]
         first = stop - len(phrase.lstrip())
         punctuation = _PUNCTUATION.match(text, start + len(phrase.rstrip().rstrip(",.!:")))
-        if stop > limit or not punctuation or not _ENDS_A_SENTENCE.search(text, 0, first):
+        overlaps_later_span = stop > limit
+        if overlaps_later_span or not punctuation or not _ENDS_A_SENTENCE.search(text, 0, first):
             return None
         rest = text[punctuation.end() :]
         text = text[:first] + rest[0].upper() + rest[1:]

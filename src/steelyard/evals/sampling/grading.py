@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -39,7 +40,7 @@ class GradingFailed(SteelyardError):
 
 @dataclass(frozen=True)
 class Grade:
-    reward: float  # the function's; without one, 1 for a clean answer and otherwise 0
+    reward: float  # from the user's function; without a function, 1 for a clean answer and otherwise 0
     matches: list[bool]  # for each pattern to avoid
     has_loop: bool
     spans: list[tuple[int, int]]  # the characters of the reply's content that are to be avoided
@@ -62,15 +63,16 @@ class Grader:
 
     def __call__(self, row: Mapping[str, Any], place: str, reply: Reply) -> Grade:
         found = [_spans_of(pattern, reply.content) for pattern in self._patterns]
-        spans = [span for of_pattern in found for span in of_pattern]
+        spans = list(chain.from_iterable(found))
         has_loop = False
         if self._finds_loops:
             loop = loop_span(reply.content)
-            spans += [loop] if loop else []
+            if loop:
+                spans.append(loop)
             has_loop = loop is not None or loop_span(reply.reasoning) is not None
-        # Reasoning alone is no answer. It would otherwise pass by never coming to the text that is judged.
+        # A reply with only reasoning counts as empty. Otherwise it would pass by never reaching the graded text.
         is_empty = not (reply.content.strip() or reply.tool_calls)
-        reward = float(not (spans or has_loop or is_empty))
+        reward = 0.0 if spans or has_loop or is_empty else 1.0
         if self.function is not None:
             reward = self._reward(row, place, reply.content)
         return Grade(reward, [bool(of_pattern) for of_pattern in found], has_loop, _merged(spans), is_empty)
@@ -94,18 +96,21 @@ class Grader:
 
 
 def good_samples(grades: Sequence[Grade]) -> list[bool]:
-    """Chooses the answers to one prompt that are to be learnt: the clean ones with at least their mean reward.
+    """Chooses which answers to one prompt are learnt: the clean ones whose reward is at least the clean ones' mean.
 
-    If all answers have the same reward, only its sign says whether they are good.
+    If all clean answers have the same reward, they are good if it is above 0 or above that of some other answer.
     """
     rewards = np.array([grade.reward for grade in grades])
     is_clean = np.array([grade.is_clean for grade in grades])
     if not is_clean.any():
         return [False] * len(grades)
-    if rewards[is_clean].min() < rewards[is_clean].max():
-        return (is_clean & (rewards >= rewards[is_clean].mean())).tolist()
-    reward = rewards[is_clean][0]
-    return (is_clean & (reward > 0 or reward > rewards.min())).tolist()
+    clean_rewards = rewards[is_clean]
+    if clean_rewards.min() < clean_rewards.max():
+        return (is_clean & (rewards >= clean_rewards.mean())).tolist()
+    reward = clean_rewards[0]
+    if reward > 0 or reward > rewards.min():
+        return is_clean.tolist()
+    return [False] * len(grades)
 
 
 def _merged(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -113,16 +118,18 @@ def _merged(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
     merged: list[tuple[int, int]] = []
     for start, stop in sorted(spans):
         if merged and start < merged[-1][1]:
-            merged[-1] = merged[-1][0], max(merged[-1][1], stop)
+            last_start, last_stop = merged[-1]
+            merged[-1] = (last_start, max(last_stop, stop))
         else:
             merged.append((start, stop))
     return merged
 
 
 def _spans_of(pattern: re.Pattern[str], text: str) -> list[tuple[int, int]]:
-    """Finds a pattern. An answer to a plain prompt often begins with a space, which `^` is not meant to see."""
+    """Finds a pattern's matches. An answer to a plain prompt often begins with a space, so `^` matches after it too."""
     spans = [match.span() for match in pattern.finditer(text) if match[0]]
     indent = len(text) - len(text.lstrip())
-    if indent and (match := pattern.match(text[indent:])) and match[0]:
+    match = pattern.match(text[indent:]) if indent else None
+    if match and match[0]:
         spans.append((indent, indent + match.end()))
     return spans

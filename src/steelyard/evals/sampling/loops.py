@@ -4,16 +4,17 @@ import re
 
 import numpy as np
 
-_SHORTEST_LOOP = 30  # in repeated characters, so that "very, very, very" and a row of zeros are none
-_LONGEST_UNIT = 600
+_SHORTEST_LOOP = 30  # repeated characters; "very, very, very" and a few zeros are not loops
+_LONGEST_UNIT = 600  # characters in the text that is repeated
 _WORD = re.compile(r"(?<!\S)\S")
 
 
 def loop_span(text: str) -> tuple[int, int] | None:
     """Returns the span of the first loop, from the first word that repeats, or None if the text has no loop.
 
-    A loop is a piece of text that comes straight after itself, for at least 30 characters: twice more if it is
-    short, and once more if it is as long as that. One without letters, such as a table's rule, must never end.
+    A loop is a piece of text that repeats directly after itself, for at least 30 characters. A piece that is shorter
+    than that must repeat at least twice, and a longer one at least once. A piece without letters, such as a table's
+    rule, is a loop only if it goes on to the end of the text.
     """
     characters = np.frombuffer(text.encode("utf-32-le", errors="surrogatepass"), dtype=np.uint32)
     loops = []

@@ -21,11 +21,9 @@ from steelyard.logging import warn
 from steelyard.settings.evaluation import EvalSetSettings
 
 DEFAULT_SAMPLES = 8
-# These say how the row's own answer is trained, or have become a part of the prompt.
-_LEFT_OUT = {*MARK_KEYS, "spans", "system", "history", "tools", "functions", "chat_template_kwargs"} - {
-    "weight",
-    "label",
-}
+# These columns say how the row's own answer is trained, or have become a part of the prompt.
+_ANSWER_MARKS = {*MARK_KEYS, "spans"} - {"weight", "label"}
+_LEFT_OUT = {*_ANSWER_MARKS, "system", "history", "tools", "functions", "chat_template_kwargs"}
 _RESULTS = ("reward", "hit_cap", EDITED)
 
 
@@ -58,7 +56,10 @@ class SampleRows:
         try:
             all_grades = list(self._sampler.grades(answers))
         except GradingFailed as error:
-            error.rows = [self.ungraded(index, answer) for index in answers for answer in answers[index]]
+            ungraded = []
+            for index, of_prompt in answers.items():
+                ungraded += [self.ungraded(index, answer) for answer in of_prompt]
+            error.rows = ungraded
             raise
         rows = []
         without_good = []
@@ -71,20 +72,24 @@ class SampleRows:
             if not any(verdicts) and not any(EDITED in row for row in rows[-len(verdicts) :]):
                 without_good.append(index)
         if without_good:
-            remedy = "samples or temperature"
-            if any(each.output.hit_cap and not each.reply.content for each in answers[without_good[0]]):
-                remedy = "max_new_tokens, which ended answers before their reply began"
-            warn(
-                f"{len(without_good):,} of {counted(len(answers), 'prompt')} had no good sample (the first: "
-                f"{place_of(self._examples, without_good[0])}). To find some, raise {remedy}."
-            )
+            self._warn_of_no_good_sample(answers, without_good)
         return rows
+
+    def _warn_of_no_good_sample(self, answers: Answers, indices: list[int]) -> None:
+        first = indices[0]
+        remedy = "samples or temperature"
+        if any(answer.output.hit_cap and not answer.reply.content for answer in answers[first]):
+            remedy = "max_new_tokens, which ended answers before their reply began"
+        warn(
+            f"{len(indices):,} of {counted(len(answers), 'prompt')} had no good sample (the first: "
+            f"{place_of(self._examples, first)}). To find some, raise {remedy}."
+        )
 
     def ungraded(self, index: int, answer: Answer) -> dict[str, Any]:
         return self._prompt_and_answer(index, answer.reply, []) | {"hit_cap": answer.output.hit_cap}
 
     def row(self, index: int, reply: Reply, hit_cap: bool, grade: Grade, *, is_good: bool) -> dict[str, Any]:
-        """A negative row with spans is negative in those alone. One without is bad as a whole."""
+        """Makes an answer's row. A negative row with spans is bad only in those, and one without is bad as a whole."""
         row = self._prompt_and_answer(index, reply, grade.spans)
         return row | {"reward": grade.reward, "negative": not is_good, "hit_cap": hit_cap}
 
@@ -98,7 +103,9 @@ class SampleRows:
         if grader.function or not grade.spans or grade.has_loop or reply.reasoning or reply.tool_calls:
             return None
         text = without_phrases(reply.content, grade.spans)
-        return text if text and grader({}, "", Reply(text)).is_clean else None
+        if text and grader({}, "", Reply(text)).is_clean:
+            return text
+        return None
 
     def _prompt_and_answer(self, index: int, reply: Reply, spans: Sequence[tuple[int, int]]) -> dict[str, Any]:
         row = self._own_columns(meta_of(self._examples, index))
@@ -114,7 +121,8 @@ class SampleRows:
         row["prompt"] = list(map(_as_dict, context.messages))
         if context.tools:
             row["tools"] = context.tools
-        if variables := self._sampler.settings.chat_template_kwargs | context.template_kwargs:
+        variables = self._sampler.settings.chat_template_kwargs | context.template_kwargs
+        if variables:
             row["chat_template_kwargs"] = variables
         if not reply.reasoning and not reply.tool_calls:
             return row | {"completion": reply.content, "spans": marks}
@@ -126,7 +134,7 @@ class SampleRows:
         return row | {"completion": [message]}
 
     def _own_columns(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Keeps the prompt's columns. One that would be taken for a part of the new row gets the prefix `input_`."""
+        """Keeps the prompt's columns. Any that would be mistaken for a part of the new row gets the prefix `input_`."""
         columns = {}
         for name, value in given.items():
             plain = plain_name(name)
@@ -134,21 +142,25 @@ class SampleRows:
                 columns[f"input_{name}" if plain in self._renamed else name] = value
         fields = Fields(columns)
         if fields.has("weight"):
-            with suppress(RowError):  # training will name it
-                # Its sign is about the row's own answer, and would turn a good sample into a bad one.
+            with suppress(RowError):  # training will report a weight that is not valid
+                # The sign describes the row's own answer, and would turn a good sample into a bad one.
                 columns[fields.key("weight")] = abs(as_weight(fields.get("weight"), "weight"))
         return columns
 
     def _as_continued(self, index: int, prompt: str) -> str:
-        """Cuts off the last spaces of a prompt that the model was not given, since its answer begins with them."""
+        """Removes the trailing spaces of a prompt that the model was not given, since its answer begins with them."""
         ending = self._sampler.prompt_ending(index)
         if not ending or prompt == prompt.rstrip():
             return prompt
         given = self._sampler.tokenizer.decode(ending)
+        if not given.strip():
+            return prompt
         spaces = len(given) - len(given.rstrip())
-        return prompt if not given.strip() else prompt[: len(prompt.rstrip()) + spaces]
+        return prompt[: len(prompt.rstrip()) + spaces]
 
 
 def _as_dict(message: Message) -> dict[str, Any]:
-    result = {**message.extras, "role": message.role, "content": message.text, **message.reasoning}
-    return result | {"tool_calls": message.calls} if message.calls else result
+    result: dict[str, Any] = {**message.extras, "role": message.role, "content": message.text, **message.reasoning}
+    if message.calls:
+        result["tool_calls"] = message.calls
+    return result

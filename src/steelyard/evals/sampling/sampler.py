@@ -16,7 +16,7 @@ from steelyard.generation.search import Output
 from steelyard.settings.evaluation import EvalSetSettings
 
 _TEMPERATURE_OF_LOOPS = 0.3
-_JOIN_TOKENS = 4  # of a prompt's end: enough to hold a whole character
+_JOIN_TOKENS = 4  # this many tokens at a prompt's end are enough to hold a whole character
 
 
 class Answer(NamedTuple):
@@ -40,14 +40,14 @@ class Sampler:
         self.prompts, self.contexts = encoder.with_contexts(rows)
 
     def draw(self, runner: Runner, as_row: Callable[[int, Answer], dict[str, Any]] | None = None) -> Answers:
-        """Generates the answers, all alike. `as_row` makes the row that the runner's sink gets of each."""
+        """Generates all answers with the same settings. `as_row` makes the row that the runner's sink gets for each."""
         return self._draw(runner, self.settings, as_row)
 
     def draw_to_train(self, runner: Runner, as_row: Callable[[int, Answer], dict[str, Any]] | None = None) -> Answers:
-        """Like `draw`. But under `avoid_repeats`, loops that are sampled at a low temperature replace up to half.
+        """Works like `draw`, but with `avoid_repeats` it replaces up to half of the answers with loops.
 
-        A model loops when it takes its likeliest tokens. Its other answers at that temperature are left out, since
-        training on them would make it loop more.
+        A model loops when it takes its likeliest tokens, so the loops are sampled at a low temperature. The other
+        answers at that temperature are left out, since training on them would make the model loop more.
         """
         answers = self.draw(runner, as_row)
         samples = self.settings.samples or 1
@@ -82,7 +82,7 @@ class Sampler:
             yield [self.grader(row, place, answer.reply) for answer in of_prompt]
 
     def prompt_ending(self, index: int) -> list[int]:
-        """Returns the last tokens that the model has continued. An encoder-decoder has continued none."""
+        """Returns the last tokens of a prompt that the model continues. For an encoder-decoder, there are none."""
         prompt = arrays_of(self.prompts.examples, index)
         return [] if prompt.source else prompt.tokens[-_JOIN_TOKENS:].tolist()
 

@@ -1,1 +1,1 @@
-"""Metrics that compare a generated text with its references. None needs torch or a download."""
+"""Metrics that compare a generated text with its reference texts. None needs torch or a download."""

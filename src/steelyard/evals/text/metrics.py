@@ -1,9 +1,10 @@
-"""ROUGE, BLEU, chrF, exact match and tool calls, as statistics for each row whose sums give the metric of any rows."""
+"""ROUGE, BLEU, chrF, exact match and tool calls. Each gives statistics for a row, and a metric from their sums."""
 
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import regex
@@ -17,7 +18,8 @@ from steelyard.example import Floats
 if TYPE_CHECKING:
     from sacrebleu.metrics.base import Metric
 
-# Commas must group thousands, or the list "1,2" would be 12. A pattern often takes the sentence's punctuation along.
+# Commas count only between thousands, or the list "1,2" would be 12. An answer_pattern often captures the punctuation
+# after a number, so that is allowed.
 _NUMBER = re.compile(r"([-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+))[.,]*")
 # The number's sign may stand before the currency's. LaTeX writes a dollar sign after a backslash.
 _CURRENCY = regex.compile(r"(?P<sign>[-+]?)\\?(?P<currency>\p{Sc})\s?(?P<rest>.+)")
@@ -27,13 +29,13 @@ class TextMetric(Protocol):
     size: int  # the number of statistics for one row
 
     def stats(self, prediction: Any, references: Sequence[Any]) -> list[float]:
-        """Computes one row's statistics, all zero if it has no reference. It gets texts, or for `tool_calls` calls."""
+        """Computes one row's statistics from texts, or for `tool_calls` from calls. All are 0 without `references`."""
 
     def metrics(self, sums: Floats) -> dict[str, float]:
-        """Computes the metrics from statistics summed over rows. Empty if no row has a reference."""
+        """Computes the metrics from statistics summed over rows. Empty if no row has a reference text."""
 
     def row_results(self, stats: Floats) -> dict[str, float]:
-        """Computes the scores that are written with one row. Empty if it has no reference."""
+        """Computes the scores that are written with one row. Empty if it has no reference text."""
 
 
 def text_metric(
@@ -41,10 +43,10 @@ def text_metric(
     references: Sequence[Sequence[str]],
     pattern: str | None = None,
 ) -> TextMetric:
-    """Makes a metric from 0 to 1 for the set whose rows have these references.
+    """Makes a metric, from 0 to 1, for a set whose rows have these reference texts.
 
-    `bleu` and `chrf` are sacrebleu's corpus scores over 100, and its sentence scores for a row. The references
-    choose BLEU's tokenizer. Only `exact_match` uses `pattern`, which finds the answer in a text.
+    `bleu` and `chrf` are sacrebleu's corpus scores divided by 100; a single row gets its sentence scores. The reference
+    texts decide BLEU's tokenizer. Only `exact_match` uses `pattern`, which finds the answer in a text.
     """
     match name:
         case "rouge":
@@ -70,13 +72,18 @@ class _Means:
     """Means of row scores. The statistics are 1, then each score and its square."""
 
     def __init__(self, names: Sequence[str], score: Callable[[Any, Any], dict[str, float]]) -> None:
-        self.size, self._names, self._score = 1 + 2 * len(names), names, score
+        self.size = 1 + 2 * len(names)
+        self._names = names
+        self._score = score
 
     def stats(self, prediction: Any, references: Sequence[Any]) -> list[float]:
         if not references:
             return [0.0] * self.size
         scores = self._score(prediction, references)
-        return [1.0, *(scores[name] ** power for name in self._names for power in (1, 2))]
+        stats = [1.0]
+        for name in self._names:
+            stats += [scores[name], scores[name] ** 2]
+        return stats
 
     def metrics(self, sums: Floats) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -95,7 +102,10 @@ class _Corpus:
     """
 
     def __init__(self, name: str, counts: int, corpus: "Metric", sentence: "Metric") -> None:
-        self.size, self._name, self._corpus, self._sentence = 1 + counts, name, corpus, sentence
+        self.size = 1 + counts
+        self._name = name
+        self._corpus = corpus
+        self._sentence = sentence
 
     def stats(self, prediction: str, references: Sequence[str]) -> list[float]:
         if not references:
@@ -122,22 +132,23 @@ def _bleu_tokenizer(references: Sequence[Sequence[str]]) -> str:
 
     sacrebleu's tokenizer for Japanese needs a dictionary that is not installed with it.
     """
-    text = " ".join(text for texts in references for text in texts)
+    text = " ".join(chain.from_iterable(references))
 
     def count(pattern: str) -> int:
         return sum(1 for _ in regex.finditer(pattern, text, regex.V1))
 
     unspaced = count(UNSPACED)
-    if unspaced <= count(rf"(?:[\p{{L}}--{UNSPACED}]\p{{M}}*)+"):
+    spaced_words = count(rf"(?:[\p{{L}}--{UNSPACED}]\p{{M}}*)+")
+    if unspaced <= spaced_words:
         return "13a"
     return "zh" if count(r"\p{Han}") > 0.9 * unspaced else "char"
 
 
 def _is_exact_match(prediction: str, references: Sequence[str], pattern: re.Pattern[str] | None) -> bool:
-    """Tells whether the prediction equals any reference, as stripped text or as a number.
+    """Tells whether the prediction equals any reference text, as stripped text or as a number.
 
     With a pattern, a text's answer is its last match that is not blank, or that match's first group if there are
-    groups. A prediction without a match is wrong; a reference without one is compared whole.
+    groups. A prediction without a match is wrong; a reference text without one is compared whole.
     """
     answer = _answer(prediction, pattern)
     return answer is not None and any(_are_equal(answer, _answer(text, pattern) or text) for text in references)
@@ -146,10 +157,14 @@ def _is_exact_match(prediction: str, references: Sequence[str], pattern: re.Patt
 def _answer(text: str, pattern: re.Pattern[str] | None) -> str | None:
     if pattern is None:
         return text
-    found = pattern.finditer(unicodedata.normalize("NFC", text))
-    # In `a(x)|b(y)`, the first group is the first that took part.
-    answers = [next(filter(None, match.groups() or [match[0]]), "") for match in found]
-    return next((answer for answer in reversed(answers) if answer.strip()), None)
+    last = None
+    for match in pattern.finditer(unicodedata.normalize("NFC", text)):
+        # In `a(x)|b(y)`, the first group is the first that took part.
+        groups = match.groups() or [match[0]]
+        answer = next((group for group in groups if group), "")
+        if answer.strip():
+            last = answer
+    return last
 
 
 class _Amount(NamedTuple):

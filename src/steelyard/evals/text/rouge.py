@@ -13,7 +13,7 @@ ROUGE_NAMES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 
 
 def rouge(predictions: Iterable[str], references: Iterable[str | Sequence[str]]) -> dict[str, float]:
-    """Computes ROUGE between texts and their references.
+    """Computes ROUGE between texts and their reference texts.
 
     Where all letters and digits are ASCII, the scores are rouge-score's with `use_stemmer=True`, whatever the
     punctuation and symbols. Other letters, which rouge-score drops, count here, in English too: "naïve" is one word
@@ -24,19 +24,20 @@ def rouge(predictions: Iterable[str], references: Iterable[str | Sequence[str]])
 
     Args:
         predictions: A text for each row.
-        references: For each row, a text or a list of texts; of several, each metric takes its best.
+        references: For each row, a text or a list of texts. With several, each metric takes its best score.
 
     Returns:
         `rouge1`, `rouge2`, `rougeL` and `rougeLsum`, each the mean F1 over the rows, from 0 to 1.
     """
-    predicted, expected = _rows(predictions, "predictions"), _rows(references, "references")
+    predicted = _rows(predictions, "predictions")
+    expected = _rows(references, "references")
     if len(predicted) != len(expected):
         raise SteelyardError(
             f"rouge got {counted(len(predicted), 'prediction')} and {counted(len(expected), 'reference')}. "
             "Give one entry of `references` for each prediction; an entry may be a list of several texts."
         )
     if not predicted:
-        raise SteelyardError("rouge: `predictions` is empty. Give at least one prediction and its reference.")
+        raise SteelyardError("rouge: `predictions` is empty. Give at least one prediction and its reference text.")
     scores = [
         row_rouge(_text(predicted[index], f"predictions[{index}]"), _texts(expected[index], f"references[{index}]"))
         for index in range(len(predicted))
@@ -45,7 +46,7 @@ def rouge(predictions: Iterable[str], references: Iterable[str | Sequence[str]])
 
 
 def row_rouge(prediction: str, references: Sequence[str]) -> dict[str, float]:
-    """Scores one prediction. Each metric takes its best F1 over the references."""
+    """Scores one prediction. Each metric takes its best F1 over the reference texts."""
     scores = _scorer().score_multi(list(map(_tokenised, references)), _tokenised(prediction))
     return {name: float(scores[name].fmeasure) for name in ROUGE_NAMES}
 
@@ -84,7 +85,7 @@ def _texts(value: Any, place: str) -> list[str]:
         return [_text(value, place)]
     texts = [_text(text, f"{place}[{index}]") for index, text in enumerate(value)]
     if not texts:
-        raise SteelyardError(f"rouge: `{place}` holds no reference. Give at least one, or leave the row out.")
+        raise SteelyardError(f"rouge: `{place}` holds no reference text. Give at least one, or leave the row out.")
     return texts
 
 

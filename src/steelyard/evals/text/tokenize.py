@@ -81,7 +81,8 @@ def sentences(text: str) -> list[str]:
 def _is_end(text: str, found: regex.Match[str]) -> bool:
     if not (found["stop"] or "").endswith("."):
         return True
-    dot, following = found.end("stop") - 1, text[found.end() : found.end() + 1]
+    dot = found.end("stop") - 1
+    following = text[found.end() : found.end() + 1]
     if _ABBREVIATION.match(text, 0, dot):
         return False
     if _ABBREVIATION_OR_END.match(text, 0, dot):

@@ -1,4 +1,4 @@
-"""Compares generated tool calls with the reference turn's."""
+"""Compares generated tool calls with the calls that the row's own turn makes."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,13 @@ TOOL_CALL_NAMES = ("tool_name_acc", "tool_call_acc")
 Calls = Sequence[Mapping[str, Any]]  # in OpenAI's form
 
 
-def row_tool_calls(predicted: Calls, reference: Calls) -> dict[str, float]:
-    """Scores 1 for exactly the right functions, and 1 for those with the right arguments. Order does not count."""
-    actual, expected = sorted(map(_comparable, predicted)), sorted(map(_comparable, reference))
+def row_tool_calls(predicted: Calls, gold: Calls) -> dict[str, float]:
+    """Scores whether exactly the right functions were called, and whether also with the right arguments.
+
+    The order of the calls does not count.
+    """
+    actual = sorted(map(_comparable, predicted))
+    expected = sorted(map(_comparable, gold))
     same_names = [name for name, _ in actual] == [name for name, _ in expected]
     return {"tool_name_acc": float(same_names), "tool_call_acc": float(actual == expected)}
 
@@ -24,4 +28,5 @@ def _comparable(call: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def _number(text: str) -> float:
-    return int(number) if (number := float(text)).is_integer() else number
+    number = float(text)
+    return int(number) if number.is_integer() else number
