@@ -42,7 +42,8 @@ def teacher_folder(teacher, tokenizer, tmp_path):
 
 def test_a_student_that_equals_its_teacher_has_nothing_to_learn(model, tokenizer):
     metrics = sy.train(model, tokenizer, ROWS, objective="distill", teacher=copy.deepcopy(model), **QUIET).metrics
-    assert (abs(metrics["loss"]) < 1e-5, metrics["grad_norm"] < 1e-4) == (True, True)
+    assert abs(metrics["loss"]) < 1e-5
+    assert metrics["grad_norm"] < 1e-4
 
 
 def test_it_ends_nearer_to_the_teacher_than_training_on_the_text(model, teacher, tokenizer):
@@ -201,7 +202,9 @@ def test_an_ending_that_the_server_has_not_scored_is_certain_unless_it_was_cut_o
 )
 def test_scores_that_do_not_match_are_refused_or_skipped(change, message, model, teacher, tokenizer):
     rows = sy.score(teacher, tokenizer, ROWS[:2], top_logprobs=2)
-    rows[1] |= {"top_logprobs": [[3.0, 2.0]] * len(rows[1]["logprobs"])} if change == "logits" else change
+    if change == "logits":
+        change = {"top_logprobs": [[3.0, 2.0]] * len(rows[1]["logprobs"])}
+    rows[1] |= change
     with pytest.raises(sy.SteelyardError, match=message):
         first_step(model, tokenizer, rows)
     assert first_step(model, tokenizer, rows, skip_bad_rows=True) == first_step(model, tokenizer, rows[:1]).expected
@@ -222,8 +225,10 @@ def test_scores_that_do_not_match_are_refused_or_skipped(change, message, model,
 )
 def test_what_cannot_be_distilled_is_refused(rows, settings, message, model, teacher, tokenizer):
     settings = {"objective": "distill", "teacher": teacher} | settings
-    if isinstance(name := settings["teacher"], str):
-        settings["teacher"] = tiny_model("t5") if name == "t5" else tiny_model(vocab_size=200)
+    if settings["teacher"] == "t5":
+        settings["teacher"] = tiny_model("t5")
+    elif settings["teacher"] == "small":
+        settings["teacher"] = tiny_model(vocab_size=200)
     with pytest.raises(sy.SteelyardError, match=message):
         sy.train(model, tokenizer, rows, **settings, **QUIET)
 
@@ -247,10 +252,12 @@ def test_the_embeddings_of_either_may_be_padded(model, teacher, tokenizer):
 def test_the_teacher_is_freed_before_training_and_a_resume_needs_it_no_more(
     model_folder, teacher_folder, tmp_path, monkeypatch
 ):
-    loaded, weights = [], SavedModel.weights
+    loaded = []
+    weights = SavedModel.weights
 
     def watched(self, *args, **kwargs):
-        loaded.append(weakref.ref(model := weights(self, *args, **kwargs)))
+        model = weights(self, *args, **kwargs)
+        loaded.append(weakref.ref(model))
         return model
 
     def run(out, **more):

@@ -14,20 +14,24 @@ from steelyard.model.forward.fast_paths import fast_paths_for
 
 
 def answers(seed, seq2seq=False):
-    """Groups of examples: prompts with right and wrong answers, and rows that belong to none."""
-    rng, groups = random.Random(seed), []
+    """Makes a group for each prompt: where its answers start, its right examples and its wrong ones."""
+    rng = random.Random(seed)
+    groups = []
     for rights, wrongs in ((1, 2), (2, 1), (1, 0), (0, 1), (1, 3)):
-        prompt, group = [rng.randrange(3, 300) for _ in range(rng.randint(3, 12))], []
-        for sign in [1] * rights + [-1] * wrongs:
-            # They all begin alike, so a wrong one has no weight there, and none on its EOS.
-            tokens, weight = [7, *(rng.randrange(8, 300) for _ in range(rng.randint(1, 5))), 2], rng.choice([1, 0.5, 3])
-            weights = [weight] * len(tokens) if sign > 0 else [0, *[-weight] * (len(tokens) - 2), 0]
-            group.append(
-                sy.Example(tokens, weights, prompt)
-                if seq2seq
-                else sy.Example(prompt + tokens, [0] * len(prompt) + weights)
-            )
-        groups.append((0 if seq2seq else len(prompt) - 1, group[:rights], group[rights:]))
+        prompt = [rng.randrange(3, 300) for _ in range(rng.randint(3, 12))]
+        group = []
+        for is_right in [True] * rights + [False] * wrongs:
+            tokens = [7, *(rng.randrange(8, 300) for _ in range(rng.randint(1, 5))), 2]
+            weight = rng.choice([1, 0.5, 3])
+            weights = [weight] * len(tokens)
+            if not is_right:  # it has no weight on the first token, which all answers share, or on its EOS
+                weights = [0, *[-weight] * (len(tokens) - 2), 0]
+            if seq2seq:
+                group.append(sy.Example(tokens, weights, prompt))
+            else:
+                group.append(sy.Example(prompt + tokens, [0] * len(prompt) + weights))
+        start = 0 if seq2seq else len(prompt) - 1
+        groups.append((start, group[:rights], group[rights:]))
     return groups
 
 
@@ -35,32 +39,43 @@ def formula(model, groups, negatives, strength):
     def logprobs(example):
         table = dense_logprobs(model, example)
         pairs = predicted(example)
-        return torch.stack([table[i, t] for i, (t, _) in enumerate(pairs)]), torch.tensor(
-            [w for _, w in pairs]
-        ).double()
+        values = torch.stack([table[position, token] for position, (token, _) in enumerate(pairs)])
+        weights = torch.tensor([weight for _, weight in pairs]).double()
+        return values, weights
+
+    def weighted_likelihood(example, start):
+        values, _ = logprobs(example)
+        return max(map(abs, example.weights)) * values[start:].sum().exp()
 
     total = weight = contrast = contested = 0
     for start, rights, wrongs in groups:
-        seq2seq = negatives == "contrast" and rights and wrongs
-        for example in rights + ([] if seq2seq else wrongs):
+        is_contrasted = negatives == "contrast" and rights and wrongs
+        by_token = rights if is_contrasted else rights + wrongs
+        for example in by_token:
             values, weights = logprobs(example)
-            positive, negative = weights.clamp_min(0), (-weights).clamp_min(0)
-            total, weight = total - positive @ values, weight + weights.abs().sum()
+            positive = weights.clamp_min(0)
+            negative = (-weights).clamp_min(0)
+            total = total - positive @ values
+            weight = weight + weights.abs().sum()
             if negatives == "tokens" or (negatives == "auto" and positive.any()):
                 total = total - strength * negative @ (-values.exp()).log1p()
             elif negative.any():
                 total = total - strength * negative.sum() * (1 - (negative @ values / negative.sum()).exp()).log()
-        for right in rights if seq2seq else ():
-            own, *rivals = (max(map(abs, e.weights)) * logprobs(e)[0][start:].sum().exp() for e in (right, *wrongs))
-            contrast, contested = (
-                contrast - max(right.weights) * (own / (own + sum(rivals))).log(),
-                contested + max(right.weights),
-            )
-    return total / weight + (strength * contrast / contested if contested else 0)
+        if is_contrasted:
+            rivals = sum(weighted_likelihood(wrong, start) for wrong in wrongs)
+            for right in rights:
+                own = weighted_likelihood(right, start)
+                contrast = contrast - max(right.weights) * (own / (own + rivals)).log()
+                contested += max(right.weights)
+    if not contested:
+        return total / weight
+    return total / weight + strength * contrast / contested
 
 
 def flat(groups):
-    examples = [example for _, rights, wrongs in groups for example in rights + wrongs]
+    examples = []
+    for _, rights, wrongs in groups:
+        examples += rights + wrongs
     random.Random(0).shuffle(examples)
     return examples
 
@@ -69,8 +84,10 @@ def flat(groups):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "bloom", "bart"])
 @pytest.mark.partly_slow(quick=10)
 def test_loss_and_gradients_follow_the_formula(family, negatives):
-    model, groups = tiny_model(family), answers(0, seq2seq=family == "bart")
-    groups += [] if family == "bart" else [(0, [], random_examples(1))]  # rows of both signs
+    model = tiny_model(family)
+    groups = answers(0, seq2seq=family == "bart")
+    if family != "bart":
+        groups.append((0, [], random_examples(1)))  # examples with weights of both signs
     actual = sy.loss(model, flat(groups), negatives=negatives, negative_strength=0.7)
     expected = formula(model, groups, negatives, 0.7)
     assert actual.item() == pytest.approx(expected.item(), rel=1e-6)
@@ -80,15 +97,18 @@ def test_loss_and_gradients_follow_the_formula(family, negatives):
 @pytest.mark.parametrize("negatives", ["rows", "contrast"])
 @pytest.mark.parametrize("tokens", [1, 40, 4000])
 def test_a_step_does_not_depend_on_its_micro_batches(negatives, tokens, tokenizer):
-    model, groups = tiny_model(), answers(1)
-    (expected := formula(reference := copy.deepcopy(model), groups, negatives, 2)).backward()
-    norm = torch.nn.utils.get_total_norm([p.grad for p in reference.parameters()])
+    model = tiny_model()
+    groups = answers(1)
+    dense_model = copy.deepcopy(model)
+    expected = formula(dense_model, groups, negatives, 2)
+    expected.backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in dense_model.parameters()])
     settings = {"negatives": negatives, "negative_strength": 2, "micro_batch_tokens": tokens, "precision": "fp32"}
     (line,) = sy.train(model, tokenizer, flat(groups), **settings).history
     assert [line["loss"], line["grad_norm"]] == pytest.approx([expected.item(), norm.item()], rel=1e-5)
 
 
-def test_a_row_that_the_model_is_sure_of_still_has_a_gradient():
+def test_an_example_that_the_model_is_sure_of_still_has_a_gradient():
     model = tiny_model("phi", torch.float32)
     model.lm_head.bias.data[9] = 200
     loss = sy.loss(model, [sy.Example([5, 9, 9], [0, -1, -1])], negatives="rows")
@@ -102,12 +122,13 @@ def test_the_answers_to_a_prompt_stay_in_one_pass_and_share_it(model, tokenizer)
         for word in ("good", "bad", "three")
         for n in range(5)
     ]
-    sets, passes = {"right": rows[:5], "wrong": rows[5:]}, []
+    sets = {"right": rows[:5], "wrong": rows[5:]}
+    passes = []
     fast_paths_for(model)
     model.model.embed_tokens.register_forward_hook(lambda _, args, __: passes.append(args[0].numel()))
     history = sy.train(model, tokenizer, sets, negatives="contrast", batch_size=6, micro_batch_tokens=1).history
     assert [line["negative_tokens"] for line in history] == [4, 4, 2]
-    # The first and the last measure what the negatives did.
+    # The first and the last pass measure what the negatives did.
     assert passes[1:-1] == [len(tokenizer(rows[0]["prompt"]).input_ids) + 3] * 5
 
 

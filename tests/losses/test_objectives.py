@@ -52,25 +52,25 @@ def test_two_ranks_take_the_same_steps(cases, tmp_path):
             assert_same_step(actual, expected[case])
 
 
-def by_trl(kind, model, reference, tokenizer, rows, folder, **settings):
+def by_trl(kind, model, reference_model, tokenizer, rows, folder, **settings):
     import trl
 
-    model, tokenizer.pad_token = copy.deepcopy(model), tokenizer.eos_token
+    model = copy.deepcopy(model)
+    tokenizer.pad_token = tokenizer.eos_token
     settings |= {"per_device_train_batch_size": len(rows), "max_grad_norm": 0, "beta": 0.3}
     args = arguments(folder, getattr(trl, f"{kind}Config"), **settings)
-    trainer = getattr(trl, f"{kind}Trainer")
-    trainer = trainer(
-        model, copy.deepcopy(reference), args, train_dataset=Dataset.from_list(rows), processing_class=tokenizer
-    )
+    trainer_class = getattr(trl, f"{kind}Trainer")
+    data = Dataset.from_list(rows)
+    trainer = trainer_class(model, copy.deepcopy(reference_model), args, train_dataset=data, processing_class=tokenizer)
     with first_gradients(model) as found:
         return trainer.train().training_loss, found, trainer.state.log_history[0]
 
 
-def by_steelyard(model, reference, tokenizer, rows, **settings):
+def by_steelyard(model, reference_model, tokenizer, rows, **settings):
     model = copy.deepcopy(model)
     with first_gradients(model) as found:
         result = sy.train(
-            model, tokenizer, rows, reference_model=reference, beta=0.3, max_grad_norm=0, **settings, **QUIET
+            model, tokenizer, rows, reference_model=reference_model, beta=0.3, max_grad_norm=0, **settings, **QUIET
         )
     return result.metrics["loss"], found, result.metrics
 
@@ -81,7 +81,8 @@ def without_weights(rows):
 
 @pytest.mark.parametrize("sft_weight", [0, 0.5])
 def test_dpo_equals_trl_on_a_model_with_dropout(sft_weight, tokenizer, tmp_path):
-    model, rows = tiny_model("gpt2").float(), without_weights(PAIRS)
+    model = tiny_model("gpt2").float()
+    rows = without_weights(PAIRS)
     rows.append({"prompt": "one", "chosen": " two", "rejected": " two"})
     with_sft = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, sft_weight]} if sft_weight else {}
     expected = by_trl("DPO", model, worse(model), tokenizer, rows, tmp_path, **with_sft)
@@ -110,37 +111,44 @@ def test_dpo_equals_trl_on_chats_with_tool_calls(model, tmp_path):
 
 
 def test_kto_equals_trl_where_both_baselines_are_0(model, tokenizer, tmp_path):
-    model, reference, rows = worse(model), model, without_weights(UNPAIRED)
-    expected = by_trl("KTO", model, reference, tokenizer, rows, tmp_path, undesirable_weight=0.7)
-    actual = by_steelyard(model, reference, tokenizer, rows, objective="kto", negative_strength=0.7)
+    reference_model = model
+    model = worse(model)
+    rows = without_weights(UNPAIRED)
+    expected = by_trl("KTO", model, reference_model, tokenizer, rows, tmp_path, undesirable_weight=0.7)
+    actual = by_steelyard(model, reference_model, tokenizer, rows, objective="kto", negative_strength=0.7)
     assert actual[2]["kto_baseline"] == expected[2]["kl"] == 0
     assert_same_step(actual, expected)
 
 
 def test_dpo_pairs_answers_from_separate_rows_sets_and_plain_examples():
-    model, reference, tokenizer = model_for("llama")
+    model, reference_model, tokenizer = model_for("llama")
     good = [{"prompt": "the cat", "completion": text} for text in (" is good", " one")]
     bad = [{"prompt": "the cat", "completion": text, "label": False} for text in (" is football", " two", " three")]
     pairs = [{"prompt": "the cat", "chosen": a["completion"], "rejected": b["completion"]} for a in good for b in bad]
-    expected = by_steelyard(model, reference, tokenizer, pairs, objective="dpo")
+    expected = by_steelyard(model, reference_model, tokenizer, pairs, objective="dpo")
     for data in (bad + good, {"good": good, "bad": bad}):
-        assert_same_step(by_steelyard(model, reference, tokenizer, data, objective="dpo"), expected)
-    expected = by_steelyard(model, reference, tokenizer, PAIRS[:2], objective="dpo")
+        assert_same_step(by_steelyard(model, reference_model, tokenizer, data, objective="dpo"), expected)
+    expected = by_steelyard(model, reference_model, tokenizer, PAIRS[:2], objective="dpo")
     assert_same_step(
-        by_steelyard(model, reference, tokenizer, list(sy.encode(PAIRS[:2], tokenizer)), objective="dpo"), expected
+        by_steelyard(model, reference_model, tokenizer, list(sy.encode(PAIRS[:2], tokenizer)), objective="dpo"),
+        expected,
     )
 
 
 @pytest.mark.parametrize("objective", ["dpo", "kto", "choices"])
 def test_a_row_that_is_drawn_twice_in_a_step_counts_twice(objective):
-    model, reference, tokenizer = model_for("llama")
+    model, reference_model, tokenizer = model_for("llama")
     rows = QUESTIONS if objective == "choices" else [PAIRS[0], PAIRS[1], PAIRS[4]]
     expected = by_steelyard(
-        model, reference, tokenizer, {"a": rows[:1], "b": rows[:1], "c": rows[:1], "d": rows[1:2]}, objective=objective
+        model,
+        reference_model,
+        tokenizer,
+        {"a": rows[:1], "b": rows[:1], "c": rows[:1], "d": rows[1:2]},
+        objective=objective,
     )
     sets = {"a": rows[:1], "b": rows[1:2] * 3}
     assert_same_step(
-        by_steelyard(model, reference, tokenizer, sets, objective=objective, shares={"a": 3, "b": 1}), expected
+        by_steelyard(model, reference_model, tokenizer, sets, objective=objective, shares={"a": 3, "b": 1}), expected
     )
 
 
@@ -155,7 +163,7 @@ def test_batch_size_counts_rows_and_training_helps(objective, model, tokenizer):
     assert result.history[0][metric] < 0.7
 
 
-def test_an_anchor_holds_the_tokens_near_the_reference(model, tokenizer):
+def test_an_anchor_holds_the_tokens_near_the_reference_model(model, tokenizer):
     def drift(anchor):
         settings = {"anchor": anchor, "max_steps": 20, "lr": 3e-3, **QUIET}
         return sy.train(copy.deepcopy(model), tokenizer, UNPAIRED, **settings).metrics["anchor_kl"]
@@ -251,14 +259,12 @@ def test_a_trainer_evaluates_classes_as_train_does(model, tokenizer, tmp_path):
         WeightedTrainer(model, arguments(tmp_path, metric_for_best_model="loss"), **given)
 
 
-def test_a_loss_gets_the_reference_wherever_its_code_names_it(model, tokenizer):
+def test_a_loss_gets_the_reference_scores_wherever_its_code_names_them(model, tokenizer):
     def nested(targets):
         return sum((1 + targets.logprobs - targets.reference_logprobs) ** power for power in (1, 2))
 
-    loss = sy.train(model, tokenizer, UNPAIRED, objective=lambda t: nested(t) / 2, divide_by="tokens", **QUIET).metrics[
-        "loss"
-    ]
-    assert loss == pytest.approx(1, abs=1e-4)
+    result = sy.train(model, tokenizer, UNPAIRED, objective=lambda t: nested(t) / 2, divide_by="tokens", **QUIET)
+    assert result.metrics["loss"] == pytest.approx(1, abs=1e-4)
 
 
 def test_a_trainer_refuses_what_its_objective_would_get_wrong(model, tokenizer, tmp_path):

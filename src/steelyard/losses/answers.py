@@ -1,4 +1,4 @@
-"""What the objectives on whole answers share: the cross-entropy term, and the remedy if no answer is bad."""
+"""Shared code of the objectives on whole answers: the cross-entropy term, and advice for data without bad answers."""
 
 from typing import ClassVar
 

@@ -21,7 +21,7 @@ Denominators = Mapping[str, float]
 # Runs a model without gradients. Returns for each example the log-probabilities of its weighted tokens.
 Score = Callable[[Examples], list[Floats]]
 Unit = Literal["token", "answer", "question"]
-REFERENCE = "reference_logprobs"  # the per-token column
+REFERENCE = "reference_logprobs"  # the per-token column with the reference model's log-probabilities
 
 
 class Objective(ABC):
@@ -30,25 +30,25 @@ class Objective(ABC):
     A step's loss is the plain sum of `loss` over its micro-batches and ranks. So `loss` divides by the denominators
     of the whole step, and never by a count of its own micro-batch.
 
-    The class methods see the whole data before training, in the order in which they stand here.
+    The class methods are called before training, with the whole data, in the order in which they are defined here.
 
     Attributes:
-        examples: The step's examples, as `Targets.example_index` counts them. To score tokens that have no weight,
-            replace an example in `__init__` by one with `is_target`.
+        examples: The step's examples. `Targets.example_index` points into this list. To score tokens that have no
+            weight, replace an example in `__init__` by one that has `is_target` set.
     """
 
     # What the loss has a term for. With whole answers or questions, `batch_size` counts rows.
     unit: ClassVar[Unit] = "token"
-    used_settings: ClassVar[tuple[str, ...]] = ("negative_strength", "divide_by")  # any other gets a warning
+    used_settings: ClassVar[tuple[str, ...]] = ("negative_strength", "divide_by")  # setting another one warns
     skipped: ClassVar[Skipped] = ("shared", "syntax")  # the tokens whose weights it does not train
     columns: ClassVar[tuple[str, ...]] = ()  # the per-token columns that `prepare` adds, besides `REFERENCE`
     metric_names: ClassVar[tuple[str, ...]] = ()  # the keys of `metrics`
     compares_answers: ClassVar[bool] = False  # it becomes true in a class that defines `group_ids`
     uses_teacher: ClassVar[bool] = False  # its loss is its `divergences`, and the log-odds get no gradient
-    readout: Readout | None = None  # `loss` finds its results among the columns of its targets, as tensors
+    readout: Readout | None = None  # further outputs of the LM head, which `loss` gets as tensors in `targets.columns`
 
     def __init_subclass__(cls) -> None:
-        cls.compares_answers |= "group_ids" in vars(cls)
+        cls.compares_answers = cls.compares_answers or "group_ids" in vars(cls)
 
     @classmethod
     def uses_reference(cls, settings: ObjectiveSettings) -> bool:
@@ -67,27 +67,32 @@ class Objective(ABC):
 
     @classmethod
     def grouped(cls, joined: JoinedSets, settings: ObjectiveSettings, max_answers: int) -> Mapping[str, Examples]:
-        """Checks the training sets, and adds the column `group` if there are groups, of up to `max_answers`."""
+        """Checks the training sets, and adds the column `group` if there are groups.
+
+        `max_answers` is the most answers that one group may have.
+        """
         group_ids = cls.group_ids(joined)
         return joined.sets if group_ids is None else joined.with_groups(group_ids)
 
     @classmethod
-    def prepare(cls, examples: Examples, reference: Score) -> Examples:
-        """Adds `columns` to a training set, by `with_column`. `reference` gives the same values after a resume.
+    def prepare(cls, examples: Examples, reference_scores: Score) -> Examples:
+        """Adds `columns` to a training set, by `with_column`.
 
-        A column that is not as long as the tokens must be taken out of the examples again, in `__init__`.
+        `reference_scores` scores examples with the reference model, and gives the same values after a resume.
+        If a column does not have one value for each token, `__init__` must remove it from the examples again.
         """
         return examples
 
     def __init__(self, examples: list[ExampleArrays], settings: ObjectiveSettings) -> None:
-        self.examples, self.settings = examples, settings
+        self.examples = examples
+        self.settings = settings
 
     def denominators(self) -> dict[str, float]:
-        """Returns sums over `examples`, with the same keys for any examples. Those of several ranks are added up."""
+        """Returns sums over `examples`. The keys must not depend on the examples, since the ranks' sums are added."""
         return token_denominators(self.examples)
 
     def measure(self, score: Score) -> dict[str, float]:
-        """Returns those of the denominators that need the model as the step begins, which `score` runs."""
+        """Returns the denominators that need a forward pass. `score` runs the model as it is before the step."""
         return {}
 
     @abstractmethod
@@ -104,14 +109,14 @@ class Objective(ABC):
         return -F.logsigmoid(log_odds)
 
     def fused_weights(self, targets: Targets, denominators: Denominators) -> Floats | None:
-        """Returns `w`, `[targets]`, where `loss` equals `terms.token_loss` with those, and else None.
+        """If `loss` equals `terms.token_loss` with some weights, returns those, as `[targets]`. Otherwise returns None.
 
         The LM head then computes its gradients along with its forward pass, and saves a second pass over the logits.
         """
         return None
 
     def metrics(self, targets: Targets, log_odds: Floats, denominators: Denominators) -> dict[str, float]:
-        """Returns some micro-batches' share of each value that is logged with the step."""
+        """Returns the share of these targets in each metric that is logged with the step. The shares are added up."""
         return {}
 
     def token_weights(self, targets: Targets) -> Floats:
@@ -136,6 +141,7 @@ def with_logprobs(examples: Examples, column: str, logprobs: Iterable[Floats]) -
     values = []
     for index, at_targets in enumerate(logprobs):
         weights = arrays_of(examples, index).weights
-        values.append(np.zeros(len(weights), dtype=np.float32))
-        values[-1][weights != 0] = at_targets
+        by_token = np.zeros(len(weights), dtype=np.float32)
+        by_token[weights != 0] = at_targets
+        values.append(by_token)
     return with_column(examples, column, values)

@@ -26,17 +26,17 @@ from steelyard.settings.training import ObjectiveSettings
 
 @dataclass(frozen=True)
 class LossTargets:
-    """The weighted tokens of a micro-batch, as a custom objective gets them. No example is split between two.
+    """The weighted tokens of a micro-batch, as a custom objective gets them. An example is never split.
 
     Attributes:
         logprobs: `[targets]`, each token's log-probability. It is differentiable.
-        weights: `[targets]`, each token's full signed weight. A bad answer has it on all its tokens, with its EOS.
+        weights: `[targets]`, each token's full signed weight. A bad answer has it on all its tokens, including EOS.
         shared: `[targets]`, true where a bad answer is still identical to a good one.
         syntax: `[targets]`, true on a bad answer's EOS, and on what its chat template adds. The default objective
             skips these tokens and the shared ones.
         example: `[targets]`, the index of each token's example in the step.
-        reference_logprobs: `[targets]`, under the reference model. They are computed if the function's code names
-            them, or `reference_model` is set.
+        reference_logprobs: `[targets]`, each token's log-probability under the reference model. They are computed
+            if the function's code names them, or if `reference_model` is set.
         entropy: `[targets]`, of the model's whole distribution at each token, in nats. It is differentiable, and is
             computed if the function's code names it.
     """
@@ -63,7 +63,7 @@ class LossTargets:
         if self._reference_logprobs is None:
             raise SteelyardError(
                 "objective: the function reads reference_logprobs, which were not computed since its code does not "
-                "name them. Set reference_model, if only to the model itself."
+                "name them. Set reference_model, which may be the model itself."
             )
         return self._reference_logprobs
 
@@ -86,15 +86,12 @@ class CustomLoss(Objective):
             self.readout = readouts.entropy
 
     def loss(self, targets: Targets, log_odds: Tensor, denominators: Denominators) -> Tensor:
-        weights, example = tensor_like(targets.weight, log_odds), to_device(targets.example_index, log_odds.device)
-        reference = tensor_like(targets.columns[REFERENCE], log_odds) if REFERENCE in targets.columns else None
-        shared, syntax = (to_device(targets.columns[name] != 0, log_odds.device) for name in MASKS)
-        entropy: Any = targets.columns.get("entropy")
-        given_targets = LossTargets(F.logsigmoid(log_odds), weights, shared, syntax, example, reference, entropy)
-        values = self.settings.objective(given_targets)
+        values = self.settings.objective(_loss_targets(targets, log_odds))
         name = name_of(self.settings.objective)
         if not isinstance(values, Tensor) or values.shape != log_odds.shape:
-            given = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+            given = f"a {type(values).__name__}"
+            if isinstance(values, Tensor):
+                given = f"the shape {list(values.shape)}"
             raise SteelyardError(
                 f"objective: {name} returned {given}. Return a tensor with one value for each token, like "
                 "targets.logprobs, and take no sum or mean: Steelyard divides by the whole step's weight."
@@ -102,6 +99,22 @@ class CustomLoss(Objective):
         if torch.is_grad_enabled() and not values.requires_grad:
             raise SteelyardError(f"objective: {name} gives no gradient. Compute its result from targets.logprobs.")
         return values.sum() / denominators[self.settings.divide_by]
+
+
+def _loss_targets(targets: Targets, log_odds: Tensor) -> LossTargets:
+    reference_logprobs = None
+    if REFERENCE in targets.columns:
+        reference_logprobs = tensor_like(targets.columns[REFERENCE], log_odds)
+    entropy: Any = targets.columns.get("entropy")
+    return LossTargets(
+        logprobs=F.logsigmoid(log_odds),
+        weights=tensor_like(targets.weight, log_odds),
+        shared=to_device(targets.columns["shared"] != 0, log_odds.device),
+        syntax=to_device(targets.columns["syntax"] != 0, log_odds.device),
+        example=to_device(targets.example_index, log_odds.device),
+        _reference_logprobs=reference_logprobs,
+        _entropy=entropy,
+    )
 
 
 def reads_entropy(function: Any) -> bool:
@@ -124,8 +137,9 @@ def _names_in(function: Any, seen: set[int]) -> Iterator[str]:
                 values.append(cell.cell_contents)
         callees = [value for value in values if inspect.isfunction(value) or isinstance(value, partial)]
     else:  # a method, or an object that is called
-        methods = [getattr(type(function), name, None) for name in ("forward", "__call__")]
-        callees = [each for each in (getattr(function, "__func__", None), *methods) if inspect.isfunction(each)]
+        candidates = [getattr(function, "__func__", None)]
+        candidates += [getattr(type(function), name, None) for name in ("forward", "__call__")]
+        callees = [each for each in candidates if inspect.isfunction(each)]
     for callee in callees:
         yield from _names_in(callee, seen)
 

@@ -17,8 +17,14 @@ Settings = TypeVar("Settings", bound=ObjectiveSettings)
 def objective_class(settings: ObjectiveSettings) -> type[Objective]:
     if callable(settings.objective) or is_function_name(settings.objective):
         return CustomLoss
-    name = settings.negatives if settings.objective == "weighted" else settings.objective
-    return load_plugin(OBJECTIVES, name).OBJECTIVE
+    return load_plugin(OBJECTIVES, _module_name(settings)).OBJECTIVE
+
+
+def _module_name(settings: ObjectiveSettings) -> str:
+    """Names the objective's module. For the default objective, `negatives` chooses it."""
+    if settings.objective == "weighted":
+        return settings.negatives
+    return settings.objective
 
 
 def with_imported_objective(settings: Settings) -> Settings:
@@ -57,7 +63,7 @@ def check_keep_tokens(settings: ObjectiveSettings) -> None:
         return
     objective = objective_class(settings)
     if objective.unit != "token" or objective.compares_answers:
-        name = settings.negatives if settings.objective == "weighted" else settings.objective
+        name = _module_name(settings)
         raise SteelyardError(f"keep_tokens chooses single tokens, and {name} compares whole answers. Leave it out.")
     if settings.reference_model is None:
         raise SteelyardError(
@@ -78,7 +84,9 @@ def warn_of_unused_settings(settings: ObjectiveSettings, *, evaluates_kl: bool) 
         warn("top_logprobs has no effect without teacher: all of the rows' stored entries are used.")
         followed.add("top_logprobs")
     for name, field in ObjectiveSettings.model_fields.items():
-        # A default says nothing, since a run's config.yaml has them all.
-        is_default = getattr(settings, name) == field.default or (name, settings.negatives) == ("negatives", "tokens")
+        # A default value gets no warning, since a run's config.yaml lists every setting.
+        is_default = getattr(settings, name) == field.default
+        if name == "negatives" and settings.negatives == "tokens":  # the default of earlier releases
+            is_default = True
         if name not in followed and not is_default:
             warn(f"{name} has no effect with the objective {name_of(settings.objective)}.")

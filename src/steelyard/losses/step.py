@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,21 +35,22 @@ from steelyard.model.introspect import has_encoder
 from steelyard.model.memory import check_rows
 from steelyard.settings.training import ObjectiveSettings
 
-# The forward passes that end in one backward pass. There are several only if a group's rows must run one by one.
+# The forward passes that end in one backward pass. There are several only if a group's examples must run one by one.
 MicroBatch = list[Batch]
 
 
 class MicroBatchLoss(NamedTuple):
     loss: Tensor  # its share of the step's loss
     log_odds: Tensor  # [targets], detached
-    anchor_kl: Tensor  # detached: `[1]` with its share of the step's, or `[0]` without an anchor
+    anchor_kl: Tensor  # detached; its share of the step's value, of shape [1], or empty without an anchor
 
 
 class StepLoss:
     """Splits a step's examples into micro-batches, and computes the objective's loss on each.
 
     Attributes:
-        rows: The examples, shifted.
+        rows: The examples, shifted so that each position has the token that it predicts.
+        groups: The shifted examples, in lists that must each stay in one micro-batch.
         denominators: Sums over these examples. If a step spans ranks or calls, add them up for `__call__`.
     """
 
@@ -61,14 +63,16 @@ class StepLoss:
         *,
         precision: str = "auto",
     ) -> None:
-        """Pass `paths` only for a model without weights: they go unverified, and the examples get columns of zeros.
+        """Pass `paths` only for a model without weights. They are not verified, and the examples get columns of zeros.
 
-        `precision` is that of the autocast in which this will be called, unless it is made in that autocast too.
+        `precision` names the autocast in which the loss will be computed. It is not needed if this object is created
+        inside that autocast too.
         """
         objective = objective_class(settings)
         if paths is not None:
             examples = [_with_stand_ins(example, objective.columns, settings) for example in examples]
-        self.model, self.paths = model, paths or fast_paths_for(model, precision)
+        self.model = model
+        self.paths = paths or fast_paths_for(model, precision)
         self.objective = objective(examples, settings)
         self.denominators = self.objective.denominators()
         self._examples = examples
@@ -76,20 +80,23 @@ class StepLoss:
         if self._anchor:
             self.denominators["anchor_weight"] = token_denominators(examples)["weight"]
         self.rows = shifted_rows(model, self.objective.examples, self.paths)
-        groups = [[self.rows[index] for index in members] for members in group_members(examples)]
-        self.groups = [group for group in groups if len(group[0].target)]
+        self.groups: list[list[ShiftedExample]] = []
+        for members in group_members(examples):
+            group = [self.rows[index] for index in members]
+            if len(group[0].target):
+                self.groups.append(group)
 
     def measure(self, score: Score) -> None:
-        """Completes `denominators` with those that need the model as the step begins."""
+        """Adds the denominators that need a forward pass. `score` runs the model as it is before the step."""
         self.denominators |= self.objective.measure(score)
 
     def metrics(
         self, micro_batches: Sequence[MicroBatch], log_odds: Floats, anchor_kl: float, denominators: Denominators
     ) -> dict[str, float]:
-        """Returns these micro-batches' share of each value that is logged with the step, or 0 for none."""
+        """Returns these micro-batches' share of each of the step's metrics. Without micro-batches, all are 0."""
         metrics = dict.fromkeys(self.objective.metric_names, 0.0)
         if micro_batches and metrics:
-            targets = targets_of(batch for micro_batch in micro_batches for batch in micro_batch)
+            targets = targets_of(chain.from_iterable(micro_batches))
             with np.errstate(invalid="ignore", over="ignore"):
                 metrics |= self.objective.metrics(targets, log_odds, denominators)
         if self._anchor:
@@ -97,7 +104,7 @@ class StepLoss:
         return metrics
 
     def groups_of_rank(self, rank: int, world_size: int) -> list[list[ShiftedExample]]:
-        """Returns one rank's groups of rows, which cost about as many tokens as any other rank's."""
+        """Returns one rank's groups of examples, which cost about as many tokens as any other rank's."""
         if world_size == 1:
             return self.groups
         costs = [computed_tokens(group, self.paths.packing) for group in self.groups]
@@ -109,29 +116,28 @@ class StepLoss:
             groups = self.groups
         if any(len(group) > 1 for group in self.groups):
             return list(whole_groups(groups, self.paths.packing, max_tokens))
-        rows = [row for group in groups for row in group]
-        return [[batch] for batch in micro_batches(rows, self.paths.packing, max_tokens)]
+        examples = list(chain.from_iterable(groups))
+        return [[batch] for batch in micro_batches(examples, self.paths.packing, max_tokens)]
 
     def __call__(self, micro_batch: MicroBatch, denominators: Denominators) -> MicroBatchLoss:
         """Runs the forward pass. `denominators` are those of the whole step, on all ranks."""
         objective = self.objective
         targets = targets_of(micro_batch)
-        request = HeadRequest(readout=objective.readout, is_soft_only=objective.uses_teacher)
-        fused_weights = objective.fused_weights(targets, denominators) if len(micro_batch) == 1 else None
-        if fused_weights is not None:
-            request = HeadRequest(terms.fused_token_loss(targets, fused_weights, objective.positive_loss))
+        request = self._head_request(targets, denominators, can_fuse=len(micro_batch) == 1)
         divergences = objective.divergences(denominators)
         if self._anchor:
             divergences.append(Divergence(REFERENCE_ENTRIES, self._examples, denominators["anchor_weight"]))
         outputs = [self._forward(batch, request, divergences) for batch in micro_batch]
 
         log_odds = torch.cat([output.log_odds for output in outputs])
-        extras: dict[str, Any] = {
-            name: torch.cat([output.extras[name] for output in outputs]) for name in outputs[0].extras
-        }
-        loss = outputs[0].loss
+        extras: dict[str, Any] = {}
+        for name in outputs[0].extras:
+            extras[name] = torch.cat([output.extras[name] for output in outputs])
+        loss = outputs[0].loss  # the LM head has computed it, if it is fused
         if loss is None:
-            with_extras = replace(targets, columns={**targets.columns, **extras}) if objective.readout else targets
+            with_extras = targets
+            if objective.readout:
+                with_extras = replace(targets, columns={**targets.columns, **extras})
             loss = objective.loss(with_extras, log_odds, denominators)
         anchor_kl = log_odds.detach()[:0]
         for divergence in divergences:
@@ -142,22 +148,36 @@ class StepLoss:
             loss = loss + value
 
         # A mixture of experts' load-balancing loss counts by this micro-batch's share of the weight.
-        if auxiliary := [output.auxiliary_loss.to(loss) for output in outputs if output.auxiliary_loss is not None]:
-            share = float(np.abs(self.objective.token_weights(targets)).sum()) / denominators["weight"]
+        auxiliary = [output.auxiliary_loss.to(loss) for output in outputs if output.auxiliary_loss is not None]
+        if auxiliary:
+            share = float(np.abs(objective.token_weights(targets)).sum()) / denominators["weight"]
             loss = loss + share * torch.stack(auxiliary).mean()
         return MicroBatchLoss(loss, log_odds.detach(), anchor_kl)
 
+    def _head_request(self, targets: Targets, denominators: Denominators, *, can_fuse: bool) -> HeadRequest:
+        """Asks the LM head for the loss itself where that can be fused into it, and otherwise for the log-odds."""
+        objective = self.objective
+        if can_fuse:
+            weights = objective.fused_weights(targets, denominators)
+            if weights is not None:
+                return HeadRequest(terms.fused_token_loss(targets, weights, objective.positive_loss))
+        return HeadRequest(readout=objective.readout, is_soft_only=objective.uses_teacher)
+
     def _forward(self, batch: Batch, request: HeadRequest, divergences: list[Divergence]) -> ForwardOutput:
-        """Runs one forward pass. The value of each divergence becomes the extra of its name, as `[1]`."""
-        asked = {divergence.name: divergence.on(batch.targets, self.rows) for divergence in divergences}
-        request = replace(request, soft_losses={name: soft_loss for name, (soft_loss, _) in asked.items()})
-        output = forward_batch(self.model, batch, self.paths, request)
-        values = {name: (output.extras[name] + constant)[None] for name, (_, constant) in asked.items()}
+        """Runs one forward pass. Each divergence's value is put into `extras` under its name, with the shape `[1]`."""
+        soft_losses = {}
+        constants = {}
+        for divergence in divergences:
+            soft_loss, constant = divergence.on(batch.targets, self.rows)
+            soft_losses[divergence.name] = soft_loss
+            constants[divergence.name] = constant
+        output = forward_batch(self.model, batch, self.paths, replace(request, soft_losses=soft_losses))
+        values = {name: (output.extras[name] + constant)[None] for name, constant in constants.items()}
         return output._replace(extras={**output.extras, **values})
 
 
 def _with_stand_ins(example: ExampleArrays, columns: Sequence[str], settings: ObjectiveSettings) -> ExampleArrays:
-    """Gives an example all that other models would have added to it."""
+    """Gives an example placeholders for the scores of the reference model and of the teacher."""
     entries = stand_in_entries(example, settings.top_logprobs or DEFAULT_ENTRIES)
     return example._replace(
         columns=dict.fromkeys((REFERENCE, *columns), np.zeros(len(example.tokens))),
@@ -170,12 +190,16 @@ def targets_of(batches: Iterable[Batch]) -> Targets:
 
 
 def example_indices(micro_batch: MicroBatch) -> list[int]:
-    return sorted({index for batch in micro_batch for index in batch.targets.example_index.tolist()})
+    indices: set[int] = set()
+    for batch in micro_batch:
+        indices.update(batch.targets.example_index.tolist())
+    return sorted(indices)
 
 
 def dummy_loss(model: nn.Module) -> Tensor:
-    """Runs a tiny forward pass and returns 0, so that a rank without rows joins the other ranks' collectives."""
-    example = Example([0, 0], [0.0, 1.0], [0, 0] if has_encoder(model) else None)
+    """Runs a tiny forward pass and returns 0, so that a rank without examples joins the other ranks' collectives."""
+    source = [0, 0] if has_encoder(model) else None
+    example = Example([0, 0], [0.0, 1.0], source)
     step = StepLoss(model, [as_arrays(example)], ObjectiveSettings())
     return 0 * step(step.micro_batches()[0], step.denominators).loss
 
@@ -183,7 +207,7 @@ def dummy_loss(model: nn.Module) -> Tensor:
 def num_dummy_micro_batches(micro_batches: Sequence[MicroBatch], ranks: Ranks) -> int:
     """Counts the dummy micro-batches that this rank must add, since FSDP needs the same number on every rank."""
     by_rank = ranks.all_gather([len(micro_batch) for micro_batch in micro_batches])
-    if any(forwards > 1 for counts in by_rank for forwards in counts):
+    if any(forward_passes > 1 for forward_passes in chain.from_iterable(by_rank)):
         raise SteelyardError("parallel: fsdp cannot compare answers that this model has to run one by one. Use ddp.")
     return max(map(len, by_rank)) - len(micro_batches)
 
@@ -224,6 +248,6 @@ def grouped_examples(examples: Iterable[Example], settings: ObjectiveSettings) -
 
 def shifted_rows(model: nn.Module, examples: Sequence[ExampleArrays], paths: FastPaths) -> list[ShiftedExample]:
     """Shifts examples for a model, and checks them against its limits."""
-    rows = [paths.packing.shift(example, index) for index, example in enumerate(examples)]
-    check_rows(model, rows)
-    return rows
+    shifted = [paths.packing.shift(example, index) for index, example in enumerate(examples)]
+    check_rows(model, shifted)
+    return shifted

@@ -33,7 +33,9 @@ def token_loss(log_odds: Tensor, weights: Floats, positive_loss: PositiveLoss = 
 def fused_token_loss(targets: Targets, weights: Floats, positive_loss: PositiveLoss) -> TargetLoss:
     """Returns `token_loss` as the LM head takes it: a function of one chunk of the unique targets."""
     _, unique_of_target = targets.unique
-    by_sign = np.stack([np.bincount(unique_of_target, np.maximum(sign * weights, 0)) for sign in (1, -1)])
+    positive_weights = np.bincount(unique_of_target, np.maximum(weights, 0))
+    negative_weights = np.bincount(unique_of_target, np.maximum(-weights, 0))
+    by_sign = np.stack([positive_weights, negative_weights])  # [2, unique targets]
 
     def target_loss(log_odds: Tensor, chunk: slice) -> Tensor:
         positive, negative = tensor_like(by_sign[:, chunk], log_odds)
@@ -60,9 +62,9 @@ def host_log_ratios(targets: Targets, log_odds: Floats) -> Floats:
     return host_logprobs(log_odds) - targets.columns[REFERENCE]
 
 
-def sums_at(values: Tensor, rows: Sequence[Ints]) -> Tensor:
-    """Sums `values` at the indices in each of `rows`. Unlike `index_add`, this is deterministic on a GPU."""
-    index, mask = padded(rows)  # [rows, longest]
+def sums_at(values: Tensor, groups: Sequence[Ints]) -> Tensor:
+    """Sums `values` at the indices in each of `groups`. Unlike `index_add`, this is deterministic on a GPU."""
+    index, mask = padded(groups)  # [groups, longest]
     return (values[to_device(index, values.device)] * tensor_like(mask, values)).sum(dim=1)
 
 

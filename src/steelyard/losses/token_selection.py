@@ -13,10 +13,10 @@ from steelyard.losses.base import REFERENCE, Score
 def with_kept_tokens(
     examples: Sequence[ExampleArrays], share: float, score: Score, ranks: Ranks
 ) -> list[ExampleArrays]:
-    """Takes the weight from a step's other positive tokens. Negative ones all stay.
+    """Keeps `share` of a step's positive tokens, and sets the others' weights to 0. All negative tokens are kept.
 
     Args:
-        ranks: Those that hold the other examples of the step.
+        ranks: The ranks that hold the other examples of the step.
     """
     positives = [example._replace(weights=example.weights.clip(min=0)) for example in examples]
     places = [np.flatnonzero(example.weights) for example in positives]
@@ -24,9 +24,10 @@ def with_kept_tokens(
     scored = zip(examples, places, logprobs, strict=True)
     excess = [example.columns[REFERENCE][at] - own for example, at, own in scored]
     by_rank = ranks.all_gather(np.concatenate([[], *excess]))
-    of_step = np.concatenate(by_rank)
-    is_dropped = np.ones(len(of_step), dtype=bool)
-    is_dropped[np.argsort(-of_step, kind="stable")[: max(round(share * len(of_step)), 1)]] = False
+    step_excess = np.concatenate(by_rank)
+    num_kept = max(round(share * len(step_excess)), 1)
+    is_dropped = np.ones(len(step_excess), dtype=bool)
+    is_dropped[np.argsort(-step_excess, kind="stable")[:num_kept]] = False
 
     start = sum(map(len, by_rank[: ranks.rank]))
     kept = []

@@ -1,6 +1,6 @@
 """`objective: choices`: a softmax over the log-likelihoods of a question's choices, as evaluation scores them.
 
-Each choice is an example, with the question's weight if it is correct, and with minus that if it is not.
+Each choice is an example. A correct choice has the question's weight, and a wrong one has that weight negated.
 """
 
 from collections.abc import Mapping
@@ -43,8 +43,10 @@ class Choices(AnswerObjective):
     def loss(self, targets: Targets, log_odds: Tensor, denominators: Denominators) -> Tensor:
         choices, index, weight = self._table(targets)
         logliks = sums_at(F.logsigmoid(log_odds), choices)[to_device(index, log_odds.device)]  # [questions, choices]
-        of_all = logliks.masked_fill(to_device(weight == 0, logliks.device), -torch.inf).logsumexp(dim=1)
-        of_correct = logliks.masked_fill(to_device(weight <= 0, logliks.device), -torch.inf).logsumexp(dim=1)
+        is_padding = to_device(weight == 0, logliks.device)
+        is_not_correct = to_device(weight <= 0, logliks.device)
+        of_all = logliks.masked_fill(is_padding, -torch.inf).logsumexp(dim=1)
+        of_correct = logliks.masked_fill(is_not_correct, -torch.inf).logsumexp(dim=1)
         factors = tensor_like(weight.max(axis=1) / denominators["question_weight"], logliks)
         return (factors * (of_all - of_correct)).sum() + self.sft_loss(targets, log_odds, denominators)
 
@@ -52,16 +54,23 @@ class Choices(AnswerObjective):
         choices, index, weight = self._table(targets)
         logliks = np.array([host_logprobs(log_odds[choice]).sum() for choice in choices])[index]
         logliks[weight == 0] = -np.inf
-        top = logliks == logliks.max(axis=1, keepdims=True)
-        correct = (top * weight.clip(min=0)).sum(axis=1) / top.sum(axis=1).clip(min=1)
+        is_top = logliks == logliks.max(axis=1, keepdims=True)
+        # Choices that tie for the top share the credit.
+        correct = (is_top * weight.clip(min=0)).sum(axis=1) / is_top.sum(axis=1).clip(min=1)
         return {"acc": float(correct.sum()) / denominators["question_weight"]}
 
     def _table(self, targets: Targets) -> tuple[list[Ints], Ints, Floats]:
-        """Returns each choice's targets, and as `[questions, choices]` their indices and weights, padded with 0."""
+        """Arranges a micro-batch's choices by question.
+
+        Returns the indices of each choice's targets, and two tables of shape `[questions, choices]`. The first has
+        indices into that list, and the second has the choices' signed weights, padded with 0.
+        """
         spans = dict(targets.by_example())
-        question, weight = self.question[list(spans)], self.weight[list(spans)]
+        question = self.question[list(spans)]
+        weight = self.weight[list(spans)]
         index, mask = padded([np.flatnonzero(question == number) for number in np.unique(question)])
-        return [np.arange(span.start, span.stop) for span in spans.values()], index, weight[index] * mask
+        choices = [np.arange(span.start, span.stop) for span in spans.values()]
+        return choices, index, weight[index] * mask
 
 
 OBJECTIVE = Choices

@@ -43,9 +43,10 @@ class Contrast(RowUnlikelihood):
         is_negative = joined.columns["negative"] > 0
         if unpaired := int((is_negative & (groups < 0)).sum()):
             negatives = counted(int(is_negative.sum()), "negative example")
+            verb = "has" if unpaired == 1 else "have"
             warn(
-                f"{unpaired:,} of {negatives} {'has' if unpaired == 1 else 'have'} no positive "
-                "example with the same prompt. Those are trained as with negatives='rows'."
+                f"{unpaired:,} of {negatives} {verb} no positive example with the same prompt. "
+                "Those are trained as with negatives='rows'."
             )
         check_group_sizes(joined, groups, max_answers, "contrast", "Set negatives to 'rows'")
         return joined.with_groups(groups)
@@ -64,18 +65,21 @@ class Contrast(RowUnlikelihood):
                 is_target=is_compared | (example.weights != 0), columns={**example.columns, _COMPARED: is_compared}
             )
             heaviest = float(np.abs(example.weights[is_compared]).max(initial=0))
-            self.answer_weight[self.answer[index]] = max(self.answer_weight.get(self.answer[index], 0.0), heaviest)
+            answer = self.answer[index]
+            self.answer_weight[answer] = max(self.answer_weight.get(answer, 0.0), heaviest)
 
     def denominators(self) -> dict[str, float]:
-        by_token = [
-            example._replace(weights=example.weights[: example.answer_start]) if is_rejected else example
-            for example, is_rejected in zip(self.examples, self.rejected, strict=True)
-        ]
+        by_token = []
+        for example, is_rejected in zip(self.examples, self.rejected, strict=True):
+            if is_rejected:  # its answer is trained only through the softmax
+                example = example._replace(weights=example.weights[: example.answer_start])
+            by_token.append(example)
         chosen_weight = sum(self.answer_weight[answer] for answer in np.unique(self.answer[self.chosen]))
         return token_denominators(by_token) | {"chosen_weight": chosen_weight}
 
     def token_weights(self, targets: Targets) -> Floats:
-        return np.where(self.rejected[targets.example_index] & targets.columns[_COMPARED], 0.0, targets.weight)
+        in_rejected_answer = self.rejected[targets.example_index] & targets.columns[_COMPARED]
+        return np.where(in_rejected_answer, 0.0, targets.weight)
 
     def fused_weights(self, targets: Targets, denominators: Denominators) -> Floats | None:
         if (self.group[targets.example_index] >= 0).any():
@@ -89,7 +93,8 @@ class Contrast(RowUnlikelihood):
             return loss
         answer_of_target = self.answer[targets.example_index[compared]]
         answers, first = np.unique(answer_of_target, return_index=True)
-        scores = sums_at(F.logsigmoid(log_odds), [compared[answer_of_target == each] for each in answers])  # [answers]
+        targets_by_answer = [compared[answer_of_target == answer] for answer in answers]
+        scores = sums_at(F.logsigmoid(log_odds), targets_by_answer)  # [answers]
 
         first_example = targets.example_index[compared[first]]
         group = self.group[first_example]
@@ -99,6 +104,7 @@ class Contrast(RowUnlikelihood):
         competes = (group[:, None] == group) & chosen[:, None] & ~chosen
         relative_weight = competes * weight / weight[:, None] + np.eye(len(answers))
         margins = scores[None] - scores[:, None] + tensor_like(relative_weight, scores).log()
+        # Only a chosen answer has a term of its own.
         strength = self.settings.negative_strength * chosen * weight / denominators["chosen_weight"]
         return loss + (tensor_like(strength, scores) * margins.logsumexp(dim=1)).sum()
 

@@ -2,12 +2,15 @@
 
 With `r = sum(|w| * (log p - log p_ref))` over an answer, a chosen one's term is `sigmoid(-beta * (r - z))` and a
 rejected one's `sigmoid(beta * (r - z))`. The baseline `z` is the mean `r` of the whole step's answers when each follows
-a prompt other than its own, and at least 0. That is chosen before training, so that no micro-batch changes it.
+a prompt other than its own, or 0 if that mean is negative. The other prompts are chosen before training, so the
+baseline does not depend on how a step is split into micro-batches.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from steelyard.batching.targets import Targets
@@ -23,14 +26,15 @@ from steelyard.losses.base import REFERENCE, Denominators, Score, with_logprobs
 from steelyard.losses.terms import host_log_ratios, log_ratios, sums_at, tensor_like
 from steelyard.settings.training import ObjectiveSettings
 
-# The answer after another prompt: all its tokens, or an encoder-decoder's other source. Then its reference values.
-_MISMATCHED, _MISMATCHED_REFERENCE = "mismatched_tokens", "mismatched_reference_logprobs"
+# The tokens of an example with another prompt put before its answer. For an encoder-decoder, only the other source.
+_MISMATCHED = "mismatched_tokens"
+_MISMATCHED_REFERENCE = "mismatched_reference_logprobs"  # the reference scores of the answer after that prompt
 _PLACE = "An answer after another prompt, for kto's baseline,"
 
 
 class KTO(AnswerObjective):
     used_settings = ("beta", "sft_weight", "negative_strength")
-    skipped = ("context", "shared")  # no term cancels a start that a good answer has too
+    skipped = ("context", "shared")  # unlike in DPO, the start that a bad answer shares with a good one does not cancel
     columns = (_MISMATCHED, _MISMATCHED_REFERENCE)
     metric_names = ("chosen_reward", "rejected_reward", "kto_baseline")
 
@@ -40,21 +44,23 @@ class KTO(AnswerObjective):
 
     @classmethod
     def grouped(cls, joined: JoinedSets, settings: ObjectiveSettings, max_answers: int) -> Mapping[str, Examples]:
-        """Keeps a row's examples together: those of one answer must be, and those of a pair share their prompt."""
+        """Keeps a row's examples together. An answer needs all its examples, and a pair can share its prompt."""
         if not joined.columns["negative"].any():
             problem = "objective: kto needs good and bad answers, and no row has a bad one."
             refuse_unless_resuming(SteelyardError(f"{problem} {how_to_mark_bad_rows(joined)}"))
         return joined.with_groups(least_in_group(joined.columns["row"], joined.columns["answer"]))
 
     @classmethod
-    def prepare(cls, examples: Examples, reference: Score) -> Examples:
+    def prepare(cls, examples: Examples, reference_scores: Score) -> Examples:
         examples = with_column(examples, _MISMATCHED, _after_other_prompts(skipping(examples, ("context",))))
         mismatched = examples_from((_mismatched(arrays_of(examples, index)) for index in range(len(examples))), _PLACE)
-        return with_logprobs(examples, _MISMATCHED_REFERENCE, reference(mismatched))
+        return with_logprobs(examples, _MISMATCHED_REFERENCE, reference_scores(mismatched))
 
     def __init__(self, examples: list[ExampleArrays], settings: ObjectiveSettings) -> None:
         self._prepared = examples
-        super().__init__([each._replace(columns={REFERENCE: each.columns[REFERENCE]}) for each in examples], settings)
+        # The mismatched tokens have another length than the example's own, so they must not reach the batches.
+        for_batches = [example._replace(columns={REFERENCE: example.columns[REFERENCE]}) for example in examples]
+        super().__init__(for_batches, settings)
 
     def denominators(self) -> dict[str, float]:
         chosen = {example.answer for example in self.examples if (example.weights > 0).any()}
@@ -62,7 +68,8 @@ class KTO(AnswerObjective):
         return super().denominators() | {"chosen": len(chosen), "rejected": len(rejected), "mismatched_log_ratio": 0.0}
 
     def measure(self, score: Score) -> dict[str, float]:
-        total, logprobs = 0.0, score(examples_from(map(_mismatched, self._prepared), _PLACE))
+        logprobs = score(examples_from(map(_mismatched, self._prepared), _PLACE))
+        total = 0.0
         for example, values in zip(self._prepared, logprobs, strict=True):
             weighted = example.weights != 0
             total += np.abs(example.weights[weighted]) @ (values - example.columns[_MISMATCHED_REFERENCE][weighted])
@@ -86,9 +93,10 @@ class KTO(AnswerObjective):
     def _answers(self, targets: Targets) -> tuple[list[Ints], Floats]:
         """Returns each answer's targets, and its sign. A row with weights of both signs counts as two answers."""
         answer = np.array([example.answer for example in self.examples])[targets.example_index]
-        keys = 2 * answer + (targets.weight > 0)
+        keys = np.where(targets.weight > 0, 2 * answer + 1, 2 * answer)  # an odd key marks a chosen answer
         unique = np.unique(keys)
-        return [np.flatnonzero(keys == key) for key in unique], 2.0 * (unique % 2) - 1
+        signs = np.where(unique % 2 == 1, 1.0, -1.0)
+        return [np.flatnonzero(keys == key) for key in unique], signs
 
 
 def _num_answers(denominators: Denominators) -> float:
@@ -99,9 +107,8 @@ def _baseline(denominators: Denominators) -> float:
     return max(denominators["mismatched_log_ratio"] / _num_answers(denominators), 0.0)
 
 
-def _after_other_prompts(examples: Examples) -> list[Ints]:
-    """Puts each example's answer after a prompt that is not its own, if the set has one."""
-    columns = joined_columns([examples])
+def _other_prompts(examples: Examples, columns: Mapping[str, NDArray[Any]]) -> dict[int, Ints]:
+    """Chooses for each prompt id the tokens of another prompt of the set, if the set has one."""
     prompts: dict[int, tuple[int, ...]] = {}
     for index in np.flatnonzero(columns["starts_answer"] & (columns["prompt_id"] != 0)).tolist():
         example = arrays_of(examples, index)
@@ -109,10 +116,18 @@ def _after_other_prompts(examples: Examples) -> list[Ints]:
         prompt = tuple(tokens.tolist())
         prompt_id = int(columns["prompt_id"][index])
         prompts[prompt_id] = min(prompts.get(prompt_id, prompt), prompt)
-    # Sorted, so that the order of the rows does not matter. Neighbours are alike, so the other one is half-way round.
+    # The prompts are sorted, so that the order of the rows does not matter. Neighbours are then alike, so each prompt
+    # gets the one that is half of the list away.
     ordered = sorted(set(prompts.values()))
-    following = dict(zip(ordered, ordered[len(ordered) // 2 :] + ordered[: len(ordered) // 2], strict=True))
-    others = {prompt_id: np.array(following[prompt], dtype=np.int32) for prompt_id, prompt in prompts.items()}
+    half = len(ordered) // 2
+    other = dict(zip(ordered, ordered[half:] + ordered[:half], strict=True))
+    return {prompt_id: np.array(other[prompt], dtype=np.int32) for prompt_id, prompt in prompts.items()}
+
+
+def _after_other_prompts(examples: Examples) -> list[Ints]:
+    """Puts each example's answer after a prompt that is not its own, if the set has one."""
+    columns = joined_columns([examples])
+    others = _other_prompts(examples, columns)
 
     limit = stats_of(examples).max_length
     result = []
