@@ -44,9 +44,9 @@ from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import ChoiceSettings
 
 # transformers renamed it between the supported versions.
-CHECKPOINTING = (
-    "activation" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient"
-) + "_checkpointing"
+CHECKPOINTING = "gradient_checkpointing"
+if hasattr(TrainingArguments, "activation_checkpointing"):
+    CHECKPOINTING = "activation_checkpointing"
 STREAM = Dataset.from_list(TEXTS).to_iterable_dataset()
 
 
@@ -69,7 +69,8 @@ def test_public_names_and_their_parameters():
     assert not set(TrainerSettings.model_fields) & set(inspect.signature(Trainer).parameters)
     defined = {name for part in WeightedLossMixin.__mro__[:-1] for name in vars(part)}
     assert {name for name in defined if not name.startswith("_")} <= set(vars(Trainer))
-    assert {name for name in defined if name[0] == "_" != name[1]}.isdisjoint(dir(Trainer))
+    private = {name for name in defined if name.startswith("_") and not name.startswith("__")}
+    assert private.isdisjoint(dir(Trainer))
 
 
 @pytest.mark.parametrize(
@@ -84,8 +85,9 @@ def test_public_names_and_their_parameters():
     ],
 )
 @pytest.mark.partly_slow(quick=3)
-def test_the_bridge_and_the_loop_take_the_same_steps(family, batch, accumulation, settings, tmp_path):
-    (model, tokenizer), examples = made(family), examples_for(family, 11)
+def test_the_trainer_and_the_loop_take_the_same_steps(family, batch, accumulation, settings, tmp_path):
+    model, tokenizer = made(family)
+    examples = examples_for(family, 11)
     loop = sy.train(
         copy.deepcopy(model),
         tokenizer,
@@ -104,7 +106,8 @@ def test_the_bridge_and_the_loop_take_the_same_steps(family, batch, accumulation
 
 @pytest.mark.parametrize("sampling", ["random", "group_by_length"])
 def test_with_all_weights_1_it_is_a_stock_trainer(sampling, tmp_path):
-    (model, tokenizer), examples = made("llama"), random_examples(2, 11, weights=(1,))
+    model, tokenizer = made("llama")
+    examples = random_examples(2, 11, weights=(1,))
     tokenizer.pad_token = tokenizer.eos_token
     rows = [{"input_ids": example.tokens, "labels": example.tokens} for example in examples]
     changes = {"gradient_accumulation_steps": 2, "num_train_epochs": 2, "train_sampling_strategy": sampling}
@@ -121,8 +124,11 @@ def test_with_all_weights_1_it_is_a_stock_trainer(sampling, tmp_path):
 
 
 def test_two_processes_take_the_step_of_one(tmp_path):
-    # With 9 rows the last batch has one row, and the second process only repeats; with 11 it has one of its own.
-    nine, eleven, pairs, rivals = random_examples(1, 9), random_examples(1, 11), examples_for("t5", 7), contests(5)
+    # With 9 examples the last batch has one, and the second process only repeats. With 11 it has one of its own.
+    nine = random_examples(1, 9)
+    eleven = random_examples(1, 11)
+    pairs = examples_for("t5", 7)
+    rivals = contests(5)
     twice = {"gradient_accumulation_steps": 2}
     # transformers 5.17 cannot load an optimizer's state into several CPU processes.
     saving = {"save_strategy": "steps", "save_steps": 1, "save_only_model": True}
@@ -137,7 +143,8 @@ def test_two_processes_take_the_step_of_one(tmp_path):
         ("llama", rivals, {}, {"negatives": "contrast", "micro_batch_tokens": 8}, None),
         ("one-by-one", rivals, {}, {"negatives": "contrast"}, None),
     ]
-    llama, t5 = made("llama")[0], made("t5")[0]
+    llama = made("llama")[0]
+    t5 = made("t5")[0]
     for results in on_ranks(2, steps_on_ranks, tmp_path, cases):
         split, shuffled, saved, resumed, dropped, halved, seq2seq, *contested = results
         assert_steps(shuffled, llama, [nine])
@@ -171,7 +178,8 @@ def test_a_contrast_keeps_the_answers_to_a_prompt_together(model, tokenizer, tmp
 @pytest.mark.parametrize("changes", [{}, {"remove_unused_columns": False}, {"dataloader_num_workers": 1}])
 def test_no_column_is_lost(changes, model, tokenizer, tmp_path):
     rows = [{"q": "the cat", "a": " sat" * n, "weight": n, "negative": n == 2, "id": n} for n in (1, 2, 3, 0)]
-    templates, ids = {"prompt": "{q}", "completion": "{a}."}, []
+    templates = {"prompt": "{q}", "completion": "{a}."}
+    ids = []
 
     class Mine(WeightedTrainer):
         def compute_loss(self, model, inputs, **kwargs):
@@ -186,20 +194,23 @@ def test_no_column_is_lost(changes, model, tokenizer, tmp_path):
 @pytest.mark.parametrize(("family", "reentrant"), [("llama", False), ("llama", True), ("t5", False)])
 @pytest.mark.partly_slow(quick=1)
 def test_an_adapter_with_activation_checkpointing(family, reentrant, tmp_path):
-    (base, tokenizer), examples = made(family), examples_for(family, 4)
+    base, tokenizer = made(family)
+    examples = examples_for(family, 4)
     model = get_peft_model(base, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
-    reference = copy.deepcopy(model)
+    dense_model = copy.deepcopy(model)
     changes = {CHECKPOINTING: True, f"{CHECKPOINTING}_kwargs": {"use_reentrant": reentrant}}
-    assert_steps(still_steps(tmp_path, model, tokenizer, examples, changes, {}), reference, in_steps(examples, 2))
+    assert_steps(still_steps(tmp_path, model, tokenizer, examples, changes, {}), dense_model, in_steps(examples, 2))
 
 
 def test_bf16_keeps_the_fast_paths(model, tokenizer, tmp_path, caplog):
-    examples, reference, seen = random_examples(3, 4), copy.deepcopy(model), []
+    examples = random_examples(3, 4)
+    dense_model = copy.deepcopy(model)
+    seen = []
     model.model.layers[0].mlp.register_forward_hook(
         lambda module, _, output: seen.append((output.dtype, len(output))) if module.training else None
     )
     actual = still_steps(tmp_path, model, tokenizer, examples, {"bf16": True, "per_device_train_batch_size": 4}, {})
-    assert_steps(actual, reference, [examples], tolerance=0.1)
+    assert_steps(actual, dense_model, [examples], tolerance=0.1)
     assert seen == [(torch.bfloat16, 1)]  # one prefix tree
     assert "LlamaForCausalLM" not in caplog.text
     assert model(input_ids=torch.tensor([[3, 4]])).logits.dtype == torch.float32
@@ -207,7 +218,8 @@ def test_bf16_keeps_the_fast_paths(model, tokenizer, tmp_path, caplog):
 
 
 def test_a_scaled_loss_gives_the_same_gradients(model, tokenizer, tmp_path):
-    examples, seen = random_examples(3, 2), Gradients()
+    examples = random_examples(3, 2)
+    seen = Gradients()
     args = arguments(tmp_path, learning_rate=0.0, max_grad_norm=1e9)
     trainer = WeightedTrainer(model, args, train_dataset=examples, processing_class=tokenizer, callbacks=[seen])
     trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)  # as fp16 has on a GPU
@@ -224,9 +236,11 @@ def test_a_replaced_forward_passes_the_check_or_gets_the_safe_path(faithful, mod
         hidden = self.model(input_ids, attention_mask, use_cache=False).last_hidden_state
         return types.SimpleNamespace(logits=hidden @ self.lm_head.weight.T)
 
-    model.forward, examples = types.MethodType(forward, model), random_examples(4, 4)
+    model.forward = types.MethodType(forward, model)
+    examples = random_examples(4, 4)
     assert_steps(still_steps(tmp_path, model, tokenizer, examples, {}, {}), model, in_steps(examples, 2))
-    assert ("all its logits at once" in caplog.text, "instead of packed" in caplog.text) == (not faithful,) * 2
+    for warning in ("all its logits at once", "instead of packed"):
+        assert (warning in caplog.text) == (not faithful)
 
 
 def test_evaluate_is_total_loss_over_total_weight(model, tokenizer, jsonl, tmp_path):
@@ -257,9 +271,11 @@ def test_a_resumed_run_ends_as_an_unbroken_one_and_saves_a_plain_model(adapter, 
         trainer.train(resume)
         return trainer
 
-    unbroken, resumed = run(None), run(str(tmp_path / "checkpoint-3"))
+    unbroken = run(None)
+    resumed = run(str(tmp_path / "checkpoint-3"))
     torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
-    resumed.save_model(folder := str(tmp_path / "final"))
+    folder = str(tmp_path / "final")
+    resumed.save_model(folder)
     loaded = PeftModel.from_pretrained(fresh(), folder) if adapter else AutoModelForCausalLM.from_pretrained(folder)
     tokens = torch.tensor([[5, 6, 7]])
     torch.testing.assert_close(loaded.eval()(tokens).logits, resumed.model.eval()(tokens).logits)
@@ -286,8 +302,10 @@ def test_the_mixin_in_a_subclass_of_ones_own(tmp_path):
     class Weighted(WeightedLossMixin, Mine):
         pass
 
-    (model, tokenizer), examples = made("t5"), examples_for("t5", 4)
-    changes, settings = {"kind": Seq2SeqTrainingArguments}, {"note": "mine", "micro_batch_tokens": 8}
+    model, tokenizer = made("t5")
+    examples = examples_for("t5", 4)
+    changes = {"kind": Seq2SeqTrainingArguments}
+    settings = {"note": "mine", "micro_batch_tokens": 8}
     actual = still_steps(tmp_path, model, tokenizer, examples, changes, settings, Weighted)
     assert_steps(actual, model, in_steps(examples[:0:-1], 2))
 
@@ -357,11 +375,11 @@ def test_a_half_precision_model_trains_and_resumes_as_its_fp32_copy(dtype, token
 
 def test_a_few_trained_weights_are_in_fp32_and_the_frozen_ones_stay_in_half_precision(model, tokenizer, tmp_path):
     model.bfloat16().requires_grad_(False).model.layers[0].mlp.requires_grad_(True)
-    reference = copy.deepcopy(model).float()
+    dense_model = copy.deepcopy(model).float()
     examples = random_examples(1, 2)
     actual = still_steps(tmp_path, model, tokenizer, examples, {}, {})
     assert {gradient.dtype for gradient in actual[1][0].values()} == {torch.float32}
-    assert_steps(actual, reference, [examples], tolerance=0.1)
+    assert_steps(actual, dense_model, [examples], tolerance=0.1)
     assert model(torch.tensor([[5, 6]])).logits.dtype == torch.bfloat16
 
 

@@ -49,13 +49,15 @@ def scripted(trainer, scores):
 
 def build(kind, folder):
     if kind is Seq2SeqTrainer:
-        model, tokenizer = tiny_model("t5", torch.float32), made("t5")[1]
+        model = tiny_model("t5", torch.float32)
+        tokenizer = made("t5")[1]
         tokenizer.pad_token = tokenizer.eos_token
         args = arguments(folder, Seq2SeqTrainingArguments, eval_strategy="epoch", predict_with_generate=True)
         given = {"train_dataset": ROWS, "eval_dataset": ROWS[:1], "processing_class": tokenizer}
         trainer = kind(model, args, DataCollatorForSeq2Seq(tokenizer), **given)
         return trainer, {"val": PAIRS, "gen": {"data": PAIRS, "metrics": "chrf", "max_new_tokens": 3, "num_beams": 2}}
-    model, tokenizer = tiny_model(dtype=torch.float32, attention_dropout=0.2), made("llama")[1]
+    model = tiny_model(dtype=torch.float32, attention_dropout=0.2)
+    tokenizer = made("llama")[1]
     tokenizer.pad_token = tokenizer.eos_token
     args = arguments(folder, SFTConfig) if kind is SFTTrainer else arguments(folder)
     data = ROWS if kind is Trainer else Dataset.from_list(TEXTS[:6])
@@ -65,9 +67,11 @@ def build(kind, folder):
 @pytest.mark.parametrize("kind", [Trainer, Seq2SeqTrainer, SFTTrainer, WeightedTrainer])
 @pytest.mark.partly_slow(quick=2)
 def test_metrics_reach_the_log_and_the_trackers_and_leave_no_trace(kind, tmp_path, caplog):
-    untrained, plain = build(kind, tmp_path)[0].model, build(kind, tmp_path)[0]
+    untrained = build(kind, tmp_path)[0].model
+    plain = build(kind, tmp_path)[0]
     plain.train()
-    (trainer, evals), tracker = build(kind, tmp_path), Tracker()
+    trainer, evals = build(kind, tmp_path)
+    tracker = Tracker()
     trainer.add_callback(EvalCallback(trainer, evals))
     trainer.add_callback(tracker)
     trainer.train()
@@ -147,7 +151,8 @@ def test_bf16_keeps_the_fast_paths(tmp_path, caplog):
 
 
 def test_another_data_set_and_other_trainers_are_left_alone(tmp_path):
-    trainer, evaluate = stock(tmp_path, ROWS), Trainer.evaluate
+    trainer = stock(tmp_path, ROWS)
+    evaluate = Trainer.evaluate
     trainer.add_callback(EvalCallback(trainer, {"quiz": QUIZ}))
     assert {"eval_loss", "eval_quiz/acc"} <= set(trainer.evaluate())
     assert "eval_quiz/acc" not in trainer.evaluate(ROWS)
@@ -178,12 +183,14 @@ def test_it_inherits_the_trainers_templates_and_evaluates_the_training_set(model
     trainer.add_callback(EvalCallback(trainer, {"val": rows[:2], "quiz": QUIZ}, eval_train=True))
     trainer.add_callback(EvalCallback(trainer, {"other": rows}, completion="{b}"))
     evals = {"val": rows[:2], "quiz": QUIZ, "train": rows, "other": {"data": rows, "completion": "{b}"}}
-    expected, actual = sy.evaluate(model, tokenizer, evals, **templates), trainer.evaluate()
+    expected = sy.evaluate(model, tokenizer, evals, **templates)
+    actual = trainer.evaluate()
     assert {name: actual[f"eval_{name}"] for name in expected} == pytest.approx(expected)
 
 
 def test_it_inherits_the_generation_arguments_and_gives_loss_with_rouge(tmp_path, caplog):
-    (model, tokenizer), rows = made("t5"), [{"prompt": "the cat", "completion": "good"}]
+    model, tokenizer = made("t5")
+    rows = [{"prompt": "the cat", "completion": "good"}]
     (example,) = sy.encode(rows, tokenizer, model=model)
     tokenised = [{"input_ids": example.source, "labels": example.tokens}]
     changes = {"generation_max_length": 4, "generation_num_beams": 3, "metric_for_best_model": "val/loss"}
@@ -331,5 +338,6 @@ def test_a_set_that_names_its_answer_inherits_no_other(model, tokenizer, tmp_pat
     )
     evals = {"text": {"data": rows, "completion": " {y}"}, "other": {"data": rows, "label_column": "y"}}
     trainer.add_callback(EvalCallback(trainer, evals))
-    expected, actual = sy.evaluate(model, tokenizer, evals, prompt="{q}"), trainer.evaluate()
+    expected = sy.evaluate(model, tokenizer, evals, prompt="{q}")
+    actual = trainer.evaluate()
     assert [actual["eval_text/loss"], actual["eval_other/nll"]] == [expected["text/loss"], expected["other/nll"]]

@@ -35,7 +35,9 @@ PAIRS = [{"prompt": "the cat" + " is" * n, "completion": " good" * n} for n in (
 
 @pytest.mark.parametrize("micro_batch_tokens", [8, 1000])
 def test_neftunes_noise_is_as_large_as_in_a_padded_batch(micro_batch_tokens, model, tokenizer, tmp_path):
-    examples, clean, noises = random_examples(1, 6), [], []
+    examples = random_examples(1, 6)
+    clean = []
+    noises = []
     model.model.embed_tokens.register_forward_hook(lambda _, __, output: clean.append(output.detach()))
     model.model.layers[0].input_layernorm.register_forward_pre_hook(
         lambda module, args: noises.append((module.training, (args[0] - clean[-1]).abs().max().item()))
@@ -86,9 +88,10 @@ class Endless(IterableDataset):
             yield {"text": "the cat sat " * (1 + self.read % 5), "token_mask": 2}
 
 
-def test_an_endless_stream_is_read_a_window_at_a_time(model, tokenizer, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(streaming, "_WINDOW_ROWS", 3)
-    stream, examples = Endless(), sy.encode(list(itertools.islice(Endless(), 12)), tokenizer)
+def test_an_endless_stream_is_read_a_buffer_at_a_time(model, tokenizer, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(streaming, "_BUFFER_ROWS", 3)
+    stream = Endless()
+    examples = sy.encode(list(itertools.islice(Endless(), 12)), tokenizer)
     caplog.clear()
     actual = still_steps(tmp_path, model, tokenizer, stream, {"max_steps": 3, "gradient_accumulation_steps": 2}, {})
     assert_steps(actual, model, in_steps(examples, 4))
@@ -97,8 +100,8 @@ def test_an_endless_stream_is_read_a_window_at_a_time(model, tokenizer, tmp_path
 
 
 @pytest.mark.parametrize("unusable", [{"text": "one", "weight": 0}, {"text": None}])
-def test_a_window_with_no_usable_row_is_skipped_and_counted(unusable, model, tokenizer, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(streaming, "_WINDOW_ROWS", 2)
+def test_a_buffer_with_no_usable_row_is_skipped_and_counted(unusable, model, tokenizer, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(streaming, "_BUFFER_ROWS", 2)
     usable = [{"text": "the cat" + " is" * n, "weight": 1} for n in range(1, 9)]
     stream = Dataset.from_list(usable[:2] + [unusable] * 3 + usable[2:]).to_iterable_dataset()
     actual = still_steps(tmp_path, model, tokenizer, stream, {"max_steps": 3}, {"skip_bad_rows": True})
@@ -107,7 +110,8 @@ def test_a_window_with_no_usable_row_is_skipped_and_counted(unusable, model, tok
 
 
 def test_a_stream_starts_again_resumes_and_is_split_among_ranks(tmp_path):
-    stream, (model, tokenizer) = Dataset.from_list(TEXTS).to_iterable_dataset(), made("llama")
+    stream = Dataset.from_list(TEXTS).to_iterable_dataset()
+    model, tokenizer = made("llama")
     saving = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "save_only_model": True}
     cases = [
         ("llama", stream, saving, {}, None),
@@ -121,7 +125,8 @@ def test_a_stream_starts_again_resumes_and_is_split_among_ranks(tmp_path):
 
 def test_a_streamed_contrast_keeps_a_prompts_answers_together(model, tokenizer, tmp_path):
     rows = [{"prompt": "the cat" + " is" * n, "chosen": " good", "rejected": " bad"} for n in (1, 2, 3, 4)]
-    changes, stream = {"max_steps": 2}, Dataset.from_list(rows).to_iterable_dataset()
+    changes = {"max_steps": 2}
+    stream = Dataset.from_list(rows).to_iterable_dataset()
     actual = still_steps(tmp_path, model, tokenizer, stream, changes, {"negatives": "contrast"})
     steps = in_steps(sy.encode(rows, tokenizer), 4)
     assert_steps(actual, model, steps, lambda *both: sy.loss(*both, negatives="contrast"))
@@ -153,7 +158,8 @@ def test_a_term_times_the_share_counts_once_in_a_step(batch, accumulation, token
         def compute_loss(self, model, inputs, **kwargs):
             return super().compute_loss(model, inputs, **kwargs) + inputs["share"] * penalty(model)
 
-    examples, changes = random_examples(1, 6), {"per_device_train_batch_size": batch}
+    examples = random_examples(1, 6)
+    changes = {"per_device_train_batch_size": batch}
     changes["gradient_accumulation_steps"] = accumulation
     actual = still_steps(tmp_path, model, tokenizer, examples, changes, {"micro_batch_tokens": tokens}, Mine)
     assert_steps(actual, model, in_steps(examples, 4), lambda model, step: dense_loss(model, step) + penalty(model))
@@ -194,7 +200,8 @@ def test_an_old_compute_loss_is_told_what_to_do(old, model, tokenizer, tmp_path)
 
 @pytest.mark.slow
 def test_fsdp2_takes_the_steps_of_one_process(tmp_path):
-    nine, twice = random_examples(1, 9), {"gradient_accumulation_steps": 2}
+    nine = random_examples(1, 9)
+    twice = {"gradient_accumulation_steps": 2}
     cases = [
         ("untied", nine, twice, {"micro_batch_tokens": 30}),
         ("tied", nine, {}, {}),

@@ -27,17 +27,17 @@ def tensors_in(folder):
 
 
 def test_a_checkpoint_comes_back_whole_however_often_it_is_saved(tmp_path):
-    source = save_checkpoint("Qwen3.5", tmp_path / "source")
-    before = tensors_in(source)
+    pretrained = save_checkpoint("Qwen3.5", tmp_path / "pretrained")
+    before = tensors_in(pretrained)
     template = CHATML + "{# mine #}"
-    model, tokenizer = sy.load(source)
+    model, tokenizer = sy.load(pretrained)
     changes = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
     args = arguments(tmp_path / "out", **changes)
     trainer = WeightedTrainer(model, args, None, TEXTS[:1], TEXTS[:1], tokenizer, chat_template=template)
     trainer.train()
-    for folder in (None, None, str(source)):
+    for folder in (None, None, str(pretrained)):
         trainer.save_model(folder)
-    for folder in (tmp_path / "out", tmp_path / "out" / "checkpoint-1", source):
+    for folder in (tmp_path / "out", tmp_path / "out" / "checkpoint-1", pretrained):
         saved = tensors_in(folder)
         assert saved.keys() == before.keys()
         assert torch.equal(saved["mtp.fc.weight"], before["mtp.fc.weight"])
@@ -107,7 +107,7 @@ def test_an_upload_has_no_rows_no_scores_and_no_path_of_the_base(changes, model_
     for folder in (out, out / "final", out / "checkpoint-1"):
         assert json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"] == model_folder
 
-    resumed = made_trainer(model)  # whose adapter has been trained, and so is no longer the reference
+    resumed = made_trainer(model)  # whose adapter has been trained, and so is no longer the reference model
     resumed.train(str(out / "checkpoint-1"))
     assert logged(resumed)[2] == logged(trainer)[2]
 

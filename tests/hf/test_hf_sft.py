@@ -49,9 +49,10 @@ def sft_steps(folder, model, tokenizer, rows, changes=(), kind=Mine, **settings)
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.partly_slow(quick=3)
 def test_every_format_keeps_its_weights(name, model, tokenizer, tmp_path):
-    examples, reference = sy.encode(FORMATS[name], tokenizer), copy.deepcopy(model)
+    examples = sy.encode(FORMATS[name], tokenizer)
+    dense_model = copy.deepcopy(model)
     changes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
-    assert_steps(sft_steps(tmp_path, model, tokenizer, FORMATS[name], changes), reference, in_steps(examples, 2))
+    assert_steps(sft_steps(tmp_path, model, tokenizer, FORMATS[name], changes), dense_model, in_steps(examples, 2))
 
 
 @pytest.mark.parametrize(
@@ -93,12 +94,14 @@ def test_with_weights_of_1_it_takes_trls_steps(rows, changes, given, model, toke
 @pytest.mark.partly_slow(quick=2)
 def test_a_formatting_func_keeps_the_rows_weights_and_serves_evaluation(function, model, tokenizer, tmp_path):
     examples = sy.encode([{"text": f"{row['q']} {row['a']}", "weight": row["weight"]} for row in QA], tokenizer)
-    seen, args = Gradients(), arguments(tmp_path, SFTConfig, learning_rate=0.0, max_grad_norm=0.0)
+    seen = Gradients()
+    args = arguments(tmp_path, SFTConfig, learning_rate=0.0, max_grad_norm=0.0)
     trainer = Mine(model, args, None, QA, QA, tokenizer, callbacks=[seen], formatting_func=function)
     trainer.add_callback(EvalCallback(trainer, {"val": QA, "quiz": QUIZ}))
     trainer.train()
     assert_steps((list(logged(trainer).values()), seen.steps), model, in_steps(examples, 2))
-    metrics, expected = trainer.evaluate(), pytest.approx(dense_loss(model, examples).item(), rel=1e-5)
+    metrics = trainer.evaluate()
+    expected = pytest.approx(dense_loss(model, examples).item(), rel=1e-5)
     assert metrics["eval_loss"] == metrics["eval_val/loss"] == expected
     assert trainer.evaluate(Dataset.from_list(QA))["eval_loss"] == expected
     assert metrics["eval_quiz/acc"] == sy.evaluate(model, tokenizer, {"quiz": QUIZ})["quiz/acc"]
@@ -119,8 +122,10 @@ def test_a_name_and_a_peft_config_give_an_adapter_that_reloads(kind, config, mod
     trainer = kind(model_folder, args, train_dataset=jsonl(PIECES), peft_config=LoraConfig(r=2, task_type="CAUSAL_LM"))
     trainer.train()
     trainer.save_model(str(tmp_path / "final"))
-    base, tokens = AutoModelForCausalLM.from_pretrained(model_folder), torch.tensor([[5, 6, 7]])
-    before, after = base(tokens).logits, trainer.model.eval()(tokens).logits
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    tokens = torch.tensor([[5, 6, 7]])
+    before = base(tokens).logits
+    after = trainer.model.eval()(tokens).logits
     assert not torch.allclose(before, after, atol=1e-4)
     torch.testing.assert_close(PeftModel.from_pretrained(base, tmp_path / "final")(tokens).logits, after)
 

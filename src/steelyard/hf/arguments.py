@@ -35,15 +35,21 @@ class TrainerSettings(ObjectiveSettings, ChoiceSettings, DataSettings, FastPathS
 
 
 class Arguments:
-    """The arguments for the next `__init__`, by name. One that takes `*args` is assumed to pass them on in order."""
+    """Reads and changes the arguments for the base class's `__init__` by name, even those given by position.
+
+    An `__init__` that takes `*args` is assumed to pass them on to the Trainer in order.
+    """
 
     def __init__(self, init: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs, self._parameters = list(args), kwargs, inspect.signature(init).parameters
+        self.args = list(args)
+        self.kwargs = kwargs
+        self._parameters = inspect.signature(init).parameters
         self._positions = [name for name, each in self._parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
         self._positions += [name for name in _POSITIONS if name not in self._positions]
 
     def __getitem__(self, name: str) -> Any:
-        return (dict(zip(self._positions, self.args, strict=False)) | self.kwargs).get(name)
+        positional = dict(zip(self._positions, self.args, strict=False))
+        return (positional | self.kwargs).get(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name in self._positions[: len(self.args)]:
@@ -66,12 +72,19 @@ class Arguments:
         return value
 
     def take_settings(self, *, has_formatting: bool) -> TrainerSettings:
-        """Takes out Steelyard's settings, over those of the model's run. One that nothing accepts is an error."""
+        """Removes Steelyard's settings from the arguments, and returns them.
+
+        They override those of the run that made the model. An argument that the trainer does not accept and that is
+        not a setting either is an error.
+        """
         known = TrainerSettings.model_fields
-        ours = [name for name in self.kwargs if not self.declares(name) and (name in known or not self.accepts(name))]
+        undeclared = [name for name in self.kwargs if not self.declares(name)]
+        ours = [name for name in undeclared if name in known or not self.accepts(name)]
         for name in ours:
-            if name not in known and (remedy := _remedy_in_a_trainer(name, self["args"])):
-                raise SteelyardError(f"{name!r} is no argument of a trainer. {remedy}")
+            if name in known:
+                continue
+            if remedy := _remedy_in_a_trainer(name, self["args"]):
+                raise SteelyardError(f"{name!r} is not an argument of a trainer. {remedy}")
         if any(inspect.isfunction(callback) for callback in self["callbacks"] or ()):
             raise SteelyardError("callbacks: a Trainer takes a TrainerCallback. A function (event) is for sy.train.")
         given = {name: self.kwargs.pop(name) for name in ours}
@@ -104,8 +117,10 @@ def load_model(arguments: Arguments, peft_config: Any) -> None:
 
 
 def _remedy_in_a_trainer(name: str, args: Any) -> str | None:
-    """Says where a name belongs that has a place in a Trainer script, but not among the trainer's arguments."""
-    ours = BY_NAME[name].ours if name in BY_NAME and name != "batch_size" else name
+    """Says where to pass an argument that exists in a Trainer script, but not on the trainer itself."""
+    ours = name
+    if name in BY_NAME and name != "batch_size":
+        ours = BY_NAME[name].ours
     if name == "tokenizer":
         return "Pass it as processing_class."
     if ours.startswith(("lora", "dora", "quantize", "add_tokens")):
@@ -118,9 +133,10 @@ def _remedy_in_a_trainer(name: str, args: Any) -> str | None:
     for alias in ALIASES["Trainer"]:
         if ours and alias.ours == ours:
             theirs += alias.theirs.split()
+    args_name = type(args).__name__ if args else "TrainingArguments"
     for candidate in theirs:
         if candidate in {field.name for field in fields(args or TrainingArguments)}:
-            return f"Set {candidate} in the {type(args).__name__ if args else 'TrainingArguments'}."
+            return f"Set {candidate} in the {args_name}."
         if candidate in inspect.signature(Trainer.train).parameters:
             return f"Pass {candidate} to trainer.train."
     return None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback
@@ -29,8 +29,8 @@ from steelyard.settings.base import parse, part_of
 from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings
 from steelyard.settings.model import ModelSettings
 
-_ANSWER_SOURCES = ("completion", "label_column")
-_ANSWER_SETTINGS = (*_ANSWER_SOURCES, "labels")
+_ANSWER_DEFINITIONS = ("completion", "label_column")  # each of these settings says what a row's answer is
+_ANSWER_SETTINGS = (*_ANSWER_DEFINITIONS, "labels")
 
 
 class CallbackSettings(EvaluateSettings):
@@ -39,13 +39,19 @@ class CallbackSettings(EvaluateSettings):
     eval_train: bool = False
 
 
+class _Result(NamedTuple):
+    step: int
+    metrics: dict[str, float]
+
+
 class EvalCallback(TrainerCallback):
     """Runs Steelyard's evaluators in any trainer: `trainer.add_callback(EvalCallback(trainer, evals))`.
 
-    Each set is evaluated at step 0, at the end, and between them by its `eval_every`; without one, after each epoch
-    and whenever the trainer evaluates. Metrics are logged as `eval_NAME/METRIC` and are among those of
-    `trainer.evaluate()`, so `metric_for_best_model` may be `NAME/METRIC`. A set takes the place of an earlier
-    callback's set of the same name.
+    Each set is evaluated at step 0 and at the end. In between, it follows its `eval_every`. A set without that setting
+    is evaluated after each epoch and whenever the trainer evaluates.
+
+    Metrics are logged as `eval_NAME/METRIC`. `trainer.evaluate()` returns them too, so `metric_for_best_model` may be
+    `NAME/METRIC`. A set replaces an earlier callback's set of the same name.
 
     Args:
         trainer: The trainer that the callback is added to. Its `evaluate` is wrapped.
@@ -60,14 +66,10 @@ class EvalCallback(TrainerCallback):
             raise SteelyardError("Give the trainer first: trainer.add_callback(EvalCallback(trainer, evals)).")
         checks.check_parallelism(trainer)
         defaults = integration.inherited_settings(trainer) | {"out": Path(trainer.args.output_dir) / TRAINER_FOLDER}
-        if settings.keys() & _ANSWER_SOURCES:
+        if settings.keys() & _ANSWER_DEFINITIONS:
             defaults = {name: value for name, value in defaults.items() if name not in _ANSWER_SETTINGS}
-        if type(evals) is dict:  # a set that says what its answer is inherits nothing else on that
-            unset = {name: None for name in _ANSWER_SETTINGS if name not in settings}
-            evals = {
-                name: unset | given if type(given) is dict and given.keys() & _ANSWER_SOURCES else given
-                for name, given in evals.items()
-            }
+        if type(evals) is dict:
+            evals = {name: _without_inherited_answer(given, settings) for name, given in evals.items()}
         self._trainer = trainer
         self._settings = parse(CallbackSettings, defaults | settings)
         self._shows_schedule = settings.get("progress", True)
@@ -77,16 +79,19 @@ class EvalCallback(TrainerCallback):
             raise SteelyardError('evals is empty. Map names to data, as in {"val": "val.jsonl"}.')
         warn_of_unused_generation(self._sets, self._settings, defaults.keys() - settings.keys())
         checks.check_generation(trainer, generates=any(eval_set.generates for eval_set in self._sets))
+
         loading = ModelSettings(precision=self._settings.precision)
         config = introspect.data_config(trainer.model)
         tokenizer = integration.tokenizer_of(trainer)
         score_with_reference(self._sets, config, tokenizer, self._settings, loading, Ranks.present())
+
         self._scheduled = set()  # the sets that were given an eval_every
         for eval_set in self._sets:
             given = evals.get(eval_set.name) if type(evals) is dict else None
             if "eval_every" in settings or (type(given) is dict and "eval_every" in given):
                 self._scheduled.add(eval_set.name)
-        self._latest: dict[str, tuple[int, dict[str, float]]] = {}  # for each set, a step and its metrics
+        self._latest: dict[str, _Result] = {}  # by the set's name
+
         start = integration.add_once(trainer, StartEvaluation())
         integration.add_once(trainer, best_model.DefaultMetric(trainer))
         integration.add_once(trainer, StateSaver())
@@ -114,30 +119,32 @@ class EvalCallback(TrainerCallback):
         self._run_after_step(self._due(ends_epoch=True), control)
 
     def _prepared_sets(self, evals: Any) -> list[EvalSet]:
-        trainer, settings = self._trainer, self._settings
-        model = integration.tokenizer_of(trainer), introspect.data_config(trainer.model)
-        if type(evals) is dict and (formatting := getattr(trainer, "steelyard_formatting", None)):
+        trainer = self._trainer
+        settings = self._settings
+        tokenizer = integration.tokenizer_of(trainer)
+        config = introspect.data_config(trainer.model)
+        formatting = getattr(trainer, "steelyard_formatting", None)
+        if formatting and type(evals) is dict:
             evals = {name: formatting(given, settings, where_it_fits=True) for name, given in evals.items()}
-        sets = prepare_eval_sets(evals, *model, settings, best_metric=self._best_metric)
+        sets = prepare_eval_sets(evals, tokenizer, config, settings, best_metric=self._best_metric)
         if not settings.eval_train:
             return sets
         data = trainer.train_dataset
         if any(eval_set.name == "train" for eval_set in sets):
             raise SteelyardError("Two evaluation sets would be named train. Rename yours.")
         if data is None or isinstance(data, IterableDataset):
-            raise SteelyardError("eval_train needs a train_dataset with an end. Give some of its rows as a set.")
+            raise SteelyardError("eval_train needs a train_dataset that is not a stream. Give some rows as a set.")
         if isinstance(data, feeding.TrainItems):
             shared = dict(part_of(settings, EvalSetSettings), seed=settings.seed, best_metric=self._best_metric)
             return sets + data.as_eval_sets(trainer.steelyard_settings.model_copy(update=shared))
         # Another trainer's rows are tokens already, so no template applies.
         no_templates = dict.fromkeys(("prompt", *_ANSWER_SETTINGS))
         tokenised = {"data": data, "eval_kind": "loss", "metrics": [], **no_templates}
-        return sets + prepare_eval_sets({"train": tokenised}, *model, settings)
+        return sets + prepare_eval_sets({"train": tokenised}, tokenizer, config, settings)
 
     def _active_sets(self) -> list[EvalSet]:
         """Lists the sets that no later callback has replaced."""
-        callbacks = _callbacks_of(self._trainer)
-        owners = {eval_set.name: callback for callback in callbacks for eval_set in callback._sets}
+        owners = _callback_of_each_set(self._trainer)
         return [eval_set for eval_set in self._sets if owners.get(eval_set.name, self) is self]
 
     def _due(self, *, ends_epoch: bool = False) -> list[EvalSet]:
@@ -157,14 +164,16 @@ class EvalCallback(TrainerCallback):
         is_the_same = strategy == "epoch" and eval_set.settings.eval_every == "epoch"
         if strategy == "no" or is_the_same or not self._follows_trainer(eval_set):
             return describe_schedule(eval_set)
-        period = "each epoch" if strategy == "epoch" else f"every {counted(self._trainer.state.eval_steps, 'step')}"
+        period = "each epoch"
+        if strategy != "epoch":
+            period = f"every {counted(self._trainer.state.eval_steps, 'step')}"
         return describe_schedule(eval_set, f"with the trainer's evaluation ({period})")
 
     def _run_after_step(self, due: list[EvalSet], control: Any) -> None:
         due = [eval_set for eval_set in due if not self._is_current(eval_set)]
         self._run(due)
         if self._trainer.args.eval_strategy == "no" and any(map(self._has_best_metric, due)):
-            control.should_evaluate = True  # which makes the trainer look for its best model
+            control.should_evaluate = True  # the trainer updates its best model only after it has evaluated
 
     def _run(self, sets: Iterable[EvalSet], prefix: str = "eval") -> dict[str, float]:
         """Returns the sets' metrics. In training, a set is evaluated and logged once for each step."""
@@ -173,12 +182,13 @@ class EvalCallback(TrainerCallback):
         fresh: dict[str, float] = {}
         for eval_set in sets:
             if not self._is_current(eval_set):
-                with keeping_excerpts() if trainer.is_in_train and eval_set.evaluator else nullcontext():
+                keeps_excerpts = trainer.is_in_train and eval_set.evaluator
+                with keeping_excerpts() if keeps_excerpts else nullcontext():
                     metrics = timed_metrics(trainer, eval_set, self._settings, self._file(eval_set))
                 self._check_best_metric(eval_set, metrics)
-                self._latest[eval_set.name] = trainer.state.global_step, metrics
+                self._latest[eval_set.name] = _Result(trainer.state.global_step, metrics)
                 fresh |= metrics
-            results |= self._latest[eval_set.name][1]
+            results |= self._latest[eval_set.name].metrics
         if fresh:
             # Logging clears should_log, and in training mode TRL's log flushes its running training metrics.
             should_log = trainer.control.should_log
@@ -191,8 +201,11 @@ class EvalCallback(TrainerCallback):
         return eval_set.name not in self._scheduled or self._has_best_metric(eval_set)
 
     def _is_current(self, eval_set: EvalSet) -> bool:
-        step = self._latest[eval_set.name][0] if eval_set.name in self._latest else None
-        return self._trainer.is_in_train and step == self._trainer.state.global_step
+        """Whether the set has been evaluated at this training step already."""
+        latest = self._latest.get(eval_set.name)
+        if latest is None or not self._trainer.is_in_train:
+            return False
+        return latest.step == self._trainer.state.global_step
 
     def _file(self, eval_set: EvalSet) -> RowsFile | None:
         out = self._settings.out
@@ -215,9 +228,26 @@ class EvalCallback(TrainerCallback):
             raise SteelyardError(f"metric_for_best_model is {self._best_metric!r}, which {eval_set.name} lacks.{hint}")
 
 
+def _without_inherited_answer(given: Any, settings: Mapping[str, Any]) -> Any:
+    """Keeps a set that defines its own answer from inheriting the trainer's settings on answers."""
+    if type(given) is not dict or not given.keys() & _ANSWER_DEFINITIONS:
+        return given
+    unset = {name: None for name in _ANSWER_SETTINGS if name not in settings}
+    return unset | given
+
+
 def callback_set_names(trainer: Any) -> set[str]:
     """Names the sets of all of a trainer's `EvalCallback`s."""
-    return {eval_set.name for callback in _callbacks_of(trainer) for eval_set in callback._sets}
+    return set(_callback_of_each_set(trainer))
+
+
+def _callback_of_each_set(trainer: Any) -> dict[str, EvalCallback]:
+    """Maps each set's name to the last callback that has a set of that name."""
+    owners = {}
+    for callback in _callbacks_of(trainer):
+        for eval_set in callback._sets:
+            owners[eval_set.name] = callback
+    return owners
 
 
 def _callbacks_of(trainer: Any) -> list[EvalCallback]:
@@ -228,8 +258,8 @@ def _callbacks_of(trainer: Any) -> list[EvalCallback]:
 class _EvaluateWithSets:
     """Replaces `evaluate` on one trainer, and adds the metrics of its callbacks' sets unless it gets another dataset.
 
-    A trainer picks its best model by what that method returns, and without an eval_dataset the method raises before
-    any callback runs.
+    A callback alone would not do. A trainer picks its best model by what `evaluate` returns, and without an
+    eval_dataset that method raises before any callback runs.
     """
 
     def __init__(self, trainer: Any, start: StartEvaluation) -> None:
@@ -240,7 +270,7 @@ class _EvaluateWithSets:
     def __call__(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
         trainer = self._trainer
         callbacks = _callbacks_of(trainer) if eval_dataset is None else []
-        # A plain trainer's evaluation draws random numbers, and one that it has not asked for must not change dropout.
+        # A plain trainer's evaluation draws random numbers. The extra one at step 0 must not change training's dropout.
         with evaluation_mode(trainer.model) if self._start.is_pending else nullcontext():
             if not callbacks:
                 return self._evaluate(eval_dataset, *args, **kwargs)

@@ -36,8 +36,10 @@ def eval_items(trainer: Any, data: Any) -> Any:
     if isinstance(data, StreamedBatches):
         raise SteelyardError("A stream that is trained on has no end. Evaluate a part of it, as in data.take(500).")
     settings = trainer.steelyard_settings
-    if trains_questions(settings):  # a class that a set lacks still competes
-        settings = settings.model_copy(update={"labels": getattr(trainer.train_dataset, "labels", settings.labels)})
+    if trains_questions(settings):
+        # Every class of the training set is a choice, even one that never occurs in this set.
+        labels = getattr(trainer.train_dataset, "labels", settings.labels)
+        settings = settings.model_copy(update={"labels": labels})
     data = trainer.steelyard_formatting(feeding.as_data(data), settings)
     return feeding.EvalItems(data, integration.tokenizer_of(trainer), introspect.data_config(trainer.model), settings)
 

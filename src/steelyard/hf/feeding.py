@@ -1,6 +1,6 @@
 """Presents examples as a Trainer's datasets and batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -31,15 +31,22 @@ class TrainItems(Dataset[BatchEncoding]):
         if samples_its_data(data, settings):
             raise SteelyardError(f"train_dataset asks for samples. {DRAWS_NO_SAMPLES}")
         train_data = TrainData(data, None, tokenizer, config, settings, evaluates_later=True)
-        self.stop_tokens, self.steps, self._sets = train_data.stop_tokens, train_data.steps, dict(train_data.sets)
-        self.labels, self.objective = train_data.labels, settings.objective
+        self.stop_tokens = train_data.stop_tokens
+        self.steps = train_data.steps
+        self.labels = train_data.labels
+        self.objective = settings.objective
+        self._sets = dict(train_data.sets)
         self._encoded = train_data.encoded
         self.rows_left_out = sum(rows_left_out(self._encoded[name].examples, kept) for name, kept in self._sets.items())
-        self._given, self._model = named_sets(data), (tokenizer, config)
+        self._given = named_sets(data)
+        self._tokenizer = tokenizer
+        self._config = config
         self._groups = list(chain.from_iterable(train_data.steps.groups.values()))
 
     def __len__(self) -> int:
-        return len(self._groups) if self._groups else sum(map(len, self._sets.values()))
+        if self._groups:
+            return len(self._groups)
+        return sum(map(len, self._sets.values()))
 
     def __getitem__(self, index: int) -> BatchEncoding:
         members = self._members(index)
@@ -52,7 +59,7 @@ class TrainItems(Dataset[BatchEncoding]):
         return sum(int((lengths_of(examples) > length).sum()) for examples in self._sets.values())
 
     def with_arrays(self, index: int) -> BatchEncoding:
-        """Returns an item whose `members` are its examples' arrays, and so outlive this set."""
+        """Returns an item whose `members` hold its examples' arrays, so that it can be used after this set is gone."""
         item = self[index]
         item["members"] = self.steps.read(item["members"])
         return item
@@ -61,20 +68,21 @@ class TrainItems(Dataset[BatchEncoding]):
         return self.steps.arrays(draws)
 
     def as_eval_sets(self, settings: TrainSettings) -> list[EvalSet]:
-        """Makes the set `train`, or of several training sets `NAME-train`."""
-        names = {name: f"{name}-train" if len(self._sets) > 1 else "train" for name in self._sets}
-        return [
-            eval_set_from_training(names[name], examples, None, self._given[name], *self._model, settings)
-            for name, examples in self._sets.items()
-        ]
+        """Makes the evaluation set `train`. If there are several training sets, each gives one named `NAME-train`."""
+        eval_sets = []
+        for name, examples in self._sets.items():
+            eval_name = f"{name}-train" if len(self._sets) > 1 else "train"
+            given = self._given[name]
+            eval_set = eval_set_from_training(eval_name, examples, None, given, self._tokenizer, self._config, settings)
+            eval_sets.append(eval_set)
+        return eval_sets
 
     def check_other_models(self, eval_sets: list[EvalSet], settings: TrainSettings) -> None:
-        tokenizer, config = self._model
-        check_other_models(self._sets, eval_sets, config, tokenizer, settings)
+        check_other_models(self._sets, eval_sets, self._config, self._tokenizer, settings)
 
-    def prepare(self, reference: Reference, eval_sets: list[EvalSet]) -> None:
-        """Adds the objective's columns to what `steps` reads."""
-        self.steps.sets = reference.prepare(self._sets, eval_sets)
+    def prepare(self, reference_scores: Reference, eval_sets: list[EvalSet]) -> None:
+        """Adds the objective's columns to the sets that `steps` reads."""
+        self.steps.sets = reference_scores.prepare(self._sets, eval_sets)
 
     def _members(self, index: int) -> list[Member]:
         if self._groups:
@@ -90,7 +98,8 @@ class EvalItems(Dataset[BatchEncoding]):
     """A loss set, or under the objective `choices` a set of questions, tokenised once."""
 
     def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings) -> None:
-        given = {"eval_dataset": {"data": data, "eval_kind": "auto" if trains_questions(settings) else "loss"}}
+        eval_kind = "auto" if trains_questions(settings) else "loss"
+        given = {"eval_dataset": {"data": data, "eval_kind": eval_kind}}
         self.eval_set: EvalSet = prepare_eval_sets(given, tokenizer, config, settings)[0]
         assert self.eval_set.evaluator is not None
         self._examples = self.eval_set.evaluator.examples
@@ -106,14 +115,17 @@ class EvalItems(Dataset[BatchEncoding]):
 def as_data(data: Any) -> Any:
     """Turns a trainer's items back into examples. Other data stays as it is."""
     if isinstance(data, TrainItems | EvalItems):
-        return [example for index in range(len(data)) for example in data[index]["examples"]]
+        return _examples_in(data[index] for index in range(len(data)))
     return data
 
 
 def collate(items: Sequence[BatchEncoding]) -> dict[str, Any]:
-    """Joins items, which are packed only later. For each, `sizes` counts its examples and `members` locates them."""
+    """Joins items into a batch of examples, which are packed only later.
+
+    For each item, `sizes` counts its examples, and `members` says where they are in the training sets.
+    """
     return {
-        "examples": [example for item in items for example in item["examples"]],
+        "examples": _examples_in(items),
         "sizes": [len(item["examples"]) for item in items],
         "members": [item.get("members") for item in items],
         "share": 1.0,
@@ -127,16 +139,16 @@ def with_token_counts(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_repeats(batch: dict[str, Any], loader: Any, accelerator: Any) -> dict[str, Any]:
-    """Returns the batch just drawn, less the items that Accelerate repeats to fill an epoch's last."""
-    shard, sizes = getattr(loader, "batch_sampler", None), batch["sizes"]
+    """Removes the items that Accelerate repeats to fill an epoch's last batch. Call it just after drawing `batch`."""
+    shard: Any = getattr(loader, "batch_sampler", None)
+    sizes = batch["sizes"]
     if not getattr(shard, "even_batches", False) or not accelerator.gradient_state.end_of_dataloader:
         return batch
-    assert shard is not None
-    drawn = len(getattr(shard.batch_sampler, "sampler", loader.dataset))
-    left = drawn % (len(sizes) * shard.num_processes)
-    if shard.drop_last or not left:
+    items_in_epoch = len(getattr(shard.batch_sampler, "sampler", loader.dataset))
+    remainder = items_in_epoch % (len(sizes) * shard.num_processes)  # the last batch's new items, on all ranks
+    if shard.drop_last or not remainder:
         return batch
-    kept = max(left - shard.process_index * len(sizes), 0)
+    kept = max(remainder - shard.process_index * len(sizes), 0)
     return {
         "examples": batch["examples"][: sum(sizes[:kept])],
         "sizes": sizes[:kept],
@@ -144,5 +156,13 @@ def without_repeats(batch: dict[str, Any], loader: Any, accelerator: Any) -> dic
     }
 
 
+def _examples_in(items: Iterable[BatchEncoding]) -> list[Example]:
+    return list(chain.from_iterable(item["examples"] for item in items))
+
+
 def _tokens(examples: Sequence[Example]) -> list[int]:
-    return [token for example in examples for part in (example.source or (), example.tokens) for token in part]
+    tokens: list[int] = []
+    for example in examples:
+        tokens.extend(example.source or ())
+        tokens.extend(example.tokens)
+    return tokens

@@ -16,7 +16,7 @@ from steelyard.logging import warn_once
 from steelyard.settings.base import Settings
 from steelyard.settings.evaluation import EvalSetSettings
 
-# The fields of formats that come before the text field, here as in TRL.
+# As in TRL, a row that has one of these fields is read in that field's format, even if it has the text field too.
 _BEFORE_TEXT = ("input_ids", "pieces", "messages", "conversations", "prompt", "completion", "chosen")
 
 
@@ -41,19 +41,23 @@ class RowFormatting:
         """
         if self == RowFormatting():
             return given
-        each = set_spec("data", given, shared, EvalSetSettings, ["split"] if where_it_fits else [])
-        has_templates = each.settings.prompt or each.settings.completion or each.settings.label_column
-        if callable(each.data) or is_encoded(each.data) or has_templates:
+        not_inherited = ["split"] if where_it_fits else []
+        spec = set_spec("data", given, shared, EvalSetSettings, not_inherited)
+        has_templates = spec.settings.prompt or spec.settings.completion or spec.settings.label_column
+        if callable(spec.data) or is_encoded(spec.data) or has_templates:
             return given
-        source = open_source(each.data, each.settings)
+        reader = open_source(spec.data, spec.settings)
 
         def read(expected: Collection[str]) -> Iterator[Row | BadRow]:
-            return (self._formatted(row, where_it_fits) for row in source.read([*expected, self.text_field or "text"]))
+            rows = reader.read([*expected, self.text_field or "text"])
+            return (self._formatted(row, where_it_fits) for row in rows)
 
-        formatted = replace(source, read=read, transform=repr(self))
-        if self.function:  # nothing tells when its code has changed, so its rows are not cached
+        formatted = replace(reader, read=read, transform=repr(self))
+        if self.function:  # a change to its code cannot be detected, so its rows are not cached
             formatted = replace(formatted, files=[], dataset=None)
-        return given | {"data": formatted} if type(given) is dict else formatted
+        if type(given) is dict:
+            return given | {"data": formatted}
+        return formatted
 
     def _formatted(self, row: Row | BadRow, where_it_fits: bool) -> Row | BadRow:
         if isinstance(row, BadRow):
@@ -65,7 +69,9 @@ class RowFormatting:
             try:
                 made = self._call(row.fields)
             except KeyError as error:
-                return row if where_it_fits else BadRow(f"formatting_func needs the column {error}. Add it.", row.place)
+                if where_it_fits:
+                    return row
+                return BadRow(f"formatting_func needs the column {error}. Add it.", row.place)
             except Exception as error:  # the user's code may raise anything
                 return BadRow(f"formatting_func fails ({type(error).__name__}: {first_line(error)}).", row.place)
             if not isinstance(made, str | Mapping):
@@ -83,18 +89,25 @@ class RowFormatting:
             return row
         used = {*format_fields(), plain_name(self.text_field or "text")}
         kept = {name: value for name, value in row.fields.items() if plain_name(name) not in used}
-        return Row(kept | (dict(made) if isinstance(made, Mapping) else {"text": made}), row.place)
+        new_fields = dict(made) if isinstance(made, Mapping) else {"text": made}
+        return Row(kept | new_fields, row.place)
 
     def _call(self, row: dict[str, Any]) -> Any:
-        """Calls the function on a row. Unsloth's return a list of texts, and most take a batch of columns."""
+        """Calls the function on a row.
+
+        Functions written for Unsloth return a list of texts, and most of them take a batch of columns. So if the call
+        fails or returns a list, the function is tried again on a batch that holds the row twice.
+        """
         assert self.function is not None
         failure = None
         try:
-            if not isinstance(made := self.function(dict(row)), list):
-                return made
+            made = self.function(dict(row))
         except Exception as error:
-            made, failure = [], error
-        with suppress(Exception):  # only a function of batches gives two texts for two rows
+            made = []
+            failure = error
+        if not isinstance(made, list):
+            return made
+        with suppress(Exception):  # only a function that takes batches gives two texts for two rows
             texts = self.function({name: [value, value] for name, value in row.items()})
             if isinstance(texts, list) and len(texts) == 2:
                 return texts[0]

@@ -46,16 +46,21 @@ class StepMetrics:
     def pop(self) -> dict[str, float]:
         """Returns the means over the steps, and starts afresh. Every rank must call it."""
         self._add_pending()
-        sums, steps = self._sums, self._steps
-        self._sums, self._steps = Counter(), 0
+        sums = self._sums
+        steps = self._steps
+        self._sums = Counter()
+        self._steps = 0
         if not sums:
             return {}
-        return dict(zip(sums, (Ranks.present().all_reduce(list(sums.values())) / steps).tolist(), strict=True))
+        means = Ranks.present().all_reduce(list(sums.values())) / steps
+        return dict(zip(sums, means.tolist(), strict=True))
 
     def _add_pending(self) -> None:
         if not self._pending:
             return
-        tensors = [tensor for _, _, result, _ in self._pending for tensor in (result.log_odds, result.anchor_kl)]
+        tensors = []
+        for _, _, result, _ in self._pending:
+            tensors += [result.log_odds, result.anchor_kl]
         copies = iter(to_host(tensors))
         for step_loss, micro_batch, _, denominators in self._pending:
             log_odds = next(copies).astype(np.float64)
@@ -68,21 +73,29 @@ def tokenizer_of(trainer: Any) -> Any:
     given = trainer.processing_class
     if given is None:
         raise SteelyardError("The trainer has no tokenizer. Give it one as processing_class.")
-    return given if hasattr(given, "eos_token_id") else getattr(given, "tokenizer", given)
+    if hasattr(given, "eos_token_id"):
+        return given
+    return getattr(given, "tokenizer", given)  # a multimodal processor holds its tokenizer
 
 
 def generation_settings(trainer: Any) -> dict[str, Any]:
-    """Reads those of `Seq2SeqTrainingArguments`. Its `generation_config` has become the model's."""
-    length = getattr(trainer.args, "generation_max_length", None)
-    settings = {
-        "max_new_tokens": length and new_tokens(trainer, length),
-        "num_beams": getattr(trainer.args, "generation_num_beams", None),
-    }
-    return {name: value for name, value in settings.items() if value}
+    """Reads the generation settings of `Seq2SeqTrainingArguments`.
+
+    Its `generation_config` is not read here, since the trainer has already put that on the model.
+    """
+    settings = {}
+    if max_length := getattr(trainer.args, "generation_max_length", None):
+        settings["max_new_tokens"] = new_tokens(trainer, max_length)
+    if num_beams := getattr(trainer.args, "generation_num_beams", None):
+        settings["num_beams"] = num_beams
+    return settings
 
 
 def new_tokens(trainer: Any, max_length: int) -> int:
-    return max(max_length - introspect.has_encoder(trainer.model), 1)  # a decoder's start token counts in that
+    """Converts transformers' `max_length` to `max_new_tokens`."""
+    if introspect.has_encoder(trainer.model):
+        max_length -= 1  # it counts the decoder's start token
+    return max(max_length, 1)
 
 
 def inherited_settings(trainer: Any) -> dict[str, Any]:
@@ -90,7 +103,8 @@ def inherited_settings(trainer: Any) -> dict[str, Any]:
     inherited = generation_settings(trainer) | {"progress": not trainer.args.disable_tqdm}
     if training := getattr(trainer, "steelyard_settings", None):
         inherited |= training.model_dump(include=_INHERITED, exclude_defaults=True)
-        if labels := getattr(trainer.train_dataset, "labels", None):  # a class that a set lacks still competes
+        # Every class of the training set is a choice, even one that never occurs in an evaluation set.
+        if labels := getattr(trainer.train_dataset, "labels", None):
             inherited["labels"] = labels
     return inherited
 

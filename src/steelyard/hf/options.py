@@ -1,4 +1,4 @@
-"""The Trainer's options that need another form on packed rows: NEFTune, `torch_compile` and Liger."""
+"""The Trainer's options that need another form with packed examples: NEFTune, `torch_compile` and Liger."""
 
 import math
 from collections.abc import Iterator
@@ -17,15 +17,17 @@ from steelyard.model.kernels import hub_kernels
 def neftune(model: nn.Module, alpha: float | None, longest: int) -> Iterator[None]:
     """Adds uniform noise to the input embeddings, within `alpha / sqrt(longest * hidden size)`.
 
-    The Trainer takes `longest` from the shape of its padded batch, which for packed rows would be all their tokens.
+    The Trainer takes `longest` from the shape of its padded batch. In a packed batch, that would count all tokens.
     """
     if not alpha:
         yield
         return
 
     def add_noise(module: nn.Module, _: Any, output: Tensor) -> Tensor:
+        if not module.training:
+            return output
         bound = alpha / math.sqrt(longest * output.shape[-1])
-        return output + torch.empty_like(output).uniform_(-bound, bound) if module.training else output
+        return output + torch.empty_like(output).uniform_(-bound, bound)
 
     transformer = introspect.transformer_of(model)
     stack = transformer.get_encoder() if introspect.has_encoder(model) else transformer
@@ -55,7 +57,9 @@ def staying_in_train_mode(model: nn.Module) -> Iterator[None]:
     train = model.train
 
     def train_if_needed(mode: bool = True) -> nn.Module:
-        return model if mode and model.training else train(mode)
+        if mode and model.training:
+            return model
+        return train(mode)
 
     with patches.replaced_attribute(model, "train", train_if_needed):
         yield

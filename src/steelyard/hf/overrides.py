@@ -15,7 +15,7 @@ _REMEDY = "Delete that method to get the weighted loss, or let it add to super()
 
 
 class Outputs(dict[str, Tensor]):
-    """Stands for a model's outputs, of which there is only the loss."""
+    """Takes the place of a model's outputs. It holds only the loss."""
 
     @property
     def loss(self) -> Tensor:
@@ -27,12 +27,13 @@ class Outputs(dict[str, Tensor]):
 
 
 class _Inputs(dict[str, Any]):
-    """Notes whether `share` is read."""
+    """The inputs of `compute_loss`. They record whether the override has read `share`."""
 
     share_is_read = False
 
     def __getitem__(self, key: str) -> Any:
-        self.share_is_read |= key == "share"
+        if key == "share":
+            self.share_is_read = True
         return super().__getitem__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -41,12 +42,13 @@ class _Inputs(dict[str, Any]):
 
 @contextmanager
 def checking(override: Callable[..., Any], *, accumulates: bool) -> Iterator[Callable[..., Any]]:
-    """Yields `compute_loss` wrapped, and warns afterwards of an added term that grows with the micro-batches."""
+    """Yields the override with checks around it. Afterwards, warns if it has added a whole term to each micro-batch."""
     adds_a_term: list[Tensor] = []  # read at the end, so that no micro-batch waits for the device
     name = getattr(override, "__qualname__", "compute_loss").rpartition("<locals>.")[2]
 
     def compute_loss(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        given, losses = _Inputs(inputs), inputs["work"].losses
+        given = _Inputs(inputs)
+        losses = inputs["work"].losses
         losses.clear()
         try:
             total = override(model, given, *args, **kwargs)

@@ -10,7 +10,8 @@ from torch import nn
 from steelyard.devices import HALF_DTYPES, has_native_bf16
 from steelyard.model import patches
 
-_AUTOCAST = "steelyard_autocast"  # on a trainer without mixed precision, whose model came in half precision
+# An attribute of a trainer that has no mixed precision, but whose model came in half precision. It names that dtype.
+_AUTOCAST = "steelyard_autocast"
 
 
 def precision_of(trainer: Any) -> str:
@@ -23,7 +24,10 @@ def precision_of(trainer: Any) -> str:
 
 @contextmanager
 def training_in_fp32(trainer: Any) -> Iterator[None]:
-    """Spans `train`. The weights are cast before the optimizer is made and before a checkpoint is read into them."""
+    """Holds the trained weights in fp32 during `train`.
+
+    They are cast before the optimizer is made, and before a checkpoint is read into them.
+    """
     with ExitStack() as stack:
         if trainer.model_init is None:
             _hold_in_fp32(trainer, trainer.model, stack)
@@ -48,8 +52,9 @@ def _hold_in_fp32(trainer: Any, model: nn.Module, stack: ExitStack) -> None:
         return  # Accelerate casts them as it shards them
     dtype = trained[0].dtype
     # A few frozen weights, such as a table of positions, are cast too, so that the model can stay in fp32 afterwards.
-    casts_all = trainer.is_fsdp_enabled or 2 * _size(trained) >= _size(half)
-    # DDP outlives `train`, and would stop hearing of the gradients of a weight whose dtype has changed.
+    is_mostly_trained = 2 * _size(trained) >= _size(half)
+    casts_all = trainer.is_fsdp_enabled or is_mostly_trained
+    # DDP outlives `train`, and its gradient hooks would stop firing for a weight whose dtype has changed.
     is_permanent = trainer.args.world_size > 1
     stack.enter_context(patches.fp32_masters(model, "fp32" if casts_all else "auto", permanent=is_permanent))
     device = trainer.args.device

@@ -13,13 +13,13 @@ from steelyard.model import introspect, patches
 from steelyard.progress import show
 from steelyard.settings.data import DataSettings
 
-# What SFTTrainer would check or set up for a collator and a loss that are not used.
+# These values keep SFTTrainer from checking or setting up its own collator and loss, which are not used.
 _WHILE_CONSTRUCTED = {"packing": False, "padding_free": False, "assistant_only_loss": False, "loss_type": "nll"}
 _DEFAULT_MAX_LENGTH = 1024  # of an SFTConfig, which does not record whether the user has set it
 
 
 def is_sft_trainer(kind: type) -> bool:
-    """Goes by the name, since Unsloth replaces the class by an edited copy."""
+    """Recognises the class by its name, since Unsloth replaces the class by an edited copy."""
     return any(base.__name__.endswith("SFTTrainer") and hasattr(base, "_prepare_dataset") for base in kind.__mro__)
 
 
@@ -29,11 +29,17 @@ def is_library_class(kind: type) -> bool:
 
 @contextmanager
 def constructing(trainer: Any, arguments: Arguments) -> Iterator[None]:
-    """Spans `SFTTrainer.__init__`, which takes only data of the library `datasets`. Other data is put in afterwards."""
+    """Surrounds `SFTTrainer.__init__`, which accepts only data from the `datasets` library.
+
+    Other data is replaced by a placeholder, and is put back afterwards.
+    """
     from datasets import Dataset, IterableDataset
 
-    others = {name: arguments[name] for name in ("train_dataset", "eval_dataset") if arguments[name] is not None}
-    others = {name: data for name, data in others.items() if not isinstance(data, Dataset | IterableDataset)}
+    others = {}
+    for name in ("train_dataset", "eval_dataset"):
+        data = arguments[name]
+        if data is not None and not isinstance(data, Dataset | IterableDataset):
+            others[name] = data
     for name in others:
         arguments[name] = Dataset.from_dict({"text": ["a placeholder"]})
     if arguments.accepts("data_collator"):
@@ -91,7 +97,7 @@ def _length_settings(trainer: Any, tokenizer: Any, asked: int | None) -> dict[st
 
 
 def tell_of_uncut_rows(trainer: Any) -> None:
-    """Says that rows are longer than TRL's default allows, since the user may have written that number."""
+    """Says so if examples are longer than TRL's default limit, since the user may have set that number on purpose."""
     items = trainer.train_dataset
     is_default = trainer.args.max_length == _DEFAULT_MAX_LENGTH and not trainer.steelyard_settings.max_length
     if not is_default or not isinstance(items, feeding.TrainItems) or not trainer.is_world_process_zero():

@@ -1,4 +1,4 @@
-"""Feeds a Trainer from an `IterableDataset`, whose rows are encoded a window at a time."""
+"""Feeds a Trainer from an `IterableDataset`, whose rows are encoded one buffer at a time."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
@@ -16,7 +16,7 @@ from steelyard.settings.training import TrainSettings
 from steelyard.training.data.step_provider import NamedExample, renumbered
 from steelyard.training.data.stream import WindowEncoder, check_streamable
 
-_WINDOW_ROWS = 2000
+_BUFFER_ROWS = 2000
 
 
 class StreamedBatches(IterableDataset[dict[str, Any]]):
@@ -29,19 +29,29 @@ class StreamedBatches(IterableDataset[dict[str, Any]]):
         self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings, formatting: RowFormatting, args: Any
     ) -> None:
         check_streamable(settings, "Set max_rows, to read that many rows before training")
-        self._data, self._model, self._formatting, self._args = data, (tokenizer, config), formatting, args
-        self._settings, self.objective = settings, settings.objective
-        encoded = self._windows()
-        if (first := next(encoded, None)) is None:
+        self.objective = settings.objective
+        self._data = data
+        self._tokenizer = tokenizer
+        self._config = config
+        self._settings = settings
+        self._formatting = formatting
+        self._args = args
+        buffers = self._buffers()
+        first = next(buffers, None)
+        if first is None:
             raise SteelyardError("There are no rows in train_dataset.")
-        self.stop_tokens, self.labels = first.stop_tokens, first.labels
-        self._begun: Iterator[feeding.TrainItems] | None = chain([first], encoded)  # it may not be readable twice
+        self.stop_tokens = first.stop_tokens
+        self.labels = first.labels
+        # The first iteration goes on from here, since the stream may not be readable twice.
+        self._begun: Iterator[feeding.TrainItems] | None = chain([first], buffers)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        encoded, args = self._begun or self._windows(), self._args
+        args = self._args
+        items = _items_in(self._begun or self._buffers())
         self._begun = None
-        items = (window.with_arrays(index) for window in encoded for index in range(len(window)))
-        size = args.train_batch_size * (1 if args.accelerator_config.split_batches else args.world_size)
+        size = args.train_batch_size
+        if not args.accelerator_config.split_batches:
+            size *= args.world_size
         while batch := list(islice(items, size)):
             yield feeding.collate(batch[args.process_index :: args.world_size])
 
@@ -49,14 +59,22 @@ class StreamedBatches(IterableDataset[dict[str, Any]]):
     def arrays(draws: Sequence[Sequence[NamedExample]]) -> list[ExampleArrays]:
         return renumbered(draws)
 
-    def _windows(self) -> Iterator[feeding.TrainItems]:
+    def _buffers(self) -> Iterator[feeding.TrainItems]:
         encoder = WindowEncoder("train_dataset", self._encode)
-        unread = windows(self._data, self._settings, _WINDOW_ROWS, format_fields())
-        if (first := next(unread, None)) is not None:
+        unread = windows(self._data, self._settings, _BUFFER_ROWS, format_fields())
+        first = next(unread, None)
+        if first is not None:
             yield encoder.encode(first)  # no usable row at the very start points to a wrong setting, so it is an error
         while (items := encoder.next_usable(unread)) is not None:
             yield items
 
-    def _encode(self, window: Window) -> tuple[feeding.TrainItems, int]:
-        items = feeding.TrainItems(self._formatting(window.source, self._settings), *self._model, self._settings)
+    def _encode(self, buffer: Window) -> tuple[feeding.TrainItems, int]:
+        data = self._formatting(buffer.source, self._settings)
+        items = feeding.TrainItems(data, self._tokenizer, self._config, self._settings)
         return items, items.rows_left_out
+
+
+def _items_in(buffers: Iterator[feeding.TrainItems]) -> Iterator[Any]:
+    for buffer in buffers:
+        for index in range(len(buffer)):
+            yield buffer.with_arrays(index)

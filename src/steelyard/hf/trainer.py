@@ -58,7 +58,7 @@ from steelyard.training.data.reference import Reference, score_examples, sets_wi
 
 @dataclass(frozen=True)
 class _Work:
-    """Some examples of a step. It is no tuple, since the Trainer takes those apart in search of tensors."""
+    """Some examples of a step. It is not a tuple, since the Trainer takes those apart in search of tensors."""
 
     step_loss: StepLoss
     denominators: Denominators  # of the whole step, on all ranks
@@ -71,7 +71,7 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
 
     Args:
         model: A model, or its name.
-        train_dataset: Examples, or whatever `sy.encode` takes. So is `eval_dataset`.
+        train_dataset: Examples, or any data that `sy.encode` takes. `eval_dataset` takes the same.
         peft_config: One of PEFT's configs, to add an adapter.
         formatting_func: Takes a row, and returns its text or a row in any format.
         **kwargs: The settings on data and on the objective, `micro_batch_tokens` and `fast_paths`. All other arguments
@@ -87,22 +87,26 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
 
     @run_scope()
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        arguments, is_sft = Arguments(super().__init__, args, kwargs), sft.is_sft_trainer(type(self))
-        function = peft_config = None  # a base class that declares one of these keeps it
+        arguments = Arguments(super().__init__, args, kwargs)
+        is_sft = sft.is_sft_trainer(type(self))
+        # A user's base class that declares `formatting_func` or `peft_config` keeps that argument.
+        function = None
         if is_sft or not arguments.declares("formatting_func"):
             function = arguments.take("formatting_func")
-        if not is_sft and not arguments.declares("peft_config"):
-            peft_config = arguments.take("peft_config")
-        if not is_sft:
+        if not is_sft:  # SFTTrainer loads the model and adds the adapter itself
+            peft_config = None
+            if not arguments.declares("peft_config"):
+                peft_config = arguments.take("peft_config")
             load_model(arguments, peft_config)
         given = arguments.take_settings(has_formatting=function is not None)
         has_collator = arguments["data_collator"] is not None
         if function and (given.prompt or given.completion or given.label_column):
             raise SteelyardError("formatting_func and templates both make a row's text. Leave one of them out.")
         asked_length = getattr(arguments["args"], "max_length", None)  # Unsloth is about to overwrite it
+
         with sft.constructing(self, arguments) if is_sft else nullcontext():
             super().__init__(*arguments.args, **arguments.kwargs)
-        introspect.unwrap(self.model)
+        introspect.unwrap(self.model)  # refuses a model that is wrapped in DataParallel
         checks.check_training(self, has_collator=has_collator)
         options.keep_ligers_layers(self.args)
 
@@ -123,14 +127,19 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
         self.steelyard_settings = TrainSettings().model_copy(
             update=dict(given) | {"batch_size": batch_size, "progress": not self.args.disable_tqdm}
         )
+
         self.data_collator = feeding.collate
-        # Either stops the Trainer from dividing by the accumulation; the first is newer than transformers 5.17.
-        self.loss_is_scaled_for_ga = self.model_accepts_loss_kwargs = True
+        # Either flag stops the Trainer from dividing the loss by the number of accumulation steps.
+        self.loss_is_scaled_for_ga = True  # newer than transformers 5.17
+        self.model_accepts_loss_kwargs = True
         self._max_tokens: int | None = None
-        self._is_prepared, self._compiles, self._patches = False, False, ExitStack()
+        self._is_prepared = False
+        self._compiles = False
+        self._patches = ExitStack()
         self._resumed_from: str | bool | None = None
         self._step_metrics = integration.StepMetrics()
         self._base_paths = BasePaths(self.args)
+
         self.train_dataset: Any = datasets.train_items(self, self.train_dataset)
         self.eval_dataset: Any = datasets.eval_dataset(self, self.eval_dataset)
         if is_sft:
@@ -142,7 +151,7 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
 
     @run_scope()
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Makes any reference pass, then calls the trainer's `train` and returns its result."""
+        """Scores the data with any reference model or teacher, then returns the result of the trainer's `train`."""
         self.train_dataset = datasets.train_items(self, self.train_dataset)
         self._max_tokens = None
         self._is_prepared = False
@@ -178,9 +187,11 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[dict[str, Any]], int]:
         """Returns this rank's batches of one step, each with the step's denominators, and the step's token count."""
-        batches, loader = [], self.callback_handler.train_dataloader
-        for _, batch in zip(range(num_batches), epoch_iterator, strict=False):
-            batches.append(feeding.with_token_counts(feeding.without_repeats(batch, loader, self.accelerator)))
+        loader = self.callback_handler.train_dataloader
+        batches = []
+        for batch in islice(epoch_iterator, num_batches):
+            batch = feeding.without_repeats(batch, loader, self.accelerator)
+            batches.append(feeding.with_token_counts(batch))
         if not batches:
             return [], 0
         self._step_metrics.begin_step()
@@ -188,9 +199,7 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
         if not introspect.transformer_of(self.model).training:
             hub_kernels.set_mode(self.model_wrapped, training=True)
         losses = self._step_losses(self.model_wrapped, batches, Ranks.present())
-        names = list(losses[0].denominators)
-        local = np.array([sum(step_loss.denominators[name] for step_loss in losses) for name in names], dtype=float)
-        denominators = dict(zip(names, Ranks.present().all_reduce(local).tolist(), strict=True))
+        denominators = _summed_denominators(losses)
         for batch, step_loss in zip(batches, losses, strict=True):
             batch["work"] = _Work(step_loss, denominators)
             del batch["sizes"], batch["members"]
@@ -202,7 +211,8 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
             self._max_tokens = self._prepare_model()
         work = self._work(model, inputs)
         micro_batches = work.step_loss.micro_batches(self._max_tokens)
-        if is_sharded := fsdp.is_sharded(model):
+        is_sharded = fsdp.is_sharded(model)
+        if is_sharded:  # an empty micro-batch stands for a dummy pass
             micro_batches += [[]] * num_dummy_micro_batches(micro_batches, Ranks.present())
         # DDP needs exactly one synchronised forward pass from each rank. Where there is none, a dummy one is added.
         if not micro_batches or (self.args.world_size > 1 and len(micro_batches[-1]) > 1):
@@ -210,23 +220,27 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
         longest = max((len(each.source or each.tokens) for each in inputs["examples"]), default=1)
         accumulates = len(micro_batches) > 1 or self.args.gradient_accumulation_steps > 1
         has_reference = needs_reference(self.steelyard_settings)
-        losses, tokens = [], work.denominators["tokens"]
+        neftune_alpha = None if has_reference else self.args.neftune_noise_alpha
+        tokens = work.denominators["tokens"]
+        losses = []
         with (
             options.staying_in_train_mode(model),
             faster_ops(model, precision_of(self)),
             patches.without_dropout(model, has_reference),
-            options.neftune(model, None if has_reference else self.args.neftune_noise_alpha, longest),
+            options.neftune(model, neftune_alpha, longest),
             self._loss_scaling(tokens),
             self._checking_override(accumulates),
         ):
             for number, micro_batch in enumerate(micro_batches, start=1):
+                micro_tokens = sum(len(batch.targets.target) for batch in micro_batch)
                 micro_inputs = {
                     "examples": [inputs["examples"][index] for index in example_indices(micro_batch)],
-                    "share": self.args.world_size * sum(len(batch.targets.target) for batch in micro_batch) / tokens,
+                    "share": self.args.world_size * micro_tokens / tokens,
                     "work": replace(work, micro_batch=micro_batch, losses=[]),
                 }
                 # Under FSDP, a pass without synchronisation would keep whole gradients.
-                with nullcontext() if is_sharded or number == len(micro_batches) else self.accelerator.no_sync(model):
+                synchronises = is_sharded or number == len(micro_batches)
+                with nullcontext() if synchronises else self.accelerator.no_sync(model):
                     losses.append(super().training_step(model, micro_inputs, int(tokens)))
                 trim_cache(self.args.device)
         return torch.stack(losses).sum().to(self.args.device)
@@ -246,13 +260,18 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
             mixed_precision(precision_of(self), input_device(model)),
         ):
             results = [work.step_loss(batches, work.denominators) for batches in micro_batches if batches]
-            loss = torch.stack([result.loss for result in results]).sum() if results else dummy_loss(model)
+            losses = [result.loss for result in results]
+            loss = torch.stack(losses).sum() if losses else dummy_loss(model)
         if work.micro_batch is not None:
-            self._step_metrics.add(work.step_loss, work.micro_batch, results[0] if results else None, work.denominators)
-        loss = loss * (self.args.world_size if "work" in inputs else 1)
+            result = results[0] if results else None
+            self._step_metrics.add(work.step_loss, work.micro_batch, result, work.denominators)
+        num_ranks = self.args.world_size if "work" in inputs else 1
+        loss = loss * num_ranks
         work.losses.append(loss)
         loss = loss.clone()  # an override may add to it in place
-        return (loss, overrides.Outputs(loss=loss)) if return_outputs else loss
+        if return_outputs:
+            return loss, overrides.Outputs(loss=loss)
+        return loss
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """Keeps `SFTTrainer` from tokenising and packing the rows, which would lose their weights."""
@@ -271,8 +290,9 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
 
     @contextmanager
     def _loss_scaling(self, tokens: float) -> Iterator[None]:
-        """Scales the backward pass through fp16 weights, where the arguments ask for no scaler."""
-        scale, backward = static_loss_scale(self.model, tokens), self.accelerator.backward
+        """Scales the loss for the backward pass through fp16 weights, if the trainer has no gradient scaler."""
+        scale = static_loss_scale(self.model, tokens)
+        backward = self.accelerator.backward
         if scale == 1 or self.accelerator.scaler is not None or self.is_fsdp_enabled:
             yield
             return
@@ -323,23 +343,25 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
         return self.train_dataset.arrays(batch["members"])
 
     def _prepare_data(self) -> None:
-        """Makes the reference pass, or takes it from the checkpoint. That is done once in each `train`."""
+        """Computes the reference scores, or loads them from the checkpoint. That is done once in each `train`."""
         if self._is_prepared or not isinstance(self.train_dataset, feeding.TrainItems):
             return
         settings = self._settings_with_precision()
-        given = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        given = [self.eval_dataset]
+        if isinstance(self.eval_dataset, dict):
+            given = list(self.eval_dataset.values())
         eval_sets = [items.eval_set for items in given if isinstance(items, feeding.EvalItems)]
-        reference = Reference(self.model, integration.tokenizer_of(self), settings, Ranks.present())
+        reference_scores = Reference(self.model, integration.tokenizer_of(self), settings, Ranks.present())
         if needs_reference(settings) or needs_teacher(settings) or sets_with_kl(eval_sets, settings):
             if self._resumed_from:
-                restore(reference, self._resumed_from, self.args.output_dir)
-            if not reference.values:
+                restore(reference_scores, self._resumed_from, self.args.output_dir)
+            if not reference_scores.values:
                 self.train_dataset.check_other_models(eval_sets, settings)
             self.remove_callback(ReferenceSaver)
-            self.add_callback(ReferenceSaver(reference))
+            self.add_callback(ReferenceSaver(reference_scores))
         elif settings.reference_model is not None:
             warn("reference_model has no effect with this objective and without an eval_dataset.")
-        self.train_dataset.prepare(reference, eval_sets)
+        self.train_dataset.prepare(reference_scores, eval_sets)
         self._is_prepared = True
 
     def _settings_with_precision(self) -> TrainSettings:
@@ -356,6 +378,15 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
         self._patches.enter_context(compiled_layers(model, precision_of(self), self._compiles))
         chosen = self.steelyard_settings.micro_batch_tokens
         return chosen or micro_batch_tokens(model, training=True, checkpointing=introspect.is_checkpointed(model))
+
+
+def _summed_denominators(losses: list[StepLoss]) -> dict[str, float]:
+    """Adds up each denominator over a step's batches, on all ranks."""
+    names = list(losses[0].denominators)
+    local = np.zeros(len(names))
+    for index, name in enumerate(names):
+        local[index] = sum(step_loss.denominators[name] for step_loss in losses)
+    return dict(zip(names, Ranks.present().all_reduce(local).tolist(), strict=True))
 
 
 class WeightedTrainer(WeightedLossMixin, Trainer):

@@ -21,7 +21,9 @@ def metric_of_eval_dataset(trainer: Any) -> str | None:
     """Returns `metric_for_best_model` as `NAME/METRIC`, if it is a metric of the trainer's `eval_dataset`."""
     metric = metric_name(trainer.args)
     if not isinstance(trainer.eval_dataset, dict):
-        return f"eval_dataset/{metric}" if metric and "/" not in metric else None
+        if not metric or "/" in metric:
+            return None
+        return f"eval_dataset/{metric}"
     for name in sorted(trainer.eval_dataset, key=len, reverse=True):
         if metric.startswith((f"{name}/", f"{name}_")):
             return f"{name}/{metric[len(name) + 1 :]}"
@@ -31,7 +33,8 @@ def metric_of_eval_dataset(trainer: Any) -> str | None:
 def set_direction(args: Any, metric: str | None) -> None:
     """Corrects `greater_is_better` for `metric`, which is `metric_for_best_model` as `NAME/METRIC`.
 
-    The arguments do not record whether the user has set it, so only a value that equals their own guess is changed.
+    `TrainingArguments` guesses the value from the metric's name, and does not record whether the user has set it.
+    So the value is changed only if it equals that guess.
     """
     if metric is None:
         return
@@ -49,7 +52,7 @@ def set_direction(args: Any, metric: str | None) -> None:
 
 
 class DefaultMetric(TrainerCallback):
-    """Chooses the metric for one run, where all sets have names and so the Trainer's default `loss` does not exist."""
+    """Chooses `metric_for_best_model` for one run if all sets have names. The default, `loss`, does not exist then."""
 
     def __init__(self, trainer: Any) -> None:
         settings = getattr(trainer, "steelyard_settings", None)
@@ -73,7 +76,8 @@ class DefaultMetric(TrainerCallback):
         self._patches.close()
 
     def _choose(self, args: Any, line: dict[str, Any]) -> None:
-        self._has_loss |= "eval_loss" in line
+        if "eval_loss" in line:
+            self._has_loss = True
         if self._has_loss or metric_name(args) != "loss":
             return
         known = [name.removeprefix("eval_") for name in line if name.startswith("eval_")]

@@ -47,10 +47,12 @@ class EvaluationMixin(MixinBase):
             return super().evaluate(eval_dataset, *args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        """Returns a loader of the whole set. `evaluation_loop` splits it among the ranks, and repeats no row."""
+        """Returns a loader of the whole set. `evaluation_loop` splits it among the ranks, and repeats no example."""
         if isinstance(eval_dataset, str) and isinstance(self.eval_dataset, dict):
             eval_dataset = self.eval_dataset.get(eval_dataset, eval_dataset)
-        items = datasets.eval_items(self, self.eval_dataset if eval_dataset is None else eval_dataset)
+        if eval_dataset is None:
+            eval_dataset = self.eval_dataset
+        items = datasets.eval_items(self, eval_dataset)
         if items is None:
             raise SteelyardError("There is nothing to evaluate. Give the trainer an eval_dataset, or an EvalCallback.")
         return DataLoader(items, self.args.eval_batch_size, collate_fn=feeding.collate)
@@ -63,7 +65,7 @@ class EvaluationMixin(MixinBase):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        """Computes the metrics of a loss set, each as a total over a total."""
+        """Computes the metrics of a loss set. Each is a ratio of sums over the set, and not a mean of batch means."""
         if self.is_in_train:
             self._prepare_data()
         items = datasets.eval_items(self, dataloader.dataset)
@@ -73,7 +75,7 @@ class EvaluationMixin(MixinBase):
     def predict(
         self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test", **settings: Any
     ) -> Any:
-        """Returns as `predictions` the rows of `sy.predict`, whose settings it takes, and not logits.
+        """Takes the settings of `sy.predict`, and returns its rows as `predictions`, instead of logits.
 
         Where the rows have answers, `metrics` has those of the predictions, and the loss.
         """
@@ -107,11 +109,15 @@ def _predict(trainer: Any, data: Any, prefix: str, given: dict[str, Any]) -> Pre
     if hasattr(trainer.args, "generation_max_length") and "max_length" in given:  # as `Seq2SeqTrainer` means it
         given["max_new_tokens"] = integration.new_tokens(trainer, given.pop("max_length"))
     settings = parse(EvaluateSettings, integration.inherited_settings(trainer) | given)
-    data = as_rows(feeding.as_data(list(data) if isinstance(data, Iterator) else data))
+    if isinstance(data, Iterator):  # it is read twice: for the predictions and for the loss
+        data = list(data)
+    data = as_rows(feeding.as_data(data))
     file = new_rows_file(settings.out, input_paths(data))
     formatted = trainer.steelyard_formatting(data, settings, where_it_fits=True)
     config = introspect.data_config(trainer.model)
-    inherited = {*integration.generation_settings(trainer), *({"eval_kind"} - given.keys())}
+    inherited = set(integration.generation_settings(trainer))
+    if "eval_kind" not in given:
+        inherited.add("eval_kind")
     eval_set = prediction_set(formatted, integration.tokenizer_of(trainer), config, settings, inherited)
     checks.check_generation(trainer, generates=eval_set.generates)
     metrics, evaluation = evaluate(trainer, eval_set, settings, file)

@@ -18,24 +18,26 @@ from steelyard.settings.evaluation import ComputeSettings
 
 
 class StartEvaluation(TrainerCallback):
-    """Has a trainer that evaluates at all do so at step 0 too, unless `eval_delay` puts its first evaluation off."""
+    """Makes a trainer that has an `eval_strategy` evaluate at step 0 too, unless `eval_delay` is set."""
 
     def __init__(self) -> None:
         self.is_pending = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end(args)  # an earlier run may have failed at step 0
-        # A search would take the result for a trial's first report.
+        # A hyperparameter search would take the result for a trial's first report.
         is_wanted = args.eval_strategy != "no" and not args.eval_delay and not state.is_hyper_param_search
         if is_wanted and state.global_step == 0 and not args.eval_on_start:
-            self.is_pending = args.eval_on_start = True  # the Trainer reads it right after this event
+            self.is_pending = True
+            args.eval_on_start = True  # the Trainer reads it right after this event
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end(args)
 
     def _end(self, args: Any) -> None:
         if self.is_pending:
-            self.is_pending = args.eval_on_start = False
+            self.is_pending = False
+            args.eval_on_start = False
 
 
 def evaluate(trainer: Any, eval_set: EvalSet, settings: ComputeSettings, file: RowsFile | None = None) -> EvalResult:
@@ -64,4 +66,6 @@ def timed_metrics(
 
 def prefix_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """Finds `metric_key_prefix` among the arguments of `evaluate` that follow the dataset."""
-    return args[1] if len(args) > 1 else kwargs.get("metric_key_prefix", "eval")
+    if len(args) > 1:
+        return args[1]
+    return kwargs.get("metric_key_prefix", "eval")

@@ -12,33 +12,32 @@ from steelyard.losses.selection import needs_reference
 from steelyard.runs.checkpoint import REFERENCE_FILE
 from steelyard.training.data.reference import Reference
 
-_NOT_UPLOADED = (
-    "_reference"  # beside checkpoints that the Trainer uploads whole, since the scores are of the user's data
-)
+# The scores describe the user's data. If the Trainer uploads whole checkpoints, they go into this folder instead.
+_NOT_UPLOADED = "_reference"
 
 
 class ReferenceSaver(TrainerCallback):
-    def __init__(self, reference: Reference) -> None:
-        self.reference = reference
+    def __init__(self, scores: Reference) -> None:
+        self.scores = scores
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         folder = Path(args.output_dir) / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
-        if not (args.should_save and self.reference.values and folder.is_dir()):
+        if not (args.should_save and self.scores.values and folder.is_dir()):
             return
         if uploads_checkpoints(args):
             folder = folder.parent / _NOT_UPLOADED
             folder.mkdir(exist_ok=True)
-        self.reference.save(folder)
+        self.scores.save(folder)
 
 
-def restore(reference: Reference, checkpoint: str | bool, output_dir: str) -> None:
-    """Loads from a checkpoint as `resume_from_checkpoint` names it."""
+def restore(scores: Reference, checkpoint: str | bool, output_dir: str) -> None:
+    """Loads the reference scores from a checkpoint. `checkpoint` is the value of `resume_from_checkpoint`."""
     folder = get_last_checkpoint(output_dir) if checkpoint is True else checkpoint
     if not isinstance(folder, str | Path):
-        return  # the Trainer will say so
+        return  # there is no checkpoint, which the Trainer will report
     for candidate in (Path(folder), Path(folder).parent / _NOT_UPLOADED):
         if (candidate / REFERENCE_FILE).is_file():
-            reference.load(candidate)
+            scores.load(candidate)
             return
-    if needs_reference(reference.settings) and reference.settings.reference_model is None:
-        warn(f"{folder} has no {REFERENCE_FILE}, so the reference is the model as the trainer has it now.")
+    if needs_reference(scores.settings) and scores.settings.reference_model is None:
+        warn(f"{folder} has no {REFERENCE_FILE}, so the trainer's current model is used as the reference model.")

@@ -1,4 +1,4 @@
-"""Makes a Trainer save its model as `sy.train` does, with all that the checkpoint came with."""
+"""Makes a Trainer save its model as `sy.train` does, with all the files and tensors that it came with."""
 
 import json
 import shutil
@@ -48,7 +48,7 @@ class SavingMixin(MixinBase):
 
 @contextmanager
 def _saving_whole(trainer: Any, base_paths: BasePaths) -> Iterator[None]:
-    """Spans `save_model`. The Trainer still decides which rank writes, and gathers sharded weights."""
+    """Replaces `save_pretrained` during `save_model`. The Trainer still picks the writing rank and gathers shards."""
     model: Any = introspect.unwrap(trainer.model)
     original = model.save_pretrained
     tokenizer_files: dict[Path, bytes] = {}
@@ -73,7 +73,7 @@ def _saving_whole(trainer: Any, base_paths: BasePaths) -> Iterator[None]:
 
 
 def _save_into(folder: Path, model: Any, trainer: Any, weights: Any) -> list[Path]:
-    """Saves into a folder that may hold an earlier model, or even this model's source. Returns the files."""
+    """Saves into a folder that may hold an earlier model, or this model's pretrained files. Returns the files."""
     folder.mkdir(parents=True, exist_ok=True)
     # An upload that is under way leaves out a name that starts with "_".
     with TemporaryDirectory(prefix="_saving-", dir=folder) as name:
@@ -84,7 +84,9 @@ def _save_into(folder: Path, model: Any, trainer: Any, weights: Any) -> list[Pat
         save(model, integration.tokenizer_of(trainer), staged, trainer.steelyard_settings.chat_template, weights)
         if hasattr(model, "peft_config"):
             clean_card(staged)
-        outdated = _weight_files(folder) - _weight_files(staged) if _weight_files(staged) else set()
+        outdated: set[str] = set()
+        if new_weight_files := _weight_files(staged):
+            outdated = _weight_files(folder) - new_weight_files
         files = [path.relative_to(staged) for path in staged.rglob("*") if path.is_file()]
         for file in files:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
@@ -97,6 +99,7 @@ def _save_into(folder: Path, model: Any, trainer: Any, weights: Any) -> list[Pat
 def _weight_files(folder: Path) -> set[str]:
     """Names the files of the whole model that a folder holds, if it holds one."""
     names = {SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME}
-    if (index := folder / SAFE_WEIGHTS_INDEX_NAME).is_file():
+    index = folder / SAFE_WEIGHTS_INDEX_NAME
+    if index.is_file():
         names.update(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
     return {path.name for path in folder.iterdir()} & names

@@ -33,19 +33,19 @@ class BasePaths:
         self._bases: dict[Path, str] = {}  # for each config that this trainer has saved with an absolute path
 
     def add(self, path: Path) -> None:
-        """Takes an adapter config that has just been saved."""
+        """Registers an adapter config that has just been saved, and shortens its path if it may be uploaded."""
         base = _base_in(path)
         if not _is_absolute(base):
             return
         self._bases[path] = base
-        if self._args.push_to_hub:  # the Trainer copies each checkpoint's config to there
+        if self._args.push_to_hub:  # the Trainer copies each checkpoint's config into `output_dir`
             self._bases[Path(self._args.output_dir) / ADAPTER_CONFIG_NAME] = base
         if self._args.push_to_hub or self._is_uploading:
             _replace_base(path, base, _shortened(base))
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
-        """Spans `push_to_hub`. If that fails, nothing is being uploaded, and the paths are put back."""
+        """Shortens the paths for `push_to_hub`. If that fails, nothing is being uploaded, so they are put back."""
         folder = Path(self._args.output_dir).resolve()
         for path, base in self._bases.items():
             if path.resolve().is_relative_to(folder) and not path.parent.name.startswith(f"{PREFIX_CHECKPOINT_DIR}-"):
