@@ -24,7 +24,8 @@ from steelyard.model.memory_trace import MemoryCounter, like_a_gpu
 from steelyard.settings.training import TrainSettings
 from steelyard.training.memory_estimate import Hardware, MemoryEstimate
 
-CUDA, MPS = torch.device("cuda", 0), torch.device("mps")
+CUDA = torch.device("cuda", 0)
+MPS = torch.device("mps")
 
 
 @pytest.fixture
@@ -78,7 +79,8 @@ def test_on_windows_the_allocator_is_capped_for_the_length_of_the_work(platform,
 
 
 def test_the_cache_of_mps_is_emptied_near_the_budget_and_before_a_retry(mac):
-    for mac.allocated in (5 * GB, 9 * GB):
+    for allocated in (5 * GB, 9 * GB):
+        mac.allocated = allocated
         trim_cache(MPS)
     assert mac.times_emptied == 1
 
@@ -108,7 +110,8 @@ def test_every_loop_looks_at_the_cache_of_mps(mac, model, tokenizer, monkeypatch
 
 @pytest.mark.parametrize(("family", "config"), [("llama", {"head_dim": 64}), ("gpt2", {}), ("t5", {"d_kv": 32})])
 def test_the_budget_of_the_kv_cache_counts_its_real_size(family, config):
-    model, tokens = tiny_model(family, torch.float32, **config), torch.tensor([[5]])
+    model = tiny_model(family, torch.float32, **config)
+    tokens = torch.tensor([[5]])
     inputs = {"decoder_input_ids": tokens} if family == "t5" else {}
     output = model(tokens, **inputs, use_cache=True)
     cache = output.get("cache", output.get("past_key_values"))
@@ -117,28 +120,31 @@ def test_the_budget_of_the_kv_cache_counts_its_real_size(family, config):
     assert memory.kv_cache_tokens(model, 10**9) == memory._HOST_BYTES // bytes_of_a_token
 
 
-def one_row(length):
+def one_example(length):
     return [sy.Example([5 + i % 200 for i in range(length)], [0] + [1] * (length - 1))]
 
 
 def test_the_estimate_for_mps_keeps_the_attention_scores():
-    model, steps = tiny_model(dtype=torch.float32), [[as_arrays(one_row(501)[0])]]
+    model = tiny_model(dtype=torch.float32)
+    steps = [[as_arrays(one_example(501)[0])]]
 
     def activations(**hardware):
-        gpu, settings = Hardware("a GPU", 10 * GB, **hardware), TrainSettings(precision="fp32")
+        gpu = Hardware("a GPU", 10 * GB, **hardware)
+        settings = TrainSettings(precision="fp32")
         return MemoryEstimate(skeleton_of(model, "fp32"), steps, settings, gpu).plan(512, False).parts["activations"]
 
-    layers, heads = model.config.num_hidden_layers, model.config.num_attention_heads
+    layers = model.config.num_hidden_layers
+    heads = model.config.num_attention_heads
     assert activations(keeps_scores=True) - activations() >= layers * heads * 500**2 * 4
 
 
 def test_the_memory_of_a_soft_cap_grows_in_proportion_to_the_length():
     model = tiny_model("gemma2", torch.float32, layer_types=["full_attention"] * 2, max_position_embeddings=4096)
-    sy.loss(model, one_row(9))
+    sy.loss(model, one_example(9))
 
     def peak(length):
         with MemoryCounter() as counter:
-            sy.loss(model, one_row(length)).backward()
+            sy.loss(model, one_example(length)).backward()
         return counter.peak
 
     assert peak(2048) <= 2 * peak(1024)
@@ -168,13 +174,15 @@ class Upcasts(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         is_upcast = operator is torch.ops.aten._to_copy.default and kwargs.get("dtype") == torch.float32
-        self.count += is_upcast and args[0].dtype == torch.bfloat16
+        if is_upcast and args[0].dtype == torch.bfloat16:
+            self.count += 1
         return operator(*args, **kwargs or {})
 
 
 def test_under_autocast_lora_does_not_cast_its_input_up_and_back():
     config = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
-    model, examples = get_peft_model(tiny_model(dtype=torch.bfloat16), config), random_examples(0)
+    model = get_peft_model(tiny_model(dtype=torch.bfloat16), config)
+    examples = random_examples(0)
 
     def step(context):
         with like_a_gpu(), context(), torch.autocast("cpu", torch.bfloat16):

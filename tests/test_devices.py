@@ -21,7 +21,8 @@ def test_training_leaves_the_inference_kernels_after_each_evaluation(lora, model
             self.kernels_have_backward = mode
             return super().train(mode)
 
-    model.__class__, seen = WithHubKernels, []
+    model.__class__ = WithHubKernels
+    seen = []
     model.eval().model.embed_tokens.register_forward_hook(
         lambda *_: seen.append(model.kernels_have_backward) if torch.is_grad_enabled() else None
     )
@@ -31,7 +32,8 @@ def test_training_leaves_the_inference_kernels_after_each_evaluation(lora, model
 
 def test_gemma_3_gets_fp32_on_a_gpu_without_bf16(monkeypatch):
     monkeypatch.setattr(devices, "has_native_bf16", lambda _: False)
-    gemma, other = (tiny_checkpoint(name).config for name in ("Gemma 3", "LFM2"))
+    gemma = tiny_checkpoint("Gemma 3").config
+    other = tiny_checkpoint("LFM2").config
     chosen = [devices.resolve_precision("auto", torch.device("cuda"), c) for c in (gemma, gemma.text_config, other)]
     assert chosen == ["fp32", "fp32", "fp16"]
 
@@ -47,12 +49,9 @@ def test_a_torch_without_cuda_beside_a_gpu_is_named(driver, visible, warns, monk
 
 def test_a_slurm_task_that_sees_one_gpu_takes_it(monkeypatch):
     chosen = []
-    for name, stand_in in {
-        "is_available": lambda: True,
-        "device_count": lambda: 1,
-        "set_device": chosen.append,
-    }.items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
     for name in ("WORLD_SIZE", "LOCAL_RANK", "SLURM_LOCALID"):
         monkeypatch.setenv(name, "3")
     set_local_gpu()

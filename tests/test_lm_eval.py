@@ -48,12 +48,13 @@ def test_scores_and_metrics_equal_lm_evals(model, tokenizer):
     assert backend_logliks == [pytest.approx(row, abs=1e-4) for row in logliks]
 
 
-def test_truncation_greediness_and_rolling_windows(model, tokenizer):
+def test_truncation_greediness_and_rolling_loglikelihoods(model, tokenizer):
     greedy = tokenizer.decode(model(**tokenizer("one", return_tensors="pt")).logits[0, -1].argmax())
     pairs = [("one two " * 20, " yes"), ("", "the cat"), ("one", greedy)]
     requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
     rolling = [Instance("loglikelihood_rolling", {}, ("the cat is good " * 12,), 0)]
-    theirs, ours = (kind(model, tokenizer=tokenizer, max_length=16) for kind in (HFLM, SteelyardLM))
+    theirs = HFLM(model, tokenizer=tokenizer, max_length=16)
+    ours = SteelyardLM(model, tokenizer=tokenizer, max_length=16)
     assert ours.loglikelihood(requests) == [(pytest.approx(s, abs=1e-4), g) for s, g in theirs.loglikelihood(requests)]
     assert ours.loglikelihood_rolling(rolling) == pytest.approx(theirs.loglikelihood_rolling(rolling), abs=1e-4)
 

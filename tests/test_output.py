@@ -90,7 +90,8 @@ def test_a_warning_that_comes_once_comes_once_for_each_set(caplog):
 def test_a_set_is_not_named_twice(message, is_labelled, warned):
     with about_set("Evaluation set text"):
         warn(message)
-    assert warned == ["Evaluation set text: " * is_labelled + message]
+    label = "Evaluation set text: " if is_labelled else ""
+    assert warned == [label + message]
 
 
 def test_a_result_that_sets_share_warns_once_and_names_none(caplog):

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from steelyard.training.output.result import TrainResult
 
 # Names are imported on first use, so that `steelyard --help` does not wait for torch.
-_HOMES = {
+_MODULE_OF = {
     "Example": "example",
     "SteelyardError": "errors",
     "encode": "data.encode",
@@ -60,9 +60,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'steelyard' has no attribute {name!r}")
-    return getattr(import_module(f"steelyard.{_HOMES[name]}"), name)
+    return getattr(import_module(f"steelyard.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -60,19 +60,25 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 def fake_result(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """Stands in for the experts' grouped matmul of fake tensors, which torch allows in bf16 alone. Otherwise None."""
+    """Returns the output of the experts' grouped matmul on fake tensors, or None for any other call.
+
+    torch's own fake version of that operator accepts only bf16.
+    """
     if operator is not torch.ops.aten._grouped_mm.default or not is_fake(args[0]) or args[0].ndim != 2:
         return None
     left, right = args[:2]
-    groups = () if right.ndim == 3 else (len(args[2] if len(args) > 2 else kwargs["offs"]),)
-    return left.new_empty(*groups, len(left), right.shape[-1])
+    if right.ndim == 3:
+        return left.new_empty(len(left), right.shape[-1])
+    group_offsets = args[2] if len(args) > 2 else kwargs["offs"]
+    return left.new_empty(len(group_offsets), len(left), right.shape[-1])
 
 
 @contextmanager
 def quiet_fake_tensors() -> Iterator[None]:
     """Hides the traceback that torch logs, besides raising, when an operator refuses fake tensors."""
     logger = logging.getLogger(FakeTensor.__module__)
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         yield
     finally:
@@ -92,7 +98,7 @@ def set_group_timeout(group: Any, timeout: timedelta) -> None:
 
 # torch: kernels
 
-# torch 2.11 takes fewer key heads than query heads without being told, and has no argument for it.
+# In torch 2.11, grouped-query attention is always allowed, and the argument `enable_gqa` does not exist.
 VARLEN_GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
@@ -135,7 +141,7 @@ def dynamo_error() -> type[Exception]:
 
 
 def from_config(kind: Any, config: Any, dtype: torch.dtype) -> Any:
-    """Builds a model of one class, which only the auto classes have a public method for."""
+    """Builds a model of the class `kind` from a config. Only the auto classes have a public method for this."""
     return kind._from_config(config, dtype=dtype)
 
 
@@ -146,7 +152,8 @@ LED_MASK_FUNCTION = "_prepare_4d_attention_mask_inverted"  # in modeling_led: (m
 def before_weights_are_read(prepare: Callable[[Any, list[str]], None]) -> Iterator[None]:
     """Temporarily makes `from_pretrained` call `prepare` with the model on the meta device.
 
-    It also gets patterns of the weights whose rows are not those of the checkpoint's tensors, or of stacked experts.
+    `prepare` also gets the name patterns of the weights that transformers rearranges as it loads them. Stacking the
+    experts' tensors does not count as rearranging.
     """
     from transformers import PreTrainedModel
 
@@ -154,12 +161,10 @@ def before_weights_are_read(prepare: Callable[[Any, list[str]], None]) -> Iterat
 
     def load(model: Any, state_dict: Any, files: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
         stacking: tuple[list[str], ...] = ([], ["MergeModulelist"], ["MergeModulelist", "Concatenate"])
-        rearranged = [
-            pattern
-            for conversion in config.weight_mapping or ()
-            if [type(step).__name__ for step in getattr(conversion, "operations", ())] not in stacking
-            for pattern in conversion.target_patterns
-        ]
+        rearranged = []
+        for conversion in config.weight_mapping or ():
+            if _operation_names(conversion) not in stacking:
+                rearranged.extend(conversion.target_patterns)
         prepare(model, rearranged)
         return original.__func__(model, state_dict, files, config, *args, **kwargs)
 
@@ -168,6 +173,11 @@ def before_weights_are_read(prepare: Callable[[Any, list[str]], None]) -> Iterat
         yield
     finally:
         PreTrainedModel._load_pretrained_model = original
+
+
+def _operation_names(conversion: Any) -> list[str]:
+    """Names the steps by which transformers converts a checkpoint's tensor as it loads it."""
+    return [type(step).__name__ for step in getattr(conversion, "operations", ())]
 
 
 def checkpoints_reentrantly(model: nn.Module) -> bool:
@@ -243,11 +253,7 @@ def forward_without_checkpointing(layer: nn.Module) -> Callable[..., Any]:
 def drop_mxfp4_unpacking(transformer: nn.Module) -> None:
     """Keeps `save_pretrained` from reversing the unpacking of MXFP4, which loses the experts in transformers 5.17."""
     if conversions := vars(transformer).get("_weight_conversions"):
-        conversions[:] = [
-            conversion
-            for conversion in conversions
-            if not any(type(step).__name__ == "Mxfp4Dequantize" for step in getattr(conversion, "operations", ()))
-        ]
+        conversions[:] = [each for each in conversions if "Mxfp4Dequantize" not in _operation_names(each)]
 
 
 # Accelerate and PEFT
@@ -265,7 +271,9 @@ def accelerate_precision(model: nn.Module) -> str | None:
     """Returns the mixed precision in which Accelerate has wrapped the model's `forward`, if it has."""
     from accelerate.state import AcceleratorState
 
-    return AcceleratorState._shared_state.get("_mixed_precision") if forward_before_accelerate(model) else None
+    if not forward_before_accelerate(model):
+        return None
+    return AcceleratorState._shared_state.get("_mixed_precision")
 
 
 def forward_before_accelerate(model: nn.Module) -> Callable[..., Any] | None:

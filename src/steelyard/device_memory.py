@@ -11,26 +11,28 @@ import torch
 
 GB = 1e9
 _DRIVER_BYTES = 0.6 * GB  # what a process takes on a GPU before it has any tensor
+_USABLE_SHARE = 0.92  # the rest is lost in the allocator's gaps
 _MPS_CACHE_SHARE = 0.8  # of the recommended memory
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # cgroups 2 and 1
 
 
 def available_memory(device: torch.device) -> int:
-    """Returns the device's bytes, less those that other processes hold on a GPU, such as a desktop's."""
+    """Returns the device's memory in bytes. On a GPU, what other processes hold, such as a desktop, is subtracted."""
     if device.type == "cpu":
         return _host_memory()
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     allocatable, total = _allocatable_and_total(device)
-    # `usable_memory` takes the driver's share off again, as it does for a card that `plan` is told the size of.
+    # The driver's share is added back because `usable_memory` always subtracts it, also from a size given to `plan`.
     return int(min(allocatable + _DRIVER_BYTES, total))
 
 
 def usable_memory(available: float, *, is_gpu: bool = True) -> float:
-    """Returns what a GPU has left for tensors after its driver and the allocator's gaps, or a host for a process."""
+    """Returns how many of the `available` bytes can be used. On a GPU, the driver takes some of them."""
+    usable = _USABLE_SHARE * available
     if not is_gpu:
-        return 0.92 * available
-    return max(0.92 * available - _DRIVER_BYTES, 0.5 * available)
+        return usable
+    return max(usable - _DRIVER_BYTES, 0.5 * available)
 
 
 def _host_memory() -> int:
@@ -98,7 +100,7 @@ def allocated_memory(device: torch.device) -> int:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Returns the most bytes that the process has held: in tensors on a GPU, and in all on the host."""
+    """Returns the most bytes that the process has held. On a GPU only tensors count, and on the host everything."""
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()  # it counts no peak, but keeps the blocks that it has used
     if device.type != "cpu":
@@ -110,7 +112,8 @@ def peak_memory(device: torch.device) -> int:
             return int(found[1]) * 1024
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
 
 
 def peak_memory_gb(device: torch.device) -> float:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from steelyard.errors import SteelyardError
-from steelyard.logging import warn_once
+from steelyard.logging import temporarily, warn_once
 
 CPU = torch.device("cpu")
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -31,11 +31,11 @@ def to_device(array: NDArray[Any], device: torch.device, dtype: torch.dtype | No
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
-    """Copies tensors of any dtypes that NumPy has to the host. It waits for their device once."""
+    """Copies tensors to the host, and synchronises only once. They may have any dtypes that NumPy supports."""
     device = tensors[0].device
     as_bytes = [tensor.detach().to(device).reshape(-1).contiguous().view(torch.uint8) for tensor in tensors]
     copies = torch.cat(as_bytes).cpu().split([len(part) for part in as_bytes])
-    # A clone starts at an address that suits any dtype.
+    # Cloning aligns the bytes in memory, which `view` requires.
     return [
         copy.clone().view(tensor.dtype).reshape(tensor.shape).numpy()
         for copy, tensor in zip(copies, tensors, strict=True)
@@ -53,7 +53,7 @@ def warn_of_unused_gpu(device: torch.device) -> None:
     if device.type == "cpu" and not torch.backends.cuda.is_built() and not hidden and shutil.which("nvidia-smi"):
         warn_once(
             f"This machine seems to have an NVIDIA GPU, but torch {torch.__version__} is built without CUDA, so the "
-            "CPU is used. Install a build with CUDA; or to stay on the CPU quietly, set CUDA_VISIBLE_DEVICES to -1."
+            "CPU is used. Install a build with CUDA, or set CUDA_VISIBLE_DEVICES to -1 to hide this warning."
         )
 
 
@@ -68,18 +68,17 @@ def has_cpu_kernels(device: torch.device) -> bool:
 
 @contextmanager
 def with_gpu_kernels() -> Iterator[None]:
-    """Temporarily makes a CPU take a GPU's chunk sizes and dtypes, so that a GPU's memory can be counted on it."""
-    token = _gpu_kernels.set(True)
-    try:
+    """Temporarily uses a GPU's chunk sizes and dtypes on the CPU, so that GPU memory can be estimated there."""
+    with temporarily(_gpu_kernels, True):
         yield
-    finally:
-        _gpu_kernels.reset(token)
 
 
 def device_name(device: torch.device) -> str:
     if device.type == "cpu":
         return "the CPU"
-    return "Apple's GPU" if device.type == "mps" else torch.get_device_module(device).get_device_name(device)
+    if device.type == "mps":
+        return "Apple's GPU"
+    return torch.get_device_module(device).get_device_name(device)
 
 
 def processor() -> Mapping[str, Any]:
@@ -120,7 +119,9 @@ def resolve_precision(precision: str, device: torch.device, config: Any = None) 
     if precision == "auto":
         if has_native_bf16(device):
             return "bf16"
-        return "fp16" if device.type == "cuda" and not overflows else "fp32"
+        if device.type == "cuda" and not overflows:
+            return "fp16"
+        return "fp32"
     if precision == "fp16" and overflows:
         warn_once(f"{model_type} often overflows in fp16. If the loss is not finite, use {wider_than_fp16(device)}.")
     if precision == "bf16" and lacks_bf16(device):
@@ -129,7 +130,7 @@ def resolve_precision(precision: str, device: torch.device, config: Any = None) 
 
 
 def fp32_matmul_dtype(device: torch.device) -> torch.dtype:
-    """Returns the dtype whose rounding fp32 matmuls have now. TF32 has as many digits as fp16."""
+    """Returns the dtype that is as precise as fp32 matmuls are now. For TF32 that is fp16, with as many digits."""
     backends = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}
     if device.type not in backends:
         return torch.float32
@@ -146,7 +147,7 @@ def mixed_precision(precision: str, device: torch.device) -> AbstractContextMana
 
 @contextmanager
 def without_cudnn_attention(device: torch.device) -> Iterator[None]:
-    """Temporarily disables cuDNN's attention, whose plan for each new length takes longer than the attention."""
+    """Temporarily disables cuDNN's attention. It plans for each new length, which takes longer than the attention."""
     if device.type != "cuda" or not torch.backends.cuda.cudnn_sdp_enabled():
         yield
         return
@@ -159,7 +160,8 @@ def without_cudnn_attention(device: torch.device) -> Iterator[None]:
 
 def fork_rng(device: torch.device) -> AbstractContextManager[Any]:
     """Returns a context that restores torch's random state, on the host and on `device`."""
-    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+    accelerators = [] if device.type == "cpu" else [device]
+    return torch.random.fork_rng(accelerators, device_type=device.type)
 
 
 def checkpoint_options(device: torch.device) -> dict[str, Any]:
@@ -170,7 +172,10 @@ def checkpoint_options(device: torch.device) -> dict[str, Any]:
 
 
 def replaying_mps_rng() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    """A checkpoint's `context_fn`, so that dropout draws alike in both passes. torch does that on all but MPS."""
+    """Is the `context_fn` for activation checkpointing on MPS. It makes dropout the same in both forward passes.
+
+    On all other devices, torch does that itself.
+    """
     state = torch.mps.get_rng_state()
 
     @contextmanager
@@ -187,7 +192,9 @@ def replaying_mps_rng() -> tuple[AbstractContextManager[None], AbstractContextMa
 
 def seed_torch(key: Sequence[int], device: torch.device) -> None:
     """Seeds the two generators that `fork_rng` restores, and no other."""
-    seed = key[0] if len(key) == 1 else int(np.random.SeedSequence(key).generate_state(1)[0])
+    seed = key[0]
+    if len(key) > 1:
+        seed = int(np.random.SeedSequence(key).generate_state(1)[0])
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)

@@ -28,4 +28,5 @@ def first_line(error: BaseException) -> str:
 
 def counted(count: int, noun: str) -> str:
     """Formats a count with its noun: `1 row`, `2,500 rows`."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {noun}{ending}"

@@ -1,4 +1,4 @@
-"""The one data type: tokens, each with a signed weight."""
+"""`Example`, which holds tokens with a signed weight each, and its form as NumPy arrays."""
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +17,7 @@ Ints = NDArray[np.signedinteger[Any]]
 Floats = NDArray[np.float64]
 
 MAX_WEIGHT = 1e250  # so that no sum of weights and losses overflows a float64
-# The encoder's arguments that have a 0 or 1 for each source token, each with the config field of models that take it.
+# The encoder's arguments that have a 0 or 1 for each source token. A model takes one if its config has the field.
 SOURCE_INPUTS = {"global_attention_mask": "attention_window"}
 
 
@@ -63,7 +63,8 @@ class Example:
             )
 
     def _repr_html_(self) -> str:
-        decode = vars(self).get("_decode")  # `encode` gives its examples the tokenizer's; others show their ids
+        # `encode` attaches the tokenizer's `decode` to its examples. Other examples show their token ids.
+        decode = vars(self).get("_decode")
         parts = [(self.tokens, self.weights)]
         if self.source:
             parts.insert(0, (self.source, [0.0] * len(self.source)))
@@ -97,10 +98,10 @@ class Source:
 
 
 class Entries(NamedTuple):
-    """What another model would have written at some of an example's tokens: a few tokens with their probability."""
+    """Another model's top-k log-probabilities at some of an example's tokens. An entry is one token with its value."""
 
     at: NDArray[np.int32]  # [positions], ascending indices into the example's tokens
-    tokens: NDArray[np.int32]  # [positions, entries], each once. The first is the example's own; -1 is unused
+    tokens: NDArray[np.int32]  # [positions, entries], without repeats. The example's own is first; -1 is padding
     logprobs: NDArray[np.float32]  # [positions, entries]
 
     @classmethod
@@ -113,7 +114,7 @@ class Entries(NamedTuple):
 
 
 class ExampleArrays(NamedTuple):
-    """An example as NumPy arrays, between the dataset and the batch. A causal one's first weight is 0."""
+    """An example as NumPy arrays, on its way from the dataset to the batch. A causal example's first weight is 0."""
 
     tokens: NDArray[np.int32]  # [length]
     weights: Floats  # [length]
@@ -124,13 +125,15 @@ class ExampleArrays(NamedTuple):
     answer: int | None = None  # the same for the examples of one answer, such as a chat's branches
     answer_start: int = 0  # the tokens before it are the answer's context
     is_wholly_bad: bool = False  # its answer is bad as a whole, and not in marked spans
-    entries: Mapping[str, Entries] = {}  # by the model that they are of: teacher or reference
+    entries: Mapping[str, Entries] = {}  # by the model that gave them: "teacher" or "reference"
 
 
 def as_arrays(example: Example | ExampleArrays) -> ExampleArrays:
     if isinstance(example, ExampleArrays):
         return example
-    source = None if example.source is None else Source.of(example.source, **source_inputs_of(example))
+    source = None
+    if example.source is not None:
+        source = Source.of(example.source, **source_inputs_of(example))
     weights = trainable_weights(example.weights, has_source=source is not None)
     return ExampleArrays(np.array(example.tokens, dtype=np.int32), np.array(weights, dtype=np.float64), source)
 
@@ -148,7 +151,8 @@ def source_inputs_of(example: Example) -> dict[str, list[int]]:
 
 def within_weight_limit(weights: Iterable[float]) -> bool:
     """Whether every weight is a number of at most `MAX_WEIGHT` in size."""
-    return all(map(MAX_WEIGHT.__ge__, map(abs, weights)))  # NaN fails too, and no Python loop runs
+    # This is `all(abs(w) <= MAX_WEIGHT for w in weights)` without a slow Python loop. NaN fails the comparison too.
+    return all(map(MAX_WEIGHT.__ge__, map(abs, weights)))
 
 
 def _source_mask(values: Any, name: str, length: int) -> list[int]:
@@ -171,6 +175,8 @@ def _token_ids(values: Iterable[Any], name: str) -> list[int]:
 
 def _numbers(values: Any, convert: Callable[[Any], Number], name: str, kind: str) -> list[Number]:
     try:
-        return list(map(convert, values.tolist() if hasattr(values, "tolist") else values))
+        if hasattr(values, "tolist"):
+            values = values.tolist()
+        return list(map(convert, values))
     except (TypeError, ValueError, OverflowError):
         raise SteelyardError(f"{name} must be a flat list of {kind}.") from None

@@ -1,4 +1,4 @@
-"""Atomic writes, by POSIX's rules and by Windows', and the JSON Lines files that Steelyard keeps."""
+"""Atomic writes that work on POSIX and on Windows, and the JSON Lines files that Steelyard keeps."""
 
 import json
 import math
@@ -14,9 +14,10 @@ from typing import IO, Any
 
 from steelyard.errors import SteelyardError, first_line
 
-_PARTIAL, _OLD = ".being-written", ".being-removed"
-LEFTOVERS = _PARTIAL, _OLD
-_RENAME_WAITS = (0.05, 0.2, 1, 3)
+_PARTIAL = ".being-written"
+_OLD = ".being-removed"
+LEFTOVERS = (_PARTIAL, _OLD)  # the suffixes of what a killed process may leave behind
+_RENAME_WAITS = (0.05, 0.2, 1, 3)  # seconds
 # What `json.dumps` leaves as it is, although a terminal or an editor acts on it: the control characters from DEL on,
 # the separators of lines and paragraphs, and the characters that change the direction of text.
 _CONTROLS = re.compile(r"[\x7f-\x9f\u2028\u2029\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
@@ -25,7 +26,8 @@ _CONTROLS = re.compile(r"[\x7f-\x9f\u2028\u2029\u061c\u200e\u200f\u202a-\u202e\u
 @contextmanager
 def atomic_folder(final: Path) -> Iterator[Path]:
     """Yields a folder to fill, which appears as `final` only once it is complete and on the disk."""
-    partial, old = (final.with_name(final.name + suffix) for suffix in LEFTOVERS)
+    partial = final.with_name(final.name + _PARTIAL)
+    old = final.with_name(final.name + _OLD)
     with writing(final.parent):
         finish_replacing(final)
         try:
@@ -50,7 +52,8 @@ def atomic_folder(final: Path) -> Iterator[Path]:
 
 def finish_replacing(final: Path) -> None:
     """Completes an `atomic_folder` that was stopped between its two renames, when no folder had the name."""
-    partial, old = (final.with_name(final.name + suffix) for suffix in LEFTOVERS)
+    partial = final.with_name(final.name + _PARTIAL)
+    old = final.with_name(final.name + _OLD)
     with suppress(OSError):  # another process was faster, or the folder may only be read
         if old.is_dir() and partial.is_dir() and not partial.is_symlink() and not os.path.lexists(final):
             rename(partial, final)
@@ -61,12 +64,14 @@ def write_atomic(path: Path, texts: Iterable[str], when_written: Callable[[Path]
 
     `when_written` is called with the complete file, just before that gets its name.
     """
+    if isinstance(texts, str):
+        texts = [texts]
     partial = path.with_name(path.name + _PARTIAL)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with new_file(partial) as file:
-                file.writelines([texts] if isinstance(texts, str) else texts)
+                file.writelines(texts)
             flush(partial)
             if when_written:
                 when_written(partial)
@@ -82,7 +87,7 @@ def new_file(path: Path) -> IO[str]:
 
 
 def remove(path: Path) -> None:
-    """Deletes a file or a folder. A folder is renamed first, so that half of it is never taken for all."""
+    """Deletes a file or a folder. A folder is renamed first, so that a half-deleted one never looks complete."""
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
         return
@@ -105,9 +110,10 @@ def checksum(path: Path) -> int:
 
 def flush(path: Path) -> None:
     """Forces a file or a folder onto the disk, by `fsync`."""
-    if path.is_dir() and os.name == "nt":  # which cannot open a folder
+    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder
         return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    mode = os.O_RDONLY if path.is_dir() else os.O_RDWR
+    descriptor = os.open(path, mode)
     try:
         os.fsync(descriptor)
     except OSError:
@@ -130,15 +136,15 @@ def writing(path: Path) -> Iterator[None]:
         raise SteelyardError(f"out: cannot write to {path} ({reason}). Check its space and permissions.") from error
 
 
-def rename(source: Path, target: Path) -> None:
+def rename(path: Path, target: Path) -> None:
     """Renames with retries, since on Windows a virus scanner or a viewer may hold a file for a moment."""
     for wait in _RENAME_WAITS:
         try:
-            source.replace(target)
+            path.replace(target)
             return
         except PermissionError:
             time.sleep(wait)
-    source.replace(target)
+    path.replace(target)
 
 
 def json_line(record: Mapping[str, Any]) -> str:
@@ -149,7 +155,7 @@ def json_line(record: Mapping[str, Any]) -> str:
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Yields the whole lines of a file that Steelyard wrote, if it is there. A kill may have left half of one."""
+    """Yields the records of a file that Steelyard wrote, if it exists. A line that a crash has cut off is skipped."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for text in file:
             try:
@@ -169,4 +175,6 @@ def _json_value(value: Any) -> Any:
         return {str(key): _json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_json_value(item) for item in value]
-    return _json_value(value.tolist()) if hasattr(value, "tolist") else str(value)
+    if hasattr(value, "tolist"):
+        return _json_value(value.tolist())
+    return str(value)

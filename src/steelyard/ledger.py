@@ -1,4 +1,4 @@
-"""Remembers the files that Steelyard wrote in a folder, so that a user's file or edit is never taken for one."""
+"""Remembers the files that Steelyard wrote in a folder, to tell them from files that a user made or edited."""
 
 import json
 import os
@@ -15,9 +15,10 @@ _LARGE_BYTES = 2**20
 
 
 class Ledger:
-    """A file of JSON lines, each with a `path` in the ledger's folder and the `mark` of a content that it has had.
+    """A JSON Lines file. Each line has the `path` of a file in the ledger's folder, and a `mark` from `mark_of`.
 
-    A mark is added before its file gets its name, so the ledger is right whenever a process is killed.
+    A file has a mark for each content that it has had. The mark is added before the file gets its final name, so the
+    ledger is right even if the process is killed.
     """
 
     def __init__(self, file: Path) -> None:
@@ -53,15 +54,17 @@ class Ledger:
             flush(self.file)
 
     def compact(self) -> None:
-        """Keeps one mark for each file that still exists: the one that fits it, or else the last."""
+        """Keeps one mark for each file that still exists: the one that matches its content, or else the last."""
         lines = []
         for name, marks in sorted(self.marks.items()):
             path = self.file.parent / name
             if not os.path.isfile(path):  # noqa: PTH113
                 continue
             kept = marks[-1]
-            if len(set(marks)) > 1 and (present := mark_of(path)) in marks:
-                kept = present
+            if len(set(marks)) > 1:
+                present = mark_of(path)
+                if present in marks:
+                    kept = present
             lines.append(_line(name, kept))
         write_atomic(self.file, lines)
         del self.marks
@@ -70,7 +73,8 @@ class Ledger:
 def mark_of(path: Path, suffix: str | None = None) -> str:
     """Returns a file's size and checksum. `suffix` is the one that a temporary file is going to have."""
     size = path.stat().st_size
-    if not path.is_file() or ((suffix or path.suffix) in _TENSOR_SUFFIXES and size > _LARGE_BYTES):
+    holds_large_tensors = (suffix or path.suffix) in _TENSOR_SUFFIXES and size > _LARGE_BYTES
+    if holds_large_tensors or not path.is_file():
         return str(size)
     return f"{size}-{checksum(path)}"
 

@@ -75,7 +75,8 @@ class SteelyardLM(HFLM):
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, override_bs: Any = None
     ) -> list[tuple[float, bool]]:
-        builder, limit = ExamplesBuilder(), self.max_length + 1
+        builder = ExamplesBuilder()
+        limit = self.max_length + 1  # the last token is only predicted, and is no input
         for _, context, continuation in requests:
             if not continuation:
                 warn_once("lm-eval's tokenisation leaves a continuation without tokens. It scores 0.")
@@ -88,14 +89,15 @@ class SteelyardLM(HFLM):
         with evaluation_mode(self.model):
             for index, scores in Runner(self.model, self.tokenizer, "Scoring", settings).score(examples):
                 results[index] = (float(scores.logprobs.sum()), bool(scores.is_argmax.all()))
-                if requests[index][0] is not None:
-                    self.cache_hook.add_partial("loglikelihood", requests[index][0], results[index])
+                cache_key = requests[index][0]
+                if cache_key is not None:
+                    self.cache_hook.add_partial("loglikelihood", cache_key, results[index])
         return results
 
 
 @contextmanager
 def _without_tying(model: Any) -> Iterator[None]:
-    """Disables `tie_weights`: lm-eval calls it, which fails on an lm_head with LoRA and would tie an untied one."""
+    """Disables `tie_weights`, which lm-eval calls. It fails on an lm_head with LoRA, and would tie an untied one."""
     vars(model)["tie_weights"] = lambda: None
     try:
         yield

@@ -21,7 +21,7 @@ class _Subject(NamedTuple):
     """The set that warnings are about."""
 
     label: str
-    outer_records: int  # how many records were open when its block began
+    outer_records: int  # how many `recording_warnings` blocks were open when `about_set` was entered
 
 
 logger = logging.getLogger("steelyard")
@@ -50,14 +50,15 @@ def temporarily(variable: ContextVar[Result], value: Result) -> Iterator[None]:
 
 
 def without_warnings() -> AbstractContextManager[None]:
-    """Drops all warnings, for work that is done again where they are given."""
+    """Drops all warnings. Use it for work that is repeated elsewhere, and gives its warnings there."""
     return temporarily(_is_muted, True)
 
 
 def warn(message: str) -> None:
     if _is_muted.get():
         return
-    if (kinds := _kinds_given.get(None)) is not None:
+    kinds = _kinds_given.get(None)
+    if kinds is not None:
         kind = re.sub(r"\d[\d,]*|s\b", "", message.partition("\n")[0])  # without numbers and plurals
         if kind in kinds:
             return
@@ -99,12 +100,12 @@ def about_set(label: str) -> AbstractContextManager[None]:
 
 
 def about_no_set() -> AbstractContextManager[None]:
-    """Suspends `about_set` for warnings about the model or the machine, which would else come once for each set."""
+    """Suspends `about_set` for warnings about the model or the machine, so that they are not repeated for each set."""
     return temporarily(_subject, None)
 
 
 def refuse_unless_resuming(error: SteelyardError) -> None:
-    """Refuses data that can be read, but hardly as it was meant. A run that has begun on it is only warned."""
+    """Refuses data that is readable but probably misunderstood. A resumed run on such data only gets a warning."""
     if not resuming.get():
         raise error
     warn_once(f"This run goes on as it began, but a new one would be refused: {error}")
@@ -112,7 +113,7 @@ def refuse_unless_resuming(error: SteelyardError) -> None:
 
 @contextmanager
 def run_scope() -> Iterator[None]:
-    """Marks one run for `warn_once`. A run inside another, as from a user's evaluator, is a part of that."""
+    """Marks one run for `warn_once`. A run inside another, as from a user's evaluator, belongs to the outer one."""
     for name in _SUPPRESSED:
         logging.getLogger(name).addFilter(_is_shown)
     with temporarily(_given_in_run, _given_in_run.get(set())):
@@ -120,7 +121,7 @@ def run_scope() -> Iterator[None]:
 
 
 def each_kind_once(given: set[str]) -> AbstractContextManager[None]:
-    """Drops a warning that differs only in its numbers from one in `given`, for the windows of a stream."""
+    """Drops a warning that differs only in its numbers from one in `given`. Use it for a stream's buffers."""
     return temporarily(_kinds_given, given)
 
 

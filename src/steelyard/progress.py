@@ -17,16 +17,16 @@ class _LogLines(tqdm):  # type: ignore[type-arg]
     """Prints progress as whole lines, with no carriage return, for log files."""
 
     def __init__(self, **options: Any) -> None:
-        self._shown: tuple[Any, Any] = options["initial"], None
+        self._shown: tuple[Any, Any] = (options["initial"], None)  # the count and the postfix of the last line
         super().__init__(**options, bar_format="{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]")
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None and self._shown != (self.n, self.postfix):
-            self._shown = self.n, self.postfix
+            self._shown = (self.n, self.postfix)
             print(self, file=sys.stderr, flush=True)
 
     def refresh(self, nolock: bool = False, lock_args: Any = None) -> None:
-        if not nolock:  # which is how tqdm draws a bar again after a message
+        if not nolock:  # tqdm passes `nolock` when it redraws a bar after a message, which a log does not need
             super().refresh(lock_args=lock_args)
 
     def clear(self, nolock: bool = False) -> None:
@@ -36,7 +36,7 @@ class _LogLines(tqdm):  # type: ignore[type-arg]
         if not self.disable and self.leave:
             self.display()
         self.disable = True
-        self._instances.discard(self)  # type: ignore[attr-defined]  # or later bars would leave it a line
+        self._instances.discard(self)  # type: ignore[attr-defined]  # or later bars would keep a line free for it
 
 
 @contextmanager
@@ -55,10 +55,13 @@ def progress_bar(
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
     # On a terminal, transformers' own handler would write into the bar's line.
     library = logging.getLogger("transformers")
-    redirected = [library] if shown and sys.stderr.isatty() and library.handlers else []
+    redirected = []
+    if shown and sys.stderr.isatty() and library.handlers:
+        redirected.append(library)
+    bar_class = tqdm if interactive else _LogLines
     with (
         logging_redirect_tqdm(redirected),
-        (tqdm if interactive else _LogLines)(
+        bar_class(
             total=total,
             initial=done,
             desc=printable(description),
@@ -82,6 +85,6 @@ def show(text: str) -> None:
 
 
 def note(text: str) -> None:
-    """Tells the user of something that is no problem, with or without progress. Of several ranks, the first does."""
+    """Prints a message that is not a warning, even if progress is turned off. Only rank 0 prints it."""
     if os.environ.get("RANK", "0") == "0":
         show(text)

@@ -1,5 +1,6 @@
 """Reads a YAML file of settings, within limits on its size, and finds the line of each key."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,8 @@ import yaml
 
 from steelyard.errors import SteelyardError, first_line
 
-_MAX_BYTES, _MAX_VALUES = 2**22, 200_000
+_MAX_BYTES = 2**22
+_MAX_VALUES = 200_000
 
 
 class _Loader(yaml.SafeLoader):
@@ -19,8 +21,6 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_flag_or_text)
-
-
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_flag_or_text)
 
 
@@ -58,27 +58,40 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def _check(node: yaml.Node, path: Path, sizes: dict[yaml.Node, int | None]) -> int:
-    """Counts the values under a node with every alias expanded, and refuses repeated keys and cycles."""
+    """Counts the values under a node with every alias expanded, and refuses repeated keys and cycles.
+
+    `sizes` holds the count of each node that has been visited, and None while a node is still being counted.
+    """
     if node in sizes:
-        if (size := sizes[node]) is None:
+        size = sizes[node]
+        if size is None:
             raise SteelyardError(f"{_place(node, path)}: an anchor is used inside itself. Remove that alias.")
         return size
     sizes[node] = None
-    children = node.value if isinstance(node, yaml.SequenceNode) else []
-    if isinstance(node, yaml.MappingNode):
-        children = [child for pair in node.value for child in pair]
-        names = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
-            if key.value in names:
-                raise SteelyardError(f"{_place(key, path)}: {key.value} is set twice. Rename or remove one of them.")
-            names.add(key.value)
-    size = sizes[node] = 1 + sum(_check(child, path, sizes) for child in children)
+    children = []
+    if isinstance(node, yaml.SequenceNode):
+        children = node.value
+    elif isinstance(node, yaml.MappingNode):
+        _check_unique_keys(node, path)
+        children = list(chain.from_iterable(node.value))
+    size = 1 + sum(_check(child, path, sizes) for child in children)
+    sizes[node] = size
     if size > _MAX_VALUES:
         raise SteelyardError(
             f"{_place(node, path)}: with its aliases it holds over {_MAX_VALUES:,} values, the limit for settings. "
             "Use fewer aliases, and keep data in a file of its own."
         )
     return size
+
+
+def _check_unique_keys(mapping: yaml.MappingNode, path: Path) -> None:
+    names = set()
+    for key, _ in mapping.value:
+        if not isinstance(key, yaml.ScalarNode) or key.value == "<<":  # the merge key may be repeated
+            continue
+        if key.value in names:
+            raise SteelyardError(f"{_place(key, path)}: {key.value} is set twice. Rename or remove one of them.")
+        names.add(key.value)
 
 
 def _place(node: yaml.Node, path: Path) -> str:
