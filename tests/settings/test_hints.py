@@ -32,7 +32,8 @@ def test_the_table_names_each_of_theirs_once_and_only_real_settings():
     assert len(theirs) == len(set(theirs))
     assert not set(theirs) & set(TrainCommand.model_fields)
     for name in theirs:
-        message, ours = error_of(parse, TrainCommand, {name: 1, "model": "m", "data": "d"}), BY_NAME[name].ours
+        message = error_of(parse, TrainCommand, {name: 1, "model": "m", "data": "d"})
+        ours = BY_NAME[name].ours
         assert (f"Use {ours.split()[0].partition('=')[0]}" if ours else "Leave it out") in message
 
 
@@ -44,7 +45,8 @@ def test_a_hint_with_a_value_works_in_python_in_yaml_and_as_a_flag(name, tmp_pat
     in_python = parse(TrainSettings, eval(f"dict({hint(parse, TrainSettings, {name: True})})"))
     setting = BY_NAME[name].ours.partition("=")[0]
     assert getattr(in_python, setting) != getattr(TrainSettings(), setting)
-    (file := tmp_path / "run.yaml").write_text(f"{name}: true")
+    file = tmp_path / "run.yaml"
+    file.write_text(f"{name}: true")
     with hints_in("flags"):
         flags = shlex.split(hint(read_settings, TrainCommand, [*NEEDED, f"--{name}"], "train", ""))
         in_yaml = yaml.safe_load(hint(read_settings, TrainCommand, [str(file), *NEEDED], "train", ""))
@@ -84,11 +86,11 @@ def test_templates_are_offered_in_the_users_syntax(tokenizer, command, model_fol
 
 
 def test_only_the_commands_code_speaks_of_flags():
-    source = Path(sy.__file__).parent
+    package = Path(sy.__file__).parent
     # A file of settings is read by the command alone.
     # The others suggest commands, or ask which syntax is in use.
     exempt = ("yaml_file.py", "next_steps.py", "result.py", "run_sets.py")
-    files = [path for path in source.rglob("*.py") if "cli" not in path.parts and path.name not in exempt]
+    files = [path for path in package.rglob("*.py") if "cli" not in path.parts and path.name not in exempt]
     lines = [line for path in files for line in path.read_text(encoding="utf-8").splitlines()]
     assert [line for line in lines if re.search(r'"[^"]*[ (]--[a-z]', line)] == []
 

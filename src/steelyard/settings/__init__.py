@@ -1,1 +1,1 @@
-"""Every setting, under the one name that it has in Python, in YAML and as a flag. `base` validates them."""
+"""All settings. Each has the same name in Python, in YAML and as a flag. `base.parse` validates them."""

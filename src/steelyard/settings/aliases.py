@@ -1,17 +1,21 @@
-"""Other libraries' names for Steelyard's settings. Errors and a page of the manual are written from this table."""
+"""Other libraries' names for Steelyard's settings. Error messages and docs/reference/names.md use this table."""
 
 from typing import NamedTuple
 
 
 class Alias(NamedTuple):
-    """Names are separated by spaces. One of `ours` may be `name=value`, and the first that applies is offered."""
+    """Maps another library's settings to Steelyard's.
+
+    Both fields hold names separated by spaces. An entry of `ours` may also be `name=value`. An error message suggests
+    the first entry that the called function accepts.
+    """
 
     theirs: str
     ours: str
     note: str = ""
 
 
-_PER_STEP = "It counts the examples of a whole optimizer step, on all ranks; micro-batches are sized for you."
+_PER_STEP = "It counts the examples of a whole optimizer step, over all ranks. Micro-batches are sized for you."
 _SCHEDULES = "It is linear, cosine, constant, or wsd for warmup_stable_decay."
 _TEMPLATES = "Templates name the columns in braces, as in 'Question: {question}'."
 
@@ -23,9 +27,9 @@ ALIASES = {
         Alias("num_train_epochs", "epochs"),
         Alias("learning_rate", "lr"),
         Alias("lr_scheduler_type", "schedule", _SCHEDULES),
-        Alias("lr_scheduler_kwargs", "schedule", "A schedule has no setting but warmup."),
+        Alias("lr_scheduler_kwargs", "schedule", "The only other setting of a schedule is warmup."),
         Alias("num_decay_steps num_stable_steps", "schedule=wsd", "It decays over the last fifth of the steps."),
-        Alias("warmup_steps warmup_ratio", "warmup", "Below 1 it is a share of the steps."),
+        Alias("warmup_steps warmup_ratio", "warmup", "A value below 1 is a fraction of all steps."),
         Alias("optim", "optimizer", "It is adamw, adamw_8bit or muon."),
         Alias(
             "per_device_train_batch_size per_gpu_train_batch_size train_batch_size gradient_accumulation_steps",
@@ -50,7 +54,7 @@ ALIASES = {
         Alias("num_generations num_return_sequences", "samples", "It is for sample, evaluate and train."),
         Alias("reward_funcs", "reward", "It is one function (row, text)."),
         Alias("save_total_limit", "keep_checkpoints"),
-        Alias("load_best_model_at_end", "keep_best", "The best is result.best_model; result.model stays the last."),
+        Alias("load_best_model_at_end", "keep_best", "The best model is result.best_model. result.model is the last."),
         Alias("metric_for_best_model", "best_metric", "It is NAME/METRIC, such as val/loss."),
         Alias("greater_is_better", "best_is", "It is highest or lowest."),
         Alias("early_stopping_patience", "patience"),
@@ -82,7 +86,7 @@ ALIASES = {
     ],
     "TRL": [
         Alias("max_seq_length", "max_length"),
-        Alias("truncation_mode max_prompt_length", "long_rows", "It says what a row over max_length loses."),
+        Alias("truncation_mode max_prompt_length", "long_rows", "It says what happens to a row over max_length."),
         Alias("packing padding_free eval_packing", "", "Rows are always packed, and never attend to each other."),
         Alias("dataset_text_field formatting_func", "completion", _TEMPLATES),
         Alias("completion_only_loss assistant_only_loss", "", "Only answers are trained, unless prompt_weight is set."),
@@ -103,13 +107,13 @@ ALIASES = {
         Alias("base_model", "model"),
         Alias("datasets", "data", "It is a path, or maps names to paths."),
         Alias("test_datasets", "evals", "It maps names to sets."),
-        Alias("val_set_size", "holdout", "It is a share of the rows."),
+        Alias("val_set_size", "holdout", "It is a fraction of the rows."),
         Alias("sequence_len", "max_length"),
         Alias("num_epochs", "epochs"),
         Alias("micro_batch_size", "batch_size", _PER_STEP),
         Alias("lr_scheduler", "schedule", _SCHEDULES),
         Alias("adapter", "lora", "It is the adapter's rank."),
-        Alias("lora_target_linear", "", "An adapter reaches all linear layers by default."),
+        Alias("lora_target_linear", "", "An adapter is added to all linear layers by default."),
         Alias("train_on_inputs", "prompt_weight=1"),
         Alias("sample_packing pad_to_sequence_len", "", "Rows are always packed, and never attend to each other."),
         Alias("evals_per_epoch", "eval_every", "It is a number of steps, epoch or end."),
@@ -122,5 +126,5 @@ ALIASES = {
     ],
 }
 BY_NAME = {name: alias for aliases in ALIASES.values() for alias in aliases for name in alias.theirs.split()}
-# Steelyard's own `batch_size` is for training. Elsewhere people mean the size of a forward pass.
+# `batch_size` is a setting of training only. Someone who passes it elsewhere means the size of a forward pass.
 BY_NAME["batch_size"] = BY_NAME["eval_batch_size"]

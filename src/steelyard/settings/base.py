@@ -28,7 +28,9 @@ def split_commas(value: Any) -> Any:
     """Splits at commas. An empty string is an empty list, so that a flag can turn off what a file has set."""
     if not isinstance(value, str):
         return value
-    return [part.strip() for part in value.split(",")] if value else []
+    if not value:
+        return []
+    return [part.strip() for part in value.split(",")]
 
 
 def _as_names(value: Any) -> Any:
@@ -71,9 +73,13 @@ def named(value: Any) -> Any:
     mapping = {}
     for item in map(str, items):
         match = re.fullmatch(r"([\w.-]+)=(.+)", item)
-        name, given = match.groups() if match else (PurePath(item).name.partition(".")[0], item)
+        if match:
+            name, given = match.groups()
+        else:
+            name = PurePath(item).name.partition(".")[0]
+            given = item
         if name in mapping:
-            raise ValueError(f"Two are named {name!r}. Name them apart, as in NAME={given}")
+            raise ValueError(f"Two entries are named {name!r}. Give each its own name, as in NAME={given}")
         mapping[name] = given
     return mapping
 
@@ -112,7 +118,10 @@ def choices_of(field: FieldInfo) -> Sequence[str]:
     """Lists the values that a setting accepts, if it is a `Literal` or a `OneOf`."""
     if get_origin(field.annotation) is Literal:
         return get_args(field.annotation)
-    return next((rule.names() for rule in field.metadata if isinstance(rule, OneOf)), ())
+    for rule in field.metadata:
+        if isinstance(rule, OneOf):
+            return rule.names()
+    return ()
 
 
 class Settings(BaseModel):
@@ -127,14 +136,19 @@ AnySettings = TypeVar("AnySettings", bound=Settings)
 
 
 def parse(kind: type[AnySettings], values: Mapping[str, Any], places: Mapping[str, str] | None = None) -> AnySettings:
-    """Validates settings, or raises one error that lists every problem. `places` tell where each value was set."""
+    """Validates settings, or raises one error that lists every problem.
+
+    `places` maps a setting's name to where it was set, such as a line of a YAML file.
+    """
     try:
         return kind.model_validate(dict(values))
     except ValidationError as error:
         lines = []
         for problem in error.errors():
-            place = (places or {}).get(str(problem["loc"][0])) if problem["loc"] else None
-            # The command rejects an unknown flag before this, so what reaches here from it stands in a file.
+            place = None
+            if places and problem["loc"]:
+                place = places.get(str(problem["loc"][0]))
+            # The command has already rejected unknown flags, so an unknown name here comes from its YAML file.
             with hints_in("yaml") if current_syntax() == "flags" else nullcontext():
                 line = _explain(kind, problem)
             lines.append(f"{place}: {line}" if place else line)
@@ -150,7 +164,10 @@ def part_of(settings: Settings, kind: type[AnySettings]) -> AnySettings:
 def _explain(kind: type[Settings], problem: Any) -> str:
     name = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        return not_a_setting(name, kind.model_fields) if len(problem["loc"]) == 1 else f"{name!r} is not a setting."
+        is_top_level = len(problem["loc"]) == 1
+        if is_top_level:
+            return not_a_setting(name, kind.model_fields)
+        return f"{name!r} is not a setting."
     message = problem["msg"].removeprefix("Value error, ")
     if not name:
         return f"{message}."

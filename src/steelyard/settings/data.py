@@ -27,19 +27,20 @@ class ReadSettings(Settings):
     """How rows are read."""
 
     max_rows: Count | None = None
-    """Take only the first rows of each set."""
+    """Use only this many rows from the start of each set."""
     skip_bad_rows: bool = False
-    """Leave out and count the rows that cannot be used, instead of stopping."""
+    """Skip rows that cannot be used and report how many there were, instead of stopping with an error."""
     encoding: TextEncoding | None = None
-    """The files' text encoding, such as cp1251. By default it is detected."""
+    """The text encoding of the data files, such as cp1251. By default, it is detected."""
     columns: Names | None = None
-    """The names of a table's columns, separated by commas, where it has no header."""
+    """The column names for a table that has no header line, separated by commas."""
     text_rows: Literal["line", "paragraph", "file"] = "line"
-    """What makes one row of a plain text file."""
+    """What counts as one row in a plain text file."""
     split: str | None = None
-    """The split of a folder, a hub dataset or a DatasetDict. The last two have train or validation as the default."""
+    """The split to read from a folder, a hub dataset or a DatasetDict. For a hub dataset or a DatasetDict, the default
+    is train for training and validation for evaluation."""
     subset: str | None = None
-    """The configuration of a hub dataset, or the sheet of a workbook."""
+    """The configuration name of a hub dataset, or the sheet of an Excel workbook."""
 
 
 class WeightRule(Settings):
@@ -68,7 +69,7 @@ class WeightRule(Settings):
 
     @model_serializer(mode="wrap")
     def _without_unset_group(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        """A checkpoint of format 1 has its rules without one."""
+        """Leaves out an unset `group`, so that the rule equals the one that a checkpoint of format 1 stored."""
         return {name: value for name, value in dump(self).items() if value is not None}
 
 
@@ -80,7 +81,7 @@ def _listed_rules(value: Any) -> Any:
 
 
 def _keyword_arguments(value: Any) -> Any:
-    """Parses flags: a JSON object, or `NAME=VALUE`s whose values are read as YAML."""
+    """Parses the text of flags. Each is a JSON object, or `NAME=VALUE` with a value in YAML syntax."""
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
         return value
@@ -88,7 +89,10 @@ def _keyword_arguments(value: Any) -> Any:
     for item in items:
         name, equals, text = item.partition("=")
         try:
-            arguments |= {name: yaml.safe_load(text)} if equals and name.isidentifier() else json.loads(item)
+            if equals and name.isidentifier():
+                arguments[name] = yaml.safe_load(text)
+            else:
+                arguments |= json.loads(item)
         except (ValueError, TypeError, yaml.YAMLError):
             raise ValueError("Input should be NAME=VALUE, or a JSON object") from None
     return arguments
@@ -98,48 +102,60 @@ class DataSettings(ReadSettings):
     """How rows become examples."""
 
     prompt: str | None = None
-    """A template for the prompt, with columns in braces: 'Question: {question}'."""
+    """A template for the prompt. Put column names in braces, as in 'Question: {question}'."""
     completion: str | None = None
-    """A template for the text that is trained: ' {answer}'."""
+    """A template for the text that the model is trained to write, as in ' {answer}'."""
     label_column: str | None = None
-    """The column of a row's class. Training writes it after the prompt; evaluation scores each class there."""
+    """The column that holds each row's class. The model is trained to write the class after the prompt, and an
+    evaluation picks the class that is most likely there."""
     label_names: LabelNames = Field(default_factory=dict)
-    """Names for the integers of the label column, separated by commas; or a list for each column."""
+    """Names for the integers in the label column, in order and separated by commas. To name the integers of other
+    columns, give a mapping from each column to its list of names."""
     count_from: Annotated[Integer, Field(ge=0, le=1)] | None = None
-    """Whether numbered answers and labels count from 0 or 1. By default 0, with a check that they seem to."""
+    """Whether numbered answers and labels start at 0 or at 1. By default they start at 0, and data that seems to start
+    at 1 is refused."""
     prompt_weight: Annotated[Number, Field(ge=0)] = 0.0
-    """Weight of the prompt's tokens."""
+    """The weight of the prompt's tokens. At 0, the model is not trained on the prompt."""
     weight_rules: Annotated[list[WeightRule], BeforeValidator(_listed_rules)] = Field(default_factory=list)
-    """PATTERN=WEIGHT, repeatable: multiplies the weight of a regular expression's matches. WEIGHT@1 is for group 1."""
+    """Multiply the weight of the text that a regular expression matches, written as PATTERN=WEIGHT. PATTERN=WEIGHT@1
+    applies to the pattern's group 1 only. You can give several rules."""
     reasoning_weight: Annotated[Number, Field(ge=0)] = 1.0
-    """Multiplies the weight of a chat's reasoning."""
+    """Multiply the weight of the reasoning in a chat's replies by this number."""
     reward_column: Annotated[str, Field(min_length=1)] | None = None
-    """The column of a rollout's reward. Its advantage within its group multiplies the row's weight."""
+    """The column that holds each rollout's reward. The row's weight is multiplied by its advantage, which compares its
+    reward with the others in its group."""
     reward_group: Annotated[str, Field(min_length=1)] | None = None
-    """The column that says which rollouts' rewards are compared. By default, those with the same prompt."""
+    """The column that groups rollouts for comparing their rewards. By default, rollouts with the same prompt form a
+    group."""
     unused_columns: Names | None = None
-    """Columns that look like weights or rewards but are not meant to count, separated by commas. They stay meta."""
+    """Columns that look like weights or rewards but should not affect training, separated by commas. They are kept as
+    metadata."""
     chat: bool | None = None
-    """Put prompt and completion through the chat template. By default, only Alpaca rows are."""
+    """Format the prompt and the completion with the chat template. By default, this is done for Alpaca rows only."""
     chat_template: PathText | None = None
-    """A Jinja file, or its text, to use instead of the tokenizer's chat template."""
+    """A chat template to use instead of the tokenizer's. Give a Jinja file, or the template's text."""
     chat_template_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(_keyword_arguments)] = Field(
         default_factory=dict
     )
-    """NAME=VALUE, repeatable: variables of the chat template, such as enable_thinking. Also a column."""
+    """Variables for the chat template, written as NAME=VALUE, such as enable_thinking=false. You can give several. A
+    row can set its own in a column that is also named chat_template_kwargs."""
     chat_branches: bool | None = None
-    """Train each turn after the context that it has at inference. On by default; off renders each chat once."""
+    """Train each reply in a chat on exactly the context that it would have at inference. This is on by default. If it
+    is off, each chat is rendered only once."""
     chat_date: date | None = None
-    """The day, as YYYY-MM-DD, that a chat template takes for today. By default, the day on which the run began."""
+    """The date that a chat template prints as today, written as YYYY-MM-DD. By default, the day the run began."""
     allow_turn_markers: bool = False
-    """Let the chat template's markers inside a message become special tokens, instead of staying text."""
+    """If a message contains one of the chat template's turn markers, tokenise it as the special token. By default, it
+    stays ordinary text."""
     max_length: Annotated[Integer, Field(ge=3)] | None = None
-    """Most tokens in an example; for an encoder-decoder, in its source and in its target. By default, the model's."""
+    """The maximum number of tokens in an example. For an encoder-decoder, it limits the source and the target
+    separately. By default, the model's own limit."""
     max_source_length: Annotated[Count, Field(ge=3)] | None = None
-    """Most tokens in an encoder-decoder's source. A longer one loses its end."""
+    """The maximum number of tokens in an encoder-decoder's source. A longer source is truncated at its end."""
     max_target_length: Annotated[Count, Field(ge=3)] | None = None
-    """Most tokens in an encoder-decoder's target."""
+    """The maximum number of tokens in an encoder-decoder's target."""
     long_rows: Literal["auto", "cut_prompt", "cut_end", "split", "drop", "error"] = "auto"
-    """What happens to a longer row. auto keeps every weighted token: it cuts the prompt, or else splits."""
+    """What to do with a row that is too long. auto keeps every weighted token: it shortens the prompt if that is
+    enough, and otherwise splits the row."""
     cache: bool = True
-    """Keep large data on disk once it is tokenised."""
+    """Cache large datasets on disk after tokenising them."""

@@ -41,51 +41,57 @@ class ChoiceSettings(Settings):
     """How rows with choices or classes are read."""
 
     labels: Names | None = None
-    """The classes, separated by commas. By default label_names, or the values in the label column."""
+    """The classes to choose from, separated by commas. By default, label_names or the values in the label column."""
     choices_column: str | None = None
-    """The column of a row's choices. By default choices, options, endings or mc1_targets."""
+    """The column that holds a row's choices. By default, choices, options, endings or mc1_targets."""
     answer_column: str | None = None
-    """The column of the correct choice. By default answer, answerKey, label or gold."""
+    """The column that says which choice is correct. By default, answer, answerKey, label or gold."""
     answer_as: Literal["auto", "index", "letter", "text"] = "auto"
-    """How the answer names a choice; see also count_from. auto refuses an ambiguous answer."""
+    """How the answer column identifies the correct choice. auto detects this, and refuses an answer that is ambiguous.
+    For indices, see also count_from."""
     separator: str = " "
-    """What stands between a query and a choice."""
+    """The text to put between a query and a choice. The default is one space."""
     shots: Whole = 0
-    """Few-shot examples to put before each query: the set's first ones, which are then not scored."""
+    """The number of few-shot examples to put before each query. They are the first rows of the set, and those rows are
+    not scored."""
     shots_data: PathText | None = None
-    """Take the few-shot examples from this data instead; from its train split, if it has splits."""
+    """Take the few-shot examples from this data instead of from the set. If it has splits, its train split is used."""
 
 
 class ScoreSettings(ChoiceSettings):
     """How a set is evaluated."""
 
     eval_kind: Annotated[str, OneOf(_eval_kinds)] = "auto"
-    """By default choices if the rows have some, generate if metrics is set, classes if labels are, and else loss."""
+    """The kind of evaluation. auto uses choices if the rows have choices, generate if metrics is set, classes if there
+    are labels, and loss otherwise."""
     eval_sample: Count | None = None
-    """Evaluate a fixed sample of this many rows, drawn by the seed."""
+    """Evaluate only a random sample of this many rows. The seed picks it, so it is the same each time."""
     eval_every: Annotated[Literal["epoch", "end"] | Count, WrapValidator(_with_one_error)] = "epoch"
-    """Besides step 0 and the end: every N steps, each epoch, or never (end)."""
+    """How often to evaluate during training: a number of steps, epoch, or end. Every set is also evaluated at step 0
+    and after the last step, so end adds no other evaluations."""
     group_by: str | None = None
-    """Also give every metric for each value of this column."""
+    """Also report every metric separately for each value of this column."""
     token_details: bool = False
-    """Write each scored token's id, text and log-probability with its row."""
+    """Add the id, text and log-probability of each scored token to the results of its row."""
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) or callable(value) else value
 
 
+def _is_metric(value: Any) -> bool:
+    return callable(value) or value in (*METRICS, *_METRICS_OF_TOKENS) or is_function_name(value)
+
+
 def _listed_metrics(value: Any) -> Any:
     items = _listed(split_commas(value))
-    if not isinstance(items, list | tuple) or not all(
-        callable(item) or item in (*METRICS, *_METRICS_OF_TOKENS) or is_function_name(item) for item in items
-    ):
+    if not isinstance(items, list | tuple) or not all(map(_is_metric, items)):
         raise ValueError(f"Input should list some of {', '.join(METRICS)}, loss, kl, or a function (file.py:name)")
     return list(map(with_absolute_path, items))
 
 
 def only_names(items: list[Any]) -> list[str]:
-    """Leaves out the functions that were not given by name, which `config.yaml` cannot hold."""
+    """Lists the items that were given by name. `config.yaml` cannot store a function that was passed as an object."""
     return [name_of(item) for item in items if isinstance(item, str | Imported)]
 
 
@@ -98,42 +104,48 @@ class GenerateSettings(Settings):
     """How text is generated; what is not set comes from the model's generation config."""
 
     max_new_tokens: Count | None = None
-    """Most tokens to generate for a row. By default the config's, or 256."""
+    """The maximum number of tokens to generate for a prompt. By default, the generation config's limit, or else 256."""
     min_new_tokens: Whole | None = None
-    """Allow no EOS before this many tokens."""
+    """Generate at least this many tokens before allowing the end-of-sequence token."""
     num_beams: Annotated[Integer, Field(ge=1, le=1024)] | None = None
-    """Beams to search with; 1 is greedy."""
+    """The number of beams in beam search. 1 means no beam search."""
     length_penalty: Annotated[Number, Field(ge=-20, le=20)] | None = None
-    """A finished beam's log-probability is divided by its length to this power."""
+    """In beam search, a finished beam's log-probability is divided by its length raised to this power. Higher values
+    favour longer outputs."""
     early_stopping: bool | Literal["never"] | None = None
-    """Stop a row once num_beams beams have ended (true), or once no better one is likely (false) or possible."""
+    """When beam search stops. true stops as soon as num_beams beams have finished. false stops when a better beam is
+    unlikely, and never stops only when a better beam is impossible."""
     no_repeat_ngram_size: Whole | None = None
-    """Generate no n-gram of this size twice; 0 allows all."""
+    """Never repeat an n-gram of this many tokens. 0 allows any repetition."""
     repetition_penalty: Annotated[Number, Field(gt=0)] | None = None
-    """Above 1, makes tokens less likely that have appeared."""
+    """A value above 1 makes tokens less likely once they have appeared."""
     do_sample: bool | None = None
-    """Sample each token instead of taking the most likely."""
+    """Sample each token at random, instead of taking the most likely one."""
     temperature: Annotated[Number, Field(ge=0)] | None = None
-    """Divides the logits when sampling. 0 means greedy decoding, whatever do_sample is."""
+    """The sampling temperature, which divides the logits. 0 means greedy decoding, even if do_sample is on."""
     top_k: Whole | None = None
-    """Sample among this many tokens; 0 for all. By default 50, as in transformers."""
+    """Sample only from this many of the most likely tokens. 0 means no limit. By default 50, as in transformers."""
     top_p: Annotated[Number, Field(gt=0, le=1)] | None = None
-    """Sample among the most likely tokens that have this much probability."""
+    """Sample only from the most likely tokens whose probabilities add up to this value (nucleus sampling)."""
     stop_strings: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] | None = None
-    """Repeatable: an output ends before the first of these. In a chat, they do not apply to the reasoning."""
+    """Stop generating at this text, and leave it out of the output. You can give several. In a chat, they are ignored
+    inside the reasoning."""
 
 
 class MetricSettings(Settings):
     """How generated text is scored."""
 
     metrics: _Metrics = Field(default_factory=list)
-    """Of rouge, bleu, chrf, exact_match, tool_calls, loss, kl; a function (predictions, references); file.py:name."""
+    """The metrics to compute, separated by commas: rouge, bleu, chrf, exact_match, tool_calls, loss or kl. You can also
+    give your own function (predictions, references), or its name as file.py:name."""
     reference_column: str | None = None
-    """The column of a row's reference, or of a list of them. By default, its completion is the reference."""
+    """The column that holds the reference text, or a list of reference texts, to compare the output with. By default,
+    the row's completion is the reference text."""
     answer_pattern: Pattern | None = None
-    """For exact_match: compare the last match of this regular expression, or its first group."""
+    """A regular expression that extracts the answer for exact_match. Its last match is compared, or the first group of
+    that match if the pattern has groups."""
     time_budget: Annotated[Number, Field(gt=0)] | None = None
-    """Stop generating for a set after this many seconds, with a result that is marked as partial."""
+    """Stop generating for a set after this many seconds. The result is then marked as partial."""
 
     @property
     def text_metrics(self) -> list[Any]:
@@ -148,7 +160,7 @@ def _function_or_name(value: Any) -> Any:
 
 
 def _listed_patterns(value: Any) -> Any:
-    """Takes one pattern or several, also compiled ones, whose flags are then written into them."""
+    """Accepts one pattern or several. A compiled pattern is turned into text that includes its flags."""
     items = [value] if isinstance(value, str | re.Pattern) else value
     if not isinstance(items, list | tuple):
         return items
@@ -173,13 +185,14 @@ class SampleSettings(Settings):
     """How answers are sampled and graded."""
 
     samples: Annotated[Count, Field(le=1024)] | None = None
-    """Answers to sample for each prompt. By default 8, but an evaluation grades one, generated as it usually is."""
+    """The number of answers to sample for each prompt. The default is 8 for sampling and training. An evaluation by
+    default grades one answer, generated with its usual settings."""
     reward: _Grader = None
-    """A function (row, text), also as file.py:name, that grades an answer with a number or with True or False."""
+    """A function (row, text) that grades an answer, or its name as file.py:name. It returns a number, True or False."""
     avoid: Annotated[list[Pattern], BeforeValidator(_listed_patterns)] = Field(default_factory=list)
-    """Repeatable: a regular expression for text that an answer should not have."""
+    """A regular expression for text that answers should not contain. You can give several."""
     avoid_repeats: bool = False
-    """An answer should not fall into a loop."""
+    """Count an answer as bad if it gets stuck repeating itself."""
 
     @property
     def has_grader(self) -> bool:
@@ -198,39 +211,44 @@ class ComputeSettings(FastPathSettings):
     """How a model is run."""
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """bf16 and fp16 are mixed precision, with fp32 master weights. auto trains in the fastest on the device."""
+    """The floating-point precision. bf16 and fp16 train in mixed precision, with fp32 master weights. auto trains in
+    the fastest precision that the device supports."""
     micro_batch_tokens: Count | None = None
-    """Most tokens in a micro-batch; it changes time and memory only. By default, chosen for the device."""
+    """The maximum number of tokens in one forward pass. It affects only speed and memory use. By default, it is chosen
+    to suit the device."""
     seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 0
-    """Decides the order of the data, samples, held-out rows, dropout, and an adapter's first weights."""
+    """The random seed for the data order, sampling, the holdout, dropout and an adapter's initial weights."""
     progress: bool = True
-    """Show the data's summary and progress bars."""
+    """Show a summary of the data, and progress bars."""
 
 
 class EvaluateSettings(ComputeSettings, EvalSetSettings):
-    """All that `evaluate` takes."""
+    """The settings of `evaluate`."""
 
     out: PathText | None = None
-    """A folder for each set's rows with their results."""
+    """A folder in which to write each set's rows together with their results."""
     reference_model: OtherModel = None
-    """A hub name or a folder, or in Python a model. Each set that has a loss then gives its KL divergence from it."""
+    """A model to compare with: a hub name, a folder, or in Python a model object. Each set that has a loss then also
+    reports the KL divergence from this model."""
 
 
 class GenerateCall(ComputeSettings, GenerateSettings, DataSettings):
-    """All that `generate` takes."""
+    """The settings of `generate`."""
 
 
 class SampleCall(ComputeSettings, SampleSettings, GenerateSettings, DataSettings):
-    """All that `sample` takes."""
+    """The settings of `sample`."""
 
     out: PathText | None = None
-    """A new file for the rows."""
+    """The file to write the sampled rows to. It must not exist yet."""
 
 
 class ScoreCall(ComputeSettings, DataSettings):
-    """All that `score` takes."""
+    """The settings of `score`."""
 
     top_logprobs: Whole = 0
-    """Also give this many of the likeliest tokens at each position, which distill needs. 16 is usually enough."""
+    """Also store this many of the most likely tokens at each position. The objective distill needs them, and 16 is
+    usually enough."""
     out: PathText | None = None
-    """A new file for the rows: Parquet if its name ends in .parquet, and otherwise JSON Lines."""
+    """The file to write the scored rows to. It must not exist yet. It is Parquet if its name ends in .parquet, and JSON
+    Lines otherwise."""

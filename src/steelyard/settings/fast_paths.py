@@ -19,7 +19,7 @@ FAST_PATHS = {
     "padded_batches": True,
     "chunked_head": True,
     "flash_attention": True,
-    "triton_softmax": False,  # ours, and not yet measured on a GPU
+    "triton_softmax": False,  # Steelyard's own kernel, which has not been measured on a GPU yet
     "fused_adamw": True,
     "fused_gelu": True,
     "led_attention": True,
@@ -35,30 +35,43 @@ _switches: ContextVar[Mapping[str, bool]] = ContextVar("switches")
 
 
 def _by_name(value: Any) -> Any:
-    """Parses `NAME=on,NAME=off`, or a list of such, and checks the names."""
-    texts = [value] if isinstance(value, str) else value
-    if isinstance(texts, list | tuple):
-        pairs = [item.partition("=") for text in texts for item in str(text).split(",") if item.strip()]
-        if not all(equals for _, equals, _ in pairs):
-            raise ValueError("Input should be NAME=on or NAME=off, as in prefix_tree=off")
-        value = {name.strip(): state.strip() for name, _, state in pairs}
-    for name in value if isinstance(value, Mapping) else ():
-        if name not in FAST_PATHS:
-            hint = did_you_mean(str(name), FAST_PATHS) or f" They are: {', '.join(FAST_PATHS)}."
-            raise ValueError(f"{name!r} is no fast path.{hint}".removesuffix("."))
+    """Parses `NAME=on,NAME=off`, or a list of such strings, and checks the names."""
+    if isinstance(value, str):
+        value = [value]
+    if isinstance(value, list | tuple):
+        value = _parse_switches(",".join(map(str, value)))
+    if isinstance(value, Mapping):
+        for name in value:
+            if name not in FAST_PATHS:
+                hint = did_you_mean(str(name), FAST_PATHS) or f" They are: {', '.join(FAST_PATHS)}."
+                raise ValueError(f"{name!r} is not a fast path.{hint}".removesuffix("."))
     return value
+
+
+def _parse_switches(text: str) -> dict[str, str]:
+    switches = {}
+    for item in text.split(","):
+        if not item.strip():
+            continue
+        name, equals, state = item.partition("=")
+        if not equals:
+            raise ValueError("Input should be NAME=on or NAME=off, as in prefix_tree=off")
+        switches[name.strip()] = state.strip()
+    return switches
 
 
 class FastPathSettings(Settings):
     """Which fast paths may run."""
 
     fast_paths: Annotated[dict[str, bool], BeforeValidator(_by_name)] = Field(default_factory=dict)
-    """NAME=off or NAME=on, separated by commas, as in prefix_tree=off. They change time and memory only."""
+    """Turn individual speed optimisations on or off, as in prefix_tree=off. Separate several with commas. They affect
+    only speed and memory use."""
 
 
 def is_on(name: str) -> bool:
-    """Whether a fast path may run: by the call's settings, or else the environment variable, or else the default."""
-    switches = {**_from_environment(os.environ.get(ENVIRONMENT_VARIABLE, "")), **_switches.get({})}
+    """Tells whether a fast path may run. The call's settings override the environment, which overrides the default."""
+    from_environment = _from_environment(os.environ.get(ENVIRONMENT_VARIABLE, ""))
+    switches = {**from_environment, **_switches.get({})}
     return switches.get(name, FAST_PATHS[name])
 
 

@@ -26,7 +26,10 @@ def is_function_name(value: Any) -> bool:
 
 
 def with_absolute_path(value: Any, folder: Path = Path()) -> Any:
-    """Resolves the file of `file.py:name` in the working directory, or else in `folder`. Other values stay."""
+    """Makes the path in `file.py:name` absolute. Any other value is returned unchanged.
+
+    The file is looked for in the working directory first, and then in `folder`.
+    """
     if not is_function_name(value):
         return value
     file, _, name = value.rpartition(":")
@@ -37,7 +40,7 @@ def with_absolute_path(value: Any, folder: Path = Path()) -> Any:
 
 
 def without_folders(value: Any) -> Any:
-    """Cuts `file.py:name` down to the file's name, also in a list, so that a run may be resumed after it has moved."""
+    """Removes the folders from `file.py:name`, also in a list, so that a run can be resumed after the file moves."""
     if isinstance(value, list):
         return list(map(without_folders, value))
     return Path(value).name if is_function_name(value) else value
@@ -62,28 +65,32 @@ def load_function(value: Any, setting: str, *arguments: str) -> Callable[..., An
     function = value
     if isinstance(value, str):
         function = Imported(_imported(value, setting))
-        function.given, function.__name__ = value, value.rpartition(":")[2]
+        function.given = value
+        function.__name__ = value.rpartition(":")[2]
     try:
         inspect.signature(function).bind(*arguments)
     except TypeError:
         raise SteelyardError(f"{setting}: {name_of(value)} must be a function of ({', '.join(arguments)}).") from None
-    except ValueError:  # one that is written in C may have no signature
+    except ValueError:  # a function written in C may have no signature
         pass
     return function
 
 
 def _imported(value: str, setting: str) -> Any:
     location, _, name = value.rpartition(":")
-    if location.endswith(".py") and not Path(location).is_file():
+    is_file = location.endswith(".py")
+    if is_file and not Path(location).is_file():
         raise SteelyardError(
-            f"{setting}: there is no file {location}. Give its path from here, or from the file of settings."
+            f"{setting}: there is no file {location}. "
+            "Give its path relative to the working directory or to the file of settings."
         )
     try:
-        names = vars(_module_at(location) if location.endswith(".py") else import_module(location))
+        module = _module_at(location) if is_file else import_module(location)
+        names = vars(module)
     except Exception as error:  # the user's code may raise anything
+        remedy = "Fix it." if is_file else "Name a function as file.py:name."
         raise SteelyardError(
-            f"{setting}: {location} cannot be imported ({type(error).__name__}: {first_line(error)}). "
-            + ("Fix it." if location.endswith(".py") else "Name a function as file.py:name.")
+            f"{setting}: {location} cannot be imported ({type(error).__name__}: {first_line(error)}). {remedy}"
         ) from error
     if not callable(names.get(name)):
         hint = did_you_mean(name, names) or " Name a function at the top level of a file, as file.py:name."
@@ -92,10 +99,12 @@ def _imported(value: str, setting: str) -> Any:
 
 
 def _module_at(path: str) -> Any:
-    """Runs a file as a new module, so that an edit shows in a notebook's next run."""
+    """Imports a file as a new module each time, so that edits take effect in a notebook without a restart."""
     spec: Any = util.spec_from_file_location(f"steelyard_user_{Path(path).stem}", path)
-    module = sys.modules[spec.name] = util.module_from_spec(spec)
-    sys.path.insert(0, folder := str(Path(path).parent))  # it may import its neighbours, as a script would
+    module = util.module_from_spec(spec)
+    sys.modules[spec.name] = module
+    folder = str(Path(path).parent)
+    sys.path.insert(0, folder)  # like a script, it may import other files from its folder
     try:
         spec.loader.exec_module(module)
     finally:

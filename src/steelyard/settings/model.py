@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, mo
 
 from steelyard.settings.base import Integer, Names, Number, Settings
 
-# On a CPU, PEFT loses the scales of an 8-bit weight when it unpacks that for DoRA.
+# On a CPU, PEFT loses the scales of an 8-bit weight when it dequantises the weight for DoRA.
 DORA_ON_8_BITS = "dora does not work on 8-bit weights. Set quantize to 4bit, or leave it out."
 
 
@@ -22,8 +22,10 @@ def _model_or_name(value: Any) -> Any:
 
 
 def _model_name(value: Any) -> str | None:
-    """Names a model for `config.yaml`. One that is given as an object may have changed since it was loaded."""
-    return value if value is None or isinstance(value, str) else f"<{type(value).__name__}>"
+    """Names a model for `config.yaml`. An object gets only its class name, since it may differ from its files."""
+    if value is None or isinstance(value, str):
+        return value
+    return f"<{type(value).__name__}>"
 
 
 # A reference model or a teacher.
@@ -33,37 +35,39 @@ OtherModel = Annotated[
     PlainSerializer(_model_name, when_used="json"),
     WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "null"}]}),
 ]
-OTHER_MODELS = ("reference_model", "teacher")  # the settings
+OTHER_MODELS = ("reference_model", "teacher")  # the settings of type `OtherModel`
 
 
 class WeightsSettings(Settings):
     """How weights are loaded."""
 
     quantize: Literal["4bit", "8bit"] | None = None
-    """Quantise the linear layers to NF4 or to 8 bits, through bitsandbytes. Training them needs lora."""
+    """Load the linear layers in 4 bits (NF4) or 8 bits with bitsandbytes. To train a quantised model, also set lora."""
     trust_remote_code: bool = False
-    """Let the model's repository run its own code."""
+    """Allow Python code from the model's repository to run."""
 
 
 class ModelSettings(WeightsSettings):
     """How a model is prepared for training."""
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """bf16 and fp16 are mixed precision, with fp32 master weights. auto takes the fastest on the device."""
+    """The floating-point precision. bf16 and fp16 train in mixed precision, with fp32 master weights. auto uses the
+    fastest precision that the device supports."""
     lora: Annotated[Integer, Field(ge=1, le=8192)] | None = None
     """Train a LoRA adapter of this rank instead of the whole model."""
     lora_alpha: Annotated[Number, Field(gt=0)] | None = None
-    """The adapter is scaled by alpha / rank. By default, twice the rank."""
+    """The adapter's output is scaled by lora_alpha divided by the rank. By default, lora_alpha is twice the rank."""
     lora_dropout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
-    """Dropout on the adapter's input."""
+    """The dropout probability on the adapter's input."""
     lora_targets: Names | None = None
-    """Layers to adapt, as names or regular expressions. By default, linear layers and experts, but not lm_head."""
+    """The layers that get an adapter, as names or regular expressions. By default, all linear layers and experts except
+    lm_head."""
     dora: bool = False
-    """Make the adapter a DoRA, which also trains the length of each row of a weight. It needs lora."""
+    """Use DoRA, a variant of LoRA that also trains the magnitude of each row of a weight matrix. It needs lora."""
     add_tokens: Names | None = None
-    """New tokens, separated by commas. Their embeddings are trained, with lora too."""
+    """Tokens to add to the vocabulary, separated by commas. Their embeddings are trained, even with lora."""
     seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 0
-    """Decides an adapter's first weights, and the embeddings of new tokens."""
+    """The random seed for an adapter's initial weights and for the embeddings of new tokens."""
 
     @model_validator(mode="after")
     def _lora_settings_need_a_rank(self) -> "ModelSettings":

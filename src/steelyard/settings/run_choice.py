@@ -7,6 +7,6 @@ class RunChoice(Settings):
     """Which of a run's models to take. By default, that of its last step."""
 
     best: bool = False
-    """Take the run's best model, instead of that of its last step."""
+    """Use the run's best model instead of its final model."""
     step: Whole | None = None
-    """Take the run's model after this step, from a checkpoint."""
+    """Use the model from the run's checkpoint at this step."""

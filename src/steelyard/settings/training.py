@@ -14,7 +14,7 @@ from steelyard.settings.model import ModelSettings, OtherModel
 
 
 def seconds(duration: str) -> float:
-    """Converts a time such as `90s`, `30m` or `2h`."""
+    """Converts a time such as `90s`, `30m` or `2h` to seconds."""
     return float(duration[:-1]) * {"s": 1, "m": 60, "h": 3600}[duration[-1]]
 
 
@@ -30,10 +30,13 @@ Negatives = Literal["auto", "tokens", "rows", "contrast"]
 
 
 def _known_objective(value: Any) -> Any:
-    """Takes a function, or a module of `losses/objectives`. Those for `negatives` make up the objective `weighted`."""
+    """Accepts a function, or the name of a module in `losses/objectives`.
+
+    The modules that `negatives` chooses between are variants of `weighted`, so they are not accepted here.
+    """
     names = [name for name in ("weighted", *plugin_names(OBJECTIVES)) if name not in get_args(Negatives)]
     if value in get_args(Negatives):
-        raise ValueError(f"That is a kind of the objective weighted. Set negatives to {value}")
+        raise ValueError(f"That is a variant of the objective weighted. Set negatives to {value}")
     if not (callable(value) or is_function_name(value) or value in names):
         message = f"Input should be {', '.join(names)} or a function, also as file.py:name"
         hint = did_you_mean(str(value).lower(), names)
@@ -60,95 +63,111 @@ class SamplerSettings(Settings):
     """Which examples make a step."""
 
     batch_size: Count = 16
-    """Examples in one optimizer step, over all ranks. A chat counts as one; under dpo, kto and choices, any row."""
+    """The number of examples in one optimizer step, over all GPUs together. A chat counts as one. With the objectives
+    dpo, kto and choices, each row counts as one."""
     shuffle: bool = True
-    """Take the examples in a new order in each epoch."""
+    """Shuffle the examples in each epoch."""
     shares: Annotated[dict[str, Annotated[Number, Field(gt=0)]], BeforeValidator(named)] = Field(default_factory=dict)
-    """NAME=SHARE, for each training set: how often it is drawn from. By default, by its size."""
+    """How often to draw from each training set, written as NAME=SHARE for each set. By default, sets are drawn from in
+    proportion to their size."""
     holdout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
-    """The share of the rows to keep out of training and to evaluate as the set holdout."""
+    """The fraction of the rows to keep out of training. They are evaluated as a set named holdout."""
     stream: bool = False
-    """Read and tokenise the data while training, for data that is too large or has no end. It needs max_steps."""
+    """Read and tokenise the data during training, for data that is very large or has no end. It needs max_steps."""
     shuffle_buffer: Count = 10_000
-    """Under stream: how many rows of a set are read, tokenised and shuffled at a time."""
+    """With stream, the number of rows of a set that are read, tokenised and shuffled together."""
 
 
 class ObjectiveSettings(Settings):
     """What is minimised."""
 
     objective: _Objective = "weighted"
-    """weighted (cross-entropy), distill, dft, dpo, kto, choices, or your function (targets), also as file.py:name."""
+    """The training loss: weighted (weighted cross-entropy), distill, dft, dpo, kto or choices. You can also give your
+    own function (targets), or its name as file.py:name."""
     negatives: Negatives = "auto"
-    """auto pushes down a marked span token by token, and a bad row as a whole. tokens and rows do one of these."""
+    """How text with a negative weight is penalised. tokens penalises each token separately, and rows penalises a row's
+    negative tokens together. auto uses tokens for marked spans, and rows for answers that are bad as a whole."""
     negative_strength: Annotated[Number, Field(ge=0)] = 1.0
-    """Multiplies the negatives' part of the loss."""
+    """Multiply the loss on tokens with a negative weight by this number."""
     divide_by: Literal["weight", "tokens"] = "weight"
-    """Divide a step's loss by its sum of absolute weights, or by its number of weighted tokens."""
+    """How a step's loss is averaged. weight divides it by the sum of the absolute weights, and tokens divides it by the
+    number of weighted tokens."""
     beta: Annotated[Number, Field(gt=0)] = 0.1
-    """For dpo and kto: multiplies the log-ratio to the reference model. Higher keeps the model nearer to it."""
+    """For dpo and kto, the factor on the log-ratio between the model and the reference model. A higher value keeps the
+    model closer to the reference model."""
     sft_weight: Annotated[Number, Field(ge=0)] = 0.0
-    """For distill, dpo, kto and choices: adds this many times the cross-entropy on the good answers."""
+    """For distill, dpo, kto and choices, add the cross-entropy of the good answers to the loss, with this weight."""
     anchor: Annotated[Number, Field(ge=0)] = 0.0
-    """Adds this many times the KL divergence from the reference model, at the trained positions."""
+    """Keep the model close to the reference model. Their KL divergence at the trained positions is added to the loss,
+    with this weight."""
     reference_model: OtherModel = None
-    """The reference's hub name or folder, or in Python a model. By default, the model as the run starts."""
+    """The reference model: a hub name, a folder, or in Python a model object. By default, the model as it is at the
+    start of the run."""
     teacher: OtherModel = None
-    """For distill: the teacher's hub name or folder, or in Python a model. By default, the rows' stored scores."""
+    """For distill, the teacher model: a hub name, a folder, or in Python a model object. By default, the teacher's
+    scores are read from the rows."""
     top_logprobs: Count | None = None
-    """How many of a model's likeliest tokens to keep at each position. By default 16 of a teacher, more for anchor."""
+    """How many of the most likely tokens to keep at each position from a teacher or a reference model. The default is
+    16 for a teacher, and more for anchor."""
     keep_tokens: Annotated[Number, Field(gt=0, le=1)] = 1.0
-    """Train only this share of each step's positive tokens: those with the most loss above reference_model's."""
+    """Train on only this fraction of each step's positive tokens. The tokens kept are those whose loss is furthest
+    above their loss under reference_model."""
 
 
 class LoopSettings(Settings):
     """How a model is trained, and what is kept."""
 
     out: PathText | None = None
-    """The run's folder."""
+    """The folder to write the run to."""
     run_name: str | None = None
-    """The run's name. By default, that of its folder."""
+    """The run's name. By default, the name of its folder."""
     overwrite: bool = False
     """Replace a run that is already in the folder."""
     resume: bool = False
-    """Resume from the folder's last complete checkpoint, or start afresh if it has none."""
+    """Resume from the last complete checkpoint in the folder. If there is none, start from the beginning."""
     save_every: Annotated[int | str, WrapValidator(_steps_or_time)] = "30m"
     """How often to write a checkpoint: a number of steps, a time such as 90s, 30m or 2h, or never."""
     keep_checkpoints: Count = 2
-    """How many of the last checkpoints to keep. The best one stays too."""
+    """How many of the most recent checkpoints to keep. The best one is kept as well."""
     save_model: bool = True
     """Write the trained model to the run's folder."""
     epochs: Annotated[Number, Field(gt=0, le=1e9)] = 1.0
-    """Passes over the data, or over each round's samples."""
+    """The number of passes over the data. In a run that samples its own answers, it applies to each round."""
     rounds: Count | None = None
-    """How many times to sample answers to the prompts, grade them and train on them. By default 1, with samples."""
+    """How many times to sample answers to the prompts, grade them and train on them. With samples, the default is 1."""
     max_steps: Count | None = None
-    """Optimizer steps in all. It overrides epochs."""
+    """The total number of optimizer steps. It overrides epochs."""
     lr: Annotated[Number, Field(ge=0, le=100)] | None = None
-    """Peak learning rate. By default 2e-5, or 2e-4 for an adapter."""
+    """The peak learning rate. The default is 2e-5, or 2e-4 when training an adapter."""
     schedule: Literal["linear", "cosine", "constant", "wsd"] = "linear"
-    """How the learning rate falls after the warm-up. wsd holds it until the last fifth of the steps."""
+    """How the learning rate decays after the warm-up. wsd keeps it constant until the last fifth of the steps."""
     warmup: Annotated[Number, Field(ge=0, le=1e15)] = 0.03
-    """Steps of warm-up, or below 1 their share of all steps."""
+    """The number of warm-up steps. A value below 1 is a fraction of all steps."""
     optimizer: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
-    """adamw_8bit keeps its moments in a quarter of the memory. muon trains the linear layers, and AdamW the rest."""
+    """The optimizer. adamw_8bit needs a quarter of the memory for its state. muon uses Muon for the linear layers and
+    AdamW for all other weights."""
     weight_decay: Annotated[Number, Field(ge=0)] = 0.0
-    """Decoupled weight decay. Biases and norms are exempt."""
+    """Decoupled weight decay. It is not applied to biases or normalisation layers."""
     adam_beta1: Annotated[Number, Field(ge=0, lt=1)] = 0.9
-    """AdamW's decay of the mean gradient."""
+    """AdamW's decay rate for its running mean of the gradient."""
     adam_beta2: Annotated[Number, Field(ge=0, lt=1)] = 0.999
-    """AdamW's decay of the mean squared gradient."""
+    """AdamW's decay rate for its running mean of the squared gradient."""
     max_grad_norm: Annotated[Number, Field(ge=0)] = 1.0
-    """Clip the gradient to this norm; 0 turns clipping off."""
+    """Clip the gradient to this norm. 0 turns clipping off."""
     activation_checkpointing: bool = False
-    """Gradient checkpointing: recompute each layer in the backward pass. Unless set, it is on where a GPU needs it."""
+    """Save memory by recomputing each layer in the backward pass (gradient checkpointing). If you do not set this, it
+    is turned on when the GPU would otherwise run out of memory."""
     compile: bool | None = None
-    """Compile the layers on a GPU. Off by default."""
+    """Compile the model's layers with torch.compile, on a GPU. This is off by default."""
     callbacks: _Callbacks = Field(default_factory=list)
-    """Functions (event), also as file.py:name, to call after each step and evaluation. Returning True stops the run."""
+    """Functions (event) to call after each step and each evaluation, or their names as file.py:name. If one returns
+    True, the run stops."""
     parallel: Literal["auto", "ddp", "fsdp", "hsdp"] = "auto"
-    """Each rank holds the whole model, a shard, or a shard of its machine's copy. auto is ddp, or as launched."""
+    """How to train on several GPUs. ddp keeps a whole copy of the model on each. fsdp shards the model over all GPUs,
+    and hsdp over the GPUs of each machine. auto uses ddp, unless the launcher asks for FSDP."""
     rank_timeout: Annotated[str, Field(pattern=r"^[1-9]\d{0,5}[smh]$")] = "30m"
-    """How long a rank waits for a silent one, or in a step for any, before it exits: a time such as 90s or 10m."""
+    """In a distributed run, how long a process waits for another before it exits, such as 90s or 10m. It applies to a
+    process that has stopped responding, and to any wait within a step."""
 
 
 class TrackingSettings(Settings):
@@ -157,30 +176,33 @@ class TrackingSettings(Settings):
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(split_commas)] = Field(
         default_factory=list
     )
-    """Any of tensorboard and wandb, separated by commas. Each gets every line of metrics."""
+    """Experiment trackers to send all metrics to: tensorboard, wandb, or both separated by a comma."""
     project: str = "steelyard"
-    """The project in Weights & Biases."""
+    """The name of the project in Weights & Biases."""
     report_columns: Annotated[list[str], BeforeValidator(split_commas)] = Field(default_factory=list)
-    """Columns of the evaluated rows to quote in the report, besides what the model saw."""
+    """Extra columns of the evaluated rows to show in the report, separated by commas."""
     push_to_hub: Annotated[str, Field(pattern=r"^[\w.-]+(/[\w.-]+)?$")] | None = None
-    """Upload the final model to this repository, as USER/NAME. A new one is private."""
+    """Upload the final model to this hub repository, written as USER/NAME. A new repository is created as private."""
 
 
 class BestModelSettings(Settings):
     """Evaluation during training, the best model and early stopping."""
 
     eval_train: bool = False
-    """Also evaluate the training data, as the set train."""
+    """Also evaluate the training data, as a set named train."""
     eval_micro_batch_tokens: Count | None = None
-    """Most tokens in a micro-batch of evaluation or generation. By default, chosen for the memory that is left."""
+    """The maximum number of tokens in one forward pass of evaluation or generation. By default, it is chosen to fit the
+    free memory."""
     keep_best: bool = False
-    """Save the best model so far in the run's folder, beside the final one."""
+    """Save the best model so far in the run's folder, in addition to the final model."""
     best_metric: str | None = None
-    """NAME/METRIC that picks the best model. It implies keep_best. By default a loss, else an accuracy or rougeL."""
+    """The metric that decides which model is best, written as SET/METRIC, such as val/loss. Setting it turns keep_best
+    on. By default, a loss is used if there is one, and otherwise an accuracy or rougeL."""
     best_is: Literal["auto", "lowest", "highest"] = "auto"
-    """auto takes the lowest of a loss, a perplexity or an error such as wer, and the highest of anything else."""
+    """Whether the lowest or the highest value of best_metric is best. auto uses the lowest for a loss, a perplexity or
+    an error rate such as wer, and the highest for anything else."""
     patience: Count | None = None
-    """Early stopping: stop once this many evaluations in a row have not improved best_metric."""
+    """Stop early once best_metric has not improved for this many consecutive evaluations."""
 
 
 class TrainSettings(
@@ -193,7 +215,7 @@ class TrainSettings(
     TrackingSettings,
     EvalSetSettings,
 ):
-    """All that `train` takes."""
+    """The settings of `train`."""
 
 
 class InspectSettings(TrainSettings):
