@@ -1,1 +1,1 @@
-"""Looks at a run before it starts, without the weights: `plan` and `inspect`."""
+"""`plan` and `inspect`, which examine a run before it starts without loading the model's weights."""

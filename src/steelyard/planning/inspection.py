@@ -27,7 +27,8 @@ from steelyard.training.data.prompts import samples_its_data
 from steelyard.training.data.stream import StreamedSteps
 from steelyard.training.data.train_data import TrainData
 
-_MICRO_BATCH_TOKENS, _SHOWN_CHOICES = 1024, 8
+_MICRO_BATCH_TOKENS = 1024
+_SHOWN_CHOICES = 8
 
 
 class Inspection:
@@ -40,7 +41,7 @@ class Inspection:
         return terminal.as_text(self.parts)
 
     def __repr__(self) -> str:
-        return "<Inspection>"  # a terminal has been shown it already
+        return "<Inspection>"  # in a terminal, `inspect` has already printed the view
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self) if in_notebook() else repr(self))
@@ -50,44 +51,61 @@ class Inspection:
 
 
 def view(data: Any, evals: Any, tokenizer: Any, config: Any, settings: InspectSettings) -> Iterator[Any]:
-    """Yields the view's parts, for rich. The examples come first, since they may explain an error of a later part."""
+    """Yields the parts of the view, for rich to print.
+
+    The examples come first, because they may explain an error that a later part raises.
+    """
     if data is None and not evals:
         raise SteelyardError("There is nothing to inspect. Give data, or evals.")
-    encoded, eval_sets = ({}, []) if data is None else read_data(data, evals, tokenizer, config, settings)
+    encoded: dict[str, EncodedSet] = {}
+    eval_sets: list[EvalSet] = []
+    if data is not None:
+        encoded, eval_sets = read_data(data, evals, tokenizer, config, settings)
     decode = tokenizer.decode
     if settings.show:
         yield terminal.legend()
-    for examples in (each.examples for each in encoded.values()):
+    for encoded_set in encoded.values():
+        examples = encoded_set.examples
         yield from _examples(examples, settings.show, decode)
-        first = int((columns_of(examples)["top_weight"] > 0).argmax())
+        first_weighted = int((columns_of(examples)["top_weight"] > 0).argmax())
         if settings.show:
-            yield heading(f"What predicts what in {place_of(examples, first)}")
-            yield terminal.shift_table(examples[first], decode)
+            yield heading(f"What predicts what in {place_of(examples, first_weighted)}")
+            yield terminal.shift_table(examples[first_weighted], decode)
     if encoded:
         train_data = TrainData(data, evals, tokenizer, config, settings, encoded)
         eval_sets += train_data.eval_sets
-        rows = [shift(example, index) for index, example in enumerate(train_data.steps.step(1).examples)]
-        batch = next(micro_batches(rows, Packing(), settings.micro_batch_tokens or _MICRO_BATCH_TOKENS))
-        if batch.tree:
-            yield from (heading("The prefix tree of the first micro-batch"), terminal.batch_table(batch, decode))
-        for name, summary in train_data.summaries.items():
-            yield from (heading(f"Summary of {name}"), terminal.table((), summary_facts(summary).items()))
+        yield from _first_batch_and_summaries(train_data, settings, decode)
     else:
         eval_sets += prepare_eval_sets(evals, tokenizer, config, settings)
     for eval_set in eval_sets:
         yield from _eval_set(eval_set, settings.show, decode)
 
 
+def _first_batch_and_summaries(train_data: TrainData, settings: InspectSettings, decode: Decode) -> Iterator[Any]:
+    examples = [shift(example, index) for index, example in enumerate(train_data.steps.step(1).examples)]
+    batch = next(micro_batches(examples, Packing(), settings.micro_batch_tokens or _MICRO_BATCH_TOKENS))
+    if batch.tree:
+        yield heading("The prefix tree of the first micro-batch")
+        yield terminal.batch_table(batch, decode)
+    for name, summary in train_data.summaries.items():
+        yield heading(f"Summary of {name}")
+        yield terminal.table((), summary_facts(summary).items())
+
+
 def read_data(
     data: Any, evals: Any, tokenizer: Any, config: Any, settings: InspectSettings, *, with_holdout: bool = True
 ) -> tuple[dict[str, EncodedSet], list[EvalSet]]:
-    """Encodes `data` for training, and as evaluation sets if it has choices or the settings can mean nothing else."""
+    """Returns `data` encoded for training, and `data` prepared for evaluation. Either may be empty.
+
+    It is prepared for evaluation if it has choices that training would refuse, if the run would sample answers to it,
+    or if the settings ask for an evaluation and there is no other set to evaluate.
+    """
     if settings.stream:
         with_length = settings.model_copy(update={"max_steps": settings.max_steps or 1})
         return StreamedSteps(data, tokenizer, config, with_length, ALONE).first_windows, []
     if isinstance(data, Iterator):  # it may be read twice here
-        source = open_source(data, settings)
-        data = source.holding(list(source.rows((), settings)))
+        reader = open_source(data, settings)
+        data = reader.holding(list(reader.rows((), settings)))
     has_other_sets = evals or settings.holdout or settings.eval_train
     wants_eval = not has_other_sets and (asks_for_generation(settings) or settings.eval_kind not in ("auto", "loss"))
 
@@ -107,21 +125,25 @@ def read_data(
         with suppress(SteelyardError):
             sets = as_eval_sets()
             if wants_eval or all(type(each.evaluator) is ChoiceEvaluator for each in sets):
-                warn("These rows are shown as they are evaluated. As they are set up, train would refuse them.")
+                warn("These rows are shown as they are evaluated. With these settings, train would refuse them.")
                 return {}, sets
         raise
-    return encoded, as_eval_sets() if wants_eval else []
+    eval_sets = as_eval_sets() if wants_eval else []
+    return encoded, eval_sets
 
 
 def _eval_set(eval_set: EvalSet, count: int, decode: Decode) -> Iterator[Any]:
-    evaluator = getattr(eval_set.evaluator, "other", eval_set.evaluator)  # the one beside a loss
+    # A set that also has a loss wraps its main evaluator, and keeps it in `other`.
+    evaluator = getattr(eval_set.evaluator, "other", eval_set.evaluator)
     if evaluator is None:
         return
-    examples, title = evaluator.examples, f"Evaluation set {eval_set.name}"
+    examples = evaluator.examples
+    title = f"Evaluation set {eval_set.name}"
     if isinstance(evaluator, ChoiceEvaluator):
         yield heading(f"{title}: {counted(len(evaluator.questions), 'row')}, whose choices are scored")
         for question in evaluator.questions[:count]:
-            shown = sorted({*range(min(len(question.lengths), _SHOWN_CHOICES)), *map(int, question.gold)})
+            first_choices = range(min(len(question.lengths), _SHOWN_CHOICES))
+            shown = sorted({*first_choices, *map(int, question.gold)})
             choices = {choice: examples[question.first + choice] for choice in shown}
             yield heading(place_of(examples, question.first))
             yield terminal.question(choices, question.gold, len(question.lengths), decode)
@@ -142,7 +164,8 @@ def _examples(examples: Examples, count: int, decode: Decode) -> Iterator[Any]:
     if count > 1 and len(negative) and negative[0] not in chosen:
         chosen[-1] = int(negative[0])
     for position in chosen:
-        yield from (heading(place_of(examples, position)), coloured(examples[position], decode))
+        yield heading(place_of(examples, position))
+        yield coloured(examples[position], decode)
 
 
 def in_notebook() -> bool:

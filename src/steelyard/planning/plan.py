@@ -1,7 +1,8 @@
-"""Plans a run from its settings and data, without the model's weights: its size, its memory, and what would fit."""
+"""Estimates a run's size and memory without loading the model's weights, and finds settings that would fit."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from steelyard.errors import SteelyardError
@@ -16,7 +17,9 @@ from steelyard.training.data.train_data import TrainData
 from steelyard.training.memory_estimate import Hardware, MemoryEstimate, MemoryPlan, num_tokens, ranks_micro_batches
 
 _SAMPLED_STEPS = 200
-_REMEDY_RANK, _SHORTEST_LIMIT, _MAX_GPUS = 16, 256, 64
+_REMEDY_LORA_RANK = 16
+_SHORTEST_LIMIT = 256  # no shorter length limit is suggested
+_MAX_GPUS = 64
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Remedy:
 @dataclass(frozen=True)
 class RunPlan:
     steps: int
-    tokens: int  # of all steps' examples
+    tokens: int  # in the examples of all steps
     computed_tokens: int  # after sharing prefixes, and with padding
     trainable_parameters: int
     parameters: int
@@ -40,7 +43,7 @@ class RunPlan:
 
 
 class Planner:
-    """Makes a `RunPlan`. `config` must count the `new_tokens`, and `settings.precision` must be resolved."""
+    """Makes a `RunPlan`. `config` must already include `new_tokens`, and `settings.precision` must not be `auto`."""
 
     def __init__(
         self,
@@ -51,15 +54,20 @@ class Planner:
         settings: TrainSettings,
         hardware: Hardware,
     ) -> None:
-        self.name, self.config, self.new_tokens = name, config, new_tokens
-        self.data, self.settings, self.hardware = data, settings, hardware
+        self.name = name
+        self.config = config
+        self.new_tokens = new_tokens
+        self.data = data
+        self.settings = settings
+        self.hardware = hardware
         self.largest_steps = data.steps.largest(data.total_steps)
 
     def plan(self) -> RunPlan:
         estimate = self._estimate({})
         if bits_per_weight(self.config, self.settings.quantize) and not has_adapter(estimate.model):
             raise SteelyardError(QUANTISED_NEEDS_LORA)
-        memory = estimate.choose(0 if self.hardware.is_gpu else self.data.shared_prefix)
+        shared_prefix = 0 if self.hardware.is_gpu else self.data.shared_prefix
+        memory = estimate.choose(shared_prefix)
         tokens, computed_tokens = self._count_tokens(estimate, memory.micro_batch_tokens)
         return RunPlan(
             steps=self.data.total_steps,
@@ -73,14 +81,19 @@ class Planner:
         )
 
     def _count_tokens(self, estimate: MemoryEstimate, max_tokens: int) -> tuple[int, int]:
-        """Counts a run's tokens before and after sharing. A long run's are scaled up from its first steps."""
-        total_steps, given, computed = self.data.total_steps, 0, 0
+        """Counts a run's tokens before and after prefixes are shared. A long run is estimated from its first steps."""
+        total_steps = self.data.total_steps
+        given = 0
+        computed = 0
         for number in range(1, min(total_steps, _SAMPLED_STEPS) + 1):
             examples = self.data.steps.step(number).examples
-            given += sum(len(each.tokens) + (len(each.source.tokens) if each.source else 0) for each in examples)
+            for example in examples:
+                given += len(example.tokens)
+                if example.source:
+                    given += len(example.source.tokens)
             step = StepLoss(estimate.model, examples, self.settings, estimate.paths)
-            shares = ranks_micro_batches(step, max_tokens, self.hardware.ranks)
-            computed += sum(num_tokens(micro_batch) for share in shares for micro_batch in share)
+            for micro_batches in ranks_micro_batches(step, max_tokens, self.hardware.ranks):
+                computed += sum(map(num_tokens, micro_batches))
         if total_steps <= _SAMPLED_STEPS:
             return given, computed
         per_step = self.data.steps.tokens_per_epoch / self.data.steps_per_epoch
@@ -88,50 +101,76 @@ class Planner:
         return round(total), round(total * computed / given)
 
     def _remedies(self, estimate: MemoryEstimate) -> Iterator[Remedy]:
-        """Yields the ways to fit, first those that change the result least."""
-        settings, model = self.settings, estimate.model
-        if (smallest := estimate.smallest()).fits:  # the settings forbid it
+        """Yields changes that would make the run fit, starting with those that affect the result least."""
+        smallest = estimate.smallest()
+        if smallest.fits:  # only the user's settings keep the run from using this plan
             chosen = {name: getattr(smallest, name) for name in ("micro_batch_tokens", "activation_checkpointing")}
-            yield Remedy({name: value for name, value in chosen.items() if getattr(settings, name) != value}, smallest)
+            changed = {name: value for name, value in chosen.items() if getattr(self.settings, name) != value}
+            yield Remedy(changed, smallest)
             return
-        is_quantised = bits_per_weight(self.config, settings.quantize) is not None
-        lora = {} if has_adapter(model) else {"lora": _REMEDY_RANK}
-        candidates: list[dict[str, Any]] = [lora] if lora else []
-        if lora and settings.optimizer != "adamw_8bit" and not self.hardware.sharded:
-            candidates.insert(0, {"optimizer": "adamw_8bit"})
-        if not is_quantised and not self.hardware.sharded and not getattr(self.config, "quantization_config", None):
-            candidates.append(lora | {"quantize": "4bit"})
+
+        is_quantised = bits_per_weight(self.config, self.settings.quantize) is not None
+        candidates = self._lighter_settings(estimate.model, is_quantised=is_quantised)
         found: list[Remedy] = []
         for changes in candidates:
-            # Quantising is no remedy where an adapter alone is one.
-            if not any("lora" in remedy.settings for remedy in found) and (remedy := self._try(changes)):
+            remedy = self._try(changes)
+            if remedy:
                 found.append(remedy)
+                if "lora" in remedy.settings:
+                    break  # if an adapter is enough, there is no need to quantise as well
         yield from found
-        shorter = self._shorter_rows({})
-        if not shorter and not found and candidates:  # shorter rows may be enough together with the strongest change
-            shorter = self._shorter_rows(candidates[-1])
+
+        shorter = self._shorter_examples({})
+        if not shorter and not found and candidates:  # it may fit together with the change that saves most
+            shorter = self._shorter_examples(candidates[-1])
         if shorter:
             yield shorter
-        if self.hardware.is_gpu and not is_quantised and settings.optimizer != "adamw_8bit":
-            counts = (2**power for power in range(1, _MAX_GPUS.bit_length()) if 2**power >= self.hardware.ranks)
-            fitting = (self._try({"parallel": "fsdp", "gpus": count}) for count in counts)
-            if sharded := next(filter(None, fitting), None):
-                yield sharded
 
-    def _shorter_rows(self, changes: dict[str, Any]) -> Remedy | None:
-        longest = max((example for step in self.largest_steps for example in step), key=_limited_length)
+        can_shard = self.hardware.is_gpu and not is_quantised and self.settings.optimizer != "adamw_8bit"
+        if can_shard and (sharded := self._more_gpus()):
+            yield sharded
+
+    def _lighter_settings(self, model: Any, *, is_quantised: bool) -> list[dict[str, Any]]:
+        """Lists the changes that shrink the weights or the optimizer's state, from the mildest to the strongest."""
+        candidates: list[dict[str, Any]] = []
+        lora: dict[str, Any] = {}
+        if not has_adapter(model):
+            if self.settings.optimizer != "adamw_8bit" and not self.hardware.sharded:
+                candidates.append({"optimizer": "adamw_8bit"})
+            lora = {"lora": _REMEDY_LORA_RANK}
+            candidates.append(lora)
+        if not is_quantised and not self.hardware.sharded and not getattr(self.config, "quantization_config", None):
+            candidates.append(lora | {"quantize": "4bit"})
+        return candidates
+
+    def _shorter_examples(self, changes: dict[str, Any]) -> Remedy | None:
+        """Finds the largest power of two that makes the run fit when it is the length limit."""
+        longest = max(chain.from_iterable(self.largest_steps), key=_limited_length)
         name = "max_source_length" if longest.source else "max_length"
-        limit = _limited_length(longest)
-        while (limit := 2 ** ((limit - 1).bit_length() - 1)) >= _SHORTEST_LIMIT:  # the next lower power of two
+        limit = _power_of_two_below(_limited_length(longest))
+        while limit >= _SHORTEST_LIMIT:
             if remedy := self._try(changes | {name: limit}, [[_cut(longest, limit)]]):
                 return remedy
+            limit //= 2
+        return None
+
+    def _more_gpus(self) -> Remedy | None:
+        """Finds the smallest power of two of GPUs on which the run fits under FSDP."""
+        count = 2
+        while count <= _MAX_GPUS:
+            if count >= self.hardware.ranks and (remedy := self._try({"parallel": "fsdp", "gpus": count})):
+                return remedy
+            count *= 2
         return None
 
     def _try(self, changes: dict[str, Any], steps: list[list[ExampleArrays]] | None = None) -> Remedy | None:
         estimate = self._estimate(changes, steps)
-        if estimate.held > estimate.hardware.usable or not (smallest := estimate.smallest()).fits:
+        if estimate.held > estimate.hardware.usable:
             return None
-        # What the user has fixed, or a CPU does not choose by itself, may have to change too.
+        smallest = estimate.smallest()
+        if not smallest.fits:
+            return None
+        # `train` does not adjust these two if the user has set them, and never turns checkpointing on for a CPU.
         needed = {}
         if (self.settings.micro_batch_tokens or 0) > smallest.largest_micro_batch:
             needed["micro_batch_tokens"] = smallest.micro_batch_tokens
@@ -141,7 +180,8 @@ class Planner:
         return Remedy(changes | needed, smallest)
 
     def _estimate(self, changes: dict[str, Any], steps: list[list[ExampleArrays]] | None = None) -> MemoryEstimate:
-        changes, hardware = dict(changes), self.hardware
+        changes = dict(changes)
+        hardware = self.hardware
         if ranks := changes.pop("gpus", None):
             hardware = replace(hardware, ranks=ranks, shards=ranks)
         settings = self.settings.model_copy(update=changes)
@@ -149,13 +189,23 @@ class Planner:
         return MemoryEstimate(model, steps or self.largest_steps, settings, hardware)
 
 
+def _power_of_two_below(number: int) -> int:
+    return 2 ** ((number - 1).bit_length() - 1)
+
+
 def _limited_length(example: ExampleArrays) -> int:
+    """Returns the length that a suggested limit applies to. For an encoder-decoder, that is the source's."""
     return len((example.source or example).tokens)
 
 
 def _cut(example: ExampleArrays, limit: int) -> ExampleArrays:
-    """Returns a row of `limit` tokens, or with a source of that many, whose every target has weight."""
-    tokens = example.tokens.tolist() if example.source else example.tokens[:limit].tolist()
-    source = example.source.tokens[:limit].tolist() if example.source else None
-    weights = [1.0 if source else 0.0] + [1.0] * (len(tokens) - 1)  # without a source, nothing predicts the first token
+    """Truncates an example, or its source if it has one, to `limit` tokens. Every target gets a weight."""
+    if example.source:
+        tokens = example.tokens.tolist()
+        source = example.source.tokens[:limit].tolist()
+    else:
+        tokens = example.tokens[:limit].tolist()
+        source = None
+    first_weight = 1.0 if source else 0.0  # without a source, nothing predicts the first token
+    weights = [first_weight] + [1.0] * (len(tokens) - 1)
     return as_arrays(Example(tokens, weights, source))._replace(group=0, answer=0)
