@@ -36,7 +36,8 @@ def test_predict_takes_prompts(model, tokenizer):
 
 
 def test_inspect_is_the_commands_view(command, model_folder, tokenizer, jsonl, capsys):
-    data, quiz = jsonl(PAIRS), jsonl(QUIZ, "quiz.jsonl")
+    data = jsonl(PAIRS)
+    quiz = jsonl(QUIZ, "quiz.jsonl")
     printed = command("inspect", "--model", model_folder, "--data", data, "--eval", quiz)[1]
     view = sy.inspect(data, tokenizer, model=model_folder, evals={"quiz": quiz})
     assert capsys.readouterr().out == printed
@@ -73,7 +74,8 @@ def test_a_result_shows_its_evaluations(model, tokenizer, tmp_path):
         model, tokenizer, PAIRS, evals={"val": PAIRS}, epochs=2, lr=1e-2, keep_best=True, out=tmp_path / "<a>"
     )
     assert isinstance(result, sy.TrainResult)
-    first, last = (f"{line['val/loss']:.4f}" for line in (result.history[0], result.metrics))
+    first = f"{result.history[0]['val/loss']:.4f}"
+    last = f"{result.metrics['val/loss']:.4f}"
     assert ["val/loss", first, last] in [line.split() for line in repr(result).splitlines()]
     assert "step 2 (best)" in repr(result)
     assert f"<td>val/loss</td><td>{first}</td><td>{last}</td>" in result._repr_html_()
@@ -82,7 +84,8 @@ def test_a_result_shows_its_evaluations(model, tokenizer, tmp_path):
 
 
 def test_other_libraries_chatter_is_dropped_only_during_a_run(caplog, monkeypatch):
-    model, kernels = tiny_model("led", torch.float32), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    model = tiny_model("led", torch.float32)
+    kernels = logging.getLogger("bitsandbytes.backends.cpu.ops")
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     logging.Logger.warning_once.cache_clear()
 

@@ -79,9 +79,8 @@ def test_a_warm_up_that_is_longer_than_the_run(model, tokenizer, caplog):
 def test_the_direction_of_a_users_metric_is_said(name, direction, step, model, tokenizer, tmp_path, caplog):
     scores = iter([2, 1, 3])
     settings = {"best_metric": f"own/{name}", "max_steps": 2, "eval_every": 1, "out": tmp_path / "a"}
-    assert (
-        sy.train(model, tokenizer, ROWS, evals={"own": lambda *_: {name: next(scores)}}, **settings).best_step == step
-    )
+    result = sy.train(model, tokenizer, ROWS, evals={"own": lambda *_: {name: next(scores)}}, **settings)
+    assert result.best_step == step
     assert f"with the {direction} own/{name}" in caplog.text
 
 
@@ -90,18 +89,13 @@ def test_the_direction_of_a_users_metric_is_said(name, direction, step, model, t
 def test_a_lora_runs_own_config_runs_it_again(targets, tokenizer, command, jsonl, tmp_path):
     tiny_model("mixtral", torch.float32).save_pretrained(tmp_path / "moe")
     tokenizer.save_pretrained(tmp_path / "moe")
-    given = [
-        "--model",
-        tmp_path / "moe",
-        "--data",
-        jsonl(ROWS),
-        "--lora",
-        2,
-        *(["--lora-targets", targets] if targets else []),
-    ]
+    given = ["--model", tmp_path / "moe", "--data", jsonl(ROWS), "--lora", 2]
+    if targets:
+        given += ["--lora-targets", targets]
     assert command("train", *given, "--out", tmp_path / "a")[0] == 0
     if targets is None:  # as 0.1 recorded it
-        config = yaml.safe_load((path := tmp_path / "a/config.yaml").read_text())
+        path = tmp_path / "a/config.yaml"
+        config = yaml.safe_load(path.read_text())
         assert "gate_up_proj" in config["lora_targets"]
         path.write_text(yaml.safe_dump(config | {"lora_targets": ["base_layer", "experts", "gate", "q_proj"]}))
     assert command("train", tmp_path / "a/config.yaml", "--out", tmp_path / "b")[0] == 0
@@ -128,7 +122,8 @@ def test_an_adapter_finds_its_base_from_another_folder(case, model_folder, comma
 def test_an_adapter_by_its_hub_name(model_folder, tmp_path, monkeypatch):
     model, tokenizer = sy.load(model_folder, lora=2, precision="fp32")
     sy.train(model, tokenizer, ROWS, out=tmp_path / "a", **FAST)
-    repository, commit = tmp_path / "hub/models--someone--adapter", "a" * 40
+    repository = tmp_path / "hub/models--someone--adapter"
+    commit = "a" * 40
     shutil.copytree(tmp_path / "a/model", repository / "snapshots" / commit)
     Path(repository, "refs").mkdir()
     Path(repository, "refs/main").write_text(commit)

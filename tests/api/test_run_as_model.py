@@ -24,7 +24,8 @@ USUAL = {"precision": "fp32", "progress": False, "lr": 3e-2, "batch_size": 4}
 def trained(request, model_folder, tmp_path_factory):
     """The best model is that of step 2, of 4."""
     folder = tmp_path_factory.mktemp("trained")
-    (data := folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    data = folder / "data.jsonl"
+    data.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     scores = iter([0, 1, 5, 2, 3])
     evals = {"val": data, "own": lambda *_: next(scores), "text": {"data": data, "metrics": "chrf", "max_rows": 1}}
     settings = {"best_metric": "own/score", "eval_every": 1, "save_every": 1, "keep_checkpoints": 4, "max_steps": 4}
@@ -157,7 +158,7 @@ def test_an_adapter_keeps_its_base_when_that_run_is_extended(model_folder, tmp_p
     adapted = sy.train(base, None, ROWS, evals={"a": ROWS}, lora=2, out=tmp_path / "adapter", **USUAL)
     sy.train(base, None, ROWS, out=base, resume=True, epochs=2)
     assert sy.evaluate(adapted.out, None, {"a": ROWS})["a/loss"] == pytest.approx(adapted.metrics["a/loss"], rel=1e-5)
-    with pytest.raises(sy.SteelyardError, match="resume goes on from a run's last step"):
+    with pytest.raises(sy.SteelyardError, match="resume continues from a run's last step"):
         sy.train(base, None, ROWS, step=2, out=base, resume=True, epochs=3)
 
 

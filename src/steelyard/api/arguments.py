@@ -1,4 +1,4 @@
-"""Resolves the model, the tokenizer and the settings of a call. A run's folder may stand for all three."""
+"""Resolves the model, the tokenizer and the settings of a call. A run's folder can supply all three."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -35,21 +35,21 @@ from steelyard.settings.run_choice import RunChoice
 
 
 def saved_model(name: str | os.PathLike[str], settings: dict[str, Any]) -> SavedModel:
-    """Finds a model by its name, and takes `best` and `step` out of the settings."""
-    choice = _taken(RunChoice, settings)
+    """Finds a model by its name. Removes `best` and `step` from `settings`."""
+    choice = _pop_settings(RunChoice, settings)
     return SavedModel(name, best=choice.best, step=choice.step)
 
 
 def refuse_run_choice(settings: Mapping[str, Any]) -> None:
     for name in settings.keys() & RunChoice.model_fields.keys():
-        raise SteelyardError(f"{name} chooses one of a run's models. Pass the run's folder in the model's place.")
+        raise SteelyardError(f"{name} chooses one of a run's models. Pass the run's folder instead of a model object.")
 
 
 class ModelArguments:
     """The model and the tokenizer of a call that evaluates or generates. Weights are loaded only once they are needed.
 
     Attributes:
-        given: The call's settings, less those on loading.
+        given: The call's settings, except those for loading the model.
         inherited: The settings that the model's run supplies, once `parse` has been called.
     """
 
@@ -65,7 +65,7 @@ class ModelArguments:
             self.origin = self.saved.origin
             if not self.origin.brings_settings:
                 warn_of_unused_run(self.saved.name, settings.get("chat"))
-            self._loading = _taken(WeightsSettings, self.given)
+            self._loading = _pop_settings(WeightsSettings, self.given)
             self.config, own_tokenizer = self.saved.config_and_tokenizer(self._loading)
             self.tokenizer = own_tokenizer if tokenizer is None else tokenizer
         else:
@@ -78,7 +78,13 @@ class ModelArguments:
     def parse(
         self, kind: type[AnySettings], rows: Any, *, predicts: bool, without: Collection[str] = ()
     ) -> AnySettings:
-        """Parses the call's settings, over those of the model's run. `rows` is None for the run's own sets."""
+        """Parses the call's settings, with those of the model's run as defaults.
+
+        Args:
+            rows: The call's data. None means the run's own sets.
+            predicts: Whether the call makes predictions, as opposed to scoring known answers.
+            without: Settings that are not inherited from the run.
+        """
         config = self.origin.config
         if self.origin.brings_settings:
             self.inherited = inherited_settings(config, kind, self.given, new_rows=rows is not None, predicts=predicts)
@@ -113,7 +119,7 @@ class ModelArguments:
 
 
 def as_prompt_rows(prompts: Any) -> Any:
-    """Makes a row of each string and each chat. A path or a table is returned as it is."""
+    """Turns each string or chat into a row. A path or a table is returned unchanged."""
     is_table = isinstance(prompts, Mapping) or hasattr(prompts, "columns") or hasattr(prompts, "column_names")
     if is_table or isinstance(prompts, str) or not isinstance(prompts, Iterable):
         return prompts
@@ -121,7 +127,7 @@ def as_prompt_rows(prompts: Any) -> Any:
 
 
 def with_prompt_rows(data: Any) -> Any:
-    """Makes rows of the lists of strings or chats in some data or named sets. A list of files stays one."""
+    """Turns a list of strings or chats into rows, also inside named sets. A list of files is returned unchanged."""
     if type(data) is dict:
         return {name: _set_with_prompt_rows(given) for name, given in data.items()}
     is_prompts = isinstance(data, list) and data and (is_column_of_text(data) or isinstance(data[0], list | tuple))
@@ -136,12 +142,16 @@ def _set_with_prompt_rows(given: Any) -> Any:
 
 def has_sampling(settings: Mapping[str, Any], *sets: Any) -> bool:
     """Tells whether a call's settings, or those of one of its named sets, ask for samples."""
-    own = [given for each in sets if type(each) is dict for given in each.values() if type(given) is dict]
-    return any(given.get(name) for given in (settings, *own) for name in (*SampleSettings.model_fields, "rounds"))
+    all_settings = [settings]
+    for named in sets:
+        if type(named) is dict:
+            all_settings += [given for given in named.values() if type(given) is dict]
+    sampling_names = (*SampleSettings.model_fields, "rounds")
+    return any(given.get(name) for given in all_settings for name in sampling_names)
 
 
 def prompting_of(origin: Origin, data: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the settings by which a run's model goes on being prompted as it was."""
+    """Returns the settings to inherit from a model's run, so that the model is prompted as it was in training."""
     if not origin.brings_settings:
         return {}
     config = origin.config | settings_of_lone_set(origin.config, given)
@@ -157,13 +167,15 @@ def prompting_of(origin: Origin, data: Any, given: Mapping[str, Any]) -> dict[st
 
 
 def without_unfitting_templates(inherited: dict[str, Any], data: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Drops a run's templates for rows that lack their columns and are in a known format, such as whole prompts."""
+    """Drops a run's templates if the rows lack their columns but have a known format, such as ready-made prompts."""
     text = inherited.get("prompt") or inherited.get("completion")
-    row = _first_row(data, given) if isinstance(text, str) else None
+    if not isinstance(text, str):
+        return inherited
+    row = _first_row(data, given)
     if not text or row is None or not Fields(row).has(*format_fields()):
         return inherited
     template = Template(text, "prompt", {})
-    with suppress(ValueError):
+    with suppress(ValueError):  # raised if the row lacks one of the columns
         for path in template.paths:
             template.value(row, path)
         return inherited
@@ -173,7 +185,7 @@ def without_unfitting_templates(inherited: dict[str, Any], data: Any, given: Map
 
 
 def _first_row(data: Any, settings: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """Looks at data that can be read twice. Whoever reads all of it reports what is wrong with it."""
+    """Peeks at data that can be read twice. Errors are ignored here, since the full read will report them."""
     if data is None or isinstance(data, Iterator) or is_encoded(data):
         return None
     with without_warnings(), suppress(SteelyardError):
@@ -183,6 +195,6 @@ def _first_row(data: Any, settings: Mapping[str, Any]) -> Mapping[str, Any] | No
     return None
 
 
-def _taken(kind: type[AnySettings], settings: dict[str, Any]) -> AnySettings:
-    """Takes the settings of one class out of the others, and parses them."""
+def _pop_settings(kind: type[AnySettings], settings: dict[str, Any]) -> AnySettings:
+    """Removes the settings of one class from `settings`, and parses them."""
     return parse(kind, {name: settings.pop(name) for name in kind.model_fields if name in settings})

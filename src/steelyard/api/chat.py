@@ -1,4 +1,4 @@
-"""A conversation with a model, which is prompted as its run trained it."""
+"""A conversation with a model, which is prompted in the same way as in its training run."""
 
 import secrets
 from collections.abc import Callable, Mapping
@@ -19,26 +19,29 @@ from steelyard.settings.base import part_of
 from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings
 from steelyard.settings.fast_paths import switched
 
-_UNFINISHED_CHARACTER = "\ufffd"  # what a tokenizer makes of a character whose other bytes are still to come
+_UNFINISHED_CHARACTER = "\ufffd"  # a tokenizer decodes to this while some bytes of a character are still missing
 
 
 class Chat:
     """Answers one message after another.
 
     Attributes:
-        columns: What each message consists of: the columns of the prompt's template, or else just `prompt`.
-        is_conversation: Whether the model sees the earlier messages. Otherwise each is a task by itself.
+        columns: The fields of each message. They are the columns in the prompt template, or else just `prompt`.
+        is_conversation: Whether the model sees the earlier messages. Otherwise each message is answered separately.
         system: The system message, if there is one.
     """
 
     def __init__(self, call: ModelArguments, system: str | None) -> None:
         self._call = call
         settings = call.parse(EvaluateSettings, [], predicts=True)
-        run = call.saved.run if call.saved and call.origin.brings_settings else None
-        systems = run.overview.get("chat_systems") if run else None  # which earlier releases did not record
+        systems = None  # the system messages of the run's chats; earlier releases did not record them
+        if call.saved and call.origin.brings_settings and call.saved.run:
+            systems = call.saved.run.overview.get("chat_systems")
         uses_template = settings.chat
         if uses_template is None and settings.prompt is None:
-            uses_template = bool(settings.chat_template or call.tokenizer.chat_template) and systems != []
+            has_template = bool(settings.chat_template or call.tokenizer.chat_template)
+            had_no_chats = systems == []
+            uses_template = has_template and not had_no_chats
         self.is_conversation = bool(uses_template) and settings.prompt is None and settings.label_column is None
         if system is None and systems and len(systems) == 1:
             system = systems[0]
@@ -54,7 +57,10 @@ class Chat:
         self._messages = []
 
     def answer(self, fields: Mapping[str, str], write: Callable[[str], None]) -> None:
-        """Gives `write` the reply, piece by piece. One that is interrupted or fails is forgotten, with its message."""
+        """Passes the reply to `write` piece by piece.
+
+        If the reply fails or is interrupted, neither it nor the message is added to the conversation.
+        """
         row: dict[str, Any] = {"system": self.system, **fields} if self.system else dict(fields)
         if self._settings.labels and not self._settings.text_metrics:
             write(self._class_of(row))
@@ -72,7 +78,8 @@ class Chat:
         evaluation = run_set(call.model, call.tokenizer, eval_set, self._settings).evaluation
         assert evaluation is not None
         ((_, results),) = evaluation.row_results()
-        return f"{results['prediction']} ({results['probabilities'][results['prediction']]:.0%})"
+        prediction = results["prediction"]
+        return f"{prediction} ({results['probabilities'][prediction]:.0%})"
 
     def _generate(self, row: dict[str, Any], write: Callable[[str], None]) -> str:
         """Streams the output, and returns the reply's content."""
@@ -81,7 +88,8 @@ class Chat:
         if "seed" not in call.given:
             settings = settings.model_copy(update={"seed": secrets.randbits(32)})
         set_settings = part_of(settings, EvalSetSettings)
-        examples, _, turns = PromptEncoder(call.tokenizer, call.config, set_settings, {})([Row(row, "the message")])
+        encoder = PromptEncoder(call.tokenizer, call.config, set_settings, {})
+        examples, _, turns = encoder([Row(row, "the message")])
         turn = turns[0]
         config = introspect.transformer_of(call.model).generation_config
         stop_strings = settings.stop_strings or getattr(config, "stop_strings", None) or []
@@ -99,7 +107,7 @@ class Chat:
 
 
 class _Stream:
-    """Writes a growing text. Its last `held_back` characters wait, since they may turn out to begin a stop string."""
+    """Writes a text as it grows. The last `held_back` characters are delayed, in case they begin a stop string."""
 
     def __init__(self, write: Callable[[str], None], held_back: int) -> None:
         self._write = write
@@ -107,9 +115,9 @@ class _Stream:
         self._written = ""
 
     def update(self, text: str) -> None:
-        # A tokenizer may also take a space back, before punctuation.
         settled = text.rstrip(_UNFINISHED_CHARACTER)
-        settled = settled[: max(len(settled) - self._held_back, 0)].rstrip()
+        settled = settled[: max(len(settled) - self._held_back, 0)]
+        settled = settled.rstrip()  # the tokenizer may still remove a space, if punctuation follows
         if settled.startswith(self._written):
             self.finish(settled)
 

@@ -31,19 +31,20 @@ def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any] | None, **sett
     The model, its mode and the random state are left as they were.
 
     Args:
-        model: A model; or its name, or a run's folder, which brings the run's settings. `best`, `step`, `quantize`
-            and `trust_remote_code` then apply as in `load`.
+        model: A model, its name, or a run's folder. A run's settings become the defaults. With a name or a folder,
+            `best`, `step`, `quantize` and `trust_remote_code` apply as in `load`.
         tokenizer: The model's tokenizer. It may be None if the model is given by name.
-        evals: For each name: data as `encode` takes it, or a dict of `data` and that set's settings, or a
-            function `(model, tokenizer)` that returns a number or a dict of numbers. With a run's folder, None
-            stands for the run's own sets.
-        **settings: Those on data and evaluation in docs/reference/settings.md, for all sets. With `out`, each set's
-            rows and results are written to `out/NAME.results.jsonl`. With `reference_model`, each set that has a loss
-            also gives `NAME/kl`.
+        evals: A dict from names to sets. Each set is data as `encode` takes it, a dict with `data` and that set's own
+            settings, or a function `(model, tokenizer)` that returns a number or a dict of numbers. With a run's
+            folder, None evaluates the run's own sets.
+        **settings: The data and evaluation settings in docs/reference/settings.md. They apply to all sets. With `out`,
+            each set's rows and results are written to `out/NAME.results.jsonl`. With `reference_model`, each set that
+            has a loss also gives `NAME/kl`.
 
     Returns:
-        `{"NAME/METRIC": value}`, with the metrics of docs/reference/evaluation.md. Each value is a number, except that
-        `NAME/confusion` holds counts as `[true][predicted]`, and `NAME/partial` whether `time_budget` ran out.
+        `{"NAME/METRIC": value}`, with the metrics of docs/reference/evaluation.md. Each value is a number, with two
+        exceptions. `NAME/confusion` holds counts as `[true][predicted]`, and `NAME/partial` says whether
+        `time_budget` ran out.
     """
     call = ModelArguments(model, tokenizer, settings)
     parsed = call.parse(EvaluateSettings, evals, predicts=False)
@@ -73,16 +74,17 @@ def predict(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> list[dict
 
     Args:
         model: A model, a name or a run's folder, as in `evaluate`.
-        rows: Data as `encode` takes it. A list of strings is a list of prompts. With a run's folder, None stands for
-            the run's holdout.
-        **settings: Those of `evaluate`. `out` names a new file, to which the rows are written too.
+        rows: Data as `encode` takes it. A list of strings is a list of prompts. With a run's folder, None predicts
+            for the run's holdout.
+        **settings: The settings of `evaluate`. `out` names a new file, to which the rows are also written.
 
     Returns:
-        A dict for each row: its columns, and `prediction`, which is a choice's index, a class or the generated text.
-        Choices and classes add `choice_logliks`, `probabilities` and, given an answer, `correct`. Text adds
-        `output_tokens`, `hit_cap` (whether it was cut off before it ended) and any `references` with their metrics; a
-        chat's adds `reasoning` and `tool_calls`. A column that a result would overwrite gets the prefix `input_`.
-        With `eval_kind="loss"`, each row gets its `loss` instead.
+        A dict for each row, with the row's columns and `prediction`. That is the index of a choice, a class, or the
+        generated text. Choices and classes add `choice_logliks` and `probabilities`, and `correct` if the row has an
+        answer. Generated text adds `output_tokens` and `hit_cap` (whether it was cut off before it ended), and
+        `references` with their metrics if the row has reference texts. A chat's reply also adds `reasoning` and
+        `tool_calls`. If a column has the same name as a result, it gets the prefix `input_`. With
+        `eval_kind="loss"`, each row gets its `loss` instead.
     """
     call = ModelArguments(model, tokenizer, settings)
     rows = as_rows(rows)
@@ -106,8 +108,8 @@ def score_choices(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> lis
 
     Args:
         rows: Rows of `{"query": text, "choices": [text, ...]}`, or other multiple-choice data that `evaluate` takes.
-        **settings: Those of `evaluate`. A choice follows its query after one space, with no EOS and no chat
-            template; `separator` and `chat` change that.
+        **settings: The settings of `evaluate`. By default, a choice follows its query after one space, with no EOS
+            and no chat template. `separator` and `chat` change that.
     """
     if isinstance(rows, list) and not rows:
         return []
@@ -125,14 +127,14 @@ def score_choices(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> lis
 def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[str]:
     """Returns a generated text for each prompt, in order, without the prompt and without special tokens.
 
-    Where a chat template sets reasoning apart by special tokens, as gpt-oss's does, the text is the reply's content.
-    A reply that calls tools then comes as it was written, with those tokens.
+    Some chat templates, such as that of gpt-oss, mark reasoning with special tokens. The text is then only the reply's
+    content. If such a reply calls tools, it is returned exactly as generated, including the special tokens.
 
     Args:
         model: A model, a name or a run's folder, as in `evaluate`.
         prompts: A list of strings, chats (lists of messages), rows (dicts) or examples; or a `Dataset` of rows.
-        **settings: Those on generation and data in docs/reference/settings.md, such as `max_new_tokens` and
-            `num_beams`. Without `seed`, sampling draws on torch's random state.
+        **settings: The generation and data settings in docs/reference/settings.md, such as `max_new_tokens` and
+            `num_beams`. Without `seed`, sampling uses torch's random state.
     """
     if isinstance(prompts, str):
         raise SteelyardError("prompts is one string. Pass a list: [prompt].")
@@ -148,7 +150,8 @@ def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[
     config = call.config
     set_settings = EvalSetSettings(**parsed.model_dump(include=set(EvalSetSettings.model_fields)))
     data = read_eval_data("generate", prompts, set_settings, tokenizer, config, parsed.seed)
-    examples, _, turns = PromptEncoder(tokenizer, config, set_settings, data.label_names)(data.rows())
+    encoder = PromptEncoder(tokenizer, config, set_settings, data.label_names)
+    examples, _, turns = encoder(data.rows())
 
     model = call.model
     do_sample = parsed.do_sample
@@ -162,8 +165,10 @@ def generate(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[
 
 
 def _reply_text(output: Output, turn: ChatTurn | None) -> str:
-    """Returns the text without special tokens, unless those are all that keeps a reply's parts apart."""
-    reply = turn.parse(output.raw) if turn and turn.parser.needs_special_tokens else None
+    """Returns the text without special tokens, unless they are needed to separate the parts of the reply."""
+    if not turn or not turn.parser.needs_special_tokens:
+        return output.text
+    reply = turn.parse(output.raw)
     if reply is None:
         return output.text
     return output.raw if reply.tool_calls else reply.content

@@ -23,19 +23,24 @@ def inspect(
 ) -> Inspection:
     """Shows what `train` would learn from `data`, and what it would evaluate.
 
-    In a terminal it prints the view. In a notebook, let the call be a cell's last line.
+    In a terminal, it prints the view. In a notebook, make the call the last line of a cell.
 
     Args:
-        data: What `train` takes, or rows with choices or to generate for. It may be None beside `evals`.
+        data: Data as `train` takes it, rows with choices, or prompts. It may be None if `evals` is given.
         tokenizer: A tokenizer, or the name of a model.
-        model: The model, its config or its name, for its limits. An encoder-decoder takes each prompt as its source.
+        model: The model, its config or its name, which supplies the length limits. For an encoder-decoder, each
+            prompt becomes the source.
         evals: Sets to evaluate, as `train` takes them.
-        **settings: Those of `train`, and `show`, the number of examples of each set.
+        **settings: The settings of `train`, and `show`, which is the number of examples to show from each set.
 
     Returns:
         The view. A notebook shows it in colour, and `str` gives it as plain text.
     """
-    name = next((each for each in (model, tokenizer) if isinstance(each, str | os.PathLike)), None)
+    name = None
+    if isinstance(model, str | os.PathLike):
+        name = model
+    elif isinstance(tokenizer, str | os.PathLike):
+        name = tokenizer
     saved = saved_model(name, settings) if name else None
     if saved:
         settings = prompting_of(saved.origin, data, settings) | settings
@@ -49,8 +54,11 @@ def inspect(
         model = saved.config_and_tokenizer(parsed)[0]
     if parsed.add_tokens:
         tokenizer = copy.deepcopy(tokenizer)
-    new_tokens, config = add_tokens(tokenizer, parsed.add_tokens), config_of(model)
-    parts = list(view(data, evals, tokenizer, config and config_with_tokens(config, new_tokens), parsed))
+    new_tokens = add_tokens(tokenizer, parsed.add_tokens)
+    config = config_of(model)
+    if config:
+        config = config_with_tokens(config, new_tokens)
+    parts = list(view(data, evals, tokenizer, config, parsed))
     if parsed.progress and not in_notebook():
         terminal.make_console().print(*parts, sep="\n")
     return Inspection(parts)

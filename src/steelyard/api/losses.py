@@ -1,4 +1,4 @@
-"""`loss` and `logprobs`, for a training loop of the user's."""
+"""`loss` and `logprobs`, for use in the user's own training loop."""
 
 import math
 from collections.abc import Iterable
@@ -34,14 +34,14 @@ def loss(
 
     `l` is `-log p` for a token with a positive weight and `-log(1 - p)` for one with a negative weight.
     By default, the tokens of an answer that is bad as a whole share one `p`, their geometric mean.
-    The head's memory is bounded; the backbone's grows with the examples.
+    The memory for the logits is bounded, but the memory for the other activations grows with the examples.
 
     Args:
         examples: A list of `Example`, or what `encode` returns.
         total_weight: The denominator. For gradient accumulation, pass `sum(|w|)` of the whole step to each call,
-            and add the results up without dividing again.
+            and add up the results without dividing again.
         negatives: `auto`, `tokens`, `rows` or `contrast`, as in docs/reference/weights.md.
-        negative_strength: Multiplies the terms of the negatives.
+        negative_strength: Multiplies the loss on tokens with a negative weight.
     """
     settings = parse(ObjectiveSettings, {"negatives": negatives, "negative_strength": negative_strength})
     step = StepLoss(model, grouped_examples(examples, settings), settings)
@@ -72,10 +72,10 @@ def logprobs(model: nn.Module, examples: Iterable[Example]) -> list[Tensor]:
         examples: A list of `Example`, or what `encode` returns. Under `torch.no_grad()` any number fits in memory.
     """
     paths = fast_paths_for(model)
-    rows = shifted_rows(model, checked_examples(examples), paths)
+    shifted = shifted_rows(model, checked_examples(examples), paths)
     dtype = score_dtype(next(model.parameters()).dtype)
-    results = [torch.zeros(0, dtype=dtype, device=input_device(model))] * len(rows)
-    for batch, output in forward_examples(model, rows, paths, _max_tokens(model)):
+    results = [torch.zeros(0, dtype=dtype, device=input_device(model))] * len(shifted)
+    for batch, output in forward_examples(model, shifted, paths, _max_tokens(model)):
         values = F.logsigmoid(output.log_odds)
         for index, span in batch.targets.by_example():
             results[index] = values[span]
@@ -83,5 +83,5 @@ def logprobs(model: nn.Module, examples: Iterable[Example]) -> list[Tensor]:
 
 
 def _max_tokens(model: nn.Module) -> float:
-    """Returns a micro-batch's token limit: none with gradients, where splitting saves no memory and breaks FSDP."""
+    """Returns a micro-batch's token limit. With gradients there is none: splitting saves no memory and breaks FSDP."""
     return math.inf if torch.is_grad_enabled() else micro_batch_tokens(model, training=False)

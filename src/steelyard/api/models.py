@@ -14,14 +14,14 @@ from steelyard.settings.model import ModelSettings
 def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:
     """Loads a model and its tokenizer as plain transformers or PEFT objects, on the best device, in eval mode.
 
-    A model from a run's folder remembers the run's templates, chat settings and generation settings, which the
-    other functions then take as their defaults.
+    A model from a run's folder remembers the run's templates, chat settings and generation settings. The other
+    functions use them as their defaults.
 
     Args:
         name: A hub name, or the folder of a model, an adapter, a run or a checkpoint.
         **settings: `lora`, `lora_alpha`, `lora_dropout`, `lora_targets`, `dora`, `seed`, `quantize`, `add_tokens`,
-            `precision`, `trust_remote_code`. Weights are fp32, except that a frozen base is held in `precision`.
-            For a run, `best=True` takes its best model and `step=200` a checkpoint, instead of its last model.
+            `precision`, `trust_remote_code`. Weights are fp32, except that a frozen base model is held in `precision`.
+            For a run, `best=True` loads its best model and `step=200` loads a checkpoint, instead of its final model.
 
     Returns:
         `(model, tokenizer)`. The model is a `PeftModel` if `lora` is set or `name` is an adapter.
@@ -30,4 +30,5 @@ def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:
     checked = parse(ModelSettings, settings)
     _, tokenizer = saved.config_and_tokenizer(checked)
     new_tokens = add_tokens(tokenizer, checked.add_tokens)
-    return apply_lora(saved.weights(checked), new_tokens, checked).eval(), tokenizer
+    model = apply_lora(saved.weights(checked), new_tokens, checked)
+    return model.eval(), tokenizer

@@ -1,4 +1,4 @@
-"""Lets a reference model score the sets of an evaluation, for their KL divergence from it."""
+"""Scores evaluation sets with a reference model, so that the KL divergence from it can be reported."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -23,7 +23,10 @@ def score_with_reference(
     loading: ModelSettings,
     ranks: Ranks = ALONE,
 ) -> None:
-    """Call it before the evaluated model is loaded, so that only one of the two is in memory at a time."""
+    """Stores the reference scores in each set.
+
+    Call this before the evaluated model is loaded, so that only one of the two models is in memory at a time.
+    """
     if settings.reference_model is None:
         if any("kl" in each.settings.metrics for each in sets):
             raise SteelyardError("metrics: kl is the divergence from another model. Name it in reference_model.")
@@ -31,10 +34,11 @@ def score_with_reference(
     scored = [each.evaluator.divergences for each in sets if each.evaluator and each.evaluator.divergences]
     if not scored:
         warn("reference_model has no effect, since no set has a loss. Add kl to metrics.")
-    reference = OtherModel("reference_model", settings.reference_model, config, tokenizer, loading)
+    reference_model = OtherModel("reference_model", settings.reference_model, config, tokenizer, loading)
     vocabulary = vocabulary_size(tokenizer, config)
     with switched(settings.fast_paths):
         for divergences in scored:
-            reference.check(divergences.examples, whole_vocabulary=True)
-            divergences.samples["kl"] = reference.run(partial(divergences.draw, vocabulary=vocabulary), settings, ranks)
-    reference.release()
+            reference_model.check(divergences.examples, whole_vocabulary=True)
+            draw = partial(divergences.draw, vocabulary=vocabulary)
+            divergences.samples["kl"] = reference_model.run(draw, settings, ranks)
+    reference_model.release()

@@ -1,4 +1,4 @@
-"""Prepares a finished run's evaluation sets again: those that it was given, and its holdout."""
+"""Rebuilds the evaluation sets of a finished run, including its holdout."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ from steelyard.training.data.train_data import TrainData
 
 
 def recorded_sets(run_config: dict[str, Any]) -> dict[str, Any]:
-    """Returns those of a run's evaluation sets that it has a file of."""
+    """Returns the run's evaluation sets that came from files. Sets passed as Python objects cannot be read again."""
     evals = {}
     for name, given in (run_config.get("evals") or {}).items():
         if _is_recorded(given):
@@ -60,23 +60,24 @@ def _give_rows() -> str:
 
 
 def _holdouts(run: RunFolder, given: EvaluateSettings, tokenizer: Any, config: Any) -> list[EvalSet]:
-    """Splits the run's data again, as the run did. Settings change how the rows are scored, not which they are."""
+    """Splits the run's data again as the run did. `given` affects how rows are scored, but not which are held out."""
     run_config = run.config
     data = run_config.get("data")
     if not run_config.get("holdout"):
         raise SteelyardError(f"The run in {run.name} has no holdout. {_give_rows()}")
     if not all(map(_is_recorded, named_sets(data).values())):
         raise SteelyardError(f"The run got its data from Python, so its holdout cannot be found. {_give_rows()}")
-    flags = {name: getattr(given, name) for name in EvalSetSettings.model_fields.keys() - DataSettings.model_fields}
+    scoring_names = EvalSetSettings.model_fields.keys() - DataSettings.model_fields
+    scoring = {name: getattr(given, name) for name in scoring_names}
     known = {name: value for name, value in run_config.items() if name in TrainSettings.model_fields}
-    # They are not loaded, but whether the run had them decides how its rows are read.
+    # The teacher and the reference model are not loaded, but whether the run had them affects how its rows are read.
     known |= {name: value for name, value in own_config(run.path).items() if name in OTHER_MODELS}
-    settings = parse(TrainSettings, known | flags | {"eval_train": False})
+    settings = parse(TrainSettings, known | scoring | {"eval_train": False})
     for name in DataSettings.model_fields.keys() - {"split"}:
         if getattr(given, name) != getattr(settings, name):
             warn_once(f"{name} does not apply to the holdout, which is made as the run made it.")
     try:
-        with temporarily(resuming, True):  # what a new run would be refused for, this one has been trained on
+        with temporarily(resuming, True):  # the run has already trained on this data, so skip the checks for new runs
             train_data = TrainData(data, None, tokenizer, config, settings)
     except SteelyardError as error:
         raise SteelyardError(f"The run's data cannot be read again. {_give_rows()}\n{error}") from error
@@ -85,13 +86,13 @@ def _holdouts(run: RunFolder, given: EvaluateSettings, tokenizer: Any, config: A
 
 
 def _check_same_rows(train_data: TrainData, overview: dict[str, Any]) -> None:
-    """Refuses other data than the run's, whose holdout might have rows that were trained on."""
+    """Refuses data that has changed since the run, because its holdout might contain rows that were trained on."""
     for name, examples in train_data.sets.items():
         if "fingerprints" in overview:
             is_same = overview["fingerprints"].get(name) == fingerprint_of(examples, with_scores=False)
         else:  # an earlier release recorded only the number of examples and tokens
-            then = overview.get("data", {}).get(name, {})
-            is_same = then.get("trained on") == summary_facts(train_data.summaries[name])["trained on"]
+            recorded = overview.get("data", {}).get(name, {})
+            is_same = recorded.get("trained on") == summary_facts(train_data.summaries[name])["trained on"]
         if not is_same:
             raise SteelyardError(
                 f"The set {name} does not give the tokens that the run trained on, so its holdout cannot be found. "
@@ -101,4 +102,5 @@ def _check_same_rows(train_data: TrainData, overview: dict[str, Any]) -> None:
 
 
 def _is_recorded(given: Any) -> bool:
-    return (given.get("data") if isinstance(given, dict) else given) is not None
+    data = given.get("data") if isinstance(given, dict) else given
+    return data is not None

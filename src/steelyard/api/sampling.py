@@ -16,25 +16,26 @@ from steelyard.logging import run_scope
 from steelyard.settings.evaluation import EvalSetSettings, SampleCall
 from steelyard.settings.fast_paths import switched
 
-_OF_OTHER_SEARCHES = ("num_beams", "length_penalty", "early_stopping", "do_sample")
+_NOT_INHERITED = ("num_beams", "length_penalty", "early_stopping", "do_sample")  # they choose how to decode
 
 
 @run_scope()
 def sample(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[dict[str, Any]]:
-    """Samples several answers to each prompt, and grades them. `train` takes the rows as they are.
+    """Samples several answers to each prompt, and grades them. The rows can be passed directly to `train`.
 
     Args:
         model: A model, a name or a run's folder, as in `evaluate`.
         prompts: A list of strings, chats or rows; or data as `encode` takes it.
-        **settings: `samples`, `reward`, `avoid`, `avoid_repeats`, and those on generation and data in
-            docs/reference/settings.md. `out` names a new file, to which the rows are written too. Without `seed`,
-            sampling draws on torch's random state.
+        **settings: `samples`, `reward`, `avoid`, `avoid_repeats`, and the generation and data settings in
+            docs/reference/settings.md. `out` names a new file, to which the rows are also written. Without `seed`,
+            sampling uses torch's random state.
 
     Returns:
-        A dict for each answer, with those of one prompt side by side. It has the prompt's columns, `prompt`,
+        A dict for each answer. The answers to one prompt are consecutive. Each has the prompt's columns, `prompt`,
         `completion`, `reward`, `hit_cap`, `negative` (whether the answer is bad) and the `spans` to avoid.
-        Without `reward`, a bad answer may have an `edited_completion` without those, which is trained as good.
-        If `reward` fails, the error's attribute `rows` has the answers without their grades.
+        Without `reward`, a bad answer may also have an `edited_completion`. That is the answer with the spans removed,
+        and it is trained as a good answer. If `reward` raises an error, the error's attribute `rows` holds the
+        ungraded answers.
     """
     if "seed" not in settings:
         settings["seed"] = int(torch.randint(2**32, ()))
@@ -43,7 +44,7 @@ def sample(model: Any, tokenizer: Any, prompts: Any, **settings: Any) -> list[di
 
 def sample_rows(call: ModelArguments, prompts: Any, ranks: Ranks) -> list[dict[str, Any]]:
     """Does the work of `sample`. Only the main rank gets the rows."""
-    parsed = call.parse(SampleCall, prompts, predicts=True, without=_OF_OTHER_SEARCHES)
+    parsed = call.parse(SampleCall, prompts, predicts=True, without=_NOT_INHERITED)
     file = new_rows_file(parsed.out, call.inputs(prompts)) if ranks.is_main else None
     if isinstance(prompts, list) and not prompts:
         return []
@@ -62,7 +63,7 @@ def sample_rows(call: ModelArguments, prompts: Any, ranks: Ranks) -> list[dict[s
         try:
             rows = maker.graded(answers)
         except GradingFailed as error:
-            error.place = file and f"{file.path}.so-far"
+            error.place = f"{file.path}.so-far" if file else None
             raise
         if file:
             file.write(rows)

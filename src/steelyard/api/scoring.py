@@ -24,18 +24,19 @@ _RESULTS = ("loss", TOKEN_IDS, LOGPROBS, ENTROPIES, TOP_TOKEN_IDS, TOP_LOGPROBS)
 
 @run_scope()
 def score(model: Any, tokenizer: Any, data: Any, **settings: Any) -> list[dict[str, Any]]:
-    """Scores each row's weighted tokens. With `top_logprobs`, `objective="distill"` takes the rows as they are.
+    """Scores each row's weighted tokens. With `top_logprobs`, the rows can be trained on with `objective="distill"`.
 
     Args:
         model: A model, a name or a run's folder, as in `evaluate`.
         data: Whatever `encode` takes, or examples.
-        **settings: `top_logprobs`, and those on data in docs/reference/settings.md. `out` names a new `.jsonl` or
+        **settings: `top_logprobs`, and the data settings in docs/reference/settings.md. `out` names a new `.jsonl` or
             `.parquet` file, to which the rows are written as they are scored.
 
     Returns:
-        A dict for each row: its columns, its `loss`, and `token_ids`, `logprobs` and `entropies`, which have an item
-        for each weighted token. `top_logprobs` adds that list and `top_token_ids`, whose items are lists. A column
-        that a result would overwrite gets the prefix `input_`.
+        A dict for each row, with the row's columns and its `loss`. The lists `token_ids`, `logprobs` and `entropies`
+        have one item for each weighted token. With `top_logprobs`, there are also `top_logprobs` and `top_token_ids`,
+        which have a list for each weighted token. If a column has the same name as a result, it gets the prefix
+        `input_`.
     """
     return list(scored_rows(ModelArguments(model, tokenizer, settings), data, ALONE))
 
@@ -50,7 +51,7 @@ def scored_rows(call: ModelArguments, data: Any, ranks: Ranks) -> Iterator[dict[
         data = list(map(_as_row, data))
     progress = parsed.progress and ranks.is_main
     examples = examples_of(data, call.tokenizer, call.config, parsed, Purpose(whole_rows=True), progress=progress)
-    given = [_with_room_for_results(meta_of(examples, index)) for index in first_examples(examples)]
+    given = [_rename_clashing_columns(meta_of(examples, index)) for index in first_examples(examples)]
     runner = Runner(call.model, call.tokenizer, "score", parsed, ranks=ranks)
     remaining = iter(given)
     with (
@@ -74,5 +75,9 @@ def _as_row(example: Example) -> dict[str, Any]:
     return row
 
 
-def _with_room_for_results(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"input_{name}" if name in _RESULTS else name: value for name, value in row.items()}
+def _rename_clashing_columns(row: Mapping[str, Any]) -> dict[str, Any]:
+    renamed = {}
+    for name, value in row.items():
+        key = f"input_{name}" if name in _RESULTS else name
+        renamed[key] = value
+    return renamed

@@ -29,17 +29,17 @@ def train(
 ) -> TrainResult:
     """Fine-tunes `model` in place.
 
-    With `lora`, the adapter's layers are put into `model` itself. A later call goes on training them, and
+    With `lora`, the adapter's layers are added to `model` itself. A later call continues to train them, and
     `model.save_pretrained` saves the adapter.
 
     Args:
-        model: A model; or its name, to load it as the command does: after the data is checked, and under FSDP only
-            each rank's shard. A run's folder stands for its model and its templates, as in `load`.
+        model: A model, or its name. A named model is loaded after the data has been checked, and under FSDP each rank
+            loads only its own shard. A run's folder supplies its model and its templates, as in `load`.
         tokenizer: The model's tokenizer. It may be None if the model is given by name.
-        data: Whatever `encode` takes, or examples, or a dict of several such sets by name. With `samples`, `reward`
-            or `avoid`, it is prompts as `sample` takes them, and the run trains on its own graded answers.
+        data: Data as `encode` takes it, examples, or a dict of several such sets by name. With `samples`, `reward` or
+            `avoid`, pass prompts as `sample` takes them. The model then trains on its own graded answers.
         evals: Sets to evaluate while training, as `evaluate` takes them.
-        **settings: Those in docs/reference/settings.md, such as `out`, `epochs`, `batch_size` and `lr`.
+        **settings: The settings in docs/reference/settings.md, such as `out`, `epochs`, `batch_size` and `lr`.
             Without `out`, nothing is written.
 
     Returns:
@@ -66,10 +66,10 @@ def run_by_name(inputs: RunInputs, tokenizer: Any, settings: Mapping[str, Any]) 
     if saved.run and given.get("resume") and is_in_folder(saved.name, given.get("out")):
         if saved.is_checkpoint or Path(saved.name).name not in ("model", "base"):
             raise SteelyardError(
-                "resume goes on from a run's last step. To train an earlier model further, choose another out."
+                "resume continues from a run's last step. To train an earlier model further, choose another out."
             )
-        whole = own_config(saved.run.path)
-        recorded = saved.run.config | {name: whole.get(name) for name in OTHER_MODELS}
+        full_config = own_config(saved.run.path)
+        recorded = saved.run.config | {name: full_config.get(name) for name in OTHER_MODELS}
         given = {name: value for name, value in recorded.items() if name in TrainSettings.model_fields} | given
         if inputs.data is None:
             inputs = replace(inputs, data=recorded.get("data"))
@@ -77,5 +77,7 @@ def run_by_name(inputs: RunInputs, tokenizer: Any, settings: Mapping[str, Any]) 
             inputs = replace(inputs, evals=recorded_sets(recorded))
     parsed = parse(TrainSettings, prompting_of(saved.origin, inputs.data, given) | given)
     config, own_tokenizer = saved.config_and_tokenizer(parsed)
-    run = Run(inputs, config, own_tokenizer if tokenizer is None else tokenizer, parsed)
+    if tokenizer is None:
+        tokenizer = own_tokenizer
+    run = Run(inputs, config, tokenizer, parsed)
     return run, partial(saved.weights, parsed, mesh=run.mesh)
