@@ -27,8 +27,9 @@ def chat(command, monkeypatch):
 
 
 def plain_reply(folder, prompt):
-    """By transformers alone."""
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    """Generates the reply with plain transformers."""
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     if isinstance(prompt, str):
         tokens = tokenizer.encode(prompt)
     else:
@@ -71,7 +72,8 @@ def test_the_reply_comes_in_pieces_and_never_shows_a_stop_string(model_folder):
         )
         return written
 
-    whole = "".join(streamed := pieces())
+    streamed = pieces()
+    whole = "".join(streamed)
     assert len(streamed) > 3
     stop = next(whole[n : n + 2] for n in range(3, len(whole)) if "\ufffd" not in whole[n : n + 2])
     assert "".join(pieces(stop_strings=stop)) == whole[: whole.index(stop)]

@@ -68,17 +68,20 @@ def test_characters_of_several_tokens_are_shown_whole(command, model_folder, jso
 
 
 def test_a_rejected_answer_is_masked_against_another_set(command, model_folder, jsonl):
-    good, bad = ({"prompt": "A:", "completion": f" the cat is {w}", "label": w == "good"} for w in ("good", "bad"))
+    good = {"prompt": "A:", "completion": " the cat is good", "label": True}
+    bad = {"prompt": "A:", "completion": " the cat is bad", "label": False}
     sets = ["--data", jsonl([good], "good.jsonl"), "--data", jsonl([bad], "bad.jsonl")]
     assert "the cat is«-1» bad" in command("inspect", "--model", model_folder, *sets)[1]
 
 
 def test_each_set_has_its_share_and_its_own_loss(model, tokenizer):
-    first, second = [{"text": "one two"}] * 6, [{"q": "the cat", "a": " is bad"}] * 2
+    first = [{"text": "one two"}] * 6
+    second = [{"q": "the cat", "a": " is bad"}] * 2
     data = {"first": first, "second": {"data": second, "prompt": "{q}", "completion": "{a}"}}
     settings = {"shares": {"first": 1, "second": 3}, "batch_size": 8, "lr": 0, "progress": False, "precision": "fp32"}
     line = sy.train(model, tokenizer, data, **settings).metrics
-    one, other = sy.encode(first, tokenizer)[0], sy.encode(**data["second"], tokenizer=tokenizer)[0]
+    one = sy.encode(first, tokenizer)[0]
+    other = sy.encode(**data["second"], tokenizer=tokenizer)[0]
     assert line["first/train_loss"] == pytest.approx(sy.loss(model, [one]).item())
     assert line["second/train_loss"] == pytest.approx(sy.loss(model, [other]).item())
     assert line["loss"] == pytest.approx(sy.loss(model, [one] * 2 + [other] * 6).item())

@@ -1,4 +1,4 @@
-"""The `train` command: flags, YAML, and what bad input is told."""
+"""The `train` command: flags, YAML, and the errors for bad input."""
 
 import json
 import subprocess

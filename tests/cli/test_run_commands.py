@@ -26,7 +26,8 @@ def lines_of(text):
 @pytest.fixture(scope="module")
 def trained(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    data, val = write(folder / "data.jsonl", ROWS), write(folder / "val.jsonl", ROWS[:2])
+    data = write(folder / "data.jsonl", ROWS)
+    val = write(folder / "val.jsonl", ROWS[:2])
     settings = {"holdout": 0.25, "lr": 5e-2, "epochs": 2, "keep_best": True, "precision": "fp32", "max_rows": 12}
     evals = {"val": val, "in_memory": ROWS[:1]}
     return sy.train(*sy.load(model_folder), data, evals=evals, out=folder / "run", **settings, **TEMPLATES)
@@ -90,7 +91,8 @@ def test_predict_takes_the_holdout_or_new_rows_and_the_chat_setting(trained, com
 @pytest.mark.parametrize("has_fingerprints", [True, False])
 @pytest.mark.partly_slow(quick=1)
 def test_the_holdout_of_changed_data_is_not_guessed(has_fingerprints, run, command, tmp_path):
-    overview = json.loads((path := run() / "overview.json").read_text())
+    path = run() / "overview.json"
+    overview = json.loads(path.read_text())
     path.write_text(json.dumps({key: overview[key] for key in overview if has_fingerprints or key != "fingerprints"}))
     assert "holdout/loss" in command("eval", run())[1]
     folder = run(data=write(tmp_path / "data.jsonl", ROWS[::-1]))
@@ -128,14 +130,13 @@ def test_a_run_without_what_is_asked_for_says_so(run, command, model_folder):
 
 
 def test_a_lone_sets_own_settings_apply_to_new_rows(run, trained, command):
-    val, data = (str(trained.out.parent / name) for name in ("val.jsonl", "data.jsonl"))
+    val = str(trained.out.parent / "val.jsonl")
+    data = str(trained.out.parent / "data.jsonl")
     folder = run(data={"a": {"data": data, "chat": True}}, chat=None)
     metrics = json.loads(command("eval", folder, "--eval", val, "--json")[1])
     assert metrics["val/loss"] == pytest.approx(trained.metrics["val/loss"], rel=1e-5)
-    assert (
-        "each have their own chat"
-        in command("eval", run(data={"a": {"data": data, "chat": True}, "b": data}), "--eval", val)[2]
-    )
+    folder = run(data={"a": {"data": data, "chat": True}, "b": data})
+    assert "each have their own chat" in command("eval", folder, "--eval", val)[2]
 
 
 def test_a_second_run_that_was_trained_otherwise_is_noticed(run, trained, command):

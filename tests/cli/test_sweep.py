@@ -17,7 +17,8 @@ def given(model_folder, jsonl):
 
 @pytest.fixture
 def tokenised(monkeypatch):
-    texts, call = [], ExampleTokenizer.__call__
+    texts = []
+    call = ExampleTokenizer.__call__
     monkeypatch.setattr(ExampleTokenizer, "__call__", lambda self, new: texts.extend(new) or call(self, new))
     return texts
 

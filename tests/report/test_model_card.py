@@ -184,12 +184,12 @@ def test_a_users_text_stays_text(model, tokenizer, tmp_path, predicted):
 
 
 def test_export_leaves_the_users_files_beside_its_folder(model_folder, command, tmp_path):
-    source = shutil.copytree(model_folder, tmp_path / "out.being-written")
+    original = shutil.copytree(model_folder, tmp_path / "out.being-written")
     (tmp_path / "out.being-removed").write_text("mine")
     (tmp_path / "out").mkdir()
-    assert command("export", source, "--out", tmp_path / "out")[0] == 0
+    assert command("export", original, "--out", tmp_path / "out")[0] == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "out.being-removed", "out.being-written"]
-    assert sorted(path.name for path in source.iterdir()) == sorted(path.name for path in Path(model_folder).iterdir())
+    assert {path.name for path in original.iterdir()} == {path.name for path in Path(model_folder).iterdir()}
 
 
 @needs_trl_templates

@@ -43,12 +43,11 @@ EVALS = {
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    out, model, tokenizer = (
-        tmp_path_factory.mktemp("runs") / "a",
-        tiny_model(dtype=torch.float32),
-        tiny_tokenizer("bos"),
-    )
-    before = sy.logprobs(model, examples := sy.encode(ROWS[:1], tokenizer))[0][0].item()
+    out = tmp_path_factory.mktemp("runs") / "a"
+    model = tiny_model(dtype=torch.float32)
+    tokenizer = tiny_tokenizer("bos")
+    examples = sy.encode(ROWS[:1], tokenizer)
+    before = sy.logprobs(model, examples)[0][0].item()
     settings = {"epochs": 30, "lr": 0.01, "eval_every": 10, "precision": "fp32"}
     sy.train(model, tokenizer, [*ROWS, {"text": "one", "weight": 0}], evals=EVALS, out=out, **settings)
     moved = math.exp(before), math.exp(sy.logprobs(model, examples)[0][0].item())
@@ -99,7 +98,8 @@ def test_the_page_in_a_browser(width, run, tmp_path):
 
 @pytest.mark.slow
 def test_a_long_broken_run_beside_another(run, command, tmp_path):
-    (long := tmp_path / "long").mkdir()
+    long = tmp_path / "long"
+    long.mkdir()
     lines = ({"step": n, "loss": 50.0 if n == 777 else 1 / n, "lr": 1e-4, "elapsed": n} for n in range(1, 100_001))
     (long / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": 1000')
     (long / "config.yaml").write_text("lr: 0.5")
@@ -199,8 +199,11 @@ def test_token_maps_take_the_worst_rows_and_the_worst_negative_ones(order, token
 
 
 def test_a_long_row_is_shown_where_it_is_worst(tokenizer):
-    weights, log_odds = np.array([0] * 100 + [1] * 900), np.full(1000, 9.0)
-    log_odds[150], log_odds[700:720], log_odds[710] = -20, -3, -4  # one bad token, and later a worse passage
+    weights = np.array([0] * 100 + [1] * 900)
+    log_odds = np.full(1000, 9.0)
+    log_odds[150] = -20  # one bad token
+    log_odds[700:720] = -3  # a passage that is worse in total
+    log_odds[710] = -4
     (sample,) = samples_of([weights.tolist()], [log_odds[100:]], tokenizer)
     assert (sample["start"] + sample["worst"], len(sample["texts"])) == (710, 240)
     assert sample["log_odds"][sample["offset"] + sample["worst"]] == -4
@@ -212,12 +215,14 @@ def test_a_long_row_is_shown_where_it_is_worst(tokenizer):
 def test_a_resumed_run_compares_its_worst_rows_with_step_0(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr("steelyard.report.plots._picture", lambda *_: "")
     val = [{"prompt": "one", "completion": word} for word in (" two", " three", " good", " bad", " cat", " football")]
-    examples, model = sy.encode(val, tokenizer), tiny_model(dtype=torch.float32)
+    examples = sy.encode(val, tokenizer)
+    model = tiny_model(dtype=torch.float32)
     before = sy.logprobs(model, examples)
     worst_first = sorted(range(6), key=lambda row: before[row].mean())
 
     def train(out, **more):  # on the rows that begin worst, so that others end worst
-        model, rows = tiny_model(dtype=torch.float32), [val[row] for row in worst_first[:4]]
+        model = tiny_model(dtype=torch.float32)
+        rows = [val[row] for row in worst_first[:4]]
         settings = {"max_steps": 4, "lr": 0.02, "eval_every": 2, "save_every": 2, "precision": "fp32"}
         sy.train(model, tokenizer, rows, evals={"val": val}, out=tmp_path / out, **settings, **more)
         return sy.logprobs(model, examples), unescape((tmp_path / out / "report.html").read_text(encoding="utf-8"))

@@ -52,7 +52,8 @@ def tables_of(text, set_name):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("runs") / "client (new), 2", tiny_tokenizer("bos", CHATML)
+    folder = tmp_path_factory.mktemp("runs") / "client (new), 2"
+    tokenizer = tiny_tokenizer("bos", CHATML)
     tiny_model(dtype=torch.float32).save_pretrained(folder / "base")
     tokenizer.save_pretrained(folder / "base")
     (folder / "rows.jsonl").write_text("".join(map(json_line, [*ROWS, ROWS[0] | {"weight": 0}])))
@@ -71,7 +72,8 @@ def run(tmp_path_factory):
         "own": {"data": [ROWS[0] | PRIVATE], "metrics": [lambda predictions, references: 0], "max_new_tokens": 2},
     }
     settings = {"max_steps": 10, "lr": 0.01, "holdout": 0.2, "eval_every": "end", "precision": "fp32", **TEMPLATES}
-    with pytest.MonkeyPatch.context() as patch, recording_warnings(warnings := []):
+    warnings = []
+    with pytest.MonkeyPatch.context() as patch, recording_warnings(warnings):
         patch.setattr(plots, "_picture", lambda *_: "data:,")
         names = {"out": folder / "a", "run_name": "first", "report_columns": "says,typo"}
         sy.train(model, tokenizer, folder / "rows.jsonl", evals=evals, **names, **settings)
@@ -233,7 +235,8 @@ def test_the_furthest_state_of_a_trainer_is_read(furthest, tmp_path):
 
 
 def test_a_sweep_ranks_every_trial_and_draws_the_best(tmp_path):
-    runs, rows = [], [("failed", {"lr": 9, "data": "/home/ann/a.jsonl"}, None, "<b>/home/ann/a.jsonl is gone")]
+    runs = []
+    rows = [("failed", {"lr": 9, "data": "/home/ann/a.jsonl"}, None, "<b>/home/ann/a.jsonl is gone")]
     for n in range(63):
         lines = [{"step": 0, "v/loss": 2.0}, {"step": 20, "v/loss": 1 - n / 100 if n else 50.0}]
         runs.append(made_up_run(tmp_path / f"t{n}", lines, {"v/step-20": []}))

@@ -79,7 +79,7 @@ def test_a_loss_far_above_its_start_has_diverged(lines):
         [{"step": n, "val/loss": 0.1 + n, "val/positive_loss": 3.0, "val/negative_loss": n} for n in (0, 20)],
     ],
 )
-def test_other_runs_have_not(lines):
+def test_other_runs_have_not_diverged(lines):
     verdict = judge(lines)
     assert (verdict.divergence, verdict.worsened) == (None, [])
 
@@ -89,7 +89,8 @@ def test_the_noise_of_single_rows_raises_no_alarm(metric, warned):
     rng = np.random.RandomState(0)
     for _ in range(10):
         losses = rng.exponential(1.5, 200).tolist()
-        lines, watch = lines_of(losses, **{metric: losses}), DivergenceWarning(TrainSettings())
+        lines = lines_of(losses, **{metric: losses})
+        watch = DivergenceWarning(TrainSettings())
         for line in lines:
             watch.update(line)
         assert not judge(lines).divergence
@@ -97,10 +98,12 @@ def test_the_noise_of_single_rows_raises_no_alarm(metric, warned):
 
 
 def test_a_long_run_is_warned_early_and_alike_when_resumed():
-    losses, said = [2.0] * 100 + [9.0] * 50, []
+    losses = [2.0] * 100 + [9.0] * 50
+    said = []
     for lines in (lines_of(losses), lines_of(losses, val=(2, 1))):
         watch = DivergenceWarning(TrainSettings())
-        with recording_warnings(record := []):
+        record = []
+        with recording_warnings(record):
             for line in lines:
                 watch.update(line)
         said.append(record)
@@ -160,7 +163,8 @@ def test_divergence_is_told_in_the_summary_the_log_and_the_report(diverged, warn
 
 def test_a_notebook_shows_the_summary_once(diverged, monkeypatch):
     ipython = pytest.importorskip("IPython")
-    shown, shell = [], SimpleNamespace(execution_count=1)
+    shown = []
+    shell = SimpleNamespace(execution_count=1)
     monkeypatch.setattr(ipython, "get_ipython", lambda: shell)
     monkeypatch.setattr("IPython.display.display", lambda bundle, raw: shown.append(bundle["text/html"]))
     announce_result(diverged, TrainSettings())._ipython_display_()

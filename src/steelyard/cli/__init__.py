@@ -1,4 +1,4 @@
-"""The `steelyard` command. Heavy libraries are imported only once a command has its settings."""
+"""The `steelyard` command. Slow imports such as torch happen only after a command's settings have been parsed."""
 
 import argparse
 import io
@@ -28,32 +28,26 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit status: 2 for bad input."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has a code page, which lacks most characters
+    """Runs a command and returns its exit status, which is 2 for bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe's default encoding lacks most characters
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    parser = argparse.ArgumentParser(
-        prog="steelyard",
-        description=steelyard.__doc__,
-        epilog="commands:\n" + "\n".join(f"  {name:<9} {summary}" for name, summary in _COMMANDS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--version", action="version", version=f"steelyard {steelyard.__version__}")
-    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of those below")
-    parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="see steelyard COMMAND --help")
-    chosen = parser.parse_args((sys.argv[1:] if arguments is None else arguments) or ["--help"])
+    if arguments is None:
+        arguments = sys.argv[1:]
+    chosen = _make_parser().parse_args(arguments or ["--help"])
 
     from steelyard.cli import commands
     from steelyard.settings.hints import hints_in
 
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
-    if os.environ.get("RANK", "0") != "0":  # rank 0 gives the same warnings, except those on memory
+    if os.environ.get("RANK", "0") != "0":  # rank 0 prints the same warnings, except those about memory
         handler.addFilter(lambda record: "memory" in record.getMessage().lower())
     logger.addHandler(handler)
     try:
         with run_scope(), hints_in("flags"):
-            getattr(commands, f"run_{chosen.command}")(chosen.rest, _COMMANDS[chosen.command])
-        if sys.stdout is not None:  # as after `>&-`
+            run_command = getattr(commands, f"run_{chosen.command}")
+            run_command(chosen.rest, _COMMANDS[chosen.command])
+        if sys.stdout is not None:  # it is None if the shell closed it, as with `>&-`
             sys.stdout.flush()
     except SteelyardError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -63,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `steelyard inspect --json | head`
         sys.stdout = None
     except OSError as error:
-        # Steelyard names the files that it writes, so what has no name is its output.
+        # Errors about Steelyard's own files carry the file's name, so an error without one is about stdout.
         problem = f"{error.filename or 'stdout'}: {error.strerror}" if error.strerror else first_line(error)
         _drop_unwritable_output()
         print(f"error: {printable_lines(problem)}. Check the path, its space and its permissions.", file=sys.stderr)
@@ -73,8 +67,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="steelyard",
+        description=steelyard.__doc__,
+        epilog="commands:\n" + "\n".join(f"  {name:<9} {summary}" for name, summary in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"steelyard {steelyard.__version__}")
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of those below")
+    parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="see steelyard COMMAND --help")
+    return parser
+
+
 def _drop_unwritable_output() -> None:
-    """Drops a stdout that cannot be written, which Python would flush again at exit with a traceback."""
+    """Discards stdout if it cannot be written. Otherwise Python would flush it again at exit and print a traceback."""
     try:
         if sys.stdout is not None:
             sys.stdout.flush()

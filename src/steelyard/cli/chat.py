@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from steelyard.api.arguments import ModelArguments
 from steelyard.api.chat import Chat
-from steelyard.cli.options import ChatCommand
+from steelyard.cli.options import ChatCommand, given_except
 from steelyard.colours import printable_lines
 from steelyard.errors import SteelyardError
 from steelyard.progress import show
@@ -15,17 +15,20 @@ _RESET = "/reset"
 
 
 def chat(command: ChatCommand) -> None:
-    settings = {name: getattr(command, name) for name in command.model_fields_set - {"model", "system"}}
+    settings = given_except(command, "model", "system")
     call = ModelArguments(command.model, None, settings)
     conversation = Chat(call, command.system)
     call.load()
     is_terminal = sys.stdin.isatty()
     if is_terminal:
         with suppress(ImportError):
-            import readline  # noqa: F401  # which gives `input` line editing and a history
+            import readline  # noqa: F401  # importing it gives `input` line editing and a history
         show(_introduction(conversation))
 
-    while (fields := _read_message(conversation, is_terminal=is_terminal)) is not None:
+    while True:
+        fields = _read_message(conversation, is_terminal=is_terminal)
+        if fields is None:
+            return
         try:
             conversation.answer(fields, lambda text: print(printable_lines(text), end="", flush=True))
         except (KeyboardInterrupt, SteelyardError) as error:
@@ -67,6 +70,6 @@ def _read_message(conversation: Chat, *, is_terminal: bool) -> dict[str, str] | 
         if text.strip() == _RESET:
             conversation.reset()
             fields = {}
-        elif text.strip() or fields:  # a later column may well be empty
+        elif text.strip() or fields:  # only the first column must not be empty
             fields[column] = text
     return fields

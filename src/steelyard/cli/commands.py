@@ -1,4 +1,4 @@
-"""One function for each command. It parses the settings first and imports torch after, so that mistakes show fast."""
+"""One function for each command. Each checks its settings before it imports torch, so that mistakes show quickly."""
 
 import argparse
 import os
@@ -151,7 +151,8 @@ def run_report(arguments: Sequence[str], summary: str) -> None:
 def run_export(arguments: Sequence[str], summary: str) -> None:
     command = read_settings(ExportCommand, arguments, "export", summary)
     out = Path(command.out).expanduser().resolve()
-    if out == Path.cwd().resolve() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
+    is_taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
+    if out == Path.cwd().resolve() or is_taken:
         raise SteelyardError(f"out: {command.out} exists. Name a new folder.")
     name = model_path(command.model, best=command.best, step=command.step)
     prepare_process()

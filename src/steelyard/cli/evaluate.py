@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ from steelyard.api.reference import score_with_reference
 from steelyard.api.run_sets import holdout_to_predict, sets_of_run
 from steelyard.cli.options import EvalCommand, PredictCommand
 from steelyard.data.readers.inputs import input_paths
-from steelyard.distributed.process_group import launched_ranks
+from steelyard.distributed.process_group import Ranks, launched_ranks
 from steelyard.evals.predictions import prediction_set
-from steelyard.evals.result_files import new_rows_file, results_file
+from steelyard.evals.result_files import RowsFile, new_rows_file, results_file
 from steelyard.evals.results import Difference, Sink, paired_differences
 from steelyard.evals.running import EvalResult, run_and_write, run_set, warn_if_no_metrics
-from steelyard.evals.sets import prepare_eval_sets, warn_of_unused_generation
+from steelyard.evals.sets import EvalSet, prepare_eval_sets, warn_of_unused_generation
 from steelyard.fileio import json_line
 from steelyard.logging import warn
 from steelyard.progress import show
@@ -27,52 +28,85 @@ from steelyard.settings.model import ModelSettings
 from steelyard.settings.training import seconds
 
 
+@dataclass
+class _EvaluatedModel:
+    """One of the models that `steelyard eval` was given, before its weights are loaded."""
+
+    name: str
+    saved: SavedModel
+    config: Any
+    tokenizer: Any
+    sets: list[EvalSet]
+
+
 def evaluate(command: EvalCommand) -> None:
     ranks = launched_ranks(seconds(command.rank_timeout))
+    models = _prepare_models(command)
+    warn_of_unused_generation(models[0].sets, command, _inherited(command))
+    comparing = len(models) > 1
+    if comparing and models[0].tokenizer.get_vocab() != models[1].tokenizer.get_vocab():
+        warn("The two models have different tokenizers, so bits_per_byte is the only loss metric to compare them by.")
+
+    inputs = _inputs(command, command.evals or command.data)
+    files = []
+    for number, model in enumerate(models, start=1):
+        suffix = f".{number}" if comparing else ""
+        files.append([results_file(command.out, eval_set.name + suffix, inputs) for eval_set in model.sets])
+    ranks.barrier()  # every rank must have checked the folder before the main rank writes to it
+
+    results = [_evaluate_model(model, own, command, ranks) for model, own in zip(models, files, strict=True)]
+    if ranks.is_main:
+        _print_results(results, command)
+
+
+def _prepare_models(command: EvalCommand) -> list[_EvaluatedModel]:
+    """Loads each model's config and tokenizer, and encodes the evaluation sets for it."""
     loading = _model_settings(command)
     run = RunFolder(command.run) if command.run else None
     evals = command.evals or command.data
-    saved = [SavedModel(name) for name in command.model]
-    configs, tokenizers = zip(*(each.config_and_tokenizer(loading) for each in saved), strict=True)
-    sets = []
-    for tokenizer, config in zip(tokenizers, configs, strict=True):
+    saved_models = [SavedModel(name) for name in command.model]
+    models = []
+    for name, saved in zip(command.model, saved_models, strict=True):
+        config, tokenizer = saved.config_and_tokenizer(loading)
+        models.append(_EvaluatedModel(name, saved, config, tokenizer, sets=[]))
+    for model in models:
         if run and not evals:
-            sets.append(sets_of_run(run, command, tokenizer, config))
+            model.sets = sets_of_run(run, command, model.tokenizer, model.config)
         else:
-            sets.append(prepare_eval_sets(evals, tokenizer, config, command))
-    # A run's holdout is left out for a model with another tokenizer, and must then be left out for both.
-    common = {eval_set.name for eval_set in sets[0]} & {eval_set.name for eval_set in sets[-1]}
-    sets = [[eval_set for eval_set in each if eval_set.name in common] for each in sets]
-    warn_of_unused_generation(sets[0], command, _inherited(command))
-    comparing = len(command.model) > 1
-    if comparing and tokenizers[0].get_vocab() != tokenizers[1].get_vocab():
-        warn("The two models have different tokenizers: of a loss set's metrics, only bits_per_byte compares.")
+            model.sets = prepare_eval_sets(evals, model.tokenizer, model.config, command)
+    # A run's holdout is left out for a model with another tokenizer. It must then be left out for both models.
+    common = {eval_set.name for eval_set in models[0].sets} & {eval_set.name for eval_set in models[-1].sets}
+    for model in models:
+        model.sets = [eval_set for eval_set in model.sets if eval_set.name in common]
+    return models
 
-    inputs = _inputs(command, evals)
-    files = {}
-    for number, each in enumerate(sets):
-        for eval_set in each:
-            file_name = f"{eval_set.name}.{number + 1}" if comparing else eval_set.name
-            files[number, eval_set.name] = results_file(command.out, file_name, inputs)
-    ranks.barrier()  # every rank has looked at the folder before the main one writes to it
 
-    results: list[dict[str, EvalResult]] = [{} for _ in command.model]
-    metrics: list[dict[str, Any]] = [{} for _ in command.model]
-    for number, name in enumerate(command.model):
-        score_with_reference(sets[number], configs[number], tokenizers[number], command, loading, ranks)
-        model = saved[number].weights(loading, to_evaluate=True)
-        for eval_set in sets[number]:
-            start = time.perf_counter()
-            result = run_and_write(model, tokenizers[number], eval_set, command, files[number, eval_set.name], ranks)
-            results[number][eval_set.name] = result
-            metrics[number] |= result.metrics
-            if command.progress and ranks.is_main:
-                show(f"{name} on {eval_set.name}: {time.perf_counter() - start:.1f} s")
-            warn_if_no_metrics(result, eval_set.name)
-        del model  # before the next one is loaded
-    if not ranks.is_main:
-        return
+def _evaluate_model(
+    model: _EvaluatedModel, files: list[RowsFile | None], command: EvalCommand, ranks: Ranks
+) -> dict[str, EvalResult]:
+    """Evaluates each set. The weights are freed when this returns, before the next model is loaded."""
+    loading = _model_settings(command)
+    score_with_reference(model.sets, model.config, model.tokenizer, command, loading, ranks)
+    loaded = model.saved.weights(loading, to_evaluate=True)
+    results = {}
+    for eval_set, file in zip(model.sets, files, strict=True):
+        start = time.perf_counter()
+        result = run_and_write(loaded, model.tokenizer, eval_set, command, file, ranks)
+        results[eval_set.name] = result
+        if command.progress and ranks.is_main:
+            show(f"{model.name} on {eval_set.name}: {time.perf_counter() - start:.1f} s")
+        warn_if_no_metrics(result, eval_set.name)
+    return results
 
+
+def _print_results(results: list[dict[str, EvalResult]], command: EvalCommand) -> None:
+    metrics = []
+    for model_results in results:
+        model_metrics: dict[str, Any] = {}
+        for result in model_results.values():
+            model_metrics |= result.metrics
+        metrics.append(model_metrics)
+    comparing = len(results) > 1
     differences = _differences(results[0], results[1], command.seed) if comparing else {}
     if not command.as_json:
         make_console().print(*metrics_tables(command.model, metrics, differences))
@@ -93,7 +127,8 @@ def predict(command: PredictCommand) -> None:
     else:
         inherited = {name: getattr(command, name) for name in _inherited(command)}
         fitting = without_unfitting_templates(inherited, command.data, dict(command))
-        command = command.model_copy(update=dict.fromkeys(inherited.keys() - fitting.keys()))
+        dropped = inherited.keys() - fitting.keys()
+        command = command.model_copy(update=dict.fromkeys(dropped, None))
         eval_set = prediction_set(command.data, tokenizer, config, command, inherited.keys() - {"eval_kind"})
     score_with_reference([eval_set], config, tokenizer, command, _model_settings(command), ranks)
     model = saved.weights(_model_settings(command), to_evaluate=True)
@@ -103,7 +138,7 @@ def predict(command: PredictCommand) -> None:
         waiting: dict[int, Mapping[str, Any]] = {}
         try:
             run_set(model, tokenizer, eval_set, command, _in_order(waiting), ranks)
-        finally:  # rows that are still behind a gap, when time ran out or something failed
+        finally:  # if time ran out or something failed, some rows may still be waiting for an earlier one
             sys.stdout.writelines(json_line(waiting[number]) for number in sorted(waiting))
     else:
         evaluation = run_set(model, tokenizer, eval_set, command, ranks=ranks).evaluation
@@ -126,7 +161,7 @@ def _in_order(waiting: dict[int, Mapping[str, Any]]) -> Sink:
 
 
 def _inherited(command: EvalCommand | PredictCommand) -> list[str]:
-    """Names the settings that are as the run has them, and so need no warning where they do not apply."""
+    """Lists the settings that have the same value as in the run. They need no warning where they have no effect."""
     run_config = RunFolder(command.run).config if command.run else {}
     return [name for name, value in command if name in run_config and run_config[name] == value]
 
@@ -145,10 +180,11 @@ def _model_settings(command: EvalCommand | PredictCommand) -> ModelSettings:
 def _differences(first: dict[str, EvalResult], second: dict[str, EvalResult], seed: int) -> dict[str, Difference]:
     differences: dict[str, Difference] = {}
     for name in first:
-        old, new = first[name].evaluation, second[name].evaluation
+        old = first[name].evaluation
+        new = second[name].evaluation
         assert old is not None
         assert new is not None
         if old.extra_metrics.get("partial") or new.extra_metrics.get("partial"):
-            continue  # they have not generated for the same rows
+            continue  # the two models may have generated for different rows
         differences |= {f"{name}/{metric}": value for metric, value in paired_differences(old, new, seed).items()}
     return differences

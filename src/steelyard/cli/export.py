@@ -26,7 +26,7 @@ def export_model(command: ExportCommand, name: str, out: Path) -> None:
             "finish": partial(write_usage, run=read_run(saved.run.path), step=step),
         }
     else:
-        options["finish"] = partial(write_export_usage, source=Path(resolve_model_path(name)), name=out.name)
+        options["finish"] = partial(write_export_usage, original=Path(resolve_model_path(name)), name=out.name)
     exported = export(name, out, command.dtype, trust_remote_code=command.trust_remote_code, **options)
     _print_outcome(command, name, exported)
 

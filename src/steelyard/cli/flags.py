@@ -1,4 +1,4 @@
-"""Parses a command's settings from its YAML file and its flags, which are generated from the same fields."""
+"""Parses a command's settings from its YAML file and its flags. The flags are generated from the settings' fields."""
 
 import argparse
 import re
@@ -42,9 +42,18 @@ _ALIASES = {
     "tries": "--try",
 }
 _FUNCTION_SETTINGS = {"objective", "metrics", "callbacks", "reward"}
-# What a folder in front stands for.
-_FOLDER_SETTINGS = {"eval": "run", "predict": "run", **dict.fromkeys(("export", "chat", "sample", "score"), "model")}
+# For these commands, the first argument may be a folder instead of a YAML file. It is then the value of this setting.
+_FOLDER_SETTINGS = {
+    "eval": "run",
+    "predict": "run",
+    "export": "model",
+    "chat": "model",
+    "sample": "model",
+    "score": "model",
+}
+# A line break is hard to type in a shell, so the flags of these settings accept backslash escapes.
 _ESCAPED = ("prompt", "completion", "separator", "stop_strings")
+_ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 
 
 def read_settings(kind: type[AnySettings], arguments: Sequence[str], command: str, summary: str) -> AnySettings:
@@ -58,20 +67,25 @@ def read_settings_and_file(
     flags = _parse_flags(kind, arguments, command, summary)
     file = flags.pop("file")
     if file and command in _FOLDER_SETTINGS and _may_be_a_folder(Path(file[:1000]).expanduser()):
-        flags[_FOLDER_SETTINGS[command]], file = file, None
+        flags[_FOLDER_SETTINGS[command]] = file
+        file = None
     path = Path(file or "")
-    values, places = _read_file(path, flags, kind) if file else ({}, {})
+    values: dict[str, Any] = {}
+    places: dict[str, str] = {}
+    if file:
+        values, places = _read_file(path, flags, kind)
     given = values | flags
     if issubclass(kind, RunSettings):
         has_data = given.keys() & {"data", "run"} or given.get("evals")
         if path.name == "config.yaml" and RunFolder.at(str(path.parent)) and not has_data:
-            given["run"] = str(path.parent)  # for its holdout
+            given["run"] = str(path.parent)  # so that the run's holdout is used
         given = _with_run(given, kind, predicts=command == "predict", has_file=bool(file))
-    return parse(kind, given, {name: place for name, place in places.items() if name not in flags}), file
+    places_in_file = {name: place for name, place in places.items() if name not in flags}
+    return parse(kind, given, places_in_file), file
 
 
 def _parse_flags(kind: type[Settings], arguments: Sequence[str], command: str, summary: str) -> dict[str, Any]:
-    """Returns the settings that are given as flags, and as `file` the positional argument."""
+    """Returns the settings that are given as flags. The positional argument is returned under the key `file`."""
     positional = "RUN | FILE.yaml" if command in _FOLDER_SETTINGS else "FILE.yaml"
     parser = argparse.ArgumentParser(
         prog=f"steelyard {command}",
@@ -80,7 +94,9 @@ def _parse_flags(kind: type[Settings], arguments: Sequence[str], command: str, s
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    parser.add_argument("file", nargs="?", default=None, help="settings in YAML, named as the flags with _ for -")
+    parser.add_argument(
+        "file", nargs="?", default=None, help="a YAML file of settings; write batch_size there for --batch-size"
+    )
     _add_flags(parser, kind)
     parsed, unknown = parser.parse_known_args([_dashed(argument) for argument in arguments])
     if unknown:
@@ -92,9 +108,9 @@ def _parse_flags(kind: type[Settings], arguments: Sequence[str], command: str, s
 
 
 def _read_file(path: Path, flags: dict[str, Any], kind: type[Settings]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Returns a YAML file's settings with their paths resolved, and each one's place. Warns if they run code."""
+    """Returns a YAML file's settings with their paths resolved, and where each is set. Warns if they run code."""
     values, places = read_config(path.expanduser())
-    if "try" in values and "tries" in kind.model_fields:  # which cannot be the name of a field
+    if "try" in values and "tries" in kind.model_fields:  # `try` is a Python keyword, so no field can have that name
         values["tries"] = values.pop("try")
     for name in ("model", "data", "evals", "chat_template", "shots_data", *OTHER_MODELS):
         if name in values:
@@ -112,18 +128,21 @@ def _read_file(path: Path, flags: dict[str, Any], kind: type[Settings]) -> tuple
         values = _without_training(values, kind, path)
     if kind is EvalCommand and "data" in flags:
         values.pop("evals", None)
-    if path.name == "config.yaml" and (functions := _function_names(values | dict.fromkeys(flags))):
-        warn(f"{path} names code, which will be run: {', '.join(functions)}.")  # a run may have been downloaded
+    if path.name == "config.yaml":  # a run may have been downloaded, so the user may not know what it names
+        not_overridden = {name: value for name, value in values.items() if name not in flags}
+        if functions := _function_names(not_overridden):
+            warn(f"{path} names code, which will be run: {', '.join(functions)}.")
     return values, places
 
 
 def _with_run(given: dict[str, Any], kind: type[Settings], *, predicts: bool, has_file: bool) -> dict[str, Any]:
-    """Puts a run's settings under those that are given, and replaces each run's folder by its model."""
-    models = given.get("model", [given["run"]] if given.get("run") else [])
-    models = models if isinstance(models, list) else [models]
-    if not models or not all(isinstance(name, str) for name in (*models, given.get("run") or "")):
-        return given  # `parse` says what is wrong
+    """Adds a run's settings as defaults for the given ones, and replaces each run's folder by its model's path."""
     run = given.get("run")
+    models = given.get("model", [run] if run else [])
+    if not isinstance(models, list):
+        models = [models]
+    if not models or not all(isinstance(name, str) for name in (*models, run or "")):
+        return given  # `parse` will report what is wrong
     if run and is_checkpoint(run):
         run = _folder_of_run(run)
     runs = list(filter(None, map(_folder_of_run, models)))
@@ -137,19 +156,27 @@ def _with_run(given: dict[str, Any], kind: type[Settings], *, predicts: bool, ha
         for other in (RunFolder(name) for name in runs if name != run):
             if other.has_config:
                 warn_of_differences(opened, other, takes_holdout=not new_rows)
-
-    choice = parse(RunChoice, {name: given[name] for name in RunChoice.model_fields if name in given})
-    if choice != RunChoice() and not runs and Path(models[0]).name == "model":  # from a run's config.yaml
-        models = runs = [str(Path(models[0]).parent)]
-    paths = []
-    for name in models:
-        is_chosen_from = name in runs or not runs  # another model beside a run is what that is compared with
-        paths.append(model_path(name, best=choice.best, step=choice.step) if is_chosen_from else name)
+    paths = _model_paths(models, runs, given)
     return given | {"model": paths[0] if predicts else paths}
 
 
+def _model_paths(models: list[str], runs: list[str], given: dict[str, Any]) -> list[str]:
+    """Applies `best` and `step` to the models that are runs."""
+    choice = parse(RunChoice, {name: given[name] for name in RunChoice.model_fields if name in given})
+    if choice != RunChoice() and not runs and Path(models[0]).name == "model":  # it came from a run's config.yaml
+        runs = [str(Path(models[0]).parent)]
+        models = runs
+    paths = []
+    for name in models:
+        if runs and name not in runs:
+            paths.append(name)  # this is a plain model, which the run is compared with
+        else:
+            paths.append(model_path(name, best=choice.best, step=choice.step))
+    return paths
+
+
 def _folder_of_run(name: str) -> str | None:
-    """Returns the run whose settings a model brings: it is named by the run's folder, or it is a checkpoint."""
+    """Returns the run that `name` belongs to, if it is a run's folder or one of its checkpoints."""
     run = RunFolder.around(name) if is_checkpoint(name) else RunFolder.at(name)
     return run.name if run else None
 
@@ -171,7 +198,9 @@ def _without_training(values: dict[str, Any], kind: type[Settings], file: Path) 
     training_only = TrainCommand.model_fields.keys() - kind.model_fields.keys()
     if not values.keys() & (training_only - {"evals"}):
         return values
-    run_dir = file.parent if (file.parent / "metrics.jsonl").exists() else Path(str(values.get("out")))
+    run_dir = Path(str(values.get("out")))
+    if (file.parent / "metrics.jsonl").exists():  # the file is in the run's folder, which may have been moved
+        run_dir = file.parent
     eval_tokens = values.get("eval_micro_batch_tokens")
     dropped = training_only | {"data", "split", "out", "model", "micro_batch_tokens"}
     values = {name: value for name, value in values.items() if name not in dropped}
@@ -207,7 +236,7 @@ def _options(field: FieldInfo) -> dict[str, Any]:
     text = (field.description or "").replace("%", "%%")
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction, "help": text}
-    if bool in get_args(field.annotation):  # it may stand alone, or have a value
+    if bool in get_args(field.annotation):  # the flag may be given with or without a value
         return {"nargs": "?", "const": True, "help": text, "metavar": "true|false"}
     if not field.is_required() and field.default_factory is None and field.default is not None:
         text += f" [{field.default}]"
@@ -217,23 +246,33 @@ def _options(field: FieldInfo) -> dict[str, Any]:
 def _from_flag(name: str, value: Any) -> Any:
     if name in _ESCAPED and isinstance(value, list):
         return [_from_flag(name, item) for item in value]
-    if name in _ESCAPED:  # a line break is hard to type in a shell
-        return re.sub(r"\\[nt\\]", lambda match: {"n": "\n", "t": "\t"}.get(match.group()[1], "\\"), value)
-    return value[0] if name in _REPEATABLE and len(value) == 1 else value
+    if name in _ESCAPED:
+        return re.sub(r"\\[nt\\]", lambda match: _ESCAPES[match.group()], value)
+    if name in _REPEATABLE and len(value) == 1:
+        return value[0]
+    return value
 
 
 def _dashed(argument: str) -> str:
     """Turns `--batch_size` into `--batch-size`."""
     name, equals, value = argument.partition("=")
-    return name.replace("_", "-") + equals + value if name.startswith("--") and " " not in name else argument
+    if not name.startswith("--") or " " in name:
+        return argument
+    return name.replace("_", "-") + equals + value
 
 
 def _resolve_paths(value: Any, folder: Path) -> Any:
-    """Resolves paths against the config file's `folder`, where the working directory does not have them."""
+    """Looks for paths in the YAML file's `folder` if they do not exist in the working directory."""
     if isinstance(value, dict):
-        keys = ("data", "shots_data", "chat_template") if "data" in value else value
-        value = {key: _resolve_paths(item, folder) if key in keys else item for key, item in value.items()}
-        return value | {key: _resolve_functions(value[key], folder) for key in _FUNCTION_SETTINGS & value.keys()}
+        # A dict with `data` is one set with its settings. Any other dict maps names to sets.
+        path_keys = ("data", "shots_data", "chat_template") if "data" in value else tuple(value)
+        resolved = dict(value)
+        for key in value:
+            if key in path_keys:
+                resolved[key] = _resolve_paths(resolved[key], folder)
+            if key in _FUNCTION_SETTINGS:
+                resolved[key] = _resolve_functions(resolved[key], folder)
+        return resolved
     if isinstance(value, list):
         return [_resolve_paths(item, folder) for item in value]
     if isinstance(value, str) and len(value) < 256 and not glob(value) and glob(str(folder / value)):  # noqa: PTH207
@@ -251,11 +290,13 @@ def _resolve_functions(value: Any, folder: Path) -> Any:
 
 
 def _function_names(values: dict[str, Any]) -> list[str]:
-    """Lists the functions that some settings name, and those of their sets."""
+    """Lists the functions that the settings refer to by name, including those in the settings of each set."""
     names = []
     for name, value in values.items():
         if isinstance(value, dict):
             names += _function_names(value)
-        elif name in _FUNCTION_SETTINGS and isinstance(items := split_commas(value), list):
-            names += filter(is_function_name, items)
+        elif name in _FUNCTION_SETTINGS:
+            items = split_commas(value)
+            if isinstance(items, list):
+                names += filter(is_function_name, items)
     return names

@@ -30,11 +30,12 @@ def inspect(command: InspectCommand) -> None:
 
 def _write_examples(command: InspectCommand, tokenizer: Any, config: Any) -> None:
     if command.data is None:
-        raise SteelyardError("--json writes the examples of --data. Name a file with that.")
-    # Every row is written, also those that a run would hold out.
+        raise SteelyardError("--json writes the examples of --data. Add --data FILE.")
+    # Every row is written, including those that a run would hold out.
     sets, eval_sets = read_data(command.data, command.evals, tokenizer, config, command, with_holdout=False)
     encoded = {name: each.examples for name, each in sets.items()}
-    encoded = encoded or {each.name: each.evaluator.examples for each in eval_sets if each.evaluator}
+    if not encoded:
+        encoded = {each.name: each.evaluator.examples for each in eval_sets if each.evaluator}
     for name, examples in encoded.items():
         for position, example in enumerate(examples):
             line = {"tokens": example.tokens, "weights": example.weights, "meta": example.meta}

@@ -6,11 +6,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from steelyard.settings.base import Count, Number, PathText, named, split_commas
+from steelyard.settings.base import Count, Number, PathText, Settings, named, split_commas
 from steelyard.settings.evaluation import EvaluateSettings, GenerateCall, SampleCall, ScoreCall
 from steelyard.settings.model import WeightsSettings
 from steelyard.settings.run_choice import RunChoice
 from steelyard.settings.training import InspectSettings, TrainSettings
+
+
+def given_except(command: Settings, *excluded: str) -> dict[str, Any]:
+    """Returns the settings that the user gave to a command, except the excluded ones."""
+    return {name: getattr(command, name) for name in command.model_fields_set - set(excluded)}
 
 
 def _one_or_named(data: Any) -> Any:
@@ -31,7 +36,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _values_by_name(tries: Any) -> Any:
-    """Parses `NAME=A,B` strings into a list of values for each name. `none` stands for a setting that is not set."""
+    """Parses `NAME=A,B` strings into a list of values for each name. The value `none` leaves the setting unset."""
     items = [tries] if isinstance(tries, str) else tries
     if not isinstance(items, list):
         return items
@@ -53,11 +58,11 @@ class TrainCommand(TrainSettings, RunChoice):
     """The model and the data."""
 
     model: PathText
-    """A hub name, or the folder of a model, an adapter or a run."""
+    """The model to start from: a hub name, or the folder of a model, an adapter or a run."""
     data: Data
-    """A file, folder, glob or hub name. Repeat it, as NAME=FILE, for several sets."""
+    """The training data: a file, a folder, a glob or a hub name. For several sets, repeat the flag as NAME=FILE."""
     evals: Sets = Field(default_factory=dict)
-    """NAME=FILE, repeatable: a set to evaluate."""
+    """A set to evaluate during training, written as NAME=FILE. You can give several."""
 
     def given_settings(self) -> dict[str, Any]:
         """Returns the settings that were given, as `sy.train` takes them."""
@@ -69,38 +74,41 @@ class SweepCommand(TrainCommand):
     """The settings to try."""
 
     tries: Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], BeforeValidator(_values_by_name)]
-    """NAME=A,B, repeatable: a setting and its values. Each combination of them is a trial. In YAML, try."""
+    """A setting and the values to try for it, written as NAME=A,B. You can give several, and each combination of values
+    is trained as one trial. In YAML, this setting is named try."""
 
 
 class InspectCommand(TrainCommand, InspectSettings):
     """The data, and the form of the output."""
 
     data: Annotated[Any, BeforeValidator(lambda data: data and _one_or_named(data))] = None
-    """A file, folder, glob or hub name. Repeat it, as NAME=FILE, for several sets. It may be left out beside --eval."""
+    """The data to show: a file, a folder, a glob or a hub name. For several sets, repeat the flag as NAME=FILE. You can
+    leave it out if you give --eval."""
     as_json: bool = False
-    """Instead write a line for every example, with its tokens, weights and meta."""
+    """Print every example as a line of JSON, with its tokens, weights and metadata, instead of the usual view."""
 
 
 class PlanCommand(TrainCommand):
     """The hardware to plan for."""
 
     gpu_memory: Annotated[Number, BeforeValidator(_without_unit), Field(gt=0, le=1e6)] | None = None
-    """A GPU's memory in GB, as in 24. By default, that of this machine's device."""
+    """The memory of the GPU to plan for, in GB, such as 24. By default, the plan is for this machine's device."""
     gpus: Annotated[Count, Field(le=4096)] = 1
-    """How many such GPUs, with one rank on each."""
+    """The number of GPUs to plan for, with one process on each."""
     gpus_per_machine: Count = 8
-    """For parallel hsdp: how many of them share a copy of the model."""
+    """With --parallel hsdp, the number of GPUs in each machine. They share one copy of the model."""
     as_json: bool = False
-    """Write the plan as JSON."""
+    """Print the plan as JSON."""
 
 
 class RunSettings(RunChoice):
     """A run to take the model, the settings and the sets from."""
 
     run: PathText | None = None
-    """A run's folder. It may also stand first, without the flag. Its trust_remote_code and functions never apply."""
+    """The folder of a run. You can also give it as the first argument, without this flag. For safety, the run's
+    trust_remote_code and its functions are not inherited."""
     rank_timeout: Annotated[str, Field(pattern=r"^[1-9]\d{0,5}[smh]$")] = "30m"
-    """How long a rank waits for a silent one before it exits: a time such as 90s or 10m."""
+    """With several processes, how long each waits for one that has stopped responding, such as 90s or 10m."""
 
 
 class PredictCommand(RunSettings, WeightsSettings, EvaluateSettings):
@@ -109,59 +117,61 @@ class PredictCommand(RunSettings, WeightsSettings, EvaluateSettings):
     model: PathText
     """A hub name, or the folder of a model, an adapter or a run."""
     data: PathText | None = None
-    """Rows with choices, rows to classify, or prompts. By default, the run's holdout."""
+    """The rows to predict for: rows with choices, rows to classify, or prompts. By default, the run's holdout."""
     out: PathText | None = None
-    """A new file for the rows, instead of stdout."""
+    """The file to write the predictions to. It must not exist yet. By default, they are printed."""
 
 
 class EvalCommand(RunSettings, WeightsSettings, EvaluateSettings):
     """The models and the data."""
 
     model: Annotated[list[PathText], BeforeValidator(_as_list), Field(min_length=1, max_length=2)]
-    """A hub name, or the folder of a model, an adapter or a run. Give two for their paired difference."""
+    """A hub name, or the folder of a model, an adapter or a run. Give the flag twice to compare two models on the same
+    rows."""
     evals: Sets = Field(default_factory=dict)
-    """NAME=FILE, repeatable: a set to evaluate."""
+    """A set to evaluate, written as NAME=FILE. You can give several."""
     data: Data = None
-    """The same, where no other set is given."""
+    """Another way to give the sets to evaluate. It cannot be combined with --eval."""
     as_json: bool = False
-    """Write the metrics as JSON."""
+    """Print the metrics as JSON."""
 
 
 class ChatCommand(RunChoice, WeightsSettings, GenerateCall):
     """The model."""
 
     model: PathText
-    """A hub name, or the folder of a run, a model or an adapter. It may also stand first, without the flag."""
+    """A hub name, or the folder of a run, a model or an adapter. You can also give it as the first argument."""
     system: str | None = None
-    """The system message. By default, the one that all of the run's chats had."""
+    """The system message. If all of the run's chats had the same system message, that is the default."""
 
 
 class SampleCommand(RunChoice, WeightsSettings, SampleCall):
     """The model and the prompts."""
 
     model: PathText
-    """A hub name, or the folder of a run, a model or an adapter. It may also stand first, without the flag."""
+    """A hub name, or the folder of a run, a model or an adapter. You can also give it as the first argument."""
     data: PathText
-    """The prompts: a file, folder, glob or hub name."""
+    """The prompts: a file, a folder, a glob or a hub name."""
 
 
 class ScoreCommand(RunChoice, WeightsSettings, ScoreCall):
     """The model and the data."""
 
     model: PathText
-    """A hub name, or the folder of a run, a model or an adapter. It may also stand first, without the flag."""
+    """A hub name, or the folder of a run, a model or an adapter. You can also give it as the first argument."""
     data: PathText
-    """The rows: a file, folder, glob or hub name."""
+    """The rows to score: a file, a folder, a glob or a hub name."""
 
 
 class ExportCommand(RunChoice):
     """The model and where it goes."""
 
     model: PathText
-    """The folder of a run, a model or an adapter. It may also stand first, without the flag."""
+    """The folder of a run, a model or an adapter. You can also give it as the first argument."""
     out: PathText
-    """A new folder for the model."""
+    """The folder to write the model to. It must be new or empty."""
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """The saved weights' dtype. The merge is in fp32; saving in half precision rounds small updates away."""
+    """The dtype of the saved weights. An adapter is always merged in fp32. Saving in bf16 or fp16 can round away small
+    updates."""
     trust_remote_code: bool = False
-    """Let the model's repository run its own code."""
+    """Allow Python code from the model's repository to run."""

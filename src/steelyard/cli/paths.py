@@ -14,14 +14,17 @@ from steelyard.settings.training import TrainSettings
 
 
 def check_paths(command: Any) -> None:
-    """Checks the command's models, data files and chat template. What may be a name on the hub passes."""
-    from steelyard.data.chat.rendering import template_text  # `data` imports NumPy, which `--help` need not wait for
+    """Checks the command's models, data files and chat template. A name that may be on the hub is accepted."""
+    from steelyard.data.chat.rendering import template_text  # `data` imports NumPy, which would slow down `--help`
 
-    for model in command.model if isinstance(command.model, list) else [command.model]:
+    models = command.model if isinstance(command.model, list) else [command.model]
+    for model in models:
         _check_model(model, "model")
     for setting in OTHER_MODELS:
-        if isinstance(name := getattr(command, setting, None), str) and not getattr(command, "resume", False):
+        name = getattr(command, setting, None)
+        if isinstance(name, str) and not getattr(command, "resume", False):
             _check_model(name, setting)
+    # Each key is the start of the error message for that set.
     sets = {"": getattr(command, "data", None), "shots_data: ": getattr(command, "shots_data", None)}
     sets |= {f"Evaluation set {name}: ": given for name, given in getattr(command, "evals", {}).items()}
     for prefix, given in sets.items():
@@ -45,7 +48,7 @@ def check_function_files(settings: TrainSettings) -> None:
         for value in filter(is_function_name, values):
             file = value.rpartition(":")[0]
             if file.endswith(".py") and not Path(file).is_file():
-                load_function(value, setting)  # raises
+                load_function(value, setting)  # this raises the error about the missing file
 
 
 def _problem_with(name: str) -> str | None:
@@ -59,18 +62,23 @@ def _problem_with(name: str) -> str | None:
 
 
 def _names_in(given: Any) -> list[str]:
-    """Lists the paths of a set or of several. A list may also hold the rows themselves."""
+    """Lists the paths of one set or of several. Rows that are given directly in a list are skipped."""
     if isinstance(given, dict):
         values = [given["data"], given.get("shots_data")] if "data" in given else given.values()
-        return [name for value in values for name in _names_in(value)]
-    return [name for name in (given if isinstance(given, list) else [given]) if isinstance(name, str)]
+        names = []
+        for value in values:
+            names += _names_in(value)
+        return names
+    items = given if isinstance(given, list) else [given]
+    return [name for name in items if isinstance(name, str)]
 
 
 def _check_model(name: str, setting: str) -> None:
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if os.path.exists(path):  # noqa: PTH110
         return
-    hint = did_you_mean(str(path), glob.glob(str(Path(glob.escape(str(path))).parent / "*")))  # noqa: PTH207
+    siblings = glob.glob(str(Path(glob.escape(str(path))).parent / "*"))  # noqa: PTH207
+    hint = did_you_mean(str(path), siblings)
     is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
     may_be_local = hint or ("/" in name and os.path.isdir(path.parent))  # noqa: PTH112
     if not is_hub_name or (may_be_local and not _is_on_the_hub(name)):

@@ -43,12 +43,16 @@ def plan(command: PlanCommand) -> None:
 
 
 def _hardware(command: PlanCommand, config: Any) -> tuple[Hardware, str]:
-    """Returns the hardware to plan for, and the precision on it. A GPU that is only named is taken to have bf16."""
-    shards = {"fsdp": command.gpus, "hsdp": min(command.gpus, command.gpus_per_machine)}.get(command.parallel, 1)
+    """Returns the hardware to plan for, and the precision to use. A GPU given by its memory is assumed to have bf16."""
+    shards = 1
+    if command.parallel == "fsdp":
+        shards = command.gpus
+    elif command.parallel == "hsdp":
+        shards = min(command.gpus, command.gpus_per_machine)
     if command.gpu_memory is None:
         device = default_device()
         if device.type == "cpu" and command.gpus > 1:
-            raise SteelyardError("gpus: this machine has none to go by. Add the memory of one, as in --gpu-memory 24.")
+            raise SteelyardError("gpus: this machine has no GPU. Give the memory of one, as in --gpu-memory 24.")
         return Hardware.of([device], command.gpus, shards), resolve_precision(command.precision, device, config)
     precision = "bf16" if command.precision == "auto" else command.precision
     has_flash = precision == "bf16" and is_on("flash_attention")
@@ -58,7 +62,11 @@ def _hardware(command: PlanCommand, config: Any) -> tuple[Hardware, str]:
 
 def _facts(run: RunPlan, hardware: Hardware, precision: str) -> dict[str, str]:
     memory = run.memory
-    ranks = f", {hardware.ranks} ranks with {'FSDP' if hardware.sharded else 'DDP'}" if hardware.ranks > 1 else ""
+    ranks = ""
+    if hardware.ranks > 1:
+        strategy = "FSDP" if hardware.sharded else "DDP"
+        ranks = f", {hardware.ranks} ranks with {strategy}"
+    estimated = "" if memory.is_traced else ", by a rule of thumb"
     checkpointing = ", with activation checkpointing" if memory.activation_checkpointing else ""
     return {
         "device": f"{hardware.name}{ranks}, in {precision}",
@@ -67,13 +75,13 @@ def _facts(run: RunPlan, hardware: Hardware, precision: str) -> dict[str, str]:
         "trainable parameters": f"{run.trainable_parameters:,} of {run.parameters:,}",
         "micro-batches": f"up to {memory.largest_micro_batch:,} tokens{checkpointing}",
         **{name: f"{size / GB:,.2f} GB" for name, size in memory.parts.items()},
-        "peak memory": f"{memory.peak / GB:,.2f} GB" + ("" if memory.is_traced else ", by a rule of thumb"),
+        "peak memory": f"{memory.peak / GB:,.2f} GB{estimated}",
     }
 
 
 def _verdict(run: RunPlan, hardware: Hardware) -> str:
-    user = "tensors" if hardware.is_gpu else "the whole process"
-    room = f"{hardware.name}, which has {hardware.usable / GB:,.1f} GB for {user}"
+    purpose = "tensors" if hardware.is_gpu else "the whole process"
+    room = f"{hardware.name}, which has {hardware.usable / GB:,.1f} GB for {purpose}"
     lines = [f"It fits on {room}." if run.memory.fits else f"It does not fit on {room}."]
     if run.remedies:
         lines.append("It would with any one of:")
@@ -88,7 +96,9 @@ def _verdict(run: RunPlan, hardware: Hardware) -> str:
 
 def _as_flags(settings: dict[str, Any]) -> str:
     flags = spelled(**{name: value for name, value in settings.items() if name != "gpus"})
-    return flags + (f", on {settings['gpus']} such GPUs" if "gpus" in settings else "")
+    if "gpus" in settings:
+        flags += f", on {settings['gpus']} such GPUs"
+    return flags
 
 
 def _as_json(run: RunPlan, hardware: Hardware, precision: str) -> dict[str, Any]:

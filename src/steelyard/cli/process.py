@@ -1,4 +1,4 @@
-"""Tunes the whole process, as a command may and a library may not."""
+"""Changes process-wide settings. The command may do that, but the library must not."""
 
 import ctypes
 import os
@@ -14,7 +14,7 @@ import psutil
 
 _M_TRIM_THRESHOLD = -1  # glibc's parameters of mallopt
 _M_MMAP_MAX = -4
-_HEAP_SLACK = 0.1  # the share by which freed memory may raise the peak; the memory estimate counts the same
+_HEAP_SLACK = 0.1  # freed memory may raise the peak by this fraction; the memory estimate assumes the same
 _HEAP_CHECK_SECONDS = 0.02
 
 
@@ -30,9 +30,10 @@ def prepare_process() -> None:
 
 
 class _WithoutTransformersBars(MetaPathFinder):
-    """Hides the bars for loading and saving weights. The hub's, for downloads and uploads, stay.
+    """Hides transformers' progress bars for loading and saving weights. The hub's download and upload bars stay.
 
-    It waits until something else imports transformers, which is slow, so that a mistyped path still shows at once.
+    Importing transformers is slow, and would delay the error for a mistyped path. So this is an import hook, which
+    acts only when other code imports transformers.
     """
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> None:
@@ -55,7 +56,7 @@ def _trim_at_each_peak(libc: ctypes.CDLL) -> None:
     """Returns the heap's free pages to the OS whenever the process is about to reach a new peak.
 
     Tensors of changing sizes leave gaps in the heap, which could double the peak. A process grows only when no gap
-    is large enough, so few of the pages that are free at that moment would have been used again soon.
+    is large enough, so the pages that are free at that moment are unlikely to be needed again soon.
     """
     process = psutil.Process()
 

@@ -18,7 +18,7 @@ def report(command: argparse.Namespace) -> None:
     default_out = command.runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html")
     out = command.out or default_out
     if out.suffix not in (".html", ".htm"):
-        raise SteelyardError(f"out: {out} is no page. Give a name that ends in .html.")
+        raise SteelyardError(f"out: {out} is not an HTML file. Give a name that ends in .html.")
     check_report_path(out)
     columns = split_commas(command.columns)
     for name in columns or ():
@@ -35,7 +35,7 @@ def report(command: argparse.Namespace) -> None:
 
 
 def _names(paths: Sequence[Path]) -> Sequence[str | None]:
-    """Names each of several runs by as few of its last folders as tell them apart. A single run has its own name."""
+    """Names each run by the shortest end of its path that tells the runs apart. A single run keeps its own name."""
     if len(paths) == 1:
         return [None]
     all_parts = [path.resolve().parts[1:] for path in paths]
@@ -47,9 +47,11 @@ def _names(paths: Sequence[Path]) -> Sequence[str | None]:
 
 def _check_column(name: str, runs: Sequence[RunFiles]) -> None:
     known: dict[str, None] = {}
-    for row in (row for run in runs for files in run.sets for row in read_lines(files.last)):
-        if column_text(row, name) is not None:
-            return
-        known |= dict.fromkeys(row)
+    for run in runs:
+        for files in run.sets:
+            for row in read_lines(files.last):
+                if column_text(row, name) is not None:
+                    return
+                known |= dict.fromkeys(row)
     hint = did_you_mean(name, known) or " Name a column of an evaluation set."
     raise SteelyardError(f"columns: no evaluated row has {name!r}.{hint}")

@@ -4,7 +4,7 @@ import sys
 
 from steelyard.api.arguments import ModelArguments
 from steelyard.api.scoring import scored_rows
-from steelyard.cli.options import ScoreCommand
+from steelyard.cli.options import ScoreCommand, given_except
 from steelyard.distributed.process_group import launched_ranks
 from steelyard.errors import counted
 from steelyard.fileio import json_line
@@ -12,7 +12,7 @@ from steelyard.progress import show
 
 
 def score(command: ScoreCommand) -> None:
-    settings = {name: getattr(command, name) for name in command.model_fields_set - {"model", "data"}}
+    settings = given_except(command, "model", "data")
     ranks = launched_ranks()
     count = 0
     for row in scored_rows(ModelArguments(command.model, None, settings), command.data, ranks):

@@ -27,41 +27,45 @@ from steelyard.training.data.reuse import ReusedData
 from steelyard.training.identity import CannotResume
 from steelyard.training.run import RunInputs
 
-_DRAW_THE_HOLDOUT = {"seed", "holdout", "data", "max_rows"}
+_AFFECT_THE_HOLDOUT = {"seed", "holdout", "data", "max_rows"}
 
 
 @dataclass(frozen=True)
 class _Outcome:
     trial: Trial
     history: list[dict[str, Any]]
-    judged_step: int | None = None  # that of the best model, if one is kept; else the last
+    judged_step: int | None = None  # the step of the best model if one is kept, and otherwise the last step
     problem: str = ""  # why it cannot be the best trial
 
     def value(self, metric: str) -> float | None:
         line = next((line for line in self.history if line["step"] == self.judged_step), {})
-        is_whole = not line.get(f"{metric.partition('/')[0]}/partial")
-        return line[metric] if is_whole and is_number(line.get(metric)) else None
+        is_partial = line.get(f"{metric.partition('/')[0]}/partial")
+        if is_partial or not is_number(line.get(metric)):
+            return None
+        return line[metric]
 
 
 def sweep(out: Path, trials: list[Trial], settings_file: str | None) -> None:
     first = trials[0]
-    if first.command.holdout and (tried := sorted(_DRAW_THE_HOLDOUT & first.values.keys())):
+    tried = sorted(_AFFECT_THE_HOLDOUT & first.values.keys())
+    if first.command.holdout and tried:
         warn(f"Each value of {tried[0]} gives another holdout. To judge all trials on the same rows, use --eval.")
     reused: dict[str, ReusedData] = {}
     outcomes = []
     for number, trial in enumerate(trials, start=1):
         note(f"Trial {number} of {len(trials)}: {_described(trial)}")
         command = trial.command
-        same_data = reused.setdefault(repr((command.model, command.best, command.step, command.data)), ReusedData())
+        data_key = repr((command.model, command.best, command.step, command.data))
+        same_data = reused.setdefault(data_key, ReusedData())
         inputs = RunInputs(command.model, command.data, command.evals, settings_file=settings_file, reused=same_data)
         outcomes.append(_train(trial, inputs))
-        gc.collect()  # a model has cycles, and the next one needs its memory
+        gc.collect()  # a model has reference cycles, and the next trial needs its memory
     if Ranks.present().is_main:
         _conclude(out, outcomes)
 
 
 def _train(trial: Trial, inputs: RunInputs) -> _Outcome:
-    """Trains a trial. A fault in the data or the folder ends the sweep, and one in training only this trial."""
+    """Trains a trial. An error in the data or the folder ends the sweep. An error in training ends only this trial."""
     run, load = run_by_name(inputs, None, trial.command.given_settings())
     model = load()
     try:
@@ -116,16 +120,18 @@ def _ranking(outcomes: list[_Outcome]) -> Ranking:
 
 
 def _metric(outcomes: list[_Outcome]) -> str:
-    """Chooses `best_metric`, or else as a run would, among the metrics that all trials have and that compare."""
+    """Chooses the metric to rank by: `best_metric`, or else a default that all trials can be compared on."""
     first = outcomes[0]
     if first.trial.command.best_metric:
         return first.trial.command.best_metric
     known = [name for name in first.history[-1] if all(name in outcome.history[-1] for outcome in outcomes)]
     is_same_objective = first.trial.values.keys().isdisjoint({"objective", "beta"})
-    metric = direction.default_metric(known, objective_class(first.trial.command).unit if is_same_objective else None)
+    unit = objective_class(first.trial.command).unit if is_same_objective else None
+    metric = direction.default_metric(known, unit)
     if metric is None:
         raise SteelyardError("The trials are trained, but have no usual metric in common. Compare their reports.")
     per_byte = metric.replace("/positive_loss", "/bits_per_byte")
+    # A loss per token cannot be compared between tokenizers, but a loss per byte can.
     has_other_tokens = not first.trial.values.keys().isdisjoint({"model", "add_tokens"})
     return per_byte if has_other_tokens and per_byte in known else metric
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from steelyard.cli.options import SweepCommand, TrainCommand
+from steelyard.cli.options import SweepCommand, TrainCommand, given_except
 from steelyard.errors import SteelyardError
 from steelyard.runs.folder import RunFolder
 from steelyard.runs.report_file import check_report_path
@@ -18,28 +18,29 @@ from steelyard.settings.hints import not_a_setting
 
 MAX_TRIALS = 64
 _SAME_IN_ALL = ("out", "run_name", "resume", "overwrite", "evals", "best_metric", "best_is", "push_to_hub")
-_PLAIN_VALUE = re.compile(r"[a-z0-9_.+-]{0,23}[a-z0-9]")  # a part of a folder's name on any file system
+_PLAIN_VALUE = re.compile(r"[a-z0-9_.+-]{0,23}[a-z0-9]")  # safe in a folder's name on any file system
 
 
 @dataclass(frozen=True)
 class Trial:
-    name: str  # that of its folder
-    values: dict[str, Any]  # of the settings that are tried
+    name: str  # also the name of its folder
+    values: dict[str, Any]  # the settings that the sweep varies
     command: TrainCommand
 
 
 def trials_of(sweep: SweepCommand) -> list[Trial]:
     _check(sweep)
-    shared = {name: getattr(sweep, name) for name in sweep.model_fields_set - {"tries"}}
+    shared = given_except(sweep, "tries")
     trials: dict[str, Trial] = {}
     for combination in itertools.product(*sweep.tries.values()):
         given = dict(zip(sweep.tries, combination, strict=True))
-        place = f"The trial with {', '.join(f'{name}={value}' for name, value in given.items())}"
+        described = ", ".join(f"{name}={value}" for name, value in given.items())
+        place = f"The trial with {described}"
         try:
             command = parse(TrainCommand, shared | given)
         except SteelyardError as error:
             raise SteelyardError(f"{place}: {error}") from None
-        # The parsed values make the name, so that 1e-3 and 0.001 resume the same trial.
+        # The name is made from the parsed values, so that 1e-3 and 0.001 resume the same trial.
         values = command.model_dump(mode="json", include=set(given))
         name = _folder_name(values)
         if name in trials:
@@ -78,7 +79,7 @@ def _folder_name(values: Mapping[str, Any]) -> str:
 
 
 def _as_name(value: Any) -> str:
-    """Writes a value as it is if that is safe, and otherwise as its last characters and a digest."""
+    """Formats a value for a folder's name. A long or unsafe value becomes its last characters and a hash."""
     text = value if isinstance(value, str) else str(value).lower().removesuffix(".0")
     if _PLAIN_VALUE.fullmatch(text):
         return text

@@ -1,6 +1,7 @@
 """Tabulates how several runs differ, and ranks the trials of a sweep."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from steelyard.report.metrics import is_number, with_stderr
@@ -13,9 +14,9 @@ _SETTING_CHARACTERS = 200
 
 
 class Trial(NamedTuple):
-    name: str  # that of its `RunFiles`, if it has written any files
-    settings: Mapping[str, Any]  # those that the sweep varies
-    value: float | None  # of the ranking's metric
+    name: str  # the name of its `RunFiles`, if it has written any files
+    settings: Mapping[str, Any]  # the settings that the sweep varies
+    value: float | None  # its value of the ranking's metric
     note: str = ""
 
 
@@ -28,7 +29,7 @@ class Ranking(NamedTuple):
     best: str | None = None
 
     def trials(self) -> list[Trial]:
-        """Returns the best first, and those without a value last."""
+        """Returns the trials from best to worst. Those without a value come last."""
         sign = 1 if self.lower_is_better else -1
 
         def rank(trial: Trial) -> tuple[bool, bool, float]:
@@ -40,9 +41,9 @@ class Ranking(NamedTuple):
 
 
 def ranking_table(ranking: Ranking, runs: Sequence[RunFiles], hide_paths: PathHider) -> Table:
-    """Has a row for each trial. One that diverged says so, unless it has a note."""
+    """Tabulates the trials. A trial that diverged is marked as such, unless it already has a note."""
     trials = ranking.trials()
-    names = list(dict.fromkeys(name for trial in trials for name in trial.settings))
+    names = list(dict.fromkeys(chain.from_iterable(trial.settings for trial in trials)))
     diverged = {run.name for run in runs if run.verdict.divergence}
     rows = []
     for trial in trials:
@@ -59,15 +60,18 @@ def ranking_table(ranking: Ranking, runs: Sequence[RunFiles], hide_paths: PathHi
 
 
 def differences(runs: Sequence[RunFiles], hide_paths: PathHider) -> Table:
-    """Tabulates the settings that differ between the runs that have any. A Trainer's has none."""
+    """Tabulates the settings that differ between the runs. A Trainer's run records no settings, and is left out."""
     runs = [run for run in runs if run.config]
     rows = []
-    for name in dict.fromkeys(name for run in runs for name in run.config if name not in _NOT_COMPARED):
+    names = dict.fromkeys(chain.from_iterable(run.config for run in runs))
+    for name in names:
+        if name in _NOT_COMPARED:
+            continue
         values = [run.config.get(name) for run in runs]
         distinct = list(dict.fromkeys(map(str, values)))
         if len(distinct) > 1:
             texts = [_setting_text(hide_paths(value)) for value in values]
-            if len(set(texts)) < len(distinct):  # they differ in a folder, or in a part that is cut
+            if len(set(texts)) < len(distinct):  # the values differ only in a part that is hidden or cut
                 pairs = zip(texts, values, strict=True)
                 texts = [f"{text} (variant {distinct.index(str(value)) + 1})" for text, value in pairs]
             rows.append([str(name), *texts])

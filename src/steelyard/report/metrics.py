@@ -6,7 +6,7 @@ from typing import Any
 
 from steelyard.colours import printable
 
-# A summary leaves these out, since they follow a set's main metric or are no measure of quality.
+# A summary leaves these out, because they move together with a set's main metric or do not measure quality.
 _DETAILS = {
     *("perplexity", "bits_per_byte", "token_accuracy", "preference_margin", "reward_margin"),
     *("acc_norm", "macro_f1", "ece", "brier", "nll"),
@@ -27,18 +27,17 @@ def is_redundant(metric: str, others: Container[str]) -> bool:
 
 
 def set_metrics(lines: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Names the metrics of whole sets that some lines have, without the redundant ones."""
-    names = {
-        name: None
-        for line in lines
-        for name, value in line.items()
-        if name.count("/") == 1 and not isinstance(value, bool | dict)
-    }
+    """Lists the metrics of whole sets that occur in these lines, without the redundant ones."""
+    names: dict[str, None] = {}  # used as an ordered set
+    for line in lines:
+        for name, value in line.items():
+            if name.count("/") == 1 and not isinstance(value, bool | dict):
+                names[name] = None
     return [name for name in names if not is_redundant(name, names)]
 
 
 def main_metrics(lines: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Names the few metrics of each set that a summary shows. A user's own are among them."""
+    """Lists the few metrics of each set that a summary shows. They include the user's own metrics."""
     return [name for name in set_metrics(lines) if not _is_detail(name.partition("/")[2])]
 
 
@@ -52,7 +51,7 @@ def is_number(value: Any) -> bool:
 
 def _format_number(value: float) -> str:
     if isinstance(value, int):
-        return str(value).lower()
+        return str(value).lower()  # a bool is an int too, and is shown as true or false
     return f"{value:.4f}" if abs(value) < 1e5 else f"{value:.4g}"
 
 
@@ -62,20 +61,27 @@ def with_stderr(metrics: Mapping[str, Any], name: str) -> str:
         return ""
     if not isinstance(metrics[name], int | float):
         return "not finite"
+    text = _format_number(metrics[name])
     error = metrics.get(stderr_name(name))
-    return _format_number(metrics[name]) + (f" ± {error:.4f}" if is_number(error) else "")
+    if is_number(error):
+        text += f" ± {error:.4f}"
+    return text
 
 
 def commonest_confusions(counts: Mapping[str, Mapping[str, float]]) -> list[tuple[str, str, float]]:
     """Lists the mistakes in `counts[true][predicted]` as (true, predicted, rows), the commonest first."""
-    mistakes = [(true, other, n) for true, row in counts.items() for other, n in row.items() if n and other != true]
+    mistakes = []
+    for true, row in counts.items():
+        for predicted, count in row.items():
+            if count and predicted != true:
+                mistakes.append((true, predicted, count))
     return sorted(mistakes, key=lambda mistake: -mistake[2])
 
 
 def metrics_line(metrics: Mapping[str, Any], also: str | None) -> str:
     """Formats the main metrics of an evaluation, and the metric `also`, to three significant digits."""
     names = main_metrics([metrics])
-    # Where a set has a loss for each sign, those two say all.
+    # If a set has separate losses for its positive and negative tokens, its combined loss is left out.
     names = [name for name in names if name.replace("/loss", "/negative_loss") not in set(names) - {name}]
     parts = []
     for name in dict.fromkeys([*names, also]):

@@ -14,13 +14,14 @@ _ENOUGH_STEPS = 4 * FEW_STEPS
 
 
 def next_commands(out: Path, verdict: Verdict, *, use_best: bool) -> list[str]:
-    """Suggests how to mend a run that went wrong, or else how to use its model. New names are left in capitals."""
+    """Suggests commands that fix a run that went wrong, or else that use its model. Placeholders are in capitals."""
     config = read_run_config(out)
     # Data and functions that were Python objects are not recorded, so no command can train on them again.
     can_repeat = _is_recorded([config.get("model"), config.get("data"), config.get("evals", {})])
-    if ":" in str(config.get("objective")) and ".py:" not in str(config.get("objective")):
+    objective = str(config.get("objective"))
+    if ":" in objective and ".py:" not in objective:  # a function that is not given by its file
         can_repeat = False
-    again = _quoted(out / "config.yaml")
+    config_file = _quoted(out / "config.yaml")
 
     if verdict.divergence:
         lr = config.get("lr")
@@ -28,8 +29,8 @@ def next_commands(out: Path, verdict: Verdict, *, use_best: bool) -> list[str]:
             return []
         if verdict.changes:  # a sweep needs a set to rank its trials by
             rates = ",".join(f"{lr / 10**power:g}" for power in (3, 2, 1))
-            return [f"steelyard sweep {again} --try lr={rates} --out DIR"]
-        return [f"steelyard train {again} --lr {lr / 10:g} --out DIR"]
+            return [f"steelyard sweep {config_file} --try lr={rates} --out DIR"]
+        return [f"steelyard train {config_file} --lr {lr / 10:g} --out DIR"]
 
     epochs = config.get("epochs")
     if verdict.too_few_steps and can_repeat and epochs and is_number(epochs):
@@ -37,13 +38,15 @@ def next_commands(out: Path, verdict: Verdict, *, use_best: bool) -> list[str]:
         if config.get("max_steps"):
             longer = f"--max-steps {_ENOUGH_STEPS}"
         if any(out.glob("checkpoints/step-*")):
-            # The config names the folder as it was given, which may be relative.
-            return [f"steelyard train {again} --resume {longer} --out {_quoted(out)}"]
-        return [f"steelyard train {again} {longer} --out DIR"]
+            # The config stores the folder as it was given, which may be relative to another working directory.
+            return [f"steelyard train {config_file} --resume {longer} --out {_quoted(out)}"]
+        return [f"steelyard train {config_file} {longer} --out DIR"]
 
     if not use_best and not (out / "model").is_dir():
         return []
-    run = _quoted(out) + (" --best" if use_best else "")
+    run = _quoted(out)
+    if use_best:
+        run += " --best"
     on_chats = config.get("chat") or any("chats" in facts for facts in read_overview(out).get("data", {}).values())
     use = f"steelyard chat {run}" if on_chats else f"steelyard predict {run} --data FILE"
     return [use, f"steelyard export {run} --out DIR"]
@@ -59,6 +62,6 @@ def _is_recorded(given: object) -> bool:
 
 def _quoted(path: Path) -> str:
     text = str(path)
-    if text.startswith("-"):  # which would be taken for a flag
+    if text.startswith("-"):  # it would be mistaken for a flag
         text = f".{os.sep}{text}"
     return subprocess.list2cmdline([text]) if os.name == "nt" else shlex.quote(text)

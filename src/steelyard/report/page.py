@@ -1,4 +1,4 @@
-"""Renders `report.html`: one self-contained file with no script, whose bytes depend on the runs' files alone."""
+"""Renders `report.html`, a self-contained page with no scripts. The same run files always give the same bytes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,16 +21,16 @@ from steelyard.report.runs import RunFiles, SetFiles
 from steelyard.report.token_maps import token_maps
 from steelyard.runs.records import negatives_effect
 
-_TOKEN_MAP_TOKENS = 10_000  # on the whole page, where each takes about 190 bytes
+_TOKEN_MAP_TOKENS = 10_000  # the limit for the whole page; each token takes about 190 bytes
 
 
 def page(runs: Sequence[RunFiles], *, ranking: Ranking | None = None, columns: Sequence[str] | None = None) -> str:
     """Returns the HTML of a report on one run, or of a comparison of several.
 
     Args:
-        ranking: Makes it the page of a sweep, which lists every trial, compares the best few, and has the rows of the
-            very best. `runs` are the trials that have files, under the ranking's names.
-        columns: Those of the evaluated rows to quote, in place of each run's `report_columns`.
+        ranking: Makes this the page of a sweep. It then lists every trial, compares the best few, and shows evaluated
+            rows for the best one. `runs` are the trials that have files, with the same names as in the ranking.
+        columns: The columns of the evaluated rows to quote. They replace each run's `report_columns`.
     """
     hide_paths = PathHider(run.config for run in runs)
     trials = None
@@ -40,7 +40,8 @@ def page(runs: Sequence[RunFiles], *, ranking: Ranking | None = None, columns: S
     runs = [replace(run, name=hide_paths(run.name)) for run in runs]
     detailed = runs[:1] if ranking else runs
     drawn, left_out = plots(runs)
-    tokens = _TOKEN_MAP_TOKENS // max(sum(len(run.overview.get("samples", ())) for run in detailed), 1)
+    sets_with_maps = sum(len(run.overview.get("samples", ())) for run in detailed)
+    tokens = _TOKEN_MAP_TOKENS // max(sets_with_maps, 1)
 
     return _template().render(
         title="Sweep" if ranking else ", ".join(run.name for run in runs),
@@ -55,7 +56,7 @@ def page(runs: Sequence[RunFiles], *, ranking: Ranking | None = None, columns: S
 
 
 def _best_few(runs: Sequence[RunFiles], ranking: Ranking) -> list[RunFiles]:
-    """Picks as many trials as have colours of their own. One that diverged would flatten the others' curves."""
+    """Picks as many of the best trials as there are colours. A diverged trial would flatten the others' curves."""
     by_name = {run.name: run for run in runs}
     ranked = [by_name[trial.name] for trial in ranking.trials() if trial.name in by_name]
     sound = [run for run in ranked if run.name == ranking.best or not run.verdict.divergence]
@@ -65,18 +66,23 @@ def _best_few(runs: Sequence[RunFiles], ranking: Ranking) -> list[RunFiles]:
 def _duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.1f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def _heading(run: RunFiles, colour: str, hide_paths: PathHider) -> dict[str, Any]:
     total = run.overview.get("total_steps")
-    ended = run.overview.get("ended") or ("finished" if (run.path / "model").is_dir() else "running, or killed")
+    ended = run.overview.get("ended")
+    if not ended:
+        ended = "finished" if (run.path / "model").is_dir() else "running, or killed"
     progress = f"{run.last_step:,} of {total:,}" if total else f"{run.last_step:,}"
     verdict = run.verdict
-    if ended != "finished":  # its steps are yet to come, or it says why there were no more
+    if ended != "finished":  # more steps may still come, or `ended` already explains why there are so few
         verdict = replace(verdict, too_few_steps=False)
     problems = verdict.problems()
-    if (effect := negatives_effect(run.overview)) and effect.warning:
+    effect = negatives_effect(run.overview)
+    if effect and effect.warning:
         problems.append(effect.warning)
     return {
         "name": run.name,
@@ -93,12 +99,13 @@ def _section(
     run: RunFiles, colour: str, tokens_per_set: int, columns: Sequence[str] | None, hide_paths: PathHider
 ) -> dict[str, Any]:
     spent = tables.time_spent(run)
+    total_seconds = sum(seconds for _, seconds in spent) or 1
     if columns is None:
         columns = run.config.get("report_columns") or []
     return {
         "name": run.name,
         "colour": colour,
-        "spent": [(what, seconds, seconds / (sum(s for _, s in spent) or 1)) for what, seconds in spent],
+        "spent": [(what, seconds, seconds / total_seconds) for what, seconds in spent],
         "sets": [_set_section(run, set_files, tokens_per_set, columns) for set_files in run.sets],
         "negatives": negatives_effect(run.overview),
         "data": run.overview.get("data", {}),

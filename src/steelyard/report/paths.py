@@ -1,4 +1,4 @@
-"""Takes the folders out of absolute paths, since a report may be shared."""
+"""Removes the folders from absolute paths, since a report may be shared with other people."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,21 +11,25 @@ _PATH_SETTINGS = (
 )
 _ROOT = r"(?:file://)?/|[A-Za-z]:[\\/]+|\\\\[\w.-]+\\"
 _WORD = r"""[^\s/\\,;:'"<>{}]+"""
-_FOLDER = rf"{_WORD}(?: {_WORD}){{0,3}}[/\\]+"  # more words would be the rest of a sentence
-# What comes before a slash in a web address, a relative path, a fraction or a tag.
+_FOLDER = rf"{_WORD}(?: {_WORD}){{0,3}}[/\\]+"  # more than four words are probably the rest of a sentence
+# After one of these characters, a slash belongs to a web address, a relative path, a fraction or a tag.
 _NOT_AFTER = r"(?<![\w/\\.<)\]}*])"
 
 
 class PathHider:
     """Cuts each absolute path in a text or a setting down to its last part.
 
-    In a sentence, the end of a path can only be guessed. Those in the runs' settings are matched as they are, so their
-    folders may have any name.
+    In a sentence, the end of a path can only be guessed. Paths that occur in the runs' settings are matched exactly,
+    so their folders may have any name.
     """
 
     def __init__(self, configs: Iterable[Mapping[str, Any]]) -> None:
-        known = {text for config in configs for name in _PATH_SETTINGS for text in _strings_in(config.get(name))}
-        starts = [start for text in sorted(known, key=lambda text: (-len(text), text)) if (start := _start_of(text))]
+        known: set[str] = set()
+        for config in configs:
+            for name in _PATH_SETTINGS:
+                known.update(_strings_in(config.get(name)))
+        longest_first = sorted(known, key=lambda text: (-len(text), text))
+        starts = list(filter(None, map(_start_of, longest_first)))
         starts.append(f"(?:{_ROOT}){_FOLDER}")
         self._folders = re.compile(f"{_NOT_AFTER}(?:{'|'.join(starts)})(?:{_FOLDER})*")
 

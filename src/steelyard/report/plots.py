@@ -1,4 +1,4 @@
-"""Plots metrics with matplotlib. No user text goes into an image: the page has the titles and legends."""
+"""Plots metrics with matplotlib. Titles and legends are in the page, so that no user text goes into an image."""
 
 import base64
 import colorsys
@@ -13,13 +13,15 @@ from steelyard.report.metrics import is_number, is_redundant, stderr_name
 from steelyard.report.runs import RunFiles
 
 COLOURS = ("#1f6fb5", "#d9730d", "#2e8b57", "#b03a7a", "#6f54c9", "#7a6a53", "#168f9c", "#c23b32")
-_MAX_POINTS, _MAX_MARKED, _MAX_PLOTS = 300, 40, 60
-_ROUND = (1, 2, 5, 10)
+_MAX_POINTS = 300  # a longer curve is averaged
+_MAX_MARKED_POINTS = 40  # a longer curve has no markers or error bars
+_MAX_PLOTS = 60
+_TICK_STEPS = (1, 2, 5, 10)
 _NOT_DRAWN = ("step", "elapsed", "tokens", "positive_tokens", "negative_tokens")
 
 
 class Plot(NamedTuple):
-    group: str  # the set, or nothing for training
+    group: str  # the evaluation set's name, or empty for a training metric
     title: str
     picture: str  # a data URL
 
@@ -30,16 +32,20 @@ def plots(runs: Sequence[RunFiles]) -> tuple[list[Plot], int]:
     chosen = sorted(names, key=lambda name: name.count("/"))[:_MAX_PLOTS]  # `group_by`'s metrics come last
     drawn = []
     for name in chosen:
-        group, title = name.split("/", 1) if "/" in name else ("", name)
+        group, slash, title = name.partition("/")
+        if not slash:
+            group = ""
+            title = name
         drawn.append(Plot(group, title, _picture(runs, name)))
     return sorted(drawn, key=lambda plot: plot.group), len(names) - len(chosen)
 
 
 def colour_of(number: int) -> str:
-    """Picks the colour of a run. Past the chosen ones, the golden ratio spreads the hues."""
+    """Picks the colour of a run. Once `COLOURS` is used up, the golden ratio spreads further hues evenly."""
     if number < len(COLOURS):
         return COLOURS[number]
-    return "#" + bytes(round(255 * part) for part in colorsys.hls_to_rgb(number * 0.618 % 1, 0.55, 0.7)).hex()
+    rgb = colorsys.hls_to_rgb(number * 0.618 % 1, 0.55, 0.7)
+    return "#" + bytes(round(255 * part) for part in rgb).hex()
 
 
 def _metrics(run: RunFiles) -> Iterator[str]:
@@ -53,19 +59,21 @@ def _picture(runs: Sequence[RunFiles], metric: str) -> str:
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    # The user's own style would change the page's bytes, as would a date or a random salt for the ids.
+    # These settings keep the bytes reproducible, whatever the user's own style is. So does leaving out the date.
     with style.context(["default", {"svg.fonttype": "none", "svg.hashsalt": "steelyard", "font.size": 9}]):
         figure = Figure(figsize=(3.6, 2.1))
         axes = figure.add_axes((0.16, 0.13, 0.81, 0.79))
         for number, run in enumerate(runs):
             _draw(axes, run, metric, colour_of(number))
         axes.set_xlim(left=-0.02 * max(axes.get_xlim()[1], 1))
-        axes.xaxis.set(major_locator=MaxNLocator(5, steps=_ROUND, integer=True), major_formatter=EngFormatter(sep=""))
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=_ROUND))
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=_TICK_STEPS, integer=True))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=_TICK_STEPS))
         axes.ticklabel_format(axis="y", scilimits=(-3, 4), useOffset=False)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(color="#e8e8e8")
-        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+        svg = io.BytesIO()
+        figure.savefig(svg, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
@@ -75,14 +83,15 @@ def _draw(axes: Any, run: RunFiles, metric: str, colour: str) -> None:
     if not points:
         return
     steps, values, errors = np.array(points, dtype=float).T
-    if len(points) <= _MAX_MARKED:
+    if len(points) <= _MAX_MARKED_POINTS:
         bars = errors if errors.any() else None
         axes.errorbar(steps, values, bars, color=colour, marker="o", ms=3, lw=1.3, capsize=2)
         return
-    # Neighbours are averaged. The band keeps their extremes, so that a spike still shows.
+    # Neighbouring points are averaged. The band shows their extremes, so that a spike is still visible.
     starts = np.arange(0, len(points), math.ceil(len(points) / _MAX_POINTS))
     counts = np.diff(starts, append=len(points))
     centres = np.add.reduceat(steps, starts) / counts
-    low, high = np.minimum.reduceat(values - errors, starts), np.maximum.reduceat(values + errors, starts)
+    low = np.minimum.reduceat(values - errors, starts)
+    high = np.maximum.reduceat(values + errors, starts)
     axes.fill_between(centres, low, high, color=colour, alpha=0.2, lw=0)
     axes.plot(centres, np.add.reduceat(values, starts) / counts, color=colour, lw=1.3)

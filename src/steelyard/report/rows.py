@@ -1,6 +1,6 @@
 """Tabulates an evaluation set's worst rows, and those that got worse.
 
-A row is quoted by its excerpt, and by no column but those that the user has named.
+Only a row's excerpt is quoted, together with any columns that the user has asked for.
 """
 
 import heapq
@@ -30,13 +30,13 @@ Row = Mapping[str, Any]
 class _Pair(NamedTuple):
     """A row at the set's first evaluation and at its last."""
 
-    number: int  # its line in the files
+    number: int  # its line number in the result files
     before: Row  # empty if there is nothing to compare with
     after: Row
 
 
 class _Measure(NamedTuple):
-    """One way in which a set's rows are better or worse."""
+    """A way to rank a set's rows, and to show each row's result in a table cell."""
 
     name: str
     badness: Callable[[Row], float | None]  # None for a row that it does not score
@@ -45,6 +45,8 @@ class _Measure(NamedTuple):
 
 
 class RowTables:
+    """Iterates over the tables of rows for one evaluation set."""
+
     def __init__(self, run: RunFiles, files: SetFiles, columns: Sequence[str]) -> None:
         self._run = run
         self._files = files
@@ -59,16 +61,16 @@ class RowTables:
             yield from self._text_tables()
         if self._has("reward_margin") or self._has("preference_margin"):
             margin = "reward_margin" if self._has("reward_margin") else "preference_margin"
-            yield from self._ranked(_Measure(margin, partial(_lack_of, [margin]), partial(with_stderr, name=margin)))
+            cell = partial(with_stderr, name=margin)
+            yield from self._ranked(_Measure(margin, partial(_negated_mean, [margin]), cell))
         if self._has("loss") or (not has_output and {"loss", "total_weight"} <= first.keys()):
             yield from self._ranked(_Measure("loss", _loss, partial(with_stderr, name="loss")))
 
     def _choice_tables(self) -> Iterator[Table]:
         if self._has("acc"):
-            yield from self._ranked(
-                _Measure("accuracy", partial(_lack_of, ["correct"]), self._choice, _misplaced_trust)
-            )
-            gains = (pair for pair in self._pairs() if (_worsening(partial(_lack_of, ["correct"]), pair) or 0) < 0)
+            wrongness = partial(_negated_mean, ["correct"])
+            yield from self._ranked(_Measure("accuracy", wrongness, self._choice, _confidence_badness))
+            gains = (pair for pair in self._pairs() if (_worsening(wrongness, pair) or 0) < 0)
             yield from self._counted("Choices that became right", gains, self._choice)
             return
         unsure = heapq.nsmallest(_ROWS, self._pairs(), key=lambda pair: _confidence(pair.after) or 0)
@@ -81,10 +83,10 @@ class RowTables:
         scores = [name for name in _TEXT_SCORES if self._has(name)]
         cell = partial(self._written, scores)
         if scores:
-            yield from self._ranked(_Measure(" and ".join(scores), partial(_lack_of, scores), cell))
+            yield from self._ranked(_Measure(" and ".join(scores), partial(_negated_mean, scores), cell))
         elif any(self._excerpt(pair.after).get("answer") for pair in self._pairs()):
-            # A user's metric scores the whole set, and no row by itself.
-            yield from self._ranked(_Measure("overlap with the answer", self._lack_of_overlap, cell))
+            # A user's metric scores only the whole set, so the rows are ranked by ROUGE-L instead.
+            yield from self._ranked(_Measure("overlap with the answer", self._negated_overlap, cell))
         else:
             written = (pair for pair in self._pairs() if "output" in self._excerpt(pair.after))
             cut_first = heapq.nlargest(_ROWS, written, key=lambda pair: pair.after.get("hit_cap") is True)
@@ -109,32 +111,36 @@ class RowTables:
             yield Table(f"No row got worse in {measure.name}", [], [])
 
     def _counted(self, title: str, pairs: Iterator[_Pair], cell: Callable[[Row], str]) -> Iterator[Table]:
-        if shown := list(islice(pairs, _ROWS // 2)):
-            yield self._table(f"{title}: {len(shown) + sum(1 for _ in pairs):,}", shown, cell)
+        """Shows the first few pairs, with the number of all pairs in the title."""
+        shown = list(islice(pairs, _ROWS // 2))
+        if shown:
+            total = len(shown) + sum(1 for _ in pairs)
+            yield self._table(f"{title}: {total:,}", shown, cell)
 
     def _table(self, title: str, pairs: Iterable[_Pair], cell: Callable[[Row], str]) -> Table:
-        """Leaves out the columns that would be empty."""
-        first, last = (f"Step {step:,}" for step in self._files.steps)
-        header = ["Row", *self._columns, "Prompt", "Answer", "Bad answer", first, last]
+        """Makes a table of rows, without the columns that would be empty."""
+        step_titles = [f"Step {step:,}" for step in self._files.steps]
+        header = ["Row", *self._columns, "Prompt", "Answer", "Bad answer", *step_titles]
         lines = []
         for number, before, after in pairs:
             excerpt = self._excerpt(after)
             asked = [column_text(after, name) or "" for name in self._columns]
             parts = [excerpt.get("prompt", ""), excerpt.get("answer", ""), excerpt.get("bad_answer", "")]
             quoted = [cell_text(part.strip()) for part in parts]
-            lines.append([_place(number, after), *asked, *quoted, cell(before) if before else "", cell(after)])
+            earlier = cell(before) if before else ""
+            lines.append([_place(number, after), *asked, *quoted, earlier, cell(after)])
         kept = [index for index in range(len(header)) if any(line[index] for line in lines)]
         return Table(title, [header[index] for index in kept], [[line[index] for index in kept] for line in lines])
 
     def _pairs(self) -> Iterator[_Pair]:
         for number, (before, after) in enumerate(self._files.pairs(), start=1):
-            # Two evaluations that `time_budget` cut short may have as many rows, and yet other ones.
+            # If `time_budget` cut both evaluations short, they may have the same number of rows but different rows.
             if EXCERPT in before and EXCERPT in after and before[EXCERPT].get("prompt") != after[EXCERPT].get("prompt"):
                 before = {}
             yield _Pair(number, before, after)
 
     def _has(self, metric: str) -> bool:
-        """Tells a result from an input column of that name, which the set has no metric for."""
+        """Tells whether the set has this metric. A row's field is no proof, since an input column may have its name."""
         return any(f"{self._files.name}/{metric}" in line for line in self._run.evaluations)
 
     def _excerpt(self, row: Row) -> Excerpt:
@@ -157,7 +163,7 @@ class RowTables:
         text = cell_text(self._excerpt(row).get("output", "").strip()) or "(nothing)"
         return f"{text}\n({', '.join(notes)})" if notes else text
 
-    def _lack_of_overlap(self, row: Row) -> float | None:
+    def _negated_overlap(self, row: Row) -> float | None:
         excerpt = self._excerpt(row)
         if not excerpt.get("answer") or "output" not in excerpt:
             return None
@@ -165,7 +171,7 @@ class RowTables:
 
 
 def column_text(row: Row, name: str) -> str | None:
-    """Formats a column that the user has named, if the row has it. One that a result hides has the prefix `input_`."""
+    """Formats a column that the user has named, if the row has it. One named like a result starts with `input_`."""
     fields = Fields(row)
     for key in (f"input_{name}", name, plain_name(name)):
         if fields.knows(key):
@@ -174,7 +180,7 @@ def column_text(row: Row, name: str) -> str | None:
 
 
 def _place(number: int, row: Row) -> str:
-    """Names a row by its line in the set's files. One of the training data has its place in that."""
+    """Names a row by its line in the result files. A row of the training data is named by its place in that data."""
     match = _PLACE.fullmatch(str(row.get("place"))) if "total_weight" in row else None
     return cell_text(match[1]) if match else f"{number:,}"
 
@@ -194,8 +200,8 @@ def _loss(row: Row) -> float | None:
     return math.inf if row["loss"] is None else row["loss"]
 
 
-def _lack_of(scores: Sequence[str], row: Row) -> float | None:
-    """Returns minus the mean of the scores that a row has."""
+def _negated_mean(scores: Sequence[str], row: Row) -> float | None:
+    """Returns minus the mean of the scores that a row has, so that a higher value is worse."""
     values = [row[name] for name in scores if is_number(row.get(name))]
     return -sum(values) / len(values) if values else None
 
@@ -205,7 +211,7 @@ def _confidence(row: Row) -> float | None:
     return probability if is_number(probability) else None
 
 
-def _misplaced_trust(row: Row) -> float:
-    """Of wrong choices the surest is worst, and of right ones the least sure."""
+def _confidence_badness(row: Row) -> float:
+    """Among wrong choices, the most confident is the worst. Among right choices, the least confident is the worst."""
     confidence = _confidence(row) or 0.0
     return -confidence if row["correct"] == 1 else confidence

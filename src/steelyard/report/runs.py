@@ -28,12 +28,12 @@ class SetFiles:
 
     def pairs(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         """Yields each row before and after. If `time_budget` cut an evaluation short, the rows do not pair up."""
-        if self.first == self.last or not self._have_as_many_rows:
+        if self.first == self.last or not self._have_same_length:
             return (({}, row) for row in read_lines(self.last))
         return zip(read_lines(self.first), read_lines(self.last), strict=False)
 
     @cached_property
-    def _have_as_many_rows(self) -> bool:
+    def _have_same_length(self) -> bool:
         return sum(1 for _ in read_lines(self.first)) == sum(1 for _ in read_lines(self.last))
 
 
@@ -42,7 +42,7 @@ class RunFiles:
     name: str
     path: Path
     config: dict[str, Any]  # empty for a Trainer's run
-    lines: list[dict[str, Any]]  # of metrics.jsonl
+    lines: list[dict[str, Any]]  # the lines of metrics.jsonl
     overview: dict[str, Any]  # the data's summary, the warnings (as `notices`), and sample tokens
     sets: list[SetFiles]
 
@@ -76,15 +76,16 @@ class RunFiles:
 
 
 def read_run(path: Path, name: str | None = None) -> RunFiles:
-    """Reads a run's folder, or the output folder of a `Trainer`. By default it has its `run_name`."""
+    """Reads a run's folder, or the output folder of a `Trainer`. `name` defaults to the run's `run_name`."""
     config = read_run_config(path)
-    # A Trainer's folder may well hold a config.yaml of the user's.
+    # A Trainer's folder may contain the user's own config.yaml, which has no `format_version`.
     if "format_version" not in config and (state := furthest_state(path)):
         return _trainers_run(path, name or path.resolve().name, state)
     if not (path / "config.yaml").is_file() and not (path / "metrics.jsonl").is_file():
         raise SteelyardError(
-            f"{path} holds no run: it has neither a config.yaml, which train writes once step 0 is evaluated, nor a "
-            "Trainer's trainer_state.json. Name a run's folder, wait for that, or call trainer.save_state()."
+            f"{path} holds no run: it has neither a config.yaml nor a Trainer's trainer_state.json. Name a run's "
+            "folder. If train has just started, wait until step 0 is evaluated. For a Trainer, call "
+            "trainer.save_state()."
         )
     name = name or str(config.get("run_name") or path.resolve().name)
     return RunFiles(name, path, config, read_metrics(path), read_overview(path), _sets_in(path / "evals"))
@@ -94,8 +95,9 @@ def _trainers_run(path: Path, name: str, state: TrainerState) -> RunFiles:
     lines = state.lines()
     if state.global_step and (not lines or lines[-1]["step"] < state.global_step):
         lines.append({"step": state.global_step})
-    overview = {"total_steps": state.max_steps, "ended": "finished" if state.is_finished else "running, or killed"}
-    # A Trainer does not clear its folder, so later steps may be of an earlier run.
+    ended = "finished" if state.is_finished else "running, or killed"
+    overview = {"total_steps": state.max_steps, "ended": ended}
+    # A Trainer does not clear its folder, so files of later steps may be left over from an earlier run.
     sets = _sets_in(path / "_evals", state.global_step) or _sets_in(path / "evals", state.global_step)
     return RunFiles(name, path, {}, lines, overview, sets)
 
@@ -104,7 +106,8 @@ def _sets_in(evals: Path, last_step: float = math.inf) -> list[SetFiles]:
     sets = []
     for folder in sorted(evals.glob("*")):
         numbered = (file for file in folder.glob("step-*.jsonl") if file.stem.removeprefix("step-").isdecimal())
-        if files := sorted((file for file in numbered if _step_of(file) <= last_step), key=_step_of):
+        files = sorted((file for file in numbered if _step_of(file) <= last_step), key=_step_of)
+        if files:
             sets.append(SetFiles(folder.name, files[0], files[-1]))
     return sets
 

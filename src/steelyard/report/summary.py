@@ -39,14 +39,16 @@ class Summary:
     inner_eos: int
     has_chats: bool
     hit_cap: int
-    sampling: str = ""  # how the rows are sampled, if they are; all else but `rows` is then of stand-ins
+    sampling: str = ""  # how the run samples answers, if it does; all but `rows` then describes placeholder answers
 
 
 def summarise(
     encoded: Examples, trained: Examples, eval_sets: Mapping[str, Examples], sampler: Sampler, starts: NDArray[np.bool_]
 ) -> Summary:
     """Summarises `trained`, a part of `encoded`. `starts` marks the first example of each unit that is sampled."""
-    columns, stats = columns_of(trained), stats_of(encoded)
+    columns = columns_of(trained)
+    stats = stats_of(encoded)
+    overlaps = {name: _overlap(trained, evaluated) for name, evaluated in eval_sets.items()}
     tokens = int(lengths_of(trained).sum())
     return Summary(
         rows=stats.rows,
@@ -62,7 +64,7 @@ def summarise(
         with_eos=int(columns["stops"].sum()),
         prefix_saving=_prefix_saving(trained, sampler, starts),
         duplicates=len(trained) - len(np.unique(columns["digest"])),
-        overlaps={name: count for name, other in eval_sets.items() if (count := _overlap(trained, other))},
+        overlaps={name: count for name, count in overlaps.items() if count},
         unused_columns=stats.unused_columns,
         inner_eos=stats.inner_eos,
         has_chats=bool(stats.chat_systems),
@@ -73,16 +75,22 @@ def summarise(
 def summary_facts(summary: Summary) -> dict[str, str]:
     """Formats each fact under its heading."""
     shortest, median, p95, longest = summary.lengths
-    left_out = [f"{n:,} {why}" for n, why in ((summary.skipped, "bad"), (summary.unweighted, "with no weight")) if n]
+    left_out = []
+    if summary.skipped:
+        left_out.append(f"{summary.skipped:,} bad")
+    if summary.unweighted:
+        left_out.append(f"{summary.unweighted:,} with no weight")
+    left_out_note = f" (left out: {', '.join(left_out)})" if left_out else ""
+    limit_note = f" (limit {summary.limits})" if any(summary.limits) else ""
     cuts = ", ".join(f"{count:,} {OUTCOMES[outcome]}" for outcome, count in summary.long_rows.items())
     overlaps = ", ".join(f"{count:,} in {name}" for name, count in summary.overlaps.items())
     inner_eos = f"; {summary.inner_eos:,} more inside texts" if summary.inner_eos else ""
     facts = {
-        "rows": f"{summary.rows:,}" + (f" (left out: {', '.join(left_out)})" if left_out else ""),
+        "rows": f"{summary.rows:,}{left_out_note}",
         "trained on": f"{counted(summary.examples, 'example')}, {counted(summary.tokens, 'token')}",
         "lengths": f"{shortest:,} to {longest:,}; median {median:,}; 95% within {p95:,}",
         "weighted": f"{summary.weighted_share:.1%} of tokens; {summary.negative_share:.1%} negative",
-        "too long": (cuts or "none") + (f" (limit {summary.limits})" if any(summary.limits) else ""),
+        "too long": (cuts or "none") + limit_note,
         "EOS": f"trained in {summary.with_eos:,} of {counted(summary.examples, 'example')}{inner_eos}",
         "shared prefixes": f"save {summary.prefix_saving:.1%} of a step's tokens",
         "duplicates": f"{summary.duplicates:,}",
@@ -99,7 +107,7 @@ def summary_facts(summary: Summary) -> dict[str, str]:
 
 
 def summary_text(summaries: Mapping[str, Summary]) -> str:
-    """Gives each set's size, and of its other facts only the unusual ones."""
+    """Formats each set's size, followed by those of its other facts that are unusual."""
     lines = []
     for name, summary in summaries.items():
         facts = summary_facts(summary)
@@ -125,19 +133,28 @@ def _prefix_saving(examples: Examples, sampler: Sampler, starts: NDArray[np.bool
     """Estimates the share of tokens that the prefix tree saves, on the first steps of this set alone."""
     offsets = np.flatnonzero(np.append(starts, True)).tolist()
     sampler = Sampler((len(offsets) - 1,), sampler.batch_size, sampler.seed, sampler.shuffle)
-    unshared_tokens = tree_tokens = 0
+    unshared_tokens = 0
+    tree_tokens = 0
     for step in range(1, min(sampler.steps_per_epoch, _SAMPLED_STEPS) + 1):
-        indices = [index for _, drawn in sampler.members(step) for index in range(offsets[drawn], offsets[drawn + 1])]
-        rows = [shift(arrays_of(examples, index)._replace(columns={}), index) for index in indices]
-        unshared_tokens += sum(len(row.inputs) + (len(row.source.tokens) if row.source else 0) for row in rows)
-        for batch in micro_batches(rows, Packing()):
-            tree_tokens += int(batch.mask.sum() + (batch.sources.mask.sum() if batch.sources else 0))
+        indices: list[int] = []
+        for _, drawn in sampler.members(step):
+            indices += range(offsets[drawn], offsets[drawn + 1])
+        shifted = [shift(arrays_of(examples, index)._replace(columns={}), index) for index in indices]
+        for example in shifted:
+            unshared_tokens += len(example.inputs)
+            if example.source:
+                unshared_tokens += len(example.source.tokens)
+        for batch in micro_batches(shifted, Packing()):
+            tree_tokens += int(batch.mask.sum())
+            if batch.sources:
+                tree_tokens += int(batch.sources.mask.sum())
     return 1 - tree_tokens / unshared_tokens
 
 
 def _overlap(trained: Examples, evaluated: Examples) -> int:
-    """Counts the training rows with the tokens of an evaluated one, or with the query of an evaluated question."""
-    train, other = columns_of(trained), columns_of(evaluated)
+    """Counts the training rows that have the same tokens as an evaluated row, or the same query as a question."""
+    train = columns_of(trained)
+    other = columns_of(evaluated)
     same = np.isin(train["digest"], other["digest"])
     if not other["stops"].any():
         same |= (train["prompt_id"] != 0) & np.isin(train["prompt_id"], other["prompt_id"])

@@ -39,17 +39,22 @@ def time_spent(run: RunFiles) -> list[tuple[str, float]]:
             if name.endswith("/seconds") and is_number(value):
                 key = f"evaluating {name.removesuffix('/seconds')}"
                 spent[key] = spent.get(key, 0.0) + value
-    # `elapsed` holds the evaluations between steps, and not those before the first or after the last.
-    between = sum(v for line in run.steps[:-1] for k, v in line.items() if k.endswith("/seconds") and is_number(v))
-    elapsed = run.latest("elapsed")  # a Trainer logs its time only when it ends
-    training = [] if elapsed is None else [("training and saving", max(elapsed - between, 0.0))]
-    return [*training, *spent.items()]
+    # `elapsed` includes the evaluations between steps, but not those before the first step or after the last.
+    between = 0.0
+    for line in run.steps[:-1]:
+        between += sum(value for name, value in line.items() if name.endswith("/seconds") and is_number(value))
+    elapsed = run.latest("elapsed")
+    if elapsed is None:  # a Trainer logs its time only when it ends
+        return list(spent.items())
+    return [("training and saving", max(elapsed - between, 0.0)), *spent.items()]
 
 
 def _result(line: Mapping[str, Any], name: str) -> str:
     set_name = name.partition("/")[0]
-    partial = line.get(f"{set_name}/partial") and name != f"{set_name}/rows"
-    return with_stderr(line, name) + (f" (partial: {counted(line[f'{set_name}/rows'], 'row')})" if partial else "")
+    text = with_stderr(line, name)
+    if line.get(f"{set_name}/partial") and name != f"{set_name}/rows":
+        text += f" (partial: {counted(line[f'{set_name}/rows'], 'row')})"
+    return text
 
 
 def signed_colour(intensity: float) -> str:
@@ -64,5 +69,7 @@ def cell_text(value: Any, max_length: int = _CHARACTERS) -> str:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         value = " | ".join(value)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    # Rows often share a prefix, and differ at their end.
-    return printable(text if len(text) <= max_length else f"{text[: max_length // 2]} … {text[-max_length // 2 :]}")
+    if len(text) > max_length:
+        # The end is kept because rows often share a prefix and differ only there.
+        text = f"{text[: max_length // 2]} … {text[-max_length // 2 :]}"
+    return printable(text)

@@ -1,7 +1,8 @@
-"""Tables and coloured tokens, for terminals and notebooks. User text is `Text`, which rich never takes for markup."""
+"""Tables and coloured tokens for terminals and notebooks. User text goes in `Text`, so rich never parses it."""
 
 import io
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from rich import box
@@ -15,7 +16,11 @@ from steelyard.example import Example
 from steelyard.report.metrics import commonest_confusions, with_stderr
 
 Decode = Callable[[list[int]], str]
-_SHOWN_TOKENS, _SHOWN_POSITIONS, _SHOWN_BRANCHES, _SHOWN_CLASSES, _SHOWN_CONFUSIONS = 600, 6, 24, 8, 20
+_SHOWN_TOKENS = 600
+_SHOWN_POSITIONS = 6
+_SHOWN_BRANCHES = 24
+_SHOWN_CLASSES = 8
+_SHOWN_CONFUSIONS = 20
 _HTML = '<pre style="white-space:pre-wrap;background:#fff;color:#000;padding:.5em">{code}</pre>'
 
 
@@ -73,8 +78,9 @@ def coloured(example: Example, decode: Decode) -> Text:
     if example.source is not None:
         target = coloured(Example(example.tokens, example.weights), decode)
         return Text.assemble(("source ", "cyan"), _context(example.source, decode), ("\ntarget ", "cyan"), target)
-    text, max_weight, length = Text(), max(map(abs, example.weights), default=0), len(example.tokens)
-    hidden = range(_SHOWN_TOKENS // 2, length - _SHOWN_TOKENS // 2)
+    text = Text()
+    max_weight = max(map(abs, example.weights), default=0)
+    hidden = range(_SHOWN_TOKENS // 2, len(example.tokens) - _SHOWN_TOKENS // 2)
     previous = None
     for position, (piece, weight) in enumerate(zip(token_texts(example.tokens, decode), example.weights, strict=True)):
         if position in hidden:
@@ -84,34 +90,43 @@ def coloured(example: Example, decode: Decode) -> Text:
             continue
         if weight != previous:
             text.append(f"«{weight:g}»", style="cyan")
-        colour, previous = shade(weight, max_weight), weight
+        previous = weight
+        colour = shade(weight, max_weight)
         text.append(printable(piece), style=f"black on {colour}" if colour else "dim")
-        text.append("\n" * piece.endswith("\n"))
+        if piece.endswith("\n"):
+            text.append("\n")
     return text
 
 
 def question(choices: Mapping[int, Example], gold: Collection[int], total: int, decode: Decode) -> Text:
-    """Shows what some of a row's choices share, then the rest of each, and marks the right ones."""
+    """Shows the prefix that the given choices share, then the rest of each choice, and marks the right ones."""
     first = next(iter(choices.values()))
-    shared = min(
-        next((i for i, weight in enumerate(example.weights) if weight or example.tokens[i] != first.tokens[i]), 0)
-        for example in choices.values()
-    )
+    shared = min(_shared_context_length(example, first) for example in choices.values())
     text = _context(first.source or first.tokens[:shared], decode)
     for index, example in choices.items():
-        verdict = "right" if index in gold else "wrong"
-        text.append(f"\n  {verdict if gold else 'choice'} {index}: ", style="cyan")
+        label = "choice"
+        if gold:
+            label = "right" if index in gold else "wrong"
+        text.append(f"\n  {label} {index}: ", style="cyan")
         text.append(coloured(Example(example.tokens[shared:], example.weights[shared:]), decode))
     if total > len(choices):
         text.append(f"\n  and {total - len(choices):,} more", style="cyan")
     return text
 
 
-def prompt(example: Example, references: Sequence[Any], decode: Decode) -> Text:
+def _shared_context_length(example: Example, other: Example) -> int:
+    """Returns the first position at which `example` has a weight or differs from `other`, or 0 if there is none."""
+    for position, weight in enumerate(example.weights):
+        if weight or example.tokens[position] != other.tokens[position]:
+            return position
+    return 0
+
+
+def prompt(example: Example, reference_texts: Sequence[Any], decode: Decode) -> Text:
     """Shows the tokens that generation starts from, and what its output is compared with."""
     text = _context(example.source or example.tokens, decode).append("«the model writes from here»", style="cyan")
-    for reference in references or ["(none)"]:
-        text.append("\n  reference: ", style="cyan").append(printable(str(reference)[: 4 * _SHOWN_TOKENS]))
+    for reference_text in reference_texts or ["(none)"]:
+        text.append("\n  reference: ", style="cyan").append(printable(str(reference_text)[: 4 * _SHOWN_TOKENS]))
     return text
 
 
@@ -121,27 +136,37 @@ def _context(tokens: Sequence[int], decode: Decode) -> Text:
 
 def shift_table(example: Example, decode: Decode) -> Table:
     """Shows which input predicts which target, around each change of weight and at the end."""
-    texts, weights = token_texts(example.tokens, decode), example.weights[1:]
+    texts = token_texts(example.tokens, decode)
+    weights = example.weights[1:]
     if example.source is not None:  # the decoder's start token predicts the first target
-        texts, weights = ["(start)", *texts], example.weights
+        texts = ["(start)", *texts]
+        weights = example.weights
     last = len(texts) - 2
     changes = [i for i in range(1, len(weights)) if weights[i] != weights[i - 1]][:_SHOWN_POSITIONS]
-    near = {position for centre in (1, *changes, last) for position in range(centre - 2, centre + 2)}
+    near: set[int] = set()
+    for centre in (1, *changes, last):
+        near.update(range(centre - 2, centre + 2))
     rows: list[Sequence[Any]] = []
     for position in sorted(near & set(range(last + 1))):
         if rows and rows[-1][0] != position - 1:
             rows.append(("...", "", "", ""))
-        given, target = (f'"{text}"' if text else "(part of a character)" for text in texts[position : position + 2])
-        rows.append((position, given, target, f"{weights[position]:g}"))
+        rows.append((position, _quoted(texts[position]), _quoted(texts[position + 1]), f"{weights[position]:g}"))
     return table(("position", "input", "target", "weight"), rows)
 
 
+def _quoted(token_text: str) -> str:
+    return f'"{token_text}"' if token_text else "(part of a character)"
+
+
 def batch_table(batch: Batch, decode: Decode) -> Table:
-    """Lists the branches of a prefix tree. A token attends to its branch and to the ancestors of that."""
+    """Lists the branches of a prefix tree. A token attends to its own branch and to that branch's ancestors."""
     assert batch.tree is not None
-    starts, depth, subtree_end = batch.tree.branch_starts, batch.tree.depth, batch.tree.subtree_end
+    starts = batch.tree.branch_starts
+    depth = batch.tree.depth
+    subtree_end = batch.tree.subtree_end
+    branches = list(pairwise([*starts, len(depth)]))
     rows: list[Sequence[Any]] = []
-    for start, stop in list(zip(starts, [*starts[1:], len(depth)], strict=True))[:_SHOWN_BRANCHES]:
+    for start, stop in branches[:_SHOWN_BRANCHES]:
         parent = next((node for node in range(start - 1, -1, -1) if subtree_end[node] > start), None)
         texts = token_texts(batch.tokens[0, start:stop].tolist(), decode)
         text = "".join(texts) if len(texts) <= 14 else f"{''.join(texts[:8])} ... {''.join(texts[-6:])}"
@@ -155,8 +180,13 @@ def batch_table(batch: Batch, decode: Decode) -> Table:
 def metrics_tables(
     models: Sequence[str], metrics: Sequence[Mapping[str, Any]], differences: Mapping[str, Any]
 ) -> list[Any]:
-    """Makes a table with a column for each model and the paired differences of two, then any confusion matrices."""
-    header, rows, matrices = ["", *models], [], []
+    """Makes a table of metrics with a column for each model, followed by any confusion matrices.
+
+    With two models, the table also has a column for their paired differences.
+    """
+    header = ["", *models]
+    rows = []
+    matrices = []
     if len(models) > 1:
         header.append("second - first [95% interval]")
     for name, value in metrics[0].items():

@@ -1,4 +1,4 @@
-"""Reads the history of a transformers `Trainer` from its output folder, under the names of `metrics.jsonl`."""
+"""Reads the history of a transformers `Trainer` from its output folder, and renames its metrics to Steelyard's."""
 
 import json
 import math
@@ -32,20 +32,22 @@ class TrainerState(BaseModel):
         names = {key: _our_name(key, list(keys)) for key in keys}
         lines: dict[int, dict[str, Any]] = {}
         for entry in self.log_history:
-            if not isinstance(step := entry.get("step"), int):
+            step = entry.get("step")
+            if not isinstance(step, int):
                 continue
             line = lines.setdefault(step, {"step": step})
             for key, value in entry.items():
-                if (name := names[key]) and isinstance(value, int | float):
-                    # An evaluation after training has the last step's number, but may be of the best model.
+                name = names[key]
+                if name and isinstance(value, int | float):
+                    # Keep the first value. A later evaluation with the same step number may be of the best model.
                     line.setdefault(name, value if math.isfinite(value) else None)
         ordered = [lines[step] for step in sorted(lines)]
-        _leave_outer_evaluations_out(ordered)
+        _subtract_outer_evaluations(ordered)
         return ordered
 
 
 def furthest_state(folder: Path) -> TrainerState | None:
-    """Reads the state that has come furthest: the folder's, the callback's, or that of the last whole checkpoint."""
+    """Reads the most advanced of three states: the folder's, the callback's, and the last complete checkpoint's."""
     checkpoints = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdecimal()]
     checkpoints.sort(key=lambda path: int(path.name.removeprefix("checkpoint-")), reverse=True)
     last = next(filter(None, map(_read, checkpoints)), None)
@@ -54,7 +56,7 @@ def furthest_state(folder: Path) -> TrainerState | None:
 
 
 def _read(folder: Path) -> TrainerState | None:
-    """A kill may have left half of the file."""
+    """Returns None if the file is missing or damaged, as it may be after the process was killed."""
     with suppress(OSError, ValueError, RecursionError):
         return TrainerState.model_validate(json.loads((folder / _STATE).read_bytes()))
     return None
@@ -64,20 +66,23 @@ def _our_name(key: str, keys: list[str]) -> str | None:
     if key in _DROPPED or key.endswith(_DROPPED_ENDS):
         return None
     if not key.startswith("eval_"):
-        # Here a slash names an evaluation set, and TRL logs keys such as `rewards/chosen` while it trains.
+        # In our names a slash marks an evaluation set, but TRL also logs training keys such as `rewards/chosen`.
         return _RENAMED.get(key, key.replace("/", "_"))
     name = key.removeprefix("eval_")
     if "/" in name and name not in keys:
         return name.replace("/runtime", "/seconds")
-    # Of several eval datasets, each logs `eval_NAME_runtime`.
-    timed = [each[len("eval_") : -len("_runtime")] for each in keys if each.startswith("eval_") and "_runtime" in each]
-    set_name = max((each for each in timed if name.startswith(f"{each}_")), key=len, default=None)
+    # With several eval datasets, each logs `eval_NAME_runtime`, which reveals the sets' names.
+    runtime_keys = [each for each in keys if each.startswith("eval_") and "_runtime" in each]
+    set_names = [each[len("eval_") : -len("_runtime")] for each in runtime_keys]
+    set_name = max((each for each in set_names if name.startswith(f"{each}_")), key=len, default=None)
     metric = name.removeprefix(f"{set_name}_") if set_name else name
-    return f"{set_name or _OWN_SET}/{'seconds' if metric == 'runtime' else metric.replace('/', '_')}"
+    if metric == "runtime":
+        metric = "seconds"
+    return f"{set_name or _OWN_SET}/{metric.replace('/', '_')}"
 
 
-def _leave_outer_evaluations_out(lines: list[dict[str, Any]]) -> None:
-    """Makes `elapsed` what it is in `metrics.jsonl`, which lacks the evaluations at step 0 and after the last step."""
+def _subtract_outer_evaluations(lines: list[dict[str, Any]]) -> None:
+    """Subtracts the evaluations at step 0 and after the last step from `elapsed`, to match `metrics.jsonl`."""
     if len(lines) < 2 or not is_number(lines[-1].get("elapsed")):
         return
     outer = [lines[0], lines[-1]] if lines[0]["step"] == 0 else [lines[-1]]

@@ -1,1 +1,1 @@
-"""What a saved model tells other tools: its card, a program that uses it, and its generation settings."""
+"""The files that tell other tools how to use a saved model: its card, a usage program and its generation settings."""

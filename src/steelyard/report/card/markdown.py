@@ -23,9 +23,10 @@ _NOT_IN_CARD = {"out", "run_name", "overwrite", "resume", "progress", "push_to_h
 
 
 def model_card(name: str, run: RunFiles | None, snippet: Snippet) -> str:
-    """Renders the card, naming no local folder since it may be published. `run` is the one that trained the model."""
+    """Renders the card. It names no local folder, since it may be published. `run` trained the model."""
     base = run.config.get("model") if run else str(introspect.transformer_of(snippet.model).name_or_path)
-    front_matter = {"library_name": "peft" if is_adapter(snippet.folder) else "transformers", "tags": ["steelyard"]}
+    library = "peft" if is_adapter(snippet.folder) else "transformers"
+    front_matter = {"library_name": library, "tags": ["steelyard"]}
     if run and isinstance(base, str) and not Path(base).is_absolute() and not _has_local_base(snippet.folder):
         front_matter["base_model"] = base
     lines = ["---", yaml.safe_dump(front_matter).strip(), "---", "", f"# {_escaped(name)}", ""]
@@ -36,7 +37,9 @@ def model_card(name: str, run: RunFiles | None, snippet: Snippet) -> str:
     else:
         lines.append(f"Exported with Steelyard from {base_name}, with any adapter merged in.")
     lines += ["", "## Use", *_prompting(snippet), "", *_fenced(snippet.code(), "python"), "", _limits(snippet)]
-    return "\n".join([*lines, *(_training(run) if run else ()), ""])
+    if run:
+        lines += _training(run)
+    return "\n".join([*lines, ""])
 
 
 def _has_local_base(folder: Path) -> bool:
@@ -46,7 +49,7 @@ def _has_local_base(folder: Path) -> bool:
 
 
 def _prompting(snippet: Snippet) -> list[str]:
-    """Says how the model is prompted. Templates are shown as Python strings, in which every space can be seen."""
+    """Describes how the model is prompted. Templates are shown as Python strings, so that every space is visible."""
     settings = snippet.settings
     sentences = []
     if snippet.takes_chats and snippet.takes_text:
@@ -73,7 +76,7 @@ def _prompting(snippet: Snippet) -> list[str]:
 
 
 def _limits(snippet: Snippet) -> str:
-    """Says where the program departs from `steelyard predict`."""
+    """Describes where the card's program differs from `steelyard predict`."""
     settings = snippet.settings
     sentences = [
         "It gives the `prediction` of `steelyard predict` for a row whose values are text, that fits the model, and "
@@ -113,8 +116,9 @@ def _training(run: RunFiles) -> list[str]:
 
 
 def _fenced(text: str, language: str) -> list[str]:
-    """Returns a block of code. Its fence is longer than any run of backticks inside, so that none can end it."""
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
+    """Returns a code block. Its fence is longer than any run of backticks in the text, so the text cannot end it."""
+    longest = max(map(len, re.findall("`*", text)))
+    fence = "`" * max(3, longest + 1)
     return [fence + language, text, fence]
 
 
@@ -123,12 +127,16 @@ def _without_folders(value: Any) -> Any:
         return {key: _file_name(item) if key in _FILES else _without_folders(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_without_folders, value))
-    return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value
+    if isinstance(value, str) and PurePath(value).is_absolute():
+        return PurePath(value).name
+    return value
 
 
 def _file_name(value: Any) -> Any:
-    """Drops a path's folders. A template's text and a hub name stay whole."""
-    return PurePath(value).name if isinstance(value, str) and os.path.exists(value) else value  # noqa: PTH110
+    """Removes a path's folders. A template's text or a hub name is returned unchanged."""
+    if isinstance(value, str) and os.path.exists(value):  # noqa: PTH110
+        return PurePath(value).name
+    return value
 
 
 def _escaped(text: str) -> str:

@@ -1,6 +1,6 @@
-"""Writes the program of a model card, which predicts with plain transformers what `predict` does.
+"""Writes the program in a model card. It uses plain transformers, and gives the same results as `predict`.
 
-A user's text enters the program only through `repr`.
+The user's text enters the program only through `repr`, so it cannot inject code.
 """
 
 import re
@@ -22,12 +22,12 @@ from steelyard.report.card.usage import Usage, chat_template_of, sample_chat
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 _STEP = re.compile(r"[^.\[\]]+")
-_FEW_POSITIONS = 4096  # up to these, a prompt often leaves no room for all the new tokens
-_TRANSFORMERS_SEARCH = {"do_sample": False, "num_beams": 1}
+_FEW_POSITIONS = 4096  # in a model with a context this short, a prompt often leaves no room for all the new tokens
+_TRANSFORMERS_DEFAULTS = {"do_sample": False, "num_beams": 1}
 
 
 class Snippet:
-    """The program for the model that is saved in `folder`, whose generation config is `saved`."""
+    """The program for the model in `folder`. `saved` is the generation config that is saved there."""
 
     def __init__(
         self, model: Any, tokenizer: Any, usage: Usage, options: GenerationOptions, saved: dict[str, Any], folder: Path
@@ -42,18 +42,21 @@ class Snippet:
         self.is_seq2seq = introspect.has_encoder(model)
         self.takes_chats = usage.may_be_chat and bool(tokenizer.chat_template)
         self.takes_text = usage.row_kind != "chat" or not self.takes_chats
-        self.scores = self.settings.eval_kind == "choices" or (
-            bool(self.settings.labels) and self.settings.eval_kind != "generate"
-        )
+        classifies = bool(self.settings.labels) and self.settings.eval_kind != "generate"
+        self.scores = classifies or self.settings.eval_kind == "choices"  # otherwise the program generates
         self._chat = chat_template_of(tokenizer, self.settings)
-        self._columns: list[str] = []  # those that the program reads
+        self._columns: list[str] = []  # the columns that the program reads
 
     def code(self) -> str:
         if self.takes_chats and self.takes_text:
             dispatch = ['return predict_chat(row) if "messages" in row else predict_text(row)']
-            bodies = {"predict_text": self._body(False), "predict_chat": self._body(True), "predict": dispatch}
+            bodies = {
+                "predict_text": self._body(is_chat=False),
+                "predict_chat": self._body(is_chat=True),
+                "predict": dispatch,
+            }
         else:
-            bodies = {"predict": self._body(self.takes_chats)}
+            bodies = {"predict": self._body(is_chat=self.takes_chats)}
         functions = ["\n".join([f"def {name}(row):", *_indented(body)]) for name, body in bodies.items()]
         imports = ["import re", ""] if any("re.compile(" in function for function in functions) else []
         start = "\n".join([*imports, *loading_lines(self.model, self.folder)])
@@ -63,7 +66,9 @@ class Snippet:
         lines = self._chat_prompt() if is_chat else self._text_prompt()
         if self.is_seq2seq:
             lines += self._source()
-        return lines + (self._scoring(is_chat) if self.scores else self._generation(is_chat))
+        if self.scores:
+            return lines + self._scoring(is_chat)
+        return lines + self._generation(is_chat)
 
     def _text_prompt(self) -> list[str]:
         if self.usage.row_kind == "alpaca":
@@ -93,7 +98,7 @@ class Snippet:
         return self._filled(default if self.settings.prompt is None else self.settings.prompt)
 
     def _filled(self, template: str, label_column: str | None = None) -> str:
-        """Returns the expression that fills a template from `row`, and its label from `label`."""
+        """Returns a Python expression that fills in a template from `row`. The label column comes from `label`."""
         values = []
 
         def blank(field: re.Match[str]) -> str:
@@ -108,7 +113,9 @@ class Snippet:
             return "{}"
 
         text = _FIELD.sub(blank, template)
-        return values[0] if text == "{}" else f"{text!r}.format({', '.join(values)})"
+        if text == "{}":
+            return values[0]
+        return f"{text!r}.format({', '.join(values)})"
 
     def _source(self) -> list[str]:
         limit = limits_of(self.settings, self.tokenizer, introspect.data_config(self.model)).source
@@ -123,14 +130,18 @@ class Snippet:
         return lines
 
     def _added_tokens(self) -> tuple[list[int], list[int]]:
-        """Returns what the tokenizer puts before and after a text."""
-        side = "text_target" if self.is_seq2seq else "text"
-        bare, full = (self.tokenizer(**{side: "a"}, add_special_tokens=adds).input_ids for adds in (False, True))
+        """Returns the special tokens that the tokenizer puts before a text, and those that it puts after it."""
+        text = {"text_target": "a"} if self.is_seq2seq else {"text": "a"}
+        bare = self.tokenizer(**text, add_special_tokens=False).input_ids
+        full = self.tokenizer(**text, add_special_tokens=True).input_ids
         start = next((i for i in range(len(full)) if full[i : i + len(bare)] == bare), 0)
         return full[:start], full[start + len(bare) :]
 
     def _tokenising(self, is_chat: bool) -> tuple[str, str]:
-        """Returns the code before a prompt's tokens, and the tokenizer's further arguments: one BOS, and no EOS."""
+        """Returns two pieces of code that give a prompt exactly one BOS and no EOS.
+
+        The first goes before the tokenizer's result, and the second is added to the tokenizer's arguments.
+        """
         leading, trailing = self._added_tokens()
         bos = self.tokenizer.bos_token
         has_own_start = is_chat or (bos and (self.settings.prompt or "").startswith(bos))
@@ -158,17 +169,20 @@ class Snippet:
         ]
 
     def _may_join_answer(self, is_chat: bool) -> bool:
-        """Whether a prompt may end in space that has other tokens before an answer than alone."""
+        """Tells whether a prompt may end in whitespace that is tokenised differently once an answer follows it."""
         if not is_chat:
             template = self.settings.prompt
             return template is None or template.endswith("}") or template[-1:].isspace()
         prompt = self._chat.prompt(sample_chat(), None)
-        alone, joined = (self.tokenizer.tokenize(text) for text in (prompt, prompt + ANY_ANSWER))
+        alone = self.tokenizer.tokenize(prompt)
+        joined = self.tokenizer.tokenize(prompt + ANY_ANSWER)
         return joined[: len(alone)] != alone
 
     def _generation(self, is_chat: bool) -> list[str]:
-        lines = [] if self.is_seq2seq else self._prompt_tokens(is_chat)
-        lines.append("start = 1  # after the decoder's first token" if self.is_seq2seq else "start = ids.shape[1]")
+        if self.is_seq2seq:
+            lines = ["start = 1  # after the decoder's first token"]
+        else:
+            lines = [*self._prompt_tokens(is_chat), "start = ids.shape[1]"]
         arguments = self._generate_arguments()
         stops = self.options["stop_strings"] or []
         stops = [stops] if isinstance(stops, str) else list(stops)
@@ -180,7 +194,11 @@ class Snippet:
         if self.saved.get("stop_strings"):
             arguments.append("stop_strings=None")
         lines.append(f"new = model.generate({', '.join(['**inputs', *arguments])})[0, start:].tolist()")
+        return lines + self._decoding(is_chat, has_stops=bool(stops))
 
+    def _decoding(self, is_chat: bool, *, has_stops: bool) -> list[str]:
+        """Returns the code that turns the generated tokens, `new`, into the returned text."""
+        lines = []
         parses = is_chat and bool(getattr(self.tokenizer, "response_template", None))
         needs_special = parses and (
             has_foreign_response_template(self.tokenizer) or self._chat.parser(sample_chat()).needs_special_tokens
@@ -189,7 +207,7 @@ class Snippet:
         if self.tokenizer.decode(eos_tokens, skip_special_tokens=not needs_special):
             lines += [f"if new[-1] in {eos_tokens}:", "    new.pop()"]
         lines.append(f"text = tokenizer.decode(new, skip_special_tokens={not needs_special})")
-        if stops:
+        if has_stops:
             lines += ["if stop := first_stop(text):", "    text = text[: stop.start()]"]
         if not parses:
             return [*lines, "return text"]
@@ -200,13 +218,13 @@ class Snippet:
         return [*lines, 'return text if message["content"] == text.strip() else message["content"]']
 
     def _generate_arguments(self) -> list[str]:
-        """Lists the cap, and the settings in which `predict` departs from the saved config."""
+        """Lists the arguments for `generate`: the token limit, and where `predict` differs from the saved config."""
         options = self.options
         cap = str(options.max_new_tokens(1))
         if not self.is_seq2seq and options.positions <= _FEW_POSITIONS:
             cap = f"min({cap}, {options.positions + 1} - start)"
         arguments = [f"max_new_tokens={cap}"]
-        for name, default in _TRANSFORMERS_SEARCH.items():
+        for name, default in _TRANSFORMERS_DEFAULTS.items():
             if options[name] != (self.saved.get(name) or default):
                 arguments.append(f"{name}={options[name]!r}")
         if set(options.eos_tokens) != set(as_token_list(self.saved.get("eos_token_id"))):
@@ -245,7 +263,8 @@ class Snippet:
         lines = []
         if is_chat:
             prompt = self._chat.prompt(sample_chat(), None)
-            if opening := self._chat.prompt(sample_chat(), None, with_opening=True).removeprefix(prompt):
+            opening = self._chat.prompt(sample_chat(), None, with_opening=True).removeprefix(prompt)
+            if opening:
                 lines.append(f"prompt += {opening!r}")
         separator = "" if is_chat else settings.separator
         answer = f"{separator!r} + label" if separator else "label"
@@ -255,9 +274,9 @@ class Snippet:
             labels = repr(settings.labels)
             if settings.completion is not None:
                 answer = self._filled(settings.completion, settings.label_column or "label")
+        if is_chat and self._chat.reply(" a ", sample_chat()) == "a":  # the template strips each reply
+            answer = f"({answer}).strip()"
         lines += [f"labels = {labels}", "scores = []", "for label in labels:", f"    answer = {answer}"]
-        if is_chat and self._chat.reply(" a ", sample_chat()) == "a":
-            lines[-1] = f"    answer = ({answer}).strip()"
         lines += _indented(self._answer_logits(is_chat))
         lines.append("    scores.append(logits.float().log_softmax(-1).gather(1, ids[0, -count:, None]).sum().item())")
         best = "scores.index(max(scores))"
@@ -294,7 +313,7 @@ class Snippet:
         ]
 
     def _example(self) -> str:
-        """Returns a call of `predict`. It comes last, when the columns are known."""
+        """Returns a sample call of `predict`. Call this last, once the other methods have collected the columns."""
         if self.takes_chats and not self.settings.chat:
             row: dict[str, Any] = {"messages": [{"role": "user", "content": "Hello!"}]}
         elif any(len(_keys(path)) > 1 for path in self._columns):

@@ -23,7 +23,7 @@ def is_adapter(folder: Path) -> bool:
 
 
 def loading_lines(model: Any, folder: Path) -> list[str]:
-    """Returns the code that makes `model` and `tokenizer` of the files in `folder`."""
+    """Returns the code that loads `model` and `tokenizer` from the files in `folder`."""
     transformer = introspect.transformer_of(model)
     if not is_adapter(folder):
         # A text-only model is saved in the class of its checkpoint.
@@ -38,7 +38,8 @@ def loading_lines(model: Any, folder: Path) -> list[str]:
     lines = ["base = PeftConfig.from_pretrained(path).base_model_name_or_path"]
     arguments = "base, dtype=torch.float32"
     stored = PretrainedFiles.of(transformer).config()
-    if (options := quantisation_options(model)) and "quantization_config" not in stored:
+    options = quantisation_options(model)
+    if options and "quantization_config" not in stored:
         names.append("BitsAndBytesConfig")
         listed = ", ".join(f"{name}={value!r}" for name, value in options.items())
         lines.append(f"quantisation = BitsAndBytesConfig({listed})  # as in training")

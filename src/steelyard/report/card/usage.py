@@ -1,4 +1,4 @@
-"""How a trained model is prompted. A saved model keeps this, so that it needs nothing of its run."""
+"""Describes how a trained model is prompted. This is saved with the model, so that it can be used without its run."""
 
 import json
 import re
@@ -22,7 +22,7 @@ from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import EvalSetSettings
 
 USAGE_FILE = "steelyard_usage.json"
-QUESTION = "Qzquestion"  # stands for a user's message
+QUESTION = "Qzquestion"  # a placeholder for a user's message
 _PROMPT_SETTINGS = (
     *("prompt", "completion", "label_column", "labels", "separator", "shots", "eval_kind"),
     *("chat", "chat_template_kwargs", "chat_date", "max_source_length"),
@@ -31,18 +31,18 @@ _ALPACA = re.compile(r"### Instruction:\n.*\n\n### Response:\n", re.DOTALL)
 _READS_MESSAGES = re.compile(r"\{[{%][^}]*\bmessages\b")
 _SAMPLED_EXAMPLES = 8
 
-# What the model was trained on. `either` is for text and chats alike, and for data that is not known.
+# What the model was trained on. `either` means both text and chats, or that the data is not known.
 RowKind = Literal["text", "alpaca", "chat", "either"]
 
 
 class Usage(BaseModel):
-    """What the model card says of prompts. It names no file, since it is published with the model.
+    """What the model card says about prompts. It names no file, since it is published with the model.
 
     Attributes:
-        settings: Those of `predict` that make a prompt of a row, where they are not the default.
-        set_prompts: Each training set's template for the prompt, if they differ.
-        has_own_template: The run changed the tokenizer's chat template.
-        step: After how many steps of its run the model was saved.
+        settings: The settings of `predict` that turn a row into a prompt. Those with default values are left out.
+        set_prompts: Each training set's prompt template, if the sets have different ones.
+        has_own_template: Whether the run changed the tokenizer's chat template.
+        step: The step of the run at which the model was saved.
     """
 
     row_kind: RowKind = "either"
@@ -75,7 +75,7 @@ def read_usage(folder: Path) -> Usage | None:
 
 
 def usage_of_run(config: Mapping[str, Any], tokenizer: Any, sets: Iterable[Examples], step: int | None) -> Usage:
-    """Takes a run's config, and the examples that it trained on if they are at hand."""
+    """Works out the usage from a run's config, and from the examples that it trained on if they are available."""
     own = settings_by_set(config, "data")
     given = parse(EvalSetSettings, agreed_settings(config, own.values(), _PROMPT_SETTINGS))
     settings = given.model_dump(mode="json", exclude_defaults=True)
@@ -96,7 +96,7 @@ def template_of_run(config: Mapping[str, Any]) -> str | None:
     given = agreed_settings(config, settings_by_set(config, "data").values(), ["chat_template"]).get("chat_template")
     with suppress(SteelyardError):  # a set's template is recorded by its path, and the file may be gone
         text = template_text(given)
-        # The run may be a download, which must not bring any other file of this machine into an export.
+        # The run may have been downloaded. Its config must not be able to copy an arbitrary local file into an export.
         return text if text and _READS_MESSAGES.search(text) else None
     return None
 
@@ -124,7 +124,10 @@ def _row_kind(settings: EvalSetSettings, tokenizer: Any, sets: Iterable[Examples
 
 
 def _chat_join(settings: DataSettings, tokenizer: Any) -> str | None:
-    """Returns what the template writes between a question and its reply, without space. None if there is none."""
+    """Returns the text that the chat template puts between a question and its reply, with whitespace removed.
+
+    Returns None if there is no usable template.
+    """
     with suppress(SteelyardError):
         prompt = chat_template_of(tokenizer, settings).prompt(sample_chat(), None)
         join = re.split(f"{OPENS_REASONING}|{CLOSES_REASONING}", prompt.rpartition(QUESTION)[2])[0]

@@ -1,6 +1,6 @@
-"""Gives a saved model all that another tool needs to use it as Steelyard does.
+"""Writes the files that another tool needs to use a saved model in the same way as Steelyard.
 
-That is its generation config, its chat template with the run's variables, a `response_template`, and its card.
+They hold its generation config, its chat template with the run's variables, a `response_template`, and its card.
 """
 
 import copy
@@ -37,13 +37,12 @@ from steelyard.settings.base import parse
 from steelyard.settings.evaluation import EvalSetSettings, GenerateSettings
 
 _GENERATION_FILE = "generation_config.json"
-# Each setting that picks a kind of search, with the settings that transformers objects to without it.
+# Each key turns on a kind of search. transformers complains about the listed settings if that search is off.
 _DEPENDENT = {
     "do_sample": ("temperature", "top_k", "top_p", "min_p", "typical_p"),
     "num_beams": ("length_penalty", "early_stopping"),
 }
 _RESPONSE = "response_template"
-_FAILING = "write the model's generation settings and card"
 
 
 def write_usage(
@@ -52,12 +51,14 @@ def write_usage(
     """Completes a folder that `saving.save` has written. Neither the model nor the tokenizer is changed.
 
     Args:
-        step: The step of the run that the model is of. The card has no later results.
-        sets: The examples that were trained on, which show whether they are chats. Without them the card covers both.
+        step: The step at which the model was saved. The card shows no later results.
+        sets: The examples that were trained on, which show whether they are chats. Without them, the card covers both
+            chats and plain text.
     """
     served = None
     files: dict[str, str] = {}
-    with warning_on_failure(_FAILING), without_warnings():  # which would repeat those of the run
+    # Any warnings would only repeat those of the run.
+    with warning_on_failure("write the model's generation settings and card"), without_warnings():
         with_template = copy.copy(tokenizer)
         own_template = template_of_run(run.config)
         with_template.chat_template = own_template or tokenizer.chat_template
@@ -77,17 +78,19 @@ def write_usage(
     _write(files, folder)
 
 
-def write_export_usage(model: Any, tokenizer: Any, folder: Path, *, source: Path, name: str) -> None:
-    """Completes the export of the saved model in `source`, which may be a run's. `name` names any other."""
-    usage = read_usage(source)
+def write_export_usage(model: Any, tokenizer: Any, folder: Path, *, original: Path, name: str) -> None:
+    """Completes the export of the model that is saved in `original`. `name` is used if it is not a run's model."""
+    usage = read_usage(original)
     run = None
-    if source.name in ("model", "best"):
+    if original.name in ("model", "best"):
         with suppress(SteelyardError):
-            run = read_run(source.parent)
+            run = read_run(original.parent)
     if run and "format_version" not in run.config:  # another tool's folder
         run = None
-    if run and usage is None:  # an earlier release saved it, and did not say which step the best model is of
-        write_usage(model, tokenizer, folder, run if source.name == "model" else replace(run, lines=[]))
+    if run and usage is None:  # an earlier release saved it
+        if original.name == "best":
+            run = replace(run, lines=[])  # the best model's step was not recorded, so show no results
+        write_usage(model, tokenizer, folder, run)
         return
     # The saved files have the run's settings already, and the user may have edited them since.
     files = {USAGE_FILE: usage.as_json()} if usage else {}
@@ -95,21 +98,24 @@ def write_export_usage(model: Any, tokenizer: Any, folder: Path, *, source: Path
     with warning_on_failure("write the model card"), without_warnings():
         options = GenerationOptions(model, tokenizer, EvalSetSettings())
         snippet = Snippet(model, tokenizer, usage, options, _saved_generation(folder), folder)
-        files["README.md"] = model_card(run.name if run else name, run and _up_to(run, usage.step), snippet)
+        if run:
+            name = run.name
+            run = _up_to(run, usage.step)
+        files["README.md"] = model_card(name, run, snippet)
     _write(files, folder)
 
 
 def _for_serving(tokenizer: Any, usage: Usage, *, is_new: bool) -> Any:
-    """Returns a copy of the tokenizer that renders and parses chats as the run did; None if it has no template."""
+    """Returns a copy of the tokenizer that renders and parses chats as the run did, or None if it has no template."""
     if not tokenizer.chat_template:
         return None
     tokenizer = copy.copy(tokenizer)
     tokenizer.chat_template = with_defaults(tokenizer.chat_template, usage.parsed.chat_template_kwargs)
     if is_new or not has_foreign_response_template(tokenizer):
         tokenizer.response_template = None
-        # Saving starts from these arguments, so the old one would come back.
+        # `save_pretrained` starts from `init_kwargs`, so the old response template must be removed there too.
         tokenizer.init_kwargs = {name: value for name, value in tokenizer.init_kwargs.items() if name != _RESPONSE}
-        with suppress(SteelyardError):  # a template may insist on something that the user's chats have
+        with suppress(SteelyardError):  # the template may require something that the sample chat lacks
             parser = chat_template_of(tokenizer, usage.parsed).parser(sample_chat())
             tokenizer.response_template = response_template(parser, tokenizer) if usage.may_be_chat else None
     return tokenizer
@@ -118,23 +124,25 @@ def _for_serving(tokenizer: Any, usage: Usage, *, is_new: bool) -> Any:
 def _generation_config(
     saved: dict[str, Any], options: GenerationOptions, given: dict[str, Any], *, with_cap: bool
 ) -> dict[str, Any]:
-    """Returns the saved config with the run's settings, and without those of its own that they have overridden."""
+    """Returns the saved config updated with the run's settings, without the settings that no longer apply."""
     config = saved | {name: options[name] for name in GenerateSettings.model_fields if name in given}
     for search, dependent in _DEPENDENT.items():
         is_on = options["do_sample"] if search == "do_sample" else options["num_beams"] > 1
         if is_on or saved.get(search):
             config[search] = options[search]
-        for name in () if is_on else dependent:
+        if is_on:
+            continue
+        for name in dependent:
             if name in given or config.get(search) != saved.get(search):
                 config.pop(name, None)
-    # vLLM takes the cap for a limit on every request, so our default is written only if it was used.
+    # vLLM treats `max_new_tokens` as a limit on every request, so our default is written only if the run used it.
     if with_cap or "max_new_tokens" in given:
         config["max_new_tokens"] = options.max_new_tokens(1)
         config.pop("max_length", None)
     if set(options.eos_tokens) != set(as_token_list(saved.get("eos_token_id"))):
         config["eos_token_id"] = options.eos_tokens
     if config != saved:
-        config.pop("_from_model_config", None)  # with it, transformers may make the config again from the model's
+        config.pop("_from_model_config", None)  # this flag lets transformers rebuild the config from the model's
     return config
 
 
@@ -143,11 +151,15 @@ def _saved_generation(folder: Path) -> dict[str, Any]:
 
 
 def _up_to(run: RunFiles, step: int | None) -> RunFiles:
-    return run if step is None else replace(run, lines=[line for line in run.lines if line["step"] <= step])
+    if step is None:
+        return run
+    return replace(run, lines=[line for line in run.lines if line["step"] <= step])
 
 
 def _write(files: dict[str, str], folder: Path) -> None:
     for name, text in files.items():
         (folder / name).write_text(text, encoding="utf-8")
-    if (usage := read_usage(folder)) and usage.has_own_template:
-        (folder / PROCESSOR_TEMPLATE).unlink(missing_ok=True)  # the base's, which a processor would prefer
+    usage = read_usage(folder)
+    if usage and usage.has_own_template:
+        # This file is the base model's template, which a processor would prefer to ours.
+        (folder / PROCESSOR_TEMPLATE).unlink(missing_ok=True)
