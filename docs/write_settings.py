@@ -46,7 +46,7 @@ def page() -> str:
             default = field.get_default(call_default_factory=True)
             shown = "" if default in (None, [], {}) else f"`{default!r}`"
             choices = choices_of(field)
-            meaning = str(field.description) + (f" One of: {', '.join(choices)}." if choices else "")
+            meaning = " ".join(str(field.description).split()) + (f" One of: {', '.join(choices)}." if choices else "")
             lines.append(f"| `{name}` | {shown} | {meaning} |")
     return "\n".join(lines) + "\n"
 
@@ -76,6 +76,8 @@ def schema() -> str:
         short: list[dict[str, Any]] = [{"type": "string", "pattern": r"^\d+[eE]-?\d+$"}] if "number" in kinds else []
         short += [{"type": ["string", "array", "object"]}] if kinds & {"array", "object"} else []
         field.pop("title", None)
+        if "description" in field:
+            field["description"] = " ".join(field["description"].split())
         for variant in field.get("anyOf", [field]):  # pydantic keeps its own names for bounds that follow a validator
             variant |= {keyword: variant.pop(bound) for bound, keyword in BOUNDS.items() if bound in variant}
         if short:

@@ -92,7 +92,7 @@ def test_a_choice_that_the_run_does_not_have_is_explained(trained, model_folder,
         sy.load(trained.out, step=9)
     with pytest.raises(sy.SteelyardError, match="Leave one of them out"):
         sy.load(trained.out, step=1, best=True)
-    with pytest.raises(sy.SteelyardError, match="is no run's folder"):
+    with pytest.raises(sy.SteelyardError, match="is not a run's folder"):
         sy.load(model_folder, best=True)
     with pytest.raises(sy.SteelyardError, match="Pass the run's folder"):
         sy.predict(model, tokenizer, ["one"], best=True)

@@ -292,7 +292,7 @@ def test_resident_memory_is_flat_over_2000_steps():
 def test_resume_never_starts_afresh_over_what_is_not_this_run(model, tokenizer, tmp_path):
     (tmp_path / "mine" / "checkpoints").mkdir(parents=True)
     (tmp_path / "mine" / "config.yaml").write_text("lr: 1")
-    with pytest.raises(sy.SteelyardError, match="is no run's folder"):
+    with pytest.raises(sy.SteelyardError, match="is not a run's folder"):
         sy.train(model, tokenizer, ROWS, out=tmp_path / "mine", resume=True)
     sy.train(model, tokenizer, ROWS, out=tmp_path / "a", save_model=False)
     assert sy.train(model, tokenizer, ROWS, out=tmp_path / "a", resume=True, save_model=False).model is None

@@ -10,7 +10,7 @@ from steelyard.data.encode import is_encoded
 from steelyard.data.formats.base import format_fields
 from steelyard.data.readers.inputs import input_paths
 from steelyard.data.readers.mixture import is_column_of_text, named_sets
-from steelyard.data.readers.opening import open_source
+from steelyard.data.readers.opening import open_reader
 from steelyard.data.rows.fields import Fields, Row
 from steelyard.data.rows.templates import Template
 from steelyard.errors import SteelyardError
@@ -190,7 +190,7 @@ def _first_row(data: Any, settings: Mapping[str, Any]) -> Mapping[str, Any] | No
         return None
     with without_warnings(), suppress(SteelyardError):
         reading = parse(ReadSettings, {name: settings[name] for name in ReadSettings.model_fields if name in settings})
-        for row in open_source(data, reading).readable_rows(format_fields()):
+        for row in open_reader(data, reading).readable_rows(format_fields()):
             return row.fields if isinstance(row, Row) else None
     return None
 

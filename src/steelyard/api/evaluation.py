@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from steelyard.api.arguments import ModelArguments, as_prompt_rows, has_sampling, with_prompt_rows
-from steelyard.api.reference import score_with_reference
+from steelyard.api.reference import score_with_reference_model
 from steelyard.api.run_sets import holdout_to_predict, sets_of_run
 from steelyard.data.chat.replies import ChatTurn
 from steelyard.data.prompts import PromptEncoder
@@ -58,7 +58,7 @@ def evaluate(model: Any, tokenizer: Any, evals: Mapping[str, Any] | None, **sett
         sets = prepare_eval_sets(evals, call.tokenizer, call.config, parsed)
     warn_of_unused_generation(sets, parsed, call.inherited)
     files = [results_file(parsed.out, eval_set.name, inputs) for eval_set in sets]
-    score_with_reference(sets, call.config, call.tokenizer, parsed, call.loading)
+    score_with_reference_model(sets, call.config, call.tokenizer, parsed, call.loading)
 
     metrics: dict[str, Any] = {}
     for eval_set, file in zip(sets, files, strict=True):
@@ -96,7 +96,7 @@ def predict(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> list[dict
         eval_set = holdout_to_predict(call.saved.run, parsed, call.tokenizer, call.config)
     else:
         eval_set = prediction_set(rows, call.tokenizer, call.config, parsed, call.inherited)
-    score_with_reference([eval_set], call.config, call.tokenizer, parsed, call.loading)
+    score_with_reference_model([eval_set], call.config, call.tokenizer, parsed, call.loading)
     evaluation = run_and_write(call.model, call.tokenizer, eval_set, parsed, file).evaluation
     assert evaluation is not None
     return list(evaluation.rows())
@@ -117,7 +117,7 @@ def score_choices(model: Any, tokenizer: Any, rows: Any, **settings: Any) -> lis
     parsed = call.parse(EvaluateSettings, rows, predicts=False)
     file = results_file(parsed.out, "choices", call.inputs(rows))
     (eval_set,) = prepare_eval_sets({"choices": {"data": rows}}, call.tokenizer, call.config, parsed)
-    score_with_reference([eval_set], call.config, call.tokenizer, parsed, call.loading)
+    score_with_reference_model([eval_set], call.config, call.tokenizer, parsed, call.loading)
     evaluation = run_and_write(call.model, call.tokenizer, eval_set, parsed, file).evaluation
     assert evaluation is not None
     return [results["choice_logliks"] for _, results in evaluation.row_results()]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from steelyard.devices import input_device
 from steelyard.errors import SteelyardError
 from steelyard.example import Example
-from steelyard.losses.step import StepLoss, checked_examples, dummy_loss, grouped_examples, shifted_rows
+from steelyard.losses.step import StepLoss, checked_examples, dummy_loss, grouped_examples, shifted_examples
 from steelyard.model.forward.fast_paths import fast_paths_for
 from steelyard.model.forward.loss_scale import warn_if_unscaled
 from steelyard.model.forward.passes import forward_examples
@@ -72,7 +72,7 @@ def logprobs(model: nn.Module, examples: Iterable[Example]) -> list[Tensor]:
         examples: A list of `Example`, or what `encode` returns. Under `torch.no_grad()` any number fits in memory.
     """
     paths = fast_paths_for(model)
-    shifted = shifted_rows(model, checked_examples(examples), paths)
+    shifted = shifted_examples(model, checked_examples(examples), paths)
     dtype = score_dtype(next(model.parameters()).dtype)
     results = [torch.zeros(0, dtype=dtype, device=input_device(model))] * len(shifted)
     for batch, output in forward_examples(model, shifted, paths, _max_tokens(model)):

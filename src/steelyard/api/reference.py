@@ -15,7 +15,7 @@ from steelyard.settings.model import ModelSettings
 from steelyard.training.data.other_models import OtherModel
 
 
-def score_with_reference(
+def score_with_reference_model(
     sets: Sequence[EvalSet],
     config: Any,
     tokenizer: Any,

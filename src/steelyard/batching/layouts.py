@@ -14,10 +14,10 @@ import numpy as np
 from steelyard.batching.targets import ShiftedExample, Targets
 from steelyard.example import Ints, Source
 
-Rows = Sequence[ShiftedExample]
+ShiftedExamples = Sequence[ShiftedExample]
 
 # If an example is over the token limit by itself, its batch may be this many times as long, to share its prefix.
-LONG_ROW_SLACK = 1.25
+LONG_EXAMPLE_SLACK = 1.25
 # If more than this share of the tokens would be computed twice, it pays to search for a better split.
 _MAX_RECOMPUTED_SHARE = 0.05
 
@@ -43,7 +43,7 @@ class Sources:
     tokens: Ints  # [sources, length]
     mask: Ints  # [sources, length], 0 on padding
     distinct: list[Source]
-    of_row: Ints  # [sequences], the index of the source of each of the decoder's sequences
+    of_sequence: Ints  # [sequences], the index of the source of each of the decoder's sequences
 
 
 @dataclass(frozen=True)
@@ -68,17 +68,17 @@ class Layout(ABC):
     """How examples are grouped and collated into batches."""
 
     @abstractmethod
-    def batches(self, examples: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+    def batches(self, examples: ShiftedExamples, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
         """Yields each example once, in batches of up to about `max_tokens`. A longer example gets its own batch."""
 
-    def computed_tokens(self, examples: Rows) -> int:
+    def computed_tokens(self, examples: ShiftedExamples) -> int:
         """Returns how many tokens the model computes if the examples are one batch, padding included."""
         longest = max(len(example.inputs) for example in examples)
         source_lengths = _source_lengths(examples)
         return len(examples) * longest + len(source_lengths) * max(source_lengths, default=0)
 
 
-def _source_lengths(examples: Rows) -> list[int]:
+def _source_lengths(examples: ShiftedExamples) -> list[int]:
     """Returns the length of each distinct source."""
     lengths = {example.source.key: len(example.source.tokens) for example in examples if example.source}
     return list(lengths.values())
@@ -87,7 +87,7 @@ def _source_lengths(examples: Rows) -> list[int]:
 class TreeLayout(Layout):
     """One packed sequence in which each shared prefix appears once."""
 
-    def batches(self, examples: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+    def batches(self, examples: ShiftedExamples, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
         batches = list(self._split(examples, max_tokens, use_kv_cache))
         if not use_kv_cache:
             recomputed = sum(shared_length(a[-1].inputs, b[0].inputs) for a, b in pairwise(batches))
@@ -101,11 +101,11 @@ class TreeLayout(Layout):
             yield collate_tree(batch, num_cached, num_to_cache)
             num_cached = num_to_cache
 
-    def computed_tokens(self, examples: Rows) -> int:
+    def computed_tokens(self, examples: ShiftedExamples) -> int:
         shared = sum(shared_length(a.inputs, b.inputs) for a, b in pairwise(in_prefix_order(examples)))
         return sum(len(example.inputs) for example in examples) - shared
 
-    def _split(self, examples: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Rows]:
+    def _split(self, examples: ShiftedExamples, max_tokens: float, use_kv_cache: bool) -> Iterator[ShiftedExamples]:
         """Takes the examples in prefix order, and starts a new batch whenever the next one does not fit."""
         batch: list[ShiftedExample] = []
         size = 0
@@ -120,14 +120,14 @@ class TreeLayout(Layout):
                 batch = []
                 size = 0
             if not batch:
-                limit = max_tokens if new_tokens <= max_tokens else LONG_ROW_SLACK * new_tokens
+                limit = max_tokens if new_tokens <= max_tokens else LONG_EXAMPLE_SLACK * new_tokens
             batch.append(example)
             size += new_tokens
         if batch:
             yield batch
 
 
-def _cheapest_split(examples: Rows, max_tokens: float) -> list[Rows]:
+def _cheapest_split(examples: ShiftedExamples, max_tokens: float) -> list[ShiftedExamples]:
     """Splits examples, given in prefix order, so that the fewest tokens are computed twice.
 
     For instance, it cuts between two chats rather than inside one. The split is found by dynamic programming.
@@ -142,7 +142,7 @@ def _cheapest_split(examples: Rows, max_tokens: float) -> list[Rows]:
         # Entry `start` of each of these describes a last batch that runs from `start` to `stop`.
         sizes = nodes[stop] - nodes[:stop] + shared[:stop]
         longest = np.maximum.accumulate(lengths[:stop][::-1])[::-1]
-        fits = sizes <= np.where(longest > max_tokens, LONG_ROW_SLACK * longest, max_tokens)
+        fits = sizes <= np.where(longest > max_tokens, LONG_EXAMPLE_SLACK * longest, max_tokens)
         totals = np.where(fits, cost[:stop] + sizes + 1, np.inf)  # the 1 breaks a tie in favour of fewer batches
         cost[stop] = totals.min()
         start_of[stop] = int(totals.argmin())
@@ -155,14 +155,14 @@ def _cheapest_split(examples: Rows, max_tokens: float) -> list[Rows]:
 class PaddedLayout(Layout):
     """One padded sequence for each example. Examples of similar length share a batch."""
 
-    def batches(self, examples: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+    def batches(self, examples: ShiftedExamples, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
         return map(collate_padded, _batches_by_length(examples, max_tokens))
 
 
 class SingleLayout(Layout):
     """One example in each batch, which works with any model."""
 
-    def batches(self, examples: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+    def batches(self, examples: ShiftedExamples, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
         # The shortest goes first, because dynamic RoPE keeps the frequencies of the longest sequence that it has seen.
         for example in sorted(examples, key=lambda example: example.full_length):
             yield collate_padded([example])
@@ -171,7 +171,7 @@ class SingleLayout(Layout):
 class Seq2SeqLayout(Layout):
     """Padded sequences, longest source first. Examples that share a source stay together, so it is encoded once."""
 
-    def batches(self, examples: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+    def batches(self, examples: ShiftedExamples, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
         batch: list[ShiftedExample] = []
         num_sources = longest_source = longest_target = 0
         for source_length, same_source in self._by_source(examples, max_tokens):
@@ -189,7 +189,7 @@ class Seq2SeqLayout(Layout):
         if batch:
             yield collate_padded(batch)
 
-    def _by_source(self, examples: Rows, max_tokens: float) -> Iterator[tuple[int, Rows]]:
+    def _by_source(self, examples: ShiftedExamples, max_tokens: float) -> Iterator[tuple[int, ShiftedExamples]]:
         """Yields each source's length with its examples.
 
         A source's examples come in several parts if they cost more than `max_tokens` and more than the source itself.
@@ -209,7 +209,7 @@ class Seq2SeqLayout(Layout):
 class PackedSeq2SeqLayout(Seq2SeqLayout):
     """Like `Seq2SeqLayout`, for a model that skips the padding. Padding therefore does not count against the limit."""
 
-    def batches(self, examples: Rows, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
+    def batches(self, examples: ShiftedExamples, max_tokens: float, use_kv_cache: bool) -> Iterator[Batch]:
         batch: list[ShiftedExample] = []
         for _, same_source in self._by_source(examples, max_tokens):
             if batch and self.computed_tokens([*batch, *same_source]) > max_tokens:
@@ -219,7 +219,7 @@ class PackedSeq2SeqLayout(Seq2SeqLayout):
         if batch:
             yield replace(collate_padded(batch), input_kind="packed_seq2seq")
 
-    def computed_tokens(self, examples: Rows) -> int:
+    def computed_tokens(self, examples: ShiftedExamples) -> int:
         return sum(len(example.inputs) for example in examples) + sum(_source_lengths(examples))
 
 
@@ -239,7 +239,7 @@ def shared_length(first: Ints, second: Ints) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def in_prefix_order(examples: Rows) -> list[ShiftedExample]:
+def in_prefix_order(examples: ShiftedExamples) -> list[ShiftedExample]:
     """Sorts examples so that each one's longest shared prefix is with a neighbour."""
     return sorted(examples, key=lambda example: prefix_key(example.inputs))
 
@@ -249,7 +249,7 @@ def prefix_key(tokens: Ints) -> bytes:
     return tokens.astype(">u4").tobytes()
 
 
-def collate_tree(examples: Rows, num_cached: int = 0, num_to_cache: int = 0) -> Batch:
+def collate_tree(examples: ShiftedExamples, num_cached: int = 0, num_to_cache: int = 0) -> Batch:
     """Collates examples, given in prefix order, into one sequence in which each shared token appears once.
 
     The first `num_cached` tokens of the first example are already in the KV cache. The first `num_to_cache` tokens of
@@ -279,7 +279,7 @@ def collate_tree(examples: Rows, num_cached: int = 0, num_to_cache: int = 0) -> 
     return Batch("tree", packed, np.ones_like(packed), Targets.of(examples, positions), tree)
 
 
-def collate_padded(examples: Rows) -> Batch:
+def collate_padded(examples: ShiftedExamples) -> Batch:
     """Collates one sequence for each example. Padding goes on the right, where no causal model can see it."""
     tokens, mask = padded([example.inputs for example in examples])
     targets = Targets.of(
@@ -309,7 +309,7 @@ def padded(sequences: Sequence[Ints], *, on_left: bool = False) -> tuple[Ints, I
     return values, mask.astype(np.int64)
 
 
-def _cacheable_length(previous: ShiftedExample, batch: Rows) -> int:
+def _cacheable_length(previous: ShiftedExample, batch: ShiftedExamples) -> int:
     """Returns the length of the prefix that `batch` shares with `previous`, up to the first position with a target."""
     length = shared_length(previous.inputs, batch[0].inputs)
     for example in batch:
@@ -319,7 +319,7 @@ def _cacheable_length(previous: ShiftedExample, batch: Rows) -> int:
     return length
 
 
-def _batches_by_length(examples: Rows, max_tokens: float, overhead: int = 0) -> Iterator[Rows]:
+def _batches_by_length(examples: ShiftedExamples, max_tokens: float, overhead: int = 0) -> Iterator[ShiftedExamples]:
     """Batches examples, longest first, within `max_tokens` after padding. Each costs `overhead` tokens more."""
     batch: list[ShiftedExample] = []
     for example in sorted(examples, key=lambda example: -len(example.inputs)):

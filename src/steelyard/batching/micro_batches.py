@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from steelyard.batching.layouts import LAYOUTS, Batch, Layout, Rows, in_prefix_order
+from steelyard.batching.layouts import LAYOUTS, Batch, Layout, ShiftedExamples, in_prefix_order
 from steelyard.batching.targets import ShiftedExample, shift
 from steelyard.example import Example, ExampleArrays
 
@@ -25,7 +25,7 @@ class Packing:
 
 
 def micro_batches(
-    examples: Rows, packing: Packing, max_tokens: float = math.inf, *, use_kv_cache: bool = False
+    examples: ShiftedExamples, packing: Packing, max_tokens: float = math.inf, *, use_kv_cache: bool = False
 ) -> Iterator[Batch]:
     """Yields each example that has a target once, in batches of up to about `max_tokens`.
 
@@ -38,7 +38,7 @@ def micro_batches(
     yield from LAYOUTS["single"].batches(long, max_tokens, use_kv_cache)
 
 
-def whole_groups(groups: Sequence[Rows], packing: Packing, max_tokens: float) -> Iterator[list[Batch]]:
+def whole_groups(groups: Sequence[ShiftedExamples], packing: Packing, max_tokens: float) -> Iterator[list[Batch]]:
     """Yields micro-batches that never split a group, for a loss that needs all examples of a group at once.
 
     Each micro-batch is one forward pass, unless the model has to take some examples alone.
@@ -55,12 +55,12 @@ def whole_groups(groups: Sequence[Rows], packing: Packing, max_tokens: float) ->
         yield list(micro_batches(examples, packing))
 
 
-def computed_tokens(examples: Rows, packing: Packing) -> int:
+def computed_tokens(examples: ShiftedExamples, packing: Packing) -> int:
     """Returns how many tokens the model computes if the examples are one batch."""
     return _layout_for(examples, packing).computed_tokens(examples)
 
 
-def _layout_for(examples: Rows, packing: Packing) -> Layout:
+def _layout_for(examples: ShiftedExamples, packing: Packing) -> Layout:
     if packing.layout in ("tree", "padded") and examples and examples[0].source is not None:
         return LAYOUTS["seq2seq"]
     return LAYOUTS[packing.layout]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.api.arguments import without_unfitting_templates
-from steelyard.api.reference import score_with_reference
+from steelyard.api.reference import score_with_reference_model
 from steelyard.api.run_sets import holdout_to_predict, sets_of_run
 from steelyard.cli.options import EvalCommand, PredictCommand
 from steelyard.data.readers.inputs import input_paths
@@ -86,7 +86,7 @@ def _evaluate_model(
 ) -> dict[str, EvalResult]:
     """Evaluates each set. The weights are freed when this returns, before the next model is loaded."""
     loading = _model_settings(command)
-    score_with_reference(model.sets, model.config, model.tokenizer, command, loading, ranks)
+    score_with_reference_model(model.sets, model.config, model.tokenizer, command, loading, ranks)
     loaded = model.saved.weights(loading, to_evaluate=True)
     results = {}
     for eval_set, file in zip(model.sets, files, strict=True):
@@ -130,7 +130,7 @@ def predict(command: PredictCommand) -> None:
         dropped = inherited.keys() - fitting.keys()
         command = command.model_copy(update=dict.fromkeys(dropped, None))
         eval_set = prediction_set(command.data, tokenizer, config, command, inherited.keys() - {"eval_kind"})
-    score_with_reference([eval_set], config, tokenizer, command, _model_settings(command), ranks)
+    score_with_reference_model([eval_set], config, tokenizer, command, _model_settings(command), ranks)
     model = saved.weights(_model_settings(command), to_evaluate=True)
     if file or not ranks.is_main:
         run_and_write(model, tokenizer, eval_set, command, file, ranks)

@@ -177,7 +177,7 @@ def _model_paths(models: list[str], runs: list[str], given: dict[str, Any]) -> l
 
 def _folder_of_run(name: str) -> str | None:
     """Returns the run that `name` belongs to, if it is a run's folder or one of its checkpoints."""
-    run = RunFolder.around(name) if is_checkpoint(name) else RunFolder.at(name)
+    run = RunFolder.containing(name) if is_checkpoint(name) else RunFolder.at(name)
     return run.name if run else None
 
 

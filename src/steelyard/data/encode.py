@@ -12,7 +12,7 @@ from steelyard.data.chat.rendering import prints_the_date, template_text
 from steelyard.data.chat.template import ChatTemplate
 from steelyard.data.formats.formatter import Formatter
 from steelyard.data.readers.digest import RowsDigest
-from steelyard.data.readers.opening import DataReader, open_source
+from steelyard.data.readers.opening import DataReader, open_reader
 from steelyard.data.reading import Purpose, ReadRow, RowReader
 from steelyard.data.rows.fields import BadRow, Row, RowError, RowWarnings, fields_of
 from steelyard.data.rows.templates import template_columns
@@ -79,7 +79,7 @@ def examples_of(
     if is_encoded(data):
         examples = encoder.from_examples(data)
     else:
-        data_reader = open_source(data, settings)
+        data_reader = open_reader(data, settings)
         if progress:
             data_reader = _with_progress(data_reader)
         key = encoder.key_of(data_reader, purpose)

@@ -58,14 +58,14 @@ def shard(model: nn.Module, mesh: Any, precision: str) -> None:
             needs_fp32 = any(part in name for name, part in itertools.product(names, in_fp32))
             block_policy = MixedPrecisionPolicy() if needs_fp32 else policy
             fully_shard(module, mesh=mesh, mp_policy=block_policy)
-    for module in separable_ends(transformer):
+    for module in separately_sharded_layers(transformer):
         fully_shard(module, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
     if loaded:
         model.load_state_dict(loaded, strict=False, assign=True)
 
 
-def separable_ends(transformer: Any) -> list[nn.Module]:
+def separately_sharded_layers(transformer: Any) -> list[nn.Module]:
     """Returns the embedding and the LM head, if each can be gathered by itself instead of for the whole pass."""
     embedding = transformer.get_input_embeddings()
     head = transformer.get_output_embeddings()

@@ -31,7 +31,7 @@ class EvalData:
     tokenizer: Any
     config: Any  # the model's
     seed: int
-    source: DataReader
+    reader: DataReader
     expected_columns: Collection[str] = ()  # the names by which a reader finds a table's header
     encoded: Examples | None = None  # set if the data came tokenised
     needs_loss: bool = False  # whether to report the loss besides the evaluator's own metrics
@@ -40,14 +40,14 @@ class EvalData:
     @property
     def label_names(self) -> dict[str, list[str]]:
         """For each column of class numbers, the classes' names."""
-        return label_names_of(self.source.label_names, self.settings)
+        return label_names_of(self.reader.label_names, self.settings)
 
     def examples(self) -> Examples:
         """Tokenises the rows as training would, and keeps `eval_sample` of them."""
         examples = self.encoded
         if examples is None:
             purpose = Purpose(labels_are_signs=self.labels_are_signs, whole_rows=True)
-            examples = examples_of(self.source, self.tokenizer, self.config, self.settings, purpose)
+            examples = examples_of(self.reader, self.tokenizer, self.config, self.settings, purpose)
         if not self.settings.eval_sample:
             return examples
         row_of = columns_of(examples)["row"]
@@ -56,7 +56,7 @@ class EvalData:
 
     def rows(self) -> list[Row | BadRow]:
         """Returns every row as it was read. Apply `sample` to those that are to be evaluated."""
-        return list(self.source.read(self.expected_columns))
+        return list(self.reader.read(self.expected_columns))
 
     def sample(self, rows: Sequence[Item]) -> list[Item]:
         """Draws `eval_sample` of the rows by the seed, keeping their order."""

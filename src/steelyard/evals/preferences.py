@@ -26,7 +26,7 @@ class Preferences:
     def __init__(self, examples: Examples) -> None:
         self.examples = examples
         self._arrays: list[ExampleArrays] = []
-        self.reference: list[Floats] | None = None
+        self.reference_scores: list[Floats] | None = None
         self.beta = 1.0
         if columns_of(examples)["has_bad_text"].any():
             joined = JoinedSets({"": skipping(examples, ())})
@@ -66,9 +66,9 @@ class Preferences:
             weights = _answer_weights(example)
             own = logprobs.get(index, 0)
             preference[index] = np.sign(weights) * own
-            if self.reference:
-                reward[index] = self.beta * weights * (own - self.reference[index])
-        return [preference, reward] if self.reference else [preference]
+            if self.reference_scores:
+                reward[index] = self.beta * weights * (own - self.reference_scores[index])
+        return [preference, reward] if self.reference_scores else [preference]
 
 
 def _answer_weights(example: ExampleArrays) -> Floats:

@@ -33,7 +33,7 @@ from steelyard.model.forward.fast_paths import fast_paths_for, faster_ops
 from steelyard.model.forward.passes import forward_examples
 from steelyard.model.head.readouts import Readout
 from steelyard.model.head.running import HeadRequest
-from steelyard.model.memory import check_rows, micro_batch_tokens, retry_out_of_memory
+from steelyard.model.memory import check_examples, micro_batch_tokens, retry_out_of_memory
 from steelyard.model.structure import fixed_structure
 from steelyard.progress import progress_bar
 from steelyard.settings.evaluation import ComputeSettings, EvalSetSettings
@@ -149,7 +149,7 @@ class Runner:
         model = introspect.unwrap(self.model)
         _check_precision(model, self.settings)
         shifted = [shift(arrays_of(prompts, index), index, keep_tail=True) for index in range(len(prompts))]
-        check_rows(model, shifted)
+        check_examples(model, shifted)
         options = GenerationOptions(model, self.tokenizer, settings)
         local = {}
         for index in self._local_indices(prompts):
@@ -204,7 +204,7 @@ def _score_examples(
     _check_precision(model, settings)
     paths = fast_paths_for(model, settings.precision)
     shifted = [paths.packing.shift(arrays_of(examples, index), index) for index in range(len(examples))]
-    check_rows(model, shifted)
+    check_examples(model, shifted)
     pending = {example.example_index: example for example in shifted if len(example.target)}
     max_tokens = settings.micro_batch_tokens or micro_batch_tokens(model, training=False)
     device = input_device(model)

@@ -11,7 +11,7 @@ from steelyard.data.encode import examples_of, is_encoded
 from steelyard.data.prompts import row_of_example
 from steelyard.data.readers.digest import digest_of
 from steelyard.data.readers.mixture import data_sets, set_spec
-from steelyard.data.readers.opening import DataReader, open_source
+from steelyard.data.readers.opening import DataReader, open_reader
 from steelyard.data.reading import Purpose
 from steelyard.data.rows.fields import BadRow, Fields, Row
 from steelyard.data.store.table import Examples, columns_of, meta_of, place_of, skipping, stats_of
@@ -143,7 +143,7 @@ def read_eval_data(name: str, data: Any, settings: EvalSetSettings, tokenizer: A
             return (row_of_example(example, f"row {i}") for i, example in enumerate(data[: settings.max_rows]))
 
         return EvalData(name, settings, tokenizer, config, seed, DataReader(name, read_rows))
-    reader = open_source(data, settings)
+    reader = open_reader(data, settings)
     expected = auto_kind.expected_eval_columns(settings)
     rows: list[Row | BadRow] = list(reader.rows(expected, settings))
     in_memory = replace(reader, read=lambda _: rows, stream=None)
@@ -154,7 +154,7 @@ def _from_rows(data: EvalData, overridden: Mapping[str, Any], default_kind: str)
     """Chooses the evaluator by the first row. `overridden` holds the settings given for this set alone."""
     rows = data.rows()
     if not rows:
-        raise SteelyardError(f"There are no rows in {data.source.name}.")
+        raise SteelyardError(f"There are no rows in {data.reader.name}.")
     first = next((row.fields for row in rows if isinstance(row, Row)), {})
     has_choices = auto_kind.is_multiple_choice(first, data.settings)
     settings = _without_unfit_templates(data.settings, first, overridden, default_kind, has_choices=has_choices)
@@ -205,7 +205,7 @@ def _build(kind: str, data: EvalData) -> EvalSet:
     if data.encoded is not None:
         stats.rows_digest = stats_of(data.encoded).rows_digest
     elif stats.rows_digest is None:
-        stats.rows_digest = digest_of(data.source, data.rows())
+        stats.rows_digest = digest_of(data.reader, data.rows())
     return EvalSet(data.name, data.settings, evaluator)
 
 

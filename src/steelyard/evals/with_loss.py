@@ -116,4 +116,4 @@ def _with_completions(data: EvalData) -> EvalData:
         fields.put("completion", separator + answer.strip())
         return Row(fields.rest, row.place)
 
-    return replace(data, source=data.source.holding(list(map(with_completion, data.rows()))))
+    return replace(data, reader=data.reader.holding(list(map(with_completion, data.rows()))))

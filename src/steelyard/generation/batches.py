@@ -11,7 +11,7 @@ from itertools import chain
 import numpy as np
 from torch import nn
 
-from steelyard.batching.layouts import LONG_ROW_SLACK, prefix_key, shared_length
+from steelyard.batching.layouts import LONG_EXAMPLE_SLACK, prefix_key, shared_length
 from steelyard.device_memory import trim_cache
 from steelyard.devices import has_cpu_kernels, input_device, mixed_precision, wider_than_fp16
 from steelyard.distributed import fsdp
@@ -229,7 +229,7 @@ class Generator:
             shared = shared_length(prompts[batch[-1]].tokens, tokens) if batch else 0
             new_nodes = len(tokens) - shared
             new_generated = self.sequences_per_prompt * new_tokens
-            max_nodes = max(_PREFILL_MICRO_BATCHES * self.max_tokens, LONG_ROW_SLACK * len(tokens))
+            max_nodes = max(_PREFILL_MICRO_BATCHES * self.max_tokens, LONG_EXAMPLE_SLACK * len(tokens))
             has_room = (
                 (len(batch) + 1) * self.sequences_per_prompt <= _MAX_SEQUENCES
                 and nodes + new_nodes <= max_nodes

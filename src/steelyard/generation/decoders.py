@@ -195,7 +195,7 @@ class Seq2SeqDecoder(Decoder):
         sources.tokens[sources.mask == 0] = self.pad_token
         inputs = {name: self._on_device(array) for name, array in encoder_inputs(self.model, sources).items()}
         states = self.transformer.get_encoder()(**inputs, return_dict=True).last_hidden_state
-        return [states[index, : len(prompt.tokens)] for index, prompt in zip(sources.of_row, prompts, strict=True)]
+        return [states[index, : len(prompt.tokens)] for index, prompt in zip(sources.of_sequence, prompts, strict=True)]
 
 
 class SharedSourceDecoder(Seq2SeqDecoder):

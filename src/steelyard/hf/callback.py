@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback
 
-from steelyard.api.reference import score_with_reference
+from steelyard.api.reference import score_with_reference_model
 from steelyard.data.readers.inputs import input_paths
 from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError, counted, did_you_mean
@@ -83,7 +83,7 @@ class EvalCallback(TrainerCallback):
         loading = ModelSettings(precision=self._settings.precision)
         config = introspect.data_config(trainer.model)
         tokenizer = integration.tokenizer_of(trainer)
-        score_with_reference(self._sets, config, tokenizer, self._settings, loading, Ranks.present())
+        score_with_reference_model(self._sets, config, tokenizer, self._settings, loading, Ranks.present())
 
         self._scheduled = set()  # the sets that were given an eval_every
         for eval_set in self._sets:

@@ -8,7 +8,7 @@ from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
 from steelyard.hf import sft
 from steelyard.logging import warn
-from steelyard.losses.selection import needs_reference, trains_questions
+from steelyard.losses.selection import needs_reference_model, trains_questions
 from steelyard.settings.evaluation import ChoiceSettings
 from steelyard.settings.training import ObjectiveSettings
 
@@ -70,7 +70,7 @@ def check_objective(trainer: Any, settings: ObjectiveSettings) -> None:
             raise SteelyardError(f"{name} is for objective='choices'. To evaluate choices, give it to EvalCallback.")
     elif trainer.args.metric_for_best_model in ("loss", "eval_loss"):
         raise SteelyardError("Choices are evaluated by accuracy, with no loss. Set metric_for_best_model to acc.")
-    if trainer.model_init and needs_reference(settings) and settings.reference_model is None:
+    if trainer.model_init and needs_reference_model(settings) and settings.reference_model is None:
         raise SteelyardError("With model_init the reference model is not known before training. Set reference_model.")
 
 

@@ -16,7 +16,7 @@ from steelyard.example import Example, ExampleArrays
 from steelyard.losses.selection import trains_questions
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.prompts import samples_its_data
-from steelyard.training.data.reference import Reference, check_other_models
+from steelyard.training.data.reference import ReferenceScores, check_other_models
 from steelyard.training.data.step_provider import Member
 from steelyard.training.data.stream import rows_left_out
 from steelyard.training.data.train_data import TrainData
@@ -80,7 +80,7 @@ class TrainItems(Dataset[BatchEncoding]):
     def check_other_models(self, eval_sets: list[EvalSet], settings: TrainSettings) -> None:
         check_other_models(self._sets, eval_sets, self._config, self._tokenizer, settings)
 
-    def prepare(self, reference_scores: Reference, eval_sets: list[EvalSet]) -> None:
+    def prepare(self, reference_scores: ReferenceScores, eval_sets: list[EvalSet]) -> None:
         """Adds the objective's columns to the sets that `steps` reads."""
         self.steps.sets = reference_scores.prepare(self._sets, eval_sets)
 

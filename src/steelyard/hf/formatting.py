@@ -9,7 +9,7 @@ from steelyard.data.encode import is_encoded
 from steelyard.data.formats.base import format_fields
 from steelyard.data.formats.questions import CHOICE_FIELDS
 from steelyard.data.readers.mixture import set_spec
-from steelyard.data.readers.opening import open_source
+from steelyard.data.readers.opening import open_reader
 from steelyard.data.rows.fields import BadRow, Fields, Row, plain_name, shown
 from steelyard.errors import first_line
 from steelyard.logging import warn_once
@@ -46,7 +46,7 @@ class RowFormatting:
         has_templates = spec.settings.prompt or spec.settings.completion or spec.settings.label_column
         if callable(spec.data) or is_encoded(spec.data) or has_templates:
             return given
-        reader = open_source(spec.data, spec.settings)
+        reader = open_reader(spec.data, spec.settings)
 
         def read(expected: Collection[str]) -> Iterator[Row | BadRow]:
             rows = reader.read([*expected, self.text_field or "text"])

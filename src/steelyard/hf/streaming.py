@@ -7,14 +7,14 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from steelyard.data.formats.base import format_fields
-from steelyard.data.readers.stream import Window, windows
+from steelyard.data.readers.stream import Buffer, read_buffers
 from steelyard.errors import SteelyardError
 from steelyard.example import ExampleArrays
 from steelyard.hf import feeding
 from steelyard.hf.formatting import RowFormatting
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.step_provider import NamedExample, renumbered
-from steelyard.training.data.stream import WindowEncoder, check_streamable
+from steelyard.training.data.stream import BufferEncoder, check_streamable
 
 _BUFFER_ROWS = 2000
 
@@ -60,16 +60,16 @@ class StreamedBatches(IterableDataset[dict[str, Any]]):
         return renumbered(draws)
 
     def _buffers(self) -> Iterator[feeding.TrainItems]:
-        encoder = WindowEncoder("train_dataset", self._encode)
-        unread = windows(self._data, self._settings, _BUFFER_ROWS, format_fields())
+        encoder = BufferEncoder("train_dataset", self._encode)
+        unread = read_buffers(self._data, self._settings, _BUFFER_ROWS, format_fields())
         first = next(unread, None)
         if first is not None:
             yield encoder.encode(first)  # no usable row at the very start points to a wrong setting, so it is an error
         while (items := encoder.next_usable(unread)) is not None:
             yield items
 
-    def _encode(self, buffer: Window) -> tuple[feeding.TrainItems, int]:
-        data = self._formatting(buffer.source, self._settings)
+    def _encode(self, buffer: Buffer) -> tuple[feeding.TrainItems, int]:
+        data = self._formatting(buffer.reader, self._settings)
         items = feeding.TrainItems(data, self._tokenizer, self._config, self._settings)
         return items, items.rows_left_out
 

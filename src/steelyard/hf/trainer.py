@@ -33,7 +33,7 @@ from steelyard.hf.precision import precision_of, training_in_fp32
 from steelyard.hf.streaming import StreamedBatches
 from steelyard.logging import run_scope, warn
 from steelyard.losses.base import Denominators
-from steelyard.losses.selection import needs_reference, needs_teacher, objective_class
+from steelyard.losses.selection import needs_reference_model, needs_teacher, objective_class
 from steelyard.losses.step import (
     MicroBatch,
     StepLoss,
@@ -53,7 +53,7 @@ from steelyard.model.memory import micro_batch_tokens
 from steelyard.model.structure import fixed_structure
 from steelyard.settings.fast_paths import switched
 from steelyard.settings.training import TrainSettings
-from steelyard.training.data.reference import Reference, score_examples, sets_with_kl
+from steelyard.training.data.reference import ReferenceScores, score_examples, sets_with_kl
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
                 "other settings on data to the trainer itself, or derive it from WeightedLossMixin and SFTTrainer."
             )
         checks.check_objective(self, given)
-        if self.args.neftune_noise_alpha and needs_reference(given):
+        if self.args.neftune_noise_alpha and needs_reference_model(given):
             warn("neftune_noise_alpha has no effect: its noise would show as a difference from the reference model.")
         batch_size = self.get_total_train_batch_size(self.args)
         self.steelyard_settings = TrainSettings().model_copy(
@@ -219,7 +219,7 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
             micro_batches.append([])
         longest = max((len(each.source or each.tokens) for each in inputs["examples"]), default=1)
         accumulates = len(micro_batches) > 1 or self.args.gradient_accumulation_steps > 1
-        has_reference = needs_reference(self.steelyard_settings)
+        has_reference = needs_reference_model(self.steelyard_settings)
         neftune_alpha = None if has_reference else self.args.neftune_noise_alpha
         tokens = work.denominators["tokens"]
         losses = []
@@ -331,7 +331,7 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
 
     def _arrays(self, batch: dict[str, Any], settings: TrainSettings) -> list[ExampleArrays]:
         has_members = all(batch.get("members", [None]))
-        needs_members = settings.objective != "weighted" or needs_reference(settings)
+        needs_members = settings.objective != "weighted" or needs_reference_model(settings)
         if not needs_members and not (has_members and objective_class(settings).compares_answers):
             return grouped_examples(batch["examples"], settings)
         # The other objectives need the columns and groups of the training set, which an `Example` does not have.
@@ -351,8 +351,8 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
         if isinstance(self.eval_dataset, dict):
             given = list(self.eval_dataset.values())
         eval_sets = [items.eval_set for items in given if isinstance(items, feeding.EvalItems)]
-        reference_scores = Reference(self.model, integration.tokenizer_of(self), settings, Ranks.present())
-        if needs_reference(settings) or needs_teacher(settings) or sets_with_kl(eval_sets, settings):
+        reference_scores = ReferenceScores(self.model, integration.tokenizer_of(self), settings, Ranks.present())
+        if needs_reference_model(settings) or needs_teacher(settings) or sets_with_kl(eval_sets, settings):
             if self._resumed_from:
                 restore(reference_scores, self._resumed_from, self.args.output_dir)
             if not reference_scores.values:

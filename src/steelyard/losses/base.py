@@ -21,7 +21,7 @@ Denominators = Mapping[str, float]
 # Runs a model without gradients. Returns for each example the log-probabilities of its weighted tokens.
 Score = Callable[[Examples], list[Floats]]
 Unit = Literal["token", "answer", "question"]
-REFERENCE = "reference_logprobs"  # the per-token column with the reference model's log-probabilities
+REFERENCE_LOGPROBS = "reference_logprobs"  # the per-token column with the reference model's log-probabilities
 
 
 class Objective(ABC):
@@ -41,7 +41,7 @@ class Objective(ABC):
     unit: ClassVar[Unit] = "token"
     used_settings: ClassVar[tuple[str, ...]] = ("negative_strength", "divide_by")  # setting another one warns
     skipped: ClassVar[Skipped] = ("shared", "syntax")  # the tokens whose weights it does not train
-    columns: ClassVar[tuple[str, ...]] = ()  # the per-token columns that `prepare` adds, besides `REFERENCE`
+    columns: ClassVar[tuple[str, ...]] = ()  # the per-token columns that `prepare` adds, besides `REFERENCE_LOGPROBS`
     metric_names: ClassVar[tuple[str, ...]] = ()  # the keys of `metrics`
     compares_answers: ClassVar[bool] = False  # it becomes true in a class that defines `group_ids`
     uses_teacher: ClassVar[bool] = False  # its loss is its `divergences`, and the log-odds get no gradient
@@ -52,7 +52,7 @@ class Objective(ABC):
 
     @classmethod
     def uses_reference(cls, settings: ObjectiveSettings) -> bool:
-        """Tells whether `loss` reads the column `REFERENCE`."""
+        """Tells whether `loss` reads the column `REFERENCE_LOGPROBS`."""
         return False
 
     @classmethod

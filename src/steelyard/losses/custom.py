@@ -17,7 +17,7 @@ from steelyard.data.store.schema import MASKS
 from steelyard.devices import to_device
 from steelyard.errors import SteelyardError
 from steelyard.example import ExampleArrays
-from steelyard.losses.base import REFERENCE, Denominators, Objective
+from steelyard.losses.base import REFERENCE_LOGPROBS, Denominators, Objective
 from steelyard.losses.terms import tensor_like
 from steelyard.model.head import readouts
 from steelyard.settings.functions import name_of
@@ -78,7 +78,7 @@ class CustomLoss(Objective):
     @classmethod
     def uses_reference(cls, settings: ObjectiveSettings) -> bool:
         """Tells whether the function asks for the reference pass, which costs a third of an epoch."""
-        return settings.reference_model is not None or REFERENCE in _names_in(settings.objective, set())
+        return settings.reference_model is not None or REFERENCE_LOGPROBS in _names_in(settings.objective, set())
 
     def __init__(self, examples: list[ExampleArrays], settings: ObjectiveSettings) -> None:
         super().__init__(examples, settings)
@@ -103,8 +103,8 @@ class CustomLoss(Objective):
 
 def _loss_targets(targets: Targets, log_odds: Tensor) -> LossTargets:
     reference_logprobs = None
-    if REFERENCE in targets.columns:
-        reference_logprobs = tensor_like(targets.columns[REFERENCE], log_odds)
+    if REFERENCE_LOGPROBS in targets.columns:
+        reference_logprobs = tensor_like(targets.columns[REFERENCE_LOGPROBS], log_odds)
     entropy: Any = targets.columns.get("entropy")
     return LossTargets(
         logprobs=F.logsigmoid(log_odds),

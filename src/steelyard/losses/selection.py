@@ -45,12 +45,12 @@ def trains_questions(settings: ObjectiveSettings) -> bool:
     return objective_class(settings).unit == "question"
 
 
-def needs_reference(settings: ObjectiveSettings) -> bool:
+def needs_reference_model(settings: ObjectiveSettings) -> bool:
     return needs_reference_logprobs(settings) or settings.anchor > 0
 
 
 def needs_reference_logprobs(settings: ObjectiveSettings) -> bool:
-    """Tells whether the examples need the column `REFERENCE`."""
+    """Tells whether the examples need the column `REFERENCE_LOGPROBS`."""
     return objective_class(settings).uses_reference(settings) or settings.keep_tokens < 1
 
 
@@ -76,7 +76,7 @@ def warn_of_unused_settings(settings: ObjectiveSettings, *, evaluates_kl: bool) 
     followed = {"objective", "anchor", "keep_tokens", *objective_class(settings).used_settings}
     if settings.objective == "weighted":
         followed.add("negatives")
-    if needs_reference(settings) or evaluates_kl:
+    if needs_reference_model(settings) or evaluates_kl:
         followed.add("reference_model")
     if needs_teacher(settings) or settings.anchor:
         followed.add("top_logprobs")

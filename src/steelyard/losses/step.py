@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from steelyard.batching.layouts import Batch, Rows
+from steelyard.batching.layouts import Batch, ShiftedExamples
 from steelyard.batching.micro_batches import computed_tokens, micro_batches, whole_groups
 from steelyard.batching.targets import ShiftedExample, Targets
 from steelyard.data.groups.ids import group_members
@@ -25,14 +25,14 @@ from steelyard.errors import SteelyardError
 from steelyard.example import Example, ExampleArrays, Floats, as_arrays
 from steelyard.logging import warn_once
 from steelyard.losses import terms
-from steelyard.losses.base import REFERENCE, Denominators, Score, token_denominators
+from steelyard.losses.base import REFERENCE_LOGPROBS, Denominators, Score, token_denominators
 from steelyard.losses.divergence import DEFAULT_ENTRIES, REFERENCE_ENTRIES, Divergence, stand_in_entries
 from steelyard.losses.selection import objective_class
 from steelyard.model.forward.fast_paths import fast_paths_for
 from steelyard.model.forward.passes import FastPaths, ForwardOutput, forward_batch
 from steelyard.model.head.running import HeadRequest
 from steelyard.model.introspect import has_encoder
-from steelyard.model.memory import check_rows
+from steelyard.model.memory import check_examples
 from steelyard.settings.training import ObjectiveSettings
 
 # The forward passes that end in one backward pass. There are several only if a group's examples must run one by one.
@@ -79,10 +79,10 @@ class StepLoss:
         self._anchor = settings.anchor
         if self._anchor:
             self.denominators["anchor_weight"] = token_denominators(examples)["weight"]
-        self.rows = shifted_rows(model, self.objective.examples, self.paths)
+        self.shifted = shifted_examples(model, self.objective.examples, self.paths)
         self.groups: list[list[ShiftedExample]] = []
         for members in group_members(examples):
-            group = [self.rows[index] for index in members]
+            group = [self.shifted[index] for index in members]
             if len(group[0].target):
                 self.groups.append(group)
 
@@ -110,7 +110,9 @@ class StepLoss:
         costs = [computed_tokens(group, self.paths.packing) for group in self.groups]
         return [self.groups[index] for index in split_by_cost(costs, world_size)[rank]]
 
-    def micro_batches(self, max_tokens: float = math.inf, groups: Sequence[Rows] | None = None) -> list[MicroBatch]:
+    def micro_batches(
+        self, max_tokens: float = math.inf, groups: Sequence[ShiftedExamples] | None = None
+    ) -> list[MicroBatch]:
         """Collates `groups`, by default all, into micro-batches of about `max_tokens` at most."""
         if groups is None:
             groups = self.groups
@@ -168,7 +170,7 @@ class StepLoss:
         soft_losses = {}
         constants = {}
         for divergence in divergences:
-            soft_loss, constant = divergence.on(batch.targets, self.rows)
+            soft_loss, constant = divergence.on(batch.targets, self.shifted)
             soft_losses[divergence.name] = soft_loss
             constants[divergence.name] = constant
         output = forward_batch(self.model, batch, self.paths, replace(request, soft_losses=soft_losses))
@@ -180,7 +182,7 @@ def _with_stand_ins(example: ExampleArrays, columns: Sequence[str], settings: Ob
     """Gives an example placeholders for the scores of the reference model and of the teacher."""
     entries = stand_in_entries(example, settings.top_logprobs or DEFAULT_ENTRIES)
     return example._replace(
-        columns=dict.fromkeys((REFERENCE, *columns), np.zeros(len(example.tokens))),
+        columns=dict.fromkeys((REFERENCE_LOGPROBS, *columns), np.zeros(len(example.tokens))),
         entries={TEACHER: entries, REFERENCE_ENTRIES: entries, **example.entries},
     )
 
@@ -246,8 +248,8 @@ def grouped_examples(examples: Iterable[Example], settings: ObjectiveSettings) -
     return [example._replace(group=group) for example, group in zip(joined, groups.tolist(), strict=True)]
 
 
-def shifted_rows(model: nn.Module, examples: Sequence[ExampleArrays], paths: FastPaths) -> list[ShiftedExample]:
+def shifted_examples(model: nn.Module, examples: Sequence[ExampleArrays], paths: FastPaths) -> list[ShiftedExample]:
     """Shifts examples for a model, and checks them against its limits."""
     shifted = [paths.packing.shift(example, index) for index, example in enumerate(examples)]
-    check_rows(model, shifted)
+    check_examples(model, shifted)
     return shifted

@@ -13,7 +13,7 @@ from steelyard.batching.layouts import padded
 from steelyard.batching.targets import Targets
 from steelyard.devices import to_device
 from steelyard.example import Floats, Ints
-from steelyard.losses.base import REFERENCE, Objective
+from steelyard.losses.base import REFERENCE_LOGPROBS, Objective
 from steelyard.model.head.lm_head import TargetLoss
 
 PositiveLoss = Callable[[Tensor], Tensor]
@@ -51,7 +51,7 @@ def token_losses(log_odds: Floats, weights: Floats) -> Floats:
 
 def log_ratios(targets: Targets, log_odds: Tensor) -> Tensor:
     """Returns `log p - log p_ref`."""
-    return F.logsigmoid(log_odds) - tensor_like(targets.columns[REFERENCE], log_odds)
+    return F.logsigmoid(log_odds) - tensor_like(targets.columns[REFERENCE_LOGPROBS], log_odds)
 
 
 def host_logprobs(log_odds: Floats) -> Floats:
@@ -59,7 +59,7 @@ def host_logprobs(log_odds: Floats) -> Floats:
 
 
 def host_log_ratios(targets: Targets, log_odds: Floats) -> Floats:
-    return host_logprobs(log_odds) - targets.columns[REFERENCE]
+    return host_logprobs(log_odds) - targets.columns[REFERENCE_LOGPROBS]
 
 
 def sums_at(values: Tensor, groups: Sequence[Ints]) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from steelyard.data.store.builder import examples_from
 from steelyard.distributed.process_group import Ranks
 from steelyard.example import ExampleArrays
-from steelyard.losses.base import REFERENCE, Score
+from steelyard.losses.base import REFERENCE_LOGPROBS, Score
 
 
 def with_kept_tokens(
@@ -22,7 +22,7 @@ def with_kept_tokens(
     places = [np.flatnonzero(example.weights) for example in positives]
     logprobs = score(examples_from(positives, "An example"))
     scored = zip(examples, places, logprobs, strict=True)
-    excess = [example.columns[REFERENCE][at] - own for example, at, own in scored]
+    excess = [example.columns[REFERENCE_LOGPROBS][at] - own for example, at, own in scored]
     by_rank = ranks.all_gather(np.concatenate([[], *excess]))
     step_excess = np.concatenate(by_rank)
     num_kept = max(round(share * len(step_excess)), 1)

@@ -41,7 +41,7 @@ def retry_out_of_memory(work: Callable[[], Result], shrink: Callable[[], None], 
         empty_cache(device)
 
 
-def check_rows(model: nn.Module, examples: Sequence[ShiftedExample]) -> None:
+def check_examples(model: nn.Module, examples: Sequence[ShiftedExample]) -> None:
     """Refuses examples that the model would truncate, or that would cause an index error, which is fatal on a GPU."""
     transformer = introspect.transformer_of(model)
     embeddings = transformer.get_input_embeddings()

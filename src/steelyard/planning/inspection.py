@@ -10,7 +10,7 @@ import numpy as np
 from steelyard.batching.micro_batches import Packing, micro_batches
 from steelyard.batching.targets import shift
 from steelyard.data.readers.mixture import named_sets
-from steelyard.data.readers.opening import open_source
+from steelyard.data.readers.opening import open_reader
 from steelyard.data.store.table import Examples, columns_of, place_of
 from steelyard.distributed.process_group import ALONE
 from steelyard.errors import SteelyardError, counted
@@ -102,9 +102,9 @@ def read_data(
     """
     if settings.stream:
         with_length = settings.model_copy(update={"max_steps": settings.max_steps or 1})
-        return StreamedSteps(data, tokenizer, config, with_length, ALONE).first_windows, []
+        return StreamedSteps(data, tokenizer, config, with_length, ALONE).first_buffers, []
     if isinstance(data, Iterator):  # it may be read twice here
-        reader = open_source(data, settings)
+        reader = open_reader(data, settings)
         data = reader.holding(list(reader.rows((), settings)))
     has_other_sets = evals or settings.holdout or settings.eval_train
     wants_eval = not has_other_sets and (asks_for_generation(settings) or settings.eval_kind not in ("auto", "loss"))

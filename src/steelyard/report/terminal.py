@@ -125,7 +125,8 @@ def _shared_context_length(example: Example, other: Example) -> int:
 def prompt(example: Example, reference_texts: Sequence[Any], decode: Decode) -> Text:
     """Shows the tokens that generation starts from, and what its output is compared with."""
     text = _context(example.source or example.tokens, decode).append("«the model writes from here»", style="cyan")
-    for reference_text in reference_texts or ["(none)"]:
+    # A turn that only calls tools has an empty list in place of its texts.
+    for reference_text in [each for each in reference_texts if each != []] or ["(none)"]:
         text.append("\n  reference: ", style="cyan").append(printable(str(reference_text)[: 4 * _SHOWN_TOKENS]))
     return text
 

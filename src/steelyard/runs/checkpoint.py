@@ -162,8 +162,10 @@ class Checkpoints:
         steps = sorted(step for step in self._steps() if step <= up_to)
         with writing(self.path):
             for step in set(self._steps()) - {*steps[-count:], best_step}:
-                if foreign := self.manifest.foreign(self._folder(step)):
-                    warn_once(f"Steelyard did not write {foreign[0]}, so the checkpoint that holds it is not removed.")
+                if user_files := self.manifest.user_files(self._folder(step)):
+                    warn_once(
+                        f"Steelyard did not write {user_files[0]}, so the checkpoint that holds it is not removed."
+                    )
                 else:
                     remove(self._folder(step))
 

@@ -42,7 +42,7 @@ class RunFolder:
         return None
 
     @classmethod
-    def around(cls, name: str) -> "RunFolder | None":
+    def containing(cls, name: str) -> "RunFolder | None":
         """Opens the run of which `name` is a saved model or a checkpoint."""
         path = Path(name[:_MAX_PATH_LENGTH]).expanduser()
         if is_checkpoint(name) or path.parent.name == EARLIER_MODELS:
@@ -59,7 +59,7 @@ class RunFolder:
         if not path.is_file():
             hint = "" if self.path.exists() else did_you_mean(self.name, map(str, self.path.parent.glob("*")))
             remedy = hint or f" Give a model with {spelled(model='NAME')}."
-            raise SteelyardError(f"{self.name} is no run's folder: it has no config.yaml.{remedy}")
+            raise SteelyardError(f"{self.name} is not a run's folder: it has no config.yaml.{remedy}")
         return without_code(read_config(path)[0]) | {"has_only_chats": self.overview.get("has_only_chats")}
 
     @property
@@ -152,7 +152,7 @@ def is_checkpoint(name: str) -> bool:
 
 def is_in_folder(model: str, out: Any) -> bool:
     """Whether `model` is one of the models or checkpoints of the run in `out`."""
-    run = RunFolder.around(model)
+    run = RunFolder.containing(model)
     return bool(run and out and run.path.resolve() == Path(out).expanduser().resolve())
 
 
@@ -162,8 +162,8 @@ def model_path(name: str, *, best: bool = False, step: int | None = None) -> str
         return run.model_path(best=best, step=step)
     if best or step is not None:
         setting = "best" if best else "step"
-        raise SteelyardError(f"{setting}: {name} is no run's folder. Name one, or leave {setting} out.")
-    if RunFolder.around(name):
+        raise SteelyardError(f"{setting}: {name} is not a run's folder. Name one, or leave {setting} out.")
+    if RunFolder.containing(name):
         finish_replacing(Path(name).expanduser())
     return name
 

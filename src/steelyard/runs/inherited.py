@@ -91,7 +91,7 @@ def warn_of_differences(run: RunFolder, other: RunFolder, *, takes_holdout: bool
 
 def warn_of_unused_run(model: str, chat: bool | None) -> None:
     """Warns where a run's model is named by itself, and so is not prompted as it was trained."""
-    run = RunFolder.around(model)
+    run = RunFolder.containing(model)
     if run and run.has_config and run.config.get("chat") and chat is None:
         warn(f"{model} was trained with chat on. Set chat, or name {Path(model).parent} to take all of its settings.")
 

@@ -39,7 +39,7 @@ class Manifest:
         self.folder = folder
         self.ledger = Ledger(folder / MANIFEST)
 
-    def foreign(self, entry: Path) -> list[Path]:
+    def user_files(self, entry: Path) -> list[Path]:
         """Lists the files and links at or under `entry` that Steelyard did not write, or that were edited since."""
         return [path for path in _files_at(entry) if not self._is_ours(path)]
 
@@ -50,7 +50,7 @@ class Manifest:
 
     def set_aside(self, path: Path) -> None:
         """Copies what is at `path` to a free name, if it is not as Steelyard wrote it."""
-        if not os.path.lexists(path) or not self.foreign(path):
+        if not os.path.lexists(path) or not self.user_files(path):
             return
         kept = free_name(path)
         with writing(kept):
@@ -65,7 +65,7 @@ class Manifest:
         self.ledger.add({path: _GROWING})
 
     def close_log(self, path: Path) -> None:
-        if path.is_file() and not self.foreign(path):
+        if path.is_file() and not self.user_files(path):
             self.ledger.add({path: mark_of(path)})
 
     def is_closed(self, log: Path) -> bool:
@@ -78,10 +78,10 @@ class Manifest:
         """Replaces a folder atomically. What a user has put into the old one is carried over to the new one."""
         with atomic_folder(entry) as new:
             yield new
-            foreign = self.foreign(entry)
+            user_files = self.user_files(entry)
             if entry.parent != self.folder / "checkpoints":
                 self.ledger.add({entry / path.relative_to(new): mark_of(path) for path in _files_at(new)})
-            for path in foreign:
+            for path in user_files:
                 destination = entry if path == entry else new / path.relative_to(entry)
                 kept = free_name(destination)
                 kept.parent.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ from steelyard.runs.migrations import FIRST_RELEASE, release_of
 from steelyard.settings.model import ModelSettings
 
 
-def adapted_as_by(release: str | None, model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
+def apply_lora_as_in_release(release: str | None, model: Any, new_tokens: list[int], settings: ModelSettings) -> Any:
     """Adds the adapter to the layers that `release` chose. For 0.1, an untrained one from `sy.load` is made again."""
     if release != FIRST_RELEASE:
         return apply_lora(model, new_tokens, settings)

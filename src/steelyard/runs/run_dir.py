@@ -53,7 +53,8 @@ _LIBRARIES = ("torch", "transformers", "accelerate", "peft")
 class RunDir:
     """The folder that a run writes to. The constructor checks it, and the run first changes it in `begin` or `rewind`.
 
-    A run that replaces another is written to a subfolder until `settle`, so that an early failure loses nothing.
+    A run that replaces another is written to a subfolder until `replace_earlier_run`, so that an early failure
+    loses nothing.
 
     Attributes:
         home: The run's folder.
@@ -80,8 +81,8 @@ class RunDir:
         self.manifest = Manifest(self.home, self.earlier_config.get("versions", {}).get("steelyard"))
         self._earlier_manifest = Manifest(self.home, self.manifest.version)
         entries = self._entries()
-        if entries and not self.earlier_config and (resume or self.manifest.foreign(entries[0])):
-            raise SteelyardError(f"out: {out} has {entries[0].name}, but is no run's folder. Choose another.")
+        if entries and not self.earlier_config and (resume or self.manifest.user_files(entries[0])):
+            raise SteelyardError(f"out: {out} has {entries[0].name}, but is not a run's folder. Choose another.")
         self._check_unused()
         if lost := first_input_in([*entries, *self._leftovers()], inputs):
             raise SteelyardError(f"out: the run in {out} would delete {lost}, which it reads. Choose another folder.")
@@ -90,7 +91,7 @@ class RunDir:
 
     @property
     def path(self) -> Path:
-        """The folder that is being written to: `home`, except between `begin` and `settle`."""
+        """The folder that is being written to: `home`, except between `begin` and `replace_earlier_run`."""
         return self.manifest.folder
 
     @property
@@ -101,15 +102,15 @@ class RunDir:
     def check_replaceable(self) -> None:
         """Refuses a folder in which a new run would delete a file of the user's."""
         entries = self._entries()
-        if self._reads_config:  # `settle` keeps it
+        if self._reads_config:  # `replace_earlier_run` keeps it
             entries = [entry for entry in entries if entry.name != "config.yaml"]
-        foreign: list[Path] = []
+        user_files: list[Path] = []
         for entry in entries:
-            foreign += self._earlier_manifest.foreign(entry)
-        if foreign:
-            others = f" and {counted(len(foreign) - 1, 'other file')}" if len(foreign) > 1 else ""
+            user_files += self._earlier_manifest.user_files(entry)
+        if user_files:
+            others = f" and {counted(len(user_files) - 1, 'other file')}" if len(user_files) > 1 else ""
             raise SteelyardError(
-                f"out: replacing the run in {self.out} would delete {foreign[0]}{others}, which Steelyard did not "
+                f"out: replacing the run in {self.out} would delete {user_files[0]}{others}, which Steelyard did not "
                 "write or which changed since. Move that away, or choose another folder."
             )
 
@@ -139,7 +140,7 @@ class RunDir:
                             folder.rmdir()
 
     def begin(self, config: Mapping[str, Any]) -> None:
-        """Starts a new run's files with `config.yaml`. An earlier run stays whole until `settle`."""
+        """Starts a new run's files with `config.yaml`. An earlier run stays whole until `replace_earlier_run`."""
         self.check_replaceable()
         with writing(self.home):
             if self._entries():
@@ -160,7 +161,7 @@ class RunDir:
         self._write_config({"format_version": FORMAT_VERSION, **config, "versions": versions})
         self.manifest.open_log(self._log)
 
-    def settle(self) -> None:
+    def replace_earlier_run(self) -> None:
         """Puts the new run in the place of the earlier one, if there is one."""
         stage = self.path
         if stage == self.home:
@@ -195,7 +196,7 @@ class RunDir:
             self._remove_leftovers()
             for path in self.path.glob("evals/*/step-*"):
                 match = re.match(r"step-(\d+)", path.name)
-                if match and int(match[1]) > step and not self.manifest.foreign(path):
+                if match and int(match[1]) > step and not self.manifest.user_files(path):
                     remove(path)
         return lines
 
@@ -207,7 +208,7 @@ class RunDir:
             return
         with self.manifest.replacing(kept) as folder:
             for path in model.iterdir():
-                if path.is_file() and (path.suffix == ".json" or not self.manifest.foreign(path)):
+                if path.is_file() and (path.suffix == ".json" or not self.manifest.user_files(path)):
                     shutil.copyfile(path, folder / path.name)
 
     def update_config(self, changes: Mapping[str, Any]) -> None:

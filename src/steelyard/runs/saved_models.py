@@ -16,7 +16,7 @@ from steelyard.runs.checkpoint import Checkpoint, read_checkpoint
 from steelyard.runs.fingerprint import frozen_weights_fingerprint
 from steelyard.runs.folder import START, RunFolder, is_checkpoint, model_path
 from steelyard.runs.migrations import release_of
-from steelyard.runs.model_migrations import adapted_as_by, with_current_names
+from steelyard.runs.model_migrations import apply_lora_as_in_release, with_current_names
 from steelyard.runs.origin import Origin, set_origin
 from steelyard.settings.base import parse
 from steelyard.settings.model import ModelSettings, WeightsSettings
@@ -34,7 +34,7 @@ class SavedModel:
     def __init__(self, name: str | os.PathLike[str], *, best: bool = False, step: int | None = None) -> None:
         given = os.fspath(name)
         self.name = model_path(given, best=best, step=step)
-        self.run = RunFolder.around(self.name)
+        self.run = RunFolder.containing(self.name)
         self.is_checkpoint = is_checkpoint(self.name)
         self.origin = Origin()
         if self.run and self.run.has_config and Path(self.name).name != "base":
@@ -150,6 +150,6 @@ class SavedModel:
         run_settings = self._run_settings()
         _, tokenizer = load_config_and_tokenizer(self.files, settings)
         _, new_tokens = self._tokenizer_of_run(tokenizer, settings)
-        model = adapted_as_by(release_of(checkpoint.state), model, new_tokens, run_settings).eval()
+        model = apply_lora_as_in_release(release_of(checkpoint.state), model, new_tokens, run_settings).eval()
         preparation.stop_on(model, checkpoint.state.get("stop_tokens", []))
         return model

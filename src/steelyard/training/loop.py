@@ -22,7 +22,7 @@ from steelyard.runs.records import read_metrics, read_overview
 from steelyard.runs.run_dir import RunDir
 from steelyard.settings.training import TrainSettings, seconds
 from steelyard.training.callbacks import Callbacks
-from steelyard.training.data.reference import Reference
+from steelyard.training.data.reference import ReferenceScores
 from steelyard.training.data.step_provider import StepData, StepProvider
 from steelyard.training.data.train_data import TrainData
 from steelyard.training.early_stopping import EarlyStopping
@@ -62,7 +62,7 @@ class TrainLoop:
         ranks: Ranks,
         run_dir: RunDir | None,
         identity: dict[str, Any],
-        reference: Reference,
+        reference: ReferenceScores,
         logger: RunLogger | None,
     ) -> None:
         self.model = model
@@ -73,7 +73,7 @@ class TrainLoop:
         self.ranks = ranks
         self.run_dir = run_dir
         self.identity = identity
-        self.reference = reference
+        self.reference_scores = reference
         self.logger = logger
         self.step_provider: StepProvider = data.step_provider
         self.train_step = TrainStep(model, ranks, settings)
@@ -219,7 +219,7 @@ class TrainLoop:
             return
         self._owns_folder = True
         if self.run_dir and self.ranks.is_main:
-            self.run_dir.settle()
+            self.run_dir.replace_earlier_run()
         if self.logger:
             self.logger.start_trackers(0, self.history)
 
@@ -383,7 +383,7 @@ class TrainLoop:
         if step == self._saved_step:
             self.checkpoints.update_state(state)
         else:
-            self.checkpoints.save(state, self.model, self.train_step.optimizer, self.reference.values)
+            self.checkpoints.save(state, self.model, self.train_step.optimizer, self.reference_scores.values)
         self.checkpoints.prune(self.settings.keep_checkpoints, self.early_stopping.best_step, up_to=step)
         self.ranks.barrier()
         self._saved_step = step

@@ -273,7 +273,7 @@ class MemoryEstimate:
         Each weight is gathered in the run's precision. A trained weight also has a gradient in that precision, and a
         copy of the gradient in fp32 for the reduction.
         """
-        ends = fsdp.separable_ends(introspect.transformer_of(self.model))
+        ends = fsdp.separately_sharded_layers(introspect.transformer_of(self.model))
         units = [set(unit.parameters()) for unit in (*introspect.layers_of(self.model), *ends)]
         itemsize = _FP32_BYTES if self.settings.precision == "fp32" else _HALF_BYTES
 

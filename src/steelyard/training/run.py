@@ -20,7 +20,7 @@ from steelyard.distributed.process_group import Ranks, launched_ranks, reporting
 from steelyard.distributed.sharded_loading import is_placeholder
 from steelyard.errors import SteelyardError
 from steelyard.logging import recording_warnings, resuming, temporarily, warn
-from steelyard.losses.selection import needs_reference, with_imported_objective
+from steelyard.losses.selection import needs_reference_model, with_imported_objective
 from steelyard.model import introspect, patches
 from steelyard.model.forward.fast_paths import fast_paths_for
 from steelyard.model.kernels import flash
@@ -41,14 +41,14 @@ from steelyard.model.structure import fixed_structure
 from steelyard.runs.checkpoint import REFERENCE_FILE
 from steelyard.runs.folder import RunFolder, is_in_folder, without_code
 from steelyard.runs.migrations import chat_settings, recorded_negatives
-from steelyard.runs.model_migrations import adapted_as_by
+from steelyard.runs.model_migrations import apply_lora_as_in_release
 from steelyard.runs.origin import Origin, origin_of, set_origin
 from steelyard.runs.run_dir import RunDir
 from steelyard.runs.saved_models import SavedModel
 from steelyard.settings.fast_paths import switched
 from steelyard.settings.functions import load_function
 from steelyard.settings.training import TrainSettings, seconds
-from steelyard.training.data.reference import Reference, check_other_models
+from steelyard.training.data.reference import ReferenceScores, check_other_models
 from steelyard.training.data.reuse import ReusedData
 from steelyard.training.data.rounds import Trainee
 from steelyard.training.data.train_data import TrainData
@@ -151,7 +151,7 @@ class Run:
             seed_torch([self.settings.seed], device)
 
             given = model
-            model = adapted_as_by(self.begun_by, model, self.new_tokens, self.settings)
+            model = apply_lora_as_in_release(self.begun_by, model, self.new_tokens, self.settings)
             if model is not given:
                 link_to_adapter(given, model)
             preparation.check_trainable(model, self.settings.quantize)
@@ -235,7 +235,7 @@ class Run:
         self, model: Any, settings: TrainSettings, start: Start, runtime: dict[str, Any], stack: ExitStack
     ) -> TrainLoop:
         """Computes the reference scores, and builds the loop. Closing `stack` ends the loop's logger."""
-        reference = Reference(model, self.tokenizer, settings, self.ranks)
+        reference = ReferenceScores(model, self.tokenizer, settings, self.ranks)
         if start.checkpoint and REFERENCE_FILE in start.checkpoint.state["files"]:
             reference.load(start.checkpoint.path)
         if self.data.rounds:
@@ -279,7 +279,7 @@ class Run:
         stack.enter_context(patches.fp32_masters(model, settings.precision, permanent=self.sharded))
         stack.enter_context(patches.activation_checkpointing(model, settings.activation_checkpointing))
         stack.enter_context(patches.in_mode(model, training=True))
-        stack.enter_context(patches.without_dropout(model, needs_reference(settings)))
+        stack.enter_context(patches.without_dropout(model, needs_reference_model(settings)))
         stack.enter_context(torch.enable_grad())
         # An adapter or an embedding that was made before the run may have been initialised differently on each rank.
         vocab_size = introspect.text_config(model).vocab_size

@@ -171,7 +171,7 @@ class TrainStep:
                 return
             if self.sharded or not failed:  # under FSDP the other ranks are already inside a collective
                 raise DoesNotFit(f"Step {number} ran out of memory. Lower micro_batch_tokens and resume, or {remedy}.")
-            tokens = computed_tokens([step_loss.rows[index] for index in failed], step_loss.paths.packing)
+            tokens = computed_tokens([step_loss.shifted[index] for index in failed], step_loss.paths.packing)
             self.state.micro_batch_tokens = max(min(self.state.micro_batch_tokens, tokens) // 2, 1)
             warn(f"Step {number} ran out of memory, so micro_batch_tokens is now {self.state.micro_batch_tokens:,}.")
 
@@ -202,7 +202,7 @@ class TrainStep:
 
     def _reduce(self, step_loss: StepLoss, accumulated: _Accumulated, grad_norm: Tensor) -> StepResult:
         """Computes the step's results on the host, and sums them over the ranks."""
-        example_losses = np.zeros((len(step_loss.rows), 2))
+        example_losses = np.zeros((len(step_loss.shifted), 2))
         if accumulated.micro_batches:
             norm, loss, anchor_kl, log_odds = _to_host(grad_norm, accumulated)
             targets = targets_of(batch for micro_batch in accumulated.micro_batches for batch in micro_batch)

@@ -116,7 +116,7 @@ def test_what_cannot_be_trained_or_merged_is_refused(model_folder, model, tokeni
         sy.train(model, tokenizer, ROWS, quantize="4bit", lora=2, **QUIET)
     status, _, error = command("export", "--model", model_folder, "--best", "--out", tmp_path / "new")
     assert status == 2
-    assert "is no run's folder" in error
+    assert "is not a run's folder" in error
 
 
 @pytest.mark.parametrize("family", ["llama", "flan-t5", "bart"])

@@ -66,7 +66,7 @@ class DataReader:
         return DataReader(self.name, lambda _: rows, self.label_names)
 
 
-def open_source(data: Any, settings: ReadSettings, *, streaming: bool = False) -> DataReader:
+def open_reader(data: Any, settings: ReadSettings, *, streaming: bool = False) -> DataReader:
     """Opens any kind of data as rows. With `streaming`, a hub dataset is read as needed, and not downloaded."""
     if isinstance(data, DataReader):
         return data

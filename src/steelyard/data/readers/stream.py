@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-from steelyard.data.readers.opening import DataReader, open_source
+from steelyard.data.readers.opening import DataReader, open_reader
 from steelyard.data.rows.fields import BadRow, Row
 from steelyard.errors import SteelyardError, first_line
 from steelyard.settings.data import DataSettings
@@ -23,10 +23,10 @@ class Position(NamedTuple):
     state: Any = None  # what `datasets` needs to go straight there
 
 
-class Window(NamedTuple):
+class Buffer(NamedTuple):
     """One buffer of a stream's rows."""
 
-    source: DataReader
+    reader: DataReader
     start: Position
     ends_epoch: bool
     is_last: bool  # the data cannot be read again
@@ -39,9 +39,9 @@ class _Chunk(NamedTuple):
     reader: DataReader
 
 
-def windows(
+def read_buffers(
     data: Any, settings: DataSettings, size: int, expected: Collection[str], start: Position | None = None
-) -> Iterator[Window]:
+) -> Iterator[Buffer]:
     """Yields `size` rows at a time, or fewer if they are long, epoch after epoch. It reads one buffer ahead.
 
     Args:
@@ -56,7 +56,7 @@ def windows(
         if following and following.ends_epoch and not chunk.ends_epoch:
             chunk = chunk._replace(rows=chunk.rows + following.rows, ends_epoch=True)
             following = next(chunks, None)
-        yield Window(chunk.reader.holding(chunk.rows), chunk.start, chunk.ends_epoch, following is None)
+        yield Buffer(chunk.reader.holding(chunk.rows), chunk.start, chunk.ends_epoch, following is None)
         chunk = following
 
 
@@ -66,7 +66,7 @@ def _chunks(
     # `set_epoch` is never called. It would shuffle again before a `skip`, and so let held-out rows into training.
     epochs = [start.epoch] if isinstance(data, Iterator) else count(start.epoch)
     for epoch in epochs:
-        reader = open_source(data, settings, streaming=True)
+        reader = open_reader(data, settings, streaming=True)
         stream = reader.stream
         if start.state is not None:
             stream.load_state_dict(start.state)

@@ -44,7 +44,7 @@ class ChoiceEvaluator(Evaluator):
         self._with_details = settings.token_details
         unanswered = self.answers.count([])
         if 0 < unanswered < len(self.answers):
-            warn(f"{data.source.name} has {counted(unanswered, 'row')} with no answer, which accuracy leaves out.")
+            warn(f"{data.reader.name} has {counted(unanswered, 'row')} with no answer, which accuracy leaves out.")
 
     def __call__(self, runner: Runner) -> Evaluation:
         totals = np.zeros(len(self.examples))

@@ -8,16 +8,16 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 
 from steelyard.hf.output.uploads import uploads_checkpoints
 from steelyard.logging import warn
-from steelyard.losses.selection import needs_reference
+from steelyard.losses.selection import needs_reference_model
 from steelyard.runs.checkpoint import REFERENCE_FILE
-from steelyard.training.data.reference import Reference
+from steelyard.training.data.reference import ReferenceScores
 
 # The scores describe the user's data. If the Trainer uploads whole checkpoints, they go into this folder instead.
 _NOT_UPLOADED = "_reference"
 
 
 class ReferenceSaver(TrainerCallback):
-    def __init__(self, scores: Reference) -> None:
+    def __init__(self, scores: ReferenceScores) -> None:
         self.scores = scores
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -30,7 +30,7 @@ class ReferenceSaver(TrainerCallback):
         self.scores.save(folder)
 
 
-def restore(scores: Reference, checkpoint: str | bool, output_dir: str) -> None:
+def restore(scores: ReferenceScores, checkpoint: str | bool, output_dir: str) -> None:
     """Loads the reference scores from a checkpoint. `checkpoint` is the value of `resume_from_checkpoint`."""
     folder = get_last_checkpoint(output_dir) if checkpoint is True else checkpoint
     if not isinstance(folder, str | Path):
@@ -39,5 +39,5 @@ def restore(scores: Reference, checkpoint: str | bool, output_dir: str) -> None:
         if (candidate / REFERENCE_FILE).is_file():
             scores.load(candidate)
             return
-    if needs_reference(scores.settings) and scores.settings.reference_model is None:
+    if needs_reference_model(scores.settings) and scores.settings.reference_model is None:
         warn(f"{folder} has no {REFERENCE_FILE}, so the trainer's current model is used as the reference model.")

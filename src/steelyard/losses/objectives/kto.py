@@ -22,7 +22,7 @@ from steelyard.errors import SteelyardError
 from steelyard.example import ExampleArrays, Floats, Ints, Source
 from steelyard.logging import refuse_unless_resuming
 from steelyard.losses.answers import AnswerObjective, how_to_mark_bad_rows
-from steelyard.losses.base import REFERENCE, Denominators, Score, with_logprobs
+from steelyard.losses.base import REFERENCE_LOGPROBS, Denominators, Score, with_logprobs
 from steelyard.losses.terms import host_log_ratios, log_ratios, sums_at, tensor_like
 from steelyard.settings.training import ObjectiveSettings
 
@@ -59,7 +59,9 @@ class KTO(AnswerObjective):
     def __init__(self, examples: list[ExampleArrays], settings: ObjectiveSettings) -> None:
         self._prepared = examples
         # The mismatched tokens have another length than the example's own, so they must not reach the batches.
-        for_batches = [example._replace(columns={REFERENCE: example.columns[REFERENCE]}) for example in examples]
+        for_batches = [
+            example._replace(columns={REFERENCE_LOGPROBS: example.columns[REFERENCE_LOGPROBS]}) for example in examples
+        ]
         super().__init__(for_batches, settings)
 
     def denominators(self) -> dict[str, float]:

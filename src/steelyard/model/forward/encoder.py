@@ -54,7 +54,7 @@ def seq2seq_inputs(model: nn.Module, batch: Batch, kv_cache: object) -> Iterator
     """Yields inputs with a source for each sequence. Hooks make the encoder encode each distinct source only once."""
     sources = batch.sources
     assert sources is not None
-    first_sequences = np.unique(sources.of_row, return_index=True)[1]
+    first_sequences = np.unique(sources.of_sequence, return_index=True)[1]
 
     def distinct(value: Any) -> Any:
         return value[to_device(first_sequences, value.device)] if isinstance(value, Tensor) else value
@@ -64,11 +64,11 @@ def seq2seq_inputs(model: nn.Module, batch: Batch, kv_cache: object) -> Iterator
 
     def expand(_: nn.Module, __: Any, output: Any) -> None:
         states = output.last_hidden_state
-        output.last_hidden_state = states.index_select(0, to_device(sources.of_row, states.device))
+        output.last_hidden_state = states.index_select(0, to_device(sources.of_sequence, states.device))
 
-    inputs = {name: array[sources.of_row] for name, array in encoder_inputs(model, sources).items()}
+    inputs = {name: array[sources.of_sequence] for name, array in encoder_inputs(model, sources).items()}
     with ExitStack() as stack:
-        if len(first_sequences) < len(sources.of_row):
+        if len(first_sequences) < len(sources.of_sequence):
             encoder = introspect.transformer_of(model).get_encoder()
             stack.enter_context(encoder.register_forward_pre_hook(deduplicate, with_kwargs=True))
             stack.enter_context(encoder.register_forward_hook(expand))

@@ -63,7 +63,7 @@ def packed_inputs(model: nn.Module, batch: Batch, kv_cache: object) -> Iterator[
     """Yields a padded batch's inputs without their padding. The decoder's output is padded again, for the LM head."""
     sources = batch.sources
     assert sources is not None
-    packed = _Packed(sources.mask.sum(axis=1).tolist(), batch.mask.sum(axis=1).tolist(), sources.of_row.tolist())
+    packed = _Packed(sources.mask.sum(axis=1).tolist(), batch.mask.sum(axis=1).tolist(), sources.of_sequence.tolist())
 
     def pad(_: nn.Module, __: Any, output: Any) -> None:
         states = output.last_hidden_state[0]  # [tokens, hidden size]

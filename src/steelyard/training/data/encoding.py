@@ -16,7 +16,7 @@ from steelyard.data.groups.holdout import Candidates, held_out_rows
 from steelyard.data.groups.ids import any_in_group
 from steelyard.data.holdout_rows import RowSurvey, selected_rows, survey_of
 from steelyard.data.readers.mixture import SetSpec, data_sets, named_sets
-from steelyard.data.readers.opening import DataReader, open_source
+from steelyard.data.readers.opening import DataReader, open_reader
 from steelyard.data.reading import expected_columns, rollout_rows
 from steelyard.data.rows.fields import NoUsableRows, Row
 from steelyard.data.scores.stored import with_stored_scores
@@ -205,7 +205,7 @@ class _SetEncoder:
     def _reader(self) -> DataReader:
         """Opens the rows. Unless they are in files or a dataset, it reads them once, since a loader may shuffle."""
         if self._opened is None:
-            reader = open_source(self._data, self._set_settings)
+            reader = open_reader(self._data, self._set_settings)
             if not reader.files and reader.dataset is None:
                 rows = reader.rows(expected_columns(self._set_settings), self._set_settings)
                 reader = reader.holding(list(rows))

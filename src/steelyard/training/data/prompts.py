@@ -86,19 +86,19 @@ class TrainingPrompts:
         eval_data = read_eval_data(self.name, spec.data, sampling, tokenizer, config, settings.seed)
         rows = eval_data.rows()
         if not rows:
-            raise SteelyardError(f"There are no rows in {eval_data.source.name}.")
+            raise SteelyardError(f"There are no rows in {eval_data.reader.name}.")
         self.num_rows = len(rows)
-        self.digest = digest_of(eval_data.source, rows)
+        self.digest = digest_of(eval_data.reader, rows)
         self.sampler = Sampler(eval_data, rows)
         overrides = {**given} if type(given) is dict else {}
         self.evals: dict[str, Any] = {}
         if settings.holdout:
             rows, held = self._split(rows)
-            self.evals["holdout"] = overrides | {"data": eval_data.source.holding(held)}
+            self.evals["holdout"] = overrides | {"data": eval_data.reader.holding(held)}
             with without_warnings():
                 self.sampler = Sampler(eval_data, rows)
         if settings.eval_train:
-            self.evals["train"] = overrides | {"data": eval_data.source.holding(rows)}
+            self.evals["train"] = overrides | {"data": eval_data.reader.holding(rows)}
         self.rows = SampleRows(self.sampler)
         self._check_answers_are_not_wanted(spec.settings)
 

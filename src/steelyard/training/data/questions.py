@@ -7,7 +7,7 @@ import numpy as np
 from steelyard.data.encode import is_encoded
 from steelyard.data.formats.questions import is_question_field
 from steelyard.data.readers.digest import digest_of
-from steelyard.data.readers.opening import open_source
+from steelyard.data.readers.opening import open_reader
 from steelyard.data.rows.fields import BadRows, Fields, Row, RowError, RowWarnings, plain_name, shown
 from steelyard.data.rows.unused import warn_of_unused_columns
 from steelyard.data.rows.unused_marks import UnusedMarks, bad_marks
@@ -40,13 +40,13 @@ def encode_questions(name: str, data: Any, tokenizer: Any, config: Any, settings
             )
     if settings.long_rows not in ("auto", "cut_prompt", "error"):
         warn(f"long_rows {settings.long_rows} does not apply to choices: a long query loses its start, as in scoring.")
-    reader = open_source(data, part_of(settings, DataSettings))  # with these settings, the default split is train
+    reader = open_reader(data, part_of(settings, DataSettings))  # with these settings, the default split is train
     eval_data = read_eval_data(name, reader, settings.model_copy(update={"eval_sample": None}), tokenizer, config, 0)
     evaluator = _evaluator_for(eval_data, settings)
     factors, unused_columns = _weigh_choices(evaluator, eval_data, settings)
     stats = stats_of(evaluator.examples)
     stats.unused_columns = unused_columns
-    stats.rows_digest = digest_of(eval_data.source, eval_data.rows())
+    stats.rows_digest = digest_of(eval_data.reader, eval_data.rows())
     return scaled_by(evaluator.examples, factors)
 
 
@@ -62,11 +62,11 @@ def _evaluator_for(eval_data: EvalData, settings: EvalSetSettings) -> ChoiceEval
         stats.label_names = eval_data.label_names.get(settings.label_column or "label", [])
     else:
         raise SteelyardError(
-            f"objective: choices needs rows with choices or a class, and those of {eval_data.source.name} have "
+            f"objective: choices needs rows with choices or a class, and those of {eval_data.reader.name} have "
             f"{shown(list(first))}. Set choices_column or label_column."
         )
     if not any(evaluator.answers):
-        raise SteelyardError(f"No row of {eval_data.source.name} has an answer. Set answer_column or label_column.")
+        raise SteelyardError(f"No row of {eval_data.reader.name} has an answer. Set answer_column or label_column.")
     return evaluator
 
 

@@ -17,9 +17,9 @@ from steelyard.evals.runner import Runner
 from steelyard.evals.sets import EvalSet
 from steelyard.example import Entries, Floats
 from steelyard.logging import warn_once
-from steelyard.losses.base import REFERENCE, with_logprobs
+from steelyard.losses.base import REFERENCE_LOGPROBS, with_logprobs
 from steelyard.losses.divergence import DEFAULT_ENTRIES, REFERENCE_ENTRIES
-from steelyard.losses.selection import needs_reference, needs_reference_logprobs, needs_teacher, objective_class
+from steelyard.losses.selection import needs_reference_logprobs, needs_reference_model, needs_teacher, objective_class
 from steelyard.model import introspect
 from steelyard.model.head.readouts import top_tokens
 from steelyard.runs.checkpoint import REFERENCE_FILE
@@ -54,13 +54,13 @@ def check_other_models(
     reference_model, teacher = _other_models(config, tokenizer, settings)
     has_kl = bool(sets_with_kl(eval_sets, settings))
     for examples in sets.values():
-        if settings.reference_model is not None and (needs_reference(settings) or has_kl):
+        if settings.reference_model is not None and (needs_reference_model(settings) or has_kl):
             reference_model.check(examples, whole_vocabulary=has_kl or settings.anchor > 0)
         if needs_teacher(settings):
             teacher.check(examples, whole_vocabulary=True)
 
 
-class Reference:
+class ReferenceScores:
     """Computes and keeps the scores of the reference model and the teacher, keyed by their examples' fingerprint.
 
     Each checkpoint stores these scores, because the two models may be gone by the time the run is resumed.
@@ -84,7 +84,7 @@ class Reference:
         for name, examples in sets.items():
             prepared[name] = examples
             if needs_reference_logprobs(settings):
-                prepared[name] = with_logprobs(examples, REFERENCE, self.logprobs(examples))
+                prepared[name] = with_logprobs(examples, REFERENCE_LOGPROBS, self.logprobs(examples))
             if settings.anchor:
                 entries = self._anchor_entries(examples, from_targets=has_no_entries)
                 prepared[name] = with_entries(prepared[name], REFERENCE_ENTRIES, entries)
@@ -92,7 +92,7 @@ class Reference:
         for eval_set in eval_sets:
             preferences = eval_set.evaluator.preferences if eval_set.evaluator else None
             if "beta" in objective.used_settings and preferences and preferences.pairs:
-                preferences.reference = self.logprobs(preferences.examples)
+                preferences.reference_scores = self.logprobs(preferences.examples)
                 preferences.beta = settings.beta
         for divergences in _divergences_of(eval_sets):
             divergences.samples.clear()  # a sweep's trials share their sets

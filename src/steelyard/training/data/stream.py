@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from steelyard.data.encode import is_encoded
 from steelyard.data.readers.mixture import SetSpec, data_sets, named_sets
-from steelyard.data.readers.stream import Position, Window, windows
+from steelyard.data.readers.stream import Buffer, Position, read_buffers
 from steelyard.data.reading import expected_columns
 from steelyard.data.rows.fields import NoUsableRows
 from steelyard.data.store.table import Examples, columns_of, place_of, stats_of
@@ -18,7 +18,7 @@ from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError, counted
 from steelyard.evals.auto_kind import expected_eval_columns
 from steelyard.logging import each_kind_once, resuming, temporarily, warn
-from steelyard.losses.selection import needs_reference, needs_teacher, trains_questions
+from steelyard.losses.selection import needs_reference_model, needs_teacher, trains_questions
 from steelyard.runs.fingerprint import fingerprint_of
 from steelyard.runs.migrations import has_same_rows, warn_of_reread_rows
 from steelyard.settings.base import part_of
@@ -32,27 +32,27 @@ Encoded = TypeVar("Encoded")
 _MAX_UNUSABLE_BUFFERS = 100  # one after another
 
 
-class WindowEncoder(Generic[Encoded]):
+class BufferEncoder(Generic[Encoded]):
     """Encodes one stream's buffers, gives each kind of warning once, and counts the rows that are left out.
 
     Args:
         encode: Takes a buffer, and returns its encoding and the number of its rows that will not be trained.
     """
 
-    def __init__(self, name: str, encode: Callable[[Window], tuple[Encoded, int]]) -> None:
+    def __init__(self, name: str, encode: Callable[[Buffer], tuple[Encoded, int]]) -> None:
         self._name = name
         self._encode = encode
         self._warnings: set[str] = set()
         self._left_out = 0
         self._reported = 0
 
-    def encode(self, buffer: Window) -> Encoded:
+    def encode(self, buffer: Buffer) -> Encoded:
         with each_kind_once(self._warnings):
             encoded, left_out = self._encode(buffer)
         self._count_left_out(left_out)
         return encoded
 
-    def next_usable(self, buffers: Iterator[Window]) -> Encoded | None:
+    def next_usable(self, buffers: Iterator[Buffer]) -> Encoded | None:
         """Encodes the next buffer that has a usable row. Returns None if there are no more buffers."""
         for tried, buffer in enumerate(buffers, start=1):
             try:
@@ -60,7 +60,7 @@ class WindowEncoder(Generic[Encoded]):
             except NoUsableRows:
                 if buffer.is_last or tried == _MAX_UNUSABLE_BUFFERS:
                     raise
-                self._count_left_out(sum(1 for _ in buffer.source.read(())))
+                self._count_left_out(sum(1 for _ in buffer.reader.read(())))
         return None
 
     def _count_left_out(self, rows: int) -> None:
@@ -79,7 +79,7 @@ class StreamedSteps(StepProvider):
     on its own when it ends.
 
     Attributes:
-        first_windows: The first buffer of each set. It represents the set in the data's summary and memory estimate.
+        first_buffers: The first buffer of each set. It represents the set in the data's summary and memory estimate.
     """
 
     def __init__(self, data: Any, tokenizer: Any, config: Any, settings: TrainSettings, ranks: Ranks) -> None:
@@ -91,7 +91,7 @@ class StreamedSteps(StepProvider):
         self._streams: dict[str, _SetStream] = {}
         for number, (name, spec) in enumerate(data_sets(given, settings, EvalSetSettings).items()):
             self._streams[name] = _SetStream(name, number, given[name], spec, tokenizer, config, settings)
-        self.first_windows = {name: stream.encoded for name, stream in self._streams.items()}
+        self.first_buffers = {name: stream.encoded for name, stream in self._streams.items()}
         for name, stream in self._streams.items():
             warn_if_ranks_differ(stream.fingerprint, name, ranks)
         if settings.eval_train:
@@ -190,7 +190,7 @@ class _SetStream:
         self._config = config
         self._settings = settings.model_copy(update={"shares": {}, "progress": False})
         self._is_mixed = len(settings.shares) > 1
-        self._encoder = WindowEncoder(name, self._encode)
+        self._encoder = BufferEncoder(name, self._encode)
         self._buffers = self._open()
         buffer = next(self._buffers, None)
         if buffer is None:
@@ -266,16 +266,16 @@ class _SetStream:
             if self.fingerprint == fingerprint:
                 return
 
-    def _open(self, start: Position | None = None) -> Iterator[Window]:
+    def _open(self, start: Position | None = None) -> Iterator[Buffer]:
         settings = self._set_settings
         expected = expected_eval_columns(settings) if trains_questions(self._settings) else expected_columns(settings)
         size = self._settings.shuffle_buffer
-        return windows(self._data, part_of(settings, DataSettings), size, expected, start)
+        return read_buffers(self._data, part_of(settings, DataSettings), size, expected, start)
 
-    def _encode(self, buffer: Window) -> tuple[tuple[Window, EncodedSet, SampledSteps], int]:
+    def _encode(self, buffer: Buffer) -> tuple[tuple[Buffer, EncodedSet, SampledSteps], int]:
         settings = self._settings
         name = self.name
-        data = {name: self._overrides | {"data": buffer.source}}
+        data = {name: self._overrides | {"data": buffer.reader}}
         encoded = encode_sets(data, self._tokenizer, self._config, settings)[name]
         examples = encoded.examples
         steps = SampledSteps({name: with_weight(examples, name)}, settings)
@@ -287,7 +287,7 @@ class _SetStream:
             )
         return (buffer, encoded, steps), rows_left_out(examples, steps.sets[name])
 
-    def _enter(self, buffer: Window, encoded: EncodedSet, steps: SampledSteps) -> None:
+    def _enter(self, buffer: Buffer, encoded: EncodedSet, steps: SampledSteps) -> None:
         """Makes `buffer` the current one, and shuffles its draws."""
         self._buffer = buffer
         self.encoded = encoded
@@ -312,7 +312,7 @@ def rows_left_out(encoded: Examples, trained: Examples) -> int:
 def check_streamable(settings: TrainSettings, remedy: str) -> None:
     """Refuses settings that need all rows before the first step."""
     has_choices = trains_questions(settings)
-    if needs_reference(settings):
+    if needs_reference_model(settings):
         reason = "The reference model, of dpo, kto, anchor and keep_tokens, scores every row first"
     elif needs_teacher(settings):
         reason = "The teacher scores every row first, unless the rows come from score"

@@ -19,7 +19,7 @@ from steelyard.evals.sets import EvalSet, eval_set_from_training, prepare_eval_s
 from steelyard.logging import warn
 from steelyard.losses.selection import (
     check_keep_tokens,
-    needs_reference,
+    needs_reference_model,
     objective_class,
     trains_questions,
     warn_of_unused_settings,
@@ -79,7 +79,7 @@ class TrainData:
             settings = settings.model_copy(update={"eval_train": False})
         elif settings.stream and not encoded:
             stream = StreamedSteps(data, tokenizer, config, settings, ranks)
-            encoded = stream.first_windows
+            encoded = stream.first_buffers
         elif settings.shuffle_buffer != TrainSettings.model_fields["shuffle_buffer"].default and not settings.stream:
             warn("shuffle_buffer has no effect without stream.")
         encode = partial(encode_sets, data, tokenizer, config, settings, ranks)
@@ -222,7 +222,7 @@ class TrainData:
         tables = [columns_of(examples) for examples in self.sets.values()]
         unit = objective_class(settings).unit
         warn_of_unused_settings(settings, evaluates_kl=evaluates_later or bool(sets_with_kl(self.eval_sets, settings)))
-        if needs_reference(settings) and settings.lora_dropout:
+        if needs_reference_model(settings) and settings.lora_dropout:
             warn("lora_dropout has no effect: dropout is off in a run that compares the model with a reference model.")
         groups = chain.from_iterable(self.steps.groups.values())
         is_evaluated = settings.holdout or settings.eval_train

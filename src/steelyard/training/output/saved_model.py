@@ -52,7 +52,7 @@ class ModelSaver:
                 step = run.last_step if step is None else step
                 write_usage(self.model, self.tokenizer, folder, run, step=step, sets=self.sets)
             start = self.run_dir.path / START
-            if name == "model" and not self.run_dir.manifest.foreign(start):
+            if name == "model" and not self.run_dir.manifest.user_files(start):
                 remove(start)
         self.ranks.barrier()
 
