@@ -147,7 +147,7 @@ def run_peer(work: Work, peer: str, turn: Turn) -> Written:
 def during_training(work: Work, peer: str, evaluations: int) -> tuple[Written, Written]:
     """Times a run's evaluations after the first. After each, the peer generates with the same model."""
     model, tokenizer = sy.load(work.model, precision="fp32")
-    passes = _counting_passes(model)
+    passes = counting_passes(model)
     ours: list[Written] = []
     theirs: list[Written] = []
 
@@ -174,7 +174,7 @@ def during_training(work: Work, peer: str, evaluations: int) -> tuple[Written, W
     return ours[-1]._replace(seconds=seconds), theirs[-1]._replace(seconds=[each.seconds[0] for each in theirs[1:]])
 
 
-def _counting_passes(model: Any) -> list[int]:
+def counting_passes(model: Any) -> list[int]:
     passes: list[int] = []
     first_layer = model.decoder.block[0] if model.config.is_encoder_decoder else model.model.layers[0]
     first_layer.register_forward_pre_hook(lambda *_: passes.append(1))
@@ -182,7 +182,7 @@ def _counting_passes(model: Any) -> list[int]:
 
 
 def _in_turns(model: Any, write: Callable[[Work], list[str]], work: Work, turn: Turn) -> Written:
-    passes = _counting_passes(model)
+    passes = counting_passes(model)
     write(work.warm_up)
     turn()
     for _ in range(turn.rounds):

@@ -48,7 +48,7 @@ def trained(config: dict[str, Any], folder: Path) -> list[dict[str, Any]]:
 
 
 def trained_on_simulated_device(config: dict[str, Any], folder: Path) -> list[dict[str, Any]]:
-    from tests import simulated_device
+    from tests.support import simulated_device
 
     simulated_device.install()
     return trained(config, folder)

@@ -114,7 +114,7 @@ def test_a_checkpoint_keeps_the_state_of_the_step_source(model, tokenizer, tmp_p
 
 
 def test_the_files_that_the_docs_name_exist():
-    pages = (ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md"))
+    pages = (ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/**/*.md"))
     paths = {path for page in pages for path in re.findall(r"`(\w+/[\w/]+\.py)`", page.read_text(encoding="utf-8"))}
     assert len(paths) > 12
     assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "src/steelyard" / path).exists()] == []

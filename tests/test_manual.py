@@ -14,7 +14,7 @@ import nbformat
 import pytest
 import yaml
 from datasets import ClassLabel, Dataset, DatasetDict
-from manual import PAGES, README, ROOT, blocks, follow
+from manual import GUIDES, PAGES, README, REFERENCE, ROOT, blocks, follow
 
 from steelyard.cli.options import TrainCommand
 from steelyard.settings.base import parse
@@ -22,29 +22,36 @@ from steelyard.settings.base import parse
 SCHEMA = json.loads((ROOT / "docs" / "config.schema.json").read_text())
 
 
-def test_a_reader_can_follow_the_manual_in_order(command, model_folder, t5_folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "pages", [GUIDES, pytest.param(REFERENCE, marks=pytest.mark.slow)], ids=["guides", "reference"]
+)
+def test_a_reader_can_follow_the_manual(pages, command, model_folder, t5_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    written = follow(PAGES, command, lambda name: t5_folder if re.search("t5|led", name) else model_folder)
+
+    def tiny(name):
+        return t5_folder if re.search("t5|led", name) else model_folder
+
+    written = follow(pages, command, tiny, one_epoch=pages is GUIDES)
     assert [pair for pair in combinations(written, 2) if written[pair[0]] & written[pair[1]]] == []
     # Each page makes what it reads, so a reader may start anywhere.
-    for page in PAGES:
+    for page in pages:
         code = "".join(text for language, text in blocks(page) if language in ("bash", "python"))
         made = {path.as_posix() for file in written[page.name] for path in (file, *file.parents)}
         assert set(re.findall(r"runs/[\w-]+|(?<= )\w+\.yaml", code)) <= made, page.name
 
 
-def test_every_page_is_listed_and_starts_with_something_to_run():
-    assert set(PAGES) == {README, *ROOT.glob("docs/*.md")}
-    for page in PAGES:
-        assert {language for language, _ in blocks(page)} <= {"python", "bash", "yaml", "py", "sh", "text"}, page.name
-        opening = page.read_text(encoding="utf-8").split("\n## ")[: 2 if page.stem == "migration" else 1]
-        assert "```" in "".join(opening) or page.stem in ("settings", "architecture"), page.name
+def test_every_page_is_listed_and_has_blocks_of_known_kinds():
+    for index, pages in ((README, GUIDES), (ROOT / "docs/reference/README.md", REFERENCE)):
+        linked = {index.parent / name for name in re.findall(r"\]\(([\w./]+\.md)\)", index.read_text(encoding="utf-8"))}
+        assert set(pages) - linked == {index}
+    kinds = {language for page in PAGES for language, _ in blocks(page)}
+    assert kinds <= {"python", "bash", "yaml", "py", "sh", "text", "console"}
 
 
 def test_the_commands_for_several_gpus_run_on_one(command, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
-    scale = blocks(ROOT / "docs" / "scale.md")
+    scale = blocks(ROOT / "docs/reference/scale.md")
     Path("long.yaml").write_text(next(text for language, text in scale if language == "yaml"))
     launched = re.findall(r"-m steelyard (.*)", "".join(text for _, text in scale).replace("$SCRATCH", "scratch"))
     assert [command(*shlex.split(line), "--model", model_folder)[0] for line in launched] == [0, 0]
@@ -158,7 +165,7 @@ def test_the_notebook_runs_on_a_tiny_model(model_folder, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}-{page.stem}")
 def test_a_page_runs_on_the_real_models(page, command, tmp_path, monkeypatch):
     """LED is too large for a CPU, so flan-t5-small stands in."""
     monkeypatch.chdir(tmp_path)

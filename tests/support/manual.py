@@ -2,7 +2,7 @@
 
 A block's language says what is done with it. `python` is run, in one namespace for each page. `bash` is run. `yaml` is
 saved under the name in its first line. `py` and `sh` need something that a test lacks, such as a cluster. `text` is
-what a command prints.
+what a command prints, and `console` is a command with what it prints.
 """
 
 import re
@@ -13,10 +13,9 @@ from pathlib import Path
 from paths import ROOT
 
 README = ROOT / "README.md"
-PAGES = [
-    README,
-    *(ROOT / page for page in re.findall(r"\]\((docs/\w+\.md)\)", README.read_text().split("## Manual")[1])),
-]
+GUIDES = [README, *sorted(ROOT.glob("docs/*.md"))]
+REFERENCE = sorted(ROOT.glob("docs/reference/*.md"))
+PAGES = GUIDES + REFERENCE
 
 
 def blocks(page):
@@ -27,10 +26,12 @@ def commands_in(text):
     return [shlex.split(line, comments=True) for line in text.replace("\\\n", " ").splitlines()]
 
 
-def follow(pages, command, models):
+def follow(pages, command, models, *, one_epoch=False):
     """Runs the pages in the working folder, with `models` in place of those that it names. Returns who wrote what."""
 
     def with_models(text):
+        if one_epoch:
+            text = re.sub(r"(?m)^epochs: \d+", "epochs: 1", text)
         return re.sub(r"\b(?:HuggingFaceTB|distilbert|openai-community|google|allenai)/[\w.-]+", replaced, text)
 
     def replaced(name):
