@@ -28,7 +28,7 @@ class OBJECTIVE(TokenUnlikelihood):
     columns, metric_names = ("square",), ("sum_of_squares",)
 
     @classmethod
-    def prepare(cls, examples, reference):
+    def prepare(cls, examples, reference_scores):
         return with_column(examples, "square", [np.square(example.tokens) for example in examples])
 
     def metrics(self, targets, log_odds, denominators):
@@ -65,6 +65,39 @@ def test_the_objective(add_file, tokenizer):
         history = sy.train(model, tokenizer, examples, objective="focal", **settings).history
     assert_same_gradients(actual, expected_gradients, 1e-5)
     assert history[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_the_objective_on_pairs(add_file, tokenizer):
+    add_file("losses/objectives/hinge.py")
+    model = tiny_model()
+    pairs = [{"prompt": prompt, "chosen": " yes", "rejected": " no"} for prompt in ("one", "two three")]
+
+    def loglikelihood(pair, side):
+        (example,) = sy.encode([{"prompt": pair["prompt"], "completion": pair[side]}], tokenizer)
+        return dense_weighted_logprobs(model, example).sum()
+
+    margins = torch.stack([loglikelihood(pair, "chosen") - loglikelihood(pair, "rejected") for pair in pairs])
+    expected = (1 - 0.01 * margins).relu().mean()
+    expected_gradients = gradients(model, expected)
+    settings = {"objective": "hinge", "beta": 0.01, "micro_batch_tokens": 1, "max_grad_norm": 0, **QUIET}
+    with first_gradients(model.float()) as actual:
+        result = sy.train(model, tokenizer, pairs, evals={"val": pairs}, **settings)
+    assert_same_gradients(actual, expected_gradients, 1e-5)
+    assert result.metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    assert "val/preference_acc" in result.metrics
+    assert "val/reward_acc" not in result.metrics  # which needs a reference model
+    with pytest.raises(sy.SteelyardError, match="objective: hinge needs pairs"):
+        sy.train(model, tokenizer, [{"text": "one two"}], **settings)
+
+
+def test_the_format_of_chats(add_file, model, tokenizer):
+    add_file("data/formats/dialogue.py")
+    turns = ["one", "two", "three"]
+    roles = ["user", "assistant", "user"]
+    chat = {"messages": [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=True)]}
+    assert sy.encode([{"dialogue": turns}], tokenizer) == sy.encode([chat], tokenizer)
+    first, second = sy.generate(model, tokenizer, [{"dialogue": turns}, chat], max_new_tokens=4)
+    assert first == second
 
 
 def test_the_format(add_file, model, tokenizer):

@@ -61,10 +61,10 @@ def test_each_run_gets_its_own_warnings(tokenizer, tmp_path, caplog):
     for name in "ab":
         caplog.clear()
         sy.train(model, tokenizer, ROWS, max_steps=3, out=tmp_path / name)
-        assert caplog.text.count("rows are padded") == 1
-        assert "rows are padded" in (tmp_path / name / "report.html").read_text(encoding="utf-8")
+        assert caplog.text.count("examples are padded") == 1
+        assert "examples are padded" in (tmp_path / name / "report.html").read_text(encoding="utf-8")
     sy.evaluate(model, tokenizer, {"a": ROWS, "b": ROWS})
-    assert caplog.text.count("rows are padded") == 2
+    assert caplog.text.count("examples are padded") == 2
 
 
 def test_a_warm_up_that_is_longer_than_the_run(model, tokenizer, caplog):

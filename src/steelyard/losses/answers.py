@@ -8,6 +8,7 @@ from torch import Tensor
 from steelyard.batching.targets import Targets
 from steelyard.data.groups.joined import JoinedSets
 from steelyard.data.rows.unused import likely_label
+from steelyard.data.store.schema import Skipped
 from steelyard.data.store.table import meta_of, stats_of
 from steelyard.losses.base import Denominators, Objective, Unit
 from steelyard.losses.terms import cross_entropy
@@ -16,7 +17,10 @@ _ROWS_TO_FIND_LABEL = 1000
 
 
 class AnswerObjective(Objective):
+    """A loss with a term for each whole answer, which counts with its EOS and its template's syntax."""
+
     unit: ClassVar[Unit] = "answer"
+    skipped: ClassVar[Skipped] = ("context",)
 
     def denominators(self) -> dict[str, float]:
         positive = sum(float(example.weights.clip(min=0).sum()) for example in self.examples)

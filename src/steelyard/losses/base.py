@@ -30,6 +30,8 @@ class Objective(ABC):
     A step's loss is the plain sum of `loss` over its micro-batches and ranks. So `loss` divides by the denominators
     of the whole step, and never by a count of its own micro-batch.
 
+    For a loss on whole answers, start from `AnswerObjective` or `PairObjective` instead.
+
     The class methods are called before training, with the whole data, in the order in which they are defined here.
 
     Attributes:
@@ -40,7 +42,9 @@ class Objective(ABC):
     # What the loss has a term for. With whole answers or questions, `batch_size` counts rows.
     unit: ClassVar[Unit] = "token"
     used_settings: ClassVar[tuple[str, ...]] = ("negative_strength", "divide_by")  # setting another one warns
-    skipped: ClassVar[Skipped] = ("shared", "syntax")  # the tokens whose weights it does not train
+    # The tokens whose weights it does not train. `shared` is the start that a bad answer has in common with a good
+    # one, `syntax` is a bad answer's EOS and template syntax, and `context` is everything before the answer.
+    skipped: ClassVar[Skipped] = ("shared", "syntax")
     columns: ClassVar[tuple[str, ...]] = ()  # the per-token columns that `prepare` adds, besides `REFERENCE_LOGPROBS`
     metric_names: ClassVar[tuple[str, ...]] = ()  # the keys of `metrics`
     compares_answers: ClassVar[bool] = False  # it becomes true in a class that defines `group_ids`

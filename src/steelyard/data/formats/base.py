@@ -38,11 +38,14 @@ class Format:
     """One way in which a row gives its context and its answer.
 
     To add a format, put a subclass in a module of `data/formats`, and assign it to `FORMAT` there. Its methods `take`
-    the fields that they use. The fields that are left become the example's meta.
+    the fields that they use. The fields that are left become the example's meta. For a format of whole
+    conversations, subclass `Chat` and write only `messages`.
     """
 
-    order: ClassVar[int]  # If several formats match a row, the one with the lowest order is used.
-    fields: ClassVar[tuple[str, ...]]  # These names identify a table's header, and are suggested for misspelt columns.
+    # If several formats match a row, the one with the lowest order is used. The built-in ones have 10 to 75.
+    order: ClassVar[int] = 0
+    # A row matches if it has any one of these. They also identify a table's header, and correct misspelt columns.
+    fields: ClassVar[tuple[str, ...]]
 
     def __init__(self, formatter: "Formatter") -> None:
         self.formatter = formatter

@@ -25,6 +25,7 @@ from steelyard.settings.training import ObjectiveSettings
 class Choices(AnswerObjective):
     unit = "question"
     used_settings = ("sft_weight",)
+    skipped = ("shared", "syntax")
     metric_names = ("acc",)
 
     @classmethod

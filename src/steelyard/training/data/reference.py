@@ -89,9 +89,10 @@ class ReferenceScores:
                 entries = self._anchor_entries(examples, from_targets=has_no_entries)
                 prepared[name] = with_entries(prepared[name], REFERENCE_ENTRIES, entries)
             prepared[name] = objective.prepare(prepared[name], self.logprobs)
+        has_rewards = objective.uses_reference(settings) and "beta" in objective.used_settings
         for eval_set in eval_sets:
             preferences = eval_set.evaluator.preferences if eval_set.evaluator else None
-            if "beta" in objective.used_settings and preferences and preferences.pairs:
+            if has_rewards and preferences and preferences.pairs:
                 preferences.reference_scores = self.logprobs(preferences.examples)
                 preferences.beta = settings.beta
         for divergences in _divergences_of(eval_sets):
