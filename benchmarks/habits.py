@@ -25,7 +25,8 @@ from steelyard.evals.sampling.loops import loop_span
 TRAINED_PROMPTS = 20
 TESTED_PROMPTS = 24
 STEPS = 10
-METHODS = ("untrained", "positives", "bad rows, tokens", "dpo", "ftpo", "default", "default, no reward")
+METHODS_ON_ROWS = ("positives", "bad rows, tokens", "dpo", "ftpo")
+METHODS = ("untrained", *METHODS_ON_ROWS, "default", "default, no reward")
 
 
 def does_not_refuse(row: dict[str, Any], text: str) -> bool:
@@ -88,7 +89,8 @@ def train(
         return
     if method.startswith("default"):
         grading = habit.grading | ({"reward": None} if method.endswith("no reward") else {})
-        sy.train(model, tokenizer, prompts, batch_size=len(rows) // STEPS, **habit.generation, **grading, **settings)
+        batch_size = len(prompts) * grading["samples"] // STEPS
+        sy.train(model, tokenizer, prompts, batch_size=batch_size, **habit.generation, **grading, **settings)
         return
     if method == "positives":
         rows = [row for row in rows if not row["negative"]]
@@ -130,15 +132,19 @@ def main() -> None:
     parser = parser_for(__doc__, with_model=False)
     parser.add_argument("habit", choices=HABITS)
     parser.add_argument("--seeds", default="0,1,2")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, help="by default all")
     parser.add_argument("--results", type=Path, required=True, help="a file of lines, with the generated texts")
     args = parser.parse_args()
     habit = HABITS[args.habit]
     base, tokenizer = sy.load(habit.model)
+    methods = args.methods or (METHODS if "reward" in habit.grading else METHODS[:-1])
     for seed in map(int, args.seeds.split(",")):
         prompts = random.Random(seed).sample(habit.prompts, TRAINED_PROMPTS + TESTED_PROMPTS)
         trained = prompts[:TRAINED_PROMPTS]
-        rows = sy.sample(base, tokenizer, trained, seed=seed, progress=False, **habit.generation, **habit.grading)
-        for method in METHODS if "reward" in habit.grading else METHODS[:-1]:
+        rows = []
+        if set(methods) & set(METHODS_ON_ROWS):
+            rows = sy.sample(base, tokenizer, trained, seed=seed, progress=False, **habit.generation, **habit.grading)
+        for method in methods:
             model = copy.deepcopy(base)
             if method != "untrained":
                 train(method, model, tokenizer, habit, trained, rows, seed)

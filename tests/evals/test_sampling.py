@@ -266,3 +266,16 @@ def test_reasoning_without_a_reply_does_not_pass():
 def test_a_prompts_own_marks_do_not_judge_its_samples(columns, template, weight, model, tokenizer):
     rows = sy.sample(model, tokenizer, [{"q": "one", **columns}], prompt=template, samples=2, **SHORT)
     assert {value for example in sy.encode(rows, tokenizer) for value in example.weights} == {0, weight}
+
+
+@pytest.mark.parametrize("prompt", ["one", [{"role": "user", "content": "one"}]], ids=["text", "chat"])
+def test_only_the_start_of_an_avoided_word_is_penalised(prompt, model, tokenizer):
+    """Otherwise the model learns to begin the word and then break it off."""
+    tokens = [*tokenizer.encode("qjz, zjq qq", add_special_tokens=False), tokenizer.eos_token_id]
+    model.generation_config.sequence_bias = [[tokens[: index + 1], 100.0 * (index + 1)] for index in range(len(tokens))]
+    (row,) = sy.sample(model, tokenizer, [{"prompt": prompt}], samples=1, avoid="qjz, zjq", max_new_tokens=len(tokens))
+    (example,) = sy.encode([row], tokenizer)
+    penalised = [token for token, weight in zip(example.tokens, example.weights, strict=True) if weight]
+    assert row["completion"] == "qjz, zjq qq"
+    assert tokenizer.decode(penalised).replace(" ", "") == "q,z"
+    assert max(example.weights) == 0

@@ -128,7 +128,7 @@ def test_a_short_run_is_quiet_but_for_its_warning(command, model_folder, jsonl, 
     assert status == 0
     assert [line.split()[0] for line in said[:3]] == ["Data:", "Training", "4"]
     assert said[2] == "4 steps with batch_size 3 and lr 2e-05, on the CPU in fp32."
-    assert "only 4 steps, which is too few to learn much. Raise epochs, or lower batch_size." in said[3]
+    assert "only 4 steps, which may be too few to learn much. Raise epochs, or lower batch_size." in said[3]
     assert said[4] == f"step 0: v/loss {first['v/loss']:.2f}"
     assert len(said) == 6
     assert ["v/loss", f"{first['v/loss']:.4f}", f"{last['v/loss']:.4f}"] in map(str.split, out.splitlines())
@@ -219,3 +219,10 @@ def test_a_message_adds_no_progress_line_to_a_log_and_comes_from_one_rank(capsys
     monkeypatch.setenv("RANK", "1")
     note("Resuming.")
     assert capsys.readouterr().err == "Resuming.\n"
+
+
+@pytest.mark.parametrize(("accuracy", "is_named"), [(0.5, True), (0.9, False)])
+def test_a_score_that_ends_far_below_its_start_is_named(accuracy, is_named):
+    lines = [{"step": 0, "val/acc": 1.0}, *lines_of(np.linspace(5, 1, 12).tolist())]
+    lines[-1]["val/acc"] = accuracy
+    assert any("val/acc went from 1.00" in problem for problem in judge(lines).problems()) == is_named

@@ -146,7 +146,7 @@ def test_without_a_reward_an_answer_is_also_trained_without_its_avoided_phrase(t
     sampled = run(tmp_path, avoid="Yes", samples=1, batch_size=8)
     assert {row["edited_completion"] for row in samples_of(tmp_path, 1)} == {" The cat"}
     rows = [{"prompt": prompt, "completion": " The cat", "hit_cap": True} for prompt in PROMPTS]
-    spans = [{"start": 1, "end": 4, "weight": -1}]
+    spans = [{"start": 1, "end": 2, "weight": -1}]  # the first token of the word
     rows += [row | {"completion": " Yes, the cat", "spans": spans, "negative": True} for row in rows]
     expected = sy.loss(tiny_model(dtype=torch.float32), sy.encode(rows, tiny_tokenizer("bos", CHATML)))
     assert sampled.metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)

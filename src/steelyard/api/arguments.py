@@ -179,7 +179,10 @@ def without_unfitting_templates(inherited: dict[str, Any], data: Any, given: Map
         for path in template.paths:
             template.value(row, path)
         return inherited
-    warn(f"The rows lack the columns of the run's template {text!r}, so they are taken as they are.")
+    warn(
+        f"The rows lack the columns of the run's template {text!r}, so they are taken as they are. "
+        "To use the template, give each row as a dict with those columns."
+    )
     dropped = ("prompt", "completion") if inherited.get("labels") else (*TEMPLATES, "label_names")
     return {name: value for name, value in inherited.items() if name not in dropped}
 

@@ -18,6 +18,7 @@ _RECENT_STEPS = 10
 _BATCH_NOISE = 4  # how far the loss of one small batch may lie above another's
 _CLEAR_FALL = 0.1  # a loss has clearly fallen if it has lost this fraction
 _CLEAR_RISE = 0.1  # a score between 0 and 1 has clearly risen if it has gained this much
+_FAR_FALL = 0.25  # such a score has fallen by more than noise if it has lost this much
 _SCORES = ("pass@1", "acc", "preference_acc", "reward_acc", "rougeL", "bleu", "chrf", "exact_match", "tool_call_acc")
 # Only objectives that compare answers log these, here or in TRL. They may raise the positive loss as they learn.
 _COMPARISON_METRICS = ("chosen_reward", "rewards_chosen", "acc")
@@ -51,7 +52,7 @@ class Verdict:
         training: The training loss over the first steps and over the last steps. None if there is only one step.
         changes: The main metrics of each set that was evaluated twice, at its first evaluation and at its last.
         divergence: The loss that shows that training diverged, if it did.
-        worsened: The losses of sets that ended far above their start although training went well.
+        worsened: The losses and scores of sets that ended far worse than they began, although training went well.
         too_few_steps: The run was very short, and nothing shows that it learnt.
     """
 
@@ -102,6 +103,8 @@ def judge(lines: Sequence[Line]) -> Verdict:
     worsened = []
     if not divergence and not may_raise_losses:
         worsened = [change for change in set_losses if _is_far_above(change.after, change.before)]
+    if has_fallen and not divergence:
+        worsened += filter(_has_scored_far_lower, changes)
     return Verdict(
         steps=steps,
         training=_trend("loss", _series(lines, "loss")),
@@ -213,3 +216,7 @@ def _has_fallen(change: Change) -> bool:
 
 def _has_scored_higher(change: Change) -> bool:
     return change.metric.partition("/")[2] in _SCORES and change.before + _CLEAR_RISE <= change.after <= 1
+
+
+def _has_scored_far_lower(change: Change) -> bool:
+    return change.metric.partition("/")[2] in _SCORES and change.after + _FAR_FALL < change.before <= 1

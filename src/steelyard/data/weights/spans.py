@@ -13,18 +13,23 @@ from steelyard.logging import warn
 from steelyard.settings.data import WeightRule
 
 Span = tuple[int, int, float]  # start, end, weight
+_OUTSIDE_WORD_ENDINGS = re.compile(r"\W*\b\w|\W+")  # all but the characters that continue a word
 
 
 def with_spans(pieces: list[Piece], value: Any, name: str) -> list[Piece]:
     """Applies a row's or a message's `spans`, which count characters of the joined `pieces`."""
     if is_blank(value):
         return pieces
-    length = len(text_of(pieces))
-    spans = []
+    text = text_of(pieces)
+    length = len(text)
+    spans: list[Span] = []
     names = []
     for index, item in enumerate(as_list(value, name, '[{"start": 0, "end": 5, "weight": 2}]')):
         start, end, weight, part = _parse_span(item, f"{name}[{index}]", length)
-        if weight is not None:
+        if weight is not None and _is_for_word_starts(item, f"{name}[{index}]"):
+            starts = _OUTSIDE_WORD_ENDINGS.finditer(text[start:end])
+            spans += [(start + match.start(), start + match.end(), weight) for match in starts]
+        elif weight is not None:
             spans.append((start, end, weight))
         if part:
             names.append((start, end, part))
@@ -33,6 +38,11 @@ def with_spans(pieces: list[Piece], value: Any, name: str) -> list[Piece]:
         inside = [piece._replace(name=part) for piece in slice_pieces(pieces, start, end)]
         pieces = [*slice_pieces(pieces, 0, start), *inside, *slice_pieces(pieces, end, length)]
     return pieces
+
+
+def _is_for_word_starts(item: Any, name: str) -> bool:
+    value = item.get("word_starts") if isinstance(item, Mapping) else None
+    return not is_blank(value) and as_flag(value, f"{name}.word_starts")
 
 
 def _parse_span(item: Any, name: str, length: int) -> tuple[int, int, float | None, str]:

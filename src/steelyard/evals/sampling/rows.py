@@ -109,7 +109,8 @@ class SampleRows:
 
     def _prompt_and_answer(self, index: int, reply: Reply, spans: Sequence[tuple[int, int]]) -> dict[str, Any]:
         row = self._own_columns(meta_of(self._examples, index))
-        marks = [{"start": start, "end": end, "weight": -1.0} for start, end in spans]
+        # Penalising the rest of a word would teach the model to break it off, as in "Absol!" for "Absolutely!".
+        marks = [{"start": start, "end": end, "weight": -1.0, "word_starts": True} for start, end in spans]
         context = self._sampler.contexts[index]
         if not isinstance(context, Conversation):
             return row | {

@@ -28,7 +28,7 @@ def announce_training(model: Any, runtime: dict[str, Any], settings: TrainSettin
         show(f"Training {runtime['trained']}.")
         show(f"{steps} with batch_size {settings.batch_size:,} and lr {settings.lr:g}, {describe_runtime(runtime)}.")
     if total_steps < FEW_STEPS and not settings.max_steps:  # whoever sets max_steps knows how many there are
-        warn(f"This run has only {steps}, which is too few to learn much. Raise epochs, or lower batch_size.")
+        warn(f"This run has only {steps}, which may be too few to learn much. Raise epochs, or lower batch_size.")
 
 
 def announce_result(result: TrainResult, settings: TrainSettings) -> TrainResult:
