@@ -52,7 +52,15 @@ def test_every_format_keeps_its_weights(name, model, tokenizer, tmp_path):
     examples = sy.encode(FORMATS[name], tokenizer)
     dense_model = copy.deepcopy(model)
     changes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
-    assert_steps(sft_steps(tmp_path, model, tokenizer, FORMATS[name], changes), dense_model, in_steps(examples, 2))
+    steps = sft_steps(tmp_path, model, tokenizer, FORMATS[name], changes, negatives="tokens")
+    assert_steps(steps, dense_model, in_steps(examples, 2))
+
+
+def test_a_wholly_bad_row_is_pushed_down_as_a_whole_by_default(model, tokenizer, tmp_path):
+    examples = sy.encode(FORMATS["negative"], tokenizer)
+    same_model = copy.deepcopy(model)
+    steps = sft_steps(tmp_path, model, tokenizer, FORMATS["negative"], {"per_device_train_batch_size": 2})
+    assert_steps(steps, same_model, [examples], lambda model, step: sy.loss(model, step, negatives="rows"))
 
 
 @pytest.mark.parametrize(
