@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from flash_made import real_flash_kernel
 from peft import LoraConfig, get_peft_model
 from tiny import (
     assert_matches_dense,
@@ -45,10 +46,9 @@ LOSS_SCALE = 256  # keeps fp16's gradients in range
 
 
 @pytest.fixture
-def flash_calls(monkeypatch):
-    calls, attend = [], flash.attend
-    monkeypatch.setattr(flash, "attend", lambda query, *rest: calls.append(query.shape) or attend(query, *rest))
-    return calls
+def flash_calls():
+    with real_flash_kernel() as calls:
+        yield calls
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import simulated_device
 import torch
-from flash_made import dense_flash_kernel
+from flash_made import dense_flash_kernel, real_flash_kernel
 
 from steelyard.model.kernels import flash
 from steelyard.settings.fast_paths import is_on
@@ -25,8 +25,7 @@ def flash_calls():
     if torch.cuda.is_available():
         if not flash.has_flash(torch.device("cuda")):
             pytest.skip("there is no flash attention")
-        calls, attend = [], flash.attend
-        with patch.object(flash, "attend", lambda query, *rest: calls.append(query.shape) or attend(query, *rest)):
+        with real_flash_kernel() as calls:
             yield calls
         return
     with (

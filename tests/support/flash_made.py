@@ -1,7 +1,8 @@
-"""A dense stand-in for PyTorch's flash attention kernel, which has no CPU version."""
+"""A dense stand-in for PyTorch's flash attention kernel, which has no CPU version, and a record of its calls."""
 
 from contextlib import contextmanager
 from itertools import pairwise
+from unittest.mock import patch
 
 import torch
 
@@ -54,3 +55,17 @@ def dense_flash_kernel():
     finally:
         library._destroy()
         flash._verify.cache_clear()
+
+
+@contextmanager
+def real_flash_kernel():
+    """Leaves a GPU its own kernel, and yields the shape of the queries of each call."""
+    calls = []
+    attend = flash.attend
+
+    def recording(query, *rest):
+        calls.append(query.shape)
+        return attend(query, *rest)
+
+    with patch.object(flash, "attend", recording):
+        yield calls
