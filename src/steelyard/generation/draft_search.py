@@ -47,7 +47,8 @@ def search_with_drafts(
             return
         running = [running[place] for place in kept]
         guesses = [_next_guess(guessers[index], searches[index]) for index in running]
-        drafts = acceptance.drafts(guesses, pass_cost, decoder.padding_cost)
+        generated = [len(searches[index].tokens) for index in running]
+        drafts = acceptance.drafts(guesses, generated, pass_cost, decoder.padding_cost)
         chains = [[searches[index].tokens[-1], *draft] for index, draft in zip(running, drafts, strict=True)]
         logits = decoder.verify(np.array(kept), np.array(accepted)[kept], chains)
 

@@ -18,6 +18,8 @@ _START = -2  # stands before an output
 # How often a guess is right after a match of 1, 2, ... tokens, until the counts say otherwise.
 _FIRST_RATES = (0.3, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9)
 _FIRST_COUNT = 4  # each of those rates weighs as much as this many guesses
+_LEAD_TOKENS = 6  # a prompt that is this far ahead of another is taken to be e times less likely to finish last
+_MIN_GAIN = 6  # in tokens; with any draft at all, a pass loses the kernels that suit one token for each prompt
 
 
 class Guess(NamedTuple):
@@ -87,18 +89,25 @@ class Acceptance:
             if guessed == token:
                 self._right[origin, match] += 1
 
-    def drafts(self, guesses: Sequence[Guess], pass_cost: float, padding_cost: float) -> list[list[int]]:
+    def drafts(
+        self, guesses: Sequence[Guess], generated: Sequence[int], pass_cost: float, padding_cost: float
+    ) -> list[list[int]]:
         """Cuts the guesses to the tokens that save more than they cost.
 
         Args:
+            generated: How many tokens each prompt's output has so far.
             pass_cost: What a forward pass costs besides its tokens, in tokens.
             padding_cost: The share of a token's cost that a draft pays for each token of padding, up to the longest.
         """
-        # An accepted token saves its own cost later, and its prompt's share of a forward pass.
-        worth = 1 + pass_cost / len(guesses)
+        # An accepted token saves its own cost later. It also saves a forward pass if its prompt is the last to
+        # finish, and that is likeliest for the prompts that are furthest behind.
+        lags = np.exp((min(generated) - np.array(generated)) / _LEAD_TOKENS)
+        worths = 1 + pass_cost * lags / lags.sum()
         gains = np.zeros((len(guesses), _LONGEST_DRAFT))
-        for index, guess in enumerate(guesses):
+        for index, (guess, worth) in enumerate(zip(guesses, worths, strict=True)):
             gains[index, : len(guess.tokens)] = (worth * self._chances(guess) - (1 - padding_cost)).clip(min=0)
+        if gains.sum() < _MIN_GAIN:
+            return [[] for _ in guesses]
         width = np.count_nonzero(gains.sum(axis=0) > padding_cost * len(guesses))
         lengths = np.count_nonzero(gains[:, :width], axis=1)
         return [guess.tokens[:length] for guess, length in zip(guesses, lengths, strict=True)]
