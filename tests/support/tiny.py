@@ -160,3 +160,11 @@ def assert_matches_dense(model, examples, tolerance=1e-5, reference=None):
     actual, expected = sy.loss(model, examples), dense_loss(reference, examples)
     assert abs(actual.item() - expected.item()) <= tolerance * expected.item()
     assert_same_gradients(gradients(model, actual), gradients(reference, expected), tolerance)
+
+
+def spy(monkeypatch, owner, name):
+    """Returns a list that gets the positional arguments of each call of `owner.name`."""
+    calls = []
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(args) or original(*args, **kwargs))
+    return calls

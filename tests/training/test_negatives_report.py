@@ -10,7 +10,7 @@ import torch
 import trials
 from lxml import html
 from processes import Child, on_ranks
-from tiny import source_inputs, tiny_model
+from tiny import source_inputs, spy, tiny_model
 from tokenizers_made import CHATML, tiny_tokenizer
 
 import steelyard as sy
@@ -250,3 +250,25 @@ def test_two_ranks_find_what_one_finds_also_after_resuming(family, parallel, tmp
     for ours, theirs in zip(two["gains"]["gained"], one["gains"]["gained"], strict=True):
         assert ours.pop("text") == theirs.pop("text")
         assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+@pytest.mark.parametrize("objective", ["dpo", "kto"])
+@pytest.mark.parametrize("has_other_reference", [False, True])
+def test_the_reference_pass_serves_as_the_first_measurement(
+    objective, has_other_reference, tokenizer, tmp_path, monkeypatch
+):
+    model = tiny_model("llama", torch.float32)
+    first = copy.deepcopy(model)
+    reference = tiny_model("gpt2", torch.float32) if has_other_reference else None
+    calls = spy(monkeypatch, measuring, "score_examples")
+    sy.train(model, tokenizer, PAIRS, objective=objective, reference_model=reference, out=tmp_path / "run", **QUIET)
+    assert len(calls) == 1 + has_other_reference
+
+    (stored,) = (tmp_path / "run").rglob("negatives.json")
+    before = json.loads(stored.read_text())
+    expected = []
+    for example in before["sample"]["positives"]:
+        tokens = example["text"]["tokens"]
+        targets = [index for index, weight in enumerate(example["weights"]) if weight]
+        expected += [next_probabilities(first, tokens[:index])[tokens[index]].log().item() for index in targets]
+    assert before["logprobs"] == pytest.approx(expected, abs=1e-5)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from tiny import assert_same_gradients, dense_loss, gradients, random_examples, random_pairs, tiny_model
+from tiny import assert_same_gradients, dense_loss, gradients, random_examples, random_pairs, spy, tiny_model
 
 import steelyard as sy
 from steelyard import compat
@@ -30,13 +30,6 @@ def assert_faster_ops_match_dense(model, examples, precision="fp32", tolerance=1
     assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
     assert_same_gradients(actual, gradients(plain, expected), tolerance)
     assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
-
-
-def spy(monkeypatch, owner, name):
-    calls = []
-    original = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(args) or original(*args, **kwargs))
-    return calls
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")

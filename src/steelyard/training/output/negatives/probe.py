@@ -88,12 +88,18 @@ class NegativesProbe:
         if sample is None:
             return
         # Each part is stored as soon as it is measured, because the next one may fail.
-        self._before = _Before(sample=sample, logprobs=self._measurer.logprobs(sample.positives).tolist())
+        self._before = _Before(sample=sample, logprobs=self._first_logprobs(sample))
         if self._run_dir:
             probabilities = self._measurer.probabilities(sample.positions)
             self._before.probabilities = b64encode(probabilities.astype(_STORED_DTYPE).tobytes()).decode()
             if self._are_finite(probabilities):
                 self._before.outputs = self._outputs(sample)
+
+    def _first_logprobs(self, sample: Sample) -> list[float]:
+        # Without `reference_model`, the reference pass has just scored these tokens with this very model.
+        if self._settings.reference_model is None and all(each.reference_logprobs for each in sample.positives):
+            return [value for each in sample.positives for value in each.reference_logprobs]
+        return self._measurer.logprobs(sample.positives).tolist()
 
     def _judge_harm(self, before: _Before, history: Sequence[Mapping[str, Any]], effect: NegativesEffect) -> None:
         old = np.array(before.logprobs)

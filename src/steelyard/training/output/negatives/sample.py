@@ -5,10 +5,11 @@ from itertools import chain, islice, zip_longest
 from typing import Any, TypeVar
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from steelyard.data.store.table import Examples, arrays_of, columns_of, lengths_of, skipping
 from steelyard.example import ExampleArrays, Source
+from steelyard.losses.base import REFERENCE_LOGPROBS
 
 _POSITIONS = 16
 _POSITIVE_EXAMPLES = 32
@@ -60,6 +61,7 @@ class PositiveExample(BaseModel):
 
     text: Context
     weights: list[float]
+    reference_logprobs: list[float] = Field(default=[], exclude=True)  # of its positive tokens, if the run has them
 
     @property
     def length(self) -> int:
@@ -154,8 +156,12 @@ def _prompt(example: ExampleArrays, start: int, tokenizer: Any) -> Context:
 
 
 def _positive_part(example: ExampleArrays) -> PositiveExample:
-    end = int(np.flatnonzero(example.weights > 0)[-1]) + 1
-    return PositiveExample(text=Context.of(example, end), weights=example.weights[:end].clip(min=0).tolist())
+    targets = np.flatnonzero(example.weights > 0)
+    end = int(targets[-1]) + 1
+    positive = PositiveExample(text=Context.of(example, end), weights=example.weights[:end].clip(min=0).tolist())
+    if REFERENCE_LOGPROBS in example.columns:
+        positive.reference_logprobs = example.columns[REFERENCE_LOGPROBS][targets].tolist()
+    return positive
 
 
 def _within(candidates: Iterable[Measured], count: int, tokens: int) -> list[Measured]:
