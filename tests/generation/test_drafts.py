@@ -34,10 +34,12 @@ def passes(monkeypatch):
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "t5", "bart", "led", "pegasus"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "t5", "bart", "led", "pegasus", "packed t5"])
 @pytest.mark.partly_slow(quick=10)
 def test_guesses_that_go_wrong_at_any_place_change_no_token(family, settings, tokenizer, monkeypatch, warned, passes):
-    model = tiny_model(family, torch.float32)
+    if family == "packed t5":
+        monkeypatch.setattr("steelyard.generation.batches._MIN_PACKING_SAVING", 0)
+    model = tiny_model(family.removeprefix("packed "), torch.float32)
     settings = settings | {"max_new_tokens": 20}
     model.generation_config.eos_token_id = [2, plain_tokens(model, tokenizer, PROMPTS[0], max_new_tokens=6)[-1]]
     expected = {tuple(tokenizer.encode(p)): plain_tokens(model, tokenizer, p, **settings) for p in PROMPTS}
@@ -105,8 +107,14 @@ def test_guessing_stops_when_it_fails_and_starts_again_when_it_would_be_right():
     for written in ([], [2], [1] * 9):
         for _ in range(100):
             acceptance.count(guess, written)
-        lengths.append(len(acceptance.drafts([guess] * 16, 32, 0)[0]))
+        lengths.append(len(acceptance.drafts([guess] * 16, [1] * 16, 32, 0)[0]))
     assert lengths[1] == 0 < lengths[0] < lengths[2]
+
+
+def test_the_prompt_that_is_behind_gets_the_longer_draft():
+    guess = Guess([1] * drafts._LONGEST_DRAFT, 4, is_from_previous=False)
+    behind, ahead = Acceptance().drafts([guess, guess], [3, 40], 8, 0)
+    assert len(behind) > len(ahead) == 0
 
 
 def test_a_model_that_fails_the_check_generates_without_drafts(tokenizer, warned, monkeypatch):

@@ -28,6 +28,7 @@ from steelyard.generation.decoders import (
 from steelyard.generation.draft_search import search_with_drafts
 from steelyard.generation.drafts import Acceptance, Guesser
 from steelyard.generation.options import GenerationOptions
+from steelyard.generation.packed_t5_decoder import PackedT5Decoder, can_decode_packed
 from steelyard.generation.search import Output, Search, search
 from steelyard.generation.seq2seq_drafts import Seq2SeqDraftDecoder, can_check_seq2seq_drafts
 from steelyard.generation.tree_decoder import TreeDecoder, can_decode_on_tree
@@ -47,6 +48,7 @@ _PADDING_PER_STEP = 4  # tokens for each token that will be generated
 _CAUSAL_PADDING_SHARE = 0.5  # of the longest prompt
 _SEQ2SEQ_PADDING_SHARE = 0.8  # of the longest prompt
 _NOTABLE_PADDING = 512  # tokens in a whole batch
+_MIN_PACKING_SAVING = 32  # tokens of padding for each source, on average
 _MIN_TREE_SAVING = 0.25  # the share of its prompt tokens that a batch must save to run as a prefix tree
 
 
@@ -195,8 +197,18 @@ class Generator:
                     for index in batch:
                         del rest[index]
         for batch in self._by_length(rest):
-            decoder = Seq2SeqDraftDecoder if self._checks_seq2seq_drafts else self.choice.decoder
-            yield batch, decoder
+            if self._is_worth_packing([len(prompts[index].tokens) for index in batch]):
+                yield batch, PackedT5Decoder
+            elif self._checks_seq2seq_drafts:
+                yield batch, Seq2SeqDraftDecoder
+            else:
+                yield batch, self.choice.decoder
+
+    def _is_worth_packing(self, lengths: list[int]) -> bool:
+        """Tells whether T5's sources have enough padding to pay for a call of attention for each."""
+        has_padding = max(lengths) - np.mean(lengths) >= _MIN_PACKING_SAVING
+        is_possible = issubclass(self.choice.decoder, Seq2SeqDecoder) and not fsdp.is_sharded(self.model)
+        return has_padding and is_possible and can_decode_packed(self.model, self.settings.precision)
 
     @cached_property
     def _checks_seq2seq_drafts(self) -> bool:

@@ -147,11 +147,7 @@ class Seq2SeqDecoder(Decoder):
     def start(self) -> Tensor:
         _, mask = padded([prompt.tokens for prompt in self.prompts])
         self.mask = self._on_device(mask)
-        with ExitStack() as stack:
-            for layer in introspect.layers_of(self.transformer.get_encoder()):
-                stack.enter_context(layer.register_forward_hook(lambda *_: self.on_layer()))
-            stack.enter_context(known_padding(self.device, self.has_padding))
-            self.states = self._encode()
+        self.states = nn.utils.rnn.pad_sequence(self._encode(), batch_first=True)
         self.prompt_of_sequence = np.arange(len(self.prompts))
         return self._step(np.full(len(self.prompts), start_token(self.model)))
 
@@ -179,13 +175,17 @@ class Seq2SeqDecoder(Decoder):
             decoder_input_ids=self._on_device(tokens[:, None]),
         )
 
-    def _encode(self) -> Tensor:
-        """Encodes to `[prompts, length, hidden size]`, in micro-batches that have only the padding that they need."""
-        size = max(self.max_tokens // self.mask.shape[1], 1)
+    def _encode(self) -> list[Tensor]:
+        """Encodes each prompt to `[length, hidden size]`, in micro-batches with only the padding that they need."""
+        size = max(self.max_tokens // max(len(prompt.tokens) for prompt in self.prompts), 1)
         states: list[Tensor] = []
-        for start in range(0, len(self.prompts), size):
-            states += self._encode_together(self.prompts[start : start + size])
-        return nn.utils.rnn.pad_sequence(states, batch_first=True)
+        with ExitStack() as stack:
+            for layer in introspect.layers_of(self.transformer.get_encoder()):
+                stack.enter_context(layer.register_forward_hook(lambda *_: self.on_layer()))
+            stack.enter_context(known_padding(self.device, self.has_padding))
+            for start in range(0, len(self.prompts), size):
+                states += self._encode_together(self.prompts[start : start + size])
+        return states
 
     def _encode_together(self, prompts: Sequence[Source]) -> Sequence[Tensor]:
         # Prompts of one length are the fallback if verification fails, so they run the model's own code.

@@ -20,7 +20,7 @@
 | Convolutions and scans         | `tree_recurrence.TreeRecurrence.patched`  | The same, in a hybrid's Python module   |
 | Last MLP only at targets       | `kernels.cpu_last_layer.only_at_targets`  | The same, on a CPU                      |
 | Shared sources encoded once    | `encoder.seq2seq_inputs`                  | Each seq2seq forward pass               |
-| T5's attention without padding | `kernels.cpu_packed_t5.packed_inputs`     | The same, and generation, on a CPU      |
+| T5's attention without padding | `cpu_packed_t5.replaced_attention`        | The same, and generation, on a CPU      |
 | Logits only at a prompt's end  | `generation.tree_decoder.TreeDecoder`     | Each step of generation on a tree       |
 | A hook that counts positions   | `generation.decoders.CausalDecoder`       | The prompts' forward pass               |
 | Beams as queries               | `generation.decoders.SharedSourceDecoder` | Each step of a seq2seq beam search      |

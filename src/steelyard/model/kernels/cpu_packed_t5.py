@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -27,18 +27,51 @@ from steelyard.settings.fast_paths import is_on
 _NAME = "steelyard_packed_t5"
 
 
+class Attention(Protocol):
+    """What takes the place of T5's attention. `attention` is the layer that asks."""
+
+    def position_bias(self, attention: Any) -> Tensor:
+        """Returns the bias that `attend` gets in each self-attention layer of the encoder or the decoder."""
+
+    def attend(self, attention: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, **options: Any) -> Tensor:
+        """Attends from `[1, heads, tokens, head size]` to `[1, tokens, heads, head size]`. `options` are SDPA's."""
+
+
 @dataclass
 class _Packed:
+    """Attention within each of several packed examples."""
+
     source_lengths: list[int]
     target_lengths: list[int]
     source_of_target: list[int]
     _biases: dict[tuple[int, int], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
-    def lengths(self, attention: Any) -> list[int]:
-        """Returns the lengths of the examples' queries in this attention layer."""
+    def position_bias(self, attention: Any) -> Tensor:
+        longest = max(self._query_lengths(attention))
+        return type(attention).compute_bias(attention, longest, longest)
+
+    def attend(self, attention: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, **options: Any) -> Tensor:
+        lengths = self._query_lengths(attention)
+        is_cross_attention = attention.is_decoder and not attention.is_causal
+        key_lengths = self.source_lengths if is_cross_attention else lengths
+        keys = key.split(key_lengths, dim=2)
+        values = value.split(key_lengths, dim=2)
+        outputs = []
+        for index, part in enumerate(query.split(lengths, dim=2)):
+            if is_cross_attention:
+                seen = self.source_of_target[index]
+                mask = None
+            else:
+                seen = index
+                mask = self._cut(bias, lengths[index], attention.is_causal)
+            output = F.scaled_dot_product_attention(part, keys[seen], values[seen], mask, **options)
+            outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, dim=1)
+
+    def _query_lengths(self, attention: Any) -> list[int]:
         return self.target_lengths if attention.is_decoder else self.source_lengths
 
-    def bias(self, longest: Tensor, length: int, is_causal: bool) -> Tensor:
+    def _cut(self, longest: Tensor, length: int, is_causal: bool) -> Tensor:
         """Cuts the longest example's bias to `[1, heads, length, length]`, once for all layers."""
         key = id(longest), length
         if key not in self._biases:
@@ -49,7 +82,7 @@ class _Packed:
         return self._biases[key][0]
 
 
-_current: ContextVar[_Packed] = ContextVar("packed_t5")
+_current: ContextVar[Attention] = ContextVar("packed_t5")
 
 
 def can_pack(model: nn.Module) -> bool:
@@ -72,7 +105,7 @@ def packed_inputs(model: nn.Module, batch: Batch, kv_cache: object) -> Iterator[
         output.last_hidden_state = padded.unflatten(0, batch.mask.shape)
 
     with (
-        patches.also_in_backward(model, partial(_packed_attention, model, packed)),
+        patches.also_in_backward(model, partial(replaced_attention, model, packed)),
         introspect.transformer_of(model).get_decoder().register_forward_hook(pad),
     ):
         yield {
@@ -85,31 +118,30 @@ def encode(model: nn.Module, sources: Sequence[Ints]) -> tuple[Tensor, ...]:
     """Returns the encoder's output for each source, `[tokens, hidden size]`, computed in one packed sequence."""
     lengths = [len(source) for source in sources]
     tokens = to_device(np.concatenate(sources)[None], input_device(model), torch.long)
-    with _packed_attention(model, _Packed(lengths, [], [])):
+    with replaced_attention(model, _Packed(lengths, [], [])):
         output = introspect.transformer_of(model).get_encoder()(input_ids=tokens, return_dict=True)
     return output.last_hidden_state[0].split(lengths)
 
 
 @contextmanager
-def _packed_attention(model: nn.Module, packed: _Packed) -> Iterator[None]:
+def replaced_attention(model: nn.Module, replacement: Attention) -> Iterator[None]:
     AttentionInterface.register(_NAME, _attend)
     with ExitStack() as stack:
-        stack.enter_context(temporarily(_current, packed))
+        stack.enter_context(temporarily(_current, replacement))
         stack.enter_context(compat.attention_implementation(introspect.configs_in(model), _NAME))
         for module in introspect.attention_modules(model):
             if vars(module).get("has_relative_attention_bias"):
-                longest = partial(_bias_of_length, module, max(packed.lengths(module), default=0))
-                stack.enter_context(patches.replaced_attribute(module, "compute_bias", longest))
+                stack.enter_context(patches.replaced_attribute(module, "compute_bias", partial(_position_bias, module)))
         yield
 
 
-def _bias_of_length(attention: Any, length: int, *_: int, **options: Any) -> Tensor:
-    return type(attention).compute_bias(attention, length, length, **options)
+def _position_bias(module: nn.Module, *_: Any, **__: Any) -> Tensor:
+    return _current.get().position_bias(module)
 
 
 def _attend(
-    module: Any,
-    query: Tensor,  # [1, heads, tokens, head size]
+    module: nn.Module,
+    query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: None,
@@ -119,20 +151,4 @@ def _attend(
     position_bias: Tensor,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    packed = _current.get()
-    lengths = packed.lengths(module)
-    is_cross_attention = module.is_decoder and not module.is_causal
-    key_lengths = packed.source_lengths if is_cross_attention else lengths
-    keys = key.split(key_lengths, dim=2)
-    values = value.split(key_lengths, dim=2)
-    outputs = []
-    for index, part in enumerate(query.split(lengths, dim=2)):
-        if is_cross_attention:
-            seen = packed.source_of_target[index]
-            bias = None
-        else:
-            seen = index
-            bias = packed.bias(position_bias, lengths[index], module.is_causal)
-        output = F.scaled_dot_product_attention(part, keys[seen], values[seen], bias, dropout, scale=scaling)
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None  # [1, tokens, heads, head size]
+    return _current.get().attend(module, query, key, value, position_bias, dropout_p=dropout, scale=scaling), None
