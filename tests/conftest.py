@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 from accelerate.state import AcceleratorState
 from hypothesis import settings
 from tiny import tiny_model
-from tokenizers_made import CHATML, tiny_tokenizer
+from tiny_tokenizers import CHATML, tiny_tokenizer
 
 import steelyard as sy
 from steelyard.cli import commands, main

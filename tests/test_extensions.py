@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from objectives_made import first_gradients
+from objective_formulas import first_gradients
 from paths import ROOT
 from tiny import assert_same_gradients, dense_weighted_logprobs, gradients, random_examples, tiny_model
 from trials import ROWS

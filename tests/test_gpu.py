@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from flash_made import real_flash_kernel
 from peft import LoraConfig, get_peft_model
+from stand_ins.flash import real_flash_kernel
 from tiny import (
     assert_matches_dense,
     assert_same_gradients,

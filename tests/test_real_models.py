@@ -12,7 +12,7 @@ import pytest
 import torch
 from paths import ROOT
 from tiny import assert_same_gradients, dense_loss, gradients
-from tokenizers_made import CHATML, weighted_runs
+from tiny_tokenizers import CHATML, weighted_runs
 from transformers import AutoConfig
 
 import steelyard as sy

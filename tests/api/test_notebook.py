@@ -6,7 +6,7 @@ import logging
 import pytest
 import torch
 from tiny import tiny_model
-from tokenizers_made import tiny_tokenizer
+from tiny_tokenizers import tiny_tokenizer
 
 import steelyard as sy
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from tokenizers_made import CHATML, tiny_tokenizer
+from tiny_tokenizers import CHATML, tiny_tokenizer
 
 import steelyard as sy
 

@@ -8,7 +8,7 @@ from datasets import ClassLabel, Dataset
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import tiny_model
-from tokenizers_made import runs, tiny_tokenizer, weighted_runs
+from tiny_tokenizers import runs, tiny_tokenizer, weighted_runs
 
 import steelyard as sy
 from steelyard.data.readers.mixture import named_sets

@@ -4,7 +4,7 @@ import random
 
 import pytest
 from tiny import tiny_model
-from tokenizers_made import weighted_runs
+from tiny_tokenizers import weighted_runs
 
 import steelyard as sy
 from steelyard.data.store import builder as storage

@@ -5,8 +5,8 @@ import os
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from meanings_made import OBJECTIVES, actual_step, actual_steps, data_sets, expected_step, ids, models, spellings
 from processes import on_ranks
+from random_rows import OBJECTIVES, actual_step, actual_steps, data_sets, expected_step, ids, models, spellings
 from tiny import assert_same_gradients
 
 import steelyard as sy

@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers_made import KINDS, runs, tiny_tokenizer, weighted_runs
+from tiny_tokenizers import KINDS, runs, tiny_tokenizer, weighted_runs
 from transformers import ByT5Tokenizer
 
 import steelyard as sy

@@ -13,7 +13,7 @@ import pytest
 import torch
 from datasets import Dataset, DatasetDict
 from filelock import FileLock
-from tokenizers_made import tiny_tokenizer
+from tiny_tokenizers import tiny_tokenizer
 
 import steelyard as sy
 from steelyard.data.readers import decoding

@@ -3,7 +3,7 @@
 import statistics
 
 import pytest
-from objectives_made import QUIET
+from objective_formulas import QUIET
 
 import steelyard as sy
 

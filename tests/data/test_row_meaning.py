@@ -5,11 +5,11 @@ import re
 import numpy as np
 import pytest
 import torch
-from chats_made import needs_trl_templates, reply, tokenizer_under, user
 from hf_ranks import arguments
-from meanings_made import policy_gradient
-from objectives_made import QUIET, worse
-from tokenizers_made import KINDS, tiny_tokenizer, weighted_runs
+from objective_formulas import QUIET, worse
+from random_rows import policy_gradient
+from sample_chats import needs_trl_templates, reply, tokenizer_under, user
+from tiny_tokenizers import KINDS, tiny_tokenizer, weighted_runs
 from transformers import ByT5Tokenizer
 
 import steelyard as sy

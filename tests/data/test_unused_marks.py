@@ -1,8 +1,8 @@
 """A field that has no effect, but says that its row is bad, stops training until the user has decided."""
 
 import pytest
-from chats_made import reply, user
-from objectives_made import QUIET
+from objective_formulas import QUIET
+from sample_chats import reply, user
 
 import steelyard as sy
 from steelyard.distributed.process_group import ALONE

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import ClassLabel, Dataset
-from tokenizers_made import tiny_tokenizer, weighted_runs
+from tiny_tokenizers import tiny_tokenizer, weighted_runs
 
 import steelyard as sy
 

@@ -13,7 +13,7 @@ import trials
 from checkpoints import CHECKPOINTS, tiny_checkpoint
 from processes import Child, on_ranks, start_ranks, steelyard
 from tiny import tiny_model
-from tokenizers_made import tiny_tokenizer
+from tiny_tokenizers import tiny_tokenizer
 from trials import ROWS, lines_of, weights_of
 
 from steelyard.distributed.process_group import split_by_cost

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from chats_made import TOOLS, call, needs_trl_templates, reply, result, tokenizer_under, user
+from sample_chats import TOOLS, call, needs_trl_templates, reply, result, tokenizer_under, user
 from tiny import tiny_model
 
 import steelyard as sy

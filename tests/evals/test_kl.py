@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from hf_ranks import arguments
-from objectives_made import GOOD, PAIRS, QUIET, dense_kl, model_for, worse
+from objective_formulas import GOOD, PAIRS, QUIET, dense_kl, model_for, worse
 from safetensors.numpy import load_file, save_file
 
 import steelyard as sy

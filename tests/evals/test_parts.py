@@ -3,7 +3,7 @@
 import pytest
 import torch
 from tiny import tiny_model
-from tokenizers_made import KINDS, tiny_tokenizer
+from tiny_tokenizers import KINDS, tiny_tokenizer
 
 import steelyard as sy
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from tiny import tiny_model
-from tokenizers_made import CHATML, tiny_tokenizer
+from tiny_tokenizers import CHATML, tiny_tokenizer
 
 import steelyard as sy
 from steelyard.data.chat.output.parsing import Reply

@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import PromptTuningConfig, get_peft_model
 from tiny import PAIRED, source_inputs, tiny_model
-from tokenizers_made import tiny_tokenizer
+from tiny_tokenizers import tiny_tokenizer
 
 import steelyard as sy
 from steelyard.generation.decoders import CausalDecoder, SharedSourceDecoder, decoder_for

@@ -11,7 +11,7 @@ from checkpoints import published_class, save_checkpoint
 from hf_ranks import QUIZ, TEXTS, arguments, logged
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file
-from tokenizers_made import CHATML
+from tiny_tokenizers import CHATML
 from transformers import AutoTokenizer, Trainer, TrainerState
 
 import steelyard as sy

@@ -8,9 +8,9 @@ import weakref
 
 import pytest
 import torch
-from objectives_made import GOOD, QUIET, dense_kl, distributions, worse
+from objective_formulas import GOOD, QUIET, dense_kl, distributions, worse
 from tiny import tiny_model
-from tokenizers_made import tiny_tokenizer
+from tiny_tokenizers import tiny_tokenizer
 from trials import lines_of
 
 import steelyard as sy

@@ -5,7 +5,7 @@ import copy
 import pytest
 from datasets import Dataset
 from hf_ranks import arguments
-from objectives_made import (
+from objective_formulas import (
     CASES,
     PAIRS,
     QUESTIONS,
@@ -20,7 +20,7 @@ from objectives_made import (
 )
 from processes import on_ranks
 from tiny import assert_same_gradients, tiny_model
-from tokenizers_made import tiny_tokenizer
+from tiny_tokenizers import tiny_tokenizer
 
 import steelyard as sy
 from steelyard.hf import WeightedTrainer

@@ -15,7 +15,7 @@ from tiny import (
     random_pairs,
     tiny_model,
 )
-from tokenizers_made import runs, tiny_tokenizer
+from tiny_tokenizers import runs, tiny_tokenizer
 
 import steelyard as sy
 from steelyard.devices import resolve_precision

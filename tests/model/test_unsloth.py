@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import torch
 from hf_ranks import QUIZ, TEXTS, Gradients, arguments, assert_steps, logged
+from stand_ins.unsloth import UnslothSFTTrainer, as_loaded, cut_inputs, model_pair, patch_torch
 from tiny import assert_same_gradients, dense_loss, gradients, random_examples, tiny_model
 from trl import SFTConfig
-from unsloth_made import UnslothSFTTrainer, as_loaded, cut_inputs, model_pair, patch_torch
 
 import steelyard as sy
 from steelyard.generation.decoders import CausalDecoder, decoder_for

@@ -6,11 +6,11 @@ import re
 import pytest
 import torch
 from hf_ranks import QUIZ, TEXTS, Gradients, arguments, assert_steps, logged
-from objectives_made import PAIRS
+from objective_formulas import PAIRS
 from paths import ROOT
 from peft import get_peft_model
 from tiny import assert_same_gradients, dense_loss, gradients, random_examples, tiny_model
-from tokenizers_made import CHATML, tiny_tokenizer
+from tiny_tokenizers import CHATML, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 from trl import SFTConfig, SFTTrainer
 from unsloth import FastLanguageModel

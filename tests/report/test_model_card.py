@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from chats_made import TOOLS, call, needs_trl_templates, reply, tokenizer_under, user
 from markdown_it import MarkdownIt
+from sample_chats import TOOLS, call, needs_trl_templates, reply, tokenizer_under, user
 from tiny import tiny_model
-from tokenizers_made import CHATML, tiny_tokenizer
+from tiny_tokenizers import CHATML, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steelyard as sy

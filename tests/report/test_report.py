@@ -14,7 +14,7 @@ import pytest
 import torch
 from paths import STORED
 from tiny import tiny_model
-from tokenizers_made import tiny_tokenizer
+from tiny_tokenizers import tiny_tokenizer
 
 import steelyard as sy
 from steelyard.evals.runner import TokenScores

@@ -12,7 +12,7 @@ import torch
 from lxml import html
 from paths import STORED
 from tiny import dense_weighted_logprobs, tiny_model
-from tokenizers_made import CHATML, tiny_tokenizer
+from tiny_tokenizers import CHATML, tiny_tokenizer
 from transformers import TrainingArguments
 
 import steelyard as sy

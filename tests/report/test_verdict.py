@@ -13,7 +13,7 @@ import pytest
 import torch
 import yaml
 from tiny import tiny_model
-from tokenizers_made import CHATML, tiny_tokenizer
+from tiny_tokenizers import CHATML, tiny_tokenizer
 
 import steelyard as sy
 from steelyard.logging import recording_warnings

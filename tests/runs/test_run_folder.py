@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from tokenizers_made import CHATML
+from tiny_tokenizers import CHATML
 from transformers import AutoTokenizer
 from trials import ROWS
 

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import simulated_device
 import torch
-from flash_made import dense_flash_kernel, real_flash_kernel
+from stand_ins.flash import dense_flash_kernel, real_flash_kernel
 
 from steelyard.model.kernels import flash
 from steelyard.settings.fast_paths import is_on

@@ -7,7 +7,7 @@ import pytest
 import torch
 from checkpoints import tiny_checkpoint
 from hf_ranks import arguments
-from objectives_made import CASES, PAIRS, arguments_for
+from objective_formulas import CASES, PAIRS, arguments_for
 from peft import LoraConfig, get_peft_model
 from simulated_device import NAME, measured
 from tiny import random_examples, tiny_model

@@ -8,7 +8,7 @@ import torch
 from accelerate.state import AcceleratorState
 from checkpoints import tiny_checkpoint
 from hf_ranks import QUIZ, TEXTS, arguments, logged, made
-from objectives_made import CASES, PAIRS, arguments_for, expected_step, first_gradients, model_for
+from objective_formulas import CASES, PAIRS, arguments_for, expected_step, first_gradients, model_for
 from simulated_device import NAME, hidden
 from tiny import assert_same_gradients, dense_loss, gradients, random_examples, random_pairs, tiny_model
 from transformers import AutoModelForCausalLM

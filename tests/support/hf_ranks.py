@@ -9,7 +9,7 @@ from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState
 from peft import LoraConfig
 from tiny import assert_same_gradients, dense_loss, gradients, random_examples, random_pairs, tiny_model
-from tokenizers_made import CHATML, tiny_tokenizer
+from tiny_tokenizers import CHATML, tiny_tokenizer
 from transformers import TrainerCallback, TrainingArguments
 
 import steelyard as sy

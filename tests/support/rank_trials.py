@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from processes import steelyard
 from tiny import tiny_model
-from tokenizers_made import tiny_tokenizer
+from tiny_tokenizers import tiny_tokenizer
 from trials import ROWS
 
 import steelyard as sy

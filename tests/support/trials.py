@@ -13,7 +13,7 @@ from checkpoints import CHECKPOINTS, tiny_checkpoint
 from processes import steelyard
 from safetensors.torch import load_file
 from tiny import tiny_model
-from tokenizers_made import tiny_tokenizer
+from tiny_tokenizers import tiny_tokenizer
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import steelyard as sy

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import yaml
-from objectives_made import PAIRS, QUESTIONS, QUIET, dft
+from objective_formulas import PAIRS, QUESTIONS, QUIET, dft
 from processes import on_ranks
 from tiny import tiny_model
 from transformers import TrainerCallback
@@ -80,7 +80,7 @@ def test_a_callback_that_fails_loses_nothing(model, tokenizer, tmp_path):
     settings = {"objective": dft, "out": tmp_path / "a", "resume": True, **RUN}
     with pytest.raises(ZeroDivisionError):
         sy.train(model, tokenizer, ROWS, callbacks=lambda event: 1 / (3 - event.step), **settings)
-    with pytest.raises(sy.SteelyardError, match="objective was 'objectives_made:dft' and is 'weighted'"):
+    with pytest.raises(sy.SteelyardError, match="objective was 'objective_formulas:dft' and is 'weighted'"):
         sy.train(model, tokenizer, ROWS, **settings | {"objective": "weighted"})
     assert sy.train(model, tokenizer, ROWS, **settings).metrics["loss"] == expected
 
@@ -91,7 +91,7 @@ def test_a_callback_that_fails_loses_nothing(model, tokenizer, tmp_path):
         ({"callbacks": [TrainerCallback()]}, "Give it to WeightedTrainer"),
         ({"callbacks": [lambda step, metrics: None]}, r"must be a function of \(event\)"),
         ({"objective": "nowhere.py:dft"}, "there is no file nowhere.py"),
-        ({"objective": "objectives_made:dtf"}, "Did you mean 'dft'"),
+        ({"objective": "objective_formulas:dtf"}, "Did you mean 'dft'"),
         ({"evals": {"a": ROWS}, "metrics": lambda texts: 0}, r"must be a function of \(predictions, references\)"),
     ],
 )

@@ -11,7 +11,7 @@ import trials
 from lxml import html
 from processes import Child, on_ranks
 from tiny import source_inputs, spy, tiny_model
-from tokenizers_made import CHATML, tiny_tokenizer
+from tiny_tokenizers import CHATML, tiny_tokenizer
 
 import steelyard as sy
 from steelyard.report.page import page

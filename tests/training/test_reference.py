@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 from hf_ranks import arguments
-from objectives_made import PAIRS, QUIET, logprobs, worse
+from objective_formulas import PAIRS, QUIET, logprobs, worse
 from tiny import tiny_model
-from tokenizers_made import tiny_tokenizer
+from tiny_tokenizers import tiny_tokenizer
 
 import steelyard as sy
 from steelyard.evals.preferences import Preferences

@@ -9,7 +9,7 @@ from hf_ranks import arguments
 from processes import on_ranks
 from safetensors.numpy import load_file
 from tiny import tiny_model
-from tokenizers_made import CHATML, tiny_tokenizer
+from tiny_tokenizers import CHATML, tiny_tokenizer
 from trials import lines_of, weights_of
 
 import steelyard as sy

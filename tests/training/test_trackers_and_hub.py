@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import ModelCard
-from tokenizers_made import CHATML, tiny_tokenizer
+from tiny_tokenizers import CHATML, tiny_tokenizer
 from transformers import pipeline
 
 import steelyard as sy

@@ -8,9 +8,9 @@ import shutil
 import pytest
 import torch
 import yaml
-from chats_made import TOOLS, call, needs_trl_templates, reply, result, system, tokenizer_under, trained, user
+from sample_chats import TOOLS, call, needs_trl_templates, reply, result, system, tokenizer_under, trained, user
 from tiny import assert_same_gradients, dense_loss, gradients, tiny_model
-from tokenizers_made import runs
+from tiny_tokenizers import runs
 
 import steelyard as sy
 from steelyard.data.chat.branches import Brancher

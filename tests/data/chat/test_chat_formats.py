@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from chats_made import call, needs_trl_templates, reply, result, system, tokenizer_under, user
 from datasets import Dataset
+from sample_chats import call, needs_trl_templates, reply, result, system, tokenizer_under, user
 
 import steelyard as sy
 

@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from chats_made import TOOLS, call, needs_trl_templates, reply, system, tokenizer_under, trained, user
 from paths import ROOT
+from sample_chats import TOOLS, call, needs_trl_templates, reply, system, tokenizer_under, trained, user
 
 import steelyard as sy
 from benchmarks.chat_templates import byte_tokenizer

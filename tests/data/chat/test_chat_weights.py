@@ -1,8 +1,8 @@
 """Weights on the parts of a turn: its reasoning, one of its calls, and a rule's capture group."""
 
 import pytest
-from chats_made import call, needs_trl_templates, reply, result, trained, user
-from tokenizers_made import weighted_runs
+from sample_chats import call, needs_trl_templates, reply, result, trained, user
+from tiny_tokenizers import weighted_runs
 
 import steelyard as sy
 from benchmarks.chat_templates import byte_tokenizer

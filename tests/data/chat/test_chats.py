@@ -4,7 +4,7 @@ import json
 
 import pytest
 from datasets import Dataset
-from tokenizers_made import CHATML, runs, tiny_tokenizer, weighted_runs
+from tiny_tokenizers import CHATML, runs, tiny_tokenizer, weighted_runs
 
 import steelyard as sy
 

@@ -4,7 +4,7 @@ import datetime
 import shutil
 
 import pytest
-from tokenizers_made import CHATML, KINDS, tiny_tokenizer, weighted_runs
+from tiny_tokenizers import CHATML, KINDS, tiny_tokenizer, weighted_runs
 
 import steelyard as sy
 from steelyard.training import run

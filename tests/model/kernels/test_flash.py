@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from flash_made import dense_flash_kernel
 from peft import LoraConfig, get_peft_model
+from stand_ins.flash import dense_flash_kernel
 from tiny import assert_same_gradients, dense_loss, dense_weighted_logprobs, gradients, random_examples, tiny_model
 
 import steelyard as sy

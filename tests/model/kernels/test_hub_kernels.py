@@ -3,15 +3,15 @@
 import sys
 from contextlib import ExitStack
 
-import hub_made
 import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from checkpoints import tiny_checkpoint
 from hf_ranks import Gradients, arguments
-from hub_made import RaisingSilu, Rope, RopeWithoutBackward, Silu, SiluWithoutBackward, kernel_for, offering
 from processes import on_ranks
+from stand_ins import hub as hub_stand_ins
+from stand_ins.hub import RaisingSilu, Rope, RopeWithoutBackward, Silu, SiluWithoutBackward, kernel_for, offering
 from tiny import assert_same_gradients, dense_loss, gradients, random_examples, tiny_model
 from transformers import PreTrainedModel
 from trials import ROWS
@@ -72,9 +72,9 @@ def test_offline_a_run_goes_on_without_hub_kernels(inference, hub, model_folder,
     [
         ("rotary_pos_emb", Rope, True),
         ("rotary_pos_emb", RopeWithoutBackward, False),
-        ("rotary_pos_emb", hub_made.RopeWithoutGradientOfQueries, False),
-        ("RMSNorm", hub_made.NormWithoutGradientOfWeight, False),
-        ("SiLU", hub_made.WrongSilu, False),
+        ("rotary_pos_emb", hub_stand_ins.RopeWithoutGradientOfQueries, False),
+        ("RMSNorm", hub_stand_ins.NormWithoutGradientOfWeight, False),
+        ("SiLU", hub_stand_ins.WrongSilu, False),
     ],
 )
 def test_the_gradients_are_right_whatever_a_kernel_does(name, kernel, is_kept, hub, model_folder, model, caplog):
@@ -120,7 +120,7 @@ def gate_has_gradient_in_the_trainer(model, tokenizer, folder):
     ],
 )
 def test_a_kernel_that_passed_in_fp32_is_tried_again_in_bf16(has_gradient, hub, model_folder, tmp_path, caplog):
-    hub(hub_made.SiluWithoutBackwardInHalfPrecision, Silu)
+    hub(hub_stand_ins.SiluWithoutBackwardInHalfPrecision, Silu)
     model, tokenizer = sy.load(model_folder)
     sy.loss(model.train(), random_examples(0))
     assert WARNING not in caplog.text
@@ -129,7 +129,7 @@ def test_a_kernel_that_passed_in_fp32_is_tried_again_in_bf16(has_gradient, hub, 
 
 
 def test_a_kernel_for_half_precision_alone_serves_a_run_in_bf16(hub, model_folder, caplog):
-    hub(hub_made.SiluForHalfPrecision, hub_made.SiluForHalfPrecision)
+    hub(hub_stand_ins.SiluForHalfPrecision, hub_stand_ins.SiluForHalfPrecision)
     model, tokenizer = sy.load(model_folder)
     assert gate_moves(model, tokenizer, precision="bf16")
     assert hub_kernels.in_use(model)
@@ -245,4 +245,4 @@ def test_under_fsdp_all_ranks_keep_their_kernels_or_none_does(model_folder, mode
         ("rotary_pos_emb", (Rope, RopeWithoutBackward)),
     ]
     expected = [(grad_norm, True, False)] + [(grad_norm, False, True)] * 4
-    assert on_ranks(2, hub_made.sharded_runs, model_folder, cases) == [expected, expected]
+    assert on_ranks(2, hub_stand_ins.sharded_runs, model_folder, cases) == [expected, expected]

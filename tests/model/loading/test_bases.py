@@ -10,7 +10,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from tiny import tiny_model
-from tokenizers_made import tiny_tokenizer
+from tiny_tokenizers import tiny_tokenizer
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trials import ROWS
 

@@ -10,7 +10,7 @@ from checkpoints import tiny_checkpoint
 from peft import LoraConfig, PeftModel, get_peft_model
 from processes import on_ranks
 from tiny import PAIRED, assert_matches_dense, dense_loss, random_examples, random_pairs, tiny_model
-from tokenizers_made import tiny_tokenizer
+from tiny_tokenizers import tiny_tokenizer
 from transformers import AutoModelForCausalLM, TrainingArguments
 from trials import ROWS, lines_of, weights_of
 

@@ -4,7 +4,7 @@ import re
 from functools import cache
 
 import pytest
-from tokenizers_made import weighted_runs
+from tiny_tokenizers import weighted_runs
 
 import steelyard as sy
 from benchmarks.chat_templates import byte_tokenizer, trl_templates

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from hf_ranks import arguments
 from hypothesis import strategies as st
-from objectives_made import worse
+from objective_formulas import worse
 from tiny import gradients, tiny_model
 
 import steelyard as sy

@@ -1,0 +1,1 @@
+"""Stand-ins for the libraries and kernels that need a GPU."""
