@@ -16,7 +16,7 @@ from torch import Tensor
 
 import steelyard as sy
 from benchmarks.harness import Turn, isolated, json_lines, memory_mb, parser_for, print_table, race
-from benchmarks.training import TakesTurns
+from benchmarks.speed.training import TakesTurns
 
 STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"

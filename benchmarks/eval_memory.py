@@ -9,8 +9,8 @@ from typing import Any
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import steelyard as sy
-from benchmarks.choices import workloads
 from benchmarks.harness import gsm8k, isolated, memory_mb, parser_for, print_table
+from benchmarks.speed.choices import workloads
 
 
 def measure(name: str, rows: list[dict[str, Any]]) -> float:

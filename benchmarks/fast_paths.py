@@ -18,10 +18,10 @@ import numpy as np
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import steelyard as sy
-from benchmarks import generation
 from benchmarks.harness import isolated, parser_for, print_table
-from benchmarks.speed import training_work
-from benchmarks.training import LR
+from benchmarks.speed import generation
+from benchmarks.speed.races import training_work
+from benchmarks.speed.training import LR
 
 HEADER = ("Fast path", "Work", "Rows", "Pairs of steps", "With, s", "Without, s", "Median gain (range)")
 MIN_PAIRS = 2

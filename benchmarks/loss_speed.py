@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 import steelyard as sy
 from benchmarks.harness import gsm8k, isolated, parser_for, print_table
-from benchmarks.training import Work, labelled, make_peer
+from benchmarks.speed.training import Work, labelled, make_peer
 
 
 def run_steelyard(name: str, examples: list[sy.Example], precision: str) -> tuple[float, float]:

@@ -16,8 +16,8 @@ from tiny_tokenizers import CHATML, weighted_runs
 from transformers import AutoConfig
 
 import steelyard as sy
-from benchmarks.habit_prompts import OPENER, REFUSAL, REQUESTS
-from benchmarks.habits import does_not_refuse
+from benchmarks.habits.methods import does_not_refuse
+from benchmarks.habits.prompts import OPENER, REFUSAL, REQUESTS
 from steelyard.generation.decoders import decoder_for
 from steelyard.model.forward.fast_paths import fast_paths_for
 from steelyard.model.loading.weights import auto_class

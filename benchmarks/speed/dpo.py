@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 import steelyard as sy
 from benchmarks.harness import MODEL, Turn, json_lines, memory_mb
-from benchmarks.training import Measured, TakesTurns
+from benchmarks.speed.training import Measured, TakesTurns
 
 PAIRS_IN_A_STEP, LR = 8, 1e-6
 Rows = list[dict[str, Any]]

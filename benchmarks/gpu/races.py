@@ -24,22 +24,23 @@ from typing import Any
 
 import torch
 
-from benchmarks import gpu_head, gpu_inference, gpu_training, summaries
-from benchmarks.gpu_training import Measured, trl
-from benchmarks.gpu_work import Work
+from benchmarks import summaries
+from benchmarks.gpu import head, inference, training
+from benchmarks.gpu.training import Measured, trl
+from benchmarks.gpu.work import Work
 from benchmarks.harness import isolated, print_table
 
 SMALL_CARD = "Steelyard, LoRA in fp16, 2 x 2,048 weighted tokens"
 # Each with the packages that it needs.
 RUNS: dict[str, tuple[Callable[[Work], Measured], tuple[str, ...]]] = {
-    "Steelyard": (gpu_training.steelyard, ()),
-    "Steelyard, compiled, Triton softmax": (partial(gpu_training.steelyard, opt_in=True), ()),
+    "Steelyard": (training.steelyard, ()),
+    "Steelyard, compiled, Triton softmax": (partial(training.steelyard, opt_in=True), ()),
     "TRL, padded rows": (partial(trl, attention="sdpa", rows=8), ("trl",)),
     "TRL, flash attention": (partial(trl, attention="varlen"), ("trl",)),
     "TRL, flash attention, compiled": (partial(trl, attention="varlen", layers="compiled"), ("trl",)),
     "TRL, flash attention, Liger's layers": (partial(trl, attention="varlen", layers="liger"), ("trl", "liger_kernel")),
-    "Trainer, flash attention, all of Liger": (gpu_training.trainer_with_liger, ("liger_kernel",)),
-    SMALL_CARD: (gpu_training.steelyard_on_a_small_card, ()),
+    "Trainer, flash attention, all of Liger": (training.trainer_with_liger, ("liger_kernel",)),
+    SMALL_CARD: (training.steelyard_on_a_small_card, ()),
 }
 # These run on rows that share a prefix too.
 SHARED_RUNS = ("Steelyard", "TRL, flash attention", "TRL, flash attention, Liger's layers")
@@ -99,7 +100,7 @@ def print_runs(runs: dict[str, Measured], work: Work, peak: float) -> bool:
     return difference <= LOSS_TOLERANCE
 
 
-def print_races(races: dict[str, gpu_inference.Race]) -> None:
+def print_races(races: dict[str, inference.Race]) -> None:
     rows = []
     for name, race in races.items():
         ours = (f"{statistics.median(race.seconds):.2f}", f"{race.first_seconds:.2f}")
@@ -126,16 +127,16 @@ def run_all(work: Work, words: list[str], data: Path | None, summariser: str) ->
     isolated(work.save_model)
     shared_work = replace(work, prefix=480, median_length=94)
     packages = [package for package in PEER_MODULES if find_spec(package)]
-    jobs: dict[str, Callable[[], Any]] = {"head": partial(gpu_head.heads, work)}
+    jobs: dict[str, Callable[[], Any]] = {"head": partial(head.heads, work)}
     jobs |= {name: partial(run, work) for name, (run, needs) in RUNS.items() if set(needs) <= set(packages)}
     jobs |= {name + SHARED: partial(RUNS[name][0], shared_work) for name in SHARED_RUNS if name in jobs}
-    jobs["generation"] = partial(gpu_inference.generating, work)
+    jobs["generation"] = partial(inference.generating, work)
     if data:
-        jobs["summaries"] = partial(gpu_inference.summarising, work, summariser, data)
+        jobs["summaries"] = partial(inference.summarising, work, summariser, data)
     if "lm_eval" in packages:
-        jobs["choices"] = partial(gpu_inference.choosing, work)
+        jobs["choices"] = partial(inference.choosing, work)
     jobs = {name: job for name, job in jobs.items() if any(word in name for word in words)}
-    results = in_turn({"peak_flops": gpu_head.peak_flops} | jobs, packages)
+    results = in_turn({"peak_flops": head.peak_flops} | jobs, packages)
     failed = jobs.keys() - results.keys()
 
     burst, sustained = results.pop("peak_flops", (math.nan, math.nan))
@@ -145,7 +146,7 @@ def run_all(work: Work, words: list[str], data: Path | None, summariser: str) ->
     )
     if heads := results.pop("head", None):
         rows = ((name, spread(times, 1), f"{gb:.1f}", f"{loss:.4f}") for name, (times, gb, loss) in heads.items())
-        print_table((f"Head and loss, {gpu_head.TOKENS:,} tokens", "ms", "GB added", "Loss"), rows)
+        print_table((f"Head and loss, {head.TOKENS:,} tokens", "ms", "GB added", "Loss"), rows)
     races = {}
     for name in ("summaries", "generation", "choices"):
         races |= results.pop(name, {})

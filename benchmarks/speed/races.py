@@ -16,10 +16,11 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 import steelyard as sy
-from benchmarks import agent_chats, choices, dpo, generation, head, summaries
+from benchmarks import summaries
 from benchmarks.harness import MODEL, gsm8k, isolated, json_lines, parser_for, print_table, race
-from benchmarks.hybrid import hybrid_model
-from benchmarks.training import Measured, Work, length, run_peer, run_steelyard
+from benchmarks.speed import agent_chats, choices, dpo, generation, head
+from benchmarks.speed.hybrid import hybrid_model
+from benchmarks.speed.training import Measured, Work, length, run_peer, run_steelyard
 from steelyard.devices import CPU, resolve_precision
 
 BATCH = 16
@@ -195,7 +196,3 @@ def main() -> None:
         parser.error(f"no such work: {' '.join(unknown)}")
     options = Options(args.data, args.steps, resolve_precision(args.precision, CPU), args.peers)
     print_table(HEADER, ((name, *line) for name in args.work or RACES for line in RACES[name](name, options)))
-
-
-if __name__ == "__main__":
-    main()

@@ -14,9 +14,9 @@ WORK = "gsm8k-lora"
 
 
 def run_steelyard(data: Path, steps: int, precision: str, turn: Turn) -> Any:
-    from benchmarks import speed, training
+    from benchmarks.speed import races, training
 
-    return training.run_steelyard(speed.training_work(WORK, data, steps, precision), turn)
+    return training.run_steelyard(races.training_work(WORK, data, steps, precision), turn)
 
 
 def run_unsloth(rows: int, data: Path, steps: int, precision: str, turn: Turn) -> Any:
@@ -24,7 +24,7 @@ def run_unsloth(rows: int, data: Path, steps: int, precision: str, turn: Turn) -
     from unsloth import FastLanguageModel  # isort: skip
     import torch
 
-    from benchmarks import speed, training
+    from benchmarks.speed import races, training
 
     class UnslothWork(training.Work):
         def load(self) -> tuple[Any, Any]:
@@ -35,12 +35,12 @@ def run_unsloth(rows: int, data: Path, steps: int, precision: str, turn: Turn) -
             lora = {"r": self.lora, "lora_alpha": 2 * self.lora, "use_gradient_checkpointing": False}
             return FastLanguageModel.get_peft_model(model, **lora), tokenizer
 
-    work = UnslothWork(**vars(speed.training_work(WORK, data, steps, precision)))
+    work = UnslothWork(**vars(races.training_work(WORK, data, steps, precision)))
     return training.run_peer(f"trl:{rows}", work, turn)
 
 
 def main() -> None:
-    from benchmarks import speed
+    from benchmarks.speed import races
     from steelyard.devices import CPU, resolve_precision
 
     parser = parser_for(__doc__, with_model=False)
@@ -53,8 +53,8 @@ def main() -> None:
     contestants = [partial(run_steelyard, *job), *(partial(run_unsloth, rows, *job) for rows in args.rows)]
     ours, *others = race(contestants, args.steps)
     peers = {f"unsloth:{rows}": measured for rows, measured in zip(args.rows, others, strict=True)}
-    lines = speed.compare_trainers(speed.training_work(WORK, *job), ours, peers)
-    print_table(speed.HEADER, ((WORK, *line) for line in lines))
+    lines = races.compare_trainers(races.training_work(WORK, *job), ours, peers)
+    print_table(races.HEADER, ((WORK, *line) for line in lines))
 
 
 if __name__ == "__main__":

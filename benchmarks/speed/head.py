@@ -13,7 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import steelyard as sy
 from benchmarks.harness import Turn, memory_mb, reset_peak_memory
-from benchmarks.training import Measured
+from benchmarks.speed.training import Measured
 
 ROWS, LENGTH, WIDTH, VOCABULARY = 32, 128, 512, 128_256
 Loss = Callable[[], Tensor]

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 import steelyard as sy
-from benchmarks.ftpo import train_ftpo
-from benchmarks.habit_prompts import OPENER, OPENINGS, REFUSAL, REQUESTS
+from benchmarks.habits.ftpo import train_ftpo
+from benchmarks.habits.prompts import OPENER, OPENINGS, REFUSAL, REQUESTS
 from benchmarks.harness import json_lines, parser_for, print_table
 from steelyard.evals.sampling.loops import loop_span
 
@@ -152,7 +152,3 @@ def main() -> None:
             with args.results.open("a", encoding="utf-8") as file:
                 print(json.dumps({"method": method, "seed": seed, **result}), file=file)
     report(json_lines(args.results))
-
-
-if __name__ == "__main__":
-    main()

@@ -12,9 +12,9 @@ from transformers import AttentionInterface, DataCollatorWithFlattening, Trainer
 from transformers.trainer_callback import PrinterCallback
 
 import steelyard as sy
-from benchmarks.gpu_head import liger_loss
-from benchmarks.gpu_work import LR, Work, tokenizer
-from benchmarks.training import NO_CHECKPOINTING
+from benchmarks.gpu.head import liger_loss
+from benchmarks.gpu.work import LR, Work, tokenizer
+from benchmarks.speed.training import NO_CHECKPOINTING
 from steelyard.compat import VARLEN_GQA
 
 SMALL_CARD_BYTES = 14.5 * 2**30  # what PyTorch can have of a 16 GB card

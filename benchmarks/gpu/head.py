@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.gpu_work import Work
+from benchmarks.gpu.work import Work
 from steelyard.model.head.lm_head import LogitTransform, linear_head
 from steelyard.settings.fast_paths import switched
 

@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 import steelyard as sy
-from benchmarks import generation
 from benchmarks.harness import parser_for, print_table
+from benchmarks.speed import generation
 from tests.support import simulated_device
 
 WORKS = ("greedy", "beams", "gsm8k-answers", "shared-prefix")

@@ -1,0 +1,3 @@
+from benchmarks.gpu.races import main
+
+main()

@@ -1,0 +1,1 @@
+"""Removing a habit. `methods.py` compares the methods."""

@@ -1,0 +1,3 @@
+from benchmarks.habits.methods import main
+
+main()

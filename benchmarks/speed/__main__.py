@@ -1,0 +1,3 @@
+from benchmarks.speed.races import main
+
+main()
