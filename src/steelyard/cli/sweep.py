@@ -24,7 +24,7 @@ from steelyard.report.verdict import judge
 from steelyard.runs.folder import RunFolder
 from steelyard.runs.report_file import check_report_path, write_report
 from steelyard.training.data.reuse import ReusedData
-from steelyard.training.identity import CannotResume
+from steelyard.training.resuming.identity import CannotResume
 from steelyard.training.run import RunInputs
 
 _AFFECT_THE_HOLDOUT = {"seed", "holdout", "data", "max_rows"}

@@ -34,6 +34,10 @@ class EarlyStopping:
         """Whether patience had run out when `state_dict` returned `state`."""
         return state["waited"] >= (self.settings.patience or math.inf)
 
+    def is_best(self, step: int) -> bool:
+        """Whether this step's model is the one to keep as `best/`."""
+        return self.keeps_best and self.best_step == step
+
     def update(self, metrics: Mapping[str, Any], step: int) -> None:
         """Updates the best step from the metrics of the sets that were evaluated after `step`."""
         if step == 0 and not any(value for name, value in metrics.items() if name.endswith("/partial")):

@@ -2,7 +2,6 @@
 
 import time
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,32 +12,27 @@ from steelyard.distributed.process_group import Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.running import EvalResult
 from steelyard.logging import warn
-from steelyard.model.loading import bases
-from steelyard.model.loading.lora import has_adapter
 from steelyard.progress import note, progress_bar
-from steelyard.runs.checkpoint import Checkpoint, Checkpoints
-from steelyard.runs.migrations import is_of_another_release, migrated_early_stopping, release_of
+from steelyard.runs.checkpoint import Checkpoint
 from steelyard.runs.records import read_metrics, read_overview
 from steelyard.runs.run_dir import RunDir
-from steelyard.settings.training import TrainSettings, seconds
+from steelyard.settings.training import TrainSettings
 from steelyard.training.callbacks import Callbacks
 from steelyard.training.data.reference import ReferenceScores
 from steelyard.training.data.step_provider import StepData, StepProvider
 from steelyard.training.data.train_data import TrainData
 from steelyard.training.early_stopping import EarlyStopping
 from steelyard.training.evaluation import EvalSchedule
-from steelyard.training.identity import LENGTH_SETTINGS
 from steelyard.training.optim import learning_rate
 from steelyard.training.output.loggers import RunLogger
 from steelyard.training.output.negatives.probe import NegativesProbe
-from steelyard.training.output.saved_model import ModelSaver
+from steelyard.training.resuming.identity import LENGTH_SETTINGS
+from steelyard.training.resuming.saver import Metrics, RunSaver
 from steelyard.training.signals import Interrupted, StopRequest
-from steelyard.training.step import DoesNotFit, StepResult, StepState, TrainStep
+from steelyard.training.step import DoesNotFit, StepResult, TrainStep
 from steelyard.training.step_metrics import DivergenceWarning, step_metrics
-from steelyard.version import __version__
 
 _MAX_NAMED_ROWS = 16
-Metrics = dict[str, Any]  # one line of metrics.jsonl
 
 
 class TrainLoop:
@@ -72,8 +66,6 @@ class TrainLoop:
         self.total_steps = total_steps
         self.ranks = ranks
         self.run_dir = run_dir
-        self.identity = identity
-        self.reference_scores = reference
         self.logger = logger
         self.step_provider: StepProvider = data.step_provider
         self.train_step = TrainStep(model, ranks, settings)
@@ -81,18 +73,26 @@ class TrainLoop:
         self.evals = EvalSchedule(data, settings, out, ranks)
         self.early_stopping = EarlyStopping(settings, has_eval_sets=bool(data.eval_sets))
         self.callbacks = Callbacks(settings.callbacks, model, tokenizer, ranks)
-        self.checkpoints: Checkpoints | None = None
-        self.saver: ModelSaver | None = None
+        self.saver: RunSaver | None = None
         if run_dir:
-            self.checkpoints = Checkpoints(run_dir.manifest, ranks)
-            self.saver = ModelSaver(model, tokenizer, settings, run_dir, ranks, data.sets.values())
+            self.saver = RunSaver(
+                model,
+                tokenizer,
+                data,
+                settings,
+                total_steps,
+                ranks,
+                run_dir,
+                identity,
+                self.train_step,
+                self.early_stopping,
+                reference,
+            )
         self.stop_request = StopRequest()
         self.divergence = DivergenceWarning(settings)
         self.negatives_probe = NegativesProbe(model, tokenizer, settings, ranks, run_dir)
         self.history: list[Metrics] = []
         self._owns_folder = False
-        self._saved_step: int | None = None
-        self._saved_at = time.monotonic()
 
     def start(self, config: dict[str, Any]) -> None:
         """Trains from step 0. `config` is what `config.yaml` will hold."""
@@ -111,6 +111,7 @@ class TrainLoop:
 
     def resume(self, checkpoint: Checkpoint, config: dict[str, Any]) -> None:
         """Continues training from a checkpoint."""
+        assert self.saver is not None
         step = checkpoint.step
         unlogged = checkpoint.unlogged_metrics
         note(f"Resuming after step {step:,}.")
@@ -119,7 +120,9 @@ class TrainLoop:
             last_lines = read_metrics(self.run_dir.path)[-1:] if has_ended else []
             if last_lines and last_lines[0]["step"] == step:
                 self.run_dir.keep_final_model(step)
-        self._restore(checkpoint)
+        self.history = self.saver.restore(checkpoint)
+        for metrics in self.history:
+            self.divergence.update(metrics)
         self._owns_folder = True
         if self.logger and self.run_dir:
             first_step = step if unlogged else step + 1
@@ -127,34 +130,9 @@ class TrainLoop:
             self.logger.begin(config, first_step)
             self.logger.start_trackers(first_step, [])
             self.run_dir.update_config({name: config[name] for name in LENGTH_SETTINGS})
-        if self._is_best(step):
-            self._save_model("best")
+        if self.early_stopping.is_best(step):
+            self.saver.save_model("best")
         self._loop(step, unlogged)
-
-    def is_finished(self, checkpoint: Checkpoint) -> bool:
-        """Whether the checkpoint is from the run's last step, and everything after that step has been written."""
-        assert self.run_dir is not None
-        path = self.run_dir.path
-        is_last = (
-            checkpoint.step >= self.total_steps
-            or self.early_stopping.had_stopped(checkpoint.early_stopping)
-            or self.step_provider.was_exhausted(checkpoint.state.get("step_source"))
-        )
-        has_model = (path / "model").is_dir() or not self.settings.save_model
-        # If the overview lacks `ended`, the run was killed while it saved. A missing overview counts as finished.
-        overview = read_overview(path)
-        has_ended = not overview or overview.get("ended") == "finished"
-        return self.ranks.broadcast(is_last and not checkpoint.unlogged_metrics and has_model and has_ended)
-
-    def load_finished(self, checkpoint: Checkpoint) -> None:
-        """Loads the final weights and the history of a finished run. It writes nothing."""
-        assert self.run_dir is not None
-        checkpoint.load(self.model, self.train_step.optimizer)
-        self.early_stopping.load_state_dict(checkpoint.early_stopping)
-        if self.early_stopping.should_stop and checkpoint.step < self.total_steps:
-            note(f"The run stopped early, after step {checkpoint.step:,}. To go on from there, raise patience.")
-        history = read_metrics(self.run_dir.path) if self.ranks.is_main else []
-        self.history = self.ranks.broadcast(history)
 
     def _loop(self, done: int, unlogged: Metrics | None = None) -> None:
         """Runs the steps after `done`. `unlogged` holds that step's metrics, if its evaluation was interrupted."""
@@ -208,8 +186,8 @@ class TrainLoop:
         if self.logger:
             self.logger.set_negatives_effect(effect)
             self.logger.write_overview()
-        if self.settings.save_model and self.run_dir:
-            self._save_model("model")
+        if self.settings.save_model and self.saver:
+            self.saver.save_model("model")
         else:
             self.train_step.check_weights()
 
@@ -330,108 +308,19 @@ class TrainLoop:
         is_stopped = self.early_stopping.should_stop or self.callbacks.should_stop or self.step_provider.is_exhausted
         return step == self.total_steps or is_stopped
 
-    def _is_best(self, step: int) -> bool:
-        return self.early_stopping.keeps_best and self.early_stopping.best_step == step
-
-    def _checkpoint_is_due(self, step: int, *, is_last: bool) -> bool:
-        """Whether `save_every`, or the end of the run, asks for a checkpoint."""
-        every = self.settings.save_every
-        has_checkpoint = self._saved_step is not None
-        if isinstance(every, int):
-            return step % every == 0 or is_last
-        if every == "never":
-            # Without a final checkpoint, a resume would take the earlier one for the latest state.
-            return is_last and has_checkpoint
-        overdue = self.ranks.any(time.monotonic() - self._saved_at >= seconds(every))
-        # If a callback has cut the run short, the user may mean to continue it later.
-        is_cut_short = self.callbacks.should_stop and step < self.total_steps
-        # The final checkpoint lets a finished run be extended. A run that keeps no model does not need it.
-        keeps_last = self.settings.save_model or self.settings.resume or has_checkpoint
-        return overdue or is_cut_short or (is_last and keeps_last)
-
     def _save_what_is_due(self, step: int, *, is_last: bool, stopping: bool) -> None:
-        due = self._checkpoint_is_due(step, is_last=is_last)
-        has_checkpoint = self._saved_step is not None
-        # `best/` must never be ahead of the last checkpoint, or a resumed run would not know what it holds.
-        if step and (due or stopping or (self._is_best(step) and has_checkpoint)):
+        if not self.saver:
+            return
+        is_cut_short = self.callbacks.should_stop and step < self.total_steps
+        is_due = self.saver.is_checkpoint_due(step, is_last=is_last, is_cut_short=is_cut_short)
+        if step and (is_due or stopping):
             self._save_checkpoint(step)
-        if self._is_best(step):
-            self._save_model("best")
+        if self.early_stopping.is_best(step):
+            self.saver.save_model("best")
 
     def _save_checkpoint(self, step: int, unlogged: Metrics | None = None) -> None:
-        if not self.run_dir or not self.checkpoints or not self.saver:
-            return
-        self.train_step.check_weights()
-        self.saver.save_base()
-        if not (self._is_last(step) and self.settings.save_model):
-            self.saver.save_start()
-        if self.ranks.is_main:
-            self.run_dir.flush_log()
-        state = {  # these keys are part of the checkpoint format
-            "steelyard": __version__,
-            "step": step,
-            "total_steps": self.total_steps,
-            "stop_tokens": self.data.stop_tokens,
-            "base": bases.record_of(self.model).model_dump() if has_adapter(self.model) else None,
-            "unrecorded": unlogged,
-            "watch": self.early_stopping.state_dict(),
-            "micro_batch_tokens": self.settings.micro_batch_tokens,
-            "adjustments": self.ranks.all_gather(asdict(self.train_step.state)),
-            "step_source": self.step_provider.state_at(step),
-            **self.identity,
-        }
-        if step == self._saved_step:
-            self.checkpoints.update_state(state)
-        else:
-            self.checkpoints.save(state, self.model, self.train_step.optimizer, self.reference_scores.values)
-        self.checkpoints.prune(self.settings.keep_checkpoints, self.early_stopping.best_step, up_to=step)
-        self.ranks.barrier()
-        self._saved_step = step
-        self._saved_at = time.monotonic()
-
-    def _restore(self, checkpoint: Checkpoint) -> None:
-        """Loads all that `_save_checkpoint` saved, and removes from the run's folder what was written later."""
-        assert self.run_dir is not None
-        assert self.checkpoints is not None
-        state = checkpoint.state
-        step = checkpoint.step
-        optimizer = self.train_step.optimizer
-        self.early_stopping.load_state_dict(migrated_early_stopping(state, self.early_stopping.lower_is_better))
-        other_release = release_of(state) if is_of_another_release(state) else None
-        self.step_provider.load_state_dict(state.get("step_source"), other_release)
-        step_state = StepState(**checkpoint.step_state(self.ranks.rank))
-        # A changed setting means another machine or the user's choice, and either one overrides the saved size.
-        if state["micro_batch_tokens"] != self.settings.micro_batch_tokens:
-            step_state.micro_batch_tokens = self.train_step.state.micro_batch_tokens
-        self.train_step.state = step_state
-
-        # If a later checkpoint was damaged, `best/` may be from a step that is about to be discarded.
-        best_step = self.early_stopping.best_step
-        checkpoints = self.checkpoints
-
-        def best_to_restore() -> Checkpoint | None:
-            if best_step and self._is_best(best_step) and checkpoints.has_later(step):
-                return checkpoints.at(best_step)
-            return None
-
-        if best := self.ranks.on_main(best_to_restore):
-            best.load(self.model, optimizer)
-            self._save_model("best", best.step)
-        checkpoint.load(self.model, optimizer)
-        self.ranks.barrier()
-
-        last_logged = step - 1 if checkpoint.unlogged_metrics else step
-        history = self.run_dir.rewind(last_logged) if self.ranks.is_main else []
-        self.history = self.ranks.broadcast(history)
-        for metrics in self.history:
-            self.divergence.update(metrics)
-        self.checkpoints.prune(self.settings.keep_checkpoints, best_step, up_to=step)
-        self._saved_step = step
-
-    def _save_model(self, name: str, step: int | None = None) -> None:
         if self.saver:
-            self.train_step.check_weights()
-            self.saver.save(name, step)
+            self.saver.save_checkpoint(step, is_last=self._is_last(step), unlogged=unlogged)
 
     def _stop_is_requested(self) -> bool:
         return self.ranks.any(bool(self.stop_request.signal_number))

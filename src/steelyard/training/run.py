@@ -52,8 +52,6 @@ from steelyard.training.data.reference import ReferenceScores, check_other_model
 from steelyard.training.data.reuse import ReusedData
 from steelyard.training.data.rounds import Trainee
 from steelyard.training.data.train_data import TrainData
-from steelyard.training.finished import complete_finished_run, recorded_result
-from steelyard.training.identity import identity_of
 from steelyard.training.loop import TrainLoop
 from steelyard.training.model_checks import warn_of_untrained_tokens
 from steelyard.training.output.loggers import RunLogger
@@ -62,7 +60,9 @@ from steelyard.training.output.result import TrainResult
 from steelyard.training.output.runtime import runtime_of
 from steelyard.training.output.trackers import check_installed
 from steelyard.training.resolve import check_shardable, fit_to_memory, hardware_of, with_defaults
-from steelyard.training.resume import Resumption, Start
+from steelyard.training.resuming.finished import complete_finished_run, recorded_result
+from steelyard.training.resuming.identity import identity_of
+from steelyard.training.resuming.start import Resumption, Start
 from steelyard.version import __version__
 
 
@@ -175,8 +175,8 @@ class Run:
             checkpoint = start.checkpoint
             if checkpoint is None:
                 loop.start(config)
-            elif loop.is_finished(checkpoint):
-                loop.load_finished(checkpoint)
+            elif loop.saver and loop.saver.is_finished(checkpoint):
+                loop.history = loop.saver.load_finished(checkpoint)
                 assert self.run_dir is not None
                 complete_finished_run(self.run_dir, settings, self.ranks)
             else:

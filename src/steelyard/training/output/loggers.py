@@ -30,7 +30,7 @@ from steelyard.settings.training import TrainSettings
 from steelyard.training.data.train_data import TrainData
 from steelyard.training.output.hub import push_to_hub
 from steelyard.training.output.trackers import Trackers
-from steelyard.training.resume import Start
+from steelyard.training.resuming.start import Start
 from steelyard.version import __version__
 
 _MAX_WARNINGS = 100

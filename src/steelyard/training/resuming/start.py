@@ -16,7 +16,7 @@ from steelyard.runs.run_dir import RunDir
 from steelyard.settings.hints import spelled
 from steelyard.settings.training import TrainSettings
 from steelyard.training.data.train_data import TrainData
-from steelyard.training.identity import LENGTH_SETTINGS, CannotResume, check_resumable, check_same, refusal
+from steelyard.training.resuming.identity import LENGTH_SETTINGS, CannotResume, check_resumable, check_same, refusal
 
 
 @dataclass(frozen=True)
