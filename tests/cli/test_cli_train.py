@@ -23,6 +23,11 @@ def test_help_imports_no_heavy_library(arguments):
     assert not imported & {b"torch", b"transformers", b"numpy"}
 
 
+def test_help_lists_each_objectives_module():
+    run = subprocess.run([sys.executable, "-m", "steelyard", "train", "--help"], capture_output=True, text=True)
+    assert "one of: weighted, choices, dft, distill, dpo, kto." in " ".join(run.stdout.split())
+
+
 def test_flags_override_yaml_and_the_saved_config_runs_again(command, model_folder, jsonl, tmp_path):
     jsonl(ROWS)
     (tmp_path / "run.yaml").write_text(f"model: {model_folder}\ndata: data.jsonl\nlr: 1e-3\nbatch_size: 6\nlora: 2\n")

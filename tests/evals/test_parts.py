@@ -77,3 +77,12 @@ def test_a_list_of_examples_keeps_them(model, tokenizer):
     assert part_losses(model, tokenizer, examples) == pytest.approx(expected)
     chats = sy.encode([{"prompt": "one", "completion": "two"}], tokenizer, chat=True)
     assert part_losses(model, tokenizer, list(chats)) == {}
+
+
+def test_a_runs_closing_summary_shows_each_part_after_its_sets_loss(model, tokenizer):
+    rows = [{"pieces": PIECES}]
+    result = sy.train(model, tokenizer, rows, evals={"v": rows}, progress=False)
+    lines = [line.split() for line in repr(result).splitlines() if line.strip().startswith("v/")]
+    assert lines[0][0] == "v/loss"
+    assert sorted(line[0] for line in lines[1:]) == ["v/loss/part=answer", "v/loss/part=steps"]
+    assert all(f"{result.metrics[line[0]]:.4f}" in line for line in lines)

@@ -41,6 +41,15 @@ def main_metrics(lines: Sequence[Mapping[str, Any]]) -> list[str]:
     return [name for name in set_metrics(lines) if not _is_detail(name.partition("/")[2])]
 
 
+def with_parts(names: Sequence[str], metrics: Mapping[str, Any]) -> list[str]:
+    """Follows each set's loss with the losses of its named parts, such as `val/loss/part=answer`."""
+    extended = []
+    for name in names:
+        extended.append(name)
+        extended += [other for other in metrics if other.startswith(f"{name}/part=")]
+    return extended
+
+
 def _is_detail(metric: str) -> bool:
     return metric in _DETAILS or (metric.startswith("pass@") and metric != "pass@1")
 

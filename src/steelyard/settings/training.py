@@ -29,12 +29,14 @@ def _steps_or_time(value: Any, _: Any) -> Any:
 Negatives = Literal["auto", "tokens", "rows", "contrast"]
 
 
-def _known_objective(value: Any) -> Any:
-    """Accepts a function, or the name of a module in `losses/objectives`.
+def _objective_names() -> list[str]:
+    """Lists the modules in `losses/objectives`. Those that `negatives` chooses between go by the name `weighted`."""
+    return [name for name in ("weighted", *plugin_names(OBJECTIVES)) if name not in get_args(Negatives)]
 
-    The modules that `negatives` chooses between are variants of `weighted`, so they are not accepted here.
-    """
-    names = [name for name in ("weighted", *plugin_names(OBJECTIVES)) if name not in get_args(Negatives)]
+
+def _known_objective(value: Any) -> Any:
+    """Accepts a function, or the name of an objective."""
+    names = _objective_names()
     if value in get_args(Negatives):
         raise ValueError(f"That is a variant of the objective weighted. Set negatives to {value}")
     if not (callable(value) or is_function_name(value) or value in names):
@@ -81,9 +83,11 @@ class SamplerSettings(Settings):
 class ObjectiveSettings(Settings):
     """What is minimised."""
 
-    objective: _Objective = "weighted"
-    """The training loss: weighted (weighted cross-entropy), distill, dft, dpo, kto or choices. You can also give your
-    own function (targets), or its name as file.py:name."""
+    objective: _Objective = Field(
+        default="weighted",
+        description=f"The training loss, one of: {', '.join(_objective_names())}. weighted is weighted cross-entropy. "
+        "You can also give your own function (targets), or its name as file.py:name.",
+    )
     negatives: Negatives = "auto"
     """How text with a negative weight is penalised. tokens penalises each token separately, and rows penalises a row's
     negative tokens together. auto uses tokens for marked spans, and rows for answers that are bad as a whole."""

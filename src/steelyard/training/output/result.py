@@ -11,7 +11,7 @@ from steelyard.colours import printable, printable_lines
 from steelyard.errors import SteelyardError, counted
 from steelyard.model.introspect import transformer_of
 from steelyard.progress import show
-from steelyard.report.metrics import main_metrics, with_stderr
+from steelyard.report.metrics import main_metrics, with_parts, with_stderr
 from steelyard.report.next_steps import next_commands
 from steelyard.report.terminal import as_text, table
 from steelyard.report.verdict import Verdict, judge
@@ -128,7 +128,7 @@ class ClosingSummary:
         return f"Trained {counted(last['step'], 'step')} in {last['elapsed']:,.0f} s; the loss {loss}. {memory}"
 
     def _evaluations(self) -> tuple[list[str], list[list[str]]]:
-        """Tabulates each set's main metrics at step 0, at the best step and at the end."""
+        """Tabulates each set's main metrics and named parts at step 0, at the best step and at the end."""
         best_step = self._result.best_step
         steps = {0, best_step, self._result.metrics.get("step")}
         lines = {line["step"]: line for line in self._result.history if line["step"] in steps}
@@ -136,7 +136,7 @@ class ClosingSummary:
         for step in lines:
             header.append(f"step {step:,} (best)" if step == best_step else f"step {step:,}")
         rows = []
-        for name in main_metrics(list(lines.values())):
+        for name in with_parts(main_metrics(list(lines.values())), self._result.metrics):
             rows.append([name, *(with_stderr(line, name) for line in lines.values())])
         return header, rows
 
