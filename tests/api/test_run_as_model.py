@@ -192,3 +192,22 @@ def test_another_tools_config_beside_a_model_is_not_read(model_folder, tmp_path)
     shutil.copytree(model_folder, tmp_path / "model")
     (tmp_path / "config.yaml").write_text("a: !include b.yaml")
     assert sy.load(tmp_path / "model")[0].name_or_path == str(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("call", "name"), [(sy.predict, "a.csv"), (sy.sample, "a.parquet"), (sy.score, "a.XLSX"), (sy.score, "a.jsonl.gz")]
+)
+def test_a_file_name_that_promises_another_format_is_refused(call, name, model, tokenizer, tmp_path):
+    with pytest.raises(sy.SteelyardError, match=r"written as JSON Lines.*\.jsonl\.$"):
+        call(model, tokenizer, [{"prompt": "one", "completion": " two"}], out=tmp_path / name)
+    assert not (tmp_path / name).exists()
+
+
+def test_a_folder_needs_no_tokenizer_if_one_is_given(model, tokenizer, tmp_path):
+    model.save_pretrained(tmp_path / "bare")
+    rows = {"v": [{"prompt": "one", "completion": " two"}]}
+    expected = sy.evaluate(model, tokenizer, rows)["v/loss"]
+    assert sy.evaluate(tmp_path / "bare", tokenizer, rows, precision="fp32")["v/loss"] == pytest.approx(expected)
+    assert "one" in repr(sy.inspect(rows["v"], tokenizer, model=tmp_path / "bare"))
+    result = sy.train(tmp_path / "bare", tokenizer, rows["v"], **USUAL)
+    assert result.history[0]["loss"] == pytest.approx(expected)

@@ -66,8 +66,7 @@ class ModelArguments:
             if not self.origin.brings_settings:
                 warn_of_unused_run(self.saved.name, settings.get("chat"))
             self._loading = _pop_settings(WeightsSettings, self.given)
-            self.config, own_tokenizer = self.saved.config_and_tokenizer(self._loading)
-            self.tokenizer = own_tokenizer if tokenizer is None else tokenizer
+            self.config, self.tokenizer = self.saved.config_and_tokenizer(self._loading, tokenizer)
         else:
             refuse_run_choice(settings)
             self._model = model

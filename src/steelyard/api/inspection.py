@@ -51,7 +51,7 @@ def inspect(
     if not hasattr(tokenizer, "eos_token_id"):
         raise SteelyardError(f"Expected the data and then a tokenizer, not {type(tokenizer).__name__}.")
     if saved and (model is None or model is name):
-        model = saved.config_and_tokenizer(parsed)[0]
+        model = saved.config_and_tokenizer(parsed, tokenizer)[0]
     if parsed.add_tokens:
         tokenizer = copy.deepcopy(tokenizer)
     new_tokens = add_tokens(tokenizer, parsed.add_tokens)

@@ -44,7 +44,7 @@ def score(model: Any, tokenizer: Any, data: Any, **settings: Any) -> list[dict[s
 def scored_rows(call: ModelArguments, data: Any, ranks: Ranks) -> Iterator[dict[str, Any]]:
     """Does the work of `score`, and yields each row once it is written."""
     parsed = call.parse(ScoreCall, data, predicts=False, without=("top_logprobs",))
-    file = new_rows_file(parsed.out, call.inputs(data)) if ranks.is_main else None
+    file = new_rows_file(parsed.out, call.inputs(data), may_be_parquet=True) if ranks.is_main else None
     if isinstance(data, list) and not data:
         return
     if is_encoded(data):

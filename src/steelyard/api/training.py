@@ -76,8 +76,6 @@ def run_by_name(inputs: RunInputs, tokenizer: Any, settings: Mapping[str, Any]) 
         if not inputs.evals:
             inputs = replace(inputs, evals=recorded_sets(recorded))
     parsed = parse(TrainSettings, prompting_of(saved.origin, inputs.data, given) | given)
-    config, own_tokenizer = saved.config_and_tokenizer(parsed)
-    if tokenizer is None:
-        tokenizer = own_tokenizer
+    config, tokenizer = saved.config_and_tokenizer(parsed, tokenizer)
     run = Run(inputs, config, tokenizer, parsed)
     return run, partial(saved.weights, parsed, mesh=run.mesh)

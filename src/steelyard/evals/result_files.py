@@ -15,6 +15,7 @@ from steelyard.ledger import Ledger
 
 SO_FAR = ".so-far"
 _LEDGER = ".results.jsonl"
+_OTHER_FORMATS = (".arrow", ".csv", ".feather", ".gz", ".parquet", ".tsv", ".xlsx")
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,14 @@ def results_file(out: str | None, name: str, inputs: Iterable[Path]) -> RowsFile
     return RowsFile(path, ledger)
 
 
-def new_rows_file(out: str | None, inputs: Iterable[Path]) -> RowsFile | None:
+def new_rows_file(out: str | None, inputs: Iterable[Path], *, may_be_parquet: bool = False) -> RowsFile | None:
     """Returns the file that the setting `out` names, which must not exist yet."""
     if not out:
         return None
     path = Path(out).expanduser()
+    suffix = path.suffix.lower()
+    if suffix in _OTHER_FORMATS and not (may_be_parquet and suffix == ".parquet"):
+        raise SteelyardError(f"out: the rows are written as JSON Lines, and not as {suffix}. End the name in .jsonl.")
     if os.path.lexists(path):
         raise SteelyardError(f"out: {out} exists. Name a new file.")
     check_no_input(path, inputs)

@@ -52,14 +52,14 @@ class SavedModel:
             return self.files
         return base
 
-    def config_and_tokenizer(self, settings: WeightsSettings) -> tuple[Any, Any]:
-        """Loads the config and the tokenizer, without touching the weights."""
+    def config_and_tokenizer(self, settings: WeightsSettings, given: Any = None) -> tuple[Any, Any]:
+        """Loads the config, and the tokenizer unless one is `given`. It does not touch the weights."""
+        if not self._is_rebuilt:
+            return load_config_and_tokenizer(self.files, settings, given)
         config, tokenizer = load_config_and_tokenizer(self.files, settings)
-        if self._is_rebuilt:
-            tokenizer, new_tokens = self._tokenizer_of_run(tokenizer, settings)
-            config = lora.config_with_tokens(config, new_tokens)
-            tokenizer.chat_template = self.origin.config.get("chat_template") or tokenizer.chat_template
-        return config, tokenizer
+        tokenizer, new_tokens = self._tokenizer_of_run(tokenizer, settings)
+        tokenizer.chat_template = self.origin.config.get("chat_template") or tokenizer.chat_template
+        return lora.config_with_tokens(config, new_tokens), tokenizer if given is None else given
 
     def weights(self, settings: ModelSettings, *, mesh: Any = None, **options: Any) -> Any:
         """Loads the model, with no new adapter. The options are those of `load_weights`."""

@@ -33,23 +33,29 @@ from steelyard.model.loading import adapters, first_weights, quantisation
 from steelyard.settings.model import ModelSettings, WeightsSettings
 
 
-def load_config_and_tokenizer(name: str, settings: WeightsSettings) -> tuple[Any, Any]:
-    """Loads the config and the tokenizer, without touching the weights."""
+def load_config_and_tokenizer(name: str, settings: WeightsSettings, tokenizer: Any = None) -> tuple[Any, Any]:
+    """Loads the config, and the tokenizer unless one is given. It does not touch the weights."""
     name = resolve_model_path(name)
     config = _load_config(name, settings)
     base = adapters.adapter_base(name) or name
-    with _explaining_errors(base):
-        has_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
-        tokenizer_name = name if has_tokenizer else base
-        tokenizer = AutoTokenizer.from_pretrained(tokenizer_name, trust_remote_code=settings.trust_remote_code)
+    if tokenizer is None:
+        tokenizer = _load_tokenizer(name, base, settings)
     if base != name:
         text_config = config.get_text_config(decoder=True)
         with _explaining_adapter_errors(name):
             text_config.vocab_size = config.vocab_size = adapters.adapter_vocabulary(name, text_config.vocab_size)
+    return config, tokenizer
+
+
+def _load_tokenizer(name: str, base: str, settings: WeightsSettings) -> Any:
+    has_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
+    with _explaining_errors(base):
+        folder = name if has_tokenizer else base
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
     # Given no files, transformers builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise SteelyardError(f"model: {name!r} has no tokenizer. Add one with tokenizer.save_pretrained.")
-    return config, tokenizer
+    return tokenizer
 
 
 def load_weights(
