@@ -26,6 +26,7 @@ from benchmarks.speed.training import LR
 HEADER = ("Fast path", "Work", "Rows", "Pairs of steps", "With, s", "Without, s", "Median gain (range)")
 MIN_PAIRS = 2
 MAX_STEPS = 1000
+WARM_UP_STEPS = 2  # one with the fast path and one without
 
 
 class FastPath(NamedTuple):
@@ -66,16 +67,17 @@ class Alternation(ExitStack):
 
     def __init__(self, fast_path: FastPath, budget: float) -> None:
         super().__init__()
-        self.fast_path, self.budget = fast_path, budget
+        self.fast_path = fast_path
+        self.budget = budget  # seconds of timed steps
         self.steps = 0
-        self.seconds: dict[bool, list[float]] = {True: [], False: []}
+        self.seconds: dict[bool, list[float]] = {True: [], False: []}  # with and without the fast path
         self.switched = self.enter_context(ExitStack())
         self.enter_context(register_optimizer_step_pre_hook(self.end_step))
         self.enter_context(register_optimizer_step_post_hook(self.start_step))
         self.start_step()
 
     def start_step(self, *_: Any) -> None:
-        # On, off, off, on: neither side always comes first.
+        # The order is on, off, off, on, so that neither side always comes first.
         self.is_on = self.steps % 4 in (0, 3)
         self.switched.close()
         value = self.fast_path.on if self.is_on else self.fast_path.off
@@ -85,18 +87,20 @@ class Alternation(ExitStack):
 
     def end_step(self, *_: Any) -> None:
         self.steps += 1
-        if self.steps > 2:  # each side has one step to warm up
+        if self.steps > WARM_UP_STEPS:
             self.seconds[self.is_on].append(time.perf_counter() - self.start)
         on, off = self.seconds.values()
         if len(on) == len(off) >= MIN_PAIRS and sum(on + off) >= self.budget:
             raise _Done
 
 
-def train(steps: Alternation, workload: str, rows: int, data: Path) -> None:
+def train(workload: str, rows: int, data: Path) -> None:
+    """Repeats a training step. The optimizer's hooks tell the `Alternation` when each step starts and ends."""
     precision = "bf16" if workload.endswith("-bf16") else "fp32"
     work = training_work(workload.removesuffix("-bf16"), data, 1, precision)
     settings = {"batch_size": rows, "max_steps": MAX_STEPS, "lr": LR, "precision": precision}
-    sy.train(*work.load(), work.steps[0][:rows], progress=False, **settings)
+    model, tokenizer = work.load()
+    sy.train(model, tokenizer, work.steps[0][:rows], progress=False, **settings)
 
 
 def generate(steps: Alternation, workload: str, rows: int, data: Path) -> None:
@@ -110,9 +114,12 @@ def generate(steps: Alternation, workload: str, rows: int, data: Path) -> None:
 
 
 def measure(name: str, workload: str, data: Path, budget: float) -> tuple[Any, ...]:
-    rows, repeat = FAST_PATHS[name].workloads[workload], generate if workload in generation.PEERS else train
+    rows = FAST_PATHS[name].workloads[workload]
     with suppress(_Done), Alternation(FAST_PATHS[name], budget) as steps:
-        repeat(steps, workload, rows, data)
+        if workload in generation.PEERS:
+            generate(steps, workload, rows, data)
+        else:
+            train(workload, rows, data)
     on, off = steps.seconds.values()
     gains = np.divide(off, on) - 1
     gain = f"{median(gains):+.1%} ({gains.min():+.0%} to {gains.max():+.0%})"

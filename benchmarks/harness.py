@@ -29,28 +29,40 @@ def parser_for(description: str | None, *, with_model: bool = True) -> argparse.
 
 
 def isolated(work: Callable[..., Result], *args: Any, keep_freed_memory: bool = True) -> Result:
-    """`work(*args)` in a process of its own."""
+    """Runs `work(*args)` in a new process, and returns its result."""
+    environment = dict(_QUIET)
+    if keep_freed_memory:
+        environment |= _KEEP_FREED_MEMORY
     with (
-        patch.dict(os.environ, _QUIET | (_KEEP_FREED_MEMORY if keep_freed_memory else {})),
+        patch.dict(os.environ, environment),
         ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool,
     ):
         return pool.submit(work, *args).result()
 
 
 class Turn:
-    """One contestant's place in a race. While it works, all others wait."""
+    """One contestant's place in a race, and its clock. While one contestant works, all the others wait.
+
+    All contestants share a barrier. Each time that they pass it, the next contestant's turn begins.
+    """
 
     def __init__(self, barrier: Any, place: int, contestants: int, rounds: int) -> None:
-        self.barrier, self.place, self.contestants, self.rounds = barrier, place, contestants, rounds
+        self.barrier = barrier
+        self.place = place
+        self.contestants = contestants
+        self.rounds = rounds
         self.seconds: list[float] = []  # of each turn
         self._start: float | None = None
 
     def __call__(self, *_: Any) -> float:
-        """Call it once when ready, and then at the end of each turn. It returns when the next is due."""
-        waits = 1 + self.place
-        if self._start is not None:
+        """Call this once when ready, and then at the end of each turn. It returns when the next turn is due."""
+        if self._start is None:
+            waits = 1 + self.place  # until all are ready, and then for the turns of those in front
+        else:
             self.seconds.append(time.perf_counter() - self._start)
-            waits = self.contestants - (self.place if len(self.seconds) == self.rounds else 0)
+            waits = self.contestants
+            if len(self.seconds) == self.rounds:
+                waits -= self.place  # those in front have no more turns
         for _wait in range(waits):
             self.barrier.wait()
         self._start = time.perf_counter()
@@ -58,8 +70,9 @@ class Turn:
 
 
 def race(contestants: Sequence[Callable[[Turn], Result]], rounds: int) -> list[Result]:
-    """Each in a process of its own. They alternate, so that a drift in the machine's speed meets all alike."""
-    context, count = multiprocessing.get_context("spawn"), len(contestants)
+    """Runs each contestant in its own process. They take turns, so a drift in the machine's speed affects all alike."""
+    context = multiprocessing.get_context("spawn")
+    count = len(contestants)
     with (
         patch.dict(os.environ, _QUIET | _KEEP_FREED_MEMORY),
         context.Manager() as manager,
@@ -69,19 +82,21 @@ def race(contestants: Sequence[Callable[[Turn], Result]], rounds: int) -> list[R
         jobs = [pool.submit(run, Turn(barrier, place, count, rounds)) for place, run in enumerate(contestants)]
         done, _ = wait(jobs, return_when=FIRST_EXCEPTION)
         barrier.abort()
-        for job in done:  # a failure, before the broken barrier that it causes
+        # If a contestant has failed, raise its error, and not the others' errors about the broken barrier.
+        for job in done:
             job.result()
         return [job.result() for job in jobs]
 
 
 def memory_mb(field: str = "VmHWM") -> float:
-    """This process's peak resident memory, or with `VmRSS` its present one. Linux only."""
+    """Returns this process's peak resident memory, or with `VmRSS` its current one. It works only on Linux."""
     status = Path("/proc/self/status").read_text()
-    return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) * 1024 / 1e6
+    kibibytes = int(re.findall(rf"{field}:\s+(\d+)", status)[0])
+    return kibibytes * 1024 / 1e6
 
 
 def reset_peak_memory() -> None:
-    Path("/proc/self/clear_refs").write_text("5")
+    Path("/proc/self/clear_refs").write_text("5")  # Linux's command to reset VmHWM
 
 
 def json_lines(path: Path) -> list[dict[str, Any]]:
@@ -89,17 +104,21 @@ def json_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def gsm8k(data: Path, split: str, reasoning: float = 1, result: float = 1) -> list[dict[str, Any]]:
-    """Rows of pieces: the question as context, then the reasoning and the `#### 18` line with these weights."""
+    """Returns rows of pieces: the question as context, then the reasoning and the `#### 18` line with these weights."""
     rows = []
     for row in json_lines(data / "gsm8k" / f"{split}.jsonl"):
         steps, mark, number = row["answer"].rpartition("####")
-        texts, weights = (row["question"] + "\n", steps, mark + number), (0, reasoning, result)
-        rows.append({"pieces": [{"text": t, "weight": w} for t, w in zip(texts, weights, strict=True)]})
+        pieces = [
+            {"text": row["question"] + "\n", "weight": 0},
+            {"text": steps, "weight": reasoning},
+            {"text": mark + number, "weight": result},
+        ]
+        rows.append({"pieces": pieces})
     return rows
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Markdown, under a line that names the machine."""
+    """Prints a Markdown table, under a line that names the machine."""
     import torch
 
     from steelyard.devices import processor

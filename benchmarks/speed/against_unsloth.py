@@ -19,8 +19,8 @@ def run_steelyard(data: Path, steps: int, precision: str, turn: Turn) -> Any:
     return training.run_steelyard(races.training_work(WORK, data, steps, precision), turn)
 
 
-def run_unsloth(rows: int, data: Path, steps: int, precision: str, turn: Turn) -> Any:
-    """Unsloth's model in its `SFTTrainer`, without padding and without checkpointing."""
+def run_unsloth(batch_size: int, data: Path, steps: int, precision: str, turn: Turn) -> Any:
+    """Trains Unsloth's model in its `SFTTrainer`, without padding and without checkpointing."""
     from unsloth import FastLanguageModel  # isort: skip
     import torch
 
@@ -36,7 +36,7 @@ def run_unsloth(rows: int, data: Path, steps: int, precision: str, turn: Turn) -
             return FastLanguageModel.get_peft_model(model, **lora), tokenizer
 
     work = UnslothWork(**vars(races.training_work(WORK, data, steps, precision)))
-    return training.run_peer(f"trl:{rows}", work, turn)
+    return training.run_peer(f"trl:{batch_size}", work, turn)
 
 
 def main() -> None:
@@ -46,13 +46,14 @@ def main() -> None:
     parser = parser_for(__doc__, with_model=False)
     parser.add_argument("--steps", type=int, default=10, help="timed steps of each contestant")
     parser.add_argument("--precision", default="auto", help="by default the faster one here")
-    parser.add_argument("--rows", type=int, nargs="+", default=[2, 4], help="Unsloth's rows in one forward pass")
+    parser.add_argument("--rows", type=int, nargs="+", default=[2, 4], help="Unsloth's examples in one forward pass")
     args = parser.parse_args()
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
     job = (args.data, args.steps, resolve_precision(args.precision, CPU))
-    contestants = [partial(run_steelyard, *job), *(partial(run_unsloth, rows, *job) for rows in args.rows)]
+    contestants = [partial(run_steelyard, *job)]
+    contestants += [partial(run_unsloth, batch_size, *job) for batch_size in args.rows]
     ours, *others = race(contestants, args.steps)
-    peers = {f"unsloth:{rows}": measured for rows, measured in zip(args.rows, others, strict=True)}
+    peers = {f"unsloth:{size}": measured for size, measured in zip(args.rows, others, strict=True)}
     lines = races.compare_trainers(races.training_work(WORK, *job), ours, peers)
     print_table(races.HEADER, ((WORK, *line) for line in lines))
 

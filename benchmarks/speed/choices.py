@@ -4,7 +4,8 @@ Everyone is timed from text to scores, after one question to warm up.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ BATCH_SIZES = {
     "lsat": ((1, 2, 5), 1),
 }
 WARM_UP = [{"query": "Is this warm?", "choices": ["Yes it is", "No"]}]
+_SHOTS = 5
+_LSAT_PASSAGES = 2
 
 
 class Scored(NamedTuple):
@@ -32,7 +35,19 @@ class Scored(NamedTuple):
 
 
 def workloads(data: Path, count: int = 64) -> dict[str, Rows]:
-    arc = [
+    """Returns the rows of each workload. `count` is the number of ARC's questions."""
+    arc = _arc_rows(data)
+    shots = "".join(f"{row['query']} {row['choices'][row['answer']]}\n\n" for row in arc[:_SHOTS])
+    questions = arc[_SHOTS : _SHOTS + count]
+    return {
+        "arc": questions,
+        "arc-5-shot": [row | {"query": shots + row["query"]} for row in questions],
+        "lsat": _lsat_rows(data),
+    }
+
+
+def _arc_rows(data: Path) -> Rows:
+    return [
         {
             "query": f"Question: {row['question']}\nAnswer:",
             "choices": row["choices"]["text"],
@@ -40,27 +55,33 @@ def workloads(data: Path, count: int = 64) -> dict[str, Rows]:
         }
         for row in json_lines(data / "arc" / "easy_validation.jsonl")
     ]
-    shots = "".join(f"{row['query']} {row['choices'][row['answer']]}\n\n" for row in arc[:5])
-    lsat = json_lines(data / "agieval_lsat" / "lsat-rc.jsonl")
-    passages = list(dict.fromkeys(row["passage"] for row in lsat))[:2]
-    return {
-        "arc": arc[5 : 5 + count],
-        "arc-5-shot": [row | {"query": shots + row["query"]} for row in arc[5 : 5 + count]],
-        "lsat": [
-            {
-                "query": f"{row['passage']}\nQuestion: {row['question']}\nAnswer:",
-                "choices": [option[3:] for option in row["options"]],
-                "answer": "ABCDE".index(row["label"]),
-            }
-            for row in lsat
-            if row["passage"] in passages
-        ],
-    }
 
 
-def token_rows(rows: Rows) -> list[list[int]]:
-    texts = [f"{row['query']} {choice}" for row in rows for choice in row["choices"]]
+def _lsat_rows(data: Path) -> Rows:
+    """Returns all the questions on the first few passages."""
+    rows = json_lines(data / "agieval_lsat" / "lsat-rc.jsonl")
+    passages = list(dict.fromkeys(row["passage"] for row in rows))[:_LSAT_PASSAGES]
+    return [
+        {
+            "query": f"{row['passage']}\nQuestion: {row['question']}\nAnswer:",
+            "choices": [option[len("(A)") :] for option in row["options"]],
+            "answer": "ABCDE".index(row["label"]),
+        }
+        for row in rows
+        if row["passage"] in passages
+    ]
+
+
+def token_sequences(rows: Rows) -> list[list[int]]:
+    """Returns the tokens of each choice, with its question."""
+    texts = [f"{query} {choice}" for query, choice in _queries_and_choices(rows)]
     return AutoTokenizer.from_pretrained(MODEL)(texts)["input_ids"]
+
+
+def _queries_and_choices(rows: Rows) -> Iterator[tuple[str, str]]:
+    for row in rows:
+        for choice in row["choices"]:
+            yield row["query"], choice
 
 
 def lm_eval_scorer(model: Any, tokenizer: Any, batch_size: int) -> Scorer:
@@ -70,10 +91,11 @@ def lm_eval_scorer(model: Any, tokenizer: Any, batch_size: int) -> Scorer:
     backend = HFLM(model, tokenizer=tokenizer, batch_size=batch_size)
 
     def score(rows: Rows) -> list[list[float]]:
-        pairs = [(row["query"], f" {choice}") for row in rows for choice in row["choices"]]
+        pairs = [(query, f" {choice}") for query, choice in _queries_and_choices(rows)]
         requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
-        flat = iter(backend.loglikelihood(requests, disable_tqdm=True))
-        return [[next(flat)[0] for _ in row["choices"]] for row in rows]
+        results = backend.loglikelihood(requests, disable_tqdm=True)
+        logprobs = (logprob for logprob, _is_greedy in results)
+        return [list(islice(logprobs, len(row["choices"]))) for row in rows]
 
     return score
 
@@ -102,14 +124,21 @@ def best_batch_size(name: str, work: str, rows: Rows) -> int:
 
 
 def run_lm_eval(name: str, work: str, size: int, rows: Rows, turn: Turn) -> Scored:
-    """It shares nothing between rows, so a long work is dealt out over the turns by length, and their times added."""
-    score, is_long = lm_eval_scorer(*sy.load(name), size), work != "arc"
+    """Scores a short workload whole in each turn, and a long one only once, with a part in each turn.
+
+    lm-eval shares no computation between rows, so the times of the parts add up to the time of the whole.
+    """
+    model, tokenizer = sy.load(name)
+    score = lm_eval_scorer(model, tokenizer, size)
+    is_long = work != "arc"
     by_length = np.argsort([len(row["query"]) for row in rows])
+    parts = np.array_split(by_length, turn.rounds) if is_long else [by_length] * turn.rounds
     scores = {}
     score(WARM_UP)
     turn()
-    for part in np.array_split(by_length, turn.rounds) if is_long else [by_length] * turn.rounds:
-        scores.update(zip(part, score([rows[index] for index in part]), strict=True))
+    for part in parts:
+        part_scores = score([rows[index] for index in part])
+        scores.update(zip(part, part_scores, strict=True))
         turn()
     seconds = [sum(turn.seconds)] if is_long else turn.seconds
     return Scored(seconds, [scores[index] for index in range(len(rows))], memory_mb())

@@ -14,9 +14,10 @@ from transformers import AutoTokenizer
 
 import steelyard as sy
 from benchmarks.harness import MODEL, Turn, json_lines, memory_mb
-from benchmarks.speed.training import Measured, TakesTurns
+from benchmarks.speed.training import Measured, TakesTurns, logged_losses
 
-PAIRS_IN_A_STEP, LR = 8, 1e-6
+PAIRS_IN_A_STEP = 8
+LR = 1e-6
 Rows = list[dict[str, Any]]
 
 
@@ -24,17 +25,23 @@ def pairs(data: Path, steps: int) -> Rows:
     """Pairs each right option with a wrong one. A step is sorted by length, which spares TRL padding."""
     rows = []
     for row in json_lines(data / "agieval_lsat" / "lsat-lr.jsonl"):
-        options = [f" {option[3:].strip()}" for option in row["options"]]
-        right, prompt = options.pop("ABCDE".index(row["label"])), f"{row['passage']}\n{row['question']}\nAnswer:"
+        options = [f" {option[len('(A)') :].strip()}" for option in row["options"]]
+        right = options.pop("ABCDE".index(row["label"]))
+        prompt = f"{row['passage']}\n{row['question']}\nAnswer:"
         rows.append({"prompt": prompt, "chosen": right, "rejected": options[0]})
-    starts = range(0, steps * PAIRS_IN_A_STEP, PAIRS_IN_A_STEP)
-    return [row for i in starts for row in sorted(rows[i : i + PAIRS_IN_A_STEP], key=lambda row: len(row["prompt"]))]
+    ordered = []
+    for start in range(0, steps * PAIRS_IN_A_STEP, PAIRS_IN_A_STEP):
+        ordered += sorted(rows[start : start + PAIRS_IN_A_STEP], key=lambda row: len(row["prompt"]))
+    return ordered
 
 
 def token_steps(rows: Rows) -> list[list[list[int]]]:
-    """The tokens of each step's chosen and rejected texts, with their prompts."""
-    texts = [row["prompt"] + row[side] for row in rows for side in ("chosen", "rejected")]
-    tokens, size = AutoTokenizer.from_pretrained(MODEL)(texts)["input_ids"], 2 * PAIRS_IN_A_STEP
+    """Returns the tokens of each step's chosen and rejected texts, with their prompts."""
+    texts = []
+    for row in rows:
+        texts += [row["prompt"] + row["chosen"], row["prompt"] + row["rejected"]]
+    tokens = AutoTokenizer.from_pretrained(MODEL)(texts)["input_ids"]
+    size = 2 * PAIRS_IN_A_STEP
     return [tokens[start : start + size] for start in range(0, len(tokens), size)]
 
 
@@ -48,12 +55,14 @@ def run_steelyard(rows: Rows, turn: Turn) -> Measured:
 
 
 def run_trl(rows: Rows, peer: str, turn: Turn) -> Measured:
-    """`peer` is `live` or `precomputed`, for its reference model, and the pairs in one forward pass."""
+    """`peer` is the kind of reference model, `live` or `precomputed`, and the pairs in one forward pass: `live:2`."""
     from trl import DPOConfig, DPOTrainer
 
-    (kind, size), (model, tokenizer) = peer.split(":"), sy.load(MODEL, precision="fp32")
-    tokenizer.pad_token, reference = tokenizer.eos_token, copy.deepcopy(model) if kind == "live" else None
-    model(torch.tensor([[1, 2, 3]]))
+    kind, size = peer.split(":")
+    model, tokenizer = sy.load(MODEL, precision="fp32")
+    tokenizer.pad_token = tokenizer.eos_token
+    reference_model = copy.deepcopy(model) if kind == "live" else None
+    model(torch.tensor([[1, 2, 3]]))  # a warm-up
     arguments = DPOConfig(
         tempfile.mkdtemp(),
         precompute_ref_log_probs=kind == "precomputed",
@@ -71,7 +80,8 @@ def run_trl(rows: Rows, peer: str, turn: Turn) -> Measured:
         report_to="none",
     )
     turn()
-    trainer = DPOTrainer(model, reference, arguments, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
+    dataset = Dataset.from_list(rows)
+    trainer = DPOTrainer(model, reference_model, arguments, train_dataset=dataset, processing_class=tokenizer)
     trainer.add_callback(TakesTurns(turn))
     trainer.train()
-    return Measured(turn.seconds, [line["loss"] for line in trainer.state.log_history if "loss" in line], memory_mb())
+    return Measured(turn.seconds, logged_losses(trainer), memory_mb())

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,12 +27,15 @@ PEERS = {
     "beams": "12,24",
     "shared-prefix": "8,16",
 }
+_ABSTRACTS = 48
 _PROMPTS = 16
+_SHOTS = 8
 _PREFIX_TOKENS = 579
 _LONG_PROMPT_TOKENS = 200
 _NEW_TOKENS = 32
+_ANSWER_TOKENS = 128
 _LOOKUP_TOKENS = 10
-_TRAINED_STEPS = 5
+_STEPS_BETWEEN_EVALUATIONS = 5
 
 
 @dataclass(frozen=True)
@@ -61,24 +65,40 @@ class Written(NamedTuple):
 
 def work_named(name: str, data: Path) -> Work:
     if name in ("greedy", "greedy-again", "beams"):
-        rows = json_lines(data / "scitldr" / "dev.jsonl")[:48]
-        work = Work(summaries.MODEL, rows, summaries.DATA_SETTINGS, summaries.NEW_TOKENS, 4 if name == "beams" else 1)
+        rows = json_lines(data / "scitldr" / "dev.jsonl")[:_ABSTRACTS]
+        work = Work(summaries.MODEL, rows, summaries.DATA_SETTINGS, summaries.NEW_TOKENS)
+        if name == "beams":
+            return replace(work, beams=4)
         if name == "greedy-again":
             return replace(work, training_rows=json_lines(data / "scitldr" / "train.jsonl"))
         return work
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    if name == "samples":
+        return Work(MODEL, _long_prompts(data), {}, _NEW_TOKENS, samples=8)
     questions = [row["question"] for row in json_lines(data / "gsm8k" / "test.jsonl")[:_PROMPTS]]
     if name == "gsm8k-answers":
-        return Work(MODEL, [{"prompt": f"Question: {question}\nAnswer:"} for question in questions], {}, 128)
-    if name == "samples":
-        abstracts = (" ".join(row["source"]) for row in json_lines(data / "scitldr" / "dev.jsonl"))
-        tokens = [each for each in map(tokenizer.encode, abstracts) if len(each) >= _LONG_PROMPT_TOKENS]
-        rows = [{"prompt": tokenizer.decode(each[:_LONG_PROMPT_TOKENS])} for each in tokens[:_PROMPTS]]
-        return Work(MODEL, rows, {}, _NEW_TOKENS, samples=8)
-    shots = json_lines(data / "gsm8k" / "train.jsonl")[:8]
-    text = "".join(f"{row['question']}\n{row['answer']}\n\n" for row in shots)
-    prefix = tokenizer.decode(tokenizer.encode(text)[: _PREFIX_TOKENS - 1]) + "\n"
+        rows = [{"prompt": f"Question: {question}\nAnswer:"} for question in questions]
+        return Work(MODEL, rows, {}, _ANSWER_TOKENS)
+    prefix = _few_shot_prefix(data)
     return Work(MODEL, [{"prompt": prefix + question} for question in questions], {}, _NEW_TOKENS)
+
+
+def _long_prompts(data: Path) -> list[dict[str, Any]]:
+    """Returns the first abstracts that are long enough, all cut to the same number of tokens."""
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    rows = []
+    for row in json_lines(data / "scitldr" / "dev.jsonl"):
+        tokens = tokenizer.encode(" ".join(row["source"]))
+        if len(tokens) >= _LONG_PROMPT_TOKENS:
+            rows.append({"prompt": tokenizer.decode(tokens[:_LONG_PROMPT_TOKENS])})
+    return rows[:_PROMPTS]
+
+
+def _few_shot_prefix(data: Path) -> str:
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    shots = json_lines(data / "gsm8k" / "train.jsonl")[:_SHOTS]
+    text = "".join(f"{row['question']}\n{row['answer']}\n\n" for row in shots)
+    tokens = tokenizer.encode(text)[: _PREFIX_TOKENS - 1]  # the newline is the last token
+    return tokenizer.decode(tokens) + "\n"
 
 
 def prompt_tokens(work: Work) -> list[list[int]]:
@@ -87,28 +107,33 @@ def prompt_tokens(work: Work) -> list[list[int]]:
 
 
 def sorted_generate(model: Any, tokenizer: Any, peer: str, work: Work) -> list[str]:
+    """Calls `model.generate` on batches sorted by length, and returns the texts in the order of the rows."""
     seq2seq = model.config.is_encoder_decoder
     if seq2seq:
-        sources = [example.source for example in sy.encode(work.rows, tokenizer, model=model, **work.data_settings)]
+        prompts = [example.source for example in sy.encode(work.rows, tokenizer, model=model, **work.data_settings)]
     else:
-        sources = tokenizer([row["prompt"] for row in work.rows])["input_ids"]
+        prompts = tokenizer([row["prompt"] for row in work.rows])["input_ids"]
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "left"
     settings = {"max_new_tokens": work.new_tokens, "num_beams": work.beams}
     if work.samples > 1:
         settings |= {"do_sample": True, "num_return_sequences": work.samples}
-    if peer == "lookup":  # which takes one row at a time
+    if peer == "lookup":
         settings["prompt_lookup_num_tokens"] = _LOOKUP_TOKENS
-    batch_size = 1 if peer == "lookup" else int(peer)
-    order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
-    texts = {}
+        batch_size = 1  # prompt lookup takes one prompt at a time
+    else:
+        batch_size = int(peer)
+
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    texts = {}  # by the prompt's index and the sample's number
     for start in range(0, len(order), batch_size):
         indices = order[start : start + batch_size]
-        batch = tokenizer.pad({"input_ids": [sources[index] for index in indices]}, return_tensors="pt")
+        batch = tokenizer.pad({"input_ids": [prompts[index] for index in indices]}, return_tensors="pt")
         tokens = model.generate(**batch.to(model.device), **settings)
-        new = tokens if seq2seq else tokens[:, batch["input_ids"].shape[1] :]
-        keys = [(index, number) for index in indices for number in range(work.samples)]
-        texts.update(zip(keys, tokenizer.batch_decode(new, skip_special_tokens=True), strict=True))
+        if not seq2seq:  # a causal model's output begins with its prompt
+            tokens = tokens[:, batch["input_ids"].shape[1] :]
+        keys = product(indices, range(work.samples))
+        texts.update(zip(keys, tokenizer.batch_decode(tokens, skip_special_tokens=True), strict=True))
     return [texts[key] for key in sorted(texts)]
 
 
@@ -120,15 +145,18 @@ def steelyard_generate(model: Any, tokenizer: Any, work: Work, **settings: Any) 
 
 
 def best_peer(work: Work, peers: Sequence[str]) -> str:
-    write = partial(sorted_generate, *sy.load(work.model, precision="fp32"))
+    """Times each peer once, and returns the fastest."""
+    if len(peers) == 1:
+        return peers[0]
+    model, tokenizer = sy.load(work.model, precision="fp32")
 
     def seconds(peer: str) -> float:
-        write(peer, work.warm_up)
+        sorted_generate(model, tokenizer, peer, work.warm_up)
         start = time.perf_counter()
-        write(peer, work)
+        sorted_generate(model, tokenizer, peer, work)
         return time.perf_counter() - start
 
-    return min(peers, key=seconds) if len(peers) > 1 else peers[0]
+    return min(peers, key=seconds)
 
 
 def run_steelyard(work: Work, turn: Turn) -> Written:
@@ -138,9 +166,10 @@ def run_steelyard(work: Work, turn: Turn) -> Written:
 
 def run_peer(work: Work, peer: str, turn: Turn) -> Written:
     model, tokenizer = sy.load(work.model, precision="fp32")
-    write = partial(sorted_generate, model, tokenizer, peer)
     if peer == "no-drafts":
         write = partial(steelyard_generate, model, tokenizer, fast_paths="drafts=off")
+    else:
+        write = partial(sorted_generate, model, tokenizer, peer)
     return _in_turns(model, write, work, turn)
 
 
@@ -151,30 +180,44 @@ def during_training(work: Work, peer: str, evaluations: int) -> tuple[Written, W
     ours: list[Written] = []
     theirs: list[Written] = []
 
-    def clear(*_: Any) -> float:
+    # Each evaluation calls these three in order. The run needs a number from each, which is not used.
+    def clear_passes(*_: Any) -> float:
         passes.clear()
         return 0
 
-    def keep(predictions: list[str], _: Any) -> float:
+    def record_ours(predictions: list[str], _: Any) -> float:
         ours.append(Written([], predictions, memory_mb(), len(passes)))
         return 0
 
     def time_peer(*_: Any) -> float:
-        clear()
+        if len(ours) == 1:  # the first evaluation is not timed
+            return 0
+        passes.clear()
         start = time.perf_counter()
-        texts = sorted_generate(model, tokenizer, peer, work) if len(ours) > 1 else []
+        texts = sorted_generate(model, tokenizer, peer, work)
         theirs.append(Written([time.perf_counter() - start], texts, memory_mb(), len(passes)))
         return 0
 
-    evals = {"clear": clear, "val": {"data": work.rows, "metrics": keep}, "peer": time_peer}
-    settings = {"max_steps": evaluations * _TRAINED_STEPS, "eval_every": _TRAINED_STEPS, "batch_size": 8}
-    settings |= {"max_new_tokens": work.new_tokens, "precision": "fp32", "progress": False, **work.data_settings}
-    history = sy.train(model, tokenizer, work.training_rows, evals=evals, **settings).history
-    seconds = [line["val/seconds"] for line in history[1:] if "val/seconds" in line]
-    return ours[-1]._replace(seconds=seconds), theirs[-1]._replace(seconds=[each.seconds[0] for each in theirs[1:]])
+    result = sy.train(
+        model,
+        tokenizer,
+        work.training_rows,
+        evals={"clear": clear_passes, "val": {"data": work.rows, "metrics": record_ours}, "peer": time_peer},
+        max_steps=evaluations * _STEPS_BETWEEN_EVALUATIONS,
+        eval_every=_STEPS_BETWEEN_EVALUATIONS,
+        batch_size=8,
+        max_new_tokens=work.new_tokens,
+        precision="fp32",
+        progress=False,
+        **work.data_settings,
+    )
+    our_seconds = [line["val/seconds"] for line in result.history[1:] if "val/seconds" in line]
+    their_seconds = [written.seconds[0] for written in theirs]
+    return ours[-1]._replace(seconds=our_seconds), theirs[-1]._replace(seconds=their_seconds)
 
 
 def counting_passes(model: Any) -> list[int]:
+    """Returns a list that grows by one item with each forward pass of the decoder."""
     passes: list[int] = []
     first_layer = model.decoder.block[0] if model.config.is_encoder_decoder else model.model.layers[0]
     first_layer.register_forward_pre_hook(lambda *_: passes.append(1))

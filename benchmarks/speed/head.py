@@ -13,18 +13,21 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import steelyard as sy
 from benchmarks.harness import Turn, memory_mb, reset_peak_memory
-from benchmarks.speed.training import Measured
+from benchmarks.speed.training import FLOP_PER_TRAINED_WEIGHT, Measured
 
-ROWS, LENGTH, WIDTH, VOCABULARY = 32, 128, 512, 128_256
+SEQUENCES = 32
+LENGTH = 128
+WIDTH = 512
+VOCABULARY = 128_256
 Loss = Callable[[], Tensor]
 
 
 def steelyard_loss(model: Any, tokens: Tensor) -> Loss:
-    return partial(sy.loss, model, [sy.Example(row, [0] + [1] * LENGTH) for row in tokens])
+    return partial(sy.loss, model, [sy.Example(sequence, [0] + [1] * LENGTH) for sequence in tokens])
 
 
 def trl_loss(model: Any, tokens: Tensor) -> Loss:
-    """The loss alone. `SFTTrainer` also asks the head for entropy and accuracy."""
+    """Computes only the loss, although `SFTTrainer` also asks the head for entropy and accuracy."""
     from trl.trainer.utils import add_fused_lm_head
 
     add_fused_lm_head(model, outputs=("log_probs",))
@@ -37,14 +40,17 @@ def run(make_loss: Callable[[Any, Tensor], Loss], turn: Turn) -> Measured:
     shape = {"hidden_size": WIDTH, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 8}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, **shape))
     model.get_input_embeddings().requires_grad_(False)
-    loss_of, losses = make_loss(model, torch.randint(VOCABULARY, (ROWS, LENGTH + 1))), []
+    tokens = torch.randint(VOCABULARY, (SEQUENCES, LENGTH + 1))
+    compute_loss = make_loss(model, tokens)
+    losses = []
     reset_peak_memory()
     before = memory_mb("VmRSS")
     turn()
     for _ in range(turn.rounds):
         model.zero_grad()
-        (loss := loss_of()).backward()
+        loss = compute_loss()
+        loss.backward()
         losses.append(loss.item())
         turn()
-    flop = 6 * ROWS * LENGTH * WIDTH * VOCABULARY * turn.rounds
+    flop = FLOP_PER_TRAINED_WEIGHT * SEQUENCES * LENGTH * WIDTH * VOCABULARY * turn.rounds
     return Measured(turn.seconds, losses, memory_mb() - before, flop)

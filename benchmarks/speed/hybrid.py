@@ -23,7 +23,8 @@ _SHAPE = {
 
 @cache
 def _saved() -> tempfile.TemporaryDirectory[str]:
-    folder, tokenizer = tempfile.TemporaryDirectory(), AutoTokenizer.from_pretrained(f"{MODEL}-Instruct")
+    folder = tempfile.TemporaryDirectory()
+    tokenizer = AutoTokenizer.from_pretrained(f"{MODEL}-Instruct")
     config = AutoConfig.for_model(
         "qwen3_5_text", vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **_SHAPE
     )

@@ -6,6 +6,7 @@ The counts are the decoder's passes, the operations that would each launch a ker
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import steelyard as sy
@@ -38,7 +39,8 @@ def main() -> None:
     parser.add_argument("work", nargs="*", help=f"by default all: {' '.join(WORKS)}")
     args = parser.parse_args()
     simulated_device.install()
-    print_table(HEADER, (line for name in args.work or WORKS for line in lines(name, args.data)))
+    names = args.work or WORKS
+    print_table(HEADER, chain.from_iterable(lines(name, args.data) for name in names))
 
 
 if __name__ == "__main__":

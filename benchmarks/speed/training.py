@@ -7,7 +7,6 @@ a few tokens is not timed.
 import inspect
 import tempfile
 from dataclasses import dataclass
-from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +20,12 @@ import steelyard as sy
 from benchmarks.harness import Turn, memory_mb
 
 LR = 2e-5
+# For each token, a weight takes a multiplication and an addition in each matmul: the forward one, the one for the
+# input's gradient, and the one for its own gradient, which a frozen weight does not need.
+FLOP_PER_TRAINED_WEIGHT = 6
+_FLOP_PER_FROZEN_WEIGHT = 4
+_WARM_UP_TOKENS = 4
+_IGNORED_LABEL = -100
 # The argument was renamed between the supported versions of transformers.
 _IS_RENAMED = "activation_checkpointing" in inspect.signature(TrainingArguments).parameters
 NO_CHECKPOINTING = {"activation_checkpointing" if _IS_RENAMED else "gradient_checkpointing": False}
@@ -36,13 +41,18 @@ class Work:
 
     @property
     def examples(self) -> list[sy.Example]:
-        """Each step is sorted by length, which spares the peers most of their padding."""
-        short = [
-            sy.Example(e.tokens[-4:], [bool(e.source), 1, 1, 1], e.source and e.source[-4:]) for e in self.steps[0]
-        ]
-        return [example for step in (short, *self.steps) for example in sorted(step, key=length)]
+        """The examples of the warm-up step, and then those of the timed steps.
+
+        Each step is sorted by length, which spares the peers most of their padding.
+        """
+        warm_up = [_shortened(example) for example in self.steps[0]]
+        examples = []
+        for step in (warm_up, *self.steps):
+            examples += sorted(step, key=length)
+        return examples
 
     def load(self) -> tuple[Any, Any]:
+        """Loads the model and its tokenizer, and turns dropout off."""
         torch.manual_seed(0)
         model, tokenizer = sy.load(self.model, lora=self.lora, precision=self.precision)
         for module in model.modules():
@@ -64,46 +74,101 @@ def length(example: sy.Example) -> int:
     return len(example.tokens) + len(example.source or ())
 
 
+def _shortened(example: sy.Example) -> sy.Example:
+    tokens = example.tokens[-_WARM_UP_TOKENS:]
+    weights = [1] * _WARM_UP_TOKENS
+    if example.source:
+        return sy.Example(tokens, weights, example.source[-_WARM_UP_TOKENS:])
+    weights[0] = 0  # nothing predicts a causal model's first token
+    return sy.Example(tokens, weights)
+
+
 def run_steelyard(work: Work, turn: Turn) -> Measured:
     model, tokenizer = work.load()
-    head, counts = model.get_output_embeddings(), []
+    head = model.get_output_embeddings()
+    layer_flop = _counting_flop(model, work)
+    has_started = False
 
-    def count(module: Any, args: Any, _: Any) -> None:
-        if module.training:
-            counts.append(_flop_for_each_token(module) * args[0][..., 0].numel())
+    def end_turn(*_: Any) -> float:
+        """As an evaluator, it is called before the first step, after the warm-up step, and after each timed step."""
+        nonlocal has_started
+        if has_started:
+            turn()
+        has_started = True
+        return 0.0
 
+    result = sy.train(
+        model,
+        tokenizer,
+        work.examples,
+        batch_size=len(work.steps[0]),
+        lr=LR,
+        schedule="constant",
+        warmup=0,
+        shuffle=False,
+        evals={"turn": end_turn},
+        eval_every=1,
+        precision=work.precision,
+        fast_paths=work.fast_paths,
+        progress=False,
+    )
+    targets = 0
+    for step in work.steps:
+        for example in step:
+            targets += len(example.weights) - example.weights.count(0)
+    flop = sum(layer_flop) + _flop_for_each_token(head) * targets
+    timed_lines = result.history[2:]  # after those of step 0 and the warm-up step
+    return Measured(turn.seconds, [line["loss"] for line in timed_lines], memory_mb(), flop)
+
+
+def _counting_flop(model: Any, work: Work) -> list[int]:
+    """Returns a list that gets the FLOP of each training call of a linear layer, other than the LM head."""
+    counts = []
+
+    def count(layer: Any, args: Any, _: Any) -> None:
+        if layer.training:
+            tokens = args[0][..., 0].numel()
+            counts.append(_flop_for_each_token(layer) * tokens)
+
+    head = model.get_output_embeddings()
     # Hooks inside a LoRA layer would turn its fast path off.
+    counted = LoraLayer if work.lora else (torch.nn.Linear, Conv1D)
     for module in model.modules():
-        if isinstance(module, LoraLayer if work.lora else torch.nn.Linear | Conv1D) and module is not head:
+        if isinstance(module, counted) and module is not head:
             module.register_forward_hook(count)
-    settings = {"batch_size": len(work.steps[0]), "lr": LR, "schedule": "constant", "warmup": 0, "shuffle": False}
-    # An evaluator is called at step 0, after the step that is not timed, and after each one that is.
-    calls = chain([lambda: 0.0], repeat(turn))
-    settings |= {"evals": {"turn": lambda *_: next(calls)()}, "eval_every": 1, "precision": work.precision}
-    history = sy.train(model, tokenizer, work.examples, fast_paths=work.fast_paths, progress=False, **settings).history
-    targets = sum(weight != 0 for step in work.steps for example in step for weight in example.weights)
-    flop = sum(counts) + _flop_for_each_token(head) * targets
-    return Measured(turn.seconds, [line["loss"] for line in history[2:]], memory_mb(), flop)
+    return counts
 
 
 def _flop_for_each_token(layer: Any) -> int:
-    return sum((6 if p.requires_grad else 4) * p.numel() for p in layer.parameters() if p.ndim == 2)
+    flop = 0
+    for parameter in layer.parameters():
+        if parameter.ndim == 2:
+            per_weight = FLOP_PER_TRAINED_WEIGHT if parameter.requires_grad else _FLOP_PER_FROZEN_WEIGHT
+            flop += per_weight * parameter.numel()
+    return flop
 
 
 def labelled(examples: list[sy.Example]) -> Dataset:
-    """The examples as the peers take them."""
-    labels = [[t if w else -100 for t, w in zip(e.tokens, e.weights, strict=True)] for e in examples]
-    return Dataset.from_dict({"input_ids": [e.source or e.tokens for e in examples], "labels": labels})
+    """Returns the examples in the form that the peers take."""
+    input_ids = []
+    labels = []
+    for example in examples:
+        input_ids.append(example.source or example.tokens)
+        pairs = zip(example.tokens, example.weights, strict=True)
+        labels.append([token if weight else _IGNORED_LABEL for token, weight in pairs])
+    return Dataset.from_dict({"input_ids": input_ids, "labels": labels})
 
 
 def make_peer(peer: str, work: Work, examples: list[sy.Example], **arguments: Any) -> Trainer:
-    """`peer` is a trainer and its rows in one forward pass, such as `trl:2`."""
-    (kind, rows), (model, tokenizer) = peer.split(":"), work.load()
-    model.config.use_cache, tokenizer.pad_token = False, tokenizer.pad_token or tokenizer.eos_token
+    """`peer` is a trainer and its number of examples in one forward pass, such as `trl:2`."""
+    kind, batch_size = peer.split(":")
+    model, tokenizer = work.load()
+    model.config.use_cache = False
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     arguments |= {
         "output_dir": tempfile.mkdtemp(),
-        "per_device_train_batch_size": int(rows),
-        "per_device_eval_batch_size": int(rows),
+        "per_device_train_batch_size": int(batch_size),
+        "per_device_eval_batch_size": int(batch_size),
         "bf16": work.precision == "bf16",
         "use_cpu": not torch.cuda.is_available(),
         **NO_CHECKPOINTING,
@@ -113,9 +178,10 @@ def make_peer(peer: str, work: Work, examples: list[sy.Example], **arguments: An
     }
     data = labelled(examples)
     shared = {"model": model, "processing_class": tokenizer, "train_dataset": data, "eval_dataset": data}
-    if kind in ("trl", "trl-padded"):  # packed rows would leak into each other through a recurrent layer
+    if kind in ("trl", "trl-padded"):
         from trl import SFTConfig, SFTTrainer
 
+        # A hybrid model needs `trl-padded`, since packed examples leak into each other through a recurrent layer.
         trainer = SFTTrainer(args=SFTConfig(padding_free=kind == "trl", max_length=None, **arguments), **shared)
     elif kind == "seq2seq":
         from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
@@ -132,6 +198,8 @@ def make_peer(peer: str, work: Work, examples: list[sy.Example], **arguments: An
 
 
 class TakesTurns(TrainerCallback):
+    """Ends a Trainer's turn after each step."""
+
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
 
@@ -140,10 +208,23 @@ class TakesTurns(TrainerCallback):
 
 
 def run_peer(peer: str, work: Work, turn: Turn) -> Measured:
-    arguments = {"learning_rate": LR, "lr_scheduler_type": "constant", "num_train_epochs": 1, "logging_steps": 1}
-    arguments |= {"gradient_accumulation_steps": len(work.steps[0]) // int(peer.split(":")[1])}
-    trainer = make_peer(peer, work, work.examples, train_sampling_strategy="sequential", **arguments)
+    _, batch_size = peer.split(":")
+    trainer = make_peer(
+        peer,
+        work,
+        work.examples,
+        train_sampling_strategy="sequential",
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        num_train_epochs=1,
+        logging_steps=1,
+        gradient_accumulation_steps=len(work.steps[0]) // int(batch_size),
+    )
     trainer.add_callback(TakesTurns(turn))
     trainer.train()
-    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    return Measured(turn.seconds, losses[1:], memory_mb())
+    timed_losses = logged_losses(trainer)[1:]  # after that of the warm-up step
+    return Measured(turn.seconds, timed_losses, memory_mb())
+
+
+def logged_losses(trainer: Trainer) -> list[float]:
+    return [line["loss"] for line in trainer.state.log_history if "loss" in line]
