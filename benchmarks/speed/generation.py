@@ -1,7 +1,7 @@
 """Generation in fp32, against `model.generate` on batches sorted by length, at its best batch size.
 
-flan-t5-small summarises, and SmolLM2 answers GSM8K's questions. Everyone is timed from text to text, after two short
-rows to warm up.
+flan-t5-small summarises, and SmolLM2 answers GSM8K's questions. Everyone is timed from text to text, after the same
+few rows to warm up.
 """
 
 import time
@@ -36,6 +36,10 @@ _NEW_TOKENS = 32
 _ANSWER_TOKENS = 128
 _LOOKUP_TOKENS = 10
 _STEPS_BETWEEN_EVALUATIONS = 5
+# Steelyard uses its packed T5 decoder on a batch with at least 32 tokens of padding for each source, on average.
+# Sources that repeat a sentence this many times have about twice that. The shortest is still over 20% as long as the
+# longest, which it must be to share its batch.
+_WARM_UP_REPEATS = (5, 7, 9, 16)
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,12 @@ class Work:
 
     @property
     def warm_up(self) -> "Work":
-        """Two short rows, on which Steelyard makes its checks of the model before the clock starts."""
+        """A few rows, on which Steelyard makes its checks of the model before the clock starts."""
         texts = [f"The day was warm, and the night was {word}" for word in ("cold", "long")]
+        if self.model == summaries.MODEL:
+            # Each decoder is checked when it is first used. These texts make a batch for the packed decoder, and the
+            # two short ones make a batch for the padded decoder.
+            texts += [" ".join([texts[0]] * repeats) for repeats in _WARM_UP_REPEATS]
         rows = [{"source": text, "target": ["Warm."], "prompt": text} for text in texts]
         return replace(self, rows=rows, new_tokens=4)
 
@@ -190,7 +198,8 @@ def during_training(work: Work, peer: str, evaluations: int) -> tuple[Written, W
         return 0
 
     def time_peer(*_: Any) -> float:
-        if len(ours) == 1:  # the first evaluation is not timed
+        if len(ours) == 1:  # the first evaluation is not timed, so the peer only warms up
+            sorted_generate(model, tokenizer, peer, work.warm_up)
             return 0
         passes.clear()
         start = time.perf_counter()
