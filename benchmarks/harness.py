@@ -68,6 +68,11 @@ class Turn:
         self._start = time.perf_counter()
         return 0.0  # so that it can serve as an evaluator
 
+    def end_unless_last(self, *_: Any) -> None:
+        """Ends any turn but the last. As a step's callback, it lets the last turn include what follows the steps."""
+        if len(self.seconds) < self.rounds - 1:
+            self()
+
 
 def race(contestants: Sequence[Callable[[Turn], Result]], rounds: int) -> list[Result]:
     """Runs each contestant in its own process. They take turns, so a drift in the machine's speed affects all alike."""

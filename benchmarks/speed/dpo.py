@@ -1,6 +1,7 @@
-"""DPO on pairs from LSAT logical reasoning, against TRL's, from rows of text to the last step.
+"""DPO on pairs from LSAT logical reasoning, against TRL's, from rows of text until the training call returns.
 
-Each contestant's time includes tokenising and its reference model's work. They alternate step by step.
+Each contestant's time includes tokenising, its reference model's work, and all that it does after the last step. For
+Steelyard, that is the second measurement of the negatives. They alternate step by step.
 """
 
 import copy
@@ -49,8 +50,10 @@ def run_steelyard(rows: Rows, turn: Turn) -> Measured:
     model, tokenizer = sy.load(MODEL, precision="fp32")
     sy.loss(model, sy.encode([{"text": "This verifies the fast paths."}], tokenizer))
     settings = {"lr": LR, "schedule": "constant", "warmup": 0, "shuffle": False, "precision": "fp32", "progress": False}
+    settings |= {"objective": "dpo", "batch_size": PAIRS_IN_A_STEP}
     turn()
-    result = sy.train(model, tokenizer, rows, objective="dpo", batch_size=PAIRS_IN_A_STEP, callbacks=turn, **settings)
+    result = sy.train(model, tokenizer, rows, callbacks=turn.end_unless_last, **settings)
+    turn()
     return Measured(turn.seconds, [line["loss"] for line in result.history], memory_mb())
 
 
@@ -82,6 +85,7 @@ def run_trl(rows: Rows, peer: str, turn: Turn) -> Measured:
     turn()
     dataset = Dataset.from_list(rows)
     trainer = DPOTrainer(model, reference_model, arguments, train_dataset=dataset, processing_class=tokenizer)
-    trainer.add_callback(TakesTurns(turn))
+    trainer.add_callback(TakesTurns(turn.end_unless_last))
     trainer.train()
+    turn()
     return Measured(turn.seconds, logged_losses(trainer), memory_mb())

@@ -6,6 +6,7 @@ a few tokens is not timed.
 
 import inspect
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -200,7 +201,7 @@ def make_peer(peer: str, work: Work, examples: list[sy.Example], **arguments: An
 class TakesTurns(TrainerCallback):
     """Ends a Trainer's turn after each step."""
 
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: Callable[[], Any]) -> None:
         self.turn = turn
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
