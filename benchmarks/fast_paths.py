@@ -30,7 +30,7 @@ WARM_UP_STEPS = 2  # one with the fast path and one without
 
 
 class FastPath(NamedTuple):
-    switch: str  # a function or a constant under `steelyard.model`
+    switch: str  # the full path of a function or a constant under `steelyard`
     off: Any  # the value that turns the fast path off
     workloads: dict[str, int]  # those on which it can gain most, each with its number of rows
     on: Any = None  # the value that turns it on, where the processor might leave it off
@@ -38,20 +38,21 @@ class FastPath(NamedTuple):
 
 
 FAST_PATHS = {
-    "last-mlp": FastPath("kernels.cpu_last_layer.last_mlp", lambda _: None, {"mnli": 16}),
+    "last-mlp": FastPath("model.kernels.cpu_last_layer.last_mlp", lambda _: None, {"mnli": 16}),
     "fp32-attention": FastPath(
-        "forward.tree_attention._attention_dtype", lambda value: value.dtype, {"gsm8k-lora-bf16": 4}
+        "model.forward.tree_attention._attention_dtype", lambda value: value.dtype, {"gsm8k-lora-bf16": 4}
     ),
-    "lora": FastPath("kernels.cpu_lora.faster_forward", lambda _: None, {"gsm8k-lora": 4, "gsm8k-lora-bf16": 4}),
-    "gelu": FastPath("forward.fast_paths._spelled_out_gelus", lambda _: [], {"mnli": 16, "scitldr": 4}),
+    "lora": FastPath("model.kernels.cpu_lora.faster_forward", lambda _: None, {"gsm8k-lora": 4, "gsm8k-lora-bf16": 4}),
+    "gelu": FastPath("model.forward.fast_paths._spelled_out_gelus", lambda _: [], {"mnli": 16, "scitldr": 4}),
     # It serves processors without bf16 instructions, so oneDNN is kept from using them.
     "bf16-through-fp32": FastPath(
-        "kernels.cpu_matmuls.has_native_bf16", lambda _: True, {"gsm8k-bf16": 2}, lambda _: False, "AVX512_CORE"
+        "model.kernels.cpu_matmuls.has_native_bf16", lambda _: True, {"gsm8k-bf16": 2}, lambda _: False, "AVX512_CORE"
     ),
-    "onednn": FastPath("kernels.cpu_matmuls._onednn_is_faster", lambda: False, {"gsm8k": 2}, lambda: True),
-    "packed-t5": FastPath("kernels.cpu_packed_t5.can_pack", lambda _: False, {"greedy": 48}),
+    "onednn": FastPath("model.kernels.cpu_matmuls._onednn_is_faster", lambda: False, {"gsm8k": 2}, lambda: True),
+    "packed-t5": FastPath("model.kernels.cpu_packed_t5.can_pack", lambda _: False, {"greedy": 48}),
+    "packed-t5-decoder": FastPath("generation.batches.can_decode_packed", lambda *_: False, {"greedy": 48}),
     "thin-linear": FastPath(
-        "kernels.cpu_thin_linear.faster_forward",
+        "model.kernels.cpu_thin_linear.faster_forward",
         lambda _: None,
         {"greedy": 48, "shared-prefix": 16, "gsm8k-answers": 16},
     ),
@@ -82,7 +83,7 @@ class Alternation(ExitStack):
         self.switched.close()
         value = self.fast_path.on if self.is_on else self.fast_path.off
         if value is not None:
-            self.switched.enter_context(patch(f"steelyard.model.{self.fast_path.switch}", value))
+            self.switched.enter_context(patch(f"steelyard.{self.fast_path.switch}", value))
         self.start = time.perf_counter()
 
     def end_step(self, *_: Any) -> None:
