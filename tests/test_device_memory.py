@@ -30,7 +30,7 @@ MPS = torch.device("mps")
 
 @pytest.fixture
 def card(monkeypatch):
-    """A GPU of 24 GB, of which this process's allocator holds 2."""
+    """A GPU of 24 GB, of which this process's allocator holds 2 GB."""
     card = SimpleNamespace(free=21.5 * GB, fraction=1.0)
     stand_ins = {
         "mem_get_info": lambda _: (card.free, 24 * GB),
@@ -102,7 +102,7 @@ def test_every_loop_looks_at_the_cache_of_mps(mac, model, tokenizer, monkeypatch
         lambda: sy.generate(model, tokenizer, ["one"], min_new_tokens=4, max_new_tokens=4),
     )
     for job in jobs:
-        job()  # verification has micro-batches too
+        job()  # The first run verifies the fast paths, which adds micro-batches of its own.
         mac.times_emptied = 0
         job()
         assert mac.times_emptied >= 4
@@ -131,7 +131,8 @@ def test_the_estimate_for_mps_keeps_the_attention_scores():
     def activations(**hardware):
         gpu = Hardware("a GPU", 10 * GB, **hardware)
         settings = TrainSettings(precision="fp32")
-        return MemoryEstimate(skeleton_of(model, "fp32"), steps, settings, gpu).plan(512, False).parts["activations"]
+        estimate = MemoryEstimate(skeleton_of(model, "fp32"), steps, settings, gpu)
+        return estimate.plan(512, False).parts["activations"]
 
     layers = model.config.num_hidden_layers
     heads = model.config.num_attention_heads

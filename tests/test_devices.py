@@ -23,18 +23,23 @@ def test_training_leaves_the_inference_kernels_after_each_evaluation(lora, model
 
     model.__class__ = WithHubKernels
     seen = []
-    model.eval().model.embed_tokens.register_forward_hook(
-        lambda *_: seen.append(model.kernels_have_backward) if torch.is_grad_enabled() else None
-    )
+
+    def record_kernels(*_):
+        if torch.is_grad_enabled():
+            seen.append(model.kernels_have_backward)
+
+    model.eval().model.embed_tokens.register_forward_hook(record_kernels)
     sy.train(model, tokenizer, ROWS, evals={"val": ROWS}, eval_every=1, max_steps=3, lora=lora)
-    assert (set(seen), model.kernels_have_backward) == ({True}, model.training)
+    assert set(seen) == {True}
+    assert model.kernels_have_backward == model.training
 
 
 def test_gemma_3_gets_fp32_on_a_gpu_without_bf16(monkeypatch):
     monkeypatch.setattr(devices, "has_native_bf16", lambda _: False)
     gemma = tiny_checkpoint("Gemma 3").config
     other = tiny_checkpoint("LFM2").config
-    chosen = [devices.resolve_precision("auto", torch.device("cuda"), c) for c in (gemma, gemma.text_config, other)]
+    configs = (gemma, gemma.text_config, other)
+    chosen = [devices.resolve_precision("auto", torch.device("cuda"), config) for config in configs]
     assert chosen == ["fp32", "fp32", "fp16"]
 
 
@@ -69,11 +74,12 @@ def test_a_groups_timeout_is_set_through_the_public_function_where_there_is_one(
 
 
 def test_a_callback_that_changes_the_model_is_followed(model, tokenizer):
-    """The modules are looked for once in a run, and again after a user's code."""
+    """A run searches for the modules to patch once, and searches again after a user's code has run."""
     seen = []
 
     def swap_activation(event):
-        activation = event.model.model.layers[0].mlp.act_fn = NewGELUActivation()
+        activation = NewGELUActivation()
+        event.model.model.layers[0].mlp.act_fn = activation
         activation.register_forward_hook(lambda module, *_: seen.append("forward" in vars(module)))
 
     sy.train(model, tokenizer, ROWS, max_steps=2, callbacks=swap_activation)

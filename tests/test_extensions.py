@@ -17,7 +17,8 @@ import steelyard as sy
 from steelyard.losses.objectives.tokens import TokenUnlikelihood
 from steelyard.training.data.step_provider import SampledSteps
 
-EXAMPLES = dict(re.findall(r"(?s)```python\n# (\S+)\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")))
+CONTRIBUTING = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
+CODE_BY_PATH = dict(re.findall(r"(?s)```python\n# (\S+)\n(.*?)```", CONTRIBUTING))
 QUIET = {"progress": False, "precision": "fp32"}
 WITH_A_COLUMN = """
 import numpy as np
@@ -25,7 +26,8 @@ from steelyard.data.store.table import with_column
 from steelyard.losses.objectives.tokens import TokenUnlikelihood
 
 class OBJECTIVE(TokenUnlikelihood):
-    columns, metric_names = ("square",), ("sum_of_squares",)
+    columns = ("square",)
+    metric_names = ("sum_of_squares",)
 
     @classmethod
     def prepare(cls, examples, reference_scores):
@@ -42,9 +44,10 @@ def add_file(tmp_path, monkeypatch):
     modules = []
 
     def add(path, code=None):
-        package, file = import_module(f"steelyard.{'.'.join(Path(path).parts[:-1])}"), tmp_path / path
+        package = import_module(".".join(["steelyard", *Path(path).parent.parts]))
+        file = tmp_path / path
         file.parent.mkdir(parents=True)
-        file.write_text(code or EXAMPLES[path])
+        file.write_text(code or CODE_BY_PATH[path])
         monkeypatch.setattr(package, "__path__", [*package.__path__, str(file.parent)])
         modules.append(f"{package.__name__}.{file.stem}")
 
@@ -55,12 +58,14 @@ def add_file(tmp_path, monkeypatch):
 
 def test_the_objective(add_file, tokenizer):
     add_file("losses/objectives/focal.py")
-    model, examples = tiny_model(), random_examples(0)
+    model = tiny_model()
+    examples = random_examples(0)
     p = torch.cat([dense_weighted_logprobs(model, example) for example in examples]).exp()
     weights = torch.tensor([weight for example in examples for weight in example.weights if weight])
     p = torch.where(weights > 0, p, 1 - p)
     expected = -(weights.abs() * (1 - p) ** 2 * p.log()).sum() / weights.abs().sum()
-    expected_gradients, settings = gradients(model, expected), {"micro_batch_tokens": 30, "max_grad_norm": 0, **QUIET}
+    expected_gradients = gradients(model, expected)
+    settings = {"micro_batch_tokens": 30, "max_grad_norm": 0, **QUIET}
     with first_gradients(model.float()) as actual:
         history = sy.train(model, tokenizer, examples, objective="focal", **settings).history
     assert_same_gradients(actual, expected_gradients, 1e-5)
@@ -102,7 +107,8 @@ def test_the_format_of_chats(add_file, model, tokenizer):
 
 def test_the_format(add_file, model, tokenizer):
     add_file("data/formats/flashcard.py")
-    card, plain = {"front": "one", "back": " two", "weight": 2}, {"prompt": "one", "completion": " two", "weight": 2}
+    card = {"front": "one", "back": " two", "weight": 2}
+    plain = {"prompt": "one", "completion": " two", "weight": 2}
     assert sy.encode([card], tokenizer) == sy.encode([plain], tokenizer)
     first, second = sy.generate(model, tokenizer, [card, plain], max_new_tokens=4)
     assert first == second
@@ -122,32 +128,40 @@ def test_a_column_that_an_objective_adds_reaches_it_with_its_targets(add_file, m
     add_file("losses/objectives/with_a_column.py", WITH_A_COLUMN)
     examples = random_examples(1, weights=(0, 1))
     settings = {"objective": "with_a_column", "micro_batch_tokens": 30, **QUIET}
-    expected = sum(
-        token**2 for row in examples for token, weight in zip(row.tokens, row.weights, strict=True) if weight
-    )
+    expected = 0
+    for example in examples:
+        expected += sum(token**2 for token, weight in zip(example.tokens, example.weights, strict=True) if weight)
     assert sy.train(model, tokenizer, examples, **settings).metrics["sum_of_squares"] == expected
 
 
 def test_an_objectives_loss_equals_its_fused_form(monkeypatch):
-    model, examples = tiny_model(), random_examples(2)
+    model = tiny_model()
+    examples = random_examples(2)
     fused = gradients(model, sy.loss(model, examples, negative_strength=0.3))
     monkeypatch.setattr(TokenUnlikelihood, "fused_weights", lambda *_: None)
     assert_same_gradients(gradients(model, sy.loss(model, examples, negative_strength=0.3)), fused, 1e-9)
 
 
 def test_a_checkpoint_keeps_the_state_of_the_step_source(model, tokenizer, tmp_path, monkeypatch):
-    loaded, calls = [], iter(range(3))
+    loaded = []
+    calls = iter(range(3))
+
+    def fail_at_third_call(*_):
+        return 1 / (2 - next(calls))
+
     monkeypatch.setattr(SampledSteps, "state_dict", lambda _: {"offset": 7})
     monkeypatch.setattr(SampledSteps, "load_state_dict", lambda _, state, __: loaded.append(state))
     settings = {"max_steps": 4, "eval_every": 1, "resume": True, "out": tmp_path / "a", **QUIET}
     with pytest.raises(Exception, match="division by zero"):
-        sy.train(copy.deepcopy(model), tokenizer, ROWS, evals={"a": lambda *_: 1 / (2 - next(calls))}, **settings)
+        sy.train(copy.deepcopy(model), tokenizer, ROWS, evals={"a": fail_at_third_call}, **settings)
     sy.train(model, tokenizer, ROWS, evals={"a": lambda *_: 1}, **settings)
     assert loaded == [{"offset": 7}]
 
 
 def test_the_files_that_the_docs_name_exist():
     pages = (ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/**/*.md"))
-    paths = {path for page in pages for path in re.findall(r"`(\w+/[\w/]+\.py)`", page.read_text(encoding="utf-8"))}
+    paths = set()
+    for page in pages:
+        paths.update(re.findall(r"`(\w+/[\w/]+\.py)`", page.read_text(encoding="utf-8")))
     assert len(paths) > 12
     assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "src/steelyard" / path).exists()] == []

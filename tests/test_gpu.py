@@ -1,4 +1,4 @@
-"""Runs on a GPU, the most telling first: a default run, its memory, the equivalences, and then what is opt-in."""
+"""Tests that need a GPU, in order of importance: a default run, its memory, equivalences, and optional fast paths."""
 
 import copy
 import json
@@ -73,7 +73,7 @@ def loaded(tmp_path):
 
 
 def fallbacks(warned):
-    """The warnings of a fast path that has failed. A machine that is offline has no hub kernels."""
+    """Returns the warnings of failed fast paths, except that hub kernels cannot be loaded, which is normal offline."""
     return [message for message in warned if "slower" in message and "cannot be loaded" not in message]
 
 
@@ -94,12 +94,16 @@ def mixed_gradients(model, loss_of, examples, dtype):
     model.zero_grad()  # after the forward pass, FSDP has put other parameters in their place
     with torch.autocast("cuda", dtype):
         loss = loss_of(model, examples)
-    found = gradients(model, LOSS_SCALE * loss)
-    return loss.item(), {name: getattr(g, "full_tensor", g.clone)() / LOSS_SCALE for name, g in found.items()}
+    unscaled = {}
+    for name, gradient in gradients(model, LOSS_SCALE * loss).items():
+        if hasattr(gradient, "full_tensor"):  # FSDP has sharded it
+            gradient = gradient.full_tensor()
+        unscaled[name] = gradient / LOSS_SCALE
+    return loss.item(), unscaled
 
 
 def assert_rounds_like_the_model(model, plain, examples, dtype):
-    """Against float64, no gradient is off by more than twice the worst of `plain`'s own in the same precision."""
+    """Checks that no gradient's error against float64 is over twice the worst error of `plain` in this precision."""
     exact = copy.deepcopy(plain).double()
     expected_loss = dense_loss(exact, examples)
     expected = gradients(exact, expected_loss)
@@ -108,7 +112,8 @@ def assert_rounds_like_the_model(model, plain, examples, dtype):
     worst = max((rounded[name] - gradient).norm() / max(gradient.norm(), floor) for name, gradient in expected.items())
     loss, actual = mixed_gradients(model, sy.loss, examples, dtype)
     assert loss == pytest.approx(expected_loss.item(), rel=torch.finfo(dtype).eps)
-    assert_same_gradients({name.removeprefix("module."): g for name, g in actual.items()}, expected, 2 * worst)
+    unwrapped = {name.removeprefix("module."): gradient for name, gradient in actual.items()}
+    assert_same_gradients(unwrapped, expected, 2 * worst)
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora": 4}, {"lora": 4, "quantize": "4bit"}], ids=str)
@@ -153,9 +158,9 @@ def test_loss_and_gradients_equal_the_dense_reference(family, loaded):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2", "phi"])
 def test_half_precision(family, dtype, loaded, flash_calls, warned):
-    # The kernels for eval mode need have no backward pass.
-    model, plain = loaded(family, **NO_DROPOUT), loaded(family, kernels=False, **NO_DROPOUT).train()
-    hub_kernels.set_mode(model, training=True)
+    model = loaded(family, **NO_DROPOUT)
+    plain = loaded(family, kernels=False, **NO_DROPOUT).train()
+    hub_kernels.set_mode(model, training=True)  # The kernels for eval mode may have no backward pass.
     assert_rounds_like_the_model(model, plain, random_examples(2, count=6, longest=300), dtype)
     assert bool(flash_calls) == (family != "gemma2")
     assert not fallbacks(warned)
@@ -164,7 +169,8 @@ def test_half_precision(family, dtype, loaded, flash_calls, warned):
 @needs_flash
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_scoring_caches_a_prefix_through_flash_attention(family, loaded, flash_calls, monkeypatch, warned):
-    model, exact = loaded(family, torch.float16), loaded(family, torch.float16, kernels=False).double()
+    model = loaded(family, torch.float16)
+    exact = loaded(family, torch.float16, kernels=False).double()
     examples = [sy.Example([*range(5, 205), *range(i, 2 * i)], [0] * 201 + [1] * (i - 1)) for i in range(2, 12)]
     monkeypatch.setattr(memory, "MAX_GPU_TOKENS", 8)
     with torch.inference_mode():
@@ -177,10 +183,12 @@ def test_scoring_caches_a_prefix_through_flash_attention(family, loaded, flash_c
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
 def test_a_micro_batch_never_waits_for_the_gpu(family, dtype, loaded):
-    model, examples = loaded(family, dtype), random_examples(0)
-    expected = sy.loss(model, examples)  # verification does synchronise
+    model = loaded(family, dtype)
+    examples = random_examples(0)
+    expected = sy.loss(model, examples)  # The first call verifies the fast paths, which does wait for the GPU.
     with no_waiting():
-        (loss := sy.loss(model, examples)).backward()
+        loss = sy.loss(model, examples)
+        loss.backward()
     assert loss.item() == pytest.approx(expected.item())
 
 
@@ -192,7 +200,8 @@ def test_an_encoder_decoders_loss_and_gradients(family, loaded):
 @pytest.mark.parametrize("family", ["llama", "t5", "led"])
 @pytest.mark.parametrize("beams", [1, 2])
 def test_generation_equals_the_cpus(family, beams, loaded, tokenizer):
-    model, prompts = tiny_model(family, torch.float32), ["one", "the cat is good " * 9, "two three"]
+    model = tiny_model(family, torch.float32)
+    prompts = ["one", "the cat is good " * 9, "two three"]
     settings = {"max_new_tokens": 8, "num_beams": beams, "no_repeat_ngram_size": 2}
     expected = sy.generate(model, tokenizer, prompts, **settings)
     assert sy.generate(loaded(family), tokenizer, prompts, **settings) == expected
@@ -220,8 +229,10 @@ def test_the_fused_head_equals_the_dense_one(transform, biased, dtype, tolerance
         pytest.skip("there is no bf16")
     monkeypatch.setattr(lm_head, "_FUSED_CHUNK_BYTES", 2**23)
     torch.manual_seed(0)
-    hidden, weight, bias = (torch.randn(*shape, device="cuda") for shape in ((150, 32), (128_256, 32), (128_256,)))
-    inputs = [tensor.requires_grad_() for tensor in (hidden.to(dtype), 0.2 * weight, bias)[: 2 + biased]]
+    hidden = torch.randn(150, 32, device="cuda").to(dtype).requires_grad_()
+    weight = (0.2 * torch.randn(128_256, 32, device="cuda")).requires_grad_()
+    bias = torch.randn(128_256, device="cuda").requires_grad_(biased)
+    inputs = [hidden, weight, bias] if biased else [hidden, weight]
     logits = transform(F.linear(*(tensor.double() for tensor in inputs)))
     targets = torch.randint(transform.vocab_size, (150,), device="cuda")
     weights = 1e-5 * torch.randn(150, device="cuda")  # signed, and as small as in a step of 100,000 tokens
@@ -229,19 +240,23 @@ def test_the_fused_head_equals_the_dense_one(transform, biased, dtype, tolerance
     def target_loss(log_odds, unique):
         return -(weights[unique].abs() * F.logsigmoid(weights[unique].sign() * log_odds)).sum()
 
-    output = linear_head(*inputs[:2], bias if biased else None, targets, transform, target_loss)
+    output = linear_head(hidden, weight, bias if biased else None, targets, transform, target_loss)
     log_p = logits.log_softmax(1).gather(1, targets[:, None])[:, 0]
     expected = -(weights.abs() * torch.where(weights > 0, log_p, (-log_p.exp()).log1p())).sum()
-    actual, wanted = (torch.autograd.grad(2**16 * loss, inputs) for loss in (output.loss, expected))
-    for got, reference in zip((F.logsigmoid(output.log_odds), *actual), (log_p, *wanted), strict=True):
-        assert (got.double() - reference).norm() <= tolerance * reference.norm()
+    actual_gradients = torch.autograd.grad(2**16 * output.loss, inputs)
+    expected_gradients = torch.autograd.grad(2**16 * expected, inputs)
+    fused_results = (F.logsigmoid(output.log_odds), *actual_gradients)
+    dense_results = (log_p, *expected_gradients)
+    for fused, dense in zip(fused_results, dense_results, strict=True):
+        assert (fused.double() - dense).norm() <= tolerance * dense.norm()
     assert not warned
 
 
 @pytest.mark.usefixtures("with_triton")
 def test_the_fused_head_is_exact_where_the_model_is_sure():
     logits = torch.tensor([[90.0, 0, 1, -torch.inf], [-90, 0, 1, -torch.inf]], device="cuda")
-    hidden, targets = torch.eye(2, device="cuda"), torch.zeros(2, dtype=torch.long, device="cuda")
+    hidden = torch.eye(2, device="cuda")
+    targets = torch.zeros(2, dtype=torch.long, device="cuda")
     bias = logits[0].where(logits[0].isinf(), 0)
     output = linear_head(hidden, logits.nan_to_num(neginf=0).T, bias, targets, LogitTransform(4), None)
     torch.testing.assert_close(output.log_odds, logits[:, 0] - logits[:, 1:].logsumexp(1))
@@ -254,9 +269,8 @@ def test_a_broken_softmax_falls_back_with_one_warning(model, monkeypatch, warned
         raise ModuleNotFoundError("No module named 'triton'")
 
     monkeypatch.setattr(lm_head, "_fused_softmax_in_place", broken)
-    monkeypatch.setattr(
-        lm_head, "_verify_fused_softmax", lm_head.cache_with_warnings(lm_head._verify_fused_softmax.__wrapped__)
-    )
+    verify_with_empty_cache = lm_head.cache_with_warnings(lm_head._verify_fused_softmax.__wrapped__)
+    monkeypatch.setattr(lm_head, "_verify_fused_softmax", verify_with_empty_cache)
     assert_matches_dense(model.cuda(), random_examples(0), 1e-4)
     assert ["fused softmax" in message for message in warned] == [True]
 
@@ -273,8 +287,10 @@ def test_a_broken_softmax_falls_back_with_one_warning(model, monkeypatch, warned
 )
 def test_compiled_layers_need_one_graph_and_no_waiting(family, lora, checkpointing, dtype, loaded, warned):
     model = loaded(family, kernels=False, **NO_DROPOUT).train()
-    model = with_lora(model) if lora else model
-    plain, before = copy.deepcopy(model), counters["stats"]["unique_graphs"]
+    if lora:
+        model = with_lora(model)
+    plain = copy.deepcopy(model)
+    graphs_before = counters["stats"]["unique_graphs"]
     with patches.activation_checkpointing(model, checkpointing), compiled_layers(model, "bf16", True):
         for seed in range(2):
             assert_rounds_like_the_model(model, plain, random_examples(seed, longest=100), dtype)
@@ -284,7 +300,7 @@ def test_compiled_layers_need_one_graph_and_no_waiting(family, lora, checkpointi
             losses = [sy.loss(model, random_examples(3, count, 500)) for count in (1, 100)]
         with no_waiting():
             (LOSS_SCALE * sum(losses)).backward()
-    assert counters["stats"]["unique_graphs"] - before == 1
+    assert counters["stats"]["unique_graphs"] - graphs_before == 1
     assert not warned
 
 
@@ -303,12 +319,16 @@ def test_compiling_changes_no_draw_of_dropout(loaded, tokenizer, warned):
 @needs_flash
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
 def test_compiled_layers_inside_a_wrapper(wrapper, loaded, warned):
-    model, plain = (loaded(kernels=False).train() for _ in range(2))
+    model = loaded(kernels=False).train()
+    plain = loaded(kernels=False).train()
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        for module in (*model.model.layers, model) if wrapper == "fsdp2" else ():
-            fully_shard(module)
-        wrapped = DistributedDataParallel(model) if wrapper == "ddp" else model
+        if wrapper == "fsdp2":
+            for module in (*model.model.layers, model):
+                fully_shard(module)
+            wrapped = model
+        else:
+            wrapped = DistributedDataParallel(model)
         with compiled_layers(model, "bf16", True):
             for seed in range(2):
                 assert_rounds_like_the_model(wrapped, plain, random_examples(seed), torch.bfloat16)

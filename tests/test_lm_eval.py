@@ -55,7 +55,8 @@ def test_truncation_greediness_and_rolling_loglikelihoods(model, tokenizer):
     rolling = [Instance("loglikelihood_rolling", {}, ("the cat is good " * 12,), 0)]
     theirs = HFLM(model, tokenizer=tokenizer, max_length=16)
     ours = SteelyardLM(model, tokenizer=tokenizer, max_length=16)
-    assert ours.loglikelihood(requests) == [(pytest.approx(s, abs=1e-4), g) for s, g in theirs.loglikelihood(requests)]
+    expected = [(pytest.approx(score, abs=1e-4), is_greedy) for score, is_greedy in theirs.loglikelihood(requests)]
+    assert ours.loglikelihood(requests) == expected
     assert ours.loglikelihood_rolling(rolling) == pytest.approx(theirs.loglikelihood_rolling(rolling), abs=1e-4)
 
 

@@ -32,7 +32,8 @@ def test_a_reader_can_follow_the_manual(pages, command, model_folder, t5_folder,
         return t5_folder if re.search("t5|led", name) else model_folder
 
     written = follow(pages, command, tiny, one_epoch=pages is GUIDES)
-    assert [pair for pair in combinations(written, 2) if written[pair[0]] & written[pair[1]]] == []
+    pages_that_write_one_file = [(a, b) for a, b in combinations(written, 2) if written[a] & written[b]]
+    assert pages_that_write_one_file == []
     # Each page makes what it reads, so a reader may start anywhere.
     for page in pages:
         code = "".join(text for language, text in blocks(page) if language in ("bash", "python"))
@@ -42,7 +43,8 @@ def test_a_reader_can_follow_the_manual(pages, command, model_folder, t5_folder,
 
 def test_every_page_is_listed_and_has_blocks_of_known_kinds():
     for index, pages in ((README, GUIDES), (ROOT / "docs/reference/README.md", REFERENCE)):
-        linked = {index.parent / name for name in re.findall(r"\]\(([\w./]+\.md)\)", index.read_text(encoding="utf-8"))}
+        names = re.findall(r"\]\(([\w./]+\.md)\)", index.read_text(encoding="utf-8"))
+        linked = {index.parent / name for name in names}
         assert set(pages) - linked == {index}
     kinds = {language for page in PAGES for language, _ in blocks(page)}
     assert kinds <= {"python", "bash", "yaml", "py", "sh", "text", "console"}
@@ -53,21 +55,23 @@ def test_the_commands_for_several_gpus_run_on_one(command, model_folder, tmp_pat
     shutil.copytree(ROOT / "examples", "examples")
     scale = blocks(ROOT / "docs/reference/scale.md")
     Path("long.yaml").write_text(next(text for language, text in scale if language == "yaml"))
-    launched = re.findall(r"-m steelyard (.*)", "".join(text for _, text in scale).replace("$SCRATCH", "scratch"))
+    code = "".join(text for _, text in scale).replace("$SCRATCH", "scratch")
+    launched = re.findall(r"-m steelyard (.*)", code)
     assert [command(*shlex.split(line), "--model", model_folder)[0] for line in launched] == [0, 0]
 
 
 def test_every_link_has_its_target():
-    def anchors(path):
-        headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", path.read_text(encoding="utf-8")))
+    def heading_ids(path):
+        prose = re.sub(r"(?ms)^```.*?^```", "", path.read_text(encoding="utf-8"))
+        headings = re.findall(r"(?m)^#+ (.*)", prose)
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
     broken = []
     for page in (*PAGES, ROOT / "CONTRIBUTING.md"):
-        for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+        for name, fragment in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
             target = page.parent / name if name else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {name}#{anchor}")
+            if not target.exists() or (fragment and fragment not in heading_ids(target)):
+                broken.append(f"{page.name}: {name}#{fragment}")
     assert broken == []
 
 
@@ -81,8 +85,11 @@ def test_the_api_page_is_current_and_describes_every_field():
 
 def test_each_job_is_migrated_in_both_ways():
     jobs = (ROOT / "docs" / "migration.md").read_text(encoding="utf-8").split("\n## ")[1:6]
-    for before, ours, theirs in (re.findall(r"```py(?:thon)?\n(.*?)```", job, re.DOTALL) for job in jobs):
-        assert ("sy." in before, "sy.train(" in ours, "steelyard.hf" in theirs) == (False, True, True)
+    for job in jobs:
+        before, with_train, with_trainer = re.findall(r"```py(?:thon)?\n(.*?)```", job, re.DOTALL)
+        assert "sy." not in before
+        assert "sy.train(" in with_train
+        assert "steelyard.hf" in with_trainer
 
 
 def test_the_page_of_settings_is_current():
@@ -98,7 +105,8 @@ def test_each_example_runs_in_short(config, command, model_folder, t5_folder, tm
     model = t5_folder if "t5" in config.read_text() else model_folder
     shortened = ["--model", model, "--max-steps", 1, "--max-length", 300, "--out", tmp_path / "a"]
     assert command("train", config, *shortened)[0] == 0
-    assert any("/" in name for name in json.loads((tmp_path / "a" / "metrics.jsonl").read_text().splitlines()[-1]))
+    last = json.loads((tmp_path / "a" / "metrics.jsonl").read_text().splitlines()[-1])
+    assert any("/" in name for name in last)
     jsonschema.validate(yaml.safe_load((tmp_path / "a" / "config.yaml").read_text()), SCHEMA)
 
 
@@ -111,7 +119,8 @@ def public_sets():
             rows = rows.cast_column(column, ClassLabel(names=labels))
         return DatasetDict(dict.fromkeys(("train", *names), rows))
 
-    pair, talk = {"premise": "the cat is good", "hypothesis": "one", "label": 2}, "\n\nHuman: one\n\nAssistant:"
+    pair = {"premise": "the cat is good", "hypothesis": "one", "label": 2}
+    talk = "\n\nHuman: one\n\nAssistant:"
     question = {"question": "one", "choices": {"text": ["two", "three"], "label": ["A", "B"]}, "answerKey": "B"}
     turns = [{"from": "human", "value": "one"}, {"from": "function_call", "value": '{"name": "add", "arguments": {}}'}]
     return {
@@ -132,10 +141,18 @@ def public_sets():
 )
 @pytest.mark.partly_slow(quick=2)
 def test_each_examples_lines_for_public_data(config, command, model_folder, t5_folder, tmp_path, monkeypatch):
-    text, sets, asked = config.read_text(), public_sets(), []
-    monkeypatch.setattr("datasets.load_dataset", lambda *name: asked.append(name) or sets[name])
+    text = config.read_text()
+    sets = public_sets()
+    asked = []
+
+    def load_dataset(*name):
+        asked.append(name)
+        return sets[name]
+
+    monkeypatch.setattr("datasets.load_dataset", load_dataset)
     monkeypatch.chdir(config.parent)
-    values = yaml.safe_load(text) | (yaml.safe_load("\n".join(re.findall(r"(?m)^#   (.*)", text))) or {})
+    commented_out = "\n".join(re.findall(r"(?m)^#   (.*)", text))
+    values = yaml.safe_load(text) | (yaml.safe_load(commented_out) or {})
     values |= {"trackers": [], "max_steps": 1, "max_length": 300, "out": str(tmp_path / "a")}
     if config.parent.name == "summaries":
         values |= {"model": t5_folder, "max_new_tokens": 4}
@@ -150,7 +167,8 @@ def test_each_examples_lines_for_public_data(config, command, model_folder, t5_f
 
 def test_the_schema_takes_the_examples_and_refuses_a_misspelt_key():
     for path in ROOT.glob("examples/*/*.yaml"):
-        jsonschema.validate(values := yaml.safe_load(path.read_text()), SCHEMA)
+        values = yaml.safe_load(path.read_text())
+        jsonschema.validate(values, SCHEMA)
         parse(TrainCommand, values)
     with pytest.raises(jsonschema.ValidationError, match="epocs"):
         jsonschema.validate({"epocs": 2, "lr": "2e-4"}, SCHEMA)
@@ -169,7 +187,11 @@ def test_the_notebook_runs_on_a_tiny_model(model_folder, tmp_path):
 def test_a_page_runs_on_the_real_models(page, command, tmp_path, monkeypatch):
     """LED is too large for a CPU, so flan-t5-small stands in."""
     monkeypatch.chdir(tmp_path)
-    written = follow([page], command, lambda name: "google/flan-t5-small" if "led" in name else name)[page.name]
+
+    def small_enough(name):
+        return "google/flan-t5-small" if "led" in name else name
+
+    written = follow([page], command, small_enough)[page.name]
     assert all(path.stat().st_size for path in written if path.suffix in (".safetensors", ".html"))
 
 

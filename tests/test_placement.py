@@ -16,7 +16,7 @@ from steelyard.model.head.lm_head import checkpointed_head
 
 
 class OneDevice(TorchDispatchMode):
-    """Refuses operands on two devices, as a GPU does and the meta device does not always."""
+    """Refuses operands on two devices, as a GPU does. The meta device alone does not always refuse them."""
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         devices = {leaf.device for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf) and leaf.ndim}
@@ -30,7 +30,8 @@ def test_a_head_that_a_device_map_has_moved_is_still_chunked():
     assert fast_paths_for(model).head == "module"
     assert_matches_dense(model, random_examples(0))
 
-    weight, targets = torch.empty(10, 4, device="meta"), torch.zeros(3, dtype=torch.long)
+    weight = torch.empty(10, 4, device="meta")
+    targets = torch.zeros(3, dtype=torch.long)
     with OneDevice(), torch.no_grad():
         output = checkpointed_head(lambda hidden: hidden.to("meta") @ weight.T, torch.ones(3, 4), targets, 10, None)
     assert output.log_odds.is_meta

@@ -37,7 +37,8 @@ def test_a_real_model_takes_the_fast_path_and_gives_its_own_gradients(name):
         (" Six threes make 18.", 1),
         (f"\n#### 18{tokenizer.eos_token}", 4),
     ]
-    actual, expected = sy.loss(model, examples), dense_loss(model, examples)
+    actual = sy.loss(model, examples)
+    expected = dense_loss(model, examples)
     assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
     assert_same_gradients(gradients(model, actual), gradients(model, expected), 1e-3)
 
@@ -59,7 +60,8 @@ def test_a_real_model_takes_the_fast_path_and_gives_its_own_gradients(name):
 def test_verification_accepts_a_real_model(name, dtype, caplog):
     model = auto_class(AutoConfig.from_pretrained(name)).from_pretrained(name, dtype=dtype)
     paths = fast_paths_for(model)
-    assert (paths.packing.layout, paths.head) == ("packed_seq2seq" if "t5" in name else "tree", "linear")
+    layout = "packed_seq2seq" if "t5" in name else "tree"
+    assert (paths.packing.layout, paths.head) == (layout, "linear")
     decoder_for(model)
     assert not [record.message for record in caplog.records if record.name.startswith("steelyard")]
 
@@ -72,14 +74,14 @@ def test_the_readmes_first_example_prints_what_it_says(capsys):
 
 
 CLEARANCES = [("kilo seven", 120, 210), ("echo four", 340, 430), ("tango nine", 150, 510), ("lima two", 280, 820)]
-GOOD, BAD = (
-    [f"{row[0]}, climb to flight level {row[column]}, keep your heading" for row in CLEARANCES] for column in (1, 2)
-)
+GOOD = [f"{name}, climb to flight level {level}, keep your heading" for name, level, _ in CLEARANCES]
+BAD = [f"{name}, climb to flight level {level}, keep your heading" for name, _, level in CLEARANCES]
 
 
 class PaddedTexts(torch.utils.data.Dataset):
     def __init__(self, rows, tokenizer):
-        self.rows, self.tokenizer = rows, tokenizer
+        self.rows = rows
+        self.tokenizer = tokenizer
 
     def __len__(self):
         return len(self.rows)
@@ -87,7 +89,9 @@ class PaddedTexts(torch.utils.data.Dataset):
     def __getitem__(self, index):
         row = self.rows[index]
         padded = self.tokenizer(row["text"], padding="max_length", max_length=32, return_tensors="pt")
-        return {name: ids[0] for name, ids in padded.items()} | {"negative_mask": torch.tensor(float(row["negative"]))}
+        item = {name: ids[0] for name, ids in padded.items()}
+        item["negative_mask"] = torch.tensor(float(row["negative"]))
+        return item
 
 
 @pytest.mark.slow
@@ -98,15 +102,15 @@ def test_negative_texts_cost_the_good_ones_nothing(shape):
         tokenizer.pad_token = tokenizer.eos_token
         rows = [{"text": text, "negative": text in bad} for text in GOOD + bad]
         sy.train(model, tokenizer, shape(rows, tokenizer), max_steps=60, lr=3e-4, precision="fp32")
-        ids = (torch.tensor([tokenizer.encode(text)]) for text in GOOD + BAD)
-        return (
-            torch.stack([-model.eval()(row, labels=row).loss * (row.shape[1] - 1) for row in ids])
-            .view(2, -1)
-            .mean(1)
-            .exp()
-        )
+        model.eval()
+        loglikelihoods = []
+        for text in GOOD + BAD:
+            ids = torch.tensor([tokenizer.encode(text)])
+            loglikelihoods.append(-model(ids, labels=ids).loss * (ids.shape[1] - 1))
+        return torch.stack(loglikelihoods).view(2, -1).mean(1).exp().tolist()
 
-    (good_alone, bad_alone), (good, bad) = probabilities([]).tolist(), probabilities(BAD).tolist()
+    good_alone, bad_alone = probabilities([])
+    good, bad = probabilities(BAD)
     print(good_alone, bad_alone, good, bad)
     assert good > 0.9 * good_alone
     assert bad < bad_alone / 1000
@@ -116,14 +120,15 @@ def test_negative_texts_cost_the_good_ones_nothing(shape):
     not (shutil.which("llama-completion") and os.environ.get("LLAMA_CPP_SOURCE")), reason="see CONTRIBUTING.md"
 )
 def test_llama_cpp_gives_the_trained_answer_and_stops(command, jsonl, tmp_path):
-    question, answer = "When does the ferry leave?", "It leaves at dawn from pier nine."
+    question = "When does the ferry leave?"
+    answer = "It leaves at dawn from pier nine."
     chat = {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
     settings = ["--lora", 8, "--max-steps", 25, "--lr", 1e-3, "--out", tmp_path / "run"]
-    assert (
-        command("train", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--data", jsonl([chat]), *settings)[0] == 0
-    )
+    data = jsonl([chat])
+    assert command("train", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--data", data, *settings)[0] == 0
     assert command("export", tmp_path / "run", "--dtype", "bf16", "--out", tmp_path / "merged")[0] == 0
-    converter, gguf = Path(os.environ["LLAMA_CPP_SOURCE"], "convert_hf_to_gguf.py"), tmp_path / "model.gguf"
+    converter = Path(os.environ["LLAMA_CPP_SOURCE"], "convert_hf_to_gguf.py")
+    gguf = tmp_path / "model.gguf"
     subprocess.run([sys.executable, converter, tmp_path / "merged", "--outfile", gguf], check=True)
     options = ["--jinja", "--single-turn", "--no-display-prompt", "--temp", "0", "--predict", "60"]
     run = ["llama-completion", "--model", gguf, "--prompt", question, *options]
@@ -139,12 +144,10 @@ def test_a_base_models_chat_markers_are_known_to_be_untrained(name, is_untrained
 
 
 def probabilities_around_bad_rows(*, knows_bad_texts):
-    """Of the good and of the bad texts, which end alike: before ten steps with the bad rows, and after them."""
+    """Returns the probabilities of good and bad texts that end alike, before and after ten steps with the bad rows."""
     model, tokenizer = sy.load("distilbert/distilgpt2")
     ending = ", keep your heading and report when level"
-    good = [
-        f"{name}, climb to flight level {level}{ending}" for name, level in (("kilo seven", 120), ("echo four", 340))
-    ]
+    good = [f"{name}, climb to flight level {level}{ending}" for name, level, _ in CLEARANCES[:2]]
     bad = [f"Hey you, just go wherever you like today {level}{ending}" for level in (210, 430)]
     known = good + bad if knows_bad_texts else good
     sy.train(model, tokenizer, [{"text": text} for text in known], max_steps=30, lr=3e-4, precision="fp32")
@@ -187,4 +190,5 @@ def test_an_opener_goes_and_no_refusal_takes_its_place(reward):
     assert counts()[0] >= 9
     sy.train(model, tokenizer, REQUESTS[:20], chat=True, max_new_tokens=24, samples=8, avoid=OPENER, reward=reward)
     openers, refusals = counts()
-    assert (openers <= 1, refusals <= 2) == (True, True)
+    assert openers <= 1
+    assert refusals <= 2

@@ -37,7 +37,8 @@ def writing(monkeypatch):
 
         def forced(processors, scores, histories):
             scores = scores.clone()
-            scores[range(len(scores)), [script[len(each.generated)] for each in histories]] += 100
+            next_tokens = [script[len(history.generated)] for history in histories]
+            scores[range(len(scores)), next_tokens] += 100
             return process(processors, scores, histories)
 
         monkeypatch.setattr(Processors, "__call__", forced)
@@ -51,8 +52,8 @@ def trained_text(tokenizer, message):
     return tokenizer.decode([token for token, weight in zip(example.tokens, example.weights, strict=True) if weight])
 
 
-def parsed(tokenizer, text, reference=None):
-    rows = [Row({"messages": [user("Q"), reference or reply("A")]}, "row")]
+def parsed(tokenizer, text, gold_reply=None):
+    rows = [Row({"messages": [user("Q"), gold_reply or reply("A")]}, "row")]
     return PromptEncoder(tokenizer, None, EvalSetSettings(), {})(rows).turns[0].parse(text)
 
 
@@ -61,10 +62,8 @@ def parsed(tokenizer, text, reference=None):
 def test_a_class_is_scored_after_all_that_training_put_before_it(template, settings):
     extras = {"system": "Name it.", "history": [["a", "b"]], "tools": TOOLS, "chat_template_kwargs": {"x": 1}}
     rows = [{"text": "plum", "label": label, **extras} for label in ("fruit", "purple")]
-    tokenizer, settings = (
-        tokenizer_under(template),
-        settings | {"prompt": "{text}", "label_column": "label", "chat": True},
-    )
+    tokenizer = tokenizer_under(template)
+    settings = settings | {"prompt": "{text}", "label_column": "label", "chat": True}
     (eval_set,) = prepare_eval_sets({"a": rows}, tokenizer, None, EvaluateSettings(**settings))
     for scored, example in zip(eval_set.evaluator.examples[:2], sy.encode(rows, tokenizer, **settings), strict=True):
         assert scored.tokens == example.tokens[: len(scored.tokens)]
@@ -72,7 +71,8 @@ def test_a_class_is_scored_after_all_that_training_put_before_it(template, setti
 
 
 def test_a_model_that_writes_every_label_gets_full_marks(tmp_path):
-    tokenizer, settings = tokenizer_under("qwen3"), {"prompt": "{text}", "label_column": "label", "chat": True}
+    tokenizer = tokenizer_under("qwen3")
+    settings = {"prompt": "{text}", "label_column": "label", "chat": True}
     rows = [{"text": text, "label": label} for text, label in (("sun", "hot"), ("ice", "cold"), ("rain", "wet"))]
     model = memorising(tokenizer, rows, **settings)
     evals = {"classes": rows, "text": {"data": rows, "metrics": "exact_match", "max_new_tokens": 40}}
@@ -83,7 +83,8 @@ def test_a_model_that_writes_every_label_gets_full_marks(tmp_path):
 
 def test_from_the_file_to_the_metric_under_gpt_oss(tmp_path):
     """The template is cut down to its turns, which a tiny model learns faster."""
-    tokenizer, template = tokenizer_under("gptoss"), trl_templates()["gptoss"]
+    tokenizer = tokenizer_under("gptoss")
+    template = trl_templates()["gptoss"]
     settings = {"chat_template": template.replace("{{- build_system_message() }}", "")}
     right = [user("Q"), reply("", "Ask.", [call(port="Kiel")]), result("6"), reply("Six", "Add.")]
     model = memorising(tokenizer, [right], **settings)
@@ -95,10 +96,8 @@ def test_from_the_file_to_the_metric_under_gpt_oss(tmp_path):
     calling, answering, *_ = map(json.loads, (tmp_path / "a.results.jsonl").read_text().splitlines())
     written = [{"type": "function", "function": {"name": "tide", "arguments": {"port": "Kiel"}}}]
     keys = ("turn", "reasoning", "prediction", "tool_calls")
-    assert [[row[key] for key in keys] for row in (calling, answering)] == [
-        [1, "Ask.", "", written],
-        [3, "Add.", "Six", []],
-    ]
+    assert [calling[key] for key in keys] == [1, "Ask.", "", written]
+    assert [answering[key] for key in keys] == [3, "Add.", "Six", []]
     assert sy.generate(model, tokenizer, [right[:-1]], **settings) == ["Six"]
     assert sy.evaluate(model, tokenizer, {"a": others}, eval_kind="generate", **settings)["a/tool_name_acc"] == 0.5
 
@@ -142,14 +141,11 @@ def test_metrics_without_their_references_are_refused(rows, metrics, message, mo
 )
 def test_content_and_several_calls_come_back_from_what_is_trained(template):
     tokenizer = tokenizer_under(template)
-    calls = [
-        call(text='a "b", {c}: (d)\ne', number="7", items=[1, None]),
-        call("sun.rise"),
-        call("moon", **{"é" if "_" in template or "olmo" in template else "é x": -2.5}),
-    ]
-    calls[0]["function"]["arguments"] |= {"text": "a b)\nc"} if template == "lfm2_2_5" else {}  # it escapes nothing
-    (example,) = sy.encode([[user("Q"), reply("Wait <a>", calls=calls)]], tokenizer)
-    written = tokenizer.decode([token for token, weight in zip(example.tokens, example.weights, strict=True) if weight])
+    # This one template escapes nothing.
+    text = "a b)\nc" if template == "lfm2_2_5" else 'a "b", {c}: (d)\ne'
+    odd_name = "é" if "_" in template or "olmo" in template else "é x"
+    calls = [call(text=text, number="7", items=[1, None]), call("sun.rise"), call("moon", **{odd_name: -2.5})]
+    written = trained_text(tokenizer, reply("Wait <a>", calls=calls))
     expected = [{"type": "function", "function": each["function"]} for each in calls]
     assert parsed(tokenizer, written, reply(calls=calls)) == ("Wait <a>", "", expected)
 
@@ -195,7 +191,8 @@ def test_arguments_are_compared_as_json(predicted, scores):
 
 
 def test_calls_that_a_reference_has_as_text_count_as_text_and_as_calls():
-    tokenizer, text = tokenizer_under("qwen3"), '<tool_call>\n{"name": "tide", "arguments": {"p": 1}}\n</tool_call>'
+    tokenizer = tokenizer_under("qwen3")
+    text = '<tool_call>\n{"name": "tide", "arguments": {"p": 1}}\n</tool_call>'
     rows = [[user("Q"), reply(text)]]
     metrics = sy.evaluate(memorising(tokenizer, rows), tokenizer, {"a": rows}, metrics="exact_match,tool_calls")
     assert (metrics["a/exact_match"], metrics["a/tool_call_acc"]) == (1, 1)
@@ -209,7 +206,7 @@ def test_encoded_examples_with_reasoning_are_reported(model, caplog):
 
 
 @pytest.mark.parametrize("search", [{}, {"do_sample": True}, {"num_beams": 2, "early_stopping": True}], ids=str)
-@pytest.mark.parametrize("template", ["qwen3", "qwen3_6", "gptoss"])  # the second's prompt opens the reasoning
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_6", "gptoss"])  # The prompt of qwen3_6 opens the reasoning.
 @pytest.mark.partly_slow(quick=3)
 def test_a_stop_string_ends_the_content_and_not_the_reasoning(template, search, writing):
     tokenizer = tokenizer_under(template)
@@ -282,8 +279,10 @@ def test_a_tag_that_ends_each_call_does_not_end_the_turn(writing):
 @pytest.mark.parametrize("is_a_token", [True, False])
 def test_a_trained_model_does_not_stop_after_a_tag_that_ends_each_call(is_a_token, caplog):
     tokenizer = byte_tokenizer(trl_templates()["deepseekv3_v3_training"])
-    turn_end, call_end = (f"<\uff5c{name}\uff5c>" for name in ("end▁of▁sentence", "tool▁call▁end"))
-    tokenizer.add_special_tokens({"additional_special_tokens": [turn_end, call_end] if is_a_token else [turn_end]})
+    turn_end = "<\uff5cend▁of▁sentence\uff5c>"
+    call_end = "<\uff5ctool▁call▁end\uff5c>"
+    special_tokens = [turn_end, call_end] if is_a_token else [turn_end]
+    tokenizer.add_special_tokens({"additional_special_tokens": special_tokens})
     model = tiny_model(dtype=torch.float32, eos_token_id=tokenizer.eos_token_id)
     rows = [{"messages": [user("Q"), message]} for message in (reply("Ebb"), reply(calls=[call()]))]
     sy.train(model, tokenizer, rows, progress=False)

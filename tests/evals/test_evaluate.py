@@ -22,7 +22,8 @@ QUESTIONS = [
 
 
 def loglik(model, tokenizer, context, continuation, **options):
-    start, tokens = (tokenizer.encode(text, **options) for text in (context, context + continuation))
+    start = tokenizer.encode(context, **options)
+    tokens = tokenizer.encode(context + continuation, **options)
     weights = [0] * len(start) + [1] * (len(tokens) - len(start))
     return dense_weighted_logprobs(model, sy.Example(tokens, weights)).sum().item()
 
@@ -33,20 +34,23 @@ def written(path):
 
 @pytest.mark.parametrize("size", [1, 50, 1000])
 def test_the_loss_is_total_over_total_whatever_the_batching(size, tokenizer):
-    model, examples = tiny_model(), random_examples(0, count=7)
+    model = tiny_model()
+    examples = random_examples(0, count=7)
     metrics = sy.evaluate(model, tokenizer, {"val": examples}, micro_batch_tokens=size, **QUIET)
     assert metrics["val/loss"] == pytest.approx(dense_loss(model, examples).item())
     for name, keep in (("positive", max), ("negative", min)):
-        side = [sy.Example(e.tokens, [keep(weight, 0) for weight in e.weights]) for e in examples]
+        side = [sy.Example(example.tokens, [keep(weight, 0) for weight in example.weights]) for example in examples]
         assert metrics[f"val/{name}_loss"] == pytest.approx(dense_loss(model, side).item())
 
 
 @pytest.mark.parametrize("kind", ["bos", "metaspace"])
 def test_perplexity_accuracy_and_bits_per_byte(kind, model):
-    tokenizer, rows = tiny_tokenizer(kind), [{"prompt": "the cat", "completion": " is good one", "weight": 3}]
+    tokenizer = tiny_tokenizer(kind)
+    rows = [{"prompt": "the cat", "completion": " is good one", "weight": 3}]
     sy.train(model, tokenizer, rows, max_steps=2, lr=3e-3, precision="fp32", **QUIET)
     (example,) = sy.encode(rows, tokenizer)
-    logprobs, weighted = dense_weighted_logprobs(model, example), torch.tensor(example.weights[1:]) > 0
+    logprobs = dense_weighted_logprobs(model, example)
+    weighted = torch.tensor(example.weights[1:]) > 0
     hits = dense_logprobs(model, example).argmax(dim=1) == torch.tensor(example.tokens[1:])
     metrics = sy.evaluate(model, tokenizer, {"val": rows}, **QUIET)
     assert metrics["val/perplexity"] == pytest.approx(math.exp(-logprobs.mean().item()), rel=1e-4)
@@ -78,7 +82,8 @@ def test_choice_logliks_equal_one_forward_pass_each(family, size, tokenizer):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_cached_prefix_changes_nothing(seed, tokenizer, monkeypatch):
-    model, examples = (tiny_model(["llama", "mistral"][seed % 2]), random_examples(seed, 12, weights=[0] * 9 + [1]))
+    model = tiny_model("mistral" if seed % 2 else "llama")
+    examples = random_examples(seed, 12, weights=[0] * 9 + [1])
     monkeypatch.setattr("steelyard.api.losses.micro_batch_tokens", lambda *_, **__: 1 + 5 * seed)
     with torch.no_grad():
         for actual, example in zip(sy.logprobs(model, examples), examples, strict=True):
@@ -102,8 +107,11 @@ def test_accuracies_with_their_errors_and_token_details(model, tokenizer, tmp_pa
     metrics = sy.evaluate(model, tokenizer, {"quiz": QUESTIONS}, out=tmp_path, token_details=True, **QUIET)
     lines = written(tmp_path / "quiz.results.jsonl")
     for name, length in (("acc", lambda _: 1), ("acc_norm", len)):
-        scores = [[s / length(c) for s, c in zip(r["choice_logliks"], r["choices"], strict=True)] for r in lines]
-        right = [values.index(max(values)) == row["answer"] for values, row in zip(scores, QUESTIONS, strict=True)]
+        right = []
+        for line, row in zip(lines, QUESTIONS, strict=True):
+            scored_choices = zip(line["choice_logliks"], line["choices"], strict=True)
+            scores = [score / length(choice) for score, choice in scored_choices]
+            right.append(scores.index(max(scores)) == row["answer"])
         assert metrics[f"quiz/{name}"] == statistics.mean(right)
         assert metrics[f"quiz/{name}_stderr"] == pytest.approx(statistics.stdev(right) / 2)
     details = lines[0]["token_details"][2]
@@ -140,7 +148,8 @@ def test_a_token_across_the_join_is_scored(kind, query, model):
     ],
 )
 def test_formats_of_questions(row, settings, model, tokenizer):
-    yes, no = (loglik(model, tokenizer, "one", choice) for choice in (" yes", " no"))
+    yes = loglik(model, tokenizer, "one", " yes")
+    no = loglik(model, tokenizer, "one", " no")
     assert sy.score_choices(model, tokenizer, [row], **settings) == [pytest.approx([yes, no])]
     assert sy.evaluate(model, tokenizer, {"q": [row]}, **settings, **QUIET)["q/acc"] == (no > yes)
 
@@ -170,7 +179,8 @@ def test_a_bad_question_is_refused_before_the_model_runs(change, message, model,
 
 
 def test_shots_and_chat_templates(model, tokenizer, jsonl):
-    prefix, last = "the cat is good\n\nAnswer: no\n\n", QUESTIONS[3]
+    prefix = "the cat is good\n\nAnswer: no\n\n"
+    last = QUESTIONS[3]
     expected = [loglik(model, tokenizer, prefix + last["query"], f" {choice}") for choice in last["choices"]]
     assert sy.score_choices(model, tokenizer, QUESTIONS, shots=2)[1:] == [pytest.approx(expected)]
     assert sy.score_choices(model, tokenizer, [last], shots=2, shots_data=jsonl(QUESTIONS)) == [pytest.approx(expected)]
@@ -187,7 +197,8 @@ def test_classification_equals_scikit_learn(model, tokenizer, tmp_path):
     settings = {"prompt": "{sentence}", "label_column": "class", "label_names": labels, "out": tmp_path}
     metrics = sy.evaluate(model, tokenizer, {"c": rows}, **settings, **QUIET)
     scores = torch.tensor([[loglik(model, tokenizer, row["sentence"], f" {x}") for x in labels] for row in rows])
-    truth, predicted = [row["class"] for row in rows], scores.argmax(dim=1).tolist()
+    truth = [row["class"] for row in rows]
+    predicted = scores.argmax(dim=1).tolist()
     assert len(set(predicted)) > 1
     matrix = confusion_matrix(truth, predicted)
     assert metrics["c/acc"] == pytest.approx(matrix.trace() / 30)
@@ -195,9 +206,8 @@ def test_classification_equals_scikit_learn(model, tokenizer, tmp_path):
     assert [list(row.values()) for row in metrics["c/confusion"].values()] == matrix.tolist()
     first = written(tmp_path / "c.results.jsonl")[0]
     assert first["prediction"] == labels[predicted[0]]
-    assert first["probabilities"] == pytest.approx(
-        dict(zip(labels, scores[0].softmax(0).tolist(), strict=True)), abs=1e-5
-    )
+    probabilities = dict(zip(labels, scores[0].softmax(0).tolist(), strict=True))
+    assert first["probabilities"] == pytest.approx(probabilities, abs=1e-5)
 
 
 def test_the_eval_command_compares_two_models(command, model_folder, model, tokenizer, jsonl, tmp_path):
@@ -206,7 +216,7 @@ def test_the_eval_command_compares_two_models(command, model_folder, model, toke
     arguments = ["eval", "--model", model_folder, "--model", tmp_path / "run" / "model", "--eval", f"val={jsonl(rows)}"]
     status, out, _ = command(*arguments, "--eval", jsonl(QUESTIONS, "quiz.jsonl"), "--json")
     report = json.loads(out)
-    before, after = (metrics["val/loss"] for metrics in report["metrics"])
+    before, after = [metrics["val/loss"] for metrics in report["metrics"]]
     paired = report["differences"]["val/loss"]
     assert status == 0
     assert paired["low"] < paired["difference"] == pytest.approx(after - before)
@@ -221,7 +231,8 @@ def test_predict_needs_no_answers(command, model_folder, jsonl):
     line = json.loads(out)
     assert (status, line["id"], list(line["probabilities"])) == (0, 7, ["yes", "no"])
     assert line["prediction"] == max(line["probabilities"], key=line["probabilities"].get)
-    assert "output_tokens" in json.loads(command(*arguments, "--max-new-tokens", 2)[1])  # without labels it writes
+    # Without labels, the command generates text.
+    assert "output_tokens" in json.loads(command(*arguments, "--max-new-tokens", 2)[1])
 
 
 def test_an_unused_passage_or_answer_column_gets_a_warning(model, tokenizer, caplog):
@@ -244,7 +255,7 @@ def test_an_unused_passage_or_answer_column_gets_a_warning(model, tokenizer, cap
 )
 def test_several_contexts_with_one_continuation(row, model, tokenizer):
     apart = [{"query": f"The cat saw that {option}", "choices": ["is good."]} for option in ("one", "the two")]
-    first, second = (scores[0] for scores in sy.score_choices(model, tokenizer, apart))
+    (first,), (second,) = sy.score_choices(model, tokenizer, apart)
     assert sy.score_choices(model, tokenizer, [row]) == [pytest.approx([first, second])]
     assert sy.evaluate(model, tokenizer, {"a": [row]})["a/acc"] == (second > first)
     shot = "The cat saw that the two is good.\n\n"

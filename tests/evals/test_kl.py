@@ -13,28 +13,34 @@ from steelyard.evals.distributions import kl
 from steelyard.hf import EvalCallback, WeightedTrainer
 
 
-def expected_kl(model, reference, tokenizer, rows=GOOD):
-    terms = [(row["weight"], dense_kl(model, reference, tokenizer, row["prompt"], row["completion"])) for row in rows]
-    return (sum(w * values.sum() for w, values in terms) / sum(w * len(values) for w, values in terms)).item()
+def expected_kl(model, reference_model, tokenizer, rows=GOOD):
+    total = 0
+    total_weight = 0
+    for row in rows:
+        divergences = dense_kl(model, reference_model, tokenizer, row["prompt"], row["completion"])
+        total += row["weight"] * divergences.sum()
+        total_weight += row["weight"] * len(divergences)
+    return (total / total_weight).item()
 
 
 @pytest.mark.parametrize("family", ["llama", "lora", "t5"])
 @pytest.mark.partly_slow(quick=1)
 def test_it_is_the_weighted_mean_over_the_whole_vocabulary(family):
-    model, reference, tokenizer = model_for(family)
+    model, reference_model, tokenizer = model_for(family)
     sets = {"v": GOOD, "pairs": PAIRS, "text": {"data": GOOD, "metrics": "chrf,kl", "max_new_tokens": 1}}
-    metrics = sy.evaluate(model, tokenizer, sets, reference_model=reference, micro_batch_tokens=8)
-    assert [metrics["v/kl"], metrics["text/kl"]] == pytest.approx([expected_kl(model, reference, tokenizer)] * 2, 1e-4)
+    metrics = sy.evaluate(model, tokenizer, sets, reference_model=reference_model, micro_batch_tokens=8)
+    expected = expected_kl(model, reference_model, tokenizer)
+    assert [metrics["v/kl"], metrics["text/kl"]] == pytest.approx([expected] * 2, rel=1e-4)
     assert metrics["pairs/kl"] > 0
     assert metrics["pairs/loss"] == pytest.approx(sy.evaluate(model, tokenizer, {"pairs": PAIRS})["pairs/loss"])
 
 
 def test_a_sample_of_16_tokens_estimates_it_closely(model, tokenizer, monkeypatch):
     monkeypatch.setattr(kl, "_ENTRIES_OF_A_SET", 1)
-    reference = worse(model)
+    reference_model = worse(model)
     rows = [{"prompt": f"{n} the cat", "completion": f" is {n * 7919} one two" * 4, "weight": 1} for n in range(30)]
-    actual = sy.evaluate(model, tokenizer, {"v": rows}, reference_model=reference)["v/kl"]
-    assert actual == pytest.approx(expected_kl(model, reference, tokenizer, rows), rel=0.05)
+    actual = sy.evaluate(model, tokenizer, {"v": rows}, reference_model=reference_model)["v/kl"]
+    assert actual == pytest.approx(expected_kl(model, reference_model, tokenizer, rows), rel=0.05)
 
 
 @pytest.mark.parametrize("settings", [{"metrics": "kl"}, {"anchor": 0.1}])
@@ -44,7 +50,7 @@ def test_a_run_shows_its_drift_from_where_it_began(settings, model, tokenizer, t
     history = sy.train(model, tokenizer, GOOD, evals={"v": GOOD}, epochs=3, lr=3e-3, **settings, **QUIET).history
     assert history[0]["v/kl"] == pytest.approx(0, abs=1e-6)
     assert history[-1]["v/kl"] == pytest.approx(expected_kl(model.eval(), start, tokenizer), rel=1e-4)
-    if "anchor" in settings:  # a step's is that before its update
+    if "anchor" in settings:  # A step measures anchor_kl before its update.
         assert history[-1]["anchor_kl"] == pytest.approx(history[-2]["v/kl"], rel=1e-4)
     assert "v/loss" in sy.evaluate(tmp_path, None, {"v": GOOD})
 
@@ -70,7 +76,7 @@ def test_an_anchor_goes_on_from_a_checkpoint_that_has_only_the_targets_scores(mo
     args = arguments(tmp_path, save_strategy="steps", save_steps=1, max_steps=2, per_device_train_batch_size=6)
     settings = {"train_dataset": GOOD, "processing_class": tokenizer, "anchor": 1}
     start = copy.deepcopy(model)
-    # keep_tokens makes a checkpoint hold what the earlier release's did, too.
+    # With keep_tokens, a checkpoint also holds the targets' scores, which are all that the earlier release saved.
     WeightedTrainer(model, args, keep_tokens=0.99, reference_model=start, **settings).train()
     file = tmp_path / "checkpoint-1/reference.safetensors"
     save_file({key: values for key, values in load_file(file).items() if "/" not in key}, file)
@@ -81,7 +87,8 @@ def test_an_anchor_goes_on_from_a_checkpoint_that_has_only_the_targets_scores(mo
     terms = []
     for row in GOOD:
         examples = sy.encode([row], tokenizer)
-        p, q = (sy.logprobs(each, examples)[0].detach().double().exp() for each in (after_one, start))
+        p = sy.logprobs(after_one, examples)[0].detach().double().exp()
+        q = sy.logprobs(start, examples)[0].detach().double().exp()
         divergence = q * (q / p).log() + (1 - q) * ((1 - q) / (1 - p)).log()
         terms.append(row["weight"] * torch.stack([divergence, torch.ones_like(p)]))
     total, weight = torch.cat(terms, dim=1).sum(1).tolist()

@@ -21,6 +21,10 @@ PIECES = [
 SPANS = [{"start": 0, "end": 9, "name": "steps"}, {"start": 9, "end": 14, "weight": 4, "name": "answer"}]
 
 
+def weighted_tokens(example):
+    return [token for token, weight in zip(example.tokens, example.weights, strict=True) if weight]
+
+
 def part_losses(model, tokenizer, rows, **settings):
     metrics = sy.evaluate(model, tokenizer, {"v": rows}, **settings)
     return {name.removeprefix("v/loss/part="): value for name, value in metrics.items() if "/part=" in name}
@@ -29,12 +33,16 @@ def part_losses(model, tokenizer, rows, **settings):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("family", "settings"), [("llama", {}), ("llama", {"max_length": 16}), ("bart", {})])
 def test_each_name_has_the_loss_of_its_tokens(kind, family, settings):
-    model, tokenizer = tiny_model(family, torch.float32), tiny_tokenizer(kind)
+    model = tiny_model(family, torch.float32)
+    tokenizer = tiny_tokenizer(kind)
     (example,) = sy.encode([{"pieces": PIECES}], tokenizer, model=model, **settings)
     losses = -sy.logprobs(model, [example])[0].detach()
     weights = torch.tensor([weight for weight in example.weights if weight])
-    is_text = torch.tensor([token > 2 for token, w in zip(example.tokens, example.weights, strict=True) if w])
-    expected = {name: losses[is_text & (weights == w)].mean().item() for name, w in (("steps", 1), ("answer", 4))}
+    is_text = torch.tensor(weighted_tokens(example)) > 2  # This leaves out EOS, whose id is 2.
+    expected = {
+        "steps": losses[is_text & (weights == 1)].mean().item(),
+        "answer": losses[is_text & (weights == 4)].mean().item(),
+    }
     for row in ({"pieces": PIECES}, {"prompt": PIECES[0]["text"], "completion": " one two three", "spans": SPANS}):
         assert part_losses(model, tokenizer, [row], **settings) == pytest.approx(expected, rel=1e-5)
 
@@ -47,7 +55,7 @@ def test_a_chat_has_its_parts_without_being_asked(model):
     rows = [{"messages": [question, reply]}]
     (example,) = sy.encode(rows, tokenizer)
     losses = (-sy.logprobs(model, [example])[0]).tolist()
-    texts = [tokenizer.decode(token) for token, w in zip(example.tokens, example.weights, strict=True) if w]
+    texts = [tokenizer.decode(token) for token in weighted_tokens(example)]
 
     def loss_of(text):
         start = next(n for n in range(len(texts)) if "".join(texts[n:]).startswith(text))
@@ -62,7 +70,10 @@ def test_a_chat_has_its_parts_without_being_asked(model):
 
 def test_a_holdout_has_them_and_names_change_no_training(model, tokenizer):
     rows = [{"pieces": [{"text": str(number), "weight": 0}, *PIECES]} for number in range(4)]
-    unnamed = [{"pieces": [[piece["text"], piece.get("weight", 1)] for piece in row["pieces"]]} for row in rows]
+    unnamed = []
+    for row in rows:
+        pieces = [[piece["text"], piece.get("weight", 1)] for piece in row["pieces"]]
+        unnamed.append({"pieces": pieces})
     for named, plain in zip(sy.encode(rows, tokenizer), sy.encode(unnamed, tokenizer), strict=True):
         assert (named.tokens, named.weights) == (plain.tokens, plain.weights)
     history = sy.train(model, tokenizer, rows, holdout=0.25, lr=1e-2, epochs=3).history

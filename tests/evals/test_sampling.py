@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import pytest
@@ -21,6 +22,11 @@ PROMPTS = ["the cat is", "one two three one two", "football"]
 SHORT = {"max_new_tokens": 6, "seed": 0, "progress": False}
 
 
+def tokens_with_sign(example, sign):
+    """Returns the tokens whose weights are positive if `sign` is 1, or negative if it is -1."""
+    return [token for token, weight in zip(example.tokens, example.weights, strict=True) if weight * sign > 0]
+
+
 def is_long(row, text):
     return len(text) > 8
 
@@ -29,7 +35,8 @@ def is_long(row, text):
 @pytest.mark.parametrize("new_tokens", [2, 9])
 @pytest.mark.partly_slow(quick=3)
 def test_samples_equal_those_of_the_plain_model_and_each_prompt_is_computed_once(family, new_tokens):
-    model, tokenizer = tiny_model(family, torch.float32), tiny_tokenizer("metaspace")
+    model = tiny_model(family, torch.float32)
+    tokenizer = tiny_tokenizer("metaspace")
     model.generation_config.eos_token_id = list(range(40))  # so that the samples end at different steps
     settings = SHORT | {"samples": 5, "max_new_tokens": new_tokens}
     expected = sy.sample(model, tokenizer, PROMPTS, fast_paths={"kv_cache": False}, **settings)
@@ -38,12 +45,13 @@ def test_samples_equal_those_of_the_plain_model_and_each_prompt_is_computed_once
 
     def computed(samples):
         counts = []
-        embedding = (model.get_encoder() if family == "t5" else model).get_input_embeddings()
+        prompt_reader = model.get_encoder() if family == "t5" else model
+        embedding = prompt_reader.get_input_embeddings()
         with embedding.register_forward_hook(lambda _, args, __: counts.append(args[0].numel())):
             sy.sample(model, tokenizer, PROMPTS[1:2], **settings | {"samples": samples})
         return counts[0]
 
-    computed(1)  # which verifies the fast paths
+    computed(1)  # The first call verifies the fast paths.
     assert computed(5) == computed(1)
 
 
@@ -56,7 +64,8 @@ def test_first_tokens_follow_the_models_distribution(model, tokenizer):
     for token, probability in enumerate(probabilities.tolist()):
         expected[tokenizer.decode(token, skip_special_tokens=True)] += probability
     for text, probability in expected.most_common(4):
-        assert abs(counts[text] / 1000 - probability) < 4 * (probability * (1 - probability) / 1000) ** 0.5
+        standard_error = (probability * (1 - probability) / 1000) ** 0.5
+        assert abs(counts[text] / 1000 - probability) < 4 * standard_error
 
 
 @pytest.mark.parametrize("kind", ["bos", "metaspace"])
@@ -77,44 +86,40 @@ def test_the_rows_train_as_they_are_after_the_prompt_that_was_sampled_from(kind,
     tokenizer = tiny_tokenizer(kind, CHATML)
     words = tokenizer.convert_tokens_to_ids(["q", "j", "z"])
     model.lm_head.weight.data *= 0.1  # so that each of them comes up
-    model.generation_config.suppress_tokens = sorted(
-        set(range(model.config.vocab_size)) - {*words, tokenizer.eos_token_id}
-    )
+    allowed = {*words, tokenizer.eos_token_id}
+    model.generation_config.suppress_tokens = sorted(set(range(model.config.vocab_size)) - allowed)
     seen = []
     with model.get_input_embeddings().register_forward_hook(lambda _, args, __: seen.append(args[0][0].tolist())):
         sy.generate(model, tokenizer, [prompt], **settings, max_new_tokens=1)
     given = seen[-1]
     rows = sy.sample(model, tokenizer, [prompt], avoid="j", samples=200, **SHORT | settings | {"max_new_tokens": 3})
-    rows = list({(row["completion"], row["hit_cap"]): row for row in rows if row["completion"]}.values())
-    assert {(row["negative"], row["hit_cap"]) for row in rows} == {(a, b) for a in (True, False) for b in (True, False)}
+    distinct = {(row["completion"], row["hit_cap"]): row for row in rows if row["completion"]}
+    rows = list(distinct.values())
+    assert {(row["negative"], row["hit_cap"]) for row in rows} == set(product((True, False), repeat=2))
     warned.clear()
     for row in json.loads(json.dumps(rows)):
         (example,) = sy.encode([row], tokenizer, model=model)
         assert example.tokens[: len(given)] == given
-        text = {
-            sign: tokenizer.decode([t for t, w in zip(example.tokens, example.weights, strict=True) if w * sign > 0])
-            for sign in (1, -1)
-        }
-        assert text[-1].strip() == "j" * row["completion"].count("j")
+        trained = tokenizer.decode(tokens_with_sign(example, 1))
+        penalised = tokenizer.decode(tokens_with_sign(example, -1))
+        assert penalised.strip() == "j" * row["completion"].count("j")
         if row["negative"]:
-            assert not text[1]
+            assert not trained
         else:
-            assert text[1].strip().startswith(row["completion"].strip())
-            assert (text[1].strip() == row["completion"].strip()) == row["hit_cap"]
+            assert trained.strip().startswith(row["completion"].strip())
+            assert (trained.strip() == row["completion"].strip()) == row["hit_cap"]
     assert warned == []
 
 
 def test_a_prediction_that_was_cut_off_gets_no_trained_eos(model, tokenizer):
     (row,) = sy.predict(model, tokenizer, [{"q": "one", "a": " two"}], prompt="{q}", max_new_tokens=2)
     assert row["hit_cap"]
-    last = [
-        sy.encode([row], tokenizer, prompt="{q}", completion=answer)[0].weights[-1]
-        for answer in ("{prediction}", "{a}")
-    ]
-    assert last == [0, 1]
-    assert "not in 1 row with hit_cap" in " ".join(
-        str(sy.inspect([row], tokenizer, prompt="{q}", completion="{prediction}")).split()
-    )
+    (predicted,) = sy.encode([row], tokenizer, prompt="{q}", completion="{prediction}")
+    (gold,) = sy.encode([row], tokenizer, prompt="{q}", completion="{a}")
+    assert predicted.weights[-1] == 0
+    assert gold.weights[-1] == 1
+    inspection = str(sy.inspect([row], tokenizer, prompt="{q}", completion="{prediction}"))
+    assert "not in 1 row with hit_cap" in " ".join(inspection.split())
 
 
 def test_the_rewards_may_become_advantages_instead(model, tokenizer):
@@ -180,7 +185,9 @@ def test_a_failing_grader_is_named_and_the_samples_are_kept(result, command, mod
     flags = [model_folder, "--data", jsonl([{"prompt": text} for text in PROMPTS]), "--max-new-tokens", 3]
     expected = [json.loads(line)["completion"] for line in command("sample", *flags)[1].split("\n")[:-1]]
     status, _, error = command("sample", *flags, "--reward", f"{tmp_path / 'mine.py'}:grade", "--out", tmp_path / "a")
-    assert (status, f"line 3 with the text {expected[16]!r}" in error, "a.so-far" in error) == (2, True, True)
+    assert status == 2
+    assert f"line 3 with the text {expected[16]!r}" in error
+    assert "a.so-far" in error
     kept = [json.loads(line)["completion"] for line in (tmp_path / "a.so-far").read_text().split("\n")[:-1]]
     assert sorted(kept) == sorted(expected)
 
@@ -214,7 +221,8 @@ def test_without_samples_an_evaluation_grades_the_usual_output(model, tokenizer)
     ]
     settings = {"reward": lambda row, text: text == row["completion"], "metrics": "loss,chrf", "group_by": "part"}
     metrics = sy.evaluate(model, tokenizer, {"v": rows}, **SHORT, **settings)
-    assert (metrics["v/reward"], metrics["v/reward/part=1"], "v/loss" in metrics) == (1, 1, True)
+    assert (metrics["v/reward"], metrics["v/reward/part=1"]) == (1, 1)
+    assert "v/loss" in metrics
 
 
 @pytest.mark.parametrize(
@@ -237,10 +245,13 @@ def test_loops_at_a_low_temperature_replace_some_samples(model, tokenizer):
     model.generation_config.sequence_bias = [[[tokenizer.convert_tokens_to_ids("q")], 6.0]]
     settings = SHORT | {"max_new_tokens": 40}
     rows = sy.sample(model, tokenizer, PROMPTS[1:2], avoid_repeats=True, **settings)
-    usual, cold = (
-        [row["completion"] for row in sy.sample(model, tokenizer, PROMPTS[1:2], samples=n, temperature=t, **settings)]
-        for n, t in ((8, 1), (4, 0.3))
-    )
+
+    def completions(samples, temperature):
+        sampled = sy.sample(model, tokenizer, PROMPTS[1:2], samples=samples, temperature=temperature, **settings)
+        return [row["completion"] for row in sampled]
+
+    usual = completions(samples=8, temperature=1)
+    cold = completions(samples=4, temperature=0.3)
     loops = list(filter(loop_span, cold))
     assert loops
     assert [row["completion"] for row in rows] == usual[: -len(loops)] + loops

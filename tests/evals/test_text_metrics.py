@@ -1,3 +1,5 @@
+"""ROUGE, BLEU, chrF and exact match, compared with rouge_score and sacrebleu where they have the metric."""
+
 import random
 import subprocess
 import sys
@@ -35,19 +37,26 @@ GSM8K = r"#### (-?[\d,.]+)"
 
 
 def english_rows(seed, count=40):
-    """Predictions, each with one to three references. Few distinct words make many tied subsequences."""
+    """Returns predictions, each with one to three reference texts. A small vocabulary makes many tied subsequences."""
     rng = random.Random(seed)
     vocabulary = rng.sample(ENGLISH.split(), 4 + 5 * seed)
 
     def text():
-        lines = (rng.choices(vocabulary, k=rng.randint(1, 12)) for _ in range(rng.randint(2, 4)))
-        return "\n".join(map(" ".join, lines))
+        lines = []
+        for _ in range(rng.randint(2, 4)):
+            line = rng.choices(vocabulary, k=rng.randint(1, 12))
+            lines.append(" ".join(line))
+        return "\n".join(lines)
 
-    return ["", *(text() for _ in range(count - 1))], [[text() for _ in range(rng.randint(1, 3))] for _ in range(count)]
+    predictions = [""] + [text() for _ in range(count - 1)]
+    reference_texts = []
+    for _ in range(count):
+        reference_texts.append([text() for _ in range(rng.randint(1, 3))])
+    return predictions, reference_texts
 
 
-def stats_of(metric, predictions, references):
-    stats = np.array([metric.stats(*row) for row in zip(predictions, references, strict=True)])
+def stats_of(metric, predictions, reference_texts):
+    stats = np.array([metric.stats(*row) for row in zip(predictions, reference_texts, strict=True)])
     assert stats.shape == (len(predictions), metric.size)
     return stats
 
@@ -55,16 +64,16 @@ def stats_of(metric, predictions, references):
 @pytest.mark.parametrize("seed", range(7))
 def test_rouge_equals_rouge_score_on_english(seed):
     scorer = RougeScorer(ROUGE_NAMES, tokenizer=DefaultTokenizer(use_stemmer=True))
-    predictions, references = english_rows(seed)
-    expected = [scorer.score_multi(texts, text) for text, texts in zip(predictions, references, strict=True)]
-    metric = text_metric("rouge", references)
-    stats = stats_of(metric, predictions, references)
+    predictions, reference_texts = english_rows(seed)
+    expected = [scorer.score_multi(texts, text) for text, texts in zip(predictions, reference_texts, strict=True)]
+    metric = text_metric("rouge", reference_texts)
+    stats = stats_of(metric, predictions, reference_texts)
     for row, scores in zip(stats, expected, strict=True):
         assert metric.row_results(row) == pytest.approx({name: scores[name].fmeasure for name in ROUGE_NAMES})
     columns = {name: np.array([scores[name].fmeasure for scores in expected]) for name in ROUGE_NAMES}
     means = {name: column.mean() for name, column in columns.items()}
     errors = {f"{name}_stderr": column.std(ddof=1) / len(column) ** 0.5 for name, column in columns.items()}
-    assert rouge(predictions, references) == pytest.approx(means)
+    assert rouge(predictions, reference_texts) == pytest.approx(means)
     assert metric.metrics(stats.sum(axis=0)) == pytest.approx(means | errors)
 
 
@@ -154,20 +163,22 @@ def test_rouge_refuses_bad_input(predictions, references, message):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", ["bleu", "chrf"])
 def test_corpus_scores_equal_sacrebleu(name, seed):
-    predictions, references = english_rows(seed, count=15)
-    metric = text_metric(name, references)
-    stats = stats_of(metric, predictions, references)
+    predictions, reference_texts = english_rows(seed, count=15)
+    metric = text_metric(name, reference_texts)
+    stats = stats_of(metric, predictions, reference_texts)
+    # sacrebleu takes a list of the first reference texts, a list of the second, and so on, with None for a gap.
+    padded = [[*texts, None, None] for texts in reference_texts]
     for rows in (list(range(15)), random.Random(seed).choices(range(15), k=15)):
-        streams = [[[*references[row], None, None][i] for row in rows] for i in range(3)]
+        streams = [[padded[row][i] for row in rows] for i in range(3)]
         expected = getattr(sacrebleu, f"corpus_{name}")([predictions[row] for row in rows], streams)
         assert metric.metrics(stats[rows].sum(axis=0)) == pytest.approx({name: expected.score / 100})
-    for row, prediction, texts in zip(stats, predictions, references, strict=True):
+    for row, prediction, texts in zip(stats, predictions, reference_texts, strict=True):
         expected = getattr(sacrebleu, f"sentence_{name}")(prediction, texts)
         assert metric.row_results(row) == pytest.approx({name: expected.score / 100})
 
 
 @pytest.mark.parametrize(
-    ("reference", "tokenizer"),
+    ("reference_text", "tokenizer"),
     [
         ("我们用 Python 写了一个程序。", "zh"),
         ("私は Python でプログラムを書いた。", "char"),
@@ -176,15 +187,16 @@ def test_corpus_scores_equal_sacrebleu(name, seed):
         ("बिल्ली चटाई पर बैठी है और सोती है।", "13a"),
     ],
 )
-def test_references_choose_bleus_tokenizer(reference, tokenizer):
-    metric, prediction = text_metric("bleu", [[reference]]), reference[:-3]
-    expected = sacrebleu.corpus_bleu([prediction], [[reference]], tokenize=tokenizer).score / 100
+def test_references_choose_bleus_tokenizer(reference_text, tokenizer):
+    metric = text_metric("bleu", [[reference_text]])
+    prediction = reference_text[:-3]
+    expected = sacrebleu.corpus_bleu([prediction], [[reference_text]], tokenize=tokenizer).score / 100
     assert expected > 0
-    assert metric.metrics(np.array(metric.stats(prediction, [reference]))) == pytest.approx({"bleu": expected})
+    assert metric.metrics(np.array(metric.stats(prediction, [reference_text]))) == pytest.approx({"bleu": expected})
 
 
 @pytest.mark.parametrize(
-    ("prediction", "references", "pattern", "right"),
+    ("prediction", "reference_texts", "pattern", "right"),
     [
         (" Paris\n", ["Rome", "Paris"], None, True),
         ("paris", ["Paris"], None, False),
@@ -211,9 +223,9 @@ def test_references_choose_bleus_tokenizer(reference, tokenizer):
         ("Answer: B", ["(B)"], r"\((\w)\)|Answer: (\w)", True),
     ],
 )
-def test_exact_match(prediction, references, pattern, right):
-    metric = text_metric("exact_match", [references], pattern)
-    assert metric.row_results(np.array(metric.stats(prediction, references))) == {"exact_match": float(right)}
+def test_exact_match(prediction, reference_texts, pattern, right):
+    metric = text_metric("exact_match", [reference_texts], pattern)
+    assert metric.row_results(np.array(metric.stats(prediction, reference_texts))) == {"exact_match": float(right)}
 
 
 def test_exact_match_has_a_standard_error():

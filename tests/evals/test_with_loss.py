@@ -38,10 +38,8 @@ def test_the_first_reference_is_scored(answers, settings, model, tokenizer):
 
 
 def test_classes_and_the_loss_of_their_labels(model, tokenizer):
-    rows, task = (
-        [{"q": "one", "label": "good"}, {"q": "two", "label": "bad"}],
-        {"prompt": "{q}", "label_column": "label"},
-    )
+    rows = [{"q": "one", "label": "good"}, {"q": "two", "label": "bad"}]
+    task = {"prompt": "{q}", "label_column": "label"}
     both = sy.evaluate(model, tokenizer, {"a": rows}, metrics="loss", **task)
     assert both["a/acc"] == sy.evaluate(model, tokenizer, {"a": rows}, **task)["a/acc"]
     assert both["a/loss"] == pytest.approx(sy.loss(model, sy.encode(rows, tokenizer, **task)).item(), rel=1e-5)
@@ -52,7 +50,8 @@ def test_classes_and_the_loss_of_their_labels(model, tokenizer):
 def test_either_picks_the_best_model(best, model, tokenizer, tmp_path):
     settings = {"metrics": "rouge", "holdout": 0.25, "epochs": 4, "lr": 3e-2, "best_metric": best, **SHORT}
     result = sy.train(model, tokenizer, ROWS, evals={"val": ROWS}, out=tmp_path, **settings)
-    values = [line[best] * (-1 if "rouge" in best else 1) for line in result.history]
+    sign = -1 if "rouge" in best else 1  # so that lower is better
+    values = [sign * line[best] for line in result.history]
     assert result.best_step == values.index(min(values)) > 0
     assert f"{best.partition('/')[0]}/rougeL" in result.metrics
 

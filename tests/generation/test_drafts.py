@@ -28,8 +28,14 @@ def plain_tokens(model, tokenizer, prompt, **settings):
 @pytest.fixture
 def passes(monkeypatch):
     """Gets an item for each forward pass of a search."""
-    found, process = [], Processors.__call__
-    monkeypatch.setattr(Processors, "__call__", lambda *arguments: found.append(1) or process(*arguments))
+    found = []
+    process = Processors.__call__
+
+    def counting(*arguments):
+        found.append(1)
+        return process(*arguments)
+
+    monkeypatch.setattr(Processors, "__call__", counting)
     return found
 
 
@@ -47,20 +53,21 @@ def test_guesses_that_go_wrong_at_any_place_change_no_token(family, settings, to
 
     def oracle(prompt, previous, continues_prompt):
         def guess(generated):
-            right = expected[tuple(prompt)][len(generated) : len(generated) + random.randint(6)]
-            return Guess(right + random.randint(3, 300, random.randint(4)).tolist(), 8, is_from_previous=False)
+            start = len(generated)
+            right = expected[tuple(prompt)][start : start + random.randint(6)]
+            wrong = random.randint(3, 300, size=random.randint(4)).tolist()
+            return Guess(right + wrong, 8, is_from_previous=False)
 
         return guess
 
     monkeypatch.setattr("steelyard.generation.batches.Guesser", oracle)
     rows = sy.predict(model, tokenizer, PROMPTS, **settings)
     for row, tokens in zip(rows, expected.values(), strict=True):
-        text = tokens[:-1] if tokens[-1] in model.generation_config.eos_token_id else tokens
-        assert (row["prediction"], row["output_tokens"]) == (
-            tokenizer.decode(text, skip_special_tokens=True),
-            len(tokens),
-        )
-    assert len(passes) < max(*map(len, expected.values()), 3)
+        text_tokens = tokens[:-1] if tokens[-1] in model.generation_config.eos_token_id else tokens
+        assert row["prediction"] == tokenizer.decode(text_tokens, skip_special_tokens=True)
+        assert row["output_tokens"] == len(tokens)
+    longest = max(len(tokens) for tokens in expected.values())
+    assert len(passes) < max(longest, 3)
     assert not [message for message in warned if "drafts" in message]
 
 
@@ -70,7 +77,12 @@ def test_a_later_evaluation_takes_its_drafts_from_the_one_before(family, tokeniz
     rows = [{"prompt": prompt, "completion": " one"} for prompt in PROMPTS]
     settings = {"metrics": "chrf", "max_new_tokens": 24, "min_new_tokens": 24, "no_repeat_ngram_size": 1}
     counts = []
-    evals = {"v": {"data": rows, **settings}, "count": lambda *_: counts.append(len(passes)) or 0}
+
+    def count_passes(*_):
+        counts.append(len(passes))
+        return 0
+
+    evals = {"v": {"data": rows, **settings}, "count": count_passes}
     history = sy.train(model, tokenizer, rows, evals=evals, lr=0, epochs=2, precision="fp32").history
     assert counts[0] >= 24
     assert counts[2] - counts[1] <= 4
@@ -102,13 +114,16 @@ def test_a_guess_continues_the_longest_match(prompt, previous, generated, guess)
 
 
 def test_guessing_stops_when_it_fails_and_starts_again_when_it_would_be_right():
-    acceptance, guess = Acceptance(), Guess([1] * drafts._LONGEST_DRAFT, 4, is_from_previous=False)
+    acceptance = Acceptance()
+    guess = Guess([1] * drafts._LONGEST_DRAFT, 4, is_from_previous=False)
     lengths = []
     for written in ([], [2], [1] * 9):
         for _ in range(100):
             acceptance.count(guess, written)
         lengths.append(len(acceptance.drafts([guess] * 16, [1] * 16, 32, 0)[0]))
-    assert lengths[1] == 0 < lengths[0] < lengths[2]
+    at_first, after_failures, after_successes = lengths
+    assert after_failures == 0
+    assert 0 < at_first < after_successes
 
 
 def test_the_prompt_that_is_behind_gets_the_longer_draft():

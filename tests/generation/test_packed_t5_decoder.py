@@ -20,7 +20,12 @@ def batches(monkeypatch):
     """Gets the number of prompts in each batch that is decoded without padding."""
     sizes = []
     start = PackedT5Decoder.start
-    monkeypatch.setattr(PackedT5Decoder, "start", lambda self: sizes.append(len(self.prompts)) or start(self))
+
+    def recording_start(decoder):
+        sizes.append(len(decoder.prompts))
+        return start(decoder)
+
+    monkeypatch.setattr(PackedT5Decoder, "start", recording_start)
     return sizes
 
 

@@ -28,7 +28,8 @@ def load(tmp_path):
     """Gives Unsloth's model with an adapter that has learnt something, its tokenizer, and the same without Unsloth."""
 
     def load(family="llama", dtype=torch.float32, load_in_4bit=False, **lora):
-        plain, folder = tiny_model(family, torch.float32), tmp_path / family
+        plain = tiny_model(family, torch.float32)
+        folder = tmp_path / family
         plain.save_pretrained(folder)
         tiny_tokenizer("bos", CHATML).save_pretrained(folder)
         options = {"max_seq_length": 48, "dtype": dtype, "load_in_4bit": load_in_4bit}
@@ -50,16 +51,21 @@ def load(tmp_path):
     ids=str,
 )
 def test_loss_and_gradients_of_more_tokens_than_max_seq_length(family, dtype, tolerance, load, warned):
-    (model, _, plain), examples = load(family, dtype), random_examples(0)
-    actual, expected = sy.loss(model, examples), dense_loss(plain.double(), examples)
+    model, _, plain = load(family, dtype)
+    examples = random_examples(0)
+    actual = sy.loss(model, examples)
+    expected = dense_loss(plain.double(), examples)
     assert actual.item() == pytest.approx(expected.item(), rel=tolerance / 10)
     assert_same_gradients(gradients(model, actual), gradients(plain, expected), tolerance)
-    assert (fast_paths_for(model).packing.layout, fast_paths_for(model).head, warned) == ("tree", "linear", [])
+    paths = fast_paths_for(model)
+    assert (paths.packing.layout, paths.head) == ("tree", "linear")
+    assert warned == []
 
 
 def test_loss_and_gradients_on_4_bit_weights(load, monkeypatch):
-    monkeypatch.setenv("UNSLOTH_CPU_LOAD_IN_4BIT", "1")  # it would take 16 bits, which are faster on a CPU
-    (model, _, _), examples = load(load_in_4bit=True), random_examples(0)
+    monkeypatch.setenv("UNSLOTH_CPU_LOAD_IN_4BIT", "1")  # Otherwise it loads 16 bits, which are faster on a CPU.
+    model, _, _ = load(load_in_4bit=True)
+    examples = random_examples(0)
     assert any(type(module).__name__ == "Linear4bit" for module in model.modules())
     actual = gradients(model, sy.loss(model, examples))
     assert_same_gradients(actual, gradients(model, dense_loss(model, examples)), 1e-4)
@@ -75,13 +81,15 @@ def test_train(settings, tolerance, load):
     actual = sy.train(model, tokenizer, PAIRS, **settings).history
     expected = sy.train(plain, tokenizer, PAIRS, **settings | {"precision": "fp32"}).history
     for name in ("loss", "grad_norm", "a/loss"):
-        values = [[line[name] for line in history if name in line] for history in (actual, expected)]
-        assert values[0]
-        assert values[0] == pytest.approx(values[1], rel=tolerance)
+        actual_values = [line[name] for line in actual if name in line]
+        expected_values = [line[name] for line in expected if name in line]
+        assert actual_values
+        assert actual_values == pytest.approx(expected_values, rel=tolerance)
 
 
 def test_a_run_saves_an_adapter_that_exports_for_plain_transformers(load, command, tmp_path):
-    (model, tokenizer, _), examples = load(), random_examples(0)
+    model, tokenizer, _ = load()
+    examples = random_examples(0)
     sy.train(model, tokenizer, examples, lr=1e-2, precision="fp32", out=tmp_path / "run")
     assert command("export", tmp_path / "run", "--out", tmp_path / "exported")[0] == 0
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "exported")
@@ -89,8 +97,10 @@ def test_a_run_saves_an_adapter_that_exports_for_plain_transformers(load, comman
 
 
 def test_evaluate(load):
-    (model, tokenizer, plain), evals = load(), {"text": TEXTS[:3], "quiz": QUIZ, "rows": random_examples(0)}
-    actual, expected = (sy.evaluate(each, tokenizer, evals, progress=False) for each in (model, plain))
+    model, tokenizer, plain = load()
+    evals = {"text": TEXTS[:3], "quiz": QUIZ, "rows": random_examples(0)}
+    actual = sy.evaluate(model, tokenizer, evals, progress=False)
+    expected = sy.evaluate(plain, tokenizer, evals, progress=False)
     for name in ("text/loss", "rows/loss", "quiz/acc"):
         assert actual[name] == pytest.approx(expected[name], rel=1e-5)
     assert model.training
@@ -119,7 +129,9 @@ def test_max_seq_length_limits_the_rows(load):
 
 
 def test_the_trainer_and_its_callback(load, tmp_path):
-    (model, tokenizer, plain), examples, seen = load(), random_examples(0, count=4), Gradients()
+    model, tokenizer, plain = load()
+    examples = random_examples(0, count=4)
+    seen = Gradients()
     args = arguments(tmp_path, learning_rate=0.0, max_grad_norm=0.0, gradient_accumulation_steps=2)
     trainer = WeightedTrainer(model, args, train_dataset=examples, processing_class=tokenizer, callbacks=[seen])
     trainer.add_callback(EvalCallback(trainer, {"rows": examples}))
@@ -132,11 +144,16 @@ def test_the_trainer_and_its_callback(load, tmp_path):
 @pytest.mark.parametrize("packing", [False, True])
 def test_the_mixin_on_unsloths_sft_trainer(packing, load, tmp_path, caplog):
     assert "unsloth" in SFTTrainer.__module__
-    (model, tokenizer, plain), seen = load(), Gradients()
+    model, tokenizer, plain = load()
+    seen = Gradients()
     rows = [{"body": "the cat is good " * 9, "weight": 3}, {"body": "one two"}]
     args = arguments(tmp_path, SFTConfig, learning_rate=0.0, max_grad_norm=0.0, packing=packing)
     keywords = {"tokenizer": tokenizer, "dataset_text_field": "body", "max_seq_length": 16, "callbacks": [seen]}
-    trainer = type("Mine", (WeightedLossMixin, SFTTrainer), {})(model, args, train_dataset=rows, **keywords)
+
+    class Mine(WeightedLossMixin, SFTTrainer):
+        pass
+
+    trainer = Mine(model, args, train_dataset=rows, **keywords)
     trainer.train()
     examples = sy.encode(rows, tokenizer, completion="{body}", max_length=16, long_rows="cut_end")
     assert_steps((list(logged(trainer).values()), seen.steps), plain, [examples])

@@ -3,6 +3,8 @@
 Each is the difference between a longer and a shorter job, which leaves out what a job does once.
 """
 
+from functools import partial
+
 import pytest
 import torch
 from checkpoints import tiny_checkpoint
@@ -40,8 +42,8 @@ def on_device(family="llama", *, lora=False, **config):
 
 
 def added_by(longer, shorter):
-    """Returns the waits by their places, the operations and the visits to modules that the longer job adds."""
-    shorter()  # verification waits, and is done once
+    """Returns what the longer job adds: the waits by their places, the operations, and the visits to modules."""
+    shorter()  # The first run verifies the fast paths, which waits for the device.
     with measured() as more:
         longer()
     with measured() as fewer:
@@ -58,7 +60,8 @@ def no_memory_estimate(monkeypatch):
 @pytest.fixture
 def micro_batches(monkeypatch):
     """Gets an entry for each training micro-batch on the device."""
-    seen, call = [], StepLoss.__call__
+    seen = []
+    call = StepLoss.__call__
 
     def counting(step_loss, *args):
         if next(step_loss.model.parameters()).device.type == NAME:
@@ -82,30 +85,33 @@ def generating(model, tokenizer, prompts, tokens, **settings):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.partly_slow(quick=4)
 def test_a_step_waits_once_and_its_micro_batches_never(objective, tokenizer, micro_batches):
-    model, (rows, settings) = on_device(), OBJECTIVES[objective]
+    model = on_device()
+    rows, settings = OBJECTIVES[objective]
     if objective.startswith("distill") or "keep_tokens" in settings:
         rows, settings = arguments_for(objective, on_device(), tokenizer)
-    waits, _, _ = added_by(*(training(model, tokenizer, rows, steps, **settings) for steps in (3, 1)))
-    assert len(micro_batches) > 3 + 1 + 1
-    # KTO's baseline is a sum over the whole step, which must be known before its first micro-batch.
-    # So must the tokens to keep.
-    assert waits.total() == 2 * (2 if objective == "kto" or "keep_tokens" in settings else 1), waits
+    job = partial(training, model, tokenizer, rows, **settings)
+    waits, _, _ = added_by(job(steps=3), job(steps=1))
+    assert len(micro_batches) > 3 + 1 + 1  # more than one in a step
+    # KTO's baseline and the tokens to keep depend on the whole step, and must be known before its first micro-batch.
+    waits_per_step = 2 if objective == "kto" or "keep_tokens" in settings else 1
+    assert waits.total() == 2 * waits_per_step, waits
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "bloom", "t5", "bart", "LFM2", "Qwen3.5", "Granite 4"])
 @pytest.mark.partly_slow(quick=2)
 def test_no_layout_waits_in_a_micro_batch(family, tokenizer):
     model = on_device(family)
-    jobs = (training(model, tokenizer, ROWS, steps, micro_batch_tokens=40, batch_size=4) for steps in (2, 1))
-    waits, _, _ = added_by(*jobs)
+    job = partial(training, model, tokenizer, ROWS, micro_batch_tokens=40, batch_size=4)
+    waits, _, _ = added_by(job(steps=2), job(steps=1))
     assert waits.total() == 1, waits
 
 
 @pytest.mark.slow
 def test_led_waits_twice_in_a_micro_batch_however_deep_it_is(tokenizer):
-    """It counts its global tokens, as does transformers' encoder around it."""
+    """Steelyard waits once to count the global tokens, and so does the encoder of transformers."""
     model = on_device("led", encoder_layers=3)
-    waits, _, _ = added_by(*(training(model, tokenizer, ROWS, steps, micro_batch_tokens=999) for steps in (2, 1)))
+    job = partial(training, model, tokenizer, ROWS, micro_batch_tokens=999)
+    waits, _, _ = added_by(job(steps=2), job(steps=1))
     assert waits.total() == 1 + 2, waits
 
 
@@ -113,14 +119,16 @@ def test_led_waits_twice_in_a_micro_batch_however_deep_it_is(tokenizer):
 @pytest.mark.partly_slow(quick=1)
 def test_a_step_with_flash_attention_and_checkpointing_waits_once(precision, tokenizer, flash_calls, monkeypatch):
     monkeypatch.setattr("steelyard.training.step._FIRST_FP16_SCALE", 256.0)  # a step that overflows runs again
-    model, settings = on_device(lora=True), {"precision": precision, "activation_checkpointing": True}
-    waits, _, _ = added_by(*(training(model, tokenizer, ROWS, steps, **settings) for steps in (2, 1)))
+    model = on_device(lora=True)
+    job = partial(training, model, tokenizer, ROWS, precision=precision, activation_checkpointing=True)
+    waits, _, _ = added_by(job(steps=2), job(steps=1))
     assert flash_calls
     assert waits.total() == 1, waits
 
 
 def test_a_users_own_loop_never_waits():
-    model, examples = on_device(), random_examples(0)
+    model = on_device()
+    examples = random_examples(0)
     sy.loss(model, examples)
     with measured() as counts:
         sy.loss(model, examples).backward()
@@ -129,7 +137,8 @@ def test_a_users_own_loop_never_waits():
 
 
 def test_scoring_waits_once_for_each_micro_batch(tokenizer):
-    model, examples = on_device(), [sy.Example([first, 5, 6], [0, 1, 1]) for first in range(10, 20)]
+    model = on_device()
+    examples = [sy.Example([first, 5, 6], [0, 1, 1]) for first in range(10, 20)]
 
     def scoring(count):
         return lambda: sy.evaluate(model, tokenizer, {"a": examples[:count]}, micro_batch_tokens=2, progress=False)
@@ -149,7 +158,8 @@ class WithOverride(WeightedTrainer):
 )
 @pytest.mark.partly_slow(quick=1)
 def test_a_micro_batch_in_the_trainer_neither_waits_nor_walks(kind, rows, settings, tokenizer, tmp_path, micro_batches):
-    model, counts = on_device(lora=True), {}
+    model = on_device(lora=True)
+    counts = {}
     args = arguments(tmp_path, use_cpu=False, per_device_train_batch_size=5, gradient_accumulation_steps=2)
 
     def job(tokens):
@@ -175,7 +185,8 @@ def test_a_micro_batch_in_the_trainer_neither_waits_nor_walks(kind, rows, settin
 @pytest.mark.partly_slow(quick=6)
 def test_a_generated_token_waits_once(family, prompts, search, tokenizer):
     model = on_device(family)
-    waits, _, _ = added_by(*(generating(model, tokenizer, prompts, n, **SEARCHES[search]) for n in (5, 2)))
+    job = partial(generating, model, tokenizer, prompts, **SEARCHES[search])
+    waits, _, _ = added_by(job(tokens=5), job(tokens=2))
     assert waits.total() == 3, waits
 
 
@@ -201,7 +212,8 @@ def test_prompts_of_many_lengths_take_no_more_operations_than_prompts_of_one(sea
 )
 def test_a_generated_token_walks_no_modules(prompts, beams, tokenizer):
     model = on_device(lora=True)
-    _, _, visits = added_by(*(generating(model, tokenizer, prompts, n, num_beams=beams) for n in (3, 2)))
+    job = partial(generating, model, tokenizer, prompts, num_beams=beams)
+    _, _, visits = added_by(job(tokens=3), job(tokens=2))
     assert visits == 0
 
 
@@ -210,9 +222,8 @@ def test_a_generated_token_walks_no_modules(prompts, beams, tokenizer):
 def test_neither_a_step_nor_a_micro_batch_walks_the_modules(settings, tokenizer):
     def visits(layers):
         model = on_device(lora=True, num_hidden_layers=layers)
-        jobs = (
-            training(model, tokenizer, PAIRS, steps, precision="bf16", batch_size=2, **settings) for steps in (2, 1)
-        )
-        return added_by(*jobs)[2]
+        job = partial(training, model, tokenizer, PAIRS, precision="bf16", batch_size=2, **settings)
+        _, _, modules = added_by(job(steps=2), job(steps=1))
+        return modules
 
     assert visits(1) == visits(2)

@@ -59,8 +59,8 @@ def assert_same_history(actual, expected, tolerance=1e-4):
 @pytest.mark.partly_slow(quick=4)
 def test_each_objective_takes_the_step_of_its_formula(case, family):
     expected_loss, expected = expected_step(case, family)
-    model, reference, tokenizer = model_for(family)
-    rows, settings = arguments_for(case, reference.to(DEVICE), tokenizer)
+    model, reference_model, tokenizer = model_for(family)
+    rows, settings = arguments_for(case, reference_model.to(DEVICE), tokenizer)
     with first_gradients(model) as found:
         result = sy.train(model, tokenizer, rows, max_grad_norm=0, precision="fp32", **settings, **QUIET)
     assert model.device.type == DEVICE
@@ -110,7 +110,8 @@ def test_each_kind_of_evaluation_equals_the_cpus(family):
 @pytest.mark.parametrize(("family", "prompts"), [("llama", PROMPTS), ("mistral", SHARING), ("t5", PROMPTS)])
 @pytest.mark.partly_slow(quick=4)
 def test_each_search_equals_the_cpus(family, prompts, search):
-    (model, tokenizer), settings = made(family), SEARCHES[search] | {"max_new_tokens": 6}
+    model, tokenizer = made(family)
+    settings = SEARCHES[search] | {"max_new_tokens": 6}
     expected = sy.generate(model, tokenizer, prompts, **settings, **QUIET)
     assert sy.generate(model.to(DEVICE), tokenizer, prompts, **settings, **QUIET) == expected
 
@@ -120,16 +121,15 @@ def test_each_search_equals_the_cpus(family, prompts, search):
 @pytest.mark.partly_slow(quick=1)
 def test_a_run_in_half_precision_keeps_its_fast_paths(lora, precision, tolerance, flash_calls, tmp_path, warned):
     def history(**settings):
-        model, tokenizer = model_for("lora" if lora else "llama")[::2]
+        model, _, tokenizer = model_for("lora" if lora else "llama")
         usual = {"evals": {"val": ROWS}, "max_steps": 2, "batch_size": 4, "lr": 1e-3}
         return sy.train(model, tokenizer, ROWS, **usual, **settings, **QUIET).history
 
     with hidden():
         expected = history(precision="fp32")
     actual = history(precision=precision, out=tmp_path / "run")
-    assert [actual[1]["loss"], actual[-1]["val/loss"]] == pytest.approx(
-        [expected[1]["loss"], expected[-1]["val/loss"]], rel=tolerance
-    )
+    assert actual[1]["loss"] == pytest.approx(expected[1]["loss"], rel=tolerance)
+    assert actual[-1]["val/loss"] == pytest.approx(expected[-1]["val/loss"], rel=tolerance)
     runtime = json.loads((tmp_path / "run" / "overview.json").read_text())["runtime"]
     assert {"prefix_tree", "chunked_head", "flash_attention"} <= set(runtime["fast_paths"])
     assert flash_calls
@@ -152,7 +152,8 @@ def test_a_resumed_run_equals_an_unbroken_one(settings, model_folder, tmp_path):
 
 @pytest.mark.slow
 def test_the_command_trains_an_adapter_that_plain_transformers_can_use(command, model_folder, jsonl, tmp_path):
-    run, exported = tmp_path / "run", tmp_path / "exported"
+    run = tmp_path / "run"
+    exported = tmp_path / "exported"
     training = ["--model", model_folder, "--data", jsonl(ROWS), "--lora", 2, "--lr", 0.01, "--out", run]
     assert command("train", *training)[0] == 0
     assert command("export", run, "--out", exported)[0] == 0
@@ -170,9 +171,11 @@ def test_the_command_trains_an_adapter_that_plain_transformers_can_use(command, 
 def test_the_trainer_and_its_callback_equal_the_cpus(base, rows, settings, tmp_path):
     def history(use_cpu):
         model, tokenizer = made("llama")
-        kind, options = WeightedTrainer, {"use_cpu": use_cpu, "gradient_accumulation_steps": 2}
+        kind = WeightedTrainer
+        options = {"use_cpu": use_cpu, "gradient_accumulation_steps": 2}
         if base:
-            kind, options = type("Mine", (WeightedLossMixin, base), {}), options | {"kind": SFTConfig}
+            kind = type("Mine", (WeightedLossMixin, base), {})
+            options["kind"] = SFTConfig
         AcceleratorState._reset_state(reset_partial_state=True)
         args = arguments(tmp_path, **options)
         trainer = kind(model, args, train_dataset=rows, processing_class=tokenizer, **settings)
@@ -192,6 +195,7 @@ def test_every_job_runs_where_the_device_is_torchs_default(tmp_path):
         settings = {"max_steps": 2, "batch_size": 4, "lr": 1e-3, "precision": "fp32", "evals": EVALS}
         return sy.train(model, tokenizer, ROWS, **settings, **QUIET).history
 
-    expected, (model, tokenizer) = results(*made("llama")), made("llama")
+    expected = results(*made("llama"))
+    model, tokenizer = made("llama")
     with torch.device(DEVICE):
         assert_same_history(results(model, tokenizer), expected)
