@@ -49,7 +49,7 @@ FAST_PATHS = {
         "model.kernels.cpu_matmuls.has_native_bf16", lambda _: True, {"gsm8k-bf16": 2}, lambda _: False, "AVX512_CORE"
     ),
     "onednn": FastPath("model.kernels.cpu_matmuls._onednn_is_faster", lambda: False, {"gsm8k": 2}, lambda: True),
-    "packed-t5": FastPath("model.kernels.cpu_packed_t5.can_pack", lambda _: False, {"greedy": 48}),
+    "packed-t5-encoder": FastPath("model.kernels.cpu_packed_t5.can_pack", lambda _: False, {"greedy": 48}),
     "packed-t5-decoder": FastPath("generation.batches.can_decode_packed", lambda *_: False, {"greedy": 48}),
     "thin-linear": FastPath(
         "model.kernels.cpu_thin_linear.faster_forward",

@@ -85,6 +85,7 @@ def test_the_api_page_is_current_and_describes_every_field():
 
 def test_each_job_is_migrated_in_both_ways():
     jobs = (ROOT / "docs" / "migration.md").read_text(encoding="utf-8").split("\n## ")[1:6]
+    assert len(jobs) == 5
     for job in jobs:
         before, with_train, with_trainer = re.findall(r"```py(?:thon)?\n(.*?)```", job, re.DOTALL)
         assert "sy." not in before

@@ -95,6 +95,8 @@ def run_steelyard(work: Work, turn: Turn) -> Measured:
         nonlocal has_started
         if has_started:
             turn()
+        if not turn.seconds:  # the warm-up step is not counted
+            layer_flop.clear()
         has_started = True
         return 0.0
 

@@ -208,6 +208,8 @@ def test_a_folder_needs_no_tokenizer_if_one_is_given(model, tokenizer, tmp_path)
     rows = {"v": [{"prompt": "one", "completion": " two"}]}
     expected = sy.evaluate(model, tokenizer, rows)["v/loss"]
     assert sy.evaluate(tmp_path / "bare", tokenizer, rows, precision="fp32")["v/loss"] == pytest.approx(expected)
-    assert "one" in repr(sy.inspect(rows["v"], tokenizer, model=tmp_path / "bare"))
+    assert "two" in str(sy.inspect(rows["v"], tokenizer, model=tmp_path / "bare"))
+    with pytest.raises(sy.SteelyardError, match=r"AutoConfig\.from_pretrained"):
+        sy.encode(rows["v"], tokenizer, model=tmp_path / "bare")
     result = sy.train(tmp_path / "bare", tokenizer, rows["v"], **USUAL)
     assert result.history[0]["loss"] == pytest.approx(expected)

@@ -1,6 +1,7 @@
 """Finds a model's limits on length and on token ids, from its config and its tokenizer."""
 
 import copy
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -56,6 +57,8 @@ def _nested_models(module: Any, *, is_inside: bool = False) -> Iterator[Any]:
 
 def config_of(model: Any) -> Any:
     """Returns the config by which data is encoded for a model: its own, or a copy that holds its `max_seq_length`."""
+    if isinstance(model, str | os.PathLike):
+        raise SteelyardError("model: give a model or a config, not a name. AutoConfig.from_pretrained loads one.")
     config = getattr(model, "config", model)
     if length := max_seq_length(model):
         config = copy.copy(config)
