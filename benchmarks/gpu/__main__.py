@@ -1,3 +1,5 @@
+import sys
+
 from benchmarks.gpu.races import main
 
-main()
+sys.exit(main())

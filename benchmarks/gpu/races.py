@@ -162,7 +162,3 @@ def run_all(work: Work, words: list[str], data: Path | None, summariser: str) ->
     if failed:
         print(f"Failed: {'; '.join(sorted(failed))}", file=sys.stderr)
     return 1 if failed else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
