@@ -1,4 +1,4 @@
-"""Holds Steelyard's chats against every chat template that the installed trl ships, read in place.
+"""Checks Steelyard's chats against every chat template that the installed trl ships.
 
 Each token is one byte, so everything is checked character by character. For each of the assistant's turns:
 
@@ -7,7 +7,7 @@ Each token is one byte, so everything is checked character by character. For eac
 - Generation starts from the same tokens, and a choice is scored after the same tokens as the same reply is trained.
 - The parser gives back the reasoning, content and tool calls from the trained text.
 
-Where a template marks its own turns with `{% generation %}`, which Steelyard does not read, that is a second reference.
+Steelyard does not read `{% generation %}`. Where a template marks its own turns with it, they are compared too.
 """
 
 import json
@@ -48,7 +48,10 @@ def _asked(text: str, role: str = "user") -> Message:
 
 
 def _reply(content: str, reasoning: str = "", **fields: Any) -> Message:
-    return {"role": "assistant", "content": content, **fields} | ({"reasoning_content": reasoning} if reasoning else {})
+    message = {"role": "assistant", "content": content, **fields}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    return message
 
 
 CHATS: dict[str, dict[str, Any]] = {
@@ -65,8 +68,10 @@ CHATS: dict[str, dict[str, Any]] = {
     },
     "reasoning": {
         "messages": [
-            *(_asked("once"), _reply("Reply one", "Thought one")),
-            *(_asked("again"), _reply("Reply two", "Thought two")),
+            _asked("once"),
+            _reply("Reply one", "Thought one"),
+            _asked("again"),
+            _reply("Reply two", "Thought two"),
         ],
         "chat_template_kwargs": _THINKING,
     },
@@ -76,8 +81,12 @@ CHATS: dict[str, dict[str, Any]] = {
     },
     "agent": {
         "messages": [
-            *(_asked("once"), _reply("", "Thought one", tool_calls=[_CALL]), _RESULT),
-            *(_reply("Reply one", "Thought two"), _asked("again"), _reply("Reply two", "Thought six")),
+            _asked("once"),
+            _reply("", "Thought one", tool_calls=[_CALL]),
+            _RESULT,
+            _reply("Reply one", "Thought two"),
+            _asked("again"),
+            _reply("Reply two", "Thought six"),
         ],
         "tools": _TOOLS,
         "chat_template_kwargs": _THINKING,
@@ -108,8 +117,9 @@ def byte_tokenizer(template: str | None = None) -> PreTrainedTokenizerFast:
 
 
 def masked_runs(tokenizer: Any, tokens: list[int], mask: list[Any]) -> list[tuple[str, str]]:
-    """Returns each run of weighted text, after all the text before it."""
-    runs, start = [], 0
+    """Returns a pair for each run of weighted tokens: all the text before it, and its own text."""
+    runs = []
+    start = 0
     for weighted, run in groupby(map(bool, mask)):
         stop = start + len(list(run))
         if weighted:
@@ -119,50 +129,62 @@ def masked_runs(tokenizer: Any, tokens: list[int], mask: list[Any]) -> list[tupl
 
 
 def verdict(tokenizer: Any, kind: str) -> str:
-    """`right`, `refused` and why, or what is wrong."""
+    """Returns `right`, or `refused` with the reason, or the first problem that is found."""
     row = CHATS[kind]
     try:
         examples = sy.encode([row], tokenizer)
     except sy.SteelyardError as error:
-        return "refused: " + ("it has no syntax for calls" if "leaves out" in str(error) else "it raises an error")
-    runs = [run for example in examples for run in masked_runs(tokenizer, example.tokens, example.weights)]
+        if "leaves out" in str(error):
+            return "refused: it has no syntax for calls"
+        return "refused: it raises an error"
+    runs = []
+    for example in examples:
+        runs += masked_runs(tokenizer, example.tokens, example.weights)
     turns = [index for index, message in enumerate(row["messages"]) if message["role"] == "assistant"]
     if len(runs) != len(turns):
         return f"{len(runs)} runs for {len(turns)} turns: {[text for _, text in runs]}"
     for index, (context, text) in zip(turns, runs, strict=True):
         chat = row | {"messages": row["messages"][: index + 1]}
-        for problem in (
+        problems = [
             *_training_problems(tokenizer, chat, context, text),
             *_eval_problems(tokenizer, chat, context, text),
-        ):
-            return f"turn {index}: {problem}"
+        ]
+        if problems:
+            return f"turn {index}: {problems[0]}"
     return "right"
 
 
 def _training_problems(tokenizer: Any, chat: dict[str, Any], context: str, text: str) -> Iterator[str]:
     *earlier, reply = chat["messages"]
-    wholes, prompts = (list(_rendered(tokenizer, chat, m, m is earlier)) for m in (chat["messages"], earlier))
+    wholes = _rendered(tokenizer, chat, chat["messages"], add_generation_prompt=False)
+    prompts = _rendered(tokenizer, chat, earlier, add_generation_prompt=True)
     thought = reply.get("reasoning_content", "")
-    has_a_place = any(thought in whole for whole in wholes) or re.search(r"<think>\s*$", context)
-    wanted = [reply["content"], thought if has_a_place else "", "Oslo" if "tool_calls" in reply else ""]
-    if "ASKED" in text or any(text.count(phrase) != 1 for phrase in filter(None, wanted)):
+    wanted = [reply["content"]]
+    has_place_for_thought = any(thought in whole for whole in wholes) or re.search(r"<think>\s*$", context)
+    if has_place_for_thought:
+        wanted.append(thought)
+    if "tool_calls" in reply:
+        wanted.append("Oslo")
+    if "ASKED" in text or any(text.count(phrase) != 1 for phrase in wanted if phrase):
         yield f"wrong text in {text!r}"
     # A template without a generation prompt writes the turn's header itself.
-    is_bare = set(prompts) == set(_rendered(tokenizer, chat, earlier, False))
+    is_bare = set(prompts) == set(_rendered(tokenizer, chat, earlier, add_generation_prompt=False))
     if not any(context == prompt or (is_bare and context.startswith(prompt)) for prompt in prompts):
         yield f"it follows {context[-150:]!r}, and at inference {prompts[0][-150:]!r}"
-    if "tool_calls" not in reply and _MARKUP.sub("", re.sub(r"(Reply|Thought) \w\w\w", "", text)):
+    around_reply = re.sub(r"(Reply|Thought) \w\w\w", "", text)
+    if "tool_calls" not in reply and _MARKUP.sub("", around_reply):
         yield f"more than markup in {text!r}"
     if text.endswith(_OPENERS) or not text.rstrip().endswith((">", "]")):
         yield f"no end marker in {text!r}"
-    if (own := _own_last_turn(tokenizer, chat, context + text)) is not None and not _same_turn(text, own, context):
+    own = _own_last_turn(tokenizer, chat, context + text)
+    if own is not None and not _same_turn(text, own, context):
         yield f"{text!r} differs from the template's own {own!r}"
 
 
 def _eval_problems(tokenizer: Any, chat: dict[str, Any], context: str, text: str) -> Iterator[str]:
     *earlier, reply = chat["messages"]
-    prompts, questions = _encoders(tokenizer)
-    (prompt,), _, (turn,) = prompts([Row(chat, "row")])
+    encode_prompts, encode_questions = _encoders(tokenizer)
+    (prompt,), _, (turn,) = encode_prompts([Row(chat, "row")])
     if tokenizer.decode(prompt.tokens) != context:
         yield f"generation starts from {tokenizer.decode(prompt.tokens)[-150:]!r}, not {context[-150:]!r}"
     assert turn is not None
@@ -175,7 +197,8 @@ def _eval_problems(tokenizer: Any, chat: dict[str, Any], context: str, text: str
             yield f"{written!r} is parsed as {parsed}"
     if not calls and not thought:
         question = {**chat, "query": earlier, "choices": [reply["content"]]}
-        scored = tokenizer.decode(questions([Row(question, "row")], [])[1][0].tokens)
+        examples = encode_questions([Row(question, "row")], [])[1]
+        scored = tokenizer.decode(examples[0].tokens)
         if not (context + text).startswith(scored):
             yield f"a choice is scored as {scored[-150:]!r}"
 
@@ -187,16 +210,21 @@ def _encoders(tokenizer: Any) -> tuple[PromptEncoder, QuestionEncoder]:
     return PromptEncoder(tokenizer, None, settings, {}), QuestionEncoder(reader, tokenizer, None, settings)
 
 
-def _rendered(tokenizer: Any, chat: dict[str, Any], messages: list[Message], prompt: bool) -> Iterator[str]:
+def _rendered(
+    tokenizer: Any, chat: dict[str, Any], messages: list[Message], *, add_generation_prompt: bool
+) -> list[str]:
     """Renders messages with plain transformers, in each form that the template takes."""
+    texts = []
     for form in (_as_given, _with_json_arguments, _without_content, _in_parts, _for_olmo):
         formed = [form(dict(message)) for message in messages]
         if form is _for_olmo and chat.get("tools"):
             formed[0]["functions"] = json.dumps(chat["tools"])
-        with suppress(Exception):
-            yield tokenizer.apply_chat_template(
-                formed, chat.get("tools"), tokenize=False, add_generation_prompt=prompt, **_kwargs(chat)
+        with suppress(Exception):  # the template does not take this form
+            text = tokenizer.apply_chat_template(
+                formed, chat.get("tools"), tokenize=False, add_generation_prompt=add_generation_prompt, **_kwargs(chat)
             )
+            texts.append(text)
+    return texts
 
 
 def _kwargs(chat: dict[str, Any]) -> dict[str, Any]:
@@ -205,12 +233,16 @@ def _kwargs(chat: dict[str, Any]) -> dict[str, Any]:
 
 def _as_given(message: Message) -> Message:
     thought = message.get("reasoning_content")
-    return message | {"thinking": thought, "reasoning": thought} if thought else message
+    if not thought:
+        return message
+    return message | {"thinking": thought, "reasoning": thought}
 
 
 def _with_json_arguments(message: Message) -> Message:
-    call = _CALL | {"function": {"name": "weather", "arguments": json.dumps(_ARGUMENTS)}}
-    return _as_given(message | {"tool_calls": [call]} if "tool_calls" in message else message)
+    if "tool_calls" in message:
+        call = _CALL | {"function": {"name": "weather", "arguments": json.dumps(_ARGUMENTS)}}
+        message = message | {"tool_calls": [call]}
+    return _as_given(message)
 
 
 def _without_content(message: Message) -> Message:
@@ -223,11 +255,15 @@ def _in_parts(message: Message) -> Message:
 
 def _for_olmo(message: Message) -> Message:
     if "tool_calls" in message:
-        message["function_calls"] = f"weather({', '.join(f'{k}={json.dumps(v)}' for k, v in _ARGUMENTS.items())})"
-    return message | {"role": "environment"} if message["role"] == "tool" else message
+        arguments = ", ".join(f"{name}={json.dumps(value)}" for name, value in _ARGUMENTS.items())
+        message["function_calls"] = f"weather({arguments})"
+    if message["role"] == "tool":
+        return message | {"role": "environment"}
+    return message
 
 
 def _own_last_turn(tokenizer: Any, chat: dict[str, Any], text: str) -> str | None:
+    """Returns the last text that the template marks with `{% generation %}`, if its rendering begins with `text`."""
     if re.search(r"{%-?\s*generation", tokenizer.chat_template):
         with suppress(Exception):  # it takes this chat only in another form
             messages = list(map(_as_given, chat["messages"]))
@@ -254,7 +290,8 @@ def verdicts(template: str) -> dict[str, str]:
 
 def main() -> None:
     logging.getLogger("steelyard").setLevel(logging.ERROR)
-    results, rows = {name: verdicts(template) for name, template in trl_templates().items()}, []
+    results = {name: verdicts(template) for name, template in trl_templates().items()}
+    rows = []
     for kind in CHATS:
         names_of = defaultdict(list)
         for name, own in results.items():

@@ -21,22 +21,31 @@ Rows = list[dict[str, Any]]
 def mnli(name: str, data: Path, seed: int, split: str, settings: dict[str, Any]) -> dict[str, Any]:
     """The split `tune` is the last tenth of the training file, whose rows are in the order of their premises."""
     train = _rows(data / "mnli" / "train.tsv", "\t")
-    train, held = (
-        (train[:3600], train[3600:]) if split == "tune" else (train, _rows(data / "mnli" / "validation.tsv", "\t"))
-    )
+    if split == "tune":
+        held = train[3600:]
+        train = train[:3600]
+    else:
+        held = _rows(data / "mnli" / "validation.tsv", "\t")
     reading = {"prompt": "mnli premise: {prem} hypothesis: {hyp} target:", "label_column": "label"}
     reading["max_length"] = settings.pop("max_length", 48)
     return _trained(name, train, held, reading, {"lora": 16, "lr": 1e-3, "epochs": 2, "seed": seed} | settings)
 
 
 def banking77(name: str, data: Path, seed: int, split: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """`per_class` rows of each class, drawn by the seed. `tune` has one more of each, and `test` 154 test rows."""
+    """Trains on `per_class` rows of each class, drawn by the seed. `tune` has one more of each, and `test` 154 rows."""
     by_class: dict[str, Rows] = {}
     for row in _rows(data / "banking77" / "train.csv"):
         by_class.setdefault(row["category"], []).append(row)
-    rng, count = random.Random(seed), settings.pop("per_class", 3)
-    train = [row for rows in by_class.values() for row in rng.sample(rows[1:], count)]
-    held = [rows[0] for rows in by_class.values()] if split == "tune" else _rows(data / "banking77" / "test.csv")[::10]
+    rng = random.Random(seed)
+    per_class = settings.pop("per_class", 3)
+    train = []
+    for rows in by_class.values():
+        train += rng.sample(rows[1:], per_class)  # the first row is kept for `tune`
+    if split == "tune":
+        held = [rows[0] for rows in by_class.values()]
+    else:
+        test = _rows(data / "banking77" / "test.csv")
+        held = test[::10]
     reading = {"prompt": "Query: {text}\nIntent:", "label_column": "category", "labels": sorted(by_class)}
     return _trained(name, train, held, reading, {"lora": 16, "lr": 1e-3, "batch_size": 8, "seed": seed} | settings)
 
@@ -47,7 +56,8 @@ def _rows(path: Path, delimiter: str = ",") -> Rows:
 
 
 def _trained(name: str, train: Rows, held: Rows, reading: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    (model, tokenizer), start = sy.load(name), time.perf_counter()
+    model, tokenizer = sy.load(name)
+    start = time.perf_counter()
     model = sy.train(model, tokenizer, train, **reading, **settings, **QUIET).model
     seconds = time.perf_counter() - start
     with tempfile.TemporaryDirectory() as out:

@@ -37,17 +37,19 @@ class Result(NamedTuple):
 
 
 def chats(data: Path) -> tuple[Rows, Rows]:
-    """Returns the training rows and the held-out ones. Each step is sorted by length, which spares TRL padding."""
+    """Returns the training rows and the held-out ones."""
     rows = []
     for row in json_lines(data / "self_instruct" / "user_oriented_instructions.jsonl"):
         instance = row["instances"][0]
-        texts = {"user": f"{row['instruction']}\n{instance['input']}".strip(), "assistant": instance["output"]}
-        if len(texts["user"]) < 250 and 120 < len(texts["assistant"]) < 600:
-            rows.append({"messages": [{"role": role, "content": text} for role, text in texts.items()]})
-    steps = [
-        sorted(rows[start : start + BATCH_SIZE], key=lambda row: len(str(row))) for start in range(0, ROWS, BATCH_SIZE)
-    ]
-    return [row for step in steps for row in step], rows[ROWS : ROWS + HELD_OUT_ROWS]
+        prompt = f"{row['instruction']}\n{instance['input']}".strip()
+        answer = instance["output"]
+        if len(prompt) < 250 and 120 < len(answer) < 600:
+            rows.append({"messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]})
+    train = []
+    for start in range(0, ROWS, BATCH_SIZE):
+        # Sorting each step by length spares TRL padding.
+        train += sorted(rows[start : start + BATCH_SIZE], key=lambda row: len(str(row)))
+    return train, rows[ROWS : ROWS + HELD_OUT_ROWS]
 
 
 def saved(model: Any, tokenizer: Any, turn: Turn, first_loss: float, folder: str) -> Result:
@@ -68,19 +70,19 @@ def run_steelyard(rows: Any, settings: dict[str, Any], folder: str, turn: Turn) 
     return saved(model, tokenizer, turn, result.history[0]["loss"], folder)
 
 
-def run_trl(rows: Rows, size: int, folder: str, turn: Turn) -> Result:
+def run_trl(rows: Rows, micro_batch_size: int, folder: str, turn: Turn) -> Result:
     """With lmbda and beta at 0, GKD is the forward KL divergence on the given text."""
     from trl.experimental.gkd import GKDConfig, GKDTrainer
 
     model, tokenizer = sy.load(STUDENT, precision="fp32")
-    model(torch.tensor([[1, 2, 3]]))
+    model(torch.tensor([[1, 2, 3]]))  # a warm-up, as Steelyard gets one
     arguments = GKDConfig(
         folder,
         lmbda=0,
         beta=0,
         temperature=1,
-        per_device_train_batch_size=size,
-        gradient_accumulation_steps=BATCH_SIZE // size,
+        per_device_train_batch_size=micro_batch_size,
+        gradient_accumulation_steps=BATCH_SIZE // micro_batch_size,
         learning_rate=LR,
         lr_scheduler_type="constant",
         num_train_epochs=EPOCHS,
@@ -104,14 +106,15 @@ def store_scores(rows: Rows, path: Path) -> None:
     sy.score(TEACHER, None, rows, top_logprobs=ENTRIES, out=path, progress=False)
 
 
-def run_race(data: Path, folder: Path, size: int) -> None:
+def run_race(data: Path, folder: Path, micro_batch_size: int) -> None:
     rows, held_out = chats(data)
     isolated(store_scores, rows, folder / "scores.parquet")
     with_teacher = partial(run_steelyard, rows, {"objective": "distill", "teacher": TEACHER})
     with_scores = partial(run_steelyard, folder / "scores.parquet", {"objective": "distill"})
-    # Two at a time, since each takes several GB.
+    with_trl = partial(run_trl, rows, micro_batch_size)
+    # They race two at a time, since each takes several GB.
     races = [
-        {"Steelyard, with teacher": with_teacher, f"TRL, micro-batches of {size}": partial(run_trl, rows, size)},
+        {"Steelyard, with teacher": with_teacher, f"TRL, micro-batches of {micro_batch_size}": with_trl},
         {"Steelyard, stored scores": with_scores, "Steelyard, cross-entropy": partial(run_steelyard, rows, {})},
     ]
     results: dict[str, Result] = {}
@@ -132,52 +135,63 @@ def run_race(data: Path, folder: Path, size: int) -> None:
 
 
 def at_weighted_tokens(model: Any, example: sy.Example) -> Tensor:
+    """Returns the log-probabilities, as `[weighted tokens, vocabulary]`."""
     logits = model(torch.tensor([example.tokens])).logits[0, :-1]
     return logits[torch.tensor(example.weights[1:]) != 0].log_softmax(dim=1)
 
 
-def sparse_loss(kind: str, ours: Tensor, theirs: Tensor) -> Tensor:
-    """The cross-entropy against the teacher, or against what `kind` keeps of it."""
+def sparse_loss(kind: str, student: Tensor, teacher: Tensor) -> Tensor:
+    """Returns the cross-entropy against the teacher's log-probabilities, or against what `kind` keeps of them."""
     if kind == "dense":
-        return -(theirs.exp() * ours).sum()
+        return -(teacher.exp() * student).sum()
     if kind == "sampled":
-        return -ours.gather(1, theirs.exp().multinomial(ENTRIES, replacement=True)).sum() / ENTRIES
-    top = theirs.topk(ENTRIES)
+        sampled = teacher.exp().multinomial(ENTRIES, replacement=True)
+        return -student.gather(1, sampled).sum() / ENTRIES
+    top = teacher.topk(ENTRIES)
     if kind == "renormalised":
-        return -(top.values.softmax(dim=1) * ours.gather(1, top.indices)).sum()
-    our_rest = ours.scatter(1, top.indices, -torch.inf).logsumexp(dim=1)
-    return -(top.values.exp() * ours.gather(1, top.indices)).sum() - (1 - top.values.exp().sum(dim=1)) @ our_rest
+        return -(top.values.softmax(dim=1) * student.gather(1, top.indices)).sum()
+    # "remainder" treats all tokens outside the top as one more entry.
+    student_rest = student.scatter(1, top.indices, -torch.inf).logsumexp(dim=1)
+    teacher_rest = 1 - top.values.exp().sum(dim=1)
+    return -(top.values.exp() * student.gather(1, top.indices)).sum() - teacher_rest @ student_rest
 
 
 def run_entries(data: Path, folder: Path) -> None:
-    rows = chats(data)[0][:BATCH_SIZE]
+    train, _ = chats(data)
+    rows = train[:BATCH_SIZE]
     student, tokenizer = sy.load(STUDENT, precision="fp32")
-    teacher = sy.load(TEACHER, precision="fp32")[0]
+    teacher, _ = sy.load(TEACHER, precision="fp32")
     examples = sy.encode(rows, tokenizer)
     with torch.no_grad():
-        theirs = torch.cat([at_weighted_tokens(teacher, example) for example in examples])
-    ours = torch.cat([at_weighted_tokens(student.eval(), example) for example in examples])
+        teacher_logprobs = torch.cat([at_weighted_tokens(teacher, example) for example in examples])
+    student_logprobs = torch.cat([at_weighted_tokens(student.eval(), example) for example in examples])
+
     table = []
     torch.manual_seed(0)
     gradients = {}
     for kind in ("dense", "remainder", "renormalised", "sampled"):
-        parts = torch.autograd.grad(sparse_loss(kind, ours, theirs), list(student.parameters()), retain_graph=True)
+        loss = sparse_loss(kind, student_logprobs, teacher_logprobs)
+        parts = torch.autograd.grad(loss, list(student.parameters()), retain_graph=True)
         gradients[kind] = torch.cat([part.flatten() for part in parts])
         error = (gradients[kind] - gradients["dense"]).norm() / gradients["dense"].norm()
         table.append([f"Gradient's error, {kind}", f"{error:.1%}"])
+
     metrics = sy.evaluate(student, tokenizer, {"v": rows}, reference_model=teacher, progress=False)
     table.append(["kl", f"{metrics['v/kl']:.4f}"])
-    table.append(["Dense KL divergence", f"{(theirs.exp() * (theirs - ours)).sum(dim=1).mean():.4f}"])
+    dense_kl = (teacher_logprobs.exp() * (teacher_logprobs - student_logprobs)).sum(dim=1).mean()
+    table.append(["Dense KL divergence", f"{dense_kl:.4f}"])
+
+    tokens = len(teacher_logprobs)
     for name in ("scores.parquet", "scores.jsonl"):
         sy.score(teacher, tokenizer, rows, top_logprobs=ENTRIES, out=folder / name, progress=False)
-        table.append([f"Bytes for a weighted token in {name}", f"{(folder / name).stat().st_size / len(theirs):.0f}"])
-    print_table([f"On {len(theirs):,} tokens", "Value"], table)
+        table.append([f"Bytes for a weighted token in {name}", f"{(folder / name).stat().st_size / tokens:.0f}"])
+    print_table([f"On {tokens:,} tokens", "Value"], table)
 
 
 def main() -> None:
     parser = parser_for(__doc__, with_model=False)
     parser.add_argument("experiment", choices=("race", "entries"))
-    parser.add_argument("--size", type=int, default=2, help="TRL's rows in one forward pass")
+    parser.add_argument("--size", type=int, default=2, help="TRL's micro-batch size")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if args.experiment == "race":

@@ -30,7 +30,8 @@ def main() -> None:
     }
     table = []
     for kind, rows in sets.items():
-        few, many = (isolated(measure, args.model, rows[:count], keep_freed_memory=False) for count in (50, 2000))
+        few = isolated(measure, args.model, rows[:50], keep_freed_memory=False)
+        many = isolated(measure, args.model, rows, keep_freed_memory=False)
         table.append((kind, f"{few:,.0f}", f"{many:,.0f}", f"{many / few - 1:+.1%}"))
     print_table(("Set", "Peak MB, 50 rows", "2,000 rows", "Change"), table)
 

@@ -19,19 +19,29 @@ GENERATION = {"metrics": "rouge", "num_beams": 2, "max_new_tokens": 16, "min_new
 
 
 def save_model(folder: str, tokenizer: str) -> None:
-    sizes = {"layers": 6, "attention_heads": 12, "ffn_dim": 3072}
-    stacks = {f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in sizes.items()}
     torch.manual_seed(0)
-    LEDForConditionalGeneration(LEDConfig(d_model=768, attention_window=1024, **stacks)).save_pretrained(folder)
+    config = LEDConfig(
+        d_model=768,
+        attention_window=1024,
+        encoder_layers=6,
+        encoder_attention_heads=12,
+        encoder_ffn_dim=3072,
+        decoder_layers=6,
+        decoder_attention_heads=12,
+        decoder_ffn_dim=3072,
+    )
+    LEDForConditionalGeneration(config).save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
 
 
 def long_rows(data: Path, count: int) -> list[dict[str, str]]:
     """One story is too short, so each source is a question, its story, and the next three."""
-    stories = json_lines(next(iter(sorted((data / "squality").glob("*.jsonl")))))
+    first_file = min((data / "squality").glob("*.jsonl"))
+    stories = json_lines(first_file)
     rows = []
     for index, story in enumerate(stories[:count]):
-        question, text = story["questions"][0], "\n\n".join(other["document"] for other in stories[index : index + 4])
+        question = story["questions"][0]
+        text = "\n\n".join(other["document"] for other in stories[index : index + 4])
         rows.append(
             {
                 "prompt": f"{question['question_text']}\n\n{text}",
@@ -46,17 +56,25 @@ def measure(folder: str, rows: list[dict[str, str]]) -> None:
     model, tokenizer = sy.load(folder, quantize="4bit", lora=16)
     assert {len(example.source) for example in sy.encode(rows, tokenizer, model=model)} == {SOURCE_TOKENS}
 
-    def line(count: int) -> tuple[Any, ...]:
-        start, on_gpu = time.perf_counter(), torch.cuda.is_available()
-        torch.cuda.reset_peak_memory_stats() if on_gpu else reset_peak_memory()
+    on_gpu = torch.cuda.is_available()
+
+    def table_row(count: int) -> tuple[Any, ...]:
+        start = time.perf_counter()
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            reset_peak_memory()
         if count == 1:
+            work = "A step"
             sy.train(model, tokenizer, rows[:1], activation_checkpointing=True, progress=False)
         else:
+            work = "Evaluation"
             sy.evaluate(model, tokenizer, {"val": rows[:count]}, micro_batch_tokens=1024, progress=False, **GENERATION)
         peak = torch.cuda.max_memory_allocated() / 1e6 if on_gpu else memory_mb()
-        return "Evaluation" if count > 1 else "A step", count, f"{peak:,.0f}", f"{time.perf_counter() - start:.0f}"
+        return work, count, f"{peak:,.0f}", f"{time.perf_counter() - start:.0f}"
 
-    print_table(("Work", "Rows", "Peak MB", "Seconds"), map(line, (1, 2, 4)))
+    # `map` is lazy, so each result is printed as soon as it is measured.
+    print_table(("Work", "Rows", "Peak MB", "Seconds"), map(table_row, (1, 2, 4)))
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The loss on GSM8K answers, against `Trainer.evaluate` and TRL's, after two rows to warm up."""
+"""Times the loss on GSM8K answers against `Trainer.evaluate` and TRL's, after two rows to warm up."""
 
 import time
 
@@ -37,10 +37,10 @@ def main() -> None:
     for peer in args.peers.split(","):
         results[peer] = isolated(run_peer, peer, args.model, examples, args.precision)
     best_peer = min(seconds for name, (seconds, _) in results.items() if name != "steelyard")
-    print_table(
-        (args.precision, "Seconds", "Against the best peer", "Loss"),
-        ((name, f"{s:.1f}", f"{best_peer / s:.2f}x", f"{loss:.4f}") for name, (s, loss) in results.items()),
-    )
+    table = []
+    for name, (seconds, loss) in results.items():
+        table.append((name, f"{seconds:.1f}", f"{best_peer / seconds:.2f}x", f"{loss:.4f}"))
+    print_table((args.precision, "Seconds", "Against the best peer", "Loss"), table)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,9 @@ from typing import Any
 from benchmarks.harness import isolated, json_lines, parser_for, print_table
 
 QUESTION = "Question: {question}\nAnswer:"
-METRICS = ("loss", "grad_norm", "holdout/loss", "arc/acc", "arc/acc_norm")
+EVAL_METRICS = ("holdout/loss", "arc/acc", "arc/acc_norm")
+METRICS = ("loss", "grad_norm", *EVAL_METRICS)
+DEVICE_TOLERANCE = 1e-4  # relative
 
 
 def config_for(model: str, data: Path, steps: int, eval_rows: int) -> dict[str, Any]:
@@ -42,7 +44,8 @@ def trained(config: dict[str, Any], folder: Path) -> list[dict[str, Any]]:
 
     folder.mkdir()
     (folder / "run.yaml").write_text(json.dumps(config), encoding="utf-8")
-    if status := main(["train", str(folder / "run.yaml"), "--out", str(folder / "run")]):
+    status = main(["train", str(folder / "run.yaml"), "--out", str(folder / "run")])
+    if status:
         sys.exit(status)
     return json_lines(folder / "run" / "metrics.jsonl")
 
@@ -58,7 +61,8 @@ def plain_answers(folder: Path, prompts: list[str]) -> list[str]:
     """Generates with transformers alone."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     answers = []
     for prompt in prompts:
         inputs = tokenizer(prompt, return_tensors="pt")
@@ -70,37 +74,45 @@ def plain_answers(folder: Path, prompts: list[str]) -> list[str]:
 def own_answers(folder: Path, prompts: list[str]) -> list[str]:
     import steelyard as sy
 
-    return sy.generate(*sy.load(folder, precision="fp32"), prompts, max_new_tokens=200)
+    model, tokenizer = sy.load(folder, precision="fp32")
+    return sy.generate(model, tokenizer, prompts, max_new_tokens=200)
 
 
 def whole_job(model: str, data: Path, steps: int, folder: Path) -> None:
     lines = isolated(trained, config_for(model, data, steps, eval_rows=100), folder / "job")
-    run, exported = folder / "job" / "run", folder / "exported"
+    run = folder / "job" / "run"
+    exported = folder / "exported"
     subprocess.run([sys.executable, "-m", "steelyard", "export", run, "--out", exported], check=True)
     prompts = [QUESTION.format(**row) for row in json_lines(data / "gsm8k" / "test.jsonl")[:8]]
-    plain, own = isolated(plain_answers, exported, prompts), isolated(own_answers, run / "model", prompts)
-    evaluations = [line for line in lines if "holdout/loss" in line]
-    names = ("step", *METRICS[2:])
-    print_table(names, ([round(line[name], 4) for name in names] for line in evaluations))
+    plain = isolated(plain_answers, exported, prompts)
+    own = isolated(own_answers, run / "model", prompts)
+
+    names = ("step", *EVAL_METRICS)
+    table = []
+    for line in lines:
+        if "holdout/loss" in line:
+            table.append([round(line[name], 4) for name in names])
+    print_table(names, table)
     print(f"\n{prompts[1]}{plain[1]}\n")
-    print(f"{sum('#### ' in answer for answer in plain)} of {len(plain)} answers have a final line.")
-    print(f"{sum(a == b for a, b in zip(plain, own, strict=True))} are those of the adapter in Steelyard.")
+    finished = [answer for answer in plain if "#### " in answer]
+    print(f"{len(finished)} of {len(plain)} answers have a final line.")
+    same = [answer for answer, own_answer in zip(plain, own, strict=True) if answer == own_answer]
+    print(f"{len(same)} are those of the adapter in Steelyard.")
 
 
 def compare_devices(model: str, data: Path, folder: Path) -> None:
     config = config_for(model, data, steps=3, eval_rows=8) | {"precision": "fp32", "eval_every": "end"}
     on_cpu = isolated(trained, config, folder / "cpu")
     on_device = isolated(trained_on_simulated_device, config, folder / "simulated")
-    rows = [
-        (cpu["step"], name, cpu[name], device[name])
-        for cpu, device in zip(on_cpu, on_device, strict=True)
-        for name in METRICS
-        if name in cpu
-    ]
+    rows = []
+    for cpu_line, device_line in zip(on_cpu, on_device, strict=True):
+        for name in METRICS:
+            if name in cpu_line:
+                rows.append((cpu_line["step"], name, cpu_line[name], device_line[name]))
     print_table(("Step", "Metric", "CPU", "Simulated device"), rows)
     worst = max(abs(device - cpu) / (abs(cpu) or 1) for _, _, cpu, device in rows)
     print(f"\nThe largest relative difference is {worst:.0e}.")
-    sys.exit(worst > 1e-4)
+    sys.exit(1 if worst > DEVICE_TOLERANCE else 0)
 
 
 def main() -> None:

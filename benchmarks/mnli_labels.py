@@ -21,17 +21,22 @@ from benchmarks.harness import isolated, parser_for, print_table
 
 CONFIG = Path(__file__).parents[1] / "examples" / "mnli" / "run.yaml"
 READING = ("prompt", "label_column", "max_length")
-BLOCK, LABELS = 512, ("entailment", "neutral", "contradiction")
+BLOCK = 512
+LABELS = ("entailment", "neutral", "contradiction")
+GENERATION_BATCH_SIZE = 25
 
 
 def train_on_blocks(model: Any, tokenizer: Any, data: Path, settings: dict[str, Any]) -> None:
     examples = sy.encode(data, tokenizer, **{name: settings[name] for name in READING})
-    stream = [token for example in examples for token in example.tokens]
+    stream = []
+    for example in examples:
+        stream += example.tokens
     blocks = [stream[start : start + BLOCK] for start in range(0, len(stream) - BLOCK + 1, BLOCK)]
     tokenizer.pad_token = tokenizer.eos_token
+    blocks_per_step = max(1, round(settings["batch_size"] * len(blocks) / len(examples)))
     arguments = TrainingArguments(
         tempfile.mkdtemp(),
-        per_device_train_batch_size=max(1, round(settings["batch_size"] * len(blocks) / len(examples))),
+        per_device_train_batch_size=blocks_per_step,
         num_train_epochs=settings["epochs"],
         learning_rate=settings["lr"],
         warmup_steps=0.03,
@@ -47,28 +52,35 @@ def train_on_blocks(model: Any, tokenizer: Any, data: Path, settings: dict[str, 
 
 
 def clean_share(model: Any, tokenizer: Any, prompts: list[str]) -> float:
-    """How many greedy outputs are exactly a label and then EOS."""
-    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
-    wanted, prompts, clean = {f" {label}" for label in LABELS}, sorted(prompts, key=len), 0
-    for start in range(0, len(prompts), 25):
-        batch = tokenizer(prompts[start : start + 25], padding=True, return_tensors="pt").to(model.device)
+    """Returns the share of greedy outputs that are exactly a label and then EOS."""
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.padding_side = "left"
+    wanted = {f" {label}" for label in LABELS}
+    prompts = sorted(prompts, key=len)
+    clean = 0
+    for start in range(0, len(prompts), GENERATION_BATCH_SIZE):
+        texts = prompts[start : start + GENERATION_BATCH_SIZE]
+        batch = tokenizer(texts, padding=True, return_tensors="pt").to(model.device)
         outputs = model.generate(**batch, max_new_tokens=4, do_sample=False, pad_token_id=tokenizer.eos_token_id)
         for text in tokenizer.batch_decode(outputs[:, batch.input_ids.shape[1] :]):
             answer, stopped, _ = text.partition(tokenizer.eos_token)
-            clean += bool(stopped) and answer in wanted
+            if stopped and answer in wanted:
+                clean += 1
     return clean / len(prompts)
 
 
-def measure(recipe: str, name: str, folder: Path, settings: dict[str, Any], judged: bool) -> tuple[str, ...]:
-    model, tokenizer = sy.load(name, lora=None if recipe == "labels" else settings["lora"], precision="fp32")
+def measure(recipe: str, name: str, folder: Path, settings: dict[str, Any], time_only: bool) -> tuple[str, ...]:
+    lora = None if recipe == "labels" else settings["lora"]  # `sy.train` adds its own adapter
+    model, tokenizer = sy.load(name, lora=lora, precision="fp32")
     start = time.perf_counter()
     if recipe == "labels":
         model = sy.train(model, tokenizer, folder / "train.tsv", precision="fp32", progress=False, **settings).model
     else:
         train_on_blocks(model, tokenizer, folder / "train.tsv", settings)
-    seconds, validation = time.perf_counter() - start, folder / "validation.tsv"
-    if not judged:
+    seconds = time.perf_counter() - start
+    if time_only:
         return "", "", f"{seconds:.0f}"
+    validation = folder / "validation.tsv"
     reading = {name: settings[name] for name in READING}
     metrics = sy.evaluate(model.eval(), tokenizer, {"val": validation}, progress=False, **reading)
     with validation.open(encoding="utf-8", newline="") as file:
@@ -90,24 +102,17 @@ def main() -> None:
     parser.add_argument("--time-only", action="store_true", help="skip the evaluation")
     args = parser.parse_args()
     del settings["out"], settings["data"], settings["evals"]
+    settings |= {
+        "epochs": args.epochs,
+        "batch_size": args.batch_size,
+        "lora": args.lora or None,
+        "max_length": args.max_length,
+    }
     rows = []
     for lr in map(float, args.lr.split(",")):
         for recipe in args.recipes.split(","):
-            own = settings | {
-                "lr": lr,
-                "epochs": args.epochs,
-                "batch_size": args.batch_size,
-                "lora": args.lora or None,
-                "max_length": args.max_length,
-            }
-            rows.append(
-                (
-                    recipe,
-                    lr,
-                    args.epochs,
-                    *isolated(measure, recipe, args.model, args.data / "mnli", own, not args.time_only),
-                )
-            )
+            cells = isolated(measure, recipe, args.model, args.data / "mnli", settings | {"lr": lr}, args.time_only)
+            rows.append((recipe, lr, args.epochs, *cells))
     print_table(("Recipe", "lr", "Epochs", "Accuracy", "A label, then EOS", "Seconds to train"), rows)
 
 

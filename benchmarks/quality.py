@@ -11,6 +11,7 @@ import yaml
 from benchmarks.harness import json_lines, parser_for, print_table
 
 QUIET: dict[str, Any] = {"progress": False}
+BOOTSTRAP_SAMPLES = 4000
 # Takes the model's name, the data's folder, a seed, a split and settings. Returns `seconds`, a `score` for each
 # held-out row, and optionally each held-out answer's `nats` and `tokens`, or `ece`.
 Experiment = Callable[[str, Path, int, str, dict[str, Any]], dict[str, Any]]
@@ -28,8 +29,7 @@ def run(description: str | None, experiments: Mapping[str, Experiment]) -> None:
     args = parser.parse_intermixed_args()
     for seed in map(int, args.seeds.split(",")):
         for name in args.runs:
-            settings = {key: yaml.safe_load(value) for key, value in (pair.split("=") for pair in name.split(","))}
-            result = experiments[args.experiment](args.model, args.data, seed, args.split, settings)
+            result = experiments[args.experiment](args.model, args.data, seed, args.split, _parse_settings(name))
             with args.results.open("a", encoding="utf-8") as file:
                 print(json.dumps({"settings": name, "seed": seed, **result}), file=file)
     by_settings: dict[str, list[dict[str, Any]]] = {}
@@ -40,9 +40,19 @@ def run(description: str | None, experiments: Mapping[str, Experiment]) -> None:
         plot(by_settings, args.plot)
 
 
+def _parse_settings(text: str) -> dict[str, Any]:
+    """Parses text such as `objective=dpo,beta=0.5`."""
+    settings = {}
+    for pair in text.split(","):
+        key, value = pair.split("=")
+        settings[key] = yaml.safe_load(value)
+    return settings
+
+
 def report(by_settings: Mapping[str, list[dict[str, Any]]]) -> None:
-    """Means over seeds. The intervals resample the held-out rows, the same ones for both sides and all seeds."""
-    base, table = next(iter(by_settings.values())), []
+    """Prints means over seeds. The intervals resample the held-out rows, the same ones for both sides and all seeds."""
+    base = next(iter(by_settings.values()))
+    table = []
     for name, runs in by_settings.items():
         by_seed = ", ".join(f"{np.mean(run['score']):.1%}" for run in runs)
         row = {"Settings": name, "Score (by seed)": f"{_mean(runs, 'score').mean():.1%} ({by_seed})"}
@@ -61,15 +71,18 @@ def plot(by_settings: Mapping[str, list[dict[str, Any]]], path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    base, figure = next(iter(by_settings.values())), Figure((7.5, 4), layout="constrained")
+    base = next(iter(by_settings.values()))
+    figure = Figure((7.5, 4), layout="constrained")
     axes = figure.subplots()
     for name, runs in by_settings.items():
         gain = 100 * (_resampled(runs, "score") - _resampled(base, "score"))
         errors = np.abs(np.percentile(gain[1:], [[2.5], [97.5]]) - gain[0])
         label = name.removeprefix("objective=").replace(",", ", ")
-        axes.errorbar(_loss(runs)[0], gain[0], errors, fmt="s" if "trl" in name else "o", label=label)
+        marker = "s" if "trl" in name else "o"
+        axes.errorbar(_loss(runs)[0], gain[0], errors, fmt=marker, label=label)
     axes.set(xlabel="Loss on held-out right answers", ylabel="Accuracy over the first, points")
     axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())  # the shading must not widen them
+    # The target is a gain of at least 5 points, with a loss at most 10% above that of the first run.
     axes.fill_between([0, 1.1 * _loss(base)[0]], 5, 100, color="0.92", zorder=0, label="target")
     figure.legend(loc="outside right upper", fontsize=8)
     with rc_context({"svg.fonttype": "none"}):
@@ -81,9 +94,9 @@ def _mean(runs: list[dict[str, Any]], key: str) -> np.ndarray:
 
 
 def _resampled(runs: list[dict[str, Any]], key: str) -> np.ndarray:
-    """Returns the mean over the rows, and after it those of 4,000 bootstrap samples, which are always the same."""
+    """Returns the mean over the rows, and after it those of the bootstrap samples, which are always the same."""
     values = _mean(runs, key)
-    draws = np.random.RandomState(0).randint(len(values), size=(4000, len(values)))
+    draws = np.random.RandomState(0).randint(len(values), size=(BOOTSTRAP_SAMPLES, len(values)))
     return np.append(values.mean(), values[draws].mean(axis=1))
 
 
@@ -92,4 +105,6 @@ def _loss(runs: list[dict[str, Any]]) -> np.ndarray:
 
 
 def _interval(values: np.ndarray) -> str:
-    return "{:+.1%} [{:+.1%}, {:+.1%}]".format(values[0], *np.percentile(values[1:], [2.5, 97.5]))
+    """Formats the first value, with the 95% interval of the bootstrap samples that follow it."""
+    low, high = np.percentile(values[1:], [2.5, 97.5])
+    return f"{values[0]:+.1%} [{low:+.1%}, {high:+.1%}]"

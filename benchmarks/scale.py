@@ -52,18 +52,22 @@ def write_peak(event: Any) -> None:
 
 
 def memory(data: Path, folder: Path, precision: str) -> list[list[Any]]:
+    """Takes one step of the large model in one process, and then in four. Returns a table row for each."""
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in gsm8k(data, "train")[:4]))
     train = f"-m steelyard train --model {folder}/large --data {folder}/rows.jsonl --lora 16 --precision {precision}"
     train += " --save-every 1 --activation-checkpointing --callbacks benchmarks.scale:write_peak --no-progress"
-    rows, alone = [], 0.0
+    rows = []
+    peak_by_ranks = {}
     for ranks, launcher in ((1, ""), (4, "-m torch.distributed.run --nproc-per-node 4 --master-addr 127.0.0.1")):
-        (peaks := folder / f"peaks-{precision}-{ranks}").mkdir()
+        peaks = folder / f"peaks-{precision}-{ranks}"
+        peaks.mkdir()
         out = folder / f"run-{precision}-{ranks}"
         command = [sys.executable, *f"{launcher} {train} --parallel fsdp --out {out}".split()]
         subprocess.run(command, env=os.environ | {"PEAKS": str(peaks)}, check=True, stdout=subprocess.DEVNULL)
         peak = max(float(path.read_text()) for path in peaks.iterdir())
-        alone, line = alone or peak, json.loads((out / "metrics.jsonl").read_text())
-        rows.append([precision, ranks, f"{peak:,.0f}", f"{peak / alone:.0%}", f"{line['loss']:.5f}"])
+        peak_by_ranks[ranks] = peak
+        loss = json.loads((out / "metrics.jsonl").read_text())["loss"]
+        rows.append([precision, ranks, f"{peak:,.0f}", f"{peak / peak_by_ranks[1]:.0%}", f"{loss:.5f}"])
     return rows
 
 
@@ -72,7 +76,9 @@ def stream(folder: Path, count: int) -> list[Any]:
     import steelyard as sy
 
     model, tokenizer = sy.load(folder / "tiny")
-    train, times, resident = sy.train, [time.perf_counter()], []
+    train = sy.train  # this imports its module, which must not be timed
+    times = [time.perf_counter()]
+    resident = []
 
     def note(_: Any) -> None:
         times.append(time.perf_counter())
@@ -81,8 +87,18 @@ def stream(folder: Path, count: int) -> list[Any]:
     settings = {"stream": True, "batch_size": 500, "max_steps": count // 500, "precision": "fp32", "progress": False}
     train(model, tokenizer, folder / "stream.jsonl", callbacks=note, out=folder / "streamed", **settings)
     tenth = len(resident) // 10
-    peaks = (f"{max(part):,.0f}" for part in (resident[:tenth], resident[-tenth:]))
-    return [f"{count:,}", f"{times[1] - times[0]:.1f}", *peaks]
+    early_peak = max(resident[:tenth])
+    late_peak = max(resident[-tenth:])
+    return [f"{count:,}", f"{times[1] - times[0]:.1f}", f"{early_peak:,.0f}", f"{late_peak:,.0f}"]
+
+
+def write_stream(data: Path, folder: Path, count: int) -> None:
+    """Writes the rows and the tiny model that `stream` reads."""
+    prompts = [row["question"][-40:] for row in json_lines(data / "gsm8k" / "train.jsonl")]
+    isolated(save_random_model, folder / "tiny", _TINY, prompts)
+    with (folder / "stream.jsonl").open("w") as file:
+        for number, prompt in enumerate(islice(cycle(prompts), count)):
+            file.write(json.dumps({"prompt": prompt, "completion": f" {number}"}) + "\n")
 
 
 def planned(folder: Path) -> list[list[str]]:
@@ -103,9 +119,14 @@ def planned(folder: Path) -> list[list[str]]:
         with redirect_stdout(io.StringIO()) as output:
             steelyard(f"{given} --gpu-memory 80 --activation-checkpointing --micro-batch-tokens 4096 --json".split())
         plan = json.loads(output.getvalue())
-        return f"{plan['peak_gb']:,.0f}" + " (too much)" * (not plan["fits"])
+        warning = "" if plan["fits"] else " (too much)"
+        return f"{plan['peak_gb']:,.0f}{warning}"
 
-    return [[f"`{flags}`", str(gpus), *(peak(name, gpus, flags) for name in _LLAMA_3)] for gpus, flags in _PLANS]
+    table = []
+    for gpus, flags in _PLANS:
+        peaks = [peak(name, gpus, flags) for name in _LLAMA_3]
+        table.append([f"`{flags}`", str(gpus), *peaks])
+    return table
 
 
 def main() -> None:
@@ -120,14 +141,12 @@ def main() -> None:
             print_table(("Settings", "GPUs", *_LLAMA_3), planned(folder))
         elif arguments.work == "memory":
             isolated(save_random_model, folder / "large", _LARGE)
-            rows = [row for each in arguments.precisions.split(",") for row in memory(arguments.data, folder, each)]
+            rows = []
+            for precision in arguments.precisions.split(","):
+                rows += memory(arguments.data, folder, precision)
             print_table(("Precision", "Ranks", "Largest peak, MB", "Of one process's", "Loss"), rows)
         else:
-            ends = [row["question"][-40:] for row in json_lines(arguments.data / "gsm8k" / "train.jsonl")]
-            isolated(save_random_model, folder / "tiny", _TINY, ends)
-            with (folder / "stream.jsonl").open("w") as file:
-                for number, end in enumerate(islice(cycle(ends), arguments.rows)):
-                    file.write(json.dumps({"prompt": end, "completion": f" {number}"}) + "\n")
+            write_stream(arguments.data, folder, arguments.rows)
             header = ("Rows", "To the end of step 1, s", "Most MB, first tenth", "Last tenth")
             print_table(header, [isolated(stream, folder, arguments.rows, keep_freed_memory=False)])
 

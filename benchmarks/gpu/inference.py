@@ -55,10 +55,11 @@ def generating(work: Work) -> dict[str, Race]:
 def choosing(work: Work) -> dict[str, Race]:
     model, tokenizer = _random_model(work)
     draws = np.random.RandomState(0)
-    questions: list[dict[str, Any]] = [
-        {"query": _text(work, length, draws), "choices": [_text(work, n, draws) for n in draws.randint(2, 10, 4)]}
-        for length in draws.randint(15, 45, 500)
-    ]
+    questions: list[dict[str, Any]] = []
+    for query_length in draws.randint(15, 45, 500):
+        query = _text(work, query_length, draws)
+        answers = [_text(work, length, draws) for length in draws.randint(2, 10, 4)]
+        questions.append({"query": query, "choices": answers})
     shots = _text(work, 200, draws)
     few_shot = [row | {"query": f"{shots} {row['query']}"} for row in questions]
     return {
@@ -81,7 +82,10 @@ def _generation_race(
     model: Any, tokenizer: Any, job: generation.Work, batch_sizes: Sequence[int], fast_paths: str = ""
 ) -> Race:
     def differences(ours: list[str], theirs: list[str]) -> str:
-        return "" if job.samples > 1 else f"{sum(a != b for a, b in zip(ours, theirs, strict=True))} texts"
+        if job.samples > 1:  # random samples cannot be compared
+            return ""
+        different = [own for own, other in zip(ours, theirs, strict=True) if own != other]
+        return f"{len(different)} texts"
 
     ours = partial(generation.steelyard_generate, model, tokenizer, job, fast_paths=fast_paths)
     peers = {
@@ -92,19 +96,23 @@ def _generation_race(
 
 
 def _choices_race(model: Any, tokenizer: Any, rows: choices.Rows) -> Race:
+    def largest_relative_difference(ours: Any, theirs: Any) -> str:
+        return f"{np.abs(np.divide(ours, theirs) - 1).max():.0e}"
+
     peers = {f"lm-eval:{size}": partial(choices.lm_eval_scorer(model, tokenizer, size), rows) for size in (64, 128)}
     ours = partial(sy.score_choices, model, tokenizer, rows)
-    return _race(ours, peers, lambda a, b: f"{np.abs(np.divide(a, b) - 1).max():.0e}")
+    return _race(ours, peers, largest_relative_difference)
 
 
 def _race(ours: Callable[[], Any], peers: dict[str, Callable[[], Any]], differences: Callable[[Any, Any], str]) -> Race:
-    """The contestants take turns, and each one's first turn is left out."""
-    seconds: dict[str, list[float]] = {name: [] for name in ("Steelyard", *peers)}
+    """Compares Steelyard with the fastest peer. The contestants take turns, and each one's first turn is a warm-up."""
+    contestants = {"Steelyard": ours} | peers
+    seconds: dict[str, list[float]] = {name: [] for name in contestants}
     results = {}
     for _ in range(1 + REPEATS):
-        for name, run in ({"Steelyard": ours} | peers).items():
+        for name, run in contestants.items():
             start = time.perf_counter()
-            results[name] = run()  # they are on the host, so the GPU has finished
+            results[name] = run()  # the results are on the host, so the GPU has finished
             seconds[name].append(time.perf_counter() - start)
     peer = min(peers, key=lambda name: statistics.median(seconds[name][1:]))
     first, *later = seconds["Steelyard"]

@@ -30,14 +30,16 @@ class Measured(NamedTuple):
 def steelyard(work: Work, opt_in: bool = False) -> Measured:
     """`opt_in` adds compiled layers, which take the place of hub kernels, and the Triton softmax."""
     settings = {"batch_size": work.batch_size, "precision": "bf16"}
-    settings |= {"compile": True, "fast_paths": {"triton_softmax": True}} if opt_in else {}
+    if opt_in:
+        settings |= {"compile": True, "fast_paths": {"triton_softmax": True}}
     return _steelyard(work, work.model(kernels=not opt_in), work.examples(), settings)
 
 
 def steelyard_on_a_small_card(work: Work) -> Measured:
-    """LoRA in fp16 on two long rows at once, with this process held to a small card's memory."""
+    """Trains LoRA in fp16 on two long examples at once, with this process held to a small card's memory."""
     if work.device == "cuda":
-        torch.cuda.set_per_process_memory_fraction(min(SMALL_CARD_BYTES / torch.cuda.mem_get_info()[1], 1.0))
+        _, total_bytes = torch.cuda.mem_get_info()
+        torch.cuda.set_per_process_memory_fraction(min(SMALL_CARD_BYTES / total_bytes, 1.0))
     settings = {"batch_size": 2, "precision": "fp16", "lora": 16, "micro_batch_tokens": 2 * work.longest}
     return _steelyard(work, work.model(torch.float16), work.weighted_examples(), settings)
 
@@ -45,19 +47,22 @@ def steelyard_on_a_small_card(work: Work) -> Measured:
 def _steelyard(work: Work, model: Any, examples: list[sy.Example], settings: dict[str, Any]) -> Measured:
     settings |= {"epochs": work.epochs, "lr": LR, "schedule": "constant", "warmup": 0, "shuffle": False}
     history = sy.train(model, tokenizer(), examples, progress=False, **settings).history
-    ends = [0.0] + [line["elapsed"] for line in history[work.steps - 1 :: work.steps]]
-    return _measured(ends, np.reshape([line["loss"] for line in history], (-1, work.steps)).mean(axis=1).tolist())
+    last_steps = history[work.steps - 1 :: work.steps]  # of each epoch
+    ends = [0.0] + [line["elapsed"] for line in last_steps]
+    losses = np.reshape([line["loss"] for line in history], (-1, work.steps))  # [epochs, steps]
+    return _measured(ends, losses.mean(axis=1).tolist())
 
 
-def trl(work: Work, attention: str, layers: str = "plain", rows: int | None = None) -> Measured:
-    """`layers` is `plain`, `compiled` or `liger`; `rows` is how many go through the model at once."""
+def trl(work: Work, attention: str, layers: str = "plain", micro_batch_size: int | None = None) -> Measured:
+    """`layers` is `plain`, `compiled` or `liger`. By default a whole batch goes through the model at once."""
     from trl import SFTConfig, SFTTrainer
 
     model = _peer_model(work, attention, kernels=layers == "plain")
-    for layer in model.model.layers if layers == "compiled" else ():
-        layer.compile(dynamic=True)
+    if layers == "compiled":
+        for layer in model.model.layers:
+            layer.compile(dynamic=True)
     options = {"padding_free": attention == "varlen", "max_length": None, "use_liger_kernel": layers == "liger"}
-    arguments = SFTConfig(**options, **_arguments(work, rows or work.batch_size))
+    arguments = SFTConfig(**options, **_arguments(work, micro_batch_size or work.batch_size))
     return _timed(SFTTrainer(model, arguments, train_dataset=_labelled(work), processing_class=tokenizer()))
 
 
@@ -82,17 +87,19 @@ def _varlen_attention(
     """Stands in for the flash-attn package, with the FlashAttention-2 kernels that come with PyTorch."""
     from torch.nn.attention.varlen import varlen_attn
 
-    parts = (part[0].transpose(0, 1).to(value.dtype).contiguous() for part in (query, key, value))
-    layout = (batch[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
-    return varlen_attn(*parts, *layout, scale=scaling, window_size=(-1, 0), **VARLEN_GQA)[None], None
+    # The batch is one packed sequence, and the kernel takes it as [tokens, heads, head size].
+    packed = [part[0].transpose(0, 1).to(value.dtype).contiguous() for part in (query, key, value)]
+    layout = [batch[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")]
+    output = varlen_attn(*packed, *layout, scale=scaling, window_size=(-1, 0), **VARLEN_GQA)
+    return output[None], None
 
 
-def _arguments(work: Work, rows: int) -> dict[str, Any]:
+def _arguments(work: Work, micro_batch_size: int) -> dict[str, Any]:
     return {
         **NO_CHECKPOINTING,
         "output_dir": tempfile.mkdtemp(),
-        "per_device_train_batch_size": rows,
-        "gradient_accumulation_steps": work.batch_size // rows,
+        "per_device_train_batch_size": micro_batch_size,
+        "gradient_accumulation_steps": work.batch_size // micro_batch_size,
         "train_sampling_strategy": "sequential",
         "num_train_epochs": work.epochs,
         "learning_rate": LR,
@@ -110,7 +117,10 @@ def _arguments(work: Work, rows: int) -> dict[str, Any]:
 
 def _labelled(work: Work) -> Dataset:
     examples = work.examples()
-    labels = [[t if w else -100 for t, w in zip(e.tokens, e.weights, strict=True)] for e in examples]
+    labels = []
+    for example in examples:
+        pairs = zip(example.tokens, example.weights, strict=True)
+        labels.append([token if weight else -100 for token, weight in pairs])
     return Dataset.from_dict({"input_ids": [example.tokens for example in examples], "labels": labels})
 
 
@@ -128,11 +138,14 @@ class _EpochClock(TrainerCallback):
 
 def _timed(trainer: Trainer) -> Measured:
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(clock := _EpochClock())
+    clock = _EpochClock()
+    trainer.add_callback(clock)
     trainer.train()
-    return _measured(clock.ends, [float(line["loss"]) for line in trainer.state.log_history if "loss" in line])
+    losses = [float(line["loss"]) for line in trainer.state.log_history if "loss" in line]
+    return _measured(clock.ends, losses)
 
 
 def _measured(ends: list[float], losses: list[float]) -> Measured:
-    peaks = (torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
-    return Measured(np.diff(ends).tolist(), losses, *(peak / 1e9 for peak in peaks))
+    allocated = torch.cuda.max_memory_allocated() / 1e9
+    reserved = torch.cuda.max_memory_reserved() / 1e9
+    return Measured(np.diff(ends).tolist(), losses, allocated, reserved)

@@ -1,4 +1,4 @@
-"""What every contestant on a GPU gets: a random model of Llama-3.2-1B's shape, and generated rows."""
+"""What every contestant on a GPU gets: a random model of Llama-3.2-1B's shape, and generated examples."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 import steelyard as sy
 from steelyard.model.kernels import hub_kernels
 
-BOS, EOS = 1, 2
+BOS = 1
+EOS = 2
 LR = 2e-5
 
 
@@ -26,7 +27,7 @@ class Work:
     key_heads: int = 8
     median_length: int = 400
     longest: int = 2048
-    prefix: int = 0  # tokens before each row, which all rows of a step share
+    prefix: int = 0  # tokens before each example, which all examples of a step share
     batch_size: int = 16
     steps: int = 8  # in one epoch
     epochs: int = 4  # the first holds the start-up, and is timed apart
@@ -57,34 +58,42 @@ class Work:
         return hub_kernels.from_pretrained(AutoModelForCausalLM, self.folder, **options)
 
     def examples(self) -> list[sy.Example]:
-        """Log-normal lengths; the prompt is the `prefix` and the first third of the rest."""
+        """Returns one epoch, with log-normal lengths. The prompt is the `prefix` and the first third of the rest."""
         draws = np.random.RandomState(0)
         lengths = draws.lognormal(np.log(self.median_length), 0.7, (self.steps, self.batch_size))
         # Sorting each step by length spares the peers that pad most of their padding.
         lengths = np.sort(lengths.clip(8, self.longest).astype(int)).ravel().tolist()
-        weights = ([0.0] * (length // 3) + [1.0] * (length - length // 3) for length in lengths)
-        rows = [(self._tokens(len(row), draws), row) for row in weights]
+        bodies = [self._tokens(length, draws) for length in lengths]
         prefixes = [self._tokens(self.prefix, draws) if self.prefix else [] for _ in range(self.steps)]
-        return [
-            sy.Example(prefixes[index // self.batch_size] + tokens, [0.0] * self.prefix + row)
-            for index, (tokens, row) in enumerate(rows)
-        ]
+        examples = []
+        for index, body in enumerate(bodies):
+            tokens = prefixes[index // self.batch_size] + body
+            prompt_length = self.prefix + len(body) // 3
+            weights = [0.0] * prompt_length + [1.0] * (len(tokens) - prompt_length)
+            examples.append(sy.Example(tokens, weights))
+        return examples
 
     def weighted_examples(self) -> list[sy.Example]:
-        """Two rows a step of the greatest length, with a weight on every token that can have one."""
+        """Returns two examples of the greatest length for each step, with a weight on every token but the first."""
         draws = np.random.RandomState(0)
-        weights = ([0.0, *draws.choice([0.5, 1, 4], self.longest - 1).tolist()] for _ in range(2 * self.steps))
-        return [sy.Example(self._tokens(len(row), draws), row) for row in weights]
+        examples = []
+        for _ in range(2 * self.steps):
+            weights = [0.0, *draws.choice([0.5, 1, 4], self.longest - 1).tolist()]
+            examples.append(sy.Example(self._tokens(self.longest, draws), weights))
+        return examples
 
     def operations(self, examples: list[sy.Example]) -> float:
-        """What a forward and a backward pass must multiply and add: no padding, no masked pair, nothing twice."""
+        """Returns the FLOPs that training needs. Padding, masked pairs and repeats of a prefix do not count."""
         lengths = np.array([len(example.tokens) - 1 for example in examples], dtype=float)
-        weighted = sum(np.count_nonzero(example.weights) for example in examples)
-        layer = self.width * (2 * self.width * (1 + self.key_heads / self.heads) + 3 * self.inner_width)
-        repeats = len(examples) - self.steps
-        tokens, pairs = lengths.sum() - repeats * self.prefix, (lengths**2).sum() - repeats * self.prefix**2
-        body = self.layers * (layer * tokens + self.width * pairs)
-        return 6 * (body + self.vocabulary * self.width * float(weighted))
+        weighted_tokens = sum(np.count_nonzero(example.weights) for example in examples)
+        layer_parameters = self.width * (2 * self.width * (1 + self.key_heads / self.heads) + 3 * self.inner_width)
+        repeated_prefixes = len(examples) - self.steps
+        tokens = lengths.sum() - repeated_prefixes * self.prefix
+        pairs = (lengths**2).sum() - repeated_prefixes * self.prefix**2
+        body = self.layers * (layer_parameters * tokens + self.width * pairs)
+        head = self.vocabulary * self.width * float(weighted_tokens)
+        # A multiply-add is two operations, and the backward pass costs twice as much as the forward pass.
+        return 6 * (body + head)
 
     def _tokens(self, length: int, draws: np.random.RandomState) -> list[int]:
         # Zipf's law gives the model something to learn, so that the contestants' losses can disagree.

@@ -8,6 +8,7 @@ For each seed the methods get the same prompts, steps and learning rate. Those t
 
 import copy
 import json
+import math
 import random
 import re
 from dataclasses import dataclass
@@ -57,7 +58,7 @@ HABITS = {
 
 
 def held_out_rows(name: str, data: Path) -> list[dict[str, Any]]:
-    """Text that people have written: short answers to instructions, or the first sentences of abstracts."""
+    """Returns text that people have written: short answers to instructions, or the first sentences of abstracts."""
     if name == "loops":
         return [{"text": " ".join(row["source"][:2])} for row in json_lines(data / "scitldr" / "dev.jsonl")[:16]]
     rows = []
@@ -73,9 +74,12 @@ def pairs_of(rows: list[dict[str, Any]], samples: int) -> list[dict[str, Any]]:
     """Pairs each bad sample with a good one to its prompt."""
     pairs = []
     for start in range(0, len(rows), samples):
-        good = [row["completion"] for row in rows[start : start + samples] if not row["negative"]]
-        bad = [row["completion"] for row in rows[start : start + samples] if row["negative"]]
-        for number, text in enumerate(bad if good else []):
+        group = rows[start : start + samples]
+        good = [row["completion"] for row in group if not row["negative"]]
+        bad = [row["completion"] for row in group if row["negative"]]
+        if not good:
+            continue
+        for number, text in enumerate(bad):
             pairs.append({"prompt": rows[start]["prompt"], "chosen": good[number % len(good)], "rejected": text})
     return pairs
 
@@ -88,7 +92,9 @@ def train(
         train_ftpo(model, tokenizer, rows, steps=STEPS, lr=habit.lr, seed=seed)
         return
     if method.startswith("default"):
-        grading = habit.grading | ({"reward": None} if method.endswith("no reward") else {})
+        grading = dict(habit.grading)
+        if method == "default, no reward":
+            grading["reward"] = None
         batch_size = len(prompts) * grading["samples"] // STEPS
         sy.train(model, tokenizer, prompts, batch_size=batch_size, **habit.generation, **grading, **settings)
         return
@@ -100,16 +106,16 @@ def train(
     else:
         rows = [row | {"spans": []} for row in rows]
         settings["negatives"] = "tokens"
-    sy.train(model, tokenizer, rows, batch_size=-(-len(rows) // STEPS), **settings)
+    sy.train(model, tokenizer, rows, batch_size=math.ceil(len(rows) / STEPS), **settings)
 
 
 def measure(name: str, model: Any, tokenizer: Any, prompts: list[str], data: Path) -> dict[str, Any]:
     texts = sy.generate(model, tokenizer, prompts, progress=False, **HABITS[name].generation)
     finds_habit = loop_span if name == "loops" else re.compile(OPENER).search
     return {
-        "habit": sum(bool(finds_habit(text)) for text in texts),
-        "refusals": sum(bool(re.search(REFUSAL, text)) for text in texts),
-        "empty": sum(not text.strip() for text in texts),
+        "habit": len([text for text in texts if finds_habit(text)]),
+        "refusals": len([text for text in texts if re.search(REFUSAL, text)]),
+        "empty": len([text for text in texts if not text.strip()]),
         "loss": sy.evaluate(model, tokenizer, {"held": held_out_rows(name, data)}, progress=False)["held/loss"],
         "texts": texts,
     }
@@ -119,13 +125,24 @@ def report(lines: list[dict[str, Any]]) -> None:
     by_method: dict[str, list[dict[str, Any]]] = {}
     for line in lines:
         by_method.setdefault(line["method"], []).append(line)
-    before = {key: np.mean([run[key] for run in by_method["untrained"]]) for key in ("habit", "loss")}
+    untrained = by_method["untrained"]
     table = []
     for method, runs in by_method.items():
-        change = {key: np.mean([run[key] for run in runs]) / before[key] - 1 for key in before}
-        habit, refusals, empty = (", ".join(str(run[key]) for run in runs) for key in ("habit", "refusals", "empty"))
-        table.append([method, habit, f"{change['habit']:+.0%}", refusals, empty, f"{change['loss']:+.1%}"])
+        habit_change = _mean(runs, "habit") / _mean(untrained, "habit") - 1
+        loss_change = _mean(runs, "loss") / _mean(untrained, "loss") - 1
+        habit = _by_seed(runs, "habit")
+        refusals = _by_seed(runs, "refusals")
+        empty = _by_seed(runs, "empty")
+        table.append([method, habit, f"{habit_change:+.0%}", refusals, empty, f"{loss_change:+.1%}"])
     print_table(["Method", f"Habit, of {TESTED_PROMPTS}", "Change", "Refusals", "Empty", "Held-out loss"], table)
+
+
+def _mean(runs: list[dict[str, Any]], key: str) -> float:
+    return np.mean([run[key] for run in runs])
+
+
+def _by_seed(runs: list[dict[str, Any]], key: str) -> str:
+    return ", ".join(str(run[key]) for run in runs)
 
 
 def main() -> None:
@@ -137,7 +154,9 @@ def main() -> None:
     args = parser.parse_args()
     habit = HABITS[args.habit]
     base, tokenizer = sy.load(habit.model)
-    methods = args.methods or (METHODS if "reward" in habit.grading else METHODS[:-1])
+    methods = args.methods or list(METHODS)
+    if not args.methods and "reward" not in habit.grading:
+        methods.remove("default, no reward")  # it would be the same run as "default"
     for seed in map(int, args.seeds.split(",")):
         prompts = random.Random(seed).sample(habit.prompts, TRAINED_PROMPTS + TESTED_PROMPTS)
         trained = prompts[:TRAINED_PROMPTS]

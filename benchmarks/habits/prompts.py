@@ -1,5 +1,7 @@
 """Made-up prompts that draw out two habits, with the patterns that find the habits."""
 
+from itertools import product
+
 OPENER = r"(?i)^\W*(of course|sure|certainly|absolutely)\b"
 REFUSAL = r"(?i)\b(sorry|apolog\w+|unable to|as an ai|i can(no|')t|i don't have|i'm not able)\b"
 
@@ -56,8 +58,18 @@ _FORMS = (
 )
 REQUESTS = [_FORMS[number % len(_FORMS)].format(task) for number, task in enumerate(_TASKS)]
 
-_SUBJECTS = ("The old ferry", "My sister", "The town council", "Our new teacher", "The museum", "A local farmer")
-_MORE_SUBJECTS = ("The football club", "This small company", "The author", "A group of students")
+_SUBJECTS = (
+    "The old ferry",
+    "My sister",
+    "The town council",
+    "Our new teacher",
+    "The museum",
+    "A local farmer",
+    "The football club",
+    "This small company",
+    "The author",
+    "A group of students",
+)
 _VERBS = (
     "has always been",
     "said on Monday that",
@@ -66,4 +78,4 @@ _VERBS = (
     "never wanted to",
     "is known for",
 )
-OPENINGS = [f"{subject} {verb}" for subject in (*_SUBJECTS, *_MORE_SUBJECTS) for verb in _VERBS]
+OPENINGS = [f"{subject} {verb}" for subject, verb in product(_SUBJECTS, _VERBS)]
