@@ -28,7 +28,7 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks the cases of a `partly_slow` test as slow, all but a few that are spread over its parameters."""
+    """Marks the cases of a `partly_slow` test as slow, except for a few that are spread evenly over its parameters."""
     by_test = {}
     for item in items:
         if item.get_closest_marker("partly_slow") and not item.get_closest_marker("slow"):
@@ -36,12 +36,13 @@ def pytest_collection_modifyitems(items):
     for cases in by_test.values():
         count = cases[0].get_closest_marker("partly_slow").kwargs["quick"]
         quick = np.linspace(0, len(cases) - 1, count).round().astype(int)
-        for item in np.delete(np.array(cases, dtype=object), quick):
-            item.add_marker(pytest.mark.slow)
+        for index, item in enumerate(cases):
+            if index not in quick:
+                item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or each full collection would go through all of torch and transformers
+    gc.freeze()  # Otherwise each full garbage collection would go through all of torch and transformers.
 
 
 def pytest_unconfigure():
@@ -57,17 +58,21 @@ def no_drawing(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def isolation(tmp_path, monkeypatch):
+    """Keeps one test's global state from reaching the next."""
     given_outside_runs.clear()
     AcceleratorState._reset_state(reset_partial_state=True)  # a Trainer leaves it set
     monkeypatch.setenv("STEELYARD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(commands, "prepare_process", lambda: None)
-    monkeypatch.setattr(measuring, "_NEW_TOKENS", 4)  # or they would take a third of a tiny run with negatives
+    # Generating the usual number of tokens would take a third of the time of a tiny run with negatives.
+    monkeypatch.setattr(measuring, "_NEW_TOKENS", 4)
 
 
 @pytest.fixture
 def warned():
-    with recording_warnings(record := []):
-        yield record
+    """A list that receives Steelyard's warnings."""
+    warnings = []
+    with recording_warnings(warnings):
+        yield warnings
 
 
 @pytest.fixture

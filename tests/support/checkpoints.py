@@ -1,6 +1,6 @@
-"""Today's checkpoints, built small in the classes in which they are published."""
+"""Tiny versions of recent checkpoints, built with the same model classes as the published ones."""
 
-import json
+import copy
 
 import torch
 import transformers
@@ -111,8 +111,14 @@ CHECKPOINTS = {
         {
             **{name: value for name, value in _TEXT.items() if name != "num_hidden_layers"},
             "hybrid_override_pattern": "M*-ME",
-            **{"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 16},
-            **{"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16},
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 8,
+            "n_groups": 2,
+            "ssm_state_size": 8,
+            "chunk_size": 16,
+            "n_routed_experts": 4,
+            "moe_intermediate_size": 16,
+            "moe_shared_expert_intermediate_size": 16,
         },
     ),
     "Granite 4": (
@@ -122,8 +128,13 @@ CHECKPOINTS = {
             **_TEXT,
             "layer_types": ["mamba", "attention"],
             "position_embedding_type": "nope",
-            **{"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 16},
-            **{"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 16},
+            "mamba_n_heads": 8,
+            "mamba_d_head": 8,
+            "mamba_d_state": 8,
+            "mamba_chunk_size": 16,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "shared_intermediate_size": 16,
         },
     ),
 }
@@ -131,14 +142,15 @@ HYBRIDS = ["Qwen3.5", "Qwen3.5 MoE", "Qwen3-Next", "LFM2", "Nemotron-H", "Granit
 
 
 def published_class(name):
-    return getattr(transformers, CHECKPOINTS[name][0])
+    class_name, _, _ = CHECKPOINTS[name]
+    return getattr(transformers, class_name)
 
 
 def tiny_checkpoint(name, dtype=torch.float32):
-    """In eval mode, with states that decay slowly enough for a wrong one to show."""
+    """Returns a model in eval mode. Its recurrent states decay slowly, so that a wrong state changes the result."""
     _, model_type, settings = CHECKPOINTS[name]
     torch.manual_seed(0)
-    model = published_class(name)(AutoConfig.for_model(model_type, **json.loads(json.dumps(settings))))
+    model = published_class(name)(AutoConfig.for_model(model_type, **copy.deepcopy(settings)))
     with torch.no_grad():
         for path, parameter in model.named_parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
@@ -150,11 +162,12 @@ def tiny_checkpoint(name, dtype=torch.float32):
 
 
 def save_checkpoint(name, folder, dtype=torch.float32):
-    """With a processor's file if it has towers, and with multi-token-prediction tensors where the real one has them."""
+    """Also saves a processor's config and multi-token-prediction tensors, if the real checkpoint has them."""
+    _, _, settings = CHECKPOINTS[name]
     model = tiny_checkpoint(name, dtype)
     model.save_pretrained(folder)
     tiny_tokenizer("bos", CHATML).save_pretrained(folder)
-    if "vision_config" in CHECKPOINTS[name][2]:
+    if "vision_config" in settings:
         (folder / "preprocessor_config.json").write_text('{"do_resize": false}')
     if name.startswith(("Qwen3.5", "Qwen3-Next")):
         tensors = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.randn(32, 64).to(dtype)}

@@ -1,4 +1,4 @@
-"""What the bridge's tests share, and what they run in several processes."""
+"""Helpers for the tests of `steelyard.hf`, and the functions that those tests run in several processes."""
 
 import random
 
@@ -25,7 +25,7 @@ TEXTS = [{"text": "the cat sat " * count} for count in (1, 4, 2, 7, 1, 3, 5)]
 
 
 def arguments(folder, kind=TrainingArguments, **changes):
-    """The optimizer of `sy.train(lr=1e-2, schedule="constant", warmup=0, shuffle=False)`, and a log of each step."""
+    """Arguments that match `sy.train(lr=1e-2, schedule="constant", warmup=0, shuffle=False)` and log each step."""
     usual = {
         "learning_rate": 1e-2,
         "lr_scheduler_type": "constant",
@@ -49,14 +49,14 @@ def made(family):
         return tiny_model(family, torch.float32, **dropout), tiny_tokenizer("metaspace")
     if family == "one-by-one":
         model, tokenizer = made("llama")
-        model.register_forward_pre_hook(_only_single_rows, with_kwargs=True)
+        model.register_forward_pre_hook(_only_single_sequences, with_kwargs=True)
         return model, tokenizer
     return tiny_model(family, torch.float32), tiny_tokenizer("bos", CHATML)
 
 
-def _only_single_rows(model, args, kwargs):
+def _only_single_sequences(model, args, kwargs):
     if len(kwargs["input_ids"]) > 1 or "position_ids" in kwargs:
-        raise ValueError("one plain row at a time")
+        raise ValueError("This model takes one plain sequence at a time.")
 
 
 def examples_for(family, count):
@@ -64,14 +64,17 @@ def examples_for(family, count):
 
 
 def contests(count):
-    """A right and a wrong answer to each prompt, with the wrong ones at the far end."""
+    """Returns a right and a wrong answer to each prompt. All the right answers come first."""
     rng = random.Random(0)
-    prompts = [[rng.randrange(3, 300) for _ in range(rng.randint(3, 9))] for _ in range(count)]
-    return [
-        sy.Example([*prompt, first, *prompt[:2]], [0] * len(prompt) + [sign * (1 + number % 2)] * 3)
-        for first, sign in ((5, 1), (6, -1))
-        for number, prompt in enumerate(prompts)
-    ]
+    right = []
+    wrong = []
+    for number in range(count):
+        length = rng.randint(3, 9)
+        prompt = [rng.randrange(3, 300) for _ in range(length)]
+        weight = 1 + number % 2
+        right.append(sy.Example([*prompt, 5, *prompt[:2]], [0] * length + [weight] * 3))
+        wrong.append(sy.Example([*prompt, 6, *prompt[:2]], [0] * length + [-weight] * 3))
+    return right + wrong
 
 
 class Gradients(TrainerCallback):
@@ -91,8 +94,9 @@ def logged(trainer, name="loss"):
 
 
 def still_steps(folder, model, tokenizer, data, changes, settings, kind=WeightedTrainer, resume=None):
-    """Each step's loss and gradient, with the weights held still."""
-    args, seen = arguments(folder, learning_rate=0.0, max_grad_norm=0.0, **changes), Gradients()
+    """Returns each step's loss and gradients. The learning rate is 0, so the weights do not change."""
+    args = arguments(folder, learning_rate=0.0, max_grad_norm=0.0, **changes)
+    seen = Gradients()
     trainer = kind(model=model, args=args, train_dataset=data, processing_class=tokenizer, callbacks=[seen], **settings)
     trainer.train(resume)
     return list(logged(trainer).values()), seen.steps
@@ -137,20 +141,24 @@ def steps_with_liger(folder, examples):
     from liger_kernel.ops import rms_norm
     from triton.runtime import interpreter
 
-    if not torch.cuda.is_available():  # the interpreter lacks libdevice, and leaves a float argument as Python's
-        rms_norm.rsqrt, convert = lambda x: 1 / tl.sqrt(x), interpreter._implicit_cvt
-        interpreter._implicit_cvt = lambda x: (
-            tl.tensor(interpreter.TensorHandle(np.float32([x]), tl.float32), tl.float32)
-            if type(x) is float
-            else convert(x)
-        )
+    if not torch.cuda.is_available():
+        # Triton's interpreter has no libdevice, and it does not convert a float argument to a tensor.
+        convert = interpreter._implicit_cvt
+
+        def convert_floats_too(value):
+            if type(value) is float:
+                return tl.tensor(interpreter.TensorHandle(np.float32([value]), tl.float32), tl.float32)
+            return convert(value)
+
+        rms_norm.rsqrt = lambda x: 1 / tl.sqrt(x)
+        interpreter._implicit_cvt = convert_floats_too
     model, tokenizer = made("llama")
     steps = still_steps(folder, model, tokenizer, examples, {"use_liger_kernel": True}, {})
     return steps, {module._get_name() for module in model.modules()}
 
 
 class ShardingTrainer(WeightedTrainer):
-    """Accelerate turns FSDP on only for accelerators. This turns it on for a CPU, and all else is Accelerate's."""
+    """Accelerate turns FSDP on only for accelerators. This turns it on for a CPU, and leaves the rest to Accelerate."""
 
     def create_accelerator_and_postprocess(self):
         super().create_accelerator_and_postprocess()
@@ -167,11 +175,14 @@ def sharded_steps(folder, cases):
     results = []
     for kind, data, changes, settings in cases:
         AcceleratorState._reset_state(reset_partial_state=True)
-        model, tokenizer = tiny_model("llama", torch.float32, tie_word_embeddings=kind == "tied"), made("llama")[1]
+        model = tiny_model("llama", torch.float32, tie_word_embeddings=kind == "tied")
+        _, tokenizer = made("llama")
         if kind == "lora":
             settings = settings | {"peft_config": LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)}
-        args, seen, warnings = arguments(folder, optim="sgd", learning_rate=0.1, **changes), Gradients(), []
+        args = arguments(folder, optim="sgd", learning_rate=0.1, **changes)
         args.per_device_train_batch_size *= 2 // args.world_size
+        seen = Gradients()
+        warnings = []
         with recording_warnings(warnings):
             trainer = ShardingTrainer(model, args, None, data, TEXTS[:1], tokenizer, callbacks=[seen], **settings)
             written = {"data": [{"prompt": "the cat", "completion": " sat"}], "metrics": "chrf", "max_new_tokens": 2}
@@ -191,12 +202,12 @@ def sharded_steps(folder, cases):
 
 
 def sharded_round_trip(folder):
-    """Trains two steps, then resumes after the first. Returns both runs' losses of the rows."""
+    """Trains two steps, then resumes after the first. Returns the final evaluation loss of each run."""
     losses = []
     for resume in (None, str(folder / "checkpoint-1")):
         AcceleratorState._reset_state(reset_partial_state=True)
         model, tokenizer = made("llama")
-        # Plain SGD has no state, which transformers 5.17 cannot load into several CPU processes.
+        # transformers 5.17 cannot load an optimizer's state into several CPU processes. Plain SGD has no state.
         args = arguments(folder, save_strategy="steps", save_steps=1, optim="sgd", learning_rate=0.5)
         trainer = ShardingTrainer(model, args, None, TEXTS, TEXTS, tokenizer)
         trainer.train(resume)

@@ -17,22 +17,22 @@ from steelyard.report import plots
 _context = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
 _context.set_forkserver_preload(
     [
-        *(
-            "steelyard.api.training",
-            "steelyard.cli.evaluate",
-            "steelyard.runs.checkpoint_files",
-            "peft",
-            "steelyard.hf",
-            "torch.distributed.fsdp",
-            "torch._dynamo",
-        ),
-        *(f"transformers.models.{family}.modeling_{family}" for family in ("llama", "gpt2", "t5")),
+        "steelyard.api.training",
+        "steelyard.cli.evaluate",
+        "steelyard.runs.checkpoint_files",
+        "peft",
+        "steelyard.hf",
+        "torch.distributed.fsdp",
+        "torch._dynamo",
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.gpt2.modeling_gpt2",
+        "transformers.models.t5.modeling_t5",
     ]
 )
 
 
 class Child:
-    """`function(*args)` in a new process. The function must be importable."""
+    """Runs `function(*args)` in a new process. The function must be importable."""
 
     def __init__(self, function, *args, environment=None):
         self._folder = tempfile.TemporaryDirectory()
@@ -41,7 +41,7 @@ class Child:
         self.process.start()
 
     def wait(self, seconds=240):
-        """Its exit status. One that hangs is killed, and fails the test."""
+        """Returns the exit status. A process that hangs is killed, and the test fails."""
         self.process.join(seconds)
         hung = self.process.is_alive()
         self.process.kill()
@@ -59,23 +59,23 @@ class Child:
 
 
 def start_ranks(count, function, *args):
-    """With the environment that torchrun gives, on the CPU and over loopback."""
+    """Starts a process for each rank, with the environment that torchrun would set. They use the CPU and loopback."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "CUDA_VISIBLE_DEVICES": ""}
     shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "GLOO_SOCKET_IFNAME": "lo"}
-    return [Child(function, *args, environment=shared | {"RANK": r, "LOCAL_RANK": r}) for r in range(count)]
+    return [Child(function, *args, environment=shared | {"RANK": rank, "LOCAL_RANK": rank}) for rank in range(count)]
 
 
 def on_ranks(count, function, *args):
-    """Each rank's result."""
+    """Runs `function(*args)` on `count` ranks, and returns each rank's result."""
     children = start_ranks(count, function, *args)
     assert [child.wait() for child in children] == [0] * count, "\n".join(child.output for child in children)
     return [child.result for child in children]
 
 
 def steelyard(*arguments):
-    """The command, as a child's function."""
+    """Runs the command and exits with its status. Pass this function to `Child`."""
     sys.exit(main([str(argument) for argument in arguments]))
 
 

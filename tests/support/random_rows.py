@@ -1,4 +1,4 @@
-"""Random data sets, the ways to spell them as rows, and each objective's published formula on them.
+"""Random data sets, the ways to write them as rows, and each objective's published formula on them.
 
 The formulas use only the tokenizer and the model's own forward pass.
 """
@@ -21,13 +21,14 @@ import steelyard as sy
 from benchmarks.chat_templates import byte_tokenizer
 from steelyard.hf import WeightedTrainer
 
-# Like Qwen3's, it shows the reasoning of the last reply alone.
+# Like Qwen3's chat template, this one shows only the reasoning of the last reply.
 REASONING = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}"
     "{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 BETA = 0.3
+SFT_WEIGHT = 0.5
 
 
 def policy_gradient(targets):
@@ -39,7 +40,7 @@ OBJECTIVES = {
     "tokens": {"negatives": "tokens"},
     "rows": {"negatives": "rows"},
     "contrast": {"negatives": "contrast"},
-    "dpo": {"objective": "dpo", "beta": BETA, "sft_weight": 0.5},
+    "dpo": {"objective": "dpo", "beta": BETA, "sft_weight": SFT_WEIGHT},
     "kto": {"objective": "kto", "beta": BETA},
     "policy gradient": {"objective": policy_gradient},
 }
@@ -47,6 +48,7 @@ OBJECTIVES = {
 
 @cache
 def models():
+    """Returns the model, its reference model and their tokenizer."""
     tokenizer = byte_tokenizer(REASONING)
     tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "additional_special_tokens": ["<|im_start|>"]})
     model = tiny_model(dtype=torch.float32)
@@ -54,7 +56,8 @@ def models():
 
 
 def ids(text):
-    return models()[2](text, add_special_tokens=False).input_ids
+    _, _, tokenizer = models()
+    return tokenizer(text, add_special_tokens=False).input_ids
 
 
 class Reply(NamedTuple):
@@ -67,9 +70,24 @@ class Reply(NamedTuple):
 
     @property
     def parts(self):
-        """Its text as the model writes it, each part with whether the template or the tokenizer adds it."""
+        """The reply as the model writes it, as `(text, is_syntax)`. Syntax is what the template or tokenizer adds."""
         thought = [("<think>", True), (self.thought, False), ("</think>", True)] if self.thought else []
         return [*thought, (self.text, False), ("<|im_end|>", True)]
+
+    @property
+    def tokens(self):
+        tokens = []
+        for text, _ in self.parts:
+            tokens += ids(text)
+        return tokens
+
+    @property
+    def is_syntax(self):
+        """One flag for each token."""
+        flags = []
+        for text, is_syntax in self.parts:
+            flags += [is_syntax] * len(ids(text))
+        return flags
 
 
 @dataclass(frozen=True)
@@ -89,7 +107,12 @@ class Task:
     def prompt(self):
         if self.history is None:
             return self.question
-        return models()[2].apply_chat_template(self.messages, add_generation_prompt=True, tokenize=False)
+        _, _, tokenizer = models()
+        return tokenizer.apply_chat_template(self.messages, add_generation_prompt=True, tokenize=False)
+
+    @property
+    def longest_answer_length(self):
+        return max(len(self.good.tokens), len(self.bad.tokens))
 
 
 @dataclass(frozen=True)
@@ -109,27 +132,23 @@ def data_sets(draw, min_tasks=2, max_tasks=3):
     is_cut = draw(st.booleans())
     letters = st.text("ab", min_size=1, max_size=5)
     replies = st.builds(Reply, letters, letters if kind == "reasoning" else st.none())
-    # A chat of several turns is cut at its turns, which the formulas do not follow.
+    # A long chat is truncated between its turns. The formulas do not model that, so truncated chats have one turn.
     histories = st.sampled_from([()] if is_cut else [("Hi", "Hello"), (), ("Hi", "Yes")])
     tasks = []
     for number in range(draw(st.integers(min_tasks, max_tasks))):
         question = draw(st.text("xyz", min_size=3, max_size=12)) + f"{number}?"
         good, bad = draw(st.lists(replies, min_size=2, max_size=2, unique=True))
         history = None if kind == "text" else draw(histories)
-        tasks.append(Task(question, history, good, bad, draw(st.sampled_from([1, 2, 0.5]))))
-    longest = max(len(answer_of(reply)[0]) for task in tasks for reply in (task.good, task.bad))
-    return Data(tasks, longest + draw(st.integers(3, 14)) if is_cut else None)
-
-
-def answer_of(reply):
-    """Its tokens, and whether each is syntax."""
-    tokens = [(token, is_syntax) for text, is_syntax in reply.parts for token in ids(text)]
-    return [token for token, _ in tokens], [is_syntax for _, is_syntax in tokens]
+        weight = draw(st.sampled_from([1, 2, 0.5]))
+        tasks.append(Task(question, history, good, bad, weight))
+    if not is_cut:
+        return Data(tasks, max_length=None)
+    room_for_prompt = draw(st.integers(3, 14))
+    return Data(tasks, max(task.longest_answer_length for task in tasks) + room_for_prompt)
 
 
 def spellings(data, objective):
-    """Each way to write the data, as rows and settings."""
-    judges = objective in ("dpo", "kto")
+    """Returns `(rows, settings)` for each way to write the data."""
 
     def prompt(task):
         return task.messages if data.is_chat else task.question
@@ -137,41 +156,63 @@ def spellings(data, objective):
     def answer(reply):
         return [reply.message] if data.is_chat else reply.text
 
-    def rows(make):
-        answers = [(task, reply, reply is task.good) for task in data.tasks for reply in (task.good, task.bad)]
-        return [make(*each) | {"weight": each[0].weight} for each in answers]
-
-    def completion(task, reply):
-        return {"prompt": prompt(task), "completion": answer(reply)}
-
     def chat(task, reply):
-        # Elsewhere a chat's earlier replies are trained, which a prompt's are not.
-        earlier = task.messages if judges else [message | {"train": False} for message in task.messages]
+        if objective in ("dpo", "kto"):
+            return [*task.messages, reply.message]
+        # The other objectives would train on a chat's earlier replies, but not on those in a prompt.
+        earlier = [message | {"train": False} for message in task.messages]
         return [*earlier, reply.message]
 
-    def tokens(task, reply):
-        context, answer = ids(task.prompt), answer_of(reply)[0]
-        return {"input_ids": context + answer, "labels": [-100] * len(context) + answer}
+    def pair_row(task):
+        return {"prompt": prompt(task), "chosen": answer(task.good), "rejected": answer(task.bad)}
 
-    def pairs(make):
-        return [make(task) | {"weight": task.weight} for task in data.tasks]
+    def chat_pair_row(task):
+        return {"chosen": chat(task, task.good), "rejected": chat(task, task.bad)}
+
+    def label_row(task, reply, is_good):
+        return {"prompt": prompt(task), "completion": answer(reply), "label": is_good}
+
+    def reward_row(task, reply, is_good):
+        return {"prompt": prompt(task), "completion": answer(reply), "r": is_good}
+
+    def token_row(task, reply, is_good):
+        context = ids(task.prompt)
+        labels = [-100] * len(context) + reply.tokens
+        return {"input_ids": context + reply.tokens, "labels": labels, "negative": not is_good}
+
+    def chat_row(task, reply, is_good):
+        return {"messages": chat(task, reply), "label": is_good}
+
+    def pieces_row(task, reply, is_good):
+        weight = 1 if is_good else -1
+        return {"pieces": [[task.question, 0], [reply.text, weight]]}
+
+    def template_row(task, reply, is_good):
+        return {"q": task.question, "a": reply.text, "negative": not is_good}
+
+    def for_each_task(make_row):
+        return [make_row(task) | {"weight": task.weight} for task in data.tasks]
+
+    def for_each_reply(make_row):
+        rows = []
+        for task in data.tasks:
+            rows.append(make_row(task, task.good, is_good=True) | {"weight": task.weight})
+            rows.append(make_row(task, task.bad, is_good=False) | {"weight": task.weight})
+        return rows
 
     found = {
-        "pairs": (pairs(lambda t: {"prompt": prompt(t), "chosen": answer(t.good), "rejected": answer(t.bad)}), {}),
-        "labels": (rows(lambda task, reply, good: completion(task, reply) | {"label": good}), {}),
-        "rewards": (rows(lambda task, reply, good: completion(task, reply) | {"r": good}), {"reward_column": "r"}),
+        "pairs": (for_each_task(pair_row), {}),
+        "labels": (for_each_reply(label_row), {}),
+        "rewards": (for_each_reply(reward_row), {"reward_column": "r"}),
     }
-    if not data.tasks[0].good.thought:  # tokens do not say which of them a template wrote
-        found["tokens"] = rows(lambda task, reply, good: tokens(task, reply) | {"negative": not good}), {}
+    if not data.tasks[0].good.thought:  # A row of tokens cannot say which of them the template wrote.
+        found["tokens"] = (for_each_reply(token_row), {})
     if data.is_chat:
-        found["chats"] = rows(lambda task, reply, good: {"messages": chat(task, reply), "label": good}), {}
-        found["pairs of chats"] = pairs(lambda t: {"chosen": chat(t, t.good), "rejected": chat(t, t.bad)}), {}
-        return found
-    found["pieces"] = rows(lambda t, reply, good: {"pieces": [[t.question, 0], [reply.text, 1 if good else -1]]}), {}
-    found["templates"] = (
-        rows(lambda task, reply, good: {"q": task.question, "a": reply.text, "negative": not good}),
-        {"prompt": "{q}", "completion": "{a}"},
-    )
+        found["chats"] = (for_each_reply(chat_row), {})
+        found["pairs of chats"] = (for_each_task(chat_pair_row), {})
+    else:
+        found["pieces"] = (for_each_reply(pieces_row), {})
+        found["templates"] = (for_each_reply(template_row), {"prompt": "{q}", "completion": "{a}"})
     return found
 
 
@@ -182,83 +223,104 @@ def logprobs(model, prompt, answer):
 
 
 def kept_prompt(task, max_length):
-    longest = max(len(answer_of(reply)[0]) for reply in (task.good, task.bad))
-    return ids(task.prompt)[-(max_length - longest) :] if max_length else ids(task.prompt)
+    """Returns the prompt's tokens that are left after truncation."""
+    prompt = ids(task.prompt)
+    if not max_length:
+        return prompt
+    room = max_length - task.longest_answer_length
+    return prompt[-room:]
 
 
 def shared_start(task, data):
-    """Truncation may leave two questions the same prompt, so every good answer after it counts."""
-    prompt, bad = kept_prompt(task, data.max_length), answer_of(task.bad)[0]
-    good = [answer_of(each.good)[0] for each in data.tasks if kept_prompt(each, data.max_length) == prompt]
-    return max(len(os.path.commonprefix([answer, bad])) for answer in good)
+    """Returns how many of the bad answer's first tokens also begin a good answer to the same prompt."""
+    prompt = kept_prompt(task, data.max_length)
+    # Truncation may leave two questions with the same prompt.
+    good_answers = [other.good.tokens for other in data.tasks if kept_prompt(other, data.max_length) == prompt]
+    return max(len(os.path.commonprefix([answer, task.bad.tokens])) for answer in good_answers)
 
 
-def formula(objective, data, model, reference):
-    prompts = [kept_prompt(task, data.max_length) for task in data.tasks]
-    good_terms, good_weight = 0, 0
-    terms, weights = [], []
-    for task, prompt in zip(data.tasks, prompts, strict=True):
-        good_tokens, (bad_tokens, is_syntax) = answer_of(task.good)[0], answer_of(task.bad)
-        good, bad, w = logprobs(model, prompt, good_tokens), logprobs(model, prompt, bad_tokens), task.weight
-        wrong = bad[[index for index in range(shared_start(task, data), len(bad)) if not is_syntax[index]]]
-        good_terms, good_weight = good_terms - w * good.sum(), good_weight + w * len(good)
-        if objective == "tokens":  # Welleck et al. 2019
-            terms.append(-w * (1 - wrong.exp()).log().sum())
-            weights.append(w * len(wrong))
-        elif objective in ("auto", "rows") and len(wrong):
-            terms.append(-w * len(wrong) * (1 - wrong.mean().exp()).log())
-            weights.append(w * len(wrong))
-        elif objective == "contrast" and len(wrong):
-            terms.append(-w * torch.stack([good.sum(), bad.sum()]).log_softmax(0)[0])
-            weights.append(w)
-        elif objective == "policy gradient":  # the advantages are 1 and -1
-            terms.append(w * bad.sum())
-            weights.append(w * len(bad))
-        elif objective == "dpo":  # Rafailov et al. 2023
-            before = logprobs(reference, prompt, good_tokens).sum() - logprobs(reference, prompt, bad_tokens).sum()
-            terms.append(-F.logsigmoid(BETA * w * (good.sum() - bad.sum() - before.detach())))
+def formula(objective, data, model, reference_model):
     if objective == "kto":
-        return kto_formula(data, prompts, model, reference)
+        return kto_formula(data, model, reference_model)
+    good_loss = 0
+    good_weight = 0
+    terms = []
+    weights = []
+    for task in data.tasks:
+        prompt = kept_prompt(task, data.max_length)
+        weight = task.weight
+        good = logprobs(model, prompt, task.good.tokens)
+        bad = logprobs(model, prompt, task.bad.tokens)
+        is_syntax = task.bad.is_syntax
+        penalised = [index for index in range(shared_start(task, data), len(bad)) if not is_syntax[index]]
+        wrong = bad[penalised]
+        good_loss = good_loss - weight * good.sum()
+        good_weight += weight * len(good)
+        if objective == "tokens":  # Welleck et al. 2019
+            terms.append(-weight * (1 - wrong.exp()).log().sum())
+            weights.append(weight * len(wrong))
+        elif objective in ("auto", "rows") and len(wrong):
+            terms.append(-weight * len(wrong) * (1 - wrong.mean().exp()).log())
+            weights.append(weight * len(wrong))
+        elif objective == "contrast" and len(wrong):
+            terms.append(-weight * torch.stack([good.sum(), bad.sum()]).log_softmax(0)[0])
+            weights.append(weight)
+        elif objective == "policy gradient":  # The advantages are 1 and -1.
+            terms.append(weight * bad.sum())
+            weights.append(weight * len(bad))
+        elif objective == "dpo":  # Rafailov et al. 2023
+            reference_good = logprobs(reference_model, prompt, task.good.tokens)
+            reference_bad = logprobs(reference_model, prompt, task.bad.tokens)
+            reference_margin = (reference_good.sum() - reference_bad.sum()).detach()
+            terms.append(-F.logsigmoid(BETA * weight * (good.sum() - bad.sum() - reference_margin)))
     if objective == "dpo":
-        return sum(terms) / len(terms) + 0.5 * good_terms / good_weight
+        return sum(terms) / len(terms) + SFT_WEIGHT * good_loss / good_weight
     if objective == "contrast":
-        return good_terms / good_weight + sum(terms) / (sum(weights) or 1)
-    return (good_terms + sum(terms)) / (good_weight + sum(weights))
+        return good_loss / good_weight + sum(terms) / (sum(weights) or 1)
+    return (good_loss + sum(terms)) / (good_weight + sum(weights))
 
 
-def kto_formula(data, prompts, model, reference):
+def kto_formula(data, model, reference_model):
     """Ethayarajh et al. 2024, without the start that a bad answer shares with the good one."""
 
     def log_ratio(prompt, answer, start):
         if data.max_length:
             prompt = prompt[-(data.max_length - len(answer)) :]
-        return (logprobs(model, prompt, answer) - logprobs(reference, prompt, answer).detach())[start:].sum()
+        ratios = logprobs(model, prompt, answer) - logprobs(reference_model, prompt, answer).detach()
+        return ratios[start:].sum()
 
-    own, mismatched, signs = [], [], []
-    ordered = sorted(map(list, set(map(tuple, prompts))))
+    prompts = [kept_prompt(task, data.max_length) for task in data.tasks]
+    distinct = {tuple(prompt) for prompt in prompts}
+    ordered = sorted(list(prompt) for prompt in distinct)
+    rewards = []
+    mismatched = []
+    signs = []
     for task, prompt in zip(data.tasks, prompts, strict=True):
-        other = ordered[(ordered.index(prompt) + len(ordered) // 2) % len(ordered)]
-        good, bad = answer_of(task.good)[0], answer_of(task.bad)[0]
-        for answer, start, sign in ((good, 0, 1), (bad, shared_start(task, data), -1)):
-            own.append(task.weight * log_ratio(prompt, answer, start))
-            mismatched.append(task.weight * log_ratio(other, answer, start))
+        # To estimate the baseline, each answer is also scored after a different prompt.
+        other_prompt = ordered[(ordered.index(prompt) + len(ordered) // 2) % len(ordered)]
+        for reply, start, sign in ((task.good, 0, 1), (task.bad, shared_start(task, data), -1)):
+            rewards.append(task.weight * log_ratio(prompt, reply.tokens, start))
+            mismatched.append(task.weight * log_ratio(other_prompt, reply.tokens, start))
             signs.append(sign)
     baseline = torch.stack(mismatched).mean().detach().clamp_min(0)
-    return (1 - torch.sigmoid(BETA * torch.tensor(signs) * (torch.stack(own) - baseline))).mean()
+    values = torch.sigmoid(BETA * torch.tensor(signs) * (torch.stack(rewards) - baseline))
+    return (1 - values).mean()
 
 
 def expected_step(objective, data):
-    model, reference = (copy.deepcopy(each).double() for each in models()[:2])
-    loss = formula(objective, data, model, reference)
+    model, reference_model, _ = models()
+    model = copy.deepcopy(model).double()
+    reference_model = copy.deepcopy(reference_model).double()
+    loss = formula(objective, data, model, reference_model)
     return loss.item(), gradients(model, loss)
 
 
 def actual_step(objective, data, rows, settings, trainer_folder=None):
-    """The loss and the gradients of one step on all rows. The update is left out, so that one model serves all."""
-    model, reference, tokenizer = models()
+    """The loss and the gradients of one step on all rows. The update is skipped, so that tests can share the model."""
+    model, reference_model, tokenizer = models()
     settings = OBJECTIVES[objective] | settings | {"max_length": data.max_length}
     if objective in ("dpo", "kto"):
-        settings["reference_model"] = reference
+        settings["reference_model"] = reference_model
     found = {}
 
     def keep_gradients(*_, **__):
@@ -269,8 +331,9 @@ def actual_step(objective, data, rows, settings, trainer_folder=None):
             args = arguments(trainer_folder, gradient_accumulation_steps=8, max_grad_norm=0, max_steps=1)
             trainer = WeightedTrainer(model, args, train_dataset=rows, processing_class=tokenizer, **settings)
             return trainer.train().training_loss, found
-        run = {"max_steps": 1, "batch_size": 16, "max_grad_norm": 0, "precision": "fp32", "progress": False}
-        return sy.train(model, tokenizer, rows, **run, **settings).history[0]["loss"], found
+        one_step = {"max_steps": 1, "batch_size": 16, "max_grad_norm": 0, "precision": "fp32", "progress": False}
+        result = sy.train(model, tokenizer, rows, **one_step, **settings)
+        return result.history[0]["loss"], found
 
 
 def actual_steps(cases):

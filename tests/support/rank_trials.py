@@ -49,18 +49,21 @@ def hold_the_gil(seconds=3):
 
 
 def once_on(rank, action):
-    """Returns a function that does `action` at its first call on that rank."""
-    pending = [action] if os.environ["RANK"] == str(rank) else []
+    """Returns a function that does `action` at its first call on that rank. It can also serve as an evaluator."""
+    is_pending = os.environ["RANK"] == str(rank)
 
     def call(*_):
-        while pending:
-            pending.pop()()
+        nonlocal is_pending
+        if is_pending:
+            is_pending = False
+            action()
         return 0.0
 
     return call
 
 
 def before(owner, name, first):
+    """Patches `owner.name` so that each call runs `first()` before it."""
     original = getattr(owner, name)
 
     def wrapper(*args, **kwargs):
@@ -72,7 +75,7 @@ def before(owner, name, first):
 
 def troubled(phase, rank, action, timeout, folder, out):
     """Trains while `action` happens to one rank. Returns the steps or the error, and the seconds that it took."""
-    launched_ranks()  # the ranks start at different times, which the short timeout is not about
+    launched_ranks()  # The ranks start at different times, so they meet before the short timeout applies.
     trouble = once_on(rank, action)
     settings = {"max_steps": 1, "rank_timeout": timeout, "precision": "fp32", "progress": False}
     if phase == "evaluation":
@@ -91,7 +94,7 @@ def troubled(phase, rank, action, timeout, folder, out):
 
 
 def busy_and_then_alone():
-    """Rank 0 keeps rank 1 waiting for longer than the timeout, and then outlives it by as much."""
+    """Rank 0 keeps rank 1 waiting for longer than the timeout. It then outlives rank 1 by more than the timeout."""
     launched_ranks()
     ranks = launched_ranks(0.6)
     if ranks.is_main:
@@ -104,7 +107,8 @@ def busy_and_then_alone():
 
 def behind_a_firewall():
     liveness._accepts = lambda *_: os.environ["RANK"] == "0"
-    with recording_warnings(warnings := []):
+    warnings = []
+    with recording_warnings(warnings):
         ranks = launched_ranks()
     return ranks.on_main(lambda: "done"), warnings
 
@@ -122,26 +126,31 @@ def frozen_command(*arguments):
 
 
 def with_muon(parallel, out):
-    """Returns the weights of a run, of a whole model that gets the same gradients, and of the run when resumed."""
+    """Returns the weights of a run, of an unsharded model that gets the same gradients, and of the resumed run."""
     os.environ["LOCAL_WORLD_SIZE"] = "2"
     settings = {"optimizer": "muon", "lr": 1e-2, "weight_decay": 0.5, "schedule": "constant", "warmup": 0}
     loop = {"max_steps": 2, "batch_size": 4, "save_every": 1, "save_model": False, "resume": True, "out": out}
-    model, whole, again = (tiny_model("mixtral", torch.float32, num_hidden_layers=1) for _ in range(3))
-    replay = build_optimizer(whole, LoopSettings(**settings), fused=True)
+    model = tiny_model("mixtral", torch.float32, num_hidden_layers=1)
+    unsharded = tiny_model("mixtral", torch.float32, num_hidden_layers=1)
+    resumed = tiny_model("mixtral", torch.float32, num_hidden_layers=1)
+    replay = build_optimizer(unsharded, LoopSettings(**settings), fused=True)
     step = MuonWithAdamW.step
 
     def step_both(optimizer):
-        for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
+        for ours, theirs in zip(model.parameters(), unsharded.parameters(), strict=True):
             theirs.grad = fsdp.full_tensor(ours.grad).clone()
         for group in replay.param_groups:
             group["lr"] = settings["lr"]
         step(replay)
         step(optimizer)
 
+    def full_weights(module):
+        return [fsdp.full_tensor(parameter.detach()) for parameter in module.parameters()]
+
     MuonWithAdamW.step = step_both
     sy.train(model, tiny_tokenizer(), ROWS, parallel=parallel, precision="fp32", **settings, **loop)
     MuonWithAdamW.step = step
-    if os.environ["RANK"] == "0":  # the others wait for it as they come to train again
+    if os.environ["RANK"] == "0":  # The other ranks wait for rank 0 when they start to train again.
         shutil.rmtree(out / "checkpoints" / "step-000002")
-    sy.train(again, tiny_tokenizer(), ROWS, parallel=parallel, precision="fp32", **settings, **loop)
-    return [[fsdp.full_tensor(p.detach()) for p in each.parameters()] for each in (model, whole, again)]
+    sy.train(resumed, tiny_tokenizer(), ROWS, parallel=parallel, precision="fp32", **settings, **loop)
+    return [full_weights(model), full_weights(unsharded), full_weights(resumed)]

@@ -1,4 +1,4 @@
-"""Messages, and tokenizers with a token for each byte under trl's chat templates."""
+"""Helpers that build chat messages, and byte-level tokenizers that use TRL's chat templates."""
 
 import re
 from functools import cache
@@ -15,10 +15,11 @@ TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Tides
 
 @cache
 def tokenizer_under(name):
-    """Its special tokens are the template's `<|...|>`."""
+    """Returns a tokenizer with that chat template. Each `<|...|>` in the template is a special token."""
     template = trl_templates()[name]
     tokenizer = byte_tokenizer(template)
-    tokenizer.add_special_tokens({"additional_special_tokens": sorted(set(re.findall(r"<\|\w+\|>", template)))})
+    special_tokens = sorted(set(re.findall(r"<\|\w+\|>", template)))
+    tokenizer.add_special_tokens({"additional_special_tokens": special_tokens})
     return tokenizer
 
 
@@ -31,8 +32,12 @@ def system(content):
 
 
 def reply(content="", thought=None, calls=(), **fields):
-    given = {"reasoning_content": thought, "tool_calls": list(calls)}
-    return {"role": "assistant", "content": content, **{key: value for key, value in given.items() if value}, **fields}
+    message = {"role": "assistant", "content": content}
+    if thought:
+        message["reasoning_content"] = thought
+    if calls:
+        message["tool_calls"] = list(calls)
+    return message | fields
 
 
 def call(name="tide", marks=None, **arguments):

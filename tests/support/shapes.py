@@ -21,4 +21,3 @@ LED_BASE = hf.LEDConfig(
     decoder_ffn_dim=3072,
     attention_window=[1024] * 6,
 )
-LED_LARGE = hf.LEDConfig(attention_window=[1024] * 12)

@@ -5,7 +5,7 @@
 - `measured` counts its operations, and each time that the host would have to wait for it.
 
 It has no streams and no memory limit, and code behind `device.type == "cuda"` does not run on it. `install` cannot be
-undone and makes this device torch's accelerator, so the tests in `simulated/` have a process to themselves.
+undone and makes this device torch's accelerator, so the tests in `simulated/` run in a process of their own.
 """
 
 import os
@@ -44,16 +44,15 @@ class Counts:
 
 
 _counts = [Counts()]
-_registrations = []  # they last as long as their objects do
+_registrations = []  # torch removes a library's operators when the `Library` object is garbage collected.
 
 
 @contextmanager
 def measured():
     """Yields the counts of the work that is done inside."""
     counts = Counts()
-    named_modules, train = torch.nn.Module.named_modules, torch.nn.Module.train
 
-    def counting(method):  # both call themselves for each child
+    def counting(method):  # `named_modules` and `train` call themselves for each child module.
         def visit(module, *args, **kwargs):
             counts.modules += 1
             return method(module, *args, **kwargs)
@@ -61,15 +60,18 @@ def measured():
         return visit
 
     _counts.append(counts)
-    torch.nn.Module.named_modules, torch.nn.Module.train = counting(named_modules), counting(train)
     try:
-        yield counts
+        with (
+            patch.object(torch.nn.Module, "named_modules", counting(torch.nn.Module.named_modules)),
+            patch.object(torch.nn.Module, "train", counting(torch.nn.Module.train)),
+        ):
+            yield counts
     finally:
-        torch.nn.Module.named_modules, torch.nn.Module.train = named_modules, train
         _counts.pop()
 
 
 def _wait():
+    """Counts a wait against the nearest calling line that is outside torch and this file."""
     frame = sys._getframe()
     while frame.f_back and (frame.f_code.co_filename == __file__ or frame.f_globals["__name__"].startswith("torch.")):
         frame = frame.f_back
@@ -108,7 +110,9 @@ class DeviceTensor(torch.Tensor):
 
     def __deepcopy__(self, memo):
         copy = self.detach().clone().requires_grad_(self.requires_grad)
-        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(copy, self.requires_grad)
+        return copy
 
     def tolist(self):
         return self.cpu().tolist()
@@ -116,7 +120,7 @@ class DeviceTensor(torch.Tensor):
     def as_subclass(self, _):
         return self
 
-    # Saving tells tied weights by their addresses.
+    # The code that saves a model recognises tied weights by their addresses.
     def untyped_storage(self):
         return self._values_on_host.untyped_storage()
 
@@ -163,16 +167,19 @@ def _execute(operator, /, *args, **kwargs):
 
 
 def _count_copy(name, args, kwargs, ends_on_host):
-    source = args[1] if name == "copy_" else args[0]
+    original = args[1] if name == "copy_" else args[0]
     non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking")
     # CUDA fills a slice from a number without a copy. The host must wait before it can read any download.
-    is_blocking_upload = _is_on_host(source) and not non_blocking and (source.ndim or name == "_to_copy")
+    is_fill = name == "copy_" and _is_on_host(original) and original.ndim == 0
+    is_blocking_upload = _is_on_host(original) and not non_blocking and not is_fill
     if ends_on_host or is_blocking_upload:
         _wait()
 
 
 def _check_devices(operator, name, args, kwargs):
-    operands = (args[0], args[2:]) if name in _TAKES_INDICES else (args, kwargs)  # indices may be on the host
+    operands = (args, kwargs)
+    if name in _TAKES_INDICES:
+        operands = (args[0], args[2:])  # The indices, `args[1]`, may be on the host.
     written = kwargs.get("out", args[0]) if operator._schema.is_mutable else None
 
     def check(tensor):
@@ -225,7 +232,7 @@ class _DeviceModule(backend_registration._DummyBackendModule):
     def set_rng_state(self, state, _=None):
         torch.set_rng_state(state)
 
-    def current_stream(self):  # checkpoints are copied to the host on one
+    def current_stream(self):  # Checkpoints are copied to the host on a stream.
         return self
 
     def nothing(self, *_):
@@ -243,18 +250,19 @@ def _operator(name):
 def install():
     """Adds the device to torch, and returns it. Call it once, before the first backward pass."""
     backend_registration._setup_privateuseone_for_python_backend(NAME, _DeviceModule())
-    operators, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    operators = torch.library.Library("aten", "IMPL")
+    fallbacks = torch.library.Library("_", "IMPL")
     _registrations.extend([operators, fallbacks])
 
-    # These have no `DeviceTensor` among their arguments, through which they could arrive.
+    # These take no `DeviceTensor` as an argument, so they never reach `__torch_dispatch__`.
     factories = ("empty.memory_format", "empty_strided", "arange", "arange.start", "arange.start_step", "eye", "eye.m")
     for operator in map(_operator, factories):
         operators.impl(operator, partial(_execute, operator), "PrivateUse1")
 
-    def copy_from(source, destination, non_blocking=False):  # as in `torch.tensor(values, device=...)`
-        if not source.ndim and not non_blocking:
+    def copy_from(original, destination, non_blocking=False):  # as in `torch.tensor(values, device=...)`
+        if not original.ndim and not non_blocking:
             _wait()
-        return _execute(aten.copy_.default, destination, source, non_blocking)
+        return _execute(aten.copy_.default, destination, original, non_blocking)
 
     operators.impl("_copy_from", copy_from, "PrivateUse1")
 

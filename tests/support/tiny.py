@@ -1,4 +1,4 @@
-"""Tiny random models, random examples, and the dense reference that results are held against."""
+"""Tiny random models, random examples, and the plain dense computation that results are compared with."""
 
 import copy
 import random
@@ -40,11 +40,16 @@ FAMILIES = {
     "lfm2": {**_DECODER, "layer_types": ["conv", "full_attention"]},
 }
 _T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
-_BART = {"d_model": 32} | {
-    f"{stack}_{name}": size
-    for stack in ("encoder", "decoder")
-    for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))
+_BART = {
+    "d_model": 32,
+    "encoder_layers": 2,
+    "encoder_attention_heads": 4,
+    "encoder_ffn_dim": 48,
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "decoder_ffn_dim": 48,
 }
+# The encoder-decoder families.
 PAIRED = {
     "t5": _T5,
     "flan-t5": {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
@@ -56,14 +61,18 @@ PAIRED = {
 
 
 def tiny_model(family="llama", dtype=torch.float64, **overrides):
-    """In eval mode, with weights large enough that a wrong mask or position shows."""
+    """Returns a model in eval mode. Its weights are large enough that a wrong mask or position changes the result."""
     special = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    shape = PAIRED[family] | {"pad_token_id": 0} if family in PAIRED else FAMILIES.get(family, _DECODER)
+    if family in PAIRED:
+        shape = PAIRED[family] | {"pad_token_id": 0}
+        auto_class = AutoModelForSeq2SeqLM
+    else:
+        shape = FAMILIES.get(family, _DECODER)
+        auto_class = AutoModelForCausalLM
     settings = {"vocab_size": VOCABULARY, **special, **shape, **overrides}
     torch.manual_seed(0)
-    kind = AutoModelForSeq2SeqLM if family in PAIRED else AutoModelForCausalLM
-    model = kind.from_config(AutoConfig.for_model(family.removeprefix("flan-"), **settings))
-    if family == "flan-t5":  # as its checkpoint loads: the config says tied, and the weights are not
+    model = auto_class.from_config(AutoConfig.for_model(family.removeprefix("flan-"), **settings))
+    if family == "flan-t5":  # As in the real checkpoint, the config says that the weights are tied, but they are not.
         model.lm_head.weight = torch.nn.Parameter(0.1 * torch.randn_like(model.lm_head.weight))
     with torch.no_grad():
         for parameter in [*model.parameters(), getattr(model, "final_logits_bias", torch.zeros(0))]:
@@ -72,7 +81,7 @@ def tiny_model(family="llama", dtype=torch.float64, **overrides):
 
 
 def random_examples(seed, count=6, longest=40, weights=(0, 0, 1, 1, 0.5, 4, -1, -0.25)):
-    """Uneven rows with signed weights; about half begin as an earlier row does."""
+    """Returns examples of uneven lengths with signed weights. About half share a prefix with an earlier example."""
     rng = random.Random(seed)
     examples = []
     for _ in range(count):
@@ -81,18 +90,23 @@ def random_examples(seed, count=6, longest=40, weights=(0, 0, 1, 1, 0.5, 4, -1, 
             earlier = rng.choice(examples).tokens
             shared = rng.randint(1, len(earlier))
             tokens = earlier[:shared] + tokens[shared:] if shared > 1 else earlier
-        row_weights = [0] + [rng.choice(weights) for _ in tokens[1:]]
-        row_weights[rng.randrange(1, len(tokens))] = 1
-        examples.append(sy.Example(tokens, row_weights))
+        token_weights = [0] + [rng.choice(weights) for _ in tokens[1:]]
+        token_weights[rng.randrange(1, len(tokens))] = 1
+        examples.append(sy.Example(tokens, token_weights))
     return examples
 
 
 def random_pairs(seed, count=7):
-    """Sources of uneven lengths, most of them with several targets, whose first tokens are weighted too."""
+    """Returns encoder-decoder examples. Most sources have several targets, and a target's first token has a weight."""
     rng = random.Random(seed)
-    sources = [[rng.randrange(3, VOCABULARY) for _ in range(length)] for length in (37, 9, 21, 10)]
-    rows = random_examples(seed, count, longest=14)
-    return [sy.Example(row.tokens, [0.5, *row.weights[1:]], sources[i % 4]) for i, row in enumerate(rows)]
+    sources = []
+    for length in (37, 9, 21, 10):
+        sources.append([rng.randrange(3, VOCABULARY) for _ in range(length)])
+    targets = random_examples(seed, count, longest=14)
+    return [
+        sy.Example(target.tokens, [0.5, *target.weights[1:]], sources[index % len(sources)])
+        for index, target in enumerate(targets)
+    ]
 
 
 def source_inputs(model, source, global_attention_mask=None):
@@ -104,21 +118,22 @@ def source_inputs(model, source, global_attention_mask=None):
 
 def predicted(example):
     """The tokens that a model predicts, with their weights."""
-    return list(zip(example.tokens, example.weights, strict=True))[example.source is None :]
+    pairs = list(zip(example.tokens, example.weights, strict=True))
+    if example.source is None:
+        return pairs[1:]  # A decoder-only model has nothing from which to predict the first token.
+    return pairs
 
 
 def dense_logprobs(model, example):
-    """`[predicted tokens, vocabulary]`, from the model's own forward pass on this row alone."""
+    """Returns `[predicted tokens, vocabulary]`, from the model's own forward pass on this example alone."""
     tokens = torch.tensor([example.tokens], device=model.device)
     if example.source is not None:
         inputs = source_inputs(model, example.source, example.global_attention_mask)
-        return model(**inputs, labels=tokens, use_cache=False).logits[0].double().log_softmax(-1)
-    return (
-        model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
-        .logits[0, -len(example.tokens) : -1]
-        .double()
-        .log_softmax(-1)
-    )
+        logits = model(**inputs, labels=tokens, use_cache=False).logits[0]
+    else:
+        output = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
+        logits = output.logits[0, -len(example.tokens) : -1]
+    return logits.double().log_softmax(-1)
 
 
 def dense_weighted_logprobs(model, example):
@@ -127,15 +142,19 @@ def dense_weighted_logprobs(model, example):
 
 
 def dense_loss(model, examples):
+    """Cross-entropy on the tokens with a positive weight, and unlikelihood on those with a negative weight."""
     total = 0
+    weight_sizes = []
     for example in examples:
         table = dense_logprobs(model, example)
-        for row, (token, weight) in zip(table, predicted(example), strict=True):
+        for logprobs, (token, weight) in zip(table, predicted(example), strict=True):
+            weight_sizes.append(abs(weight))
             if weight > 0:
-                total = total - weight * row[token]
+                total = total - weight * logprobs[token]
             elif weight < 0:
-                total = total + weight * torch.cat([row[:token], row[token + 1 :]]).logsumexp(0)
-    return total / sum(abs(weight) for example in examples for _, weight in predicted(example))
+                other_tokens = torch.cat([logprobs[:token], logprobs[token + 1 :]])
+                total = total + weight * other_tokens.logsumexp(0)
+    return total / sum(weight_sizes)
 
 
 def gradients(model, loss):
@@ -155,16 +174,25 @@ def assert_same_gradients(actual, expected, tolerance):
 
 
 def assert_matches_dense(model, examples, tolerance=1e-5, reference=None):
-    """Loss and every gradient. Even in float64, transformers does norms and rotations in fp32."""
-    reference = copy.deepcopy(reference or model).double()
-    actual, expected = sy.loss(model, examples), dense_loss(reference, examples)
+    """Compares the loss and every gradient with the dense computation on `reference`, or else on the model itself.
+
+    The tolerance is needed even in float64, because transformers computes norms and rotations in fp32.
+    """
+    dense_model = copy.deepcopy(reference or model).double()
+    actual = sy.loss(model, examples)
+    expected = dense_loss(dense_model, examples)
     assert abs(actual.item() - expected.item()) <= tolerance * expected.item()
-    assert_same_gradients(gradients(model, actual), gradients(reference, expected), tolerance)
+    assert_same_gradients(gradients(model, actual), gradients(dense_model, expected), tolerance)
 
 
 def spy(monkeypatch, owner, name):
     """Returns a list that gets the positional arguments of each call of `owner.name`."""
     calls = []
     original = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(args) or original(*args, **kwargs))
+
+    def recording(*args, **kwargs):
+        calls.append(args)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, recording)
     return calls

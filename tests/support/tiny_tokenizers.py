@@ -2,6 +2,7 @@
 
 import copy
 from functools import cache
+from itertools import groupby
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
@@ -16,8 +17,13 @@ KINDS = ("plain", "bos", "trimmed", "metaspace")
 
 
 def tiny_tokenizer(kind="plain", chat_template=None):
-    """`plain` is like GPT-2's, `bos` adds a BOS, `trimmed` composes marks and trims offsets, and `metaspace` is
-    like SentencePiece and adds both BOS and EOS. All have at most 300 tokens, and pad with EOS."""
+    """Returns a tokenizer that has at most 300 tokens and pads with EOS.
+
+    - `plain` is like GPT-2's.
+    - `bos` adds a BOS.
+    - `trimmed` normalises to NFC and trims spaces from its offsets.
+    - `metaspace` is like SentencePiece, and adds both BOS and EOS.
+    """
     special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=copy.deepcopy(_trained(kind)), **special)
     tokenizer.chat_template = chat_template
@@ -28,12 +34,14 @@ def tiny_tokenizer(kind="plain", chat_template=None):
 def _trained(kind):
     if kind == "metaspace":
         tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
-        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+        tokenizer.decoder = decoders.Metaspace()
         alphabet = [chr(code) for code in range(33, 127)] + ["\n"]
     else:
         tokenizer = Tokenizer(models.BPE())
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        tokenizer.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
+        tokenizer.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=300, special_tokens=_SPECIAL, initial_alphabet=alphabet, show_progress=False
     )
@@ -49,13 +57,13 @@ def _trained(kind):
 
 def runs(example, tokenizer):
     """The example as `(text, weight)` for each run of tokens with one weight."""
-    groups = []
-    for token, weight in zip(example.tokens, example.weights, strict=True):
-        if not groups or groups[-1][1] != weight:
-            groups.append(([], weight))
-        groups[-1][0].append(token)
-    return [(tokenizer.decode(tokens), weight) for tokens, weight in groups]
+    found = []
+    pairs = zip(example.tokens, example.weights, strict=True)
+    for weight, run in groupby(pairs, key=lambda pair: pair[1]):
+        tokens = [token for token, _ in run]
+        found.append((tokenizer.decode(tokens), weight))
+    return found
 
 
 def weighted_runs(example, tokenizer):
-    return [run for run in runs(example, tokenizer) if run[1]]
+    return [(text, weight) for text, weight in runs(example, tokenizer) if weight]

@@ -25,15 +25,22 @@ from steelyard.logging import recording_warnings
 from steelyard.runs import checkpoint_files
 
 WORDS = ["one", "two", "three", "the cat", "is good", "football"]
-ROWS = [
-    {"prompt": f"{n // 2} " + " ".join(WORDS[: 1 + n // 2 % 5]), "completion": f" {WORDS[n % 6]}" * (1 + n % 4)}
-    | {"negative": n % 6 == 1}
-    for n in range(13)
-]
+
+
+def _row(number):
+    pair = number // 2  # Each pair of rows has the same prompt.
+    return {
+        "prompt": f"{pair} " + " ".join(WORDS[: 1 + pair % 5]),
+        "completion": f" {WORDS[number % 6]}" * (1 + number % 4),
+        "negative": number % 6 == 1,
+    }
+
+
+ROWS = [_row(number) for number in range(13)]
 
 
 def lines_of(out):
-    """Without the times."""
+    """Returns the lines of a run's `metrics.jsonl`, without the timings."""
     lines = map(json.loads, (Path(out) / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
     return [{key: value for key, value in line.items() if not key.endswith(("elapsed", "seconds"))} for line in lines]
 
@@ -51,13 +58,15 @@ def wait_for(condition):
 
 
 def killed_while_saving(count, *arguments):
-    """The command, killed once the tensors of its `count`th checkpoint are half written."""
-    write, saves = checkpoint_files.write_tensors, iter(range(1, 1000))
+    """Runs the command, and kills it when the tensors of checkpoint number `count` are half written."""
+    write = checkpoint_files.write_tensors
+    saves = itertools.count(1)
 
     def write_half(tensors, folder, ranks):
         files = write(tensors, folder, ranks)
         if next(saves) == count:
-            os.truncate(path := folder / min(files), path.stat().st_size // 2)
+            path = folder / min(files)
+            os.truncate(path, path.stat().st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
         return files
 
@@ -72,21 +81,24 @@ def with_file_limit(size, *arguments):
     steelyard(*arguments)
 
 
-def signalled(number, in_evaluation, out, family="gpt2"):
-    """Gets the signal in step 3, or in the evaluation after it. With no number, it runs to the end."""
-    model, calls = tiny_model(family, torch.float32), []
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+def signalled(signal_number, in_evaluation, out, family="gpt2"):
+    """Sends itself the signal in step 3, or in the evaluation after it. With signal 0, it trains to the end."""
+    model = tiny_model(family, torch.float32)
+    evaluations = 0  # The first one comes before step 1.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore SIGINT.
 
     def evaluator(*_):
-        calls.append(1)
-        if number and in_evaluation and len(calls) == 4:
-            os.kill(os.getpid(), number)
+        nonlocal evaluations
+        evaluations += 1
+        if signal_number and in_evaluation and evaluations == 4:
+            os.kill(os.getpid(), signal_number)
             time.sleep(600)
         return 1.0
 
     def in_step(module, *_):
-        if number and not in_evaluation and module.training and len(calls) == 3 and os.environ.get("RANK") != "0":
-            os.kill(os.getpid(), number)
+        is_step_3 = module.training and evaluations == 3
+        if signal_number and not in_evaluation and is_step_3 and os.environ.get("RANK") != "0":
+            os.kill(os.getpid(), signal_number)
 
     model.register_forward_pre_hook(in_step)
     settings = {"max_steps": 6, "batch_size": 4, "eval_every": 1, "resume": True, "micro_batch_tokens": 4000}
@@ -98,10 +110,12 @@ def signalled(number, in_evaluation, out, family="gpt2"):
 
 
 def under_memory_cap(spare_bytes, work):
-    """Wide layers make activations, and not weights, the bulk of the memory."""
+    """Generates, scores or trains with only `spare_bytes` of memory left. With 0 there is no limit."""
     import resource
 
-    model, tokenizer = tiny_model(dtype=torch.float32, intermediate_size=8192, num_hidden_layers=1), tiny_tokenizer()
+    # With a wide layer, the activations take much more memory than the weights.
+    model = tiny_model(dtype=torch.float32, intermediate_size=8192, num_hidden_layers=1)
+    tokenizer = tiny_tokenizer()
     rows = [{"prompt": f"{n} " + "one two " * 60, "completion": " three"} for n in range(10, 26)]
     settings = {"micro_batch_tokens": 100_000, "prompt_weight": 1, "progress": False, "precision": "fp32"}
     sy.train(model, tokenizer, [{"text": "one two"}], lr=0, **settings)
@@ -112,13 +126,12 @@ def under_memory_cap(spare_bytes, work):
         return sy.generate(model, tokenizer, rows, max_new_tokens=3, **settings)
     if work == "score":
         return sy.evaluate(model, tokenizer, {"a": rows}, **settings)["a/loss"]
-    return [
-        (line["loss"], line["grad_norm"]) for line in sy.train(model, tokenizer, rows, max_steps=2, **settings).history
-    ]
+    history = sy.train(model, tokenizer, rows, max_steps=2, **settings).history
+    return [(line["loss"], line["grad_norm"]) for line in history]
 
 
 def trained(family, settings):
-    """13 rows in steps of 4 leave one for the last step, so that a second process has none."""
+    """Trains on 13 rows in steps of 4. That leaves one row for the last step, so a second process gets none."""
     model = tiny_checkpoint(family) if family in CHECKPOINTS else tiny_model(family, torch.float32, dropout_rate=0.0)
     tokenizer = tiny_tokenizer()
     quiz = [{"query": row["prompt"], "choices": WORDS[:3], "answer": 0} for row in ROWS[:7]]
@@ -133,9 +146,8 @@ def stopped_by_one_rank():
     def stop(event):
         return event.step == 2 and not event.is_main
 
-    return sy.train(tiny_model(dtype=torch.float32), tiny_tokenizer(), ROWS, max_steps=4, callbacks=stop).metrics[
-        "step"
-    ]
+    result = sy.train(tiny_model(dtype=torch.float32), tiny_tokenizer(), ROWS, max_steps=4, callbacks=stop)
+    return result.metrics["step"]
 
 
 def one_rank_fails(how, parallel):
@@ -154,7 +166,7 @@ def one_rank_fails(how, parallel):
         raise torch.OutOfMemoryError
 
     def fail_later(module, _, output):
-        # The last layer's gradients are on their way by then.
+        # When the backward pass reaches the first layer, the last layer's gradients are already being reduced.
         if how == "backward" and output.requires_grad and os.environ.get("RANK") == "1" and output.shape[1] > 25:
             output.register_hook(run_out)
 
@@ -172,7 +184,8 @@ def one_rank_fails(how, parallel):
 
 def resident_memory(steps):
     def megabytes(*_):
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+        return resident_pages * os.sysconf("SC_PAGE_SIZE") / 1e6
 
     evals = {"val": ROWS, "text": {"data": ROWS[2:5], "metrics": "rouge", "max_new_tokens": 4}, "memory": megabytes}
     settings = {"max_steps": steps, "batch_size": 4, "eval_every": steps // 40, "progress": False}
@@ -196,7 +209,8 @@ def sharded_rows(shards):
 
 def streamed(out, parallel):
     """Returns how many rows this rank has read."""
-    rows, settings = counted_rows(), {"stream": True, "shuffle_buffer": 5, "max_steps": 6, "save_every": 3}
+    rows = counted_rows()
+    settings = {"stream": True, "shuffle_buffer": 5, "max_steps": 6, "save_every": 3}
     settings |= {"batch_size": 4, "lr": 1e-3, "precision": "fp32", "resume": True, "lora": 2}
     sy.train(tiny_model(dtype=torch.float32), tiny_tokenizer(), rows, out=out, parallel=parallel, **settings)
     return next(rows)["id"]
@@ -205,17 +219,27 @@ def streamed(out, parallel):
 def by_name(folder, settings, environment=None):
     """Trains a saved model. Returns the share of its layers that was read whole, and the sizes of what was gathered."""
     os.environ.update(environment or {})
-    sizes, shard, full_tensor = {"loaded": 0, "gathered": []}, fsdp.shard, fsdp.full_tensor
+    sizes = {"loaded": 0, "gathered": []}
+    shard = fsdp.shard
+    full_tensor = fsdp.full_tensor
 
     def counting_shard(model, *args):
-        layers = [
-            p for name, p in model.named_parameters() if "lora" not in name and re.search(r"\.(layers|block)\.", name)
-        ]
-        sizes["loaded"] = sum(p.numel() for p in layers if not is_placeholder(p)) / sum(p.numel() for p in layers)
+        loaded = 0
+        total = 0
+        for name, parameter in model.named_parameters():
+            if "lora" not in name and re.search(r"\.(layers|block)\.", name):
+                total += parameter.numel()
+                if not is_placeholder(parameter):
+                    loaded += parameter.numel()
+        sizes["loaded"] = loaded / total
         shard(model, *args)
 
+    def counting_full_tensor(tensor):
+        sizes["gathered"].append(tensor.numel())
+        return full_tensor(tensor)
+
     fsdp.shard = counting_shard
-    fsdp.full_tensor = lambda tensor: sizes["gathered"].append(tensor.numel()) or full_tensor(tensor)
+    fsdp.full_tensor = counting_full_tensor
     usual = {"batch_size": 4, "lr": 1e-3, "micro_batch_tokens": 24, "precision": "fp32", "evals": {"val": ROWS[:3]}}
     sy.train(folder, None, ROWS, **usual | settings)
     return sizes
@@ -223,13 +247,18 @@ def by_name(folder, settings, environment=None):
 
 def overlapping():
     """Lists, for one step, the all-reduces of DDP and the ends of the embedding's backward passes, in order."""
-    model, events = tiny_model(dtype=torch.float32, intermediate_size=8192), []
+    model = tiny_model(dtype=torch.float32, intermediate_size=8192)
+    events = []
     model.register_parameter("unused", torch.nn.Parameter(torch.ones(2, 2)))
     wrap = ddp.DistributedDataParallel
 
+    def recording_reduce(_, bucket):
+        events.append("reduce")
+        return allreduce_hook(None, bucket)
+
     def with_hook(*args, **kwargs):
         wrapped = wrap(*args, **kwargs)
-        wrapped.register_comm_hook(None, lambda _, bucket: events.append("reduce") or allreduce_hook(None, bucket))
+        wrapped.register_comm_hook(None, recording_reduce)
         return wrapped
 
     def note(module, _, output):
@@ -247,11 +276,17 @@ def overlapping():
 
 def tokenising_calls(data, cache_folder):
     os.environ["STEELYARD_CACHE"] = str(cache_folder)
-    calls, call = [], ExampleTokenizer.__call__
-    ExampleTokenizer.__call__ = lambda self, texts: calls.extend(texts) or call(self, texts)
+    tokenised = []
+    tokenise = ExampleTokenizer.__call__
+
+    def recording(self, texts):
+        tokenised.extend(texts)
+        return tokenise(self, texts)
+
+    ExampleTokenizer.__call__ = recording
     cache._SMALLEST_CACHED_BYTES = 1
     loss = sy.train(tiny_model(dtype=torch.float32), tiny_tokenizer(), data, precision="fp32").metrics["loss"]
-    return len(calls), loss
+    return len(tokenised), loss
 
 
 def in_a_folder_of_its_own(settings):
@@ -263,18 +298,26 @@ def in_a_folder_of_its_own(settings):
 
 
 def unusual_runs():
-    """Returns the losses with a layer that is frozen after step 1, and with a shared one that is checkpointed."""
+    """Returns the gradient norms of two runs. One freezes a layer after step 1, and one checkpoints a shared MLP."""
     settings = {"max_steps": 3, "batch_size": 4, "lr": 1e-3, "precision": "fp32"}
-    frozen, shared = tiny_model(dtype=torch.float32), tiny_model(dtype=torch.float32)
+    frozen = tiny_model(dtype=torch.float32)
+    shared = tiny_model(dtype=torch.float32)
     shared.model.layers[1].mlp = shared.model.layers[0].mlp
     shared.gradient_checkpointing_enable({"use_reentrant": True})
-    runs = ((frozen, [lambda event: event.model.model.layers[0].requires_grad_(False)]), (shared, []))
-    results = [sy.train(model, tiny_tokenizer(), ROWS, callbacks=callbacks, **settings) for model, callbacks in runs]
-    return [line["grad_norm"] for result in results for line in result.history]
+
+    def freeze_first_layer(event):
+        return event.model.model.layers[0].requires_grad_(False)
+
+    norms = []
+    for model, callbacks in ((frozen, [freeze_first_layer]), (shared, [])):
+        history = sy.train(model, tiny_tokenizer(), ROWS, callbacks=callbacks, **settings).history
+        norms += [line["grad_norm"] for line in history]
+    return norms
 
 
 def split_by_rank(stream):
-    with recording_warnings(warnings := []):
+    warnings = []
+    with recording_warnings(warnings):
         rows = iter(ROWS[int(os.environ["RANK"]) :: 2])
         sy.train(tiny_model(dtype=torch.float32), tiny_tokenizer(), rows, stream=stream, max_steps=1)
     return " ".join(warnings)
@@ -289,4 +332,7 @@ def sharded_without_the_tree():
     model = tiny_model(dtype=torch.float32)
     model.model.layers[1].self_attn.register_forward_pre_hook(refuse_the_tree, with_kwargs=True)
     result = sy.train(model, tiny_tokenizer(), ROWS, max_steps=2, lr=1e-3, parallel="fsdp", precision="fp32")
-    return [line[name] for line in result.history for name in ("loss", "grad_norm")]
+    values = []
+    for line in result.history:
+        values += [line["loss"], line["grad_norm"]]
+    return values

@@ -10,21 +10,32 @@ from steelyard.model.kernels import flash
 
 
 def attention_weights(query, key, query_starts, key_starts, scale, window_size_left, window_size_right, **_):
-    """`[heads, queries, keys]`. In each sequence the last query lines up with the last key."""
-    seen = torch.zeros(len(query), len(key), dtype=torch.bool)
-    for (q0, q1), (k0, k1) in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
-        ahead = torch.arange(k0 - k1, 0) - torch.arange(q0 - q1, 0)[:, None]
-        seen[q0:q1, k0:k1] = (ahead <= window_size_right) & ((window_size_left < 0) | (-ahead <= window_size_left))
-    return (torch.einsum("qhw,khw->hqk", query, key) * scale).masked_fill(~seen, -torch.inf).softmax(-1)
+    """Returns `[heads, queries, keys]`. In each sequence the last query lines up with the last key."""
+    visible = torch.zeros(len(query), len(key), dtype=torch.bool)
+    query_spans = pairwise(query_starts.tolist())
+    key_spans = pairwise(key_starts.tolist())
+    for (query_start, query_end), (key_start, key_end) in zip(query_spans, key_spans, strict=True):
+        # How far each key is ahead of each query: [queries, keys]
+        ahead = torch.arange(key_start - key_end, 0) - torch.arange(query_start - query_end, 0)[:, None]
+        in_window = ahead <= window_size_right
+        if window_size_left >= 0:
+            in_window &= -ahead <= window_size_left
+        visible[query_start:query_end, key_start:key_end] = in_window
+    scores = torch.einsum("qhw,khw->hqk", query, key) * scale
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1)
 
 
 def upcast(query, key, value):
-    return query.float(), *(part.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
+    """Converts to fp32, and repeats the key and value heads so that each query head has its own."""
+    group_size = query.shape[1] // key.shape[1]
+    key = key.float().repeat_interleave(group_size, 1)
+    value = value.float().repeat_interleave(group_size, 1)
+    return query.float(), key, value
 
 
 @contextmanager
 def dense_flash_kernel():
-    """Gives the CPU the kernel, and yields the number of queries of each call."""
+    """Registers the stand-in for the CPU, and yields a list that gets the number of queries of each call."""
     calls = []
 
     def forward(query, key, value, query_starts, key_starts, max_queries, max_keys, *_, **options):
@@ -38,14 +49,17 @@ def dense_flash_kernel():
         return output.to(query.dtype).contiguous(), q.new_zeros(q.shape[1], len(q)), state, state, state
 
     def backward(grad, query, key, value, output, logsumexp, query_starts, key_starts, *_, **options):
-        (q, k, v), grad = upcast(query, key, value), grad.float()
-        p = attention_weights(q, k, query_starts, key_starts, **options)
-        dp = torch.einsum("qhw,khw->hqk", grad, v)
-        ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * options["scale"]
-        dk, dv = (
-            torch.einsum("hqk,qhw->khw", *x).unflatten(1, (key.shape[1], -1)).sum(2) for x in ((ds, q), (p, grad))
-        )
-        return tuple(x.to(query.dtype).contiguous() for x in (torch.einsum("hqk,khw->qhw", ds, k), dk, dv))
+        q, k, v = upcast(query, key, value)
+        grad = grad.float()
+        weights = attention_weights(q, k, query_starts, key_starts, **options)
+        grad_weights = torch.einsum("qhw,khw->hqk", grad, v)
+        grad_scores = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdim=True)) * options["scale"]
+        grad_query = torch.einsum("hqk,khw->qhw", grad_scores, k)
+        # A key or value head gets the sum over the query heads that share it.
+        groups = (key.shape[1], -1)
+        grad_key = torch.einsum("hqk,qhw->khw", grad_scores, q).unflatten(1, groups).sum(2)
+        grad_value = torch.einsum("hqk,qhw->khw", weights, grad).unflatten(1, groups).sum(2)
+        return tuple(part.to(query.dtype).contiguous() for part in (grad_query, grad_key, grad_value))
 
     library = torch.library.Library("aten", "IMPL")
     library.impl("_flash_attention_forward", forward, "CPU")
@@ -59,7 +73,7 @@ def dense_flash_kernel():
 
 @contextmanager
 def real_flash_kernel():
-    """Leaves a GPU its own kernel, and yields the shape of the queries of each call."""
+    """Uses the GPU's real kernel, and yields a list that gets the shape of the queries of each call."""
     calls = []
     attend = flash.attend
 

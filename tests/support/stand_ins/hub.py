@@ -79,8 +79,8 @@ def kernel_for(function, forward):
 
 @contextmanager
 def offering(name, training, inference):
-    """Offers a kernel for each mode, which transformers then loads by default. None is one that cannot be had."""
-    from kernels import LocalLayerRepository, Mode, use_kernel_mapping  # which only recent versions install
+    """Offers a kernel for each mode, which transformers then loads by default. `None` is one that fails to load."""
+    from kernels import LocalLayerRepository, Mode, use_kernel_mapping  # Only recent versions install this package.
 
     class Repository(LocalLayerRepository):
         def __init__(self, layer):
@@ -101,13 +101,18 @@ def offering(name, training, inference):
 
 
 def sharded_runs(folder, cases):
-    """Runs a step under FSDP for each case, a kernel's name and each rank's kernel. Returns what became of them."""
+    """Trains for one step under FSDP in each case. A case is a kernel's name and the kernel of each rank.
+
+    Returns, for each case, the gradient norm, whether hub kernels are in use, and whether there was a warning.
+    """
+    settings = {"max_steps": 1, "parallel": "fsdp", "precision": "fp32", "progress": False}
     outcomes = []
     for name, kernels in cases:
         kernel = kernels[int(os.environ["RANK"])]
-        with offering(name, kernel, kernel), recording_warnings(warnings := []):
-            settings = {"max_steps": 1, "parallel": "fsdp", "precision": "fp32", "progress": False}
-            result = sy.train(folder, None, ROWS, evals={"val": ROWS[:2]} if kernel is Silu else {}, **settings)
+        evals = {"val": ROWS[:2]} if kernel is Silu else {}
+        warnings = []
+        with offering(name, kernel, kernel), recording_warnings(warnings):
+            result = sy.train(folder, None, ROWS, evals=evals, **settings)
         has_warned = any("Going without hub kernels" in message for message in warnings)
         outcomes.append((result.metrics["grad_norm"], bool(hub_kernels.in_use(result.model)), has_warned))
     return outcomes

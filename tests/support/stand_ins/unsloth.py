@@ -1,6 +1,6 @@
-"""Stand-ins for what Unsloth 2026.10.9 does on a GPU alone, on tiny random weights and in plain torch.
+"""Stand-ins for what Unsloth 2026.10.9 does only on a GPU. They use tiny random weights and plain torch.
 
-`real_unsloth/` tests all that its CPU back end has.
+The tests in `real_unsloth/` cover everything that Unsloth's CPU back end has.
 
 | Kind      | Stands for                      | Differs from the plain model by                                   |
 |-----------|---------------------------------|-------------------------------------------------------------------|
@@ -33,7 +33,7 @@ def reentrant_checkpoint(function, *args, use_reentrant=None, **kwargs):
 
 
 def patch_torch(monkeypatch):
-    """Loading a model replaces torch's checkpoint with one that is reentrant whatever it is asked for."""
+    """When Unsloth loads a model, it replaces torch's `checkpoint` with one that is always reentrant."""
     monkeypatch.setattr(torch.utils.checkpoint, "checkpoint", reentrant_checkpoint)
     monkeypatch.setattr(torch.utils.checkpoint, "_unsloth_pristine_checkpoint", _TORCH_CHECKPOINT, raising=False)
 
@@ -76,7 +76,8 @@ def with_lora(model, r=4, **options):
         module.max_seq_length = model.max_seq_length
         if hasattr(module, "gradient_checkpointing"):
             module._gradient_checkpointing_func = reentrant_checkpoint
-    adapted.for_training, adapted.for_inference = partial(_set_mode, adapted, True), partial(_set_mode, adapted, False)
+    adapted.for_training = partial(_set_mode, adapted, True)
+    adapted.for_inference = partial(_set_mode, adapted, False)
     return adapted.for_training()
 
 
@@ -87,10 +88,11 @@ def _set_mode(model, training, **_):
     return model.train(training)
 
 
-def _replace_forward(module, source):
+def _replace_forward(module, stand_in):
     """Unsloth patches transformers' classes, so a model keeps its class's name and module."""
-    kind = type(module)
-    module.__class__ = type(kind.__name__, (kind,), {"forward": source.forward, "__module__": kind.__module__})
+    original = type(module)
+    attributes = {"forward": stand_in.forward, "__module__": original.__module__}
+    module.__class__ = type(original.__name__, (original,), attributes)
 
 
 def cut_inputs(module, args, kwargs, length=None):
@@ -115,11 +117,12 @@ class _LanguageModel:
         assert labels is None, "with labels there would be a fused loss, and no logits"
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
         output = self.model(**inputs, past_key_values=past_key_values, use_cache=use_cache)
-        hidden, weight = output.last_hidden_state[:, -logits_to_keep:], self.lm_head.weight
+        hidden = output.last_hidden_state[:, -logits_to_keep:]
         if os.environ.get("UNSLOTH_RETURN_HIDDEN_STATES") == "1":
             return CausalLMOutputWithPast(logits=hidden, past_key_values=output.past_key_values)
         is_one_token = output.last_hidden_state.shape[:2] == (1, 1)
-        logits = F.linear(hidden.to(weight.dtype), weight) if is_one_token else self.lm_head(hidden.to(weight.dtype))
+        hidden = hidden.to(self.lm_head.weight.dtype)
+        logits = F.linear(hidden, self.lm_head.weight) if is_one_token else self.lm_head(hidden)
         # The scale and the cap come after the cast.
         logits = logits.to(self.config.dtype) * getattr(self.config, "logit_scale", 1)
         if cap := getattr(self.config, "final_logit_softcapping", None):
@@ -128,40 +131,57 @@ class _LanguageModel:
 
 
 class _Backbone:
-    """It knows nothing of transformers' attention interface, calls no layer as a module, and caches in tuples."""
+    """It ignores transformers' attention interface, calls no layer as a module, and keeps its KV cache in tuples."""
 
     def forward(self, input_ids, attention_mask, position_ids, past_key_values, use_cache):
         mask = attention_mask
         if past_key_values is None:
-            input_ids, mask = input_ids[:, : self.max_seq_length], mask[:, : self.max_seq_length]
-        hidden, length = self.embed_tokens(input_ids).to(self.config.dtype), input_ids.shape[1]
-        if self.training:  # padding is zeroed, and then seen
-            hidden, mask = hidden * mask[..., None], torch.ones_like(mask)
+            input_ids = input_ids[:, : self.max_seq_length]
+            mask = mask[:, : self.max_seq_length]
+        hidden = self.embed_tokens(input_ids).to(self.config.dtype)
+        length = input_ids.shape[1]
+        if self.training:  # Padding is set to zero, but it is not masked.
+            hidden = hidden * mask[..., None]
+            mask = torch.ones_like(mask)
+
         positions = torch.arange(length)[None] if position_ids is None else position_ids[:, :length]
+        rotation = self.rotary_emb(hidden, positions)
         keys = torch.arange(mask.shape[1])
-        allowed = ((keys <= keys[-length:, None]) & mask.bool()[:, None, None]) | (keys == keys[-length:, None])
-        rotation, cache = self.rotary_emb(hidden, positions), []
+        queries = keys[-length:, None]
+        allowed = (keys <= queries) & mask.bool()[:, None, None]
+        allowed |= keys == queries  # Even a padding token attends to itself.
+
+        cache = []
         for index, layer in enumerate(self.layers):
-            run = partial(_layer, layer, rotation, allowed, past_key_values and past_key_values[index], cache)
-            hidden = reentrant_checkpoint(run, hidden) if self.gradient_checkpointing and self.training else run(hidden)
+            past = past_key_values[index] if past_key_values else None
+            run = partial(_layer, layer, rotation, allowed, past, cache)
+            is_checkpointed = self.gradient_checkpointing and self.training
+            hidden = reentrant_checkpoint(run, hidden) if is_checkpointed else run(hidden)
         return BaseModelOutputWithPast(self.norm(hidden), tuple(cache) if use_cache else None)
 
 
 def _layer(layer, rotation, allowed, past, cache, hidden):
     hidden = hidden + _attention(layer.self_attn, layer.input_layernorm(hidden), rotation, allowed, past, cache)
-    normed, mlp = layer.post_attention_layernorm(hidden), layer.mlp
-    return hidden + _project(mlp.down_proj, F.silu(_project(mlp.gate_proj, normed)) * _project(mlp.up_proj, normed))
+    normed = layer.post_attention_layernorm(hidden)
+    gate = F.silu(_project(layer.mlp.gate_proj, normed))
+    up = _project(layer.mlp.up_proj, normed)
+    return hidden + _project(layer.mlp.down_proj, gate * up)
 
 
 def _attention(module, hidden, rotation, allowed, past, cache):
-    query, key, value = (
-        _project(projection, hidden).unflatten(-1, (-1, module.head_dim)).transpose(1, 2)
-        for projection in (module.q_proj, module.k_proj, module.v_proj)
-    )
+    def heads(projection):
+        return _project(projection, hidden).unflatten(-1, (-1, module.head_dim)).transpose(1, 2)
+
+    query = heads(module.q_proj)
+    key = heads(module.k_proj)
+    value = heads(module.v_proj)
     query, key = apply_rotary_pos_emb(query, key, *rotation)
+    # Unsloth copies the KV cache for the first new token. Later tokens read that copy, whatever cache they are given.
     copied = vars(module).pop("paged_attention", past)
-    if past:  # the cache is copied for the first new token; later ones read the copy, whatever they are given
-        key, value = module.paged_attention = torch.cat([copied[0], key], 2), torch.cat([copied[1], value], 2)
+    if past:
+        key = torch.cat([copied[0], key], 2)
+        value = torch.cat([copied[1], value], 2)
+        module.paged_attention = (key, value)
     cache.append((key, value))
     output = F.scaled_dot_product_attention(query, key, value, allowed, is_causal=allowed is None, enable_gqa=True)
     return _project(module.o_proj, output.transpose(1, 2).flatten(2))
@@ -172,18 +192,20 @@ def _project(projection, hidden):
     output = F.linear(hidden, projection.weight)
     if getattr(projection, "disable_adapters", True):
         return output
-    down, up = (part["default"].weight.to(hidden.dtype) for part in (projection.lora_A, projection.lora_B))
+    down = projection.lora_A["default"].weight.to(hidden.dtype)
+    up = projection.lora_B["default"].weight.to(hidden.dtype)
     return output + projection.scaling["default"] * F.linear(F.linear(hidden, down), up)
 
 
 def _causal_in_training(module, _, kwargs, output):
     if not module.training:
         return output
-    return _attention(module, kwargs["hidden_states"], kwargs["position_embeddings"], None, None, []), None
+    rotation = kwargs["position_embeddings"]
+    return _attention(module, kwargs["hidden_states"], rotation, allowed=None, past=None, cache=[]), None
 
 
 class UnslothSFTTrainer(SFTTrainer.__base__):
-    """As on a GPU, it is no subclass of TRL's, takes config fields as keywords, and has `train` as an attribute."""
+    """As on a GPU, it does not inherit from `SFTTrainer`, takes config fields as keywords, and assigns `self.train`."""
 
     def __init__(self, model, args=None, data_collator=None, train_dataset=None, tokenizer=None, **kwargs):
         for name in kwargs.keys() & {"dataset_text_field", "max_seq_length", "packing"}:
