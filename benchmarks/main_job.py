@@ -11,6 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks.harness import isolated, json_lines, parser_for, print_table
 
 QUESTION = "Question: {question}\nAnswer:"
@@ -110,9 +112,9 @@ def compare_devices(model: str, data: Path, folder: Path) -> None:
             if name in cpu_line:
                 rows.append((cpu_line["step"], name, cpu_line[name], device_line[name]))
     print_table(("Step", "Metric", "CPU", "Simulated device"), rows)
-    worst = max(abs(device - cpu) / (abs(cpu) or 1) for _, _, cpu, device in rows)
+    worst = np.max([abs(device - cpu) / (abs(cpu) or 1) for _, _, cpu, device in rows])  # NaN if any is NaN
     print(f"\nThe largest relative difference is {worst:.0e}.")
-    sys.exit(1 if worst > DEVICE_TOLERANCE else 0)
+    sys.exit(0 if worst <= DEVICE_TOLERANCE else 1)
 
 
 def main() -> None:

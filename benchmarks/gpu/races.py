@@ -138,7 +138,8 @@ def run_all(work: Work, words: list[str], data: Path | None, summariser: str) ->
     for name, job in possible_jobs(work, shared_work, packages, data, summariser).items():
         if any(word in name for word in words):
             jobs[name] = job
-    results = in_turn({"peak_flops": head.peak_flops} | jobs, packages)
+    jobs = {"peak_flops": head.peak_flops} | jobs
+    results = in_turn(jobs, packages)
     failed = jobs.keys() - results.keys()
 
     print(", ".join(f"{name} {version(name)}" for name in ("transformers", *packages)))

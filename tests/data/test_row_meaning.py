@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from hf_ranks import arguments
-from objective_formulas import QUIET, worse
+from objective_formulas import QUIET, perturbed_copy
 from random_rows import policy_gradient
 from sample_chats import needs_trl_templates, reply, tokenizer_under, user
 from tiny_tokenizers import KINDS, tiny_tokenizer, weighted_runs
@@ -226,7 +226,7 @@ def test_a_lightly_weighted_question_is_still_the_prompt(tokenizer):
 def test_a_bad_row_whose_start_has_no_weight_finds_its_good_one(model, tokenizer):
     rows = [{"pieces": [["the cat", 0], " is good"]}, {"pieces": [["the cat is", 0], [" bad", -1]]}]
     as_tokens = {"input_ids": sy.encode(rows, tokenizer)[0].tokens, "weights": sy.encode(rows, tokenizer)[0].weights}
-    settings = {"objective": "dpo", "reference_model": worse(model), "lr": 1e-12, **QUIET}
+    settings = {"objective": "dpo", "reference_model": perturbed_copy(model), "lr": 1e-12, **QUIET}
     ways = ([PAIR], rows, [as_tokens, rows[1]], list(sy.encode([PAIR], tokenizer)))
     losses = [sy.train(model, tokenizer, each, **settings).metrics["loss"] for each in ways]
     assert losses == pytest.approx([losses[0]] * len(ways), rel=1e-5)

@@ -107,9 +107,11 @@ def test_each_rank_loads_only_its_shard(family, settings, ranks, tmp_path):
     model.bfloat16().save_pretrained(tmp_path / "base")
     tiny_tokenizer().save_pretrained(tmp_path / "base")
     settings = settings | {"save_every": 2}
-    alone = Child(trials.by_name, tmp_path / "base", settings | {"out": tmp_path / "one"})
+    alone = Child(trials.train_from_folder, tmp_path / "base", settings | {"out": tmp_path / "one"})
     environment = {"LOCAL_WORLD_SIZE": "2", "ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
-    sizes = on_ranks(ranks, trials.by_name, tmp_path / "base", settings | {"out": tmp_path / "two"}, environment)
+    sizes = on_ranks(
+        ranks, trials.train_from_folder, tmp_path / "base", settings | {"out": tmp_path / "two"}, environment
+    )
     assert alone.wait() == 0
     assert_close_runs(tmp_path / "two", tmp_path / "one")
     assert sizes[1]["loaded"] < 0.2
@@ -121,7 +123,10 @@ def test_each_rank_loads_only_its_shard(family, settings, ranks, tmp_path):
     if family == "llama":  # its fingerprint is the whole model's
         shutil.rmtree(tmp_path / "two/checkpoints/step-000004")
         assert (
-            Child(trials.by_name, tmp_path / "base", settings | {"out": tmp_path / "two", "resume": True}).wait() == 0
+            Child(
+                trials.train_from_folder, tmp_path / "base", settings | {"out": tmp_path / "two", "resume": True}
+            ).wait()
+            == 0
         )
         assert_close_runs(tmp_path / "two", tmp_path / "one")
 
@@ -129,8 +134,8 @@ def test_each_rank_loads_only_its_shard(family, settings, ranks, tmp_path):
 @pytest.mark.slow
 def test_fsdp_gathers_weights_in_half_precision(model_folder, tmp_path):
     settings = {"parallel": "fsdp", "precision": "bf16"}
-    alone = Child(trials.by_name, model_folder, settings | {"out": tmp_path / "one"})
-    on_ranks(2, trials.by_name, model_folder, settings | {"out": tmp_path / "two"})
+    alone = Child(trials.train_from_folder, model_folder, settings | {"out": tmp_path / "one"})
+    on_ranks(2, trials.train_from_folder, model_folder, settings | {"out": tmp_path / "two"})
     assert alone.wait() == 0
     for ours, theirs in zip(lines_of(tmp_path / "two"), lines_of(tmp_path / "one"), strict=True):
         for name in ours.keys() & {"loss", "grad_norm", "val/loss"}:

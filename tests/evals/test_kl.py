@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from hf_ranks import arguments
-from objective_formulas import GOOD, PAIRS, QUIET, dense_kl, model_for, worse
+from objective_formulas import GOOD, PAIRS, QUIET, dense_kl, model_for, perturbed_copy
 from safetensors.numpy import load_file, save_file
 
 import steelyard as sy
@@ -37,7 +37,7 @@ def test_it_is_the_weighted_mean_over_the_whole_vocabulary(family):
 
 def test_a_sample_of_16_tokens_estimates_it_closely(model, tokenizer, monkeypatch):
     monkeypatch.setattr(kl, "_ENTRIES_OF_A_SET", 1)
-    reference_model = worse(model)
+    reference_model = perturbed_copy(model)
     rows = [{"prompt": f"{n} the cat", "completion": f" is {n * 7919} one two" * 4, "weight": 1} for n in range(30)]
     actual = sy.evaluate(model, tokenizer, {"v": rows}, reference_model=reference_model)["v/kl"]
     assert actual == pytest.approx(expected_kl(model, reference_model, tokenizer, rows), rel=0.05)
@@ -80,7 +80,7 @@ def test_an_anchor_goes_on_from_a_checkpoint_that_has_only_the_targets_scores(mo
     WeightedTrainer(model, args, keep_tokens=0.99, reference_model=start, **settings).train()
     file = tmp_path / "checkpoint-1/reference.safetensors"
     save_file({key: values for key, values in load_file(file).items() if "/" not in key}, file)
-    trainer = WeightedTrainer(worse(start), args, **settings)
+    trainer = WeightedTrainer(perturbed_copy(start), args, **settings)
     trainer.train(str(file.parent))
 
     after_one = sy.load(file.parent)[0]

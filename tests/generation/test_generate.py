@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from peft import PromptTuningConfig, get_peft_model
-from tiny import PAIRED, source_inputs, tiny_model
+from tiny import ENCODER_DECODERS, source_inputs, tiny_model
 from tiny_tokenizers import tiny_tokenizer
 
 import steelyard as sy
@@ -59,7 +59,7 @@ def test_each_search_equals_generate_row_by_row(family, search, tokenizer):
     assert len(set(expected)) > 1
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2", "bloom", "mamba", "lfm2", *PAIRED])
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2", "bloom", "mamba", "lfm2", *ENCODER_DECODERS])
 @pytest.mark.parametrize("beams", [1, 2])
 @pytest.mark.partly_slow(quick=10)
 def test_each_family_equals_generate_row_by_row(family, beams, tokenizer):
@@ -67,7 +67,7 @@ def test_each_family_equals_generate_row_by_row(family, beams, tokenizer):
     settings = {"max_new_tokens": 8, "num_beams": beams}
     expected = [generate_alone(model, tokenizer, prompt, **settings) for prompt in PROMPTS[:5]]
     assert sy.generate(model, tokenizer, PROMPTS[:5], **settings) == expected
-    decoder_class = SharedSourceDecoder if family in PAIRED else CausalDecoder
+    decoder_class = SharedSourceDecoder if family in ENCODER_DECODERS else CausalDecoder
     assert decoder_for(model) == (decoder_class, True)
 
 

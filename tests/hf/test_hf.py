@@ -18,9 +18,9 @@ from hf_ranks import (
     examples_for,
     in_steps,
     logged,
-    made,
+    model_and_tokenizer,
     steps_on_ranks,
-    still_steps,
+    steps_without_updates,
 )
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from processes import on_ranks
@@ -86,7 +86,7 @@ def test_public_names_and_their_parameters():
 )
 @pytest.mark.partly_slow(quick=3)
 def test_the_trainer_and_the_loop_take_the_same_steps(family, batch, accumulation, settings, tmp_path):
-    model, tokenizer = made(family)
+    model, tokenizer = model_and_tokenizer(family)
     examples = examples_for(family, 11)
     loop = sy.train(
         copy.deepcopy(model),
@@ -106,7 +106,7 @@ def test_the_trainer_and_the_loop_take_the_same_steps(family, batch, accumulatio
 
 @pytest.mark.parametrize("sampling", ["random", "group_by_length"])
 def test_with_all_weights_1_it_is_a_stock_trainer(sampling, tmp_path):
-    model, tokenizer = made("llama")
+    model, tokenizer = model_and_tokenizer("llama")
     examples = random_examples(2, 11, weights=(1,))
     tokenizer.pad_token = tokenizer.eos_token
     rows = [{"input_ids": example.tokens, "labels": example.tokens} for example in examples]
@@ -143,8 +143,8 @@ def test_two_processes_take_the_step_of_one(tmp_path):
         ("llama", rivals, {}, {"negatives": "contrast", "micro_batch_tokens": 8}, None),
         ("one-by-one", rivals, {}, {"negatives": "contrast"}, None),
     ]
-    llama = made("llama")[0]
-    t5 = made("t5")[0]
+    llama = model_and_tokenizer("llama")[0]
+    t5 = model_and_tokenizer("t5")[0]
     for results in on_ranks(2, steps_on_ranks, tmp_path, cases):
         split, shuffled, saved, resumed, dropped, halved, seq2seq, *contested = results
         assert_steps(shuffled, llama, [nine])
@@ -159,7 +159,7 @@ def test_two_processes_take_the_step_of_one(tmp_path):
 
 
 def test_two_processes_evaluate_each_row_once(tmp_path):
-    model, tokenizer = made("llama")
+    model, tokenizer = model_and_tokenizer("llama")
     for metrics, weights in on_ranks(2, evaluation_on_ranks, tmp_path):
         model.load_state_dict(weights)
         alone = sy.evaluate(model, tokenizer, {"a": TEXTS, "b": TEXTS[:1], "quiz": QUIZ})
@@ -171,7 +171,7 @@ def test_two_processes_evaluate_each_row_once(tmp_path):
 
 def test_a_contrast_keeps_the_answers_to_a_prompt_together(model, tokenizer, tmp_path):
     changes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3}
-    actual = still_steps(tmp_path, model, tokenizer, contests(5), changes, {"negatives": "contrast"})
+    actual = steps_without_updates(tmp_path, model, tokenizer, contests(5), changes, {"negatives": "contrast"})
     assert_steps(actual, model, by_prompts(contests(5), 3), contrast)
 
 
@@ -186,7 +186,7 @@ def test_no_column_is_lost(changes, model, tokenizer, tmp_path):
             ids.extend(example.meta["id"] for example in inputs["examples"])
             return super().compute_loss(model, inputs, **kwargs)
 
-    actual = still_steps(tmp_path, model, tokenizer, Dataset.from_list(rows), changes, templates, Mine)
+    actual = steps_without_updates(tmp_path, model, tokenizer, Dataset.from_list(rows), changes, templates, Mine)
     assert_steps(actual, model, in_steps(sy.encode(rows[:3], tokenizer, **templates), 2))
     assert ids == [1, 2, 3]
 
@@ -194,12 +194,14 @@ def test_no_column_is_lost(changes, model, tokenizer, tmp_path):
 @pytest.mark.parametrize(("family", "reentrant"), [("llama", False), ("llama", True), ("t5", False)])
 @pytest.mark.partly_slow(quick=1)
 def test_an_adapter_with_activation_checkpointing(family, reentrant, tmp_path):
-    base, tokenizer = made(family)
+    base, tokenizer = model_and_tokenizer(family)
     examples = examples_for(family, 4)
     model = get_peft_model(base, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
     dense_model = copy.deepcopy(model)
     changes = {CHECKPOINTING: True, f"{CHECKPOINTING}_kwargs": {"use_reentrant": reentrant}}
-    assert_steps(still_steps(tmp_path, model, tokenizer, examples, changes, {}), dense_model, in_steps(examples, 2))
+    assert_steps(
+        steps_without_updates(tmp_path, model, tokenizer, examples, changes, {}), dense_model, in_steps(examples, 2)
+    )
 
 
 def test_bf16_keeps_the_fast_paths(model, tokenizer, tmp_path, caplog):
@@ -209,7 +211,9 @@ def test_bf16_keeps_the_fast_paths(model, tokenizer, tmp_path, caplog):
     model.model.layers[0].mlp.register_forward_hook(
         lambda module, _, output: seen.append((output.dtype, len(output))) if module.training else None
     )
-    actual = still_steps(tmp_path, model, tokenizer, examples, {"bf16": True, "per_device_train_batch_size": 4}, {})
+    actual = steps_without_updates(
+        tmp_path, model, tokenizer, examples, {"bf16": True, "per_device_train_batch_size": 4}, {}
+    )
     assert_steps(actual, dense_model, [examples], tolerance=0.1)
     assert seen == [(torch.bfloat16, 1)]  # one prefix tree
     assert "LlamaForCausalLM" not in caplog.text
@@ -238,7 +242,7 @@ def test_a_replaced_forward_passes_the_check_or_gets_the_safe_path(faithful, mod
 
     model.forward = types.MethodType(forward, model)
     examples = random_examples(4, 4)
-    assert_steps(still_steps(tmp_path, model, tokenizer, examples, {}, {}), model, in_steps(examples, 2))
+    assert_steps(steps_without_updates(tmp_path, model, tokenizer, examples, {}, {}), model, in_steps(examples, 2))
     for warning in ("all its logits at once", "instead of packed"):
         assert (warning in caplog.text) == (not faithful)
 
@@ -284,7 +288,10 @@ def test_a_resumed_run_ends_as_an_unbroken_one_and_saves_a_plain_model(adapter, 
 def test_generation_stops_on_the_trained_end_marker(tokenizer, tmp_path):
     chat = [{"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "the cat"}]}]
     trainer = WeightedTrainer(
-        model_init=lambda: made("llama")[0], args=arguments(tmp_path), train_dataset=chat, processing_class=tokenizer
+        model_init=lambda: model_and_tokenizer("llama")[0],
+        args=arguments(tmp_path),
+        train_dataset=chat,
+        processing_class=tokenizer,
     )
     trainer.train()
     assert tokenizer.convert_tokens_to_ids("<|im_end|>") in trainer.model.generation_config.eos_token_id
@@ -302,11 +309,11 @@ def test_the_mixin_in_a_subclass_of_ones_own(tmp_path):
     class Weighted(WeightedLossMixin, Mine):
         pass
 
-    model, tokenizer = made("t5")
+    model, tokenizer = model_and_tokenizer("t5")
     examples = examples_for("t5", 4)
     changes = {"kind": Seq2SeqTrainingArguments}
     settings = {"note": "mine", "micro_batch_tokens": 8}
-    actual = still_steps(tmp_path, model, tokenizer, examples, changes, settings, Weighted)
+    actual = steps_without_updates(tmp_path, model, tokenizer, examples, changes, settings, Weighted)
     assert_steps(actual, model, in_steps(examples[:0:-1], 2))
 
 
@@ -357,7 +364,7 @@ def test_trls_settings_get_a_notice(model, tokenizer, tmp_path, caplog):
 @pytest.mark.partly_slow(quick=1)
 def test_a_half_precision_model_trains_and_resumes_as_its_fp32_copy(dtype, tokenizer, tmp_path):
     def half():
-        model = made("llama")[0]
+        model = model_and_tokenizer("llama")[0]
         for weight in model.parameters():  # as from_pretrained leaves it, with RoPE's table in fp32
             weight.data = weight.data.to(dtype)
         return model
@@ -377,7 +384,7 @@ def test_a_few_trained_weights_are_in_fp32_and_the_frozen_ones_stay_in_half_prec
     model.bfloat16().requires_grad_(False).model.layers[0].mlp.requires_grad_(True)
     dense_model = copy.deepcopy(model).float()
     examples = random_examples(1, 2)
-    actual = still_steps(tmp_path, model, tokenizer, examples, {}, {})
+    actual = steps_without_updates(tmp_path, model, tokenizer, examples, {}, {})
     assert {gradient.dtype for gradient in actual[1][0].values()} == {torch.float32}
     assert_steps(actual, dense_model, [examples], tolerance=0.1)
     assert model(torch.tensor([[5, 6]])).logits.dtype == torch.bfloat16
@@ -393,7 +400,7 @@ def test_a_quantised_led_trains_through_transformers_attention(quantize, tmp_pat
         trainer.train()
         return list(logged(trainer).values()), seen.steps
 
-    tokenizer = made("led")[1]
+    tokenizer = model_and_tokenizer("led")[1]
     tiny_model("led", torch.float32, dropout=0.0, d_model=64).save_pretrained(tmp_path / "led")
     tokenizer.save_pretrained(tmp_path / "led")
     changes = {CHECKPOINTING: True}
@@ -408,6 +415,6 @@ def test_a_quantised_led_trains_through_transformers_attention(quantize, tmp_pat
     base = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "led", quantization_config=model.config.quantization_config)
     other = get_peft_model(base, model.peft_config["default"])
     set_peft_model_state_dict(other, get_peft_model_state_dict(model))
-    weighted = still_steps(tmp_path, other, tokenizer, examples, changes, {"fast_paths": "led_attention=off"})
+    weighted = steps_without_updates(tmp_path, other, tokenizer, examples, changes, {"fast_paths": "led_attention=off"})
     assert weighted[0] == pytest.approx(stock[0], rel=1e-5)
     assert_same_gradients(weighted[1][0], stock[1][0], 1e-4)

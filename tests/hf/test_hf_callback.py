@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 from datasets import Dataset
-from hf_ranks import QUIZ, TEXTS, arguments, logged, made
+from hf_ranks import QUIZ, TEXTS, arguments, logged, model_and_tokenizer
 from tiny import tiny_model
 from transformers import (
     DataCollatorForSeq2Seq,
@@ -37,7 +37,7 @@ class Tracker(TrainerCallback):
 
 
 def stock(folder, eval_dataset=None, callbacks=None, **changes):
-    model, tokenizer = made("llama")
+    model, tokenizer = model_and_tokenizer("llama")
     given = {"train_dataset": ROWS, "eval_dataset": eval_dataset, "callbacks": callbacks}
     tokenizer.pad_token = tokenizer.eos_token
     return Trainer(model, arguments(folder, **changes), processing_class=tokenizer, **given)
@@ -50,14 +50,14 @@ def scripted(trainer, scores):
 def build(kind, folder):
     if kind is Seq2SeqTrainer:
         model = tiny_model("t5", torch.float32)
-        tokenizer = made("t5")[1]
+        tokenizer = model_and_tokenizer("t5")[1]
         tokenizer.pad_token = tokenizer.eos_token
         args = arguments(folder, Seq2SeqTrainingArguments, eval_strategy="epoch", predict_with_generate=True)
         given = {"train_dataset": ROWS, "eval_dataset": ROWS[:1], "processing_class": tokenizer}
         trainer = kind(model, args, DataCollatorForSeq2Seq(tokenizer), **given)
         return trainer, {"val": PAIRS, "gen": {"data": PAIRS, "metrics": "chrf", "max_new_tokens": 3, "num_beams": 2}}
     model = tiny_model(dtype=torch.float32, attention_dropout=0.2)
-    tokenizer = made("llama")[1]
+    tokenizer = model_and_tokenizer("llama")[1]
     tokenizer.pad_token = tokenizer.eos_token
     args = arguments(folder, SFTConfig) if kind is SFTTrainer else arguments(folder)
     data = ROWS if kind is Trainer else Dataset.from_list(TEXTS[:6])
@@ -189,7 +189,7 @@ def test_it_inherits_the_trainers_templates_and_evaluates_the_training_set(model
 
 
 def test_it_inherits_the_generation_arguments_and_gives_loss_with_rouge(tmp_path, caplog):
-    model, tokenizer = made("t5")
+    model, tokenizer = model_and_tokenizer("t5")
     rows = [{"prompt": "the cat", "completion": "good"}]
     (example,) = sy.encode(rows, tokenizer, model=model)
     tokenised = [{"input_ids": example.source, "labels": example.tokens}]

@@ -15,12 +15,12 @@ from hf_ranks import (
     assert_steps,
     contests,
     in_steps,
-    made,
+    model_and_tokenizer,
     sharded_round_trip,
     sharded_steps,
     steps_on_ranks,
     steps_with_liger,
-    still_steps,
+    steps_without_updates,
 )
 from processes import Child, on_ranks
 from safetensors.torch import load_file
@@ -43,7 +43,7 @@ def test_neftunes_noise_is_as_large_as_in_a_padded_batch(micro_batch_tokens, mod
         lambda module, args: noises.append((module.training, (args[0] - clean[-1]).abs().max().item()))
     )
     changes = {"neftune_noise_alpha": 5.0, "per_device_train_batch_size": 6}
-    still_steps(tmp_path, model, tokenizer, examples, changes, {"micro_batch_tokens": micro_batch_tokens})
+    steps_without_updates(tmp_path, model, tokenizer, examples, changes, {"micro_batch_tokens": micro_batch_tokens})
     model.train()(torch.tensor([[5, 6]]))
     bound = 5 / math.sqrt(max(len(example.tokens) for example in examples) * model.config.hidden_size)
     *in_training, afterwards = [noise for training, noise in noises if training]
@@ -57,7 +57,9 @@ def test_torch_compile_is_for_the_layers(model, tokenizer, tmp_path, caplog, mon
     monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "no")  # so that what the arguments set is undone
     examples = random_examples(1, 4)
     assert_steps(
-        still_steps(tmp_path, model, tokenizer, examples, {"torch_compile": True}, {}), model, in_steps(examples, 2)
+        steps_without_updates(tmp_path, model, tokenizer, examples, {"torch_compile": True}, {}),
+        model,
+        in_steps(examples, 2),
     )
     assert "so the layers run uncompiled" in caplog.text
 
@@ -66,7 +68,7 @@ def test_liger_is_asked_for_its_layers_alone(model, tokenizer, tmp_path, monkeyp
     asked = []
     monkeypatch.setattr("transformers.trainer.apply_liger_kernel", lambda _, config: asked.append(config))
     changes = {"use_liger_kernel": True, "liger_kernel_config": {"rope": False}}
-    still_steps(tmp_path, model, tokenizer, TEXTS[:1], changes, {})
+    steps_without_updates(tmp_path, model, tokenizer, TEXTS[:1], changes, {})
     assert asked == [{"rope": False, "fused_linear_cross_entropy": False, "cross_entropy": False}]
 
 
@@ -77,7 +79,7 @@ def test_ligers_own_layers_give_the_dense_gradients(tmp_path):
     examples = random_examples(1, 2)
     actual, layers = Child(steps_with_liger, tmp_path, examples).result
     assert layers >= {"LigerRMSNorm", "LigerSwiGLUMLP"}
-    assert_steps(actual, made("llama")[0], [examples])
+    assert_steps(actual, model_and_tokenizer("llama")[0], [examples])
 
 
 class Endless(IterableDataset):
@@ -93,7 +95,9 @@ def test_an_endless_stream_is_read_a_buffer_at_a_time(model, tokenizer, tmp_path
     stream = Endless()
     examples = sy.encode(list(itertools.islice(Endless(), 12)), tokenizer)
     caplog.clear()
-    actual = still_steps(tmp_path, model, tokenizer, stream, {"max_steps": 3, "gradient_accumulation_steps": 2}, {})
+    actual = steps_without_updates(
+        tmp_path, model, tokenizer, stream, {"max_steps": 3, "gradient_accumulation_steps": 2}, {}
+    )
     assert_steps(actual, model, in_steps(examples, 4))
     assert stream.read < 18
     assert caplog.text.count("token_mask") == 1
@@ -104,14 +108,14 @@ def test_a_buffer_with_no_usable_row_is_skipped_and_counted(unusable, model, tok
     monkeypatch.setattr(streaming, "_BUFFER_ROWS", 2)
     usable = [{"text": "the cat" + " is" * n, "weight": 1} for n in range(1, 9)]
     stream = Dataset.from_list(usable[:2] + [unusable] * 3 + usable[2:]).to_iterable_dataset()
-    actual = still_steps(tmp_path, model, tokenizer, stream, {"max_steps": 3}, {"skip_bad_rows": True})
+    actual = steps_without_updates(tmp_path, model, tokenizer, stream, {"max_steps": 3}, {"skip_bad_rows": True})
     assert_steps(actual, model, in_steps(sy.encode(usable[:6], tokenizer), 2))
     assert "the stream train_dataset has left out 2 rows" in caplog.text
 
 
 def test_a_stream_starts_again_resumes_and_is_split_among_ranks(tmp_path):
     stream = Dataset.from_list(TEXTS).to_iterable_dataset()
-    model, tokenizer = made("llama")
+    model, tokenizer = model_and_tokenizer("llama")
     saving = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "save_only_model": True}
     cases = [
         ("llama", stream, saving, {}, None),
@@ -127,7 +131,7 @@ def test_a_streamed_contrast_keeps_a_prompts_answers_together(model, tokenizer, 
     rows = [{"prompt": "the cat" + " is" * n, "chosen": " good", "rejected": " bad"} for n in (1, 2, 3, 4)]
     changes = {"max_steps": 2}
     stream = Dataset.from_list(rows).to_iterable_dataset()
-    actual = still_steps(tmp_path, model, tokenizer, stream, changes, {"negatives": "contrast"})
+    actual = steps_without_updates(tmp_path, model, tokenizer, stream, changes, {"negatives": "contrast"})
     steps = in_steps(sy.encode(rows, tokenizer), 4)
     assert_steps(actual, model, steps, lambda *both: sy.loss(*both, negatives="contrast"))
 
@@ -161,7 +165,7 @@ def test_a_term_times_the_share_counts_once_in_a_step(batch, accumulation, token
     examples = random_examples(1, 6)
     changes = {"per_device_train_batch_size": batch}
     changes["gradient_accumulation_steps"] = accumulation
-    actual = still_steps(tmp_path, model, tokenizer, examples, changes, {"micro_batch_tokens": tokens}, Mine)
+    actual = steps_without_updates(tmp_path, model, tokenizer, examples, changes, {"micro_batch_tokens": tokens}, Mine)
     assert_steps(actual, model, in_steps(examples, 4), lambda model, step: dense_loss(model, step) + penalty(model))
     assert "adds a term" not in caplog.text
 
@@ -184,7 +188,7 @@ def test_a_term_that_grows_with_accumulation_is_noticed(
         def compute_loss(self, model, inputs, **kwargs):
             return change(super().compute_loss(model, inputs, **kwargs), model)
 
-    still_steps(tmp_path, model, tokenizer, random_examples(1, 4), changes, settings, Mine)
+    steps_without_updates(tmp_path, model, tokenizer, random_examples(1, 4), changes, settings, Mine)
     assert caplog.text.count("Mine.compute_loss adds a term") == warns
 
 
@@ -195,7 +199,7 @@ def test_an_old_compute_loss_is_told_what_to_do(old, model, tokenizer, tmp_path)
             return old(model, inputs)
 
     with pytest.raises(sy.SteelyardError, match=r"Mine\.compute_loss fails before.*Delete that method"):
-        still_steps(tmp_path, model, tokenizer, TEXTS, {}, {}, Mine)
+        steps_without_updates(tmp_path, model, tokenizer, TEXTS, {}, {}, Mine)
 
 
 @pytest.mark.slow
@@ -224,8 +228,8 @@ def test_fsdp2_takes_the_steps_of_one_process(tmp_path):
 def test_a_run_under_fsdp2_resumes_and_its_checkpoint_merges(tmp_path):
     (unbroken, resumed), _ = on_ranks(2, sharded_round_trip, tmp_path)
     merge_fsdp_weights(str(tmp_path / "checkpoint-2" / "pytorch_model_fsdp_0"), str(tmp_path / "merged"))
-    model, tokenizer = made("llama")
+    model, tokenizer = model_and_tokenizer("llama")
     model.load_state_dict(load_file(tmp_path / "merged" / "model.safetensors"))
     saved = sy.evaluate(model, tokenizer, {"a": TEXTS})["a/loss"]
     assert [resumed, saved] == pytest.approx([unbroken] * 2, rel=1e-5)
-    assert unbroken < sy.evaluate(*made("llama"), {"a": TEXTS})["a/loss"] - 0.1
+    assert unbroken < sy.evaluate(*model_and_tokenizer("llama"), {"a": TEXTS})["a/loss"] - 0.1

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from datasets import Dataset
-from hf_ranks import QUIZ, TEXTS, Gradients, arguments, assert_steps, in_steps, logged, still_steps
+from hf_ranks import QUIZ, TEXTS, Gradients, arguments, assert_steps, in_steps, logged, steps_without_updates
 from peft import LoraConfig, PeftModel
 from tiny import assert_same_gradients, dense_loss, tiny_model
 from transformers import AutoModelForCausalLM, TrainingArguments
@@ -43,7 +43,7 @@ FORMATS = {
 
 def sft_steps(folder, model, tokenizer, rows, changes=(), kind=Mine, **settings):
     data = Dataset.from_list(rows) if isinstance(rows, list) else rows
-    return still_steps(folder, model, tokenizer, data, {"kind": SFTConfig, **dict(changes)}, settings, kind)
+    return steps_without_updates(folder, model, tokenizer, data, {"kind": SFTConfig, **dict(changes)}, settings, kind)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from objective_formulas import GOOD, QUIET, dense_kl, distributions, worse
+from objective_formulas import GOOD, QUIET, dense_kl, distributions, perturbed_copy
 from tiny import tiny_model
 from tiny_tokenizers import tiny_tokenizer
 from trials import lines_of
@@ -30,7 +30,7 @@ def first_step(model, tokenizer, rows, **settings):
 
 @pytest.fixture
 def teacher(model):
-    return worse(model)
+    return perturbed_copy(model)
 
 
 @pytest.fixture

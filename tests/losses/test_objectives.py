@@ -16,7 +16,7 @@ from objective_formulas import (
     first_step,
     first_steps,
     model_for,
-    worse,
+    perturbed_copy,
 )
 from processes import on_ranks
 from tiny import assert_same_gradients, tiny_model
@@ -85,9 +85,9 @@ def test_dpo_equals_trl_on_a_model_with_dropout(sft_weight, tokenizer, tmp_path)
     rows = without_weights(PAIRS)
     rows.append({"prompt": "one", "chosen": " two", "rejected": " two"})
     with_sft = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, sft_weight]} if sft_weight else {}
-    expected = by_trl("DPO", model, worse(model), tokenizer, rows, tmp_path, **with_sft)
+    expected = by_trl("DPO", model, perturbed_copy(model), tokenizer, rows, tmp_path, **with_sft)
     for data in (rows, sy.encode(rows, tokenizer)):
-        actual = by_steelyard(model, worse(model), tokenizer, data, objective="dpo", sft_weight=sft_weight)
+        actual = by_steelyard(model, perturbed_copy(model), tokenizer, data, objective="dpo", sft_weight=sft_weight)
         assert_same_step(actual, expected)
     for ours, theirs in {"reward_margin": "margins", "chosen_reward": "chosen", "rejected_reward": "rejected"}.items():
         assert actual[2][ours] == pytest.approx(expected[2][f"rewards/{theirs}"], abs=1e-4)
@@ -106,13 +106,13 @@ def test_dpo_equals_trl_on_chats_with_tool_calls(model, tmp_path):
 
     asked = [{"role": "user", "content": "the cat"}]
     rows = [{"prompt": asked, "chosen": reply("one", "two"), "rejected": reply(bad, "three")} for bad in ("one", "is")]
-    expected = by_trl("DPO", model, worse(model), tokenizer, rows, tmp_path)
-    assert_same_step(by_steelyard(model, worse(model), tokenizer, rows, objective="dpo"), expected)
+    expected = by_trl("DPO", model, perturbed_copy(model), tokenizer, rows, tmp_path)
+    assert_same_step(by_steelyard(model, perturbed_copy(model), tokenizer, rows, objective="dpo"), expected)
 
 
 def test_kto_equals_trl_where_both_baselines_are_0(model, tokenizer, tmp_path):
     reference_model = model
-    model = worse(model)
+    model = perturbed_copy(model)
     rows = without_weights(UNPAIRED)
     expected = by_trl("KTO", model, reference_model, tokenizer, rows, tmp_path, undesirable_weight=0.7)
     actual = by_steelyard(model, reference_model, tokenizer, rows, objective="kto", negative_strength=0.7)

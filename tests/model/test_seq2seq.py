@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 from tiny import (
-    PAIRED,
+    ENCODER_DECODERS,
     assert_matches_dense,
     assert_same_gradients,
     dense_loss,
@@ -31,7 +31,7 @@ def tokenizer():
     return tiny_tokenizer("metaspace")  # it adds BOS and EOS, as BART's does
 
 
-@pytest.mark.parametrize("family", PAIRED)
+@pytest.mark.parametrize("family", ENCODER_DECODERS)
 def test_loss_and_gradients_equal_those_of_dense_logits(family, caplog):
     model = tiny_model(family)
     assert_matches_dense(model, random_pairs(0))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState
 from checkpoints import tiny_checkpoint
-from hf_ranks import QUIZ, TEXTS, arguments, logged, made
+from hf_ranks import QUIZ, TEXTS, arguments, logged, model_and_tokenizer
 from objective_formulas import CASES, PAIRS, arguments_for, expected_step, first_gradients, model_for
 from simulated_device import NAME, hidden
 from tiny import assert_same_gradients, dense_loss, gradients, random_examples, random_pairs, tiny_model
@@ -77,7 +77,7 @@ def test_each_objective_takes_the_step_of_its_formula(case, family):
 def test_a_run_with_negatives_equals_the_cpus(settings):
     def history():
         usual = {"max_steps": 3, "batch_size": 4, "lr": 1e-3, "micro_batch_tokens": 24, "precision": "fp32"}
-        return sy.train(*made("llama"), ROWS, **usual, **settings, **QUIET).history
+        return sy.train(*model_and_tokenizer("llama"), ROWS, **usual, **settings, **QUIET).history
 
     with hidden():
         expected = history()
@@ -99,7 +99,7 @@ def test_each_kind_of_layer_gives_the_dense_gradients(family):
 
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_each_kind_of_evaluation_equals_the_cpus(family):
-    model, tokenizer = made(family)
+    model, tokenizer = model_and_tokenizer(family)
     expected = sy.evaluate(model, tokenizer, EVALS, **QUIET)
     actual = sy.evaluate(model.to(DEVICE), tokenizer, EVALS, **QUIET)
     assert {"loss/loss", "pairs/preference_acc", "choices/acc", "classes/acc", "text/rouge1"} <= actual.keys()
@@ -110,7 +110,7 @@ def test_each_kind_of_evaluation_equals_the_cpus(family):
 @pytest.mark.parametrize(("family", "prompts"), [("llama", PROMPTS), ("mistral", SHARING), ("t5", PROMPTS)])
 @pytest.mark.partly_slow(quick=4)
 def test_each_search_equals_the_cpus(family, prompts, search):
-    model, tokenizer = made(family)
+    model, tokenizer = model_and_tokenizer(family)
     settings = SEARCHES[search] | {"max_new_tokens": 6}
     expected = sy.generate(model, tokenizer, prompts, **settings, **QUIET)
     assert sy.generate(model.to(DEVICE), tokenizer, prompts, **settings, **QUIET) == expected
@@ -170,7 +170,7 @@ def test_the_command_trains_an_adapter_that_plain_transformers_can_use(command, 
 @pytest.mark.partly_slow(quick=1)
 def test_the_trainer_and_its_callback_equal_the_cpus(base, rows, settings, tmp_path):
     def history(use_cpu):
-        model, tokenizer = made("llama")
+        model, tokenizer = model_and_tokenizer("llama")
         kind = WeightedTrainer
         options = {"use_cpu": use_cpu, "gradient_accumulation_steps": 2}
         if base:
@@ -195,7 +195,7 @@ def test_every_job_runs_where_the_device_is_torchs_default(tmp_path):
         settings = {"max_steps": 2, "batch_size": 4, "lr": 1e-3, "precision": "fp32", "evals": EVALS}
         return sy.train(model, tokenizer, ROWS, **settings, **QUIET).history
 
-    expected = results(*made("llama"))
-    model, tokenizer = made("llama")
+    expected = results(*model_and_tokenizer("llama"))
+    model, tokenizer = model_and_tokenizer("llama")
     with torch.device(DEVICE):
         assert_same_history(results(model, tokenizer), expected)

@@ -42,13 +42,13 @@ def arguments(folder, kind=TrainingArguments, **changes):
     return kind(output_dir=str(folder), **usual | changes)
 
 
-def made(family):
+def model_and_tokenizer(family):
     """A model without dropout, and its tokenizer."""
     if family in ("t5", "led"):
         dropout = {"dropout_rate": 0.0} if family == "t5" else {"dropout": 0.0}
         return tiny_model(family, torch.float32, **dropout), tiny_tokenizer("metaspace")
     if family == "one-by-one":
-        model, tokenizer = made("llama")
+        model, tokenizer = model_and_tokenizer("llama")
         model.register_forward_pre_hook(_only_single_sequences, with_kwargs=True)
         return model, tokenizer
     return tiny_model(family, torch.float32), tiny_tokenizer("bos", CHATML)
@@ -93,7 +93,7 @@ def logged(trainer, name="loss"):
     return {line["step"]: line[name] for line in trainer.state.log_history if name in line}
 
 
-def still_steps(folder, model, tokenizer, data, changes, settings, kind=WeightedTrainer, resume=None):
+def steps_without_updates(folder, model, tokenizer, data, changes, settings, kind=WeightedTrainer, resume=None):
     """Returns each step's loss and gradients. The learning rate is 0, so the weights do not change."""
     args = arguments(folder, learning_rate=0.0, max_grad_norm=0.0, **changes)
     seen = Gradients()
@@ -116,13 +116,13 @@ def in_steps(examples, size):
 
 def steps_on_ranks(folder, cases):
     return [
-        still_steps(folder, *made(family), data, changes, settings, resume=resume)
+        steps_without_updates(folder, *model_and_tokenizer(family), data, changes, settings, resume=resume)
         for family, data, changes, settings, resume in cases
     ]
 
 
 def evaluation_on_ranks(folder):
-    model, tokenizer = made("llama")
+    model, tokenizer = model_and_tokenizer("llama")
     args = arguments(folder, eval_strategy="steps", eval_steps=1, per_device_eval_batch_size=2)
     trainer = WeightedTrainer(
         model=model,
@@ -152,8 +152,8 @@ def steps_with_liger(folder, examples):
 
         rms_norm.rsqrt = lambda x: 1 / tl.sqrt(x)
         interpreter._implicit_cvt = convert_floats_too
-    model, tokenizer = made("llama")
-    steps = still_steps(folder, model, tokenizer, examples, {"use_liger_kernel": True}, {})
+    model, tokenizer = model_and_tokenizer("llama")
+    steps = steps_without_updates(folder, model, tokenizer, examples, {"use_liger_kernel": True}, {})
     return steps, {module._get_name() for module in model.modules()}
 
 
@@ -176,7 +176,7 @@ def sharded_steps(folder, cases):
     for kind, data, changes, settings in cases:
         AcceleratorState._reset_state(reset_partial_state=True)
         model = tiny_model("llama", torch.float32, tie_word_embeddings=kind == "tied")
-        _, tokenizer = made("llama")
+        _, tokenizer = model_and_tokenizer("llama")
         if kind == "lora":
             settings = settings | {"peft_config": LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)}
         args = arguments(folder, optim="sgd", learning_rate=0.1, **changes)
@@ -206,7 +206,7 @@ def sharded_round_trip(folder):
     losses = []
     for resume in (None, str(folder / "checkpoint-1")):
         AcceleratorState._reset_state(reset_partial_state=True)
-        model, tokenizer = made("llama")
+        model, tokenizer = model_and_tokenizer("llama")
         # transformers 5.17 cannot load an optimizer's state into several CPU processes. Plain SGD has no state.
         args = arguments(folder, save_strategy="steps", save_steps=1, optim="sgd", learning_rate=0.5)
         trainer = ShardingTrainer(model, args, None, TEXTS, TEXTS, tokenizer)

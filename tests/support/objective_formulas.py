@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from hf_ranks import arguments, made
+from hf_ranks import arguments, model_and_tokenizer
 from tiny import dense_logprobs, dense_weighted_logprobs, gradients, predicted
 
 import steelyard as sy
@@ -68,7 +68,7 @@ CASES = {
 }
 
 
-def worse(model):
+def perturbed_copy(model):
     """Returns a reference model that finds the tokens less likely than `model` does, so KTO's baseline is above 0."""
     other = copy.deepcopy(model)
     generator = torch.Generator().manual_seed(1)
@@ -292,13 +292,13 @@ def first_gradients(model):
 
 def model_for(family):
     """Returns a model, its reference model and a tokenizer. `lora` is a Llama with an adapter that is not zero."""
-    model, tokenizer = made(family.replace("lora", "llama"))
+    model, tokenizer = model_and_tokenizer(family.replace("lora", "llama"))
     if family == "lora":
         from peft import LoraConfig, get_peft_model
 
         model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
     model.eval()
-    return model, worse(model), tokenizer
+    return model, perturbed_copy(model), tokenizer
 
 
 def expected_step(case, family):

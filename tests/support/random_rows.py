@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from hf_ranks import arguments
 from hypothesis import strategies as st
-from objective_formulas import worse
+from objective_formulas import perturbed_copy
 from tiny import gradients, tiny_model
 
 import steelyard as sy
@@ -52,7 +52,7 @@ def models():
     tokenizer = byte_tokenizer(REASONING)
     tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "additional_special_tokens": ["<|im_start|>"]})
     model = tiny_model(dtype=torch.float32)
-    return model, worse(model), tokenizer
+    return model, perturbed_copy(model), tokenizer
 
 
 def ids(text):

@@ -50,7 +50,7 @@ _BART = {
     "decoder_ffn_dim": 48,
 }
 # The encoder-decoder families.
-PAIRED = {
+ENCODER_DECODERS = {
     "t5": _T5,
     "flan-t5": {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
     "longt5": {**_T5, "local_radius": 5, "global_block_size": 4, "encoder_attention_type": "transient-global"},
@@ -63,8 +63,8 @@ PAIRED = {
 def tiny_model(family="llama", dtype=torch.float64, **overrides):
     """Returns a model in eval mode. Its weights are large enough that a wrong mask or position changes the result."""
     special = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    if family in PAIRED:
-        shape = PAIRED[family] | {"pad_token_id": 0}
+    if family in ENCODER_DECODERS:
+        shape = ENCODER_DECODERS[family] | {"pad_token_id": 0}
         auto_class = AutoModelForSeq2SeqLM
     else:
         shape = FAMILIES.get(family, _DECODER)

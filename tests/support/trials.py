@@ -216,7 +216,7 @@ def streamed(out, parallel):
     return next(rows)["id"]
 
 
-def by_name(folder, settings, environment=None):
+def train_from_folder(folder, settings, environment=None):
     """Trains a saved model. Returns the share of its layers that was read whole, and the sizes of what was gathered."""
     os.environ.update(environment or {})
     sizes = {"loaded": 0, "gathered": []}

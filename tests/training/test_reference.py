@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from hf_ranks import arguments
-from objective_formulas import PAIRS, QUIET, logprobs, worse
+from objective_formulas import PAIRS, QUIET, logprobs, perturbed_copy
 from tiny import tiny_model
 from tiny_tokenizers import tiny_tokenizer
 
@@ -79,11 +79,17 @@ def test_a_named_reference_model_is_loaded_once_and_then_freed(model, model_fold
         return loaded[0]() is not None
 
     monkeypatch.setattr(loading, "load_weights", spy)
-    expected = sy.train(worse(model), tokenizer, PAIRS, objective="kto", reference_model=model, **RUN)
+    expected = sy.train(perturbed_copy(model), tokenizer, PAIRS, objective="kto", reference_model=model, **RUN)
     gc.disable()
     try:
         actual = sy.train(
-            worse(model), tokenizer, PAIRS, objective="kto", reference_model=model_folder, callbacks=is_kept, **RUN
+            perturbed_copy(model),
+            tokenizer,
+            PAIRS,
+            objective="kto",
+            reference_model=model_folder,
+            callbacks=is_kept,
+            **RUN,
         )
     finally:
         gc.enable()
@@ -119,13 +125,15 @@ def test_pairs_report_preference_accuracy_and_margin(model, tokenizer):
             ]
         )
 
-    rewards = 0.3 * np.array([row.get("weight", 1) for row in PAIRS]) * (margins(model) - margins(worse(model)))
+    rewards = (
+        0.3 * np.array([row.get("weight", 1) for row in PAIRS]) * (margins(model) - margins(perturbed_copy(model)))
+    )
     expected = {"preference_margin": margins(model), "preference_acc": margins(model) > 0}
     expected |= {"reward_margin": rewards, "reward_acc": rewards > 0}
     plain = sy.evaluate(model, tokenizer, {"a": PAIRS, "texts": [{"text": "one two"}]})
     assert not [name for name in plain if "reward" in name or name.startswith("texts/pref")]
     assert plain["a/loss"] == pytest.approx(sy.loss(model, sy.encode(PAIRS, tokenizer)).item(), rel=1e-5)
-    settings = {"objective": "dpo", "beta": 0.3, "reference_model": worse(model), "evals": {"a": PAIRS}}
+    settings = {"objective": "dpo", "beta": 0.3, "reference_model": perturbed_copy(model), "evals": {"a": PAIRS}}
     metrics = sy.train(model, tokenizer, PAIRS, **settings, **QUIET).history[0]
     assert metrics["a/preference_margin"] == pytest.approx(plain["a/preference_margin"])
     for name, values in expected.items():

@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from tiny import PAIRED, dense_logprobs, dense_loss, gradients, random_examples, tiny_model
+from tiny import ENCODER_DECODERS, dense_logprobs, dense_loss, gradients, random_examples, tiny_model
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import steelyard as sy
@@ -24,7 +24,7 @@ def saved(tmp_path, tokenizer):
     return save
 
 
-@pytest.mark.parametrize("family", PAIRED)
+@pytest.mark.parametrize("family", ENCODER_DECODERS)
 @pytest.mark.partly_slow(quick=2)
 def test_adapters_move_in_encoder_and_decoder_under_checkpointing(family, tokenizer):
     settings = {"lora": 2, "max_steps": 2, "activation_checkpointing": True, **QUIET}
@@ -64,7 +64,7 @@ def test_train_merge_and_reload_with_plain_transformers(family, tied, flags, sav
     data = jsonl(ROWS)
     assert command("train", "--model", base, "--data", data, "--eval", f"val={data}", "--out", run, *flags)[0] == 0
     assert command("export", "--model", run, "--out", merged)[0] == 0
-    model_class = AutoModelForSeq2SeqLM if family in PAIRED else AutoModelForCausalLM
+    model_class = AutoModelForSeq2SeqLM if family in ENCODER_DECODERS else AutoModelForCausalLM
     plain = model_class.from_pretrained(merged)
     adapted, _ = sy.load(run / "model", precision="fp32")
     tokenizer = AutoTokenizer.from_pretrained(merged)
@@ -122,7 +122,7 @@ def test_what_cannot_be_trained_or_merged_is_refused(model_folder, model, tokeni
 @pytest.mark.parametrize("family", ["llama", "flan-t5", "bart"])
 def test_added_tokens_leave_the_other_logits_alone(family, saved):
     folder = saved(family, vocab_size=296)
-    example = sy.Example([5, 6, 7], [0, 1, 1], [8, 9] if family in PAIRED else None)
+    example = sy.Example([5, 6, 7], [0, 1, 1], [8, 9] if family in ENCODER_DECODERS else None)
     words = ",".join(f"<{number}>" for number in range(20))
     before, _ = sy.load(folder, lora=2, precision="fp32")
     after, _ = sy.load(folder, lora=2, precision="fp32", add_tokens=words)

@@ -9,7 +9,7 @@ import torch
 from checkpoints import tiny_checkpoint
 from peft import LoraConfig, PeftModel, get_peft_model
 from processes import on_ranks
-from tiny import PAIRED, assert_matches_dense, dense_loss, random_examples, random_pairs, tiny_model
+from tiny import ENCODER_DECODERS, assert_matches_dense, dense_loss, random_examples, random_pairs, tiny_model
 from tiny_tokenizers import tiny_tokenizer
 from transformers import AutoModelForCausalLM, TrainingArguments
 from trials import ROWS, lines_of, weights_of
@@ -49,7 +49,7 @@ def test_a_steps_gradients_are_those_of_plain_peft(family, targets, tmp_path):
     base = tiny_checkpoint(family) if family == "Qwen3.5" else tiny_model(family, torch.float32, **rates)
     model, tokenizer = sy.load(saved(base, tmp_path / "base"), lora_targets=targets, **DORA)
     assert model.active_peft_config.use_dora
-    examples = random_pairs(0) if family in PAIRED else random_examples(0)
+    examples = random_pairs(0) if family in ENCODER_DECODERS else random_examples(0)
     assert_matches_dense(moved(model), examples, 1e-4)
     # A run takes more fast paths than `sy.loss` does.
     model.zero_grad()
