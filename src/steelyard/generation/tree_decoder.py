@@ -33,6 +33,10 @@ from steelyard.settings.fast_paths import is_on
 # Sequences in a block of attention. They read their common keys once, but waste some work on each other's keys.
 _CPU_BLOCK = 16
 _ACCELERATOR_BLOCK = 64
+# Each block copies its keys out of the cache, unless it is the only one and takes them all. So a few blocks are joined
+# into one, and if that sees most of the cache, it masks the rest.
+_MAX_JOINED_BLOCKS = 3
+_MIN_SEEN_SHARE = 0.6
 _GROWTH = 1.25  # a full buffer of the KV cache is replaced by one of this many times the size that is needed
 
 
@@ -129,12 +133,17 @@ class _DecodingMask(TreeMask):
     @cached_property
     def blocks(self) -> list[Block]:
         size = _CPU_BLOCK if has_cpu_kernels(self.device) else _ACCELERATOR_BLOCK
+        count = len(self.attends)
+        if count <= _MAX_JOINED_BLOCKS * size:
+            size = count
         blocks = []
-        for start, stop in pairwise([*range(0, len(self.attends), size), len(self.attends)]):
+        for start, stop in pairwise([*range(0, count, size), count]):
             queries = self.tree.num_cached + np.arange(start, stop)
             seen = self.attends[start:stop].any(axis=0)
             if self.window is not None:
                 seen &= self.tree.depth >= self.tree.depth[queries].min() - self.window
+            if size == count and seen.mean() >= _MIN_SEEN_SHARE:
+                seen[:] = True
             blocks.append(Block(queries, np.flatnonzero(seen), causal=False))
         return blocks
 
