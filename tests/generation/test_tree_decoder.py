@@ -12,7 +12,6 @@ from tests.generation.test_generate import PROMPTS, SEARCHES, generate_alone, wi
 
 PREFIX = "the football is good, the cat is bad. " * 4
 # These have two levels of sharing, a prompt that is the start of another, and a prompt that comes twice.
-# There are more of them than fit in one block.
 SHARING = [PREFIX + middle + end for middle in ("", "Answer: no " * 3) for end in (*PROMPTS[2:], "", PROMPTS[2])]
 
 
@@ -25,7 +24,8 @@ def embedded_tokens(model, run):
 
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.partly_slow(quick=2)
-def test_each_search(search, tokenizer):
+def test_each_search(search, tokenizer, monkeypatch):
+    monkeypatch.setattr(tree_decoder, "_CPU_BLOCK", 4)  # so that attention takes several blocks
     model = with_many_ends("llama").double()
     settings = {"max_new_tokens": 8, **SEARCHES[search]}
     expected = [generate_alone(model, tokenizer, prompt, **settings) for prompt in SHARING]

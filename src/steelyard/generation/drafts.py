@@ -19,7 +19,7 @@ _START = -2  # stands before an output
 _FIRST_RATES = (0.3, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9)
 _FIRST_COUNT = 4  # each of those rates weighs as much as this many guesses
 _LEAD_TOKENS = 6  # a prompt that is this far ahead of another is taken to be e times less likely to finish last
-_MIN_GAIN = 6  # in tokens; with any draft at all, a pass loses the kernels that suit one token for each prompt
+_MIN_GAIN = 10  # in tokens; with any draft at all, a pass loses the kernels that suit one token for each prompt
 
 
 class Guess(NamedTuple):
