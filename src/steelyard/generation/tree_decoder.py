@@ -143,7 +143,7 @@ class _DecodingMask(TreeMask):
             if self.window is not None:
                 seen &= self.tree.depth >= self.tree.depth[queries].min() - self.window
             if size == count and seen.mean() >= _MIN_SEEN_SHARE:
-                seen[:] = True
+                seen = np.ones_like(seen)
             blocks.append(Block(queries, np.flatnonzero(seen), causal=False))
         return blocks
 
