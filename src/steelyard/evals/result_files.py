@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from steelyard.data.readers.files import TABLE_SUFFIXES
 from steelyard.data.readers.inputs import first_input_in
 from steelyard.errors import SteelyardError
 from steelyard.evals.results import Sink
@@ -15,7 +16,7 @@ from steelyard.ledger import Ledger
 
 SO_FAR = ".so-far"
 _LEDGER = ".results.jsonl"
-_OTHER_FORMATS = (".arrow", ".csv", ".feather", ".gz", ".parquet", ".tsv", ".xlsx")
+_OTHER_FORMATS = (*TABLE_SUFFIXES, ".gz")
 
 
 @dataclass(frozen=True)

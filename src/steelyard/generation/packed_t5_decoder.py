@@ -15,11 +15,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from steelyard.example import Ints
 from steelyard.generation.decoders import DraftDecoder, Seq2SeqDecoder, check_decoder, check_drafts
-from steelyard.logging import warn_once
-from steelyard.model import introspect
 from steelyard.model.forward.encoder import start_token
 from steelyard.model.forward.first_use import verified_once
-from steelyard.model.forward.verify import find_model_mismatch
+from steelyard.model.forward.verify import verify_model_path
 from steelyard.model.kernels import cpu_packed_t5
 from steelyard.settings.fast_paths import is_on
 
@@ -122,7 +120,4 @@ def can_decode_packed(model: nn.Module) -> bool:
         check_decoder(model, PackedT5Decoder, can_pad=True)
         check_drafts(model, PackedT5Decoder)
 
-    if mismatch := find_model_mismatch(model, check):
-        name = type(introspect.transformer_of(model)).__name__
-        warn_once(f"{name}: {mismatch}, so generation pads its sources.")
-    return not mismatch
+    return verify_model_path(model, check, otherwise="generation pads its sources")

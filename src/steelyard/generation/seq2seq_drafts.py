@@ -17,11 +17,10 @@ from steelyard.batching.layouts import padded
 from steelyard.example import Ints
 from steelyard.generation.decoders import DraftDecoder, Seq2SeqDecoder, check_drafts
 from steelyard.generation.search import IDLE_SHARE
-from steelyard.logging import warn_once
-from steelyard.model import introspect, patches
+from steelyard.model import patches
 from steelyard.model.forward.first_use import verified_once
 from steelyard.model.forward.padding import known_padding
-from steelyard.model.forward.verify import find_model_mismatch
+from steelyard.model.forward.verify import verify_model_path
 
 
 class Seq2SeqDraftDecoder(Seq2SeqDecoder, DraftDecoder):
@@ -105,7 +104,5 @@ def _gathered(states: Tensor, index: Tensor) -> Tensor:
 
 @verified_once
 def can_check_seq2seq_drafts(model: nn.Module) -> bool:
-    if mismatch := find_model_mismatch(model, partial(check_drafts, model, Seq2SeqDraftDecoder)):
-        name = type(introspect.transformer_of(model)).__name__
-        warn_once(f"{name}: {mismatch}, so it generates one token at a time, without drafts.")
-    return not mismatch
+    check = partial(check_drafts, model, Seq2SeqDraftDecoder)
+    return verify_model_path(model, check, otherwise="it generates one token at a time, without drafts")

@@ -19,7 +19,6 @@ from steelyard.batching.targets import ShiftedExample
 from steelyard.devices import has_cpu_kernels
 from steelyard.example import Ints
 from steelyard.generation.decoders import DraftDecoder, check_decoder, check_drafts
-from steelyard.logging import warn_once
 from steelyard.model import introspect
 from steelyard.model.forward.fast_paths import fast_paths_for
 from steelyard.model.forward.first_use import verified_once
@@ -27,7 +26,7 @@ from steelyard.model.forward.kv_cache import KVCache
 from steelyard.model.forward.padding import known_padding
 from steelyard.model.forward.tree_attention import TreeMask, tree_inputs
 from steelyard.model.forward.tree_recurrence import mixers_of
-from steelyard.model.forward.verify import find_model_mismatch
+from steelyard.model.forward.verify import verify_model_path
 from steelyard.settings.fast_paths import is_on
 
 # Sequences in a block of attention. They read their common keys once, but waste some work on each other's keys.
@@ -175,7 +174,5 @@ def can_decode_on_tree(model: nn.Module) -> bool:
         if is_on("drafts"):
             check_drafts(model, TreeDecoder)
 
-    if mismatch := find_model_mismatch(model, check):
-        name = type(introspect.transformer_of(model)).__name__
-        warn_once(f"{name}: {mismatch}, so generation computes a shared prefix for each prompt, and uses no drafts.")
-    return not mismatch
+    otherwise = "generation computes a shared prefix for each prompt, and uses no drafts"
+    return verify_model_path(model, check, otherwise=otherwise)

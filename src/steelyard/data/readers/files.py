@@ -23,6 +23,7 @@ _TEXT = (".txt", ".text")
 DATA_SUFFIXES = (*_JSON, ".csv", *_TSV, *_TEXT, ".parquet")
 # If a folder has other data too, these are probably its original or its cache, and not more data.
 OTHER_DATA_SUFFIXES = (".xlsx", ".arrow", ".feather")
+TABLE_SUFFIXES = (".csv", *_TSV, ".parquet", *OTHER_DATA_SUFFIXES)
 _OTHER_KINDS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an old Office file. Save it as CSV or .xlsx",

@@ -30,7 +30,13 @@ from steelyard.model.forward.outputs import logits_of
 from steelyard.model.forward.passes import FastPaths, forward_batch, forward_examples
 from steelyard.model.forward.tree_attention import obstacle_to_tree
 from steelyard.model.forward.tree_recurrence import checking_scans, mixers_of
-from steelyard.model.forward.verify import Mismatch, assert_same_logprobs, assert_unaffected, find_model_mismatch
+from steelyard.model.forward.verify import (
+    Mismatch,
+    assert_same_logprobs,
+    assert_unaffected,
+    find_model_mismatch,
+    verify_model_path,
+)
 from steelyard.model.head.lm_head import LogitTransform
 from steelyard.model.kernels import cpu_packed_t5
 from steelyard.model.kernels.cpu_last_layer import last_mlp
@@ -96,10 +102,9 @@ class Probe:
             chunked = replace(paths, head="linear" if is_linear else "module", transform=transform)
             self._compare(chunked, "its logits do not follow from its LM head")
 
-        if mismatch := find_model_mismatch(self.model, check):
-            warn_once(f"{self.name}: {mismatch}, so it makes all its logits at once, which takes more memory.")
-            return paths
-        return chunked
+        if verify_model_path(self.model, check, otherwise="it makes all its logits at once, which takes more memory"):
+            return chunked
+        return paths
 
     def choose_layout(self, paths: FastPaths) -> FastPaths:
         packing = with_limits(paths.packing, self.model)
@@ -119,9 +124,8 @@ class Probe:
                 return packed
         if not is_on("padded_batches"):
             return paths
-        mismatch = find_model_mismatch(self.model, lambda: self._check_padded(padded, "padding"))
-        if mismatch:
-            warn_once(f"{self.name}: {mismatch}, so examples run one at a time, which is slower.")
+        check_padding = partial(self._check_padded, padded, "padding")
+        if not verify_model_path(self.model, check_padding, otherwise="examples run one at a time, which is slower"):
             return paths
         if packing_mismatch:
             warn_once(f"{self.name}: {packing_mismatch}, so examples are padded instead of packed, which is slower.")
@@ -145,10 +149,10 @@ class Probe:
                     raise Mismatch("its last layer's output affects other positions")
             self._compare(trimmed, "its last layer mixes positions")
 
-        if mismatch := find_model_mismatch(self.model, check):
-            warn_once(f"{self.name}: {mismatch}, so that layer runs at every position, which is a little slower.")
-            return paths
-        return trimmed
+        otherwise = "that layer runs at every position, which is a little slower"
+        if verify_model_path(self.model, check, otherwise=otherwise):
+            return trimmed
+        return paths
 
     def _fit_transform(self, head: nn.Module) -> LogitTransform:
         """Finds the scale and soft cap after the LM head from made-up logits. Real ones may be too small to show it."""

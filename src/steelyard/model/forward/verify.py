@@ -1,7 +1,8 @@
 """Verifies a fast path against the plain path. Every fast path goes through here before its first use.
 
 A check is a function that raises `Mismatch` if its fast path is wrong, and `find_mismatch` runs a check. Two helpers
-build on that: `verify_kernel` for single operations, and `first_use.verified_once` for paths through a whole model.
+build on that: `verify_kernel` for single operations, and `verify_model_path` for paths through a whole model.
+`first_use.verified_once` remembers the outcome for a model.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -154,6 +155,15 @@ def find_model_mismatch(model: nn.Module, check: Callable[[], object]) -> str | 
     if mismatch:
         fsdp.recover_from_error(model)
     return mismatch
+
+
+def verify_model_path(model: nn.Module, check: Callable[[], object], *, otherwise: str) -> bool:
+    """Runs `check` on a model. If it fails, a warning gives the reason, and `otherwise` says what happens instead."""
+    mismatch = find_model_mismatch(model, check)
+    if mismatch:
+        name = type(introspect.transformer_of(model)).__name__
+        warn_once(f"{name}: {mismatch}, so {otherwise}.")
+    return not mismatch
 
 
 def model_tolerance(model: nn.Module) -> float:
