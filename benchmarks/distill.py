@@ -16,7 +16,7 @@ from torch import Tensor
 
 import steelyard as sy
 from benchmarks.harness import Turn, isolated, json_lines, memory_mb, parser_for, print_table, race
-from benchmarks.speed.training import TakesTurns
+from benchmarks.speed.training import TakesTurns, peer_arguments, same_steps
 
 STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -76,24 +76,8 @@ def run_trl(rows: Rows, micro_batch_size: int, folder: str, turn: Turn) -> Resul
 
     model, tokenizer = sy.load(STUDENT, precision="fp32")
     model(torch.tensor([[1, 2, 3]]))  # a warm-up, as Steelyard gets one
-    arguments = GKDConfig(
-        folder,
-        lmbda=0,
-        beta=0,
-        temperature=1,
-        per_device_train_batch_size=micro_batch_size,
-        gradient_accumulation_steps=BATCH_SIZE // micro_batch_size,
-        learning_rate=LR,
-        lr_scheduler_type="constant",
-        num_train_epochs=EPOCHS,
-        train_sampling_strategy="sequential",
-        activation_checkpointing=False,
-        bf16=False,
-        use_cpu=not torch.cuda.is_available(),
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-    )
+    steps = same_steps(BATCH_SIZE, micro_batch_size, LR, EPOCHS)
+    arguments = GKDConfig(lmbda=0, beta=0, temperature=1, **steps, **peer_arguments())
     turn()
     teacher = sy.load(TEACHER, precision="fp32")[0]
     trainer = GKDTrainer(model, teacher, arguments, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)

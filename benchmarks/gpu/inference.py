@@ -12,10 +12,10 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import steelyard as sy
-from benchmarks import summaries
 from benchmarks.gpu.work import Work
 from benchmarks.harness import json_lines
 from benchmarks.memory_estimate import number_tokenizer
+from benchmarks.quality import summaries
 from benchmarks.speed import choices, generation
 
 REPEATS = 3

@@ -24,11 +24,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import summaries
 from benchmarks.gpu import head, inference, training
 from benchmarks.gpu.training import Measured, trl
 from benchmarks.gpu.work import Work
 from benchmarks.harness import isolated, print_table
+from benchmarks.quality import summaries
 
 SMALL_CARD = "Steelyard, LoRA in fp16, 2 x 2,048 weighted tokens"
 # Each training run, with the packages that it needs.

@@ -5,7 +5,6 @@ Steelyard, that is the second measurement of the negatives. They alternate step 
 """
 
 import copy
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from transformers import AutoTokenizer
 
 import steelyard as sy
 from benchmarks.harness import MODEL, Turn, json_lines, memory_mb
-from benchmarks.speed.training import Measured, TakesTurns, logged_losses
+from benchmarks.speed.training import Measured, TakesTurns, logged_losses, peer_arguments, same_steps
 
 PAIRS_IN_A_STEP = 8
 LR = 1e-6
@@ -66,22 +65,8 @@ def run_trl(rows: Rows, peer: str, turn: Turn) -> Measured:
     tokenizer.pad_token = tokenizer.eos_token
     reference_model = copy.deepcopy(model) if kind == "live" else None
     model(torch.tensor([[1, 2, 3]]))  # a warm-up
-    arguments = DPOConfig(
-        tempfile.mkdtemp(),
-        precompute_ref_log_probs=kind == "precomputed",
-        per_device_train_batch_size=int(size),
-        gradient_accumulation_steps=PAIRS_IN_A_STEP // int(size),
-        learning_rate=LR,
-        lr_scheduler_type="constant",
-        num_train_epochs=1,
-        train_sampling_strategy="sequential",
-        activation_checkpointing=False,
-        bf16=False,
-        use_cpu=not torch.cuda.is_available(),
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-    )
+    steps = same_steps(PAIRS_IN_A_STEP, int(size), LR)
+    arguments = DPOConfig(precompute_ref_log_probs=kind == "precomputed", **steps, **peer_arguments())
     turn()
     dataset = Dataset.from_list(rows)
     trainer = DPOTrainer(model, reference_model, arguments, train_dataset=dataset, processing_class=tokenizer)

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer
 
 import steelyard as sy
-from benchmarks import summaries
 from benchmarks.harness import MODEL, Turn, json_lines, memory_mb
+from benchmarks.quality import summaries
 
 # The peers to try: a batch size of `model.generate`, or Steelyard with `drafts` off, or transformers' prompt lookup.
 PEERS = {

@@ -16,8 +16,8 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 import steelyard as sy
-from benchmarks import summaries
 from benchmarks.harness import MODEL, gsm8k, isolated, json_lines, parser_for, print_table, race
+from benchmarks.quality import summaries
 from benchmarks.speed import agent_chats, choices, dpo, generation, head
 from benchmarks.speed.hybrid import hybrid_model
 from benchmarks.speed.training import Measured, Work, length, run_peer, run_steelyard

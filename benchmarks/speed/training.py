@@ -162,21 +162,41 @@ def labelled(examples: list[sy.Example]) -> Dataset:
     return Dataset.from_dict({"input_ids": input_ids, "labels": labels})
 
 
+def peer_arguments(precision: str = "fp32") -> dict[str, Any]:
+    """Returns the `TrainingArguments` of a peer without checkpointing, which saves and reports nothing."""
+    return {
+        "output_dir": tempfile.mkdtemp(),
+        "bf16": precision == "bf16",
+        "use_cpu": not torch.cuda.is_available(),
+        **NO_CHECKPOINTING,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+
+
+def same_steps(batch_size: int, micro_batch_size: int, lr: float, epochs: int = 1) -> dict[str, Any]:
+    """Returns the `TrainingArguments` for the rows in their order, at a constant rate, with each step's loss logged."""
+    return {
+        "per_device_train_batch_size": micro_batch_size,
+        "gradient_accumulation_steps": batch_size // micro_batch_size,
+        "learning_rate": lr,
+        "lr_scheduler_type": "constant",
+        "num_train_epochs": epochs,
+        "train_sampling_strategy": "sequential",
+        "logging_steps": 1,
+    }
+
+
 def make_peer(peer: str, work: Work, examples: list[sy.Example], **arguments: Any) -> Trainer:
     """`peer` is a trainer and its number of examples in one forward pass, such as `trl:2`."""
     kind, batch_size = peer.split(":")
     model, tokenizer = work.load()
     model.config.use_cache = False
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    arguments |= peer_arguments(work.precision)
     arguments |= {
-        "output_dir": tempfile.mkdtemp(),
         "per_device_train_batch_size": int(batch_size),
         "per_device_eval_batch_size": int(batch_size),
-        "bf16": work.precision == "bf16",
-        "use_cpu": not torch.cuda.is_available(),
-        **NO_CHECKPOINTING,
-        "save_strategy": "no",
-        "report_to": "none",
         "disable_tqdm": True,
     }
     data = labelled(examples)
@@ -212,17 +232,7 @@ class TakesTurns(TrainerCallback):
 
 def run_peer(peer: str, work: Work, turn: Turn) -> Measured:
     _, batch_size = peer.split(":")
-    trainer = make_peer(
-        peer,
-        work,
-        work.examples,
-        train_sampling_strategy="sequential",
-        learning_rate=LR,
-        lr_scheduler_type="constant",
-        num_train_epochs=1,
-        logging_steps=1,
-        gradient_accumulation_steps=len(work.steps[0]) // int(batch_size),
-    )
+    trainer = make_peer(peer, work, work.examples, **same_steps(len(work.steps[0]), int(batch_size), LR))
     trainer.add_callback(TakesTurns(turn))
     trainer.train()
     timed_losses = logged_losses(trainer)[1:]  # after that of the warm-up step

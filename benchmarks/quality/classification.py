@@ -13,7 +13,7 @@ from typing import Any
 
 import steelyard as sy
 from benchmarks.harness import json_lines
-from benchmarks.quality import QUIET, run
+from benchmarks.quality.experiments import QUIET, run
 
 Rows = list[dict[str, Any]]
 

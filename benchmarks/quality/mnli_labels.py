@@ -19,7 +19,7 @@ from transformers.trainer_callback import PrinterCallback
 import steelyard as sy
 from benchmarks.harness import isolated, parser_for, print_table
 
-CONFIG = Path(__file__).parents[1] / "examples" / "mnli" / "run.yaml"
+CONFIG = Path(__file__).parents[2] / "examples" / "mnli" / "run.yaml"
 READING = ("prompt", "label_column", "max_length")
 BLOCK = 512
 LABELS = ("entailment", "neutral", "contradiction")

@@ -1,4 +1,4 @@
-"""What the quality benchmarks share. Each run appends its rows' results to a file, from which they report."""
+"""Runs an experiment for several settings and seeds. Each run appends its results to a file, for a joint report."""
 
 import json
 from collections.abc import Callable, Mapping

@@ -7,16 +7,19 @@ phrase: how often a phrase is generated after training with and without negative
 import copy
 import json
 import random
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+import trl
+from datasets import Dataset
 
 import steelyard as sy
 from benchmarks.harness import json_lines
-from benchmarks.quality import QUIET, run
+from benchmarks.quality.experiments import QUIET, run
+from benchmarks.speed.training import peer_arguments
 
 PHRASE = "coffee bar"
 SAMPLES_PER_PROMPT = 6
@@ -101,10 +104,6 @@ def train_with_trl(
     batch_size: int,
     **more: Any,
 ) -> None:
-    import torch
-    import trl
-    from datasets import Dataset
-
     config_class: Any
     trainer_class: Any
     if objective == "trl-kto":
@@ -117,17 +116,12 @@ def train_with_trl(
         trainer_class = trl.DPOTrainer
     tokenizer.pad_token = tokenizer.eos_token
     arguments = config_class(
-        tempfile.mkdtemp(),
         learning_rate=lr,
         per_device_train_batch_size=8,
         gradient_accumulation_steps=round(batch_size / 8),
         num_train_epochs=1,
-        activation_checkpointing=False,
-        bf16=False,
-        use_cpu=not torch.cuda.is_available(),
         seed=seed,
-        save_strategy="no",
-        report_to="none",
+        **peer_arguments(),
         **more,
     )
     shuffled = Dataset.from_list(rows).shuffle(seed)
@@ -164,8 +158,6 @@ def phrase(name: str, data: Path, seed: int, split: str, settings: dict[str, Any
 
 
 def held_out_loss(model: Any, tokenizer: Any, rows: list[dict[str, Any]]) -> dict[str, list[float]]:
-    import torch
-
     with torch.no_grad():
         logprobs = sy.logprobs(model.eval(), sy.encode(rows, tokenizer, model=model))
     return {"nats": [-own.sum().item() for own in logprobs], "tokens": [len(own) for own in logprobs]}
