@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from hf_ranks import QUIZ, TEXTS, Gradients, arguments, assert_steps, logged
+from hf_ranks import QUIZ, TEXTS, Gradients, arguments, assert_steps, logged, step_with_evaluation
 from stand_ins.unsloth import UnslothSFTTrainer, as_loaded, cut_inputs, model_pair, patch_torch
 from tiny import assert_same_gradients, dense_loss, gradients, random_examples, tiny_model
 from trl import SFTConfig
@@ -136,16 +136,10 @@ def test_generation_ends_at_max_seq_length(tokenizer):
 def test_the_trainer_and_its_callback(dtype, tokenizer, tmp_path):
     model, plain = model_pair(dtype=dtype)
     examples = random_examples(0, count=4)
-    seen = Gradients()
-    args = arguments(tmp_path, learning_rate=0.0, max_grad_norm=0.0, gradient_accumulation_steps=2)
-    trainer = WeightedTrainer(model, args, train_dataset=examples, processing_class=tokenizer, callbacks=[seen])
-    trainer.add_callback(EvalCallback(trainer, {"rows": examples}))
-    trainer.train()
-    expected = dense_loss(plain, examples)
-    assert_same_gradients(seen.steps[0], gradients(plain, expected), TOLERANCE[dtype])
-    assert logged(trainer)[1] == pytest.approx(expected.item(), rel=TOLERANCE[dtype] / 10)
+    step, evaluated_loss = step_with_evaluation(tmp_path, model, tokenizer, examples)
+    assert_steps(step, plain, [examples], tolerance=TOLERANCE[dtype])
     loss = sy.evaluate(plain, tokenizer, {"rows": examples}, progress=False)["rows/loss"]
-    assert logged(trainer, "eval_rows/loss")[1] == pytest.approx(loss, rel=TOLERANCE[dtype] / 10)
+    assert evaluated_loss == pytest.approx(loss, rel=TOLERANCE[dtype] / 10)
 
 
 def test_a_longer_example_is_refused_and_the_remedy_works(tokenizer):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from hf_ranks import QUIZ, TEXTS, Gradients, arguments, assert_steps, logged
+from hf_ranks import QUIZ, TEXTS, Gradients, arguments, assert_steps, logged, step_with_evaluation
 from objective_formulas import PAIRS
 from paths import ROOT
 from peft import get_peft_model
@@ -16,7 +16,7 @@ from trl import SFTConfig, SFTTrainer
 from unsloth import FastLanguageModel
 
 import steelyard as sy
-from steelyard.hf import EvalCallback, WeightedLossMixin, WeightedTrainer
+from steelyard.hf import WeightedLossMixin
 from steelyard.model.forward.fast_paths import fast_paths_for
 
 PROMPTS = ["one two three the cat is", "one two three the football is good", "one two three", "no"]
@@ -131,14 +131,10 @@ def test_max_seq_length_limits_the_rows(load):
 def test_the_trainer_and_its_callback(load, tmp_path):
     model, tokenizer, plain = load()
     examples = random_examples(0, count=4)
-    seen = Gradients()
-    args = arguments(tmp_path, learning_rate=0.0, max_grad_norm=0.0, gradient_accumulation_steps=2)
-    trainer = WeightedTrainer(model, args, train_dataset=examples, processing_class=tokenizer, callbacks=[seen])
-    trainer.add_callback(EvalCallback(trainer, {"rows": examples}))
-    trainer.train()
-    assert_steps((list(logged(trainer).values()), seen.steps), plain, [examples])
+    step, evaluated_loss = step_with_evaluation(tmp_path, model, tokenizer, examples)
+    assert_steps(step, plain, [examples])
     loss = sy.evaluate(plain, tokenizer, {"rows": examples}, progress=False)["rows/loss"]
-    assert logged(trainer, "eval_rows/loss")[1] == pytest.approx(loss, rel=1e-5)
+    assert evaluated_loss == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("packing", [False, True])

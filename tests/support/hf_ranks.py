@@ -102,6 +102,16 @@ def steps_without_updates(folder, model, tokenizer, data, changes, settings, kin
     return list(logged(trainer).values()), seen.steps
 
 
+def step_with_evaluation(folder, model, tokenizer, examples):
+    """Takes one step on four examples, without an update. Returns its loss and gradients, and the evaluated loss."""
+    args = arguments(folder, learning_rate=0.0, max_grad_norm=0.0, gradient_accumulation_steps=2)
+    seen = Gradients()
+    trainer = WeightedTrainer(model, args, train_dataset=examples, processing_class=tokenizer, callbacks=[seen])
+    trainer.add_callback(EvalCallback(trainer, {"rows": examples}))
+    trainer.train()
+    return (list(logged(trainer).values()), seen.steps), logged(trainer, "eval_rows/loss")[1]
+
+
 def assert_steps(actual, model, steps, loss=dense_loss, tolerance=1e-4):
     losses, seen = actual
     expected = [loss(model, step) for step in steps]
