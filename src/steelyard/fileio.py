@@ -128,6 +128,8 @@ def writing(path: Path) -> Iterator[None]:
     """Turns a failed write into a `SteelyardError` that names `path`."""
     try:
         yield
+    except SteelyardError:
+        raise
     except Exception as error:
         # safetensors and tokenizers report the system's errors as exceptions of their own.
         if not isinstance(error, OSError) and not re.search(r"os error \d+|IoError", str(error)):

@@ -180,6 +180,16 @@ def test_predictions_on_a_full_disk_name_their_file_and_leave_nothing(row, model
     assert list(out.parent.iterdir()) == []
 
 
+@posix
+def test_an_export_to_a_full_disk_says_so_once_and_leaves_nothing(model_folder, tmp_path):
+    sy.train(model_folder, None, ROWS, max_steps=1, out=tmp_path / "run", progress=False)
+    out = tmp_path / "exports" / "model"
+    child = Child(trials.with_file_limit, 20_000, "export", tmp_path / "run", "--out", out)
+    assert child.wait() == 2
+    assert child.output.count("cannot write to") == 1
+    assert list(out.parent.iterdir()) == []
+
+
 def test_two_runs_cannot_write_to_one_folder(train, command, tmp_path):
     first = Child(steelyard, *train("run", "--max-steps", 10**6))
     wait_for((tmp_path / "run" / "metrics.jsonl").exists)
