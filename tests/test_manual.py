@@ -194,6 +194,9 @@ def test_a_page_runs_on_the_real_models(page, command, tmp_path, monkeypatch):
 
     written = follow([page], command, small_enough)[page.name]
     assert all(path.stat().st_size for path in written if path.suffix in (".safetensors", ".html"))
+    for path in written:  # The models of all pages together would take about 20 GB.
+        if path.suffix == ".safetensors":
+            path.unlink()
 
 
 GAINS = {

@@ -120,7 +120,9 @@ def test_on_a_cpu_the_estimate_is_near_the_peak_of_the_process(flags, tmp_path):
     given = ["--model", tmp_path / "base", "--data", tmp_path / "rows.jsonl", "--batch-size", "8", *flags]
 
     def run(*arguments):
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
+        # A variable of the allocator would turn the command's own tuning off.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+        environment["CUDA_VISIBLE_DEVICES"] = "-1"
         command = [sys.executable, "-m", "steelyard", *arguments, *given]
         return subprocess.run(command, env=environment, check=True, capture_output=True).stdout
 

@@ -14,20 +14,18 @@ from tiny_tokenizers import tiny_tokenizer
 from trials import ROWS
 
 import steelyard as sy
-from steelyard.api import training
-from steelyard.cli import evaluate
 from steelyard.data.tokens.tokenize import ExampleTokenizer
 from steelyard.distributed import fsdp, liveness
 from steelyard.distributed.process_group import launched_ranks
 from steelyard.logging import recording_warnings
 from steelyard.model.loading import saving
-from steelyard.runs import checkpoint_files
+from steelyard.runs import checkpoint_files, saved_models
 from steelyard.settings.training import LoopSettings
 from steelyard.training.optim import MuonWithAdamW, build_optimizer
 from steelyard.training.output.loggers import RunLogger
 
 PHASES = {
-    "loading": (training, "load_weights"),
+    "loading": (saved_models, "load_weights"),
     "tokenising": (ExampleTokenizer, "__call__"),
     "logging": (RunLogger, "begin"),
     "checkpoint": (checkpoint_files, "checksum"),
@@ -121,7 +119,7 @@ def in_the_users_group():
 
 def frozen_command(*arguments):
     launched_ranks()
-    before(evaluate, "load_weights", once_on(1, freeze))
+    before(*PHASES["loading"], once_on(1, freeze))
     steelyard(*arguments, "--rank-timeout", "1s")
 
 
