@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from paths import ROOT
-from tiny import assert_same_gradients, dense_loss, gradients
+from tiny import assert_same_gradients, dense_loss, dense_weighted_logprobs, gradients
 from tiny_tokenizers import CHATML, weighted_runs
 from transformers import AutoConfig
 
@@ -29,16 +29,27 @@ ROWS = [
 ]
 
 
+def dense_default_loss(model, examples):
+    """By default, the tokens of the rejected answer share one probability, their geometric mean."""
+    *good, rejected = examples
+    good_weight = sum(sum(example.weights) for example in good)
+    bad_weight = -sum(rejected.weights)
+    probability = dense_weighted_logprobs(model, rejected).mean().exp()
+    total = good_weight * dense_loss(model, good) - bad_weight * (-probability).log1p()
+    return total / (good_weight + bad_weight)
+
+
+@pytest.mark.parametrize(("negatives", "dense"), [("auto", dense_default_loss), ("tokens", dense_loss)])
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_a_real_model_takes_the_fast_path_and_gives_its_own_gradients(name):
+def test_a_real_model_takes_the_fast_path_and_gives_its_own_gradients(name, negatives, dense):
     model, tokenizer = sy.load(name)
     examples = sy.encode(ROWS, tokenizer, model=model)
     assert weighted_runs(examples[0], tokenizer) == [
         (" Six threes make 18.", 1),
         (f"\n#### 18{tokenizer.eos_token}", 4),
     ]
-    actual = sy.loss(model, examples)
-    expected = dense_loss(model, examples)
+    actual = sy.loss(model, examples, negatives=negatives)
+    expected = dense(model, examples)
     assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
     assert_same_gradients(gradients(model, actual), gradients(model, expected), 1e-3)
 
