@@ -5,6 +5,8 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from peft import PromptTuningConfig, get_peft_model
 from tiny import ENCODER_DECODERS, source_inputs, tiny_model
 from tiny_tokenizers import tiny_tokenizer
@@ -107,6 +109,8 @@ def test_rules_on_lengths_and_tokens_hold_for_each_row_of_a_padded_batch(rules, 
     model = with_many_ends("llama").double()
     settings = {"max_new_tokens": 6, "num_beams": beams}
     prompts = [[11], [11, 12], [5, 6, 11], list(range(30, 39)), list(range(50, 62)), list(range(70, 90))]
+    if "sequence_bias" in rules and Version(transformers.__version__) < Version("5.27"):
+        prompts = prompts[2:]  # In 5.17, `model.generate` misses a sequence that begins with the whole prompt.
     without_rules = [generate_alone(model, tokenizer, prompt, **settings) for prompt in prompts]
     model.generation_config.update(**rules)
     expected = [generate_alone(model, tokenizer, prompt, **settings) for prompt in prompts]
