@@ -35,8 +35,12 @@ def load(tmp_path):
         options = {"max_seq_length": 48, "dtype": dtype, "load_in_4bit": load_in_4bit}
         model, tokenizer = FastLanguageModel.from_pretrained(str(folder), **options)
         model = FastLanguageModel.get_peft_model(model, r=4, **lora)
+        # Both matrices are drawn here, since Unsloth's own draw depends on the adapters that it made before.
+        torch.manual_seed(0)
         for name, parameter in model.named_parameters():
-            if "lora_B" in name:
+            if "lora_A" in name:
+                torch.nn.init.normal_(parameter, std=0.1)
+            elif "lora_B" in name:
                 torch.nn.init.normal_(parameter, std=0.05)
         plain = get_peft_model(plain, copy.deepcopy(model.peft_config["default"]))
         plain.load_state_dict({name: p for name, p in model.state_dict().items() if "lora" in name}, strict=False)
@@ -113,6 +117,8 @@ def test_generate(for_inference, num_beams, load, warned):
     if for_inference:
         FastLanguageModel.for_inference(model)
     settings = {"max_new_tokens": 6, "num_beams": num_beams}
+    # Steelyard also stops at the chat template's end marker.
+    plain.generation_config.eos_token_id = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<|im_end|>")]
     for prompts in (PROMPTS, [f"{'the cat is good ' * 3}{prompt}" for prompt in PROMPTS]):
         expected = []
         for prompt in prompts:
