@@ -7,10 +7,12 @@ import pytest
 import torch
 from paths import STORED
 from peft import LoraConfig, get_peft_model
+from tiny import dense_loss
 from transformers import TrainingArguments
 from trials import weights_of
 
 import steelyard as sy
+from steelyard import devices
 from steelyard.hf import WeightedTrainer
 
 ROWS = [{"q": "the cat" + " is" * n, "a": "good" + " one" * (n % 3)} for n in range(8)]
@@ -85,6 +87,31 @@ def test_new_rows_need_no_further_arguments(trained):
     assert sy.generate(trained.out, None, chats) == expected
     assert sy.predict(trained.out, None, NEW, max_new_tokens=1)[0]["output_tokens"] == 1
     assert "two the cat" in str(sy.inspect(ROWS, trained.out, progress=False))
+
+
+def test_encoded_examples_are_scored_as_they_are_and_not_through_the_runs_templates(trained):
+    examples = [sy.Example([5, 6, 7, 8], [0, 0, 1, 1], meta=meta) for meta in ({}, ROWS[0])]
+    expected = dense_loss(trained.model.eval(), examples[:1]).item()
+    for example in examples:
+        (row,) = sy.score(trained.out, None, [example])
+        assert row["token_ids"] == [7, 8]
+        assert row["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_run_in_fp32_is_loaded_in_fp32_on_a_device_with_bf16(trained, monkeypatch):
+    monkeypatch.setattr(devices, "has_native_bf16", lambda _: True)
+
+    def dtypes(**settings):
+        return {weight.dtype for weight in sy.load(trained.out, lora=2, **settings)[0].parameters()}
+
+    assert dtypes() == {torch.float32}
+    assert torch.bfloat16 in dtypes(precision="auto")
+
+
+@pytest.mark.parametrize("function", [sy.generate, sy.predict, sy.sample, sy.score_choices])
+def test_a_model_object_needs_its_tokenizer(function, model):
+    with pytest.raises(sy.SteelyardError, match=r"tokenizer is None.*Pass the model's tokenizer"):
+        function(model, None, [{"prompt": "one"}])
 
 
 def test_a_choice_that_the_run_does_not_have_is_explained(trained, model_folder, model, tokenizer):

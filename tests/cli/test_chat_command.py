@@ -47,6 +47,7 @@ def test_a_conversation_has_the_runs_system_message_and_its_history(chat, model_
     second = plain_reply(tmp_path / "model", history)
     output = chat("the cat\nis\\\ngood\n/reset\nthe cat\n/exit\nmore\n", tmp_path)
     assert output == printable_lines(f"{first}\n{second}\n{first}\n")
+    assert chat("one\n", tmp_path, "--no-chat") == printable_lines(plain_reply(tmp_path / "model", "one") + "\n")
 
 
 def test_a_template_is_filled_with_a_line_for_each_column(chat, model_folder, tmp_path):

@@ -54,7 +54,7 @@ def test_eval_gives_the_runs_own_figures(flags, trained, command):
     assert status == 0
     for name in ("holdout/loss", "val/loss"):
         assert json.loads(out)[name] == pytest.approx(expected[name], rel=1e-5)
-    assert "got its set in_memory from Python" in notes
+    assert "in_memory is left out, since the run got it from Python" in notes
 
 
 def test_another_model_is_compared_on_the_runs_sets(trained, command, model_folder):
@@ -151,3 +151,19 @@ def test_a_mistyped_or_moved_run_is_explained(run, command, tmp_path):
     assert command("export", "--out", tmp_path / "out", run())[0] == 0
     assert "holdout/loss" in command("eval", run(evals={}) / "config.yaml")[1]
     assert "is gone. Name the rows with --eval" in command("eval", run(evals={"a": str(tmp_path / "a.jsonl")}))[2]
+
+
+def test_the_holdout_of_a_run_that_did_not_sample_can_be_sampled(trained):
+    held = lines_of((trained.out / "evals" / "holdout" / "step-000000.jsonl").read_text())
+    graded = []
+
+    def grade(row, text):
+        graded.append(row["q"])
+        return len(text)
+
+    sampling = {"samples": 2, "reward": grade, "avoid": "a", "max_new_tokens": 3}
+    metrics = sy.evaluate(trained.out, None, None, **sampling)
+    assert set(graded) == {row["q"] for row in held + ROWS[:2]}
+    expected = sy.evaluate(trained.out, None, {"a": [{"q": row["q"]} for row in held]}, **sampling)
+    for name in ("reward", "avoid_rate"):
+        assert metrics[f"holdout/{name}"] == expected[f"a/{name}"]

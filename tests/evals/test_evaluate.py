@@ -263,3 +263,11 @@ def test_several_contexts_with_one_continuation(row, model, tokenizer):
     after_shot = [each | {"query": shot + each["query"].replace("cat", "dog")} for each in apart]
     expected = [scores[0] for scores in sy.score_choices(model, tokenizer, after_shot)]
     assert sy.score_choices(model, tokenizer, [row, other], shots=1) == [pytest.approx(expected)]
+
+
+def test_the_warning_of_rows_without_weight_counts_rows_and_not_examples(model, tokenizer, warned):
+    # The rejected answer is the start of the chosen one, so none of its tokens is penalised.
+    pair = {"prompt": "football", "chosen": " is good the cat", "rejected": " is good"}
+    unweighted = {"prompt": "one", "completion": " two", "weight": 0}
+    sy.evaluate(model, tokenizer, {"a": [pair, unweighted]})
+    assert any("has 1 row with no weight" in warning for warning in warned)

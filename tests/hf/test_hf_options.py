@@ -170,6 +170,23 @@ def test_a_term_times_the_share_counts_once_in_a_step(batch, accumulation, token
     assert "adds a term" not in caplog.text
 
 
+@pytest.mark.parametrize("settings", [{"negatives": "contrast"}, {}, {"objective": "dpo"}, {"objective": "kto"}])
+@pytest.mark.partly_slow(quick=1)
+def test_the_shares_of_a_step_add_up_to_one_under_every_objective(settings, model, tokenizer, tmp_path):
+    shares = []
+
+    class Mine(WeightedTrainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            shares.append(inputs["share"])
+            return super().compute_loss(model, inputs, **kwargs)
+
+    rows = [{"prompt": prompt, "chosen": " good", "rejected": " one two"} for prompt in ("the cat is", "football")]
+    changes = {"per_device_train_batch_size": 4, "max_steps": 1}
+    steps_without_updates(tmp_path, model, tokenizer, rows, changes, settings | {"micro_batch_tokens": 4}, Mine)
+    assert len(shares) > 1
+    assert sum(shares) == pytest.approx(1)
+
+
 @pytest.mark.parametrize(
     ("change", "changes", "settings", "warns"),
     [

@@ -101,7 +101,27 @@ def test_the_commands_take_prompts(command, model_folder, jsonl, tmp_path):
     ):
         status, output, error = command(*words)
         assert status == 0, error
-    assert ("holdout/avoid_rate" in output, "reward is code, and is left out" in error) == (True, True)
+    assert ("holdout/avoid_rate" in output, "reward function is not run" in error) == (True, True)
+
+
+@pytest.mark.parametrize("grading", [{"avoid": "a"}, {"reward": lambda row, text: len(text)}], ids=["avoid", "reward"])
+def test_the_holdout_is_found_again_with_other_settings_but_not_in_changed_data(grading, model_folder, jsonl, tmp_path):
+    rows = [{"prompt": prompt} for prompt in PROMPTS]
+    out = tmp_path / "run"
+    sy.train(model_folder, None, jsonl(rows), holdout=0.5, max_steps=1, max_new_tokens=3, out=out, **grading)
+    held = [json.loads(line)["prompt"] for line in (out / "evals/holdout/step-000000.jsonl").read_text().splitlines()]
+    predicted = sy.predict(out, None, None, max_new_tokens=5)
+    assert [row["prompt"] for row in predicted] == held
+    assert "holdout/avoid_rate" in sy.evaluate(out, None, None, max_new_tokens=5, avoid="b")
+    jsonl([*rows[1:], {"prompt": "three"}])
+    with pytest.raises(sy.SteelyardError, match="its holdout cannot be found"):
+        sy.evaluate(out, None, None)
+
+
+def test_max_steps_must_leave_a_step_for_every_round():
+    with pytest.raises(sy.SteelyardError, match=r"leaves the last of the 3 rounds no step\. Set it to 6"):
+        run(rounds=3, max_steps=4)
+    assert [line["round"] for line in run(rounds=3, max_steps=5).history] == [1, 1, 2, 2, 3]
 
 
 @pytest.mark.parametrize(

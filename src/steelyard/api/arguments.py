@@ -87,6 +87,8 @@ class ModelArguments:
         config = self.origin.config
         if self.origin.brings_settings:
             self.inherited = inherited_settings(config, kind, self.given, new_rows=rows is not None, predicts=predicts)
+            if is_encoded(rows):  # examples have no columns to fill a template from
+                without = (*without, *TEMPLATES, "label_names")
             for name in without:
                 self.inherited.pop(name, None)
             if self.saved is None:  # whoever loaded the model has chosen its precision

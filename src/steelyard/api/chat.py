@@ -43,7 +43,7 @@ class Chat:
             had_no_chats = systems == []
             uses_template = has_template and not had_no_chats
         self.is_conversation = bool(uses_template) and settings.prompt is None and settings.label_column is None
-        if system is None and systems and len(systems) == 1:
+        if system is None and uses_template and systems and len(systems) == 1:
             system = systems[0]
         if system and not uses_template:
             raise SteelyardError("system needs a chat template, and this model is prompted without one. Set chat.")

@@ -21,12 +21,15 @@ def load(name: str | os.PathLike[str], **settings: Any) -> tuple[Any, Any]:
         name: A hub name, or the folder of a model, an adapter, a run or a checkpoint.
         **settings: `lora`, `lora_alpha`, `lora_dropout`, `lora_targets`, `dora`, `seed`, `quantize`, `add_tokens`,
             `precision`, `trust_remote_code`. Weights are fp32, except that a frozen base model is held in `precision`.
+            A run that was trained in fp32 is loaded in fp32 by default.
             For a run, `best=True` loads its best model and `step=200` loads a checkpoint, instead of its final model.
 
     Returns:
         `(model, tokenizer)`. The model is a `PeftModel` if `lora` is set or `name` is an adapter.
     """
     saved = saved_model(name, settings)
+    if saved.origin.brings_settings and saved.origin.config.get("precision") == "fp32":
+        settings.setdefault("precision", "fp32")  # otherwise `auto` might round the base of the run's adapter
     checked = parse(ModelSettings, settings)
     _, tokenizer = saved.config_and_tokenizer(checked)
     new_tokens = add_tokens(tokenizer, checked.add_tokens)

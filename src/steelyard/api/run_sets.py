@@ -1,5 +1,7 @@
 """Rebuilds the evaluation sets of a finished run, including its holdout."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from steelyard.data.readers.mixture import named_sets
@@ -16,7 +18,10 @@ from steelyard.settings.evaluation import EvalSetSettings, EvaluateSettings
 from steelyard.settings.hints import current_syntax
 from steelyard.settings.model import OTHER_MODELS
 from steelyard.settings.training import TrainSettings
+from steelyard.training.data.encoding import encode_sets
+from steelyard.training.data.prompts import TrainingPrompts
 from steelyard.training.data.train_data import TrainData
+from steelyard.training.resuming.identity import has_same_prompts
 
 
 def recorded_sets(run_config: dict[str, Any]) -> dict[str, Any]:
@@ -26,7 +31,7 @@ def recorded_sets(run_config: dict[str, Any]) -> dict[str, Any]:
         if _is_recorded(given):
             evals[name] = given
         else:
-            warn_once(f"The run got its set {name} from Python, and has no file of it. Give its rows to evaluate it.")
+            warn_once(f"The set {name} is left out, since the run got it from Python. To evaluate it, pass its rows.")
     return evals
 
 
@@ -76,13 +81,27 @@ def _holdouts(run: RunFolder, given: EvaluateSettings, tokenizer: Any, config: A
     for name in DataSettings.model_fields.keys() - {"split"}:
         if getattr(given, name) != getattr(settings, name):
             warn_once(f"{name} does not apply to the holdout, which is made as the run made it.")
-    try:
-        with temporarily(resuming, True):  # the run has already trained on this data, so skip the checks for new runs
-            train_data = TrainData(data, None, tokenizer, config, settings)
-    except SteelyardError as error:
-        raise SteelyardError(f"The run's data cannot be read again. {_give_rows()}\n{error}") from error
+    if run_config.get("rounds"):  # only a run that trained on its own samples records this
+        with _reading_again():
+            prompts = TrainingPrompts(data, tokenizer, config, parse(TrainSettings, known | {"eval_train": False}))
+        if not has_same_prompts(run.overview.get("identity", {}), prompts):
+            raise _changed_data(prompts.name)
+        return prepare_eval_sets(prompts.evals, tokenizer, config, settings)
+    with _reading_again():
+        # With the rows encoded first, `samples` and `avoid` apply to the holdout alone.
+        encoded = encode_sets(data, tokenizer, config, settings)
+        train_data = TrainData(data, None, tokenizer, config, settings, encoded)
     _check_same_rows(train_data, run.overview)
     return train_data.eval_sets
+
+
+@contextmanager
+def _reading_again() -> Iterator[None]:
+    try:
+        with temporarily(resuming, True):  # the run has already trained on this data, so skip the checks for new runs
+            yield
+    except SteelyardError as error:
+        raise SteelyardError(f"The run's data cannot be read again. {_give_rows()}\n{error}") from error
 
 
 def _check_same_rows(train_data: TrainData, overview: dict[str, Any]) -> None:
@@ -94,11 +113,15 @@ def _check_same_rows(train_data: TrainData, overview: dict[str, Any]) -> None:
             recorded = overview.get("data", {}).get(name, {})
             is_same = recorded.get("trained on") == summary_facts(train_data.summaries[name])["trained on"]
         if not is_same:
-            raise SteelyardError(
-                f"The set {name} does not give the tokens that the run trained on, so its holdout cannot be found. "
-                "Restore the data and use a model with the run's tokenizer, or give other rows. If an earlier "
-                "release made the run, CHANGELOG.md says which data is now read differently."
-            )
+            raise _changed_data(name)
+
+
+def _changed_data(name: str) -> SteelyardError:
+    return SteelyardError(
+        f"The set {name} does not give the tokens that the run trained on, so its holdout cannot be found. "
+        "Restore the data and use a model with the run's tokenizer, or give other rows. If an earlier "
+        "release made the run, CHANGELOG.md says which data is now read differently."
+    )
 
 
 def _is_recorded(given: Any) -> bool:

@@ -94,6 +94,8 @@ def key_of(data_reader: DataReader, tokenizer: Any, config: Any, settings: DataS
 
 
 def check_tokenizer(tokenizer: Any) -> None:
+    if tokenizer is None:
+        raise SteelyardError("The tokenizer is None. Pass the model's tokenizer.")
     if not hasattr(tokenizer, "eos_token_id"):
         raise SteelyardError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
 

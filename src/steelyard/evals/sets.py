@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.data.encode import examples_of, is_encoded
+from steelyard.data.encode import check_tokenizer, examples_of, is_encoded
 from steelyard.data.prompts import row_of_example
 from steelyard.data.readers.digest import digest_of
 from steelyard.data.readers.mixture import data_sets, set_spec
@@ -137,6 +137,7 @@ def eval_set_from_training(
 
 def read_eval_data(name: str, data: Any, settings: EvalSetSettings, tokenizer: Any, config: Any, seed: int) -> EvalData:
     """Reads the rows into memory, since the data may be an iterator that can be read only once."""
+    check_tokenizer(tokenizer)
     if is_encoded(data):
 
         def read_rows(_: Any) -> Iterator[Row]:

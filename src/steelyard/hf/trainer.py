@@ -232,10 +232,10 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
             self._checking_override(accumulates),
         ):
             for number, micro_batch in enumerate(micro_batches, start=1):
-                micro_tokens = sum(len(batch.targets.target) for batch in micro_batch)
+                num_targets = sum(len(batch.targets.target) for batch in micro_batch)
                 micro_inputs = {
                     "examples": [inputs["examples"][index] for index in example_indices(micro_batch)],
-                    "share": self.args.world_size * micro_tokens / tokens,
+                    "share": self.args.world_size * num_targets / work.denominators["targets"],
                     "work": replace(work, micro_batch=micro_batch, losses=[]),
                 }
                 # Under FSDP, a pass without synchronisation would keep whole gradients.

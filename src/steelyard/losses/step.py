@@ -49,7 +49,7 @@ class StepLoss:
     """Splits a step's examples into micro-batches, and computes the objective's loss on each.
 
     Attributes:
-        rows: The examples, shifted so that each position has the token that it predicts.
+        shifted: The examples, shifted so that each position has the token that it predicts.
         groups: The shifted examples, in lists that must each stay in one micro-batch.
         denominators: Sums over these examples. If a step spans ranks or calls, add them up for `__call__`.
     """
@@ -80,6 +80,7 @@ class StepLoss:
         if self._anchor:
             self.denominators["anchor_weight"] = token_denominators(examples)["weight"]
         self.shifted = shifted_examples(model, self.objective.examples, self.paths)
+        self.denominators["targets"] = sum(len(example.target) for example in self.shifted)
         self.groups: list[list[ShiftedExample]] = []
         for members in group_members(examples):
             group = [self.shifted[index] for index in members]

@@ -81,7 +81,10 @@ class RunFolder:
         return self.path / name if (self.path / name).is_dir() else None
 
     def checkpoint_steps(self) -> list[int]:
-        names = (_CHECKPOINT.fullmatch(path.name) for path in self.path.glob("checkpoints/step-*"))
+        return self._steps_in("checkpoints")
+
+    def _steps_in(self, subfolder: str) -> list[int]:
+        names = (_CHECKPOINT.fullmatch(path.name) for path in self.path.glob(f"{subfolder}/step-*"))
         return sorted(int(match[1]) for match in names if match)
 
     def checkpoint_path(self, step: int) -> Path:
@@ -110,7 +113,7 @@ class RunFolder:
             return earlier
         if step in self.checkpoint_steps():
             return self.checkpoint_path(step)
-        kept = sorted({*self.checkpoint_steps(), *self._saved_steps().values()})
+        kept = sorted({*self.checkpoint_steps(), *self._steps_in(EARLIER_MODELS), *self._saved_steps().values()})
         remedy = f"It has those of steps {', '.join(map(str, kept))}. " if kept else ""
         raise SteelyardError(
             f"step: the run in {self.name} has no model of step {step}. {remedy}"

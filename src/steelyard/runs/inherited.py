@@ -31,9 +31,9 @@ def inherited_settings(
     values = dict(config)
     dropped = set(_NEVER_INHERITED)
     if values.get("code") and "metrics" not in given and not (new_rows and predicts):
-        warn(f"The run's metric {values['code'][0]} is code, and is left out. To run it, give it in metrics.")
+        warn(f"The run's metric function {values['code'][0]} is not run by default. To run it, add it to metrics.")
     if values.get("has_grader") and "reward" not in given and not predicts:
-        warn("The run's reward is code, and is left out. To run it, give it in reward.")
+        warn("The run's reward function is not run by default. To run it, set reward.")
     if new_rows:
         dropped.update(_NOT_FOR_NEW_ROWS)
         values |= settings_of_lone_set(config, given)

@@ -237,7 +237,12 @@ class TrainStep:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            remedy = "use more GPUs" if self.sharded else "set optimizer to adamw_8bit"
+            if self.sharded:
+                remedy = "use more GPUs"
+            elif self.settings.optimizer == "adamw_8bit":
+                remedy = "use a smaller model"
+            else:
+                remedy = "set optimizer to adamw_8bit"
             raise SteelyardError(f"The optimizer does not fit in memory. Set lora, or {remedy}.") from None
         state.steps_at_scale += 1
         if self.settings.precision == "fp16" and state.steps_at_scale >= _STEPS_TO_DOUBLE_SCALE:

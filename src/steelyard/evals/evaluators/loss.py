@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steelyard.colours import token_texts
+from steelyard.data.groups.ids import any_in_group
 from steelyard.data.store.schema import MAX_PARTS
 from steelyard.data.store.table import (
     Examples,
@@ -66,8 +67,9 @@ class LossEvaluator(Evaluator):
         self._with_details = data.settings.token_details
         self._with_places = data.encoded is not None  # tokenised data lacks the text that would identify a row
         columns = columns_of(self.examples)
-        unweighted = int((columns["top_weight"] == 0).sum())
-        if unweighted == len(self.examples):
+        is_in_weighted_row = any_in_group(columns["top_weight"] > 0, columns["row"])
+        unweighted = len(np.unique(columns["row"][~is_in_weighted_row]))
+        if not is_in_weighted_row.any():
             raise SteelyardError("No row has a weighted token, so there is no loss. Check the weights and max_length.")
         if unweighted:
             warn(f"Evaluation set {data.name} has {counted(unweighted, 'row')} with no weight, and so with no loss.")

@@ -1,6 +1,7 @@
 """The prompts of a run that trains on its own samples."""
 
-from typing import Any
+import math
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -75,8 +76,6 @@ class TrainingPrompts:
         _check_settings(settings, len(sets))
         self.name, given = next(iter(sets.items()))
         spec = set_spec(self.name, given, settings, EvalSetSettings)
-        if not spec.settings.has_grader:
-            raise SteelyardError("Training on samples needs a way to grade them. Set reward, avoid or avoid_repeats.")
         self.samples = spec.settings.samples or DEFAULT_SAMPLES
         self.settings = settings.model_copy(update=dict(spec.settings))
         self._tokenizer = tokenizer
@@ -100,12 +99,26 @@ class TrainingPrompts:
         if settings.eval_train:
             self.evals["train"] = overrides | {"data": eval_data.reader.holding(rows)}
         self.rows = SampleRows(self.sampler)
-        self._check_answers_are_not_wanted(spec.settings)
 
     @property
     def num_answers(self) -> int:
         """The number of answers that are sampled in each round."""
         return len(self.sampler.prompts.examples) * self.samples
+
+    def check_for_training(self) -> None:
+        """Checks what only training needs. A finished run's prompts are also read again, to find its holdout."""
+        settings = self.settings
+        if not settings.has_grader:
+            raise SteelyardError("Training on samples needs a way to grade them. Set reward, avoid or avoid_repeats.")
+        if not any(self.sampler.prompts.references):
+            return
+        if settings.samples is None and settings.rounds is None:
+            raise SteelyardError(
+                "The training rows have answers, but with reward or avoid a run trains on its own samples instead. "
+                "If that is meant, set samples. To train on the answers, give these settings to an evaluation set."
+            )
+        if settings.reward is None:
+            warn("The training rows' own answers are not trained on, since the run samples its answers.")
 
     def describe(self) -> str:
         prompts = counted(len(self.sampler.prompts.examples), "prompt")
@@ -150,27 +163,23 @@ class TrainingPrompts:
         held = {place_of(examples, index) for index in held_indices.tolist()}
         return [row for row in rows if row.place not in held], [row for row in rows if row.place in held]
 
-    def _check_answers_are_not_wanted(self, given: EvalSetSettings) -> None:
-        if not any(self.sampler.prompts.references):
-            return
-        if given.samples is None and self.settings.rounds is None:
-            raise SteelyardError(
-                "The training rows have answers, but with reward or avoid a run trains on its own samples instead. "
-                "If that is meant, set samples. To train on the answers, give these settings to an evaluation set."
-            )
-        if given.reward is None:
-            warn("The training rows' own answers are not trained on, since the run samples its answers.")
-
 
 def _check_settings(settings: TrainSettings, num_sets: int) -> None:
-    obstacles = {
-        "several training sets. Make them one, as a list of files or of rows": num_sets > 1,
-        "stream. Leave that out, and set max_rows": settings.stream,
-        "the objective choices. Leave that out": trains_questions(settings),
-        "the objective distill. Call sample, and distil on its good rows": objective_class(settings).uses_teacher,
-    }
-    for obstacle, is_present in obstacles.items():
-        if is_present:
-            raise SteelyardError(f"Training on samples does not work with {obstacle}.")
-    if settings.max_steps and settings.max_steps < (settings.rounds or 1):
-        raise SteelyardError("max_steps counts the steps of all rounds, and leaves some without any. Raise it.")
+    def refuse(obstacle: str, remedy: str) -> NoReturn:
+        raise SteelyardError(f"Training on samples does not work with {obstacle}. {remedy}")
+
+    if num_sets > 1:
+        refuse("several training sets", "Make them one, as a list of files or of rows.")
+    if settings.stream:
+        refuse("stream", "Leave that out, and set max_rows.")
+    if trains_questions(settings):
+        refuse("the objective choices", "Leave that out.")
+    if objective_class(settings).uses_teacher:
+        refuse("the objective distill", "Call sample, and distil on its good rows.")
+    if settings.max_steps and settings.rounds:
+        steps_per_round = math.ceil(settings.max_steps / settings.rounds)
+        if steps_per_round * (settings.rounds - 1) >= settings.max_steps:
+            raise SteelyardError(
+                f"max_steps is shared by all rounds, and {settings.max_steps} leaves the last of the {settings.rounds} "
+                f"rounds no step. Set it to {steps_per_round * settings.rounds}, or another multiple of rounds."
+            )

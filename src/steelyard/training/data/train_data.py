@@ -62,17 +62,18 @@ class TrainData:
         *,
         evaluates_later: bool = False,
     ) -> None:
-        """`encoded` is the result of `encode_sets`, if the caller already has it. A sweep passes `reused`.
+        """`encoded` is the result of `encode_sets`, if the caller already has it. Nothing is then sampled or streamed.
 
-        A Trainer passes `evaluates_later`, since it has evaluation sets of its own.
+        A sweep passes `reused`. A Trainer passes `evaluates_later`, since it has evaluation sets of its own.
         """
         check_keep_tokens(settings)
         given = named_sets(data)
         stream = None
         is_mixture = len(given) > 1
         self.rounds: Rounds | None = None
-        if samples_its_data(data, settings):
+        if samples_its_data(data, settings) and not encoded:
             prompts = TrainingPrompts(data, tokenizer, config, settings)
+            prompts.check_for_training()
             self.rounds = Rounds(prompts, ranks)
             encoded = {prompts.name: prompts.stand_ins()}
             evals = _with_sets(evals, prompts.evals)

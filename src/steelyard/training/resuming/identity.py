@@ -26,6 +26,7 @@ from steelyard.settings.data import DataSettings
 from steelyard.settings.evaluation import GenerateSettings, SampleSettings
 from steelyard.settings.functions import without_folders
 from steelyard.settings.training import TrainSettings
+from steelyard.training.data.prompts import TrainingPrompts
 from steelyard.training.data.train_data import TrainData
 
 # These settings affect only time, memory or files, or else a fingerprint already covers their effect.
@@ -37,6 +38,7 @@ _UNCOMPARED_SETTINGS = {
     *("reward", "add_tokens"),
 }
 LENGTH_SETTINGS = ("epochs", "max_steps", "rounds", "patience")  # a run may be made longer
+_PROMPTS = "the set of prompts"  # a key of the fingerprints
 _SAMPLING_SETTINGS = {*SampleSettings.model_fields, *GenerateSettings.model_fields} - {"reward"}
 _UNCOMPARED_CONFIG = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 
@@ -54,7 +56,7 @@ def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings
     if rounds := train_data.rounds:
         sampler = rounds.prompts.sampler
         fingerprints = {
-            "the set of prompts": [fingerprint_of(sampler.prompts.examples), rounds.prompts.digest],
+            _PROMPTS: _prompts_fingerprint(rounds.prompts),
             "the number of steps in a round": rounds.steps_per_round,
             "the set's sampling": sampler.settings.model_dump(mode="json", include=_SAMPLING_SETTINGS),
         }
@@ -78,6 +80,15 @@ def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings
         "frozen_weights": None if has_adapter(model) else frozen_weights_fingerprint(model, trained),
         "functions": _function_digests(train_data, settings),
     }
+
+
+def has_same_prompts(identity: Mapping[str, Any], prompts: TrainingPrompts) -> bool:
+    """Tells whether a run with this identity sampled its answers for these prompts."""
+    return bool(identity.get("fingerprints", {}).get(_PROMPTS) == _prompts_fingerprint(prompts))
+
+
+def _prompts_fingerprint(prompts: TrainingPrompts) -> list[Any]:
+    return [fingerprint_of(prompts.sampler.prompts.examples), prompts.digest]
 
 
 def _function_digests(train_data: TrainData, settings: TrainSettings) -> dict[str, list[str]]:
