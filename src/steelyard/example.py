@@ -43,10 +43,10 @@ class Example:
     global_attention_mask: list[int] | None = None
 
     def __post_init__(self) -> None:
-        self.tokens = _token_ids(self.tokens, "tokens")
+        self.tokens = token_ids(self.tokens, "tokens")
         self.weights = _numbers(self.weights, float, "weights", "numbers")
         if self.source is not None:
-            self.source = _token_ids(self.source, "source")
+            self.source = token_ids(self.source, "source")
             if not self.source:
                 raise SteelyardError("source is empty. Give the encoder at least one token.")
         for name, values in source_inputs_of(self).items():
@@ -162,7 +162,7 @@ def _source_mask(values: Any, name: str, length: int) -> list[int]:
     return list(map(int, mask))
 
 
-def _token_ids(values: Iterable[Any], name: str) -> list[int]:
+def token_ids(values: Iterable[Any], name: str) -> list[int]:
     ids = _numbers(values, operator.index, name, "whole numbers")
     if ids and max(ids) >= 2**31:
         raise SteelyardError(f"{name} holds {max(ids)}, which is no token id. Give the ids that the tokenizer made.")
@@ -180,3 +180,10 @@ def _numbers(values: Any, convert: Callable[[Any], Number], name: str, kind: str
         return list(map(convert, values))
     except (TypeError, ValueError, OverflowError):
         raise SteelyardError(f"{name} must be a flat list of {kind}.") from None
+
+
+def shared_length(first: Ints, second: Ints) -> int:
+    """Returns the length of the two sequences' common prefix."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length

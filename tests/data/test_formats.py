@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import tiny_model
 from tiny_tokenizers import runs, tiny_tokenizer, weighted_runs
+from transformers import T5Config
 
 import steelyard as sy
 from steelyard.data.readers.mixture import named_sets
@@ -137,6 +138,9 @@ def test_rules_and_spans_multiply_weighted_text_only(trained, caplog):
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, {}, "unshifted"),
         ({"input_ids": [1, 2], "weights": [1]}, {}, "1 items for 2 input_ids"),
         ({"input_ids": [1, 5000]}, {}, "holds 5000"),
+        ({"input_ids": [1, -1]}, {}, "input_ids holds -1"),
+        ({"input_ids": [5, 6], "labels": [5, -1]}, {"model": T5Config()}, "labels holds -1"),
+        ({"input_ids": [5, -1], "labels": [5, 6]}, {"model": T5Config()}, "input_ids holds -1"),
         ({"hyp": "a"}, {"completion": "{hypo}"}, "Did you mean 'hyp'"),
         ({"a": "b"}, {"completion": "{a.__class__}"}, "has no '__class__'"),
         ({"a": None}, {"completion": "{a}"}, "a is missing or null"),

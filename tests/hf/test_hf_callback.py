@@ -233,7 +233,8 @@ def test_it_says_when_it_will_run(changes, settings, schedule, model, tokenizer,
 
 
 def test_a_set_has_the_same_names_and_start_wherever_it_is_evaluated(model, tokenizer, tmp_path):
-    loop = sy.train(copy.deepcopy(model), tokenizer, TEXTS[:2], evals={"w": TEXTS}, progress=False).history[0]
+    settings = {"evals": {"w": TEXTS}, "precision": "fp32", "progress": False}
+    loop = sy.train(copy.deepcopy(model), tokenizer, TEXTS[:2], **settings).history[0]
     expected = {name.removeprefix("w/"): value for name, value in loop.items() if name.startswith("w/")}
     args = arguments(tmp_path, eval_strategy="steps", eval_steps=2, metric_for_best_model="eval_w_perplexity")
     trainer = WeightedTrainer(model, args, None, TEXTS[:6], {"w": TEXTS, "both": TEXTS}, tokenizer)

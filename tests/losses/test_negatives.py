@@ -126,7 +126,8 @@ def test_the_answers_to_a_prompt_stay_in_one_pass_and_share_it(model, tokenizer)
     passes = []
     fast_paths_for(model)
     model.model.embed_tokens.register_forward_hook(lambda _, args, __: passes.append(args[0].numel()))
-    history = sy.train(model, tokenizer, sets, negatives="contrast", batch_size=6, micro_batch_tokens=1).history
+    settings = {"negatives": "contrast", "batch_size": 6, "micro_batch_tokens": 1, "precision": "fp32"}
+    history = sy.train(model, tokenizer, sets, **settings).history
     assert [line["negative_tokens"] for line in history] == [4, 4, 2]
     # The first and the last pass measure what the negatives did.
     assert passes[1:-1] == [len(tokenizer(rows[0]["prompt"]).input_ids) + 3] * 5

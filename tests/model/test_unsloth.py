@@ -85,7 +85,7 @@ def test_train(kind, dtype, objective, tokenizer):
     data = pairs if objective == "dpo" else random_examples(0, count=4)
     settings = {"objective": objective, "batch_size": 2, "lr": 1e-3, "warmup": 0, "progress": False}
     actual = sy.train(model, tokenizer, data, precision=PRECISIONS[dtype], **settings).history
-    expected = sy.train(plain, tokenizer, data, **settings).history
+    expected = sy.train(plain, tokenizer, data, precision="fp32", **settings).history
     for name in ("loss", "grad_norm"):
         values = [[line[name] for line in history if name in line] for history in (actual, expected)]
         assert values[0]
@@ -170,7 +170,7 @@ def test_every_call_truncates_at_max_seq_length(tokenizer, tmp_path):
     losses.append(sy.evaluate(model, tokenizer, {"a": rows})["a/loss"])
     texts = sy.generate(plain, tokenizer, rows, max_new_tokens=4, max_length=44)
     assert sy.generate(model, tokenizer, rows, max_new_tokens=4) == texts
-    losses.append(sy.train(model, tokenizer, rows, max_steps=1).metrics["loss"])
+    losses.append(sy.train(model, tokenizer, rows, max_steps=1, precision="fp32").metrics["loss"])
     assert losses == pytest.approx([expected] * 5, rel=1e-5)
 
 

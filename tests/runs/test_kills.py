@@ -105,7 +105,7 @@ def test_a_kill_at_any_moment_changes_nothing(scenario, every, train, tmp_path, 
 
 
 def test_the_best_model_can_be_loaded_at_any_moment_of_its_replacement(train, tmp_path, monkeypatch):
-    moments = moments_of(train, tmp_path / "run", monkeypatch)
+    moments = moments_of(lambda: train("--precision", "fp32"), tmp_path / "run", monkeypatch)
     being_removed = [path for path in moments if (path / "best.being-removed").exists()]
     between_renames = [path for path in being_removed if not (path / "best").exists()]
     assert between_renames

@@ -189,6 +189,7 @@ def resident_memory(steps):
 
     evals = {"val": ROWS, "text": {"data": ROWS[2:5], "metrics": "rouge", "max_new_tokens": 4}, "memory": megabytes}
     settings = {"max_steps": steps, "batch_size": 4, "eval_every": steps // 40, "progress": False}
+    settings["precision"] = "fp32"  # in bf16, oneDNN's cache of kernels grows until it reaches its own limit
     history = sy.train(tiny_model("gpt2", torch.float32), tiny_tokenizer(), ROWS, evals=evals, **settings).history
     return [line["memory/score"] for line in history if "memory/score" in line]
 

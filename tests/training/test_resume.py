@@ -122,6 +122,15 @@ def test_an_extended_run_equals_a_longer_one(given, lora, model_folder, jsonl, t
     assert (config["epochs"], config["model"]) == (2, model_folder)
 
 
+def test_the_model_from_before_an_extension_is_among_the_steps_to_choose_from(model_folder, jsonl, tmp_path):
+    out = tmp_path / "run"
+    sy.train(model_folder, None, jsonl(ROWS), out=out, max_steps=1, keep_checkpoints=1, **CONSTANT)
+    sy.train(out, None, None, out=out, resume=True, max_steps=2)
+    assert not (out / "checkpoints/step-000001").exists()
+    with pytest.raises(sy.SteelyardError, match="It has those of steps 1, 2"):
+        sy.load(out, step=9)
+
+
 def test_an_extension_follows_the_schedule_of_the_longer_run(tokenizer, tmp_path):
     rates = [line["lr"] for line in sy.train(fresh(), tokenizer, ROWS, max_steps=5, **USUAL).history]
     sy.train(fresh(), tokenizer, ROWS, max_steps=2, out=tmp_path, **USUAL)

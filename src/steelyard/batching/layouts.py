@@ -12,7 +12,7 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from steelyard.batching.targets import ShiftedExample, Targets
-from steelyard.example import Ints, Source
+from steelyard.example import Ints, Source, shared_length
 
 ShiftedExamples = Sequence[ShiftedExample]
 
@@ -230,13 +230,6 @@ LAYOUTS: dict[str, Layout] = {
     "packed_seq2seq": PackedSeq2SeqLayout(),
     "single": SingleLayout(),
 }
-
-
-def shared_length(first: Ints, second: Ints) -> int:
-    """Returns the length of the two sequences' common prefix."""
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
 
 
 def in_prefix_order(examples: ShiftedExamples) -> list[ShiftedExample]:

@@ -16,15 +16,21 @@ _M_TRIM_THRESHOLD = -1  # glibc's parameters of mallopt
 _M_MMAP_MAX = -4
 _HEAP_SLACK = 0.1  # freed memory may raise the peak by this fraction; the memory estimate assumes the same
 _HEAP_CHECK_SECONDS = 0.02
+# oneDNN, and torch around it, each cache a kernel for every shape of a CPU's matmuls. Almost every micro-batch has new
+# shapes, so their default of 1,024 kernels fills over 600 MB with kernels that are not used again.
+_KERNEL_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+_CACHED_KERNELS = 128
 
 
 def prepare_process() -> None:
-    """Quiets the libraries and tunes the allocator. Call it before importing transformers."""
+    """Quiets the libraries, and limits the memory that they keep. Call it before importing transformers."""
     if sys.stderr.isatty():
         sys.meta_path.insert(0, _WithoutTransformersBars())
     else:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    for name in _KERNEL_CACHE_VARIABLES:
+        os.environ.setdefault(name, str(_CACHED_KERNELS))
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         _reuse_freed_memory()
 

@@ -110,7 +110,7 @@ class QuestionEncoder:
         count = self.settings.shots
         others = [shot for shot in shots if replace(shot, gold=question.gold) != question]
         if others[:count] != shots[:count]:
-            self.warnings.add("A scored row is also among the shots, so that shot is left out for it.")
+            self.warnings.add("A scored row is also a few-shot row. It is left out of its own few-shot prompt.")
         return others[:count]
 
     def _examples(self, question: Question, shots: list[Question], row: Row) -> list[TokenizedExample]:

@@ -11,9 +11,8 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from steelyard.batching.layouts import shared_length
 from steelyard.data.store.table import Examples, arrays_of
-from steelyard.example import ExampleArrays, Ints
+from steelyard.example import ExampleArrays, Ints, shared_length
 from steelyard.logging import temporarily
 
 EXCERPT = "report_excerpt"  # the field of an evaluated row

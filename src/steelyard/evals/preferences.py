@@ -20,7 +20,7 @@ class Preferences:
     """Compares whole answers, so it needs the scores of `examples`, which have their full weights.
 
     Attributes:
-        reference: The reference model's log-probabilities for `examples`, in a run that has one and a `beta`.
+        reference_scores: The reference model's log-probabilities for `examples`. Only DPO and KTO fill it in.
     """
 
     def __init__(self, examples: Examples) -> None:

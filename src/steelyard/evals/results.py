@@ -32,7 +32,7 @@ class Evaluation:
     metrics_of: Callable[[Floats], dict[str, float]]  # takes `stats` summed over any rows
     row_results: Callable[[], Iterable[RowResult]]  # in the order of `stats`
     extra_metrics: dict[str, Any] = field(default_factory=dict)  # those that the sums cannot give, like `confusion`
-    samples: list[dict[str, Any]] = field(default_factory=list)  # the worst rows token by token, for the logger
+    token_maps: list[dict[str, Any]] = field(default_factory=list)  # the worst rows token by token, for the report
     example_indices: list[int] | None = None  # an example for each row of `stats`; by default each row's first example
 
     def metrics(self, group_by: str | None = None) -> dict[str, Any]:

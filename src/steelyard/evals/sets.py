@@ -239,7 +239,7 @@ def warn_of_unused_generation(
     others = [eval_set for eval_set in sets if not eval_set.generates]
     for name in (*GenerateSettings.model_fields, *SampleSettings.model_fields, "time_budget"):
         value = getattr(shared, name)
-        message = f"{name} has no effect on a set that does not generate. Give it metrics, such as rouge."
+        message = f"{name} has no effect on a set that generates no text. To generate, set metrics, as in rouge."
         is_given = value != EvalSetSettings.model_fields[name].get_default(call_default_factory=True)
         if is_given and len(others) == len(sets) and name not in inherited:
             warn(message)

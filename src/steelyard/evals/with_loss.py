@@ -54,7 +54,7 @@ class WithLoss(Evaluator):
                 yield fields, loss_results | results
             yield from losses.values()
 
-        return Evaluation(stats, metrics_of, row_results, other.extra_metrics, loss.samples)
+        return Evaluation(stats, metrics_of, row_results, other.extra_metrics, loss.token_maps)
 
 
 def needs_loss(name: str, settings: EvalSetSettings, best_metric: str | None) -> bool:

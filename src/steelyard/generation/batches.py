@@ -11,12 +11,12 @@ from itertools import chain
 import numpy as np
 from torch import nn
 
-from steelyard.batching.layouts import LONG_EXAMPLE_SLACK, prefix_key, shared_length
+from steelyard.batching.layouts import LONG_EXAMPLE_SLACK, prefix_key
 from steelyard.device_memory import trim_cache
 from steelyard.devices import has_cpu_kernels, input_device, mixed_precision, wider_than_fp16
 from steelyard.distributed import fsdp
 from steelyard.errors import SteelyardError
-from steelyard.example import Source
+from steelyard.example import Source, shared_length
 from steelyard.generation.decoders import (
     Decoder,
     DecoderChoice,

@@ -256,16 +256,21 @@ class UncachedDecoder(Decoder):
         return torch.stack([plain_logits(self.model, *sequence) for sequence in self.sequences])
 
 
-def plain_logits(model: nn.Module, prompt: Source, generated: list[int]) -> Tensor:
-    """Returns the next token's logits, `[vocabulary]`, from one forward pass without a KV cache."""
+def plain_inputs(model: nn.Module, prompt: Source, generated: Sequence[int]) -> dict[str, Tensor]:
+    """Returns the model's inputs for one prompt and the tokens after it, without a KV cache."""
     if introspect.has_encoder(model):
         inputs = encoder_inputs(model, collate_sources([prompt]))
         inputs["decoder_input_ids"] = np.array([[start_token(model), *generated]])
     else:
         tokens = np.array([[*prompt.tokens, *generated]])
         inputs = {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
-    tensors = {name: to_device(array, input_device(model), torch.long) for name, array in inputs.items()}
-    logits = logits_of(model, model(**tensors, use_cache=False, return_dict=True))
+    return {name: to_device(array, input_device(model), torch.long) for name, array in inputs.items()}
+
+
+def plain_logits(model: nn.Module, prompt: Source, generated: list[int]) -> Tensor:
+    """Returns the next token's logits, `[vocabulary]`, from one forward pass without a KV cache."""
+    inputs = plain_inputs(model, prompt, generated)
+    logits = logits_of(model, model(**inputs, use_cache=False, return_dict=True))
     check_length(logits.shape[1], inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1])
     return logits[0, -1].clone()
 

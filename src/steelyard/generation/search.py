@@ -64,12 +64,12 @@ class Search:
         num_beams = self.options["num_beams"]
         length = len(self.tokens) + 1
         running = []
-        for rank, (score, parent, token) in enumerate(candidates):
+        for position, (score, parent, token) in enumerate(candidates):
             beam = _Beam([*self.beams[parent].tokens, token], score, parent)
             is_last = length >= self.max_new_tokens or token in self.options.eos_tokens
             if not is_last and not self.stops.is_reached(beam.tokens):
                 running.append(beam)
-            elif rank < num_beams and (score > -np.inf or rank == 0):
+            elif position < num_beams and (score > -np.inf or position == 0):
                 self._ended.append(beam._replace(score=score / length ** self.options["length_penalty"]))
             if len(running) == num_beams:
                 break
@@ -77,8 +77,8 @@ class Search:
         if not running or self._is_done(running[0], length):
             self.output = self._output(self._ended[0].tokens)
         # The batch needs the same number of beams from each search, so beams that can never win fill the gaps.
-        template = running[0] if running else beam
-        spare = template._replace(score=-np.inf)
+        any_beam = running[0] if running else beam
+        spare = any_beam._replace(score=-np.inf)
         self.beams = running + [spare] * (num_beams - len(running))
 
     def output_so_far(self) -> Output:

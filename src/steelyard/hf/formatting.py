@@ -83,8 +83,8 @@ class RowFormatting:
         else:
             if self.expects_whole_chats and fields.has("messages", "conversations"):
                 warn_once(
-                    "Of a chat, only the assistant's turns are trained, where SFTTrainer would train all. Set "
-                    "assistant_only_loss=True to agree, or give the trainer prompt_weight=1 to train the others too."
+                    "Only the assistant's turns are trained, unlike in SFTTrainer. To hide this warning, set "
+                    "assistant_only_loss=True. To train all turns, give the trainer prompt_weight=1."
                 )
             return row
         used = {*format_fields(), plain_name(self.text_field or "text")}

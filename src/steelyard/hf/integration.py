@@ -15,7 +15,7 @@ from steelyard.model import introspect
 from steelyard.settings.data import DataSettings, ReadSettings
 from steelyard.settings.evaluation import ChoiceSettings
 
-MixinBase: Any = object  # so that a type checker allows what a mixin takes from the trainer after it
+MixinBase: Any = object  # typed as Any, so that a mixin may use the Trainer's attributes
 Callback = TypeVar("Callback", bound=TrainerCallback)
 
 # How the training set's files are read says nothing about other files.

@@ -117,8 +117,8 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
             self.steelyard_formatting = RowFormatting(function, self.args.dataset_text_field, whole_chats)
         elif sft.is_library_class(type(self.args)):
             warn(
-                f"Of {type(self.args).__name__}, only the fields of TrainingArguments apply. Give max_length and "
-                "other settings on data to the trainer itself, or derive it from WeightedLossMixin and SFTTrainer."
+                f"The fields that {type(self.args).__name__} adds to TrainingArguments are ignored. Give max_length "
+                "and other data settings to the trainer itself, or derive it from WeightedLossMixin and SFTTrainer."
             )
         checks.check_objective(self, given)
         if self.args.neftune_noise_alpha and needs_reference_model(given):
@@ -130,7 +130,7 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
 
         self.data_collator = feeding.collate
         # Either flag stops the Trainer from dividing the loss by the number of accumulation steps.
-        self.loss_is_scaled_for_ga = True  # newer than transformers 5.17
+        self.loss_is_scaled_for_ga = True  # only transformers after 5.17 reads this one
         self.model_accepts_loss_kwargs = True
         self._max_tokens: int | None = None
         self._is_prepared = False
@@ -165,7 +165,7 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
             flash.reporting_fallbacks(),
         ):
             self._compiles = self._patches.enter_context(options.without_neftune_and_compile(self))
-            if not self.is_fsdp_enabled:  # there only rank 0 may have the weights, until the model is sharded
+            if not self.is_fsdp_enabled:  # under FSDP, the other ranks may have no weights yet
                 self._prepare_data()
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         self._base_paths.restore()  # the Trainer has waited for its uploads
@@ -337,7 +337,7 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
         # The other objectives need the columns and groups of the training set, which an `Example` does not have.
         if not has_members:
             raise SteelyardError(
-                "This objective takes only batches of the trainer's train_dataset, as it collates them."
+                "With this objective, compute_loss takes only batches from trainer.get_train_dataloader()."
             )
         self._prepare_data()
         return self.train_dataset.arrays(batch["members"])

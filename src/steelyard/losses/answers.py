@@ -17,7 +17,7 @@ _ROWS_TO_FIND_LABEL = 1000
 
 
 class AnswerObjective(Objective):
-    """A loss with a term for each whole answer, which counts with its EOS and its template's syntax."""
+    """A loss with a term for each whole answer. The answer includes its EOS and its chat template's syntax."""
 
     unit: ClassVar[Unit] = "answer"
     skipped: ClassVar[Skipped] = ("context",)

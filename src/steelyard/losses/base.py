@@ -41,14 +41,14 @@ class Objective(ABC):
 
     # What the loss has a term for. With whole answers or questions, `batch_size` counts rows.
     unit: ClassVar[Unit] = "token"
-    used_settings: ClassVar[tuple[str, ...]] = ("negative_strength", "divide_by")  # setting another one warns
+    used_settings: ClassVar[tuple[str, ...]] = ("negative_strength", "divide_by")  # any other setting gets a warning
     # The tokens whose weights it does not train. `shared` is the start that a bad answer has in common with a good
     # one, `syntax` is a bad answer's EOS and template syntax, and `context` is everything before the answer.
     skipped: ClassVar[Skipped] = ("shared", "syntax")
     columns: ClassVar[tuple[str, ...]] = ()  # the per-token columns that `prepare` adds, besides `REFERENCE_LOGPROBS`
     metric_names: ClassVar[tuple[str, ...]] = ()  # the keys of `metrics`
-    compares_answers: ClassVar[bool] = False  # it becomes true in a class that defines `group_ids`
-    uses_teacher: ClassVar[bool] = False  # its loss is its `divergences`, and the log-odds get no gradient
+    compares_answers: ClassVar[bool] = False  # set to True automatically if the class defines `group_ids`
+    uses_teacher: ClassVar[bool] = False  # if True, the whole loss comes from `divergences`
     readout: Readout | None = None  # further outputs of the LM head, which `loss` gets as tensors in `targets.columns`
 
     def __init_subclass__(cls) -> None:
@@ -66,7 +66,7 @@ class Objective(ABC):
 
     @classmethod
     def group_ids(cls, joined: JoinedSets) -> Ints | None:
-        """Numbers the groups that must share a micro-batch. Returns `[examples]`, with -1 for those in none."""
+        """Gives each example a group number, or -1 for no group. A group always stays in one micro-batch."""
         return None
 
     @classmethod
@@ -92,7 +92,7 @@ class Objective(ABC):
         self.settings = settings
 
     def denominators(self) -> dict[str, float]:
-        """Returns sums over `examples`. The keys must not depend on the examples, since the ranks' sums are added."""
+        """Returns what `loss` divides by, summed over `examples`. Use the same keys for any examples."""
         return token_denominators(self.examples)
 
     def measure(self, score: Score) -> dict[str, float]:

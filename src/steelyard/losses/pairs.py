@@ -19,7 +19,7 @@ from steelyard.settings.training import ObjectiveSettings
 class PairObjective(AnswerObjective):
     """Pairs the answers, refuses data without pairs, and keeps each pair in one micro-batch.
 
-    Its `loss` is a sum over `pairs_in` the micro-batch, divided by `denominators["pairs"]`.
+    In `loss`, sum over the pairs that `pairs_in` returns, and divide by `denominators["pairs"]`.
     """
 
     @classmethod
@@ -51,8 +51,8 @@ class PairObjective(AnswerObjective):
             rows = _describe_rows(joined, is_alone & is_negative)
             raise SteelyardError(
                 f"objective: {settings.objective} compares a rejected answer with a chosen one to the same prompt, "
-                f"and there is none for {rows}. Set objective to kto, which needs no pairs. Chats that differ before "
-                "their last reply make a pair as chosen and rejected."
+                f"and there is none for {rows}. Set objective to kto, which needs no pairs. To pair two chats "
+                "that differ before their last reply, put them in one row, as chosen and rejected."
             )
         if unpaired.all():
             remedy = "Raise max_length." if dropped else how_to_mark_bad_rows(joined)

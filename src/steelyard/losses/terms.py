@@ -25,7 +25,7 @@ def cross_entropy(log_odds: Tensor, weights: Floats) -> Tensor:
 
 
 def token_loss(log_odds: Tensor, weights: Floats, positive_loss: PositiveLoss = Objective.positive_loss) -> Tensor:
-    """Returns `sum(|w| * l)`, where `l` is `-log p` for a positive weight and `-log(1 - p)` for a negative one."""
+    """Returns `sum(|w| * l)`. `l` is `positive_loss` for a positive weight, and `-log(1 - p)` for a negative one."""
     of_positives = (tensor_like(np.maximum(weights, 0), log_odds) * positive_loss(log_odds)).sum()
     return of_positives + cross_entropy(-log_odds, np.maximum(-weights, 0))
 

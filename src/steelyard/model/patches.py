@@ -21,7 +21,8 @@
 | Last MLP only at targets       | `kernels.cpu_last_layer.only_at_targets`  | The same, on a CPU                      |
 | Shared sources encoded once    | `encoder.seq2seq_inputs`                  | Each seq2seq forward pass               |
 | T5's attention without padding | `cpu_packed_t5.replaced_attention`        | The same, and generation, on a CPU      |
-| Logits only at a prompt's end  | `generation.tree_decoder.TreeDecoder`     | Each step of generation on a tree       |
+| Logits only where needed       | `generation.decoders.DraftDecoder`        | Generation on a tree, or with drafts    |
+| Each sequence's own positions  | `generation.seq2seq_drafts`               | Drafts with an encoder-decoder          |
 | A hook that counts positions   | `generation.decoders.CausalDecoder`       | The prompts' forward pass               |
 | Beams as queries               | `generation.decoders.SharedSourceDecoder` | Each step of a seq2seq beam search      |
 | Progress hooks on the encoder  | `generation.decoders.Seq2SeqDecoder`      | The start of seq2seq generation         |

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from steelyard.errors import SteelyardError
+from steelyard.evals.names import TRAINER_FOLDER
 from steelyard.fileio import read_lines
 from steelyard.report.trainer_state import TrainerState, furthest_state
 from steelyard.report.verdict import Verdict, judge
@@ -98,7 +99,7 @@ def _trainers_run(path: Path, name: str, state: TrainerState) -> RunFiles:
     ended = "finished" if state.is_finished else "running, or killed"
     overview = {"total_steps": state.max_steps, "ended": ended}
     # A Trainer does not clear its folder, so files of later steps may be left over from an earlier run.
-    sets = _sets_in(path / "_evals", state.global_step) or _sets_in(path / "evals", state.global_step)
+    sets = _sets_in(path / TRAINER_FOLDER, state.global_step) or _sets_in(path / "evals", state.global_step)
     return RunFiles(name, path, {}, lines, overview, sets)
 
 

@@ -28,10 +28,10 @@ class TokenMaps(NamedTuple):
 
 
 def token_maps(run: RunFiles, files: SetFiles, max_tokens: int) -> TokenMaps | None:
-    """Colours a set's sample rows, up to `max_tokens` in all."""
-    samples = run.overview.get("samples", {}).get(files.name, {})
-    first = samples.get("first", [])
-    last = samples.get("last", [])
+    """Colours a set's worst rows, up to `max_tokens` in all."""
+    stored = run.overview.get("samples", {}).get(files.name, {})
+    first = stored.get("first", [])
+    last = stored.get("last", [])
     rows = []
     for before, after in zip(first or [{}] * len(last), last, strict=False):
         tokens = list(islice(_tokens(before, after), max_tokens))
@@ -40,17 +40,17 @@ def token_maps(run: RunFiles, files: SetFiles, max_tokens: int) -> TokenMaps | N
             max_tokens -= len(tokens)
     if not rows:
         return None
-    # After a kill or a resume, the samples may come from a different step than the last result file.
+    # After a kill or a resume, the maps may come from a different step than the last result file.
     step = last[0].get("step", files.steps[1])
     return TokenMaps(step, are_worst="metrics" in last[0], show_change=bool(first), rows=rows)
 
 
-def _caption(sample: Mapping[str, Any], shown: int) -> str:
-    metrics = sample.get("metrics", {})
-    place = PureWindowsPath(sample["place"]).name  # a Windows path splits at both kinds of slash
+def _caption(token_map: Mapping[str, Any], shown: int) -> str:
+    metrics = token_map.get("metrics", {})
+    place = PureWindowsPath(token_map["place"]).name  # a Windows path splits at both kinds of slash
     parts = [place, *(f"{name} {with_stderr(metrics, name)}" for name in metrics)]
-    if shown < sample.get("length", 0):
-        parts.append(f"tokens {sample['start'] + 1:,} to {sample['start'] + shown:,} of {sample['length']:,}")
+    if shown < token_map.get("length", 0):
+        parts.append(f"tokens {token_map['start'] + 1:,} to {token_map['start'] + shown:,} of {token_map['length']:,}")
     return printable(" · ".join(parts))
 
 

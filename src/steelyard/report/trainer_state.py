@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from steelyard.evals.names import TRAINER_FOLDER
 from steelyard.report.metrics import is_number
 
 _STATE = "trainer_state.json"
@@ -51,7 +52,7 @@ def furthest_state(folder: Path) -> TrainerState | None:
     checkpoints = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdecimal()]
     checkpoints.sort(key=lambda path: int(path.name.removeprefix("checkpoint-")), reverse=True)
     last = next(filter(None, map(_read, checkpoints)), None)
-    states = filter(None, (_read(folder), _read(folder / "_evals"), last))
+    states = filter(None, (_read(folder), _read(folder / TRAINER_FOLDER), last))
     return max(states, key=lambda state: (state.global_step, len(state.log_history)), default=None)
 
 

@@ -227,7 +227,7 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
         return None
     except OSError as error:  # it may be undamaged, and would be deleted if it were skipped
         raise SteelyardError(f"Cannot read {folder} ({error.strerror}). Try again, or remove it.") from error
-    raise SteelyardError(f"{folder} has format {version}, and this Steelyard reads {FORMAT_VERSION}. Upgrade it.")
+    raise SteelyardError(f"{folder} has format {version}, which this release cannot read. Upgrade Steelyard.")
 
 
 def _is_intact(folder: Path, state: Mapping[str, Any]) -> bool:

@@ -16,5 +16,5 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     values.pop("versions", None)
     found = values.pop("format_version", FORMAT_VERSION)
     if found != FORMAT_VERSION:
-        raise SteelyardError(f"{path} has format {found}, and this Steelyard reads {FORMAT_VERSION}. Upgrade it.")
+        raise SteelyardError(f"{path} has format {found}, which this release cannot read. Upgrade Steelyard.")
     return migrated_config(values), places

@@ -106,6 +106,7 @@ def generation_of_run(config: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
 
 
 def _generates(settings: Mapping[str, Any]) -> bool:
+    """Like `asks_for_generation`, but on a stored config. A set that only draws graded samples does not count."""
     if settings.get("eval_kind", "auto") != "auto":
         return settings["eval_kind"] == "generate"
     has_text_metric = settings.get("metrics") not in (None, "", [], "loss", ["loss"])

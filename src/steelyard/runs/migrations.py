@@ -1,4 +1,4 @@
-"""What earlier releases stored differently. `model_migrations.py` has the part that needs torch."""
+"""What earlier releases stored differently. See also `model_migrations.py` and `row_migrations.py`."""
 
 import re
 from collections.abc import Callable, Mapping

@@ -1,7 +1,7 @@
 """Settings for training."""
 
 import re
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, WrapValidator
 
@@ -220,6 +220,10 @@ class TrainSettings(
     EvalSetSettings,
 ):
     """The settings of `train`."""
+
+    def for_scoring(self) -> Self:
+        """Returns the settings for passes without gradients, which have a micro-batch size of their own."""
+        return self.model_copy(update={"micro_batch_tokens": self.eval_micro_batch_tokens})
 
 
 class InspectSettings(TrainSettings):

@@ -49,7 +49,7 @@ class EarlyStopping:
         # A partial result covers other rows than the other results do, so it cannot be compared with them.
         set_name = metric.split("/")[0]
         if metrics.get(f"{set_name}/partial"):
-            warn_once(f"A partial result chooses no best model. For {metric} to count, raise time_budget.")
+            warn_once(f"{metric} is partial, so it is not used to pick the best model. Raise time_budget.")
         elif metric in metrics:
             value = metrics[metric] if self.lower_is_better(metric) else -metrics[metric]
             self._evals_since_best += 1
@@ -85,6 +85,8 @@ class EarlyStopping:
         metric = self.metric or self._default_metric(known)
         if metric is None or metric not in known:
             hint = did_you_mean(self.metric or "", known) or f" Set it to one of: {', '.join(known)}."
+            if self.metric is None:
+                raise SteelyardError(f"best_metric is needed, since these sets have no default metric.{hint}")
             raise SteelyardError(f"best_metric is {self.metric!r}, which no evaluation gives.{hint}")
         self.metric = metric
         is_lowest = self.lower_is_better(metric)

@@ -31,7 +31,7 @@ class EvalSchedule:
         self.ranks = ranks
         self._holdout_shares = data.holdout_shares
         # A token needs far less memory without gradients, so training's micro-batch size would be too small here.
-        self.settings = settings.model_copy(update={"micro_batch_tokens": settings.eval_micro_batch_tokens})
+        self.settings = settings.for_scoring()
         self.out = out if ranks.is_main else None
         self._last_step: dict[str, int] = {}
         self._unchecked_columns = settings.report_columns

@@ -16,6 +16,7 @@ from steelyard.progress import note, progress_bar
 from steelyard.runs.checkpoint import Checkpoint
 from steelyard.runs.records import read_metrics, read_overview
 from steelyard.runs.run_dir import RunDir
+from steelyard.settings.hints import spelled
 from steelyard.settings.training import TrainSettings
 from steelyard.training.callbacks import Callbacks
 from steelyard.training.data.reference import ReferenceScores
@@ -135,7 +136,7 @@ class TrainLoop:
         self._loop(step, unlogged)
 
     def _loop(self, done: int, unlogged: Metrics | None = None) -> None:
-        """Runs the steps after `done`. `unlogged` holds that step's metrics, if its evaluation was interrupted."""
+        """Runs the steps after `done`. If the evaluation after `done` was interrupted, `unlogged` has its metrics."""
         settings = self.settings
         last_logged = self.history[-1] if self.history else {}
         previous = unlogged or last_logged
@@ -246,7 +247,7 @@ class TrainLoop:
         """Saves the state from before a step that has failed. `condition` says what a resume needs first."""
         if self.run_dir and step > 1:
             self._save_checkpoint(step - 1)
-            note(f"The run is saved after step {step - 1:,}. {condition}, it can go on with resume.")
+            note(f"The run is saved after step {step - 1:,}. {condition}, continue with {spelled(resume=True)}.")
 
     def _after_step(self, metrics: Metrics) -> None:
         """Evaluates, logs and saves. If the evaluation does not finish, the step is saved and a resume repeats it."""
@@ -326,6 +327,6 @@ class TrainLoop:
         return self.ranks.any(bool(self.stop_request.signal_number))
 
     def _exit(self, step: int) -> NoReturn:
-        note(f"Stopped and saved after step {step:,}. To go on, load the model and train again, with resume.")
+        note(f"Stopped and saved after step {step:,}. To continue, start the run again with {spelled(resume=True)}.")
         self.ranks.barrier()  # a launcher kills all ranks as soon as one has exited
         self.stop_request.exit()

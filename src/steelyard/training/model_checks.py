@@ -55,8 +55,8 @@ def warn_of_untrained_tokens(model: Any, tokenizer: Any, sets: Iterable[Examples
     if untrained:
         texts = ",".join(tokenizer.convert_ids_to_tokens(untrained))
         warn(
-            f"The data teaches {texts}, which this model has never been trained to write, and an adapter alone cannot "
-            f"tell that from other unused tokens. To train its embeddings too, set add_tokens to {texts!r}."
+            f"The answers contain {texts}, which this model was never trained to write. An adapter alone cannot learn "
+            f"such a token. To train its embeddings too, set add_tokens to {texts!r}."
         )
 
 

@@ -72,7 +72,7 @@ def fit_to_memory(
     if not plan.fits:
         warn(
             f"This run needs about {plan.peak / GB:,.1f} GB of memory, and {hardware.name} has "
-            f"{plan.usable / GB:,.1f} GB available. If it runs out, steelyard plan names the settings that would fit."
+            f"{plan.usable / GB:,.1f} GB available. To find settings that fit, run `steelyard plan`."
         )
     chosen = {"micro_batch_tokens": plan.micro_batch_tokens, "activation_checkpointing": plan.activation_checkpointing}
     return settings.model_copy(update=chosen)

@@ -214,7 +214,7 @@ class Run:
         inputs = self.inputs
         names = {"model": recorded(inputs.model), "data": recorded(inputs.data), "evals": recorded(inputs.evals or {})}
         config = names | settings.model_dump(mode="json", exclude={"overwrite", "resume"})
-        # Running the config again must give the same model, even if the user prepared the model themselves.
+        # If the user changed the model before adding the adapter, the config must name the copy in `base/`.
         if self.run_dir and has_adapter(model) and not inputs.base and lacks_saved_base(model):
             config["model"] = str(self.run_dir.home.resolve() / "base")
         if tokens := added_tokens(model):

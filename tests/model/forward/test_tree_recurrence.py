@@ -144,7 +144,7 @@ def test_another_thread_runs_its_model_plainly_meanwhile():
     assert torch.equal(seen[0].logits, other(tokens).logits)
 
 
-def taking_packed_segments(scan, calls, *, heeds_borders=True):
+def taking_packed_stretches(scan, calls, *, heeds_borders=True):
     """Makes transformers' scan take `cu_seqlens` as FLA's kernel does."""
 
     def kernel(query, key, value, g, beta, initial_state=None, cu_seqlens=None, cu_seqlens_cpu=None, **options):
@@ -165,7 +165,7 @@ def taking_packed_segments(scan, calls, *, heeds_borders=True):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_a_kernel_that_takes_packed_segments_is_called_once_for_each_level(checkpointing, monkeypatch):
+def test_a_kernel_that_takes_packed_stretches_is_called_once_for_each_level(checkpointing, monkeypatch):
     model = tiny_checkpoint("Qwen3.5").train()
     calls = []
     function = SCANS["Qwen3.5"][0]
@@ -174,7 +174,7 @@ def test_a_kernel_that_takes_packed_segments_is_called_once_for_each_level(check
     examples = [sy.Example(tokens, [0] + [1] * (len(tokens) - 1)) for tokens in sequences]
     expected = gradients(model, dense_loss(model, examples))
     monkeypatch.setattr(
-        modeling_module(model), function, taking_packed_segments(getattr(modeling_module(model), function), calls)
+        modeling_module(model), function, taking_packed_stretches(getattr(modeling_module(model), function), calls)
     )
     assert fast_paths_for(model).packed_scans
     calls.clear()
@@ -186,10 +186,10 @@ def test_a_kernel_that_takes_packed_segments_is_called_once_for_each_level(check
 
 
 @pytest.mark.parametrize("ignores_borders", [False, True], ids=["refuses them", "ignores them"])
-def test_any_other_kernel_keeps_the_tree_with_padded_segments(ignores_borders, monkeypatch, warned):
+def test_any_other_kernel_keeps_the_tree_with_padded_stretches(ignores_borders, monkeypatch, warned):
     model = tiny_checkpoint("Qwen3.5")
     function = SCANS["Qwen3.5"][0]
     if ignores_borders:
-        kernel = taking_packed_segments(getattr(modeling_module(model), function), [], heeds_borders=False)
+        kernel = taking_packed_stretches(getattr(modeling_module(model), function), [], heeds_borders=False)
         monkeypatch.setattr(modeling_module(model), function, kernel)
     assert (layout(model), fast_paths_for(model).packed_scans, warned) == ("tree", False, [])

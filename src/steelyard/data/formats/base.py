@@ -44,7 +44,7 @@ class Format:
 
     # If several formats match a row, the one with the lowest order is used. The built-in ones have 10 to 75.
     order: ClassVar[int] = 0
-    # A row matches if it has any one of these. They also identify a table's header, and correct misspelt columns.
+    # A row matches if it has any of these fields. They are also used to find a table's header and to report typos.
     fields: ClassVar[tuple[str, ...]]
 
     def __init__(self, formatter: "Formatter") -> None:

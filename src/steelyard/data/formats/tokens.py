@@ -1,6 +1,7 @@
 """Rows that the user has tokenised: `input_ids`, with weights, labels or masks."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -18,7 +19,7 @@ from steelyard.data.tokens.limits import is_seq2seq, vocabulary_size
 from steelyard.data.tokens.text_example import TextExample
 from steelyard.data.weights.marks import take_marks
 from steelyard.errors import SteelyardError
-from steelyard.example import SOURCE_INPUTS, Example
+from steelyard.example import SOURCE_INPUTS, Example, token_ids
 
 _IGNORED_LABEL = -100
 _WEIGHT_COLUMNS = ("weights", "loss_weights", "token_weights", "loss_weight", "loss_scale")
@@ -70,7 +71,9 @@ class Tokens(Format):
         kept = [index for index in range(len(tokens)) if attention_mask[index]]
         if not has_attention_mask:
             kept = self._without_trained_padding(tokens, weights)
-        whole = self._checked(lambda: Example([tokens[i] for i in kept], [weights[i] for i in kept]))
+        with _as_row_error():
+            whole = Example(token_ids([tokens[i] for i in kept], "input_ids"), [weights[i] for i in kept])
+        self._check_vocabulary(whole)
         borders = _packing_borders(fields, tokens, kept)
         if len(borders) <= 2:
             return [whole]
@@ -93,7 +96,11 @@ class Tokens(Format):
             raise RowError("labels holds -100 before its end, which hides a token from the decoder. Use weights of 0.")
         end = max(self._without_trained_padding(target, weights), default=-1) + 1
         inputs: Any = {name: [values[index] for index in kept] for name, values in columns.items() if values}
-        return self._checked(lambda: Example(target[:end], weights[:end], [source[i] for i in kept], **inputs))
+        with _as_row_error():
+            source = token_ids([source[i] for i in kept], "input_ids")
+            example = Example(token_ids(target[:end], "labels"), weights[:end], source, **inputs)
+        self._check_vocabulary(example)
+        return example
 
     def _weights(self, fields: Fields, tokens: list[Any], tokens_name: str) -> list[float]:
         """Multiplies the row's per-token weights and masks, and negates those under its `negative_mask`."""
@@ -137,18 +144,13 @@ class Tokens(Format):
         self.warnings.add("Pad tokens at a row's ends are left out. The tokenizer's attention_mask would mark them.")
         return list(range(start, stop))
 
-    def _checked(self, make: Callable[[], Example]) -> Example:
-        try:
-            example = make()
-        except SteelyardError as error:
-            raise RowError(str(error).replace("tokens", "input_ids", 1)) from None
+    def _check_vocabulary(self, example: Example) -> None:
         highest = max(example.tokens + (example.source or []), default=0)
         if highest >= self._vocabulary:
             raise RowError(
                 f"input_ids holds {highest}, but there are {self._vocabulary:,} tokens. "
                 "Tokenise with this model's tokenizer."
             )
-        return example
 
 
 def tokenized_prompt(example: TokenizedExample, formatter: Formatter) -> Prompt:
@@ -163,6 +165,14 @@ def tokenized_prompt(example: TokenizedExample, formatter: Formatter) -> Prompt:
         reference_texts.append(formatter.tokenizer.decode(example.tokens[start:], skip_special_tokens=True))
     prompt = replace(example, tokens=example.tokens[:start], weights=[0.0] * start, syntax=[], parts=[])
     return Prompt(TextExample([], tokenized=prompt), reference_texts)
+
+
+@contextmanager
+def _as_row_error() -> Iterator[None]:
+    try:
+        yield
+    except SteelyardError as error:
+        raise RowError(str(error)) from None
 
 
 def _packing_borders(fields: Fields, tokens: list[Any], kept: list[int]) -> list[int]:

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steelyard.batching.layouts import shared_length
 from steelyard.data.groups.ids import group_ids, is_chosen
 from steelyard.data.groups.joined import JoinedSets
 from steelyard.errors import SteelyardError
-from steelyard.example import ExampleArrays, Floats, Ints
+from steelyard.example import ExampleArrays, Floats, Ints, shared_length
 
 
 def pair_groups(joined: JoinedSets) -> Ints:

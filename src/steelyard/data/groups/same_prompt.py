@@ -41,7 +41,7 @@ def with_same_prompts(joined: JoinedSets) -> JoinedSets:
     uncounted = [position for position in prompts if not is_in_cut_row[position]]
     if uncounted:
         warn(
-            f"The prompt of {counted(len(uncounted), 'answer')} is cut as that of a longer answer to it is, so that "
+            f"The prompt of {counted(len(uncounted), 'answer')} is cut to match that of a longer answer, so that "
             f"the two can be compared (the first: {joined.place(uncounted[0])}). To keep it, raise max_length."
         )
 

@@ -7,11 +7,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from steelyard.batching.layouts import shared_length
 from steelyard.data.groups.joined import JoinedSets
 from steelyard.data.groups.prefix_hashes import Hashes, is_among, prefix_hashes
 from steelyard.data.store.columns import flat, is_before, mask_of, with_mask
-from steelyard.example import Ints
+from steelyard.example import Ints, shared_length
 
 
 def with_shared_mask(joined: JoinedSets) -> JoinedSets:

@@ -68,7 +68,7 @@ def _truncate_causal(
         return [part(end - room, max(first_weight, end - room + 1), end)], "cut_prompt"
     if policy == "cut_prompt":
         raise RowError(
-            f"its weighted tokens span {end - first:,}, which leaves no prompt within max_length "
+            f"its weighted part is {end - first:,} tokens long, which leaves no prompt within max_length "
             f"({limit:,}). Raise that, or set long_rows to split."
         )
     # Each later part repeats some tokens as context, because the first token of a part cannot be trained.

@@ -33,10 +33,12 @@ class ChoiceEvaluator(Evaluator):
         else:
             few_shot = rows[: settings.shots]
             rows = rows[settings.shots :]
-        if len(few_shot) < settings.shots or not rows or (settings.shots_data and not settings.shots):
+        if settings.shots_data and not settings.shots:
+            raise SteelyardError("shots_data has no effect while shots is 0. Set shots.")
+        if len(few_shot) < settings.shots or not rows:
             raise SteelyardError(
-                f"shots is {settings.shots}, which does not fit the number of rows. It needs that many few-shot rows "
-                "and at least one row to score, and with shots_data it must be above 0."
+                f"shots is {settings.shots}, which needs that many few-shot rows, and at least one row to score. "
+                "Lower shots, or add rows."
             )
         encoder = QuestionEncoder(reader, data.tokenizer, data.config, settings)
         self.questions, self.examples = encoder(data.sample(rows), few_shot)

@@ -77,7 +77,7 @@ class GenerationEvaluator(Evaluator):
             if not is_judged:
                 missing += 1
         if 0 < missing < len(self._reference_texts):
-            warn(f"{set_name} has {counted(missing, 'row')} with no reference, which the metrics leave out.")
+            warn(f"{set_name} has {counted(missing, 'row')} with no reference text, which the metrics leave out.")
         return wanted
 
     def __call__(self, runner: Runner) -> Evaluation:

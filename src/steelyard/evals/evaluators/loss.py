@@ -32,9 +32,9 @@ from steelyard.example import Floats
 from steelyard.logging import warn
 from steelyard.losses.terms import token_losses
 
-# The report shows this many samples, of this many tokens, which begin with some context before the worst span.
-_SAMPLES = 4
-_SAMPLE_TOKENS = 240
+# The report shows this many token maps, of this many tokens. Each begins a little before the worst tokens.
+_TOKEN_MAPS = 4
+_MAP_TOKENS = 240
 _CONTEXT_TOKENS = 60
 _LARGEST_EXPONENT = 700  # `math.exp` overflows a little above this
 
@@ -134,7 +134,7 @@ class LossEvaluator(Evaluator):
                     results[EXCERPT] = loss_excerpt(skipping(self.examples, ()), range(start, stop), self._tokenizer)
                 yield meta_of(self.examples, start), results
 
-        return Evaluation(stats, metrics_of, row_results, samples=self._samples(stats, log_odds))
+        return Evaluation(stats, metrics_of, row_results, token_maps=self._token_maps(stats, log_odds))
 
     def _token_sums(self, index: int, scores: TokenScores) -> _TokenSums:
         tokens, weights, *_ = arrays_of(self.examples, index)
@@ -170,15 +170,15 @@ class LossEvaluator(Evaluator):
             sums += [losses[parts == number].sum(), sizes[parts == number].sum()]
         return sums
 
-    def _samples(self, stats: Floats, log_odds: Floats) -> list[dict[str, Any]]:
+    def _token_maps(self, stats: Floats, log_odds: Floats) -> list[dict[str, Any]]:
         """Picks examples for the report's token maps, from the rows with the worst loss and the worst negative loss."""
         positive, positive_weight, negative, negative_weight = stats[:, :4].T
         bounds = [*self._first_of_row.tolist(), len(self.examples)]
         chosen: dict[int, dict[str, Any]] = {}
-        # Negative losses are mostly far smaller than positive ones, so half of the samples are reserved for them.
+        # Negative losses are mostly far smaller than positive ones, so half of the maps are reserved for them.
         for metric, loss, weight, limit in (
-            ("negative_loss", negative, negative_weight, _SAMPLES // 2),
-            ("loss", positive + negative, positive_weight + negative_weight, _SAMPLES),
+            ("negative_loss", negative, negative_weight, _TOKEN_MAPS // 2),
+            ("loss", positive + negative, positive_weight + negative_weight, _TOKEN_MAPS),
         ):
             rows = np.flatnonzero(weight)
             means = np.nan_to_num(loss[rows] / weight[rows], nan=np.inf)
@@ -190,9 +190,9 @@ class LossEvaluator(Evaluator):
                 totals = {index: values.sum() for index, values in losses.items() if values.any()}
                 if totals:
                     worst = max(totals, key=totals.__getitem__)
-                    chosen[worst] = self._sample(worst, log_odds, losses[worst])
+                    chosen[worst] = self._token_map(worst, log_odds, losses[worst])
                     chosen[worst]["metrics"] = {metric: float(loss[row] / weight[row])}
-        return sorted(chosen.values(), key=lambda sample: "negative_loss" in sample["metrics"])
+        return sorted(chosen.values(), key=lambda token_map: "negative_loss" in token_map["metrics"])
 
     def _token_losses(self, index: int, log_odds: Floats, metric: str) -> Floats:
         """Returns what each token adds to a metric, `[length]`. It is above 0 if the token counts, and never NaN."""
@@ -205,20 +205,20 @@ class LossEvaluator(Evaluator):
             return losses * np.maximum(-weights, 0)
         return losses * np.abs(weights)
 
-    def _sample(self, index: int, log_odds: Floats, losses: Floats) -> dict[str, Any]:
+    def _token_map(self, index: int, log_odds: Floats, losses: Floats) -> dict[str, Any]:
         """Cuts out the span of an example that has the most loss, with some context before it.
 
         `log_odds` covers the whole set, and the result's `offset` is where the span begins in it. The run's logger
         keeps the log-odds of the first evaluation, to compare later ones with.
         """
         tokens, weights, *_ = arrays_of(self.examples, index)
-        span = _SAMPLE_TOKENS - _CONTEXT_TOKENS
+        span = _MAP_TOKENS - _CONTEXT_TOKENS
         starts = np.flatnonzero(losses)
         stops = np.minimum(starts + span, len(losses))
         cumulative = np.cumsum([0, *losses])
         worst = starts[np.argmax(cumulative[stops] - cumulative[starts])]
         start = max(int(worst) - _CONTEXT_TOKENS, 0)
-        shown = slice(start, start + _SAMPLE_TOKENS)
+        shown = slice(start, start + _MAP_TOKENS)
         return {
             "place": place_of(self.examples, index),
             "start": start,

@@ -80,7 +80,7 @@ class Probe:
         self.sources: list[Any] = [None] * 3
         if self.seq2seq:  # the sources must be long enough for LongT5's blocks of global tokens
             self.sources = [(b + c) * 3, (b + c) * 3, (d + a) * 5]
-        self._packed_scans: list[bool] = []  # for each precision, whether the scan was right on packed segments
+        self._packed_scans: list[bool] = []  # for each precision, whether the scan was right on packed stretches
         self._plain_results: dict[bool, tuple[Tensor, Tensor]] = {}  # with and without autocast
         expected, _ = self._expected()
         if not expected.isfinite().all():

@@ -1,7 +1,7 @@
 """Short convolutions, Gated DeltaNet and Mamba2 over a prefix tree.
 
 transformers runs these through functions in each model's Python module. We temporarily replace those functions. The
-replacements rearrange the tokens as planned in `batching/segments.py` and then call the original function, so a GPU
+replacements rearrange the tokens as planned in `batching/stretches.py` and then call the original function, so a GPU
 still uses its fast kernels.
 """
 
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.layouts import PrefixTree
-from steelyard.batching.segments import Segments, convolution_sequence, segment_levels
+from steelyard.batching.stretches import Stretches, convolution_sequence, stretch_levels
 from steelyard.devices import CPU, has_cpu_kernels, to_device
 from steelyard.example import Ints
 from steelyard.logging import temporarily
@@ -31,8 +31,8 @@ from steelyard.model.forward.kv_cache import KVCache
 from steelyard.model.forward.verify import SCAN_TOLERANCE, Mismatch, assert_close, find_mismatch, with_gradients
 from steelyard.model.structure import found_once
 
-# Takes inputs `[sequences, length, ...]`, the segments' initial states, whether to return their final states, and the
-# arguments that tell where the segments of a packed sequence start.
+# Takes inputs `[sequences, length, ...]`, the stretches' initial states, whether to return their final states, and the
+# arguments that tell where the stretches of a packed sequence start.
 Scan = Callable[[Sequence[Tensor], Tensor | None, bool, dict[str, Tensor]], tuple[Tensor, Tensor | None]]
 
 _CONVOLUTION = "causal_conv1d_fn"
@@ -71,14 +71,14 @@ def has_unknown_mixers(model: nn.Module) -> bool:
 def checking_scans(packed_outcomes: list[bool]) -> AbstractContextManager[None]:
     """Makes each forward pass inside compare its first scan, with gradients, against the scan of each whole path.
 
-    Each pass also appends to `packed_outcomes` whether that scan is right on packed segments. It is not right without
+    Each pass also appends to `packed_outcomes` whether that scan is right on packed stretches. It is not right without
     a fast kernel, because transformers' own code does not support them.
     """
     return temporarily(_packed_outcomes, packed_outcomes)
 
 
 def packed_scans(enabled: bool) -> AbstractContextManager[None]:
-    """Makes each forward pass inside give a level's segments to the scan as one sequence, with `cu_seqlens`."""
+    """Makes each forward pass inside give a level's stretches to the scan as one sequence, with `cu_seqlens`."""
     return temporarily(_packed, enabled)
 
 
@@ -143,12 +143,12 @@ class TreeRecurrence:
 
 
 class _ScanPlan:
-    """A tree's segments as indices on a device, which serve all layers."""
+    """A tree's stretches as indices on a device, which serve all layers."""
 
     def __init__(self, tree: PrefixTree, device: torch.device, *, packed: bool) -> None:
         self.device = device
         free_padding = _CPU_FREE_PADDING if has_cpu_kernels(device) else _ACCELERATOR_FREE_PADDING
-        self.levels = segment_levels(tree, free_padding, packed=packed)
+        self.levels = stretch_levels(tree, free_padding, packed=packed)
         self.groups = [group for level in self.levels for group in level]
         nodes = np.concatenate([group.nodes.ravel() for group in self.groups])
         mask = np.concatenate([group.mask.ravel() for group in self.groups])
@@ -160,7 +160,7 @@ class _ScanPlan:
         self.borders = [self._borders_of(group) for group in self.groups]
 
     def run(self, scan: Scan, num_gates: int, inputs: Sequence[Tensor]) -> Tensor:
-        """Scans `inputs`, each `[1, nodes, ...]`, level by level, starting each segment from its parent's state."""
+        """Scans `inputs`, each `[1, nodes, ...]`, level by level, starting each stretch from its parent's state."""
         # With a single gather and split for each input, the backward pass takes linear time.
         gathered = [tensor[0].index_select(0, self.nodes) for tensor in inputs]
         for gate in gathered[-num_gates:]:
@@ -182,13 +182,13 @@ class _ScanPlan:
             parent_states = torch.cat(states) if states else None
         return torch.cat(outputs).index_select(0, self.places)[None]
 
-    def _borders_of(self, group: Segments) -> dict[str, Tensor]:
+    def _borders_of(self, group: Stretches) -> dict[str, Tensor]:
         if group.offsets is None:
             return {}
         # The copy on the host saves the kernel from waiting for the one on the device.
         return {"cu_seqlens": to_device(group.offsets, self.device), "cu_seqlens_cpu": to_device(group.offsets, CPU)}
 
-    def _initial_states(self, group: Segments, parent_states: Tensor | None) -> Tensor | None:
+    def _initial_states(self, group: Stretches, parent_states: Tensor | None) -> Tensor | None:
         if group.parents is None or parent_states is None:
             return None
         return parent_states.index_select(0, to_device(group.parents, self.device))

@@ -86,7 +86,7 @@ def dequantising_config(config: Any) -> Any:
     method = stored_quantisation(config).get("quant_method")
     if method not in _DEQUANTISERS:
         return None
-    warn_once(f"The checkpoint is stored in {method.upper()}, which cannot be trained, so it is unpacked as it loads.")
+    warn_once(f"The model is stored in {method.upper()}, which cannot be trained, so it is unpacked as it loads.")
     return _DEQUANTISERS[method](dequantize=True)
 
 

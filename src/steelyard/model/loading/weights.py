@@ -203,7 +203,7 @@ def _explaining_lack_of_memory(device: torch.device) -> Iterator[None]:
             raise
         raise SteelyardError(
             f"model: its weights do not fit in the memory of {device_name(device)}. Set quantize to 4bit, and to "
-            "train set lora too. steelyard plan names the settings that would fit."
+            "train set lora too. To find settings that fit, run `steelyard plan`."
         ) from None
 
 

@@ -35,7 +35,7 @@ Arrays = Mapping[str, NDArray[Any]]
 
 def score_examples(model: Any, examples: Examples, settings: TrainSettings, ranks: Ranks) -> list[Floats]:
     """Returns the log-probabilities of each example's weighted tokens. The ranks split the work, and all get them."""
-    return run_model(model, lambda runner: runner.logprobs(examples), _for_scoring(settings), ranks)
+    return run_model(model, lambda runner: runner.logprobs(examples), settings.for_scoring(), ranks)
 
 
 def sets_with_kl(eval_sets: Iterable[EvalSet], settings: TrainSettings) -> list[Divergences]:
@@ -79,6 +79,7 @@ class ReferenceScores:
         """Returns the training sets with the scores that the objective needs, and scores the evaluation sets."""
         settings = self.settings
         objective = objective_class(settings)
+        # A checkpoint of release 0.2 has no top tokens, and the reference model may be gone by now.
         has_no_entries = self._is_restored and has_only_target_logprobs(self.values)
         prepared = {}
         for name, examples in sets.items():
@@ -158,7 +159,7 @@ class ReferenceScores:
         return {key.removeprefix(prefix): values for key, values in self.values.items() if key.startswith(prefix)}
 
     def _run(self, other: OtherModel, work: Callable[[Runner], Any]) -> Any:
-        settings = _for_scoring(self.settings)
+        settings = self.settings.for_scoring()
         if other is self._teacher or self.settings.reference_model not in (None, self.model):
             return other.run(work, settings, self.ranks)
         if self._is_restored and self.settings.reference_model is None:
@@ -178,10 +179,6 @@ def _other_models(config: Any, tokenizer: Any, settings: TrainSettings) -> tuple
 
 def _divergences_of(eval_sets: Iterable[EvalSet]) -> list[Divergences]:
     return [each.evaluator.divergences for each in eval_sets if each.evaluator and each.evaluator.divergences]
-
-
-def _for_scoring(settings: TrainSettings) -> TrainSettings:
-    return settings.model_copy(update={"micro_batch_tokens": settings.eval_micro_batch_tokens})
 
 
 def _entries(examples: Examples, top: Arrays) -> list[Entries]:

@@ -107,12 +107,8 @@ class Rounds(StepProvider):
         """Returns the round's rows as JSON lines. Training parses that text, exactly as a resumed run would."""
         assert self.trainee is not None
         model = self.trainee.model
-        changes: dict[str, Any] = {
-            "micro_batch_tokens": self.settings.eval_micro_batch_tokens,
-            "seed": self._seed(number),
-            "precision": self.trainee.precision,
-        }
-        settings = self.settings.model_copy(update=changes)
+        changes = {"seed": self._seed(number), "precision": self.trainee.precision}
+        settings = self.settings.for_scoring().model_copy(update=changes)
         sampler = self.prompts.sampler
         runner = Runner(model, sampler.tokenizer, f"round {number}", settings, None, self.ranks)
         with evaluation_mode(model):

@@ -33,11 +33,11 @@ class StepData(NamedTuple):
 
 
 class StepProvider(ABC):
-    """Gives the trainer its data. Every rank gets all examples of a step, and so knows its denominators."""
+    """Gives the training loop its data. Every rank gets all examples of a step, and so knows its denominators."""
 
     @abstractmethod
     def step(self, number: int) -> StepData:
-        """Returns the examples of a step. Steps count from 1, and the trainer asks for them in order."""
+        """Returns the examples of a step. Steps count from 1, and the loop asks for them in order."""
 
     def ends_epoch(self, step: int) -> bool:
         """Whether the step that was last asked for is an epoch's last."""
@@ -53,7 +53,7 @@ class StepProvider(ABC):
         return False
 
     def state_at(self, step: int) -> Any:
-        """Returns `state_dict` as it was after the last step that was asked for, or after the one before."""
+        """Returns `state_dict` as it was after `step`, which must be the latest step or the one before it."""
         return self.state_dict()
 
     def state_dict(self) -> Any:

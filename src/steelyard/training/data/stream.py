@@ -296,7 +296,7 @@ class _SetStream:
         self._unit_starts = steps.unit_starts(steps.sets[self.name])
         self.fingerprint = fingerprint_of(encoded.examples)
         seed = [self._settings.seed, self._number, buffer.start.epoch]
-        if buffer.start.rows:  # the first buffer must have the same seed as `Sampler` uses
+        if buffer.start.rows:  # only later buffers add to the seed, so that the first is shuffled as by `Sampler`
             seed.append(buffer.start.rows)
         (size,) = steps.sampler.sizes
         self._order = range(size)
@@ -313,9 +313,9 @@ def check_streamable(settings: TrainSettings, remedy: str) -> None:
     """Refuses settings that need all rows before the first step."""
     has_choices = trains_questions(settings)
     if needs_reference_model(settings):
-        reason = "The reference model, of dpo, kto, anchor and keep_tokens, scores every row first"
+        reason = "With dpo, kto, anchor or keep_tokens, a reference model must score all rows before training"
     elif needs_teacher(settings):
-        reason = "The teacher scores every row first, unless the rows come from score"
+        reason = "The teacher must score all rows before training (rows from sy.score need no teacher)"
     elif settings.reward_column:
         reason = "reward_column compares rollouts that may be far apart"
     elif has_choices and settings.label_column and not (settings.labels or settings.label_names):
@@ -331,6 +331,6 @@ def _check_settings(settings: TrainSettings, names: list[str]) -> None:
     if not settings.max_steps:
         raise SteelyardError("stream needs max_steps, since the learning rate's schedule must know the run's length.")
     if settings.holdout:
-        raise SteelyardError("holdout is drawn from all rows, which stream never has. Give a set of its own in evals.")
+        raise SteelyardError("holdout needs all rows at once, so it cannot be used with stream. Use evals instead.")
     if (len(names) > 1 or settings.shares) and set(settings.shares) != set(names):
         raise SteelyardError(f"Streams cannot be mixed by their sizes. Set shares for each of {', '.join(names)}.")

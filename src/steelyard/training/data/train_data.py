@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from steelyard.batching.layouts import shared_length
 from steelyard.data.readers.mixture import named_sets
 from steelyard.data.rows.fields import Row
 from steelyard.data.store.table import Examples, columns_of, stats_of
 from steelyard.distributed.process_group import ALONE, Ranks
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet, eval_set_from_training, prepare_eval_sets, warn_of_unused_generation
+from steelyard.example import shared_length
 from steelyard.logging import warn
 from steelyard.losses.selection import (
     check_keep_tokens,

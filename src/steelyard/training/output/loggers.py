@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from steelyard.device_memory import peak_memory_gb
@@ -20,6 +19,7 @@ from steelyard.evals.running import EvalResult
 from steelyard.example import Floats
 from steelyard.fileio import json_line
 from steelyard.logging import warning_on_failure
+from steelyard.losses.terms import host_logprobs
 from steelyard.report.page import page
 from steelyard.report.runs import read_run
 from steelyard.report.summary import summary_facts
@@ -63,7 +63,7 @@ class RunLogger:
             "data": data,
             "chat_systems": train_data.chat_systems,
             "has_only_chats": train_data.has_only_chats,
-            "samples": {},
+            "samples": {},  # the token maps, under the key that stored runs have
         }
         if run_dir and settings.holdout:  # `steelyard eval` uses these to check that it has found the same holdout
             self._overview["fingerprints"] = {
@@ -109,10 +109,10 @@ class RunLogger:
                 self.run_dir.manifest.write(path, map(json_line, evaluation.rows()))
         if self._trackers:
             self._trackers.log(line)
-        samples = {name: evaluation.samples for name, evaluation in evaluations.items() if evaluation.samples}
-        if samples:
+        token_maps = {name: evaluation.token_maps for name, evaluation in evaluations.items() if evaluation.token_maps}
+        if token_maps:
             with warning_on_failure("keep the report's token maps"):
-                self._keep_samples(samples, line["step"])
+                self._keep_token_maps(token_maps, line["step"])
         if results:
             self.write_overview()
 
@@ -127,11 +127,11 @@ class RunLogger:
         if error is None and self.run_dir:
             _push(self.run_dir, self.settings)
 
-    def _keep_samples(self, samples: Mapping[str, list[dict[str, Any]]], step: int) -> None:
+    def _keep_token_maps(self, token_maps: Mapping[str, list[dict[str, Any]]], step: int) -> None:
         """Puts the worst rows of each set with a loss into the overview, with their scores now and at step 0."""
         if not self.run_dir:
             return
-        for name, rows in samples.items():
+        for name, rows in token_maps.items():
             now = rows[0]["log_odds"]
             first = self.run_dir.first_scores(name)
             kept = {"last": [row | {"step": step, "logprobs": _logprobs(row, now)} for row in rows]}
@@ -142,7 +142,7 @@ class RunLogger:
             self._overview["samples"][name] = kept
         # Any row may turn out to be the worst, so the first scores of all rows are saved. A resumed run needs them too.
         if step == 0:
-            self.run_dir.write_first_scores({name: rows[0]["log_odds"] for name, rows in samples.items()})
+            self.run_dir.write_first_scores({name: rows[0]["log_odds"] for name, rows in token_maps.items()})
 
     def write_overview(self) -> None:
         if self.run_dir:
@@ -184,17 +184,12 @@ def _push(run_dir: RunDir, settings: TrainSettings) -> None:
         push_to_hub(run_dir.path / "model", settings.push_to_hub)
 
 
-def _logprobs(sample: Mapping[str, Any], log_odds: Floats) -> list[float | None]:
-    """Looks up a sample's tokens in the log-odds of its set, as log-probabilities. A token without weight gets None."""
-    scores = iter(log_odds[sample["offset"] :])
-    logprobs: list[float | None] = []
-    for weight in sample["weights"]:
-        if weight:
-            token_log_odds = float(next(scores))
-            logprobs.append(-float(np.logaddexp(0, -token_log_odds)))
-        else:
-            logprobs.append(None)
-    return logprobs
+def _logprobs(token_map: Mapping[str, Any], log_odds: Floats) -> list[float | None]:
+    """Looks up a map's tokens in the log-odds of its set, as log-probabilities. A token without weight gets None."""
+    start = token_map["offset"]
+    shown = log_odds[start : start + len(token_map["weights"])]
+    scores = iter(host_logprobs(shown.astype(float)).tolist())
+    return [next(scores) if weight else None for weight in token_map["weights"]]
 
 
 def _ending(error: BaseException | None) -> str:

@@ -9,21 +9,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from steelyard.batching.layouts import collate_sources
 from steelyard.data.store.builder import examples_from
 from steelyard.data.tokens.limits import stack_positions
-from steelyard.devices import input_device, mixed_precision, to_device, to_host
+from steelyard.devices import input_device, mixed_precision, to_host
 from steelyard.distributed import fsdp
 from steelyard.distributed.process_group import Ranks
 from steelyard.evals.runner import evaluation_mode
 from steelyard.example import Floats, Source
 from steelyard.generation.batches import Generator, Listener
-from steelyard.generation.decoders import UncachedDecoder, decoder_for
+from steelyard.generation.decoders import UncachedDecoder, decoder_for, plain_inputs
 from steelyard.generation.options import GenerationOptions
 from steelyard.generation.search import Output
 from steelyard.logging import without_warnings
 from steelyard.model import introspect, patches
-from steelyard.model.forward.encoder import encoder_inputs, start_token
 from steelyard.model.forward.fast_paths import faster_ops
 from steelyard.model.forward.outputs import logits_of
 from steelyard.model.forward.padding import known_padding
@@ -48,7 +46,7 @@ class Measurer:
     def __init__(self, model: nn.Module, tokenizer: Any, settings: TrainSettings, ranks: Ranks) -> None:
         self.model = introspect.unwrap(model)
         self.tokenizer = tokenizer
-        self.settings = settings.model_copy(update={"micro_batch_tokens": settings.eval_micro_batch_tokens})
+        self.settings = settings.for_scoring()
         self.ranks = ranks
 
     def logprobs(self, positives: Sequence[PositiveExample]) -> Floats:
@@ -104,20 +102,16 @@ class Measurer:
 
 def _next_logits(model: nn.Module, context: Context) -> Tensor:
     """Returns `[vocabulary]`. The LM head sees the last position alone, so a long context makes no large logits."""
-    device = input_device(model)
     if source := context.encoder_input():
-        inputs = encoder_inputs(model, collate_sources([source]))
-        inputs["decoder_input_ids"] = np.array([[start_token(model), *context.tokens]])
+        inputs = plain_inputs(model, source, context.tokens)
     else:
-        tokens = np.array([context.tokens])
-        inputs = {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
-    tensors = {name: to_device(array, device, torch.long) for name, array in inputs.items()}
+        inputs = plain_inputs(model, Source.of(context.tokens), [])
     with ExitStack() as stack:
-        stack.enter_context(known_padding(device, has_padding=False))
+        stack.enter_context(known_padding(input_device(model), has_padding=False))
         head = introspect.lm_head_of(model)
         if head is not None:
             stack.enter_context(head.register_forward_pre_hook(_last_position, prepend=True))
-        output = model(**tensors, use_cache=False, return_dict=True)
+        output = model(**inputs, use_cache=False, return_dict=True)
     return logits_of(model, output)[0, -1].clone()
 
 

@@ -1,7 +1,7 @@
 """Plans how convolutions and recurrent layers run over a prefix tree.
 
 A convolution runs on one sequence, in which each branch comes after a copy of the last few tokens before it on its
-path. A recurrent layer runs on segments, which are the stretches between two forks of the tree. Each segment starts
+path. A recurrent layer runs on stretches. A stretch is the nodes between two forks of the tree. Each stretch starts
 from the final state of its parent.
 """
 
@@ -16,20 +16,20 @@ from steelyard.batching.blocks import branch_offsets, branch_paths
 from steelyard.batching.layouts import PrefixTree
 from steelyard.example import Ints
 
-# The segments in one call are limited, because each has a state of up to several MB.
-_MAX_SEGMENTS = 64
-_MAX_PACKED_SEGMENTS = 256  # a kernel that takes packed segments keeps fewer copies of each state
+# The stretches in one call are limited, because each has a state of up to several MB.
+_MAX_STRETCHES = 64
+_MAX_PACKED_STRETCHES = 256  # a kernel that takes packed stretches keeps fewer copies of each state
 
 
 @dataclass(frozen=True)
-class Segments:
-    """The segments for one call of a scan. Each is a padded sequence, or all are packed into one sequence."""
+class Stretches:
+    """The stretches for one call of a scan. Each is a padded sequence, or all are packed into one sequence."""
 
     nodes: Ints  # [sequences, length]; padding repeats the last node
     mask: NDArray[np.bool_]  # [sequences, length], false on padding
-    parents: Ints | None  # [segments], into the final states that the level above keeps; None for roots
+    parents: Ints | None  # [stretches], into the final states that the level above keeps; None for roots
     keeps_states: bool  # whether any of them has children
-    offsets: Ints | None = None  # [segments + 1], where each starts in a packed sequence
+    offsets: Ints | None = None  # [stretches + 1], where each starts in a packed sequence
 
 
 def convolution_sequence(tree: PrefixTree, history: int) -> tuple[Ints, Ints]:
@@ -47,15 +47,15 @@ def convolution_sequence(tree: PrefixTree, history: int) -> tuple[Ints, Ints]:
     return np.concatenate(parts), np.concatenate(places)
 
 
-def segment_levels(tree: PrefixTree, free_padding: int, *, packed: bool = False) -> list[list[Segments]]:
-    """Cuts all nodes, including the cached ones, into segments. A segment's parent is in the level before its own.
+def stretch_levels(tree: PrefixTree, free_padding: int, *, packed: bool = False) -> list[list[Stretches]]:
+    """Cuts all nodes, including the cached ones, into stretches. A stretch's parent is in the level before its own.
 
     `free_padding` is the number of padding tokens that still cost less than another call of the scan.
     """
     starts, parent_nodes = _cuts(tree)
     lengths = np.diff([*starts, len(tree.depth)])
     parent = np.searchsorted(starts, parent_nodes, side="right") - 1  # -1 for a root
-    levels: list[list[Segments]] = []
+    levels: list[list[Stretches]] = []
     members = np.flatnonzero(parent < 0)
     state_of = np.zeros(len(starts), dtype=np.int64)
     while len(members):
@@ -71,9 +71,9 @@ def segment_levels(tree: PrefixTree, free_padding: int, *, packed: bool = False)
             mask = positions <= last
             if packed:
                 offsets = np.cumsum([0, *lengths[group]])
-                level.append(Segments(nodes[mask][None], mask[mask][None], parents, keeps_states, offsets))
+                level.append(Stretches(nodes[mask][None], mask[mask][None], parents, keeps_states, offsets))
             else:
-                level.append(Segments(nodes, mask, parents, keeps_states))
+                level.append(Stretches(nodes, mask, parents, keeps_states))
             if keeps_states:
                 state_of[group] = num_states + np.arange(len(group))
                 num_states += len(group)
@@ -83,7 +83,7 @@ def segment_levels(tree: PrefixTree, free_padding: int, *, packed: bool = False)
 
 
 def _cuts(tree: PrefixTree) -> tuple[Ints, Ints]:
-    """Returns each segment's first node, and the parent of that node, which is -1 for a root."""
+    """Returns each stretch's first node, and the parent of that node, which is -1 for a root."""
     parent = np.arange(len(tree.depth)) - 1
     for start, path in zip(tree.branch_starts, branch_paths(tree), strict=True):
         parent[start] = path[path < start].max(initial=-1)
@@ -93,14 +93,14 @@ def _cuts(tree: PrefixTree) -> tuple[Ints, Ints]:
 
 
 def _in_parts(members: Ints) -> list[Ints]:
-    return np.array_split(members, math.ceil(len(members) / _MAX_PACKED_SEGMENTS))
+    return np.array_split(members, math.ceil(len(members) / _MAX_PACKED_STRETCHES))
 
 
 def _by_length(members: Ints, lengths: Ints, free_padding: int) -> Iterator[Ints]:
-    """Groups segments, longest first, so that no more than about a quarter of a group is padding."""
+    """Groups stretches, longest first, so that no more than about a quarter of a group is padding."""
     members = members[np.argsort(-lengths[members], kind="stable")]
     while len(members):
         is_long_enough = lengths[members] + free_padding >= 0.75 * lengths[members[0]]
-        count = min(int(is_long_enough.sum()), _MAX_SEGMENTS)
+        count = min(int(is_long_enough.sum()), _MAX_STRETCHES)
         yield members[:count]
         members = members[count:]
