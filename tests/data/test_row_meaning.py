@@ -376,7 +376,7 @@ def test_a_prompt_is_cut_for_another_answer_with_a_warning_and_across_sets_only_
     bad = good | {"completion": " no" * 8, "negative": True}
     length = len(sy.encode([good], tokenizer)[0].tokens)
     assert len(sy.encode([good, bad], tokenizer, max_length=length)[0].tokens) < length
-    assert "The prompt of 1 answer is cut as that of a longer answer to it is" in caplog.text
+    assert "The prompt of 1 answer is cut to match that of a longer answer" in caplog.text
     sets = {"train": [good], "bad": {"data": [bad], "max_length": length}}
     assert len(encoded(sets, tokenizer).examples[0].tokens) == length
     assert len(encoded(sets, tokenizer, objective="dpo").examples[0].tokens) < length

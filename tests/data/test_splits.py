@@ -91,7 +91,7 @@ def test_a_row_is_never_its_own_shot(model, tokenizer, jsonl, caplog):
     path = jsonl([question("one"), question("two")])
     actual = sy.score_choices(model, tokenizer, path, shots=1, shots_data=path)
     assert actual == sy.score_choices(model, tokenizer, [question("two yes\n\none"), question("one yes\n\ntwo")])
-    assert "also among the shots" in caplog.text
+    assert "also a few-shot row" in caplog.text
 
 
 @pytest.mark.parametrize("form", ["text", "tokens", "two sets"])

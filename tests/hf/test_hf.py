@@ -357,7 +357,7 @@ def test_what_cannot_be_made_right_is_refused(changes, given, message, model, to
 
 def test_trls_settings_get_a_notice(model, tokenizer, tmp_path, caplog):
     WeightedTrainer(model, arguments(tmp_path, SFTConfig), train_dataset=TEXTS[:1], processing_class=tokenizer)
-    assert "Of SFTConfig, only" in caplog.text
+    assert "The fields that SFTConfig adds" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

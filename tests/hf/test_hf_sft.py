@@ -144,7 +144,7 @@ def test_what_differs_from_trl_is_said(model, tokenizer, tmp_path, caplog):
     assert not [record for record in caplog.records if record.name == "steelyard"]
     assert sft_steps(tmp_path, model, tokenizer, CHATS, {"packing": True})[0] == expected
     assert "the batch size counts rows" in caplog.text
-    assert "only the assistant's turns are trained" in caplog.text
+    assert "Only the assistant's turns are trained" in caplog.text
 
 
 def test_the_trainers_own_settings_come_before_the_config(model, tokenizer, tmp_path):

@@ -215,7 +215,7 @@ def test_scores_that_do_not_match_are_refused_or_skipped(change, message, model,
     [
         (ROWS, {"teacher": None}, "distill needs a teacher"),
         ([*ROWS, ROWS[0] | {"completion": " two", "negative": True}], {}, "row 6 has a negative weight"),
-        (ROWS, {"stream": True, "max_steps": 1}, "The teacher scores every row first"),
+        (ROWS, {"stream": True, "max_steps": 1}, "The teacher must score all rows"),
         (ROWS, {"avoid": "a", "samples": 2}, "does not work with the objective distill"),
         (ROWS, {"keep_tokens": 0.5}, "Set reference_model"),
         (ROWS, {"keep_tokens": 0.5, "objective": "kto"}, "kto compares whole answers"),

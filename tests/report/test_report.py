@@ -179,12 +179,12 @@ def test_many_sets_keep_the_page_small(tmp_path):
     assert len(text.encode()) < 2.5e6
 
 
-def samples_of(rows, log_odds, tokenizer, order=1):
-    """The samples of a loss set, given each row's weights and the log-odds of its weighted tokens."""
+def token_maps_of(rows, log_odds, tokenizer, order=1):
+    """The token maps of a loss set, given each row's weights and the log-odds of its weighted tokens."""
     examples = [sy.Example([20 + n] * len(weights), weights) for n, weights in enumerate(rows)]
     (val,) = prepare_eval_sets({"val": examples}, tokenizer, None, EvaluateSettings(max_length=2000))
     scores = [TokenScores(np.array(values, float), np.zeros(len(values), bool)) for values in log_odds]
-    return val.evaluator(SimpleNamespace(score=lambda _: list(enumerate(scores))[::order])).samples
+    return val.evaluator(SimpleNamespace(score=lambda _: list(enumerate(scores))[::order])).token_maps
 
 
 @pytest.mark.parametrize("order", [1, -1])  # which depends on the number of ranks
@@ -192,10 +192,10 @@ def samples_of(rows, log_odds, tokenizer, order=1):
 def test_token_maps_take_the_worst_rows_and_the_worst_negative_ones(order, tokenizer):
     rows = [[0, 1], [0, 1, 1, 1], [0, 1], [0, 1], [0, 1], [0, -1], [0, -1], [0, 1, -1]]
     log_odds = [[-1], [-4, -4, -4], [-6], [-6], [math.nan], [-9], [-3], [5, -2]]
-    samples = samples_of(rows, log_odds, tokenizer, order)
-    assert [sample["place"].split()[-1] for sample in samples] == ["4", "2", "7", "6"]
-    assert samples[2]["metrics"] == {"negative_loss": pytest.approx(math.log(1 + math.exp(-2)))}
-    assert [sample["place"].split()[-1] for sample in samples_of(rows[:4], log_odds[:4], tokenizer)] == [*"2310"]
+    maps = token_maps_of(rows, log_odds, tokenizer, order)
+    assert [shown["place"].split()[-1] for shown in maps] == ["4", "2", "7", "6"]
+    assert maps[2]["metrics"] == {"negative_loss": pytest.approx(math.log(1 + math.exp(-2)))}
+    assert [shown["place"].split()[-1] for shown in token_maps_of(rows[:4], log_odds[:4], tokenizer)] == [*"2310"]
 
 
 def test_a_long_row_is_shown_where_it_is_worst(tokenizer):
@@ -204,12 +204,12 @@ def test_a_long_row_is_shown_where_it_is_worst(tokenizer):
     log_odds[150] = -20  # one bad token
     log_odds[700:720] = -3  # a passage that is worse in total
     log_odds[710] = -4
-    (sample,) = samples_of([weights.tolist()], [log_odds[100:]], tokenizer)
-    assert (sample["start"] + sample["worst"], len(sample["texts"])) == (710, 240)
-    assert sample["log_odds"][sample["offset"] + sample["worst"]] == -4
+    (shown,) = token_maps_of([weights.tolist()], [log_odds[100:]], tokenizer)
+    assert (shown["start"] + shown["worst"], len(shown["texts"])) == (710, 240)
+    assert shown["log_odds"][shown["offset"] + shown["worst"]] == -4
     weights[400] = -1
-    (sample,) = samples_of([weights.tolist()], [log_odds[100:]], tokenizer)
-    assert sample["start"] + sample["worst"] == 400
+    (shown,) = token_maps_of([weights.tolist()], [log_odds[100:]], tokenizer)
+    assert shown["start"] + shown["worst"] == 400
 
 
 def test_a_resumed_run_compares_its_worst_rows_with_step_0(tokenizer, tmp_path, monkeypatch):

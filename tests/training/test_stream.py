@@ -158,7 +158,7 @@ def test_ranks_share_one_stream_and_resume_it_in_another_number(tmp_path):
     ("data", "settings", "message"),
     [
         (ROWS, {"max_steps": None}, "stream needs max_steps"),
-        (ROWS, {"holdout": 0.1}, "holdout is drawn from all rows"),
+        (ROWS, {"holdout": 0.1}, "holdout needs all rows"),
         (ROWS, {"objective": "dpo"}, "reference model"),
         ({"a": {"data": ROWS, "reward_column": "r"}}, {}, "reward_column"),
         (ROWS, {"objective": "choices", "label_column": "a"}, "Without labels"),

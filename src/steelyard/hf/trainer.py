@@ -327,6 +327,8 @@ class WeightedLossMixin(EvaluationMixin, SavingMixin):
         losses = [StepLoss(model, examples, settings, precision=settings.precision) for examples in arrays]
         for step_loss in losses:
             step_loss.measure(score)
+            # For `share`. The denominator `tokens` would not do, since an objective may leave targets out of it.
+            step_loss.denominators["targets"] = sum(len(example.target) for example in step_loss.shifted)
         return losses
 
     def _arrays(self, batch: dict[str, Any], settings: TrainSettings) -> list[ExampleArrays]:

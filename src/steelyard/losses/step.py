@@ -80,7 +80,6 @@ class StepLoss:
         if self._anchor:
             self.denominators["anchor_weight"] = token_denominators(examples)["weight"]
         self.shifted = shifted_examples(model, self.objective.examples, self.paths)
-        self.denominators["targets"] = sum(len(example.target) for example in self.shifted)
         self.groups: list[list[ShiftedExample]] = []
         for members in group_members(examples):
             group = [self.shifted[index] for index in members]
