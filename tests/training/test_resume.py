@@ -43,6 +43,21 @@ def test_another_saved_adapter_is_refused(model_folder, tmp_path):
         sy.train(tmp_path / "b", None, ROWS, max_steps=2, out=tmp_path / "run", resume=True, **USUAL)
 
 
+@pytest.mark.parametrize("ending", [{}, {"callbacks": [stop_at_2]}], ids=["finished", "stopped"])
+def test_an_adapter_on_an_fp32_base_resumes_on_that_base_in_bf16_and_on_no_other(ending, model_folder, tmp_path):
+    settings = USUAL | {"precision": "bf16", "lora": 2, "out": tmp_path}
+    model, tokenizer = sy.load(model_folder)
+    sy.train(model, tokenizer, ROWS, max_steps=3, **settings, **ending)
+
+    other, _ = sy.load(model_folder)
+    other.model.layers[1].mlp.up_proj.weight.data *= 1.02
+    with pytest.raises(sy.SteelyardError, match="the model has changed"):
+        sy.train(other, tokenizer, ROWS, max_steps=4, resume=True, **settings)
+    resumed = sy.train(model_folder, None, ROWS, max_steps=4, resume=True, **settings)
+    assert resumed.model.get_input_embeddings().weight.dtype == torch.bfloat16
+    assert [record["step"] for record in resumed.history] == [1, 2, 3, 4]
+
+
 def test_a_changed_loss_is_refused_and_a_new_comment_is_not(tokenizer, tmp_path):
     def run(code, **settings):
         (tmp_path / "mine.py").write_text(code)

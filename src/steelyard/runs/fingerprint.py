@@ -43,11 +43,11 @@ def fingerprint_of(examples: Examples, *, with_scores: bool = True) -> str:
     return hasher.hexdigest()[:16]
 
 
-def model_fingerprint(weights: Mapping[str, nn.Parameter]) -> int:
-    """Hashes the names and shapes of the weights, and the first values of each frozen one."""
+def model_fingerprint(weights: Mapping[str, nn.Parameter], dtype: torch.dtype = torch.float32) -> int:
+    """Hashes the names and shapes of the weights, and the first values of each frozen one, rounded to `dtype`."""
     checksum = 0
     for name, weight in weights.items():
-        start = [] if weight.requires_grad else first_values(weight)
+        start = [] if weight.requires_grad else _rounded_first_values(weight, dtype)
         checksum = zlib.crc32(repr((name, tuple(weight.shape), start)).encode(), checksum)
     return checksum
 
@@ -67,9 +67,13 @@ def frozen_weights_fingerprint(model: nn.Module, trained: Container[str]) -> int
     checksum = 0
     for name, weight in model.named_parameters():
         if name not in trained:
-            values = torch.tensor(first_values(weight)).bfloat16().float().tolist()
+            values = _rounded_first_values(weight, torch.bfloat16)
             checksum = zlib.crc32(repr(values).encode(), checksum)
     return checksum
+
+
+def _rounded_first_values(weight: nn.Parameter, dtype: torch.dtype) -> list[float]:
+    return torch.tensor(first_values(weight), dtype=dtype).tolist()
 
 
 def _with_source(batch: pa.RecordBatch, source_values: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:

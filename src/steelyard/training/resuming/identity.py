@@ -5,10 +5,12 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from steelyard.data.store.schema import EncodingStats
 from steelyard.data.store.table import stats_of
+from steelyard.devices import HALF_DTYPES
 from steelyard.errors import SteelyardError
 from steelyard.evals.sets import EvalSet
 from steelyard.logging import warn
@@ -63,8 +65,9 @@ def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings
     fingerprints["the order of the training sets"] = list(train_data.sets)
     for eval_set in train_data.eval_sets:
         fingerprints[f"the evaluation set {eval_set.name}"] = _eval_fingerprint(eval_set)
-    fingerprints["the model"] = model_fingerprint(dict(model.named_parameters()))
-    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    weights = dict(model.named_parameters())
+    fingerprints["the model"] = model_fingerprint(weights)
+    trained = {name for name, weight in weights.items() if weight.requires_grad}
     config = introspect.text_config(model).to_dict()
     scalars = {key: value for key, value in config.items() if isinstance(value, str | int | float)}
     uncompared = set(_UNCOMPARED_SETTINGS)
@@ -76,6 +79,8 @@ def identity_of(model: nn.Module, train_data: TrainData, settings: TrainSettings
         "config": {key: value for key, value in scalars.items() if key not in _UNCOMPARED_CONFIG},
         "fingerprints": fingerprints,
         "rows": {name: stats.rows_digest for name, stats in _stats_by_set(train_data).items()},
+        # A frozen base is in the run's precision if it was loaded for the run, and may be in fp32 if it was given.
+        "rounded_model": model_fingerprint(weights, HALF_DTYPES.get(settings.precision, torch.float32)),
         "start_weights": trained_weights_fingerprint(model),
         "frozen_weights": None if has_adapter(model) else frozen_weights_fingerprint(model, trained),
         "functions": _function_digests(train_data, settings),
@@ -130,9 +135,10 @@ def _stats_by_set(train_data: TrainData) -> dict[str, EncodingStats]:
 def check_resumable(
     state: Mapping[str, Any], now: Mapping[str, Any], train_data: TrainData, overview: Mapping[str, Any]
 ) -> None:
-    """Refuses a checkpoint of a different run, as `check_same` does, with two exceptions.
+    """Refuses a checkpoint of a different run, as `check_same` does, with three exceptions.
 
-    The run's length may differ, and another release may have encoded the same rows into other tokens.
+    The run's length may differ, another release may have encoded the same rows into other tokens, and frozen weights
+    may be held in fp32 one time and in the run's precision the other.
     """
     settings = migrations.migrated_settings(state, now["settings"])
     settings |= {name: now["settings"][name] for name in LENGTH_SETTINGS}
@@ -143,6 +149,8 @@ def check_resumable(
         if isinstance(fingerprint, list):  # an evaluation set's list ends with its settings, which must still agree
             fingerprint = [*fingerprint[:-1], fingerprints[name][-1]]
         fingerprints[name] = fingerprint
+    if state.get("rounded_model") == now["rounded_model"]:
+        fingerprints["the model"] = now["fingerprints"]["the model"]
     if reread:
         settings["labels"] = now["settings"]["labels"]  # they are taken from the data
     check_same({**state, "settings": settings, "fingerprints": fingerprints}, now)
